@@ -1,0 +1,1 @@
+"""Embedding tables, from id keys to int-nbit lookups. Internal to shardrec."""

@@ -1,0 +1,105 @@
+"""A batch of bags of ids: the input of every lookup."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+@dataclass(frozen=True, slots=True)
+class Bags:
+    """Bag i is `ids[offsets[i]:offsets[i + 1]]`. Without offsets, every bag holds one id."""
+
+    ids: np.ndarray
+    offsets: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+    @staticmethod
+    def of(bags: Sequence[Sequence[int]]) -> Bags:
+        offsets = offsets_of(np.fromiter(map(len, bags), np.int64, len(bags)))
+        return Bags(np.fromiter(chain.from_iterable(bags), np.int64, offsets[-1]), offsets)
+
+    @staticmethod
+    def ranges(starts: np.ndarray, lengths: np.ndarray) -> Bags:
+        """Bag i counts up from `starts[i]`."""
+        offsets = offsets_of(lengths)
+        return Bags(np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1]), offsets)
+
+    @staticmethod
+    def concat(parts: Sequence[Bags]) -> Bags:
+        ids = np.concatenate([part.ids for part in parts])
+        offsets = weights = None
+        if any(part.offsets is not None for part in parts):
+            offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
+        if any(part.weights is not None for part in parts):
+            weights = np.concatenate([part.weights_or_ones for part in parts])
+        return Bags(ids, offsets, weights)
+
+    def __len__(self) -> int:
+        return len(self.ids) if self.offsets is None else len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> np.ndarray:
+        if self.offsets is None:
+            return np.ones(len(self.ids), np.int64)
+        return self.offsets[1:] - self.offsets[:-1]
+
+    @property
+    def weights_or_ones(self) -> np.ndarray:
+        return np.ones(len(self.ids), np.float32) if self.weights is None else self.weights
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The bag that each id is in."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    def with_ids(self, ids: np.ndarray) -> Bags:
+        return Bags(ids, self.offsets, self.weights)
+
+    def take(self, index: np.ndarray) -> Bags:
+        """The bags at `index`, in that order."""
+        offsets = None
+        if self.offsets is not None:
+            starts = self.offsets[index]
+            places = Bags.ranges(starts, self.offsets[index + 1] - starts)
+            index, offsets = places.ids, places.offsets
+        return Bags(self.ids[index], offsets, None if self.weights is None else self.weights[index])
+
+    def slice(self, start: int, stop: int) -> Bags:
+        stop = min(stop, len(self))
+        start = min(start, stop)
+        offsets = None
+        if self.offsets is not None:
+            offsets = self.offsets[start : stop + 1] - self.offsets[start]
+            start, stop = self.offsets[start], self.offsets[stop]
+        weights = None if self.weights is None else self.weights[start:stop]
+        return Bags(self.ids[start:stop], offsets, weights)
+
+    def where(self, keep: np.ndarray) -> Bags:
+        """The same bags with only the ids at which `keep` is true."""
+        offsets = offsets_of(np.bincount(self.owners[keep], minlength=len(self)))
+        return Bags(self.ids[keep], offsets, None if self.weights is None else self.weights[keep])
+
+    def or_else(self, filler: int) -> Bags:
+        """The same bags, with `filler` in each empty one."""
+        lengths = self.lengths
+        if self.offsets is None or lengths.all():
+            return self
+        at = self.offsets[:-1][lengths == 0]
+        weights = None if self.weights is None else np.insert(self.weights, at, 1)
+        return Bags(np.insert(self.ids, at, filler), offsets_of(np.maximum(lengths, 1)), weights)
+
+    def any(self, flags: np.ndarray) -> np.ndarray:
+        """Whether each bag has an id at which `flags` is true."""
+        if self.offsets is None:
+            return flags
+        return np.bincount(self.owners[flags], minlength=len(self)) > 0

@@ -1,0 +1,72 @@
+"""Ids as canonical text, and the 64-bit keys that stand for them."""
+
+import math
+import re
+import unicodedata
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+# FBGEMM's hashmap marks an empty slot with -1, so this key can never be found.
+MISSING_KEY = -1
+
+_ZERO_FRACTION = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
+
+
+def canonical_id(value: object) -> str | None:
+    """The text that identifies `value`, or None when it is missing."""
+    if isinstance(value, str):
+        text = value.strip()
+        if not text.isascii():
+            text = unicodedata.normalize("NFC", text)
+        if "." in text and (whole := _ZERO_FRACTION.fullmatch(text)):
+            return whole[1]
+        return text or None
+    if value is None:
+        return None
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int):
+        return str(value)
+    if isinstance(value, float):
+        if math.isnan(value):
+            return None
+        return str(int(value)) if value.is_integer() else repr(value)
+    raise ValueError("is not an id: give text or a number")
+
+
+def id_key(value: object) -> int:
+    """XXH3-64 of the canonical id, as a signed integer."""
+    text = canonical_id(value)
+    if text is None:
+        return MISSING_KEY
+    key = xxh3_64_intdigest(text.encode())
+    return key - (1 << 64) if key >> 63 else key
+
+
+def mix(values: np.ndarray, salt: int = 0) -> np.ndarray:
+    """Scramble 64-bit integers (SplitMix64). Stored splits depend on it: never change it."""
+    x = values.view(np.uint64) + np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % (1 << 64))
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+class KeyIndex:
+    """Finds keys in a fixed array of distinct keys, with NumPy alone."""
+
+    def __init__(self, keys: np.ndarray) -> None:
+        self._order = np.argsort(keys)
+        self._sorted = keys[self._order]
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The position of each key, or -1."""
+        if not len(self._sorted):
+            return np.full(len(keys), -1, np.int64)
+        if len(keys) > 1000:  # in order, neighbouring searches take the same path through memory
+            order, at = np.argsort(keys), np.empty(len(keys), np.int64)
+            at[order] = self._sorted.searchsorted(keys[order])
+        else:
+            at = self._sorted.searchsorted(keys)
+        at = np.minimum(at, len(self._sorted) - 1)
+        return np.where(self._sorted[at] == keys, self._order[at], -1)

@@ -1,0 +1,45 @@
+"""The tables' optimizers: FBGEMM's fused ones, and their twins for replicated tables."""
+
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
+
+from embeddings.tables import Optimizer
+
+_FUSED = {
+    "sgd": EmbOptimType.EXACT_SGD,
+    "adagrad": EmbOptimType.EXACT_ADAGRAD,
+    "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+    "adam": EmbOptimType.ADAM,
+    "lamb": EmbOptimType.LAMB,
+    "lars_sgd": EmbOptimType.LARS_SGD,
+    "partial_rowwise_adam": EmbOptimType.PARTIAL_ROWWISE_ADAM,
+    "partial_rowwise_lamb": EmbOptimType.PARTIAL_ROWWISE_LAMB,
+}
+
+
+def fused_parameters(optimizer: Optimizer, uvm_cache: bool) -> dict[str, Any]:
+    parameters = {
+        "optimizer": _FUSED[optimizer],
+        # Its random numbers would differ by rank.
+        "stochastic_rounding": False,
+        # By default an index out of range reads row 0 with only a warning.
+        "bounds_check_mode": BoundsCheckMode.FATAL,
+    }
+    if uvm_cache:
+        parameters |= {"prefetch_pipeline": True, "gather_uvm_cache_stats": True}
+    return parameters
+
+
+def replica_step(
+    parts: list[torch.Tensor], gradient: torch.Tensor, rate: float, epsilon: float
+) -> None:
+    """The update that the fused kernel would make. Replicated tables have only a dense kernel."""
+    weights, *states = parts
+    if states:
+        squares = gradient.square()
+        total = states[0].add_(squares.mean(1) if states[0].ndim == 1 else squares)
+        gradient = gradient / (total.sqrt() + epsilon).view(len(weights), -1)
+    weights.sub_(gradient, alpha=rate)

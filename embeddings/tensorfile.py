@@ -1,0 +1,85 @@
+"""Safetensors files as mapped NumPy arrays.
+
+The safetensors library writes a file from tensors held in memory and copies arrays on reading.
+Tables outgrow memory, so these files are laid out first, then filled and read in place.
+"""
+
+import json
+import math
+import mmap
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_CODES = {"float32": "F32", "float64": "F64", "int32": "I32", "int64": "I64", "uint8": "U8"}
+_TYPES = {code: np.dtype(name) for name, code in _CODES.items()}
+_CHUNK_VALUES = 1 << 21
+
+Shapes = Mapping[str, tuple[type[np.generic], tuple[int, ...]]]
+
+
+def chunks(rows: int, width: int = 1) -> Iterator[slice]:
+    """Slices that cut `rows` rows of `width` values into pieces of a few megabytes."""
+    step = max(1, _CHUNK_VALUES // max(width, 1))
+    for start in range(0, rows, step):
+        yield slice(start, min(start + step, rows))
+
+
+class TensorFile(Mapping[str, np.ndarray]):
+    """A file's tensors by name. `raw` is all of their bytes, and `starts` says where each is."""
+
+    def __init__(self, path: Path, writable: bool = False) -> None:
+        with path.open("r+b" if writable else "rb") as file:
+            access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+            self._map = mmap.mmap(file.fileno(), 0, access=access)
+        end = 8 + int.from_bytes(self._map[:8], "little")
+        header = json.loads(self._map[8:end])
+        self.notes: Any = json.loads(header.pop("__metadata__", {}).get("notes", "null"))
+        self.raw = np.frombuffer(self._map, np.uint8)[end:]
+        self.starts = {name: entry["data_offsets"][0] for name, entry in header.items()}
+        self._tensors = {
+            name: self.raw[slice(*entry["data_offsets"])]
+            .view(_TYPES[entry["dtype"]])
+            .reshape(entry["shape"])
+            for name, entry in header.items()
+        }
+
+    @classmethod
+    def create(cls, path: Path, shapes: Shapes, notes: object = None) -> "TensorFile":
+        """A writable file of zeros."""
+        header: dict[str, object] = {"__metadata__": {"notes": json.dumps(notes)}}
+        size = 0
+        # The format allows no padding, so the widest types go first to stay aligned.
+        for name in sorted(shapes, key=lambda name: -np.dtype(shapes[name][0]).itemsize):
+            dtype, shape = np.dtype(shapes[name][0]), [int(n) for n in shapes[name][1]]
+            span = [size, size := size + dtype.itemsize * math.prod(shape)]
+            header[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": span}
+        text = json.dumps(header).encode()
+        text += b" " * (-(len(text) + 8) % 64)
+        with path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            # A full disk must raise here: in a write to the mapping it would be a SIGBUS.
+            os.posix_fallocate(file.fileno(), 0, 8 + len(text) + size)
+        return cls(path, writable=True)
+
+    def flush(self) -> None:
+        self._map.flush()
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+def save_tensors(path: Path, tensors: Mapping[str, np.ndarray], notes: object = None) -> None:
+    shapes = {name: (tensor.dtype.type, tensor.shape) for name, tensor in tensors.items()}
+    file = TensorFile.create(path, shapes, notes)
+    for name, tensor in tensors.items():
+        file[name][...] = tensor

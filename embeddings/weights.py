@@ -1,0 +1,110 @@
+"""fp32 weights and optimizer state on disk, readable under any sharding.
+
+A file holds pieces. A piece is every `stride`-th row of a table from row `first`, over a range
+of columns. A checkpoint has a file per worker; a version has one file of whole tables.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from embeddings.tensorfile import TensorFile, chunks
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Piece:
+    table: str
+    first: int
+    stride: int
+    rows: int
+    column: int
+    columns: int
+
+    def tensor_name(self, part: int) -> str:
+        """Part 0 is the weights; the optimizer's state tensors follow."""
+        return f"{part}/{self.first}/{self.column}/{self.table}"
+
+    def row_numbers(self, part: slice) -> np.ndarray:
+        return self.first + self.stride * np.arange(part.start, part.stop)
+
+
+@dataclass(frozen=True)
+class LocalShard:
+    """A piece as it lies in this worker's kernel. Writing to `parts` changes the table."""
+
+    piece: Piece
+    parts: list[torch.Tensor]  # [rows, columns], or [rows] for state kept per row
+    replica: bool = False
+
+
+def save_shards(path: Path, shards: Sequence[LocalShard]) -> None:
+    tensors = {
+        shard.piece.tensor_name(number): part
+        for shard in shards
+        for number, part in enumerate(shard.parts)
+    }
+    shapes = {name: (np.float32, tuple(tensor.shape)) for name, tensor in tensors.items()}
+    file = TensorFile.create(path, shapes, notes=[asdict(shard.piece) for shard in shards])
+    for name, tensor in tensors.items():
+        for part in chunks(len(tensor), tensor.shape[-1] if tensor.ndim == 2 else 1):
+            file[name][part] = tensor[part].cpu().numpy()
+    file.flush()
+
+
+class StoredWeights:
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._pieces: dict[str, list[tuple[Piece, TensorFile]]] = {}
+        for path in sorted(paths):
+            file = TensorFile(path)
+            for note in file.notes:
+                self._pieces.setdefault(note["table"], []).append((Piece(**note), file))
+
+    def whole(self, table: str) -> Piece:
+        pieces = [piece for piece, _ in self._pieces[table]]
+        rows = sum(piece.rows for piece in pieces if piece.column == 0)
+        return Piece(table, 0, 1, rows, 0, max(p.column + p.columns for p in pieces))
+
+    def read(self, wanted: Piece, part: int, rows: np.ndarray) -> np.ndarray:
+        """These rows of a part of the table, over the columns of `wanted`."""
+        out: np.ndarray | None = None
+        for piece, file in self._pieces[wanted.table]:
+            stored = file[piece.tensor_name(part)]
+            if out is None:
+                out = np.zeros((len(rows), wanted.columns)[: stored.ndim], np.float32)
+            start = max(piece.column, wanted.column)
+            stop = min(piece.column + piece.columns, wanted.column + wanted.columns)
+            if start >= stop:
+                continue
+            here = rows % piece.stride == piece.first
+            values = stored[rows[here] // piece.stride]
+            if stored.ndim == 1:
+                # A row's accumulator is a mean over its columns, so column shards average to it.
+                out[here] += values * ((stop - start) / wanted.columns)
+            else:
+                columns = slice(start - wanted.column, stop - wanted.column)
+                out[here, columns] = values[:, start - piece.column : stop - piece.column]
+        assert out is not None
+        return out
+
+    def gather(self, path: Path, tables: Sequence[str], states: Sequence[bool]) -> None:
+        """Write whole tables to one file, which is the same whatever sharding trained them."""
+        pieces = [self.whole(table) for table in tables]
+        shapes = {
+            piece.tensor_name(number): (np.float32, (piece.rows, piece.columns)[: 2 - per_row])
+            for piece in pieces
+            for number, per_row in enumerate([False, *states])
+        }
+        file = TensorFile.create(path, shapes, notes=[asdict(piece) for piece in pieces])
+        for piece in pieces:
+            for number in range(1 + len(states)):
+                for part in chunks(piece.rows, piece.columns):
+                    values = self.read(piece, number, piece.row_numbers(part))
+                    file[piece.tensor_name(number)][part] = values
