@@ -1,0 +1,1 @@
+"""What a model is, shared by training and serving. Internal to shardrec."""

@@ -1,0 +1,129 @@
+"""Raw values by column: what files and requests both become before they are encoded."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from embeddings.bags import Bags
+from embeddings.keys import MISSING_KEY, id_key
+from recommender.errors import quoted
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Value = TypeVar("Value")
+
+
+def fold(name: str) -> str:
+    """Column names that differ only in case or spaces are one name."""
+    return re.sub(r"\s+", "_", unicodedata.normalize("NFC", name).strip().casefold())
+
+
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """Row i holds `values[index[i]]`, so work is done once per distinct value.
+
+    Without an index the values are the rows. A column of one row stands for every row.
+    """
+
+    values: Sequence[Any]
+    index: np.ndarray | None = None
+
+    @staticmethod
+    def of(array: pa.Array | pa.ChunkedArray) -> Column:
+        if hasattr(array, "combine_chunks"):
+            array = array.combine_chunks()
+        encoded = array.dictionary_encode(null_encoding="encode")
+        values = encoded.dictionary.to_numpy(zero_copy_only=False).tolist()
+        return Column(values, encoded.indices.to_numpy())
+
+    def __len__(self) -> int:
+        return len(self.values if self.index is None else self.index)
+
+    def positions(self, size: int) -> np.ndarray:
+        index = np.arange(len(self.values)) if self.index is None else self.index
+        return index if len(index) == size else np.repeat(index, size)
+
+    def spread(self, per_value: np.ndarray) -> np.ndarray:
+        return per_value if self.index is None else per_value[self.index]
+
+    def or_else(self, other: Column, size: int) -> Column:
+        blank = self.spread(np.fromiter(map(is_blank, self.values), bool, len(self.values)))
+        if not blank.any():
+            return self
+        if blank.all():
+            return other
+        index = np.where(blank, other.positions(size) + len(self.values), self.positions(size))
+        return Column([*self.values, *other.values], index)
+
+
+_ABSENT = Column([None])
+
+
+@dataclass(slots=True)
+class Frame:
+    """`size` rows. Values that cannot be read are noted in `problems` and count as missing."""
+
+    size: int
+    columns: dict[str, Column]
+    problems: dict[int, tuple[str, str]] = field(default_factory=dict)  # row: column, reason
+    _keys: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @staticmethod
+    def of(table: pa.Table, names: Sequence[str] | None = None) -> Frame:
+        present = [name for name in table.column_names if names is None or name in names]
+        return Frame(table.num_rows, {name: Column.of(table[name]) for name in present})
+
+    def column(self, name: str) -> Column:
+        return self.columns.get(name, _ABSENT)
+
+    def set(self, name: str, column: Column) -> None:
+        self.columns[name] = column
+        self._keys.pop(name, None)
+
+    def parse(self, name: str, read: Callable[[Any], Value], otherwise: Value) -> list[Value]:
+        """`read` of each distinct value."""
+        column = self.column(name)
+        try:
+            return list(map(read, column.values))
+        except ValueError:
+            pass
+        results, reasons = [], {}
+        for place, value in enumerate(column.values):
+            try:
+                results.append(read(value))
+            except ValueError as error:
+                results.append(otherwise)
+                reasons[place] = f"{'the value' if value is None else quoted(value)} {error}"
+        index = column.positions(self.size)
+        for row in np.flatnonzero(np.isin(index, list(reasons))).tolist():
+            self.problems.setdefault(row, (name, reasons[index[row]]))
+        return results
+
+    def numbers(self, name: str, read: Callable[[Any], float]) -> np.ndarray:
+        """float64 [size]"""
+        values = self.column(name).spread(np.array(self.parse(name, read, np.nan), np.float64))
+        return values if len(values) == self.size else np.repeat(values, self.size)
+
+    def value_keys(self, name: str) -> np.ndarray:
+        """The id key of each distinct value. Joins and features both ask for these."""
+        if name not in self._keys:
+            self._keys[name] = np.array(self.parse(name, id_key, MISSING_KEY), np.int64)
+        return self._keys[name]
+
+    def keys(self, name: str) -> np.ndarray:
+        return self.column(name).spread(self.value_keys(name))
+
+    def bags(self, name: str, per_value: Bags) -> Bags:
+        index = self.column(name).index
+        return per_value if index is None else per_value.take(index)

@@ -1,0 +1,130 @@
+"""Reads a job file, and words what is wrong with one."""
+
+import codecs
+import json
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from recommender.errors import InputError, quoted, suggest
+from recommender.spec import NAME_PATTERN, JobSpec
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text, so that `007`, `1e3` and `no` arrive as they were written."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for place, (key, _) in enumerate(node.value):
+            if key.value in names[:place]:
+                problem = f"the key {quoted(key.value)} is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+_TextLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:null", re.compile("^(~|null|)$"), ["~", "n", ""]
+)
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), ["<"])
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", "replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", "replace")
+
+
+def read_job(path: Path) -> JobSpec:
+    try:
+        text = _decode(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read the job file {path}: {error.strerror}.") from None
+    if text.lstrip().startswith("{") and _is_json(text):
+        text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not
+    try:
+        given = yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Put a Windows path in single quotes." if "escape" in str(error.problem) else ""
+        raise InputError(f"{path}{line}: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise InputError(f"{path} is neither YAML nor JSON.") from None
+    if not isinstance(given, dict):
+        raise InputError(f"{path} must hold keys such as `name`, `task` and `data`.")
+    return parse_job(given)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def parse_job(given: object) -> JobSpec:
+    return parse(JobSpec, given).check()
+
+
+def parse(model: type[Parsed], given: object) -> Parsed:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        for own in error.errors():
+            if own["type"] == "extra_forbidden" and len(own["loc"]) == 1:
+                hint = suggest(key := str(own["loc"][0]), model.model_fields)
+                raise InputError(f"is not a known key. {hint}", key) from None
+        raise explain(error.errors(), given) from None
+
+
+def explain(errors: Any, given: object) -> InputError:
+    """The first of pydantic's errors. A union reports one for each of its members."""
+    field = _path(errors[0], given)
+    reasons = dict.fromkeys(_reason(e) for e in errors if _path(e, given) == field)
+    text = ", or ".join(reason.rstrip(".") for reason in reasons)
+    return InputError(text if text.endswith("?") else f"{text}.", field or None)
+
+
+def _path(error: Any, given: Any) -> str:
+    """The keys that lead to the error, without the names that pydantic gives union members."""
+    path = ""
+    for place, step in enumerate(error["loc"], 1):
+        if isinstance(given, list) and isinstance(step, int) and step < len(given):
+            path, given = f"{path}[{step}]", given[step]
+        elif isinstance(given, dict) and step in given:
+            path, given = f"{path}.{step}", given[step]
+        elif error["type"] == "missing" and place == len(error["loc"]):
+            path = f"{path}.{step}"
+    return path.lstrip(".")
+
+
+def _reason(error: Any) -> str:
+    kind, given, context = error["type"], error.get("input"), error.get("ctx", {})
+    if kind == "missing":
+        return "is required"
+    if kind == "extra_forbidden":
+        return "is not a known key"
+    if kind == "value_error":
+        return str(context["error"])
+    if kind in ("model_type", "model_attributes_type", "dict_type"):
+        return "should be a mapping of keys to values"
+    if context.get("pattern") == NAME_PATTERN:
+        return (
+            "should be up to 64 letters, digits, '_', '.' and '-', and start with a letter or digit"
+        )
+    message = re.sub(r"^(Input|String|List|Dictionary) ", "", error["msg"])
+    message = re.sub(r", unable to parse.*| after validation", "", message)
+    if kind == "literal_error" and len(options := re.findall(r"'([^']*)'", message)) > 1:
+        hint = suggest(str(given), options)
+        return f"{message}, not {quoted(given)}. {hint if hint.endswith('?') else ''}".strip()
+    return str(message)

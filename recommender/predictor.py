@@ -1,0 +1,131 @@
+"""Scores rows with a bundle. Evaluation, batch scoring and HTTP all use this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embeddings.bags import Bags
+from embeddings.keys import MISSING_KEY
+from recommender.bundle import Bundle
+from recommender.encoding import encode
+from recommender.errors import InputError
+from recommender.frame import Frame, is_blank
+from recommender.pooling import Inputs, Pooler
+from recommender.requests import Given, RequestReader, Row
+from recommender.rows import Rows
+from recommender.schema import Schema
+from recommender.sides import Joiner
+from recommender.towers import TwoTower
+
+ROWS_AT_ONCE = 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    scores: list[float]
+    unknown: list[list[str]]
+
+
+def to_scores(schema: Schema, outputs: Tensor) -> np.ndarray:
+    """A network's outputs in the task's units, as float64."""
+    values = outputs.detach().cpu().numpy().astype(np.float64)
+    if schema.task == "binary":
+        return np.exp(-np.logaddexp(0, -values))
+    return values * schema.label_deviation + schema.label_mean
+
+
+class Predictor:
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle, self.schema = bundle, bundle.schema
+        schema = self.schema
+        self.reader = RequestReader(schema)
+        self.join = Joiner(schema, bundle.sides, schema.feature_columns)
+        retrieval = schema.task == "retrieval"
+        self.pooler = Pooler(schema.row_features, [schema.history_slot] if retrieval else [])
+        self.item_pooler = Pooler(schema.item_features)
+
+    def predict(self, rows: Sequence[Row], context: Row | None = None) -> Prediction:
+        inputs = self.request_inputs(rows, context)
+        unknown: list[list[str]] = [[] for _ in rows]
+        for feature in self.schema.features:
+            if feature.name in inputs.unknown:
+                for row in inputs.unknown[feature.name].nonzero()[0].tolist():
+                    unknown[row].append(feature.name)
+        return Prediction(self.scores(inputs).tolist(), unknown)
+
+    def request_inputs(self, rows: Sequence[Row], context: Row | None) -> Inputs:
+        frame, given = self.reader.frame(rows, context)
+        inputs = self.inputs(frame, given)
+        self.reader.check(frame, rows, context)
+        return inputs
+
+    def scores(self, inputs: Inputs) -> np.ndarray:
+        scores = to_scores(self.schema, self.bundle.network(inputs.pooled, inputs.numbers))
+        if not np.isfinite(scores).all():
+            raise InputError("these vectors or weights are too large to give a score.", "rows")
+        return scores
+
+    def encode(self, frame: Frame) -> Rows:
+        return encode(self.schema, self.schema.row_features, self.join(frame))
+
+    def inputs(self, frame: Frame, given: Sequence[Given] = ()) -> Inputs:
+        """What the network takes. Unreadable values are left in the frame's `problems`."""
+        if self.schema.task != "retrieval":
+            return self.pooler(self.bundle.tables, self.encode(frame), given)
+        items, unknown = self._item_vectors(frame, given)
+        users = self.user_inputs(self.encode(frame), self._stored_histories(frame), given)
+        return Inputs(torch.cat([users.pooled, items], 1), users.numbers, users.unknown | unknown)
+
+    def user_inputs(self, rows: Rows, histories: Bags, given: Sequence[Given] = ()) -> Inputs:
+        """For a two-tower model. `histories` holds item keys."""
+        bags = rows.bags | {self.schema.history_slot.name: histories.or_else(MISSING_KEY)}
+        inputs = self.pooler(self.bundle.tables, Rows(rows.size, bags, rows.arrays), given)
+        inputs.pooled = self.towers.with_unit_history(inputs.pooled)
+        return inputs
+
+    def user_vectors(self, rows: Rows, histories: Bags, given: Sequence[Given] = ()) -> np.ndarray:
+        inputs = self.user_inputs(rows, histories, given)
+        return self.towers.users(inputs.pooled, inputs.numbers).cpu().numpy()
+
+    def encode_items(self, frame: Frame) -> Rows:
+        return encode(self.schema, self.schema.item_features, self.join(frame))
+
+    def item_inputs(self, frame: Frame, given: Sequence[Given] = ()) -> Inputs:
+        return self.item_pooler(self.bundle.tables, self.encode_items(frame), given)
+
+    @property
+    def towers(self) -> TwoTower:
+        assert isinstance(self.bundle.network, TwoTower)
+        return self.bundle.network
+
+    def _stored_histories(self, frame: Frame) -> Bags:
+        histories, catalogue = self.bundle.histories, self.bundle.catalogue
+        assert histories and catalogue and self.schema.user
+        bags = histories.of(histories.find(frame.keys(self.schema.user)))
+        return bags.with_ids(catalogue.keys[bags.ids])
+
+    def _item_vectors(
+        self, frame: Frame, given: Sequence[Given]
+    ) -> tuple[Tensor, dict[str, np.ndarray]]:
+        """The stored vector, as `recommend` uses, unless a row describes its item anew."""
+        catalogue, stored, item = self.bundle.catalogue, self.bundle.vectors, self.schema.item
+        assert catalogue and stored and item
+        positions = np.broadcast_to(catalogue.find(frame.keys(item)), frame.size)
+        as_stored = positions >= 0
+        described = self.join(catalogue.frame(positions))
+        for name in {column for f in self.schema.item_features for column in f.columns} - {item}:
+            own, usual = frame.column(name), described.column(name)
+            pairs = zip(own.positions(frame.size), usual.positions(frame.size), strict=True)
+            as_stored &= [
+                is_blank(own.values[a]) or str(own.values[a]) == usual.values[b] for a, b in pairs
+            ]
+            frame.set(name, own.or_else(usual, frame.size))
+        for vector in given:
+            as_stored[vector.rows] &= not self.schema.by_name[vector.feature].of_item
+        inputs = self.item_inputs(frame, given)
+        vectors = self.towers.item(inputs.pooled, inputs.numbers)
+        vectors[as_stored] = torch.from_numpy(stored.at(positions[as_stored])).to(vectors.device)
+        return vectors, {name: missed & ~as_stored for name, missed in inputs.unknown.items()}

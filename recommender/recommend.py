@@ -1,0 +1,216 @@
+"""The best items for a user, and the items most like one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from embeddings.bags import Bags
+from embeddings.keys import id_key
+from embeddings.topk import unit
+from recommender.catalogue import POPULARITY
+from recommender.errors import InputError
+from recommender.frame import Column, Frame, fold
+from recommender.pooling import Inputs
+from recommender.predictor import ROWS_AT_ONCE, Predictor
+from recommender.requests import Row
+from recommender.schema import numbers_of
+from recommender.selection import Selector, Wishes
+
+MAX_RANKED = 200_000
+_RERANKED = 200
+
+
+@dataclass(frozen=True)
+class Visitor:
+    user: object = None
+    history: Sequence[object] = ()
+    """Added to what is stored about the user."""
+    context: Row | None = None
+    exclude_seen: bool = True
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    ids: list[str | None]
+    scores: list[float]
+    fallback: bool
+    """Whether these are the popular items, scored by their share of all rows."""
+    fields: list[dict[str, str | None]] | None = None
+
+
+class Recommender:
+    def __init__(self, predictor: Predictor) -> None:
+        bundle = predictor.bundle
+        if bundle.catalogue is None or bundle.histories is None:
+            raise InputError("This model cannot recommend: its job file lacks `user` or `item`.")
+        self._predictor, self._schema = predictor, predictor.schema
+        self._catalogue, self._histories = bundle.catalogue, bundle.histories
+        self._vectors, self._selector = bundle.vectors, Selector(bundle)
+        self._user, self._item = str(self._schema.user), str(self._schema.item)
+
+    def recommend(
+        self, visitor: Visitor, wishes: Wishes, reranker: Predictor | None = None
+    ) -> Recommendation:
+        if reranker is not None:
+            return self._reranked(visitor, wishes, reranker)
+        context = _with_user(visitor, self._user)
+        frame, given = self._predictor.reader.frame([{}], context)
+        rows = self._predictor.encode(frame)
+        self._predictor.reader.check(frame, [{}], context)
+        user = frame.keys(self._user)
+        seen = self._histories.of(self._histories.find(user)).ids
+        seen = np.union1d(seen, self._selector.positions(visitor.history))
+        excluded = self._selector.positions(wishes.exclude)
+        excluded = np.union1d(excluded, seen) if visitor.exclude_seen else excluded
+        allowed = self._selector.allowed(wishes)
+        speaks = len(seen) if self._vectors is not None else self._histories.find(user)[0] >= 0
+        if not (speaks or given or self._in_side_table(user)):
+            return self._popular(wishes, excluded, allowed)
+        if self._vectors is None:
+            positions = self._remaining(excluded, allowed)
+            return self._top(positions, self._rank(positions, context), wishes)
+        history = Bags(self._catalogue.keys[seen], np.array([0, len(seen)]))
+        query = self._predictor.user_vectors(rows, history, given)
+        return self._search(query, wishes, excluded, allowed, cosine=False)
+
+    def for_users(self, users: Sequence[str], k: int) -> list[Recommendation]:
+        """What `recommend` gives each of these known users, found together where that is faster."""
+        if self._vectors is None:
+            return [self.recommend(Visitor(user), Wishes(k)) for user in users]
+        frame = Frame(len(users), {self._user: Column(users)})
+        seen = self._histories.of(self._histories.find(frame.keys(self._user)))
+        keys = seen.with_ids(self._catalogue.keys[seen.ids])
+        queries = self._predictor.user_vectors(self._predictor.encode(frame), keys)
+        found = zip(*self._vectors.search(queries, k, seen), strict=True)
+        return [self._reply(at[at >= 0], scores[at >= 0], Wishes(k)) for at, scores in found]
+
+    def similar(self, item: object, wishes: Wishes) -> Recommendation:
+        """By the cosine of the items' vectors."""
+        own = self._selector.positions([item])
+        excluded = np.union1d(own, self._selector.positions(wishes.exclude))
+        allowed = self._selector.allowed(wishes)
+        if not len(own):
+            return self._popular(wishes, excluded, allowed)
+        if self._vectors is not None:
+            query = self._vectors.at(own, cosine=True)
+            return self._search(query, wishes, excluded, allowed, cosine=True)
+        positions = self._remaining(excluded, allowed)
+        query, others = (unit(self._items(at).pooled.cpu().numpy()) for at in (own, positions))
+        return self._top(positions, others @ query[0], wishes)
+
+    def _in_side_table(self, user: np.ndarray) -> bool:
+        sides = zip(self._schema.sides, self._predictor.bundle.sides, strict=True)
+        return any(side.key == self._user and table.find(user)[0] >= 0 for side, table in sides)
+
+    def _search(
+        self,
+        query: np.ndarray,
+        wishes: Wishes,
+        excluded: np.ndarray,
+        allowed: np.ndarray | None,
+        cosine: bool,
+    ) -> Recommendation:
+        assert self._vectors is not None
+        banned = Bags(excluded, np.array([0, len(excluded)]))
+        (found,), (scores,) = self._vectors.search(query, wishes.k, banned, allowed, cosine)
+        return self._reply(found[found >= 0], scores[found >= 0], wishes)
+
+    def _popular(
+        self, wishes: Wishes, excluded: np.ndarray, allowed: np.ndarray | None
+    ) -> Recommendation:
+        counts = self._catalogue.counts(POPULARITY)
+        if allowed is None:
+            allowed = np.sort(self._catalogue.by_popularity[: wishes.k + len(excluded)])
+        positions = allowed[~np.isin(allowed, excluded)]
+        top = self._top(positions, counts[positions] / self._popularity_total, wishes)
+        return replace(top, fallback=True)
+
+    @cached_property
+    def _popularity_total(self) -> float:
+        return max(1.0, float(self._catalogue.counts(POPULARITY).sum()))
+
+    def _remaining(self, excluded: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        positions = np.arange(len(self._catalogue)) if allowed is None else allowed
+        if len(positions) > MAX_RANKED:
+            raise InputError(
+                f"a ranking model scores at most {MAX_RANKED:,} items a call. Name some, "
+                "filter them, or use it as the `rerank` of a retrieval model.",
+                "candidates",
+            )
+        return positions[~np.isin(positions, excluded)]
+
+    @cached_property
+    def _all_items(self) -> Inputs:
+        return self._predictor.item_inputs(self._catalogue.frame(np.arange(len(self._catalogue))))
+
+    def _items(self, positions: np.ndarray) -> Inputs:
+        if len(self._catalogue) > MAX_RANKED:
+            return self._predictor.item_inputs(self._catalogue.frame(positions))
+        return Inputs(self._all_items.pooled[positions], self._all_items.numbers[positions], {})
+
+    @cached_property
+    def _item_columns(self) -> tuple[list[int], list[int]]:
+        """Where the item's features are among the network's pooled and number inputs."""
+        spans, numbers = self._predictor.pooler.spans, numbers_of(self._schema.features)
+        own = [spans[feature.name] for feature in self._schema.item_features if feature.slots]
+        places = [place for place, feature in enumerate(numbers * 2) if feature.of_item]
+        return [column for span in own for column in range(span.start, span.stop)], places
+
+    def _rank(self, positions: np.ndarray, context: Row) -> np.ndarray:
+        """A ranking model's scores. The user's side is looked up once."""
+        user = self._predictor.request_inputs([{}], context)
+        scores = [np.empty(0)]
+        for start in range(0, len(positions), ROWS_AT_ONCE):
+            items = self._items(positions[start : start + ROWS_AT_ONCE])
+            pooled, numbers = (x.repeat(len(items.pooled), 1) for x in (user.pooled, user.numbers))
+            for whole, part, columns in zip(
+                (pooled, numbers), (items.pooled, items.numbers), self._item_columns, strict=True
+            ):
+                whole.index_copy_(1, torch.tensor(columns, device=whole.device).long(), part)
+            scores.append(self._predictor.scores(Inputs(pooled, numbers, {})))
+        return np.concatenate(scores)
+
+    def _reranked(self, visitor: Visitor, wishes: Wishes, ranker: Predictor) -> Recommendation:
+        if ranker.schema.task == "retrieval" or ranker.bundle.catalogue is None:
+            raise InputError(
+                "must be a binary or regression model with `user` and `item`.", "rerank"
+            )
+        # Each model gets the context that it knows. A key that neither knows is refused here.
+        ours, theirs = ({fold(c) for c in s.all_columns} for s in (self._schema, ranker.schema))
+        context = (visitor.context or {}).items()
+        first = {k: v for k, v in context if fold(k) in ours or fold(k) not in theirs}
+        wide = replace(wishes, k=max(_RERANKED, 2 * wishes.k), fields=())
+        found = self.recommend(replace(visitor, context=first), wide)
+        positions = self._catalogue.find(np.array([id_key(id) for id in found.ids], np.int64))
+        if found.fallback:
+            return replace(self._top(positions, np.array(found.scores), wishes), fallback=True)
+        second = replace(visitor, context={k: v for k, v in context if fold(k) in theirs})
+        known = ranker.bundle.catalogue
+        described = known.frame(known.find(self._catalogue.keys[positions])).columns
+        rows = [
+            {name: column.values[n] for name, column in described.items()}
+            | {ranker.schema.item: id}
+            for n, id in enumerate(found.ids)
+        ]
+        inputs = ranker.request_inputs(rows, _with_user(second, str(ranker.schema.user)))  # type: ignore[arg-type]
+        return self._top(positions, ranker.scores(inputs), wishes)
+
+    def _top(self, positions: np.ndarray, scores: np.ndarray, wishes: Wishes) -> Recommendation:
+        top = np.argsort(-scores, kind="stable")[: wishes.k]
+        return self._reply(positions[top], scores[top], wishes)
+
+    def _reply(self, positions: np.ndarray, scores: np.ndarray, wishes: Wishes) -> Recommendation:
+        fields = self._selector.fields(positions, wishes.fields) if wishes.fields else None
+        return Recommendation(self._catalogue.ids(positions), scores.tolist(), False, fields)
+
+
+def _with_user(visitor: Visitor, column: str) -> Row:
+    context = visitor.context or {}
+    if visitor.user is None:
+        return context
+    return {k: v for k, v in context.items() if fold(k) != fold(column)} | {column: visitor.user}

@@ -1,0 +1,82 @@
+"""Side tables: columns about an id, kept with the model so that requests send only the id."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from embeddings.keys import MISSING_KEY, KeyIndex, id_key
+from recommender.frame import Column, Frame
+from recommender.schema import Schema
+
+# Up to here a column is also kept as Python objects, which are far quicker to pick from.
+_SMALL_ROWS = 1 << 17
+KEY_COLUMN = "\x00key"  # no column of a user's can have this name
+
+
+def keys_of(ids: Iterable[object]) -> np.ndarray:
+    return np.fromiter(map(id_key, ids), np.int64)
+
+
+class SideTable:
+    """Text columns, and the distinct key of each row in `KEY_COLUMN`."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table.combine_chunks()
+        self.keys: np.ndarray = self.table[KEY_COLUMN].to_numpy()
+        self.columns = [name for name in table.column_names if name[:1] != "\x00"]
+        self._index = KeyIndex(self.keys)
+        self._objects: dict[str, np.ndarray] = {}
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls(pq.ParquetFile(path).read())
+
+    def save(self, path: Path) -> None:
+        pq.write_table(self.table, path)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The row of each key, or -1."""
+        return self._index.find(keys)
+
+    def values(self, name: str, rows: np.ndarray) -> list[str | None]:
+        """None at row -1."""
+        if len(self) > _SMALL_ROWS:
+            return list(self.table[name].take(pa.array(rows, mask=rows < 0)).to_pylist())
+        if name not in self._objects:
+            self._objects[name] = np.array([*self.table[name].to_pylist(), None], object)
+        return list(self._objects[name][rows].tolist())
+
+
+class Joiner:
+    """Fills a frame's columns from side tables, wherever the frame has no value of its own."""
+
+    def __init__(
+        self, schema: Schema, tables: Sequence[SideTable], wanted: Collection[str]
+    ) -> None:
+        self._steps = []
+        self.wanted = set(wanted)  # grows by the keys that lead to the wanted columns
+        for side, table in reversed(list(zip(schema.sides, tables, strict=True))):
+            if names := [name for name in side.columns if name in self.wanted]:
+                self._steps.insert(0, (side.key, table, names))
+                self.wanted.add(side.key)
+
+    def __call__(self, frame: Frame) -> Frame:
+        for key, table, names in self._steps:
+            if key not in frame.columns:
+                continue
+            keys = frame.value_keys(key)
+            rows = np.where(keys == MISSING_KEY, -1, table.find(keys))
+            for name in names:
+                column = Column(table.values(name, rows), frame.columns[key].index)
+                own = frame.columns.get(name)
+                frame.set(name, column if own is None else own.or_else(column, frame.size))
+        return frame
