@@ -1,0 +1,114 @@
+"""Write the train, valid and test files that shardrec and its peers are measured on."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+SEEDS = (0, 1, 2)
+PARTS = ("train", "valid", "test")
+
+
+def _dat(folder: Path, name: str, columns: list[str]) -> pd.DataFrame:
+    path = next(folder.glob(f"{name}.dat*"))
+    return pd.read_csv(path, sep="::", names=columns, engine="python", encoding="latin-1")
+
+
+def ml1m_ratings(data: Path) -> pd.DataFrame:
+    return _dat(data / "ml-1m", "ratings", ["user", "item", "rating", "timestamp"])
+
+
+def ml1m_click(data: Path) -> pd.DataFrame:
+    """RecBole's click task: ratings of 3 are dropped, and 4 or 5 is a click."""
+    ratings = ml1m_ratings(data).query("rating != 3")
+    users = _dat(data / "ml-1m", "users", ["user", "gender", "age", "occupation", "zip"])
+    movies = _dat(data / "ml-1m", "movies", ["item", "title", "genres"])
+    movies["year"] = movies.title.str.extract(r"\((\d{4})\)\s*$")
+    log = ratings.merge(users, on="user").merge(movies, on="item")
+    log["label"] = (log.rating >= 4).astype(int)
+    return log.drop(columns=["rating", "zip", "title"])
+
+
+def small_click(data: Path) -> pd.DataFrame:
+    """The same task on ml-latest-small, whose movies have a long tail."""
+    folder = data / "ml-latest-small"
+    log = pd.read_csv(folder / "ratings.csv").query("rating != 3")
+    log = log.merge(pd.read_csv(folder / "movies.csv"), on="movieId")
+    log["label"] = (log.rating >= 4).astype(int)
+    log = log.rename(columns={"userId": "user", "movieId": "item"})
+    return log[["user", "item", "genres", "label"]]
+
+
+def criteo_click(data: Path) -> pd.DataFrame:
+    names = ["label", *(f"n{i}" for i in range(13)), *(f"c{i}" for i in range(26))]
+    path = data / "criteo-10k" / "train_examples.txt"
+    return pd.read_csv(path, sep="\t", names=names, dtype=str, keep_default_na=False)
+
+
+def ml1m_top10(data: Path) -> pd.DataFrame:
+    """Ratings of 3 or more, between users and movies that each have at least 10."""
+    pairs = ml1m_ratings(data).query("rating >= 3")[["user", "item"]]
+    while True:
+        busy = pairs.groupby("user").item.transform("size") >= 10
+        busy &= pairs.groupby("item").user.transform("size") >= 10
+        if busy.all():
+            return pairs
+        pairs = pairs[busy]
+
+
+def retail_top10(data: Path) -> pd.DataFrame:
+    files = sorted((data / "online-retail").glob("*.csv*"))
+    lines = pd.concat(pd.read_csv(path, dtype={"StockCode": str}) for path in files)
+    lines = lines[lines.CustomerID.notna() & (lines.Quantity > 0)]
+    pairs = pd.DataFrame({"user": lines.CustomerID.astype(int), "item": lines.StockCode})
+    return pairs.drop_duplicates()
+
+
+def split_rows(log: pd.DataFrame, seed: int) -> list[pd.DataFrame]:
+    shuffled = log.iloc[np.random.default_rng(seed).permutation(len(log))]
+    tenth = len(log) // 10
+    return [shuffled[2 * tenth :], shuffled[:tenth], shuffled[tenth : 2 * tenth]]
+
+
+def split_per_user(log: pd.DataFrame, seed: int) -> list[pd.DataFrame]:
+    """80/10/10 of each user's rows. As in RecBole, a short history still gives one to each."""
+    shuffled = log.iloc[np.random.default_rng(seed).permutation(len(log))]
+    place = shuffled.groupby("user").cumcount()
+    size = shuffled.groupby("user").item.transform("size")
+    test = np.maximum(size // 10, size >= 2)
+    valid = np.maximum(size // 10, size >= 3)
+    held_out = place < test + valid
+    return [shuffled[~held_out], shuffled[held_out & (place >= test)], shuffled[place < test]]
+
+
+PROTOCOLS: dict[str, Callable[[Path], pd.DataFrame]] = {
+    "ml1m-click": ml1m_click,
+    "small-click": small_click,
+    "criteo-click": criteo_click,
+    "ml1m-top10": ml1m_top10,
+    "retail-top10": retail_top10,
+}
+
+
+def prepare(name: str, data: Path, work: Path) -> list[Path]:
+    """One folder per seed, each with train.csv, valid.csv and test.csv."""
+    folders = [work / name / f"seed{seed}" for seed in SEEDS]
+    if not (folders[-1] / "test.csv").exists():
+        log = PROTOCOLS[name](data).reset_index(drop=True)
+        split = split_per_user if name.endswith("top10") else split_rows
+        for seed, folder in zip(SEEDS, folders, strict=True):
+            folder.mkdir(parents=True, exist_ok=True)
+            for part, rows in zip(PARTS, split(log, seed), strict=True):
+                rows.to_csv(folder / f"{part}.csv", index=False)
+    return folders
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that holds the data sets")
+    parser.add_argument("work", type=Path, help="where to write the splits")
+    arguments = parser.parse_args()
+    for protocol in PROTOCOLS:
+        print(*prepare(protocol, arguments.data, arguments.work), sep="\n")

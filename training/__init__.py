@@ -1,0 +1,1 @@
+"""Files in, bundle out. Internal to shardrec."""

@@ -1,0 +1,1 @@
+"""Writes a job file from a look at the data."""

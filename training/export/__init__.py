@@ -1,0 +1,1 @@
+"""From fp32 weights to a compressed, evaluated version."""

@@ -1,0 +1,86 @@
+"""The files of a version that do not depend on how it is compressed."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from embeddings.lookup import QuantizedTables
+from embeddings.prune import FullTable
+from embeddings.tables import STATES
+from embeddings.tensorfile import TensorFile
+from embeddings.weights import Piece, StoredWeights
+from recommender import layout
+from recommender.manifest import MANIFEST
+from recommender.result import RowCounts, Training
+from recommender.schema import Schema
+from training.fit.run import DENSE_STATE, NETWORK, Run, Start
+from training.prepare.prepared import KEPT, Prepared
+from training.prepare.vocabulary import Vocabulary
+
+
+class Record(BaseModel):
+    """What preparation and training have to report."""
+
+    rows: RowCounts
+    training: Training
+    start: Start
+    notes: list[str]
+
+
+def gather_source(run: Run, prepared: Prepared, folder: Path) -> None:
+    """From a finished run's best checkpoint."""
+    state, starts = run.state(), run.starts.read_text().splitlines()
+    best, start = run.checkpoints / str(state.best), Start.model_validate_json(starts[-1])
+    _link_tree(run.prepared / KEPT, folder)
+    _link(best / NETWORK, folder / layout.NETWORK)
+    _link(best / DENSE_STATE, folder / layout.DENSE_STATE)
+    stored, tables = StoredWeights(best.glob("tables-*")), list(prepared.model.table_dims)
+    stored.gather(folder / layout.WEIGHTS, tables, STATES[run.spec.train.optimizer])
+    training = Training(
+        workers=len(start.hosts),
+        epochs=state.epoch,
+        restarts=len(starts) - 1,
+        rows_per_second=state.rows / state.seconds,
+        best_epoch=state.best_epoch,
+        seconds=state.seconds,
+        device=start.device,
+        curve=state.curve,
+    )
+    record = Record(rows=prepared.rows, training=training, start=start, notes=prepared.notes)
+    (folder / layout.RECORD).write_text(record.model_dump_json())
+
+
+def borrow_source(version: Path, folder: Path) -> None:
+    """From a stored version. Links cost no room, and outlive the version's deletion."""
+    _link_tree(version, folder, MANIFEST, layout.TABLES, layout.VECTORS)
+
+
+def _link_tree(source: Path, target: Path, *left_out: str) -> None:
+    ignore = shutil.ignore_patterns(*left_out)
+    shutil.copytree(source, target, ignore=ignore, copy_function=_link, dirs_exist_ok=True)
+
+
+def _link(source: Path | str, target: Path | str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # another file system, or one without links
+        shutil.copyfile(source, target)
+
+
+def full_tables(
+    folder: Path, schema: Schema, scratch: Path
+) -> tuple[list[FullTable], QuantizedTables]:
+    """The fp32 tables, without their curvature, and a lookup in them."""
+    file, vocabulary = TensorFile(folder / layout.WEIGHTS), Vocabulary(folder / layout.VOCABULARY)
+    names = {note["table"]: Piece(**note).tensor_name(0) for note in file.notes}
+    tables = [
+        FullTable(
+            name, vocabulary.keys(name), vocabulary.counts(name), file[names[name]], np.eye(dim)
+        )
+        for name, dim in schema.table_dims.items()
+    ]
+    starts = {name: file.starts[tensor] for name, tensor in names.items()}
+    return tables, QuantizedTables.uncompressed(tables, file.raw, starts, scratch / "fp32-maps")

@@ -1,0 +1,83 @@
+"""What the workers are told, and what they leave behind. Importing this needs no torch."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from embeddings.tables import Hardware, TablePlan
+from recommender.result import CurvePoint
+from recommender.spec import JobSpec
+
+STATE, NETWORK, DENSE_STATE = "state.json", "network.safetensors", "dense-state.safetensors"
+
+
+class State(BaseModel):
+    """All of a checkpoint that is not weights. Nothing here depends on the worker count."""
+
+    format_version: int = 1
+    epoch: int = 0
+    """Finished ones."""
+    step: int = 0
+    """Finished in the current epoch."""
+    total_steps: int = 0
+    cuts: int = 0
+    best_quality: float | None = None
+    best_epoch: int = 0
+    best: str | None = None
+    """The name of that epoch's checkpoint."""
+    finished: bool = False
+    curve: list[CurvePoint] = []
+    seconds: float = 0.0
+    rows: float = 0.0
+
+
+class Start(BaseModel):
+    """One start of the workers."""
+
+    plans: list[TablePlan]
+    hosts: list[str]
+    device: str
+
+
+@dataclass(frozen=True)
+class Run:
+    spec: JobSpec
+    folder: Path
+    hardware: Hardware
+    threads: int = 1
+    parent: Path | None = None
+
+    @property
+    def prepared(self) -> Path:
+        return self.folder / "prepared"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def failure(self) -> Path:
+        """Holds the reason when starting again would not help."""
+        return self.folder / "failure"
+
+    @property
+    def starts(self) -> Path:
+        """One `Start` a line."""
+        return self.folder / "starts.jsonl"
+
+    def latest(self) -> Path | None:
+        return max(self.checkpoints.glob("step-*"), default=None)
+
+    def state(self) -> State:
+        latest = self.latest()
+        return State.model_validate_json((latest / STATE).read_bytes()) if latest else State()
+
+    def prune_checkpoints(self) -> None:
+        keep = {latest.name, self.state().best} if (latest := self.latest()) else set()
+        for path in self.checkpoints.glob("*"):
+            if path.name not in keep:
+                shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""From chunks of a log to vocabularies, histories and shuffled shards."""

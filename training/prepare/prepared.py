@@ -1,0 +1,28 @@
+"""The folder that preparation leaves for the workers."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from recommender.result import RowCounts
+from recommender.schema import Schema
+
+SUMMARY = "prepared.json"  # written last
+KEPT = "kept"  # files that go into the version as they are
+ITEMS, ITEM_COUNTS, ITEM_PARTS = "items.safetensors", "count", "part"
+PAIR_WEIGHTS, SOURCES = "weights.float32", "sources.safetensors"
+
+
+class Prepared(BaseModel):
+    model: Schema
+    rows: RowCounts
+    table_rows: dict[str, int]
+    ids_per_example: dict[str, float]
+    examples_a_batch: int
+    shards: dict[str, list[int]]
+    weight_mean: float
+    notes: list[str]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Prepared":
+        return cls.model_validate_json((folder / SUMMARY).read_bytes())

@@ -1,0 +1,111 @@
+"""Running totals of a pass over the log. Their size follows the distinct ids, not the rows."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from embeddings.tables import Slot
+from recommender.rows import Rows
+from recommender.sides import KEY_COLUMN
+from training.read.chunk import BadRow
+
+
+class KeyCounts:
+    def __init__(self) -> None:
+        self._parts = [(np.empty(0, np.int64), np.empty(0, np.int64))]
+
+    def add(self, keys: np.ndarray, counts: np.ndarray | None = None) -> None:
+        self._parts.append(
+            np.unique(keys, return_counts=True) if counts is None else (keys, counts)
+        )
+        if sum(len(keys) for keys, _ in self._parts[1:]) > max(len(self._parts[0][0]), 1 << 18):
+            self.totals()
+
+    def totals(self) -> tuple[np.ndarray, np.ndarray]:
+        """Rising keys, and their counts."""
+        if len(self._parts) > 1:
+            keys, counts = (np.concatenate(part) for part in zip(*self._parts, strict=True))
+            self._parts.clear()
+            order = np.argsort(keys, kind="stable")
+            keys, counts = keys[order], counts[order]
+            starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))[: len(keys)]
+            self._parts.append((keys[starts], np.add.reduceat(counts, starts)))
+        return self._parts[0]
+
+
+class Distinct:
+    """One row per key. Where rows disagree the least value stands, whatever their order."""
+
+    def __init__(self) -> None:
+        self._parts: list[pa.Table] = []
+
+    def add(self, table: pa.Table | None) -> None:
+        if table is not None:
+            self._parts.append(table)
+            if sum(map(len, self._parts[1:])) > max(len(self._parts[0]), 1 << 18):
+                self.table()
+
+    def table(self) -> pa.Table | None:
+        if not self._parts:
+            return None
+        table = pa.concat_tables(self._parts, promote_options="default")
+        names = [name for name in table.column_names if name != KEY_COLUMN]
+        least = table.group_by(KEY_COLUMN, use_threads=False).aggregate([(n, "min") for n in names])
+        columns = {name: least[f"{name}_min"] for name in names}
+        self._parts = [pa.table(columns | {KEY_COLUMN: least[KEY_COLUMN]})]
+        return self._parts[0]
+
+
+@dataclass
+class Moments:
+    """Of each column of a matrix, NaN aside."""
+
+    sums: np.ndarray | float = 0.0  # count, sum, sum of squares
+
+    def add(self, values: np.ndarray, weights: np.ndarray | None = None) -> None:
+        values = values.astype(np.float64)
+        terms = np.stack([~np.isnan(values), np.nan_to_num(values), np.nan_to_num(values) ** 2])
+        self.sums = self.sums + (terms if weights is None else terms * weights[:, None]).sum(axis=1)
+
+    def statistics(self) -> list[tuple[float, float]]:
+        """Mean and deviation, rounded so that the order of the sums leaves no trace."""
+        results = []
+        for count, total, squares in np.atleast_2d(self.sums).T.reshape(-1, 3):
+            mean = total / max(count, 1)
+            deviation = max(squares / max(count, 1) - mean**2, 0) ** 0.5
+            deviation = deviation if deviation > 1e-6 * abs(mean) else 1.0
+            results.append((float(np.float32(mean)), float(np.float32(deviation))))
+        return results
+
+
+@dataclass
+class Tally:
+    rows: Counter[str] = field(default_factory=Counter)
+    bad: list[BadRow] = field(default_factory=list)
+    keys: defaultdict[str, KeyCounts] = field(default_factory=lambda: defaultdict(KeyCounts))
+    moments: defaultdict[str, Moments] = field(default_factory=lambda: defaultdict(Moments))
+    users: Distinct = field(default_factory=Distinct)
+    items: Distinct = field(default_factory=Distinct)
+
+    def count(self, slots: list[Slot], rows: Rows) -> None:
+        """Note training rows' ids, numbers, labels and weights."""
+        for slot in slots:
+            self.keys[slot.table].add(rows.bags[slot.name].ids)
+        self.moments["numbers"].add(rows["numbers"])
+        for name in ("label", "weight"):
+            if name in rows.arrays:
+                self.moments[name].add(rows[name][:, None])
+
+    def absorb(self, other: Tally) -> None:
+        self.rows.update(other.rows)
+        self.bad += other.bad
+        for table, counts in other.keys.items():
+            self.keys[table].add(*counts.totals())
+        for name, moments in other.moments.items():
+            self.moments[name].sums = self.moments[name].sums + moments.sums
+        self.users.add(other.users.table())
+        self.items.add(other.items.table())

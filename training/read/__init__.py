@@ -1,0 +1,1 @@
+"""Data files of any form, as chunks of text columns."""

@@ -1,0 +1,42 @@
+"""What every reader yields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+
+@dataclass(frozen=True, order=True)
+class BadRow:
+    line: int
+    message: str
+    """Starts with the file and the line."""
+
+
+@dataclass
+class Chunk:
+    """Some rows of one file. Every column is text, and null where a value is missing."""
+
+    table: pa.Table
+    file: str
+    lines: np.ndarray
+    unreadable: list[tuple[int, str]] = field(default_factory=list)
+    unit: str = "line"
+    original: pa.Table | None = None
+    """With every column, under the file's own names and as it was written."""
+
+    def place(self, line: int) -> str:
+        return f"{self.file}, {self.unit} {line}"
+
+    def bad_rows(self, problems: dict[int, tuple[str, str]]) -> list[BadRow]:
+        """Lines that gave no row, and the rows in a frame's `problems`."""
+        bad = [BadRow(line, f"{self.place(line)}: {why}.") for line, why in self.unreadable]
+        for row, (column, why) in problems.items():
+            line = int(self.lines[row])
+            bad.append(BadRow(line, f"{self.place(line)}, column {column!r}: {why}."))
+        return sorted(bad)
+
+
+def text_table(names: Sequence[str], columns: Sequence[Sequence[str | None]]) -> pa.Table:
+    return pa.table([pa.array(column, pa.string()) for column in columns], list(names))

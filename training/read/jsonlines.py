@@ -1,0 +1,59 @@
+"""JSON Lines. Numbers are kept as the text that they were written in."""
+
+import json
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from recommender.frame import fold
+from recommender.spec import Format
+from training.read.chunk import Chunk, text_table
+from training.read.paths import DataFile
+from training.read.text import line_blocks
+
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda name: None)
+
+
+def _text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _object(line: str) -> dict[str, str | None] | None:
+    try:
+        row = _DECODER.decode(line)
+        texts = {name: _text(value) for name, value in row.items()}
+        if "\\u" in line or not line.isascii():
+            "".join(filter(None, [*texts, *texts.values()])).encode()  # half a surrogate pair
+    except (ValueError, RecursionError, AttributeError):
+        return None
+    return texts
+
+
+class JsonLines:
+    def __init__(self, file: DataFile, form: Format, expected: Collection[str]) -> None:
+        self._file, self._encoding = file, form.encoding
+        names: dict[str, None] = {}
+        # Writers leave out keys that have no value, so a column may first show far down.
+        for block in line_blocks(file, form.encoding, 1 << 20):
+            for line in block.split("\n"):
+                names |= dict.fromkeys(_object(line) or ())
+            if {fold(name) for name in expected} <= {fold(name) for name in names}:
+                break
+        self.columns = list(names)
+
+    def chunks(self) -> Iterator[Chunk]:
+        number = 0
+        for block in line_blocks(self._file, self._encoding):
+            rows, lines, unreadable = [], [], []
+            for line in block.split("\n")[:-1]:
+                number += 1
+                if (row := _object(line)) is not None:
+                    rows.append(row)
+                    lines.append(number)
+                elif line.strip():
+                    unreadable.append((number, "it is not one JSON object in valid text"))
+            table = text_table(self.columns, [[r.get(name) for r in rows] for name in self.columns])
+            yield Chunk(table, self._file.name, np.array(lines, np.int64), unreadable)

@@ -1,0 +1,88 @@
+"""Cuts lines into fields, strictly: what could be read two ways is reported, not guessed."""
+
+import csv
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from training.read.text import UNDECODABLE
+
+# Stands in for a separator of several characters, which neither csv nor Arrow can take.
+STAND_IN = "\x1f"
+csv.field_size_limit(16 << 20)
+
+
+@dataclass(frozen=True)
+class Record:
+    line: int
+    """Counted from 0, in the lines given."""
+    fields: list[str]
+    problem: str | None = None
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(field.strip()) for field in self.fields)
+
+
+class Splitter:
+    """`more` gives further lines when a quoted value runs past the last one."""
+
+    def __init__(
+        self,
+        lines: list[str],
+        separator: str,
+        backslashes: bool = False,
+        more: Callable[[], list[str]] = list,
+    ) -> None:
+        self.lines, self._separator, self._more = lines, separator, more
+        self._escapes = ("\\", None) if backslashes else (None, "\\")
+        self._next = 0
+
+    def records(self, fits: Callable[[list[str]], bool] = lambda fields: True) -> Iterator[Record]:
+        while (start := self._next) < len(self.lines):
+            line = self.lines[start]
+            if '"' in line:
+                record = self._quoted(start, fits)
+            else:
+                record, self._next = Record(start, line.split(self._separator)), start + 1
+            if any(UNDECODABLE in field for field in record.fields if not field.isascii()):
+                record = Record(start, [], "it is not valid text; set `format.encoding`")
+            yield record
+
+    def _quoted(self, start: int, fits: Callable[[list[str]], bool]) -> Record:
+        first: list[str] | None = None
+        for escape in self._escapes if "\\" in self.lines[start] else self._escapes[:1]:
+            try:
+                fields = self._parse(start, escape)
+            except (csv.Error, StopIteration):
+                continue
+            if fits(fields):
+                return Record(start, fields)
+            first = first or (fields if self._next == start + 1 else None)
+        # An open quote must not swallow the rows below it.
+        self._next = start + 1
+        plain = self.lines[start].split(self._separator)
+        if fits(plain) and all(field.count('"') % 2 == 0 for field in plain):
+            return Record(start, plain)  # a writer that never quotes, and a value with quotes
+        return Record(start, first) if first else Record(start, [], "a quote is not closed")
+
+    def _parse(self, start: int, escape: str | None) -> list[str]:
+        self._next = start
+        separator = self._separator if len(self._separator) == 1 else STAND_IN
+        options: dict[str, Any] = {"strict": True, "skipinitialspace": separator != " "}
+        fields = next(csv.reader(self._feed(), delimiter=separator, escapechar=escape, **options))
+        if separator == self._separator:
+            return fields
+        return [field.replace(STAND_IN, self._separator) for field in fields]
+
+    def _feed(self) -> Iterator[str]:
+        while True:
+            if self._next == len(self.lines):
+                self.lines += self._more()
+                if self._next == len(self.lines):
+                    return
+            line = self.lines[self._next]
+            self._next += 1
+            yield (
+                line if len(self._separator) == 1 else line.replace(self._separator, STAND_IN)
+            ) + "\n"

@@ -1,0 +1,99 @@
+"""One data file, under the job's names for its columns."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recommender.errors import InputError, quoted
+from recommender.frame import fold
+from recommender.spec import Format
+from recommender.values import decimal_mark, with_decimal_point
+from training.read.chunk import Chunk
+from training.read.delimited import Delimited
+from training.read.jsonlines import JsonLines
+from training.read.parquet import Parquet
+from training.read.paths import DataFile
+from training.read.text import line_blocks, raw_blocks
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a set of files."""
+
+    format: Format = field(default_factory=Format)
+    columns: Sequence[str] | None = None
+    """For files without a header."""
+    expected: Collection[str] = ()
+    """Names that a file should have. They find its header."""
+    spellings: Collection[str] = ()
+    """A column that differs from one of these only in case or spaces takes that name."""
+    numeric: Collection[str] = ()
+    """Columns whose decimal commas become points."""
+
+
+def open_reader(file: DataFile, reading: Reading) -> Delimited | JsonLines | Parquet:
+    magic = next(raw_blocks(file, 4), b"")
+    if magic == b"PAR1":
+        return Parquet(file)
+    if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        raise InputError(f"{file.name} is a workbook or a zip archive. Save or unpack it as CSV.")
+    start = "".join(next(line_blocks(file, reading.format.encoding, 1 << 16), "")[:200].split())
+    if start.startswith("[{"):
+        raise InputError(f"{file.name} is one JSON array. Write an object a line (JSON Lines).")
+    if start.startswith(('{"', "{}")):
+        return JsonLines(file, reading.format, set(reading.expected) - set(file.partitions))
+    return Delimited(file, reading.format, reading.columns, reading.expected)
+
+
+class Source:
+    def __init__(self, file: DataFile, reading: Reading, usual_decimal: str | None = None) -> None:
+        """`usual_decimal` stands where the file's own numbers do not show its decimal mark."""
+        self.file, self._reading, self._usual_decimal = file, reading, usual_decimal
+        self.reader = open_reader(file, reading)
+        own = {fold(name) for name in self.reader.columns}
+        self._partitions = {k: v for k, v in file.partitions.items() if fold(k) not in own}
+        spellings = {fold(name): name for name in [*reading.spellings, *reading.expected]}
+        self.own_names = [*self.reader.columns, *self._partitions] if own else []
+        self.columns = [spellings.get(fold(name), name) for name in self.own_names]
+        for name, count in Counter(map(fold, self.columns)).items():
+            if count > 1:
+                raise InputError(f"{file.name} has two columns named {quoted(name)}.")
+        self._decimal: str | None = reading.format.decimal
+
+    def chunks(self) -> Iterator[Chunk]:
+        for chunk in self.reader.chunks():
+            table = chunk.table
+            for name, value in self._partitions.items():
+                table = table.append_column(
+                    name, pa.repeat(pa.scalar(value, pa.string()), len(table))
+                )
+            columns = dict(zip(self.columns, table.columns, strict=True))
+            if missing := self._reading.format.missing:
+                for name, column in columns.items():
+                    absent = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(missing))
+                    columns[name] = pc.if_else(absent, None, column)
+            columns |= self._with_points(columns)
+            chunk.original, chunk.table = table, pa.table(columns)
+            yield chunk
+
+    def _with_points(self, columns: dict[str, pa.ChunkedArray]) -> dict[str, pa.Array]:
+        """`1,234` and `1.234` are read by what the file's other numbers show of its habit."""
+        numeric = {name: columns[name] for name in self._reading.numeric if name in columns}
+        commas = any(pc.any(pc.match_substring(c, ",")).as_py() for c in numeric.values())
+        if not commas and self._decimal != ",":
+            return {}
+        coded = {
+            name: column.combine_chunks().dictionary_encode() for name, column in numeric.items()
+        }
+        texts = {name: [t.strip() for t in c.dictionary.to_pylist()] for name, c in coded.items()}
+        if self._decimal is None:
+            marks = {decimal_mark(text) for own in texts.values() for text in own} - {None}
+            self._decimal = marks.pop() if len(marks) == 1 else None
+        mark = self._decimal or self._usual_decimal
+        plain = {name: [with_decimal_point(t, mark) for t in texts[name]] for name in texts}
+        return {
+            name: pa.array(plain[name], pa.string()).take(coded[name].indices) for name in plain
+        }
