@@ -1,0 +1,33 @@
+"""How a server is set up. It travels to worker processes as one environment variable."""
+
+import ipaddress
+import os
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+VARIABLE = "_SHARDREC_SERVER"
+MAX_BODY_BYTES = 16 << 20
+MAX_UPLOAD_BYTES = 100 << 30
+
+
+class Config(BaseModel):
+    home: Path
+    data_root: Path
+    role: Literal["all", "inference"] = "all"
+    ray_address: str | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
+
+
+def keys() -> tuple[str, str]:
+    """The admin key and the inference key, each empty when it is not set."""
+    admin, inference = (os.environ.get(f"SHARDREC_{n}_KEY", "").strip() for n in ("ADMIN", "API"))
+    return admin, inference
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False

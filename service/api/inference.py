@@ -1,0 +1,114 @@
+"""The inference routes."""
+
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+
+from recommender.errors import InputError
+from recommender.explain import explain as explain_rows
+from recommender.recommend import Recommendation, Visitor
+from recommender.selection import Wishes
+from recommender.vectors import look_up
+from service.api import bodies, metrics
+from service.api.problems import documented
+from service.api.routes import InferenceRoute, reply
+from service.dispatch import Dispatcher
+from service.host import ModelHost
+from service.loaded import Loaded
+
+Version = Annotated[int, Query(ge=1, lt=2**31, description="The live one unless given.")]
+_LARGE_BYTES, _LARGE_CATALOGUE = 1 << 14, 20_000
+
+
+def routes(host: ModelHost) -> APIRouter:
+    router = APIRouter(route_class=InferenceRoute, tags=["inference"], responses=documented(409))
+    dispatcher = Dispatcher()
+
+    def route(verb: str, model: type) -> Any:
+        return router.post(f"/v1/models/{{name}}/{verb}", response_model=model)
+
+    @route("predict", bodies.Predicted)
+    async def predict(
+        request: Request, name: str, body: bodies.Predict, version: Version = 0
+    ) -> Response:
+        """Score rows."""
+        model, size = await host.get(name, version), len(await request.body())
+        result = await dispatcher.predict(model.predictor, body.rows, body.context, size)
+        metrics.count_rows(name, result.unknown)
+        return reply(version=model.version, scores=result.scores, unknown=result.unknown)
+
+    @route("lookup", bodies.LookedUp)
+    async def lookup(
+        request: Request, name: str, body: bodies.Lookup, version: Version = 0
+    ) -> Response:
+        """Pool a feature's table rows, one vector a bag."""
+        model = await host.get(name, version)
+        work = partial(
+            look_up, model.predictor.bundle, body.feature, body.bags, body.weights, body.pooling
+        )
+        result = await dispatcher.run(work, len(await request.body()) > _LARGE_BYTES)
+        return reply(version=model.version, vectors=result.vectors, found=result.found)
+
+    @route("recommend", bodies.Recommended)
+    async def recommend(
+        request: Request, name: str, body: bodies.Recommend, version: Version = 0
+    ) -> Response:
+        """The best items for a user, or for a visitor with only a history."""
+        model, ranker = await host.get(name, version), await _reranker(host, body.rerank)
+        visitor = Visitor(body.user, body.history or (), body.context, body.exclude_seen)
+        work = partial(
+            model.recommender.recommend, visitor, _wishes(body), ranker and ranker.predictor
+        )
+        found = await dispatcher.run(work, _is_large(model, body, await request.body()))
+        return _items(model, found, **({"rerank_version": ranker.version} if ranker else {}))
+
+    @route("similar", bodies.Recommended)
+    async def similar(
+        request: Request, name: str, body: bodies.Similar, version: Version = 0
+    ) -> Response:
+        """The items most like one."""
+        model = await host.get(name, version)
+        work = partial(model.recommender.similar, body.item, _wishes(body))
+        return _items(
+            model, await dispatcher.run(work, _is_large(model, body, await request.body()))
+        )
+
+    @route("explain", bodies.Explained)
+    async def explain(
+        request: Request, name: str, body: bodies.Explain, version: Version = 0
+    ) -> Response:
+        """Each feature's share of each row's score."""
+        model = await host.get(name, version)
+        work = partial(explain_rows, model.predictor, body.rows, body.context)
+        return reply(version=model.version, **vars(await dispatcher.run(work, len(body.rows) > 4)))
+
+    return router
+
+
+async def _reranker(host: ModelHost, name: str | None) -> Loaded | None:
+    try:
+        return None if name is None else await host.get(name)
+    except InputError as error:
+        raise InputError(str(error), "rerank") from None
+
+
+def _wishes(body: bodies.Selection) -> Wishes:
+    return Wishes(body.k, body.exclude or (), body.candidates, body.filter or (), body.fields or ())
+
+
+def _is_large(model: Loaded, body: bodies.Selection, raw: bytes) -> bool:
+    bundle = model.predictor.bundle
+    scans = body.filter or (bundle.vectors is None and body.candidates is None)
+    return len(raw) > _LARGE_BYTES or bool(scans and len(bundle.catalogue or ()) > _LARGE_CATALOGUE)
+
+
+def _items(model: Loaded, found: Recommendation, **more: int) -> Response:
+    items: list[dict[str, object]] = [
+        {"id": id, "score": score} for id, score in zip(found.ids, found.scores, strict=True)
+    ]
+    for item, fields in zip(items, found.fields or (), strict=False):
+        item["fields"] = fields
+    if found.fallback:
+        metrics.count_fallback(model.name)
+    return reply(version=model.version, items=items, fallback=found.fallback, **more)

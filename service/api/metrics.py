@@ -1,0 +1,85 @@
+"""Prometheus metrics. Their names and labels are public."""
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any, get_args
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.multiprocess import MultiProcessCollector
+
+from service.host import ModelHost
+from service.jobs.order import State
+
+_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_REQUESTS = Counter("shardrec_requests", "Requests answered.", ["route", "status"])
+_SECONDS = Histogram("shardrec_request_seconds", "Time to answer.", ["route"], buckets=_BUCKETS)
+_ROWS = Counter("shardrec_rows", "Rows scored by predict.", ["model"])
+_UNKNOWN = Counter(
+    "shardrec_unknown", "Scored rows in which a feature fell back.", ["model", "feature"]
+)
+_FALLBACKS = Counter("shardrec_fallbacks", "Replies that held popular items.", ["model"])
+
+
+@lru_cache(maxsize=4096)
+def _series(metric: Any, *labels: object) -> Any:
+    return metric.labels(*labels)
+
+
+def observe(route: str, status: int, seconds: float) -> None:
+    _series(_REQUESTS, route, status).inc()
+    _series(_SECONDS, route).observe(seconds)
+
+
+def count_rows(model: str, unknown: list[list[str]]) -> None:
+    _series(_ROWS, model).inc(len(unknown))
+    counts: dict[str, int] = {}
+    for features in filter(None, unknown):
+        for feature in features:
+            counts[feature] = counts.get(feature, 0) + 1
+    for feature, count in counts.items():
+        _series(_UNKNOWN, model, feature).inc(count)
+
+
+def count_fallback(model: str) -> None:
+    _series(_FALLBACKS, model).inc()
+
+
+class _Gauges:
+    def __init__(self, host: ModelHost, jobs: Mapping[str, int] | None) -> None:
+        self._host, self._jobs = host, jobs
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        live = dict(self._host.live)
+        by_model = {
+            ("model_version", "The version being served."): {n: m.version for n, m in live.items()},
+            ("model_bytes", "Rows, id maps and item vectors being served."): {
+                name: model.manifest.result.compression.bytes for name, model in live.items()
+            },
+            ("model_refused", "1 while the live version cannot be loaded."): dict.fromkeys(live, 0)
+            | dict.fromkeys(self._host.refused, 1),
+        }
+        for (name, text), values in by_model.items():
+            yield _gauge(name, text, "model", values)
+        if self._jobs is not None:
+            yield _gauge(
+                "jobs", "Jobs.", "state", {s: self._jobs.get(s, 0) for s in get_args(State)}
+            )
+
+
+def _gauge(name: str, text: str, label: str, values: Mapping[str, int]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"shardrec_{name}", text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+def exposition(host: ModelHost, jobs: Mapping[str, int] | None) -> bytes:
+    registry = CollectorRegistry()
+    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+        MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+    else:
+        registry.register(REGISTRY)
+    registry.register(_Gauges(host, jobs))
+    return generate_latest(registry)

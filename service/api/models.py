@@ -1,0 +1,64 @@
+"""The routes that show and change models."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Path
+
+from recommender.errors import ConflictError
+from recommender.manifest import DamagedError
+from recommender.result import Result
+from service.api import bodies
+from service.api.problems import documented
+from service.api.routes import JsonRoute
+from service.host import ModelHost
+from service.registry import ModelInfo
+
+Number = Annotated[int, Path(ge=1, lt=2**31)]
+
+
+def routes(host: ModelHost, writable: bool) -> APIRouter:
+    router = APIRouter(
+        prefix="/v1/models", route_class=JsonRoute, tags=["models"], responses=documented(409, 507)
+    )
+    registry = host.registry
+
+    @router.get("")
+    def list_models() -> bodies.Models:
+        return bodies.Models(models=[registry.model(name) for name in registry.names()])
+
+    @router.get("/{name}")
+    def show_model(name: str) -> ModelInfo:
+        return registry.model(name)
+
+    @router.get("/{name}/versions/{n}")
+    def show_version(name: str, n: Number) -> Result:
+        return registry.version(name, n)
+
+    if not writable:
+        return router
+
+    def switch(name: str, version: int, back: bool) -> ModelInfo:
+        try:
+            host.load(name, version).result()
+            registry.rollback(name) if back else registry.promote(name, version)
+        except DamagedError as error:
+            raise ConflictError(str(error)) from None
+        host.refresh()
+        return registry.model(name)
+
+    @router.put("/{name}/live")
+    def promote(name: str, body: bodies.Live) -> ModelInfo:
+        """Make a version live. It is checked, loaded and warmed first."""
+        return switch(name, body.version, back=False)
+
+    @router.post("/{name}/rollback")
+    def rollback(name: str) -> ModelInfo:
+        """Go back to the version that was live before."""
+        return switch(name, registry.previous(name)[-1], back=True)
+
+    @router.delete("/{name}/versions/{n}", status_code=204)
+    def delete_version(name: str, n: Number) -> None:
+        """Any but the live one."""
+        registry.delete(name, n)
+
+    return router

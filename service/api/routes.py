@@ -1,0 +1,87 @@
+"""How a route's JSON body is read: one parser, and one wording of what is wrong with it."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, get_type_hints
+
+import orjson
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic_core import from_json
+
+from recommender.errors import InputError, suggest
+from recommender.jobfile import parse
+
+Handler = Callable[[Request], Coroutine[Any, Any, Response]]
+_LARGE_BYTES = 1 << 16
+
+
+def decode(body: bytes) -> Any:
+    """This parser keeps integers past 2^64 exact, and bounds nesting."""
+    try:
+        return from_json(body, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        raise InputError(f"is not valid JSON: {error}.", "body") from None
+
+
+def reply(**fields: object) -> Response:
+    return Response(
+        orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY), media_type="application/json"
+    )
+
+
+class JsonRoute(APIRoute):
+    """Takes a body as JSON whatever its content type, so that a bare `curl -d` works."""
+
+    def get_route_handler(self) -> Handler:
+        usual = super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            if self.body_field and (body := await request.body()):
+                others = [pair for pair in request.scope["headers"] if pair[0] != b"content-type"]
+                scope = {
+                    **request.scope,
+                    "headers": [*others, (b"content-type", b"application/json")],
+                }
+                request = Request(scope, request.receive)
+                request._body, request._json = body, decode(body)
+            return await usual(request)
+
+        return handle
+
+
+class InferenceRoute(APIRoute):
+    """For endpoints of (request, name, body, version). FastAPI's general solver would cost more
+    than the model does; it still reads the signature to document the route."""
+
+    def get_route_handler(self) -> Handler:
+        model, endpoint = get_type_hints(self.endpoint)["body"], self.endpoint
+
+        def read(body: bytes) -> Any:
+            return parse(model, decode(body))
+
+        async def handle(request: Request) -> Response:
+            raw = await request.body()
+            body = (
+                read(raw)
+                if len(raw) < _LARGE_BYTES
+                else await asyncio.to_thread(partial(read, raw))
+            )
+            version = _version(request) if request.scope["query_string"] else None
+            response: Response = await endpoint(request, request.path_params["name"], body, version)
+            return response
+
+        return handle
+
+
+def _version(request: Request) -> int | None:
+    for key in request.query_params:
+        if key != "version":
+            raise InputError(f"is no query parameter. {suggest(key, ['version'])}", key)
+    given = request.query_params.getlist("version")
+    if len(given) > 1 or not all(
+        g.isascii() and g.isdecimal() and len(g) < 11 and 0 < int(g) < 2**31 for g in given
+    ):
+        raise InputError("should be one version number.", "version")
+    return int(given[0]) if given else None

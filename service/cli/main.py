@@ -1,0 +1,183 @@
+"""The `shardrec` command. Commands import what they need as they run, so that each starts fast."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from embeddings.install import fbgemm_problem
+from recommender.errors import InputError, ShardrecError
+from service.cli import manage
+from service.cli.options import AsJson, Model, Output, Server, Spreadsheet, Version
+from service.home import home_folder
+
+app = typer.Typer(
+    help="Train a recommender from a log, compress it, and serve it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(manage.jobs, name="jobs")
+app.add_typer(manage.models, name="models")
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
+Column = Annotated[str | None, typer.Option(metavar="COL", help="Guessed unless given.")]
+
+
+@app.callback()
+def check_install(context: typer.Context) -> None:
+    if context.invoked_subcommand != "doctor" and (problem := fbgemm_problem()):
+        raise ShardrecError(problem)
+
+
+@app.command()
+def init(file: str, label: Column = None, user: Column = None, item: Column = None) -> None:
+    """Print a job file for this data."""
+    from training.draft.job import draft_job
+
+    print(draft_job(file, label, user, item), end="")
+
+
+@app.command()
+def plan(
+    job: JobFile,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="Plan for these, present or not.")
+    ] = None,
+    gpu_memory: Annotated[
+        float | None, typer.Option(min=0.001, max=1e6, metavar="GB", help="Of each GPU.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show each table's shards, kernel and memory. Trains nothing."""
+    from service.cli.plan import show_plan
+
+    show_plan(job, gpus, gpu_memory, as_json)
+
+
+@app.command()
+def train(job: JobFile, server: Server = None, as_json: AsJson = False) -> None:
+    """Run a job, with progress."""
+    from recommender.jobfile import read_job
+    from service.cli.backend import backend_for
+    from service.cli.follow import follow
+
+    spec, backend = read_job(job), backend_for(server)
+    follow(backend, backend.submit(spec, job.resolve().parent), as_json)
+
+
+@app.command()
+def export(
+    model: Model,
+    version: Version = None,
+    bits: Annotated[str | None, typer.Option(help="auto, 32, 16, 8, 4 or 2.")] = None,
+    keep: Annotated[str | None, typer.Option(help="auto, or the share of rows to keep.")] = None,
+    method: Annotated[str | None, typer.Option(help="hessian or plain.")] = None,
+    max_drop: Annotated[
+        float | None, typer.Option(help="What auto may cost in the main metric.")
+    ] = None,
+    promote: Annotated[bool, typer.Option("--promote", help="Make the new version live.")] = False,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a new version by compressing a stored one anew."""
+    from recommender.jobfile import parse
+    from recommender.spec import Export
+    from service.cli.backend import backend_for
+    from service.cli.follow import follow
+
+    settings = parse(Export, {"bits": bits, "keep": keep, "method": method, "max_drop": max_drop})
+    backend = backend_for(server)
+    follow(
+        backend, backend.export(model, settings, version, "always" if promote else "never"), as_json
+    )
+
+
+@app.command()
+def serve(
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    workers: Annotated[
+        int, typer.Option(min=1, max=256, help="Processes. They share the models.")
+    ] = 1,
+    data_root: Annotated[
+        Path, typer.Option(file_okay=False, help="Jobs read, and uploads go, only here.")
+    ] = Path("."),
+    ray_address: Annotated[
+        str | None, typer.Option(help="A cluster's Jobs API, as http://HOST:8265.")
+    ] = None,
+    role: Annotated[
+        Literal["all", "inference"], typer.Option(help="inference runs no jobs.")
+    ] = "all",
+    device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Where inference runs.")] = "cpu",
+) -> None:
+    """Serve the REST API and the dashboard."""
+    from service.api.config import Config
+    from service.api.server import serve as run
+
+    config = Config(
+        home=home_folder(),
+        data_root=data_root.resolve(),
+        role=role,
+        ray_address=ray_address,
+        device=device,
+    )
+    run(config, host, port, workers)
+
+
+@app.command()
+def predict(
+    model: Model,
+    file: str,
+    output: Output = None,
+    version: Version = None,
+    spreadsheet: Spreadsheet = False,
+) -> None:
+    """Write the file's rows with a `score` column."""
+    from service.cli import batch
+
+    batch.predict(batch.load(model, version), file, output, spreadsheet)
+
+
+@app.command()
+def recommend(
+    model: Model,
+    user: Annotated[str | None, typer.Option(metavar="ID")] = None,
+    all_users: Annotated[bool, typer.Option("--all-users")] = False,
+    k: Annotated[int, typer.Option("-k", min=1, max=1000, help="Items a user.")] = 10,
+    output: Output = None,
+    version: Version = None,
+    spreadsheet: Spreadsheet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write user, rank, item and score."""
+    if (user is None) != all_users:
+        raise InputError("Give either --user ID or --all-users.")
+    if as_json and (all_users or output):
+        raise InputError("--json prints one user's reply. For all, use --output FILE.jsonl.")
+    from service.cli import batch
+
+    batch.recommend(batch.load(model, version), user, k, output, spreadsheet, as_json)
+
+
+@app.command()
+def doctor() -> None:
+    """Check the install, and say how to repair it."""
+    from service.cli.doctor import examine
+
+    raise typer.Exit(0 if examine() else 1)
+
+
+def main() -> None:
+    try:
+        app(prog_name="shardrec")
+    except ShardrecError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        print(f"{error.filename or 'Error'}: {error.strerror or error}.", file=sys.stderr)
+        sys.exit(1)

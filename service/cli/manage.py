@@ -1,0 +1,105 @@
+"""`shardrec jobs` and `shardrec models`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from service.cli import show
+from service.cli.options import AsJson, Model, Server, Version
+
+if TYPE_CHECKING:
+    from service.cli.backend import Backend
+
+jobs = typer.Typer(
+    help="List, follow, cancel and resume jobs.", no_args_is_help=True, rich_markup_mode=None
+)
+models = typer.Typer(
+    help="List, promote, roll back and delete versions.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+Number = Annotated[int, typer.Argument(metavar="VERSION", min=1, max=2**31 - 1)]
+
+
+def _backend(server: str | None) -> "Backend":
+    from service.cli.backend import backend_for
+
+    return backend_for(server)
+
+
+@jobs.command("list")
+def list_jobs(server: Server = None, as_json: AsJson = False) -> None:
+    """The newest first."""
+    show.jobs(_backend(server).jobs(), as_json)
+
+
+@jobs.command("show")
+def show_job(id: str, server: Server = None, as_json: AsJson = False) -> None:
+    """A job's state, and what it made."""
+    show.job(_backend(server).job(id), as_json)
+
+
+@jobs.command()
+def logs(id: str, server: Server = None) -> None:
+    """A job's log."""
+    print(_backend(server).logs(id), end="")
+
+
+@jobs.command()
+def cancel(id: str, server: Server = None, as_json: AsJson = False) -> None:
+    """Stop a job, after a checkpoint."""
+    from service.cli.follow import wait_for_stop
+
+    show.job(wait_for_stop(_backend(server), id), as_json)
+
+
+@jobs.command()
+def resume(
+    id: str,
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="As before unless given.")
+    ] = None,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Continue a failed or cancelled job from its last checkpoint."""
+    from service.cli.follow import follow
+
+    backend = _backend(server)
+    follow(backend, backend.resume(id, workers), as_json)
+
+
+@models.command("list")
+def list_models(server: Server = None, as_json: AsJson = False) -> None:
+    """Each model and its live version."""
+    show.models(_backend(server).models(), as_json)
+
+
+@models.command("show")
+def show_model(
+    model: Model, version: Version = None, server: Server = None, as_json: AsJson = False
+) -> None:
+    """A model's versions, or one of them in full."""
+    backend = _backend(server)
+    if version:
+        show.version(backend.version(model, version), as_json)
+    else:
+        show.model(backend.model(model), as_json)
+
+
+@models.command()
+def promote(model: Model, version: Number, server: Server = None, as_json: AsJson = False) -> None:
+    """Make a version live."""
+    show.model(_backend(server).promote(model, version), as_json)
+
+
+@models.command()
+def rollback(model: Model, server: Server = None, as_json: AsJson = False) -> None:
+    """Go back to the version that was live before."""
+    show.model(_backend(server).rollback(model), as_json)
+
+
+@models.command()
+def delete(model: Model, version: Number, server: Server = None, as_json: AsJson = False) -> None:
+    """Delete a version that is not live."""
+    show.model(_backend(server).delete(model, version), as_json)

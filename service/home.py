@@ -1,0 +1,24 @@
+"""Where state lives."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+
+def home_folder() -> Path:
+    return Path(os.environ.get("SHARDREC_HOME") or ".shardrec").expanduser().resolve()
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Between processes and threads. The kernel frees it when its holder dies."""
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

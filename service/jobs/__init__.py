@@ -1,0 +1,1 @@
+"""The durable queue, and the process that each job runs in."""

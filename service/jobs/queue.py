@@ -1,0 +1,202 @@
+"""Accepts jobs, starts them when there is room, and records how they ended."""
+
+import shutil
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from recommender.errors import ConflictError, InputError, QueueFullError
+from recommender.result import Result
+from recommender.spec import Export, JobSpec, Promote
+from service.home import locked
+from service.jobs.launchers import Embedded, Launcher, Life, RayJobs
+from service.jobs.order import LOG, ORDER, OUTCOME, STARTED, Order, Outcome, State
+from service.jobs.store import DATABASE, Entry, Store
+from service.jobs.tidy import drop_resumable, drop_scratch
+from service.registry import Registry
+from training.files import write_atomically
+from training.prepare.inputs import open_inputs
+from training.progress import STOP, Progress
+from training.read.paths import Root
+
+MAX_QUEUED = 100
+_RESUMABLE_SECONDS = 7 * 86400
+_LOG_BYTES = 4 << 20
+
+
+class Job(BaseModel):
+    id: str
+    name: str
+    kind: str
+    state: State
+    created: str
+    progress: Progress
+    error: str | None
+    bad_input: bool
+    """Whether the job failed because of its job file or its data."""
+    result: Result | None
+
+
+class JobQueue:
+    """Any number of processes may use one home: every change is made under one file lock."""
+
+    def __init__(self, home: Path, ray_address: str | None = None) -> None:
+        self._folders, self._address = home / "jobs", ray_address
+        self._folders.mkdir(parents=True, exist_ok=True)
+        self.store, self._registry = Store(home / DATABASE), Registry(home)
+        self._lock = self._folders / ".lock"
+        self._launchers: dict[str | None, Launcher] = {None: Embedded()}
+
+    def submit(self, spec: JobSpec, root: Root, key: str | None = None) -> Job:
+        order = Order(
+            kind="train",
+            name=spec.name,
+            spec=spec.stored(),
+            promote=spec.promote,
+            root=str(root.folder),
+            confined=root.confined,
+        )
+        if not (key and self.store.with_key(key)):
+            open_inputs(spec, root)
+        return self._accept(order, key)
+
+    def export(self, name: str, settings: Export, version: int | None, promote: Promote) -> Job:
+        version = int(self._registry.folder(name, version).name)
+        spec = settings.model_dump(include=set(Export.model_fields), exclude_unset=True)
+        return self._accept(
+            Order(kind="export", name=name, spec=spec, promote=promote, version=version)
+        )
+
+    def _accept(self, order: Order, key: str | None = None) -> Job:
+        with locked(self._lock):
+            if key and (earlier := self.store.with_key(key)):
+                if earlier.order.spec != order.spec:
+                    raise InputError("was used before, with another job file.", "Idempotency-Key")
+                return self._job(earlier)
+            self._require_room()
+            return self.get(self.store.add(order, key))
+
+    def _require_room(self) -> None:
+        if self.store.counts().get("queued", 0) >= MAX_QUEUED:
+            raise QueueFullError(f"{MAX_QUEUED} jobs are waiting already. Try again later.")
+
+    def get(self, id: str) -> Job:
+        return self._job(self.store.get(id))
+
+    def newest(self, limit: int = 100) -> list[Job]:
+        return [self._job(entry) for entry in self.store.newest(limit)]
+
+    def logs(self, id: str) -> str:
+        path = self._folders / self.store.get(id).id / LOG
+        if not path.exists():
+            return ""
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _LOG_BYTES))
+            return file.read().decode(errors="replace")
+
+    def cancel(self, id: str) -> Job:
+        """A running job first saves a checkpoint, and so stays `running` for a moment."""
+        with locked(self._lock):
+            entry = self.store.get(id)
+            if entry.state == "queued":
+                self.store.finish(id, Outcome(state="cancelled"))
+            elif entry.state == "running":
+                (self._folders / id / STOP).touch()
+            elif entry.state != "cancelled":
+                raise ConflictError(f"Job {id} has already {entry.state}.")
+        return self.get(id)
+
+    def resume(self, id: str, workers: int | None = None) -> Job:
+        with locked(self._lock):
+            entry = self.store.get(id)
+            if entry.state not in ("failed", "cancelled"):
+                raise ConflictError(f"Job {id} is {entry.state}; it has nothing to resume.")
+            if workers and entry.order.kind == "export":
+                raise InputError("an export has none.", "workers")
+            self._require_room()
+            entry.order.workers = workers or entry.order.workers
+            self.store.queue_again(id, entry.order)
+        return self.get(id)
+
+    def settle(self) -> None:
+        """Record the jobs that have ended."""
+        with locked(self._lock):
+            for entry in self.store.in_state("running"):
+                self._settle(entry)
+
+    def advance(self, only: str | None = None) -> None:
+        """Start what has room, in order. A command that waits for its own job starts `only` that."""
+        self.settle()
+        with locked(self._lock):
+            launcher = self._launcher(self._address)
+            for entry in self.store.in_state("queued"):
+                if only not in (None, entry.id):
+                    continue
+                running = self.store.in_state("running")
+                # Two jobs of one model go in turn: the second may start from the first.
+                if any(other.order.name == entry.order.name for other in running):
+                    continue
+                if not launcher.has_room(
+                    [_workers(e.order) for e in running], _workers(entry.order)
+                ):
+                    return
+                self._start(entry, launcher)
+
+    def tidy(self) -> None:
+        """Drop the checkpoints of jobs that nobody has resumed. They would now start afresh."""
+        with locked(self._lock):
+            for entry in [*self.store.in_state("failed"), *self.store.in_state("cancelled")]:
+                if time.time() - entry.changed > _RESUMABLE_SECONDS:
+                    drop_resumable(self._folders / entry.id)
+
+    def _start(self, entry: Entry, launcher: Launcher) -> None:
+        (folder := self._folders / entry.id).mkdir(exist_ok=True)
+        for name in (OUTCOME, STARTED, STOP):
+            (folder / name).unlink(missing_ok=True)
+        write_atomically(folder / ORDER, entry.order.model_dump_json())
+        Progress.read(folder).model_copy(update={"stage": "starting"}).write(folder)
+        self.store.start(entry.id, self._address)
+        launcher.launch(folder, entry.attempt)
+
+    def _settle(self, entry: Entry) -> None:
+        folder, launcher = self._folders / entry.id, self._launcher(entry.ray_address)
+        folder.mkdir(exist_ok=True)
+        life, cancelled = launcher.life(folder, entry.attempt), (folder / STOP).exists()
+        if life is Life.UNBORN and not cancelled:
+            launcher.launch(folder, entry.attempt)
+        elif life is not Life.ALIVE:
+            if (folder / OUTCOME).exists():
+                outcome = Outcome.model_validate_json((folder / OUTCOME).read_bytes())
+            elif cancelled:
+                outcome = Outcome(state="cancelled")
+            else:
+                outcome = Outcome(state="failed", error=launcher.lost)
+            shutil.rmtree(self._registry.staging(entry.id), ignore_errors=True)
+            (drop_resumable if outcome.state == "succeeded" else drop_scratch)(folder)
+            self.store.finish(entry.id, outcome)
+
+    def _launcher(self, address: str | None) -> Launcher:
+        if address is not None and address not in self._launchers:
+            self._launchers[address] = RayJobs(address)
+        return self._launchers[address]
+
+    def _job(self, entry: Entry) -> Job:
+        outcome = entry.outcome or Outcome(state=entry.state)
+        progress = Progress.read(self._folders / entry.id)
+        progress.stage = {"queued": "queued", "succeeded": "done"}.get(entry.state, progress.stage)
+        return Job(
+            id=entry.id,
+            name=entry.order.name,
+            kind=entry.order.kind,
+            created=datetime.fromtimestamp(entry.created, UTC).isoformat(timespec="seconds"),
+            progress=progress,
+            **dict(outcome),
+        )
+
+
+def _workers(order: Order) -> int:
+    if order.kind == "export":
+        return 1
+    return int(order.workers or (order.spec.get("train") or {}).get("workers") or 2)

@@ -1,0 +1,126 @@
+"""The jobs table, in SQLite."""
+
+import sqlite3
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from recommender.errors import NotFoundError, ShardrecError, quoted
+from service.jobs.order import Order, Outcome, State
+
+DATABASE, SCHEMA_VERSION = "jobs.sqlite", 1
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS jobs (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    state TEXT NOT NULL,
+    job_order TEXT NOT NULL,
+    outcome TEXT,
+    attempt INTEGER NOT NULL DEFAULT 1,
+    ray_address TEXT,
+    idempotency_key TEXT UNIQUE,
+    created REAL NOT NULL,
+    changed REAL NOT NULL
+);
+CREATE INDEX IF NOT EXISTS jobs_by_state ON jobs (state);
+"""
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    state: State
+    order: Order
+    outcome: Outcome | None
+    attempt: int
+    ray_address: str | None
+    """Of the cluster that it was last sent to. None is an embedded Ray."""
+    created: float
+    changed: float
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._connection() as db:
+            (found,) = db.execute("PRAGMA user_version").fetchone()
+            if found > SCHEMA_VERSION:
+                raise ShardrecError(
+                    f"{path} has schema version {found}, but this shardrec reads up to "
+                    f"{SCHEMA_VERSION}. Upgrade shardrec."
+                )
+            if not found:
+                db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} PRAGMA user_version = 1; COMMIT;")
+
+    @contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self._path, timeout=30)) as db, db:
+                db.row_factory = sqlite3.Row
+                yield db
+        except sqlite3.DatabaseError as error:
+            raise ShardrecError(f"The job database cannot be used: {error}.") from error
+
+    def _select(self, clause: str, *values: object) -> list[Entry]:
+        with self._connection() as db:
+            rows = db.execute(f"SELECT * FROM jobs {clause}", values).fetchall()
+        return [
+            Entry(
+                row["id"],
+                row["state"],
+                Order.model_validate_json(row["job_order"]),
+                Outcome.model_validate_json(row["outcome"]) if row["outcome"] else None,
+                row["attempt"],
+                row["ray_address"],
+                row["created"],
+                row["changed"],
+            )
+            for row in rows
+        ]
+
+    def get(self, id: str) -> Entry:
+        if found := self._select("WHERE id = ?", id.encode(errors="replace").decode()):
+            return found[0]
+        raise NotFoundError(f"There is no job {quoted(id)}.")
+
+    def with_key(self, key: str) -> Entry | None:
+        return next(iter(self._select("WHERE idempotency_key = ?", key)), None)
+
+    def newest(self, limit: int) -> list[Entry]:
+        return self._select("ORDER BY number DESC LIMIT ?", limit)
+
+    def in_state(self, state: State) -> list[Entry]:
+        return self._select("WHERE state = ? ORDER BY changed, number", state)
+
+    def counts(self) -> dict[str, int]:
+        with self._connection() as db:
+            return dict(db.execute("SELECT state, count(*) FROM jobs GROUP BY state").fetchall())
+
+    def add(self, order: Order, key: str | None) -> str:
+        id, moment = uuid.uuid4().hex[:12], time.time()
+        with self._connection() as db:
+            db.execute(
+                "INSERT INTO jobs (id, state, job_order, idempotency_key, created, changed) "
+                "VALUES (?, 'queued', ?, ?, ?, ?)",
+                (id, order.model_dump_json(), key, moment, moment),
+            )
+        return id
+
+    def start(self, id: str, ray_address: str | None) -> None:
+        self._update(id, "state = 'running', ray_address = ?", ray_address)
+
+    def finish(self, id: str, outcome: Outcome) -> None:
+        self._update(id, "state = ?, outcome = ?", outcome.state, outcome.model_dump_json())
+
+    def queue_again(self, id: str, order: Order) -> None:
+        changes = "state = 'queued', outcome = NULL, attempt = attempt + 1, job_order = ?"
+        self._update(id, changes, order.model_dump_json())
+
+    def _update(self, id: str, changes: str, *values: object) -> None:
+        with self._connection() as db:
+            db.execute(
+                f"UPDATE jobs SET {changes}, changed = ? WHERE id = ?", (*values, time.time(), id)
+            )

@@ -1,0 +1,150 @@
+"""The models folder: immutable versions, and a pointer to each model's live one."""
+
+import json
+import re
+import shutil
+import uuid
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from recommender.errors import ConflictError, NotFoundError, quoted, suggest
+from recommender.manifest import DamagedError, Manifest, seal, sync
+from recommender.result import Result
+from recommender.spec import NAME_PATTERN
+from service.home import locked, now
+from training.files import write_atomically
+
+_REMEMBERED = 100
+
+
+class ModelInfo(BaseModel):
+    name: str
+    live: int | None
+    versions: list[Result]
+    damaged: dict[str, str] = {}
+
+
+class Registry:
+    def __init__(self, home: Path) -> None:
+        self.root = home / "models"
+
+    def names(self) -> list[str]:
+        folders = sorted(self.root.glob("[!.]*/"))
+        return [folder.name for folder in folders if self._numbers(folder)]
+
+    def folder(self, name: str, version: int | None = None) -> Path:
+        """Of a version, or else of the live one."""
+        model = self.require(name)
+        if version is None and (version := self.live(name)) is None:
+            raise ConflictError(f"{name} has no live version. Promote one, or name a version.")
+        if not (model / str(version)).is_dir():
+            numbers = ", ".join(map(str, self._numbers(model)[-20:]))
+            raise NotFoundError(f"{name} has no version {version}. It has {numbers}.")
+        return model / str(version)
+
+    def live(self, name: str) -> int | None:
+        history = self._history(name)
+        return history[-1] if history else None
+
+    def pointer(self, name: str) -> Path:
+        return self.root / name / "live"
+
+    def model(self, name: str) -> ModelInfo:
+        info = ModelInfo(name=name, live=None, versions=[])
+        for number in self._numbers(folder := self.require(name)):
+            try:
+                info.versions.append(Manifest.read(folder / str(number)).result)
+            except DamagedError as error:
+                info.damaged[str(number)] = str(error)
+        info.live = self.live(name)
+        return info
+
+    def version(self, name: str, version: int) -> Result:
+        return Manifest.read(self.folder(name, version)).result
+
+    def staging(self, job: str) -> Path:
+        """Beside the versions, so that publishing is a rename."""
+        return self.root / ".staging" / job
+
+    def made_by(self, name: str, job: str) -> Result | None:
+        versions = self.model(name).versions if self._numbers(self.root / name) else []
+        return next((result for result in versions if result.job == job), None)
+
+    def publish(self, job: str, manifest: Manifest) -> Result:
+        staged, result = self.staging(job), manifest.result
+        manifest.files = seal(staged)
+        (model := self.root / result.name).mkdir(exist_ok=True)
+        with locked(model / ".lock"):
+            last = int((model / "last").read_text()) if (model / "last").exists() else 0
+            result.version = max([last, *self._numbers(model)]) + 1
+            result.job, result.created = job, now()
+            manifest.write(staged)
+            # The count goes up first: a crash may skip a number, but never repeats one.
+            write_atomically(model / "last", str(result.version))
+            staged.rename(model / str(result.version))
+            sync(model)
+        return result
+
+    def promote(self, name: str, version: int) -> None:
+        with locked(self.require(name) / ".lock"):
+            history = [] if self._pointer_is_damaged(name) else self._history(name)
+            self._point(name, history if history[-1:] == [version] else [*history, version])
+
+    def previous(self, name: str) -> list[int]:
+        """The history of the live pointer as it would be after a rollback."""
+        model = self.require(name)
+        history = self._history(name)
+        earlier = [number for number in history[:-1] if (model / str(number)).is_dir()]
+        while earlier and earlier[-1] == history[-1]:
+            earlier.pop()
+        if not earlier:
+            raise ConflictError(f"{name} has no earlier live version to go back to.")
+        return earlier
+
+    def rollback(self, name: str) -> None:
+        with locked(self.require(name) / ".lock"):
+            self._point(name, self.previous(name))
+
+    def delete(self, name: str, version: int) -> None:
+        with locked(self.require(name) / ".lock"):
+            folder = self.folder(name, version)
+            if version == self.live(name):
+                raise ConflictError(f"Version {version} of {name} is live. Promote another first.")
+            (trash := self.root / ".trash").mkdir(exist_ok=True)
+            folder.rename(trash / uuid.uuid4().hex)
+        for leftover in trash.iterdir():
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def _point(self, name: str, history: list[int]) -> None:
+        folder = self.folder(name, history[-1])
+        Manifest.read(folder).verify(folder)
+        pointer = {"version": history[-1], "before": history[-_REMEMBERED:-1]}
+        write_atomically(self.pointer(name), json.dumps(pointer))
+
+    def _history(self, name: str) -> list[int]:
+        try:
+            pointer = json.loads(self.pointer(name).read_bytes())
+            return [*map(int, pointer["before"]), int(pointer["version"])]
+        except FileNotFoundError:
+            return []
+        except (ValueError, KeyError, TypeError):
+            raise DamagedError(
+                f"The live pointer of {name} is damaged. Promote a version."
+            ) from None
+
+    def _pointer_is_damaged(self, name: str) -> bool:
+        try:
+            self._history(name)
+        except DamagedError:
+            return True
+        return False
+
+    def require(self, name: str) -> Path:
+        if not (re.fullmatch(NAME_PATTERN, name) and self._numbers(self.root / name)):
+            raise NotFoundError(f"There is no model {quoted(name)}. {suggest(name, self.names())}")
+        return self.root / name
+
+    @staticmethod
+    def _numbers(model: Path) -> list[int]:
+        return sorted(int(path.name) for path in model.glob("[0-9]*") if path.name.isdecimal())
