@@ -22,8 +22,8 @@ def initialize(shards: Sequence[LocalShard], seed: int, scale: float) -> None:
                 entropy = [seed, id_key(piece.table) % 2**64, piece.column + column]
                 bits = np.random.PCG64(entropy).advance(start)
                 draws = bits.random_raw(len(target) * piece.stride)[piece.first :: piece.stride]
-                values = np.ascontiguousarray(draws).view(np.int16).reshape(-1, 4)
-                values = values * np.float32(scale * 3**0.5 / 2**15)
+                whole = np.ascontiguousarray(draws).view(np.int16).reshape(-1, 4)
+                values = whole * np.float32(scale * 3**0.5 / 2**15)
                 target[:, column : column + 4] = torch.from_numpy(values)
 
 

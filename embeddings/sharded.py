@@ -220,7 +220,7 @@ class ShardedTables:
         for group, (context, ids) in zip(self._groups, staged.requests, strict=True):
             ids = ids.wait() if hasattr(ids, "wait") else ids
             outputs.append(group.module.compute_and_output_dist(context, ids))
-        sums = {}
+        sums: dict[str, torch.Tensor] = {}
         for group, output in zip(self._groups, outputs, strict=True):
             vectors = output.wait().to_dict()
             sums |= {
@@ -280,7 +280,7 @@ class ShardedTables:
     def cache_hit_rate(self) -> float | None:
         if not self._caches:
             return None
-        stats = sum(module.get_uvm_cache_stats() for module in self._caches).tolist()
+        stats = torch.stack([own.get_uvm_cache_stats() for own in self._caches]).sum(0).tolist()
         asked = stats[UVMCacheStatsIndex.num_unique_indices]
         return 1 - stats[UVMCacheStatsIndex.num_unique_misses] / asked if asked else None
 

@@ -91,7 +91,7 @@ class Frame:
         self.columns[name] = column
         self._keys.pop(name, None)
 
-    def parse(self, name: str, read: Callable[[Any], Value], otherwise: Value) -> list[Value]:
+    def parse(self, name: str, read: Callable[[Any], Value], otherwise: Any) -> list[Value]:
         """`read` of each distinct value."""
         column = self.column(name)
         try:

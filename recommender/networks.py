@@ -9,7 +9,6 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 _CROSS_LAYERS = 2
 _FULL_RANK_WIDTH = 512
@@ -23,7 +22,7 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
-            x = linear(x, layer.weight, layer.bias).relu_()
+            x = layer(x).relu_()
         return x
 
 

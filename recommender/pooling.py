@@ -46,7 +46,7 @@ class Pooler:
         elif len(own) == len(self.slots):
             pooled = self._lookup(tables, own, rows, unknown)
         else:
-            parts = {}
+            parts: dict[Slot, Tensor] = {}
             for slots in (own, [slot for slot in self.slots if slot not in own]):
                 if slots:
                     vectors = self._lookup(tables, slots, rows, unknown).expand(rows.size, -1)

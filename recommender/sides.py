@@ -62,7 +62,7 @@ class Joiner:
     def __init__(
         self, schema: Schema, tables: Sequence[SideTable], wanted: Collection[str]
     ) -> None:
-        self._steps = []
+        self._steps: list[tuple[str, SideTable, list[str]]] = []
         self.wanted = set(wanted)  # grows by the keys that lead to the wanted columns
         for side, table in reversed(list(zip(schema.sides, tables, strict=True))):
             if names := [name for name in side.columns if name in self.wanted]:

@@ -9,9 +9,9 @@ from torch.nn.functional import normalize
 from recommender.networks import Fields, Mlp
 from recommender.schema import Schema, numbers_of, slots_of
 
-_USER_SCALE = 3.0
+_USER_SCALE = 4.5
 # At full strength a user's own row just remembers their items, and the history learns nothing.
-_OWN_ROW_SCALE = 0.1
+_OWN_ROW_SCALE = 0.02
 
 
 def _zeroed(layer: nn.Linear) -> nn.Linear:

@@ -21,7 +21,7 @@ from training.prepare.tally import Tally
 RAY_SCRATCH = "ray-scratch"  # in a job's folder: a link to the embedded Ray's own folder
 _PARALLEL_FILES, _PARALLEL_BYTES = 8, 32 << 20
 _WAIT_FOR_NODES_SECONDS = 30
-_SETTINGS = {
+RAY_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # The watcher polls the cloud's metadata address.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
@@ -62,7 +62,7 @@ class Cluster(ExitStack):
         if self._connected:
             return
         self._connected = True
-        os.environ.update(_SETTINGS)
+        os.environ.update(RAY_SETTINGS)
         if self.embedded:
             self._start_embedded()
             return

@@ -29,7 +29,9 @@ class Recipe:
     @staticmethod
     def of(spec: JobSpec, rows: int) -> "Recipe":
         if spec.task == "retrieval":
-            recipe = Recipe(4096, lr=0.3, dense_lr=1e-3, lr_decay=1, dropout=0, l2=10, epsilon=0.01)
+            recipe = Recipe(
+                4096, lr=0.3, dense_lr=1e-3, lr_decay=1, dropout=0.2, l2=15, epsilon=0.01
+            )
         else:
             recipe = Recipe(
                 2048, lr=1.0, dense_lr=8e-3, lr_decay=0.65, dropout=0.05, l2=25, epsilon=5

@@ -58,7 +58,10 @@ def routes(host: ModelHost) -> APIRouter:
         model, ranker = await host.get(name, version), await _reranker(host, body.rerank)
         visitor = Visitor(body.user, body.history or (), body.context, body.exclude_seen)
         work = partial(
-            model.recommender.recommend, visitor, _wishes(body), ranker and ranker.predictor
+            model.recommender.recommend,
+            visitor,
+            _wishes(body),
+            ranker.predictor if ranker else None,
         )
         found = await dispatcher.run(work, _is_large(model, body, await request.body()))
         return _items(model, found, **({"rerank_version": ranker.version} if ranker else {}))

@@ -78,7 +78,7 @@ def _gauge(name: str, text: str, label: str, values: Mapping[str, int]) -> Gauge
 def exposition(host: ModelHost, jobs: Mapping[str, int] | None) -> bytes:
     registry = CollectorRegistry()
     if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
-        MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        MultiProcessCollector(registry)
     else:
         registry.register(REGISTRY)
     registry.register(_Gauges(host, jobs))

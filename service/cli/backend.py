@@ -89,7 +89,7 @@ class Local:
 class Remote:
     def __init__(self, url: str) -> None:
         self._url, self.flag = url if "://" in url else f"http://{url}", f" --server {url}"
-        headers = {"Authorization": f"Bearer {key}".encode()} if (key := keys()[0]) else {}
+        headers = {b"Authorization": f"Bearer {key}".encode()} if (key := keys()[0]) else {}
         try:
             self._http = httpx.Client(base_url=self._url, headers=headers, timeout=300)
         except httpx.InvalidURL:

@@ -19,7 +19,7 @@ print(torch.cuda.device_count())
 
 def examine() -> bool:
     """Prints a line a check. True when all is well."""
-    problems = []
+    problems: list[str] = []
 
     def report(problem: str | None, well: str) -> None:
         print(f"FAIL  {problem}" if problem else f"ok    {well}")

@@ -112,7 +112,7 @@ class JobQueue:
         with locked(self._lock):
             entry = self.store.get(id)
             if entry.state not in ("failed", "cancelled"):
-                raise ConflictError(f"Job {id} is {entry.state}; it has nothing to resume.")
+                raise ConflictError(f"Job {id} has nothing to resume: its state is {entry.state}.")
             if workers and entry.order.kind == "export":
                 raise InputError("an export has none.", "workers")
             self._require_room()
@@ -127,7 +127,7 @@ class JobQueue:
                 self._settle(entry)
 
     def advance(self, only: str | None = None) -> None:
-        """Start what has room, in order. A command that waits for its own job starts `only` that."""
+        """Start what has room, in order. A command starts `only` the job that it waits for."""
         self.settle()
         with locked(self._lock):
             launcher = self._launcher(self._address)

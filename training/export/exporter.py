@@ -38,11 +38,9 @@ class Exporter:
             record_curvature(Predictor(self._full), shards, folder)
         self._curvature = TensorFile(folder / layout.CURVATURE)
         self._tables = [replace(table, hessian=self._curvature[table.name]) for table in tables]
-        self._items = self._item_vectors() if schema.task == "retrieval" else None
-        if self._items:
-            self._full = replace(
-                self._full, vectors=Vectors(self._items.weights.view(np.uint8), 32)
-            )
+        self.items = self._item_vectors() if schema.task == "retrieval" else None
+        if self.items:
+            self._full = replace(self._full, vectors=Vectors(self.items.weights.view(np.uint8), 32))
         judges = {p: judge_for(folder, schema, p, Predictor(self._full), scratch) for p in HELD_OUT}
         self._judges = {part: judge for part, judge in judges.items() if judge}
         self._notes: list[str] = []
@@ -87,7 +85,7 @@ class Exporter:
 
     @property
     def _stored(self) -> list[FullTable]:
-        return [*self._tables, self._items] if self._items else self._tables
+        return [*self._tables, self.items] if self.items else self._tables
 
     def _choose(
         self, settings: Export, full: Verdict | None
@@ -103,7 +101,7 @@ class Exporter:
                 f"Too few validation rows to judge compression, so `auto` took {chosen}."
             )
         options = [
-            choices(table, settings, mapped=table is not self._items) for table in self._stored
+            choices(table, settings, mapped=table is not self.items) for table in self._stored
         ]
         if not is_auto:
             return tuple(own[0] for own in options), None, []
@@ -169,7 +167,7 @@ class Exporter:
         return FullTable(f"{self._schema.item}.vectors", catalogue.keys, counts, vectors, hessian)
 
     def _quantized_items(self, setting: Setting, by_hessian: bool) -> Vectors | None:
-        if (items := self._items) is None:
+        if (items := self.items) is None:
             return None
         (path := self._scratch / "quantized-items").unlink(missing_ok=True)
         hessian = items.hessian if by_hessian else None

@@ -136,9 +136,10 @@ class RankJudge:
         assert catalogue and vectors
         allowed, tops = self._allowed(catalogue), []
         for start in range(0, self.users, _USERS_AT_ONCE):
-            rows, seen = (x.slice(start, start + _USERS_AT_ONCE) for x in (self._rows, self._seen))
+            rows = self._rows.slice(start, start + _USERS_AT_ONCE)
+            seen = self._seen.slice(start, start + _USERS_AT_ONCE)
             excluded = seen.with_ids(catalogue.find(seen.ids))
-            queries = predictor.user_vectors(rows, seen.where(excluded.ids >= 0))  # type: ignore[arg-type]
+            queries = predictor.user_vectors(rows, seen.where(excluded.ids >= 0))
             tops.append(vectors.search(queries, TOP, excluded, allowed)[0])
         return self._verdict(np.concatenate(tops), catalogue)
 

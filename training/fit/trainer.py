@@ -105,11 +105,11 @@ class Trainer:
         looked_up = self.tables.lookup(ids)
         pooled = looked_up.detach().requires_grad_()
         loss = self.objective.loss(batch, pooled, state.epoch) / recipe.batch_size
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         if looked_up.requires_grad:
             assert pooled.grad is not None
             gradient = self._with_decay(pooled.grad, looked_up.detach(), batch.decay)
-            looked_up.backward(gradient.clamp_(-clip, clip) if clip else gradient)  # type: ignore[no-untyped-call]
+            looked_up.backward(gradient.clamp_(-clip, clip) if clip else gradient)
             self.tables.step_replicas()
 
         self.dense.signals.copy_(torch.tensor([loss.item(), save, stop]))

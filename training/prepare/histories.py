@@ -23,6 +23,12 @@ from training.prepare.tally import Distinct
 
 # A pair that the parent held out. It is history, unless today's rows hold it out too.
 _PAST_HELD_OUT = 4
+_ARRAYS: dict[str, type[np.generic]] = {
+    "users": np.int64,
+    "offsets": np.int64,
+    "items": np.int32,
+    "parts": np.uint8,
+}
 
 
 def list_items(
@@ -88,25 +94,26 @@ class HistoryWriter:
         }
 
     def write(self, runs: Path, past: Path, path: Path) -> Iterator[Pairs]:
-        types = {"users": np.int64, "lengths": np.int64, "items": np.int32, "parts": np.uint8}
         with ExitStack() as stack:
-            files = {k: stack.enter_context(tempfile.TemporaryFile(dir=runs)) for k in types}
+            # The sizes are known only at the end, so each array first grows in a file of its own.
+            files = {k: stack.enter_context(tempfile.TemporaryFile(dir=runs)) for k in _ARRAYS}
+            files["offsets"].write(bytes(8))
             start = 0
             for rows, old in _side_by_side(runs, past):
                 pairs, items = self._merge(start, rows, old)
                 users, lengths = np.unique(pairs.users, return_counts=True)
-                for name, values in zip(types, (users, lengths, items, pairs.parts), strict=True):
-                    files[name].write(values.astype(types[name]).tobytes())
+                arrays = (users, start + lengths.cumsum(), items, pairs.parts)
+                for (name, dtype), values in zip(_ARRAYS.items(), arrays, strict=True):
+                    files[name].write(values.astype(dtype).tobytes())
                 start += len(items)
                 yield pairs
-            count = files["users"].tell() // 8
-            sizes = {"users": count, "lengths": count + 1, "items": start, "parts": start}
-            names = {"lengths": "offsets"}
-            out = TensorFile.create(path, {names.get(k, k): (types[k], (sizes[k],)) for k in types})
+            shapes = {
+                k: (t, (files[k].tell() // np.dtype(t).itemsize,)) for k, t in _ARRAYS.items()
+            }
+            out = TensorFile.create(path, shapes)
             for name, file in files.items():
                 file.seek(0)
-                file.readinto(out[names.get(name, name)][name == "lengths" :].data)
-            np.cumsum(out["offsets"], out=out["offsets"])
+                file.readinto(out[name].data)
 
     def counted(self, parent: Parent | None) -> Catalogue:
         table = self._catalogue.table

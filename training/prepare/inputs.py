@@ -31,10 +31,10 @@ class Inputs:
 def named_columns(spec: JobSpec) -> dict[str, str]:
     """Each column that the job needs, with the first key that names it."""
     pairs: list[tuple[str | None, str]] = [(spec.user, "user"), (spec.item, "item")]
-    pairs += [(spec.label and spec.label.column, "label")]
-    pairs += [(spec.weight and spec.weight.column, "weight")]
-    for name, options in spec.features.items():
-        pairs += [(name, f"features.{name}"), (options.weights, f"features.{name}.weights")]
+    pairs += [(spec.label.column, "label")] if spec.label else []
+    pairs += [(spec.weight.column, "weight")] if spec.weight else []
+    for own, options in spec.features.items():
+        pairs += [(own, f"features.{own}"), (options.weights, f"features.{own}.weights")]
     pairs += [(c.column, f"data.filter[{n}].column") for n, c in enumerate(spec.data.filter)]
     pairs += [(join.keys[0], f"data.joins[{n}].key") for n, join in enumerate(spec.data.joins)]
     pairs += [(spec.data.split.column, "data.split.column")]

@@ -164,7 +164,7 @@ def _require_rows(spec: JobSpec, tally: Tally) -> None:
 
 
 def _with_statistics(schema: Schema, tally: Tally) -> Schema:
-    found = {}
+    found: dict[str, tuple[float, float]] = {}
     for name, features in (
         ("numbers", schema.row_features),
         ("item numbers", schema.item_features),

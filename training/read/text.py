@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 
@@ -20,9 +21,19 @@ _MARKS = {
 }
 # Bytes that the encoding has no character for come out as this, and make their row a bad one.
 UNDECODABLE = "\udc80"
-codecs.register_error("shardrec-mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
-# Windows-1252 leaves five bytes undefined; in a Latin-1 file they are control characters.
-codecs.register_error("shardrec-latin", lambda e: (chr(e.object[e.start]), e.start + 1))  # type: ignore[attr-defined]
+
+
+def _mark(error: Any) -> tuple[str, int]:
+    return UNDECODABLE, error.end
+
+
+def _as_latin(error: Any) -> tuple[str, int]:
+    """Windows-1252 leaves five bytes undefined; in a Latin-1 file they are control characters."""
+    return chr(error.object[error.start]), error.start + 1
+
+
+codecs.register_error("shardrec-mark", _mark)
+codecs.register_error("shardrec-latin", _as_latin)
 
 
 def raw_blocks(file: DataFile, size: int = BLOCK_BYTES) -> Iterator[bytes]:

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+# cpu or cuda
+VARIANT ?= cpu
+# For `make bench`: the folder of data sets that docs/benchmarks.md describes.
+DATA ?= data
+
+BIN := .venv/bin
+PIP := -m pip install --quiet --disable-pip-version-check --no-warn-conflicts
+INSTALLED := .venv/.installed-$(VARIANT)
+
+.PHONY: install demo test lint bench lock
+
+install: $(INSTALLED)
+
+# --no-deps, because TorchRec would put FBGEMM's CUDA build over the CPU one.
+# The line after it adds the libraries that this build of torch asks for.
+$(INSTALLED): requirements/$(VARIANT).txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "shardrec needs Python 3.11+")'
+	@echo "Installing into .venv. This takes a few minutes, once."
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/python $(PIP) --no-deps -r requirements/$(VARIANT).txt
+	$(BIN)/python $(PIP) -c requirements/$(VARIANT).txt torch
+	$(BIN)/python $(PIP) --no-deps --editable .
+	@touch $@
+
+.venv/.dev: requirements/dev.txt $(INSTALLED)
+	$(BIN)/python $(PIP) --no-deps -r requirements/dev.txt
+	@touch $@
+
+.venv-peers/.installed: requirements/peers.txt
+	$(PYTHON) -m venv --clear .venv-peers
+	.venv-peers/bin/python $(PIP) --no-deps -r requirements/peers.txt
+	.venv-peers/bin/python $(PIP) -c requirements/peers.txt torch
+	@touch $@
+
+demo: $(INSTALLED)
+	@$(BIN)/python examples/demo.py
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev .venv-peers/.installed
+	$(BIN)/python -m benchmarks $(DATA) $(ARGS)
+
+lock: .venv/.dev
+	$(BIN)/python requirements/lock.py

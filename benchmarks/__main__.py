@@ -1,0 +1,44 @@
+"""Runs the benchmarks, and keeps their figures in WORK/figures.json."""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+
+from benchmarks import click, compression, retrieval, scale, serving, speed
+from benchmarks.bench import Bench
+
+ALL = {
+    function.__name__: function
+    for function in (
+        *(click.click, click.click_peers, click.other_clicks),
+        *(speed.wide, speed.workers, speed.start),
+        *(serving.serving, serving.lookup),
+        *(compression.compression, compression.long_tail),
+        *(retrieval.top10, retrieval.top10_peers, retrieval.strangers, retrieval.million),
+        *(scale.large_tables, scale.long_log, scale.warm_start),
+    )
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("data", type=Path, help="the folder that holds the data sets")
+parser.add_argument("names", nargs="*", help=f"all unless given: {', '.join(ALL)}")
+parser.add_argument("--work", type=Path, default=Path(".bench"))
+parser.add_argument("--peers", type=Path, default=Path(".venv-peers"), help="their environment")
+parser.add_argument("--keep-models", action="store_true", help="reuse those of the last run")
+arguments = parser.parse_args()
+if unknown := set(arguments.names) - set(ALL):
+    parser.error(f"no such benchmark: {', '.join(unknown)}")
+if not (arguments.data / "ml-1m").is_dir():
+    parser.error(f"{arguments.data} has no ml-1m folder. See docs/benchmarks.md.")
+
+work = arguments.work.resolve()
+if not arguments.keep_models:
+    shutil.rmtree(work / "home", ignore_errors=True)
+(work / "home").mkdir(parents=True, exist_ok=True)
+bench = Bench(arguments.data.resolve(), work, str(arguments.peers.absolute() / "bin" / "python"))
+for name in arguments.names or ALL:
+    found = {name: ALL[name](bench)}
+    print(json.dumps(found), flush=True)
+    earlier = json.loads(path.read_text()) if (path := work / "figures.json").exists() else {}
+    path.write_text(json.dumps(earlier | found, indent=1))

@@ -1,0 +1,40 @@
+"""The limit: FBGEMM's fused tables and the same network, on tensors that are in memory."""
+
+import time
+from pathlib import Path
+
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    ComputeDevice,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+
+from benchmarks.peers.log import read
+from benchmarks.peers.network import Dcn
+
+
+def rows_per_second(folder: Path, epochs: int = 2) -> float:
+    """No shuffling, dropout, decay or validation, and the batches are made beforehand."""
+    log = read(folder)
+    train, batches = {k: torch.tensor(v) for k, v in log.parts["train"].items()}, []
+    for rows in torch.arange(len(train["label"])).split(2048):
+        bags = [train[name][rows].view(len(rows), -1) for name in log.sizes]
+        lengths = torch.cat([torch.zeros(1).long(), *((own > 0).sum(1) for own in bags)])
+        ids = torch.cat([own[own > 0] for own in bags])
+        batches.append((ids, lengths.cumsum(0), train["label"][rows].float()))
+    tables = SplitTableBatchedEmbeddingBagsCodegen(
+        [(size, 16, EmbeddingLocation.HOST, ComputeDevice.CPU) for size in log.sizes.values()],
+        optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        learning_rate=0.1,
+    )
+    network = Dcn(16 * len(log.sizes))
+    optimizer = torch.optim.Adam(network.parameters(), 2e-3)
+    started = time.perf_counter()
+    for ids, offsets, labels in batches * epochs:
+        logits = network(tables(ids, offsets))
+        torch.nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return epochs * len(train["label"]) / (time.perf_counter() - started)

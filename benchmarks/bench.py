@@ -1,0 +1,155 @@
+"""What every benchmark uses: the real command, a peer's process, and a place for figures."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+import psutil
+
+from benchmarks import protocols
+
+SHARDREC = str(Path(sys.executable).with_name("shardrec"))
+PEERS = Path(__file__).parent / "peers"
+Json = dict[str, Any]
+
+
+def spread(values: Sequence[float]) -> Json:
+    return {"mean": float(np.mean(values)), "min": float(min(values)), "max": float(max(values))}
+
+
+@dataclass
+class Watch:
+    """Samples a process and its descendants."""
+
+    pid: int
+    anonymous_bytes: int = 0
+    """The most that any one process had."""
+    total_bytes: int = 0
+    """The most anonymous memory that all had together."""
+    major_faults: dict[int, int] = field(default_factory=dict)
+
+    def run(self) -> None:
+        with suppress(psutil.Error):
+            root = psutil.Process(self.pid)
+            while root.is_running():
+                sizes = [self._look(process) for process in (root, *root.children(recursive=True))]
+                self.anonymous_bytes = max(self.anonymous_bytes, *sizes)
+                self.total_bytes = max(self.total_bytes, sum(sizes))
+                time.sleep(0.25)
+
+    def _look(self, process: psutil.Process) -> int:
+        with suppress(OSError, IndexError):
+            stat = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+            self.major_faults[process.pid] = int(stat[9])
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            return int(status.split("RssAnon:")[1].split()[0]) * 1024
+        return 0
+
+
+def watch(pid: int) -> Watch:
+    threading.Thread(target=(own := Watch(pid)).run, daemon=True).start()
+    return own
+
+
+@dataclass
+class Trained:
+    result: Json
+    stages: dict[str, float]
+    """Seconds from the command's start to each stage, and to `end`."""
+    memory: Watch | None
+
+    def metric(self, model: str = "served", part: str = "test") -> float:
+        return float(next(iter(self.result["metrics"][model][part].values())))
+
+    @property
+    def speed(self) -> float:
+        return float(self.result["training"]["rows_per_second"])
+
+
+@dataclass
+class Bench:
+    data: Path
+    work: Path
+    peers_python: str
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return os.environ | {"SHARDREC_HOME": str(self.work / "home")}
+
+    def splits(self, protocol: str) -> list[Path]:
+        return protocols.prepare(protocol, self.data, self.work)
+
+    def folder(self, result: Json) -> Path:
+        return self.work / "home" / "models" / str(result["name"]) / str(result["version"])
+
+    def train(self, job: Json, watched: bool = False, **environment: str) -> Trained:
+        (path := self.work / "job.json").write_text(json.dumps(job, default=str))
+        return self._run(["train", str(path)], watched, environment)
+
+    def train_once(self, job: Json) -> Json:
+        """The result of this job, trained now unless another benchmark of this run has."""
+        note = self.work / "home" / f"{job['name']}.json"
+        if not note.exists():
+            note.write_text(json.dumps(self.train(job).result))
+        return dict(json.loads(note.read_text()))
+
+    def export(self, result: Json, **settings: object) -> Trained:
+        flags = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
+        return self._run(["export", result["name"], f"--version={result['version']}", *flags])
+
+    def _run(
+        self, arguments: list[str], watched: bool = False, more: Json | None = None
+    ) -> Trained:
+        stages, started = {}, time.monotonic()
+        with (self.work / "reply.json").open("w+") as reply:
+            command, environment = [SHARDREC, *arguments, "--json"], self.environment | (more or {})
+            with subprocess.Popen(
+                command, env=environment, stdout=reply, stderr=subprocess.PIPE, text=True
+            ) as process:
+                memory = watch(process.pid) if watched else None
+                for line in process.stderr or ():
+                    stages[line.strip()] = time.monotonic() - started
+            if process.returncode:
+                raise RuntimeError("\n".join(stages))
+            reply.seek(0)
+            return Trained(
+                json.load(reply)["result"], stages | {"end": time.monotonic() - started}, memory
+            )
+
+    def peer(self, script: str, *arguments: object) -> Json:
+        command = [self.peers_python, str(PEERS / script), *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=self.work)
+        if done.returncode:
+            raise RuntimeError(done.stderr[-3000:])
+        return dict(json.loads(done.stdout.splitlines()[-1]))
+
+    @contextmanager
+    def server(self, *command: str, ready: str = "/readyz") -> Iterator[tuple[str, int]]:
+        """Yields its URL and process id. The port is added to the command."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            url = f"http://127.0.0.1:{(port := probe.getsockname()[1])}"
+        with (self.work / "server.log").open("w") as log:
+            process = subprocess.Popen(
+                [*command, f"--port={port}"], env=self.environment, stdout=log, stderr=log
+            )
+        try:
+            while process.poll() is None:
+                with suppress(httpx.ConnectError):
+                    if httpx.get(url + ready, trust_env=False).is_success:
+                        break
+                time.sleep(0.2)
+            yield url, process.pid
+        finally:
+            process.terminate()
+            process.wait()

@@ -1,0 +1,71 @@
+"""ML-1M click: accuracy and training speed, beside the peers."""
+
+from benchmarks import bare
+from benchmarks.bench import Bench, Json, spread
+from benchmarks.jobs import click_job, protocol_job
+
+GOAL = 0.90
+
+
+def _auc(result: Json, model: str) -> float:
+    return float(result["metrics"][model]["test"]["auc"])
+
+
+def click(bench: Bench) -> Json:
+    results = [bench.train_once(click_job(folder)) for folder in bench.splits("ml1m-click")]
+    return {
+        "served test AUC": spread([_auc(result, "served") for result in results]),
+        "fp32 test AUC": spread([_auc(result, "fp32") for result in results]),
+        "rows a second": spread([result["training"]["rows_per_second"] for result in results]),
+        "training seconds": spread([result["training"]["seconds"] for result in results]),
+        "bare loop rows a second": spread(
+            [bare.rows_per_second(f) for f in bench.splits("ml1m-click")]
+        ),
+        "seconds to the goal": _seconds_to_goal(bench, results[0]),
+    }
+
+
+def _seconds_to_goal(bench: Bench, full: Json) -> float | None:
+    """Jobs of more and more epochs, from the first whose validation AUC came near."""
+    epochs = [
+        round(p["epoch"]) for p in full["training"]["curve"] if (p["metric"] or 0) > GOAL - 0.002
+    ]
+    for count in epochs:
+        job = click_job(bench.splits("ml1m-click")[0]) | {
+            "name": "short",
+            "train": {"epochs": count},
+        }
+        if (trained := bench.train(job)).metric("fp32") >= GOAL:
+            return float(trained.result["training"]["seconds"])
+    return None
+
+
+def click_peers(bench: Bench) -> Json:
+    figures = {}
+    for peer, splits, epochs in (("fuxictr", 3, 30), ("rechub", 1, 8), ("deepctr", 1, 8)):
+        runs = [
+            bench.peer("rankers.py", peer, f, epochs) for f in bench.splits("ml1m-click")[:splits]
+        ]
+        figures[peer] = {
+            "test AUC": spread(
+                [max(run["curve"], key=lambda p: p["valid"])["test"] for run in runs]
+            ),
+            "rows a second": spread([run["rows_per_second"] for run in runs]),
+            "training seconds": spread([run["curve"][-1]["seconds"] for run in runs]),
+            "seconds to the goal": next(
+                (p["seconds"] for p in runs[0]["curve"] if p["test"] >= GOAL), None
+            ),
+        }
+    return figures
+
+
+def other_clicks(bench: Bench) -> Json:
+    """The same defaults on a long tail, and on very little data."""
+    figures = {}
+    for protocol in ("small-click", "criteo-click"):
+        results = [bench.train_once(protocol_job(folder)) for folder in bench.splits(protocol)]
+        figures[protocol] = {
+            "fp32 test AUC": spread([_auc(result, "fp32") for result in results]),
+            "auto abstained": [not result["compression"]["trials"] for result in results],
+        }
+    return figures

@@ -1,0 +1,100 @@
+"""What each method of compression costs, on test rows."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from benchmarks.bench import Bench, Json, spread
+from benchmarks.jobs import click_job, generate, protocol_job
+from embeddings.compress import Packing, compress
+from embeddings.lookup import QuantizedTables
+from recommender.bundle import Bundle
+from recommender.manifest import Manifest
+from recommender.predictor import Predictor
+from recommender.spec import Export
+from training.export.judge import judge_for
+from training.export.source import full_tables
+from training.pipeline import export_again
+
+METHODS = ("hessian", "plain")
+
+
+def _export(bench: Bench, result: Json, **settings: object) -> Json:
+    """What `shardrec export` runs, without a process for each of the many settings."""
+    with tempfile.TemporaryDirectory(dir=bench.work) as scratch:
+        made = export_again(
+            bench.folder(result), Export(**settings), Path(scratch), Path(scratch) / "out"
+        )
+    report = made.result
+    aucs = [report.metrics[model]["test"]["auc"] for model in ("fp32", "served")]
+    return {
+        "AUC lost": aucs[0] - aucs[1],
+        "bytes": report.compression.bytes,
+        "times smaller, rows": report.compression.fp32_bytes / sum(t.bytes for t in report.tables),
+        "times smaller, with the remap": report.compression.fp32_bytes / report.compression.bytes,
+    }
+
+
+def _over(bench: Bench, results: list[Json], **settings: object) -> Json:
+    runs = [_export(bench, result, **settings) for result in results]
+    return {name: spread([run[name] for run in runs]) for name in runs[0]}
+
+
+def _lost_by_torch(bench: Bench, result: Json) -> float:
+    """PyTorch's 2-bit quantizer with its greedy search over ranges."""
+    folder, quantized = bench.folder(result), torch.ops.quantized
+    schema = Manifest.read(folder).model
+    with tempfile.TemporaryDirectory(dir=bench.work) as scratch:
+        tables = full_tables(folder, schema, Path(scratch))[0]
+        packed = [
+            quantized.embedding_bag_2bit_prepack(torch.tensor(t.weights), True) for t in tables
+        ]
+        tables = [
+            replace(table, weights=quantized.embedding_bag_2bit_unpack(own).numpy())
+            for table, own in zip(tables, packed, strict=True)
+        ]
+        compress(
+            path := Path(scratch) / "t",
+            tables,
+            [Packing(t.name, t.dim, 32, t.rows) for t in tables],
+            False,
+        )
+        predictor = Predictor(Bundle.open(folder, schema, tables=QuantizedTables.open(path)))
+        verdict = judge_for(folder, schema, "test", predictor, Path(scratch))(predictor)
+    return float(result["metrics"]["fp32"]["test"]["auc"] - verdict.main)
+
+
+def compression(bench: Bench) -> Json:
+    results = [bench.train_once(click_job(folder)) for folder in bench.splits("ml1m-click")]
+    figures: Json = {
+        "2 bits, torch": {"AUC lost": spread([_lost_by_torch(bench, r) for r in results])}
+    }
+    for method in METHODS:
+        figures[f"2 bits, {method}"] = _over(bench, results, bits=2, keep=1, method=method)
+        figures[f"keep 0.7, {method}"] = _over(bench, results, bits=8, keep=0.7, method=method)
+        figures[f"max_drop 0.001, {method}"] = _over(bench, results, max_drop=0.001, method=method)
+    figures["defaults"] = _over(bench, results)
+    return figures
+
+
+def long_tail(bench: Bench) -> Json:
+    job = generate(bench.work / "tail", tables=2, ids=20_000_000, rows=2_500_000)
+    job |= {"export": {"bits": 32, "keep": 1}, "train": {"epochs": 3}}
+    splits = [{"valid": 0.1, "test": 0.1, "seed": seed} for seed in range(3)]
+    jobs = {
+        "ml-latest-small": [protocol_job(folder) for folder in bench.splits("small-click")],
+        "generated": [
+            job | {"name": f"tail{s['seed']}", "data": job["data"] | {"split": s}} for s in splits
+        ],
+    }
+    figures: Json = {}
+    for name, own in jobs.items():
+        results = [bench.train_once(one) for one in own]
+        figures[name] = {m: _over(bench, results, max_drop=0.001, method=m) for m in METHODS}
+        figures[name]["ids"] = sum(table["rows"] - 1 for table in results[0]["tables"])
+        figures[name]["fp32 test AUC"] = spread(
+            [r["metrics"]["fp32"]["test"]["auc"] for r in results]
+        )
+    return figures

@@ -1,0 +1,40 @@
+"""A click log as the integer arrays that the peers take."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+Arrays = dict[str, np.ndarray]
+LIST_LENGTH = 6
+
+
+@dataclass
+class Log:
+    sizes: dict[str, int]
+    """Of each feature's table. Row 0 is padding, and ids that training did not see."""
+    parts: dict[str, Arrays]
+
+    def is_list(self, name: str) -> bool:
+        return self.parts["train"][name].ndim == 2
+
+
+def read(folder: Path) -> Log:
+    if (folder / "train.csv").exists():
+        frames = {p: pd.read_csv(folder / f"{p}.csv") for p in ("train", "valid", "test")}
+    else:
+        frames = {"train": pd.read_parquet(folder)}
+    log = Log({}, {part: {"label": frame.label.to_numpy()} for part, frame in frames.items()})
+    for name in frames["train"].columns.drop(["label", "timestamp", "row"], errors="ignore"):
+        values = {part: frame[name] for part, frame in frames.items()}
+        if name == "genres":
+            values = {
+                p: own.str.split("|", expand=True).reindex(columns=range(LIST_LENGTH))
+                for p, own in values.items()
+            }
+        known = pd.Index(pd.unique(values["train"].to_numpy().ravel())).dropna()
+        log.sizes[name] = len(known) + 1
+        for part, own in values.items():
+            log.parts[part][name] = known.get_indexer(own.to_numpy().ravel()).reshape(own.shape) + 1
+    return log

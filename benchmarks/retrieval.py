@@ -1,0 +1,105 @@
+"""Top-10 quality beside ALS and EASE, for strangers too, and search in a million items."""
+
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from benchmarks.bench import Bench, Json, spread
+from benchmarks.jobs import protocol_job, zipf
+from recommender.recommend import Visitor
+from recommender.selection import Wishes
+from service.loaded import Loaded
+from training.export.exporter import Exporter
+from training.export.source import borrow_source
+
+PROTOCOLS = ("ml1m-top10", "retail-top10")
+_DISCOUNTS = 1 / np.log2(np.arange(2, 12))
+
+
+def top10(bench: Bench) -> Json:
+    figures: Json = {}
+    for protocol in PROTOCOLS:
+        results = [bench.train_once(protocol_job(folder)) for folder in bench.splits(protocol)]
+        figures[protocol] = {
+            model: spread([result["metrics"][model]["test"]["ndcg@10"] for result in results])
+            for model in ("served", "fp32", "popularity")
+        }
+        figures[protocol]["seconds"] = spread([r["training"]["seconds"] for r in results])
+    return figures
+
+
+def top10_peers(bench: Bench) -> Json:
+    return {
+        protocol: {
+            peer: {name: own if name == "settings" else spread(own) for name, own in found.items()}
+            for peer, found in bench.peer("factorizers.py", *bench.splits(protocol)).items()
+        }
+        for protocol in PROTOCOLS
+    }
+
+
+def strangers(bench: Bench) -> Json:
+    """A tenth of the users is kept out of training, and then sent as `history` alone."""
+    figures: Json = {}
+    for protocol in PROTOCOLS:
+        runs = [_strangers(bench, folder) for folder in bench.splits(protocol)]
+        figures[protocol] = {name: spread([run[name] for run in runs]) for name in runs[0]}
+    return figures
+
+
+def _strangers(bench: Bench, folder: Path) -> dict[str, float]:
+    train, valid, test = (
+        pd.read_csv(folder / f"{p}.csv", dtype=str) for p in ("train", "valid", "test")
+    )
+    users = test.user.drop_duplicates().sample(frac=0.1, random_state=0)
+    job = protocol_job(folder, name="strangers", train={"epochs": 6})
+    job["data"] |= {"filter": [{"column": "user", "not_in": list(users)}]}
+    recommender = Loaded(bench.folder(bench.train(job).result)).recommender
+    had, wanted = (
+        rows.groupby("user").item.agg(list) for rows in (pd.concat([train, valid]), test)
+    )
+    gains: dict[str, list[float]] = {"history": [], "popularity": []}
+    for user in users:
+        asked = {
+            "history": (Visitor(history=had[user]), Wishes()),
+            "popularity": (Visitor(), Wishes(exclude=had[user])),
+        }
+        for name, request in asked.items():
+            hits = np.isin(recommender.recommend(*request).ids, wanted[user])
+            gains[name].append(hits @ _DISCOUNTS / _DISCOUNTS[: len(wanted[user])].sum())
+    return {name: float(np.mean(own)) for name, own in gains.items()}
+
+
+def million(bench: Bench) -> Json:
+    """A generated log: each user keeps to three of 2,000 topics, and each item is in one."""
+    random, items, topics, users = np.random.default_rng(0), 1_000_000, 2000, 50_000
+    user = np.repeat(np.arange(users), 40)
+    topic = random.integers(topics, size=(users, 3))[user, random.integers(3, size=len(user))]
+    item = zipf(random, items // topics, len(user), power=0.5) * topics + topic
+    pd.DataFrame({"user": user, "item": item}).to_parquet(log := bench.work / "million.parquet")
+    listed = pd.DataFrame({"item": np.arange(items), "topic": np.arange(items) % topics})
+    listed.to_parquet(side := bench.work / "million-items.parquet")
+    data = {"train": log, "split": {"valid": 0}, "joins": [{"path": side, "key": "item"}]}
+    job = {"name": "million", "task": "retrieval", "user": "user", "item": "item", "data": data}
+    result = bench.train_once(job | {"features": {"topic": "id"}, "train": {"epochs": 1}})
+    model = Loaded(bench.folder(result)).warmed()
+    with tempfile.TemporaryDirectory(dir=bench.work) as scratch:
+        borrow_source(model.folder, copy := Path(scratch) / "copy")
+        exact = torch.tensor(Exporter(copy, model.manifest.model, Path(scratch)).items.weights)
+    seconds, recalls = {"recommend": [], "exact": []}, []
+    for visitor in random.choice(users, 200, replace=False).tolist():
+        inputs = model.predictor.request_inputs([{"user": visitor}], None)
+        query = model.predictor.towers.users(inputs.pooled[:, : -exact.shape[1]], inputs.numbers)[0]
+        started = time.perf_counter()
+        found = model.recommender.recommend(Visitor(visitor, exclude_seen=False), Wishes())
+        seconds["recommend"].append(time.perf_counter() - started)
+        started = time.perf_counter()
+        top = (exact @ query).topk(10).indices.numpy()
+        seconds["exact"].append(time.perf_counter() - started)
+        recalls.append(np.isin(model.predictor.bundle.catalogue.ids(top), found.ids).mean())
+    medians = {f"{name} ms": 1000 * float(np.median(own)) for name, own in seconds.items()}
+    return medians | {"recall@10 against fp32": float(np.mean(recalls)), "search": result["search"]}

@@ -1,0 +1,90 @@
+"""Tables and logs that are larger than a process may be, and warm starts."""
+
+import shutil
+from pathlib import Path
+
+import httpx
+
+from benchmarks.bench import SHARDREC, Bench, Json, watch
+from benchmarks.jobs import generate, protocol_job
+from benchmarks.protocols import ml1m_click
+
+
+def _evicted_pages() -> int:
+    lines = dict(map(str.split, Path("/proc/vmstat").read_text().splitlines()))
+    return int(lines.get("pgsteal_file", 0))
+
+
+def large_tables(bench: Bench) -> Json:
+    """4.1 GB of fp32 rows. The network is small, so that the tables' cost shows."""
+    job = generate(bench.work / "large", tables=4, ids=2_000_000, rows=5_000_000, every_id=True)
+    job["data"]["split"] = {"valid": 0}
+    job |= {
+        "model": {"type": "deepfm", "dim": 128, "layers": [16]},
+        "export": {"bits": 4, "keep": 0.05},
+    }
+    figures = {}
+    for placement in ("cached", "memory"):
+        before = _evicted_pages()
+        settings = {"train": {"workers": 2, "epochs": 1}, "tables": {"placement": placement}}
+        trained = bench.train(job | settings, watched=True)
+        assert trained.memory
+        with bench.server(SHARDREC, "serve") as (url, pid):
+            served = watch(pid)
+            for start in range(0, 200_000, 5000):
+                rows = [dict.fromkeys(job["features"], n) for n in range(start, start + 5000)]
+                httpx.post(f"{url}/v1/models/large/predict", json={"rows": rows}).raise_for_status()
+        figures[placement] = {
+            "fp32 bytes": trained.result["compression"]["fp32_bytes"],
+            "rows a second": trained.speed,
+            "most anonymous bytes in a process": trained.memory.anonymous_bytes,
+            "the same, serving": served.anonymous_bytes,
+            "pages evicted on the machine": _evicted_pages() - before,
+            "major faults": sum(trained.memory.major_faults.values()),
+            "last loss": trained.result["training"]["curve"][-1]["loss"],
+            "seconds": trained.stages["end"],
+        }
+        shutil.rmtree(bench.folder(trained.result).parent)
+    return figures
+
+
+def long_log(bench: Bench) -> Json:
+    figures = {}
+    for millions in (2, 20):
+        job = generate(
+            bench.work / f"long{millions}", 3, 50_000, millions * 10**6, files=2 * millions
+        )
+        trained = bench.train(
+            job | {"user": "c0", "item": "c1", "train": {"epochs": 1}}, watched=True
+        )
+        assert trained.memory
+        at = trained.stages
+        figures[f"{millions} million"] = {
+            "seconds, start-up aside": at["launching"]
+            - at["preparing"]
+            + at["end"]
+            - at["training"],
+            "preparing": at["launching"] - at["preparing"],
+            "most anonymous bytes in a process": trained.memory.anonymous_bytes,
+            "most anonymous bytes in all": trained.memory.total_bytes,
+        }
+    return figures
+
+
+def warm_start(bench: Bench) -> Json:
+    """ML-1M by time: 80% old, 10% new, 5% validation, 5% test."""
+    log = ml1m_click(bench.data).sort_values("timestamp", kind="stable")
+    (folder := bench.work / "ml1m-click" / "by-time").mkdir(parents=True, exist_ok=True)
+    for name, start, stop in (
+        ("old", 0, 80),
+        ("train", 80, 90),
+        ("valid", 90, 95),
+        ("test", 95, 100),
+    ):
+        log[len(log) * start // 100 : len(log) * stop // 100].to_csv(
+            folder / f"{name}.csv", index=False
+        )
+    job = protocol_job(folder)
+    stale = bench.train(job | {"data": job["data"] | {"train": folder / "old.csv"}})
+    warm = bench.train(job | {"train": {"warm_start": stale.result["version"]}})
+    return {"stale": stale.metric(), "warm": warm.metric(), "cold": bench.train(job).metric()}

@@ -1,0 +1,131 @@
+"""Requests over loopback, sent by wrk, and the lookup kernel alone."""
+
+import json
+import re
+import subprocess
+import time
+
+import numpy as np
+import pandas as pd
+import torch
+
+from benchmarks.bench import PEERS, SHARDREC, Bench, Json, spread
+from benchmarks.jobs import click_job, zipf
+from embeddings.bags import Bags
+from embeddings.compress import Packing, compress
+from embeddings.keys import mix
+from embeddings.lookup import QuantizedTables
+from embeddings.prune import FullTable
+from embeddings.tables import Slot
+
+_SCRIPT = """
+local bodies, turn = {}, 0
+for line in io.lines([[%s]]) do bodies[#bodies + 1] = line end
+request = function()
+  turn = turn %% #bodies + 1
+  return wrk.format("POST", nil, {["Content-Type"] = "application/json"}, bodies[turn])
+end
+done = function(summary, latency)
+  local e = summary.errors
+  print("result", summary.requests / summary.duration * 1e6, latency:percentile(50) / 1000,
+        e.status + e.timeout + e.connect + e.read + e.write)
+end
+"""
+
+
+def _load(bench: Bench, url: str, bodies: list[Json], connections: int) -> float:
+    """Requests a second, or for one connection the median latency in milliseconds."""
+    (path := bench.work / "bodies").write_text("".join(f"{json.dumps(b)}\n" for b in bodies))
+    (script := bench.work / "load.lua").write_text(_SCRIPT % path)
+    command = ["wrk", "-t1", f"-c{connections}", "-d2s", "-s", str(script), url]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    rate, median, errors = map(float, re.findall(r"result\s+(\S+)\s+(\S+)\s+(\S+)", output)[0])
+    if errors:
+        raise RuntimeError(f"{errors:.0f} requests to {url} failed.")
+    return median if connections == 1 else rate
+
+
+def serving(bench: Bench) -> Json:
+    folder = bench.splits("ml1m-click")[0]
+    name = bench.train_once(click_job(folder))["name"]
+    log = pd.read_csv(folder / "test.csv", dtype=str).drop(columns=["label", "timestamp"])
+    rows, items = log[:1000].to_dict("records"), log[["item", "genres", "year"]].drop_duplicates()
+    users = log[["user", "gender", "age", "occupation"]][:20].to_dict("records")
+    single = [{"rows": [row]} for row in rows]
+    many = [
+        {"rows": items.sample(500, random_state=n).to_dict("records"), "context": u}
+        for n, u in enumerate(users)
+    ]
+    named = [
+        {
+            "user": b["context"]["user"],
+            "context": b["context"],
+            "candidates": [r["item"] for r in b["rows"]],
+            "exclude_seen": False,
+        }
+        for b in many
+    ]
+    plain = bench.server(
+        bench.peers_python, str(PEERS / "server.py"), str(folder / "train.csv"), ready="/docs"
+    )
+    with bench.server(SHARDREC, "serve") as (ours, _), plain as (theirs, _):
+        urls = {"shardrec": f"{ours}/v1/models/{name}/predict", "plain": f"{theirs}/predict"}
+        urls["plain on the loop"] = f"{theirs}/predict-on-loop"
+        cases = {("64 connections, requests a second", "echo"): (f"{theirs}/echo", single, 64)}
+        for who, url in urls.items():
+            cases["64 connections, requests a second", who] = (url, single, 64)
+            cases["1 connection, median ms", who] = (url, single, 1)
+            cases["500 candidates, median ms", who] = (url, many, 1)
+        cases["500 candidates, median ms", "shardrec recommend"] = (
+            f"{ours}/v1/models/{name}/recommend",
+            named,
+            1,
+        )
+        rounds = [{key: _load(bench, *case) for key, case in cases.items()} for _ in range(3)]
+    figures: Json = {}
+    for what, who in cases:
+        figures.setdefault(what, {})[who] = spread([own[what, who] for own in rounds])
+    return figures
+
+
+def lookup(bench: Bench) -> Json:
+    """26 tables of 200,000 rows and dim 64, 2048 skewed ids from each."""
+    random, rows, names = np.random.default_rng(0), 200_000, [f"t{n}" for n in range(26)]
+    keys = mix(np.arange(rows)).view(np.int64)
+    modules = [torch.nn.EmbeddingBag(rows, 64, mode="sum").requires_grad_(False) for _ in names]
+    tables = [
+        FullTable(n, keys, np.ones(rows), m.weight.numpy(), np.eye(64))
+        for n, m in zip(names, modules, strict=True)
+    ]
+    compress(
+        path := bench.work / "lookup.safetensors",
+        tables,
+        [Packing(n, 64, 4, rows) for n in names],
+        False,
+    )
+    served, slots = QuantizedTables.open(path), [Slot(name, name, 64) for name in names]
+    figures: Json = {
+        "share of the memory": path.stat().st_size / sum(t.weights.nbytes for t in tables)
+    }
+    draws = {
+        "skewed": lambda: zipf(random, rows, 2048),
+        "uniform": lambda: random.integers(rows, size=2048),
+    }
+    for kind, draw in draws.items():
+        seconds: dict[str, list[float]] = {"int4": [], "fp32": []}
+        for _ in range(60):
+            ids = [draw() for _ in names]
+            bags, offsets = [Bags(keys[own]) for own in ids], torch.arange(2048)
+            started = time.perf_counter()
+            served.lookup(slots, bags)
+            seconds["int4"].append(time.perf_counter() - started)
+            started = time.perf_counter()
+            torch.cat(
+                [m(torch.from_numpy(own), offsets) for m, own in zip(modules, ids, strict=True)], 1
+            )
+            seconds["fp32"].append(time.perf_counter() - started)
+        figures[kind] = {
+            f"{name} ms": 1000 * float(np.median(own)) for name, own in seconds.items()
+        }
+    path.unlink()
+    return figures

@@ -1,0 +1,7 @@
+global:
+  scrape_interval: 15s
+scrape_configs:
+  - job_name: shardrec
+    authorization: {credentials_file: /keys/api}
+    static_configs:
+      - targets: ["api:8000", "inference:8000"]

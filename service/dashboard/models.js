@@ -1,0 +1,66 @@
+import { chart } from "./chart.js";
+import { button, count, draw, figure, html, size, table } from "./dom.js";
+
+const mainMetric = (version, model) => Object.entries(version.metrics[model].valid ?? {})[0] ?? ["", null];
+
+// Returns the version on show.
+export function drawModels(models, chosen, { choose, act }) {
+  const model = models.find(({ name }) => name === chosen.name) ?? models[0];
+  const version = model?.versions.find((own) => own.version === (chosen.version ?? model.live)) ?? model?.versions.at(-1);
+  const numbers = models.map(({ name, live, versions }) => [name, live, versions.map((own) => own.version)]);
+  draw("models", [numbers, model?.name, version?.version], () => {
+    if (!model) return html("p", {}, "No models yet. Each finished job adds a version.");
+    const route = `models/${model.name}`;
+    const versions = [...model.versions].reverse();
+    const rows = versions.map((own) => [
+      button(`Version ${own.version}`, () => choose({ name: model.name, version: own.version }), { class: "link" }),
+      `${mainMetric(own, "served")[0]} ${figure(mainMetric(own, "served")[1])}`,
+      size(own.compression.bytes),
+      own.created.slice(0, 16).replace("T", " "),
+      own.version === model.live
+        ? html("span", { class: "state succeeded" }, "live")
+        : button("Promote", () => act("PUT", `${route}/live`, { version: own.version })),
+    ]);
+    return [
+      html("div", { class: "bar" },
+        html("nav", {}, models.map(({ name }) => button(name, () => choose({ name }), { "aria-pressed": String(name === model.name) }))),
+        model.versions.length > 1 && button("Roll back", () => act("POST", `${route}/rollback`))),
+      table(["Version", "Validation", "Size", "Made (UTC)", ""], rows, versions.indexOf(version)),
+      Object.values(model.damaged).map((reason) => html("p", { class: "error" }, reason)),
+    ];
+  });
+  draw("version", [model?.name, version?.version], () => version && detail(version));
+  return version;
+}
+
+function detail(version) {
+  const { rows, training, tables, notes } = version;
+  const shards = (own) => own.shards.map((shard) =>
+    html("span", { class: `shard rank${shard.rank % 4}`, title: `${shard.host}: ${count(shard.rows)} × ${shard.columns}, ${size(shard.bytes)}` }, shard.rank));
+  return [
+    html("h3", {}, `${version.name}: version ${version.version}`),
+    html("p", {}, `${version.task}, ${count(rows.train)} training rows, ${training.epochs} epochs on ${training.workers} workers`),
+    table(["Table", "Rows", "Kept", "Bits", "Size", "Sharding", "Ranks"], tables.map((own) =>
+      [own.name, count(own.rows), count(own.kept), own.bits, size(own.bytes + own.remap_bytes), `${own.sharding}, ${own.placement}`, shards(own)])),
+    tradeOff(version),
+    notes.map((note) => html("p", { class: "note" }, note)),
+  ];
+}
+
+function tradeOff(version) {
+  const { trials, bytes, fp32_bytes } = version.compression;
+  const [metric, served] = mainMetric(version, "served");
+  if (served == null || !bytes) return null;
+  const point = (kind, size_, y) => ({ kind, x: Math.log10(size_), y, label: `${kind}: ${size(size_)}, ${metric} ${figure(y)}` });
+  const points = [
+    ...trials.map((trial) => point(trial.accepted ? "accepted" : "refused", trial.bytes, trial.metric)),
+    point("fp32", fp32_bytes, mainMetric(version, "fp32")[1]),
+    point("served", bytes, served),
+  ];
+  const legend = { served: "served", fp32: "fp32 rows", accepted: "tried, within the budget", refused: "tried, past the budget" };
+  return html("div", { class: "charts" },
+    chart(`Validation ${metric} against size`, points, { xText: (x) => size(10 ** x) }),
+    html("ul", { class: "legend" }, Object.entries(legend)
+      .filter(([kind]) => points.some((own) => own.kind === kind))
+      .map(([kind, text]) => html("li", { class: kind }, text))));
+}

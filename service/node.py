@@ -1,0 +1,55 @@
+"""What each container of the compose cluster runs: `python -m service.node ROLE`."""
+
+import os
+import secrets
+import socket
+import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn
+
+_KEYS = {"SHARDREC_ADMIN_KEY": "admin", "SHARDREC_API_KEY": "api"}
+
+
+def make_secrets(*paths: str) -> None:
+    """Once: a file that exists is left alone."""
+    for path in map(Path, paths):
+        if not path.exists():
+            with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+                file.write(secrets.token_urlsafe(32))
+            os.chmod(file.name, 0o644)  # the volume is the barrier; Prometheus is another user
+            os.replace(file.name, path)
+
+
+def start_ray(*arguments: str) -> NoReturn:
+    from training.cluster import offline_environment
+
+    os.environ["SHARDREC_REAL_HOME"] = os.path.expanduser("~")
+    os.environ.update(offline_environment(Path(tempfile.mkdtemp(prefix="ray-home-"))))
+    # Left to itself, Ray finds its address by opening a route towards a public one.
+    address = socket.gethostbyname(socket.gethostname())
+    os.execvp("ray", ["ray", "start", "--block", f"--node-ip-address={address}", *arguments])
+
+
+def serve(folder: str, *arguments: str) -> NoReturn:
+    """With the keys in `folder`, unless the environment has its own."""
+    for variable, name in _KEYS.items():
+        if not os.environ.get(variable) and (path := Path(folder) / name).exists():
+            os.environ[variable] = path.read_text()
+    os.execvp("shardrec", ["shardrec", "serve", *arguments])
+
+
+def probe(target: str) -> None:
+    """A health check, of an address or of the process that a Ray node cannot do without."""
+    if target == "raylet":
+        import psutil
+
+        sys.exit(not any(own.info["name"] == target for own in psutil.process_iter(["name"])))
+    from urllib.request import ProxyHandler, build_opener
+
+    build_opener(ProxyHandler({})).open(target, timeout=5)
+
+
+if __name__ == "__main__":
+    roles = {"secrets": make_secrets, "ray": start_ray, "serve": serve, "probe": probe}
+    roles[sys.argv[1]](*sys.argv[2:])  # type: ignore[operator]
