@@ -13,6 +13,7 @@ import torch.distributed as dist
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import UVMCacheStatsIndex
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import sharding_plan
+from torchrec.distributed.comm import get_local_size
 from torchrec.distributed.comm_ops import set_gradient_division
 from torchrec.distributed.types import CacheParams, ShardingEnv
 
@@ -52,7 +53,12 @@ def module_plan(plans: Mapping[str, TablePlan], module: Any, workers: int, devic
         else:
             makers[name] = sharding_plan.data_parallel()
     result = sharding_plan.construct_module_sharding_plan(
-        module, makers, sharder=Sharder(), world_size=workers, device_type=device
+        module,
+        makers,
+        sharder=Sharder(),
+        local_size=get_local_size(workers),
+        world_size=workers,
+        device_type=device,
     )
     for name, plan in plans.items():
         if plan.kernel == "fused_uvm_caching":

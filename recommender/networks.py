@@ -59,6 +59,13 @@ class Dcn(nn.Module):
         self.cross = nn.ModuleList(_cross_layer(width) for _ in range(_CROSS_LAYERS))
         self.deep = Mlp(width, layers)
         self.head = nn.Linear(width + self.deep.width, 1)
+        if isinstance(first := self.cross[0], nn.Linear) and len(dims) > 1:
+            # Start as a factorization machine. From random weights, an effect that lies only in
+            # a pair of ids takes many epochs to be noticed.
+            place = torch.cat([torch.arange(own) for own in dims])
+            alike = (place[:, None] == place).fill_diagonal_(False)
+            first.weight.data[: len(place), : len(place)] += alike * 3 / (len(dims) - 1)
+            self.head.weight.data[0, : len(place)] = 0.5
 
     def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         x = first = torch.cat([pooled, numbers], 1) if numbers.shape[1] else pooled
@@ -69,7 +76,8 @@ class Dcn(nn.Module):
 
 
 class Dlrm(nn.Module):
-    """DLRM (arXiv 1906.00091). The top layers also see the vectors, so one feature is enough."""
+    """DLRM (arXiv 1906.00091), with two short cuts. The top layers also see the vectors, so one
+    feature is enough, and the products also go straight to the score, so they learn at once."""
 
     def __init__(self, dims: Sequence[int], numbers: int, dim: int, layers: Sequence[int]) -> None:
         super().__init__()
@@ -81,6 +89,7 @@ class Dlrm(nn.Module):
         self.register_buffer("pairs", row * count + column, persistent=False)
         self.top = Mlp(len(row) + count * dim, layers)
         self.head = nn.Linear(self.top.width, 1)
+        self.direct = nn.Parameter(torch.full((len(row),), 3 / count))
 
     def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         fields = self.fields(pooled)
@@ -88,7 +97,7 @@ class Dlrm(nn.Module):
             fields = torch.cat([fields, self.bottom(numbers).unsqueeze(1)], 1)
         products = (fields @ fields.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
         out: Tensor = self.head(self.top(torch.cat([products, fields.flatten(1)], 1)))
-        return out.squeeze(1)
+        return out.squeeze(1) + products @ self.direct
 
 
 class DeepFm(nn.Module):

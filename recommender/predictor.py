@@ -57,6 +57,9 @@ class Predictor:
         return Prediction(self.scores(inputs).tolist(), unknown)
 
     def request_inputs(self, rows: Sequence[Row], context: Row | None) -> Inputs:
+        if not rows:
+            one = self.request_inputs([{}], context)
+            return Inputs(one.pooled[:0], one.numbers[:0], {})
         frame, given = self.reader.frame(rows, context)
         inputs = self.inputs(frame, given)
         self.reader.check(frame, rows, context)

@@ -25,19 +25,22 @@ class Recipe:
     l2: float
     epsilon: float
     """Adagrad's. It keeps a rare id's first update from being as large as a common id's."""
+    initial_scale: float = 0.01
 
     @staticmethod
     def of(spec: JobSpec, rows: int) -> "Recipe":
-        if spec.task == "retrieval":
-            recipe = Recipe(
-                4096, lr=0.3, dense_lr=1e-3, lr_decay=1, dropout=0.2, l2=15, epsilon=0.01
-            )
-        else:
-            recipe = Recipe(
-                2048, lr=1.0, dense_lr=8e-3, lr_decay=0.65, dropout=0.05, l2=25, epsilon=5
-            )
+        recipe, ample_rows = _RETRIEVAL if spec.task == "retrieval" else _RANKING
+        # Less data gets smaller batches, a slower decay and a weaker pull to zero.
         fitting = 1 << max(5, int(math.log2(max(1, rows / _STEPS_AN_EPOCH)) + 0.5))
-        recipe = replace(recipe, batch_size=min(recipe.batch_size, fitting))
+        share = min(1, rows / ample_rows) ** 0.5
+        recipe = replace(
+            recipe,
+            batch_size=min(recipe.batch_size, fitting),
+            lr_decay=recipe.lr_decay**share,
+            l2=recipe.l2 * share,
+        )
+        if spec.task != "retrieval":  # the noise that rows start with adds up over the features
+            recipe = replace(recipe, initial_scale=0.09 / max(3, len(spec.all_features())))
         if spec.train.optimizer not in ("adagrad", "rowwise_adagrad"):
             # Gradients are means over the batch, so SGD needs a large rate and Adam a small one.
             recipe = replace(
@@ -47,6 +50,10 @@ class Recipe:
         given["dropout"] = spec.model.dropout
         recipe = replace(recipe, **{k: v for k, v in given.items() if v is not None})
         return replace(recipe, epsilon=recipe.epsilon / recipe.batch_size)
+
+
+_RANKING = Recipe(2048, lr=1, dense_lr=8e-3, lr_decay=0.6, dropout=0.05, l2=25, epsilon=5), 6e5
+_RETRIEVAL = Recipe(4096, lr=0.3, dense_lr=1e-3, lr_decay=1, dropout=0.2, l2=15, epsilon=0.01), 2e5
 
 
 def table_options(spec: JobSpec, schema: Schema) -> dict[str, FeatureOptions]:

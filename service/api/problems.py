@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from recommender.errors import (
     ConflictError,
@@ -65,6 +66,10 @@ def install(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> Response:
         if (response := as_problem(error)) is None:
             raise error
+        if response.status_code == 405:  # Starlette lists the methods of only one route
+            routes = (route for route in app.routes if isinstance(route, Route))
+            own = (route for route in routes if route.path_regex.match(request.scope["path"]))
+            response.headers["Allow"] = ", ".join(sorted({m for r in own for m in r.methods or ()}))
         return response
 
     for kind in (ShardrecError, RequestValidationError, HTTPException, OSError):

@@ -124,9 +124,10 @@ class Profile:
         if len(labels) < 40 or not labels.var():
             return False
         if self.numbers is not None and len(self.values) > _FEW and self.type == "number":
-            ranks = np.append(-1, np.argsort(np.argsort(self.numbers)))
-            bins = min(256, len(labels) // 10)
-            codes = (ranks * bins // len(self.values) + bins)[codes]
+            order, middles = np.argsort(self.numbers), np.empty(len(self.values))
+            middles[order] = self.counts[order].cumsum() - self.counts[order] / 2
+            bins = middles / self.counts.sum() * min(256, len(labels) // 10)
+            codes = np.append(0, 1 + bins.astype(np.int64))[codes]
         size = codes.max() + 1
         counts, sums = (np.bincount(codes[::2], w, size) for w in (None, labels[::2]))
         guesses = np.where(counts, sums / np.maximum(counts, 1), labels.mean())[codes[1::2]]

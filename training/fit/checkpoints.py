@@ -14,8 +14,6 @@ from training.fit.dense import DenseOptimizer
 from training.fit.run import DENSE_STATE, NETWORK, STATE, Run, State
 from training.prepare.prepared import SOURCES
 
-_INITIAL_SCALE = 0.01
-
 
 def checkpoint_name(state: State) -> str:
     # The end of an epoch comes after its last step, and so sorts later.
@@ -43,7 +41,7 @@ def save(run: Run, state: State, tables: ShardedTables, dense: DenseOptimizer) -
         run.prune_checkpoints()
 
 
-def load(run: Run, tables: ShardedTables, dense: DenseOptimizer) -> State:
+def load(run: Run, tables: ShardedTables, dense: DenseOptimizer, initial_scale: float) -> State:
     """From the latest checkpoint, else from the parent version, else from the seed."""
     if latest := run.latest():
         stored = StoredWeights(latest.glob("tables-*"))
@@ -51,7 +49,7 @@ def load(run: Run, tables: ShardedTables, dense: DenseOptimizer) -> State:
             restore(shard, stored)
         dense.load(latest / NETWORK, latest / DENSE_STATE)
         return run.state()
-    initialize(tables.shards, run.spec.train.seed, _INITIAL_SCALE)
+    initialize(tables.shards, run.spec.train.seed, initial_scale)
     if run.parent:
         stored, sources = (
             StoredWeights([run.parent / layout.WEIGHTS]),

@@ -27,8 +27,11 @@ from training.settings import tables_of
 Item = TypeVar("Item")
 # An epoch that gains less than this cuts the rates, and the last such cut ends the run.
 _LEAST_GAIN, _CUT, _CUTS = 2e-4, 0.3, 3
+_SETTLING_STEPS = 300  # on little data, the first epochs may show no gain yet
 _POINTS_AN_EPOCH, _MOST_POINTS = 5, 400
 _REPORT_SECONDS = 0.2
+# At full strength from the start, the pull to zero would smother rows before they had a use.
+_L2_RAMP_EPOCHS = 3
 
 
 class Trainer:
@@ -52,7 +55,7 @@ class Trainer:
         setting.network = new_network(schema)
         self.dense = DenseOptimizer(setting.network, device)
         self.objective: Objective = (Retrieval if schema.task == "retrieval" else Ranking)(setting)
-        self.state = checkpoints.load(run, self.tables, self.dense)
+        self.state = checkpoints.load(run, self.tables, self.dense, self.recipe.initial_scale)
         self.tables.set_step(self.state.total_steps)
         self._dims = torch.tensor([slot.dim for slot in schema.slots], device=device).long()
         self._losses: list[float] = []
@@ -128,7 +131,8 @@ class Trainer:
                 shape, own = (rows, len(self._dims), int(self._dims[0])), own[:, :, None]
             else:
                 shape, own = pooled[:rows].shape, own.repeat_interleave(self._dims, 1)  # type: ignore[assignment]
-            scale = 1 / self.recipe.batch_size
+            epochs = self.state.total_steps / self.setting.train.steps
+            scale = min(1, epochs / _L2_RAMP_EPOCHS) / self.recipe.batch_size
             gradient[:rows].view(shape).addcmul_(pooled[:rows].view(shape), own, value=scale)
         return gradient
 
@@ -154,7 +158,7 @@ class Trainer:
             if not math.isfinite(quality):
                 raise ShardrecError("The model's scores became NaN. Lower `train.lr`.")
         best = state.best_quality
-        if quality is not None and best is not None:
+        if quality is not None and best is not None and state.total_steps > _SETTLING_STEPS:
             scale = self.setting.schema.label_deviation
             state.cuts += quality < best + _LEAST_GAIN * scale
         if quality is None or best is None or quality > best:

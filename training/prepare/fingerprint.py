@@ -46,6 +46,8 @@ def _as_number(value: str | None, separator: str, form: str) -> float:
             if len(members) > 1:
                 return _hashed("|".join(members))
             text = "".join(members)
+        if text.count(",") == 1 and text.replace(",", "").lstrip("-").isdecimal():
+            return float(text.replace(",", "."))
         if len(text) <= 5 or not text[0].isalpha():
             return _WORDS[text.casefold()] if text.casefold() in _WORDS else parse_number(text)
     except ValueError:

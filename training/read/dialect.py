@@ -42,7 +42,13 @@ def sniff(
         top = records[: 1 if columns or form.skip_lines is not None else _TITLE_LINES]
         header = _header(top, names, width)
         fit = widths[len(columns)] / max(len(records), 1) if columns else _matches(header, names)
-        score = (fit, width > 1, round(widths[width] / max(len(records), 1), 1))
+        score = (
+            fit,
+            width > 1,
+            round(widths[width] / max(len(records), 1), 1),
+            len(header.fields) > 1,
+            -header.line,
+        )
         if best is None or score > best[0]:
             best = score, Dialect(separator, backslashes, skipped + header.line, header.fields)
     assert best is not None

@@ -1,0 +1,55 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from tests.support import shop
+from tests.support.jobs import Home
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+for name in ("SHARDREC_HOME", "SHARDREC_ADMIN_KEY", "SHARDREC_API_KEY", "RAY_ADDRESS"):
+    os.environ.pop(name, None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    from training.machine import Machine
+
+    if item.get_closest_marker("cuda") and not Machine.here().gpus:
+        pytest.skip("there is no GPU that FBGEMM can use")
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return shop.write(tmp_path_factory.mktemp("shop"))
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, data):
+    """A home with `clicks` (versions 1, at fp32, and 2), `stars` and `buys`. Do not change it."""
+    home = Home(tmp_path_factory.mktemp("home"), data)
+    home.train(shop.CLICKS | {"export": {"bits": 32, "keep": 1}})
+    home.export("clicks", promote=False, bits=4, keep=0.5)
+    home.train(shop.STARS)
+    home.train(shop.BUYS)
+    return home
+
+
+@pytest.fixture
+def home(tmp_path, data):
+    return Home(tmp_path / "home", data)
+
+
+@pytest.fixture
+def copied(tmp_path, trained):
+    """A copy of `trained` to change."""
+    shutil.copytree(trained.path / "models", tmp_path / "copy" / "models")
+    return Home(tmp_path / "copy", trained.data)
+
+
+@pytest.fixture
+def here(tmp_path):
+    """An empty home whose jobs read the files that a test writes."""
+    return Home(tmp_path / "home", tmp_path)

@@ -1,0 +1,96 @@
+import json
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from tests.support import shop
+from tests.support.compose import Compose
+from tests.support.processes import REPOSITORY, need, wait_for
+
+JOB = shop.but(
+    shop.CLICKS, train={"workers": 2, "epochs": 2, "batch_size": 32, "checkpoint_seconds": 0.3}
+)
+
+
+def test_the_compose_files_are_valid_and_publish_only_our_ports_on_loopback():
+    plugin = (
+        shutil.which("docker")
+        and not subprocess.run(["docker", "compose", "version"], capture_output=True).returncode
+    )
+    program = ["docker", "compose"] if plugin else [need("docker-compose")]
+    files = ["-f", "docker-compose.yml", "-f", "deploy/compose.gpu.yml", "--profile", "monitoring"]
+    done = subprocess.run(
+        [*program, *files, "config", "--format=json"],
+        cwd=REPOSITORY,
+        capture_output=True,
+        check=True,
+    )
+    services = json.loads(done.stdout)["services"]
+    ports = {
+        (name, port["host_ip"]) for name, own in services.items() for port in own.get("ports", [])
+    }
+    assert ports == {(name, "127.0.0.1") for name in ("api", "inference", "prometheus")}
+    assert services["ray-worker"]["build"]["args"] == {"VARIANT": "cuda"}
+
+
+def test_the_kuberay_manifest_names_the_ray_that_is_pinned():
+    documents = yaml.safe_load_all((REPOSITORY / "deploy/kuberay.yaml").read_text())
+    (version,) = [own["spec"]["rayVersion"] for own in documents if own["kind"] == "RayCluster"]
+    assert f"ray=={version}" in (REPOSITORY / "requirements/cpu.txt").read_text().split()
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    need("ip")
+    if subprocess.run(
+        ["unshare", "--net", "--mount", "--uts", "true"], capture_output=True
+    ).returncode:
+        pytest.skip("network namespaces need root")
+    with Compose(tmp_path) as compose:
+        compose.up()
+        yield compose
+
+
+def test_a_job_outlives_a_host_and_the_head_and_is_served_by_the_replica(cluster, data):
+    admin, caller = ((cluster.folder / "keys" / name).read_text() for name in ("admin", "api"))
+
+    def api(method, route, **options):
+        return (
+            cluster.call(method, f"api:8000/v1/{route}", admin, **options).raise_for_status().json()
+        )
+
+    def job_when(*states):
+        return wait_for(lambda: (job := api("GET", f"jobs/{id}"))["state"] in states and job, 300)
+
+    assert cluster.call("GET", "ray-head:8265/api/jobs/", None).status_code == 401
+    assert cluster.call("GET", "api:8000/v1/jobs", caller).status_code == 403
+    for name in ("log.csv", "items.csv", "users.csv"):
+        api("PUT", f"data/{name}", content=(data / name).read_bytes())
+
+    id = api("POST", "jobs", json=JOB)["id"]
+    wait_for(lambda: api("GET", f"jobs/{id}")["progress"]["stage"] == "launching")
+    for name in ("ray-head", "ray-worker-1", "ray-worker-2"):  # a raylet ends soon after its head
+        cluster.kill(name)
+    assert "Ray head was lost" in job_when("failed")["error"]
+    for name in ("ray-head", "ray-worker-1", "ray-worker-2"):
+        cluster.start(name)
+        cluster.wait_until_healthy(name)
+
+    api("POST", f"jobs/{id}/resume")
+    wait_for(lambda: list(cluster.folder.glob("data/home/jobs/*/checkpoints/step-*")))
+    cluster.kill("ray-worker-2")
+    cluster.start("ray-worker-2")
+    job = job_when("succeeded", "failed")
+    assert job["error"] is None and job["result"]["training"]["restarts"] >= 1
+    starts = (cluster.folder / "data/home/jobs" / id / "starts.jsonl").read_text().splitlines()
+    assert set(json.loads(starts[0])["hosts"]) == {
+        cluster.addresses[f"ray-worker-{n}"] for n in (1, 2)
+    }
+
+    rows = {"rows": [{"user": "u1", "item": item} for item in ("i1", "i2")]}
+    reply = cluster.call(
+        "POST", "inference:8000/v1/models/clicks/predict", caller, json=rows
+    ).json()
+    assert reply["version"] == 1 and reply["scores"][0] > 0.5 > reply["scores"][1]

@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import pytest
+
+from embeddings.optimizers import fused_parameters
+from embeddings.placement import DoesNotFitError
+from embeddings.planner import collection, plan
+from embeddings.sharded import module_plan
+from embeddings.tables import STATES, Hardware, Table
+
+GB = 10**9
+HUGE, SMALL = Table("huge", 100_000_000, 128), Table("small", 100, 16)
+GPUS, CPUS = Hardware(2, "cuda", 200 * GB, 16 * GB), Hardware(2, "cpu", 8 * GB)
+
+
+def planned(tables, hardware):
+    return plan(tables, "rowwise_adagrad", hardware, 2048)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "kernel"), [(GPUS, "fused_uvm_caching"), (CPUS, "fused_mapped")]
+)
+def test_a_table_that_does_not_fit_is_cached(hardware, kernel):
+    huge, small = planned([HUGE, SMALL], hardware)
+    assert (huge.sharding, huge.kernel, huge.placement) == ("row_wise", kernel, "cached")
+    assert [shard.rows for shard in huge.shards] == [50_000_000] * 2
+    assert (small.sharding, small.kernel, small.placement) == ("table_wise", "fused", "memory")
+
+
+def test_with_room_nothing_is_cached_and_auto_never_cuts_columns():
+    tables = [Table(f"t{n}", 10**n, 64) for n in range(2, 8)]
+    plans = planned(tables, replace(GPUS, gpu_bytes=80 * GB))
+    assert {own.kernel for own in plans} == {"fused"}
+    assert {own.sharding for own in plans} == {"table_wise", "row_wise"}
+
+
+@pytest.mark.parametrize(
+    ("table", "hardware", "remedy"),
+    [
+        (replace(HUGE, placement="memory"), CPUS, "tables.placement: auto"),
+        (replace(HUGE, sharding="data_parallel"), GPUS, "sharding: row_wise"),
+        (replace(HUGE, cache_fraction=0.9), GPUS, "tables.cache_fraction: 0.5"),
+        (HUGE, replace(GPUS, memory_bytes=8 * GB), "train.device: cpu"),
+    ],
+)
+def test_a_refusal_names_the_setting_that_helps(table, hardware, remedy):
+    with pytest.raises(DoesNotFitError, match=remedy):
+        planned([table], hardware)
+
+
+def test_torchrec_is_given_the_uvm_kernel_with_its_fraction_and_prefetch():
+    (own,) = planned([replace(HUGE, cache_fraction=0.1)], GPUS)
+    module = collection({"t0": (HUGE, HUGE.rows, ["s0"])})
+    given = module_plan({"t0": own}, module, 2, "cuda")["t0"]
+    assert (given.compute_kernel, given.sharding_type) == ("fused_uvm_caching", "row_wise")
+    assert (given.cache_params.load_factor, given.cache_params.prefetch_pipeline) == (0.1, True)
+
+
+@pytest.mark.parametrize("optimizer", STATES)
+def test_each_optimizer_has_a_fused_kernel(optimizer):
+    parameters = fused_parameters(optimizer, uvm_cache=True)
+    assert parameters["optimizer"].name.lower().removeprefix("exact_") == optimizer
+    assert parameters["prefetch_pipeline"] and parameters["gather_uvm_cache_stats"]

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from embeddings.bags import Bags
+from embeddings.topk import EXACT_LIMIT, Vectors
+
+
+@pytest.fixture(scope="module")
+def indexed(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("topk"), np.random.default_rng(0)
+    vectors = Vectors.quantized(
+        folder / "a", random.standard_normal((EXACT_LIMIT * 2 + 9, 16), np.float32), 8, None
+    )
+    vectors.add_index(random.standard_normal((64, 16), np.float32), cosine=False)
+    vectors.save(folder / "b")
+    return Vectors.open(folder / "b")
+
+
+def test_the_index_finds_the_top_for_new_queries_and_records_its_recall(indexed):
+    queries = np.random.default_rng(1).standard_normal((50, 16), np.float32)
+    found, _ = indexed.search(queries, 10, Bags.of([[]] * 50))
+    truth = np.argsort(-queries @ indexed.at(np.arange(len(indexed))).T)[:, :10]
+    assert np.mean([np.isin(a, b).mean() for a, b in zip(truth, found, strict=True)]) >= 0.95
+    assert indexed.indexes["product"].reach.recall >= 0.95
+
+
+@pytest.mark.parametrize("step", [1, 2, 1000])
+def test_exclusions_and_filters_apply_before_the_cut(indexed, step):
+    query, allowed = np.ones((1, 16), np.float32), np.arange(0, len(indexed), step)
+    best = allowed[np.argsort(-indexed.at(allowed) @ query[0])]
+    struck = best[: len(best) // 20]
+    (found,), (scores,) = indexed.search(query, 20, Bags.of([struck]), allowed)
+    assert len(set(found) & set(allowed) - set(struck)) == 20
+    assert (np.diff(scores) <= 0).all()

@@ -1,0 +1,95 @@
+import json
+
+import pytest
+
+from recommender.errors import InputError
+from recommender.jobfile import parse_job, read_job
+from tests.support.shop import BUYS, CLICKS, but
+from training.machine import Machine, hardware_for
+
+TEXT = (
+    """name: café.v2
+task: binary
+data:
+  train: logs\\day.csv
+  filter: [{column: id, in: [007, 7.0, 1e3, NA, no, 9007199254740993, null]}]
+label: y
+user: u
+""".replace("café", "cafe")
+    + "# café\n"
+)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_ids_stay_as_written_in_a_file_from_windows(tmp_path, encoding):
+    (path := tmp_path / "job.yaml").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
+    assert read_job(path).data.filter[0].among == [
+        "007",
+        "7",
+        "1e3",
+        "NA",
+        "no",
+        "9007199254740993",
+        None,
+    ]
+
+
+def test_json_with_tabs_and_the_stored_form_give_the_same_job(tmp_path):
+    (path := tmp_path / "job.json").write_text(json.dumps(CLICKS, indent="\t"))
+    assert read_job(path) == parse_job(CLICKS) == parse_job(parse_job(CLICKS).stored())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("name: a\nname: b", "line 2.*twice"), ("a: [", "line 1"), ("- a", "must hold keys")],
+)
+def test_broken_yaml(tmp_path, text, message):
+    (path := tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_job(path)
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        (but(CLICKS, train={"epoch": 1}), "train: unknown key 'epoch'. Did you mean 'epochs'"),
+        (but(CLICKS, task="binry"), "task: .*Did you mean 'binary'"),
+        (but(CLICKS, name="../up"), "name: should be up to 64"),
+        (but(CLICKS, label=None), "label: is required"),
+        (but(CLICKS, features={"click": "id"}), "features.click: .*give the answer away"),
+        (
+            but(CLICKS, features={"wait": {"type": "number", "dim": 8}}),
+            "features.wait: 'dim' does not apply",
+        ),
+        (but(CLICKS, export={"bits": 3}), "export.bits"),
+        (but(CLICKS, train={"hard_negatives": 5}), "only to retrieval"),
+        (but(CLICKS, data={"filter": [{"column": "a"}]}), r"data.filter\[0\]: needs one of"),
+        (but(BUYS, model={"type": "dcn"}), "model.type: .*needs two_tower"),
+        *(
+            (but(CLICKS, model={"dim": d}), f"model.dim: .*nearest is {n}")
+            for d, n in ((1, 4), (6, 8), (10, 12), (1028, 1024))
+        ),
+    ],
+)
+def test_a_mistake_is_named(job, message):
+    with pytest.raises(InputError, match=message):
+        parse_job(job)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train": {"optimizer": "adam"}}, "train.optimizer: adam needs CUDA"),
+        ({"train": {"device": "cuda"}}, "train.device: no GPU"),
+        ({"train": {"workers": 5}}, "train.workers: 5 workers need 5 CPUs, but the cluster has 4"),
+        ({"tables": {"cache_fraction": 0.5}}, "tables.cache_fraction: needs CUDA"),
+        ({"tables": {"sharding": "data_parallel", "dtype": "fp16"}}, "tables.sharding"),
+        (
+            {"features": {"city": {"dim": 8}, "tags": {"type": "ids", "table": "city", "dim": 4}}},
+            "dim: differs",
+        ),
+    ],
+)
+def test_what_the_device_cannot_honour_is_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        hardware_for(parse_job(but(CLICKS, **changes)), [Machine(4, 8 << 30)])

@@ -1,0 +1,55 @@
+import asyncio
+import threading
+
+import pytest
+
+from recommender.errors import InputError
+from service import dispatch
+from service.dispatch import BusyError, Dispatcher
+
+
+def test_waiting_requests_share_a_batch_and_a_bad_one_harms_no_other(trained, monkeypatch):
+    predictor, sizes = trained.load("clicks").predictor, []
+    rows = [{"user": f"u{n}", "item": "i1"} for n in range(8)]
+    rows[2]["user"] = "unknown"
+    alone = [predictor.predict([row]) for row in rows]
+    monkeypatch.setattr(
+        predictor,
+        "predict",
+        lambda rows, usual=predictor.predict: sizes.append(len(rows)) or usual(rows),
+    )
+
+    async def ask():
+        dispatcher = Dispatcher()
+        return await asyncio.gather(
+            *(dispatcher.predict(predictor, [row], None, 50) for row in rows),
+            return_exceptions=True,
+        )
+
+    asyncio.run(ask())
+    assert sizes == [8]
+    rows[5] = {"wait": "soon"}
+    replies = asyncio.run(ask())
+    assert isinstance(replies[5], InputError) and replies[5].field == "rows[0].wait"
+    for number in set(range(8)) - {5}:
+        assert replies[number].scores == pytest.approx(alone[number].scores, abs=1e-6)
+        assert replies[number].unknown == alone[number].unknown
+
+
+def test_large_work_holds_up_nothing_small_and_its_queue_is_bounded(trained, monkeypatch):
+    monkeypatch.setattr(dispatch, "MAX_WAITING", 2)
+    predictor, release = trained.load("clicks").predictor, threading.Event()
+
+    async def ask():
+        dispatcher = Dispatcher()
+        large = [asyncio.create_task(dispatcher.run(release.wait, large=True)) for _ in range(2)]
+        try:
+            assert len((await dispatcher.predict(predictor, [{}], None, 10)).scores) == 1
+            assert await dispatcher.run(lambda: "small", large=False) == "small"
+            with pytest.raises(BusyError):
+                await dispatcher.run(release.wait, large=True)
+            assert not any(task.done() for task in large)
+        finally:
+            release.set()
+
+    asyncio.run(ask())

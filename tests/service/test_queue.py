@@ -1,0 +1,116 @@
+"""The queue's decisions. Export jobs stand in where a real process is needed: they need no Ray."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+from recommender.errors import ConflictError, InputError, QueueFullError
+from recommender.jobfile import parse_job
+from recommender.spec import Export
+from service.jobs import launchers, queue
+from service.jobs.order import STARTED
+from service.jobs.queue import JobQueue
+from tests.support import shop
+from tests.support.jobs import Home
+from tests.support.processes import wait_for
+from training.read.paths import Root
+
+
+def ended(jobs, id):
+    return wait_for(
+        lambda: jobs.advance() or ((job := jobs.get(id)).state not in ("queued", "running") and job)
+    )
+
+
+def test_an_idempotency_key_gives_the_same_job_once(home):
+    jobs, root = JobQueue(home.path), Root(home.data)
+    first, again = (jobs.submit(parse_job(shop.CLICKS), root, "key") for _ in range(2))
+    assert first.id == again.id and len(jobs.newest()) == 1
+    with pytest.raises(InputError, match="another job file"):
+        jobs.submit(parse_job(shop.STARS), root, "key")
+
+
+def test_the_queue_has_a_depth_and_waiting_jobs_can_be_cancelled(copied, monkeypatch):
+    monkeypatch.setattr(queue, "MAX_QUEUED", 1)
+    id = (jobs := JobQueue(copied.path)).export("clicks", Export(), None, "never").id
+    with pytest.raises(QueueFullError):
+        jobs.export("clicks", Export(), None, "never")
+    with pytest.raises(ConflictError):
+        jobs.resume(id)
+    assert [jobs.cancel(id).state, jobs.resume(id).state] == ["cancelled", "queued"]
+
+
+def test_a_cluster_takes_jobs_while_it_has_cpus(monkeypatch):
+    cluster = launchers.RayJobs("http://127.0.0.1:1")
+    monkeypatch.setattr(cluster, "cpus", lambda: 4)
+    assert [cluster.has_room(*case) for case in (([2], 2), ([2], 3), ([], 9))] == [
+        True,
+        False,
+        True,
+    ]
+
+
+def test_jobs_go_in_turn_and_are_neither_lost_nor_run_twice(copied, monkeypatch):
+    jobs = JobQueue(copied.path)
+    first, second = (
+        jobs.export(name, Export(bits=2, keep=0), None, "if_better").id
+        for name in ("clicks", "stars")
+    )
+    with monkeypatch.context() as patch:  # as if the server died between its note and the launch
+        patch.setattr(launchers.Embedded, "launch", lambda *_: None)
+        jobs.advance()
+    jobs = JobQueue(copied.path)
+    jobs.advance()
+    assert [jobs.get(id).state for id in (first, second)] == ["running", "queued"]
+    jobs.cancel(second)
+
+    started = copied.path / "jobs" / first / STARTED
+    os.kill(int(wait_for(started.read_text)), signal.SIGKILL)
+    assert "killed" in ended(jobs, first).error
+    jobs.resume(first)
+    result = ended(jobs, first).result
+    assert (result.version, result.promoted, copied.registry.live("clicks")) == (3, False, 1)
+    assert result.notes[-1].startswith("Not promoted: auc")
+
+    # As if it had been killed between publishing and saying so.
+    jobs.store.queue_again(first, jobs.store.get(first).order)
+    assert ended(jobs, first).result.version == 3 == len(copied.registry.model("clicks").versions)
+    assert not [path for path in started.parent.iterdir() if path.is_dir()]
+
+
+def test_checkpoints_that_nobody_resumes_are_dropped(home, monkeypatch):
+    jobs = JobQueue(home.path)
+    id = jobs.cancel(jobs.submit(parse_job(shop.CLICKS), Root(home.data)).id).id
+    (checkpoints := home.path / "jobs" / id / "checkpoints").mkdir(parents=True)
+    jobs.tidy()
+    assert checkpoints.exists()
+    later = time.time() + 8 * 86400
+    monkeypatch.setattr(time, "time", lambda: later)
+    jobs.tidy()
+    assert not checkpoints.exists()
+
+
+def test_a_full_disk_fails_the_job_and_harms_no_version(trained, tmp_path):
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path], capture_output=True
+    ).returncode:
+        pytest.skip("mounting a small disk needs root")
+    try:
+        shutil.copytree(trained.path / "models/clicks", tmp_path / "models/clicks")
+        home, jobs = Home(tmp_path, trained.data), JobQueue(tmp_path)
+        id = jobs.export("clicks", Export(), None, "always").id
+        (tmp_path / "filler").write_bytes(bytes(shutil.disk_usage(tmp_path).free - 64_000))
+        assert ended(jobs, id).error == "The disk is full. Make room, then resume the job."
+        assert (
+            home.load("clicks").warmed().version == 1
+            and len(home.registry.model("clicks").versions) == 2
+        )
+        (tmp_path / "filler").unlink()
+        jobs.resume(id)
+        assert ended(jobs, id).result.version == 3 == home.registry.live("clicks")
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)

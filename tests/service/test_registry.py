@@ -1,0 +1,109 @@
+import json
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+
+import pytest
+
+from recommender import layout
+from recommender.errors import ConflictError, NotFoundError, ShardrecError
+from recommender.manifest import MANIFEST, DamagedError, Manifest
+from service.jobs.store import DATABASE, Store
+
+# Dies, as by SIGKILL, at its Nth call that opens, renames or makes a file.
+PUBLISHER = """
+import os, shutil, signal, sys
+from pathlib import Path
+from recommender.manifest import Manifest
+from service.registry import Registry
+
+registry = Registry(Path(sys.argv[1]))
+manifest = Manifest.read(source := registry.folder("clicks", 1))
+for allowed in range(1000):
+    job = f"job{allowed}"
+    shutil.copytree(source, registry.staging(job), ignore=shutil.ignore_patterns("manifest.json"))
+    if not os.fork():
+        calls = iter(range(allowed))
+        sys.addaudithook(lambda event, _: event in ("open", "os.rename", "os.mkdir")
+            and next(calls, None) is None and os.kill(os.getpid(), signal.SIGKILL))
+        registry.promote("clicks", registry.publish(job, manifest).version)
+        os._exit(0)
+    status = os.waitstatus_to_exitcode(os.wait()[1])
+    Manifest.read(live := registry.folder("clicks")).verify(live, source=True)
+    print(status)
+    if not status:
+        break
+"""
+
+
+def test_a_kill_at_any_point_of_publishing_leaves_the_registry_whole(copied):
+    done = subprocess.run(
+        [sys.executable, "-c", PUBLISHER, copied.path], capture_output=True, text=True, check=True
+    )
+    *killed, last = map(int, done.stdout.split())
+    assert last == 0 and len(killed) > 20 and set(killed) == {-signal.SIGKILL}
+    model = copied.registry.model("clicks")
+    assert not model.damaged and len({own.job for own in model.versions}) == len(model.versions)
+    for own in model.versions:
+        Manifest.read(folder := copied.registry.folder("clicks", own.version)).verify(folder, True)
+
+
+def test_numbers_are_never_reused_and_the_live_version_stays(copied):
+    copied.registry.delete("clicks", 2)
+    with pytest.raises(ConflictError, match="is live"):
+        copied.registry.delete("clicks", 1)
+    assert copied.export("clicks").version == 3
+
+
+def test_rollback_goes_to_what_was_live_not_to_the_number_before(copied):
+    copied.export("clicks")
+    copied.registry.rollback("clicks")
+    assert copied.registry.live("clicks") == 1
+    with pytest.raises(ConflictError, match="no earlier"):
+        copied.registry.rollback("clicks")
+
+
+@pytest.mark.parametrize("name", ["..", "../models/clicks", "/", ".staging", "clicks/1", "a\x00"])
+def test_a_name_cannot_leave_the_models_folder(trained, name):
+    with pytest.raises(NotFoundError):
+        trained.registry.model(name)
+
+
+@pytest.mark.parametrize("name", [layout.TABLES, layout.NETWORK, layout.side(0), MANIFEST])
+@pytest.mark.parametrize("harm", ["flip", "cut", "remove"])
+def test_a_damaged_version_is_not_promoted(copied, name, harm):
+    raw = bytearray((path := copied.registry.folder("clicks", 2) / name).read_bytes())
+    raw[len(raw) // 2] ^= 1
+    path.unlink()
+    if harm != "remove":
+        path.write_bytes(raw if harm == "flip" else raw[:10])
+    with pytest.raises(DamagedError, match="Version 2 of clicks is damaged"):
+        copied.registry.promote("clicks", 2)
+    assert copied.registry.live("clicks") == 1
+
+
+def test_serving_needs_no_source_files(copied):
+    shutil.rmtree(copied.registry.folder("buys") / "source")
+    assert copied.load("buys").warmed().version == 1
+
+
+def test_newer_formats_are_refused_by_name(copied):
+    path = copied.registry.folder("clicks") / MANIFEST
+    path.write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(DamagedError, match="format_version 99"):
+        copied.load("clicks")
+    sqlite3.connect(copied.path / DATABASE).execute("PRAGMA user_version = 99").connection.close()
+    with pytest.raises(ShardrecError, match="schema version 99"):
+        Store(copied.path / DATABASE)
+
+
+def test_nothing_is_stored_as_a_pickle(trained):
+    suffixes = {
+        os.path.splitext(name)[1]
+        for _, _, names in os.walk(trained.registry.root)
+        for name in names
+    }
+    assert suffixes == {"", ".json", ".safetensors", ".parquet"}

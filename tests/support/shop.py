@@ -1,0 +1,69 @@
+"""A generated shop with a known right answer: user u likes the items i with i % 4 == u % 4."""
+
+import numpy as np
+import pandas as pd
+
+USERS, ITEMS, GROUPS = 240, 160, 4
+SIDES = [{"path": "items.csv", "key": "item"}, {"path": "users.csv", "key": {"user": "id"}}]
+CLICKS = {
+    "name": "clicks",
+    "task": "binary",
+    "data": {"train": "log.csv", "split": {"valid": 0.2, "test": 0.1}, "joins": SIDES},
+    "label": "click",
+    "user": "user",
+    "item": "item",
+    "features": {"tags": "ids", "price": "number", "city": "id", "at": "time", "wait": "number"},
+    "train": {"epochs": 3},
+}
+STARS = CLICKS | {"name": "stars", "task": "regression", "label": "stars"}
+BUYS = {
+    "name": "buys",
+    "task": "retrieval",
+    "data": CLICKS["data"] | {"filter": [{"column": "click", "in": [1]}]},
+    "user": "user",
+    "item": "item",
+    "features": {"tags": "ids", "price": "number", "city": "id"},
+    "model": {"dim": 16},
+    "train": {"epochs": 3},
+}
+
+
+def group(id):
+    return int(id[1:]) % GROUPS
+
+
+def log(rows=12_000, seed=0, users=USERS):
+    random = np.random.default_rng(seed)
+    user, item = random.integers(users, size=rows), random.integers(ITEMS, size=rows)
+    likes = user % GROUPS == item % GROUPS
+    return pd.DataFrame(
+        {
+            "user": [f"u{n}" for n in user],
+            "item": [f"i{n}" for n in item],
+            "at": 1_700_000_000 + np.arange(rows) * 611,
+            "wait": random.exponential(5, rows).round(2),
+            "click": (random.random(rows) < np.where(likes, 0.9, 0.03)).astype(int),
+            "stars": (100 + 20 * likes + random.normal(0, 2, rows)).round(1),
+            "unused": "x",
+        }
+    )
+
+
+def write(folder):
+    log().to_csv(folder / "log.csv", index=False)
+    numbers = range(ITEMS + 8)  # the last eight are in no row of the log
+    items = {
+        "item": [f"i{n}" for n in numbers],
+        "title": [f"<b>Item</b> {n}" for n in numbers],
+        "tags": [f"g{n % GROUPS}|t{n % 7}" for n in numbers],
+        "price": [1.5 + n for n in numbers],
+    }
+    pd.DataFrame(items).to_csv(folder / "items.csv", index=False)
+    users = {"id": [f"u{n}" for n in range(USERS)], "city": [f"c{n % 5}" for n in range(USERS)]}
+    pd.DataFrame(users).to_csv(folder / "users.csv", index=False)
+    return folder
+
+
+def but(job, **sections):
+    """The job with these keys of its sections changed."""
+    return job | {k: job.get(k, {}) | v if isinstance(v, dict) else v for k, v in sections.items()}
