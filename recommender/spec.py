@@ -13,6 +13,7 @@ from pydantic import (
     ConfigDict,
     Field,
     StringConstraints,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -24,6 +25,7 @@ from recommender.values import TIME_FORMATS, parse_bound
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 MAX_DIM = 1024
+_TAKE_TRUTH_VALUES = ("among", "not_in", "promote")
 
 Task = Literal["binary", "regression", "retrieval"]
 Network = Literal["dcn", "dlrm", "deepfm", "two_tower"]
@@ -60,6 +62,15 @@ Version = Annotated[int, Field(ge=1, lt=2**31)]
 Workers = Annotated[int, Field(ge=1, le=4096)]
 
 
+def _allow_null(schema: dict[str, Any]) -> None:
+    """Says in the JSON schema what `_known_keys` does."""
+    null = {"type": "null"}
+    for key, own in schema["properties"].items():
+        if key not in schema.get("required", ()) and null not in own.get("anyOf", ()):
+            notes = {name: own.pop(name) for name in ("description", "default") if name in own}
+            schema["properties"][key] = {"anyOf": [own, null], **notes}
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
@@ -67,6 +78,7 @@ class Section(BaseModel):
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
         serialize_by_alias=True,
+        json_schema_extra=_allow_null,
         use_attribute_docstrings=True,
     )
 
@@ -81,6 +93,14 @@ class Section(BaseModel):
                 raise ValueError(f"unknown key {key!r}. {suggest(str(key), known)}")
         # A key with nothing after it, as when a section is commented out, takes its default.
         return {key: value for key, value in given.items() if value is not None}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_values(cls, value: Any, info: ValidationInfo) -> Any:
+        """pydantic would read false as the number 0."""
+        if isinstance(value, bool) and info.field_name not in _TAKE_TRUTH_VALUES:
+            raise ValueError(f"cannot be {str(value).lower()}")
+        return value
 
 
 class Condition(Section):

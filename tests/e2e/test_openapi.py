@@ -14,6 +14,8 @@ name = "buys"
 [checks]
 # A body may fit the schema and still name a file, column or version that is not there.
 positive_data_acceptance.enabled = false
+# 413 is a refusal too, but not on the default list.
+negative_data_rejection.expected-statuses = [400, 401, 403, 404, 405, 409, 413, 422, 429]
 """
 
 
