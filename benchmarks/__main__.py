@@ -11,7 +11,7 @@ from benchmarks.bench import Bench
 ALL = {
     function.__name__: function
     for function in (
-        *(click.click, click.click_peers, click.other_clicks),
+        *(click.click, click.other_clicks),
         *(speed.wide, speed.workers, speed.start),
         *(serving.serving, serving.lookup),
         *(compression.compression, compression.long_tail),

@@ -1,4 +1,4 @@
-"""The limit: FBGEMM's fused tables and the same network, on tensors that are in memory."""
+"""The limit: FBGEMM's fused tables and a DCNv2 of the same size, on tensors that are in memory."""
 
 import time
 from pathlib import Path
@@ -13,9 +13,10 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 
 from benchmarks.peers.log import read
 from benchmarks.peers.network import Dcn
+from recommender import networks
 
 
-def rows_per_second(folder: Path, epochs: int = 2) -> float:
+def rows_per_second(folder: Path, our_network: bool, epochs: int = 2) -> float:
     """No shuffling, dropout, decay or validation, and the batches are made beforehand."""
     log = read(folder)
     train, batches = {k: torch.tensor(v) for k, v in log.parts["train"].items()}, []
@@ -29,11 +30,15 @@ def rows_per_second(folder: Path, epochs: int = 2) -> float:
         optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=0.1,
     )
-    network = Dcn(16 * len(log.sizes))
+    network: torch.nn.Module = Dcn(16 * len(log.sizes))
+    numbers = []
+    if our_network:
+        network = networks.Dcn([16] * len(log.sizes), 0, 16, [128, 64])
+        numbers = [torch.zeros(0, 0)]
     optimizer = torch.optim.Adam(network.parameters(), 2e-3)
     started = time.perf_counter()
     for ids, offsets, labels in batches * epochs:
-        logits = network(tables(ids, offsets))
+        logits = network(tables(ids, offsets), *numbers)
         torch.nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -12,16 +12,27 @@ def _auc(result: Json, model: str) -> float:
 
 
 def click(bench: Bench) -> Json:
-    results = [bench.train_once(click_job(folder)) for folder in bench.splits("ml1m-click")]
+    """The contenders take turns on each split, so that a slow minute falls on all of them."""
+    results, fuxictr, loops = [], [], []
+    for folder in (folders := bench.splits("ml1m-click")):
+        fuxictr.append(bench.peer("rankers.py", "fuxictr", folder, 30))
+        results.append(bench.train_once(click_job(folder)))
+        loops.append([bare.rows_per_second(folder, ours) for ours in (False, True)])
     return {
-        "served test AUC": spread([_auc(result, "served") for result in results]),
-        "fp32 test AUC": spread([_auc(result, "fp32") for result in results]),
-        "rows a second": spread([result["training"]["rows_per_second"] for result in results]),
-        "training seconds": spread([result["training"]["seconds"] for result in results]),
-        "bare loop rows a second": spread(
-            [bare.rows_per_second(f) for f in bench.splits("ml1m-click")]
-        ),
-        "seconds to the goal": _seconds_to_goal(bench, results[0]),
+        "shardrec": {
+            "served test AUC": spread([_auc(result, "served") for result in results]),
+            "test AUC": spread([_auc(result, "fp32") for result in results]),
+            "rows a second": spread([result["training"]["rows_per_second"] for result in results]),
+            "training seconds": spread([result["training"]["seconds"] for result in results]),
+            "seconds to the goal": _seconds_to_goal(bench, results[0]),
+        },
+        "bare loop": spread([own[0] for own in loops]),
+        "bare loop with our network": spread([own[1] for own in loops]),
+        "fuxictr": _peer_figures(fuxictr),
+        **{
+            peer: _peer_figures([bench.peer("rankers.py", peer, folders[0], 8)])
+            for peer in ("rechub", "deepctr")
+        },
     }
 
 
@@ -40,23 +51,14 @@ def _seconds_to_goal(bench: Bench, full: Json) -> float | None:
     return None
 
 
-def click_peers(bench: Bench) -> Json:
-    figures = {}
-    for peer, splits, epochs in (("fuxictr", 3, 30), ("rechub", 1, 8), ("deepctr", 1, 8)):
-        runs = [
-            bench.peer("rankers.py", peer, f, epochs) for f in bench.splits("ml1m-click")[:splits]
-        ]
-        figures[peer] = {
-            "test AUC": spread(
-                [max(run["curve"], key=lambda p: p["valid"])["test"] for run in runs]
-            ),
-            "rows a second": spread([run["rows_per_second"] for run in runs]),
-            "training seconds": spread([run["curve"][-1]["seconds"] for run in runs]),
-            "seconds to the goal": next(
-                (p["seconds"] for p in runs[0]["curve"] if p["test"] >= GOAL), None
-            ),
-        }
-    return figures
+def _peer_figures(runs: list[Json]) -> Json:
+    reached = (point["seconds"] for point in runs[0]["curve"] if point["test"] >= GOAL)
+    return {
+        "test AUC": spread([max(run["curve"], key=lambda p: p["valid"])["test"] for run in runs]),
+        "rows a second": spread([run["rows_per_second"] for run in runs]),
+        "training seconds": spread([run["curve"][-1]["seconds"] for run in runs]),
+        "seconds to the goal": next(reached, None),
+    }
 
 
 def other_clicks(bench: Bench) -> Json:

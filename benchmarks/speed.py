@@ -24,12 +24,12 @@ def wide(bench: Bench) -> Json:
 
 def workers(bench: Bench) -> Json:
     job = click_job(bench.splits("ml1m-click")[0]) | {"name": "short"}
-    return {
-        f"{count} workers": bench.train(
-            job | {"train": {"workers": count, "epochs": 3}}, OMP_NUM_THREADS="1"
-        ).speed
-        for count in (1, 2)
-    }
+    jobs = {count: job | {"train": {"workers": count, "epochs": 3}} for count in (1, 2)}
+    rounds = [
+        {count: bench.train(own, OMP_NUM_THREADS="1").speed for count, own in jobs.items()}
+        for _ in range(3)
+    ]
+    return {f"{count} workers": spread([own[count] for own in rounds]) for count in jobs}
 
 
 def start(bench: Bench) -> Json:

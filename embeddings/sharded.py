@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,16 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import UVMCacheStatsIndex
-from torchrec import KeyedJaggedTensor
-from torchrec.distributed import sharding_plan
-from torchrec.distributed.comm import get_local_size
 from torchrec.distributed.comm_ops import set_gradient_division
-from torchrec.distributed.types import CacheParams, ShardingEnv
 
 from embeddings.bags import Bags
+from embeddings.direct import Direct
+from embeddings.group import Group
 from embeddings.mapped import HostBuffers, mapped_buffer
+from embeddings.mesh import Mesh
 from embeddings.optimizers import fused_parameters, replica_step
-from embeddings.planner import Sharder, collection
 from embeddings.tables import STATES, Optimizer, Slot, TablePlan
-from embeddings.weights import LocalShard, Piece
+from embeddings.weights import LocalShard
 
 # How much of a mapped table stays in memory: a share of each, and a cap for all on a worker.
 _HOT_SHARE, _HOT_BYTES = 0.2, 400 << 20
@@ -34,110 +32,7 @@ class Staged:
 
     bags: Mapping[str, Bags]
     size: int
-    requests: list[tuple[Any, Any]]  # per group: TorchRec's context and its pending ids
-
-
-def module_plan(plans: Mapping[str, TablePlan], module: Any, workers: int, device: str) -> Any:
-    """TorchRec's form of our plans, by its name for each table."""
-    makers = {}
-    for name, plan in plans.items():
-        # Unless told, TorchRec picks the dense kernel, under which the rows never change.
-        kernel = "fused" if plan.kernel == "fused_mapped" else plan.kernel
-        ranks = [shard.rank for shard in plan.shards]
-        if plan.sharding == "table_wise":
-            makers[name] = sharding_plan.table_wise(ranks[0], compute_kernel=kernel)
-        elif plan.sharding == "row_wise":
-            makers[name] = sharding_plan.row_wise(compute_kernel=kernel)
-        elif plan.sharding == "column_wise":
-            makers[name] = sharding_plan.column_wise(ranks, compute_kernel=kernel)
-        else:
-            makers[name] = sharding_plan.data_parallel()
-    result = sharding_plan.construct_module_sharding_plan(
-        module,
-        makers,
-        sharder=Sharder(),
-        local_size=get_local_size(workers),
-        world_size=workers,
-        device_type=device,
-    )
-    for name, plan in plans.items():
-        if plan.kernel == "fused_uvm_caching":
-            fraction = plan.table.cache_fraction
-            result[name].cache_params = CacheParams(load_factor=fraction, prefetch_pipeline=True)
-    return result
-
-
-class _Group:
-    """Tables that travel together: one TorchRec collection."""
-
-    def __init__(
-        self,
-        plans: Sequence[TablePlan],
-        slots: Sequence[Slot],
-        device: torch.device,
-        parameters: dict[str, Any],
-    ) -> None:
-        # TorchRec gets numbered names: a user's may hold dots, which modules cannot.
-        self.plans = {f"t{number}": plan for number, plan in enumerate(plans)}
-        self.slots = [slot for plan in plans for slot in slots if slot.table == plan.table.name]
-        self.keys = [f"s{number}" for number in range(len(self.slots))]
-        self.weighted = any(slot.weighted for slot in self.slots)
-        self._workers = dist.get_world_size()
-        self._blocks = {p.table.name: p.shards[0].rows for p in plans if p.sharding == "row_wise"}
-        tables = {}
-        for name, plan in self.plans.items():
-            table = plan.table
-            rows = self._blocks.get(table.name, 0) * self._workers or table.rows
-            readers = zip(self.keys, self.slots, strict=True)
-            tables[name] = (table, rows, [key for key, slot in readers if slot.table == table.name])
-        module = collection(tables, self.weighted)
-        self.module = Sharder(fused_params=parameters).shard(
-            module,
-            module_plan(self.plans, module, self._workers, device.type),
-            ShardingEnv.from_process_group(dist.group.WORLD),
-            device,
-        )
-
-    def features(self, bags: Mapping[str, Bags], size: int) -> KeyedJaggedTensor:
-        """Empty bags pad the batch to `size`, so that every worker sends the same number."""
-        lengths = np.zeros((len(self.slots), size), np.int32)
-        ids = []
-        for number, slot in enumerate(self.slots):
-            own = bags[slot.name]
-            lengths[number, : len(own)] = own.lengths
-            rows = own.ids
-            if block := self._blocks.get(slot.table):
-                # Rows go by falling count. Dealing them out gives each worker an equal share of
-                # the hot ones, together at the front of its shard.
-                rows = rows % self._workers * block + rows // self._workers
-            ids.append(rows)
-        weights = None
-        if self.weighted:
-            parts = [bags[slot.name].weights_or_ones for slot in self.slots]
-            weights = torch.from_numpy(np.concatenate(parts))
-        return KeyedJaggedTensor(
-            keys=self.keys,
-            values=torch.from_numpy(np.concatenate(ids, dtype=np.int64)),
-            weights=weights,
-            lengths=torch.from_numpy(lengths.ravel()),
-            stride=size,
-            length_per_key=[len(rows) for rows in ids],
-        )
-
-    def kernels(self) -> Iterator[Any]:
-        """TorchRec's wrappers of this worker's FBGEMM modules. It has no public way to them."""
-        for lookup in self.module._lookups:
-            yield from getattr(lookup, "module", lookup)._emb_modules
-
-    def piece(self, config: Any) -> Piece:
-        plan = self.plans[config.name]
-        first, stride, column = 0, 1, 0
-        if plan.sharding == "row_wise":
-            first, stride = dist.get_rank(), self._workers
-        elif plan.sharding == "column_wise":
-            column = config.local_metadata.shard_offsets[1]
-        rows = len(range(first, plan.table.rows, stride))
-        return Piece(plan.table.name, first, stride, rows, column, config.local_cols)
+    requests: list[Any]  # per group: the direct way's inputs, or TorchRec's context and pending ids
 
 
 class ShardedTables:
@@ -158,7 +53,7 @@ class ShardedTables:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._rate, self._epsilon = 0.0, epsilon
         self._groups = [
-            _Group(
+            Group(
                 members,
                 slots,
                 device,
@@ -166,6 +61,12 @@ class ShardedTables:
             )
             for members in _grouped(plans, slots)
         ]
+        self.mesh = Mesh.connect() if device.type == "cpu" else None
+        self._direct = {
+            group: Direct(group, self.mesh)
+            for group in self._groups
+            if self.mesh and all(plan.sharding == "table_wise" for plan in group.plans.values())
+        }
         self.shards: list[LocalShard] = []
         self.fused: list[Any] = []
         self._replicas: list[tuple[Any, list[LocalShard]]] = []
@@ -174,7 +75,7 @@ class ShardedTables:
                 self._adopt(group, kernel, optimizer)
         self._caches = [kernel for kernel in self.fused if kernel.lxu_cache_weights.numel()]
 
-    def _adopt(self, group: _Group, kernel: Any, optimizer: Optimizer) -> None:
+    def _adopt(self, group: Group, kernel: Any, optimizer: Optimizer) -> None:
         module = kernel.emb_module
         weights = [tensor.detach() for tensor in module.split_embedding_weights()]
         replica = not hasattr(module, "split_optimizer_states")
@@ -197,8 +98,11 @@ class ShardedTables:
 
     def stage(self, bags: Mapping[str, Bags], size: int) -> Staged:
         """Start sending a batch's ids. Call it a step ahead, so that it overlaps with compute."""
-        requests = []
+        requests: list[Any] = []
         for group in self._groups:
+            if direct := self._direct.get(group):
+                requests.append(direct.send(bags, size))
+                continue
             context = group.module.create_context()
             features = group.features(bags, size)
             features = features if self._stream is None else features.to(self._device)
@@ -208,7 +112,7 @@ class ShardedTables:
             requests.append((context, pending))
         return Staged(bags, size, requests)
 
-    def _prefetch(self, group: _Group, context: Any, pending: Any) -> Any:
+    def _prefetch(self, group: Group, context: Any, pending: Any) -> Any:
         """Fill the UVM cache on a side stream, while the batch before this one computes."""
         assert self._stream is not None
         ids, main = pending.wait(), torch.cuda.current_stream(self._device)
@@ -222,12 +126,16 @@ class ShardedTables:
         """[size, sum of the slots' dims]. Its backward pass updates the fused tables."""
         if self._stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
-        outputs = []
-        for group, (context, ids) in zip(self._groups, staged.requests, strict=True):
-            ids = ids.wait() if hasattr(ids, "wait") else ids
-            outputs.append(group.module.compute_and_output_dist(context, ids))
         sums: dict[str, torch.Tensor] = {}
-        for group, output in zip(self._groups, outputs, strict=True):
+        outputs = {}
+        for group, request in zip(self._groups, staged.requests, strict=True):
+            if direct := self._direct.get(group):
+                sums |= direct.look_up(request, staged.size)
+            else:
+                context, ids = request
+                ids = ids.wait() if hasattr(ids, "wait") else ids
+                outputs[group] = group.module.compute_and_output_dist(context, ids)
+        for group, output in outputs.items():
             vectors = output.wait().to_dict()
             sums |= {
                 slot.name: vectors[key] for slot, key in zip(group.slots, group.keys, strict=True)

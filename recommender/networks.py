@@ -10,6 +10,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from recommender.linear import Linear
+
 _CROSS_LAYERS = 2
 _FULL_RANK_WIDTH = 512
 
@@ -17,12 +19,12 @@ _FULL_RANK_WIDTH = 512
 class Mlp(nn.Module):
     def __init__(self, width: int, layers: Sequence[int]) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise([width, *layers]))
+        self.layers = nn.ModuleList(Linear(a, b) for a, b in pairwise([width, *layers]))
         self.width = layers[-1] if layers else width
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
-            x = layer(x).relu_()
+            x = layer(x, relu=True)
         return x
 
 
@@ -45,9 +47,9 @@ class Fields(nn.Module):
 
 def _cross_layer(width: int) -> nn.Module:
     if width <= _FULL_RANK_WIDTH:
-        return nn.Linear(width, width)
+        return Linear(width, width)
     rank = _FULL_RANK_WIDTH // 2
-    return nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
+    return nn.Sequential(Linear(width, rank, bias=False), Linear(rank, width))
 
 
 class Dcn(nn.Module):
@@ -70,9 +72,10 @@ class Dcn(nn.Module):
     def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         x = first = torch.cat([pooled, numbers], 1) if numbers.shape[1] else pooled
         for layer in self.cross:
-            x = torch.addcmul(x, first, layer(x))
-        out: Tensor = self.head(torch.cat([x, self.deep(first)], 1))
-        return out.squeeze(1)
+            x = (first * layer(x)).add_(x)  # addcmul's backward makes two more passes
+        # The head, without copying its two inputs side by side.
+        crossed, deep = self.head.weight[0].split([x.shape[1], self.deep.width])
+        return x.mv(crossed) + self.deep(first).mv(deep) + self.head.bias
 
 
 class Dlrm(nn.Module):

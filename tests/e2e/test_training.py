@@ -74,33 +74,15 @@ def test_a_wheel_trains_and_serves_from_a_users_folder_and_stays_on_loopback(hom
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     # The libraries are borrowed. The checkout is not: a .pth file inside a .pth folder is not read.
     (next(venv.glob("lib/*/site-packages")) / "libraries.pth").write_text(site.getsitepackages()[0])
-    install = [
-        "-m",
-        "uv",
-        "pip",
-        "install",
-        "--offline",
-        "--no-deps",
-        "--python",
-        venv,
-        *tmp_path.glob("*.whl"),
-    ]
+    install = ["-m", "uv", "pip", "install", "--offline", "--no-deps", "--python", venv]
+    install += tmp_path.glob("*.whl")
     subprocess.run([sys.executable, *install], check=True, capture_output=True)
     job = home.job_file(shop.CLICKS)
     for name in ("training", "service"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "__init__.py").write_text("raise SystemExit('the wrong package')")
 
-    traced = [
-        strace,
-        "-f",
-        "--seccomp-bpf",
-        "-qq",
-        "-e",
-        "trace=connect,bind",
-        "-o",
-        tmp_path / "calls",
-    ]
+    traced = [strace, "-fqq", "--seccomp-bpf", "--trace=connect,bind", "-o", tmp_path / "calls"]
     done = subprocess.run(
         [*traced, venv / "bin/shardrec", "train", job, "--json"],
         cwd=tmp_path,

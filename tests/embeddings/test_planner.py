@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from embeddings.group import module_plan
 from embeddings.optimizers import fused_parameters
 from embeddings.placement import DoesNotFitError
 from embeddings.planner import collection, plan
-from embeddings.sharded import module_plan
 from embeddings.tables import STATES, Hardware, Table
 
 GB = 10**9

@@ -3,9 +3,11 @@ network namespace of its own on a private bridge. Volumes are folders."""
 
 import ctypes
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -38,26 +40,14 @@ class Compose:
 
     def __enter__(self):
         switch = self._prefix + "switch"
+        # Containers do not share /tmp, and Ray's sockets need a short path.
+        self._temporary = tempfile.mkdtemp(dir="/tmp")
         ip("netns", "add", switch)
         ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
         for number, (name, address) in enumerate(self.addresses.items()):
             ip("netns", "add", own := self._prefix + name)
-            ip(
-                "-n",
-                switch,
-                "link",
-                "add",
-                f"port{number}",
-                "up",
-                "master",
-                "bridge0",
-                "type",
-                "veth",
-                "peer",
-                "eth0",
-                "netns",
-                own,
-            )
+            pair = f"port{number} up master bridge0 type veth peer eth0 netns {own}"
+            ip("-n", switch, "link", "add", *pair.split())
             ip("-n", own, "address", "add", f"{address}/24", "dev", "eth0")
             for link in ("lo", "eth0"):
                 ip("-n", own, "link", "set", link, "up")
@@ -70,6 +60,7 @@ class Compose:
             with suppress(subprocess.CalledProcessError):
                 self.kill(name)
                 ip("netns", "delete", self._prefix + name)
+        shutil.rmtree(self._temporary)
 
     def _in_folders(self, name, text):
         for volume in self.containers.get(name, {}).get("volumes", []):
@@ -86,21 +77,10 @@ class Compose:
         own |= {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "HOME": str(self.folder),
+            "RAY_TMPDIR": f"{self._temporary}/{list(self.addresses).index(name)}",
         }
-        enter = [
-            "ip",
-            "netns",
-            "exec",
-            self._prefix + name,
-            "unshare",
-            "--uts",
-            "sh",
-            "-c",
-            _ENTER,
-            "-",
-            self.folder / "hosts",
-            name,
-        ]
+        enter = ["ip", "netns", "exec", self._prefix + name, "unshare", "--uts"]
+        enter += ["sh", "-c", _ENTER, "-", self.folder / "hosts", name]
         arguments = [self._in_folders(name, str(part)) for part in command]
         return subprocess.Popen([*enter, *arguments], env=own, cwd=self.folder, **options)
 

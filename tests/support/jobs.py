@@ -6,6 +6,7 @@ import uuid
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -19,10 +20,10 @@ from service.loaded import Loaded
 from service.registry import Registry
 from tests.support.ranks import on_ranks
 from training import pipeline
-from training.cluster import Cluster
 from training.fit.run import Run
 from training.fit.trainer import Trainer
 from training.prepare.prepared import Prepared
+from training.prepare.stages import scan_here
 from training.read.paths import Root
 
 CPU = torch.device("cpu")
@@ -68,7 +69,7 @@ class Home:
         spec, folder = parse_job(job), self.folder()
         parent = self.registry.folder(spec.name) if spec.train.warm_start else None
         run = Run(spec, folder, Hardware(workers, "cpu", memory), parent=parent)
-        pipeline.prepare_once(run, Root(self.data), Cluster(folder, embedded=True))
+        pipeline.prepare_once(run, Root(self.data), SimpleNamespace(scan=scan_here))
         return run
 
     def prepared(self, job):

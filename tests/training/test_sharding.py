@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from embeddings.bags import Bags
+from embeddings.mesh import Mesh
 from embeddings.tables import CPU_OPTIMIZERS, STATES
 from embeddings.tensorfile import TensorFile
 from recommender import layout
@@ -43,6 +44,17 @@ def test_same_losses_as_one_worker(home, sharding, optimizer, workers):
         workers, losses, home.prepare(job | {"tables": {"sharding": sharding}}, workers)
     ):
         np.testing.assert_allclose(own, alone, atol=1e-5)
+
+
+def losses_as_on_several_machines(run):
+    Mesh.connect = lambda: None
+    return losses(run)
+
+
+def test_torchrecs_exchange_has_the_same_losses_as_the_direct_one(home):
+    run = home.prepare(shop.CLICKS | {"tables": {"sharding": "table_wise"}}, 2)
+    both = (on_ranks(2, way, run)[0] for way in (losses, losses_as_on_several_machines))
+    np.testing.assert_allclose(*both, atol=1e-6)
 
 
 @pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])

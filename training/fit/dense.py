@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from embeddings.mesh import Mesh
 from embeddings.tensorfile import TensorFile, save_tensors
 
 SIGNALS = 3  # numbers that ride along with the gradients
@@ -15,8 +16,8 @@ _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 class DenseOptimizer:
     """Adam, on gradients that are summed over the workers."""
 
-    def __init__(self, network: nn.Module, device: torch.device) -> None:
-        self._network = network.to(device)
+    def __init__(self, network: nn.Module, device: torch.device, mesh: Mesh | None) -> None:
+        self._network, self._mesh = network.to(device), mesh
         parameters = list(network.parameters())
         sizes = [parameter.numel() for parameter in parameters]
         self._weights = torch.zeros(sum(sizes), device=device)
@@ -33,7 +34,9 @@ class DenseOptimizer:
         self._exchanged.zero_()
 
     def exchange(self) -> None:
-        if dist.get_world_size() > 1:
+        if self._mesh:
+            self._mesh.add_up(self._exchanged.numpy())
+        elif dist.get_world_size() > 1:
             dist.all_reduce(self._exchanged)
 
     def step(self, rate: float, clip_value: float | None) -> None:

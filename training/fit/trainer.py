@@ -53,7 +53,7 @@ class Trainer:
         )
         torch.manual_seed(self.train.seed)
         setting.network = new_network(schema)
-        self.dense = DenseOptimizer(setting.network, device)
+        self.dense = DenseOptimizer(setting.network, device, self.tables.mesh)
         self.objective: Objective = (Retrieval if schema.task == "retrieval" else Ranking)(setting)
         self.state = checkpoints.load(run, self.tables, self.dense, self.recipe.initial_scale)
         self.tables.set_step(self.state.total_steps)

@@ -4,7 +4,9 @@ import errno
 import logging
 import os
 import socket
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from recommender.errors import ShardrecError
@@ -46,6 +48,7 @@ def work(config: dict[str, Run]) -> None:
         world_size=workers,
         timeout=_PATIENCE,
     )
+    _calm_gloo()
     try:
         Trainer(run, device, address).fit()
     except ShardrecError as error:
@@ -70,6 +73,14 @@ def _store(rank: int, workers: int, address: str) -> Any:
     return dist.TCPStore(
         address, port, workers, True, _PATIENCE, master_listen_fd=listener.detach()
     )
+
+
+def _calm_gloo() -> None:
+    """Its poller spins on a lock, and holds up a step when it has pushed the holder off a core."""
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            if "gloo" in (task / "comm").read_text():
+                os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _name_interface(address: str) -> None:

@@ -1,0 +1,61 @@
+"""A linear layer that multiplies with oneDNN where that is the faster library.
+
+torch gives fp32 products to MKL, which on AMD processors runs at about half of oneDNN's speed.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_LEAST_WORK = 1 << 20  # multiplications; below this, oneDNN's cost for each call outweighs its gain
+# It compiles for each new shape, at a millisecond and half a megabyte. Round sizes come again.
+_ROUND_ROWS = 256
+
+
+def _prefers_onednn() -> bool:
+    with Path("/proc/cpuinfo").open() as file:
+        return "AuthenticAMD" in file.read(200) and torch.backends.mkldnn.is_available()
+
+
+ONEDNN = _prefers_onednn()
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
+    """x @ weight.T + bias"""
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    result: Tensor = linear(x, weight, bias, "relu" if relu else "none", [], "")
+    return result
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        result = _product(x, weight, bias, relu)
+        context.save_for_backward(x, weight, result if relu else None)
+        return result
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,), wanted = gradients, context.needs_input_grad
+        x, weight, rectified = context.saved_tensors
+        if rectified is not None:
+            gradient = rectified.sign().mul_(gradient)  # torch's own kernel is five times slower
+        return (
+            _product(gradient, weight.T) if wanted[0] else None,
+            _product(gradient.T, x.T) if wanted[1] else None,
+            gradient.sum(0) if wanted[2] else None,
+            None,
+        )
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor, relu: bool = False) -> Tensor:
+        work = input.numel() * self.out_features
+        if ONEDNN and work >= _LEAST_WORK and len(input) % _ROUND_ROWS == 0 and input.is_cpu:
+            learns = input.requires_grad or self.weight.requires_grad
+            product = _Product.apply if learns else _product
+            return product(input.contiguous(), self.weight, self.bias, relu)
+        result = nn.functional.linear(input, self.weight, self.bias)
+        return result.relu_() if relu else result
