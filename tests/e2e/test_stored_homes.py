@@ -1,0 +1,60 @@
+"""What a release stored, every later one must open."""
+
+import json
+import tarfile
+
+import pytest
+
+from recommender.manifest import FORMAT_VERSION
+from tests.support import shop
+from tests.support.jobs import Home
+from tests.support.processes import REPOSITORY, command, serving
+
+
+def assert_holds(found, expected):
+    """A reply may gain keys, but lose or change none."""
+    if isinstance(expected, dict):
+        for key in expected:
+            assert_holds(found[key], expected[key])
+    elif isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            assert_holds(*pair)
+    else:
+        assert found == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def stored(request, tmp_path):
+    with tarfile.open(REPOSITORY / f"tests/fixtures/format-{request.param}.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    return Home(tmp_path / "home", tmp_path / "data"), expected
+
+
+def test_it_is_listed_and_served_as_it_was(stored):
+    home, expected = stored
+    with serving(home) as server:
+        for route, reply in expected["reads"].items():
+            assert_holds(server.call("GET", route), reply)
+        for route, body, reply in expected["calls"]:
+            assert_holds(server.call("POST", f"models/{route}", body), reply)
+
+
+def test_its_versions_can_be_exported_and_trained_on(stored):
+    home, expected = stored
+    for name, job in expected["jobs"].items():
+        first = home.registry.version(name, 1)
+        again = home.export(name, 1, promote=False, bits=32, keep=1)
+        assert again.metrics["served"]["test"] == pytest.approx(
+            first.metrics["fp32"]["test"], abs=1e-4
+        )
+        assert home.train(shop.but(job, train={"warm_start": 1, "epochs": 1})).parent == 1
+
+
+def test_its_cancelled_job_goes_on_from_its_checkpoint(stored):
+    home, expected = stored
+    done = command(home, "jobs", "resume", expected["stopped"], "--workers=1", "--json")
+    result, before = json.loads(done.stdout)["result"], expected["reads"]["jobs"]["jobs"][0]
+    curve = before["progress"]["curve"]
+    assert curve and result["training"]["curve"][: len(curve)] == curve
+    assert result["metrics"]["fp32"]["test"]["auc"] > 0.9
