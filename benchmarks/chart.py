@@ -12,12 +12,14 @@ _LABEL_WIDTH, _BAR_WIDTH, _ROW_HEIGHT = 430, 300, 26
 def ratios(figures: Json) -> dict[str, float]:
     """How many times as fast as each peer."""
     click, wide, serving = figures["click"], figures["wide"], figures["serving"]
-    speeds = {name: own["rows a second"]["mean"] for name, own in click.items() if "test AUC" in own}
+    speeds = {
+        name: own["rows a second"]["mean"] for name, own in click.items() if "test AUC" in own
+    }
     goal = [click[name]["seconds to the goal"] for name in ("fuxictr", "shardrec")]
     many, one, wide_request = (
         {who: found["mean"] for who, found in own.items()} for own in serving.values()
     )
-    lookup, million = figures["lookup"]["skewed"], figures["million"]
+    lookup, million = figures["lookup"]["1 threads"], figures["million"]
     return {
         "Training ML-1M, against the fastest peer": speeds.pop("shardrec") / max(speeds.values()),
         "Time to an AUC of 0.90, against FuxiCTR": goal[0] / goal[1],

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import time
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,9 @@ from embeddings.compress import Packing, compress
 from embeddings.keys import mix
 from embeddings.lookup import QuantizedTables
 from embeddings.prune import FullTable
+from embeddings.remap import Remap
 from embeddings.tables import Slot
+from embeddings.tensorfile import TensorFile
 
 _SCRIPT = """
 local bodies, turn = {}, 0
@@ -81,7 +84,7 @@ def serving(bench: Bench) -> Json:
             named,
             1,
         )
-        rounds = [{key: _load(bench, *case) for key, case in cases.items()} for _ in range(3)]
+        rounds = [{key: _load(bench, *case) for key, case in cases.items()} for _ in range(5)]
     figures: Json = {}
     for what, who in cases:
         figures.setdefault(what, {})[who] = spread([own[what, who] for own in rounds])
@@ -107,24 +110,25 @@ def lookup(bench: Bench) -> Json:
     figures: Json = {
         "share of the memory": path.stat().st_size / sum(t.weights.nbytes for t in tables)
     }
-    draws = {
-        "skewed": lambda: zipf(random, rows, 2048),
-        "uniform": lambda: random.integers(rows, size=2048),
+    skewed, offsets = zipf(random, rows, 1 << 21), torch.arange(2048)
+    remap = Remap(TensorFile(path)["remap"], [packing.slots for packing in served.packings])
+    ways: dict[str, Callable[[np.ndarray, np.ndarray], object]] = {
+        "int4": lambda _, own: served.lookup(slots, [Bags(part) for part in own]),
+        "its remap": lambda _, own: remap.rows(own.ravel(), np.arange(27) * 2048),
+        "fp32": lambda ids, _: torch.cat(
+            [m(torch.from_numpy(part), offsets) for m, part in zip(modules, ids, strict=True)], 1
+        ),
     }
-    for kind, draw in draws.items():
-        seconds: dict[str, list[float]] = {"int4": [], "fp32": []}
-        for _ in range(60):
-            ids = [draw() for _ in names]
-            bags, offsets = [Bags(keys[own]) for own in ids], torch.arange(2048)
+    usual = torch.get_num_threads()
+    for threads in (1, usual):  # a server's process has one
+        torch.set_num_threads(threads)
+        seconds: dict[str, list[float]] = {name: [] for name in ways}
+        for name in list(ways) * 200:
+            own = keys[ids := random.choice(skewed, (26, 2048))]
             started = time.perf_counter()
-            served.lookup(slots, bags)
-            seconds["int4"].append(time.perf_counter() - started)
-            started = time.perf_counter()
-            torch.cat(
-                [m(torch.from_numpy(own), offsets) for m, own in zip(modules, ids, strict=True)], 1
-            )
-            seconds["fp32"].append(time.perf_counter() - started)
-        figures[kind] = {
+            ways[name](ids, own)
+            seconds[name].append(time.perf_counter() - started)
+        figures[f"{threads} threads"] = {
             f"{name} ms": 1000 * float(np.median(own)) for name, own in seconds.items()
         }
     path.unlink()

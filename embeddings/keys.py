@@ -3,6 +3,8 @@
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -11,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 MISSING_KEY = -1
 
 _ZERO_FRACTION = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
+_PLAIN = re.compile(r"[!-\-/-~]*")  # ASCII with no space or point is canonical as it is
 
 
 def canonical_id(value: object) -> str | None:
@@ -42,6 +45,17 @@ def id_key(value: object) -> int:
         return MISSING_KEY
     key = xxh3_64_intdigest(text.encode())
     return key - (1 << 64) if key >> 63 else key
+
+
+def keys_of(values: Sequence[Any]) -> np.ndarray:
+    """`id_key` of each. Plain texts and integers, the usual ids, take no Python call apiece."""
+    kinds = set(map(type, values)) if len(values) > 8 else None
+    if kinds == {int}:
+        values = list(map(str, values))
+    elif kinds != {str} or not (all(values) and _PLAIN.fullmatch("".join(values))):
+        return np.fromiter(map(id_key, values), np.int64, len(values))
+    digests = map(xxh3_64_intdigest, map(str.encode, values))
+    return np.fromiter(digests, np.uint64, len(values)).view(np.int64)
 
 
 def mix(values: np.ndarray, salt: int = 0) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from embeddings.bags import Bags
-from embeddings.keys import MISSING_KEY, id_key
+from embeddings.keys import MISSING_KEY, id_key, keys_of
 from recommender.errors import quoted
 
 if TYPE_CHECKING:
@@ -118,7 +118,10 @@ class Frame:
     def value_keys(self, name: str) -> np.ndarray:
         """The id key of each distinct value. Joins and features both ask for these."""
         if name not in self._keys:
-            self._keys[name] = np.array(self.parse(name, id_key, MISSING_KEY), np.int64)
+            try:
+                self._keys[name] = keys_of(self.column(name).values)
+            except ValueError:
+                self._keys[name] = np.array(self.parse(name, id_key, MISSING_KEY), np.int64)
         return self._keys[name]
 
     def keys(self, name: str) -> np.ndarray:

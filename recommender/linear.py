@@ -22,6 +22,14 @@ def _prefers_onednn() -> bool:
 ONEDNN = _prefers_onednn()
 
 
+def padded(x: Tensor) -> Tensor:
+    """With rows of zeros added, where a round number of rows would be quicker."""
+    missing = -len(x) % _ROUND_ROWS
+    if not (ONEDNN and x.is_cpu and 0 < missing < len(x) // 2):
+        return x
+    return torch.cat([x, x.new_zeros(missing, x.shape[1])])
+
+
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
     """x @ weight.T + bias"""
     linear = torch.ops.mkldnn._linear_pointwise.default

@@ -13,6 +13,7 @@ from recommender.bundle import Bundle
 from recommender.encoding import encode
 from recommender.errors import InputError
 from recommender.frame import Frame, is_blank
+from recommender.linear import padded
 from recommender.pooling import Inputs, Pooler
 from recommender.requests import Given, RequestReader, Row
 from recommender.rows import Rows
@@ -66,7 +67,8 @@ class Predictor:
         return inputs
 
     def scores(self, inputs: Inputs) -> np.ndarray:
-        scores = to_scores(self.schema, self.bundle.network(inputs.pooled, inputs.numbers))
+        outputs = self.bundle.network(padded(inputs.pooled), padded(inputs.numbers))
+        scores = to_scores(self.schema, outputs[: len(inputs.pooled)])
         if not np.isfinite(scores).all():
             raise InputError("these vectors or weights are too large to give a score.", "rows")
         return scores

@@ -64,16 +64,17 @@ class Recommender:
         self._predictor.reader.check(frame, [{}], context)
         user = frame.keys(self._user)
         seen = self._histories.of(self._histories.find(user)).ids
-        seen = np.union1d(seen, self._selector.positions(visitor.history))
+        seen = _union(seen, self._selector.positions(visitor.history))
         excluded = self._selector.positions(wishes.exclude)
-        excluded = np.union1d(excluded, seen) if visitor.exclude_seen else excluded
+        excluded = _union(excluded, seen) if visitor.exclude_seen else excluded
         allowed = self._selector.allowed(wishes)
         speaks = len(seen) if self._vectors is not None else self._histories.find(user)[0] >= 0
         if not (speaks or given or self._in_side_table(user)):
             return self._popular(wishes, excluded, allowed)
         if self._vectors is None:
             positions = self._remaining(excluded, allowed)
-            return self._top(positions, self._rank(positions, context), wishes)
+            user_side = self._predictor.pooler(self._predictor.bundle.tables, rows, given)
+            return self._top(positions, self._rank(positions, user_side), wishes)
         history = Bags(self._catalogue.keys[seen], np.array([0, len(seen)]))
         query = self._predictor.user_vectors(rows, history, given)
         return self._search(query, wishes, excluded, allowed, cosine=False)
@@ -142,7 +143,7 @@ class Recommender:
                 "filter them, or use it as the `rerank` of a retrieval model.",
                 "candidates",
             )
-        return positions[~np.isin(positions, excluded)]
+        return positions[~np.isin(positions, excluded)] if len(excluded) else positions
 
     @cached_property
     def _all_items(self) -> Inputs:
@@ -151,19 +152,24 @@ class Recommender:
     def _items(self, positions: np.ndarray) -> Inputs:
         if len(self._catalogue) > MAX_RANKED:
             return self._predictor.item_inputs(self._catalogue.frame(positions))
-        return Inputs(self._all_items.pooled[positions], self._all_items.numbers[positions], {})
+        every = self._all_items
+        index = torch.from_numpy(positions).to(every.pooled.device)
+        return Inputs(every.pooled.index_select(0, index), every.numbers.index_select(0, index), {})
 
     @cached_property
-    def _item_columns(self) -> tuple[list[int], list[int]]:
+    def _item_columns(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Where the item's features are among the network's pooled and number inputs."""
         spans, numbers = self._predictor.pooler.spans, numbers_of(self._schema.features)
         own = [spans[feature.name] for feature in self._schema.item_features if feature.slots]
+        pooled = [column for span in own for column in range(span.start, span.stop)]
         places = [place for place, feature in enumerate(numbers * 2) if feature.of_item]
-        return [column for span in own for column in range(span.start, span.stop)], places
+        device = self._predictor.bundle.tables.device
+        return torch.tensor(pooled, device=device).long(), torch.tensor(
+            places, device=device
+        ).long()
 
-    def _rank(self, positions: np.ndarray, context: Row) -> np.ndarray:
-        """A ranking model's scores. The user's side is looked up once."""
-        user = self._predictor.request_inputs([{}], context)
+    def _rank(self, positions: np.ndarray, user: Inputs) -> np.ndarray:
+        """A ranking model's scores. The user's side has been looked up once."""
         scores = [np.empty(0)]
         for start in range(0, len(positions), ROWS_AT_ONCE):
             items = self._items(positions[start : start + ROWS_AT_ONCE])
@@ -171,7 +177,7 @@ class Recommender:
             for whole, part, columns in zip(
                 (pooled, numbers), (items.pooled, items.numbers), self._item_columns, strict=True
             ):
-                whole.index_copy_(1, torch.tensor(columns, device=whole.device).long(), part)
+                whole.index_copy_(1, columns, part)
             scores.append(self._predictor.scores(Inputs(pooled, numbers, {})))
         return np.concatenate(scores)
 
@@ -207,6 +213,12 @@ class Recommender:
     def _reply(self, positions: np.ndarray, scores: np.ndarray, wishes: Wishes) -> Recommendation:
         fields = self._selector.fields(positions, wishes.fields) if wishes.fields else None
         return Recommendation(self._catalogue.ids(positions), scores.tolist(), False, fields)
+
+
+def _union(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Of two sets of positions, rising."""
+    both = np.concatenate([one, other], dtype=np.int64)
+    return np.unique(both) if len(one) and len(other) else np.sort(both)
 
 
 def _with_user(visitor: Visitor, column: str) -> Row:

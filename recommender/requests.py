@@ -49,7 +49,8 @@ class RequestReader:
         context = self._respelt(context, "context") if context else {}
         frame, given = Frame(len(rows), {}), list[Given]()
         for name in sorted(names.union(context) & self._used):
-            values, shared = [row.get(name) for row in rows], context.get(name)
+            shared = context.get(name)
+            values = [row.get(name) for row in rows] if name in names else [None] * len(rows)
             if self._schema.missing or self._schema.decimal:
                 shared, *values = (self._as_in_the_log(name, value) for value in (shared, *values))
             if isinstance(shared, dict):
@@ -57,7 +58,7 @@ class RequestReader:
                 given.append(Given(name, blank, self._vector(name, shared, f"context.{name}")))
                 shared = None
             self._check_length(name, shared, f"context.{name}")
-            if not {type(value) for value in values} <= _SCALARS or self._is_list(name):
+            if name in names and not self._are_simple(name, values):
                 values = self._without_vectors(name, values, shared, given)
             column = Column(values) if name in names else Column([shared])
             if name in names and shared is not None:
@@ -87,6 +88,13 @@ class RequestReader:
         if isinstance(value, str) and "," in value and feature and feature.type == "number":
             return with_decimal_point(value.strip(), schema.decimal)
         return value
+
+    def _are_simple(self, name: str, values: list[Any]) -> bool:
+        """Whether none can be a vector, or a list that is too long."""
+        kinds = set(map(type, values))
+        if self._is_list(name):
+            return kinds == {str} and max(map(len, values)) <= MAX_BAG
+        return kinds <= _SCALARS
 
     def _is_list(self, name: str) -> bool:
         feature = self._schema.by_name.get(name)

@@ -6,11 +6,12 @@ from functools import lru_cache
 
 import numpy as np
 
+from embeddings.keys import keys_of
 from recommender.bundle import Bundle
 from recommender.conditions import passes
 from recommender.errors import InputError, quoted, suggest
 from recommender.frame import Frame, fold
-from recommender.sides import Joiner, keys_of
+from recommender.sides import Joiner
 from recommender.spec import Condition
 
 _ITEMS_AT_ONCE = 1 << 16
@@ -36,8 +37,10 @@ class Selector:
 
     def positions(self, ids: Sequence[object]) -> np.ndarray:
         """Of those ids that are in the catalogue, once each and rising."""
-        found = self.catalogue.find(keys_of(ids))
-        return np.unique(found[found >= 0])
+        if not ids:
+            return np.empty(0, np.int64)
+        found = np.sort(self.catalogue.find(keys_of(ids)))
+        return found[np.diff(found, prepend=-1) > 0]
 
     def allowed(self, wishes: Wishes) -> np.ndarray | None:
         """Rising positions, or None for the whole catalogue."""

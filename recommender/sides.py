@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -10,17 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from embeddings.keys import MISSING_KEY, KeyIndex, id_key
+from embeddings.keys import MISSING_KEY, KeyIndex
 from recommender.frame import Column, Frame
 from recommender.schema import Schema
 
 # Up to here a column is also kept as Python objects, which are far quicker to pick from.
 _SMALL_ROWS = 1 << 17
 KEY_COLUMN = "\x00key"  # no column of a user's can have this name
-
-
-def keys_of(ids: Iterable[object]) -> np.ndarray:
-    return np.fromiter(map(id_key, ids), np.int64)
 
 
 class SideTable:

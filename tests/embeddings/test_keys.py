@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 import xxhash
+from hypothesis import given
+from hypothesis import strategies as st
 
-from embeddings.keys import MISSING_KEY, canonical_id, id_key, mix
+from embeddings.keys import MISSING_KEY, canonical_id, id_key, keys_of, mix
 
 
 @pytest.mark.parametrize("value", [7, "7", 7.0, "7.0", " 7 ", "7.00"])
@@ -25,3 +27,8 @@ def test_key_is_xxh3_of_the_composed_form():
 
 def test_mix_is_splitmix64():
     assert mix(np.zeros(1, np.int64))[0] == 0xE220A8397B1DCDAF
+
+
+@given(st.lists(st.integers()) | st.lists(st.text("07.-a é\t\x1f", max_size=4)), st.integers(1, 10))
+def test_many_keys_at_once_are_the_keys_of_each(values, copies):
+    assert keys_of(values * copies).tolist() == [id_key(value) for value in values * copies]
