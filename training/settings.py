@@ -29,6 +29,7 @@ class Recipe:
 
     @staticmethod
     def of(spec: JobSpec, rows: int) -> "Recipe":
+        """`rows` counts a warm start's ancestors too: its optimizer state fits their batch size."""
         recipe, ample_rows = _RETRIEVAL if spec.task == "retrieval" else _RANKING
         # Less data gets smaller batches, a slower decay and a weaker pull to zero.
         fitting = 1 << max(5, int(math.log2(max(1, rows / _STEPS_AN_EPOCH)) + 0.5))
@@ -46,6 +47,9 @@ class Recipe:
             recipe = replace(
                 recipe, lr=2.0 if "sgd" in spec.train.optimizer else 5e-3, epsilon=1e-5
             )
+        if spec.train.warm_start:
+            # About where the parent's rates ended. At full rates, the new rows undo the old.
+            recipe = replace(recipe, lr=recipe.lr / 10, dense_lr=recipe.dense_lr / 10)
         given = spec.train.model_dump(include={"batch_size", "lr", "dense_lr", "lr_decay", "l2"})
         given["dropout"] = spec.model.dropout
         recipe = replace(recipe, **{k: v for k, v in given.items() if v is not None})

@@ -54,7 +54,7 @@ def show_plan(job: Path, gpus: int | None, gpu_memory: float | None, as_json: bo
     tables = tables_of(spec, prepared.model, prepared.table_rows, prepared.ids_per_example)
     try:
         plans = plan(
-            tables, spec.train.optimizer, hardware, Recipe.of(spec, prepared.rows.train).batch_size
+            tables, spec.train.optimizer, hardware, Recipe.of(spec, prepared.rows_ever).batch_size
         )
     except DoesNotFitError as error:
         raise InputError(str(error)) from None

@@ -21,9 +21,10 @@ from training.export import budget
 from training.export.curvature import ITEM_VECTORS, USER_SAMPLE, record_curvature
 from training.export.frontier import Setting, choices, frontier
 from training.export.judge import RankJudge, judge_for
-from training.export.source import Record, full_tables
+from training.export.source import full_tables
 from training.metrics import Verdict
 from training.prepare.visits import EVALUATED_USERS
+from training.record import Record
 
 
 class Exporter:
@@ -57,7 +58,7 @@ class Exporter:
             if any(judge.users == EVALUATED_USERS for judge in ranked.values()):
                 self._notes.append(f"Metrics are over a sample of {EVALUATED_USERS:,} users.")
         self._notes += [f"The {p} AUC is null: {v.reason}." for p, v in full.items() if v.reason]
-        record = Record.model_validate_json((folder / layout.RECORD).read_bytes())
+        record = Record.read(folder)
         metrics: dict[str, dict[str, Metrics]] = {
             model: {part: verdict.metrics for part, verdict in own.items()}
             for model, own in verdicts.items()

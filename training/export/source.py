@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel
 
 from embeddings.lookup import QuantizedTables
 from embeddings.prune import FullTable
@@ -14,20 +13,12 @@ from embeddings.tensorfile import TensorFile
 from embeddings.weights import Piece, StoredWeights
 from recommender import layout
 from recommender.manifest import MANIFEST
-from recommender.result import RowCounts, Training
+from recommender.result import Training
 from recommender.schema import Schema
 from training.fit.run import DENSE_STATE, NETWORK, Run, Start
 from training.prepare.prepared import KEPT, Prepared
 from training.prepare.vocabulary import Vocabulary
-
-
-class Record(BaseModel):
-    """What preparation and training have to report."""
-
-    rows: RowCounts
-    training: Training
-    start: Start
-    notes: list[str]
+from training.record import Record
 
 
 def gather_source(run: Run, prepared: Prepared, folder: Path) -> None:
@@ -49,7 +40,13 @@ def gather_source(run: Run, prepared: Prepared, folder: Path) -> None:
         device=start.device,
         curve=state.curve,
     )
-    record = Record(rows=prepared.rows, training=training, start=start, notes=prepared.notes)
+    record = Record(
+        rows=prepared.rows,
+        rows_ever=prepared.rows_ever,
+        training=training,
+        start=start,
+        notes=prepared.notes,
+    )
     (folder / layout.RECORD).write_text(record.model_dump_json())
 
 

@@ -53,7 +53,7 @@ class Setting:
         self.rank, self.workers = dist.get_rank(), dist.get_world_size()
         self.prepared = Prepared.read(run.prepared)
         self.schema = self.prepared.model
-        self.recipe = Recipe.of(run.spec, self.prepared.rows.train)
+        self.recipe = Recipe.of(run.spec, self.prepared.rows_ever)
         self.vocabulary = Vocabulary(run.prepared / KEPT / layout.VOCABULARY)
         self.train = self.stream("train", self.prepared.examples_a_batch)
         self.network: nn.Module

@@ -16,6 +16,8 @@ PAIR_WEIGHTS, SOURCES = "weights.float32", "sources.safetensors"
 class Prepared(BaseModel):
     model: Schema
     rows: RowCounts
+    rows_ever: int
+    """Training rows, with those of the versions that a warm start descends from."""
     table_rows: dict[str, int]
     ids_per_example: dict[str, float]
     examples_a_batch: int

@@ -34,6 +34,7 @@ from training.prepare.tally import Tally
 from training.prepare.visits import VisitWriter
 from training.prepare.vocabulary import Vocabulary, write_sources, write_vocabulary
 from training.read.source import Source
+from training.record import Record
 from training.settings import Recipe, table_options
 
 Files = list[tuple[str, Source]]
@@ -72,8 +73,9 @@ def prepare(
     if items:
         find_rows(items).save(folder / prepared.ITEMS)
     rows = tally.rows["train"]
+    rows_ever = rows + (Record.read(parent.folder).rows_ever if parent else 0)
     examples = sum(Rows.load(path).size for path in (runs / "train").iterdir())
-    batch = max(1, round(Recipe.of(spec, rows).batch_size * examples / rows))
+    batch = max(1, round(Recipe.of(spec, rows_ever).batch_size * examples / rows))
     width = len(schema.slots) + len(numbers_of(schema.features))
     shards = {
         part: write_shards(folder / part, map(find_rows, merged(runs / part)), batch, width)
@@ -83,6 +85,7 @@ def prepare(
     result = Prepared(
         model=schema,
         rows=RowCounts(**tally.rows, bad=len(tally.bad)),
+        rows_ever=rows_ever,
         table_rows={table: len(vocabulary.keys(table)) for table in tables},
         ids_per_example={t: max(1.0, float(vocabulary.counts(t).sum()) / rows) for t in tables},
         examples_a_batch=batch,
