@@ -3,11 +3,18 @@
 import json
 import math
 import re
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 
 import dateutil.parser
 
-TIME_FORMATS = ("epoch", "epoch_seconds", "epoch_milliseconds", "day_first", "month_first")
+TIME_FORMATS = (
+    "epoch",
+    "epoch_seconds",
+    "epoch_milliseconds",
+    "day_first",
+    "month_first",
+    "spreadsheet_days",
+)
 
 _NOT_A_NUMBER = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"})
 _TRUTH = {
@@ -30,6 +37,7 @@ _COMPACT_DATES = {
     12: ("%Y%m%d%H%M",),
     14: ("%Y%m%d%H%M%S",),
 }
+_SPREADSHEET_DAYS = re.compile(r"[3-5]\d{4}(\.\d*)?")  # 1982 to 2064, or a morning in 1970
 _LAST_SECOND = 253402000000.0  # datetime ends with the year 9999
 
 
@@ -170,6 +178,8 @@ def parse_time(value: object, form: str | None = None, zone: tzinfo = UTC) -> fl
         return (
             math.nan if text.casefold() in _NOT_A_NUMBER | {"nat"} else _text_time(text, form, zone)
         )
+    if form == "spreadsheet_days" and 0 <= number < 2e6:
+        return _seconds(datetime(1899, 12, 30) + timedelta(seconds=round(number * 86400)), zone)
     return _epoch(number, text, form)
 
 
@@ -179,7 +189,8 @@ def time_form(text: str) -> str | None:
         if len(match[1]) > 2 or max(int(match[1]), int(match[3])) <= 12:
             return None
         return "day_first" if int(match[1]) > 12 else "month_first"
-    return "epoch" if re.fullmatch(r"-?\d+(\.\d*)?", text) and not _compact_form(text) else None
+    in_doubt = _compact_form(text) or _SPREADSHEET_DAYS.fullmatch(text)
+    return "epoch" if re.fullmatch(r"-?\d+(\.\d*)?", text) and not in_doubt else None
 
 
 def _compact_form(text: str) -> str | None:
@@ -202,6 +213,11 @@ def _epoch(number: float, text: str, form: str | None) -> float:
             raise AmbiguousTimeError(
                 "could be an epoch time or a date without separators; give the feature "
                 f"`format: epoch` or `format: '{compact}'`"
+            )
+        if form != "epoch" and _SPREADSHEET_DAYS.fullmatch(text):
+            raise AmbiguousTimeError(
+                "could be an epoch time or a spreadsheet's count of days; give the feature "
+                "`format: epoch` or `format: spreadsheet_days`"
             )
         # Read as seconds, a larger number would be past the year 5000.
         while 1e11 <= abs(number) < 1e20:

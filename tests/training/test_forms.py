@@ -86,6 +86,7 @@ def test_same_model(tmp_path, clean, form):
     [
         ("03/04/2024", "line 2.*format: day_first", "day_first"),
         (14102100, "line 2.*epoch.*%y%m%d%H", "%y%m%d%H"),
+        (41933.0, "line 2.*epoch.*spreadsheet_days", "spreadsheet_days"),
     ],
 )
 def test_an_ambiguous_time_names_the_setting_that_decides_it(here, value, message, form):
