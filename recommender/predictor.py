@@ -50,12 +50,16 @@ class Predictor:
 
     def predict(self, rows: Sequence[Row], context: Row | None = None) -> Prediction:
         inputs = self.request_inputs(rows, context)
-        unknown: list[list[str]] = [[] for _ in rows]
+        return Prediction(self.scores(inputs).tolist(), self.unknown(inputs))
+
+    def unknown(self, inputs: Inputs) -> list[list[str]]:
+        """Per row, the features that fell back."""
+        unknown: list[list[str]] = [[] for _ in range(len(inputs.pooled))]
         for feature in self.schema.features:
             if feature.name in inputs.unknown:
                 for row in inputs.unknown[feature.name].nonzero()[0].tolist():
                     unknown[row].append(feature.name)
-        return Prediction(self.scores(inputs).tolist(), unknown)
+        return unknown
 
     def request_inputs(self, rows: Sequence[Row], context: Row | None) -> Inputs:
         if not rows:

@@ -52,6 +52,7 @@ class Recommender:
         self._catalogue, self._histories = bundle.catalogue, bundle.histories
         self._vectors, self._selector = bundle.vectors, Selector(bundle)
         self._user, self._item = str(self._schema.user), str(self._schema.item)
+        self._item_features = {feature.name for feature in self._schema.item_features}
 
     def recommend(
         self, visitor: Visitor, wishes: Wishes, reranker: Predictor | None = None
@@ -60,6 +61,8 @@ class Recommender:
             return self._reranked(visitor, wishes, reranker)
         context = _with_user(visitor, self._user)
         frame, given = self._predictor.reader.frame([{}], context)
+        for name in sorted(frame.columns.keys() & self._item_features):
+            raise InputError("describes the item, so the catalogue gives it.", f"context.{name}")
         rows = self._predictor.encode(frame)
         self._predictor.reader.check(frame, [{}], context)
         user = frame.keys(self._user)
@@ -100,6 +103,9 @@ class Recommender:
         if self._vectors is not None:
             query = self._vectors.at(own, cosine=True)
             return self._search(query, wishes, excluded, allowed, cosine=True)
+        if all(self._predictor.item_inputs(self._catalogue.frame(own)).unknown.values()):
+            # Pruned, it would be just like every other item that reads the fallback rows.
+            return self._popular(wishes, excluded, allowed)
         positions = self._remaining(excluded, allowed)
         query, others = (unit(self._items(at).pooled.cpu().numpy()) for at in (own, positions))
         return self._top(positions, others @ query[0], wishes)

@@ -16,7 +16,7 @@ TIME_FORMATS = (
     "spreadsheet_days",
 )
 
-_NOT_A_NUMBER = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"})
+BLANK_WORDS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"})
 _TRUTH = {
     **dict.fromkeys(("true", "yes", "t", "y"), 1.0),
     **dict.fromkeys(("false", "no", "f", "n"), 0.0),
@@ -74,7 +74,7 @@ def parse_number(value: object) -> float:
     except ValueError:
         pass
     text = str(value).strip().replace("\u2212", "-")
-    if text.casefold() in _NOT_A_NUMBER:
+    if text.casefold() in BLANK_WORDS:
         return math.nan
     if text.casefold() in ("true", "false"):
         return _TRUTH[text.casefold()]
@@ -170,13 +170,13 @@ def parse_time(value: object, form: str | None = None, zone: tzinfo = UTC) -> fl
         try:
             return _seconds(datetime.strptime(text.removesuffix(".0"), form), zone)
         except (ValueError, re.error):
-            if text.casefold() not in _NOT_A_NUMBER and not re.match(r"\d{4}-\d\d-\d\d", text):
+            if text.casefold() not in BLANK_WORDS and not re.match(r"\d{4}-\d\d-\d\d", text):
                 raise ValueError(f"does not fit the format {form!r}") from None
     try:
         number = float(text)
     except ValueError:
         return (
-            math.nan if text.casefold() in _NOT_A_NUMBER | {"nat"} else _text_time(text, form, zone)
+            math.nan if text.casefold() in BLANK_WORDS | {"nat"} else _text_time(text, form, zone)
         )
     if form == "spreadsheet_days" and 0 <= number < 2e6:
         return _seconds(datetime(1899, 12, 30) + timedelta(seconds=round(number * 86400)), zone)

@@ -72,7 +72,7 @@ def export_run(run: Run, prepared: Prepared, out: Path) -> Manifest:
     gather_source(run, prepared, out)
     exporter = Exporter(out, prepared.model, scratch_in(run.folder), run.prepared / "train")
     result = exporter.export(run.spec.name, run.spec.export)
-    result.parent = Manifest.read(run.parent).result.version if run.parent else None
+    result.parent = int(run.parent.name) if run.parent else None
     return Manifest(job=run.spec.stored(), model=prepared.model, result=result)
 
 

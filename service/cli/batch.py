@@ -2,9 +2,10 @@
 
 import json
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from embeddings.keys import canonical_id
 from recommender import layout
 from recommender.errors import InputError, quoted
 from recommender.frame import Frame, fold
-from recommender.predictor import ROWS_AT_ONCE
+from recommender.predictor import ROWS_AT_ONCE, Prediction
 from recommender.recommend import Recommendation, Visitor
 from recommender.selection import Wishes
 from recommender.spec import Format, JobSpec
@@ -36,7 +37,9 @@ def load(name: str, version: int | None) -> Loaded:
     return Loaded(Registry(home_folder()).folder(name, version))
 
 
-def predict(model: Loaded, pattern: str, output: Path | None, spreadsheet: bool) -> None:
+def predict(
+    model: Loaded, pattern: str, output: Path | None, spreadsheet: bool, as_json: bool
+) -> None:
     schema, spec = model.manifest.model, JobSpec.model_validate(model.manifest.job)
     sources = [_open(file, model, spec) for file in Root(Path.cwd()).files([pattern], "FILE")]
     if not (sources := [source for source in sources if source.columns]):
@@ -51,7 +54,11 @@ def predict(model: Loaded, pattern: str, output: Path | None, spreadsheet: bool)
     predictor = model.with_schema(schema.but(time_formats=formats))
     names = {fold(name): name for source in reversed(sources) for name in source.own_names}
     order = dict.fromkeys(fold(name) for source in sources for name in source.own_names)
-    header = {key: "input_score" if key == "score" else names[key] for key in order}
+    header = {key: names[key] for key in order}
+    if "score" in header:
+        renamed = ("input_" * times + "score" for times in count(1))
+        header["score"] = next(name for name in renamed if name not in header)
+    replies: list[Prediction] = []
 
     def scored(chunk: Chunk) -> Iterator[pa.Table]:
         assert chunk.original is not None
@@ -59,14 +66,11 @@ def predict(model: Loaded, pattern: str, output: Path | None, spreadsheet: bool)
             raise InputError(chunk.bad_rows({})[0].message)
         for start in range(0, len(chunk.table), ROWS_AT_ONCE):
             frame = Frame.of(chunk.table.slice(start, ROWS_AT_ONCE), list(predictor.join.wanted))
-            scores = predictor.scores(predictor.inputs(frame))
-            problems = {
-                start + row: p
-                for row, p in frame.problems.items()
-                if p[0] in chunk.table.column_names
-            }
-            if problems:
+            scores = predictor.scores(inputs := predictor.inputs(frame))
+            if problems := {start + row: problem for row, problem in frame.problems.items()}:
                 raise InputError(chunk.bad_rows(problems)[0].message)
+            if as_json:
+                replies.append(Prediction(scores.tolist(), predictor.unknown(inputs)))
             rows = chunk.original.slice(start, ROWS_AT_ONCE)
             own = dict(zip(map(fold, rows.column_names), rows.columns, strict=True))
             blank = pa.nulls(len(rows), pa.string())
@@ -75,6 +79,12 @@ def predict(model: Loaded, pattern: str, output: Path | None, spreadsheet: bool)
             )
 
     tables = (table for source in sources for chunk in source.chunks() for table in scored(chunk))
+    if as_json:
+        deque(tables, 0)
+        scores = [score for own in replies for score in own.scores]
+        unknown = [names for own in replies for names in own.unknown]
+        print(json.dumps({"version": model.version, "scores": scores, "unknown": unknown}))
+        return
     empty = text_table(list(header.values()), [[]] * len(header)).append_column(
         "score", [np.empty(0)]
     )

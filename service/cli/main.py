@@ -134,11 +134,14 @@ def predict(
     output: Output = None,
     version: Version = None,
     spreadsheet: Spreadsheet = False,
+    as_json: AsJson = False,
 ) -> None:
     """Write the file's rows with a `score` column."""
+    if as_json and (output or spreadsheet):
+        raise InputError("--json prints only the scores. For rows, use --output FILE.jsonl.")
     from service.cli import batch
 
-    batch.predict(batch.load(model, version), file, output, spreadsheet)
+    batch.predict(batch.load(model, version), file, output, spreadsheet, as_json)
 
 
 @app.command()

@@ -29,11 +29,14 @@ def write_rows(tables: Iterable[pa.Table], path: Path | None, spreadsheet: bool)
     kind = (Path(path.stem) if codec else path).suffix.lower()
     if spreadsheet and kind in (".parquet", ".jsonl"):
         raise InputError("applies only to CSV and TSV.", "--spreadsheet")
-    if kind in (".xlsx", ".xls", ".json") or (codec and kind == ".parquet"):
+    if kind not in ("", ".csv", ".tsv", ".txt", ".jsonl", ".parquet") or (
+        codec and kind == ".parquet"
+    ):
         raise InputError("must be .csv, .tsv, .jsonl or .parquet.", "--output")
     if not path.parent.is_dir():
         raise InputError(f"there is no folder {path.parent}.", "--output")
     is_device = path.exists() and not path.is_file()
+    path = path if is_device else path.resolve()  # a link's target is what gets replaced
     partial = path if is_device else path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with partial.open("wb") as raw, pa.output_stream(raw, compression=codec) as file:

@@ -1,5 +1,6 @@
 """Starts a job's process, on this machine or through Ray's Jobs API, and tells whether it lives."""
 
+import logging
 import os
 import shlex
 import subprocess
@@ -7,10 +8,11 @@ import sys
 import threading
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import httpx
 
+from recommender.errors import ShardrecError
 from service.jobs.order import LOG, STARTED, is_locked, take_lock
 
 # -P keeps the current folder off the path: a user's own `training/` must not shadow ours.
@@ -76,24 +78,35 @@ def _is_withheld(name: str) -> bool:
 class RayJobs:
     """Speaks to the Jobs API directly: Ray's own client has no timeouts, and imports all of Ray."""
 
-    lost = "The Ray head was lost, or the job's process was killed. The job can be resumed."
+    lost = "The Ray head was lost, or the job's process died: see its log. It can be resumed."
 
     def __init__(self, address: str) -> None:
         token = os.environ.get("RAY_AUTH_TOKEN", "")
         if not token and (path := os.environ.get("RAY_AUTH_TOKEN_PATH")):
             token = Path(path).read_text().strip()
         headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._was_reached = True
         self._http = httpx.Client(base_url=address, headers=headers, timeout=10, trust_env=False)
 
     def cpus(self) -> int | None:
         """None while the cluster cannot be reached, or has not yet counted them."""
         try:
-            reply: Any = (
-                self._http.get("/api/v0/nodes", params={"limit": 10_000}).raise_for_status().json()
-            )
-            nodes = reply["data"]["result"]["result"]
-        except (httpx.HTTPError, ValueError, KeyError, TypeError):
+            reply = self._http.get("/api/v0/nodes", params={"limit": 10_000})
+            if reply.status_code in (401, 403, 404):
+                raise ShardrecError(
+                    f"The Ray cluster answered {reply.status_code}. Check the server's "
+                    "--ray-address and RAY_AUTH_TOKEN, then resume the job."
+                )
+            nodes = reply.raise_for_status().json()["data"]["result"]["result"]
+        except (httpx.HTTPError, ValueError, KeyError, TypeError) as error:
+            if self._was_reached:
+                logging.getLogger("shardrec").warning(
+                    "Jobs wait, because the Ray cluster cannot be reached.",
+                    extra={"fields": {"reason": str(error)}},
+                )
+            self._was_reached = False
             return None
+        self._was_reached = True
         return int(sum(n["resources_total"].get("CPU", 0) for n in nodes if n["state"] == "ALIVE"))
 
     def has_room(self, running: list[int], workers: int) -> bool:
@@ -118,10 +131,14 @@ class RayJobs:
             return Life.ALIVE if is_locked(folder) else Life.GONE
         try:
             reply = self._http.get(f"/api/jobs/{_submission(folder, attempt)}")
-            status = reply.raise_for_status().json()["status"]
+            job = reply.raise_for_status().json()
         except (httpx.HTTPError, ValueError):
             return Life.UNBORN
-        return Life.ALIVE if status in ("PENDING", "RUNNING") else Life.GONE
+        if job["status"] in ("PENDING", "RUNNING"):
+            return Life.ALIVE
+        with (folder / LOG).open("a") as log:  # as when the head's Python lacks shardrec
+            print(f"Ray says: {job.get('message')}", file=log)
+        return Life.GONE
 
 
 def _submission(folder: Path, attempt: int) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from recommender.errors import ConflictError, InputError, QueueFullError
+from recommender.errors import ConflictError, InputError, QueueFullError, ShardrecError
 from recommender.result import Result
 from recommender.spec import Export, JobSpec, Promote
 from service.home import locked
@@ -138,10 +138,13 @@ class JobQueue:
                 # Two jobs of one model go in turn: the second may start from the first.
                 if any(other.order.name == entry.order.name for other in running):
                     continue
-                if not launcher.has_room(
-                    [_workers(e.order) for e in running], _workers(entry.order)
-                ):
-                    return
+                busy = [_workers(other.order) for other in running]
+                try:
+                    if not launcher.has_room(busy, _workers(entry.order)):
+                        return
+                except ShardrecError as error:
+                    self.store.finish(entry.id, Outcome(state="failed", error=str(error)))
+                    continue
                 self._start(entry, launcher)
 
     def tidy(self) -> None:

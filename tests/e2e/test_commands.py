@@ -113,3 +113,13 @@ def test_the_wrong_fbgemm_build_stops_the_first_command_with_its_repair(here):
         and line.count("\n") == 1
     )
     assert line in command(here, "doctor", status=1, PYTHONPATH=str(here.data / "site")).stdout
+
+
+def test_scoring_scored_rows_loses_no_column_and_json_is_the_rest_reply(copied, tmp_path):
+    (rows := tmp_path / "rows.csv").write_text("user,item,input_score,score\nnew,i1,a,b\n")
+    (link := tmp_path / "link.csv").symlink_to(target := tmp_path / "out.csv")
+    command(copied, "predict", "clicks", rows, "--output", link)
+    (row,) = pd.read_csv(target).to_dict("records")
+    assert (row["input_score"], row["input_input_score"]) == ("a", "b")
+    reply = json.loads(command(copied, "predict", "clicks", rows, "--json").stdout)
+    assert reply["scores"] == pytest.approx([row["score"]]) and "user" in reply["unknown"][0]

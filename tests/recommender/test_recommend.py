@@ -100,3 +100,13 @@ def test_rerank_orders_retrieved_items_by_the_ranker(trained):
     expected = ranker.predict([{"item": id} for id in found.ids], {"user": "u2", "wait": 3}).scores
     np.testing.assert_allclose(found.scores, expected, rtol=1e-5)
     assert found.scores == sorted(found.scores, reverse=True) and found.scores[-1] > 110
+
+
+def test_context_cannot_describe_the_item(model):
+    with pytest.raises(InputError, match="context.price: describes the item"):
+        model.recommender.recommend(Visitor("u6", context={"price": 1}), Wishes())
+
+
+def test_a_pruned_item_with_no_features_has_popular_neighbours(home):
+    home.train(shop.CLICKS | {"features": {}, "export": {"keep": 0}, "train": {"epochs": 1}})
+    assert home.load("clicks").recommender.similar("i1", Wishes()).fallback

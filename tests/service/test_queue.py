@@ -5,6 +5,8 @@ import shutil
 import signal
 import subprocess
 import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 
 import pytest
 
@@ -114,3 +116,15 @@ def test_a_full_disk_fails_the_job_and_harms_no_version(trained, tmp_path):
         assert ended(jobs, id).result.version == 3 == home.registry.live("clicks")
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_cluster_that_refuses_our_token_fails_the_job(copied):
+    class Refusing(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(401)
+
+    with HTTPServer(("127.0.0.1", 0), Refusing) as cluster:
+        Thread(target=cluster.handle_request).start()
+        jobs = JobQueue(copied.path, f"http://127.0.0.1:{cluster.server_port}")
+        id = jobs.export("clicks", Export(), None, "never").id
+        assert "RAY_AUTH_TOKEN" in ended(jobs, id).error

@@ -75,3 +75,14 @@ def test_a_label_with_blanks_or_words(here, monkeypatch):
 def test_it_asks_when_it_cannot_tell(here, monkeypatch):
     with pytest.raises(InputError, match="--label"):
         drafted(here, monkeypatch, shop.log(50)[["at", "wait"]])
+
+
+def test_a_user_and_an_item_alone_ask_for_retrieval(here, monkeypatch):
+    log = shop.log(1000)
+    assert drafted(here, monkeypatch, log, user="user", item="item")[0].task == "retrieval"
+
+
+def test_labels_that_r_left_blank_are_filtered_out(here, monkeypatch):
+    log = shop.log(1000).assign(click=lambda log: log.click.where(log.index % 50 > 0))
+    spec, _ = drafted(here, monkeypatch, log, na_rep="NA")
+    assert (spec.task, spec.data.filter[0].not_in) == ("binary", [None, "NA"])

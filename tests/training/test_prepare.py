@@ -181,3 +181,26 @@ def test_a_log_column_that_describes_the_item_goes_into_the_catalogue(here):
     )
     assert model.manifest.model.item_columns == ["brand"]
     assert found.fields == [{"brand": f"b{id[-1]}"} for id in found.ids]
+
+
+def test_a_tolerated_bad_side_value_is_missing_and_hides_no_bad_row(here):
+    write(here, "u,i,y", "a,1,1", "b,1,0", "a,2,0", "b,2,garbage")
+    write(here, "i,price", "1,5", "2,TBD", name="items.csv")
+    data = {"joins": [{"path": "items.csv", "key": "i"}], "max_bad_rows": 2}
+    rows = here.train(shop.but(PLAIN, data=data, features={"price": "number"})).rows
+    assert (rows.train, rows.bad) == (3, 2)
+    assert here.load("m").predictor.predict([{"u": "a", "i": 2}]).unknown == [["price"]]
+
+
+def test_an_item_keeps_the_value_that_most_of_its_rows_have(here):
+    lines = [f"u{n},{n % 2},{n % 3 % 2},{20 + n % 2}" for n in range(400)]
+    write(here, "u,i,y,price", "x,0,1,100", *lines)
+    here.train(PLAIN | {"features": {"price": "number"}})
+    wishes = Wishes(candidates=[0], fields=["price"])
+    assert here.load("m").recommender.recommend(Visitor(), wishes).fields == [{"price": "20"}]
+
+
+def test_a_split_that_equal_rows_upset_is_noted(here):
+    write(here, "u,i,y", *["a,1,1", "b,1,0"] * 500)
+    (note,) = here.prepared(shop.but(PLAIN, data={"split": {"valid": 0.1}})).notes[-1:]
+    assert "not 10.0%" in note and "equal in every column" in note

@@ -1,7 +1,7 @@
 """What a column holds, judged from a sample."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -51,6 +51,11 @@ class Profile:
         texts = map(canonical_id, column.values)
         codes = [-1 if text is None else places.setdefault(text, len(places)) for text in texts]
         return Profile(name, list(places), column.spread(np.array(codes, np.int64)))
+
+    def without(self, words: Collection[str]) -> "Profile":
+        """With these lower-case texts taken for blanks."""
+        values = [None if value.casefold() in words else value for value in self.values]
+        return Profile.of(self.name, Column([*values, None], self.codes))
 
     @cached_property
     def counts(self) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from recommender.errors import InputError, quoted, suggest
 from recommender.frame import Frame, fold
-from recommender.values import parse_binary
+from recommender.values import BLANK_WORDS, parse_binary
 from training.draft.columns import Profile, words
 from training.draft.sample import Sample, take_sample
 from training.read.times import time_formats
@@ -38,7 +38,8 @@ def draft_job(pattern: str, label: str | None, user: str | None, item: str | Non
     sample = take_sample(pattern, [name for name in (label, user, item) if name])
     columns = {name: Profile.of(name, own) for name, own in Frame.of(sample.table).columns.items()}
     roles = _roles(columns, {"label": label, "user": user, "item": item}, sample)
-    target = _label(roles["label"]) if "label" in roles else None
+    labels = roles["label"].without(BLANK_WORDS) if "label" in roles else None
+    target = _label(labels) if labels else None
     if target is None and len(roles) < 2:
         raise InputError(
             "Cannot tell what to learn. Name a --label to predict, or a --user and an --item to "
@@ -57,8 +58,9 @@ def draft_job(pattern: str, label: str | None, user: str | None, item: str | Non
         lines += [f"  columns: [{', '.join(sample.made_up_names)}]"]
     if bad := [row for chunk in sample.chunks for row in chunk.bad_rows({})]:
         lines += [f"  max_bad_rows: {len(bad)}  # the first: {_yaml(bad[0].message)}"]
-    if target and (roles["label"].codes < 0).any():
-        test = f"{{column: {_yaml(roles['label'].name)}, not_in: [null]}}"
+    if labels and (labels.codes < 0).any():
+        blanks = [json.dumps(v) for v in roles["label"].values if v.casefold() in BLANK_WORDS]
+        test = f"{{column: {_yaml(labels.name)}, not_in: [{', '.join(['null', *blanks])}]}}"
         lines += [f"  filter: [{test}]  # some rows have no label"]
     lines += [f"label: {target.text}"] if target else []
     lines += [f"{role}: {_yaml(roles[role].name)}" for role in ("user", "item") if role in roles]
@@ -88,6 +90,8 @@ def _roles(
         free = [own for own in columns.values() if all(own is not r for r in roles.values())]
         found = [own for name in names.split() for own in free if _is_named(own.name, name)]
         if role == "label":
+            if given["user"] and given["item"]:
+                continue  # those two alone ask for retrieval
             found = [own for own in found if own.is_binary or own.numbers is not None]
             if sample.made_up_names:
                 found = [own for own in (*free[:1], *free[-1:]) if own.is_binary]

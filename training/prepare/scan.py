@@ -92,13 +92,12 @@ class Scan:
         paired = with_item & (rows["user"] != MISSING_KEY)
         tally.users.add(_ids(frame, schema.user, paired))
         tally.items.add(_ids(frame, schema.item, with_item, rows["part"]))
-        if names := [name for name in schema.item_columns if name in chunk.table.column_names]:
-            # Test rows describe no item, or they would have a say in the model.
-            texts = {
-                n: pc.if_else(pc.equal(chunk.table[n], ""), None, chunk.table[n]) for n in names
-            }
-            described = pa.table(texts | {KEY_COLUMN: rows["item"]})
-            tally.items.add(described.filter(with_item & (rows["part"] != Part.TEST)))
+        # Test rows describe no item, or they would have a say in the model.
+        telling = with_item & (rows["part"] != Part.TEST)
+        for name in (name for name in schema.item_columns if name in chunk.table.column_names):
+            texts = chunk.table[name].filter(telling)
+            texts = pc.if_else(pc.equal(texts, ""), None, texts)
+            tally.described[name].add(rows["item"][telling], texts)
         if schema.task != "retrieval":
             rows = Rows(rows.size, {}, {k: rows[k] for k in ("user", "item", "part", "label")})
         index = np.flatnonzero(with_item)

@@ -33,8 +33,6 @@ class Sieve:
     def __init__(self, spec: JobSpec, schema: Schema, sides: list[SideTable]) -> None:
         self._spec, self._schema = spec, schema
         self._join = Joiner(schema, sides, named_columns(spec))
-        # A side table's bad feature value was counted where it was read. Here it is just missing.
-        self._excused = set(schema.feature_columns) - {*schema.columns, spec.data.split.column}
 
     def __call__(self, chunk: Chunk, is_train: bool) -> Sifted:
         spec, schema = self._spec, self._schema
@@ -64,11 +62,7 @@ class Sieve:
                 frame.problems.setdefault(
                     row, (column, "the time is missing, and the split needs it")
                 )
-        problems = {
-            row: problem
-            for row, problem in frame.problems.items()
-            if wanted[row] and problem[0] not in self._excused
-        }
+        problems = {row: problem for row, problem in frame.problems.items() if wanted[row]}
         filtered = int((~wanted).sum())
         wanted[list(problems)] = False
         return Sifted(

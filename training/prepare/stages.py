@@ -91,7 +91,7 @@ def prepare(
         examples_a_batch=batch,
         shards=shards,
         weight_mean=tally.moments["weight"].statistics()[0][0] if spec.weight else 1.0,
-        notes=list(_notes(schema, tally)),
+        notes=[*_notes(schema, tally), *_split_notes(spec, tally)],
     )
     if not result.weight_mean:
         raise InputError("is zero in every training row.", "weight")
@@ -127,6 +127,8 @@ def _pair_up(
     if (users := tally.users.table()) is None:
         return None
     pq.write_table(users.sort_by(schema.user), kept / layout.USERS)
+    for name, texts in tally.described.items():
+        tally.items.add(texts.table(name))
     log1p = bool(spec.weight and spec.weight.transform)
     writer = HistoryWriter(schema, list_items(schema, tally.items, found.sides, parent), log1p)
     with ExitStack() as stack:
@@ -184,6 +186,20 @@ def _with_statistics(schema: Schema, tally: Tally) -> Schema:
     mean, deviation = tally.moments["label"].statistics()[0]
     deviation = deviation if schema.task == "regression" else 1.0
     return schema.but(features=features, label_mean=mean, label_deviation=deviation)
+
+
+def _split_notes(spec: JobSpec, tally: Tally) -> Iterator[str]:
+    """Equal rows, or rows of one moment, stay together, which can upset the shares."""
+    shares = dict(zip(("valid", "test"), spec.data.shares, strict=True))
+    total = tally.rows["train"] + sum(tally.rows[part] for part in shares if shares[part])
+    for part, share in shares.items() if spec.task != "retrieval" else ():
+        wanted = share * total
+        if share and abs(tally.rows[part] - wanted) > 0.1 * wanted + 4 * wanted**0.5:
+            cause = "share a time" if spec.data.split.column else "are equal in every column"
+            yield (
+                f"`split.{part}` took {tally.rows[part] / total:.1%} of the rows, not {share:.1%}, "
+                f"because many rows {cause}. Tell them apart, or give `data.{part}` files."
+            )
 
 
 def _notes(schema: Schema, tally: Tally) -> Iterator[str]:

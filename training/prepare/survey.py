@@ -6,6 +6,7 @@ from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from embeddings.keys import MISSING_KEY
 from recommender.encoding import encode
@@ -44,6 +45,7 @@ def survey(spec: JobSpec, inputs: Inputs, parent: Parent | None) -> Survey:
         bad += unread + [row for chunk in chunks for row in _unreadable(own, chunk)]
         if len(bad) > spec.data.max_bad_rows:
             raise too_many(bad, spec.data.max_bad_rows)
+        side = _blanked(own, side) if bad else side
         if parent and (old := parent.side(info)):
             side = SideTable(over(side.table, old.table))
         sides.append(side)
@@ -67,6 +69,18 @@ def _unreadable(schema: Schema, chunk: Chunk) -> list[BadRow]:
     frame = Frame.of(chunk.table, schema.feature_columns)
     encode(schema, [f for f in schema.features if set(f.columns) <= set(frame.columns)], frame)
     return Chunk(chunk.table, chunk.file, chunk.lines, unit=chunk.unit).bad_rows(frame.problems)
+
+
+def _blanked(schema: Schema, side: SideTable) -> SideTable:
+    """A bad value has been counted. From here on, in training and serving, it is missing."""
+    table = side.table
+    for feature in (f for f in schema.features if set(f.columns) <= set(side.columns)):
+        encode(schema, [feature], frame := Frame.of(table, feature.columns))
+        unreadable = np.isin(np.arange(len(table)), list(frame.problems))
+        for name in feature.columns:
+            column = pc.if_else(unreadable, None, table[name])
+            table = table.set_column(table.column_names.index(name), name, column)
+    return SideTable(table)
 
 
 def _with_item_columns(schema: Schema, chunks: Iterable[Chunk]) -> Schema:

@@ -60,6 +60,29 @@ class Distinct:
         return self._parts[0]
 
 
+class Commonest:
+    """Each key's most frequent text. Among equals the least stands, whatever the rows' order."""
+
+    def __init__(self) -> None:
+        self.parts: list[pa.Table] = []
+
+    def add(self, keys: np.ndarray, texts: pa.ChunkedArray) -> None:
+        rows = pa.table({KEY_COLUMN: keys, "text": texts, "count": np.ones(len(keys), np.int64)})
+        self.parts.append(rows.drop_null())
+        if sum(map(len, self.parts[1:])) > max(len(self.parts[0]), 1 << 18):
+            self._totals()
+
+    def _totals(self) -> pa.Table:
+        groups = pa.concat_tables(self.parts).group_by([KEY_COLUMN, "text"], use_threads=False)
+        self.parts = [groups.aggregate([("count", "sum")]).rename_columns({"count_sum": "count"})]
+        return self.parts[0]
+
+    def table(self, name: str) -> pa.Table:
+        ranked = self._totals().sort_by([("count", "descending"), ("text", "ascending")])
+        best = ranked.take(np.unique(ranked[KEY_COLUMN].to_numpy(), return_index=True)[1])
+        return pa.table({name: best["text"], KEY_COLUMN: best[KEY_COLUMN]})
+
+
 @dataclass
 class Moments:
     """Of each column of a matrix, NaN aside."""
@@ -90,6 +113,8 @@ class Tally:
     moments: defaultdict[str, Moments] = field(default_factory=lambda: defaultdict(Moments))
     users: Distinct = field(default_factory=Distinct)
     items: Distinct = field(default_factory=Distinct)
+    described: defaultdict[str, Commonest] = field(default_factory=lambda: defaultdict(Commonest))
+    """By the log's column about the item."""
 
     def count(self, slots: list[Slot], rows: Rows) -> None:
         """Note training rows' ids, numbers, labels and weights."""
@@ -107,5 +132,7 @@ class Tally:
             self.keys[table].add(*counts.totals())
         for name, moments in other.moments.items():
             self.moments[name].sums = self.moments[name].sums + moments.sums
+        for name, texts in other.described.items():
+            self.described[name].parts += texts.parts
         self.users.add(other.users.table())
         self.items.add(other.items.table())
