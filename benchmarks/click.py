@@ -68,6 +68,9 @@ def other_clicks(bench: Bench) -> Json:
         results = [bench.train_once(protocol_job(folder)) for folder in bench.splits(protocol)]
         figures[protocol] = {
             "fp32 test AUC": spread([_auc(result, "fp32") for result in results]),
+            "logistic regression": spread(
+                [bench.peer("logistic.py", folder)["test"] for folder in bench.splits(protocol)]
+            ),
             "auto abstained": [not result["compression"]["trials"] for result in results],
         }
     return figures

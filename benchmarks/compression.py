@@ -4,6 +4,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
 import torch
 
 from benchmarks.bench import Bench, Json, spread
@@ -89,11 +90,12 @@ def long_tail(bench: Bench) -> Json:
             job | {"name": f"tail{s['seed']}", "data": job["data"] | {"split": s}} for s in splits
         ],
     }
-    figures: Json = {}
+    log = pd.read_parquet(job["data"]["train"], columns=list(job["features"]))
+    figures: Json = {"ids in the generated log": int(log.nunique().sum())}
     for name, own in jobs.items():
         results = [bench.train_once(one) for one in own]
         figures[name] = {m: _over(bench, results, max_drop=0.001, method=m) for m in METHODS}
-        figures[name]["ids"] = sum(table["rows"] - 1 for table in results[0]["tables"])
+        figures[name]["ids in training"] = sum(table["rows"] - 1 for table in results[0]["tables"])
         figures[name]["fp32 test AUC"] = spread(
             [r["metrics"]["fp32"]["test"]["auc"] for r in results]
         )

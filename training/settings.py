@@ -40,8 +40,14 @@ class Recipe:
             lr_decay=recipe.lr_decay**share,
             l2=recipe.l2 * share,
         )
-        if spec.task != "retrieval":  # the noise that rows start with adds up over the features
-            recipe = replace(recipe, initial_scale=0.09 / max(3, len(spec.all_features())))
+        if spec.task != "retrieval":
+            recipe = replace(
+                recipe,
+                # Smaller batches are noisier, and Adam would follow the noise.
+                dense_lr=recipe.dense_lr * (recipe.batch_size / _RANKING[0].batch_size) ** 0.5,
+                # The noise that rows start with adds up over the features.
+                initial_scale=0.09 / max(3, len(spec.all_features())),
+            )
         if spec.train.optimizer not in ("adagrad", "rowwise_adagrad"):
             # Gradients are means over the batch, so SGD needs a large rate and Adam a small one.
             recipe = replace(
