@@ -1,6 +1,7 @@
 """Puts the server together."""
 
 import asyncio
+import gc
 import logging
 import os
 import sys
@@ -21,6 +22,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from service.api import bodies, inference, metrics, models, problems
 from service.api.config import VARIABLE, Config, keys
 from service.api.gate import Gate
+from service.api.routes import InferenceRoute, Shortcut
 from service.host import ModelHost
 from service.registry import Registry
 from training.read.paths import Root
@@ -36,7 +38,10 @@ _POLL_SECONDS, _TIDY_SECONDS = 0.25, 3600
 def from_environment() -> FastAPI:
     torch.set_num_threads(1)  # small requests gain nothing from more; `--workers` uses the cores
     sys.setswitchinterval(0.0005)  # how long a large request may keep the interpreter from others
-    return create(Config.model_validate_json(os.environ[VARIABLE]))
+    app = create(Config.model_validate_json(os.environ[VARIABLE]))
+    gc.freeze()  # or each full collection would stall requests to walk all of torch
+    gc.set_threshold(20_000)
+    return app
 
 
 def create(config: Config) -> FastAPI:
@@ -81,6 +86,7 @@ def create(config: Config) -> FastAPI:
     for router in [*routers, _probes(host, queue, loaded)]:
         app.router.routes.extend(router.routes)
     problems.install(app)
+    app.add_middleware(Shortcut, [r for r in app.routes if isinstance(r, InferenceRoute)])
     app.add_middleware(Gate)
     _document_keys(app)
     return app

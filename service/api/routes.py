@@ -9,9 +9,11 @@ import orjson
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from recommender.errors import InputError, suggest
 from recommender.jobfile import parse
+from service.api.problems import as_problem
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 _LARGE_BYTES = 1 << 16
@@ -73,6 +75,27 @@ class InferenceRoute(APIRoute):
             return response
 
         return handle
+
+
+class Shortcut:
+    """Takes inference straight to its route, past FastAPI's router and layers of exit stacks."""
+
+    def __init__(self, app: ASGIApp, routes: list[InferenceRoute]) -> None:
+        self._app = app
+        self._routes = [(route, route.get_route_handler()) for route in routes]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        for route, handle in self._routes if scope.get("method") == "POST" else ():
+            if match := route.path_regex.match(scope["path"]):
+                scope["route"], scope["path_params"] = route, match.groupdict()
+                try:
+                    response = await handle(Request(scope, receive))
+                except Exception as error:
+                    if (problem := as_problem(error)) is None:
+                        raise
+                    response = problem
+                return await response(scope, receive, send)
+        await self._app(scope, receive, send)
 
 
 def _version(request: Request) -> int | None:
