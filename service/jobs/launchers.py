@@ -6,11 +6,13 @@ import shlex
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
 from typing import Protocol
 
 import httpx
+import psutil
 
 from recommender.errors import ShardrecError
 from service.jobs.order import LOG, STARTED, is_locked, take_lock
@@ -63,7 +65,20 @@ class Embedded:
     def life(self, folder: Path, attempt: int) -> Life:
         if is_locked(folder):
             return Life.ALIVE
-        return Life.GONE if (folder / STARTED).exists() else Life.UNBORN
+        if not (folder / STARTED).exists():
+            return Life.UNBORN
+        _end_orphans(folder)
+        return Life.GONE
+
+
+def _end_orphans(folder: Path) -> None:
+    """Parts of a Ray whose head was killed outlive the job by a minute or more."""
+    session = (folder / STARTED).read_text()
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            # The folder tells them from a later session that was given the same number.
+            if str(os.getsid(process.pid)) == session and folder.samefile(process.cwd()):
+                process.kill()
 
 
 def _is_withheld(name: str) -> bool:

@@ -19,8 +19,10 @@ def assert_holds(found, expected):
     elif isinstance(expected, list):
         for pair in zip(found, expected, strict=True):
             assert_holds(*pair)
-    else:
+    elif isinstance(expected, float):
         assert found == pytest.approx(expected, rel=1e-4, abs=1e-5)
+    else:
+        assert found == expected
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))

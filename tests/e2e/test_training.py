@@ -44,6 +44,7 @@ def nothing_is_left(home):
         wait_for(lambda: not processes_of(home), 30)
     finally:
         for process in processes_of(home):
+            print("Left:", process, process.cmdline())
             process.kill()
     assert not list(home.path.glob("jobs/*/ray-scratch"))
 
