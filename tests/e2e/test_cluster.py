@@ -78,6 +78,14 @@ def test_a_job_outlives_a_host_and_the_head_and_is_served_by_the_replica(cluster
         cluster.start(name)
         cluster.wait_until_healthy(name)
 
+    def hosts_with_cpus():
+        cluster.restart_the_stopped()
+        token = (cluster.folder / "token/ray").read_text()
+        reply = cluster.call("GET", "ray-head:8265/api/v0/nodes", token)
+        nodes = reply.json()["data"]["result"]["result"] if reply.is_success else []
+        return sum(n["state"] == "ALIVE" and "CPU" in n["resources_total"] for n in nodes)
+
+    wait_for(lambda: hosts_with_cpus() == 2)
     api("POST", f"jobs/{id}/resume")
     wait_for(lambda: list(cluster.folder.glob("data/home/jobs/*/checkpoints/step-*")))
     cluster.kill("ray-worker-2")

@@ -34,6 +34,7 @@ class Compose:
                 self.containers |= {
                     f"{name}-{n + 1}" if count else name: service for n in range(count or 1)
                 }
+        self._started = {}
         self.addresses = {
             name: f"10.213.0.{n}" for n, name in enumerate([*self.containers, "client"], 2)
         }
@@ -86,7 +87,16 @@ class Compose:
 
     def start(self, name):
         with (self.folder / f"{name}.log").open("a") as log:
-            return self.run(name, self.containers[name]["command"], stdout=log, stderr=log)
+            process = self.run(name, self.containers[name]["command"], stdout=log, stderr=log)
+        self._started[name] = process
+        return process
+
+    def restart_the_stopped(self):
+        """As `restart: unless-stopped` does. A Ray node that fails to join a new head exits."""
+        for name, process in list(self._started.items()):
+            if process.poll() is not None and self.containers[name]["restart"] != "no":
+                self.kill(name)
+                self.start(name)
 
     def wait_until_healthy(self, name):
         check = self.containers[name]["healthcheck"]["test"][1:]
