@@ -1,7 +1,10 @@
 """What a release stored, every later one must open."""
 
 import json
+import sqlite3
 import tarfile
+import time
+from contextlib import closing
 
 import pytest
 
@@ -29,6 +32,9 @@ def assert_holds(found, expected):
 def stored(request, tmp_path):
     with tarfile.open(REPOSITORY / f"tests/fixtures/format-{request.param}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
+    # As if it had just been stored: a stopped job's checkpoints are dropped after a week.
+    with closing(sqlite3.connect(tmp_path / "home" / "jobs.sqlite")) as database, database:
+        database.execute("UPDATE jobs SET changed = ?", (time.time(),))
     expected = json.loads((tmp_path / "expected.json").read_text())
     return Home(tmp_path / "home", tmp_path / "data"), expected
 
