@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from embeddings.bags import Bags
-from embeddings.keys import id_key
+from embeddings.keys import keys_of
 from embeddings.topk import unit
 from recommender.catalogue import POPULARITY
 from recommender.errors import InputError
@@ -51,7 +51,7 @@ class Recommender:
         self._predictor, self._schema = predictor, predictor.schema
         self._catalogue, self._histories = bundle.catalogue, bundle.histories
         self._vectors, self._selector = bundle.vectors, Selector(bundle)
-        self._user, self._item = str(self._schema.user), str(self._schema.item)
+        self._user = str(self._schema.user)
         self._item_features = {feature.name for feature in self._schema.item_features}
 
     def recommend(
@@ -96,7 +96,7 @@ class Recommender:
     def similar(self, item: object, wishes: Wishes) -> Recommendation:
         """By the cosine of the items' vectors."""
         own = self._selector.positions([item])
-        excluded = np.union1d(own, self._selector.positions(wishes.exclude))
+        excluded = _union(own, self._selector.positions(wishes.exclude))
         allowed = self._selector.allowed(wishes)
         if not len(own):
             return self._popular(wishes, excluded, allowed)
@@ -198,7 +198,7 @@ class Recommender:
         first = {k: v for k, v in context if fold(k) in ours or fold(k) not in theirs}
         wide = replace(wishes, k=max(_RERANKED, 2 * wishes.k), fields=())
         found = self.recommend(replace(visitor, context=first), wide)
-        positions = self._catalogue.find(np.array([id_key(id) for id in found.ids], np.int64))
+        positions = self._catalogue.find(keys_of(found.ids))
         if found.fallback:
             return replace(self._top(positions, np.array(found.scores), wishes), fallback=True)
         second = replace(visitor, context={k: v for k, v in context if fold(k) in theirs})

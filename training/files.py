@@ -1,5 +1,6 @@
 """Small files that other processes read while they are being replaced."""
 
+import errno
 import os
 import uuid
 from pathlib import Path
@@ -17,3 +18,7 @@ def write_atomically(path: Path, text: str, durable: bool = True) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def is_disk_full(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

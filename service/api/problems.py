@@ -1,6 +1,5 @@
 """Errors as RFC 9457 problem details."""
 
-import errno
 from http import HTTPStatus
 from typing import Any
 
@@ -18,6 +17,7 @@ from recommender.errors import (
     ShardrecError,
 )
 from recommender.jobfile import explain
+from training.files import is_disk_full
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -57,7 +57,7 @@ def as_problem(error: Exception) -> Response | None:
         return problem(429 if isinstance(error, QueueFullError) else 503, str(error))
     if isinstance(error, HTTPException):
         return problem(error.status_code, f"{error.detail}.", **(error.headers or {}))
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if is_disk_full(error):
         return problem(507, "The server's disk is full.")
     return None
 

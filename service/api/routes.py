@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from functools import partial
 from typing import Any, get_type_hints
 
 import orjson
@@ -65,11 +64,7 @@ class InferenceRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             raw = await request.body()
-            body = (
-                read(raw)
-                if len(raw) < _LARGE_BYTES
-                else await asyncio.to_thread(partial(read, raw))
-            )
+            body = read(raw) if len(raw) < _LARGE_BYTES else await asyncio.to_thread(read, raw)
             version = _version(request) if request.scope["query_string"] else None
             response: Response = await endpoint(request, request.path_params["name"], body, version)
             return response

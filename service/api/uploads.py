@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from recommender.errors import InputError, quoted
+from training.files import is_disk_full
 from training.read.paths import Root
 
 
@@ -36,7 +37,7 @@ async def store_upload(root: Root, name: str, body: AsyncIterator[bytes]) -> int
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise
         raise InputError(f"cannot write {quoted(name)}: {error.strerror}.", "path") from None
     return size

@@ -1,6 +1,5 @@
 """A job's own process. It writes only files, so it outlives the server that started it."""
 
-import errno
 import os
 import shutil
 import signal
@@ -19,7 +18,7 @@ from service.jobs.order import LOG, ORDER, OUTCOME, STARTED, Order, Outcome, tak
 from service.jobs.tidy import drop_scratch
 from service.registry import Registry
 from training import pipeline
-from training.files import write_atomically
+from training.files import is_disk_full, write_atomically
 from training.progress import STOP, Progress
 from training.read.paths import Root
 
@@ -119,7 +118,7 @@ def _failure(error: Exception) -> Outcome:
         traceback.print_exception(error)
     if isinstance(error, ShardrecError):
         text = str(error)
-    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    elif is_disk_full(error):
         text = "The disk is full. Make room, then resume the job."
     elif isinstance(error, MemoryError):
         text = "The job ran out of memory."

@@ -1,6 +1,5 @@
 """What each Ray Train worker runs."""
 
-import errno
 import logging
 import os
 import socket
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from recommender.errors import ShardrecError
-from training.files import write_atomically
+from training.files import is_disk_full, write_atomically
 from training.fit.run import Run
 
 _PATIENCE = timedelta(minutes=30)  # a peer may be that long writing a checkpoint
@@ -54,7 +53,7 @@ def work(config: dict[str, Run]) -> None:
     except ShardrecError as error:
         write_atomically(run.failure, str(error), durable=False)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             run.failure.touch()  # there may be no room for a reason
         raise
     dist.destroy_process_group()
