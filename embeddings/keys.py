@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,21 @@ MISSING_KEY = -1
 
 _ZERO_FRACTION = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
 _PLAIN = re.compile(r"[!-\-/-~]*")  # ASCII with no space or point is canonical as it is
+_SHORT_TEXT = 64
+
+
+def to_nfc(text: str) -> str:
+    """Unicode's composed form, without the quadratic time of `unicodedata.normalize`.
+
+    That function orders each run of combining marks by insertion sort. A long text therefore has
+    its marks ordered here first, which changes nothing in the result.
+    """
+    if len(text) > _SHORT_TEXT and not unicodedata.is_normalized("NFC", text):
+        pieces = (text[at : at + _SHORT_TEXT] for at in range(0, len(text), _SHORT_TEXT))
+        decomposed = "".join(unicodedata.normalize("NFD", piece) for piece in pieces)
+        runs = groupby(decomposed, lambda character: unicodedata.combining(character) > 0)
+        text = "".join("".join(sorted(run, key=unicodedata.combining)) for _, run in runs)
+    return unicodedata.normalize("NFC", text)
 
 
 def canonical_id(value: object) -> str | None:
@@ -21,7 +37,7 @@ def canonical_id(value: object) -> str | None:
     if isinstance(value, str):
         text = value.strip()
         if not text.isascii():
-            text = unicodedata.normalize("NFC", text)
+            text = to_nfc(text)
         if "." in text and (whole := _ZERO_FRACTION.fullmatch(text)):
             return whole[1]
         return text or None

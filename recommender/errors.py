@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+_MAX_LISTED = 40  # more than any section of a job file or a request has keys
+_MAX_FIELD_LENGTH = 200
+
 
 class ShardrecError(Exception):
     """Something failed through no fault of the input."""
@@ -12,6 +15,7 @@ class InputError(ShardrecError):
     """The job file, the data or a request is wrong. `field` says where, when there is a place."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
+        field = field and shortened(field, _MAX_FIELD_LENGTH)  # it may hold a user's own key
         super().__init__(f"{field}: {message}" if field else message)
         self.message, self.field = message, field
 
@@ -31,10 +35,13 @@ class QueueFullError(ShardrecError):
     """Too many jobs are waiting."""
 
 
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
 def quoted(value: object) -> str:
     """A value as it goes into a message: short, and with no control characters."""
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+    return shortened(repr(value), 60)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -42,7 +49,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
     by_fold = {option.casefold(): option for option in known}
     if close := difflib.get_close_matches(name.casefold()[:200], by_fold, n=1):
         return f"Did you mean {quoted(by_fold[close[0]])}?"
-    names = [quoted(option) for option in by_fold.values()]
-    if not names:
+    if not by_fold:
         return "There are none."
-    return f"Choose from {', '.join(names[:12])}{', ...' if len(names) > 12 else '.'}"
+    listed = ", ".join(map(quoted, list(by_fold.values())[:_MAX_LISTED]))
+    if len(by_fold) > _MAX_LISTED:
+        return f"Choose from {listed} and {len(by_fold) - _MAX_LISTED:,} more."
+    return f"Choose from {listed}."

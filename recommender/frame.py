@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from embeddings.bags import Bags
-from embeddings.keys import MISSING_KEY, id_key, keys_of
+from embeddings.keys import MISSING_KEY, id_key, keys_of, to_nfc
 from recommender.errors import quoted
 
 if TYPE_CHECKING:
@@ -22,7 +21,7 @@ Value = TypeVar("Value")
 
 def fold(name: str) -> str:
     """Column names that differ only in case or spaces are one name."""
-    return re.sub(r"\s+", "_", unicodedata.normalize("NFC", name).strip().casefold())
+    return re.sub(r"\s+", "_", to_nfc(name).strip().casefold())
 
 
 def is_blank(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +14,10 @@ from recommender.errors import InputError, quoted, suggest
 from recommender.spec import NAME_PATTERN, JobSpec
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
+MAX_JOB_FILE_BYTES = 16 << 20
+MAX_ALIASED_BYTES = 1 << 20
+_NODE_BYTES = 4  # a value's punctuation, so that empty ones count too
+_ERRORS_READ = 20
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -20,13 +25,46 @@ class _TextLoader(yaml.SafeLoader):
 
     yaml_implicit_resolvers: dict[Any, Any] = {}
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        _refuse_alias_bomb(node)
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value]
-        for place, (key, _) in enumerate(node.value):
-            if key.value in names[:place]:
+        names = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue  # refused below
+            if key.value in names:
                 problem = f"the key {quoted(key.value)} is given twice"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            names.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+def _refuse_alias_bomb(root: yaml.Node) -> None:
+    """Nested aliases multiply. Each node is sized once, so nothing is expanded to find that out."""
+    sizes: dict[yaml.Node, float] = {}
+    repeated = 0.0
+
+    def expanded_size(node: yaml.Node) -> float:
+        nonlocal repeated
+        if node in sizes:
+            repeated += sizes[node]
+            if repeated > MAX_ALIASED_BYTES:
+                problem = f"aliases repeat more than {MAX_ALIASED_BYTES >> 20} MiB of the file"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+            return sizes[node]
+        sizes[node] = math.inf  # what an alias of a node inside that node expands to
+        if isinstance(node, yaml.ScalarNode):
+            content = float(len(node.value))
+        elif isinstance(node, yaml.MappingNode):
+            content = sum(expanded_size(key) + expanded_size(value) for key, value in node.value)
+        else:
+            content = sum(map(expanded_size, node.value))
+        sizes[node] = _NODE_BYTES + content
+        return sizes[node]
+
+    expanded_size(root)
 
 
 _TextLoader.add_implicit_resolver(
@@ -46,9 +84,13 @@ def _decode(raw: bytes) -> str:
 
 def read_job(path: Path) -> JobSpec:
     try:
-        text = _decode(path.read_bytes())
+        with path.open("rb") as file:
+            raw = file.read(MAX_JOB_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read the job file {path}: {error.strerror}.") from None
+    if len(raw) > MAX_JOB_FILE_BYTES:
+        raise InputError(f"{path} is larger than {MAX_JOB_FILE_BYTES >> 20} MiB: is it a job file?")
+    text = _decode(raw)
     if text.lstrip().startswith("{") and _is_json(text):
         text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not
     try:
@@ -80,17 +122,18 @@ def parse(model: type[Parsed], given: object) -> Parsed:
     try:
         return model.model_validate(given)
     except ValidationError as error:
-        for own in error.errors():
+        errors = error.errors(include_url=False)
+        for own in errors:
             if own["type"] == "extra_forbidden" and len(own["loc"]) == 1:
                 hint = suggest(key := str(own["loc"][0]), model.model_fields)
                 raise InputError(f"is not a known key. {hint}", key) from None
-        raise explain(error.errors(), given) from None
+        raise explain(errors, given) from None
 
 
 def explain(errors: Any, given: object) -> InputError:
     """The first of pydantic's errors. A union reports one for each of its members."""
     field = _path(errors[0], given)
-    reasons = dict.fromkeys(_reason(e) for e in errors if _path(e, given) == field)
+    reasons = dict.fromkeys(_reason(e) for e in errors[:_ERRORS_READ] if _path(e, given) == field)
     text = ", or ".join(reason.rstrip(".") for reason in reasons)
     return InputError(text if text.endswith("?") else f"{text}.", field or None)
 

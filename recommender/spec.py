@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import zoneinfo
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -20,11 +20,12 @@ from pydantic import (
 
 from embeddings.keys import canonical_id
 from embeddings.tables import Optimizer, Placement, Precision, Sharding
-from recommender.errors import InputError, suggest
+from recommender.errors import InputError, quoted, suggest
 from recommender.values import TIME_FORMATS, parse_bound
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 MAX_DIM = 1024
+MAX_COLUMNS = 10_000
 _TAKE_TRUTH_VALUES = ("among", "not_in", "promote")
 
 Task = Literal["binary", "regression", "retrieval"]
@@ -45,6 +46,13 @@ def _shorthand(key: str) -> BeforeValidator:
     return BeforeValidator(lambda v: {key: v} if isinstance(v, str | int) else v)
 
 
+def _few_features(features: Any) -> Any:
+    """Ahead of validation, which in a mapping goes on past the first error."""
+    if isinstance(features, dict) and len(features) > MAX_COLUMNS:
+        raise ValueError(f"should have at most {MAX_COLUMNS:,} entries")
+    return features
+
+
 def _check_dim(dim: int) -> int:
     nearest = min(max(4, (dim + 2) // 4 * 4), MAX_DIM)
     if dim != nearest:
@@ -54,8 +62,12 @@ def _check_dim(dim: int) -> int:
 
 Text = Annotated[str, StringConstraints(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 Scalar = str | int | float | bool | None
-Paths = Annotated[list[Text], BeforeValidator(_as_list, list[Text] | Text), Field(min_length=1)]
-Values = Annotated[list[Scalar], BeforeValidator(_as_list)]
+Member = TypeVar("Member")
+# Validation ends at the first bad member. Only one error is shown, and each is slow to build.
+Many = Annotated[list[Member], Field(fail_fast=True)]
+Paths = Annotated[Many[Text], BeforeValidator(_as_list, list[Text] | Text), Field(min_length=1)]
+Values = Annotated[Many[Scalar], BeforeValidator(_as_list)]
+ColumnNames = Annotated[Many[Text], Field(max_length=MAX_COLUMNS)]
 Dim = Annotated[int, AfterValidator(_check_dim)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Version = Annotated[int, Field(ge=1, lt=2**31)]
@@ -90,7 +102,7 @@ class Section(BaseModel):
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in given:
             if key not in known:
-                raise ValueError(f"unknown key {key!r}. {suggest(str(key), known)}")
+                raise ValueError(f"unknown key {quoted(key)}. {suggest(str(key), known)}")
         # A key with nothing after it, as when a section is commented out, takes its default.
         return {key: value for key, value in given.items() if value is not None}
 
@@ -136,7 +148,7 @@ def _is_test(condition: Condition) -> Condition:
 
 
 Filter = Annotated[
-    list[Annotated[Condition, AfterValidator(_is_test)]],
+    Many[Annotated[Condition, AfterValidator(_is_test)]],
     BeforeValidator(_as_list),
     Field(max_length=100),
 ]
@@ -150,7 +162,7 @@ class Format(Section):
     decimal: Literal[".", ","] | None = None
     skip_lines: Annotated[int, Field(ge=0, le=1000)] | None = None
     """Lines above the header, or above the first row when there is no header."""
-    missing: Annotated[list[str], BeforeValidator(_as_list)] = []
+    missing: Annotated[Many[str], BeforeValidator(_as_list)] = []
     """Texts that stand for a missing value, beside a blank."""
 
     @field_validator("separator")
@@ -168,14 +180,14 @@ class Format(Section):
             return codecs.lookup(name).name
         except LookupError:
             hint = suggest(name, ["utf-8", "utf-16", "latin-1", "windows-1252"])
-            raise ValueError(f"{name!r} is not a text encoding. {hint}") from None
+            raise ValueError(f"{quoted(name)} is not a text encoding. {hint}") from None
 
 
 class Join(Section):
     path: Paths
     key: Text | Annotated[dict[Text, Text], Field(min_length=1, max_length=1)]
     """The column that both share, or {log column: side column}."""
-    columns: list[Text] | None = None
+    columns: ColumnNames | None = None
     format: Format = Format()
     duplicates: Literal["error", "first", "last"] = "error"
 
@@ -205,11 +217,11 @@ class Data(Section):
     valid: Paths | None = None
     test: Paths | None = None
     split: Split = Split()
-    columns: list[Text] | None = None
+    columns: ColumnNames | None = None
     """Names for files without a header."""
     format: Format = Format()
     filter: Filter = []
-    joins: Annotated[list[Join], BeforeValidator(_as_list)] = []
+    joins: Annotated[Many[Join], BeforeValidator(_as_list)] = []
     max_bad_rows: int = Field(0, ge=0)
 
     @model_validator(mode="after")
@@ -259,14 +271,16 @@ class FeatureOptions(TableOptions):
     def _format(cls, name: str) -> str:
         if name not in TIME_FORMATS and "%" not in name:
             hint = suggest(name, TIME_FORMATS)
-            raise ValueError(f"{name!r} is neither a format's name nor a strptime pattern. {hint}")
+            raise ValueError(
+                f"{quoted(name)} is neither a format's name nor a strptime pattern. {hint}"
+            )
         return name
 
     @field_validator("timezone")
     @classmethod
     def _timezone(cls, name: str) -> str:
         if name != "UTC" and name not in (zones := zoneinfo.available_timezones()):
-            raise ValueError(f"{name!r} is not a time zone. {suggest(name, zones)}")
+            raise ValueError(f"{quoted(name)} is not a time zone. {suggest(name, zones)}")
         return name
 
     @model_validator(mode="after")
@@ -289,7 +303,7 @@ class Model(Section):
     """dcn unless given; two_tower for retrieval."""
     dim: Dim | None = None
     """16 unless given; 64 for retrieval."""
-    layers: Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(max_length=16)] | None = (
+    layers: Annotated[Many[Annotated[int, Field(ge=1, le=8192)]], Field(max_length=16)] | None = (
         None
     )
     """Widths of the hidden layers."""
@@ -336,7 +350,9 @@ class JobSpec(Section):
     weight: Annotated[Weight, _shorthand("column")] | None = None
     user: Text | None = None
     item: Text | None = None
-    features: dict[Text, Annotated[FeatureOptions, _shorthand("type")]] = {}
+    features: Annotated[
+        dict[Text, Annotated[FeatureOptions, _shorthand("type")]], BeforeValidator(_few_features)
+    ] = {}
     model: Model = Model()
     train: Train = Train()
     tables: TableOptions = TableOptions()

@@ -38,6 +38,9 @@ _COMPACT_DATES = {
     14: ("%Y%m%d%H%M%S",),
 }
 _SPREADSHEET_DAYS = re.compile(r"[3-5]\d{4}(\.\d*)?")  # 1982 to 2064, or a morning in 1970
+_QUOTE = re.compile("['\"]")
+_UP_TO_QUOTE = {quote: re.compile(rf"(?:[^{quote}\\]|\\.)*+") for quote in "'\""}
+MAX_TIME_LENGTH = 200  # the patterns of dates and clocks are quadratic in runs of spaces
 _LAST_SECOND = 253402000000.0  # datetime ends with the year 9999
 
 
@@ -136,12 +139,31 @@ def parse_list(value: object, separator: str) -> list[object]:
 
 
 def _loose_list(text: str) -> list[object]:
+    """The quoted members of a list that is not JSON, such as Python's or NumPy's.
+
+    A quote that is never closed is passed over. Those of its kind that the attempt ran past were
+    escaped, and would fail at the same place. Trying each of them would take quadratic time.
+    """
     if text[1:2] not in "'\"":
         return [text]
-    members = re.findall(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""", text)
+    members: list[object] = []
+    unclosed_until = {"'": 0, '"': 0}
+    position = 0
+    while opening := _QUOTE.search(text, position):
+        quote = opening[0]
+        position = opening.end()
+        if opening.start() < unclosed_until[quote]:
+            continue
+        member = _UP_TO_QUOTE[quote].match(text, position)
+        assert member is not None
+        if text.startswith(quote, member.end()):
+            members.append(re.sub(r"\\(.)", r"\1", member[0]))
+            position = member.end() + 1
+        else:
+            unclosed_until[quote] = member.end()
     if not members:
         raise ValueError("starts like a list but is not one")
-    return [re.sub(r"\\(.)", r"\1", single or double) for single, double in members]
+    return members
 
 
 def parse_bound(value: float | str) -> tuple[float, bool]:
@@ -166,6 +188,8 @@ def parse_time(value: object, form: str | None = None, zone: tzinfo = UTC) -> fl
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError("is not a time")
     text = str(value).strip()
+    if len(text) > MAX_TIME_LENGTH:
+        raise ValueError(f"is not a time: it has more than {MAX_TIME_LENGTH} characters")
     if form and "%" in form:
         try:
             return _seconds(datetime.strptime(text.removesuffix(".0"), form), zone)
@@ -185,6 +209,8 @@ def parse_time(value: object, form: str | None = None, zone: tzinfo = UTC) -> fl
 
 def time_form(text: str) -> str | None:
     """The format that this value proves its column to have, if it proves one."""
+    if len(text) > MAX_TIME_LENGTH:
+        return None
     if match := _DATE.fullmatch(text):
         if len(match[1]) > 2 or max(int(match[1]), int(match[3])) <= 12:
             return None

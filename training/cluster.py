@@ -111,7 +111,7 @@ class Cluster(ExitStack):
 
     def scan(self, scan: Scan, files: Files) -> Iterator[Tally]:
         """Many files are shared out among Ray tasks."""
-        size = sum(source.file.path.stat().st_size for _, source in files)
+        size = sum(source.file.state.size for _, source in files)
         if len(files) < _PARALLEL_FILES or size < _PARALLEL_BYTES:
             yield from scan_here(scan, files)
             return

@@ -26,7 +26,8 @@ from service.loaded import Loaded
 from service.registry import Registry
 from training.prepare.inputs import numeric_columns
 from training.read.chunk import Chunk, text_table
-from training.read.paths import DataFile, Root
+from training.read.datafile import DataFile
+from training.read.paths import Root
 from training.read.source import Reading, Source
 from training.read.times import time_formats
 

@@ -93,3 +93,48 @@ def test_a_mistake_is_named(job, message):
 def test_what_the_device_cannot_honour_is_refused(changes, message):
     with pytest.raises(InputError, match=message):
         hardware_for(parse_job(but(CLICKS, **changes)), [Machine(4, 8 << 30)])
+
+
+def nested_aliases(first, joined):
+    lines = [f"a0: &a0 {first}"]
+    lines += [f"a{n}: &a{n} " + joined.format(", ".join([f"*a{n - 1}"] * 9)) for n in range(1, 7)]
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        nested_aliases("[x]", "[{}]"),
+        nested_aliases("{k: v}", "{{<<: [{}]}}"),
+        "name: &self [*self]",
+    ],
+    ids=["lists", "merges", "endless"],
+)
+def test_aliases_cannot_multiply_a_job_file(tmp_path, text):
+    (path := tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(InputError, match=r"job.yaml, line \d+: aliases repeat more than 1 MiB"):
+        read_job(path)
+
+
+def test_aliases_still_share_options(tmp_path):
+    features = "features: {a: &small {dim: 8}, b: *small, c: {<<: *small, type: ids}}"
+    (path := tmp_path / "job.yaml").write_text(TEXT + features)
+    assert [options.dim for options in read_job(path).features.values()] == [8, 8, 8]
+
+
+def test_a_data_file_is_not_parsed_as_a_job_file(tmp_path):
+    (path := tmp_path / "log.csv").write_bytes(b"@" * (17 << 20))
+    with pytest.raises(InputError, match="larger than 16 MiB"):
+        read_job(path)
+
+
+@pytest.mark.parametrize(("section", "last"), [("train", "warm_start"), (None, "promote")])
+def test_every_valid_key_is_listed(section, last):
+    job = but(CLICKS, **{section: {"zzz": 1}}) if section else CLICKS | {"zzz": 1}
+    with pytest.raises(InputError, match=rf"Choose from .*, '{last}'\.$"):
+        parse_job(job)
+
+
+def test_a_list_too_long_to_give_says_how_many_are_left():
+    with pytest.raises(InputError, match=r"Choose from .*' and \d+ more\.$"):
+        parse_job(but(CLICKS, features={"at": {"type": "time", "timezone": "?" * 9}}))

@@ -17,7 +17,8 @@ from recommender.errors import InputError
 from recommender.spec import Format
 from recommender.values import parse_list, parse_time
 from service.cli.output import write_rows
-from training.read.paths import DataFile, Root
+from training.read.datafile import DataFile
+from training.read.paths import Root
 from training.read.source import Reading, Source
 from training.read.text import line_blocks
 

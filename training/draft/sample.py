@@ -10,8 +10,9 @@ import pyarrow as pa
 from recommender.errors import InputError
 from recommender.spec import Format
 from training.read.chunk import Chunk
+from training.read.datafile import DataFile
 from training.read.delimited import Delimited
-from training.read.paths import DataFile, Root
+from training.read.paths import Root
 from training.read.source import Reading, Source, open_reader
 
 _ROWS = 200_000

@@ -39,9 +39,11 @@ def named_columns(spec: JobSpec) -> dict[str, str]:
     pairs += [(join.keys[0], f"data.joins[{n}].key") for n, join in enumerate(spec.data.joins)]
     pairs += [(spec.data.split.column, "data.split.column")]
     named: dict[str, str] = {}
+    spellings: dict[str, str] = {}
     for name, key in pairs:
         if name and name not in named:
-            if twin := next((other for other in named if fold(other) == fold(name)), None):
+            twin = spellings.setdefault(fold(name), name)
+            if twin != name:
                 raise InputError(f"{quoted(name)} is spelt {quoted(twin)} in {named[twin]}.", key)
             named[name] = key
     return named

@@ -6,6 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from recommender.errors import InputError
+from recommender.spec import MAX_COLUMNS
+
+_MAX_CELLS = 1 << 24
+
 
 @dataclass(frozen=True, order=True)
 class BadRow:
@@ -40,3 +45,17 @@ class Chunk:
 
 def text_table(names: Sequence[str], columns: Sequence[Sequence[str | None]]) -> pa.Table:
     return pa.table([pa.array(column, pa.string()) for column in columns], list(names))
+
+
+def require_few_columns(file_name: str, count: int) -> None:
+    """Each column costs kilobytes, however few the rows."""
+    if count > MAX_COLUMNS:
+        raise InputError(
+            f"{file_name} has more than {MAX_COLUMNS:,} columns. Write a row for each event, "
+            "not a column for each item."
+        )
+
+
+def rows_a_chunk(columns: int) -> int:
+    """For formats in which a blank takes no room in the file, but does in memory."""
+    return _MAX_CELLS // max(columns, 1)

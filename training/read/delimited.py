@@ -12,9 +12,9 @@ from pyarrow import csv
 from recommender.errors import InputError, quoted
 from recommender.frame import fold
 from recommender.spec import Format
-from training.read.chunk import Chunk, text_table
+from training.read.chunk import Chunk, require_few_columns, text_table
+from training.read.datafile import DataFile
 from training.read.dialect import sniff
-from training.read.paths import DataFile
 from training.read.records import STAND_IN, Splitter
 from training.read.text import UNDECODABLE, line_blocks
 
@@ -33,6 +33,7 @@ class Delimited:
         header = [name.strip() for name in columns or self.dialect.header]
         while header and not header[-1]:
             header.pop()
+        require_few_columns(file.name, len(header))
         self.columns = [name or f"column_{place}" for place, name in enumerate(header, 1)]
         self._header = [fold(name) for name in header]
         self._named_by = "`columns` names" if columns else "the header has"

@@ -8,8 +8,8 @@ import numpy as np
 
 from recommender.frame import fold
 from recommender.spec import Format
-from training.read.chunk import Chunk, text_table
-from training.read.paths import DataFile
+from training.read.chunk import Chunk, require_few_columns, rows_a_chunk, text_table
+from training.read.datafile import DataFile
 from training.read.text import line_blocks
 
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda name: None)
@@ -40,20 +40,27 @@ class JsonLines:
         for block in line_blocks(file, form.encoding, 1 << 20):
             for line in block.split("\n"):
                 names |= dict.fromkeys(_object(line) or ())
+            require_few_columns(file.name, len(names))
             if {fold(name) for name in expected} <= {fold(name) for name in names}:
                 break
         self.columns = list(names)
 
     def chunks(self) -> Iterator[Chunk]:
-        number = 0
+        first_line = 1
+        step = rows_a_chunk(len(self.columns))
         for block in line_blocks(self._file, self._encoding):
-            rows, lines, unreadable = [], [], []
-            for line in block.split("\n")[:-1]:
-                number += 1
-                if (row := _object(line)) is not None:
-                    rows.append(row)
-                    lines.append(number)
-                elif line.strip():
-                    unreadable.append((number, "it is not one JSON object in valid text"))
-            table = text_table(self.columns, [[r.get(name) for r in rows] for name in self.columns])
-            yield Chunk(table, self._file.name, np.array(lines, np.int64), unreadable)
+            texts = block.split("\n")[:-1]
+            for start in range(0, len(texts), step):
+                yield self._chunk(texts[start : start + step], first_line + start)
+            first_line += len(texts)
+
+    def _chunk(self, texts: list[str], first_line: int) -> Chunk:
+        rows, lines, unreadable = [], [], []
+        for number, text in enumerate(texts, first_line):
+            if (row := _object(text)) is not None:
+                rows.append(row)
+                lines.append(number)
+            elif text.strip():
+                unreadable.append((number, "it is not one JSON object in valid text"))
+        table = text_table(self.columns, [[r.get(name) for r in rows] for name in self.columns])
+        return Chunk(table, self._file.name, np.array(lines, np.int64), unreadable)

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from recommender.errors import InputError
-from training.read.chunk import Chunk
-from training.read.paths import DataFile
+from training.read.chunk import Chunk, require_few_columns, rows_a_chunk
+from training.read.datafile import DataFile
 
 _ROWS_AT_ONCE = 1 << 17
 
@@ -62,19 +62,25 @@ class Parquet:
     def __init__(self, file: DataFile) -> None:
         self._file = file
         try:
-            names = pq.read_schema(file.path).names
+            with file.open() as handle:
+                names = pq.read_schema(handle).names
         except (OSError, pa.ArrowException):
             raise self._damaged() from None
         self.columns = [name for name in names if not name.startswith("__index_level_")]
+        require_few_columns(file.name, len(self.columns))
 
     def chunks(self) -> Iterator[Chunk]:
         row = 1
+        batch_rows = min(_ROWS_AT_ONCE, rows_a_chunk(len(self.columns)))
         try:
-            file = pq.ParquetFile(self._file.path, pre_buffer=False, buffer_size=1 << 20)
-            for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
-                table = pa.table({name: as_text(batch[name]) for name in self.columns})
-                yield Chunk(table, self._file.name, np.arange(row, row + len(batch)), unit="row")
-                row += len(batch)
+            with self._file.open() as handle:
+                parquet = pq.ParquetFile(handle, pre_buffer=False, buffer_size=1 << 20)
+                for batch in parquet.iter_batches(batch_rows, use_threads=False):
+                    self._file.confirm(handle)
+                    table = pa.table({name: as_text(batch[name]) for name in self.columns})
+                    numbers = np.arange(row, row + len(batch))
+                    yield Chunk(table, self._file.name, numbers, unit="row")
+                    row += len(batch)
         except (OSError, pa.ArrowException):
             raise self._damaged() from None
 

@@ -4,27 +4,21 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
 from recommender.errors import InputError, quoted, suggest
+from training.read.datafile import DataFile
 
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-
-
-@dataclass(frozen=True)
-class DataFile:
-    path: Path
-    name: str
-    """As the user would write it."""
-    partitions: dict[str, str | None] = field(default_factory=dict)
-    """Columns that its folders give, as in `day=2024-01-31`."""
+MAX_PATH_PARTS = 64
 
 
 @dataclass(frozen=True)
 class Root:
-    """What paths are relative to. A server's root is `confined`: no path may leave it."""
+    """What paths are relative to. A server's root is `confined`: no path may leave it, or
+    lead to a hidden file, which is where secrets such as `.env` are kept."""
 
     folder: Path
     confined: bool = False
@@ -32,6 +26,9 @@ class Root:
     """The state folder. Where the root holds it, it is no part of the root."""
 
     def inside(self, path: Path, given: str, key: str) -> Path:
+        """The path with its links followed, if it may be used. Errors name it as `given`."""
+        if len(path.parts) - len(self.folder.parts) > MAX_PATH_PARTS:
+            raise InputError(f"{quoted(given)} is more than {MAX_PATH_PARTS} folders deep.", key)
         real = Path(os.path.realpath(path))
         root = Path(os.path.realpath(self.folder))
         private = self.private and real.is_relative_to(self.private)
@@ -39,6 +36,9 @@ class Root:
             private = False
         if self.confined and (private or not real.is_relative_to(root)):
             raise InputError(f"{quoted(given)} is outside the data root.", key)
+        if self.confined and any(part.startswith(".") for part in real.relative_to(root).parts):
+            message = f"{quoted(given)} leads to a hidden file, which a server does not touch."
+            raise InputError(message, key)
         return real
 
     def files(self, patterns: Sequence[str], key: str) -> list[DataFile]:
@@ -52,6 +52,8 @@ class Root:
                 files = list(self._expand(pattern, key))
             except OSError as error:
                 raise InputError(f"cannot read {quoted(pattern)}: {error.strerror}.", key) from None
+            except RecursionError:  # `**` has met a tree of folders without end
+                raise InputError(f"{quoted(pattern)} reaches too many folders deep.", key) from None
             if not files:
                 raise InputError(f"no file matches {quoted(pattern)}.{self._hint(pattern)}", key)
             found |= {file.path: file for file in files}
@@ -87,7 +89,8 @@ class Root:
             return ""
         if self.confined and not path.parent.resolve().is_relative_to(self.folder.resolve()):
             return ""
-        hint = suggest(path.name, os.listdir(path.parent))
+        visible = [name for name in os.listdir(path.parent) if not name.startswith(".")]
+        hint = suggest(path.name, visible)
         return f" {hint}" if hint.endswith("?") else ""
 
 

@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from training.read.text import UNDECODABLE
@@ -10,6 +11,7 @@ from training.read.text import UNDECODABLE
 # Stands in for a separator of several characters, which neither csv nor Arrow can take.
 STAND_IN = "\x1f"
 csv.field_size_limit(16 << 20)
+_LONG_RECORD_LINES = 100
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,9 @@ class Splitter:
         self.lines, self._separator, self._more = lines, separator, more
         self._escapes = ("\\", None) if backslashes else (None, "\\")
         self._next = 0
+        self._unclosed_until: dict[str | None, int] = {}
+        """By escape, where the last long attempt at a record gave up. A later quote that is still
+        open at a line's end before there would run just as far, and in vain."""
 
     def records(self, fits: Callable[[list[str]], bool] = lambda fields: True) -> Iterator[Record]:
         while (start := self._next) < len(self.lines):
@@ -55,9 +60,11 @@ class Splitter:
             try:
                 fields = self._parse(start, escape)
             except (csv.Error, StopIteration):
-                continue
-            if fits(fields):
+                fields = None
+            if fields is not None and fits(fields):
                 return Record(start, fields)
+            if self._next - start > _LONG_RECORD_LINES:
+                self._unclosed_until[escape] = self._next - 1
             first = first or (fields if self._next == start + 1 else None)
         # An open quote must not swallow the rows below it.
         self._next = start + 1
@@ -70,7 +77,10 @@ class Splitter:
         self._next = start
         separator = self._separator if len(self._separator) == 1 else STAND_IN
         options: dict[str, Any] = {"strict": True, "skipinitialspace": separator != " "}
-        fields = next(csv.reader(self._feed(), delimiter=separator, escapechar=escape, **options))
+        lines = self._feed()
+        if start < self._unclosed_until.get(escape, 0):
+            lines = islice(lines, 1)
+        fields = next(csv.reader(lines, delimiter=separator, escapechar=escape, **options))
         if separator == self._separator:
             return fields
         return [field.replace(STAND_IN, self._separator) for field in fields]

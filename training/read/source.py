@@ -12,10 +12,10 @@ from recommender.frame import fold
 from recommender.spec import Format
 from recommender.values import decimal_mark, with_decimal_point
 from training.read.chunk import Chunk
+from training.read.datafile import DataFile
 from training.read.delimited import Delimited
 from training.read.jsonlines import JsonLines
 from training.read.parquet import Parquet
-from training.read.paths import DataFile
 from training.read.text import line_blocks, raw_blocks
 
 

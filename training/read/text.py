@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from recommender.errors import InputError
-from training.read.paths import DataFile
+from training.read.datafile import DataFile
 
 BLOCK_BYTES = 4 << 20
 _MAX_LINE = 64 << 20
@@ -39,12 +39,17 @@ codecs.register_error("shardrec-latin", _as_latin)
 def raw_blocks(file: DataFile, size: int = BLOCK_BYTES) -> Iterator[bytes]:
     """Compression is told by content: a name may lie."""
     try:
-        with file.path.open("rb") as raw:
-            start = raw.read(8)
-        codec = next((c for magic, c in _COMPRESSIONS.items() if start.startswith(magic)), None)
-        with pa.input_stream(str(file.path), compression=codec) as stream:
-            while block := stream.read(size):
-                yield block
+        with file.open() as handle:
+            start = handle.read(8)
+            codec = next((c for magic, c in _COMPRESSIONS.items() if start.startswith(magic)), None)
+            listed_bytes = handle.get_stream(0, file.state.size)
+            with pa.input_stream(listed_bytes, compression=codec) as stream:
+                while True:
+                    block = stream.read(size)
+                    file.confirm(handle)
+                    if not block:
+                        return
+                    yield block
     except OSError as error:
         reason = error.strerror or "it is damaged or cut short"
         raise InputError(f"Cannot read {file.name}: {reason}.") from None
@@ -115,5 +120,7 @@ def line_blocks(file: DataFile, encoding: str | None, size: int = BLOCK_BYTES) -
 def _with_line_feeds(text: str) -> str:
     if "\r" not in text:
         return text
-    text = re.sub("\r+\n", "\n", text) if "\r\r\n" in text else text.replace("\r\n", "\n")
-    return text.replace("\r", "\n")
+    if "\r\r\n" in text:
+        # Tried only at the start of a run, or a long run with no line feed would be quadratic.
+        text = re.sub("(?<!\r)\r+\n", "\n", text)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
