@@ -6,7 +6,7 @@ of columns. A checkpoint has a file per worker; a version has one file of whole 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -59,18 +59,27 @@ def save_shards(path: Path, shards: Sequence[LocalShard]) -> None:
     file.flush()
 
 
-class StoredWeights:
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._pieces: dict[str, list[tuple[Piece, TensorFile]]] = {}
-        for path in sorted(paths):
-            file = TensorFile(path)
-            for note in file.notes:
-                self._pieces.setdefault(note["table"], []).append((Piece(**note), file))
+class IncompleteWeightsError(ValueError):
+    """The files do not hold every value of the tables."""
 
-    def whole(self, table: str) -> Piece:
-        pieces = [piece for piece, _ in self._pieces[table]]
-        rows = sum(piece.rows for piece in pieces if piece.column == 0)
-        return Piece(table, 0, 1, rows, 0, max(p.column + p.columns for p in pieces))
+
+class StoredWeights:
+    """Tables as pieces in files, known to cover each table exactly once."""
+
+    def __init__(self, paths: Iterable[Path], shapes: Mapping[str, tuple[int, int]]) -> None:
+        """`shapes` gives the rows and columns that each table must have."""
+        self._shapes = shapes
+        self._pieces: dict[str, list[tuple[Piece, TensorFile]]] = {table: [] for table in shapes}
+        for path in sorted(paths):
+            try:
+                file = TensorFile(path)
+                for note in file.notes:
+                    self._pieces[note["table"]].append((Piece(**note), file))
+            except (ValueError, KeyError, TypeError):
+                raise IncompleteWeightsError(f"{path.name} is cut short or overwritten") from None
+        for table, (rows, columns) in shapes.items():
+            if not _cover([piece for piece, _ in self._pieces[table]], rows, columns):
+                raise IncompleteWeightsError(f"a part of the table {table!r} is missing")
 
     def read(self, wanted: Piece, part: int, rows: np.ndarray) -> np.ndarray:
         """These rows of a part of the table, over the columns of `wanted`."""
@@ -94,9 +103,9 @@ class StoredWeights:
         assert out is not None
         return out
 
-    def gather(self, path: Path, tables: Sequence[str], states: Sequence[bool]) -> None:
+    def gather(self, path: Path, states: Sequence[bool]) -> None:
         """Write whole tables to one file, which is the same whatever sharding trained them."""
-        pieces = [self.whole(table) for table in tables]
+        pieces = [Piece(table, 0, 1, rows, 0, dim) for table, (rows, dim) in self._shapes.items()]
         shapes = {
             piece.tensor_name(number): (np.float32, (piece.rows, piece.columns)[: 2 - per_row])
             for piece in pieces
@@ -108,3 +117,10 @@ class StoredWeights:
                 for part in chunks(piece.rows, piece.columns):
                     values = self.read(piece, number, piece.row_numbers(part))
                     file[piece.tensor_name(number)][part] = values
+
+
+def _cover(pieces: Sequence[Piece], rows: int, columns: int) -> bool:
+    """Whether the pieces tile a table. No two start at the same row and column."""
+    distinct = {(piece.first, piece.column) for piece in pieces}
+    values = sum(piece.rows * piece.columns for piece in pieces)
+    return len(distinct) == len(pieces) and values == rows * columns

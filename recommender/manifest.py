@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,7 @@ class Manifest(BaseModel):
             json.dump(stored | {"checksum": _digest(stored)}, file, indent=1)
             file.flush()
             os.fsync(file.fileno())
+        _make_read_only(folder / MANIFEST)
 
     def verify(self, folder: Path, source: bool = False) -> None:
         """Check the files for serving, and with `source` the others too."""
@@ -67,13 +69,20 @@ class Manifest(BaseModel):
 
 
 def seal(folder: Path) -> dict[str, str]:
-    """Put every file on disk for good, and return the checksums."""
+    """Put every file on disk for good, make it read-only, and return the checksums."""
     checksums = {}
     for path in [*sorted(folder.rglob("*")), folder]:
         sync(path)
         if path.is_file():
+            _make_read_only(path)
             checksums[path.relative_to(folder).as_posix()] = _checksum(path)
     return checksums
+
+
+def _make_read_only(path: Path) -> None:
+    """Servers map these files, so a write would reach them under a request."""
+    with suppress(OSError):  # some shared file systems have no modes
+        path.chmod(path.stat().st_mode & ~0o222)
 
 
 def sync(path: Path) -> None:

@@ -8,7 +8,8 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from embeddings.tables import Slot
-from recommender.spec import Condition, JobSpec, Network, Task
+from recommender.errors import InputError, quoted
+from recommender.spec import Condition, FeatureOptions, JobSpec, Network, Task
 
 LAYERS: dict[Network, list[int]] = {
     "dcn": [128, 64],
@@ -62,6 +63,21 @@ class SideInfo(Stored):
     """The log's column that leads to this table."""
     own_key: str
     columns: list[str]
+    shadowed: list[str] = []
+    """Columns named like the job's user, item or label. They can be filtered on and shown, but
+    never stand in for the log's value."""
+
+    @cached_property
+    def joined(self) -> list[str]:
+        return [name for name in self.columns if name not in self.shadowed]
+
+
+class HashedColumn(Stored):
+    """A column whose values decide a row's side of the random split, and how they are read."""
+
+    name: str
+    separator: str | None = None
+    time_pattern: str | None = None
 
 
 class Schema(Stored):
@@ -82,6 +98,8 @@ class Schema(Stored):
     missing: list[str] = []
     decimal: str | None = None
     """These two are the log's `format`, which holds for values in requests too."""
+    hashed_columns: list[HashedColumn] = []
+    """Empty in a version that does not record them: it hashed all of `columns`."""
 
     @classmethod
     def of(cls, spec: JobSpec) -> Schema:
@@ -89,9 +107,7 @@ class Schema(Stored):
         network = spec.model.type or ("two_tower" if retrieval else "dcn")
         dim = spec.model.dim or (64 if retrieval else 16)
         options = spec.all_features()
-        tables = {name: option.table or name for name, option in options.items()}
-        for name, table in tables.items():  # naming a feature means that feature's table
-            tables[name] = tables.get(table, table)
+        tables = _table_names(options)
         dims = {tables[name]: option.dim for name, option in options.items() if option.dim}
         features = [
             Feature(
@@ -118,6 +134,30 @@ class Schema(Stored):
             decimal=spec.data.format.decimal,
             time_formats={name: option.format for name, option in options.items() if option.format},
         )
+
+    def check_names(self) -> None:
+        """Refuse a feature that would take the place of a lookup that another one brings along."""
+        derived = {
+            slot.name: (feature, slot)
+            for feature in self.features
+            if feature.type == "time"
+            for slot in feature.slots
+        }
+        for feature in self.features:
+            field = f"features.{feature.name}"
+            if self.task == "retrieval" and feature.name == self.history_slot.name:
+                raise InputError("is the name of the user's history. Rename the column.", field)
+            if feature.type not in ("id", "ids"):
+                continue
+            if feature.name in derived:
+                time, _ = derived[feature.name]
+                message = f"is the name of a part of the time feature {quoted(time.name)}."
+                raise InputError(f"{message} Rename the column.", field)
+            if feature.table in derived:
+                _, slot = derived[feature.table]
+                if slot.dim != feature.dim:
+                    message = f"must be {slot.dim}, as that of the table {quoted(slot.table)} is."
+                    raise InputError(message, f"{field}.dim")
 
     @cached_property
     def by_name(self) -> dict[str, Feature]:
@@ -160,7 +200,7 @@ class Schema(Stored):
         reached, numbers = {self.item}, []
         for number, side in enumerate(self.sides):
             if side.key in reached:
-                reached |= set(side.columns)
+                reached |= set(side.joined)
                 numbers.append(number)
         return numbers
 
@@ -182,6 +222,21 @@ class Schema(Stored):
     @property
     def recommends(self) -> bool:
         return self.user is not None and self.item is not None
+
+
+def _table_names(features: dict[str, FeatureOptions]) -> dict[str, str]:
+    """Each feature's table. Naming a feature means that feature's table, through any chain."""
+    named = {name: options.table or name for name, options in features.items()}
+    tables: dict[str, str] = {}
+    for name in features:
+        chain: dict[str, None] = {}
+        link = name
+        while link in named and link not in chain and link not in tables:
+            chain[link] = None
+            link = named[link]
+        # Features that name one another in a ring take the name at which the ring closed.
+        tables |= dict.fromkeys(chain, tables.get(link, link))
+    return tables
 
 
 def slots_of(features: list[Feature]) -> list[Slot]:

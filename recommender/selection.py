@@ -72,7 +72,7 @@ class Selector:
         return self._columns[fold(name)]
 
     def _frame(self, positions: np.ndarray, names: Sequence[str]) -> Frame:
-        join = Joiner(self._bundle.schema, self._bundle.sides, names)
+        join = Joiner(self._bundle.schema, self._bundle.sides, names, describes_items=True)
         return join(self.catalogue.frame(positions))
 
     def _test(self, text: str) -> np.ndarray:

@@ -56,13 +56,22 @@ class Joiner:
     """Fills a frame's columns from side tables, wherever the frame has no value of its own."""
 
     def __init__(
-        self, schema: Schema, tables: Sequence[SideTable], wanted: Collection[str]
+        self,
+        schema: Schema,
+        tables: Sequence[SideTable],
+        wanted: Collection[str],
+        describes_items: bool = False,
     ) -> None:
+        """With `describes_items` the frame is no event, so an item's shadowed columns count too."""
         self._steps: list[tuple[str, SideTable, list[str]]] = []
         self.wanted = set(wanted)  # grows by the keys that lead to the wanted columns
-        for side, table in reversed(list(zip(schema.sides, tables, strict=True))):
-            if names := [name for name in side.columns if name in self.wanted]:
-                self._steps.insert(0, (side.key, table, names))
+        for number in reversed(range(len(tables))):
+            if describes_items and number not in schema.item_sides:
+                continue
+            side = schema.sides[number]
+            offered = side.columns if describes_items else side.joined
+            if names := [name for name in offered if name in self.wanted]:
+                self._steps.insert(0, (side.key, tables[number], names))
                 self.wanted.add(side.key)
 
     def __call__(self, frame: Frame) -> Frame:

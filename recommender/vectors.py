@@ -49,7 +49,7 @@ def look_up(
 
 def _slot(bundle: Bundle, feature: str) -> Slot:
     slots = slots_of(bundle.schema.features)
-    for slot in slots:
+    for slot in sorted(slots, key=lambda slot: slot.name != feature):  # the exact spelling first
         if fold(slot.name) == fold(feature):
             return slot
     hint = suggest(feature, [slot.name for slot in slots])

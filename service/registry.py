@@ -1,6 +1,7 @@
 """The models folder: immutable versions, and a pointer to each model's live one."""
 
 import json
+import os
 import re
 import shutil
 import uuid
@@ -22,6 +23,16 @@ class ModelInfo(BaseModel):
     name: str
     live: int | None
     versions: list[Result]
+    damaged: dict[str, str] = {}
+    """What cannot be read, and why: by version number, or `live` for the pointer."""
+
+
+class ModelSummary(BaseModel):
+    """What can be told of a model without reading its versions."""
+
+    name: str
+    live: int | None
+    versions: list[int]
     damaged: dict[str, str] = {}
 
 
@@ -51,14 +62,37 @@ class Registry:
         return self.root / name / "live"
 
     def model(self, name: str) -> ModelInfo:
-        info = ModelInfo(name=name, live=None, versions=[])
-        for number in self._numbers(folder := self.require(name)):
+        self.require(name)
+        return self._with_results(self._summary(name))
+
+    def models(self) -> list[ModelInfo]:
+        return [self._with_results(summary) for summary in self.summaries()]
+
+    def summaries(self) -> list[ModelSummary]:
+        return [self._summary(name) for name in self.names()]
+
+    def _summary(self, name: str) -> ModelSummary:
+        summary = ModelSummary(name=name, live=None, versions=self._numbers(self.root / name))
+        try:
+            summary.live = self.live(name)
+        except DamagedError as error:
+            summary.damaged["live"] = str(error)
+        return summary
+
+    def _with_results(self, summary: ModelSummary) -> ModelInfo:
+        info = ModelInfo(name=summary.name, live=summary.live, versions=[], damaged=summary.damaged)
+        for number in summary.versions:
             try:
-                info.versions.append(Manifest.read(folder / str(number)).result)
+                info.versions.append(Manifest.read(self.root / info.name / str(number)).result)
             except DamagedError as error:
                 info.damaged[str(number)] = str(error)
-        info.live = self.live(name)
         return info
+
+    def live_then_newest(self, name: str) -> list[Path]:
+        """The folders of a model's versions. It may have none yet."""
+        summary = self._summary(name)
+        numbers = sorted(summary.versions, key=lambda number: (number != summary.live, -number))
+        return [self.root / name / str(number) for number in numbers]
 
     def version(self, name: str, version: int) -> Result:
         return Manifest.read(self.folder(name, version)).result
@@ -76,8 +110,7 @@ class Registry:
         manifest.files = seal(staged)
         (model := self.root / result.name).mkdir(exist_ok=True)
         with locked(model / ".lock"):
-            last = int((model / "last").read_text()) if (model / "last").exists() else 0
-            result.version = max([last, *self._numbers(model)]) + 1
+            result.version = max([self._last_number(model), *self._numbers(model)]) + 1
             result.job, result.created = job, now()
             manifest.write(staged)
             # The count goes up first: a crash may skip a number, but never repeats one.
@@ -128,7 +161,7 @@ class Registry:
             return [*map(int, pointer["before"]), int(pointer["version"])]
         except FileNotFoundError:
             return []
-        except (ValueError, KeyError, TypeError):
+        except (OSError, ValueError, OverflowError, RecursionError, KeyError, TypeError):
             raise DamagedError(
                 f"The live pointer of {name} is damaged. Promote a version."
             ) from None
@@ -146,5 +179,16 @@ class Registry:
         return self.root / name
 
     @staticmethod
+    def _last_number(model: Path) -> int:
+        """The highest that was ever given. If its file is damaged, the folders must do."""
+        try:
+            return int((model / "last").read_text())
+        except (FileNotFoundError, ValueError):
+            return 0
+
+    @staticmethod
     def _numbers(model: Path) -> list[int]:
-        return sorted(int(path.name) for path in model.glob("[0-9]*") if path.name.isdecimal())
+        try:
+            return sorted(int(name) for name in os.listdir(model) if name.isdecimal())
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return []

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from embeddings.placement import DoesNotFitError, place
@@ -9,7 +10,7 @@ from recommender.errors import InputError
 from recommender.manifest import Manifest
 from recommender.spec import Export, JobSpec
 from training.cluster import Cluster
-from training.fit.run import Run
+from training.fit.run import Run, open_checkpoint
 from training.machine import Machine
 from training.prepare.inputs import open_inputs
 from training.prepare.parent import Parent
@@ -27,13 +28,21 @@ class StoppedError(Exception):
 
 
 def train(
-    spec: JobSpec, root: Root, folder: Path, out: Path, parent: Path | None, embedded: bool
+    spec: JobSpec,
+    root: Root,
+    folder: Path,
+    out: Path,
+    parent: Path | None,
+    earlier_versions: Sequence[Path],
+    embedded: bool,
 ) -> Manifest:
     """Works in `folder`, and writes a version's files to `out`."""
     with Cluster(folder, embedded) as cluster:
         hardware = cluster.hardware(spec)
         run = Run(spec, folder, hardware, _threads(hardware.workers, embedded), parent)
-        prepared = prepare_once(run, root, cluster)
+        prepared = prepare_once(run, root, cluster, earlier_versions)
+        if latest := run.latest():
+            open_checkpoint(latest, prepared.table_shapes)  # refused before workers start
         if not run.state().finished:
             enter_stage(folder, "launching")
             cluster.connect()
@@ -45,7 +54,9 @@ def train(
     return export_run(run, prepared, out)
 
 
-def prepare_once(run: Run, root: Root, cluster: Cluster) -> Prepared:
+def prepare_once(
+    run: Run, root: Root, cluster: Cluster, earlier_versions: Sequence[Path]
+) -> Prepared:
     spec = run.spec
     if not (run.prepared / SUMMARY).exists():
         enter_stage(run.folder, "preparing")
@@ -54,7 +65,7 @@ def prepare_once(run: Run, root: Root, cluster: Cluster) -> Prepared:
         if parent:
             parent.check(spec)
             parent.manifest.verify(parent.folder, source=True)
-        prepare(spec, open_inputs(spec, root), run.prepared, parent, cluster.scan)
+        prepare(spec, open_inputs(spec, root), run.prepared, parent, earlier_versions, cluster.scan)
     prepared = Prepared.read(run.prepared)
     tables = tables_of(spec, prepared.model, prepared.table_rows, prepared.ids_per_example)
     try:

@@ -95,7 +95,7 @@ def predict(
 def _open(file: DataFile, model: Loaded, spec: JobSpec) -> Source:
     """With its own header if it has one, or else as the job read its training files."""
     schema, form = model.manifest.model, spec.data.format
-    joined = {name for side in schema.sides for name in side.columns}
+    joined = {name for side in schema.sides for name in side.joined}
     needed = [name for name in schema.columns if name in model.predictor.join.wanted - joined]
     own = Reading(
         Format(missing=form.missing), None, needed, schema.all_columns, numeric_columns(spec)

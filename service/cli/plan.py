@@ -41,13 +41,13 @@ def show_plan(job: Path, gpus: int | None, gpu_memory: float | None, as_json: bo
         _hardware(spec, gpus, gpu_memory),
         open_inputs(spec, Root(job.resolve().parent)),
     )
+    registry = Registry(home_folder())
     if start := spec.train.warm_start:
-        parent = Parent(
-            Registry(home_folder()).folder(spec.name, None if start == "live" else start)
-        )
+        parent = Parent(registry.folder(spec.name, None if start == "live" else start))
         parent.check(spec)
     with tempfile.TemporaryDirectory(prefix="shardrec-plan-") as scratch:
-        prepared = prepare(spec, inputs, Path(scratch) / "prepared", parent)
+        earlier = registry.live_then_newest(spec.name)
+        prepared = prepare(spec, inputs, Path(scratch) / "prepared", parent, earlier)
     logging.disable(logging.WARNING)  # TorchRec's remarks on hardware that is not here
     from embeddings.planner import plan
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from recommender.errors import InputError, ShardrecError
 from recommender.jobfile import parse, parse_job
-from recommender.manifest import Manifest
+from recommender.manifest import DamagedError, Manifest
 from recommender.result import Result
 from recommender.spec import Export
 from service.jobs.order import LOG, ORDER, OUTCOME, STARTED, Order, Outcome, take_lock
@@ -77,7 +77,10 @@ class Runner:
             Root(Path(order.root), order.confined, self._folder.parents[1]),
             self._parent(spec.train.warm_start),
         )
-        return pipeline.train(spec, root, self._folder, self._staging, parent, self._embedded)
+        earlier = self._registry.live_then_newest(order.name)
+        return pipeline.train(
+            spec, root, self._folder, self._staging, parent, earlier, self._embedded
+        )
 
     def _parent(self, wanted: int | str | None) -> Path | None:
         """`live` is settled once, so that a resumed job goes on from the same version."""
@@ -103,7 +106,11 @@ class Runner:
         order = self._order
         if order.promote != "if_better":
             return order.promote == "always"
-        if self._registry.live(order.name) is None:
+        try:
+            if self._registry.live(order.name) is None:
+                return True
+        except DamagedError:
+            manifest.result.notes.append("Promoted without a comparison: the pointer was damaged.")
             return True
         from training.export.compare import is_better  # needs torch, which starting does not
 

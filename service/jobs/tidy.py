@@ -10,8 +10,10 @@ from training.prepare.prepared import SUMMARY
 def drop_scratch(folder: Path) -> None:
     remove_ray_scratch(folder)
     unfinished = [] if (folder / "prepared" / SUMMARY).exists() else ["prepared"]
-    for name in ("scratch", "ray", "checkpoints/partial", *unfinished):
+    for name in ("scratch", "ray", *unfinished):
         shutil.rmtree(folder / name, ignore_errors=True)
+    for partial in folder.glob("checkpoints/partial*"):
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def drop_resumable(folder: Path) -> None:

@@ -92,6 +92,7 @@ def test_serving_needs_no_source_files(copied):
 
 def test_newer_formats_are_refused_by_name(copied):
     path = copied.registry.folder("clicks") / MANIFEST
+    path.unlink()
     path.write_text(json.dumps({"format_version": 99}))
     with pytest.raises(DamagedError, match="format_version 99"):
         copied.load("clicks")

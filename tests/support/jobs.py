@@ -67,9 +67,11 @@ class Home:
 
     def prepare(self, job, workers=1, memory=8 << 30):
         spec, folder = parse_job(job), self.folder()
-        parent = self.registry.folder(spec.name) if spec.train.warm_start else None
+        start = spec.train.warm_start
+        parent = start and self.registry.folder(spec.name, None if start == "live" else start)
         run = Run(spec, folder, Hardware(workers, "cpu", memory), parent=parent)
-        pipeline.prepare_once(run, Root(self.data), SimpleNamespace(scan=scan_here))
+        earlier = self.registry.live_then_newest(spec.name)
+        pipeline.prepare_once(run, Root(self.data), SimpleNamespace(scan=scan_here), earlier)
         return run
 
     def prepared(self, job):

@@ -10,12 +10,12 @@ from embeddings.lookup import QuantizedTables
 from embeddings.prune import FullTable
 from embeddings.tables import STATES
 from embeddings.tensorfile import TensorFile
-from embeddings.weights import Piece, StoredWeights
+from embeddings.weights import Piece
 from recommender import layout
 from recommender.manifest import MANIFEST
 from recommender.result import Training
 from recommender.schema import Schema
-from training.fit.run import DENSE_STATE, NETWORK, Run, Start
+from training.fit.run import DENSE_STATE, NETWORK, Run, Start, open_checkpoint
 from training.prepare.prepared import KEPT, Prepared
 from training.prepare.vocabulary import Vocabulary
 from training.record import Record
@@ -25,11 +25,11 @@ def gather_source(run: Run, prepared: Prepared, folder: Path) -> None:
     """From a finished run's best checkpoint."""
     state, starts = run.state(), run.starts.read_text().splitlines()
     best, start = run.checkpoints / str(state.best), Start.model_validate_json(starts[-1])
+    stored = open_checkpoint(best, prepared.table_shapes)
     _link_tree(run.prepared / KEPT, folder)
     _link(best / NETWORK, folder / layout.NETWORK)
     _link(best / DENSE_STATE, folder / layout.DENSE_STATE)
-    stored, tables = StoredWeights(best.glob("tables-*")), list(prepared.model.table_dims)
-    stored.gather(folder / layout.WEIGHTS, tables, STATES[run.spec.train.optimizer])
+    stored.gather(folder / layout.WEIGHTS, STATES[run.spec.train.optimizer])
     training = Training(
         workers=len(start.hosts),
         epochs=state.epoch,

@@ -1,6 +1,7 @@
 """Saves and loads a run. Each worker writes its own shards, and any sharding can read them."""
 
-import shutil
+import uuid
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -11,8 +12,10 @@ from embeddings.weights import StoredWeights, save_shards
 from recommender import layout
 from recommender.manifest import sync
 from training.fit.dense import DenseOptimizer
-from training.fit.run import DENSE_STATE, NETWORK, STATE, Run, State
+from training.fit.objective import Setting
+from training.fit.run import DENSE_STATE, NETWORK, STATE, State, open_checkpoint, read_state
 from training.prepare.prepared import SOURCES
+from training.prepare.vocabulary import Vocabulary
 
 
 def checkpoint_name(state: State) -> str:
@@ -20,13 +23,15 @@ def checkpoint_name(state: State) -> str:
     return f"step-{state.total_steps:012}-{state.epoch:06}"
 
 
-def save(run: Run, state: State, tables: ShardedTables, dense: DenseOptimizer) -> None:
+def save(setting: Setting, state: State, tables: ShardedTables, dense: DenseOptimizer) -> None:
     """A checkpoint appears by one rename, once every worker has written its part."""
-    rank, partial = dist.get_rank(), run.checkpoints / "partial"
+    run, rank = setting.run, setting.rank
+    # A new name each time. An NFS client remembers which folder a name stood for, and would
+    # write into the checkpoint before this one.
+    name = f"partial-{uuid.uuid4().hex}"
     if not rank:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-    dist.barrier()
+        (run.checkpoints / name).mkdir(parents=True)
+    partial = run.checkpoints / setting.gathered(name)[0]
     tables.flush()
     own = [shard for shard in tables.shards if not (shard.replica and rank)]
     save_shards(partial / f"tables-{rank}.safetensors", own)
@@ -36,25 +41,36 @@ def save(run: Run, state: State, tables: ShardedTables, dense: DenseOptimizer) -
         (partial / STATE).write_text(state.model_dump_json())
         for name in (NETWORK, DENSE_STATE, STATE):
             sync(partial / name)
+        _require_every_part(partial, setting.workers)
         partial.rename(run.checkpoints / checkpoint_name(state))
         sync(run.checkpoints)
         run.prune_checkpoints()
 
 
-def load(run: Run, tables: ShardedTables, dense: DenseOptimizer, initial_scale: float) -> State:
+def _require_every_part(partial: Path, workers: int) -> None:
+    """Before the last good checkpoint is given up for this one."""
+    for rank in range(workers):
+        if not (partial / f"tables-{rank}.safetensors").is_file():
+            raise OSError(f"Worker {rank} wrote its checkpoint where worker 0 cannot see it.")
+
+
+def load(setting: Setting, tables: ShardedTables, dense: DenseOptimizer) -> State:
     """From the latest checkpoint, else from the parent version, else from the seed."""
-    if latest := run.latest():
-        stored = StoredWeights(latest.glob("tables-*"))
+    run = setting.run
+    # Hosts may list a shared folder differently for a while, so one worker's choice holds for all.
+    if latest := setting.gathered(run.latest())[0]:
+        stored = open_checkpoint(latest, setting.prepared.table_shapes)
         for shard in tables.shards:
             restore(shard, stored)
         dense.load(latest / NETWORK, latest / DENSE_STATE)
-        return run.state()
-    initialize(tables.shards, run.spec.train.seed, initial_scale)
+        return read_state(latest)
+    initialize(tables.shards, run.spec.train.seed, setting.recipe.initial_scale)
     if run.parent:
-        stored, sources = (
-            StoredWeights([run.parent / layout.WEIGHTS]),
-            TensorFile(run.prepared / SOURCES),
-        )
+        vocabulary = Vocabulary(run.parent / layout.VOCABULARY)
+        dims = setting.schema.table_dims
+        shapes = {table: (len(vocabulary.keys(table)), dim) for table, dim in dims.items()}
+        stored = StoredWeights([run.parent / layout.WEIGHTS], shapes)
+        sources = TensorFile(run.prepared / SOURCES)
         for shard in tables.shards:
             restore(shard, stored, sources[shard.piece.table])
         dense.load(run.parent / layout.NETWORK, run.parent / layout.DENSE_STATE)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from embeddings.tables import Hardware, TablePlan
+from embeddings.tensorfile import TensorFile
+from embeddings.weights import IncompleteWeightsError, StoredWeights
+from recommender.errors import ShardrecError
 from recommender.result import CurvePoint
 from recommender.spec import JobSpec
 
@@ -74,10 +78,37 @@ class Run:
 
     def state(self) -> State:
         latest = self.latest()
-        return State.model_validate_json((latest / STATE).read_bytes()) if latest else State()
+        return read_state(latest) if latest else State()
 
     def prune_checkpoints(self) -> None:
         keep = {latest.name, self.state().best} if (latest := self.latest()) else set()
         for path in self.checkpoints.glob("*"):
             if path.name not in keep:
                 shutil.rmtree(path, ignore_errors=True)
+
+
+def read_state(checkpoint: Path) -> State:
+    try:
+        return State.model_validate_json((checkpoint / STATE).read_bytes())
+    except (FileNotFoundError, ValueError):
+        raise _damaged(checkpoint, f"{STATE} is missing or unreadable") from None
+
+
+def open_checkpoint(checkpoint: Path, shapes: Mapping[str, tuple[int, int]]) -> StoredWeights:
+    """Its tables, once it is known to be whole. Every worker comes to the same conclusion."""
+    for name in (NETWORK, DENSE_STATE):
+        try:
+            TensorFile(checkpoint / name)
+        except (FileNotFoundError, ValueError):
+            raise _damaged(checkpoint, f"{name} is missing or unreadable") from None
+    try:
+        return StoredWeights(checkpoint.glob("tables-*"), shapes)
+    except IncompleteWeightsError as error:
+        raise _damaged(checkpoint, str(error)) from None
+
+
+def _damaged(checkpoint: Path, reason: str) -> ShardrecError:
+    return ShardrecError(
+        f"The checkpoint {checkpoint} is damaged: {reason}. Restore it, or delete "
+        f"{checkpoint.parent} to train afresh, and resume the job."
+    )

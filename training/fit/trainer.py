@@ -55,7 +55,7 @@ class Trainer:
         setting.network = new_network(schema)
         self.dense = DenseOptimizer(setting.network, device, self.tables.mesh)
         self.objective: Objective = (Retrieval if schema.task == "retrieval" else Ranking)(setting)
-        self.state = checkpoints.load(run, self.tables, self.dense, self.recipe.initial_scale)
+        self.state = checkpoints.load(setting, self.tables, self.dense)
         self.tables.set_step(self.state.total_steps)
         self._dims = torch.tensor([slot.dim for slot in schema.slots], device=device).long()
         self._losses: list[float] = []
@@ -175,7 +175,7 @@ class Trainer:
             del curve[-2::-2]
 
     def _save(self) -> None:
-        checkpoints.save(self.run, self.state, self.tables, self.dense)
+        checkpoints.save(self.setting, self.state, self.tables, self.dense)
         self._saved = time.monotonic()
 
     def _report(self) -> None:

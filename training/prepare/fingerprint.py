@@ -5,24 +5,25 @@ training rows into their successors' validation rows.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from embeddings.keys import canonical_id, id_key, mix
 from recommender.frame import Frame, fold
-from recommender.schema import Schema
+from recommender.schema import HashedColumn
 from recommender.values import parse_list, parse_number, parse_time
 
 _WORDS = {"yes": 1.0, "y": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "f": 0.0}
 
 
-def fingerprints(schema: Schema, frame: Frame) -> np.ndarray:
+def fingerprints(columns: Sequence[HashedColumn], frame: Frame) -> np.ndarray:
     """uint64 [size]. Blanks add nothing, so a column that some files lack changes nothing."""
     total = np.zeros(frame.size, np.uint64)
-    for name, column in frame.columns.items():
-        feature = schema.by_name.get(name)
-        separator = feature.separator if feature and feature.type == "ids" else "|"
-        form = schema.time_formats.get(name, "")
+    for hashed in columns:
+        column = frame.column(hashed.name)
+        separator = hashed.separator or "|"
+        form = hashed.time_pattern or ""
         values = column.values
         try:
             if "%" in form:
@@ -30,7 +31,7 @@ def fingerprints(schema: Schema, frame: Frame) -> np.ndarray:
             numbers = np.array(values, np.float64)
         except ValueError:
             numbers = np.array([_as_number(value, separator, form) for value in values])
-        hashes = mix(_folded(numbers), id_key(fold(name)) % (1 << 32))
+        hashes = mix(_folded(numbers), id_key(fold(hashed.name)) % (1 << 32))
         total += column.spread(np.where(np.isnan(numbers), np.uint64(0), hashes))
     return total
 

@@ -9,6 +9,7 @@ from recommender.errors import InputError, quoted, suggest
 from recommender.frame import fold
 from recommender.schema import Schema, SideInfo
 from recommender.spec import JobSpec
+from training.prepare.joins import resolve_joins
 from training.read.chunk import Chunk
 from training.read.paths import Root
 from training.read.source import Reading, Source
@@ -67,6 +68,7 @@ def numeric_columns(spec: JobSpec) -> set[str]:
 def open_inputs(spec: JobSpec, root: Root) -> Inputs:
     """Reads no more than headers."""
     schema, named = Schema.of(spec), named_columns(spec)
+    schema.check_names()
     table_options(spec, schema)
     general = Reading(spellings=list(named), numeric=numeric_columns(spec))
     sides, infos = [], list[SideInfo]()
@@ -94,7 +96,7 @@ def open_inputs(spec: JobSpec, root: Root) -> Inputs:
                 _require(source, {k: v for k, v in needed.items() if k not in optional}, joined)
     _refuse_overlap(logs)
     schema = schema.but(columns=_union(logs["train"]), sides=infos)
-    return Inputs(_with_item_features(schema), logs, sides)
+    return Inputs(resolve_joins(spec, schema, named), logs, sides)
 
 
 def _sources(root: Root, paths: list[str], reading: Reading, key: str) -> list[Source]:
@@ -127,9 +129,3 @@ def _refuse_overlap(logs: dict[str, list[Source]]) -> None:
         for source in logs.get(part, []):
             if source.file.path in trained:
                 raise InputError(f"{source.file.name} is a training file too.", f"data.{part}")
-
-
-def _with_item_features(schema: Schema) -> Schema:
-    columns = {name for number in schema.item_sides for name in schema.sides[number].columns}
-    features = [f.but(of_item=True) if f.name in columns else f for f in schema.features]
-    return schema.but(features=features)

@@ -43,12 +43,20 @@ class Parent:
                 "Make them equal, or train without `warm_start`.",
                 key,
             )
+        if old.task == "retrieval" and old.by_name[str(old.user)].of_item:
+            raise InputError(
+                f"version {self.manifest.result.version} took a side table's column for the user, "
+                "so its towers cannot be trained on. Train without `warm_start`.",
+                "train.warm_start",
+            )
 
     def inherit(self, schema: Schema) -> Schema:
         """Keep the order of the features and the statistics that the network has learnt with."""
         features = [
             schema.by_name[old.name].but(
-                of_item=old.of_item, mean=old.mean, deviation=old.deviation
+                of_item=old.of_item and old.name != schema.user,
+                mean=old.mean,
+                deviation=old.deviation,
             )
             for old in self.schema.features
         ]

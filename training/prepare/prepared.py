@@ -25,6 +25,12 @@ class Prepared(BaseModel):
     weight_mean: float
     notes: list[str]
 
+    @property
+    def table_shapes(self) -> dict[str, tuple[int, int]]:
+        return {
+            table: (self.table_rows[table], dim) for table, dim in self.model.table_dims.items()
+        }
+
     @classmethod
     def read(cls, folder: Path) -> "Prepared":
         return cls.model_validate_json((folder / SUMMARY).read_bytes())

@@ -58,7 +58,7 @@ class Scan:
         if schema.task == "retrieval":  # so that a pair's repeats fall on one side
             prints = mix(mix(rows["user"]) + rows["item"].view(np.uint64))
         else:
-            prints = fingerprints(schema, sifted.logged)
+            prints = fingerprints(schema.hashed_columns, sifted.logged)
         if part == "train":
             parts = self.cut.parts(rows, prints)
         else:

@@ -1,7 +1,7 @@
 """Preparation, stage by stage. No stage holds more than a chunk of the log."""
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -22,6 +22,8 @@ from training.files import write_atomically
 from training.prepare import prepared
 from training.prepare.histories import HistoryWriter, add_past, list_items
 from training.prepare.inputs import Inputs
+from training.prepare.joins import join_notes
+from training.prepare.lineage import SplitBasis, split_basis
 from training.prepare.parent import Parent
 from training.prepare.prepared import Prepared
 from training.prepare.runs import merged
@@ -47,13 +49,22 @@ def scan_here(scan: Scan, files: Files) -> Iterable[Tally]:
 
 
 def prepare(
-    spec: JobSpec, inputs: Inputs, folder: Path, parent: Parent | None, scanner: Scanner = scan_here
+    spec: JobSpec,
+    inputs: Inputs,
+    folder: Path,
+    parent: Parent | None,
+    earlier_versions: Sequence[Path] = (),
+    scanner: Scanner = scan_here,
 ) -> Prepared:
+    """`earlier_versions` are the model's, first the one whose split should be kept."""
     kept, runs = folder / prepared.KEPT, folder / "runs"
     shutil.rmtree(folder, ignore_errors=True)
     kept.mkdir(parents=True)
     found = survey(spec, inputs, parent)
-    schema = found.schema
+    if parent:
+        earlier_versions = [parent.folder, *earlier_versions]
+    basis = split_basis(spec, found.schema, earlier_versions)
+    schema = found.schema.but(hashed_columns=basis.columns)
     for number, side in enumerate(found.sides):
         side.save(kept / layout.side(number))
     scan = Scan(spec, schema, _cut(spec, inputs, found, folder), kept, runs)
@@ -91,7 +102,7 @@ def prepare(
         examples_a_batch=batch,
         shards=shards,
         weight_mean=tally.moments["weight"].statistics()[0][0] if spec.weight else 1.0,
-        notes=[*_notes(schema, tally), *_split_notes(spec, tally)],
+        notes=[*_notes(schema, tally), *join_notes(schema), *_split_notes(spec, basis, tally)],
     )
     if not result.weight_mean:
         raise InputError("is zero in every training row.", "weight")
@@ -188,17 +199,24 @@ def _with_statistics(schema: Schema, tally: Tally) -> Schema:
     return schema.but(features=features, label_mean=mean, label_deviation=deviation)
 
 
-def _split_notes(spec: JobSpec, tally: Tally) -> Iterator[str]:
+def _split_notes(spec: JobSpec, basis: SplitBasis, tally: Tally) -> Iterator[str]:
     """Equal rows, or rows of one moment, stay together, which can upset the shares."""
+    if basis.note:
+        yield basis.note
     shares = dict(zip(("valid", "test"), spec.data.shares, strict=True))
     total = tally.rows["train"] + sum(tally.rows[part] for part in shares if shares[part])
     for part, share in shares.items() if spec.task != "retrieval" else ():
         wanted = share * total
         if share and abs(tally.rows[part] - wanted) > 0.1 * wanted + 4 * wanted**0.5:
-            cause = "share a time" if spec.data.split.column else "are equal in every column"
+            cause = "share a time. Tell them apart"
+            if spec.data.split.by == "random":
+                cause = (
+                    "are equal in every column that it uses. Tell them apart and change "
+                    "`split.seed`, which takes new columns in"
+                )
             yield (
                 f"`split.{part}` took {tally.rows[part] / total:.1%} of the rows, not {share:.1%}, "
-                f"because many rows {cause}. Tell them apart, or give `data.{part}` files."
+                f"because many rows {cause}, or give `data.{part}` files."
             )
 
 

@@ -1,0 +1,59 @@
+"""Settles which table gives a column when the log and side tables have columns of one name."""
+
+from collections.abc import Collection, Iterator
+
+from recommender.errors import InputError, quoted
+from recommender.schema import Schema
+from recommender.spec import JobSpec
+
+
+def resolve_joins(spec: JobSpec, schema: Schema, used: Collection[str]) -> Schema:
+    """Mark the features that describe the item. `used` are the columns that the job names."""
+    schema = _with_shadowed_columns(spec, schema)
+    _refuse_two_meanings(schema, used)
+    about_item = {name for number in schema.item_sides for name in schema.sides[number].joined}
+    about_item.discard(str(schema.user))
+    features = [f.but(of_item=True) if f.name in about_item else f for f in schema.features]
+    return schema.but(features=features)
+
+
+def join_notes(schema: Schema) -> Iterator[str]:
+    for number, side in enumerate(schema.sides):
+        for name in side.shadowed:
+            yield f"{quoted(name)} is read from the log alone, not from `data.joins[{number}]`."
+        for name in side.joined:
+            if name in schema.columns and name in schema.feature_columns:
+                yield f"{quoted(name)} is read from the log, and `data.joins[{number}]` fills gaps."
+
+
+def _with_shadowed_columns(spec: JobSpec, schema: Schema) -> Schema:
+    """Who, what, the label, the weight and the split's time are facts about one event.
+
+    A column of that name in a table about users or items is something else: an item's uploader,
+    its mean rating, its weight in grams.
+    """
+    roles = {spec.user, spec.item, spec.data.split.column}
+    roles |= {role.column for role in (spec.label, spec.weight) if role}
+    logged_roles = roles & set(schema.columns)
+    reached = {spec.user, spec.item}
+    sides = []
+    for side in schema.sides:
+        if side.key in reached:
+            side = side.but(shadowed=[name for name in side.columns if name in logged_roles])
+            reached |= set(side.joined)
+        sides.append(side)
+    return schema.but(sides=sides)
+
+
+def _refuse_two_meanings(schema: Schema, used: Collection[str]) -> None:
+    """A user's `country` and an item's would be one feature in training, another in serving."""
+    first_giver: dict[str, int] = {}
+    for number, side in enumerate(schema.sides):
+        for name in side.joined:
+            first = first_giver.setdefault(name, number)
+            if name in used and (first in schema.item_sides) != (number in schema.item_sides):
+                raise InputError(
+                    f"has a column {quoted(name)}, as `data.joins[{first}]` has, and only one of "
+                    "the two tables is about the item. Rename one of the columns.",
+                    f"data.joins[{number}]",
+                )
