@@ -82,7 +82,9 @@ class QuantizedTables:
         file = TensorFile(path)
         packings = [Packing(**note) for note in file.notes]
         starts = [file.starts[f"rows/{packing.name}"] for packing in packings]
-        return cls(packings, file.raw, starts, file["remap"], device)
+        slots = file.private("remap")
+        remap.pin_free_slots(slots, [packing.slots for packing in packings])
+        return cls(packings, file.raw, starts, slots, device)
 
     @classmethod
     def uncompressed(

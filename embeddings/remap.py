@@ -14,6 +14,8 @@ from embeddings.ops import fbgemm
 
 SLOT_BYTES = 16
 _LOAD = 0.8
+_PINNED_EVERY = (1 << 20) // SLOT_BYTES
+_SEARCHED_SLOTS = 4096  # at this load, no run of full slots comes near it
 
 
 def capacity(keys: int) -> int:
@@ -36,6 +38,21 @@ def insert(slots: np.ndarray, keys: np.ndarray, first_row: int) -> None:
         torch.from_numpy(slots),
         torch.tensor([0, len(slots)]),
     )
+
+
+def pin_free_slots(slots: np.ndarray, capacities: Sequence[int]) -> None:
+    """Make sure that every probe ends, whatever is written into the file behind `slots`.
+
+    A probe runs on until it meets a free slot, and holds the interpreter meanwhile. `slots` is
+    mapped copy-on-write, so writing to a free slot gives this process its own copy of that page.
+    One page a megabyte is enough, and the others stay shared.
+    """
+    for table_slots in np.split(slots, np.cumsum(capacities))[:-1]:
+        for start in range(0, len(table_slots), _PINNED_EVERY):
+            keys = table_slots[start : start + _SEARCHED_SLOTS, 0]
+            keys[np.flatnonzero(keys == MISSING_KEY)[:1]] = MISSING_KEY
+        if not (table_slots[:_SEARCHED_SLOTS, 0] == MISSING_KEY).any():
+            raise ValueError("an id map has no free slot")
 
 
 class Remap:

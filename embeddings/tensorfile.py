@@ -17,6 +17,7 @@ import numpy as np
 _CODES = {"float32": "F32", "float64": "F64", "int32": "I32", "int64": "I64", "uint8": "U8"}
 _TYPES = {code: np.dtype(name) for name, code in _CODES.items()}
 _CHUNK_VALUES = 1 << 21
+_MAP_NORESERVE = 0x4000  # or a mapping larger than memory would be refused
 
 Shapes = Mapping[str, tuple[type[np.generic], tuple[int, ...]]]
 
@@ -36,6 +37,7 @@ class TensorFile(Mapping[str, np.ndarray]):
             access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
             self._map = mmap.mmap(file.fileno(), 0, access=access)
         end = 8 + int.from_bytes(self._map[:8], "little")
+        self._path, self._data_start = path, end
         header = json.loads(self._map[8:end])
         self.notes: Any = json.loads(header.pop("__metadata__", {}).get("notes", "null"))
         self.raw = np.frombuffer(self._map, np.uint8)[end:]
@@ -64,6 +66,19 @@ class TensorFile(Mapping[str, np.ndarray]):
             # A full disk must raise here: in a write to the mapping it would be a SIGBUS.
             os.posix_fallocate(file.fileno(), 0, 8 + len(text) + size)
         return cls(path, writable=True)
+
+    def private(self, name: str) -> np.ndarray:
+        """A tensor mapped copy-on-write: a page is shared with other processes until this one
+        writes to it, and from then on no longer follows the file."""
+        tensor = self[name]
+        if not tensor.size:
+            return tensor.copy()
+        start = self._data_start + self.starts[name]
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        with self._path.open("rb") as file:
+            flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+            mapping = mmap.mmap(file.fileno(), lead + tensor.nbytes, flags, offset=start - lead)
+        return np.frombuffer(mapping, tensor.dtype, offset=lead).reshape(tensor.shape)
 
     def flush(self) -> None:
         self._map.flush()

@@ -10,7 +10,7 @@ import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.tensorfile import TensorFile
-from recommender.frame import Column, Frame
+from recommender.frame import Frame
 from recommender.sides import SideTable
 
 TRAIN_COUNT, POPULARITY, FIRST_PART = "\x00train", "\x00popularity", "\x00part"
@@ -51,7 +51,7 @@ class Catalogue(SideTable):
         return self.values(self.columns[0], positions)
 
     def frame(self, positions: np.ndarray) -> Frame:
-        columns = {name: Column(self.values(name, positions)) for name in self.columns}
+        columns = {name: self.column(name, positions) for name in self.columns}
         return Frame(len(positions), columns)
 
 

@@ -9,9 +9,9 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from embeddings.bags import Bags
+from embeddings.bags import Bags, offsets_of
 from embeddings.keys import MISSING_KEY, id_key
-from recommender.frame import Frame
+from recommender.frame import Frame, distinct_pairs
 from recommender.rows import Rows
 from recommender.schema import Feature, Schema, numbers_of
 from recommender.values import parse_finite, parse_list, parse_number, parse_time
@@ -19,27 +19,34 @@ from recommender.values import parse_finite, parse_list, parse_number, parse_tim
 _MAX_DEVIATIONS = 8.0
 _MAX_ID_WEIGHT = 1e6
 _CLOCK_KEYS = np.array([*map(id_key, range(24)), MISSING_KEY])
+# Distinct bags, and which of them each row has. Without that, a bag a row or one for all.
+_SharedBags = tuple[Bags, np.ndarray | None]
 
 
 def encode(schema: Schema, features: Sequence[Feature], frame: Frame) -> Rows:
     """Bags of keys, and `numbers` [size, number features] as signed logarithms or NaN.
 
-    A slot has one bag when its column stands for every row.
+    Rows that have one value share its bag, however long that is: see `Rows`.
     """
     bags: dict[str, Bags] = {}
+    lists: dict[str, _SharedBags] = {}
     numbers = []
     for feature in features:
         if feature.type == "id":
             bags[feature.name] = Bags(frame.keys(feature.name))
         elif feature.type == "ids":
-            bags[feature.name] = _list_bags(feature, frame)
+            lists[feature.name] = _list_bags(feature, frame)
+            bags[feature.name] = lists[feature.name][0]  # so that the slots keep their order
         elif feature.type == "time":
             names = [slot.name for slot in feature.slots]
             bags.update(zip(names, _time_bags(schema, feature, frame), strict=True))
         else:
             numbers.append(frame.numbers(feature.name, _signed_log))
     matrix = np.array(numbers, np.float32).reshape(len(numbers), frame.size).T
-    return Rows(frame.size, bags, {"numbers": matrix})
+    rows = Rows(frame.size, bags, {"numbers": matrix})
+    for name, (distinct, bag_numbers) in lists.items():
+        rows = rows.with_bags(name, distinct, bag_numbers)
+    return rows
 
 
 def _signed_log(value: object) -> float:
@@ -83,22 +90,41 @@ def _list_weights(separator: str, value: object) -> list[float]:
     return weights
 
 
-def _list_bags(feature: Feature, frame: Frame) -> Bags:
-    lists = frame.parse(feature.name, partial(_list_keys, feature.separator), ())
-    if feature.weights is None:
-        return frame.bags(feature.name, Bags.of(lists).or_else(MISSING_KEY))
+def _list_bags(feature: Feature, frame: Frame) -> _SharedBags:
+    lists = Bags.of(frame.parse(feature.name, partial(_list_keys, feature.separator), ()))
+    column = frame.column(feature.name)
+    if feature.weights is not None:
+        return _weighted_bags(feature, frame, lists)
+    if column.index is not None and len(column) == 1:  # one row, or one value for every row
+        return lists.take(column.index).or_else(MISSING_KEY), None
+    return lists.or_else(MISSING_KEY), column.index
+
+
+def _weighted_bags(feature: Feature, frame: Frame, lists: Bags) -> _SharedBags:
+    """A bag for each distinct pair of a list and its weights. Ids without weights weigh 1."""
+    assert feature.weights is not None
     given = frame.parse(feature.weights, partial(_list_weights, feature.separator), [])
-    values = np.array([weight for weights in given for weight in weights], np.float32)
-    places = Bags.of([range(len(weights)) for weights in given])
-    weights = Bags(values, places.offsets).take(frame.column(feature.weights).positions(frame.size))
-    bags = Bags.of(lists).take(frame.column(feature.name).positions(frame.size))
-    fits = weights.lengths == bags.lengths
-    for row in np.flatnonzero(~fits & (weights.lengths > 0)).tolist():
-        counts = f"{weights.lengths[row]} weights for the {bags.lengths[row]} ids"
+    given.append([])  # for rows whose own weights do not count
+    weights = Bags(
+        np.array([weight for own in given for weight in own], np.float32),
+        offsets_of(np.array([len(own) for own in given])),
+    )
+    list_of_row = frame.column(feature.name).positions(frame.size)
+    weights_of_row = frame.column(feature.weights).positions(frame.size)
+    id_counts = lists.lengths[list_of_row]
+    weight_counts = weights.lengths[weights_of_row]
+    fits = id_counts == weight_counts
+    for row in np.flatnonzero(~fits & (weight_counts > 0)).tolist():
+        counts = f"{weight_counts[row]} weights for the {id_counts[row]} ids"
         frame.problems.setdefault(row, (feature.weights, f"there are {counts} of {feature.name}"))
-    per_id = np.ones(len(bags.ids), np.float32)  # ids that come without weights weigh 1
-    per_id[fits[bags.owners]] = weights.ids[fits[weights.owners]]
-    return Bags(bags.ids, bags.offsets, per_id).or_else(MISSING_KEY)
+
+    weights_of_row = np.where(fits, weights_of_row, len(given) - 1)
+    list_of_pair, weights_of_pair, pair_of_row = distinct_pairs(list_of_row, weights_of_row)
+    bags = lists.take(list_of_pair)
+    weights = weights.take(weights_of_pair)
+    per_id = np.ones(len(bags.ids), np.float32)
+    per_id[(weights.lengths > 0)[bags.owners]] = weights.ids
+    return Bags(bags.ids, bags.offsets, per_id).or_else(MISSING_KEY), pair_of_row
 
 
 def _zone(schema: Schema, column: str) -> tzinfo:

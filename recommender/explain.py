@@ -12,6 +12,7 @@ from recommender.requests import Row
 from recommender.schema import numbers_of
 
 _STEPS = 128
+NETWORK_PASSES = 3 * _STEPS  # for each row; a backward pass counts as two
 _ROWS_AT_ONCE = 32
 
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from embeddings.bags import Bags
 from embeddings.keys import MISSING_KEY, id_key, keys_of, to_nfc
 from recommender.errors import quoted
 
@@ -26,6 +25,13 @@ def fold(name: str) -> str:
 
 def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def distinct_pairs(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Of two columns' positions: each distinct pair's left and right, and each row's pair."""
+    width = int(right.max(initial=0)) + 1
+    pairs, pair_of_row = np.unique(left.astype(np.int64) * width + right, return_inverse=True)
+    return pairs // width, pairs % width, pair_of_row
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +61,12 @@ class Column:
 
     def spread(self, per_value: np.ndarray) -> np.ndarray:
         return per_value if self.index is None else per_value[self.index]
+
+    def take(self, rows: np.ndarray | None) -> Column:
+        """These rows, or with None all of them."""
+        if rows is None:
+            return self
+        return Column(self.values, rows if self.index is None else self.index[rows])
 
     def or_else(self, other: Column, size: int) -> Column:
         blank = self.spread(np.fromiter(map(is_blank, self.values), bool, len(self.values)))
@@ -125,7 +137,3 @@ class Frame:
 
     def keys(self, name: str) -> np.ndarray:
         return self.column(name).spread(self.value_keys(name))
-
-    def bags(self, name: str, per_value: Bags) -> Bags:
-        index = self.column(name).index
-        return per_value if index is None else per_value.take(index)

@@ -40,17 +40,26 @@ class Pooler:
 
     def __call__(self, tables: QuantizedTables, rows: Rows, given: Sequence[Given] = ()) -> Inputs:
         unknown: dict[str, np.ndarray] = {}
-        own = [slot for slot in self.slots if len(rows.bags[slot.name]) == rows.size]
+        # Slots with as many bags go through the kernel together. Shared bags are pooled once.
+        own: list[Slot] = []
+        for_all: list[Slot] = []
+        calls: list[list[Slot]] = []
+        for slot in self.slots:
+            if slot.name in rows.bag_numbers:
+                calls.append([slot])
+            elif len(rows.bags[slot.name]) == rows.size:
+                own.append(slot)
+            else:
+                for_all.append(slot)
         if not self.slots or not rows.size:
             pooled = torch.zeros(rows.size, self.width, device=tables.device)
         elif len(own) == len(self.slots):
             pooled = self._lookup(tables, own, rows, unknown)
         else:
             parts: dict[Slot, Tensor] = {}
-            for slots in (own, [slot for slot in self.slots if slot not in own]):
-                if slots:
-                    vectors = self._lookup(tables, slots, rows, unknown).expand(rows.size, -1)
-                    parts |= dict(zip(slots, vectors.split([s.dim for s in slots], 1), strict=True))
+            for slots in filter(None, [own, for_all, *calls]):
+                vectors = self._lookup(tables, slots, rows, unknown).expand(rows.size, -1)
+                parts |= dict(zip(slots, vectors.split([s.dim for s in slots], 1), strict=True))
             pooled = torch.cat([parts[slot] for slot in self.slots], 1)
         for vector in given:
             if vector.feature in self.spans:
@@ -67,9 +76,13 @@ class Pooler:
     ) -> Tensor:
         bags = [rows.bags[slot.name] for slot in slots]
         pooled = tables.lookup(slots, bags)
+        numbers = rows.bag_numbers.get(slots[0].name)
         for slot, own, found in zip(slots, bags, pooled.found, strict=True):
             if name := self._owners.get(slot.name):
                 missed = own.any(~found)
+                missed = missed if numbers is None else missed[numbers]
                 missed = missed if len(missed) == rows.size else np.repeat(missed, rows.size)
                 unknown[name] = unknown[name] | missed if name in unknown else missed
-        return pooled.vectors
+        if numbers is None:
+            return pooled.vectors
+        return pooled.vectors[torch.from_numpy(numbers).to(tables.device)]

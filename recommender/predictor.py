@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 from embeddings.bags import Bags
 from embeddings.keys import MISSING_KEY
 from recommender.bundle import Bundle
+from recommender.cost import CostModel
 from recommender.encoding import encode
 from recommender.errors import InputError
-from recommender.frame import Frame, is_blank
+from recommender.frame import Column, Frame, is_blank
 from recommender.linear import padded
 from recommender.pooling import Inputs, Pooler
 from recommender.requests import Given, RequestReader, Row
@@ -47,6 +49,10 @@ class Predictor:
         retrieval = schema.task == "retrieval"
         self.pooler = Pooler(schema.row_features, [schema.history_slot] if retrieval else [])
         self.item_pooler = Pooler(schema.item_features)
+
+    @cached_property
+    def cost(self) -> CostModel:
+        return CostModel(self.bundle)
 
     def predict(self, rows: Sequence[Row], context: Row | None = None) -> Prediction:
         inputs = self.request_inputs(rows, context)
@@ -85,13 +91,21 @@ class Predictor:
         if self.schema.task != "retrieval":
             return self.pooler(self.bundle.tables, self.encode(frame), given)
         items, unknown = self._item_vectors(frame, given)
-        users = self.user_inputs(self.encode(frame), self._stored_histories(frame), given)
+        histories, history_of_row = self._stored_histories(frame)
+        users = self.user_inputs(self.encode(frame), histories, given, history_of_row)
         return Inputs(torch.cat([users.pooled, items], 1), users.numbers, users.unknown | unknown)
 
-    def user_inputs(self, rows: Rows, histories: Bags, given: Sequence[Given] = ()) -> Inputs:
+    def user_inputs(
+        self,
+        rows: Rows,
+        histories: Bags,
+        given: Sequence[Given] = (),
+        history_of_row: np.ndarray | None = None,
+    ) -> Inputs:
         """For a two-tower model. `histories` holds item keys."""
-        bags = rows.bags | {self.schema.history_slot.name: histories.or_else(MISSING_KEY)}
-        inputs = self.pooler(self.bundle.tables, Rows(rows.size, bags, rows.arrays), given)
+        slot = self.schema.history_slot.name
+        rows = rows.with_bags(slot, histories.or_else(MISSING_KEY), history_of_row)
+        inputs = self.pooler(self.bundle.tables, rows, given)
         inputs.pooled = self.towers.with_unit_history(inputs.pooled)
         return inputs
 
@@ -110,11 +124,16 @@ class Predictor:
         assert isinstance(self.bundle.network, TwoTower)
         return self.bundle.network
 
-    def _stored_histories(self, frame: Frame) -> Bags:
+    def _stored_histories(self, frame: Frame) -> tuple[Bags, np.ndarray | None]:
+        """Each distinct user's item keys, and whose each row has. One user stands for all rows."""
         histories, catalogue = self.bundle.histories, self.bundle.catalogue
         assert histories and catalogue and self.schema.user
-        bags = histories.of(histories.find(frame.keys(self.schema.user)))
-        return bags.with_ids(catalogue.keys[bags.ids])
+        users = histories.find(frame.keys(self.schema.user))
+        user_of_row = None
+        if len(users) > 1:
+            users, user_of_row = np.unique(users, return_inverse=True)
+        bags = histories.of(users)
+        return bags.with_ids(catalogue.keys[bags.ids]), user_of_row
 
     def _item_vectors(
         self, frame: Frame, given: Sequence[Given]
@@ -127,10 +146,7 @@ class Predictor:
         described = self.join(catalogue.frame(positions))
         for name in {column for f in self.schema.item_features for column in f.columns} - {item}:
             own, usual = frame.column(name), described.column(name)
-            pairs = zip(own.positions(frame.size), usual.positions(frame.size), strict=True)
-            as_stored &= [
-                is_blank(own.values[a]) or str(own.values[a]) == usual.values[b] for a, b in pairs
-            ]
+            as_stored &= _blank_or_equal(own, usual, frame.size)
             frame.set(name, own.or_else(usual, frame.size))
         for vector in given:
             as_stored[vector.rows] &= not self.schema.by_name[vector.feature].of_item
@@ -138,3 +154,10 @@ class Predictor:
         vectors = self.towers.item(inputs.pooled, inputs.numbers)
         vectors[as_stored] = torch.from_numpy(stored.at(positions[as_stored])).to(vectors.device)
         return vectors, {name: missed & ~as_stored for name, missed in inputs.unknown.items()}
+
+
+def _blank_or_equal(given: Column, stored: Column, size: int) -> np.ndarray:
+    """bool [size]. Each given value is made text once, however many rows have it."""
+    texts = [None if is_blank(value) else str(value) for value in given.values]
+    pairs = zip(given.positions(size).tolist(), stored.positions(size).tolist(), strict=True)
+    return np.array([texts[a] is None or texts[a] == stored.values[b] for a, b in pairs], bool)

@@ -196,7 +196,7 @@ class Recommender:
         ours, theirs = ({fold(c) for c in s.all_columns} for s in (self._schema, ranker.schema))
         context = (visitor.context or {}).items()
         first = {k: v for k, v in context if fold(k) in ours or fold(k) not in theirs}
-        wide = replace(wishes, k=max(_RERANKED, 2 * wishes.k), fields=())
+        wide = replace(wishes, k=reranked_count(wishes.k), fields=())
         found = self.recommend(replace(visitor, context=first), wide)
         positions = self._catalogue.find(keys_of(found.ids))
         if found.fallback:
@@ -219,6 +219,11 @@ class Recommender:
     def _reply(self, positions: np.ndarray, scores: np.ndarray, wishes: Wishes) -> Recommendation:
         fields = self._selector.fields(positions, wishes.fields) if wishes.fields else None
         return Recommendation(self._catalogue.ids(positions), scores.tolist(), False, fields)
+
+
+def reranked_count(k: int) -> int:
+    """How many of the best candidates a second model orders."""
+    return max(_RERANKED, 2 * k)
 
 
 def _union(one: np.ndarray, other: np.ndarray) -> np.ndarray:

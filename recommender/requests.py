@@ -1,6 +1,7 @@
 """The rows of a request as a frame, ready for the encoder."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from recommender.errors import InputError, quoted, suggest
 from recommender.frame import Column, Frame, fold, is_blank
 from recommender.schema import Schema
-from recommender.values import with_decimal_point
+from recommender.values import parse_list, with_decimal_point
 
 Row = Mapping[str, Any]
 MAX_BAG = 10_000
@@ -59,7 +60,7 @@ class RequestReader:
                 shared = None
             self._check_length(name, shared, f"context.{name}")
             if name in names and not self._are_simple(name, values):
-                values = self._without_vectors(name, values, shared, given)
+                values = self._without_vectors(name, values, given)
             column = Column(values) if name in names else Column([shared])
             if name in names and shared is not None:
                 column = column.or_else(Column([shared]), len(rows))
@@ -103,19 +104,17 @@ class RequestReader:
     def _check_length(self, name: str, value: object, field: str) -> None:
         length = len(value) if isinstance(value, list) else 0
         if isinstance(value, str) and len(value) > MAX_BAG and self._is_list(name):
-            separator = "," if value.lstrip()[:1] == "[" else self._schema.by_name[name].separator
-            length = value.count(separator) + 1
+            with suppress(ValueError):  # the encoder says what is wrong with it
+                length = len(parse_list(value, self._schema.by_name[name].separator))
         if length > MAX_BAG:
             raise InputError(f"holds more than {MAX_BAG:,} values.", field)
 
-    def _without_vectors(
-        self, name: str, values: list[Any], shared: object, given: list[Given]
-    ) -> list[Any]:
+    def _without_vectors(self, name: str, values: list[Any], given: list[Given]) -> list[Any]:
         for number, value in enumerate(values):
             if isinstance(value, dict):
                 field = f"rows[{number}].{name}"
                 given.append(Given(name, [number], self._vector(name, value, field)))
-                values[number] = shared
+                values[number] = None
             elif value is not None:
                 self._check_length(name, value, f"rows[{number}].{name}")
         return values

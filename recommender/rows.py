@@ -11,14 +11,22 @@ import numpy as np
 from embeddings.bags import Bags
 from embeddings.tensorfile import TensorFile, save_tensors
 
+_FEW_IDS = 2048
+
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """Bags by slot name, and arrays with one entry a row (`numbers`, `label`, `weight`, ...)."""
+    """Bags by slot name, and arrays with one entry a row (`numbers`, `label`, `weight`, ...).
+
+    Fresh from the encoder, rows may share bags: a slot has one bag that stands for every row, or
+    an entry in `bag_numbers`. Call `filled_out` before such rows are cut, joined or saved.
+    """
 
     size: int
     bags: dict[str, Bags] = field(default_factory=dict)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    bag_numbers: dict[str, np.ndarray] = field(default_factory=dict)
+    """For a slot that holds each distinct bag once: which of them each row has, [size]."""
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.arrays[name]
@@ -29,11 +37,23 @@ class Rows:
     def without(self, *names: str) -> Rows:
         return Rows(self.size, self.bags, {k: v for k, v in self.arrays.items() if k not in names})
 
+    def with_bags(self, slot: str, bags: Bags, numbers: np.ndarray | None = None) -> Rows:
+        """With one more slot, in which row i has bag `numbers[i]`."""
+        if numbers is not None and _is_cheap_to_copy(bags, numbers):
+            bags, numbers = bags.take(numbers), None
+        bag_numbers = self.bag_numbers if numbers is None else self.bag_numbers | {slot: numbers}
+        return Rows(self.size, self.bags | {slot: bags}, self.arrays, bag_numbers)
+
     def filled_out(self) -> Rows:
-        """With bags that stand for every row repeated for each."""
+        """With a bag of its own for every row."""
         first = np.zeros(self.size, np.int64)
-        bags = {k: v if len(v) == self.size else v.take(first) for k, v in self.bags.items()}
-        return Rows(self.size, bags, self.arrays)
+        filled = {}
+        for name, bags in self.bags.items():
+            if name in self.bag_numbers:
+                filled[name] = bags.take(self.bag_numbers[name])
+            else:
+                filled[name] = bags if len(bags) == self.size else bags.take(first)
+        return Rows(self.size, filled, self.arrays)
 
     def take(self, index: np.ndarray) -> Rows:
         bags = {name: bags.take(index) for name, bags in self.bags.items()}
@@ -77,3 +97,8 @@ class Rows:
         }
         arrays = {name: file[f"array/{name}"] for name in file.notes["arrays"]}
         return Rows(file.notes["size"], bags, arrays)
+
+
+def _is_cheap_to_copy(bags: Bags, numbers: np.ndarray) -> bool:
+    """Shared bags take a kernel call of their own, which costs more than copying a few ids."""
+    return int(bags.lengths[numbers].sum()) <= len(bags.ids) + _FEW_IDS

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
+from xxhash import xxh3_128_intdigest
 
 from embeddings.keys import keys_of
 from recommender.bundle import Bundle
@@ -15,6 +15,7 @@ from recommender.sides import Joiner
 from recommender.spec import Condition
 
 _ITEMS_AT_ONCE = 1 << 16
+_REMEMBERED_FILTERS = 32
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Selector:
         sides = [bundle.schema.sides[number] for number in bundle.schema.item_sides]
         names = [*self.catalogue.columns, *(name for side in sides for name in side.columns)]
         self._columns = {fold(name): name for name in names}
-        self._passing = lru_cache(maxsize=32)(self._test)
+        self._masks: dict[int, np.ndarray] = {}
 
     def positions(self, ids: Sequence[object]) -> np.ndarray:
         """Of those ids that are in the catalogue, once each and rising."""
@@ -51,7 +52,7 @@ class Selector:
         for number, condition in enumerate(wishes.filter):
             column = self._column(condition.column, f"filter[{number}].column")
             named = condition.model_copy(update={"column": column})
-            masks.append(self._passing(named.model_dump_json()))
+            masks.append(self._passing(named))
         passing = np.logical_and.reduce(masks)
         return np.flatnonzero(passing) if allowed is None else allowed[passing[allowed]]
 
@@ -75,9 +76,19 @@ class Selector:
         join = Joiner(self._bundle.schema, self._bundle.sides, names, describes_items=True)
         return join(self.catalogue.frame(positions))
 
-    def _test(self, text: str) -> np.ndarray:
-        """bool [catalogue]. The condition comes as JSON, which a cache can take for a key."""
-        condition, results = Condition.model_validate_json(text), []
+    def _passing(self, condition: Condition) -> np.ndarray:
+        """bool [catalogue]. Remembered by a digest, since a condition may hold megabytes."""
+        key = xxh3_128_intdigest(condition.model_dump_json().encode())
+        mask = self._masks.pop(key, None)
+        if mask is None:
+            mask = self._test(condition)
+        self._masks[key] = mask  # last, as the most recently used
+        for old in list(self._masks)[:-_REMEMBERED_FILTERS]:
+            self._masks.pop(old, None)
+        return mask
+
+    def _test(self, condition: Condition) -> np.ndarray:
+        results = []
         for start in range(0, len(self.catalogue), _ITEMS_AT_ONCE):
             positions = np.arange(start, min(start + _ITEMS_AT_ONCE, len(self.catalogue)))
             frame = self._frame(positions, [condition.column])

@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from embeddings.keys import MISSING_KEY, KeyIndex
@@ -16,6 +17,7 @@ from recommender.schema import Schema
 
 # Up to here a column is also kept as Python objects, which are far quicker to pick from.
 _SMALL_ROWS = 1 << 17
+_SHORT_BYTES = 100
 KEY_COLUMN = "\x00key"  # no column of a user's can have this name
 
 
@@ -28,6 +30,7 @@ class SideTable:
         self.columns = [name for name in table.column_names if name[:1] != "\x00"]
         self._index = KeyIndex(self.keys)
         self._objects: dict[str, np.ndarray] = {}
+        self._longest: dict[str, int] = {}
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -50,6 +53,19 @@ class SideTable:
         if name not in self._objects:
             self._objects[name] = np.array([*self.table[name].to_pylist(), None], object)
         return list(self._objects[name][rows].tolist())
+
+    def column(self, name: str, rows: np.ndarray) -> Column:
+        """Like `values`. A long value that several of the rows have is held, and parsed, once."""
+        if len(rows) == 1 or self.longest(name) <= _SHORT_BYTES:
+            return Column(self.values(name, rows))
+        distinct, index = np.unique(rows, return_inverse=True)
+        return Column(self.values(name, distinct), index)
+
+    def longest(self, name: str) -> int:
+        """The bytes of a column's longest value."""
+        if name not in self._longest:
+            self._longest[name] = pc.max(pc.binary_length(self.table[name])).as_py() or 0
+        return self._longest[name]
 
 
 class Joiner:
@@ -81,7 +97,7 @@ class Joiner:
             keys = frame.value_keys(key)
             rows = np.where(keys == MISSING_KEY, -1, table.find(keys))
             for name in names:
-                column = Column(table.values(name, rows), frame.columns[key].index)
+                column = table.column(name, rows).take(frame.columns[key].index)
                 own = frame.columns.get(name)
                 frame.set(name, column if own is None else own.or_else(column, frame.size))
         return frame

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from embeddings.bags import Bags
-from embeddings.keys import MISSING_KEY, id_key
+from embeddings.bags import Bags, offsets_of
+from embeddings.keys import MISSING_KEY, keys_of
 from embeddings.tables import Pooling, Slot
 from recommender.bundle import Bundle
 from recommender.errors import InputError, quoted, suggest
@@ -33,17 +33,19 @@ def look_up(
     slot = _slot(bundle, feature)
     if len(bags) * slot.dim > _MAX_VALUES:
         raise InputError(f"at dim {slot.dim}, at most {_MAX_VALUES // slot.dim:,} fit.", "bags")
-    keys = Bags.of([[id_key(value) for value in bag] for bag in bags])
+    # A bag at a time: one call over millions of ids would keep the interpreter from other threads.
+    lengths = np.array([len(bag) for bag in bags], np.int64)
+    keys = Bags(np.concatenate([np.empty(0, np.int64), *map(keys_of, bags)]), offsets_of(lengths))
     if weights is not None:
         if [len(bag) for bag in weights] != [len(bag) for bag in bags]:
             raise InputError("must have the shape of `bags`.", "weights")
-        flat = np.array([weight for bag in weights for weight in bag], np.float32)
+        flat = np.concatenate([np.array(bag, np.float32) for bag in [[], *weights]])
         keys = replace(keys, weights=flat)
     filled = keys.or_else(MISSING_KEY)
     pooled = bundle.tables.lookup([replace(slot, pooling=pooling or slot.pooling)], [filled])
-    flags = pooled.found[0].tolist()
+    flags = pooled.found[0]
     starts = (np.cumsum(filled.lengths) - filled.lengths).tolist()
-    found = [flags[start : start + len(bag)] for start, bag in zip(starts, bags, strict=True)]
+    found = [flags[at : at + len(bag)].tolist() for at, bag in zip(starts, bags, strict=True)]
     return LookedUp(pooled.vectors.cpu().numpy(), found)
 
 

@@ -13,7 +13,11 @@ from recommender.requests import Row
 Reply = TypeVar("Reply")
 _Waiting = tuple[Sequence[Row], asyncio.Future[Prediction]]
 MAX_WAITING = 256
-_SMALL_ROWS, _SMALL_BYTES = 32, 1 << 15
+_BATCHED_ROWS = 32
+# By a request's estimated work: up to the first it runs on the event loop, which spares it two
+# changes of thread. Past the second it waits its turn among the large ones.
+_INLINE_SECONDS = 0.01
+LARGE_SECONDS = 0.05
 
 
 class BusyError(ShardrecError):
@@ -40,9 +44,11 @@ class Dispatcher:
         self, predictor: Predictor, rows: Sequence[Row], context: Row | None, size: int
     ) -> Prediction:
         """Small requests that arrive in one turn of the event loop are scored together."""
-        if size > _SMALL_BYTES or len(rows) > 32 * _SMALL_ROWS:
-            return await self.run(partial(predictor.predict, rows, context), large=True)
-        if context or len(rows) > _SMALL_ROWS:
+        seconds = predictor.cost.of_rows(len(rows), size)
+        if seconds > _INLINE_SECONDS:
+            work = partial(predictor.predict, rows, context)
+            return await self.run(work, large=seconds > LARGE_SECONDS)
+        if context or len(rows) > _BATCHED_ROWS:
             return predictor.predict(rows, context)
         loop = asyncio.get_running_loop()
         if not self._batches:

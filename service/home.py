@@ -22,3 +22,12 @@ def locked(path: Path) -> Iterator[None]:
     with path.open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+def file_stamp(path: Path | str) -> tuple[int, int] | None:
+    """Changes when a small file is replaced or written to. None while there is no such file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
-import os
 import threading
 import time
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 
-from recommender.errors import ShardrecError
+from recommender.errors import NotFoundError, ShardrecError, quoted
+from service.home import file_stamp
 from service.loaded import Loaded
 from service.registry import Registry
 
@@ -24,19 +26,14 @@ class _Following:
 
     pointer: str
     stamp: tuple[int, int] | None
-    loading: Future[Loaded]
+    loading: Future[ShardrecError | None]
+    """Ends with the reason why that version is not being served, if there is one."""
     since: float
 
 
-def _stamp(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns
-
-
 class ModelHost:
+    """Only the loader's one thread changes `live`, `refused` and the other versions in memory."""
+
     def __init__(self, registry: Registry, device: str = "cpu") -> None:
         self.registry, self._device = registry, device
         self.live: dict[str, Loaded] = {}
@@ -51,66 +48,110 @@ class ModelHost:
         """Traffic stays with the old version until the new one is loaded and warm."""
         if version is not None:
             loaded = self._in_memory(name, version)
-            if loaded is None or not loaded.folder.is_dir():
-                loaded = await asyncio.wrap_future(self.load(name, version))
+            return loaded or await asyncio.wrap_future(self.load(name, version))
+        loaded = self._intact_live(name)
+        following = self._follow(name, is_served=loaded is not None)
+        if loaded and following.loading.done() and loaded is self.live.get(name):
             return loaded
-        following = self._follow(name)
-        if not following.loading.done():
-            # A small model loads at once, and whoever has just promoted it expects it.
-            patience = following.since + _WAIT_SECONDS - time.monotonic()
-            if name not in self.live or patience > 0:
-                done = asyncio.wrap_future(following.loading)
-                await asyncio.wait([done], timeout=patience if name in self.live else None)
-                done.add_done_callback(lambda own: own.exception())
-        return self.live.get(name) or following.loading.result()
+        # A small model loads at once, and whoever has just promoted it expects it.
+        patience = following.since + _WAIT_SECONDS - time.monotonic()
+        if loaded is None or patience > 0:
+            done = asyncio.wrap_future(following.loading)
+            await asyncio.wait([done], timeout=patience if loaded else None)
+        if loaded := self._intact_live(name):
+            return loaded
+        failure = following.loading.result() if following.loading.done() else None
+        raise copy(failure) if failure else ShardrecError(f"{name} is being loaded. Try again.")
 
     def load(self, name: str, version: int) -> Future[Loaded]:
         self.registry.folder(name, version)
         return self._loader.submit(self._load, name, version)
 
     def refresh(self) -> None:
-        """Load whatever has become live, and wait for it."""
-        for name in self.registry.names():
-            if self.registry.pointer(name).exists():
-                self._follow(name).loading.exception()
+        """Load whatever has become live and wait for it. Let go of whatever has been removed."""
+        for name in self._loader.submit(self._forget_removed).result():
+            with suppress(NotFoundError):  # removed just now
+                self._follow(name, is_served=self._intact_live(name) is not None).loading.result()
 
-    def _follow(self, name: str) -> _Following:
+    def _intact_live(self, name: str) -> Loaded | None:
+        loaded = self.live.get(name)
+        return loaded if loaded and loaded.is_intact() else None
+
+    def _follow(self, name: str, is_served: bool) -> _Following:
+        """Starts loading when the pointer has moved, or when what it names is not being served."""
         known = self._following.get(name)
-        if known and known.stamp == _stamp(known.pointer):
-            if name not in self.refused or time.monotonic() - known.since < _RETRY_SECONDS:
+        if known and known.stamp == file_stamp(known.pointer):
+            if not known.loading.done():
+                return known
+            if known.loading.result() is None:
+                if is_served:
+                    return known
+            elif time.monotonic() - known.since < _RETRY_SECONDS:
                 return known
         else:
             self.registry.require(name)
         with self._guard:
-            if self._following.get(name) is known:
+            if self._following.get(name, known) is known:
                 pointer = str(self.registry.pointer(name))
-                stamp = _stamp(pointer)
+                stamp = file_stamp(pointer)
                 loading = self._loader.submit(self._go_live, name)
                 self._following[name] = _Following(pointer, stamp, loading, time.monotonic())
             return self._following[name]
 
-    def _go_live(self, name: str) -> Loaded:
+    def _go_live(self, name: str) -> ShardrecError | None:
+        """Returns why it could not, without the traceback, which would keep a model in memory."""
+        if self._intact_live(name) is None or not self.registry.pointer(name).exists():
+            self.live.pop(name, None)
         try:
             loaded = self._load(name, int(self.registry.folder(name).name))
         except ShardrecError as error:
             if self.refused.get(name) != str(error) and self.registry.pointer(name).exists():
-                log.error("A live version was refused.", extra={"fields": {"reason": str(error)}})
+                fields = {"model": name, "reason": str(error)}
+                log.error(
+                    "A live version was refused.",
+                    extra={"fields": fields},
+                    exc_info=error.__cause__,
+                )
                 self.refused[name] = str(error)
-            raise
+            return copy(error)
         self.refused.pop(name, None)
         self._others.pop((name, loaded.version), None)
         self.live[name] = loaded
-        return loaded
+        return None
+
+    def _forget_removed(self) -> list[str]:
+        """Returns the models that still have a live pointer."""
+        names = [name for name in self.registry.names() if self.registry.pointer(name).exists()]
+        with self._guard:
+            for name in {*self.live, *self.refused, *self._following} - set(names):
+                self.live.pop(name, None)
+                self.refused.pop(name, None)
+                self._following.pop(name, None)
+        for key, loaded in list(self._others.items()):
+            if not loaded.is_still_stored():
+                del self._others[key]
+        return names
 
     def _in_memory(self, name: str, version: int) -> Loaded | None:
-        live = self.live.get(name)
-        return live if live and live.version == version else self._others.get((name, version))
+        loaded = self.live.get(name)
+        if loaded is None or loaded.version != version:
+            loaded = self._others.get((name, version))
+        return loaded if loaded and loaded.is_intact() and loaded.is_still_stored() else None
 
     def _load(self, name: str, version: int) -> Loaded:
         folder = self.registry.folder(name, version)
         if loaded := self._in_memory(name, version):
             return loaded
-        self._others[name, version] = loaded = Loaded(folder, self._device).warmed()
+        self._others.pop((name, version), None)
+        try:
+            loaded = Loaded(folder, self._device).warmed()
+        except ShardrecError:
+            raise
+        except Exception as error:
+            reason = "memory ran out" if isinstance(error, MemoryError) else quoted(error)
+            message = f"Version {version} of {name} could not be loaded: {reason}."
+            raise ShardrecError(message) from error
+        self._others[name, version] = loaded
         while len(self._others) > _OTHER_VERSIONS:
             self._others.popitem(last=False)
         return loaded

@@ -1,5 +1,7 @@
 """One version, checked and ready to answer."""
 
+import os
+import weakref
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -7,12 +9,35 @@ from typing import Self
 
 import numpy as np
 
+from recommender import layout
 from recommender.bundle import Bundle
-from recommender.manifest import DamagedError, Manifest
+from recommender.manifest import MANIFEST, DamagedError, Manifest
 from recommender.predictor import Predictor
 from recommender.recommend import Recommender, Visitor
 from recommender.schema import Schema
 from recommender.selection import Wishes
+from service.home import file_stamp
+
+_MAPPED = (layout.TABLES, layout.VECTORS, layout.HISTORIES)
+
+
+class _MappedFile:
+    """Tells whether a file that is mapped into memory has been written to since."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = self._stamp_now()
+
+    def _stamp_now(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def is_untouched(self) -> bool:
+        try:
+            return self._stamp_now() == self._stamp
+        except OSError:  # deleted on another host of a network file system
+            return False
 
 
 class Loaded:
@@ -20,11 +45,21 @@ class Loaded:
         self.folder, self.manifest = folder, Manifest.read(folder)
         self.name, self.version = folder.parent.name, int(folder.name)
         try:
+            self._manifest_stamp = file_stamp(folder / MANIFEST)
+            self._mapped = [_MappedFile(folder / n) for n in _MAPPED if (folder / n).exists()]
             self.manifest.verify(folder)
             self.predictor = Predictor(Bundle.open(folder, self.manifest.model, device))
         except OSError as error:
             message = f"Version {self.version} of {self.name} cannot be read: {error.strerror}."
             raise DamagedError(message) from error
+
+    def is_intact(self) -> bool:
+        """Ask before each use. Reading a mapped file that has been cut short kills the process."""
+        return all(file.is_untouched() for file in self._mapped)
+
+    def is_still_stored(self) -> bool:
+        """False once the version has been deleted, or another has been put in its folder."""
+        return file_stamp(self.folder / MANIFEST) == self._manifest_stamp
 
     @cached_property
     def recommender(self) -> Recommender:
@@ -36,6 +71,7 @@ class Loaded:
     def warmed(self) -> Self:
         """Pay now for what the first requests would build."""
         self.predictor.predict([{}])
+        self.predictor.cost.of_rows(1, 0)
         bundle = self.predictor.bundle
         if bundle.vectors is not None and bundle.catalogue is not None:
             first = bundle.catalogue.ids(np.zeros(1, np.int64))

@@ -1,6 +1,7 @@
 """Puts the server together."""
 
 import asyncio
+import faulthandler
 import gc
 import logging
 import os
@@ -8,6 +9,7 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +24,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from service.api import bodies, inference, metrics, models, problems
 from service.api.config import VARIABLE, Config, keys
 from service.api.gate import Gate
+from service.api.processes import end_with_parent
 from service.api.routes import InferenceRoute, Shortcut
 from service.host import ModelHost
 from service.registry import Registry
@@ -32,10 +35,14 @@ if TYPE_CHECKING:
 
 _DASHBOARD = Path(__file__).parents[1] / "dashboard"
 _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
+_PAGE_HEADERS = {"Content-Security-Policy": _POLICY}
 _POLL_SECONDS, _TIDY_SECONDS = 0.25, 3600
+_SWEEP_SECONDS = 86400  # it walks the data root; the first sweep is at start
 
 
 def from_environment() -> FastAPI:
+    faulthandler.enable()  # a crash in a kernel or a mapped file leaves its stack in the log
+    end_with_parent()
     torch.set_num_threads(1)  # small requests gain nothing from more; `--workers` uses the cores
     sys.setswitchinterval(0.0005)  # how long a large request may keep the interpreter from others
     app = create(Config.model_validate_json(os.environ[VARIABLE]))
@@ -71,10 +78,12 @@ def create(config: Config) -> FastAPI:
         redirect_slashes=False,
         swagger_ui_parameters={"validatorUrl": None},
     )
+    app.state.huge_request_turn = asyncio.Lock()
     routers = [inference.routes(host), models.routes(host, writable=config.role == "all")]
     chores.append((follow, _POLL_SECONDS))
     if config.role == "all":
         from service.api import jobs  # a replica needs none of what this imports
+        from service.api.uploads import remove_abandoned
         from service.jobs.queue import JobQueue
 
         queue = JobQueue(config.home, config.ray_address)
@@ -82,6 +91,7 @@ def create(config: Config) -> FastAPI:
             jobs.routes(queue, Root(config.data_root, confined=True, private=config.home))
         )
         chores += [(queue.advance, _POLL_SECONDS), (queue.tidy, _TIDY_SECONDS)]
+        chores.append((partial(remove_abandoned, config.data_root), _SWEEP_SECONDS))
         _add_dashboard(app)
     for router in [*routers, _probes(host, queue, loaded)]:
         app.router.routes.extend(router.routes)
@@ -128,18 +138,25 @@ def _probes(host: ModelHost, queue: "JobQueue | None", loaded: threading.Event) 
         "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}}
     )
     def prometheus() -> Response:
-        text = metrics.exposition(host, queue.store.counts() if queue else None)
+        text = metrics.exposition(host, queue.store.counts if queue else None)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return router
 
 
+class _DashboardFiles(StaticFiles):
+    def file_response(self, *arguments: Any, **options: Any) -> Response:
+        response = super().file_response(*arguments, **options)
+        response.headers.update(_PAGE_HEADERS)
+        return response
+
+
 def _add_dashboard(app: FastAPI) -> None:
-    app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
+    app.mount("/dashboard", _DashboardFiles(directory=_DASHBOARD))
 
     @app.get("/", include_in_schema=False)
     def dashboard() -> FileResponse:
-        return FileResponse(_DASHBOARD / "index.html", headers={"Content-Security-Policy": _POLICY})
+        return FileResponse(_DASHBOARD / "index.html", headers=_PAGE_HEADERS)
 
 
 def _document_keys(app: FastAPI) -> None:

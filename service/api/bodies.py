@@ -1,43 +1,78 @@
 """Requests and replies. These names are public: none may be renamed or removed."""
 
+from itertools import islice
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, StrictInt, StrictStr
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StrictStr,
+    model_validator,
+)
 
 from recommender.requests import MAX_BAG
-from recommender.spec import Export, Filter, Promote
-from service.registry import ModelInfo
+from recommender.spec import Export, Filter, Many, Promote
+from service.registry import ModelInfo, ModelSummary
 
 MAX_ROWS, MAX_EXPLAINED, MAX_K, MAX_IDS = 10_000, 500, 1000, 200_000
+_MOST_KEYS = 50
 
 Id = StrictStr | StrictInt | StrictFloat | StrictBool | None
-Ids = Annotated[list[Id], Field(max_length=MAX_IDS)]
+Ids = Annotated[Many[Id], Field(max_length=MAX_IDS)]
 Row = dict[str, Any]
 Number = Annotated[StrictInt, Field(ge=1, lt=2**31)]
 Weight = Annotated[StrictFloat, Field(ge=-1e6, le=1e6)]
+# pydantic holds the interpreter while it validates. A call into Python after each bag lets
+# other threads in.
+_LET_OTHERS_RUN = AfterValidator(lambda bag: bag)
+Bag = Annotated[Many[Id], Field(max_length=MAX_BAG), _LET_OTHERS_RUN]
+BagWeights = Annotated[Many[Weight], Field(max_length=MAX_BAG), _LET_OTHERS_RUN]
+
+
+def _few_values(given: Any) -> Any:
+    """A job's filter may list any number of values. A request's is held to the limit on ids."""
+    conditions = given if isinstance(given, list) else [given]
+    lists = [
+        own.get(key) for own in conditions if isinstance(own, dict) for key in ("in", "not_in")
+    ]
+    if sum(len(values) for values in lists if isinstance(values, list)) > MAX_IDS:
+        raise ValueError(f"should list at most {MAX_IDS:,} values in all")
+    return given
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _few_keys(cls, given: Any) -> Any:
+        """Among so many keys one is unknown, which is error enough. Each would build its own."""
+        if isinstance(given, dict) and len(given) > _MOST_KEYS:
+            return dict(islice(given.items(), _MOST_KEYS))
+        return given
+
 
 class Predict(Body):
-    rows: Annotated[list[Row], Field(max_length=MAX_ROWS)]
+    rows: Annotated[Many[Row], Field(max_length=MAX_ROWS)]
     """Raw values by column. A feature's value may be {"vector": [...]}."""
     context: Row | None = None
     """Values for every row that has none of its own."""
 
 
 class Explain(Predict):
-    rows: Annotated[list[Row], Field(max_length=MAX_EXPLAINED)]
+    rows: Annotated[Many[Row], Field(max_length=MAX_EXPLAINED)]
 
 
 class Lookup(Body):
     feature: StrictStr
-    bags: Annotated[
-        list[Annotated[list[Id], Field(max_length=MAX_BAG)]], Field(max_length=MAX_ROWS)
-    ]
-    weights: list[list[Weight]] | None = None
+    bags: Annotated[Many[Bag], Field(max_length=MAX_ROWS)]
+    weights: Annotated[Many[BagWeights], Field(max_length=MAX_ROWS)] | None = None
     pooling: Literal["sum", "mean"] | None = None
     """The feature's own unless given."""
 
@@ -46,13 +81,13 @@ class Selection(Body):
     k: Annotated[StrictInt, Field(ge=1, le=MAX_K)] = 10
     exclude: Ids | None = None
     candidates: Ids | None = None
-    filter: Filter | None = None
-    fields: Annotated[list[StrictStr], Field(max_length=100)] | None = None
+    filter: Annotated[Filter | None, BeforeValidator(_few_values)] = None
+    fields: Annotated[Many[StrictStr], Field(max_length=100)] | None = None
 
 
 class Recommend(Selection):
     user: Id = None
-    history: Annotated[list[Id], Field(max_length=MAX_BAG)] | None = None
+    history: Annotated[Many[Id], Field(max_length=MAX_BAG)] | None = None
     """Items, added to those stored for the user."""
     context: Row | None = None
     exclude_seen: StrictBool = True
@@ -112,6 +147,10 @@ class Explained(BaseModel):
 
 class Models(BaseModel):
     models: list[ModelInfo]
+
+
+class ModelSummaries(BaseModel):
+    models: list[ModelSummary]
 
 
 class Uploaded(BaseModel):

@@ -2,8 +2,9 @@
 
 import ipaddress
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -18,6 +19,11 @@ class Config(BaseModel):
     role: Literal["all", "inference"] = "all"
     ray_address: str | None = None
     device: Literal["cpu", "cuda"] = "cpu"
+
+
+def is_upload(scope: Mapping[str, Any]) -> bool:
+    """Its body is streamed to disk. Every other body is read whole."""
+    return bool(scope["method"] == "PUT" and scope["path"].startswith("/v1/data/"))
 
 
 def keys() -> tuple[str, str]:

@@ -6,19 +6,19 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 
 from recommender.errors import InputError
+from recommender.explain import NETWORK_PASSES
 from recommender.explain import explain as explain_rows
-from recommender.recommend import Recommendation, Visitor
+from recommender.recommend import Recommendation, Visitor, reranked_count
 from recommender.selection import Wishes
 from recommender.vectors import look_up
 from service.api import bodies, metrics
 from service.api.problems import documented
 from service.api.routes import InferenceRoute, reply
-from service.dispatch import Dispatcher
+from service.dispatch import LARGE_SECONDS, Dispatcher
 from service.host import ModelHost
 from service.loaded import Loaded
 
 Version = Annotated[int, Query(ge=1, lt=2**31, description="The live one unless given.")]
-_LARGE_BYTES, _LARGE_CATALOGUE = 1 << 14, 20_000
 
 
 def routes(host: ModelHost) -> APIRouter:
@@ -47,7 +47,8 @@ def routes(host: ModelHost) -> APIRouter:
         work = partial(
             look_up, model.predictor.bundle, body.feature, body.bags, body.weights, body.pooling
         )
-        result = await dispatcher.run(work, len(await request.body()) > _LARGE_BYTES)
+        seconds = model.predictor.cost.of_lookup(len(body.bags), len(await request.body()))
+        result = await dispatcher.run(work, seconds > LARGE_SECONDS)
         return reply(version=model.version, vectors=result.vectors, found=result.found)
 
     @route("recommend", bodies.Recommended)
@@ -57,13 +58,13 @@ def routes(host: ModelHost) -> APIRouter:
         """The best items for a user, or for a visitor with only a history."""
         model, ranker = await host.get(name, version), await _reranker(host, body.rerank)
         visitor = Visitor(body.user, body.history or (), body.context, body.exclude_seen)
-        work = partial(
-            model.recommender.recommend,
-            visitor,
-            _wishes(body),
-            ranker.predictor if ranker else None,
-        )
-        found = await dispatcher.run(work, _is_large(model, body, await request.body()))
+        wishes = _wishes(body)
+        reranker = ranker.predictor if ranker else None
+        work = partial(model.recommender.recommend, visitor, wishes, reranker)
+        seconds = model.predictor.cost.of_list(wishes, len(await request.body()))
+        if reranker:
+            seconds += reranker.cost.of_rows(reranked_count(body.k), 0)
+        found = await dispatcher.run(work, seconds > LARGE_SECONDS)
         return _items(model, found, **({"rerank_version": ranker.version} if ranker else {}))
 
     @route("similar", bodies.Recommended)
@@ -72,10 +73,10 @@ def routes(host: ModelHost) -> APIRouter:
     ) -> Response:
         """The items most like one."""
         model = await host.get(name, version)
-        work = partial(model.recommender.similar, body.item, _wishes(body))
-        return _items(
-            model, await dispatcher.run(work, _is_large(model, body, await request.body()))
-        )
+        wishes = _wishes(body)
+        work = partial(model.recommender.similar, body.item, wishes)
+        seconds = model.predictor.cost.of_list(wishes, len(await request.body()))
+        return _items(model, await dispatcher.run(work, seconds > LARGE_SECONDS))
 
     @route("explain", bodies.Explained)
     async def explain(
@@ -84,7 +85,10 @@ def routes(host: ModelHost) -> APIRouter:
         """Each feature's share of each row's score."""
         model = await host.get(name, version)
         work = partial(explain_rows, model.predictor, body.rows, body.context)
-        return reply(version=model.version, **vars(await dispatcher.run(work, len(body.rows) > 4)))
+        size = len(await request.body())
+        seconds = model.predictor.cost.of_rows(len(body.rows), size, NETWORK_PASSES)
+        result = await dispatcher.run(work, seconds > LARGE_SECONDS)
+        return reply(version=model.version, **vars(result))
 
     return router
 
@@ -98,12 +102,6 @@ async def _reranker(host: ModelHost, name: str | None) -> Loaded | None:
 
 def _wishes(body: bodies.Selection) -> Wishes:
     return Wishes(body.k, body.exclude or (), body.candidates, body.filter or (), body.fields or ())
-
-
-def _is_large(model: Loaded, body: bodies.Selection, raw: bytes) -> bool:
-    bundle = model.predictor.bundle
-    scans = body.filter or (bundle.vectors is None and body.candidates is None)
-    return len(raw) > _LARGE_BYTES or bool(scans and len(bundle.catalogue or ()) > _LARGE_CATALOGUE)
 
 
 def _items(model: Loaded, found: Recommendation, **more: int) -> Response:

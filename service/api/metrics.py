@@ -1,14 +1,16 @@
 """Prometheus metrics. Their names and labels are public."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, get_args
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
 
+from recommender.errors import ShardrecError
 from service.host import ModelHost
 from service.jobs.order import State
 
@@ -47,8 +49,8 @@ def count_fallback(model: str) -> None:
 
 
 class _Gauges:
-    def __init__(self, host: ModelHost, jobs: Mapping[str, int] | None) -> None:
-        self._host, self._jobs = host, jobs
+    def __init__(self, host: ModelHost, count_jobs: Callable[[], Mapping[str, int]] | None) -> None:
+        self._host, self._count_jobs = host, count_jobs
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         live = dict(self._host.live)
@@ -58,14 +60,23 @@ class _Gauges:
                 name: model.manifest.result.compression.bytes for name, model in live.items()
             },
             ("model_refused", "1 while the live version cannot be loaded."): dict.fromkeys(live, 0)
-            | dict.fromkeys(self._host.refused, 1),
+            | dict.fromkeys(list(self._host.refused), 1),
         }
         for (name, text), values in by_model.items():
             yield _gauge(name, text, "model", values)
-        if self._jobs is not None:
-            yield _gauge(
-                "jobs", "Jobs.", "state", {s: self._jobs.get(s, 0) for s in get_args(State)}
-            )
+        if self._count_jobs is not None:
+            yield from _job_gauges(self._count_jobs)
+
+
+def _job_gauges(count_jobs: Callable[[], Mapping[str, int]]) -> Iterator[GaugeMetricFamily]:
+    try:
+        counts = count_jobs()
+    except ShardrecError:
+        counts = None
+    text = "1 while the job database answers."
+    yield GaugeMetricFamily("shardrec_job_database_up", text, int(counts is not None))
+    if counts is not None:
+        yield _gauge("jobs", "Jobs.", "state", {s: counts.get(s, 0) for s in get_args(State)})
 
 
 def _gauge(name: str, text: str, label: str, values: Mapping[str, int]) -> GaugeMetricFamily:
@@ -75,11 +86,22 @@ def _gauge(name: str, text: str, label: str, values: Mapping[str, int]) -> Gauge
     return family
 
 
-def exposition(host: ModelHost, jobs: Mapping[str, int] | None) -> bytes:
+class _OfExistingModels:
+    """Leaves out the series of removed models. With several processes they cannot be deleted."""
+
+    def __init__(self, counters: Collector, models: Collection[str]) -> None:
+        self._counters, self._models = counters, {*models, None}
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._counters.collect():
+            family.samples = [s for s in family.samples if s.labels.get("model") in self._models]
+            yield family
+
+
+def exposition(host: ModelHost, count_jobs: Callable[[], Mapping[str, int]] | None) -> bytes:
+    several_processes = "PROMETHEUS_MULTIPROC_DIR" in os.environ
+    counters = MultiProcessCollector(None) if several_processes else REGISTRY
     registry = CollectorRegistry()
-    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
-        MultiProcessCollector(registry)
-    else:
-        registry.register(REGISTRY)
-    registry.register(_Gauges(host, jobs))
+    registry.register(_OfExistingModels(counters, host.registry.names()))
+    registry.register(_Gauges(host, count_jobs))
     return generate_latest(registry)

@@ -18,19 +18,25 @@ Number = Annotated[int, Path(ge=1, lt=2**31)]
 
 def routes(host: ModelHost, writable: bool) -> APIRouter:
     router = APIRouter(
-        prefix="/v1/models", route_class=JsonRoute, tags=["models"], responses=documented(409, 507)
+        prefix="/v1", route_class=JsonRoute, tags=["models"], responses=documented(409, 507)
     )
     registry = host.registry
 
-    @router.get("")
+    @router.get("/models")
     def list_models() -> bodies.Models:
-        return bodies.Models(models=[registry.model(name) for name in registry.names()])
+        """Every model, with the whole result of each version."""
+        return bodies.Models(models=registry.models())
 
-    @router.get("/{name}")
+    @router.get("/model-summaries")
+    def list_model_summaries() -> bodies.ModelSummaries:
+        """Every model, with only the numbers of its versions. Light enough to poll."""
+        return bodies.ModelSummaries(models=registry.summaries())
+
+    @router.get("/models/{name}")
     def show_model(name: str) -> ModelInfo:
         return registry.model(name)
 
-    @router.get("/{name}/versions/{n}")
+    @router.get("/models/{name}/versions/{n}")
     def show_version(name: str, n: Number) -> Result:
         return registry.version(name, n)
 
@@ -46,17 +52,17 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
         host.refresh()
         return registry.model(name)
 
-    @router.put("/{name}/live")
+    @router.put("/models/{name}/live")
     def promote(name: str, body: bodies.Live) -> ModelInfo:
         """Make a version live. It is checked, loaded and warmed first."""
         return switch(name, body.version, back=False)
 
-    @router.post("/{name}/rollback")
+    @router.post("/models/{name}/rollback")
     def rollback(name: str) -> ModelInfo:
         """Go back to the version that was live before."""
         return switch(name, registry.previous(name)[-1], back=True)
 
-    @router.delete("/{name}/versions/{n}", status_code=204)
+    @router.delete("/models/{name}/versions/{n}", status_code=204)
     def delete_version(name: str, n: Number) -> None:
         """Any but the live one."""
         registry.delete(name, n)

@@ -15,11 +15,13 @@ from recommender.errors import (
     NotFoundError,
     QueueFullError,
     ShardrecError,
+    shortened,
 )
 from recommender.jobfile import explain
 from training.files import is_disk_full
 
 MEDIA_TYPE = "application/problem+json"
+_MAX_DETAIL_LENGTH = 4000
 
 
 class Problem(BaseModel):
@@ -35,6 +37,7 @@ class TooLargeError(InputError):
 
 
 def problem(status: int, detail: str, field: str | None = None, **headers: str) -> Response:
+    detail = shortened(detail, _MAX_DETAIL_LENGTH)
     detail, field = (text and text.encode(errors="replace").decode() for text in (detail, field))  # type: ignore[assignment]
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, field=field)
     if status in (429, 503):
@@ -47,8 +50,9 @@ def problem(status: int, detail: str, field: str | None = None, **headers: str) 
 def as_problem(error: Exception) -> Response | None:
     """None for an error that is a fault of ours."""
     if isinstance(error, RequestValidationError):
-        found = [{**own, "loc": own["loc"][1:]} for own in error.errors()]
-        place = error.errors()[0]["loc"]
+        errors = error.errors()
+        found = [{**own, "loc": own["loc"][1:]} for own in errors]
+        place = errors[0]["loc"]
         error = explain(found, error.body if place[0] == "body" else {place[-1]: None})
     if isinstance(error, InputError):
         statuses = {NotFoundError: 404, ConflictError: 409, TooLargeError: 413}

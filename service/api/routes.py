@@ -16,10 +16,15 @@ from service.api.problems import as_problem
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 _LARGE_BYTES = 1 << 16
+_HUGE_BYTES = 1 << 20
+MAX_BRACKETS = 1_000_000
 
 
 def decode(body: bytes) -> Any:
     """This parser keeps integers past 2^64 exact, and bounds nesting."""
+    # Parsed, an empty array takes twenty times its bytes, and the parser cannot be interrupted.
+    if len(body) > MAX_BRACKETS and body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise InputError(f"has more than {MAX_BRACKETS:,} opening brackets.", "body")
     try:
         return from_json(body, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
@@ -62,12 +67,19 @@ class InferenceRoute(APIRoute):
         def read(body: bytes) -> Any:
             return parse(model, decode(body))
 
-        async def handle(request: Request) -> Response:
-            raw = await request.body()
+        async def answer(request: Request, raw: bytes) -> Response:
             body = read(raw) if len(raw) < _LARGE_BYTES else await asyncio.to_thread(read, raw)
             version = _version(request) if request.scope["query_string"] else None
             response: Response = await endpoint(request, request.path_params["name"], body, version)
             return response
+
+        async def handle(request: Request) -> Response:
+            raw = await request.body()
+            if len(raw) < _HUGE_BYTES:
+                return await answer(request, raw)
+            # One at a time. They would wait for one thread anyway, and parsed they are far larger.
+            async with request.app.state.huge_request_turn:
+                return await answer(request, raw)
 
         return handle
 

@@ -10,6 +10,7 @@ import uvicorn
 from recommender.errors import InputError, ShardrecError
 from service.api import logs
 from service.api.config import VARIABLE, Config, is_loopback, keys
+from service.api.processes import allow_many_files
 from service.jobs.store import DATABASE, Store
 from training.machine import Machine
 
@@ -38,6 +39,7 @@ def serve(config: Config, host: str, port: int, workers: int) -> None:
         config.data_root.mkdir(parents=True, exist_ok=True)
         config.home.mkdir(parents=True, exist_ok=True)
         Store(config.home / DATABASE)  # here, a database that cannot be used is one plain message
+    allow_many_files()
     os.environ[VARIABLE] = config.model_dump_json()
     with ExitStack() as stack:
         if workers > 1:
@@ -54,6 +56,7 @@ def serve(config: Config, host: str, port: int, workers: int) -> None:
             access_log=False,
             server_header=False,
             proxy_headers=False,
+            http="service.api.connections:GuardedProtocol",
             ws="none",
             timeout_graceful_shutdown=_DRAIN_SECONDS,
             timeout_worker_healthcheck=60,

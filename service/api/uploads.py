@@ -2,14 +2,20 @@
 
 import asyncio
 import errno
+import fcntl
 import os
+import re
 import uuid
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from pathlib import Path
 
 from recommender.errors import InputError, quoted
+from service.api.programs import is_part_of_a_program
 from training.files import is_disk_full
 from training.read.paths import Root
+
+_PARTIAL = re.compile(r"\.upload-[0-9a-f]{32}")
 
 
 def _target(root: Root, name: str) -> Path:
@@ -17,7 +23,22 @@ def _target(root: Root, name: str) -> Path:
     # Hidden names also cover `..`, and the default home folder where it lies in the data root.
     if not name.isprintable() or any(not part or part.startswith(".") for part in parts):
         raise InputError(f"{quoted(name)} must be a relative path with no hidden part.", "path")
-    return root.inside(root.folder / name, name, "path")
+    target = root.inside(root.folder / name, name, "path")
+    if is_part_of_a_program(target, root.folder.resolve()):
+        message = f"{quoted(name)} is a program, or part of one or of its environment."
+        raise InputError(f"{message} Only data can be uploaded.", "path")
+    return target
+
+
+def remove_abandoned(folder: Path) -> None:
+    """The partial files of uploads whose server crashed. One that is being written is locked."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for name in filter(_PARTIAL.fullmatch, names):
+            partial = Path(parent, name)
+            with suppress(OSError), partial.open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                partial.unlink()
 
 
 async def store_upload(root: Root, name: str, body: AsyncIterator[bytes]) -> int:
@@ -29,11 +50,13 @@ async def store_upload(root: Root, name: str, body: AsyncIterator[bytes]) -> int
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
         try:
             with partial.open("xb") as file:
+                with suppress(OSError):  # a data root need not have locks
+                    fcntl.flock(file, fcntl.LOCK_EX)
                 async for block in body:
                     size += await asyncio.to_thread(file.write, block)
                 file.flush()
                 await asyncio.to_thread(os.fsync, file.fileno())
-            partial.replace(target)
+                partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:

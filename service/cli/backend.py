@@ -13,7 +13,7 @@ from recommender.spec import Export, JobSpec, Promote
 from service.api.config import keys
 from service.home import home_folder
 from service.jobs.queue import Job, JobQueue
-from service.registry import ModelInfo, Registry
+from service.registry import ModelInfo, ModelSummary, Registry
 from training.read.paths import Root
 
 
@@ -61,7 +61,10 @@ class Local:
         return self._queue.resume(id, workers)
 
     def models(self) -> list[ModelInfo]:
-        return [self.model(name) for name in self._registry.names()]
+        return self._registry.models()
+
+    def summaries(self) -> list[ModelSummary]:
+        return self._registry.summaries()
 
     def model(self, name: str) -> ModelInfo:
         return self._registry.model(name)
@@ -139,6 +142,9 @@ class Remote:
     def models(self) -> list[ModelInfo]:
         return [ModelInfo(**model) for model in self._call("GET", "models")["models"]]
 
+    def summaries(self) -> list[ModelSummary]:
+        return [ModelSummary(**model) for model in self._call("GET", "model-summaries")["models"]]
+
     def model(self, name: str) -> ModelInfo:
         return ModelInfo(**self._call("GET", "models", name))
 
@@ -153,8 +159,9 @@ class Remote:
 
     def delete(self, name: str, version: int) -> ModelInfo:
         self._call("DELETE", "models", name, "versions", version)
-        empty = ModelInfo(name=name, live=None, versions=[])
-        return next((model for model in self.models() if model.name == name), empty)
+        if any(summary.name == name for summary in self.summaries()):
+            return self.model(name)
+        return ModelInfo(name=name, live=None, versions=[])
 
 
 Backend = Local | Remote

@@ -72,7 +72,11 @@ def resume(
 @models.command("list")
 def list_models(server: Server = None, as_json: AsJson = False) -> None:
     """Each model and its live version."""
-    show.models(_backend(server).models(), as_json)
+    backend = _backend(server)
+    if as_json:
+        show.models_json(backend.models())
+    else:
+        show.summaries(backend.summaries())
 
 
 @models.command("show")

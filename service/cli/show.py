@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from recommender.result import CurvePoint, Result
     from service.jobs.queue import Job
-    from service.registry import ModelInfo
+    from service.registry import ModelInfo, ModelSummary
     from training.progress import Progress
 
 
@@ -68,13 +68,16 @@ def job(found: Job, as_json: bool) -> None:
         print(f"Job {found.id} for {found.name}: {found.state}. {_job_detail(found)}".strip())
 
 
-def models(found: list[ModelInfo], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps({"models": [own.model_dump(mode="json") for own in found]}, indent=2))
-        return
-    table(
-        [("MODEL", "LIVE", "VERSIONS"), *((m.name, m.live or "-", len(m.versions)) for m in found)]
-    )
+def models_json(found: list[ModelInfo]) -> None:
+    print(json.dumps({"models": [own.model_dump(mode="json") for own in found]}, indent=2))
+
+
+def summaries(found: list[ModelSummary]) -> None:
+    rows = [(summary.name, summary.live or "-", len(summary.versions)) for summary in found]
+    table([("MODEL", "LIVE", "VERSIONS"), *rows])
+    for summary in found:
+        for reason in summary.damaged.values():
+            print(reason)
 
 
 def model(found: ModelInfo, as_json: bool) -> None:

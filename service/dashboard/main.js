@@ -3,7 +3,7 @@ import { drawJobs } from "./jobs.js";
 import { drawModels } from "./models.js";
 
 const element = (id) => document.getElementById(id);
-const state = { jobs: [], models: [], job: null, model: {}, tried: null, offline: false };
+const state = { jobs: [], models: [], summaries: null, job: null, model: {}, tried: null, offline: false };
 
 async function call(method, route, body) {
   const key = sessionStorage.getItem("key");
@@ -34,9 +34,17 @@ function render() {
   offerTrial(drawModels(state.models, state.model, { choose: chooser("model"), act }));
 }
 
+// Versions never change, so the full listing is fetched only when the light one has.
+async function refreshModels() {
+  const summaries = JSON.stringify(await call("GET", "model-summaries"));
+  if (summaries === state.summaries) return;
+  state.models = (await call("GET", "models")).models;
+  state.summaries = summaries;
+}
+
 async function refresh() {
   try {
-    [{ jobs: state.jobs }, { models: state.models }] = await Promise.all([call("GET", "jobs?limit=20"), call("GET", "models")]);
+    [{ jobs: state.jobs }] = await Promise.all([call("GET", "jobs?limit=20"), refreshModels()]);
     if (state.offline) say("");
     state.offline = false;
     element("sign-in").hidden = true;

@@ -118,7 +118,8 @@ def test_workers_map_one_copy_of_the_model_and_a_replica_changes_nothing(replica
 
 def test_a_damaged_version_is_refused_while_the_old_one_serves(api, replica, own_home):
     number = own_home.export("clicks", promote=False).version
-    (own_home.registry.folder("clicks", number) / layout.TABLES).write_bytes(b"junk")
+    (tables := own_home.registry.folder("clicks", number) / layout.TABLES).unlink()
+    tables.write_bytes(b"junk")
     assert "checksum" in api.call("PUT", "models/clicks/live", {"version": number}, 409)["detail"]
     pointer = own_home.registry.pointer("clicks")
     pointer.write_text(json.dumps({"version": number, "before": [1]}))

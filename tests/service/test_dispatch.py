@@ -6,6 +6,7 @@ import pytest
 from recommender.errors import InputError
 from service import dispatch
 from service.dispatch import BusyError, Dispatcher
+from tests.support import shop
 
 
 def test_waiting_requests_share_a_batch_and_a_bad_one_harms_no_other(trained, monkeypatch):
@@ -53,3 +54,18 @@ def test_large_work_holds_up_nothing_small_and_its_queue_is_bounded(trained, mon
             release.set()
 
     asyncio.run(ask())
+
+
+def test_where_a_request_runs_follows_its_work_not_its_bytes(trained, here):
+    shop.log(300).to_csv(here.data / "log.csv", index=False)
+    job = {"data": {"train": "log.csv"}, "features": {}, "train": {"epochs": 1}}
+    here.train(shop.CLICKS | job | {"model": {"layers": [2048, 2048]}})
+
+    def runs_on_the_event_loop(predictor):
+        threads = []
+        predictor.predict = lambda *_: threads.append(threading.current_thread())
+        asyncio.run(Dispatcher().predict(predictor, [{}] * 500, {"user": "u1"}, 2000))
+        return threads == [threading.current_thread()]
+
+    assert runs_on_the_event_loop(trained.load("clicks").predictor)
+    assert not runs_on_the_event_loop(here.load("clicks").predictor)

@@ -108,3 +108,20 @@ def test_nothing_is_stored_as_a_pickle(trained):
         for name in names
     }
     assert suffixes == {"", ".json", ".safetensors", ".parquet"}
+
+
+def test_a_versions_files_are_read_only_and_it_can_still_be_exported_and_deleted(copied):
+    folder = copied.registry.folder("buys", copied.export("buys", promote=False).version)
+    modes = {path.stat().st_mode & 0o222 for path in folder.rglob("*") if path.is_file()}
+    assert modes == {0} and folder.stat().st_mode & 0o200
+    copied.registry.delete("buys", 2)
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("text", ["", "{", "[]", '{"version": Infinity, "before": []}'])
+def test_a_damaged_pointer_or_counter_harms_only_itself(copied, text):
+    for name in ("live", "last"):
+        (copied.registry.root / "clicks" / name).write_text(text)
+    model = copied.registry.model("clicks")
+    assert model.live is None and len(model.versions) == 2 and "pointer" in model.damaged["live"]
+    assert copied.export("clicks", 1).version == 3 == copied.registry.live("clicks")

@@ -1,0 +1,144 @@
+"""Limits on connections, which uvicorn lacks: deadlines, the size of headers, and their number.
+
+A connection waits on its client while a request's head or body is due, or a reply lies unread.
+One timer a process looks at all of them each second, so that a request sets no timer of its own.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import OrderedDict
+from enum import Enum, auto
+from typing import Any, ClassVar
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from service.api.config import is_upload
+from service.api.problems import problem
+from service.api.processes import connection_limit
+
+MAX_HEAD_BYTES = 64 << 10
+MAX_UNREAD_BYTES = 256 << 20
+PAUSE_SECONDS = 30.0  # for a whole head, and between the blocks of a body or a reply
+BODY_SECONDS = 58.0  # for a whole body that is no upload; the sweep adds up to a second
+_SWEEP_SECONDS = 1.0
+
+
+class _Due(Enum):
+    """What the client should send next."""
+
+    NOTHING = auto()
+    HEAD = auto()
+    BODY = auto()
+
+
+class GuardedProtocol(HttpToolsProtocol):
+    _waiting: ClassVar[OrderedDict[GuardedProtocol, None]] = OrderedDict()
+    """The connections from which something is due, first the one that has been silent longest."""
+    _is_sweeping: ClassVar[bool] = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._head_bytes = 0
+        self._unread_bytes = 0
+        self._reply_moved = time.monotonic()
+        self._expect(_Due.HEAD)
+        if len(self.connections) > connection_limit():
+            # The newcomer may be a probe, so the connection that gives way is the most silent.
+            next(iter(self._waiting), self)._refuse(503, "The server has too many connections.")
+        if not GuardedProtocol._is_sweeping:
+            GuardedProtocol._is_sweeping = True
+            self.loop.call_later(_SWEEP_SECONDS, _sweep, self.loop, self.connections)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._waiting.pop(self, None)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        # The parser buffers a header until it ends. Its callbacks set this count back.
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self._refuse_head()
+
+    def on_headers_complete(self) -> None:
+        if self._head_bytes > MAX_HEAD_BYTES:  # though some of those may belong to the body
+            size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+            if size > MAX_HEAD_BYTES:
+                self._refuse_head()
+        if not self.transport.is_closing():
+            super().on_headers_complete()
+            self._head_bytes = 0
+            self._expect(_Due.BODY)
+
+    def on_body(self, body: bytes) -> None:
+        if not self.transport.is_closing():
+            self._head_bytes = 0
+            self._last_heard = time.monotonic()
+            self._waiting.move_to_end(self)
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.transport.is_closing():
+            self._head_bytes = 0
+            self._expect(_Due.HEAD if self.cycle.response_complete else _Due.NOTHING)
+            super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if self._due is _Due.NOTHING and not self.pipeline:
+            self._expect(_Due.HEAD)
+        super().on_response_complete()
+
+    def _expect(self, due: _Due) -> None:
+        self._due = due
+        self._due_since = self._last_heard = time.monotonic()
+        self._waiting.pop(self, None)
+        if due is not _Due.NOTHING and not self.transport.is_closing():
+            self._waiting[self] = None
+
+    def enforce_deadlines(self, now: float) -> None:
+        unread = self.transport.get_write_buffer_size()
+        if not unread or unread != self._unread_bytes:
+            self._reply_moved = now
+        self._unread_bytes = unread
+        if now - self._reply_moved > PAUSE_SECONDS:
+            self.transport.abort()
+        elif self.flow.read_paused or unread:
+            self._last_heard = now  # it is not the client's turn to send
+        elif self._due is not _Due.NOTHING and now - self._last_heard > PAUSE_SECONDS:
+            self._refuse(408, f"The request stalled for {PAUSE_SECONDS:g} seconds.")
+        elif self._due is _Due.BODY and now - self._due_since > BODY_SECONDS:
+            is_being_stored = is_upload(self.cycle.scope) and not self.cycle.response_complete
+            if not is_being_stored:
+                self._refuse(408, f"The body took more than {BODY_SECONDS:g} seconds to arrive.")
+
+    def _refuse_head(self) -> None:
+        self._refuse(431, f"The headers are larger than the limit of {MAX_HEAD_BYTES >> 10} KiB.")
+
+    def _refuse(self, status: int, detail: str) -> None:
+        """Close, with a reply unless the request has had one."""
+        self._waiting.pop(self, None)
+        if self.transport.is_closing():
+            return
+        if self._due is _Due.HEAD or (self._due is _Due.BODY and not self.cycle.response_started):
+            response = problem(status, detail, Connection="close")
+            head = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
+            self.transport.write(STATUS_LINE[status] + head + b"\r\n" + response.body)
+        if self.cycle is not None:
+            self.cycle.disconnected = True  # so that the application writes nothing more
+        self.transport.close()
+
+
+def _sweep(loop: asyncio.AbstractEventLoop, connections: set[Any]) -> None:
+    loop.call_later(_SWEEP_SECONDS, _sweep, loop, connections)
+    now = time.monotonic()
+    for connection in list(connections):
+        connection.enforce_deadlines(now)
+    # Replies that nobody reads stay in memory. Past the limit, the most stalled ones go.
+    unread = 0
+    holding = [connection for connection in connections if connection._unread_bytes]
+    for connection in sorted(holding, key=lambda own: -own._reply_moved):
+        if unread > MAX_UNREAD_BYTES:
+            connection.transport.abort()
+        unread += connection._unread_bytes
