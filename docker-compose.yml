@@ -3,7 +3,7 @@ name: shardrec
 
 x-image: &image
   image: shardrec:cpu
-  build: {context: ., dockerfile: deploy/Dockerfile}
+  pull_policy: never  # it is in no registry: `secrets` builds it
   init: true
   restart: unless-stopped
 
@@ -17,6 +17,8 @@ x-checks: &checks {interval: 5s, timeout: 10s, retries: 6, start_period: 90s}
 services:
   secrets:
     <<: *image
+    # Only this service builds. Several that build one tag at once get in each other's way.
+    build: {context: ., dockerfile: deploy/Dockerfile}
     restart: "no"
     command: [python, -m, service.node, secrets, /token/ray, /keys/admin, /keys/api]
     volumes: [token:/token, keys:/keys]

@@ -6,7 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from training.cluster import RAY_SETTINGS, embedded_environment
+from training.cluster import RAY_SETTINGS
+from training.embedded import embedded_environment
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:

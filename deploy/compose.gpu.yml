@@ -1,11 +1,8 @@
 # docker compose -f docker-compose.yml -f deploy/compose.gpu.yml up
-x-cuda: &cuda
-  image: shardrec:cuda
-  build: {args: {VARIANT: cuda}}
-
 services:
   ray-worker:
-    <<: *cuda
+    image: shardrec:cuda
+    build: {context: ., dockerfile: deploy/Dockerfile, args: {VARIANT: cuda}}
     shm_size: 8gb
     ulimits: {memlock: -1}  # UVM pins host memory
     deploy:

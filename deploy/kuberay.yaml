@@ -5,7 +5,7 @@ apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: shardrec}
 spec:
-  accessModes: [ReadWriteMany]  # with working file locks, such as NFSv4
+  accessModes: [ReadWriteMany]  # docs/deployment.md has the mount options
   resources: {requests: {storage: 100Gi}}
 ---
 # With this file in HOME, Ray's head does not ask the cloud's metadata addresses.
@@ -19,6 +19,12 @@ kind: RayCluster
 metadata: {name: shardrec}
 spec:
   rayVersion: "2.61.0"
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    idleTimeoutSeconds: 600  # a job's nodes are idle while it prepares its data
+    env:
+      - {name: RAY_AUTH_MODE, value: token}
+      - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: shardrec, key: ray}}}
   headGroupSpec:
     rayStartParams: {num-cpus: "0", dashboard-host: 0.0.0.0}
     template: &node
@@ -61,6 +67,14 @@ spec:
     spec:
       securityContext: {runAsNonRoot: true, fsGroup: 1000}
       terminationGracePeriodSeconds: 40
+      # fsGroup is not applied to ReadWriteMany volumes. Where the server refuses root the change
+      # of owner, export the volume as user 1000's.
+      initContainers:
+        - name: own-volume
+          image: shardrec:cpu
+          command: [sh, -c, 'test "$(stat -c %u /data)" = 1000 || chown 1000:1000 /data || true']
+          securityContext: {runAsUser: 0, runAsNonRoot: false}
+          volumeMounts: [{name: data, mountPath: /data}]
       containers:
         - name: api
           image: shardrec:cpu

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import sharding_plan
 from torchrec.distributed.comm import get_local_size
-from torchrec.distributed.types import CacheParams, ShardingEnv
+from torchrec.distributed.types import CacheParams, ShardingEnv, ShardMetadata
 
 from embeddings.bags import Bags
 from embeddings.planner import Sharder, collection
@@ -19,8 +19,11 @@ from embeddings.tables import Slot, TablePlan
 from embeddings.weights import Piece
 
 
-def module_plan(plans: Mapping[str, TablePlan], module: Any, workers: int, device: str) -> Any:
-    """TorchRec's form of our plans, by its name for each table."""
+def module_plan(
+    plans: Mapping[str, TablePlan], module: Any, devices: Sequence[torch.device]
+) -> Any:
+    """TorchRec's form of our plans, by its name for each table. `devices` has each rank's."""
+    workers = len(devices)
     makers = {}
     for name, plan in plans.items():
         # Unless told, TorchRec picks the dense kernel, under which the rows never change.
@@ -40,13 +43,24 @@ def module_plan(plans: Mapping[str, TablePlan], module: Any, workers: int, devic
         sharder=Sharder(),
         local_size=get_local_size(workers),
         world_size=workers,
-        device_type=device,
+        device_type=devices[0].type,
     )
     for name, plan in plans.items():
+        if plan.sharding != "data_parallel":
+            _place_on_real_devices(result[name], devices)
         if plan.kernel == "fused_uvm_caching":
             fraction = plan.table.cache_fraction
             result[name].cache_params = CacheParams(load_factor=fraction, prefetch_pipeline=True)
     return result
+
+
+def _place_on_real_devices(sharding: Any, devices: Sequence[torch.device]) -> None:
+    """TorchRec takes a rank's card to be its rank modulo the ranks of a host. That is wrong when
+    hosts are unevenly filled, or when another job holds a host's first card."""
+    sharding.sharding_spec.shards = [
+        ShardMetadata(shard.shard_offsets, shard.shard_sizes, f"rank:{rank}/{devices[rank]}")
+        for shard, rank in zip(sharding.sharding_spec.shards, sharding.ranks, strict=True)
+    ]
 
 
 class Group:
@@ -56,7 +70,7 @@ class Group:
         self,
         plans: Sequence[TablePlan],
         slots: Sequence[Slot],
-        device: torch.device,
+        devices: Sequence[torch.device],
         parameters: dict[str, Any],
     ) -> None:
         # TorchRec gets numbered names: a user's may hold dots, which modules cannot.
@@ -75,9 +89,9 @@ class Group:
         module = collection(tables, self.weighted)
         self.module = Sharder(fused_params=parameters).shard(
             module,
-            module_plan(self.plans, module, self._workers, device.type),
+            module_plan(self.plans, module, devices),
             ShardingEnv.from_process_group(dist.group.WORLD),
-            device,
+            devices[dist.get_rank()],
         )
 
     def features(self, bags: Mapping[str, Bags], size: int) -> KeyedJaggedTensor:

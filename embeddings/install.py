@@ -12,12 +12,11 @@ from pathlib import Path
 FBGEMM_VERSION = "1.8.0"
 
 
-def has_nvidia_driver() -> bool:
+def nvidia_driver() -> ctypes.CDLL | None:
     try:
-        ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return False
-    return True
+        return None
 
 
 def fbgemm_build() -> tuple[str, str] | None:
@@ -39,7 +38,7 @@ def fbgemm_problem() -> str | None:
     package = "fbgemm-gpu-cpu"
     if build is None:
         reason = "FBGEMM is not installed"
-    elif build[1] != "cpu" and not has_nvidia_driver():
+    elif build[1] != "cpu" and nvidia_driver() is None:
         reason = "The CUDA build of FBGEMM is installed, but this machine has no NVIDIA driver"
     elif build[0] != FBGEMM_VERSION:
         reason = f"FBGEMM {build[0]} is installed, but shardrec needs {FBGEMM_VERSION}"

@@ -18,6 +18,17 @@ _FUSED = {
     "partial_rowwise_adam": EmbOptimType.PARTIAL_ROWWISE_ADAM,
     "partial_rowwise_lamb": EmbOptimType.PARTIAL_ROWWISE_LAMB,
 }
+# These scale a row's step by its norm over the step's norm, which for a row without gradient is
+# 0 / 0. A slight weight decay, small beside each one's usual step, keeps the divisor above zero.
+_SLIGHT_DECAY = {"lamb": 1e-2, "partial_rowwise_lamb": 1e-2, "lars_sgd": 1e-6}
+# A row that decays for long would underflow, and so would that divisor. This gradient gives it a
+# resting place. Its square is still a normal fp32 number.
+_LEAST_GRADIENT = 1e-17
+
+
+def keep_off_zero(gradient: torch.Tensor, optimizer: Optimizer) -> torch.Tensor:
+    """In place, for the gradient of pooled vectors."""
+    return gradient.add_(_LEAST_GRADIENT) if optimizer in _SLIGHT_DECAY else gradient
 
 
 def fused_parameters(optimizer: Optimizer, uvm_cache: bool) -> dict[str, Any]:
@@ -28,6 +39,8 @@ def fused_parameters(optimizer: Optimizer, uvm_cache: bool) -> dict[str, Any]:
         # By default an index out of range reads row 0 with only a warning.
         "bounds_check_mode": BoundsCheckMode.FATAL,
     }
+    if optimizer in _SLIGHT_DECAY:
+        parameters["weight_decay"] = _SLIGHT_DECAY[optimizer]
     if uvm_cache:
         parameters |= {"prefetch_pipeline": True, "gather_uvm_cache_stats": True}
     return parameters

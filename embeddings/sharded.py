@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from embeddings.group import Group
 from embeddings.mapped import HostBuffers, mapped_buffer
 from embeddings.mesh import Mesh
 from embeddings.optimizers import fused_parameters, replica_step
+from embeddings.prefetch import PrefetchStream
 from embeddings.tables import STATES, Optimizer, Slot, TablePlan
 from embeddings.weights import LocalShard
 
@@ -33,6 +35,7 @@ class Staged:
     bags: Mapping[str, Bags]
     size: int
     requests: list[Any]  # per group: the direct way's inputs, or TorchRec's context and pending ids
+    cache_fills: list[torch.cuda.Event]
 
 
 class ShardedTables:
@@ -50,13 +53,15 @@ class ShardedTables:
         # The loss is a sum over the global batch; TorchRec would divide by the worker count.
         set_gradient_division(False)
         self.slots, self._device = list(slots), device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        devices = [device] * dist.get_world_size()
+        if len(devices) > 1:
+            dist.all_gather_object(devices, device)
         self._rate, self._epsilon = 0.0, epsilon
         self._groups = [
             Group(
                 members,
                 slots,
-                device,
+                devices,
                 _parameters(members, plans, optimizer, scratch) | {"eps": epsilon},
             )
             for members in _grouped(plans, slots)
@@ -99,33 +104,36 @@ class ShardedTables:
     def stage(self, bags: Mapping[str, Bags], size: int) -> Staged:
         """Start sending a batch's ids. Call it a step ahead, so that it overlaps with compute."""
         requests: list[Any] = []
+        cache_fills = []
         for group in self._groups:
             if direct := self._direct.get(group):
                 requests.append(direct.send(bags, size))
                 continue
             context = group.module.create_context()
             features = group.features(bags, size)
-            features = features if self._stream is None else features.to(self._device)
+            features = features if self._device.type == "cpu" else features.to(self._device)
             pending = group.module.input_dist(context, features).wait()
             if any(plan.kernel == "fused_uvm_caching" for plan in group.plans.values()):
-                pending = self._prefetch(group, context, pending)
+                pending = pending.wait()
+                cache_fills.append(self._fill_cache(group, context, pending))
             requests.append((context, pending))
-        return Staged(bags, size, requests)
+        return Staged(bags, size, requests, cache_fills)
 
-    def _prefetch(self, group: Group, context: Any, pending: Any) -> Any:
-        """Fill the UVM cache on a side stream, while the batch before this one computes."""
-        assert self._stream is not None
-        ids, main = pending.wait(), torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(main)
-        with torch.cuda.stream(self._stream):
-            ids.record_stream(self._stream)
-            group.module.prefetch(ids, forward_stream=main, ctx=context)
-        return ids
+    def _fill_cache(self, group: Group, context: Any, ids: Any) -> torch.cuda.Event:
+        def fill(stream: torch.cuda.Stream, compute: torch.cuda.Stream) -> None:
+            ids.record_stream(stream)
+            group.module.prefetch(ids, forward_stream=compute, ctx=context)
+
+        return self._prefetch.start(fill)
+
+    @cached_property
+    def _prefetch(self) -> PrefetchStream:
+        return PrefetchStream(self._device)
 
     def lookup(self, staged: Staged) -> torch.Tensor:
         """[size, sum of the slots' dims]. Its backward pass updates the fused tables."""
-        if self._stream is not None:
-            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        for filled in staged.cache_fills:
+            self._prefetch.wait_for(filled)
         sums: dict[str, torch.Tensor] = {}
         outputs = {}
         for group, request in zip(self._groups, staged.requests, strict=True):
@@ -156,8 +164,10 @@ class ShardedTables:
 
     def read(self, bags: Mapping[str, Bags], size: int) -> torch.Tensor:
         """A lookup that changes nothing."""
+        step = int(self.fused[0].iter_cpu) if self.fused else 0
         with torch.no_grad():
             pooled = self.lookup(self.stage(bags, size))
+        self.set_step(step)  # FBGEMM counts every forward pass as a step
         for module in self._caches:  # else it is backward that unlocks prefetched cache lines
             module.lxu_cache_locking_counter.zero_()
         return pooled

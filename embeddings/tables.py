@@ -1,5 +1,6 @@
 """Descriptions of tables and of where their shards go. Importing this needs no torch."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -66,7 +67,22 @@ class Table:
     def shard_bytes(self, optimizer: str, rows: int, columns: int) -> int:
         """Weights and optimizer state."""
         state = sum(4 if per_row else 4 * columns for per_row in STATES[optimizer])
-        return rows * (columns * (4 if self.dtype == "fp32" else 2) + state)
+        return rows * (columns * self.value_bytes + state)
+
+    @property
+    def value_bytes(self) -> int:
+        return 4 if self.dtype == "fp32" else 2
+
+    def card_bytes(self, optimizer: str, rows: int, columns: int) -> int:
+        """What a shard keeps on its GPU.
+
+        With a UVM cache that is the cache, 20 bytes a slot of FBGEMM's bookkeeping, and for every
+        row of the shard a 4-byte table index and any row-wise state. Other state stays on the host.
+        """
+        if self.placement != "cached":
+            return self.shard_bytes(optimizer, rows, columns)
+        slots = math.ceil(rows * self.cache_fraction)
+        return rows * 4 * (1 + sum(STATES[optimizer])) + slots * (columns * self.value_bytes + 20)
 
 
 @dataclass(frozen=True)
@@ -78,6 +94,8 @@ class Hardware:
     memory_bytes: int
     gpu_bytes: int = 0
     workers_per_host: int | None = None
+    note: str | None = None
+    """For the job's report: why GPUs that are there go unused."""
 
 
 @dataclass(frozen=True)

@@ -313,7 +313,7 @@ class Model(Section):
 
 class Train(Section):
     workers: Workers | None = None
-    """Two unless given, or one where there is no room for two."""
+    """Unless given: one for each GPU, or on CPU two, or one where there is no room for two."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     epochs: int = Field(20, ge=1, le=100_000)
     batch_size: Annotated[int, Field(ge=1, le=1 << 20)] | None = None

@@ -24,6 +24,19 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def locked_if_free(path: Path) -> Iterator[bool]:
+    """Like `locked`, but does not wait. Gives whether the lock was taken."""
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            is_ours = False
+        else:
+            is_ours = True
+        yield is_ours
+
+
 def file_stamp(path: Path | str) -> tuple[int, int] | None:
     """Changes when a small file is replaced or written to. None while there is no such file."""
     try:

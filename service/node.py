@@ -22,7 +22,7 @@ def make_secrets(*paths: str) -> None:
 
 
 def start_ray(*arguments: str) -> NoReturn:
-    from training.cluster import offline_environment
+    from training.embedded import offline_environment
 
     os.environ["SHARDREC_REAL_HOME"] = os.path.expanduser("~")
     os.environ.update(offline_environment(Path(tempfile.mkdtemp(prefix="ray-home-"))))

@@ -2,10 +2,6 @@
 
 import logging
 import os
-import secrets
-import shutil
-import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,14 +9,13 @@ from pathlib import Path
 from embeddings.tables import Hardware
 from recommender.errors import InputError
 from recommender.spec import JobSpec
+from training.embedded import EmbeddedRay
 from training.machine import Machine, hardware_for
 from training.prepare.scan import Scan
 from training.prepare.stages import Files, scan_here
 from training.prepare.tally import Tally
 
-RAY_SCRATCH = "ray-scratch"  # in a job's folder: a link to the embedded Ray's own folder
 _PARALLEL_FILES, _PARALLEL_BYTES = 8, 32 << 20
-_WAIT_FOR_NODES_SECONDS = 30
 RAY_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # The watcher polls the cloud's metadata address.
@@ -33,31 +28,13 @@ RAY_SETTINGS = {
 }
 
 
-def offline_environment(home: Path) -> dict[str, str]:
-    """Ray's head asks three cloud metadata addresses at start, unless HOME has this file."""
-    home.mkdir(parents=True, exist_ok=True)
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
-
-
-def embedded_environment(home: Path) -> dict[str, str]:
-    """Ray reads some of these as it is imported."""
-    return offline_environment(home) | {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on 127.0.0.1
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # a lost head never comes back here
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    }
-
-
 class Cluster(ExitStack):
     """Connects on first need, so that bad data is refused before Ray starts."""
 
     def __init__(self, folder: Path, embedded: bool) -> None:
         super().__init__()
         self._folder, self.embedded, self._connected = folder, embedded, False
+        self.nodes_with_unusable_gpus: list[str] = []
 
     def connect(self) -> None:
         if self._connected:
@@ -65,49 +42,23 @@ class Cluster(ExitStack):
         self._connected = True
         os.environ.update(RAY_SETTINGS)
         if self.embedded:
-            self._start_embedded()
+            self.enter_context(EmbeddedRay(self._folder))
             return
         import ray
 
         self.callback(ray.shutdown)
         ray.init(address="auto", logging_level=logging.WARNING)
 
-    def _start_embedded(self) -> None:
-        # Ray's sockets need a short path, which a job's folder may not have.
-        short = len(tempfile.gettempdir()) < 20
-        scratch = Path(tempfile.mkdtemp(prefix="shardrec-", dir=None if short else "/tmp"))
-        self.callback(remove_ray_scratch, self._folder)
-        remove_ray_scratch(self._folder)
-        (self._folder / RAY_SCRATCH).symlink_to(scratch)
-        os.environ.setdefault("SHARDREC_REAL_HOME", os.path.expanduser("~"))
-        os.environ.update(embedded_environment(scratch / "home"))
-        import ray
-
-        self.callback(ray.shutdown)
-        machine = Machine.here()
-        ray.init(
-            address="local",
-            num_cpus=machine.cpus,
-            num_gpus=machine.gpus,
-            include_dashboard=False,
-            object_store_memory=256 << 20,
-            logging_level=logging.WARNING,
-            _temp_dir=str(scratch),
-        )
-
     def hardware(self, spec: JobSpec) -> Hardware:
-        """Ray would wait for ever for workers that it has no room for."""
         if self.embedded:
             return hardware_for(spec, [Machine.here()])
         self.connect()
-        deadline = time.monotonic() + _WAIT_FOR_NODES_SECONDS
-        while True:
-            try:
-                return hardware_for(spec, _machines())
-            except InputError as error:
-                if error.field != "train.workers" or time.monotonic() > deadline:
-                    raise
-            time.sleep(1)
+        from training.nodes import Nodes  # Ray may be imported only once it is set up
+
+        nodes = Nodes()
+        hardware = nodes.hardware(spec)
+        self.nodes_with_unusable_gpus = nodes.with_unusable_gpus
+        return hardware
 
     def scan(self, scan: Scan, files: Files) -> Iterator[Tally]:
         """Many files are shared out among Ray tasks."""
@@ -133,26 +84,3 @@ def _scan_task(scan: Scan, name: str, files: Files) -> Tally | InputError:
         return scan(name, files)
     except InputError as error:
         return error  # raised, Ray would wrap it in a traceback
-
-
-def _machines() -> list[Machine]:
-    import ray
-
-    nodes = [n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
-    machines = []
-    for node in nodes:
-        resources, gpu_bytes = node["Resources"], 0
-        if gpus := int(resources.get("GPU", 0)):
-            there = {f"node:{node['NodeManagerAddress']}": 0.001}
-            probe = ray.remote(num_cpus=0, num_gpus=0.01, resources=there)(Machine.here)
-            gpu_bytes = ray.get(probe.remote()).gpu_bytes
-        machines.append(Machine(int(resources["CPU"]), int(resources["memory"]), gpus, gpu_bytes))
-    return machines
-
-
-def remove_ray_scratch(folder: Path) -> None:
-    link = folder / RAY_SCRATCH
-    if link.is_symlink():
-        if link.readlink().name.startswith("shardrec-"):
-            shutil.rmtree(link.readlink(), ignore_errors=True)
-        link.unlink()

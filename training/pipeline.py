@@ -12,6 +12,7 @@ from recommender.spec import Export, JobSpec
 from training.cluster import Cluster
 from training.fit.run import Run, open_checkpoint
 from training.machine import Machine
+from training.memory import room_for_tables
 from training.prepare.inputs import open_inputs
 from training.prepare.parent import Parent
 from training.prepare.prepared import SUMMARY, Prepared
@@ -39,6 +40,8 @@ def train(
     """Works in `folder`, and writes a version's files to `out`."""
     with Cluster(folder, embedded) as cluster:
         hardware = cluster.hardware(spec)
+        if hardware.note:
+            print(hardware.note)
         run = Run(spec, folder, hardware, _threads(hardware.workers, embedded), parent)
         prepared = prepare_once(run, root, cluster, earlier_versions)
         if latest := run.latest():
@@ -48,7 +51,7 @@ def train(
             cluster.connect()
             from training.fit.launch import launch  # Ray may be imported only once it is set up
 
-            launch(run, embedded)
+            launch(run, embedded, cluster.nodes_with_unusable_gpus)
     if not run.state().finished:
         raise StoppedError
     return export_run(run, prepared, out)
@@ -69,7 +72,7 @@ def prepare_once(
     prepared = Prepared.read(run.prepared)
     tables = tables_of(spec, prepared.model, prepared.table_rows, prepared.ids_per_example)
     try:
-        place(tables, spec.train.optimizer, run.hardware)
+        place(tables, spec.train.optimizer, room_for_tables(spec, prepared, run.hardware))
     except DoesNotFitError as error:
         raise InputError(str(error)) from None
     return prepared

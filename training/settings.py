@@ -11,6 +11,8 @@ from recommender.spec import FeatureOptions, JobSpec, TableOptions
 
 _TABLE_KEYS = ("dim", "min_count", "max_rows", *TableOptions.model_fields)
 _STEPS_AN_EPOCH = 100
+NEGATIVES = 4096
+VALIDATION_BATCH = 8192
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,11 @@ class Recipe:
 
 _RANKING = Recipe(2048, lr=1, dense_lr=8e-3, lr_decay=0.6, dropout=0.05, l2=25, epsilon=5), 6e5
 _RETRIEVAL = Recipe(4096, lr=0.3, dense_lr=1e-3, lr_decay=1, dropout=0.2, l2=15, epsilon=0.01), 2e5
+
+
+def default_workers(room: int, cuda: bool) -> int:
+    """Every one of `room` GPUs, or two of `room` CPUs."""
+    return max(1, room if cuda else min(2, room))
 
 
 def table_options(spec: JobSpec, schema: Schema) -> dict[str, FeatureOptions]:

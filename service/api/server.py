@@ -7,12 +7,12 @@ from contextlib import ExitStack
 
 import uvicorn
 
+from embeddings.gpus import usable_gpus
 from recommender.errors import InputError, ShardrecError
 from service.api import logs
 from service.api.config import VARIABLE, Config, is_loopback, keys
 from service.api.processes import allow_many_files
 from service.jobs.store import DATABASE, Store
-from training.machine import Machine
 
 _DRAIN_SECONDS = 30
 
@@ -27,10 +27,8 @@ def serve(config: Config, host: str, port: int, workers: int) -> None:
     except OSError as error:
         reason = (error.strerror or "").partition(" (")[0]
         raise ShardrecError(f"Cannot listen on {host}:{port}: {reason}.") from None
-    if config.device == "cuda" and not Machine.here().gpus:
-        raise InputError(
-            "no GPU was found that FBGEMM can use; `shardrec doctor` says why.", "--device"
-        )
+    if config.device == "cuda" and not (gpus := usable_gpus()).count:
+        raise InputError(f"no GPU can be used: {gpus.problem or 'none was found'}.", "--device")
     if config.ray_address and not config.ray_address.startswith(("http://", "https://")):
         raise InputError(
             "must be the cluster's Jobs API, such as http://ray-head:8265.", "--ray-address"

@@ -5,7 +5,8 @@ import subprocess
 import sys
 from importlib import metadata
 
-from embeddings.install import fbgemm_build, fbgemm_problem, has_nvidia_driver
+from embeddings.gpus import usable_gpus
+from embeddings.install import fbgemm_build, fbgemm_problem
 from service.home import home_folder
 
 _PINNED = {"torch": "2.13.", "torchrec": "1.8.", "ray": "2.61."}
@@ -13,7 +14,6 @@ _TRIAL = """
 import torch, torchrec, faiss, ray
 from embeddings.ops import fbgemm
 assert fbgemm.asynchronous_complete_cumsum(torch.tensor([1, 2])).tolist() == [0, 1, 3]
-print(torch.cuda.device_count())
 """
 
 
@@ -39,8 +39,14 @@ def examine() -> bool:
         report(
             f"The libraries do not load: {reason}" if trial.returncode else None, "the kernels run"
         )
-        gpus = int((trial.stdout.split() or ["0"])[-1]) if build[1] == "cuda" else 0
-        report(None, f"{gpus} GPUs" if gpus else f"training will be on CPU: {_no_gpu(build[1])}")
+        gpus = usable_gpus()
+        if gpus.problem:
+            print(f"NOTE  training will be on CPU: {gpus.problem}")
+        else:
+            report(
+                None,
+                f"{gpus.count} GPUs" if gpus.count else "training will be on CPU: there is no GPU",
+            )
     home = home_folder()
     writable = os.access(next(p for p in (home, *home.parents) if p.exists()), os.W_OK)
     report(
@@ -48,11 +54,3 @@ def examine() -> bool:
         f"state is kept in {home}",
     )
     return not problems
-
-
-def _no_gpu(build: str) -> str:
-    if not has_nvidia_driver():
-        return "there is no NVIDIA driver"
-    return (
-        "torch sees no GPU" if build == "cuda" else "for GPUs, install from requirements/cuda.txt"
-    )

@@ -20,6 +20,8 @@ _POLL_SECONDS, _OUTAGE_SECONDS = 0.2, 60
 def follow(backend: Backend, job: Job, as_json: bool) -> None:
     console, said = Console(stderr=True, markup=False, highlight=False, soft_wrap=True), set()
     console.print(f"Job {job.id} for {job.name}")
+    if job.note:
+        console.print(job.note)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     bar = Progress(
         *columns,

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from embeddings.placement import DoesNotFitError, size_text
-from embeddings.tables import Hardware
+from embeddings.tables import Hardware, TablePlan
 from recommender.errors import InputError
 from recommender.jobfile import read_job
 from recommender.spec import JobSpec
@@ -15,6 +15,7 @@ from service.cli.show import table
 from service.home import home_folder
 from service.registry import Registry
 from training.machine import Machine, hardware_for
+from training.memory import StepMemory, room_for_tables, step_memory
 from training.prepare.inputs import open_inputs
 from training.prepare.parent import Parent
 from training.prepare.stages import prepare
@@ -31,7 +32,7 @@ def _hardware(spec: JobSpec, gpus: int | None, gpu_memory: float | None) -> Hard
         room = here.gpus if here.gpus and spec.train.device != "cpu" else here.cpus
         return hardware_for(spec, [here] * -(-(spec.train.workers or 1) // room))
     train = spec.train.model_copy(update={"workers": gpus, "device": "cuda"})
-    machine = replace(here, gpus=gpus, gpu_bytes=int(gpu_memory * 1e9))
+    machine = replace(here, gpus=gpus, gpu_bytes=int(gpu_memory * 1e9), gpu_problem=None)
     return hardware_for(spec.model_copy(update={"train": train}), [machine])
 
 
@@ -52,44 +53,59 @@ def show_plan(job: Path, gpus: int | None, gpu_memory: float | None, as_json: bo
     from embeddings.planner import plan
 
     tables = tables_of(spec, prepared.model, prepared.table_rows, prepared.ids_per_example)
+    batch_size = Recipe.of(spec, prepared.rows_ever).batch_size
     try:
-        plans = plan(
-            tables, spec.train.optimizer, hardware, Recipe.of(spec, prepared.rows_ever).batch_size
-        )
+        room = room_for_tables(spec, prepared, hardware)
+        plans = plan(tables, spec.train.optimizer, room, batch_size)
     except DoesNotFitError as error:
         raise InputError(str(error)) from None
+    step = step_memory(spec, prepared, hardware)
     if as_json:
-        listed = [
-            {"name": p.table.name, "rows": p.table.rows, "dim": p.table.dim, "sharding": p.sharding}
-            | {"kernel": p.kernel, "placement": p.placement, "shards": list(map(asdict, p.shards))}
-            for p in plans
-        ]
-        print(
-            json.dumps(
-                {"workers": hardware.workers, "device": hardware.device, "tables": listed}, indent=2
-            )
-        )
-        return
-    room = hardware.gpu_bytes or hardware.memory_bytes
-    print(
-        f"{hardware.workers} workers on {hardware.device}, each with {size_text(room)} for tables\n"
-    )
-    ranks = range(hardware.workers)
-    loads = [[sum(s.bytes for s in p.shards if s.rank == rank) for rank in ranks] for p in plans]
-    rows = [
-        (
-            p.table.name,
-            f"{p.table.rows:,}",
-            p.table.dim,
-            p.sharding,
-            p.kernel,
-            *map(size_text, load),
-        )
-        for p, load in zip(plans, loads, strict=True)
+        _print_json(plans, step, room)
+    else:
+        _print_table(plans, step, room, spec.train.optimizer)
+
+
+def _print_json(plans: list[TablePlan], step: StepMemory, hardware: Hardware) -> None:
+    listed = [
+        {"name": p.table.name, "rows": p.table.rows, "dim": p.table.dim, "sharding": p.sharding}
+        | {"kernel": p.kernel, "placement": p.placement, "shards": list(map(asdict, p.shards))}
+        for p in plans
     ]
-    totals = [size_text(sum(load[rank] for load in loads)) for rank in ranks]
+    report = {
+        "workers": hardware.workers,
+        "device": hardware.device,
+        "tables": listed,
+        "network_bytes": step.network,
+        "activation_bytes": step.activations,
+    }
+    print(json.dumps(report, indent=2))
+
+
+def _print_table(
+    plans: list[TablePlan], step: StepMemory, hardware: Hardware, optimizer: str
+) -> None:
+    room = size_text(hardware.gpu_bytes or hardware.memory_bytes)
+    print(f"{hardware.workers} workers on {hardware.device}, each with {room} for tables\n")
+    ranks = range(hardware.workers)
+    loads: list[tuple[tuple[object, ...], list[int]]] = []
+    for own in plans:
+        size = own.table.card_bytes if hardware.device == "cuda" else own.table.shard_bytes
+        by_rank = [0] * hardware.workers
+        for shard in own.shards:
+            by_rank[shard.rank] += size(optimizer, shard.rows, shard.columns)
+        title = (own.table.name, f"{own.table.rows:,}", own.table.dim, own.sharding, own.kernel)
+        loads.append((title, by_rank))
+    blank = ("",) * 4
+    loads.append((("network", *blank), [step.network] * hardware.workers))
+    loads.append((("activations", *blank), [step.activations] * hardware.workers))
+    totals = [sum(by_rank[rank] for _, by_rank in loads) for rank in ranks]
+    loads.append((("total", *blank), totals))
     header = ("TABLE", "ROWS", "DIM", "SHARDING", "KERNEL", *(f"WORKER {rank}" for rank in ranks))
-    table([header, *rows, ("total", "", "", "", "", *totals)])
-    print(
-        "\nSizes include optimizer state. Of a cached table, only a part is in the worker's memory."
-    )
+    table([header, *((*title, *map(size_text, by_rank)) for title, by_rank in loads)])
+    if hardware.device == "cuda":
+        print("\nSizes are on the GPU, with optimizer state. A cached table is also on the host.")
+    else:
+        print("\nSizes include optimizer state. Of a cached table, only a part is in memory.")
+    if hardware.note:
+        print(hardware.note)

@@ -23,13 +23,14 @@ export function drawJobs(jobs, chosenId, { choose, act }) {
   draw("job", job ? [job.id, job.state, job.progress.curve, job.progress.cache_hit_rate] : null, () => job && detail(job, act));
 }
 
-function detail({ id, name, state, error, progress }, act) {
+function detail({ id, name, state, error, note, progress }, act) {
   const curve = (key) => progress.curve.filter((p) => p[key] != null).map((p) => ({ x: p.epoch, y: p[key] }));
   return [
     html("div", { class: "bar" }, html("h3", {}, `${name}: job ${id}`),
       ["queued", "running"].includes(state) && button("Cancel", () => act("POST", `jobs/${id}/cancel`)),
       ["failed", "cancelled"].includes(state) && button("Resume", () => act("POST", `jobs/${id}/resume`))),
     error && html("p", { class: "error" }, error),
+    note && html("p", { class: "note" }, note),
     progress.cache_hit_rate != null && html("p", {}, `UVM cache hits: ${(100 * progress.cache_hit_rate).toFixed(1)}%`),
     html("div", { class: "charts" },
       chart("Training loss by epoch", curve("loss"), { line: true, dots: false }),

@@ -6,6 +6,8 @@ import shlex
 import subprocess
 import sys
 import threading
+import time
+from collections import Counter
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
@@ -15,10 +17,15 @@ import httpx
 import psutil
 
 from recommender.errors import ShardrecError
-from service.jobs.order import LOG, STARTED, is_locked, take_lock
+from service.jobs.order import LOG, STARTED, Order, is_locked, take_lock
+from training.embedded import why_ray_was_lost
+from training.failures import main_line
+from training.settings import default_workers
 
 # -P keeps the current folder off the path: a user's own `training/` must not shadow ours.
 _RUNNER = ["-P", "-m", "service.jobs.runner"]
+# A head answers 500 while its agent starts, so such a submission is sent a few times more.
+_SUBMISSIONS, _RESUBMIT_SECONDS = 5, 2.0
 
 
 class Life(Enum):
@@ -28,20 +35,23 @@ class Life(Enum):
 
 
 class Launcher(Protocol):
-    lost: str
+    def has_room(self, running: list[Order], order: Order) -> bool: ...
 
-    def has_room(self, running: list[int], workers: int) -> bool:
-        """Given the worker counts of the running jobs."""
-
-    def launch(self, folder: Path, attempt: int) -> None: ...
+    def launch(self, folder: Path, attempt: int) -> None:
+        """Raises ShardrecError when the job cannot be started, now or later."""
 
     def life(self, folder: Path, attempt: int) -> Life: ...
 
+    def why_lost(self, folder: Path) -> str:
+        """For a job whose process has gone without an outcome."""
+
 
 class Embedded:
-    lost = "The job's process was killed, perhaps for lack of memory. It can be resumed."
+    def why_lost(self, folder: Path) -> str:
+        killed = "The job's process was killed, perhaps for lack of memory. It can be resumed."
+        return why_ray_was_lost(folder) or killed
 
-    def has_room(self, running: list[int], workers: int) -> bool:
+    def has_room(self, running: list[Order], order: Order) -> bool:
         return not running  # a job's workers share out all of the machine's cores
 
     def launch(self, folder: Path, attempt: int) -> None:
@@ -49,16 +59,20 @@ class Embedded:
             return
         with lock, (folder / LOG).open("a") as log:
             # The child inherits the lock, so there is no moment at which it looks dead.
-            process = subprocess.Popen(
-                [sys.executable, *_RUNNER, str(folder), str(lock.fileno())],
-                cwd=folder,
-                env={k: v for k, v in os.environ.items() if not _is_withheld(k)},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[lock.fileno()],
-                start_new_session=True,
-            )
+            try:
+                process = subprocess.Popen(
+                    [sys.executable, *_RUNNER, str(folder), str(lock.fileno())],
+                    cwd=folder,
+                    env={k: v for k, v in os.environ.items() if not _is_withheld(k)},
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[lock.fileno()],
+                    start_new_session=True,
+                )
+            except OSError as error:
+                message = f"The job's process could not start: {error.strerror}. It can be resumed."
+                raise ShardrecError(message) from error
         (folder / STARTED).touch()
         threading.Thread(target=process.wait, daemon=True).start()
 
@@ -93,18 +107,21 @@ def _is_withheld(name: str) -> bool:
 class RayJobs:
     """Speaks to the Jobs API directly: Ray's own client has no timeouts, and imports all of Ray."""
 
-    lost = "The Ray head was lost, or the job's process died: see its log. It can be resumed."
-
     def __init__(self, address: str) -> None:
         token = os.environ.get("RAY_AUTH_TOKEN", "")
         if not token and (path := os.environ.get("RAY_AUTH_TOKEN_PATH")):
             token = Path(path).read_text().strip()
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._was_reached = True
+        self._refused: dict[str, tuple[int, float]] = {}
+        """By submission: how often the cluster has refused it, and when last."""
         self._http = httpx.Client(base_url=address, headers=headers, timeout=10, trust_env=False)
 
-    def cpus(self) -> int | None:
-        """None while the cluster cannot be reached, or has not yet counted them."""
+    def why_lost(self, folder: Path) -> str:
+        return "The Ray head was lost, or the job's process died: see its log. It can be resumed."
+
+    def resources(self) -> Counter[str] | None:
+        """The cluster's CPUs and GPUs. None while it cannot be reached, or has not counted them."""
         try:
             reply = self._http.get("/api/v0/nodes", params={"limit": 10_000})
             if reply.status_code in (401, 403, 404):
@@ -122,21 +139,46 @@ class RayJobs:
             self._was_reached = False
             return None
         self._was_reached = True
-        return int(sum(n["resources_total"].get("CPU", 0) for n in nodes if n["state"] == "ALIVE"))
+        totals = [node["resources_total"] for node in nodes if node["state"] == "ALIVE"]
+        return Counter(
+            {name: int(sum(own.get(name, 0) for own in totals)) for name in ("CPU", "GPU")}
+        )
 
-    def has_room(self, running: list[int], workers: int) -> bool:
-        # A job that can never fit is started too, once it is alone, so that it fails and says so.
-        cpus = self.cpus()
-        return cpus is not None and (not running or sum(running) + workers <= cpus)
+    def has_room(self, running: list[Order], order: Order) -> bool:
+        resources = self.resources()
+        if resources is None:
+            return False
+        # A job that does not fit is started once it is alone. It asks for nodes, or says why not.
+        if not running:
+            return True
+        resource, count = _demand(order, resources)
+        demands = [_demand(other, resources) for other in running]
+        return count + sum(n for name, n in demands if name == resource) <= resources[resource]
 
     def launch(self, folder: Path, attempt: int) -> None:
         """Ray refuses a second job with one submission id, so this may be repeated."""
+        id = _submission(folder, attempt)
+        refusals, last_sent = self._refused.get(id, (0, -_RESUBMIT_SECONDS))
+        if time.monotonic() - last_sent < _RESUBMIT_SECONDS:
+            return
         command = shlex.join(["exec", "python", *_RUNNER, str(folder)])
-        body = {"entrypoint": command, "submission_id": _submission(folder, attempt)}
         try:
-            self._http.post("/api/jobs/", json=body)
+            reply = self._http.post("/api/jobs/", json={"entrypoint": command, "submission_id": id})
+            # A submission whose reply was lost is refused the second time, and runs all the same.
+            is_accepted = reply.is_success or self._http.get(f"/api/jobs/{id}").is_success
         except httpx.HTTPError:
             return  # it is found unborn, and tried again
+        self._refused.pop(id, None)
+        if is_accepted:
+            return
+        may_pass = reply.is_server_error or reply.status_code in (408, 429)
+        if may_pass and refusals + 1 < _SUBMISSIONS:
+            self._refused[id] = (refusals + 1, time.monotonic())
+            return
+        raise ShardrecError(
+            f"The Ray cluster rejected the job, which can be resumed. "
+            f"It answered {reply.status_code}: {main_line(reply.text)}"
+        )
 
     def life(self, folder: Path, attempt: int) -> Life:
         if is_locked(folder):
@@ -154,6 +196,18 @@ class RayJobs:
         with (folder / LOG).open("a") as log:  # as when the head's Python lacks shardrec
             print(f"Ray says: {job.get('message')}", file=log)
         return Life.GONE
+
+
+def _demand(order: Order, resources: Counter[str]) -> tuple[str, int]:
+    """The resource that a job's workers hold, and how much of it."""
+    if order.kind == "export":
+        return "CPU", 1
+    train = order.spec.get("train") or {}
+    device = train.get("device", "auto")
+    cuda = device == "cuda" or (device == "auto" and resources["GPU"] > 0)
+    resource = "GPU" if cuda else "CPU"
+    workers = order.workers or train.get("workers") or default_workers(resources[resource], cuda)
+    return resource, int(workers)
 
 
 def _submission(folder: Path, attempt: int) -> str:

@@ -27,6 +27,8 @@ class Order(BaseModel):
     confined: bool = True
     workers: int | None = None
     """Given at a resume."""
+    note: str | None = None
+    """Set at a resume that finds no checkpoint."""
 
 
 class Outcome(BaseModel):

@@ -10,15 +10,16 @@ from pydantic import BaseModel
 from recommender.errors import ConflictError, InputError, QueueFullError, ShardrecError
 from recommender.result import Result
 from recommender.spec import Export, JobSpec, Promote
-from service.home import locked
+from service.home import locked, locked_if_free
 from service.jobs.launchers import Embedded, Launcher, Life, RayJobs
 from service.jobs.order import LOG, ORDER, OUTCOME, STARTED, Order, Outcome, State
 from service.jobs.store import DATABASE, Entry, Store
-from service.jobs.tidy import drop_resumable, drop_scratch
+from service.jobs.tidy import drop_resumable, drop_scratch, forget_lost_training
 from service.registry import Registry
+from training.embedded import forget_lost_ray
 from training.files import write_atomically
 from training.prepare.inputs import open_inputs
-from training.progress import STOP, Progress
+from training.progress import STOP, Progress, enter_stage
 from training.read.paths import Root
 
 MAX_QUEUED = 100
@@ -37,16 +38,23 @@ class Job(BaseModel):
     bad_input: bool
     """Whether the job failed because of its job file or its data."""
     result: Result | None
+    note: str | None = None
+    """Says so when a resumed job has had to start afresh."""
 
 
 class JobQueue:
-    """Any number of processes may use one home: every change is made under one file lock."""
+    """Any number of processes may use one home: every change is made under one file lock.
+
+    Starting and settling jobs may wait on a Ray cluster. One process at a time does that, under a
+    second lock, so that a cluster which hangs holds up no submit or cancel.
+    """
 
     def __init__(self, home: Path, ray_address: str | None = None) -> None:
         self._folders, self._address = home / "jobs", ray_address
         self._folders.mkdir(parents=True, exist_ok=True)
         self.store, self._registry = Store(home / DATABASE), Registry(home)
         self._lock = self._folders / ".lock"
+        self._dispatch_lock = self._folders / ".dispatch-lock"
         self._launchers: dict[str | None, Launcher] = {None: Embedded()}
 
     def submit(self, spec: JobSpec, root: Root, key: str | None = None) -> Job:
@@ -117,35 +125,27 @@ class JobQueue:
                 raise InputError("an export has none.", "workers")
             self._require_room()
             entry.order.workers = workers or entry.order.workers
+            entry.order.note = None
+            if forget_lost_training(self._folders / id):
+                entry.order.note = (
+                    "No checkpoint was left, so training starts afresh. A stopped job's "
+                    f"checkpoints are kept for {_RESUMABLE_SECONDS // 86400} days."
+                )
             self.store.queue_again(id, entry.order)
         return self.get(id)
 
     def settle(self) -> None:
         """Record the jobs that have ended."""
-        with locked(self._lock):
-            for entry in self.store.in_state("running"):
-                self._settle(entry)
+        with locked_if_free(self._dispatch_lock) as is_ours:
+            if is_ours:
+                self._settle_all()
 
     def advance(self, only: str | None = None) -> None:
         """Start what has room, in order. A command starts `only` the job that it waits for."""
-        self.settle()
-        with locked(self._lock):
-            launcher = self._launcher(self._address)
-            for entry in self.store.in_state("queued"):
-                if only not in (None, entry.id):
-                    continue
-                running = self.store.in_state("running")
-                # Two jobs of one model go in turn: the second may start from the first.
-                if any(other.order.name == entry.order.name for other in running):
-                    continue
-                busy = [_workers(other.order) for other in running]
-                try:
-                    if not launcher.has_room(busy, _workers(entry.order)):
-                        return
-                except ShardrecError as error:
-                    self.store.finish(entry.id, Outcome(state="failed", error=str(error)))
-                    continue
-                self._start(entry, launcher)
+        with locked_if_free(self._dispatch_lock) as is_ours:
+            if is_ours:
+                self._settle_all()
+                self._start_queued(only)
 
     def tidy(self) -> None:
         """Drop the checkpoints of jobs that nobody has resumed. They would now start afresh."""
@@ -154,31 +154,67 @@ class JobQueue:
                 if time.time() - entry.changed > _RESUMABLE_SECONDS:
                     drop_resumable(self._folders / entry.id)
 
-    def _start(self, entry: Entry, launcher: Launcher) -> None:
-        (folder := self._folders / entry.id).mkdir(exist_ok=True)
-        for name in (OUTCOME, STARTED, STOP):
-            (folder / name).unlink(missing_ok=True)
-        write_atomically(folder / ORDER, entry.order.model_dump_json())
-        Progress.read(folder).model_copy(update={"stage": "starting"}).write(folder)
-        self.store.start(entry.id, self._address)
-        launcher.launch(folder, entry.attempt)
+    def _start_queued(self, only: str | None) -> None:
+        launcher = self._launcher(self._address)
+        for entry in self.store.in_state("queued"):
+            if only not in (None, entry.id):
+                continue
+            running = [other.order for other in self.store.in_state("running")]
+            # Two jobs of one model go in turn: the second may start from the first.
+            if any(other.name == entry.order.name for other in running):
+                continue
+            try:
+                if not launcher.has_room(running, entry.order):
+                    return
+                if self._mark_running(entry):
+                    launcher.launch(self._folders / entry.id, entry.attempt)
+            except ShardrecError as error:
+                self._finish(entry, Outcome(state="failed", error=str(error)))
+
+    def _mark_running(self, entry: Entry) -> bool:
+        """False if the job was cancelled while the cluster was being asked for room."""
+        with locked(self._lock):
+            if self.store.get(entry.id) != entry:
+                return False
+            (folder := self._folders / entry.id).mkdir(exist_ok=True)
+            for name in (OUTCOME, STARTED, STOP):
+                (folder / name).unlink(missing_ok=True)
+            forget_lost_ray(folder)
+            write_atomically(folder / ORDER, entry.order.model_dump_json())
+            enter_stage(folder, "starting")
+            self.store.start(entry.id, self._address)
+            return True
+
+    def _settle_all(self) -> None:
+        for entry in self.store.in_state("running"):
+            self._settle(entry)
 
     def _settle(self, entry: Entry) -> None:
         folder, launcher = self._folders / entry.id, self._launcher(entry.ray_address)
         folder.mkdir(exist_ok=True)
         life, cancelled = launcher.life(folder, entry.attempt), (folder / STOP).exists()
+        if life is Life.ALIVE:
+            return
         if life is Life.UNBORN and not cancelled:
-            launcher.launch(folder, entry.attempt)
-        elif life is not Life.ALIVE:
-            if (folder / OUTCOME).exists():
-                outcome = Outcome.model_validate_json((folder / OUTCOME).read_bytes())
-            elif cancelled:
-                outcome = Outcome(state="cancelled")
-            else:
-                outcome = Outcome(state="failed", error=launcher.lost)
-            shutil.rmtree(self._registry.staging(entry.id), ignore_errors=True)
-            (drop_resumable if outcome.state == "succeeded" else drop_scratch)(folder)
-            self.store.finish(entry.id, outcome)
+            try:
+                launcher.launch(folder, entry.attempt)
+            except ShardrecError as error:
+                self._finish(entry, Outcome(state="failed", error=str(error)))
+            return
+        try:
+            outcome = Outcome.model_validate_json((folder / OUTCOME).read_bytes())
+        except (FileNotFoundError, ValueError):
+            lost = Outcome(state="failed", error=launcher.why_lost(folder))
+            outcome = Outcome(state="cancelled") if cancelled else lost
+        shutil.rmtree(self._registry.staging(entry.id), ignore_errors=True)
+        (drop_resumable if outcome.state == "succeeded" else drop_scratch)(folder)
+        self._finish(entry, outcome)
+
+    def _finish(self, entry: Entry, outcome: Outcome) -> None:
+        with locked(self._lock):
+            now = self.store.get(entry.id)
+            if now.attempt == entry.attempt and now.state in ("queued", "running"):
+                self.store.finish(entry.id, outcome)
 
     def _launcher(self, address: str | None) -> Launcher:
         if address is not None and address not in self._launchers:
@@ -195,11 +231,6 @@ class JobQueue:
             kind=entry.order.kind,
             created=datetime.fromtimestamp(entry.created, UTC).isoformat(timespec="seconds"),
             progress=progress,
+            note=entry.order.note,
             **dict(outcome),
         )
-
-
-def _workers(order: Order) -> int:
-    if order.kind == "export":
-        return 1
-    return int(order.workers or (order.spec.get("train") or {}).get("workers") or 2)

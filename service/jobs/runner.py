@@ -18,6 +18,8 @@ from service.jobs.order import LOG, ORDER, OUTCOME, STARTED, Order, Outcome, tak
 from service.jobs.tidy import drop_scratch
 from service.registry import Registry
 from training import pipeline
+from training.embedded import why_ray_was_lost
+from training.failures import main_line
 from training.files import is_disk_full, write_atomically
 from training.progress import STOP, Progress
 from training.read.paths import Root
@@ -44,7 +46,9 @@ class Runner:
         except Exception as error:
             if (self._folder / STOP).exists():
                 return Outcome(state="cancelled")
-            return _failure(error)
+            outcome = _failure(error)
+            outcome.error = why_ray_was_lost(self._folder) or outcome.error
+            return outcome
         finally:
             # First, so that on a full disk there is room to say so.
             shutil.rmtree(self._staging, ignore_errors=True)
@@ -55,9 +59,13 @@ class Runner:
         # An attempt that was killed just after it published must not publish again.
         result = registry.made_by(order.name, self._id)
         if result is None:
+            if order.note:
+                print(order.note)
             shutil.rmtree(self._staging, ignore_errors=True)
             self._staging.mkdir(parents=True)
             manifest = self._train() if order.kind == "train" else self._export()
+            if order.note:
+                manifest.result.notes.append(order.note)
             manifest.result.promoted = self._wins(manifest)
             self.past_stopping.set()
             result = registry.publish(self._id, manifest)
@@ -130,7 +138,7 @@ def _failure(error: Exception) -> Outcome:
     elif isinstance(error, MemoryError):
         text = "The job ran out of memory."
     else:
-        detail = (str(error).strip().splitlines() or [""])[-1][:300]
+        detail = main_line(str(error))
         text = f"The job stopped on {type(error).__name__}: {detail} Its log has the details."
     return Outcome(state="failed", error=text, bad_input=isinstance(error, InputError))
 

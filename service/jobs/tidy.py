@@ -3,8 +3,10 @@
 import shutil
 from pathlib import Path
 
-from training.cluster import remove_ray_scratch
+from training.embedded import remove_ray_scratch
+from training.fit.run import STARTS
 from training.prepare.prepared import SUMMARY
+from training.progress import Progress
 
 
 def drop_scratch(folder: Path) -> None:
@@ -20,3 +22,13 @@ def drop_resumable(folder: Path) -> None:
     (folder / "prepared" / SUMMARY).unlink(missing_ok=True)
     shutil.rmtree(folder / "checkpoints", ignore_errors=True)
     drop_scratch(folder)
+
+
+def forget_lost_training(folder: Path) -> bool:
+    """If a job has trained but has no checkpoint, drop its curve and count of restarts too."""
+    starts = folder / STARTS
+    if not starts.exists() or any(folder.glob("checkpoints/step-*")):
+        return False
+    starts.unlink()
+    Progress().write(folder)
+    return True

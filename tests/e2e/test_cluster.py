@@ -33,12 +33,26 @@ def test_the_compose_files_are_valid_and_publish_only_our_ports_on_loopback():
     }
     assert ports == {(name, "127.0.0.1") for name in ("api", "inference", "prometheus")}
     assert services["ray-worker"]["build"]["args"] == {"VARIANT": "cuda"}
+    built = [service["image"] for service in services.values() if "build" in service]
+    assert sorted(built) == ["shardrec:cpu", "shardrec:cuda"]  # each by one service alone
+    ours = [service for service in services.values() if service["image"] in built]
+    assert {service["pull_policy"] for service in ours} == {"never"}
 
 
 def test_the_kuberay_manifest_names_the_ray_that_is_pinned():
     documents = yaml.safe_load_all((REPOSITORY / "deploy/kuberay.yaml").read_text())
     (version,) = [own["spec"]["rayVersion"] for own in documents if own["kind"] == "RayCluster"]
     assert f"ray=={version}" in (REPOSITORY / "requirements/cpu.txt").read_text().split()
+
+
+def test_the_kuberay_manifest_gives_the_shared_volume_to_our_user():
+    documents = yaml.safe_load_all((REPOSITORY / "deploy/kuberay.yaml").read_text())
+    pods = [own["spec"]["template"]["spec"] for own in documents if own["kind"] == "Deployment"]
+    (container,) = [container for pod in pods for container in pod.get("initContainers", [])]
+    assert container["securityContext"] == {"runAsUser": 0, "runAsNonRoot": False}
+    assert (
+        f"chown 1000:1000 {container['volumeMounts'][0]['mountPath']}" in container["command"][-1]
+    )
 
 
 @pytest.fixture
@@ -49,6 +63,11 @@ def cluster(tmp_path):
     ).returncode:
         pytest.skip("network namespaces need root")
     with Compose(tmp_path) as compose:
+        # Ray counts a card here that FBGEMM cannot use.
+        worker = compose.containers["ray-worker-1"]
+        compose.containers["ray-worker-1"] = worker | {
+            "command": [*worker["command"], "--num-gpus=1"]
+        }
         compose.up()
         yield compose
 
@@ -92,6 +111,7 @@ def test_a_job_outlives_a_host_and_the_head_and_is_served_by_the_replica(cluster
     cluster.start("ray-worker-2")
     job = job_when("succeeded", "failed")
     assert job["error"] is None and job["result"]["training"]["restarts"] >= 1
+    assert job["result"]["notes"][-1].startswith("Training is on CPU: ")
     starts = (cluster.folder / "data/home/jobs" / id / "starts.jsonl").read_text().splitlines()
     assert set(json.loads(starts[0])["hosts"]) == {
         cluster.addresses[f"ray-worker-{n}"] for n in (1, 2)

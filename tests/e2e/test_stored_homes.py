@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import subprocess
 import tarfile
 import time
 from contextlib import closing
@@ -11,7 +12,7 @@ import pytest
 from recommender.manifest import FORMAT_VERSION
 from tests.support import shop
 from tests.support.jobs import Home
-from tests.support.processes import REPOSITORY, command, serving
+from tests.support.processes import REPOSITORY, SHARDREC, command, environment, serving
 
 
 def assert_holds(found, expected):
@@ -66,3 +67,17 @@ def test_its_cancelled_job_goes_on_from_its_checkpoint(stored):
     curve = before["progress"]["curve"]
     assert curve and result["training"]["curve"][: len(curve)] == curve
     assert result["metrics"]["fp32"]["test"]["auc"] > 0.9
+
+
+def test_after_a_week_it_starts_afresh_and_says_so(stored):
+    home, expected = stored
+    with closing(sqlite3.connect(home.path / "jobs.sqlite")) as database, database:
+        database.execute("UPDATE jobs SET changed = changed - 8 * 86400")
+    arguments = [SHARDREC, "jobs", "resume", expected["stopped"]]
+    with subprocess.Popen(
+        arguments, env=environment(home), stderr=subprocess.PIPE, text=True
+    ) as process:
+        first_lines = [process.stderr.readline() for _ in range(3)]
+        command(home, "jobs", "cancel", expected["stopped"])
+        process.stderr.read()
+    assert "starts afresh" in first_lines[1]

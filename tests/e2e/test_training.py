@@ -147,7 +147,8 @@ def test_ctrl_c_then_a_lost_server_and_a_lost_head_and_the_job_still_ends_right(
         (head,) = [own for own in processes_of(home) if own.name() == "gcs_server"]
         head.kill()
     with serving(home) as server:
-        assert "resumed" in server.job_when(id, "failed")["error"]
+        error = server.job_when(id, "failed")["error"]
+        assert "gcs_server process was killed" in error and "resumed" in error
         server.call("POST", f"jobs/{id}/resume", {"workers": 1})
         server.job_when(id, "running")
         server.process.kill()

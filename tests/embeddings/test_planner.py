@@ -1,16 +1,21 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from embeddings.group import module_plan
 from embeddings.optimizers import fused_parameters
-from embeddings.placement import DoesNotFitError
+from embeddings.placement import DoesNotFitError, place
 from embeddings.planner import collection, plan
 from embeddings.tables import STATES, Hardware, Table
 
 GB = 10**9
 HUGE, SMALL = Table("huge", 100_000_000, 128), Table("small", 100, 16)
 GPUS, CPUS = Hardware(2, "cuda", 200 * GB, 16 * GB), Hardware(2, "cpu", 8 * GB)
+
+
+def cards(*numbers):
+    return [torch.device("cuda", number) for number in numbers]
 
 
 def planned(tables, hardware):
@@ -51,7 +56,7 @@ def test_a_refusal_names_the_setting_that_helps(table, hardware, remedy):
 def test_torchrec_is_given_the_uvm_kernel_with_its_fraction_and_prefetch():
     (own,) = planned([replace(HUGE, cache_fraction=0.1)], GPUS)
     module = collection({"t0": (HUGE, HUGE.rows, ["s0"])})
-    given = module_plan({"t0": own}, module, 2, "cuda")["t0"]
+    given = module_plan({"t0": own}, module, cards(0, 1))["t0"]
     assert (given.compute_kernel, given.sharding_type) == ("fused_uvm_caching", "row_wise")
     assert (given.cache_params.load_factor, given.cache_params.prefetch_pipeline) == (0.1, True)
 
@@ -61,3 +66,33 @@ def test_each_optimizer_has_a_fused_kernel(optimizer):
     parameters = fused_parameters(optimizer, uvm_cache=True)
     assert parameters["optimizer"].name.lower().removeprefix("exact_") == optimizer
     assert parameters["prefetch_pipeline"] and parameters["gather_uvm_cache_stats"]
+
+
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise"])
+@pytest.mark.parametrize("numbers", [(0, 1, 0), (2, 3, 1)], ids=["uneven hosts", "cards in use"])
+def test_each_shard_is_placed_on_its_ranks_real_card(sharding, numbers):
+    tables = {f"t{n}": Table(f"t{n}", 1000, 48, sharding) for n in range(3)}
+    hardware = replace(GPUS, workers=3, workers_per_host=1)
+    plans = dict(zip(tables, planned(list(tables.values()), hardware), strict=True))
+    module = collection({name: (table, table.rows, [name]) for name, table in tables.items()})
+    placements = {
+        str(shard.placement)
+        for given in module_plan(plans, module, cards(*numbers)).values()
+        for shard in given.sharding_spec.shards
+    }
+    assert placements == {f"rank:{rank}/cuda:{card}" for rank, card in enumerate(numbers)}
+
+
+def test_a_cached_table_counts_what_every_row_keeps_on_the_card():
+    """At dim 16 and a fraction of 0.02: 8 bytes a row, and 64 + 20 for each cache slot."""
+    table = Table("t", GB, 16, placement="cached", cache_fraction=0.02)
+
+    def fits(table, gpu_bytes):
+        return place([table], "rowwise_adagrad", Hardware(1, "cuda", 200 * GB, int(gpu_bytes)))
+
+    assert fits(table, 9.7 * GB)
+    with pytest.raises(DoesNotFitError, match="need 9.68 GB.*cache_fraction: 0.01`"):
+        fits(table, 9.6 * GB)
+    assert fits(replace(table, cache_fraction=0.01), 9.6 * GB)
+    with pytest.raises(DoesNotFitError, match="Even the smallest cache.*more GPUs"):
+        fits(table, 7 * GB)

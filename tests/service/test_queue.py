@@ -5,8 +5,6 @@ import shutil
 import signal
 import subprocess
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from threading import Thread
 
 import pytest
 
@@ -14,11 +12,12 @@ from recommender.errors import ConflictError, InputError, QueueFullError
 from recommender.jobfile import parse_job
 from recommender.spec import Export
 from service.jobs import launchers, queue
-from service.jobs.order import STARTED
+from service.jobs.order import OUTCOME, STARTED
 from service.jobs.queue import JobQueue
 from tests.support import shop
-from tests.support.jobs import Home
+from tests.support.jobs import Home, fit
 from tests.support.processes import wait_for
+from tests.support.ranks import on_ranks
 from training.read.paths import Root
 
 
@@ -44,16 +43,6 @@ def test_the_queue_has_a_depth_and_waiting_jobs_can_be_cancelled(copied, monkeyp
     with pytest.raises(ConflictError):
         jobs.resume(id)
     assert [jobs.cancel(id).state, jobs.resume(id).state] == ["cancelled", "queued"]
-
-
-def test_a_cluster_takes_jobs_while_it_has_cpus(monkeypatch):
-    cluster = launchers.RayJobs("http://127.0.0.1:1")
-    monkeypatch.setattr(cluster, "cpus", lambda: 4)
-    assert [cluster.has_room(*case) for case in (([2], 2), ([2], 3), ([], 9))] == [
-        True,
-        False,
-        True,
-    ]
 
 
 def test_jobs_go_in_turn_and_are_neither_lost_nor_run_twice(copied, monkeypatch):
@@ -118,13 +107,30 @@ def test_a_full_disk_fails_the_job_and_harms_no_version(trained, tmp_path):
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
-def test_a_cluster_that_refuses_our_token_fails_the_job(copied):
-    class Refusing(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_error(401)
+def test_a_resume_that_finds_no_checkpoint_says_so(home, monkeypatch):
+    jobs = JobQueue(home.path)
+    id = jobs.cancel(jobs.submit(parse_job(shop.CLICKS), Root(home.data)).id).id
+    assert jobs.resume(id).note is None  # it had not begun
+    on_ranks(1, fit, run := home.prepare(shop.but(shop.CLICKS, train={"epochs": 1})))
+    run.folder.rename(home.path / "jobs" / id)
+    resumed = jobs.resume(jobs.cancel(id).id)
+    assert resumed.note is None and resumed.progress.curve
 
-    with HTTPServer(("127.0.0.1", 0), Refusing) as cluster:
-        Thread(target=cluster.handle_request).start()
-        jobs = JobQueue(copied.path, f"http://127.0.0.1:{cluster.server_port}")
-        id = jobs.export("clicks", Export(), None, "never").id
-        assert "RAY_AUTH_TOKEN" in ended(jobs, id).error
+    jobs.cancel(id)
+    later = time.time() + 8 * 86400
+    monkeypatch.setattr(time, "time", lambda: later)
+    jobs.tidy()
+    resumed = jobs.resume(id)
+    assert "starts afresh" in resumed.note and "7 days" in resumed.note
+    assert resumed.progress.curve == []
+
+
+def test_a_damaged_outcome_fails_its_own_job_and_holds_up_no_other(copied, monkeypatch):
+    def leave_junk(_, folder, attempt):
+        (folder / STARTED).touch()
+        (folder / OUTCOME).write_text("{")
+
+    monkeypatch.setattr(launchers.Embedded, "launch", leave_junk)
+    jobs = JobQueue(copied.path)
+    ids = [jobs.export(name, Export(), None, "never").id for name in ("clicks", "stars")]
+    assert [ended(jobs, id).state for id in ids] == ["failed", "failed"]

@@ -45,7 +45,7 @@ def gather_source(run: Run, prepared: Prepared, folder: Path) -> None:
         rows_ever=prepared.rows_ever,
         training=training,
         start=start,
-        notes=prepared.notes,
+        notes=[*prepared.notes, *filter(None, [run.hardware.note])],
     )
     (folder / layout.RECORD).write_text(record.model_dump_json())
 

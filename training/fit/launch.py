@@ -2,19 +2,24 @@
 
 import errno
 import os
+import re
 import uuid
+from collections.abc import Sequence
 
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.train.v2.api.exceptions import ControllerError, WorkerGroupError
 
 from recommender.errors import ShardrecError
+from training.failures import main_line
 from training.fit.run import Run
 from training.fit.worker import work
 
 _RESTARTS = 5
 _MINUTES_WITHOUT_ROOM = 10  # each try to start the workers waits a minute
+_LOST_PEER = re.compile(r"by peer|remote process exit|worker has gone")
 
 
 class _Backend(Backend):
@@ -34,16 +39,22 @@ class _EmbeddedTrainer(DataParallelTrainer):
         return [own for own in callbacks if "PlacementGroupCleaner" not in type(own).__name__]
 
 
-def launch(run: Run, embedded: bool) -> None:
+def launch(run: Run, embedded: bool, nodes_with_unusable_gpus: Sequence[str]) -> None:
     """Returns when training has finished, or has stopped as it was asked to."""
     run.failure.unlink(missing_ok=True)
     cuda = run.hardware.device == "cuda"
+    selector = None
+    if cuda and nodes_with_unusable_gpus:
+        selector = {"ray.io/node-id": f"!in({','.join(nodes_with_unusable_gpus)})"}
     trainer = (_EmbeddedTrainer if embedded else DataParallelTrainer)(
         work,
         train_loop_config={"run": run},
         backend_config=_Config(),
         scaling_config=ScalingConfig(
-            num_workers=run.hardware.workers, use_gpu=cuda, placement_strategy="SPREAD"
+            num_workers=run.hardware.workers,
+            use_gpu=cuda,
+            placement_strategy="SPREAD",
+            label_selector=selector,
         ),
         run_config=RunConfig(
             name=uuid.uuid4().hex,  # under a name used before, Ray reloads that run's state
@@ -55,13 +66,22 @@ def launch(run: Run, embedded: bool) -> None:
     )
     try:
         trainer.fit()
-    except WorkerGroupError as error:
-        last = str(next(iter(error.worker_failures.values()), error)).strip().splitlines()[-1]
-        raise ShardrecError(f"Workers failed {_RESTARTS + 1} times, last with: {last}") from error
-    except ControllerError as error:
-        message = f"The cluster had no room for the workers for {_MINUTES_WITHOUT_ROOM} minutes."
-        raise ShardrecError(message) from error
+    except (WorkerGroupError, ControllerError) as error:
+        raise ShardrecError(describe_failure(error)) from error
     if run.failure.exists():
         if reason := run.failure.read_text():
             raise ShardrecError(reason)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def describe_failure(error: WorkerGroupError | ControllerError) -> str:
+    if isinstance(error, WorkerGroupError):
+        reasons = [main_line(str(failure)) for failure in error.worker_failures.values()]
+        # When one worker fails, its peers fail too, on the broken connection.
+        causes = [reason for reason in reasons if not _LOST_PEER.search(reason)]
+        reason = [*causes, *reasons, main_line(str(error))][0]
+        return f"Workers failed {_RESTARTS + 1} times, last with: {reason}"
+    failure = error.controller_failure
+    if isinstance(failure, WorkerGroupStartupTimeoutError):
+        return f"The cluster had no room for the workers for {_MINUTES_WITHOUT_ROOM} minutes."
+    return f"Ray Train could not run the workers: {main_line(str(failure))}"

@@ -14,8 +14,7 @@ from recommender.rows import Rows
 from training.fit.objective import Batch, Setting
 from training.fit.stream import PLACE
 from training.metrics import Verdict, judge_scores
-
-_VALIDATION_BATCH = 8192
+from training.settings import VALIDATION_BATCH
 
 
 class Ranking:
@@ -54,7 +53,7 @@ class Ranking:
     def scores(self, tables: ShardedTables) -> tuple[np.ndarray, np.ndarray]:
         """The scores and labels of this worker's validation rows."""
         setting, scores, labels = self._setting, [], []
-        stream = setting.stream("valid", _VALIDATION_BATCH)
+        stream = setting.stream("valid", VALIDATION_BATCH)
         for rows in stream.batches():
             pooled = tables.read(rows.bags, stream.share)[: rows.size]
             outputs = setting.network(pooled, setting.tensor(self._scaler(rows["numbers"])))

@@ -22,8 +22,8 @@ from training.fit.stream import PLACE
 from training.metrics import TOP, Verdict, judge_rankings
 from training.prepare import prepared
 from training.prepare.visits import EVALUATED_USERS, MAX_TARGETS
+from training.settings import NEGATIVES
 
-NEGATIVES = 4096
 _MAX_HISTORY = 2048
 _POPULARITY_POWER = 0.5
 # A user's rows count for less the more there are, as metrics weigh all users alike.

@@ -17,6 +17,7 @@ from recommender.result import CurvePoint
 from recommender.spec import JobSpec
 
 STATE, NETWORK, DENSE_STATE = "state.json", "network.safetensors", "dense-state.safetensors"
+STARTS = "starts.jsonl"
 
 
 class State(BaseModel):
@@ -71,7 +72,7 @@ class Run:
     @property
     def starts(self) -> Path:
         """One `Start` a line."""
-        return self.folder / "starts.jsonl"
+        return self.folder / STARTS
 
     def latest(self) -> Path | None:
         return max(self.checkpoints.glob("step-*"), default=None)

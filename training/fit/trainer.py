@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from embeddings.optimizers import keep_off_zero
 from embeddings.planner import plan
 from embeddings.sharded import ShardedTables, Staged
 from recommender.bundle import new_network
@@ -20,6 +21,7 @@ from training.fit.objective import Batch, Objective, Setting
 from training.fit.ranking import Ranking
 from training.fit.retrieval import Retrieval
 from training.fit.run import Run, Start
+from training.memory import room_for_tables
 from training.metrics import Verdict
 from training.progress import STOP, Progress
 from training.settings import tables_of
@@ -40,7 +42,12 @@ class Trainer:
         self.setting = setting = Setting(run, device)
         schema, prepared, self.recipe = setting.schema, setting.prepared, setting.recipe
         tables = tables_of(run.spec, schema, prepared.table_rows, prepared.ids_per_example)
-        plans = plan(tables, self.train.optimizer, run.hardware, self.recipe.batch_size)
+        plans = plan(
+            tables,
+            self.train.optimizer,
+            room_for_tables(run.spec, prepared, run.hardware),
+            self.recipe.batch_size,
+        )
         plans = setting.gathered(plans)[0]
         hosts = setting.gathered(host or socket.gethostname())
         if not setting.rank:
@@ -112,6 +119,7 @@ class Trainer:
         if looked_up.requires_grad:
             assert pooled.grad is not None
             gradient = self._with_decay(pooled.grad, looked_up.detach(), batch.decay)
+            gradient = keep_off_zero(gradient, self.train.optimizer)
             looked_up.backward(gradient.clamp_(-clip, clip) if clip else gradient)
             self.tables.step_replicas()
 

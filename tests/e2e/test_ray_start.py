@@ -1,0 +1,101 @@
+"""A real Ray, on loopback, that is slow to start or too small for the job."""
+
+import os
+import subprocess
+import sys
+
+from tests.support.processes import REPOSITORY
+
+# Run by every Python process. The raylet would give its agents 15 seconds.
+SLOW_AGENTS = """
+import sys, time
+if any(word.endswith(("dashboard/agent.py", "agent/main.py")) for word in sys.orig_argv):
+    time.sleep(18)
+"""
+FAILS_ONCE = """
+import sys
+from pathlib import Path
+
+import psutil
+
+from training.cluster import Cluster
+
+
+def fail_once(event, arguments):
+    if event == "subprocess.Popen" and str(arguments[0]).endswith("/raylet") and not failed:
+        failed.append(True)
+        raise Exception("The current node timed out during startup.")
+
+
+failed = []
+sys.addaudithook(fail_once)
+with Cluster(Path(sys.argv[1]), embedded=True) as cluster:
+    cluster.connect()
+    import ray
+
+    task = ray.remote(runtime_env={"env_vars": {"NEEDS": "an agent"}})(lambda: "The task ran.")
+    print(ray.get(task.remote()))
+    children = [own for own in psutil.Process().children() if own.status() != "zombie"]
+    print("Heads:", sum(own.name() == "gcs_server" for own in children))
+"""
+TOO_SMALL = """
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from recommender.jobfile import parse_job
+from tests.support import shop
+from training.cluster import Cluster
+
+with Cluster(Path(sys.argv[1]), embedded=True) as cluster, ThreadPoolExecutor(1) as pool:
+    cluster.connect()
+    import ray
+    from training import nodes
+
+    def hardware(**train):
+        return nodes.Nodes().hardware(parse_job(shop.but(shop.CLICKS, train=train)))
+
+    def demands():
+        groups = ray.util.placement_group_table().values()
+        return [list(group["bundles"].values()) for group in groups if group["state"] == "PENDING"]
+
+    nodes.WAIT_SECONDS = 6
+    for train, resource in (({"workers": 999}, "CPU"), ({"workers": 3, "device": "cuda"}, "GPU")):
+        waiting = pool.submit(hardware, **train)
+        while not (demands() or waiting.done()):
+            time.sleep(0.05)
+        assert demands() == [[{resource: 1}] * train["workers"]], waiting.result()
+        print(waiting.exception())
+        assert demands() == []
+
+    nodes.PROBE_SECONDS = 0
+    assert hardware(workers=1).workers == 1
+"""
+
+
+def run(script, folder, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", script, folder],
+        env=os.environ | environment,
+        cwd=REPOSITORY,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_start_that_fails_is_made_again_and_slow_agents_are_waited_for(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_AGENTS)
+    printed = run(FAILS_ONCE, tmp_path, PYTHONPATH=str(tmp_path))
+    assert "Ray did not start (1 of 3)" in printed and "(2 of 3)" not in printed
+    assert "The task ran." in printed and "Heads: 1" in printed
+
+
+def test_a_job_asks_for_the_nodes_that_it_lacks_and_does_not_wait_for_ever(tmp_path):
+    printed = run(TOO_SMALL, tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert "train.workers: 999 workers need 999 CPUs" in printed
+    assert "train.device: no GPU can be used" in printed
+    assert "could not be examined: GetTimeoutError" in printed

@@ -1,0 +1,128 @@
+"""What a worker needs beside its tables: the network, and the activations of one step.
+
+Plain arithmetic, so that a job is refused before torch is imported or a worker starts. The factors
+count the copies that are alive at the peak of backward; tests hold them to measured peaks.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from embeddings.placement import size_text
+from embeddings.tables import Hardware
+from recommender.errors import InputError
+from recommender.schema import Schema, numbers_of
+from recommender.spec import JobSpec
+from training.prepare.prepared import Prepared
+from training.prepare.visits import MAX_TARGETS
+from training.settings import NEGATIVES, VALIDATION_BATCH, Recipe
+
+_FLOAT = 4
+# The hardware's figures already leave this much aside, which is all that a usual job needs.
+_SET_ASIDE_BYTES = 200 << 20
+_INPUT_COPIES = 12  # of a pooled value: lookup, dropout, cross layers, and their gradients
+_DLRM_INPUT_COPIES = 3  # its input is mostly products, which have neither
+_LOGIT_COPIES = 5  # of the [users, candidates] matrix
+_ID_BYTES = 40  # an id in a batch: its row, count, noise and offsets
+
+
+@dataclass(frozen=True)
+class StepMemory:
+    """Bytes on each worker."""
+
+    network: int
+    """Weights, their gradients and Adam's state."""
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.network + self.activations
+
+
+def step_memory(
+    spec: JobSpec, prepared: Prepared, hardware: Hardware, batch_size: int | None = None
+) -> StepMemory:
+    """At the job's own batch size, unless given another."""
+    schema = prepared.model
+    own_batch_size = Recipe.of(spec, prepared.rows_ever).batch_size
+    batch_size = min(batch_size or own_batch_size, prepared.rows.train)
+    # For retrieval, an example is a user with several of the batch's rows as targets.
+    examples = batch_size * prepared.examples_a_batch / own_batch_size
+    examples = math.ceil(examples / hardware.workers)
+
+    # Weights, gradients, two moments, and a layer's gradient before it is added in. On CPU, a
+    # worker also holds the gradients that its peers have sent.
+    copies = 5 + (
+        min(hardware.workers, 8) if hardware.device == "cpu" and hardware.workers > 1 else 0
+    )
+    widest = max([_input_width(schema), *schema.layers])
+    input_copies = _DLRM_INPUT_COPIES if schema.network == "dlrm" else _INPUT_COPIES
+    row_values = input_copies * _input_width(schema) + sum(schema.layers) + 3 * widest
+    if schema.task == "retrieval":
+        items = prepared.table_rows[schema.history_slot.table]
+        candidates = min(items, NEGATIVES + math.ceil(batch_size / hardware.workers))
+        padded_rows = examples + min(items, NEGATIVES + examples * MAX_TARGETS)
+        values = _LOGIT_COPIES * examples * candidates + (examples + candidates) * row_values
+        values += 4 * padded_rows * _input_width(schema)
+    else:
+        validated = min(VALIDATION_BATCH, prepared.rows.valid) // hardware.workers
+        values = max(examples * row_values, 3 * validated * widest)
+    ids = examples * sum(prepared.ids_per_example.values())
+    return StepMemory(
+        copies * _FLOAT * parameter_count(schema), int(_FLOAT * values + _ID_BYTES * ids)
+    )
+
+
+def room_for_tables(spec: JobSpec, prepared: Prepared, hardware: Hardware) -> Hardware:
+    """The hardware less what a step needs. Refuses a job that would leave nothing."""
+    cuda = hardware.device == "cuda"
+    room = (hardware.gpu_bytes if cuda else hardware.memory_bytes) + _SET_ASIDE_BYTES
+    needed = step_memory(spec, prepared, hardware)
+    if needed.total >= room:
+        raise _refusal(spec, prepared, hardware, needed, room)
+    left = room - max(needed.total, _SET_ASIDE_BYTES)
+    return replace(hardware, gpu_bytes=left) if cuda else replace(hardware, memory_bytes=left)
+
+
+def _refusal(
+    spec: JobSpec, prepared: Prepared, hardware: Hardware, needed: StepMemory, room: int
+) -> InputError:
+    problem = (
+        f"a step needs {size_text(needed.network)} for the network and "
+        f"{size_text(needed.activations)} for activations, on a worker that has {size_text(room)}."
+    )
+    target = 0.8 * room  # so that the advice leaves the tables some
+    batch_size = 1 << Recipe.of(spec, prepared.rows_ever).batch_size.bit_length()
+    while batch_size >= 32:
+        if step_memory(spec, prepared, hardware, batch_size).total < target:
+            return InputError(
+                f"{problem} Set `train.batch_size: {batch_size}`.", "train.batch_size"
+            )
+        batch_size //= 2
+    layers = prepared.model.layers
+    while max(layers, default=1) > 1:
+        layers = [max(1, width // 2) for width in layers]
+        narrower = prepared.model_copy(update={"model": prepared.model.but(layers=layers)})
+        if step_memory(spec, narrower, hardware).total < target:
+            return InputError(f"{problem} Set `model.layers: {layers}`.", "model.layers")
+    return InputError(f"{problem} Lower `model.dim`, or use fewer features.", "model.dim")
+
+
+def parameter_count(schema: Schema) -> int:
+    """Of the network's matrices. Biases and heads are too few to matter."""
+    width = _input_width(schema)
+    count = sum(a * b for a, b in pairwise([width, *schema.layers]))
+    if schema.network == "dcn":
+        count += 2 * width * min(width, 512)  # two cross layers, of low rank when wide
+    if schema.network == "two_tower" and schema.layers:
+        # The towers split the input between them, and each has all of the later layers.
+        count += sum(a * b for a, b in pairwise(schema.layers)) + 2 * schema.layers[-1] * schema.dim
+    return count
+
+
+def _input_width(schema: Schema) -> int:
+    numbers = len(numbers_of(schema.features))
+    if schema.network == "dlrm":  # which also has the product of each pair of fields
+        fields = len(schema.slots) + bool(numbers)
+        return fields * (fields - 1) // 2 + fields * schema.dim
+    return sum(slot.dim for slot in schema.slots) + 2 * numbers
