@@ -204,8 +204,9 @@ class Recommender:
         second = replace(visitor, context={k: v for k, v in context if fold(k) in theirs})
         known = ranker.bundle.catalogue
         described = known.frame(known.find(self._catalogue.keys[positions])).columns
+        places = {name: column.positions(len(found.ids)) for name, column in described.items()}
         rows = [
-            {name: column.values[n] for name, column in described.items()}
+            {name: column.values[places[name][n]] for name, column in described.items()}
             | {ranker.schema.item: id}
             for n, id in enumerate(found.ids)
         ]

@@ -64,8 +64,8 @@ class SideInfo(Stored):
     own_key: str
     columns: list[str]
     shadowed: list[str] = []
-    """Columns named like the job's user, item or label. They can be filtered on and shown, but
-    never stand in for the log's value."""
+    """Columns that only share their name with one of the log's, such as the job's user. They can
+    be filtered on and shown, but never stand in for the log's value."""
 
     @cached_property
     def joined(self) -> list[str]:
@@ -78,6 +78,19 @@ class HashedColumn(Stored):
     name: str
     separator: str | None = None
     time_pattern: str | None = None
+    numeric: bool = False
+
+
+class RowHashing(Stored):
+    """How a row is read for the random split. A model's later jobs take this over."""
+
+    columns: list[HashedColumn]
+    missing: list[str]
+    decimal: str | None
+
+    @property
+    def numeric(self) -> set[str]:
+        return {column.name for column in self.columns if column.numeric}
 
 
 class Schema(Stored):
@@ -98,8 +111,8 @@ class Schema(Stored):
     missing: list[str] = []
     decimal: str | None = None
     """These two are the log's `format`, which holds for values in requests too."""
-    hashed_columns: list[HashedColumn] = []
-    """Empty in a version that does not record them: it hashed all of `columns`."""
+    row_hashing: RowHashing | None = None
+    """None in a version that does not record it: it hashed all `columns`, as its job read them."""
 
     @classmethod
     def of(cls, spec: JobSpec) -> Schema:

@@ -23,12 +23,17 @@ def make_secrets(*paths: str) -> None:
 
 def start_ray(*arguments: str) -> NoReturn:
     from training.embedded import offline_environment
+    from training.ray_start import patient_start
 
     os.environ["SHARDREC_REAL_HOME"] = os.path.expanduser("~")
     os.environ.update(offline_environment(Path(tempfile.mkdtemp(prefix="ray-home-"))))
     # Left to itself, Ray finds its address by opening a route towards a public one.
     address = socket.gethostbyname(socket.gethostname())
-    os.execvp("ray", ["ray", "start", "--block", f"--node-ip-address={address}", *arguments])
+    with patient_start():
+        from ray.scripts.scripts import main
+
+        sys.argv = ["ray", "start", "--block", f"--node-ip-address={address}", *arguments]
+        sys.exit(main())
 
 
 def serve(folder: str, *arguments: str) -> NoReturn:

@@ -2,6 +2,7 @@ import os
 import shutil
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support import shop
@@ -10,6 +11,8 @@ from tests.support.jobs import Home
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for name in ("SHARDREC_HOME", "SHARDREC_ADMIN_KEY", "SHARDREC_API_KEY", "RAY_ADDRESS"):
     os.environ.pop(name, None)
+# The last bits of a score follow the thread count, which a FAISS search would change on the way.
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -4,33 +4,21 @@ import logging
 import os
 import secrets
 import shutil
-import socket
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from recommender.errors import ShardrecError
 from training.failures import main_line
 from training.machine import Machine
+from training.ray_start import patient_start
 
 RAY_SCRATCH = "ray-scratch"  # in a job's folder: a link to the embedded Ray's own folder
 _RAY_LOST = "ray-lost"  # there too: names a process of that Ray which ended under the job
 _STARTS = 3
-_LISTEN_PORT = "dashboard_agent_listen_port"
-_AGENT_PORTS = (_LISTEN_PORT, "metrics_agent_port", "metrics_export_port", "runtime_env_agent_port")
-# Ray's own limits, of 20 to 60 seconds, are too short for a busy machine.
-_PATIENCE = {
-    "RAY_gcs_server_port_wait_time_s": "120",
-    "RAY_py_gcs_connect_timeout_s": "120",
-    "RAY_raylet_start_wait_time_s": "120",
-    "RAY_worker_register_timeout_seconds": "300",
-    "RAY_agent_register_timeout_ms": "300000",
-}
 
 
 def offline_environment(home: Path) -> dict[str, str]:
@@ -66,7 +54,7 @@ class EmbeddedRay:
         remove_ray_scratch(self._folder)
         (self._folder / RAY_SCRATCH).symlink_to(scratch)
         os.environ.setdefault("SHARDREC_REAL_HOME", os.path.expanduser("~"))
-        os.environ.update(_PATIENCE | dict(os.environ) | embedded_environment(scratch / "home"))
+        os.environ.update(embedded_environment(scratch / "home"))
         try:
             self._start(scratch)
         except BaseException:
@@ -80,36 +68,21 @@ class EmbeddedRay:
                     ).start()
 
     def __exit__(self, *_: object) -> None:
-        import ray
-
         self._is_stopping = True
         try:
-            ray.shutdown()
+            _shut_down()
         finally:
             remove_ray_scratch(self._folder)
 
     def _start(self, scratch: Path) -> None:
-        """Some of Ray's time limits cannot be raised, so a start that fails is made again."""
-        import ray
-
-        machine = Machine.here()
+        """A start that fails all the same, as when a chosen port is taken, is made again."""
         others = set(psutil.Process().children(recursive=True))
         for attempt in range(1, _STARTS + 1):
             try:
-                with _agent_ports_chosen():
-                    ray.init(
-                        address="local",
-                        num_cpus=machine.cpus,
-                        num_gpus=machine.gpus,
-                        include_dashboard=False,
-                        object_store_memory=256 << 20,
-                        logging_level=logging.WARNING,
-                        _temp_dir=str(scratch),
-                    )
-                return
+                return _init(scratch)
             except Exception as error:  # a time-out is a plain Exception
                 print(f"Ray did not start ({attempt} of {_STARTS}): {main_line(str(error))}")
-                ray.shutdown()
+                _shut_down()
                 # Ray does not know the processes of a node that never came up.
                 for process in set(psutil.Process().children(recursive=True)) - others:
                     with suppress(psutil.Error):
@@ -127,34 +100,26 @@ class EmbeddedRay:
             (self._folder / _RAY_LOST).write_text(name)
 
 
-@contextmanager
-def _agent_ports_chosen() -> Iterator[None]:
-    """The raylet gives its agents a fixed 15 seconds to pick their ports, and then aborts.
+def _init(scratch: Path) -> None:
+    machine = Machine.here()
+    with patient_start():
+        import ray
 
-    It does not wait for ports that it is told beforehand. `ray.init` has no arguments for them,
-    so they are put into the parameters that it makes, and one into the raylet's command, from
-    which Ray leaves it out.
-    """
-    from ray._private import parameter, services
+        ray.init(
+            address="local",
+            num_cpus=machine.cpus,
+            num_gpus=machine.gpus,
+            include_dashboard=False,
+            object_store_memory=256 << 20,
+            logging_level=logging.WARNING,
+            _temp_dir=str(scratch),
+        )
 
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in _AGENT_PORTS
-        ]
-        ports = dict(zip(_AGENT_PORTS, (own.getsockname()[1] for own in sockets), strict=True))
-    make_parameters, start_process = parameter.RayParams, services.start_ray_process
 
-    def start_with_port(command: list[str], process_type: str, **options: Any) -> Any:
-        if process_type == "raylet":
-            command = [*command, f"--{_LISTEN_PORT}={ports[_LISTEN_PORT]}"]
-        return start_process(command, process_type, **options)
+def _shut_down() -> None:
+    import ray
 
-    parameter.RayParams = lambda **given: make_parameters(**given | ports)
-    services.start_ray_process = start_with_port
-    try:
-        yield
-    finally:
-        parameter.RayParams, services.start_ray_process = make_parameters, start_process
+    ray.shutdown()
 
 
 def why_ray_was_lost(folder: Path) -> str | None:

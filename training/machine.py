@@ -45,7 +45,8 @@ class Machine:
                 limit = min(limit, int(Path(path).read_text()))
         shared_host = None
         if limit == host_memory.total:
-            shared_host = Path("/proc/sys/kernel/random/boot_id").read_text()
+            with contextlib.suppress(OSError):
+                shared_host = Path("/proc/sys/kernel/random/boot_id").read_text()
         gpus = usable_gpus()
         memory = min(limit, host_memory.available)
         return Machine(cpus, memory, gpus.count, gpus.memory_bytes, gpus.problem, shared_host)

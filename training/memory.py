@@ -23,6 +23,7 @@ _SET_ASIDE_BYTES = 200 << 20
 _INPUT_COPIES = 12  # of a pooled value: lookup, dropout, cross layers, and their gradients
 _DLRM_INPUT_COPIES = 3  # its input is mostly products, which have neither
 _LOGIT_COPIES = 5  # of the [users, candidates] matrix
+_LEAST_BATCH = 256  # advice goes no lower: narrower layers then serve better
 _ID_BYTES = 40  # an id in a batch: its row, count, noise and offsets
 
 
@@ -92,19 +93,21 @@ def _refusal(
         f"{size_text(needed.activations)} for activations, on a worker that has {size_text(room)}."
     )
     target = 0.8 * room  # so that the advice leaves the tables some
-    batch_size = 1 << Recipe.of(spec, prepared.rows_ever).batch_size.bit_length()
-    while batch_size >= 32:
-        if step_memory(spec, prepared, hardware, batch_size).total < target:
-            return InputError(
-                f"{problem} Set `train.batch_size: {batch_size}`.", "train.batch_size"
-            )
-        batch_size //= 2
-    layers = prepared.model.layers
-    while max(layers, default=1) > 1:
-        layers = [max(1, width // 2) for width in layers]
+    own_batch_size = Recipe.of(spec, prepared.rows_ever).batch_size
+    own_layers = prepared.model.layers
+    # The widest layers that can fit, and with them the largest batch.
+    for halvings in range(max(own_layers, default=1).bit_length()):
+        layers = [max(1, width >> halvings) for width in own_layers]
         narrower = prepared.model_copy(update={"model": prepared.model.but(layers=layers)})
-        if step_memory(spec, narrower, hardware).total < target:
-            return InputError(f"{problem} Set `model.layers: {layers}`.", "model.layers")
+        batch_size = own_batch_size
+        while batch_size >= min(own_batch_size, _LEAST_BATCH):
+            if step_memory(spec, narrower, hardware, batch_size).total < target:
+                settings: dict[str, object] = {"model.layers": layers} if halvings else {}
+                if batch_size != own_batch_size:
+                    settings["train.batch_size"] = batch_size
+                advice = " and ".join(f"`{key}: {value}`" for key, value in settings.items())
+                return InputError(f"{problem} Set {advice}.", next(iter(settings)))
+            batch_size //= 2
     return InputError(f"{problem} Lower `model.dim`, or use fewer features.", "model.dim")
 
 

@@ -78,7 +78,7 @@ def create(config: Config) -> FastAPI:
         redirect_slashes=False,
         swagger_ui_parameters={"validatorUrl": None},
     )
-    app.state.huge_request_turn = asyncio.Lock()
+    app.state.turns = (asyncio.Lock(), asyncio.Lock())  # for InferenceRoute
     routers = [inference.routes(host), models.routes(host, writable=config.role == "all")]
     chores.append((follow, _POLL_SECONDS))
     if config.role == "all":

@@ -20,6 +20,7 @@ from service.api.processes import connection_limit
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_UNREAD_BYTES = 256 << 20
+MAX_PIPELINED = 64
 PAUSE_SECONDS = 30.0  # for a whole head, and between the blocks of a body or a reply
 BODY_SECONDS = 58.0  # for a whole body that is no upload; the sweep adds up to a second
 _SWEEP_SECONDS = 1.0
@@ -67,6 +68,8 @@ class GuardedProtocol(HttpToolsProtocol):
             size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
             if size > MAX_HEAD_BYTES:
                 self._refuse_head()
+        if len(self.pipeline) >= MAX_PIPELINED:
+            self._refuse(503, "Too many requests were sent ahead of their replies.")
         if not self.transport.is_closing():
             super().on_headers_complete()
             self._head_bytes = 0

@@ -51,8 +51,10 @@ class Gate:
                 _require_size(int(headers.get(b"content-length", 0)), MAX_UPLOAD_BYTES)
                 await self._admit(scope, _limited(receive, MAX_UPLOAD_BYTES), stamped)
             else:
-                _require_size(int(headers.get(b"content-length", 0)), MAX_BODY_BYTES)
-                await self._admit_when_read(scope, receive, stamped)
+                # Other paths need no key, and must not use up the room for those that do.
+                limit = MAX_BODY_BYTES if scope["path"].startswith("/v1/") else _SMALL_BODY_BYTES
+                _require_size(int(headers.get(b"content-length", 0)), limit)
+                await self._admit_when_read(scope, receive, stamped, limit)
         except ClientDisconnect:
             status = 499
         except Exception as error:
@@ -69,7 +71,9 @@ class Gate:
             metrics.observe(getattr(scope.get("route"), "path", "other"), status, seconds)
             logs.request(id.decode(), scope["method"], scope["path"], status, seconds)
 
-    async def _admit_when_read(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _admit_when_read(
+        self, scope: Scope, receive: Receive, send: Send, limit: int
+    ) -> None:
         """A body that is still on its way takes no place among the requests in hand."""
         blocks: list[bytes] = []
         size = held = 0
@@ -83,7 +87,7 @@ class Gate:
                 blocks.append(message["body"])
                 size += len(message["body"])
                 if size > _SMALL_BODY_BYTES:
-                    _require_size(size, MAX_BODY_BYTES)
+                    _require_size(size, limit)
                     self._buffered_bytes += size - held
                     held = size
                     if self._buffered_bytes > MAX_BUFFERED_BYTES:
@@ -125,4 +129,5 @@ def _limited(receive: Receive, limit: int) -> Receive:
 
 def _require_size(size: int, limit: int) -> None:
     if size > limit:
-        raise TooLargeError(f"The body is larger than the limit of {limit >> 20:,} MiB.")
+        text = f"{limit >> 20:,} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+        raise TooLargeError(f"The body is larger than the limit of {text}.")

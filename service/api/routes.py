@@ -75,10 +75,10 @@ class InferenceRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             raw = await request.body()
-            if len(raw) < _HUGE_BYTES:
+            if len(raw) < _LARGE_BYTES:
                 return await answer(request, raw)
-            # One at a time. They would wait for one thread anyway, and parsed they are far larger.
-            async with request.app.state.huge_request_turn:
+            # One large and one huge body at a time. The others wait unparsed, at a tenth the size.
+            async with request.app.state.turns[len(raw) >= _HUGE_BYTES]:
                 return await answer(request, raw)
 
         return handle

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import httpx
 
-from recommender.errors import InputError, ShardrecError
+from recommender.errors import InputError, NotFoundError, ShardrecError
 from recommender.result import Result
 from recommender.spec import Export, JobSpec, Promote
 from service.api.config import keys
@@ -112,6 +112,8 @@ class Remote:
                 f"{self._url} answered {reply.status_code}, and not as shardrec does."
             )
         hint = " The key is read from SHARDREC_ADMIN_KEY." if reply.status_code == 401 else ""
+        if reply.status_code == 404:
+            raise NotFoundError(reply.json()["detail"])
         is_input = reply.status_code < 500 and reply.status_code != 429
         raise (InputError if is_input else ShardrecError)(reply.json()["detail"] + hint)
 
@@ -143,7 +145,13 @@ class Remote:
         return [ModelInfo(**model) for model in self._call("GET", "models")["models"]]
 
     def summaries(self) -> list[ModelSummary]:
-        return [ModelSummary(**model) for model in self._call("GET", "model-summaries")["models"]]
+        try:
+            models = self._call("GET", "model-summaries")["models"]
+        except NotFoundError:  # a server of the first release
+            models = self._call("GET", "models")["models"]
+            for model in models:
+                model["versions"] = [result["version"] for result in model["versions"]]
+        return [ModelSummary(**model) for model in models]
 
     def model(self, name: str) -> ModelInfo:
         return ModelInfo(**self._call("GET", "models", name))

@@ -14,7 +14,7 @@ from service.home import locked, locked_if_free
 from service.jobs.launchers import Embedded, Launcher, Life, RayJobs
 from service.jobs.order import LOG, ORDER, OUTCOME, STARTED, Order, Outcome, State
 from service.jobs.store import DATABASE, Entry, Store
-from service.jobs.tidy import drop_resumable, drop_scratch, forget_lost_training
+from service.jobs.tidy import drop_resumable, drop_scratch, forget_training, has_checkpoint
 from service.registry import Registry
 from training.embedded import forget_lost_ray
 from training.files import write_atomically
@@ -125,8 +125,9 @@ class JobQueue:
                 raise InputError("an export has none.", "workers")
             self._require_room()
             entry.order.workers = workers or entry.order.workers
-            entry.order.note = None
-            if forget_lost_training(self._folders / id):
+            if has_checkpoint(self._folders / id):
+                entry.order.note = None
+            elif forget_training(self._folders / id):
                 entry.order.note = (
                     "No checkpoint was left, so training starts afresh. A stopped job's "
                     f"checkpoints are kept for {_RESUMABLE_SECONDS // 86400} days."

@@ -24,10 +24,14 @@ def drop_resumable(folder: Path) -> None:
     drop_scratch(folder)
 
 
-def forget_lost_training(folder: Path) -> bool:
-    """If a job has trained but has no checkpoint, drop its curve and count of restarts too."""
+def has_checkpoint(folder: Path) -> bool:
+    return any(folder.glob("checkpoints/step-*"))
+
+
+def forget_training(folder: Path) -> bool:
+    """Drops a job's curve and its count of restarts. False if it had not begun to train."""
     starts = folder / STARTS
-    if not starts.exists() or any(folder.glob("checkpoints/step-*")):
+    if not starts.exists():
         return False
     starts.unlink()
     Progress().write(folder)

@@ -7,7 +7,7 @@ import yaml
 
 from tests.support import shop
 from tests.support.compose import Compose
-from tests.support.processes import REPOSITORY, need, wait_for
+from tests.support.processes import REPOSITORY, SLOW_AGENTS, need, wait_for
 
 JOB = shop.but(
     shop.CLICKS, train={"workers": 2, "epochs": 2, "batch_size": 32, "checkpoint_seconds": 0.3}
@@ -68,6 +68,11 @@ def cluster(tmp_path):
         compose.containers["ray-worker-1"] = worker | {
             "command": [*worker["command"], "--num-gpus=1"]
         }
+        # And this node is as slow to start as on a busy host.
+        (tmp_path / "slow").mkdir()
+        (tmp_path / "slow/sitecustomize.py").write_text(SLOW_AGENTS)
+        slow = worker["environment"] | {"PYTHONPATH": str(tmp_path / "slow")}
+        compose.containers["ray-worker-2"] = worker | {"environment": slow}
         compose.up()
         yield compose
 
@@ -111,7 +116,7 @@ def test_a_job_outlives_a_host_and_the_head_and_is_served_by_the_replica(cluster
     cluster.start("ray-worker-2")
     job = job_when("succeeded", "failed")
     assert job["error"] is None and job["result"]["training"]["restarts"] >= 1
-    assert job["result"]["notes"][-1].startswith("Training is on CPU: ")
+    assert any(note.startswith("Training is on CPU: ") for note in job["result"]["notes"])
     starts = (cluster.folder / "data/home/jobs" / id / "starts.jsonl").read_text().splitlines()
     assert set(json.loads(starts[0])["hosts"]) == {
         cluster.addresses[f"ray-worker-{n}"] for n in (1, 2)

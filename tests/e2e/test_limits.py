@@ -148,6 +148,19 @@ def test_a_head_without_end_is_cut_off(server, start):
             connection.sendall(b"x" * (1 << 20))
 
 
+def test_a_path_that_needs_no_key_takes_no_large_body(server):
+    with connect(server, b"POST /healthz HTTP/1.1\r\nHost: localhost\r\n" + length(1 << 20)) as own:
+        assert own.recv(100).split()[1] == b"413"
+
+
+@pytest.mark.parametrize(("count", "is_answered"), [(32, True), (1000, False)])
+def test_only_so_many_requests_may_be_sent_ahead(server, count, is_answered):
+    probe, last = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n", b"Connection: close\r\n\r\n"
+    with connect(server, (probe + b"\r\n") * (count - 1) + probe + last) as connection:
+        received = connection.makefile("rb").read()
+    assert (received.count(b"HTTP/1.1 200") == count) == is_answered
+
+
 def test_the_limit_on_a_head_leaves_the_body_out(server):
     body = {"rows": [{"unused": "x" * 100_000}]}
     server.call("POST", "models/clicks/predict", body, headers={"Cookie": "x" * 60_000})
@@ -186,6 +199,21 @@ def test_a_body_full_of_mistakes_gets_one_short_error(server, route, make_body, 
     )
     assert reply["field"].startswith(field) and len(json.dumps(reply)) < 1500
     assert growth < 100 << 20
+
+
+def test_large_requests_wait_their_turn_unparsed(server):
+    body = json.dumps({"rows": [{"tags": ["ab"] * 10_000}] * 19}, separators=(",", ":"))
+
+    def send_many():
+        with ThreadPoolExecutor(30) as pool:
+            sent = [
+                pool.submit(server.http.post, "/v1/models/clicks/predict", content=body)
+                for _ in range(30)
+            ]
+        return {reply.result().status_code for reply in sent}
+
+    growth, statuses = peak_growth(server, send_many)
+    assert statuses == {200} and growth < 5 * 30 * len(body)
 
 
 def test_probes_and_small_requests_are_answered_beside_a_huge_one(server):

@@ -4,14 +4,8 @@ import os
 import subprocess
 import sys
 
-from tests.support.processes import REPOSITORY
+from tests.support.processes import REPOSITORY, SLOW_AGENTS
 
-# Run by every Python process. The raylet would give its agents 15 seconds.
-SLOW_AGENTS = """
-import sys, time
-if any(word.endswith(("dashboard/agent.py", "agent/main.py")) for word in sys.orig_argv):
-    time.sleep(18)
-"""
 FAILS_ONCE = """
 import sys
 from pathlib import Path

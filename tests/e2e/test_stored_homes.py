@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-import subprocess
 import tarfile
 import time
 from contextlib import closing
@@ -12,7 +11,7 @@ import pytest
 from recommender.manifest import FORMAT_VERSION
 from tests.support import shop
 from tests.support.jobs import Home
-from tests.support.processes import REPOSITORY, SHARDREC, command, environment, serving
+from tests.support.processes import REPOSITORY, command, serving
 
 
 def assert_holds(found, expected):
@@ -73,11 +72,9 @@ def test_after_a_week_it_starts_afresh_and_says_so(stored):
     home, expected = stored
     with closing(sqlite3.connect(home.path / "jobs.sqlite")) as database, database:
         database.execute("UPDATE jobs SET changed = changed - 8 * 86400")
-    arguments = [SHARDREC, "jobs", "resume", expected["stopped"]]
-    with subprocess.Popen(
-        arguments, env=environment(home), stderr=subprocess.PIPE, text=True
-    ) as process:
-        first_lines = [process.stderr.readline() for _ in range(3)]
-        command(home, "jobs", "cancel", expected["stopped"])
-        process.stderr.read()
-    assert "starts afresh" in first_lines[1]
+        moved = "UPDATE jobs SET job_order = json_set(job_order, '$.root', ?)"
+        database.execute(moved, (str(home.data),))  # the data is read again
+    done = command(home, "jobs", "resume", expected["stopped"], "--workers=1", "--json")
+    result = json.loads(done.stdout)["result"]
+    assert "starts afresh" in done.stderr and "starts afresh" in result["notes"][-1]
+    assert result["training"]["restarts"] == 0

@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 from recommender.errors import InputError
+from recommender.recommend import Visitor
+from recommender.selection import Wishes
 from tests.support import shop
 from tests.support.jobs import Home
 
@@ -84,3 +86,14 @@ def test_the_limit_on_a_bag_holds_for_a_list_in_any_form(home, form):
     text = "[" + "".join(form.format(n) for n in range(10_001)) + "]"
     with pytest.raises(InputError, match="more than 10,000 values"):
         home.load("clicks").predictor.predict([{"tags": text}])
+
+
+def test_reranking_gives_each_item_its_own_long_value(here, trained):
+    log = shop.log(3000).assign(words=lambda log: (log.item + "|") * 40)
+    log[log.item.str.len() < 4].to_csv(here.data / "log.csv", index=False)  # some stay unknown
+    job = {"data": {"train": "log.csv"}, "features": {"words": "ids"}, "train": {"epochs": 1}}
+    here.train(shop.CLICKS | job)
+    ranker = here.load("clicks").predictor
+    found = trained.load("buys").recommender.recommend(Visitor("u1"), Wishes(100), ranker)
+    rows = [{"item": id, "words": f"{id}|" * 40 if len(id) < 4 else None} for id in found.ids]
+    assert found.scores == pytest.approx(ranker.predict(rows, {"user": "u1"}).scores, abs=1e-5)

@@ -123,6 +123,7 @@ def test_a_resume_that_finds_no_checkpoint_says_so(home, monkeypatch):
     resumed = jobs.resume(id)
     assert "starts afresh" in resumed.note and "7 days" in resumed.note
     assert resumed.progress.curve == []
+    assert jobs.resume(jobs.cancel(id).id).note == resumed.note
 
 
 def test_a_damaged_outcome_fails_its_own_job_and_holds_up_no_other(copied, monkeypatch):

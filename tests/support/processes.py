@@ -16,6 +16,12 @@ import pytest
 
 REPOSITORY = Path(__file__).parents[2]
 SHARDREC = str(Path(sys.executable).with_name("shardrec"))
+# As a sitecustomize.py, it delays Ray's agents. The raylet would give them 15 seconds.
+SLOW_AGENTS = """
+import sys, time
+if any(word.endswith(("dashboard/agent.py", "agent/main.py")) for word in sys.orig_argv):
+    time.sleep(18)
+"""
 
 
 def need(tool):

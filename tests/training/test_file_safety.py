@@ -115,6 +115,13 @@ def test_a_hint_names_no_hidden_file_and_the_root_itself_may_be_hidden(tmp_path)
     assert Root(root, confined=True).files(["."], "data.train")[0].name == "log.csv"
 
 
+def test_a_file_that_kubernetes_has_mounted_is_not_hidden(tmp_path):
+    (tmp_path / "..data").mkdir()
+    (tmp_path / "..data/items.csv").touch()
+    (tmp_path / "items.csv").symlink_to("..data/items.csv")
+    assert Root(tmp_path, confined=True).files(["items.csv"], "data.train")
+
+
 def test_a_path_of_endless_depth_is_refused(tmp_path):
     with pytest.raises(InputError, match="more than 64 folders deep"):
         Root(tmp_path).files(["*/" * 1500 + "log.csv"], "data.train")

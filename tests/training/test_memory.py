@@ -73,17 +73,23 @@ def test_the_count_of_weights_is_the_networks(network, layers):
 
 
 @pytest.mark.parametrize(
-    ("job", "section", "key"),
+    ("job", "keys"),
     [
-        (shop.but(RETRIEVAL, train={"batch_size": 16384}), "train", "batch_size"),
-        (shop.but(RANKING, model={"layers": [8192] * 16}), "model", "layers"),
+        (shop.but(RETRIEVAL, train={"batch_size": 16384}), ["batch_size"]),
+        (shop.but(RANKING, model={"layers": [8192] * 16}), ["layers"]),
+        (
+            shop.but(RETRIEVAL, model={"layers": [8192] * 16}, train={"batch_size": 16384}),
+            ["layers", "batch_size"],
+        ),
     ],
 )
-def test_a_step_that_does_not_fit_is_refused_with_a_setting_that_does(wide, job, section, key):
+def test_a_step_that_does_not_fit_is_refused_with_settings_that_do(wide, job, keys):
     with pytest.raises(InputError, match="for the network and .* for activations") as caught:
         wide.prepare(job, memory=4 * GB)
-    advice = re.search(rf"Set `{section}.{key}: (.*)`", str(caught.value))[1]
-    assert wide.prepare(shop.but(job, **{section: {key: json.loads(advice)}}), memory=4 * GB)
+    advice = re.findall(r"`(\w+)\.(\w+): ([^`]*)`", str(caught.value))
+    assert [key for _, key, _ in advice] == keys
+    changes = {section: {key: json.loads(value)} for section, key, value in advice}
+    assert wide.prepare(shop.but(job, **changes), memory=4 * GB)
 
 
 def test_plan_counts_the_network_and_activations(home):

@@ -42,6 +42,25 @@ def test_an_items_uploader_is_not_the_user(files, trained, job):
     assert {int(id[1:]) % 3 for id in found.ids} == {2} and found.fields == [{"user": "u2"}] * 10
 
 
+def test_a_logged_feature_is_about_the_item_only_if_it_follows_the_item(files):
+    home, add_columns = files
+    add_columns("items.csv", country="where it was made", wait=1)
+    add_columns(
+        "log.csv",
+        country=lambda log: log.user.str[-1],
+        price=lambda log: log.item.str[1:].astype(int) + log.wait / 10,
+    )
+    job = shop.but(shop.BUYS, features={"country": "id", "wait": "number"}, train={"epochs": 1})
+    for train in ({}, {"warm_start": "live"}):
+        home.train(shop.but(job, train=train))
+        model = home.load("buys")
+        assert [f.name for f in model.manifest.model.item_features] == ["item", "tags", "price"]
+        assert "country" in model.predictor.predict([{"item": "i1"}]).unknown[0]
+    visitor = Visitor("u1", context={"country": "1"})
+    found = model.recommender.recommend(visitor, Wishes(1, fields=["country"]))
+    assert found.fields == [{"country": "where it was made"}]
+
+
 def test_a_users_favourite_is_not_the_item(files):
     home, add_columns = files
     add_columns("users.csv", item="i0")

@@ -88,6 +88,18 @@ def test_new_columns_and_features_move_no_row(here, first, later):
     assert sides(here, JOBS[first] | {"name": "another"}) != GOLDEN[first]
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["added", "dropped"])
+def test_a_feature_that_needs_a_marker_and_a_decimal_mark_moves_no_row(here, order):
+    write(here, varied().assign(sold=["no value", "1,000", "2,500", "7"] * 30))
+    form = {"missing": ["no value"], "decimal": "."}
+    jobs = RANKING, shop.but(RANKING, data={"format": form}, features={"sold": "number"})
+    first, later = jobs[::order]
+    before = sides(here, first)
+    assert sides(here, later) != before
+    here.train(first)
+    assert sides(here, later) == before
+
+
 def test_a_warm_start_keeps_the_split_of_its_parent_not_of_the_live_version(here):
     write(here, varied())
     here.train(RANKING)

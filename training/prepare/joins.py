@@ -11,9 +11,25 @@ def resolve_joins(spec: JobSpec, schema: Schema, used: Collection[str]) -> Schem
     """Mark the features that describe the item. `used` are the columns that the job names."""
     schema = _with_shadowed_columns(spec, schema)
     _refuse_two_meanings(schema, used)
+    return _with_item_features(schema)
+
+
+def read_from_log_alone(schema: Schema, names: Collection[str]) -> Schema:
+    """For features of the log that only share their name with a column about the item."""
+    sides = list(schema.sides)
+    for number in schema.item_sides:
+        side = sides[number]
+        shadowed = [name for name in side.columns if name in names or name in side.shadowed]
+        sides[number] = side.but(shadowed=shadowed)
+    return _with_item_features(schema.but(sides=sides))
+
+
+def _with_item_features(schema: Schema) -> Schema:
     about_item = {name for number in schema.item_sides for name in schema.sides[number].joined}
     about_item.discard(str(schema.user))
-    features = [f.but(of_item=True) if f.name in about_item else f for f in schema.features]
+    features = [
+        f.but(of_item=f.name in about_item or f.name == schema.item) for f in schema.features
+    ]
     return schema.but(features=features)
 
 

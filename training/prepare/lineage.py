@@ -11,27 +11,29 @@ from pathlib import Path
 from recommender.errors import quoted
 from recommender.frame import fold
 from recommender.manifest import DamagedError, Manifest
-from recommender.schema import HashedColumn, Schema
+from recommender.schema import HashedColumn, RowHashing, Schema
 from recommender.spec import Data, JobSpec
+from training.prepare.inputs import numeric_columns
 
 
 @dataclass(frozen=True)
 class SplitBasis:
-    """The columns whose values decide a row's side."""
+    """What decides a row's side."""
 
-    columns: list[HashedColumn]
+    hashing: RowHashing
     note: str | None = None
     """Says so when rows could not be kept on their side."""
 
 
 def split_basis(spec: JobSpec, schema: Schema, earlier_versions: Iterable[Path]) -> SplitBasis:
     """Follows the first of `earlier_versions` that was split at random, as this job is."""
-    todays = _every_column(schema)
+    todays = own_hashing(spec, schema)
     earlier = _first_split_alike(spec, earlier_versions)
     if earlier is None:
         return SplitBasis(todays)
     version = earlier.result.version
-    earlier_data = JobSpec.model_validate(earlier.job).data
+    earlier_spec = JobSpec.model_validate(earlier.job)
+    earlier_data = earlier_spec.data
     if earlier_data.split.seed != spec.data.split.seed:
         return SplitBasis(todays, _leak_note("`split.seed` has changed", version))
     note = None
@@ -40,9 +42,10 @@ def split_basis(spec: JobSpec, schema: Schema, earlier_versions: Iterable[Path])
     if spec.task == "retrieval":  # which hashes only the user and the item
         return SplitBasis(todays, note)
 
-    by_name = {fold(column.name): column for column in todays}
+    by_name = {fold(column.name): column for column in todays.columns}
     columns = []
-    for old in earlier.model.hashed_columns or _every_column(earlier.model):
+    inherited = earlier.model.row_hashing or own_hashing(earlier_spec, earlier.model)
+    for old in inherited.columns:
         new = by_name.get(fold(old.name))
         if new is None:
             cause = f"The log no longer has the column {quoted(old.name)}, which the split used"
@@ -50,19 +53,26 @@ def split_basis(spec: JobSpec, schema: Schema, earlier_versions: Iterable[Path])
         # Where both jobs say how a column is written and differ, the file has been rewritten.
         separator = old.separator and (new.separator or old.separator)
         pattern = old.time_pattern and (new.time_pattern or old.time_pattern)
-        columns.append(HashedColumn(name=new.name, separator=separator, time_pattern=pattern))
-    return SplitBasis(columns, note)
+        columns.append(old.but(name=new.name, separator=separator, time_pattern=pattern))
+    decimal = inherited.decimal and (todays.decimal or inherited.decimal)
+    return SplitBasis(inherited.but(columns=columns, decimal=decimal), note)
 
 
-def _every_column(schema: Schema) -> list[HashedColumn]:
+def own_hashing(spec: JobSpec, schema: Schema) -> RowHashing:
+    """Every column of the log, as this job reads it."""
+    numeric = numeric_columns(spec)
     columns = []
     for name in schema.columns:
         feature = schema.by_name.get(name)
         time_format = schema.time_formats.get(name, "")
         separator = feature.separator if feature and feature.type == "ids" else None
         pattern = time_format if "%" in time_format else None
-        columns.append(HashedColumn(name=name, separator=separator, time_pattern=pattern))
-    return columns
+        columns.append(
+            HashedColumn(
+                name=name, separator=separator, time_pattern=pattern, numeric=name in numeric
+            )
+        )
+    return RowHashing(columns=columns, missing=schema.missing, decimal=schema.decimal)
 
 
 def _first_split_alike(spec: JobSpec, versions: Iterable[Path]) -> Manifest | None:

@@ -18,11 +18,13 @@ from recommender.schema import Schema
 from recommender.sides import KEY_COLUMN, SideTable
 from recommender.spec import JobSpec
 from training.prepare.fingerprint import fingerprints
+from training.prepare.lineage import own_hashing
 from training.prepare.runs import RunWriter
 from training.prepare.sieve import Sieve, Sifted
 from training.prepare.split import Cut
 from training.prepare.tally import Tally
 from training.read.chunk import Chunk
+from training.read.cleaning import ValueCleaner
 from training.read.source import Source
 
 _ALIKE_TOGETHER = 16
@@ -43,6 +45,7 @@ class Scan:
         sieve, tally = Sieve(self.spec, self.schema, sides), Tally()
         with _Outputs(self, name) as outputs:
             for part, source in sources:
+                cleaner = self._cleaner_for_hashing()
                 for chunk in source.chunks():
                     sifted = sieve(chunk, is_train=part == "train")
                     tally.rows["filtered"] += sifted.filtered
@@ -50,15 +53,40 @@ class Scan:
                     if len(tally.bad) > self.spec.data.max_bad_rows:
                         return tally
                     if sifted.kept.any():
-                        self._take(part, chunk, sifted, tally, outputs)
+                        prints = self._fingerprints(chunk, sifted, cleaner)
+                        self._take(part, chunk, sifted, prints, tally, outputs)
         return tally
 
-    def _take(self, part: str, chunk: Chunk, sifted: Sifted, tally: Tally, out: "_Outputs") -> None:
+    def _cleaner_for_hashing(self) -> ValueCleaner | None:
+        """Only where the split began with other markers or numbers than this job reads."""
+        hashing, own = self.schema.row_hashing, own_hashing(self.spec, self.schema)
+        assert hashing is not None
+        reading = (hashing.missing, hashing.numeric, hashing.decimal)
+        return (
+            None if reading == (own.missing, own.numeric, own.decimal) else ValueCleaner(*reading)
+        )
+
+    def _fingerprints(
+        self, chunk: Chunk, sifted: Sifted, cleaner: ValueCleaner | None
+    ) -> np.ndarray:
+        if self.schema.task == "retrieval":  # so that a pair's repeats fall on one side
+            return mix(mix(sifted.rows["user"]) + sifted.rows["item"].view(np.uint64))
+        assert self.schema.row_hashing is not None and chunk.original is not None
+        frame = sifted.logged
+        if cleaner:
+            frame = Frame.of(cleaner(chunk.original.rename_columns(chunk.table.column_names)))
+        return fingerprints(self.schema.row_hashing.columns, frame)
+
+    def _take(
+        self,
+        part: str,
+        chunk: Chunk,
+        sifted: Sifted,
+        prints: np.ndarray,
+        tally: Tally,
+        out: "_Outputs",
+    ) -> None:
         schema, rows, kept = self.schema, sifted.rows, sifted.kept
-        if schema.task == "retrieval":  # so that a pair's repeats fall on one side
-            prints = mix(mix(rows["user"]) + rows["item"].view(np.uint64))
-        else:
-            prints = fingerprints(schema.hashed_columns, sifted.logged)
         if part == "train":
             parts = self.cut.parts(rows, prints)
         else:

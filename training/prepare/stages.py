@@ -64,7 +64,7 @@ def prepare(
     if parent:
         earlier_versions = [parent.folder, *earlier_versions]
     basis = split_basis(spec, found.schema, earlier_versions)
-    schema = found.schema.but(hashed_columns=basis.columns)
+    schema = found.schema.but(row_hashing=basis.hashing)
     for number, side in enumerate(found.sides):
         side.save(kept / layout.side(number))
     scan = Scan(spec, schema, _cut(spec, inputs, found, folder), kept, runs)

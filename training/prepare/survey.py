@@ -16,6 +16,7 @@ from recommender.schema import Schema
 from recommender.sides import SideTable
 from recommender.spec import JobSpec
 from training.prepare.inputs import Inputs, time_columns
+from training.prepare.joins import read_from_log_alone
 from training.prepare.parent import Parent
 from training.prepare.side_tables import over, read_side
 from training.read.chunk import BadRow, Chunk
@@ -23,6 +24,8 @@ from training.read.times import time_formats
 
 _SAMPLE_ROWS = 100_000
 _AGREEMENT = 0.95
+# Below this agreement, over at least this many pairs of rows, a value is not about the item.
+_UNRELATED, _ENOUGH_PAIRS = 0.2, 100
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ def survey(spec: JobSpec, inputs: Inputs, parent: Parent | None) -> Survey:
         sides.append(side)
     schema = schema.but(time_formats=formats | schema.time_formats)
     if parent:
+        not_of_item = {f.name for f in parent.schema.features if not f.of_item}
+        schema = read_from_log_alone(schema, not_of_item & set(schema.columns))
         return Survey(parent.inherit(schema), sides, bad)
     chunks_ = chain.from_iterable(source.chunks() for source in inputs.logs["train"])
     return Survey(_with_item_columns(schema, chunks_), sides, bad)
@@ -84,11 +89,14 @@ def _blanked(schema: Schema, side: SideTable) -> SideTable:
 
 
 def _with_item_columns(schema: Schema, chunks: Iterable[Chunk]) -> Schema:
-    """A feature in the log describes the item when an item's rows agree on it, as on its genre."""
+    """A feature in the log describes the item when an item's rows agree on it, as on its genre.
+
+    One that an item's side table has too is about the item, unless its rows plainly do not agree.
+    """
     open_ = [
         feature
         for feature in schema.features
-        if feature.name in schema.columns and not feature.of_item and feature.name != schema.user
+        if feature.name in schema.columns and feature.name not in (schema.user, schema.item)
     ]
     if not (schema.recommends and open_ and schema.item in schema.columns):
         return schema
@@ -108,17 +116,33 @@ def _with_item_columns(schema: Schema, chunks: Iterable[Chunk]) -> Schema:
     # Neighbours in this order that have one item and two users.
     pairs = (np.diff(items[order]) == 0) & (np.diff(users[order]) != 0)
     pairs &= items[order][1:] != MISSING_KEY
-    described = set()
+    described, unrelated = set(), set()
     for feature in open_:
         column = frame.column(feature.name)
         values = column.positions(frame.size)[order]
         blank = np.fromiter(map(is_blank, column.values), bool)[values]
         judged = pairs & ~blank[1:] & ~blank[:-1]
-        if judged.any():
-            shares = np.bincount(values[~blank]) / (~blank).sum()
-            by_chance = float(shares @ shares)
-            agreement = float((np.diff(values) == 0)[judged].mean())
-            if by_chance < 1 and agreement - by_chance >= _AGREEMENT * (1 - by_chance):
-                described.add(feature.name)
+        shares = np.bincount(values[~blank]) / max(1, (~blank).sum())
+        by_chance = float(shares @ shares)
+        if not judged.any() or by_chance == 1:
+            continue
+        # Cohen's kappa: 1 when neighbours always agree, and 0 when they do so only by chance.
+        agreement = (float((np.diff(values) == 0)[judged].mean()) - by_chance) / (1 - by_chance)
+        if agreement >= _AGREEMENT:
+            described.add(feature.name)
+        elif feature.of_item and judged.sum() >= _ENOUGH_PAIRS:
+            if feature.type == "number":  # a price may differ in each row, and yet follow its item
+                numbers = encode(schema, [feature], frame)["numbers"][order, 0]
+                agreement = max(agreement, _correlation(numbers[1:][judged], numbers[:-1][judged]))
+            if agreement < _UNRELATED:
+                unrelated.add(feature.name)
+    schema = read_from_log_alone(schema, unrelated)
     features = [f.but(of_item=True) if f.name in described else f for f in schema.features]
     return schema.but(features=features)
+
+
+def _correlation(one: np.ndarray, other: np.ndarray) -> float:
+    known = ~np.isnan(one + other)
+    if known.sum() < 2 or not (one[known].std() and other[known].std()):
+        return 0.0
+    return float(np.corrcoef(one[known], other[known])[0, 1])

@@ -3,10 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recommender.frame import fold
-from recommender.spec import Format
+from recommender.spec import MAX_COLUMNS, Format
 from training.read.records import Record, Splitter
 
 _SEPARATORS = ("\t", "::", ";", ",", "|")  # ties go to the one least likely to be in a value
@@ -36,7 +36,9 @@ def sniff(
     for separator in separators:
         backslashes = _uses_backslashes(lines, separator)
         splitter = Splitter(lines[skipped:][:_SAMPLE_LINES], separator, backslashes)
-        records = [record for record in splitter.records() if record.filled or record.problem]
+        # One field past the limit is enough to refuse a file, and spares a look at a million.
+        cut = (replace(own, fields=own.fields[: MAX_COLUMNS + 1]) for own in splitter.records())
+        records = [record for record in cut if record.filled or record.problem]
         widths = Counter(len(record.fields) for record in records if not record.problem)
         width = max(widths, key=lambda width: (widths[width], width), default=1)
         top = records[: 1 if columns or form.skip_lines is not None else _TITLE_LINES]

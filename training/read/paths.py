@@ -36,7 +36,7 @@ class Root:
             private = False
         if self.confined and (private or not real.is_relative_to(root)):
             raise InputError(f"{quoted(given)} is outside the data root.", key)
-        if self.confined and any(part.startswith(".") for part in real.relative_to(root).parts):
+        if self.confined and any(map(_is_private, real.relative_to(root).parts)):
             message = f"{quoted(given)} leads to a hidden file, which a server does not touch."
             raise InputError(message, key)
         return real
@@ -92,6 +92,11 @@ class Root:
         visible = [name for name in os.listdir(path.parent) if not name.startswith(".")]
         hint = suggest(path.name, visible)
         return f" {hint}" if hint.endswith("?") else ""
+
+
+def _is_private(name: str) -> bool:
+    """Kubernetes links each visible file of a volume into a folder that starts with `..`."""
+    return name.startswith(".") and not name.startswith("..")
 
 
 def _hidden(name: str) -> bool:

@@ -5,13 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from recommender.errors import InputError, quoted
 from recommender.frame import fold
 from recommender.spec import Format
-from recommender.values import decimal_mark, with_decimal_point
 from training.read.chunk import Chunk
+from training.read.cleaning import ValueCleaner
 from training.read.datafile import DataFile
 from training.read.delimited import Delimited
 from training.read.jsonlines import JsonLines
@@ -51,7 +50,7 @@ def open_reader(file: DataFile, reading: Reading) -> Delimited | JsonLines | Par
 class Source:
     def __init__(self, file: DataFile, reading: Reading, usual_decimal: str | None = None) -> None:
         """`usual_decimal` stands where the file's own numbers do not show its decimal mark."""
-        self.file, self._reading, self._usual_decimal = file, reading, usual_decimal
+        self.file = file
         self.reader = open_reader(file, reading)
         own = {fold(name) for name in self.reader.columns}
         self._partitions = {k: v for k, v in file.partitions.items() if fold(k) not in own}
@@ -61,7 +60,8 @@ class Source:
         for name, count in Counter(map(fold, self.columns)).items():
             if count > 1:
                 raise InputError(f"{file.name} has two columns named {quoted(name)}.")
-        self._decimal: str | None = reading.format.decimal
+        form = reading.format
+        self._clean = ValueCleaner(form.missing, reading.numeric, form.decimal, usual_decimal)
 
     def chunks(self) -> Iterator[Chunk]:
         for chunk in self.reader.chunks():
@@ -70,30 +70,6 @@ class Source:
                 table = table.append_column(
                     name, pa.repeat(pa.scalar(value, pa.string()), len(table))
                 )
-            columns = dict(zip(self.columns, table.columns, strict=True))
-            if missing := self._reading.format.missing:
-                for name, column in columns.items():
-                    absent = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(missing))
-                    columns[name] = pc.if_else(absent, None, column)
-            columns |= self._with_points(columns)
-            chunk.original, chunk.table = table, pa.table(columns)
+            chunk.original = table
+            chunk.table = self._clean(table.rename_columns(self.columns))
             yield chunk
-
-    def _with_points(self, columns: dict[str, pa.ChunkedArray]) -> dict[str, pa.Array]:
-        """`1,234` and `1.234` are read by what the file's other numbers show of its habit."""
-        numeric = {name: columns[name] for name in self._reading.numeric if name in columns}
-        commas = any(pc.any(pc.match_substring(c, ",")).as_py() for c in numeric.values())
-        if not commas and self._decimal != ",":
-            return {}
-        coded = {
-            name: column.combine_chunks().dictionary_encode() for name, column in numeric.items()
-        }
-        texts = {name: [t.strip() for t in c.dictionary.to_pylist()] for name, c in coded.items()}
-        if self._decimal is None:
-            marks = {decimal_mark(text) for own in texts.values() for text in own} - {None}
-            self._decimal = marks.pop() if len(marks) == 1 else None
-        mark = self._decimal or self._usual_decimal
-        plain = {name: [with_decimal_point(t, mark) for t in texts[name]] for name in texts}
-        return {
-            name: pa.array(plain[name], pa.string()).take(coded[name].indices) for name in plain
-        }

@@ -1,0 +1,53 @@
+"""Lets a Ray node take its time to start, as it must on a busy machine."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+_LISTEN_PORT = "dashboard_agent_listen_port"
+_AGENT_PORTS = (_LISTEN_PORT, "metrics_agent_port", "metrics_export_port", "runtime_env_agent_port")
+_TIME_LIMITS = {
+    "RAY_gcs_server_port_wait_time_s": "120",
+    "RAY_py_gcs_connect_timeout_s": "120",
+    "RAY_raylet_start_wait_time_s": "120",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_agent_register_timeout_ms": "300000",
+}
+
+
+@contextmanager
+def patient_start() -> Iterator[None]:
+    """For a block that starts a node. It imports Ray, so Ray's environment must be set first.
+
+    The raylet gives its agents a fixed 15 seconds to pick their ports, and then aborts. It does
+    not wait for ports that it is told beforehand. `ray.init` has no arguments for them, so they are
+    put into the parameters that Ray makes, and one into the raylet's command, which lacks it.
+    """
+    os.environ.update(_TIME_LIMITS | dict(os.environ))
+    from ray._private import parameter, services
+
+    ports = dict(zip(_AGENT_PORTS, _free_ports(len(_AGENT_PORTS)), strict=True))
+    make_parameters, start_process = parameter.RayParams, services.start_ray_process
+
+    def parameters_with_ports(**given: Any) -> Any:
+        ports.update({name: given[name] for name in ports if given.get(name)})
+        return make_parameters(**given | ports)
+
+    def start_with_port(command: list[str], process_type: str, **options: Any) -> Any:
+        if process_type == "raylet":
+            command = [*command, f"--{_LISTEN_PORT}={ports[_LISTEN_PORT]}"]
+        return start_process(command, process_type, **options)
+
+    parameter.RayParams, services.start_ray_process = parameters_with_ports, start_with_port
+    try:
+        yield
+    finally:
+        parameter.RayParams, services.start_ray_process = make_parameters, start_process
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in held]
