@@ -218,7 +218,8 @@ def test_large_requests_wait_their_turn_unparsed(server):
 
 def test_probes_and_small_requests_are_answered_beside_a_huge_one(server):
     """No wait comes near the time that the huge request takes in the same run."""
-    body = json.dumps({"feature": "tags", "bags": [[1] * 10_000] * 500}, separators=(",", ":"))
+    bags = [[True] * 10_000] * 280  # 14 MB of the ids that take longest to validate
+    body = json.dumps({"feature": "tags", "bags": bags}, separators=(",", ":"))
     waits = []
     with ThreadPoolExecutor(1) as pool:
         huge = pool.submit(server.http.post, "/v1/models/clicks/lookup", content=body)
@@ -227,4 +228,4 @@ def test_probes_and_small_requests_are_answered_beside_a_huge_one(server):
             assert server.http.get("/healthz").is_success
             server.ask("buys", "recommend", user="u1")
             waits.append(time.monotonic() - start)
-    assert huge.result().is_success and max(waits) < sum(waits) / 4
+    assert huge.result().is_success and max(waits) < sum(waits) / 7
