@@ -8,7 +8,7 @@ from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from recommender.errors import NotFoundError, ShardrecError, quoted
 from service.home import file_stamp
@@ -20,15 +20,18 @@ _WAIT_SECONDS, _RETRY_SECONDS = 0.25, 5.0
 log = logging.getLogger("shardrec")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Following:
     """One state of a live pointer, and the loading of the version that it names."""
 
     pointer: str
     stamp: tuple[int, int] | None
-    loading: Future[ShardrecError | None]
-    """Ends with the reason why that version is not being served, if there is one."""
     since: float
+    loading: Future[None] = field(init=False)
+    is_done: bool = False
+    """As `loading.done()`, without the lock that every request would take."""
+    failure: ShardrecError | None = None
+    """Why that version is not being served. It has no traceback, which would hold a model."""
 
 
 class ModelHost:
@@ -51,7 +54,7 @@ class ModelHost:
             return loaded or await asyncio.wrap_future(self.load(name, version))
         loaded = self._intact_live(name)
         following = self._follow(name, is_served=loaded is not None)
-        if loaded and following.loading.done() and loaded is self.live.get(name):
+        if loaded and following.is_done and loaded is self.live.get(name):
             return loaded
         # A small model loads at once, and whoever has just promoted it expects it.
         patience = following.since + _WAIT_SECONDS - time.monotonic()
@@ -60,8 +63,7 @@ class ModelHost:
             await asyncio.wait([done], timeout=patience if loaded else None)
         if loaded := self._intact_live(name):
             return loaded
-        failure = following.loading.result() if following.loading.done() else None
-        raise copy(failure) if failure else ShardrecError(f"{name} is being loaded. Try again.")
+        raise copy(following.failure or ShardrecError(f"{name} is being loaded. Try again."))
 
     def load(self, name: str, version: int) -> Future[Loaded]:
         self.registry.folder(name, version)
@@ -81,25 +83,28 @@ class ModelHost:
         """Starts loading when the pointer has moved, or when what it names is not being served."""
         known = self._following.get(name)
         if known and known.stamp == file_stamp(known.pointer):
-            if not known.loading.done():
+            if not known.is_done or (is_served and not known.failure):
                 return known
-            if known.loading.result() is None:
-                if is_served:
-                    return known
-            elif time.monotonic() - known.since < _RETRY_SECONDS:
+            if known.failure and time.monotonic() - known.since < _RETRY_SECONDS:
                 return known
         else:
             self.registry.require(name)
         with self._guard:
-            if self._following.get(name, known) is known:
+            if self._following.get(name, known) is known:  # or another thread has just done this
                 pointer = str(self.registry.pointer(name))
-                stamp = file_stamp(pointer)
-                loading = self._loader.submit(self._go_live, name)
-                self._following[name] = _Following(pointer, stamp, loading, time.monotonic())
+                following = _Following(pointer, file_stamp(pointer), time.monotonic())
+                following.loading = self._loader.submit(self._settle, name, following)
+                self._following[name] = following
             return self._following[name]
 
+    def _settle(self, name: str, following: _Following) -> None:
+        try:
+            following.failure = self._go_live(name)
+        finally:
+            following.is_done = True
+
     def _go_live(self, name: str) -> ShardrecError | None:
-        """Returns why it could not, without the traceback, which would keep a model in memory."""
+        """Returns why it could not."""
         if self._intact_live(name) is None or not self.registry.pointer(name).exists():
             self.live.pop(name, None)
         try:

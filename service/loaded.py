@@ -27,17 +27,14 @@ class _MappedFile:
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        self._stamp = self._stamp_now()
-
-    def _stamp_now(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
+        self._status = os.fstat(self._descriptor)
 
     def is_untouched(self) -> bool:
         try:
-            return self._stamp_now() == self._stamp
+            now = os.fstat(self._descriptor)
         except OSError:  # deleted on another host of a network file system
             return False
+        return now.st_mtime_ns == self._status.st_mtime_ns and now.st_size == self._status.st_size
 
 
 class Loaded:
@@ -55,7 +52,7 @@ class Loaded:
 
     def is_intact(self) -> bool:
         """Ask before each use. Reading a mapped file that has been cut short kills the process."""
-        return all(file.is_untouched() for file in self._mapped)
+        return all(map(_MappedFile.is_untouched, self._mapped))
 
     def is_still_stored(self) -> bool:
         """False once the version has been deleted, or another has been put in its folder."""

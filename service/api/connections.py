@@ -7,8 +7,8 @@ One timer a process looks at all of them each second, so that a request sets no 
 from __future__ import annotations
 
 import asyncio
+import heapq
 import time
-from collections import OrderedDict
 from enum import Enum, auto
 from typing import Any, ClassVar
 
@@ -35,8 +35,6 @@ class _Due(Enum):
 
 
 class GuardedProtocol(HttpToolsProtocol):
-    _waiting: ClassVar[OrderedDict[GuardedProtocol, None]] = OrderedDict()
-    """The connections from which something is due, first the one that has been silent longest."""
     _is_sweeping: ClassVar[bool] = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -46,15 +44,10 @@ class GuardedProtocol(HttpToolsProtocol):
         self._reply_moved = time.monotonic()
         self._expect(_Due.HEAD)
         if len(self.connections) > connection_limit():
-            # The newcomer may be a probe, so the connection that gives way is the most silent.
-            next(iter(self._waiting), self)._refuse(503, "The server has too many connections.")
+            _make_room(self.connections)
         if not GuardedProtocol._is_sweeping:
             GuardedProtocol._is_sweeping = True
             self.loop.call_later(_SWEEP_SECONDS, _sweep, self.loop, self.connections)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._waiting.pop(self, None)
-        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         # The parser buffers a header until it ends. Its callbacks set this count back.
@@ -79,7 +72,6 @@ class GuardedProtocol(HttpToolsProtocol):
         if not self.transport.is_closing():
             self._head_bytes = 0
             self._last_heard = time.monotonic()
-            self._waiting.move_to_end(self)
             super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -96,9 +88,6 @@ class GuardedProtocol(HttpToolsProtocol):
     def _expect(self, due: _Due) -> None:
         self._due = due
         self._due_since = self._last_heard = time.monotonic()
-        self._waiting.pop(self, None)
-        if due is not _Due.NOTHING and not self.transport.is_closing():
-            self._waiting[self] = None
 
     def enforce_deadlines(self, now: float) -> None:
         unread = self.transport.get_write_buffer_size()
@@ -121,7 +110,6 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def _refuse(self, status: int, detail: str) -> None:
         """Close, with a reply unless the request has had one."""
-        self._waiting.pop(self, None)
         if self.transport.is_closing():
             return
         if self._due is _Due.HEAD or (self._due is _Due.BODY and not self.cycle.response_started):
@@ -131,6 +119,20 @@ class GuardedProtocol(HttpToolsProtocol):
         if self.cycle is not None:
             self.cycle.disconnected = True  # so that the application writes nothing more
         self.transport.close()
+
+
+def _make_room(connections: set[Any]) -> None:
+    """A newcomer may be a probe, so it is the most silent connections that give way.
+
+    Several go at once, so that not every newcomer costs a look at all of them.
+    """
+    still_open = [own for own in connections if not own.transport.is_closing()]
+    if len(still_open) > connection_limit():
+        waited_on = [own for own in still_open if own._due is not _Due.NOTHING]
+        for own in heapq.nsmallest(
+            1 + len(waited_on) // 100, waited_on, lambda own: own._last_heard
+        ):
+            own._refuse(503, "The server has too many connections.")
 
 
 def _sweep(loop: asyncio.AbstractEventLoop, connections: set[Any]) -> None:
