@@ -102,6 +102,8 @@ class EmbeddedRay:
 
 def _init(scratch: Path) -> None:
     machine = Machine.here()
+    # Not for a cluster's nodes: one that fails to join should exit soon, and be restarted.
+    os.environ.setdefault("RAY_raylet_start_wait_time_s", "120")
     with patient_start():
         import ray
 

@@ -11,7 +11,6 @@ _AGENT_PORTS = (_LISTEN_PORT, "metrics_agent_port", "metrics_export_port", "runt
 _TIME_LIMITS = {
     "RAY_gcs_server_port_wait_time_s": "120",
     "RAY_py_gcs_connect_timeout_s": "120",
-    "RAY_raylet_start_wait_time_s": "120",
     "RAY_worker_register_timeout_seconds": "300",
     "RAY_agent_register_timeout_ms": "300000",
 }

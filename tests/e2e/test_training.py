@@ -7,7 +7,9 @@ import signal
 import site
 import subprocess
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from service.jobs.queue import JobQueue
@@ -53,6 +55,12 @@ def in_mid_epoch(home):
     """The job, once it has a checkpoint from inside an epoch."""
     saved = wait_for(lambda: list(home.path.glob("jobs/*/checkpoints/step-*-000000")))
     return saved[0].parents[1].name
+
+
+def second_ranks(home, id):
+    """The process of rank 1 in each start of the workers."""
+    log = JobQueue(home.path).logs(id)
+    return [int(pid) for pid in re.findall(r"Rank 1 of 2 is process (\d+)", log)]
 
 
 def start(home, *arguments):
@@ -111,9 +119,7 @@ def test_a_wheel_trains_and_serves_from_a_users_folder_and_stays_on_loopback(hom
 def test_a_killed_worker_costs_only_a_restart(home, undisturbed):
     process = start(home, "train", home.job_file(LONG), "--json")
     id = in_mid_epoch(home)
-    pid = wait_for(
-        lambda: re.search(r"Rank 1 of 2 is process (\d+)", JobQueue(home.path).logs(id))
-    )[1]
+    pid = wait_for(lambda: second_ranks(home, id))[0]
     listening = {
         c.laddr.ip
         for p in processes_of(home)
@@ -121,7 +127,7 @@ def test_a_killed_worker_costs_only_a_restart(home, undisturbed):
         for c in p.net_connections()
         if c.status == "LISTEN"
     }
-    os.kill(int(pid), signal.SIGKILL)
+    os.kill(pid, signal.SIGKILL)
     result = json.loads(process.communicate()[0])["result"]
     assert result["training"]["restarts"] == 1
     assert result["metrics"]["fp32"]["test"]["auc"] == pytest.approx(undisturbed["auc"], abs=1e-4)
@@ -143,11 +149,18 @@ def test_ctrl_c_then_a_lost_server_and_a_lost_head_and_the_job_still_ends_right(
                 and JobQueue(home.path).get(id).state == "running"
             )
         )
+        # Ranks outlive their head by ten seconds, in which a quick machine would finish the job.
+        rank = wait_for(lambda: second_ranks(home, id)[1:])[0]
+        os.kill(rank, signal.SIGSTOP)
         server.process.kill()
         (head,) = [own for own in processes_of(home) if own.name() == "gcs_server"]
         head.kill()
     with serving(home) as server:
         error = server.job_when(id, "failed")["error"]
+        for process in processes_of(home):
+            if process.pid == rank:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
         assert "gcs_server process was killed" in error and "resumed" in error
         server.call("POST", f"jobs/{id}/resume", {"workers": 1})
         server.job_when(id, "running")
