@@ -1,12 +1,13 @@
 """Prune, remap and quantize tables into one file for serving."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from embeddings import remap
+from embeddings.formats import PackedTableNote
 from embeddings.prune import FullTable, Pruning
 from embeddings.quantize import quantize, row_bytes
 from embeddings.tensorfile import TensorFile
@@ -20,6 +21,13 @@ class Packing:
     dim: int
     bits: int
     rows: int
+
+    @staticmethod
+    def from_note(note: PackedTableNote) -> "Packing":
+        return Packing(note["name"], note["dim"], note["bits"], note["rows"])
+
+    def note(self) -> PackedTableNote:
+        return {"name": self.name, "dim": self.dim, "bits": self.bits, "rows": self.rows}
 
     @property
     def bytes(self) -> int:
@@ -60,7 +68,7 @@ def compress(
     file = TensorFile.create(
         path,
         {**shapes, "remap": (np.int64, (sum(p.slots for p in packings), 2))},
-        notes=[asdict(packing) for packing in packings],
+        notes=[packing.note() for packing in packings],
     )
     remap.clear(file["remap"])
     first_slot = 0

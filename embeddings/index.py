@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from embeddings.formats import IndexNote
+
 _RECALL = 0.98
 _SHORTLISTS = (100, 300, 1000, 3000)
 
@@ -20,6 +22,13 @@ class Reach:
     probes: int = 1
     shortlist: int = _SHORTLISTS[0]
     recall: float = 0.0
+
+    @staticmethod
+    def from_note(note: IndexNote) -> Reach:
+        return Reach(note["probes"], note["shortlist"], note["recall"])
+
+    def note(self) -> IndexNote:
+        return {"probes": self.probes, "shortlist": self.shortlist, "recall": self.recall}
 
 
 def _faiss() -> Any:

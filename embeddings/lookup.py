@@ -80,7 +80,7 @@ class QuantizedTables:
     @classmethod
     def open(cls, path: Path, device: str = "cpu") -> QuantizedTables:
         file = TensorFile(path)
-        packings = [Packing(**note) for note in file.notes]
+        packings = [Packing.from_note(note) for note in file.notes]
         starts = [file.starts[f"rows/{packing.name}"] for packing in packings]
         slots = file.private("remap")
         remap.pin_free_slots(slots, [packing.slots for packing in packings])

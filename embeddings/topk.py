@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from embeddings.bags import Bags
+from embeddings.formats import VectorsNote
 from embeddings.index import Index, Reach
 from embeddings.quantize import quantize, row_bytes, unpack
 from embeddings.tensorfile import TensorFile, chunks, save_tensors
@@ -66,15 +66,16 @@ class Vectors:
     def open(cls, path: Path) -> Vectors:
         file = TensorFile(path)
         indexes = {
-            name: Index.load(file[name], Reach(**reach))
+            name: Index.load(file[name], Reach.from_note(reach))
             for name, reach in file.notes["indexes"].items()
         }
         return cls(file["rows"], file.notes["bits"], indexes)
 
     def save(self, path: Path) -> None:
         tensors = {name: index.dump() for name, index in self.indexes.items()}
-        reaches = {name: asdict(index.reach) for name, index in self.indexes.items()}
-        save_tensors(path, {"rows": self.rows, **tensors}, {"bits": self.bits, "indexes": reaches})
+        reaches = {name: index.reach.note() for name, index in self.indexes.items()}
+        note: VectorsNote = {"bits": self.bits, "indexes": reaches}
+        save_tensors(path, {"rows": self.rows, **tensors}, note)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -7,12 +7,13 @@ of columns. A checkpoint has a file per worker; a version has one file of whole 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from embeddings.formats import WeightsPieceNote
 from embeddings.tensorfile import TensorFile, chunks
 
 if TYPE_CHECKING:
@@ -27,6 +28,27 @@ class Piece:
     rows: int
     column: int
     columns: int
+
+    @staticmethod
+    def from_note(note: WeightsPieceNote) -> Piece:
+        return Piece(
+            note["table"],
+            note["first"],
+            note["stride"],
+            note["rows"],
+            note["column"],
+            note["columns"],
+        )
+
+    def note(self) -> WeightsPieceNote:
+        return {
+            "table": self.table,
+            "first": self.first,
+            "stride": self.stride,
+            "rows": self.rows,
+            "column": self.column,
+            "columns": self.columns,
+        }
 
     def tensor_name(self, part: int) -> str:
         """Part 0 is the weights; the optimizer's state tensors follow."""
@@ -52,7 +74,7 @@ def save_shards(path: Path, shards: Sequence[LocalShard]) -> None:
         for number, part in enumerate(shard.parts)
     }
     shapes = {name: (np.float32, tuple(tensor.shape)) for name, tensor in tensors.items()}
-    file = TensorFile.create(path, shapes, notes=[asdict(shard.piece) for shard in shards])
+    file = TensorFile.create(path, shapes, notes=[shard.piece.note() for shard in shards])
     for name, tensor in tensors.items():
         for part in chunks(len(tensor), tensor.shape[-1] if tensor.ndim == 2 else 1):
             file[name][part] = tensor[part].cpu().numpy()
@@ -74,7 +96,7 @@ class StoredWeights:
             try:
                 file = TensorFile(path)
                 for note in file.notes:
-                    self._pieces[note["table"]].append((Piece(**note), file))
+                    self._pieces[note["table"]].append((Piece.from_note(note), file))
             except (ValueError, KeyError, TypeError):
                 raise IncompleteWeightsError(f"{path.name} is cut short or overwritten") from None
         for table, (rows, columns) in shapes.items():
@@ -111,7 +133,7 @@ class StoredWeights:
             for piece in pieces
             for number, per_row in enumerate([False, *states])
         }
-        file = TensorFile.create(path, shapes, notes=[asdict(piece) for piece in pieces])
+        file = TensorFile.create(path, shapes, notes=[piece.note() for piece in pieces])
         for piece in pieces:
             for number in range(1 + len(states)):
                 for part in chunks(piece.rows, piece.columns):

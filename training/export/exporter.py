@@ -1,6 +1,6 @@
 """Compresses the fp32 model in a folder, and measures what that cost."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from recommender.predictor import Predictor
 from recommender.result import Compression, Metrics, Result, Search, ShardReport, TableReport, Trial
 from recommender.schema import Schema
 from recommender.spec import Export
+from recommender.store.record import TrainingRecord
 from training.export import budget
 from training.export.curvature import ITEM_VECTORS, USER_SAMPLE, record_curvature
 from training.export.frontier import Setting, choices, frontier
@@ -24,7 +25,6 @@ from training.export.judge import RankJudge, judge_for
 from training.export.source import full_tables
 from training.metrics import Verdict
 from training.prepare.visits import EVALUATED_USERS
-from training.record import Record
 
 
 class Exporter:
@@ -58,7 +58,7 @@ class Exporter:
             if any(judge.users == EVALUATED_USERS for judge in ranked.values()):
                 self._notes.append(f"Metrics are over a sample of {EVALUATED_USERS:,} users.")
         self._notes += [f"The {p} AUC is null: {v.reason}." for p, v in full.items() if v.reason]
-        record = Record.read(folder)
+        record = TrainingRecord.read(folder)
         metrics: dict[str, dict[str, Metrics]] = {
             model: {part: verdict.metrics for part, verdict in own.items()}
             for model, own in verdicts.items()
@@ -174,7 +174,7 @@ class Exporter:
         hessian = items.hessian if by_hessian else None
         return Vectors.quantized(path, items.weights, setting[-1].packing.bits, hessian)
 
-    def _table_reports(self, setting: Setting, record: Record) -> list[TableReport]:
+    def _table_reports(self, setting: Setting, record: TrainingRecord) -> list[TableReport]:
         plans, hosts = {plan.table.name: plan for plan in record.start.plans}, record.start.hosts
         return [
             TableReport(
@@ -189,7 +189,7 @@ class Exporter:
                 fp32_bytes=table.weights.nbytes,
                 bytes=choice.packing.bytes,
                 remap_bytes=choice.packing.remap_bytes,
-                shards=[ShardReport(**asdict(s), host=hosts[s.rank]) for s in plan.shards],
+                shards=[ShardReport(**dict(s), host=hosts[s.rank]) for s in plan.shards],
             )
             for table, choice in zip(self._tables, setting, strict=False)
         ]

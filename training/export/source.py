@@ -15,16 +15,16 @@ from recommender import layout
 from recommender.manifest import MANIFEST
 from recommender.result import Training
 from recommender.schema import Schema
-from training.fit.run import DENSE_STATE, NETWORK, Run, Start, open_checkpoint
+from recommender.store.record import TrainingRecord, WorkerStart
+from training.fit.run import DENSE_STATE, NETWORK, Run, open_checkpoint
 from training.prepare.prepared import KEPT, Prepared
 from training.prepare.vocabulary import Vocabulary
-from training.record import Record
 
 
 def gather_source(run: Run, prepared: Prepared, folder: Path) -> None:
     """From a finished run's best checkpoint."""
     state, starts = run.state(), run.starts.read_text().splitlines()
-    best, start = run.checkpoints / str(state.best), Start.model_validate_json(starts[-1])
+    best, start = run.checkpoints / str(state.best), WorkerStart.model_validate_json(starts[-1])
     stored = open_checkpoint(best, prepared.table_shapes)
     _link_tree(run.prepared / KEPT, folder)
     _link(best / NETWORK, folder / layout.NETWORK)
@@ -40,14 +40,14 @@ def gather_source(run: Run, prepared: Prepared, folder: Path) -> None:
         device=start.device,
         curve=state.curve,
     )
-    record = Record(
+    record = TrainingRecord(
         rows=prepared.rows,
         rows_ever=prepared.rows_ever,
         training=training,
         start=start,
         notes=[*prepared.notes, *filter(None, [run.hardware.note])],
     )
-    (folder / layout.RECORD).write_text(record.model_dump_json())
+    record.write(folder)
 
 
 def borrow_source(version: Path, folder: Path) -> None:
@@ -72,7 +72,7 @@ def full_tables(
 ) -> tuple[list[FullTable], QuantizedTables]:
     """The fp32 tables, without their curvature, and a lookup in them."""
     file, vocabulary = TensorFile(folder / layout.WEIGHTS), Vocabulary(folder / layout.VOCABULARY)
-    names = {note["table"]: Piece(**note).tensor_name(0) for note in file.notes}
+    names = {note["table"]: Piece.from_note(note).tensor_name(0) for note in file.notes}
     tables = [
         FullTable(
             name, vocabulary.keys(name), vocabulary.counts(name), file[names[name]], np.eye(dim)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from embeddings.tables import Hardware, TablePlan
+from embeddings.tables import Hardware
 from embeddings.tensorfile import TensorFile
 from embeddings.weights import IncompleteWeightsError, StoredWeights
 from recommender.errors import ShardrecError
@@ -40,14 +40,6 @@ class State(BaseModel):
     rows: float = 0.0
 
 
-class Start(BaseModel):
-    """One start of the workers."""
-
-    plans: list[TablePlan]
-    hosts: list[str]
-    device: str
-
-
 @dataclass(frozen=True)
 class Run:
     spec: JobSpec
@@ -71,7 +63,7 @@ class Run:
 
     @property
     def starts(self) -> Path:
-        """One `Start` a line."""
+        """One `WorkerStart` a line."""
         return self.folder / STARTS
 
     def latest(self) -> Path | None:

@@ -15,12 +15,13 @@ from embeddings.sharded import ShardedTables, Staged
 from recommender.bundle import new_network
 from recommender.errors import ShardrecError
 from recommender.result import CurvePoint
+from recommender.store.record import StoredPlan, WorkerStart
 from training.fit import checkpoints
 from training.fit.dense import DenseOptimizer
 from training.fit.objective import Batch, Objective, Setting
 from training.fit.ranking import Ranking
 from training.fit.retrieval import Retrieval
-from training.fit.run import Run, Start
+from training.fit.run import Run
 from training.memory import room_for_tables
 from training.metrics import Verdict
 from training.progress import STOP, Progress
@@ -53,7 +54,10 @@ class Trainer:
         if not setting.rank:
             with run.starts.open("a") as file:
                 print(
-                    Start(plans=plans, hosts=hosts, device=device.type).model_dump_json(), file=file
+                    WorkerStart(
+                        plans=[StoredPlan.of(own) for own in plans], hosts=hosts, device=device.type
+                    ).model_dump_json(),
+                    file=file,
                 )
         self.tables = ShardedTables(
             plans, schema.slots, self.train.optimizer, self.recipe.epsilon, device, run.folder

@@ -18,6 +18,7 @@ from recommender.rows import Rows
 from recommender.schema import Schema, numbers_of, slots_of
 from recommender.sides import Joiner, SideTable
 from recommender.spec import JobSpec
+from recommender.store.record import TrainingRecord
 from training.files import write_atomically
 from training.prepare import prepared
 from training.prepare.histories import HistoryWriter, add_past, list_items
@@ -36,7 +37,6 @@ from training.prepare.tally import Tally
 from training.prepare.visits import VisitWriter
 from training.prepare.vocabulary import Vocabulary, write_sources, write_vocabulary
 from training.read.source import Source
-from training.record import Record
 from training.settings import Recipe, table_options
 
 Files = list[tuple[str, Source]]
@@ -84,7 +84,7 @@ def prepare(
     if items:
         find_rows(items).save(folder / prepared.ITEMS)
     rows = tally.rows["train"]
-    rows_ever = rows + (Record.read(parent.folder).rows_ever if parent else 0)
+    rows_ever = rows + (TrainingRecord.read(parent.folder).rows_ever if parent else 0)
     examples = sum(Rows.load(path).size for path in (runs / "train").iterdir())
     batch = max(1, round(Recipe.of(spec, rows_ever).batch_size * examples / rows))
     width = len(schema.slots) + len(numbers_of(schema.features))

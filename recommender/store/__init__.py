@@ -1,0 +1,1 @@
+"""What a version keeps on disk: the stored formats, their migrations, and their readers."""

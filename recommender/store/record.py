@@ -1,0 +1,76 @@
+"""The stored record of how a version was trained. Its exports and warm starts read it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from embeddings.tables import TablePlan
+from recommender import layout
+from recommender.result import RowCounts, Training
+
+
+class StoredTable(BaseModel):
+    """The table that a stored plan is for."""
+
+    name: str
+    rows: int
+    dim: int
+
+
+class StoredShard(BaseModel):
+    """One rank's part of a table."""
+
+    rank: int
+    rows: int
+    columns: int
+    bytes: int
+
+
+class StoredPlan(BaseModel):
+    """How a table was sharded."""
+
+    table: StoredTable
+    sharding: str
+    kernel: str
+    shards: list[StoredShard]
+
+    @staticmethod
+    def of(plan: TablePlan) -> StoredPlan:
+        table = StoredTable(name=plan.table.name, rows=plan.table.rows, dim=plan.table.dim)
+        shards = [
+            StoredShard(rank=shard.rank, rows=shard.rows, columns=shard.columns, bytes=shard.bytes)
+            for shard in plan.shards
+        ]
+        return StoredPlan(table=table, sharding=plan.sharding, kernel=plan.kernel, shards=shards)
+
+    @property
+    def placement(self) -> str:
+        return "cached" if self.kernel in ("fused_uvm_caching", "fused_mapped") else "memory"
+
+
+class WorkerStart(BaseModel):
+    """One start of a job's workers. `hosts` has an entry for each rank."""
+
+    plans: list[StoredPlan]
+    hosts: list[str]
+    device: str
+
+
+class TrainingRecord(BaseModel):
+    """What preparation and training found, which no later export changes."""
+
+    rows: RowCounts
+    rows_ever: int
+    """Training rows, with those of the versions that a warm start descends from."""
+    training: Training
+    start: WorkerStart
+    notes: list[str]
+
+    @classmethod
+    def read(cls, version: Path) -> TrainingRecord:
+        return cls.model_validate_json((version / layout.RECORD).read_bytes())
+
+    def write(self, version: Path) -> None:
+        (version / layout.RECORD).write_text(self.model_dump_json())
