@@ -15,10 +15,9 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import UVMCacheStats
 from torchrec.distributed.comm_ops import set_gradient_division
 
 from embeddings.bags import Bags
-from embeddings.direct import Direct
+from embeddings.direct import SingleRankLookup
 from embeddings.group import Group
 from embeddings.mapped import HostBuffers, mapped_buffer
-from embeddings.mesh import Mesh
 from embeddings.optimizers import fused_parameters, replica_step
 from embeddings.prefetch import PrefetchStream
 from embeddings.tables import STATES, Optimizer, Slot, TablePlan
@@ -34,7 +33,7 @@ class Staged:
 
     bags: Mapping[str, Bags]
     size: int
-    requests: list[Any]  # per group: the direct way's inputs, or TorchRec's context and pending ids
+    requests: list[Any]  # per group: the kernels' inputs, or TorchRec's context and pending ids
     cache_fills: list[torch.cuda.Event]
 
 
@@ -66,11 +65,10 @@ class ShardedTables:
             )
             for members in _grouped(plans, slots)
         ]
-        self.mesh = Mesh.connect() if device.type == "cpu" else None
-        self._direct = {
-            group: Direct(group, self.mesh)
+        self._single_rank = {
+            group: SingleRankLookup(group)
             for group in self._groups
-            if self.mesh and all(plan.sharding == "table_wise" for plan in group.plans.values())
+            if _needs_no_exchange(group, device)
         }
         self.shards: list[LocalShard] = []
         self.fused: list[Any] = []
@@ -106,8 +104,8 @@ class ShardedTables:
         requests: list[Any] = []
         cache_fills = []
         for group in self._groups:
-            if direct := self._direct.get(group):
-                requests.append(direct.send(bags, size))
+            if group in self._single_rank:
+                requests.append(self._single_rank[group].inputs(bags, size))
                 continue
             context = group.module.create_context()
             features = group.features(bags, size)
@@ -137,8 +135,8 @@ class ShardedTables:
         sums: dict[str, torch.Tensor] = {}
         outputs = {}
         for group, request in zip(self._groups, staged.requests, strict=True):
-            if direct := self._direct.get(group):
-                sums |= direct.look_up(request, staged.size)
+            if group in self._single_rank:
+                sums |= self._single_rank[group].look_up(request)
             else:
                 context, ids = request
                 ids = ids.wait() if hasattr(ids, "wait") else ids
@@ -207,6 +205,11 @@ class ShardedTables:
         stats = torch.stack([own.get_uvm_cache_stats() for own in self._caches]).sum(0).tolist()
         asked = stats[UVMCacheStatsIndex.num_unique_indices]
         return 1 - stats[UVMCacheStatsIndex.num_unique_misses] / asked if asked else None
+
+
+def _needs_no_exchange(group: Group, device: torch.device) -> bool:
+    is_whole = all(plan.sharding == "table_wise" for plan in group.plans.values())
+    return is_whole and device.type == "cpu" and dist.get_world_size() == 1
 
 
 def _grouped(plans: Sequence[TablePlan], slots: Sequence[Slot]) -> list[list[TablePlan]]:

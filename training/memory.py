@@ -51,11 +51,7 @@ def step_memory(
     examples = batch_size * prepared.examples_a_batch / own_batch_size
     examples = math.ceil(examples / hardware.workers)
 
-    # Weights, gradients, two moments, and a layer's gradient before it is added in. On CPU, a
-    # worker also holds the gradients that its peers have sent.
-    copies = 5 + (
-        min(hardware.workers, 8) if hardware.device == "cpu" and hardware.workers > 1 else 0
-    )
+    copies = 5  # weights, gradients, two moments, and a layer's gradient before it is added in
     widest = max([_input_width(schema), *schema.layers])
     input_copies = _DLRM_INPUT_COPIES if schema.network == "dlrm" else _INPUT_COPIES
     row_values = input_copies * _input_width(schema) + sum(schema.layers) + 3 * widest

@@ -85,7 +85,6 @@ class TablesOnTheCard(ShardedTables):
     def __init__(self, plans, slots, optimizer, epsilon, device, scratch):
         with unwatched():
             super().__init__(plans, slots, optimizer, epsilon, CPU, scratch)
-        self.mesh = None
         for shard in self.shards:
             for part in shard.parts:
                 tag(part, CARD)

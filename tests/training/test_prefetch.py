@@ -7,7 +7,7 @@ from itertools import islice
 import torch
 from torchrec import KeyedJaggedTensor
 
-from embeddings.mesh import Mesh
+from embeddings import sharded
 from tests.support import shop
 from tests.support.jobs import CPU
 from tests.support.ranks import on_ranks
@@ -31,7 +31,7 @@ class Stream:
 
 def test_a_lookup_waits_for_its_own_fill_and_not_for_the_next_batchs(home, monkeypatch):
     side, compute = Stream(), Stream()
-    monkeypatch.setattr(Mesh, "connect", lambda: None)  # TorchRec's exchange, as on CUDA
+    monkeypatch.setattr(sharded, "_needs_no_exchange", lambda *_: False)  # as on CUDA
     (trainer,) = on_ranks(1, Trainer, home.prepare(shop.CLICKS), CPU)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: side)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: compute)

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from embeddings import sharded
 from embeddings.bags import Bags
-from embeddings.mesh import Mesh
 from embeddings.tables import CPU_OPTIMIZERS, STATES
 from embeddings.tensorfile import TensorFile
 from recommender import layout
@@ -46,15 +46,11 @@ def test_same_losses_as_one_worker(home, sharding, optimizer, workers):
         np.testing.assert_allclose(own, alone, atol=1e-5)
 
 
-def losses_as_on_several_machines(run):
-    Mesh.connect = lambda: None
-    return losses(run)
-
-
-def test_torchrecs_exchange_has_the_same_losses_as_the_direct_one(home):
-    run = home.prepare(shop.CLICKS | {"tables": {"sharding": "table_wise"}}, 2)
-    both = (on_ranks(2, way, run)[0] for way in (losses, losses_as_on_several_machines))
-    np.testing.assert_allclose(*both, atol=1e-6)
+def test_a_single_ranks_short_path_has_the_losses_of_torchrecs_exchange(home, monkeypatch):
+    run = home.prepare(shop.CLICKS)
+    short = on_ranks(1, losses, run)
+    monkeypatch.setattr(sharded, "_needs_no_exchange", lambda *_: False)
+    np.testing.assert_allclose(on_ranks(1, losses, run), short, atol=1e-6)
 
 
 @pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])

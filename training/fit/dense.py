@@ -1,42 +1,49 @@
-"""The network's weights: one flat tensor, so that a step is one all-reduce and one update."""
+"""The optimizer of the network's weights, which every worker holds a copy of."""
 
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
-from embeddings.mesh import Mesh
 from embeddings.tensorfile import TensorFile, save_tensors
 
-SIGNALS = 3  # numbers that ride along with the gradients
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+SIGNALS = 3
 
 
 class DenseOptimizer:
-    """Adam, on gradients that are summed over the workers."""
+    """Adam, on gradients that are summed over the workers.
 
-    def __init__(self, network: nn.Module, device: torch.device, mesh: Mesh | None) -> None:
-        self._network, self._mesh = network.to(device), mesh
+    The network's parameters become views of one flat tensor, so that a step is one all-reduce and
+    one update. `signals` are a few more numbers that the same all-reduce sums.
+    """
+
+    def __init__(self, network: nn.Module, device: torch.device) -> None:
+        self._network = network.to(device)
         parameters = list(network.parameters())
         sizes = [parameter.numel() for parameter in parameters]
         self._weights = torch.zeros(sum(sizes), device=device)
         self._exchanged = torch.zeros(sum(sizes) + SIGNALS, device=device)
         self._gradients, self.signals = self._exchanged.split([sum(sizes), SIGNALS])
-        for number, parameter in enumerate(parameters):
-            own = self._weights.split(sizes)[number].view_as(parameter)
-            parameter.data = own.copy_(parameter.data)
-            parameter.grad = self._gradients.split(sizes)[number].view_as(parameter)
-        self._state = {name: torch.zeros_like(self._weights) for name in ("mean", "square")}
-        self._state["step"] = torch.zeros(1, device=device)
+        views = zip(self._weights.split(sizes), self._gradients.split(sizes), strict=True)
+        for parameter, (weights, gradients) in zip(parameters, views, strict=True):
+            parameter.data = weights.view_as(parameter).copy_(parameter.data)
+            parameter.grad = gradients.view_as(parameter)
+
+        self._weights.grad = self._gradients
+        self._adam = torch.optim.Adam([self._weights], fused=True)
+        # Adam would make these at its first step, but a checkpoint is loaded into them before it.
+        self._adam.state[self._weights] = {
+            "step": torch.zeros((), device=device),
+            "exp_avg": torch.zeros_like(self._weights),
+            "exp_avg_sq": torch.zeros_like(self._weights),
+        }
 
     def clear(self) -> None:
         self._exchanged.zero_()
 
-    def exchange(self) -> None:
-        if self._mesh:
-            self._mesh.add_up(self._exchanged.numpy())
-        elif dist.get_world_size() > 1:
+    def all_reduce(self) -> None:
+        if dist.get_world_size() > 1:
             dist.all_reduce(self._exchanged)
 
     def step(self, rate: float, clip_value: float | None) -> None:
@@ -44,30 +51,27 @@ class DenseOptimizer:
             return
         if clip_value:
             self._gradients.clamp_(-clip_value, clip_value)
-        state = self._state
-        # The kernel of torch.optim.Adam(fused=True). Its wrapper costs more than a small update.
-        torch._fused_adam_(
-            [self._weights],
-            [self._gradients],
-            [state["mean"]],
-            [state["square"]],
-            [],
-            [state["step"].add_(1)[0]],
-            lr=rate,
-            beta1=_BETAS[0],
-            beta2=_BETAS[1],
-            weight_decay=0.0,
-            eps=_EPSILON,
-            amsgrad=False,
-            maximize=False,
-        )
+        self._adam.param_groups[0]["lr"] = rate
+        self._adam.step()
 
-    def save(self, weights: Path, state: Path) -> None:
-        for path, tensors in ((weights, self._network.state_dict()), (state, self._state)):
+    def save(self, weights_path: Path, state_path: Path) -> None:
+        for path, tensors in self._stored_tensors(weights_path, state_path).items():
             save_tensors(path, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
 
-    def load(self, weights: Path, state: Path) -> None:
-        for path, tensors in ((weights, self._network.state_dict()), (state, self._state)):
+    def load(self, weights_path: Path, state_path: Path) -> None:
+        for path, tensors in self._stored_tensors(weights_path, state_path).items():
             stored = TensorFile(path)
             for name, tensor in tensors.items():
                 tensor.copy_(torch.from_numpy(stored[name]))
+
+    def _stored_tensors(
+        self, weights_path: Path, state_path: Path
+    ) -> dict[Path, dict[str, Tensor]]:
+        """By file, the live tensors under their stored names."""
+        adam = self._adam.state[self._weights]
+        state = {
+            "mean": adam["exp_avg"],
+            "square": adam["exp_avg_sq"],
+            "step": adam["step"].view(1),
+        }
+        return {weights_path: self._network.state_dict(), state_path: state}

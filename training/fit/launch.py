@@ -19,7 +19,7 @@ from training.fit.worker import work
 
 _RESTARTS = 5
 _MINUTES_WITHOUT_ROOM = 10  # each try to start the workers waits a minute
-_LOST_PEER = re.compile(r"by peer|remote process exit|worker has gone")
+_LOST_PEER = re.compile(r"by peer|remote process exit")
 
 
 class _Backend(Backend):

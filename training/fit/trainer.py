@@ -64,7 +64,7 @@ class Trainer:
         )
         torch.manual_seed(self.train.seed)
         setting.network = new_network(schema)
-        self.dense = DenseOptimizer(setting.network, device, self.tables.mesh)
+        self.dense = DenseOptimizer(setting.network, device)
         self.objective: Objective = (Retrieval if schema.task == "retrieval" else Ranking)(setting)
         self.state = checkpoints.load(setting, self.tables, self.dense)
         self.tables.set_step(self.state.total_steps)
@@ -128,7 +128,7 @@ class Trainer:
             self.tables.step_replicas()
 
         self.dense.signals.copy_(torch.tensor([loss.item(), save, stop]))
-        self.dense.exchange()
+        self.dense.all_reduce()
         self.dense.step(recipe.dense_lr * factor, clip)
         state.step, state.total_steps = state.step + 1, state.total_steps + 1
         total, saves, stops = self.dense.signals.tolist()
