@@ -13,7 +13,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 
 from benchmarks.peers.log import read
 from benchmarks.peers.network import Dcn
-from recommender import networks
+from recommender.models.ranking import networks
 
 
 def rows_per_second(folder: Path, our_network: bool, epochs: int = 2) -> float:

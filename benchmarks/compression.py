@@ -9,13 +9,13 @@ import torch
 
 from benchmarks.bench import Bench, Json, spread
 from benchmarks.jobs import click_job, generate, protocol_job
-from embeddings.compress import Packing, compress
-from embeddings.lookup import QuantizedTables
-from recommender.bundle import Bundle
-from recommender.manifest import Manifest
-from recommender.predictor import Predictor
-from recommender.spec import Export
-from training.export.judge import judge_for
+from embeddings.compress.writer import TablePacking, compress
+from embeddings.serve.lookup import QuantizedTables
+from recommender.config.job import Export
+from recommender.inference.predict import Predictor
+from recommender.inference.version import Bundle
+from recommender.store.manifest import Manifest
+from training.evaluate.evaluators import evaluator_for
 from training.export.source import full_tables
 from training.pipeline import export_again
 
@@ -59,11 +59,11 @@ def _lost_by_torch(bench: Bench, result: Json) -> float:
         compress(
             path := Path(scratch) / "t",
             tables,
-            [Packing(t.name, t.dim, 32, t.rows) for t in tables],
+            [TablePacking(t.name, t.dim, 32, t.rows) for t in tables],
             False,
         )
         predictor = Predictor(Bundle.open(folder, schema, tables=QuantizedTables.open(path)))
-        verdict = judge_for(folder, schema, "test", predictor, Path(scratch))(predictor)
+        verdict = evaluator_for(folder, schema, "test", predictor, Path(scratch))(predictor)
     return float(result["metrics"]["fp32"]["test"]["auc"] - verdict.main)
 
 

@@ -6,8 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from training.cluster import RAY_SETTINGS
-from training.embedded import embedded_environment
+from training.executors.on_ray.embedded import embedded_environment
+from training.executors.on_ray.executor import RAY_SETTINGS
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:

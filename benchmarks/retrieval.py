@@ -10,9 +10,9 @@ import torch
 
 from benchmarks.bench import Bench, Json, spread
 from benchmarks.jobs import protocol_job, zipf
-from recommender.recommend import Visitor
-from recommender.selection import Wishes
-from service.loaded import Loaded
+from recommender.inference.recommend import UserQuery
+from recommender.inference.selection import ItemQuery
+from service.registry.loaded import LoadedModel
 from training.export.exporter import Exporter
 from training.export.source import borrow_source
 
@@ -58,15 +58,15 @@ def _strangers(bench: Bench, folder: Path) -> dict[str, float]:
     users = test.user.drop_duplicates().sample(frac=0.1, random_state=0)
     job = protocol_job(folder, name="strangers", train={"epochs": 6})
     job["data"] |= {"filter": [{"column": "user", "not_in": list(users)}]}
-    recommender = Loaded(bench.folder(bench.train(job).result)).recommender
+    recommender = LoadedModel(bench.folder(bench.train(job).result)).recommender
     had, wanted = (
         rows.groupby("user").item.agg(list) for rows in (pd.concat([train, valid]), test)
     )
     gains: dict[str, list[float]] = {"history": [], "popularity": []}
     for user in users:
         asked = {
-            "history": (Visitor(history=had[user]), Wishes()),
-            "popularity": (Visitor(), Wishes(exclude=had[user])),
+            "history": (UserQuery(history=had[user]), ItemQuery()),
+            "popularity": (UserQuery(), ItemQuery(exclude=had[user])),
         }
         for name, request in asked.items():
             hits = np.isin(recommender.recommend(*request).ids, wanted[user])
@@ -86,7 +86,7 @@ def million(bench: Bench) -> Json:
     data = {"train": log, "split": {"valid": 0}, "joins": [{"path": side, "key": "item"}]}
     job = {"name": "million", "task": "retrieval", "user": "user", "item": "item", "data": data}
     result = bench.train_once(job | {"features": {"topic": "id"}, "train": {"epochs": 1}})
-    model = Loaded(bench.folder(result)).warmed()
+    model = LoadedModel(bench.folder(result)).warmed()
     with tempfile.TemporaryDirectory(dir=bench.work) as scratch:
         borrow_source(model.folder, copy := Path(scratch) / "copy")
         exact = torch.tensor(Exporter(copy, model.manifest.model, Path(scratch)).items.weights)
@@ -95,7 +95,7 @@ def million(bench: Bench) -> Json:
         inputs = model.predictor.request_inputs([{"user": visitor}], None)
         query = model.predictor.towers.users(inputs.pooled[:, : -exact.shape[1]], inputs.numbers)[0]
         started = time.perf_counter()
-        found = model.recommender.recommend(Visitor(visitor, exclude_seen=False), Wishes())
+        found = model.recommender.recommend(UserQuery(visitor, exclude_seen=False), ItemQuery())
         seconds["recommend"].append(time.perf_counter() - started)
         started = time.perf_counter()
         top = (exact @ query).topk(10).indices.numpy()

@@ -13,11 +13,11 @@ import torch
 from benchmarks.bench import PEERS, SHARDREC, Bench, Json, spread
 from benchmarks.jobs import click_job, zipf
 from embeddings.bags import Bags
-from embeddings.compress import Packing, compress
+from embeddings.compress.prune import FullTable
+from embeddings.compress.remap import IdRemap
+from embeddings.compress.writer import TablePacking, compress
 from embeddings.keys import mix
-from embeddings.lookup import QuantizedTables
-from embeddings.prune import FullTable
-from embeddings.remap import Remap
+from embeddings.serve.lookup import QuantizedTables
 from embeddings.tables import Slot
 from embeddings.tensorfile import TensorFile
 
@@ -103,7 +103,7 @@ def lookup(bench: Bench) -> Json:
     compress(
         path := bench.work / "lookup.safetensors",
         tables,
-        [Packing(n, 64, 4, rows) for n in names],
+        [TablePacking(n, 64, 4, rows) for n in names],
         False,
     )
     served, slots = QuantizedTables.open(path), [Slot(name, name, 64) for name in names]
@@ -111,7 +111,7 @@ def lookup(bench: Bench) -> Json:
         "share of the memory": path.stat().st_size / sum(t.weights.nbytes for t in tables)
     }
     skewed, offsets = zipf(random, rows, 1 << 21), torch.arange(2048)
-    remap = Remap(TensorFile(path)["remap"], [packing.slots for packing in served.packings])
+    remap = IdRemap(TensorFile(path)["remap"], [packing.slots for packing in served.packings])
     ways: dict[str, Callable[[np.ndarray, np.ndarray], object]] = {
         "int4": lambda _, own: served.lookup(slots, [Bags(part) for part in own]),
         "its remap": lambda _, own: remap.rows(own.ravel(), np.arange(27) * 2048),

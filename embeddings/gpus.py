@@ -32,7 +32,7 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Gpus:
+class UsableGpus:
     """The cards that training can use: all that are visible, or none."""
 
     count: int = 0
@@ -46,23 +46,23 @@ class _DriverError(Exception):
     """A call of the driver has failed, with this status."""
 
 
-def usable_gpus() -> Gpus:
+def usable_gpus() -> UsableGpus:
     driver = nvidia_driver()
     if driver is None:
-        return Gpus()
+        return UsableGpus()
     try:
         cards = _cards(driver)
         cuda_version = _integer(driver.cuDriverGetVersion)
     except _DriverError as error:
         (status,) = error.args
         if status == _NO_DEVICE:
-            return Gpus()
-        return Gpus(problem=f"the NVIDIA driver fails with CUDA error {status}")
+            return UsableGpus()
+        return UsableGpus(problem=f"the NVIDIA driver fails with CUDA error {status}")
     if not cards:
-        return Gpus()
+        return UsableGpus()
     if problem := _problem(cards, cuda_version):
-        return Gpus(problem=problem)
-    return Gpus(len(cards), min(card.memory_bytes for card in cards))
+        return UsableGpus(problem=problem)
+    return UsableGpus(len(cards), min(card.memory_bytes for card in cards))
 
 
 def _problem(cards: list[Card], cuda_version: int) -> str | None:

@@ -22,8 +22,8 @@ def make_secrets(*paths: str) -> None:
 
 
 def start_ray(*arguments: str) -> NoReturn:
-    from training.embedded import offline_environment
-    from training.ray_start import patient_start
+    from training.executors.on_ray.embedded import offline_environment
+    from training.executors.on_ray.start import patient_start
 
     os.environ["SHARDREC_REAL_HOME"] = os.path.expanduser("~")
     os.environ.update(offline_environment(Path(tempfile.mkdtemp(prefix="ray-home-"))))

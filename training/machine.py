@@ -12,8 +12,8 @@ import psutil
 
 from embeddings.gpus import usable_gpus
 from embeddings.tables import Hardware
+from recommender.config.job import JobSpec
 from recommender.errors import InputError
-from recommender.spec import JobSpec
 from training.settings import check_device, default_workers
 
 # What a worker needs beside its tables and a large step: libraries, shards, a usual step.

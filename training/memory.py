@@ -8,13 +8,13 @@ import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from embeddings.placement import size_text
 from embeddings.tables import Hardware
+from embeddings.train.placement import size_text
+from recommender.config.job import JobSpec
 from recommender.errors import InputError
-from recommender.schema import Schema, numbers_of
-from recommender.spec import JobSpec
+from recommender.features.schema import Schema, numbers_of
+from recommender.models.two_tower.retrieval_examples import MAX_TARGETS
 from training.prepare.prepared import Prepared
-from training.prepare.visits import MAX_TARGETS
 from training.settings import NEGATIVES, VALIDATION_BATCH, Recipe
 
 _FLOAT = 4

@@ -5,20 +5,20 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from embeddings.placement import DoesNotFitError, place
+from embeddings.train.placement import DoesNotFitError, place
+from recommender.config.job import Export, JobSpec
 from recommender.errors import InputError
-from recommender.manifest import Manifest
-from recommender.spec import Export, JobSpec
-from training.cluster import Cluster
-from training.fit.run import Run, open_checkpoint
+from recommender.store.manifest import Manifest
+from training.executors.on_ray.executor import Cluster
+from training.fit.run import TrainingRun, open_checkpoint
 from training.machine import Machine
 from training.memory import room_for_tables
 from training.prepare.inputs import open_inputs
-from training.prepare.parent import Parent
+from training.prepare.parent import ParentVersion
 from training.prepare.prepared import SUMMARY, Prepared
 from training.prepare.stages import prepare
 from training.progress import enter_stage
-from training.read.paths import Root
+from training.read.paths import DataRoot
 from training.settings import tables_of
 
 _MOST_THREADS = 8
@@ -30,7 +30,7 @@ class StoppedError(Exception):
 
 def train(
     spec: JobSpec,
-    root: Root,
+    root: DataRoot,
     folder: Path,
     out: Path,
     parent: Path | None,
@@ -42,14 +42,16 @@ def train(
         hardware = cluster.hardware(spec)
         if hardware.note:
             print(hardware.note)
-        run = Run(spec, folder, hardware, _threads(hardware.workers, embedded), parent)
+        run = TrainingRun(spec, folder, hardware, _threads(hardware.workers, embedded), parent)
         prepared = prepare_once(run, root, cluster, earlier_versions)
         if latest := run.latest():
             open_checkpoint(latest, prepared.table_shapes)  # refused before workers start
         if not run.state().finished:
             enter_stage(folder, "launching")
             cluster.connect()
-            from training.fit.launch import launch  # Ray may be imported only once it is set up
+            from training.executors.on_ray.launch import (
+                launch,  # Ray may be imported only once it is set up
+            )
 
             launch(run, embedded, cluster.nodes_with_unusable_gpus)
     if not run.state().finished:
@@ -58,13 +60,13 @@ def train(
 
 
 def prepare_once(
-    run: Run, root: Root, cluster: Cluster, earlier_versions: Sequence[Path]
+    run: TrainingRun, root: DataRoot, cluster: Cluster, earlier_versions: Sequence[Path]
 ) -> Prepared:
     spec = run.spec
     if not (run.prepared / SUMMARY).exists():
         enter_stage(run.folder, "preparing")
         shutil.rmtree(run.checkpoints, ignore_errors=True)
-        parent = Parent(run.parent) if run.parent else None
+        parent = ParentVersion(run.parent) if run.parent else None
         if parent:
             parent.check(spec)
             parent.manifest.verify(parent.folder, source=True)
@@ -78,7 +80,7 @@ def prepare_once(
     return prepared
 
 
-def export_run(run: Run, prepared: Prepared, out: Path) -> Manifest:
+def export_run(run: TrainingRun, prepared: Prepared, out: Path) -> Manifest:
     enter_stage(run.folder, "exporting")
     from training.export.exporter import Exporter  # the first need of torch in this process
     from training.export.source import gather_source

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from recommender.result import CurvePoint
-from training.files import write_atomically
+from recommender.files import write_atomically
+from recommender.store.result import CurvePoint
 
 _FILE = "progress.json"
 STOP = "cancel"  # a file of this name in a job's folder asks the job to stop

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from embeddings.tables import CPU_OPTIMIZERS, Table
+from recommender.config.job import FeatureOptions, JobSpec, TableOptions
 from recommender.errors import InputError, quoted
-from recommender.schema import Schema
-from recommender.spec import FeatureOptions, JobSpec, TableOptions
+from recommender.features.schema import Schema
 
 _TABLE_KEYS = ("dim", "min_count", "max_rows", *TableOptions.model_fields)
 _STEPS_AN_EPOCH = 100

@@ -7,8 +7,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from embeddings.tables import TablePlan
-from recommender import layout
-from recommender.result import RowCounts, Training
+from recommender.store import layout
+from recommender.store.result import RowCounts, Training
 
 
 class StoredTable(BaseModel):

@@ -12,7 +12,7 @@ from service.api.problems import problem
 _INFERENCE = re.compile(r"/v1/models/[^/]+/(predict|lookup|recommend|similar|explain)|/metrics")
 
 
-class Access:
+class AccessPolicy:
     def __init__(self, admin_key: str, inference_key: str) -> None:
         self._admin, self._inference = admin_key.encode(), inference_key.encode()
 

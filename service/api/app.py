@@ -22,13 +22,13 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from service.api import bodies, inference, metrics, models, problems
-from service.api.config import VARIABLE, Config, keys
-from service.api.gate import Gate
+from service.api.config import VARIABLE, ServerConfig, keys
+from service.api.middleware import RequestMiddleware
 from service.api.processes import end_with_parent
 from service.api.routes import InferenceRoute, Shortcut
-from service.host import ModelHost
-from service.registry import Registry
-from training.read.paths import Root
+from service.registry.host import ModelHost
+from service.registry.versions import Registry
+from training.read.paths import DataRoot
 
 if TYPE_CHECKING:
     from service.jobs.queue import JobQueue
@@ -45,13 +45,13 @@ def from_environment() -> FastAPI:
     end_with_parent()
     torch.set_num_threads(1)  # small requests gain nothing from more; `--workers` uses the cores
     sys.setswitchinterval(0.0005)  # how long a large request may keep the interpreter from others
-    app = create(Config.model_validate_json(os.environ[VARIABLE]))
+    app = create(ServerConfig.model_validate_json(os.environ[VARIABLE]))
     gc.freeze()  # or each full collection would stall requests to walk all of torch
     gc.set_threshold(20_000)
     return app
 
 
-def create(config: Config) -> FastAPI:
+def create(config: ServerConfig) -> FastAPI:
     host, queue, loaded = ModelHost(Registry(config.home), config.device), None, threading.Event()
     chores: list[tuple[Callable[[], object], float]] = []
 
@@ -88,7 +88,7 @@ def create(config: Config) -> FastAPI:
 
         queue = JobQueue(config.home, config.ray_address)
         routers.append(
-            jobs.routes(queue, Root(config.data_root, confined=True, private=config.home))
+            jobs.routes(queue, DataRoot(config.data_root, confined=True, private=config.home))
         )
         chores += [(queue.advance, _POLL_SECONDS), (queue.tidy, _TIDY_SECONDS)]
         chores.append((partial(remove_abandoned, config.data_root), _SWEEP_SECONDS))
@@ -97,7 +97,7 @@ def create(config: Config) -> FastAPI:
         app.router.routes.extend(router.routes)
     problems.install(app)
     app.add_middleware(Shortcut, [r for r in app.routes if isinstance(r, InferenceRoute)])
-    app.add_middleware(Gate)
+    app.add_middleware(RequestMiddleware)
     _document_keys(app)
     return app
 

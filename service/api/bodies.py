@@ -16,9 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from recommender.requests import MAX_BAG
-from recommender.spec import Export, Filter, Many, Promote
-from service.registry import ModelInfo, ModelSummary
+from recommender.config.job import Export, Filter, Many, Promote
+from recommender.inference.requests import MAX_BAG
+from service.registry.versions import ModelInfo, ModelSummary
 
 MAX_ROWS, MAX_EXPLAINED, MAX_K, MAX_IDS = 10_000, 500, 1000, 200_000
 _MOST_KEYS = 50

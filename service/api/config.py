@@ -14,7 +14,7 @@ MAX_BODY_BYTES = 16 << 20
 MAX_UPLOAD_BYTES = 100 << 30
 
 
-class Config(BaseModel):
+class ServerConfig(BaseModel):
     home: Path
     data_root: Path
     role: Literal["all", "inference"] = "all"

@@ -6,17 +6,17 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 
 from recommender.errors import InputError
-from recommender.explain import NETWORK_PASSES
-from recommender.explain import explain as explain_rows
-from recommender.recommend import Recommendation, Visitor, reranked_count
-from recommender.selection import Wishes
-from recommender.vectors import look_up
+from recommender.inference.explain import NETWORK_PASSES
+from recommender.inference.explain import explain as explain_rows
+from recommender.inference.lookup import look_up
+from recommender.inference.recommend import Recommendation, UserQuery, reranked_count
+from recommender.inference.selection import ItemQuery
 from service.api import bodies, metrics
+from service.api.dispatch import LARGE_SECONDS, Dispatcher
 from service.api.problems import documented
 from service.api.routes import InferenceRoute, reply
-from service.dispatch import LARGE_SECONDS, Dispatcher
-from service.host import ModelHost
-from service.loaded import Loaded
+from service.registry.host import ModelHost
+from service.registry.loaded import LoadedModel
 
 Version = Annotated[int, Query(ge=1, lt=2**31, description="The live one unless given.")]
 
@@ -57,7 +57,7 @@ def routes(host: ModelHost) -> APIRouter:
     ) -> Response:
         """The best items for a user, or for a visitor with only a history."""
         model, ranker = await host.get(name, version), await _reranker(host, body.rerank)
-        visitor = Visitor(body.user, body.history or (), body.context, body.exclude_seen)
+        visitor = UserQuery(body.user, body.history or (), body.context, body.exclude_seen)
         wishes = _wishes(body)
         reranker = ranker.predictor if ranker else None
         work = partial(model.recommender.recommend, visitor, wishes, reranker)
@@ -93,18 +93,20 @@ def routes(host: ModelHost) -> APIRouter:
     return router
 
 
-async def _reranker(host: ModelHost, name: str | None) -> Loaded | None:
+async def _reranker(host: ModelHost, name: str | None) -> LoadedModel | None:
     try:
         return None if name is None else await host.get(name)
     except InputError as error:
         raise InputError(str(error), "rerank") from None
 
 
-def _wishes(body: bodies.Selection) -> Wishes:
-    return Wishes(body.k, body.exclude or (), body.candidates, body.filter or (), body.fields or ())
+def _wishes(body: bodies.Selection) -> ItemQuery:
+    return ItemQuery(
+        body.k, body.exclude or (), body.candidates, body.filter or (), body.fields or ()
+    )
 
 
-def _items(model: Loaded, found: Recommendation, **more: int) -> Response:
+def _items(model: LoadedModel, found: Recommendation, **more: int) -> Response:
     items: list[dict[str, object]] = [
         {"id": id, "score": score} for id, score in zip(found.ids, found.scores, strict=True)
     ]

@@ -6,13 +6,13 @@ from fastapi import APIRouter, Header, Query, Request
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
-from recommender.spec import JobSpec
+from recommender.config.job import JobSpec
 from service.api import bodies
 from service.api.problems import documented
 from service.api.routes import JsonRoute
 from service.api.uploads import store_upload
 from service.jobs.queue import Job, JobQueue
-from training.read.paths import Root
+from training.read.paths import DataRoot
 
 _FILE = {
     "requestBody": {
@@ -25,7 +25,7 @@ class Jobs(BaseModel):
     jobs: list[Job]
 
 
-def routes(queue: JobQueue, root: Root) -> APIRouter:
+def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
     router = APIRouter(
         prefix="/v1", route_class=JsonRoute, tags=["jobs"], responses=documented(409, 429, 507)
     )

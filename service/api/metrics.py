@@ -11,8 +11,8 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from recommender.errors import ShardrecError
-from service.host import ModelHost
-from service.jobs.order import State
+from service.jobs.formats import JobState
+from service.registry.host import ModelHost
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _REQUESTS = Counter("shardrec_requests", "Requests answered.", ["route", "status"])
@@ -76,7 +76,7 @@ def _job_gauges(count_jobs: Callable[[], Mapping[str, int]]) -> Iterator[GaugeMe
     text = "1 while the job database answers."
     yield GaugeMetricFamily("shardrec_job_database_up", text, int(counts is not None))
     if counts is not None:
-        yield _gauge("jobs", "Jobs.", "state", {s: counts.get(s, 0) for s in get_args(State)})
+        yield _gauge("jobs", "Jobs.", "state", {s: counts.get(s, 0) for s in get_args(JobState)})
 
 
 def _gauge(name: str, text: str, label: str, values: Mapping[str, int]) -> GaugeMetricFamily:

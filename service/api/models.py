@@ -5,13 +5,13 @@ from typing import Annotated
 from fastapi import APIRouter, Path
 
 from recommender.errors import ConflictError
-from recommender.manifest import DamagedError
-from recommender.result import Result
+from recommender.store.manifest import DamagedError
+from recommender.store.result import Result
 from service.api import bodies
 from service.api.problems import documented
 from service.api.routes import JsonRoute
-from service.host import ModelHost
-from service.registry import ModelInfo
+from service.registry.host import ModelHost
+from service.registry.versions import ModelInfo
 
 Number = Annotated[int, Path(ge=1, lt=2**31)]
 

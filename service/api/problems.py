@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
+from recommender.config.loader import explain
 from recommender.errors import (
     ConflictError,
     InputError,
@@ -17,8 +18,7 @@ from recommender.errors import (
     ShardrecError,
     shortened,
 )
-from recommender.jobfile import explain
-from training.files import is_disk_full
+from recommender.files import is_disk_full
 
 MEDIA_TYPE = "application/problem+json"
 _MAX_DETAIL_LENGTH = 4000

@@ -10,8 +10,8 @@ from fastapi.routing import APIRoute
 from pydantic_core import from_json
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from recommender.config.loader import parse
 from recommender.errors import InputError, suggest
-from recommender.jobfile import parse
 from service.api.problems import as_problem
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]

@@ -10,14 +10,14 @@ import uvicorn
 from embeddings.gpus import usable_gpus
 from recommender.errors import InputError, ShardrecError
 from service.api import logs
-from service.api.config import VARIABLE, Config, is_loopback, keys
+from service.api.config import VARIABLE, ServerConfig, is_loopback, keys
 from service.api.processes import allow_many_files
-from service.jobs.store import DATABASE, Store
+from service.jobs.store import DATABASE, JobStore
 
 _DRAIN_SECONDS = 30
 
 
-def serve(config: Config, host: str, port: int, workers: int) -> None:
+def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
     """On SIGTERM or Ctrl-C it takes no new connections, and answers the requests that it has."""
     if not (any(keys()) or is_loopback(host)):
         message = f"{host} is open to other machines, so set SHARDREC_ADMIN_KEY first."
@@ -36,7 +36,9 @@ def serve(config: Config, host: str, port: int, workers: int) -> None:
     if config.role == "all":
         config.data_root.mkdir(parents=True, exist_ok=True)
         config.home.mkdir(parents=True, exist_ok=True)
-        Store(config.home / DATABASE)  # here, a database that cannot be used is one plain message
+        JobStore(
+            config.home / DATABASE
+        )  # here, a database that cannot be used is one plain message
     allow_many_files()
     os.environ[VARIABLE] = config.model_dump_json()
     with ExitStack() as stack:

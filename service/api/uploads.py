@@ -11,14 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from recommender.errors import InputError, quoted
+from recommender.files import is_disk_full
 from service.api.programs import is_part_of_a_program
-from training.files import is_disk_full
-from training.read.paths import Root
+from training.read.paths import DataRoot
 
 _PARTIAL = re.compile(r"\.upload-[0-9a-f]{32}")
 
 
-def _target(root: Root, name: str) -> Path:
+def _target(root: DataRoot, name: str) -> Path:
     parts = name.split("/")
     # Hidden names also cover `..`, and the default home folder where it lies in the data root.
     if not name.isprintable() or any(not part or part.startswith(".") for part in parts):
@@ -41,7 +41,7 @@ def remove_abandoned(folder: Path) -> None:
                 partial.unlink()
 
 
-async def store_upload(root: Root, name: str, body: AsyncIterator[bytes]) -> int:
+async def store_upload(root: DataRoot, name: str, body: AsyncIterator[bytes]) -> int:
     target, size = _target(root, name), 0
     partial = target.with_name(f".upload-{uuid.uuid4().hex}")
     try:

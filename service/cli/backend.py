@@ -7,21 +7,21 @@ from urllib.parse import quote
 
 import httpx
 
+from recommender.config.job import Export, JobSpec, Promote
 from recommender.errors import InputError, NotFoundError, ShardrecError
-from recommender.result import Result
-from recommender.spec import Export, JobSpec, Promote
+from recommender.store.result import Result
 from service.api.config import keys
 from service.home import home_folder
 from service.jobs.queue import Job, JobQueue
-from service.registry import ModelInfo, ModelSummary, Registry
-from training.read.paths import Root
+from service.registry.versions import ModelInfo, ModelSummary, Registry
+from training.read.paths import DataRoot
 
 
 class UnreachableError(ShardrecError):
     """The server did not answer."""
 
 
-class Local:
+class LocalBackend:
     flag = ""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Local:
         return queue
 
     def submit(self, spec: JobSpec, folder: Path) -> Job:
-        return self._queue.submit(spec, Root(folder))
+        return self._queue.submit(spec, DataRoot(folder))
 
     def export(self, name: str, settings: Export, version: int | None, promote: Promote) -> Job:
         return self._queue.export(name, settings, version, promote)
@@ -89,7 +89,7 @@ class Local:
         )
 
 
-class Remote:
+class RemoteBackend:
     def __init__(self, url: str) -> None:
         self._url, self.flag = url if "://" in url else f"http://{url}", f" --server {url}"
         headers = {b"Authorization": f"Bearer {key}".encode()} if (key := keys()[0]) else {}
@@ -172,8 +172,8 @@ class Remote:
         return ModelInfo(name=name, live=None, versions=[])
 
 
-Backend = Local | Remote
+Backend = LocalBackend | RemoteBackend
 
 
 def backend_for(server: str | None) -> Backend:
-    return Remote(server) if server else Local()
+    return RemoteBackend(server) if server else LocalBackend()

@@ -13,36 +13,36 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embeddings.keys import canonical_id
-from recommender import layout
+from recommender.config.job import Format, JobSpec
+from recommender.data.frame import Frame, fold
 from recommender.errors import InputError, quoted
-from recommender.frame import Frame, fold
-from recommender.predictor import ROWS_AT_ONCE, Prediction
-from recommender.recommend import Recommendation, Visitor
-from recommender.selection import Wishes
-from recommender.spec import Format, JobSpec
+from recommender.inference.predict import ROWS_AT_ONCE, Prediction
+from recommender.inference.recommend import Recommendation, UserQuery
+from recommender.inference.selection import ItemQuery
+from recommender.store import layout
 from service.cli.output import write_rows
 from service.home import home_folder
-from service.loaded import Loaded
-from service.registry import Registry
+from service.registry.loaded import LoadedModel
+from service.registry.versions import Registry
 from training.prepare.inputs import numeric_columns
 from training.read.chunk import Chunk, text_table
 from training.read.datafile import DataFile
-from training.read.paths import Root
-from training.read.source import Reading, Source
+from training.read.paths import DataRoot
+from training.read.source import FileSource, ReadOptions
 from training.read.times import time_formats
 
 _USERS_AT_ONCE = 1024
 
 
-def load(name: str, version: int | None) -> Loaded:
-    return Loaded(Registry(home_folder()).folder(name, version))
+def load(name: str, version: int | None) -> LoadedModel:
+    return LoadedModel(Registry(home_folder()).folder(name, version))
 
 
 def predict(
-    model: Loaded, pattern: str, output: Path | None, spreadsheet: bool, as_json: bool
+    model: LoadedModel, pattern: str, output: Path | None, spreadsheet: bool, as_json: bool
 ) -> None:
     schema, spec = model.manifest.model, JobSpec.model_validate(model.manifest.job)
-    sources = [_open(file, model, spec) for file in Root(Path.cwd()).files([pattern], "FILE")]
+    sources = [_open(file, model, spec) for file in DataRoot(Path.cwd()).files([pattern], "FILE")]
     if not (sources := [source for source in sources if source.columns]):
         raise InputError(f"{pattern} is empty.")
     # The file may write its times in another form than the training files did.
@@ -92,17 +92,17 @@ def predict(
     write_rows(chain([next(tables, empty)], tables), output, spreadsheet)
 
 
-def _open(file: DataFile, model: Loaded, spec: JobSpec) -> Source:
+def _open(file: DataFile, model: LoadedModel, spec: JobSpec) -> FileSource:
     """With its own header if it has one, or else as the job read its training files."""
     schema, form = model.manifest.model, spec.data.format
     joined = {name for side in schema.sides for name in side.joined}
     needed = [name for name in schema.columns if name in model.predictor.join.wanted - joined]
-    own = Reading(
+    own = ReadOptions(
         Format(missing=form.missing), None, needed, schema.all_columns, numeric_columns(spec)
     )
     for reading in (own, replace(own, format=form, columns=spec.data.columns)):
         try:
-            source = Source(file, reading, usual_decimal=form.decimal)
+            source = FileSource(file, reading, usual_decimal=form.decimal)
         except InputError:
             if reading is not own or not spec.data.columns:
                 raise
@@ -121,7 +121,12 @@ def _open(file: DataFile, model: Loaded, spec: JobSpec) -> Source:
 
 
 def recommend(
-    model: Loaded, user: str | None, k: int, output: Path | None, spreadsheet: bool, as_json: bool
+    model: LoadedModel,
+    user: str | None,
+    k: int,
+    output: Path | None,
+    spreadsheet: bool,
+    as_json: bool,
 ) -> None:
     recommender = model.recommender
     if user is None:
@@ -129,7 +134,7 @@ def recommend(
         groups = (batch.column(0).to_pylist() for batch in batches)
         tables = (_ranked(users, recommender.for_users(users, k)) for users in groups)
         return write_rows(chain([_ranked([], [])], tables), output, spreadsheet)
-    found = recommender.recommend(Visitor(user), Wishes(k))
+    found = recommender.recommend(UserQuery(user), ItemQuery(k))
     if as_json:
         items = [
             {"id": id, "score": score} for id, score in zip(found.ids, found.scores, strict=True)

@@ -60,7 +60,7 @@ def plan(
 @app.command()
 def train(job: JobFile, server: Server = None, as_json: AsJson = False) -> None:
     """Run a job, with progress."""
-    from recommender.jobfile import read_job
+    from recommender.config.loader import read_job
     from service.cli.backend import backend_for
     from service.cli.follow import follow
 
@@ -83,8 +83,8 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Make a new version by compressing a stored one anew."""
-    from recommender.jobfile import parse
-    from recommender.spec import Export
+    from recommender.config.job import Export
+    from recommender.config.loader import parse
     from service.cli.backend import backend_for
     from service.cli.follow import follow
 
@@ -114,10 +114,10 @@ def serve(
     device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Where inference runs.")] = "cpu",
 ) -> None:
     """Serve the REST API and the dashboard."""
-    from service.api.config import Config
+    from service.api.config import ServerConfig
     from service.api.server import serve as run
 
-    config = Config(
+    config = ServerConfig(
         home=home_folder(),
         data_root=data_root.resolve(),
         role=role,

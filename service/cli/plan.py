@@ -6,20 +6,20 @@ import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from embeddings.placement import DoesNotFitError, size_text
 from embeddings.tables import Hardware, TablePlan
+from embeddings.train.placement import DoesNotFitError, size_text
+from recommender.config.job import JobSpec
+from recommender.config.loader import read_job
 from recommender.errors import InputError
-from recommender.jobfile import read_job
-from recommender.spec import JobSpec
 from service.cli.show import table
 from service.home import home_folder
-from service.registry import Registry
+from service.registry.versions import Registry
 from training.machine import Machine, hardware_for
 from training.memory import StepMemory, room_for_tables, step_memory
 from training.prepare.inputs import open_inputs
-from training.prepare.parent import Parent
+from training.prepare.parent import ParentVersion
 from training.prepare.stages import prepare
-from training.read.paths import Root
+from training.read.paths import DataRoot
 from training.settings import Recipe, tables_of
 
 
@@ -40,17 +40,17 @@ def show_plan(job: Path, gpus: int | None, gpu_memory: float | None, as_json: bo
     spec, parent = read_job(job), None
     hardware, inputs = (
         _hardware(spec, gpus, gpu_memory),
-        open_inputs(spec, Root(job.resolve().parent)),
+        open_inputs(spec, DataRoot(job.resolve().parent)),
     )
     registry = Registry(home_folder())
     if start := spec.train.warm_start:
-        parent = Parent(registry.folder(spec.name, None if start == "live" else start))
+        parent = ParentVersion(registry.folder(spec.name, None if start == "live" else start))
         parent.check(spec)
     with tempfile.TemporaryDirectory(prefix="shardrec-plan-") as scratch:
         earlier = registry.live_then_newest(spec.name)
         prepared = prepare(spec, inputs, Path(scratch) / "prepared", parent, earlier)
     logging.disable(logging.WARNING)  # TorchRec's remarks on hardware that is not here
-    from embeddings.planner import plan
+    from embeddings.train.planner import plan
 
     tables = tables_of(spec, prepared.model, prepared.table_rows, prepared.ids_per_example)
     batch_size = Recipe.of(spec, prepared.rows_ever).batch_size

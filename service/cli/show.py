@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from recommender.result import CurvePoint, Result
+    from recommender.store.result import CurvePoint, Result
     from service.jobs.queue import Job
-    from service.registry import ModelInfo, ModelSummary
+    from service.registry.versions import ModelInfo, ModelSummary
     from training.progress import Progress
 
 
@@ -24,7 +24,7 @@ def table(rows: Sequence[Sequence[object]]) -> None:
 
 
 def size_text(size: float) -> str:
-    from embeddings.placement import size_text
+    from embeddings.train.placement import size_text
 
     return size_text(size)
 

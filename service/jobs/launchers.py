@@ -17,8 +17,8 @@ import httpx
 import psutil
 
 from recommender.errors import ShardrecError
-from service.jobs.order import LOG, STARTED, Order, is_locked, take_lock
-from training.embedded import why_ray_was_lost
+from service.jobs.formats import LOG, STARTED, JobRequest, is_locked, take_lock
+from training.executors.on_ray.embedded import why_ray_was_lost
 from training.failures import main_line
 from training.settings import default_workers
 
@@ -28,30 +28,30 @@ _RUNNER = ["-P", "-m", "service.jobs.runner"]
 _SUBMISSIONS, _RESUBMIT_SECONDS = 5, 2.0
 
 
-class Life(Enum):
+class ProcessState(Enum):
     UNBORN = auto()  # the launch was cut short, and nothing of the job has run
     ALIVE = auto()
     GONE = auto()
 
 
 class Launcher(Protocol):
-    def has_room(self, running: list[Order], order: Order) -> bool: ...
+    def has_room(self, running: list[JobRequest], order: JobRequest) -> bool: ...
 
     def launch(self, folder: Path, attempt: int) -> None:
         """Raises ShardrecError when the job cannot be started, now or later."""
 
-    def life(self, folder: Path, attempt: int) -> Life: ...
+    def life(self, folder: Path, attempt: int) -> ProcessState: ...
 
     def why_lost(self, folder: Path) -> str:
         """For a job whose process has gone without an outcome."""
 
 
-class Embedded:
+class LocalLauncher:
     def why_lost(self, folder: Path) -> str:
         killed = "The job's process was killed, perhaps for lack of memory. It can be resumed."
         return why_ray_was_lost(folder) or killed
 
-    def has_room(self, running: list[Order], order: Order) -> bool:
+    def has_room(self, running: list[JobRequest], order: JobRequest) -> bool:
         return not running  # a job's workers share out all of the machine's cores
 
     def launch(self, folder: Path, attempt: int) -> None:
@@ -76,13 +76,13 @@ class Embedded:
         (folder / STARTED).touch()
         threading.Thread(target=process.wait, daemon=True).start()
 
-    def life(self, folder: Path, attempt: int) -> Life:
+    def life(self, folder: Path, attempt: int) -> ProcessState:
         if is_locked(folder):
-            return Life.ALIVE
+            return ProcessState.ALIVE
         if not (folder / STARTED).exists():
-            return Life.UNBORN
+            return ProcessState.UNBORN
         _end_orphans(folder)
-        return Life.GONE
+        return ProcessState.GONE
 
 
 def _end_orphans(folder: Path) -> None:
@@ -104,7 +104,7 @@ def _is_withheld(name: str) -> bool:
     )
 
 
-class RayJobs:
+class RayJobsLauncher:
     """Speaks to the Jobs API directly: Ray's own client has no timeouts, and imports all of Ray."""
 
     def __init__(self, address: str) -> None:
@@ -144,7 +144,7 @@ class RayJobs:
             {name: int(sum(own.get(name, 0) for own in totals)) for name in ("CPU", "GPU")}
         )
 
-    def has_room(self, running: list[Order], order: Order) -> bool:
+    def has_room(self, running: list[JobRequest], order: JobRequest) -> bool:
         resources = self.resources()
         if resources is None:
             return False
@@ -180,25 +180,25 @@ class RayJobs:
             f"It answered {reply.status_code}: {main_line(reply.text)}"
         )
 
-    def life(self, folder: Path, attempt: int) -> Life:
+    def life(self, folder: Path, attempt: int) -> ProcessState:
         if is_locked(folder):
-            return Life.ALIVE
+            return ProcessState.ALIVE
         if (folder / STARTED).exists():
             # It may have taken the lock between the two looks.
-            return Life.ALIVE if is_locked(folder) else Life.GONE
+            return ProcessState.ALIVE if is_locked(folder) else ProcessState.GONE
         try:
             reply = self._http.get(f"/api/jobs/{_submission(folder, attempt)}")
             job = reply.raise_for_status().json()
         except (httpx.HTTPError, ValueError):
-            return Life.UNBORN
+            return ProcessState.UNBORN
         if job["status"] in ("PENDING", "RUNNING"):
-            return Life.ALIVE
+            return ProcessState.ALIVE
         with (folder / LOG).open("a") as log:  # as when the head's Python lacks shardrec
             print(f"Ray says: {job.get('message')}", file=log)
-        return Life.GONE
+        return ProcessState.GONE
 
 
-def _demand(order: Order, resources: Counter[str]) -> tuple[str, int]:
+def _demand(order: JobRequest, resources: Counter[str]) -> tuple[str, int]:
     """The resource that a job's workers hold, and how much of it."""
     if order.kind == "export":
         return "CPU", 1

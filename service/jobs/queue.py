@@ -7,20 +7,20 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from recommender.config.job import Export, JobSpec, Promote
 from recommender.errors import ConflictError, InputError, QueueFullError, ShardrecError
-from recommender.result import Result
-from recommender.spec import Export, JobSpec, Promote
+from recommender.files import write_atomically
+from recommender.store.result import Result
 from service.home import locked, locked_if_free
-from service.jobs.launchers import Embedded, Launcher, Life, RayJobs
-from service.jobs.order import LOG, ORDER, OUTCOME, STARTED, Order, Outcome, State
-from service.jobs.store import DATABASE, Entry, Store
+from service.jobs.formats import LOG, ORDER, OUTCOME, STARTED, JobOutcome, JobRequest, JobState
+from service.jobs.launchers import Launcher, LocalLauncher, ProcessState, RayJobsLauncher
+from service.jobs.store import DATABASE, JobRow, JobStore
 from service.jobs.tidy import drop_resumable, drop_scratch, forget_training, has_checkpoint
-from service.registry import Registry
-from training.embedded import forget_lost_ray
-from training.files import write_atomically
+from service.registry.versions import Registry
+from training.executors.on_ray.embedded import forget_lost_ray
 from training.prepare.inputs import open_inputs
 from training.progress import STOP, Progress, enter_stage
-from training.read.paths import Root
+from training.read.paths import DataRoot
 
 MAX_QUEUED = 100
 _RESUMABLE_SECONDS = 7 * 86400
@@ -31,7 +31,7 @@ class Job(BaseModel):
     id: str
     name: str
     kind: str
-    state: State
+    state: JobState
     created: str
     progress: Progress
     error: str | None
@@ -52,13 +52,13 @@ class JobQueue:
     def __init__(self, home: Path, ray_address: str | None = None) -> None:
         self._folders, self._address = home / "jobs", ray_address
         self._folders.mkdir(parents=True, exist_ok=True)
-        self.store, self._registry = Store(home / DATABASE), Registry(home)
+        self.store, self._registry = JobStore(home / DATABASE), Registry(home)
         self._lock = self._folders / ".lock"
         self._dispatch_lock = self._folders / ".dispatch-lock"
-        self._launchers: dict[str | None, Launcher] = {None: Embedded()}
+        self._launchers: dict[str | None, Launcher] = {None: LocalLauncher()}
 
-    def submit(self, spec: JobSpec, root: Root, key: str | None = None) -> Job:
-        order = Order(
+    def submit(self, spec: JobSpec, root: DataRoot, key: str | None = None) -> Job:
+        order = JobRequest(
             kind="train",
             name=spec.name,
             spec=spec.stored(),
@@ -74,10 +74,10 @@ class JobQueue:
         version = int(self._registry.folder(name, version).name)
         spec = settings.model_dump(include=set(Export.model_fields), exclude_unset=True)
         return self._accept(
-            Order(kind="export", name=name, spec=spec, promote=promote, version=version)
+            JobRequest(kind="export", name=name, spec=spec, promote=promote, version=version)
         )
 
-    def _accept(self, order: Order, key: str | None = None) -> Job:
+    def _accept(self, order: JobRequest, key: str | None = None) -> Job:
         with locked(self._lock):
             if key and (earlier := self.store.with_key(key)):
                 if earlier.order.spec != order.spec:
@@ -109,7 +109,7 @@ class JobQueue:
         with locked(self._lock):
             entry = self.store.get(id)
             if entry.state == "queued":
-                self.store.finish(id, Outcome(state="cancelled"))
+                self.store.finish(id, JobOutcome(state="cancelled"))
             elif entry.state == "running":
                 (self._folders / id / STOP).touch()
             elif entry.state != "cancelled":
@@ -170,9 +170,9 @@ class JobQueue:
                 if self._mark_running(entry):
                     launcher.launch(self._folders / entry.id, entry.attempt)
             except ShardrecError as error:
-                self._finish(entry, Outcome(state="failed", error=str(error)))
+                self._finish(entry, JobOutcome(state="failed", error=str(error)))
 
-    def _mark_running(self, entry: Entry) -> bool:
+    def _mark_running(self, entry: JobRow) -> bool:
         """False if the job was cancelled while the cluster was being asked for room."""
         with locked(self._lock):
             if self.store.get(entry.id) != entry:
@@ -190,28 +190,28 @@ class JobQueue:
         for entry in self.store.in_state("running"):
             self._settle(entry)
 
-    def _settle(self, entry: Entry) -> None:
+    def _settle(self, entry: JobRow) -> None:
         folder, launcher = self._folders / entry.id, self._launcher(entry.ray_address)
         folder.mkdir(exist_ok=True)
         life, cancelled = launcher.life(folder, entry.attempt), (folder / STOP).exists()
-        if life is Life.ALIVE:
+        if life is ProcessState.ALIVE:
             return
-        if life is Life.UNBORN and not cancelled:
+        if life is ProcessState.UNBORN and not cancelled:
             try:
                 launcher.launch(folder, entry.attempt)
             except ShardrecError as error:
-                self._finish(entry, Outcome(state="failed", error=str(error)))
+                self._finish(entry, JobOutcome(state="failed", error=str(error)))
             return
         try:
-            outcome = Outcome.model_validate_json((folder / OUTCOME).read_bytes())
+            outcome = JobOutcome.model_validate_json((folder / OUTCOME).read_bytes())
         except (FileNotFoundError, ValueError):
-            lost = Outcome(state="failed", error=launcher.why_lost(folder))
-            outcome = Outcome(state="cancelled") if cancelled else lost
+            lost = JobOutcome(state="failed", error=launcher.why_lost(folder))
+            outcome = JobOutcome(state="cancelled") if cancelled else lost
         shutil.rmtree(self._registry.staging(entry.id), ignore_errors=True)
         (drop_resumable if outcome.state == "succeeded" else drop_scratch)(folder)
         self._finish(entry, outcome)
 
-    def _finish(self, entry: Entry, outcome: Outcome) -> None:
+    def _finish(self, entry: JobRow, outcome: JobOutcome) -> None:
         with locked(self._lock):
             now = self.store.get(entry.id)
             if now.attempt == entry.attempt and now.state in ("queued", "running"):
@@ -219,11 +219,11 @@ class JobQueue:
 
     def _launcher(self, address: str | None) -> Launcher:
         if address is not None and address not in self._launchers:
-            self._launchers[address] = RayJobs(address)
+            self._launchers[address] = RayJobsLauncher(address)
         return self._launchers[address]
 
-    def _job(self, entry: Entry) -> Job:
-        outcome = entry.outcome or Outcome(state=entry.state)
+    def _job(self, entry: JobRow) -> Job:
+        outcome = entry.outcome or JobOutcome(state=entry.state)
         progress = Progress.read(self._folders / entry.id)
         progress.stage = {"queued": "queued", "succeeded": "done"}.get(entry.state, progress.stage)
         return Job(

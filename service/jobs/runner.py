@@ -9,20 +9,20 @@ import time
 import traceback
 from pathlib import Path
 
+from recommender.config.job import Export
+from recommender.config.loader import parse, parse_job
 from recommender.errors import InputError, ShardrecError
-from recommender.jobfile import parse, parse_job
-from recommender.manifest import DamagedError, Manifest
-from recommender.result import Result
-from recommender.spec import Export
-from service.jobs.order import LOG, ORDER, OUTCOME, STARTED, Order, Outcome, take_lock
+from recommender.files import is_disk_full, write_atomically
+from recommender.store.manifest import DamagedError, Manifest
+from recommender.store.result import Result
+from service.jobs.formats import LOG, ORDER, OUTCOME, STARTED, JobOutcome, JobRequest, take_lock
 from service.jobs.tidy import drop_scratch
-from service.registry import Registry
+from service.registry.versions import Registry
 from training import pipeline
-from training.embedded import why_ray_was_lost
+from training.executors.on_ray.embedded import why_ray_was_lost
 from training.failures import main_line
-from training.files import is_disk_full, write_atomically
 from training.progress import STOP, Progress
-from training.read.paths import Root
+from training.read.paths import DataRoot
 
 _CHECKPOINT_PATIENCE_SECONDS, _EXIT_PATIENCE_SECONDS = 120, 30
 
@@ -30,22 +30,22 @@ _CHECKPOINT_PATIENCE_SECONDS, _EXIT_PATIENCE_SECONDS = 120, 30
 class Runner:
     def __init__(self, folder: Path, embedded: bool) -> None:
         self._folder, self._id, self._embedded = folder, folder.name, embedded
-        self._order = Order.model_validate_json((folder / ORDER).read_bytes())
+        self._order = JobRequest.model_validate_json((folder / ORDER).read_bytes())
         self._registry = Registry(folder.parents[1])
         self._staging = self._registry.staging(self._id)
         self.past_stopping = threading.Event()
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> JobOutcome:
         try:
             try:
-                return Outcome(state="succeeded", result=self._run())
+                return JobOutcome(state="succeeded", result=self._run())
             finally:
                 self.past_stopping.set()
         except (pipeline.StoppedError, KeyboardInterrupt):
-            return Outcome(state="cancelled")
+            return JobOutcome(state="cancelled")
         except Exception as error:
             if (self._folder / STOP).exists():
-                return Outcome(state="cancelled")
+                return JobOutcome(state="cancelled")
             outcome = _failure(error)
             outcome.error = why_ray_was_lost(self._folder) or outcome.error
             return outcome
@@ -82,7 +82,7 @@ class Runner:
                 order.spec | {"train": order.spec.get("train", {}) | {"workers": order.workers}}
             )
         root, parent = (
-            Root(Path(order.root), order.confined, self._folder.parents[1]),
+            DataRoot(Path(order.root), order.confined, self._folder.parents[1]),
             self._parent(spec.train.warm_start),
         )
         earlier = self._registry.live_then_newest(order.name)
@@ -120,7 +120,7 @@ class Runner:
         except DamagedError:
             manifest.result.notes.append("Promoted without a comparison: the pointer was damaged.")
             return True
-        from training.export.compare import is_better  # needs torch, which starting does not
+        from training.evaluate.compare import is_better  # needs torch, which starting does not
 
         live, scratch = self._registry.folder(order.name), pipeline.scratch_in(self._folder)
         wins, note = is_better(self._staging, manifest.model, live, scratch)
@@ -128,7 +128,7 @@ class Runner:
         return wins
 
 
-def _failure(error: Exception) -> Outcome:
+def _failure(error: Exception) -> JobOutcome:
     if not isinstance(error, InputError):
         traceback.print_exception(error)
     if isinstance(error, ShardrecError):
@@ -140,7 +140,7 @@ def _failure(error: Exception) -> Outcome:
     else:
         detail = main_line(str(error))
         text = f"The job stopped on {type(error).__name__}: {detail} Its log has the details."
-    return Outcome(state="failed", error=text, bad_input=isinstance(error, InputError))
+    return JobOutcome(state="failed", error=text, bad_input=isinstance(error, InputError))
 
 
 def _watch(folder: Path, past_stopping: threading.Event) -> None:

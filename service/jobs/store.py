@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recommender.errors import NotFoundError, ShardrecError, quoted
-from service.jobs.order import Order, Outcome, State
+from service.jobs.formats import JobOutcome, JobRequest, JobState
 
 DATABASE, SCHEMA_VERSION = "jobs.sqlite", 1
 _SCHEMA = """
@@ -30,11 +30,11 @@ CREATE INDEX IF NOT EXISTS jobs_by_state ON jobs (state);
 
 
 @dataclass(frozen=True)
-class Entry:
+class JobRow:
     id: str
-    state: State
-    order: Order
-    outcome: Outcome | None
+    state: JobState
+    order: JobRequest
+    outcome: JobOutcome | None
     attempt: int
     ray_address: str | None
     """Of the cluster that it was last sent to. None is an embedded Ray."""
@@ -42,7 +42,7 @@ class Entry:
     changed: float
 
 
-class Store:
+class JobStore:
     def __init__(self, path: Path) -> None:
         self._path = path
         with self._connection() as db:
@@ -64,15 +64,15 @@ class Store:
         except sqlite3.DatabaseError as error:
             raise ShardrecError(f"The job database cannot be used: {error}.") from error
 
-    def _select(self, clause: str, *values: object) -> list[Entry]:
+    def _select(self, clause: str, *values: object) -> list[JobRow]:
         with self._connection() as db:
             rows = db.execute(f"SELECT * FROM jobs {clause}", values).fetchall()
         return [
-            Entry(
+            JobRow(
                 row["id"],
                 row["state"],
-                Order.model_validate_json(row["job_order"]),
-                Outcome.model_validate_json(row["outcome"]) if row["outcome"] else None,
+                JobRequest.model_validate_json(row["job_order"]),
+                JobOutcome.model_validate_json(row["outcome"]) if row["outcome"] else None,
                 row["attempt"],
                 row["ray_address"],
                 row["created"],
@@ -81,25 +81,25 @@ class Store:
             for row in rows
         ]
 
-    def get(self, id: str) -> Entry:
+    def get(self, id: str) -> JobRow:
         if found := self._select("WHERE id = ?", id.encode(errors="replace").decode()):
             return found[0]
         raise NotFoundError(f"There is no job {quoted(id)}.")
 
-    def with_key(self, key: str) -> Entry | None:
+    def with_key(self, key: str) -> JobRow | None:
         return next(iter(self._select("WHERE idempotency_key = ?", key)), None)
 
-    def newest(self, limit: int) -> list[Entry]:
+    def newest(self, limit: int) -> list[JobRow]:
         return self._select("ORDER BY number DESC LIMIT ?", limit)
 
-    def in_state(self, state: State) -> list[Entry]:
+    def in_state(self, state: JobState) -> list[JobRow]:
         return self._select("WHERE state = ? ORDER BY changed, number", state)
 
     def counts(self) -> dict[str, int]:
         with self._connection() as db:
             return dict(db.execute("SELECT state, count(*) FROM jobs GROUP BY state").fetchall())
 
-    def add(self, order: Order, key: str | None) -> str:
+    def add(self, order: JobRequest, key: str | None) -> str:
         id, moment = uuid.uuid4().hex[:12], time.time()
         with self._connection() as db:
             db.execute(
@@ -112,10 +112,10 @@ class Store:
     def start(self, id: str, ray_address: str | None) -> None:
         self._update(id, "state = 'running', ray_address = ?", ray_address)
 
-    def finish(self, id: str, outcome: Outcome) -> None:
+    def finish(self, id: str, outcome: JobOutcome) -> None:
         self._update(id, "state = ?, outcome = ?", outcome.state, outcome.model_dump_json())
 
-    def queue_again(self, id: str, order: Order) -> None:
+    def queue_again(self, id: str, order: JobRequest) -> None:
         changes = "state = 'queued', outcome = NULL, attempt = attempt + 1, job_order = ?"
         self._update(id, changes, order.model_dump_json())
 

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from training.embedded import remove_ray_scratch
+from training.executors.on_ray.embedded import remove_ray_scratch
 from training.fit.run import STARTS
 from training.prepare.prepared import SUMMARY
 from training.progress import Progress

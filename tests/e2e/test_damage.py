@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from recommender import layout
+from recommender.store import layout
 from tests.support import shop
 from tests.support.jobs import Home
 from tests.support.processes import command, serving, wait_for

@@ -3,13 +3,13 @@ import json
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from recommender.jobfile import parse_job
-from recommender.result import CurvePoint
+from recommender.config.loader import parse_job
+from recommender.store.result import CurvePoint
 from service.jobs.queue import JobQueue
 from tests.support import shop
 from tests.support.processes import need, serving
 from training.progress import Progress
-from training.read.paths import Root
+from training.read.paths import DataRoot
 
 MARKUP = "<img src=x onerror=alert(1)>"
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
@@ -32,7 +32,7 @@ def test_the_dashboard(page, copied, tmp_path):
     job = shop.CLICKS | {"name": "odd", "data": {"train": "log.csv"}, "features": {MARKUP: "id"}}
     copied.train(job)
     jobs = JobQueue(copied.path)
-    id = jobs.cancel(jobs.submit(parse_job(job), Root(tmp_path)).id).id
+    id = jobs.cancel(jobs.submit(parse_job(job), DataRoot(tmp_path)).id).id
     (folder := copied.path / "jobs" / id).mkdir()
     asked, errors = [], []
     page.on("request", lambda request: asked.append(request.url))

@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from recommender import layout
+from recommender.store import layout
 from tests.support.jobs import Home
 from tests.support.processes import command, serving, wait_for
 
@@ -164,7 +164,7 @@ from pathlib import Path
 from service.api.app import create
 from service.api.config import Config
 from service.cli import batch, main
-from service.loaded import Loaded
+from service.registry.loaded import Loaded
 
 home = Path(sys.argv[1])
 create(Config(home=home, data_root=home))

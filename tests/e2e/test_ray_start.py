@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from training.cluster import Cluster
+from training.executors.on_ray.executor import Cluster
 
 
 def fail_once(event, arguments):
@@ -38,14 +38,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from recommender.jobfile import parse_job
+from recommender.config.loader import parse_job
 from tests.support import shop
-from training.cluster import Cluster
+from training.executors.on_ray.executor import Cluster
 
 with Cluster(Path(sys.argv[1]), embedded=True) as cluster, ThreadPoolExecutor(1) as pool:
     cluster.connect()
     import ray
-    from training import nodes
+    from training.executors.on_ray import nodes
 
     def hardware(**train):
         return nodes.Nodes().hardware(parse_job(shop.but(shop.CLICKS, train=train)))

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from embeddings import gpus
-from embeddings.gpus import Gpus, usable_gpus
-from embeddings.prefetch import PrefetchStream
+from embeddings.gpus import UsableGpus, usable_gpus
+from embeddings.train.prefetch import PrefetchStream
 from tests.support.processes import need
 
 DRIVER = """
@@ -55,8 +55,8 @@ def found(library, monkeypatch):
 
 
 def test_cards_that_the_wheel_has_code_for_are_used(found):
-    assert found(80, 86, 89, 90, 100) == Gpus(5, 76 << 30)
-    assert found() == found(80, status=100) == Gpus()
+    assert found(80, 86, 89, 90, 100) == UsableGpus(5, 76 << 30)
+    assert found() == found(80, status=100) == UsableGpus()
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from embeddings import remap
 from embeddings.bags import Bags
-from embeddings.compress import Packing, compress
+from embeddings.compress import remap
+from embeddings.compress.prune import FullTable
+from embeddings.compress.quantize import BITS
+from embeddings.compress.writer import TablePacking, compress
 from embeddings.keys import MISSING_KEY
-from embeddings.lookup import QuantizedTables, device_rows
-from embeddings.prune import FullTable
-from embeddings.quantize import BITS
+from embeddings.serve.lookup import QuantizedTables, device_rows
 from embeddings.tables import Slot
 
 ROWS = 200
@@ -44,7 +44,7 @@ def decode(path, packing):
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("dim", [4, 12, 64])
 def test_lookup_equals_the_decoder(tmp_path, dim, bits, kept, device):
-    full, packing = table("t", dim), Packing("t", dim, bits, kept + 1)
+    full, packing = table("t", dim), TablePacking("t", dim, bits, kept + 1)
     compress(path := tmp_path / "t", [full], [packing], by_hessian=True)
     rows, fallback = decode(path, packing)
     assert len(rows) == kept
@@ -73,7 +73,11 @@ def test_lookup_equals_the_decoder(tmp_path, dim, bits, kept, device):
 
 def test_slots_may_come_in_any_order_and_share_tables(tmp_path):
     full = {"a": table("a", 8), "b": table("b", 4, seed=1), "c": table("c", 16, seed=2)}
-    packings = [Packing("a", 8, 32, ROWS), Packing("b", 4, 2, 1), Packing("c", 16, 32, ROWS)]
+    packings = [
+        TablePacking("a", 8, 32, ROWS),
+        TablePacking("b", 4, 2, 1),
+        TablePacking("c", 16, 32, ROWS),
+    ]
     compress(tmp_path / "t", list(full.values()), packings, by_hessian=False)
     slots = [Slot("x", "c", 16), Slot("y", "a", 8), Slot("z", "c", 16)]
     places = [[7, 8], [9, 10], [11, 12]]
@@ -84,7 +88,7 @@ def test_slots_may_come_in_any_order_and_share_tables(tmp_path):
 
 
 def test_a_trial_file_answers_as_the_whole_file_does(tmp_path):
-    full, packings = table("t", 8), [Packing("t", 8, 4, 90)]
+    full, packings = table("t", 8), [TablePacking("t", 8, 4, 90)]
     asked = np.sort(full.keys[::9])
     compress(tmp_path / "whole", [full], packings, True)
     compress(tmp_path / "trial", [full], packings, True, only={"t": asked})
@@ -101,7 +105,7 @@ def test_a_map_always_has_a_free_slot():
 
 @pytest.mark.parametrize("bits", BITS)
 def test_rows_for_cuda_are_padded_and_keep_their_bytes(bits):
-    packing = Packing("t", 12, bits, 3)
+    packing = TablePacking("t", 12, bits, 3)
     raw = np.arange(packing.bytes, dtype=np.uint8)
     rows, dim = device_rows(raw, packing)
     assert rows.shape[1] % 16 == 0 and dim * bits % 32 == 0

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from embeddings.group import module_plan
-from embeddings.optimizers import fused_parameters
-from embeddings.placement import DoesNotFitError, place
-from embeddings.planner import collection, plan
 from embeddings.tables import STATES, Hardware, Table
+from embeddings.train.collection import module_plan
+from embeddings.train.optimizers import fused_parameters
+from embeddings.train.placement import DoesNotFitError, place
+from embeddings.train.planner import collection, plan
 
 GB = 10**9
 HUGE, SMALL = Table("huge", 100_000_000, 128), Table("small", 100, 16)

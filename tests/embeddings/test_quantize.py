@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from embeddings.compress import Packing, compress
-from embeddings.prune import FullTable, Pruning
-from embeddings.quantize import BITS, damped, distances, quantize, unpack
+from embeddings.compress.prune import FullTable, RowPruner
+from embeddings.compress.quantize import BITS, damped, distances, quantize, unpack
+from embeddings.compress.writer import TablePacking, compress
 
 FINITE = st.floats(allow_nan=False, allow_infinity=False, width=32)
 ROWS = arrays(np.float32, (3, 8), elements=FINITE | st.sampled_from([0.0, 1.0, 2.0**100]))
@@ -71,7 +71,7 @@ def test_worth_is_count_times_distance_and_the_fallback_is_refitted(tmp_path):
     # Only the first column matters. Row 1 is frequent, but the fallback row says what it does.
     weights = np.array([[0, 0], [0, 9], [0.1, 0], [5, 0], [-4, 0]], np.float32)
     table = FullTable("t", np.arange(5), np.array([10, 100, 50, 3, 2]), weights, np.diag([1.0, 0]))
-    by_hessian, by_count = (Pruning(table, 2, flag, tmp_path) for flag in (True, False))
+    by_hessian, by_count = (RowPruner(table, 2, flag, tmp_path) for flag in (True, False))
     assert (kept_rows(by_hessian), kept_rows(by_count)) == ([3, 4], [1, 2])
     np.testing.assert_allclose(by_hessian.fallback, [5 / 160, 900 / 160])
     np.testing.assert_allclose(by_count.fallback, [7 / 15, 0])
@@ -81,7 +81,7 @@ def test_worth_is_count_times_distance_and_the_fallback_is_refitted(tmp_path):
 def test_exactly_the_asked_number_is_kept_despite_ties(tmp_path_factory, kept, seed):
     weights = np.random.default_rng(seed).integers(2, size=(40, 4)).astype(np.float32)
     table = FullTable("t", np.arange(40), np.ones(40, np.int64), weights, np.eye(4))
-    rows = kept_rows(Pruning(table, kept, True, tmp_path_factory.getbasetemp()))
+    rows = kept_rows(RowPruner(table, kept, True, tmp_path_factory.getbasetemp()))
     assert len(rows) == kept and 0 not in rows
 
 
@@ -91,7 +91,9 @@ def test_memory_does_not_grow_with_the_table(tmp_path):
         weights = np.random.default_rng(0).standard_normal((rows, 64), np.float32)
         table = FullTable("t", np.arange(rows), np.ones(rows, np.int64), weights, np.eye(64))
         tracemalloc.start()
-        compress(tmp_path / str(rows), [table], [Packing("t", 64, 8, rows // 10)], by_hessian=True)
+        compress(
+            tmp_path / str(rows), [table], [TablePacking("t", 64, 8, rows // 10)], by_hessian=True
+        )
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]

@@ -2,18 +2,18 @@ import numpy as np
 import pytest
 
 from embeddings.bags import Bags
-from embeddings.topk import EXACT_LIMIT, Vectors
+from embeddings.serve.topk import EXACT_LIMIT, QuantizedVectors
 
 
 @pytest.fixture(scope="module")
 def indexed(tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("topk"), np.random.default_rng(0)
-    vectors = Vectors.quantized(
+    vectors = QuantizedVectors.quantized(
         folder / "a", random.standard_normal((EXACT_LIMIT * 2 + 9, 16), np.float32), 8, None
     )
     vectors.add_index(random.standard_normal((64, 16), np.float32), cosine=False)
     vectors.save(folder / "b")
-    return Vectors.open(folder / "b")
+    return QuantizedVectors.open(folder / "b")
 
 
 def test_the_index_finds_the_top_for_new_queries_and_records_its_recall(indexed):

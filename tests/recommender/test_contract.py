@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from embeddings.quantize import BITS
-from recommender.explain import explain
+from embeddings.compress.quantize import BITS
+from recommender.inference.explain import explain
 from tests.support import shop
 from tests.support.jobs import Home
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 from torch.utils._pytree import tree_flatten
 
-from embeddings.sharded import ShardedTables
-from recommender.explain import explain
-from recommender.recommend import Visitor
-from recommender.selection import Wishes
-from recommender.spec import Condition, Network
-from recommender.vectors import look_up
-from service.loaded import Loaded
+from embeddings.train.sharded import ShardedTables
+from recommender.config.job import Condition, Network
+from recommender.inference.explain import explain
+from recommender.inference.lookup import look_up
+from recommender.inference.recommend import UserQuery
+from recommender.inference.selection import ItemQuery
+from service.registry.loaded import LoadedModel
 from tests.support import shop
 from tests.support.jobs import CPU, Home
 from tests.support.pretend_cuda import CARD, DeviceError, pretend_cuda, tag, unwatched
@@ -47,7 +47,7 @@ def every_verb(model, reranker):
     rows = [{"item": f"i{n}", "wait": n} for n in range(300)]
     rows += [{"tags": {"vector": [0.1] * 16}}, {"tags": "g1|g2", "user": "u2"}]
     context = {"user": "u1", "tags": ["g1"] * 100}
-    wishes = Wishes(5, ["i1"], filter=[Condition(column="price", at_least=9)], fields=["title"])
+    wishes = ItemQuery(5, ["i1"], filter=[Condition(column="price", at_least=9)], fields=["title"])
     answers = [
         predictor.predict(rows),
         predictor.predict(rows, context),
@@ -55,9 +55,9 @@ def every_verb(model, reranker):
         explain(predictor, rows[-3:], context),
         look_up(predictor.bundle, "tags", [["g1", "new"], []], [[1, 2], []]),
         look_up(predictor.bundle, "city", [["c1"]]),
-        recommender.recommend(Visitor("u1", ["i2"]), wishes),
-        recommender.recommend(Visitor(), wishes),
-        recommender.recommend(Visitor("u1"), wishes, reranker.predictor),
+        recommender.recommend(UserQuery("u1", ["i2"]), wishes),
+        recommender.recommend(UserQuery(), wishes),
+        recommender.recommend(UserQuery("u1"), wishes, reranker.predictor),
         recommender.similar("i1", wishes),
         *recommender.for_users(["u1", "u2"], 3),
     ]
@@ -66,9 +66,9 @@ def every_verb(model, reranker):
 
 def test_every_verb_gives_the_cpus_answers(stored, trained):
     folders = stored[0].registry.folder("m"), trained.registry.folder("stars")
-    expected, shape = every_verb(*map(Loaded, folders))
+    expected, shape = every_verb(*map(LoadedModel, folders))
     with pretend_cuda():
-        models = [Loaded(folder, "cuda").warmed() for folder in folders]
+        models = [LoadedModel(folder, "cuda").warmed() for folder in folders]
         assert all(weights.is_cuda for weights in models[0].predictor.bundle.network.parameters())
         found, own_shape = every_verb(*models)
     assert own_shape == shape

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from recommender.config.loader import parse_job, read_job
 from recommender.errors import InputError
-from recommender.jobfile import parse_job, read_job
 from tests.support.shop import BUYS, CLICKS, but
 from training.machine import Machine, hardware_for
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from recommender import linear
+from recommender.models.neural import linear
 
 
 @pytest.mark.parametrize(("relu", "bias"), [(True, True), (False, False)])

@@ -9,8 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from embeddings.keys import canonical_id
-from recommender import values
-from recommender.frame import fold
+from recommender.data import values
+from recommender.data.frame import fold
 from tests.support.growth import assert_linear
 from training.prepare.fingerprint import _as_number
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from recommender.errors import InputError
-from recommender.explain import explain
-from recommender.vectors import look_up
+from recommender.inference.explain import explain
+from recommender.inference.lookup import look_up
 
 ROW = {"user": "u1", "item": "i5", "at": "2024-03-13T10:00:00Z", "wait": 1234.5}
 

@@ -2,10 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from recommender.config.job import Condition
 from recommender.errors import InputError
-from recommender.recommend import Visitor
-from recommender.selection import Wishes
-from recommender.spec import Condition
+from recommender.inference.recommend import UserQuery
+from recommender.inference.selection import ItemQuery
 from tests.support import shop
 
 CHEAP = [Condition(column="price", at_most=40)]
@@ -17,7 +17,7 @@ def model(request, trained):
 
 
 def test_a_user_gets_unseen_items_of_their_taste_with_the_scores_of_predict(model):
-    found = model.recommender.recommend(Visitor("u6"), Wishes(5, fields=["title"]))
+    found = model.recommender.recommend(UserQuery("u6"), ItemQuery(5, fields=["title"]))
     log = shop.log().query("user == 'u6' and click == 1")
     assert [shop.group(id) for id in found.ids] == [2] * 5 and not found.fallback
     assert not set(found.ids) & set(log.item)
@@ -35,9 +35,9 @@ def test_ten_items_three_seen(here, job):
     here.train(job | {"name": "m", "data": {"train": "log.csv"}, "features": {}})
     recommend = here.load("m").recommender.recommend
     for k, count in ((5, 5), (20, 7)):
-        ids = recommend(Visitor("a"), Wishes(k)).ids
+        ids = recommend(UserQuery("a"), ItemQuery(k)).ids
         assert len(set(ids) - {"0", "1", "2"}) == len(ids) == count
-    assert len(recommend(Visitor("a", exclude_seen=False), Wishes(20)).ids) == 10
+    assert len(recommend(UserQuery("a", exclude_seen=False), ItemQuery(20)).ids) == 10
 
 
 def test_an_unknown_user_gets_popular_items_with_exclusions_and_filter_applied(model):
@@ -47,7 +47,7 @@ def test_an_unknown_user_gets_popular_items_with_exclusions_and_filter_applied(m
     ].value_counts()
     cheap = counts[[f"i{n}" for n in range(39)]].sort_values(ascending=False)
     found = model.recommender.recommend(
-        Visitor("nobody"), Wishes(5, cheap.index[:2].tolist(), filter=CHEAP)
+        UserQuery("nobody"), ItemQuery(5, cheap.index[:2].tolist(), filter=CHEAP)
     )
     assert found.fallback and set(found.ids) <= set(cheap.index[2:])
     assert cheap[found.ids].tolist() == cheap[2:7].tolist()
@@ -55,8 +55,8 @@ def test_an_unknown_user_gets_popular_items_with_exclusions_and_filter_applied(m
 
 def test_candidates_and_filters_apply_before_the_cut(model):
     tagged = [Condition.model_validate({"column": "TAGS", "in": ["g3"]})]
-    wishes = Wishes(10, ["i3"], [f"i{n}" for n in (0, 3, 7, 7, 11, 43, 999)], [*CHEAP, *tagged])
-    assert sorted(model.recommender.recommend(Visitor("u0", exclude_seen=False), wishes).ids) == [
+    wishes = ItemQuery(10, ["i3"], [f"i{n}" for n in (0, 3, 7, 7, 11, 43, 999)], [*CHEAP, *tagged])
+    assert sorted(model.recommender.recommend(UserQuery("u0", exclude_seen=False), wishes).ids) == [
         "i11",
         "i7",
     ]
@@ -64,18 +64,18 @@ def test_candidates_and_filters_apply_before_the_cut(model):
 
 def test_a_wrong_column_is_named(model):
     with pytest.raises(InputError, match=r"fields\[0\]: .*Did you mean 'title'"):
-        model.recommender.recommend(Visitor("u0"), Wishes(fields=["titel"]))
+        model.recommender.recommend(UserQuery("u0"), ItemQuery(fields=["titel"]))
 
 
 def test_similar_items_share_a_taste(model):
-    found = model.recommender.similar("i5", Wishes(5))
+    found = model.recommender.similar("i5", ItemQuery(5))
     assert "i5" not in found.ids and {shop.group(id) for id in found.ids} == {1}
-    assert model.recommender.similar("never", Wishes(5)).fallback
+    assert model.recommender.similar("never", ItemQuery(5)).fallback
 
 
 def test_a_basket_alone_gets_real_recommendations(trained):
     found = trained.load("buys").recommender.recommend(
-        Visitor(history=["i3", "i7", "never"]), Wishes()
+        UserQuery(history=["i3", "i7", "never"]), ItemQuery()
     )
     assert not found.fallback and {shop.group(id) for id in found.ids} == {3}
     assert not {"i3", "i7"} & set(found.ids)
@@ -83,20 +83,22 @@ def test_a_basket_alone_gets_real_recommendations(trained):
 
 def test_an_item_known_only_from_its_side_table_is_placed_by_its_features(trained):
     new = [f"i{n}" for n in range(shop.ITEMS, shop.ITEMS + 8)]
-    found = trained.load("buys").recommender.recommend(Visitor("u1"), Wishes(2, candidates=new))
+    found = trained.load("buys").recommender.recommend(
+        UserQuery("u1"), ItemQuery(2, candidates=new)
+    )
     assert sorted(found.ids) == ["i161", "i165"]
 
 
 def test_pruning_every_row_leaves_the_catalogue_whole(copied):
     result = copied.export("buys", bits=8, keep=0)
-    found = copied.load("buys").recommender.similar("i5", Wishes(1000))
+    found = copied.load("buys").recommender.similar("i5", ItemQuery(1000))
     assert result.tables[0].kept == 1 and len(found.ids) == shop.ITEMS + 7
     assert {shop.group(id) for id in found.ids[:10]} == {1}
 
 
 def test_rerank_orders_retrieved_items_by_the_ranker(trained):
-    ranker, visitor = trained.load("stars").predictor, Visitor("u2", context={"wait": 3})
-    found = trained.load("buys").recommender.recommend(visitor, Wishes(), ranker)
+    ranker, visitor = trained.load("stars").predictor, UserQuery("u2", context={"wait": 3})
+    found = trained.load("buys").recommender.recommend(visitor, ItemQuery(), ranker)
     expected = ranker.predict([{"item": id} for id in found.ids], {"user": "u2", "wait": 3}).scores
     np.testing.assert_allclose(found.scores, expected, rtol=1e-5)
     assert found.scores == sorted(found.scores, reverse=True) and found.scores[-1] > 110
@@ -104,9 +106,9 @@ def test_rerank_orders_retrieved_items_by_the_ranker(trained):
 
 def test_context_cannot_describe_the_item(model):
     with pytest.raises(InputError, match="context.price: describes the item"):
-        model.recommender.recommend(Visitor("u6", context={"price": 1}), Wishes())
+        model.recommender.recommend(UserQuery("u6", context={"price": 1}), ItemQuery())
 
 
 def test_a_pruned_item_with_no_features_has_popular_neighbours(home):
     home.train(shop.CLICKS | {"features": {}, "export": {"keep": 0}, "train": {"epochs": 1}})
-    assert home.load("clicks").recommender.similar("i1", Wishes()).fallback
+    assert home.load("clicks").recommender.similar("i1", ItemQuery()).fallback

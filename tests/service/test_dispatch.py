@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from recommender.errors import InputError
-from service import dispatch
-from service.dispatch import BusyError, Dispatcher
+from service.api import dispatch
+from service.api.dispatch import BusyError, Dispatcher
 from tests.support import shop
 
 

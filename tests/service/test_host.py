@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 
 from embeddings.tensorfile import TensorFile
-from recommender import layout
+from recommender.config.job import Condition
 from recommender.errors import NotFoundError, ShardrecError
-from recommender.recommend import Visitor
-from recommender.selection import Wishes
-from recommender.spec import Condition
-from recommender.vectors import look_up
-from service import host as hosting
+from recommender.inference.lookup import look_up
+from recommender.inference.recommend import UserQuery
+from recommender.inference.selection import ItemQuery
+from recommender.store import layout
 from service.api import metrics
-from service.host import ModelHost
-from service.loaded import Loaded
+from service.registry import host as hosting
+from service.registry.host import ModelHost
+from service.registry.loaded import LoadedModel
 from tests.support.ranks import on_ranks
 
 
@@ -43,7 +43,7 @@ def test_a_failure_to_load_is_reported_and_tried_again(host, monkeypatch, caplog
         raise error
 
     with monkeypatch.context() as patch:
-        patch.setattr(Loaded, "warmed", fail)
+        patch.setattr(LoadedModel, "warmed", fail)
         host.registry.promote("clicks", 2)
         host.refresh()
     assert get(host, "clicks").version == 1
@@ -67,8 +67,8 @@ def no_collector():
 def used(host, name, version=None):
     """A weak reference to the version's tables, after calls that fill its caches."""
     model = get(host, name, version)
-    wishes = Wishes(filter=[Condition(column="price", at_least=5)])
-    model.recommender.recommend(Visitor("u1"), wishes)
+    wishes = ItemQuery(filter=[Condition(column="price", at_least=5)])
+    model.recommender.recommend(UserQuery("u1"), wishes)
     metrics.count_rows(name, [["user"]])
     return weakref.ref(model.predictor.bundle.tables)
 
@@ -101,7 +101,7 @@ def writable(path):
 
 def look_up_after_overwriting(folder, byte):
     """As a request does that was under way when the file was written to."""
-    bundle = Loaded(folder).predictor.bundle
+    bundle = LoadedModel(folder).predictor.bundle
     slots = TensorFile(writable(folder / layout.TABLES), writable=True)["remap"]
     slots.view(np.uint8)[:] = byte
     return look_up(bundle, "user", [["u1"], ["a stranger"]]).found[1]

@@ -8,17 +8,17 @@ import time
 
 import pytest
 
+from recommender.config.job import Export
+from recommender.config.loader import parse_job
 from recommender.errors import ConflictError, InputError, QueueFullError
-from recommender.jobfile import parse_job
-from recommender.spec import Export
 from service.jobs import launchers, queue
-from service.jobs.order import OUTCOME, STARTED
+from service.jobs.formats import OUTCOME, STARTED
 from service.jobs.queue import JobQueue
 from tests.support import shop
 from tests.support.jobs import Home, fit
 from tests.support.processes import wait_for
 from tests.support.ranks import on_ranks
-from training.read.paths import Root
+from training.read.paths import DataRoot
 
 
 def ended(jobs, id):
@@ -28,7 +28,7 @@ def ended(jobs, id):
 
 
 def test_an_idempotency_key_gives_the_same_job_once(home):
-    jobs, root = JobQueue(home.path), Root(home.data)
+    jobs, root = JobQueue(home.path), DataRoot(home.data)
     first, again = (jobs.submit(parse_job(shop.CLICKS), root, "key") for _ in range(2))
     assert first.id == again.id and len(jobs.newest()) == 1
     with pytest.raises(InputError, match="another job file"):
@@ -52,7 +52,7 @@ def test_jobs_go_in_turn_and_are_neither_lost_nor_run_twice(copied, monkeypatch)
         for name in ("clicks", "stars")
     )
     with monkeypatch.context() as patch:  # as if the server died between its note and the launch
-        patch.setattr(launchers.Embedded, "launch", lambda *_: None)
+        patch.setattr(launchers.LocalLauncher, "launch", lambda *_: None)
         jobs.advance()
     jobs = JobQueue(copied.path)
     jobs.advance()
@@ -75,7 +75,7 @@ def test_jobs_go_in_turn_and_are_neither_lost_nor_run_twice(copied, monkeypatch)
 
 def test_checkpoints_that_nobody_resumes_are_dropped(home, monkeypatch):
     jobs = JobQueue(home.path)
-    id = jobs.cancel(jobs.submit(parse_job(shop.CLICKS), Root(home.data)).id).id
+    id = jobs.cancel(jobs.submit(parse_job(shop.CLICKS), DataRoot(home.data)).id).id
     (checkpoints := home.path / "jobs" / id / "checkpoints").mkdir(parents=True)
     jobs.tidy()
     assert checkpoints.exists()
@@ -109,7 +109,7 @@ def test_a_full_disk_fails_the_job_and_harms_no_version(trained, tmp_path):
 
 def test_a_resume_that_finds_no_checkpoint_says_so(home, monkeypatch):
     jobs = JobQueue(home.path)
-    id = jobs.cancel(jobs.submit(parse_job(shop.CLICKS), Root(home.data)).id).id
+    id = jobs.cancel(jobs.submit(parse_job(shop.CLICKS), DataRoot(home.data)).id).id
     assert jobs.resume(id).note is None  # it had not begun
     on_ranks(1, fit, run := home.prepare(shop.but(shop.CLICKS, train={"epochs": 1})))
     run.folder.rename(home.path / "jobs" / id)
@@ -131,7 +131,7 @@ def test_a_damaged_outcome_fails_its_own_job_and_holds_up_no_other(copied, monke
         (folder / STARTED).touch()
         (folder / OUTCOME).write_text("{")
 
-    monkeypatch.setattr(launchers.Embedded, "launch", leave_junk)
+    monkeypatch.setattr(launchers.LocalLauncher, "launch", leave_junk)
     jobs = JobQueue(copied.path)
     ids = [jobs.export(name, Export(), None, "never").id for name in ("clicks", "stars")]
     assert [ended(jobs, id).state for id in ids] == ["failed", "failed"]

@@ -7,12 +7,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from recommender.jobfile import parse_job
+from recommender.config.loader import parse_job
 from service.jobs import launchers
 from service.jobs.queue import JobQueue
 from tests.support import shop
 from tests.support.processes import wait_for
-from training.read.paths import Root
+from training.read.paths import DataRoot
 
 
 class JobsApi(BaseHTTPRequestHandler):
@@ -72,7 +72,7 @@ def jobs(home, head):
 def submit(home, jobs):
     def submit(name="m", **train):
         return jobs.submit(
-            parse_job(shop.but(shop.CLICKS, name=name, train=train)), Root(home.data)
+            parse_job(shop.but(shop.CLICKS, name=name, train=train)), DataRoot(home.data)
         ).id
 
     return submit

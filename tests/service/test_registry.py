@@ -8,17 +8,17 @@ import sys
 
 import pytest
 
-from recommender import layout
 from recommender.errors import ConflictError, NotFoundError, ShardrecError
-from recommender.manifest import MANIFEST, DamagedError, Manifest
-from service.jobs.store import DATABASE, Store
+from recommender.store import layout
+from recommender.store.manifest import MANIFEST, DamagedError, Manifest
+from service.jobs.store import DATABASE, JobStore
 
 # Dies, as by SIGKILL, at its Nth call that opens, renames or makes a file.
 PUBLISHER = """
 import os, shutil, signal, sys
 from pathlib import Path
-from recommender.manifest import Manifest
-from service.registry import Registry
+from recommender.store.manifest import Manifest
+from service.registry.versions import Registry
 
 registry = Registry(Path(sys.argv[1]))
 manifest = Manifest.read(source := registry.folder("clicks", 1))
@@ -98,7 +98,7 @@ def test_newer_formats_are_refused_by_name(copied):
         copied.load("clicks")
     sqlite3.connect(copied.path / DATABASE).execute("PRAGMA user_version = 99").connection.close()
     with pytest.raises(ShardrecError, match="schema version 99"):
-        Store(copied.path / DATABASE)
+        JobStore(copied.path / DATABASE)
 
 
 def test_nothing_is_stored_as_a_pickle(trained):

@@ -13,18 +13,18 @@ import torch
 
 from embeddings.tables import Hardware
 from embeddings.tensorfile import TensorFile
-from recommender import layout
-from recommender.jobfile import parse_job
-from recommender.spec import Export
-from service.loaded import Loaded
-from service.registry import Registry
+from recommender.config.job import Export
+from recommender.config.loader import parse_job
+from recommender.store import layout
+from service.registry.loaded import LoadedModel
+from service.registry.versions import Registry
 from tests.support.ranks import on_ranks
 from training import pipeline
-from training.fit.run import Run
+from training.fit.run import TrainingRun
 from training.fit.trainer import Trainer
 from training.prepare.prepared import Prepared
 from training.prepare.stages import scan_here
-from training.read.paths import Root
+from training.read.paths import DataRoot
 
 CPU = torch.device("cpu")
 
@@ -69,9 +69,9 @@ class Home:
         spec, folder = parse_job(job), self.folder()
         start = spec.train.warm_start
         parent = start and self.registry.folder(spec.name, None if start == "live" else start)
-        run = Run(spec, folder, Hardware(workers, "cpu", memory), parent=parent)
+        run = TrainingRun(spec, folder, Hardware(workers, "cpu", memory), parent=parent)
         earlier = self.registry.live_then_newest(spec.name)
-        pipeline.prepare_once(run, Root(self.data), SimpleNamespace(scan=scan_here), earlier)
+        pipeline.prepare_once(run, DataRoot(self.data), SimpleNamespace(scan=scan_here), earlier)
         return run
 
     def prepared(self, job):
@@ -101,7 +101,7 @@ class Home:
         return result
 
     def load(self, name, version=None):
-        return Loaded(self.registry.folder(name, version))
+        return LoadedModel(self.registry.folder(name, version))
 
     def weights(self, name, version=None):
         return arrays(self.registry.folder(name, version) / layout.WEIGHTS)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from recommender.config.loader import read_job
 from recommender.errors import InputError
-from recommender.jobfile import read_job
 from tests.support import shop
 from training.draft.job import draft_job
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support import shop
 from tests.support.jobs import Home
-from training.export.compare import is_better
+from training.evaluate.compare import is_better
 
 
 @pytest.fixture(scope="module")

@@ -7,15 +7,15 @@ import tracemalloc
 import pandas as pd
 import pytest
 
+from recommender.config.loader import parse_job
 from recommender.errors import InputError
-from recommender.jobfile import parse_job
 from tests.support import shop
 from tests.support.growth import assert_linear
 from training.prepare.inputs import open_inputs
 from training.prepare.stages import prepare
-from training.read.paths import Root
-from training.read.records import Splitter
-from training.read.source import Reading, Source
+from training.read.paths import DataRoot
+from training.read.records import RecordSplitter
+from training.read.source import FileSource, ReadOptions
 from training.read.text import BLOCK_BYTES, _with_line_feeds
 
 JOB = parse_job(shop.BUYS | {"data": {"train": "days"}, "features": {}})
@@ -28,8 +28,8 @@ WRITERS = {
 
 
 def source(folder, name):
-    (file,) = Root(folder).files([name], "data.train")
-    return Source(file, Reading())
+    (file,) = DataRoot(folder).files([name], "data.train")
+    return FileSource(file, ReadOptions())
 
 
 @pytest.mark.parametrize("form", WRITERS)
@@ -39,7 +39,7 @@ def test_a_file_that_changes_under_a_job_is_named(tmp_path, form, change):
     path.parent.mkdir()
     for name in "ab":
         WRITERS[form](rows, path.with_name(name))
-    inputs, before = open_inputs(JOB, Root(tmp_path)), path.stat()
+    inputs, before = open_inputs(JOB, DataRoot(tmp_path)), path.stat()
 
     if change == "removed":
         path.unlink()
@@ -84,7 +84,7 @@ def test_too_many_columns_are_refused_before_they_take_memory(tmp_path, form):
 
 def test_quotes_that_never_close_and_runs_of_carriage_returns_take_linear_time():
     def split(lines):
-        return list(Splitter(lines, ",").records(lambda fields: len(fields) == 2))
+        return list(RecordSplitter(lines, ",").records(lambda fields: len(fields) == 2))
 
     assert_linear(split, lambda n: ['a","b'] * n, 200)
     assert_linear(_with_line_feeds, lambda n: "a\r\r\n" + "\r" * n + "b", 2000)
@@ -101,9 +101,9 @@ def test_a_server_reads_no_hidden_file(tmp_path, path):
     (tmp_path / "link").symlink_to(".env")
     spec = parse_job(shop.but(JOB.stored(), data={"train": path}))
     with pytest.raises(InputError, match="data.train: .* hidden file") as caught:
-        open_inputs(spec, Root(tmp_path, confined=True))
+        open_inputs(spec, DataRoot(tmp_path, confined=True))
     assert "hunter2" not in str(caught.value)
-    assert Root(tmp_path).files([path], "data.train")  # a user's own command may
+    assert DataRoot(tmp_path).files([path], "data.train")  # a user's own command may
 
 
 def test_a_hint_names_no_hidden_file_and_the_root_itself_may_be_hidden(tmp_path):
@@ -111,17 +111,17 @@ def test_a_hint_names_no_hidden_file_and_the_root_itself_may_be_hidden(tmp_path)
     for name in (".env.production", "log.csv"):
         (root / name).touch()
     with pytest.raises(InputError, match=r"no file matches 'env.production'.$"):
-        Root(root, confined=True).files(["env.production"], "data.train")
-    assert Root(root, confined=True).files(["."], "data.train")[0].name == "log.csv"
+        DataRoot(root, confined=True).files(["env.production"], "data.train")
+    assert DataRoot(root, confined=True).files(["."], "data.train")[0].name == "log.csv"
 
 
 def test_a_file_that_kubernetes_has_mounted_is_not_hidden(tmp_path):
     (tmp_path / "..data").mkdir()
     (tmp_path / "..data/items.csv").touch()
     (tmp_path / "items.csv").symlink_to("..data/items.csv")
-    assert Root(tmp_path, confined=True).files(["items.csv"], "data.train")
+    assert DataRoot(tmp_path, confined=True).files(["items.csv"], "data.train")
 
 
 def test_a_path_of_endless_depth_is_refused(tmp_path):
     with pytest.raises(InputError, match="more than 64 folders deep"):
-        Root(tmp_path).files(["*/" * 1500 + "log.csv"], "data.train")
+        DataRoot(tmp_path).files(["*/" * 1500 + "log.csv"], "data.train")

@@ -9,17 +9,17 @@ from sklearn import metrics as reference
 
 from embeddings.bags import Bags
 from embeddings.keys import id_key
-from recommender import layout
 from recommender.errors import InputError, ShardrecError
-from recommender.recommend import Visitor
-from recommender.selection import Wishes
-from recommender.vectors import look_up
+from recommender.inference.lookup import look_up
+from recommender.inference.recommend import UserQuery
+from recommender.inference.selection import ItemQuery
+from recommender.models.two_tower.softmax import sampled_softmax
+from recommender.store import layout
 from tests.support import shop
 from tests.support.jobs import CPU, fit, with_workers
 from tests.support.ranks import on_ranks
-from training.fit.softmax import sampled_softmax
+from training.evaluate.metrics import evaluate_rankings, evaluate_scores
 from training.fit.trainer import Trainer
-from training.metrics import judge_rankings, judge_scores
 from training.prepare.vocabulary import Vocabulary
 
 JOB = shop.but(
@@ -168,21 +168,21 @@ def test_retrieval_beats_popularity_and_reports_what_the_trainer_saw(trained):
 def test_metrics_equal_those_of_scikit_learn():
     random = np.random.default_rng(0)
     labels, scores = random.integers(2, size=500), random.uniform(0.1, 0.9, 500).round(1)
-    assert judge_scores("binary", scores, labels).metrics == pytest.approx(
+    assert evaluate_scores("binary", scores, labels).metrics == pytest.approx(
         {
             "auc": reference.roc_auc_score(labels, scores),
             "logloss": reference.log_loss(labels, scores),
             "calibration": scores.mean() / labels.mean(),
         }
     )
-    assert judge_scores("regression", scores, labels).metrics == pytest.approx(
+    assert evaluate_scores("regression", scores, labels).metrics == pytest.approx(
         {
             "rmse": reference.root_mean_squared_error(labels, scores),
             "mae": reference.mean_absolute_error(labels, scores),
         }
     )
     wanted, ranks = random.random((40, 50)) < 0.25, random.random((40, 50))
-    verdict = judge_rankings(
+    verdict = evaluate_rankings(
         np.argsort(-ranks)[:, :10], Bags.of([np.flatnonzero(row) for row in wanted]), 50
     )
     assert verdict.main == pytest.approx(reference.ndcg_score(wanted, ranks, k=10))
@@ -195,8 +195,8 @@ def test_the_standard_error_of_a_drop_matches_the_bootstrap():
     worse = (good + random.normal(0, 0.05, 2000)).clip(0.01, 0.99)
 
     def drop(rows):
-        return judge_scores("binary", worse[rows], labels[rows]).drop_from(
-            judge_scores("binary", good[rows], labels[rows])
+        return evaluate_scores("binary", worse[rows], labels[rows]).drop_from(
+            evaluate_scores("binary", good[rows], labels[rows])
         )
 
     spread = np.std([drop(random.integers(2000, size=2000))[0] for _ in range(300)])
@@ -235,7 +235,7 @@ def test_a_warm_start_keeps_what_was_known_and_adds_what_is_new(copied, tmp_path
     assert stored(new, home.weights(name), "u1")[0] > stored(old, old_weights, "u1")[0]
     assert look_up(new.predictor.bundle, "user", [["newcomer"]]).found == [[True]]
     unseen = [
-        set(m.recommender.recommend(Visitor("u200"), Wishes(1000, fields=["title"])).ids)
+        set(m.recommender.recommend(UserQuery("u200"), ItemQuery(1000, fields=["title"])).ids)
         for m in (old, new)
     ]
     assert unseen[1] == unseen[0] | {"novel"}

@@ -4,12 +4,12 @@ import pytest
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 from ray.train.v2.api.exceptions import ControllerError, WorkerGroupError
 
+from recommender.config.loader import parse_job
 from recommender.errors import InputError
-from recommender.jobfile import parse_job
 from tests.support import shop
-from training.fit.launch import describe_failure
+from training.executors.on_ray.launch import describe_failure
+from training.executors.on_ray.nodes import as_offered, sharing_hosts
 from training.machine import Machine, hardware_for
-from training.nodes import as_offered, sharing_hosts
 
 GB = 10**9
 OFFERED = {"CPU": 8, "memory": 64 * GB, "GPU": 2}

@@ -5,12 +5,12 @@ import shutil
 import pandas as pd
 import pytest
 
+from recommender.config.job import Condition
+from recommender.config.loader import parse_job
 from recommender.errors import InputError
-from recommender.jobfile import parse_job
-from recommender.recommend import Visitor
-from recommender.schema import Schema
-from recommender.selection import Wishes
-from recommender.spec import Condition
+from recommender.features.schema import Schema
+from recommender.inference.recommend import UserQuery
+from recommender.inference.selection import ItemQuery
 from tests.support import shop
 
 
@@ -37,8 +37,8 @@ def test_an_items_uploader_is_not_the_user(files, trained, job):
     assert "'user' is read from the log alone, not from `data.joins[0]`." in result.notes
     assert {"user", "city"} <= set(model.predictor.predict([{"item": "i1"}]).unknown[0])
 
-    by_uploader = Wishes(filter=[Condition(column="user", **{"in": ["u2"]})], fields=["user"])
-    found = model.recommender.recommend(Visitor("u1"), by_uploader)
+    by_uploader = ItemQuery(filter=[Condition(column="user", **{"in": ["u2"]})], fields=["user"])
+    found = model.recommender.recommend(UserQuery("u1"), by_uploader)
     assert {int(id[1:]) % 3 for id in found.ids} == {2} and found.fields == [{"user": "u2"}] * 10
 
 
@@ -56,8 +56,8 @@ def test_a_logged_feature_is_about_the_item_only_if_it_follows_the_item(files):
         model = home.load("buys")
         assert [f.name for f in model.manifest.model.item_features] == ["item", "tags", "price"]
         assert "country" in model.predictor.predict([{"item": "i1"}]).unknown[0]
-    visitor = Visitor("u1", context={"country": "1"})
-    found = model.recommender.recommend(visitor, Wishes(1, fields=["country"]))
+    visitor = UserQuery("u1", context={"country": "1"})
+    found = model.recommender.recommend(visitor, ItemQuery(1, fields=["country"]))
     assert found.fields == [{"country": "where it was made"}]
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from embeddings import optimizers
+from embeddings.train import optimizers
 from tests.support import shop
 from tests.support.jobs import CPU
 from tests.support.ranks import on_ranks

@@ -7,7 +7,7 @@ from itertools import islice
 import torch
 from torchrec import KeyedJaggedTensor
 
-from embeddings import sharded
+from embeddings.train import sharded
 from tests.support import shop
 from tests.support.jobs import CPU
 from tests.support.ranks import on_ranks

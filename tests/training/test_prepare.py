@@ -3,15 +3,15 @@ import pandas as pd
 import pytest
 
 from embeddings.keys import id_key
-from recommender import layout
-from recommender.catalogue import Histories, Part
 from recommender.errors import InputError
-from recommender.recommend import Visitor
-from recommender.selection import Wishes
-from recommender.vectors import look_up
+from recommender.inference.lookup import look_up
+from recommender.inference.recommend import UserQuery
+from recommender.inference.selection import ItemQuery
+from recommender.store import layout
+from recommender.store.catalogue import Histories, SplitPart
 from tests.support import shop
 from tests.support.jobs import arrays
-from training.prepare import runs
+from training.prepare import external_sort as runs
 from training.prepare.prepared import KEPT, Prepared
 
 PLAIN = {
@@ -38,7 +38,7 @@ def test_ids_that_look_alike_stay_apart_and_come_back_unchanged(here):
     write(here, "u,i,y", *(f"a,{id},{n % 2}" for n, id in enumerate([*ids, "", "7.0"])))
     result, model = here.train(PLAIN), here.load("m")
     assert (result.rows.train, result.tables[1].rows) == (11, len(ids) + 1)
-    assert sorted(model.recommender.recommend(Visitor(), Wishes(99)).ids) == sorted(ids)
+    assert sorted(model.recommender.recommend(UserQuery(), ItemQuery(99)).ids) == sorted(ids)
     found = look_up(model.predictor.bundle, "i", [[id] for id in [*ids, None]])
     assert found.found == [[True]] * len(ids) + [[False]]
     assert len(np.unique(found.vectors, axis=0)) == len(ids) + 1
@@ -159,7 +159,7 @@ def test_retrieval_merges_repeats_before_it_splits(here):
     }
     histories = Histories(run.prepared / KEPT / layout.HISTORIES)
     user = histories.find(np.array([id_key("a")]))
-    assert (len(histories.of(user, last=Part.PAST).ids), len(histories.of(user).ids)) == (2, 3)
+    assert (len(histories.of(user, last=SplitPart.PAST).ids), len(histories.of(user).ids)) == (2, 3)
 
 
 def test_a_log_column_that_describes_the_item_goes_into_the_catalogue(here):
@@ -177,7 +177,7 @@ def test_a_log_column_that_describes_the_item_goes_into_the_catalogue(here):
     )
     model = here.load("buys")
     found = model.recommender.recommend(
-        Visitor("u1", context={"device": 1}), Wishes(fields=["brand"])
+        UserQuery("u1", context={"device": 1}), ItemQuery(fields=["brand"])
     )
     assert model.manifest.model.item_columns == ["brand"]
     assert found.fields == [{"brand": f"b{id[-1]}"} for id in found.ids]
@@ -196,8 +196,8 @@ def test_an_item_keeps_the_value_that_most_of_its_rows_have(here):
     lines = [f"u{n},{n % 2},{n % 3 % 2},{20 + n % 2}" for n in range(400)]
     write(here, "u,i,y,price", "x,0,1,100", *lines)
     here.train(PLAIN | {"features": {"price": "number"}})
-    wishes = Wishes(candidates=[0], fields=["price"])
-    assert here.load("m").recommender.recommend(Visitor(), wishes).fields == [{"price": "20"}]
+    wishes = ItemQuery(candidates=[0], fields=["price"])
+    assert here.load("m").recommender.recommend(UserQuery(), wishes).fields == [{"price": "20"}]
 
 
 def test_a_split_that_equal_rows_upset_is_noted(here):

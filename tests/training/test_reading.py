@@ -13,13 +13,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from recommender.config.job import Format
+from recommender.data.values import parse_list, parse_time
 from recommender.errors import InputError
-from recommender.spec import Format
-from recommender.values import parse_list, parse_time
 from service.cli.output import write_rows
 from training.read.datafile import DataFile
-from training.read.paths import Root
-from training.read.source import Reading, Source
+from training.read.paths import DataRoot
+from training.read.source import FileSource, ReadOptions
 from training.read.text import line_blocks
 
 NAMES = ["user", "item name", "note"]
@@ -28,7 +28,7 @@ TABLES = st.lists(st.tuples(CELL, CELL, CELL).filter(any), min_size=1, max_size=
 
 
 def read(path, **options):
-    source = Source(DataFile(path, path.name), Reading(**{"expected": NAMES} | options))
+    source = FileSource(DataFile(path, path.name), ReadOptions(**{"expected": NAMES} | options))
     chunks = list(source.chunks())
     rows = [tuple(v or "" for v in row.values()) for c in chunks for row in c.table.to_pylist()]
     return source.columns, rows, [bad.message for chunk in chunks for bad in chunk.bad_rows({})]
@@ -195,4 +195,4 @@ def test_a_confined_root_cannot_be_left(tmp_path, path):
     for name in ("link.csv", "folder/link.csv"):
         (tmp_path / "root" / name).symlink_to(tmp_path / "secret.csv")
     with pytest.raises(InputError, match="outside the data root"):
-        Root(tmp_path / "root", True, tmp_path / "root/home").files([path], "data.train")
+        DataRoot(tmp_path / "root", True, tmp_path / "root/home").files([path], "data.train")

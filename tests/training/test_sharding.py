@@ -8,16 +8,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from embeddings import sharded
 from embeddings.bags import Bags
 from embeddings.tables import CPU_OPTIMIZERS, STATES
 from embeddings.tensorfile import TensorFile
-from recommender import layout
-from recommender.rows import Rows
+from embeddings.train import sharded
+from recommender.data.rows import EncodedRows
+from recommender.store import layout
 from tests.support import shop
 from tests.support.jobs import CPU, arrays, fit, losses, step_losses, with_workers
 from tests.support.ranks import on_ranks
-from training.fit.objective import Batch
+from training.fit.context import Batch
 from training.fit.stream import PLACE
 from training.fit.trainer import Trainer
 from training.prepare.shards import shard_path
@@ -131,14 +131,16 @@ def test_a_rate_of_zero_stops_the_fused_tables(home):
 def one_batch(run, sizes):
     trainer, start = Trainer(run, CPU), sum(sizes[: dist.get_rank()])
     rows = (
-        Rows.load(shard_path(run.prepared / "train", 0)).slice(0, 8).adding(**{PLACE: np.arange(8)})
+        EncodedRows.load(shard_path(run.prepared / "train", 0))
+        .slice(0, 8)
+        .adding(**{PLACE: np.arange(8)})
     )
     rows = rows.adding(numbers=np.ones((8, 4), np.float32)).slice(
         start, start + sizes[dist.get_rank()]
     )
     batch = Batch(rows.bags, max(sizes), np.ones((rows.size, len(rows.bags)), np.float32), rows)
     trainer.step(batch, trainer.tables.stage(batch.bags, batch.size))
-    whole = Rows.load(shard_path(run.prepared / "train", 0)).slice(0, 8)
+    whole = EncodedRows.load(shard_path(run.prepared / "train", 0)).slice(0, 8)
     return trainer.tables.read(
         whole.bags, 8
     ).numpy(), trainer.setting.network.head.weight.detach().numpy()

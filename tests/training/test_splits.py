@@ -5,7 +5,7 @@ import tarfile
 import pandas as pd
 import pytest
 
-from recommender import layout
+from recommender.store import layout
 from tests.support import shop
 from tests.support.jobs import Home
 from tests.support.processes import REPOSITORY

@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from embeddings.keys import canonical_id
-from recommender.frame import Column
-from recommender.values import (
+from recommender.data.frame import Column
+from recommender.data.values import (
     AmbiguousTimeError,
     parse_binary,
     parse_list,
@@ -38,7 +38,7 @@ def _all(read: Callable[[str], object], values: list[str]) -> bool:
 
 
 @dataclass
-class Profile:
+class ColumnProfile:
     name: str
     values: list[str]
     """The distinct ones, blanks aside."""
@@ -46,16 +46,16 @@ class Profile:
     """Per row, the place of its value, or -1."""
 
     @staticmethod
-    def of(name: str, column: Column) -> "Profile":
+    def of(name: str, column: Column) -> "ColumnProfile":
         places: dict[str, int] = {}
         texts = map(canonical_id, column.values)
         codes = [-1 if text is None else places.setdefault(text, len(places)) for text in texts]
-        return Profile(name, list(places), column.spread(np.array(codes, np.int64)))
+        return ColumnProfile(name, list(places), column.spread(np.array(codes, np.int64)))
 
-    def without(self, words: Collection[str]) -> "Profile":
+    def without(self, words: Collection[str]) -> "ColumnProfile":
         """With these lower-case texts taken for blanks."""
         values = [None if value.casefold() in words else value for value in self.values]
-        return Profile.of(self.name, Column([*values, None], self.codes))
+        return ColumnProfile.of(self.name, Column([*values, None], self.codes))
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -116,7 +116,7 @@ class Profile:
     def is_unique(self) -> bool:
         return len(self.values) >= max(20, 0.95 * self.counts.sum())
 
-    def follows(self, other: "Profile") -> bool:
+    def follows(self, other: "ColumnProfile") -> bool:
         """Whether rows that agree on `other` nearly always agree on this."""
         known = (self.codes >= 0) & (other.codes >= 0)
         pairs = np.unique(other.codes[known] * len(self.values) + self.codes[known])

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from recommender.data.frame import Frame, fold
+from recommender.data.values import BLANK_WORDS, parse_binary
 from recommender.errors import InputError, quoted, suggest
-from recommender.frame import Frame, fold
-from recommender.values import BLANK_WORDS, parse_binary
-from training.draft.columns import Profile, words
-from training.draft.sample import Sample, take_sample
+from training.draft.columns import ColumnProfile, words
+from training.draft.sample import DataSample, take_sample
 from training.read.times import time_formats
 
 _USERS = "user customer visitor member client account reader buyer uid session"
@@ -22,7 +22,7 @@ _ID_SUFFIXES = {"id", "code", "no", "number", "key"}
 
 
 @dataclass(frozen=True)
-class Label:
+class DraftedLabel:
     task: str
     text: str
     values: np.ndarray
@@ -36,7 +36,9 @@ def _yaml(text: str) -> str:
 
 def draft_job(pattern: str, label: str | None, user: str | None, item: str | None) -> str:
     sample = take_sample(pattern, [name for name in (label, user, item) if name])
-    columns = {name: Profile.of(name, own) for name, own in Frame.of(sample.table).columns.items()}
+    columns = {
+        name: ColumnProfile.of(name, own) for name, own in Frame.of(sample.table).columns.items()
+    }
     roles = _roles(columns, {"label": label, "user": user, "item": item}, sample)
     labels = roles["label"].without(BLANK_WORDS) if "label" in roles else None
     target = _label(labels) if labels else None
@@ -74,8 +76,8 @@ def draft_job(pattern: str, label: str | None, user: str | None, item: str | Non
 
 
 def _roles(
-    columns: dict[str, Profile], given: dict[str, str | None], sample: Sample
-) -> dict[str, Profile]:
+    columns: dict[str, ColumnProfile], given: dict[str, str | None], sample: DataSample
+) -> dict[str, ColumnProfile]:
     by_fold, roles = {fold(name): own for name, own in columns.items()}, {}
     for role, name in given.items():
         if name is not None:
@@ -107,29 +109,34 @@ def _is_named(column: str, name: str) -> bool:
     )
 
 
-def _label(column: Profile) -> Label:
+def _label(column: ColumnProfile) -> DraftedLabel:
     name = _yaml(column.name)
 
     def per_row(values: object) -> np.ndarray:
         return np.append(np.array(values, float), np.nan)[column.codes]
 
     if column.is_binary:
-        return Label("binary", name, per_row([parse_binary(value) for value in column.values]))
+        return DraftedLabel(
+            "binary", name, per_row([parse_binary(value) for value in column.values])
+        )
     if len(column.values) == 2:
         rarer = int(np.argmin(column.counts))
         text = f"{{column: {name}, in: [{_yaml(column.values[rarer])}]}}  # the rarer value"
-        return Label("binary", text, per_row([place == rarer for place in range(2)]))
+        return DraftedLabel("binary", text, per_row([place == rarer for place in range(2)]))
     if column.numbers is None or len(column.values) < 2:
         raise InputError(
             f"{quoted(column.name)} must hold two values, or numbers that vary.", "--label"
         )
     middle = np.nanmedian(values := per_row(column.numbers))
     hint = f"or, with `task: binary`: {{column: {name}, at_least: {middle:g}}}"
-    return Label("regression", f"{name}  # {hint}", values)
+    return DraftedLabel("regression", f"{name}  # {hint}", values)
 
 
 def _feature(
-    column: Profile, sample: Sample, roles: dict[str, Profile], label: Label | None
+    column: ColumnProfile,
+    sample: DataSample,
+    roles: dict[str, ColumnProfile],
+    label: DraftedLabel | None,
 ) -> str:
     kind = column.type if len(column.values) > 1 else "id"
     if kind == "ids" and column.separator != "|":
@@ -143,7 +150,10 @@ def _feature(
 
 
 def _reason_to_leave_out(
-    column: Profile, sample: Sample, roles: dict[str, Profile], label: Label | None
+    column: ColumnProfile,
+    sample: DataSample,
+    roles: dict[str, ColumnProfile],
+    label: DraftedLabel | None,
 ) -> str | None:
     has_blanks = bool((column.codes < 0).any())
     if len(column.values) + has_blanks < 2 or not column.values:

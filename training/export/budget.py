@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from recommender.result import Trial
-from training.export.frontier import Setting
-from training.metrics import Verdict
+from recommender.store.result import Trial
+from training.evaluate.metrics import Evaluation
+from training.export.pareto import Setting
 
 MAX_TRIALS = 8
 _LOGLOSS_RISE = 0.005
-# Below this much evidence (see `Verdict.support`), a drop cannot be told from noise.
+# Below this much evidence (see `Evaluation.support`), a drop cannot be told from noise.
 _LEAST_SUPPORT = {"binary": 1000, "regression": 2000, "retrieval": 1000}
 
 
@@ -19,16 +19,16 @@ class Spent:
     trials: list[Trial]
 
 
-def can_judge(task: str, full: Verdict | None) -> bool:
+def can_judge(task: str, full: Evaluation | None) -> bool:
     return full is not None and full.support >= _LEAST_SUPPORT[task]
 
 
-def default_budget(task: str, full: Verdict) -> float:
+def default_budget(task: str, full: Evaluation) -> float:
     return {"binary": 0.0005, "regression": 0.001 * (full.main or 0), "retrieval": 0.001}[task]
 
 
 def spend(
-    settings: list[Setting], run: Callable[[Setting], Verdict], full: Verdict, max_drop: float
+    settings: list[Setting], run: Callable[[Setting], Evaluation], full: Evaluation, max_drop: float
 ) -> Spent:
     """A bisection, so that luck has few chances. The first setting stands if none passes."""
     good, bad, trials = 0, len(settings), list[Trial]()
@@ -39,7 +39,7 @@ def spend(
     return Spent(settings[good], trials)
 
 
-def _trial(setting: Setting, verdict: Verdict, full: Verdict, max_drop: float) -> Trial:
+def _trial(setting: Setting, verdict: Evaluation, full: Evaluation, max_drop: float) -> Trial:
     drop, error = verdict.drop_from(full)
     before, after = (own.metrics.get("logloss") or 0 for own in (full, verdict))
     return Trial(

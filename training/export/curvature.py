@@ -11,10 +11,10 @@ from torch import Tensor
 from embeddings.bags import Bags
 from embeddings.tables import Slot
 from embeddings.tensorfile import save_tensors
-from recommender import layout
-from recommender.catalogue import TRAIN_COUNT
-from recommender.predictor import Predictor
-from recommender.rows import Rows
+from recommender.data.rows import EncodedRows
+from recommender.inference.predict import Predictor
+from recommender.store import layout
+from recommender.store.catalogue import TRAIN_COUNT
 from training.prepare.shards import shard_path
 from training.prepare.vocabulary import Vocabulary
 
@@ -26,7 +26,7 @@ class _Sums:
     def __init__(self) -> None:
         self.matrices: defaultdict[str, np.ndarray | float] = defaultdict(float)
 
-    def add(self, slots: list[Slot], rows: Rows, gradients: Tensor) -> None:
+    def add(self, slots: list[Slot], rows: EncodedRows, gradients: Tensor) -> None:
         """`gradients` is [rows, pooled]. An id's row moves the pooled vector by its weight."""
         for slot, own in zip(slots, gradients.split([s.dim for s in slots], 1), strict=True):
             bags = rows.bags[slot.name]
@@ -46,7 +46,7 @@ def record_curvature(predictor: Predictor, shards: Path, folder: Path) -> None:
             for slot in schema.slots
             if (own := rows.bags.get(slot.name)) is not None
         }
-        rows, count = Rows(rows.size, keys, rows.arrays), count + rows.size
+        rows, count = EncodedRows(rows.size, keys, rows.arrays), count + rows.size
         if retrieval:
             users.append(_two_tower(predictor, rows, sums))
         elif schema.slots:
@@ -62,13 +62,13 @@ def record_curvature(predictor: Predictor, shards: Path, folder: Path) -> None:
     save_tensors(folder / layout.CURVATURE, tensors)
 
 
-def _sample(shards: Path, limit: int) -> Iterator[Rows]:
+def _sample(shards: Path, limit: int) -> Iterator[EncodedRows]:
     """The shards are shuffled, so the first rows are a fair sample."""
-    rows = Rows.load(shard_path(shards, 0)).slice(0, limit)
+    rows = EncodedRows.load(shard_path(shards, 0)).slice(0, limit)
     return (rows.slice(start, start + _AT_ONCE) for start in range(0, rows.size, _AT_ONCE))
 
 
-def _ranking(predictor: Predictor, rows: Rows, sums: _Sums) -> None:
+def _ranking(predictor: Predictor, rows: EncodedRows, sums: _Sums) -> None:
     inputs = predictor.pooler(predictor.bundle.tables, rows)
     outputs = predictor.bundle.network(inputs.pooled.requires_grad_(), inputs.numbers)
     (gradients,) = torch.autograd.grad(outputs.sum(), inputs.pooled)
@@ -78,13 +78,13 @@ def _ranking(predictor: Predictor, rows: Rows, sums: _Sums) -> None:
     sums.add(predictor.schema.slots, rows, gradients)
 
 
-def _two_tower(predictor: Predictor, rows: Rows, sums: _Sums) -> np.ndarray:
+def _two_tower(predictor: Predictor, rows: EncodedRows, sums: _Sums) -> np.ndarray:
     """The softmax's curvature is the spread of the item vectors, which drawn items estimate."""
     bundle, towers, schema = predictor.bundle, predictor.towers, predictor.schema
     assert bundle.catalogue and bundle.histories
     places = Bags.ranges(rows["history_start"], rows["history_size"])
     history = places.with_ids(bundle.catalogue.keys[bundle.histories.items[places.ids]])
-    rows = Rows(rows.size, rows.bags | {schema.history_slot.name: history}, rows.arrays)
+    rows = EncodedRows(rows.size, rows.bags | {schema.history_slot.name: history}, rows.arrays)
     counts = bundle.catalogue.counts(TRAIN_COUNT)
     drawn = np.random.default_rng(0).choice(len(counts), rows.size, p=counts / counts.sum())
     described = predictor.encode_items(bundle.catalogue.frame(drawn)).filled_out()

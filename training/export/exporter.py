@@ -5,26 +5,34 @@ from pathlib import Path
 
 import numpy as np
 
-from embeddings.compress import compress
-from embeddings.lookup import QuantizedTables
-from embeddings.prune import FullTable
+from embeddings.compress.prune import FullTable
+from embeddings.compress.writer import compress
+from embeddings.serve.lookup import QuantizedTables
+from embeddings.serve.topk import EXACT_LIMIT, QuantizedVectors
 from embeddings.tensorfile import TensorFile, chunks
-from embeddings.topk import EXACT_LIMIT, Vectors
-from recommender import layout
-from recommender.bundle import Bundle
-from recommender.catalogue import HELD_OUT, TRAIN_COUNT
-from recommender.predictor import Predictor
-from recommender.result import Compression, Metrics, Result, Search, ShardReport, TableReport, Trial
-from recommender.schema import Schema
-from recommender.spec import Export
+from recommender.config.job import Export
+from recommender.features.schema import Schema
+from recommender.inference.predict import Predictor
+from recommender.inference.version import Bundle
+from recommender.models.two_tower.retrieval_examples import EVALUATED_USERS
+from recommender.store import layout
+from recommender.store.catalogue import HELD_OUT, TRAIN_COUNT
 from recommender.store.record import TrainingRecord
+from recommender.store.result import (
+    Compression,
+    Metrics,
+    Result,
+    Search,
+    ShardReport,
+    TableReport,
+    Trial,
+)
+from training.evaluate.evaluators import RankJudge, evaluator_for
+from training.evaluate.metrics import Evaluation
 from training.export import budget
 from training.export.curvature import ITEM_VECTORS, USER_SAMPLE, record_curvature
-from training.export.frontier import Setting, choices, frontier
-from training.export.judge import RankJudge, judge_for
+from training.export.pareto import Setting, choices, frontier
 from training.export.source import full_tables
-from training.metrics import Verdict
-from training.prepare.visits import EVALUATED_USERS
 
 
 class Exporter:
@@ -41,8 +49,12 @@ class Exporter:
         self._tables = [replace(table, hessian=self._curvature[table.name]) for table in tables]
         self.items = self._item_vectors() if schema.task == "retrieval" else None
         if self.items:
-            self._full = replace(self._full, vectors=Vectors(self.items.weights.view(np.uint8), 32))
-        judges = {p: judge_for(folder, schema, p, Predictor(self._full), scratch) for p in HELD_OUT}
+            self._full = replace(
+                self._full, vectors=QuantizedVectors(self.items.weights.view(np.uint8), 32)
+            )
+        judges = {
+            p: evaluator_for(folder, schema, p, Predictor(self._full), scratch) for p in HELD_OUT
+        }
         self._judges = {part: judge for part, judge in judges.items() if judge}
         self._notes: list[str] = []
 
@@ -89,7 +101,7 @@ class Exporter:
         return [*self._tables, self.items] if self.items else self._tables
 
     def _choose(
-        self, settings: Export, full: Verdict | None
+        self, settings: Export, full: Evaluation | None
     ) -> tuple[Setting, float | None, list[Trial]]:
         task, is_auto = self._schema.task, "auto" in (settings.bits, settings.keep)
         if is_auto and not budget.can_judge(task, full):
@@ -110,7 +122,7 @@ class Exporter:
         judge, by_hessian = self._judges["valid"], settings.method == "hessian"
         only = judge.keys()
 
-        def run(setting: Setting) -> Verdict:
+        def run(setting: Setting) -> Evaluation:
             path = self._scratch / "trial"
             path.unlink(missing_ok=True)
             compress(
@@ -167,12 +179,12 @@ class Exporter:
         hessian = self._curvature[ITEM_VECTORS] / counts.sum()
         return FullTable(f"{self._schema.item}.vectors", catalogue.keys, counts, vectors, hessian)
 
-    def _quantized_items(self, setting: Setting, by_hessian: bool) -> Vectors | None:
+    def _quantized_items(self, setting: Setting, by_hessian: bool) -> QuantizedVectors | None:
         if (items := self.items) is None:
             return None
         (path := self._scratch / "quantized-items").unlink(missing_ok=True)
         hessian = items.hessian if by_hessian else None
-        return Vectors.quantized(path, items.weights, setting[-1].packing.bits, hessian)
+        return QuantizedVectors.quantized(path, items.weights, setting[-1].packing.bits, hessian)
 
     def _table_reports(self, setting: Setting, record: TrainingRecord) -> list[TableReport]:
         plans, hosts = {plan.table.name: plan for plan in record.start.plans}, record.start.hosts

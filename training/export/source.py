@@ -6,22 +6,22 @@ from pathlib import Path
 
 import numpy as np
 
-from embeddings.lookup import QuantizedTables
-from embeddings.prune import FullTable
+from embeddings.compress.prune import FullTable
+from embeddings.serve.lookup import QuantizedTables
 from embeddings.tables import STATES
 from embeddings.tensorfile import TensorFile
-from embeddings.weights import Piece
-from recommender import layout
-from recommender.manifest import MANIFEST
-from recommender.result import Training
-from recommender.schema import Schema
+from embeddings.train.weights import TablePiece
+from recommender.features.schema import Schema
+from recommender.store import layout
+from recommender.store.manifest import MANIFEST
 from recommender.store.record import TrainingRecord, WorkerStart
-from training.fit.run import DENSE_STATE, NETWORK, Run, open_checkpoint
+from recommender.store.result import Training
+from training.fit.run import DENSE_STATE, NETWORK, TrainingRun, open_checkpoint
 from training.prepare.prepared import KEPT, Prepared
 from training.prepare.vocabulary import Vocabulary
 
 
-def gather_source(run: Run, prepared: Prepared, folder: Path) -> None:
+def gather_source(run: TrainingRun, prepared: Prepared, folder: Path) -> None:
     """From a finished run's best checkpoint."""
     state, starts = run.state(), run.starts.read_text().splitlines()
     best, start = run.checkpoints / str(state.best), WorkerStart.model_validate_json(starts[-1])
@@ -72,7 +72,7 @@ def full_tables(
 ) -> tuple[list[FullTable], QuantizedTables]:
     """The fp32 tables, without their curvature, and a lookup in them."""
     file, vocabulary = TensorFile(folder / layout.WEIGHTS), Vocabulary(folder / layout.VOCABULARY)
-    names = {note["table"]: Piece.from_note(note).tensor_name(0) for note in file.notes}
+    names = {note["table"]: TablePiece.from_note(note).tensor_name(0) for note in file.notes}
     tables = [
         FullTable(
             name, vocabulary.keys(name), vocabulary.counts(name), file[names[name]], np.eye(dim)

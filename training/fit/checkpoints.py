@@ -5,25 +5,34 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from embeddings.fill import initialize, restore
-from embeddings.sharded import ShardedTables
 from embeddings.tensorfile import TensorFile
-from embeddings.weights import StoredWeights, save_shards
-from recommender import layout
-from recommender.manifest import sync
+from embeddings.train.fill import initialize, restore
+from embeddings.train.sharded import ShardedTables
+from embeddings.train.weights import StoredWeights, save_shards
+from recommender.store import layout
+from recommender.store.manifest import sync
+from training.fit.context import Setting
 from training.fit.dense import DenseOptimizer
-from training.fit.objective import Setting
-from training.fit.run import DENSE_STATE, NETWORK, STATE, State, open_checkpoint, read_state
+from training.fit.run import (
+    DENSE_STATE,
+    NETWORK,
+    STATE,
+    CheckpointState,
+    open_checkpoint,
+    read_state,
+)
 from training.prepare.prepared import SOURCES
 from training.prepare.vocabulary import Vocabulary
 
 
-def checkpoint_name(state: State) -> str:
+def checkpoint_name(state: CheckpointState) -> str:
     # The end of an epoch comes after its last step, and so sorts later.
     return f"step-{state.total_steps:012}-{state.epoch:06}"
 
 
-def save(setting: Setting, state: State, tables: ShardedTables, dense: DenseOptimizer) -> None:
+def save(
+    setting: Setting, state: CheckpointState, tables: ShardedTables, dense: DenseOptimizer
+) -> None:
     """A checkpoint appears by one rename, once every worker has written its part."""
     run, rank = setting.run, setting.rank
     # A new name each time. An NFS client remembers which folder a name stood for, and would
@@ -54,7 +63,7 @@ def _require_every_part(partial: Path, workers: int) -> None:
             raise OSError(f"Worker {rank} wrote its checkpoint where worker 0 cannot see it.")
 
 
-def load(setting: Setting, tables: ShardedTables, dense: DenseOptimizer) -> State:
+def load(setting: Setting, tables: ShardedTables, dense: DenseOptimizer) -> CheckpointState:
     """From the latest checkpoint, else from the parent version, else from the seed."""
     run = setting.run
     # Hosts may list a shared folder differently for a while, so one worker's choice holds for all.
@@ -74,4 +83,4 @@ def load(setting: Setting, tables: ShardedTables, dense: DenseOptimizer) -> Stat
         for shard in tables.shards:
             restore(shard, stored, sources[shard.piece.table])
         dense.load(run.parent / layout.NETWORK, run.parent / layout.DENSE_STATE)
-    return State()
+    return CheckpointState()

@@ -11,16 +11,16 @@ from pydantic import BaseModel
 
 from embeddings.tables import Hardware
 from embeddings.tensorfile import TensorFile
-from embeddings.weights import IncompleteWeightsError, StoredWeights
+from embeddings.train.weights import IncompleteWeightsError, StoredWeights
+from recommender.config.job import JobSpec
 from recommender.errors import ShardrecError
-from recommender.result import CurvePoint
-from recommender.spec import JobSpec
+from recommender.store.result import CurvePoint
 
 STATE, NETWORK, DENSE_STATE = "state.json", "network.safetensors", "dense-state.safetensors"
 STARTS = "starts.jsonl"
 
 
-class State(BaseModel):
+class CheckpointState(BaseModel):
     """All of a checkpoint that is not weights. Nothing here depends on the worker count."""
 
     format_version: int = 1
@@ -41,7 +41,7 @@ class State(BaseModel):
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainingRun:
     spec: JobSpec
     folder: Path
     hardware: Hardware
@@ -69,9 +69,9 @@ class Run:
     def latest(self) -> Path | None:
         return max(self.checkpoints.glob("step-*"), default=None)
 
-    def state(self) -> State:
+    def state(self) -> CheckpointState:
         latest = self.latest()
-        return read_state(latest) if latest else State()
+        return read_state(latest) if latest else CheckpointState()
 
     def prune_checkpoints(self) -> None:
         keep = {latest.name, self.state().best} if (latest := self.latest()) else set()
@@ -80,9 +80,9 @@ class Run:
                 shutil.rmtree(path, ignore_errors=True)
 
 
-def read_state(checkpoint: Path) -> State:
+def read_state(checkpoint: Path) -> CheckpointState:
     try:
-        return State.model_validate_json((checkpoint / STATE).read_bytes())
+        return CheckpointState.model_validate_json((checkpoint / STATE).read_bytes())
     except (FileNotFoundError, ValueError):
         raise _damaged(checkpoint, f"{STATE} is missing or unreadable") from None
 

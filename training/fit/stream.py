@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recommender.rows import Rows
+from recommender.data.rows import EncodedRows
 from training.prepare.shards import shard_path
 
 PLACE = "place"  # each row's number in the epoch's order
@@ -24,8 +24,8 @@ class Stream:
         self,
         entropy: list[int] | None = None,
         skip: int = 0,
-        ready: Callable[[Rows], Rows] = lambda rows: rows,
-    ) -> Iterator[Rows]:
+        ready: Callable[[EncodedRows], EncodedRows] = lambda rows: rows,
+    ) -> Iterator[EncodedRows]:
         """Shuffled by `entropy`, without the first `skip`. `ready` gets a shard's worth at once."""
         order = np.arange(len(self._sizes))
         if entropy:
@@ -37,7 +37,7 @@ class Stream:
                 plan.append((number, step, max(0, skip - step), steps))
             step += steps
 
-        def load(number: int, step: int, start: int, steps: int) -> tuple[Rows, list[int]]:
+        def load(number: int, step: int, start: int, steps: int) -> tuple[EncodedRows, list[int]]:
             size = self._sizes[number]
             own = np.arange(self._first, min(self._first + self.share, self._batch))
             places = np.arange(start, steps)[:, None] * self._batch + own
@@ -45,7 +45,7 @@ class Stream:
             places = index = places[places < size]
             if entropy:
                 index = np.random.default_rng([*entropy, number]).permutation(size)[places]
-            rows = Rows.load(shard_path(self._folder, number)).take(index)
+            rows = EncodedRows.load(shard_path(self._folder, number)).take(index)
             return ready(rows.adding(**{PLACE: places + step * self._batch})), ends
 
         with ThreadPoolExecutor(1) as pool:

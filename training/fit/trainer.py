@@ -9,21 +9,21 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from embeddings.optimizers import keep_off_zero
-from embeddings.planner import plan
-from embeddings.sharded import ShardedTables, Staged
-from recommender.bundle import new_network
+from embeddings.train.optimizers import keep_off_zero
+from embeddings.train.planner import plan
+from embeddings.train.sharded import ShardedTables, StagedLookup
 from recommender.errors import ShardrecError
-from recommender.result import CurvePoint
+from recommender.inference.version import new_network
+from recommender.models.ranking.objective import Ranking
+from recommender.models.two_tower.objective import Retrieval
 from recommender.store.record import StoredPlan, WorkerStart
+from recommender.store.result import CurvePoint
+from training.evaluate.metrics import Evaluation
 from training.fit import checkpoints
+from training.fit.context import Batch, Objective, Setting
 from training.fit.dense import DenseOptimizer
-from training.fit.objective import Batch, Objective, Setting
-from training.fit.ranking import Ranking
-from training.fit.retrieval import Retrieval
-from training.fit.run import Run
+from training.fit.run import TrainingRun
 from training.memory import room_for_tables
-from training.metrics import Verdict
 from training.progress import STOP, Progress
 from training.settings import tables_of
 
@@ -38,7 +38,7 @@ _L2_RAMP_EPOCHS = 3
 
 
 class Trainer:
-    def __init__(self, run: Run, device: torch.device, host: str | None = None) -> None:
+    def __init__(self, run: TrainingRun, device: torch.device, host: str | None = None) -> None:
         self.run, self.train = run, run.spec.train
         self.setting = setting = Setting(run, device)
         schema, prepared, self.recipe = setting.schema, setting.prepared, setting.recipe
@@ -107,7 +107,7 @@ class Trainer:
         return True
 
     def step(
-        self, batch: Batch, ids: Staged, save: bool = False, stop: bool = False
+        self, batch: Batch, ids: StagedLookup, save: bool = False, stop: bool = False
     ) -> tuple[float, bool, bool]:
         """One update. Returns the global loss, and whether any worker said `save` and `stop`."""
         state, recipe, clip = self.state, self.recipe, self.train.clip_value
@@ -158,7 +158,7 @@ class Trainer:
             stop = (self.run.folder / STOP).exists()
         return now - self._saved > self.train.checkpoint_seconds, stop
 
-    def _close_epoch(self, verdict: Verdict | None) -> None:
+    def _close_epoch(self, verdict: Evaluation | None) -> None:
         state = self.state
         state.epoch, state.step = state.epoch + 1, 0
         self._mark(state.epoch, verdict.main if verdict else None)

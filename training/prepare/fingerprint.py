@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from embeddings.keys import canonical_id, id_key, mix
-from recommender.frame import Frame, fold
-from recommender.schema import HashedColumn
-from recommender.values import parse_list, parse_number, parse_time
+from recommender.data.frame import Frame, fold
+from recommender.data.values import parse_list, parse_number, parse_time
+from recommender.features.schema import HashedColumn
 
 _WORDS = {"yes": 1.0, "y": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "f": 0.0}
 

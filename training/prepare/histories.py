@@ -11,15 +11,22 @@ import pyarrow as pa
 
 from embeddings.keys import MISSING_KEY, canonical_id, mix
 from embeddings.tensorfile import TensorFile, chunks
-from recommender import layout
-from recommender.catalogue import FIRST_PART, POPULARITY, TRAIN_COUNT, Catalogue, Histories, Part
-from recommender.rows import Rows
-from recommender.schema import Schema
-from recommender.sides import KEY_COLUMN, SideTable
-from training.prepare.parent import Parent
-from training.prepare.runs import RunWriter, merged_together
+from recommender.data.rows import EncodedRows
+from recommender.features.schema import Schema
+from recommender.store import layout
+from recommender.store.catalogue import (
+    FIRST_PART,
+    POPULARITY,
+    TRAIN_COUNT,
+    Catalogue,
+    Histories,
+    SplitPart,
+)
+from recommender.store.side_tables import KEY_COLUMN, SideTable
+from training.prepare.external_sort import RunWriter, merged_together
+from training.prepare.parent import ParentVersion
 from training.prepare.side_tables import ID_COLUMN
-from training.prepare.tally import Distinct
+from training.prepare.stats import DistinctRows
 
 # A pair that the parent held out. It is history, unless today's rows hold it out too.
 _PAST_HELD_OUT = 4
@@ -32,7 +39,7 @@ _ARRAYS: dict[str, type[np.generic]] = {
 
 
 def list_items(
-    schema: Schema, logged: Distinct, sides: list[SideTable], parent: Parent | None
+    schema: Schema, logged: DistinctRows, sides: list[SideTable], parent: ParentVersion | None
 ) -> Catalogue:
     """The items of the log, of the item's side tables and of the parent, by rising key."""
     assert schema.item is not None
@@ -57,16 +64,16 @@ def list_items(
     return Catalogue(table.select([*blank, KEY_COLUMN, FIRST_PART]).sort_by(KEY_COLUMN))
 
 
-def add_past(parent: Parent, runs: Path) -> None:
+def add_past(parent: ParentVersion, runs: Path) -> None:
     histories, writer = Histories(parent.folder / layout.HISTORIES), RunWriter(runs, "past")
     for part in chunks(len(histories.users), 128):
         span = slice(*histories.offsets[[part.start, part.stop]])
         users = np.repeat(
             histories.users[part], np.diff(histories.offsets[part.start : part.stop + 1])
         )
-        parts = np.where(histories.parts[span] <= Part.PAST, Part.PAST, _PAST_HELD_OUT)
+        parts = np.where(histories.parts[span] <= SplitPart.PAST, SplitPart.PAST, _PAST_HELD_OUT)
         arrays = {"order": users, "item": parent.catalogue.keys[histories.items[span]]}
-        writer.add(Rows(len(users), {}, arrays | {"part": parts.astype(np.uint8)}))
+        writer.add(EncodedRows(len(users), {}, arrays | {"part": parts.astype(np.uint8)}))
     writer.flush()
 
 
@@ -80,7 +87,7 @@ class Pairs:
     parts: np.ndarray
     occasions: np.ndarray
     """Equal for rows that the user tower cannot tell apart."""
-    rows: Rows
+    rows: EncodedRows
     sources: np.ndarray
     """Each pair's first row in `rows`, or -1 for a pair from the parent."""
     weights: np.ndarray
@@ -115,7 +122,7 @@ class HistoryWriter:
                 file.seek(0)
                 file.readinto(out[name].data)
 
-    def counted(self, parent: Parent | None) -> Catalogue:
+    def counted(self, parent: ParentVersion | None) -> Catalogue:
         table = self._catalogue.table
         for name, counts in self._counts.items():
             if parent:
@@ -130,10 +137,10 @@ class HistoryWriter:
         return self._counts[TRAIN_COUNT]
 
     def _count(self, items: np.ndarray, parts: np.ndarray, liked: np.ndarray | bool) -> None:
-        np.add.at(self._counts[TRAIN_COUNT], items[parts == Part.TRAIN], 1)
-        np.add.at(self._counts[POPULARITY], items[liked & (parts != Part.PAST)], 1)
+        np.add.at(self._counts[TRAIN_COUNT], items[parts == SplitPart.TRAIN], 1)
+        np.add.at(self._counts[POPULARITY], items[liked & (parts != SplitPart.PAST)], 1)
 
-    def _merge(self, start: int, rows: Rows, old: Rows) -> tuple[Pairs, np.ndarray]:
+    def _merge(self, start: int, rows: EncodedRows, old: EncodedRows) -> tuple[Pairs, np.ndarray]:
         """A pair's repeats become one, in the earliest part that has it."""
         users = np.concatenate([rows.arrays.get("user", rows["order"]), old["order"]])
         items = self._catalogue.keys.searchsorted(np.concatenate([rows["item"], old["item"]]))
@@ -147,10 +154,10 @@ class HistoryWriter:
         order = order[users[order] != MISSING_KEY]
         is_first = np.ones(len(order), bool)
         is_first[1:] = (np.diff(users[order]) != 0) | (np.diff(items[order]) != 0)
-        trained = np.where(parts[order] == Part.TRAIN, weights[order], 0)
+        trained = np.where(parts[order] == SplitPart.TRAIN, weights[order], 0)
         totals = np.bincount(is_first.cumsum() - 1, trained, int(is_first.sum()))
         firsts = order[is_first]
-        parts = np.where(parts == _PAST_HELD_OUT, Part.PAST, parts).astype(np.uint8)
+        parts = np.where(parts == _PAST_HELD_OUT, SplitPart.PAST, parts).astype(np.uint8)
         arranged = np.lexsort((occasions[firsts], parts[firsts], users[firsts]))
         firsts, totals = firsts[arranged], totals[arranged]
         if self._schema.task == "retrieval":
@@ -161,7 +168,7 @@ class HistoryWriter:
         return pairs, items[firsts]
 
 
-def _occasions(rows: Rows) -> np.ndarray:
+def _occasions(rows: EncodedRows) -> np.ndarray:
     total = np.zeros(rows.size, np.uint64)
     for salt, bags in enumerate(rows.bags.values()):
         weights = bags.weights_or_ones.view(np.uint32).astype(np.uint64)
@@ -171,9 +178,9 @@ def _occasions(rows: Rows) -> np.ndarray:
     return total
 
 
-def _side_by_side(runs: Path, past: Path) -> Iterator[tuple[Rows, Rows]]:
+def _side_by_side(runs: Path, past: Path) -> Iterator[tuple[EncodedRows, EncodedRows]]:
     """Today's rows and the parent's pairs, for the same users."""
     empty = {"order": np.empty(0, np.int64), "item": np.empty(0, np.int64)}
-    nothing = Rows(0, {}, empty | {"part": np.empty(0, np.uint8)})
+    nothing = EncodedRows(0, {}, empty | {"part": np.empty(0, np.uint8)})
     for rows, old in merged_together(runs, past):
         yield rows or nothing, old or nothing

@@ -4,25 +4,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from recommender.conditions import compares_times
+from recommender.config.job import JobSpec
+from recommender.data.frame import fold
 from recommender.errors import InputError, quoted, suggest
-from recommender.frame import fold
-from recommender.schema import Schema, SideInfo
-from recommender.spec import JobSpec
+from recommender.features.conditions import compares_times
+from recommender.features.schema import Schema, SideInfo
 from training.prepare.joins import resolve_joins
 from training.read.chunk import Chunk
-from training.read.paths import Root
-from training.read.source import Reading, Source
+from training.read.paths import DataRoot
+from training.read.source import FileSource, ReadOptions
 from training.settings import table_options
 
 PARTS = ("train", "valid", "test")
 
 
 @dataclass(frozen=True)
-class Inputs:
+class JobInputs:
     schema: Schema
-    logs: dict[str, list[Source]]
-    sides: list[list[Source]]
+    logs: dict[str, list[FileSource]]
+    sides: list[list[FileSource]]
 
     def chunks(self) -> Iterator[Chunk]:
         for source in chain(*self.logs.values()):
@@ -65,12 +65,12 @@ def numeric_columns(spec: JobSpec) -> set[str]:
     return columns - time_columns(spec)
 
 
-def open_inputs(spec: JobSpec, root: Root) -> Inputs:
+def open_inputs(spec: JobSpec, root: DataRoot) -> JobInputs:
     """Reads no more than headers."""
     schema, named = Schema.of(spec), named_columns(spec)
     schema.check_names()
     table_options(spec, schema)
-    general = Reading(spellings=list(named), numeric=numeric_columns(spec))
+    general = ReadOptions(spellings=list(named), numeric=numeric_columns(spec))
     sides, infos = [], list[SideInfo]()
     for number, join in enumerate(spec.data.joins):
         key, own_key = join.keys
@@ -86,7 +86,7 @@ def open_inputs(spec: JobSpec, root: Root) -> Inputs:
     keys = {i.key for n, i in enumerate(infos) if all(i.key not in e.columns for e in infos[:n])}
     needed = {name: key for name, key in named.items() if name not in joined or name in keys}
     reading = replace(general, format=spec.data.format, columns=spec.data.columns, expected=needed)
-    logs: dict[str, list[Source]] = {}
+    logs: dict[str, list[FileSource]] = {}
     for part in PARTS:
         if paths := getattr(spec.data, part):
             logs[part] = _sources(root, paths, reading, f"data.{part}")
@@ -96,13 +96,13 @@ def open_inputs(spec: JobSpec, root: Root) -> Inputs:
                 _require(source, {k: v for k, v in needed.items() if k not in optional}, joined)
     _refuse_overlap(logs)
     schema = schema.but(columns=_union(logs["train"]), sides=infos)
-    return Inputs(resolve_joins(spec, schema, named), logs, sides)
+    return JobInputs(resolve_joins(spec, schema, named), logs, sides)
 
 
-def _sources(root: Root, paths: list[str], reading: Reading, key: str) -> list[Source]:
+def _sources(root: DataRoot, paths: list[str], reading: ReadOptions, key: str) -> list[FileSource]:
     sources = []
     for file in root.files(paths, key):
-        if (source := Source(file, reading)).columns:  # an empty day is no error
+        if (source := FileSource(file, reading)).columns:  # an empty day is no error
             sources.append(source)
             reading = replace(reading, spellings=list({*source.columns, *reading.spellings}))
     if not sources:
@@ -110,11 +110,11 @@ def _sources(root: Root, paths: list[str], reading: Reading, key: str) -> list[S
     return sources
 
 
-def _union(sources: list[Source]) -> list[str]:
+def _union(sources: list[FileSource]) -> list[str]:
     return list(dict.fromkeys(name for source in sources for name in source.columns))
 
 
-def _require(source: Source, names: dict[str, str], others: list[str]) -> None:
+def _require(source: FileSource, names: dict[str, str], others: list[str]) -> None:
     for name, key in names.items():
         if name not in source.columns:
             hint = suggest(name, [*source.columns, *others])
@@ -123,7 +123,7 @@ def _require(source: Source, names: dict[str, str], others: list[str]) -> None:
             raise InputError(f"{source.file.name} has no column {quoted(name)}. {hint}", key)
 
 
-def _refuse_overlap(logs: dict[str, list[Source]]) -> None:
+def _refuse_overlap(logs: dict[str, list[FileSource]]) -> None:
     trained = {source.file.path for source in logs["train"]}
     for part in PARTS[1:]:
         for source in logs.get(part, []):

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterator
 
+from recommender.config.job import JobSpec
 from recommender.errors import InputError, quoted
-from recommender.schema import Schema
-from recommender.spec import JobSpec
+from recommender.features.schema import Schema
 
 
 def resolve_joins(spec: JobSpec, schema: Schema, used: Collection[str]) -> Schema:

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from recommender.config.job import Data, JobSpec
+from recommender.data.frame import fold
 from recommender.errors import quoted
-from recommender.frame import fold
-from recommender.manifest import DamagedError, Manifest
-from recommender.schema import HashedColumn, RowHashing, Schema
-from recommender.spec import Data, JobSpec
+from recommender.features.schema import HashedColumn, RowHashing, Schema
+from recommender.store.manifest import DamagedError, Manifest
 from training.prepare.inputs import numeric_columns
 
 

@@ -3,16 +3,16 @@
 from functools import cached_property
 from pathlib import Path
 
-from recommender import layout
-from recommender.catalogue import Catalogue
+from recommender.config.job import JobSpec
 from recommender.errors import InputError
-from recommender.manifest import Manifest
-from recommender.schema import Feature, Schema, SideInfo
-from recommender.sides import SideTable
-from recommender.spec import JobSpec
+from recommender.features.schema import Feature, Schema, SideInfo
+from recommender.store import layout
+from recommender.store.catalogue import Catalogue
+from recommender.store.manifest import Manifest
+from recommender.store.side_tables import SideTable
 
 
-class Parent:
+class ParentVersion:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = Manifest.read(folder)

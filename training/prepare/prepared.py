@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from recommender.result import RowCounts
-from recommender.schema import Schema
+from recommender.features.schema import Schema
+from recommender.store.result import RowCounts
 
 SUMMARY = "prepared.json"  # written last
 KEPT = "kept"  # files that go into the version as they are

@@ -10,22 +10,22 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from embeddings.keys import MISSING_KEY, canonical_id, mix
-from recommender import layout
-from recommender.catalogue import FIRST_PART, HELD_OUT, Part
-from recommender.frame import Frame
-from recommender.rows import Rows
-from recommender.schema import Schema
-from recommender.sides import KEY_COLUMN, SideTable
-from recommender.spec import JobSpec
+from recommender.config.job import JobSpec
+from recommender.data.frame import Frame
+from recommender.data.rows import EncodedRows
+from recommender.features.schema import Schema
+from recommender.store import layout
+from recommender.store.catalogue import FIRST_PART, HELD_OUT, SplitPart
+from recommender.store.side_tables import KEY_COLUMN, SideTable
+from training.prepare.chunk_encoder import Sieve, Sifted
+from training.prepare.external_sort import RunWriter
 from training.prepare.fingerprint import fingerprints
 from training.prepare.lineage import own_hashing
-from training.prepare.runs import RunWriter
-from training.prepare.sieve import Sieve, Sifted
-from training.prepare.split import Cut
-from training.prepare.tally import Tally
+from training.prepare.split import SplitRule
+from training.prepare.stats import DatasetStats
 from training.read.chunk import Chunk
 from training.read.cleaning import ValueCleaner
-from training.read.source import Source
+from training.read.source import FileSource
 
 _ALIKE_TOGETHER = 16
 
@@ -34,15 +34,15 @@ _ALIKE_TOGETHER = 16
 class Scan:
     spec: JobSpec
     schema: Schema
-    cut: Cut
+    cut: SplitRule
     kept: Path
     """Where the files that the version will keep go."""
     runs: Path
 
-    def __call__(self, name: str, sources: list[tuple[str, Source]]) -> Tally:
+    def __call__(self, name: str, sources: list[tuple[str, FileSource]]) -> DatasetStats:
         """`sources` are (part, file). Stops early once there are too many bad rows."""
         sides = [SideTable.load(self.kept / layout.side(n)) for n in range(len(self.schema.sides))]
-        sieve, tally = Sieve(self.spec, self.schema, sides), Tally()
+        sieve, tally = Sieve(self.spec, self.schema, sides), DatasetStats()
         with _Outputs(self, name) as outputs:
             for part, source in sources:
                 cleaner = self._cleaner_for_hashing()
@@ -83,7 +83,7 @@ class Scan:
         chunk: Chunk,
         sifted: Sifted,
         prints: np.ndarray,
-        tally: Tally,
+        tally: DatasetStats,
         out: "_Outputs",
     ) -> None:
         schema, rows, kept = self.schema, sifted.rows, sifted.kept
@@ -102,7 +102,7 @@ class Scan:
         rows = rows.adding(order=_shuffle_order(prints, self.spec.train.seed))
         if self.spec.weight and self.spec.weight.transform and "weight" in rows.arrays:
             rows = rows.adding(weight=np.log1p(rows["weight"]))
-        for name, number in {"train": Part.TRAIN, **HELD_OUT}.items():
+        for name, number in {"train": SplitPart.TRAIN, **HELD_OUT}.items():
             index = np.flatnonzero(kept & (parts == number))
             tally.rows[name] += len(index)
             if name == "train" and len(index):
@@ -112,7 +112,7 @@ class Scan:
                 out.runs["valid"].add(rows.without("weight").take(index))
 
     def _note_pairs(
-        self, chunk: Chunk, sifted: Sifted, rows: Rows, tally: Tally, out: "_Outputs"
+        self, chunk: Chunk, sifted: Sifted, rows: EncodedRows, tally: DatasetStats, out: "_Outputs"
     ) -> None:
         schema, frame = self.schema, sifted.frame
         assert schema.user and schema.item
@@ -121,13 +121,15 @@ class Scan:
         tally.users.add(_ids(frame, schema.user, paired))
         tally.items.add(_ids(frame, schema.item, with_item, rows["part"]))
         # Test rows describe no item, or they would have a say in the model.
-        telling = with_item & (rows["part"] != Part.TEST)
+        telling = with_item & (rows["part"] != SplitPart.TEST)
         for name in (name for name in schema.item_columns if name in chunk.table.column_names):
             texts = chunk.table[name].filter(telling)
             texts = pc.if_else(pc.equal(texts, ""), None, texts)
             tally.described[name].add(rows["item"][telling], texts)
         if schema.task != "retrieval":
-            rows = Rows(rows.size, {}, {k: rows[k] for k in ("user", "item", "part", "label")})
+            rows = EncodedRows(
+                rows.size, {}, {k: rows[k] for k in ("user", "item", "part", "label")}
+            )
         index = np.flatnonzero(with_item)
         # Rows without a user count towards popularity. Their order is spread like any other's.
         order = np.where(paired, rows["user"], mix(np.arange(rows.size)).view(np.int64))

@@ -4,18 +4,18 @@ import numpy as np
 import pyarrow as pa
 
 from embeddings.keys import MISSING_KEY, canonical_id
+from recommender.config.job import Join
+from recommender.data.frame import Frame
 from recommender.errors import InputError, quoted
-from recommender.frame import Frame
-from recommender.sides import KEY_COLUMN, SideTable
-from recommender.spec import Join
+from recommender.store.side_tables import KEY_COLUMN, SideTable
 from training.read.chunk import BadRow, Chunk
-from training.read.source import Source
+from training.read.source import FileSource
 
 ID_COLUMN = "\x00id"
 
 
 def read_side(
-    join: Join, field: str, sources: list[Source], columns: list[str]
+    join: Join, field: str, sources: list[FileSource], columns: list[str]
 ) -> tuple[SideTable, list[Chunk], list[BadRow]]:
     """The table, the chunks that it came from, and the rows that could not be read."""
     own_key = join.keys[1]

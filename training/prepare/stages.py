@@ -9,50 +9,50 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from embeddings.tensorfile import chunks
-from recommender import layout
-from recommender.catalogue import FIRST_PART, TRAIN_COUNT, Catalogue
-from recommender.encoding import encode
+from recommender.config.job import JobSpec
+from recommender.data.rows import EncodedRows
 from recommender.errors import InputError
-from recommender.result import RowCounts
-from recommender.rows import Rows
-from recommender.schema import Schema, numbers_of, slots_of
-from recommender.sides import Joiner, SideTable
-from recommender.spec import JobSpec
+from recommender.features.encoding import encode
+from recommender.features.schema import Schema, numbers_of, slots_of
+from recommender.files import write_atomically
+from recommender.models.two_tower.retrieval_examples import VisitWriter
+from recommender.store import layout
+from recommender.store.catalogue import FIRST_PART, TRAIN_COUNT, Catalogue
 from recommender.store.record import TrainingRecord
-from training.files import write_atomically
+from recommender.store.result import RowCounts
+from recommender.store.side_tables import SideJoiner, SideTable
 from training.prepare import prepared
+from training.prepare.chunk_encoder import Sieve
+from training.prepare.external_sort import merged
 from training.prepare.histories import HistoryWriter, add_past, list_items
-from training.prepare.inputs import Inputs
+from training.prepare.infer_schema import Survey, survey, too_many
+from training.prepare.inputs import JobInputs
 from training.prepare.joins import join_notes
 from training.prepare.lineage import SplitBasis, split_basis
-from training.prepare.parent import Parent
+from training.prepare.parent import ParentVersion
 from training.prepare.prepared import Prepared
-from training.prepare.runs import merged
 from training.prepare.scan import Scan
 from training.prepare.shards import RowFinder, write_shards
-from training.prepare.sieve import Sieve
-from training.prepare.split import Cut
-from training.prepare.survey import Survey, survey, too_many
-from training.prepare.tally import Tally
-from training.prepare.visits import VisitWriter
+from training.prepare.split import SplitRule
+from training.prepare.stats import DatasetStats
 from training.prepare.vocabulary import Vocabulary, write_sources, write_vocabulary
-from training.read.source import Source
+from training.read.source import FileSource
 from training.settings import Recipe, table_options
 
-Files = list[tuple[str, Source]]
-Scanner = Callable[[Scan, Files], Iterable[Tally]]
+Files = list[tuple[str, FileSource]]
+Scanner = Callable[[Scan, Files], Iterable[DatasetStats]]
 _BAD_ROWS_SHOWN = 10
 
 
-def scan_here(scan: Scan, files: Files) -> Iterable[Tally]:
+def scan_here(scan: Scan, files: Files) -> Iterable[DatasetStats]:
     return [scan("0", files)]
 
 
 def prepare(
     spec: JobSpec,
-    inputs: Inputs,
+    inputs: JobInputs,
     folder: Path,
-    parent: Parent | None,
+    parent: ParentVersion | None,
     earlier_versions: Sequence[Path] = (),
     scanner: Scanner = scan_here,
 ) -> Prepared:
@@ -85,7 +85,7 @@ def prepare(
         find_rows(items).save(folder / prepared.ITEMS)
     rows = tally.rows["train"]
     rows_ever = rows + (TrainingRecord.read(parent.folder).rows_ever if parent else 0)
-    examples = sum(Rows.load(path).size for path in (runs / "train").iterdir())
+    examples = sum(EncodedRows.load(path).size for path in (runs / "train").iterdir())
     batch = max(1, round(Recipe.of(spec, rows_ever).batch_size * examples / rows))
     width = len(schema.slots) + len(numbers_of(schema.features))
     shards = {
@@ -110,16 +110,16 @@ def prepare(
     return result
 
 
-def _cut(spec: JobSpec, inputs: Inputs, found: Survey, scratch: Path) -> Cut:
+def _cut(spec: JobSpec, inputs: JobInputs, found: Survey, scratch: Path) -> SplitRule:
     if spec.data.split.by == "random":
-        return Cut.at_random(spec.data)
+        return SplitRule.at_random(spec.data)
     sieve = Sieve(spec, found.schema, found.sides)
     sifted = (sieve(chunk, True) for source in inputs.logs["train"] for chunk in source.chunks())
-    return Cut.by_time(spec.data, (own.rows["time"][own.kept] for own in sifted), scratch)
+    return SplitRule.by_time(spec.data, (own.rows["time"][own.kept] for own in sifted), scratch)
 
 
-def _scan(scan: Scan, inputs: Inputs, found: Survey, scanner: Scanner) -> Tally:
-    tally, limit = Tally(bad=list(found.bad)), scan.spec.data.max_bad_rows
+def _scan(scan: Scan, inputs: JobInputs, found: Survey, scanner: Scanner) -> DatasetStats:
+    tally, limit = DatasetStats(bad=list(found.bad)), scan.spec.data.max_bad_rows
     for own in scanner(scan, [(part, s) for part, sources in inputs.logs.items() for s in sources]):
         tally.absorb(own)
         if len(tally.bad) > limit:
@@ -128,8 +128,8 @@ def _scan(scan: Scan, inputs: Inputs, found: Survey, scanner: Scanner) -> Tally:
 
 
 def _pair_up(
-    spec: JobSpec, found: Survey, tally: Tally, folder: Path, parent: Parent | None
-) -> Rows | None:
+    spec: JobSpec, found: Survey, tally: DatasetStats, folder: Path, parent: ParentVersion | None
+) -> EncodedRows | None:
     """Write the catalogue and histories. For retrieval, also the visits; returns its items."""
     schema, kept, runs = found.schema, folder / prepared.KEPT, folder / "runs"
     if parent:
@@ -163,13 +163,15 @@ def _pair_up(
     return items.adding(**{name: catalogue.counts(column) for name, column in counts.items()})
 
 
-def _encode_items(schema: Schema, catalogue: Catalogue, sides: list[SideTable]) -> Rows:
-    join = Joiner(schema, sides, schema.feature_columns)
+def _encode_items(schema: Schema, catalogue: Catalogue, sides: list[SideTable]) -> EncodedRows:
+    join = SideJoiner(schema, sides, schema.feature_columns)
     frames = (catalogue.frame(np.arange(p.start, p.stop)) for p in chunks(len(catalogue), 16))
-    return Rows.concat([encode(schema, schema.item_features, join(f)).filled_out() for f in frames])
+    return EncodedRows.concat(
+        [encode(schema, schema.item_features, join(f)).filled_out() for f in frames]
+    )
 
 
-def _require_rows(spec: JobSpec, tally: Tally) -> None:
+def _require_rows(spec: JobSpec, tally: DatasetStats) -> None:
     if tally.rows["train"]:
         return
     if tally.rows["valid"] + tally.rows["test"] and not (spec.data.valid or spec.data.test):
@@ -179,7 +181,7 @@ def _require_rows(spec: JobSpec, tally: Tally) -> None:
     raise InputError("has no rows.", "data.train")
 
 
-def _with_statistics(schema: Schema, tally: Tally) -> Schema:
+def _with_statistics(schema: Schema, tally: DatasetStats) -> Schema:
     found: dict[str, tuple[float, float]] = {}
     for name, features in (
         ("numbers", schema.row_features),
@@ -199,7 +201,7 @@ def _with_statistics(schema: Schema, tally: Tally) -> Schema:
     return schema.but(features=features, label_mean=mean, label_deviation=deviation)
 
 
-def _split_notes(spec: JobSpec, basis: SplitBasis, tally: Tally) -> Iterator[str]:
+def _split_notes(spec: JobSpec, basis: SplitBasis, tally: DatasetStats) -> Iterator[str]:
     """Equal rows, or rows of one moment, stay together, which can upset the shares."""
     if basis.note:
         yield basis.note
@@ -220,7 +222,7 @@ def _split_notes(spec: JobSpec, basis: SplitBasis, tally: Tally) -> Iterator[str
             )
 
 
-def _notes(schema: Schema, tally: Tally) -> Iterator[str]:
+def _notes(schema: Schema, tally: DatasetStats) -> Iterator[str]:
     for row in tally.bad[:_BAD_ROWS_SHOWN]:
         yield f"Bad row: {row.message}"
     if len(tally.bad) > _BAD_ROWS_SHOWN:

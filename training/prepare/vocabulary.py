@@ -7,8 +7,8 @@ import numpy as np
 
 from embeddings.keys import MISSING_KEY, KeyIndex
 from embeddings.tensorfile import TensorFile, save_tensors
-from recommender.spec import FeatureOptions
-from training.prepare.tally import KeyCounts
+from recommender.config.job import FeatureOptions
+from training.prepare.stats import KeyCounts
 
 
 class Vocabulary:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from recommender.config.job import MAX_COLUMNS
 from recommender.errors import InputError
-from recommender.spec import MAX_COLUMNS
 
 _MAX_CELLS = 1 << 24
 

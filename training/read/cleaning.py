@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recommender.values import decimal_mark, with_decimal_point
+from recommender.data.values import decimal_mark, with_decimal_point
 
 
 class ValueCleaner:

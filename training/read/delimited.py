@@ -1,4 +1,4 @@
-"""CSV and its kin. Arrow reads the blocks that are plainly well formed; `Splitter` the others."""
+"""CSV and its kin. Arrow reads the well-formed blocks, and `RecordSplitter` the others."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -9,19 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from recommender.config.job import Format
+from recommender.data.frame import fold
 from recommender.errors import InputError, quoted
-from recommender.frame import fold
-from recommender.spec import Format
 from training.read.chunk import Chunk, require_few_columns, text_table
 from training.read.datafile import DataFile
 from training.read.dialect import sniff
-from training.read.records import STAND_IN, Splitter
+from training.read.records import STAND_IN, RecordSplitter
 from training.read.text import UNDECODABLE, line_blocks
 
 _SAMPLE_BYTES = 1 << 18
 
 
-class Delimited:
+class DelimitedReader:
     def __init__(
         self, file: DataFile, form: Format, columns: Sequence[str] | None, expected: Collection[str]
     ) -> None:
@@ -115,7 +115,7 @@ class Delimited:
         return len(fields) >= width and not "".join(fields[width:]).strip()
 
     def _strictly(self, block: str, blocks: Iterator[str], line: int) -> tuple[Chunk, int]:
-        splitter = Splitter(
+        splitter = RecordSplitter(
             block.split("\n")[:-1],
             self.dialect.separator,
             self.dialect.backslashes,

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from recommender.frame import fold
-from recommender.spec import MAX_COLUMNS, Format
-from training.read.records import Record, Splitter
+from recommender.config.job import MAX_COLUMNS, Format
+from recommender.data.frame import fold
+from training.read.records import DelimitedRecord, RecordSplitter
 
 _SEPARATORS = ("\t", "::", ";", ",", "|")  # ties go to the one least likely to be in a value
 _SAMPLE_LINES, _TITLE_LINES = 300, 30
@@ -35,7 +35,7 @@ def sniff(
     best: tuple[tuple[float, ...], Dialect] | None = None
     for separator in separators:
         backslashes = _uses_backslashes(lines, separator)
-        splitter = Splitter(lines[skipped:][:_SAMPLE_LINES], separator, backslashes)
+        splitter = RecordSplitter(lines[skipped:][:_SAMPLE_LINES], separator, backslashes)
         # One field past the limit is enough to refuse a file, and spares a look at a million.
         cut = (replace(own, fields=own.fields[: MAX_COLUMNS + 1]) for own in splitter.records())
         records = [record for record in cut if record.filled or record.problem]
@@ -59,17 +59,17 @@ def sniff(
     return best[1]
 
 
-def _matches(record: Record, names: Collection[str]) -> int:
+def _matches(record: DelimitedRecord, names: Collection[str]) -> int:
     return len({fold(field) for field in record.fields} & set(names))
 
 
-def _header(records: list[Record], names: Collection[str], width: int) -> Record:
+def _header(records: list[DelimitedRecord], names: Collection[str], width: int) -> DelimitedRecord:
     """Titles have few of the names, and few filled cells."""
     if not records:
-        return Record(0, [])
+        return DelimitedRecord(0, [])
     fullest = max(record.filled for record in records)
 
-    def score(record: Record) -> tuple[int, bool]:
+    def score(record: DelimitedRecord) -> tuple[int, bool]:
         wide = len(record.fields) >= width - 1 and 2 * record.filled > min(width, fullest)
         return _matches(record, names), wide
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from recommender.frame import fold
-from recommender.spec import Format
+from recommender.config.job import Format
+from recommender.data.frame import fold
 from training.read.chunk import Chunk, require_few_columns, rows_a_chunk, text_table
 from training.read.datafile import DataFile
 from training.read.text import line_blocks
@@ -32,7 +32,7 @@ def _object(line: str) -> dict[str, str | None] | None:
     return texts
 
 
-class JsonLines:
+class JsonLinesReader:
     def __init__(self, file: DataFile, form: Format, expected: Collection[str]) -> None:
         self._file, self._encoding = file, form.encoding
         names: dict[str, None] = {}

@@ -58,7 +58,7 @@ def _other_text(value: object) -> str | None:
     return None if value is None else str(value)
 
 
-class Parquet:
+class ParquetReader:
     def __init__(self, file: DataFile) -> None:
         self._file = file
         try:

@@ -16,7 +16,7 @@ MAX_PATH_PARTS = 64
 
 
 @dataclass(frozen=True)
-class Root:
+class DataRoot:
     """What paths are relative to. A server's root is `confined`: no path may leave it, or
     lead to a hidden file, which is where secrets such as `.env` are kept."""
 

@@ -15,7 +15,7 @@ _LONG_RECORD_LINES = 100
 
 
 @dataclass(frozen=True)
-class Record:
+class DelimitedRecord:
     line: int
     """Counted from 0, in the lines given."""
     fields: list[str]
@@ -26,7 +26,7 @@ class Record:
         return sum(bool(field.strip()) for field in self.fields)
 
 
-class Splitter:
+class RecordSplitter:
     """`more` gives further lines when a quoted value runs past the last one."""
 
     def __init__(
@@ -43,18 +43,20 @@ class Splitter:
         """By escape, where the last long attempt at a record gave up. A later quote that is still
         open at a line's end before there would run just as far, and in vain."""
 
-    def records(self, fits: Callable[[list[str]], bool] = lambda fields: True) -> Iterator[Record]:
+    def records(
+        self, fits: Callable[[list[str]], bool] = lambda fields: True
+    ) -> Iterator[DelimitedRecord]:
         while (start := self._next) < len(self.lines):
             line = self.lines[start]
             if '"' in line:
                 record = self._quoted(start, fits)
             else:
-                record, self._next = Record(start, line.split(self._separator)), start + 1
+                record, self._next = DelimitedRecord(start, line.split(self._separator)), start + 1
             if any(UNDECODABLE in field for field in record.fields if not field.isascii()):
-                record = Record(start, [], "it is not valid text; set `format.encoding`")
+                record = DelimitedRecord(start, [], "it is not valid text; set `format.encoding`")
             yield record
 
-    def _quoted(self, start: int, fits: Callable[[list[str]], bool]) -> Record:
+    def _quoted(self, start: int, fits: Callable[[list[str]], bool]) -> DelimitedRecord:
         first: list[str] | None = None
         for escape in self._escapes if "\\" in self.lines[start] else self._escapes[:1]:
             try:
@@ -62,7 +64,7 @@ class Splitter:
             except (csv.Error, StopIteration):
                 fields = None
             if fields is not None and fits(fields):
-                return Record(start, fields)
+                return DelimitedRecord(start, fields)
             if self._next - start > _LONG_RECORD_LINES:
                 self._unclosed_until[escape] = self._next - 1
             first = first or (fields if self._next == start + 1 else None)
@@ -70,8 +72,14 @@ class Splitter:
         self._next = start + 1
         plain = self.lines[start].split(self._separator)
         if fits(plain) and all(field.count('"') % 2 == 0 for field in plain):
-            return Record(start, plain)  # a writer that never quotes, and a value with quotes
-        return Record(start, first) if first else Record(start, [], "a quote is not closed")
+            return DelimitedRecord(
+                start, plain
+            )  # a writer that never quotes, and a value with quotes
+        return (
+            DelimitedRecord(start, first)
+            if first
+            else DelimitedRecord(start, [], "a quote is not closed")
+        )
 
     def _parse(self, start: int, escape: str | None) -> list[str]:
         self._next = start

@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from recommender.config.job import Format
+from recommender.data.frame import fold
 from recommender.errors import InputError, quoted
-from recommender.frame import fold
-from recommender.spec import Format
 from training.read.chunk import Chunk
 from training.read.cleaning import ValueCleaner
 from training.read.datafile import DataFile
-from training.read.delimited import Delimited
-from training.read.jsonlines import JsonLines
-from training.read.parquet import Parquet
+from training.read.delimited import DelimitedReader
+from training.read.jsonlines import JsonLinesReader
+from training.read.parquet import ParquetReader
 from training.read.text import line_blocks, raw_blocks
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How to read a set of files."""
 
     format: Format = field(default_factory=Format)
@@ -33,22 +33,26 @@ class Reading:
     """Columns whose decimal commas become points."""
 
 
-def open_reader(file: DataFile, reading: Reading) -> Delimited | JsonLines | Parquet:
+def open_reader(
+    file: DataFile, reading: ReadOptions
+) -> DelimitedReader | JsonLinesReader | ParquetReader:
     magic = next(raw_blocks(file, 4), b"")
     if magic == b"PAR1":
-        return Parquet(file)
+        return ParquetReader(file)
     if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{file.name} is a workbook or a zip archive. Save or unpack it as CSV.")
     start = "".join(next(line_blocks(file, reading.format.encoding, 1 << 16), "")[:200].split())
     if start.startswith("[{"):
         raise InputError(f"{file.name} is one JSON array. Write an object a line (JSON Lines).")
     if start.startswith(('{"', "{}")):
-        return JsonLines(file, reading.format, set(reading.expected) - set(file.partitions))
-    return Delimited(file, reading.format, reading.columns, reading.expected)
+        return JsonLinesReader(file, reading.format, set(reading.expected) - set(file.partitions))
+    return DelimitedReader(file, reading.format, reading.columns, reading.expected)
 
 
-class Source:
-    def __init__(self, file: DataFile, reading: Reading, usual_decimal: str | None = None) -> None:
+class FileSource:
+    def __init__(
+        self, file: DataFile, reading: ReadOptions, usual_decimal: str | None = None
+    ) -> None:
         """`usual_decimal` stands where the file's own numbers do not show its decimal mark."""
         self.file = file
         self.reader = open_reader(file, reading)

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 
 import pyarrow.compute as pc
 
+from recommender.data.values import AmbiguousTimeError, parse_time, time_form
 from recommender.errors import InputError, quoted
-from recommender.values import AmbiguousTimeError, parse_time, time_form
 from training.read.chunk import Chunk
 
 

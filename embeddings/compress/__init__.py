@@ -1,0 +1,1 @@
+"""Trained tables to a small file: pruning, quantizing and the id remap."""

@@ -1,0 +1,1 @@
+"""Tables in training: planning, sharding, fused optimizers, UVM and mapped tables."""

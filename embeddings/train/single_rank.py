@@ -1,0 +1,65 @@
+"""Lookups for a job with one rank on CPU, straight in FBGEMM's fused kernels.
+
+TorchRec still places the tables and builds the kernels. With nobody to exchange ids and vectors
+with, its input and output distribution would only cost more Python than a small network does.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embeddings.bags import Bags, offsets_of
+from embeddings.tables import Slot
+from embeddings.train.collection import ShardedCollection
+
+
+@dataclass(frozen=True)
+class KernelInput:
+    """The bags of one kernel's slots, slot after slot, in FBGEMM's CSR layout."""
+
+    ids: Tensor
+    offsets: Tensor
+    """[slots * batch size + 1]"""
+    weights: Tensor | None
+
+
+class SingleRankLookup:
+    """Pools the bags of a collection whose tables are all whole, and on this rank."""
+
+    def __init__(self, group: ShardedCollection) -> None:
+        self._is_weighted = group.weighted
+        slot_of_key = dict(zip(group.keys, group.slots, strict=True))
+        self._kernels = [kernel.emb_module for kernel in group.kernels()]
+        self._slots_of_kernel = [
+            [slot_of_key[key] for key in kernel.config.feature_names()]
+            for kernel in group.kernels()
+        ]
+
+    def inputs(self, bags: Mapping[str, Bags], size: int) -> list[KernelInput]:
+        """One for each kernel. Empty bags pad every slot to `size`."""
+        return [self._input(slots, bags, size) for slots in self._slots_of_kernel]
+
+    def _input(self, slots: list[Slot], bags: Mapping[str, Bags], size: int) -> KernelInput:
+        slot_bags = [bags[slot.name] for slot in slots]
+        lengths = np.zeros((len(slots), size), np.int64)
+        for slot_lengths, part in zip(lengths, slot_bags, strict=True):
+            slot_lengths[: len(part)] = 1 if part.offsets is None else part.lengths
+        ids = np.concatenate([part.ids for part in slot_bags], dtype=np.int64)
+        weights = None
+        if self._is_weighted:
+            weights = torch.from_numpy(np.concatenate([part.weights_or_ones for part in slot_bags]))
+        offsets = offsets_of(lengths.ravel())
+        return KernelInput(torch.from_numpy(ids), torch.from_numpy(offsets), weights)
+
+    def look_up(self, inputs: list[KernelInput]) -> dict[str, Tensor]:
+        """Each slot's sums, [size, dim]."""
+        sums = {}
+        for kernel, slots, given in zip(self._kernels, self._slots_of_kernel, inputs, strict=True):
+            pooled = kernel(given.ids, given.offsets, given.weights)
+            columns = pooled.split([slot.dim for slot in slots], 1)
+            for slot, column in zip(slots, columns, strict=True):
+                sums[slot.name] = column
+        return sums

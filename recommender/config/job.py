@@ -1,0 +1,401 @@
+"""The job file. Every key here is public: none may be renamed or removed."""
+
+from __future__ import annotations
+
+import codecs
+import zoneinfo
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from embeddings.keys import canonical_id
+from embeddings.tables import Optimizer, Placement, Precision, Sharding
+from recommender.data.values import TIME_FORMATS, parse_bound
+from recommender.errors import InputError, quoted, suggest
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
+MAX_DIM = 1024
+MAX_COLUMNS = 10_000
+_TAKE_TRUTH_VALUES = ("among", "not_in", "promote")
+
+Task = Literal["binary", "regression", "retrieval"]
+Network = Literal["dcn", "dlrm", "deepfm", "two_tower"]
+Promote = Literal["always", "if_better", "never"]
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _digits_as_int(value: Any) -> Any:
+    """The YAML loader leaves scalars as text, which a literal number would not match."""
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+def _shorthand(key: str) -> BeforeValidator:
+    return BeforeValidator(lambda v: {key: v} if isinstance(v, str | int) else v)
+
+
+def _few_features(features: Any) -> Any:
+    """Ahead of validation, which in a mapping goes on past the first error."""
+    if isinstance(features, dict) and len(features) > MAX_COLUMNS:
+        raise ValueError(f"should have at most {MAX_COLUMNS:,} entries")
+    return features
+
+
+def _check_dim(dim: int) -> int:
+    nearest = min(max(4, (dim + 2) // 4 * 4), MAX_DIM)
+    if dim != nearest:
+        raise ValueError(f"must be a multiple of 4, at most {MAX_DIM}; the nearest is {nearest}")
+    return dim
+
+
+Text = Annotated[str, StringConstraints(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+Scalar = str | int | float | bool | None
+Member = TypeVar("Member")
+# Validation ends at the first bad member. Only one error is shown, and each is slow to build.
+Many = Annotated[list[Member], Field(fail_fast=True)]
+Paths = Annotated[Many[Text], BeforeValidator(_as_list, list[Text] | Text), Field(min_length=1)]
+Values = Annotated[Many[Scalar], BeforeValidator(_as_list)]
+ColumnNames = Annotated[Many[Text], Field(max_length=MAX_COLUMNS)]
+Dim = Annotated[int, AfterValidator(_check_dim)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Version = Annotated[int, Field(ge=1, lt=2**31)]
+Workers = Annotated[int, Field(ge=1, le=4096)]
+
+
+def _allow_null(schema: dict[str, Any]) -> None:
+    """Says in the JSON schema what `_known_keys` does."""
+    null = {"type": "null"}
+    for key, own in schema["properties"].items():
+        if key not in schema.get("required", ()) and null not in own.get("anyOf", ()):
+            notes = {name: own.pop(name) for name in ("description", "default") if name in own}
+            schema["properties"][key] = {"anyOf": [own, null], **notes}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        serialize_by_alias=True,
+        json_schema_extra=_allow_null,
+        use_attribute_docstrings=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in given:
+            if key not in known:
+                raise ValueError(f"unknown key {quoted(key)}. {suggest(str(key), known)}")
+        # A key with nothing after it, as when a section is commented out, takes its default.
+        return {key: value for key, value in given.items() if value is not None}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_values(cls, value: Any, info: ValidationInfo) -> Any:
+        """pydantic would read false as the number 0."""
+        if isinstance(value, bool) and info.field_name not in _TAKE_TRUTH_VALUES:
+            raise ValueError(f"cannot be {str(value).lower()}")
+        return value
+
+
+class Condition(Section):
+    """A test of one column. A missing value passes only `not_in`."""
+
+    column: Text
+    among: Values | None = Field(None, alias="in")
+    not_in: Values | None = None
+    at_least: float | str | None = None
+    """A number, or an ISO time."""
+    at_most: float | str | None = None
+
+    @field_validator("among", "not_in")
+    @classmethod
+    def _canonical(cls, values: list[Scalar]) -> list[Scalar]:
+        return [canonical_id(value) for value in values]
+
+    @field_validator("at_least", "at_most")
+    @classmethod
+    def _bound(cls, value: float | str) -> float | str:
+        bound, is_time = parse_bound(value)
+        return value if is_time else bound
+
+    @property
+    def is_test(self) -> bool:
+        return any(x is not None for x in (self.among, self.not_in, self.at_least, self.at_most))
+
+
+def _is_test(condition: Condition) -> Condition:
+    if not condition.is_test:
+        raise ValueError("needs one of in, not_in, at_least and at_most")
+    return condition
+
+
+Filter = Annotated[
+    Many[Annotated[Condition, AfterValidator(_is_test)]],
+    BeforeValidator(_as_list),
+    Field(max_length=100),
+]
+
+
+class Format(Section):
+    """How a text file is written. What is left out is detected."""
+
+    separator: Annotated[str, StringConstraints(min_length=1, max_length=4)] | None = None
+    encoding: Text | None = None
+    decimal: Literal[".", ","] | None = None
+    skip_lines: Annotated[int, Field(ge=0, le=1000)] | None = None
+    """Lines above the header, or above the first row when there is no header."""
+    missing: Annotated[Many[str], BeforeValidator(_as_list)] = []
+    """Texts that stand for a missing value, beside a blank."""
+
+    @field_validator("separator")
+    @classmethod
+    def _separator(cls, text: str) -> str:
+        if set(text) & set('"\r\n\x00'):
+            raise ValueError("cannot hold a quote or a line break")
+        return {"\\t": "\t", "tab": "\t"}.get(text, text)
+
+    @field_validator("encoding")
+    @classmethod
+    def _encoding(cls, name: str) -> str:
+        try:
+            "".encode(name)
+            return codecs.lookup(name).name
+        except LookupError:
+            hint = suggest(name, ["utf-8", "utf-16", "latin-1", "windows-1252"])
+            raise ValueError(f"{quoted(name)} is not a text encoding. {hint}") from None
+
+
+class Join(Section):
+    path: Paths
+    key: Text | Annotated[dict[Text, Text], Field(min_length=1, max_length=1)]
+    """The column that both share, or {log column: side column}."""
+    columns: ColumnNames | None = None
+    format: Format = Format()
+    duplicates: Literal["error", "first", "last"] = "error"
+
+    @property
+    def keys(self) -> tuple[str, str]:
+        return (self.key, self.key) if isinstance(self.key, str) else next(iter(self.key.items()))
+
+
+class Split(Section):
+    by: Literal["random", "time"] = "random"
+    valid: float = Field(0.1, ge=0, lt=1)
+    test: float = Field(0.0, ge=0, lt=1)
+    seed: Seed = 0
+    column: Text | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.valid + self.test >= 1:
+            raise ValueError("valid and test leave no rows to train on")
+        if (self.by == "time") != (self.column is not None):
+            raise ValueError("`by: time` and `column` go together")
+        return self
+
+
+class Data(Section):
+    train: Paths
+    valid: Paths | None = None
+    test: Paths | None = None
+    split: Split = Split()
+    columns: ColumnNames | None = None
+    """Names for files without a header."""
+    format: Format = Format()
+    filter: Filter = []
+    joins: Annotated[Many[Join], BeforeValidator(_as_list)] = []
+    max_bad_rows: int = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for part in ("valid", "test"):
+            asked = part in self.split.model_fields_set and getattr(self.split, part)
+            if asked and getattr(self, part):
+                raise ValueError(f"give `{part}` files or `split.{part}`, not both")
+        return self
+
+    @property
+    def shares(self) -> tuple[float, float]:
+        """How much of `train` is cut off for validation and for test."""
+        return 0.0 if self.valid else self.split.valid, 0.0 if self.test else self.split.test
+
+
+class Weight(Section):
+    column: Text
+    transform: Literal["log1p"] | None = None
+
+
+class TableOptions(Section):
+    sharding: Sharding = "auto"
+    placement: Placement = "auto"
+    cache_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of a cached table that is kept on the GPU: 0.2 unless given. CUDA only."""
+    dtype: Precision = "fp32"
+
+
+class FeatureOptions(TableOptions):
+    type: Literal["id", "ids", "number", "time"] = "id"
+    dim: Dim | None = None
+    min_count: int = Field(1, ge=1)
+    """Ids seen less often in training read the fallback row."""
+    max_rows: Annotated[int, Field(ge=1)] | None = None
+    """Only this many of the most frequent ids get rows."""
+    table: Text | None = None
+    """Features that name the same table, or one another, share its rows."""
+    separator: Text = "|"
+    pooling: Literal["sum", "mean"] = "mean"
+    weights: Text | None = None
+    format: Text | None = None
+    timezone: Text = "UTC"
+
+    @field_validator("format")
+    @classmethod
+    def _format(cls, name: str) -> str:
+        if name not in TIME_FORMATS and "%" not in name:
+            hint = suggest(name, TIME_FORMATS)
+            raise ValueError(
+                f"{quoted(name)} is neither a format's name nor a strptime pattern. {hint}"
+            )
+        return name
+
+    @field_validator("timezone")
+    @classmethod
+    def _timezone(cls, name: str) -> str:
+        if name != "UTC" and name not in (zones := zoneinfo.available_timezones()):
+            raise ValueError(f"{quoted(name)} is not a time zone. {suggest(name, zones)}")
+        return name
+
+    @model_validator(mode="after")
+    def _applicable(self) -> Self:
+        table = {"dim", *TableOptions.model_fields}
+        vocabulary = table | {"min_count", "max_rows", "table"}
+        allowed = {
+            "id": vocabulary,
+            "ids": vocabulary | {"separator", "pooling", "weights"},
+            "number": set(),
+            "time": table | {"format", "timezone"},
+        }[self.type]
+        if extra := sorted(self.model_fields_set - allowed - {"type"}):
+            raise ValueError(f"{extra[0]!r} does not apply to a feature of type {self.type}")
+        return self
+
+
+class Model(Section):
+    type: Network | None = None
+    """dcn unless given; two_tower for retrieval."""
+    dim: Dim | None = None
+    """16 unless given; 64 for retrieval."""
+    layers: Annotated[Many[Annotated[int, Field(ge=1, le=8192)]], Field(max_length=16)] | None = (
+        None
+    )
+    """Widths of the hidden layers."""
+    dropout: Annotated[float, Field(ge=0, le=0.95)] | None = None
+    """On the pooled vectors."""
+
+
+class Train(Section):
+    workers: Workers | None = None
+    """Unless given: one for each GPU, or on CPU two, or one where there is no room for two."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    epochs: int = Field(20, ge=1, le=100_000)
+    batch_size: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
+    """Over all workers. 2048 unless given, and less for small data."""
+    seed: Seed = 0
+    optimizer: Optimizer = "rowwise_adagrad"
+    lr: Annotated[float, Field(ge=0, le=1e30)] | None = None
+    dense_lr: Annotated[float, Field(ge=0, le=1e30)] | None = None
+    warmup_steps: int = Field(0, ge=0)
+    lr_decay: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Both rates are multiplied by this after each epoch."""
+    clip_value: Annotated[float, Field(gt=0, le=1e30)] | None = None
+    l2: Annotated[float, Field(ge=0, le=1e30)] | None = None
+    """How hard rows are pulled to zero, against the loss summed over an epoch."""
+    hard_negatives: Annotated[int, Field(ge=1)] | None = None
+    checkpoint_seconds: float = Field(300, gt=0)
+    warm_start: Literal["live"] | Version | None = None
+
+
+class Export(Section):
+    bits: Annotated[Literal["auto", 32, 16, 8, 4, 2], BeforeValidator(_digits_as_int)] = "auto"
+    keep: Literal["auto"] | Annotated[float, Field(ge=0, le=1)] = "auto"
+    """The share of each large table's ids that keep a row."""
+    method: Literal["hessian", "plain"] = "hessian"
+    max_drop: Annotated[float, Field(ge=0)] | None = None
+    """What `auto` may cost, in the task's main metric."""
+
+
+class JobSpec(Section):
+    name: Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+    task: Task
+    data: Data
+    label: Annotated[Condition, _shorthand("column")] | None = None
+    weight: Annotated[Weight, _shorthand("column")] | None = None
+    user: Text | None = None
+    item: Text | None = None
+    features: Annotated[
+        dict[Text, Annotated[FeatureOptions, _shorthand("type")]], BeforeValidator(_few_features)
+    ] = {}
+    model: Model = Model()
+    train: Train = Train()
+    tables: TableOptions = TableOptions()
+    export: Export = Export()
+    promote: Promote = "always"
+
+    def stored(self) -> dict[str, Any]:
+        """As JSON, with only what was given: some checks ask whether a key was."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def all_features(self) -> dict[str, FeatureOptions]:
+        ids = {name: FeatureOptions() for name in (self.user, self.item) if name}
+        return ids | self.features
+
+    def check(self) -> Self:
+        """Refuse settings that are valid apart but not together."""
+        self._check_task()
+        features = self.all_features()
+        if not features:
+            raise InputError("name at least one feature, or `user` and `item`.", "features")
+        for role in ("user", "item"):
+            if (name := getattr(self, role)) and features[name].type != "id":
+                raise InputError(f"the {role} must have type id.", f"features.{name}")
+        if self.user and self.user == self.item:
+            raise InputError("must be another column than `user`.", "item")
+        if self.label and self.label.column in features:
+            message = "this is the label's column, so it would give the answer away."
+            raise InputError(message, f"features.{self.label.column}")
+        if self.promote == "if_better" and not (self.data.valid or self.data.split.valid):
+            raise InputError("`if_better` needs validation rows.", "promote")
+        return self
+
+    def _check_task(self) -> None:
+        retrieval = self.task == "retrieval"
+        for key in ("user", "item") if retrieval else ("label",):
+            if getattr(self, key) is None:
+                raise InputError(f"is required for the {self.task} task.", key)
+        if retrieval and self.label:
+            raise InputError("retrieval takes none; choose rows with `data.filter`.", "label")
+        if self.task == "regression" and self.label and self.label.is_test:
+            raise InputError("a regression label is only a column's name.", "label")
+        if self.model.type and retrieval != (self.model.type == "two_tower"):
+            right = "two_tower" if retrieval else "dcn, dlrm or deepfm"
+            raise InputError(f"the {self.task} task needs {right}.", "model.type")
+        if self.train.hard_negatives and not retrieval:
+            raise InputError("applies only to retrieval.", "train.hard_negatives")

@@ -1,0 +1,1 @@
+"""Values in memory, from raw text to encoded rows."""

@@ -1,0 +1,1 @@
+"""Answers requests from a version: predict, recommend, explain and lookup."""

@@ -1,0 +1,1 @@
+"""What all families with embedding tables and a network share."""

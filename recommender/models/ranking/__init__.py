@@ -1,0 +1,1 @@
+"""Networks that predict a label from a row: DCNv2, DLRM and DeepFM."""

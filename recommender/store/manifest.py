@@ -1,0 +1,109 @@
+"""A version's manifest: what the model is, how it did, and the checksum of each file."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from xxhash import xxh3_128
+
+from recommender.errors import ShardrecError
+from recommender.features.schema import Schema
+from recommender.store.result import Result
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+SOURCE = "source"  # the folder that only `export` and `warm_start` read
+
+
+class DamagedError(ShardrecError):
+    """A stored version cannot be used."""
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    job: dict[str, Any]
+    """The job file that trained it."""
+    model: Schema
+    result: Result
+    files: dict[str, str] = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest:
+        try:
+            stored = json.loads((folder / MANIFEST).read_bytes())
+            found, checksum = int(stored["format_version"]), stored.pop("checksum", None)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise DamagedError(
+                f"{_title(folder)} is damaged: its manifest is unreadable."
+            ) from None
+        if found > FORMAT_VERSION:
+            raise DamagedError(
+                f"{_title(folder)} has format_version {found}, but this shardrec reads up to "
+                f"{FORMAT_VERSION}. Upgrade shardrec."
+            )
+        if checksum != _digest(stored):
+            raise DamagedError(f"{_title(folder)} is damaged: its manifest fails its checksum.")
+        return cls.model_validate(stored)
+
+    def write(self, folder: Path) -> None:
+        stored = self.model_dump(mode="json")
+        with (folder / MANIFEST).open("w") as file:
+            json.dump(stored | {"checksum": _digest(stored)}, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+        _make_read_only(folder / MANIFEST)
+
+    def verify(self, folder: Path, source: bool = False) -> None:
+        """Check the files for serving, and with `source` the others too."""
+        for name, checksum in self.files.items():
+            if source or not name.startswith(f"{SOURCE}/"):
+                if not (folder / name).is_file():
+                    raise DamagedError(f"{_title(folder)} is damaged: {name} is missing.")
+                if _checksum(folder / name) != checksum:
+                    raise DamagedError(f"{_title(folder)} is damaged: {name} fails its checksum.")
+
+
+def seal(folder: Path) -> dict[str, str]:
+    """Put every file on disk for good, make it read-only, and return the checksums."""
+    checksums = {}
+    for path in [*sorted(folder.rglob("*")), folder]:
+        sync(path)
+        if path.is_file():
+            _make_read_only(path)
+            checksums[path.relative_to(folder).as_posix()] = _checksum(path)
+    return checksums
+
+
+def _make_read_only(path: Path) -> None:
+    """Servers map these files, so a write would reach them under a request."""
+    with suppress(OSError):  # some shared file systems have no modes
+        path.chmod(path.stat().st_mode & ~0o222)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _checksum(path: Path) -> str:
+    digest = xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _digest(stored: object) -> str:
+    return xxh3_128(json.dumps(stored, sort_keys=True).encode()).hexdigest()
+
+
+def _title(folder: Path) -> str:
+    return f"Version {folder.name} of {folder.parent.name}"

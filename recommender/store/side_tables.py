@@ -1,0 +1,103 @@
+"""Side tables: columns about an id, kept with the model so that requests send only the id."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from embeddings.keys import MISSING_KEY, KeyIndex
+from recommender.data.frame import Column, Frame
+from recommender.features.schema import Schema
+
+# Up to here a column is also kept as Python objects, which are far quicker to pick from.
+_SMALL_ROWS = 1 << 17
+_SHORT_BYTES = 100
+KEY_COLUMN = "\x00key"  # no column of a user's can have this name
+
+
+class SideTable:
+    """Text columns, and the distinct key of each row in `KEY_COLUMN`."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table.combine_chunks()
+        self.keys: np.ndarray = self.table[KEY_COLUMN].to_numpy()
+        self.columns = [name for name in table.column_names if name[:1] != "\x00"]
+        self._index = KeyIndex(self.keys)
+        self._objects: dict[str, np.ndarray] = {}
+        self._longest: dict[str, int] = {}
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls(pq.ParquetFile(path).read())
+
+    def save(self, path: Path) -> None:
+        pq.write_table(self.table, path)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The row of each key, or -1."""
+        return self._index.find(keys)
+
+    def values(self, name: str, rows: np.ndarray) -> list[str | None]:
+        """None at row -1."""
+        if len(self) > _SMALL_ROWS:
+            return list(self.table[name].take(pa.array(rows, mask=rows < 0)).to_pylist())
+        if name not in self._objects:
+            self._objects[name] = np.array([*self.table[name].to_pylist(), None], object)
+        return list(self._objects[name][rows].tolist())
+
+    def column(self, name: str, rows: np.ndarray) -> Column:
+        """Like `values`. A long value that several of the rows have is held, and parsed, once."""
+        if len(rows) == 1 or self.longest(name) <= _SHORT_BYTES:
+            return Column(self.values(name, rows))
+        distinct, index = np.unique(rows, return_inverse=True)
+        return Column(self.values(name, distinct), index)
+
+    def longest(self, name: str) -> int:
+        """The bytes of a column's longest value."""
+        if name not in self._longest:
+            self._longest[name] = pc.max(pc.binary_length(self.table[name])).as_py() or 0
+        return self._longest[name]
+
+
+class SideJoiner:
+    """Fills a frame's columns from side tables, wherever the frame has no value of its own."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        tables: Sequence[SideTable],
+        wanted: Collection[str],
+        describes_items: bool = False,
+    ) -> None:
+        """With `describes_items` the frame is no event, so an item's shadowed columns count too."""
+        self._steps: list[tuple[str, SideTable, list[str]]] = []
+        self.wanted = set(wanted)  # grows by the keys that lead to the wanted columns
+        for number in reversed(range(len(tables))):
+            if describes_items and number not in schema.item_sides:
+                continue
+            side = schema.sides[number]
+            offered = side.columns if describes_items else side.joined
+            if names := [name for name in offered if name in self.wanted]:
+                self._steps.insert(0, (side.key, tables[number], names))
+                self.wanted.add(side.key)
+
+    def __call__(self, frame: Frame) -> Frame:
+        for key, table, names in self._steps:
+            if key not in frame.columns:
+                continue
+            keys = frame.value_keys(key)
+            rows = np.where(keys == MISSING_KEY, -1, table.find(keys))
+            for name in names:
+                column = table.column(name, rows).take(frame.columns[key].index)
+                own = frame.columns.get(name)
+                frame.set(name, column if own is None else own.or_else(column, frame.size))
+        return frame

@@ -1,0 +1,133 @@
+"""What happens around every request: access, size limits, its id, its log line and metrics."""
+
+import logging
+import os
+import re
+import time
+
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from recommender.errors import ShardrecError
+from service.api import logs, metrics
+from service.api.access import AccessPolicy
+from service.api.config import MAX_BODY_BYTES, MAX_UPLOAD_BYTES, is_upload, keys
+from service.api.dispatch import BusyError
+from service.api.problems import TooLargeError, as_problem, problem
+
+MAX_IN_FLIGHT = 2048
+MAX_BUFFERED_BYTES = 256 << 20
+_SMALL_BODY_BYTES = 1 << 16  # always taken: the number of connections bounds their sum
+_PROBES = ("/healthz", "/readyz")
+_REQUEST_ID = re.compile(rb"[\w.-]{1,64}")
+log = logging.getLogger("shardrec")
+
+
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app, self._access = app, AccessPolicy(*keys())
+        self._in_flight = 0
+        self._buffered_bytes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started, headers, status = time.perf_counter(), dict(scope["headers"]), 0
+        id = headers.get(b"x-request-id", b"")
+        id = id if _REQUEST_ID.fullmatch(id) else os.urandom(8).hex().encode()
+
+        async def stamped(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                own = [(b"x-request-id", id), (b"x-content-type-options", b"nosniff")]
+                message["headers"] = [*message["headers"], *own]
+            await send(message)
+
+        try:
+            if refusal := self._access.refusal(scope["path"], headers):
+                await refusal(scope, receive, stamped)
+            elif is_upload(scope):
+                _require_size(int(headers.get(b"content-length", 0)), MAX_UPLOAD_BYTES)
+                await self._admit(scope, _limited(receive, MAX_UPLOAD_BYTES), stamped)
+            else:
+                # Other paths need no key, and must not use up the room for those that do.
+                limit = MAX_BODY_BYTES if scope["path"].startswith("/v1/") else _SMALL_BODY_BYTES
+                _require_size(int(headers.get(b"content-length", 0)), limit)
+                await self._admit_when_read(scope, receive, stamped, limit)
+        except ClientDisconnect:
+            status = 499
+        except Exception as error:
+            response = as_problem(error) if isinstance(error, ShardrecError) else None
+            if response is None:
+                fields = {"request_id": id.decode()}
+                log.exception("A request failed.", extra={"fields": fields})
+                detail = f"The server failed. Its log has the cause, under {id.decode()}."
+                response = problem(500, detail)
+            if not status:
+                await response(scope, receive, stamped)
+        finally:
+            seconds = time.perf_counter() - started
+            metrics.observe(getattr(scope.get("route"), "path", "other"), status, seconds)
+            logs.request(id.decode(), scope["method"], scope["path"], status, seconds)
+
+    async def _admit_when_read(
+        self, scope: Scope, receive: Receive, send: Send, limit: int
+    ) -> None:
+        """A body that is still on its way takes no place among the requests in hand."""
+        blocks: list[bytes] = []
+        size = held = 0
+        try:
+            more = True
+            while more:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientDisconnect
+                more = message.get("more_body", False)
+                blocks.append(message["body"])
+                size += len(message["body"])
+                if size > _SMALL_BODY_BYTES:
+                    _require_size(size, limit)
+                    self._buffered_bytes += size - held
+                    held = size
+                    if self._buffered_bytes > MAX_BUFFERED_BYTES:
+                        raise BusyError(
+                            "The server holds too many large requests. Try again shortly."
+                        )
+            unread: list[Message] = [{"type": "http.request", "body": b"".join(blocks)}]
+            blocks.clear()
+
+            async def replay() -> Message:
+                return unread.pop() if unread else await receive()
+
+            await self._admit(scope, replay, send)
+        finally:
+            self._buffered_bytes -= held
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._in_flight >= MAX_IN_FLIGHT and scope["path"] not in _PROBES:
+            raise BusyError("The server has too many requests in hand. Try again shortly.")
+        self._in_flight += 1
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._in_flight -= 1
+
+
+def _limited(receive: Receive, limit: int) -> Receive:
+    size = 0
+
+    async def counted() -> Message:
+        nonlocal size
+        message = await receive()
+        size += len(message.get("body", b""))
+        _require_size(size, limit)
+        return message
+
+    return counted
+
+
+def _require_size(size: int, limit: int) -> None:
+    if size > limit:
+        text = f"{limit >> 20:,} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+        raise TooLargeError(f"The body is larger than the limit of {text}.")

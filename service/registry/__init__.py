@@ -1,0 +1,1 @@
+"""Stored versions, their live pointers, and the versions that a process has loaded."""

@@ -1,0 +1,194 @@
+"""The models folder: immutable versions, and a pointer to each model's live one."""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from recommender.config.job import NAME_PATTERN
+from recommender.errors import ConflictError, NotFoundError, quoted, suggest
+from recommender.files import write_atomically
+from recommender.store.manifest import DamagedError, Manifest, seal, sync
+from recommender.store.result import Result
+from service.home import locked, now
+
+_REMEMBERED = 100
+
+
+class ModelInfo(BaseModel):
+    name: str
+    live: int | None
+    versions: list[Result]
+    damaged: dict[str, str] = {}
+    """What cannot be read, and why: by version number, or `live` for the pointer."""
+
+
+class ModelSummary(BaseModel):
+    """What can be told of a model without reading its versions."""
+
+    name: str
+    live: int | None
+    versions: list[int]
+    damaged: dict[str, str] = {}
+
+
+class Registry:
+    def __init__(self, home: Path) -> None:
+        self.root = home / "models"
+
+    def names(self) -> list[str]:
+        folders = sorted(self.root.glob("[!.]*/"))
+        return [folder.name for folder in folders if self._numbers(folder)]
+
+    def folder(self, name: str, version: int | None = None) -> Path:
+        """Of a version, or else of the live one."""
+        model = self.require(name)
+        if version is None and (version := self.live(name)) is None:
+            raise ConflictError(f"{name} has no live version. Promote one, or name a version.")
+        if not (model / str(version)).is_dir():
+            numbers = ", ".join(map(str, self._numbers(model)[-20:]))
+            raise NotFoundError(f"{name} has no version {version}. It has {numbers}.")
+        return model / str(version)
+
+    def live(self, name: str) -> int | None:
+        history = self._history(name)
+        return history[-1] if history else None
+
+    def pointer(self, name: str) -> Path:
+        return self.root / name / "live"
+
+    def model(self, name: str) -> ModelInfo:
+        self.require(name)
+        return self._with_results(self._summary(name))
+
+    def models(self) -> list[ModelInfo]:
+        return [self._with_results(summary) for summary in self.summaries()]
+
+    def summaries(self) -> list[ModelSummary]:
+        return [self._summary(name) for name in self.names()]
+
+    def _summary(self, name: str) -> ModelSummary:
+        summary = ModelSummary(name=name, live=None, versions=self._numbers(self.root / name))
+        try:
+            summary.live = self.live(name)
+        except DamagedError as error:
+            summary.damaged["live"] = str(error)
+        return summary
+
+    def _with_results(self, summary: ModelSummary) -> ModelInfo:
+        info = ModelInfo(name=summary.name, live=summary.live, versions=[], damaged=summary.damaged)
+        for number in summary.versions:
+            try:
+                info.versions.append(Manifest.read(self.root / info.name / str(number)).result)
+            except DamagedError as error:
+                info.damaged[str(number)] = str(error)
+        return info
+
+    def live_then_newest(self, name: str) -> list[Path]:
+        """The folders of a model's versions. It may have none yet."""
+        summary = self._summary(name)
+        numbers = sorted(summary.versions, key=lambda number: (number != summary.live, -number))
+        return [self.root / name / str(number) for number in numbers]
+
+    def version(self, name: str, version: int) -> Result:
+        return Manifest.read(self.folder(name, version)).result
+
+    def staging(self, job: str) -> Path:
+        """Beside the versions, so that publishing is a rename."""
+        return self.root / ".staging" / job
+
+    def made_by(self, name: str, job: str) -> Result | None:
+        versions = self.model(name).versions if self._numbers(self.root / name) else []
+        return next((result for result in versions if result.job == job), None)
+
+    def publish(self, job: str, manifest: Manifest) -> Result:
+        staged, result = self.staging(job), manifest.result
+        manifest.files = seal(staged)
+        (model := self.root / result.name).mkdir(exist_ok=True)
+        with locked(model / ".lock"):
+            result.version = max([self._last_number(model), *self._numbers(model)]) + 1
+            result.job, result.created = job, now()
+            manifest.write(staged)
+            # The count goes up first: a crash may skip a number, but never repeats one.
+            write_atomically(model / "last", str(result.version))
+            staged.rename(model / str(result.version))
+            sync(model)
+        return result
+
+    def promote(self, name: str, version: int) -> None:
+        with locked(self.require(name) / ".lock"):
+            history = [] if self._pointer_is_damaged(name) else self._history(name)
+            self._point(name, history if history[-1:] == [version] else [*history, version])
+
+    def previous(self, name: str) -> list[int]:
+        """The history of the live pointer as it would be after a rollback."""
+        model = self.require(name)
+        history = self._history(name)
+        earlier = [number for number in history[:-1] if (model / str(number)).is_dir()]
+        while earlier and earlier[-1] == history[-1]:
+            earlier.pop()
+        if not earlier:
+            raise ConflictError(f"{name} has no earlier live version to go back to.")
+        return earlier
+
+    def rollback(self, name: str) -> None:
+        with locked(self.require(name) / ".lock"):
+            self._point(name, self.previous(name))
+
+    def delete(self, name: str, version: int) -> None:
+        with locked(self.require(name) / ".lock"):
+            folder = self.folder(name, version)
+            if version == self.live(name):
+                raise ConflictError(f"Version {version} of {name} is live. Promote another first.")
+            (trash := self.root / ".trash").mkdir(exist_ok=True)
+            folder.rename(trash / uuid.uuid4().hex)
+        for leftover in trash.iterdir():
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def _point(self, name: str, history: list[int]) -> None:
+        folder = self.folder(name, history[-1])
+        Manifest.read(folder).verify(folder)
+        pointer = {"version": history[-1], "before": history[-_REMEMBERED:-1]}
+        write_atomically(self.pointer(name), json.dumps(pointer))
+
+    def _history(self, name: str) -> list[int]:
+        try:
+            pointer = json.loads(self.pointer(name).read_bytes())
+            return [*map(int, pointer["before"]), int(pointer["version"])]
+        except FileNotFoundError:
+            return []
+        except (OSError, ValueError, OverflowError, RecursionError, KeyError, TypeError):
+            raise DamagedError(
+                f"The live pointer of {name} is damaged. Promote a version."
+            ) from None
+
+    def _pointer_is_damaged(self, name: str) -> bool:
+        try:
+            self._history(name)
+        except DamagedError:
+            return True
+        return False
+
+    def require(self, name: str) -> Path:
+        if not (re.fullmatch(NAME_PATTERN, name) and self._numbers(self.root / name)):
+            raise NotFoundError(f"There is no model {quoted(name)}. {suggest(name, self.names())}")
+        return self.root / name
+
+    @staticmethod
+    def _last_number(model: Path) -> int:
+        """The highest that was ever given. If its file is damaged, the folders must do."""
+        try:
+            return int((model / "last").read_text())
+        except (FileNotFoundError, ValueError):
+            return 0
+
+    @staticmethod
+    def _numbers(model: Path) -> list[int]:
+        try:
+            return sorted(int(name) for name in os.listdir(model) if name.isdecimal())
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return []

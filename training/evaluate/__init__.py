@@ -1,0 +1,1 @@
+"""Metrics on held-out rows, measured through the classes that serve."""

@@ -1,0 +1,1 @@
+"""Where a job's heavy work runs: in the job's own process, or on Ray."""

@@ -1,0 +1,145 @@
+"""The Ray that a job on one machine starts for itself. It keeps to loopback."""
+
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from recommender.errors import ShardrecError
+from training.executors.on_ray.start import patient_start
+from training.failures import main_line
+from training.machine import Machine
+
+RAY_SCRATCH = "ray-scratch"  # in a job's folder: a link to the embedded Ray's own folder
+_RAY_LOST = "ray-lost"  # there too: names a process of that Ray which ended under the job
+_STARTS = 3
+
+
+def offline_environment(home: Path) -> dict[str, str]:
+    """Ray's head asks three cloud metadata addresses at start, unless HOME has this file."""
+    home.mkdir(parents=True, exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+def embedded_environment(home: Path) -> dict[str, str]:
+    """Ray reads some of these as it is imported."""
+    return offline_environment(home) | {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on 127.0.0.1
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # a lost head never comes back here
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+
+
+class EmbeddedRay:
+    """Runs inside a `with` block. Enter it before Ray is imported."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._is_stopping = False
+
+    def __enter__(self) -> None:
+        # Ray's sockets need a short path, which a job's folder may not have.
+        short = len(tempfile.gettempdir()) < 20
+        scratch = Path(tempfile.mkdtemp(prefix="shardrec-", dir=None if short else "/tmp"))
+        remove_ray_scratch(self._folder)
+        (self._folder / RAY_SCRATCH).symlink_to(scratch)
+        os.environ.setdefault("SHARDREC_REAL_HOME", os.path.expanduser("~"))
+        os.environ.update(embedded_environment(scratch / "home"))
+        try:
+            self._start(scratch)
+        except BaseException:
+            self.__exit__()
+            raise
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if (name := child.name()) in ("gcs_server", "raylet"):
+                    threading.Thread(
+                        target=self._watch, args=(child.pid, name), daemon=True
+                    ).start()
+
+    def __exit__(self, *_: object) -> None:
+        self._is_stopping = True
+        try:
+            _shut_down()
+        finally:
+            remove_ray_scratch(self._folder)
+
+    def _start(self, scratch: Path) -> None:
+        """A start that fails all the same, as when a chosen port is taken, is made again."""
+        others = set(psutil.Process().children(recursive=True))
+        for attempt in range(1, _STARTS + 1):
+            try:
+                return _init(scratch)
+            except Exception as error:  # a time-out is a plain Exception
+                print(f"Ray did not start ({attempt} of {_STARTS}): {main_line(str(error))}")
+                _shut_down()
+                # Ray does not know the processes of a node that never came up.
+                for process in set(psutil.Process().children(recursive=True)) - others:
+                    with suppress(psutil.Error):
+                        process.kill()
+        raise ShardrecError(
+            f"Ray did not start in {_STARTS} tries, perhaps because the machine is too busy. "
+            "The job's log has its reasons, and the job can be resumed."
+        )
+
+    def _watch(self, pid: int, name: str) -> None:
+        """Ray ends this process soon after, from C++. The note is all that tells why."""
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        if not self._is_stopping:
+            (self._folder / _RAY_LOST).write_text(name)
+
+
+def _init(scratch: Path) -> None:
+    machine = Machine.here()
+    # Not for a cluster's nodes: one that fails to join should exit soon, and be restarted.
+    os.environ.setdefault("RAY_raylet_start_wait_time_s", "120")
+    with patient_start():
+        import ray
+
+        ray.init(
+            address="local",
+            num_cpus=machine.cpus,
+            num_gpus=machine.gpus,
+            include_dashboard=False,
+            object_store_memory=256 << 20,
+            logging_level=logging.WARNING,
+            _temp_dir=str(scratch),
+        )
+
+
+def _shut_down() -> None:
+    import ray
+
+    ray.shutdown()
+
+
+def why_ray_was_lost(folder: Path) -> str | None:
+    """A sentence, if a process of the job's embedded Ray has ended under it."""
+    try:
+        name = (folder / _RAY_LOST).read_text()
+    except FileNotFoundError:
+        return None
+    return f"Ray's {name} process was killed, or crashed. The job can be resumed."
+
+
+def forget_lost_ray(folder: Path) -> None:
+    (folder / _RAY_LOST).unlink(missing_ok=True)
+
+
+def remove_ray_scratch(folder: Path) -> None:
+    link = folder / RAY_SCRATCH
+    if link.is_symlink():
+        if link.readlink().name.startswith("shardrec-"):
+            shutil.rmtree(link.readlink(), ignore_errors=True)
+        link.unlink()

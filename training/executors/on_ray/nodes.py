@@ -1,0 +1,114 @@
+"""What the nodes of a Ray cluster have for a job, and asking an autoscaler for more of them."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.autoscaler.v2.sdk import get_cluster_status
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from embeddings.tables import Hardware
+from recommender.config.job import JobSpec
+from training.machine import Machine, NoRoomError, hardware_for
+
+PROBE_SECONDS = 60
+WAIT_SECONDS = 30  # for nodes to join, or for an autoscaler to start launching some
+_WAIT_FOR_LAUNCH_SECONDS = 15 * 60
+
+
+class Nodes:
+    """The nodes that have CPUs. Each is looked at once, by a task that runs on it."""
+
+    def __init__(self) -> None:
+        self._probed: dict[str, Machine | None] = {}
+        self.with_unusable_gpus: list[str] = []
+        """Their ids. Ray counts their cards, and would put GPU workers there."""
+
+    def hardware(self, spec: JobSpec) -> Hardware:
+        """Waits a while for room. Ray itself would wait for ever."""
+        started = last_launching = time.monotonic()
+        demand = None
+        with ExitStack() as stack:
+            while True:
+                try:
+                    return hardware_for(spec, self.machines())
+                except NoRoomError as error:
+                    now = time.monotonic()
+                    if _is_launching_nodes():
+                        last_launching = now
+                    has_waited = now - last_launching > WAIT_SECONDS
+                    if has_waited or now - started > _WAIT_FOR_LAUNCH_SECONDS:
+                        raise
+                    if demand is None:
+                        # An autoscaler acts on a pending placement group. Unlike
+                        # `request_resources`, that is this job's own, and ends with it.
+                        print(f"Waiting for nodes: {error}", flush=True)
+                        demand = ray.util.placement_group([{error.resource: 1}] * error.workers)
+                        stack.callback(ray.util.remove_placement_group, demand)
+                time.sleep(1)
+
+    def machines(self) -> list[Machine]:
+        offered = {
+            node["NodeID"]: node["Resources"]
+            for node in ray.nodes()
+            if node["Alive"] and node["Resources"].get("CPU", 0) >= 1
+        }
+        self._probe([id for id in offered if id not in self._probed])
+        machines = {id: as_offered(offered[id], self._probed[id]) for id in offered}
+        self.with_unusable_gpus = [id for id in offered if machines[id].gpu_problem]
+        return sharing_hosts(list(machines.values()))
+
+    def _probe(self, ids: list[str]) -> None:
+        # The task asks for no resources: other jobs may hold them all.
+        task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(Machine.here)
+        replies = {
+            id: task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(id, False)).remote()
+            for id in ids
+        }
+        deadline = time.monotonic() + PROBE_SECONDS
+        for id, reply in replies.items():
+            try:
+                self._probed[id] = ray.get(reply, timeout=max(0, deadline - time.monotonic()))
+            except ray.exceptions.RayError as error:
+                print(f"Node {id} could not be examined: {type(error).__name__}.", flush=True)
+                ray.cancel(reply, force=True)
+                self._probed[id] = None
+
+
+def as_offered(resources: Mapping[str, Any], probed: Machine | None) -> Machine:
+    """What Ray offers of a node, less the cards that the node itself cannot use."""
+    machine = Machine(int(resources["CPU"]), int(resources["memory"]))
+    if probed:
+        memory_bytes = machine.memory_bytes
+        if probed.shared_host:
+            memory_bytes = min(memory_bytes, probed.memory_bytes)
+        machine = replace(machine, memory_bytes=memory_bytes, shared_host=probed.shared_host)
+    gpus = int(resources.get("GPU", 0))
+    if not gpus:
+        return machine
+    if probed is None:
+        return replace(machine, gpu_problem="a node did not answer when asked about its GPUs")
+    if not probed.gpus:
+        problem = probed.gpu_problem or "Ray counts GPUs on a node where the driver shows none"
+        return replace(machine, gpu_problem=problem)
+    return replace(machine, gpus=gpus, gpu_bytes=probed.gpu_bytes)
+
+
+def sharing_hosts(machines: list[Machine]) -> list[Machine]:
+    """Containers without a memory limit each claim all of their host's. They get a share each."""
+    neighbours = Counter(machine.shared_host for machine in machines)
+    return [
+        replace(machine, memory_bytes=machine.memory_bytes // neighbours[machine.shared_host])
+        if machine.shared_host
+        else machine
+        for machine in machines
+    ]
+
+
+def _is_launching_nodes() -> bool:
+    status = get_cluster_status(ray.get_runtime_context().gcs_address)
+    return bool(status.pending_launches or status.pending_nodes)

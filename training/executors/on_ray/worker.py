@@ -1,0 +1,91 @@
+"""What each Ray Train worker runs."""
+
+import logging
+import os
+import socket
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from recommender.errors import ShardrecError
+from recommender.files import is_disk_full, write_atomically
+from training.fit.run import TrainingRun
+
+_PATIENCE = timedelta(minutes=30)  # a peer may be that long writing a checkpoint
+
+
+def work(config: dict[str, TrainingRun]) -> None:
+    run = config["run"]
+    if run.failure.exists():
+        return
+    if home := os.environ.get("SHARDREC_REAL_HOME"):
+        os.environ["HOME"] = home
+    logging.disable(logging.INFO)  # FBGEMM lists every library and argument
+    # Imported here, so that Ray's controller, which holds this function, is spared the seconds.
+    import ray.train
+    import torch
+    import torch.distributed as dist
+
+    from training.fit.trainer import Trainer
+
+    torch.set_num_threads(run.threads)
+    context, address = ray.train.get_context(), ray.util.get_node_ip_address()
+    device = torch.device("cpu")
+    if run.hardware.device == "cuda":
+        import ray.train.torch
+
+        torch.cuda.set_device(device := ray.train.torch.get_device())
+    rank, workers = context.get_world_rank(), context.get_world_size()
+    os.environ["LOCAL_WORLD_SIZE"] = str(run.hardware.workers_per_host or workers)
+    print(f"Rank {rank} of {workers} is process {os.getpid()} on {address}.", flush=True)
+    _name_interface(address)
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=_store(rank, workers, address),
+        rank=rank,
+        world_size=workers,
+        timeout=_PATIENCE,
+    )
+    _calm_gloo()
+    try:
+        Trainer(run, device, address).fit()
+    except ShardrecError as error:
+        write_atomically(run.failure, str(error), durable=False)
+    except OSError as error:
+        if is_disk_full(error):
+            run.failure.touch()  # there may be no room for a reason
+        raise
+    dist.destroy_process_group()
+
+
+def _store(rank: int, workers: int, address: str) -> Any:
+    """torch's rendezvous store listens on every interface, unless it is handed a socket."""
+    import torch.distributed as dist
+    from ray.train.collective import broadcast_from_rank_zero
+
+    if rank:
+        host, port = broadcast_from_rank_zero(None)
+        return dist.TCPStore(host, port, workers, timeout=_PATIENCE)
+    listener = socket.create_server((address, 0), backlog=workers + 8)
+    port = broadcast_from_rank_zero((address, listener.getsockname()[1]))[1]
+    return dist.TCPStore(
+        address, port, workers, True, _PATIENCE, master_listen_fd=listener.detach()
+    )
+
+
+def _calm_gloo() -> None:
+    """Its poller spins on a lock, and holds up a step when it has pushed the holder off a core."""
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            if "gloo" in (task / "comm").read_text():
+                os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def _name_interface(address: str) -> None:
+    """gloo would take the address of the host's name, which in a container may be loopback."""
+    import psutil
+
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(own.address == address for own in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
