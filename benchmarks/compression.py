@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from recommender.inference.version import Bundle
 
 from benchmarks.bench import Bench, Json, spread
 from benchmarks.jobs import click_job, generate, protocol_job
@@ -13,7 +14,6 @@ from embeddings.compress.writer import TablePacking, compress
 from embeddings.serve.lookup import QuantizedTables
 from recommender.config.job import Export
 from recommender.inference.predict import Predictor
-from recommender.inference.version import Bundle
 from recommender.store.manifest import Manifest
 from training.evaluate.evaluators import evaluator_for
 from training.export.source import full_tables

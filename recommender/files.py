@@ -1,4 +1,4 @@
-"""Small files that other processes read while they are being replaced."""
+"""Writing files so that a crash, a full disk or a concurrent reader sees none half written."""
 
 import errno
 import os
@@ -18,6 +18,15 @@ def write_atomically(path: Path, text: str, durable: bool = True) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def is_disk_full(error: Exception) -> bool:

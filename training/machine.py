@@ -3,10 +3,11 @@
 import contextlib
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import count
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -14,15 +15,19 @@ from embeddings.gpus import usable_gpus
 from embeddings.tables import Hardware
 from recommender.config.job import JobSpec
 from recommender.errors import InputError
-from training.settings import check_device, default_workers
+from training.prepare.table_options import check_device
 
 # What a worker needs beside its tables and a large step: libraries, shards, a usual step.
-_RESERVED_BYTES, _USABLE = 700 << 20, 0.8
+_RESERVED_BYTES = 700 << 20
+_USABLE = 0.8
+_CLUSTER_CPU_WORKERS = 2
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
 class Machine:
+    """One host, or one container, as far as a job can use it."""
+
     cpus: int
     memory_bytes: int
     gpus: int = 0
@@ -35,7 +40,8 @@ class Machine:
     @staticmethod
     def here() -> "Machine":
         """Within a container's limits."""
-        cpus, host_memory = len(os.sched_getaffinity(0)), psutil.virtual_memory()
+        cpus = len(os.sched_getaffinity(0))
+        host_memory = psutil.virtual_memory()
         with contextlib.suppress(OSError, ValueError):
             quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
             cpus = min(cpus, math.ceil(quota / period))
@@ -57,37 +63,50 @@ class NoRoomError(InputError):
 
     def __init__(self, message: str, field: str, workers: int = 1, resource: str = "CPU") -> None:
         super().__init__(message, field)
-        self.workers, self.resource = workers, resource
+        self.workers = workers
+        self.resource = resource
 
 
-def hardware_for(spec: JobSpec, machines: Sequence[Machine]) -> Hardware:
-    device = spec.train.device
-    with_gpus = [machine for machine in machines if machine.gpus]
-    gpu_problem = next((own.gpu_problem for own in machines if own.gpu_problem), None)
-    if device == "cuda" and not with_gpus:
-        message = f"no GPU can be used: {gpu_problem or 'none was found'}."
-        if gpu_problem:
-            raise InputError(message, "train.device")
-        raise NoRoomError(message, "train.device", spec.train.workers or 1, "GPU")
-    cuda = device != "cpu" and bool(with_gpus)
-    machines = with_gpus if cuda else machines
-    places = [machine.gpus if cuda else machine.cpus for machine in machines]
-    room = sum(places)
-    workers = spec.train.workers or default_workers(room, cuda)
+def default_workers(room: int, cuda: bool, in_cluster: bool) -> int:
+    """Every one of `room` GPUs. Of a machine's CPUs one process makes the best use, by threads."""
+    if cuda:
+        return max(1, room)
+    if in_cluster:  # where a worker has one CPU
+        return max(1, min(_CLUSTER_CPU_WORKERS, room))
+    return 1
+
+
+def threads_a_worker(cores: int) -> int:
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(given) if given.isdecimal() else cores)
+
+
+def hardware_for(spec: JobSpec, machines: Sequence[Machine], in_cluster: bool = False) -> Hardware:
+    """Refuses a job that asks for more than these machines have."""
+    gpu_problems = [machine.gpu_problem for machine in machines if machine.gpu_problem]
+    gpu_problem = gpu_problems[0] if gpu_problems else None
+    cuda = _uses_cuda(spec, machines, gpu_problem)
+    if cuda:
+        machines = [machine for machine in machines if machine.gpus]
+    capacities = [machine.gpus if cuda else machine.cpus for machine in machines]
+    room = sum(capacities)
+    workers = spec.train.workers or default_workers(room, cuda, in_cluster)
     if workers > room:
         unit = "GPU" if cuda else "CPU"
         message = f"{workers} workers need {workers} {unit}s, but the cluster has {room}."
         raise NoRoomError(message, "train.workers", workers, unit)
     check_device(spec, "cuda" if cuda else "cpu")
 
-    # Ray spreads the workers as evenly as the machines allow: none gets more than `most`.
-    most = next(n for n in count(1) if sum(min(n, own) for own in places) >= workers)
-    shares = (
-        machine.memory_bytes / min(most, own) for machine, own in zip(machines, places, strict=True)
+    # Ray spreads the workers as evenly as the machines allow: none gets more than `most_a_host`.
+    most_a_host = 1
+    while sum(min(most_a_host, capacity) for capacity in capacities) < workers:
+        most_a_host += 1
+    memory = _USABLE * min(
+        machine.memory_bytes / min(most_a_host, capacity)
+        for machine, capacity in zip(machines, capacities, strict=True)
     )
-    memory = min(shares) * _USABLE
     note = None
-    if gpu_problem and device != "cpu":
+    if gpu_problem and spec.train.device != "cpu":
         outcome = "Some GPUs are left out" if cuda else "Training is on CPU"
         note = f"{outcome}: {gpu_problem}."
     return Hardware(
@@ -95,6 +114,46 @@ def hardware_for(spec: JobSpec, machines: Sequence[Machine]) -> Hardware:
         "cuda" if cuda else "cpu",
         memory_bytes=int(max(memory - _RESERVED_BYTES, memory / 4)),
         gpu_bytes=int(min(machine.gpu_bytes for machine in machines) * _USABLE) if cuda else 0,
-        workers_per_host=most if workers % most == 0 else 1,
+        workers_per_host=most_a_host if workers % most_a_host == 0 else 1,
         note=note,
     )
+
+
+def _uses_cuda(spec: JobSpec, machines: Sequence[Machine], gpu_problem: str | None) -> bool:
+    has_gpus = any(machine.gpus for machine in machines)
+    if spec.train.device == "cuda" and not has_gpus:
+        message = f"no GPU can be used: {gpu_problem or 'none was found'}."
+        if gpu_problem:
+            raise InputError(message, "train.device")
+        raise NoRoomError(message, "train.device", spec.train.workers or 1, "GPU")
+    return has_gpus and spec.train.device != "cpu"
+
+
+def as_offered(resources: Mapping[str, Any], probed: Machine | None) -> Machine:
+    """What Ray offers of a node, less the cards that the node itself cannot use."""
+    machine = Machine(int(resources["CPU"]), int(resources["memory"]))
+    if probed:
+        memory_bytes = machine.memory_bytes
+        if probed.shared_host:
+            memory_bytes = min(memory_bytes, probed.memory_bytes)
+        machine = replace(machine, memory_bytes=memory_bytes, shared_host=probed.shared_host)
+    gpus = int(resources.get("GPU", 0))
+    if not gpus:
+        return machine
+    if probed is None:
+        return replace(machine, gpu_problem="a node did not answer when asked about its GPUs")
+    if not probed.gpus:
+        problem = probed.gpu_problem or "Ray counts GPUs on a node where the driver shows none"
+        return replace(machine, gpu_problem=problem)
+    return replace(machine, gpus=gpus, gpu_bytes=probed.gpu_bytes)
+
+
+def sharing_hosts(machines: list[Machine]) -> list[Machine]:
+    """Containers without a memory limit each claim all of their host's. They get a share each."""
+    neighbours = Counter(machine.shared_host for machine in machines)
+    return [
+        replace(machine, memory_bytes=machine.memory_bytes // neighbours[machine.shared_host])
+        if machine.shared_host
+        else machine
+        for machine in machines
+    ]

@@ -1,120 +1,123 @@
 """The stages of a job, in order. Each skips what an earlier attempt has finished."""
 
-import os
-import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from embeddings.tables import Hardware
 from embeddings.train.placement import DoesNotFitError, place
 from recommender.config.job import Export, JobSpec
 from recommender.errors import InputError
+from recommender.models.closed_form import ClosedFormFamily
 from recommender.store.manifest import Manifest
-from training.executors.on_ray.executor import Cluster
-from training.fit.run import TrainingRun, open_checkpoint
-from training.machine import Machine
-from training.memory import room_for_tables
+from training.executors.executor import Executor
+from training.export import source
+from training.fit import closed_form
+from training.fit.checkpoint_files import latest_state, open_checkpoint
+from training.fit.run import TrainingRun
+from training.job_folder import JobFolder
+from training.memory import MemoryEstimator
 from training.prepare.inputs import open_inputs
 from training.prepare.parent import ParentVersion
-from training.prepare.prepared import SUMMARY, Prepared
+from training.prepare.prepared import PreparedData
 from training.prepare.stages import prepare
-from training.progress import enter_stage
 from training.read.paths import DataRoot
-from training.settings import tables_of
-
-_MOST_THREADS = 8
 
 
 class StoppedError(Exception):
     """The job was asked to stop, and has left a checkpoint."""
 
 
-def train(
-    spec: JobSpec,
-    root: DataRoot,
-    folder: Path,
-    out: Path,
-    parent: Path | None,
-    earlier_versions: Sequence[Path],
-    embedded: bool,
-) -> Manifest:
-    """Works in `folder`, and writes a version's files to `out`."""
-    with Cluster(folder, embedded) as cluster:
-        hardware = cluster.hardware(spec)
-        if hardware.note:
-            print(hardware.note)
-        run = TrainingRun(spec, folder, hardware, _threads(hardware.workers, embedded), parent)
-        prepared = prepare_once(run, root, cluster, earlier_versions)
-        if latest := run.latest():
-            open_checkpoint(latest, prepared.table_shapes)  # refused before workers start
-        if not run.state().finished:
-            enter_stage(folder, "launching")
-            cluster.connect()
-            from training.executors.on_ray.launch import (
-                launch,  # Ray may be imported only once it is set up
-            )
+@dataclass(frozen=True)
+class TrainingJob:
+    """What a training job starts from."""
 
-            launch(run, embedded, cluster.nodes_with_unusable_gpus)
-    if not run.state().finished:
-        raise StoppedError
-    return export_run(run, prepared, out)
+    spec: JobSpec
+    folder: JobFolder
+    root: DataRoot
+    parent: Path | None = None
+    """The version of a warm start."""
+    earlier_versions: Sequence[Path] = ()
+    """The model's, first the one whose split should be kept."""
 
 
-def prepare_once(
-    run: TrainingRun, root: DataRoot, cluster: Cluster, earlier_versions: Sequence[Path]
-) -> Prepared:
-    spec = run.spec
-    if not (run.prepared / SUMMARY).exists():
-        enter_stage(run.folder, "preparing")
-        shutil.rmtree(run.checkpoints, ignore_errors=True)
-        parent = ParentVersion(run.parent) if run.parent else None
-        if parent:
-            parent.check(spec)
-            parent.manifest.verify(parent.folder, source=True)
-        prepare(spec, open_inputs(spec, root), run.prepared, parent, earlier_versions, cluster.scan)
-    prepared = Prepared.read(run.prepared)
-    tables = tables_of(spec, prepared.model, prepared.table_rows, prepared.ids_per_example)
-    try:
-        place(tables, spec.train.optimizer, room_for_tables(spec, prepared, run.hardware))
-    except DoesNotFitError as error:
-        raise InputError(str(error)) from None
+def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
+    """Prepare, fit, export and evaluate. Writes a version's files to `out`."""
+    with executor:
+        hardware = executor.hardware(job.spec)  # first, because it refuses without reading data
+        prepared = prepare_once(job, executor)
+        family = prepared.family
+        source.link_kept_files(prepared, out)
+        if isinstance(family, ClosedFormFamily):
+            record = closed_form.fit(family, job.folder, out / family.component().folder)
+        else:
+            run = plan_run(job, executor.name, hardware)
+            fit_once(run, executor)
+            record = source.gather_weights(run, out / family.component().folder)
+        record.write(out)
+
+    job.folder.enter_stage("exporting")
+    from training.export.version import export_version  # a job's first need of torch, on Ray
+
+    result = export_version(job.spec, family, family.component(), out, job.folder)
+    result.parent = int(job.parent.name) if job.parent else None
+    summary = prepared.summary
+    return Manifest(
+        job=job.spec.stored(), data=summary.data, components=[family.component()], result=result
+    )
+
+
+def prepare_once(job: TrainingJob, executor: Executor) -> PreparedData:
+    prepared = job.folder.prepared
+    if prepared.is_complete():
+        return prepared
+    job.folder.enter_stage("preparing")
+    job.folder.drop_checkpoints()
+    parent = None
+    if job.parent:
+        parent = ParentVersion(job.parent)
+        parent.check(job.spec)
+        parent.manifest.verify(parent.folder, source=True)
+    inputs = open_inputs(job.spec, job.root)
+    prepare(job.spec, inputs, prepared, parent, job.earlier_versions, executor.scan)
     return prepared
 
 
-def export_run(run: TrainingRun, prepared: Prepared, out: Path) -> Manifest:
-    enter_stage(run.folder, "exporting")
-    from training.export.exporter import Exporter  # the first need of torch in this process
-    from training.export.source import gather_source
+def plan_run(job: TrainingJob, executor_name: str, hardware: Hardware) -> TrainingRun:
+    """Refuses tables that do not fit, before any worker starts."""
+    prepared = job.folder.prepared
+    room = MemoryEstimator(job.spec, prepared, hardware).room_for_tables()
+    try:
+        place(prepared.tables(job.spec), job.spec.train.optimizer, room)
+    except DoesNotFitError as error:
+        raise InputError(str(error)) from None
+    return TrainingRun(job.spec, job.folder, hardware, executor_name, job.parent)
 
-    gather_source(run, prepared, out)
-    exporter = Exporter(out, prepared.model, scratch_in(run.folder), run.prepared / "train")
-    result = exporter.export(run.spec.name, run.spec.export)
-    result.parent = int(run.parent.name) if run.parent else None
-    return Manifest(job=run.spec.stored(), model=prepared.model, result=result)
+
+def fit_once(run: TrainingRun, executor: Executor) -> None:
+    if run.hardware.note:
+        print(run.hardware.note)
+    latest = run.folder.latest_checkpoint()
+    if latest:
+        open_checkpoint(latest, run.folder.prepared.table_shapes)  # refused before workers start
+    if not latest_state(run.folder).finished:
+        run.folder.enter_stage("launching")
+        executor.fit(run)
+    if not latest_state(run.folder).finished:
+        raise StoppedError
 
 
-def export_again(version: Path, settings: Export, folder: Path, out: Path) -> Manifest:
+def export_again(version: Path, settings: Export, folder: JobFolder, out: Path) -> Manifest:
     """Another compression of a stored version."""
-    enter_stage(folder, "exporting")
-    from training.export.exporter import Exporter
-    from training.export.source import borrow_source
+    folder.enter_stage("exporting")
+    from training.export.version import export_version
 
     old = Manifest.read(version)
     old.verify(version, source=True)
-    borrow_source(version, out)
-    result = Exporter(out, old.model, scratch_in(folder)).export(old.result.name, settings)
-    result.parent = old.result.version
+    (component,) = old.components
+    family = source.compressible_family(old)
     job = old.job | {"export": settings.model_dump(exclude_unset=True)}
-    return Manifest(job=job, model=old.model, result=result)
-
-
-def scratch_in(folder: Path) -> Path:
-    shutil.rmtree(scratch := folder / "scratch", ignore_errors=True)
-    scratch.mkdir()
-    return scratch
-
-
-def _threads(workers: int, embedded: bool) -> int:
-    """In a cluster a worker has one CPU to itself; an embedded job has the machine."""
-    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-        return max(1, int(given))
-    return max(1, min(_MOST_THREADS, Machine.here().cpus // workers)) if embedded else 1
+    source.link_version(version, out)
+    result = export_version(JobSpec.model_validate(job), family, component, out, folder)
+    result.parent = old.result.version
+    return Manifest(job=job, data=old.data, components=old.components, result=result)

@@ -3,33 +3,35 @@
 from __future__ import annotations
 
 import codecs
-import zoneinfo
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     StringConstraints,
-    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from embeddings.keys import canonical_id
 from embeddings.tables import Optimizer, Placement, Precision, Sharding
-from recommender.data.values import TIME_FORMATS, parse_bound
+from recommender.config.section import (
+    NAME_PATTERN,
+    Dim,
+    Dropout,
+    Layers,
+    Many,
+    Section,
+    Text,
+    TypedSection,
+)
+from recommender.data.values import parse_bound
 from recommender.errors import InputError, quoted, suggest
 
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
-MAX_DIM = 1024
 MAX_COLUMNS = 10_000
-_TAKE_TRUTH_VALUES = ("among", "not_in", "promote")
 
 Task = Literal["binary", "regression", "retrieval"]
-Network = Literal["dcn", "dlrm", "deepfm", "two_tower"]
 Promote = Literal["always", "if_better", "never"]
 
 
@@ -43,7 +45,8 @@ def _digits_as_int(value: Any) -> Any:
 
 
 def _shorthand(key: str) -> BeforeValidator:
-    return BeforeValidator(lambda v: {key: v} if isinstance(v, str | int) else v)
+    """Lets a bare value stand for a section that has only this key."""
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str | int) else value)
 
 
 def _few_features(features: Any) -> Any:
@@ -53,66 +56,13 @@ def _few_features(features: Any) -> Any:
     return features
 
 
-def _check_dim(dim: int) -> int:
-    nearest = min(max(4, (dim + 2) // 4 * 4), MAX_DIM)
-    if dim != nearest:
-        raise ValueError(f"must be a multiple of 4, at most {MAX_DIM}; the nearest is {nearest}")
-    return dim
-
-
-Text = Annotated[str, StringConstraints(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 Scalar = str | int | float | bool | None
-Member = TypeVar("Member")
-# Validation ends at the first bad member. Only one error is shown, and each is slow to build.
-Many = Annotated[list[Member], Field(fail_fast=True)]
 Paths = Annotated[Many[Text], BeforeValidator(_as_list, list[Text] | Text), Field(min_length=1)]
 Values = Annotated[Many[Scalar], BeforeValidator(_as_list)]
 ColumnNames = Annotated[Many[Text], Field(max_length=MAX_COLUMNS)]
-Dim = Annotated[int, AfterValidator(_check_dim)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Version = Annotated[int, Field(ge=1, lt=2**31)]
 Workers = Annotated[int, Field(ge=1, le=4096)]
-
-
-def _allow_null(schema: dict[str, Any]) -> None:
-    """Says in the JSON schema what `_known_keys` does."""
-    null = {"type": "null"}
-    for key, own in schema["properties"].items():
-        if key not in schema.get("required", ()) and null not in own.get("anyOf", ()):
-            notes = {name: own.pop(name) for name in ("description", "default") if name in own}
-            schema["properties"][key] = {"anyOf": [own, null], **notes}
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        serialize_by_alias=True,
-        json_schema_extra=_allow_null,
-        use_attribute_docstrings=True,
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in given:
-            if key not in known:
-                raise ValueError(f"unknown key {quoted(key)}. {suggest(str(key), known)}")
-        # A key with nothing after it, as when a section is commented out, takes its default.
-        return {key: value for key, value in given.items() if value is not None}
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _no_truth_values(cls, value: Any, info: ValidationInfo) -> Any:
-        """pydantic would read false as the number 0."""
-        if isinstance(value, bool) and info.field_name not in _TAKE_TRUTH_VALUES:
-            raise ValueError(f"cannot be {str(value).lower()}")
-        return value
 
 
 class Condition(Section):
@@ -137,8 +87,13 @@ class Condition(Section):
         return value if is_time else bound
 
     @property
+    def has_bounds(self) -> bool:
+        return self.at_least is not None or self.at_most is not None
+
+    @property
     def is_test(self) -> bool:
-        return any(x is not None for x in (self.among, self.not_in, self.at_least, self.at_most))
+        """False for a label that is only a column's name."""
+        return self.has_bounds or self.among is not None or self.not_in is not None
 
 
 def _is_test(condition: Condition) -> Condition:
@@ -184,6 +139,8 @@ class Format(Section):
 
 
 class Join(Section):
+    """A side table: columns about an id that the log's rows name."""
+
     path: Paths
     key: Text | Annotated[dict[Text, Text], Field(min_length=1, max_length=1)]
     """The column that both share, or {log column: side column}."""
@@ -193,10 +150,16 @@ class Join(Section):
 
     @property
     def keys(self) -> tuple[str, str]:
-        return (self.key, self.key) if isinstance(self.key, str) else next(iter(self.key.items()))
+        """The column's name in the log, and in the side table."""
+        if isinstance(self.key, str):
+            return self.key, self.key
+        (pair,) = self.key.items()
+        return pair
 
 
 class Split(Section):
+    """How validation and test rows are cut from the training files."""
+
     by: Literal["random", "time"] = "random"
     valid: float = Field(0.1, ge=0, lt=1)
     test: float = Field(0.0, ge=0, lt=1)
@@ -213,6 +176,8 @@ class Split(Section):
 
 
 class Data(Section):
+    """The files, and which of their rows count."""
+
     train: Paths
     valid: Paths | None = None
     test: Paths | None = None
@@ -235,15 +200,21 @@ class Data(Section):
     @property
     def shares(self) -> tuple[float, float]:
         """How much of `train` is cut off for validation and for test."""
-        return 0.0 if self.valid else self.split.valid, 0.0 if self.test else self.split.test
+        valid = 0.0 if self.valid else self.split.valid
+        test = 0.0 if self.test else self.split.test
+        return valid, test
 
 
 class Weight(Section):
+    """A column that says how much each row counts in the loss."""
+
     column: Text
     transform: Literal["log1p"] | None = None
 
 
 class TableOptions(Section):
+    """Where an embedding table is kept during training."""
+
     sharding: Sharding = "auto"
     placement: Placement = "auto"
     cache_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -251,8 +222,14 @@ class TableOptions(Section):
     dtype: Precision = "fp32"
 
 
-class FeatureOptions(TableOptions):
-    type: Literal["id", "ids", "number", "time"] = "id"
+TABLE_KEYS = frozenset({"dim", *TableOptions.model_fields})
+VOCABULARY_KEYS = frozenset({"min_count", "max_rows", "table"})
+
+
+class FeatureOptions(TableOptions, TypedSection):
+    """A feature. Its type says which of these keys apply, and may have more."""
+
+    type: Text = "id"
     dim: Dim | None = None
     min_count: int = Field(1, ge=1)
     """Ids seen less often in training read the fallback row."""
@@ -260,60 +237,26 @@ class FeatureOptions(TableOptions):
     """Only this many of the most frequent ids get rows."""
     table: Text | None = None
     """Features that name the same table, or one another, share its rows."""
-    separator: Text = "|"
-    pooling: Literal["sum", "mean"] = "mean"
-    weights: Text | None = None
-    format: Text | None = None
-    timezone: Text = "UTC"
-
-    @field_validator("format")
-    @classmethod
-    def _format(cls, name: str) -> str:
-        if name not in TIME_FORMATS and "%" not in name:
-            hint = suggest(name, TIME_FORMATS)
-            raise ValueError(
-                f"{quoted(name)} is neither a format's name nor a strptime pattern. {hint}"
-            )
-        return name
-
-    @field_validator("timezone")
-    @classmethod
-    def _timezone(cls, name: str) -> str:
-        if name != "UTC" and name not in (zones := zoneinfo.available_timezones()):
-            raise ValueError(f"{quoted(name)} is not a time zone. {suggest(name, zones)}")
-        return name
-
-    @model_validator(mode="after")
-    def _applicable(self) -> Self:
-        table = {"dim", *TableOptions.model_fields}
-        vocabulary = table | {"min_count", "max_rows", "table"}
-        allowed = {
-            "id": vocabulary,
-            "ids": vocabulary | {"separator", "pooling", "weights"},
-            "number": set(),
-            "time": table | {"format", "timezone"},
-        }[self.type]
-        if extra := sorted(self.model_fields_set - allowed - {"type"}):
-            raise ValueError(f"{extra[0]!r} does not apply to a feature of type {self.type}")
-        return self
 
 
-class Model(Section):
-    type: Network | None = None
+class Model(TypedSection):
+    """The model. These keys are for the types that have a network, and a type may have more."""
+
+    type: Text | None = None
     """dcn unless given; two_tower for retrieval."""
     dim: Dim | None = None
     """16 unless given; 64 for retrieval."""
-    layers: Annotated[Many[Annotated[int, Field(ge=1, le=8192)]], Field(max_length=16)] | None = (
-        None
-    )
+    layers: Layers | None = None
     """Widths of the hidden layers."""
-    dropout: Annotated[float, Field(ge=0, le=0.95)] | None = None
+    dropout: Dropout | None = None
     """On the pooled vectors."""
 
 
 class Train(Section):
+    """The hardware and the optimizer. Rates that are left out follow the model and the data."""
+
     workers: Workers | None = None
-    """Unless given: one for each GPU, or on CPU two, or one where there is no room for two."""
+    """Unless given: one for each GPU, and on CPU one, or in a cluster two."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     epochs: int = Field(20, ge=1, le=100_000)
     batch_size: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
@@ -334,6 +277,8 @@ class Train(Section):
 
 
 class Export(Section):
+    """How the tables are compressed for serving."""
+
     bits: Annotated[Literal["auto", 32, 16, 8, 4, 2], BeforeValidator(_digits_as_int)] = "auto"
     keep: Literal["auto"] | Annotated[float, Field(ge=0, le=1)] = "auto"
     """The share of each large table's ids that keep a row."""
@@ -343,6 +288,8 @@ class Export(Section):
 
 
 class JobSpec(Section):
+    """A job file."""
+
     name: Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
     task: Task
     data: Data
@@ -368,13 +315,17 @@ class JobSpec(Section):
         return ids | self.features
 
     def check(self) -> Self:
-        """Refuse settings that are valid apart but not together."""
+        """Refuse settings that are valid apart but not together.
+
+        The keys that depend on a `type` are checked later, by `models.registry.family_of`.
+        """
         self._check_task()
         features = self.all_features()
         if not features:
             raise InputError("name at least one feature, or `user` and `item`.", "features")
         for role in ("user", "item"):
-            if (name := getattr(self, role)) and features[name].type != "id":
+            name = getattr(self, role)
+            if name and features[name].type != "id":
                 raise InputError(f"the {role} must have type id.", f"features.{name}")
         if self.user and self.user == self.item:
             raise InputError("must be another column than `user`.", "item")
@@ -386,16 +337,13 @@ class JobSpec(Section):
         return self
 
     def _check_task(self) -> None:
-        retrieval = self.task == "retrieval"
-        for key in ("user", "item") if retrieval else ("label",):
+        required = ["label"]
+        if self.task == "retrieval":
+            required = ["user", "item"]
+        for key in required:
             if getattr(self, key) is None:
                 raise InputError(f"is required for the {self.task} task.", key)
-        if retrieval and self.label:
+        if self.label and "label" not in required:
             raise InputError("retrieval takes none; choose rows with `data.filter`.", "label")
         if self.task == "regression" and self.label and self.label.is_test:
             raise InputError("a regression label is only a column's name.", "label")
-        if self.model.type and retrieval != (self.model.type == "two_tower"):
-            right = "two_tower" if retrieval else "dcn, dlrm or deepfm"
-            raise InputError(f"the {self.task} task needs {right}.", "model.type")
-        if self.train.hard_negatives and not retrieval:
-            raise InputError("applies only to retrieval.", "train.hard_negatives")

@@ -1,23 +1,21 @@
-"""Reads a job file, and words what is wrong with one."""
+"""Reads a job file, in YAML or JSON."""
 
 import codecs
 import json
 import math
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
 
-from recommender.config.job import NAME_PATTERN, JobSpec
-from recommender.errors import InputError, quoted, suggest
+from recommender.config.job import JobSpec
+from recommender.config.messages import parse
+from recommender.errors import InputError, quoted
 
-Parsed = TypeVar("Parsed", bound=BaseModel)
 MAX_JOB_FILE_BYTES = 16 << 20
 MAX_ALIASED_BYTES = 1 << 20
 _NODE_BYTES = 4  # a value's punctuation, so that empty ones count too
-_ERRORS_READ = 20
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -96,14 +94,22 @@ def read_job(path: Path) -> JobSpec:
     try:
         given = yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Put a Windows path in single quotes." if "escape" in str(error.problem) else ""
-        raise InputError(f"{path}{line}: {error.problem}.{hint}") from None
+        raise InputError(_syntax_message(path, error)) from None
     except (yaml.YAMLError, RecursionError):
         raise InputError(f"{path} is neither YAML nor JSON.") from None
     if not isinstance(given, dict):
         raise InputError(f"{path} must hold keys such as `name`, `task` and `data`.")
     return parse_job(given)
+
+
+def _syntax_message(path: Path, error: yaml.MarkedYAMLError) -> str:
+    place = str(path)
+    if error.problem_mark:
+        place += f", line {error.problem_mark.line + 1}"
+    message = f"{place}: {error.problem}."
+    if "escape" in str(error.problem):
+        message += " Put a Windows path in single quotes."
+    return message
 
 
 def _is_json(text: str) -> bool:
@@ -116,58 +122,3 @@ def _is_json(text: str) -> bool:
 
 def parse_job(given: object) -> JobSpec:
     return parse(JobSpec, given).check()
-
-
-def parse(model: type[Parsed], given: object) -> Parsed:
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        errors = error.errors(include_url=False)
-        for own in errors:
-            if own["type"] == "extra_forbidden" and len(own["loc"]) == 1:
-                hint = suggest(key := str(own["loc"][0]), model.model_fields)
-                raise InputError(f"is not a known key. {hint}", key) from None
-        raise explain(errors, given) from None
-
-
-def explain(errors: Any, given: object) -> InputError:
-    """The first of pydantic's errors. A union reports one for each of its members."""
-    field = _path(errors[0], given)
-    reasons = dict.fromkeys(_reason(e) for e in errors[:_ERRORS_READ] if _path(e, given) == field)
-    text = ", or ".join(reason.rstrip(".") for reason in reasons)
-    return InputError(text if text.endswith("?") else f"{text}.", field or None)
-
-
-def _path(error: Any, given: Any) -> str:
-    """The keys that lead to the error, without the names that pydantic gives union members."""
-    path = ""
-    for place, step in enumerate(error["loc"], 1):
-        if isinstance(given, list) and isinstance(step, int) and step < len(given):
-            path, given = f"{path}[{step}]", given[step]
-        elif isinstance(given, dict) and step in given:
-            path, given = f"{path}.{step}", given[step]
-        elif error["type"] == "missing" and place == len(error["loc"]):
-            path = f"{path}.{step}"
-    return path.lstrip(".")
-
-
-def _reason(error: Any) -> str:
-    kind, given, context = error["type"], error.get("input"), error.get("ctx", {})
-    if kind == "missing":
-        return "is required"
-    if kind == "extra_forbidden":
-        return "is not a known key"
-    if kind == "value_error":
-        return str(context["error"])
-    if kind in ("model_type", "model_attributes_type", "dict_type"):
-        return "should be a mapping of keys to values"
-    if context.get("pattern") == NAME_PATTERN:
-        return (
-            "should be up to 64 letters, digits, '_', '.' and '-', and start with a letter or digit"
-        )
-    message = re.sub(r"^(Input|String|List|Dictionary) ", "", error["msg"])
-    message = re.sub(r", unable to parse.*| after validation", "", message)
-    if kind == "literal_error" and len(options := re.findall(r"'([^']*)'", message)) > 1:
-        hint = suggest(str(given), options)
-        return f"{message}, not {quoted(given)}. {hint if hint.endswith('?') else ''}".strip()
-    return str(message)

@@ -1,10 +1,12 @@
-"""Encoded rows: what goes into a model, and into the shards on disk."""
+"""Typed batches of encoded rows: what goes into a model, and into the shards on disk."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -15,92 +17,136 @@ _FEW_IDS = 2048
 
 
 @dataclass(frozen=True, slots=True)
-class EncodedRows:
-    """Bags by slot name, and arrays with one entry a row (`numbers`, `label`, `weight`, ...).
+class SharedBags:
+    """The bags of one slot, in which rows that have the same value may share one bag."""
 
-    Fresh from the encoder, rows may share bags: a slot has one bag that stands for every row, or
-    an entry in `bag_numbers`. Call `filled_out` before such rows are cut, joined or saved.
+    bags: Bags
+    bag_of_row: np.ndarray | None = None
+    """[rows]. Without it there is a bag for each row, or one bag that stands for all rows."""
+
+    def unshared_if_small(self) -> SharedBags:
+        """Shared bags take a kernel call of their own, which costs more than copying a few ids."""
+        if self.bag_of_row is None:
+            return self
+        copied_ids = int(self.bags.lengths[self.bag_of_row].sum())
+        if copied_ids > len(self.bags.ids) + _FEW_IDS:
+            return self
+        return SharedBags(self.bags.take(self.bag_of_row))
+
+
+@dataclass(frozen=True)
+class EncodedRows:
+    """The features of `size` rows: a bag of ids for each slot, and a matrix of numbers.
+
+    A subclass adds arrays that have one entry a row, and those are cut, joined and saved with the
+    rest. In a file an array has its field's name, so a saved subclass is a stored format.
+
+    Fresh from the encoder, rows may share bags. Call `filled_out` before they are cut, joined or
+    saved.
     """
 
     size: int
-    bags: dict[str, Bags] = field(default_factory=dict)
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    bag_numbers: dict[str, np.ndarray] = field(default_factory=dict)
-    """For a slot that holds each distinct bag once: which of them each row has, [size]."""
+    bags: dict[str, Bags]
+    """By slot name. Ids are keys, except in a job's shards, where they are table rows."""
+    numbers: np.ndarray
+    """float32 [size, number columns], NaN where a value is missing."""
+    bag_of_row: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)
+    """For the slots that hold each distinct bag once: which of them each row has, [size]."""
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self.arrays[name]
+    def with_slot(self, name: str, shared: SharedBags) -> Self:
+        shared = shared.unshared_if_small()
+        bag_of_row = dict(self.bag_of_row)
+        if shared.bag_of_row is not None:
+            bag_of_row[name] = shared.bag_of_row
+        return replace(self, bags=self.bags | {name: shared.bags}, bag_of_row=bag_of_row)
 
-    def adding(self, **arrays: np.ndarray) -> EncodedRows:
-        return EncodedRows(self.size, self.bags, self.arrays | arrays)
-
-    def without(self, *names: str) -> EncodedRows:
-        return EncodedRows(
-            self.size, self.bags, {k: v for k, v in self.arrays.items() if k not in names}
-        )
-
-    def with_bags(self, slot: str, bags: Bags, numbers: np.ndarray | None = None) -> EncodedRows:
-        """With one more slot, in which row i has bag `numbers[i]`."""
-        if numbers is not None and _is_cheap_to_copy(bags, numbers):
-            bags, numbers = bags.take(numbers), None
-        bag_numbers = self.bag_numbers if numbers is None else self.bag_numbers | {slot: numbers}
-        return EncodedRows(self.size, self.bags | {slot: bags}, self.arrays, bag_numbers)
-
-    def filled_out(self) -> EncodedRows:
-        """With a bag of its own for every row."""
-        first = np.zeros(self.size, np.int64)
+    def filled_out(self) -> Self:
+        """With a separate bag for every row."""
         filled = {}
         for name, bags in self.bags.items():
-            if name in self.bag_numbers:
-                filled[name] = bags.take(self.bag_numbers[name])
+            if name in self.bag_of_row:
+                filled[name] = bags.take(self.bag_of_row[name])
+            elif len(bags) == self.size:
+                filled[name] = bags
             else:
-                filled[name] = bags if len(bags) == self.size else bags.take(first)
-        return EncodedRows(self.size, filled, self.arrays)
+                filled[name] = bags.take(np.zeros(self.size, np.int64))
+        return replace(self, bags=filled, bag_of_row={})
 
-    def take(self, index: np.ndarray) -> EncodedRows:
+    def take(self, index: np.ndarray) -> Self:
         bags = {name: bags.take(index) for name, bags in self.bags.items()}
-        return EncodedRows(len(index), bags, {name: a[index] for name, a in self.arrays.items()})
+        arrays = {name: array[index] for name, array in self._arrays().items()}
+        return type(self)(len(index), bags, **arrays)
 
-    def slice(self, start: int, stop: int) -> EncodedRows:
+    def slice(self, start: int, stop: int) -> Self:
         bags = {name: bags.slice(start, stop) for name, bags in self.bags.items()}
-        arrays = {name: array[start:stop] for name, array in self.arrays.items()}
-        return EncodedRows(len(range(self.size)[start:stop]), bags, arrays)
+        arrays = {name: array[start:stop] for name, array in self._arrays().items()}
+        return type(self)(len(arrays["numbers"]), bags, **arrays)
 
-    @staticmethod
-    def concat(parts: Sequence[EncodedRows]) -> EncodedRows:
-        bags = {name: Bags.concat([p.bags[name] for p in parts]) for name in parts[0].bags}
-        arrays = {name: np.concatenate([p[name] for p in parts]) for name in parts[0].arrays}
-        return EncodedRows(sum(part.size for part in parts), bags, arrays)
-
-    def _tensors(self) -> dict[str, np.ndarray]:
-        tensors = {f"array/{name}": array for name, array in self.arrays.items()}
-        for name, bags in self.bags.items():
-            parts = {"ids": bags.ids, "offsets": bags.offsets, "weights": bags.weights}
-            tensors |= {f"{k}/{name}": part for k, part in parts.items() if part is not None}
-        return tensors
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        first = parts[0]
+        bags = {name: Bags.concat([part.bags[name] for part in parts]) for name in first.bags}
+        arrays: dict[str, Any] = {
+            name: np.concatenate([getattr(part, name) for part in parts])
+            for name in first._arrays()
+        }
+        return type(first)(sum(part.size for part in parts), bags, **arrays)
 
     @property
     def bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors().values())
 
     def save(self, path: Path) -> None:
-        notes = {"size": self.size, "bags": list(self.bags), "arrays": list(self.arrays)}
+        notes = {"size": self.size, "bags": list(self.bags), "arrays": list(self._arrays())}
         save_tensors(path, self._tensors(), notes)
 
-    @staticmethod
-    def load(path: Path) -> EncodedRows:
-        """Mapped, not read."""
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Maps the file. Arrays for which this class has no field are left out."""
         file = TensorFile(path)
-        bags = {
-            name: Bags(
-                file[f"ids/{name}"], file.get(f"offsets/{name}"), file.get(f"weights/{name}")
-            )
-            for name in file.notes["bags"]
-        }
-        arrays = {name: file[f"array/{name}"] for name in file.notes["arrays"]}
-        return EncodedRows(file.notes["size"], bags, arrays)
+        bags = {}
+        for name in file.notes["bags"]:
+            offsets = file.get(f"offsets/{name}")
+            bags[name] = Bags(file[f"ids/{name}"], offsets, file.get(f"weights/{name}"))
+        names = [name for name in cls._array_fields() if name in file.notes["arrays"]]
+        arrays: dict[str, Any] = {name: file[f"array/{name}"] for name in names}
+        return cls(file.notes["size"], bags, **arrays)
+
+    @classmethod
+    @cache
+    def _array_fields(cls) -> list[str]:
+        names = [member.name for member in fields(cls)]
+        return [name for name in names if name not in ("size", "bags", "bag_of_row")]
+
+    def _arrays(self) -> dict[str, Any]:
+        """By field. An optional array that is absent is left out."""
+        arrays = {name: getattr(self, name) for name in self._array_fields()}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def _tensors(self) -> dict[str, np.ndarray]:
+        tensors = {f"array/{name}": array for name, array in self._arrays().items()}
+        for name, bags in self.bags.items():
+            tensors[f"ids/{name}"] = bags.ids
+            if bags.offsets is not None:
+                tensors[f"offsets/{name}"] = bags.offsets
+            if bags.weights is not None:
+                tensors[f"weights/{name}"] = bags.weights
+        return tensors
 
 
-def _is_cheap_to_copy(bags: Bags, numbers: np.ndarray) -> bool:
-    """Shared bags take a kernel call of their own, which costs more than copying a few ids."""
-    return int(bags.lengths[numbers].sum()) <= len(bags.ids) + _FEW_IDS
+RowsType = TypeVar("RowsType", bound=EncodedRows)
+
+
+@dataclass(frozen=True)
+class LabelledRows(EncodedRows):
+    """The examples of the binary and regression tasks."""
+
+    label: np.ndarray
+    """float32 [size]"""
+    weight: np.ndarray | None = None
+    """float32 [size]. Only training rows have one, and only if the job names a `weight`."""
+
+
+def no_numbers(size: int) -> np.ndarray:
+    """The `numbers` of rows without a number feature."""
+    return np.empty((size, 0), np.float32)

@@ -16,32 +16,38 @@ from recommender.data.values import (
     parse_number,
     with_decimal_point,
 )
-from recommender.features.encoding import time_reader
 from recommender.features.schema import Schema
 
 
 def compares_times(condition: Condition) -> bool:
-    bounds = (condition.at_least, condition.at_most)
-    return any(bound is not None and parse_bound(bound)[1] for bound in bounds)
+    for bound in (condition.at_least, condition.at_most):
+        if bound is not None:
+            _, is_time = parse_bound(bound)
+            if is_time:
+                return True
+    return False
 
 
 def passes(schema: Schema, condition: Condition, frame: Frame) -> np.ndarray:
-    """bool [size]"""
-    name, result = condition.column, np.ones(frame.size, bool)
-    for wanted, values in ((True, condition.among), (False, condition.not_in)):
-        if values is not None:
-            result &= frame.numbers(name, _membership(schema, name, values)) == wanted
-    if condition.at_least is None and condition.at_most is None:
-        return result
-    feature = schema.by_name.get(name)
-    is_time = compares_times(condition) or (feature is not None and feature.type == "time")
-    read = time_reader(schema, name) if is_time else parse_number
+    """bool [rows]"""
+    name = condition.column
+    passing = np.ones(frame.size, bool)
+    if condition.among is not None:
+        passing &= frame.numbers(name, _membership(schema, name, condition.among)) == 1
+    if condition.not_in is not None:
+        passing &= frame.numbers(name, _membership(schema, name, condition.not_in)) == 0
+    if not condition.has_bounds:
+        return passing
+
+    read: Callable[[Any], float] = parse_number
+    if compares_times(condition) or schema.value_kind(name) == "time":
+        read = schema.time_reader(name)
     numbers = frame.numbers(name, read)
     if condition.at_least is not None:
-        result &= numbers >= _limit(condition.at_least, read)
+        passing &= numbers >= _limit(condition.at_least, read)
     if condition.at_most is not None:
-        result &= numbers <= _limit(condition.at_most, read)
-    return result
+        passing &= numbers <= _limit(condition.at_most, read)
+    return passing
 
 
 def _limit(bound: float | str, read: Callable[[Any], float]) -> float:
@@ -49,18 +55,19 @@ def _limit(bound: float | str, read: Callable[[Any], float]) -> float:
     try:
         return read(bound)
     except ValueError:
-        return parse_bound(bound)[0]
+        limit, _ = parse_bound(bound)
+        return limit
 
 
 def _membership(schema: Schema, name: str, values: list[Any]) -> Callable[[Any], float]:
-    feature = schema.by_name.get(name)
-    if feature and feature.type == "ids":
+    separator = schema.separator(name)
+    if separator is not None:
         # A list is among the values when one of its members is.
-        wanted = set(values)
-        return lambda v: any(canonical_id(m) in wanted for m in parse_list(v, feature.separator))
-    form = canonical_id if feature and feature.type == "id" else _plain_decimal
-    wanted = set(map(form, values))
-    return lambda value: form(value) in wanted
+        ids = set(values)
+        return lambda value: not ids.isdisjoint(map(canonical_id, parse_list(value, separator)))
+    normalize = canonical_id if schema.value_kind(name) == "id" else _plain_decimal
+    wanted = set(map(normalize, values))
+    return lambda value: normalize(value) in wanted
 
 
 def _plain_decimal(value: object) -> str | None:
@@ -77,13 +84,14 @@ def _plain_decimal(value: object) -> str | None:
 
 
 def labels(schema: Schema, frame: Frame) -> np.ndarray:
-    """float32 [size]"""
+    """float32 [rows]"""
     label = schema.label
     assert label is not None
     if not label.is_test:
         read = parse_binary if schema.task == "binary" else parse_finite
         return frame.numbers(label.column, read).astype(np.float32)
-    if label.at_least is not None or label.at_most is not None:
+    if label.has_bounds:
+        # A missing value would merely fail the test. Parsing it notes the row as a bad one.
         frame.parse(label.column, _present if compares_times(label) else parse_finite, 0.0)
     return passes(schema, label, frame).astype(np.float32)
 

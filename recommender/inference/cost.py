@@ -4,10 +4,9 @@ A few bytes can ask for much: they may name a user with a long history, or a tho
 wide network. The server decides by these estimates which requests may run beside small ones.
 """
 
-import numpy as np
-
 from recommender.inference.selection import ItemQuery
-from recommender.inference.version import Bundle
+from recommender.inference.served import ServedModel
+from recommender.store.version_data import VersionData
 
 # Seconds on one core. Only their order of magnitude matters.
 _TEXT_BYTE = 2e-7  # to parse and hash
@@ -19,14 +18,16 @@ _ITEM_VALUE = 5e-7  # one item's value, tested by a filter or returned as a fiel
 
 
 class CostModel:
-    def __init__(self, bundle: Bundle) -> None:
-        self._scans_catalogue = bundle.vectors is None
-        self._items = len(bundle.catalogue or ())
-        self._widest_table = max(bundle.schema.table_dims.values(), default=0)
-        weights = sum(parameter.numel() for parameter in bundle.network.parameters())
-        self._network = _ROW + weights * _WEIGHT
-        history_values = _longest_history(bundle) * self._widest_table
-        self._lookups = _longest_lists(bundle) * _TEXT_BYTE + history_values * _TABLE_VALUE
+    """The estimates for one version, in seconds."""
+
+    def __init__(self, served: ServedModel) -> None:
+        works = [component.work for component in served.components.values()]
+        self._scores_every_item = any(work.scores_every_item for work in works)
+        self._items = len(served.data.catalogue or ())
+        self._widest_table = max(work.widest_table for work in works)
+        self._network = _ROW + sum(work.network_weights for work in works) * _WEIGHT
+        history_values = sum(work.longest_pooled_history * work.widest_table for work in works)
+        self._lookups = _longest_lists(served.data) * _TEXT_BYTE + history_values * _TABLE_VALUE
 
     def of_rows(self, rows: int, body_bytes: int, passes: int = 1) -> float:
         """Each row is looked up once, and goes through the network `passes` times."""
@@ -35,24 +36,19 @@ class CostModel:
     def of_lookup(self, bags: int, body_bytes: int) -> float:
         return body_bytes * _TEXT_BYTE + bags * self._widest_table * _REPLY_VALUE
 
-    def of_list(self, wishes: ItemQuery, body_bytes: int) -> float:
+    def of_list(self, query: ItemQuery, body_bytes: int) -> float:
         seconds = self.of_rows(1, body_bytes)
-        if self._scans_catalogue:
-            scored = self._items if wishes.candidates is None else len(wishes.candidates)
+        if self._scores_every_item:
+            scored = self._items if query.candidates is None else len(query.candidates)
             seconds += scored * self._network
-        values = len(wishes.filter) * self._items + len(wishes.fields) * wishes.k
+        values = len(query.filter) * self._items + len(query.fields) * query.k
         return seconds + values * _ITEM_VALUE
 
 
-def _longest_history(bundle: Bundle) -> int:
-    """Only a two-tower model pools histories."""
-    if bundle.schema.task != "retrieval" or bundle.histories is None:
-        return 0
-    return int(np.diff(bundle.histories.offsets).max(initial=0))
-
-
-def _longest_lists(bundle: Bundle) -> int:
+def _longest_lists(data: VersionData) -> int:
     """The most bytes of lists that stored tables can add to one row."""
-    lists = [f.name for f in bundle.schema.features if f.type == "ids"]
-    tables = [*bundle.sides, *([bundle.catalogue] if bundle.catalogue else [])]
+    lists = [feature.name for feature in data.schema.features if feature.value_kind == "list"]
+    tables = list(data.sides)
+    if data.catalogue is not None:
+        tables.append(data.catalogue)
     return sum(table.longest(name) for table in tables for name in lists if name in table.columns)

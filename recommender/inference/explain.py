@@ -1,13 +1,12 @@
-"""Each feature's share of a score, by integrated gradients (arXiv 1703.01365)."""
+"""The `explain` call: features' shares of a score, by integrated gradients (arXiv 1703.01365)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from recommender.features.schema import numbers_of
 from recommender.inference.predict import Predictor
 from recommender.inference.requests import Row
 
@@ -27,26 +26,35 @@ class Explanation:
 
 def explain(predictor: Predictor, rows: Sequence[Row], context: Row | None = None) -> Explanation:
     """The baseline is the score of a row with every value missing, which reads fallback rows."""
-    inputs = predictor.request_inputs(rows, context)
-    nothing = predictor.request_inputs([{}], None)
-    scores = predictor.scores(inputs).tolist()
-    start = torch.cat([nothing.pooled, nothing.numbers], 1)
+    scorer = predictor.served.network_scorer
+    inputs = scorer.network_input(*predictor.encode(scorer, rows or [{}], context))
+    blank = scorer.network_input(*predictor.encode(scorer, [{}], None))
+    baseline = float(scorer.run_network(blank.pooled, blank.numbers)[0])
+    if not rows:
+        return Explanation([], baseline, [])
+    scores = scorer.run_network(inputs.pooled, inputs.numbers).tolist()
+
+    start = torch.cat([blank.pooled, blank.numbers], 1)
     ends = torch.cat([inputs.pooled, inputs.numbers], 1)
-    columns = _columns(predictor, inputs.pooled.shape[1])
+    columns_by_name = scorer.input_columns()
     contributions = []
-    for part in ends.split(_ROWS_AT_ONCE) if len(ends) else ():
-        shares = _integrate(predictor, start, part, inputs.pooled.shape[1])
+    for some_ends in ends.split(_ROWS_AT_ONCE):
+        shares = _integrate(scorer.weights.network, start, some_ends, inputs.pooled.shape[1])
         shares *= predictor.schema.label_deviation
         for row in shares:
-            contributions.append({name: float(row[own].sum()) for name, own in columns.items()})
-    return Explanation(scores, float(predictor.scores(nothing)[0]), contributions)
+            by_name = {name: float(row[columns].sum()) for name, columns in columns_by_name.items()}
+            contributions.append(by_name)
+    return Explanation(scores, baseline, contributions)
 
 
-def _integrate(predictor: Predictor, start: Tensor, ends: Tensor, width: int) -> np.ndarray:
-    """[rows, inputs], by the midpoint rule along the straight path."""
+def _integrate(network: nn.Module, start: Tensor, ends: Tensor, pooled_width: int) -> np.ndarray:
+    """Each input's share, [rows, inputs], by the midpoint rule along the straight path.
+
+    `start` is [1, inputs] and `ends` is [rows, inputs]: pooled vectors, then numbers.
+    """
 
     def outputs(points: Tensor) -> Tensor:
-        result: Tensor = predictor.bundle.network(points[:, :width], points[:, width:])
+        result: Tensor = network(points[:, :pooled_width], points[:, pooled_width:])
         return result
 
     along = (torch.arange(_STEPS, device=ends.device) + 0.5) / _STEPS
@@ -58,16 +66,3 @@ def _integrate(predictor: Predictor, start: Tensor, ends: Tensor, width: int) ->
     error = outputs(ends) - outputs(start) - shares.sum(1)
     shares += error[:, None] * shares.abs() / shares.abs().sum(1, keepdim=True).clamp(min=1e-30)
     return np.nan_to_num(shares.cpu().numpy())
-
-
-def _columns(predictor: Predictor, width: int) -> dict[str, list[int]]:
-    """The network's inputs that belong to each feature."""
-    schema = predictor.schema
-    columns = {name: list(range(width))[span] for name, span in predictor.pooler.spans.items()}
-    if schema.task == "retrieval":
-        assert schema.item is not None
-        columns[schema.item] = list(range(predictor.pooler.width, width))
-    numbers = numbers_of(schema.row_features)
-    for place, feature in enumerate(numbers):
-        columns[feature.name] = [width + place, width + len(numbers) + place]
-    return columns

@@ -1,8 +1,7 @@
-"""The rows of a request as a frame, ready for the encoder."""
+"""The rows of a request as a frame, ready for the encoders."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,126 +10,130 @@ from recommender.data.frame import Column, Frame, fold, is_blank
 from recommender.data.values import parse_list, with_decimal_point
 from recommender.errors import InputError, quoted, suggest
 from recommender.features.schema import Schema
+from recommender.models.protocols import GivenVector
 
 Row = Mapping[str, Any]
 MAX_BAG = 10_000
 _MAX_COMPONENT = 1e6
-
-
-@dataclass(frozen=True, slots=True)
-class GivenVector:
-    """A vector that replaces a feature's lookup in some rows."""
-
-    feature: str
-    rows: list[int]
-    vector: np.ndarray
+_SCALARS = {str, int, float, bool, type(None)}
 
 
 class RequestReader:
+    """Checks a request's column names and limits, and sets its given vectors apart."""
+
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self._known = frozenset(schema.all_columns)
-        self._folded = {fold(name): name for name in schema.all_columns}
+        self._by_fold = {fold(name): name for name in schema.all_columns}
         self._used = {*schema.feature_columns, *(side.key for side in schema.sides)}
-
-    def column(self, name: str, field: str) -> str:
-        """The model's spelling of a column."""
-        found = name if name in self._known else self._folded.get(fold(name))
-        if found is None:
-            hint = suggest(name, self._schema.all_columns)
-            raise InputError(f"{quoted(name)} was no column of the training files. {hint}", field)
-        return found
+        self._separators = {name: schema.separator(name) for name in self._used}
 
     def frame(self, rows: Sequence[Row], context: Row | None) -> tuple[Frame, list[GivenVector]]:
         """A value comes from its row, else from `context`."""
-        names = set().union(*rows)
-        if not names <= self._known:
+        row_names = set().union(*rows)
+        if not row_names <= self._known:
             rows = [self._respelt(row, f"rows[{number}]") for number, row in enumerate(rows)]
-            names = set().union(*rows)
+            row_names = set().union(*rows)
         context = self._respelt(context, "context") if context else {}
-        frame, given = Frame(len(rows), {}), list[GivenVector]()
-        for name in sorted(names.union(context) & self._used):
-            shared = context.get(name)
-            values = [row.get(name) for row in rows] if name in names else [None] * len(rows)
-            if self._schema.missing or self._schema.decimal:
-                shared, *values = (self._as_in_the_log(name, value) for value in (shared, *values))
-            if isinstance(shared, dict):
-                blank = [number for number, value in enumerate(values) if is_blank(value)]
-                given.append(
-                    GivenVector(name, blank, self._vector(name, shared, f"context.{name}"))
-                )
-                shared = None
-            self._check_length(name, shared, f"context.{name}")
-            if name in names and not self._are_simple(name, values):
-                values = self._without_vectors(name, values, given)
-            column = Column(values) if name in names else Column([shared])
-            if name in names and shared is not None:
-                column = column.or_else(Column([shared]), len(rows))
-            frame.columns[name] = column
+
+        frame = Frame(len(rows), {})
+        given: list[GivenVector] = []
+        for name in sorted(row_names.union(context) & self._used):
+            values = [row.get(name) for row in rows] if name in row_names else None
+            frame.columns[name] = self._column(name, values, context.get(name), len(rows), given)
         return frame, given
 
     def check(self, frame: Frame, rows: Sequence[Row], context: Row | None) -> None:
-        """Raise the first of the problems that encoding has found."""
-        if frame.problems:
-            number, (name, reason) = min(frame.problems.items())
-            own = any(fold(k) == fold(name) and not is_blank(v) for k, v in rows[number].items())
-            place = "context" if context and not own else f"rows[{number}]"
-            raise InputError(f"{reason}.", f"{place}.{name}")
+        """Raise the first of the problems that encoding has noted."""
+        if not frame.problems:
+            return
+        number, (column, reason) = min(frame.problems.items())
+        is_in_row = any(
+            fold(name) == fold(column) and not is_blank(value)
+            for name, value in rows[number].items()
+        )
+        place = "context" if context and not is_in_row else f"rows[{number}]"
+        raise InputError(f"{reason}.", f"{place}.{column}")
+
+    def _column(
+        self, name: str, values: list[Any] | None, shared: Any, size: int, given: list[GivenVector]
+    ) -> Column:
+        """`values` are the rows', if any has this column, and `shared` is the context's."""
+        if self._schema.missing or self._schema.decimal:
+            shared = self._as_in_the_log(name, shared)
+            values = values and [self._as_in_the_log(name, value) for value in values]
+        if isinstance(shared, dict):
+            blank_rows = [row for row in range(size) if values is None or is_blank(values[row])]
+            vector = self._vector(name, shared, f"context.{name}")
+            given.append(GivenVector(name, blank_rows, vector))
+            shared = None
+        if shared is not None:
+            self._check_length(name, shared, f"context.{name}")
+
+        if values is None:
+            return Column([shared])
+        if not self._are_simple(name, values):
+            self._take_out_vectors(name, values, given)
+        if shared is None:
+            return Column(values)
+        return Column(values).or_else(Column([shared]), size)
 
     def _respelt(self, row: Row, place: str) -> Row:
-        respelt = {self.column(name, f"{place}.{name}"): value for name, value in row.items()}
+        """With the model's spelling of each column."""
+        respelt = {}
+        for name, value in row.items():
+            spelling = name if name in self._known else self._by_fold.get(fold(name))
+            if spelling is None:
+                hint = suggest(name, self._schema.all_columns)
+                message = f"{quoted(name)} was no column of the training files. {hint}"
+                raise InputError(message, f"{place}.{name}")
+            respelt[spelling] = value
         if len(respelt) < len(row):
             raise InputError("names one column twice, in different case or spacing.", place)
         return respelt
 
     def _as_in_the_log(self, name: str, value: Any) -> Any:
-        schema, feature = self._schema, self._schema.by_name.get(name)
+        schema = self._schema
         if isinstance(value, str | int | float) and str(value).strip() in schema.missing:
             return None
         # A point is left alone: whatever the log's habit, a program writes 1.234 for just that.
-        if isinstance(value, str) and "," in value and feature and feature.type == "number":
+        if isinstance(value, str) and "," in value and schema.value_kind(name) == "number":
             return with_decimal_point(value.strip(), schema.decimal)
         return value
 
     def _are_simple(self, name: str, values: list[Any]) -> bool:
         """Whether none can be a vector, or a list that is too long."""
         kinds = set(map(type, values))
-        if self._is_list(name):
+        if self._separators[name] is not None:
             return kinds == {str} and max(map(len, values)) <= MAX_BAG
         return kinds <= _SCALARS
 
-    def _is_list(self, name: str) -> bool:
-        feature = self._schema.by_name.get(name)
-        return feature is not None and feature.type == "ids"
-
     def _check_length(self, name: str, value: object, field: str) -> None:
         length = len(value) if isinstance(value, list) else 0
-        if isinstance(value, str) and len(value) > MAX_BAG and self._is_list(name):
+        separator = self._separators[name]
+        if isinstance(value, str) and len(value) > MAX_BAG and separator is not None:
             with suppress(ValueError):  # the encoder says what is wrong with it
-                length = len(parse_list(value, self._schema.by_name[name].separator))
+                length = len(parse_list(value, separator))
         if length > MAX_BAG:
             raise InputError(f"holds more than {MAX_BAG:,} values.", field)
 
-    def _without_vectors(self, name: str, values: list[Any], given: list[GivenVector]) -> list[Any]:
+    def _take_out_vectors(self, name: str, values: list[Any], given: list[GivenVector]) -> None:
         for number, value in enumerate(values):
             if isinstance(value, dict):
-                field = f"rows[{number}].{name}"
-                given.append(GivenVector(name, [number], self._vector(name, value, field)))
+                vector = self._vector(name, value, f"rows[{number}].{name}")
+                given.append(GivenVector(name, [number], vector))
                 values[number] = None
             elif value is not None:
                 self._check_length(name, value, f"rows[{number}].{name}")
-        return values
 
     def _vector(self, name: str, value: dict[str, Any], field: str) -> np.ndarray:
         feature = self._schema.by_name.get(name)
         if feature is None or not feature.slots:
             raise InputError("has no table, so it cannot take a vector.", field)
-        size, numbers = sum(slot.dim for slot in feature.slots), value.get("vector")
+        size = sum(slot.dim for slot in feature.slots)
+        numbers = value.get("vector")
         if len(value) != 1 or not isinstance(numbers, list) or len(numbers) != size:
             raise InputError(f'an object here must be {{"vector": [{size} numbers]}}.', field)
         if not all(type(x) in (int, float) and abs(x) <= _MAX_COMPONENT for x in numbers):
             raise InputError(f"a vector holds numbers no larger than {_MAX_COMPONENT:g}.", field)
         return np.array(numbers, np.float32)
-
-
-_SCALARS = {str, int, float, bool, type(None)}

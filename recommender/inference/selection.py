@@ -11,8 +11,8 @@ from recommender.config.job import Condition
 from recommender.data.frame import Frame, fold
 from recommender.errors import InputError, quoted, suggest
 from recommender.features.conditions import passes
-from recommender.inference.version import Bundle
 from recommender.store.side_tables import SideJoiner
+from recommender.store.version_data import VersionData
 
 _ITEMS_AT_ONCE = 1 << 16
 _REMEMBERED_FILTERS = 32
@@ -20,6 +20,8 @@ _REMEMBERED_FILTERS = 32
 
 @dataclass(frozen=True)
 class ItemQuery:
+    """Which items a list may hold, how many, and which of their columns to return."""
+
     k: int = 10
     exclude: Sequence[object] = ()
     candidates: Sequence[object] | None = None
@@ -28,10 +30,13 @@ class ItemQuery:
 
 
 class ItemSelector:
-    def __init__(self, bundle: Bundle) -> None:
-        assert bundle.catalogue is not None
-        self._bundle, self.catalogue = bundle, bundle.catalogue
-        sides = [bundle.schema.sides[number] for number in bundle.schema.item_sides]
+    """Applies a query's ids, filters and fields to one version's catalogue."""
+
+    def __init__(self, data: VersionData) -> None:
+        assert data.catalogue is not None
+        self._data = data
+        self.catalogue = data.catalogue
+        sides = [data.schema.sides[number] for number in data.schema.item_sides]
         names = [*self.catalogue.columns, *(name for side in sides for name in side.columns)]
         self._columns = {fold(name): name for name in names}
         self._masks: dict[int, np.ndarray] = {}
@@ -40,16 +45,16 @@ class ItemSelector:
         """Of those ids that are in the catalogue, once each and rising."""
         if not ids:
             return np.empty(0, np.int64)
-        found = np.sort(self.catalogue.find(keys_of(ids)))
-        return found[np.diff(found, prepend=-1) > 0]
+        positions = np.sort(self.catalogue.find(keys_of(ids)))
+        return positions[np.diff(positions, prepend=-1) > 0]  # drops repeats, and -1 too
 
-    def allowed(self, wishes: ItemQuery) -> np.ndarray | None:
+    def allowed(self, query: ItemQuery) -> np.ndarray | None:
         """Rising positions, or None for the whole catalogue."""
-        allowed = None if wishes.candidates is None else self.positions(wishes.candidates)
-        if not wishes.filter:
+        allowed = None if query.candidates is None else self.positions(query.candidates)
+        if not query.filter:
             return allowed
         masks = []
-        for number, condition in enumerate(wishes.filter):
+        for number, condition in enumerate(query.filter):
             column = self._column(condition.column, f"filter[{number}].column")
             named = condition.model_copy(update={"column": column})
             masks.append(self._passing(named))
@@ -60,8 +65,8 @@ class ItemSelector:
         columns = {name: self._column(name, f"fields[{n}]") for n, name in enumerate(names)}
         frame = self._frame(positions, list(columns.values()))
         rows: list[dict[str, str | None]] = [{} for _ in positions]
-        for name, own in columns.items():
-            column = frame.column(own)
+        for name, spelling in columns.items():
+            column = frame.column(spelling)
             for row, place in zip(rows, column.positions(frame.size).tolist(), strict=True):
                 row[name] = column.values[place]
         return rows
@@ -73,7 +78,7 @@ class ItemSelector:
         return self._columns[fold(name)]
 
     def _frame(self, positions: np.ndarray, names: Sequence[str]) -> Frame:
-        join = SideJoiner(self._bundle.schema, self._bundle.sides, names, describes_items=True)
+        join = SideJoiner(self._data.schema, self._data.sides, names, describes_items=True)
         return join(self.catalogue.frame(positions))
 
     def _passing(self, condition: Condition) -> np.ndarray:
@@ -92,7 +97,7 @@ class ItemSelector:
         for start in range(0, len(self.catalogue), _ITEMS_AT_ONCE):
             positions = np.arange(start, min(start + _ITEMS_AT_ONCE, len(self.catalogue)))
             frame = self._frame(positions, [condition.column])
-            results.append(passes(self._bundle.schema, condition, frame))
+            results.append(passes(self._data.schema, condition, frame))
             if frame.problems:
                 name, reason = next(iter(frame.problems.values()))
                 raise InputError(f"in the column {quoted(name)}, {reason}.", "filter")

@@ -1,51 +1,50 @@
-"""The items that can be recommended, and who has had which."""
+"""The items that can be recommended."""
 
 from __future__ import annotations
 
-from enum import IntEnum
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
-from embeddings.bags import Bags
-from embeddings.tensorfile import TensorFile
 from recommender.data.frame import Frame
+from recommender.store.histories import SplitPart
 from recommender.store.side_tables import SideTable
 
-TRAIN_COUNT, POPULARITY, FIRST_PART = "\x00train", "\x00popularity", "\x00part"
-
-
-class SplitPart(IntEnum):
-    """Where a row belongs. A part is scored against the histories of those before it."""
-
-    TRAIN = 0
-    PAST = 1  # known from the version that a warm start began with
-    VALID = 2
-    TEST = 3
-
-
-HELD_OUT = {"valid": SplitPart.VALID, "test": SplitPart.TEST}
+# Stored columns beside the user's. No column of a user's can start with a zero byte.
+TRAIN_COUNT = "\x00train"
+POPULARITY = "\x00popularity"
+FIRST_PART = "\x00part"
 
 
 class Catalogue(SideTable):
-    """Each item's id, the columns of the log that describe it, and its counts.
+    """Each item's id, the columns of the log that describe it, and its counts, by rising key.
 
-    An item is named by its position here.
+    Inside a version, an item is named by its position here.
     """
 
-    def counts(self, name: str) -> np.ndarray:
-        values: np.ndarray = self.table[name].to_numpy()
-        return values
+    @property
+    def train_counts(self) -> np.ndarray:
+        """[items]: how often each was trained on, a warm start's ancestors included."""
+        return self._array(TRAIN_COUNT)
+
+    @property
+    def popularity(self) -> np.ndarray:
+        """[items]: each one's positive rows, held-out ones included. For serving only."""
+        return self._array(POPULARITY)
+
+    @property
+    def first_parts(self) -> np.ndarray:
+        """[items]: the earliest `SplitPart` that names each."""
+        return self._array(FIRST_PART)
 
     @cached_property
     def by_popularity(self) -> np.ndarray:
-        return np.argsort(-self.counts(POPULARITY), kind="stable")
+        return np.argsort(-self.popularity, kind="stable")
 
     def known_at(self, part: SplitPart) -> np.ndarray | None:
         """The positions that a ranking for `part` may hold, or None for all."""
-        known = self.counts(FIRST_PART) <= part
-        return None if known.all() else np.flatnonzero(known)
+        is_known = self.first_parts <= part
+        return None if is_known.all() else np.flatnonzero(is_known)
 
     def ids(self, positions: np.ndarray) -> list[str | None]:
         return self.values(self.columns[0], positions)
@@ -54,29 +53,6 @@ class Catalogue(SideTable):
         columns = {name: self.column(name, positions) for name in self.columns}
         return Frame(len(positions), columns)
 
-
-class Histories:
-    """Users by rising key, each with a run of catalogue positions that is sorted by part."""
-
-    def __init__(self, path: Path) -> None:
-        self.file = TensorFile(path)
-        self.users, self.offsets = self.file["users"], self.file["offsets"]
-        self.items, self.parts = self.file["items"], self.file["parts"]
-
-    def find(self, keys: np.ndarray) -> np.ndarray:
-        """The number of each user, or -1."""
-        if not len(self.users):
-            return np.full(len(keys), -1)
-        at = np.minimum(self.users.searchsorted(keys), len(self.users) - 1)
-        return np.where(self.users[at] == keys, at, -1)
-
-    def of(
-        self, users: np.ndarray, first: int = SplitPart.TRAIN, last: int = SplitPart.TEST
-    ) -> Bags:
-        """These users' items from the parts `first` to `last`. User -1 has none."""
-        starts = self.offsets[np.maximum(users, 0)]
-        places = Bags.ranges(starts, self.offsets[users + 1] - starts)
-        if (first, last) != (SplitPart.TRAIN, SplitPart.TEST):
-            parts = self.parts[places.ids]
-            places = places.where((parts >= first) & (parts <= last))
-        return places.with_ids(self.items[places.ids].astype(np.int64))
+    def _array(self, name: str) -> np.ndarray:
+        values: np.ndarray = self.table[name].to_numpy()
+        return values

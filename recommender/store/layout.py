@@ -1,17 +1,29 @@
-"""The files of a version. Changing one of these, or what it holds, needs a new format_version."""
+"""The files of a version. Changing one of these, or what it holds, needs a new format_version.
 
-TABLES = "tables.safetensors"
-NETWORK = "network.safetensors"
-VECTORS = "items.safetensors"
+Files in a `source` folder serve only later exports and warm starts.
+"""
+
+MANIFEST = "manifest.json"
+SOURCE = "source"
+
+# In the version's own folder, for all of its components.
 CATALOGUE = "catalogue.parquet"
 USERS = "users.parquet"
 HISTORIES = "histories.safetensors"
+RECORD = "source/record.json"
 
+# In the folder of a component that has tables and a network.
+TABLES = "tables.safetensors"
+NETWORK = "network.safetensors"
+VECTORS = "items.safetensors"
 WEIGHTS = "source/weights.safetensors"
 DENSE_STATE = "source/dense-state.safetensors"
 VOCABULARY = "source/vocabulary.safetensors"
 CURVATURE = "source/curvature.safetensors"
-RECORD = "source/record.json"
+
+
+def component(name: str) -> str:
+    return f"components/{name}"
 
 
 def side(number: int) -> str:
@@ -20,3 +32,13 @@ def side(number: int) -> str:
 
 def held_out(part: str) -> str:
     return f"source/{part}"
+
+
+def is_for_serving(name: str) -> bool:
+    """`name` is a path within the version."""
+    return SOURCE not in name.split("/")[:-1]
+
+
+def stays_mapped(name: str) -> bool:
+    """Whether a server may hold this file mapped. A network is copied as it is loaded."""
+    return is_for_serving(name) and name.endswith(".safetensors") and not name.endswith(NETWORK)

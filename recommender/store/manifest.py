@@ -1,4 +1,4 @@
-"""A version's manifest: what the model is, how it did, and the checksum of each file."""
+"""A version's manifest: its data, its components, how it did, and the checksum of each file."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from pydantic import BaseModel
 from xxhash import xxh3_128
 
 from recommender.errors import ShardrecError
-from recommender.features.schema import Schema
+from recommender.files import sync
+from recommender.store import layout
+from recommender.store.formats import FORMAT_VERSION, StoredComponent, StoredSchema
+from recommender.store.migrations import migrate
 from recommender.store.result import Result
-
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
-SOURCE = "source"  # the folder that only `export` and `warm_start` read
 
 
 class DamagedError(ShardrecError):
@@ -25,47 +24,50 @@ class DamagedError(ShardrecError):
 
 
 class Manifest(BaseModel):
+    """The content of `manifest.json`, in today's format whichever format the file has."""
+
     format_version: int = FORMAT_VERSION
     job: dict[str, Any]
     """The job file that trained it."""
-    model: Schema
+    data: StoredSchema
+    components: list[StoredComponent]
     result: Result
     files: dict[str, str] = {}
+    """Checksums, by path within the version."""
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
         try:
-            stored = json.loads((folder / MANIFEST).read_bytes())
-            found, checksum = int(stored["format_version"]), stored.pop("checksum", None)
+            stored = json.loads((folder / layout.MANIFEST).read_bytes())
+            format_version = int(stored["format_version"])
+            checksum = stored.pop("checksum", None)
         except (OSError, ValueError, KeyError, TypeError):
+            raise _damaged(folder, "its manifest is unreadable") from None
+        if format_version > FORMAT_VERSION:
             raise DamagedError(
-                f"{_title(folder)} is damaged: its manifest is unreadable."
-            ) from None
-        if found > FORMAT_VERSION:
-            raise DamagedError(
-                f"{_title(folder)} has format_version {found}, but this shardrec reads up to "
-                f"{FORMAT_VERSION}. Upgrade shardrec."
+                f"{_title(folder)} has format_version {format_version}, but this shardrec reads "
+                f"up to {FORMAT_VERSION}. Upgrade shardrec."
             )
         if checksum != _digest(stored):
-            raise DamagedError(f"{_title(folder)} is damaged: its manifest fails its checksum.")
-        return cls.model_validate(stored)
+            raise _damaged(folder, "its manifest fails its checksum")
+        return cls.model_validate(migrate(stored))
 
     def write(self, folder: Path) -> None:
         stored = self.model_dump(mode="json")
-        with (folder / MANIFEST).open("w") as file:
+        with (folder / layout.MANIFEST).open("w") as file:
             json.dump(stored | {"checksum": _digest(stored)}, file, indent=1)
             file.flush()
             os.fsync(file.fileno())
-        _make_read_only(folder / MANIFEST)
+        _make_read_only(folder / layout.MANIFEST)
 
     def verify(self, folder: Path, source: bool = False) -> None:
         """Check the files for serving, and with `source` the others too."""
         for name, checksum in self.files.items():
-            if source or not name.startswith(f"{SOURCE}/"):
+            if source or layout.is_for_serving(name):
                 if not (folder / name).is_file():
-                    raise DamagedError(f"{_title(folder)} is damaged: {name} is missing.")
+                    raise _damaged(folder, f"{name} is missing")
                 if _checksum(folder / name) != checksum:
-                    raise DamagedError(f"{_title(folder)} is damaged: {name} fails its checksum.")
+                    raise _damaged(folder, f"{name} fails its checksum")
 
 
 def seal(folder: Path) -> dict[str, str]:
@@ -85,14 +87,6 @@ def _make_read_only(path: Path) -> None:
         path.chmod(path.stat().st_mode & ~0o222)
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _checksum(path: Path) -> str:
     digest = xxh3_128()
     with path.open("rb") as file:
@@ -103,6 +97,10 @@ def _checksum(path: Path) -> str:
 
 def _digest(stored: object) -> str:
     return xxh3_128(json.dumps(stored, sort_keys=True).encode()).hexdigest()
+
+
+def _damaged(folder: Path, reason: str) -> DamagedError:
+    return DamagedError(f"{_title(folder)} is damaged: {reason}.")
 
 
 def _title(folder: Path) -> str:

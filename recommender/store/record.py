@@ -56,6 +56,7 @@ class WorkerStart(BaseModel):
     plans: list[StoredPlan]
     hosts: list[str]
     device: str
+    executor: str = "ray"
 
 
 class TrainingRecord(BaseModel):
@@ -65,7 +66,8 @@ class TrainingRecord(BaseModel):
     rows_ever: int
     """Training rows, with those of the versions that a warm start descends from."""
     training: Training
-    start: WorkerStart
+    start: WorkerStart | None
+    """The last one. None for a model that needs no workers."""
     notes: list[str]
 
     @classmethod

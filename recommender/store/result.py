@@ -4,13 +4,19 @@ from pydantic import BaseModel, ConfigDict
 
 Metrics = dict[str, float | None]
 MAIN_METRIC = {"binary": "auc", "regression": "rmse", "retrieval": "ndcg@10"}
+METRIC_CUTOFF = 10  # the k of the retrieval metrics
+EVALUATED_USERS = 20_000  # at most; they are the first by key, which is a fair sample
 
 
 class Report(BaseModel):
+    """A part of a result. Its fields' docstrings go into the OpenAPI document."""
+
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
 class RowCounts(Report):
+    """The log's rows, by what became of them."""
+
     train: int = 0
     valid: int = 0
     test: int = 0
@@ -19,6 +25,8 @@ class RowCounts(Report):
 
 
 class CurvePoint(Report):
+    """One point of the training curve."""
+
     epoch: float
     loss: float
     """The mean training loss since the point before."""
@@ -27,6 +35,8 @@ class CurvePoint(Report):
 
 
 class Training(Report):
+    """How the model was trained. One that is fitted in closed form has no epochs."""
+
     workers: int
     epochs: int
     restarts: int
@@ -35,10 +45,14 @@ class Training(Report):
     seconds: float
     """Spent on training steps: start-up, validation and checkpoints aside."""
     device: str
+    executor: str = "ray"
+    """`process` for the job's own process, or `ray` for Ray workers."""
     curve: list[CurvePoint]
 
 
 class ShardReport(Report):
+    """One worker's part of a table."""
+
     rank: int
     rows: int
     columns: int
@@ -47,6 +61,8 @@ class ShardReport(Report):
 
 
 class TableReport(Report):
+    """One embedding table, as it was trained and as it is served."""
+
     name: str
     dim: int
     rows: int
@@ -76,6 +92,8 @@ class Trial(Report):
 
 
 class Compression(Report):
+    """The size of what is served, and the settings that were tried for it."""
+
     method: str
     max_drop: float | None
     fp32_bytes: int
@@ -97,6 +115,8 @@ class Search(Report):
 
 
 class Result(Report):
+    """A version: its data, its metrics, and how it was trained and compressed."""
+
     name: str
     version: int = 0
     parent: int | None = None
@@ -111,9 +131,16 @@ class Result(Report):
     item: str | None
     rows: RowCounts
     metrics: dict[str, dict[str, Metrics]]
-    """By model (fp32, served, and popularity for retrieval), then by part (valid, test)."""
+    """By model (served, fp32 if it has tables, popularity for retrieval), then by part."""
     training: Training
     tables: list[TableReport]
     compression: Compression
     search: Search | None = None
     notes: list[str] = []
+
+    @property
+    def main_metric(self) -> str:
+        return MAIN_METRIC[self.task]
+
+    def main_value(self, model: str, part: str) -> float | None:
+        return self.metrics[model].get(part, {}).get(self.main_metric)

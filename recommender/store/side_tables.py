@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from embeddings.keys import MISSING_KEY, KeyIndex
 from recommender.data.frame import Column, Frame
 from recommender.features.schema import Schema
+from recommender.store import layout
 
 # Up to here a column is also kept as Python objects, which are far quicker to pick from.
 _SMALL_ROWS = 1 << 17
@@ -68,6 +69,10 @@ class SideTable:
         return self._longest[name]
 
 
+def load_sides(folder: Path, schema: Schema) -> list[SideTable]:
+    return [SideTable.load(folder / layout.side(number)) for number in range(len(schema.sides))]
+
+
 class SideJoiner:
     """Fills a frame's columns from side tables, wherever the frame has no value of its own."""
 
@@ -86,7 +91,8 @@ class SideJoiner:
                 continue
             side = schema.sides[number]
             offered = side.columns if describes_items else side.joined
-            if names := [name for name in offered if name in self.wanted]:
+            names = [name for name in offered if name in self.wanted]
+            if names:
                 self._steps.insert(0, (side.key, tables[number], names))
                 self.wanted.add(side.key)
 
@@ -98,6 +104,7 @@ class SideJoiner:
             rows = np.where(keys == MISSING_KEY, -1, table.find(keys))
             for name in names:
                 column = table.column(name, rows).take(frame.columns[key].index)
-                own = frame.columns.get(name)
-                frame.set(name, column if own is None else own.or_else(column, frame.size))
+                if name in frame.columns:
+                    column = frame.columns[name].or_else(column, frame.size)
+                frame.set(name, column)
         return frame

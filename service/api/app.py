@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -21,14 +22,13 @@ from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from service.api import bodies, inference, metrics, models, problems
-from service.api.config import VARIABLE, ServerConfig, keys
+from service.api import bodies, inference, metrics, models, openapi, problems
+from service.api.config import VARIABLE, ServerConfig
 from service.api.middleware import RequestMiddleware
 from service.api.processes import end_with_parent
 from service.api.routes import InferenceRoute, Shortcut
 from service.registry.host import ModelHost
 from service.registry.versions import Registry
-from training.read.paths import DataRoot
 
 if TYPE_CHECKING:
     from service.jobs.queue import JobQueue
@@ -36,8 +36,17 @@ if TYPE_CHECKING:
 _DASHBOARD = Path(__file__).parents[1] / "dashboard"
 _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
 _PAGE_HEADERS = {"Content-Security-Policy": _POLICY}
-_POLL_SECONDS, _TIDY_SECONDS = 0.25, 3600
+_POLL_SECONDS = 0.25
+_TIDY_SECONDS = 3600
 _SWEEP_SECONDS = 86400  # it walks the data root; the first sweep is at start
+
+
+@dataclass(frozen=True)
+class _Chore:
+    """Work that a thread repeats for as long as the server runs."""
+
+    run: Callable[[], object]
+    pause_seconds: float
 
 
 def from_environment() -> FastAPI:
@@ -52,67 +61,83 @@ def from_environment() -> FastAPI:
 
 
 def create(config: ServerConfig) -> FastAPI:
-    host, queue, loaded = ModelHost(Registry(config.home), config.device), None, threading.Event()
-    chores: list[tuple[Callable[[], object], float]] = []
+    host = ModelHost(Registry(config.home), config.device)
+    loaded = threading.Event()
 
-    def follow() -> None:
+    def follow_live_versions() -> None:
         host.refresh()
         loaded.set()
 
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        stop = threading.Event()
-        threads = [threading.Thread(target=_repeat, args=(*c, stop), daemon=True) for c in chores]
-        for thread in threads:
-            thread.start()
-        yield
-        stop.set()
-        for thread in threads:
-            await asyncio.to_thread(thread.join, 10)
-
+    chores = [_Chore(follow_live_versions, _POLL_SECONDS)]
     app = FastAPIOffline(
         title="shardrec",
         version=version("shardrec"),
         redoc_url=None,
-        lifespan=lifespan,
+        lifespan=partial(_running, chores),
         redirect_slashes=False,
         swagger_ui_parameters={"validatorUrl": None},
     )
-    app.state.turns = (asyncio.Lock(), asyncio.Lock())  # for InferenceRoute
-    routers = [inference.routes(host), models.routes(host, writable=config.role == "all")]
-    chores.append((follow, _POLL_SECONDS))
+    # A new file of routes is listed here, or in `_add_jobs` if a replica is not to have it.
+    _add_routes(app, inference.routes(host))
+    _add_routes(app, models.routes(host, writable=config.role == "all"))
+    queue = None
     if config.role == "all":
-        from service.api import jobs  # a replica needs none of what this imports
-        from service.api.uploads import remove_abandoned
-        from service.jobs.queue import JobQueue
-
-        queue = JobQueue(config.home, config.ray_address)
-        routers.append(
-            jobs.routes(queue, DataRoot(config.data_root, confined=True, private=config.home))
-        )
-        chores += [(queue.advance, _POLL_SECONDS), (queue.tidy, _TIDY_SECONDS)]
-        chores.append((partial(remove_abandoned, config.data_root), _SWEEP_SECONDS))
+        queue = _add_jobs(app, config, chores)
         _add_dashboard(app)
-    for router in [*routers, _probes(host, queue, loaded)]:
-        app.router.routes.extend(router.routes)
+    _add_routes(app, _probes(host, queue, loaded))
+    app.state.turns = (asyncio.Lock(), asyncio.Lock())  # for InferenceRoute
     problems.install(app)
     app.add_middleware(Shortcut, [r for r in app.routes if isinstance(r, InferenceRoute)])
     app.add_middleware(RequestMiddleware)
-    _document_keys(app)
+    openapi.install(app)
     return app
 
 
-def _repeat(chore: Callable[[], object], seconds: float, stop: threading.Event) -> None:
+def _add_routes(app: FastAPI, router: APIRouter) -> None:
+    app.router.routes.extend(router.routes)
+
+
+def _add_jobs(app: FastAPI, config: ServerConfig, chores: list[_Chore]) -> "JobQueue":
+    """These imports are here because they reach `training`, which a replica does without."""
+    from service.api import jobs
+    from service.api.uploads import remove_abandoned
+    from service.jobs.queue import JobQueue
+    from training.read.paths import DataRoot
+
+    queue = JobQueue(config.home, config.ray_address)
+    root = DataRoot(config.data_root, confined=True, private=config.home)
+    _add_routes(app, jobs.routes(queue, root))
+    chores.append(_Chore(queue.advance, _POLL_SECONDS))
+    chores.append(_Chore(queue.tidy, _TIDY_SECONDS))
+    chores.append(_Chore(partial(remove_abandoned, config.data_root), _SWEEP_SECONDS))
+    return queue
+
+
+@asynccontextmanager
+async def _running(chores: list[_Chore], app: FastAPI) -> AsyncIterator[None]:
+    stop = threading.Event()
+    threads = [
+        threading.Thread(target=_repeat, args=(chore, stop), daemon=True) for chore in chores
+    ]
+    for thread in threads:
+        thread.start()
+    yield
+    stop.set()
+    for thread in threads:
+        await asyncio.to_thread(thread.join, 10)
+
+
+def _repeat(chore: _Chore, stop: threading.Event) -> None:
     pause = 0.0
     while not stop.wait(pause):
         try:
-            chore()
-            pause = seconds
+            chore.run()
+            pause = chore.pause_seconds
         except Exception:
             logging.getLogger("shardrec").exception(
                 "A background task failed, and will be retried."
             )
-            pause = max(seconds, 5)
+            pause = max(chore.pause_seconds, 5)
 
 
 def _probes(host: ModelHost, queue: "JobQueue | None", loaded: threading.Event) -> APIRouter:
@@ -145,6 +170,8 @@ def _probes(host: ModelHost, queue: "JobQueue | None", loaded: threading.Event) 
 
 
 class _DashboardFiles(StaticFiles):
+    """Sends the content security policy with every file."""
+
     def file_response(self, *arguments: Any, **options: Any) -> Response:
         response = super().file_response(*arguments, **options)
         response.headers.update(_PAGE_HEADERS)
@@ -157,21 +184,3 @@ def _add_dashboard(app: FastAPI) -> None:
     @app.get("/", include_in_schema=False)
     def dashboard() -> FileResponse:
         return FileResponse(_DASHBOARD / "index.html", headers=_PAGE_HEADERS)
-
-
-def _document_keys(app: FastAPI) -> None:
-    generate = app.openapi
-
-    def openapi() -> dict[str, Any]:
-        document = generate()
-        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        for path, operations in document["paths"].items():
-            for operation in operations.values():
-                if any(keys()) and path.startswith(("/v1", "/metrics")):
-                    operation["security"] = [{"key": []}]
-                for parameter in operation.get("parameters", []):
-                    if parameter["name"] == "version":
-                        parameter["schema"].pop("default", None)
-        return document
-
-    app.openapi = openapi  # type: ignore[method-assign]

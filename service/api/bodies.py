@@ -16,7 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-from recommender.config.job import Export, Filter, Many, Promote
+from recommender.config.job import Export, Filter, Promote
+from recommender.config.section import Many
 from recommender.inference.requests import MAX_BAG
 from service.registry.versions import ModelInfo, ModelSummary
 

@@ -25,6 +25,8 @@ class BusyError(ShardrecError):
 
 
 class Dispatcher:
+    """Runs work on the event loop, on a thread for small work, or on one for large."""
+
     def __init__(self) -> None:
         self._batches: dict[Predictor, list[_Waiting]] = {}
         # Two lanes, so that a slow call of one kind is no reason for the other kind to wait.
@@ -61,7 +63,7 @@ class Dispatcher:
     def _flush(self) -> None:
         batches, self._batches = self._batches, {}
         for predictor, waiting in batches.items():
-            _answer(predictor, [entry for entry in waiting if not entry[1].done()])
+            _answer(predictor, [(rows, reply) for rows, reply in waiting if not reply.done()])
 
 
 def _answer(predictor: Predictor, waiting: list[_Waiting]) -> None:
@@ -78,5 +80,6 @@ def _answer(predictor: Predictor, waiting: list[_Waiting]) -> None:
         return
     start = 0
     for rows, reply in waiting:
-        own = slice(start, start := start + len(rows))
-        reply.set_result(Prediction(joint.scores[own], joint.unknown[own]))
+        stop = start + len(rows)
+        reply.set_result(Prediction(joint.scores[start:stop], joint.unknown[start:stop]))
+        start = stop

@@ -33,7 +33,8 @@ def routes(host: ModelHost) -> APIRouter:
         request: Request, name: str, body: bodies.Predict, version: Version = 0
     ) -> Response:
         """Score rows."""
-        model, size = await host.get(name, version), len(await request.body())
+        model = await host.get(name, version)
+        size = len(await request.body())
         result = await dispatcher.predict(model.predictor, body.rows, body.context, size)
         metrics.count_rows(name, result.unknown)
         return reply(version=model.version, scores=result.scores, unknown=result.unknown)
@@ -44,9 +45,7 @@ def routes(host: ModelHost) -> APIRouter:
     ) -> Response:
         """Pool a feature's table rows, one vector a bag."""
         model = await host.get(name, version)
-        work = partial(
-            look_up, model.predictor.bundle, body.feature, body.bags, body.weights, body.pooling
-        )
+        work = partial(look_up, model.served, body.feature, body.bags, body.weights, body.pooling)
         seconds = model.predictor.cost.of_lookup(len(body.bags), len(await request.body()))
         result = await dispatcher.run(work, seconds > LARGE_SECONDS)
         return reply(version=model.version, vectors=result.vectors, found=result.found)
@@ -56,16 +55,19 @@ def routes(host: ModelHost) -> APIRouter:
         request: Request, name: str, body: bodies.Recommend, version: Version = 0
     ) -> Response:
         """The best items for a user, or for a visitor with only a history."""
-        model, ranker = await host.get(name, version), await _reranker(host, body.rerank)
-        visitor = UserQuery(body.user, body.history or (), body.context, body.exclude_seen)
-        wishes = _wishes(body)
+        model = await host.get(name, version)
+        ranker = await _reranker(host, body.rerank)
+        user = UserQuery(body.user, body.history or (), body.context, body.exclude_seen)
+        query = _item_query(body)
         reranker = ranker.predictor if ranker else None
-        work = partial(model.recommender.recommend, visitor, wishes, reranker)
-        seconds = model.predictor.cost.of_list(wishes, len(await request.body()))
+        work = partial(model.recommender.recommend, user, query, reranker)
+        seconds = model.predictor.cost.of_list(query, len(await request.body()))
         if reranker:
             seconds += reranker.cost.of_rows(reranked_count(body.k), 0)
-        found = await dispatcher.run(work, seconds > LARGE_SECONDS)
-        return _items(model, found, **({"rerank_version": ranker.version} if ranker else {}))
+        recommendation = await dispatcher.run(work, seconds > LARGE_SECONDS)
+        if ranker:
+            return _items(model, recommendation, rerank_version=ranker.version)
+        return _items(model, recommendation)
 
     @route("similar", bodies.Recommended)
     async def similar(
@@ -73,9 +75,9 @@ def routes(host: ModelHost) -> APIRouter:
     ) -> Response:
         """The items most like one."""
         model = await host.get(name, version)
-        wishes = _wishes(body)
-        work = partial(model.recommender.similar, body.item, wishes)
-        seconds = model.predictor.cost.of_list(wishes, len(await request.body()))
+        query = _item_query(body)
+        work = partial(model.recommender.similar, body.item, query)
+        seconds = model.predictor.cost.of_list(query, len(await request.body()))
         return _items(model, await dispatcher.run(work, seconds > LARGE_SECONDS))
 
     @route("explain", bodies.Explained)
@@ -100,18 +102,19 @@ async def _reranker(host: ModelHost, name: str | None) -> LoadedModel | None:
         raise InputError(str(error), "rerank") from None
 
 
-def _wishes(body: bodies.Selection) -> ItemQuery:
+def _item_query(body: bodies.Selection) -> ItemQuery:
     return ItemQuery(
         body.k, body.exclude or (), body.candidates, body.filter or (), body.fields or ()
     )
 
 
-def _items(model: LoadedModel, found: Recommendation, **more: int) -> Response:
+def _items(model: LoadedModel, recommendation: Recommendation, **more: int) -> Response:
     items: list[dict[str, object]] = [
-        {"id": id, "score": score} for id, score in zip(found.ids, found.scores, strict=True)
+        {"id": id, "score": score}
+        for id, score in zip(recommendation.ids, recommendation.scores, strict=True)
     ]
-    for item, fields in zip(items, found.fields or (), strict=False):
+    for item, fields in zip(items, recommendation.fields or (), strict=False):
         item["fields"] = fields
-    if found.fallback:
+    if recommendation.fallback:
         metrics.count_fallback(model.name)
-    return reply(version=model.version, items=items, fallback=found.fallback, **more)
+    return reply(version=model.version, items=items, fallback=recommendation.fallback, **more)

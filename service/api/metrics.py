@@ -49,21 +49,22 @@ def count_fallback(model: str) -> None:
 
 
 class _Gauges:
+    """Read at each scrape, so that they are right with several processes too."""
+
     def __init__(self, host: ModelHost, count_jobs: Callable[[], Mapping[str, int]] | None) -> None:
-        self._host, self._count_jobs = host, count_jobs
+        self._host = host
+        self._count_jobs = count_jobs
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         live = dict(self._host.live)
-        by_model = {
-            ("model_version", "The version being served."): {n: m.version for n, m in live.items()},
-            ("model_bytes", "Rows, id maps and item vectors being served."): {
-                name: model.manifest.result.compression.bytes for name, model in live.items()
-            },
-            ("model_refused", "1 while the live version cannot be loaded."): dict.fromkeys(live, 0)
-            | dict.fromkeys(list(self._host.refused), 1),
-        }
-        for (name, text), values in by_model.items():
-            yield _gauge(name, text, "model", values)
+        versions = {name: model.version for name, model in live.items()}
+        sizes = {name: model.manifest.result.compression.bytes for name, model in live.items()}
+        refused = dict.fromkeys(live, 0) | dict.fromkeys(list(self._host.refused), 1)
+        yield _gauge("model_version", "The version being served.", "model", versions)
+        yield _gauge("model_bytes", "Rows, id maps and item vectors being served.", "model", sizes)
+        yield _gauge(
+            "model_refused", "1 while the live version cannot be loaded.", "model", refused
+        )
         if self._count_jobs is not None:
             yield from _job_gauges(self._count_jobs)
 
@@ -90,7 +91,8 @@ class _OfExistingModels:
     """Leaves out the series of removed models. With several processes they cannot be deleted."""
 
     def __init__(self, counters: Collector, models: Collection[str]) -> None:
-        self._counters, self._models = counters, {*models, None}
+        self._counters = counters
+        self._models = {*models, None}  # None is for the series that name no model
 
     def collect(self) -> Iterator[Metric]:
         for family in self._counters.collect():

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
-from recommender.config.loader import explain
+from recommender.config.messages import as_input_error
 from recommender.errors import (
     ConflictError,
     InputError,
@@ -53,7 +53,7 @@ def as_problem(error: Exception) -> Response | None:
         errors = error.errors()
         found = [{**own, "loc": own["loc"][1:]} for own in errors]
         place = errors[0]["loc"]
-        error = explain(found, error.body if place[0] == "body" else {place[-1]: None})
+        error = as_input_error(found, error.body if place[0] == "body" else {place[-1]: None})
     if isinstance(error, InputError):
         statuses = {NotFoundError: 404, ConflictError: 409, TooLargeError: 413}
         return problem(statuses.get(type(error), 422), str(error), error.field)

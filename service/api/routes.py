@@ -10,7 +10,7 @@ from fastapi.routing import APIRoute
 from pydantic_core import from_json
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from recommender.config.loader import parse
+from recommender.config.messages import parse
 from recommender.errors import InputError, suggest
 from service.api.problems import as_problem
 

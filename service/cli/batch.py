@@ -2,10 +2,9 @@
 
 import json
 import sys
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -16,16 +15,19 @@ from embeddings.keys import canonical_id
 from recommender.config.job import Format, JobSpec
 from recommender.data.frame import Frame, fold
 from recommender.errors import InputError, quoted
-from recommender.inference.predict import ROWS_AT_ONCE, Prediction
+from recommender.features.from_job import given_time_formats
+from recommender.inference.predict import ROWS_AT_ONCE
 from recommender.inference.recommend import Recommendation, UserQuery
 from recommender.inference.selection import ItemQuery
+from recommender.inference.served import ServedModel
+from recommender.models.protocols import RowScores
 from recommender.store import layout
 from service.cli.output import write_rows
 from service.home import home_folder
 from service.registry.loaded import LoadedModel
 from service.registry.versions import Registry
 from training.prepare.inputs import numeric_columns
-from training.read.chunk import Chunk, text_table
+from training.read.chunk import text_table
 from training.read.datafile import DataFile
 from training.read.paths import DataRoot
 from training.read.source import FileSource, ReadOptions
@@ -41,83 +43,113 @@ def load(name: str, version: int | None) -> LoadedModel:
 def predict(
     model: LoadedModel, pattern: str, output: Path | None, spreadsheet: bool, as_json: bool
 ) -> None:
-    schema, spec = model.manifest.model, JobSpec.model_validate(model.manifest.job)
-    sources = [_open(file, model, spec) for file in DataRoot(Path.cwd()).files([pattern], "FILE")]
-    if not (sources := [source for source in sources if source.columns]):
+    spec = JobSpec.model_validate(model.manifest.job)
+    opened = [_open(file, model, spec) for file in DataRoot(Path.cwd()).files([pattern], "FILE")]
+    sources = [source for source in opened if source.columns]
+    if not sources:
         raise InputError(f"{pattern} is empty.")
-    # The file may write its times in another form than the training files did.
-    given = {name: own.format for name, own in spec.features.items() if own.format}
-    times = {feature.name for feature in schema.features if feature.type == "time"} - set(given)
-    chunks = chain.from_iterable(source.chunks() for source in sources)
-    formats = schema.time_formats | time_formats(
-        chunks, times & set(schema.columns), schema.time_formats
-    )
-    predictor = model.with_schema(schema.but(time_formats=formats))
-    names = {fold(name): name for source in reversed(sources) for name in source.own_names}
-    order = dict.fromkeys(fold(name) for source in sources for name in source.own_names)
-    header = {key: names[key] for key in order}
-    if "score" in header:
-        renamed = ("input_" * times + "score" for times in count(1))
-        header["score"] = next(name for name in renamed if name not in header)
-    replies: list[Prediction] = []
+    blocks = _scored_blocks(_for_these_files(model, spec, sources), sources)
 
-    def scored(chunk: Chunk) -> Iterator[pa.Table]:
-        assert chunk.original is not None
-        if chunk.unreadable:
-            raise InputError(chunk.bad_rows({})[0].message)
-        for start in range(0, len(chunk.table), ROWS_AT_ONCE):
-            frame = Frame.of(chunk.table.slice(start, ROWS_AT_ONCE), list(predictor.join.wanted))
-            scores = predictor.scores(inputs := predictor.inputs(frame))
-            if problems := {start + row: problem for row, problem in frame.problems.items()}:
-                raise InputError(chunk.bad_rows(problems)[0].message)
-            if as_json:
-                replies.append(Prediction(scores.tolist(), predictor.unknown(inputs)))
-            rows = chunk.original.slice(start, ROWS_AT_ONCE)
-            own = dict(zip(map(fold, rows.column_names), rows.columns, strict=True))
-            blank = pa.nulls(len(rows), pa.string())
-            yield pa.table(
-                {name: own.get(key, blank) for key, name in header.items()} | {"score": scores}
-            )
-
-    tables = (table for source in sources for chunk in source.chunks() for table in scored(chunk))
     if as_json:
-        deque(tables, 0)
-        scores = [score for own in replies for score in own.scores]
-        unknown = [names for own in replies for names in own.unknown]
+        scores: list[float] = []
+        unknown: list[list[str]] = []
+        for _, scored in blocks:
+            prediction = model.predictor.prediction(scored)
+            scores += prediction.scores
+            unknown += prediction.unknown
         print(json.dumps({"version": model.version, "scores": scores, "unknown": unknown}))
         return
-    empty = text_table(list(header.values()), [[]] * len(header)).append_column(
-        "score", [np.empty(0)]
-    )
-    write_rows(chain([next(tables, empty)], tables), output, spreadsheet)
+
+    header = _output_header(sources)
+    tables = (_with_scores(rows, scored.scores, header) for rows, scored in blocks)
+    no_rows = _with_scores(text_table([], []), np.empty(0), header)
+    write_rows(chain([next(tables, no_rows)], tables), output, spreadsheet)
 
 
 def _open(file: DataFile, model: LoadedModel, spec: JobSpec) -> FileSource:
     """With its own header if it has one, or else as the job read its training files."""
-    schema, form = model.manifest.model, spec.data.format
+    schema = model.schema
+    training_format = spec.data.format
     joined = {name for side in schema.sides for name in side.joined}
-    needed = [name for name in schema.columns if name in model.predictor.join.wanted - joined]
-    own = ReadOptions(
-        Format(missing=form.missing), None, needed, schema.all_columns, numeric_columns(spec)
+    needed = [name for name in schema.columns if name in model.served.data.join.wanted - joined]
+    with_header = ReadOptions(
+        format=Format(missing=training_format.missing),
+        expected=needed,
+        spellings=schema.all_columns,
+        numeric=numeric_columns(spec, schema),
     )
-    for reading in (own, replace(own, format=form, columns=spec.data.columns)):
+    as_in_training = replace(with_header, format=training_format, columns=spec.data.columns)
+
+    for options in (with_header, as_in_training):
         try:
-            source = FileSource(file, reading, usual_decimal=form.decimal)
+            source = FileSource(file, options, usual_decimal=training_format.decimal)
         except InputError:
-            if reading is not own or not spec.data.columns:
-                raise
-            continue
-        absent = [name for name in needed if name not in source.columns]
-        if len(absent) < len(needed) or not source.columns:
-            if absent and source.columns:
-                print(
-                    f"{file.name} lacks {', '.join(map(quoted, absent))}: scored as missing.",
-                    file=sys.stderr,
-                )
+            if options is with_header and spec.data.columns:
+                continue  # its first row was no header
+            raise
+        if not source.columns:
             return source
-    raise InputError(
-        f"{file.name} has none of the model's columns: {', '.join(map(quoted, needed))}."
-    )
+        absent = [name for name in needed if name not in source.columns]
+        if len(absent) < len(needed):
+            if absent:
+                names = ", ".join(map(quoted, absent))
+                print(f"{file.name} lacks {names}: scored as missing.", file=sys.stderr)
+            return source
+    names = ", ".join(map(quoted, needed))
+    raise InputError(f"{file.name} has none of the model's columns: {names}.")
+
+
+def _for_these_files(model: LoadedModel, spec: JobSpec, sources: list[FileSource]) -> ServedModel:
+    """They may write their times in another form than the training files did."""
+    schema = model.schema
+    columns = {name for name in schema.columns if schema.value_kind(name) == "time"}
+    columns -= set(given_time_formats(spec))
+    chunks = chain.from_iterable(source.chunks() for source in sources)
+    formats = schema.time_formats | time_formats(chunks, columns, schema.time_formats)
+    if formats == schema.time_formats:
+        return model.served
+    schema = replace(schema, time_formats=formats)
+    return ServedModel.open(model.folder, schema, model.manifest.components)
+
+
+def _scored_blocks(
+    model: ServedModel, sources: list[FileSource]
+) -> Iterator[tuple[pa.Table, RowScores]]:
+    """Rows as their file has them, with their scores. The first bad row ends it."""
+    scorer = model.scorer
+    wanted = list(model.data.join.wanted)
+    for chunk in chain.from_iterable(source.chunks() for source in sources):
+        assert chunk.original is not None
+        if chunk.unreadable:
+            raise InputError(chunk.bad_rows({})[0].message)
+        for start in range(0, len(chunk.table), ROWS_AT_ONCE):
+            frame = Frame.of(chunk.table.slice(start, ROWS_AT_ONCE), wanted)
+            encoded = scorer.encode(frame)
+            if frame.problems:
+                problems = {start + row: problem for row, problem in frame.problems.items()}
+                raise InputError(chunk.bad_rows(problems)[0].message)
+            yield chunk.original.slice(start, ROWS_AT_ONCE), scorer.score(encoded)
+
+
+def _output_header(sources: list[FileSource]) -> dict[str, str]:
+    """By folded name, each column as the first file that has it spells it."""
+    header: dict[str, str] = {}
+    for source in sources:
+        for name in source.own_names:
+            header.setdefault(fold(name), name)
+    if "score" in header:
+        free_name = "input_score"
+        while free_name in header:
+            free_name = f"input_{free_name}"
+        header["score"] = free_name
+    return header
+
+
+def _with_scores(rows: pa.Table, scores: np.ndarray, header: dict[str, str]) -> pa.Table:
+    by_fold = dict(zip(map(fold, rows.column_names), rows.columns, strict=True))
+    blank = pa.nulls(len(scores), pa.string())
+    columns = {name: by_fold.get(folded, blank) for folded, name in header.items()}
+    return pa.table(columns | {"score": scores})
 
 
 def recommend(
@@ -128,34 +160,40 @@ def recommend(
     spreadsheet: bool,
     as_json: bool,
 ) -> None:
+    """For one user, or with None for all."""
     recommender = model.recommender
     if user is None:
         batches = pq.ParquetFile(model.folder / layout.USERS).iter_batches(_USERS_AT_ONCE)
         groups = (batch.column(0).to_pylist() for batch in batches)
         tables = (_ranked(users, recommender.for_users(users, k)) for users in groups)
-        return write_rows(chain([_ranked([], [])], tables), output, spreadsheet)
-    found = recommender.recommend(UserQuery(user), ItemQuery(k))
+        write_rows(chain([_ranked([], [])], tables), output, spreadsheet)
+        return
+
+    reply = recommender.recommend(UserQuery(user), ItemQuery(k))
     if as_json:
-        items = [
-            {"id": id, "score": score} for id, score in zip(found.ids, found.scores, strict=True)
-        ]
-        return print(
-            json.dumps({"version": model.version, "items": items, "fallback": found.fallback})
-        )
-    if found.fallback:
+        pairs = zip(reply.ids, reply.scores, strict=True)
+        items = [{"id": id, "score": score} for id, score in pairs]
+        print(json.dumps({"version": model.version, "items": items, "fallback": reply.fallback}))
+        return
+    if reply.fallback:
         print(f"The user {quoted(user)} is unknown, so these are popular items.", file=sys.stderr)
-    write_rows([_ranked([canonical_id(user)], [found])], output, spreadsheet)
+    write_rows([_ranked([canonical_id(user)], [reply])], output, spreadsheet)
 
 
-def _ranked(users: Sequence[str | None], found: Sequence[Recommendation]) -> pa.Table:
+def _ranked(users: Sequence[str | None], lists: Sequence[Recommendation]) -> pa.Table:
+    user_column: list[str | None] = []
+    ranks: list[int] = []
+    items: list[str | None] = []
+    scores: list[float] = []
+    for user, recommendation in zip(users, lists, strict=True):
+        user_column += [user] * len(recommendation.ids)
+        ranks += range(1, len(recommendation.ids) + 1)
+        items += recommendation.ids
+        scores += recommendation.scores
     columns = {
-        "user": pa.array(
-            [u for u, own in zip(users, found, strict=True) for _ in own.ids], pa.string()
-        ),
-        "rank": pa.array(
-            [rank for own in found for rank in range(1, len(own.ids) + 1)], pa.int32()
-        ),
-        "item": pa.array([id for own in found for id in own.ids], pa.string()),
-        "score": pa.array([score for own in found for score in own.scores], pa.float64()),
+        "user": pa.array(user_column, pa.string()),
+        "rank": pa.array(ranks, pa.int32()),
+        "item": pa.array(items, pa.string()),
+        "score": pa.array(scores, pa.float64()),
     }
     return pa.table(columns)

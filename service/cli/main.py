@@ -84,7 +84,7 @@ def export(
 ) -> None:
     """Make a new version by compressing a stored one anew."""
     from recommender.config.job import Export
-    from recommender.config.loader import parse
+    from recommender.config.messages import parse
     from service.cli.backend import backend_for
     from service.cli.follow import follow
 

@@ -2,8 +2,9 @@
 
 import json
 import logging
+import math
 import tempfile
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from embeddings.tables import Hardware, TablePlan
@@ -11,16 +12,40 @@ from embeddings.train.placement import DoesNotFitError, size_text
 from recommender.config.job import JobSpec
 from recommender.config.loader import read_job
 from recommender.errors import InputError
-from service.cli.show import table
+from recommender.models.neural.family import NeuralFamily
+from service.cli.show import counted, table
 from service.home import home_folder
 from service.registry.versions import Registry
 from training.machine import Machine, hardware_for
-from training.memory import StepMemory, room_for_tables, step_memory
-from training.prepare.inputs import open_inputs
+from training.memory import MemoryEstimator, StepMemory
+from training.prepare.inputs import JobInputs, open_inputs
 from training.prepare.parent import ParentVersion
+from training.prepare.prepared import PreparedData
 from training.prepare.stages import prepare
 from training.read.paths import DataRoot
-from training.settings import Recipe, tables_of
+
+
+@dataclass(frozen=True)
+class _JobPlan:
+    """`hardware` is what the step leaves for the tables."""
+
+    tables: list[TablePlan]
+    step: StepMemory
+    hardware: Hardware
+
+
+def show_plan(job: Path, gpus: int | None, gpu_memory: float | None, as_json: bool) -> None:
+    spec = read_job(job)
+    hardware = _hardware(spec, gpus, gpu_memory)
+    inputs = open_inputs(spec, DataRoot(job.resolve().parent))
+    if not isinstance(inputs.family, NeuralFamily):
+        raise InputError(f"{inputs.family.type_name} has no tables to plan.", "model.type")
+    with tempfile.TemporaryDirectory(prefix="shardrec-plan-") as scratch:
+        job_plan = _plan(spec, _prepare(spec, inputs, Path(scratch)), hardware)
+    if as_json:
+        _print_json(job_plan)
+    else:
+        _print_table(job_plan, spec.train.optimizer)
 
 
 def _hardware(spec: JobSpec, gpus: int | None, gpu_memory: float | None) -> Hardware:
@@ -30,79 +55,86 @@ def _hardware(spec: JobSpec, gpus: int | None, gpu_memory: float | None) -> Hard
         raise InputError("Give --gpus and --gpu-memory together.")
     if gpus is None or gpu_memory is None:
         room = here.gpus if here.gpus and spec.train.device != "cpu" else here.cpus
-        return hardware_for(spec, [here] * -(-(spec.train.workers or 1) // room))
+        hosts = math.ceil((spec.train.workers or 1) / room)
+        return hardware_for(spec, [here] * hosts)
     train = spec.train.model_copy(update={"workers": gpus, "device": "cuda"})
     machine = replace(here, gpus=gpus, gpu_bytes=int(gpu_memory * 1e9), gpu_problem=None)
     return hardware_for(spec.model_copy(update={"train": train}), [machine])
 
 
-def show_plan(job: Path, gpus: int | None, gpu_memory: float | None, as_json: bool) -> None:
-    spec, parent = read_job(job), None
-    hardware, inputs = (
-        _hardware(spec, gpus, gpu_memory),
-        open_inputs(spec, DataRoot(job.resolve().parent)),
-    )
+def _prepare(spec: JobSpec, inputs: JobInputs, scratch: Path) -> PreparedData:
     registry = Registry(home_folder())
-    if start := spec.train.warm_start:
+    parent = None
+    start = spec.train.warm_start
+    if start:
         parent = ParentVersion(registry.folder(spec.name, None if start == "live" else start))
         parent.check(spec)
-    with tempfile.TemporaryDirectory(prefix="shardrec-plan-") as scratch:
-        earlier = registry.live_then_newest(spec.name)
-        prepared = prepare(spec, inputs, Path(scratch) / "prepared", parent, earlier)
+    prepared = PreparedData(scratch / "prepared")
+    prepare(spec, inputs, prepared, parent, registry.live_then_newest(spec.name))
+    return prepared
+
+
+def _plan(spec: JobSpec, prepared: PreparedData, hardware: Hardware) -> _JobPlan:
     logging.disable(logging.WARNING)  # TorchRec's remarks on hardware that is not here
     from embeddings.train.planner import plan
 
-    tables = tables_of(spec, prepared.model, prepared.table_rows, prepared.ids_per_example)
-    batch_size = Recipe.of(spec, prepared.rows_ever).batch_size
+    memory = MemoryEstimator(spec, prepared, hardware)
+    room = memory.room_for_tables()
+    batch_size = prepared.neural_family.hyperparameters(spec, prepared.summary.rows_ever).batch_size
     try:
-        room = room_for_tables(spec, prepared, hardware)
-        plans = plan(tables, spec.train.optimizer, room, batch_size)
+        tables = plan(prepared.tables(spec), spec.train.optimizer, room, batch_size)
     except DoesNotFitError as error:
         raise InputError(str(error)) from None
-    step = step_memory(spec, prepared, hardware)
-    if as_json:
-        _print_json(plans, step, room)
-    else:
-        _print_table(plans, step, room, spec.train.optimizer)
+    return _JobPlan(tables, memory.step(), room)
 
 
-def _print_json(plans: list[TablePlan], step: StepMemory, hardware: Hardware) -> None:
-    listed = [
-        {"name": p.table.name, "rows": p.table.rows, "dim": p.table.dim, "sharding": p.sharding}
-        | {"kernel": p.kernel, "placement": p.placement, "shards": list(map(asdict, p.shards))}
-        for p in plans
+def _print_json(job_plan: _JobPlan) -> None:
+    tables = [
+        {
+            "name": plan.table.name,
+            "rows": plan.table.rows,
+            "dim": plan.table.dim,
+            "sharding": plan.sharding,
+            "kernel": plan.kernel,
+            "placement": plan.placement,
+            "shards": [asdict(shard) for shard in plan.shards],
+        }
+        for plan in job_plan.tables
     ]
     report = {
-        "workers": hardware.workers,
-        "device": hardware.device,
-        "tables": listed,
-        "network_bytes": step.network,
-        "activation_bytes": step.activations,
+        "workers": job_plan.hardware.workers,
+        "device": job_plan.hardware.device,
+        "tables": tables,
+        "network_bytes": job_plan.step.network,
+        "activation_bytes": job_plan.step.activations,
     }
     print(json.dumps(report, indent=2))
 
 
-def _print_table(
-    plans: list[TablePlan], step: StepMemory, hardware: Hardware, optimizer: str
-) -> None:
+def _print_table(job_plan: _JobPlan, optimizer: str) -> None:
+    hardware = job_plan.hardware
     room = size_text(hardware.gpu_bytes or hardware.memory_bytes)
-    print(f"{hardware.workers} workers on {hardware.device}, each with {room} for tables\n")
-    ranks = range(hardware.workers)
-    loads: list[tuple[tuple[object, ...], list[int]]] = []
-    for own in plans:
-        size = own.table.card_bytes if hardware.device == "cuda" else own.table.shard_bytes
+    each = "each with" if hardware.workers > 1 else "with"
+    print(f"{counted(hardware.workers, 'worker')} on {hardware.device}, {each} {room} for tables\n")
+
+    titles: list[tuple[object, ...]] = []
+    loads: list[list[int]] = []  # for each line, the bytes on each rank
+    for plan in job_plan.tables:
+        size = plan.table.card_bytes if hardware.device == "cuda" else plan.table.shard_bytes
         by_rank = [0] * hardware.workers
-        for shard in own.shards:
+        for shard in plan.shards:
             by_rank[shard.rank] += size(optimizer, shard.rows, shard.columns)
-        title = (own.table.name, f"{own.table.rows:,}", own.table.dim, own.sharding, own.kernel)
-        loads.append((title, by_rank))
-    blank = ("",) * 4
-    loads.append((("network", *blank), [step.network] * hardware.workers))
-    loads.append((("activations", *blank), [step.activations] * hardware.workers))
-    totals = [sum(by_rank[rank] for _, by_rank in loads) for rank in ranks]
-    loads.append((("total", *blank), totals))
-    header = ("TABLE", "ROWS", "DIM", "SHARDING", "KERNEL", *(f"WORKER {rank}" for rank in ranks))
-    table([header, *((*title, *map(size_text, by_rank)) for title, by_rank in loads)])
+        rows = f"{plan.table.rows:,}"
+        titles.append((plan.table.name, rows, plan.table.dim, plan.sharding, plan.kernel))
+        loads.append(by_rank)
+    titles += [(name, "", "", "", "") for name in ("network", "activations", "total")]
+    loads.append([job_plan.step.network] * hardware.workers)
+    loads.append([job_plan.step.activations] * hardware.workers)
+    loads.append([sum(on_rank) for on_rank in zip(*loads, strict=True)])
+
+    workers = [f"WORKER {rank}" for rank in range(hardware.workers)]
+    lines = [(*title, *map(size_text, load)) for title, load in zip(titles, loads, strict=True)]
+    table([("TABLE", "ROWS", "DIM", "SHARDING", "KERNEL", *workers), *lines])
     if hardware.device == "cuda":
         print("\nSizes are on the GPU, with optimizer state. A cached table is also on the host.")
     else:

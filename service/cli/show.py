@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from recommender.store.result import CurvePoint, Result
+    from recommender.store.result import CurvePoint, Result, Training
     from service.jobs.queue import Job
     from service.registry.versions import ModelInfo, ModelSummary
     from training.progress import Progress
@@ -15,16 +15,19 @@ if TYPE_CHECKING:
 
 def table(rows: Sequence[Sequence[object]]) -> None:
     """Control characters in a user's names are not passed on to the terminal."""
-    cells = [[c if c.isprintable() else repr(c) for c in map(str, row)] for row in rows]
+    cells = [[text if text.isprintable() else repr(text) for text in map(str, row)] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        print(
-            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        )
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        print("  ".join(padded).rstrip())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def size_text(size: float) -> str:
-    from embeddings.train.placement import size_text
+    from embeddings.train.placement import size_text  # which imports NumPy
 
     return size_text(size)
 
@@ -34,63 +37,74 @@ def _number(value: float | None) -> str:
 
 
 def epoch_line(point: CurvePoint) -> str:
-    metric = "" if point.metric is None else f", validation {point.metric:.4f}"
-    return f"epoch {point.epoch:.0f}: loss {point.loss:.4f}{metric}"
+    line = f"epoch {point.epoch:.0f}: loss {point.loss:.4f}"
+    if point.metric is not None:
+        line += f", validation {point.metric:.4f}"
+    return line
 
 
 def progress_text(progress: Progress) -> str:
-    if progress.stage != "training":
+    if progress.stage != "training" or not progress.steps:
         return progress.stage
-    cache = "" if progress.cache_hit_rate is None else f", cache hits {progress.cache_hit_rate:.0%}"
-    return f"epoch {progress.epoch}, step {progress.step}/{progress.steps}{cache}"
+    text = f"epoch {progress.epoch}, step {progress.step}/{progress.steps}"
+    if progress.cache_hit_rate is not None:
+        text += f", cache hits {progress.cache_hit_rate:.0%}"
+    return text
 
 
-def jobs(found: list[Job], as_json: bool) -> None:
+def jobs(listed: list[Job], as_json: bool) -> None:
     if as_json:
-        print(json.dumps({"jobs": [job.model_dump(mode="json") for job in found]}, indent=2))
+        print(json.dumps({"jobs": [job.model_dump(mode="json") for job in listed]}, indent=2))
         return
-    rows = [(j.id, j.name, j.kind, j.state, j.created, _job_detail(j)) for j in found]
+    rows = [
+        (job.id, job.name, job.kind, job.state, job.created, _job_detail(job)) for job in listed
+    ]
     table([("ID", "MODEL", "KIND", "STATE", "CREATED", ""), *rows])
 
 
 def _job_detail(job: Job) -> str:
     if job.result:
         return f"version {job.result.version}"
-    return job.error or (progress_text(job.progress) if job.state == "running" else "")
+    if job.state == "running":
+        return progress_text(job.progress)
+    return job.error or ""
 
 
-def job(found: Job, as_json: bool) -> None:
+def job(shown: Job, as_json: bool) -> None:
     if as_json:
-        print(found.model_dump_json(indent=2))
-    elif found.result:
-        version(found.result, as_json=False)
+        print(shown.model_dump_json(indent=2))
+    elif shown.result:
+        version(shown.result, as_json=False)
     else:
-        print(f"Job {found.id} for {found.name}: {found.state}. {_job_detail(found)}".strip())
+        print(f"Job {shown.id} for {shown.name}: {shown.state}. {_job_detail(shown)}".strip())
 
 
-def models_json(found: list[ModelInfo]) -> None:
-    print(json.dumps({"models": [own.model_dump(mode="json") for own in found]}, indent=2))
+def models_json(models: list[ModelInfo]) -> None:
+    print(json.dumps({"models": [info.model_dump(mode="json") for info in models]}, indent=2))
 
 
-def summaries(found: list[ModelSummary]) -> None:
-    rows = [(summary.name, summary.live or "-", len(summary.versions)) for summary in found]
+def summaries(models: list[ModelSummary]) -> None:
+    rows = [(summary.name, summary.live or "-", len(summary.versions)) for summary in models]
     table([("MODEL", "LIVE", "VERSIONS"), *rows])
-    for summary in found:
+    for summary in models:
         for reason in summary.damaged.values():
             print(reason)
 
 
-def model(found: ModelInfo, as_json: bool) -> None:
+def model(info: ModelInfo, as_json: bool) -> None:
     if as_json:
-        print(found.model_dump_json(indent=2))
+        print(info.model_dump_json(indent=2))
         return
     rows: list[Sequence[object]] = [("VERSION", "", "CREATED", "VALIDATION", "SIZE")]
-    for own in found.versions:
-        metric, value = next(iter(own.metrics["served"].get("valid", {"": None}).items()))
-        live, size = "live" * (own.version == found.live), size_text(own.compression.bytes)
-        rows.append((own.version, live, own.created, f"{metric} {_number(value)}".strip(), size))
+    for result in info.versions:
+        live = "live" if result.version == info.live else ""
+        validation = "-"
+        if "valid" in result.metrics["served"]:
+            validation = f"{result.main_metric} {_number(result.main_value('served', 'valid'))}"
+        size = size_text(result.compression.bytes)
+        rows.append((result.version, live, result.created, validation, size))
     table(rows)
-    for reason in found.damaged.values():
+    for reason in info.damaged.values():
         print(reason)
 
 
@@ -98,54 +112,57 @@ def version(result: Result, as_json: bool) -> None:
     if as_json:
         print(result.model_dump_json(indent=2))
         return
-    training, packed = result.training, result.compression
-    print(f"{result.name}, version {result.version}{', promoted' * result.promoted}")
+    title = f"{result.name}, version {result.version}"
+    print(f"{title}, promoted" if result.promoted else title)
     print("Rows:", ", ".join(f"{count:,} {name}" for name, count in result.rows if count))
-    print(
-        f"Training: {training.epochs} epochs (the best was {training.best_epoch}), "
-        f"{training.workers} workers, {training.rows_per_second:,.0f} rows a second"
-    )
-    scored = [
-        (part, name, own[part])
-        for part in ("valid", "test")
-        for name, own in result.metrics.items()
-        if part in own
-    ]
-    if scored:
-        print()
-        table([("", "", *scored[0][2]), *((p, n, *map(_number, m.values())) for p, n, m in scored)])
+    print("Training:", _training_text(result.training))
+    _print_metrics(result)
     if result.tables:
-        print()
-        rows = [
-            (
-                t.name,
-                f"{t.rows:,}",
-                f"{t.kept:,}",
-                t.bits,
-                size_text(t.bytes + t.remap_bytes),
-                t.sharding,
-                t.kernel,
-            )
-            for t in result.tables
-        ]
-        table([("TABLE", "ROWS", "KEPT", "BITS", "SIZE", "SHARDING", "KERNEL"), *rows])
-        print(f"\n{size_text(packed.bytes)} with the id maps: {_ratio(result)}{_cost(result)}.")
+        _print_tables(result)
     for note in result.notes:
         print(note)
 
 
-def _ratio(result: Result) -> str:
+def _training_text(training: Training) -> str:
+    parts = []
+    if training.epochs:
+        parts.append(f"{counted(training.epochs, 'epoch')} (the best was {training.best_epoch})")
+    if training.executor == "process":
+        parts.append("in one process")
+    else:
+        parts.append(f"on {counted(training.workers, 'Ray worker')}")
+    parts.append(f"{training.rows_per_second:,.0f} rows a second")
+    return ", ".join(parts)
+
+
+def _print_metrics(result: Result) -> None:
+    names: list[str] = []
+    rows = []
+    for part in ("valid", "test"):
+        for model_name, by_part in result.metrics.items():
+            if part in by_part:
+                names = list(by_part[part])
+                rows.append((part, model_name, *map(_number, by_part[part].values())))
+    if rows:
+        print()
+        table([("", "", *names), *rows])
+
+
+def _print_tables(result: Result) -> None:
+    rows: list[Sequence[object]] = [("TABLE", "ROWS", "KEPT", "BITS", "SIZE", "SHARDING", "KERNEL")]
+    for report in result.tables:
+        counts = (f"{report.rows:,}", f"{report.kept:,}", report.bits)
+        size = size_text(report.bytes + report.remap_bytes)
+        rows.append((report.name, *counts, size, report.sharding, report.kernel))
+    print()
+    table(rows)
+
     ratio = result.compression.fp32_bytes / result.compression.bytes
-    return (
-        f"{ratio:.1f} times smaller than fp32 rows"
-        if ratio >= 1
-        else f"{1 / ratio:.1f} times the fp32 rows"
-    )
-
-
-def _cost(result: Result) -> str:
-    full, served = (result.metrics[name].get("valid", {}) for name in ("fp32", "served"))
-    for metric, before in list(full.items())[:1]:
-        if before is not None and (after := served[metric]) is not None:
-            return f", for a change of {after - before:+.5f} in validation {metric}"
-    return ""
+    comparison = f"{ratio:.1f} times smaller than fp32 rows"
+    if ratio < 1:
+        comparison = f"{1 / ratio:.1f} times the fp32 rows"
+    before = result.main_value("fp32", "valid")
+    after = result.main_value("served", "valid")
+    if before is not None and after is not None:
+        comparison += f", for a change of {after - before:+.5f} in validation {result.main_metric}"
+    print(f"\n{size_text(result.compression.bytes)} with the id maps: {comparison}.")

@@ -1,8 +1,6 @@
-"""The files through which the queue and a job's process speak."""
+"""What the queue and a job's process tell each other. Both are stored: rename no field."""
 
-import fcntl
-from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -10,7 +8,6 @@ from recommender.config.job import Promote
 from recommender.store.result import Result
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-ORDER, OUTCOME, LOG, STARTED = "order.json", "outcome.json", "log", "started"
 
 
 class JobRequest(BaseModel):
@@ -32,24 +29,9 @@ class JobRequest(BaseModel):
 
 
 class JobOutcome(BaseModel):
+    """How a job ended."""
+
     state: JobState
     error: str | None = None
     bad_input: bool = False
     result: Result | None = None
-
-
-def take_lock(folder: Path) -> IO[str] | None:
-    """A job's process holds this for as long as it lives. None when it is held."""
-    file = (folder / "lock").open("a")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        return None
-    return file
-
-
-def is_locked(folder: Path) -> bool:
-    if file := take_lock(folder):
-        file.close()
-    return file is None

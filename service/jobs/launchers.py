@@ -17,52 +17,60 @@ import httpx
 import psutil
 
 from recommender.errors import ShardrecError
-from service.jobs.formats import LOG, STARTED, JobRequest, is_locked, take_lock
-from training.executors.on_ray.embedded import why_ray_was_lost
+from service.jobs.formats import JobRequest
 from training.failures import main_line
-from training.settings import default_workers
+from training.job_folder import JobFolder
+from training.machine import default_workers
 
 # -P keeps the current folder off the path: a user's own `training/` must not shadow ours.
 _RUNNER = ["-P", "-m", "service.jobs.runner"]
 # A head answers 500 while its agent starts, so such a submission is sent a few times more.
-_SUBMISSIONS, _RESUBMIT_SECONDS = 5, 2.0
+_SUBMISSIONS = 5
+_RESUBMIT_SECONDS = 2.0
 
 
 class ProcessState(Enum):
-    UNBORN = auto()  # the launch was cut short, and nothing of the job has run
+    """Of the process of a job that the queue holds to be running."""
+
+    NOT_STARTED = auto()  # the launch was cut short, and nothing of the job has run
     ALIVE = auto()
     GONE = auto()
 
 
 class Launcher(Protocol):
-    def has_room(self, running: list[JobRequest], order: JobRequest) -> bool: ...
+    """Where jobs run. `attempt` counts a job's resumes."""
 
-    def launch(self, folder: Path, attempt: int) -> None:
+    def has_room(self, running: list[JobRequest], request: JobRequest) -> bool: ...
+
+    def launch(self, folder: JobFolder, attempt: int) -> None:
         """Raises ShardrecError when the job cannot be started, now or later."""
 
-    def life(self, folder: Path, attempt: int) -> ProcessState: ...
+    def process_state(self, folder: JobFolder, attempt: int) -> ProcessState: ...
 
-    def why_lost(self, folder: Path) -> str:
+    def why_lost(self, folder: JobFolder) -> str:
         """For a job whose process has gone without an outcome."""
 
 
 class LocalLauncher:
-    def why_lost(self, folder: Path) -> str:
-        killed = "The job's process was killed, perhaps for lack of memory. It can be resumed."
-        return why_ray_was_lost(folder) or killed
+    """Runs one job at a time, as a process of this machine."""
 
-    def has_room(self, running: list[JobRequest], order: JobRequest) -> bool:
+    def why_lost(self, folder: JobFolder) -> str:
+        killed = "The job's process was killed, perhaps for lack of memory. It can be resumed."
+        return folder.why_ray_was_lost() or killed
+
+    def has_room(self, running: list[JobRequest], request: JobRequest) -> bool:
         return not running  # a job's workers share out all of the machine's cores
 
-    def launch(self, folder: Path, attempt: int) -> None:
-        if not (lock := take_lock(folder)):
+    def launch(self, folder: JobFolder, attempt: int) -> None:
+        lock = folder.take_lock()
+        if lock is None:
             return
-        with lock, (folder / LOG).open("a") as log:
+        with lock, folder.log_file.open("a") as log:
             # The child inherits the lock, so there is no moment at which it looks dead.
             try:
                 process = subprocess.Popen(
-                    [sys.executable, *_RUNNER, str(folder), str(lock.fileno())],
-                    cwd=folder,
+                    [sys.executable, *_RUNNER, str(folder.path), str(lock.fileno())],
+                    cwd=folder.path,
                     env={k: v for k, v in os.environ.items() if not _is_withheld(k)},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -73,25 +81,25 @@ class LocalLauncher:
             except OSError as error:
                 message = f"The job's process could not start: {error.strerror}. It can be resumed."
                 raise ShardrecError(message) from error
-        (folder / STARTED).touch()
+        folder.mark_started()
         threading.Thread(target=process.wait, daemon=True).start()
 
-    def life(self, folder: Path, attempt: int) -> ProcessState:
-        if is_locked(folder):
+    def process_state(self, folder: JobFolder, attempt: int) -> ProcessState:
+        if folder.is_locked():
             return ProcessState.ALIVE
-        if not (folder / STARTED).exists():
-            return ProcessState.UNBORN
+        if not folder.has_started():
+            return ProcessState.NOT_STARTED
         _end_orphans(folder)
         return ProcessState.GONE
 
 
-def _end_orphans(folder: Path) -> None:
+def _end_orphans(folder: JobFolder) -> None:
     """Parts of a Ray whose head was killed outlive the job by a minute or more."""
-    session = (folder / STARTED).read_text()
+    session = folder.started_pid()
     for process in psutil.process_iter():
         with suppress(OSError, psutil.Error):
             # The folder tells them from a later session that was given the same number.
-            if str(os.getsid(process.pid)) == session and folder.samefile(process.cwd()):
+            if os.getsid(process.pid) == session and folder.path.samefile(process.cwd()):
                 process.kill()
 
 
@@ -109,15 +117,16 @@ class RayJobsLauncher:
 
     def __init__(self, address: str) -> None:
         token = os.environ.get("RAY_AUTH_TOKEN", "")
-        if not token and (path := os.environ.get("RAY_AUTH_TOKEN_PATH")):
-            token = Path(path).read_text().strip()
+        token_path = os.environ.get("RAY_AUTH_TOKEN_PATH")
+        if not token and token_path:
+            token = Path(token_path).read_text().strip()
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._was_reached = True
         self._refused: dict[str, tuple[int, float]] = {}
         """By submission: how often the cluster has refused it, and when last."""
         self._http = httpx.Client(base_url=address, headers=headers, timeout=10, trust_env=False)
 
-    def why_lost(self, folder: Path) -> str:
+    def why_lost(self, folder: JobFolder) -> str:
         return "The Ray head was lost, or the job's process died: see its log. It can be resumed."
 
     def resources(self) -> Counter[str] | None:
@@ -141,33 +150,33 @@ class RayJobsLauncher:
         self._was_reached = True
         totals = [node["resources_total"] for node in nodes if node["state"] == "ALIVE"]
         return Counter(
-            {name: int(sum(own.get(name, 0) for own in totals)) for name in ("CPU", "GPU")}
+            {name: int(sum(node.get(name, 0) for node in totals)) for name in ("CPU", "GPU")}
         )
 
-    def has_room(self, running: list[JobRequest], order: JobRequest) -> bool:
+    def has_room(self, running: list[JobRequest], request: JobRequest) -> bool:
         resources = self.resources()
         if resources is None:
             return False
         # A job that does not fit is started once it is alone. It asks for nodes, or says why not.
         if not running:
             return True
-        resource, count = _demand(order, resources)
+        resource, count = _demand(request, resources)
         demands = [_demand(other, resources) for other in running]
         return count + sum(n for name, n in demands if name == resource) <= resources[resource]
 
-    def launch(self, folder: Path, attempt: int) -> None:
+    def launch(self, folder: JobFolder, attempt: int) -> None:
         """Ray refuses a second job with one submission id, so this may be repeated."""
         id = _submission(folder, attempt)
         refusals, last_sent = self._refused.get(id, (0, -_RESUBMIT_SECONDS))
         if time.monotonic() - last_sent < _RESUBMIT_SECONDS:
             return
-        command = shlex.join(["exec", "python", *_RUNNER, str(folder)])
+        command = shlex.join(["exec", "python", *_RUNNER, str(folder.path)])
         try:
             reply = self._http.post("/api/jobs/", json={"entrypoint": command, "submission_id": id})
             # A submission whose reply was lost is refused the second time, and runs all the same.
             is_accepted = reply.is_success or self._http.get(f"/api/jobs/{id}").is_success
         except httpx.HTTPError:
-            return  # it is found unborn, and tried again
+            return  # it is seen not to have started, and tried again
         self._refused.pop(id, None)
         if is_accepted:
             return
@@ -180,35 +189,35 @@ class RayJobsLauncher:
             f"It answered {reply.status_code}: {main_line(reply.text)}"
         )
 
-    def life(self, folder: Path, attempt: int) -> ProcessState:
-        if is_locked(folder):
+    def process_state(self, folder: JobFolder, attempt: int) -> ProcessState:
+        if folder.is_locked():
             return ProcessState.ALIVE
-        if (folder / STARTED).exists():
+        if folder.has_started():
             # It may have taken the lock between the two looks.
-            return ProcessState.ALIVE if is_locked(folder) else ProcessState.GONE
+            return ProcessState.ALIVE if folder.is_locked() else ProcessState.GONE
         try:
             reply = self._http.get(f"/api/jobs/{_submission(folder, attempt)}")
             job = reply.raise_for_status().json()
         except (httpx.HTTPError, ValueError):
-            return ProcessState.UNBORN
+            return ProcessState.NOT_STARTED
         if job["status"] in ("PENDING", "RUNNING"):
             return ProcessState.ALIVE
-        with (folder / LOG).open("a") as log:  # as when the head's Python lacks shardrec
+        with folder.log_file.open("a") as log:  # as when the head's Python lacks shardrec
             print(f"Ray says: {job.get('message')}", file=log)
         return ProcessState.GONE
 
 
-def _demand(order: JobRequest, resources: Counter[str]) -> tuple[str, int]:
+def _demand(request: JobRequest, resources: Counter[str]) -> tuple[str, int]:
     """The resource that a job's workers hold, and how much of it."""
-    if order.kind == "export":
+    if request.kind == "export":
         return "CPU", 1
-    train = order.spec.get("train") or {}
+    train = request.spec.get("train") or {}
     device = train.get("device", "auto")
     cuda = device == "cuda" or (device == "auto" and resources["GPU"] > 0)
     resource = "GPU" if cuda else "CPU"
-    workers = order.workers or train.get("workers") or default_workers(resources[resource], cuda)
-    return resource, int(workers)
+    workers = request.workers or train.get("workers")
+    return resource, int(workers or default_workers(resources[resource], cuda, in_cluster=True))
 
 
-def _submission(folder: Path, attempt: int) -> str:
-    return f"shardrec-{folder.name}-{attempt}"
+def _submission(folder: JobFolder, attempt: int) -> str:
+    return f"shardrec-{folder.id}-{attempt}"

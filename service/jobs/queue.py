@@ -9,17 +9,15 @@ from pydantic import BaseModel
 
 from recommender.config.job import Export, JobSpec, Promote
 from recommender.errors import ConflictError, InputError, QueueFullError, ShardrecError
-from recommender.files import write_atomically
 from recommender.store.result import Result
 from service.home import locked, locked_if_free
-from service.jobs.formats import LOG, ORDER, OUTCOME, STARTED, JobOutcome, JobRequest, JobState
+from service.jobs.formats import JobOutcome, JobRequest, JobState
 from service.jobs.launchers import Launcher, LocalLauncher, ProcessState, RayJobsLauncher
 from service.jobs.store import DATABASE, JobRow, JobStore
-from service.jobs.tidy import drop_resumable, drop_scratch, forget_training, has_checkpoint
 from service.registry.versions import Registry
-from training.executors.on_ray.embedded import forget_lost_ray
+from training.job_folder import JobFolder
 from training.prepare.inputs import open_inputs
-from training.progress import STOP, Progress, enter_stage
+from training.progress import Progress
 from training.read.paths import DataRoot
 
 MAX_QUEUED = 100
@@ -28,6 +26,8 @@ _LOG_BYTES = 4 << 20
 
 
 class Job(BaseModel):
+    """A training or export job."""
+
     id: str
     name: str
     kind: str
@@ -50,15 +50,17 @@ class JobQueue:
     """
 
     def __init__(self, home: Path, ray_address: str | None = None) -> None:
-        self._folders, self._address = home / "jobs", ray_address
+        self._folders = home / "jobs"
+        self._address = ray_address
         self._folders.mkdir(parents=True, exist_ok=True)
-        self.store, self._registry = JobStore(home / DATABASE), Registry(home)
+        self.store = JobStore(home / DATABASE)
+        self._registry = Registry(home)
         self._lock = self._folders / ".lock"
         self._dispatch_lock = self._folders / ".dispatch-lock"
         self._launchers: dict[str | None, Launcher] = {None: LocalLauncher()}
 
     def submit(self, spec: JobSpec, root: DataRoot, key: str | None = None) -> Job:
-        order = JobRequest(
+        request = JobRequest(
             kind="train",
             name=spec.name,
             spec=spec.stored(),
@@ -68,7 +70,7 @@ class JobQueue:
         )
         if not (key and self.store.with_key(key)):
             open_inputs(spec, root)
-        return self._accept(order, key)
+        return self._accept(request, key)
 
     def export(self, name: str, settings: Export, version: int | None, promote: Promote) -> Job:
         version = int(self._registry.folder(name, version).name)
@@ -77,14 +79,15 @@ class JobQueue:
             JobRequest(kind="export", name=name, spec=spec, promote=promote, version=version)
         )
 
-    def _accept(self, order: JobRequest, key: str | None = None) -> Job:
+    def _accept(self, request: JobRequest, key: str | None = None) -> Job:
         with locked(self._lock):
-            if key and (earlier := self.store.with_key(key)):
-                if earlier.order.spec != order.spec:
+            earlier = self.store.with_key(key) if key else None
+            if earlier:
+                if earlier.order.spec != request.spec:
                     raise InputError("was used before, with another job file.", "Idempotency-Key")
                 return self._job(earlier)
             self._require_room()
-            return self.get(self.store.add(order, key))
+            return self.get(self.store.add(request, key))
 
     def _require_room(self) -> None:
         if self.store.counts().get("queued", 0) >= MAX_QUEUED:
@@ -97,7 +100,7 @@ class JobQueue:
         return [self._job(entry) for entry in self.store.newest(limit)]
 
     def logs(self, id: str) -> str:
-        path = self._folders / self.store.get(id).id / LOG
+        path = self._folder(self.store.get(id)).log_file
         if not path.exists():
             return ""
         with path.open("rb") as file:
@@ -111,7 +114,7 @@ class JobQueue:
             if entry.state == "queued":
                 self.store.finish(id, JobOutcome(state="cancelled"))
             elif entry.state == "running":
-                (self._folders / id / STOP).touch()
+                self._folder(entry).ask_to_stop()
             elif entry.state != "cancelled":
                 raise ConflictError(f"Job {id} has already {entry.state}.")
         return self.get(id)
@@ -125,9 +128,9 @@ class JobQueue:
                 raise InputError("an export has none.", "workers")
             self._require_room()
             entry.order.workers = workers or entry.order.workers
-            if has_checkpoint(self._folders / id):
+            if self._folder(entry).latest_checkpoint():
                 entry.order.note = None
-            elif forget_training(self._folders / id):
+            elif self._folder(entry).forget_training():
                 entry.order.note = (
                     "No checkpoint was left, so training starts afresh. A stopped job's "
                     f"checkpoints are kept for {_RESUMABLE_SECONDS // 86400} days."
@@ -153,7 +156,7 @@ class JobQueue:
         with locked(self._lock):
             for entry in [*self.store.in_state("failed"), *self.store.in_state("cancelled")]:
                 if time.time() - entry.changed > _RESUMABLE_SECONDS:
-                    drop_resumable(self._folders / entry.id)
+                    self._folder(entry).drop_resumable()
 
     def _start_queued(self, only: str | None) -> None:
         launcher = self._launcher(self._address)
@@ -168,7 +171,7 @@ class JobQueue:
                 if not launcher.has_room(running, entry.order):
                     return
                 if self._mark_running(entry):
-                    launcher.launch(self._folders / entry.id, entry.attempt)
+                    launcher.launch(self._folder(entry), entry.attempt)
             except ShardrecError as error:
                 self._finish(entry, JobOutcome(state="failed", error=str(error)))
 
@@ -177,12 +180,7 @@ class JobQueue:
         with locked(self._lock):
             if self.store.get(entry.id) != entry:
                 return False
-            (folder := self._folders / entry.id).mkdir(exist_ok=True)
-            for name in (OUTCOME, STARTED, STOP):
-                (folder / name).unlink(missing_ok=True)
-            forget_lost_ray(folder)
-            write_atomically(folder / ORDER, entry.order.model_dump_json())
-            enter_stage(folder, "starting")
+            self._folder(entry).begin_attempt(entry.order.model_dump_json())
             self.store.start(entry.id, self._address)
             return True
 
@@ -191,24 +189,31 @@ class JobQueue:
             self._settle(entry)
 
     def _settle(self, entry: JobRow) -> None:
-        folder, launcher = self._folders / entry.id, self._launcher(entry.ray_address)
-        folder.mkdir(exist_ok=True)
-        life, cancelled = launcher.life(folder, entry.attempt), (folder / STOP).exists()
-        if life is ProcessState.ALIVE:
+        folder = self._folder(entry)
+        folder.path.mkdir(exist_ok=True)
+        launcher = self._launcher(entry.ray_address)
+        process = launcher.process_state(folder, entry.attempt)
+        is_cancelled = folder.is_asked_to_stop()
+        if process is ProcessState.ALIVE:
             return
-        if life is ProcessState.UNBORN and not cancelled:
+        if process is ProcessState.NOT_STARTED and not is_cancelled:
             try:
                 launcher.launch(folder, entry.attempt)
             except ShardrecError as error:
                 self._finish(entry, JobOutcome(state="failed", error=str(error)))
             return
+
         try:
-            outcome = JobOutcome.model_validate_json((folder / OUTCOME).read_bytes())
+            outcome = JobOutcome.model_validate_json(folder.outcome_file.read_bytes())
         except (FileNotFoundError, ValueError):
-            lost = JobOutcome(state="failed", error=launcher.why_lost(folder))
-            outcome = JobOutcome(state="cancelled") if cancelled else lost
+            outcome = JobOutcome(state="cancelled")
+            if not is_cancelled:
+                outcome = JobOutcome(state="failed", error=launcher.why_lost(folder))
         shutil.rmtree(self._registry.staging(entry.id), ignore_errors=True)
-        (drop_resumable if outcome.state == "succeeded" else drop_scratch)(folder)
+        if outcome.state == "succeeded":
+            folder.drop_resumable()
+        else:
+            folder.drop_scratch()
         self._finish(entry, outcome)
 
     def _finish(self, entry: JobRow, outcome: JobOutcome) -> None:
@@ -217,6 +222,9 @@ class JobQueue:
             if now.attempt == entry.attempt and now.state in ("queued", "running"):
                 self.store.finish(entry.id, outcome)
 
+    def _folder(self, entry: JobRow) -> JobFolder:
+        return JobFolder(self._folders / entry.id)
+
     def _launcher(self, address: str | None) -> Launcher:
         if address is not None and address not in self._launchers:
             self._launchers[address] = RayJobsLauncher(address)
@@ -224,7 +232,7 @@ class JobQueue:
 
     def _job(self, entry: JobRow) -> Job:
         outcome = entry.outcome or JobOutcome(state=entry.state)
-        progress = Progress.read(self._folders / entry.id)
+        progress = self._folder(entry).progress()
         progress.stage = {"queued": "queued", "succeeded": "done"}.get(entry.state, progress.stage)
         return Job(
             id=entry.id,

@@ -2,23 +2,19 @@
 
 import os
 import weakref
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from recommender.features.schema import Schema
 from recommender.inference.predict import Predictor
 from recommender.inference.recommend import Recommender, UserQuery
 from recommender.inference.selection import ItemQuery
-from recommender.inference.version import Bundle
+from recommender.inference.served import ServedModel
 from recommender.store import layout
-from recommender.store.manifest import MANIFEST, DamagedError, Manifest
+from recommender.store.manifest import DamagedError, Manifest
 from service.home import file_stamp
-
-_MAPPED = (layout.TABLES, layout.VECTORS, layout.HISTORIES)
 
 
 class _MappedFile:
@@ -38,17 +34,24 @@ class _MappedFile:
 
 
 class LoadedModel:
+    """A version in memory, and what tells whether its files are still those that were checked."""
+
     def __init__(self, folder: Path, device: str = "cpu") -> None:
-        self.folder, self.manifest = folder, Manifest.read(folder)
-        self.name, self.version = folder.parent.name, int(folder.name)
+        self.folder = folder
+        self.manifest = Manifest.read(folder)
+        self.name = folder.parent.name
+        self.version = int(folder.name)
+        self.schema = self.manifest.data.load()
         try:
-            self._manifest_stamp = file_stamp(folder / MANIFEST)
-            self._mapped = [_MappedFile(folder / n) for n in _MAPPED if (folder / n).exists()]
+            self._manifest_stamp = file_stamp(folder / layout.MANIFEST)
+            paths = [folder / name for name in self.manifest.files if layout.stays_mapped(name)]
+            self._mapped = [_MappedFile(path) for path in paths if path.exists()]
             self.manifest.verify(folder)
-            self.predictor = Predictor(Bundle.open(folder, self.manifest.model, device))
+            self.served = ServedModel.open(folder, self.schema, self.manifest.components, device)
         except OSError as error:
             message = f"Version {self.version} of {self.name} cannot be read: {error.strerror}."
             raise DamagedError(message) from error
+        self.predictor = Predictor(self.served)
 
     def is_intact(self) -> bool:
         """Ask before each use. Reading a mapped file that has been cut short kills the process."""
@@ -56,22 +59,24 @@ class LoadedModel:
 
     def is_still_stored(self) -> bool:
         """False once the version has been deleted, or another has been put in its folder."""
-        return file_stamp(self.folder / MANIFEST) == self._manifest_stamp
+        return file_stamp(self.folder / layout.MANIFEST) == self._manifest_stamp
 
     @cached_property
     def recommender(self) -> Recommender:
         return Recommender(self.predictor)
 
-    def with_schema(self, schema: Schema) -> Predictor:
-        return Predictor(replace(self.predictor.bundle, schema=schema))
-
     def warmed(self) -> Self:
         """Pay now for what the first requests would build."""
-        self.predictor.predict([{}])
         self.predictor.cost.of_rows(1, 0)
-        bundle = self.predictor.bundle
-        if bundle.vectors is not None and bundle.catalogue is not None:
-            first = bundle.catalogue.ids(np.zeros(1, np.int64))
-            for visitor in (UserQuery(), UserQuery(history=first)):
-                self.recommender.recommend(visitor, ItemQuery())
+        if self.served.can_score:
+            self.predictor.predict([{}])
+        catalogue = self.served.data.catalogue
+        if (
+            catalogue is not None
+            and self.served.can_retrieve
+            and self.served.retriever.uses_history
+        ):
+            first_item = catalogue.ids(np.zeros(1, np.int64))
+            for user in (UserQuery(), UserQuery(history=first_item)):
+                self.recommender.recommend(user, ItemQuery())
         return self

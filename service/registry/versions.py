@@ -9,10 +9,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from recommender.config.job import NAME_PATTERN
+from recommender.config.section import NAME_PATTERN
 from recommender.errors import ConflictError, NotFoundError, quoted, suggest
-from recommender.files import write_atomically
-from recommender.store.manifest import DamagedError, Manifest, seal, sync
+from recommender.files import sync, write_atomically
+from recommender.store.manifest import DamagedError, Manifest, seal
 from recommender.store.result import Result
 from service.home import locked, now
 

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from recommender.store.manifest import FORMAT_VERSION
+from recommender.store.formats import FORMAT_VERSION
 from tests.support import shop
 from tests.support.jobs import Home
 from tests.support.processes import REPOSITORY, command, serving

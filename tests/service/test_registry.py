@@ -10,7 +10,8 @@ import pytest
 
 from recommender.errors import ConflictError, NotFoundError, ShardrecError
 from recommender.store import layout
-from recommender.store.manifest import MANIFEST, DamagedError, Manifest
+from recommender.store.layout import MANIFEST
+from recommender.store.manifest import DamagedError, Manifest
 from service.jobs.store import DATABASE, JobStore
 
 # Dies, as by SIGKILL, at its Nth call that opens, renames or makes a file.

@@ -1,4 +1,4 @@
-"""A job's real stages, with gloo ranks in place of Ray."""
+"""Runs real jobs in the test's own process. Several workers are gloo ranks, in place of Ray's."""
 
 import json
 import shutil
@@ -6,27 +6,46 @@ import uuid
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from embeddings.tables import Hardware
 from embeddings.tensorfile import TensorFile
-from recommender.config.job import Export
 from recommender.config.loader import parse_job
 from recommender.store import layout
+from recommender.store.manifest import Manifest
+from service.jobs.formats import JobRequest
+from service.jobs.work import JobWork
 from service.registry.loaded import LoadedModel
 from service.registry.versions import Registry
 from tests.support.ranks import on_ranks
 from training import pipeline
-from training.fit.run import TrainingRun
+from training.executors.in_process import InProcessExecutor
 from training.fit.trainer import Trainer
-from training.prepare.prepared import Prepared
-from training.prepare.stages import scan_here
-from training.read.paths import DataRoot
+from training.job_folder import JobFolder
 
 CPU = torch.device("cpu")
+
+
+class RanksExecutor(InProcessExecutor):
+    """The product's executor for one worker, on hardware that the test states."""
+
+    def __init__(self, folder, hardware):
+        super().__init__(folder, threads=1)
+        self._hardware = hardware
+
+    def __exit__(self, *exception):
+        """A full collection would take longer than most of these jobs."""
+
+    def hardware(self, spec):
+        return self._hardware
+
+    def fit(self, run):
+        if run.hardware.workers == 1:
+            super().fit(run)
+        else:
+            on_ranks(run.hardware.workers, fit, run)
 
 
 def fit(run):
@@ -61,51 +80,69 @@ class Home:
     def registry(self):
         return Registry(self.path)
 
-    def folder(self):
-        (folder := self.path / "jobs" / uuid.uuid4().hex[:12]).mkdir(parents=True)
-        return folder
-
-    def prepare(self, job, workers=1, memory=8 << 30):
-        spec, folder = parse_job(job), self.folder()
-        start = spec.train.warm_start
-        parent = start and self.registry.folder(spec.name, None if start == "live" else start)
-        run = TrainingRun(spec, folder, Hardware(workers, "cpu", memory), parent=parent)
-        earlier = self.registry.live_then_newest(spec.name)
-        pipeline.prepare_once(run, DataRoot(self.data), SimpleNamespace(scan=scan_here), earlier)
-        return run
-
-    def prepared(self, job):
-        return Prepared.read(self.prepare(job).prepared)
+    def new_folder(self):
+        return JobFolder(self.path / "jobs" / uuid.uuid4().hex[:12])
 
     def train(self, job, workers=1):
-        return self.finish(self.prepare(job, workers))
+        return self._run(self._training_folder(job), Hardware(workers, "cpu", 8 << 30))
+
+    def prepare(self, job, workers=1, memory=8 << 30):
+        """A job's stages up to the start of its workers. `finish` resumes it."""
+        folder = self._training_folder(job)
+        executor = RanksExecutor(folder, Hardware(workers, "cpu", memory))
+        training_job = JobWork(folder, lambda _: executor).training_job()
+        pipeline.prepare_once(training_job, executor)
+        return pipeline.plan_run(training_job, executor.name, executor.hardware(training_job.spec))
+
+    def prepared(self, job):
+        return self.prepare(job).folder.prepared.summary
 
     def finish(self, run):
-        on_ranks(run.hardware.workers, fit, run)
-        staging = self.registry.staging(run.folder.name)
-        manifest = pipeline.export_run(run, Prepared.read(run.prepared), staging)
-        return self._publish(run.folder, manifest, promote=True)
+        return self._run(run.folder, run.hardware)
 
     def export(self, name, version=None, promote=True, **settings):
-        folder, stored = self.folder(), self.registry.folder(name, version)
-        staging = self.registry.staging(folder.name)
-        return self._publish(
-            folder, pipeline.export_again(stored, Export(**settings), folder, staging), promote
+        version = int(self.registry.folder(name, version).name)
+        promote = "always" if promote else "never"
+        request = JobRequest(
+            kind="export", name=name, spec=settings, promote=promote, version=version
         )
+        return self._run(self._folder_for(request), None)
 
-    def _publish(self, folder, manifest, promote):
-        result = self.registry.publish(folder.name, manifest)
-        shutil.rmtree(folder)
-        if promote:
-            self.registry.promote(result.name, result.version)
+    def _training_folder(self, job):
+        spec = parse_job(job)
+        request = JobRequest(
+            kind="train",
+            name=spec.name,
+            spec=spec.stored(),
+            promote=spec.promote,
+            root=str(self.data),
+            confined=False,
+        )
+        return self._folder_for(request)
+
+    def _folder_for(self, request):
+        folder = self.new_folder()
+        folder.begin_attempt(request.model_dump_json())
+        return folder
+
+    def _run(self, folder, hardware):
+        result = JobWork(folder, lambda _: RanksExecutor(folder, hardware)).run()
+        shutil.rmtree(folder.path)
         return result
 
     def load(self, name, version=None):
         return LoadedModel(self.registry.folder(name, version))
 
+    def component(self, name, version=None):
+        """The folder of a version's one component."""
+        folder = self.registry.folder(name, version)
+        (component,) = Manifest.read(folder).components
+        return folder / component.folder
+
     def weights(self, name, version=None):
-        return arrays(self.registry.folder(name, version) / layout.WEIGHTS)
+        return arrays(self.component(name, version) / layout.WEIGHTS)
 
     def job_file(self, job):
-        (path := self.data / f"{uuid.uuid4().hex}.json").write_text(json.dumps(job))
+        path = self.data / f"{uuid.uuid4().hex}.json"
+        path.write_text(json.dumps(job))
         return str(path)

@@ -9,6 +9,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from training.executors.in_process import join_group_of_one
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["training.fit.trainer", "pandas", "pytest"])
 
@@ -16,8 +18,7 @@ _CONTEXT.set_forkserver_preload(["training.fit.trainer", "pandas", "pytest"])
 def on_ranks(count, function, *arguments, apart=False):
     """What each rank returned. A single rank runs in this process, unless `apart`."""
     if count == 1 and not apart:
-        if not dist.is_initialized():
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        join_group_of_one("cpu")
         return [function(*arguments)]
     replies = _CONTEXT.Queue()
     with tempfile.TemporaryDirectory() as folder:

@@ -15,12 +15,12 @@ from recommender.inference.recommend import UserQuery
 from recommender.inference.selection import ItemQuery
 from recommender.models.two_tower.softmax import sampled_softmax
 from recommender.store import layout
+from recommender.store.vocabulary import Vocabulary
 from tests.support import shop
 from tests.support.jobs import CPU, fit, with_workers
 from tests.support.ranks import on_ranks
 from training.evaluate.metrics import evaluate_rankings, evaluate_scores
 from training.fit.trainer import Trainer
-from training.prepare.vocabulary import Vocabulary
 
 JOB = shop.but(
     shop.CLICKS,

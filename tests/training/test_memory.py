@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from recommender.inference.version import new_network
 
 from recommender.config.loader import parse_job
 from recommender.errors import InputError
 from recommender.features.schema import Schema
-from recommender.inference.version import new_network
 from tests.support import shop
 from tests.support.jobs import CPU, Home, step_losses
 from tests.support.processes import command

@@ -8,7 +8,7 @@ from recommender.inference.lookup import look_up
 from recommender.inference.recommend import UserQuery
 from recommender.inference.selection import ItemQuery
 from recommender.store import layout
-from recommender.store.catalogue import Histories, SplitPart
+from recommender.store.histories import Histories, SplitPart
 from tests.support import shop
 from tests.support.jobs import arrays
 from training.prepare import external_sort as runs

@@ -2,34 +2,39 @@
 
 from pathlib import Path
 
-from recommender.features.schema import Schema
-from recommender.inference.predict import Predictor
-from recommender.inference.version import Bundle
+from recommender.inference.served import ServedModel
 from recommender.store.manifest import DamagedError, Manifest
 from recommender.store.result import MAIN_METRIC
 from training.evaluate.evaluators import evaluator_for
+from training.evaluate.metrics import Evaluation
 
 
-def is_better(new: Path, schema: Schema, live: Path, scratch: Path) -> tuple[bool, str]:
+def is_better(
+    new_folder: Path, new: Manifest, live_folder: Path, scratch: Path
+) -> tuple[bool, str]:
     """The answer, and a sentence that gives the figures."""
     try:
-        old = Manifest.read(live)
-        old.verify(live)
+        live = Manifest.read(live_folder)
+        live.verify(live_folder)
     except DamagedError as error:
         return True, f"Promoted without a comparison. {error}"
-    title = f"version {old.result.version}"
-    if old.model.task != schema.task:
+    title = f"version {live.result.version}"
+    if live.data.task != new.data.task:
         return False, f"Not promoted: {title} has another task, so they cannot be compared."
-    verdicts = []
-    for folder, own in ((new, schema), (live, old.model)):
-        predictor = Predictor(Bundle.open(folder, own))
-        judge = evaluator_for(new, schema, "valid", predictor, scratch)
-        verdicts.append(judge(predictor) if judge else None)
-    ours, theirs = verdicts
+
+    new_model = ServedModel.open(new_folder, new.data.load(), new.components)
+
+    def evaluate(model: ServedModel) -> Evaluation | None:
+        evaluator = evaluator_for(new_folder, new_model.data, "valid", model, scratch)
+        return evaluator(model) if evaluator else None
+
+    ours = evaluate(new_model)
+    theirs = evaluate(ServedModel.open(live_folder, live.data.load(), live.components))
     if not (ours and theirs) or ours.quality is None or theirs.quality is None:
         return False, f"Not promoted: the validation rows cannot tell it from {title}."
-    better = ours.quality > theirs.quality
-    return better, (
-        f"{'Promoted' if better else 'Not promoted'}: {MAIN_METRIC[schema.task]} {ours.main:.5f} "
-        f"against {theirs.main:.5f} for {title}, on the same validation rows."
+    wins = ours.quality > theirs.quality
+    decision = "Promoted" if wins else "Not promoted"
+    return wins, (
+        f"{decision}: {MAIN_METRIC[new.data.task]} {ours.main:.5f} against {theirs.main:.5f} "
+        f"for {title}, on the same validation rows."
     )

@@ -1,31 +1,38 @@
 """Exact metrics over all rows, with what a paired comparison of two models needs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from embeddings.bags import Bags
-from recommender.store.result import Metrics
+from recommender.models.neural.objective import ValidationRankings, ValidationScores
+from recommender.store.result import METRIC_CUTOFF, Metrics
 
-TOP = 10
-_DISCOUNTS = 1 / np.log2(np.arange(2, TOP + 2))
+_DISCOUNTS = 1 / np.log2(np.arange(2, METRIC_CUTOFF + 2))
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """One model's result on one set of held-out rows."""
+
     metrics: Metrics
-    quality: float | None
-    """The main metric, with its sign set so that more is better."""
+    main: float | None
+    """The task's main metric."""
     influence: np.ndarray
     """Each row's first-order effect on `quality`. For AUC this is DeLong's method."""
     support: int
     """How many rows or users carry the evidence: for AUC, those of the rarer class."""
+    lower_is_better: bool = False
     reason: str | None = None
-    """Why a metric is null."""
+    """Why `main` is None."""
 
     @property
-    def main(self) -> float | None:
-        return next(iter(self.metrics.values()))
+    def quality(self) -> float | None:
+        """The main metric, with its sign set so that more is better."""
+        if self.main is not None and self.lower_is_better:
+            return -self.main
+        return self.main
 
     def drop_from(self, other: "Evaluation") -> tuple[float, float]:
         """How much worse this is than `other` on the same rows, with the standard error."""
@@ -33,30 +40,56 @@ class Evaluation:
         return other.quality - self.quality, float(np.linalg.norm(other.influence - self.influence))
 
 
+def evaluate_validation(
+    task: str, shares: Sequence[ValidationScores | ValidationRankings]
+) -> Evaluation:
+    """Of all workers' shares of the validation rows together."""
+    rankings = [share for share in shares if isinstance(share, ValidationRankings)]
+    if rankings:
+        top = np.concatenate([share.top for share in rankings])
+        wanted = Bags.concat([share.wanted for share in rankings])
+        return evaluate_rankings(top, wanted, rankings[0].item_count)
+    scored = [share for share in shares if isinstance(share, ValidationScores)]
+    scores = np.concatenate([share.scores for share in scored])
+    return evaluate_scores(task, scores, np.concatenate([share.labels for share in scored]))
+
+
 def evaluate_scores(task: str, scores: np.ndarray, labels: np.ndarray) -> Evaluation:
-    return _binary(scores, labels > 0) if task == "binary" else _regression(scores - labels)
+    if task == "binary":
+        return _binary(scores, labels > 0)
+    return _regression(scores - labels)
 
 
-def _binary(scores: np.ndarray, positive: np.ndarray) -> Evaluation:
-    ones, zeros = int(positive.sum()), int((~positive).sum())
+def _binary(scores: np.ndarray, is_positive: np.ndarray) -> Evaluation:
+    """AUC is the Mann-Whitney statistic: the mean share of negatives that a positive beats."""
+    positives = int(is_positive.sum())
+    negatives = len(scores) - positives
+    likelihoods = np.where(is_positive, scores, 1 - scores)
     metrics: Metrics = {
         "auc": None,
-        "logloss": float(-np.log(np.where(positive, scores, 1 - scores).clip(1e-15)).mean()),
-        "calibration": float(scores.sum() / ones) if ones else None,
+        "logloss": float(-np.log(likelihoods.clip(1e-15)).mean()),
+        "calibration": float(scores.sum() / positives) if positives else None,
     }
     influence = np.zeros(len(scores), np.float32)
-    if not (ones and zeros):
-        return Evaluation(metrics, None, influence, 0, f"every label is {int(ones > 0)}")
-    for own, sign in ((positive, 1), (~positive, -1)):
-        rows = np.flatnonzero(own)
-        rows = rows[np.argsort(scores[rows])]
-        others, ranked = np.sort(scores[~own]), scores[rows]
-        beaten = (others.searchsorted(ranked) + others.searchsorted(ranked, "right")) / 2
-        beaten /= len(others)
-        influence[rows] = sign * (beaten - beaten.mean()) / len(rows)
-        if sign > 0:
-            metrics["auc"] = float(beaten.mean())
-    return Evaluation(metrics, metrics["auc"], influence, min(ones, zeros))
+    if not positives or not negatives:
+        return Evaluation(metrics, None, influence, 0, reason=f"every label is {min(positives, 1)}")
+
+    negatives_beaten = _share_beaten(scores[is_positive], scores[~is_positive])
+    positives_beaten = _share_beaten(scores[~is_positive], scores[is_positive])
+    auc = float(negatives_beaten.mean())
+    influence[is_positive] = (negatives_beaten - auc) / positives
+    influence[~is_positive] = (positives_beaten.mean() - positives_beaten) / negatives
+    return Evaluation(metrics | {"auc": auc}, auc, influence, min(positives, negatives))
+
+
+def _share_beaten(scores: np.ndarray, rivals: np.ndarray) -> np.ndarray:
+    """For each score, the share of `rivals` below it. A tie counts as half."""
+    order = np.argsort(scores)  # searches in rising order are far quicker
+    rising = scores[order]
+    rivals = np.sort(rivals)
+    beaten = np.empty(len(scores))
+    beaten[order] = (rivals.searchsorted(rising) + rivals.searchsorted(rising, "right")) / 2
+    return beaten / len(rivals)
 
 
 def _regression(errors: np.ndarray) -> Evaluation:
@@ -64,18 +97,22 @@ def _regression(errors: np.ndarray) -> Evaluation:
     rmse = float(np.sqrt(squares.mean()))
     influence = (squares.mean() - squares) / (2 * len(errors) * (rmse or 1))
     metrics: Metrics = {"rmse": rmse, "mae": float(np.abs(errors).mean())}
-    return Evaluation(metrics, -rmse, influence, len(errors))
+    return Evaluation(metrics, rmse, influence, len(errors), lower_is_better=True)
 
 
-def evaluate_rankings(top: np.ndarray, wanted: Bags, items: int) -> Evaluation:
+def evaluate_rankings(top: np.ndarray, wanted: Bags, item_count: int) -> Evaluation:
     """`top` is [users, 10] positions, padded with -1. A wanted item at -1 cannot be found."""
-    width = int(max(top.max(), wanted.ids.max())) + 2
-    pairs = np.arange(len(top))[:, None] * width + top
-    hits = np.isin(pairs, wanted.owners * width + wanted.ids) & (top >= 0)
-    gains = hits @ _DISCOUNTS / _DISCOUNTS.cumsum()[np.minimum(wanted.lengths, TOP) - 1]
+    # Each (user, item) pair as one number, so that one `isin` finds all hits.
+    stride = int(max(top.max(), wanted.ids.max())) + 2
+    top_pairs = np.arange(len(top))[:, None] * stride + top
+    hits = np.isin(top_pairs, wanted.owners * stride + wanted.ids) & (top >= 0)
+
+    ideal_dcg = _DISCOUNTS.cumsum()[np.minimum(wanted.lengths, METRIC_CUTOFF) - 1]
+    ndcgs = hits @ _DISCOUNTS / ideal_dcg
+    ndcg = float(ndcgs.mean())
     metrics: Metrics = {
-        "ndcg@10": float(gains.mean()),
+        "ndcg@10": ndcg,
         "recall@10": float((hits.sum(axis=1) / wanted.lengths).mean()),
-        "coverage": len(np.unique(top[top >= 0])) / items,
+        "coverage": len(np.unique(top[top >= 0])) / item_count,
     }
-    return Evaluation(metrics, float(gains.mean()), (gains - gains.mean()) / len(top), len(top))
+    return Evaluation(metrics, ndcg, (ndcgs - ndcg) / len(top), len(top))

@@ -1,11 +1,10 @@
 """Spends `max_drop`: the fewest bytes that the validation rows show to be within it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from recommender.store.result import Trial
 from training.evaluate.metrics import Evaluation
-from training.export.pareto import Setting
+from training.export.pareto import CompressionPlan
 
 MAX_TRIALS = 8
 _LOGLOSS_RISE = 0.005
@@ -13,42 +12,49 @@ _LOGLOSS_RISE = 0.005
 _LEAST_SUPPORT = {"binary": 1000, "regression": 2000, "retrieval": 1000}
 
 
-@dataclass(frozen=True)
-class Spent:
-    setting: Setting
-    trials: list[Trial]
+def can_judge(task: str, at_fp32: Evaluation) -> bool:
+    return at_fp32.support >= _LEAST_SUPPORT[task]
 
 
-def can_judge(task: str, full: Evaluation | None) -> bool:
-    return full is not None and full.support >= _LEAST_SUPPORT[task]
+def default_max_drop(task: str, at_fp32: Evaluation) -> float:
+    return {"binary": 0.0005, "regression": 0.001 * (at_fp32.main or 0), "retrieval": 0.001}[task]
 
 
-def default_budget(task: str, full: Evaluation) -> float:
-    return {"binary": 0.0005, "regression": 0.001 * (full.main or 0), "retrieval": 0.001}[task]
+def search(
+    plans: list[CompressionPlan],
+    evaluate: Callable[[CompressionPlan], Evaluation],
+    at_fp32: Evaluation,
+    max_drop: float,
+) -> tuple[CompressionPlan, list[Trial]]:
+    """A bisection, so that luck has few chances. The first plan stands if none passes."""
+    passing = 0
+    failing = len(plans)
+    trials: list[Trial] = []
+    while failing - passing > 1 and len(trials) < MAX_TRIALS:
+        middle = (passing + failing) // 2
+        trial = _trial(plans[middle], evaluate(plans[middle]), at_fp32, max_drop)
+        trials.append(trial)
+        if trial.accepted:
+            passing = middle
+        else:
+            failing = middle
+    return plans[passing], trials
 
 
-def spend(
-    settings: list[Setting], run: Callable[[Setting], Evaluation], full: Evaluation, max_drop: float
-) -> Spent:
-    """A bisection, so that luck has few chances. The first setting stands if none passes."""
-    good, bad, trials = 0, len(settings), list[Trial]()
-    while bad - good > 1 and len(trials) < MAX_TRIALS:
-        middle = (good + bad) // 2
-        trials.append(_trial(settings[middle], run(settings[middle]), full, max_drop))
-        good, bad = (middle, bad) if trials[-1].accepted else (good, middle)
-    return Spent(settings[good], trials)
-
-
-def _trial(setting: Setting, verdict: Evaluation, full: Evaluation, max_drop: float) -> Trial:
-    drop, error = verdict.drop_from(full)
-    before, after = (own.metrics.get("logloss") or 0 for own in (full, verdict))
+def _trial(
+    plan: CompressionPlan, evaluation: Evaluation, at_fp32: Evaluation, max_drop: float
+) -> Trial:
+    drop, standard_error = evaluation.drop_from(at_fp32)
+    # AUC is blind to a shift of all scores, so the binary task is held to its log loss too.
+    logloss = evaluation.metrics.get("logloss") or 0
+    most_logloss = (at_fp32.metrics.get("logloss") or 0) * (1 + _LOGLOSS_RISE)
     return Trial(
-        bytes=sum(choice.bytes for choice in setting),
-        bits={choice.packing.name: choice.packing.bits for choice in setting},
-        kept={choice.packing.name: choice.packing.rows for choice in setting},
-        predicted_loss=sum(choice.loss for choice in setting),
-        metric=verdict.main or 0,
+        bytes=plan.bytes,
+        bits={choice.packing.name: choice.packing.bits for choice in plan.choices},
+        kept={choice.packing.name: choice.packing.rows for choice in plan.choices},
+        predicted_loss=sum(choice.loss for choice in plan.choices),
+        metric=evaluation.main or 0,
         drop=drop,
-        standard_error=error,
-        accepted=drop + error <= max_drop and after <= before * (1 + _LOGLOSS_RISE),
+        standard_error=standard_error,
+        accepted=drop + standard_error <= max_drop and logloss <= most_logloss,
     )

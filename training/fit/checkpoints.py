@@ -9,78 +9,84 @@ from embeddings.tensorfile import TensorFile
 from embeddings.train.fill import initialize, restore
 from embeddings.train.sharded import ShardedTables
 from embeddings.train.weights import StoredWeights, save_shards
+from recommender.files import sync
 from recommender.store import layout
-from recommender.store.manifest import sync
-from training.fit.context import Setting
-from training.fit.dense import DenseOptimizer
-from training.fit.run import (
+from training.fit.checkpoint_files import (
     DENSE_STATE,
     NETWORK,
     STATE,
     CheckpointState,
     open_checkpoint,
     read_state,
+    tables_file,
 )
-from training.prepare.prepared import SOURCES
-from training.prepare.vocabulary import Vocabulary
-
-
-def checkpoint_name(state: CheckpointState) -> str:
-    # The end of an epoch comes after its last step, and so sorts later.
-    return f"step-{state.total_steps:012}-{state.epoch:06}"
+from training.fit.context import Worker
+from training.fit.dense import DenseOptimizer
+from training.prepare.parent import ParentVersion
 
 
 def save(
-    setting: Setting, state: CheckpointState, tables: ShardedTables, dense: DenseOptimizer
+    worker: Worker, state: CheckpointState, tables: ShardedTables, dense: DenseOptimizer
 ) -> None:
     """A checkpoint appears by one rename, once every worker has written its part."""
-    run, rank = setting.run, setting.rank
+    folder = worker.run.folder
     # A new name each time. An NFS client remembers which folder a name stood for, and would
     # write into the checkpoint before this one.
-    name = f"partial-{uuid.uuid4().hex}"
-    if not rank:
-        (run.checkpoints / name).mkdir(parents=True)
-    partial = run.checkpoints / setting.gathered(name)[0]
+    token = uuid.uuid4().hex
+    if worker.is_leader:
+        folder.partial_checkpoint(token).mkdir(parents=True)
+    partial = folder.partial_checkpoint(worker.from_leader(token))
+
     tables.flush()
-    own = [shard for shard in tables.shards if not (shard.replica and rank)]
-    save_shards(partial / f"tables-{rank}.safetensors", own)
+    shards = [shard for shard in tables.shards if worker.is_leader or not shard.replica]
+    save_shards(tables_file(partial, worker.rank), shards)
     dist.barrier()
-    if not rank:
-        dense.save(partial / NETWORK, partial / DENSE_STATE)
-        (partial / STATE).write_text(state.model_dump_json())
-        for name in (NETWORK, DENSE_STATE, STATE):
-            sync(partial / name)
-        _require_every_part(partial, setting.workers)
-        partial.rename(run.checkpoints / checkpoint_name(state))
-        sync(run.checkpoints)
-        run.prune_checkpoints()
+    if not worker.is_leader:
+        return
+
+    dense.save(partial / NETWORK, partial / DENSE_STATE)
+    (partial / STATE).write_text(state.model_dump_json())
+    for name in (NETWORK, DENSE_STATE, STATE):
+        sync(partial / name)
+    _require_every_part(partial, worker.workers)
+    checkpoint = partial.rename(folder.checkpoint(state.total_steps, state.epoch))
+    sync(folder.checkpoints)
+    folder.drop_checkpoints(but={checkpoint.name, state.best or checkpoint.name})
 
 
 def _require_every_part(partial: Path, workers: int) -> None:
     """Before the last good checkpoint is given up for this one."""
     for rank in range(workers):
-        if not (partial / f"tables-{rank}.safetensors").is_file():
+        if not tables_file(partial, rank).is_file():
             raise OSError(f"Worker {rank} wrote its checkpoint where worker 0 cannot see it.")
 
 
-def load(setting: Setting, tables: ShardedTables, dense: DenseOptimizer) -> CheckpointState:
+def load(worker: Worker, tables: ShardedTables, dense: DenseOptimizer) -> CheckpointState:
     """From the latest checkpoint, else from the parent version, else from the seed."""
-    run = setting.run
+    run = worker.run
     # Hosts may list a shared folder differently for a while, so one worker's choice holds for all.
-    if latest := setting.gathered(run.latest())[0]:
-        stored = open_checkpoint(latest, setting.prepared.table_shapes)
+    latest = worker.from_leader(run.folder.latest_checkpoint())
+    if latest:
+        stored = open_checkpoint(latest, worker.prepared.table_shapes)
         for shard in tables.shards:
             restore(shard, stored)
         dense.load(latest / NETWORK, latest / DENSE_STATE)
         return read_state(latest)
-    initialize(tables.shards, run.spec.train.seed, setting.recipe.initial_scale)
+
+    initialize(tables.shards, run.spec.train.seed, worker.hyperparameters.initial_scale)
     if run.parent:
-        vocabulary = Vocabulary(run.parent / layout.VOCABULARY)
-        dims = setting.schema.table_dims
-        shapes = {table: (len(vocabulary.keys(table)), dim) for table, dim in dims.items()}
-        stored = StoredWeights([run.parent / layout.WEIGHTS], shapes)
-        sources = TensorFile(run.prepared / SOURCES)
-        for shard in tables.shards:
-            restore(shard, stored, sources[shard.piece.table])
-        dense.load(run.parent / layout.NETWORK, run.parent / layout.DENSE_STATE)
+        _warm_start(worker, ParentVersion(run.parent), tables, dense)
     return CheckpointState()
+
+
+def _warm_start(
+    worker: Worker, parent: ParentVersion, tables: ShardedTables, dense: DenseOptimizer
+) -> None:
+    dims = worker.family.table_dims
+    shapes = {table: (len(parent.vocabulary.keys(table)), dim) for table, dim in dims.items()}
+    folder = parent.component_folder
+    stored = StoredWeights([folder / layout.WEIGHTS], shapes)
+    parent_rows = TensorFile(worker.prepared.parent_rows_file)
+    for shard in tables.shards:
+        restore(shard, stored, parent_rows[shard.piece.table])
+    dense.load(folder / layout.NETWORK, folder / layout.DENSE_STATE)

@@ -1,99 +1,114 @@
-"""What the training loop needs of a task, and what the two tasks share."""
+"""One worker's view of a run: the `WorkerContext` that a family's objective is given."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from embeddings.bags import Bags
 from embeddings.tables import Slot
-from embeddings.train.sharded import ShardedTables
-from recommender.data.rows import EncodedRows
-from recommender.store import layout
-from training.evaluate.metrics import Evaluation
+from recommender.data.rows import EncodedRows, RowsType
+from recommender.models.neural.batches import ItemRows
+from recommender.models.neural.objective import WorkerRows
+from recommender.store.histories import Histories
+from recommender.store.vocabulary import Vocabulary
 from training.fit.dropout import drop_ids, dropout_mask
 from training.fit.run import TrainingRun
-from training.fit.stream import PLACE, Stream
-from training.prepare.prepared import KEPT, Prepared
-from training.prepare.vocabulary import Vocabulary
-from training.settings import Recipe
+from training.fit.stream import ShardStream
 
-Part = TypeVar("Part")
+Value = TypeVar("Value")
 
 
-@dataclass(frozen=True)
-class Batch:
-    bags: dict[str, Bags]
-    size: int
-    """The same on every worker."""
-    decay: np.ndarray
-    """[rows, slots]: the L2 coefficient of each looked-up vector."""
-    rows: EncodedRows
-
-
-class Objective(Protocol):
-    def batches(self, epoch: int, skip: int) -> Iterator[Batch]: ...
-
-    def loss(self, batch: Batch, pooled: Tensor, epoch: int) -> Tensor:
-        """This worker's part of the sum over the global batch."""
-
-    def validate(self, tables: ShardedTables) -> Evaluation | None:
-        """Over all validation rows, on every worker."""
-
-
-class Setting:
-    """One worker's view of a run."""
+class Worker:
+    """One rank of a process group that is already up. See `WorkerContext` for its methods."""
 
     def __init__(self, run: TrainingRun, device: torch.device) -> None:
-        self.run, self.device, self.seed = run, device, run.spec.train.seed
-        self.rank, self.workers = dist.get_rank(), dist.get_world_size()
-        self.prepared = Prepared.read(run.prepared)
-        self.schema = self.prepared.model
-        self.recipe = Recipe.of(run.spec, self.prepared.rows_ever)
-        self.vocabulary = Vocabulary(run.prepared / KEPT / layout.VOCABULARY)
-        self.train = self.stream("train", self.prepared.examples_a_batch)
-        self.network: nn.Module
+        self.run = run
+        self.spec = run.spec
+        self.device = device
+        self.rank = dist.get_rank()
+        self.workers = dist.get_world_size()
+        self.is_leader = self.rank == 0
 
-    def stream(self, part: str, batch: int) -> Stream:
-        sizes = self.prepared.shards[part]
-        return Stream(self.run.prepared / part, sizes, batch, self.rank, self.workers)
+        self.prepared = run.folder.prepared
+        summary = self.prepared.summary
+        self.family = self.prepared.neural_family
+        self.hyperparameters = self.family.hyperparameters(run.spec, summary.rows_ever)
+        self.vocabulary = Vocabulary(self.prepared.vocabulary_file)
+        self.train_rows = summary.rows.train
+        self.weight_mean = summary.weight_mean
+        self._training_stream = self._stream("train", summary.examples_a_batch)
+        self.steps_an_epoch = self._training_stream.steps
+
+    def training_rows(
+        self,
+        rows_type: type[RowsType],
+        slots: Sequence[Slot],
+        epoch: int,
+        skip: int,
+        prepare: Callable[[RowsType], RowsType] | None = None,
+    ) -> Iterator[WorkerRows[RowsType]]:
+        def with_id_dropout(share: WorkerRows[RowsType]) -> WorkerRows[RowsType]:
+            bags, rarity = self.drop_ids(share.rows, slots, share.places, epoch)
+            rows = replace(share.rows, bags=bags)
+            return replace(share, rows=prepare(rows) if prepare else rows, rarity=rarity)
+
+        shuffle_seed = [self.spec.train.seed, epoch]
+        return self._training_stream.batches(rows_type, shuffle_seed, skip, with_id_dropout)
+
+    def validation_rows(
+        self, rows_type: type[RowsType], batch_size: int
+    ) -> Iterator[WorkerRows[RowsType]]:
+        return self._stream("valid", batch_size).batches(rows_type)
+
+    def _stream(self, part: str, batch_size: int) -> ShardStream:
+        sizes = self.prepared.summary.shards[part]
+        paths = [self.prepared.shard_file(part, number) for number in range(len(sizes))]
+        return ShardStream(paths, sizes, batch_size, self.rank, self.workers)
+
+    def drop_ids(
+        self, rows: EncodedRows, slots: Sequence[Slot], names: np.ndarray, salt: int
+    ) -> tuple[dict[str, Bags], np.ndarray]:
+        bags = {}
+        rarity = np.zeros((rows.size, len(slots)), np.float32)
+        for number, slot in enumerate(slots):
+            slot_bags = rows.bags[slot.name]
+            counts = self.vocabulary.counts(slot.table)[slot_bags.ids]
+            slot_salt = (self.spec.train.seed * 1_000_003 + salt) * 1009 + number
+            bags[slot.name] = drop_ids(slot_bags, counts, names, slot_salt)
+            if slot_bags.offsets is None:
+                rarity[:, number] = 1 / np.maximum(counts, 1, dtype=np.float32)
+        return bags, rarity
+
+    def dropout(self, values: Tensor, rate: float, places: np.ndarray, epoch: int) -> Tensor:
+        if not rate or not len(places):
+            return values
+        seed = [self.spec.train.seed, epoch]
+        mask = dropout_mask(seed, int(places[0]), len(places), values.shape[1], rate)
+        return values * mask.to(self.device)
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device)
 
-    def with_id_dropout(
-        self, rows: EncodedRows, slots: list[Slot], names: np.ndarray, salt: int
-    ) -> tuple[dict[str, Bags], np.ndarray]:
-        """The bags, and for each single id one over its count, or else 0: [rows, slots].
+    def histories(self) -> Histories:
+        return self.prepared.histories()
 
-        A pull of l2 / count at each lookup adds up to weight decay on the whole table over an
-        epoch, and touches only a batch's rows. FBGEMM's own decay does nothing on CPU.
-        """
-        bags, rarity = {}, np.zeros((rows.size, len(slots)), np.float32)
-        for number, slot in enumerate(slots):
-            own = rows.bags[slot.name]
-            counts = self.vocabulary.counts(slot.table)[own.ids]
-            own_salt = (self.seed * 1_000_003 + salt) * 1009 + number
-            bags[slot.name] = own = drop_ids(own, counts, names, own_salt)
-            if own.offsets is None:
-                rarity[:, number] = 1 / np.maximum(counts, 1, dtype=np.float32)
-        return bags, rarity
+    def items(self) -> ItemRows:
+        return ItemRows.load(self.prepared.items_file)
 
-    def with_dropout(self, values: Tensor, rows: EncodedRows, epoch: int) -> Tensor:
-        if not (self.recipe.dropout and rows.size):
-            return values
-        first = int(rows[PLACE][0])
-        mask = dropout_mask(
-            [self.seed, epoch], first, rows.size, values.shape[1], self.recipe.dropout
-        )
-        return values * mask.to(self.device)
+    def history_weights(self) -> np.ndarray | None:
+        return self.prepared.history_weights()
 
-    def gathered(self, own: Part) -> list[Part]:
-        parts = [own] * self.workers
+    def all_gather(self, value: Value) -> list[Value]:
+        """Each rank's value."""
+        values = [value] * self.workers
         if self.workers > 1:
-            dist.all_gather_object(parts, own)
-        return parts
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_leader(self, value: Value) -> Value:
+        return self.all_gather(value)[0]

@@ -8,27 +8,30 @@ from embeddings.keys import mix
 
 # An id is replaced by the fallback row with a chance of _ALWAYS + _RARE / its count. So the
 # fallback row learns from the ids that are most like those it will stand for.
-_ALWAYS, _RARE = 0.005, 0.9
-
-
-def uniform(values: np.ndarray, salt: int) -> np.ndarray:
-    """A number in [0, 1) for each 64-bit value."""
-    return (mix(values, salt) >> np.uint64(40)).astype(np.float32) * np.float32(2**-24)
+_ALWAYS = 0.005
+_RARE = 0.9
 
 
 def drop_ids(bags: Bags, counts: np.ndarray, names: np.ndarray, salt: int) -> Bags:
-    """`counts` has an entry an id, and `names` tells the bags apart."""
+    """`counts` has an entry for each id, and `names` one for each bag, to tell them apart."""
     if bags.offsets is not None:
         names = mix(names).view(np.int64)[bags.owners] + bags.ids
     chance = _ALWAYS + _RARE / np.maximum(counts, 1, dtype=np.float32)
-    return bags.with_ids(np.where(uniform(names, salt) < chance, 0, bags.ids))
+    return bags.with_ids(np.where(_uniform(names, salt) < chance, 0, bags.ids))
 
 
-def dropout_mask(
-    entropy: list[int], first: int, rows: int, width: int, rate: float
-) -> torch.Tensor:
-    """[rows, width], for the rows from `first` on. Kept values are scaled up."""
-    words, limit = -(-width // 8), max(1, round(rate * 256))
-    draws = np.random.PCG64(entropy).advance(first * words).random_raw(rows * words)
-    kept = draws.view(np.uint8).reshape(rows, words * 8)[:, :width] >= limit
-    return torch.from_numpy(kept * np.float32(256 / (256 - limit)))
+def _uniform(values: np.ndarray, salt: int) -> np.ndarray:
+    """A number in [0, 1) for each 64-bit value: the top 24 bits of its hash."""
+    return (mix(values, salt) >> np.uint64(40)).astype(np.float32) * np.float32(2**-24)
+
+
+def dropout_mask(seed: list[int], first: int, rows: int, width: int, rate: float) -> torch.Tensor:
+    """Inverted dropout, [rows, width], for the rows of an epoch from `first` on.
+
+    Each value takes one byte of one random stream, which a worker skips ahead in to its own rows.
+    """
+    words_a_row = (width + 7) // 8
+    least_kept_byte = max(1, round(rate * 256))
+    words = np.random.PCG64(seed).advance(first * words_a_row).random_raw(rows * words_a_row)
+    is_kept = words.view(np.uint8).reshape(rows, words_a_row * 8)[:, :width] >= least_kept_byte
+    return torch.from_numpy(is_kept * np.float32(256 / (256 - least_kept_byte)))

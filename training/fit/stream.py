@@ -1,57 +1,103 @@
 """A worker's share of each global batch. The next shard is made ready while this one trains."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from recommender.data.rows import EncodedRows
-from training.prepare.shards import shard_path
-
-PLACE = "place"  # each row's number in the epoch's order
+from recommender.data.rows import RowsType
+from recommender.models.neural.objective import WorkerRows
 
 
-class Stream:
-    def __init__(self, folder: Path, sizes: list[int], batch: int, rank: int, workers: int) -> None:
-        self._folder, self._sizes, self._batch = folder, sizes, batch
-        self.share = -(-batch // workers)
-        """Every worker pads its part of a batch to this size."""
-        self._first = rank * self.share
-        self.steps = sum(-(-size // batch) for size in sizes)
+@dataclass(frozen=True)
+class _ShardVisit:
+    """One shard's turn in an epoch."""
+
+    number: int
+    first_step: int
+    """Of the epoch."""
+    skipped_steps: int
+    steps: int
+
+
+class ShardStream:
+    """Shuffles the shards, and the rows within each. Every worker computes the same order.
+
+    A global batch is a run of that order, and rank r takes the r-th part of it.
+    """
+
+    def __init__(
+        self, paths: list[Path], sizes: list[int], batch_size: int, rank: int, workers: int
+    ) -> None:
+        self._paths = paths
+        self._sizes = sizes
+        self._batch_size = batch_size
+        self._share = math.ceil(batch_size / workers)
+        first = rank * self._share
+        self._places_in_batch = np.arange(first, min(first + self._share, batch_size))
+        self.steps = sum(math.ceil(size / batch_size) for size in sizes)
 
     def batches(
         self,
-        entropy: list[int] | None = None,
+        rows_type: type[RowsType],
+        shuffle_seed: list[int] | None = None,
         skip: int = 0,
-        ready: Callable[[EncodedRows], EncodedRows] = lambda rows: rows,
-    ) -> Iterator[EncodedRows]:
-        """Shuffled by `entropy`, without the first `skip`. `ready` gets a shard's worth at once."""
-        order = np.arange(len(self._sizes))
-        if entropy:
-            np.random.default_rng(entropy).shuffle(order)
-        plan, step = [], 0
-        for number in order.tolist():
-            steps = -(-self._sizes[number] // self._batch)
-            if step + steps > skip:
-                plan.append((number, step, max(0, skip - step), steps))
-            step += steps
+        prepare: Callable[[WorkerRows[RowsType]], WorkerRows[RowsType]] | None = None,
+    ) -> Iterator[WorkerRows[RowsType]]:
+        """Without the first `skip`. `prepare` gets a shard's worth at once, in another thread."""
 
-        def load(number: int, step: int, start: int, steps: int) -> tuple[EncodedRows, list[int]]:
-            size = self._sizes[number]
-            own = np.arange(self._first, min(self._first + self.share, self._batch))
-            places = np.arange(start, steps)[:, None] * self._batch + own
-            ends = np.cumsum((places < size).sum(axis=1)).tolist()
-            places = index = places[places < size]
-            if entropy:
-                index = np.random.default_rng([*entropy, number]).permutation(size)[places]
-            rows = EncodedRows.load(shard_path(self._folder, number)).take(index)
-            return ready(rows.adding(**{PLACE: places + step * self._batch})), ends
+        def load(visit: _ShardVisit) -> Iterator[WorkerRows[RowsType]]:
+            share, batch_sizes = self._load(rows_type, visit, shuffle_seed)
+            return _cut(prepare(share) if prepare else share, batch_sizes)
 
+        visits = self._visits(shuffle_seed, skip)
+        if not visits:
+            return
         with ThreadPoolExecutor(1) as pool:
-            coming = [pool.submit(load, *entry) for entry in plan[:1]]
-            for later in range(1, len(plan) + 1):
-                rows, ends = coming.pop().result()
-                coming += [pool.submit(load, *entry) for entry in plan[later : later + 1]]
-                for start, stop in zip([0, *ends], ends, strict=False):
-                    yield rows.slice(start, stop)
+            loading = pool.submit(load, visits[0])
+            for next_visit in visits[1:]:
+                batches = loading.result()
+                loading = pool.submit(load, next_visit)
+                yield from batches
+            yield from loading.result()
+
+    def _visits(self, shuffle_seed: list[int] | None, skip: int) -> list[_ShardVisit]:
+        order = np.arange(len(self._sizes))
+        if shuffle_seed:
+            np.random.default_rng(shuffle_seed).shuffle(order)
+        visits = []
+        step = 0
+        for number in order.tolist():
+            steps = math.ceil(self._sizes[number] / self._batch_size)
+            if step + steps > skip:
+                visits.append(_ShardVisit(number, step, max(0, skip - step), steps))
+            step += steps
+        return visits
+
+    def _load(
+        self, rows_type: type[RowsType], visit: _ShardVisit, shuffle_seed: list[int] | None
+    ) -> tuple[WorkerRows[RowsType], list[int]]:
+        """This worker's rows of one shard, and how many of them each step has."""
+        size = self._sizes[visit.number]
+        steps = np.arange(visit.skipped_steps, visit.steps)
+        places = steps[:, None] * self._batch_size + self._places_in_batch  # [steps, share]
+        exists = places < size
+        places = places[exists]
+        index = places
+        if shuffle_seed:
+            index = np.random.default_rng([*shuffle_seed, visit.number]).permutation(size)[places]
+        rows = rows_type.load(self._paths[visit.number]).take(index)
+        places_in_epoch = places + visit.first_step * self._batch_size
+        no_rarity = np.empty((rows.size, 0), np.float32)
+        share = WorkerRows(rows, places_in_epoch, no_rarity, self._share)
+        return share, exists.sum(axis=1).tolist()
+
+
+def _cut(share: WorkerRows[RowsType], sizes: list[int]) -> Iterator[WorkerRows[RowsType]]:
+    start = 0
+    for size in sizes:
+        yield share.slice(start, start + size)
+        start += size

@@ -1,36 +1,35 @@
-"""Builds the catalogue, and each user's history from the log's pairs."""
+"""Builds each user's history from the log's (user, item) pairs, in bounded memory.
+
+It is a sort-based group-by. The scan has left the pairs in runs that are sorted by user, and so
+has a warm start's parent. Both are merged one range of users at a time, and for each range:
+
+    1. sort by (user, item, part), and keep the first row of each pair. So a repeated pair belongs
+       to the earliest part that has it, and nothing that is trained on is also held out;
+    2. sum the weights of each pair's training rows;
+    3. sort by (user, part, context), which is the stored order: see `Histories`;
+    4. append the result to the arrays of the CSR matrix.
+"""
 
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from io import BufferedRandom
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
-from embeddings.keys import MISSING_KEY, canonical_id, mix
+from embeddings.keys import MISSING_KEY, mix
 from embeddings.tensorfile import TensorFile, chunks
-from recommender.data.rows import EncodedRows
-from recommender.features.schema import Schema
-from recommender.store import layout
-from recommender.store.catalogue import (
-    FIRST_PART,
-    POPULARITY,
-    TRAIN_COUNT,
-    Catalogue,
-    Histories,
-    SplitPart,
-)
-from recommender.store.side_tables import KEY_COLUMN, SideTable
-from training.prepare.external_sort import RunWriter, merged_together
-from training.prepare.parent import ParentVersion
-from training.prepare.side_tables import ID_COLUMN
-from training.prepare.stats import DistinctRows
+from recommender.data.rows import EncodedRows, no_numbers
+from recommender.store.catalogue import Catalogue
+from recommender.store.histories import Histories, HistoryBlock, SplitPart
+from training.prepare.external_sort import RunWriter, SortedRuns, piece_count
 
-# A pair that the parent held out. It is history, unless today's rows hold it out too.
-_PAST_HELD_OUT = 4
-_ARRAYS: dict[str, type[np.generic]] = {
+# A pair that the parent held out. It sorts after every part, so it becomes history only where
+# today's rows do not hold it out too.
+_PAST_HELD_OUT = SplitPart.TEST + 1
+_STORED_TYPES: dict[str, type[np.generic]] = {
     "users": np.int64,
     "offsets": np.int64,
     "items": np.int32,
@@ -38,149 +37,144 @@ _ARRAYS: dict[str, type[np.generic]] = {
 }
 
 
-def list_items(
-    schema: Schema, logged: DistinctRows, sides: list[SideTable], parent: ParentVersion | None
-) -> Catalogue:
-    """The items of the log, of the item's side tables and of the parent, by rising key."""
-    assert schema.item is not None
-    blank = {name: pa.array([], pa.string()) for name in [schema.item, *schema.item_columns]}
-    logged.add(
-        pa.table(blank | {KEY_COLUMN: np.empty(0, np.int64), FIRST_PART: np.empty(0, np.uint8)})
-    )
-    for info, side in zip(schema.sides, sides, strict=True):
-        if info.key == schema.item:
-            ids = pa.array(map(canonical_id, side.table[ID_COLUMN].to_pylist()), pa.string())
-            first = np.zeros(len(side), np.uint8)
-            logged.add(pa.table({schema.item: ids, KEY_COLUMN: side.keys, FIRST_PART: first}))
-    if parent:
-        old = parent.catalogue
-        own = logged.table()
-        assert own is not None
-        is_new = ~np.isin(old.keys, own[KEY_COLUMN].to_numpy())
-        logged.add(old.table.select([*set(old.columns) & set(blank), KEY_COLUMN]).filter(is_new))
-        logged.add(pa.table({KEY_COLUMN: old.keys, FIRST_PART: np.zeros(len(old), np.uint8)}))
-    table = logged.table()
-    assert table is not None
-    return Catalogue(table.select([*blank, KEY_COLUMN, FIRST_PART]).sort_by(KEY_COLUMN))
-
-
-def add_past(parent: ParentVersion, runs: Path) -> None:
-    histories, writer = Histories(parent.folder / layout.HISTORIES), RunWriter(runs, "past")
-    for part in chunks(len(histories.users), 128):
-        span = slice(*histories.offsets[[part.start, part.stop]])
-        users = np.repeat(
-            histories.users[part], np.diff(histories.offsets[part.start : part.stop + 1])
-        )
-        parts = np.where(histories.parts[span] <= SplitPart.PAST, SplitPart.PAST, _PAST_HELD_OUT)
-        arrays = {"order": users, "item": parent.catalogue.keys[histories.items[span]]}
-        writer.add(EncodedRows(len(users), {}, arrays | {"part": parts.astype(np.uint8)}))
-    writer.flush()
-
-
 @dataclass(frozen=True)
-class Pairs:
-    """Some users' distinct pairs, in the order in which their histories hold them."""
+class PairRows(EncodedRows):
+    """Rows of the log as (user, item) pairs. An interaction also has its context features."""
 
-    start: int
-    """The place of the first among all histories."""
-    users: np.ndarray
-    parts: np.ndarray
-    occasions: np.ndarray
-    """Equal for rows that the user tower cannot tell apart."""
-    rows: EncodedRows
-    sources: np.ndarray
-    """Each pair's first row in `rows`, or -1 for a pair from the parent."""
-    weights: np.ndarray
+    user: np.ndarray
+    item: np.ndarray
+    """These two are keys."""
+    part: np.ndarray
+    label: np.ndarray | None = None
+    weight: np.ndarray | None = None
+
+    @staticmethod
+    def bare(users: np.ndarray, items: np.ndarray, parts: np.ndarray) -> "PairRows":
+        return PairRows(len(users), {}, no_numbers(len(users)), users, items, parts)
+
+
+def write_past_pairs(histories: Histories, catalogue: Catalogue, runs: Path) -> None:
+    """A parent version's histories, as sorted runs."""
+    with RunWriter(runs, "past") as writer:
+        for users in chunks(len(histories.users), 128):
+            offsets = histories.offsets[users.start : users.stop + 1]
+            entries = slice(offsets[0], offsets[-1])
+            user_keys = np.repeat(histories.users[users], np.diff(offsets))
+            item_keys = catalogue.keys[histories.items[entries]]
+            was_known = histories.parts[entries] <= SplitPart.PAST
+            parts = np.where(was_known, SplitPart.PAST, _PAST_HELD_OUT).astype(np.uint8)
+            writer.add(PairRows.bare(user_keys, item_keys, parts), user_keys)
 
 
 class HistoryWriter:
-    def __init__(self, schema: Schema, catalogue: Catalogue, log1p: bool) -> None:
-        self._schema, self._catalogue, self._log1p = schema, catalogue, log1p
-        self._counts = {
-            name: np.zeros(len(catalogue), np.int64) for name in (TRAIN_COUNT, POPULARITY)
-        }
+    """Writes the histories file, and counts each item's rows on the way."""
 
-    def write(self, runs: Path, past: Path, path: Path) -> Iterator[Pairs]:
+    def __init__(self, catalogue: Catalogue, task: str, log1p_weights: bool) -> None:
+        self._catalogue = catalogue
+        self._task = task
+        self._log1p_weights = log1p_weights
+        self.train_counts = np.zeros(len(catalogue), np.int64)
+        self.popularity = np.zeros(len(catalogue), np.int64)
+        """These two are [items], and of today's rows alone."""
+
+    def write(self, todays_runs: Path, past_runs: Path, path: Path) -> Iterator[HistoryBlock]:
+        """Yields each block as it is made. The file is whole once all have been taken."""
         with ExitStack() as stack:
             # The sizes are known only at the end, so each array first grows in a file of its own.
-            files = {k: stack.enter_context(tempfile.TemporaryFile(dir=runs)) for k in _ARRAYS}
-            files["offsets"].write(bytes(8))
-            start = 0
-            for rows, old in _side_by_side(runs, past):
-                pairs, items = self._merge(start, rows, old)
-                users, lengths = np.unique(pairs.users, return_counts=True)
-                arrays = (users, start + lengths.cumsum(), items, pairs.parts)
-                for (name, dtype), values in zip(_ARRAYS.items(), arrays, strict=True):
-                    files[name].write(values.astype(dtype).tobytes())
-                start += len(items)
-                yield pairs
-            shapes = {
-                k: (t, (files[k].tell() // np.dtype(t).itemsize,)) for k, t in _ARRAYS.items()
+            files = {
+                name: stack.enter_context(tempfile.TemporaryFile(dir=todays_runs))
+                for name in _STORED_TYPES
             }
-            out = TensorFile.create(path, shapes)
-            for name, file in files.items():
-                file.seek(0)
-                file.readinto(out[name].data)
+            _append(files, offsets=np.zeros(1))
+            entries = 0
+            for todays, past in _same_users(todays_runs, past_runs):
+                block = self._merge(todays, past, entries)
+                users, lengths = np.unique(block.users, return_counts=True)
+                ends = entries + lengths.cumsum()
+                _append(files, users=users, offsets=ends, items=block.items, parts=block.parts)
+                entries += len(block.items)
+                yield block
+            _join_files(files, path)
 
-    def counted(self, parent: ParentVersion | None) -> Catalogue:
-        table = self._catalogue.table
-        for name, counts in self._counts.items():
-            if parent:
-                counts = counts.copy()
-                counts[self._catalogue.find(parent.catalogue.keys)] += parent.catalogue.counts(name)
-            table = table.append_column(name, pa.array(counts))
-        return Catalogue(table)
+    def _merge(self, todays: PairRows, past: PairRows, first_entry: int) -> HistoryBlock:
+        # [rows]: today's, then the parent's.
+        users = np.concatenate([todays.user, past.user])
+        items = self._catalogue.keys.searchsorted(np.concatenate([todays.item, past.item]))
+        parts = np.concatenate([todays.part, past.part])
+        contexts = np.concatenate([_context_hashes(todays), np.zeros(past.size, np.uint64)])
+        todays_weights = np.ones(todays.size) if todays.weight is None else todays.weight
+        weights = np.append(todays_weights, np.zeros(past.size))
 
-    @property
-    def train_counts(self) -> np.ndarray:
-        """Of today's rows alone."""
-        return self._counts[TRAIN_COUNT]
+        # Steps 1 and 2, from rows to [pairs]. The context breaks ties, so that file order cannot.
+        by_pair = np.lexsort((contexts, parts, items, users))
+        by_pair = by_pair[users[by_pair] != MISSING_KEY]
+        starts_pair = np.ones(len(by_pair), bool)
+        starts_pair[1:] = (np.diff(users[by_pair]) != 0) | (np.diff(items[by_pair]) != 0)
+        first_rows = by_pair[starts_pair]
+        training_weights = np.where(parts[by_pair] == SplitPart.TRAIN, weights[by_pair], 0)
+        pair_weights = np.bincount(starts_pair.cumsum() - 1, training_weights, len(first_rows))
+        if self._log1p_weights:
+            pair_weights = np.log1p(pair_weights)
 
-    def _count(self, items: np.ndarray, parts: np.ndarray, liked: np.ndarray | bool) -> None:
-        np.add.at(self._counts[TRAIN_COUNT], items[parts == SplitPart.TRAIN], 1)
-        np.add.at(self._counts[POPULARITY], items[liked & (parts != SplitPart.PAST)], 1)
-
-    def _merge(self, start: int, rows: EncodedRows, old: EncodedRows) -> tuple[Pairs, np.ndarray]:
-        """A pair's repeats become one, in the earliest part that has it."""
-        users = np.concatenate([rows.arrays.get("user", rows["order"]), old["order"]])
-        items = self._catalogue.keys.searchsorted(np.concatenate([rows["item"], old["item"]]))
-        parts = np.concatenate([rows["part"], old["part"]])
-        occasions = np.concatenate([_occasions(rows), np.zeros(old.size, np.uint64)])
-        weights = np.append(rows.arrays.get("weight", np.ones(rows.size)), np.zeros(old.size))
-        if "label" in rows.arrays:
-            liked = rows["label"] > 0 if self._schema.task == "binary" else True
-            self._count(items[: rows.size], rows["part"], liked)
-        order = np.lexsort((occasions, parts, items, users))
-        order = order[users[order] != MISSING_KEY]
-        is_first = np.ones(len(order), bool)
-        is_first[1:] = (np.diff(users[order]) != 0) | (np.diff(items[order]) != 0)
-        trained = np.where(parts[order] == SplitPart.TRAIN, weights[order], 0)
-        totals = np.bincount(is_first.cumsum() - 1, trained, int(is_first.sum()))
-        firsts = order[is_first]
+        # Step 3.
         parts = np.where(parts == _PAST_HELD_OUT, SplitPart.PAST, parts).astype(np.uint8)
-        arranged = np.lexsort((occasions[firsts], parts[firsts], users[firsts]))
-        firsts, totals = firsts[arranged], totals[arranged]
-        if self._schema.task == "retrieval":
-            self._count(items[firsts], parts[firsts], True)
-        totals = np.log1p(totals) if self._log1p else totals
-        sources = np.where(firsts < rows.size, firsts, -1)
-        pairs = Pairs(start, users[firsts], parts[firsts], occasions[firsts], rows, sources, totals)
-        return pairs, items[firsts]
+        stored_order = np.lexsort((contexts[first_rows], parts[first_rows], users[first_rows]))
+        first_rows = first_rows[stored_order]
+
+        if todays.label is not None:  # each labelled row counts
+            is_positive = todays.label > 0 if self._task == "binary" else True
+            self._count(items[: todays.size], todays.part, is_positive)
+        else:  # a repeated interaction counts once
+            self._count(items[first_rows], parts[first_rows], True)
+        return HistoryBlock(
+            first_entry=first_entry,
+            users=users[first_rows],
+            items=items[first_rows],
+            parts=parts[first_rows],
+            weights=pair_weights[stored_order],
+            contexts=contexts[first_rows],
+            log_rows=EncodedRows(todays.size, todays.bags, todays.numbers),
+            source_rows=np.where(first_rows < todays.size, first_rows, -1),
+        )
+
+    def _count(self, items: np.ndarray, parts: np.ndarray, is_positive: np.ndarray | bool) -> None:
+        np.add.at(self.train_counts, items[parts == SplitPart.TRAIN], 1)
+        np.add.at(self.popularity, items[is_positive & (parts != SplitPart.PAST)], 1)
 
 
-def _occasions(rows: EncodedRows) -> np.ndarray:
-    total = np.zeros(rows.size, np.uint64)
+def _same_users(todays_runs: Path, past_runs: Path) -> Iterator[tuple[PairRows, PairRows]]:
+    """Today's rows and the parent's pairs, for one range of users after another."""
+    todays = SortedRuns(todays_runs, PairRows)
+    past = SortedRuns(past_runs, PairRows)
+    count = piece_count(todays.bytes + past.bytes)
+    no_keys = np.empty(0, np.int64)
+    nothing = PairRows.bare(no_keys, no_keys, np.empty(0, np.uint8))
+    for todays_rows, past_rows in zip(todays.pieces(count), past.pieces(count), strict=True):
+        yield todays_rows or nothing, past_rows or nothing
+
+
+def _context_hashes(rows: EncodedRows) -> np.ndarray:
+    """uint64 [rows]: a sum of the hashes of a row's ids, their weights and its numbers."""
+    hashes = np.zeros(rows.size, np.uint64)
     for salt, bags in enumerate(rows.bags.values()):
-        weights = bags.weights_or_ones.view(np.uint32).astype(np.uint64)
-        np.add.at(total, bags.owners, mix(mix(bags.ids, salt) + weights))
-    for salt, column in enumerate(rows["numbers"].T if "numbers" in rows.arrays else ()):
-        total += mix(np.nan_to_num(column, nan=np.inf).astype(np.float64), -salt - 1)
-    return total
+        weight_bits = bags.weights_or_ones.view(np.uint32).astype(np.uint64)
+        np.add.at(hashes, bags.owners, mix(mix(bags.ids, salt) + weight_bits))
+    for number, column in enumerate(rows.numbers.T):
+        hashes += mix(np.nan_to_num(column, nan=np.inf).astype(np.float64), -number - 1)
+    return hashes
 
 
-def _side_by_side(runs: Path, past: Path) -> Iterator[tuple[EncodedRows, EncodedRows]]:
-    """Today's rows and the parent's pairs, for the same users."""
-    empty = {"order": np.empty(0, np.int64), "item": np.empty(0, np.int64)}
-    nothing = EncodedRows(0, {}, empty | {"part": np.empty(0, np.uint8)})
-    for rows, old in merged_together(runs, past):
-        yield rows or nothing, old or nothing
+def _append(files: dict[str, BufferedRandom], **arrays: np.ndarray) -> None:
+    for name, values in arrays.items():
+        files[name].write(values.astype(_STORED_TYPES[name]).tobytes())
+
+
+def _join_files(files: dict[str, BufferedRandom], path: Path) -> None:
+    shapes = {
+        name: (dtype, (files[name].tell() // np.dtype(dtype).itemsize,))
+        for name, dtype in _STORED_TYPES.items()
+    }
+    stored = TensorFile.create(path, shapes)
+    for name, file in files.items():
+        file.seek(0)
+        file.readinto(stored[name].data)

@@ -2,109 +2,156 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
 
 from recommender.config.job import JobSpec
 from recommender.data.frame import fold
 from recommender.errors import InputError, quoted, suggest
 from recommender.features.conditions import compares_times
 from recommender.features.schema import Schema, SideInfo
+from recommender.models.family import AnyFamily
+from recommender.models.registry import family_of
 from training.prepare.joins import resolve_joins
+from training.prepare.table_options import table_options
 from training.read.chunk import Chunk
 from training.read.paths import DataRoot
 from training.read.source import FileSource, ReadOptions
-from training.settings import table_options
 
 PARTS = ("train", "valid", "test")
 
 
 @dataclass(frozen=True)
 class JobInputs:
-    schema: Schema
+    """A job's model and its open files. The schema has what their headers tell."""
+
+    family: AnyFamily
     logs: dict[str, list[FileSource]]
+    """By part."""
     sides: list[list[FileSource]]
 
-    def chunks(self) -> Iterator[Chunk]:
-        for source in chain(*self.logs.values()):
-            yield from source.chunks()
+    def chunks(self, part: str | None = None) -> Iterator[Chunk]:
+        """Of one part's files, or of all."""
+        for name in [part] if part else self.logs:
+            for source in self.logs[name]:
+                yield from source.chunks()
 
 
-def named_columns(spec: JobSpec) -> dict[str, str]:
+def named_columns(spec: JobSpec, schema: Schema) -> dict[str, str]:
     """Each column that the job needs, with the first key that names it."""
-    pairs: list[tuple[str | None, str]] = [(spec.user, "user"), (spec.item, "item")]
-    pairs += [(spec.label.column, "label")] if spec.label else []
-    pairs += [(spec.weight.column, "weight")] if spec.weight else []
-    for own, options in spec.features.items():
-        pairs += [(own, f"features.{own}"), (options.weights, f"features.{own}.weights")]
-    pairs += [(c.column, f"data.filter[{n}].column") for n, c in enumerate(spec.data.filter)]
-    pairs += [(join.keys[0], f"data.joins[{n}].key") for n, join in enumerate(spec.data.joins)]
-    pairs += [(spec.data.split.column, "data.split.column")]
+    mentions = [(spec.user, "user"), (spec.item, "item")]
+    if spec.label:
+        mentions.append((spec.label.column, "label"))
+    if spec.weight:
+        mentions.append((spec.weight.column, "weight"))
+    for name in spec.features:
+        mentions += schema.by_name[name].columns.items()
+    for number, condition in enumerate(spec.data.filter):
+        mentions.append((condition.column, f"data.filter[{number}].column"))
+    for number, join in enumerate(spec.data.joins):
+        log_key, _ = join.keys
+        mentions.append((log_key, f"data.joins[{number}].key"))
+    mentions.append((spec.data.split.column, "data.split.column"))
+
     named: dict[str, str] = {}
     spellings: dict[str, str] = {}
-    for name, key in pairs:
-        if name and name not in named:
-            twin = spellings.setdefault(fold(name), name)
-            if twin != name:
-                raise InputError(f"{quoted(name)} is spelt {quoted(twin)} in {named[twin]}.", key)
-            named[name] = key
+    for column, key in mentions:
+        if column and column not in named:
+            twin = spellings.setdefault(fold(column), column)
+            if twin != column:
+                raise InputError(f"{quoted(column)} is spelt {quoted(twin)} in {named[twin]}.", key)
+            named[column] = key
     return named
 
 
-def time_columns(spec: JobSpec) -> set[str]:
-    conditions = [*spec.data.filter, *([spec.label] if spec.label else [])]
-    columns = {name for name, options in spec.features.items() if options.type == "time"}
-    columns |= {condition.column for condition in conditions if compares_times(condition)}
-    return columns | ({spec.data.split.column} if spec.data.split.column else set())
+def time_columns(spec: JobSpec, schema: Schema) -> set[str]:
+    columns = {feature.name for feature in schema.features if feature.value_kind == "time"}
+    for condition in [*spec.data.filter, spec.label]:
+        if condition and compares_times(condition):
+            columns.add(condition.column)
+    if spec.data.split.column:
+        columns.add(spec.data.split.column)
+    return columns
 
 
-def numeric_columns(spec: JobSpec) -> set[str]:
-    features = spec.all_features()
-    columns = {c.column for c in spec.data.filter if (c.at_least, c.at_most) != (None, None)}
+def numeric_columns(spec: JobSpec, schema: Schema) -> set[str]:
+    """Those in which a comma may be a decimal mark."""
+    columns = {condition.column for condition in spec.data.filter if condition.has_bounds}
     columns |= {role.column for role in (spec.label, spec.weight) if role}
-    columns = (columns - set(features)) | {n for n, o in features.items() if o.type == "number"}
-    return columns - time_columns(spec)
+    columns -= set(schema.by_name)
+    columns |= {feature.name for feature in schema.features if feature.value_kind == "number"}
+    return columns - time_columns(spec, schema)
 
 
 def open_inputs(spec: JobSpec, root: DataRoot) -> JobInputs:
-    """Reads no more than headers."""
-    schema, named = Schema.of(spec), named_columns(spec)
-    schema.check_names()
-    table_options(spec, schema)
-    general = ReadOptions(spellings=list(named), numeric=numeric_columns(spec))
-    sides, infos = [], list[SideInfo]()
+    """Reads no more than headers. A job that passes this has no mistake that its text shows."""
+    family = family_of(spec)
+    table_options(spec, family)  # refuses features that disagree about a table
+    named = named_columns(spec, family.schema)
+    options = ReadOptions(spellings=list(named), numeric=numeric_columns(spec, family.schema))
+    side_sources, side_infos = _open_sides(spec, root, options)
+    logs = _open_logs(spec, root, options, named, side_infos)
+    _refuse_overlap(logs)
+    schema = replace(family.schema, columns=_union(logs["train"]), sides=side_infos)
+    return JobInputs(family.with_schema(resolve_joins(spec, schema, named)), logs, side_sources)
+
+
+def _open_sides(
+    spec: JobSpec, root: DataRoot, options: ReadOptions
+) -> tuple[list[list[FileSource]], list[SideInfo]]:
+    side_sources = []
+    infos = []
     for number, join in enumerate(spec.data.joins):
-        key, own_key = join.keys
-        reading = replace(general, format=join.format, columns=join.columns, expected=[own_key])
-        sources = _sources(root, join.path, reading, f"data.joins[{number}].path")
+        log_key, side_key = join.keys
+        options = replace(options, format=join.format, columns=join.columns, expected=[side_key])
+        sources = _sources(root, join.path, options, f"data.joins[{number}].path")
         for source in sources:
-            _require(source, {own_key: f"data.joins[{number}].key"}, [])
-        columns = [name for name in _union(sources) if name not in (own_key, key)]
-        sides.append(sources)
-        infos.append(SideInfo(key=key, own_key=own_key, columns=columns))
-    joined = [name for info in infos for name in info.columns]
+            _require(source, {side_key: f"data.joins[{number}].key"}, [])
+        columns = [name for name in _union(sources) if name not in (side_key, log_key)]
+        side_sources.append(sources)
+        infos.append(SideInfo(log_key, side_key, columns))
+    return side_sources, infos
+
+
+def _open_logs(
+    spec: JobSpec,
+    root: DataRoot,
+    options: ReadOptions,
+    named: dict[str, str],
+    sides: list[SideInfo],
+) -> dict[str, list[FileSource]]:
     # A join's key must be there before the join: in the log, or in an earlier side table.
-    keys = {i.key for n, i in enumerate(infos) if all(i.key not in e.columns for e in infos[:n])}
-    needed = {name: key for name, key in named.items() if name not in joined or name in keys}
-    reading = replace(general, format=spec.data.format, columns=spec.data.columns, expected=needed)
+    joined: list[str] = []
+    keys_from_log = set()
+    for side in sides:
+        if side.key not in joined:
+            keys_from_log.add(side.key)
+        joined += side.columns
+    needed = {
+        name: key for name, key in named.items() if name not in joined or name in keys_from_log
+    }
+
+    options = replace(options, format=spec.data.format, columns=spec.data.columns, expected=needed)
     logs: dict[str, list[FileSource]] = {}
     for part in PARTS:
-        if paths := getattr(spec.data, part):
-            logs[part] = _sources(root, paths, reading, f"data.{part}")
-            reading = replace(reading, spellings=[*_union(logs["train"]), *named])
-            optional = [spec.weight.column] if spec.weight and part != "train" else []
-            for source in logs[part]:
-                _require(source, {k: v for k, v in needed.items() if k not in optional}, joined)
-    _refuse_overlap(logs)
-    schema = schema.but(columns=_union(logs["train"]), sides=infos)
-    return JobInputs(resolve_joins(spec, schema, named), logs, sides)
+        paths = getattr(spec.data, part)
+        if not paths:
+            continue
+        logs[part] = _sources(root, paths, options, f"data.{part}")
+        options = replace(options, spellings=[*_union(logs["train"]), *named])
+        required = dict(needed)
+        if spec.weight and part != "train":
+            required.pop(spec.weight.column, None)
+        for source in logs[part]:
+            _require(source, required, joined)
+    return logs
 
 
-def _sources(root: DataRoot, paths: list[str], reading: ReadOptions, key: str) -> list[FileSource]:
+def _sources(root: DataRoot, paths: list[str], options: ReadOptions, key: str) -> list[FileSource]:
     sources = []
     for file in root.files(paths, key):
-        if (source := FileSource(file, reading)).columns:  # an empty day is no error
+        source = FileSource(file, options)
+        if source.columns:  # an empty day is no error
             sources.append(source)
-            reading = replace(reading, spellings=list({*source.columns, *reading.spellings}))
+            options = replace(options, spellings=list({*source.columns, *options.spellings}))
     if not sources:
         raise InputError(f"{quoted(paths[0])} is empty.", key)
     return sources
@@ -115,6 +162,7 @@ def _union(sources: list[FileSource]) -> list[str]:
 
 
 def _require(source: FileSource, names: dict[str, str], others: list[str]) -> None:
+    """`others` are more names to suggest."""
     for name, key in names.items():
         if name not in source.columns:
             hint = suggest(name, [*source.columns, *others])
@@ -125,7 +173,7 @@ def _require(source: FileSource, names: dict[str, str], others: list[str]) -> No
 
 def _refuse_overlap(logs: dict[str, list[FileSource]]) -> None:
     trained = {source.file.path for source in logs["train"]}
-    for part in PARTS[1:]:
+    for part in ("valid", "test"):
         for source in logs.get(part, []):
             if source.file.path in trained:
                 raise InputError(f"{source.file.name} is a training file too.", f"data.{part}")

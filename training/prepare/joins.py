@@ -1,6 +1,7 @@
 """Settles which table gives a column when the log and side tables have columns of one name."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from recommender.config.job import JobSpec
 from recommender.errors import InputError, quoted
@@ -20,17 +21,18 @@ def read_from_log_alone(schema: Schema, names: Collection[str]) -> Schema:
     for number in schema.item_sides:
         side = sides[number]
         shadowed = [name for name in side.columns if name in names or name in side.shadowed]
-        sides[number] = side.but(shadowed=shadowed)
-    return _with_item_features(schema.but(sides=sides))
+        sides[number] = replace(side, shadowed=shadowed)
+    return _with_item_features(replace(schema, sides=sides))
 
 
 def _with_item_features(schema: Schema) -> Schema:
     about_item = {name for number in schema.item_sides for name in schema.sides[number].joined}
     about_item.discard(str(schema.user))
     features = [
-        f.but(of_item=f.name in about_item or f.name == schema.item) for f in schema.features
+        replace(feature, of_item=feature.name in about_item or feature.name == schema.item)
+        for feature in schema.features
     ]
-    return schema.but(features=features)
+    return replace(schema, features=features)
 
 
 def join_notes(schema: Schema) -> Iterator[str]:
@@ -55,10 +57,10 @@ def _with_shadowed_columns(spec: JobSpec, schema: Schema) -> Schema:
     sides = []
     for side in schema.sides:
         if side.key in reached:
-            side = side.but(shadowed=[name for name in side.columns if name in logged_roles])
+            side = replace(side, shadowed=[name for name in side.columns if name in logged_roles])
             reached |= set(side.joined)
         sides.append(side)
-    return schema.but(sides=sides)
+    return replace(schema, sides=sides)
 
 
 def _refuse_two_meanings(schema: Schema, used: Collection[str]) -> None:

@@ -5,7 +5,7 @@ the same way, so that a new column or feature moves no training row into the val
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from recommender.config.job import Data, JobSpec
@@ -25,57 +25,63 @@ class SplitBasis:
     """Says so when rows could not be kept on their side."""
 
 
+@dataclass(frozen=True)
+class _EarlierJob:
+    """The job that made a stored version."""
+
+    version: int
+    spec: JobSpec
+    schema: Schema
+
+
 def split_basis(spec: JobSpec, schema: Schema, earlier_versions: Iterable[Path]) -> SplitBasis:
     """Follows the first of `earlier_versions` that was split at random, as this job is."""
-    todays = own_hashing(spec, schema)
-    earlier = _first_split_alike(spec, earlier_versions)
+    todays = hashing_of(spec, schema)
+    earlier = _first_split_alike(spec, schema, earlier_versions)
     if earlier is None:
         return SplitBasis(todays)
-    version = earlier.result.version
-    earlier_spec = JobSpec.model_validate(earlier.job)
-    earlier_data = earlier_spec.data
-    if earlier_data.split.seed != spec.data.split.seed:
-        return SplitBasis(todays, _leak_note("`split.seed` has changed", version))
+    if earlier.spec.data.split.seed != spec.data.split.seed:
+        return SplitBasis(todays, _leak_note("`split.seed` has changed", earlier.version))
     note = None
-    if sum(spec.data.shares) > sum(earlier_data.shares):
-        note = _leak_note("A larger share is held out", version)
-    if spec.task == "retrieval":  # which hashes only the user and the item
+    if sum(spec.data.shares) > sum(earlier.spec.data.shares):
+        note = _leak_note("A larger share is held out", earlier.version)
+    if not schema.has_label:  # interactions are hashed by the user and the item alone
         return SplitBasis(todays, note)
 
+    inherited = earlier.schema.row_hashing or hashing_of(earlier.spec, earlier.schema)
     by_name = {fold(column.name): column for column in todays.columns}
     columns = []
-    inherited = earlier.model.row_hashing or own_hashing(earlier_spec, earlier.model)
     for old in inherited.columns:
         new = by_name.get(fold(old.name))
         if new is None:
             cause = f"The log no longer has the column {quoted(old.name)}, which the split used"
-            return SplitBasis(todays, _leak_note(cause, version))
-        # Where both jobs say how a column is written and differ, the file has been rewritten.
-        separator = old.separator and (new.separator or old.separator)
-        pattern = old.time_pattern and (new.time_pattern or old.time_pattern)
-        columns.append(old.but(name=new.name, separator=separator, time_pattern=pattern))
-    decimal = inherited.decimal and (todays.decimal or inherited.decimal)
-    return SplitBasis(inherited.but(columns=columns, decimal=decimal), note)
+            return SplitBasis(todays, _leak_note(cause, earlier.version))
+        separator = _as_written_now(old.separator, new.separator)
+        pattern = _as_written_now(old.time_pattern, new.time_pattern)
+        columns.append(replace(old, name=new.name, separator=separator, time_pattern=pattern))
+    decimal = _as_written_now(inherited.decimal, todays.decimal)
+    return SplitBasis(replace(inherited, columns=columns, decimal=decimal), note)
 
 
-def own_hashing(spec: JobSpec, schema: Schema) -> RowHashing:
+def _as_written_now(old: str | None, new: str | None) -> str | None:
+    """Where both jobs say how values are written and differ, the file has been rewritten."""
+    return new if old and new else old
+
+
+def hashing_of(spec: JobSpec, schema: Schema) -> RowHashing:
     """Every column of the log, as this job reads it."""
-    numeric = numeric_columns(spec)
+    numeric = numeric_columns(spec, schema)
     columns = []
     for name in schema.columns:
-        feature = schema.by_name.get(name)
         time_format = schema.time_formats.get(name, "")
-        separator = feature.separator if feature and feature.type == "ids" else None
         pattern = time_format if "%" in time_format else None
-        columns.append(
-            HashedColumn(
-                name=name, separator=separator, time_pattern=pattern, numeric=name in numeric
-            )
-        )
-    return RowHashing(columns=columns, missing=schema.missing, decimal=schema.decimal)
+        columns.append(HashedColumn(name, schema.separator(name), pattern, name in numeric))
+    return RowHashing(columns, schema.missing, schema.decimal)
 
 
-def _first_split_alike(spec: JobSpec, versions: Iterable[Path]) -> Manifest | None:
+def _first_split_alike(
+    spec: JobSpec, schema: Schema, versions: Iterable[Path]
+) -> _EarlierJob | None:
     if not _splits_at_random(spec.data):
         return None
     for folder in versions:
@@ -83,10 +89,10 @@ def _first_split_alike(spec: JobSpec, versions: Iterable[Path]) -> Manifest | No
             manifest = Manifest.read(folder)
         except DamagedError:
             continue
-        job = JobSpec.model_validate(manifest.job)
-        hashes_alike = (job.task == "retrieval") == (spec.task == "retrieval")
-        if hashes_alike and _splits_at_random(job.data):
-            return manifest
+        earlier_spec = JobSpec.model_validate(manifest.job)
+        earlier = _EarlierJob(manifest.result.version, earlier_spec, manifest.data.load())
+        if earlier.schema.has_label == schema.has_label and _splits_at_random(earlier_spec.data):
+            return earlier
     return None
 
 

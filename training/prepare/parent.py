@@ -1,69 +1,66 @@
 """The version that a warm start begins with."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from recommender.config.job import JobSpec
 from recommender.errors import InputError
-from recommender.features.schema import Feature, Schema, SideInfo
+from recommender.features.schema import Schema, SideInfo
+from recommender.models.family import AnyFamily
+from recommender.models.neural.family import NeuralFamily
+from recommender.models.registry import family_of, stored_family
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
 from recommender.store.manifest import Manifest
 from recommender.store.side_tables import SideTable
+from recommender.store.vocabulary import Vocabulary
 
 
 class ParentVersion:
+    """What a warm start reads of a stored version, and what it must have in common with it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = Manifest.read(folder)
-        self.schema = self.manifest.model
+        self.schema = self.manifest.data.load()
+        (self._component,) = self.manifest.components
+        self.component_folder = folder / self._component.folder
 
     def check(self, spec: JobSpec) -> None:
         """Refuse a job whose weights or optimizer state would have another shape or meaning."""
-        new, old = Schema.of(spec), self.schema
-
-        def shape(feature: Feature) -> tuple[object, ...]:
-            return feature.type, feature.dim, feature.table
-
-        same = {
-            "task": new.task == old.task,
-            "user": new.user == old.user,
-            "item": new.item == old.item,
-            "model.type": new.network == old.network,
-            "model.dim": new.dim == old.dim,
-            "model.layers": new.layers == old.layers,
-            "features": {f.name: shape(f) for f in new.features}
-            == {f.name: shape(f) for f in old.features},
-            "train.optimizer": spec.train.optimizer
-            == JobSpec.model_validate(self.manifest.job).train.optimizer,
-        }
-        for key in (key for key, holds in same.items() if not holds):
+        version = self.manifest.result.version
+        old_spec = JobSpec.model_validate(self.manifest.job)
+        old = _fixed_settings(old_spec, stored_family(self._component, self.schema))
+        for key, value in _fixed_settings(spec, family_of(spec)).items():
+            if old.get(key) != value:
+                raise InputError(
+                    f"differs from version {version}, which `warm_start` names. "
+                    "Make them equal, or train without `warm_start`.",
+                    key,
+                )
+        if not self.schema.has_label and self.schema.by_name[str(self.schema.user)].of_item:
             raise InputError(
-                f"differs from version {self.manifest.result.version}, which `warm_start` names. "
-                "Make them equal, or train without `warm_start`.",
-                key,
-            )
-        if old.task == "retrieval" and old.by_name[str(old.user)].of_item:
-            raise InputError(
-                f"version {self.manifest.result.version} took a side table's column for the user, "
+                f"version {version} took a side table's column for the user, "
                 "so its towers cannot be trained on. Train without `warm_start`.",
                 "train.warm_start",
             )
 
     def inherit(self, schema: Schema) -> Schema:
         """Keep the order of the features and the statistics that the network has learnt with."""
-        features = [
-            schema.by_name[old.name].but(
-                of_item=old.of_item and old.name != schema.user,
-                mean=old.mean,
-                deviation=old.deviation,
-            )
-            for old in self.schema.features
-        ]
-        label = self.schema.model_dump(include={"label_mean", "label_deviation"})
-        return schema.but(features=features, **label)
+        features = []
+        for old in self.schema.features:
+            feature = schema.by_name[old.name].with_statistics(old.statistics)
+            features.append(replace(feature, of_item=old.of_item and old.name != schema.user))
+        return replace(
+            schema,
+            features=features,
+            label_mean=self.schema.label_mean,
+            label_deviation=self.schema.label_deviation,
+        )
 
     def side(self, info: SideInfo) -> SideTable | None:
+        """The parent's table for the same join, if it has one."""
         for number, old in enumerate(self.schema.sides):
             if old.key == info.key and set(old.columns) & set(info.columns):
                 return SideTable.load(self.folder / layout.side(number))
@@ -72,3 +69,27 @@ class ParentVersion:
     @cached_property
     def catalogue(self) -> Catalogue:
         return Catalogue.load(self.folder / layout.CATALOGUE)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.component_folder / layout.VOCABULARY)
+
+
+def _fixed_settings(spec: JobSpec, family: AnyFamily) -> dict[str, object]:
+    """By job-file key, what a warm start cannot change."""
+    schema = family.schema
+    settings: dict[str, object] = {
+        "task": schema.task,
+        "user": schema.user,
+        "item": schema.item,
+        "model.type": family.type_name,
+    }
+    if isinstance(family, NeuralFamily):
+        shape = family.options.model_dump(exclude={"dropout"})
+        settings |= {f"model.{key}": value for key, value in shape.items()}
+    settings["features"] = {
+        feature.name: (feature.type_name, [(slot.table, slot.dim) for slot in feature.slots])
+        for feature in schema.features
+    }
+    settings["train.optimizer"] = spec.train.optimizer
+    return settings

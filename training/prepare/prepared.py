@@ -1,36 +1,120 @@
-"""The folder that preparation leaves for the workers."""
+"""The folder that preparation leaves for fitting. A stopped job keeps it: a stored format."""
 
+import json
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 
-from recommender.features.schema import Schema
+from embeddings.tables import Table
+from recommender.config.job import JobSpec
+from recommender.files import write_atomically
+from recommender.models.family import AnyFamily
+from recommender.models.neural.family import NeuralFamily
+from recommender.models.registry import stored_family
+from recommender.store import layout
+from recommender.store.catalogue import Catalogue
+from recommender.store.formats import FORMAT_VERSION, StoredComponent, StoredSchema
+from recommender.store.histories import Histories
+from recommender.store.migrations import migrate
 from recommender.store.result import RowCounts
-
-SUMMARY = "prepared.json"  # written last
-KEPT = "kept"  # files that go into the version as they are
-ITEMS, ITEM_COUNTS, ITEM_PARTS = "items.safetensors", "count", "part"
-PAIR_WEIGHTS, SOURCES = "weights.float32", "sources.safetensors"
+from training.prepare.table_options import table_options
 
 
-class Prepared(BaseModel):
-    model: Schema
+class PreparedSummary(BaseModel):
+    """The content of `prepared.json`."""
+
+    format_version: int = FORMAT_VERSION
+    data: StoredSchema
+    components: list[StoredComponent]
     rows: RowCounts
     rows_ever: int
     """Training rows, with those of the versions that a warm start descends from."""
-    table_rows: dict[str, int]
-    ids_per_example: dict[str, float]
-    examples_a_batch: int
-    shards: dict[str, list[int]]
     weight_mean: float
     notes: list[str]
 
+    # Only for a family with tables.
+    table_rows: dict[str, int] = {}
+    ids_per_example: dict[str, float] = {}
+    examples_a_batch: int = 0
+    """Fewer than the batch size where an example has several of the log's rows as its targets."""
+    shards: dict[str, list[int]] = {}
+    """By part, the examples in each shard."""
+
+
+class PreparedData:
+    """Names the files of the folder, and reads its summary."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.kept = path / "kept"
+        """Files that go into the version as they are."""
+        self.runs = path / "runs"
+        """Scratch for sorting."""
+        self.vocabulary_file = self.kept / layout.VOCABULARY
+        self.items_file = path / "items.safetensors"
+        self.history_weights_file = path / "weights.float32"
+        self.parent_rows_file = path / "sources.safetensors"
+        """For a warm start: by table, each row's place in the parent's table, or -1."""
+        self._summary_file = path / "prepared.json"
+
+    def shard_file(self, part: str, number: int) -> Path:
+        return self.path / part / f"{number:06}.safetensors"
+
+    def complete(self, summary: PreparedSummary) -> None:
+        """The summary is written last, so that it vouches for the other files."""
+        write_atomically(self._summary_file, summary.model_dump_json())
+
+    def is_complete(self) -> bool:
+        return self._summary_file.exists()
+
+    def mark_incomplete(self) -> None:
+        self._summary_file.unlink(missing_ok=True)
+
+    @cached_property
+    def summary(self) -> PreparedSummary:
+        return PreparedSummary.model_validate(migrate(json.loads(self._summary_file.read_bytes())))
+
+    @cached_property
+    def family(self) -> AnyFamily:
+        (component,) = self.summary.components
+        return stored_family(component, self.summary.data.load())
+
+    @property
+    def neural_family(self) -> NeuralFamily:
+        assert isinstance(self.family, NeuralFamily)
+        return self.family
+
     @property
     def table_shapes(self) -> dict[str, tuple[int, int]]:
-        return {
-            table: (self.table_rows[table], dim) for table, dim in self.model.table_dims.items()
-        }
+        dims = self.family.table_dims
+        return {table: (self.summary.table_rows[table], dim) for table, dim in dims.items()}
 
-    @classmethod
-    def read(cls, folder: Path) -> "Prepared":
-        return cls.model_validate_json((folder / SUMMARY).read_bytes())
+    def tables(self, spec: JobSpec) -> list[Table]:
+        """As the planner takes them."""
+        return [
+            Table(
+                name,
+                self.summary.table_rows[name],
+                self.family.table_dims[name],
+                options.sharding,
+                options.placement,
+                options.dtype,
+                options.cache_fraction or Table.cache_fraction,
+                self.summary.ids_per_example[name],
+            )
+            for name, options in table_options(spec, self.family).items()
+        ]
+
+    def catalogue(self) -> Catalogue:
+        return Catalogue.load(self.kept / layout.CATALOGUE)
+
+    def histories(self) -> Histories:
+        return Histories(self.kept / layout.HISTORIES)
+
+    def history_weights(self) -> np.ndarray | None:
+        """float32 [entries], if the job has a `weight`."""
+        if not self.history_weights_file.exists():
+            return None
+        return np.memmap(self.history_weights_file, np.float32, "r")

@@ -1,8 +1,12 @@
-"""One pass over some of the log's files. Many of these may run at once."""
+"""One pass over some of the log's files. Many of these may run at once.
 
+It splits the rows, counts what vocabularies and statistics need, stores the held-out rows as text,
+and leaves the others in sorted runs on disk.
+"""
+
+from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,15 +16,19 @@ import pyarrow.parquet as pq
 from embeddings.keys import MISSING_KEY, canonical_id, mix
 from recommender.config.job import JobSpec
 from recommender.data.frame import Frame
-from recommender.data.rows import EncodedRows
+from recommender.data.rows import EncodedRows, LabelledRows, no_numbers
+from recommender.features.encoder import slots_of
 from recommender.features.schema import Schema
 from recommender.store import layout
-from recommender.store.catalogue import FIRST_PART, HELD_OUT, SplitPart
-from recommender.store.side_tables import KEY_COLUMN, SideTable
-from training.prepare.chunk_encoder import Sieve, Sifted
+from recommender.store.catalogue import FIRST_PART
+from recommender.store.histories import HELD_OUT, SplitPart
+from recommender.store.side_tables import KEY_COLUMN, load_sides
+from training.prepare.chunk_encoder import ChunkEncoder, EncodedChunk
 from training.prepare.external_sort import RunWriter
 from training.prepare.fingerprint import fingerprints
-from training.prepare.lineage import own_hashing
+from training.prepare.histories import PairRows
+from training.prepare.lineage import hashing_of
+from training.prepare.prepared import PreparedData
 from training.prepare.split import SplitRule
 from training.prepare.stats import DatasetStats
 from training.read.chunk import Chunk
@@ -28,155 +36,205 @@ from training.read.cleaning import ValueCleaner
 from training.read.source import FileSource
 
 _ALIKE_TOGETHER = 16
+_NO_PART = 255
+
+
+@dataclass(frozen=True)
+class LogFile:
+    """A file, and the key of `data` that names it: train, valid or test."""
+
+    part: str
+    source: FileSource
 
 
 @dataclass(frozen=True)
 class Scan:
+    """All that a pass needs to know. It travels to Ray tasks."""
+
     spec: JobSpec
     schema: Schema
-    cut: SplitRule
-    kept: Path
-    """Where the files that the version will keep go."""
-    runs: Path
+    split: SplitRule
+    out: PreparedData
 
-    def __call__(self, name: str, sources: list[tuple[str, FileSource]]) -> DatasetStats:
-        """`sources` are (part, file). Stops early once there are too many bad rows."""
-        sides = [SideTable.load(self.kept / layout.side(n)) for n in range(len(self.schema.sides))]
-        sieve, tally = Sieve(self.spec, self.schema, sides), DatasetStats()
-        with _Outputs(self, name) as outputs:
-            for part, source in sources:
-                cleaner = self._cleaner_for_hashing()
-                for chunk in source.chunks():
-                    sifted = sieve(chunk, is_train=part == "train")
-                    tally.rows["filtered"] += sifted.filtered
-                    tally.bad += sifted.bad
-                    if len(tally.bad) > self.spec.data.max_bad_rows:
-                        return tally
-                    if sifted.kept.any():
-                        prints = self._fingerprints(chunk, sifted, cleaner)
-                        self._take(part, chunk, sifted, prints, tally, outputs)
-        return tally
+    def __call__(self, name: str, files: list[LogFile]) -> DatasetStats:
+        """`name` keeps this pass's outputs apart. Stops early once too many rows are bad."""
+        encode = ChunkEncoder(self.spec, self.schema, load_sides(self.out.kept, self.schema))
+        with _ScanWriter(self, name) as writer:
+            stats = writer.stats
+            for file in files:
+                cleaner = self._cleaner_for_hashing()  # it learns each file's decimal mark
+                for chunk in file.source.chunks():
+                    encoded = encode(chunk, is_train=file.part == "train")
+                    stats.filtered_rows += encoded.filtered
+                    stats.bad += encoded.bad
+                    if len(stats.bad) > self.spec.data.max_bad_rows:
+                        return stats
+                    if encoded.is_kept.any():
+                        hashes = self._row_hashes(chunk, encoded, cleaner)
+                        writer.add(chunk, encoded, self._parts(file, encoded, hashes), hashes)
+        return stats
 
     def _cleaner_for_hashing(self) -> ValueCleaner | None:
         """Only where the split began with other markers or numbers than this job reads."""
-        hashing, own = self.schema.row_hashing, own_hashing(self.spec, self.schema)
-        assert hashing is not None
-        reading = (hashing.missing, hashing.numeric, hashing.decimal)
-        return (
-            None if reading == (own.missing, own.numeric, own.decimal) else ValueCleaner(*reading)
-        )
+        inherited = self.schema.row_hashing
+        assert inherited is not None
+        todays = hashing_of(self.spec, self.schema)
+        settings = (inherited.missing, inherited.numeric, inherited.decimal)
+        if settings == (todays.missing, todays.numeric, todays.decimal):
+            return None
+        return ValueCleaner(*settings)
 
-    def _fingerprints(
-        self, chunk: Chunk, sifted: Sifted, cleaner: ValueCleaner | None
+    def _row_hashes(
+        self, chunk: Chunk, encoded: EncodedChunk, cleaner: ValueCleaner | None
     ) -> np.ndarray:
-        if self.schema.task == "retrieval":  # so that a pair's repeats fall on one side
-            return mix(mix(sifted.rows["user"]) + sifted.rows["item"].view(np.uint64))
+        if not self.schema.has_label:  # by the pair, so that its repeats fall on one side
+            return mix(mix(encoded.users) + encoded.items.view(np.uint64))
         assert self.schema.row_hashing is not None and chunk.original is not None
-        frame = sifted.logged
+        frame = encoded.logged
         if cleaner:
             frame = Frame.of(cleaner(chunk.original.rename_columns(chunk.table.column_names)))
         return fingerprints(self.schema.row_hashing.columns, frame)
 
-    def _take(
-        self,
-        part: str,
-        chunk: Chunk,
-        sifted: Sifted,
-        prints: np.ndarray,
-        tally: DatasetStats,
-        out: "_Outputs",
-    ) -> None:
-        schema, rows, kept = self.schema, sifted.rows, sifted.kept
-        if part == "train":
-            parts = self.cut.parts(rows, prints)
-        else:
-            parts = np.full(rows.size, HELD_OUT[part], np.uint8)
-        for name, number in HELD_OUT.items():
-            out.hold_out(name, chunk.table.filter(kept & (parts == number)))
-        rows = rows.without("time").adding(part=parts)
-        if schema.recommends:
-            self._note_pairs(chunk, sifted, rows, tally, out)
-        if schema.task == "retrieval":
-            return
-        rows = rows.without("user", "item", "part")
-        rows = rows.adding(order=_shuffle_order(prints, self.spec.train.seed))
-        if self.spec.weight and self.spec.weight.transform and "weight" in rows.arrays:
-            rows = rows.adding(weight=np.log1p(rows["weight"]))
-        for name, number in {"train": SplitPart.TRAIN, **HELD_OUT}.items():
-            index = np.flatnonzero(kept & (parts == number))
-            tally.rows[name] += len(index)
-            if name == "train" and len(index):
-                tally.count(schema.slots, taken := rows.take(index))
-                out.runs["train"].add(taken)
-            elif name == "valid":
-                out.runs["valid"].add(rows.without("weight").take(index))
-
-    def _note_pairs(
-        self, chunk: Chunk, sifted: Sifted, rows: EncodedRows, tally: DatasetStats, out: "_Outputs"
-    ) -> None:
-        schema, frame = self.schema, sifted.frame
-        assert schema.user and schema.item
-        with_item = sifted.kept & (rows["item"] != MISSING_KEY)
-        paired = with_item & (rows["user"] != MISSING_KEY)
-        tally.users.add(_ids(frame, schema.user, paired))
-        tally.items.add(_ids(frame, schema.item, with_item, rows["part"]))
-        # Test rows describe no item, or they would have a say in the model.
-        telling = with_item & (rows["part"] != SplitPart.TEST)
-        for name in (name for name in schema.item_columns if name in chunk.table.column_names):
-            texts = chunk.table[name].filter(telling)
-            texts = pc.if_else(pc.equal(texts, ""), None, texts)
-            tally.described[name].add(rows["item"][telling], texts)
-        if schema.task != "retrieval":
-            rows = EncodedRows(
-                rows.size, {}, {k: rows[k] for k in ("user", "item", "part", "label")}
-            )
-        index = np.flatnonzero(with_item)
-        # Rows without a user count towards popularity. Their order is spread like any other's.
-        order = np.where(paired, rows["user"], mix(np.arange(rows.size)).view(np.int64))
-        out.runs["pairs"].add(rows.adding(order=order).take(index))
+    def _parts(self, file: LogFile, encoded: EncodedChunk, hashes: np.ndarray) -> np.ndarray:
+        if file.part == "train":
+            return self.split.parts(encoded.times, hashes)
+        return np.full(encoded.rows.size, HELD_OUT[file.part], np.uint8)
 
 
-def _ids(frame: Frame, name: str, used: np.ndarray, parts: np.ndarray | None = None) -> pa.Table:
-    """The distinct ids of the used rows, and the first part that each is in."""
-    column = frame.column(name)
-    places = column.positions(frame.size)[used]
-    first = np.full(len(column.values), 255, np.uint8)
-    np.minimum.at(first, places, np.uint8(0) if parts is None else parts[used])
-    present = np.flatnonzero(first != 255)
-    ids = pa.array([canonical_id(column.values[place]) for place in present.tolist()], pa.string())
-    columns = {name: ids, KEY_COLUMN: frame.value_keys(name)[present]}
-    return pa.table(columns if parts is None else columns | {FIRST_PART: first[present]})
+def scan_here(scan: Scan, files: list[LogFile]) -> Iterable[DatasetStats]:
+    return [scan("0", files)]
 
 
-def _shuffle_order(prints: np.ndarray, seed: int) -> np.ndarray:
-    """A hash, so that the files' order does not matter. Many equal rows are still spread out."""
-    by_print = np.argsort(prints)
-    ranked = prints[by_print]
-    repeat = np.empty(len(prints), np.uint64)
-    repeat[by_print] = (np.arange(len(prints)) - ranked.searchsorted(ranked)) // _ALIKE_TOGETHER
-    return mix(mix(prints, seed + 1) + repeat).view(np.int64)
+class _ScanWriter(ExitStack):
+    """The outputs of one pass."""
 
-
-class _Outputs(ExitStack):
     def __init__(self, scan: Scan, name: str) -> None:
         super().__init__()
-        self._scan, self._name = scan, name
-        self._writers: dict[str, pq.ParquetWriter] = {}
-        self.runs = {
-            kind: RunWriter(scan.runs / kind, name) for kind in ("train", "valid", "pairs")
-        }
-        for writer in self.runs.values():
-            self.callback(writer.flush)
+        self.stats = DatasetStats()
+        self._scan = scan
+        self._schema = scan.schema
+        self._name = name
+        self._held_out: dict[str, pq.ParquetWriter] = {}
+        self._train = self.enter_context(RunWriter(scan.out.runs / "train", name))
+        self._valid = self.enter_context(RunWriter(scan.out.runs / "valid", name))
+        self._pairs = self.enter_context(RunWriter(scan.out.runs / "pairs", name))
 
-    def hold_out(self, part: str, table: pa.Table) -> None:
-        """As text, so that any version can be scored on these rows by its own encoder."""
+    def add(
+        self, chunk: Chunk, encoded: EncodedChunk, parts: np.ndarray, hashes: np.ndarray
+    ) -> None:
+        for name, part in HELD_OUT.items():
+            self._hold_out(name, chunk.table.filter(encoded.is_kept & (parts == part)))
+        if self._schema.has_catalogue:
+            self._count_users_and_items(chunk, encoded, parts)
+            self._add_pairs(encoded, parts)
+        if encoded.labels is not None:
+            self._add_labelled_rows(encoded, encoded.labels, parts, hashes)
+
+    def _hold_out(self, part: str, table: pa.Table) -> None:
+        """As text, so that any version can be scored on these rows by its own encoders."""
         if not len(table):
             return
-        blank, names = pa.nulls(len(table), pa.string()), self._scan.schema.columns
-        table = pa.table({n: table[n] if n in table.column_names else blank for n in names})
-        if part not in self._writers:
-            folder = self._scan.kept / layout.held_out(part)
+        blank = pa.nulls(len(table), pa.string())
+        present = set(table.column_names)
+        table = pa.table(
+            {name: table[name] if name in present else blank for name in self._schema.columns}
+        )
+        if part not in self._held_out:
+            folder = self._scan.out.kept / layout.held_out(part)
             folder.mkdir(parents=True, exist_ok=True)
             writer = pq.ParquetWriter(folder / f"{self._name}.parquet", table.schema)
-            self._writers[part] = self.enter_context(writer)
-        self._writers[part].write_table(table)
+            self._held_out[part] = self.enter_context(writer)
+        self._held_out[part].write_table(table)
+
+    def _add_labelled_rows(
+        self, encoded: EncodedChunk, labels: np.ndarray, parts: np.ndarray, hashes: np.ndarray
+    ) -> None:
+        spec = self._scan.spec
+        weights = encoded.weights
+        if weights is not None and spec.weight and spec.weight.transform:
+            weights = np.log1p(weights)
+        features = encoded.rows
+        rows = LabelledRows(features.size, features.bags, features.numbers, labels, weights)
+        keys = _shuffle_keys(hashes, spec.train.seed)
+        self.stats.count_rows(parts[encoded.is_kept])
+
+        in_training = np.flatnonzero(encoded.is_kept & (parts == SplitPart.TRAIN))
+        training_rows = rows.take(in_training)
+        self.stats.count_features(slots_of(self._schema.features), training_rows)
+        self.stats.labels.add(training_rows.label[:, None])
+        if training_rows.weight is not None:
+            self.stats.weights.add(training_rows.weight[:, None])
+        self._train.add(training_rows, keys[in_training])
+
+        in_validation = np.flatnonzero(encoded.is_kept & (parts == SplitPart.VALID))
+        self._valid.add(replace(rows, weight=None).take(in_validation), keys[in_validation])
+
+    def _count_users_and_items(
+        self, chunk: Chunk, encoded: EncodedChunk, parts: np.ndarray
+    ) -> None:
+        schema = self._schema
+        has_item = encoded.is_kept & (encoded.items != MISSING_KEY)
+        is_pair = has_item & (encoded.users != MISSING_KEY)
+        self.stats.users.add(_distinct_ids(encoded.joined, str(schema.user), is_pair))
+        self.stats.items.add(_distinct_ids(encoded.joined, str(schema.item), has_item, parts))
+
+        # Test rows describe no item, or they would have a say in the model.
+        describes_item = has_item & (parts != SplitPart.TEST)
+        for name in schema.item_columns:
+            if name in chunk.table.column_names:
+                texts = chunk.table[name].filter(describes_item)
+                texts = pc.if_else(pc.equal(texts, ""), None, texts)
+                self.stats.item_values[name].add(encoded.items[describes_item], texts)
+
+    def _add_pairs(self, encoded: EncodedChunk, parts: np.ndarray) -> None:
+        """Sorted by user, so that each user's rows meet when the runs are merged."""
+        size = encoded.rows.size
+        context = encoded.rows
+        weights = encoded.weights
+        if encoded.labels is not None:  # such rows are trained on as they are, and not as pairs
+            context = EncodedRows(size, {}, no_numbers(size))
+            weights = None
+        pairs = PairRows(
+            size,
+            context.bags,
+            context.numbers,
+            user=encoded.users,
+            item=encoded.items,
+            part=parts,
+            label=encoded.labels,
+            weight=weights,
+        )
+        # Rows without a user count towards popularity. Their keys are spread like any other's.
+        spread_keys = mix(np.arange(size)).view(np.int64)
+        keys = np.where(encoded.users == MISSING_KEY, spread_keys, encoded.users)
+        with_item = np.flatnonzero(encoded.is_kept & (encoded.items != MISSING_KEY))
+        self._pairs.add(pairs.take(with_item), keys[with_item])
+
+
+def _distinct_ids(
+    frame: Frame, name: str, is_used: np.ndarray, parts: np.ndarray | None = None
+) -> pa.Table:
+    """The ids and keys in the used rows of a column, and with `parts` the first that each is in."""
+    column = frame.column(name)
+    value_of_row = column.positions(frame.size)[is_used]
+    first_parts = np.full(len(column.values), _NO_PART, np.uint8)
+    np.minimum.at(first_parts, value_of_row, np.uint8(0) if parts is None else parts[is_used])
+    used_values = np.flatnonzero(first_parts != _NO_PART)
+    ids = [canonical_id(column.values[place]) for place in used_values.tolist()]
+    columns = {name: pa.array(ids, pa.string()), KEY_COLUMN: frame.value_keys(name)[used_values]}
+    if parts is not None:
+        columns[FIRST_PART] = first_parts[used_values]
+    return pa.table(columns)
+
+
+def _shuffle_keys(hashes: np.ndarray, seed: int) -> np.ndarray:
+    """Sorting by these shuffles the rows, in a way that the files' order has no part in.
+
+    Equal rows have equal hashes. They get a new key every so often, or they would fill a batch.
+    """
+    order = np.argsort(hashes)
+    rising = hashes[order]
+    rank_among_equals = np.arange(len(hashes)) - rising.searchsorted(rising)
+    group = np.empty(len(hashes), np.uint64)
+    group[order] = rank_among_equals // _ALIKE_TOGETHER
+    return mix(mix(hashes, seed + 1) + group).view(np.int64)

@@ -1,59 +1,114 @@
-"""Encoded rows as the files that workers read, with keys turned into row numbers."""
+"""The last stage, for a family with tables: vocabularies, and the shards that workers read."""
 
 from collections.abc import Iterable
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 
 from embeddings.keys import KeyIndex
-from recommender.data.rows import EncodedRows
-from recommender.features.schema import Schema
-from training.prepare.vocabulary import Vocabulary
+from recommender.config.job import JobSpec
+from recommender.data.rows import EncodedRows, LabelledRows, RowsType
+from recommender.features.encoder import number_count
+from recommender.models.neural.batches import ItemRows, ValidationUsers
+from recommender.models.neural.family import NeuralFamily
+from recommender.store.vocabulary import Vocabulary
+from training.prepare.external_sort import SortedRuns
+from training.prepare.parent import ParentVersion
+from training.prepare.prepared import PreparedData, PreparedSummary
+from training.prepare.stats import DatasetStats
+from training.prepare.table_options import table_options
+from training.prepare.vocabulary import write_parent_rows, write_vocabulary
 
 _SHARD_BYTES = 16 << 20
 
 
-class RowFinder:
-    def __init__(self, schema: Schema, vocabulary: Vocabulary) -> None:
-        self._tables = {slot.name: slot.table for slot in schema.slots}
-        self._indexes = {table: KeyIndex(vocabulary.keys(table)) for table in schema.table_dims}
+def write_training_files(
+    spec: JobSpec,
+    family: NeuralFamily,
+    summary: PreparedSummary,
+    stats: DatasetStats,
+    items: ItemRows | None,
+    out: PreparedData,
+    parent: ParentVersion | None,
+) -> PreparedSummary:
+    """Returns the summary with the sizes of the tables and of the shards."""
+    tables = list(family.table_dims)
+    old_vocabulary = parent.vocabulary if parent else None
+    write_vocabulary(out.vocabulary_file, stats.keys, table_options(spec, family), old_vocabulary)
+    stats.keys.clear()
+    vocabulary = Vocabulary(out.vocabulary_file)
+    if old_vocabulary:
+        write_parent_rows(out.parent_rows_file, vocabulary, old_vocabulary, tables)
+    to_table_rows = _KeysToTableRows(family, vocabulary)
+    if items:
+        to_table_rows(items).save(out.items_file)
 
-    def __call__(self, rows: EncodedRows) -> EncodedRows:
+    valid_type: type[EncodedRows] = LabelledRows if family.schema.has_label else ValidationUsers
+    runs = {
+        "train": SortedRuns(out.runs / "train", family.example_type),
+        "valid": SortedRuns(out.runs / "valid", valid_type),
+    }
+    rows = summary.rows.train
+    batch_size = family.hyperparameters(spec, summary.rows_ever).batch_size
+    examples_a_batch = max(1, round(batch_size * runs["train"].row_count / rows))
+    shard_size = _shard_size(family, examples_a_batch)
+    shards = {
+        part: _write_shards(out, part, map(to_table_rows, part_runs.merged()), shard_size)
+        for part, part_runs in runs.items()
+    }
+
+    reads = {table: float(vocabulary.counts(table).sum()) for table in tables}
+    sizes = {
+        "table_rows": {table: len(vocabulary.keys(table)) for table in tables},
+        "ids_per_example": {table: max(1.0, reads[table] / rows) for table in tables},
+        "examples_a_batch": examples_a_batch,
+        "shards": shards,
+    }
+    return summary.model_copy(update=sizes)
+
+
+class _KeysToTableRows:
+    """Replaces the keys in bags by row numbers. A key without a row gets the fallback row, 0."""
+
+    def __init__(self, family: NeuralFamily, vocabulary: Vocabulary) -> None:
+        indexes = {table: KeyIndex(vocabulary.keys(table)) for table in family.table_dims}
+        self._index_of_slot = {slot.name: indexes[slot.table] for slot in family.slots}
+
+    def __call__(self, rows: RowsType) -> RowsType:
         bags = {}
-        for name, own in rows.bags.items():
-            found = self._indexes[self._tables[name]].find(own.ids)
-            bags[name] = own.with_ids(np.maximum(found, 0).astype(np.int32))
-        return EncodedRows(rows.size, bags, rows.arrays)
+        for name, keys in rows.bags.items():
+            table_rows = self._index_of_slot[name].find(keys.ids)
+            bags[name] = keys.with_ids(np.maximum(table_rows, 0).astype(np.int32))
+        return replace(rows, bags=bags)
 
 
-def write_shards(
-    folder: Path, pieces: Iterable[EncodedRows], batch_size: int, width: int
+def _shard_size(family: NeuralFamily, examples_a_batch: int) -> int:
+    """Whole batches. The order of training depends on it, so no measured size goes into it."""
+    inputs = len(family.slots) + number_count(family.schema.features)
+    example_bytes = 8 * (inputs + 2)
+    return examples_a_batch * max(1, _SHARD_BYTES // example_bytes // examples_a_batch)
+
+
+def _write_shards(
+    out: PreparedData, part: str, pieces: Iterable[EncodedRows], shard_size: int
 ) -> list[int]:
-    """Every shard but the last holds whole batches. Returns their sizes.
-
-    The size follows from `width`, the number of inputs, alone: the order of training depends on it.
-    """
-    folder.mkdir()
-    size = batch_size * max(1, _SHARD_BYTES // (8 * (width + 2)) // batch_size)
+    """Returns the shards' sizes. Only the last may be smaller than `shard_size`."""
+    out.shard_file(part, 0).parent.mkdir()
     sizes: list[int] = []
-    waiting: list[EncodedRows] = []
 
     def save(rows: EncodedRows) -> None:
-        rows.save(shard_path(folder, len(sizes)))
+        rows.save(out.shard_file(part, len(sizes)))
         sizes.append(rows.size)
 
+    waiting: list[EncodedRows] = []
     for piece in pieces:
-        waiting.append(piece.without("order"))
-        if sum(rows.size for rows in waiting) >= size:
+        waiting.append(piece)
+        if sum(rows.size for rows in waiting) >= shard_size:
             rows = EncodedRows.concat(waiting)
-            whole = rows.size // size * size
-            for start in range(0, whole, size):
-                save(rows.slice(start, start + size))
-            waiting = [rows.slice(whole, rows.size)]
+            in_whole_shards = rows.size // shard_size * shard_size
+            for start in range(0, in_whole_shards, shard_size):
+                save(rows.slice(start, start + shard_size))
+            waiting = [rows.slice(in_whole_shards, rows.size)]
     if any(rows.size for rows in waiting):
         save(EncodedRows.concat(waiting))
     return sizes
-
-
-def shard_path(folder: Path, number: int) -> Path:
-    return folder / f"{number:06}.safetensors"

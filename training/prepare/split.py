@@ -9,44 +9,51 @@ import numpy as np
 
 from embeddings.keys import mix
 from recommender.config.job import Data
-from recommender.data.rows import EncodedRows
-from recommender.store.catalogue import SplitPart
+from recommender.store.histories import SplitPart
 
 
 @dataclass(frozen=True)
 class SplitRule:
-    """Rows from `valid_from` on are validation rows, and from `test_from` on test rows."""
+    """Two thresholds on a row's time, or on its hash as a number from 0 to 1."""
 
-    seed: int
     valid_from: float
     test_from: float
+    seed: int = 0
 
     @staticmethod
     def at_random(data: Data) -> "SplitRule":
         valid, test = data.shares
-        return SplitRule(data.split.seed, 1 - valid - test, 1 - test)
+        return SplitRule(1 - valid - test, 1 - test, data.split.seed)
 
     @staticmethod
     def by_time(data: Data, times: Iterable[np.ndarray], scratch: Path) -> "SplitRule":
-        """Rows of one moment stay together, so the shares are met as nearly as that allows."""
+        """Exact quantiles, by selection in a mapped file.
+
+        Rows of one moment stay together, so the shares are met as nearly as that allows.
+        """
         valid, test = data.shares
         with tempfile.TemporaryFile(dir=scratch) as file:
-            count = sum(file.write(part.tobytes()) for part in times) // 8
+            count = 0
+            for part in times:
+                file.write(part.tobytes())
+                count += len(part)
             file.flush()
-            places = [max(1, round(count * (1 - share))) for share in (valid + test, test)]
-            inside = [place for place in places if place < count]
-            if not inside:
-                return SplitRule(0, np.inf, np.inf)
-            mapped = np.memmap(file, np.float64)
-            mapped.partition([0, *inside])
-            after_first = np.nextafter(mapped[0], np.inf)  # the first moment is always trained on
-            limits = [max(mapped[p], after_first) if p < count else np.inf for p in places]
-        return SplitRule(0, *map(float, limits))
+            ranks = [max(1, round(count * (1 - share))) for share in (valid + test, test)]
+            thresholds = [np.inf, np.inf]
+            if min(ranks) < count:
+                mapped = np.memmap(file, np.float64)
+                mapped.partition([0, *(rank for rank in ranks if rank < count)])
+                after_first = np.nextafter(mapped[0], np.inf)  # the first moment is trained on
+                for number, rank in enumerate(ranks):
+                    if rank < count:
+                        thresholds[number] = float(max(mapped[rank], after_first))
+        valid_from, test_from = thresholds
+        return SplitRule(valid_from, test_from)
 
-    def parts(self, rows: EncodedRows, fingerprints: np.ndarray) -> np.ndarray:
-        if "time" in rows.arrays:
-            place = rows["time"]
-        else:
-            place = (mix(fingerprints, self.seed) >> np.uint64(11)) / 2**53
+    def parts(self, times: np.ndarray | None, hashes: np.ndarray) -> np.ndarray:
+        """uint8 [rows]: each one's `SplitPart`."""
+        place = times
+        if place is None:
+            place = (mix(hashes, self.seed) >> np.uint64(11)) / 2**53
         held_out = np.where(place >= self.test_from, SplitPart.TEST, SplitPart.VALID)
         return np.where(place >= self.valid_from, held_out, SplitPart.TRAIN).astype(np.uint8)

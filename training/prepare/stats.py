@@ -1,8 +1,13 @@
-"""Running totals of a pass over the log. Their size follows the distinct ids, not the rows."""
+"""Running totals of a pass over the log. Their size follows the distinct ids, not the rows.
+
+The keyed ones collect parts, and merge them whenever the new parts outgrow the merged one. Each
+value is so merged only a logarithmic number of times.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,31 +15,54 @@ import pyarrow as pa
 
 from embeddings.tables import Slot
 from recommender.data.rows import EncodedRows
+from recommender.features.encoder import ColumnStatistics
+from recommender.store.histories import HELD_OUT, SplitPart
+from recommender.store.result import RowCounts
 from recommender.store.side_tables import KEY_COLUMN
 from training.read.chunk import BadRow
 
+_LEAST_MERGED = 1 << 18
+
+
+def _is_time_to_merge(sizes: list[int]) -> bool:
+    merged, *new = sizes
+    return sum(new) > max(merged, _LEAST_MERGED)
+
 
 class KeyCounts:
+    """How often each key has been seen."""
+
     def __init__(self) -> None:
-        self._parts = [(np.empty(0, np.int64), np.empty(0, np.int64))]
+        self._keys = [np.empty(0, np.int64)]
+        self._counts = [np.empty(0, np.int64)]
 
     def add(self, keys: np.ndarray, counts: np.ndarray | None = None) -> None:
-        self._parts.append(
-            np.unique(keys, return_counts=True) if counts is None else (keys, counts)
-        )
-        if sum(len(keys) for keys, _ in self._parts[1:]) > max(len(self._parts[0][0]), 1 << 18):
+        """Without `counts`, each mention of a key counts once."""
+        if counts is None:
+            keys, counts = np.unique(keys, return_counts=True)
+        self._keys.append(keys)
+        self._counts.append(counts)
+        if _is_time_to_merge([len(part) for part in self._keys]):
             self.totals()
 
     def totals(self) -> tuple[np.ndarray, np.ndarray]:
         """Rising keys, and their counts."""
-        if len(self._parts) > 1:
-            keys, counts = (np.concatenate(part) for part in zip(*self._parts, strict=True))
-            self._parts.clear()
+        if len(self._keys) > 1:
+            keys = np.concatenate(self._keys)
+            counts = np.concatenate(self._counts)
+            self._keys.clear()
+            self._counts.clear()
             order = np.argsort(keys, kind="stable")
-            keys, counts = keys[order], counts[order]
+            keys = keys[order]
+            counts = counts[order]
             starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))[: len(keys)]
-            self._parts.append((keys[starts], np.add.reduceat(counts, starts)))
-        return self._parts[0]
+            self._keys.append(keys[starts])
+            self._counts.append(np.add.reduceat(counts, starts))
+        return self._keys[0], self._counts[0]
+
+    def distinct_keys(self) -> np.ndarray:
+        keys, _ = self.totals()
+        return keys
 
 
 class DistinctRows:
@@ -43,18 +71,25 @@ class DistinctRows:
     def __init__(self) -> None:
         self._parts: list[pa.Table] = []
 
-    def add(self, table: pa.Table | None) -> None:
-        if table is not None:
-            self._parts.append(table)
-            if sum(map(len, self._parts[1:])) > max(len(self._parts[0]), 1 << 18):
-                self.table()
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing has been added, not even a table without rows."""
+        return not self._parts
 
-    def table(self) -> pa.Table | None:
-        if not self._parts:
-            return None
+    def add(self, table: pa.Table) -> None:
+        self._parts.append(table)
+        if _is_time_to_merge([len(part) for part in self._parts]):
+            self.table()
+
+    def absorb(self, other: DistinctRows) -> None:
+        if not other.is_empty:
+            self.add(other.table())
+
+    def table(self) -> pa.Table:
         table = pa.concat_tables(self._parts, promote_options="default")
         names = [name for name in table.column_names if name != KEY_COLUMN]
-        least = table.group_by(KEY_COLUMN, use_threads=False).aggregate([(n, "min") for n in names])
+        groups = table.group_by(KEY_COLUMN, use_threads=False)
+        least = groups.aggregate([(name, "min") for name in names])
         columns = {name: least[f"{name}_min"] for name in names}
         self._parts = [pa.table(columns | {KEY_COLUMN: least[KEY_COLUMN]})]
         return self._parts[0]
@@ -64,75 +99,102 @@ class ModeByKey:
     """Each key's most frequent text. Among equals the least stands, whatever the rows' order."""
 
     def __init__(self) -> None:
-        self.parts: list[pa.Table] = []
+        self._parts: list[pa.Table] = []
 
     def add(self, keys: np.ndarray, texts: pa.ChunkedArray) -> None:
         rows = pa.table({KEY_COLUMN: keys, "text": texts, "count": np.ones(len(keys), np.int64)})
-        self.parts.append(rows.drop_null())
-        if sum(map(len, self.parts[1:])) > max(len(self.parts[0]), 1 << 18):
+        self._parts.append(rows.drop_null())
+        if _is_time_to_merge([len(part) for part in self._parts]):
             self._totals()
 
-    def _totals(self) -> pa.Table:
-        groups = pa.concat_tables(self.parts).group_by([KEY_COLUMN, "text"], use_threads=False)
-        self.parts = [groups.aggregate([("count", "sum")]).rename_columns({"count_sum": "count"})]
-        return self.parts[0]
+    def absorb(self, other: ModeByKey) -> None:
+        self._parts += other._parts
 
     def table(self, name: str) -> pa.Table:
         ranked = self._totals().sort_by([("count", "descending"), ("text", "ascending")])
-        best = ranked.take(np.unique(ranked[KEY_COLUMN].to_numpy(), return_index=True)[1])
+        _, firsts = np.unique(ranked[KEY_COLUMN].to_numpy(), return_index=True)
+        best = ranked.take(firsts)
         return pa.table({name: best["text"], KEY_COLUMN: best[KEY_COLUMN]})
 
+    def _totals(self) -> pa.Table:
+        groups = pa.concat_tables(self._parts).group_by([KEY_COLUMN, "text"], use_threads=False)
+        self._parts = [groups.aggregate([("count", "sum")]).rename_columns({"count_sum": "count"})]
+        return self._parts[0]
 
-@dataclass
+
 class Moments:
-    """Of each column of a matrix, NaN aside."""
+    """The count, the sum and the sum of squares of each column of a matrix, NaN aside."""
 
-    sums: np.ndarray | float = 0.0  # count, sum, sum of squares
+    def __init__(self) -> None:
+        self._sums = np.zeros((3, 1))  # [3, columns], by broadcasting once a matrix is added
 
     def add(self, values: np.ndarray, weights: np.ndarray | None = None) -> None:
-        values = values.astype(np.float64)
-        terms = np.stack([~np.isnan(values), np.nan_to_num(values), np.nan_to_num(values) ** 2])
-        self.sums = self.sums + (terms if weights is None else terms * weights[:, None]).sum(axis=1)
+        """`values` is [rows, columns], and `weights` is [rows]."""
+        known = np.nan_to_num(values.astype(np.float64))
+        terms = np.stack([~np.isnan(values), known, known**2])
+        if weights is not None:
+            terms *= weights[:, None]
+        self._sums = self._sums + terms.sum(axis=1)
 
-    def statistics(self) -> list[tuple[float, float]]:
-        """Mean and deviation, rounded so that the order of the sums leaves no trace."""
-        results = []
-        for count, total, squares in np.atleast_2d(self.sums).T.reshape(-1, 3):
+    def absorb(self, other: Moments) -> None:
+        self._sums = self._sums + other._sums
+
+    def statistics(self) -> list[ColumnStatistics]:
+        """Rounded to float32, so that the order of the sums leaves no trace."""
+        columns = []
+        for count, total, squares in self._sums.T:
             mean = total / max(count, 1)
             deviation = max(squares / max(count, 1) - mean**2, 0) ** 0.5
-            deviation = deviation if deviation > 1e-6 * abs(mean) else 1.0
-            results.append((float(np.float32(mean)), float(np.float32(deviation))))
-        return results
+            if deviation <= 1e-6 * abs(mean):  # a constant column
+                deviation = 1.0
+            columns.append(ColumnStatistics(float(np.float32(mean)), float(np.float32(deviation))))
+        return columns
 
 
 @dataclass
 class DatasetStats:
+    """What preparation learns of the log. Keys and moments are of the training rows alone."""
+
     rows: Counter[str] = field(default_factory=Counter)
+    """By part: train, valid and test."""
+    filtered_rows: int = 0
+    merged_rows: int = 0
     bad: list[BadRow] = field(default_factory=list)
     keys: defaultdict[str, KeyCounts] = field(default_factory=lambda: defaultdict(KeyCounts))
-    moments: defaultdict[str, Moments] = field(default_factory=lambda: defaultdict(Moments))
+    """By table."""
+    numbers: Moments = field(default_factory=Moments)
+    item_numbers: Moments = field(default_factory=Moments)
+    """Only for interactions, whose `numbers` are those of the context."""
+    labels: Moments = field(default_factory=Moments)
+    weights: Moments = field(default_factory=Moments)
     users: DistinctRows = field(default_factory=DistinctRows)
     items: DistinctRows = field(default_factory=DistinctRows)
-    described: defaultdict[str, ModeByKey] = field(default_factory=lambda: defaultdict(ModeByKey))
+    item_values: defaultdict[str, ModeByKey] = field(default_factory=lambda: defaultdict(ModeByKey))
     """By the log's column about the item."""
 
-    def count(self, slots: list[Slot], rows: EncodedRows) -> None:
-        """Note training rows' ids, numbers, labels and weights."""
+    def count_rows(self, parts: np.ndarray) -> None:
+        for name, part in {"train": SplitPart.TRAIN, **HELD_OUT}.items():
+            self.rows[name] += int((parts == part).sum())
+
+    def count_features(self, slots: Sequence[Slot], training_rows: EncodedRows) -> None:
         for slot in slots:
-            self.keys[slot.table].add(rows.bags[slot.name].ids)
-        self.moments["numbers"].add(rows["numbers"])
-        for name in ("label", "weight"):
-            if name in rows.arrays:
-                self.moments[name].add(rows[name][:, None])
+            self.keys[slot.table].add(training_rows.bags[slot.name].ids)
+        self.numbers.add(training_rows.numbers)
+
+    def row_counts(self) -> RowCounts:
+        return RowCounts(**self.rows, filtered=self.filtered_rows, bad=len(self.bad))
 
     def absorb(self, other: DatasetStats) -> None:
+        """Adds in the totals of a pass over other files."""
         self.rows.update(other.rows)
+        self.filtered_rows += other.filtered_rows
         self.bad += other.bad
         for table, counts in other.keys.items():
             self.keys[table].add(*counts.totals())
-        for name, moments in other.moments.items():
-            self.moments[name].sums = self.moments[name].sums + moments.sums
-        for name, texts in other.described.items():
-            self.described[name].parts += texts.parts
-        self.users.add(other.users.table())
-        self.items.add(other.items.table())
+        self.numbers.absorb(other.numbers)
+        self.labels.absorb(other.labels)
+        self.weights.absorb(other.weights)
+        self.users.absorb(other.users)
+        self.items.absorb(other.items)
+        for name, values in other.item_values.items():
+            self.item_values[name].absorb(values)

@@ -1,4 +1,4 @@
-"""Which ids get rows. Row 0 is the fallback, and the others go by falling count."""
+"""Decides which ids get table rows. `recommender/store/vocabulary.py` reads the result."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,21 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from embeddings.keys import MISSING_KEY, KeyIndex
-from embeddings.tensorfile import TensorFile, save_tensors
+from embeddings.tensorfile import save_tensors
 from recommender.config.job import FeatureOptions
+from recommender.store.vocabulary import Vocabulary
 from training.prepare.stats import KeyCounts
-
-
-class Vocabulary:
-    def __init__(self, path: Path) -> None:
-        self._file = TensorFile(path)
-
-    def keys(self, table: str) -> np.ndarray:
-        return self._file[f"keys/{table}"]
-
-    def counts(self, table: str) -> np.ndarray:
-        """The fallback's is how often it should expect to be read."""
-        return self._file[f"counts/{table}"]
 
 
 def write_vocabulary(
@@ -29,27 +18,43 @@ def write_vocabulary(
     options: Mapping[str, FeatureOptions],
     parent: Vocabulary | None,
 ) -> None:
+    """Both mappings are by table. A parent's ids all keep a row, and its counts are added in."""
     tensors = {}
-    for table, own in options.items():
+    for table, table_options in options.items():
+        parent_keys = np.empty(0, np.int64)
         if parent:
-            counts[table].add(parent.keys(table)[1:], parent.counts(table)[1:])
+            parent_keys = parent.keys(table)[1:]
+            counts[table].add(parent_keys, parent.counts(table)[1:])
         keys, totals = counts[table].totals()
-        stays = (totals >= own.min_count) & (keys != MISSING_KEY)
-        known = np.isin(keys, parent.keys(table)[1:]) if parent else np.zeros(len(keys), bool)
         by_count = np.argsort(-totals, kind="stable")
-        if own.max_rows is not None:
-            newcomers = by_count[(stays & ~known)[by_count]]
-            stays[newcomers[max(0, own.max_rows - int(known.sum())) :]] = False
-        stays |= known
-        rows = by_count[stays[by_count]]
+        has_row = _gets_row(keys, totals, by_count, np.isin(keys, parent_keys), table_options)
+
+        rows = by_count[has_row[by_count]]
         # Good-Turing: unseen ids will come about as often as ids that were seen once did.
-        fallback = totals[~stays].sum() + (totals[stays] == 1).sum()
+        fallback_count = totals[~has_row].sum() + (totals[has_row] == 1).sum()
         tensors[f"keys/{table}"] = np.append(MISSING_KEY, keys[rows])
-        tensors[f"counts/{table}"] = np.append(fallback, totals[rows])
+        tensors[f"counts/{table}"] = np.append(fallback_count, totals[rows])
     path.parent.mkdir(exist_ok=True)
     save_tensors(path, tensors)
 
 
-def write_sources(path: Path, new: Vocabulary, old: Vocabulary, tables: list[str]) -> None:
+def _gets_row(
+    keys: np.ndarray,
+    totals: np.ndarray,
+    by_count: np.ndarray,
+    is_inherited: np.ndarray,
+    options: FeatureOptions,
+) -> np.ndarray:
+    """bool [keys]"""
+    is_newcomer = (totals >= options.min_count) & (keys != MISSING_KEY) & ~is_inherited
+    if options.max_rows is not None:
+        room = max(0, options.max_rows - int(is_inherited.sum()))
+        newcomers = by_count[is_newcomer[by_count]]
+        is_newcomer[newcomers[room:]] = False
+    gets_row: np.ndarray = is_newcomer | is_inherited
+    return gets_row
+
+
+def write_parent_rows(path: Path, new: Vocabulary, old: Vocabulary, tables: list[str]) -> None:
     """For a warm start: each row's place in the parent's table, or -1."""
-    save_tensors(path, {t: KeyIndex(old.keys(t)).find(new.keys(t)) for t in tables})
+    save_tensors(path, {table: KeyIndex(old.keys(table)).find(new.keys(table)) for table in tables})

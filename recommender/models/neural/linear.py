@@ -38,6 +38,8 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool =
 
 
 class _Product(torch.autograd.Function):
+    """`_product` with a backward pass, which oneDNN's operator lacks."""
+
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
         result = _product(x, weight, bias, relu)
@@ -46,19 +48,22 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (gradient,), wanted = gradients, context.needs_input_grad
+        (gradient,) = gradients
+        for_input, for_weight, for_bias, _ = context.needs_input_grad
         x, weight, rectified = context.saved_tensors
         if rectified is not None:
             gradient = rectified.sign().mul_(gradient)  # torch's own kernel is five times slower
         return (
-            _product(gradient, weight.T) if wanted[0] else None,
-            _product(gradient.T, x.T) if wanted[1] else None,
-            gradient.sum(0) if wanted[2] else None,
+            _product(gradient, weight.T) if for_input else None,
+            _product(gradient.T, x.T) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
             None,
         )
 
 
 class Linear(nn.Linear):
+    """`nn.Linear`, with the ReLU that follows it fused in on request."""
+
     def forward(self, input: Tensor, relu: bool = False) -> Tensor:
         work = input.numel() * self.out_features
         if ONEDNN and work >= _LEAST_WORK and len(input) % _ROUND_ROWS == 0 and input.is_cpu:

@@ -10,85 +10,126 @@ from torch import Tensor
 from embeddings.serve.lookup import QuantizedTables
 from embeddings.tables import Slot
 from recommender.data.rows import EncodedRows
+from recommender.features.encoder import Feature, slots_of
 from recommender.features.encoding import NumberScaler
-from recommender.features.schema import Feature, numbers_of, slots_of
-from recommender.inference.requests import GivenVector
+from recommender.models.protocols import GivenVector
 
 
 @dataclass(slots=True)
 class NetworkInput:
-    pooled: Tensor  # [rows, sum of the slots' dims]
-    numbers: Tensor  # [rows, 2 * number features]
-    unknown: dict[str, np.ndarray]  # per feature, per row: whether it fell back
+    """What a network takes for some rows."""
+
+    pooled: Tensor
+    """[rows, sum of the slots' dims]"""
+    numbers: Tensor
+    """[rows, 2 * number columns]: z-scores, then missing flags."""
+    unknown: dict[str, np.ndarray]
+    """By feature, bool [rows]: whether it fell back."""
 
 
 class FeaturePooler:
-    """Looks up a set of features. A column that stands for every row is looked up once."""
+    """Looks up a set of features. A bag that several rows share is pooled once."""
 
-    def __init__(self, features: list[Feature], extra: Sequence[Slot] = ()) -> None:
-        self.features, self.slots = features, [*slots_of(features), *extra]
+    def __init__(
+        self, tables: QuantizedTables, features: Sequence[Feature], extra: Sequence[Slot] = ()
+    ) -> None:
+        """`extra` are slots that belong to no feature, such as a history. They come last."""
+        self._tables = tables
         self._scaler = NumberScaler(features)
-        self._numbers = [feature.name for feature in numbers_of(features)]
-        self._owners = {slot.name: f.name for f in features for slot in f.slots}
-        self.spans: dict[str, slice] = {}  # each feature's columns of `pooled`
+        self._feature_of_slot = {
+            slot.name: feature.name for feature in features for slot in feature.slots
+        }
+        self.slots = [*slots_of(features), *extra]
+
+        self.spans: dict[str, slice] = {}
+        """The columns of `pooled`, by feature or extra slot."""
         self.width = 0
         for slot in self.slots:
-            name = self._owners.get(slot.name, slot.name)
+            name = self._feature_of_slot.get(slot.name, slot.name)
             start = self.spans[name].start if name in self.spans else self.width
             self.width += slot.dim
             self.spans[name] = slice(start, self.width)
 
-    def __call__(
-        self, tables: QuantizedTables, rows: EncodedRows, given: Sequence[GivenVector] = ()
-    ) -> NetworkInput:
+        self._number_spans: dict[str, slice] = {}
+        self._number_count = 0
+        for feature in features:
+            if feature.statistics:
+                start = self._number_count
+                self._number_count += len(feature.statistics)
+                self._number_spans[feature.name] = slice(start, self._number_count)
+        self.number_width = 2 * self._number_count
+
+    def pooled_columns(self, name: str) -> list[int]:
+        """Where a feature or an extra slot is in `NetworkInput.pooled`."""
+        span = self.spans.get(name, slice(0, 0))
+        return list(range(span.start, span.stop))
+
+    def number_columns(self, names: Sequence[str]) -> list[int]:
+        """Where these features are in `NetworkInput.numbers`: their z-scores, then their flags."""
+        spans = [self._number_spans[name] for name in names if name in self._number_spans]
+        scores = [column for span in spans for column in range(span.start, span.stop)]
+        return scores + [self._number_count + column for column in scores]
+
+    def __call__(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> NetworkInput:
         unknown: dict[str, np.ndarray] = {}
-        # Slots with as many bags go through the kernel together. Shared bags are pooled once.
-        own: list[Slot] = []
-        for_all: list[Slot] = []
-        calls: list[list[Slot]] = []
-        for slot in self.slots:
-            if slot.name in rows.bag_numbers:
-                calls.append([slot])
-            elif len(rows.bags[slot.name]) == rows.size:
-                own.append(slot)
-            else:
-                for_all.append(slot)
-        if not self.slots or not rows.size:
-            pooled = torch.zeros(rows.size, self.width, device=tables.device)
-        elif len(own) == len(self.slots):
-            pooled = self._lookup(tables, own, rows, unknown)
-        else:
-            parts: dict[Slot, Tensor] = {}
-            for slots in filter(None, [own, for_all, *calls]):
-                vectors = self._lookup(tables, slots, rows, unknown).expand(rows.size, -1)
-                parts |= dict(zip(slots, vectors.split([s.dim for s in slots], 1), strict=True))
-            pooled = torch.cat([parts[slot] for slot in self.slots], 1)
+        pooled = self._pool(rows, unknown)
         for vector in given:
             if vector.feature in self.spans:
                 values = torch.from_numpy(vector.vector).to(pooled.device)
                 pooled[vector.rows, self.spans[vector.feature]] = values
                 unknown[vector.feature][vector.rows] = False
-        for place, name in enumerate(self._numbers):
-            unknown[name] = np.isnan(rows["numbers"][:, place])
-        numbers = torch.from_numpy(self._scaler(rows["numbers"])).to(pooled.device)
+
+        if self._number_spans:
+            is_missing = np.isnan(rows.numbers)
+            for name, span in self._number_spans.items():
+                unknown[name] = is_missing[:, span.start]  # its columns are missing together
+        numbers = torch.from_numpy(self._scaler(rows.numbers)).to(pooled.device)
         return NetworkInput(pooled, numbers, unknown)
 
-    def _lookup(
-        self,
-        tables: QuantizedTables,
-        slots: list[Slot],
-        rows: EncodedRows,
-        unknown: dict[str, np.ndarray],
+    def _pool(self, rows: EncodedRows, unknown: dict[str, np.ndarray]) -> Tensor:
+        """Slots that have equally many bags go through the kernel together."""
+        if not self.slots or not rows.size:
+            return torch.zeros(rows.size, self.width, device=self._tables.device)
+        bag_a_row: list[Slot] = []
+        one_bag: list[Slot] = []
+        shared: list[list[Slot]] = []
+        for slot in self.slots:
+            if slot.name in rows.bag_of_row:
+                shared.append([slot])
+            elif len(rows.bags[slot.name]) == rows.size:
+                bag_a_row.append(slot)
+            else:
+                one_bag.append(slot)
+        if len(bag_a_row) == len(self.slots):
+            return self._look_up(bag_a_row, rows, unknown)
+
+        by_slot: dict[Slot, Tensor] = {}
+        for slots in [bag_a_row, one_bag, *shared]:
+            if slots:
+                vectors = self._look_up(slots, rows, unknown).expand(rows.size, -1)
+                columns = vectors.split([slot.dim for slot in slots], 1)
+                by_slot.update(zip(slots, columns, strict=True))
+        return torch.cat([by_slot[slot] for slot in self.slots], 1)
+
+    def _look_up(
+        self, slots: list[Slot], rows: EncodedRows, unknown: dict[str, np.ndarray]
     ) -> Tensor:
+        """One kernel call. Notes in `unknown` the rows in which an id has no table row."""
         bags = [rows.bags[slot.name] for slot in slots]
-        pooled = tables.lookup(slots, bags)
-        numbers = rows.bag_numbers.get(slots[0].name)
-        for slot, own, found in zip(slots, bags, pooled.found, strict=True):
-            if name := self._owners.get(slot.name):
-                missed = own.any(~found)
-                missed = missed if numbers is None else missed[numbers]
-                missed = missed if len(missed) == rows.size else np.repeat(missed, rows.size)
-                unknown[name] = unknown[name] | missed if name in unknown else missed
-        if numbers is None:
+        pooled = self._tables.lookup(slots, bags)
+        bag_of_row = rows.bag_of_row.get(slots[0].name)
+        for slot, slot_bags, has_row in zip(slots, bags, pooled.found, strict=True):
+            feature = self._feature_of_slot.get(slot.name)
+            if feature is None:
+                continue
+            fell_back = slot_bags.any(~has_row)
+            if bag_of_row is not None:
+                fell_back = fell_back[bag_of_row]
+            elif len(fell_back) != rows.size:
+                fell_back = np.repeat(fell_back, rows.size)
+            if feature in unknown:
+                fell_back = fell_back | unknown[feature]
+            unknown[feature] = fell_back
+        if bag_of_row is None:
             return pooled.vectors
-        return pooled.vectors[torch.from_numpy(numbers).to(tables.device)]
+        return pooled.vectors[torch.from_numpy(bag_of_row).to(self._tables.device)]

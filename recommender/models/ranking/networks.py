@@ -1,54 +1,24 @@
 """The ranking networks. They take pooled vectors, and know nothing of tables or sharding.
 
 `pooled` is [rows, sum of the slots' dims] and `numbers` is [rows, 2 * number features].
-The result is [rows]: a logit, or a standardised label.
+The result is [rows]: a logit, or a standardised label. The names of the modules' attributes are
+the names of the stored weights.
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+from recommender.models.neural.layers import FieldProjection, Mlp
 from recommender.models.neural.linear import Linear
-
-_CROSS_LAYERS = 2
-_FULL_RANK_WIDTH = 512
-
-
-class Mlp(nn.Module):
-    def __init__(self, width: int, layers: Sequence[int]) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(Linear(a, b) for a, b in pairwise([width, *layers]))
-        self.width = layers[-1] if layers else width
-
-    def forward(self, x: Tensor) -> Tensor:
-        for layer in self.layers:
-            x = layer(x, relu=True)
-        return x
-
-
-class Fields(nn.Module):
-    """Every slot as a vector of one dim, [rows, slots, dim], for networks that multiply them."""
-
-    def __init__(self, dims: Sequence[int], dim: int) -> None:
-        super().__init__()
-        self._dims, self._dim = list(dims), dim
-        self.maps = nn.ModuleList(
-            nn.Identity() if own == dim else nn.Linear(own, dim, bias=False) for own in dims
-        )
-
-    def forward(self, pooled: Tensor) -> Tensor:
-        if any(own != self._dim for own in self._dims):
-            parts = zip(self.maps, pooled.split(self._dims, 1), strict=True)
-            pooled = torch.cat([project(part) for project, part in parts], 1)
-        return pooled.reshape(len(pooled), len(self._dims), self._dim)
+from recommender.models.ranking.family import CROSS_LAYERS, FULL_RANK_WIDTH
 
 
 def _cross_layer(width: int) -> nn.Module:
-    if width <= _FULL_RANK_WIDTH:
+    if width <= FULL_RANK_WIDTH:
         return Linear(width, width)
-    rank = _FULL_RANK_WIDTH // 2
+    rank = FULL_RANK_WIDTH // 2
     return nn.Sequential(Linear(width, rank, bias=False), Linear(rank, width))
 
 
@@ -58,19 +28,28 @@ class Dcn(nn.Module):
     def __init__(self, dims: Sequence[int], numbers: int, dim: int, layers: Sequence[int]) -> None:
         super().__init__()
         width = sum(dims) + 2 * numbers
-        self.cross = nn.ModuleList(_cross_layer(width) for _ in range(_CROSS_LAYERS))
+        self.cross = nn.ModuleList(_cross_layer(width) for _ in range(CROSS_LAYERS))
         self.deep = Mlp(width, layers)
         self.head = nn.Linear(width + self.deep.width, 1)
-        if isinstance(first := self.cross[0], nn.Linear) and len(dims) > 1:
-            # Start as a factorization machine. From random weights, an effect that lies only in
-            # a pair of ids takes many epochs to be noticed.
-            place = torch.cat([torch.arange(own) for own in dims])
-            alike = (place[:, None] == place).fill_diagonal_(False)
-            first.weight.data[: len(place), : len(place)] += alike * 3 / (len(dims) - 1)
-            self.head.weight.data[0, : len(place)] = 0.5
+        if len(dims) > 1 and width <= FULL_RANK_WIDTH:
+            self._start_as_factorization_machine(dims)
+
+    def _start_as_factorization_machine(self, dims: Sequence[int]) -> None:
+        """Makes the first cross layer multiply each slot's column j by the others' column j.
+
+        From random weights, an effect that lies only in a pair of ids takes many epochs to show.
+        """
+        first = self.cross[0]
+        assert isinstance(first, nn.Linear)
+        column_in_slot = torch.cat([torch.arange(slot_dim) for slot_dim in dims])
+        pooled_width = len(column_in_slot)
+        same_column = (column_in_slot[:, None] == column_in_slot).fill_diagonal_(False)
+        first.weight.data[:pooled_width, :pooled_width] += same_column * 3 / (len(dims) - 1)
+        self.head.weight.data[0, :pooled_width] = 0.5
 
     def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        x = first = torch.cat([pooled, numbers], 1) if numbers.shape[1] else pooled
+        first = torch.cat([pooled, numbers], 1) if numbers.shape[1] else pooled
+        x = first
         for layer in self.cross:
             x = (first * layer(x)).add_(x)  # addcmul's backward makes two more passes
         # The head, without copying its two inputs side by side.
@@ -84,9 +63,9 @@ class Dlrm(nn.Module):
 
     def __init__(self, dims: Sequence[int], numbers: int, dim: int, layers: Sequence[int]) -> None:
         super().__init__()
-        self.fields = Fields(dims, dim)
+        self.fields = FieldProjection(dims, dim)
         self.bottom = Mlp(2 * numbers, [64, dim]) if numbers else None
-        count = len(dims) + bool(numbers)
+        count = len(dims) + min(numbers, 1)  # all numbers together are one more field
         row, column = torch.triu_indices(count, count, 1)
         self.pairs: Tensor
         self.register_buffer("pairs", row * count + column, persistent=False)
@@ -109,7 +88,7 @@ class DeepFm(nn.Module):
     def __init__(self, dims: Sequence[int], numbers: int, dim: int, layers: Sequence[int]) -> None:
         super().__init__()
         width = sum(dims) + 2 * numbers
-        self.fields = Fields(dims, dim)
+        self.fields = FieldProjection(dims, dim)
         self.number_fields = nn.Parameter(torch.randn(numbers, dim) * 0.01)
         self.deep = Mlp(width, layers)
         self.head = nn.Linear(width + self.deep.width, 1)
@@ -123,4 +102,4 @@ class DeepFm(nn.Module):
         return out.squeeze(1) + second_order
 
 
-RANKERS = {"dcn": Dcn, "dlrm": Dlrm, "deepfm": DeepFm}
+NETWORKS = {"dcn": Dcn, "dlrm": Dlrm, "deepfm": DeepFm}

@@ -1,68 +1,78 @@
-"""The binary and regression tasks."""
+"""The ranking family's loss: log loss for a binary label, and squared error for a number."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from embeddings.train.sharded import ShardedTables
-from recommender.data.rows import EncodedRows
+from recommender.data.rows import LabelledRows
+from recommender.features.encoder import slots_of
 from recommender.features.encoding import NumberScaler
-from recommender.inference.predict import to_scores
-from training.evaluate.metrics import Evaluation, evaluate_scores
-from training.fit.context import Batch, Setting
-from training.fit.stream import PLACE
-from training.settings import VALIDATION_BATCH
+from recommender.features.schema import Schema
+from recommender.models.neural.objective import Batch, TableReader, ValidationScores, WorkerContext
+from recommender.models.neural.serving import to_scores
+from recommender.models.ranking.family import VALIDATION_BATCH
 
 
-class Ranking:
-    def __init__(self, setting: Setting) -> None:
-        self._setting, self._schema = setting, setting.schema
-        self._scaler = NumberScaler(self._schema.features)
+@dataclass(frozen=True)
+class RankingBatch(Batch):
+    """A step's labelled rows. Their numbers are already scaled for the network."""
 
-    def batches(self, epoch: int, skip: int) -> Iterator[Batch]:
-        setting = self._setting
+    rows: LabelledRows
+    places: np.ndarray
 
-        def ready(rows: EncodedRows) -> EncodedRows:
-            bags, rarity = setting.with_id_dropout(rows, self._schema.slots, rows[PLACE], epoch)
-            arrays = {"numbers": self._scaler(rows["numbers"]), "decay": rarity * setting.recipe.l2}
-            return EncodedRows(rows.size, bags, rows.arrays | arrays)
 
-        for rows in setting.train.batches([setting.seed, epoch], skip, ready):
-            yield Batch(rows.bags, setting.train.share, rows["decay"], rows)
+class RankingObjective:
+    """The `Objective` of the binary and regression tasks."""
 
-    def loss(self, batch: Batch, pooled: Tensor, epoch: int) -> Tensor:
-        setting, rows, schema = self._setting, batch.rows, self._schema
-        pooled = pooled if rows.size == batch.size else pooled[: rows.size]
-        pooled = setting.with_dropout(pooled, rows, epoch)
-        outputs = setting.network(pooled, setting.tensor(rows["numbers"]))
-        labels = setting.tensor(rows["label"])
-        if schema.task == "binary":
-            losses = binary_cross_entropy_with_logits(outputs, labels, reduction="none")
-        else:
-            # Scaled to about the curvature of log loss, so that one set of
-            # rates and penalties fits both.
-            losses = (outputs - (labels - schema.label_mean) / schema.label_deviation) ** 2 / 4
-        if "weight" in rows.arrays:
-            losses = losses * (setting.tensor(rows["weight"]) / setting.prepared.weight_mean)
+    def __init__(
+        self, schema: Schema, dropout: float, worker: WorkerContext, network: nn.Module
+    ) -> None:
+        self._schema = schema
+        self._dropout = dropout
+        self._worker = worker
+        self._network = network
+        self._scaler = NumberScaler(schema.features)
+
+    def batches(self, epoch: int, skip: int) -> Iterator[RankingBatch]:
+        slots = slots_of(self._schema.features)
+        for share in self._worker.training_rows(LabelledRows, slots, epoch, skip, self._scaled):
+            decay = share.rarity * self._worker.hyperparameters.l2
+            yield RankingBatch(share.rows.bags, share.padded_size, decay, share.rows, share.places)
+
+    def _scaled(self, rows: LabelledRows) -> LabelledRows:
+        return replace(rows, numbers=self._scaler(rows.numbers))
+
+    def loss(self, batch: RankingBatch, pooled: Tensor, epoch: int) -> Tensor:
+        worker = self._worker
+        rows = batch.rows
+        if rows.size < batch.size:
+            pooled = pooled[: rows.size]
+        pooled = worker.dropout(pooled, self._dropout, batch.places, epoch)
+        outputs = self._network(pooled, worker.tensor(rows.numbers))
+        losses = self._row_losses(outputs, worker.tensor(rows.label))
+        if rows.weight is not None:
+            losses = losses * (worker.tensor(rows.weight) / worker.weight_mean)
         return losses.sum()
 
-    @torch.no_grad()
-    def scores(self, tables: ShardedTables) -> tuple[np.ndarray, np.ndarray]:
-        """The scores and labels of this worker's validation rows."""
-        setting, scores, labels = self._setting, [], []
-        stream = setting.stream("valid", VALIDATION_BATCH)
-        for rows in stream.batches():
-            pooled = tables.read(rows.bags, stream.share)[: rows.size]
-            outputs = setting.network(pooled, setting.tensor(self._scaler(rows["numbers"])))
-            scores.append(to_scores(self._schema, outputs))
-            labels.append(rows["label"])
-        return np.concatenate(scores), np.concatenate(labels)
+    def _row_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if self._schema.task == "binary":
+            return binary_cross_entropy_with_logits(outputs, labels, reduction="none")
+        standardised = (labels - self._schema.label_mean) / self._schema.label_deviation
+        # At about the curvature of log loss, one set of rates and penalties fits both.
+        return (outputs - standardised) ** 2 / 4
 
-    def validate(self, tables: ShardedTables) -> Evaluation | None:
-        if not self._setting.prepared.shards["valid"]:
-            return None
-        scores, labels = zip(*self._setting.gathered(self.scores(tables)), strict=True)
-        return evaluate_scores(self._schema.task, np.concatenate(scores), np.concatenate(labels))
+    @torch.no_grad()
+    def validate(self, read: TableReader) -> ValidationScores:
+        scores = []
+        labels = []
+        for share in self._worker.validation_rows(LabelledRows, VALIDATION_BATCH):
+            rows = self._scaled(share.rows)
+            pooled = read(rows.bags, share.padded_size)[: rows.size]
+            outputs = self._network(pooled, self._worker.tensor(rows.numbers))
+            scores.append(to_scores(self._schema, outputs))
+            labels.append(rows.label)
+        return ValidationScores(np.concatenate(scores), np.concatenate(labels))

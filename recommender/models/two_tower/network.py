@@ -1,4 +1,7 @@
-"""The two-tower network: a score is the inner product of a user's vector and an item's."""
+"""The two-tower network: a score is the inner product of a user's vector and an item's.
+
+The names of the modules' attributes are the names of the stored weights.
+"""
 
 from collections.abc import Sequence
 
@@ -6,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from recommender.features.schema import Schema, numbers_of, slots_of
-from recommender.models.ranking.networks import Fields, Mlp
+from recommender.features.encoder import number_count, slots_of
+from recommender.features.schema import Schema
+from recommender.models.neural.layers import FieldProjection, Mlp
+from recommender.models.two_tower.slots import user_slots
 
-_USER_SCALE = 4.5
+_USER_SCALE = 4.5  # one over the softmax's temperature
 # At full strength a user's own row just remembers their items, and the history learns nothing.
-_OWN_ROW_SCALE = 0.02
+_USER_ID_SCALE = 0.02
 
 
 def _zeroed(layer: nn.Linear) -> nn.Linear:
@@ -23,16 +28,19 @@ def _zeroed(layer: nn.Linear) -> nn.Linear:
 class Tower(nn.Module):
     """The sum of the slots' vectors, plus what the numbers and any hidden layers add."""
 
-    def __init__(self, dims: Sequence[int], numbers: int, dim: int, layers: Sequence[int]) -> None:
+    def __init__(
+        self, slot_dims: Sequence[int], numbers: int, dim: int, layers: Sequence[int]
+    ) -> None:
         super().__init__()
-        self.fields = Fields(dims, dim)
+        self.fields = FieldProjection(slot_dims, dim)
         self.numbers = _zeroed(nn.Linear(2 * numbers, dim, bias=False)) if numbers else None
         self.deep = None
         if layers:
-            hidden = Mlp(sum(dims) + 2 * numbers, layers)
+            hidden = Mlp(sum(slot_dims) + 2 * numbers, layers)
             self.deep = nn.Sequential(hidden, _zeroed(nn.Linear(hidden.width, dim)))
 
     def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
+        """[rows, dim]"""
         vectors: Tensor = self.fields(pooled).sum(1)
         if self.numbers is not None:
             vectors = vectors + self.numbers(numbers)
@@ -42,28 +50,32 @@ class Tower(nn.Module):
 
 
 class TwoTower(nn.Module):
-    def __init__(self, schema: Schema) -> None:
+    """A tower for the user, their context and their history, and one for the item."""
+
+    def __init__(self, schema: Schema, dim: int, layers: Sequence[int]) -> None:
         super().__init__()
-        user_dims = [slot.dim for slot in schema.user_slots]
+        user_dims = [slot.dim for slot in user_slots(schema)]
         item_dims = [slot.dim for slot in slots_of(schema.item_features)]
-        self.user_width, self._own, self._history = sum(user_dims), user_dims[0], user_dims[-1]
-        dim, layers = schema.dim, schema.layers
-        self.user = Tower(user_dims, len(numbers_of(schema.row_features)), dim, layers)
-        self.item = Tower(item_dims, len(numbers_of(schema.item_features)), dim, layers)
+        self.dim = dim
+        self.user_width = sum(user_dims)
+        self._user_id_dim = user_dims[0]
+        self._history_dim = user_dims[-1]
+        self.user = Tower(user_dims, number_count(schema.context_features), dim, layers)
+        self.item = Tower(item_dims, number_count(schema.item_features), dim, layers)
 
     def with_unit_history(self, pooled: Tensor) -> Tensor:
-        """A history counts by its direction, so a basket of two speaks as loudly as a lifetime."""
-        others, history = pooled.split([self.user_width - self._history, self._history], 1)
+        """L2-normalises the history's sum, so that its length does not set the logits' scale."""
+        others, history = pooled.split([self.user_width - self._history_dim, self._history_dim], 1)
         return torch.cat([others, normalize(history, eps=1e-6)], 1)
 
     def users(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         """[rows, dim], from the user's slots after `with_unit_history`."""
-        own, others = pooled[:, : self._own], pooled[:, self._own :]
-        pooled = torch.cat([own * _OWN_ROW_SCALE, others], 1)
+        user_id = pooled[:, : self._user_id_dim] * _USER_ID_SCALE
+        pooled = torch.cat([user_id, pooled[:, self._user_id_dim :]], 1)
         vectors: Tensor = self.user(pooled, numbers) * _USER_SCALE
         return vectors
 
     def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        """Scores, from the user's slots with the item's finished vector after them."""
+        """[rows] scores, from the user's slots with the item's finished vector after them."""
         users = self.users(pooled[:, : self.user_width], numbers)
         return (users * pooled[:, self.user_width :]).sum(1)

@@ -1,197 +1,250 @@
-"""The retrieval task. Users and candidate items share one lookup: users first, then items."""
+"""Training the two towers: a sampled softmax with shared negatives and logQ correction.
+
+A step has U examples, which are users, and C candidate items: the negatives, and the targets that
+are not among them. Both towers are fed by one lookup, so that the fused tables update once:
+
+                     the user's slots, then history      the item's slots
+    rows 0 to U      the examples                        empty bags
+    rows U to U + C  empty bags                          the candidates
+    the rest         empty bags, to the size that every worker has
+
+    users [U, dim] @ items [C, dim].T  ->  logits [U, C]  ->  a loss for each of T targets
+
+An item has three numbers here: its position in the catalogue, its row in the item table, and its
+column among the step's candidates. An entry is a place in the stored histories.
+"""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from embeddings.bags import Bags
-from embeddings.keys import mix
 from embeddings.serve.topk import BLOCK, exact_top_k
-from embeddings.train.sharded import ShardedTables
 from recommender.data.rows import EncodedRows
+from recommender.features.encoder import slots_of
 from recommender.features.encoding import NumberScaler
-from recommender.features.schema import slots_of
+from recommender.features.schema import Schema
+from recommender.models.neural.batches import ValidationUsers
+from recommender.models.neural.objective import (
+    Batch,
+    TableReader,
+    ValidationRankings,
+    WorkerContext,
+    WorkerRows,
+)
 from recommender.models.two_tower.network import TwoTower
-from recommender.models.two_tower.retrieval_examples import EVALUATED_USERS, MAX_TARGETS
+from recommender.models.two_tower.retrieval_examples import MAX_TARGETS, TwoTowerExamples
+from recommender.models.two_tower.sampling import NEGATIVES, NegativeSampler, mask_histories
+from recommender.models.two_tower.slots import history_slot
 from recommender.models.two_tower.softmax import sampled_softmax
-from recommender.store import layout
-from recommender.store.catalogue import Histories, SplitPart
-from training.evaluate.metrics import TOP, Evaluation, evaluate_rankings
-from training.fit.context import Batch, Setting
-from training.fit.stream import PLACE
-from training.prepare import prepared
-from training.settings import NEGATIVES
+from recommender.store.histories import SplitPart
+from recommender.store.result import EVALUATED_USERS, METRIC_CUTOFF
 
-_MAX_HISTORY = 2048
-_POPULARITY_POWER = 0.5
 # A user's rows count for less the more there are, as metrics weigh all users alike.
 _ACTIVITY_POWER = 0.25
 _USERS_AT_ONCE = 1024
 
 
-class Retrieval:
-    def __init__(self, setting: Setting) -> None:
-        self._setting, self._schema = setting, (schema := setting.schema)
-        assert isinstance(setting.network, TwoTower)
-        self._towers = setting.network
-        folder = setting.run.prepared
-        self._histories = Histories(folder / prepared.KEPT / layout.HISTORIES)
-        self._items = EncodedRows.load(folder / prepared.ITEMS)
-        self._item_rows = self._items.bags[str(schema.item)].ids
-        self._user_scaler, self._item_scaler = map(
-            NumberScaler, (schema.row_features, schema.item_features)
+@dataclass(frozen=True)
+class TwoTowerBatch(Batch):
+    """One step. An index pair is an array of examples and an array of candidate columns."""
+
+    places: np.ndarray
+    """[U]"""
+    user_numbers: np.ndarray
+    item_numbers: np.ndarray
+    """[U, ...] and [C, ...], scaled for the towers."""
+    log_q: np.ndarray
+    """[C]: the log of a negative's chance of being drawn, and infinity for a mere target."""
+    known: tuple[np.ndarray, np.ndarray]
+    """The candidates that a user has had, which are no negatives for that user."""
+    targets: tuple[np.ndarray, np.ndarray]
+    target_weights: np.ndarray
+    """[T]"""
+
+
+class TwoTowerObjective:
+    """The `Objective` of the two-tower model."""
+
+    def __init__(
+        self, schema: Schema, dropout: float, worker: WorkerContext, network: nn.Module
+    ) -> None:
+        assert isinstance(network, TwoTower)
+        self._towers = network
+        self._dropout = dropout
+        self._worker = worker
+        self._context_slots = slots_of(schema.context_features)
+        self._history_slot = history_slot(schema)
+        self._item_slots = slots_of(schema.item_features)
+        self._user_scaler = NumberScaler(schema.context_features)
+        self._item_scaler = NumberScaler(schema.item_features)
+
+        self._histories = worker.histories()
+        self._history_weights = worker.history_weights()
+        self._items = worker.items()
+        self._table_row_of_item = self._items.bags[str(schema.item)].ids
+        self._negatives = NegativeSampler(self._items.count, worker.spec.train.seed)
+
+        first_parts = self._histories.parts[self._histories.offsets[:-1]]
+        trained_users = int((first_parts == SplitPart.TRAIN).sum())
+        self._mean_history_size = worker.train_rows / trained_users
+
+    def batches(self, epoch: int, skip: int) -> Iterator[TwoTowerBatch]:
+        shares = self._worker.training_rows(TwoTowerExamples, self._context_slots, epoch, skip)
+        for step, share in enumerate(shares, skip):
+            yield self._batch(share, epoch, step)
+
+    def _batch(self, share: WorkerRows[TwoTowerExamples], epoch: int, step: int) -> TwoTowerBatch:
+        examples = share.rows
+        masked = mask_histories(
+            examples, share.places, self._worker.spec.train.seed * 1_000_003 + epoch
         )
-        self._weights = None
-        if setting.run.spec.weight:
-            self._weights = np.memmap(folder / prepared.PAIR_WEIGHTS, np.float32, "r")
-        self._trained = np.flatnonzero(self._items[prepared.ITEM_COUNTS])
-        odds = self._items[prepared.ITEM_COUNTS][self._trained] ** _POPULARITY_POWER
-        self._cumulative = odds.cumsum() / odds.sum()
-        self._chance = -np.expm1(-NEGATIVES * odds / odds.sum())
-        self._usual_history = setting.prepared.rows.train / self._trained_users()
-        most = min(len(self._trained), NEGATIVES + setting.train.share * MAX_TARGETS)
-        self._size = setting.train.share + most
+        targets = masked.targets.with_ids(self._histories.items[masked.targets.ids])
+        history = masked.history.with_ids(self._histories.items[masked.history.ids])
 
-    def _trained_users(self) -> int:
-        histories = self._histories
-        return int((histories.parts[histories.offsets[:-1]] == SplitPart.TRAIN).sum())
+        negatives, chances = self._negatives.draw(epoch, step)
+        candidates = negatives
+        if len(negatives) < len(self._negatives.trained_items):
+            candidates = np.union1d(negatives, targets.ids)
+        column_of_item = np.full(self._items.size, -1, np.int32)
+        column_of_item[candidates] = np.arange(len(candidates))
+        log_q = np.full(len(candidates), np.inf, np.float32)
+        log_q[column_of_item[negatives]] = np.log(chances)
 
-    def batches(self, epoch: int, skip: int) -> Iterator[Batch]:
-        setting, slots = self._setting, slots_of(self._schema.row_features)
-
-        def ready(rows: EncodedRows) -> EncodedRows:
-            bags, rarity = setting.with_id_dropout(rows, slots, rows[PLACE], epoch)
-            decay = rarity * rows["targets"][:, None].astype(np.float32) * setting.recipe.l2
-            return EncodedRows(rows.size, bags, rows.arrays | {"decay": decay})
-
-        for step, rows in enumerate(
-            setting.train.batches([setting.seed, epoch], skip, ready), skip
-        ):
-            yield self._batch(rows, epoch, step)
-
-    def _negatives(self, epoch: int, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """Catalogue positions, the same on every worker, and the chance that each had."""
-        if len(self._trained) <= NEGATIVES:
-            return self._trained, np.ones(len(self._trained))
-        draws = np.random.default_rng([self._setting.seed, epoch, step]).random(NEGATIVES)
-        drawn = np.unique(self._cumulative[:-1].searchsorted(draws))
-        return self._trained[drawn], self._chance[drawn]
-
-    def _draw(self, rows: EncodedRows, epoch: int) -> tuple[Bags, Bags, np.ndarray]:
-        """As places in the histories: each visit's targets and history, and what is shown."""
-        salt = self._setting.seed * 1_000_003 + epoch
-        names = mix(rows[PLACE], salt).view(np.int64)
-        turns = Bags.ranges(np.zeros(rows.size, np.int64), rows["targets"])
-        visit = turns.owners
-        picks = mix(names[visit] + turns.ids) % rows["group_size"][visit].astype(np.uint64)
-        targets = turns.with_ids(rows["group_start"][visit] + picks.astype(np.int64))
-        sizes = np.minimum(rows["history_size"], _MAX_HISTORY)
-        starts = rows["history_start"] + names % (rows["history_size"] - sizes + 1)
-        history = Bags.ranges(starts, sizes)
-        assert history.offsets is not None
-        inside = targets.ids - starts[visit]
-        shown = np.ones(len(history.ids), bool)
-        shown[(history.offsets[visit] + inside)[(inside >= 0) & (inside < sizes[visit])]] = False
-        return targets, history, shown
-
-    def _batch(self, rows: EncodedRows, epoch: int, step: int) -> Batch:
-        setting, items = self._setting, self._histories.items
-        targets, history, shown = self._draw(rows, epoch)
-        wanted, had = items[targets.ids], items[history.ids]
-        negatives, chance = self._negatives(epoch, step)
-        candidates = (
-            negatives if len(negatives) == len(self._trained) else np.union1d(negatives, wanted)
+        # Id dropout goes by an item's key, so that all workers drop the same items.
+        items = self._items.take(candidates)
+        table_keys = self._worker.vocabulary.keys(self._history_slot.table)
+        item_keys = table_keys[self._table_row_of_item[candidates]]
+        item_bags, item_rarity = self._worker.drop_ids(
+            items, self._item_slots, item_keys, epoch << 32 | step
         )
-        column = np.full(len(self._item_rows), -1, np.int32)
-        column[candidates] = np.arange(len(candidates))
-        log_chance = np.full(len(candidates), np.inf, np.float32)
-        log_chance[column[negatives]] = np.log(chance)
 
-        slots, described = slots_of(self._schema.item_features), self._items.take(candidates)
-        keys = setting.vocabulary.keys(self._schema.history_slot.table)[self._item_rows[candidates]]
-        item_bags, rarity = setting.with_id_dropout(described, slots, keys, epoch << 32 | step)
-        # An item's weight decay for an epoch is spread over the steps that draw it.
-        share = np.exp(-log_chance) / (setting.train.steps * setting.workers)
-        item_decay = rarity * (described[prepared.ITEM_COUNTS] * share)[:, None] * setting.recipe.l2
-        decay = np.zeros((rows.size + len(candidates), len(self._schema.slots)), np.float32)
-        decay[: rows.size, : rows["decay"].shape[1]] = rows["decay"]
-        decay[rows.size :, -len(slots) :] = item_decay
+        target_users = targets.owners
+        target_columns = column_of_item[targets.ids]
+        history_columns = column_of_item[history.ids]
+        is_candidate = history_columns >= 0
+        known_users = np.append(history.owners[is_candidate], target_users)
+        known_columns = np.append(history_columns[is_candidate], target_columns)
 
-        weights = (rows["history_size"] / self._usual_history)[targets.owners] ** -_ACTIVITY_POWER
-        if self._weights is not None:
-            weights *= self._weights[targets.ids] / setting.prepared.weight_mean
-        known = column[had] >= 0
-        arrays = {
-            "item numbers": self._item_scaler(described["numbers"]),
-            "log chance": log_chance,
-            "known users": np.append(history.owners[known], targets.owners),
-            "known items": np.append(column[had][known], column[wanted]),
-            "target users": targets.owners,
-            "target items": column[wanted],
-            "target weights": weights.astype(np.float32),
-        }
-        bags = self._stacked(rows, history.with_ids(had).where(shown), item_bags)
-        return Batch(bags, self._size, decay, rows.adding(**arrays))
+        most_candidates = NEGATIVES + share.padded_size * MAX_TARGETS
+        return TwoTowerBatch(
+            bags=self._lookup_bags(examples, history.where(masked.is_shown), item_bags),
+            size=share.padded_size + min(len(self._negatives.trained_items), most_candidates),
+            decay=self._decay(share, item_rarity, items.count, log_q),
+            places=share.places,
+            user_numbers=self._user_scaler(examples.numbers),
+            item_numbers=self._item_scaler(items.numbers),
+            log_q=log_q,
+            known=(known_users, known_columns),
+            targets=(target_users, target_columns),
+            target_weights=self._target_weights(examples, masked.targets),
+        )
 
-    def _stacked(
+    def _lookup_bags(
         self, users: EncodedRows, history: Bags, items: dict[str, Bags]
     ) -> dict[str, Bags]:
-        pooled = history.with_ids(self._item_rows[history.ids]).or_else(0)
-        none = Bags(np.empty(0, np.int32), np.zeros(users.size + 1, np.int64))
-        below = {name: Bags.concat([none, own]) for name, own in items.items()}
-        return users.bags | {self._schema.history_slot.name: pooled} | below
+        """The layout in this module's docstring. `history` holds catalogue positions."""
+        bags = dict(users.bags)
+        history = history.with_ids(self._table_row_of_item[history.ids])
+        bags[self._history_slot.name] = history.or_else(0)
+        empty = Bags(np.empty(0, np.int32), np.zeros(users.size + 1, np.int64))
+        for name, item_bags in items.items():
+            bags[name] = Bags.concat([empty, item_bags])
+        return bags
 
-    def _users(self, pooled: Tensor, rows: EncodedRows) -> Tensor:
-        pooled = self._towers.with_unit_history(pooled[: rows.size, : self._towers.user_width])
-        return self._towers.users(pooled, self._setting.tensor(self._user_scaler(rows["numbers"])))
+    def _decay(
+        self,
+        share: WorkerRows[TwoTowerExamples],
+        item_rarity: np.ndarray,
+        item_counts: np.ndarray,
+        log_q: np.ndarray,
+    ) -> np.ndarray:
+        """[U + C, slots]. Over an epoch, each id's coefficients add up to about `l2`."""
+        worker = self._worker
+        l2 = worker.hyperparameters.l2
+        users = share.rows.size
+        context_slots = len(self._context_slots)
+        slots = context_slots + 1 + len(self._item_slots)
+        decay = np.zeros((users + len(log_q), slots), np.float32)
 
-    def loss(self, batch: Batch, pooled: Tensor, epoch: int) -> Tensor:
-        rows, tensor = batch.rows, self._setting.tensor
-        users = self._setting.with_dropout(self._users(pooled, rows), rows, epoch)
-        described = pooled[rows.size : len(batch.decay), self._towers.user_width :]
-        items = self._towers.item(described, tensor(rows["item numbers"]))
+        # An example stands for as many rows of the log as it has targets.
+        targets = share.rows.targets[:, None].astype(np.float32)
+        decay[:users, :context_slots] = share.rarity * targets * l2
+        # An item's rows are spread over the steps that draw it, and the workers that all do.
+        share_of_draws = np.exp(-log_q) / (worker.steps_an_epoch * worker.workers)
+        item_rows = (item_counts * share_of_draws)[:, None]
+        decay[users:, context_slots + 1 :] = item_rarity * item_rows * l2
+        return decay
+
+    def _target_weights(self, examples: TwoTowerExamples, target_entries: Bags) -> np.ndarray:
+        activity = examples.history_size / self._mean_history_size
+        weights: np.ndarray = activity[target_entries.owners] ** -_ACTIVITY_POWER
+        if self._history_weights is not None:
+            weights *= self._history_weights[target_entries.ids] / self._worker.weight_mean
+        return weights.astype(np.float32)
+
+    def loss(self, batch: TwoTowerBatch, pooled: Tensor, epoch: int) -> Tensor:
+        tensor = self._worker.tensor
+        user_count = len(batch.places)
+        users = self._user_vectors(pooled, batch.user_numbers)
+        users = self._worker.dropout(users, self._dropout, batch.places, epoch)
+        item_rows = pooled[user_count : user_count + len(batch.log_q), self._towers.user_width :]
+        items = self._towers.item(item_rows, tensor(batch.item_numbers))
+
+        known_users, known_columns = batch.known
+        target_users, target_columns = batch.targets
         losses = sampled_softmax(
             users @ items.T,
-            tensor(rows["log chance"]),
-            (tensor(rows["known users"]), tensor(rows["known items"])),
-            (tensor(rows["target users"]), tensor(rows["target items"])),
-            self._setting.run.spec.train.hard_negatives,
+            tensor(batch.log_q),
+            known=(tensor(known_users), tensor(known_columns)),
+            targets=(tensor(target_users), tensor(target_columns)),
+            hardest=self._worker.spec.train.hard_negatives,
         )
-        return losses @ tensor(rows["target weights"])
+        return losses @ tensor(batch.target_weights)
+
+    def _user_vectors(self, pooled: Tensor, numbers: np.ndarray) -> Tensor:
+        """[U, dim], from the first U rows of a lookup."""
+        user_rows = pooled[: len(numbers), : self._towers.user_width]
+        user_rows = self._towers.with_unit_history(user_rows)
+        return self._towers.users(user_rows, self._worker.tensor(numbers))
 
     @torch.no_grad()
-    def validate(self, tables: ShardedTables) -> Evaluation | None:
-        setting, histories = self._setting, self._histories
-        if not setting.prepared.shards["valid"]:
-            return None
-        stream, vectors, asked = setting.stream("valid", _USERS_AT_ONCE), [], []
+    def validate(self, read: TableReader) -> ValidationRankings:
+        """Ranks the whole catalogue for each user, given their training items and less those."""
         no_items = self._items.slice(0, 0).bags
-        for _, rows in zip(
-            range(-(-EVALUATED_USERS // _USERS_AT_ONCE)), stream.batches(), strict=False
-        ):
-            rows = rows.slice(0, int((rows[PLACE] < EVALUATED_USERS).sum()))
-            asked.append(histories.find(rows["user"]))
-            bags = self._stacked(rows, histories.of(asked[-1], last=SplitPart.PAST), no_items)
-            vectors.append(self._users(tables.read(bags, stream.share), rows).cpu().numpy())
-        users = np.concatenate(asked)
-        positions = np.flatnonzero(self._items[prepared.ITEM_PARTS] <= SplitPart.VALID)
-        blocks = self._item_blocks(tables, positions, rows.slice(0, 0))
-        top, _ = exact_top_k(
-            np.concatenate(vectors), blocks, TOP, histories.of(users, last=SplitPart.PAST)
-        )
-        top, users = map(np.concatenate, zip(*setting.gathered((top, users)), strict=True))
-        return evaluate_rankings(
-            top, histories.of(users, SplitPart.VALID, SplitPart.VALID), len(positions)
-        )
+        user_blocks = []
+        vector_blocks = []
+        shares = self._worker.validation_rows(ValidationUsers, _USERS_AT_ONCE)
+        for step, share in enumerate(shares):
+            if step * _USERS_AT_ONCE >= EVALUATED_USERS:
+                break
+            rows = share.rows.slice(0, int((share.places < EVALUATED_USERS).sum()))
+            users = self._histories.find(rows.user)
+            bags = self._lookup_bags(rows, self._histories.of(users, last=SplitPart.PAST), no_items)
+            pooled = read(bags, share.padded_size)
+            vectors = self._user_vectors(pooled, self._user_scaler(rows.numbers))
+            user_blocks.append(users)
+            vector_blocks.append(vectors.cpu().numpy())
 
-    def _item_blocks(
-        self, tables: ShardedTables, positions: np.ndarray, no_users: EncodedRows
+        users = np.concatenate(user_blocks)
+        positions = np.flatnonzero(self._items.part <= SplitPart.VALID)
+        item_blocks = self._item_vector_blocks(read, positions, no_users=rows.slice(0, 0))
+        seen = self._histories.of(users, last=SplitPart.PAST)
+        top, _ = exact_top_k(np.concatenate(vector_blocks), item_blocks, METRIC_CUTOFF, seen)
+        wanted = self._histories.of(users, SplitPart.VALID, SplitPart.VALID)
+        return ValidationRankings(top, wanted, len(positions))
+
+    def _item_vector_blocks(
+        self, read: TableReader, positions: np.ndarray, no_users: EncodedRows
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Positions and their [block, dim] vectors, so that no worker holds the whole catalogue."""
         for start in range(0, len(positions), BLOCK):
-            items = self._items.take(block := positions[start : start + BLOCK])
-            pooled = tables.read(self._stacked(no_users, Bags.of([]), items.bags), items.size)
-            numbers = self._setting.tensor(self._item_scaler(items["numbers"]))
+            block = positions[start : start + BLOCK]
+            items = self._items.take(block)
+            pooled = read(self._lookup_bags(no_users, Bags.of([]), items.bags), items.size)
+            numbers = self._worker.tensor(self._item_scaler(items.numbers))
             vectors = self._towers.item(pooled[:, self._towers.user_width :], numbers)
             yield block, vectors.cpu().numpy()

@@ -1,71 +1,97 @@
-"""Retrieval examples. A visit asks for a few of a user's items, given all the others."""
+"""The two-tower model's training examples: masked-item prediction from the rest of a history.
 
-from pathlib import Path
-from typing import BinaryIO
+An example says: for this user in this context, hide a few of their items and predict those from
+the others. Pooling a history costs more than scoring against it, so one example has several
+targets.
+
+Examples hold no items, only ranges of entries in the stored histories. Each epoch draws new
+targets from those ranges (see `sampling.py`). One user, with the same context in all rows:
+
+    entry      100 101 102 103 104 105 106 107 | 108
+    part       training                        | validation
+    history    history_start = 100, history_size = 8
+    group      group_start = 100, group_size = 8
+    examples   4 with `targets` = 2, so that an epoch has as many targets as training entries
+
+A group is a user's training entries that have equal context features. With a feature such as the
+device, a user has a group for each device, and all of them share the one history.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
+from embeddings.bags import Bags
 from embeddings.keys import mix
-from recommender.features.schema import Schema, slots_of
-from recommender.store.catalogue import HELD_OUT, SplitPart
-from training.prepare.external_sort import RunWriter
-from training.prepare.histories import Pairs
-from training.prepare.stats import DatasetStats
+from recommender.data.rows import EncodedRows
+from recommender.models.neural.batches import ValidationUsers
+from recommender.models.neural.family import RetrievalExamples
+from recommender.store.histories import HistoryBlock, SplitPart
 
-# Pooling a history costs more than scoring it, so each pooling serves several targets.
-MAX_TARGETS, _TARGET_SHARE = 16, 0.25
-EVALUATED_USERS = 20_000
+MAX_TARGETS = 16
+_TARGET_SHARE = 0.25  # of a history, at most, so that most of it is left to predict from
 
 
-class VisitWriter:
-    def __init__(
-        self, schema: Schema, tally: DatasetStats, runs: Path, seed: int, weights: BinaryIO | None
-    ) -> None:
-        self._slots, self._tally, self._seed = slots_of(schema.row_features), tally, seed
-        self._train, self._valid = RunWriter(runs / "train", "v"), RunWriter(runs / "valid", "v")
-        self._weights = weights
+@dataclass(frozen=True)
+class TwoTowerExamples(EncodedRows):
+    """The context features of each example. Every array is int64 [examples]."""
 
-    def add(self, pairs: Pairs) -> None:
-        tally = self._tally
-        for name, part in {"train": SplitPart.TRAIN, **HELD_OUT}.items():
-            tally.rows[name] += int((pairs.parts == part).sum())
-        tally.rows["merged"] += pairs.rows.size - int((pairs.sources >= 0).sum())
-        if self._weights:
-            self._weights.write(pairs.weights.astype(np.float32).tobytes())
-        if not pairs.rows.size:
-            return
-        rows = pairs.rows.without("order", "item", "part", "weight")
-        is_train = pairs.parts == SplitPart.TRAIN
-        tally.count(self._slots, rows.take(pairs.sources[is_train]))
-        if self._weights:
-            tally.moments["weight"].add(pairs.weights[is_train, None])
+    history_start: np.ndarray
+    history_size: np.ndarray
+    """The entries that the user tower may pool: the training ones, and a parent version's."""
+    group_start: np.ndarray
+    group_size: np.ndarray
+    """The entries from which the targets are drawn."""
+    targets: np.ndarray
+    """How many are drawn."""
 
-        new_user = np.append(True, np.diff(pairs.users) != 0)
-        new_part = new_user | np.append(True, np.diff(pairs.parts) != 0)
-        new_group = new_part | np.append(True, pairs.occasions[1:] != pairs.occasions[:-1])
-        user, starts = new_user.cumsum() - 1, np.flatnonzero(new_group)
-        sizes = np.diff(starts, append=len(new_group))[is_train[starts]]
-        starts = starts[is_train[starts]]
-        known = np.bincount(user, pairs.parts <= SplitPart.PAST).astype(np.int64)[user[starts]]
-        targets = np.minimum(sizes, (known * _TARGET_SHARE).astype(np.int64).clip(1, MAX_TARGETS))
-        groups = rows.take(pairs.sources[starts]).adding(
-            history_start=pairs.start + np.flatnonzero(new_user)[user[starts]],
-            history_size=known,
-            group_start=pairs.start + starts,
-            group_size=sizes,
-            targets=targets,
-        )
-        repeats = -(-sizes // targets)
-        which = np.repeat(np.arange(len(starts)), repeats)
-        turn = (np.arange(len(which)) - np.repeat(repeats.cumsum() - repeats, repeats)).view(
-            np.uint64
-        )
-        order = mix(mix(pairs.occasions[starts][which], self._seed) + turn).view(np.int64)
-        self._train.add(groups.without("user").take(which).adding(order=order))
 
-        asked = rows.take(pairs.sources[new_part & (pairs.parts == SplitPart.VALID)])
-        self._valid.add(asked.adding(order=asked["user"]))
+def examples_of(block: HistoryBlock, seed: int) -> RetrievalExamples:
+    """A run-length encoding of the block's entries by user, part and context gives the groups."""
+    starts_user = _starts_run(block.users)
+    starts_part = starts_user | _starts_run(block.parts)
+    starts_group = starts_part | _starts_run(block.contexts)
 
-    def flush(self) -> None:
-        self._train.flush()
-        self._valid.flush()
+    # [users]
+    user_of_entry = starts_user.cumsum() - 1
+    history_starts = np.flatnonzero(starts_user)
+    history_sizes = np.bincount(user_of_entry, block.parts <= SplitPart.PAST).astype(np.int64)
+
+    # [groups]
+    group_starts = np.flatnonzero(starts_group)
+    group_sizes = np.diff(group_starts, append=len(starts_group))
+    is_training = block.parts[group_starts] == SplitPart.TRAIN
+    group_starts = group_starts[is_training]
+    group_sizes = group_sizes[is_training]
+    user_of_group = user_of_entry[group_starts]
+    most_targets = (history_sizes[user_of_group] * _TARGET_SHARE).astype(np.int64)
+    targets = np.minimum(group_sizes, most_targets.clip(1, MAX_TARGETS))
+    context = block.log_rows.take(block.source_rows[group_starts])
+    groups = TwoTowerExamples(
+        context.size,
+        context.bags,
+        context.numbers,
+        history_start=block.first_entry + history_starts[user_of_group],
+        history_size=history_sizes[user_of_group],
+        group_start=block.first_entry + group_starts,
+        group_size=group_sizes,
+        targets=targets,
+    )
+
+    # [examples]. A group is repeated until its targets add up to its size.
+    repeats = (group_sizes + targets - 1) // targets
+    copies = Bags.ranges(np.zeros(len(repeats), np.int64), repeats)
+    group_of_example = copies.owners
+    group_hashes = mix(block.contexts[group_starts][group_of_example], seed)
+    shuffle_keys = mix(group_hashes + copies.ids.view(np.uint64)).view(np.int64)
+
+    # A user is validated in the context of their first validation entry.
+    first_valid = starts_part & (block.parts == SplitPart.VALID)
+    asked = block.log_rows.take(block.source_rows[first_valid])
+    valid = ValidationUsers(asked.size, asked.bags, asked.numbers, user=block.users[first_valid])
+    return RetrievalExamples(groups.take(group_of_example), shuffle_keys, valid)
+
+
+def _starts_run(values: np.ndarray) -> np.ndarray:
+    """bool [values]: true where a value differs from the one before it."""
+    return np.append(True, values[1:] != values[:-1])

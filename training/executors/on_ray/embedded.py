@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import shutil
 import tempfile
 import threading
 from contextlib import suppress
@@ -14,10 +13,9 @@ import psutil
 from recommender.errors import ShardrecError
 from training.executors.on_ray.start import patient_start
 from training.failures import main_line
+from training.job_folder import RAY_SCRATCH_PREFIX, JobFolder
 from training.machine import Machine
 
-RAY_SCRATCH = "ray-scratch"  # in a job's folder: a link to the embedded Ray's own folder
-_RAY_LOST = "ray-lost"  # there too: names a process of that Ray which ended under the job
 _STARTS = 3
 
 
@@ -43,16 +41,15 @@ def embedded_environment(home: Path) -> dict[str, str]:
 class EmbeddedRay:
     """Runs inside a `with` block. Enter it before Ray is imported."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
         self._is_stopping = False
 
     def __enter__(self) -> None:
         # Ray's sockets need a short path, which a job's folder may not have.
-        short = len(tempfile.gettempdir()) < 20
-        scratch = Path(tempfile.mkdtemp(prefix="shardrec-", dir=None if short else "/tmp"))
-        remove_ray_scratch(self._folder)
-        (self._folder / RAY_SCRATCH).symlink_to(scratch)
+        parent = None if len(tempfile.gettempdir()) < 20 else "/tmp"
+        scratch = Path(tempfile.mkdtemp(prefix=RAY_SCRATCH_PREFIX, dir=parent))
+        self._folder.link_ray_scratch(scratch)
         os.environ.setdefault("SHARDREC_REAL_HOME", os.path.expanduser("~"))
         os.environ.update(embedded_environment(scratch / "home"))
         try:
@@ -62,7 +59,8 @@ class EmbeddedRay:
             raise
         for child in psutil.Process().children():
             with suppress(psutil.Error):
-                if (name := child.name()) in ("gcs_server", "raylet"):
+                name = child.name()
+                if name in ("gcs_server", "raylet"):
                     threading.Thread(
                         target=self._watch, args=(child.pid, name), daemon=True
                     ).start()
@@ -72,7 +70,7 @@ class EmbeddedRay:
         try:
             _shut_down()
         finally:
-            remove_ray_scratch(self._folder)
+            self._folder.drop_ray_scratch()
 
     def _start(self, scratch: Path) -> None:
         """A start that fails all the same, as when a chosen port is taken, is made again."""
@@ -97,7 +95,7 @@ class EmbeddedRay:
         with suppress(ChildProcessError):
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         if not self._is_stopping:
-            (self._folder / _RAY_LOST).write_text(name)
+            self._folder.note_lost_ray(name)
 
 
 def _init(scratch: Path) -> None:
@@ -122,24 +120,3 @@ def _shut_down() -> None:
     import ray
 
     ray.shutdown()
-
-
-def why_ray_was_lost(folder: Path) -> str | None:
-    """A sentence, if a process of the job's embedded Ray has ended under it."""
-    try:
-        name = (folder / _RAY_LOST).read_text()
-    except FileNotFoundError:
-        return None
-    return f"Ray's {name} process was killed, or crashed. The job can be resumed."
-
-
-def forget_lost_ray(folder: Path) -> None:
-    (folder / _RAY_LOST).unlink(missing_ok=True)
-
-
-def remove_ray_scratch(folder: Path) -> None:
-    link = folder / RAY_SCRATCH
-    if link.is_symlink():
-        if link.readlink().name.startswith("shardrec-"):
-            shutil.rmtree(link.readlink(), ignore_errors=True)
-        link.unlink()

@@ -1,21 +1,24 @@
-"""Ray: an embedded one that keeps to this machine, or the cluster that the job runs in."""
+"""Runs a job on Ray: an embedded one that keeps to this machine, or the cluster that it is in."""
 
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 
 from embeddings.tables import Hardware
 from recommender.config.job import JobSpec
 from recommender.errors import InputError
 from training.executors.on_ray.embedded import EmbeddedRay
-from training.machine import Machine, hardware_for
-from training.prepare.scan import Scan
-from training.prepare.stages import Files, scan_here
+from training.fit.run import TrainingRun
+from training.job_folder import JobFolder
+from training.machine import Machine, hardware_for, threads_a_worker
+from training.prepare.scan import LogFile, Scan, scan_here
 from training.prepare.stats import DatasetStats
 
-_PARALLEL_FILES, _PARALLEL_BYTES = 8, 32 << 20
+_FILES_WORTH_TASKS = 8
+_BYTES_WORTH_TASKS = 32 << 20
+_MOST_THREADS = 8
+
 RAY_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # The watcher polls the cloud's metadata address.
@@ -28,44 +31,54 @@ RAY_SETTINGS = {
 }
 
 
-class Cluster(ExitStack):
-    """Connects on first need, so that bad data is refused before Ray starts."""
+class RayExecutor:
+    """The `Executor` of a job that has several workers, or runs in a cluster.
 
-    def __init__(self, folder: Path, embedded: bool) -> None:
-        super().__init__()
-        self._folder, self.embedded, self._connected = folder, embedded, False
-        self.nodes_with_unusable_gpus: list[str] = []
+    Ray reads its settings as it is imported, so it is imported only after `connect`.
+    """
+
+    name = "ray"
+
+    def __init__(self, folder: JobFolder, embedded: bool) -> None:
+        self._folder = folder
+        self._embedded = embedded
+        self._exits = ExitStack()
+        self._is_connected = False
+        self._nodes_with_unusable_gpus: list[str] = []
+
+    def __enter__(self) -> "RayExecutor":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._exits.close()
 
     def connect(self) -> None:
-        if self._connected:
+        if self._is_connected:
             return
-        self._connected = True
+        self._is_connected = True
         os.environ.update(RAY_SETTINGS)
-        if self.embedded:
-            self.enter_context(EmbeddedRay(self._folder))
+        if self._embedded:
+            self._exits.enter_context(EmbeddedRay(self._folder))
             return
         import ray
 
-        self.callback(ray.shutdown)
+        self._exits.callback(ray.shutdown)
         ray.init(address="auto", logging_level=logging.WARNING)
 
     def hardware(self, spec: JobSpec) -> Hardware:
-        if self.embedded:
+        if self._embedded:
             return hardware_for(spec, [Machine.here()])
         self.connect()
-        from training.executors.on_ray.nodes import (
-            Nodes,  # Ray may be imported only once it is set up
-        )
+        from training.executors.on_ray.nodes import ClusterNodes
 
-        nodes = Nodes()
+        nodes = ClusterNodes()
         hardware = nodes.hardware(spec)
-        self.nodes_with_unusable_gpus = nodes.with_unusable_gpus
+        self._nodes_with_unusable_gpus = nodes.with_unusable_gpus
         return hardware
 
-    def scan(self, scan: Scan, files: Files) -> Iterator[DatasetStats]:
+    def scan(self, scan: Scan, files: list[LogFile]) -> Iterator[DatasetStats]:
         """Many files are shared out among Ray tasks."""
-        size = sum(source.file.state.size for _, source in files)
-        if len(files) < _PARALLEL_FILES or size < _PARALLEL_BYTES:
+        if not is_worth_tasks(files, _BYTES_WORTH_TASKS):
             yield from scan_here(scan, files)
             return
         self.connect()
@@ -74,14 +87,29 @@ class Cluster(ExitStack):
         count = max(1, min(len(files), int(ray.cluster_resources().get("CPU", 1))))
         print(f"Reading {len(files)} files in {count} Ray tasks.", flush=True)
         task = ray.remote(max_calls=1)(_scan_task)  # an idle worker would keep its memory
-        for reply in [task.remote(scan, str(n), files[n::count]) for n in range(count)]:
+        replies = [task.remote(scan, str(number), files[number::count]) for number in range(count)]
+        for reply in replies:
             result = ray.get(reply)
             if isinstance(result, InputError):
                 raise result
             yield result
 
+    def fit(self, run: TrainingRun) -> None:
+        self.connect()
+        from training.executors.on_ray.launch import launch
 
-def _scan_task(scan: Scan, name: str, files: Files) -> DatasetStats | InputError:
+        cores = 1  # in a cluster a worker has one CPU to itself; an embedded job has the machine
+        if self._embedded:
+            cores = min(_MOST_THREADS, Machine.here().cpus // run.hardware.workers)
+        launch(run, threads_a_worker(cores), self._embedded, self._nodes_with_unusable_gpus)
+
+
+def is_worth_tasks(files: list[LogFile], least_bytes: int) -> bool:
+    size = sum(file.source.file.state.size for file in files)
+    return len(files) >= _FILES_WORTH_TASKS and size >= least_bytes
+
+
+def _scan_task(scan: Scan, name: str, files: list[LogFile]) -> DatasetStats | InputError:
     try:
         return scan(name, files)
     except InputError as error:

@@ -23,32 +23,42 @@ _LOST_PEER = re.compile(r"by peer|remote process exit")
 
 
 class _Backend(Backend):
+    """Sets up no process group: `worker.py` does, to keep its store off other interfaces."""
+
     share_cuda_visible_devices = True  # NCCL needs to see a host's other cards
 
 
 class _Config(BackendConfig):
+    """Tells Ray Train to use `_Backend`."""
+
     @property
     def backend_cls(self) -> type[Backend]:
         return _Backend
 
 
 class _EmbeddedTrainer(DataParallelTrainer):
+    """For a Ray that has no dashboard."""
+
     def _create_default_callbacks(self) -> list[object]:
         """Ray's cleaner of placement groups needs the dashboard, and this Ray ends with the job."""
         callbacks = super()._create_default_callbacks()
-        return [own for own in callbacks if "PlacementGroupCleaner" not in type(own).__name__]
+        return [each for each in callbacks if "PlacementGroupCleaner" not in type(each).__name__]
 
 
-def launch(run: TrainingRun, embedded: bool, nodes_with_unusable_gpus: Sequence[str]) -> None:
+def launch(
+    run: TrainingRun, threads: int, embedded: bool, nodes_with_unusable_gpus: Sequence[str]
+) -> None:
     """Returns when training has finished, or has stopped as it was asked to."""
-    run.failure.unlink(missing_ok=True)
+    failure_file = run.folder.worker_failure_file
+    failure_file.unlink(missing_ok=True)
     cuda = run.hardware.device == "cuda"
     selector = None
     if cuda and nodes_with_unusable_gpus:
         selector = {"ray.io/node-id": f"!in({','.join(nodes_with_unusable_gpus)})"}
-    trainer = (_EmbeddedTrainer if embedded else DataParallelTrainer)(
+    trainer_type = _EmbeddedTrainer if embedded else DataParallelTrainer
+    trainer = trainer_type(
         work,
-        train_loop_config={"run": run},
+        train_loop_config={"run": run, "threads": threads},
         backend_config=_Config(),
         scaling_config=ScalingConfig(
             num_workers=run.hardware.workers,
@@ -58,7 +68,7 @@ def launch(run: TrainingRun, embedded: bool, nodes_with_unusable_gpus: Sequence[
         ),
         run_config=RunConfig(
             name=uuid.uuid4().hex,  # under a name used before, Ray reloads that run's state
-            storage_path=str(run.folder / "ray"),
+            storage_path=str(run.folder.ray_storage),
             failure_config=FailureConfig(
                 max_failures=_RESTARTS, controller_failure_limit=_MINUTES_WITHOUT_ROOM
             ),
@@ -68,8 +78,9 @@ def launch(run: TrainingRun, embedded: bool, nodes_with_unusable_gpus: Sequence[
         trainer.fit()
     except (WorkerGroupError, ControllerError) as error:
         raise ShardrecError(describe_failure(error)) from error
-    if run.failure.exists():
-        if reason := run.failure.read_text():
+    if failure_file.exists():
+        reason = failure_file.read_text()
+        if reason:
             raise ShardrecError(reason)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -79,7 +90,7 @@ def describe_failure(error: WorkerGroupError | ControllerError) -> str:
         reasons = [main_line(str(failure)) for failure in error.worker_failures.values()]
         # When one worker fails, its peers fail too, on the broken connection.
         causes = [reason for reason in reasons if not _LOST_PEER.search(reason)]
-        reason = [*causes, *reasons, main_line(str(error))][0]
+        reason, *_ = causes or reasons or [main_line(str(error))]
         return f"Workers failed {_RESTARTS + 1} times, last with: {reason}"
     failure = error.controller_failure
     if isinstance(failure, WorkerGroupStartupTimeoutError):

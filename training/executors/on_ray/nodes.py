@@ -1,11 +1,7 @@
 """What the nodes of a Ray cluster have for a job, and asking an autoscaler for more of them."""
 
 import time
-from collections import Counter
-from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any
 
 import ray
 from ray.autoscaler.v2.sdk import get_cluster_status
@@ -13,14 +9,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from embeddings.tables import Hardware
 from recommender.config.job import JobSpec
-from training.machine import Machine, NoRoomError, hardware_for
+from training.machine import Machine, NoRoomError, as_offered, hardware_for, sharing_hosts
 
 PROBE_SECONDS = 60
 WAIT_SECONDS = 30  # for nodes to join, or for an autoscaler to start launching some
 _WAIT_FOR_LAUNCH_SECONDS = 15 * 60
 
 
-class Nodes:
+class ClusterNodes:
     """The nodes that have CPUs. Each is looked at once, by a task that runs on it."""
 
     def __init__(self) -> None:
@@ -30,12 +26,13 @@ class Nodes:
 
     def hardware(self, spec: JobSpec) -> Hardware:
         """Waits a while for room. Ray itself would wait for ever."""
-        started = last_launching = time.monotonic()
+        started = time.monotonic()
+        last_launching = started
         demand = None
         with ExitStack() as stack:
             while True:
                 try:
-                    return hardware_for(spec, self.machines())
+                    return hardware_for(spec, self.machines(), in_cluster=True)
                 except NoRoomError as error:
                     now = time.monotonic()
                     if _is_launching_nodes():
@@ -77,36 +74,6 @@ class Nodes:
                 print(f"Node {id} could not be examined: {type(error).__name__}.", flush=True)
                 ray.cancel(reply, force=True)
                 self._probed[id] = None
-
-
-def as_offered(resources: Mapping[str, Any], probed: Machine | None) -> Machine:
-    """What Ray offers of a node, less the cards that the node itself cannot use."""
-    machine = Machine(int(resources["CPU"]), int(resources["memory"]))
-    if probed:
-        memory_bytes = machine.memory_bytes
-        if probed.shared_host:
-            memory_bytes = min(memory_bytes, probed.memory_bytes)
-        machine = replace(machine, memory_bytes=memory_bytes, shared_host=probed.shared_host)
-    gpus = int(resources.get("GPU", 0))
-    if not gpus:
-        return machine
-    if probed is None:
-        return replace(machine, gpu_problem="a node did not answer when asked about its GPUs")
-    if not probed.gpus:
-        problem = probed.gpu_problem or "Ray counts GPUs on a node where the driver shows none"
-        return replace(machine, gpu_problem=problem)
-    return replace(machine, gpus=gpus, gpu_bytes=probed.gpu_bytes)
-
-
-def sharing_hosts(machines: list[Machine]) -> list[Machine]:
-    """Containers without a memory limit each claim all of their host's. They get a share each."""
-    neighbours = Counter(machine.shared_host for machine in machines)
-    return [
-        replace(machine, memory_bytes=machine.memory_bytes // neighbours[machine.shared_host])
-        if machine.shared_host
-        else machine
-        for machine in machines
-    ]
 
 
 def _is_launching_nodes() -> bool:

@@ -15,12 +15,13 @@ from training.fit.run import TrainingRun
 _PATIENCE = timedelta(minutes=30)  # a peer may be that long writing a checkpoint
 
 
-def work(config: dict[str, TrainingRun]) -> None:
-    run = config["run"]
-    if run.failure.exists():
+def work(config: dict[str, Any]) -> None:
+    run: TrainingRun = config["run"]
+    failure_file = run.folder.worker_failure_file
+    if failure_file.exists():
         return
-    if home := os.environ.get("SHARDREC_REAL_HOME"):
-        os.environ["HOME"] = home
+    if "SHARDREC_REAL_HOME" in os.environ:
+        os.environ["HOME"] = os.environ["SHARDREC_REAL_HOME"]
     logging.disable(logging.INFO)  # FBGEMM lists every library and argument
     # Imported here, so that Ray's controller, which holds this function, is spared the seconds.
     import ray.train
@@ -29,14 +30,16 @@ def work(config: dict[str, TrainingRun]) -> None:
 
     from training.fit.trainer import Trainer
 
-    torch.set_num_threads(run.threads)
-    context, address = ray.train.get_context(), ray.util.get_node_ip_address()
+    torch.set_num_threads(config["threads"])
+    address = ray.util.get_node_ip_address()
     device = torch.device("cpu")
     if run.hardware.device == "cuda":
         import ray.train.torch
 
-        torch.cuda.set_device(device := ray.train.torch.get_device())
-    rank, workers = context.get_world_rank(), context.get_world_size()
+        device = ray.train.torch.get_device()
+        torch.cuda.set_device(device)
+    rank = ray.train.get_context().get_world_rank()
+    workers = ray.train.get_context().get_world_size()
     os.environ["LOCAL_WORLD_SIZE"] = str(run.hardware.workers_per_host or workers)
     print(f"Rank {rank} of {workers} is process {os.getpid()} on {address}.", flush=True)
     _name_interface(address)
@@ -51,10 +54,10 @@ def work(config: dict[str, TrainingRun]) -> None:
     try:
         Trainer(run, device, address).fit()
     except ShardrecError as error:
-        write_atomically(run.failure, str(error), durable=False)
+        write_atomically(failure_file, str(error), durable=False)
     except OSError as error:
         if is_disk_full(error):
-            run.failure.touch()  # there may be no room for a reason
+            failure_file.touch()  # there may be no room for a reason
         raise
     dist.destroy_process_group()
 
@@ -68,7 +71,8 @@ def _store(rank: int, workers: int, address: str) -> Any:
         host, port = broadcast_from_rank_zero(None)
         return dist.TCPStore(host, port, workers, timeout=_PATIENCE)
     listener = socket.create_server((address, 0), backlog=workers + 8)
-    port = broadcast_from_rank_zero((address, listener.getsockname()[1]))[1]
+    port = listener.getsockname()[1]
+    broadcast_from_rank_zero((address, port))
     return dist.TCPStore(
         address, port, workers, True, _PATIENCE, master_listen_fd=listener.detach()
     )
@@ -87,5 +91,5 @@ def _name_interface(address: str) -> None:
     import psutil
 
     for name, addresses in psutil.net_if_addrs().items():
-        if any(own.address == address for own in addresses):
+        if any(entry.address == address for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

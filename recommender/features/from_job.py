@@ -1,0 +1,99 @@
+"""The schema that a job file describes, before any data has been read."""
+
+from recommender.config.job import FeatureOptions, JobSpec
+from recommender.config.messages import not_one_of, parse
+from recommender.config.section import Section
+from recommender.errors import InputError, quoted, suggest
+from recommender.features.encoder import Feature
+from recommender.features.registry import FEATURE_TYPES
+from recommender.features.schema import Schema
+
+
+def schema_of(spec: JobSpec, default_dim: int) -> Schema:
+    """Refuses features whose options, or names, do not go together."""
+    all_options = spec.all_features()
+    tables = _table_names(all_options)
+    dims = {tables[name]: options.dim for name, options in all_options.items() if options.dim}
+
+    features = []
+    for name, options in all_options.items():
+        encoder = _encoder_type(name, options)
+        given = _type_options(name, encoder, options).model_dump()
+        given |= {"table": tables[name], "dim": dims.get(tables[name], default_dim)}
+        settings = encoder.Settings.model_validate(given)
+        features.append(encoder(name, settings, of_item=name == spec.item))
+    _check_derived_names(features)
+
+    return Schema(
+        task=spec.task,
+        features=features,
+        user=spec.user,
+        item=spec.item,
+        label=spec.label,
+        missing=spec.data.format.missing,
+        decimal=spec.data.format.decimal,
+        time_formats=given_time_formats(spec),
+    )
+
+
+def given_time_formats(spec: JobSpec) -> dict[str, str]:
+    """By column, the formats that the job file states. The others are inferred from the data."""
+    formats = {name: options.other_keys.get("format") for name, options in spec.features.items()}
+    return {name: form for name, form in formats.items() if form}
+
+
+def _encoder_type(name: str, options: FeatureOptions) -> type[Feature]:
+    if options.type not in FEATURE_TYPES:
+        raise InputError(not_one_of(options.type, FEATURE_TYPES), f"features.{name}.type")
+    return FEATURE_TYPES[options.type]
+
+
+def _type_options(name: str, encoder: type[Feature], options: FeatureOptions) -> Section:
+    field = f"features.{name}"
+    applicable = {"type", *encoder.table_keys, *encoder.Options.model_fields}
+    known = list(FeatureOptions.model_fields)
+    known += [key for other in FEATURE_TYPES.values() for key in other.Options.model_fields]
+    for key in sorted(options.model_fields_set - applicable):
+        if key not in known:
+            raise InputError(f"unknown key {quoted(key)}. {suggest(key, known)}", field)
+        raise InputError(f"{key!r} does not apply to a feature of type {options.type}.", field)
+    return parse(encoder.Options, options.other_keys, field)
+
+
+def _table_names(features: dict[str, FeatureOptions]) -> dict[str, str]:
+    """Each feature's table. Naming a feature means that feature's table, through any chain."""
+    named = {name: options.table or name for name, options in features.items()}
+    tables: dict[str, str] = {}
+    for name in features:
+        chain: dict[str, None] = {}
+        link = name
+        while link in named and link not in chain and link not in tables:
+            chain[link] = None
+            link = named[link]
+        # Features that name one another in a ring take the name at which the ring closed.
+        tables |= dict.fromkeys(chain, tables.get(link, link))
+    return tables
+
+
+def _check_derived_names(features: list[Feature]) -> None:
+    """Refuse a feature that would take the place of another's slot, such as `at.hour`."""
+    derived = {}
+    plain = []
+    for feature in features:
+        for slot in feature.slots:
+            if slot.name == feature.name:
+                plain.append(slot)
+            else:
+                derived[slot.name] = (feature, slot.dim)
+
+    for slot in plain:
+        field = f"features.{slot.name}"
+        if slot.name in derived:
+            owner, _ = derived[slot.name]
+            part = f"a part of the {owner.type_name} feature {quoted(owner.name)}"
+            raise InputError(f"is the name of {part}. Rename the column.", field)
+        if slot.table in derived:
+            _, dim = derived[slot.table]
+            if dim != slot.dim:
+                message = f"must be {dim}, as that of the table {quoted(slot.table)} is."
+                raise InputError(message, f"{field}.dim")

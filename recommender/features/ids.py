@@ -1,0 +1,121 @@
+"""The `ids` type: a list of ids, whose table rows are pooled, with weights or without."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache, partial
+
+import numpy as np
+
+from embeddings.bags import Bags, offsets_of
+from embeddings.keys import MISSING_KEY, id_key
+from embeddings.tables import Pooling, Slot
+from recommender.config.job import TABLE_KEYS, VOCABULARY_KEYS
+from recommender.config.section import Section, Text
+from recommender.data.frame import Frame, distinct_pairs
+from recommender.data.rows import SharedBags
+from recommender.data.values import parse_finite, parse_list
+from recommender.features.encoder import FeatureEncoder, FeatureSettings
+
+_MAX_ID_WEIGHT = 1e6
+_SHORT_LIST_LENGTH = 100
+
+
+class IdListOptions(Section):
+    """The job-file keys of an `ids` feature."""
+
+    separator: Text = "|"
+    pooling: Pooling = "mean"
+    weights: Text | None = None
+    """A column of lists, with a weight for each id."""
+
+
+class IdListSettings(FeatureSettings):
+    """The table that an `ids` feature reads, and how its lists are read and pooled."""
+
+    table: str
+    dim: int
+    separator: str
+    pooling: Pooling
+    weights: str | None
+
+
+class IdListEncoder(FeatureEncoder[IdListSettings]):
+    """Each distinct list becomes one bag of keys, which the rows that have that list share."""
+
+    type_name = "ids"
+    value_kind = "list"
+    Options = IdListOptions
+    table_keys = TABLE_KEYS | VOCABULARY_KEYS
+    Settings = IdListSettings
+
+    @property
+    def columns(self) -> dict[str, str]:
+        columns = super().columns
+        if self.settings.weights is not None:
+            columns.setdefault(self.settings.weights, f"features.{self.name}.weights")
+        return columns
+
+    @property
+    def separator(self) -> str:
+        return self.settings.separator
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        settings = self.settings
+        is_weighted = settings.weights is not None
+        return [Slot(self.name, settings.table, settings.dim, settings.pooling, is_weighted)]
+
+    def encode_bags(self, frame: Frame, time_formats: Mapping[str, str]) -> list[SharedBags]:
+        lists = Bags.of(frame.parse(self.name, partial(_list_keys, self.separator), ()))
+        if self.settings.weights is not None:
+            return [self._weighted_bags(frame, lists, self.settings.weights)]
+        column = frame.column(self.name)
+        if column.index is not None and len(column) == 1:  # one row, or one value for every row
+            return [SharedBags(lists.take(column.index).or_else(MISSING_KEY))]
+        return [SharedBags(lists.or_else(MISSING_KEY), column.index)]
+
+    def _weighted_bags(self, frame: Frame, lists: Bags, weights_column: str) -> SharedBags:
+        """A bag for each distinct pair of a list and its weights. Ids without weights weigh 1."""
+        weight_lists = frame.parse(weights_column, partial(_list_weights, self.separator), [])
+        no_weights = len(weight_lists)  # for the rows whose weights do not fit their ids
+        weight_lists.append([])
+        weights = Bags(
+            np.array([weight for members in weight_lists for weight in members], np.float32),
+            offsets_of(np.array([len(members) for members in weight_lists])),
+        )
+
+        list_of_row = frame.column(self.name).positions(frame.size)
+        weights_of_row = frame.column(weights_column).positions(frame.size)
+        id_counts = lists.lengths[list_of_row]
+        weight_counts = weights.lengths[weights_of_row]
+        fits = id_counts == weight_counts
+        for row in np.flatnonzero(~fits & (weight_counts > 0)).tolist():
+            counts = f"{weight_counts[row]} weights for the {id_counts[row]} ids"
+            frame.problems.setdefault(row, (weights_column, f"there are {counts} of {self.name}"))
+        weights_of_row = np.where(fits, weights_of_row, no_weights)
+
+        list_of_pair, weights_of_pair, pair_of_row = distinct_pairs(list_of_row, weights_of_row)
+        bags = lists.take(list_of_pair)
+        weights = weights.take(weights_of_pair)
+        id_weights = np.ones(len(bags.ids), np.float32)
+        id_weights[(weights.lengths > 0)[bags.owners]] = weights.ids
+        weighted = Bags(bags.ids, bags.offsets, id_weights)
+        return SharedBags(weighted.or_else(MISSING_KEY), pair_of_row)
+
+
+def _list_keys(separator: str, value: object) -> Sequence[int]:
+    # Short lists, such as genres, come again and again from side tables.
+    if isinstance(value, str) and len(value) < _SHORT_LIST_LENGTH:
+        return _short_list_keys(value, separator)
+    return [id_key(member) for member in parse_list(value, separator)]
+
+
+@lru_cache(maxsize=1 << 14)
+def _short_list_keys(text: str, separator: str) -> tuple[int, ...]:
+    return tuple(map(id_key, parse_list(text, separator)))
+
+
+def _list_weights(separator: str, value: object) -> list[float]:
+    weights = [parse_finite(member) for member in parse_list(value, separator)]
+    if any(abs(weight) > _MAX_ID_WEIGHT for weight in weights):
+        raise ValueError(f"holds a weight above {_MAX_ID_WEIGHT:g}")
+    return weights

@@ -1,0 +1,45 @@
+"""The `number` type: one column of the network's dense input."""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from recommender.data.frame import Frame
+from recommender.data.values import parse_number
+from recommender.features.encoder import ColumnStatistics, FeatureEncoder, FeatureSettings
+
+
+class NumberSettings(FeatureSettings):
+    """Of the number's signed logarithm, over the training rows."""
+
+    mean: float = 0.0
+    deviation: float = 1.0
+
+
+class NumberEncoder(FeatureEncoder[NumberSettings]):
+    """x becomes sign(x) * log(1 + |x|), because counts and prices span orders of magnitude."""
+
+    type_name = "number"
+    value_kind = "number"
+    Settings = NumberSettings
+
+    @property
+    def statistics(self) -> list[ColumnStatistics]:
+        return [ColumnStatistics(self.settings.mean, self.settings.deviation)]
+
+    def with_statistics(self, statistics: Sequence[ColumnStatistics]) -> Self:
+        (column,) = statistics
+        settings = NumberSettings(mean=column.mean, deviation=column.deviation)
+        return type(self)(self.name, settings, self.of_item)
+
+    def encode_numbers(self, frame: Frame) -> list[np.ndarray]:
+        return [frame.numbers(self.name, _signed_log)]
+
+
+def _signed_log(value: object) -> float:
+    number = parse_number(value)
+    if not math.isfinite(number):
+        return math.nan  # an infinity counts as missing
+    return math.copysign(math.log1p(abs(number)), number)

@@ -1,0 +1,101 @@
+"""The `time` type: the hour of the day and the day of the week, each with a table."""
+
+import math
+import zoneinfo
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta, tzinfo
+from functools import cached_property, partial
+
+import numpy as np
+from pydantic import field_validator
+
+from embeddings.bags import Bags
+from embeddings.keys import MISSING_KEY, id_key
+from embeddings.tables import Slot
+from recommender.config.job import TABLE_KEYS
+from recommender.config.section import Section, Text
+from recommender.data.frame import Frame
+from recommender.data.rows import SharedBags
+from recommender.data.values import TIME_FORMATS, parse_time
+from recommender.errors import quoted, suggest
+from recommender.features.encoder import FeatureEncoder, FeatureSettings
+
+# The keys of the ids 0 to 23. Position -1 is for a missing time.
+_CLOCK_KEYS = np.array([*map(id_key, range(24)), MISSING_KEY])
+_THURSDAY = 3  # the first day of 1970, when Monday is 0
+
+
+class TimeOptions(Section):
+    """The job-file keys of a `time` feature."""
+
+    format: Text | None = None
+    timezone: Text = "UTC"
+
+    @field_validator("format")
+    @classmethod
+    def _format(cls, name: str) -> str:
+        if name not in TIME_FORMATS and "%" not in name:
+            hint = suggest(name, TIME_FORMATS)
+            raise ValueError(
+                f"{quoted(name)} is neither a format's name nor a strptime pattern. {hint}"
+            )
+        return name
+
+    @field_validator("timezone")
+    @classmethod
+    def _timezone(cls, name: str) -> str:
+        if name == "UTC":
+            return name
+        zones = zoneinfo.available_timezones()
+        if name not in zones:
+            raise ValueError(f"{quoted(name)} is not a time zone. {suggest(name, zones)}")
+        return name
+
+
+class TimeSettings(FeatureSettings):
+    """The format is not here but in the schema, because filters and splits read times too."""
+
+    dim: int
+    timezone: str
+
+
+class TimeEncoder(FeatureEncoder[TimeSettings]):
+    """A time becomes two ids: its hour and its weekday, by the clocks of the feature's zone."""
+
+    type_name = "time"
+    value_kind = "time"
+    Options = TimeOptions
+    table_keys = TABLE_KEYS
+    Settings = TimeSettings
+
+    @property
+    def timezone(self) -> tzinfo:
+        if self.settings.timezone == "UTC":
+            return UTC
+        return zoneinfo.ZoneInfo(self.settings.timezone)
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        names = [f"{self.name}.hour", f"{self.name}.weekday"]
+        return [Slot(name, name, self.settings.dim) for name in names]
+
+    def encode_bags(self, frame: Frame, time_formats: Mapping[str, str]) -> list[SharedBags]:
+        zone = self.timezone
+        read = partial(parse_time, form=time_formats.get(self.name), zone=zone)
+        seconds = np.array(frame.parse(self.name, read, math.nan))
+        is_missing = np.isnan(seconds)
+        seconds[is_missing] = 0
+        if zone is not UTC:
+            seconds += [_utc_offset_seconds(moment, zone) for moment in seconds.tolist()]
+
+        hours_since_1970 = (seconds // 3600).astype(np.int64)
+        hour = hours_since_1970 % 24
+        weekday = (hours_since_1970 // 24 + _THURSDAY) % 7
+        column = frame.column(self.name)
+        keys = [_CLOCK_KEYS[np.where(is_missing, -1, ids)] for ids in (hour, weekday)]
+        return [SharedBags(Bags(column.spread(value_keys))) for value_keys in keys]
+
+
+def _utc_offset_seconds(moment: float, zone: tzinfo) -> float:
+    offset = datetime.fromtimestamp(moment, zone).utcoffset() or timedelta()
+    return offset.total_seconds()

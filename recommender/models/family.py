@@ -1,0 +1,84 @@
+"""The interface of a model family.
+
+To add a family, make a folder beside this file, subclass one of the two kinds below, and list the
+class in `registry.py`. Nothing else needs to know of it.
+
+    ClosedFormFamily (closed_form.py)   fitted in one call, and stored in files of its own
+    NeuralFamily (neural/family.py)     embedding tables and a network, trained by gradient descent
+
+A family's own module must not import torch, because every job is checked against it when it is
+submitted. Import what needs torch inside the methods that use it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from embeddings.tables import Slot
+from recommender.config.job import JobSpec, Task
+from recommender.config.section import Section
+from recommender.features.schema import Schema
+from recommender.models.protocols import ServedComponent
+from recommender.store import layout
+from recommender.store.formats import StoredComponent
+from recommender.store.version_data import VersionData
+
+OptionsType = TypeVar("OptionsType", bound=Section)
+
+
+@dataclass(frozen=True)
+class ModelFamily(ABC, Generic[OptionsType]):
+    """An instance is one model of the family, without its weights: a type, options and a schema."""
+
+    type_name: str
+    options: OptionsType
+    schema: Schema
+
+    name: ClassVar[str]
+    """Of its component in a version."""
+    type_names: ClassVar[tuple[str, ...]]
+    """The values of `model.type` that choose it."""
+    tasks: ClassVar[tuple[Task, ...]]
+    Options: ClassVar[type[Section]] = Section
+    """Its keys in the job's `model` section. A version stores them, so they are a stored format."""
+
+    @classmethod
+    def default_dim(cls, options: OptionsType) -> int:
+        """Of a feature's table, where the job gives that feature no `dim`."""
+        return 16
+
+    @abstractmethod
+    def check(self, spec: JobSpec) -> None:
+        """Raise InputError for a setting of the job that this model cannot honour."""
+
+    @abstractmethod
+    def load(self, folder: Path, data: VersionData, device: str) -> ServedComponent:
+        """Open the files in a component's folder, for serving and for evaluation."""
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        """Its lookups in embedding tables, in the order of the network's input."""
+        return []
+
+    @cached_property
+    def table_dims(self) -> dict[str, int]:
+        return {slot.table: slot.dim for slot in self.slots}
+
+    def with_schema(self, schema: Schema) -> Self:
+        return replace(self, schema=schema)
+
+    def component(self) -> StoredComponent:
+        """Its entry in the manifest of a new version."""
+        return StoredComponent(
+            name=self.name,
+            type=self.type_name,
+            folder=layout.component(self.name),
+            options=self.options.model_dump(mode="json"),
+        )
+
+
+AnyFamily = ModelFamily[Any]

@@ -1,0 +1,146 @@
+"""The kind of family that has embedding tables and a network.
+
+Such a family says what its examples, network and loss are. Sharding, fused optimizers,
+checkpoints, warm starts, pruning and quantizing are then done for it.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Self
+
+import numpy as np
+
+from embeddings.tables import Slot
+from recommender.config.job import JobSpec
+from recommender.config.section import Dim, Dropout, Layers, Section
+from recommender.data.rows import EncodedRows
+from recommender.models.family import ModelFamily
+from recommender.models.neural.batches import ValidationUsers
+from recommender.models.neural.hyperparameters import Hyperparameters
+from recommender.models.protocols import ServedComponent
+from recommender.store.histories import HistoryBlock
+from recommender.store.version_data import VersionData
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from recommender.models.neural.curvature import CurvatureSums
+    from recommender.models.neural.objective import Objective, WorkerContext
+    from recommender.models.neural.serving import ServedWeights
+
+# Of a pooled value at the peak of backward: lookup, dropout, cross layers, and their gradients.
+INPUT_COPIES = 12
+
+
+class NetworkOptions(Section):
+    """The `model` keys of a family with a network. A subclass gives the defaults."""
+
+    dim: Dim
+    layers: Layers
+    dropout: Dropout
+
+
+@dataclass(frozen=True)
+class StepSize:
+    """One worker's share of a step."""
+
+    examples: int
+    log_rows: int
+    """More than `examples` where an example has several of the log's rows as its targets."""
+    workers: int
+    validation_rows: int
+    """Of the whole job."""
+    table_rows: dict[str, int]
+
+
+@dataclass(frozen=True)
+class RetrievalExamples:
+    """What a block of histories gives a family to train on, and to be validated on."""
+
+    train: EncodedRows
+    shuffle_keys: np.ndarray
+    """int64 [examples]: a hash, by which the examples of all blocks are then sorted."""
+    valid: ValidationUsers
+
+
+class NeuralFamily(ModelFamily[NetworkOptions]):
+    """The methods are in the order of a job: prepare, plan, fit, export, serve."""
+
+    example_type: ClassVar[type[EncodedRows]]
+    """The typed batch that its training shards hold."""
+    curvature_examples: ClassVar[int]
+    """How many training examples export measures the curvature of the loss on."""
+
+    @classmethod
+    def default_dim(cls, options: NetworkOptions) -> int:
+        return options.dim
+
+    @property
+    def history_slot(self) -> Slot | None:
+        """The one of `slots` that reads the user's items, if the model has one."""
+        return None
+
+    def retrieval_examples(self, block: HistoryBlock, seed: int) -> RetrievalExamples:
+        """Only for the retrieval task. With a label, the examples are the log's own rows."""
+        raise NotImplementedError
+
+    def hyperparameters(self, spec: JobSpec, rows: int) -> Hyperparameters:
+        """`rows` counts a warm start's ancestors too: its optimizer state fits their batch size."""
+        return self.default_hyperparameters(rows).with_settings_of(spec.train)
+
+    @abstractmethod
+    def default_hyperparameters(self, rows: int) -> Hyperparameters:
+        """For a cold start under Adagrad, on this many training rows."""
+
+    @abstractmethod
+    def parameter_count(self) -> int:
+        """Of the network's matrices, by arithmetic alone. Biases are too few to matter."""
+
+    @abstractmethod
+    def activation_count(self, step: StepSize) -> int:
+        """The floats that are alive at the peak of a step. Tests hold it to measured peaks."""
+
+    def with_layers(self, layers: list[int]) -> Self:
+        options = self.options.model_copy(update={"layers": layers})
+        return type(self)(self.type_name, options, self.schema)
+
+    def _activations_a_row(self, input_width: int, input_copies: int = INPUT_COPIES) -> int:
+        layers = self.options.layers
+        return input_copies * input_width + sum(layers) + 3 * max([input_width, *layers])
+
+    @abstractmethod
+    def new_network(self) -> nn.Module:
+        """It takes pooled vectors and numbers, and knows nothing of tables or sharding."""
+
+    @abstractmethod
+    def objective(self, worker: WorkerContext, network: nn.Module) -> Objective:
+        """Its batches, loss and validation, on one worker."""
+
+    @abstractmethod
+    def add_curvature(
+        self, sums: CurvatureSums, weights: ServedWeights, data: VersionData, examples: EncodedRows
+    ) -> None:
+        """Add the Gauss-Newton terms of some `example_type` rows, whose bags hold keys."""
+
+    @property
+    def item_vector_dim(self) -> int | None:
+        """Not None if it retrieves by inner product. Export then stores a vector for each item."""
+        return None
+
+    def item_vectors(
+        self, weights: ServedWeights, data: VersionData, positions: np.ndarray
+    ) -> np.ndarray:
+        """float32 [positions, item_vector_dim]"""
+        raise NotImplementedError
+
+    @abstractmethod
+    def serve(self, weights: ServedWeights, data: VersionData) -> ServedComponent:
+        """Export calls this too, with the fp32 weights and with each compression that it tries."""
+
+    def load(self, folder: Path, data: VersionData, device: str) -> ServedComponent:
+        from recommender.models.neural.serving import ServedWeights
+
+        return self.serve(ServedWeights.open(folder, self.new_network(), device), data)

@@ -1,0 +1,52 @@
+"""The settings of gradient descent, with the defaults filled in."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from recommender.config.job import Train
+
+_STEPS_AN_EPOCH = 100
+_LEAST_BATCH_BITS = 5
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    """Each family's defaults were chosen on the validation rows of the benchmarks' data."""
+
+    batch_size: int
+    lr: float
+    dense_lr: float
+    lr_decay: float
+    l2: float
+    epsilon: float
+    """Adagrad's. It keeps a rare id's first update from being as large as a common id's."""
+    initial_scale: float = 0.01
+    """The standard deviation of a new row."""
+
+    def for_rows(self, rows: int, ample_rows: float) -> Hyperparameters:
+        """Less data than `ample_rows` gets smaller batches, a slower decay and a weaker L2."""
+        batch_bits = int(math.log2(max(1, rows / _STEPS_AN_EPOCH)) + 0.5)
+        share = min(1, rows / ample_rows) ** 0.5
+        return replace(
+            self,
+            batch_size=min(self.batch_size, 1 << max(_LEAST_BATCH_BITS, batch_bits)),
+            lr_decay=self.lr_decay**share,
+            l2=self.l2 * share,
+        )
+
+    def with_settings_of(self, train: Train) -> Hyperparameters:
+        """These defaults, fitted to the job's optimizer and start, under what the job states."""
+        chosen = self
+        if train.optimizer not in ("adagrad", "rowwise_adagrad"):
+            # Gradients are means over the batch, so SGD needs a large rate and Adam a small one.
+            lr = 2.0 if "sgd" in train.optimizer else 5e-3
+            chosen = replace(chosen, lr=lr, epsilon=1e-5)
+        if train.warm_start:
+            # About where the parent's rates ended. At full rates, the new rows undo the old.
+            chosen = replace(chosen, lr=chosen.lr / 10, dense_lr=chosen.dense_lr / 10)
+        keys = {"batch_size", "lr", "dense_lr", "lr_decay", "l2"}
+        chosen = replace(chosen, **train.model_dump(include=keys, exclude_none=True))
+        # The default is for the gradient of a summed loss, and ours is a mean.
+        return replace(chosen, epsilon=chosen.epsilon / chosen.batch_size)

@@ -1,0 +1,100 @@
+"""What the scorers of all neural families share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from embeddings.serve.lookup import QuantizedTables
+from embeddings.serve.topk import QuantizedVectors
+from embeddings.tensorfile import TensorFile
+from recommender.data.frame import Frame
+from recommender.data.rows import EncodedRows
+from recommender.errors import InputError
+from recommender.features.schema import Schema
+from recommender.models.neural.linear import padded
+from recommender.models.neural.pooling import FeaturePooler, NetworkInput
+from recommender.models.protocols import GivenVector, RowScores
+from recommender.store import layout
+from recommender.store.version_data import VersionData
+
+
+@dataclass(frozen=True)
+class ServedWeights:
+    """A neural component's weights, as serving holds them."""
+
+    tables: QuantizedTables
+    network: nn.Module
+    item_vectors: QuantizedVectors | None = None
+
+    @staticmethod
+    def open(folder: Path, network: nn.Module, device: str) -> ServedWeights:
+        tables = QuantizedTables.open(folder / layout.TABLES, device)
+        item_vectors = None
+        if (folder / layout.VECTORS).exists():
+            item_vectors = QuantizedVectors.open(folder / layout.VECTORS)
+        return ServedWeights(tables, load_network(folder, network).to(device), item_vectors)
+
+    @property
+    def network_size(self) -> int:
+        return sum(parameter.numel() for parameter in self.network.parameters())
+
+
+def load_network(folder: Path, network: nn.Module) -> nn.Module:
+    stored = TensorFile(folder / layout.NETWORK)
+    network.load_state_dict({name: torch.from_numpy(stored[name]) for name in stored})
+    return network.requires_grad_(False)
+
+
+def to_scores(schema: Schema, outputs: Tensor) -> np.ndarray:
+    """A network's outputs in the task's units, as float64."""
+    values = outputs.detach().cpu().numpy().astype(np.float64)
+    if schema.task == "binary":
+        return np.exp(-np.logaddexp(0, -values))  # the sigmoid, without overflow
+    return values * schema.label_deviation + schema.label_mean
+
+
+class NetworkScorer(ABC):
+    """A `Scorer` that runs a network on pooled vectors. `explain` and `lookup` need one."""
+
+    def __init__(self, weights: ServedWeights, data: VersionData, pooler: FeaturePooler) -> None:
+        self.weights = weights
+        self.data = data
+        self.pooler = pooler
+
+    @abstractmethod
+    def encode(self, frame: Frame, given: Sequence[GivenVector] = ()) -> EncodedRows: ...
+
+    @abstractmethod
+    def network_input(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> NetworkInput:
+        """`rows` come from `encode`."""
+
+    @abstractmethod
+    def input_columns(self) -> dict[str, list[int]]:
+        """By name, the columns that `explain` adds up, of `pooled` and `numbers` side by side."""
+
+    def score(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> RowScores:
+        inputs = self.network_input(rows, given)
+        return RowScores(self.run_network(inputs.pooled, inputs.numbers), inputs.unknown)
+
+    def run_network(self, pooled: Tensor, numbers: Tensor) -> np.ndarray:
+        outputs = self.weights.network(padded(pooled), padded(numbers))
+        scores = to_scores(self.data.schema, outputs[: len(pooled)])
+        if not np.isfinite(scores).all():
+            raise InputError("these vectors or weights are too large to give a score.", "rows")
+        return scores
+
+    def _with_number_columns(
+        self, pooled_columns: dict[str, list[int]], pooled_width: int
+    ) -> dict[str, list[int]]:
+        columns = dict(pooled_columns)
+        for feature in self.data.schema.features:
+            for column in self.pooler.number_columns([feature.name]):
+                columns.setdefault(feature.name, []).append(pooled_width + column)
+        return columns

@@ -1,0 +1,116 @@
+"""All that serving and evaluation know of a model: it scores rows, or retrieves items, or both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from embeddings.bags import Bags
+from recommender.data.frame import Frame
+from recommender.data.rows import EncodedRows
+
+# Catalogue positions and their scores, each [queries, k], best first. -1 pads the positions.
+TopItems = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True, slots=True)
+class GivenVector:
+    """A vector that a request gives in place of a feature's lookup, for some of its rows."""
+
+    feature: str
+    rows: list[int]
+    vector: np.ndarray
+
+
+@dataclass(frozen=True, slots=True)
+class RowScores:
+    """What a scorer makes of some rows."""
+
+    scores: np.ndarray
+    """float64 [rows], in the task's units."""
+    unknown: dict[str, np.ndarray]
+    """By feature, bool [rows]: whether its value was missing, or new to the model."""
+
+
+class Scorer(Protocol):
+    """Answers `predict`, and is evaluated on labelled rows.
+
+    It works in two steps, so that export can encode the validation rows once and then score them
+    with many compressions of one model.
+    """
+
+    def encode(self, frame: Frame, given: Sequence[GivenVector] = ()) -> EncodedRows:
+        """Values that cannot be read are left in the frame's `problems`."""
+
+    def score(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> RowScores:
+        """`rows` come from `encode`."""
+
+
+@dataclass(frozen=True)
+class UserBatch:
+    """The users that a retriever is asked about."""
+
+    context: EncodedRows
+    """The features that describe the user or the occasion, a row for each user."""
+    histories: Bags
+    """A bag of catalogue positions for each user."""
+    given: Sequence[GivenVector] = ()
+
+
+class Retriever(Protocol):
+    """Answers `recommend` and `similar`, and is evaluated on held-out interactions.
+
+    Items are catalogue positions. `excluded` has a bag of them for each query, and `allowed` lists
+    those that may be returned, rising, or is None for all.
+    """
+
+    uses_history: bool
+    """Whether a history alone, with no known user, is enough to retrieve by."""
+
+    def retrieve(
+        self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems:
+        """Each user's k best items."""
+
+    def similar(
+        self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems | None:
+        """The k items most like one. None if the model cannot tell that item from others."""
+
+
+@dataclass(frozen=True)
+class ServingWork:
+    """The sizes from which the server estimates what a request will cost."""
+
+    network_weights: int = 0
+    """Multiplications for each row that is scored."""
+    widest_table: int = 0
+    longest_pooled_history: int = 0
+    scores_every_item: bool = False
+    """Whether retrieval runs the network once for each candidate."""
+
+
+@dataclass(frozen=True)
+class ServedComponent:
+    """A component in memory. A route whose protocol no component has is refused."""
+
+    scorer: Scorer | None = None
+    retriever: Retriever | None = None
+    work: ServingWork = field(default_factory=ServingWork)
+
+
+def top_items(positions: np.ndarray, scores: np.ndarray, k: int) -> TopItems:
+    """The best k of one query's candidates, as [1, k]. Among equals the earlier one wins."""
+    best = np.argsort(-scores, kind="stable")[:k]
+    top_positions = np.full((1, k), -1)
+    top_scores = np.full((1, k), -np.inf)
+    top_positions[0, : len(best)] = positions[best]
+    top_scores[0, : len(best)] = scores[best]
+    return top_positions, top_scores
+
+
+def stacked(tops: Sequence[TopItems]) -> TopItems:
+    """Several queries' results as one."""
+    positions, scores = zip(*tops, strict=True)
+    return np.concatenate(positions), np.concatenate(scores)

@@ -1,0 +1,136 @@
+"""A ranking model in use. It recommends by scoring every candidate."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embeddings.bags import Bags
+from embeddings.serve.topk import unit
+from recommender.data.frame import Frame
+from recommender.data.rows import EncodedRows
+from recommender.errors import InputError
+from recommender.features.encoder import Feature
+from recommender.models.neural.pooling import FeaturePooler, NetworkInput
+from recommender.models.neural.serving import NetworkScorer, ServedWeights
+from recommender.models.protocols import GivenVector, TopItems, UserBatch, stacked, top_items
+from recommender.store.version_data import VersionData
+
+MAX_RANKED = 200_000
+_ITEMS_AT_ONCE = 8192
+
+
+class RankingScorer(NetworkScorer):
+    """Pools all of a row's features, and runs the network on them."""
+
+    def __init__(self, weights: ServedWeights, data: VersionData) -> None:
+        super().__init__(weights, data, FeaturePooler(weights.tables, data.schema.features))
+
+    def encode(self, frame: Frame, given: Sequence[GivenVector] = ()) -> EncodedRows:
+        return self.data.encode(frame)
+
+    def network_input(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> NetworkInput:
+        return self.pooler(rows, given)
+
+    def input_columns(self) -> dict[str, list[int]]:
+        columns = {name: self.pooler.pooled_columns(name) for name in self.pooler.spans}
+        return self._with_number_columns(columns, self.pooler.width)
+
+
+class _InputSide:
+    """The user's features, or the item's: looked up apart, and then put into the whole input."""
+
+    def __init__(self, scorer: RankingScorer, features: Sequence[Feature]) -> None:
+        self.pooler = FeaturePooler(scorer.weights.tables, features)
+        whole = scorer.pooler
+        names = [feature.name for feature in features]
+        pooled_columns = [column for name in names for column in whole.pooled_columns(name)]
+        device = scorer.weights.tables.device
+        self._pooled_columns = torch.tensor(pooled_columns, device=device).long()
+        self._number_columns = torch.tensor(whole.number_columns(names), device=device).long()
+
+    def copy_into(self, pooled: Tensor, numbers: Tensor, side: NetworkInput) -> None:
+        pooled.index_copy_(1, self._pooled_columns, side.pooled)
+        numbers.index_copy_(1, self._number_columns, side.numbers)
+
+
+class RankingRetriever:
+    """The `Retriever` of a ranking model. A user is looked up once, and each item once for good."""
+
+    uses_history = False
+
+    def __init__(self, scorer: RankingScorer) -> None:
+        assert scorer.data.catalogue is not None
+        self._scorer = scorer
+        self._catalogue = scorer.data.catalogue
+        self._user_side = _InputSide(scorer, scorer.data.schema.context_features)
+        self._item_side = _InputSide(scorer, scorer.data.schema.item_features)
+
+    def retrieve(
+        self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems:
+        context = self._user_side.pooler(users.context, users.given)
+        pooled = context.pooled.new_zeros(len(context.pooled), self._scorer.pooler.width)
+        numbers = pooled.new_zeros(len(pooled), self._scorer.pooler.number_width)
+        self._user_side.copy_into(pooled, numbers, context)
+
+        tops = []
+        for user in range(len(pooled)):
+            candidates = self._candidates(excluded.slice(user, user + 1).ids, allowed)
+            scores = self._score_items(pooled[user], numbers[user], candidates)
+            tops.append(top_items(candidates, scores, k))
+        return stacked(tops)
+
+    def similar(
+        self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems | None:
+        """By the cosine of the items' pooled features."""
+        query = self._look_up_items(np.array([item]))
+        if all(query.unknown.values()):
+            return None  # pruned, it is just like every other item that reads the fallback rows
+        candidates = self._candidates(excluded.ids, allowed)
+        vectors = unit(self._items(candidates).pooled.cpu().numpy())
+        return top_items(candidates, vectors @ unit(query.pooled.cpu().numpy())[0], k)
+
+    def _candidates(self, excluded: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        positions = np.arange(len(self._catalogue)) if allowed is None else allowed
+        if len(positions) > MAX_RANKED:
+            raise InputError(
+                f"a ranking model scores at most {MAX_RANKED:,} items a call. Name some, "
+                "filter them, or use it as the `rerank` of a retrieval model.",
+                "candidates",
+            )
+        if not len(excluded):
+            return positions
+        return positions[~np.isin(positions, excluded)]
+
+    def _score_items(
+        self, user_pooled: Tensor, user_numbers: Tensor, positions: np.ndarray
+    ) -> np.ndarray:
+        """The user's vectors are one whole input row, with the item's columns left empty."""
+        scores = [np.empty(0)]
+        for start in range(0, len(positions), _ITEMS_AT_ONCE):
+            items = self._items(positions[start : start + _ITEMS_AT_ONCE])
+            pooled = user_pooled.repeat(len(items.pooled), 1)
+            numbers = user_numbers.repeat(len(items.pooled), 1)
+            self._item_side.copy_into(pooled, numbers, items)
+            scores.append(self._scorer.run_network(pooled, numbers))
+        return np.concatenate(scores)
+
+    def _items(self, positions: np.ndarray) -> NetworkInput:
+        if len(self._catalogue) > MAX_RANKED:
+            return self._look_up_items(positions)
+        every = self._all_items
+        index = torch.from_numpy(positions).to(every.pooled.device)
+        pooled = every.pooled.index_select(0, index)
+        return NetworkInput(pooled, every.numbers.index_select(0, index), {})
+
+    @cached_property
+    def _all_items(self) -> NetworkInput:
+        return self._look_up_items(np.arange(len(self._catalogue)))
+
+    def _look_up_items(self, positions: np.ndarray) -> NetworkInput:
+        rows = self._scorer.data.encode_items(self._catalogue.frame(positions))
+        return self._item_side.pooler(rows)

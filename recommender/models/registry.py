@@ -1,0 +1,52 @@
+"""The model families, by the values of `model.type` that choose them."""
+
+from recommender.config.job import JobSpec, Task
+from recommender.config.messages import not_one_of, parse
+from recommender.errors import InputError, ShardrecError, quoted
+from recommender.features.from_job import schema_of
+from recommender.features.schema import Schema
+from recommender.models.family import AnyFamily
+from recommender.models.ranking.family import RankingFamily
+from recommender.models.two_tower.family import TwoTowerFamily
+from recommender.store.formats import StoredComponent
+
+MODEL_TYPES: dict[str, type[AnyFamily]] = {}
+_DEFAULT_TYPES: dict[Task, str] = {"binary": "dcn", "regression": "dcn", "retrieval": "two_tower"}
+
+
+def register_family(family: type[AnyFamily]) -> None:
+    for type_name in family.type_names:
+        MODEL_TYPES[type_name] = family
+
+
+register_family(RankingFamily)
+register_family(TwoTowerFamily)
+
+
+def family_of(spec: JobSpec) -> AnyFamily:
+    """The model that a job asks for. Refuses the options that its types do not take."""
+    type_name = spec.model.type or _DEFAULT_TYPES[spec.task]
+    if type_name not in MODEL_TYPES:
+        raise InputError(not_one_of(type_name, MODEL_TYPES), "model.type")
+    family_type = MODEL_TYPES[type_name]
+    if spec.task not in family_type.tasks:
+        *others, last = [name for name, other in MODEL_TYPES.items() if spec.task in other.tasks]
+        choices = f"{', '.join(others)} or {last}" if others else last
+        raise InputError(f"the {spec.task} task needs {choices}.", "model.type")
+
+    given = spec.model.model_dump(exclude_unset=True, exclude={"type"})
+    options = parse(family_type.Options, given, "model")
+    family = family_type(type_name, options, schema_of(spec, family_type.default_dim(options)))
+    family.check(spec)
+    return family
+
+
+def stored_family(component: StoredComponent, schema: Schema) -> AnyFamily:
+    """The model that a version's component holds."""
+    if component.type not in MODEL_TYPES:
+        raise ShardrecError(
+            f"This shardrec has no model type {quoted(component.type)}. Upgrade it."
+        )
+    family_type = MODEL_TYPES[component.type]
+    options = family_type.Options.model_validate(component.options)
+    return family_type(component.type, options, schema)

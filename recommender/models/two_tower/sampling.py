@@ -1,0 +1,68 @@
+"""What a two-tower step draws: each example's targets, and the negatives that all of them share.
+
+Every draw follows from the seed and the place in the epoch, so no worker count changes it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from embeddings.bags import Bags
+from embeddings.keys import mix
+from recommender.models.two_tower.retrieval_examples import TwoTowerExamples
+
+NEGATIVES = 4096
+_POPULARITY_POWER = 0.5
+_MAX_HISTORY = 2048
+
+
+class NegativeSampler:
+    """Draws items with replacement, in proportion to the square root of their training counts."""
+
+    def __init__(self, item_counts: np.ndarray, seed: int) -> None:
+        self._seed = seed
+        self.trained_items = np.flatnonzero(item_counts)
+        odds = item_counts[self.trained_items] ** _POPULARITY_POWER
+        self._cumulative = odds.cumsum() / odds.sum()
+        # The chance of being drawn at least once: 1 - exp(-n p).
+        self._inclusion = -np.expm1(-NEGATIVES * odds / odds.sum())
+
+    def draw(self, epoch: int, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """Rising catalogue positions, and the chance that each had. A small catalogue is whole."""
+        if len(self.trained_items) <= NEGATIVES:
+            return self.trained_items, np.ones(len(self.trained_items))
+        uniforms = np.random.default_rng([self._seed, epoch, step]).random(NEGATIVES)
+        drawn = np.unique(self._cumulative[:-1].searchsorted(uniforms))
+        return self.trained_items[drawn], self._inclusion[drawn]
+
+
+@dataclass(frozen=True)
+class MaskedHistories:
+    """Each example's targets and history, as bags of entries of the stored histories."""
+
+    targets: Bags
+    history: Bags
+    is_shown: np.ndarray
+    """bool [history.ids]: false for a target, which the user tower must not see."""
+
+
+def mask_histories(examples: TwoTowerExamples, places: np.ndarray, salt: int) -> MaskedHistories:
+    """Draws targets from each group, with replacement. A long history is cut to a random window."""
+    hashes = mix(places, salt).view(np.int64)  # [examples]: stands in for a random generator
+
+    draws = Bags.ranges(np.zeros(examples.size, np.int64), examples.targets)  # 0, 1, ... in each
+    example_of_target = draws.owners
+    group_sizes = examples.group_size[example_of_target].astype(np.uint64)
+    within_group = (mix(hashes[example_of_target] + draws.ids) % group_sizes).astype(np.int64)
+    targets = draws.with_ids(examples.group_start[example_of_target] + within_group)
+
+    window_sizes = np.minimum(examples.history_size, _MAX_HISTORY)
+    window_starts = examples.history_start + hashes % (examples.history_size - window_sizes + 1)
+    history = Bags.ranges(window_starts, window_sizes)
+    assert history.offsets is not None
+
+    within_window = targets.ids - window_starts[example_of_target]
+    is_in_window = (within_window >= 0) & (within_window < window_sizes[example_of_target])
+    is_shown = np.ones(len(history.ids), bool)
+    is_shown[(history.offsets[example_of_target] + within_window)[is_in_window]] = False
+    return MaskedHistories(targets, history, is_shown)

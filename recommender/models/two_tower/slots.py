@@ -1,0 +1,17 @@
+"""The lookups of the user tower."""
+
+from embeddings.tables import Slot
+from recommender.features.encoder import slots_of
+from recommender.features.schema import Schema
+
+
+def history_slot(schema: Schema) -> Slot:
+    """The sum of the user's items' rows, from the table that the item tower reads too."""
+    assert schema.item is not None
+    (item,) = schema.by_name[schema.item].slots
+    return Slot(f"{schema.item}.history", item.table, item.dim)
+
+
+def user_slots(schema: Schema) -> list[Slot]:
+    """The user's own id is the first, and the history the last."""
+    return [*slots_of(schema.context_features), history_slot(schema)]

@@ -1,0 +1,165 @@
+"""The stored form of a schema and of a component.
+
+These classes exist only to be stored, so that the classes that do the work are free to change.
+To change one of these, raise `FORMAT_VERSION` and add a step to `migrations.py`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from recommender.config.job import Condition, Task
+from recommender.errors import ShardrecError, quoted
+from recommender.features.encoder import Feature
+from recommender.features.registry import FEATURE_TYPES
+from recommender.features.schema import HashedColumn, RowHashing, Schema, SideInfo
+
+FORMAT_VERSION = 2
+
+
+class StoredComponent(BaseModel):
+    """One named model of a version."""
+
+    name: str
+    type: str
+    """A `model.type`. The family that has registered it reads the component's files."""
+    folder: str
+    """Within the version. Empty where the files lie in the version's own folder."""
+    options: dict[str, Any]
+    """The family's `Options`, with every default filled in."""
+
+
+class StoredFeature(BaseModel):
+    """One feature. `settings` holds the `Settings` of its type."""
+
+    name: str
+    type: str
+    of_item: bool
+    settings: dict[str, Any]
+
+    @staticmethod
+    def of(feature: Feature) -> StoredFeature:
+        return StoredFeature(
+            name=feature.name,
+            type=feature.type_name,
+            of_item=feature.of_item,
+            settings=feature.settings.model_dump(),
+        )
+
+    def load(self) -> Feature:
+        if self.type not in FEATURE_TYPES:
+            raise ShardrecError(
+                f"This shardrec has no feature type {quoted(self.type)}. Upgrade it."
+            )
+        encoder = FEATURE_TYPES[self.type]
+        return encoder(self.name, encoder.Settings.model_validate(self.settings), self.of_item)
+
+
+class StoredSide(BaseModel):
+    """A `SideInfo`."""
+
+    key: str
+    own_key: str
+    columns: list[str]
+    shadowed: list[str] = []
+
+    @staticmethod
+    def of(side: SideInfo) -> StoredSide:
+        return StoredSide(
+            key=side.key, own_key=side.side_key, columns=side.columns, shadowed=side.shadowed
+        )
+
+    def load(self) -> SideInfo:
+        return SideInfo(self.key, self.own_key, self.columns, self.shadowed)
+
+
+class StoredHashedColumn(BaseModel):
+    """A `HashedColumn`."""
+
+    name: str
+    separator: str | None
+    time_pattern: str | None
+    numeric: bool
+
+
+class StoredRowHashing(BaseModel):
+    """A `RowHashing`."""
+
+    columns: list[StoredHashedColumn]
+    missing: list[str]
+    decimal: str | None
+
+    @staticmethod
+    def of(hashing: RowHashing) -> StoredRowHashing:
+        columns = [
+            StoredHashedColumn(
+                name=column.name,
+                separator=column.separator,
+                time_pattern=column.time_pattern,
+                numeric=column.numeric,
+            )
+            for column in hashing.columns
+        ]
+        return StoredRowHashing(columns=columns, missing=hashing.missing, decimal=hashing.decimal)
+
+    def load(self) -> RowHashing:
+        columns = [
+            HashedColumn(column.name, column.separator, column.time_pattern, column.numeric)
+            for column in self.columns
+        ]
+        return RowHashing(columns, self.missing, self.decimal)
+
+
+class StoredSchema(BaseModel):
+    """A `Schema`."""
+
+    task: Task
+    features: list[StoredFeature]
+    user: str | None
+    item: str | None
+    label: Condition | None
+    label_mean: float
+    label_deviation: float
+    columns: list[str]
+    sides: list[StoredSide]
+    time_formats: dict[str, str]
+    missing: list[str] = []
+    decimal: str | None = None
+    row_hashing: StoredRowHashing | None = None
+
+    @staticmethod
+    def of(schema: Schema) -> StoredSchema:
+        return StoredSchema(
+            task=schema.task,
+            features=[StoredFeature.of(feature) for feature in schema.features],
+            user=schema.user,
+            item=schema.item,
+            label=schema.label,
+            label_mean=schema.label_mean,
+            label_deviation=schema.label_deviation,
+            columns=schema.columns,
+            sides=[StoredSide.of(side) for side in schema.sides],
+            time_formats=schema.time_formats,
+            missing=schema.missing,
+            decimal=schema.decimal,
+            row_hashing=StoredRowHashing.of(schema.row_hashing) if schema.row_hashing else None,
+        )
+
+    def load(self) -> Schema:
+        return Schema(
+            task=self.task,
+            features=[feature.load() for feature in self.features],
+            user=self.user,
+            item=self.item,
+            label=self.label,
+            label_mean=self.label_mean,
+            label_deviation=self.label_deviation,
+            columns=self.columns,
+            sides=[side.load() for side in self.sides],
+            time_formats=self.time_formats,
+            missing=self.missing,
+            decimal=self.decimal,
+            row_hashing=self.row_hashing.load() if self.row_hashing else None,
+        )

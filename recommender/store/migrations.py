@@ -1,0 +1,53 @@
+"""Brings a stored manifest, or a stopped job's summary of its prepared data, up to today's format.
+
+A step takes the JSON of one format and returns that of the next. It works on plain JSON, so that
+it stays right when classes change. Files are never rewritten: they are migrated as they are read.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from recommender.store.formats import FORMAT_VERSION
+
+Document = dict[str, Any]
+
+_FORMAT_1_SETTINGS = {
+    "id": ("table", "dim"),
+    "ids": ("table", "dim", "separator", "pooling", "weights"),
+    "number": ("mean", "deviation"),
+    "time": ("dim", "timezone"),
+}
+
+
+def migrate(document: Document) -> Document:
+    version = int(document.get("format_version", 1))  # format 1's summaries did not state it
+    for old_version in range(version, FORMAT_VERSION):
+        document = _STEPS[old_version](document) | {"format_version": old_version + 1}
+    return document
+
+
+def _split_model_into_data_and_component(document: Document) -> Document:
+    """Format 1 had one `model`, for the data and the network, and no folder for the network."""
+    document = dict(document)
+    data = dict(document.pop("model"))
+    network = data.pop("network")
+    component = {
+        "name": "two_tower" if network == "two_tower" else "ranking",
+        "type": network,
+        "folder": "",
+        "options": {"dim": data.pop("dim"), "layers": data.pop("layers")},
+    }
+    data["features"] = [
+        {
+            "name": feature["name"],
+            "type": feature["type"],
+            "of_item": feature["of_item"],
+            "settings": {key: feature[key] for key in _FORMAT_1_SETTINGS[feature["type"]]},
+        }
+        for feature in data["features"]
+    ]
+    return document | {"data": data, "components": [component]}
+
+
+# By the format that a step reads.
+_STEPS: dict[int, Callable[[Document], Document]] = {1: _split_model_into_data_and_component}

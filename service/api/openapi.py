@@ -1,0 +1,54 @@
+"""What the OpenAPI document needs beyond what FastAPI can tell from the routes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI
+
+from recommender.config.section import Section
+from recommender.features.registry import FEATURE_TYPES
+from recommender.models.registry import MODEL_TYPES
+from service.api.config import keys
+
+Json = dict[str, Any]
+
+
+def install(app: FastAPI) -> None:
+    generate = app.openapi
+
+    def openapi() -> Json:
+        document = generate()
+        _add_keys(document)
+        schemas = document["components"]["schemas"]
+        if "JobSpec" in schemas:  # a replica takes no jobs
+            feature_options = {name: encoder.Options for name, encoder in FEATURE_TYPES.items()}
+            model_options = {name: family.Options for name, family in MODEL_TYPES.items()}
+            _add_types(schemas["FeatureOptions"], feature_options)
+            _add_types(schemas["Model"], model_options)
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]
+
+
+def _add_keys(document: Json) -> None:
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            if any(keys()) and path.startswith(("/v1", "/metrics")):
+                operation["security"] = [{"key": []}]
+            for parameter in operation.get("parameters", []):
+                if parameter["name"] == "version":  # its default is no number that may be sent
+                    parameter["schema"].pop("default", None)
+
+
+def _add_types(section: Json, options_by_type: Mapping[str, type[Section]]) -> None:
+    """The values of a `TypedSection`'s `type`, and the keys that those types add to it."""
+    properties = section["properties"]
+    properties["type"]["anyOf"] = [
+        {"type": "string", "enum": list(options_by_type)},
+        {"type": "null"},
+    ]
+    for options in options_by_type.values():
+        for key, value in options.model_json_schema()["properties"].items():
+            properties.setdefault(key, value)
+    section["additionalProperties"] = False

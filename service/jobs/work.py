@@ -1,0 +1,112 @@
+"""What a job does, from its request to a published version."""
+
+import shutil
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from recommender.config.job import Export, JobSpec
+from recommender.config.loader import parse_job
+from recommender.config.messages import parse
+from recommender.errors import InputError
+from recommender.store.manifest import DamagedError, Manifest
+from recommender.store.result import Result
+from service.jobs.formats import JobRequest
+from service.registry.versions import Registry
+from training import pipeline
+from training.executors.executor import Executor
+from training.job_folder import JobFolder
+from training.read.paths import DataRoot
+
+
+class JobWork:
+    """One attempt at a job. It writes only files, so it outlives the server that started it."""
+
+    def __init__(self, folder: JobFolder, executor_for: Callable[[JobSpec], Executor]) -> None:
+        self._folder = folder
+        self._executor_for = executor_for
+        self._request = JobRequest.model_validate_json(folder.request_file.read_bytes())
+        self._home = folder.path.parents[1]
+        self._registry = Registry(self._home)
+        self._staging = self._registry.staging(folder.id)
+        self.past_stopping = threading.Event()
+        """Set once the work must no longer be interrupted: it is publishing, or has ended."""
+
+    def run(self) -> Result:
+        try:
+            # An attempt that was killed just after it published must not publish again.
+            result = self._registry.made_by(self._request.name, self._folder.id) or self._publish()
+            if result.promoted:
+                self._registry.promote(result.name, result.version)
+            print(f"Published version {result.version} of {result.name}.")
+            return result
+        finally:
+            self.past_stopping.set()
+            # Before the outcome is written, so that on a full disk there is room to say so.
+            shutil.rmtree(self._staging, ignore_errors=True)
+            self._folder.drop_scratch()
+
+    def training_job(self) -> pipeline.TrainingJob:
+        request = self._request
+        given = request.spec
+        if request.workers:
+            given = given | {"train": given.get("train", {}) | {"workers": request.workers}}
+        spec = parse_job(given)
+        root = DataRoot(Path(request.root), request.confined, self._home)
+        earlier_versions = self._registry.live_then_newest(request.name)
+        return pipeline.TrainingJob(spec, self._folder, root, self._parent(spec), earlier_versions)
+
+    def _publish(self) -> Result:
+        note = self._request.note
+        if note:
+            print(note)
+        shutil.rmtree(self._staging, ignore_errors=True)
+        self._staging.mkdir(parents=True)
+        manifest = self._train() if self._request.kind == "train" else self._export()
+        if note:
+            manifest.result.notes.append(note)
+        manifest.result.promoted = self._wins(manifest)
+        self.past_stopping.set()
+        return self._registry.publish(self._folder.id, manifest)
+
+    def _train(self) -> Manifest:
+        job = self.training_job()
+        return pipeline.train(job, self._executor_for(job.spec), self._staging)
+
+    def _parent(self, spec: JobSpec) -> Path | None:
+        """`live` is settled once, so that a resumed job goes on from the same version."""
+        wanted = spec.train.warm_start
+        if wanted is None:
+            return None
+        version = self._folder.parent_version()
+        if version is None and wanted != "live":
+            version = wanted
+        try:
+            parent = self._registry.folder(self._request.name, version)
+        except InputError as error:
+            raise InputError(str(error), "train.warm_start") from None
+        self._folder.set_parent_version(int(parent.name))
+        return parent
+
+    def _export(self) -> Manifest:
+        version = self._registry.folder(self._request.name, self._request.version)
+        settings = parse(Export, self._request.spec)
+        return pipeline.export_again(version, settings, self._folder, self._staging)
+
+    def _wins(self, manifest: Manifest) -> bool:
+        """Whether the new version is to go live. A comparison leaves a note."""
+        name = self._request.name
+        if self._request.promote != "if_better":
+            return self._request.promote == "always"
+        try:
+            if self._registry.live(name) is None:
+                return True
+        except DamagedError:
+            manifest.result.notes.append("Promoted without a comparison: the pointer was damaged.")
+            return True
+        from training.evaluate.compare import is_better  # needs torch, which starting does not
+
+        live = self._registry.folder(name)
+        wins, note = is_better(self._staging, manifest, live, self._folder.new_scratch())
+        manifest.result.notes.append(note)
+        return wins

@@ -1,0 +1,73 @@
+"""Trains in the job's own process: one rank, with the same trainer that Ray's workers run."""
+
+import gc
+import logging
+import os
+from collections.abc import Iterator
+
+from embeddings.tables import Hardware
+from recommender.config.job import JobSpec
+from training.executors.on_ray.executor import RayExecutor, is_worth_tasks
+from training.fit.run import TrainingRun
+from training.job_folder import JobFolder
+from training.machine import Machine, hardware_for
+from training.prepare.scan import LogFile, Scan, scan_here
+from training.prepare.stats import DatasetStats
+
+# Only a log of this size takes longer to read than Ray takes to start.
+_BYTES_WORTH_STARTING_RAY = 256 << 20
+
+
+class InProcessExecutor:
+    """The `Executor` of a job that has one worker on this machine."""
+
+    name = "process"
+
+    def __init__(self, folder: JobFolder, threads: int) -> None:
+        self._folder = folder
+        self._threads = threads
+
+    def __enter__(self) -> "InProcessExecutor":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        gc.collect()  # the trainer's modules hold cycles, and export needs the tables' memory
+
+    def hardware(self, spec: JobSpec) -> Hardware:
+        return hardware_for(spec, [Machine.here()])
+
+    def scan(self, scan: Scan, files: list[LogFile]) -> Iterator[DatasetStats]:
+        if self._threads == 1 or not is_worth_tasks(files, _BYTES_WORTH_STARTING_RAY):
+            yield from scan_here(scan, files)
+            return
+        with RayExecutor(self._folder, embedded=True) as ray_executor:
+            yield from ray_executor.scan(scan, files)
+
+    def fit(self, run: TrainingRun) -> None:
+        logging.disable(logging.INFO)  # FBGEMM lists every library and argument
+        import torch
+
+        from training.fit.trainer import Trainer
+
+        torch.set_num_threads(self._threads)
+        device = torch.device("cpu")
+        if run.hardware.device == "cuda":
+            device = torch.device("cuda", 0)
+            torch.cuda.set_device(device)
+        join_group_of_one(run.hardware.device)
+        print(f"Training in process {os.getpid()}, on {device}.", flush=True)
+        Trainer(run, device).fit()
+
+
+def join_group_of_one(device: str) -> None:
+    """TorchRec wants a process group even for one rank. It stays until the process ends."""
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        return
+    # Even alone, a rank listens on a socket.
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    os.environ["LOCAL_WORLD_SIZE"] = "1"
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

@@ -1,0 +1,183 @@
+"""Chooses how hard to compress each table of a component, and writes the served files."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from embeddings.compress.writer import compress
+from embeddings.serve.lookup import QuantizedTables
+from embeddings.serve.topk import EXACT_LIMIT, QuantizedVectors
+from recommender.config.job import Export
+from recommender.models.neural.serving import ServedWeights
+from recommender.store import layout
+from recommender.store.record import TrainingRecord
+from recommender.store.result import Compression, Search, ShardReport, TableReport, Trial
+from training.evaluate.evaluators import Evaluator
+from training.evaluate.metrics import Evaluation
+from training.export import budget
+from training.export.full_model import FullModel
+from training.export.pareto import CompressionPlan, pareto_front, table_choices
+from training.prepare.stats import KeyCounts
+
+_SAFE_SETTINGS = {"bits": 8, "keep": 1}
+_SAMPLED_ITEMS = 128
+
+
+@dataclass(frozen=True)
+class CompressionReport:
+    """The parts of a version's result that tell how it is stored."""
+
+    compression: Compression
+    tables: list[TableReport]
+    search: Search | None
+    notes: list[str]
+
+
+class TableCompressor:
+    """`auto` searches the Pareto front of size and predicted loss, on the validation rows."""
+
+    def __init__(self, full: FullModel, settings: Export, scratch: Path) -> None:
+        self._full = full
+        self._settings = settings
+        self._scratch = scratch
+        self._by_hessian = settings.method == "hessian"
+        self._task = full.data.schema.task
+        self._notes: list[str] = []
+        self._trials: list[Trial] = []
+        self._max_drop: float | None = None
+
+    def compress(
+        self, evaluator: Evaluator | None, at_fp32: Evaluation | None, record: TrainingRecord
+    ) -> CompressionReport:
+        """`evaluator` and `at_fp32` are for the validation rows, if there are any."""
+        full = self._full
+        plan = self._choose(evaluator, at_fp32)
+        compress(full.folder / layout.TABLES, full.tables, plan.packings, self._by_hessian)
+        search = self._write_item_vectors(plan)
+
+        fp32_bytes = sum(table.weights.nbytes for table in full.tables)
+        if full.item_vectors:
+            fp32_bytes += full.item_vectors.weights.nbytes
+        compression = Compression(
+            method=self._settings.method,
+            max_drop=self._max_drop,
+            fp32_bytes=fp32_bytes,
+            bytes=plan.bytes,
+            trials=self._trials,
+        )
+        return CompressionReport(
+            compression, self._table_reports(plan, record), search, self._notes
+        )
+
+    def _choose(self, evaluator: Evaluator | None, at_fp32: Evaluation | None) -> CompressionPlan:
+        settings = self._settings
+        auto_keys = [key for key in _SAFE_SETTINGS if getattr(settings, key) == "auto"]
+        if not auto_keys:
+            return self._plans(settings)[0]
+        if evaluator is None or at_fp32 is None or not budget.can_judge(self._task, at_fp32):
+            safe = {key: _SAFE_SETTINGS[key] for key in auto_keys}
+            chosen = " and ".join(f"`{key}: {value}`" for key, value in safe.items())
+            self._notes.append(
+                f"Too few validation rows to judge compression, so `auto` took {chosen}."
+            )
+            return self._plans(settings.model_copy(update=safe))[0]
+
+        self._max_drop = settings.max_drop
+        if self._max_drop is None:
+            self._max_drop = budget.default_max_drop(self._task, at_fp32)
+        try_plan = partial(self._try, evaluator, self._keys_looked_up(evaluator))
+        plan, self._trials = budget.search(self._plans(settings), try_plan, at_fp32, self._max_drop)
+        if self._trials and not any(trial.accepted for trial in self._trials):
+            self._notes.append(
+                "No setting that was tried kept within `max_drop`; this is the safest."
+            )
+        return plan
+
+    def _plans(self, settings: Export) -> list[CompressionPlan]:
+        """From the safest to the smallest. Settings without `auto` leave only one."""
+        tables = [table_choices(table, settings) for table in self._full.tables]
+        items = None
+        if self._full.item_vectors:
+            items = table_choices(self._full.item_vectors, settings, has_id_map=False)
+        return pareto_front(tables, items, 2**budget.MAX_TRIALS)
+
+    def _keys_looked_up(self, evaluator: Evaluator) -> dict[str, np.ndarray]:
+        """By table. A trial packs only these rows, so that it costs little on a large table."""
+        family = self._full.family
+        counts: dict[str, KeyCounts] = defaultdict(KeyCounts)
+        for rows in evaluator.encoded_rows():
+            for slot in family.slots:
+                if slot.name in rows.bags:
+                    counts[slot.table].add(rows.bags[slot.name].ids)
+        if family.history_slot:
+            counts[family.history_slot.table].add(evaluator.history_keys())
+        return {table: counts[table].distinct_keys() for table in family.table_dims}
+
+    def _try(
+        self, evaluator: Evaluator, keys: dict[str, np.ndarray], plan: CompressionPlan
+    ) -> Evaluation:
+        path = self._scratch / "trial"
+        path.unlink(missing_ok=True)
+        compress(path, self._full.tables, plan.packings, self._by_hessian, keys)
+        tables = QuantizedTables.open(path)
+        weights = ServedWeights(tables, self._full.weights.network, self._quantized_items(plan))
+        return evaluator(self._full.served(weights))
+
+    def _quantized_items(self, plan: CompressionPlan) -> QuantizedVectors | None:
+        items = self._full.item_vectors
+        if items is None or plan.item_vectors is None:
+            return None
+        path = self._scratch / "quantized-items"
+        path.unlink(missing_ok=True)
+        hessian = items.hessian if self._by_hessian else None
+        bits = plan.item_vectors.packing.bits
+        return QuantizedVectors.quantized(path, items.weights, bits, hessian)
+
+    def _write_item_vectors(self, plan: CompressionPlan) -> Search | None:
+        vectors = self._quantized_items(plan)
+        if vectors is None:
+            return None
+        if len(vectors) > EXACT_LIMIT:
+            vectors.add_index(self._full.sample_of_users, cosine=False)
+            some_items = np.linspace(0, len(vectors) - 1, _SAMPLED_ITEMS).astype(np.int64)
+            vectors.add_index(vectors.at(some_items, cosine=True), cosine=True)
+        path = self._full.folder / layout.VECTORS
+        vectors.save(path)
+        index = vectors.indexes.get("product")
+        return Search(
+            items=len(vectors),
+            bits=vectors.bits,
+            bytes=path.stat().st_size,
+            index="faiss" if index else "exact",
+            recall=index.reach.recall if index else 1.0,
+        )
+
+    def _table_reports(self, plan: CompressionPlan, record: TrainingRecord) -> list[TableReport]:
+        assert record.start is not None
+        hosts = record.start.hosts
+        shardings = {sharding.table.name: sharding for sharding in record.start.plans}
+        reports = []
+        for table, packing in zip(self._full.tables, plan.packings, strict=True):
+            trained = shardings[table.name]
+            shards = [
+                ShardReport(**dict(shard), host=hosts[shard.rank]) for shard in trained.shards
+            ]
+            report = TableReport(
+                name=table.name,
+                dim=table.dim,
+                rows=table.rows,
+                kept=packing.rows,
+                bits=packing.bits,
+                sharding=trained.sharding,
+                kernel=trained.kernel,
+                placement=trained.placement,
+                fp32_bytes=table.weights.nbytes,
+                bytes=packing.bytes,
+                remap_bytes=packing.remap_bytes,
+                shards=shards,
+            )
+            reports.append(report)
+        return reports

@@ -1,0 +1,117 @@
+"""A neural component before compression: its fp32 tables, and the curvature of its loss."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from embeddings.compress.prune import FullTable
+from embeddings.serve.lookup import QuantizedTables
+from embeddings.serve.topk import QuantizedVectors
+from embeddings.tensorfile import TensorFile, chunks, save_tensors
+from embeddings.train.weights import TablePiece
+from recommender.inference.served import ServedModel
+from recommender.models.neural.curvature import CurvatureSums
+from recommender.models.neural.family import NeuralFamily
+from recommender.models.neural.serving import ServedWeights, load_network
+from recommender.store import layout
+from recommender.store.version_data import VersionData
+from recommender.store.vocabulary import Vocabulary
+from training.prepare.prepared import PreparedData
+
+# In the curvature file, beside a matrix for each table. No table's name starts with a zero byte.
+_ITEM_VECTORS = "\x00item vectors"
+_USER_SAMPLE = "\x00user sample"
+_SAMPLED_USERS = 256
+_EXAMPLES_AT_ONCE = 2048
+
+
+class FullModel:
+    """Serves the fp32 weights where they lie on disk."""
+
+    def __init__(
+        self,
+        family: NeuralFamily,
+        data: VersionData,
+        folder: Path,
+        scratch: Path,
+        prepared: PreparedData,
+    ) -> None:
+        """A first export measures the curvature on `prepared`. Later ones find it in `folder`."""
+        self.family = family
+        self.data = data
+        self.folder = folder
+        self._vocabulary = Vocabulary(folder / layout.VOCABULARY)
+        tables, lookup = self._open_tables(scratch)
+        self.weights = ServedWeights(lookup, load_network(folder, family.new_network()))
+
+        if not (folder / layout.CURVATURE).exists():
+            self._measure_curvature(prepared.shard_file("train", 0))
+        self._curvature = TensorFile(folder / layout.CURVATURE)
+        self.tables = [replace(table, hessian=self._curvature[table.name]) for table in tables]
+
+        self.item_vectors: FullTable | None = None
+        if family.item_vector_dim is not None:
+            self.item_vectors = self._compute_item_vectors(family.item_vector_dim, scratch)
+            as_bytes = self.item_vectors.weights.view(np.uint8)
+            self.weights = replace(self.weights, item_vectors=QuantizedVectors(as_bytes, 32))
+
+    def served(self, weights: ServedWeights | None = None) -> ServedModel:
+        """With the fp32 weights, unless given a compression of them."""
+        component = self.family.serve(weights or self.weights, self.data)
+        return ServedModel(self.data, {self.family.name: component})
+
+    @property
+    def sample_of_users(self) -> np.ndarray:
+        """[users, dim]: real queries, for tuning an index of the item vectors."""
+        return self._curvature[_USER_SAMPLE]
+
+    def _open_tables(self, scratch: Path) -> tuple[list[FullTable], QuantizedTables]:
+        file = TensorFile(self.folder / layout.WEIGHTS)
+        tensors = {note["table"]: TablePiece.from_note(note).tensor_name(0) for note in file.notes}
+        tables = []
+        for name, dim in self.family.table_dims.items():
+            keys = self._vocabulary.keys(name)
+            counts = self._vocabulary.counts(name)
+            tables.append(FullTable(name, keys, counts, file[tensors[name]], np.eye(dim)))
+        starts = {name: file.starts[tensor] for name, tensor in tensors.items()}
+        return tables, QuantizedTables.uncompressed(tables, file.raw, starts, scratch / "fp32-maps")
+
+    def _measure_curvature(self, shard: Path) -> None:
+        """Scaled so that a change e to a row with count c adds c * e'He / 2 to the mean loss."""
+        family = self.family
+        # The shards are shuffled, so the first examples are a fair sample.
+        sample = family.example_type.load(shard).slice(0, family.curvature_examples)
+        table_of_slot = {slot.name: slot.table for slot in family.slots}
+        sums = CurvatureSums()
+        for start in range(0, sample.size, _EXAMPLES_AT_ONCE):
+            examples = sample.slice(start, start + _EXAMPLES_AT_ONCE)
+            keys = {
+                name: bags.with_ids(self._vocabulary.keys(table_of_slot[name])[bags.ids])
+                for name, bags in examples.bags.items()
+            }
+            family.add_curvature(sums, self.weights, self.data, replace(examples, bags=keys))
+
+        tensors = {
+            table: matrix / sample.size / max(1, self._vocabulary.counts(table).sum())
+            for table, matrix in sums.by_table.items()
+        }
+        if sums.queries:
+            users = np.concatenate(sums.queries)
+            tensors[_ITEM_VECTORS] = users.T.astype(np.float64) @ users / sample.size
+            tensors[_USER_SAMPLE] = users[:_SAMPLED_USERS]
+        save_tensors(self.folder / layout.CURVATURE, tensors)
+
+    def _compute_item_vectors(self, dim: int, scratch: Path) -> FullTable:
+        """From the fp32 tables, so that pruning takes nothing from an item."""
+        catalogue = self.data.catalogue
+        assert catalogue is not None
+        shape = (len(catalogue), dim)
+        vectors = TensorFile.create(scratch / "items", {"vectors": (np.float32, shape)})["vectors"]
+        for rows in chunks(*shape):
+            positions = np.arange(rows.start, rows.stop)
+            vectors[rows] = self.family.item_vectors(self.weights, self.data, positions)
+        counts = catalogue.train_counts
+        hessian = self._curvature[_ITEM_VECTORS] / counts.sum()
+        name = f"{self.data.schema.item}.vectors"
+        return FullTable(name, catalogue.keys, counts, vectors, hessian)

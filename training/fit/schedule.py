@@ -1,0 +1,50 @@
+"""The rates over a run, and when it ends: warm-up, decay, cuts on a plateau, early stopping."""
+
+import math
+
+from recommender.config.job import Train
+from recommender.errors import ShardrecError
+from training.evaluate.metrics import Evaluation
+from training.fit.checkpoint_files import CheckpointState
+
+# An epoch that gains less than this cuts the rates, and the last such cut ends the run.
+_LEAST_GAIN = 2e-4
+_CUT_FACTOR = 0.3
+_CUTS = 3
+_SETTLING_STEPS = 300  # on little data, the first epochs may show no gain yet
+
+
+def rate_factor(state: CheckpointState, train: Train, lr_decay: float) -> float:
+    """What both learning rates are multiplied by at the next step."""
+    warm_up = min(1, (state.total_steps + 1) / (train.warmup_steps or 1))
+    return lr_decay**state.epoch * _CUT_FACTOR**state.cuts * warm_up
+
+
+def judge_epoch(
+    state: CheckpointState, train: Train, evaluation: Evaluation | None, metric_scale: float
+) -> bool:
+    """Updates the cuts, the best quality and `finished`. Returns whether this epoch is the best.
+
+    Without validation rows, the last epoch is the best.
+    """
+    quality = _quality(evaluation) if evaluation else None
+    best = state.best_quality
+    is_best = True
+    if quality is not None and best is not None:
+        is_best = quality > best
+        if state.total_steps > _SETTLING_STEPS and quality < best + _LEAST_GAIN * metric_scale:
+            state.cuts += 1
+    if is_best:
+        state.best_quality = quality
+        state.best_epoch = state.epoch
+    state.finished = state.cuts >= _CUTS or state.epoch >= train.epochs
+    return is_best
+
+
+def _quality(evaluation: Evaluation) -> float:
+    quality = evaluation.quality
+    if quality is None:  # with labels of one class there is no AUC, but still a log loss
+        quality = -(evaluation.metrics["logloss"] or 0)
+    if not math.isfinite(quality):
+        raise ShardrecError("The model's scores became NaN. Lower `train.lr`.")
+    return quality

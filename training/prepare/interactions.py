@@ -1,0 +1,110 @@
+"""The stage after the scan, for a job with a user and an item: who has had what."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from embeddings.tensorfile import chunks
+from recommender.config.job import JobSpec
+from recommender.data.rows import EncodedRows
+from recommender.features.encoder import slots_of
+from recommender.features.schema import Schema
+from recommender.models.family import AnyFamily
+from recommender.models.neural.batches import ItemRows
+from recommender.models.neural.family import NeuralFamily
+from recommender.store import layout
+from recommender.store.catalogue import Catalogue
+from recommender.store.histories import Histories, HistoryBlock, SplitPart
+from recommender.store.side_tables import SideTable
+from recommender.store.version_data import VersionData
+from training.prepare.catalogue import list_items, with_counts
+from training.prepare.external_sort import RunWriter
+from training.prepare.histories import HistoryWriter, write_past_pairs
+from training.prepare.parent import ParentVersion
+from training.prepare.prepared import PreparedData
+from training.prepare.stats import DatasetStats
+
+
+def write_interactions(
+    spec: JobSpec,
+    family: AnyFamily,
+    sides: list[SideTable],
+    stats: DatasetStats,
+    out: PreparedData,
+    parent: ParentVersion | None,
+) -> ItemRows | None:
+    """Writes the users, the catalogue and the histories.
+
+    Without a label the histories are also what is trained on. Then this counts them into `stats`,
+    has the family make its examples, and returns the encoded catalogue.
+    """
+    schema = family.schema
+    if parent:
+        old_histories = Histories(parent.folder / layout.HISTORIES)
+        write_past_pairs(old_histories, parent.catalogue, out.runs / "past")
+        stats.users.add(pq.ParquetFile(parent.folder / layout.USERS).read())
+    if stats.users.is_empty:
+        return None
+    pq.write_table(stats.users.table().sort_by(schema.user), out.kept / layout.USERS)
+
+    catalogue = list_items(schema, stats, sides, parent)
+    writer = HistoryWriter(catalogue, schema.task, bool(spec.weight and spec.weight.transform))
+    blocks = writer.write(out.runs / "pairs", out.runs / "past", out.kept / layout.HISTORIES)
+    if schema.has_label:
+        for _ in blocks:
+            pass
+    else:
+        _use_for_training(blocks, spec, family, stats, out)
+    catalogue = with_counts(catalogue, writer.train_counts, writer.popularity, parent)
+    catalogue.save(out.kept / layout.CATALOGUE)
+    if schema.has_label or not len(catalogue):
+        return None
+
+    items = _encode_items(schema, sides, catalogue)
+    for slot in slots_of(schema.item_features):
+        bags = items.bags[slot.name]
+        stats.keys[slot.table].add(bags.ids, writer.train_counts[bags.owners])
+    stats.item_numbers.add(items.numbers, writer.train_counts)
+    return items
+
+
+def _use_for_training(
+    blocks: Iterator[HistoryBlock],
+    spec: JobSpec,
+    family: AnyFamily,
+    stats: DatasetStats,
+    out: PreparedData,
+) -> None:
+    context_slots = slots_of(family.schema.context_features)
+    with ExitStack() as stack:
+        train = stack.enter_context(RunWriter(out.runs / "train", "examples"))
+        valid = stack.enter_context(RunWriter(out.runs / "valid", "examples"))
+        weights = stack.enter_context(out.history_weights_file.open("wb")) if spec.weight else None
+        for block in blocks:
+            stats.count_rows(block.parts)
+            stats.merged_rows += block.log_rows.size - int((block.source_rows >= 0).sum())
+            is_training = block.parts == SplitPart.TRAIN
+            if weights:
+                weights.write(block.weights.astype(np.float32).tobytes())
+                stats.weights.add(block.weights[is_training, None])
+            if not block.log_rows.size:  # these users are all from the parent
+                continue
+            stats.count_features(context_slots, block.log_rows.take(block.source_rows[is_training]))
+            if isinstance(family, NeuralFamily):
+                examples = family.retrieval_examples(block, spec.train.seed)
+                train.add(examples.train, examples.shuffle_keys)
+                valid.add(examples.valid, examples.valid.user)
+
+
+def _encode_items(schema: Schema, sides: list[SideTable], catalogue: Catalogue) -> ItemRows:
+    data = VersionData(schema, sides, catalogue, None)
+    parts = []
+    for rows in chunks(len(catalogue), 16):
+        frame = catalogue.frame(np.arange(rows.start, rows.stop))
+        parts.append(data.encode_items(frame).filled_out())
+    items = EncodedRows.concat(parts)
+    return ItemRows(
+        items.size, items.bags, items.numbers, catalogue.train_counts, catalogue.first_parts
+    )

@@ -1,0 +1,59 @@
+"""What a job's report says about its data."""
+
+from collections.abc import Iterator
+
+from recommender.config.job import JobSpec
+from recommender.features.schema import Schema
+from training.prepare.joins import join_notes
+from training.prepare.lineage import SplitBasis
+from training.prepare.stats import DatasetStats
+from training.read.chunk import BadRow
+
+_BAD_ROWS_SHOWN = 10
+
+
+def data_notes(spec: JobSpec, schema: Schema, stats: DatasetStats, basis: SplitBasis) -> list[str]:
+    notes = _bad_row_notes(stats.bad)
+    if stats.merged_rows:
+        notes.append(f"{stats.merged_rows:,} rows repeated a user and item pair, and were merged.")
+    if schema.has_catalogue and schema.item_columns:
+        notes.append(f"Taken to describe the item: {', '.join(schema.item_columns)}.")
+    if schema.task == "binary" and schema.label_mean in (0, 1):
+        notes.append(f"Every training label is {schema.label_mean:.0f}. Check `label`.")
+    notes += join_notes(schema)
+    if basis.note:
+        notes.append(basis.note)
+    if schema.has_label:  # the merging of repeated interactions moves the shares by itself
+        notes += _share_notes(spec, stats)
+    return notes
+
+
+def _bad_row_notes(bad: list[BadRow]) -> list[str]:
+    lines = [f"Bad row: {row.message}" for row in bad]
+    if len(lines) <= _BAD_ROWS_SHOWN:
+        return lines
+    print(*lines, sep="\n")
+    others = len(lines) - _BAD_ROWS_SHOWN
+    return [*lines[:_BAD_ROWS_SHOWN], f"The job's log lists the other {others:,} bad rows."]
+
+
+def _share_notes(spec: JobSpec, stats: DatasetStats) -> Iterator[str]:
+    """Equal rows, or rows of one moment, stay together, which can upset the shares."""
+    valid_share, test_share = spec.data.shares
+    shares = {"valid": valid_share, "test": test_share}
+    shares = {part: share for part, share in shares.items() if share}
+    total = stats.rows["train"] + sum(stats.rows[part] for part in shares)
+    cause = "share a time. Tell them apart"
+    if spec.data.split.by == "random":
+        cause = (
+            "are equal in every column that it uses. Tell them apart and change "
+            "`split.seed`, which takes new columns in"
+        )
+    for part, share in shares.items():
+        wanted = share * total
+        tolerance = 0.1 * wanted + 4 * wanted**0.5  # a tenth, and four standard deviations
+        if abs(stats.rows[part] - wanted) > tolerance:
+            yield (
+                f"`split.{part}` took {stats.rows[part] / total:.1%} of the rows, not {share:.1%}, "
+                f"because many rows {cause}, or give `data.{part}` files."
+            )
