@@ -10,6 +10,7 @@ import numpy as np
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """CSR offsets, int64 [n + 1], for n lengths."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
@@ -17,7 +18,10 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, slots=True)
 class Bags:
-    """Bag i is `ids[offsets[i]:offsets[i + 1]]`. Without offsets, every bag holds one id."""
+    """Lists of ids in CSR layout: bag i is `ids[offsets[i]:offsets[i + 1]]`.
+
+    Without offsets, every bag holds one id. `weights`, if given, has one value for each id.
+    """
 
     ids: np.ndarray
     offsets: np.ndarray | None = None
@@ -30,7 +34,7 @@ class Bags:
 
     @staticmethod
     def ranges(starts: np.ndarray, lengths: np.ndarray) -> Bags:
-        """Bag i counts up from `starts[i]`."""
+        """Bag i holds `lengths[i]` consecutive integers, from `starts[i]`."""
         offsets = offsets_of(lengths)
         return Bags(np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1]), offsets)
 
@@ -59,7 +63,7 @@ class Bags:
 
     @property
     def owners(self) -> np.ndarray:
-        """The bag that each id is in."""
+        """The index of the bag that each id is in, [ids]."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
     def with_ids(self, ids: np.ndarray) -> Bags:
@@ -68,21 +72,28 @@ class Bags:
     def take(self, index: np.ndarray) -> Bags:
         """The bags at `index`, in that order."""
         offsets = None
+        id_positions = index
         if self.offsets is not None:
             starts = self.offsets[index]
-            places = Bags.ranges(starts, self.offsets[index + 1] - starts)
-            index, offsets = places.ids, places.offsets
-        return Bags(self.ids[index], offsets, None if self.weights is None else self.weights[index])
+            ranges = Bags.ranges(starts, self.offsets[index + 1] - starts)
+            id_positions = ranges.ids
+            offsets = ranges.offsets
+        weights = None if self.weights is None else self.weights[id_positions]
+        return Bags(self.ids[id_positions], offsets, weights)
 
     def slice(self, start: int, stop: int) -> Bags:
+        """The bags from `start` up to `stop`. Both may lie past the end."""
         stop = min(stop, len(self))
         start = min(start, stop)
         offsets = None
+        id_start = start
+        id_stop = stop
         if self.offsets is not None:
-            offsets = self.offsets[start : stop + 1] - self.offsets[start]
-            start, stop = self.offsets[start], self.offsets[stop]
-        weights = None if self.weights is None else self.weights[start:stop]
-        return Bags(self.ids[start:stop], offsets, weights)
+            id_start = self.offsets[start]
+            id_stop = self.offsets[stop]
+            offsets = self.offsets[start : stop + 1] - id_start
+        weights = None if self.weights is None else self.weights[id_start:id_stop]
+        return Bags(self.ids[id_start:id_stop], offsets, weights)
 
     def where(self, keep: np.ndarray) -> Bags:
         """The same bags with only the ids at which `keep` is true."""
@@ -94,9 +105,10 @@ class Bags:
         lengths = self.lengths
         if self.offsets is None or lengths.all():
             return self
-        at = self.offsets[:-1][lengths == 0]
-        weights = None if self.weights is None else np.insert(self.weights, at, 1)
-        return Bags(np.insert(self.ids, at, filler), offsets_of(np.maximum(lengths, 1)), weights)
+        empty_starts = self.offsets[:-1][lengths == 0]
+        weights = None if self.weights is None else np.insert(self.weights, empty_starts, 1)
+        ids = np.insert(self.ids, empty_starts, filler)
+        return Bags(ids, offsets_of(np.maximum(lengths, 1)), weights)
 
     def any(self, flags: np.ndarray) -> np.ndarray:
         """Whether each bag has an id at which `flags` is true."""

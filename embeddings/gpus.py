@@ -9,9 +9,14 @@ from dataclasses import dataclass
 
 from embeddings.install import FBGEMM_VERSION, fbgemm_build, nvidia_driver
 
-_LEAST_CUDA, _LEAST_DRIVER = 13_000, 580  # the wheel links CUDA 13
-_NO_DEVICE = 100
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+# FBGEMM's wheel links CUDA 13, which came with driver 580.
+_MIN_CUDA_VERSION = 13_000  # as the driver gives it: 1000 * major + 10 * minor
+_MIN_DRIVER_VERSION = 580
+
+# From cuda.h.
+_CUDA_ERROR_NO_DEVICE = 100
+_ATTRIBUTE_CAPABILITY_MAJOR = 75
+_ATTRIBUTE_CAPABILITY_MINOR = 76
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,8 @@ class Card:
 
         sm_80 code runs on every 8.x card. Code with an `a` runs on its own capability alone.
         """
-        return self.capability[0] == 8 or self.capability in ((9, 0), (10, 0))
+        major, _ = self.capability
+        return major == 8 or self.capability in ((9, 0), (10, 0))
 
 
 @dataclass(frozen=True)
@@ -37,13 +43,17 @@ class UsableGpus:
 
     count: int = 0
     memory_bytes: int = 0
-    """Of the smallest."""
+    """The memory of the smallest card."""
     problem: str | None = None
     """Why cards that are there cannot be used."""
 
 
 class _DriverError(Exception):
     """A call of the driver has failed, with this status."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.status = status
 
 
 def usable_gpus() -> UsableGpus:
@@ -52,36 +62,40 @@ def usable_gpus() -> UsableGpus:
         return UsableGpus()
     try:
         cards = _cards(driver)
-        cuda_version = _integer(driver.cuDriverGetVersion)
+        cuda_version = _query_int(driver.cuDriverGetVersion)
     except _DriverError as error:
-        (status,) = error.args
-        if status == _NO_DEVICE:
+        if error.status == _CUDA_ERROR_NO_DEVICE:
             return UsableGpus()
-        return UsableGpus(problem=f"the NVIDIA driver fails with CUDA error {status}")
+        return UsableGpus(problem=f"the NVIDIA driver fails with CUDA error {error.status}")
     if not cards:
         return UsableGpus()
-    if problem := _problem(cards, cuda_version):
+    problem = _problem(cards, cuda_version)
+    if problem:
         return UsableGpus(problem=problem)
     return UsableGpus(len(cards), min(card.memory_bytes for card in cards))
 
 
 def _problem(cards: list[Card], cuda_version: int) -> str | None:
-    if unfit := [card for card in cards if not card.has_kernels]:
-        major, minor = unfit[0].capability
+    """Why FBGEMM cannot run on these cards, or None when it can."""
+    unsupported = [card for card in cards if not card.has_kernels]
+    if unsupported:
+        card = unsupported[0]
+        major, minor = card.capability
         problem = (
-            f"FBGEMM {FBGEMM_VERSION} has no code for the {unfit[0].name}, of compute capability "
+            f"FBGEMM {FBGEMM_VERSION} has no code for the {card.name}, of compute capability "
             f"{major}.{minor}; it needs 8.x, 9.0 or 10.0"
         )
-        if len(unfit) < len(cards):
+        if len(unsupported) < len(cards):
             problem += ". Hide that card with CUDA_VISIBLE_DEVICES to use the others"
         return problem
-    if cuda_version < _LEAST_CUDA:
-        found = f"{cuda_version // 1000}.{cuda_version % 1000 // 10}"
+    if cuda_version < _MIN_CUDA_VERSION:
+        version_text = f"{cuda_version // 1000}.{cuda_version % 1000 // 10}"
         return (
-            f"the NVIDIA driver is for CUDA {found}; FBGEMM needs driver {_LEAST_DRIVER} or later"
+            f"the NVIDIA driver is for CUDA {version_text}; "
+            f"FBGEMM needs driver {_MIN_DRIVER_VERSION} or later"
         )
-    build = fbgemm_build()
-    if build is None or build[1] != "cuda":
+    _, variant = fbgemm_build() or (None, None)
+    if variant != "cuda":
         return "FBGEMM's CPU build is installed; for GPUs, install from requirements/cuda.txt"
     return None
 
@@ -89,10 +103,10 @@ def _problem(cards: list[Card], cuda_version: int) -> str | None:
 def _cards(driver: ctypes.CDLL) -> list[Card]:
     _check(driver.cuInit(0))
     cards = []
-    for number in range(_integer(driver.cuDeviceGetCount)):
-        device = _integer(driver.cuDeviceGet, number)
-        major = _integer(driver.cuDeviceGetAttribute, _CAPABILITY_MAJOR, device)
-        minor = _integer(driver.cuDeviceGetAttribute, _CAPABILITY_MINOR, device)
+    for number in range(_query_int(driver.cuDeviceGetCount)):
+        device = _query_int(driver.cuDeviceGet, number)
+        major = _query_int(driver.cuDeviceGetAttribute, _ATTRIBUTE_CAPABILITY_MAJOR, device)
+        minor = _query_int(driver.cuDeviceGetAttribute, _ATTRIBUTE_CAPABILITY_MINOR, device)
         name = ctypes.create_string_buffer(256)
         _check(driver.cuDeviceGetName(name, len(name), device))
         memory = ctypes.c_size_t()
@@ -101,7 +115,7 @@ def _cards(driver: ctypes.CDLL) -> list[Card]:
     return cards
 
 
-def _integer(function: Callable[..., int], *arguments: int) -> int:
+def _query_int(function: Callable[..., int], *arguments: int) -> int:
     """Calls a function of the driver that writes its answer through its first argument."""
     answer = ctypes.c_int()
     _check(function(ctypes.byref(answer), *arguments))

@@ -29,22 +29,26 @@ def fbgemm_build() -> tuple[str, str] | None:
         return None
     stamp = Path(spec.origin).parent / "docs" / "target.default.json.py"
     fields = json.loads(stamp.read_text()) if stamp.exists() else {}
-    return fields.get("version", "unknown").split("+")[0], fields.get("variant", "unknown")
+    version = fields.get("version", "unknown").split("+")[0]
+    return version, fields.get("variant", "unknown")
 
 
 def fbgemm_problem() -> str | None:
     """One line that says what is wrong and ends in the command that repairs it."""
     build = fbgemm_build()
-    package = "fbgemm-gpu-cpu"
     if build is None:
-        reason = "FBGEMM is not installed"
-    elif build[1] != "cpu" and nvidia_driver() is None:
+        return _with_repair("FBGEMM is not installed", "fbgemm-gpu-cpu")
+    version, variant = build
+    if variant != "cpu" and nvidia_driver() is None:
         reason = "The CUDA build of FBGEMM is installed, but this machine has no NVIDIA driver"
-    elif build[0] != FBGEMM_VERSION:
-        reason = f"FBGEMM {build[0]} is installed, but shardrec needs {FBGEMM_VERSION}"
-        package = "fbgemm-gpu" if build[1] == "cuda" else package
-    else:
-        return None
+        return _with_repair(reason, "fbgemm-gpu-cpu")
+    if version != FBGEMM_VERSION:
+        reason = f"FBGEMM {version} is installed, but shardrec needs {FBGEMM_VERSION}"
+        return _with_repair(reason, "fbgemm-gpu" if variant == "cuda" else "fbgemm-gpu-cpu")
+    return None
+
+
+def _with_repair(reason: str, package: str) -> str:
     python = shlex.quote(sys.executable)
     installer = f"{python} -m pip install"
     if importlib.util.find_spec("pip") is None and shutil.which("uv"):

@@ -16,6 +16,8 @@ MISSING_KEY = -1
 _ZERO_FRACTION = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
 _PLAIN = re.compile(r"[!-\-/-~]*")  # ASCII with no space or point is canonical as it is
 _SHORT_TEXT = 64
+_FEW_VALUES = 8  # up to here, checking for a fast path costs more than it saves
+_MANY_KEYS = 1000
 
 
 def to_nfc(text: str) -> str:
@@ -25,7 +27,7 @@ def to_nfc(text: str) -> str:
     its marks ordered here first, which changes nothing in the result.
     """
     if len(text) > _SHORT_TEXT and not unicodedata.is_normalized("NFC", text):
-        pieces = (text[at : at + _SHORT_TEXT] for at in range(0, len(text), _SHORT_TEXT))
+        pieces = (text[i : i + _SHORT_TEXT] for i in range(0, len(text), _SHORT_TEXT))
         decomposed = "".join(unicodedata.normalize("NFD", piece) for piece in pieces)
         runs = groupby(decomposed, lambda character: unicodedata.combining(character) > 0)
         text = "".join("".join(sorted(run, key=unicodedata.combining)) for _, run in runs)
@@ -33,13 +35,15 @@ def to_nfc(text: str) -> str:
 
 
 def canonical_id(value: object) -> str | None:
-    """The text that identifies `value`, or None when it is missing."""
+    """The text that identifies `value`, or None when it is missing. 7, 7.0 and "7.0" are "7"."""
     if isinstance(value, str):
         text = value.strip()
         if not text.isascii():
             text = to_nfc(text)
-        if "." in text and (whole := _ZERO_FRACTION.fullmatch(text)):
-            return whole[1]
+        if "." in text:
+            whole_number = _ZERO_FRACTION.fullmatch(text)
+            if whole_number:
+                return whole_number[1]
         return text or None
     if value is None:
         return None
@@ -65,13 +69,18 @@ def id_key(value: object) -> int:
 
 def keys_of(values: Sequence[Any]) -> np.ndarray:
     """`id_key` of each. Plain texts and integers, the usual ids, take no Python call apiece."""
-    kinds = set(map(type, values)) if len(values) > 8 else None
-    if kinds == {int}:
-        values = list(map(str, values))
-    elif kinds != {str} or not (all(values) and _PLAIN.fullmatch("".join(values))):
-        return np.fromiter(map(id_key, values), np.int64, len(values))
-    digests = map(xxh3_64_intdigest, map(str.encode, values))
-    return np.fromiter(digests, np.uint64, len(values)).view(np.int64)
+    if len(values) > _FEW_VALUES:
+        types = set(map(type, values))
+        if types == {int}:
+            return _keys_of_canonical(list(map(str, values)))
+        if types == {str} and all(values) and _PLAIN.fullmatch("".join(values)):
+            return _keys_of_canonical(values)
+    return np.fromiter(map(id_key, values), np.int64, len(values))
+
+
+def _keys_of_canonical(texts: Sequence[str]) -> np.ndarray:
+    digests = map(xxh3_64_intdigest, map(str.encode, texts))
+    return np.fromiter(digests, np.uint64, len(texts)).view(np.int64)
 
 
 def mix(values: np.ndarray, salt: int = 0) -> np.ndarray:
@@ -83,7 +92,7 @@ def mix(values: np.ndarray, salt: int = 0) -> np.ndarray:
 
 
 class KeyIndex:
-    """Finds keys in a fixed array of distinct keys, with NumPy alone."""
+    """Finds keys in a fixed array of distinct keys by binary search, with NumPy alone."""
 
     def __init__(self, keys: np.ndarray) -> None:
         self._order = np.argsort(keys)
@@ -93,10 +102,12 @@ class KeyIndex:
         """The position of each key, or -1."""
         if not len(self._sorted):
             return np.full(len(keys), -1, np.int64)
-        if len(keys) > 1000:  # in order, neighbouring searches take the same path through memory
-            order, at = np.argsort(keys), np.empty(len(keys), np.int64)
-            at[order] = self._sorted.searchsorted(keys[order])
+        if len(keys) > _MANY_KEYS:
+            # Searches for sorted keys take similar paths through memory, and so hit the cache.
+            order = np.argsort(keys)
+            ranks = np.empty(len(keys), np.int64)
+            ranks[order] = self._sorted.searchsorted(keys[order])
         else:
-            at = self._sorted.searchsorted(keys)
-        at = np.minimum(at, len(self._sorted) - 1)
-        return np.where(self._sorted[at] == keys, self._order[at], -1)
+            ranks = self._sorted.searchsorted(keys)
+        ranks = np.minimum(ranks, len(self._sorted) - 1)
+        return np.where(self._sorted[ranks] == keys, self._order[ranks], -1)

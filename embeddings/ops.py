@@ -1,4 +1,4 @@
-"""FBGEMM's operators, and the bridge to them from NumPy."""
+"""FBGEMM's operators, registered with torch and ready for tensors over read-only arrays."""
 
 import warnings
 

@@ -10,6 +10,7 @@ Sharding = Literal["auto", "table_wise", "row_wise", "column_wise", "data_parall
 Placement = Literal["auto", "memory", "cached"]
 Precision = Literal["fp32", "fp16"]
 Pooling = Literal["sum", "mean"]
+Kernel = Literal["fused", "fused_uvm_caching", "fused_mapped", "dense"]
 Optimizer = Literal[
     "sgd",
     "adagrad",
@@ -34,10 +35,20 @@ STATES: dict[str, tuple[bool, ...]] = {
     "partial_rowwise_lamb": (False, True),
 }
 
+_STATE_VALUE_BYTES = 4  # optimizer state is fp32, whatever the weights are
+# What FBGEMM's UVM cache keeps on the GPU besides the cached rows.
+_CACHE_INDEX_BYTES_PER_ROW = 4
+_CACHE_METADATA_BYTES_PER_LINE = 20
+
+
+def state_shape(rows: int, columns: int, per_row: bool) -> tuple[int, ...]:
+    """The shape of one of an optimizer's state tensors. See `STATES`."""
+    return (rows,) if per_row else (rows, columns)
+
 
 @dataclass(frozen=True)
 class Slot:
-    """One pooled lookup per example. Several slots may read one table."""
+    """A sparse feature: one pooled lookup per example. Several slots may read one table."""
 
     name: str
     table: str
@@ -53,7 +64,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Table:
-    """A table to train. `rows` counts the fallback row."""
+    """A table to train. `rows` counts row 0, the fallback row for ids that are not in it."""
 
     name: str
     rows: int
@@ -65,9 +76,9 @@ class Table:
     ids_per_example: float = 1.0
 
     def shard_bytes(self, optimizer: str, rows: int, columns: int) -> int:
-        """Weights and optimizer state."""
-        state = sum(4 if per_row else 4 * columns for per_row in STATES[optimizer])
-        return rows * (columns * self.value_bytes + state)
+        """The size of a shard's weights and optimizer state."""
+        state_values = sum(1 if per_row else columns for per_row in STATES[optimizer])
+        return rows * (columns * self.value_bytes + state_values * _STATE_VALUE_BYTES)
 
     @property
     def value_bytes(self) -> int:
@@ -76,13 +87,16 @@ class Table:
     def card_bytes(self, optimizer: str, rows: int, columns: int) -> int:
         """What a shard keeps on its GPU.
 
-        With a UVM cache that is the cache, 20 bytes a slot of FBGEMM's bookkeeping, and for every
-        row of the shard a 4-byte table index and any row-wise state. Other state stays on the host.
+        With a UVM cache that is the cache lines with FBGEMM's bookkeeping, and for every row of
+        the shard a table index and any row-wise state. Other state stays on the host.
         """
         if self.placement != "cached":
             return self.shard_bytes(optimizer, rows, columns)
-        slots = math.ceil(rows * self.cache_fraction)
-        return rows * 4 * (1 + sum(STATES[optimizer])) + slots * (columns * self.value_bytes + 20)
+        rowwise_states = STATES[optimizer].count(True)
+        row_bytes = _CACHE_INDEX_BYTES_PER_ROW + rowwise_states * _STATE_VALUE_BYTES
+        cache_lines = math.ceil(rows * self.cache_fraction)
+        line_bytes = columns * self.value_bytes + _CACHE_METADATA_BYTES_PER_LINE
+        return rows * row_bytes + cache_lines * line_bytes
 
 
 @dataclass(frozen=True)
@@ -100,6 +114,8 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's share of a table in a plan. `bytes` counts weights and optimizer state."""
+
     rank: int
     rows: int
     columns: int
@@ -112,7 +128,7 @@ class TablePlan:
 
     table: Table
     sharding: Sharding
-    kernel: Literal["fused", "fused_uvm_caching", "fused_mapped", "dense"]
+    kernel: Kernel
     shards: tuple[Shard, ...]
 
     @property

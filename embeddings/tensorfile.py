@@ -17,9 +17,11 @@ import numpy as np
 _CODES = {"float32": "F32", "float64": "F64", "int32": "I32", "int64": "I64", "uint8": "U8"}
 _TYPES = {code: np.dtype(name) for name, code in _CODES.items()}
 _CHUNK_VALUES = 1 << 21
-_MAP_NORESERVE = 0x4000  # or a mapping larger than memory would be refused
+_LENGTH_BYTES = 8  # a file starts with the length of its JSON header
+_DATA_ALIGNMENT = 64
+_MAP_NORESERVE = 0x4000  # without it, a private mapping larger than memory is refused
 
-Shapes = Mapping[str, tuple[type[np.generic], tuple[int, ...]]]
+Shapes = Mapping[str, tuple[type[np.generic], tuple[int, ...]]]  # by name: (dtype, shape)
 
 
 def chunks(rows: int, width: int = 1) -> Iterator[slice]:
@@ -29,52 +31,70 @@ def chunks(rows: int, width: int = 1) -> Iterator[slice]:
         yield slice(start, min(start + step, rows))
 
 
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
 class TensorFile(Mapping[str, np.ndarray]):
-    """A file's tensors by name. `raw` is all of their bytes, and `starts` says where each is."""
+    """A memory-mapped safetensors file: its tensors by name.
+
+    `raw` is the bytes of all tensors, and `starts` has each tensor's offset in `raw`. `notes` is
+    the JSON value that was stored in the header.
+    """
 
     def __init__(self, path: Path, writable: bool = False) -> None:
         with path.open("r+b" if writable else "rb") as file:
             access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
             self._map = mmap.mmap(file.fileno(), 0, access=access)
-        end = 8 + int.from_bytes(self._map[:8], "little")
-        self._path, self._data_start = path, end
-        header = json.loads(self._map[8:end])
-        self.notes: Any = json.loads(header.pop("__metadata__", {}).get("notes", "null"))
-        self.raw = np.frombuffer(self._map, np.uint8)[end:]
+        self._path = path
+        self._data_start = _LENGTH_BYTES + int.from_bytes(self._map[:_LENGTH_BYTES], "little")
+        header = json.loads(self._map[_LENGTH_BYTES : self._data_start])
+        metadata = header.pop("__metadata__", {})
+        self.notes: Any = json.loads(metadata.get("notes", "null"))
+        self.raw = np.frombuffer(self._map, np.uint8)[self._data_start :]
         self.starts = {name: entry["data_offsets"][0] for name, entry in header.items()}
-        self._tensors = {
-            name: self.raw[slice(*entry["data_offsets"])]
-            .view(_TYPES[entry["dtype"]])
-            .reshape(entry["shape"])
-            for name, entry in header.items()
-        }
+        self._tensors: dict[str, np.ndarray] = {}
+        for name, entry in header.items():
+            data = self.raw[slice(*entry["data_offsets"])]
+            self._tensors[name] = data.view(_TYPES[entry["dtype"]]).reshape(entry["shape"])
 
     @classmethod
     def create(cls, path: Path, shapes: Shapes, notes: object = None) -> "TensorFile":
         """A writable file of zeros."""
         header: dict[str, object] = {"__metadata__": {"notes": json.dumps(notes)}}
-        size = 0
+        dtypes = {name: np.dtype(dtype) for name, (dtype, _) in shapes.items()}
+        data_bytes = 0
         # The format allows no padding, so the widest types go first to stay aligned.
-        for name in sorted(shapes, key=lambda name: -np.dtype(shapes[name][0]).itemsize):
-            dtype, shape = np.dtype(shapes[name][0]), [int(n) for n in shapes[name][1]]
-            span = [size, size := size + dtype.itemsize * math.prod(shape)]
-            header[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": span}
+        for name in sorted(shapes, key=lambda name: -dtypes[name].itemsize):
+            _, sizes = shapes[name]
+            shape = [int(size) for size in sizes]  # JSON does not take NumPy's integers
+            start = data_bytes
+            data_bytes += dtypes[name].itemsize * math.prod(shape)
+            header[name] = {
+                "dtype": _CODES[dtypes[name].name],
+                "shape": shape,
+                "data_offsets": [start, data_bytes],
+            }
         text = json.dumps(header).encode()
-        text += b" " * (-(len(text) + 8) % 64)
+        data_start = round_up(_LENGTH_BYTES + len(text), _DATA_ALIGNMENT)
+        text = text.ljust(data_start - _LENGTH_BYTES)
         with path.open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
+            file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
             # A full disk must raise here: in a write to the mapping it would be a SIGBUS.
-            os.posix_fallocate(file.fileno(), 0, 8 + len(text) + size)
+            os.posix_fallocate(file.fileno(), 0, data_start + data_bytes)
         return cls(path, writable=True)
 
     def private(self, name: str) -> np.ndarray:
-        """A tensor mapped copy-on-write: a page is shared with other processes until this one
-        writes to it, and from then on no longer follows the file."""
+        """A tensor mapped copy-on-write.
+
+        A page is shared with other processes until this one writes to it. From then on it no
+        longer follows the file.
+        """
         tensor = self[name]
         if not tensor.size:
             return tensor.copy()
         start = self._data_start + self.starts[name]
-        lead = start % mmap.ALLOCATIONGRANULARITY
+        lead = start % mmap.ALLOCATIONGRANULARITY  # a mapping must start on a page boundary
         with self._path.open("rb") as file:
             flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
             mapping = mmap.mmap(file.fileno(), lead + tensor.nbytes, flags, offset=start - lead)
