@@ -10,10 +10,13 @@ import numpy as np
 from embeddings.compress.quantize import distances
 from embeddings.tensorfile import chunks
 
+_DIGIT_BITS = 16
+_MAX_DIGIT = (1 << _DIGIT_BITS) - 1
+
 
 @dataclass(frozen=True)
 class FullTable:
-    """A trained table, mapped from disk. Row 0 is the fallback; the rest go by falling count."""
+    """A trained table, mapped from disk. After fallback row 0, frequent ids come first."""
 
     name: str
     keys: np.ndarray  # int64 [rows]
@@ -31,70 +34,85 @@ class FullTable:
 
 
 class RowPruner:
-    """Keeps `kept` ids of a table: the most frequent, or those worth most under its Hessian."""
+    """Chooses `kept` ids of a table to keep, and fits the fallback row to the pruned ones.
+
+    It keeps the most frequent ids or, `by_hessian`, the most salient, as in Optimal Brain Damage.
+    A row's saliency is count * e'He, where e [dim] is its difference from the fallback row: it is
+    proportional to the loss that pruning the row would add.
+    """
 
     def __init__(self, table: FullTable, kept: int, by_hessian: bool, scratch: Path) -> None:
-        self.table, self.kept = table, kept
+        self.table = table
+        self.kept = kept
         self.fallback = np.array(table.weights[0])
-        self._worth: np.ndarray | None = None
-        self._bar = self._ties = 0
+        self._saliency: np.ndarray | None = None  # [rows], the bits of fp32 values as int32
+        self._threshold = 0  # the saliency of the last row that is kept
+        self._kept_ties = 0  # how many rows with exactly that saliency are kept
         if kept >= table.rows - 1:
             return
-        self._refit()
+        self._refit_fallback()
         if by_hessian and kept:
             # In a file, so that memory does not grow with the table.
             with tempfile.TemporaryFile(dir=scratch) as file:
-                self._worth = np.memmap(file, np.int32, "w+", shape=table.rows)
-            # Worth depends on the fallback, and the fallback on what is pruned.
+                self._saliency = np.memmap(file, np.int32, "w+", shape=table.rows)
+            # Saliency depends on the fallback, and the fallback on what is pruned.
             for _ in range(2):
-                self._rank(self._worth)
-                self._refit()
+                self._rank_rows(self._saliency)
+                self._refit_fallback()
 
     def masks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """For each chunk of the table, which of its rows stay. Row 0 is never among them."""
-        ties = self._ties
-        for part in chunks(self.table.rows, self.table.dim):
-            if self._worth is None:
-                rows = np.arange(part.start, part.stop)
-                yield part, (rows > 0) & (rows <= self.kept)
-                continue
-            stays = self._worth[part] > self._bar
-            tied = np.flatnonzero(self._worth[part] == self._bar)[:ties]
-            stays[tied] = True
-            ties -= len(tied)
-            yield part, stays
+        """Each chunk of the table, and which of its rows are kept. Row 0 is never among them."""
+        ties_left = self._kept_ties
+        for chunk in chunks(self.table.rows, self.table.dim):
+            if self._saliency is None:
+                rows = np.arange(chunk.start, chunk.stop)
+                is_kept = (rows > 0) & (rows <= self.kept)
+            else:
+                is_kept = self._saliency[chunk] > self._threshold
+                tied = np.flatnonzero(self._saliency[chunk] == self._threshold)[:ties_left]
+                is_kept[tied] = True
+                ties_left -= len(tied)
+            yield chunk, is_kept
 
-    def _refit(self) -> None:
+    def _refit_fallback(self) -> None:
         """The count-weighted mean minimises the Hessian distance to the rows it replaces."""
-        total, weight = np.zeros(self.table.dim), 0.0
-        for part, stays in self.masks():
-            counts = np.where(stays, 0, self.table.counts[part]).astype(np.float64)
-            total += counts @ self.table.weights[part]
-            weight += counts.sum()
-        if weight:
-            self.fallback = (total / weight).astype(np.float32)
+        weighted_sum = np.zeros(self.table.dim)
+        total_count = 0.0
+        for chunk, is_kept in self.masks():
+            counts = np.where(is_kept, 0, self.table.counts[chunk]).astype(np.float64)
+            weighted_sum += counts @ self.table.weights[chunk]
+            total_count += counts.sum()
+        if total_count:
+            self.fallback = (weighted_sum / total_count).astype(np.float32)
 
-    def _rank(self, worth: np.ndarray) -> None:
+    def _rank_rows(self, saliency: np.ndarray) -> None:
+        """Fill `saliency`, and set the threshold that keeps `kept` rows."""
         table = self.table
-        for part in chunks(table.rows, table.dim):
-            distance = distances(table.weights[part] - self.fallback, table.hessian)
+        for chunk in chunks(table.rows, table.dim):
+            distance = distances(table.weights[chunk] - self.fallback, table.hessian)
+            values = np.abs(distance * table.counts[chunk]).astype(np.float32)
             # The bits of floats that are not negative sort as the floats do.
-            worth[part] = np.abs(distance * table.counts[part]).astype(np.float32).view(np.int32)
-        worth[0] = -1
-        self._bar, self._ties = _kth_largest(worth[1:], self.kept)
+            saliency[chunk] = values.view(np.int32)
+        saliency[0] = -1  # below any threshold: the fallback row does not count as kept
+        self._threshold, self._kept_ties = _kth_largest(saliency[1:], self.kept)
 
 
 def _kth_largest(values: np.ndarray, k: int) -> tuple[int, int]:
-    """Its value, and how many equal to it are in the top k. A radix select, in two passes."""
-    prefix = 0
-    for shift in (16, 0):
-        counts = np.zeros(1 << 16, np.int64)
-        for part in chunks(len(values), 8):
-            shifted = values[part] >> shift
-            counts += np.bincount(shifted[shifted >> 16 == prefix] & 0xFFFF, minlength=1 << 16)
-        from_top = counts[::-1].cumsum()
-        place = int(from_top.searchsorted(k))
-        digit = 0xFFFF - place
-        k -= int(from_top[place] - counts[digit])
-        prefix = prefix << 16 | digit
+    """The k-th largest of non-negative int32 [n], and how many equal to it are in the top k.
+
+    Radix select, in constant memory: one histogram finds the high digit, and a second the low.
+    """
+    prefix = 0  # the digits that are known so far
+    for shift in (_DIGIT_BITS, 0):
+        histogram = np.zeros(_MAX_DIGIT + 1, np.int64)
+        for chunk in chunks(len(values), 8):
+            shifted = values[chunk] >> shift
+            has_prefix = (shifted >> _DIGIT_BITS) == prefix
+            histogram += np.bincount(shifted[has_prefix] & _MAX_DIGIT, minlength=len(histogram))
+        counts_from_top = histogram[::-1].cumsum()
+        steps_from_top = int(counts_from_top.searchsorted(k))
+        digit = _MAX_DIGIT - steps_from_top
+        larger_count = int(counts_from_top[steps_from_top] - histogram[digit])
+        k -= larger_count
+        prefix = (prefix << _DIGIT_BITS) | digit
     return prefix, k

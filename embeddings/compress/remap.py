@@ -1,5 +1,8 @@
 """FBGEMM's pruned hashmap, which takes id keys to the rows that were kept.
 
+It is an open-addressing hash table with linear probing: int64 [capacity, 2], a key and a row in
+each slot. (These slots have nothing to do with `Slot`, the sparse feature.)
+
 The operators are called directly: the int-nbit module's own remapping takes only int32 keys.
 """
 
@@ -13,15 +16,18 @@ from embeddings.keys import MISSING_KEY
 from embeddings.ops import fbgemm
 
 SLOT_BYTES = 16
-_LOAD = 0.8
-_PINNED_EVERY = (1 << 20) // SLOT_BYTES
+_LOAD_FACTOR = 0.8
+_SLOTS_PER_MEGABYTE = (1 << 20) // SLOT_BYTES
 _SEARCHED_SLOTS = 4096  # at this load, no run of full slots comes near it
 
 
 def capacity(keys: int) -> int:
-    """Slots for `keys` keys. One is always free: a miss in a full map never returns, and a
-    map without slots hands keys back as if they were rows."""
-    return int(keys / _LOAD) + 1
+    """How many slots a map of `keys` keys has.
+
+    One is always free: a miss in a full map never returns, and a map without slots hands keys
+    back as if they were rows.
+    """
+    return int(keys / _LOAD_FACTOR) + 1
 
 
 def clear(slots: np.ndarray) -> None:
@@ -43,30 +49,31 @@ def insert(slots: np.ndarray, keys: np.ndarray, first_row: int) -> None:
 def pin_free_slots(slots: np.ndarray, capacities: Sequence[int]) -> None:
     """Make sure that every probe ends, whatever is written into the file behind `slots`.
 
-    A probe runs on until it meets a free slot, and holds the interpreter meanwhile. `slots` is
+    A probe runs on until it meets a free slot, and holds the GIL meanwhile. `slots` is
     mapped copy-on-write, so writing to a free slot gives this process its own copy of that page.
     One page a megabyte is enough, and the others stay shared.
     """
     for table_slots in np.split(slots, np.cumsum(capacities))[:-1]:
-        for start in range(0, len(table_slots), _PINNED_EVERY):
+        for start in range(0, len(table_slots), _SLOTS_PER_MEGABYTE):
             keys = table_slots[start : start + _SEARCHED_SLOTS, 0]
-            keys[np.flatnonzero(keys == MISSING_KEY)[:1]] = MISSING_KEY
+            first_free = np.flatnonzero(keys == MISSING_KEY)[:1]
+            keys[first_free] = MISSING_KEY  # the same value: the write is what copies the page
         if not (table_slots[:_SEARCHED_SLOTS, 0] == MISSING_KEY).any():
             raise ValueError("an id map has no free slot")
 
 
 class IdRemap:
-    """The maps of several tables, laid end to end."""
+    """Looks keys up in the hash maps of several tables, which lie end to end in `slots`."""
 
     def __init__(self, slots: np.ndarray, capacities: Sequence[int]) -> None:
         self._slots = torch.from_numpy(slots)
         self._starts = torch.from_numpy(offsets_of(np.array(capacities, np.int64)))
 
     def rows(self, keys: np.ndarray, table_offsets: np.ndarray) -> np.ndarray:
-        """The row of each key, 0 when absent. `table_offsets` cuts `keys` by table."""
-        found: torch.Tensor = fbgemm.pruned_hashmap_lookup.default(
+        """The row of each key, 0 when absent. `table_offsets` [tables + 1] splits `keys`."""
+        stored_rows: torch.Tensor = fbgemm.pruned_hashmap_lookup.default(
             torch.from_numpy(keys), torch.from_numpy(table_offsets), self._slots, self._starts
         )
-        rows = found.numpy()
-        rows += 1
+        rows = stored_rows.numpy()
+        rows += 1  # see `insert`
         return rows

@@ -1,7 +1,7 @@
 """Prune, remap and quantize tables into one file for serving."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,9 @@ from embeddings.compress import remap
 from embeddings.compress.prune import FullTable, RowPruner
 from embeddings.compress.quantize import quantize, row_bytes
 from embeddings.formats import PackedTableNote
-from embeddings.tensorfile import TensorFile
+from embeddings.tensorfile import TensorFile, round_up
+
+_TABLE_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,12 @@ class TablePacking:
 
     @property
     def bytes(self) -> int:
+        """The size of the quantized rows."""
         return self.rows * row_bytes(self.dim, self.bits)
 
     @property
     def slots(self) -> int:
+        """The capacity of the table's hash map."""
         return remap.capacity(self.rows - 1)
 
     @property
@@ -49,55 +53,67 @@ def compress(
     by_hessian: bool,
     only: Mapping[str, np.ndarray] | None = None,
 ) -> None:
-    """Write the tables, chunk by chunk.
+    """Write the tables, chunk by chunk. `by_hessian` picks saliency pruning and GPTQ.
 
     `only` lists per table the keys that will be asked for. Those get the answers that the whole
     file would give, at a cost that follows their number: it makes trying a setting cheap.
     """
-    prunings = [
+    pruners = [
         RowPruner(table, packing.rows - 1, by_hessian, path.parent)
         for table, packing in zip(tables, packings, strict=True)
     ]
     only = only or {}
-    packings = [
-        TablePacking(p.name, p.dim, p.bits, min(p.rows, len(only[p.name]) + 1))
-        if p.name in only
-        else p
-        for p in packings
-    ]
-    # Padding to 16 bytes keeps the next table aligned.
-    shapes = {f"rows/{p.name}": (np.uint8, (p.bytes + -p.bytes % 16,)) for p in packings}
-    file = TensorFile.create(
-        path,
-        {**shapes, "remap": (np.int64, (sum(p.slots for p in packings), 2))},
-        notes=[packing.note() for packing in packings],
-    )
-    remap.clear(file["remap"])
+    packings = [_shrunk_to_keys(packing, only.get(packing.name)) for packing in packings]
+    file = _create_file(path, packings)
     first_slot = 0
-    for pruning, packing in zip(prunings, packings, strict=True):
+    for pruner, packing in zip(pruners, packings, strict=True):
         rows = file[f"rows/{packing.name}"][: packing.bytes].reshape(packing.rows, -1)
-        slots = file["remap"][first_slot : first_slot + packing.slots]
-        _fill(rows, slots, pruning, packing.bits, by_hessian, only.get(packing.name))
+        hash_slots = file["remap"][first_slot : first_slot + packing.slots]
+        _write_table(rows, hash_slots, pruner, packing.bits, by_hessian, only.get(packing.name))
         first_slot += packing.slots
 
 
-def _fill(
+def _shrunk_to_keys(packing: TablePacking, keys: np.ndarray | None) -> TablePacking:
+    if keys is None:
+        return packing
+    return replace(packing, rows=min(packing.rows, len(keys) + 1))
+
+
+def _create_file(path: Path, packings: Sequence[TablePacking]) -> TensorFile:
+    """A file with room for each table's rows, and with all their hash maps empty."""
+    row_shapes = {
+        f"rows/{packing.name}": (np.uint8, (round_up(packing.bytes, _TABLE_ALIGNMENT),))
+        for packing in packings
+    }
+    total_slots = sum(packing.slots for packing in packings)
+    file = TensorFile.create(
+        path,
+        {**row_shapes, "remap": (np.int64, (total_slots, 2))},
+        notes=[packing.note() for packing in packings],
+    )
+    remap.clear(file["remap"])
+    return file
+
+
+def _write_table(
     rows: np.ndarray,
-    slots: np.ndarray,
-    pruning: RowPruner,
+    hash_slots: np.ndarray,
+    pruner: RowPruner,
     bits: int,
     by_hessian: bool,
-    only: np.ndarray | None,
+    only_keys: np.ndarray | None,
 ) -> None:
-    table = pruning.table
+    """Quantize the fallback and the kept rows into `rows`, and map their keys in `hash_slots`."""
+    table = pruner.table
     hessian = table.hessian if by_hessian else None
-    rows[:1] = quantize(pruning.fallback[None], bits, hessian).packed()
-    filled = 1
-    for part, stays in pruning.masks():
-        if only is not None:
-            stays &= np.isin(table.keys[part], only)
-        if count := int(stays.sum()):
-            kept = table.weights[part][stays]
-            rows[filled : filled + count] = quantize(kept, bits, hessian).packed()
-            remap.insert(slots, table.keys[part][stays], filled)
-            filled += count
+    rows[:1] = quantize(pruner.fallback[None], bits, hessian).packed()
+    next_row = 1
+    for chunk, is_kept in pruner.masks():
+        if only_keys is not None:
+            is_kept &= np.isin(table.keys[chunk], only_keys)
+        count = int(is_kept.sum())
+        if count:
+            kept_weights = table.weights[chunk][is_kept]
+            rows[next_row : next_row + count] = quantize(kept_weights, bits, hessian).packed()
+            remap.insert(hash_slots, table.keys[chunk][is_kept], next_row)
+            next_row += count

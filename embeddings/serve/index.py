@@ -11,13 +11,16 @@ import numpy as np
 
 from embeddings.formats import IndexNote
 
-_RECALL = 0.98
+_TARGET_RECALL = 0.98
 _SHORTLISTS = (100, 300, 1000, 3000)
 
 
 @dataclass
 class SearchDepth:
-    """How far a search for ten goes, and the recall@10 that was measured with it."""
+    """The settings of a top-10 search, and the recall@10 that was measured with them.
+
+    It scans `probes` inverted lists (FAISS's nprobe) and returns `shortlist` candidates.
+    """
 
     probes: int = 1
     shortlist: int = _SHORTLISTS[0]
@@ -38,18 +41,25 @@ def _faiss() -> Any:
 
 
 class FaissIndex:
+    """An inverted file with product quantization (IVF-PQ), and how deep to search it."""
+
     def __init__(self, index: Any, reach: SearchDepth) -> None:
-        self._index, self.reach = index, reach
+        self._index = index
+        self.reach = reach
 
     @classmethod
     def build(
         cls, sample: np.ndarray, blocks: Iterable[tuple[np.ndarray, np.ndarray]], count: int
     ) -> FaissIndex:
-        """Four-bit codes are scanned so fast that vectors with no clusters do well too."""
-        faiss, dim = _faiss(), sample.shape[1]
-        lists = max(1, min(int(math.sqrt(count) / 2), len(sample) // 64))
-        recipe = f"IVF{lists},PQ{dim // 2}x4fs"
-        index = faiss.index_factory(dim, recipe, faiss.METRIC_INNER_PRODUCT)
+        """Train on `sample` [n, dim], then add the `count` vectors of `blocks` in order.
+
+        The codes are 4-bit "fast scan" ones, so quick that vectors with no clusters do well too.
+        """
+        faiss = _faiss()
+        dim = sample.shape[1]
+        list_count = max(1, min(int(math.sqrt(count) / 2), len(sample) // 64))
+        factory_string = f"IVF{list_count},PQ{dim // 2}x4fs"
+        index = faiss.index_factory(dim, factory_string, faiss.METRIC_INNER_PRODUCT)
         index.train(sample)
         for _, vectors in blocks:
             index.add(vectors)
@@ -63,27 +73,45 @@ class FaissIndex:
         stored: np.ndarray = _faiss().serialize_index(self._index)
         return stored
 
-    def tune(self, recall: Callable[[], float]) -> None:
-        """The shortest list that is enough when all is scanned, then the fewest probes."""
-        reach, lists = self.reach, self._index.nlist
-        reach.probes = lists
-        for reach.shortlist in _SHORTLISTS:
-            if (ceiling := recall()) >= (1 + _RECALL) / 2:
-                break
-        reach.probes = max(1, lists // 64)
-        while (found := recall()) < min(_RECALL, ceiling) and reach.probes < lists:
-            reach.probes = min(lists, math.ceil(reach.probes * 1.5))
-        reach.recall = found
+    def tune(self, measure_recall: Callable[[], float]) -> None:
+        """Find the shortest shortlist, then the fewest probes, that reach the target recall.
 
-    def near(self, query: np.ndarray, k: int, spare: int, share: float) -> np.ndarray:
-        """Candidates for the top k, when `spare` of them and all but a `share` may be struck."""
+        `measure_recall` searches this index, and so sees each setting as it is tried.
+        """
+        depth = self.reach
+        list_count = self._index.nlist
+
+        # The shortlist may lose half of what the target allows. Fewer probes lose the rest.
+        depth.probes = list_count
+        for shortlist in _SHORTLISTS:
+            depth.shortlist = shortlist
+            full_scan_recall = measure_recall()
+            if full_scan_recall >= (1 + _TARGET_RECALL) / 2:
+                break
+
+        target = min(_TARGET_RECALL, full_scan_recall)
+        depth.probes = max(1, list_count // 64)
+        recall = measure_recall()
+        while recall < target and depth.probes < list_count:
+            depth.probes = min(list_count, math.ceil(depth.probes * 1.5))
+            recall = measure_recall()
+        depth.recall = recall
+
+    def candidates(
+        self, query: np.ndarray, k: int, excluded_count: int, allowed_fraction: float
+    ) -> np.ndarray:
+        """The positions of candidates for the top k of `query` [dim].
+
+        The depth was tuned for an unfiltered top 10. It grows with k, and with the candidates
+        that the caller may drop: `excluded_count`, and all but `allowed_fraction` of the rest.
+        """
         faiss = _faiss()
         faiss.omp_set_num_threads(1)
-        widen = max(1.0, (k + spare / 4) / 10) ** 0.5 / share
-        size = min(self._index.ntotal, int(self.reach.shortlist * widen + (k + spare) / share))
-        probes = min(self._index.nlist, math.ceil(self.reach.probes * widen))
-        _, found = self._index.search(
-            query[None], size, params=faiss.SearchParametersIVF(nprobe=probes)
-        )
-        positions: np.ndarray = found[0][found[0] >= 0]
-        return positions
+        widening = max(1.0, (k + excluded_count / 4) / 10) ** 0.5 / allowed_fraction
+        wanted = int(self.reach.shortlist * widening + (k + excluded_count) / allowed_fraction)
+        count = min(self._index.ntotal, wanted)
+        probes = min(self._index.nlist, math.ceil(self.reach.probes * widening))
+        parameters = faiss.SearchParametersIVF(nprobe=probes)
+        _, labels = self._index.search(query[None], count, params=parameters)
+        positions: np.ndarray = labels[0]
+        return positions[positions >= 0]  # FAISS pads with -1

@@ -18,73 +18,90 @@ from embeddings.compress.quantize import row_bytes
 from embeddings.compress.writer import TablePacking
 from embeddings.ops import fbgemm
 from embeddings.tables import Slot
-from embeddings.tensorfile import TensorFile, chunks
+from embeddings.tensorfile import TensorFile, chunks, round_up
 
-# FBGEMM's SparseType codes and argument names, by bit width.
-_TYPES = {32: 0, 16: 1, 8: 2, 4: 3, 2: 4}
-_WIDEST = {32: "float32", 16: "float16", 8: "int8", 4: "int4", 2: "int2"}
-_ON_DEVICE, _ON_HOST = 0, 3
+# FBGEMM's SparseType codes, and the types' names in its arguments, by bit width.
+_TYPE_CODES = {32: 0, 16: 1, 8: 2, 4: 3, 2: 4}
+_TYPE_NAMES = {32: "float32", 16: "float16", 8: "int8", 4: "int4", 2: "int2"}
+# FBGEMM's EmbeddingLocation codes.
+_ON_DEVICE = 0
+_ON_HOST = 3
 _CUDA_ALIGNMENT = 16
+_MAX_CACHED_CALLS = 256  # requests choose their slots, so the cache needs a bound
 
 
 @dataclass(frozen=True, slots=True)
 class PooledBags:
+    """The result of a lookup."""
+
     vectors: torch.Tensor  # [bags, sum of the slots' dims]
-    found: list[np.ndarray]  # per slot, per id: whether it has a row of its own
+    found: list[np.ndarray]  # per slot, per id: False where the fallback row was read
 
 
 @dataclass(frozen=True)
-class _Call:
-    """What the kernel needs for one choice of slots."""
+class _KernelCall:
+    """The parts of a lookup that depend only on which slots are asked for, and so are cached."""
 
-    order: list[int]  # the slots by table, as the remap wants their keys
-    table_ends: np.ndarray  # how many of the ordered slots come before each table
-    columns: torch.Tensor | None  # from the kernel's output to the caller's order and dims
+    slot_order: list[int]  # the slots' indices sorted by table, as the remap wants their keys
+    table_offsets: np.ndarray  # [tables + 1]: how many of the sorted slots come before each table
+    columns: torch.Tensor | None  # picks the caller's order and dims from the kernel's output
     arguments: dict[str, Any]
 
 
 def device_rows(rows: np.ndarray, packing: TablePacking) -> tuple[np.ndarray, int]:
-    """Rows as the CUDA kernel wants them, and their dim: whole words of codes, 16-byte rows."""
-    dim = packing.dim + -packing.dim % (32 // packing.bits)
-    width = row_bytes(dim, packing.bits)
-    padded = np.zeros((packing.rows, width + -width % _CUDA_ALIGNMENT), np.uint8)
-    padded[:, : packing.bytes // packing.rows] = rows[: packing.bytes].reshape(packing.rows, -1)
-    return padded, dim
+    """Rows as the CUDA kernel wants them, and their dim: whole words of codes, 16-byte rows.
+
+    `rows` is flat bytes that start with the table's. The result is uint8 [rows, padded width].
+    """
+    codes_per_word = 32 // packing.bits
+    padded_dim = round_up(packing.dim, codes_per_word)
+    padded_width = round_up(row_bytes(padded_dim, packing.bits), _CUDA_ALIGNMENT)
+    stored = rows[: packing.bytes].reshape(packing.rows, -1)
+    padded = np.zeros((packing.rows, padded_width), np.uint8)
+    padded[:, : stored.shape[1]] = stored
+    return padded, padded_dim
 
 
 class QuantizedTables:
-    """Tables that share one buffer, so that any set of slots is one remap and one kernel call."""
+    """Tables that share one buffer, so that any set of slots is one remap and one kernel call.
+
+    `starts` has each table's byte offset in `buffer`. `hash_slots` holds their id maps.
+    """
 
     def __init__(
         self,
         packings: Sequence[TablePacking],
         buffer: np.ndarray,
         starts: Sequence[int],
-        slots: np.ndarray,
+        hash_slots: np.ndarray,
         device: str = "cpu",
     ) -> None:
         self.packings = list(packings)
         self.device = torch.device(device)
-        self._numbers = {packing.name: number for number, packing in enumerate(packings)}
-        self._remap = remap.IdRemap(slots, [packing.slots for packing in packings])
+        self._table_index = {packing.name: i for i, packing in enumerate(packings)}
+        self._remap = remap.IdRemap(hash_slots, [packing.slots for packing in packings])
         self._starts = list(starts)
         self._dims = [packing.dim for packing in packings]
         if self.device.type == "cuda":
-            moved = [device_rows(buffer[s:], p) for s, p in zip(starts, packings, strict=True)]
-            buffer = np.concatenate([rows.ravel() for rows, _ in moved])
-            self._starts = offsets_of(np.array([rows.size for rows, _ in moved]))[:-1].tolist()
-            self._dims = [dim for _, dim in moved]
+            padded_tables = []
+            for table, packing in enumerate(packings):
+                rows, padded_dim = device_rows(buffer[starts[table] :], packing)
+                padded_tables.append(rows.ravel())
+                self._dims[table] = padded_dim
+            buffer = np.concatenate(padded_tables)
+            sizes = np.array([rows.size for rows in padded_tables])
+            self._starts = offsets_of(sizes)[:-1].tolist()
         self._buffer = torch.from_numpy(buffer).to(self.device)
-        self._calls: dict[tuple[str, ...], _Call] = {}
+        self._calls: dict[tuple[str, ...], _KernelCall] = {}
 
     @classmethod
     def open(cls, path: Path, device: str = "cpu") -> QuantizedTables:
         file = TensorFile(path)
         packings = [TablePacking.from_note(note) for note in file.notes]
         starts = [file.starts[f"rows/{packing.name}"] for packing in packings]
-        slots = file.private("remap")
-        remap.pin_free_slots(slots, [packing.slots for packing in packings])
-        return cls(packings, file.raw, starts, slots, device)
+        hash_slots = file.private("remap")
+        remap.pin_free_slots(hash_slots, [packing.slots for packing in packings])
+        return cls(packings, file.raw, starts, hash_slots, device)
 
     @classmethod
     def uncompressed(
@@ -92,106 +109,132 @@ class QuantizedTables:
     ) -> QuantizedTables:
         """Serve fp32 weights where they lie in `buffer`. Only the maps are written, to `maps`."""
         packings = [TablePacking(table.name, table.dim, 32, table.rows) for table in tables]
-        ends = offsets_of(np.array([packing.slots for packing in packings], np.int64))
-        slots = TensorFile.create(maps, {"remap": (np.int64, (ends[-1], 2))})["remap"]
-        remap.clear(slots)
-        for number, table in enumerate(tables):
-            own = slots[ends[number] : ends[number + 1]]
-            for part in chunks(table.rows - 1, 8):
-                remap.insert(own, table.keys[1:][part], 1 + part.start)
-        return cls(packings, buffer, [starts[table.name] for table in tables], slots)
+        map_offsets = offsets_of(np.array([packing.slots for packing in packings], np.int64))
+        hash_slots = TensorFile.create(maps, {"remap": (np.int64, (map_offsets[-1], 2))})["remap"]
+        remap.clear(hash_slots)
+        for i, table in enumerate(tables):
+            table_map = hash_slots[map_offsets[i] : map_offsets[i + 1]]
+            keys = table.keys[1:]  # no key maps to the fallback row
+            for chunk in chunks(len(keys), 8):
+                remap.insert(table_map, keys[chunk], first_row=1 + chunk.start)
+        return cls(packings, buffer, [starts[table.name] for table in tables], hash_slots)
 
     def lookup(self, slots: Sequence[Slot], bags: Sequence[Bags]) -> PooledBags:
         """Pool bags of keys. Every slot has as many bags, and no bag is empty."""
-        size = len(bags[0]) if bags else 0
-        if not size:
+        batch_size = len(bags[0]) if bags else 0
+        if not batch_size:
             empty = torch.zeros((0, sum(slot.dim for slot in slots)), device=self.device)
             return PooledBags(empty, [np.zeros(0, bool) for _ in slots])
-        call = self._call(tuple(slot.table for slot in slots))
-        ordered = [bags[i] for i in call.order]
-        keys = np.concatenate([part.ids for part in ordered])
-        if len(keys) == size * len(bags):
-            offsets = _counting(len(keys) + 1)
+        call = self._cached_call(tuple(slot.table for slot in slots))
+        sorted_slots = [slots[i] for i in call.slot_order]
+        sorted_bags = [bags[i] for i in call.slot_order]
+
+        # All bags in one CSR layout, slot after slot: `offsets` is [slots * batch_size + 1].
+        keys = np.concatenate([slot_bags.ids for slot_bags in sorted_bags])
+        if len(keys) == batch_size * len(bags):  # one key in every bag
+            offsets = _cached_arange(len(keys) + 1)
         else:
-            offsets = offsets_of(np.concatenate([part.lengths for part in ordered]))
-        rows = self._remap.rows(keys, offsets[call.table_ends * size])
-        weights = _weights([slots[i] for i in call.order], ordered, offsets[::size])
+            offsets = offsets_of(np.concatenate([slot_bags.lengths for slot_bags in sorted_bags]))
+        slot_offsets = offsets[::batch_size]
+
+        rows = self._remap.rows(keys, offsets[call.table_offsets * batch_size])
+        weights = _per_sample_weights(sorted_slots, sorted_bags, slot_offsets)
         vectors = fbgemm.int_nbit_split_embedding_codegen_lookup_function.default(
-            indices=self._indices(rows),
-            offsets=self._indices(offsets),
+            indices=self._index_tensor(rows),
+            offsets=self._index_tensor(offsets),
             indice_weights=None if weights is None else torch.from_numpy(weights).to(self.device),
             **call.arguments,
         )
         if call.columns is not None:
             vectors = vectors.index_select(1, call.columns)
-        known, ends = rows > 0, offsets[::size].tolist()
-        found = [known] * len(slots)
-        for place, i in enumerate(call.order):
-            found[i] = known[ends[place] : ends[place + 1]]
-        return PooledBags(vectors, found)
 
-    def _indices(self, values: np.ndarray) -> torch.Tensor:
+        has_row = rows > 0
+        bounds = slot_offsets.tolist()
+        has_row_by_slot = [has_row] * len(slots)  # placeholders, filled in the caller's order
+        for position, slot_index in enumerate(call.slot_order):
+            has_row_by_slot[slot_index] = has_row[bounds[position] : bounds[position + 1]]
+        return PooledBags(vectors, has_row_by_slot)
+
+    def _index_tensor(self, values: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(values)
         return tensor if self.device.type == "cpu" else tensor.to(self.device, torch.int32)
 
-    def _call(self, names: tuple[str, ...]) -> _Call:
-        if names not in self._calls:
-            if len(self._calls) >= 256:  # requests choose their slots, so the cache needs a bound
+    def _cached_call(self, table_names: tuple[str, ...]) -> _KernelCall:
+        if table_names not in self._calls:
+            if len(self._calls) >= _MAX_CACHED_CALLS:
                 self._calls.clear()
-            self._calls[names] = self._plan([self._numbers[name] for name in names])
-        return self._calls[names]
+            slot_tables = [self._table_index[name] for name in table_names]
+            self._calls[table_names] = self._prepare_call(slot_tables)
+        return self._calls[table_names]
 
-    def _plan(self, numbers: list[int]) -> _Call:
-        order = sorted(range(len(numbers)), key=numbers.__getitem__)
-        tables = [numbers[i] for i in order]
-        ends = offsets_of(np.array([self._dims[t] for t in tables]))
-        columns = np.concatenate(
-            [ends[order.index(i)] + np.arange(self.packings[t].dim) for i, t in enumerate(numbers)]
+    def _prepare_call(self, slot_tables: list[int]) -> _KernelCall:
+        """`slot_tables` has the index of each slot's table, in the caller's order."""
+        slot_order = sorted(range(len(slot_tables)), key=lambda slot: slot_tables[slot])
+        sorted_tables = [slot_tables[slot] for slot in slot_order]
+        table_offsets = np.searchsorted(sorted_tables, np.arange(len(self.packings) + 1))
+        dim_offsets = offsets_of(np.array([self._dims[table] for table in sorted_tables]))
+
+        # The kernel's output has the slots in sorted order, and on CUDA with padded dims.
+        slot_columns = []
+        for slot, table in enumerate(slot_tables):
+            first_column = dim_offsets[slot_order.index(slot)]
+            slot_columns.append(first_column + np.arange(self.packings[table].dim))
+        columns = np.concatenate(slot_columns)
+        is_identity = np.array_equal(columns, np.arange(dim_offsets[-1]))
+        return _KernelCall(
+            slot_order=slot_order,
+            table_offsets=table_offsets,
+            columns=None if is_identity else self._tensor(columns, torch.int64),
+            arguments=self._kernel_arguments(sorted_tables, dim_offsets),
         )
+
+    def _kernel_arguments(self, tables: list[int], dim_offsets: np.ndarray) -> dict[str, Any]:
+        """All but the ids and their weights. `tables` has one entry for each slot."""
         on_cpu = self.device.type == "cpu"
-
-        def tensor(values: Any, dtype: torch.dtype) -> torch.Tensor:
-            return torch.tensor(values, dtype=dtype, device=self.device)
-
+        location = _ON_HOST if on_cpu else _ON_DEVICE
+        type_codes = [_TYPE_CODES[self.packings[table].bits] for table in tables]
         arguments = {
             "dev_weights": self._buffer,
-            "uvm_weights": tensor([], torch.uint8),
-            "weights_placements": tensor(
-                [_ON_HOST if on_cpu else _ON_DEVICE] * len(tables), torch.int32
-            ),
-            "weights_offsets": tensor([self._starts[t] for t in tables], torch.int64),
-            "weights_tys": tensor([_TYPES[self.packings[t].bits] for t in tables], torch.uint8),
-            "D_offsets": tensor(ends, torch.int32),
-            "total_D": int(ends[-1]),
+            "uvm_weights": self._tensor([], torch.uint8),
+            "weights_placements": self._tensor([location] * len(tables), torch.int32),
+            "weights_offsets": self._tensor([self._starts[table] for table in tables], torch.int64),
+            "weights_tys": self._tensor(type_codes, torch.uint8),
+            "D_offsets": self._tensor(dim_offsets, torch.int32),
+            "total_D": int(dim_offsets[-1]),
             "pooling_mode": 0,  # always a sum: a mean is a sum with weights
-            "output_dtype": _TYPES[32],
+            "output_dtype": _TYPE_CODES[32],
             "row_alignment": 1 if on_cpu else _CUDA_ALIGNMENT,
         }
-        for bits, name in _WIDEST.items():
-            dims = [self._dims[t] for t in tables if self.packings[t].bits == bits]
-            arguments[f"max_{name}_D"] = max(dims, default=0)
-        in_place = np.array_equal(columns, np.arange(ends[-1]))
-        table_ends = np.searchsorted(tables, np.arange(len(self.packings) + 1))
-        return _Call(
-            order, table_ends, None if in_place else tensor(columns, torch.int64), arguments
-        )
+        for bits, type_name in _TYPE_NAMES.items():
+            dims = [self._dims[table] for table in tables if self.packings[table].bits == bits]
+            arguments[f"max_{type_name}_D"] = max(dims, default=0)
+        return arguments
+
+    def _tensor(self, values: Any, dtype: torch.dtype) -> torch.Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.device)
 
 
 @lru_cache(maxsize=16)
-def _counting(stop: int) -> np.ndarray:
+def _cached_arange(stop: int) -> np.ndarray:
     return np.arange(stop)
 
 
-def _weights(slots: Sequence[Slot], bags: Sequence[Bags], ends: np.ndarray) -> np.ndarray | None:
+def _per_sample_weights(
+    slots: Sequence[Slot], bags: Sequence[Bags], slot_offsets: np.ndarray
+) -> np.ndarray | None:
+    """Each id's weight, over its bag's length for mean pooling. None if no slot needs weights."""
     weights = None
-    for place, (slot, part) in enumerate(zip(slots, bags, strict=True)):
-        scaled = slot.pooling != "sum" and len(part.ids) != len(part)
-        if scaled or part.weights is not None:
-            weights = np.ones(ends[-1], np.float32) if weights is None else weights
-            own = weights[ends[place] : ends[place + 1]]
-            if part.weights is not None:
-                own *= part.weights
-            if scaled:
-                lengths = part.lengths
-                own *= np.repeat(slot.scale(lengths), lengths)
+    for i, (slot, slot_bags) in enumerate(zip(slots, bags, strict=True)):
+        # The mean of a single id is its sum.
+        needs_mean = slot.pooling != "sum" and len(slot_bags.ids) != len(slot_bags)
+        if not needs_mean and slot_bags.weights is None:
+            continue
+        if weights is None:
+            weights = np.ones(slot_offsets[-1], np.float32)
+        slot_weights = weights[slot_offsets[i] : slot_offsets[i + 1]]
+        if slot_bags.weights is not None:
+            slot_weights *= slot_bags.weights
+        if needs_mean:
+            lengths = slot_bags.lengths
+            slot_weights *= np.repeat(slot.scale(lengths), lengths)
     return weights

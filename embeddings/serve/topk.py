@@ -15,88 +15,108 @@ from embeddings.formats import VectorsNote
 from embeddings.serve.index import FaissIndex, SearchDepth
 from embeddings.tensorfile import TensorFile, chunks, save_tensors
 
-EXACT_LIMIT = 50_000
-BLOCK = 8192
+EXACT_LIMIT = 50_000  # up to this many vectors are searched exactly, with no index
+BLOCK = 8192  # vectors that are scored at a time
+_INDEX_SAMPLE_SIZE = 1 << 16
 TopK = tuple[np.ndarray, np.ndarray]  # positions and scores [queries, k]; -1 pads the positions
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
+    """L2-normalised along the last axis."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
 def exact_top_k(
     queries: np.ndarray, blocks: Iterable[tuple[np.ndarray, np.ndarray]], k: int, excluded: Bags
 ) -> TopK:
-    """The top k inner products. Each block is rising positions and their vectors."""
-    best = torch.full((len(queries), k), -1)
+    """Brute-force maximum inner product search for `queries` [queries, dim].
+
+    Each block is ascending positions [n] and their vectors [n, dim]. Its top k is merged into a
+    running top k. `excluded` has one bag of positions for each query.
+    """
+    best_positions = torch.full((len(queries), k), -1)
     best_scores = torch.full((len(queries), k), -torch.inf)
     for positions, vectors in blocks:
-        for part in chunks(len(queries), len(positions) // 4):
-            scores = torch.from_numpy(queries[part]) @ torch.from_numpy(vectors).T
-            banned = excluded.slice(part.start, part.stop)
-            at = np.minimum(positions.searchsorted(banned.ids), len(positions) - 1)
-            here = positions[at] == banned.ids
-            scores.numpy()[banned.owners[here], at[here]] = -np.inf
-            scores, top = scores.topk(min(k, len(positions)))
-            both = torch.cat([best[part], torch.from_numpy(positions)[top]], 1)
-            best_scores[part], top = torch.cat([best_scores[part], scores], 1).topk(k)
-            best[part] = both.gather(1, top)
-    return best.masked_fill_(best_scores == -torch.inf, -1).numpy(), best_scores.numpy()
+        for chunk in chunks(len(queries), len(positions) // 4):
+            scores = torch.from_numpy(queries[chunk]) @ torch.from_numpy(vectors).T
+            chunk_excluded = excluded.slice(chunk.start, chunk.stop)
+            columns, in_block = _find_sorted(positions, chunk_excluded.ids)
+            scores.numpy()[chunk_excluded.owners[in_block], columns[in_block]] = -np.inf
+            scores, top_columns = scores.topk(min(k, len(positions)))
+            top_positions = torch.from_numpy(positions)[top_columns]
+
+            merged_positions = torch.cat([best_positions[chunk], top_positions], 1)
+            merged_scores = torch.cat([best_scores[chunk], scores], 1)
+            best_scores[chunk], winners = merged_scores.topk(k)
+            best_positions[chunk] = merged_positions.gather(1, winners)
+    best_positions.masked_fill_(best_scores == -torch.inf, -1)
+    return best_positions.numpy(), best_scores.numpy()
+
+
+def _find_sorted(ascending: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Binary search: an index into `ascending` for each value, and whether the value is there."""
+    indices = np.minimum(ascending.searchsorted(values), len(ascending) - 1)
+    return indices, ascending[indices] == values
 
 
 class QuantizedVectors:
-    """Quantized vectors, found by inner product or by cosine."""
+    """Vectors as packed rows, uint8 [vectors, row_bytes], searched by inner product or cosine."""
 
     def __init__(
         self, rows: np.ndarray, bits: int, indexes: dict[str, FaissIndex] | None = None
     ) -> None:
-        self.rows, self.bits, self.indexes = rows, bits, indexes or {}
+        self.rows = rows
+        self.bits = bits
+        self.indexes = indexes or {}
 
     @classmethod
     def quantized(
         cls, path: Path, vectors: np.ndarray, bits: int, hessian: np.ndarray | None
     ) -> QuantizedVectors:
+        """Quantize fp32 [vectors, dim] into a working file at `path`, which `open` cannot read."""
         count, dim = vectors.shape
         file = TensorFile.create(path, {"rows": (np.uint8, (count, row_bytes(dim, bits)))})
-        for part in chunks(count, dim):
-            file["rows"][part] = quantize(vectors[part], bits, hessian).packed()
+        for chunk in chunks(count, dim):
+            file["rows"][chunk] = quantize(vectors[chunk], bits, hessian).packed()
         return cls(file["rows"], bits)
 
     @classmethod
     def open(cls, path: Path) -> QuantizedVectors:
         file = TensorFile(path)
         indexes = {
-            name: FaissIndex.load(file[name], SearchDepth.from_note(reach))
-            for name, reach in file.notes["indexes"].items()
+            name: FaissIndex.load(file[name], SearchDepth.from_note(note))
+            for name, note in file.notes["indexes"].items()
         }
         return cls(file["rows"], file.notes["bits"], indexes)
 
     def save(self, path: Path) -> None:
         tensors = {name: index.dump() for name, index in self.indexes.items()}
-        reaches = {name: index.reach.note() for name, index in self.indexes.items()}
-        note: VectorsNote = {"bits": self.bits, "indexes": reaches}
+        index_notes = {name: index.reach.note() for name, index in self.indexes.items()}
+        note: VectorsNote = {"bits": self.bits, "indexes": index_notes}
         save_tensors(path, {"rows": self.rows, **tensors}, note)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def at(self, positions: np.ndarray, cosine: bool = False) -> np.ndarray:
+        """The dequantized vectors, fp32 [positions, dim]. For `cosine` they have unit length."""
         vectors = unpack(self.rows[positions], self.bits)
         return unit(vectors) if cosine else vectors
 
     def add_index(self, queries: np.ndarray, cosine: bool) -> None:
-        """Build one, and widen its search until it finds what exact search does for `queries`."""
-        nothing = Bags.of([[]] * len(queries))
-        truth, _ = exact_top_k(queries, self._blocks(None, cosine), 10, nothing)
-        sample = np.unique(np.linspace(0, len(self) - 1, 1 << 16).astype(np.int64))
+        """Build an index, and tune its recall@10 against exact search for `queries`."""
+        no_exclusions = Bags.of([[]] * len(queries))
+        exact_top, _ = exact_top_k(queries, self._blocks(None, cosine), 10, no_exclusions)
+        sample = np.unique(np.linspace(0, len(self) - 1, _INDEX_SAMPLE_SIZE).astype(np.int64))
         index = FaissIndex.build(self.at(sample, cosine), self._blocks(None, cosine), len(self))
-        self.indexes[_name(cosine)] = index
+        self.indexes[_index_name(cosine)] = index
 
-        def recall() -> float:
-            found, _ = self.search(queries, 10, nothing, cosine=cosine)
-            return float((found[:, :, None] == truth[:, None]).any(axis=1).mean())
+        def measure_recall() -> float:
+            approximate_top, _ = self.search(queries, 10, no_exclusions, cosine=cosine)
+            matches = approximate_top[:, :, None] == exact_top[:, None]  # [queries, 10, 10]
+            return float(matches.any(axis=1).mean())
 
-        index.tune(recall)
+        index.tune(measure_recall)
 
     def search(
         self,
@@ -106,46 +126,57 @@ class QuantizedVectors:
         allowed: np.ndarray | None = None,
         cosine: bool = False,
     ) -> TopK:
-        """k positions a query, whenever k are `allowed` (rising positions) and not `excluded`."""
-        index = self.indexes.get(_name(cosine))
+        """The top k for `queries` [queries, dim], among `allowed` (ascending) less `excluded`.
+
+        An index shortlists candidates, which are then scored exactly. If too few pass the
+        filters, the query falls back to exact search: it gets k positions whenever k qualify.
+        """
+        index = self.indexes.get(_index_name(cosine))
         if index is None or (allowed is not None and len(allowed) <= EXACT_LIMIT):
             return exact_top_k(queries, self._blocks(allowed, cosine), k, excluded)
-        share = 1.0 if allowed is None else len(allowed) / len(self)
+        allowed_fraction = 1.0 if allowed is None else len(allowed) / len(self)
         positions = np.empty((len(queries), k), np.int64)
         scores = np.empty((len(queries), k), np.float32)
-        for number, query in enumerate(queries):
-            banned = excluded.slice(number, number + 1)
-            near = index.near(query, k, len(banned.ids), share)
-            near = near[~np.isin(near, banned.ids)]
+        for i, query in enumerate(queries):
+            query_excluded = excluded.slice(i, i + 1)
+            candidates = index.candidates(query, k, len(query_excluded.ids), allowed_fraction)
+            candidates = candidates[~np.isin(candidates, query_excluded.ids)]
             if allowed is not None:
-                near = near[
-                    allowed[np.minimum(allowed.searchsorted(near), len(allowed) - 1)] == near
-                ]
-            if len(near) < k:
+                _, is_allowed = _find_sorted(allowed, candidates)
+                candidates = candidates[is_allowed]
+            if len(candidates) < k:
                 blocks = self._blocks(allowed, cosine)
-                positions[[number]], scores[[number]] = exact_top_k(query[None], blocks, k, banned)
-                continue
-            exact = self.at(near, cosine) @ query
-            top = np.argsort(-exact)[:k]
-            positions[number], scores[number] = near[top], exact[top]
+                top_positions, top_scores = exact_top_k(query[None], blocks, k, query_excluded)
+                positions[i] = top_positions[0]
+                scores[i] = top_scores[0]
+            else:
+                candidate_scores = self.at(candidates, cosine) @ query
+                top = np.argsort(-candidate_scores)[:k]
+                positions[i] = candidates[top]
+                scores[i] = candidate_scores[top]
         return positions, scores
 
     @cached_property
-    def _all(self) -> np.ndarray:
+    def _dequantized(self) -> np.ndarray:
         return unpack(self.rows, self.bits)
 
     def _blocks(
         self, allowed: np.ndarray | None, cosine: bool
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The input of `exact_top_k`. Only a small set is kept dequantized between calls."""
         positions = np.arange(len(self)) if allowed is None else allowed
         for start in range(0, len(positions), BLOCK):
             block = positions[start : start + BLOCK]
             if len(self) > EXACT_LIMIT:
-                yield block, self.at(block, cosine)
+                vectors = self.at(block)
+            elif allowed is None:
+                vectors = self._dequantized[start : start + BLOCK]  # a view, not a copy
             else:
-                vectors = self._all[start : start + BLOCK] if allowed is None else self._all[block]
-                yield block, unit(vectors) if cosine else vectors
+                vectors = self._dequantized[block]
+            if cosine:
+                vectors = unit(vectors)
+            yield block, vectors
 
 
-def _name(cosine: bool) -> str:
+def _index_name(cosine: bool) -> str:
     return "cosine" if cosine else "product"

@@ -42,8 +42,8 @@ def library(tmp_path_factory):
 
 
 @pytest.fixture
-def found(library, monkeypatch):
-    def found(*capabilities, version=13_000, status=0, build="cuda"):
+def usable_with(library, monkeypatch):
+    def ask(*capabilities, version=13_000, status=0, build="cuda"):
         for name, value in (("status", status), ("version", version), ("count", len(capabilities))):
             ctypes.c_int.in_dll(library, name).value = value
         (ctypes.c_int * 8).in_dll(library, "capabilities")[: len(capabilities)] = capabilities
@@ -51,12 +51,12 @@ def found(library, monkeypatch):
         monkeypatch.setattr(gpus, "fbgemm_build", lambda: ("1.8.0", build))
         return usable_gpus()
 
-    return found
+    return ask
 
 
-def test_cards_that_the_wheel_has_code_for_are_used(found):
-    assert found(80, 86, 89, 90, 100) == UsableGpus(5, 76 << 30)
-    assert found() == found(80, status=100) == UsableGpus()
+def test_cards_that_the_wheel_has_code_for_are_used(usable_with):
+    assert usable_with(80, 86, 89, 90, 100) == UsableGpus(5, 76 << 30)
+    assert usable_with() == usable_with(80, status=100) == UsableGpus()
 
 
 @pytest.mark.parametrize(
@@ -72,8 +72,8 @@ def test_cards_that_the_wheel_has_code_for_are_used(found):
         ([80], {"status": 803}, "CUDA error 803"),
     ],
 )
-def test_other_cards_are_not_and_the_reason_is_given(found, capabilities, options, problem):
-    result = found(*capabilities, **options)
+def test_other_cards_are_not_and_the_reason_is_given(usable_with, capabilities, options, problem):
+    result = usable_with(*capabilities, **options)
     assert result.count == 0 and re.search(problem, result.problem)
 
 
@@ -96,6 +96,7 @@ def test_a_batch_waits_for_its_own_cache_fill_and_not_for_the_next():
         torch.cuda._sleep(1_000_000_000)
         cache.fill_(1)
 
-    own, following = prefetch.start(slow_fill), prefetch.start(slow_fill)
-    prefetch.wait_for(own)
+    current = prefetch.start(slow_fill)
+    following = prefetch.start(slow_fill)
+    prefetch.wait_for(current)
     assert seen.copy_(cache).item() == 1 and not following.query()

@@ -27,7 +27,9 @@ def table(name, dim, seed=0):
 
 def decode(path, packing):
     """Rows by key, and the fallback row, read value by value from the file."""
-    file, bits, dim = load_file(path), packing.bits, packing.dim
+    file = load_file(path)
+    bits = packing.bits
+    dim = packing.dim
     rows = []
     for raw in file[f"rows/{packing.name}"][: packing.bytes].reshape(packing.rows, -1):
         if bits > 8:
@@ -44,23 +46,25 @@ def decode(path, packing):
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("dim", [4, 12, 64])
 def test_lookup_equals_the_decoder(tmp_path, dim, bits, kept, device):
-    full, packing = table("t", dim), TablePacking("t", dim, bits, kept + 1)
-    compress(path := tmp_path / "t", [full], [packing], by_hessian=True)
+    full = table("t", dim)
+    packing = TablePacking("t", dim, bits, kept + 1)
+    path = tmp_path / "t"
+    compress(path, [full], [packing], by_hessian=True)
     rows, fallback = decode(path, packing)
     assert len(rows) == kept
     for key, row in rows.items():
-        own = full.weights[full.keys == key][0]
-        assert np.abs(row - own).max() <= np.ptp(own) / (2 ** min(bits, 8) - 1) + 0.01
+        original = full.weights[full.keys == key][0]
+        assert np.abs(row - original).max() <= np.ptp(original) / (2 ** min(bits, 8) - 1) + 0.01
 
     keys = full.keys[1:].tolist()
     bags = [[ABSENT], keys[:1], [MISSING_KEY], keys[1:3], [keys[-1], ABSENT, keys[0]], keys]
     weights = np.linspace(-1, 2, sum(map(len, bags)), dtype=np.float32)
     tables = QuantizedTables.open(path, device)
     for pooling, weighted in (("sum", False), ("mean", False), ("mean", True)):
-        own = Bags.of(bags)
-        own = Bags(own.ids, own.offsets, weights if weighted else None)
-        pooled = tables.lookup([Slot("t", "t", dim, pooling)], [own])
-        each = iter(own.weights_or_ones)
+        batch = Bags.of(bags)
+        batch = Bags(batch.ids, batch.offsets, weights if weighted else None)
+        pooled = tables.lookup([Slot("t", "t", dim, pooling)], [batch])
+        each = iter(batch.weights_or_ones)
         sums = [
             sum(next(each) * rows.get(key, fallback).astype(float) for key in bag) for bag in bags
         ]
@@ -88,7 +92,8 @@ def test_slots_may_come_in_any_order_and_share_tables(tmp_path):
 
 
 def test_a_trial_file_answers_as_the_whole_file_does(tmp_path):
-    full, packings = table("t", 8), [TablePacking("t", 8, 4, 90)]
+    full = table("t", 8)
+    packings = [TablePacking("t", 8, 4, 90)]
     asked = np.sort(full.keys[::9])
     compress(tmp_path / "whole", [full], packings, True)
     compress(tmp_path / "trial", [full], packings, True, only={"t": asked})

@@ -40,8 +40,8 @@ def test_a_constant_row_is_kept_to_half_precision(value, bits, hessian):
 )
 def test_no_row_is_worse_than_under_min_max(rows, hessian, bits):
     ours, plain = (
-        distances(quantize(rows, bits, own).values() - rows, damped(hessian))
-        for own in (hessian, None)
+        distances(quantize(rows, bits, curvature).values() - rows, damped(hessian))
+        for curvature in (hessian, None)
     )
     assert (ours <= plain * 1.001 + 1e-9).all()
 
@@ -56,18 +56,19 @@ def test_rows_that_are_not_finite_are_refused(rows, value, bits):
 def test_curvature_cuts_the_loss_severalfold():
     random = np.random.default_rng(0)
     mixing = random.normal(size=(16, 16)) * 0.6 ** np.arange(16)
-    hessian, rows = mixing @ mixing.T, random.normal(size=(500, 16)).astype(np.float32)
+    hessian = mixing @ mixing.T
+    rows = random.normal(size=(500, 16)).astype(np.float32)
     ours, plain = (
         distances(quantize(rows, 2, h).values() - rows, hessian).sum() for h in (hessian, None)
     )
     assert ours < plain / 3
 
 
-def kept_rows(pruning):
-    return np.flatnonzero(np.concatenate([mask for _, mask in pruning.masks()])).tolist()
+def kept_rows(pruner):
+    return np.flatnonzero(np.concatenate([mask for _, mask in pruner.masks()])).tolist()
 
 
-def test_worth_is_count_times_distance_and_the_fallback_is_refitted(tmp_path):
+def test_saliency_is_count_times_distance_and_the_fallback_is_refitted(tmp_path):
     # Only the first column matters. Row 1 is frequent, but the fallback row says what it does.
     weights = np.array([[0, 0], [0, 9], [0.1, 0], [5, 0], [-4, 0]], np.float32)
     table = FullTable("t", np.arange(5), np.array([10, 100, 50, 3, 2]), weights, np.diag([1.0, 0]))
