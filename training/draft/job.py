@@ -1,4 +1,4 @@
-"""A commented job file that trains as it is."""
+"""Drafts a commented job file, ready to train, from a sample of the data."""
 
 import json
 import re
@@ -23,102 +23,146 @@ _ID_SUFFIXES = {"id", "code", "no", "number", "key"}
 
 @dataclass(frozen=True)
 class DraftedLabel:
+    """The task that a label column suggests, and its entry in the job file."""
+
     task: str
     text: str
     values: np.ndarray
-    """Per row."""
+    """float64 [rows], and NaN where a row has no label."""
 
 
 def _yaml(text: str) -> str:
+    """The text as a YAML scalar, in quotes only where it needs them."""
     plain = re.fullmatch(r"[A-Za-z_][\w./-]*", text, re.ASCII) and text != "null"
     return text if plain else json.dumps(text, ensure_ascii=not text.isprintable())
 
 
 def draft_job(pattern: str, label: str | None, user: str | None, item: str | None) -> str:
+    """The job file's text. The label, user and item columns are guessed unless given."""
     sample = take_sample(pattern, [name for name in (label, user, item) if name])
-    columns = {
-        name: ColumnProfile.of(name, own) for name, own in Frame.of(sample.table).columns.items()
-    }
+    frame = Frame.of(sample.table)
+    columns = {name: ColumnProfile.of(name, column) for name, column in frame.columns.items()}
     roles = _roles(columns, {"label": label, "user": user, "item": item}, sample)
-    labels = roles["label"].without(BLANK_WORDS) if "label" in roles else None
-    target = _label(labels) if labels else None
+    target = _label(roles["label"].without(BLANK_WORDS)) if "label" in roles else None
     if target is None and len(roles) < 2:
         raise InputError(
             "Cannot tell what to learn. Name a --label to predict, or a --user and an --item to "
             f"recommend. The columns are {', '.join(map(quoted, columns))}."
         )
-    stem = re.sub(r"[^A-Za-z0-9_-]+", "-", Path(pattern).resolve().name.split(".")[0]).strip("-_")
     lines = [
         f"# Drafted from the first {len(sample.table):,} rows. Read it before you train.",
-        f"name: {_yaml(stem[:64] or 'model')}",
+        f"name: {_yaml(_model_name(pattern))}",
         f"task: {target.task if target else 'retrieval'}",
-        "data:",
-        f"  train: {_yaml(pattern)}  # relative to this file",
+        *_data_section(pattern, sample, roles.get("label")),
     ]
-    if sample.made_up_names:
-        lines += ["  # The data has no header. Rename these, here and below, as you like."]
-        lines += [f"  columns: [{', '.join(sample.made_up_names)}]"]
-    if bad := [row for chunk in sample.chunks for row in chunk.bad_rows({})]:
-        lines += [f"  max_bad_rows: {len(bad)}  # the first: {_yaml(bad[0].message)}"]
-    if labels and (labels.codes < 0).any():
-        blanks = [json.dumps(v) for v in roles["label"].values if v.casefold() in BLANK_WORDS]
-        test = f"{{column: {_yaml(labels.name)}, not_in: [{', '.join(['null', *blanks])}]}}"
-        lines += [f"  filter: [{test}]  # some rows have no label"]
-    lines += [f"label: {target.text}"] if target else []
+    if target:
+        lines.append(f"label: {target.text}")
     lines += [f"{role}: {_yaml(roles[role].name)}" for role in ("user", "item") if role in roles]
-    others = [own for own in columns.values() if all(own is not r for r in roles.values())]
-    features = [_feature(own, sample, roles, target) for own in others]
-    if all(line.lstrip().startswith("#") for line in features) and not {"user", "item"} & set(
-        roles
-    ):
-        raise InputError(f"No column can serve as a feature:\n{chr(10).join(features)}")
-    return "\n".join([*lines, *(["features:", *features] if features else []), ""])
+    lines += _features_section(_without_role(columns, roles), sample, roles, target)
+    return "\n".join(lines) + "\n"
+
+
+def _model_name(pattern: str) -> str:
+    stem = Path(pattern).resolve().name.split(".")[0]
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:64] or "model"
+
+
+def _data_section(pattern: str, sample: DataSample, label: ColumnProfile | None) -> list[str]:
+    lines = ["data:", f"  train: {_yaml(pattern)}  # relative to this file"]
+    if sample.made_up_names:
+        lines.append("  # The data has no header. Rename these, here and below, as you like.")
+        lines.append(f"  columns: [{', '.join(sample.made_up_names)}]")
+    bad_rows = [row for chunk in sample.chunks for row in chunk.bad_rows({})]
+    if bad_rows:
+        lines.append(f"  max_bad_rows: {len(bad_rows)}  # the first: {_yaml(bad_rows[0].message)}")
+    if label and (label.without(BLANK_WORDS).codes < 0).any():
+        blanks = [json.dumps(value) for value in label.values if value.casefold() in BLANK_WORDS]
+        condition = f"{{column: {_yaml(label.name)}, not_in: [{', '.join(['null', *blanks])}]}}"
+        lines.append(f"  filter: [{condition}]  # some rows have no label")
+    return lines
 
 
 def _roles(
     columns: dict[str, ColumnProfile], given: dict[str, str | None], sample: DataSample
 ) -> dict[str, ColumnProfile]:
-    by_fold, roles = {fold(name): own for name, own in columns.items()}, {}
-    for role, name in given.items():
-        if name is not None:
-            if fold(name) not in by_fold:
-                raise InputError(
-                    f"there is no column {quoted(name)}. {suggest(name, columns)}", f"--{role}"
-                )
-            roles[role] = by_fold[fold(name)]
-    if len({own.name for own in roles.values()}) < len(roles):
-        raise InputError("--label, --user and --item must be different columns.")
-    for role, names in (("user", _USERS), ("item", _ITEMS), ("label", _LABELS)):
-        free = [own for own in columns.values() if all(own is not r for r in roles.values())]
-        found = [own for name in names.split() for own in free if _is_named(own.name, name)]
-        if role == "label":
-            if given["user"] and given["item"]:
-                continue  # those two alone ask for retrieval
-            found = [own for own in found if own.is_binary or own.numbers is not None]
-            if sample.made_up_names:
-                found = [own for own in (*free[:1], *free[-1:]) if own.is_binary]
-        if found := [own for own in found if len(own.values) > 1]:
-            roles.setdefault(role, found[0])
+    """The column of each of the roles user, item and label that is given or can be guessed."""
+    roles = _given_roles(columns, given)
+    for role, usual_names in (("user", _USERS), ("item", _ITEMS)):
+        if role not in roles:
+            candidates = _named_like(_without_role(columns, roles), usual_names)
+            _assign_first_varying(roles, role, candidates)
+    asks_for_retrieval = given["user"] and given["item"]
+    if "label" not in roles and not asks_for_retrieval:
+        candidates = _label_candidates(_without_role(columns, roles), sample)
+        _assign_first_varying(roles, "label", candidates)
     return roles
 
 
+def _given_roles(
+    columns: dict[str, ColumnProfile], given: dict[str, str | None]
+) -> dict[str, ColumnProfile]:
+    by_folded_name = {fold(name): column for name, column in columns.items()}
+    roles = {}
+    for role, name in given.items():
+        if name is None:
+            continue
+        if fold(name) not in by_folded_name:
+            message = f"there is no column {quoted(name)}. {suggest(name, columns)}"
+            raise InputError(message, f"--{role}")
+        roles[role] = by_folded_name[fold(name)]
+    if len({column.name for column in roles.values()}) < len(roles):
+        raise InputError("--label, --user and --item must be different columns.")
+    return roles
+
+
+def _without_role(
+    columns: dict[str, ColumnProfile], roles: dict[str, ColumnProfile]
+) -> list[ColumnProfile]:
+    taken = {column.name for column in roles.values()}
+    return [column for column in columns.values() if column.name not in taken]
+
+
+def _assign_first_varying(
+    roles: dict[str, ColumnProfile], role: str, candidates: list[ColumnProfile]
+) -> None:
+    varying = [column for column in candidates if len(column.values) > 1]
+    if varying:
+        roles[role] = varying[0]
+
+
+def _label_candidates(columns: list[ColumnProfile], sample: DataSample) -> list[ColumnProfile]:
+    if sample.made_up_names:
+        # Files without a header have their label first or last.
+        return [column for column in (*columns[:1], *columns[-1:]) if column.is_binary]
+    named = _named_like(columns, _LABELS)
+    return [column for column in named if column.is_binary or column.numbers is not None]
+
+
+def _named_like(columns: list[ColumnProfile], usual_names: str) -> list[ColumnProfile]:
+    """In the order of `usual_names`, which is that of preference."""
+    return [
+        column for name in usual_names.split() for column in columns if _is_named(column.name, name)
+    ]
+
+
 def _is_named(column: str, name: str) -> bool:
-    own = [word for word in words(column) if word not in _ID_SUFFIXES and word != "is"]
-    return own in ([name], [f"{name}id"], [f"{name}code"]) or (
-        name == "rating" and own[-1:] == [name]
-    )
+    """`CustomerID` is named customer, `is_click` click, and `movie_rating` rating."""
+    main_words = [word for word in words(column) if word not in _ID_SUFFIXES and word != "is"]
+    if name == "rating" and main_words[-1:] == [name]:
+        return True
+    return main_words in ([name], [f"{name}id"], [f"{name}code"])
 
 
 def _label(column: ColumnProfile) -> DraftedLabel:
     name = _yaml(column.name)
 
     def per_row(values: object) -> np.ndarray:
+        # The code of a blank is -1, which picks the NaN at the end.
         return np.append(np.array(values, float), np.nan)[column.codes]
 
     if column.is_binary:
-        return DraftedLabel(
-            "binary", name, per_row([parse_binary(value) for value in column.values])
-        )
+        labels = per_row([parse_binary(value) for value in column.values])
+        return DraftedLabel("binary", name, labels)
     if len(column.values) == 2:
         rarer = int(np.argmin(column.counts))
         text = f"{{column: {name}, in: [{_yaml(column.values[rarer])}]}}  # the rarer value"
@@ -127,26 +171,39 @@ def _label(column: ColumnProfile) -> DraftedLabel:
         raise InputError(
             f"{quoted(column.name)} must hold two values, or numbers that vary.", "--label"
         )
-    middle = np.nanmedian(values := per_row(column.numbers))
-    hint = f"or, with `task: binary`: {{column: {name}, at_least: {middle:g}}}"
-    return DraftedLabel("regression", f"{name}  # {hint}", values)
+    labels = per_row(column.numbers)
+    hint = f"or, with `task: binary`: {{column: {name}, at_least: {np.nanmedian(labels):g}}}"
+    return DraftedLabel("regression", f"{name}  # {hint}", labels)
 
 
-def _feature(
-    column: ColumnProfile,
+def _features_section(
+    columns: list[ColumnProfile],
     sample: DataSample,
     roles: dict[str, ColumnProfile],
     label: DraftedLabel | None,
-) -> str:
-    kind = column.type if len(column.values) > 1 else "id"
-    if kind == "ids" and column.separator != "|":
-        kind = f"{{type: ids, separator: {json.dumps(column.separator)}}}"
-    reason = _reason_to_leave_out(column, sample, roles, label)
-    return (
-        f"  # {_yaml(column.name)}: {kind}  # {reason}"
-        if reason
-        else f"  {_yaml(column.name)}: {kind}"
-    )
+) -> list[str]:
+    """A line for each column. One that should not be a feature is commented out, with why."""
+    lines = []
+    has_feature = "user" in roles or "item" in roles
+    for column in columns:
+        entry = f"{_yaml(column.name)}: {_feature_type(column)}"
+        reason = _reason_to_leave_out(column, sample, roles, label)
+        if reason:
+            lines.append(f"  # {entry}  # {reason}")
+        else:
+            lines.append(f"  {entry}")
+            has_feature = True
+    if not has_feature:
+        raise InputError("No column can serve as a feature:\n" + "\n".join(lines))
+    return ["features:", *lines] if lines else []
+
+
+def _feature_type(column: ColumnProfile) -> str:
+    if len(column.values) <= 1:
+        return "id"
+    if column.type == "ids" and column.separator != "|":
+        return f"{{type: ids, separator: {json.dumps(column.separator)}}}"
+    return column.type
 
 
 def _reason_to_leave_out(
@@ -156,27 +213,27 @@ def _reason_to_leave_out(
     label: DraftedLabel | None,
 ) -> str | None:
     has_blanks = bool((column.codes < 0).any())
-    if len(column.values) + has_blanks < 2 or not column.values:
+    if not column.values or (len(column.values) == 1 and not has_blanks):
         return "left out: it is constant"
-    counts_rows = (
+    is_row_number = (
         column.numbers is not None
         and len(column.codes) == len(column.values) > 20
         and (np.diff(column.numbers) == 1).all()
     )
-    if (column.type == "id" and column.is_unique) or counts_rows:
+    if (column.type == "id" and column.is_unique) or is_row_number:
         return "left out: it is unique per row"
-    if label and column.gives_away(label.values):
+    if label and column.leaks(label.values):
         return "left out: it gives the label away"
     if label is None:
-        if column.type == "time" or not column.follows(roles["item"]):
+        if column.type == "time" or not column.is_determined_by(roles["item"]):
             return "left out: it does not describe the item, so every request would have to send it"
-        if column.type == "id" and roles["item"].follows(column):
+        if column.type == "id" and roles["item"].is_determined_by(column):
             return "left out: it only names the item"
     if column.type == "time":
+        # The value that settles the format may lie beyond the sample.
+        chunks = chain.from_iterable(source.chunks() for source in sample.sources)
         try:
-            time_formats(
-                chain.from_iterable(source.chunks() for source in sample.sources), [column.name]
-            )
+            time_formats(chunks, [column.name])
         except InputError as error:
             return f"left out until it has a format: {_yaml(str(error))}"
     return None

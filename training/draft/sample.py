@@ -20,26 +20,34 @@ _ROWS = 200_000
 
 @dataclass(frozen=True)
 class DataSample:
+    """The first rows of the data, as one table and as the chunks that they were read in."""
+
     table: pa.Table
     chunks: list[Chunk]
     sources: list[FileSource]
+    """Every file that has columns, whether or not the sample reaches it."""
     made_up_names: list[str] | None
+    """For the columns of data without a header."""
 
 
 def take_sample(pattern: str, named: list[str]) -> DataSample:
     """`named` are columns that the user has asked for."""
     files = DataRoot(Path.cwd()).files([pattern], "FILE")
-    names = _names_if_headless(next(iter(files)), named)
+    names = _names_if_headless(files[0], named)
     sources: list[FileSource] = []
     for file in files:
         reading = ReadOptions(columns=names, spellings=sources[0].columns if sources else ())
-        sources += [source] if (source := FileSource(file, reading)).columns else []
+        source = FileSource(file, reading)
+        if source.columns:
+            sources.append(source)
     chunks: list[Chunk] = []
+    row_count = 0
     for chunk in chain.from_iterable(source.chunks() for source in sources):
         chunks.append(chunk)
-        if sum(len(own.table) for own in chunks) >= _ROWS:
+        row_count += len(chunk.table)
+        if row_count >= _ROWS:
             break
-    if not any(len(chunk.table) for chunk in chunks):
+    if not row_count:
         raise InputError(f"{pattern} has no rows.")
     table = pa.concat_tables([chunk.table for chunk in chunks], promote_options="default")
     return DataSample(table, chunks, sources, names)
@@ -54,13 +62,17 @@ def _names_if_headless(file: DataFile, named: list[str]) -> list[str] | None:
     if not first or any(name in first for name in named):
         return None
     names = [f"column_{place}" for place in range(1, len(first) + 1)]
-    chunks = FileSource(
-        file, ReadOptions(Format(skip_lines=reader.dialect.skipped), names)
-    ).chunks()
-    rows = pa.concat_tables([chunk.table for chunk in islice(chunks, 2)]).slice(1, 5000)
+    source = FileSource(file, ReadOptions(Format(skip_lines=reader.dialect.skipped), names))
+    rows = pa.concat_tables([chunk.table for chunk in islice(source.chunks(), 2)])
+    rows_below = rows.slice(1, 5000)
     like_data = [
-        re.fullmatch(r"[-+]?\d[\d.,:/ T-]*", cell) or cell in column.to_pylist()
-        for cell, column in zip(first, rows.columns, strict=True)
+        _looks_like_data(cell, column)
+        for cell, column in zip(first, rows_below.columns, strict=True)
         if cell
     ]
-    return names if 2 * sum(map(bool, like_data)) >= len(like_data) else None
+    return names if like_data.count(True) >= like_data.count(False) else None
+
+
+def _looks_like_data(cell: str, values_below: pa.ChunkedArray) -> bool:
+    is_number_or_time = re.fullmatch(r"[-+]?\d[\d.,:/ T-]*", cell) is not None
+    return is_number_or_time or cell in values_below.to_pylist()

@@ -14,6 +14,8 @@ _MAX_CELLS = 1 << 24
 
 @dataclass(frozen=True, order=True)
 class BadRow:
+    """A row that cannot be used, and why. Bad rows sort by line."""
+
     line: int
     message: str
     """Starts with the file and the line."""
@@ -26,10 +28,13 @@ class Chunk:
     table: pa.Table
     file: str
     lines: np.ndarray
+    """int64 [rows]: where each row is in the file, counted from 1."""
     unreadable: list[tuple[int, str]] = field(default_factory=list)
+    """The number of each line that gave no row, and the reason."""
     unit: str = "line"
+    """What messages call a position in the file. Parquet has rows, not lines."""
     original: pa.Table | None = None
-    """With every column, under the file's own names and as it was written."""
+    """With every column, under the file's names and before any value was cleaned."""
 
     def place(self, line: int) -> str:
         return f"{self.file}, {self.unit} {line}"

@@ -1,4 +1,4 @@
-"""A file's text with its markers of missing values blanked, and its decimal commas made points."""
+"""Turns a file's markers of missing values into nulls, and its decimal commas into points."""
 
 from collections.abc import Collection, Sequence
 
@@ -9,7 +9,7 @@ from recommender.data.values import decimal_mark, with_decimal_point
 
 
 class ValueCleaner:
-    """For the chunks of one file, in order: it learns the file's decimal mark from them."""
+    """Cleans the chunks of one file, in order, and infers the file's decimal mark from them."""
 
     def __init__(
         self,
@@ -18,9 +18,11 @@ class ValueCleaner:
         decimal: str | None,
         usual_decimal: str | None = None,
     ) -> None:
-        """`usual_decimal` stands where the file's own numbers do not show its decimal mark."""
-        self._missing, self._numeric = missing, numeric
-        self._decimal, self._usual_decimal = decimal, usual_decimal
+        """`usual_decimal` applies while neither `decimal` nor the file's numbers give the mark."""
+        self._missing = missing
+        self._numeric = numeric
+        self._decimal = decimal
+        self._usual_decimal = usual_decimal
 
     def __call__(self, table: pa.Table) -> pa.Table:
         columns = dict(zip(table.column_names, table.columns, strict=True))
@@ -28,23 +30,32 @@ class ValueCleaner:
             for name, column in columns.items():
                 absent = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(self._missing))
                 columns[name] = pc.if_else(absent, None, column)
-        return pa.table(columns | self._with_points(columns))
+        return pa.table(columns | self._with_decimal_points(columns))
 
-    def _with_points(self, columns: dict[str, pa.ChunkedArray]) -> dict[str, pa.Array]:
-        """`1,234` and `1.234` are read by what the file's other numbers show of its habit."""
+    def _with_decimal_points(self, columns: dict[str, pa.ChunkedArray]) -> dict[str, pa.Array]:
+        """The numeric columns, rewritten. The file's other numbers decide what `1,234` means."""
         numeric = {name: columns[name] for name in self._numeric if name in columns}
-        commas = any(pc.any(pc.match_substring(c, ",")).as_py() for c in numeric.values())
-        if not commas and self._decimal != ",":
+        if not any(map(_has_commas, numeric.values())) and self._decimal != ",":
             return {}
-        coded = {
+        # Dictionary encoding lets each distinct value be rewritten once.
+        encoded = {
             name: column.combine_chunks().dictionary_encode() for name, column in numeric.items()
         }
-        texts = {name: [t.strip() for t in c.dictionary.to_pylist()] for name, c in coded.items()}
-        if self._decimal is None:
-            marks = {decimal_mark(text) for own in texts.values() for text in own} - {None}
-            self._decimal = marks.pop() if len(marks) == 1 else None
-        mark = self._decimal or self._usual_decimal
-        plain = {name: [with_decimal_point(t, mark) for t in texts[name]] for name in texts}
-        return {
-            name: pa.array(plain[name], pa.string()).take(coded[name].indices) for name in plain
+        distinct = {
+            name: [text.strip() for text in column.dictionary.to_pylist()]
+            for name, column in encoded.items()
         }
+        if self._decimal is None:
+            marks = {decimal_mark(text) for texts in distinct.values() for text in texts} - {None}
+            if len(marks) == 1:
+                self._decimal = marks.pop()
+        mark = self._decimal or self._usual_decimal
+        rewritten = {}
+        for name, texts in distinct.items():
+            numbers = pa.array([with_decimal_point(text, mark) for text in texts], pa.string())
+            rewritten[name] = numbers.take(encoded[name].indices)
+        return rewritten
+
+
+def _has_commas(column: pa.ChunkedArray) -> bool:
+    return bool(pc.any(pc.match_substring(column, ",")).as_py())

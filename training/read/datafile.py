@@ -1,7 +1,7 @@
-"""A data file, held to the state in which it was listed.
+"""A data file that must not change while a job reads it.
 
 A job opens each file several times: for its header, for its time formats and for its rows. If the
-file changed in between, one state's rows would be read under another's column names.
+file changed in between, the new rows would be read under the old column names.
 """
 
 from __future__ import annotations
@@ -22,12 +22,13 @@ _END_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class FileState:
-    """What tells one content of a file from the next, without reading all of it."""
+    """Enough about a file to detect that it has changed, without reading all of it."""
 
     inode: int
     size: int
     modified_ns: int
     ends_digest: int
+    """A hash of the first and the last bytes."""
 
     @staticmethod
     def of(path: Path) -> FileState:
@@ -85,6 +86,7 @@ class DataFile:
                 raise
 
     def confirm(self, handle: pa.OSFile) -> None:
+        """Raises if the file has changed since it was listed."""
         if not self.state.holds_for(handle.fileno()):
             raise self._changed()
 

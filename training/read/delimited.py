@@ -1,8 +1,7 @@
-"""CSV and its kin. Arrow reads the well-formed blocks, and `RecordSplitter` the others."""
+"""CSV, TSV and the like. Arrow reads the well-formed blocks, and `RecordSplitter` the others."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -22,10 +21,14 @@ _SAMPLE_BYTES = 1 << 18
 
 
 class DelimitedReader:
+    """Reads a delimited text file, and reports each malformed row by its line."""
+
     def __init__(
         self, file: DataFile, form: Format, columns: Sequence[str] | None, expected: Collection[str]
     ) -> None:
-        self._file, self._encoding = file, form.encoding
+        """`columns` name those of a file without a header; `expected` names help to find one."""
+        self._file = file
+        self._encoding = form.encoding
         sample = next(line_blocks(file, form.encoding, _SAMPLE_BYTES), "")
         if "\x00" in sample[:1000]:
             raise InputError(f"{file.name} is not CSV, JSON Lines or Parquet. Export it as one.")
@@ -35,39 +38,53 @@ class DelimitedReader:
             header.pop()
         require_few_columns(file.name, len(header))
         self.columns = [name or f"column_{place}" for place, name in enumerate(header, 1)]
-        self._header = [fold(name) for name in header]
+        self._folded_header = [fold(name) for name in header]
         self._named_by = "`columns` names" if columns else "the header has"
 
     def chunks(self) -> Iterator[Chunk]:
         if not self.columns:
             return
-        blocks = line_blocks(self._file, self._encoding)
-        head: list[str] = []
+        blocks = self._blocks_below_titles()
+        line = self.dialect.skipped + 1
         for block in blocks:
-            head += block.split("\n", self.dialect.skipped + 1 - len(head))
-            if len(head) > self.dialect.skipped + 1:
-                break
-            head.pop()
-        # The header goes through the strict path, which drops every line that repeats it.
-        line, own = self.dialect.skipped + 1, head[self.dialect.skipped :]
-        blocks = chain(filter(None, [own[0] + "\n", *own[1:]] if own else []), blocks)
-        for block in blocks:
-            if (table := self._quickly(block)) is not None:
+            table = self._read_with_arrow(block)
+            if table is not None:
                 yield Chunk(table, self._file.name, np.arange(line, line + table.num_rows))
                 line += table.num_rows
             else:
-                chunk, count = self._strictly(block, blocks, line)
+                chunk, line_count = self._read_strictly(block, blocks, line)
                 yield chunk
-                line += count
+                line += line_count
 
-    def _quickly(self, block: str) -> pa.Table | None:
-        """Arrow forgives stray quotes and cannot name a line, so it gets only rows beyond doubt."""
+    def _blocks_below_titles(self) -> Iterator[str]:
+        """The file's blocks without the skipped lines. The header is a block by itself.
+
+        So only that line need take the strict path, which drops every line that is a header.
+        """
+        blocks = line_blocks(self._file, self._encoding)
+        to_skip = self.dialect.skipped
+        for block in blocks:
+            *lines, rest = block.split("\n", to_skip + 1)
+            if len(lines) > to_skip:
+                yield lines[to_skip] + "\n"
+                if rest:
+                    yield rest
+                break
+            to_skip -= len(lines)
+        yield from blocks
+
+    def _read_with_arrow(self, block: str) -> pa.Table | None:
+        """The fast path. None for a block that needs the strict one.
+
+        Arrow forgives stray quotes and cannot name a line, so it gets only well-formed rows.
+        """
         separator = self.dialect.separator
         if len(separator.encode()) > 1:
             if '"' in block or STAND_IN in block:
                 return None
-            block, separator = block.replace(separator, STAND_IN), STAND_IN
-        if UNDECODABLE in block or ('"' in block and not self._plainly_quoted(block)):
+            block = block.replace(separator, STAND_IN)
+            separator = STAND_IN
+        if UNDECODABLE in block or ('"' in block and not self._has_standard_quoting(block)):
             return None
         try:
             table = csv.read_csv(
@@ -78,24 +95,25 @@ class DelimitedReader:
             )
         except pa.ArrowInvalid:
             return None
-        if table.num_rows != block.count("\n"):
+        if table.num_rows != block.count("\n") or self._has_blank_or_header_row(table):
             return None
-        # Rows that begin as an empty row or a second header would are looked at one by one.
-        firsts = [fold(value.lstrip("\ufeff")) for value in self._suspects(table.column(0))]
-        if "" in firsts or self._header[0] in firsts:
-            suspects = pc.is_in(table.column(0), pa.array(self._suspects(table.column(0))))
-            rows = zip(*(column.to_pylist() for column in table.filter(suspects)), strict=True)
-            if any(self._is_no_row(list(row)) for row in rows):
-                return None
         return table
 
-    def _suspects(self, column: pa.ChunkedArray) -> list[str]:
-        words = [re.escape(word) for word in self._header[0].split("_")]
-        pattern = rf"^[\s\x{{feff}}]*({r'[_ ]+'.join(words)})?\s*$"
-        found = column.filter(pc.match_substring_regex(column, pattern, ignore_case=True))
-        return list(found.unique().to_pylist())
+    def _has_blank_or_header_row(self, table: pa.Table) -> bool:
+        """Only the rows whose first cell could start such a row are looked at in full."""
+        first_column = table.column(0)
+        first_name = self._folded_header[0]
+        name_pattern = "[_ ]+".join(re.escape(word) for word in first_name.split("_"))
+        pattern = rf"^[\s\x{{feff}}]*({name_pattern})?\s*$"
+        matches = pc.match_substring_regex(first_column, pattern, ignore_case=True)
+        first_cells = first_column.filter(matches).unique().to_pylist()
+        if not any(fold(cell.lstrip("\ufeff")) in ("", first_name) for cell in first_cells):
+            return False
+        rows = zip(*(column.to_pylist() for column in table.filter(matches)), strict=True)
+        return any(self._is_blank_or_header(list(row)) for row in rows)
 
-    def _plainly_quoted(self, block: str) -> bool:
+    def _has_standard_quoting(self, block: str) -> bool:
+        """Whether every field is quoted as in RFC 4180 or has no quote, and none spans lines."""
         if self.dialect.backslashes and "\\" in block:
             return False
         mark = f"\\x{ord(self.dialect.separator):02x}"
@@ -103,29 +121,35 @@ class DelimitedReader:
         pattern = f"\\A({field}({mark}{field})*\\n)*\\z"
         return bool(pc.match_substring_regex(pa.array([block]), pattern)[0].as_py())
 
-    def _is_no_row(self, fields: list[str]) -> bool:
+    def _is_blank_or_header(self, fields: list[str]) -> bool:
         if not "".join(fields).strip():
             return True
-        if fold(fields[0].lstrip("\ufeff")) != self._header[0]:
+        if fold(fields[0].lstrip("\ufeff")) != self._folded_header[0]:
             return False
-        return [fold(field) for field in fields[1 : len(self._header)]] == self._header[1:]
+        other_fields = fields[1 : len(self._folded_header)]
+        return [fold(field) for field in other_fields] == self._folded_header[1:]
 
     def _fits(self, fields: list[str]) -> bool:
+        """Whether there is a field for each column. Further fields may only be blank."""
         width = len(self.columns)
         return len(fields) >= width and not "".join(fields[width:]).strip()
 
-    def _strictly(self, block: str, blocks: Iterator[str], line: int) -> tuple[Chunk, int]:
+    def _read_strictly(self, block: str, blocks: Iterator[str], line: int) -> tuple[Chunk, int]:
+        """The chunk and its number of lines. A quoted value may run on into later `blocks`."""
         splitter = RecordSplitter(
             block.split("\n")[:-1],
             self.dialect.separator,
             self.dialect.backslashes,
             more=lambda: next(blocks, "").split("\n")[:-1],
         )
-        rows, lines, unreadable, width = [], [], [], len(self.columns)
+        width = len(self.columns)
+        rows = []
+        lines = []
+        unreadable = []
         for record in splitter.records(self._fits):
             if record.problem:
                 unreadable.append((line + record.line, record.problem))
-            elif self._is_no_row(record.fields):
+            elif self._is_blank_or_header(record.fields):
                 continue
             elif self._fits(record.fields):
                 rows.append(record.fields[:width])
@@ -134,6 +158,7 @@ class DelimitedReader:
                 text = quoted(splitter.lines[record.line])
                 why = f"{text} has {len(record.fields)} values, but {self._named_by} {width}"
                 unreadable.append((line + record.line, why))
-        table = text_table(self.columns, list(zip(*rows, strict=True)) or [()] * width)
+        columns = list(zip(*rows, strict=True)) if rows else [()] * width
+        table = text_table(self.columns, columns)
         chunk = Chunk(table, self._file.name, np.array(lines, np.int64), unreadable)
         return chunk, len(splitter.lines)

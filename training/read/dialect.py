@@ -10,68 +10,107 @@ from recommender.data.frame import fold
 from training.read.records import DelimitedRecord, RecordSplitter
 
 _SEPARATORS = ("\t", "::", ";", ",", "|")  # ties go to the one least likely to be in a value
-_SAMPLE_LINES, _TITLE_LINES = 300, 30
+_SAMPLE_LINES = 300
+_TITLE_LINES = 30  # how far down a header is looked for
+_EXCEL_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\1*')
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a delimited file is written."""
+
     separator: str
     backslashes: bool
+    """Whether a backslash escapes a quote."""
     skipped: int
     """Lines above the header, or above the first row."""
     header: list[str]
     """The first record, whether or not it holds names."""
 
 
+@dataclass(frozen=True, order=True)
+class _SeparatorScore:
+    """How well a separator explains the sample. Scores compare field by field, in this order."""
+
+    agreement: float
+    """The expected names in the header or, given `columns`, the share of rows of that width."""
+    splits_rows: bool
+    regularity: float
+    """The share of rows that have the commonest width, to one decimal."""
+    splits_header: bool
+    header_earliness: int
+
+
 def sniff(
     sample: str, form: Format, columns: Sequence[str] | None, expected: Collection[str]
 ) -> Dialect:
     """`columns` are given for a file without a header; else its header should hold `expected`."""
-    lines, skipped = sample.split("\n")[:-1], form.skip_lines or 0
+    lines = sample.split("\n")[:-1]
+    skipped = form.skip_lines or 0
     separators: Sequence[str] = [form.separator] if form.separator else _SEPARATORS
-    if lines and (told := re.fullmatch(r'"?sep=(.)"?\1*', lines[0])):  # Excel's first line
-        separators, skipped = [form.separator or told[1]], skipped or 1
+    declared = _EXCEL_SEPARATOR_LINE.fullmatch(lines[0]) if lines else None
+    if declared:
+        separators = [form.separator or declared[1]]
+        skipped = skipped or 1
+    may_have_titles = not columns and form.skip_lines is None
     names = {fold(name) for name in expected}
-    best: tuple[tuple[float, ...], Dialect] | None = None
+
+    dialects: dict[_SeparatorScore, Dialect] = {}
     for separator in separators:
         backslashes = _uses_backslashes(lines, separator)
-        splitter = RecordSplitter(lines[skipped:][:_SAMPLE_LINES], separator, backslashes)
-        # One field past the limit is enough to refuse a file, and spares a look at a million.
-        cut = (replace(own, fields=own.fields[: MAX_COLUMNS + 1]) for own in splitter.records())
-        records = [record for record in cut if record.filled or record.problem]
-        widths = Counter(len(record.fields) for record in records if not record.problem)
-        width = max(widths, key=lambda width: (widths[width], width), default=1)
-        top = records[: 1 if columns or form.skip_lines is not None else _TITLE_LINES]
-        header = _header(top, names, width)
-        fit = widths[len(columns)] / max(len(records), 1) if columns else _matches(header, names)
-        score = (
-            fit,
-            width > 1,
-            round(widths[width] / max(len(records), 1), 1),
-            len(header.fields) > 1,
-            -header.line,
+        records = _sample_records(lines[skipped:], separator, backslashes)
+        width_counts = Counter(len(record.fields) for record in records if not record.problem)
+        usual_width = max(width_counts, key=lambda width: (width_counts[width], width), default=1)
+        header_candidates = records[:_TITLE_LINES] if may_have_titles else records[:1]
+        header = _find_header(header_candidates, names, usual_width)
+        record_count = max(len(records), 1)
+        if columns:
+            agreement = width_counts[len(columns)] / record_count
+        else:
+            agreement = _count_names(header, names)
+        score = _SeparatorScore(
+            agreement=agreement,
+            splits_rows=usual_width > 1,
+            regularity=round(width_counts[usual_width] / record_count, 1),
+            splits_header=len(header.fields) > 1,
+            header_earliness=-header.line,
         )
-        if best is None or score > best[0]:
-            best = score, Dialect(separator, backslashes, skipped + header.line, header.fields)
-    assert best is not None
-    if not best[0][1] and not form.separator and len(best[1].header) <= 1:
-        return Dialect(",", best[1].backslashes, best[1].skipped, best[1].header)
-    return best[1]
+        dialect = Dialect(separator, backslashes, skipped + header.line, header.fields)
+        dialects.setdefault(score, dialect)
+
+    best = max(dialects)
+    has_one_column = not best.splits_rows and not best.splits_header
+    if has_one_column and not form.separator:
+        return replace(dialects[best], separator=",")
+    return dialects[best]
 
 
-def _matches(record: DelimitedRecord, names: Collection[str]) -> int:
+def _sample_records(lines: list[str], separator: str, backslashes: bool) -> list[DelimitedRecord]:
+    """The records of the first lines, without the blank ones."""
+    records = []
+    for record in RecordSplitter(lines[:_SAMPLE_LINES], separator, backslashes).records():
+        # One field past the limit is enough to refuse a file, and spares a look at a million.
+        truncated = replace(record, fields=record.fields[: MAX_COLUMNS + 1])
+        if truncated.filled or truncated.problem:
+            records.append(truncated)
+    return records
+
+
+def _count_names(record: DelimitedRecord, names: Collection[str]) -> int:
     return len({fold(field) for field in record.fields} & set(names))
 
 
-def _header(records: list[DelimitedRecord], names: Collection[str], width: int) -> DelimitedRecord:
-    """Titles have few of the names, and few filled cells."""
+def _find_header(
+    records: list[DelimitedRecord], names: Collection[str], width: int
+) -> DelimitedRecord:
+    """The first record with the most `names`. Among equals, a wide one: a title has few cells."""
     if not records:
         return DelimitedRecord(0, [])
     fullest = max(record.filled for record in records)
 
     def score(record: DelimitedRecord) -> tuple[int, bool]:
         wide = len(record.fields) >= width - 1 and 2 * record.filled > min(width, fullest)
-        return _matches(record, names), wide
+        return _count_names(record, names), wide
 
     return max(records, key=score)
 

@@ -21,25 +21,30 @@ def _text(value: Any) -> str | None:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _object(line: str) -> dict[str, str | None] | None:
+def _parse_row(line: str) -> dict[str, str | None] | None:
+    """None unless the line is one JSON object in valid text."""
     try:
         row = _DECODER.decode(line)
         texts = {name: _text(value) for name, value in row.items()}
         if "\\u" in line or not line.isascii():
-            "".join(filter(None, [*texts, *texts.values()])).encode()  # half a surrogate pair
+            # Encoding raises on half a surrogate pair, which Arrow could not store.
+            "".join(filter(None, [*texts, *texts.values()])).encode()
     except (ValueError, RecursionError, AttributeError):
         return None
     return texts
 
 
 class JsonLinesReader:
+    """Reads one JSON object a line. Its keys are the columns."""
+
     def __init__(self, file: DataFile, form: Format, expected: Collection[str]) -> None:
-        self._file, self._encoding = file, form.encoding
+        self._file = file
+        self._encoding = form.encoding
         names: dict[str, None] = {}
         # Writers leave out keys that have no value, so a column may first show far down.
         for block in line_blocks(file, form.encoding, 1 << 20):
             for line in block.split("\n"):
-                names |= dict.fromkeys(_object(line) or ())
+                names |= dict.fromkeys(_parse_row(line) or ())
             require_few_columns(file.name, len(names))
             if {fold(name) for name in expected} <= {fold(name) for name in names}:
                 break
@@ -55,12 +60,16 @@ class JsonLinesReader:
             first_line += len(texts)
 
     def _chunk(self, texts: list[str], first_line: int) -> Chunk:
-        rows, lines, unreadable = [], [], []
+        rows = []
+        lines = []
+        unreadable = []
         for number, text in enumerate(texts, first_line):
-            if (row := _object(text)) is not None:
+            row = _parse_row(text)
+            if row is not None:
                 rows.append(row)
                 lines.append(number)
             elif text.strip():
                 unreadable.append((number, "it is not one JSON object in valid text"))
-        table = text_table(self.columns, [[r.get(name) for r in rows] for name in self.columns])
+        columns = [[row.get(name) for row in rows] for name in self.columns]
+        table = text_table(self.columns, columns)
         return Chunk(table, self._file.name, np.array(lines, np.int64), unreadable)

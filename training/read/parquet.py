@@ -59,6 +59,8 @@ def _other_text(value: object) -> str | None:
 
 
 class ParquetReader:
+    """Reads a Parquet file in batches, without the index columns that pandas adds."""
+
     def __init__(self, file: DataFile) -> None:
         self._file = file
         try:

@@ -16,6 +16,8 @@ _LONG_RECORD_LINES = 100
 
 @dataclass(frozen=True)
 class DelimitedRecord:
+    """The fields of one row, or else the `problem` that kept it from being split."""
+
     line: int
     """Counted from 0, in the lines given."""
     fields: list[str]
@@ -23,11 +25,15 @@ class DelimitedRecord:
 
     @property
     def filled(self) -> int:
-        return sum(bool(field.strip()) for field in self.fields)
+        """The number of fields that are not blank."""
+        return sum(1 for field in self.fields if field.strip())
 
 
 class RecordSplitter:
-    """`more` gives further lines when a quoted value runs past the last one."""
+    """Splits lines into records, and after a malformed one resumes at the next line.
+
+    `more` gives further lines when a quoted value runs past the last one.
+    """
 
     def __init__(
         self,
@@ -36,8 +42,11 @@ class RecordSplitter:
         backslashes: bool = False,
         more: Callable[[], list[str]] = list,
     ) -> None:
-        self.lines, self._separator, self._more = lines, separator, more
+        self.lines = lines
+        self._separator = separator
+        self._more = more
         self._escapes = ("\\", None) if backslashes else (None, "\\")
+        """The escape characters to try, the likelier first."""
         self._next = 0
         self._unclosed_until: dict[str | None, int] = {}
         """By escape, where the last long attempt at a record gave up. A later quote that is still
@@ -46,19 +55,24 @@ class RecordSplitter:
     def records(
         self, fits: Callable[[list[str]], bool] = lambda fields: True
     ) -> Iterator[DelimitedRecord]:
-        while (start := self._next) < len(self.lines):
+        """`fits` says whether fields make a row, to choose among the readings of a quoted line."""
+        while self._next < len(self.lines):
+            start = self._next
             line = self.lines[start]
             if '"' in line:
                 record = self._quoted(start, fits)
             else:
-                record, self._next = DelimitedRecord(start, line.split(self._separator)), start + 1
+                record = DelimitedRecord(start, line.split(self._separator))
+                self._next = start + 1
             if any(UNDECODABLE in field for field in record.fields if not field.isascii()):
                 record = DelimitedRecord(start, [], "it is not valid text; set `format.encoding`")
             yield record
 
     def _quoted(self, start: int, fits: Callable[[list[str]], bool]) -> DelimitedRecord:
-        first: list[str] | None = None
-        for escape in self._escapes if "\\" in self.lines[start] else self._escapes[:1]:
+        """The record that starts at a line with quotes: the first reading of it that fits."""
+        misfit: list[str] | None = None  # a reading that is one line long, but does not fit
+        escapes = self._escapes if "\\" in self.lines[start] else self._escapes[:1]
+        for escape in escapes:
             try:
                 fields = self._parse(start, escape)
             except (csv.Error, StopIteration):
@@ -67,19 +81,17 @@ class RecordSplitter:
                 return DelimitedRecord(start, fields)
             if self._next - start > _LONG_RECORD_LINES:
                 self._unclosed_until[escape] = self._next - 1
-            first = first or (fields if self._next == start + 1 else None)
+            if not misfit and self._next == start + 1:
+                misfit = fields
         # An open quote must not swallow the rows below it.
         self._next = start + 1
         plain = self.lines[start].split(self._separator)
         if fits(plain) and all(field.count('"') % 2 == 0 for field in plain):
-            return DelimitedRecord(
-                start, plain
-            )  # a writer that never quotes, and a value with quotes
-        return (
-            DelimitedRecord(start, first)
-            if first
-            else DelimitedRecord(start, [], "a quote is not closed")
-        )
+            # The writer never quotes, and these quotes are part of a value.
+            return DelimitedRecord(start, plain)
+        if misfit:
+            return DelimitedRecord(start, misfit)
+        return DelimitedRecord(start, [], "a quote is not closed")
 
     def _parse(self, start: int, escape: str | None) -> list[str]:
         self._next = start
@@ -94,6 +106,7 @@ class RecordSplitter:
         return [field.replace(STAND_IN, self._separator) for field in fields]
 
     def _feed(self) -> Iterator[str]:
+        """Lines for `csv.reader`. `_next` shows afterwards how many it took."""
         while True:
             if self._next == len(self.lines):
                 self.lines += self._more()
@@ -101,6 +114,6 @@ class RecordSplitter:
                     return
             line = self.lines[self._next]
             self._next += 1
-            yield (
-                line if len(self._separator) == 1 else line.replace(self._separator, STAND_IN)
-            ) + "\n"
+            if len(self._separator) != 1:
+                line = line.replace(self._separator, STAND_IN)
+            yield line + "\n"

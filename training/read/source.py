@@ -36,12 +36,14 @@ class ReadOptions:
 def open_reader(
     file: DataFile, reading: ReadOptions
 ) -> DelimitedReader | JsonLinesReader | ParquetReader:
+    """The format is told by the first bytes, since a file's name may be wrong."""
     magic = next(raw_blocks(file, 4), b"")
     if magic == b"PAR1":
         return ParquetReader(file)
     if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{file.name} is a workbook or a zip archive. Save or unpack it as CSV.")
-    start = "".join(next(line_blocks(file, reading.format.encoding, 1 << 16), "")[:200].split())
+    first_block = next(line_blocks(file, reading.format.encoding, 1 << 16), "")
+    start = "".join(first_block[:200].split())
     if start.startswith("[{"):
         raise InputError(f"{file.name} is one JSON array. Write an object a line (JSON Lines).")
     if start.startswith(('{"', "{}")):
@@ -50,16 +52,21 @@ def open_reader(
 
 
 class FileSource:
+    """A file's rows with its partition columns added, its columns renamed and values cleaned."""
+
     def __init__(
         self, file: DataFile, reading: ReadOptions, usual_decimal: str | None = None
     ) -> None:
-        """`usual_decimal` stands where the file's own numbers do not show its decimal mark."""
+        """`usual_decimal` applies where the file's numbers do not show its decimal mark."""
         self.file = file
         self.reader = open_reader(file, reading)
-        own = {fold(name) for name in self.reader.columns}
-        self._partitions = {k: v for k, v in file.partitions.items() if fold(k) not in own}
+        in_file = {fold(name) for name in self.reader.columns}
+        self._partitions = {
+            name: value for name, value in file.partitions.items() if fold(name) not in in_file
+        }
+        self.own_names = [*self.reader.columns, *self._partitions] if in_file else []
+        """The columns as the file spells them. In `columns` they are as the job does."""
         spellings = {fold(name): name for name in [*reading.spellings, *reading.expected]}
-        self.own_names = [*self.reader.columns, *self._partitions] if own else []
         self.columns = [spellings.get(fold(name), name) for name in self.own_names]
         for name, count in Counter(map(fold, self.columns)).items():
             if count > 1:
@@ -71,9 +78,8 @@ class FileSource:
         for chunk in self.reader.chunks():
             table = chunk.table
             for name, value in self._partitions.items():
-                table = table.append_column(
-                    name, pa.repeat(pa.scalar(value, pa.string()), len(table))
-                )
+                constant = pa.repeat(pa.scalar(value, pa.string()), len(table))
+                table = table.append_column(name, constant)
             chunk.original = table
             chunk.table = self._clean(table.rename_columns(self.columns))
             yield chunk

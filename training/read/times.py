@@ -14,28 +14,47 @@ def time_formats(
 ) -> dict[str, str]:
     """Reads only as far as it must. `otherwise` settles the columns that stay ambiguous."""
     formats: dict[str, str] = {}
-    doubts: dict[str, str] = {}
+    ambiguities: dict[str, str] = {}  # by column, the message for its first ambiguous value
     undecided = set(columns)
-    for chunk in chunks if undecided else ():
+    if not undecided:
+        return formats
+    for chunk in chunks:
         for name in undecided & set(chunk.table.column_names):
-            values = [v for v in chunk.table[name].unique().to_pylist() if v and v.strip()]
-            if form := next(filter(None, (time_form(value.strip()) for value in values)), None):
+            distinct = chunk.table[name].unique().to_pylist()
+            values = [value for value in distinct if value and value.strip()]
+            form = _proven_format(values)
+            if form:
                 formats[name] = form
-            elif name not in doubts and (doubt := _doubt(chunk, name, values)):
-                doubts[name] = doubt
-            # Dates such as 01/01/2024 raise no doubt, but the next day's will.
-            is_iso = any(value.strip()[4:5] == "-" for value in values[:100])
-            if form or (is_iso and name not in doubts):
                 undecided.remove(name)
+            elif name not in ambiguities:
+                ambiguity = _first_ambiguity(chunk, name, values)
+                if ambiguity:
+                    ambiguities[name] = ambiguity
+                # Only ISO dates end the search. 01/01/2024 is not ambiguous, but the next day is.
+                elif _has_iso_dates(values):
+                    undecided.remove(name)
         if not undecided:
             break
-    for name in sorted(undecided & set(doubts)):
-        if name not in (otherwise or {}):
-            raise InputError(doubts[name])
-    return {name: form for name, form in (otherwise or {}).items() if name in columns} | formats
+    defaults = {name: form for name, form in (otherwise or {}).items() if name in columns}
+    for name in sorted(undecided & set(ambiguities)):
+        if name not in defaults:
+            raise InputError(ambiguities[name])
+    return defaults | formats
 
 
-def _doubt(chunk: Chunk, name: str, values: list[str]) -> str | None:
+def _proven_format(values: list[str]) -> str | None:
+    for value in values:
+        form = time_form(value.strip())
+        if form:
+            return form
+    return None
+
+
+def _has_iso_dates(values: list[str]) -> bool:
+    return any(value.strip()[4:5] == "-" for value in values[:100])
+
+
+def _first_ambiguity(chunk: Chunk, name: str, values: list[str]) -> str | None:
     for value in values:
         try:
             parse_time(value)
