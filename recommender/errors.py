@@ -15,11 +15,14 @@ class InputError(ShardrecError):
     """The job file, the data or a request is wrong. `field` says where, when there is a place."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
-        field = field and shortened(field, _MAX_FIELD_LENGTH)  # it may hold a user's own key
+        if field:
+            field = shortened(field, _MAX_FIELD_LENGTH)  # it may hold a key that the user wrote
         super().__init__(f"{field}: {message}" if field else message)
-        self.message, self.field = message, field
+        self.message = message
+        self.field = field
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Keeps the message and the field apart when the error is pickled."""
         return type(self), (self.message, self.field)
 
 
@@ -46,12 +49,13 @@ def quoted(value: object) -> str:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or else lists them."""
-    by_fold = {option.casefold(): option for option in known}
-    if close := difflib.get_close_matches(name.casefold()[:200], by_fold, n=1):
-        return f"Did you mean {quoted(by_fold[close[0]])}?"
-    if not by_fold:
+    by_casefold = {option.casefold(): option for option in known}
+    close = difflib.get_close_matches(name.casefold()[:200], by_casefold, n=1)
+    if close:
+        return f"Did you mean {quoted(by_casefold[close[0]])}?"
+    if not by_casefold:
         return "There are none."
-    listed = ", ".join(map(quoted, list(by_fold.values())[:_MAX_LISTED]))
-    if len(by_fold) > _MAX_LISTED:
-        return f"Choose from {listed} and {len(by_fold) - _MAX_LISTED:,} more."
+    listed = ", ".join(map(quoted, list(by_casefold.values())[:_MAX_LISTED]))
+    if len(by_casefold) > _MAX_LISTED:
+        return f"Choose from {listed} and {len(by_casefold) - _MAX_LISTED:,} more."
     return f"Choose from {listed}."

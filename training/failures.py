@@ -15,4 +15,5 @@ def main_line(text: str) -> str:
     """
     lines = _COLOUR.sub("", text).strip().splitlines() or [""]
     raised = [line for line in lines if _RAISED.match(line)]
-    return shortened((raised[-1] if raised else lines[0]).strip(), 300)
+    line = raised[-1] if raised else lines[0]
+    return shortened(line.strip(), 300)

@@ -28,7 +28,10 @@ def is_blank(value: object) -> bool:
 
 
 def distinct_pairs(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Of two columns' positions: each distinct pair's left and right, and each row's pair."""
+    """The distinct pairs of two index arrays, each [rows].
+
+    Returns their left index [pairs], their right index [pairs], and the pair of each row [rows].
+    """
     width = int(right.max(initial=0)) + 1
     pairs, pair_of_row = np.unique(left.astype(np.int64) * width + right, return_inverse=True)
     return pairs // width, pairs % width, pair_of_row
@@ -36,7 +39,7 @@ def distinct_pairs(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, ...
 
 @dataclass(frozen=True, slots=True)
 class Column:
-    """Row i holds `values[index[i]]`, so work is done once per distinct value.
+    """Dictionary-encoded: row i holds `values[index[i]]`, so work is done once per value.
 
     Without an index the values are the rows. A column of one row stands for every row.
     """
@@ -56,10 +59,12 @@ class Column:
         return len(self.values if self.index is None else self.index)
 
     def positions(self, size: int) -> np.ndarray:
+        """[size]: the index into `values` of each row."""
         index = np.arange(len(self.values)) if self.index is None else self.index
         return index if len(index) == size else np.repeat(index, size)
 
     def spread(self, per_value: np.ndarray) -> np.ndarray:
+        """From [values, ...] to [rows, ...]. A column of one row is not broadcast."""
         return per_value if self.index is None else per_value[self.index]
 
     def take(self, rows: np.ndarray | None) -> Column:
@@ -69,6 +74,7 @@ class Column:
         return Column(self.values, rows if self.index is None else self.index[rows])
 
     def or_else(self, other: Column, size: int) -> Column:
+        """This column, with its blanks filled from `other`, as in SQL's COALESCE."""
         blank = self.spread(np.fromiter(map(is_blank, self.values), bool, len(self.values)))
         if not blank.any():
             return self
@@ -103,19 +109,21 @@ class Frame:
         self._keys.pop(name, None)
 
     def parse(self, name: str, read: Callable[[Any], Value], otherwise: Any) -> list[Value]:
-        """`read` of each distinct value."""
+        """`read` of each distinct value. Where it raises, `otherwise`, and a noted problem."""
         column = self.column(name)
         try:
             return list(map(read, column.values))
         except ValueError:
             pass
-        results, reasons = [], {}
+        results = []
+        reasons = {}
         for place, value in enumerate(column.values):
             try:
                 results.append(read(value))
             except ValueError as error:
                 results.append(otherwise)
-                reasons[place] = f"{'the value' if value is None else quoted(value)} {error}"
+                subject = "the value" if value is None else quoted(value)
+                reasons[place] = f"{subject} {error}"
         index = column.positions(self.size)
         for row in np.flatnonzero(np.isin(index, list(reasons))).tolist():
             self.problems.setdefault(row, (name, reasons[index[row]]))
@@ -136,4 +144,5 @@ class Frame:
         return self._keys[name]
 
     def keys(self, name: str) -> np.ndarray:
+        """int64 [rows]: the id key of each row of the column."""
         return self.column(name).spread(self.value_keys(name))

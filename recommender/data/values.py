@@ -21,16 +21,19 @@ _TRUTH = {
     **dict.fromkeys(("true", "yes", "t", "y"), 1.0),
     **dict.fromkeys(("false", "no", "f", "n"), 0.0),
 }
-_GAPS = r" '\u2019\u00a0\u202f"
+_GAPS = r" '\u2019\u00a0\u202f"  # spaces and apostrophes that separate thousands
 _WITH_POINT = re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[,{_GAPS}]\d{{3}})+(?:\.\d*)?")
 _WITH_COMMA = re.compile(
     rf"[-+]?(?:[1-9]\d{{0,2}}(?:[.{_GAPS}]\d{{3}})+(?:,\d*)?|\d*,\d+(?:[eE][-+]?\d+)?)"
 )
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_AMBIGUOUS_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234
+# Groups: first number, separator, second number, third number, time of day.
 _DATE = re.compile(r"(\d{1,4})([-/.])(\d{1,2})\2(\d{1,4})(?:,?[ T]+(.+))?")
+# Groups: hour, minute, second, AM or PM, UTC offset.
 _CLOCK = re.compile(
     r"(\d{1,2}):(\d\d)(?::(\d\d)(?:[.,]\d+)?)?\s*([AaPp][Mm])?\s*(Z|UTC|GMT|[-+]\d\d:?\d\d)?"
 )
+# Dates without separators, by their number of digits.
 _COMPACT_DATES = {
     8: ("%Y%m%d", "%y%m%d%H"),
     10: ("%Y%m%d%H",),
@@ -46,21 +49,28 @@ _LAST_SECOND = 253402000000.0  # datetime ends with the year 9999
 
 def decimal_mark(text: str) -> str | None:
     """The decimal mark that this number proves its file to use, if it proves one."""
-    if _EITHER.fullmatch(text) or not ("." in text or "," in text):
+    if _AMBIGUOUS_MARK.fullmatch(text) or not ("." in text or "," in text):
         return None
     if _WITH_COMMA.fullmatch(text):
         return ","
-    return "." if _WITH_POINT.fullmatch(text) or re.fullmatch(r"[-+]?\d*\.\d+", text) else None
+    if _WITH_POINT.fullmatch(text) or re.fullmatch(r"[-+]?\d*\.\d+", text):
+        return "."
+    return None
 
 
 def with_decimal_point(text: str, decimal: str | None) -> str:
     """A number as Python writes it. Without a known mark, `1,234` is left as it is."""
-    if _EITHER.fullmatch(text) and decimal is None:
+    if not _AMBIGUOUS_MARK.fullmatch(text):
+        mark = decimal_mark(text) or "."
+    elif decimal is None:
         return text
-    mark = decimal if _EITHER.fullmatch(text) else decimal_mark(text) or "."
+    else:
+        mark = decimal
     if mark == "," and _WITH_COMMA.fullmatch(text):
         return re.sub(rf"[.{_GAPS}]", "", text).replace(",", ".")
-    return re.sub(rf"[,{_GAPS}]", "", text) if _WITH_POINT.fullmatch(text) else text
+    if _WITH_POINT.fullmatch(text):
+        return re.sub(rf"[,{_GAPS}]", "", text)
+    return text
 
 
 def parse_number(value: object) -> float:
@@ -81,10 +91,12 @@ def parse_number(value: object) -> float:
         return math.nan
     if text.casefold() in ("true", "false"):
         return _TRUTH[text.casefold()]
-    if "," in text and _EITHER.fullmatch(text):
+    if "," in text and _AMBIGUOUS_MARK.fullmatch(text):
         raise ValueError("may have a decimal or a thousands comma; say which in `format.decimal`")
+    if "_" in text:
+        raise ValueError("is not a number")
     try:
-        return float(with_decimal_point(text, None).replace("_", "x"))
+        return float(with_decimal_point(text, None))
     except ValueError:
         raise ValueError("is not a number") from None
 
@@ -97,18 +109,21 @@ def parse_finite(value: object) -> float:
 
 
 def parse_weight(value: object) -> float:
-    if (number := parse_finite(value)) < 0:
+    number = parse_finite(value)
+    if number < 0:
         raise ValueError("is negative, so it cannot be a weight")
     return number
 
 
 def parse_binary(value: object) -> float:
-    if isinstance(value, str) and (word := value.strip().casefold()) in _TRUTH:
-        return _TRUTH[word]
+    if isinstance(value, str):
+        word = value.strip().casefold()
+        if word in _TRUTH:
+            return _TRUTH[word]
     try:
         number = parse_number(value)
     except ValueError:
-        number = math.inf
+        number = math.inf  # refused below, with the advice that fits a label
     if math.isnan(number):
         raise ValueError("is missing, and a row needs a label")
     if number not in (0, 1, -1):
@@ -116,7 +131,7 @@ def parse_binary(value: object) -> float:
             "is not 0/1, -1/1, true/false or yes/no; to make a label of it, "
             "give `label` a `column` and `at_least` or `in`"
         )
-    return float(number == 1)
+    return 1.0 if number == 1 else 0.0
 
 
 def parse_list(value: object, separator: str) -> list[object]:
@@ -199,9 +214,9 @@ def parse_time(value: object, form: str | None = None, zone: tzinfo = UTC) -> fl
     try:
         number = float(text)
     except ValueError:
-        return (
-            math.nan if text.casefold() in BLANK_WORDS | {"nat"} else _text_time(text, form, zone)
-        )
+        if text.casefold() in BLANK_WORDS | {"nat"}:
+            return math.nan
+        return _text_time(text, form, zone)
     if form == "spreadsheet_days" and 0 <= number < 2e6:
         return _seconds(datetime(1899, 12, 30) + timedelta(seconds=round(number * 86400)), zone)
     return _epoch(number, text, form)
@@ -211,15 +226,21 @@ def time_form(text: str) -> str | None:
     """The format that this value proves its column to have, if it proves one."""
     if len(text) > MAX_TIME_LENGTH:
         return None
-    if match := _DATE.fullmatch(text):
-        if len(match[1]) > 2 or max(int(match[1]), int(match[3])) <= 12:
+    date = _DATE.fullmatch(text)
+    if date:
+        starts_with_year = len(date[1]) > 2
+        if starts_with_year:
             return None
-        return "day_first" if int(match[1]) > 12 else "month_first"
-    in_doubt = _compact_form(text) or _SPREADSHEET_DAYS.fullmatch(text)
-    return "epoch" if re.fullmatch(r"-?\d+(\.\d*)?", text) and not in_doubt else None
+        if int(date[1]) > 12:
+            return "day_first"
+        return "month_first" if int(date[3]) > 12 else None
+    if _compact_form(text) or _SPREADSHEET_DAYS.fullmatch(text):
+        return None  # it could be an epoch time as well
+    return "epoch" if re.fullmatch(r"-?\d+(\.\d*)?", text) else None
 
 
 def _compact_form(text: str) -> str | None:
+    """The pattern under which these digits are a plausible date, such as 20240131."""
     digits = text.removesuffix(".0")
     for form in _COMPACT_DATES.get(len(digits), ()):
         try:
@@ -235,16 +256,8 @@ def _epoch(number: float, text: str, form: str | None) -> float:
     if form == "epoch_milliseconds":
         number /= 1000
     elif form != "epoch_seconds":
-        if form != "epoch" and (compact := _compact_form(text)):
-            raise AmbiguousTimeError(
-                "could be an epoch time or a date without separators; give the feature "
-                f"`format: epoch` or `format: '{compact}'`"
-            )
-        if form != "epoch" and _SPREADSHEET_DAYS.fullmatch(text):
-            raise AmbiguousTimeError(
-                "could be an epoch time or a spreadsheet's count of days; give the feature "
-                "`format: epoch` or `format: spreadsheet_days`"
-            )
+        if form != "epoch":
+            _require_unambiguous_epoch(text)
         # Read as seconds, a larger number would be past the year 5000.
         while 1e11 <= abs(number) < 1e20:
             number /= 1000
@@ -253,10 +266,26 @@ def _epoch(number: float, text: str, form: str | None) -> float:
     return number
 
 
+def _require_unambiguous_epoch(text: str) -> None:
+    compact = _compact_form(text)
+    if compact:
+        raise AmbiguousTimeError(
+            "could be an epoch time or a date without separators; give the feature "
+            f"`format: epoch` or `format: '{compact}'`"
+        )
+    if _SPREADSHEET_DAYS.fullmatch(text):
+        raise AmbiguousTimeError(
+            "could be an epoch time or a spreadsheet's count of days; give the feature "
+            "`format: epoch` or `format: spreadsheet_days`"
+        )
+
+
 def _seconds(moment: datetime, zone: tzinfo) -> float:
     if not 1 < moment.year < 9999:
         raise ValueError("is out of range for a time")
-    return (moment if moment.tzinfo else moment.replace(tzinfo=zone)).timestamp()
+    if moment.tzinfo is None:
+        moment = moment.replace(tzinfo=zone)
+    return moment.timestamp()
 
 
 def _text_time(text: str, form: str | None, zone: tzinfo) -> float:
@@ -265,8 +294,9 @@ def _text_time(text: str, form: str | None, zone: tzinfo) -> float:
     except ValueError:
         pass
     date = _DATE.fullmatch(text)
-    if date and len(date[1]) <= 2 and int(date[1]) != int(date[3]):
-        form = form if form in ("day_first", "month_first") else time_form(text)
+    order_matters = date and len(date[1]) <= 2 and int(date[1]) != int(date[3])
+    if order_matters and form not in ("day_first", "month_first"):
+        form = time_form(text)
         if form is None:
             raise AmbiguousTimeError(
                 "could be day-first or month-first; give the feature "
@@ -275,7 +305,8 @@ def _text_time(text: str, form: str | None, zone: tzinfo) -> float:
     try:
         return _seconds(_numeric_date(date, form) if date else _worded_date(text), zone)
     except (ValueError, OverflowError):
-        raise ValueError(f"is not a time{f' ({form})' if form and date else ''}") from None
+        reason = f"is not a time ({form})" if form and date else "is not a time"
+        raise ValueError(reason) from None
 
 
 def _numeric_date(date: re.Match[str], form: str | None) -> datetime:
@@ -283,19 +314,35 @@ def _numeric_date(date: re.Match[str], form: str | None) -> datetime:
     if len(date[1]) > 2:
         year, month, day = first, second, third
     else:
-        year = third if len(date[4]) > 2 else third + (2000 if third < 69 else 1900)
+        year = third
+        if len(date[4]) <= 2:
+            year += 2000 if year < 69 else 1900  # the POSIX rule for two-digit years
         day, month = (first, second) if form == "day_first" else (second, first)
-    clock = _CLOCK.fullmatch(date[5] or "0:00")
-    if clock is None:
-        raise ValueError
-    hour = int(clock[1]) % 12 + 12 * (clock[4].upper() == "PM") if clock[4] else int(clock[1])
-    offset = {None: "", "UTC": "Z", "GMT": "Z"}.get(clock[5], clock[5])
-    time = f"{hour:02}:{clock[2]}:{clock[3] or '00'}{offset}"
+    time = _iso_time(date[5] or "0:00")
     return datetime.fromisoformat(f"{year:04}-{month:02}-{day:02}T{time}")
 
 
+def _iso_time(text: str) -> str:
+    """A time of day such as `1:05 PM GMT`, in ISO 8601."""
+    clock = _CLOCK.fullmatch(text)
+    if clock is None:
+        raise ValueError
+    hour_digits, minute, second, am_or_pm, offset = clock.groups(default="")
+    hour = int(hour_digits)
+    if am_or_pm:
+        hour %= 12
+        if am_or_pm.upper() == "PM":
+            hour += 12
+    if offset in ("UTC", "GMT"):
+        offset = "Z"
+    return f"{hour:02}:{minute}:{second or '00'}{offset}"
+
+
 def _worded_date(text: str) -> datetime:
-    """Dates with a month's name. dateutil fills in what is absent, so it gets two chances to."""
+    """A date with a month's name.
+
+    dateutil fills absent parts from a default, so two defaults that disagree expose a partial date.
+    """
     if len(text) > 64 or not re.search("[A-Za-z]{3}", text):
         raise ValueError
 
@@ -304,9 +351,8 @@ def _worded_date(text: str) -> datetime:
             raise ValueError  # an abbreviation such as CST names several zones
         return seconds
 
-    one, other = (
-        dateutil.parser.parse(text, default=datetime(n, n, n), tzinfos=offset) for n in (1, 2)
-    )
+    one = dateutil.parser.parse(text, default=datetime(1, 1, 1), tzinfos=offset)
+    other = dateutil.parser.parse(text, default=datetime(2, 2, 2), tzinfos=offset)
     if one != other:
         raise ValueError
     return one

@@ -12,43 +12,60 @@ from training.read.chunk import BadRow, Chunk
 from training.read.source import FileSource
 
 ID_COLUMN = "\x00id"
+"""Each row's id as the file writes it. KEY_COLUMN holds its int64 key."""
 
 
 def read_side(
     join: Join, field: str, sources: list[FileSource], columns: list[str]
 ) -> tuple[SideTable, list[Chunk], list[BadRow]]:
     """The table, the chunks that it came from, and the rows that could not be read."""
-    own_key = join.keys[1]
+    _, side_key = join.keys
     chunks = [chunk for source in sources for chunk in source.chunks()]
-    tables, bad = [], []
+    tables = []
+    bad_rows = []
     for chunk in chunks:
-        keys = Frame.of(chunk.table, [own_key]).keys(own_key)
+        keys = Frame.of(chunk.table, [side_key]).keys(side_key)
         keyless = np.flatnonzero(keys == MISSING_KEY).tolist()
-        bad += chunk.bad_rows(dict.fromkeys(keyless, (own_key, "the key is missing")))
-        present, blank = chunk.table.column_names, pa.nulls(len(keys), pa.string())
-        own = {name: chunk.table[name] if name in present else blank for name in columns}
-        tables.append(pa.table(own | {ID_COLUMN: chunk.table[own_key], KEY_COLUMN: keys}))
+        bad_rows += chunk.bad_rows(dict.fromkeys(keyless, (side_key, "the key is missing")))
+        key_columns = {ID_COLUMN: chunk.table[side_key], KEY_COLUMN: keys}
+        tables.append(pa.table(_columns_or_nulls(chunk.table, columns) | key_columns))
     if not sum(map(len, tables)):
-        raise InputError(bad[0].message if bad else f"{sources[0].file.name} has no rows.", field)
-    table = pa.concat_tables(tables)
+        message = bad_rows[0].message if bad_rows else f"{sources[0].file.name} has no rows."
+        raise InputError(message, field)
+    table = _deduplicated(pa.concat_tables(tables), join, chunks, field)
+    return SideTable(table), chunks, bad_rows
+
+
+def _columns_or_nulls(table: pa.Table, names: list[str]) -> dict[str, pa.ChunkedArray | pa.Array]:
+    present = table.column_names
+    nulls = pa.nulls(len(table), pa.string())
+    return {name: table[name] if name in present else nulls for name in names}
+
+
+def _deduplicated(table: pa.Table, join: Join, chunks: list[Chunk], field: str) -> pa.Table:
+    """One row for each key, in order of key. Rows without a key are dropped."""
     keys = table[KEY_COLUMN].to_numpy()
-    order = np.arange(len(keys))[:: -1 if join.duplicates == "last" else 1]
+    order = np.arange(len(keys))
+    if join.duplicates == "last":
+        order = order[::-1]  # np.unique keeps the first
     distinct, firsts, counts = np.unique(keys[order], return_index=True, return_counts=True)
-    repeated = distinct[(counts > 1) & (distinct != MISSING_KEY)]
+    is_key = distinct != MISSING_KEY
+    repeated = distinct[is_key & (counts > 1)]
     if len(repeated) and join.duplicates == "error":
         first = np.flatnonzero(np.isin(keys, repeated))[0]
+        second = np.flatnonzero(keys == keys[first])[1]
         places = [chunk.place(line) for chunk in chunks for line in chunk.lines]
-        one, other = (places[row] for row in np.flatnonzero(keys == keys[first])[:2])
+        repeated_id = canonical_id(table[ID_COLUMN][first].as_py())
         raise InputError(
-            f"the key {quoted(canonical_id(table[ID_COLUMN][first].as_py()))} is in both {one} and "
-            f"{other}. Set `duplicates: first` or `duplicates: last` to keep one.",
+            f"the key {quoted(repeated_id)} is in both {places[first]} and {places[second]}. "
+            "Set `duplicates: first` or `duplicates: last` to keep one.",
             field,
         )
-    return SideTable(table.take(order[firsts[distinct != MISSING_KEY]])), chunks, bad
+    return table.take(order[firsts[is_key]])
 
 
 def over(new: pa.Table, old: pa.Table) -> pa.Table:
-    """`new`, and the rows of `old` whose keys it lacks."""
+    """An upsert: `new`, and the rows of `old` whose keys it lacks."""
     old = old.filter(~np.isin(old[KEY_COLUMN].to_numpy(), new[KEY_COLUMN].to_numpy()))
     both = pa.concat_tables([new, old], promote_options="default")
     return both.select(new.column_names)

@@ -24,29 +24,34 @@ def patient_start() -> Iterator[None]:
     not wait for ports that it is told beforehand. `ray.init` has no arguments for them, so they are
     put into the parameters that Ray makes, and one into the raylet's command, which lacks it.
     """
-    os.environ.update(_TIME_LIMITS | dict(os.environ))
+    for variable, limit in _TIME_LIMITS.items():
+        os.environ.setdefault(variable, limit)
     from ray._private import parameter, services
 
     ports = dict(zip(_AGENT_PORTS, _free_ports(len(_AGENT_PORTS)), strict=True))
-    make_parameters, start_process = parameter.RayParams, services.start_ray_process
+    make_parameters = parameter.RayParams
+    start_process = services.start_ray_process
 
     def parameters_with_ports(**given: Any) -> Any:
         ports.update({name: given[name] for name in ports if given.get(name)})
-        return make_parameters(**given | ports)
+        return make_parameters(**(given | ports))
 
     def start_with_port(command: list[str], process_type: str, **options: Any) -> Any:
         if process_type == "raylet":
             command = [*command, f"--{_LISTEN_PORT}={ports[_LISTEN_PORT]}"]
         return start_process(command, process_type, **options)
 
-    parameter.RayParams, services.start_ray_process = parameters_with_ports, start_with_port
+    parameter.RayParams = parameters_with_ports
+    services.start_ray_process = start_with_port
     try:
         yield
     finally:
-        parameter.RayParams, services.start_ray_process = make_parameters, start_process
+        parameter.RayParams = make_parameters
+        services.start_ray_process = start_process
 
 
 def _free_ports(count: int) -> list[int]:
+    """All are held open together, so that they differ."""
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [listener.getsockname()[1] for listener in held]
