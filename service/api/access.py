@@ -13,27 +13,34 @@ _INFERENCE = re.compile(r"/v1/models/[^/]+/(predict|lookup|recommend|similar|exp
 
 
 class AccessPolicy:
+    """Checks a request's key: the admin key opens every route, and the inference key a few.
+
+    With no key set, only requests to localhost pass.
+    """
+
     def __init__(self, admin_key: str, inference_key: str) -> None:
-        self._admin, self._inference = admin_key.encode(), inference_key.encode()
+        self._admin_key = admin_key.encode()
+        self._inference_key = inference_key.encode()
 
     def refusal(self, path: str, headers: Mapping[bytes, bytes]) -> Response | None:
-        if not (self._admin or self._inference):
-            return self._foreign(headers)
+        """The error to reply with, or None if the request may go on."""
+        if not (self._admin_key or self._inference_key):
+            return self._refusal_without_keys(headers)
         if not path.startswith(("/v1", "/metrics")):
             return None  # probes, and pages that hold no data
         scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
         key = key.strip() if scheme.lower() == b"bearer" else b""
-        if self._admin and hmac.compare_digest(key, self._admin):
+        if self._admin_key and hmac.compare_digest(key, self._admin_key):
             return None
-        if not (self._inference and hmac.compare_digest(key, self._inference)):
+        if not (self._inference_key and hmac.compare_digest(key, self._inference_key)):
             return problem(401, "Send a valid key as `Authorization: Bearer KEY`.")
         if _INFERENCE.fullmatch(path):
             return None
         return problem(403, "This route needs the admin key, SHARDREC_ADMIN_KEY.")
 
     @staticmethod
-    def _foreign(headers: Mapping[bytes, bytes]) -> Response | None:
-        """Without a key, a web page must not reach the server through its visitor's browser."""
+    def _refusal_without_keys(headers: Mapping[bytes, bytes]) -> Response | None:
+        """Keeps out web pages: Host stops DNS rebinding, and Origin cross-site requests."""
         host = headers.get(b"host", b"localhost").decode("latin-1")
         if not is_loopback(re.sub(r":\d+$", "", host)):
             return problem(403, "Without a key, only localhost may be the Host.", "Host")

@@ -21,45 +21,57 @@ from recommender.config.section import Many
 from recommender.inference.requests import MAX_BAG
 from service.registry.versions import ModelInfo, ModelSummary
 
-MAX_ROWS, MAX_EXPLAINED, MAX_K, MAX_IDS = 10_000, 500, 1000, 200_000
-_MOST_KEYS = 50
+MAX_ROWS = 10_000
+MAX_EXPLAINED = 500
+MAX_K = 1000
+MAX_IDS = 200_000
+_MAX_KEYS = 50
 
 Id = StrictStr | StrictInt | StrictFloat | StrictBool | None
 Ids = Annotated[Many[Id], Field(max_length=MAX_IDS)]
 Row = dict[str, Any]
 Number = Annotated[StrictInt, Field(ge=1, lt=2**31)]
 Weight = Annotated[StrictFloat, Field(ge=-1e6, le=1e6)]
-# pydantic holds the interpreter while it validates. A call into Python after each bag lets
-# other threads in.
+# pydantic holds the GIL while it validates. A call into Python after each bag lets other
+# threads in.
 _LET_OTHERS_RUN = AfterValidator(lambda bag: bag)
 Bag = Annotated[Many[Id], Field(max_length=MAX_BAG), _LET_OTHERS_RUN]
 BagWeights = Annotated[Many[Weight], Field(max_length=MAX_BAG), _LET_OTHERS_RUN]
 
 
-def _few_values(given: Any) -> Any:
+def _limit_filter_values(given: Any) -> Any:
     """A job's filter may list any number of values. A request's is held to the limit on ids."""
     conditions = given if isinstance(given, list) else [given]
-    lists = [
-        own.get(key) for own in conditions if isinstance(own, dict) for key in ("in", "not_in")
-    ]
-    if sum(len(values) for values in lists if isinstance(values, list)) > MAX_IDS:
+    count = 0
+    for condition in conditions:
+        if not isinstance(condition, dict):
+            continue
+        for key in ("in", "not_in"):
+            values = condition.get(key)
+            if isinstance(values, list):
+                count += len(values)
+    if count > MAX_IDS:
         raise ValueError(f"should list at most {MAX_IDS:,} values in all")
     return given
 
 
 class Body(BaseModel):
+    """A request's body. An unknown key is an error."""
+
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _few_keys(cls, given: Any) -> Any:
-        """Among so many keys one is unknown, which is error enough. Each would build its own."""
-        if isinstance(given, dict) and len(given) > _MOST_KEYS:
-            return dict(islice(given.items(), _MOST_KEYS))
+    def _drop_excess_keys(cls, given: Any) -> Any:
+        """pydantic builds an error for every unknown key. The first keys are enough to fail."""
+        if isinstance(given, dict) and len(given) > _MAX_KEYS:
+            return dict(islice(given.items(), _MAX_KEYS))
         return given
 
 
 class Predict(Body):
+    """Rows to score."""
+
     rows: Annotated[Many[Row], Field(max_length=MAX_ROWS)]
     """Raw values by column. A feature's value may be {"vector": [...]}."""
     context: Row | None = None
@@ -67,10 +79,14 @@ class Predict(Body):
 
 
 class Explain(Predict):
+    """Rows whose scores are to be attributed to their features."""
+
     rows: Annotated[Many[Row], Field(max_length=MAX_EXPLAINED)]
 
 
 class Lookup(Body):
+    """Bags of one feature's ids, each to be pooled into one embedding."""
+
     feature: StrictStr
     bags: Annotated[Many[Bag], Field(max_length=MAX_ROWS)]
     weights: Annotated[Many[BagWeights], Field(max_length=MAX_ROWS)] | None = None
@@ -79,14 +95,18 @@ class Lookup(Body):
 
 
 class Selection(Body):
+    """Which items may be returned, how many, and with which side-table columns."""
+
     k: Annotated[StrictInt, Field(ge=1, le=MAX_K)] = 10
     exclude: Ids | None = None
     candidates: Ids | None = None
-    filter: Annotated[Filter | None, BeforeValidator(_few_values)] = None
+    filter: Annotated[Filter | None, BeforeValidator(_limit_filter_values)] = None
     fields: Annotated[Many[StrictStr], Field(max_length=100)] | None = None
 
 
 class Recommend(Selection):
+    """Asks for the top `k` items for a user, or for a history of items."""
+
     user: Id = None
     history: Annotated[Many[Id], Field(max_length=MAX_BAG)] | None = None
     """Items, added to those stored for the user."""
@@ -97,42 +117,58 @@ class Recommend(Selection):
 
 
 class Similar(Selection):
+    """Asks for the `k` items nearest to an item, by cosine."""
+
     item: Id
 
 
 class Live(Body):
+    """The version to make live."""
+
     version: Number
 
 
 class Resume(Body):
+    """How to continue a job. The number of workers is as before unless given."""
+
     workers: Annotated[StrictInt, Field(ge=1, le=4096)] | None = None
 
 
 class ExportAgain(Export):
+    """How to compress a stored version into a new one."""
+
     version: Number | None = None
     """The live one unless given."""
     promote: Promote | StrictBool = "never"
 
 
 class Predicted(BaseModel):
+    """For each row, its score and the features whose values the model does not know."""
+
     version: int
     scores: list[float]
     unknown: list[list[str]]
 
 
 class LookedUp(BaseModel):
+    """For each bag, its pooled vector and which of its ids have a row in the table."""
+
     version: int
     vectors: list[list[float]]
     found: list[list[bool]]
 
 
 class Item(BaseModel):
+    """A recommended item, with the side-table columns that were asked for."""
+
     id: str
     score: float
     fields: dict[str, str | None] = {}
 
 
 class Recommended(BaseModel):
+    """Items, best first. With `fallback`, popular items stand in for an unknown user or item."""
+
     version: int
     items: list[Item]
     fallback: bool
@@ -140,6 +176,8 @@ class Recommended(BaseModel):
 
 
 class Explained(BaseModel):
+    """For each row, its score and each feature's contribution, by integrated gradients."""
+
     version: int
     scores: list[float]
     baseline: float
@@ -147,17 +185,25 @@ class Explained(BaseModel):
 
 
 class Models(BaseModel):
+    """Every model, with the result of each version."""
+
     models: list[ModelInfo]
 
 
 class ModelSummaries(BaseModel):
+    """Every model, with the numbers of its versions."""
+
     models: list[ModelSummary]
 
 
 class Uploaded(BaseModel):
+    """A stored file: its path in the data root, and its size."""
+
     path: str
     bytes: int
 
 
 class Health(BaseModel):
+    """The reply to a liveness or readiness probe."""
+
     status: str

@@ -15,6 +15,8 @@ MAX_UPLOAD_BYTES = 100 << 30
 
 
 class ServerConfig(BaseModel):
+    """The options of `shardrec serve` that each worker process needs."""
+
     home: Path
     data_root: Path
     role: Literal["all", "inference"] = "all"
@@ -29,7 +31,8 @@ def is_upload(scope: Mapping[str, Any]) -> bool:
 
 def keys() -> tuple[str, str]:
     """The admin key and the inference key, each empty when it is not set."""
-    admin, inference = (os.environ.get(f"SHARDREC_{n}_KEY", "").strip() for n in ("ADMIN", "API"))
+    admin = os.environ.get("SHARDREC_ADMIN_KEY", "").strip()
+    inference = os.environ.get("SHARDREC_API_KEY", "").strip()
     return admin, inference
 
 

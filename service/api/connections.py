@@ -10,6 +10,7 @@ import asyncio
 import heapq
 import time
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
@@ -35,13 +36,15 @@ class _Due(Enum):
 
 
 class GuardedProtocol(HttpToolsProtocol):
+    """uvicorn's protocol for one connection, which it closes if the client stalls or floods."""
+
     _is_sweeping: ClassVar[bool] = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._head_bytes = 0
         self._unread_bytes = 0
-        self._reply_moved = time.monotonic()
+        self._reply_progress_at = time.monotonic()
         self._expect(_Due.HEAD)
         if len(self.connections) > connection_limit():
             _make_room(self.connections)
@@ -90,11 +93,12 @@ class GuardedProtocol(HttpToolsProtocol):
         self._due_since = self._last_heard = time.monotonic()
 
     def enforce_deadlines(self, now: float) -> None:
+        """Closes the connection if the client has stopped reading, or is late in sending."""
         unread = self.transport.get_write_buffer_size()
         if not unread or unread != self._unread_bytes:
-            self._reply_moved = now
+            self._reply_progress_at = now
         self._unread_bytes = unread
-        if now - self._reply_moved > PAUSE_SECONDS:
+        if now - self._reply_progress_at > PAUSE_SECONDS:
             self.transport.abort()
         elif self.flow.read_paused or unread:
             self._last_heard = now  # it is not the client's turn to send
@@ -122,17 +126,17 @@ class GuardedProtocol(HttpToolsProtocol):
 
 
 def _make_room(connections: set[Any]) -> None:
-    """A newcomer may be a probe, so it is the most silent connections that give way.
+    """Closes the connections that have been silent longest, since a new one may be a probe.
 
-    Several go at once, so that not every newcomer costs a look at all of them.
+    Several go at once, so that not every new connection costs a look at all of them.
     """
-    still_open = [own for own in connections if not own.transport.is_closing()]
-    if len(still_open) > connection_limit():
-        waited_on = [own for own in still_open if own._due is not _Due.NOTHING]
-        for own in heapq.nsmallest(
-            1 + len(waited_on) // 100, waited_on, lambda own: own._last_heard
-        ):
-            own._refuse(503, "The server has too many connections.")
+    still_open = [connection for connection in connections if not connection.transport.is_closing()]
+    if len(still_open) <= connection_limit():
+        return
+    waited_on = [connection for connection in still_open if connection._due is not _Due.NOTHING]
+    count = 1 + len(waited_on) // 100
+    for connection in heapq.nsmallest(count, waited_on, key=attrgetter("_last_heard")):
+        connection._refuse(503, "The server has too many connections.")
 
 
 def _sweep(loop: asyncio.AbstractEventLoop, connections: set[Any]) -> None:
@@ -140,10 +144,14 @@ def _sweep(loop: asyncio.AbstractEventLoop, connections: set[Any]) -> None:
     now = time.monotonic()
     for connection in list(connections):
         connection.enforce_deadlines(now)
-    # Replies that nobody reads stay in memory. Past the limit, the most stalled ones go.
+    _limit_unread_replies(connections)
+
+
+def _limit_unread_replies(connections: set[Any]) -> None:
+    """Replies that nobody reads stay in memory. Past the limit, the longest stalled are dropped."""
     unread = 0
     holding = [connection for connection in connections if connection._unread_bytes]
-    for connection in sorted(holding, key=lambda own: -own._reply_moved):
+    for connection in sorted(holding, key=attrgetter("_reply_progress_at"), reverse=True):
         if unread > MAX_UNREAD_BYTES:
             connection.transport.abort()
         unread += connection._unread_bytes

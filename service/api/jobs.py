@@ -14,7 +14,7 @@ from service.api.uploads import store_upload
 from service.jobs.queue import Job, JobQueue
 from training.read.paths import DataRoot
 
-_FILE = {
+_BINARY_BODY = {
     "requestBody": {
         "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
     }
@@ -22,6 +22,8 @@ _FILE = {
 
 
 class Jobs(BaseModel):
+    """Jobs, the newest first."""
+
     jobs: list[Job]
 
 
@@ -30,7 +32,7 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
         prefix="/v1", route_class=JsonRoute, tags=["jobs"], responses=documented(409, 429, 507)
     )
 
-    @router.put("/data/{path:path}", status_code=201, openapi_extra=_FILE)
+    @router.put("/data/{path:path}", status_code=201, openapi_extra=_BINARY_BODY)
     async def upload(path: str, request: Request) -> bodies.Uploaded:
         """Stream a file into the data root. It appears whole, or not at all."""
         return bodies.Uploaded(path=path, bytes=await store_upload(root, path, request.stream()))
@@ -67,9 +69,9 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
     def export(name: str, body: bodies.ExportAgain | None = None) -> Job:
         """Compress a stored version anew, without training."""
         body = body or bodies.ExportAgain()
-        promote = (
-            body.promote if isinstance(body.promote, str) else "always" if body.promote else "never"
-        )
+        promote = body.promote
+        if isinstance(promote, bool):
+            promote = "always" if promote else "never"
         return queue.export(name, body, body.version, promote)
 
     return router

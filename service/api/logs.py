@@ -21,6 +21,8 @@ def request(id: str, method: str, path: str, status: int, seconds: float) -> Non
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a log record as JSON, with the keys that it was given as `extra={"fields": ...}`."""
+
     def format(self, record: logging.LogRecord) -> str:
         fields = dict(getattr(record, "fields", {}))
         if record.exc_info:

@@ -6,6 +6,7 @@ import re
 import time
 
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from recommender.errors import ShardrecError
@@ -24,59 +25,62 @@ log = logging.getLogger("shardrec")
 
 
 class RequestMiddleware:
+    """ASGI middleware that checks access, sheds load, and logs and times each request."""
+
     def __init__(self, app: ASGIApp) -> None:
-        self._app, self._access = app, AccessPolicy(*keys())
+        self._app = app
+        self._access = AccessPolicy(*keys())
         self._in_flight = 0
         self._buffered_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, headers, status = time.perf_counter(), dict(scope["headers"]), 0
-        id = headers.get(b"x-request-id", b"")
-        id = id if _REQUEST_ID.fullmatch(id) else os.urandom(8).hex().encode()
+        started = time.perf_counter()
+        headers = dict(scope["headers"])
+        status = 0  # until the reply starts
+        request_id = headers.get(b"x-request-id", b"")
+        if not _REQUEST_ID.fullmatch(request_id):
+            request_id = os.urandom(8).hex().encode()
 
-        async def stamped(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                own = [(b"x-request-id", id), (b"x-content-type-options", b"nosniff")]
-                message["headers"] = [*message["headers"], *own]
+                added = [(b"x-request-id", request_id), (b"x-content-type-options", b"nosniff")]
+                message["headers"] = [*message["headers"], *added]
             await send(message)
 
         try:
-            if refusal := self._access.refusal(scope["path"], headers):
-                await refusal(scope, receive, stamped)
+            refusal = self._access.refusal(scope["path"], headers)
+            if refusal:
+                await refusal(scope, receive, send_with_headers)
             elif is_upload(scope):
                 _require_size(int(headers.get(b"content-length", 0)), MAX_UPLOAD_BYTES)
-                await self._admit(scope, _limited(receive, MAX_UPLOAD_BYTES), stamped)
+                await self._admit(scope, _limited(receive, MAX_UPLOAD_BYTES), send_with_headers)
             else:
                 # Other paths need no key, and must not use up the room for those that do.
                 limit = MAX_BODY_BYTES if scope["path"].startswith("/v1/") else _SMALL_BODY_BYTES
                 _require_size(int(headers.get(b"content-length", 0)), limit)
-                await self._admit_when_read(scope, receive, stamped, limit)
+                await self._admit_when_read(scope, receive, send_with_headers, limit)
         except ClientDisconnect:
-            status = 499
+            status = 499  # nginx's code for a client that left
         except Exception as error:
-            response = as_problem(error) if isinstance(error, ShardrecError) else None
-            if response is None:
-                fields = {"request_id": id.decode()}
-                log.exception("A request failed.", extra={"fields": fields})
-                detail = f"The server failed. Its log has the cause, under {id.decode()}."
-                response = problem(500, detail)
+            response = _error_response(error, request_id.decode())
             if not status:
-                await response(scope, receive, stamped)
+                await response(scope, receive, send_with_headers)
         finally:
             seconds = time.perf_counter() - started
             metrics.observe(getattr(scope.get("route"), "path", "other"), status, seconds)
-            logs.request(id.decode(), scope["method"], scope["path"], status, seconds)
+            logs.request(request_id.decode(), scope["method"], scope["path"], status, seconds)
 
     async def _admit_when_read(
         self, scope: Scope, receive: Receive, send: Send, limit: int
     ) -> None:
-        """A body that is still on its way takes no place among the requests in hand."""
+        """Reads the whole body first, so that a slow sender does not count as in flight."""
         blocks: list[bytes] = []
-        size = held = 0
+        size = 0
+        reserved = 0  # this request's part of `_buffered_bytes`
         try:
             more = True
             while more:
@@ -88,8 +92,8 @@ class RequestMiddleware:
                 size += len(message["body"])
                 if size > _SMALL_BODY_BYTES:
                     _require_size(size, limit)
-                    self._buffered_bytes += size - held
-                    held = size
+                    self._buffered_bytes += size - reserved
+                    reserved = size
                     if self._buffered_bytes > MAX_BUFFERED_BYTES:
                         raise BusyError(
                             "The server holds too many large requests. Try again shortly."
@@ -102,7 +106,7 @@ class RequestMiddleware:
 
             await self._admit(scope, replay, send)
         finally:
-            self._buffered_bytes -= held
+            self._buffered_bytes -= reserved
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._in_flight >= MAX_IN_FLIGHT and scope["path"] not in _PROBES:
@@ -114,7 +118,17 @@ class RequestMiddleware:
             self._in_flight -= 1
 
 
+def _error_response(error: Exception, request_id: str) -> Response:
+    """An unexpected error goes to the log, and the client gets only the id to look it up by."""
+    response = as_problem(error) if isinstance(error, ShardrecError) else None
+    if response is not None:
+        return response
+    log.error("A request failed.", exc_info=error, extra={"fields": {"request_id": request_id}})
+    return problem(500, f"The server failed. Its log has the cause, under {request_id}.")
+
+
 def _limited(receive: Receive, limit: int) -> Receive:
+    """`receive`, which now raises once the body has passed `limit` bytes."""
     size = 0
 
     async def counted() -> Message:
@@ -129,5 +143,5 @@ def _limited(receive: Receive, limit: int) -> Receive:
 
 def _require_size(size: int, limit: int) -> None:
     if size > limit:
-        text = f"{limit >> 20:,} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+        text = f"{limit >> 20:,} MiB" if limit >= 1 << 20 else f"{limit >> 10} KiB"
         raise TooLargeError(f"The body is larger than the limit of {text}.")

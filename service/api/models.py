@@ -43,10 +43,14 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
     if not writable:
         return router
 
-    def switch(name: str, version: int, back: bool) -> ModelInfo:
+    def switch(name: str, version: int, is_rollback: bool) -> ModelInfo:
+        """The version is loaded first, so that one that cannot be served never goes live."""
         try:
             host.load(name, version).result()
-            registry.rollback(name) if back else registry.promote(name, version)
+            if is_rollback:
+                registry.rollback(name)
+            else:
+                registry.promote(name, version)
         except DamagedError as error:
             raise ConflictError(str(error)) from None
         host.refresh()
@@ -55,12 +59,12 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
     @router.put("/models/{name}/live")
     def promote(name: str, body: bodies.Live) -> ModelInfo:
         """Make a version live. It is checked, loaded and warmed first."""
-        return switch(name, body.version, back=False)
+        return switch(name, body.version, is_rollback=False)
 
     @router.post("/models/{name}/rollback")
     def rollback(name: str) -> ModelInfo:
         """Go back to the version that was live before."""
-        return switch(name, registry.previous(name)[-1], back=True)
+        return switch(name, registry.previous(name)[-1], is_rollback=True)
 
     @router.delete("/models/{name}/versions/{n}", status_code=204)
     def delete_version(name: str, n: Number) -> None:

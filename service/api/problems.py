@@ -25,6 +25,8 @@ _MAX_DETAIL_LENGTH = 4000
 
 
 class Problem(BaseModel):
+    """An error, as RFC 9457 problem details. `field` names the input that is at fault."""
+
     type: str = "about:blank"
     title: str
     status: int
@@ -36,27 +38,33 @@ class TooLargeError(InputError):
     """The body is past a limit."""
 
 
+_INPUT_STATUSES = {NotFoundError: 404, ConflictError: 409, TooLargeError: 413}
+_RETRY_AFTER_SECONDS = {429: "30", 503: "1"}
+
+
 def problem(status: int, detail: str, field: str | None = None, **headers: str) -> Response:
-    detail = shortened(detail, _MAX_DETAIL_LENGTH)
-    detail, field = (text and text.encode(errors="replace").decode() for text in (detail, field))  # type: ignore[assignment]
+    detail = _encodable(shortened(detail, _MAX_DETAIL_LENGTH))
+    if field:
+        field = _encodable(field)
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, field=field)
-    if status in (429, 503):
-        headers["Retry-After"] = "30" if status == 429 else "1"
+    if status in _RETRY_AFTER_SECONDS:
+        headers["Retry-After"] = _RETRY_AFTER_SECONDS[status]
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return Response(body.model_dump_json(exclude_none=True), status, headers, MEDIA_TYPE)
 
 
+def _encodable(text: str) -> str:
+    """A message may quote a request's half of a surrogate pair, which UTF-8 cannot hold."""
+    return text.encode(errors="replace").decode()
+
+
 def as_problem(error: Exception) -> Response | None:
     """None for an error that is a fault of ours."""
     if isinstance(error, RequestValidationError):
-        errors = error.errors()
-        found = [{**own, "loc": own["loc"][1:]} for own in errors]
-        place = errors[0]["loc"]
-        error = as_input_error(found, error.body if place[0] == "body" else {place[-1]: None})
+        error = _from_validation(error)
     if isinstance(error, InputError):
-        statuses = {NotFoundError: 404, ConflictError: 409, TooLargeError: 413}
-        return problem(statuses.get(type(error), 422), str(error), error.field)
+        return problem(_INPUT_STATUSES.get(type(error), 422), str(error), error.field)
     if isinstance(error, ShardrecError):
         return problem(429 if isinstance(error, QueueFullError) else 503, str(error))
     if isinstance(error, HTTPException):
@@ -66,14 +74,31 @@ def as_problem(error: Exception) -> Response | None:
     return None
 
 
+def _from_validation(error: RequestValidationError) -> InputError:
+    """FastAPI starts each location with `body`, `query`, `path` or `header`, which is dropped."""
+    errors = error.errors()
+    location = errors[0]["loc"]
+    given = error.body if location[0] == "body" else {location[-1]: None}
+    return as_input_error([{**entry, "loc": entry["loc"][1:]} for entry in errors], given)
+
+
+def _allowed_methods(app: FastAPI, path: str) -> list[str]:
+    methods: set[str] = set()
+    for route in app.routes:
+        if isinstance(route, Route) and route.path_regex.match(path):
+            methods.update(route.methods or ())
+    return sorted(methods)
+
+
 def install(app: FastAPI) -> None:
+    """Makes the application answer expected errors with problem details."""
+
     async def handle(request: Request, error: Exception) -> Response:
-        if (response := as_problem(error)) is None:
+        response = as_problem(error)
+        if response is None:
             raise error
         if response.status_code == 405:  # Starlette lists the methods of only one route
-            routes = (route for route in app.routes if isinstance(route, Route))
-            own = (route for route in routes if route.path_regex.match(request.scope["path"]))
-            response.headers["Allow"] = ", ".join(sorted({m for r in own for m in r.methods or ()}))
+            response.headers["Allow"] = ", ".join(_allowed_methods(app, request.scope["path"]))
         return response
 
     for kind in (ShardrecError, RequestValidationError, HTTPException, OSError):
@@ -81,6 +106,7 @@ def install(app: FastAPI) -> None:
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """OpenAPI's `responses`: the errors that any route may give, and these."""
     content = {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}
     every = sorted({400, 401, 403, 404, 413, 422, 503, *statuses})
     return {

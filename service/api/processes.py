@@ -14,7 +14,8 @@ _OTHER_FILES = 256  # models, the job database, uploads
 def allow_many_files() -> None:
     """Each connection is an open file, and a process often starts with room for only 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * MAX_CONNECTIONS)), hard))
+    wanted = min(hard, 2 * MAX_CONNECTIONS)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def connection_limit() -> int:

@@ -22,13 +22,9 @@ def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
     if not (any(keys()) or is_loopback(host)):
         message = f"{host} is open to other machines, so set SHARDREC_ADMIN_KEY first."
         raise InputError(message, "--host")
-    try:
-        socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0]).close()
-    except OSError as error:
-        reason = (error.strerror or "").partition(" (")[0]
-        raise ShardrecError(f"Cannot listen on {host}:{port}: {reason}.") from None
-    if config.device == "cuda" and not (gpus := usable_gpus()).count:
-        raise InputError(f"no GPU can be used: {gpus.problem or 'none was found'}.", "--device")
+    _require_free_port(host, port)
+    if config.device == "cuda":
+        _require_gpu()
     if config.ray_address and not config.ray_address.startswith(("http://", "https://")):
         raise InputError(
             "must be the cluster's Jobs API, such as http://ray-head:8265.", "--ray-address"
@@ -36,9 +32,8 @@ def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
     if config.role == "all":
         config.data_root.mkdir(parents=True, exist_ok=True)
         config.home.mkdir(parents=True, exist_ok=True)
-        JobStore(
-            config.home / DATABASE
-        )  # here, a database that cannot be used is one plain message
+        # Opened before the workers start, so that an unusable database is one plain message.
+        JobStore(config.home / DATABASE)
     allow_many_files()
     os.environ[VARIABLE] = config.model_dump_json()
     with ExitStack() as stack:
@@ -61,3 +56,18 @@ def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
             timeout_graceful_shutdown=_DRAIN_SECONDS,
             timeout_worker_healthcheck=60,
         )
+
+
+def _require_free_port(host: str, port: int) -> None:
+    try:
+        family, *_ = socket.getaddrinfo(host, port)[0]
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        reason = (error.strerror or "").partition(" (")[0]
+        raise ShardrecError(f"Cannot listen on {host}:{port}: {reason}.") from None
+
+
+def _require_gpu() -> None:
+    gpus = usable_gpus()
+    if not gpus.count:
+        raise InputError(f"no GPU can be used: {gpus.problem or 'none was found'}.", "--device")

@@ -42,25 +42,31 @@ def remove_abandoned(folder: Path) -> None:
 
 
 async def store_upload(root: DataRoot, name: str, body: AsyncIterator[bytes]) -> int:
-    target, size = _target(root, name), 0
-    partial = target.with_name(f".upload-{uuid.uuid4().hex}")
+    """Returns the file's size in bytes."""
+    target = _target(root, name)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.is_dir():
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-        try:
-            with partial.open("xb") as file:
-                with suppress(OSError):  # a data root need not have locks
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                async for block in body:
-                    size += await asyncio.to_thread(file.write, block)
-                file.flush()
-                await asyncio.to_thread(os.fsync, file.fileno())
-                partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        return await _write_atomically(target, body)
     except OSError as error:
         if is_disk_full(error):
             raise
         raise InputError(f"cannot write {quoted(name)}: {error.strerror}.", "path") from None
+
+
+async def _write_atomically(target: Path, body: AsyncIterator[bytes]) -> int:
+    partial = target.with_name(f".upload-{uuid.uuid4().hex}")
+    size = 0
+    try:
+        with partial.open("xb") as file:
+            with suppress(OSError):  # a data root need not have locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            async for block in body:
+                size += await asyncio.to_thread(file.write, block)
+            file.flush()
+            await asyncio.to_thread(os.fsync, file.fileno())
+            partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
     return size
