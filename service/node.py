@@ -5,6 +5,7 @@ import secrets
 import socket
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,7 +13,7 @@ _KEYS = {"SHARDREC_ADMIN_KEY": "admin", "SHARDREC_API_KEY": "api"}
 
 
 def make_secrets(*paths: str) -> None:
-    """Once: a file that exists is left alone."""
+    """Writes a random token to each path. A file that exists is left alone."""
     for path in map(Path, paths):
         if not path.exists():
             with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
@@ -37,9 +38,10 @@ def start_ray(*arguments: str) -> NoReturn:
 
 
 def serve(folder: str, *arguments: str) -> NoReturn:
-    """With the keys in `folder`, unless the environment has its own."""
+    """Runs `shardrec serve` with the keys in `folder`, unless the environment sets them."""
     for variable, name in _KEYS.items():
-        if not os.environ.get(variable) and (path := Path(folder) / name).exists():
+        path = Path(folder) / name
+        if not os.environ.get(variable) and path.exists():
             os.environ[variable] = path.read_text()
     os.execvp("shardrec", ["shardrec", "serve", *arguments])
 
@@ -49,12 +51,18 @@ def probe(target: str) -> None:
     if target == "raylet":
         import psutil
 
-        sys.exit(not any(own.info["name"] == target for own in psutil.process_iter(["name"])))
+        names = (process.info["name"] for process in psutil.process_iter(["name"]))
+        sys.exit(0 if target in names else 1)
     from urllib.request import ProxyHandler, build_opener
 
     build_opener(ProxyHandler({})).open(target, timeout=5)
 
 
 if __name__ == "__main__":
-    roles = {"secrets": make_secrets, "ray": start_ray, "serve": serve, "probe": probe}
-    roles[sys.argv[1]](*sys.argv[2:])  # type: ignore[operator]
+    roles: dict[str, Callable[..., None]] = {
+        "secrets": make_secrets,
+        "ray": start_ray,
+        "serve": serve,
+        "probe": probe,
+    }
+    roles[sys.argv[1]](*sys.argv[2:])

@@ -22,7 +22,10 @@ class UnreachableError(ShardrecError):
 
 
 class LocalBackend:
+    """Acts on the job queue and the registry in this machine's home folder, with no server."""
+
     flag = ""
+    """What a suggested command must end in to reach this backend."""
 
     def __init__(self) -> None:
         self._registry = Registry(home_folder())
@@ -82,17 +85,19 @@ class LocalBackend:
 
     def delete(self, name: str, version: int) -> ModelInfo:
         self._registry.delete(name, version)
-        return (
-            ModelInfo(name=name, live=None, versions=[])
-            if name not in self._registry.names()
-            else self.model(name)
-        )
+        if name in self._registry.names():
+            return self.model(name)
+        return ModelInfo(name=name, live=None, versions=[])
 
 
 class RemoteBackend:
+    """Acts on a server, through its REST API. It has the methods of `LocalBackend`."""
+
     def __init__(self, url: str) -> None:
-        self._url, self.flag = url if "://" in url else f"http://{url}", f" --server {url}"
-        headers = {b"Authorization": f"Bearer {key}".encode()} if (key := keys()[0]) else {}
+        self._url = url if "://" in url else f"http://{url}"
+        self.flag = f" --server {url}"
+        admin_key, _ = keys()
+        headers = {b"Authorization": f"Bearer {admin_key}".encode()} if admin_key else {}
         try:
             self._http = httpx.Client(base_url=self._url, headers=headers, timeout=300)
         except httpx.InvalidURL:
@@ -111,11 +116,7 @@ class RemoteBackend:
             raise UnreachableError(
                 f"{self._url} answered {reply.status_code}, and not as shardrec does."
             )
-        hint = " The key is read from SHARDREC_ADMIN_KEY." if reply.status_code == 401 else ""
-        if reply.status_code == 404:
-            raise NotFoundError(reply.json()["detail"])
-        is_input = reply.status_code < 500 and reply.status_code != 429
-        raise (InputError if is_input else ShardrecError)(reply.json()["detail"] + hint)
+        raise _as_error(reply.status_code, reply.json()["detail"])
 
     def submit(self, spec: JobSpec, folder: Path) -> Job:
         return Job(**self._call("POST", "jobs", body=spec.stored()))
@@ -127,7 +128,8 @@ class RemoteBackend:
     def job(self, id: str) -> Job:
         return Job(**self._call("GET", "jobs", id))
 
-    poll = job
+    def poll(self, id: str) -> Job:
+        return self.job(id)
 
     def jobs(self) -> list[Job]:
         return [Job(**job) for job in self._call("GET", "jobs")["jobs"]]
@@ -170,6 +172,17 @@ class RemoteBackend:
         if any(summary.name == name for summary in self.summaries()):
             return self.model(name)
         return ModelInfo(name=name, live=None, versions=[])
+
+
+def _as_error(status: int, detail: str) -> ShardrecError:
+    """The error for a server's refusal. Its class decides the command's exit status."""
+    if status == 404:
+        return NotFoundError(detail)
+    if status == 401:
+        return InputError(f"{detail} The key is read from SHARDREC_ADMIN_KEY.")
+    if status == 429 or status >= 500:
+        return ShardrecError(detail)
+    return InputError(detail)
 
 
 Backend = LocalBackend | RemoteBackend

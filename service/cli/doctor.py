@@ -19,38 +19,69 @@ assert fbgemm.asynchronous_complete_cumsum(torch.tensor([1, 2])).tolist() == [0,
 
 def examine() -> bool:
     """Prints a line a check. True when all is well."""
-    problems: list[str] = []
+    passed = [_check_package(name, wanted) for name, wanted in _PINNED.items()]
+    passed.append(_check_fbgemm())
+    if all(passed):
+        passed.append(_check_kernels())
+        _report_gpus()
+    passed.append(_check_home())
+    return all(passed)
 
-    def report(problem: str | None, well: str) -> None:
-        print(f"FAIL  {problem}" if problem else f"ok    {well}")
-        problems.extend(filter(None, [problem]))
 
-    for name, wanted in _PINNED.items():
-        found = next((d.version for d in metadata.distributions(name=name)), "no version")
-        repair = f"{sys.executable} -m pip install --no-deps '{name}=={wanted}*'"
-        problem = f"{name} {wanted}x is needed, and {found} is installed. Repair it with: {repair}"
-        report(None if found.startswith(wanted) else problem, f"{name} {found}")
-    build = fbgemm_build() or ("", "")
-    report(fbgemm_problem(), f"FBGEMM {build[0]}, {build[1]} build")
-    if not problems:
-        # In a process of its own, because a broken build may crash the one that loads it.
-        trial = subprocess.run([sys.executable, "-P", "-c", _TRIAL], capture_output=True, text=True)
-        reason = (trial.stderr.strip().splitlines() or [f"exit status {trial.returncode}"])[-1]
-        report(
-            f"The libraries do not load: {reason}" if trial.returncode else None, "the kernels run"
-        )
-        gpus = usable_gpus()
-        if gpus.problem:
-            print(f"NOTE  training will be on CPU: {gpus.problem}")
-        else:
-            report(
-                None,
-                f"{gpus.count} GPUs" if gpus.count else "training will be on CPU: there is no GPU",
-            )
-    home = home_folder()
-    writable = os.access(next(p for p in (home, *home.parents) if p.exists()), os.W_OK)
-    report(
-        None if writable else f"{home} cannot be written. Set SHARDREC_HOME.",
-        f"state is kept in {home}",
+def _ok(message: str) -> bool:
+    print(f"ok    {message}")
+    return True
+
+
+def _fail(message: str) -> bool:
+    print(f"FAIL  {message}")
+    return False
+
+
+def _check_package(name: str, wanted: str) -> bool:
+    try:
+        installed = metadata.version(name)
+    except metadata.PackageNotFoundError:
+        installed = "no version"
+    if installed.startswith(wanted):
+        return _ok(f"{name} {installed}")
+    repair = f"{sys.executable} -m pip install --no-deps '{name}=={wanted}*'"
+    return _fail(
+        f"{name} {wanted}x is needed, and {installed} is installed. Repair it with: {repair}"
     )
-    return not problems
+
+
+def _check_fbgemm() -> bool:
+    problem = fbgemm_problem()
+    if problem:
+        return _fail(problem)
+    version, variant = fbgemm_build() or ("", "")
+    return _ok(f"FBGEMM {version}, {variant} build")
+
+
+def _check_kernels() -> bool:
+    """In a separate process, because a broken build may crash the one that loads it."""
+    trial = subprocess.run([sys.executable, "-P", "-c", _TRIAL], capture_output=True, text=True)
+    if not trial.returncode:
+        return _ok("the kernels run")
+    error_lines = trial.stderr.strip().splitlines()
+    reason = error_lines[-1] if error_lines else f"exit status {trial.returncode}"
+    return _fail(f"The libraries do not load: {reason}")
+
+
+def _report_gpus() -> None:
+    gpus = usable_gpus()
+    if gpus.problem:
+        print(f"NOTE  training will be on CPU: {gpus.problem}")
+    elif gpus.count:
+        _ok(f"{gpus.count} GPUs")
+    else:
+        _ok("training will be on CPU: there is no GPU")
+
+
+def _check_home() -> bool:
+    home = home_folder()
+    nearest_existing = next(folder for folder in (home, *home.parents) if folder.exists())
+    if os.access(nearest_existing, os.W_OK):
+        return _ok(f"state is kept in {home}")
+    return _fail(f"{home} cannot be written. Set SHARDREC_HOME.")

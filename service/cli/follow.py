@@ -14,41 +14,65 @@ from service.cli import show
 from service.cli.backend import Backend, UnreachableError
 from service.jobs.queue import Job
 
-_POLL_SECONDS, _OUTAGE_SECONDS = 0.2, 60
+_POLL_SECONDS = 0.2
+_OUTAGE_SECONDS = 60
+_UNFINISHED = ("queued", "running")
 
 
 def follow(backend: Backend, job: Job, as_json: bool) -> None:
-    console, said = Console(stderr=True, markup=False, highlight=False, soft_wrap=True), set()
+    """Shows the job's progress and then its result. Raises if it did not succeed."""
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     console.print(f"Job {job.id} for {job.name}")
     if job.note:
         console.print(job.note)
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
+    job = _show_progress(backend, job.id, console)
+    if as_json or job.result:
+        show.job(job, as_json)
+    _require_success(backend, job)
+
+
+def _show_progress(backend: Backend, id: str, console: Console) -> Job:
+    """Returns the job once it has ended. Ctrl-C cancels it."""
     bar = Progress(
-        *columns,
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TimeElapsedColumn(),
         console=console,
         transient=True,
         auto_refresh=False,
         disable=not console.is_terminal,
     )
+    printed: set[str] = set()
+    is_stopping = False
     with bar, _interrupts() as interrupts:
         task = bar.add_task("")
-        for job in _states(backend, job.id):  # noqa: B020
-            if interrupts and "stop" not in said and job.state in ("queued", "running"):
+        for job in _states(backend, id):
+            if interrupts and not is_stopping and job.state in _UNFINISHED:
                 console.print("Stopping after a checkpoint. Press Ctrl-C again not to wait.")
                 backend.cancel(job.id)
-                said.add("stop")
+                is_stopping = True
+            for line in _milestones(job, has_bar=console.is_terminal):
+                if line not in printed:
+                    console.print(line)
+                    printed.add(line)
             progress = job.progress
-            lines = [] if console.is_terminal or progress.stage == "done" else [progress.stage]
-            lines += [show.epoch_line(point) for point in progress.curve if point.epoch % 1 == 0]
-            for line in (line for line in lines if line not in said):
-                console.print(line)
-                said.add(line)
             share = progress.step / progress.steps if progress.stage == "training" else 0
             bar.update(
                 task, description=show.progress_text(progress), completed=100 * share, refresh=True
             )
-    if as_json or job.result:
-        show.job(job, as_json)
+    return job
+
+
+def _milestones(job: Job, has_bar: bool) -> list[str]:
+    """A line for each whole epoch so far, after one for the stage if no bar shows it."""
+    progress = job.progress
+    epochs = [show.epoch_line(point) for point in progress.curve if point.epoch % 1 == 0]
+    if has_bar or progress.stage == "done":
+        return epochs
+    return [progress.stage, *epochs]
+
+
+def _require_success(backend: Backend, job: Job) -> None:
     resume = f"Resume it with: shardrec jobs resume {job.id}{backend.flag}"
     if job.state == "cancelled":
         raise ShardrecError(f"The job was cancelled. {resume}")
@@ -68,16 +92,17 @@ def wait_for_stop(backend: Backend, id: str) -> Job:
 
 def _states(backend: Backend, id: str) -> Iterator[Job]:
     """Until the job ends. A job outlives its server, so this waits out a restart."""
-    heard = time.monotonic()
+    last_heard = time.monotonic()
     while True:
         try:
-            job, heard = backend.poll(id), time.monotonic()
+            job = backend.poll(id)
         except UnreachableError:
-            if time.monotonic() - heard > _OUTAGE_SECONDS:
+            if time.monotonic() - last_heard > _OUTAGE_SECONDS:
                 raise
         else:
+            last_heard = time.monotonic()
             yield job
-            if job.state not in ("queued", "running"):
+            if job.state not in _UNFINISHED:
                 return
         time.sleep(_POLL_SECONDS)
 

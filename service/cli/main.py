@@ -28,7 +28,10 @@ Column = Annotated[str | None, typer.Option(metavar="COL", help="Guessed unless 
 
 @app.callback()
 def check_install(context: typer.Context) -> None:
-    if context.invoked_subcommand != "doctor" and (problem := fbgemm_problem()):
+    if context.invoked_subcommand == "doctor":
+        return
+    problem = fbgemm_problem()
+    if problem:
         raise ShardrecError(problem)
 
 
@@ -64,7 +67,8 @@ def train(job: JobFile, server: Server = None, as_json: AsJson = False) -> None:
     from service.cli.backend import backend_for
     from service.cli.follow import follow
 
-    spec, backend = read_job(job), backend_for(server)
+    spec = read_job(job)
+    backend = backend_for(server)
     follow(backend, backend.submit(spec, job.resolve().parent), as_json)
 
 
@@ -90,9 +94,8 @@ def export(
 
     settings = parse(Export, {"bits": bits, "keep": keep, "method": method, "max_drop": max_drop})
     backend = backend_for(server)
-    follow(
-        backend, backend.export(model, settings, version, "always" if promote else "never"), as_json
-    )
+    job = backend.export(model, settings, version, "always" if promote else "never")
+    follow(backend, job, as_json)
 
 
 @app.command()
@@ -156,7 +159,8 @@ def recommend(
     as_json: AsJson = False,
 ) -> None:
     """Write user, rank, item and score."""
-    if (user is None) != all_users:
+    has_user = user is not None
+    if (has_user and all_users) or not (has_user or all_users):
         raise InputError("Give either --user ID or --all-users.")
     if as_json and (all_users or output):
         raise InputError("--json prints one user's reply. For all, use --output FILE.jsonl.")
@@ -180,6 +184,7 @@ def main() -> None:
         print(error, file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except BrokenPipeError:
+        # The reader has left, as `head` does. Python's flush at exit must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         print(f"{error.filename or 'Error'}: {error.strerror or error}.", file=sys.stderr)

@@ -11,7 +11,8 @@ from pathlib import Path
 from recommender.errors import NotFoundError, ShardrecError, quoted
 from service.jobs.formats import JobOutcome, JobRequest, JobState
 
-DATABASE, SCHEMA_VERSION = "jobs.sqlite", 1
+DATABASE = "jobs.sqlite"
+SCHEMA_VERSION = 1
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS jobs (
     number INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -31,6 +32,8 @@ CREATE INDEX IF NOT EXISTS jobs_by_state ON jobs (state);
 
 @dataclass(frozen=True)
 class JobRow:
+    """One job as it is stored. Times are in seconds since 1970."""
+
     id: str
     state: JobState
     order: JobRequest
@@ -42,17 +45,32 @@ class JobRow:
     changed: float
 
 
+def _job_row(row: sqlite3.Row) -> JobRow:
+    return JobRow(
+        id=row["id"],
+        state=row["state"],
+        order=JobRequest.model_validate_json(row["job_order"]),
+        outcome=JobOutcome.model_validate_json(row["outcome"]) if row["outcome"] else None,
+        attempt=row["attempt"],
+        ray_address=row["ray_address"],
+        created=row["created"],
+        changed=row["changed"],
+    )
+
+
 class JobStore:
+    """Reads and writes jobs. Each call opens a connection, so any thread or process may call."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         with self._connection() as db:
-            (found,) = db.execute("PRAGMA user_version").fetchone()
-            if found > SCHEMA_VERSION:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version > SCHEMA_VERSION:
                 raise ShardrecError(
-                    f"{path} has schema version {found}, but this shardrec reads up to "
+                    f"{path} has schema version {version}, but this shardrec reads up to "
                     f"{SCHEMA_VERSION}. Upgrade shardrec."
                 )
-            if not found:
+            if not version:
                 db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} PRAGMA user_version = 1; COMMIT;")
 
     @contextmanager
@@ -67,27 +85,18 @@ class JobStore:
     def _select(self, clause: str, *values: object) -> list[JobRow]:
         with self._connection() as db:
             rows = db.execute(f"SELECT * FROM jobs {clause}", values).fetchall()
-        return [
-            JobRow(
-                row["id"],
-                row["state"],
-                JobRequest.model_validate_json(row["job_order"]),
-                JobOutcome.model_validate_json(row["outcome"]) if row["outcome"] else None,
-                row["attempt"],
-                row["ray_address"],
-                row["created"],
-                row["changed"],
-            )
-            for row in rows
-        ]
+        return [_job_row(row) for row in rows]
 
     def get(self, id: str) -> JobRow:
-        if found := self._select("WHERE id = ?", id.encode(errors="replace").decode()):
-            return found[0]
-        raise NotFoundError(f"There is no job {quoted(id)}.")
+        # SQLite refuses half a surrogate pair, which an id from the user may hold.
+        jobs = self._select("WHERE id = ?", id.encode(errors="replace").decode())
+        if not jobs:
+            raise NotFoundError(f"There is no job {quoted(id)}.")
+        return jobs[0]
 
     def with_key(self, key: str) -> JobRow | None:
-        return next(iter(self._select("WHERE idempotency_key = ?", key)), None)
+        jobs = self._select("WHERE idempotency_key = ?", key)
+        return jobs[0] if jobs else None
 
     def newest(self, limit: int) -> list[JobRow]:
         return self._select("ORDER BY number DESC LIMIT ?", limit)
@@ -100,7 +109,9 @@ class JobStore:
             return dict(db.execute("SELECT state, count(*) FROM jobs GROUP BY state").fetchall())
 
     def add(self, order: JobRequest, key: str | None) -> str:
-        id, moment = uuid.uuid4().hex[:12], time.time()
+        """Queues a job under an optional idempotency key, and returns its id."""
+        id = uuid.uuid4().hex[:12]
+        moment = time.time()
         with self._connection() as db:
             db.execute(
                 "INSERT INTO jobs (id, state, job_order, idempotency_key, created, changed) "

@@ -15,18 +15,20 @@ from service.home import file_stamp
 from service.registry.loaded import LoadedModel
 from service.registry.versions import Registry
 
-_OTHER_VERSIONS = 4
-_WAIT_SECONDS, _RETRY_SECONDS = 0.25, 5.0
+_OTHER_VERSIONS = 4  # kept in memory besides the live ones; the first loaded is the first to go
+_WAIT_SECONDS = 0.25  # for a newly live version, before the old one answers instead
+_RETRY_SECONDS = 5.0  # between attempts at a version that failed to load
 log = logging.getLogger("shardrec")
 
 
 @dataclass
-class _Following:
-    """One state of a live pointer, and the loading of the version that it names."""
+class _LiveLoad:
+    """One attempt to load the version that a live pointer names."""
 
     pointer: str
     stamp: tuple[int, int] | None
-    since: float
+    """Of the pointer's file. It changes when the pointer moves."""
+    started_at: float
     loading: Future[None] = field(init=False)
     is_done: bool = False
     """As `loading.done()`, without the lock that every request would take."""
@@ -35,17 +37,21 @@ class _Following:
 
 
 class ModelHost:
-    """Only the loader's one thread changes `live`, `refused` and the other versions in memory."""
+    """Hands out loaded models, and swaps in a newly live version without pausing requests.
+
+    Only the loader's one thread changes `live`, `refused` and the other versions in memory.
+    """
 
     def __init__(self, registry: Registry, device: str = "cpu") -> None:
-        self.registry, self._device = registry, device
+        self.registry = registry
+        self._device = device
         self.live: dict[str, LoadedModel] = {}
         self.refused: dict[str, str] = {}
         """By model, why its live version is not the one being served."""
-        self._following: dict[str, _Following] = {}
+        self._live_loads: dict[str, _LiveLoad] = {}
         self._others: OrderedDict[tuple[str, int], LoadedModel] = OrderedDict()
         self._loader = ThreadPoolExecutor(1, "loader")
-        self._guard = threading.Lock()
+        self._lock = threading.Lock()
 
     async def get(self, name: str, version: int | None = None) -> LoadedModel:
         """Traffic stays with the old version until the new one is loaded and warm."""
@@ -53,85 +59,91 @@ class ModelHost:
             loaded = self._in_memory(name, version)
             return loaded or await asyncio.wrap_future(self.load(name, version))
         loaded = self._intact_live(name)
-        following = self._follow(name, is_served=loaded is not None)
-        if loaded and following.is_done and loaded is self.live.get(name):
+        attempt = self._follow(name, is_served=loaded is not None)
+        if loaded and attempt.is_done and loaded is self.live.get(name):
             return loaded
         # A small model loads at once, and whoever has just promoted it expects it.
-        patience = following.since + _WAIT_SECONDS - time.monotonic()
-        if loaded is None or patience > 0:
-            done = asyncio.wrap_future(following.loading)
-            await asyncio.wait([done], timeout=patience if loaded else None)
-        if loaded := self._intact_live(name):
+        wait_seconds = attempt.started_at + _WAIT_SECONDS - time.monotonic()
+        if loaded is None or wait_seconds > 0:
+            done = asyncio.wrap_future(attempt.loading)
+            await asyncio.wait([done], timeout=wait_seconds if loaded else None)
+        loaded = self._intact_live(name)
+        if loaded:
             return loaded
-        raise copy(following.failure or ShardrecError(f"{name} is being loaded. Try again."))
+        # A copy, so that the stored error gains no traceback.
+        raise copy(attempt.failure or ShardrecError(f"{name} is being loaded. Try again."))
 
     def load(self, name: str, version: int) -> Future[LoadedModel]:
-        self.registry.folder(name, version)
+        self.registry.folder(name, version)  # raises at once if there is no such version
         return self._loader.submit(self._load, name, version)
 
     def refresh(self) -> None:
         """Load whatever has become live and wait for it. Let go of whatever has been removed."""
         for name in self._loader.submit(self._forget_removed).result():
             with suppress(NotFoundError):  # removed just now
-                self._follow(name, is_served=self._intact_live(name) is not None).loading.result()
+                is_served = self._intact_live(name) is not None
+                self._follow(name, is_served).loading.result()
 
     def _intact_live(self, name: str) -> LoadedModel | None:
         loaded = self.live.get(name)
         return loaded if loaded and loaded.is_intact() else None
 
-    def _follow(self, name: str, is_served: bool) -> _Following:
+    def _follow(self, name: str, is_served: bool) -> _LiveLoad:
         """Starts loading when the pointer has moved, or when what it names is not being served."""
-        known = self._following.get(name)
-        if known and known.stamp == file_stamp(known.pointer):
-            if not known.is_done or (is_served and not known.failure):
-                return known
-            if known.failure and time.monotonic() - known.since < _RETRY_SECONDS:
-                return known
+        latest = self._live_loads.get(name)
+        if latest and latest.stamp == file_stamp(latest.pointer):
+            if not latest.is_done or (is_served and not latest.failure):
+                return latest
+            if latest.failure and time.monotonic() - latest.started_at < _RETRY_SECONDS:
+                return latest
         else:
             self.registry.require(name)
-        with self._guard:
-            if self._following.get(name, known) is known:  # or another thread has just done this
+        with self._lock:
+            # Another thread may have started an attempt since `latest` was read.
+            if self._live_loads.get(name, latest) is latest:
                 pointer = str(self.registry.pointer(name))
-                following = _Following(pointer, file_stamp(pointer), time.monotonic())
-                following.loading = self._loader.submit(self._settle, name, following)
-                self._following[name] = following
-            return self._following[name]
+                attempt = _LiveLoad(pointer, file_stamp(pointer), time.monotonic())
+                attempt.loading = self._loader.submit(self._run_attempt, name, attempt)
+                self._live_loads[name] = attempt
+            return self._live_loads[name]
 
-    def _settle(self, name: str, following: _Following) -> None:
+    def _run_attempt(self, name: str, attempt: _LiveLoad) -> None:
         try:
-            following.failure = self._go_live(name)
+            attempt.failure = self._go_live(name)
         finally:
-            following.is_done = True
+            attempt.is_done = True
 
     def _go_live(self, name: str) -> ShardrecError | None:
-        """Returns why it could not."""
+        """Loads the live version and serves it. Returns the error if that failed."""
         if self._intact_live(name) is None or not self.registry.pointer(name).exists():
             self.live.pop(name, None)
         try:
             loaded = self._load(name, int(self.registry.folder(name).name))
         except ShardrecError as error:
-            if self.refused.get(name) != str(error) and self.registry.pointer(name).exists():
-                fields = {"model": name, "reason": str(error)}
-                log.error(
-                    "A live version was refused.",
-                    extra={"fields": fields},
-                    exc_info=error.__cause__,
-                )
-                self.refused[name] = str(error)
+            self._note_refusal(name, error)
             return copy(error)
         self.refused.pop(name, None)
         self._others.pop((name, loaded.version), None)
         self.live[name] = loaded
         return None
 
+    def _note_refusal(self, name: str, error: ShardrecError) -> None:
+        """Logs each reason once, not at every retry. A model with no live version is no fault."""
+        reason = str(error)
+        if self.refused.get(name) == reason or not self.registry.pointer(name).exists():
+            return
+        fields = {"model": name, "reason": reason}
+        log.error("A live version was refused.", extra={"fields": fields}, exc_info=error.__cause__)
+        self.refused[name] = reason
+
     def _forget_removed(self) -> list[str]:
         """Returns the models that still have a live pointer."""
         names = [name for name in self.registry.names() if self.registry.pointer(name).exists()]
-        with self._guard:
-            for name in {*self.live, *self.refused, *self._following} - set(names):
+        with self._lock:
+            for name in {*self.live, *self.refused, *self._live_loads} - set(names):
                 self.live.pop(name, None)
                 self.refused.pop(name, None)
-                self._following.pop(name, None)
+                self._live_loads.pop(name, None)
         for key, loaded in list(self._others.items()):
             if not loaded.is_still_stored():
                 del self._others[key]
@@ -145,7 +157,8 @@ class ModelHost:
 
     def _load(self, name: str, version: int) -> LoadedModel:
         folder = self.registry.folder(name, version)
-        if loaded := self._in_memory(name, version):
+        loaded = self._in_memory(name, version)
+        if loaded:
             return loaded
         self._others.pop((name, version), None)
         try:

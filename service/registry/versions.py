@@ -16,10 +16,12 @@ from recommender.store.manifest import DamagedError, Manifest, seal
 from recommender.store.result import Result
 from service.home import locked, now
 
-_REMEMBERED = 100
+_MAX_HISTORY = 100  # live versions that a pointer lists, for rollbacks
 
 
 class ModelInfo(BaseModel):
+    """A model: which version is live, and the result of each version."""
+
     name: str
     live: int | None
     versions: list[Result]
@@ -37,20 +39,28 @@ class ModelSummary(BaseModel):
 
 
 class Registry:
+    """Publishes, promotes, rolls back and deletes the versions of models.
+
+    A model's folder holds a folder for each version, the pointer `live`, and in `last` the highest
+    version number so far. Writers take the model's lock; readers need none.
+    """
+
     def __init__(self, home: Path) -> None:
         self.root = home / "models"
 
     def names(self) -> list[str]:
         folders = sorted(self.root.glob("[!.]*/"))
-        return [folder.name for folder in folders if self._numbers(folder)]
+        return [folder.name for folder in folders if self._version_numbers(folder)]
 
     def folder(self, name: str, version: int | None = None) -> Path:
         """Of a version, or else of the live one."""
         model = self.require(name)
-        if version is None and (version := self.live(name)) is None:
+        if version is None:
+            version = self.live(name)
+        if version is None:
             raise ConflictError(f"{name} has no live version. Promote one, or name a version.")
         if not (model / str(version)).is_dir():
-            numbers = ", ".join(map(str, self._numbers(model)[-20:]))
+            numbers = ", ".join(map(str, self._version_numbers(model)[-20:]))
             raise NotFoundError(f"{name} has no version {version}. It has {numbers}.")
         return model / str(version)
 
@@ -72,7 +82,9 @@ class Registry:
         return [self._summary(name) for name in self.names()]
 
     def _summary(self, name: str) -> ModelSummary:
-        summary = ModelSummary(name=name, live=None, versions=self._numbers(self.root / name))
+        summary = ModelSummary(
+            name=name, live=None, versions=self._version_numbers(self.root / name)
+        )
         try:
             summary.live = self.live(name)
         except DamagedError as error:
@@ -102,16 +114,25 @@ class Registry:
         return self.root / ".staging" / job
 
     def made_by(self, name: str, job: str) -> Result | None:
-        versions = self.model(name).versions if self._numbers(self.root / name) else []
-        return next((result for result in versions if result.job == job), None)
+        """The result of the version that this job published, if it published one."""
+        if not self._version_numbers(self.root / name):
+            return None
+        for result in self.model(name).versions:
+            if result.job == job:
+                return result
+        return None
 
     def publish(self, job: str, manifest: Manifest) -> Result:
-        staged, result = self.staging(job), manifest.result
+        """Turns the job's staging folder into the model's next version."""
+        staged = self.staging(job)
+        result = manifest.result
         manifest.files = seal(staged)
-        (model := self.root / result.name).mkdir(exist_ok=True)
+        model = self.root / result.name
+        model.mkdir(exist_ok=True)
         with locked(model / ".lock"):
-            result.version = max([self._last_number(model), *self._numbers(model)]) + 1
-            result.job, result.created = job, now()
+            result.version = max([self._last_number(model), *self._version_numbers(model)]) + 1
+            result.job = job
+            result.created = now()
             manifest.write(staged)
             # The count goes up first: a crash may skip a number, but never repeats one.
             write_atomically(model / "last", str(result.version))
@@ -122,7 +143,9 @@ class Registry:
     def promote(self, name: str, version: int) -> None:
         with locked(self.require(name) / ".lock"):
             history = [] if self._pointer_is_damaged(name) else self._history(name)
-            self._point(name, history if history[-1:] == [version] else [*history, version])
+            if not history or history[-1] != version:
+                history.append(version)
+            self._write_pointer(name, history)
 
     def previous(self, name: str) -> list[int]:
         """The history of the live pointer as it would be after a rollback."""
@@ -137,25 +160,29 @@ class Registry:
 
     def rollback(self, name: str) -> None:
         with locked(self.require(name) / ".lock"):
-            self._point(name, self.previous(name))
+            self._write_pointer(name, self.previous(name))
 
     def delete(self, name: str, version: int) -> None:
         with locked(self.require(name) / ".lock"):
             folder = self.folder(name, version)
             if version == self.live(name):
                 raise ConflictError(f"Version {version} of {name} is live. Promote another first.")
-            (trash := self.root / ".trash").mkdir(exist_ok=True)
+            # A rename first, so that no reader sees half a version.
+            trash = self.root / ".trash"
+            trash.mkdir(exist_ok=True)
             folder.rename(trash / uuid.uuid4().hex)
         for leftover in trash.iterdir():
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def _point(self, name: str, history: list[int]) -> None:
+    def _write_pointer(self, name: str, history: list[int]) -> None:
+        """Makes the last version in `history` live, once its files are verified."""
         folder = self.folder(name, history[-1])
         Manifest.read(folder).verify(folder)
-        pointer = {"version": history[-1], "before": history[-_REMEMBERED:-1]}
+        pointer = {"version": history[-1], "before": history[-_MAX_HISTORY:-1]}
         write_atomically(self.pointer(name), json.dumps(pointer))
 
     def _history(self, name: str) -> list[int]:
+        """The versions that have been live, in order. The last one is live now."""
         try:
             pointer = json.loads(self.pointer(name).read_bytes())
             return [*map(int, pointer["before"]), int(pointer["version"])]
@@ -174,7 +201,8 @@ class Registry:
         return False
 
     def require(self, name: str) -> Path:
-        if not (re.fullmatch(NAME_PATTERN, name) and self._numbers(self.root / name)):
+        """The model's folder. Raises unless it has a version."""
+        if not (re.fullmatch(NAME_PATTERN, name) and self._version_numbers(self.root / name)):
             raise NotFoundError(f"There is no model {quoted(name)}. {suggest(name, self.names())}")
         return self.root / name
 
@@ -187,7 +215,7 @@ class Registry:
             return 0
 
     @staticmethod
-    def _numbers(model: Path) -> list[int]:
+    def _version_numbers(model: Path) -> list[int]:
         try:
             return sorted(int(name) for name in os.listdir(model) if name.isdecimal())
         except (FileNotFoundError, NotADirectoryError, PermissionError):
