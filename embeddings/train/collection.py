@@ -15,7 +15,7 @@ from torchrec.distributed.types import CacheParams, ShardingEnv, ShardMetadata
 
 from embeddings.bags import Bags
 from embeddings.tables import Slot, TablePlan
-from embeddings.train.planner import TableSharder, collection
+from embeddings.train.planner import TableSharder, meta_collection, table_config
 from embeddings.train.weights import TablePiece
 
 
@@ -24,22 +24,22 @@ def module_plan(
 ) -> Any:
     """TorchRec's form of our plans, by its name for each table. `devices` has each rank's."""
     workers = len(devices)
-    makers = {}
+    generators = {}
     for name, plan in plans.items():
         # Unless told, TorchRec picks the dense kernel, under which the rows never change.
         kernel = "fused" if plan.kernel == "fused_mapped" else plan.kernel
         ranks = [shard.rank for shard in plan.shards]
         if plan.sharding == "table_wise":
-            makers[name] = sharding_plan.table_wise(ranks[0], compute_kernel=kernel)
+            generators[name] = sharding_plan.table_wise(ranks[0], compute_kernel=kernel)
         elif plan.sharding == "row_wise":
-            makers[name] = sharding_plan.row_wise(compute_kernel=kernel)
+            generators[name] = sharding_plan.row_wise(compute_kernel=kernel)
         elif plan.sharding == "column_wise":
-            makers[name] = sharding_plan.column_wise(ranks, compute_kernel=kernel)
+            generators[name] = sharding_plan.column_wise(ranks, compute_kernel=kernel)
         else:
-            makers[name] = sharding_plan.data_parallel()
-    result = sharding_plan.construct_module_sharding_plan(
+            generators[name] = sharding_plan.data_parallel()
+    shardings = sharding_plan.construct_module_sharding_plan(
         module,
-        makers,
+        generators,
         sharder=TableSharder(),
         local_size=get_local_size(workers),
         world_size=workers,
@@ -47,16 +47,19 @@ def module_plan(
     )
     for name, plan in plans.items():
         if plan.sharding != "data_parallel":
-            _place_on_real_devices(result[name], devices)
+            _place_on_real_devices(shardings[name], devices)
         if plan.kernel == "fused_uvm_caching":
             fraction = plan.table.cache_fraction
-            result[name].cache_params = CacheParams(load_factor=fraction, prefetch_pipeline=True)
-    return result
+            shardings[name].cache_params = CacheParams(load_factor=fraction, prefetch_pipeline=True)
+    return shardings
 
 
 def _place_on_real_devices(sharding: Any, devices: Sequence[torch.device]) -> None:
-    """TorchRec takes a rank's card to be its rank modulo the ranks of a host. That is wrong when
-    hosts are unevenly filled, or when another job holds a host's first card."""
+    """Put each shard on the device that its rank really has.
+
+    TorchRec takes a rank's card to be its rank modulo the ranks of a host. That is wrong when
+    hosts are unevenly filled, or when another job holds a host's first card.
+    """
     sharding.sharding_spec.shards = [
         ShardMetadata(shard.shard_offsets, shard.shard_sizes, f"rank:{rank}/{devices[rank]}")
         for shard, rank in zip(sharding.sharding_spec.shards, sharding.ranks, strict=True)
@@ -64,30 +67,42 @@ def _place_on_real_devices(sharding: Any, devices: Sequence[torch.device]) -> No
 
 
 class ShardedCollection:
-    """Tables that travel together: one TorchRec collection."""
+    """A sharded EmbeddingBagCollection: tables whose ids and vectors are exchanged together.
+
+    `keys` has TorchRec's feature name for each of `slots`. Row-wise tables are sharded
+    round-robin: row r is on rank r % workers. Frequent ids come first in a table, so each worker
+    gets an equal share of the hot rows, at the front of its shard.
+    """
 
     def __init__(
         self,
         plans: Sequence[TablePlan],
         slots: Sequence[Slot],
         devices: Sequence[torch.device],
-        parameters: dict[str, Any],
+        fused_parameters: dict[str, Any],
     ) -> None:
         # TorchRec gets numbered names: a user's may hold dots, which modules cannot.
         self.plans = {f"t{number}": plan for number, plan in enumerate(plans)}
-        self.slots = [slot for plan in plans for slot in slots if slot.table == plan.table.name]
+        self.slots: list[Slot] = []
+        for plan in plans:
+            self.slots += [slot for slot in slots if slot.table == plan.table.name]
         self.keys = [f"s{number}" for number in range(len(self.slots))]
         self.weighted = any(slot.weighted for slot in self.slots)
         self._workers = dist.get_world_size()
-        self._blocks = {p.table.name: p.shards[0].rows for p in plans if p.sharding == "row_wise"}
-        tables = {}
+        self._rows_per_shard = {
+            plan.table.name: plan.shards[0].rows for plan in plans if plan.sharding == "row_wise"
+        }
+        configs = []
         for name, plan in self.plans.items():
             table = plan.table
-            rows = self._blocks.get(table.name, 0) * self._workers or table.rows
-            readers = zip(self.keys, self.slots, strict=True)
-            tables[name] = (table, rows, [key for key, slot in readers if slot.table == table.name])
-        module = collection(tables, self.weighted)
-        self.module = TableSharder(fused_params=parameters).shard(
+            rows = table.rows
+            if plan.sharding == "row_wise":  # padded, so that all shards are the same size
+                rows = self._rows_per_shard[table.name] * self._workers
+            keyed_slots = zip(self.keys, self.slots, strict=True)
+            features = [key for key, slot in keyed_slots if slot.table == table.name]
+            configs.append(table_config(name, table, rows, features))
+        module = meta_collection(configs, self.weighted)
+        self.module = TableSharder(fused_params=fused_parameters).shard(
             module,
             module_plan(self.plans, module, devices),
             ShardingEnv.from_process_group(dist.group.WORLD),
@@ -99,18 +114,19 @@ class ShardedCollection:
         lengths = np.zeros((len(self.slots), size), np.int32)
         ids = []
         for number, slot in enumerate(self.slots):
-            own = bags[slot.name]
-            lengths[number, : len(own)] = own.lengths
-            rows = own.ids
-            if block := self._blocks.get(slot.table):
-                # Rows go by falling count. Dealing them out gives each worker an equal share of
-                # the hot ones, together at the front of its shard.
-                rows = rows % self._workers * block + rows // self._workers
+            slot_bags = bags[slot.name]
+            lengths[number, : len(slot_bags)] = slot_bags.lengths
+            rows = slot_bags.ids
+            rows_per_shard = self._rows_per_shard.get(slot.table)
+            if rows_per_shard:
+                # TorchRec gives each rank a contiguous block. This renumbering is round-robin.
+                ranks = rows % self._workers
+                rows = ranks * rows_per_shard + rows // self._workers
             ids.append(rows)
         weights = None
         if self.weighted:
-            parts = [bags[slot.name].weights_or_ones for slot in self.slots]
-            weights = torch.from_numpy(np.concatenate(parts))
+            slot_weights = [bags[slot.name].weights_or_ones for slot in self.slots]
+            weights = torch.from_numpy(np.concatenate(slot_weights))
         return KeyedJaggedTensor(
             keys=self.keys,
             values=torch.from_numpy(np.concatenate(ids, dtype=np.int64)),
@@ -121,16 +137,22 @@ class ShardedCollection:
         )
 
     def kernels(self) -> Iterator[Any]:
-        """TorchRec's wrappers of this worker's FBGEMM modules. It has no public way to them."""
+        """TorchRec's wrappers of this worker's FBGEMM modules. It has no public API for them."""
         for lookup in self.module._lookups:
-            yield from getattr(lookup, "module", lookup)._emb_modules
+            # DistributedDataParallel wraps the lookup of replicated tables.
+            unwrapped = getattr(lookup, "module", lookup)
+            yield from unwrapped._emb_modules
 
     def piece(self, config: Any) -> TablePiece:
+        """Which rows and columns of its table the local shard with TorchRec's `config` holds."""
         plan = self.plans[config.name]
-        first, stride, column = 0, 1, 0
+        first = 0
+        stride = 1
+        column = 0
         if plan.sharding == "row_wise":
-            first, stride = dist.get_rank(), self._workers
+            first = dist.get_rank()
+            stride = self._workers
         elif plan.sharding == "column_wise":
-            column = config.local_metadata.shard_offsets[1]
+            _, column = config.local_metadata.shard_offsets
         rows = len(range(first, plan.table.rows, stride))
         return TablePiece(plan.table.name, first, stride, rows, column, config.local_cols)

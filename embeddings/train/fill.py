@@ -7,39 +7,51 @@ import torch
 
 from embeddings.keys import id_key
 from embeddings.tensorfile import chunks
-from embeddings.train.weights import LocalShard, StoredWeights
+from embeddings.train.weights import WEIGHTS_PART, LocalShard, StoredWeights
+
+_ROWS_PER_BLOCK = 4096
+# One 64-bit draw gives four int16 values. Four columns are also the narrowest column shard.
+_COLUMNS_PER_DRAW = 4
 
 
 def initialize(shards: Sequence[LocalShard], seed: int, scale: float) -> None:
-    """Uniform rows with standard deviation `scale`. Each depends on the seed, not the sharding."""
+    """Uniform rows with standard deviation `scale`. Each depends on the seed, not the sharding.
+
+    Every four columns of a table have a random stream, and row r takes draw r of it.
+    """
+    # A uniform distribution with a standard deviation of 1 reaches to the square root of 3.
+    int16_to_value = np.float32(scale * 3**0.5 / 2**15)
     for shard in shards:
-        piece, weights = shard.piece, shard.parts[0]
-        step = 4096 * piece.stride
-        for start in range(0, piece.rows * piece.stride, step):
-            target = weights[start // piece.stride :][:4096]
-            # A stream per four columns, the narrowest that a column shard can be.
-            for column in range(0, piece.columns, 4):
+        piece = shard.piece
+        for start in range(0, piece.rows, _ROWS_PER_BLOCK):
+            block = shard.weights[start : start + _ROWS_PER_BLOCK]
+            for column in range(0, piece.columns, _COLUMNS_PER_DRAW):
                 entropy = [seed, id_key(piece.table) % 2**64, piece.column + column]
-                bits = np.random.PCG64(entropy).advance(start)
-                draws = bits.random_raw(len(target) * piece.stride)[piece.first :: piece.stride]
-                whole = np.ascontiguousarray(draws).view(np.int16).reshape(-1, 4)
-                values = whole * np.float32(scale * 3**0.5 / 2**15)
-                target[:, column : column + 4] = torch.from_numpy(values)
+                stream = np.random.PCG64(entropy).advance(start * piece.stride)
+                all_draws = stream.random_raw(len(block) * piece.stride)
+                draws = np.ascontiguousarray(all_draws[piece.first :: piece.stride])
+                values = draws.view(np.int16).reshape(-1, _COLUMNS_PER_DRAW) * int16_to_value
+                block[:, column : column + _COLUMNS_PER_DRAW] = torch.from_numpy(values)
 
 
 def restore(shard: LocalShard, stored: StoredWeights, sources: np.ndarray | None = None) -> None:
     """Load weights and optimizer state.
 
-    `sources` gives each row's place in the stored table. At -1 the row is new: it starts from
+    `sources` gives each row's number in the stored table. At -1 the row is new: it starts from
     the stored fallback row, which stood for it until now, plus what the shard already holds.
+    Its optimizer state starts at zero.
     """
     piece = shard.piece
-    for part in chunks(piece.rows, piece.columns):
-        rows = piece.row_numbers(part)
-        rows = rows if sources is None else sources[rows]
-        new = rows < 0
-        for number, tensor in enumerate(shard.parts):
-            values = stored.read(piece, number, np.maximum(rows, 0))
-            if new.any():
-                values[new] = values[new] + tensor[part].cpu().numpy()[new] if number == 0 else 0
-            tensor[part] = torch.from_numpy(values)
+    for chunk in chunks(piece.rows, piece.columns):
+        stored_rows = piece.row_numbers(chunk)
+        if sources is not None:
+            stored_rows = sources[stored_rows]
+        is_new = stored_rows < 0
+        for part, tensor in enumerate(shard.parts):
+            values = stored.read(piece, part, np.maximum(stored_rows, 0))
+            if is_new.any():
+                if part == WEIGHTS_PART:
+                    values[is_new] += tensor[chunk].cpu().numpy()[is_new]
+                else:
+                    values[is_new] = 0
+            tensor[chunk] = torch.from_numpy(values)

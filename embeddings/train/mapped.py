@@ -1,4 +1,4 @@
-"""A training buffer that lives in a file, with its hot front in memory."""
+"""A training buffer that lives in a file, except for its first, most used rows."""
 
 import ctypes
 import mmap
@@ -12,7 +12,7 @@ _MAP_FIXED = 0x10
 
 
 def mapped_buffer(folder: Path, count: int, dtype: torch.dtype, hot_bytes: int) -> torch.Tensor:
-    """`count` zeros in an unnamed file under `folder`, which goes when the process does.
+    """`count` zeros in an unnamed file under `folder`, which is freed when the process ends.
 
     The first `hot_bytes` are anonymous memory. In the file, the kernel would keep writing those
     pages back, and every update after that would fault.
@@ -24,6 +24,7 @@ def mapped_buffer(folder: Path, count: int, dtype: torch.dtype, hot_bytes: int) 
     buffer = torch.frombuffer(mapping, dtype=dtype)
     hot_bytes = min(hot_bytes, size) // mmap.PAGESIZE * mmap.PAGESIZE
     if hot_bytes:
+        # Python's mmap cannot map at a given address, here over the start of the file's mapping.
         libc = ctypes.CDLL(None, use_errno=True)
         libc.mmap.restype = ctypes.c_void_p
         address = libc.mmap(
@@ -42,7 +43,10 @@ def mapped_buffer(folder: Path, count: int, dtype: torch.dtype, hot_bytes: int) 
 
 
 class HostBuffers(dict[str, torch.Tensor]):
-    """FBGEMM's `preallocated_host_buffers`. TorchRec hashes and copies fused parameters."""
+    """FBGEMM's `preallocated_host_buffers`, as a dict that is hashed and compared by identity.
+
+    TorchRec hashes and deep-copies fused parameters, and a copy would not be in the mapped file.
+    """
 
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)

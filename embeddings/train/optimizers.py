@@ -1,4 +1,4 @@
-"""The tables' optimizers: FBGEMM's fused ones, and their twins for replicated tables."""
+"""The tables' optimizers: FBGEMM's fused ones, and the same steps for replicated tables."""
 
 from typing import Any
 
@@ -21,17 +21,20 @@ _FUSED = {
 # These scale a row's step by its norm over the step's norm, which for a row without gradient is
 # 0 / 0. A slight weight decay, small beside each one's usual step, keeps the divisor above zero.
 _SLIGHT_DECAY = {"lamb": 1e-2, "partial_rowwise_lamb": 1e-2, "lars_sgd": 1e-6}
-# A row that decays for long would underflow, and so would that divisor. This gradient gives it a
-# resting place. Its square is still a normal fp32 number.
-_LEAST_GRADIENT = 1e-17
+# A row that decays for long would underflow, and so would that divisor. Adding this to every
+# gradient stops the decay short of zero. Its square is still a normal fp32 number.
+_GRADIENT_OFFSET = 1e-17
 
 
 def keep_off_zero(gradient: torch.Tensor, optimizer: Optimizer) -> torch.Tensor:
-    """In place, for the gradient of pooled vectors."""
-    return gradient.add_(_LEAST_GRADIENT) if optimizer in _SLIGHT_DECAY else gradient
+    """Offset the gradient of pooled vectors in place, so that LAMB and LARS never divide by 0."""
+    if optimizer in _SLIGHT_DECAY:
+        gradient.add_(_GRADIENT_OFFSET)
+    return gradient
 
 
 def fused_parameters(optimizer: Optimizer, uvm_cache: bool) -> dict[str, Any]:
+    """TorchRec's `fused_params`, which it passes on to FBGEMM's kernel."""
     parameters = {
         "optimizer": _FUSED[optimizer],
         # Its random numbers would differ by rank.
@@ -49,10 +52,17 @@ def fused_parameters(optimizer: Optimizer, uvm_cache: bool) -> dict[str, Any]:
 def replica_step(
     parts: list[torch.Tensor], gradient: torch.Tensor, rate: float, epsilon: float
 ) -> None:
-    """The update that the fused kernel would make. Replicated tables have only a dense kernel."""
+    """The step that the fused kernel would make. Replicated tables have only a dense kernel.
+
+    `parts` is the weights [rows, dim], then the sum of squared gradients, if any: none for SGD,
+    [rows, dim] for Adagrad, and [rows] for row-wise Adagrad.
+    """
     weights, *states = parts
     if states:
+        accumulator = states[0]
         squares = gradient.square()
-        total = states[0].add_(squares.mean(1) if states[0].ndim == 1 else squares)
-        gradient = gradient / (total.sqrt() + epsilon).view(len(weights), -1)
+        if accumulator.ndim == 1:
+            squares = squares.mean(1)
+        accumulator.add_(squares)
+        gradient = gradient / (accumulator.sqrt() + epsilon).view(len(weights), -1)
     weights.sub_(gradient, alpha=rate)

@@ -18,81 +18,98 @@ class DoesNotFitError(ValueError):
     """The message names a setting that would make the tables fit."""
 
 
+def largest_first(tables: Sequence[Table]) -> list[Table]:
+    return sorted(tables, key=lambda table: -table.rows * table.dim)
+
+
+def default_sharding(table: Table) -> Sharding:
+    """The sharding without TorchRec's planner. Row-wise loads the workers most evenly."""
+    return "row_wise" if table.sharding == "auto" else table.sharding
+
+
 def shards_of(
-    table: Table, sharding: Sharding, optimizer: str, workers: int, rank: int = 0
+    table: Table, sharding: Sharding, optimizer: str, workers: int, first_rank: int = 0
 ) -> tuple[Shard, ...]:
-    rows, columns, ranks = table.rows, table.dim, list(range(workers))
+    """A table's shards, all of one size. `first_rank` matters where some ranks may get none."""
+    rows = table.rows
+    columns = table.dim
+    ranks = list(range(workers))
     if sharding == "table_wise":
-        ranks = [rank]
+        ranks = [first_rank]
     elif sharding == "row_wise":
         rows = math.ceil(rows / workers)
     elif sharding == "column_wise":
         # FBGEMM's kernels take columns four at a time.
-        parts = max(n for n in range(1, workers + 1) if table.dim % (4 * n) == 0)
-        columns, ranks = table.dim // parts, [(rank + n) % workers for n in range(parts)]
+        shard_count = max(n for n in range(1, workers + 1) if table.dim % (4 * n) == 0)
+        columns = table.dim // shard_count
+        ranks = [(first_rank + n) % workers for n in range(shard_count)]
     size = table.shard_bytes(optimizer, rows, columns)
     return tuple(Shard(rank, rows, columns, size) for rank in ranks)
 
 
-def _fullest(tables: Sequence[Table], optimizer: str, workers: int, on_card: bool) -> int:
-    """The bytes on the fullest worker, with each table put where there is most room."""
-    loads = [0] * workers
-    for table in sorted(tables, key=lambda table: -table.rows * table.dim):
-        sharding = "row_wise" if table.sharding == "auto" else table.sharding
-        size = table.card_bytes if on_card else table.shard_bytes
-        for shard in shards_of(table, sharding, optimizer, workers, loads.index(min(loads))):
-            loads[shard.rank] += size(optimizer, shard.rows, shard.columns)
-    return max(loads)
+def _max_worker_bytes(tables: Sequence[Table], optimizer: str, workers: int, on_card: bool) -> int:
+    """The bytes on the fullest worker, by greedy packing: largest table to emptiest worker."""
+    rank_bytes = [0] * workers
+    for table in largest_first(tables):
+        size_of = table.card_bytes if on_card else table.shard_bytes
+        emptiest_rank = rank_bytes.index(min(rank_bytes))
+        for shard in shards_of(table, default_sharding(table), optimizer, workers, emptiest_rank):
+            rank_bytes[shard.rank] += size_of(optimizer, shard.rows, shard.columns)
+    return max(rank_bytes)
 
 
-def _needed(tables: Sequence[Table], optimizer: str, hardware: Hardware) -> int:
-    """On a GPU, or in a CPU worker's memory, where a cached table is a mapped file."""
-    cuda = hardware.device == "cuda"
-    resident = [table for table in tables if cuda or table.placement != "cached"]
-    return _fullest(resident, optimizer, hardware.workers, on_card=cuda)
+def _needed_bytes(tables: Sequence[Table], optimizer: str, hardware: Hardware) -> int:
+    """What the fullest worker needs of its device's memory."""
+    if hardware.device == "cuda":
+        return _max_worker_bytes(tables, optimizer, hardware.workers, on_card=True)
+    # On CPU a cached table is a mapped file, which does not count.
+    resident = [table for table in tables if table.placement != "cached"]
+    return _max_worker_bytes(resident, optimizer, hardware.workers, on_card=False)
 
 
 def place(tables: Sequence[Table], optimizer: str, hardware: Hardware) -> list[Table]:
     """Resolve `placement: auto`. The largest tables are cached first, until the rest fit."""
     cuda = hardware.device == "cuda"
-    room = hardware.gpu_bytes if cuda else hardware.memory_bytes
-    placed = _resolved(tables, optimizer, hardware, room)
-    needed = _needed(placed, optimizer, hardware)
-    if needed > room:
+    budget_bytes = hardware.gpu_bytes if cuda else hardware.memory_bytes
+    placed = _resolve_auto(tables, optimizer, hardware, budget_bytes)
+    needed = _needed_bytes(placed, optimizer, hardware)
+    if needed > budget_bytes:
         raise DoesNotFitError(
-            f"The tables need {size_text(needed)} on a worker that has {size_text(room)} for "
-            f"them. {_remedy(placed, optimizer, hardware, room)}"
+            f"The tables need {size_text(needed)} on a worker that has {size_text(budget_bytes)} "
+            f"for them. {_remedy(placed, optimizer, hardware, budget_bytes)}"
         )
     cached = [table for table in placed if table.placement == "cached"]
-    on_host = _fullest(cached, optimizer, hardware.workers, on_card=False)
-    if cuda and on_host > hardware.memory_bytes:
+    host_bytes = _max_worker_bytes(cached, optimizer, hardware.workers, on_card=False)
+    if cuda and host_bytes > hardware.memory_bytes:
         raise DoesNotFitError(
-            f"The cached tables need {size_text(on_host)} of host memory for a worker that has "
+            f"The cached tables need {size_text(host_bytes)} of host memory for a worker that has "
             f"{size_text(hardware.memory_bytes)}. Set `train.device: cpu`, which maps them from "
             "disk, or shrink them with `tables.dtype: fp16`, `max_rows` or a smaller `dim`."
         )
     return placed
 
 
-def _resolved(
-    tables: Sequence[Table], optimizer: str, hardware: Hardware, room: int
+def _resolve_auto(
+    tables: Sequence[Table], optimizer: str, hardware: Hardware, budget_bytes: int
 ) -> list[Table]:
     placed = {table.name: table for table in tables}
-    for table in sorted(tables, key=lambda table: -table.rows * table.dim):
+    for table in largest_first(tables):
         if table.placement == "auto":
-            is_over = _needed(list(placed.values()), optimizer, hardware) > room
+            is_over = _needed_bytes(list(placed.values()), optimizer, hardware) > budget_bytes
             cache = is_over and table.sharding != "data_parallel"
             placed[table.name] = replace(table, placement="cached" if cache else "memory")
     return list(placed.values())
 
 
-def _remedy(tables: Sequence[Table], optimizer: str, hardware: Hardware, room: int) -> str:
+def _remedy(tables: Sequence[Table], optimizer: str, hardware: Hardware, budget_bytes: int) -> str:
+    """The sentence of advice in a refusal."""
     resident = [table for table in tables if table.placement == "memory"]
     largest = max(resident or tables, key=lambda table: table.rows * table.dim)
-    if hardware.device == "cuda" and (not resident or largest.rows < 1000):
+    nothing_left_to_cache = not resident or largest.rows < 1000
+    if hardware.device == "cuda" and nothing_left_to_cache:
         for fraction in _CACHE_FRACTIONS:
             smaller = [replace(table, cache_fraction=fraction) for table in tables]
-            if _needed(smaller, optimizer, hardware) <= room:
+            if _needed_bytes(smaller, optimizer, hardware) <= budget_bytes:
                 return f"Set `tables.cache_fraction: {fraction}`, or use more GPUs."
         return (
             "Even the smallest cache keeps some bytes of every row on the GPU. Use more GPUs, set "
@@ -104,6 +121,7 @@ def _remedy(tables: Sequence[Table], optimizer: str, hardware: Hardware, room: i
 
 
 def size_text(size: float) -> str:
+    """A number of bytes for a message, such as "9.68 GB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:
             return f"{size:.3g} {unit}"

@@ -1,7 +1,7 @@
 """Chooses each table's shards with TorchRec's planner."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig
@@ -11,55 +11,76 @@ from torchrec.distributed.planner.storage_reservations import FixedPercentageSto
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import CacheParams
 
-from embeddings.tables import Hardware, Sharding, Table, TablePlan
-from embeddings.train.placement import LARGE_BYTES, place, shards_of
+from embeddings.tables import Hardware, Kernel, Sharding, Table, TablePlan
+from embeddings.train.placement import (
+    LARGE_BYTES,
+    default_sharding,
+    largest_first,
+    place,
+    shards_of,
+)
 
-_SMALL_BYTES = 4 << 20
+_SMALL_BYTES = 4 << 20  # below this, `auto` keeps a table whole
+
+
+@dataclass(frozen=True)
+class _ShardingChoice:
+    """How one table is split, and the rank of its first shard."""
+
+    sharding: Sharding
+    first_rank: int
 
 
 class TableSharder(EmbeddingBagCollectionSharder):
-    """The stock sharder withholds row-wise sharding on CPU, where it works as well."""
+    """TorchRec's sharder, plus row-wise sharding on CPU, which works but is not offered."""
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
         return ["table_wise", "row_wise", "column_wise", "data_parallel"]
 
 
-def collection(
-    tables: Mapping[str, tuple[Table, int, list[str]]], weighted: bool = False
+def table_config(name: str, table: Table, rows: int, features: list[str]) -> EmbeddingBagConfig:
+    """`table` under TorchRec's `name` for it. `rows` may include padding."""
+    return EmbeddingBagConfig(
+        name=name,
+        num_embeddings=rows,
+        embedding_dim=table.dim,
+        feature_names=features,
+        data_type=DataType.FP32 if table.dtype == "fp32" else DataType.FP16,
+        init_fn=lambda weights: weights,  # rows are filled later, from the seed alone
+    )
+
+
+def meta_collection(
+    configs: list[EmbeddingBagConfig], weighted: bool = False
 ) -> EmbeddingBagCollection:
-    """Unallocated tables, from TorchRec's name for each to (table, rows, feature names)."""
-    configs = [
-        EmbeddingBagConfig(
-            name=name,
-            num_embeddings=rows,
-            embedding_dim=table.dim,
-            feature_names=features,
-            data_type=DataType.FP32 if table.dtype == "fp32" else DataType.FP16,
-            init_fn=lambda weights: weights,  # rows are filled later, from the seed alone
-        )
-        for name, (table, rows, features) in tables.items()
-    ]
+    """A collection on the meta device: nothing is allocated until it is sharded."""
     return EmbeddingBagCollection(configs, is_weighted=weighted, device=torch.device("meta"))
 
 
 def plan(
     tables: Sequence[Table], optimizer: str, hardware: Hardware, batch_size: int
 ) -> list[TablePlan]:
+    """A plan for each table, in order.
+
+    Tables that TorchRec's planner does not decide go, largest first, to the least loaded rank.
+    """
     tables = place(tables, optimizer, hardware)
-    chosen = _ask_planner(tables, optimizer, hardware, batch_size)
-    loads = [0] * hardware.workers
+    choices = _ask_planner(tables, optimizer, hardware, batch_size)
+    rank_bytes = [0] * hardware.workers
     plans = {}
-    for table in sorted(tables, key=lambda table: -table.rows * table.dim):
-        spread: Sharding = "row_wise" if table.sharding == "auto" else table.sharding
-        sharding, rank = chosen.get(table.name, (spread, loads.index(min(loads))))
-        shards = shards_of(table, sharding, optimizer, hardware.workers, rank)
+    for table in largest_first(tables):
+        choice = choices.get(table.name)
+        if choice is None:
+            emptiest_rank = rank_bytes.index(min(rank_bytes))
+            choice = _ShardingChoice(default_sharding(table), emptiest_rank)
+        shards = shards_of(table, choice.sharding, optimizer, hardware.workers, choice.first_rank)
         for shard in shards:
-            loads[shard.rank] += shard.bytes
-        plans[table.name] = TablePlan(table, sharding, _kernel(table, hardware), shards)
+            rank_bytes[shard.rank] += shard.bytes
+        plans[table.name] = TablePlan(table, choice.sharding, _kernel(table, hardware), shards)
     return [plans[table.name] for table in tables]
 
 
-def _kernel(table: Table, hardware: Hardware) -> Any:
+def _kernel(table: Table, hardware: Hardware) -> Kernel:
     if table.sharding == "data_parallel":
         return "dense"
     if table.placement == "cached":
@@ -67,20 +88,25 @@ def _kernel(table: Table, hardware: Hardware) -> Any:
     return "fused"
 
 
-def _choices(table: Table, optimizer: str, workers: int) -> list[str]:
+def _allowed_shardings(table: Table, optimizer: str, workers: int) -> list[str]:
     """`auto` never cuts by columns, which would change what a row-wise optimizer does."""
     if table.sharding != "auto":
         return [table.sharding]
     size = table.shard_bytes(optimizer, table.rows, table.dim)
     if workers == 1 or size < _SMALL_BYTES:
         return ["table_wise"]
-    return ["row_wise"] if size > LARGE_BYTES else ["table_wise", "row_wise"]
+    if size > LARGE_BYTES:
+        return ["row_wise"]
+    return ["table_wise", "row_wise"]
 
 
 def _ask_planner(
     tables: Sequence[Table], optimizer: str, hardware: Hardware, batch_size: int
-) -> dict[str, tuple[Sharding, int]]:
-    """The sharding and first rank of the tables that leave the planner a choice."""
+) -> dict[str, _ShardingChoice]:
+    """By table name, for the tables that leave the planner a choice."""
+    if hardware.workers == 1:
+        whole = _ShardingChoice("table_wise", first_rank=0)
+        return {table.name: whole for table in tables if table.sharding == "auto"}
     planned = {
         f"t{number}": table
         for number, table in enumerate(tables)
@@ -88,13 +114,11 @@ def _ask_planner(
         # The planner would count a mapped file as memory.
         and _kernel(table, hardware) != "fused_mapped"
     }
-    if hardware.workers == 1:
-        return {t.name: ("table_wise", 0) for t in tables if t.sharding == "auto"}
     if not planned:
         return {}
     constraints = {
         name: ParameterConstraints(
-            sharding_types=_choices(table, optimizer, hardware.workers),
+            sharding_types=_allowed_shardings(table, optimizer, hardware.workers),
             compute_kernels=[_kernel(table, hardware)],
             pooling_factors=[table.ids_per_example],
             cache_params=CacheParams(load_factor=table.cache_fraction),
@@ -115,13 +139,15 @@ def _ask_planner(
         storage_reservation=FixedPercentageStorageReservation(0.0),
         stats=[],
     )
-    module = collection({name: (table, table.rows, [name]) for name, table in planned.items()})
+    configs = [table_config(name, table, table.rows, [name]) for name, table in planned.items()]
+    module = meta_collection(configs)
     sharder = TableSharder()
     try:
-        found = planner.plan(module, [sharder]).plan[""]
+        shardings = planner.plan(module, [sharder]).plan[""]  # "" is the root module's path
     except PlannerError:
         # `place` has shown that the tables fit when spread by rows.
         return {}
     return {
-        t.name: (found[name].sharding_type, found[name].ranks[0]) for name, t in planned.items()
+        table.name: _ShardingChoice(shardings[name].sharding_type, shardings[name].ranks[0])
+        for name, table in planned.items()
     }

@@ -1,4 +1,4 @@
-"""Runs the filling of a UVM cache beside the compute of the batch before."""
+"""Overlaps filling the UVM cache for one batch with the compute of the batch before."""
 
 from collections.abc import Callable
 

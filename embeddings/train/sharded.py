@@ -15,7 +15,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import UVMCacheStats
 from torchrec.distributed.comm_ops import set_gradient_division
 
 from embeddings.bags import Bags
-from embeddings.tables import STATES, Optimizer, Slot, TablePlan
+from embeddings.tables import STATES, Optimizer, Slot, TablePlan, state_shape
 from embeddings.train.collection import ShardedCollection
 from embeddings.train.mapped import HostBuffers, mapped_buffer
 from embeddings.train.optimizers import fused_parameters, replica_step
@@ -24,7 +24,16 @@ from embeddings.train.single_rank import SingleRankLookup
 from embeddings.train.weights import LocalShard
 
 # How much of a mapped table stays in memory: a share of each, and a cap for all on a worker.
-_HOT_SHARE, _HOT_BYTES = 0.2, 400 << 20
+_HOT_SHARE = 0.2
+_HOT_BYTES = 400 << 20
+
+
+@dataclass(slots=True)
+class _InputDist:
+    """TorchRec's all-to-all exchange of one collection's ids, once it has been started."""
+
+    context: Any
+    ids: Any  # an awaitable, or the ids themselves if a cache prefetch has waited for them
 
 
 @dataclass(frozen=True)
@@ -33,12 +42,16 @@ class StagedLookup:
 
     bags: Mapping[str, Bags]
     size: int
-    requests: list[Any]  # per group: the kernels' inputs, or TorchRec's context and pending ids
+    requests: list[Any]  # per collection: an _InputDist, or on a single rank its KernelInputs
     cache_fills: list[torch.cuda.Event]
 
 
 class ShardedTables:
-    """Every worker calls each method at the same point. Ids are row numbers, 0 the fallback."""
+    """This worker's side of all the tables in training: lookups, and the optimizer's steps.
+
+    Every worker calls each method at the same point. Ids are row numbers, 0 the fallback.
+    `shards` is the rows that this worker holds, and `fused` its FBGEMM modules that update them.
+    """
 
     def __init__(
         self,
@@ -51,19 +64,21 @@ class ShardedTables:
     ) -> None:
         # The loss is a sum over the global batch; TorchRec would divide by the worker count.
         set_gradient_division(False)
-        self.slots, self._device = list(slots), device
+        self.slots = list(slots)
+        self._device = device
         devices = [device] * dist.get_world_size()
         if len(devices) > 1:
             dist.all_gather_object(devices, device)
-        self._rate, self._epsilon = 0.0, epsilon
+        self._rate = 0.0
+        self._epsilon = epsilon
         self._groups = [
             ShardedCollection(
-                members,
+                group_plans,
                 slots,
                 devices,
-                _parameters(members, plans, optimizer, scratch) | {"eps": epsilon},
+                _kernel_parameters(group_plans, plans, optimizer, scratch) | {"eps": epsilon},
             )
-            for members in _grouped(plans, slots)
+            for group_plans in _split_into_collections(plans, slots)
         ]
         self._single_rank = {
             group: SingleRankLookup(group)
@@ -75,26 +90,29 @@ class ShardedTables:
         self._replicas: list[tuple[Any, list[LocalShard]]] = []
         for group in self._groups:
             for kernel in group.kernels():
-                self._adopt(group, kernel, optimizer)
-        self._caches = [kernel for kernel in self.fused if kernel.lxu_cache_weights.numel()]
+                self._register_kernel(group, kernel, optimizer)
+        self._caches = [module for module in self.fused if module.lxu_cache_weights.numel()]
 
-    def _adopt(self, group: ShardedCollection, kernel: Any, optimizer: Optimizer) -> None:
+    def _register_kernel(self, group: ShardedCollection, kernel: Any, optimizer: Optimizer) -> None:
+        """Add a kernel's tables to `shards`, as views of its weights and optimizer state."""
         module = kernel.emb_module
+        is_replica = not hasattr(module, "split_optimizer_states")  # a dense kernel has none
         weights = [tensor.detach() for tensor in module.split_embedding_weights()]
-        replica = not hasattr(module, "split_optimizer_states")
-        if replica:
-            kinds = STATES[optimizer]
-            states = [[w.new_zeros(w.shape[: 2 - per_row]) for per_row in kinds] for w in weights]
+        if is_replica:
+            states = [_zero_states(table_weights, optimizer) for table_weights in weights]
+        elif STATES[optimizer]:
+            states = module.split_optimizer_states()
         else:
-            states = module.split_optimizer_states() if STATES[optimizer] else [[]] * len(weights)
+            states = [[] for _ in weights]
+        configs = kernel.config.embedding_tables
         shards = []
-        for config, own, state in zip(kernel.config.embedding_tables, weights, states, strict=True):
+        for config, table_weights, table_states in zip(configs, weights, states, strict=True):
             piece = group.piece(config)
-            shards.append(
-                LocalShard(piece, [part[: piece.rows] for part in (own, *state)], replica)
-            )
+            # A row-wise shard may end in padding.
+            parts = [tensor[: piece.rows] for tensor in (table_weights, *table_states)]
+            shards.append(LocalShard(piece, parts, is_replica))
         self.shards += shards
-        if replica:
+        if is_replica:
             self._replicas.append((module, shards))
         else:
             self.fused.append(module)
@@ -109,12 +127,14 @@ class ShardedTables:
                 continue
             context = group.module.create_context()
             features = group.features(bags, size)
-            features = features if self._device.type == "cpu" else features.to(self._device)
-            pending = group.module.input_dist(context, features).wait()
+            if self._device.type != "cpu":
+                features = features.to(self._device)
+            # There are two exchanges to wait for: of the sizes, and then of the ids.
+            ids = group.module.input_dist(context, features).wait()
             if any(plan.kernel == "fused_uvm_caching" for plan in group.plans.values()):
-                pending = pending.wait()
-                cache_fills.append(self._fill_cache(group, context, pending))
-            requests.append((context, pending))
+                ids = ids.wait()
+                cache_fills.append(self._fill_cache(group, context, ids))
+            requests.append(_InputDist(context, ids))
         return StagedLookup(bags, size, requests, cache_fills)
 
     def _fill_cache(self, group: ShardedCollection, context: Any, ids: Any) -> torch.cuda.Event:
@@ -129,23 +149,10 @@ class ShardedTables:
         return PrefetchStream(self._device)
 
     def lookup(self, staged: StagedLookup) -> torch.Tensor:
-        """[size, sum of the slots' dims]. Its backward pass updates the fused tables."""
+        """Pooled vectors, [size, sum of the slots' dims]. Backward updates the fused tables."""
         for filled in staged.cache_fills:
             self._prefetch.wait_for(filled)
-        sums: dict[str, torch.Tensor] = {}
-        outputs = {}
-        for group, request in zip(self._groups, staged.requests, strict=True):
-            if group in self._single_rank:
-                sums |= self._single_rank[group].look_up(request)
-            else:
-                context, ids = request
-                ids = ids.wait() if hasattr(ids, "wait") else ids
-                outputs[group] = group.module.compute_and_output_dist(context, ids)
-        for group, output in outputs.items():
-            vectors = output.wait().to_dict()
-            sums |= {
-                slot.name: vectors[key] for slot, key in zip(group.slots, group.keys, strict=True)
-            }
+        sums = self._sum_bags(staged)
         columns = []
         for slot in self.slots:
             column = sums[slot.name]
@@ -156,9 +163,25 @@ class ShardedTables:
                 scale[: len(bags), 0] = slot.scale(bags.lengths)
                 column = column * torch.from_numpy(scale).to(self._device)
             columns.append(column)
-        return (
-            torch.cat(columns, 1) if columns else torch.zeros(staged.size, 0, device=self._device)
-        )
+        if not columns:
+            return torch.zeros(staged.size, 0, device=self._device)
+        return torch.cat(columns, 1)
+
+    def _sum_bags(self, staged: StagedLookup) -> dict[str, torch.Tensor]:
+        """Each slot's sums, [size, dim]. All exchanges are started before any is awaited."""
+        sums: dict[str, torch.Tensor] = {}
+        pending_outputs = {}
+        for group, request in zip(self._groups, staged.requests, strict=True):
+            if group in self._single_rank:
+                sums |= self._single_rank[group].look_up(request)
+            else:
+                ids = request.ids.wait() if hasattr(request.ids, "wait") else request.ids
+                pending_outputs[group] = group.module.compute_and_output_dist(request.context, ids)
+        for group, output in pending_outputs.items():
+            vectors = output.wait().to_dict()
+            for slot, key in zip(group.slots, group.keys, strict=True):
+                sums[slot.name] = vectors[key]
+        return sums
 
     def read(self, bags: Mapping[str, Bags], size: int) -> torch.Tensor:
         """A lookup that changes nothing."""
@@ -166,12 +189,15 @@ class ShardedTables:
         with torch.no_grad():
             pooled = self.lookup(self.stage(bags, size))
         self.set_step(step)  # FBGEMM counts every forward pass as a step
-        for module in self._caches:  # else it is backward that unlocks prefetched cache lines
+        # Prefetching locks cache lines until a backward pass, and none follows here.
+        for module in self._caches:
             module.lxu_cache_locking_counter.zero_()
         return pooled
 
     def set_rate(self, rate: float) -> None:
-        if rate != self._rate or not rate:
+        """Set the learning rate."""
+        # `_rate` starts at 0 while the kernels start at FBGEMM's default, so 0 is always passed on.
+        if rate != self._rate or rate == 0:
             self._rate = rate
             for module in self.fused:
                 module.set_learning_rate(rate)
@@ -188,11 +214,10 @@ class ShardedTables:
             # DistributedDataParallel has averaged what should be a sum.
             gradients = module.weights.grad * dist.get_world_size()
             module.weights.grad = None
-            sizes = [shard.parts[0].numel() for shard in shards]
-            for shard, gradient in zip(shards, gradients.split(sizes), strict=True):
-                replica_step(
-                    shard.parts, gradient.view_as(shard.parts[0]), self._rate, self._epsilon
-                )
+            sizes = [shard.weights.numel() for shard in shards]
+            for shard, flat_gradient in zip(shards, gradients.split(sizes), strict=True):
+                gradient = flat_gradient.view_as(shard.weights)
+                replica_step(shard.parts, gradient, self._rate, self._epsilon)
 
     def flush(self) -> None:
         """Write UVM caches back, so that `shards` hold the current rows."""
@@ -200,11 +225,20 @@ class ShardedTables:
             module.flush()
 
     def cache_hit_rate(self) -> float | None:
+        """Of the UVM caches, over the distinct ids of each batch. None if no cache was read."""
         if not self._caches:
             return None
-        stats = torch.stack([own.get_uvm_cache_stats() for own in self._caches]).sum(0).tolist()
-        asked = stats[UVMCacheStatsIndex.num_unique_indices]
-        return 1 - stats[UVMCacheStatsIndex.num_unique_misses] / asked if asked else None
+        stats_by_cache = [module.get_uvm_cache_stats() for module in self._caches]
+        stats = torch.stack(stats_by_cache).sum(0).tolist()
+        lookups = stats[UVMCacheStatsIndex.num_unique_indices]
+        if not lookups:
+            return None
+        return 1 - stats[UVMCacheStatsIndex.num_unique_misses] / lookups
+
+
+def _zero_states(weights: torch.Tensor, optimizer: Optimizer) -> list[torch.Tensor]:
+    rows, columns = weights.shape
+    return [weights.new_zeros(state_shape(rows, columns, per_row)) for per_row in STATES[optimizer]]
 
 
 def _needs_no_exchange(group: ShardedCollection, device: torch.device) -> bool:
@@ -212,32 +246,56 @@ def _needs_no_exchange(group: ShardedCollection, device: torch.device) -> bool:
     return is_whole and device.type == "cpu" and dist.get_world_size() == 1
 
 
-def _grouped(plans: Sequence[TablePlan], slots: Sequence[Slot]) -> list[list[TablePlan]]:
-    """A collection is weighted or not as a whole, and a mapped buffer serves one table."""
+def _split_into_collections(
+    plans: Sequence[TablePlan], slots: Sequence[Slot]
+) -> list[list[TablePlan]]:
+    """Split the tables into collections, leaving out those that no slot reads.
+
+    A collection is weighted or not as a whole, has one placement, and has one set of kernel
+    parameters. A mapped buffer is such a parameter and serves one table, which is then alone.
+    """
     groups: dict[object, list[TablePlan]] = {}
     for plan in plans:
-        if readers := [slot for slot in slots if slot.table == plan.table.name]:
-            own = plan.table.name if plan.kernel == "fused_mapped" else None
-            key = (any(slot.weighted for slot in readers), plan.placement, own)
-            groups.setdefault(key, []).append(plan)
+        table_slots = [slot for slot in slots if slot.table == plan.table.name]
+        if not table_slots:
+            continue
+        is_weighted = any(slot.weighted for slot in table_slots)
+        mapped_name = plan.table.name if plan.kernel == "fused_mapped" else None
+        groups.setdefault((is_weighted, plan.placement, mapped_name), []).append(plan)
     return list(groups.values())
 
 
-def _parameters(
-    members: Sequence[TablePlan], plans: Sequence[TablePlan], optimizer: Optimizer, scratch: Path
+def _kernel_parameters(
+    group_plans: Sequence[TablePlan],
+    all_plans: Sequence[TablePlan],
+    optimizer: Optimizer,
+    scratch: Path,
 ) -> dict[str, Any]:
-    plan, rank = members[0], dist.get_rank()
+    """One collection's fused parameters. For a mapped table, this also creates its buffers."""
+    plan = group_plans[0]
+    rank = dist.get_rank()
     parameters = fused_parameters(optimizer, uvm_cache=plan.kernel == "fused_uvm_caching")
-    count = sum(shard.rows * shard.columns for shard in plan.shards if shard.rank == rank)
-    if plan.kernel == "fused_mapped" and count:
-        mapped = [p for p in plans if p.kernel == "fused_mapped"]
-        total = sum(shard.bytes for p in mapped for shard in p.shards if shard.rank == rank)
-        share = min(_HOT_SHARE, _HOT_BYTES / total)
-        types = {"weights": torch.float32 if plan.table.dtype == "fp32" else torch.float16}
-        if STATES[optimizer] == (False,):
-            types["momentum1"] = torch.float32
-        parameters["preallocated_host_buffers"] = HostBuffers(
-            (name, mapped_buffer(scratch, count, dtype, int(share * count * dtype.itemsize)))
-            for name, dtype in types.items()
-        )
+    value_count = sum(shard.rows * shard.columns for shard in plan.shards if shard.rank == rank)
+    if plan.kernel != "fused_mapped" or not value_count:
+        return parameters
+
+    dtypes = {"weights": torch.float32 if plan.table.dtype == "fp32" else torch.float16}
+    # Adagrad's state is as large as the weights. Row-wise state is small, and stays in memory.
+    if STATES[optimizer] == (False,):
+        dtypes["momentum1"] = torch.float32
+    hot_share = _hot_share(all_plans, rank)
+    buffers = HostBuffers()
+    for name, dtype in dtypes.items():
+        hot_bytes = int(hot_share * value_count * dtype.itemsize)
+        buffers[name] = mapped_buffer(scratch, value_count, dtype, hot_bytes)
+    parameters["preallocated_host_buffers"] = buffers
     return parameters
+
+
+def _hot_share(plans: Sequence[TablePlan], rank: int) -> float:
+    """The fraction of each mapped table that `rank` keeps in memory."""
+    mapped_bytes = 0
+    for plan in plans:
+        if plan.kernel == "fused_mapped":
+            mapped_bytes += sum(shard.bytes for shard in plan.shards if shard.rank == rank)
+    return min(_HOT_SHARE, _HOT_BYTES / mapped_bytes)

@@ -43,22 +43,24 @@ class SingleRankLookup:
         return [self._input(slots, bags, size) for slots in self._slots_of_kernel]
 
     def _input(self, slots: list[Slot], bags: Mapping[str, Bags], size: int) -> KernelInput:
-        slot_bags = [bags[slot.name] for slot in slots]
+        bags_by_slot = [bags[slot.name] for slot in slots]
         lengths = np.zeros((len(slots), size), np.int64)
-        for slot_lengths, part in zip(lengths, slot_bags, strict=True):
-            slot_lengths[: len(part)] = 1 if part.offsets is None else part.lengths
-        ids = np.concatenate([part.ids for part in slot_bags], dtype=np.int64)
+        for slot_lengths, slot_bags in zip(lengths, bags_by_slot, strict=True):
+            # `Bags.lengths` would allocate an array of ones for bags without offsets.
+            slot_lengths[: len(slot_bags)] = 1 if slot_bags.offsets is None else slot_bags.lengths
+        ids = np.concatenate([slot_bags.ids for slot_bags in bags_by_slot], dtype=np.int64)
         weights = None
         if self._is_weighted:
-            weights = torch.from_numpy(np.concatenate([part.weights_or_ones for part in slot_bags]))
+            slot_weights = [slot_bags.weights_or_ones for slot_bags in bags_by_slot]
+            weights = torch.from_numpy(np.concatenate(slot_weights))
         offsets = offsets_of(lengths.ravel())
         return KernelInput(torch.from_numpy(ids), torch.from_numpy(offsets), weights)
 
     def look_up(self, inputs: list[KernelInput]) -> dict[str, Tensor]:
         """Each slot's sums, [size, dim]."""
         sums = {}
-        for kernel, slots, given in zip(self._kernels, self._slots_of_kernel, inputs, strict=True):
-            pooled = kernel(given.ids, given.offsets, given.weights)
+        for kernel, slots, batch in zip(self._kernels, self._slots_of_kernel, inputs, strict=True):
+            pooled = kernel(batch.ids, batch.offsets, batch.weights)
             columns = pooled.split([slot.dim for slot in slots], 1)
             for slot, column in zip(slots, columns, strict=True):
                 sums[slot.name] = column

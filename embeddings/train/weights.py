@@ -2,6 +2,8 @@
 
 A file holds pieces. A piece is every `stride`-th row of a table from row `first`, over a range
 of columns. A checkpoint has a file per worker; a version has one file of whole tables.
+
+A piece is stored as several tensors, its parts: the weights, then the optimizer's state tensors.
 """
 
 from __future__ import annotations
@@ -14,14 +16,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from embeddings.formats import WeightsPieceNote
+from embeddings.tables import state_shape
 from embeddings.tensorfile import TensorFile, chunks
 
 if TYPE_CHECKING:
     import torch
 
+WEIGHTS_PART = 0
+
 
 @dataclass(frozen=True)
 class TablePiece:
+    """Of a table, `rows` rows `stride` apart from `first`, and `columns` columns from `column`."""
+
     table: str
     first: int
     stride: int
@@ -54,8 +61,9 @@ class TablePiece:
         """Part 0 is the weights; the optimizer's state tensors follow."""
         return f"{part}/{self.first}/{self.column}/{self.table}"
 
-    def row_numbers(self, part: slice) -> np.ndarray:
-        return self.first + self.stride * np.arange(part.start, part.stop)
+    def row_numbers(self, chunk: slice) -> np.ndarray:
+        """The numbers in the whole table of these rows of the piece."""
+        return self.first + self.stride * np.arange(chunk.start, chunk.stop)
 
 
 @dataclass(frozen=True)
@@ -64,20 +72,25 @@ class LocalShard:
 
     piece: TablePiece
     parts: list[torch.Tensor]  # [rows, columns], or [rows] for state kept per row
-    replica: bool = False
+    replica: bool = False  # of a data-parallel table, which every worker holds
+
+    @property
+    def weights(self) -> torch.Tensor:
+        return self.parts[WEIGHTS_PART]
 
 
 def save_shards(path: Path, shards: Sequence[LocalShard]) -> None:
     tensors = {
-        shard.piece.tensor_name(number): part
+        shard.piece.tensor_name(part): tensor
         for shard in shards
-        for number, part in enumerate(shard.parts)
+        for part, tensor in enumerate(shard.parts)
     }
     shapes = {name: (np.float32, tuple(tensor.shape)) for name, tensor in tensors.items()}
     file = TensorFile.create(path, shapes, notes=[shard.piece.note() for shard in shards])
     for name, tensor in tensors.items():
-        for part in chunks(len(tensor), tensor.shape[-1] if tensor.ndim == 2 else 1):
-            file[name][part] = tensor[part].cpu().numpy()
+        width = tensor.shape[-1] if tensor.ndim == 2 else 1
+        for chunk in chunks(len(tensor), width):
+            file[name][chunk] = tensor[chunk].cpu().numpy()
     file.flush()
 
 
@@ -102,51 +115,61 @@ class StoredWeights:
             except (ValueError, KeyError, TypeError):
                 raise IncompleteWeightsError(f"{path.name} is cut short or overwritten") from None
         for table, (rows, columns) in shapes.items():
-            if not _cover([piece for piece, _ in self._pieces[table]], rows, columns):
+            if not _tiles_table([piece for piece, _ in self._pieces[table]], rows, columns):
                 raise IncompleteWeightsError(f"a part of the table {table!r} is missing")
 
     def read(self, wanted: TablePiece, part: int, rows: np.ndarray) -> np.ndarray:
-        """These rows of a part of the table, over the columns of `wanted`."""
-        out: np.ndarray | None = None
+        """These rows of a part of the table, over the columns of `wanted`.
+
+        The result is fp32 [rows, wanted.columns], or [rows] for state that is kept per row.
+        """
+        values: np.ndarray | None = None
         for piece, file in self._pieces[wanted.table]:
             stored = file[piece.tensor_name(part)]
-            if out is None:
-                out = np.zeros((len(rows), wanted.columns)[: stored.ndim], np.float32)
+            per_row = stored.ndim == 1
+            if values is None:
+                values = np.zeros(state_shape(len(rows), wanted.columns, per_row), np.float32)
             start = max(piece.column, wanted.column)
             stop = min(piece.column + piece.columns, wanted.column + wanted.columns)
             if start >= stop:
                 continue
-            here = rows % piece.stride == piece.first
-            values = stored[rows[here] // piece.stride]
-            if stored.ndim == 1:
+            in_piece = rows % piece.stride == piece.first
+            piece_values = stored[rows[in_piece] // piece.stride]
+            if per_row:
                 # A row's accumulator is a mean over its columns, so column shards average to it.
-                out[here] += values * ((stop - start) / wanted.columns)
+                values[in_piece] += piece_values * ((stop - start) / wanted.columns)
             else:
-                columns = slice(start - wanted.column, stop - wanted.column)
-                out[here, columns] = values[:, start - piece.column : stop - piece.column]
-        assert out is not None
-        return out
+                source_columns = slice(start - piece.column, stop - piece.column)
+                target_columns = slice(start - wanted.column, stop - wanted.column)
+                values[in_piece, target_columns] = piece_values[:, source_columns]
+        assert values is not None
+        return values
 
     def gather(self, path: Path, states: Sequence[bool]) -> None:
-        """Write whole tables to one file, which is the same whatever sharding trained them."""
+        """Write whole tables to one file, which is the same whatever sharding trained them.
+
+        `states` is the optimizer's entry in `STATES`.
+        """
         pieces = [
-            TablePiece(table, 0, 1, rows, 0, dim) for table, (rows, dim) in self._shapes.items()
+            TablePiece(table, first=0, stride=1, rows=rows, column=0, columns=dim)
+            for table, (rows, dim) in self._shapes.items()
         ]
+        part_is_per_row = [False, *states]  # the weights come first
         shapes = {
-            piece.tensor_name(number): (np.float32, (piece.rows, piece.columns)[: 2 - per_row])
+            piece.tensor_name(part): (np.float32, state_shape(piece.rows, piece.columns, per_row))
             for piece in pieces
-            for number, per_row in enumerate([False, *states])
+            for part, per_row in enumerate(part_is_per_row)
         }
         file = TensorFile.create(path, shapes, notes=[piece.note() for piece in pieces])
         for piece in pieces:
-            for number in range(1 + len(states)):
-                for part in chunks(piece.rows, piece.columns):
-                    values = self.read(piece, number, piece.row_numbers(part))
-                    file[piece.tensor_name(number)][part] = values
+            for part in range(len(part_is_per_row)):
+                for chunk in chunks(piece.rows, piece.columns):
+                    values = self.read(piece, part, piece.row_numbers(chunk))
+                    file[piece.tensor_name(part)][chunk] = values
 
 
-def _cover(pieces: Sequence[TablePiece], rows: int, columns: int) -> bool:
-    """Whether the pieces tile a table. No two start at the same row and column."""
-    distinct = {(piece.first, piece.column) for piece in pieces}
+def _tiles_table(pieces: Sequence[TablePiece], rows: int, columns: int) -> bool:
+    """Whether the pieces' sizes add up to the table's, and no two start at the same place."""
+    corners = {(piece.first, piece.column) for piece in pieces}
     values = sum(piece.rows * piece.columns for piece in pieces)
-    return len(distinct) == len(pieces) and values == rows * columns
+    return len(corners) == len(pieces) and values == rows * columns

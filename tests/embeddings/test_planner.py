@@ -7,7 +7,7 @@ from embeddings.tables import STATES, Hardware, Table
 from embeddings.train.collection import module_plan
 from embeddings.train.optimizers import fused_parameters
 from embeddings.train.placement import DoesNotFitError, place
-from embeddings.train.planner import collection, plan
+from embeddings.train.planner import meta_collection, plan, table_config
 
 GB = 10**9
 HUGE, SMALL = Table("huge", 100_000_000, 128), Table("small", 100, 16)
@@ -35,8 +35,8 @@ def test_a_table_that_does_not_fit_is_cached(hardware, kernel):
 def test_with_room_nothing_is_cached_and_auto_never_cuts_columns():
     tables = [Table(f"t{n}", 10**n, 64) for n in range(2, 8)]
     plans = planned(tables, replace(GPUS, gpu_bytes=80 * GB))
-    assert {own.kernel for own in plans} == {"fused"}
-    assert {own.sharding for own in plans} == {"table_wise", "row_wise"}
+    assert {table_plan.kernel for table_plan in plans} == {"fused"}
+    assert {table_plan.sharding for table_plan in plans} == {"table_wise", "row_wise"}
 
 
 @pytest.mark.parametrize(
@@ -54,9 +54,9 @@ def test_a_refusal_names_the_setting_that_helps(table, hardware, remedy):
 
 
 def test_torchrec_is_given_the_uvm_kernel_with_its_fraction_and_prefetch():
-    (own,) = planned([replace(HUGE, cache_fraction=0.1)], GPUS)
-    module = collection({"t0": (HUGE, HUGE.rows, ["s0"])})
-    given = module_plan({"t0": own}, module, cards(0, 1))["t0"]
+    (table_plan,) = planned([replace(HUGE, cache_fraction=0.1)], GPUS)
+    module = meta_collection([table_config("t0", HUGE, HUGE.rows, ["s0"])])
+    given = module_plan({"t0": table_plan}, module, cards(0, 1))["t0"]
     assert (given.compute_kernel, given.sharding_type) == ("fused_uvm_caching", "row_wise")
     assert (given.cache_params.load_factor, given.cache_params.prefetch_pipeline) == (0.1, True)
 
@@ -74,7 +74,8 @@ def test_each_shard_is_placed_on_its_ranks_real_card(sharding, numbers):
     tables = {f"t{n}": Table(f"t{n}", 1000, 48, sharding) for n in range(3)}
     hardware = replace(GPUS, workers=3, workers_per_host=1)
     plans = dict(zip(tables, planned(list(tables.values()), hardware), strict=True))
-    module = collection({name: (table, table.rows, [name]) for name, table in tables.items()})
+    configs = [table_config(name, table, table.rows, [name]) for name, table in tables.items()]
+    module = meta_collection(configs)
     placements = {
         str(shard.placement)
         for given in module_plan(plans, module, cards(*numbers)).values()
