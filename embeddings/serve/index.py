@@ -43,9 +43,9 @@ def _faiss() -> Any:
 class FaissIndex:
     """An inverted file with product quantization (IVF-PQ), and how deep to search it."""
 
-    def __init__(self, index: Any, reach: SearchDepth) -> None:
+    def __init__(self, index: Any, depth: SearchDepth) -> None:
         self._index = index
-        self.reach = reach
+        self.depth = depth
 
     @classmethod
     def build(
@@ -66,19 +66,19 @@ class FaissIndex:
         return cls(index, SearchDepth())
 
     @classmethod
-    def load(cls, stored: np.ndarray, reach: SearchDepth) -> FaissIndex:
-        return cls(_faiss().deserialize_index(stored), reach)
+    def load(cls, stored: np.ndarray, depth: SearchDepth) -> FaissIndex:
+        return cls(_faiss().deserialize_index(stored), depth)
 
     def dump(self) -> np.ndarray:
         stored: np.ndarray = _faiss().serialize_index(self._index)
         return stored
 
     def tune(self, measure_recall: Callable[[], float]) -> None:
-        """Find the shortest shortlist, then the fewest probes, that reach the target recall.
+        """Find the shortest shortlist, then the fewest probes, that depth the target recall.
 
         `measure_recall` searches this index, and so sees each setting as it is tried.
         """
-        depth = self.reach
+        depth = self.depth
         list_count = self._index.nlist
 
         # The shortlist may lose half of what the target allows. Fewer probes lose the rest.
@@ -108,9 +108,9 @@ class FaissIndex:
         faiss = _faiss()
         faiss.omp_set_num_threads(1)
         widening = max(1.0, (k + excluded_count / 4) / 10) ** 0.5 / allowed_fraction
-        wanted = int(self.reach.shortlist * widening + (k + excluded_count) / allowed_fraction)
+        wanted = int(self.depth.shortlist * widening + (k + excluded_count) / allowed_fraction)
         count = min(self._index.ntotal, wanted)
-        probes = min(self._index.nlist, math.ceil(self.reach.probes * widening))
+        probes = min(self._index.nlist, math.ceil(self.depth.probes * widening))
         parameters = faiss.SearchParametersIVF(nprobe=probes)
         _, labels = self._index.search(query[None], count, params=parameters)
         positions: np.ndarray = labels[0]

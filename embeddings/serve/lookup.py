@@ -35,7 +35,7 @@ class PooledBags:
     """The result of a lookup."""
 
     vectors: torch.Tensor  # [bags, sum of the slots' dims]
-    found: list[np.ndarray]  # per slot, per id: False where the fallback row was read
+    has_row: list[np.ndarray]  # per slot, per id: False where the fallback row was read
 
 
 @dataclass(frozen=True)

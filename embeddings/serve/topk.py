@@ -21,7 +21,7 @@ _INDEX_SAMPLE_SIZE = 1 << 16
 TopK = tuple[np.ndarray, np.ndarray]  # positions and scores [queries, k]; -1 pads the positions
 
 
-def unit(vectors: np.ndarray) -> np.ndarray:
+def l2_normalize(vectors: np.ndarray) -> np.ndarray:
     """L2-normalised along the last axis."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
@@ -91,7 +91,7 @@ class QuantizedVectors:
 
     def save(self, path: Path) -> None:
         tensors = {name: index.dump() for name, index in self.indexes.items()}
-        index_notes = {name: index.reach.note() for name, index in self.indexes.items()}
+        index_notes = {name: index.depth.note() for name, index in self.indexes.items()}
         note: VectorsNote = {"bits": self.bits, "indexes": index_notes}
         save_tensors(path, {"rows": self.rows, **tensors}, note)
 
@@ -101,7 +101,7 @@ class QuantizedVectors:
     def at(self, positions: np.ndarray, cosine: bool = False) -> np.ndarray:
         """The dequantized vectors, fp32 [positions, dim]. For `cosine` they have unit length."""
         vectors = unpack(self.rows[positions], self.bits)
-        return unit(vectors) if cosine else vectors
+        return l2_normalize(vectors) if cosine else vectors
 
     def add_index(self, queries: np.ndarray, cosine: bool) -> None:
         """Build an index, and tune its recall@10 against exact search for `queries`."""
@@ -174,7 +174,7 @@ class QuantizedVectors:
             else:
                 vectors = self._dequantized[block]
             if cosine:
-                vectors = unit(vectors)
+                vectors = l2_normalize(vectors)
             yield block, vectors
 
 

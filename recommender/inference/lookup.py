@@ -51,7 +51,7 @@ def look_up(
 
     filled = keys.or_else(MISSING_KEY)
     pooled = tables.lookup([replace(slot, pooling=pooling or slot.pooling)], [filled])
-    (has_row,) = pooled.found
+    (has_row,) = pooled.has_row
     starts = offsets_of(filled.lengths)[:-1].tolist()
     by_bag = [has_row[at : at + len(bag)].tolist() for at, bag in zip(starts, bags, strict=True)]
     return LookupResult(pooled.vectors.cpu().numpy(), by_bag)

@@ -23,7 +23,7 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from service.api import bodies, inference, metrics, models, openapi, problems
-from service.api.config import VARIABLE, ServerConfig
+from service.api.config import CONFIG_VARIABLE, ServerConfig
 from service.api.middleware import RequestMiddleware
 from service.api.processes import end_with_parent
 from service.api.routes import InferenceRoute, Shortcut
@@ -54,7 +54,7 @@ def from_environment() -> FastAPI:
     end_with_parent()
     torch.set_num_threads(1)  # small requests gain nothing from more; `--workers` uses the cores
     sys.setswitchinterval(0.0005)  # how long a large request may keep the interpreter from others
-    app = create(ServerConfig.model_validate_json(os.environ[VARIABLE]))
+    app = create(ServerConfig.model_validate_json(os.environ[CONFIG_VARIABLE]))
     gc.freeze()  # or each full collection would stall requests to walk all of torch
     gc.set_threshold(20_000)
     return app

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-VARIABLE = "_SHARDREC_SERVER"
+CONFIG_VARIABLE = "_SHARDREC_SERVER"
 MAX_BODY_BYTES = 16 << 20
 MAX_UPLOAD_BYTES = 100 << 30
 
@@ -29,7 +29,7 @@ def is_upload(scope: Mapping[str, Any]) -> bool:
     return bool(scope["method"] == "PUT" and scope["path"].startswith("/v1/data/"))
 
 
-def keys() -> tuple[str, str]:
+def api_keys() -> tuple[str, str]:
     """The admin key and the inference key, each empty when it is not set."""
     admin = os.environ.get("SHARDREC_ADMIN_KEY", "").strip()
     inference = os.environ.get("SHARDREC_API_KEY", "").strip()

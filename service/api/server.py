@@ -10,7 +10,7 @@ import uvicorn
 from embeddings.gpus import usable_gpus
 from recommender.errors import InputError, ShardrecError
 from service.api import logs
-from service.api.config import VARIABLE, ServerConfig, is_loopback, keys
+from service.api.config import CONFIG_VARIABLE, ServerConfig, api_keys, is_loopback
 from service.api.processes import allow_many_files
 from service.jobs.store import DATABASE, JobStore
 
@@ -19,7 +19,7 @@ _DRAIN_SECONDS = 30
 
 def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
     """On SIGTERM or Ctrl-C it takes no new connections, and answers the requests that it has."""
-    if not (any(keys()) or is_loopback(host)):
+    if not (any(api_keys()) or is_loopback(host)):
         message = f"{host} is open to other machines, so set SHARDREC_ADMIN_KEY first."
         raise InputError(message, "--host")
     _require_free_port(host, port)
@@ -35,7 +35,7 @@ def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
         # Opened before the workers start, so that an unusable database is one plain message.
         JobStore(config.home / DATABASE)
     allow_many_files()
-    os.environ[VARIABLE] = config.model_dump_json()
+    os.environ[CONFIG_VARIABLE] = config.model_dump_json()
     with ExitStack() as stack:
         if workers > 1:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardrec-metrics-"))

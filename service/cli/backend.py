@@ -10,7 +10,7 @@ import httpx
 from recommender.config.job import Export, JobSpec, Promote
 from recommender.errors import InputError, NotFoundError, ShardrecError
 from recommender.store.result import Result
-from service.api.config import keys
+from service.api.config import api_keys
 from service.home import home_folder
 from service.jobs.queue import Job, JobQueue
 from service.registry.versions import ModelInfo, ModelSummary, Registry
@@ -96,7 +96,7 @@ class RemoteBackend:
     def __init__(self, url: str) -> None:
         self._url = url if "://" in url else f"http://{url}"
         self.flag = f" --server {url}"
-        admin_key, _ = keys()
+        admin_key, _ = api_keys()
         headers = {b"Authorization": f"Bearer {admin_key}".encode()} if admin_key else {}
         try:
             self._http = httpx.Client(base_url=self._url, headers=headers, timeout=300)

@@ -135,7 +135,7 @@ def _output_header(sources: list[FileSource]) -> dict[str, str]:
     """By folded name, each column as the first file that has it spells it."""
     header: dict[str, str] = {}
     for source in sources:
-        for name in source.own_names:
+        for name in source.file_columns:
             header.setdefault(fold(name), name)
     if "score" in header:
         free_name = "input_score"

@@ -17,7 +17,7 @@ assert fbgemm.asynchronous_complete_cumsum(torch.tensor([1, 2])).tolist() == [0,
 """
 
 
-def examine() -> bool:
+def run_checks() -> bool:
     """Prints a line a check. True when all is well."""
     passed = [_check_package(name, wanted) for name, wanted in _PINNED.items()]
     passed.append(_check_fbgemm())

@@ -172,9 +172,9 @@ def recommend(
 @app.command()
 def doctor() -> None:
     """Check the install, and say how to repair it."""
-    from service.cli.doctor import examine
+    from service.cli.doctor import run_checks
 
-    raise typer.Exit(0 if examine() else 1)
+    raise typer.Exit(0 if run_checks() else 1)
 
 
 def main() -> None:

@@ -83,7 +83,7 @@ class JobQueue:
         with locked(self._lock):
             earlier = self.store.with_key(key) if key else None
             if earlier:
-                if earlier.order.spec != request.spec:
+                if earlier.request.spec != request.spec:
                     raise InputError("was used before, with another job file.", "Idempotency-Key")
                 return self._job(earlier)
             self._require_room()
@@ -124,18 +124,18 @@ class JobQueue:
             entry = self.store.get(id)
             if entry.state not in ("failed", "cancelled"):
                 raise ConflictError(f"Job {id} has nothing to resume: its state is {entry.state}.")
-            if workers and entry.order.kind == "export":
+            if workers and entry.request.kind == "export":
                 raise InputError("an export has none.", "workers")
             self._require_room()
-            entry.order.workers = workers or entry.order.workers
+            entry.request.workers = workers or entry.request.workers
             if self._folder(entry).latest_checkpoint():
-                entry.order.note = None
+                entry.request.note = None
             elif self._folder(entry).forget_training():
-                entry.order.note = (
+                entry.request.note = (
                     "No checkpoint was left, so training starts afresh. A stopped job's "
                     f"checkpoints are kept for {_RESUMABLE_SECONDS // 86400} days."
                 )
-            self.store.queue_again(id, entry.order)
+            self.store.queue_again(id, entry.request)
         return self.get(id)
 
     def settle(self) -> None:
@@ -163,12 +163,12 @@ class JobQueue:
         for entry in self.store.in_state("queued"):
             if only not in (None, entry.id):
                 continue
-            running = [other.order for other in self.store.in_state("running")]
+            running = [other.request for other in self.store.in_state("running")]
             # Two jobs of one model go in turn: the second may start from the first.
-            if any(other.name == entry.order.name for other in running):
+            if any(other.name == entry.request.name for other in running):
                 continue
             try:
-                if not launcher.has_room(running, entry.order):
+                if not launcher.has_room(running, entry.request):
                     return
                 if self._mark_running(entry):
                     launcher.launch(self._folder(entry), entry.attempt)
@@ -180,7 +180,7 @@ class JobQueue:
         with locked(self._lock):
             if self.store.get(entry.id) != entry:
                 return False
-            self._folder(entry).begin_attempt(entry.order.model_dump_json())
+            self._folder(entry).begin_attempt(entry.request.model_dump_json())
             self.store.start(entry.id, self._address)
             return True
 
@@ -236,10 +236,10 @@ class JobQueue:
         progress.stage = {"queued": "queued", "succeeded": "done"}.get(entry.state, progress.stage)
         return Job(
             id=entry.id,
-            name=entry.order.name,
-            kind=entry.order.kind,
+            name=entry.request.name,
+            kind=entry.request.kind,
             created=datetime.fromtimestamp(entry.created, UTC).isoformat(timespec="seconds"),
             progress=progress,
-            note=entry.order.note,
+            note=entry.request.note,
             **dict(outcome),
         )

@@ -36,7 +36,7 @@ class JobRow:
 
     id: str
     state: JobState
-    order: JobRequest
+    request: JobRequest
     outcome: JobOutcome | None
     attempt: int
     ray_address: str | None
@@ -49,7 +49,7 @@ def _job_row(row: sqlite3.Row) -> JobRow:
     return JobRow(
         id=row["id"],
         state=row["state"],
-        order=JobRequest.model_validate_json(row["job_order"]),
+        request=JobRequest.model_validate_json(row["job_order"]),
         outcome=JobOutcome.model_validate_json(row["outcome"]) if row["outcome"] else None,
         attempt=row["attempt"],
         ray_address=row["ray_address"],
@@ -108,7 +108,7 @@ class JobStore:
         with self._connection() as db:
             return dict(db.execute("SELECT state, count(*) FROM jobs GROUP BY state").fetchall())
 
-    def add(self, order: JobRequest, key: str | None) -> str:
+    def add(self, request: JobRequest, key: str | None) -> str:
         """Queues a job under an optional idempotency key, and returns its id."""
         id = uuid.uuid4().hex[:12]
         moment = time.time()
@@ -116,7 +116,7 @@ class JobStore:
             db.execute(
                 "INSERT INTO jobs (id, state, job_order, idempotency_key, created, changed) "
                 "VALUES (?, 'queued', ?, ?, ?, ?)",
-                (id, order.model_dump_json(), key, moment, moment),
+                (id, request.model_dump_json(), key, moment, moment),
             )
         return id
 
@@ -126,9 +126,9 @@ class JobStore:
     def finish(self, id: str, outcome: JobOutcome) -> None:
         self._update(id, "state = ?, outcome = ?", outcome.state, outcome.model_dump_json())
 
-    def queue_again(self, id: str, order: JobRequest) -> None:
+    def queue_again(self, id: str, request: JobRequest) -> None:
         changes = "state = 'queued', outcome = NULL, attempt = attempt + 1, job_order = ?"
-        self._update(id, changes, order.model_dump_json())
+        self._update(id, changes, request.model_dump_json())
 
     def _update(self, id: str, changes: str, *values: object) -> None:
         with self._connection() as db:

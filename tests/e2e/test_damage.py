@@ -29,7 +29,7 @@ def test_damage_stays_with_what_is_damaged(copied):
         assert "live pointer of clicks is damaged" in command(copied, "models", "list").stdout
         assert server.ask("clicks", "predict", rows=[])["version"] == 1
 
-        (tables := copied.registry.folder("stars") / layout.TABLES).chmod(0o644)
+        (tables := copied.component("stars") / layout.TABLES).chmod(0o644)
         os.truncate(tables, 0)
         assert "checksum" in server.ask("stars", "predict", 503, rows=[{}])["detail"]
         assert "Version 1 of stars is damaged" in server.log.read_text()

@@ -19,11 +19,11 @@ PREDICT = b"POST /v1/models/clicks/predict HTTP/1.1\r\nHost: localhost\r\n"
 UPLOAD = b"PUT /v1/data/slow.csv HTTP/1.1\r\nHost: localhost\r\n"
 # The command, with limits that a test can reach quickly.
 IMPATIENT = """#!{python}
-from service.api import connections, gate, processes
+from service.api import connections, middleware, processes
 from service.cli.main import main
 
 connections.PAUSE_SECONDS, connections.BODY_SECONDS = 2, 4
-gate.MAX_BUFFERED_BYTES = 4 << 20
+middleware.MAX_BUFFERED_BYTES = 4 << 20
 processes.MAX_CONNECTIONS = 300
 main()
 """

@@ -72,7 +72,7 @@ def test_lookup_equals_the_decoder(tmp_path, dim, bits, kept, device):
             s / (len(b) if pooling == "mean" else 1) for s, b in zip(sums, bags, strict=True)
         ]
         np.testing.assert_allclose(pooled.vectors.cpu(), expected, atol=2e-4)
-        assert pooled.found[0].tolist() == [key in rows for bag in bags for key in bag]
+        assert pooled.has_row[0].tolist() == [key in rows for bag in bags for key in bag]
 
 
 def test_slots_may_come_in_any_order_and_share_tables(tmp_path):

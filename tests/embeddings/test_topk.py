@@ -21,7 +21,7 @@ def test_the_index_finds_the_top_for_new_queries_and_records_its_recall(indexed)
     found, _ = indexed.search(queries, 10, Bags.of([[]] * 50))
     truth = np.argsort(-queries @ indexed.at(np.arange(len(indexed))).T)[:, :10]
     assert np.mean([np.isin(a, b).mean() for a, b in zip(truth, found, strict=True)]) >= 0.95
-    assert indexed.indexes["product"].reach.recall >= 0.95
+    assert indexed.indexes["product"].depth.recall >= 0.95
 
 
 @pytest.mark.parametrize("step", [1, 2, 1000])

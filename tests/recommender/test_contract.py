@@ -68,6 +68,6 @@ def test_strange_values_give_finite_scores(model):
 def test_contributions_add_up(model):
     found = explain(model.predictor, ROWS[:3])
     scores = np.array([*found.scores, found.baseline])
-    scores = np.log(scores / (1 - scores)) if model.manifest.model.task == "binary" else scores
+    scores = np.log(scores / (1 - scores)) if model.schema.task == "binary" else scores
     sums = [sum(own.values()) for own in found.contributions]
     np.testing.assert_allclose(sums, scores[:-1] - scores[-1], atol=1e-3)

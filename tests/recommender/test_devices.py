@@ -1,7 +1,6 @@
 """Every network trains and answers every verb under CUDA's rules on devices, as it does on CPU."""
 
 from dataclasses import asdict
-from typing import get_args
 
 import numpy as np
 import pytest
@@ -9,11 +8,12 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 from embeddings.train.sharded import ShardedTables
-from recommender.config.job import Condition, Network
+from recommender.config.job import Condition
 from recommender.inference.explain import explain
 from recommender.inference.lookup import look_up
 from recommender.inference.recommend import UserQuery
 from recommender.inference.selection import ItemQuery
+from recommender.models.ranking.family import RankingFamily
 from service.registry.loaded import LoadedModel
 from tests.support import shop
 from tests.support.jobs import CPU, Home
@@ -21,8 +21,10 @@ from tests.support.pretend_cuda import CARD, DeviceError, pretend_cuda, tag, unw
 from tests.support.ranks import on_ranks
 from training.fit import trainer
 
-# A network that is added to the job file is tested here without another edit.
-JOBS = {network: shop.but(shop.CLICKS, model={"type": network}) for network in get_args(Network)}
+# A ranking network that is added is tested here without another edit.
+JOBS = {
+    network: shop.but(shop.CLICKS, model={"type": network}) for network in RankingFamily.type_names
+}
 JOBS["two_tower"] = shop.but(shop.BUYS, model={"layers": [16]}, train={"hard_negatives": 20})
 JOBS["regression"] = shop.STARS | {"weight": "wait"}
 SHORT = {
@@ -53,8 +55,8 @@ def every_verb(model, reranker):
         predictor.predict(rows, context),
         predictor.predict([]),
         explain(predictor, rows[-3:], context),
-        look_up(predictor.bundle, "tags", [["g1", "new"], []], [[1, 2], []]),
-        look_up(predictor.bundle, "city", [["c1"]]),
+        look_up(predictor.served, "tags", [["g1", "new"], []], [[1, 2], []]),
+        look_up(predictor.served, "city", [["c1"]]),
         recommender.recommend(UserQuery("u1", ["i2"]), wishes),
         recommender.recommend(UserQuery(), wishes),
         recommender.recommend(UserQuery("u1"), wishes, reranker.predictor),
@@ -69,7 +71,9 @@ def test_every_verb_gives_the_cpus_answers(stored, trained):
     expected, shape = every_verb(*map(LoadedModel, folders))
     with pretend_cuda():
         models = [LoadedModel(folder, "cuda").warmed() for folder in folders]
-        assert all(weights.is_cuda for weights in models[0].predictor.bundle.network.parameters())
+        assert all(
+            weights.is_cuda for weights in models[0].served.scorer.weights.network.parameters()
+        )
         found, own_shape = every_verb(*models)
     assert own_shape == shape
     for value, wanted in zip(found, expected, strict=True):

@@ -4,6 +4,7 @@ import pytest
 
 from recommender.config.loader import parse_job, read_job
 from recommender.errors import InputError
+from recommender.models.registry import family_of
 from tests.support.shop import BUYS, CLICKS, but
 from training.machine import Machine, hardware_for
 
@@ -61,6 +62,22 @@ def test_broken_yaml(tmp_path, text, message):
             but(CLICKS, features={"wait": {"type": "number", "dim": 8}}),
             "features.wait: 'dim' does not apply",
         ),
+        (but(CLICKS, features={"wait": "nunber"}), "features.wait.type: .*Did you mean 'number'"),
+        (
+            but(CLICKS, features={"tags": {"seperator": ";"}}),
+            "features.tags: unknown key 'seperator'. Did you mean 'separator'",
+        ),
+        (
+            but(CLICKS, features={"city": {"pooling": "sum"}}),
+            "features.city: 'pooling' does not apply",
+        ),
+        (
+            but(CLICKS, features={"tags": {"type": "ids", "pooling": "max"}}),
+            "features.tags.pooling: should be",
+        ),
+        (but(CLICKS, model={"type": "dcm"}), "model.type: should be .*Did you mean 'dcn'"),
+        (but(CLICKS, model={"layer": [8]}), "model: unknown key 'layer'. Did you mean 'layers'"),
+        (but(CLICKS, model={"type": "two_tower"}), "model.type: .*needs dcn, dlrm or deepfm"),
         (but(CLICKS, export={"bits": 3}), "export.bits"),
         (but(CLICKS, train={"hard_negatives": 5}), "only to retrieval"),
         (but(CLICKS, data={"filter": [{"column": "a"}]}), r"data.filter\[0\]: needs one of"),
@@ -73,7 +90,7 @@ def test_broken_yaml(tmp_path, text, message):
 )
 def test_a_mistake_is_named(job, message):
     with pytest.raises(InputError, match=message):
-        parse_job(job)
+        family_of(parse_job(job))
 
 
 @pytest.mark.parametrize(
@@ -137,4 +154,4 @@ def test_every_valid_key_is_listed(section, last):
 
 def test_a_list_too_long_to_give_says_how_many_are_left():
     with pytest.raises(InputError, match=r"Choose from .*' and \d+ more\.$"):
-        parse_job(but(CLICKS, features={"at": {"type": "time", "timezone": "?" * 9}}))
+        family_of(parse_job(but(CLICKS, features={"at": {"type": "time", "timezone": "?" * 9}})))

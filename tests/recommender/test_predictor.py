@@ -72,14 +72,14 @@ def test_unknown_lists_what_fell_back(predictor):
 
 
 def test_a_vector_replaces_the_lookup(predictor):
-    vector = look_up(predictor.bundle, "user", [["u2"]]).vectors[0].tolist()
+    vector = look_up(predictor.served, "user", [["u2"]]).vectors[0].tolist()
     swapped = ROW | {"user": {"vector": vector}, "city": "c2"}
     assert score(predictor, swapped) == score(predictor, ROW | {"user": "u2"}).expected
     assert predictor.predict([swapped]).unknown == [[]]
 
 
 def test_lookup_counts_unknown_ids_and_empty_bags_as_the_fallback(predictor):
-    found = look_up(predictor.bundle, "tags", [[], ["g1"], ["never"], ["g1", "never"]])
+    found = look_up(predictor.served, "tags", [[], ["g1"], ["never"], ["g1", "never"]])
     empty, known, unknown, both = found.vectors
     np.testing.assert_allclose([empty, both], [unknown, (known + unknown) / 2], atol=1e-6)
     assert found.found == [[], [True], [False], [True, False]]

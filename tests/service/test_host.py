@@ -70,7 +70,7 @@ def used(host, name, version=None):
     wishes = ItemQuery(filter=[Condition(column="price", at_least=5)])
     model.recommender.recommend(UserQuery("u1"), wishes)
     metrics.count_rows(name, [["user"]])
-    return weakref.ref(model.predictor.bundle.tables)
+    return weakref.ref(model.served.scorer.weights.tables)
 
 
 def test_replaced_deleted_and_removed_versions_are_freed(copied, host, no_collector):
@@ -91,7 +91,7 @@ def test_a_model_that_is_removed_and_made_again_is_the_new_one(copied, host):
     shutil.rmtree(copied.registry.root / "stars")
     shutil.copytree(copied.registry.root / "buys", copied.registry.root / "stars")
     host.refresh()
-    assert get(host, "stars").manifest.model.task == "retrieval"
+    assert get(host, "stars").schema.task == "retrieval"
 
 
 def writable(path):
@@ -101,10 +101,12 @@ def writable(path):
 
 def look_up_after_overwriting(folder, byte):
     """As a request does that was under way when the file was written to."""
-    bundle = LoadedModel(folder).predictor.bundle
-    slots = TensorFile(writable(folder / layout.TABLES), writable=True)["remap"]
+    served = LoadedModel(folder).served
+    slots = TensorFile(
+        writable(folder / layout.component("ranking") / layout.TABLES), writable=True
+    )["remap"]
     slots.view(np.uint8)[:] = byte
-    return look_up(bundle, "user", [["u1"], ["a stranger"]]).found[1]
+    return look_up(served, "user", [["u1"], ["a stranger"]]).found[1]
 
 
 @pytest.mark.parametrize("byte", [0, 0x55])
@@ -115,7 +117,7 @@ def test_a_probe_ends_in_a_map_that_has_been_overwritten(copied, byte):
 
 @pytest.mark.parametrize("name", [layout.TABLES, layout.VECTORS, layout.HISTORIES])
 def test_a_version_whose_file_is_written_to_is_not_used_until_it_is_mended(host, monkeypatch, name):
-    path = writable(host.registry.folder("buys") / name)
+    path = writable(next(host.registry.folder("buys").rglob(name)))
     whole = path.read_bytes()
     os.truncate(path, 10)
     for version in (None, 1):

@@ -12,12 +12,12 @@ from recommender.config.job import Export
 from recommender.config.loader import parse_job
 from recommender.errors import ConflictError, InputError, QueueFullError
 from service.jobs import launchers, queue
-from service.jobs.formats import OUTCOME, STARTED
 from service.jobs.queue import JobQueue
 from tests.support import shop
 from tests.support.jobs import Home, fit
 from tests.support.processes import wait_for
 from tests.support.ranks import on_ranks
+from training.job_folder import JobFolder
 from training.read.paths import DataRoot
 
 
@@ -59,8 +59,8 @@ def test_jobs_go_in_turn_and_are_neither_lost_nor_run_twice(copied, monkeypatch)
     assert [jobs.get(id).state for id in (first, second)] == ["running", "queued"]
     jobs.cancel(second)
 
-    started = copied.path / "jobs" / first / STARTED
-    os.kill(int(wait_for(started.read_text)), signal.SIGKILL)
+    folder = JobFolder(copied.path / "jobs" / first)
+    os.kill(wait_for(folder.started_pid), signal.SIGKILL)
     assert "killed" in ended(jobs, first).error
     jobs.resume(first)
     result = ended(jobs, first).result
@@ -68,9 +68,9 @@ def test_jobs_go_in_turn_and_are_neither_lost_nor_run_twice(copied, monkeypatch)
     assert result.notes[-1].startswith("Not promoted: auc")
 
     # As if it had been killed between publishing and saying so.
-    jobs.store.queue_again(first, jobs.store.get(first).order)
+    jobs.store.queue_again(first, jobs.store.get(first).request)
     assert ended(jobs, first).result.version == 3 == len(copied.registry.model("clicks").versions)
-    assert not [path for path in started.parent.iterdir() if path.is_dir()]
+    assert not [path for path in folder.path.iterdir() if path.is_dir()]
 
 
 def test_checkpoints_that_nobody_resumes_are_dropped(home, monkeypatch):
@@ -112,7 +112,7 @@ def test_a_resume_that_finds_no_checkpoint_says_so(home, monkeypatch):
     id = jobs.cancel(jobs.submit(parse_job(shop.CLICKS), DataRoot(home.data)).id).id
     assert jobs.resume(id).note is None  # it had not begun
     on_ranks(1, fit, run := home.prepare(shop.but(shop.CLICKS, train={"epochs": 1})))
-    run.folder.rename(home.path / "jobs" / id)
+    run.folder.path.rename(home.path / "jobs" / id)
     resumed = jobs.resume(jobs.cancel(id).id)
     assert resumed.note is None and resumed.progress.curve
 
@@ -128,8 +128,8 @@ def test_a_resume_that_finds_no_checkpoint_says_so(home, monkeypatch):
 
 def test_a_damaged_outcome_fails_its_own_job_and_holds_up_no_other(copied, monkeypatch):
     def leave_junk(_, folder, attempt):
-        (folder / STARTED).touch()
-        (folder / OUTCOME).write_text("{")
+        folder.mark_started()
+        folder.outcome_file.write_text("{")
 
     monkeypatch.setattr(launchers.LocalLauncher, "launch", leave_junk)
     jobs = JobQueue(copied.path)

@@ -76,7 +76,8 @@ def test_a_name_cannot_leave_the_models_folder(trained, name):
 @pytest.mark.parametrize("name", [layout.TABLES, layout.NETWORK, layout.side(0), MANIFEST])
 @pytest.mark.parametrize("harm", ["flip", "cut", "remove"])
 def test_a_damaged_version_is_not_promoted(copied, name, harm):
-    raw = bytearray((path := copied.registry.folder("clicks", 2) / name).read_bytes())
+    (path,) = copied.registry.folder("clicks", 2).rglob(name)
+    raw = bytearray(path.read_bytes())
     raw[len(raw) // 2] ^= 1
     path.unlink()
     if harm != "remove":
@@ -87,7 +88,8 @@ def test_a_damaged_version_is_not_promoted(copied, name, harm):
 
 
 def test_serving_needs_no_source_files(copied):
-    shutil.rmtree(copied.registry.folder("buys") / "source")
+    for folder in (copied.registry.folder("buys"), copied.component("buys")):
+        shutil.rmtree(folder / layout.SOURCE)
     assert copied.load("buys").warmed().version == 1
 
 

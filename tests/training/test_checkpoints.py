@@ -10,9 +10,8 @@ from recommender.errors import ShardrecError
 from tests.support import shop
 from tests.support.jobs import CPU, Home, fit, with_workers
 from tests.support.ranks import on_ranks
-from training import pipeline
 from training.fit.trainer import Trainer
-from training.prepare.prepared import Prepared
+from training.job_folder import JobFolder
 
 JOB = shop.but(shop.CLICKS, train={"epochs": 1, "batch_size": 2048})
 
@@ -38,9 +37,9 @@ def saved_by_two(request, tmp_path_factory, data):
 def test_a_checkpoint_that_lacks_a_part_is_neither_resumed_nor_exported(
     saved_by_two, tmp_path, name, harm
 ):
-    folder = shutil.copytree(saved_by_two.folder, tmp_path / "job")
+    folder = JobFolder(shutil.copytree(saved_by_two.folder.path, tmp_path / "jobs" / "copy"))
     run = replace(with_workers(saved_by_two, 1), folder=folder)
-    path = run.latest() / name
+    path = run.folder.latest_checkpoint() / name
     if harm == "remove":
         path.unlink()
     elif harm == "cut":
@@ -48,11 +47,11 @@ def test_a_checkpoint_that_lacks_a_part_is_neither_resumed_nor_exported(
     else:
         shutil.copy(path.with_name("tables-0.safetensors"), path)
 
-    message = f"{run.latest().name} is damaged: .*resume the job"
+    message = f"{run.folder.latest_checkpoint().name} is damaged: .*resume the job"
     with pytest.raises(ShardrecError, match=message):
         on_ranks(1, Trainer, run, CPU)
     with pytest.raises(ShardrecError, match=message):
-        pipeline.export_run(run, Prepared.read(run.prepared), tmp_path / "version")
+        Home(tmp_path, tmp_path).finish(run)
 
 
 def folders_written_to(run):
@@ -66,4 +65,4 @@ def test_each_save_has_a_folder_of_its_own_that_all_workers_share(home):
     run = home.prepare(shop.but(JOB, train={"epochs": 3}), 2)
     first, second = on_ranks(2, folders_written_to, run)
     assert len(first) == 3 and first == second
-    assert all(path.name.startswith("step-") for path in run.checkpoints.iterdir())
+    assert all(path.name.startswith("step-") for path in run.folder.checkpoints.iterdir())

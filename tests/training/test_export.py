@@ -66,7 +66,7 @@ def test_a_version_outlives_the_one_it_was_exported_from(copied):
 def test_versions_are_compared_on_the_same_rows(copied, tmp_path, name):
     good = copied.registry.folder(name)
     bad = copied.registry.folder(name, copied.export(name, bits=2, keep=0).version)
-    schema = copied.load(name).manifest.model
+    manifest = copied.load(name, 1).manifest
     assert [
-        is_better(a, schema, b, tmp_path)[0] for a, b in ((good, bad), (bad, good), (good, good))
+        is_better(a, manifest, b, tmp_path)[0] for a, b in ((good, bad), (bad, good), (good, good))
     ] == [True, False, False]

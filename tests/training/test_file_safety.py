@@ -12,6 +12,7 @@ from recommender.errors import InputError
 from tests.support import shop
 from tests.support.growth import assert_linear
 from training.prepare.inputs import open_inputs
+from training.prepare.prepared import PreparedData
 from training.prepare.stages import prepare
 from training.read.paths import DataRoot
 from training.read.records import RecordSplitter
@@ -50,7 +51,7 @@ def test_a_file_that_changes_under_a_job_is_named(tmp_path, form, change):
         if change == "time kept":
             os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(InputError, match="days/b changed while it was being read"):
-        prepare(JOB, inputs, tmp_path / "prepared", None)
+        prepare(JOB, inputs, PreparedData(tmp_path / "prepared"), None)
 
 
 @pytest.mark.parametrize("rows_after", [1, 3 * BLOCK_BYTES // 4])

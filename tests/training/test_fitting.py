@@ -20,7 +20,8 @@ from tests.support import shop
 from tests.support.jobs import CPU, fit, with_workers
 from tests.support.ranks import on_ranks
 from training.evaluate.metrics import evaluate_rankings, evaluate_scores
-from training.fit.trainer import Trainer
+from training.fit.checkpoint_files import latest_state
+from training.fit.trainer import Interruptions, Trainer
 
 JOB = shop.but(
     shop.CLICKS,
@@ -31,16 +32,21 @@ JOB = shop.but(
 
 def stop_at(run, step):
     trainer = Trainer(run, CPU)
-    trainer._wishes = lambda: (False, trainer.state.total_steps == step)
+    trainer._interruptions = lambda: Interruptions(stop=trainer.state.total_steps == step)
     trainer.fit()
 
 
 def test_saved_on_two_workers_and_resumed_on_one_and_on_three(home):
     home.train(JOB)
     on_ranks(2, stop_at, run := home.prepare(JOB, 2), 20)
-    assert (run.state().epoch, run.state().step, run.state().finished) == (1, 4, False)
+    assert (
+        latest_state(run.folder).epoch,
+        latest_state(run.folder).step,
+        latest_state(run.folder).finished,
+    ) == (1, 4, False)
     for workers in (1, 3):
-        shutil.copytree(run.folder, folder := home.folder(), dirs_exist_ok=True)
+        folder = home.new_folder()
+        shutil.copytree(run.folder.path, folder.path)
         result = home.finish(replace(with_workers(run, workers), folder=folder))
         assert (result.training.workers, result.training.restarts) == (workers, 1)
         for name, tensor in home.weights("clicks").items():
@@ -62,7 +68,9 @@ def test_checkpoints_come_by_time_and_old_ones_go(home, monkeypatch):
         1, fit, run := home.prepare(shop.but(JOB, train={"checkpoint_seconds": 1e-6, "epochs": 1}))
     )
     assert saved == [*range(1, 18), 0]
-    assert [path.name for path in run.checkpoints.iterdir()] == [run.state().best]
+    assert [path.name for path in run.folder.checkpoints.iterdir()] == [
+        latest_state(run.folder).best
+    ]
 
 
 def test_early_stopping_keeps_the_best_epoch(home):
@@ -74,7 +82,7 @@ def test_early_stopping_keeps_the_best_epoch(home):
 
 def validation_scores(run):
     (trainer := Trainer(run, CPU)).fit()
-    return trainer.objective.scores(trainer.tables)[0]
+    return trainer.objective.validate(trainer.tables.read).scores
 
 
 def test_the_bundle_at_32_bits_gives_the_trainers_scores(home):
@@ -217,12 +225,10 @@ def test_a_warm_start_keeps_what_was_known_and_adds_what_is_new(copied, tmp_path
         shop.but(job, train={"warm_start": "live", "epochs": 1}, export={"bits": 32, "keep": 1}), 2
     )
     new = home.load(name)
-    assert (
-        result.parent == old.version and new.manifest.model.features == old.manifest.model.features
-    )
+    assert result.parent == old.version and new.schema.features == old.schema.features
 
     def stored(model, weights, id):
-        vocabulary = Vocabulary(model.folder / layout.VOCABULARY)
+        vocabulary = Vocabulary(home.component(name, model.version) / layout.VOCABULARY)
         row = vocabulary.keys("user").tolist().index(id_key(id))
         return [
             vocabulary.counts("user")[row],
@@ -233,7 +239,7 @@ def test_a_warm_start_keeps_what_was_known_and_adds_what_is_new(copied, tmp_path
         stored(new, home.weights(name), "u200"), stored(old, old_weights, "u200")
     )
     assert stored(new, home.weights(name), "u1")[0] > stored(old, old_weights, "u1")[0]
-    assert look_up(new.predictor.bundle, "user", [["newcomer"]]).found == [[True]]
+    assert look_up(new.served, "user", [["newcomer"]]).found == [[True]]
     unseen = [
         set(m.recommender.recommend(UserQuery("u200"), ItemQuery(1000, fields=["title"])).ids)
         for m in (old, new)

@@ -1,33 +1,23 @@
-"""What a job makes of the machines that it is given, and what it says when workers fail."""
+"""What a job makes of the machines that it is given, and whether it needs Ray."""
 
 import pytest
-from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
-from ray.train.v2.api.exceptions import ControllerError, WorkerGroupError
 
 from recommender.config.loader import parse_job
 from recommender.errors import InputError
 from tests.support import shop
-from training.executors.on_ray.launch import describe_failure
-from training.executors.on_ray.nodes import as_offered, sharing_hosts
-from training.machine import Machine, hardware_for
+from training.executors.choose import executor_for
+from training.machine import Machine, as_offered, hardware_for, sharing_hosts
 
 GB = 10**9
 OFFERED = {"CPU": 8, "memory": 64 * GB, "GPU": 2}
 USABLE = Machine(8, 64 * GB, 2, 40 * GB)
-CUDA_ERROR = """Traceback (most recent call last):
-  File "trainer.py", line 9, in step
-torch.AcceleratorError: CUDA error: an illegal memory access was encountered
-CUDA kernel errors might be asynchronously reported at some other API call.
-For debugging consider passing CUDA_LAUNCH_BLOCKING=1
-Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.
-"""
 
 
 def hardware(machines, **train):
-    return hardware_for(parse_job(shop.but(shop.CLICKS, train=train)), machines)
+    return hardware_for(parse_job(shop.but(shop.CLICKS, train=train)), machines, in_cluster=True)
 
 
-def test_by_default_a_job_takes_every_card_or_two_cpus():
+def test_by_default_a_job_in_a_cluster_takes_every_card_or_two_cpus():
     assert (hardware([USABLE] * 3).workers, hardware([USABLE] * 3, device="cpu").workers) == (6, 2)
 
 
@@ -60,13 +50,21 @@ def test_containers_of_one_host_share_its_memory_unless_they_have_limits():
     assert [machine.memory_bytes / GB for machine in machines] == [20, 20, 20, 60, 64, 64]
 
 
-def test_a_workers_failure_is_told_by_its_cause():
-    peer = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer"
-    error = WorkerGroupError("", {0: Exception(peer), 1: Exception(CUDA_ERROR)})
-    assert describe_failure(error).endswith("CUDA error: an illegal memory access was encountered")
-
-
-def test_only_a_lack_of_room_is_called_that():
-    assert "no room" in describe_failure(ControllerError(WorkerGroupStartupTimeoutError(2)))
-    other = describe_failure(ControllerError(PermissionError("cannot write /data/home")))
-    assert other.endswith("cannot write /data/home") and "no room" not in other
+@pytest.mark.parametrize(
+    ("machine", "train", "in_cluster", "executor"),
+    [
+        (Machine(16, 64 * GB), {}, False, "process"),
+        (Machine(16, 64 * GB), {"workers": 1}, False, "process"),
+        (Machine(16, 64 * GB), {"workers": 2}, False, "ray"),
+        (Machine(16, 64 * GB, 1, 40 * GB), {}, False, "process"),
+        (USABLE, {}, False, "ray"),
+        (USABLE, {"device": "cpu"}, False, "process"),
+        (Machine(16, 64 * GB), {"workers": 1}, True, "ray"),
+    ],
+)
+def test_only_several_workers_or_a_cluster_need_ray(
+    monkeypatch, home, machine, train, in_cluster, executor
+):
+    monkeypatch.setattr(Machine, "here", lambda: machine)
+    spec = parse_job(shop.but(shop.CLICKS, train=train))
+    assert executor_for(spec, home.new_folder(), in_cluster).name == executor

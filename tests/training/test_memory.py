@@ -7,18 +7,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from recommender.inference.version import new_network
 
 from recommender.config.loader import parse_job
 from recommender.errors import InputError
-from recommender.features.schema import Schema
+from recommender.models.registry import family_of
 from tests.support import shop
 from tests.support.jobs import CPU, Home, step_losses
 from tests.support.processes import command
 from tests.support.ranks import on_ranks
 from training.fit.trainer import Trainer
-from training.memory import parameter_count, step_memory
-from training.prepare.prepared import Prepared
+from training.memory import MemoryEstimator
 
 GB = 10**9
 MANY = {f"f{n}": "id" for n in range(40)}
@@ -56,7 +54,7 @@ def peak_of_two_steps(run):
 @pytest.mark.parametrize(("name", "workers"), [*((name, 1) for name in HEAVY), ("weights", 2)])
 def test_the_estimate_is_near_the_measured_peak(wide, name, workers):
     run = wide.prepare(HEAVY[name], workers)
-    estimate = step_memory(run.spec, Prepared.read(run.prepared), run.hardware).total
+    estimate = MemoryEstimator(run.spec, run.folder.prepared, run.hardware).step().total
     measured = max(on_ranks(workers, peak_of_two_steps, run, apart=True))
     assert 0.7 < estimate / measured < 1.5
 
@@ -65,11 +63,11 @@ def test_the_estimate_is_near_the_measured_peak(wide, name, workers):
 @pytest.mark.parametrize("layers", [[512], [256, 1024, 64]])
 def test_the_count_of_weights_is_the_networks(network, layers):
     job = RETRIEVAL if network == "two_tower" else RANKING
-    schema = Schema.of(
+    family = family_of(
         parse_job(shop.but(job, features=MANY, model={"type": network, "layers": layers}))
     )
-    real = sum(parameter.numel() for parameter in new_network(schema).parameters())
-    assert parameter_count(schema) == pytest.approx(real, rel=0.02)
+    real = sum(parameter.numel() for parameter in family.new_network().parameters())
+    assert family.parameter_count() == pytest.approx(real, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import pytest
 from recommender.config.job import Condition
 from recommender.config.loader import parse_job
 from recommender.errors import InputError
-from recommender.features.schema import Schema
 from recommender.inference.recommend import UserQuery
 from recommender.inference.selection import ItemQuery
+from recommender.models.registry import family_of
 from tests.support import shop
 
 
@@ -33,7 +33,7 @@ def test_an_items_uploader_is_not_the_user(files, trained, job):
     result, model = home.train(job), home.load(job["name"])
 
     assert result.metrics["fp32"] == trained.registry.version(job["name"], 1).metrics["fp32"]
-    assert [f.name for f in model.manifest.model.item_features] == ["item", "tags", "price"]
+    assert [f.name for f in model.schema.item_features] == ["item", "tags", "price"]
     assert "'user' is read from the log alone, not from `data.joins[0]`." in result.notes
     assert {"user", "city"} <= set(model.predictor.predict([{"item": "i1"}]).unknown[0])
 
@@ -54,7 +54,7 @@ def test_a_logged_feature_is_about_the_item_only_if_it_follows_the_item(files):
     for train in ({}, {"warm_start": "live"}):
         home.train(shop.but(job, train=train))
         model = home.load("buys")
-        assert [f.name for f in model.manifest.model.item_features] == ["item", "tags", "price"]
+        assert [f.name for f in model.schema.item_features] == ["item", "tags", "price"]
         assert "country" in model.predictor.predict([{"item": "i1"}]).unknown[0]
     visitor = UserQuery("u1", context={"country": "1"})
     found = model.recommender.recommend(visitor, ItemQuery(1, fields=["country"]))
@@ -119,5 +119,5 @@ def test_a_feature_named_like_a_derived_one_is_refused(files, job, features, mes
 )
 def test_table_names_are_followed_to_their_end(links, table):
     features = {name: {"table": other} for name, other in links.items()}
-    schema = Schema.of(parse_job(shop.CLICKS | {"features": features}))
-    assert {schema.by_name[name].table for name in links} == {table}
+    schema = family_of(parse_job(shop.CLICKS | {"features": features})).schema
+    assert {schema.by_name[name].slots[0].table for name in links} == {table}

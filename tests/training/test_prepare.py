@@ -11,8 +11,7 @@ from recommender.store import layout
 from recommender.store.histories import Histories, SplitPart
 from tests.support import shop
 from tests.support.jobs import arrays
-from training.prepare import external_sort as runs
-from training.prepare.prepared import KEPT, Prepared
+from training.prepare import external_sort
 
 PLAIN = {
     "name": "m",
@@ -30,7 +29,7 @@ def write(home, *lines, name="log.csv"):
 
 
 def held_out(run, part):
-    return pd.read_parquet(run.prepared / KEPT / layout.held_out(part))
+    return pd.read_parquet(run.folder.prepared.kept / layout.held_out(part))
 
 
 def test_ids_that_look_alike_stay_apart_and_come_back_unchanged(here):
@@ -39,7 +38,7 @@ def test_ids_that_look_alike_stay_apart_and_come_back_unchanged(here):
     result, model = here.train(PLAIN), here.load("m")
     assert (result.rows.train, result.tables[1].rows) == (11, len(ids) + 1)
     assert sorted(model.recommender.recommend(UserQuery(), ItemQuery(99)).ids) == sorted(ids)
-    found = look_up(model.predictor.bundle, "i", [[id] for id in [*ids, None]])
+    found = look_up(model.served, "i", [[id] for id in [*ids, None]])
     assert found.found == [[True]] * len(ids) + [[False]]
     assert len(np.unique(found.vectors, axis=0)) == len(ids) + 1
 
@@ -71,7 +70,7 @@ def test_side_table_keys(here):
         here.prepare(job())
     for kept in ("first", "last"):
         assert here.train(job(duplicates=kept)).rows.train == 3
-        assert look_up(here.load("m").predictor.bundle, "kind", [["first", "last"]]).found == [
+        assert look_up(here.load("m").served, "kind", [["first", "last"]]).found == [
             [kept == "first", kept == "last"]
         ]
     assert here.load("m").predictor.predict([{"u": "a", "i": 3}]).unknown == [["kind"]]
@@ -116,7 +115,10 @@ def test_only_training_rows_make_vocabularies_and_statistics(here):
     prepared = here.prepared(
         PLAIN | {"data": {"train": "log.csv", "valid": "valid.csv"}, "features": features}
     )
-    assert prepared.table_rows == {"u": 2, "i": 2} and prepared.model.by_name["x"].mean == 0
+    assert (
+        prepared.table_rows == {"u": 2, "i": 2}
+        and prepared.data.load().by_name["x"].settings.mean == 0
+    )
 
 
 def test_a_random_split_keeps_each_row_on_its_side_as_the_log_grows(here):
@@ -139,9 +141,9 @@ def test_a_time_split_holds_out_the_latest_rows(home):
 
 @pytest.mark.parametrize("job", [shop.CLICKS, shop.BUYS], ids=["binary", "retrieval"])
 def test_spilling_to_many_runs_changes_nothing(home, monkeypatch, job):
-    whole = home.prepare(job).prepared
-    monkeypatch.setattr(runs, "RUN_BYTES", 20_000)
-    pieces = home.prepare(job).prepared
+    whole = home.prepare(job).folder.prepared.path
+    monkeypatch.setattr(external_sort, "RUN_BYTES", 20_000)
+    pieces = home.prepare(job).folder.prepared.path
     for path in whole.rglob("*.safetensors"):
         np.testing.assert_equal(arrays(pieces / path.relative_to(whole)), arrays(path))
 
@@ -150,14 +152,14 @@ def test_retrieval_merges_repeats_before_it_splits(here):
     write(here, "u,i,t", "a,1,1", "a,2,2", "a,1,3", ",9,4", "b,1,5", "a,1,6", "a,3,7", "b,,8")
     split = {"by": "time", "column": "t", "valid": 0.34}
     run = here.prepare(shop.but(PLAIN, task="retrieval", label=None, data={"split": split}))
-    assert dict(Prepared.read(run.prepared).rows) == {
+    assert dict(run.folder.prepared.summary.rows) == {
         "train": 3,
         "valid": 1,
         "test": 0,
         "filtered": 2,
         "bad": 0,
     }
-    histories = Histories(run.prepared / KEPT / layout.HISTORIES)
+    histories = Histories(run.folder.prepared.kept / layout.HISTORIES)
     user = histories.find(np.array([id_key("a")]))
     assert (len(histories.of(user, last=SplitPart.PAST).ids), len(histories.of(user).ids)) == (2, 3)
 
@@ -179,7 +181,7 @@ def test_a_log_column_that_describes_the_item_goes_into_the_catalogue(here):
     found = model.recommender.recommend(
         UserQuery("u1", context={"device": 1}), ItemQuery(fields=["brand"])
     )
-    assert model.manifest.model.item_columns == ["brand"]
+    assert model.schema.item_columns == ["brand"]
     assert found.fields == [{"brand": f"b{id[-1]}"} for id in found.ids]
 
 

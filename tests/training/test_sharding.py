@@ -12,15 +12,13 @@ from embeddings.bags import Bags
 from embeddings.tables import CPU_OPTIMIZERS, STATES
 from embeddings.tensorfile import TensorFile
 from embeddings.train import sharded
-from recommender.data.rows import EncodedRows
+from recommender.data.rows import LabelledRows
+from recommender.models.ranking.objective import RankingBatch
 from recommender.store import layout
 from tests.support import shop
 from tests.support.jobs import CPU, arrays, fit, losses, step_losses, with_workers
 from tests.support.ranks import on_ranks
-from training.fit.context import Batch
-from training.fit.stream import PLACE
 from training.fit.trainer import Trainer
-from training.prepare.shards import shard_path
 
 SHORT = shop.but(shop.CLICKS, train={"epochs": 1, "batch_size": 1024})
 
@@ -82,7 +80,7 @@ def mapped_share(run):
         spans = [
             [int(n, 16) for n in line.split()[0].split("-")]
             for line in maps
-            if str(run.folder / "#") in line or f"{run.folder}/tmp" in line
+            if str(run.folder.path / "#") in line or f"{run.folder.path}/tmp" in line
         ]
     return sum(any(a <= shard.parts[0][-1].data_ptr() < b for a, b in spans) for shard in shards)
 
@@ -129,21 +127,15 @@ def test_a_rate_of_zero_stops_the_fused_tables(home):
 
 
 def one_batch(run, sizes):
-    trainer, start = Trainer(run, CPU), sum(sizes[: dist.get_rank()])
-    rows = (
-        EncodedRows.load(shard_path(run.prepared / "train", 0))
-        .slice(0, 8)
-        .adding(**{PLACE: np.arange(8)})
-    )
-    rows = rows.adding(numbers=np.ones((8, 4), np.float32)).slice(
-        start, start + sizes[dist.get_rank()]
-    )
-    batch = Batch(rows.bags, max(sizes), np.ones((rows.size, len(rows.bags)), np.float32), rows)
+    trainer = Trainer(run, CPU)
+    whole = LabelledRows.load(run.folder.prepared.shard_file("train", 0)).slice(0, 8)
+    start = sum(sizes[: dist.get_rank()])
+    stop = start + sizes[dist.get_rank()]
+    rows = replace(whole, numbers=np.ones((8, 4), np.float32)).slice(start, stop)
+    decay = np.ones((rows.size, len(rows.bags)), np.float32)
+    batch = RankingBatch(rows.bags, max(sizes), decay, rows, np.arange(start, stop))
     trainer.step(batch, trainer.tables.stage(batch.bags, batch.size))
-    whole = EncodedRows.load(shard_path(run.prepared / "train", 0)).slice(0, 8)
-    return trainer.tables.read(
-        whole.bags, 8
-    ).numpy(), trainer.setting.network.head.weight.detach().numpy()
+    return trainer.tables.read(whole.bags, 8).numpy(), trainer.network.head.weight.detach().numpy()
 
 
 def test_one_batch_however_it_is_cut(home):
@@ -216,7 +208,8 @@ def test_each_worker_holds_and_saves_half_of_a_large_table(here):
         run := here.prepare(job | {"model": {"type": "deepfm", "dim": 256, "layers": []}}, 2),
     )
     assert [
-        TensorFile(path).notes[0]["rows"] for path in sorted(run.latest().glob("tables-*"))
+        TensorFile(path).notes[0]["rows"]
+        for path in sorted(run.folder.latest_checkpoint().glob("tables-*"))
     ] == [35_001] * 2
 
 
@@ -227,10 +220,8 @@ def test_the_same_weights_give_the_same_bundle_from_one_and_two_workers(home):
         tables={"sharding": "row_wise"},
         export={"bits": 4, "keep": 0.5},
     )
-    folders = [
-        home.registry.folder("clicks", home.train(job, workers).version) for workers in (1, 2)
-    ]
-    for name in (layout.TABLES, layout.NETWORK, layout.CATALOGUE):
+    folders = [home.component("clicks", home.train(job, workers).version) for workers in (1, 2)]
+    for name in (layout.TABLES, layout.NETWORK, f"../../{layout.CATALOGUE}"):
         assert (folders[0] / name).read_bytes() == (folders[1] / name).read_bytes()
     assert arrays(folders[0] / layout.WEIGHTS).keys() == arrays(folders[1] / layout.WEIGHTS).keys()
 

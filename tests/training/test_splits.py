@@ -9,7 +9,6 @@ from recommender.store import layout
 from tests.support import shop
 from tests.support.jobs import Home
 from tests.support.processes import REPOSITORY
-from training.prepare.prepared import KEPT
 
 RANKING = {
     "name": "m",
@@ -61,7 +60,7 @@ def varied(rows=120):
 
 
 def sides(home, job, column="n"):
-    kept = home.prepare(job).prepared / KEPT
+    kept = home.prepare(job).folder.prepared.kept
     parts = (pd.read_parquet(kept / layout.held_out(part)) for part in ("valid", "test"))
     return tuple(sorted(part[column].astype(int)) for part in parts)
 

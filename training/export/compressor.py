@@ -152,7 +152,7 @@ class TableCompressor:
             bits=vectors.bits,
             bytes=path.stat().st_size,
             index="faiss" if index else "exact",
-            recall=index.reach.recall if index else 1.0,
+            recall=index.depth.recall if index else 1.0,
         )
 
     def _table_reports(self, plan: CompressionPlan, record: TrainingRecord) -> list[TableReport]:

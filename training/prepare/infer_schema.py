@@ -18,7 +18,7 @@ from recommender.store.side_tables import SideTable
 from training.prepare.inputs import JobInputs, time_columns
 from training.prepare.joins import read_from_log_alone
 from training.prepare.parent import ParentVersion
-from training.prepare.side_tables import over, read_side
+from training.prepare.side_tables import read_side, upsert
 from training.read.chunk import BadRow, Chunk
 from training.read.times import time_formats
 
@@ -63,7 +63,7 @@ def infer_schema(spec: JobSpec, inputs: JobInputs, parent: ParentVersion | None)
             side = _without_bad_values(schema, side)
         old_side = parent.side(info) if parent else None
         if old_side:
-            side = SideTable(over(side.table, old_side.table))
+            side = SideTable(upsert(side.table, old_side.table))
         sides.append(side)
 
     if parent:

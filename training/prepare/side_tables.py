@@ -64,7 +64,7 @@ def _deduplicated(table: pa.Table, join: Join, chunks: list[Chunk], field: str) 
     return table.take(order[firsts[is_key]])
 
 
-def over(new: pa.Table, old: pa.Table) -> pa.Table:
+def upsert(new: pa.Table, old: pa.Table) -> pa.Table:
     """An upsert: `new`, and the rows of `old` whose keys it lacks."""
     old = old.filter(~np.isin(old[KEY_COLUMN].to_numpy(), new[KEY_COLUMN].to_numpy()))
     both = pa.concat_tables([new, old], promote_options="default")

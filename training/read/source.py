@@ -64,10 +64,10 @@ class FileSource:
         self._partitions = {
             name: value for name, value in file.partitions.items() if fold(name) not in in_file
         }
-        self.own_names = [*self.reader.columns, *self._partitions] if in_file else []
+        self.file_columns = [*self.reader.columns, *self._partitions] if in_file else []
         """The columns as the file spells them. In `columns` they are as the job does."""
         spellings = {fold(name): name for name in [*reading.spellings, *reading.expected]}
-        self.columns = [spellings.get(fold(name), name) for name in self.own_names]
+        self.columns = [spellings.get(fold(name), name) for name in self.file_columns]
         for name, count in Counter(map(fold, self.columns)).items():
             if count > 1:
                 raise InputError(f"{file.name} has two columns named {quoted(name)}.")

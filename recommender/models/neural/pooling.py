@@ -118,7 +118,7 @@ class FeaturePooler:
         bags = [rows.bags[slot.name] for slot in slots]
         pooled = self._tables.lookup(slots, bags)
         bag_of_row = rows.bag_of_row.get(slots[0].name)
-        for slot, slot_bags, has_row in zip(slots, bags, pooled.found, strict=True):
+        for slot, slot_bags, has_row in zip(slots, bags, pooled.has_row, strict=True):
             feature = self._feature_of_slot.get(slot.name)
             if feature is None:
                 continue

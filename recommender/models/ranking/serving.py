@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from embeddings.bags import Bags
-from embeddings.serve.topk import unit
+from embeddings.serve.topk import l2_normalize
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
 from recommender.errors import InputError
@@ -91,8 +91,8 @@ class RankingRetriever:
         if all(query.unknown.values()):
             return None  # pruned, it is just like every other item that reads the fallback rows
         candidates = self._candidates(excluded.ids, allowed)
-        vectors = unit(self._items(candidates).pooled.cpu().numpy())
-        return top_items(candidates, vectors @ unit(query.pooled.cpu().numpy())[0], k)
+        vectors = l2_normalize(self._items(candidates).pooled.cpu().numpy())
+        return top_items(candidates, vectors @ l2_normalize(query.pooled.cpu().numpy())[0], k)
 
     def _candidates(self, excluded: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         positions = np.arange(len(self._catalogue)) if allowed is None else allowed
