@@ -8,7 +8,7 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check --no-warn-conflicts
 INSTALLED := .venv/.installed-$(VARIANT)
 
-.PHONY: install demo test lint bench lock
+.PHONY: install demo test test-fast lint bench lock
 
 install: $(INSTALLED)
 
@@ -38,6 +38,10 @@ demo: $(INSTALLED)
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
+
+# Whole jobs too, but no Ray, no server and no browser.
+test-fast: .venv/.dev
+	$(BIN)/pytest --ignore=tests/e2e $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

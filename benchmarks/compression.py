@@ -6,17 +6,16 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from recommender.inference.version import Bundle
 
 from benchmarks.bench import Bench, Json, spread
 from benchmarks.jobs import click_job, generate, protocol_job
+from benchmarks.stored import full_model
 from embeddings.compress.writer import TablePacking, compress
 from embeddings.serve.lookup import QuantizedTables
 from recommender.config.job import Export
-from recommender.inference.predict import Predictor
-from recommender.store.manifest import Manifest
+from recommender.models.neural.serving import ServedWeights
 from training.evaluate.evaluators import evaluator_for
-from training.export.source import full_tables
+from training.job_folder import JobFolder
 from training.pipeline import export_again
 
 METHODS = ("hessian", "plain")
@@ -26,7 +25,10 @@ def _export(bench: Bench, result: Json, **settings: object) -> Json:
     """What `shardrec export` runs, without a process for each of the many settings."""
     with tempfile.TemporaryDirectory(dir=bench.work) as scratch:
         made = export_again(
-            bench.folder(result), Export(**settings), Path(scratch), Path(scratch) / "out"
+            bench.folder(result),
+            Export(**settings),
+            JobFolder(Path(scratch)),
+            Path(scratch) / "out",
         )
     report = made.result
     aucs = [report.metrics[model]["test"]["auc"] for model in ("fp32", "served")]
@@ -45,26 +47,21 @@ def _over(bench: Bench, results: list[Json], **settings: object) -> Json:
 
 def _lost_by_torch(bench: Bench, result: Json) -> float:
     """PyTorch's 2-bit quantizer with its greedy search over ranges."""
-    folder, quantized = bench.folder(result), torch.ops.quantized
-    schema = Manifest.read(folder).model
-    with tempfile.TemporaryDirectory(dir=bench.work) as scratch:
-        tables = full_tables(folder, schema, Path(scratch))[0]
-        packed = [
-            quantized.embedding_bag_2bit_prepack(torch.tensor(t.weights), True) for t in tables
-        ]
-        tables = [
-            replace(table, weights=quantized.embedding_bag_2bit_unpack(own).numpy())
-            for table, own in zip(tables, packed, strict=True)
-        ]
-        compress(
-            path := Path(scratch) / "t",
-            tables,
-            [TablePacking(t.name, t.dim, 32, t.rows) for t in tables],
-            False,
-        )
-        predictor = Predictor(Bundle.open(folder, schema, tables=QuantizedTables.open(path)))
-        verdict = evaluator_for(folder, schema, "test", predictor, Path(scratch))(predictor)
-    return float(result["metrics"]["fp32"]["test"]["auc"] - verdict.main)
+    quantized = torch.ops.quantized
+    with tempfile.TemporaryDirectory(dir=bench.work) as name:
+        scratch = Path(name)
+        full = full_model(bench.folder(result), scratch)
+        tables = []
+        for table in full.tables:
+            packed = quantized.embedding_bag_2bit_prepack(torch.tensor(table.weights), True)
+            weights = quantized.embedding_bag_2bit_unpack(packed).numpy()
+            tables.append(replace(table, weights=weights))
+        packings = [TablePacking(table.name, table.dim, 32, table.rows) for table in tables]
+        compress(scratch / "tables", tables, packings, False)
+        lookup = QuantizedTables.open(scratch / "tables")
+        model = full.served(ServedWeights(lookup, full.weights.network))
+        evaluation = evaluator_for(bench.folder(result), full.data, "test", model, scratch)(model)
+    return float(result["metrics"]["fp32"]["test"]["auc"] - evaluation.main)
 
 
 def compression(bench: Bench) -> Json:

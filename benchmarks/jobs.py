@@ -31,7 +31,7 @@ def protocol_job(folder: Path, **more: object) -> Json:
 
 
 def click_job(folder: Path) -> Json:
-    return protocol_job(folder, train={"workers": 2}, export={"bits": 8, "keep": 1})
+    return protocol_job(folder, export={"bits": 8, "keep": 1})
 
 
 def zipf(random: np.random.Generator, ids: int, size: int, power: float = 1.05) -> np.ndarray:

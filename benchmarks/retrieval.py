@@ -10,11 +10,10 @@ import torch
 
 from benchmarks.bench import Bench, Json, spread
 from benchmarks.jobs import protocol_job, zipf
+from benchmarks.stored import full_model
 from recommender.inference.recommend import UserQuery
 from recommender.inference.selection import ItemQuery
 from service.registry.loaded import LoadedModel
-from training.export.exporter import Exporter
-from training.export.source import borrow_source
 
 PROTOCOLS = ("ml1m-top10", "retail-top10")
 _DISCOUNTS = 1 / np.log2(np.arange(2, 12))
@@ -88,18 +87,18 @@ def million(bench: Bench) -> Json:
     result = bench.train_once(job | {"features": {"topic": "id"}, "train": {"epochs": 1}})
     model = LoadedModel(bench.folder(result)).warmed()
     with tempfile.TemporaryDirectory(dir=bench.work) as scratch:
-        borrow_source(model.folder, copy := Path(scratch) / "copy")
-        exact = torch.tensor(Exporter(copy, model.manifest.model, Path(scratch)).items.weights)
+        exact = torch.tensor(full_model(model.folder, Path(scratch)).item_vectors.weights)
     seconds, recalls = {"recommend": [], "exact": []}, []
     for visitor in random.choice(users, 200, replace=False).tolist():
-        inputs = model.predictor.request_inputs([{"user": visitor}], None)
-        query = model.predictor.towers.users(inputs.pooled[:, : -exact.shape[1]], inputs.numbers)[0]
+        scorer = model.served.scorer
+        inputs = scorer.network_input(*model.predictor.encode(scorer, [{"user": visitor}], None))
+        query = scorer.towers.users(inputs.pooled[:, : -exact.shape[1]], inputs.numbers)[0]
         started = time.perf_counter()
         found = model.recommender.recommend(UserQuery(visitor, exclude_seen=False), ItemQuery())
         seconds["recommend"].append(time.perf_counter() - started)
         started = time.perf_counter()
         top = (exact @ query).topk(10).indices.numpy()
         seconds["exact"].append(time.perf_counter() - started)
-        recalls.append(np.isin(model.predictor.bundle.catalogue.ids(top), found.ids).mean())
+        recalls.append(np.isin(model.served.data.catalogue.ids(top), found.ids).mean())
     medians = {f"{name} ms": 1000 * float(np.median(own)) for name, own in seconds.items()}
     return medians | {"recall@10 against fp32": float(np.mean(recalls)), "search": result["search"]}

@@ -23,30 +23,31 @@ def wide(bench: Bench) -> Json:
 
 
 def workers(bench: Bench) -> Json:
+    """The default, which is one process on all cores, beside one and two workers of one thread."""
     job = click_job(bench.splits("ml1m-click")[0]) | {"name": "short"}
-    jobs = {count: job | {"train": {"workers": count, "epochs": 3}} for count in (1, 2)}
-    rounds = [
-        {count: bench.train(own, OMP_NUM_THREADS="1").speed for count, own in jobs.items()}
-        for _ in range(3)
-    ]
-    return {f"{count} workers": spread([own[count] for own in rounds]) for count in jobs}
+    ways = {
+        "one process": ({}, {}),
+        "1 worker": ({"workers": 1}, {"OMP_NUM_THREADS": "1"}),
+        "2 workers": ({"workers": 2}, {"OMP_NUM_THREADS": "1"}),
+    }
+    speeds: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(3):
+        for name, (train, environment) in ways.items():
+            trained = bench.train(job | {"train": train | {"epochs": 3}}, **environment)
+            speeds[name].append(trained.speed)
+    return {name: spread(values) for name, values in speeds.items()}
 
 
 def start(bench: Bench) -> Json:
-    job = generate(bench.work / "tiny", tables=2, ids=100, rows=5000) | {"train": {"epochs": 1}}
-    ours, empty, note = [], [], bench.work / "first-step"
-    for _ in range(2):
-        stages = bench.train(job).stages
-        ours.append(
-            min(
-                seconds
-                for line, seconds in stages.items()
-                if line.startswith(("training", "epoch"))
-            )
-        )
+    """From the command to a published version, beside the one import that no job can avoid."""
+    job = generate(bench.work / "tiny", tables=2, ids=100, rows=5000)
+    seconds: dict[str, list[float]] = {"import": [], "default": [], "2 Ray workers": []}
+    for _ in range(5):
         started = time.monotonic()
-        subprocess.run(
-            [sys.executable, "-m", "benchmarks.empty_job", note], capture_output=True, check=True
-        )
-        empty.append(float(note.read_text()) - started)
-    return {"shardrec seconds": spread(ours), "empty job seconds": spread(empty)}
+        command = [sys.executable, "-c", "import torchrec.distributed"]
+        subprocess.run(command, capture_output=True, check=True)
+        seconds["import"].append(time.monotonic() - started)
+        seconds["default"].append(bench.train(job | {"train": {"epochs": 2}}).stages["end"])
+        on_ray = bench.train(job | {"train": {"epochs": 2, "workers": 2}})
+        seconds["2 Ray workers"].append(on_ray.stages["end"])
+    return {f"{name} seconds": spread(values) for name, values in seconds.items()}

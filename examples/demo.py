@@ -81,10 +81,15 @@ def post(client: httpx.Client, route: str, **body: object) -> Any:
 
 def train(client: httpx.Client, file: str) -> None:
     print(f"\nPOST /v1/jobs with examples/{file}")
-    job, said = post(client, "jobs", **yaml.safe_load((HERE / file).read_text())), ""
+    spec = yaml.safe_load((HERE / file).read_text())
+    if len(os.sched_getaffinity(0)) == 1:  # each worker needs a CPU
+        spec.pop("train", None)
+    job = post(client, "jobs", **spec)
+    said = ""
     try:
         while job["state"] in ("queued", "running"):
-            if said != (said := job["progress"]["stage"]):
+            if job["progress"]["stage"] != said:
+                said = job["progress"]["stage"]
                 print(f"  {said}")
             time.sleep(0.5)
             job = client.get(f"/v1/jobs/{job['id']}").json()
@@ -97,9 +102,13 @@ def train(client: httpx.Client, file: str) -> None:
         sys.exit(job["error"] or "The job was cancelled.")
     result = job["result"]
     metric, value = next(iter(result["metrics"]["served"]["test"].items()))
+    where = "in one process"
+    if result["training"]["executor"] == "ray":
+        shardings = ", ".join(sorted({table["sharding"] for table in result["tables"]}))
+        where = f"on {result['training']['workers']} Ray workers with {shardings} tables"
     print(
-        f"  Version {result['version']} of {result['name']}, from {result['training']['workers']} "
-        f"workers: test {metric} {value:.3f}, in {result['compression']['bytes'] / 1000:.0f} kB."
+        f"  Version {result['version']} of {result['name']}, trained {where}: "
+        f"test {metric} {value:.3f}, in {result['compression']['bytes'] / 1000:.0f} kB."
     )
 
 
@@ -126,12 +135,12 @@ def main() -> None:
             print(f"  {score:5.2f}  {titles[movie]}")
 
         train(client, "watches.yaml")
-        wishes = {"k": 5, "fields": ["title", "year"]}
-        reply = post(client, "models/watches/recommend", user=USER, rerank="likes", **wishes)
+        query = {"k": 5, "fields": ["title", "year"]}
+        reply = post(client, "models/watches/recommend", user=USER, rerank="likes", **query)
         show(f"For user {USER}, retrieved by `watches` and ranked by `likes`", reply)
-        reply = post(client, "models/watches/recommend", history=CARTOONS, **wishes)
+        reply = post(client, "models/watches/recommend", history=CARTOONS, **query)
         show(f"For a visitor who has seen {'; '.join(titles[id] for id in CARTOONS)}", reply)
-        show("Like Star Wars", post(client, "models/watches/similar", item=STAR_WARS, **wishes))
+        show("Like Star Wars", post(client, "models/watches/similar", item=STAR_WARS, **query))
     print(
         "\nTo keep a server running, with its dashboard at http://127.0.0.1:8000:\n"
         f"  SHARDREC_HOME={WORK}/home .venv/bin/shardrec serve --data-root {WORK}\n"

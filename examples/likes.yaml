@@ -17,3 +17,6 @@ features:
   age: number
   gender: id
   occupation: id
+# Data this small trains sooner in one process, as `watches` does. This shows sharded tables on Ray.
+train: {workers: 2}
+tables: {sharding: row_wise}

@@ -1,6 +1,5 @@
 """Reads a job file, in YAML or JSON."""
 
-import codecs
 import json
 import math
 import re
@@ -11,6 +10,7 @@ import yaml
 
 from recommender.config.job import JobSpec
 from recommender.config.messages import parse
+from recommender.data.text_encoding import encoding_of
 from recommender.errors import InputError, quoted
 
 MAX_JOB_FILE_BYTES = 16 << 20
@@ -71,15 +71,6 @@ _TextLoader.add_implicit_resolver(
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), ["<"])
 
 
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", "replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", "replace")
-
-
 def read_job(path: Path) -> JobSpec:
     try:
         with path.open("rb") as file:
@@ -88,7 +79,8 @@ def read_job(path: Path) -> JobSpec:
         raise InputError(f"Cannot read the job file {path}: {error.strerror}.") from None
     if len(raw) > MAX_JOB_FILE_BYTES:
         raise InputError(f"{path} is larger than {MAX_JOB_FILE_BYTES >> 20} MiB: is it a job file?")
-    text = _decode(raw)
+    encoding = encoding_of(raw, str(path), "Save it as UTF-8.")
+    text = raw.decode(encoding, "replace").removeprefix("\ufeff")
     if text.lstrip().startswith("{") and _is_json(text):
         text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not
     try:

@@ -85,7 +85,8 @@ def create(config: ServerConfig) -> FastAPI:
         queue = _add_jobs(app, config, chores)
         _add_dashboard(app)
     _add_routes(app, _probes(host, queue, loaded))
-    app.state.turns = (asyncio.Lock(), asyncio.Lock())  # for InferenceRoute
+    app.state.large_body_lock = asyncio.Lock()  # these two are for InferenceRoute
+    app.state.huge_body_lock = asyncio.Lock()
     problems.install(app)
     app.add_middleware(Shortcut, [r for r in app.routes if isinstance(r, InferenceRoute)])
     app.add_middleware(RequestMiddleware)

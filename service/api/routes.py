@@ -1,6 +1,8 @@
 """How a route's JSON body is read: one parser, and one wording of what is wrong with it."""
 
 import asyncio
+import inspect
+import re
 from collections.abc import Callable, Coroutine
 from typing import Any, get_type_hints
 
@@ -44,31 +46,42 @@ class JsonRoute(APIRoute):
         usual = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
-            if self.body_field and (body := await request.body()):
+            body = await request.body() if self.body_field else b""
+            if body:
                 others = [pair for pair in request.scope["headers"] if pair[0] != b"content-type"]
                 scope = {
                     **request.scope,
                     "headers": [*others, (b"content-type", b"application/json")],
                 }
                 request = Request(scope, request.receive)
-                request._body, request._json = body, decode(body)
+                request._body = body
+                request._json = decode(body)
             return await usual(request)
 
         return handle
 
 
 class InferenceRoute(APIRoute):
-    """For endpoints of (request, name, body, version). FastAPI's general solver would cost more
-    than the model does; it still reads the signature to document the route."""
+    """For endpoints of (request, name, body, version), which it calls directly.
+
+    FastAPI's dependency solver would cost more than the model does. It still reads the signature
+    to document the route.
+    """
 
     def get_route_handler(self) -> Handler:
-        model, endpoint = get_type_hints(self.endpoint)["body"], self.endpoint
+        endpoint = self.endpoint
+        parameters = list(inspect.signature(endpoint).parameters)
+        if self.dependant.dependencies or parameters != ["request", "name", "body", "version"]:
+            raise TypeError(
+                f"{self.path}: an InferenceRoute runs no dependencies, and passes only request, "
+                "name, body and version. Use a JsonRoute."
+            )
+        body_type = get_type_hints(endpoint)["body"]
 
-        def read(body: bytes) -> Any:
-            return parse(model, decode(body))
+        def read(raw: bytes) -> Any:
+            return parse(body_type, decode(raw))
 
-        async def answer(request: Request, raw: bytes) -> Response:
-            body = read(raw) if len(raw) < _LARGE_BYTES else await asyncio.to_thread(read, raw)
+        async def answer(request: Request, body: Any) -> Response:
             version = _version(request) if request.scope["query_string"] else None
             response: Response = await endpoint(request, request.path_params["name"], body, version)
             return response
@@ -76,10 +89,11 @@ class InferenceRoute(APIRoute):
         async def handle(request: Request) -> Response:
             raw = await request.body()
             if len(raw) < _LARGE_BYTES:
-                return await answer(request, raw)
+                return await answer(request, read(raw))
             # One large and one huge body at a time. The others wait unparsed, at a tenth the size.
-            async with request.app.state.turns[len(raw) >= _HUGE_BYTES]:
-                return await answer(request, raw)
+            state = request.app.state
+            async with state.huge_body_lock if len(raw) >= _HUGE_BYTES else state.large_body_lock:
+                return await answer(request, await asyncio.to_thread(read, raw))
 
         return handle
 
@@ -110,8 +124,9 @@ def _version(request: Request) -> int | None:
         if key != "version":
             raise InputError(f"is no query parameter. {suggest(key, ['version'])}", key)
     given = request.query_params.getlist("version")
-    if len(given) > 1 or not all(
-        g.isascii() and g.isdecimal() and len(g) < 11 and 0 < int(g) < 2**31 for g in given
-    ):
+    if not given:
+        return None
+    is_number = len(given) == 1 and re.fullmatch("[0-9]{1,10}", given[0])
+    if not is_number or not 0 < int(given[0]) < 2**31:
         raise InputError("should be one version number.", "version")
-    return int(given[0]) if given else None
+    return int(given[0])

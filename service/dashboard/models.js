@@ -33,14 +33,20 @@ export function drawModels(models, chosen, { choose, act }) {
   return version;
 }
 
+function trainedHow({ epochs, workers, executor }) {
+  const counted = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+  const where = executor === "process" ? "in one process" : `on ${counted(workers, "Ray worker")}`;
+  return epochs ? `${counted(epochs, "epoch")} ${where}` : `fitted ${where}`;
+}
+
 function detail(version) {
   const { rows, training, tables, notes } = version;
   const shards = (own) => own.shards.map((shard) =>
     html("span", { class: `shard rank${shard.rank % 4}`, title: `${shard.host}: ${count(shard.rows)} × ${shard.columns}, ${size(shard.bytes)}` }, shard.rank));
   return [
     html("h3", {}, `${version.name}: version ${version.version}`),
-    html("p", {}, `${version.task}, ${count(rows.train)} training rows, ${training.epochs} epochs on ${training.workers} workers`),
-    table(["Table", "Rows", "Kept", "Bits", "Size", "Sharding", "Ranks"], tables.map((own) =>
+    html("p", {}, `${version.task}, ${count(rows.train)} training rows, ${trainedHow(training)}`),
+    tables.length > 0 && table(["Table", "Rows", "Kept", "Bits", "Size", "Sharding", "Ranks"], tables.map((own) =>
       [own.name, count(own.rows), count(own.kept), own.bits, size(own.bytes + own.remap_bytes), `${own.sharding}, ${own.placement}`, shards(own)])),
     tradeOff(version),
     notes.map((note) => html("p", { class: "note" }, note)),
@@ -50,7 +56,7 @@ function detail(version) {
 function tradeOff(version) {
   const { trials, bytes, fp32_bytes } = version.compression;
   const [metric, served] = mainMetric(version, "served");
-  if (served == null || !bytes) return null;
+  if (served == null || !version.tables.length) return null;
   const point = (kind, size_, y) => ({ kind, x: Math.log10(size_), y, label: `${kind}: ${size(size_)}, ${metric} ${figure(y)}` });
   const points = [
     ...trials.map((trial) => point(trial.accepted ? "accepted" : "refused", trial.bytes, trial.metric)),

@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import shop
-from tests.support.processes import command, wait_for
+from tests.support.processes import command, serving, wait_for
 
 
 @pytest.mark.parametrize("name", ["clicks", "stars", "buys"])
@@ -123,11 +123,17 @@ def test_a_body_that_is_not_json(server, route, raw):
     assert server.call("POST", route, status=422, content=raw)["detail"]
 
 
-def test_an_integer_past_64_bits_stays_whole(server):
-    exact = server.call(
-        "POST", "models/buys/similar", content=b'{"item": 123456789012345678901234567890}'
-    )
-    assert exact["fallback"]
+def test_an_integer_past_64_bits_stays_whole(here):
+    large = 123456789012345678901234567890  # as a float, it would equal its neighbours
+    log = pd.DataFrame({"user": "a", "item": [str(large), str(large + 1), "7"]})
+    log.to_csv(here.data / "log.csv", index=False)
+    here.train(shop.BUYS | {"data": {"train": "log.csv", "split": {"valid": 0}}, "features": {}})
+    with serving(here) as server:
+        reply = server.ask("buys", "lookup", feature="item", bags=[[large, large + 1, large + 2]])
+        assert reply["found"] == [[True, True, False]]
+        similar = server.ask("buys", "similar", item=large, exclude=[7])
+        assert [item["id"] for item in similar["items"]] == [str(large + 1)]
+        assert not similar["fallback"]
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
 import json
+import re
 import shutil
 import socket
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -157,22 +156,19 @@ def test_shutdown_answers_the_request_in_hand(own_home):
         assert connection.makefile("rb").read().startswith(b"HTTP/1.1 200")
 
 
-def test_inference_imports_neither_ray_nor_torchrec(trained):
-    script = """
-import sys
-from pathlib import Path
-from service.api.app import create
-from service.api.config import Config
-from service.cli import batch, main
-from service.registry.loaded import Loaded
-
-home = Path(sys.argv[1])
-create(Config(home=home, data_root=home))
-for name in ("clicks", "buys"):
-    Loaded(home / "models" / name / "1").warmed()
-print(*{name.split(".")[0] for name in sys.modules})
-"""
-    loaded = subprocess.run(
-        [sys.executable, "-c", script, trained.path], capture_output=True, text=True, check=True
-    ).stdout.split()
-    assert "fbgemm_gpu" in loaded and not {"ray", "torchrec"} & set(loaded)
+@pytest.mark.parametrize(
+    ("role", "unwanted"),
+    [("all", {"ray", "torchrec"}), ("inference", {"ray", "torchrec", "training"})],
+)
+def test_a_server_imports_neither_ray_nor_torchrec_and_a_replica_no_training(
+    copied, role, unwanted
+):
+    """Python lists each import on standard error, from the command to the last request."""
+    with serving(copied, f"--role={role}", PYTHONPROFILEIMPORTTIME="1") as server:
+        for name in ("clicks", "buys"):
+            server.ask(name, "explain", rows=[{"user": "u1"}])
+            server.ask(name, "recommend", user="u1", rerank="stars")
+        for route in ("/v1/models", "/metrics", "/openapi.json"):
+            assert server.http.get(route).is_success
+    packages = set(re.findall(r"^import time:.*\| +(\w+)", server.log.read_text(), re.MULTILINE))
+    assert "fbgemm_gpu" in packages and not unwanted & packages

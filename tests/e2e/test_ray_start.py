@@ -12,7 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from training.executors.on_ray.executor import Cluster
+from training.executors.on_ray.executor import RayExecutor
+from training.job_folder import JobFolder
 
 
 def fail_once(event, arguments):
@@ -23,8 +24,8 @@ def fail_once(event, arguments):
 
 failed = []
 sys.addaudithook(fail_once)
-with Cluster(Path(sys.argv[1]), embedded=True) as cluster:
-    cluster.connect()
+with RayExecutor(JobFolder(Path(sys.argv[1])), embedded=True) as executor:
+    executor.connect()
     import ray
 
     task = ray.remote(runtime_env={"env_vars": {"NEEDS": "an agent"}})(lambda: "The task ran.")
@@ -40,15 +41,17 @@ from pathlib import Path
 
 from recommender.config.loader import parse_job
 from tests.support import shop
-from training.executors.on_ray.executor import Cluster
+from training.executors.on_ray.executor import RayExecutor
+from training.job_folder import JobFolder
 
-with Cluster(Path(sys.argv[1]), embedded=True) as cluster, ThreadPoolExecutor(1) as pool:
-    cluster.connect()
+folder = JobFolder(Path(sys.argv[1]))
+with RayExecutor(folder, embedded=True) as executor, ThreadPoolExecutor(1) as pool:
+    executor.connect()
     import ray
     from training.executors.on_ray import nodes
 
     def hardware(**train):
-        return nodes.Nodes().hardware(parse_job(shop.but(shop.CLICKS, train=train)))
+        return nodes.ClusterNodes().hardware(parse_job(shop.but(shop.CLICKS, train=train)))
 
     def demands():
         groups = ray.util.placement_group_table().values()

@@ -6,6 +6,7 @@ import tarfile
 import time
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from recommender.store.formats import FORMAT_VERSION
@@ -48,15 +49,38 @@ def test_it_is_listed_and_served_as_it_was(stored):
             assert_holds(server.call("POST", f"models/{route}", body), reply)
 
 
-def test_its_versions_can_be_exported_and_trained_on(stored):
+def test_its_versions_can_be_exported_again(stored):
     home, expected = stored
-    for name, job in expected["jobs"].items():
+    for name in expected["jobs"]:
         first = home.registry.version(name, 1)
         again = home.export(name, 1, promote=False, bits=32, keep=1)
         assert again.metrics["served"]["test"] == pytest.approx(
             first.metrics["fp32"]["test"], abs=1e-4
         )
-        assert home.train(shop.but(job, train={"warm_start": 1, "epochs": 1})).parent == 1
+        assert home.export(name, again.version, bits=8).metrics["fp32"] == again.metrics["fp32"]
+
+
+def test_a_warm_start_begins_with_its_weights_and_optimizer_state(stored):
+    home, expected = stored
+    for name, job in expected["jobs"].items():
+        parent = home.registry.version(name, 1).metrics["fp32"]["test"]
+        still = home.train(
+            shop.but(job, train={"warm_start": 1, "epochs": 1, "lr": 0, "dense_lr": 0})
+        )
+        assert still.parent == 1
+        assert still.metrics["fp32"]["test"] == pytest.approx(parent, abs=1e-4)
+
+        before, after = home.weights(name, 1), home.weights(name, still.version)
+        assert before.keys() == after.keys()
+        for tensor in before:
+            if tensor.startswith("0/"):
+                np.testing.assert_array_equal(after[tensor], before[tensor])
+            else:  # Adagrad's sums go on from where they were
+                assert (after[tensor] >= before[tensor]).all() and after[tensor].any()
+
+        moved = home.train(shop.but(job, train={"warm_start": 1, "epochs": 1}))
+        assert moved.metrics["fp32"]["test"] != still.metrics["fp32"]["test"]
+        assert moved.main_value("fp32", "test") == pytest.approx(parent[moved.main_metric], rel=0.1)
 
 
 def test_its_cancelled_job_goes_on_from_its_checkpoint(stored):

@@ -86,7 +86,7 @@ def test_a_wheel_trains_and_serves_from_a_users_folder_and_stays_on_loopback(hom
     install = ["-m", "uv", "pip", "install", "--offline", "--no-deps", "--python", venv]
     install += tmp_path.glob("*.whl")
     subprocess.run([sys.executable, *install], check=True, capture_output=True)
-    job = home.job_file(shop.CLICKS)
+    job = home.job_file(shop.but(shop.CLICKS, train={"workers": 2}))
     for name in ("training", "service"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "__init__.py").write_text("raise SystemExit('the wrong package')")
@@ -101,7 +101,8 @@ def test_a_wheel_trains_and_serves_from_a_users_folder_and_stays_on_loopback(hom
     )
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)["result"]
-    assert result["training"]["workers"] == 2 and result["metrics"]["served"]["test"]["auc"] > 0.9
+    assert (result["training"]["executor"], result["training"]["workers"]) == ("ray", 2)
+    assert result["metrics"]["served"]["test"]["auc"] > 0.9
     assert "epoch 3" in done.stderr and "Ray" not in done.stderr
     calls = re.findall(
         r'(connect|bind)\(.*?htons\((\d+)\).*?"([\d.:a-f]+)"', (tmp_path / "calls").read_text()
@@ -182,11 +183,11 @@ def test_many_files_are_read_by_ray_tasks_and_a_nan_loss_fails_once(home, tmp_pa
     job = shop.but(
         shop.CLICKS,
         data={"train": str(tmp_path / "day*.csv")},
-        train={"workers": 1, "lr": 1e30, "dense_lr": 1e30},
+        train={"workers": 2, "lr": 1e30, "dense_lr": 1e30},
     )
     failed = json.loads(command(home, "train", home.job_file(job), "--json", status=1).stdout)
     folder, logs = home.path / "jobs" / failed["id"], JobQueue(home.path).logs(failed["id"])
     assert failed["error"].startswith("The loss became") and home.registry.names() == []
     assert "8 files in" in logs and len((folder / "starts.jsonl").read_text().splitlines()) == 1
     shard = "prepared/train/000000.safetensors"
-    assert (folder / shard).read_bytes() == (home.prepare(job).folder / shard).read_bytes()
+    assert (folder / shard).read_bytes() == (home.prepare(job).folder.path / shard).read_bytes()

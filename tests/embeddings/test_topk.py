@@ -32,3 +32,9 @@ def test_exclusions_and_filters_apply_before_the_cut(indexed, step):
     (found,), (scores,) = indexed.search(query, 20, Bags.of([struck]), allowed)
     assert len(set(found) & set(allowed) - set(struck)) == 20
     assert (np.diff(scores) <= 0).all()
+    np.testing.assert_allclose(scores, indexed.at(found) @ query[0], rtol=1e-5)
+    true_top = best[len(struck) :][:20]
+    if len(allowed) <= EXACT_LIMIT:
+        assert found.tolist() == true_top.tolist()
+    else:
+        assert np.isin(true_top, found).mean() >= 0.9

@@ -1,5 +1,11 @@
+import numpy as np
+import pandas as pd
 import pytest
 
+from embeddings.serve.topk import EXACT_LIMIT
+from recommender.inference.recommend import UserQuery
+from recommender.inference.selection import ItemQuery
+from recommender.store import layout
 from tests.support import shop
 from tests.support.jobs import Home
 from training.evaluate.compare import is_better
@@ -35,16 +41,94 @@ def test_a_larger_budget_buys_fewer_bytes_but_log_loss_still_binds(large):
     assert served <= full * 1.005 and loose.parent == 1
 
 
-def test_curvature_predicts_the_loss_and_lessens_it(large):
+def test_curvature_lessens_the_loss(large):
     rises = {}
     for method in ("hessian", "plain"):
-        found = large.export("clicks", 1, bits=2, keep=1, method=method).metrics
-        rises[method] = found["served"]["valid"]["logloss"] - found["fp32"]["valid"]["logloss"]
+        metrics = large.export("clicks", 1, bits=2, keep=1, method=method).metrics
+        rises[method] = metrics["served"]["valid"]["logloss"] - metrics["fp32"]["valid"]["logloss"]
     assert rises["hessian"] < rises["plain"] / 2
-    trials = large.registry.version("clicks", 1).compression.trials
-    assert min(trials, key=lambda trial: trial.bytes).predicted_loss == max(
-        t.predicted_loss for t in trials
-    )
+
+
+@pytest.mark.parametrize(
+    "settings", [{"keep": 1}, {"keep": 1, "max_drop": 1}, {"bits": 32, "max_drop": 1}], ids=str
+)
+def test_the_predicted_loss_is_near_the_measured_one(large, settings):
+    """The rise in log loss, with the fp32 probabilities as labels, which have no noise."""
+    rows = pd.read_parquet(large.registry.folder("clicks", 1) / layout.held_out("valid"))
+
+    def export(**settings):
+        compression = large.export("clicks", 1, **settings).compression
+        return compression, np.array(
+            large.load("clicks").predictor.predict(rows.to_dict("records")).scores
+        )
+
+    (_, full), (report, served) = export(bits=32, keep=1), export(**settings)
+    (chosen,) = [trial for trial in report.trials if trial.bytes == report.bytes]
+    rises = full * np.log(full / served) + (1 - full) * np.log((1 - full) / (1 - served))
+    print(chosen, rises.mean())
+    assert 0.5 < chosen.predicted_loss / rises.mean() < 2
+
+
+@pytest.mark.parametrize(
+    ("job", "metric", "sign"),
+    [(shop.STARS, "rmse", -1), (shop.BUYS, "ndcg@10", 1)],
+    ids=["regression", "retrieval"],
+)
+def test_auto_keeps_the_budget_of_the_other_tasks(large, job, metric, sign):
+    data = {"train": "log.csv", "split": {"valid": 0.25}, "filter": job["data"].get("filter", [])}
+    result = large.train(job | {"data": data, "features": {}})
+    report = result.compression
+    full, served = (result.metrics[model]["valid"][metric] for model in ("fp32", "served"))
+    assert report.max_drop == pytest.approx(0.001 * full if metric == "rmse" else 0.001)
+
+    passed = [trial for trial in report.trials if trial.accepted]
+    assert 0 < len(passed) < len(report.trials)
+    chosen = min(passed, key=lambda trial: trial.bytes)
+    assert (report.bytes, served) == (chosen.bytes, pytest.approx(chosen.metric, abs=1e-9))
+    assert chosen.drop == pytest.approx(sign * (full - served), abs=1e-9)
+    assert chosen.drop + chosen.standard_error <= report.max_drop
+    if result.search:
+        assert result.search.bits == chosen.bits["item.vectors"]
+
+    looser = large.export(job["name"], max_drop=50 * report.max_drop)
+    assert looser.compression.bytes < report.bytes
+
+
+def test_a_large_catalogue_is_exported_with_indexes_that_find_the_exact_top(here):
+    numbers = np.arange(EXACT_LIMIT + 500)
+    random = np.random.default_rng(0)
+    items = {"item": [f"i{n}" for n in numbers], "kind": numbers % shop.GROUPS}
+    items |= {name: random.integers(300, size=len(numbers)) for name in ("brand", "colour")}
+    pd.DataFrame(items).to_csv(here.data / "items.csv", index=False)
+    log = shop.log(40_000).query("click == 1")
+    spread = log.item.str[1:].astype(int) + shop.ITEMS * random.integers(300, size=len(log))
+    log.assign(item="i" + spread.astype(str)).to_csv(here.data / "log.csv", index=False)
+    files = {
+        "train": "log.csv",
+        "split": {"valid": 0},
+        "joins": [{"path": "items.csv", "key": "item"}],
+    }
+    features = dict.fromkeys(("kind", "brand", "colour"), "id")
+    search = here.train(
+        shop.BUYS | {"data": files, "features": features, "train": {"epochs": 1}}
+    ).search
+    assert (search.index, search.items) == ("faiss", len(numbers)) and search.recall >= 0.95
+
+    model = here.load("buys")
+    vectors = model.served.scorer.weights.item_vectors
+    assert set(vectors.indexes) == {"product", "cosine"}
+
+    def lists():
+        for_users = [
+            model.recommender.recommend(UserQuery(f"u{n}"), ItemQuery()) for n in range(40)
+        ]
+        similar = [model.recommender.similar(f"i{n}", ItemQuery()) for n in range(40)]
+        return np.array([[reply.ids for reply in replies] for replies in (for_users, similar)])
+
+    by_index = lists()
+    vectors.indexes.clear()
+    recalls = (by_index[..., None] == lists()[:, :, None]).any(axis=3).mean(axis=(1, 2))
+    assert (recalls >= 0.9).all()
 
 
 def test_with_few_validation_rows_auto_abstains_and_says_so(trained):

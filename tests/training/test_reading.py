@@ -64,7 +64,40 @@ def test_a_table_in_a_random_form_reads_back(
     raw = (text[:-1] if "no last break" in flags else text).replace("\n", ending).encode(encoding)
     path = tmp_path_factory.getbasetemp() / "random.txt"
     path.write_bytes(pa.compress(raw, codec, asbytes=True) if codec else raw)
-    assert read(path) == (NAMES, rows, [])
+    try:
+        result = read(path)
+    except InputError as error:
+        # Random punctuation with no byte order mark need not look like any text.
+        assert encoding in ("utf-16-be", "cp1252") and "format.encoding" in str(error)
+        result = read(path, format=Format(encoding=encoding))
+    assert result == (NAMES, rows, [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("rows_before", [0, 3, 900_000])
+def test_western_text_needs_no_setting_however_late_its_first_accent(
+    tmp_path, encoding, rows_before
+):
+    text = "user,item name,note\n" + "u1,tea,\n" * rows_before + "u2,Crème brûlée,5 €\n"
+    _, rows, bad = read_text(tmp_path, text.encode(encoding))
+    assert (len(rows), rows[-1], bad) == (rows_before + 1, ("u2", "Crème brûlée", "5 €"), [])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("cp1251", "чай"), ("shift_jis", "お茶"), ("gb18030", "绿茶")]
+)
+def test_another_code_page_is_refused_until_it_is_named(tmp_path, encoding, word):
+    raw = ("user,item name,note\n" + "".join(f"u{n},{word},1\n" for n in range(50))).encode(
+        encoding
+    )
+    with pytest.raises(InputError, match="f.csv is not UTF-8.*`format.encoding`"):
+        read_text(tmp_path, raw)
+    assert read_text(tmp_path, raw, format=Format(encoding=encoding))[1][0] == ("u0", word, "1")
+
+
+def test_a_byte_order_mark_outweighs_the_setting(tmp_path):
+    raw = "user,item name,note\nu1,é,\n".encode("utf-8-sig")
+    assert read_text(tmp_path, raw, format=Format(encoding="cp1251"))[1] == [("u1", "é", "")]
 
 
 @given(TABLES, st.sampled_from(["csv", "tsv", "csv.gz", "jsonl", "parquet"]))

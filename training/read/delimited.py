@@ -15,7 +15,7 @@ from training.read.chunk import Chunk, require_few_columns, text_table
 from training.read.datafile import DataFile
 from training.read.dialect import sniff
 from training.read.records import STAND_IN, RecordSplitter
-from training.read.text import UNDECODABLE, line_blocks
+from training.read.text import has_undecodable_bytes, line_blocks
 
 _SAMPLE_BYTES = 1 << 18
 
@@ -84,7 +84,7 @@ class DelimitedReader:
                 return None
             block = block.replace(separator, STAND_IN)
             separator = STAND_IN
-        if UNDECODABLE in block or ('"' in block and not self._has_standard_quoting(block)):
+        if has_undecodable_bytes(block) or ('"' in block and not self._has_standard_quoting(block)):
             return None
         try:
             table = csv.read_csv(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from training.read.text import UNDECODABLE
+from training.read.text import has_undecodable_bytes
 
 # Stands in for a separator of several characters, which neither csv nor Arrow can take.
 STAND_IN = "\x1f"
@@ -64,7 +64,7 @@ class RecordSplitter:
             else:
                 record = DelimitedRecord(start, line.split(self._separator))
                 self._next = start + 1
-            if any(UNDECODABLE in field for field in record.fields if not field.isascii()):
+            if any(has_undecodable_bytes(field) for field in record.fields if not field.isascii()):
                 record = DelimitedRecord(start, [], "it is not valid text; set `format.encoding`")
             yield record
 

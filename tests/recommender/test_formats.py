@@ -1,0 +1,57 @@
+"""The names that are stored. A failure here means a new format, with a migration and a fixture."""
+
+import json
+import tarfile
+from dataclasses import fields
+
+import pytest
+
+from recommender.data.rows import EncodedRows, LabelledRows
+from recommender.features.registry import FEATURE_TYPES
+from recommender.models.neural.batches import ItemRows, ValidationUsers
+from recommender.models.two_tower.retrieval_examples import TwoTowerExamples
+from recommender.store.formats import FORMAT_VERSION
+from recommender.store.manifest import Manifest
+from tests.support.processes import REPOSITORY
+
+
+def unpacked(version, folder):
+    with tarfile.open(REPOSITORY / f"tests/fixtures/format-{version}.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "home" / "models"
+
+
+@pytest.mark.parametrize(
+    ("rows_type", "arrays"),
+    [
+        (LabelledRows, "label weight"),
+        (ItemRows, "count part"),
+        (ValidationUsers, "user"),
+        (TwoTowerExamples, "history_start history_size group_start group_size targets"),
+    ],
+)
+def test_the_arrays_of_a_stopped_jobs_shards(rows_type, arrays):
+    inherited = {field.name for field in fields(EncodedRows)}
+    assert {field.name for field in fields(rows_type)} - inherited == set(arrays.split())
+
+
+@pytest.mark.parametrize("name", ["clicks", "stars", "buys"])
+def test_format_1_migrates_to_the_manifest_that_its_job_gives_today(tmp_path, name):
+    old = Manifest.read(unpacked(1, tmp_path / "old") / name / "1")
+    new = Manifest.read(unpacked(FORMAT_VERSION, tmp_path / "new") / name / "1")
+    assert old.format_version == FORMAT_VERSION
+    assert old.data == new.data.model_copy(update={"row_hashing": None})
+
+    ((before,), (now,)) = old.components, new.components
+    assert (before.name, before.type, before.folder) == (now.name, now.type, "")
+    assert before.options.items() <= now.options.items()
+
+
+def test_a_manifest_is_written_as_the_newest_fixture_has_it(tmp_path):
+    folder = unpacked(FORMAT_VERSION, tmp_path) / "clicks" / "1"
+    stored = json.loads((folder / "manifest.json").read_text())
+    manifest = Manifest.read(folder)
+    assert {feature.type for feature in manifest.data.features} >= {"id", "ids", "number", "time"}
+    assert type(manifest.data).of(manifest.data.load()).model_dump(mode="json") == stored["data"]
+    for feature in manifest.data.features:
+        assert set(FEATURE_TYPES[feature.type].Settings.model_fields) == set(feature.settings)
