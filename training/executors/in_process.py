@@ -3,7 +3,9 @@
 import gc
 import logging
 import os
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from embeddings.tables import Hardware
 from recommender.config.job import JobSpec
@@ -45,9 +47,10 @@ class InProcessExecutor:
 
     def fit(self, run: TrainingRun) -> None:
         logging.disable(logging.INFO)  # FBGEMM lists every library and argument
-        import torch
+        with _collector_paused():
+            import torch
 
-        from training.fit.trainer import Trainer
+            from training.fit.trainer import Trainer
 
         torch.set_num_threads(self._threads)
         device = torch.device("cpu")
@@ -57,6 +60,20 @@ class InProcessExecutor:
         join_group_of_one(run.hardware.device)
         print(f"Training in process {os.getpid()}, on {device}.", flush=True)
         Trainer(run, device).fit()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Looking for garbage among torch's objects, which are none, is a fifth of its import time."""
+    if "torchrec" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def join_group_of_one(device: str) -> None:
