@@ -123,7 +123,7 @@ def _remedy(tables: Sequence[Table], optimizer: str, hardware: Hardware, budget_
 def size_text(size: float) -> str:
     """A number of bytes for a message, such as "9.68 GB"."""
     for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
+        if size < 999.5:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.3g} TB"

@@ -88,13 +88,17 @@ def create(config: ServerConfig) -> FastAPI:
     app.state.large_body_lock = asyncio.Lock()  # these two are for InferenceRoute
     app.state.huge_body_lock = asyncio.Lock()
     problems.install(app)
-    app.add_middleware(Shortcut, [r for r in app.routes if isinstance(r, InferenceRoute)])
+    inference_routes = [route for route in app.routes if isinstance(route, InferenceRoute)]
+    app.add_middleware(Shortcut, inference_routes)
     app.add_middleware(RequestMiddleware)
     openapi.install(app)
     return app
 
 
 def _add_routes(app: FastAPI, router: APIRouter) -> None:
+    """The routes stay the objects that they are, for `Shortcut` to find."""
+    if app.router.dependencies:
+        raise TypeError("The application's dependencies reach no route. Use a middleware.")
     app.router.routes.extend(router.routes)
 
 

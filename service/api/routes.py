@@ -99,24 +99,36 @@ class InferenceRoute(APIRoute):
 
 
 class Shortcut:
-    """Takes inference straight to its route, past FastAPI's router and layers of exit stacks."""
+    """Takes inference straight to its route, past FastAPI's router and layers of exit stacks.
+
+    docs/benchmarks.md has what that gains.
+    """
 
     def __init__(self, app: ASGIApp, routes: list[InferenceRoute]) -> None:
         self._app = app
         self._routes = [(route, route.get_route_handler()) for route in routes]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        for route, handle in self._routes if scope.get("method") == "POST" else ():
-            if match := route.path_regex.match(scope["path"]):
-                scope["route"], scope["path_params"] = route, match.groupdict()
-                try:
-                    response = await handle(Request(scope, receive))
-                except Exception as error:
-                    if (problem := as_problem(error)) is None:
-                        raise
-                    response = problem
-                return await response(scope, receive, send)
+        if scope.get("method") == "POST":
+            for route, handle in self._routes:
+                match = route.path_regex.match(scope["path"])
+                if match:
+                    scope["route"] = route
+                    scope["path_params"] = match.groupdict()
+                    response = await _answer_or_problem(handle, Request(scope, receive))
+                    return await response(scope, receive, send)
         await self._app(scope, receive, send)
+
+
+async def _answer_or_problem(handle: Handler, request: Request) -> Response:
+    """The application's exception handlers are among what the shortcut leaves out."""
+    try:
+        return await handle(request)
+    except Exception as error:
+        problem = as_problem(error)
+        if problem is None:
+            raise
+        return problem
 
 
 def _version(request: Request) -> int | None:
