@@ -323,10 +323,6 @@ class JobSpec(Section):
         features = self.all_features()
         if not features:
             raise InputError("name at least one feature, or `user` and `item`.", "features")
-        for role in ("user", "item"):
-            name = getattr(self, role)
-            if name and features[name].type != "id":
-                raise InputError(f"the {role} must have type id.", f"features.{name}")
         if self.user and self.user == self.item:
             raise InputError("must be another column than `user`.", "item")
         if self.label and self.label.column in features:

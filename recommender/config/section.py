@@ -1,5 +1,6 @@
 """What all sections of a job file share: their base classes and their value types."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -7,6 +8,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    JsonValue,
     StringConstraints,
     ValidationInfo,
     field_validator,
@@ -34,6 +36,10 @@ Many = Annotated[list[Member], Field(fail_fast=True)]
 Dim = Annotated[int, AfterValidator(_check_dim)]
 Layers = Annotated[Many[Annotated[int, Field(ge=1, le=8192)]], Field(max_length=16)]
 Dropout = Annotated[float, Field(ge=0, le=0.95)]
+
+
+def unknown_key(key: object, known: Iterable[str]) -> str:
+    return f"unknown key {quoted(key)}. {suggest(str(key), known)}"
 
 
 def _allow_null(schema: dict[str, Any]) -> None:
@@ -66,9 +72,9 @@ class Section(BaseModel):
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in given:
             if key not in known and cls.model_config["extra"] == "forbid":
-                raise ValueError(f"unknown key {quoted(key)}. {suggest(str(key), known)}")
+                raise ValueError(unknown_key(key, known))
         # A key with nothing after it, as when a section is commented out, takes its default.
-        return {key: value for key, value in given.items() if value is not None}
+        return {key: value for key, value in given.items() if value is not None or key not in known}
 
     @field_validator("*", mode="before")
     @classmethod
@@ -85,6 +91,7 @@ class TypedSection(Section):
     """A section whose `type` names a registered class, which then checks the `other_keys`."""
 
     model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, JsonValue]
 
     @property
     def other_keys(self) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from recommender.errors import InputError
 
 # Unrestricted, the library takes Western text for other code pages.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_MOST_MESS = 0.1  # at its default of 0.2, more Cyrillic passes for Windows-1252
 _BEYOND_ASCII = re.compile(rb"[\x00\x80-\xff]")
 _UTF_8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
 
@@ -22,16 +21,21 @@ def first_beyond_ascii(data: bytes) -> int | None:
 
 def encoding_of(sample: bytes, file_name: str, remedy: str) -> str:
     """`sample` must not end inside a character."""
-    start = first_beyond_ascii(sample)
-    # The library is not asked about UTF-8. It reads some that is valid but full of symbols as
-    # Windows-1252, and would refuse a whole file for one damaged row.
-    if start is None or _UTF_8_CHARACTER.match(sample, start):
+    # The library is not asked about what is mostly UTF-8. It reads some that is valid but full of
+    # symbols as Windows-1252, and would garble or refuse a whole file for one damaged row.
+    valid = len(_UTF_8_CHARACTER.findall(sample))
+    invalid = sample.decode("utf-8", "replace").count("\ufffd")
+    if valid >= max(invalid, 1) or first_beyond_ascii(sample) is None:
         return "utf_8"
     import charset_normalizer
 
-    match = charset_normalizer.from_bytes(
-        sample, cp_isolation=_ENCODINGS, threshold=_MOST_MESS, preemptive_behaviour=False
-    ).best()
+    # A log that mentions an encoding does not declare one.
+    matches = charset_normalizer.from_bytes(
+        sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    match = matches.best()
     if match is None:
-        raise InputError(f"{file_name} is not UTF-8, UTF-16 or Windows-1252 text. {remedy}")
+        raise InputError(
+            f"{file_name} does not look like UTF-8, UTF-16 or Windows-1252 text. {remedy}"
+        )
     return match.encoding

@@ -23,6 +23,7 @@ class FeatureSettings(BaseModel):
     """What a version stores about one feature. The fields of a subclass are a stored format.
 
     A job fills them by name: from the type's `Options`, and from the feature's `table` and `dim`.
+    No option may have one of those two names.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -55,7 +56,7 @@ class FeatureEncoder(ABC, Generic[SettingsType]):
     type_name: ClassVar[str]
     """Its `type` in a job file."""
     value_kind: ClassVar[Literal["id", "list", "number", "time"]]
-    """How readers, filters and requests treat the values of its column."""
+    """How readers and filters treat the values of its column. A list also needs a `separator`."""
     Options: ClassVar[type[Section]] = Section
     """The job-file keys that only this type has."""
     table_keys: ClassVar[frozenset[str]] = frozenset()

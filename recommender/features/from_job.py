@@ -2,8 +2,8 @@
 
 from recommender.config.job import FeatureOptions, JobSpec
 from recommender.config.messages import not_one_of, parse
-from recommender.config.section import Section
-from recommender.errors import InputError, quoted, suggest
+from recommender.config.section import Section, unknown_key
+from recommender.errors import InputError, quoted
 from recommender.features.encoder import Feature
 from recommender.features.registry import FEATURE_TYPES
 from recommender.features.schema import Schema
@@ -23,6 +23,9 @@ def schema_of(spec: JobSpec, default_dim: int) -> Schema:
         settings = encoder.Settings.model_validate(given)
         features.append(encoder(name, settings, of_item=name == spec.item))
     _check_derived_names(features)
+    for role, column in (("user", spec.user), ("item", spec.item)):
+        if column and all_options[column].type != "id":
+            raise InputError(f"the {role} must have type id.", f"features.{column}")
 
     return Schema(
         task=spec.task,
@@ -53,11 +56,16 @@ def _type_options(name: str, encoder: type[Feature], options: FeatureOptions) ->
     applicable = {"type", *encoder.table_keys, *encoder.Options.model_fields}
     known = list(FeatureOptions.model_fields)
     known += [key for other in FEATURE_TYPES.values() for key in other.Options.model_fields]
-    for key in sorted(options.model_fields_set - applicable):
+    for key in options.other_keys:
         if key not in known:
-            raise InputError(f"unknown key {quoted(key)}. {suggest(key, known)}", field)
-        raise InputError(f"{key!r} does not apply to a feature of type {options.type}.", field)
-    return parse(encoder.Options, options.other_keys, field)
+            raise InputError(unknown_key(key, known), field)
+    given = options.model_dump(exclude_unset=True, exclude_none=True)
+    inapplicable = given.keys() - applicable
+    if inapplicable:
+        message = f"{min(inapplicable)!r} does not apply to a feature of type {options.type}."
+        raise InputError(message, field)
+    type_keys = {key: value for key, value in given.items() if key in options.other_keys}
+    return parse(encoder.Options, type_keys, field)
 
 
 def _table_names(features: dict[str, FeatureOptions]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -39,6 +40,8 @@ class ClosedFormFamily(ModelFamily[OptionsType]):
     """A retrieval model that is fitted in one call, in the job's own process."""
 
     tasks = ("retrieval",)
+    uses_features: ClassVar[bool] = False
+    """Whether it reads features beside the user and the item. If not, a job may name none."""
 
     @abstractmethod
     def fit(self, interactions: TrainingInteractions, folder: Path) -> None:
@@ -57,3 +60,7 @@ class ClosedFormFamily(ModelFamily[OptionsType]):
         if fields:
             message = f"does not apply to {self.type_name}, which has no tables and no epochs."
             raise InputError(message, fields[0])
+        for name in spec.features:
+            if name not in (spec.user, spec.item) and not self.uses_features:
+                message = f"{self.type_name} reads only the user and the item."
+                raise InputError(message, f"features.{name}")

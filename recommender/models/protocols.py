@@ -54,7 +54,7 @@ class UserBatch:
     context: EncodedRows
     """The features that describe the user or the occasion, a row for each user."""
     histories: Bags
-    """A bag of catalogue positions for each user."""
+    """For each user, a set of catalogue positions: each item once, in no order of time."""
     given: Sequence[GivenVector] = ()
 
 
@@ -71,7 +71,7 @@ class Retriever(Protocol):
     def retrieve(
         self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems:
-        """Each user's k best items."""
+        """Each user's k best items. One who is known only from a side table has no history."""
 
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None

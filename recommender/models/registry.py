@@ -1,7 +1,12 @@
-"""The model families, by the values of `model.type` that choose them."""
+"""The model families, by the values of `model.type` that choose them.
+
+Name a new family's package in the import contracts of `pyproject.toml` too, which then keep it
+apart from the others.
+"""
 
 from recommender.config.job import JobSpec, Task
 from recommender.config.messages import not_one_of, parse
+from recommender.config.section import unknown_key
 from recommender.errors import InputError, ShardrecError, quoted
 from recommender.features.from_job import schema_of
 from recommender.features.schema import Schema
@@ -35,6 +40,10 @@ def family_of(spec: JobSpec) -> AnyFamily:
         raise InputError(f"the {spec.task} task needs {choices}.", "model.type")
 
     given = spec.model.model_dump(exclude_unset=True, exclude={"type"})
+    known = ["type", *family_type.Options.model_fields]
+    for key in given:
+        if key not in known:
+            raise InputError(unknown_key(key, known), "model")
     options = parse(family_type.Options, given, "model")
     family = family_type(type_name, options, schema_of(spec, family_type.default_dim(options)))
     family.check(spec)

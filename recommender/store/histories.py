@@ -12,7 +12,10 @@ from recommender.data.rows import EncodedRows
 
 
 class SplitPart(IntEnum):
-    """Where a row belongs. A part is scored against the histories of those before it."""
+    """Where a row belongs. A part is scored against the histories of those before it.
+
+    So `last=SplitPart.PAST` means all that a model may learn from.
+    """
 
     TRAIN = 0
     PAST = 1  # known from the version that a warm start began with
@@ -24,7 +27,7 @@ HELD_OUT = {"valid": SplitPart.VALID, "test": SplitPart.TEST}
 
 
 class Histories:
-    """Each user's distinct items. An entry is one (user, item) pair.
+    """Each user's distinct items, with no times or order. An entry is one (user, item) pair.
 
     users     int64 [users]       keys, rising
     offsets   int64 [users + 1]   user u has the entries from offsets[u] up to offsets[u + 1]

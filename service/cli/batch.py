@@ -31,6 +31,7 @@ from training.read.chunk import text_table
 from training.read.datafile import DataFile
 from training.read.paths import DataRoot
 from training.read.source import FileSource, ReadOptions
+from training.read.text import line_blocks
 from training.read.times import time_formats
 
 _USERS_AT_ONCE = 1024
@@ -73,7 +74,7 @@ def _open(file: DataFile, model: LoadedModel, spec: JobSpec) -> FileSource:
     joined = {name for side in schema.sides for name in side.joined}
     needed = [name for name in schema.columns if name in model.served.data.join.wanted - joined]
     with_header = ReadOptions(
-        format=Format(missing=training_format.missing),
+        format=Format(missing=training_format.missing, encoding=_encoding(file, training_format)),
         expected=needed,
         spellings=schema.all_columns,
         numeric=numeric_columns(spec, schema),
@@ -97,6 +98,17 @@ def _open(file: DataFile, model: LoadedModel, spec: JobSpec) -> FileSource:
             return source
     names = ", ".join(map(quoted, needed))
     raise InputError(f"{file.name} has none of the model's columns: {names}.")
+
+
+def _encoding(file: DataFile, training_format: Format) -> str | None:
+    """That of the training files, but only where this file's own cannot be told."""
+    if training_format.encoding is not None:
+        try:
+            for _ in line_blocks(file, None):
+                pass
+        except InputError:
+            return training_format.encoding
+    return None
 
 
 def _for_these_files(model: LoadedModel, spec: JobSpec, sources: list[FileSource]) -> ServedModel:

@@ -56,7 +56,7 @@ def _show_progress(backend: Backend, id: str, console: Console) -> Job:
                     console.print(line)
                     printed.add(line)
             progress = job.progress
-            share = progress.step / progress.steps if progress.stage == "training" else 0
+            share = progress.step / max(progress.steps, 1) if progress.stage == "training" else 0
             bar.update(
                 task, description=show.progress_text(progress), completed=100 * share, refresh=True
             )

@@ -4,7 +4,7 @@ import { button, draw, html, table } from "./dom.js";
 function status({ state, progress, result }) {
   if (result) return `version ${result.version}`;
   if (state !== "running") return "";
-  if (progress.stage !== "training") return progress.stage;
+  if (progress.stage !== "training" || !progress.steps) return progress.stage;
   return [`epoch ${progress.epoch} `, html("progress", { max: progress.steps, value: progress.step })];
 }
 
@@ -12,11 +12,11 @@ export function drawJobs(jobs, chosenId, { choose, act }) {
   const job = jobs.find(({ id }) => id === chosenId) ?? jobs[0];
   draw("jobs", [jobs.map(({ id, state, progress }) => [id, state, progress.stage, progress.step]), job?.id], () => {
     if (!job) return html("p", {}, "No jobs yet. Start one with ", html("code", {}, "shardrec train job.yaml"), ".");
-    const rows = jobs.map((own) => [
-      button(own.id, () => choose(own.id), { class: "link" }),
-      own.name,
-      html("span", { class: `state ${own.state}` }, own.state),
-      status(own),
+    const rows = jobs.map((listed) => [
+      button(listed.id, () => choose(listed.id), { class: "link" }),
+      listed.name,
+      html("span", { class: `state ${listed.state}` }, listed.state),
+      status(listed),
     ]);
     return table(["Job", "Model", "State", "Progress"], rows, jobs.indexOf(job));
   });

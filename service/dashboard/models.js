@@ -6,20 +6,20 @@ const mainMetric = (version, model) => Object.entries(version.metrics[model].val
 // Returns the version on show.
 export function drawModels(models, chosen, { choose, act }) {
   const model = models.find(({ name }) => name === chosen.name) ?? models[0];
-  const version = model?.versions.find((own) => own.version === (chosen.version ?? model.live)) ?? model?.versions.at(-1);
-  const numbers = models.map(({ name, live, versions }) => [name, live, versions.map((own) => own.version)]);
+  const version = model?.versions.find((result) => result.version === (chosen.version ?? model.live)) ?? model?.versions.at(-1);
+  const numbers = models.map(({ name, live, versions }) => [name, live, versions.map((result) => result.version)]);
   draw("models", [numbers, model?.name, version?.version], () => {
     if (!model) return html("p", {}, "No models yet. Each finished job adds a version.");
     const route = `models/${model.name}`;
     const versions = [...model.versions].reverse();
-    const rows = versions.map((own) => [
-      button(`Version ${own.version}`, () => choose({ name: model.name, version: own.version }), { class: "link" }),
-      `${mainMetric(own, "served")[0]} ${figure(mainMetric(own, "served")[1])}`,
-      size(own.compression.bytes),
-      own.created.slice(0, 16).replace("T", " "),
-      own.version === model.live
+    const rows = versions.map((result) => [
+      button(`Version ${result.version}`, () => choose({ name: model.name, version: result.version }), { class: "link" }),
+      `${mainMetric(result, "served")[0]} ${figure(mainMetric(result, "served")[1])}`,
+      size(result.compression.bytes),
+      result.created.slice(0, 16).replace("T", " "),
+      result.version === model.live
         ? html("span", { class: "state succeeded" }, "live")
-        : button("Promote", () => act("PUT", `${route}/live`, { version: own.version })),
+        : button("Promote", () => act("PUT", `${route}/live`, { version: result.version })),
     ]);
     return [
       html("div", { class: "bar" },
@@ -41,13 +41,13 @@ function trainedHow({ epochs, workers, executor }) {
 
 function detail(version) {
   const { rows, training, tables, notes } = version;
-  const shards = (own) => own.shards.map((shard) =>
+  const shards = (report) => report.shards.map((shard) =>
     html("span", { class: `shard rank${shard.rank % 4}`, title: `${shard.host}: ${count(shard.rows)} × ${shard.columns}, ${size(shard.bytes)}` }, shard.rank));
   return [
     html("h3", {}, `${version.name}: version ${version.version}`),
     html("p", {}, `${version.task}, ${count(rows.train)} training rows, ${trainedHow(training)}`),
-    tables.length > 0 && table(["Table", "Rows", "Kept", "Bits", "Size", "Sharding", "Ranks"], tables.map((own) =>
-      [own.name, count(own.rows), count(own.kept), own.bits, size(own.bytes + own.remap_bytes), `${own.sharding}, ${own.placement}`, shards(own)])),
+    tables.length > 0 && table(["Table", "Rows", "Kept", "Bits", "Size", "Sharding", "Ranks"], tables.map((report) =>
+      [report.name, count(report.rows), count(report.kept), report.bits, size(report.bytes + report.remap_bytes), `${report.sharding}, ${report.placement}`, shards(report)])),
     tradeOff(version),
     notes.map((note) => html("p", { class: "note" }, note)),
   ];
@@ -67,6 +67,6 @@ function tradeOff(version) {
   return html("div", { class: "charts" },
     chart(`Validation ${metric} against size`, points, { xText: (x) => size(10 ** x) }),
     html("ul", { class: "legend" }, Object.entries(legend)
-      .filter(([kind]) => points.some((own) => own.kind === kind))
+      .filter(([kind]) => points.some((drawn) => drawn.kind === kind))
       .map(([kind, text]) => html("li", { class: kind }, text))));
 }

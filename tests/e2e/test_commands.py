@@ -123,3 +123,16 @@ def test_scoring_scored_rows_loses_no_column_and_json_is_the_rest_reply(copied, 
     assert (row["input_score"], row["input_input_score"]) == ("a", "b")
     reply = json.loads(command(copied, "predict", "clicks", rows, "--json").stdout)
     assert reply["scores"] == pytest.approx([row["score"]]) and "user" in reply["unknown"][0]
+
+
+def test_predict_reads_the_code_page_that_its_job_named_and_utf_8_too(here):
+    log = pd.DataFrame({"drink": ["чай", "кофе"] * 500, "y": [1, 0] * 500})
+    log.to_csv(here.data / "cp1251.csv", encoding="cp1251")
+    log.to_csv(here.data / "utf-8.csv")
+    data = {"train": "cp1251.csv", "format": {"encoding": "cp1251"}}
+    here.train(
+        {"name": "m", "task": "binary", "label": "y", "features": {"drink": "id"}, "data": data}
+    )
+    for name in ("cp1251.csv", "utf-8.csv"):
+        reply = json.loads(command(here, "predict", "m", name, "--json").stdout)
+        assert reply["scores"][0] > 0.5 > reply["scores"][1] and not any(reply["unknown"])

@@ -28,7 +28,7 @@ def test_a_default_job_trains_fused_tables_in_one_process(home, without_ray):
     assert "in one process" in printed
     assert (result.training.executor, result.training.workers) == ("process", 1)
     assert {table.kernel for table in result.tables} == {"fused"}
-    assert result.metrics["served"]["test"]["ndcg@10"] > 0.25
+    assert result.main_value("served", "test") > 3 * result.main_value("popularity", "test")
 
 
 def test_after_ctrl_c_and_after_a_kill_it_resumes_to_the_undisturbed_result(home, without_ray):

@@ -64,6 +64,7 @@ def test_what_it_lacks_is_refused_in_words(toy):
     for changes, field in (
         ({"train": {"epochs": 2}}, "train.epochs"),
         ({"features": {"item": {"dim": 8}}}, "features.item.dim"),
+        ({"features": {"price": "number"}}, "features.price"),
         ({"model": {"dim": 8}}, "model"),
         ({"model": {"damping": "much"}}, "model.damping"),
     ):

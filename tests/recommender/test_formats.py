@@ -1,6 +1,7 @@
 """The names that are stored. A failure here means a new format, with a migration and a fixture."""
 
 import json
+import shutil
 import tarfile
 from dataclasses import fields
 
@@ -8,10 +9,16 @@ import pytest
 
 from recommender.data.rows import EncodedRows, LabelledRows
 from recommender.features.registry import FEATURE_TYPES
+from recommender.inference.predict import Predictor
+from recommender.inference.recommend import Recommender, UserQuery
+from recommender.inference.selection import ItemQuery
+from recommender.inference.served import ServedModel
 from recommender.models.neural.batches import ItemRows, ValidationUsers
+from recommender.models.registry import MODEL_TYPES
 from recommender.models.two_tower.retrieval_examples import TwoTowerExamples
 from recommender.store.formats import FORMAT_VERSION
 from recommender.store.manifest import Manifest
+from tests.support import shop
 from tests.support.processes import REPOSITORY
 
 
@@ -43,8 +50,7 @@ def test_format_1_migrates_to_the_manifest_that_its_job_gives_today(tmp_path, na
     assert old.data == new.data.model_copy(update={"row_hashing": None})
 
     ((before,), (now,)) = old.components, new.components
-    assert (before.name, before.type, before.folder) == (now.name, now.type, "")
-    assert before.options.items() <= now.options.items()
+    assert before == now.model_copy(update={"folder": ""})
 
 
 def test_a_manifest_is_written_as_the_newest_fixture_has_it(tmp_path):
@@ -55,3 +61,21 @@ def test_a_manifest_is_written_as_the_newest_fixture_has_it(tmp_path):
     assert type(manifest.data).of(manifest.data.load()).model_dump(mode="json") == stored["data"]
     for feature in manifest.data.features:
         assert set(FEATURE_TYPES[feature.type].Settings.model_fields) == set(feature.settings)
+
+
+def test_a_version_of_two_components_serves_each_protocol_from_the_first_that_has_it(copied):
+    from tests.support.toy_family import CoCountFamily
+
+    try:
+        job = shop.BUYS | {"model": {"type": "cocount"}, "features": {}, "train": {}}
+        toy = copied.load("buys", copied.train(job).version)
+        towers = copied.load("buys", 1)
+        shutil.copytree(copied.component("buys"), towers.folder / "components/cocount")
+        components = [*toy.manifest.components, *towers.manifest.components]
+        both = Predictor(ServedModel.open(towers.folder, towers.schema, components))
+    finally:
+        del MODEL_TYPES[CoCountFamily.name]
+
+    request = UserQuery("u1"), ItemQuery()
+    assert Recommender(both).recommend(*request) == toy.recommender.recommend(*request)
+    assert both.predict([{"user": "u1"}]) == towers.predictor.predict([{"user": "u1"}])

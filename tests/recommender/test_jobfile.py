@@ -78,6 +78,11 @@ def test_broken_yaml(tmp_path, text, message):
         (but(CLICKS, model={"type": "dcm"}), "model.type: should be .*Did you mean 'dcn'"),
         (but(CLICKS, model={"layer": [8]}), "model: unknown key 'layer'. Did you mean 'layers'"),
         (but(CLICKS, model={"type": "two_tower"}), "model.type: .*needs dcn, dlrm or deepfm"),
+        (but(CLICKS, model={"typ": None}), "model: unknown key 'typ'. Did you mean 'type'"),
+        (but(CLICKS, features={"city": {"typo": None}}), "features.city: unknown key 'typo'"),
+        (but(CLICKS, features={"user": "idd"}), "features.user.type: should be"),
+        (but(CLICKS, features={"user": "ids"}), "features.user: the user must have type id"),
+        (but(CLICKS, features={"tags": {"separator": b"\xff"}}), "features.tags.separator"),
         (but(CLICKS, export={"bits": 3}), "export.bits"),
         (but(CLICKS, train={"hard_negatives": 5}), "only to retrieval"),
         (but(CLICKS, data={"filter": [{"column": "a"}]}), r"data.filter\[0\]: needs one of"),
@@ -131,6 +136,12 @@ def test_aliases_cannot_multiply_a_job_file(tmp_path, text):
     (path := tmp_path / "job.yaml").write_text(text)
     with pytest.raises(InputError, match=r"job.yaml, line \d+: aliases repeat more than 1 MiB"):
         read_job(path)
+
+
+def test_a_key_with_no_value_takes_its_default():
+    features = {"tags": {"type": "ids", "separator": None}, "city": {"pooling": None}}
+    family = family_of(parse_job(but(CLICKS, features=features, model={"dim": None})))
+    assert (family.options.dim, family.schema.separator("tags")) == (16, "|")
 
 
 def test_aliases_still_share_options(tmp_path):

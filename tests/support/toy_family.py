@@ -1,4 +1,4 @@
-"""A whole model family, as a maintainer would add one: this file, and nothing else.
+"""A whole model family in one file. Unlike the product's, it registers itself.
 
 It counts which items the same users have had, and has no tables, no epochs and no network.
 """

@@ -1,4 +1,4 @@
-"""A whole feature type, as a maintainer would add one: this file, and nothing else."""
+"""A whole feature type in one file. Unlike the product's, it registers itself."""
 
 from functools import cached_property
 

@@ -3,12 +3,17 @@ import pandas as pd
 import pytest
 
 from embeddings.serve.topk import EXACT_LIMIT
+from recommender.config.job import Export
+from recommender.inference.predict import Predictor
 from recommender.inference.recommend import UserQuery
 from recommender.inference.selection import ItemQuery
 from recommender.store import layout
 from tests.support import shop
 from tests.support.jobs import Home
 from training.evaluate.compare import is_better
+from training.export.full_model import FullModel
+from training.export.pareto import table_choices
+from training.export.source import compressible_family
 
 
 @pytest.fixture(scope="module")
@@ -50,23 +55,26 @@ def test_curvature_lessens_the_loss(large):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"keep": 1}, {"keep": 1, "max_drop": 1}, {"bits": 32, "max_drop": 1}], ids=str
+    ("bits", "keep", "least", "most"),
+    [(2, 1, 0.9, 1.1), (4, 1, 0.9, 1.1), (32, 0.9, 0.1, 1), (4, 0.5, 0.1, 1)],
 )
-def test_the_predicted_loss_is_near_the_measured_one(large, settings):
-    """The rise in log loss, with the fp32 probabilities as labels, which have no noise."""
-    rows = pd.read_parquet(large.registry.folder("clicks", 1) / layout.held_out("valid"))
+def test_the_predicted_loss_against_the_measured_one(large, tmp_path, bits, keep, least, most):
+    """The rise in log loss, with the fp32 probabilities as labels, which have no noise.
 
-    def export(**settings):
-        compression = large.export("clicks", 1, **settings).compression
-        return compression, np.array(
-            large.load("clicks").predictor.predict(rows.to_dict("records")).scores
-        )
+    Pruning moves a row too far for a second-order estimate, which then falls short.
+    """
+    model = large.load("clicks", 1)
+    family = compressible_family(model.manifest)
+    full = FullModel(family, model.served.data, large.component("clicks", 1), tmp_path, None)
+    choices = [table_choices(table, Export(bits=bits, keep=keep)) for table in full.tables]
+    predicted = sum(choice.loss for (choice,) in choices)
 
-    (_, full), (report, served) = export(bits=32, keep=1), export(**settings)
-    (chosen,) = [trial for trial in report.trials if trial.bytes == report.bytes]
-    rises = full * np.log(full / served) + (1 - full) * np.log((1 - full) / (1 - served))
-    print(chosen, rises.mean())
-    assert 0.5 < chosen.predicted_loss / rises.mean() < 2
+    rows = pd.read_parquet(model.folder / layout.held_out("valid")).to_dict("records")
+    large.export("clicks", 1, bits=bits, keep=keep)
+    before = np.array(Predictor(full.served()).predict(rows).scores)
+    after = np.array(large.load("clicks").predictor.predict(rows).scores)
+    rises = before * np.log(before / after) + (1 - before) * np.log((1 - before) / (1 - after))
+    assert least < predicted / rises.mean() < most
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from sklearn import metrics as reference
 
 from embeddings.bags import Bags
 from embeddings.keys import id_key
+from recommender.config.loader import parse_job
 from recommender.errors import InputError, ShardrecError
 from recommender.inference.lookup import look_up
 from recommender.inference.recommend import UserQuery
@@ -17,7 +18,7 @@ from recommender.models.two_tower.softmax import sampled_softmax
 from recommender.store import layout
 from recommender.store.vocabulary import Vocabulary
 from tests.support import shop
-from tests.support.jobs import CPU, fit, with_workers
+from tests.support.jobs import CPU, fit, losses, with_workers
 from tests.support.ranks import on_ranks
 from training.evaluate.metrics import evaluate_rankings, evaluate_scores
 from training.fit.checkpoint_files import latest_state
@@ -145,6 +146,14 @@ def test_only_the_hardest_negatives_get_gradient():
             sampled_softmax(logits, chance, known, target, hardest), logits
         )
         assert gradient.sign().tolist() == [signs]
+
+
+@pytest.mark.parametrize("job", [shop.CLICKS, shop.BUYS], ids=["binary", "retrieval"])
+def test_dropout_is_the_jobs_whatever_its_prepared_data_says(home, job):
+    run = home.prepare(job)
+    without = replace(run, spec=parse_job(shop.but(job, model={"dropout": 0})))
+    assert on_ranks(1, losses, run) != on_ranks(1, losses, without)
+    assert on_ranks(1, losses, without) == on_ranks(1, losses, home.prepare(without.spec.stored()))
 
 
 def test_hard_negatives_reach_the_job(home):

@@ -90,9 +90,28 @@ def test_another_code_page_is_refused_until_it_is_named(tmp_path, encoding, word
     raw = ("user,item name,note\n" + "".join(f"u{n},{word},1\n" for n in range(50))).encode(
         encoding
     )
-    with pytest.raises(InputError, match="f.csv is not UTF-8.*`format.encoding`"):
+    with pytest.raises(InputError, match="f.csv does not look like UTF-8.*`format.encoding`"):
         read_text(tmp_path, raw)
     assert read_text(tmp_path, raw, format=Format(encoding=encoding))[1][0] == ("u0", word, "1")
+
+
+def test_a_damaged_first_accent_costs_a_utf_8_file_only_its_row(tmp_path):
+    raw = b"user,item name,note\nu0,caf\xe9,\n" + "u1,Paris,\nu2,Köln,\n".encode() * 50
+    _, rows, bad = read_text(tmp_path, raw)
+    assert ({row[1] for row in rows}, len(bad)) == ({"Paris", "Köln"}, 1)
+
+
+def test_windows_1252_that_begins_like_utf_8(tmp_path):
+    text = "user,item name,note\nu0,NESCAFÉ®,\n" + "u1,Paris,\nu2,Köln,\n" * 50
+    _, rows, bad = read_text(tmp_path, text.encode("cp1252"))
+    assert ({row[1] for row in rows}, bad) == ({"NESCAFÉ®", "Paris", "Köln"}, [])
+
+
+def test_utf_16_with_no_mark_and_half_a_surrogate_pair(tmp_path):
+    text = "user,item name,note\n" + "u1,green tea,\n" * 5000 + "u2,\ud83d,\n"
+    raw = text.encode("utf-16-le", "surrogatepass")
+    _, rows, bad = read_text(tmp_path, raw, format=Format(encoding="utf-16"))
+    assert (len(rows), len(bad)) == (5000, 1)
 
 
 def test_a_byte_order_mark_outweighs_the_setting(tmp_path):

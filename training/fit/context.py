@@ -84,7 +84,8 @@ class Worker:
                 rarity[:, number] = 1 / np.maximum(counts, 1, dtype=np.float32)
         return bags, rarity
 
-    def dropout(self, values: Tensor, rate: float, places: np.ndarray, epoch: int) -> Tensor:
+    def dropout(self, values: Tensor, places: np.ndarray, epoch: int) -> Tensor:
+        rate = self.hyperparameters.dropout
         if not rate or not len(places):
             return values
         seed = [self.spec.train.seed, epoch]

@@ -1,7 +1,6 @@
 """The training loop. Every worker runs it, in a process group that is already up."""
 
 import math
-import socket
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,14 +44,14 @@ class Interruptions:
 class Trainer:
     """Mini-batch descent: model-parallel fused tables under a data-parallel network."""
 
-    def __init__(self, run: TrainingRun, device: torch.device, host: str | None = None) -> None:
+    def __init__(self, run: TrainingRun, device: torch.device, host: str = "127.0.0.1") -> None:
         self.worker = Worker(run, device)
         self._folder = run.folder
         self._train = run.spec.train
         self._hyperparameters = self.worker.hyperparameters
         family = self.worker.family
 
-        self.tables = self._shard_tables(host or socket.gethostname())
+        self.tables = self._shard_tables(host)
         torch.manual_seed(self._train.seed)
         self.network = family.new_network()
         self.dense = DenseOptimizer(self.network, device)
@@ -157,7 +156,7 @@ class Trainer:
         return global_loss, Interruptions(save=saves > 0, stop=stops > 0)
 
     def _add_l2(self, gradient: torch.Tensor, pooled: torch.Tensor, decay: np.ndarray) -> None:
-        """Mini-batch-aware L2 (arXiv 1706.06978), in place: each lookup pulls by l2 / its count.
+        """Mini-batch-aware L2, in place: a single id's row is pulled to zero by l2 / its count.
 
         Over an epoch that adds up to weight decay on the whole table, yet it touches only a batch's
         rows. FBGEMM's own weight decay does nothing on CPU.

@@ -11,6 +11,7 @@ from typing import Generic, Self
 
 import numpy as np
 
+from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.data.rows import EncodedRows, RowsType
 
 RUN_BYTES = 16 << 20
@@ -53,7 +54,7 @@ class RunWriter:
         order = np.argsort(keys)
         path = self._folder / f"{self._name}-{self._runs:06}.safetensors"
         rows.take(order).save(path)
-        np.save(_keys_path(path), keys[order])
+        save_tensors(_keys_path(path), {"keys": keys[order]})
         self._runs += 1
 
 
@@ -109,9 +110,8 @@ def piece_count(total_bytes: int) -> int:
 
 
 def _keys_path(run: Path) -> Path:
-    return run.with_suffix(".npy")
+    return run.with_suffix(".keys")
 
 
 def _load_keys(run: Path) -> np.ndarray:
-    keys: np.ndarray = np.load(_keys_path(run), mmap_mode="r")
-    return keys
+    return TensorFile(_keys_path(run))["keys"]

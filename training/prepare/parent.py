@@ -6,6 +6,7 @@ from pathlib import Path
 
 from recommender.config.job import JobSpec
 from recommender.errors import InputError
+from recommender.features.encoder import Feature
 from recommender.features.schema import Schema, SideInfo
 from recommender.models.family import AnyFamily
 from recommender.models.neural.family import NeuralFamily
@@ -85,11 +86,12 @@ def _fixed_settings(spec: JobSpec, family: AnyFamily) -> dict[str, object]:
         "model.type": family.type_name,
     }
     if isinstance(family, NeuralFamily):
-        shape = family.options.model_dump(exclude={"dropout"})
-        settings |= {f"model.{key}": value for key, value in shape.items()}
-    settings["features"] = {
-        feature.name: (feature.type_name, [(slot.table, slot.dim) for slot in feature.slots])
-        for feature in schema.features
-    }
+        settings |= {f"model.{key}": value for key, value in family.options.model_dump().items()}
+    settings["features"] = {feature.name: _shape(feature) for feature in schema.features}
     settings["train.optimizer"] = spec.train.optimizer
     return settings
+
+
+def _shape(feature: Feature) -> tuple[object, ...]:
+    tables = [(slot.table, slot.dim) for slot in feature.slots]
+    return feature.type_name, tables, len(feature.statistics)

@@ -81,8 +81,9 @@ def _text_blocks(file: DataFile, encoding: str | None, size: int) -> Iterator[st
     blocks = raw_blocks(file, size)
     first_block = next(blocks, b"")
     blocks = chain([first_block], blocks)
-    # One `format` holds for a whole folder, in which Excel may have saved a file again.
-    if encoding is None or first_block.startswith(_BYTE_ORDER_MARKS):
+    # Plain utf-16 leaves the byte order open. And one `format` holds for a whole folder, in which
+    # Excel may have saved a file again.
+    if encoding in (None, "utf-16") or first_block.startswith(_BYTE_ORDER_MARKS):
         before = b""
         for block in blocks:
             start = first_beyond_ascii(block)
@@ -96,8 +97,10 @@ def _text_blocks(file: DataFile, encoding: str | None, size: int) -> Iterator[st
             block += more
         encoding = encoding_of(_sample(before + block, len(before) + start), file.name, _REMEDY)
         blocks = chain([block], blocks)
+    assert encoding is not None
+    errors = "surrogatepass" if "16" in encoding else "surrogateescape"
     try:
-        yield from codecs.iterdecode(blocks, encoding, "surrogateescape")
+        yield from codecs.iterdecode(blocks, encoding, errors)
     except UnicodeError:
         raise InputError(f"{file.name} is not {encoding} text; set `format.encoding`.") from None
 

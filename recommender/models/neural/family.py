@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
+from pydantic import Field
 
 from embeddings.tables import Slot
 from recommender.config.job import JobSpec
@@ -36,11 +37,12 @@ INPUT_COPIES = 12
 
 
 class NetworkOptions(Section):
-    """The `model` keys of a family with a network. A subclass gives the defaults."""
+    """The `model` keys of a family with a network. A subclass gives the shape's defaults."""
 
     dim: Dim
     layers: Layers
-    dropout: Dropout
+    dropout: Dropout | None = Field(None, exclude=True)
+    """Not stored: it goes into the `Hyperparameters`."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class NeuralFamily(ModelFamily[NetworkOptions]):
 
     def hyperparameters(self, spec: JobSpec, rows: int) -> Hyperparameters:
         """`rows` counts a warm start's ancestors too: its optimizer state fits their batch size."""
-        return self.default_hyperparameters(rows).with_settings_of(spec.train)
+        return self.default_hyperparameters(rows).with_settings_of(spec)
 
     @abstractmethod
     def default_hyperparameters(self, rows: int) -> Hyperparameters:
@@ -123,7 +125,10 @@ class NeuralFamily(ModelFamily[NetworkOptions]):
     def add_curvature(
         self, sums: CurvatureSums, weights: ServedWeights, data: VersionData, examples: EncodedRows
     ) -> None:
-        """Add the Gauss-Newton terms of some `example_type` rows, whose bags hold keys."""
+        """Add the Gauss-Newton terms of some `example_type` rows, whose bags hold keys.
+
+        Every table must get some, and a family with item vectors must add to `sums.queries`.
+        """
 
     @property
     def item_vector_dim(self) -> int | None:

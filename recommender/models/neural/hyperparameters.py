@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from recommender.config.job import Train
+from recommender.config.job import JobSpec
 
 _STEPS_AN_EPOCH = 100
 _LEAST_BATCH_BITS = 5
@@ -19,6 +19,7 @@ class Hyperparameters:
     lr: float
     dense_lr: float
     lr_decay: float
+    dropout: float
     l2: float
     epsilon: float
     """Adagrad's. It keeps a rare id's first update from being as large as a common id's."""
@@ -36,9 +37,12 @@ class Hyperparameters:
             l2=self.l2 * share,
         )
 
-    def with_settings_of(self, train: Train) -> Hyperparameters:
+    def with_settings_of(self, spec: JobSpec) -> Hyperparameters:
         """These defaults, fitted to the job's optimizer and start, under what the job states."""
+        train = spec.train
         chosen = self
+        if spec.model.dropout is not None:
+            chosen = replace(chosen, dropout=spec.model.dropout)
         if train.optimizer not in ("adagrad", "rowwise_adagrad"):
             # Gradients are means over the batch, so SGD needs a large rate and Adam a small one.
             lr = 2.0 if "sgd" in train.optimizer else 5e-3

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from recommender.models.neural.linear import Linear
+from recommender.models.neural.onednn import Linear
 
 
 class Mlp(nn.Module):

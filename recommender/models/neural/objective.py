@@ -117,8 +117,11 @@ class WorkerContext(Protocol):
         The choice follows from `salt` and from `names`, int64 [rows], which tell the rows apart.
         """
 
-    def dropout(self, values: Tensor, rate: float, places: np.ndarray, epoch: int) -> Tensor:
-        """Of [rows, width] values, for rows with these consecutive `WorkerRows.places`."""
+    def dropout(self, values: Tensor, places: np.ndarray, epoch: int) -> Tensor:
+        """Of [rows, width] values, for rows with these consecutive `WorkerRows.places`.
+
+        Two calls with the same width, places and epoch get the same mask.
+        """
 
     def tensor(self, values: np.ndarray) -> Tensor:
         """On the worker's device."""

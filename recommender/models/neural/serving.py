@@ -18,7 +18,7 @@ from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
 from recommender.errors import InputError
 from recommender.features.schema import Schema
-from recommender.models.neural.linear import padded
+from recommender.models.neural.onednn import padded
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
 from recommender.models.protocols import GivenVector, RowScores
 from recommender.store import layout

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from embeddings.tables import Slot
 from recommender.config.job import JobSpec
-from recommender.config.section import Dim, Dropout, Layers
+from recommender.config.section import Dim, Layers
 from recommender.data.rows import EncodedRows, LabelledRows
 from recommender.errors import InputError
 from recommender.features.encoder import number_count, slots_of
@@ -29,7 +29,7 @@ VALIDATION_BATCH = 8192
 CROSS_LAYERS = 2
 FULL_RANK_WIDTH = 512  # of a cross layer; a wider one is of low rank
 
-_DEFAULTS = Hyperparameters(2048, lr=1, dense_lr=8e-3, lr_decay=0.6, l2=25, epsilon=5)
+_DEFAULTS = Hyperparameters(2048, lr=1, dense_lr=8e-3, lr_decay=0.6, dropout=0.05, l2=25, epsilon=5)
 _AMPLE_ROWS = 6e5
 _DLRM_INPUT_COPIES = 3  # its input is mostly products, which have no dropout and no cross layers
 
@@ -39,7 +39,6 @@ class RankingOptions(NetworkOptions):
 
     dim: Dim = 16
     layers: Layers = [128, 64]
-    dropout: Dropout = 0.05
 
 
 class RankingFamily(NeuralFamily):
@@ -103,7 +102,7 @@ class RankingFamily(NeuralFamily):
     def objective(self, worker: WorkerContext, network: nn.Module) -> Objective:
         from recommender.models.ranking.objective import RankingObjective
 
-        return RankingObjective(self.schema, self.options.dropout, worker, network)
+        return RankingObjective(self.schema, worker, network)
 
     def add_curvature(
         self, sums: CurvatureSums, weights: ServedWeights, data: VersionData, examples: EncodedRows

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from recommender.models.neural.layers import FieldProjection, Mlp
-from recommender.models.neural.linear import Linear
+from recommender.models.neural.onednn import Linear
 from recommender.models.ranking.family import CROSS_LAYERS, FULL_RANK_WIDTH
 
 

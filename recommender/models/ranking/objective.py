@@ -28,11 +28,8 @@ class RankingBatch(Batch):
 class RankingObjective:
     """The `Objective` of the binary and regression tasks."""
 
-    def __init__(
-        self, schema: Schema, dropout: float, worker: WorkerContext, network: nn.Module
-    ) -> None:
+    def __init__(self, schema: Schema, worker: WorkerContext, network: nn.Module) -> None:
         self._schema = schema
-        self._dropout = dropout
         self._worker = worker
         self._network = network
         self._scaler = NumberScaler(schema.features)
@@ -51,7 +48,7 @@ class RankingObjective:
         rows = batch.rows
         if rows.size < batch.size:
             pooled = pooled[: rows.size]
-        pooled = worker.dropout(pooled, self._dropout, batch.places, epoch)
+        pooled = worker.dropout(pooled, batch.places, epoch)
         outputs = self._network(pooled, worker.tensor(rows.numbers))
         losses = self._row_losses(outputs, worker.tensor(rows.label))
         if rows.weight is not None:

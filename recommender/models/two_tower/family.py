@@ -10,7 +10,7 @@ import numpy as np
 
 from embeddings.tables import Slot
 from recommender.config.job import JobSpec
-from recommender.config.section import Dim, Dropout, Layers
+from recommender.config.section import Dim, Layers
 from recommender.data.rows import EncodedRows
 from recommender.errors import InputError
 from recommender.features.encoder import number_count, slots_of
@@ -36,7 +36,9 @@ if TYPE_CHECKING:
     from recommender.models.neural.objective import Objective, WorkerContext
     from recommender.models.neural.serving import ServedWeights
 
-_DEFAULTS = Hyperparameters(4096, lr=0.3, dense_lr=1e-3, lr_decay=1, l2=15, epsilon=0.01)
+_DEFAULTS = Hyperparameters(
+    4096, lr=0.3, dense_lr=1e-3, lr_decay=1, dropout=0.2, l2=15, epsilon=0.01
+)
 _AMPLE_ROWS = 2e5
 _LOGIT_COPIES = 5  # of the [users, candidates] matrix
 _LOOKUP_COPIES = 4  # of the padded lookup and its gradient
@@ -47,7 +49,6 @@ class TwoTowerOptions(NetworkOptions):
 
     dim: Dim = 64
     layers: Layers = []
-    dropout: Dropout = 0.2
 
 
 class TwoTowerFamily(NeuralFamily):
@@ -111,7 +112,7 @@ class TwoTowerFamily(NeuralFamily):
     def objective(self, worker: WorkerContext, network: nn.Module) -> Objective:
         from recommender.models.two_tower.objective import TwoTowerObjective
 
-        return TwoTowerObjective(self.schema, self.options.dropout, worker, network)
+        return TwoTowerObjective(self.schema, worker, network)
 
     def add_curvature(
         self, sums: CurvatureSums, weights: ServedWeights, data: VersionData, examples: EncodedRows

@@ -1,7 +1,8 @@
 """Training the two towers: a sampled softmax with shared negatives and logQ correction.
 
-A step has U examples, which are users, and C candidate items: the negatives, and the targets that
-are not among them. Both towers are fed by one lookup, so that the fused tables update once:
+A step has U examples, each of one user, who may recur. It has C candidate items: the negatives, and
+the targets that are not among them. Both towers are fed by one lookup, so that the fused tables
+update once:
 
                      the user's slots, then history      the item's slots
     rows 0 to U      the examples                        empty bags
@@ -53,7 +54,7 @@ class TwoTowerBatch(Batch):
     """One step. An index pair is an array of examples and an array of candidate columns."""
 
     places: np.ndarray
-    """[U]"""
+    """[U]: each example's number in the epoch."""
     user_numbers: np.ndarray
     item_numbers: np.ndarray
     """[U, ...] and [C, ...], scaled for the towers."""
@@ -69,12 +70,9 @@ class TwoTowerBatch(Batch):
 class TwoTowerObjective:
     """The `Objective` of the two-tower model."""
 
-    def __init__(
-        self, schema: Schema, dropout: float, worker: WorkerContext, network: nn.Module
-    ) -> None:
+    def __init__(self, schema: Schema, worker: WorkerContext, network: nn.Module) -> None:
         assert isinstance(network, TwoTower)
         self._towers = network
-        self._dropout = dropout
         self._worker = worker
         self._context_slots = slots_of(schema.context_features)
         self._history_slot = history_slot(schema)
@@ -190,7 +188,7 @@ class TwoTowerObjective:
         tensor = self._worker.tensor
         user_count = len(batch.places)
         users = self._user_vectors(pooled, batch.user_numbers)
-        users = self._worker.dropout(users, self._dropout, batch.places, epoch)
+        users = self._worker.dropout(users, batch.places, epoch)
         item_rows = pooled[user_count : user_count + len(batch.log_q), self._towers.user_width :]
         items = self._towers.item(item_rows, tensor(batch.item_numbers))
 
