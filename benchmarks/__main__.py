@@ -38,7 +38,7 @@ if not arguments.keep_models:
 (work / "home").mkdir(parents=True, exist_ok=True)
 bench = Bench(arguments.data.resolve(), work, str(arguments.peers.absolute() / "bin" / "python"))
 for name in arguments.names or ALL:
-    found = {name: ALL[name](bench)}
-    print(json.dumps(found), flush=True)
+    figures = {name: ALL[name](bench)}
+    print(json.dumps(figures), flush=True)
     earlier = json.loads(path.read_text()) if (path := work / "figures.json").exists() else {}
-    path.write_text(json.dumps(earlier | found, indent=1))
+    path.write_text(json.dumps(earlier | figures, indent=1))

@@ -22,8 +22,8 @@ def rows_per_second(folder: Path, our_network: bool, epochs: int = 2) -> float:
     train, batches = {k: torch.tensor(v) for k, v in log.parts["train"].items()}, []
     for rows in torch.arange(len(train["label"])).split(2048):
         bags = [train[name][rows].view(len(rows), -1) for name in log.sizes]
-        lengths = torch.cat([torch.zeros(1).long(), *((own > 0).sum(1) for own in bags)])
-        ids = torch.cat([own[own > 0] for own in bags])
+        lengths = torch.cat([torch.zeros(1).long(), *((bag > 0).sum(1) for bag in bags)])
+        ids = torch.cat([bag[bag > 0] for bag in bags])
         batches.append((ids, lengths.cumsum(0), train["label"][rows].float()))
     tables = SplitTableBatchedEmbeddingBagsCodegen(
         [(size, 16, EmbeddingLocation.HOST, ComputeDevice.CPU) for size in log.sizes.values()],

@@ -58,8 +58,8 @@ class Watch:
 
 
 def watch(pid: int) -> Watch:
-    threading.Thread(target=(own := Watch(pid)).run, daemon=True).start()
-    return own
+    threading.Thread(target=(watcher := Watch(pid)).run, daemon=True).start()
+    return watcher
 
 
 @dataclass

@@ -13,11 +13,13 @@ def ratios(figures: Json) -> dict[str, float]:
     """How many times as fast as each peer."""
     click, wide, serving = figures["click"], figures["wide"], figures["serving"]
     speeds = {
-        name: own["rows a second"]["mean"] for name, own in click.items() if "test AUC" in own
+        name: contender["rows a second"]["mean"]
+        for name, contender in click.items()
+        if "test AUC" in contender
     }
     goal = [click[name]["seconds to the goal"] for name in ("fuxictr", "shardrec")]
     many, one, wide_request = (
-        {who: found["mean"] for who, found in own.items()} for own in serving.values()
+        {who: spread["mean"] for who, spread in case.items()} for case in serving.values()
     )
     lookup, million = figures["lookup"]["1 threads"], figures["million"]
     return {

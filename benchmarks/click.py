@@ -26,8 +26,8 @@ def click(bench: Bench) -> Json:
             "training seconds": spread([result["training"]["seconds"] for result in results]),
             "seconds to the goal": _seconds_to_goal(bench, results[0]),
         },
-        "bare loop": spread([own[0] for own in loops]),
-        "bare loop with our network": spread([own[1] for own in loops]),
+        "bare loop": spread([speeds[0] for speeds in loops]),
+        "bare loop with our network": spread([speeds[1] for speeds in loops]),
         "fuxictr": _peer_figures(fuxictr),
         **{
             peer: _peer_figures([bench.peer("rankers.py", peer, folders[0], 8)])

@@ -89,8 +89,8 @@ def long_tail(bench: Bench) -> Json:
     }
     log = pd.read_parquet(job["data"]["train"], columns=list(job["features"]))
     figures: Json = {"ids in the generated log": int(log.nunique().sum())}
-    for name, own in jobs.items():
-        results = [bench.train_once(one) for one in own]
+    for name, seeds in jobs.items():
+        results = [bench.train_once(one) for one in seeds]
         figures[name] = {m: _over(bench, results, max_drop=0.001, method=m) for m in METHODS}
         figures[name]["ids in training"] = sum(table["rows"] - 1 for table in results[0]["tables"])
         figures[name]["fp32 test AUC"] = spread(

@@ -34,8 +34,10 @@ def top10(bench: Bench) -> Json:
 def top10_peers(bench: Bench) -> Json:
     return {
         protocol: {
-            peer: {name: own if name == "settings" else spread(own) for name, own in found.items()}
-            for peer, found in bench.peer("factorizers.py", *bench.splits(protocol)).items()
+            peer: {
+                name: runs if name == "settings" else spread(runs) for name, runs in results.items()
+            }
+            for peer, results in bench.peer("factorizers.py", *bench.splits(protocol)).items()
         }
         for protocol in PROTOCOLS
     }
@@ -70,7 +72,7 @@ def _strangers(bench: Bench, folder: Path) -> dict[str, float]:
         for name, request in asked.items():
             hits = np.isin(recommender.recommend(*request).ids, wanted[user])
             gains[name].append(hits @ _DISCOUNTS / _DISCOUNTS[: len(wanted[user])].sum())
-    return {name: float(np.mean(own)) for name, own in gains.items()}
+    return {name: float(np.mean(values)) for name, values in gains.items()}
 
 
 def million(bench: Bench) -> Json:
@@ -94,11 +96,11 @@ def million(bench: Bench) -> Json:
         inputs = scorer.network_input(*model.predictor.encode(scorer, [{"user": visitor}], None))
         query = scorer.towers.users(inputs.pooled[:, : -exact.shape[1]], inputs.numbers)[0]
         started = time.perf_counter()
-        found = model.recommender.recommend(UserQuery(visitor, exclude_seen=False), ItemQuery())
+        reply = model.recommender.recommend(UserQuery(visitor, exclude_seen=False), ItemQuery())
         seconds["recommend"].append(time.perf_counter() - started)
         started = time.perf_counter()
         top = (exact @ query).topk(10).indices.numpy()
         seconds["exact"].append(time.perf_counter() - started)
-        recalls.append(np.isin(model.served.data.catalogue.ids(top), found.ids).mean())
-    medians = {f"{name} ms": 1000 * float(np.median(own)) for name, own in seconds.items()}
+        recalls.append(np.isin(model.served.data.catalogue.ids(top), reply.ids).mean())
+    medians = {f"{name} ms": 1000 * float(np.median(times)) for name, times in seconds.items()}
     return medians | {"recall@10 against fp32": float(np.mean(recalls)), "search": result["search"]}

@@ -87,7 +87,7 @@ def serving(bench: Bench) -> Json:
         rounds = [{key: _load(bench, *case) for key, case in cases.items()} for _ in range(5)]
     figures: Json = {}
     for what, who in cases:
-        figures.setdefault(what, {})[who] = spread([own[what, who] for own in rounds])
+        figures.setdefault(what, {})[who] = spread([one_round[what, who] for one_round in rounds])
     return figures
 
 
@@ -113,8 +113,8 @@ def lookup(bench: Bench) -> Json:
     skewed, offsets = zipf(random, rows, 1 << 21), torch.arange(2048)
     remap = IdRemap(TensorFile(path)["remap"], [packing.slots for packing in served.packings])
     ways: dict[str, Callable[[np.ndarray, np.ndarray], object]] = {
-        "int4": lambda _, own: served.lookup(slots, [Bags(part) for part in own]),
-        "its remap": lambda _, own: remap.rows(own.ravel(), np.arange(27) * 2048),
+        "int4": lambda _, asked: served.lookup(slots, [Bags(part) for part in asked]),
+        "its remap": lambda _, asked: remap.rows(asked.ravel(), np.arange(27) * 2048),
         "fp32": lambda ids, _: torch.cat(
             [m(torch.from_numpy(part), offsets) for m, part in zip(modules, ids, strict=True)], 1
         ),
@@ -124,12 +124,12 @@ def lookup(bench: Bench) -> Json:
         torch.set_num_threads(threads)
         seconds: dict[str, list[float]] = {name: [] for name in ways}
         for name in list(ways) * 200:
-            own = keys[ids := random.choice(skewed, (26, 2048))]
+            asked = keys[ids := random.choice(skewed, (26, 2048))]
             started = time.perf_counter()
-            ways[name](ids, own)
+            ways[name](ids, asked)
             seconds[name].append(time.perf_counter() - started)
         figures[f"{threads} threads"] = {
-            f"{name} ms": 1000 * float(np.median(own)) for name, own in seconds.items()
+            f"{name} ms": 1000 * float(np.median(times)) for name, times in seconds.items()
         }
     path.unlink()
     return figures

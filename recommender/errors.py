@@ -42,6 +42,10 @@ def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def quoted(value: object) -> str:
     """A value as it goes into a message: short, and with no control characters."""
     return shortened(repr(value), 60)

@@ -71,7 +71,7 @@ grids: dict[Any, list[tuple[float, ...]]] = {
 for fit, grid in grids.items():
     train, valid, _ = splits[0]
     best = max(grid, key=lambda settings: ndcg(fit(train, *settings)(None), train, valid))
-    results[fit.__name__] = found = {
+    results[fit.__name__] = figures = {
         "settings": best,
         "seconds": [],
         "train": [],
@@ -80,7 +80,7 @@ for fit, grid in grids.items():
     for train, valid, test in splits:
         started = time.perf_counter()
         score = fit(train, *best)
-        found["seconds"].append(time.perf_counter() - started)
-        found["train"].append(ndcg(score(None), train + valid, test))
-        found["train and valid"].append(ndcg(score(train + valid), train + valid, test))
+        figures["seconds"].append(time.perf_counter() - started)
+        figures["train"].append(ndcg(score(None), train + valid, test))
+        figures["train and valid"].append(ndcg(score(train + valid), train + valid, test))
 print(json.dumps(results))

@@ -30,11 +30,13 @@ def read(folder: Path) -> Log:
         values = {part: frame[name] for part, frame in frames.items()}
         if name == "genres":
             values = {
-                p: own.str.split("|", expand=True).reindex(columns=range(LIST_LENGTH))
-                for p, own in values.items()
+                p: texts.str.split("|", expand=True).reindex(columns=range(LIST_LENGTH))
+                for p, texts in values.items()
             }
         known = pd.Index(pd.unique(values["train"].to_numpy().ravel())).dropna()
         log.sizes[name] = len(known) + 1
-        for part, own in values.items():
-            log.parts[part][name] = known.get_indexer(own.to_numpy().ravel()).reshape(own.shape) + 1
+        for part, texts in values.items():
+            log.parts[part][name] = (
+                known.get_indexer(texts.to_numpy().ravel()).reshape(texts.shape) + 1
+            )
     return log

@@ -22,9 +22,9 @@ torch.set_num_threads(1)
 log = pd.read_csv(arguments.train, dtype=str).drop(columns=["label", "timestamp"])
 values = {name: log[name].unique() for name in log}
 values["genres"] = pd.Series(values["genres"]).str.split("|").explode().unique()
-rows_of = {name: {value: row for row, value in enumerate(own, 1)} for name, own in values.items()}
+rows_of = {name: {value: row for row, value in enumerate(ids, 1)} for name, ids in values.items()}
 genres = rows_of.pop("genres")
-tables = {name: torch.nn.Embedding(len(own) + 1, 16) for name, own in rows_of.items()}
+tables = {name: torch.nn.Embedding(len(ids) + 1, 16) for name, ids in rows_of.items()}
 genre_table, network = torch.nn.EmbeddingBag(len(genres) + 1, 16), Dcn(16 * len(values)).eval()
 app = FastAPI()
 

@@ -7,6 +7,7 @@ from importlib import metadata
 
 from embeddings.gpus import usable_gpus
 from embeddings.install import fbgemm_build, fbgemm_problem
+from recommender.errors import counted
 from service.home import home_folder
 
 _PINNED = {"torch": "2.13.", "torchrec": "1.8.", "ray": "2.61."}
@@ -74,7 +75,7 @@ def _report_gpus() -> None:
     if gpus.problem:
         print(f"NOTE  training will be on CPU: {gpus.problem}")
     elif gpus.count:
-        _ok(f"{gpus.count} GPUs")
+        _ok(counted(gpus.count, "GPU"))
     else:
         _ok("training will be on CPU: there is no GPU")
 

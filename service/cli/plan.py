@@ -11,9 +11,9 @@ from embeddings.tables import Hardware, TablePlan
 from embeddings.train.placement import DoesNotFitError, size_text
 from recommender.config.job import JobSpec
 from recommender.config.loader import read_job
-from recommender.errors import InputError
+from recommender.errors import InputError, counted
 from recommender.models.neural.family import NeuralFamily
-from service.cli.show import counted, table
+from service.cli.show import table
 from service.home import home_folder
 from service.registry.versions import Registry
 from training.machine import Machine, hardware_for

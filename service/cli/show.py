@@ -6,6 +6,8 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from recommender.errors import counted
+
 if TYPE_CHECKING:
     from recommender.store.result import CurvePoint, Result, Training
     from service.jobs.queue import Job
@@ -20,10 +22,6 @@ def table(rows: Sequence[Sequence[object]]) -> None:
     for row in cells:
         padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
         print("  ".join(padded).rstrip())
-
-
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def size_text(size: float) -> str:

@@ -16,5 +16,5 @@ def served_home(tmp_path_factory, trained):
 @pytest.fixture(scope="session")
 def server(served_home):
     """With no keys. Tests that share it leave the live versions as they found them."""
-    with serving(served_home) as own:
-        yield own
+    with serving(served_home) as running:
+        yield running

@@ -25,7 +25,7 @@ def test_http_and_the_command_give_the_same_scores(server, served_home, name):
 
 
 def test_each_inference_route_has_the_promised_shape(server):
-    found = server.ask(
+    reply = server.ask(
         "clicks",
         "lookup",
         feature="tags",
@@ -33,12 +33,12 @@ def test_each_inference_route_has_the_promised_shape(server):
         weights=[[1, 0.5], []],
         pooling="sum",
     )
-    assert (found["version"], np.shape(found["vectors"]), found["found"]) == (
+    assert (reply["version"], np.shape(reply["vectors"]), reply["found"]) == (
         1,
         (2, 16),
         [[True, False], []],
     )
-    found = server.ask(
+    reply = server.ask(
         "buys",
         "recommend",
         user="u1",
@@ -48,10 +48,10 @@ def test_each_inference_route_has_the_promised_shape(server):
         rerank="stars",
     )
     assert (
-        list(found) == ["version", "items", "fallback", "rerank_version"]
-        and len(found["items"]) == 3
+        list(reply) == ["version", "items", "fallback", "rerank_version"]
+        and len(reply["items"]) == 3
     )
-    assert all(float(item["fields"]["price"]) >= 99 for item in found["items"])
+    assert all(float(item["fields"]["price"]) >= 99 for item in reply["items"])
     assert list(server.ask("buys", "similar", item="i1", k=1)["items"][0]) == ["id", "score"]
     assert list(server.ask("clicks", "explain", rows=[{"user": "u1"}])) == [
         "version",

@@ -29,7 +29,9 @@ def test_the_compose_files_are_valid_and_publish_only_our_ports_on_loopback():
     )
     services = json.loads(done.stdout)["services"]
     ports = {
-        (name, port["host_ip"]) for name, own in services.items() for port in own.get("ports", [])
+        (name, port["host_ip"])
+        for name, service in services.items()
+        for port in service.get("ports", [])
     }
     assert ports == {(name, "127.0.0.1") for name in ("api", "inference", "prometheus")}
     assert services["ray-worker"]["build"]["args"] == {"VARIANT": "cuda"}
@@ -41,13 +43,19 @@ def test_the_compose_files_are_valid_and_publish_only_our_ports_on_loopback():
 
 def test_the_kuberay_manifest_names_the_ray_that_is_pinned():
     documents = yaml.safe_load_all((REPOSITORY / "deploy/kuberay.yaml").read_text())
-    (version,) = [own["spec"]["rayVersion"] for own in documents if own["kind"] == "RayCluster"]
+    (version,) = [
+        document["spec"]["rayVersion"] for document in documents if document["kind"] == "RayCluster"
+    ]
     assert f"ray=={version}" in (REPOSITORY / "requirements/cpu.txt").read_text().split()
 
 
 def test_the_kuberay_manifest_gives_the_shared_volume_to_our_user():
     documents = yaml.safe_load_all((REPOSITORY / "deploy/kuberay.yaml").read_text())
-    pods = [own["spec"]["template"]["spec"] for own in documents if own["kind"] == "Deployment"]
+    pods = [
+        document["spec"]["template"]["spec"]
+        for document in documents
+        if document["kind"] == "Deployment"
+    ]
     (container,) = [container for pod in pods for container in pod.get("initContainers", [])]
     assert container["securityContext"] == {"runAsUser": 0, "runAsNonRoot": False}
     assert (

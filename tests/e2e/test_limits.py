@@ -115,7 +115,7 @@ def test_a_reply_that_nobody_reads_is_dropped(impatient):
         connection.sendall(request)
         assert connection.recv(12) == b"HTTP/1.1 200"
         port, process = connection.getsockname()[1], psutil.Process(impatient.process.pid)
-        wait_for(lambda: all(own.raddr[1:] != (port,) for own in process.net_connections()), 60)
+        wait_for(lambda: all(each.raddr[1:] != (port,) for each in process.net_connections()), 60)
 
 
 def test_past_the_most_connections_the_most_silent_one_gives_way(impatient):
@@ -128,7 +128,7 @@ def test_buffered_bodies_have_a_limit_in_all_that_small_requests_do_not_feel(imp
     part = PREDICT + length(4 << 20) + b" " * (3 << 20)
     with connections(impatient, 2, part) as both:
         assert answers_newcomers(impatient)
-        assert sorted(own.recv(100).split()[1] for own in both) == [b"408", b"503"]
+        assert sorted(each.recv(100).split()[1] for each in both) == [b"408", b"503"]
     padded = b'{"rows": []}' + b" " * (3 << 20)
     wait_for(lambda: impatient.http.post("/v1/models/clicks/predict", content=padded).is_success)
 
@@ -149,8 +149,10 @@ def test_a_head_without_end_is_cut_off(server, start):
 
 
 def test_a_path_that_needs_no_key_takes_no_large_body(server):
-    with connect(server, b"POST /healthz HTTP/1.1\r\nHost: localhost\r\n" + length(1 << 20)) as own:
-        assert own.recv(100).split()[1] == b"413"
+    with connect(
+        server, b"POST /healthz HTTP/1.1\r\nHost: localhost\r\n" + length(1 << 20)
+    ) as connection:
+        assert connection.recv(100).split()[1] == b"413"
 
 
 @pytest.mark.parametrize(("count", "is_answered"), [(32, True), (1000, False)])

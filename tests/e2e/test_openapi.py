@@ -45,7 +45,7 @@ def test_no_500_and_no_departure_from_the_document(copied, tmp_path):
             capture_output=True,
             text=True,
         )
-        assert done.returncode == 0, "\n".join(own[:300] for own in done.stdout.splitlines())
+        assert done.returncode == 0, "\n".join(line[:300] for line in done.stdout.splitlines())
         while (reply := server.http.post("/v1/models/buys/export")).status_code == 202:
             pass
         assert (reply.status_code, reply.headers["retry-after"]) == (429, "30")

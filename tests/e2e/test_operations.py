@@ -27,14 +27,14 @@ def own_home(tmp_path_factory, trained):
 
 @pytest.fixture(scope="module")
 def api(own_home):
-    with serving(own_home, **KEYS) as own:
-        yield own
+    with serving(own_home, **KEYS) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
 def replica(own_home):
-    with serving(own_home, "--role=inference", "--workers=2", **KEYS) as own:
-        yield own
+    with serving(own_home, "--role=inference", "--workers=2", **KEYS) as running:
+        yield running
 
 
 def test_keys(api):
@@ -95,7 +95,7 @@ def test_twenty_promotions_and_rollbacks_under_load(api, replica):
                     )
         finally:
             stop.set()
-        assert [own.result() for own in loads] == [{1, 2}] * 4
+        assert [load.result() for load in loads] == [{1, 2}] * 4
 
 
 def test_workers_map_one_copy_of_the_model_and_a_replica_changes_nothing(replica, own_home):

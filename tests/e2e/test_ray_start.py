@@ -30,8 +30,8 @@ with RayExecutor(JobFolder(Path(sys.argv[1])), embedded=True) as executor:
 
     task = ray.remote(runtime_env={"env_vars": {"NEEDS": "an agent"}})(lambda: "The task ran.")
     print(ray.get(task.remote()))
-    children = [own for own in psutil.Process().children() if own.status() != "zombie"]
-    print("Heads:", sum(own.name() == "gcs_server" for own in children))
+    children = [child for child in psutil.Process().children() if child.status() != "zombie"]
+    print("Heads:", sum(child.name() == "gcs_server" for child in children))
 """
 TOO_SMALL = """
 import sys

@@ -15,18 +15,18 @@ from tests.support.jobs import Home
 from tests.support.processes import REPOSITORY, command, serving
 
 
-def assert_holds(found, expected):
+def assert_holds(actual, expected):
     """A reply may gain keys, but lose or change none."""
     if isinstance(expected, dict):
         for key in expected:
-            assert_holds(found[key], expected[key])
+            assert_holds(actual[key], expected[key])
     elif isinstance(expected, list):
-        for pair in zip(found, expected, strict=True):
+        for pair in zip(actual, expected, strict=True):
             assert_holds(*pair)
     elif isinstance(expected, float):
-        assert found == pytest.approx(expected, rel=1e-4, abs=1e-5)
+        assert actual == pytest.approx(expected, rel=1e-4, abs=1e-5)
     else:
-        assert found == expected
+        assert actual == expected
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))

@@ -154,7 +154,7 @@ def test_ctrl_c_then_a_lost_server_and_a_lost_head_and_the_job_still_ends_right(
         rank = wait_for(lambda: second_ranks(home, id)[1:])[0]
         os.kill(rank, signal.SIGSTOP)
         server.process.kill()
-        (head,) = [own for own in processes_of(home) if own.name() == "gcs_server"]
+        (head,) = [process for process in processes_of(home) if process.name() == "gcs_server"]
         head.kill()
     with serving(home) as server:
         error = server.job_when(id, "failed")["error"]

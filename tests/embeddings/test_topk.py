@@ -18,9 +18,9 @@ def indexed(tmp_path_factory):
 
 def test_the_index_finds_the_top_for_new_queries_and_records_its_recall(indexed):
     queries = np.random.default_rng(1).standard_normal((50, 16), np.float32)
-    found, _ = indexed.search(queries, 10, Bags.of([[]] * 50))
+    top, _ = indexed.search(queries, 10, Bags.of([[]] * 50))
     truth = np.argsort(-queries @ indexed.at(np.arange(len(indexed))).T)[:, :10]
-    assert np.mean([np.isin(a, b).mean() for a, b in zip(truth, found, strict=True)]) >= 0.95
+    assert np.mean([np.isin(a, b).mean() for a, b in zip(truth, top, strict=True)]) >= 0.95
     assert indexed.indexes["product"].depth.recall >= 0.95
 
 
@@ -29,12 +29,12 @@ def test_exclusions_and_filters_apply_before_the_cut(indexed, step):
     query, allowed = np.ones((1, 16), np.float32), np.arange(0, len(indexed), step)
     best = allowed[np.argsort(-indexed.at(allowed) @ query[0])]
     struck = best[: len(best) // 20]
-    (found,), (scores,) = indexed.search(query, 20, Bags.of([struck]), allowed)
-    assert len(set(found) & set(allowed) - set(struck)) == 20
+    (top,), (scores,) = indexed.search(query, 20, Bags.of([struck]), allowed)
+    assert len(set(top) & set(allowed) - set(struck)) == 20
     assert (np.diff(scores) <= 0).all()
-    np.testing.assert_allclose(scores, indexed.at(found) @ query[0], rtol=1e-5)
+    np.testing.assert_allclose(scores, indexed.at(top) @ query[0], rtol=1e-5)
     true_top = best[len(struck) :][:20]
     if len(allowed) <= EXACT_LIMIT:
-        assert found.tolist() == true_top.tolist()
+        assert top.tolist() == true_top.tolist()
     else:
-        assert np.isin(true_top, found).mean() >= 0.9
+        assert np.isin(true_top, top).mean() >= 0.9

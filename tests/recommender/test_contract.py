@@ -66,8 +66,8 @@ def test_strange_values_give_finite_scores(model):
 
 
 def test_contributions_add_up(model):
-    found = explain(model.predictor, ROWS[:3])
-    scores = np.array([*found.scores, found.baseline])
+    explanation = explain(model.predictor, ROWS[:3])
+    scores = np.array([*explanation.scores, explanation.baseline])
     scores = np.log(scores / (1 - scores)) if model.schema.task == "binary" else scores
-    sums = [sum(own.values()) for own in found.contributions]
+    sums = [sum(shares.values()) for shares in explanation.contributions]
     np.testing.assert_allclose(sums, scores[:-1] - scores[-1], atol=1e-3)

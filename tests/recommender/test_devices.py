@@ -74,9 +74,9 @@ def test_every_verb_gives_the_cpus_answers(stored, trained):
         assert all(
             weights.is_cuda for weights in models[0].served.scorer.weights.network.parameters()
         )
-        found, own_shape = every_verb(*models)
+        on_card, own_shape = every_verb(*models)
     assert own_shape == shape
-    for value, wanted in zip(found, expected, strict=True):
+    for value, wanted in zip(on_card, expected, strict=True):
         if isinstance(wanted, float | np.ndarray):
             np.testing.assert_allclose(value, wanted, rtol=1e-3, atol=1e-4)
         else:

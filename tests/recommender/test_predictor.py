@@ -79,10 +79,10 @@ def test_a_vector_replaces_the_lookup(predictor):
 
 
 def test_lookup_counts_unknown_ids_and_empty_bags_as_the_fallback(predictor):
-    found = look_up(predictor.served, "tags", [[], ["g1"], ["never"], ["g1", "never"]])
-    empty, known, unknown, both = found.vectors
+    reply = look_up(predictor.served, "tags", [[], ["g1"], ["never"], ["g1", "never"]])
+    empty, known, unknown, both = reply.vectors
     np.testing.assert_allclose([empty, both], [unknown, (known + unknown) / 2], atol=1e-6)
-    assert found.found == [[], [True], [False], [True, False]]
+    assert reply.found == [[], [True], [False], [True, False]]
 
 
 def test_explain_credits_only_what_differs_from_the_baseline(predictor):

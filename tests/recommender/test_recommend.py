@@ -17,13 +17,13 @@ def model(request, trained):
 
 
 def test_a_user_gets_unseen_items_of_their_taste_with_the_scores_of_predict(model):
-    found = model.recommender.recommend(UserQuery("u6"), ItemQuery(5, fields=["title"]))
+    reply = model.recommender.recommend(UserQuery("u6"), ItemQuery(5, fields=["title"]))
     log = shop.log().query("user == 'u6' and click == 1")
-    assert [shop.group(id) for id in found.ids] == [2] * 5 and not found.fallback
-    assert not set(found.ids) & set(log.item)
-    assert found.fields == [{"title": f"<b>Item</b> {id[1:]}"} for id in found.ids]
-    predicted = model.predictor.predict([{"item": id} for id in found.ids], {"user": "u6"})
-    np.testing.assert_allclose(found.scores, predicted.scores, atol=1e-4)
+    assert [shop.group(id) for id in reply.ids] == [2] * 5 and not reply.fallback
+    assert not set(reply.ids) & set(log.item)
+    assert reply.fields == [{"title": f"<b>Item</b> {id[1:]}"} for id in reply.ids]
+    predicted = model.predictor.predict([{"item": id} for id in reply.ids], {"user": "u6"})
+    np.testing.assert_allclose(reply.scores, predicted.scores, atol=1e-4)
 
 
 @pytest.mark.parametrize("job", [shop.BUYS, shop.CLICKS], ids=["retrieval", "binary"])
@@ -46,11 +46,11 @@ def test_an_unknown_user_gets_popular_items_with_exclusions_and_filter_applied(m
         "item"
     ].value_counts()
     cheap = counts[[f"i{n}" for n in range(39)]].sort_values(ascending=False)
-    found = model.recommender.recommend(
+    reply = model.recommender.recommend(
         UserQuery("nobody"), ItemQuery(5, cheap.index[:2].tolist(), filter=CHEAP)
     )
-    assert found.fallback and set(found.ids) <= set(cheap.index[2:])
-    assert cheap[found.ids].tolist() == cheap[2:7].tolist()
+    assert reply.fallback and set(reply.ids) <= set(cheap.index[2:])
+    assert cheap[reply.ids].tolist() == cheap[2:7].tolist()
 
 
 def test_candidates_and_filters_apply_before_the_cut(model):
@@ -68,40 +68,40 @@ def test_a_wrong_column_is_named(model):
 
 
 def test_similar_items_share_a_taste(model):
-    found = model.recommender.similar("i5", ItemQuery(5))
-    assert "i5" not in found.ids and {shop.group(id) for id in found.ids} == {1}
+    reply = model.recommender.similar("i5", ItemQuery(5))
+    assert "i5" not in reply.ids and {shop.group(id) for id in reply.ids} == {1}
     assert model.recommender.similar("never", ItemQuery(5)).fallback
 
 
 def test_a_basket_alone_gets_real_recommendations(trained):
-    found = trained.load("buys").recommender.recommend(
+    reply = trained.load("buys").recommender.recommend(
         UserQuery(history=["i3", "i7", "never"]), ItemQuery()
     )
-    assert not found.fallback and {shop.group(id) for id in found.ids} == {3}
-    assert not {"i3", "i7"} & set(found.ids)
+    assert not reply.fallback and {shop.group(id) for id in reply.ids} == {3}
+    assert not {"i3", "i7"} & set(reply.ids)
 
 
 def test_an_item_known_only_from_its_side_table_is_placed_by_its_features(trained):
     new = [f"i{n}" for n in range(shop.ITEMS, shop.ITEMS + 8)]
-    found = trained.load("buys").recommender.recommend(
+    reply = trained.load("buys").recommender.recommend(
         UserQuery("u1"), ItemQuery(2, candidates=new)
     )
-    assert sorted(found.ids) == ["i161", "i165"]
+    assert sorted(reply.ids) == ["i161", "i165"]
 
 
 def test_pruning_every_row_leaves_the_catalogue_whole(copied):
     result = copied.export("buys", bits=8, keep=0)
-    found = copied.load("buys").recommender.similar("i5", ItemQuery(1000))
-    assert result.tables[0].kept == 1 and len(found.ids) == shop.ITEMS + 7
-    assert {shop.group(id) for id in found.ids[:10]} == {1}
+    reply = copied.load("buys").recommender.similar("i5", ItemQuery(1000))
+    assert result.tables[0].kept == 1 and len(reply.ids) == shop.ITEMS + 7
+    assert {shop.group(id) for id in reply.ids[:10]} == {1}
 
 
 def test_rerank_orders_retrieved_items_by_the_ranker(trained):
     ranker, visitor = trained.load("stars").predictor, UserQuery("u2", context={"wait": 3})
-    found = trained.load("buys").recommender.recommend(visitor, ItemQuery(), ranker)
-    expected = ranker.predict([{"item": id} for id in found.ids], {"user": "u2", "wait": 3}).scores
-    np.testing.assert_allclose(found.scores, expected, rtol=1e-5)
-    assert found.scores == sorted(found.scores, reverse=True) and found.scores[-1] > 110
+    reply = trained.load("buys").recommender.recommend(visitor, ItemQuery(), ranker)
+    expected = ranker.predict([{"item": id} for id in reply.ids], {"user": "u2", "wait": 3}).scores
+    np.testing.assert_allclose(reply.scores, expected, rtol=1e-5)
+    assert reply.scores == sorted(reply.scores, reverse=True) and reply.scores[-1] > 110
 
 
 def test_context_cannot_describe_the_item(model):

@@ -94,6 +94,6 @@ def test_reranking_gives_each_item_its_own_long_value(here, trained):
     job = {"data": {"train": "log.csv"}, "features": {"words": "ids"}, "train": {"epochs": 1}}
     here.train(shop.CLICKS | job)
     ranker = here.load("clicks").predictor
-    found = trained.load("buys").recommender.recommend(UserQuery("u1"), ItemQuery(100), ranker)
-    rows = [{"item": id, "words": f"{id}|" * 40 if len(id) < 4 else None} for id in found.ids]
-    assert found.scores == pytest.approx(ranker.predict(rows, {"user": "u1"}).scores, abs=1e-5)
+    reply = trained.load("buys").recommender.recommend(UserQuery("u1"), ItemQuery(100), ranker)
+    rows = [{"item": id, "words": f"{id}|" * 40 if len(id) < 4 else None} for id in reply.ids]
+    assert reply.scores == pytest.approx(ranker.predict(rows, {"user": "u1"}).scores, abs=1e-5)

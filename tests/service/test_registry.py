@@ -47,9 +47,13 @@ def test_a_kill_at_any_point_of_publishing_leaves_the_registry_whole(copied):
     *killed, last = map(int, done.stdout.split())
     assert last == 0 and len(killed) > 20 and set(killed) == {-signal.SIGKILL}
     model = copied.registry.model("clicks")
-    assert not model.damaged and len({own.job for own in model.versions}) == len(model.versions)
-    for own in model.versions:
-        Manifest.read(folder := copied.registry.folder("clicks", own.version)).verify(folder, True)
+    assert not model.damaged and len({result.job for result in model.versions}) == len(
+        model.versions
+    )
+    for result in model.versions:
+        Manifest.read(folder := copied.registry.folder("clicks", result.version)).verify(
+            folder, True
+        )
 
 
 def test_numbers_are_never_reused_and_the_live_version_stays(copied):

@@ -46,12 +46,12 @@ class Compose:
         ip("netns", "add", switch)
         ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
         for number, (name, address) in enumerate(self.addresses.items()):
-            ip("netns", "add", own := self._prefix + name)
-            pair = f"port{number} up master bridge0 type veth peer eth0 netns {own}"
+            ip("netns", "add", namespace := self._prefix + name)
+            pair = f"port{number} up master bridge0 type veth peer eth0 netns {namespace}"
             ip("-n", switch, "link", "add", *pair.split())
-            ip("-n", own, "address", "add", f"{address}/24", "dev", "eth0")
+            ip("-n", namespace, "address", "add", f"{address}/24", "dev", "eth0")
             for link in ("lo", "eth0"):
-                ip("-n", own, "link", "set", link, "up")
+                ip("-n", namespace, "link", "set", link, "up")
         hosts = {"localhost": "127.0.0.1"} | self.addresses
         (self.folder / "hosts").write_text("".join(f"{a} {name}\n" for name, a in hosts.items()))
         return self
@@ -74,8 +74,8 @@ class Compose:
 
     def run(self, name, command, environment=None, **options):
         given = self.containers.get(name, {}).get("environment", {}) | (environment or {})
-        own = {key: self._in_folders(name, value) for key, value in given.items()}
-        own |= {
+        variables = {key: self._in_folders(name, value) for key, value in given.items()}
+        variables |= {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "HOME": str(self.folder),
             "RAY_TMPDIR": f"{self._temporary}/{list(self.addresses).index(name)}",
@@ -83,7 +83,7 @@ class Compose:
         enter = ["ip", "netns", "exec", self._prefix + name, "unshare", "--uts"]
         enter += ["sh", "-c", _ENTER, "-", self.folder / "hosts", name]
         arguments = [self._in_folders(name, str(part)) for part in command]
-        return subprocess.Popen([*enter, *arguments], env=own, cwd=self.folder, **options)
+        return subprocess.Popen([*enter, *arguments], env=variables, cwd=self.folder, **options)
 
     def start(self, name):
         with (self.folder / f"{name}.log").open("a") as log:

@@ -63,15 +63,15 @@ def command(home, *arguments, status=0, **more):
 
 def processes_of(home):
     """Those that were started for this home, Ray's among them."""
-    found = []
+    processes = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             ours = process.environ().get("SHARDREC_HOME") == str(home.path)
             if (
                 ours or Path(process.cwd()).is_relative_to(home.path)
             ) and process.pid != os.getpid():
-                found.append(process)
-    return found
+                processes.append(process)
+    return processes
 
 
 def free_port():

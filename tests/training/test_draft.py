@@ -31,7 +31,7 @@ def test_types_are_guessed_and_useless_columns_left_out_with_the_reason(here, mo
         "user",
         "item",
     )
-    types = {name: own.type for name, own in spec.features.items()}
+    types = {name: options.type for name, options in spec.features.items()}
     assert types == {"at": "time", "wait": "number", "stars": "number", "zip": "id", "a: #b": "ids"}
     assert spec.features["a: #b"].separator == ";"
     for name, reason in (

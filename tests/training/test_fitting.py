@@ -167,9 +167,11 @@ def test_no_held_out_row_reaches_a_history_that_is_scored_against_it(here):
     """In a log of pure chance, a leak is the only way to beat chance."""
     shop.log().to_csv(here.data / "log.csv", index=False)
     data = {"train": "log.csv", "split": {"valid": 0.1, "test": 0.1}}
-    found = here.train(shop.BUYS | {"data": data, "features": {}}).metrics
+    metrics = here.train(shop.BUYS | {"data": data, "features": {}}).metrics
     for part in ("valid", "test"):
-        assert found["served"][part]["ndcg@10"] < 1.3 * found["popularity"][part]["ndcg@10"] < 0.12
+        assert (
+            metrics["served"][part]["ndcg@10"] < 1.3 * metrics["popularity"][part]["ndcg@10"] < 0.12
+        )
 
 
 def test_retrieval_beats_popularity_and_reports_what_the_trainer_saw(trained):

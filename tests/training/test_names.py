@@ -38,8 +38,8 @@ def test_an_items_uploader_is_not_the_user(files, trained, job):
     assert {"user", "city"} <= set(model.predictor.predict([{"item": "i1"}]).unknown[0])
 
     by_uploader = ItemQuery(filter=[Condition(column="user", **{"in": ["u2"]})], fields=["user"])
-    found = model.recommender.recommend(UserQuery("u1"), by_uploader)
-    assert {int(id[1:]) % 3 for id in found.ids} == {2} and found.fields == [{"user": "u2"}] * 10
+    reply = model.recommender.recommend(UserQuery("u1"), by_uploader)
+    assert {int(id[1:]) % 3 for id in reply.ids} == {2} and reply.fields == [{"user": "u2"}] * 10
 
 
 def test_a_logged_feature_is_about_the_item_only_if_it_follows_the_item(files):
@@ -57,8 +57,8 @@ def test_a_logged_feature_is_about_the_item_only_if_it_follows_the_item(files):
         assert [f.name for f in model.schema.item_features] == ["item", "tags", "price"]
         assert "country" in model.predictor.predict([{"item": "i1"}]).unknown[0]
     visitor = UserQuery("u1", context={"country": "1"})
-    found = model.recommender.recommend(visitor, ItemQuery(1, fields=["country"]))
-    assert found.fields == [{"country": "where it was made"}]
+    reply = model.recommender.recommend(visitor, ItemQuery(1, fields=["country"]))
+    assert reply.fields == [{"country": "where it was made"}]
 
 
 def test_a_users_favourite_is_not_the_item(files):

@@ -37,11 +37,11 @@ def after_steps(optimizer, gradient, steps, decay, adjust):
     weights = torch.randn(4, 16, generator=torch.Generator().manual_seed(0)) * 0.01
     state = [torch.zeros_like(weights) for _ in range(2)]
     for step in range(1, steps + 1):
-        own = adjust(gradient.expand(4, 16).clone())
+        adjusted = adjust(gradient.expand(4, 16).clone())
         if optimizer == "lars_sgd":
-            lars(weights, own, state, RATES[optimizer], decay)
+            lars(weights, adjusted, state, RATES[optimizer], decay)
         else:
-            lamb(weights, own, state, step, RATES[optimizer], decay, "rowwise" in optimizer)
+            lamb(weights, adjusted, state, step, RATES[optimizer], decay, "rowwise" in optimizer)
     return weights
 
 
@@ -60,7 +60,9 @@ def test_a_row_without_gradient_stays_finite_and_others_learn_as_before(optimize
 
 def counted_steps(run):
     (trainer := Trainer(run, CPU)).fit()
-    counts = {int(own) for kernel in trainer.tables.fused for own in (kernel.iter, kernel.iter_cpu)}
+    counts = {
+        int(count) for kernel in trainer.tables.fused for count in (kernel.iter, kernel.iter_cpu)
+    }
     return counts, trainer.state.total_steps
 
 

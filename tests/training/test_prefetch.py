@@ -44,7 +44,7 @@ def test_a_lookup_waits_for_its_own_fill_and_not_for_the_next_batchs(home, monke
 
     (group,) = trainer.tables._groups
     group.plans = {
-        name: replace(own, kernel="fused_uvm_caching") for name, own in group.plans.items()
+        name: replace(plan, kernel="fused_uvm_caching") for name, plan in group.plans.items()
     }
     group.module.prefetch = prefetch
 

@@ -38,9 +38,9 @@ def test_ids_that_look_alike_stay_apart_and_come_back_unchanged(here):
     result, model = here.train(PLAIN), here.load("m")
     assert (result.rows.train, result.tables[1].rows) == (11, len(ids) + 1)
     assert sorted(model.recommender.recommend(UserQuery(), ItemQuery(99)).ids) == sorted(ids)
-    found = look_up(model.served, "i", [[id] for id in [*ids, None]])
-    assert found.found == [[True]] * len(ids) + [[False]]
-    assert len(np.unique(found.vectors, axis=0)) == len(ids) + 1
+    reply = look_up(model.served, "i", [[id] for id in [*ids, None]])
+    assert reply.found == [[True]] * len(ids) + [[False]]
+    assert len(np.unique(reply.vectors, axis=0)) == len(ids) + 1
 
 
 def test_a_text_id_after_many_integers(here):
@@ -178,11 +178,11 @@ def test_a_log_column_that_describes_the_item_goes_into_the_catalogue(here):
         }
     )
     model = here.load("buys")
-    found = model.recommender.recommend(
+    reply = model.recommender.recommend(
         UserQuery("u1", context={"device": 1}), ItemQuery(fields=["brand"])
     )
     assert model.schema.item_columns == ["brand"]
-    assert found.fields == [{"brand": f"b{id[-1]}"} for id in found.ids]
+    assert reply.fields == [{"brand": f"b{id[-1]}"} for id in reply.ids]
 
 
 def test_a_tolerated_bad_side_value_is_missing_and_hides_no_bad_row(here):

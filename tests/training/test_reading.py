@@ -150,7 +150,7 @@ def test_a_quoted_break_across_blocks_and_a_late_bad_line(tmp_path):
     text = "user,item name,note\n" + f'a,"{"x" * 500}\n{"y" * 500}",c\n' * 9000 + "short\n"
     _, rows, bad = read_text(tmp_path, text)
     assert len(rows) == 9000 and len(set(rows)) == 1
-    assert bad == ["f.csv, line 18002: 'short' has 1 values, but the header has 3."]
+    assert bad == ["f.csv, line 18002: 'short' has 1 value, but the header has 3."]
 
 
 @pytest.mark.parametrize(

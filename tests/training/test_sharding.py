@@ -38,10 +38,10 @@ def test_same_losses_as_one_worker(home, sharding, optimizer, workers):
         shop.CLICKS, train={"optimizer": optimizer, "warmup_steps": 3, "clip_value": 0.01}
     )
     (alone,) = on_ranks(1, losses, home.prepare(job))
-    for own in on_ranks(
+    for sharded_losses in on_ranks(
         workers, losses, home.prepare(job | {"tables": {"sharding": sharding}}, workers)
     ):
-        np.testing.assert_allclose(own, alone, atol=1e-5)
+        np.testing.assert_allclose(sharded_losses, alone, atol=1e-5)
 
 
 def test_a_single_ranks_short_path_has_the_losses_of_torchrecs_exchange(home, monkeypatch):
@@ -98,8 +98,8 @@ def movement(run):
     before = [shard.parts[0].clone() for shard in trainer.tables.shards]
     step_losses(trainer, 2)
     moved = [
-        bool((shard.parts[0] != own).any())
-        for shard, own in zip(trainer.tables.shards, before, strict=True)
+        bool((shard.parts[0] != initial).any())
+        for shard, initial in zip(trainer.tables.shards, before, strict=True)
     ]
     return {
         (type(module).__name__, module.optimizer.name) for module in trainer.tables.fused
@@ -142,8 +142,8 @@ def test_one_batch_however_it_is_cut(home):
     run = home.prepare(shop.CLICKS | {"tables": {"sharding": "row_wise"}})
     (whole,) = on_ranks(1, one_batch, run, [8])
     for sizes in ([4, 4], [7, 1], [8, 0]):
-        for own in on_ranks(2, one_batch, with_workers(run, 2), sizes):
-            np.testing.assert_allclose(np.append(*own), np.append(*whole), atol=1e-5)
+        for state in on_ranks(2, one_batch, with_workers(run, 2), sizes):
+            np.testing.assert_allclose(np.append(*state), np.append(*whole), atol=1e-5)
 
 
 def mean_and_members(run):
@@ -237,10 +237,10 @@ def on_cuda(run):
 @pytest.mark.cuda
 @pytest.mark.parametrize("optimizer", STATES)
 def test_uvm_caching_trains_as_device_memory_does(home, optimizer):
-    found = []
+    results = []
     for placement in ("memory", "cached"):
         job = shop.but(shop.CLICKS, train={"optimizer": optimizer}, tables={"placement": placement})
         run = home.prepare(job)
         run = replace(run, hardware=replace(run.hardware, device="cuda", gpu_bytes=1 << 30))
-        found += on_ranks(1, on_cuda, run, apart=True)
-    assert found[1][0] == pytest.approx(found[0][0], abs=1e-3) and 0 < found[1][1] <= 1
+        results += on_ranks(1, on_cuda, run, apart=True)
+    assert results[1][0] == pytest.approx(results[0][0], abs=1e-3) and 0 < results[1][1] <= 1

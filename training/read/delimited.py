@@ -10,7 +10,7 @@ from pyarrow import csv
 
 from recommender.config.job import Format
 from recommender.data.frame import fold
-from recommender.errors import InputError, quoted
+from recommender.errors import InputError, counted, quoted
 from training.read.chunk import Chunk, require_few_columns, text_table
 from training.read.datafile import DataFile
 from training.read.dialect import sniff
@@ -156,7 +156,8 @@ class DelimitedReader:
                 lines.append(line + record.line)
             else:
                 text = quoted(splitter.lines[record.line])
-                why = f"{text} has {len(record.fields)} values, but {self._named_by} {width}"
+                values = counted(len(record.fields), "value")
+                why = f"{text} has {values}, but {self._named_by} {width}"
                 unreadable.append((line + record.line, why))
         columns = list(zip(*rows, strict=True)) if rows else [()] * width
         table = text_table(self.columns, columns)

@@ -93,12 +93,15 @@ def _text_blocks(file: DataFile, encoding: str | None, size: int) -> Iterator[st
             yield block.decode("ascii")
         else:
             return
-        while len(block) <= start + _SAMPLE_AFTER and (more := next(blocks, b"")):
+        while len(block) <= start + _SAMPLE_AFTER:
+            more = next(blocks, b"")
+            if not more:
+                break
             block += more
         encoding = encoding_of(_sample(before + block, len(before) + start), file.name, _REMEDY)
         blocks = chain([block], blocks)
     assert encoding is not None
-    errors = "surrogatepass" if "16" in encoding else "surrogateescape"
+    errors = "surrogatepass" if encoding.startswith(("utf_16", "utf-16")) else "surrogateescape"
     try:
         yield from codecs.iterdecode(blocks, encoding, errors)
     except UnicodeError:
