@@ -8,6 +8,7 @@ from recommender.store.result import CurvePoint
 from service.jobs.queue import JobQueue
 from tests.support import shop
 from tests.support.processes import need, serving
+from training.job_folder import JobFolder
 from training.progress import Progress
 from training.read.paths import DataRoot
 
@@ -33,7 +34,8 @@ def test_the_dashboard(page, copied, tmp_path):
     copied.train(job)
     jobs = JobQueue(copied.path)
     id = jobs.cancel(jobs.submit(parse_job(job), DataRoot(tmp_path)).id).id
-    (folder := copied.path / "jobs" / id).mkdir()
+    folder = JobFolder(copied.path / "jobs" / id)
+    folder.path.mkdir()
     asked, errors = [], []
     page.on("request", lambda request: asked.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
@@ -43,9 +45,8 @@ def test_the_dashboard(page, copied, tmp_path):
         page.get_by_role("button", name="Sign in").click()
         expect(page.locator("#jobs")).to_contain_text("cancelled")
         for epochs in (2, 3):
-            Progress(
-                curve=[CurvePoint(epoch=n, loss=1 / (n + 1), metric=n) for n in range(epochs)]
-            ).write(folder)
+            curve = [CurvePoint(epoch=n, loss=1 / (n + 1), metric=n) for n in range(epochs)]
+            folder.write_progress(Progress(curve=curve))
             expect(page.locator("#job circle")).to_have_count(epochs)
 
         page.get_by_role("button", name="odd").click()
