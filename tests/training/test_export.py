@@ -98,8 +98,10 @@ def test_auto_keeps_the_budget_of_the_other_tasks(large, job, metric, sign):
     if result.search:
         assert result.search.bits == chosen.bits["item.vectors"]
 
-    looser = large.export(job["name"], max_drop=50 * report.max_drop)
-    assert looser.compression.bytes < report.bytes
+    failed = [trial for trial in report.trials if not trial.accepted]
+    nearest = min(failed, key=lambda trial: trial.drop + trial.standard_error)
+    looser = large.export(job["name"], max_drop=1.01 * (nearest.drop + nearest.standard_error))
+    assert looser.compression.bytes <= nearest.bytes < report.bytes
 
 
 def test_a_large_catalogue_is_exported_with_indexes_that_find_the_exact_top(here):
