@@ -99,7 +99,7 @@ def test_twenty_promotions_and_rollbacks_under_load(api, replica):
 
 
 def test_workers_map_one_copy_of_the_model_and_a_replica_changes_nothing(replica, own_home):
-    tables = str(own_home.registry.folder("clicks") / layout.TABLES)
+    tables = str(own_home.component("clicks") / layout.TABLES)
     children = psutil.Process(replica.process.pid).children()
     wait_for(
         lambda: (
@@ -117,7 +117,8 @@ def test_workers_map_one_copy_of_the_model_and_a_replica_changes_nothing(replica
 
 def test_a_damaged_version_is_refused_while_the_old_one_serves(api, replica, own_home):
     number = own_home.export("clicks", promote=False).version
-    (tables := own_home.registry.folder("clicks", number) / layout.TABLES).unlink()
+    tables = own_home.component("clicks", number) / layout.TABLES
+    tables.unlink()
     tables.write_bytes(b"junk")
     assert "checksum" in api.call("PUT", "models/clicks/live", {"version": number}, 409)["detail"]
     pointer = own_home.registry.pointer("clicks")
