@@ -18,7 +18,16 @@ import yaml
 from tests.support.processes import REPOSITORY, wait_for
 
 SERVICES = yaml.safe_load((REPOSITORY / "docker-compose.yml").read_text())["services"]
-_ENTER = 'mount --bind "$1" /etc/hosts && hostname "$2" && shift 2 && exec "$@"'
+# Ray's workers take the head's temporary path, and race for its socket names if they share the
+# folder. So each container mounts a folder of its own there, as each has its own /tmp in Docker.
+_ENTER = """set -e
+mount --bind "$1" /etc/hosts
+hostname "$2"
+mkdir -p "$RAY_TMPDIR/$2"
+mount --bind "$RAY_TMPDIR/$2" "$RAY_TMPDIR"
+shift 2
+exec "$@"
+"""
 
 
 def ip(*arguments):
@@ -41,7 +50,7 @@ class Compose:
 
     def __enter__(self):
         switch = self._prefix + "switch"
-        # Containers do not share /tmp, and Ray's sockets need a short path.
+        # Ray's sockets need a short path.
         self._temporary = tempfile.mkdtemp(dir="/tmp")
         ip("netns", "add", switch)
         ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
@@ -78,7 +87,7 @@ class Compose:
         variables |= {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "HOME": str(self.folder),
-            "RAY_TMPDIR": f"{self._temporary}/{list(self.addresses).index(name)}",
+            "RAY_TMPDIR": self._temporary,
         }
         enter = ["ip", "netns", "exec", self._prefix + name, "unshare", "--uts"]
         enter += ["sh", "-c", _ENTER, "-", self.folder / "hosts", name]
