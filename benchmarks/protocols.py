@@ -58,10 +58,16 @@ def ml1m_top10(data: Path) -> pd.DataFrame:
         pairs = pairs[busy]
 
 
-def retail_top10(data: Path) -> pd.DataFrame:
+def retail_lines(data: Path) -> pd.DataFrame:
+    """The order lines that have a customer and a positive quantity."""
     files = sorted((data / "online-retail").glob("*.csv*"))
-    lines = pd.concat(pd.read_csv(path, dtype={"StockCode": str}) for path in files)
-    lines = lines[lines.CustomerID.notna() & (lines.Quantity > 0)]
+    days = [pd.read_csv(path, dtype={"StockCode": str}) for path in files]
+    lines = pd.concat(days, ignore_index=True)
+    return lines[lines.CustomerID.notna() & (lines.Quantity > 0)]
+
+
+def retail_top10(data: Path) -> pd.DataFrame:
+    lines = retail_lines(data)
     pairs = pd.DataFrame({"user": lines.CustomerID.astype(int), "item": lines.StockCode})
     return pairs.drop_duplicates()
 

@@ -33,6 +33,10 @@ class Bags:
         return Bags(np.fromiter(chain.from_iterable(bags), np.int64, offsets[-1]), offsets)
 
     @staticmethod
+    def one(ids: np.ndarray) -> Bags:
+        return Bags(ids, np.array([0, len(ids)]))
+
+    @staticmethod
     def ranges(starts: np.ndarray, lengths: np.ndarray) -> Bags:
         """Bag i holds `lengths[i]` consecutive integers, from `starts[i]`."""
         offsets = offsets_of(lengths)
@@ -94,6 +98,17 @@ class Bags:
             offsets = self.offsets[start : stop + 1] - id_start
         weights = None if self.weights is None else self.weights[id_start:id_stop]
         return Bags(self.ids[id_start:id_stop], offsets, weights)
+
+    def last(self, count: int) -> Bags:
+        """The same bags with only their last `count` ids."""
+        if self.offsets is None or len(self.ids) <= count:
+            return self
+        return self.where(self.offsets[1:][self.owners] - np.arange(len(self.ids)) <= count)
+
+    def ids_of(self, bag: int) -> np.ndarray:
+        if self.offsets is None:
+            return self.ids[bag : bag + 1]
+        return self.ids[self.offsets[bag] : self.offsets[bag + 1]]
 
     def where(self, keep: np.ndarray) -> Bags:
         """The same bags with only the ids at which `keep` is true."""

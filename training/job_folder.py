@@ -7,6 +7,7 @@
     parent          the version of a warm start   the job's process
     prepared/       the data, ready to train on   see `prepare/prepared.py`
     checkpoints/    see `fit/checkpoint_files.py` the workers
+    refit-checkpoints/, validated/                a refit's; the version as it was before it
     starts.jsonl    a line for each worker start  rank 0
     failure         why a restart would not help  any worker
     scratch/, ray/, ray-scratch, ray-lost         export, and Ray
@@ -34,6 +35,12 @@ class JobFolder:
     """Names every file of one job, and knows which of them may go when."""
 
     path: Path
+    is_refit: bool = False
+    """Whether `prepared` and the checkpoints are those of the refit, which follows the first fit."""
+
+    @property
+    def refit(self) -> "JobFolder":
+        return JobFolder(self.path, is_refit=True)
 
     @property
     def id(self) -> str:
@@ -124,11 +131,17 @@ class JobFolder:
 
     @property
     def prepared(self) -> PreparedData:
-        return PreparedData(self.path / "prepared")
+        prepared = PreparedData(self.path / "prepared")
+        return prepared.refit if self.is_refit else prepared
+
+    @property
+    def validated_version(self) -> Path:
+        """The version before its refit. Validation metrics and `if_better` need it."""
+        return self.path / "validated"
 
     @property
     def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
+        return self.path / ("refit-checkpoints" if self.is_refit else "checkpoints")
 
     def checkpoint(self, total_steps: int, epoch: int) -> Path:
         # The end of an epoch comes after its last step, and so sorts later.
@@ -142,6 +155,7 @@ class JobFolder:
 
     def drop_checkpoints(self, but: set[str] | None = None) -> None:
         if but is None:
+            shutil.rmtree(self.refit.checkpoints, ignore_errors=True)
             shutil.rmtree(self.checkpoints, ignore_errors=True)
             return
         for checkpoint in self.checkpoints.iterdir():
@@ -202,7 +216,8 @@ class JobFolder:
     def drop_scratch(self) -> None:
         """All that a resumed job would not use."""
         self.drop_ray_scratch()
-        unused = [self.path / "scratch", self.ray_storage, *self.checkpoints.glob("partial*")]
+        unused = [self.path / "scratch", self.ray_storage, self.validated_version]
+        unused += self.path.glob("*checkpoints/partial*")
         if not self.prepared.is_complete():
             unused.append(self.prepared.path)
         for folder in unused:

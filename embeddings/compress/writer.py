@@ -64,13 +64,33 @@ def compress(
     ]
     only = only or {}
     packings = [_shrunk_to_keys(packing, only.get(packing.name)) for packing in packings]
-    file = _create_file(path, packings)
+    pruned = {}
+    if not only:
+        pruned = {pruner.table.name: pruner.table.rows - 1 - pruner.kept for pruner in pruners}
+    file = _create_file(path, packings, pruned)
     first_slot = 0
     for pruner, packing in zip(pruners, packings, strict=True):
         rows = file[f"rows/{packing.name}"][: packing.bytes].reshape(packing.rows, -1)
         hash_slots = file["remap"][first_slot : first_slot + packing.slots]
         _write_table(rows, hash_slots, pruner, packing.bits, by_hessian, only.get(packing.name))
         first_slot += packing.slots
+        if pruned.get(packing.name):
+            _list_pruned_keys(file[f"pruned/{packing.name}"], pruner)
+
+
+def key_fingerprints(keys: np.ndarray) -> np.ndarray:
+    """int32. Among n pruned keys, a new one passes for pruned with a chance of n / 2^32."""
+    return (keys >> 32).astype(np.int32)
+
+
+def _list_pruned_keys(fingerprints: np.ndarray, pruner: RowPruner) -> None:
+    filled = 0
+    for chunk, is_kept in pruner.masks():
+        keys = pruner.table.keys[chunk][~is_kept]
+        keys = keys[1:] if chunk.start == 0 else keys  # the fallback row has no key
+        fingerprints[filled : filled + len(keys)] = key_fingerprints(keys)
+        filled += len(keys)
+    fingerprints.sort()
 
 
 def _shrunk_to_keys(packing: TablePacking, keys: np.ndarray | None) -> TablePacking:
@@ -79,18 +99,15 @@ def _shrunk_to_keys(packing: TablePacking, keys: np.ndarray | None) -> TablePack
     return replace(packing, rows=min(packing.rows, len(keys) + 1))
 
 
-def _create_file(path: Path, packings: Sequence[TablePacking]) -> TensorFile:
+def _create_file(path: Path, packings: Sequence[TablePacking], pruned: Mapping[str, int]) -> TensorFile:
     """A file with room for each table's rows, and with all their hash maps empty."""
-    row_shapes = {
+    shapes: dict[str, tuple[type[np.generic], tuple[int, ...]]] = {
         f"rows/{packing.name}": (np.uint8, (round_up(packing.bytes, _TABLE_ALIGNMENT),))
         for packing in packings
     }
-    total_slots = sum(packing.slots for packing in packings)
-    file = TensorFile.create(
-        path,
-        {**row_shapes, "remap": (np.int64, (total_slots, 2))},
-        notes=[packing.note() for packing in packings],
-    )
+    shapes["remap"] = (np.int64, (sum(packing.slots for packing in packings), 2))
+    shapes |= {f"pruned/{name}": (np.int32, (count,)) for name, count in pruned.items() if count}
+    file = TensorFile.create(path, shapes, notes=[packing.note() for packing in packings])
     remap.clear(file["remap"])
     return file
 

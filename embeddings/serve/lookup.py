@@ -15,7 +15,7 @@ from embeddings.bags import Bags, offsets_of
 from embeddings.compress import remap
 from embeddings.compress.prune import FullTable
 from embeddings.compress.quantize import row_bytes
-from embeddings.compress.writer import TablePacking
+from embeddings.compress.writer import TablePacking, key_fingerprints
 from embeddings.ops import fbgemm
 from embeddings.tables import Slot
 from embeddings.tensorfile import TensorFile, chunks, round_up
@@ -65,7 +65,8 @@ def device_rows(rows: np.ndarray, packing: TablePacking) -> tuple[np.ndarray, in
 class QuantizedTables:
     """Tables that share one buffer, so that any set of slots is one remap and one kernel call.
 
-    `starts` has each table's byte offset in `buffer`. `hash_slots` holds their id maps.
+    `starts` has each table's byte offset in `buffer`. `hash_slots` holds their id maps, and
+    `pruned` by table the rising fingerprints of the keys that lost their rows.
     """
 
     def __init__(
@@ -75,7 +76,9 @@ class QuantizedTables:
         starts: Sequence[int],
         hash_slots: np.ndarray,
         device: str = "cpu",
+        pruned: Mapping[str, np.ndarray] | None = None,
     ) -> None:
+        self._pruned = pruned or {}
         self.packings = list(packings)
         self.device = torch.device(device)
         self._table_index = {packing.name: i for i, packing in enumerate(packings)}
@@ -101,7 +104,12 @@ class QuantizedTables:
         starts = [file.starts[f"rows/{packing.name}"] for packing in packings]
         hash_slots = file.private("remap")
         remap.pin_free_slots(hash_slots, [packing.slots for packing in packings])
-        return cls(packings, file.raw, starts, hash_slots, device)
+        pruned = {
+            packing.name: file[f"pruned/{packing.name}"]
+            for packing in packings
+            if f"pruned/{packing.name}" in file
+        }
+        return cls(packings, file.raw, starts, hash_slots, device, pruned)
 
     @classmethod
     def uncompressed(
@@ -154,6 +162,15 @@ class QuantizedTables:
         for position, slot_index in enumerate(call.slot_order):
             has_row_by_slot[slot_index] = has_row[bounds[position] : bounds[position + 1]]
         return PooledBags(vectors, has_row_by_slot)
+
+    def was_pruned(self, table: str, keys: np.ndarray, has_no_row: np.ndarray) -> np.ndarray | None:
+        """bool [keys], or None where no key can have been."""
+        pruned = self._pruned.get(table)
+        if pruned is None or not has_no_row.any():
+            return None
+        prints = key_fingerprints(keys)
+        is_listed = pruned.take(pruned.searchsorted(prints), mode="clip") == prints
+        return np.asarray(has_no_row & is_listed)
 
     def _index_tensor(self, values: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(values)

@@ -16,6 +16,7 @@ from pydantic import (
 
 from embeddings.keys import canonical_id
 from embeddings.tables import Optimizer, Placement, Precision, Sharding
+from recommender.config.events import EventColumn, TimeColumn
 from recommender.config.section import (
     NAME_PATTERN,
     Dim,
@@ -32,6 +33,7 @@ from recommender.errors import InputError, quoted, suggest
 MAX_COLUMNS = 10_000
 
 Task = Literal["binary", "regression", "retrieval"]
+SplitBy = Literal["random", "time", "last"]
 Promote = Literal["always", "if_better", "never"]
 
 
@@ -74,6 +76,8 @@ class Condition(Section):
     at_least: float | str | None = None
     """A number, or an ISO time."""
     at_most: float | str | None = None
+    separator: Text | None = None
+    """Makes the column a list, which is `in` the values when one of its members is."""
 
     @field_validator("among", "not_in")
     @classmethod
@@ -160,7 +164,8 @@ class Join(Section):
 class Split(Section):
     """How validation and test rows are cut from the training files."""
 
-    by: Literal["random", "time"] = "random"
+    by: SplitBy | None = None
+    """Unless given: time with `time`, last with `order`, and random otherwise."""
     valid: float = Field(0.1, ge=0, lt=1)
     test: float = Field(0.0, ge=0, lt=1)
     seed: Seed = 0
@@ -170,7 +175,7 @@ class Split(Section):
     def _check(self) -> Self:
         if self.valid + self.test >= 1:
             raise ValueError("valid and test leave no rows to train on")
-        if (self.by == "time") != (self.column is not None):
+        if self.column is not None and self.by != "time":
             raise ValueError("`by: time` and `column` go together")
         return self
 
@@ -243,7 +248,7 @@ class Model(TypedSection):
     """The model. These keys are for the types that have a network, and a type may have more."""
 
     type: Text | None = None
-    """dcn unless given; two_tower for retrieval."""
+    """dcn unless given; auto for retrieval."""
     dim: Dim | None = None
     """16 unless given; 64 for retrieval."""
     layers: Layers | None = None
@@ -274,6 +279,8 @@ class Train(Section):
     hard_negatives: Annotated[int, Field(ge=1)] | None = None
     checkpoint_seconds: float = Field(300, gt=0)
     warm_start: Literal["live"] | Version | None = None
+    refit: bool | None = None
+    """Whether the served model learns from the validation rows too. On with `time` or `order`."""
 
 
 class Export(Section):
@@ -297,6 +304,14 @@ class JobSpec(Section):
     weight: Annotated[Weight, _shorthand("column")] | None = None
     user: Text | None = None
     item: Text | None = None
+    time: Annotated[TimeColumn, _shorthand("column")] | None = None
+    order: Text | None = None
+    """In place of `time`, a column of numbers that puts each user's rows in order."""
+    basket: Text | None = None
+    """Rows of a user that have one value here belong together, as an order's lines do."""
+    event: EventColumn | None = None
+    repeats: bool = False
+    """Whether people come back for the same items."""
     features: Annotated[
         dict[Text, Annotated[FeatureOptions, _shorthand("type")]], BeforeValidator(_few_features)
     ] = {}
@@ -314,12 +329,36 @@ class JobSpec(Section):
         ids = {name: FeatureOptions() for name in (self.user, self.item) if name}
         return ids | self.features
 
+    @property
+    def is_ordered(self) -> bool:
+        return self.time is not None or self.order is not None
+
+    @property
+    def order_column(self) -> str | None:
+        """The column that orders the rows. A split by time has one, with or without `time`."""
+        if self.time:
+            return self.time.column
+        return self.order or self.data.split.column
+
+    @property
+    def split_by(self) -> SplitBy:
+        if self.data.split.by:
+            return self.data.split.by
+        if self.time:
+            return "time"
+        return "last" if self.order else "random"
+
+    @property
+    def refits(self) -> bool:
+        return self.is_ordered if self.train.refit is None else self.train.refit
+
     def check(self) -> Self:
         """Refuse settings that are valid apart but not together.
 
         The keys that depend on a `type` are checked later, by `models.registry.family_of`.
         """
         self._check_task()
+        self._check_events()
         features = self.all_features()
         if not features:
             raise InputError("name at least one feature, or `user` and `item`.", "features")
@@ -343,3 +382,24 @@ class JobSpec(Section):
             raise InputError("retrieval takes none; choose rows with `data.filter`.", "label")
         if self.task == "regression" and self.label and self.label.is_test:
             raise InputError("a regression label is only a column's name.", "label")
+
+    def _check_events(self) -> None:
+        if self.time and self.order:
+            raise InputError("give `time` or `order`, not both.", "order")
+        if self.split_by == "time" and not self.order_column:
+            raise InputError("`by: time` needs `column`, or the job's `time`.", "data.split")
+        if self.data.split.column not in (None, self.order_column):
+            raise InputError("differs from the job's `time` or `order`.", "data.split.column")
+        if self.split_by == "last" and not self.is_ordered:
+            raise InputError("`by: last` needs the job's `time` or `order`.", "data.split")
+        if self.event and self.task != "retrieval":
+            raise InputError("applies only to retrieval. Use `label` and `weight`.", "event")
+        about_users = {
+            "order": self.order,
+            "basket": self.basket,
+            "repeats": self.repeats,
+            "data.split": self.split_by == "last",
+        }
+        for key, is_given in about_users.items():
+            if is_given and not (self.user and self.item):
+                raise InputError("needs `user` and `item`.", key)

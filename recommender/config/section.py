@@ -19,7 +19,7 @@ from recommender.errors import quoted, suggest
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 MAX_DIM = 1024
-_TAKE_TRUTH_VALUES = ("among", "not_in", "promote")
+_TAKE_TRUTH_VALUES = ("among", "not_in", "promote", "refit")
 
 
 def _check_dim(dim: int) -> int:

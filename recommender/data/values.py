@@ -4,6 +4,7 @@ import json
 import math
 import re
 from datetime import UTC, datetime, timedelta, tzinfo
+from zoneinfo import ZoneInfo
 
 import dateutil.parser
 
@@ -194,6 +195,10 @@ def parse_bound(value: float | str) -> tuple[float, bool]:
 
 class AmbiguousTimeError(ValueError):
     """The value has two readings. Other values of its column may rule one out."""
+
+
+def time_zone(name: str) -> tzinfo:
+    return UTC if name == "UTC" else ZoneInfo(name)
 
 
 def parse_time(value: object, form: str | None = None, zone: tzinfo = UTC) -> float:

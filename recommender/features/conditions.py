@@ -33,9 +33,9 @@ def passes(schema: Schema, condition: Condition, frame: Frame) -> np.ndarray:
     name = condition.column
     passing = np.ones(frame.size, bool)
     if condition.among is not None:
-        passing &= frame.numbers(name, _membership(schema, name, condition.among)) == 1
+        passing &= frame.numbers(name, _membership(schema, condition, condition.among)) == 1
     if condition.not_in is not None:
-        passing &= frame.numbers(name, _membership(schema, name, condition.not_in)) == 0
+        passing &= frame.numbers(name, _membership(schema, condition, condition.not_in)) == 0
     if not condition.has_bounds:
         return passing
 
@@ -59,8 +59,9 @@ def _limit(bound: float | str, read: Callable[[Any], float]) -> float:
         return limit
 
 
-def _membership(schema: Schema, name: str, values: list[Any]) -> Callable[[Any], float]:
-    separator = schema.separator(name)
+def _membership(schema: Schema, condition: Condition, values: list[Any]) -> Callable[[Any], float]:
+    name = condition.column
+    separator = condition.separator or schema.separator(name)
     if separator is not None:
         # A list is among the values when one of its members is.
         ids = set(values)

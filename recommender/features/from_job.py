@@ -6,7 +6,7 @@ from recommender.config.section import Section, unknown_key
 from recommender.errors import InputError, quoted
 from recommender.features.encoder import Feature
 from recommender.features.registry import FEATURE_TYPES
-from recommender.features.schema import Schema
+from recommender.features.schema import EventSettings, Schema
 
 
 def schema_of(spec: JobSpec, default_dim: int) -> Schema:
@@ -20,6 +20,8 @@ def schema_of(spec: JobSpec, default_dim: int) -> Schema:
         encoder = _encoder_type(name, options)
         given = _type_options(name, encoder, options).model_dump()
         given |= {"table": tables[name], "dim": dims.get(tables[name], default_dim)}
+        if "timezone" in given:
+            given["timezone"] = _time_setting(spec, name, "timezone") or given["timezone"]
         settings = encoder.Settings.model_validate(given)
         features.append(encoder(name, settings, of_item=name == spec.item))
     _check_derived_names(features)
@@ -36,12 +38,37 @@ def schema_of(spec: JobSpec, default_dim: int) -> Schema:
         missing=spec.data.format.missing,
         decimal=spec.data.format.decimal,
         time_formats=given_time_formats(spec),
+        events=_event_settings(spec),
     )
+
+
+def _event_settings(spec: JobSpec) -> EventSettings:
+    if not spec.is_ordered and (spec.data.valid or spec.data.test):
+        # `split.column` is read only in the training files, so it cannot order the others.
+        return EventSettings(repeats=spec.repeats)
+    timezone = None
+    if spec.order_column and not spec.order:
+        timezone = _time_setting(spec, spec.order_column, "timezone") or "UTC"
+    return EventSettings(spec.order_column, timezone, spec.is_ordered, spec.repeats)
+
+
+def _time_setting(spec: JobSpec, column: str, key: str) -> str | None:
+    """A column may be the job's `time` and a `time` feature. What either says holds for both."""
+    given = set()
+    if spec.time and spec.time.column == column and key in spec.time.model_fields_set:
+        given.add(getattr(spec.time, key))
+    if column in spec.features:
+        given.add(spec.features[column].other_keys.get(key))
+    given.discard(None)
+    if len(given) > 1:
+        raise InputError(f"differs from `features.{column}.{key}`.", f"time.{key}")
+    return given.pop() if given else None
 
 
 def given_time_formats(spec: JobSpec) -> dict[str, str]:
     """By column, the formats that the job file states. The others are inferred from the data."""
-    formats = {name: options.other_keys.get("format") for name, options in spec.features.items()}
+    columns = [*spec.features, *([spec.time.column] if spec.time else [])]
+    formats = {name: _time_setting(spec, name, "format") for name in columns}
     return {name: form for name, form in formats.items() if form}
 
 

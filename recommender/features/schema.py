@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import UTC
+from datetime import UTC, tzinfo
 from functools import cached_property, partial
 from typing import Any
 
 from recommender.config.job import Condition, Task
-from recommender.data.values import parse_time
+from recommender.data.values import parse_time, time_zone
 from recommender.features.encoder import Feature
 
 
@@ -58,6 +58,33 @@ class RowHashing:
 
 
 @dataclass(frozen=True)
+class EventSettings:
+    """What the log says of a row beside its features: when it was, and whether it may recur."""
+
+    order_column: str | None = None
+    """Histories are kept in the order of this column."""
+    timezone: str | None = None
+    """Set where that column is a clock, and None where it holds mere numbers."""
+    keeps_repeats: bool = False
+    """Whether a history has an entry for each event, and not one for each distinct item."""
+    repeats: bool = False
+    """The job's `repeats`."""
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.order_column is not None
+
+    @property
+    def has_clock(self) -> bool:
+        return self.timezone is not None
+
+    @property
+    def counts_repeats(self) -> bool:
+        """Whether metrics count an item that its user has had before."""
+        return self.repeats and self.keeps_repeats
+
+
+@dataclass(frozen=True)
 class Schema:
     """A job's description of its data, with what preparation has learnt from the files."""
 
@@ -78,6 +105,9 @@ class Schema:
     """These two are the log's `format`, which holds for values in requests too."""
     row_hashing: RowHashing | None = None
     """None in a version that does not record it: it hashed all `columns`, as its job read them."""
+    events: EventSettings = EventSettings()
+    label_range: tuple[float, float] | None = None
+    """The least and the most that a regression's scores may be. None in formats 1 and 2."""
 
     @property
     def has_label(self) -> bool:
@@ -105,7 +135,9 @@ class Schema:
     def time_reader(self, column: str) -> Callable[[Any], float]:
         """Reads a value of this column as seconds since 1970."""
         feature = self.by_name.get(column)
-        zone = feature.timezone if feature else UTC
+        zone: tzinfo = feature.timezone if feature else UTC
+        if column == self.events.order_column and self.events.timezone:
+            zone = time_zone(self.events.timezone)
         return partial(parse_time, form=self.time_formats.get(column), zone=zone)
 
     @cached_property

@@ -1,55 +1,25 @@
 """The `time` type: the hour of the day and the day of the week, each with a table."""
 
 import math
-import zoneinfo
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cached_property, partial
 
 import numpy as np
-from pydantic import field_validator
 
 from embeddings.bags import Bags
 from embeddings.keys import MISSING_KEY, id_key
 from embeddings.tables import Slot
+from recommender.config.events import TimeOptions
 from recommender.config.job import TABLE_KEYS
-from recommender.config.section import Section, Text
 from recommender.data.frame import Frame
 from recommender.data.rows import SharedBags
-from recommender.data.values import TIME_FORMATS, parse_time
-from recommender.errors import quoted, suggest
+from recommender.data.values import parse_time, time_zone
 from recommender.features.encoder import FeatureEncoder, FeatureSettings
 
 # The keys of the ids 0 to 23. Position -1 is for a missing time.
 _CLOCK_KEYS = np.array([*map(id_key, range(24)), MISSING_KEY])
 _THURSDAY = 3  # the first day of 1970, when Monday is 0
-
-
-class TimeOptions(Section):
-    """The job-file keys of a `time` feature."""
-
-    format: Text | None = None
-    timezone: Text = "UTC"
-
-    @field_validator("format")
-    @classmethod
-    def _format(cls, name: str) -> str:
-        if name not in TIME_FORMATS and "%" not in name:
-            hint = suggest(name, TIME_FORMATS)
-            raise ValueError(
-                f"{quoted(name)} is neither a format's name nor a strptime pattern. {hint}"
-            )
-        return name
-
-    @field_validator("timezone")
-    @classmethod
-    def _timezone(cls, name: str) -> str:
-        if name == "UTC":
-            return name
-        zones = zoneinfo.available_timezones()
-        if name not in zones:
-            raise ValueError(f"{quoted(name)} is not a time zone. {suggest(name, zones)}")
-        return name
 
 
 class TimeSettings(FeatureSettings):
@@ -70,9 +40,7 @@ class TimeEncoder(FeatureEncoder[TimeSettings]):
 
     @property
     def timezone(self) -> tzinfo:
-        if self.settings.timezone == "UTC":
-            return UTC
-        return zoneinfo.ZoneInfo(self.settings.timezone)
+        return time_zone(self.settings.timezone)
 
     @cached_property
     def slots(self) -> list[Slot]:

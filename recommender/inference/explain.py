@@ -38,9 +38,14 @@ def explain(predictor: Predictor, rows: Sequence[Row], context: Row | None = Non
     ends = torch.cat([inputs.pooled, inputs.numbers], 1)
     columns_by_name = scorer.input_columns()
     contributions = []
-    for some_ends in ends.split(_ROWS_AT_ONCE):
+    for first in range(0, len(ends), _ROWS_AT_ONCE):
+        some_ends = ends[first : first + _ROWS_AT_ONCE]
         shares = _integrate(scorer.weights.network, start, some_ends, inputs.pooled.shape[1])
         shares *= predictor.schema.label_deviation
+        if predictor.schema.label_range:  # what a score lost at the end of its range
+            gaps = np.array(scores[first : first + _ROWS_AT_ONCE]) - baseline - shares.sum(axis=1)
+            sizes = np.abs(shares)
+            shares += gaps[:, None] * sizes / sizes.sum(axis=1, keepdims=True).clip(1e-30)
         for row in shares:
             by_name = {name: float(row[columns].sum()) for name, columns in columns_by_name.items()}
             contributions.append(by_name)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from recommender.data.rows import EncodedRows
 from recommender.inference.cost import CostModel
 from recommender.inference.requests import RequestReader, Row
@@ -15,10 +17,11 @@ ROWS_AT_ONCE = 8192
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """For each row, its score and the features that fell back."""
+    """For each row, its score and the features that fell back: see `RowScores`."""
 
     scores: list[float]
     unknown: list[list[str]]
+    pruned: list[list[str]]
 
 
 class Predictor:
@@ -37,7 +40,7 @@ class Predictor:
         scorer = self.served.scorer
         encoded, given = self.encode(scorer, rows or [{}], context)
         if not rows:  # the context has been checked all the same
-            return Prediction([], [])
+            return Prediction([], [], [])
         return self.prediction(scorer.score(encoded, given))
 
     def encode(
@@ -49,9 +52,14 @@ class Predictor:
         return encoded, given
 
     def prediction(self, scored: RowScores) -> Prediction:
-        unknown: list[list[str]] = [[] for _ in range(len(scored.scores))]
+        size = len(scored.scores)
+        unknown = self._names_by_row(scored.unknown, size)
+        return Prediction(scored.scores.tolist(), unknown, self._names_by_row(scored.pruned, size))
+
+    def _names_by_row(self, flags: dict[str, np.ndarray], size: int) -> list[list[str]]:
+        names: list[list[str]] = [[] for _ in range(size)]
         for feature in self.schema.features:
-            if feature.name in scored.unknown:
-                for row in scored.unknown[feature.name].nonzero()[0].tolist():
-                    unknown[row].append(feature.name)
-        return Prediction(scored.scores.tolist(), unknown)
+            if feature.name in flags:
+                for row in flags[feature.name].nonzero()[0].tolist():
+                    names[row].append(feature.name)
+        return names

@@ -1,9 +1,11 @@
 """The kind of family that has no tables and no epochs, as an item-to-item model has none."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import numpy as np
 
@@ -11,29 +13,69 @@ from embeddings.bags import Bags
 from recommender.config.job import TABLE_KEYS, VOCABULARY_KEYS, JobSpec
 from recommender.errors import InputError
 from recommender.models.family import ModelFamily, OptionsType
+from recommender.models.protocols import Retriever, ServedComponent, UserBatch
+from recommender.models.simple_rules import decayed_counts, half_lives
 from recommender.store.histories import Histories, SplitPart
+from recommender.store.result import SourceReport
+from recommender.store.version_data import VersionData
 
-_USERS_AT_ONCE = 1 << 14
+_ENTRIES_AT_ONCE = 1 << 19
 
 
 class TrainingInteractions:
-    """The users-by-items matrix of the training rows. It gives no way to a held-out row."""
+    """The events that a model may learn from. It gives no way to a held-out row."""
 
-    def __init__(self, histories: Histories, item_count: int, weights: np.ndarray | None) -> None:
-        """`weights` has a value for each entry of the histories."""
+    def __init__(self, histories: Histories, item_count: int, has_clock: bool) -> None:
         self._histories = histories
-        self._weights = weights
         self.item_count = item_count
+        self.half_lives = half_lives(histories, SplitPart.PAST) if has_clock else []
+        """In seconds and rising: the time scales of this log."""
 
     def blocks(self) -> Iterator[Bags]:
-        """Some users at a time: a bag of catalogue positions each, weighted if the job is."""
-        user_count = len(self._histories.users)
-        for start in range(0, user_count, _USERS_AT_ONCE):
-            users = np.arange(start, min(start + _USERS_AT_ONCE, user_count))
-            entries = self._histories.entries(users, last=SplitPart.PAST)
-            items = self._histories.items[entries.ids].astype(np.int64)
-            weights = None if self._weights is None else self._weights[entries.ids]
-            yield Bags(items, entries.offsets, weights)
+        """Some users at a time, a bag each: see `Events.items`."""
+        histories = self._histories
+        user_count = len(histories.users)
+        cuts = histories.offsets.searchsorted(np.arange(0, len(histories.items), _ENTRIES_AT_ONCE))
+        for start, stop in pairwise(np.unique([*cuts, user_count])):
+            entries = histories.entries(np.arange(start, stop), last=SplitPart.PAST)
+            yield histories.events(entries, SplitPart.PAST).items
+
+    def decayed_counts(self) -> np.ndarray:
+        """[1 + half-lives, items]: each one's events of all time, and then under each half-life."""
+        return decayed_counts(self._histories, self.item_count, SplitPart.PAST, self.half_lives)
+
+
+@dataclass(frozen=True)
+class ValidationBatch:
+    """Some users as they were before the validation rows, and what they then had."""
+
+    users: UserBatch
+    seen: Bags
+    wanted: Bags
+    """Distinct positions. They include repeats if the log keeps them, whatever `repeats` is."""
+    allowed: np.ndarray | None
+
+
+class Validation(Protocol):
+    """The validation rows, for a model to make its choices on."""
+
+    def quality(self, retriever: Retriever) -> float:
+        """The main metric, on a sample that is small enough for many tries."""
+
+    def batches(self) -> Iterator[ValidationBatch]: ...
+
+
+@dataclass(frozen=True)
+class FitInputs:
+    """What a closed-form family is given."""
+
+    interactions: TrainingInteractions
+    data: VersionData
+    earlier: Mapping[str, ServedComponent]
+    """The components of the version that have been made so far."""
+    validation: Validation | None
+    validated: Path | None
+    """In a refit: this component's folder from before it, whose choices are to be kept."""
 
 
 class ClosedFormFamily(ModelFamily[OptionsType]):
@@ -44,15 +86,19 @@ class ClosedFormFamily(ModelFamily[OptionsType]):
     """Whether it reads features beside the user and the item. If not, a job may name none."""
 
     @abstractmethod
-    def fit(self, interactions: TrainingInteractions, folder: Path) -> None:
+    def fit(self, inputs: FitInputs, folder: Path) -> None:
         """Write the model's files into the component's folder. `load` reads them back."""
+
+    def source_reports(self, folder: Path) -> list[SourceReport]:
+        """For a model that is made of others: what each of them gave it."""
+        return []
 
     def check(self, spec: JobSpec) -> None:
         """The settings of tables, of their training and of their compression do not apply."""
         fields = [
             f"{section}.{key}"
             for section in ("train", "tables", "export")
-            for key in sorted(getattr(spec, section).model_fields_set)
+            for key in sorted(getattr(spec, section).model_fields_set - {"refit"})
         ]
         for name, options in spec.features.items():
             table_keys = options.model_fields_set & (TABLE_KEYS | VOCABULARY_KEYS)

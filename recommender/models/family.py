@@ -13,6 +13,7 @@ submitted. Import what needs torch inside the methods that use it.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -56,8 +57,13 @@ class ModelFamily(ABC, Generic[OptionsType]):
         """Raise InputError for a setting of the job that this model cannot honour."""
 
     @abstractmethod
-    def load(self, folder: Path, data: VersionData, device: str) -> ServedComponent:
-        """Open the files in a component's folder, for serving and for evaluation."""
+    def load(
+        self, folder: Path, data: VersionData, device: str, earlier: Mapping[str, ServedComponent]
+    ) -> ServedComponent:
+        """Open the files in a component's folder, for serving and for evaluation.
+
+        `earlier` are the components that the version lists before this one, by name.
+        """
 
     @cached_property
     def slots(self) -> list[Slot]:

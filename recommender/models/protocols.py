@@ -1,6 +1,6 @@
 """All that serving and evaluation know of a model: it scores rows, or retrieves items, or both."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -9,6 +9,7 @@ import numpy as np
 from embeddings.bags import Bags
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
+from recommender.store.histories import Events
 
 # Catalogue positions and their scores, each [queries, k], best first. -1 pads the positions.
 TopItems = tuple[np.ndarray, np.ndarray]
@@ -31,6 +32,8 @@ class RowScores:
     """float64 [rows], in the task's units."""
     unknown: dict[str, np.ndarray]
     """By feature, bool [rows]: whether its value was missing, or new to the model."""
+    pruned: dict[str, np.ndarray] = field(default_factory=dict)
+    """Likewise: whether it has an id that was trained on, and lost its row to compression."""
 
 
 class Scorer(Protocol):
@@ -53,9 +56,16 @@ class UserBatch:
 
     context: EncodedRows
     """The features that describe the user or the occasion, a row for each user."""
-    histories: Bags
-    """For each user, a set of catalogue positions: each item once, in no order of time."""
+    history: Events
     given: Sequence[GivenVector] = ()
+    validation_keys: np.ndarray | None = None
+    """The users' keys, when they are asked about their validation items.
+
+    A model that was fitted to those items must answer each user without what it learnt from them.
+    """
+
+    def __len__(self) -> int:
+        return len(self.history.items)
 
 
 class Retriever(Protocol):
@@ -68,6 +78,9 @@ class Retriever(Protocol):
     uses_history: bool
     """Whether a history alone, with no known user, is enough to retrieve by."""
 
+    def knows(self, users: UserBatch) -> np.ndarray:
+        """bool [users]: whether it has anything to go on. The others get popular items."""
+
     def retrieve(
         self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems:
@@ -79,6 +92,31 @@ class Retriever(Protocol):
         """The k items most like one. None if the model cannot tell that item from others."""
 
 
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    """What a `CandidateSource` makes of one user."""
+
+    candidates: np.ndarray
+    """Catalogue positions, in no order. One may be named twice."""
+    signals: Callable[[np.ndarray], list[np.ndarray]]
+    """For any positions, an array for each of the source's signals. The first is its own score."""
+
+
+class CandidateSource(Protocol):
+    """Offers items to a blend, and its evidence on the items that other sources offer."""
+
+    priors: dict[str, float]
+    """By signal, in order: its weight in a blend that has had no validation rows to learn from."""
+
+    def propose(
+        self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> Iterator[Proposal]:
+        """For each user, at least its best `count` items if it has so many. See `Retriever`.
+
+        No signal may depend on `count`, `excluded` or `allowed`.
+        """
+
+
 @dataclass(frozen=True)
 class ServingWork:
     """The sizes from which the server estimates what a request will cost."""
@@ -87,6 +125,8 @@ class ServingWork:
     """Multiplications for each row that is scored."""
     widest_table: int = 0
     longest_pooled_history: int = 0
+    multiplications_a_user: int = 0
+    """Beside those, to read one history."""
     scores_every_item: bool = False
     """Whether retrieval runs the network once for each candidate."""
 
@@ -98,6 +138,11 @@ class ServedComponent:
     scorer: Scorer | None = None
     retriever: Retriever | None = None
     work: ServingWork = field(default_factory=ServingWork)
+    source: CandidateSource | None = None
+    popularity: np.ndarray | None = None
+    """[items], where it knows better than the catalogue what is popular now."""
+    parts: Mapping[str, Retriever] = field(default_factory=dict)
+    """By name, what it is made of. The report shows how each does alone."""
 
 
 def top_items(positions: np.ndarray, scores: np.ndarray, k: int) -> TopItems:

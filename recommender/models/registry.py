@@ -12,6 +12,7 @@ from recommender.features.from_job import schema_of
 from recommender.features.schema import Schema
 from recommender.models.family import AnyFamily
 from recommender.models.ranking.family import RankingFamily
+from recommender.models.sequence.family import SequenceFamily
 from recommender.models.two_tower.family import TwoTowerFamily
 from recommender.store.formats import StoredComponent
 
@@ -26,6 +27,7 @@ def register_family(family: type[AnyFamily]) -> None:
 
 register_family(RankingFamily)
 register_family(TwoTowerFamily)
+register_family(SequenceFamily)
 
 
 def family_of(spec: JobSpec) -> AnyFamily:
@@ -48,6 +50,10 @@ def family_of(spec: JobSpec) -> AnyFamily:
     family = family_type(type_name, options, schema_of(spec, family_type.default_dim(options)))
     family.check(spec)
     return family
+
+
+def components_of(spec: JobSpec, family: AnyFamily) -> list[StoredComponent]:
+    return [family.component()]
 
 
 def stored_family(component: StoredComponent, schema: Schema) -> AnyFamily:

@@ -14,6 +14,7 @@ from recommender.store.side_tables import SideTable
 TRAIN_COUNT = "\x00train"
 POPULARITY = "\x00popularity"
 FIRST_PART = "\x00part"
+CONFIDENCE = "\x00confidence"
 
 
 class Catalogue(SideTable):
@@ -38,8 +39,12 @@ class Catalogue(SideTable):
         return self._array(FIRST_PART)
 
     @cached_property
-    def by_popularity(self) -> np.ndarray:
-        return np.argsort(-self.popularity, kind="stable")
+    def confidence(self) -> np.ndarray | None:
+        """[items]: from 0 to 1, how far each one's rows bear out its place among the others.
+
+        None in formats 1 and 2.
+        """
+        return self._array(CONFIDENCE) if CONFIDENCE in self.table.column_names else None
 
     def known_at(self, part: SplitPart) -> np.ndarray | None:
         """The positions that a ranking for `part` may hold, or None for all."""

@@ -6,6 +6,7 @@ To change one of these, raise `FORMAT_VERSION` and add a step to `migrations.py`
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Any
 
 from pydantic import BaseModel
@@ -14,9 +15,9 @@ from recommender.config.job import Condition, Task
 from recommender.errors import ShardrecError, quoted
 from recommender.features.encoder import Feature
 from recommender.features.registry import FEATURE_TYPES
-from recommender.features.schema import HashedColumn, RowHashing, Schema, SideInfo
+from recommender.features.schema import EventSettings, HashedColumn, RowHashing, Schema, SideInfo
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class StoredComponent(BaseModel):
@@ -112,6 +113,15 @@ class StoredRowHashing(BaseModel):
         return RowHashing(columns, self.missing, self.decimal)
 
 
+class StoredEvents(BaseModel):
+    """An `EventSettings`."""
+
+    order_column: str | None
+    timezone: str | None
+    keeps_repeats: bool
+    repeats: bool
+
+
 class StoredSchema(BaseModel):
     """A `Schema`."""
 
@@ -128,6 +138,8 @@ class StoredSchema(BaseModel):
     missing: list[str] = []
     decimal: str | None = None
     row_hashing: StoredRowHashing | None = None
+    events: StoredEvents
+    label_range: tuple[float, float] | None
 
     @staticmethod
     def of(schema: Schema) -> StoredSchema:
@@ -145,6 +157,8 @@ class StoredSchema(BaseModel):
             missing=schema.missing,
             decimal=schema.decimal,
             row_hashing=StoredRowHashing.of(schema.row_hashing) if schema.row_hashing else None,
+            events=StoredEvents(**asdict(schema.events)),
+            label_range=schema.label_range,
         )
 
     def load(self) -> Schema:
@@ -162,4 +176,6 @@ class StoredSchema(BaseModel):
             missing=self.missing,
             decimal=self.decimal,
             row_hashing=self.row_hashing.load() if self.row_hashing else None,
+            events=EventSettings(**self.events.model_dump()),
+            label_range=self.label_range,
         )

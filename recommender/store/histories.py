@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -24,15 +25,44 @@ class SplitPart(IntEnum):
 
 
 HELD_OUT = {"valid": SplitPart.VALID, "test": SplitPart.TEST}
+_SAMPLED_ENTRIES = 1 << 20
+SEEN_ONLY = -1.0  # the weight of an entry that marks its item as seen, and is no positive
+
+
+@dataclass(frozen=True, slots=True)
+class Events:
+    """What some users have liked, as models are shown it."""
+
+    items: Bags
+    """Catalogue positions, oldest first. In a log without order, each item once.
+
+    If there are weights, they are damped by a logarithm, and a usual event has 1.
+    """
+    ages: np.ndarray | None = None
+    """[items.ids]: how long before now each was, in the unit of the histories' `times`."""
+
+    def of_user(self, user: int) -> "Events":
+        assert self.items.offsets is not None
+        span = slice(self.items.offsets[user], self.items.offsets[user + 1])
+        ages = None if self.ages is None else self.ages[span]
+        return Events(self.items.slice(user, user + 1), ages)
 
 
 class Histories:
-    """Each user's distinct items, with no times or order. An entry is one (user, item) pair.
+    """What each user has had. An entry is one event, or in a log without order one distinct item.
 
-    users     int64 [users]       keys, rising
-    offsets   int64 [users + 1]   user u has the entries from offsets[u] up to offsets[u + 1]
-    items     int32 [entries]     catalogue positions
-    parts     uint8 [entries]     each entry's `SplitPart`, rising within a user
+    users       int64 [users]       keys, rising
+    offsets     int64 [users + 1]   user u has the entries from offsets[u] up to offsets[u + 1]
+    items       int32 [entries]     catalogue positions
+    parts       uint8 [entries]     each entry's `SplitPart`, rising within a user
+
+    These are None unless the job has the key that they follow from:
+
+    chronology  int64 [entries]     in each user's range, the numbers of their entries, oldest first
+    times       float64 [entries]   seconds since 1970, or the values of `order`
+    weights     float32 [entries]   `weight` times that of the `event`, or `SEEN_ONLY`
+    types       int64 [entries]     the key of the `event`
+    baskets     int64 [entries]     the key of the `basket`
     """
 
     def __init__(self, path: Path) -> None:
@@ -41,6 +71,53 @@ class Histories:
         self.offsets = file["offsets"]
         self.items = file["items"]
         self.parts = file["parts"]
+        self.chronology = file.get("chronology")
+        self.times = file.get("times")
+        self.weights = file.get("weights")
+        self.types = file.get("types")
+        self.baskets = file.get("baskets")
+        self._notes = file.notes
+
+    def newest(self, last: int = SplitPart.TEST) -> float:
+        """The latest of the `times` up to that part. It stands for now."""
+        return float(max(time for time in self._notes["newest"][: last + 1] if time is not None))
+
+    @property
+    def oldest(self) -> float:
+        return float(self._notes["oldest"])
+
+    def is_positive(self, entries: np.ndarray) -> np.ndarray:
+        if self.weights is None:
+            return np.ones(len(entries), bool)
+        return self.weights[entries] != SEEN_ONLY
+
+    def positives(self, entries: Bags) -> Bags:
+        return entries if self.weights is None else entries.where(self.is_positive(entries.ids))
+
+    def events(self, entries: Bags, last: int = SplitPart.TEST) -> Events:
+        """The positive ones of these entries, as a model is shown them after that part."""
+        entries = self.positives(entries)
+        items = self.items_of(entries)
+        if self.weights is not None:
+            strengths = np.log2(1 + self.weights[entries.ids] / self._usual_weight)
+            items = Bags(items.ids, items.offsets, strengths)
+        if self.times is None:
+            return Events(items)
+        return Events(items, np.maximum(self.newest(last) - self.times[entries.ids], 0))
+
+    def sample_of_entries(self, last: int) -> np.ndarray:
+        """Positive ones up to that part, spread evenly over the users."""
+        entries = np.arange(0, len(self.items), 1 + len(self.items) // _SAMPLED_ENTRIES)
+        return entries[(self.parts[entries] <= last) & self.is_positive(entries)]
+
+    @cached_property
+    def _usual_weight(self) -> np.float32:
+        assert self.weights is not None
+        weights = self.weights[self.sample_of_entries(SplitPart.PAST)]
+        return np.float32(np.median(weights[weights > 0]) if weights.any() else 1)
+
+    def items_of(self, entries: Bags) -> Bags:
+        return entries.with_ids(self.items[entries.ids].astype(np.int64))
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The number of each user, or -1."""
@@ -52,9 +129,11 @@ class Histories:
     def entries(
         self, users: np.ndarray, first: int = SplitPart.TRAIN, last: int = SplitPart.TEST
     ) -> Bags:
-        """A bag for each user: their entries in the parts `first` to `last`. User -1 has none."""
+        """Each user's entries in the parts `first` to `last`, oldest first. User -1 has none."""
         starts = self.offsets[np.maximum(users, 0)]
         entries = Bags.ranges(starts, self.offsets[users + 1] - starts)
+        if self.chronology is not None:
+            entries = entries.with_ids(self.chronology[entries.ids])
         if (first, last) == (SplitPart.TRAIN, SplitPart.TEST):
             return entries
         parts = self.parts[entries.ids]
@@ -64,8 +143,7 @@ class Histories:
         self, users: np.ndarray, first: int = SplitPart.TRAIN, last: int = SplitPart.TEST
     ) -> Bags:
         """Like `entries`, but the bags hold catalogue positions."""
-        entries = self.entries(users, first, last)
-        return entries.with_ids(self.items[entries.ids].astype(np.int64))
+        return self.items_of(self.entries(users, first, last))
 
 
 @dataclass(frozen=True)
@@ -83,7 +161,9 @@ class HistoryBlock:
     """Catalogue positions."""
     parts: np.ndarray
     weights: np.ndarray
-    """The summed weights of a pair's training rows."""
+    """As stored, and 1 where none are."""
+    chronology: np.ndarray | None
+    """As stored, but counted from this block's first entry."""
     contexts: np.ndarray
     """A hash of the context features: equal for entries whose rows differ only in the item."""
     log_rows: EncodedRows

@@ -49,5 +49,14 @@ def _split_model_into_data_and_component(document: Document) -> Document:
     return document | {"data": data, "components": [component]}
 
 
+def _add_event_settings(document: Document) -> Document:
+    """Up to format 2, histories were sets with no order, and a regression's scores had no range."""
+    events = {"order_column": None, "timezone": None, "keeps_repeats": False, "repeats": False}
+    return document | {"data": document["data"] | {"events": events, "label_range": None}}
+
+
 # By the format that a step reads.
-_STEPS: dict[int, Callable[[Document], Document]] = {1: _split_model_into_data_and_component}
+_STEPS: dict[int, Callable[[Document], Document]] = {
+    1: _split_model_into_data_and_component,
+    2: _add_event_settings,
+}

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from embeddings.tables import TablePlan
 from recommender.store import layout
-from recommender.store.result import RowCounts, Training
+from recommender.store.result import RowCounts, SourceReport, SplitReport, Training
 
 
 class StoredTable(BaseModel):
@@ -69,6 +69,8 @@ class TrainingRecord(BaseModel):
     start: WorkerStart | None
     """The last one. None for a model that needs no workers."""
     notes: list[str]
+    split: SplitReport = SplitReport()
+    sources: list[SourceReport] = []
 
     @classmethod
     def read(cls, version: Path) -> TrainingRecord:

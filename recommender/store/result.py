@@ -5,7 +5,13 @@ from pydantic import BaseModel, ConfigDict
 Metrics = dict[str, float | None]
 MAIN_METRIC = {"binary": "auc", "regression": "rmse", "retrieval": "ndcg@10"}
 METRIC_CUTOFF = 10  # the k of the retrieval metrics
-EVALUATED_USERS = 20_000  # at most; they are the first by key, which is a fair sample
+SHORT_HISTORY = 5  # events, at most
+_EVALUATED_PAIRS = 2 * 10**9
+
+
+def evaluated_users(item_count: int) -> int:
+    """At most. They are the first by key, which is a fair sample. Each ranks every item."""
+    return min(20_000, max(4_000, _EVALUATED_PAIRS // item_count))
 
 
 class Report(BaseModel):
@@ -22,6 +28,36 @@ class RowCounts(Report):
     test: int = 0
     filtered: int = 0
     bad: int = 0
+
+
+class SplitReport(Report):
+    """How the validation rows were chosen, and whether the served model has learnt from them."""
+
+    by: str | None = None
+    """random, time, last or files. None in a version of format 1 or 2."""
+    refit: bool = False
+    """If so, the validation metrics are those of the model before it learnt from those rows."""
+    valid_from: float | None = None
+    valid_until: float | None = None
+    """With `time`: those of the first and the last validation row, in seconds since 1970."""
+
+
+class Segment(Report):
+    """The served model's main metric for some of the users."""
+
+    users: int
+    metric: float
+    standard_error: float
+
+
+class SourceReport(Report):
+    """One source of a blend's candidates. `metrics` has how it does alone."""
+
+    name: str
+    used: bool
+    gain: float | None = None
+    """What the blend loses in the main validation metric without it. None if not measured."""
+    standard_error: float | None = None
 
 
 class CurvePoint(Report):
@@ -131,7 +167,13 @@ class Result(Report):
     item: str | None
     rows: RowCounts
     metrics: dict[str, dict[str, Metrics]]
-    """By model (served, fp32 if it has tables, popularity for retrieval), then by part."""
+    """By model, then by part. Beside served: fp32, a blend's sources, and the simple rules."""
+    standard_errors: dict[str, dict[str, float]] = {}
+    """Of the main metric, with the keys of `metrics`."""
+    segments: dict[str, dict[str, Segment]] = {}
+    """By name (short_history, strangers, new_items), then by part."""
+    sources: list[SourceReport] = []
+    split: SplitReport = SplitReport()
     training: Training
     tables: list[TableReport]
     compression: Compression

@@ -42,13 +42,13 @@ class Evaluation:
 
 def evaluate_validation(
     task: str, shares: Sequence[ValidationScores | ValidationRankings]
-) -> Evaluation:
-    """Of all workers' shares of the validation rows together."""
+) -> Evaluation | None:
+    """Of all workers' shares of the validation rows together. None if no user has an answer."""
     rankings = [share for share in shares if isinstance(share, ValidationRankings)]
     if rankings:
         top = np.concatenate([share.top for share in rankings])
         wanted = Bags.concat([share.wanted for share in rankings])
-        return evaluate_rankings(top, wanted, rankings[0].item_count)
+        return evaluate_rankings(top, wanted, rankings[0].item_count) if len(top) else None
     scored = [share for share in shares if isinstance(share, ValidationScores)]
     scores = np.concatenate([share.scores for share in scored])
     return evaluate_scores(task, scores, np.concatenate([share.labels for share in scored]))

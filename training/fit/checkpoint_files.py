@@ -40,6 +40,8 @@ class CheckpointState(BaseModel):
     best: str | None = None
     """The name of that epoch's checkpoint."""
     finished: bool = False
+    refit_rate: float | None = None
+    """Set during a refit: what both learning rates are multiplied by."""
     curve: list[CurvePoint] = []
     seconds: float = 0.0
     rows: float = 0.0
@@ -48,6 +50,11 @@ class CheckpointState(BaseModel):
 def latest_state(folder: JobFolder) -> CheckpointState:
     latest = folder.latest_checkpoint()
     return read_state(latest) if latest else CheckpointState()
+
+
+def best_checkpoint(folder: JobFolder) -> Path:
+    """Of a finished run."""
+    return folder.checkpoints / str(latest_state(folder).best)
 
 
 def read_state(checkpoint: Path) -> CheckpointState:

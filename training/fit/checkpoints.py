@@ -16,12 +16,16 @@ from training.fit.checkpoint_files import (
     NETWORK,
     STATE,
     CheckpointState,
+    best_checkpoint,
+    latest_state,
     open_checkpoint,
     read_state,
     tables_file,
 )
 from training.fit.context import Worker
 from training.fit.dense import DenseOptimizer
+from training.fit.schedule import refit_start
+from training.job_folder import JobFolder
 from training.prepare.parent import ParentVersion
 
 
@@ -62,7 +66,7 @@ def _require_every_part(partial: Path, workers: int) -> None:
 
 
 def load(worker: Worker, tables: ShardedTables, dense: DenseOptimizer) -> CheckpointState:
-    """From the latest checkpoint, else from the parent version, else from the seed."""
+    """From the latest checkpoint, else from the first fit or the parent, else from the seed."""
     run = worker.run
     # Hosts may list a shared folder differently for a while, so one worker's choice holds for all.
     latest = worker.from_leader(run.folder.latest_checkpoint())
@@ -74,6 +78,8 @@ def load(worker: Worker, tables: ShardedTables, dense: DenseOptimizer) -> Checkp
         return read_state(latest)
 
     initialize(tables.shards, run.spec.train.seed, worker.hyperparameters.initial_scale)
+    if run.folder.is_refit:
+        return _start_refit(worker, tables, dense)
     if run.parent:
         _warm_start(worker, ParentVersion(run.parent), tables, dense)
     return CheckpointState()
@@ -86,7 +92,20 @@ def _warm_start(
     shapes = {table: (len(parent.vocabulary.keys(table)), dim) for table, dim in dims.items()}
     folder = parent.component_folder
     stored = StoredWeights([folder / layout.WEIGHTS], shapes)
-    parent_rows = TensorFile(worker.prepared.parent_rows_file)
-    for shard in tables.shards:
-        restore(shard, stored, parent_rows[shard.piece.table])
+    _restore_known_rows(worker, tables, stored)
     dense.load(folder / layout.NETWORK, folder / layout.DENSE_STATE)
+
+
+def _start_refit(worker: Worker, tables: ShardedTables, dense: DenseOptimizer) -> CheckpointState:
+    first_fit = JobFolder(worker.run.folder.path)
+    best, last_state = worker.from_leader((best_checkpoint(first_fit), latest_state(first_fit)))
+    _restore_known_rows(worker, tables, open_checkpoint(best, first_fit.prepared.table_shapes))
+    dense.load(best / NETWORK, best / DENSE_STATE)
+    return refit_start(read_state(best), last_state, worker.hyperparameters.lr_decay)
+
+
+def _restore_known_rows(worker: Worker, tables: ShardedTables, stored: StoredWeights) -> None:
+    """From weights that have another vocabulary."""
+    stored_rows = TensorFile(worker.prepared.parent_rows_file)
+    for shard in tables.shards:
+        restore(shard, stored, stored_rows[shard.piece.table])

@@ -16,7 +16,7 @@ from recommender.models.neural.batches import ItemRows
 from recommender.models.neural.objective import WorkerRows
 from recommender.store.histories import Histories
 from recommender.store.vocabulary import Vocabulary
-from training.fit.dropout import drop_ids, dropout_mask
+from training.fit.dropout import TokenDropout, drop_ids, dropout_mask
 from training.fit.run import TrainingRun
 from training.fit.stream import ShardStream
 
@@ -91,6 +91,14 @@ class Worker:
         seed = [self.spec.train.seed, epoch]
         mask = dropout_mask(seed, int(places[0]), len(places), values.shape[1], rate)
         return values * mask.to(self.device)
+
+    def token_dropout(
+        self, names: np.ndarray, width: int, epoch: int, step: int
+    ) -> Callable[[Tensor], Tensor]:
+        rate = self.hyperparameters.dropout
+        if not rate:
+            return lambda values: values
+        return TokenDropout([self.spec.train.seed, epoch, step], names, width, rate, self.device)
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device)

@@ -10,6 +10,7 @@ from embeddings.keys import mix
 # fallback row learns from the ids that are most like those it will stand for.
 _ALWAYS = 0.005
 _RARE = 0.9
+_MASKS = 1024
 
 
 def drop_ids(bags: Bags, counts: np.ndarray, names: np.ndarray, salt: int) -> Bags:
@@ -35,3 +36,22 @@ def dropout_mask(seed: list[int], first: int, rows: int, width: int, rate: float
     words = np.random.PCG64(seed).advance(first * words_a_row).random_raw(rows * words_a_row)
     is_kept = words.view(np.uint8).reshape(rows, words_a_row * 8)[:, :width] >= least_kept_byte
     return torch.from_numpy(is_kept * np.float32(256 / (256 - least_kept_byte)))
+
+
+class TokenDropout:
+    """For sequences, whose tokens have no place in a stream that every worker could count on.
+
+    A step draws some masks, and at each call a token picks one by a hash of its name.
+    """
+
+    def __init__(
+        self, seed: list[int], names: np.ndarray, width: int, rate: float, device: torch.device
+    ) -> None:
+        self._masks = dropout_mask(seed, 0, _MASKS, width, rate).to(device)
+        self._names = names
+        self._calls = 0
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        self._calls += 1
+        picks = (mix(self._names, self._calls) % np.uint64(_MASKS)).view(np.int64)
+        return values * self._masks.index_select(0, torch.from_numpy(picks).to(values.device))

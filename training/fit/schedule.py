@@ -16,6 +16,8 @@ _SETTLING_STEPS = 300  # on little data, the first epochs may show no gain yet
 
 def rate_factor(state: CheckpointState, train: Train, lr_decay: float) -> float:
     """What both learning rates are multiplied by at the next step."""
+    if state.refit_rate is not None:
+        return state.refit_rate
     warm_up = min(1, (state.total_steps + 1) / (train.warmup_steps or 1))
     return lr_decay**state.epoch * _CUT_FACTOR**state.cuts * warm_up
 
@@ -27,6 +29,9 @@ def judge_epoch(
 
     Without validation rows, the last epoch is the best.
     """
+    if state.refit_rate is not None:
+        state.finished = True
+        return True
     quality = _quality(evaluation) if evaluation else None
     best = state.best_quality
     is_best = True
@@ -39,6 +44,16 @@ def judge_epoch(
         state.best_epoch = state.epoch
     state.finished = state.cuts >= _CUTS or state.epoch >= train.epochs
     return is_best
+
+
+def refit_start(best: CheckpointState, last: CheckpointState, lr_decay: float) -> CheckpointState:
+    """A refit is one more epoch from the best one, over the training and validation rows.
+
+    It runs at the best epoch's rates, and cuts them if they never were: it ends the descent.
+    """
+    cuts = min(max(best.cuts, 1), _CUTS - 1)
+    rate = lr_decay ** (best.epoch - 1) * _CUT_FACTOR**cuts
+    return last.model_copy(update={"refit_rate": rate, "best": None, "finished": False})
 
 
 def _quality(evaluation: Evaluation) -> float:

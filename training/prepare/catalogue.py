@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from embeddings.keys import canonical_id
 from recommender.features.schema import Schema
-from recommender.store.catalogue import FIRST_PART, POPULARITY, TRAIN_COUNT, Catalogue
+from recommender.store.catalogue import CONFIDENCE, FIRST_PART, POPULARITY, TRAIN_COUNT, Catalogue
 from recommender.store.side_tables import KEY_COLUMN, SideTable
 from training.prepare.parent import ParentVersion
 from training.prepare.side_tables import ID_COLUMN
@@ -60,4 +60,12 @@ def with_counts(
         train_counts[positions] += parent.catalogue.train_counts
         popularity[positions] += parent.catalogue.popularity
     table = catalogue.table.append_column(TRAIN_COUNT, pa.array(train_counts))
-    return Catalogue(table.append_column(POPULARITY, pa.array(popularity)))
+    table = table.append_column(POPULARITY, pa.array(popularity))
+    return Catalogue(table.append_column(CONFIDENCE, pa.array(_confidence(train_counts))))
+
+
+def _confidence(train_counts: np.ndarray) -> np.ndarray:
+    """Shrinkage, n / (n + prior), with the median item's count as the prior. None is quite 0."""
+    prior = np.median(train_counts[train_counts > 0]) if train_counts.any() else 0.0
+    evidence = train_counts + 1.0
+    return (evidence / (evidence + prior)).astype(np.float32)

@@ -1,13 +1,14 @@
-"""Builds each user's history from the log's (user, item) pairs, in bounded memory.
+"""Builds each user's history from the log's rows, in bounded memory.
 
-It is a sort-based group-by. The scan has left the pairs in runs that are sorted by user, and so
-has a warm start's parent. Both are merged one range of users at a time, and for each range:
+It is a sort-based group-by. The scan has left the rows in runs that are sorted by user, and so has
+a warm start's parent. Both are merged one range of users at a time, and for each range:
 
-    1. sort by (user, item, part), and keep the first row of each pair. So a repeated pair belongs
-       to the earliest part that has it, and nothing that is trained on is also held out;
-    2. sum the weights of each pair's training rows;
-    3. sort by (user, part, context), which is the stored order: see `Histories`;
-    4. append the result to the arrays of the CSR matrix.
+    1. group the rows that make one entry: those of one user and item, and where repeats are kept,
+       of one time and type too. An entry belongs to the earliest part that has it, so nothing that
+       is trained on is also held out;
+    2. sum the weights of each entry's rows in that part;
+    3. sort by (user, part, context), which is the stored order, and list the entries by time too;
+    4. append the result to the arrays of the CSR matrix: see `Histories`.
 """
 
 import tempfile
@@ -21,12 +22,15 @@ import numpy as np
 
 from embeddings.keys import MISSING_KEY, mix
 from embeddings.tensorfile import TensorFile, chunks
+from recommender.config.job import JobSpec
 from recommender.data.rows import EncodedRows, no_numbers
+from recommender.features.schema import Schema
 from recommender.store.catalogue import Catalogue
-from recommender.store.histories import Histories, HistoryBlock, SplitPart
+from recommender.store.histories import SEEN_ONLY, HistoryBlock, SplitPart
 from training.prepare.external_sort import RunWriter, SortedRuns, piece_count
+from training.prepare.parent import ParentVersion
 
-# A pair that the parent held out. It sorts after every part, so it becomes history only where
+# An entry that the parent held out. It sorts after every part, so it becomes history only where
 # today's rows do not hold it out too.
 _PAST_HELD_OUT = SplitPart.TEST + 1
 _STORED_TYPES: dict[str, type[np.generic]] = {
@@ -34,6 +38,11 @@ _STORED_TYPES: dict[str, type[np.generic]] = {
     "offsets": np.int64,
     "items": np.int32,
     "parts": np.uint8,
+    "chronology": np.int64,
+    "times": np.float64,
+    "weights": np.float32,
+    "types": np.int64,
+    "baskets": np.int64,
 }
 
 
@@ -47,35 +56,65 @@ class PairRows(EncodedRows):
     part: np.ndarray
     label: np.ndarray | None = None
     weight: np.ndarray | None = None
+    time: np.ndarray | None = None
+    place: np.ndarray | None = None
+    type: np.ndarray | None = None
+    basket: np.ndarray | None = None
+    """For the last five, see `EventColumns`."""
 
-    @staticmethod
-    def bare(users: np.ndarray, items: np.ndarray, parts: np.ndarray) -> "PairRows":
-        return PairRows(len(users), {}, no_numbers(len(users)), users, items, parts)
 
-
-def write_past_pairs(histories: Histories, catalogue: Catalogue, runs: Path) -> None:
+def write_past_pairs(parent: ParentVersion, has_same_clock: bool, runs: Path) -> None:
     """A parent version's histories, as sorted runs."""
+    histories = parent.histories
     with RunWriter(runs, "past") as writer:
         for users in chunks(len(histories.users), 128):
-            offsets = histories.offsets[users.start : users.stop + 1]
-            entries = slice(offsets[0], offsets[-1])
-            user_keys = np.repeat(histories.users[users], np.diff(offsets))
-            item_keys = catalogue.keys[histories.items[entries]]
-            was_known = histories.parts[entries] <= SplitPart.PAST
-            parts = np.where(was_known, SplitPart.PAST, _PAST_HELD_OUT).astype(np.uint8)
-            writer.add(PairRows.bare(user_keys, item_keys, parts), user_keys)
+            bags = histories.entries(np.arange(users.start, users.stop))
+            entries = bags.ids
+            user_keys = histories.users[users][bags.owners]
+            was_learnt = histories.parts[entries] <= parent.last_learnt_part
+            pairs = PairRows(
+                len(entries),
+                {},
+                no_numbers(len(entries)),
+                user=user_keys,
+                item=parent.catalogue.keys[histories.items[entries]],
+                part=np.where(was_learnt, SplitPart.PAST, _PAST_HELD_OUT).astype(np.uint8),
+                weight=_at(histories.weights, entries),
+                time=_at(histories.times, entries) if has_same_clock else None,
+                place=np.arange(-len(entries), 0),
+                type=_at(histories.types, entries),
+                basket=_at(histories.baskets, entries),
+            )
+            writer.add(pairs, user_keys)
+
+
+def _at(values: np.ndarray | None, entries: np.ndarray) -> np.ndarray | None:
+    return None if values is None else values[entries]
 
 
 class HistoryWriter:
     """Writes the histories file, and counts each item's rows on the way."""
 
-    def __init__(self, catalogue: Catalogue, task: str, log1p_weights: bool) -> None:
+    def __init__(self, spec: JobSpec, schema: Schema, catalogue: Catalogue, oldest: float) -> None:
+        """`oldest` is today's earliest time, which a parent's entries get if they have none."""
+        self._spec = spec
+        self._schema = schema
         self._catalogue = catalogue
-        self._task = task
-        self._log1p_weights = log1p_weights
+        self._untimed = oldest
+        self._oldest = oldest
+        self._newest = np.full(len(SplitPart), -np.inf)
         self.train_counts = np.zeros(len(catalogue), np.int64)
         self.popularity = np.zeros(len(catalogue), np.int64)
         """These two are [items], and of today's rows alone."""
+
+        is_stored = {
+            "chronology": schema.events.is_ordered,
+            "times": schema.events.is_ordered,
+            "weights": (spec.weight or spec.event) and not schema.has_label,
+            "types": spec.event,
+            "baskets": spec.basket,
+        }
+        self._stored = [name for name in _STORED_TYPES if is_stored.get(name, True)]
 
     def write(self, todays_runs: Path, past_runs: Path, path: Path) -> Iterator[HistoryBlock]:
         """Yields each block as it is made. The file is whole once all have been taken."""
@@ -83,63 +122,120 @@ class HistoryWriter:
             # The sizes are known only at the end, so each array first grows in a file of its own.
             files = {
                 name: stack.enter_context(tempfile.TemporaryFile(dir=todays_runs))
-                for name in _STORED_TYPES
+                for name in self._stored
             }
-            _append(files, offsets=np.zeros(1))
+            files["offsets"].write(np.zeros(1, np.int64).tobytes())
             entries = 0
             for todays, past in _same_users(todays_runs, past_runs):
-                block = self._merge(todays, past, entries)
-                users, lengths = np.unique(block.users, return_counts=True)
-                ends = entries + lengths.cumsum()
-                _append(files, users=users, offsets=ends, items=block.items, parts=block.parts)
+                block, arrays = self._merge(todays, past, entries)
+                for name, file in files.items():
+                    file.write(arrays[name].astype(_STORED_TYPES[name]).tobytes())
                 entries += len(block.items)
                 yield block
-            _join_files(files, path)
+            _join_files(files, path, self._time_notes())
 
-    def _merge(self, todays: PairRows, past: PairRows, first_entry: int) -> HistoryBlock:
-        # [rows]: today's, then the parent's.
-        users = np.concatenate([todays.user, past.user])
-        items = self._catalogue.keys.searchsorted(np.concatenate([todays.item, past.item]))
-        parts = np.concatenate([todays.part, past.part])
+    def _merge(
+        self, todays: PairRows, past: PairRows, first_entry: int
+    ) -> tuple[HistoryBlock, dict[str, np.ndarray]]:
+        """The block, and its share of each stored array."""
+
+        def both(name: str, otherwise: float) -> np.ndarray:
+            """[rows]: today's, then the parent's."""
+            columns = [(getattr(rows, name), rows.size) for rows in (todays, past)]
+            filled = [np.full(size, otherwise) if got is None else got for got, size in columns]
+            return np.concatenate(filled)
+
+        users = both("user", 0)
+        items = self._catalogue.keys.searchsorted(both("item", 0))
+        parts = both("part", 0)
+        times = both("time", self._untimed)
+        places = both("place", 0)
+        types = both("type", MISSING_KEY)
         contexts = np.concatenate([_context_hashes(todays), np.zeros(past.size, np.uint64)])
-        todays_weights = np.ones(todays.size) if todays.weight is None else todays.weight
-        weights = np.append(todays_weights, np.zeros(past.size))
 
-        # Steps 1 and 2, from rows to [pairs]. The context breaks ties, so that file order cannot.
-        by_pair = np.lexsort((contexts, parts, items, users))
-        by_pair = by_pair[users[by_pair] != MISSING_KEY]
-        starts_pair = np.ones(len(by_pair), bool)
-        starts_pair[1:] = (np.diff(users[by_pair]) != 0) | (np.diff(items[by_pair]) != 0)
-        first_rows = by_pair[starts_pair]
-        training_weights = np.where(parts[by_pair] == SplitPart.TRAIN, weights[by_pair], 0)
-        pair_weights = np.bincount(starts_pair.cumsum() - 1, training_weights, len(first_rows))
-        if self._log1p_weights:
-            pair_weights = np.log1p(pair_weights)
+        # Step 1, from rows to [entries]. Without an order the context breaks ties, not the files.
+        identity = [users, items]
+        tie_breaks = [parts, contexts]
+        if self._schema.events.keeps_repeats:
+            identity += [times, types]
+        if self._schema.events.is_ordered:
+            tie_breaks = [parts, times, places]
+        by_entry = np.lexsort([*identity, *tie_breaks][::-1])
+        by_entry = by_entry[users[by_entry] != MISSING_KEY]
+        starts_entry = np.ones(len(by_entry), bool)
+        starts_entry[1:] = np.any([np.diff(key[by_entry]) != 0 for key in identity], axis=0)
+        first_rows = by_entry[starts_entry]
+
+        # Step 2.
+        entry_of_row = starts_entry.cumsum() - 1
+        counts = parts[by_entry] == parts[first_rows][entry_of_row]
+        weights = self._summed(both("weight", 1.0)[by_entry][counts], entry_of_row[counts])
+        if self._spec.weight and self._spec.weight.transform:
+            is_todays_positive = (first_rows < todays.size) & (weights != SEEN_ONLY)
+            weights[is_todays_positive] = np.log1p(weights[is_todays_positive])
 
         # Step 3.
         parts = np.where(parts == _PAST_HELD_OUT, SplitPart.PAST, parts).astype(np.uint8)
         stored_order = np.lexsort((contexts[first_rows], parts[first_rows], users[first_rows]))
-        first_rows = first_rows[stored_order]
+        rows = first_rows[stored_order]
+        chronology = None
+        if self._schema.events.is_ordered:
+            chronology = np.lexsort((places[rows], times[rows], users[rows]))
+            np.maximum.at(self._newest, parts[rows], times[rows])
+            self._oldest = float(times[rows].min(initial=self._oldest))
 
-        if todays.label is not None:  # each labelled row counts
-            is_positive = todays.label > 0 if self._task == "binary" else True
-            self._count(items[: todays.size], todays.part, is_positive)
-        else:  # a repeated interaction counts once
-            self._count(items[first_rows], parts[first_rows], True)
-        return HistoryBlock(
+        block = HistoryBlock(
             first_entry=first_entry,
-            users=users[first_rows],
-            items=items[first_rows],
-            parts=parts[first_rows],
-            weights=pair_weights[stored_order],
-            contexts=contexts[first_rows],
+            users=users[rows],
+            items=items[rows],
+            parts=parts[rows],
+            weights=weights[stored_order],
+            chronology=chronology,
+            contexts=contexts[rows],
             log_rows=EncodedRows(todays.size, todays.bags, todays.numbers),
-            source_rows=np.where(first_rows < todays.size, first_rows, -1),
+            source_rows=np.where(rows < todays.size, rows, -1),
         )
+        self._count(block, items[: todays.size], todays)
+        distinct_users, lengths = np.unique(block.users, return_counts=True)
+        arrays = {
+            "users": distinct_users,
+            "offsets": first_entry + lengths.cumsum(),
+            "items": block.items,
+            "parts": block.parts,
+            "times": times[rows],
+            "weights": block.weights,
+            "types": types[rows],
+            "baskets": both("basket", MISSING_KEY)[rows],
+        }
+        if chronology is not None:
+            arrays["chronology"] = first_entry + chronology
+        return block, arrays
 
-    def _count(self, items: np.ndarray, parts: np.ndarray, is_positive: np.ndarray | bool) -> None:
+    @staticmethod
+    def _summed(weights: np.ndarray, entry_of_row: np.ndarray) -> np.ndarray:
+        """[entries]. An entry is `SEEN_ONLY` when all of its rows are."""
+        is_positive = weights != SEEN_ONLY
+        sums = np.bincount(entry_of_row, weights * is_positive)
+        return np.where(np.bincount(entry_of_row, is_positive) > 0, sums, SEEN_ONLY)
+
+    def _count(self, block: HistoryBlock, todays_items: np.ndarray, todays: PairRows) -> None:
+        if todays.label is None:  # the rows that make one entry count once
+            is_positive = block.weights != SEEN_ONLY
+            items = block.items[is_positive]
+            parts = block.parts[is_positive]
+            is_popular = parts != SplitPart.PAST
+        else:  # each labelled row counts
+            items = todays_items
+            parts = todays.part
+            is_popular = (todays.label > 0) | (self._schema.task != "binary")
         np.add.at(self.train_counts, items[parts == SplitPart.TRAIN], 1)
-        np.add.at(self.popularity, items[is_positive & (parts != SplitPart.PAST)], 1)
+        np.add.at(self.popularity, items[is_popular], 1)
+
+    def _time_notes(self) -> dict[str, object] | None:
+        if not self._schema.events.is_ordered:
+            return None
+        newest = [time if np.isfinite(time) else None for time in self._newest.tolist()]
+        return {"oldest": self._oldest, "newest": newest}
 
 
 def _same_users(todays_runs: Path, past_runs: Path) -> Iterator[tuple[PairRows, PairRows]]:
@@ -148,7 +244,7 @@ def _same_users(todays_runs: Path, past_runs: Path) -> Iterator[tuple[PairRows, 
     past = SortedRuns(past_runs, PairRows)
     count = piece_count(todays.bytes + past.bytes)
     no_keys = np.empty(0, np.int64)
-    nothing = PairRows.bare(no_keys, no_keys, np.empty(0, np.uint8))
+    nothing = PairRows(0, {}, no_numbers(0), no_keys, no_keys, np.empty(0, np.uint8))
     for todays_rows, past_rows in zip(todays.pieces(count), past.pieces(count), strict=True):
         yield todays_rows or nothing, past_rows or nothing
 
@@ -164,17 +260,12 @@ def _context_hashes(rows: EncodedRows) -> np.ndarray:
     return hashes
 
 
-def _append(files: dict[str, BufferedRandom], **arrays: np.ndarray) -> None:
-    for name, values in arrays.items():
-        files[name].write(values.astype(_STORED_TYPES[name]).tobytes())
-
-
-def _join_files(files: dict[str, BufferedRandom], path: Path) -> None:
+def _join_files(files: dict[str, BufferedRandom], path: Path, notes: object) -> None:
     shapes = {
-        name: (dtype, (files[name].tell() // np.dtype(dtype).itemsize,))
-        for name, dtype in _STORED_TYPES.items()
+        name: (_STORED_TYPES[name], (file.tell() // np.dtype(_STORED_TYPES[name]).itemsize,))
+        for name, file in files.items()
     }
-    stored = TensorFile.create(path, shapes)
+    stored = TensorFile.create(path, shapes, notes)
     for name, file in files.items():
         file.seek(0)
         file.readinto(stored[name].data)

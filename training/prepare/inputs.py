@@ -27,6 +27,7 @@ class JobInputs:
     logs: dict[str, list[FileSource]]
     """By part."""
     sides: list[list[FileSource]]
+    root: DataRoot
 
     def chunks(self, part: str | None = None) -> Iterator[Chunk]:
         """Of one part's files, or of all."""
@@ -49,7 +50,7 @@ def named_columns(spec: JobSpec, schema: Schema) -> dict[str, str]:
     for number, join in enumerate(spec.data.joins):
         log_key, _ = join.keys
         mentions.append((log_key, f"data.joins[{number}].key"))
-    mentions.append((spec.data.split.column, "data.split.column"))
+    mentions += event_columns(spec)
 
     named: dict[str, str] = {}
     spellings: dict[str, str] = {}
@@ -62,13 +63,24 @@ def named_columns(spec: JobSpec, schema: Schema) -> dict[str, str]:
     return named
 
 
+def event_columns(spec: JobSpec) -> list[tuple[str | None, str]]:
+    """Those that say when a row happened and what it was, each with its key in the job file."""
+    return [
+        (spec.time.column if spec.time else None, "time"),
+        (spec.order, "order"),
+        (spec.data.split.column, "data.split.column"),
+        (spec.basket, "basket"),
+        (spec.event.column if spec.event else None, "event.column"),
+    ]
+
+
 def time_columns(spec: JobSpec, schema: Schema) -> set[str]:
     columns = {feature.name for feature in schema.features if feature.value_kind == "time"}
     for condition in [*spec.data.filter, spec.label]:
         if condition and compares_times(condition):
             columns.add(condition.column)
-    if spec.data.split.column:
-        columns.add(spec.data.split.column)
+    if spec.order_column and not spec.order:
+        columns.add(spec.order_column)
     return columns
 
 
@@ -76,6 +88,8 @@ def numeric_columns(spec: JobSpec, schema: Schema) -> set[str]:
     """Those in which a comma may be a decimal mark."""
     columns = {condition.column for condition in spec.data.filter if condition.has_bounds}
     columns |= {role.column for role in (spec.label, spec.weight) if role}
+    if spec.order:
+        columns.add(spec.order)
     columns -= set(schema.by_name)
     columns |= {feature.name for feature in schema.features if feature.value_kind == "number"}
     return columns - time_columns(spec, schema)
@@ -91,7 +105,8 @@ def open_inputs(spec: JobSpec, root: DataRoot) -> JobInputs:
     logs = _open_logs(spec, root, options, named, side_infos)
     _refuse_overlap(logs)
     schema = replace(family.schema, columns=_union(logs["train"]), sides=side_infos)
-    return JobInputs(family.with_schema(resolve_joins(spec, schema, named)), logs, side_sources)
+    family = family.with_schema(resolve_joins(spec, schema, named))
+    return JobInputs(family, logs, side_sources, root)
 
 
 def _open_sides(

@@ -12,11 +12,11 @@ from recommender.data.rows import EncodedRows
 from recommender.features.encoder import slots_of
 from recommender.features.schema import Schema
 from recommender.models.family import AnyFamily
-from recommender.models.neural.batches import ItemRows
+from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.neural.family import NeuralFamily
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
-from recommender.store.histories import Histories, HistoryBlock, SplitPart
+from recommender.store.histories import SEEN_ONLY, HistoryBlock, SplitPart
 from recommender.store.side_tables import SideTable
 from recommender.store.version_data import VersionData
 from training.prepare.catalogue import list_items, with_counts
@@ -42,15 +42,16 @@ def write_interactions(
     """
     schema = family.schema
     if parent:
-        old_histories = Histories(parent.folder / layout.HISTORIES)
-        write_past_pairs(old_histories, parent.catalogue, out.runs / "past")
+        has_same_clock = parent.schema.events.has_clock == schema.events.has_clock
+        write_past_pairs(parent, has_same_clock, out.runs / "past")
         stats.users.add(pq.ParquetFile(parent.folder / layout.USERS).read())
     if stats.users.is_empty:
         return None
     pq.write_table(stats.users.table().sort_by(schema.user), out.kept / layout.USERS)
 
     catalogue = list_items(schema, stats, sides, parent)
-    writer = HistoryWriter(catalogue, schema.task, bool(spec.weight and spec.weight.transform))
+    oldest = min((times.least for times in stats.times.values()), default=0.0)
+    writer = HistoryWriter(spec, schema, catalogue, oldest)
     blocks = writer.write(out.runs / "pairs", out.runs / "past", out.kept / layout.HISTORIES)
     if schema.has_label:
         for _ in blocks:
@@ -81,21 +82,19 @@ def _use_for_training(
     with ExitStack() as stack:
         train = stack.enter_context(RunWriter(out.runs / "train", "examples"))
         valid = stack.enter_context(RunWriter(out.runs / "valid", "examples"))
-        weights = stack.enter_context(out.history_weights_file.open("wb")) if spec.weight else None
         for block in blocks:
             stats.count_rows(block.parts)
             stats.merged_rows += block.log_rows.size - int((block.source_rows >= 0).sum())
             is_training = block.parts == SplitPart.TRAIN
-            if weights:
-                weights.write(block.weights.astype(np.float32).tobytes())
-                stats.weights.add(block.weights[is_training, None])
+            stats.weights.add(block.weights[is_training & (block.weights != SEEN_ONLY), None])
             if not block.log_rows.size:  # these users are all from the parent
                 continue
             stats.count_features(context_slots, block.log_rows.take(block.source_rows[is_training]))
             if isinstance(family, NeuralFamily):
                 examples = family.retrieval_examples(block, spec.train.seed)
-                train.add(examples.train, examples.shuffle_keys)
-                valid.add(examples.valid, examples.valid.user)
+                train.add(examples.rows, examples.shuffle_keys)
+                validated = ValidationUsers.of(block)
+                valid.add(validated, validated.user)
 
 
 def _encode_items(schema: Schema, sides: list[SideTable], catalogue: Catalogue) -> ItemRows:

@@ -45,13 +45,13 @@ def join_notes(schema: Schema) -> Iterator[str]:
 
 
 def _with_shadowed_columns(spec: JobSpec, schema: Schema) -> Schema:
-    """Who, what, the label, the weight and the split's time are facts about one event.
+    """Who, what, the label, the weight, the time and the like are facts about one event.
 
     A column of that name in a table about users or items is something else: an item's uploader,
     its mean rating, its weight in grams.
     """
-    roles = {spec.user, spec.item, spec.data.split.column}
-    roles |= {role.column for role in (spec.label, spec.weight) if role}
+    roles = {spec.user, spec.item, spec.order_column, spec.basket}
+    roles |= {role.column for role in (spec.label, spec.weight, spec.event) if role}
     logged_roles = roles & set(schema.columns)
     reached = {spec.user, spec.item}
     sides = []

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from recommender.config.job import Data, JobSpec
+from recommender.config.job import JobSpec
 from recommender.data.frame import fold
 from recommender.errors import quoted
 from recommender.features.schema import HashedColumn, RowHashing, Schema
@@ -82,7 +82,7 @@ def hashing_of(spec: JobSpec, schema: Schema) -> RowHashing:
 def _first_split_alike(
     spec: JobSpec, schema: Schema, versions: Iterable[Path]
 ) -> _EarlierJob | None:
-    if not _splits_at_random(spec.data):
+    if not _splits_at_random(spec):
         return None
     for folder in versions:
         try:
@@ -91,13 +91,13 @@ def _first_split_alike(
             continue
         earlier_spec = JobSpec.model_validate(manifest.job)
         earlier = _EarlierJob(manifest.result.version, earlier_spec, manifest.data.load())
-        if earlier.schema.has_label == schema.has_label and _splits_at_random(earlier_spec.data):
+        if earlier.schema.has_label == schema.has_label and _splits_at_random(earlier_spec):
             return earlier
     return None
 
 
-def _splits_at_random(data: Data) -> bool:
-    return data.split.by == "random" and any(data.shares)
+def _splits_at_random(spec: JobSpec) -> bool:
+    return spec.split_by == "random" and any(spec.data.shares)
 
 
 def _leak_note(cause: str, version: int) -> str:

@@ -15,7 +15,10 @@ _BAD_ROWS_SHOWN = 10
 def data_notes(spec: JobSpec, schema: Schema, stats: DatasetStats, basis: SplitBasis) -> list[str]:
     notes = _bad_row_notes(stats.bad)
     if stats.merged_rows:
-        notes.append(f"{stats.merged_rows:,} rows repeated a user and item pair, and were merged.")
+        what = "a user, item and time" if schema.events.keeps_repeats else "a user and item pair"
+        notes.append(f"{stats.merged_rows:,} rows repeated {what}, and were merged.")
+    if spec.repeats and not spec.is_ordered and not schema.has_label:
+        notes.append("Without `time` or `order` no row is a repeat, so metrics count new items.")
     if schema.has_catalogue and schema.item_columns:
         notes.append(f"Taken to describe the item: {', '.join(schema.item_columns)}.")
     if schema.task == "binary" and schema.label_mean in (0, 1):
@@ -23,7 +26,8 @@ def data_notes(spec: JobSpec, schema: Schema, stats: DatasetStats, basis: SplitB
     notes += join_notes(schema)
     if basis.note:
         notes.append(basis.note)
-    if schema.has_label:  # the merging of repeated interactions moves the shares by itself
+    # The merging of repeated interactions moves the shares by itself.
+    if schema.has_label and spec.split_by != "last":
         notes += _share_notes(spec, stats)
     return notes
 
@@ -44,7 +48,7 @@ def _share_notes(spec: JobSpec, stats: DatasetStats) -> Iterator[str]:
     shares = {part: share for part, share in shares.items() if share}
     total = stats.rows["train"] + sum(stats.rows[part] for part in shares)
     cause = "share a time. Tell them apart"
-    if spec.data.split.by == "random":
+    if spec.split_by == "random":
         cause = (
             "are equal in every column that it uses. Tell them apart and change "
             "`split.seed`, which takes new columns in"

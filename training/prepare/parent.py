@@ -13,6 +13,7 @@ from recommender.models.neural.family import NeuralFamily
 from recommender.models.registry import family_of, stored_family
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
+from recommender.store.histories import Histories, SplitPart
 from recommender.store.manifest import Manifest
 from recommender.store.side_tables import SideTable
 from recommender.store.vocabulary import Vocabulary
@@ -25,8 +26,16 @@ class ParentVersion:
         self.folder = folder
         self.manifest = Manifest.read(folder)
         self.schema = self.manifest.data.load()
-        (self._component,) = self.manifest.components
+        self._component = self.manifest.components[0]
         self.component_folder = folder / self._component.folder
+
+    def with_its_type(self, spec: JobSpec) -> JobSpec:
+        """A job that names no `model.type` keeps its parent's, whatever the default is now."""
+        if spec.model.type or spec.task != self.schema.task:
+            return spec
+        stored = spec.stored()
+        model = stored.get("model", {}) | {"type": self.manifest.components[-1].type}
+        return JobSpec.model_validate(stored | {"model": model})
 
     def check(self, spec: JobSpec) -> None:
         """Refuse a job whose weights or optimizer state would have another shape or meaning."""
@@ -70,6 +79,14 @@ class ParentVersion:
     @cached_property
     def catalogue(self) -> Catalogue:
         return Catalogue.load(self.folder / layout.CATALOGUE)
+
+    @cached_property
+    def histories(self) -> Histories:
+        return Histories(self.folder / layout.HISTORIES)
+
+    @property
+    def last_learnt_part(self) -> SplitPart:
+        return SplitPart.VALID if self.manifest.result.split.refit else SplitPart.PAST
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

@@ -18,7 +18,7 @@ from recommender.store.catalogue import Catalogue
 from recommender.store.formats import FORMAT_VERSION, StoredComponent, StoredSchema
 from recommender.store.histories import Histories
 from recommender.store.migrations import migrate
-from recommender.store.result import RowCounts
+from recommender.store.result import RowCounts, SplitReport
 from training.prepare.table_options import table_options
 
 
@@ -28,6 +28,8 @@ class PreparedSummary(BaseModel):
     format_version: int = FORMAT_VERSION
     data: StoredSchema
     components: list[StoredComponent]
+    """The first is the one that the shards are for, if it has tables."""
+    split: SplitReport = SplitReport()
     rows: RowCounts
     rows_ever: int
     """Training rows, with those of the versions that a warm start descends from."""
@@ -54,10 +56,14 @@ class PreparedData:
         """Scratch for sorting."""
         self.vocabulary_file = self.kept / layout.VOCABULARY
         self.items_file = path / "items.safetensors"
-        self.history_weights_file = path / "weights.float32"
         self.parent_rows_file = path / "sources.safetensors"
-        """For a warm start: by table, each row's place in the parent's table, or -1."""
+        """By table, each row's place in the table that training starts from, or -1."""
         self._summary_file = path / "prepared.json"
+
+    @cached_property
+    def refit(self) -> "PreparedData":
+        """The same log with its validation rows among the training rows, if the job refits."""
+        return PreparedData(self.path / "refit")
 
     def shard_file(self, part: str, number: int) -> Path:
         return self.path / part / f"{number:06}.safetensors"
@@ -78,8 +84,7 @@ class PreparedData:
 
     @cached_property
     def family(self) -> AnyFamily:
-        (component,) = self.summary.components
-        return stored_family(component, self.summary.data.load())
+        return stored_family(self.summary.components[0], self.summary.data.load())
 
     @property
     def neural_family(self) -> NeuralFamily:
@@ -114,7 +119,6 @@ class PreparedData:
         return Histories(self.kept / layout.HISTORIES)
 
     def history_weights(self) -> np.ndarray | None:
-        """float32 [entries], if the job has a `weight`."""
-        if not self.history_weights_file.exists():
-            return None
-        return np.memmap(self.history_weights_file, np.float32, "r")
+        """float32 [entries], if the job has a `weight` or an `event`."""
+        apart = self.path / "weights.float32"  # where a job of format 1 or 2 has them
+        return np.memmap(apart, np.float32, "r") if apart.exists() else self.histories().weights

@@ -45,6 +45,8 @@ class LogFile:
 
     part: str
     source: FileSource
+    number: int
+    """Its place among the job's files."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Scan:
     schema: Schema
     split: SplitRule
     out: PreparedData
+    trains_on_validation: bool = False
+    """For a refit."""
 
     def __call__(self, name: str, files: list[LogFile]) -> DatasetStats:
         """`name` keeps this pass's outputs apart. Stops early once too many rows are bad."""
@@ -64,7 +68,7 @@ class Scan:
             for file in files:
                 cleaner = self._cleaner_for_hashing()  # it learns each file's decimal mark
                 for chunk in file.source.chunks():
-                    encoded = encode(chunk, is_train=file.part == "train")
+                    encoded = encode(chunk, file.number, is_train=file.part == "train")
                     stats.filtered_rows += encoded.filtered
                     stats.bad += encoded.bad
                     if len(stats.bad) > self.spec.data.max_bad_rows:
@@ -97,8 +101,12 @@ class Scan:
 
     def _parts(self, file: LogFile, encoded: EncodedChunk, hashes: np.ndarray) -> np.ndarray:
         if file.part == "train":
-            return self.split.parts(encoded.times, hashes)
-        return np.full(encoded.rows.size, HELD_OUT[file.part], np.uint8)
+            parts = self.split.parts(encoded, hashes)
+        else:
+            parts = np.full(encoded.rows.size, HELD_OUT[file.part], np.uint8)
+        if self.trains_on_validation:
+            parts[parts == SplitPart.VALID] = SplitPart.TRAIN
+        return parts
 
 
 def scan_here(scan: Scan, files: list[LogFile]) -> Iterable[DatasetStats]:
@@ -124,6 +132,8 @@ class _ScanWriter(ExitStack):
     ) -> None:
         for name, part in HELD_OUT.items():
             self._hold_out(name, chunk.table.filter(encoded.is_kept & (parts == part)))
+        if encoded.events.times is not None:
+            self.stats.add_times(encoded.events.times[encoded.is_kept], parts[encoded.is_kept])
         if self._schema.has_catalogue:
             self._count_users_and_items(chunk, encoded, parts)
             self._add_pairs(encoded, parts)
@@ -150,7 +160,7 @@ class _ScanWriter(ExitStack):
         self, encoded: EncodedChunk, labels: np.ndarray, parts: np.ndarray, hashes: np.ndarray
     ) -> None:
         spec = self._scan.spec
-        weights = encoded.weights
+        weights = encoded.events.weights
         if weights is not None and spec.weight and spec.weight.transform:
             weights = np.log1p(weights)
         features = encoded.rows
@@ -162,6 +172,7 @@ class _ScanWriter(ExitStack):
         training_rows = rows.take(in_training)
         self.stats.count_features(slots_of(self._schema.features), training_rows)
         self.stats.labels.add(training_rows.label[:, None])
+        self.stats.label_range.add(training_rows.label)
         if training_rows.weight is not None:
             self.stats.weights.add(training_rows.weight[:, None])
         self._train.add(training_rows, keys[in_training])
@@ -190,7 +201,9 @@ class _ScanWriter(ExitStack):
         """Sorted by user, so that each user's rows meet when the runs are merged."""
         size = encoded.rows.size
         context = encoded.rows
-        weights = encoded.weights
+        events = encoded.events
+        is_ordered = self._schema.events.is_ordered
+        weights = events.weights
         if encoded.labels is not None:  # such rows are trained on as they are, and not as pairs
             context = EncodedRows(size, {}, no_numbers(size))
             weights = None
@@ -203,6 +216,10 @@ class _ScanWriter(ExitStack):
             part=parts,
             label=encoded.labels,
             weight=weights,
+            time=events.times if is_ordered else None,
+            place=events.places if is_ordered else None,
+            type=events.types,
+            basket=events.baskets,
         )
         # Rows without a user count towards popularity. Their keys are spread like any other's.
         spread_keys = mix(np.arange(size)).view(np.int64)

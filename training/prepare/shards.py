@@ -13,7 +13,6 @@ from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.neural.family import NeuralFamily
 from recommender.store.vocabulary import Vocabulary
 from training.prepare.external_sort import SortedRuns
-from training.prepare.parent import ParentVersion
 from training.prepare.prepared import PreparedData, PreparedSummary
 from training.prepare.stats import DatasetStats
 from training.prepare.table_options import table_options
@@ -29,16 +28,20 @@ def write_training_files(
     stats: DatasetStats,
     items: ItemRows | None,
     out: PreparedData,
-    parent: ParentVersion | None,
+    old_vocabulary: Vocabulary | None,
+    first_vocabulary: Vocabulary | None,
 ) -> PreparedSummary:
-    """Returns the summary with the sizes of the tables and of the shards."""
+    """Returns the summary with the sizes of the tables and of the shards.
+
+    `old_vocabulary` is a warm start's parent's. `first_vocabulary` is that of the weights which
+    training starts from: the parent's too, or in a refit those of the validated model.
+    """
     tables = list(family.table_dims)
-    old_vocabulary = parent.vocabulary if parent else None
     write_vocabulary(out.vocabulary_file, stats.keys, table_options(spec, family), old_vocabulary)
     stats.keys.clear()
     vocabulary = Vocabulary(out.vocabulary_file)
-    if old_vocabulary:
-        write_parent_rows(out.parent_rows_file, vocabulary, old_vocabulary, tables)
+    if first_vocabulary:
+        write_parent_rows(out.parent_rows_file, vocabulary, first_vocabulary, tables)
     to_table_rows = _KeysToTableRows(family, vocabulary)
     if items:
         to_table_rows(items).save(out.items_file)

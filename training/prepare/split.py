@@ -4,29 +4,60 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from embeddings.keys import mix
-from recommender.config.job import Data
-from recommender.store.histories import SplitPart
+from embeddings.keys import MISSING_KEY, KeyIndex, mix
+from recommender.config.job import Data, JobSpec
+from recommender.store.histories import SEEN_ONLY, SplitPart
+from training.prepare.chunk_encoder import EncodedChunk
+
+_STEP = np.dtype([("user", np.int64), ("key", np.int64), ("time", np.float64), ("place", np.int64)])
+
+
+class SplitRule(Protocol):
+    """It travels to the tasks that scan the files."""
+
+    def parts(self, chunk: EncodedChunk, hashes: np.ndarray) -> np.ndarray:
+        """uint8 [rows]: each one's `SplitPart`."""
+
+
+def split_rule(spec: JobSpec, training_chunks: Iterable[EncodedChunk], scratch: Path) -> SplitRule:
+    """A random split leaves the chunks unread. The others take one pass over them."""
+    if spec.split_by == "random" or not any(spec.data.shares):
+        return RandomSplit(spec.data)
+    if spec.split_by == "time":
+        return TimeSplit.at_quantiles(spec.data, training_chunks, scratch)
+    return LastStepSplit(spec.data, training_chunks)
+
+
+def _cut(values: np.ndarray, valid_from: float, test_from: float) -> np.ndarray:
+    held_out = np.where(values >= test_from, SplitPart.TEST, SplitPart.VALID)
+    return np.where(values >= valid_from, held_out, SplitPart.TRAIN).astype(np.uint8)
 
 
 @dataclass(frozen=True)
-class SplitRule:
-    """Two thresholds on a row's time, or on its hash as a number from 0 to 1."""
+class RandomSplit:
+    """By a row's hash, as a number from 0 to 1."""
+
+    data: Data
+
+    def parts(self, chunk: EncodedChunk, hashes: np.ndarray) -> np.ndarray:
+        valid, test = self.data.shares
+        uniform = (mix(hashes, self.data.split.seed) >> np.uint64(11)) / 2**53
+        return _cut(uniform, 1 - valid - test, 1 - test)
+
+
+@dataclass(frozen=True)
+class TimeSplit:
+    """By two thresholds on a row's time."""
 
     valid_from: float
     test_from: float
-    seed: int = 0
 
     @staticmethod
-    def at_random(data: Data) -> "SplitRule":
-        valid, test = data.shares
-        return SplitRule(1 - valid - test, 1 - test, data.split.seed)
-
-    @staticmethod
-    def by_time(data: Data, times: Iterable[np.ndarray], scratch: Path) -> "SplitRule":
+    def at_quantiles(data: Data, chunks: Iterable[EncodedChunk], scratch: Path) -> "TimeSplit":
         """Exact quantiles, by selection in a mapped file.
 
         Rows of one moment stay together, so the shares are met as nearly as that allows.
@@ -34,9 +65,10 @@ class SplitRule:
         valid, test = data.shares
         with tempfile.TemporaryFile(dir=scratch) as file:
             count = 0
-            for part in times:
-                file.write(part.tobytes())
-                count += len(part)
+            for chunk in chunks:
+                assert chunk.events.times is not None
+                file.write(chunk.events.times[chunk.is_kept].tobytes())
+                count += int(chunk.is_kept.sum())
             file.flush()
             ranks = [max(1, round(count * (1 - share))) for share in (valid + test, test)]
             thresholds = [np.inf, np.inf]
@@ -47,13 +79,69 @@ class SplitRule:
                 for number, rank in enumerate(ranks):
                     if rank < count:
                         thresholds[number] = float(max(mapped[rank], after_first))
-        valid_from, test_from = thresholds
-        return SplitRule(valid_from, test_from)
+        return TimeSplit(*thresholds)
 
-    def parts(self, times: np.ndarray | None, hashes: np.ndarray) -> np.ndarray:
-        """uint8 [rows]: each one's `SplitPart`."""
-        place = times
-        if place is None:
-            place = (mix(hashes, self.seed) >> np.uint64(11)) / 2**53
-        held_out = np.where(place >= self.test_from, SplitPart.TEST, SplitPart.VALID)
-        return np.where(place >= self.valid_from, held_out, SplitPart.TRAIN).astype(np.uint8)
+    def parts(self, chunk: EncodedChunk, hashes: np.ndarray) -> np.ndarray:
+        assert chunk.events.times is not None
+        return _cut(chunk.events.times, self.valid_from, self.test_from)
+
+
+class LastStepSplit:
+    """Leave-last-out. A step is a user's basket, or without `basket` one event.
+
+    The last step is for the test if there is one, and the step before it for validation. A user's
+    first step is always trained on. Memory follows the users, not the rows.
+    """
+
+    def __init__(self, data: Data, chunks: Iterable[EncodedChunk]) -> None:
+        valid, test = data.shares
+        part_by_age = [SplitPart.TEST] * bool(test) + [SplitPart.VALID] * bool(valid)
+        depth = len(part_by_age) + 1
+        pieces = [np.empty(0, _STEP)]
+        for chunk in chunks:
+            pieces.append(_steps(chunk))
+            if sum(map(len, pieces[1:])) > len(pieces[0]):
+                pieces = [_latest_steps(np.concatenate(pieces), depth)]
+        steps = _latest_steps(np.concatenate(pieces), depth)
+
+        has_earlier_step = steps["user"] == np.append(steps["user"][1:], MISSING_KEY)
+        self._held_out = KeyIndex(steps["key"][has_earlier_step])
+        parts = np.array(part_by_age)[_ages(steps)[has_earlier_step]]
+        self._parts = np.append(parts, SplitPart.TRAIN).astype(np.uint8)  # the last is for -1
+
+    def parts(self, chunk: EncodedChunk, hashes: np.ndarray) -> np.ndarray:
+        parts: np.ndarray = self._parts[self._held_out.find(_step_keys(chunk))]
+        return parts
+
+
+def _step_keys(chunk: EncodedChunk) -> np.ndarray:
+    events = chunk.events
+    steps = events.places if events.baskets is None else events.baskets
+    return mix(mix(chunk.users) + steps.view(np.uint64)).view(np.int64)
+
+
+def _steps(chunk: EncodedChunk) -> np.ndarray:
+    """A `_STEP` for each row that could be a right answer."""
+    steps = np.empty(chunk.rows.size, _STEP)
+    steps["user"] = chunk.users
+    steps["key"] = _step_keys(chunk)
+    steps["time"] = chunk.events.times
+    steps["place"] = chunk.events.places
+    counts = chunk.is_kept & (chunk.users != MISSING_KEY)
+    if chunk.events.weights is not None:
+        counts &= chunk.events.weights != SEEN_ONLY
+    return np.asarray(steps[counts])
+
+
+def _latest_steps(steps: np.ndarray, depth: int) -> np.ndarray:
+    """Each user's last `depth` distinct steps, by user and then newest first."""
+    steps = steps[np.lexsort((-steps["place"], -steps["time"], steps["user"]))]
+    _, newest_rows = np.unique(steps["key"], return_index=True)
+    steps = steps[np.sort(newest_rows)]
+    return np.asarray(steps[_ages(steps) < depth])
+
+
+def _ages(steps: np.ndarray) -> np.ndarray:
+    """0 for a user's newest step, 1 for the one before it, and so on."""
+    users = np.ascontiguousarray(steps["user"])
+    return np.arange(len(steps)) - users.searchsorted(users)

@@ -1,29 +1,34 @@
 """Preparation, stage by stage. No stage holds more than a chunk of the log."""
 
 import shutil
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from recommender.config.job import JobSpec
 from recommender.errors import InputError
 from recommender.features.encoder import Feature
 from recommender.features.schema import Schema
+from recommender.models.family import AnyFamily
 from recommender.models.neural.family import NeuralFamily
+from recommender.models.registry import components_of
 from recommender.store import layout
 from recommender.store.formats import StoredSchema
+from recommender.store.histories import SplitPart
 from recommender.store.record import TrainingRecord
-from training.prepare.chunk_encoder import ChunkEncoder
+from recommender.store.result import SplitReport
+from recommender.store.vocabulary import Vocabulary
+from training.prepare.chunk_encoder import ChunkEncoder, EncodedChunk
 from training.prepare.infer_schema import InferredSchema, infer_schema, too_many_bad_rows
 from training.prepare.inputs import JobInputs
 from training.prepare.interactions import write_interactions
-from training.prepare.lineage import split_basis
+from training.prepare.lineage import SplitBasis, split_basis
 from training.prepare.notes import data_notes
 from training.prepare.parent import ParentVersion
 from training.prepare.prepared import PreparedData, PreparedSummary
 from training.prepare.scan import LogFile, Scan, scan_here
 from training.prepare.shards import write_training_files
-from training.prepare.split import SplitRule
+from training.prepare.split import SplitRule, split_rule
 from training.prepare.stats import DatasetStats, Moments
 
 Scanner = Callable[[Scan, list[LogFile]], Iterable[DatasetStats]]
@@ -47,53 +52,118 @@ def prepare(
     if parent:
         earlier_versions = [parent.folder, *earlier_versions]
     basis = split_basis(spec, inferred.schema, earlier_versions)
-    family = inputs.family.with_schema(replace(inferred.schema, row_hashing=basis.hashing))
+    schema = replace(inferred.schema, row_hashing=basis.hashing)
 
-    scan = Scan(spec, family.schema, _split_rule(spec, inputs, inferred, out.path), out)
-    stats = _scan_log(scan, inputs, inferred, scanner)
-    items = None
-    if family.schema.has_catalogue:
-        items = write_interactions(spec, family, inferred.sides, stats, out, parent)
-    _require_rows(spec, stats)
-    if not parent:
-        family = family.with_schema(_with_statistics(family.schema, stats))
-
-    earlier_rows = TrainingRecord.read(parent.folder).rows_ever if parent else 0
-    summary = PreparedSummary(
-        data=StoredSchema.of(family.schema),
-        components=[family.component()],
-        rows=stats.row_counts(),
-        rows_ever=stats.rows["train"] + earlier_rows,
-        weight_mean=_weight_mean(spec, stats),
-        notes=data_notes(spec, family.schema, stats, basis),
-    )
-    if isinstance(family, NeuralFamily):
-        summary = write_training_files(spec, family, summary, stats, items, out, parent)
-    shutil.rmtree(out.runs)
+    logs = [(part, source) for part, sources in inputs.logs.items() for source in sources]
+    files = [LogFile(part, source, number) for number, (part, source) in enumerate(logs)]
+    split = split_rule(spec, _training_chunks(spec, inferred, files), out.path)
+    log = _LogPreparer(spec, inputs.family, inferred, basis, files, split, parent, scanner)
+    summary = log.write(out, schema)
+    if summary.split.refit:
+        out.refit.kept.mkdir(parents=True)
+        for number, side in enumerate(inferred.sides):
+            side.save(out.refit.kept / layout.side(number))
+        out.refit.complete(log.write(out.refit, summary.data.load(), (out, summary)))
     out.complete(summary)
 
 
-def _split_rule(
-    spec: JobSpec, inputs: JobInputs, inferred: InferredSchema, scratch: Path
-) -> SplitRule:
-    if spec.data.split.by == "random":
-        return SplitRule.at_random(spec.data)
+def _training_chunks(
+    spec: JobSpec, inferred: InferredSchema, files: list[LogFile]
+) -> Iterator[EncodedChunk]:
     encode = ChunkEncoder(spec, inferred.schema, inferred.sides)
-    times = (encode(chunk, is_train=True).kept_times for chunk in inputs.chunks("train"))
-    return SplitRule.by_time(spec.data, times, scratch)
+    for file in files:
+        if file.part == "train":
+            for chunk in file.source.chunks():
+                yield encode(chunk, file.number, is_train=True)
 
 
-def _scan_log(
-    scan: Scan, inputs: JobInputs, inferred: InferredSchema, scanner: Scanner
-) -> DatasetStats:
-    files = [LogFile(part, source) for part, sources in inputs.logs.items() for source in sources]
-    stats = DatasetStats(bad=list(inferred.bad))
-    limit = scan.spec.data.max_bad_rows
-    for partial_stats in scanner(scan, files):
-        stats.absorb(partial_stats)
-        if len(stats.bad) > limit:
-            raise too_many_bad_rows(stats.bad, limit)
-    return stats
+@dataclass(frozen=True)
+class _LogPreparer:
+    """The stages that read the whole log. They run once, and for a refit a second time."""
+
+    spec: JobSpec
+    family: AnyFamily
+    inferred: InferredSchema
+    basis: SplitBasis
+    files: list[LogFile]
+    split: SplitRule
+    parent: ParentVersion | None
+    scanner: Scanner
+
+    def write(
+        self,
+        out: PreparedData,
+        schema: Schema,
+        validated: tuple[PreparedData, PreparedSummary] | None = None,
+    ) -> PreparedSummary:
+        """With `validated`, the first run's result, this one trains on the validation rows too."""
+        spec = self.spec
+        parent = self.parent
+        family = self.family.with_schema(schema)
+        stats = self._scan(Scan(spec, schema, self.split, out, validated is not None))
+        items = None
+        if schema.has_catalogue:
+            items = write_interactions(spec, family, self.inferred.sides, stats, out, parent)
+        _require_rows(spec, stats)
+
+        # Weights that go on training keep the statistics and the batch size that they began with.
+        if not (parent or validated):
+            schema = _with_statistics(schema, stats)
+        family = family.with_schema(_with_label_range(schema, stats, parent))
+        old_vocabulary = parent.vocabulary if parent else None
+        first_vocabulary = old_vocabulary
+        rows_ever = stats.rows["train"]
+        if parent:
+            rows_ever += TrainingRecord.read(parent.folder).rows_ever
+        if validated:
+            validated_data, validated_summary = validated
+            rows_ever = validated_summary.rows_ever
+            if isinstance(family, NeuralFamily):
+                first_vocabulary = Vocabulary(validated_data.vocabulary_file)
+
+        summary = PreparedSummary(
+            data=StoredSchema.of(family.schema),
+            components=components_of(spec, family),
+            split=_split_report(spec, stats),
+            rows=stats.row_counts(),
+            rows_ever=rows_ever,
+            weight_mean=_weight_mean(spec, stats),
+            notes=[] if validated else data_notes(spec, family.schema, stats, self.basis),
+        )
+        if isinstance(family, NeuralFamily):
+            summary = write_training_files(
+                spec, family, summary, stats, items, out, old_vocabulary, first_vocabulary
+            )
+        shutil.rmtree(out.runs)
+        return summary
+
+    def _scan(self, scan: Scan) -> DatasetStats:
+        stats = DatasetStats(bad=list(self.inferred.bad))
+        limit = self.spec.data.max_bad_rows
+        for partial_stats in self.scanner(scan, self.files):
+            stats.absorb(partial_stats)
+            if len(stats.bad) > limit:
+                raise too_many_bad_rows(stats.bad, limit)
+        return stats
+
+
+def _split_report(spec: JobSpec, stats: DatasetStats) -> SplitReport:
+    report = SplitReport(
+        by="files" if spec.data.valid else spec.split_by,
+        refit=spec.refits and stats.rows["valid"] > 0,
+    )
+    if spec.time and SplitPart.VALID in stats.times:
+        report.valid_from = stats.times[SplitPart.VALID].least
+        report.valid_until = stats.times[SplitPart.VALID].most
+    return report
+
+
+def _with_label_range(schema: Schema, stats: DatasetStats, parent: ParentVersion | None) -> Schema:
+    if schema.task != "regression":
+        return schema
+    inherited = parent.schema.label_range if parent else None
+    ends = [stats.label_range.least, stats.label_range.most, *(inherited or ())]
+    return replace(schema, label_range=(min(ends), max(ends)))
 
 
 def _require_rows(spec: JobSpec, stats: DatasetStats) -> None:
@@ -107,10 +177,12 @@ def _require_rows(spec: JobSpec, stats: DatasetStats) -> None:
 
 
 def _weight_mean(spec: JobSpec, stats: DatasetStats) -> float:
-    if not spec.weight:
+    if not (spec.weight or spec.event):
         return 1.0
     (weights,) = stats.weights.statistics()
     if not weights.mean:
+        if spec.event:
+            raise InputError("no training row has a weight above 0.", "event.weights")
         raise InputError("is zero in every training row.", "weight")
     return weights.mean
 

@@ -152,6 +152,22 @@ class Moments:
 
 
 @dataclass
+class ValueRange:
+    """The least and the most of some numbers."""
+
+    least: float = np.inf
+    most: float = -np.inf
+
+    def add(self, values: np.ndarray) -> None:
+        self.least = float(values.min(initial=self.least))
+        self.most = float(values.max(initial=self.most))
+
+    def absorb(self, other: ValueRange) -> None:
+        self.least = min(self.least, other.least)
+        self.most = max(self.most, other.most)
+
+
+@dataclass
 class DatasetStats:
     """What preparation learns of the log. Keys and moments are of the training rows alone."""
 
@@ -166,6 +182,9 @@ class DatasetStats:
     item_numbers: Moments = field(default_factory=Moments)
     """Only for interactions, whose `numbers` are those of the context."""
     labels: Moments = field(default_factory=Moments)
+    label_range: ValueRange = field(default_factory=ValueRange)
+    times: defaultdict[int, ValueRange] = field(default_factory=lambda: defaultdict(ValueRange))
+    """By `SplitPart`, where the log has an order."""
     weights: Moments = field(default_factory=Moments)
     users: DistinctRows = field(default_factory=DistinctRows)
     items: DistinctRows = field(default_factory=DistinctRows)
@@ -175,6 +194,10 @@ class DatasetStats:
     def count_rows(self, parts: np.ndarray) -> None:
         for name, part in {"train": SplitPart.TRAIN, **HELD_OUT}.items():
             self.rows[name] += int((parts == part).sum())
+
+    def add_times(self, times: np.ndarray, parts: np.ndarray) -> None:
+        for part in np.unique(parts).tolist():
+            self.times[part].add(times[parts == part])
 
     def count_features(self, slots: Sequence[Slot], training_rows: EncodedRows) -> None:
         for slot in slots:
@@ -193,6 +216,9 @@ class DatasetStats:
             self.keys[table].add(*counts.totals())
         self.numbers.absorb(other.numbers)
         self.labels.absorb(other.labels)
+        self.label_range.absorb(other.label_range)
+        for part, times in other.times.items():
+            self.times[part].absorb(times)
         self.weights.absorb(other.weights)
         self.users.absorb(other.users)
         self.items.absorb(other.items)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recommender.data.rows import EncodedRows
+from recommender.store.histories import HistoryBlock, SplitPart
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,16 @@ class ValidationUsers(EncodedRows):
 
     user: np.ndarray
     """[users]: keys."""
+
+    @staticmethod
+    def of(block: HistoryBlock) -> "ValidationUsers":
+        """A user is validated in the context of their first validation entry."""
+        starts_part = starts_run(block.users) | starts_run(block.parts)
+        is_first = starts_part & (block.parts == SplitPart.VALID)
+        rows = block.log_rows.take(block.source_rows[is_first])
+        return ValidationUsers(rows.size, rows.bags, rows.numbers, user=block.users[is_first])
+
+
+def starts_run(values: np.ndarray) -> np.ndarray:
+    """bool [values]: true where a value differs from the one before it."""
+    return np.append(True, values[1:] != values[:-1])

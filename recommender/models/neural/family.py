@@ -7,6 +7,7 @@ checkpoints, warm starts, pruning and quantizing are then done for it.
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
@@ -19,7 +20,6 @@ from recommender.config.job import JobSpec
 from recommender.config.section import Dim, Dropout, Layers, Section
 from recommender.data.rows import EncodedRows
 from recommender.models.family import ModelFamily
-from recommender.models.neural.batches import ValidationUsers
 from recommender.models.neural.hyperparameters import Hyperparameters
 from recommender.models.protocols import ServedComponent
 from recommender.store.histories import HistoryBlock
@@ -60,12 +60,11 @@ class StepSize:
 
 @dataclass(frozen=True)
 class RetrievalExamples:
-    """What a block of histories gives a family to train on, and to be validated on."""
+    """What a block of histories gives a family to train on."""
 
-    train: EncodedRows
+    rows: EncodedRows
     shuffle_keys: np.ndarray
     """int64 [examples]: a hash, by which the examples of all blocks are then sorted."""
-    valid: ValidationUsers
 
 
 class NeuralFamily(ModelFamily[NetworkOptions]):
@@ -145,7 +144,9 @@ class NeuralFamily(ModelFamily[NetworkOptions]):
     def serve(self, weights: ServedWeights, data: VersionData) -> ServedComponent:
         """Export calls this too, with the fp32 weights and with each compression that it tries."""
 
-    def load(self, folder: Path, data: VersionData, device: str) -> ServedComponent:
+    def load(
+        self, folder: Path, data: VersionData, device: str, earlier: Mapping[str, ServedComponent]
+    ) -> ServedComponent:
         from recommender.models.neural.serving import ServedWeights
 
         return self.serve(ServedWeights.open(folder, self.new_network(), device), data)

@@ -41,3 +41,34 @@ class FieldProjection(nn.Module):
             parts = zip(self.maps, pooled.split(self._slot_dims, 1), strict=True)
             pooled = torch.cat([project(part) for project, part in parts], 1)
         return pooled.reshape(len(pooled), len(self._slot_dims), self._dim)
+
+
+def _zeroed(layer: nn.Linear) -> nn.Linear:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+class Tower(nn.Module):
+    """The sum of the slots' vectors, plus what the numbers and any hidden layers add."""
+
+    def __init__(
+        self, slot_dims: Sequence[int], numbers: int, dim: int, layers: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.dim = dim
+        self.fields = FieldProjection(slot_dims, dim)
+        self.numbers = _zeroed(nn.Linear(2 * numbers, dim, bias=False)) if numbers else None
+        self.deep = None
+        if layers:
+            hidden = Mlp(sum(slot_dims) + 2 * numbers, layers)
+            self.deep = nn.Sequential(hidden, _zeroed(nn.Linear(hidden.width, dim)))
+
+    def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
+        """[rows, dim]"""
+        vectors: Tensor = self.fields(pooled).sum(1)
+        if self.numbers is not None:
+            vectors = vectors + self.numbers(numbers)
+        if self.deep is not None:
+            vectors = vectors + self.deep(torch.cat([pooled, numbers], 1))
+        return vectors

@@ -123,6 +123,14 @@ class WorkerContext(Protocol):
         Two calls with the same width, places and epoch get the same mask.
         """
 
+    def token_dropout(
+        self, names: np.ndarray, width: int, epoch: int, step: int
+    ) -> Callable[[Tensor], Tensor]:
+        """Dropout for [tokens, width] values, with a new mask at each call.
+
+        `names`, int64 [tokens], tell the tokens of a step apart.
+        """
+
     def tensor(self, values: np.ndarray) -> Tensor:
         """On the worker's device."""
 

@@ -1,7 +1,7 @@
 """Encoded rows to a network's input, by way of the served tables."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from recommender.features.encoder import Feature, slots_of
 from recommender.features.encoding import NumberScaler
 from recommender.models.protocols import GivenVector
 
+_Flags = dict[str, np.ndarray]
+
 
 @dataclass(slots=True)
 class NetworkInput:
@@ -24,7 +26,8 @@ class NetworkInput:
     numbers: Tensor
     """[rows, 2 * number columns]: z-scores, then missing flags."""
     unknown: dict[str, np.ndarray]
-    """By feature, bool [rows]: whether it fell back."""
+    pruned: dict[str, np.ndarray] = field(default_factory=dict)
+    """See `RowScores` for these two."""
 
 
 class FeaturePooler:
@@ -72,7 +75,8 @@ class FeaturePooler:
 
     def __call__(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> NetworkInput:
         unknown: dict[str, np.ndarray] = {}
-        pooled = self._pool(rows, unknown)
+        pruned: dict[str, np.ndarray] = {}
+        pooled = self._pool(rows, unknown, pruned)
         for vector in given:
             if vector.feature in self.spans:
                 values = torch.from_numpy(vector.vector).to(pooled.device)
@@ -84,9 +88,9 @@ class FeaturePooler:
             for name, span in self._number_spans.items():
                 unknown[name] = is_missing[:, span.start]  # its columns are missing together
         numbers = torch.from_numpy(self._scaler(rows.numbers)).to(pooled.device)
-        return NetworkInput(pooled, numbers, unknown)
+        return NetworkInput(pooled, numbers, unknown, pruned)
 
-    def _pool(self, rows: EncodedRows, unknown: dict[str, np.ndarray]) -> Tensor:
+    def _pool(self, rows: EncodedRows, unknown: _Flags, pruned: _Flags) -> Tensor:
         """Slots that have equally many bags go through the kernel together."""
         if not self.slots or not rows.size:
             return torch.zeros(rows.size, self.width, device=self._tables.device)
@@ -101,20 +105,20 @@ class FeaturePooler:
             else:
                 one_bag.append(slot)
         if len(bag_a_row) == len(self.slots):
-            return self._look_up(bag_a_row, rows, unknown)
+            return self._look_up(bag_a_row, rows, unknown, pruned)
 
         by_slot: dict[Slot, Tensor] = {}
         for slots in [bag_a_row, one_bag, *shared]:
             if slots:
-                vectors = self._look_up(slots, rows, unknown).expand(rows.size, -1)
+                vectors = self._look_up(slots, rows, unknown, pruned).expand(rows.size, -1)
                 columns = vectors.split([slot.dim for slot in slots], 1)
                 by_slot.update(zip(slots, columns, strict=True))
         return torch.cat([by_slot[slot] for slot in self.slots], 1)
 
     def _look_up(
-        self, slots: list[Slot], rows: EncodedRows, unknown: dict[str, np.ndarray]
+        self, slots: list[Slot], rows: EncodedRows, unknown: _Flags, pruned: _Flags
     ) -> Tensor:
-        """One kernel call. Notes in `unknown` the rows in which an id has no table row."""
+        """One kernel call. Notes the rows in which an id has no table row, by the reason."""
         bags = [rows.bags[slot.name] for slot in slots]
         pooled = self._tables.lookup(slots, bags)
         bag_of_row = rows.bag_of_row.get(slots[0].name)
@@ -122,14 +126,23 @@ class FeaturePooler:
             feature = self._feature_of_slot.get(slot.name)
             if feature is None:
                 continue
-            fell_back = slot_bags.any(~has_row)
-            if bag_of_row is not None:
-                fell_back = fell_back[bag_of_row]
-            elif len(fell_back) != rows.size:
-                fell_back = np.repeat(fell_back, rows.size)
-            if feature in unknown:
-                fell_back = fell_back | unknown[feature]
-            unknown[feature] = fell_back
+            is_unknown = ~has_row
+            was_pruned = self._tables.was_pruned(slot.table, slot_bags.ids, is_unknown)
+            if was_pruned is not None:
+                is_unknown &= ~was_pruned
+                _flag_rows(pruned, feature, slot_bags.any(was_pruned), bag_of_row, rows.size)
+            _flag_rows(unknown, feature, slot_bags.any(is_unknown), bag_of_row, rows.size)
         if bag_of_row is None:
             return pooled.vectors
         return pooled.vectors[torch.from_numpy(bag_of_row).to(self._tables.device)]
+
+
+def _flag_rows(
+    flags: _Flags, feature: str, by_bag: np.ndarray, bag_of_row: np.ndarray | None, size: int
+) -> None:
+    by_row = by_bag
+    if bag_of_row is not None:
+        by_row = by_bag[bag_of_row]
+    elif len(by_bag) != size:
+        by_row = np.repeat(by_bag, size)
+    flags[feature] = flags[feature] | by_row if feature in flags else by_row

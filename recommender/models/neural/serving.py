@@ -57,7 +57,10 @@ def to_scores(schema: Schema, outputs: Tensor) -> np.ndarray:
     values = outputs.detach().cpu().numpy().astype(np.float64)
     if schema.task == "binary":
         return np.exp(-np.logaddexp(0, -values))  # the sigmoid, without overflow
-    return values * schema.label_deviation + schema.label_mean
+    scores = values * schema.label_deviation + schema.label_mean
+    if schema.label_range:  # what is not finite stays so, to be refused
+        return np.where(np.isfinite(scores), scores.clip(*schema.label_range), scores)
+    return scores
 
 
 class NetworkScorer(ABC):
@@ -81,7 +84,8 @@ class NetworkScorer(ABC):
 
     def score(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> RowScores:
         inputs = self.network_input(rows, given)
-        return RowScores(self.run_network(inputs.pooled, inputs.numbers), inputs.unknown)
+        scores = self.run_network(inputs.pooled, inputs.numbers)
+        return RowScores(scores, inputs.unknown, inputs.pruned)
 
     def run_network(self, pooled: Tensor, numbers: Tensor) -> np.ndarray:
         outputs = self.weights.network(padded(pooled), padded(numbers))

@@ -68,6 +68,13 @@ class RankingRetriever:
         self._user_side = _InputSide(scorer, scorer.data.schema.context_features)
         self._item_side = _InputSide(scorer, scorer.data.schema.item_features)
 
+    def knows(self, users: UserBatch) -> np.ndarray:
+        """By a context feature whose value it has learnt, the hour of the day aside."""
+        unknown = self._user_side.pooler(users.context, users.given).unknown
+        features = self._scorer.data.schema.context_features
+        names = [feature.name for feature in features if feature.value_kind != "time"]
+        return np.asarray(~np.all([unknown[name] for name in names], axis=0))
+
     def retrieve(
         self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems:
@@ -86,13 +93,16 @@ class RankingRetriever:
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems | None:
-        """By the cosine of the items' pooled features."""
+        """By the cosine of the items' pooled features, shrunk where an item has few rows."""
         query = self._look_up_items(np.array([item]))
-        if all(query.unknown.values()):
+        if all(flags[0] or name in query.pruned for name, flags in query.unknown.items()):
             return None  # pruned, it is just like every other item that reads the fallback rows
         candidates = self._candidates(excluded.ids, allowed)
         vectors = l2_normalize(self._items(candidates).pooled.cpu().numpy())
-        return top_items(candidates, vectors @ l2_normalize(query.pooled.cpu().numpy())[0], k)
+        cosines = vectors @ l2_normalize(query.pooled.cpu().numpy())[0]
+        if self._catalogue.confidence is not None:
+            cosines *= self._catalogue.confidence[candidates]
+        return top_items(candidates, cosines, k)
 
     def _candidates(self, excluded: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         positions = np.arange(len(self._catalogue)) if allowed is None else allowed

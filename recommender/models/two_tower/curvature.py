@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from embeddings.bags import Bags
@@ -28,9 +27,7 @@ def add_curvature(
     entries = Bags.ranges(examples.history_start, examples.history_size)
     history = entries.with_ids(catalogue.keys[scorer.histories.items[entries.ids]])
     user_rows = replace(examples, bags=examples.bags | {history_slot(data.schema).name: history})
-    popularity = catalogue.train_counts / catalogue.train_counts.sum()
-    drawn = np.random.default_rng(0).choice(len(catalogue), examples.size, p=popularity)
-    item_rows = data.encode_items(catalogue.frame(drawn)).filled_out()
+    item_rows = scorer.items_by_popularity(examples.size)
 
     user_input = scorer.pooler(user_rows)
     item_input = scorer.item_pooler(item_rows)

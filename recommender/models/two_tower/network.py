@@ -11,42 +11,12 @@ from torch.nn.functional import normalize
 
 from recommender.features.encoder import number_count, slots_of
 from recommender.features.schema import Schema
-from recommender.models.neural.layers import FieldProjection, Mlp
+from recommender.models.neural.layers import Tower
 from recommender.models.two_tower.slots import user_slots
 
 _USER_SCALE = 4.5  # one over the softmax's temperature
 # At full strength a user's own row just remembers their items, and the history learns nothing.
 _USER_ID_SCALE = 0.02
-
-
-def _zeroed(layer: nn.Linear) -> nn.Linear:
-    for parameter in layer.parameters():
-        nn.init.zeros_(parameter)
-    return layer
-
-
-class Tower(nn.Module):
-    """The sum of the slots' vectors, plus what the numbers and any hidden layers add."""
-
-    def __init__(
-        self, slot_dims: Sequence[int], numbers: int, dim: int, layers: Sequence[int]
-    ) -> None:
-        super().__init__()
-        self.fields = FieldProjection(slot_dims, dim)
-        self.numbers = _zeroed(nn.Linear(2 * numbers, dim, bias=False)) if numbers else None
-        self.deep = None
-        if layers:
-            hidden = Mlp(sum(slot_dims) + 2 * numbers, layers)
-            self.deep = nn.Sequential(hidden, _zeroed(nn.Linear(hidden.width, dim)))
-
-    def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        """[rows, dim]"""
-        vectors: Tensor = self.fields(pooled).sum(1)
-        if self.numbers is not None:
-            vectors = vectors + self.numbers(numbers)
-        if self.deep is not None:
-            vectors = vectors + self.deep(torch.cat([pooled, numbers], 1))
-        return vectors
 
 
 class TwoTower(nn.Module):

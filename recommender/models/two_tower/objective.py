@@ -23,12 +23,13 @@ import torch
 from torch import Tensor, nn
 
 from embeddings.bags import Bags
-from embeddings.serve.topk import BLOCK, exact_top_k
+from embeddings.keys import mix
 from recommender.data.rows import EncodedRows
 from recommender.features.encoder import slots_of
 from recommender.features.encoding import NumberScaler
 from recommender.features.schema import Schema
-from recommender.models.neural.batches import ValidationUsers
+from recommender.models.neural.batches import ItemRows, ValidationUsers
+from recommender.models.neural.negatives import NegativeSampler
 from recommender.models.neural.objective import (
     Batch,
     TableReader,
@@ -36,17 +37,19 @@ from recommender.models.neural.objective import (
     WorkerContext,
     WorkerRows,
 )
+from recommender.models.neural.validation import rank_catalogue
 from recommender.models.two_tower.network import TwoTower
 from recommender.models.two_tower.retrieval_examples import MAX_TARGETS, TwoTowerExamples
-from recommender.models.two_tower.sampling import NEGATIVES, NegativeSampler, mask_histories
+from recommender.models.two_tower.sampling import NEGATIVES, mask_histories
 from recommender.models.two_tower.slots import history_slot
 from recommender.models.two_tower.softmax import sampled_softmax
 from recommender.store.histories import SplitPart
-from recommender.store.result import EVALUATED_USERS, METRIC_CUTOFF
 
 # A user's rows count for less the more there are, as metrics weigh all users alike.
 _ACTIVITY_POWER = 0.25
-_USERS_AT_ONCE = 1024
+# Where there are context features, so many examples go without their history. The features alone
+# must then find the items, as they will for a stranger.
+_HISTORY_DROPOUT = 0.15
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class TwoTowerObjective:
 
     def __init__(self, schema: Schema, worker: WorkerContext, network: nn.Module) -> None:
         assert isinstance(network, TwoTower)
+        self._schema = schema
         self._towers = network
         self._worker = worker
         self._context_slots = slots_of(schema.context_features)
@@ -84,7 +88,7 @@ class TwoTowerObjective:
         self._history_weights = worker.history_weights()
         self._items = worker.items()
         self._table_row_of_item = self._items.bags[str(schema.item)].ids
-        self._negatives = NegativeSampler(self._items.count, worker.spec.train.seed)
+        self._negatives = NegativeSampler(self._items.count, worker.spec.train.seed, NEGATIVES)
 
         first_parts = self._histories.parts[self._histories.offsets[:-1]]
         trained_users = int((first_parts == SplitPart.TRAIN).sum())
@@ -97,9 +101,12 @@ class TwoTowerObjective:
 
     def _batch(self, share: WorkerRows[TwoTowerExamples], epoch: int, step: int) -> TwoTowerBatch:
         examples = share.rows
-        masked = mask_histories(
-            examples, share.places, self._worker.spec.train.seed * 1_000_003 + epoch
-        )
+        salt = self._worker.spec.train.seed * 1_000_003 + epoch
+        masked = mask_histories(examples, share.places, salt)
+        is_shown = masked.is_shown & self._histories.is_positive(masked.history.ids)
+        if len(self._schema.context_features) > 1:  # more than the user's id
+            keeps_history = mix(share.places, -salt - 1) / 2**64 >= _HISTORY_DROPOUT
+            is_shown &= keeps_history[masked.history.owners]
         targets = masked.targets.with_ids(self._histories.items[masked.targets.ids])
         history = masked.history.with_ids(self._histories.items[masked.history.ids])
 
@@ -123,13 +130,14 @@ class TwoTowerObjective:
         target_users = targets.owners
         target_columns = column_of_item[targets.ids]
         history_columns = column_of_item[history.ids]
-        is_candidate = history_columns >= 0
+        # An item that was only seen stays a negative.
+        is_candidate = (history_columns >= 0) & self._histories.is_positive(masked.history.ids)
         known_users = np.append(history.owners[is_candidate], target_users)
         known_columns = np.append(history_columns[is_candidate], target_columns)
 
         most_candidates = NEGATIVES + share.padded_size * MAX_TARGETS
         return TwoTowerBatch(
-            bags=self._lookup_bags(examples, history.where(masked.is_shown), item_bags),
+            bags=self._lookup_bags(examples, history.where(is_shown), item_bags),
             size=share.padded_size + min(len(self._negatives.trained_items), most_candidates),
             decay=self._decay(share, item_rarity, items.count, log_q),
             places=share.places,
@@ -181,7 +189,8 @@ class TwoTowerObjective:
         activity = examples.history_size / self._mean_history_size
         weights: np.ndarray = activity[target_entries.owners] ** -_ACTIVITY_POWER
         if self._history_weights is not None:
-            weights *= self._history_weights[target_entries.ids] / self._worker.weight_mean
+            entry_weights = np.maximum(self._history_weights[target_entries.ids], 0)
+            weights *= entry_weights / self._worker.weight_mean
         return weights.astype(np.float32)
 
     def loss(self, batch: TwoTowerBatch, pooled: Tensor, epoch: int) -> Tensor:
@@ -211,38 +220,18 @@ class TwoTowerObjective:
 
     @torch.no_grad()
     def validate(self, read: TableReader) -> ValidationRankings:
-        """Ranks the whole catalogue for each user, given their training items and less those."""
         no_items = self._items.slice(0, 0).bags
-        user_blocks = []
-        vector_blocks = []
-        shares = self._worker.validation_rows(ValidationUsers, _USERS_AT_ONCE)
-        for step, share in enumerate(shares):
-            if step * _USERS_AT_ONCE >= EVALUATED_USERS:
-                break
-            rows = share.rows.slice(0, int((share.places < EVALUATED_USERS).sum()))
-            users = self._histories.find(rows.user)
-            bags = self._lookup_bags(rows, self._histories.of(users, last=SplitPart.PAST), no_items)
-            pooled = read(bags, share.padded_size)
-            vectors = self._user_vectors(pooled, self._user_scaler(rows.numbers))
-            user_blocks.append(users)
-            vector_blocks.append(vectors.cpu().numpy())
+        no_rows = Bags.of([])
+        no_users = EncodedRows(0, {slot.name: no_rows for slot in self._context_slots}, np.empty(0))
 
-        users = np.concatenate(user_blocks)
-        positions = np.flatnonzero(self._items.part <= SplitPart.VALID)
-        item_blocks = self._item_vector_blocks(read, positions, no_users=rows.slice(0, 0))
-        seen = self._histories.of(users, last=SplitPart.PAST)
-        top, _ = exact_top_k(np.concatenate(vector_blocks), item_blocks, METRIC_CUTOFF, seen)
-        wanted = self._histories.of(users, SplitPart.VALID, SplitPart.VALID)
-        return ValidationRankings(top, wanted, len(positions))
+        def encode_users(rows: ValidationUsers, history: Bags, size: int) -> Tensor:
+            pooled = read(self._lookup_bags(rows, history, no_items), size)
+            return self._user_vectors(pooled, self._user_scaler(rows.numbers))
 
-    def _item_vector_blocks(
-        self, read: TableReader, positions: np.ndarray, no_users: EncodedRows
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Positions and their [block, dim] vectors, so that no worker holds the whole catalogue."""
-        for start in range(0, len(positions), BLOCK):
-            block = positions[start : start + BLOCK]
-            items = self._items.take(block)
-            pooled = read(self._lookup_bags(no_users, Bags.of([]), items.bags), items.size)
+        def encode_items(items: ItemRows) -> Tensor:
+            pooled = read(self._lookup_bags(no_users, no_rows, items.bags), items.size)
             numbers = self._worker.tensor(self._item_scaler(items.numbers))
-            vectors = self._towers.item(pooled[:, self._towers.user_width :], numbers)
-            yield block, vectors.cpu().numpy()
+            vectors: Tensor = self._towers.item(pooled[:, self._towers.user_width :], numbers)
+            return vectors
+
+        return rank_catalogue(self._schema, self._worker, encode_users, encode_items)

@@ -24,7 +24,7 @@ import numpy as np
 from embeddings.bags import Bags
 from embeddings.keys import mix
 from recommender.data.rows import EncodedRows
-from recommender.models.neural.batches import ValidationUsers
+from recommender.models.neural.batches import starts_run
 from recommender.models.neural.family import RetrievalExamples
 from recommender.store.histories import HistoryBlock, SplitPart
 
@@ -48,9 +48,9 @@ class TwoTowerExamples(EncodedRows):
 
 def examples_of(block: HistoryBlock, seed: int) -> RetrievalExamples:
     """A run-length encoding of the block's entries by user, part and context gives the groups."""
-    starts_user = _starts_run(block.users)
-    starts_part = starts_user | _starts_run(block.parts)
-    starts_group = starts_part | _starts_run(block.contexts)
+    starts_user = starts_run(block.users)
+    starts_part = starts_user | starts_run(block.parts)
+    starts_group = starts_part | starts_run(block.contexts)
 
     # [users]
     user_of_entry = starts_user.cumsum() - 1
@@ -84,14 +84,4 @@ def examples_of(block: HistoryBlock, seed: int) -> RetrievalExamples:
     group_of_example = copies.owners
     group_hashes = mix(block.contexts[group_starts][group_of_example], seed)
     shuffle_keys = mix(group_hashes + copies.ids.view(np.uint64)).view(np.int64)
-
-    # A user is validated in the context of their first validation entry.
-    first_valid = starts_part & (block.parts == SplitPart.VALID)
-    asked = block.log_rows.take(block.source_rows[first_valid])
-    valid = ValidationUsers(asked.size, asked.bags, asked.numbers, user=block.users[first_valid])
-    return RetrievalExamples(groups.take(group_of_example), shuffle_keys, valid)
-
-
-def _starts_run(values: np.ndarray) -> np.ndarray:
-    """bool [values]: true where a value differs from the one before it."""
-    return np.append(True, values[1:] != values[:-1])
+    return RetrievalExamples(groups.take(group_of_example), shuffle_keys)

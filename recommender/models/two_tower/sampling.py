@@ -1,4 +1,4 @@
-"""What a two-tower step draws: each example's targets, and the negatives that all of them share.
+"""What a two-tower step draws: each example's targets, and the part of its history that it sees.
 
 Every draw follows from the seed and the place in the epoch, so no worker count changes it.
 """
@@ -12,28 +12,7 @@ from embeddings.keys import mix
 from recommender.models.two_tower.retrieval_examples import TwoTowerExamples
 
 NEGATIVES = 4096
-_POPULARITY_POWER = 0.5
 _MAX_HISTORY = 2048
-
-
-class NegativeSampler:
-    """Draws items with replacement, in proportion to the square root of their training counts."""
-
-    def __init__(self, item_counts: np.ndarray, seed: int) -> None:
-        self._seed = seed
-        self.trained_items = np.flatnonzero(item_counts)
-        odds = item_counts[self.trained_items] ** _POPULARITY_POWER
-        self._cumulative = odds.cumsum() / odds.sum()
-        # The chance of being drawn at least once: 1 - exp(-n p).
-        self._inclusion = -np.expm1(-NEGATIVES * odds / odds.sum())
-
-    def draw(self, epoch: int, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """Rising catalogue positions, and the chance that each had. A small catalogue is whole."""
-        if len(self.trained_items) <= NEGATIVES:
-            return self.trained_items, np.ones(len(self.trained_items))
-        uniforms = np.random.default_rng([self._seed, epoch, step]).random(NEGATIVES)
-        drawn = np.unique(self._cumulative[:-1].searchsorted(uniforms))
-        return self.trained_items[drawn], self._inclusion[drawn]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,93 @@
+"""Write the files of the protocols that ask what people do next.
+
+Each has `past.csv`, which is all that a job gets, and `future.csv`, on which it is judged. Both have
+the columns `user` and `item`, and rows are in order. With `earlier`, the same protocol is cut one
+window or one event sooner and never sees the real future: defaults are chosen on those files.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+
+from benchmarks.protocols import ml1m_ratings, retail_lines
+
+Cut = tuple[pd.DataFrame, pd.DataFrame]
+_MONTH = pd.Timedelta(days=30)
+
+
+def _next_month(log: pd.DataFrame, day: str, earlier: bool) -> Cut:
+    """The future is 30 days, of the users who are known by then."""
+    start = pd.Timestamp(day) - earlier * _MONTH
+    past = log[log.time < start]
+    future = log[(log.time >= start) & (log.time < start + _MONTH)]
+    return past, future[future.user.isin(past.user)]
+
+
+def _next_item(log: pd.DataFrame, earlier: bool) -> Cut:
+    """The future is each user's last event."""
+    steps_back = log.groupby("user").cumcount(ascending=False)
+    return log[steps_back > earlier], log[steps_back == earlier]
+
+
+def _ml1m(data: Path) -> pd.DataFrame:
+    ratings = ml1m_ratings(data).sort_values("timestamp", kind="stable")
+    ratings["time"] = pd.to_datetime(ratings.timestamp, unit="s")
+    return ratings[["user", "item", "time"]]
+
+
+def retail_month(data: Path, earlier: bool) -> Cut:
+    lines = retail_lines(data)
+    log = pd.DataFrame({"user": lines.CustomerID.astype(int), "item": lines.StockCode})
+    log["time"] = pd.to_datetime(lines.InvoiceDate)
+    log["basket"] = lines.InvoiceNo
+    return _next_month(log.sort_values("time", kind="stable"), "2011-11-01", earlier)
+
+
+def ml1m_month(data: Path, earlier: bool) -> Cut:
+    return _next_month(_ml1m(data), "2001-01-01", earlier)
+
+
+def ml1m_next(data: Path, earlier: bool) -> Cut:
+    log = _ml1m(data)
+    log["position"] = log.groupby("user").cumcount()
+    return _next_item(log.drop(columns="time"), earlier)
+
+
+def beauty_next(data: Path, earlier: bool) -> Cut:
+    log = pd.read_csv(data / "amazon-beauty" / "interactions.csv.gz")
+    return _next_item(log.sort_values(["user", "position"]), earlier)
+
+
+def diginetica(data: Path, earlier: bool) -> Cut:
+    """The future has a row for each test case, whose `history` is sent with no user."""
+    log = pd.read_csv(data / "diginetica" / "train.csv.gz").rename(columns={"session": "user"})
+    if not earlier:
+        cases = pd.read_csv(data / "diginetica" / "test.csv.gz")
+        return log, cases.rename(columns={"target": "item"})
+    is_late = log.user > log.user.quantile(0.95)
+    cases = [
+        (" ".join(map(str, clicks[:length])), clicks[length])
+        for clicks in log[is_late].groupby("user").item.agg(list)
+        for length in range(1, len(clicks))
+    ]
+    return log[~is_late], pd.DataFrame(cases, columns=["history", "item"])
+
+
+PROTOCOLS: dict[str, Callable[[Path, bool], Cut]] = {
+    "retail-month": retail_month,
+    "ml1m-month": ml1m_month,
+    "ml1m-next": ml1m_next,
+    "beauty-next": beauty_next,
+    "diginetica": diginetica,
+}
+
+
+def prepare(name: str, data: Path, work: Path, earlier: bool = False) -> Path:
+    folder = work / name / ("earlier" if earlier else "test")
+    if not (folder / "future.csv").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        past, future = PROTOCOLS[name](data, earlier)
+        past.to_csv(folder / "past.csv", index=False)
+        future.to_csv(folder / "future.csv", index=False)
+    return folder

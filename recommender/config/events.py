@@ -1,0 +1,68 @@
+"""The job-file keys that say when an event happened, and what kind of event it was."""
+
+import zoneinfo
+from typing import Annotated
+
+from pydantic import Field, field_validator
+
+from embeddings.keys import canonical_id
+from recommender.config.section import Section, Text
+from recommender.data.values import TIME_FORMATS
+from recommender.errors import quoted, suggest
+
+MAX_EVENT_TYPES = 1000
+_MAX_EVENT_WEIGHT = 1e6
+
+
+class TimeOptions(Section):
+    """How a column of times is written."""
+
+    format: Text | None = None
+    timezone: Text = "UTC"
+
+    @field_validator("format")
+    @classmethod
+    def _format(cls, name: str) -> str:
+        if name not in TIME_FORMATS and "%" not in name:
+            hint = suggest(name, TIME_FORMATS)
+            raise ValueError(
+                f"{quoted(name)} is neither a format's name nor a strptime pattern. {hint}"
+            )
+        return name
+
+    @field_validator("timezone")
+    @classmethod
+    def _timezone(cls, name: str) -> str:
+        if name == "UTC":
+            return name
+        zones = zoneinfo.available_timezones()
+        if name not in zones:
+            raise ValueError(f"{quoted(name)} is not a time zone. {suggest(name, zones)}")
+        return name
+
+
+class TimeColumn(TimeOptions):
+    """The column that says when each row happened."""
+
+    column: Text
+
+
+class EventColumn(Section):
+    """The column that holds each row's type of event."""
+
+    column: Text
+    weights: Annotated[
+        dict[Text, Annotated[float, Field(ge=-_MAX_EVENT_WEIGHT, le=_MAX_EVENT_WEIGHT)]],
+        Field(min_length=1, max_length=MAX_EVENT_TYPES),
+    ]
+    """By type. One of 0 or less marks its item as seen, and is never a positive."""
+
+    @field_validator("weights")
+    @classmethod
+    def _canonical(cls, weights: dict[str, float]) -> dict[str, float]:
+        by_id = {str(canonical_id(name)): weight for name, weight in weights.items()}
+        if len(by_id) < len(weights):
+            raise ValueError("names one type twice, in different spellings")
+        if max(by_id.values()) <= 0:
+            raise ValueError("needs a type whose weight is above 0")
+        return by_id

@@ -1,0 +1,72 @@
+"""The kind of neural family that retrieves by the inner product of a user's vector and an item's."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from recommender.config.job import JobSpec
+from recommender.errors import InputError
+from recommender.features.encoder import number_count
+from recommender.features.schema import Schema
+from recommender.models.neural.family import NeuralFamily
+from recommender.models.protocols import ServedComponent, ServingWork
+from recommender.store.version_data import VersionData
+
+if TYPE_CHECKING:
+    from recommender.models.neural.serving import ServedWeights
+    from recommender.models.neural.vector_scorer import VectorScorer
+
+
+def history_name(schema: Schema) -> str:
+    """Under which `explain` shows the user's history."""
+    return f"{schema.item}.history"
+
+
+class VectorFamily(NeuralFamily):
+    """Export stores a vector for each item, and serving searches those."""
+
+    tasks = ("retrieval",)
+
+    def check(self, spec: JobSpec) -> None:
+        name = history_name(self.schema)
+        if name in self.schema.by_name:
+            message = "is the name of the user's history. Rename the column."
+            raise InputError(message, f"features.{name}")
+
+    def parameter_count(self) -> int:
+        """Of the two towers. They split the input, and each has all of the later layers."""
+        layers = self.options.layers
+        if not layers:
+            return 0
+        later = sum(before * after for before, after in pairwise([*layers, self.options.dim]))
+        return self._input_width() * layers[0] + 2 * later
+
+    def _input_width(self) -> int:
+        """Of both towers together."""
+        return sum(slot.dim for slot in self.slots) + 2 * number_count(self.schema.features)
+
+    @abstractmethod
+    def scorer(self, weights: ServedWeights, data: VersionData) -> VectorScorer: ...
+
+    @abstractmethod
+    def serving_work(self, weights: ServedWeights, data: VersionData) -> ServingWork: ...
+
+    @property
+    def item_vector_dim(self) -> int:
+        return self.options.dim
+
+    def item_vectors(
+        self, weights: ServedWeights, data: VersionData, positions: np.ndarray
+    ) -> np.ndarray:
+        return self.scorer(weights, data).run_item_tower(positions)
+
+    def serve(self, weights: ServedWeights, data: VersionData) -> ServedComponent:
+        from recommender.models.neural.vector_retriever import VectorRetriever
+
+        scorer = self.scorer(weights, data)
+        retriever = VectorRetriever(scorer)
+        return ServedComponent(scorer, retriever, self.serving_work(weights, data), retriever)

@@ -1,0 +1,119 @@
+"""Retrieval by a search in stored item vectors."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+
+import numpy as np
+
+from embeddings.bags import Bags
+from embeddings.keys import MISSING_KEY
+from recommender.data.rows import SharedBags
+from recommender.models.neural.vector_scorer import VectorScorer
+from recommender.models.protocols import Proposal, TopItems, UserBatch, top_items
+
+_SAMPLED_ITEMS = 4096
+_NEAREST = 500  # items, among which `similar` weighs the evidence
+
+
+class VectorRetriever:
+    """The `Retriever` and the `CandidateSource` of a `VectorScorer`."""
+
+    uses_history = True
+    priors = {"logit": 0.3, "z-score": 0.3}
+
+    def __init__(self, scorer: VectorScorer) -> None:
+        assert scorer.weights.item_vectors is not None
+        self._scorer = scorer
+        self._item_vectors = scorer.weights.item_vectors
+        self._catalogue = scorer.catalogue
+
+    def knows(self, users: UserBatch) -> np.ndarray:
+        """By an item that it can place, or by a context feature whose value it has learnt."""
+        items = users.history.items
+        is_known = items.any(self._catalogue.train_counts[items.ids] > 0)
+        if not is_known.all():
+            is_known |= items.any(self._is_placed(items.ids) & ~is_known[items.owners])
+            is_known |= self._has_known_context(users)
+        return is_known
+
+    def retrieve(
+        self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems:
+        """By inner product."""
+        return self._item_vectors.search(self.user_vectors(users), k, excluded, allowed)
+
+    def similar(
+        self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems | None:
+        """By cosine, shrunk where an item has few rows: its vector is then mostly noise."""
+        position = np.array([item])
+        if not self._is_placed(position)[0]:
+            return None
+        query = self._item_vectors.at(position, cosine=True)
+        confidence = self._catalogue.confidence
+        if confidence is None:
+            return self._item_vectors.search(query, k, excluded, allowed, cosine=True)
+        nearest = self._item_vectors.search(query, k + _NEAREST, excluded, allowed, cosine=True)
+        positions, cosines = (row[nearest[0] >= 0] for row in nearest)
+        return top_items(positions, cosines * confidence[positions], k)
+
+    def propose(
+        self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> Iterator[Proposal]:
+        queries = self.user_vectors(users)
+        tops, _ = self._item_vectors.search(queries, count, excluded, allowed)
+        for query, top in zip(queries, tops, strict=True):
+            yield Proposal(top[top >= 0], partial(self._signals, query))
+
+    def user_vectors(self, users: UserBatch) -> np.ndarray:
+        """[users, dim]"""
+        history = users.history.items
+        rows = self._scorer.with_histories(
+            users.context, SharedBags(Bags(history.ids, history.offsets))
+        )
+        inputs = self._scorer.user_input(rows, users.given)
+        return self._scorer.user_vectors(inputs).cpu().numpy()
+
+    def _signals(self, query: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
+        """The score less this user's mean over the catalogue, and that in standard deviations."""
+        mean, covariance = self._item_moments
+        logits = self._item_vectors.at(positions) @ query - mean @ query
+        return [logits, logits / (abs(query @ covariance @ query) ** 0.5 + 1e-6)]
+
+    @cached_property
+    def _item_moments(self) -> tuple[np.ndarray, np.ndarray]:
+        trained = np.flatnonzero(self._catalogue.train_counts)
+        vectors = self._item_vectors.at(trained[:: 1 + len(trained) // _SAMPLED_ITEMS])
+        mean = vectors.mean(axis=0)
+        return mean, (vectors - mean).T @ (vectors - mean) / len(vectors)
+
+    def _is_placed(self, positions: np.ndarray) -> np.ndarray:
+        """bool [positions]: whether an item was trained on, or has a feature beside its id."""
+        is_placed: np.ndarray = self._catalogue.train_counts[positions] > 0
+        data = self._scorer.data
+        if is_placed.all() or len(data.schema.item_features) == 1:
+            return is_placed
+        untrained, inverse = np.unique(positions[~is_placed], return_inverse=True)
+        rows = data.encode_items(self._catalogue.frame(untrained)).filled_out()
+        has_feature = ~np.isnan(rows.numbers).all(axis=1)
+        for name, bags in rows.bags.items():
+            if name != data.schema.item:
+                has_feature |= bags.any(bags.ids != MISSING_KEY)
+        is_placed[~is_placed] = has_feature[inverse]
+        return is_placed
+
+    def _has_known_context(self, users: UserBatch) -> np.ndarray:
+        """The hour of the day alone does not count: it says nothing of who is asking."""
+        schema = self._scorer.data.schema
+        is_known = np.full(len(users), bool(users.given))
+        names = [
+            feature.name
+            for feature in schema.context_features
+            if feature.name != schema.user and feature.value_kind != "time"
+        ]
+        if names:
+            no_histories = SharedBags(Bags.of([[]] * len(users)))
+            rows = self._scorer.with_histories(users.context, no_histories)
+            unknown = self._scorer.pooler(rows).unknown
+            is_known |= ~np.all([unknown[name] for name in names], axis=0)
+        return is_known

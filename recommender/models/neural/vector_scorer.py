@@ -1,0 +1,145 @@
+"""Scores by inner product: a user's vector is made for each request, and item vectors are stored."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recommender.data.frame import Column, Frame, is_blank
+from recommender.data.rows import EncodedRows, SharedBags
+from recommender.models.neural.layers import Tower
+from recommender.models.neural.pooling import FeaturePooler, NetworkInput
+from recommender.models.neural.serving import NetworkScorer, ServedWeights
+from recommender.models.protocols import GivenVector
+from recommender.store.version_data import VersionData
+
+
+@dataclass(frozen=True)
+class UserItemRows(EncodedRows):
+    """Rows to score. `bags` has the slots of both towers, and `numbers` are the user tower's."""
+
+    item_numbers: np.ndarray
+    stored_item: np.ndarray
+    """[rows]: the position of the item's stored vector, or -1 where the item tower must run."""
+
+
+class VectorScorer(NetworkScorer):
+    """Scores a user against an item's stored vector, unless the row describes its item anew.
+
+    A family says how a history and a context become the user's vector.
+    """
+
+    def __init__(
+        self, weights: ServedWeights, data: VersionData, pooler: FeaturePooler, item_tower: Tower
+    ) -> None:
+        """`pooler` is for the user's side."""
+        super().__init__(weights, data, pooler)
+        assert data.catalogue is not None and data.histories is not None
+        self.item_pooler = FeaturePooler(weights.tables, data.schema.item_features)
+        self.item_tower = item_tower
+        self.dim = item_tower.dim
+        self.catalogue = data.catalogue
+        self.histories = data.histories
+
+    @abstractmethod
+    def with_histories(self, context: EncodedRows, histories: SharedBags) -> EncodedRows:
+        """The user's side of some rows. `histories` holds catalogue positions, oldest first."""
+
+    @abstractmethod
+    def user_input(self, rows: EncodedRows, given: Sequence[GivenVector]) -> NetworkInput:
+        """`rows` come from `with_histories`."""
+
+    @abstractmethod
+    def user_vectors(self, inputs: NetworkInput) -> Tensor:
+        """[rows, dim], from `user_input`."""
+
+    def user_columns(self) -> dict[str, list[int]]:
+        """By name, all columns of what `user_input` pools."""
+        return {name: self.pooler.pooled_columns(name) for name in self.pooler.spans}
+
+    def encode(self, frame: Frame, given: Sequence[GivenVector] = ()) -> UserItemRows:
+        stored_item = self._fill_in_items(frame, given)
+        items = self.data.encode_items(frame)
+        histories = self._stored_histories(frame)
+        users = self.with_histories(self.data.encode_context(frame), histories)
+        return UserItemRows(
+            frame.size,
+            users.bags | items.bags,
+            users.numbers,
+            items.numbers,
+            stored_item,
+            bag_of_row=users.bag_of_row | items.bag_of_row,
+        )
+
+    def network_input(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> NetworkInput:
+        """`pooled` is the user tower's input, with the item's finished vector after it."""
+        assert isinstance(rows, UserItemRows) and self.weights.item_vectors is not None
+        item_rows = EncodedRows(rows.size, rows.bags, rows.item_numbers, bag_of_row=rows.bag_of_row)
+        items = self.item_pooler(item_rows, given)
+        item_vectors = self.item_tower(items.pooled, items.numbers)
+        is_stored = rows.stored_item >= 0
+        stored_vectors = self.weights.item_vectors.at(rows.stored_item[is_stored])
+        item_vectors[is_stored] = torch.from_numpy(stored_vectors).to(item_vectors.device)
+
+        users = self.user_input(rows, given)
+        unknown = users.unknown | {
+            name: flags & ~is_stored for name, flags in items.unknown.items()
+        }
+        pruned = users.pruned | {name: flags & ~is_stored for name, flags in items.pruned.items()}
+        pooled = torch.cat([users.pooled, item_vectors], 1)
+        return NetworkInput(pooled, users.numbers, unknown, pruned)
+
+    def input_columns(self) -> dict[str, list[int]]:
+        """The item's features are credited to the item, because they are stored as one vector."""
+        columns = self.user_columns()
+        user_width = sum(map(len, columns.values()))
+        width = user_width + self.dim
+        columns[str(self.data.schema.item)] = list(range(user_width, width))
+        return self._with_number_columns(columns, width)
+
+    def run_item_tower(self, positions: np.ndarray) -> np.ndarray:
+        """[positions, dim]"""
+        inputs = self.item_pooler(self.data.encode_items(self.catalogue.frame(positions)))
+        vectors: np.ndarray = self.item_tower(inputs.pooled, inputs.numbers).cpu().numpy()
+        return vectors
+
+    def items_by_popularity(self, count: int) -> EncodedRows:
+        """The features of items that are drawn as often as they were trained on."""
+        counts = self.catalogue.train_counts
+        drawn = np.random.default_rng(0).choice(len(counts), count, p=counts / counts.sum())
+        return self.data.encode_items(self.catalogue.frame(drawn)).filled_out()
+
+    def _stored_histories(self, frame: Frame) -> SharedBags:
+        """A bag for each distinct user."""
+        users = self.histories.find(frame.keys(str(self.data.schema.user)))
+        user_of_row = None  # one user stands for all rows
+        if len(users) > 1:
+            users, user_of_row = np.unique(users, return_inverse=True)
+        liked = self.histories.positives(self.histories.entries(users))
+        return SharedBags(self.histories.items_of(liked), user_of_row)
+
+    def _fill_in_items(self, frame: Frame, given: Sequence[GivenVector]) -> np.ndarray:
+        """Fills the frame's blanks from the catalogue, and returns `UserItemRows.stored_item`."""
+        schema = self.data.schema
+        item = str(schema.item)
+        positions = np.broadcast_to(self.catalogue.find(frame.keys(item)), frame.size)
+        is_as_stored = positions >= 0
+        stored = self.data.join(self.catalogue.frame(positions))
+        columns = {column for feature in schema.item_features for column in feature.columns}
+        for name in columns - {item}:
+            is_as_stored &= _is_blank_or_equal(frame.column(name), stored.column(name), frame.size)
+            frame.set(name, frame.column(name).or_else(stored.column(name), frame.size))
+        for vector in given:
+            if schema.by_name[vector.feature].of_item:
+                is_as_stored[vector.rows] = False
+        return np.where(is_as_stored, positions, -1)
+
+
+def _is_blank_or_equal(given: Column, stored: Column, size: int) -> np.ndarray:
+    """bool [size]. Each given value is made text once, however many rows have it."""
+    texts = [None if is_blank(value) else str(value) for value in given.values]
+    pairs = zip(given.positions(size).tolist(), stored.positions(size).tolist(), strict=True)
+    return np.array([texts[a] is None or texts[a] == stored.values[b] for a, b in pairs], bool)

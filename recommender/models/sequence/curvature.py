@@ -1,0 +1,41 @@
+"""The Gauss-Newton terms of the sequence model's softmax."""
+
+import numpy as np
+import torch
+
+from embeddings.keys import mix
+from recommender.models.neural.curvature import CurvatureSums
+from recommender.models.neural.serving import ServedWeights
+from recommender.models.sequence.examples import SequenceExamples, draw_windows
+from recommender.models.sequence.serving import SequenceScorer
+from recommender.store.version_data import VersionData
+
+
+def add_curvature(
+    sums: CurvatureSums, weights: ServedWeights, data: VersionData, examples: SequenceExamples
+) -> None:
+    """Each window's last state meets one item that is drawn by popularity.
+
+    That estimates the covariance of the item vectors under the softmax, which is its curvature.
+    """
+    scorer = SequenceScorer(weights, data)
+    network = scorer.network
+    windows = draw_windows(examples, scorer.histories, mix(examples.run_start), network.max_length)
+    history = scorer.histories.items_of(windows.entries).last(network.max_length)
+    positions, rows = np.unique(np.append(history.ids, 0), return_inverse=True)  # never none
+    vectors = torch.from_numpy(scorer.run_item_tower(positions))
+    states = network.last_states(vectors, history.with_ids(rows[:-1]))
+
+    item_rows = scorer.items_by_popularity(examples.size)
+    context_input = scorer.pooler(examples)
+    item_input = scorer.item_pooler(item_rows)
+    context_pooled = context_input.pooled.requires_grad_()
+    item_pooled = item_input.pooled.requires_grad_()
+    users = network.contexts(context_pooled, context_input.numbers) + states
+    items = network.item(item_pooled, item_input.numbers)
+    centred_scores = (users * (items - items.mean(0).detach())).sum()
+    gradients = torch.autograd.grad(centred_scores, [context_pooled, item_pooled])
+
+    sums.add(scorer.pooler.slots, examples.bags, gradients[0])
+    sums.add(scorer.item_pooler.slots, item_rows.bags, gradients[1])
+    sums.queries.append(users.detach().numpy())

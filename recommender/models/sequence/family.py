@@ -1,0 +1,132 @@
+"""The sequence family: what a user has next, from the order of what they have had."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from embeddings.tables import Slot
+from recommender.config.job import JobSpec
+from recommender.config.section import Dim, Layers
+from recommender.data.rows import EncodedRows
+from recommender.errors import InputError
+from recommender.features.encoder import slots_of
+from recommender.models.neural.family import NetworkOptions, RetrievalExamples, StepSize
+from recommender.models.neural.hyperparameters import Hyperparameters
+from recommender.models.neural.vector_family import VectorFamily
+from recommender.models.protocols import ServingWork
+from recommender.models.sequence.examples import SequenceExamples, examples_of
+from recommender.store.histories import HistoryBlock
+from recommender.store.version_data import VersionData
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from recommender.models.neural.curvature import CurvatureSums
+    from recommender.models.neural.objective import Objective, WorkerContext
+    from recommender.models.neural.serving import ServedWeights
+    from recommender.models.neural.vector_scorer import VectorScorer
+
+NEGATIVES = 1024
+_DEFAULTS = Hyperparameters(
+    2048, lr=0.15, dense_lr=3e-3, lr_decay=1, dropout=0.2, l2=3, epsilon=0.01
+)
+_AMPLE_ROWS = 2e5
+_BLOCK_WEIGHTS = 8  # in units of dim squared: four projections, and a layer twice as wide
+_TOKEN_COPIES = 24  # of a token's vector in each block, with its gradient
+_ATTENTION_COPIES = 4  # of the [windows, heads, length, length] matrix
+_LOOKUP_COPIES = 4  # of the padded lookup and its gradient
+
+
+class SequenceOptions(NetworkOptions):
+    """The `model` keys of sequence."""
+
+    dim: Dim = 64
+    layers: Layers = []
+    blocks: int = Field(2, ge=1, le=16)
+    """Of the transformer."""
+    heads: int = Field(2, ge=1, le=32)
+    """Of its attention. They must divide `dim`."""
+    max_length: int = Field(50, ge=1, le=1024)
+    """How many of a user's latest events it reads."""
+
+
+@dataclass(frozen=True)
+class SequenceFamily(VectorFamily):
+    """A causal transformer, trained with a sampled softmax on every next item."""
+
+    options: SequenceOptions
+
+    name = "sequence"
+    type_names = ("sequence",)
+    Options = SequenceOptions
+    example_type = SequenceExamples
+    curvature_examples = 4096
+
+    def check(self, spec: JobSpec) -> None:
+        super().check(spec)
+        if not self.schema.events.is_ordered:
+            raise InputError("sequence needs the job's `time` or `order`.", "model.type")
+        if self.options.dim % self.options.heads:
+            raise InputError(f"must divide `model.dim`, {self.options.dim}.", "model.heads")
+        if spec.train.hard_negatives:
+            raise InputError("applies only to two_tower.", "train.hard_negatives")
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        return slots_of([*self.schema.context_features, *self.schema.item_features])
+
+    def retrieval_examples(self, block: HistoryBlock, seed: int) -> RetrievalExamples:
+        return examples_of(block, seed, self.options.max_length)
+
+    def default_hyperparameters(self, rows: int) -> Hyperparameters:
+        return _DEFAULTS.for_rows(rows, _AMPLE_ROWS)
+
+    def parameter_count(self) -> int:
+        options = self.options
+        return super().parameter_count() + options.blocks * _BLOCK_WEIGHTS * options.dim**2
+
+    def activation_count(self, step: StepSize) -> int:
+        options = self.options
+        width = self._input_width()
+        length = options.max_length + 1
+        items = step.table_rows[slots_of(self.schema.item_features)[0].table]
+        # A window may read far more events than it predicts, so all are taken to be full.
+        tokens = step.examples * length
+        looked_up = step.examples + min(items, NEGATIVES + tokens)
+        a_token = _TOKEN_COPIES * options.dim + _ATTENTION_COPIES * options.heads * length
+        return (
+            tokens * (options.blocks * a_token + min(items, NEGATIVES))
+            + looked_up * (self._activations_a_row(width) + _LOOKUP_COPIES * width)
+        )
+
+    def new_network(self) -> nn.Module:
+        from recommender.models.sequence.network import SequenceNetwork
+
+        return SequenceNetwork(self.schema, **self.options.model_dump())
+
+    def objective(self, worker: WorkerContext, network: nn.Module) -> Objective:
+        from recommender.models.sequence.objective import SequenceObjective
+
+        return SequenceObjective(self.schema, worker, network)
+
+    def add_curvature(
+        self, sums: CurvatureSums, weights: ServedWeights, data: VersionData, examples: EncodedRows
+    ) -> None:
+        from recommender.models.sequence.curvature import add_curvature
+
+        assert isinstance(examples, SequenceExamples)
+        add_curvature(sums, weights, data, examples)
+
+    def scorer(self, weights: ServedWeights, data: VersionData) -> VectorScorer:
+        from recommender.models.sequence.serving import SequenceScorer
+
+        return SequenceScorer(weights, data)
+
+    def serving_work(self, weights: ServedWeights, data: VersionData) -> ServingWork:
+        a_user = weights.network_size * self.options.max_length
+        widest_table = max(self.table_dims.values())
+        return ServingWork(weights.network_size, widest_table, multiplications_a_user=a_user)

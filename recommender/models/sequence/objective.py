@@ -1,0 +1,208 @@
+"""Training the sequence model: a sampled softmax at every position, with shared negatives.
+
+A step has U windows, with T events in all. It looks up each of C items once: the N negatives first,
+and then the windows' other items. One lookup feeds both towers, so that the fused tables update
+once:
+
+                     the context's slots     the item's slots
+    rows 0 to U      the examples            empty bags
+    rows U to U + C  empty bags              the items
+    the rest         empty bags, to the size that every worker has
+
+    states [T, dim] @ items [N, dim].T  ->  logits [T, N]  ->  a loss for each event that is a target
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from embeddings.bags import Bags
+from embeddings.keys import mix
+from recommender.data.rows import EncodedRows
+from recommender.features.encoder import slots_of
+from recommender.features.encoding import NumberScaler
+from recommender.features.schema import Schema
+from recommender.models.neural.batches import ItemRows, ValidationUsers
+from recommender.models.neural.negatives import NegativeSampler
+from recommender.models.neural.objective import (
+    Batch,
+    TableReader,
+    ValidationRankings,
+    WorkerContext,
+    WorkerRows,
+)
+from recommender.models.neural.validation import rank_catalogue
+from recommender.models.sequence.examples import SequenceExamples, Windows, draw_windows
+from recommender.models.sequence.family import NEGATIVES
+from recommender.models.sequence.network import SequenceNetwork
+from recommender.models.sequence.softmax import log_sum_exp
+
+
+@dataclass(frozen=True)
+class SequenceBatch(Batch):
+    """One step. A column is an item's place among the C that are looked up."""
+
+    step: int
+    user_numbers: np.ndarray
+    item_numbers: np.ndarray
+    """[U, ...] and [C, ...], scaled for the towers."""
+    log_q: np.ndarray
+    """[N]: the log of each negative's chance of being drawn."""
+    inputs: Bags
+    """Columns: each window that has any event, less its last."""
+    example_of_token: np.ndarray
+    target_columns: np.ndarray
+    target_weights: np.ndarray
+    token_names: np.ndarray
+    """These four are [T]. A name tells a token from all others of the epoch."""
+    masked: tuple[np.ndarray, np.ndarray]
+    """The (token, column) pairs that are no negatives."""
+
+
+class SequenceObjective:
+    """The `Objective` of the sequence model."""
+
+    def __init__(self, schema: Schema, worker: WorkerContext, network: nn.Module) -> None:
+        assert isinstance(network, SequenceNetwork)
+        self._schema = schema
+        self._worker = worker
+        self._network = network
+        self._context_slots = slots_of(schema.context_features)
+        self._item_slots = slots_of(schema.item_features)
+        self._user_scaler = NumberScaler(schema.context_features)
+        self._item_scaler = NumberScaler(schema.item_features)
+        self._histories = worker.histories()
+        self._items = worker.items()
+        self._negatives = NegativeSampler(self._items.count, worker.spec.train.seed, NEGATIVES)
+
+    def batches(self, epoch: int, skip: int) -> Iterator[SequenceBatch]:
+        shares = self._worker.training_rows(SequenceExamples, self._context_slots, epoch, skip)
+        for step, share in enumerate(shares, skip):
+            yield self._batch(share, epoch, step)
+
+    def _batch(self, share: WorkerRows[SequenceExamples], epoch: int, step: int) -> SequenceBatch:
+        worker = self._worker
+        max_length = self._network.max_length
+        hashes = mix(share.places, worker.spec.train.seed * 1_000_003 + epoch)
+        windows = draw_windows(share.rows, self._histories, hashes, max_length)
+        events = self._histories.items_of(windows.entries)
+        assert events.offsets is not None
+        example_of_token = events.owners
+        step_in_window = np.arange(len(events.ids)) - events.offsets[example_of_token]
+
+        negatives, chances = self._negatives.draw(epoch, step)
+        positions = np.append(negatives, np.setdiff1d(events.ids, negatives))
+        by_position = np.argsort(positions)
+        columns = by_position[positions.searchsorted(events.ids, sorter=by_position)]
+        # Id dropout goes by an item's position, so that all workers drop the same items.
+        items = self._items.take(positions)
+        item_bags, item_rarity = worker.drop_ids(
+            items, self._item_slots, positions, epoch << 32 | step
+        )
+
+        inputs = events.with_ids(columns).where(windows.inputs)
+        most_items = min(self._items.size, NEGATIVES + share.padded_size * (max_length + 1))
+        targets_by_example = np.bincount(example_of_token, windows.is_target, share.rows.size)
+        targets_by_column = np.bincount(columns, windows.is_target, len(positions))
+        return SequenceBatch(
+            bags=self._lookup_bags(share.rows, item_bags),
+            size=share.padded_size + most_items,
+            decay=self._decay(
+                share.rarity * targets_by_example[:, None], item_rarity * targets_by_column[:, None]
+            ),
+            step=step,
+            user_numbers=self._user_scaler(share.rows.numbers),
+            item_numbers=self._item_scaler(items.numbers),
+            log_q=np.log(chances).astype(np.float32),
+            inputs=inputs.take(np.flatnonzero(events.lengths)),
+            example_of_token=example_of_token,
+            target_columns=columns,
+            target_weights=self._target_weights(windows),
+            token_names=share.places[example_of_token] * (max_length + 1) + step_in_window,
+            masked=self._masked(columns, step_in_window, events, len(negatives)),
+        )
+
+    def _lookup_bags(self, users: EncodedRows, items: dict[str, Bags]) -> dict[str, Bags]:
+        """The layout in this module's docstring."""
+        empty = Bags(np.empty(0, np.int32), np.zeros(users.size + 1, np.int64))
+        return users.bags | {name: Bags.concat([empty, bags]) for name, bags in items.items()}
+
+    def _decay(self, of_users: np.ndarray, of_items: np.ndarray) -> np.ndarray:
+        """[U + C, slots]. Over an epoch, each id's coefficients add up to about `l2`."""
+        users, context_slots = of_users.shape
+        decay = np.zeros((users + len(of_items), context_slots + of_items.shape[1]), np.float32)
+        decay[:users, :context_slots] = of_users
+        decay[users:, context_slots:] = of_items
+        return decay * np.float32(self._worker.hyperparameters.l2)
+
+    def _target_weights(self, windows: Windows) -> np.ndarray:
+        weights = windows.is_target.astype(np.float32)
+        if self._histories.weights is not None:
+            weights *= self._histories.weights[windows.entries.ids] / self._worker.weight_mean
+        return weights
+
+    def _masked(
+        self, columns: np.ndarray, step_in_window: np.ndarray, events: Bags, negatives: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """An item is no negative where it is the target. Without `repeats`, nor is it later on."""
+        tokens = np.flatnonzero(columns < negatives)
+        if self._schema.events.repeats:
+            return tokens, columns[tokens]
+        left_in_window = events.lengths[events.owners] - step_in_window
+        later_tokens = Bags.ranges(tokens, left_in_window[tokens])
+        return later_tokens.ids, columns[tokens][later_tokens.owners]
+
+    def loss(self, batch: SequenceBatch, pooled: Tensor, epoch: int) -> Tensor:
+        tensor = self._worker.tensor
+        network = self._network
+        user_count = len(batch.user_numbers)
+        width = network.context_width
+        contexts = network.contexts(pooled[:user_count, :width], tensor(batch.user_numbers))
+        item_rows = pooled[user_count : user_count + len(batch.item_numbers), width:]
+        items = network.item(item_rows, tensor(batch.item_numbers))
+
+        dropout = self._worker.token_dropout(batch.token_names, network.dim, epoch, batch.step)
+        queries = network.states(items, batch.inputs, dropout)
+        queries = queries + contexts.index_select(0, tensor(batch.example_of_token))
+        targets = items.index_select(0, tensor(batch.target_columns))
+        masked_tokens, masked_columns = batch.masked
+        negatives = log_sum_exp(
+            queries,
+            items[: len(batch.log_q)],
+            tensor(batch.log_q),
+            masked=(tensor(masked_tokens), tensor(masked_columns)),
+        )
+        # -log(e^t / (e^t + sum of e^n)) = softplus(logsumexp(n) - t)
+        return softplus(negatives - (queries * targets).sum(1)) @ tensor(batch.target_weights)
+
+    @torch.no_grad()
+    def validate(self, read: TableReader) -> ValidationRankings:
+        network = self._network
+        width = network.context_width
+        tensor = self._worker.tensor
+        no_users = EncodedRows(0, {slot.name: Bags.of([]) for slot in self._context_slots}, np.empty(0))
+
+        def item_vectors(pooled: Tensor, items: ItemRows) -> Tensor:
+            vectors: Tensor = network.item(pooled, tensor(self._item_scaler(items.numbers)))
+            return vectors
+
+        def encode_users(rows: ValidationUsers, history: Bags, size: int) -> Tensor:
+            history = history.last(network.max_length)
+            positions, columns = np.unique(history.ids, return_inverse=True)
+            items = self._items.take(positions)
+            most_items = min(self._items.size, size * network.max_length)
+            pooled = read(self._lookup_bags(rows, items.bags), size + most_items)
+            vectors = item_vectors(pooled[rows.size : rows.size + items.size, width:], items)
+            numbers = tensor(self._user_scaler(rows.numbers))
+            contexts = network.contexts(pooled[: rows.size, :width], numbers)
+            return contexts + network.last_states(vectors, history.with_ids(columns))
+
+        def encode_items(items: ItemRows) -> Tensor:
+            pooled = read(self._lookup_bags(no_users, items.bags), items.size)
+            return item_vectors(pooled[:, width:], items)
+
+        return rank_catalogue(self._schema, self._worker, encode_users, encode_items)

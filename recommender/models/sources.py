@@ -1,0 +1,175 @@
+"""What candidate sources are built from: sparse scores, and item-to-item matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from embeddings.bags import Bags
+from recommender.models.protocols import CandidateSource, TopItems, UserBatch, stacked, top_items
+
+
+def is_among(positions: np.ndarray, rising: np.ndarray) -> np.ndarray:
+    """bool [positions], by binary search."""
+    if not len(rising):
+        return np.zeros(len(positions), bool)
+    return np.asarray(rising.take(rising.searchsorted(positions), mode="clip") == positions)
+
+
+def largest(values: np.ndarray, count: int) -> np.ndarray:
+    """Where the `count` largest values are, in no order."""
+    if len(values) <= count:
+        return np.arange(len(values))
+    return np.argpartition(values, -count)[-count:]
+
+
+class SparseScores:
+    """Some rows of scores over a catalogue, with few items that are not zero.
+
+    It is a sparse set (Briggs and Torczon), so that its cost follows those items alone: an array
+    over the catalogue holds each one's slot and is never cleared, and a slot is believed only if
+    it names the item in turn.
+    """
+
+    def __init__(self, item_count: int, items: np.ndarray, terms: Sequence[np.ndarray]) -> None:
+        """Row r gives an item the sum of `terms[r]` over the places at which `items` names it."""
+        self._slots = np.empty(item_count, np.intp)
+        places = np.arange(len(items))
+        self._slots[items] = places
+        self.items = items[self._slots[items] == places]
+        self._slots[self.items] = places[: len(self.items)]
+        slots = self._slots[items]
+        # One more column, of zeros, stands for all other items.
+        self._owners = np.append(self.items, -1)
+        self._scores = np.array([np.bincount(slots, row, len(self._owners)) for row in terms])
+        self.highest: np.ndarray = np.maximum(self._scores.max(axis=1, keepdims=True), 1e-12)
+        """[rows, 1]"""
+
+    def at(self, positions: np.ndarray) -> np.ndarray:
+        """[rows, positions]"""
+        return self._scores.take(self._find(positions), axis=1)
+
+    def best(
+        self, counts: Sequence[int], excluded: np.ndarray, allowed: np.ndarray | None
+    ) -> np.ndarray:
+        """The top positions of each row, one row after another. Only scores above zero count."""
+        scores = self._scores.copy()
+        scores[:, self._find(excluded)] = 0
+        if allowed is not None:
+            scores *= is_among(self._owners, allowed)
+        tops = []
+        for row, count in zip(scores, counts, strict=True):
+            top = largest(row, count)
+            tops.append(top[row[top] > 0])
+        return np.asarray(self._owners[np.concatenate(tops)])
+
+    def _find(self, positions: np.ndarray) -> np.ndarray:
+        slots = self._slots[positions]
+        return np.where(self._owners.take(slots, mode="clip") == positions, slots, -1)
+
+
+@dataclass(frozen=True)
+class ItemMatrix:
+    """Weights from each item to some others: a CSR matrix of items by items."""
+
+    offsets: np.ndarray
+    """int64 [items + 1]"""
+    targets: np.ndarray
+    """int32 [weights]"""
+    weights: np.ndarray
+    """float32 [weights]"""
+
+    def tensors(self, name: str) -> dict[str, np.ndarray]:
+        return {f"{name}/{field}": array for field, array in vars(self).items()}
+
+    @staticmethod
+    def from_tensors(tensors: Mapping[str, np.ndarray], name: str) -> ItemMatrix:
+        arrays = [tensors[f"{name}/{field}"] for field in ("offsets", "targets", "weights")]
+        return ItemMatrix(*arrays)
+
+    def has_row(self, items: np.ndarray) -> np.ndarray:
+        return np.asarray(self.offsets[items + 1] > self.offsets[items])
+
+    def product(self, items: np.ndarray, queries: Sequence[np.ndarray]) -> SparseScores:
+        """A row of scores for each query, which has a weight for each of `items`."""
+        starts = self.offsets[items]
+        lengths = self.offsets[items + 1] - starts
+        cells = Bags.ranges(starts, lengths).ids
+        weights = self.weights[cells]
+        terms = [weights * np.repeat(query, lengths) for query in queries]
+        return SparseScores(len(self.offsets) - 1, self.targets[cells].astype(np.intp), terms)
+
+    def neighbours(
+        self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Up to k of one item's targets and their weights, the highest first."""
+        row = self.product(np.array([item]), [np.ones(1)])
+        positions = row.best([k], excluded.ids, allowed)
+        (weights,) = row.at(positions)
+        order = np.lexsort((positions, -weights))
+        return positions[order], weights[order]
+
+
+class PopularityOrder:
+    """The catalogue by falling counts. Among equals, the earlier position comes first."""
+
+    def __init__(self, counts: np.ndarray) -> None:
+        self.counts = counts
+        self._order = np.argsort(-counts, kind="stable")
+
+    def best(self, count: int, excluded: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        """Positions, the most popular first."""
+        enough = count + len(excluded)
+        if allowed is None:
+            positions = self._order[:enough]
+        else:
+            positions = self._order[: 8 * enough]
+            positions = positions[is_among(positions, allowed)]
+            if len(positions) < enough:  # a narrow filter
+                positions = allowed[np.argsort(-self.counts[allowed], kind="stable")[:enough]]
+        return np.asarray(positions[~is_among(positions, np.sort(excluded))][:count])
+
+    def padded(
+        self,
+        positions: np.ndarray,
+        scores: np.ndarray,
+        k: int,
+        excluded: np.ndarray,
+        allowed: np.ndarray | None,
+    ) -> TopItems:
+        """The best k of these items. Popular ones with a score of 0 make up any shortfall."""
+        if len(positions) < k:
+            filling = self.best(k - len(positions), np.append(excluded, positions), allowed)
+            positions = np.append(positions, filling)
+            scores = np.append(scores, np.zeros(len(filling)))
+        return top_items(positions, scores, k)
+
+
+class SourceRetriever:
+    """A `Retriever` that goes by one source's own score. It has no notion of similar items."""
+
+    uses_history = True
+
+    def __init__(self, source: CandidateSource, popular: PopularityOrder) -> None:
+        self._source = source
+        self._popular = popular
+
+    def knows(self, users: UserBatch) -> np.ndarray:
+        return np.ones(len(users), bool)
+
+    def retrieve(
+        self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems:
+        tops = []
+        for user, proposal in enumerate(self._source.propose(users, k, excluded, allowed)):
+            positions = np.unique(proposal.candidates)
+            scores = proposal.signals(positions)[0]
+            tops.append(self._popular.padded(positions, scores, k, excluded.ids_of(user), allowed))
+        return stacked(tops)
+
+    def similar(
+        self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems | None:
+        return None

@@ -1,0 +1,95 @@
+"""Reads what a chunk's rows say of their events: when, of what type, and in which basket."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from embeddings.keys import MISSING_KEY, canonical_id, mix
+from recommender.config.events import EventColumn
+from recommender.config.job import JobSpec
+from recommender.data.frame import Frame
+from recommender.data.values import parse_finite, parse_number, parse_weight
+from recommender.errors import suggest
+from recommender.features.schema import Schema
+from recommender.store.histories import SEEN_ONLY
+
+_LINE_BITS = 40
+
+
+@dataclass(frozen=True)
+class EventColumns:
+    """Every array is [rows], and None where the job lacks the key that it follows from."""
+
+    places: np.ndarray
+    """int64, rising through the files. It orders the rows that have equal times."""
+    times: np.ndarray | None
+    weights: np.ndarray | None
+    """`weight` times that of the `event`, or `SEEN_ONLY`."""
+    types: np.ndarray | None
+    baskets: np.ndarray | None
+    """These two are keys. A row without a basket has one to itself."""
+
+
+class EventReader:
+    """Values that cannot be read are left in the frame's `problems`."""
+
+    def __init__(self, spec: JobSpec, schema: Schema) -> None:
+        self._spec = spec
+        self._schema = schema
+
+    def __call__(
+        self, frame: Frame, file_number: int, lines: np.ndarray, is_train: bool
+    ) -> EventColumns:
+        spec = self._spec
+        places = file_number << _LINE_BITS | lines
+        weights = self._weights(frame, is_train)
+        types = None
+        if spec.event:
+            types = np.broadcast_to(frame.keys(spec.event.column), frame.size)
+            type_weights = _type_weights(frame, spec.event)
+            weights = type_weights if weights is None else weights * type_weights
+            weights = np.where(type_weights > 0, weights, SEEN_ONLY).astype(np.float32)
+        baskets = None
+        if spec.basket:
+            baskets = frame.keys(spec.basket)
+            baskets = np.where(baskets == MISSING_KEY, mix(places).view(np.int64), baskets)
+        return EventColumns(places, self._times(frame, is_train), weights, types, baskets)
+
+    def _weights(self, frame: Frame, is_train: bool) -> np.ndarray | None:
+        if self._spec.weight is None:
+            return None
+        if not is_train:  # such files need not have the column
+            return np.ones(frame.size, np.float32)
+        return frame.numbers(self._spec.weight.column, self._weight).astype(np.float32)
+
+    def _weight(self, value: object) -> float:
+        try:
+            parse_number(value)
+        except ValueError as error:
+            if self._schema.has_label:
+                raise
+            raise ValueError(f"{error}; weigh types of event with `event.weights`") from None
+        return parse_weight(value)
+
+    def _times(self, frame: Frame, is_train: bool) -> np.ndarray | None:
+        column = self._spec.order_column
+        if column is None or not (is_train or self._spec.is_ordered):
+            return None
+        if self._spec.order:
+            return frame.numbers(column, parse_finite)
+        times = frame.numbers(column, self._schema.time_reader(column))
+        reason = f"the time is missing, and {'`time`' if self._spec.time else 'the split'} needs it"
+        for row in np.flatnonzero(np.isnan(times)).tolist():
+            frame.problems.setdefault(row, (column, reason))
+        return times
+
+
+def _type_weights(frame: Frame, event: EventColumn) -> np.ndarray:
+    def weight(value: object) -> float:
+        name = canonical_id(value) or ""
+        if name not in event.weights:
+            hint = suggest(name, event.weights).rstrip(".")
+            raise ValueError(f"has no weight in `event.weights`. {hint}")
+        return event.weights[name]
+
+    return frame.numbers(event.column, weight)
