@@ -1,18 +1,19 @@
 """The stages of a job, in order. Each skips what an earlier attempt has finished."""
 
+import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from embeddings.tables import Hardware
 from embeddings.train.placement import DoesNotFitError, place
 from recommender.config.job import Export, JobSpec
 from recommender.errors import InputError
-from recommender.models.closed_form import ClosedFormFamily
+from recommender.models.neural.family import NeuralFamily
 from recommender.store.manifest import Manifest
+from recommender.store.record import TrainingRecord
 from training.executors.executor import Executor
 from training.export import source
-from training.fit import closed_form
 from training.fit.checkpoint_files import latest_state, open_checkpoint
 from training.fit.run import TrainingRun
 from training.job_folder import JobFolder
@@ -42,29 +43,50 @@ class TrainingJob:
 
 
 def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
-    """Prepare, fit, export and evaluate. Writes a version's files to `out`."""
+    """Prepare, fit, export and evaluate. Writes a version's files to `out`.
+
+    A job that refits makes two versions. The first never learns from the validation rows, and makes
+    every choice on them. The second, which is served, keeps those choices and learns from them too.
+    """
+    folder = job.folder
     with executor:
         hardware = executor.hardware(job.spec)  # first, because it refuses without reading data
         prepared = prepare_once(job, executor)
-        family = prepared.family
-        source.link_kept_files(prepared, out)
-        if isinstance(family, ClosedFormFamily):
-            record = closed_form.fit(family, job.folder, out / family.component().folder)
-        else:
+        refits = prepared.summary.split.refit
+        first = folder.validated_version if refits else out
+        shutil.rmtree(folder.validated_version, ignore_errors=True)
+        source.link_kept_files(prepared, first)
+        if refits:
+            source.link_kept_files(prepared, out)
+            source.link_refitted_catalogue(prepared, out)
+
+        run = None
+        if isinstance(prepared.family, NeuralFamily):
             run = plan_run(job, executor.name, hardware)
             fit_once(run, executor)
-            record = source.gather_weights(run, out / family.component().folder)
-        record.write(out)
+            source.gather_weights(run, first)
+            if refits:
+                refit = plan_run(replace(job, folder=folder.refit), executor.name, hardware)
+                fit_once(refit, executor)
+                source.gather_weights(refit, out)
 
-    job.folder.enter_stage("exporting")
-    from training.export.version import export_version  # a job's first need of torch, on Ray
+    folder.enter_stage("exporting")
+    from training.export.version import ValidatedVersion, VersionExporter  # first need of torch
 
-    result = export_version(job.spec, family, family.component(), out, job.folder)
-    result.parent = int(job.parent.name) if job.parent else None
     summary = prepared.summary
-    return Manifest(
-        job=job.spec.stored(), data=summary.data, components=[family.component()], result=result
-    )
+    exporter = VersionExporter(job.spec, summary.data, summary.components, first, folder)
+    record = source.training_record(folder, run)
+    manifest = exporter.export(record, ("valid",) if refits else ("valid", "test"))
+    if refits:
+        validated = ValidatedVersion(manifest.result, first)
+        schema = prepared.refit.summary.data
+        exporter = VersionExporter(
+            job.spec, schema, summary.components, out, folder.refit, validated
+        )
+        record = record.model_copy(update={"training": manifest.result.training})
+        manifest = exporter.export(record, ("test",))
+    manifest.result.parent = int(job.parent.name) if job.parent else None
+    return manifest
 
 
 def prepare_once(job: TrainingJob, executor: Executor) -> PreparedData:
@@ -110,14 +132,17 @@ def fit_once(run: TrainingRun, executor: Executor) -> None:
 def export_again(version: Path, settings: Export, folder: JobFolder, out: Path) -> Manifest:
     """Another compression of a stored version."""
     folder.enter_stage("exporting")
-    from training.export.version import export_version
+    from training.export.version import ValidatedVersion, VersionExporter
 
     old = Manifest.read(version)
     old.verify(version, source=True)
-    (component,) = old.components
-    family = source.compressible_family(old)
-    job = old.job | {"export": settings.model_dump(exclude_unset=True)}
+    source.compressible_family(old)
+    spec = JobSpec.model_validate(old.job | {"export": settings.model_dump(exclude_unset=True)})
     source.link_version(version, out)
-    result = export_version(JobSpec.model_validate(job), family, component, out, folder)
-    result.parent = old.result.version
-    return Manifest(job=job, data=old.data, components=old.components, result=result)
+    validated = ValidatedVersion(old.result, None) if old.result.split.refit else None
+    exporter = VersionExporter(spec, old.data, old.components, out, folder, validated)
+    manifest = exporter.export(
+        TrainingRecord.read(out), ("test",) if validated else ("valid", "test")
+    )
+    manifest.result.parent = old.result.version
+    return manifest

@@ -99,7 +99,9 @@ def _shrunk_to_keys(packing: TablePacking, keys: np.ndarray | None) -> TablePack
     return replace(packing, rows=min(packing.rows, len(keys) + 1))
 
 
-def _create_file(path: Path, packings: Sequence[TablePacking], pruned: Mapping[str, int]) -> TensorFile:
+def _create_file(
+    path: Path, packings: Sequence[TablePacking], pruned: Mapping[str, int]
+) -> TensorFile:
     """A file with room for each table's rows, and with all their hash maps empty."""
     shapes: dict[str, tuple[type[np.generic], tuple[int, ...]]] = {
         f"rows/{packing.name}": (np.uint8, (round_up(packing.bytes, _TABLE_ALIGNMENT),))

@@ -12,6 +12,7 @@ import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.tensorfile import TensorFile, save_tensors
+from recommender.data.frame import Column
 
 _FEW_IDS = 2048
 
@@ -23,6 +24,13 @@ class SharedBags:
     bags: Bags
     bag_of_row: np.ndarray | None = None
     """[rows]. Without it there is a bag for each row, or one bag that stands for all rows."""
+
+    @staticmethod
+    def of_column(by_value: Bags, column: Column) -> SharedBags:
+        """From a bag for each distinct value of a column."""
+        if column.index is not None and len(column) == 1:  # one row, or one value for every row
+            return SharedBags(by_value.take(column.index))
+        return SharedBags(by_value, column.index)
 
     def unshared_if_small(self) -> SharedBags:
         """Shared bags take a kernel call of their own, which costs more than copying a few ids."""

@@ -4,10 +4,11 @@ To add a type, subclass `FeatureEncoder` in a file of this folder, and list it i
 """
 
 from abc import ABC
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, tzinfo
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -55,7 +56,7 @@ class FeatureEncoder(ABC, Generic[SettingsType]):
 
     type_name: ClassVar[str]
     """Its `type` in a job file."""
-    value_kind: ClassVar[Literal["id", "list", "number", "time"]]
+    value_kind: ClassVar[Literal["id", "list", "number", "time", "text", "vector"]]
     """How readers and filters treat the values of its column. A list also needs a `separator`."""
     Options: ClassVar[type[Section]] = Section
     """The job-file keys that only this type has."""
@@ -67,6 +68,23 @@ class FeatureEncoder(ABC, Generic[SettingsType]):
     def columns(self) -> dict[str, str]:
         """The columns that it reads, each with the job-file key that names it."""
         return {self.name: f"features.{self.name}"}
+
+    def settled(self, values: Iterable[str], find_folder: Callable[[str], Path | None]) -> Self:
+        """The feature with the settings that only the data or the job's files can tell.
+
+        `values` are its column's, none blank, and are read only as far as they are asked for.
+        """
+        return self
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """What a warm start must find unchanged. It is known before any data is read."""
+        return self.type_name, [(slot.table, slot.dim) for slot in self.slots]
+
+    @property
+    def seconds_a_value(self) -> float:
+        """Roughly, where encoding takes far longer than reading the value's bytes."""
+        return 0.0
 
     @cached_property
     def slots(self) -> list[Slot]:

@@ -24,6 +24,11 @@ def schema_of(spec: JobSpec, default_dim: int) -> Schema:
             given["timezone"] = _time_setting(spec, name, "timezone") or given["timezone"]
         settings = encoder.Settings.model_validate(given)
         features.append(encoder(name, settings, of_item=name == spec.item))
+        unused = options.model_fields_set & encoder.table_keys
+        if unused and not features[-1].slots:
+            raise InputError(
+                "does not apply, as this feature has no table.", f"features.{name}.{min(unused)}"
+            )
     _check_derived_names(features)
     for role, column in (("user", spec.user), ("item", spec.item)):
         if column and all_options[column].type != "id":

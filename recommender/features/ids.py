@@ -68,10 +68,7 @@ class IdListEncoder(FeatureEncoder[IdListSettings]):
         lists = Bags.of(frame.parse(self.name, partial(_list_keys, self.separator), ()))
         if self.settings.weights is not None:
             return [self._weighted_bags(frame, lists, self.settings.weights)]
-        column = frame.column(self.name)
-        if column.index is not None and len(column) == 1:  # one row, or one value for every row
-            return [SharedBags(lists.take(column.index).or_else(MISSING_KEY))]
-        return [SharedBags(lists.or_else(MISSING_KEY), column.index)]
+        return [SharedBags.of_column(lists.or_else(MISSING_KEY), frame.column(self.name))]
 
     def _weighted_bags(self, frame: Frame, lists: Bags, weights_column: str) -> SharedBags:
         """A bag for each distinct pair of a list and its weights. Ids without weights weigh 1."""

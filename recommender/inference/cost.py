@@ -28,6 +28,8 @@ class CostModel:
         self._network = _ROW + sum(work.network_weights for work in works) * _WEIGHT
         history_values = sum(work.longest_pooled_history * work.widest_table for work in works)
         self._lookups = _longest_lists(served.data) * _TEXT_BYTE + history_values * _TABLE_VALUE
+        self._lookups += sum(work.multiplications_a_user for work in works) * _WEIGHT
+        self._lookups += sum(feature.seconds_a_value for feature in served.schema.features)
 
     def of_rows(self, rows: int, body_bytes: int, passes: int = 1) -> float:
         """Each row is looked up once, and goes through the network `passes` times."""
@@ -46,8 +48,9 @@ class CostModel:
 
 
 def _longest_lists(data: VersionData) -> int:
-    """The most bytes of lists that stored tables can add to one row."""
-    lists = [feature.name for feature in data.schema.features if feature.value_kind == "list"]
+    """The most bytes of lists and texts that stored tables can add to one row."""
+    kinds = ("list", "text", "vector")
+    lists = [feature.name for feature in data.schema.features if feature.value_kind in kinds]
     tables = list(data.sides)
     if data.catalogue is not None:
         tables.append(data.catalogue)

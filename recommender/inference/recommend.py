@@ -20,6 +20,8 @@ from recommender.inference.predict import Predictor
 from recommender.inference.requests import Row
 from recommender.inference.selection import ItemQuery, ItemSelector
 from recommender.models.protocols import TopItems, UserBatch, top_items
+from recommender.models.sources import PopularityOrder
+from recommender.store.histories import Events
 
 _RERANKED = 200
 
@@ -30,9 +32,10 @@ class UserQuery:
 
     user: object = None
     history: Sequence[object] = ()
-    """Added to what is stored about the user."""
+    """Oldest first. It follows what is stored about the user."""
     context: Row | None = None
-    exclude_seen: bool = True
+    exclude_seen: bool | None = None
+    """True unless the job has `repeats`."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Recommender:
 
     def __init__(self, predictor: Predictor) -> None:
         self._retriever = predictor.served.retriever
+        self._recent_popularity = predictor.served.recent_popularity
         self._reader = predictor.reader
         self._data = predictor.served.data
         self._schema = predictor.schema
@@ -77,33 +81,61 @@ class Recommender:
 
         user_key = frame.keys(self._user_column)
         stored_user = self._histories.find(user_key)
-        seen = _union(self._histories.of(stored_user).ids, self._selector.positions(user.history))
+        entries = self._histories.entries(stored_user)
+        added = self._selector.in_order(user.history)
         excluded = self._selector.positions(query.exclude)
-        if user.exclude_seen:
-            excluded = _union(excluded, seen)
+        if self._excludes_seen(user.exclude_seen):
+            seen = np.append(self._histories.items[entries.ids], added)
+            excluded = np.union1d(excluded, seen)
         allowed = self._selector.allowed(query)
 
-        is_known = len(seen) > 0 if self._retriever.uses_history else stored_user[0] >= 0
-        if not (is_known or given or self._is_in_side_table(user_key)):
+        users = UserBatch(context_rows, self._events(entries, added), given)
+        is_known = bool(given)
+        if not self._retriever.uses_history:  # its row may be pruned, and yet the user is known
+            is_known = is_known or stored_user[0] >= 0 or self._is_in_side_table(user_key)
+        if not (is_known or self._retriever.knows(users)[0]):
             return self._popular(query, excluded, allowed)
-        users = UserBatch(context_rows, _one_bag(seen), given)
-        top = self._retriever.retrieve(users, query.k, _one_bag(excluded), allowed)
+        top = self._retriever.retrieve(users, query.k, Bags.one(excluded), allowed)
         return self._reply(top, query.fields)
+
+    def _excludes_seen(self, asked: bool | None) -> bool:
+        return not self._schema.events.repeats if asked is None else asked
+
+    def _events(self, entries: Bags, added: np.ndarray) -> Events:
+        """One user's stored events, and after them the request's, which are happening now."""
+        stored = self._histories.events(entries)
+        if not self._schema.events.keeps_repeats:
+            _, firsts = np.unique(added, return_index=True)
+            added = added[np.sort(firsts)]
+            added = added[~np.isin(added, stored.items.ids)]
+        if not len(added):
+            return stored
+        positions = np.append(stored.items.ids, added)
+        weights = np.append(stored.items.weights_or_ones, np.ones(len(added), np.float32))
+        ages = None if stored.ages is None else np.append(stored.ages, np.zeros(len(added)))
+        return Events(Bags(positions, np.array([0, len(positions)]), weights), ages)
 
     def for_users(self, users: Sequence[str], k: int) -> list[Recommendation]:
         """What `recommend` gives each of these known users, retrieved in one batch."""
         frame = Frame(len(users), {self._user_column: Column(users)})
-        seen = self._histories.of(self._histories.find(frame.keys(self._user_column)))
-        batch = UserBatch(self._data.encode_context(frame), seen)
-        top = self._retriever.retrieve(batch, k, seen, None)
-        return [self._reply(top, row=row) for row in range(len(users))]
+        entries = self._histories.entries(self._histories.find(frame.keys(self._user_column)))
+        excluded = Bags.of([[]] * len(users))
+        if self._excludes_seen(None):
+            excluded = self._histories.items_of(entries)
+        batch = UserBatch(self._data.encode_context(frame), self._histories.events(entries))
+        top = self._retriever.retrieve(batch, k, excluded, None)
+        replies = [self._reply(top, row=row) for row in range(len(users))]
+        if self._retriever.uses_history:
+            for row in np.flatnonzero(~self._retriever.knows(batch)).tolist():
+                replies[row] = self._popular(ItemQuery(k), excluded.ids_of(row), None)
+        return replies
 
     def similar(self, item: object, query: ItemQuery) -> Recommendation:
         position = self._selector.positions([item])
-        excluded = _union(position, self._selector.positions(query.exclude))
+        excluded = np.union1d(position, self._selector.positions(query.exclude))
         allowed = self._selector.allowed(query)
         if len(position):
-            top = self._retriever.similar(int(position[0]), query.k, _one_bag(excluded), allowed)
+            top = self._retriever.similar(int(position[0]), query.k, Bags.one(excluded), allowed)
             if top is not None:
                 return self._reply(top, query.fields)
         return self._popular(query, excluded, allowed)
@@ -117,16 +149,19 @@ class Recommender:
     def _popular(
         self, query: ItemQuery, excluded: np.ndarray, allowed: np.ndarray | None
     ) -> Recommendation:
-        if allowed is None:
-            allowed = np.sort(self._catalogue.by_popularity[: query.k + len(excluded)])
-        positions = allowed[~np.isin(allowed, excluded)]
-        shares = self._catalogue.popularity[positions] / self._popularity_total
+        positions = self._popularity.best(query.k, excluded, allowed)
+        shares = self._popularity.counts[positions] / self._popularity_total
         reply = self._reply(top_items(positions, shares, query.k), query.fields)
         return replace(reply, fallback=True)
 
     @cached_property
+    def _popularity(self) -> PopularityOrder:
+        recent = self._recent_popularity
+        return PopularityOrder(self._catalogue.popularity if recent is None else recent)
+
+    @cached_property
     def _popularity_total(self) -> float:
-        return max(1.0, float(self._catalogue.popularity.sum()))
+        return float(self._popularity.counts.sum()) or 1.0
 
     def _reranked(self, user: UserQuery, query: ItemQuery, ranker: Predictor) -> Recommendation:
         """Retrieves more items than were asked for, and orders them by the ranker's scores."""
@@ -178,16 +213,6 @@ def _item_rows(ranker: Predictor, ids: list[str | None]) -> list[Row]:
         for row, place in zip(rows, column.positions(len(ids)).tolist(), strict=True):
             row[name] = column.values[place]
     return [row | {str(ranker.schema.item): id} for row, id in zip(rows, ids, strict=True)]
-
-
-def _one_bag(positions: np.ndarray) -> Bags:
-    return Bags(positions, np.array([0, len(positions)]))
-
-
-def _union(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Of two sets of positions, rising."""
-    both = np.concatenate([one, other], dtype=np.int64)
-    return np.unique(both) if len(one) and len(other) else np.sort(both)
 
 
 def _with_user(context: Row, column: str, user: object) -> Row:

@@ -48,6 +48,13 @@ class ItemSelector:
         positions = np.sort(self.catalogue.find(keys_of(ids)))
         return positions[np.diff(positions, prepend=-1) > 0]  # drops repeats, and -1 too
 
+    def in_order(self, ids: Sequence[object]) -> np.ndarray:
+        """The positions of those ids that are in the catalogue, as they were given."""
+        if not ids:
+            return np.empty(0, np.int64)
+        positions = self.catalogue.find(keys_of(ids))
+        return np.asarray(positions[positions >= 0])
+
     def allowed(self, query: ItemQuery) -> np.ndarray | None:
         """Rising positions, or None for the whole catalogue."""
         allowed = None if query.candidates is None else self.positions(query.candidates)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from recommender.errors import InputError
 from recommender.features.schema import Schema
 from recommender.models.neural.serving import NetworkScorer
@@ -15,7 +17,7 @@ from recommender.store.version_data import VersionData
 
 
 class ServedModel:
-    """For each protocol, the first component that has it answers."""
+    """For each protocol, the last component that has it answers: it may be built on the others."""
 
     def __init__(self, data: VersionData, components: Mapping[str, ServedComponent]) -> None:
         self.data = data
@@ -28,11 +30,23 @@ class ServedModel:
     def open(
         folder: Path, schema: Schema, components: Sequence[StoredComponent], device: str = "cpu"
     ) -> ServedModel:
-        data = VersionData.open(folder, schema)
-        served = {}
-        for component in components:
-            family = stored_family(component, schema)
-            served[component.name] = family.load(folder / component.folder, data, device)
+        return ServedModel.load(folder, VersionData.open(folder, schema), components, device)
+
+    @staticmethod
+    def load(
+        folder: Path,
+        data: VersionData,
+        components: Sequence[StoredComponent],
+        device: str,
+        in_memory: Mapping[str, ServedComponent] | None = None,
+    ) -> ServedModel:
+        """The components that are `in_memory` must be the first ones, and are not read."""
+        served = dict(in_memory or {})
+        for component in components[len(served) :]:
+            family = stored_family(component, data.schema)
+            served[component.name] = family.load(
+                folder / component.folder, data, device, dict(served)
+            )
         return ServedModel(data, served)
 
     @property
@@ -47,13 +61,19 @@ class ServedModel:
     def scorer(self) -> Scorer:
         if not self._scorers:
             raise InputError("This model scores no rows. It answers `recommend` and `similar`.")
-        return self._scorers[0]
+        return self._scorers[-1]
 
     @property
     def retriever(self) -> Retriever:
         if not self._retrievers:
             raise InputError("This model cannot recommend: its job file lacks `user` or `item`.")
-        return self._retrievers[0]
+        return self._retrievers[-1]
+
+    @property
+    def recent_popularity(self) -> np.ndarray | None:
+        """[items], if a component has it. It then takes the place of the catalogue's counts."""
+        counts = [part.popularity for part in self.components.values()]
+        return next((each for each in counts if each is not None), None)
 
     @property
     def network_scorer(self) -> NetworkScorer:

@@ -67,6 +67,14 @@ class UserBatch:
     def __len__(self) -> int:
         return len(self.history.items)
 
+    def take(self, users: np.ndarray) -> "UserBatch":
+        """These users, who must be rising."""
+        if len(users) == len(self):
+            return self
+        assert not self.given, "only a request gives vectors, and it is about one user"
+        keys = None if self.validation_keys is None else self.validation_keys[users]
+        return UserBatch(self.context.filled_out().take(users), self.history.take(users), (), keys)
+
 
 class Retriever(Protocol):
     """Answers `recommend` and `similar`, and is evaluated on held-out interactions.

@@ -6,18 +6,21 @@ apart from the others.
 
 from recommender.config.job import JobSpec, Task
 from recommender.config.messages import not_one_of, parse
-from recommender.config.section import unknown_key
+from recommender.config.section import Section, unknown_key
 from recommender.errors import InputError, ShardrecError, quoted
 from recommender.features.from_job import schema_of
 from recommender.features.schema import Schema
+from recommender.models.blend.family import BlendFamily
 from recommender.models.family import AnyFamily
+from recommender.models.linear.family import LinearFamily, LinearOptions
 from recommender.models.ranking.family import RankingFamily
 from recommender.models.sequence.family import SequenceFamily
 from recommender.models.two_tower.family import TwoTowerFamily
 from recommender.store.formats import StoredComponent
 
+_AUTO = "auto"
 MODEL_TYPES: dict[str, type[AnyFamily]] = {}
-_DEFAULT_TYPES: dict[Task, str] = {"binary": "dcn", "regression": "dcn", "retrieval": "two_tower"}
+_DEFAULT_TYPES: dict[Task, str] = {"binary": "dcn", "regression": "dcn", "retrieval": _AUTO}
 
 
 def register_family(family: type[AnyFamily]) -> None:
@@ -26,13 +29,15 @@ def register_family(family: type[AnyFamily]) -> None:
 
 
 register_family(RankingFamily)
+register_family(BlendFamily)
 register_family(TwoTowerFamily)
 register_family(SequenceFamily)
+register_family(LinearFamily)
 
 
 def family_of(spec: JobSpec) -> AnyFamily:
-    """The model that a job asks for. Refuses the options that its types do not take."""
-    type_name = spec.model.type or _DEFAULT_TYPES[spec.task]
+    """The model that a job asks for, or for `auto` its network. Refuses options that it lacks."""
+    type_name = _type_name(spec)
     if type_name not in MODEL_TYPES:
         raise InputError(not_one_of(type_name, MODEL_TYPES), "model.type")
     family_type = MODEL_TYPES[type_name]
@@ -40,6 +45,9 @@ def family_of(spec: JobSpec) -> AnyFamily:
         *others, last = [name for name, other in MODEL_TYPES.items() if spec.task in other.tasks]
         choices = f"{', '.join(others)} or {last}" if others else last
         raise InputError(f"the {spec.task} task needs {choices}.", "model.type")
+    if type_name == _AUTO:
+        family_type = _network_of_auto(spec)
+        (type_name,) = family_type.type_names
 
     given = spec.model.model_dump(exclude_unset=True, exclude={"type"})
     known = ["type", *family_type.Options.model_fields]
@@ -53,7 +61,22 @@ def family_of(spec: JobSpec) -> AnyFamily:
 
 
 def components_of(spec: JobSpec, family: AnyFamily) -> list[StoredComponent]:
-    return [family.component()]
+    """Those of the job's version, given its `family_of`. Each may read the ones before it."""
+    families = [family]
+    if _type_name(spec) == _AUTO:
+        families.append(LinearFamily("linear", LinearOptions(), family.schema))
+        families.append(BlendFamily(_AUTO, Section(), family.schema))
+    return [each.component() for each in families]
+
+
+def _type_name(spec: JobSpec) -> str:
+    return spec.model.type or _DEFAULT_TYPES[spec.task]
+
+
+def _network_of_auto(spec: JobSpec) -> type[AnyFamily]:
+    if spec.is_ordered and not spec.train.hard_negatives:
+        return SequenceFamily
+    return TwoTowerFamily
 
 
 def stored_family(component: StoredComponent, schema: Schema) -> AnyFamily:

@@ -41,6 +41,10 @@ class Events:
     ages: np.ndarray | None = None
     """[items.ids]: how long before now each was, in the unit of the histories' `times`."""
 
+    def take(self, users: np.ndarray) -> "Events":
+        ages = None if self.ages is None else self.items.with_ids(self.ages).take(users).ids
+        return Events(self.items.take(users), ages)
+
     def of_user(self, user: int) -> "Events":
         assert self.items.offsets is not None
         span = slice(self.items.offsets[user], self.items.offsets[user + 1])

@@ -77,4 +77,6 @@ class TrainingRecord(BaseModel):
         return cls.model_validate_json((version / layout.RECORD).read_bytes())
 
     def write(self, version: Path) -> None:
-        (version / layout.RECORD).write_text(self.model_dump_json())
+        path = version / layout.RECORD
+        path.unlink(missing_ok=True)  # it may be a link to a stored version's
+        path.write_text(self.model_dump_json())

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
 from recommender.features.encoding import encode
@@ -37,6 +39,11 @@ class VersionData:
     @cached_property
     def join(self) -> SideJoiner:
         return SideJoiner(self.schema, self.sides, self.schema.feature_columns)
+
+    @cached_property
+    def longest_history(self) -> int:
+        assert self.histories is not None
+        return int(np.diff(self.histories.offsets).max(initial=0))
 
     def encode(self, frame: Frame) -> EncodedRows:
         """All features. This and the next two first fill the frame from the side tables."""

@@ -109,15 +109,16 @@ class Recommend(Selection):
 
     user: Id = None
     history: Annotated[Many[Id], Field(max_length=MAX_BAG)] | None = None
-    """Items, added to those stored for the user."""
+    """Items, oldest first. They follow those stored for the user."""
     context: Row | None = None
-    exclude_seen: StrictBool = True
+    exclude_seen: StrictBool | None = None
+    """True unless the model's job has `repeats`."""
     rerank: StrictStr | None = None
     """A binary or regression model, whose live version orders the best candidates."""
 
 
 class Similar(Selection):
-    """Asks for the `k` items nearest to an item, by cosine."""
+    """Asks for the `k` items most like an item."""
 
     item: Id
 
@@ -148,6 +149,8 @@ class Predicted(BaseModel):
     version: int
     scores: list[float]
     unknown: list[list[str]]
+    pruned: list[list[str]]
+    """Features with an id that was trained on, and whose row compression has dropped."""
 
 
 class LookedUp(BaseModel):

@@ -37,7 +37,12 @@ def routes(host: ModelHost) -> APIRouter:
         size = len(await request.body())
         result = await dispatcher.predict(model.predictor, body.rows, body.context, size)
         metrics.count_rows(name, result.unknown)
-        return reply(version=model.version, scores=result.scores, unknown=result.unknown)
+        return reply(
+            version=model.version,
+            scores=result.scores,
+            unknown=result.unknown,
+            pruned=result.pruned,
+        )
 
     @route("lookup", bodies.LookedUp)
     async def lookup(

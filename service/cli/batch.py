@@ -54,11 +54,14 @@ def predict(
     if as_json:
         scores: list[float] = []
         unknown: list[list[str]] = []
+        pruned: list[list[str]] = []
         for _, scored in blocks:
             prediction = model.predictor.prediction(scored)
             scores += prediction.scores
             unknown += prediction.unknown
-        print(json.dumps({"version": model.version, "scores": scores, "unknown": unknown}))
+            pruned += prediction.pruned
+        reply = {"version": model.version, "scores": scores, "unknown": unknown, "pruned": pruned}
+        print(json.dumps(reply))
         return
 
     header = _output_header(sources)

@@ -37,11 +37,15 @@ class _JobPlan:
 def show_plan(job: Path, gpus: int | None, gpu_memory: float | None, as_json: bool) -> None:
     spec = read_job(job)
     hardware = _hardware(spec, gpus, gpu_memory)
+    parent = _parent(spec)
+    if parent:
+        spec = parent.with_its_type(spec)
+        parent.check(spec)
     inputs = open_inputs(spec, DataRoot(job.resolve().parent))
     if not isinstance(inputs.family, NeuralFamily):
         raise InputError(f"{inputs.family.type_name} has no tables to plan.", "model.type")
     with tempfile.TemporaryDirectory(prefix="shardrec-plan-") as scratch:
-        job_plan = _plan(spec, _prepare(spec, inputs, Path(scratch)), hardware)
+        job_plan = _plan(spec, _prepare(spec, inputs, parent, Path(scratch)), hardware)
     if as_json:
         _print_json(job_plan)
     else:
@@ -62,15 +66,20 @@ def _hardware(spec: JobSpec, gpus: int | None, gpu_memory: float | None) -> Hard
     return hardware_for(spec.model_copy(update={"train": train}), [machine])
 
 
-def _prepare(spec: JobSpec, inputs: JobInputs, scratch: Path) -> PreparedData:
-    registry = Registry(home_folder())
-    parent = None
+def _parent(spec: JobSpec) -> ParentVersion | None:
     start = spec.train.warm_start
-    if start:
-        parent = ParentVersion(registry.folder(spec.name, None if start == "live" else start))
-        parent.check(spec)
+    if not start:
+        return None
+    return ParentVersion(
+        Registry(home_folder()).folder(spec.name, None if start == "live" else start)
+    )
+
+
+def _prepare(
+    spec: JobSpec, inputs: JobInputs, parent: ParentVersion | None, scratch: Path
+) -> PreparedData:
     prepared = PreparedData(scratch / "prepared")
-    prepare(spec, inputs, prepared, parent, registry.live_then_newest(spec.name))
+    prepare(spec, inputs, prepared, parent, Registry(home_folder()).live_then_newest(spec.name))
     return prepared
 
 

@@ -16,6 +16,7 @@ from service.registry.versions import Registry
 from training import pipeline
 from training.executors.executor import Executor
 from training.job_folder import JobFolder
+from training.prepare.parent import ParentVersion
 from training.read.paths import DataRoot
 
 
@@ -54,7 +55,10 @@ class JobWork:
         spec = parse_job(given)
         root = DataRoot(Path(request.root), request.confined, self._home)
         earlier_versions = self._registry.live_then_newest(request.name)
-        return pipeline.TrainingJob(spec, self._folder, root, self._parent(spec), earlier_versions)
+        parent = self._parent(spec)
+        if parent:
+            spec = ParentVersion(parent).with_its_type(spec)
+        return pipeline.TrainingJob(spec, self._folder, root, parent, earlier_versions)
 
     def _publish(self) -> Result:
         note = self._request.note
@@ -107,6 +111,9 @@ class JobWork:
         from training.evaluate.compare import is_better  # needs torch, which starting does not
 
         live = self._registry.folder(name)
-        wins, note = is_better(self._staging, manifest, live, self._folder.new_scratch())
+        judged = self._staging
+        if self._folder.validated_version.exists():
+            judged = self._folder.validated_version
+        wins, note = is_better(judged, manifest, live, self._folder.new_scratch())
         manifest.result.notes.append(note)
         return wins

@@ -1,18 +1,23 @@
 """Whether a new version beats the live one, on the new one's validation rows."""
 
+import math
 from pathlib import Path
 
 from recommender.inference.served import ServedModel
 from recommender.store.manifest import DamagedError, Manifest
-from recommender.store.result import MAIN_METRIC
+from recommender.store.result import MAIN_METRIC, Result, SplitReport
 from training.evaluate.evaluators import evaluator_for
 from training.evaluate.metrics import Evaluation
+from training.evaluate.report import NOISE
 
 
 def is_better(
     new_folder: Path, new: Manifest, live_folder: Path, scratch: Path
 ) -> tuple[bool, str]:
-    """The answer, and a sentence that gives the figures."""
+    """The answer, and a sentence that gives the figures.
+
+    If `new` is refitted, `new_folder` holds it as it was before that.
+    """
     try:
         live = Manifest.read(live_folder)
         live.verify(live_folder)
@@ -21,6 +26,9 @@ def is_better(
     title = f"version {live.result.version}"
     if live.data.task != new.data.task:
         return False, f"Not promoted: {title} has another task, so they cannot be compared."
+
+    if _may_have_learnt(live.result.split, new.result.split):
+        return _by_own_validation(new.result, live.result)
 
     new_model = ServedModel.open(new_folder, new.data.load(), new.components)
 
@@ -36,5 +44,34 @@ def is_better(
     decision = "Promoted" if wins else "Not promoted"
     return wins, (
         f"{decision}: {MAIN_METRIC[new.data.task]} {ours.main:.5f} against {theirs.main:.5f} "
-        f"for {title}, on the same validation rows."
+        f"for {title}, on the same validation rows. {_noise(*ours.drop_from(theirs))}"
+    )
+
+
+def _noise(difference: float, error: float) -> str:
+    side = "within" if abs(difference) <= NOISE * error else "beyond"
+    return f"The difference is {side} the noise: its standard error is {error:.5f}."
+
+
+def _may_have_learnt(live: SplitReport, new: SplitReport) -> bool:
+    """Whether the live version's refit may have covered some of the new one's validation rows."""
+    if live.valid_until is None or new.valid_from is None:
+        return live.refit
+    return live.refit and live.valid_until >= new.valid_from
+
+
+def _by_own_validation(new: Result, live: Result) -> tuple[bool, str]:
+    """On rows that it has learnt, the live version would always win. Here newer data wins a tie."""
+    title = f"version {live.version}"
+    ours = new.main_value("served", "valid")
+    theirs = live.main_value("served", "valid")
+    if ours is None or theirs is None:
+        return False, f"Not promoted: the validation rows cannot tell it from {title}."
+    error = math.hypot(*(each.standard_errors["served"]["valid"] for each in (new, live)))
+    drop = ours - theirs if new.task == "regression" else theirs - ours
+    wins = drop <= NOISE * error
+    return wins, (
+        f"{'Promoted' if wins else 'Not promoted'}: {new.main_metric} {ours:.5f} against "
+        f"{theirs:.5f} for {title}, each on its own validation rows, because {title} has learnt "
+        f"from these. {_noise(drop, error)}"
     )

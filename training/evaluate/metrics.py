@@ -7,7 +7,7 @@ import numpy as np
 
 from embeddings.bags import Bags
 from recommender.models.neural.objective import ValidationRankings, ValidationScores
-from recommender.store.result import METRIC_CUTOFF, Metrics
+from recommender.store.result import METRIC_CUTOFF, Metrics, Segment
 
 _DISCOUNTS = 1 / np.log2(np.arange(2, METRIC_CUTOFF + 2))
 
@@ -33,6 +33,17 @@ class Evaluation:
         if self.main is not None and self.lower_is_better:
             return -self.main
         return self.main
+
+    @property
+    def standard_error(self) -> float:
+        return float(np.linalg.norm(self.influence))
+
+    def segment(self, is_member: np.ndarray) -> Segment:
+        """For a metric that is a mean over users: that of some of them."""
+        assert self.main is not None
+        values = (self.main + self.influence * len(self.influence))[is_member]
+        error = float(values.std() / len(values) ** 0.5)
+        return Segment(users=len(values), metric=max(0.0, values.mean()), standard_error=error)
 
     def drop_from(self, other: "Evaluation") -> tuple[float, float]:
         """How much worse this is than `other` on the same rows, with the standard error."""

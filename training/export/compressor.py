@@ -14,7 +14,7 @@ from recommender.config.job import Export
 from recommender.models.neural.serving import ServedWeights
 from recommender.store import layout
 from recommender.store.record import TrainingRecord
-from recommender.store.result import Compression, Search, ShardReport, TableReport, Trial
+from recommender.store.result import Compression, Result, Search, ShardReport, TableReport, Trial
 from training.evaluate.evaluators import Evaluator
 from training.evaluate.metrics import Evaluation
 from training.export import budget
@@ -49,12 +49,27 @@ class TableCompressor:
         self._trials: list[Trial] = []
         self._max_drop: float | None = None
 
-    def compress(
-        self, evaluator: Evaluator | None, at_fp32: Evaluation | None, record: TrainingRecord
-    ) -> CompressionReport:
-        """`evaluator` and `at_fp32` are for the validation rows, if there are any."""
+    def compress(self, evaluator: Evaluator | None, record: TrainingRecord) -> CompressionReport:
+        """`evaluator` is for the validation rows, if there are any."""
+        return self._write(self._choose(evaluator), record)
+
+    def compress_like(self, earlier: Result, record: TrainingRecord) -> CompressionReport:
+        """Each table with the bits, and the share of its rows, that it had in an earlier result."""
+        self._max_drop = earlier.compression.max_drop
+        self._trials = earlier.compression.trials
+        tables = []
+        for table, report in zip(self._full.tables, earlier.tables, strict=True):
+            share = (report.kept - 1) / (report.rows - 1) if report.rows > 1 else 1
+            settings = self._settings.model_copy(update={"bits": report.bits, "keep": share})
+            tables += table_choices(table, settings)
+        items = None
+        if self._full.item_vectors and earlier.search:
+            settings = self._settings.model_copy(update={"bits": earlier.search.bits})
+            (items,) = table_choices(self._full.item_vectors, settings, has_id_map=False)
+        return self._write(CompressionPlan(tuple(tables), items), record)
+
+    def _write(self, plan: CompressionPlan, record: TrainingRecord) -> CompressionReport:
         full = self._full
-        plan = self._choose(evaluator, at_fp32)
         compress(full.folder / layout.TABLES, full.tables, plan.packings, self._by_hessian)
         search = self._write_item_vectors(plan)
 
@@ -72,11 +87,12 @@ class TableCompressor:
             compression, self._table_reports(plan, record), search, self._notes
         )
 
-    def _choose(self, evaluator: Evaluator | None, at_fp32: Evaluation | None) -> CompressionPlan:
+    def _choose(self, evaluator: Evaluator | None) -> CompressionPlan:
         settings = self._settings
         auto_keys = [key for key in _SAFE_SETTINGS if getattr(settings, key) == "auto"]
         if not auto_keys:
             return self._plans(settings)[0]
+        at_fp32 = evaluator(self._full.served()) if evaluator else None
         if evaluator is None or at_fp32 is None or not budget.can_judge(self._task, at_fp32):
             safe = {key: _SAFE_SETTINGS[key] for key in auto_keys}
             chosen = " and ".join(f"`{key}: {value}`" for key, value in safe.items())

@@ -15,9 +15,28 @@ from recommender.store import layout
 from recommender.store.manifest import Manifest
 from recommender.store.record import TrainingRecord
 from recommender.store.result import Training
-from training.fit.checkpoint_files import DENSE_STATE, NETWORK, latest_state, open_checkpoint
+from training.fit.checkpoint_files import (
+    DENSE_STATE,
+    NETWORK,
+    best_checkpoint,
+    latest_state,
+    open_checkpoint,
+)
 from training.fit.run import TrainingRun
+from training.job_folder import JobFolder
 from training.prepare.prepared import PreparedData
+
+_NO_EPOCHS = Training(
+    workers=1,
+    epochs=0,
+    restarts=0,
+    rows_per_second=0,
+    best_epoch=0,
+    seconds=0,
+    device="cpu",
+    executor="process",
+    curve=[],
+)
 
 
 def link_kept_files(prepared: PreparedData, version: Path) -> None:
@@ -26,11 +45,18 @@ def link_kept_files(prepared: PreparedData, version: Path) -> None:
     (version / layout.SOURCE).mkdir(exist_ok=True)
 
 
-def gather_weights(run: TrainingRun, component: Path) -> TrainingRecord:
-    """From a finished run's best checkpoint, into a component's folder."""
+def link_refitted_catalogue(prepared: PreparedData, version: Path) -> None:
+    """It has the same items, with the validation rows among their training counts."""
+    (version / layout.CATALOGUE).unlink(missing_ok=True)
+    if (prepared.refit.kept / layout.CATALOGUE).exists():
+        _link(prepared.refit.kept / layout.CATALOGUE, version / layout.CATALOGUE)
+
+
+def gather_weights(run: TrainingRun, version: Path) -> None:
+    """From a finished run's best checkpoint, into its component's folder."""
     prepared = run.folder.prepared
-    state = latest_state(run.folder)
-    best = run.folder.checkpoints / str(state.best)
+    component = version / prepared.summary.components[0].folder
+    best = best_checkpoint(run.folder)
     stored = open_checkpoint(best, prepared.table_shapes)
     (component / layout.SOURCE).mkdir(parents=True)
     _link(prepared.vocabulary_file, component / layout.VOCABULARY)
@@ -38,29 +64,40 @@ def gather_weights(run: TrainingRun, component: Path) -> TrainingRecord:
     _link(best / DENSE_STATE, component / layout.DENSE_STATE)
     stored.gather(component / layout.WEIGHTS, STATES[run.spec.train.optimizer])
 
-    *earlier_starts, start = run.folder.worker_starts()
-    training = Training(
-        workers=len(start.hosts),
+
+def training_record(folder: JobFolder, run: TrainingRun | None) -> TrainingRecord:
+    """As it stands before any closed-form component is fitted. `run` is None without a network."""
+    summary = folder.prepared.summary
+    record = TrainingRecord(
+        rows=summary.rows,
+        rows_ever=summary.rows_ever,
+        training=_NO_EPOCHS,
+        start=None,
+        notes=list(summary.notes),
+        split=summary.split,
+    )
+    if run is None:
+        return record
+    state = latest_state(folder.refit if summary.split.refit else folder)
+    *earlier_starts, record.start = folder.worker_starts()
+    record.training = Training(
+        workers=len(record.start.hosts),
         epochs=state.epoch,
-        restarts=len(earlier_starts),
+        restarts=max(0, len(earlier_starts) - summary.split.refit),
         rows_per_second=state.rows / state.seconds,
         best_epoch=state.best_epoch,
         seconds=state.seconds,
-        device=start.device,
-        executor=start.executor,
+        device=record.start.device,
+        executor=record.start.executor,
         curve=state.curve,
     )
-    summary = prepared.summary
-    notes = list(summary.notes)
     if run.hardware.note:
-        notes.append(run.hardware.note)
-    return TrainingRecord(
-        rows=summary.rows, rows_ever=summary.rows_ever, training=training, start=start, notes=notes
-    )
+        record.notes.append(run.hardware.note)
+    return record
 
 
 def compressible_family(manifest: Manifest) -> NeuralFamily:
-    (component,) = manifest.components
+    component = manifest.components[0]
     family = stored_family(component, manifest.data.load())
     if not isinstance(family, NeuralFamily):
         raise InputError(f"A {component.type} model has no tables to compress.")

@@ -1,96 +1,184 @@
-"""Finishes a version: compresses its tables, evaluates it as it will be served, and reports."""
+"""Finishes a version: compresses its tables, fits its other components, evaluates it, and reports."""
 
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from recommender.config.job import JobSpec
 from recommender.inference.served import ServedModel
-from recommender.models.family import AnyFamily
+from recommender.models.closed_form import ClosedFormFamily, FitInputs, TrainingInteractions
 from recommender.models.neural.family import NeuralFamily
-from recommender.store.formats import StoredComponent
-from recommender.store.histories import HELD_OUT
+from recommender.models.protocols import ServedComponent
+from recommender.models.registry import stored_family
+from recommender.store.formats import StoredComponent, StoredSchema
+from recommender.store.histories import HELD_OUT, SplitPart
+from recommender.store.manifest import Manifest
 from recommender.store.record import TrainingRecord
-from recommender.store.result import Compression, Metrics, Result
+from recommender.store.result import Compression, Result
 from recommender.store.version_data import VersionData
 from training.evaluate.evaluators import Evaluator, evaluator_for
-from training.evaluate.metrics import Evaluation
+from training.evaluate.report import Measurements, measure
+from training.evaluate.retrieval import RetrieverEvaluator
 from training.export.compressor import CompressionReport, TableCompressor
 from training.export.full_model import FullModel
 from training.job_folder import JobFolder
 
-Evaluations = dict[str, Evaluation]  # by part
+_REFIT_NOTE = (
+    "The served model has also learnt from the validation rows. Their metrics are from before that."
+)
 
 
-def export_version(
-    spec: JobSpec, family: AnyFamily, component: StoredComponent, version: Path, job: JobFolder
-) -> Result:
-    """`version` holds all but the compressed files, which this writes."""
-    schema = family.schema
-    scratch = job.new_scratch()
-    folder = version / component.folder
-    data = VersionData.open(version, schema)
-    record = TrainingRecord.read(version)
+@dataclass(frozen=True)
+class ValidatedVersion:
+    """A model as it was before its refit. The refitted one keeps its choices and its figures."""
 
-    def from_files() -> ServedModel:
-        return ServedModel(data, {component.name: family.load(folder, data, "cpu")})
+    result: Result
+    folder: Path | None
+    """None once its job has ended. Compression is then chosen anew."""
 
-    evaluations: dict[str, Evaluations] = {}
-    if isinstance(family, NeuralFamily):
-        full = FullModel(family, data, folder, scratch, job.prepared)
-        evaluators = _evaluators(version, full.served(), scratch)
-        evaluations["fp32"] = _evaluate(evaluators, full.served())
-        compressor = TableCompressor(full, spec.export, scratch)
-        report = compressor.compress(
-            evaluators.get("valid"), evaluations["fp32"].get("valid"), record
+
+class VersionExporter:
+    """Works in a version's folder, which holds its data and any trained weights."""
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        schema: StoredSchema,
+        components: list[StoredComponent],
+        version: Path,
+        job: JobFolder,
+        validated: ValidatedVersion | None = None,
+    ) -> None:
+        self._spec = spec
+        self._stored_schema = schema
+        self._components = components
+        self._version = version
+        self._job = job
+        self._validated = validated
+        self._data = VersionData.open(version, schema.load())
+        self._families = [stored_family(each, self._data.schema) for each in components]
+        self._scratch = job.new_scratch()
+        self._evaluators: dict[str, Evaluator] = {}
+
+    def export(self, record: TrainingRecord, parts: tuple[str, ...] = tuple(HELD_OUT)) -> Manifest:
+        """Writes what the folder lacks, and measures these parts."""
+        network = self._families[0]
+        full = None
+        if isinstance(network, NeuralFamily):
+            folder = self._version / self._components[0].folder
+            full = FullModel(network, self._data, folder, self._scratch, self._job.prepared)
+        self._open_evaluators(full.served() if full else ServedModel(self._data, {}))
+        report = self._compress(full, record) if full else None
+        record = self._fit_the_rest(record)
+        record.write(self._version)
+
+        served = self._served()
+        measurements = Measurements()
+        if self._validated:
+            measurements.take_validation_from(self._validated.result)
+        last_learnt = SplitPart.VALID if self._validated else SplitPart.PAST
+        for part in parts:
+            if part in self._evaluators:
+                if full:
+                    at_fp32 = self._served(full.served().components)
+                    measurements.add("fp32", part, self._evaluators[part](at_fp32))
+                measure(measurements, part, self._evaluators, served, last_learnt)
+        result = self._result(record, measurements, report or self._uncompressed())
+        return Manifest(
+            job=self._spec.stored(),
+            data=self._stored_schema,
+            components=self._components,
+            result=result,
         )
-        served = from_files()
-    else:
-        report = _uncompressed(folder)
-        served = from_files()
-        evaluators = _evaluators(version, served, scratch)
 
-    evaluations["served"] = _evaluate(evaluators, served)
-    for part, evaluator in evaluators.items():
-        for name, baseline in evaluator.baselines().items():
-            evaluations.setdefault(name, {})[part] = baseline
+    def _open_evaluators(self, model: ServedModel) -> None:
+        for part in HELD_OUT:
+            evaluator = evaluator_for(self._version, self._data, part, model, self._scratch)
+            if evaluator:
+                self._evaluators[part] = evaluator
 
-    return Result(
-        name=spec.name,
-        task=schema.task,
-        features={feature.name: feature.type_name for feature in schema.features},
-        user=schema.user,
-        item=schema.item,
-        rows=record.rows,
-        metrics={name: _metrics(by_part) for name, by_part in evaluations.items()},
-        training=record.training,
-        tables=report.tables,
-        compression=report.compression,
-        search=report.search,
-        notes=[*record.notes, *report.notes, *_notes(evaluators, evaluations["served"])],
-    )
+    def _compress(self, full: FullModel, record: TrainingRecord) -> CompressionReport:
+        """The budget is spent on the network alone, whatever else reads it."""
+        compressor = TableCompressor(full, self._spec.export, self._scratch)
+        if self._validated and self._validated.folder:
+            return compressor.compress_like(self._validated.result, record)
+        return compressor.compress(self._evaluators.get("valid"), record)
 
+    def _fit_the_rest(self, record: TrainingRecord) -> TrainingRecord:
+        """The closed-form components, in order. A stored version has them already."""
+        training = record.training
+        sources = list(record.sources)
+        for number, family in enumerate(self._families):
+            folder = self._version / self._components[number].folder
+            if not isinstance(family, ClosedFormFamily) or folder.exists():
+                continue
+            self._job.enter_stage(f"fitting {family.name}")
+            folder.mkdir(parents=True)
+            started = time.perf_counter()
+            family.fit(self._fit_inputs(number), folder)
+            seconds = training.seconds + time.perf_counter() - started
+            speed = training.rows_per_second if training.epochs else record.rows.train / seconds
+            training = training.model_copy(update={"seconds": seconds, "rows_per_second": speed})
+            sources += family.source_reports(folder)
+            self._job.enter_stage("exporting")
+        return record.model_copy(update={"training": training, "sources": sources})
 
-def _evaluators(version: Path, model: ServedModel, scratch: Path) -> dict[str, Evaluator]:
-    by_part = {part: evaluator_for(version, model.data, part, model, scratch) for part in HELD_OUT}
-    return {part: evaluator for part, evaluator in by_part.items() if evaluator}
+    def _fit_inputs(self, number: int) -> FitInputs:
+        assert self._data.catalogue is not None
+        interactions = TrainingInteractions(
+            self._job.prepared.histories(),
+            len(self._data.catalogue),
+            self._data.schema.events.has_clock,
+        )
+        earlier = self._served(count=number).components
+        if self._validated and self._validated.folder:
+            validated = self._validated.folder / self._components[number].folder
+            return FitInputs(interactions, self._data, earlier, None, validated)
+        validation = self._evaluators.get("valid")
+        assert validation is None or isinstance(validation, RetrieverEvaluator)
+        return FitInputs(interactions, self._data, earlier, validation, None)
 
+    def _served(
+        self, in_memory: Mapping[str, ServedComponent] | None = None, count: int | None = None
+    ) -> ServedModel:
+        """The first `count` components from their files, but for those that are `in_memory`."""
+        return ServedModel.load(
+            self._version, self._data, self._components[:count], "cpu", in_memory
+        )
 
-def _evaluate(evaluators: dict[str, Evaluator], model: ServedModel) -> Evaluations:
-    return {part: evaluator(model) for part, evaluator in evaluators.items()}
+    def _uncompressed(self) -> CompressionReport:
+        folder = self._version / self._components[0].folder
+        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        compression = Compression(
+            method="none", max_drop=None, fp32_bytes=size, bytes=size, trials=[]
+        )
+        return CompressionReport(compression, tables=[], search=None, notes=[])
 
-
-def _metrics(evaluations: Evaluations) -> dict[str, Metrics]:
-    return {part: evaluation.metrics for part, evaluation in evaluations.items()}
-
-
-def _uncompressed(folder: Path) -> CompressionReport:
-    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-    compression = Compression(method="none", max_drop=None, fp32_bytes=size, bytes=size, trials=[])
-    return CompressionReport(compression, tables=[], search=None, notes=[])
-
-
-def _notes(evaluators: dict[str, Evaluator], served: Evaluations) -> list[str]:
-    notes = [note for evaluator in evaluators.values() for note in evaluator.notes()]
-    for part, evaluation in served.items():
-        if evaluation.reason:
-            notes.append(f"The {part} AUC is null: {evaluation.reason}.")
-    return list(dict.fromkeys(notes))
+    def _result(
+        self, record: TrainingRecord, measurements: Measurements, report: CompressionReport
+    ) -> Result:
+        schema = self._data.schema
+        notes = [*record.notes, *report.notes, *measurements.notes]
+        if self._validated:
+            earlier_notes = self._validated.result.notes if self._validated.folder else []
+            notes = [*earlier_notes, *notes, _REFIT_NOTE]
+        always = ["fp32", "served"] if isinstance(self._families[0], NeuralFamily) else ["served"]
+        return Result(
+            name=self._spec.name,
+            task=schema.task,
+            features={feature.name: feature.type_name for feature in schema.features},
+            user=schema.user,
+            item=schema.item,
+            rows=record.rows,
+            metrics={name: {} for name in always} | dict(measurements.metrics),
+            standard_errors=dict(measurements.standard_errors),
+            segments=dict(measurements.segments),
+            sources=record.sources,
+            split=record.split,
+            training=record.training,
+            tables=report.tables,
+            compression=report.compression,
+            search=report.search,
+            notes=list(dict.fromkeys(notes)),
+        )

@@ -43,6 +43,14 @@ class ChunkEncoder:
         self._spec = spec
         self._schema = schema
         self._join = SideJoiner(schema, sides, named_columns(spec, schema))
+        self._logged_item_features = [
+            feature
+            for feature in schema.item_features
+            if not any(
+                set(feature.columns) <= set(side.joined) - set(schema.columns)
+                for side in schema.sides
+            )
+        ]
         self._read_events = EventReader(spec, schema)
 
     def __call__(self, chunk: Chunk, file_number: int, is_train: bool) -> EncodedChunk:
@@ -54,12 +62,14 @@ class ChunkEncoder:
         users = self._keys(frame, schema.user)
         items = self._keys(frame, schema.item)
 
-        rows = encode(schema, schema.features, frame)
         row_labels = None
         if schema.has_label:
+            rows = encode(schema, schema.features, frame)
             row_labels = labels(schema, frame)
         else:
-            # The item's features have been checked. Training takes them from the catalogue.
+            # Training takes the item's features from the catalogue. Here they are only checked,
+            # unless their side table has been.
+            encode(schema, self._logged_item_features, frame)
             rows = encode(schema, schema.context_features, frame)
             is_wanted &= (users != MISSING_KEY) & (items != MISSING_KEY)
         events = self._read_events(frame, file_number, chunk.lines, is_train)

@@ -1,7 +1,10 @@
 """Completes the schema from the data: time formats, side tables, and what describes the item."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -39,7 +42,7 @@ class InferredSchema:
 
 
 def infer_schema(spec: JobSpec, inputs: JobInputs, parent: ParentVersion | None) -> InferredSchema:
-    schema = inputs.family.schema
+    schema = _with_settled_features(inputs)
     unstated = time_columns(spec, schema) - set(schema.time_formats)
     earlier_formats = parent.schema.time_formats if parent else None
 
@@ -72,6 +75,22 @@ def infer_schema(spec: JobSpec, inputs: JobInputs, parent: ParentVersion | None)
     else:
         schema = _with_logged_item_features(schema, inputs.chunks("train"))
     return InferredSchema(schema, sides, bad)
+
+
+def _with_settled_features(inputs: JobInputs) -> Schema:
+    def values(column: str) -> Iterator[str]:
+        for source in chain(*inputs.sides, inputs.logs["train"]):
+            if column in source.columns:
+                for chunk in source.chunks():
+                    yield from filter(None, chunk.table[column].to_pylist())
+
+    def find_folder(name: str) -> Path | None:
+        path = inputs.root.inside(inputs.root.folder / name, name, "features")
+        return path if os.path.isdir(path) else None
+
+    schema = inputs.family.schema
+    features = [feature.settled(values(feature.name), find_folder) for feature in schema.features]
+    return replace(schema, features=features)
 
 
 def too_many_bad_rows(bad: list[BadRow], limit: int) -> InputError:

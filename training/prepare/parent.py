@@ -6,7 +6,6 @@ from pathlib import Path
 
 from recommender.config.job import JobSpec
 from recommender.errors import InputError
-from recommender.features.encoder import Feature
 from recommender.features.schema import Schema, SideInfo
 from recommender.models.family import AnyFamily
 from recommender.models.neural.family import NeuralFamily
@@ -104,11 +103,6 @@ def _fixed_settings(spec: JobSpec, family: AnyFamily) -> dict[str, object]:
     }
     if isinstance(family, NeuralFamily):
         settings |= {f"model.{key}": value for key, value in family.options.model_dump().items()}
-    settings["features"] = {feature.name: _shape(feature) for feature in schema.features}
+    settings["features"] = {feature.name: feature.layout for feature in schema.features}
     settings["train.optimizer"] = spec.train.optimizer
     return settings
-
-
-def _shape(feature: Feature) -> tuple[object, ...]:
-    tables = [(slot.table, slot.dim) for slot in feature.slots]
-    return feature.type_name, tables, len(feature.statistics)

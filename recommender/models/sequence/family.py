@@ -98,9 +98,8 @@ class SequenceFamily(VectorFamily):
         tokens = step.examples * length
         looked_up = step.examples + min(items, NEGATIVES + tokens)
         a_token = _TOKEN_COPIES * options.dim + _ATTENTION_COPIES * options.heads * length
-        return (
-            tokens * (options.blocks * a_token + min(items, NEGATIVES))
-            + looked_up * (self._activations_a_row(width) + _LOOKUP_COPIES * width)
+        return tokens * (options.blocks * a_token + min(items, NEGATIVES)) + looked_up * (
+            self._activations_a_row(width) + _LOOKUP_COPIES * width
         )
 
     def new_network(self) -> nn.Module:

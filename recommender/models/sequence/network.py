@@ -128,7 +128,9 @@ class SequenceNetwork(nn.Module):
         self.blocks = nn.ModuleList(TransformerBlock(dim, heads, max_length) for _ in range(blocks))
         self.output_norm = nn.LayerNorm(dim)
 
-    def states(self, item_vectors: Tensor, histories: Bags, dropout: Dropout = nn.Identity()) -> Tensor:
+    def states(
+        self, item_vectors: Tensor, histories: Bags, dropout: Dropout = nn.Identity()
+    ) -> Tensor:
         """[U + items of all histories, dim]: for each user, the state before each item and after all.
 
         `histories` holds rows of `item_vectors`, oldest first and at most `max_length` a user.

@@ -184,7 +184,9 @@ class SequenceObjective:
         network = self._network
         width = network.context_width
         tensor = self._worker.tensor
-        no_users = EncodedRows(0, {slot.name: Bags.of([]) for slot in self._context_slots}, np.empty(0))
+        no_users = EncodedRows(
+            0, {slot.name: Bags.of([]) for slot in self._context_slots}, np.empty(0)
+        )
 
         def item_vectors(pooled: Tensor, items: ItemRows) -> Tensor:
             vectors: Tensor = network.item(pooled, tensor(self._item_scaler(items.numbers)))

@@ -38,7 +38,9 @@ class SequenceScorer(VectorScorer):
         inputs = self.pooler(rows, given)
         histories = rows.bags[self._history_name]
         starts = range(0, max(1, len(histories)), _HISTORIES_AT_ONCE)
-        states = torch.cat([self._states(histories.slice(at, at + _HISTORIES_AT_ONCE)) for at in starts])
+        states = torch.cat(
+            [self._states(histories.slice(at, at + _HISTORIES_AT_ONCE)) for at in starts]
+        )
         if self._history_name in rows.bag_of_row:
             states = states[torch.from_numpy(rows.bag_of_row[self._history_name]).to(states.device)]
         inputs.pooled = torch.cat([inputs.pooled, states.expand(rows.size, -1)], 1)

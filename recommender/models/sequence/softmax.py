@@ -13,7 +13,12 @@ class _LogSumExp(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, queries: Tensor, negatives: Tensor, bias: Tensor, rows: Tensor, columns: Tensor
+        context: Any,
+        queries: Tensor,
+        negatives: Tensor,
+        bias: Tensor,
+        rows: Tensor,
+        columns: Tensor,
     ) -> Tensor:
         logits = torch.addmm(bias, queries, negatives.T)
         logits.index_put_((rows, columns), logits.new_tensor(_MASKED))

@@ -5,8 +5,6 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from embeddings.tables import Slot
 from recommender.config.section import Dim, Layers
 from recommender.data.rows import EncodedRows
@@ -107,6 +105,6 @@ class TwoTowerFamily(VectorFamily):
         return TwoTowerScorer(weights, data)
 
     def serving_work(self, weights: ServedWeights, data: VersionData) -> ServingWork:
-        assert data.histories is not None
-        longest_history = int(np.diff(data.histories.offsets).max(initial=0))
-        return ServingWork(weights.network_size, max(self.table_dims.values()), longest_history)
+        return ServingWork(
+            weights.network_size, max(self.table_dims.values()), data.longest_history
+        )

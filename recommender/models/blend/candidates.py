@@ -1,0 +1,132 @@
+"""The sources of a blend, and the table of candidates and signals that they make for a user."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from embeddings.bags import Bags
+from recommender.models.protocols import CandidateSource, Proposal, ServedComponent, UserBatch
+from recommender.models.simple_rules import OwnItems, PopularItems, step_decays
+from recommender.models.sources import ItemMatrix, SparseScores
+from recommender.store.histories import Events
+from recommender.store.version_data import VersionData
+
+CONTENT = "content"
+POPULAR = "popular"
+OWN = "own"
+CANDIDATES = 40  # that each source offers at least, so that any shorter list has the same order
+_CONTENT_EVENTS = 200
+_CONTENT_HALF_LIVES = (5.0, 0.7)  # in events
+
+
+class SimilarContent:
+    """The `CandidateSource` of items that are described like the user's. See `content.py`."""
+
+    def __init__(self, neighbours: ItemMatrix, is_ordered: bool) -> None:
+        self._neighbours = neighbours
+        self._lives = _CONTENT_HALF_LIVES if is_ordered else (np.inf,)
+        numbers = range(len(self._lives))
+        self.priors = {f"sum {number}": 0.0 for number in numbers}
+        self.priors |= {f"relative {number}": 0.5 / len(numbers) for number in numbers}
+
+    def propose(
+        self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> Iterator[Proposal]:
+        counts = [count] + [count // 2] * (len(self._lives) - 1)
+        for user in range(len(users)):
+            events = users.history.of_user(user)
+            strengths = events.items.weights_or_ones
+            queries = [
+                (strengths * decay)[-_CONTENT_EVENTS:] for decay in step_decays(events, self._lives)
+            ]
+            scores = self._neighbours.product(events.items.ids[-_CONTENT_EVENTS:], queries)
+            candidates = scores.best(counts, excluded.ids_of(user), allowed)
+            yield Proposal(candidates, partial(self._signals, scores))
+
+    @staticmethod
+    def _signals(scores: SparseScores, positions: np.ndarray) -> list[np.ndarray]:
+        sums = scores.at(positions)
+        return [*np.log1p(sums), *(sums / scores.highest)]
+
+
+@dataclass(frozen=True)
+class BlendCounts:
+    """What a blend's own sources know of the training rows."""
+
+    half_lives: list[float]
+    decayed_counts: np.ndarray
+    """[1 + half-lives, items]: see `TrainingInteractions.decayed_counts`."""
+    content: ItemMatrix | None
+
+    @property
+    def recent_first(self) -> np.ndarray:
+        """The rows of `decayed_counts`, with a middling half-life first and all time last."""
+        all_time, *decayed = self.decayed_counts
+        return np.array([*decayed[2:], *decayed[:2], all_time])
+
+
+def all_sources(
+    data: VersionData, counts: BlendCounts, earlier: Mapping[str, ServedComponent]
+) -> dict[str, CandidateSource]:
+    """By name, the costliest first."""
+    events = data.schema.events
+    sources = {name: part.source for name, part in earlier.items() if part.source}
+    if counts.content:
+        sources[CONTENT] = SimilarContent(counts.content, events.is_ordered)
+    if events.keeps_repeats:  # or else validation could not tell whether people come back
+        own = OwnItems(counts.decayed_counts.shape[1], counts.half_lives[::-1][:2])
+        if not events.repeats:
+            own.priors = dict.fromkeys(own.priors, 0.0)
+        sources[OWN] = own
+    sources[POPULAR] = PopularItems(counts.recent_first)
+    return sources
+
+
+@dataclass(frozen=True)
+class UserCandidates:
+    """The union of what the sources offer one user."""
+
+    positions: np.ndarray
+    """[candidates], rising."""
+    signals: np.ndarray
+    """float32 [candidates, S]: each source's in turn, and then the user's own."""
+    proposals: Sequence[Proposal]
+
+
+USER_SIGNALS = 2
+
+
+def gather_candidates(
+    sources: Mapping[str, CandidateSource],
+    users: UserBatch,
+    count: int,
+    excluded: Bags,
+    allowed: np.ndarray | None,
+) -> Iterator[UserCandidates]:
+    """With an `OWN` source, the others offer only what is new to the user, so both kinds abound."""
+    not_new = excluded
+    if OWN in sources:
+        history = users.history.items
+        both = [np.append(excluded.ids_of(n), history.ids_of(n)) for n in range(len(users))]
+        not_new = Bags(np.concatenate(both), np.cumsum([0, *map(len, both)]))
+    streams = [
+        source.propose(users, count, excluded if name == OWN else not_new, allowed)
+        for name, source in sources.items()
+    ]
+    for user, proposals in enumerate(zip(*streams, strict=True)):
+        offered = np.sort(np.concatenate([proposal.candidates for proposal in proposals]))
+        positions = offered[np.diff(offered, prepend=-1) > 0]
+        rows = [row for proposal in proposals for row in proposal.signals(positions)]
+        signals = np.empty((len(positions), len(rows) + USER_SIGNALS), np.float32)
+        signals[:, :-USER_SIGNALS] = np.array(rows, np.float32).T
+        signals[:, -USER_SIGNALS:] = _user_signals(users.history.of_user(user))
+        yield UserCandidates(positions, signals, proposals)
+
+
+def _user_signals(events: Events) -> tuple[float, float]:
+    """How long the history is, and how long ago it ended. They say which source to trust."""
+    length = len(events.items.ids)
+    idle = events.ages[-1] if length and events.ages is not None else 0.0
+    return np.log1p(length), np.log1p(idle / 3600)

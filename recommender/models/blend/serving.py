@@ -1,0 +1,123 @@
+"""A blend in use."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from embeddings.bags import Bags
+from recommender.models.blend.candidates import CANDIDATES, CONTENT, BlendCounts, gather_candidates
+from recommender.models.blend.ranker import Ranker, folds_of
+from recommender.models.protocols import (
+    CandidateSource,
+    Retriever,
+    TopItems,
+    UserBatch,
+    top_items,
+)
+from recommender.models.sources import PopularityOrder, SourceRetriever
+
+_FUSED = 100  # items of each list, for `similar`
+_FUSION_OFFSET = 10
+_CONTENT_WEIGHT = 0.3
+
+
+class BlendRetriever:
+    """The `Retriever` of a blend.
+
+    The ranker has learnt only from users who have had items that others have had too. A history of
+    new items is therefore answered by their content, and a user with no history by the network.
+    """
+
+    uses_history = True
+
+    def __init__(
+        self,
+        sources: Mapping[str, CandidateSource],
+        used: list[str],
+        ranker: Ranker,
+        counts: BlendCounts,
+        models: list[Retriever],
+    ) -> None:
+        """`models` are the earlier components, the network first."""
+        self._sources = {name: sources[name] for name in used}
+        self._ranker = ranker
+        self._content = counts.content
+        self._models = models
+        self._is_trained = counts.decayed_counts[0] > 0
+        self._popular = PopularityOrder(counts.recent_first[0])
+        self._by_content = None
+        if CONTENT in sources:
+            self._by_content = SourceRetriever(sources[CONTENT], self._popular)
+
+    def knows(self, users: UserBatch) -> np.ndarray:
+        has_trained_item = self._has_trained_item(users)
+        if has_trained_item.all():
+            return has_trained_item
+        return np.asarray(has_trained_item | self._models[0].knows(users))
+
+    def retrieve(
+        self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems:
+        is_blended = self._has_trained_item(users)
+        if is_blended.all():
+            return self._blended(users, k, excluded, allowed)
+        items = users.history.items
+        has_content = np.zeros(len(users), bool)
+        ways = [(self._blended, is_blended)]
+        if self._content and self._by_content:
+            has_content = items.any(self._content.has_row(items.ids)) & ~is_blended
+            ways.append((self._by_content.retrieve, has_content))
+        ways.append((self._models[0].retrieve, ~is_blended & ~has_content))
+
+        positions = np.empty((len(users), k), np.int64)
+        scores = np.empty((len(users), k))
+        for retrieve, is_chosen in ways:
+            chosen = np.flatnonzero(is_chosen)
+            if len(chosen):
+                top = retrieve(users.take(chosen), k, excluded.take(chosen), allowed)
+                positions[chosen], scores[chosen] = top
+        return positions, scores
+
+    def _has_trained_item(self, users: UserBatch) -> np.ndarray:
+        items = users.history.items
+        return items.any(self._is_trained[items.ids])
+
+    def _blended(
+        self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems:
+        folds = None if users.validation_keys is None else folds_of(users.validation_keys)
+        positions = np.empty((len(users), k), np.int64)
+        scores = np.empty((len(users), k))
+        lists = gather_candidates(self._sources, users, max(k, CANDIDATES), excluded, allowed)
+        for user, candidates in enumerate(lists):
+            ranked = self._ranker.scores(candidates.signals, None if folds is None else folds[user])
+            positions[user], scores[user] = top_items(candidates.positions, ranked, k)
+        return positions, scores
+
+    def similar(
+        self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems | None:
+        """Reciprocal rank fusion of each model's nearest items and the nearest by content.
+
+        An item that is first in every list scores 1.
+        """
+        depth = max(k, _FUSED)
+        lists = []
+        for model in self._models:
+            top = model.similar(item, depth, excluded, allowed)
+            if top is not None:
+                (positions,), (scores,) = top
+                lists.append((positions[(positions >= 0) & (scores > 0)], 1.0))
+        if not lists:
+            return None
+        if self._content:
+            by_content, _ = self._content.neighbours(item, depth, excluded, allowed)
+            # For an item that nobody has had, its description is all there is.
+            lists.append((by_content, _CONTENT_WEIGHT if self._is_trained[item] else 3.0))
+
+        positions, inverse = np.unique(
+            np.concatenate([top for top, _ in lists]), return_inverse=True
+        )
+        votes = [weight / (1 + np.arange(len(top)) / _FUSION_OFFSET) for top, weight in lists]
+        scores = np.bincount(inverse, np.concatenate(votes)) / sum(weight for _, weight in lists)
+        return self._popular.padded(positions, scores, k, excluded.ids, allowed)

@@ -1,0 +1,63 @@
+"""The linear family."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from recommender.config.section import Section
+from recommender.models.closed_form import ClosedFormFamily, FitInputs
+from recommender.models.linear.serving import (
+    LONGEST_HISTORY,
+    LinearRetriever,
+    LinearSource,
+    LinearWeights,
+)
+from recommender.models.protocols import ServedComponent, ServingWork
+from recommender.models.sources import PopularityOrder
+from recommender.store.version_data import VersionData
+
+# Unless the job says otherwise, an item has as many weights as keep a matrix near this size.
+_USUAL_WEIGHTS = 2_000_000
+_NEIGHBOURS = (50, 500)
+_WORK_A_WEIGHT = 400  # a scattered addition costs as much as this many dense multiplications
+
+
+class LinearOptions(Section):
+    """The `model` keys of linear."""
+
+    l2: Annotated[float, Field(ge=1e-3, le=1e9)] | None = None
+    """The ridge penalty. Chosen on the validation rows unless given."""
+    neighbours: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """How many weights an item keeps: 500 in a small catalogue, down to 50 in a large one."""
+
+
+class LinearFamily(ClosedFormFamily[LinearOptions]):
+    """A score is a weighted sum over the user's items. See `solver.py` for the weights."""
+
+    name = "linear"
+    type_names = ("linear",)
+    Options = LinearOptions
+
+    def fit(self, inputs: FitInputs, folder: Path) -> None:
+        from recommender.models.linear.fit import LinearFitter
+
+        neighbours = self._neighbours(inputs.interactions.item_count)
+        LinearFitter(inputs, self.options.l2, neighbours).fit().save(folder)
+
+    def _neighbours(self, item_count: int) -> int:
+        least, most = _NEIGHBOURS
+        return self.options.neighbours or min(most, max(least, _USUAL_WEIGHTS // item_count))
+
+    def load(
+        self, folder: Path, data: VersionData, device: str, earlier: Mapping[str, ServedComponent]
+    ) -> ServedComponent:
+        assert data.catalogue is not None
+        weights = LinearWeights.open(folder)
+        read = min(LONGEST_HISTORY, data.longest_history) * self._neighbours(len(data.catalogue))
+        return ServedComponent(
+            retriever=LinearRetriever(weights, PopularityOrder(data.catalogue.train_counts)),
+            work=ServingWork(multiplications_a_user=read * _WORK_A_WEIGHT),
+            source=LinearSource(weights.matrices, weights.choices.queries),
+        )

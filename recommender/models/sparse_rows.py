@@ -1,0 +1,54 @@
+"""Thins item-to-item weights down to an `ItemMatrix`. Only fitting imports this, and with it SciPy."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import sparse
+
+from embeddings.tensorfile import chunks
+from recommender.models.sources import ItemMatrix
+
+_PRODUCT_TERMS = 1 << 24  # that one block of a sparse product adds up
+
+
+def thinned(matrix: sparse.csr_array, count: int) -> sparse.csr_array:
+    """Each row keeps the `count` weights of the largest magnitude."""
+    magnitudes = np.abs(matrix.data)
+    is_kept = magnitudes > 0
+    for row in np.flatnonzero(np.diff(matrix.indptr) > count).tolist():
+        start = matrix.indptr[row]
+        order = np.argpartition(magnitudes[start : matrix.indptr[row + 1]], -count)
+        is_kept[start + order[:-count]] = False
+    offsets = np.append(0, is_kept.cumsum())[matrix.indptr]
+    return sparse.csr_array((matrix.data[is_kept], matrix.indices[is_kept], offsets), matrix.shape)
+
+
+def thinned_dense(matrix: np.ndarray, count: int) -> sparse.csr_array:
+    count = min(count, matrix.shape[1])
+    columns = np.empty((len(matrix), count), np.int32)
+    for rows in chunks(*matrix.shape):
+        columns[rows] = np.argpartition(np.abs(matrix[rows]), -count, axis=1)[:, -count:]
+    weights = np.take_along_axis(matrix, columns, 1)
+    offsets = np.arange(len(matrix) + 1) * count
+    return sparse.csr_array((weights.ravel(), columns.ravel(), offsets), matrix.shape)
+
+
+def product_blocks(
+    left: sparse.csr_array, right: sparse.csr_array
+) -> Iterator[tuple[int, sparse.csr_array]]:
+    """left @ right, some rows at a time, each block with the number of its first row."""
+    terms = np.append(0, np.diff(right.indptr)[left.indices].cumsum(dtype=np.int64))[left.indptr]
+    cuts = terms.searchsorted(np.arange(0, terms[-1], _PRODUCT_TERMS))
+    bounds = np.unique([0, *cuts, left.shape[0]])
+    for start, stop in zip(bounds[:-1], bounds[1:], strict=True):
+        yield int(start), left[start:stop] @ right
+
+
+def rows_of(matrix: sparse.csr_array) -> np.ndarray:
+    """The row of each stored weight."""
+    return np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(matrix.indptr))
+
+
+def as_item_matrix(matrix: sparse.csr_array) -> ItemMatrix:
+    offsets = matrix.indptr.astype(np.int64)
+    return ItemMatrix(offsets, matrix.indices.astype(np.int32), matrix.data.astype(np.float32))

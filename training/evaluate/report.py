@@ -1,0 +1,110 @@
+"""Measures a version as it is served, beside what it is made of and what a user would do instead."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from recommender.inference.served import ServedModel
+from recommender.store.histories import SplitPart
+from recommender.store.result import MAIN_METRIC, SHORT_HISTORY, Metrics, Result, Segment
+from training.evaluate.baselines import RULES, simple_rules
+from training.evaluate.evaluators import Evaluator
+from training.evaluate.metrics import Evaluation
+from training.evaluate.retrieval import RetrieverEvaluator
+
+NOISE = 2  # standard errors
+
+
+@dataclass
+class Measurements:
+    """The parts of a `Result` that tell how good a version is. Each is by name, then by part."""
+
+    metrics: dict[str, dict[str, Metrics]] = field(default_factory=lambda: defaultdict(dict))
+    standard_errors: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
+    segments: dict[str, dict[str, Segment]] = field(default_factory=lambda: defaultdict(dict))
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, name: str, part: str, evaluation: Evaluation) -> None:
+        self.metrics[name][part] = evaluation.metrics
+        if evaluation.main is not None:
+            self.standard_errors[name][part] = evaluation.standard_error
+
+    def take_validation_from(self, result: Result) -> None:
+        """For a refitted model, which has learnt from those rows and cannot be scored on them."""
+        pairs: list[tuple[dict[str, dict], dict[str, dict]]] = [
+            (self.metrics, result.metrics),
+            (self.standard_errors, result.standard_errors),
+            (self.segments, result.segments),
+        ]
+        for ours, theirs in pairs:
+            for name, by_part in theirs.items():
+                if "valid" in by_part:
+                    ours[name]["valid"] = by_part["valid"]
+
+
+def measure(
+    measurements: Measurements,
+    part: str,
+    evaluators: dict[str, Evaluator],
+    model: ServedModel,
+    last_learnt: SplitPart,
+) -> None:
+    """Adds one part's figures."""
+    evaluator = evaluators[part]
+    served = evaluator(model)
+    measurements.add("served", part, served)
+    if served.reason:
+        measurements.notes.append(f"The {part} AUC is null: {served.reason}.")
+    if not isinstance(evaluator, RetrieverEvaluator):
+        return
+
+    validation = evaluators.get("valid")
+    assert validation is None or isinstance(validation, RetrieverEvaluator)
+    others = {
+        name: each
+        for component in model.components.values()
+        for name, each in component.parts.items()
+    }
+    others |= simple_rules(model.data, last_learnt, validation)
+    evaluations = {name: evaluator.evaluate(retriever) for name, retriever in others.items()}
+    for name, evaluation in evaluations.items():
+        measurements.add(name, part, evaluation)
+
+    lengths = evaluator.history_lengths
+    segments = {
+        "short_history": (lengths > 0) & (lengths <= SHORT_HISTORY),
+        "strangers": lengths == 0,
+    }
+    for name, is_member in segments.items():
+        if is_member.any():
+            measurements.segments[name][part] = served.segment(is_member)
+    if evaluator.counts_repeats and len(evaluator.asked(counts_repeats=False)):
+        new = evaluator.evaluate(model.retriever, model.recent_popularity, new_items_only=True)
+        measurements.segments["new_items"][part] = new.segment(np.ones(new.support, bool))
+
+    if evaluator.is_sample:
+        measurements.notes.append(
+            f"The {part} metrics are over a sample of {served.support:,} users."
+        )
+    if evaluator.judges_sessions:
+        measurements.notes.append(
+            "Most held-out users are new, as sessions are, so each is judged on their last event, "
+            "given their own earlier ones."
+        )
+    rules = {name: evaluations[name] for name in RULES if name in evaluations}
+    measurements.notes += _losses(part, served, rules)
+
+
+def _losses(part: str, served: Evaluation, rules: dict[str, Evaluation]) -> list[str]:
+    name = max(rules, key=lambda name: rules[name].main or 0)
+    drop, error = served.drop_from(rules[name])
+    if drop <= 0:
+        return []
+    verdict = (
+        "That is within the noise" if drop < NOISE * error else "The rule is the better choice"
+    )
+    return [
+        f"On the {part} rows, the simple rule `{name}` beats this model by {drop:.4f} in "
+        f"{MAIN_METRIC['retrieval']}, with a standard error of {error:.4f}. {verdict}."
+    ]
