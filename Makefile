@@ -27,10 +27,11 @@ $(INSTALLED): requirements/$(VARIANT).txt pyproject.toml
 	$(BIN)/python $(PIP) --no-deps -r requirements/dev.txt
 	@touch $@
 
-.venv-peers/.installed: requirements/peers.txt
-	$(PYTHON) -m venv --clear .venv-peers
-	.venv-peers/bin/python $(PIP) --no-deps -r requirements/peers.txt
-	.venv-peers/bin/python $(PIP) -c requirements/peers.txt torch
+# The benchmarks' peers. RecTools needs an older NumPy than the others.
+.venv-%/.installed: requirements/%.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python $(PIP) --no-deps -r $<
+	$(@D)/bin/python $(PIP) -c $< torch
 	@touch $@
 
 demo: $(INSTALLED)
@@ -49,7 +50,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev .venv-peers/.installed
+bench: .venv/.dev .venv-peers/.installed .venv-rectools/.installed
 	$(BIN)/python -m benchmarks $(DATA) $(ARGS)
 
 lock: .venv/.dev

@@ -5,7 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
-from benchmarks import click, compression, retrieval, scale, serving, speed
+from benchmarks import click, compression, next_items, retrieval, scale, serving, speed
 from benchmarks.bench import Bench
 
 ALL = {
@@ -16,6 +16,9 @@ ALL = {
         *(serving.serving, serving.lookup),
         *(compression.compression, compression.long_tail),
         *(retrieval.top10, retrieval.top10_peers, retrieval.strangers, retrieval.million),
+        *(next_items.next_month, next_items.next_movie, next_items.next_beauty),
+        *(next_items.sessions, next_items.next_rules, next_items.next_sasrec),
+        *(next_items.new_items, next_items.blend_latency, next_items.blend_scale),
         *(scale.large_tables, scale.long_log, scale.warm_start),
     )
 }
@@ -25,6 +28,7 @@ parser.add_argument("data", type=Path, help="the folder that holds the data sets
 parser.add_argument("names", nargs="*", help=f"all unless given: {', '.join(ALL)}")
 parser.add_argument("--work", type=Path, default=Path(".bench"))
 parser.add_argument("--peers", type=Path, default=Path(".venv-peers"), help="their environment")
+parser.add_argument("--rectools", type=Path, default=Path(".venv-rectools"), help="its environment")
 parser.add_argument("--keep-models", action="store_true", help="reuse those of the last run")
 arguments = parser.parse_args()
 if unknown := set(arguments.names) - set(ALL):
@@ -36,7 +40,10 @@ work = arguments.work.resolve()
 if not arguments.keep_models:
     shutil.rmtree(work / "home", ignore_errors=True)
 (work / "home").mkdir(parents=True, exist_ok=True)
-bench = Bench(arguments.data.resolve(), work, str(arguments.peers.absolute() / "bin" / "python"))
+pythons = [
+    str(venv.absolute() / "bin" / "python") for venv in (arguments.peers, arguments.rectools)
+]
+bench = Bench(arguments.data.resolve(), work, *pythons)
 for name in arguments.names or ALL:
     figures = {name: ALL[name](bench)}
     print(json.dumps(figures), flush=True)

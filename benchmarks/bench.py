@@ -22,6 +22,8 @@ from benchmarks import protocols
 SHARDREC = str(Path(sys.executable).with_name("shardrec"))
 PEERS = Path(__file__).parent / "peers"
 Json = dict[str, Any]
+# RecTools makes and frees large tensors at each step. Without this it takes 1.7 times as long.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 * 10**9)}
 
 
 def spread(values: Sequence[float]) -> Json:
@@ -82,6 +84,8 @@ class Bench:
     data: Path
     work: Path
     peers_python: str
+    rectools_python: str
+    """RecTools needs an older NumPy than the other peers."""
 
     @property
     def environment(self) -> dict[str, str]:
@@ -127,9 +131,12 @@ class Bench:
                 json.load(reply)["result"], stages | {"end": time.monotonic() - started}, memory
             )
 
-    def peer(self, script: str, *arguments: object) -> Json:
-        command = [self.peers_python, str(PEERS / script), *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=self.work)
+    def peer(self, script: str, *arguments: object, python: str | None = None) -> Json:
+        command = [python or self.peers_python, str(PEERS / script), *map(str, arguments)]
+        environment = os.environ | (_KEEP_FREED_MEMORY if python else {})
+        done = subprocess.run(
+            command, capture_output=True, text=True, cwd=self.work, env=environment
+        )
         if done.returncode:
             raise RuntimeError(done.stderr[-3000:])
         return dict(json.loads(done.stdout.splitlines()[-1]))

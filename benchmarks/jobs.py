@@ -27,7 +27,7 @@ def protocol_job(folder: Path, **more: object) -> Json:
         job |= {"user": "user", "item": "item"}
     if protocol in _FEATURES:
         return job | {"task": "binary", "label": "label", "features": _FEATURES[protocol]} | more
-    return job | {"task": "retrieval", "model": {"dim": 64}} | more
+    return job | {"task": "retrieval"} | more
 
 
 def click_job(folder: Path) -> Json:

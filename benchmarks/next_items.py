@@ -206,6 +206,8 @@ def blend_scale(bench: Bench) -> Json:
             "seconds": trained.stages["end"],
             "bytes": trained.memory.total_bytes,
             "stages": trained.stages,
-            "validation": {name: trained.metric(name, "valid") for name in trained.result["metrics"]},
+            "validation": {
+                name: trained.metric(name, "valid") for name in trained.result["metrics"]
+            },
         }
     return figures

@@ -1,8 +1,8 @@
 """Write the files of the protocols that ask what people do next.
 
-Each has `past.csv`, which is all that a job gets, and `future.csv`, on which it is judged. Both have
-the columns `user` and `item`, and rows are in order. With `earlier`, the same protocol is cut one
-window or one event sooner and never sees the real future: defaults are chosen on those files.
+Each has `past.csv`, which is all that a job gets, and `future.csv`, on which it is judged. Their
+rows are in order. With `earlier`, the same protocol is cut one window or one event sooner, and
+never sees the real future: defaults are chosen on those files.
 """
 
 from collections.abc import Callable

@@ -25,7 +25,7 @@ def top10(bench: Bench) -> Json:
         results = [bench.train_once(protocol_job(folder)) for folder in bench.splits(protocol)]
         figures[protocol] = {
             model: spread([result["metrics"][model]["test"]["ndcg@10"] for result in results])
-            for model in ("served", "fp32", "popularity")
+            for model in ("served", "two_tower", "linear", "popularity")
         }
         figures[protocol]["seconds"] = spread([r["training"]["seconds"] for r in results])
     return figures
@@ -86,7 +86,9 @@ def million(bench: Bench) -> Json:
     listed.to_parquet(side := bench.work / "million-items.parquet")
     data = {"train": log, "split": {"valid": 0}, "joins": [{"path": side, "key": "item"}]}
     job = {"name": "million", "task": "retrieval", "user": "user", "item": "item", "data": data}
-    result = bench.train_once(job | {"features": {"topic": "id"}, "train": {"epochs": 1}})
+    result = bench.train_once(
+        job | {"model": {"type": "two_tower"}, "features": {"topic": "id"}, "train": {"epochs": 1}}
+    )
     model = LoadedModel(bench.folder(result)).warmed()
     with tempfile.TemporaryDirectory(dir=bench.work) as scratch:
         exact = torch.tensor(full_model(model.folder, Path(scratch)).item_vectors.weights)

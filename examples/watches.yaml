@@ -3,11 +3,13 @@ name: watches
 task: retrieval
 data:
   train: ratings.tsv
-  split: {valid: 0.1, test: 0.1}
-  filter: [{column: rating, at_least: 3}]
+  split: {by: last, test: 0.1}
   joins:
     - {path: movies.tsv, key: movie}
 user: user
 item: movie
+time: timestamp
+event: {column: rating, weights: {1: 0, 2: 0, 3: 1, 4: 1, 5: 1}}
 features:
+  title: text
   genres: {type: ids, separator: " "}

@@ -40,6 +40,14 @@ def trained(tmp_path_factory, data):
     return home
 
 
+@pytest.fixture(scope="session")
+def blended(tmp_path_factory, data):
+    """A home with `next`, an `auto` model of events in order. Do not change it."""
+    home = Home(tmp_path_factory.mktemp("blended"), data)
+    home.train(shop.NEXT)
+    return home
+
+
 @pytest.fixture
 def home(tmp_path, data):
     return Home(tmp_path / "home", data)

@@ -36,7 +36,7 @@ class JobFolder:
 
     path: Path
     is_refit: bool = False
-    """Whether `prepared` and the checkpoints are those of the refit, which follows the first fit."""
+    """Whether `prepared` and the checkpoints are those of the refit, not of the first fit."""
 
     @property
     def refit(self) -> "JobFolder":

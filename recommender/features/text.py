@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Self
@@ -67,7 +66,7 @@ class TextEncoder(DenseEncoder[TextSettings]):
             message = f"{quoted(name)} is neither a folder nor a hub's name, such as owner/model."
             raise InputError(message, self._encoder_field)
         found = self.settings.model_copy(update={"folder": str(folder) if folder else None})
-        feature = replace(self, settings=found)
+        feature = type(self)(self.name, found, self.of_item)
         (vector,) = feature._embeddings(["a"])
         return feature._with_length(len(vector))
 

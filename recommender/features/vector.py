@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -39,7 +38,7 @@ class DenseEncoder(FeatureEncoder[SettingsType]):
             "means": [column.mean for column in statistics],
             "deviations": [column.deviation for column in statistics],
         }
-        return replace(self, settings=self.settings.model_copy(update=changes))
+        return type(self)(self.name, self.settings.model_copy(update=changes), self.of_item)
 
     def _with_length(self, length: int) -> Self:
         return self.with_statistics([ColumnStatistics(0.0, 1.0)] * length)

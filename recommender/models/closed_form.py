@@ -59,7 +59,7 @@ class ValidationBatch:
 class Validation(Protocol):
     """The validation rows, for a model to make its choices on."""
 
-    def quality(self, retriever: Retriever) -> float:
+    def quality(self, retriever: Retriever, new_items_only: bool = False) -> float:
         """The main metric, on a sample that is small enough for many tries."""
 
     def batches(self) -> Iterator[ValidationBatch]: ...

@@ -1,6 +1,7 @@
-"""Thins item-to-item weights down to an `ItemMatrix`. Only fitting imports this, and with it SciPy."""
+"""Thins item-to-item weights down to an `ItemMatrix`. Only fitting imports this, and SciPy."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
@@ -40,7 +41,7 @@ def product_blocks(
     terms = np.append(0, np.diff(right.indptr)[left.indices].cumsum(dtype=np.int64))[left.indptr]
     cuts = terms.searchsorted(np.arange(0, terms[-1], _PRODUCT_TERMS))
     bounds = np.unique([0, *cuts, left.shape[0]])
-    for start, stop in zip(bounds[:-1], bounds[1:], strict=True):
+    for start, stop in pairwise(bounds):
         yield int(start), left[start:stop] @ right
 
 

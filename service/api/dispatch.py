@@ -81,5 +81,6 @@ def _answer(predictor: Predictor, waiting: list[_Waiting]) -> None:
     start = 0
     for rows, reply in waiting:
         stop = start + len(rows)
-        reply.set_result(Prediction(joint.scores[start:stop], joint.unknown[start:stop]))
+        span = slice(start, stop)
+        reply.set_result(Prediction(joint.scores[span], joint.unknown[span], joint.pruned[span]))
         start = stop

@@ -115,6 +115,8 @@ def version(result: Result, as_json: bool) -> None:
     print("Rows:", ", ".join(f"{count:,} {name}" for name, count in result.rows if count))
     print("Training:", _training_text(result.training))
     _print_metrics(result)
+    if result.sources:
+        _print_sources(result)
     if result.tables:
         _print_tables(result)
     for note in result.notes:
@@ -140,10 +142,35 @@ def _print_metrics(result: Result) -> None:
         for model_name, by_part in result.metrics.items():
             if part in by_part:
                 names = list(by_part[part])
-                rows.append((part, model_name, *map(_number, by_part[part].values())))
+                main, *others = map(_number, by_part[part].values())
+                error = result.standard_errors.get(model_name, {}).get(part)
+                rows.append((part, model_name, _with_error(main, error), *others))
+        for segment_name, segments in result.segments.items():
+            if part in segments:
+                segment = segments[part]
+                title = f"served, {segment_name} ({counted(segment.users, 'user')})"
+                main = _with_error(_number(segment.metric), segment.standard_error)
+                rows.append((part, title, main, *[""] * (len(names) - 1)))
     if rows:
         print()
         table([("", "", *names), *rows])
+
+
+def _with_error(figure: str, standard_error: float | None) -> str:
+    return figure if standard_error is None else f"{figure} +/- {standard_error:.4f}"
+
+
+def _print_sources(result: Result) -> None:
+    rows = [
+        (
+            source.name,
+            "yes" if source.used else "no",
+            _with_error(_number(source.gain), source.standard_error),
+        )
+        for source in result.sources
+    ]
+    print()
+    table([("SOURCE", "IN THE BLEND", "WHAT IT ADDS"), *rows])
 
 
 def _print_tables(result: Result) -> None:

@@ -12,6 +12,9 @@ JOBS = {
     network: shop.but(shop.CLICKS, model={"type": network}, features={"city": {"dim": 8}})
     for network in ("dcn", "dlrm", "deepfm")
 } | {"regression": shop.STARS, "two_tower": shop.but(shop.BUYS, model={"layers": [16]})}
+JOBS["sequence"] = shop.but(
+    shop.SEQUENCE, data={"train": "log.csv", "filter": shop.BUYS["data"]["filter"]}
+)
 ROWS = [
     {"user": f"u{u}", "item": f"i{i}", "at": 1_700_000_000, "wait": 2}
     for u in range(8)

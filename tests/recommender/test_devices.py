@@ -26,6 +26,7 @@ JOBS = {
     network: shop.but(shop.CLICKS, model={"type": network}) for network in RankingFamily.type_names
 }
 JOBS["two_tower"] = shop.but(shop.BUYS, model={"layers": [16]}, train={"hard_negatives": 20})
+JOBS["auto"] = shop.but(shop.NEXT, train={"refit": False})
 JOBS["regression"] = shop.STARS | {"weight": "wait"}
 SHORT = {
     "name": "m",

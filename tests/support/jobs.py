@@ -134,10 +134,9 @@ class Home:
         return LoadedModel(self.registry.folder(name, version))
 
     def component(self, name, version=None):
-        """The folder of a version's one component."""
+        """The folder of a version's first component, which has the tables if any has."""
         folder = self.registry.folder(name, version)
-        (component,) = Manifest.read(folder).components
-        return folder / component.folder
+        return folder / Manifest.read(folder).components[0].folder
 
     def weights(self, name, version=None):
         return arrays(self.component(name, version) / layout.WEIGHTS)

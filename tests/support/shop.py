@@ -23,9 +23,22 @@ BUYS = {
     "user": "user",
     "item": "item",
     "features": {"tags": "ids", "price": "number", "city": "id"},
-    "model": {"dim": 16},
+    "model": {"type": "two_tower", "dim": 16},
     "train": {"epochs": 3},
 }
+
+NEXT = {
+    "name": "next",
+    "task": "retrieval",
+    "data": {"train": "walks.csv", "split": {"by": "last", "test": 0.1}, "joins": SIDES},
+    "user": "user",
+    "item": "item",
+    "time": "at",
+    "features": {"tags": "ids", "price": "number", "city": "id"},
+    "model": {"dim": 16, "max_length": 8},
+    "train": {"epochs": 3},
+}
+SEQUENCE = NEXT | {"model": NEXT["model"] | {"type": "sequence"}}
 
 
 def group(id):
@@ -49,7 +62,24 @@ def log(rows=12_000, seed=0, users=USERS):
     )
 
 
+def follower(id):
+    """The item that comes after this one in most walks."""
+    return f"i{(int(id[1:]) + GROUPS) % ITEMS}"
+
+
+def walks(length=14, seed=0, users=USERS):
+    """Each user goes from an item of their group to its follower, and now and then skips one."""
+    random = np.random.default_rng(seed)
+    user = np.arange(users)[:, None]
+    steps = np.where(random.random((users, length)) < 0.85, 1, 2).cumsum(axis=1)
+    item = (user % GROUPS + GROUPS * (random.integers(ITEMS, size=(users, 1)) + steps)) % ITEMS
+    at = 1_700_000_000 + 86400 * np.arange(length) + user
+    columns = {"user": [f"u{n}" for n in user.repeat(length)], "item": [f"i{n}" for n in item.flat]}
+    return pd.DataFrame(columns | {"at": at.ravel()})
+
+
 def write(folder):
+    walks().sample(frac=1, random_state=0).to_csv(folder / "walks.csv", index=False)
     log().to_csv(folder / "log.csv", index=False)
     numbers = range(ITEMS + 8)  # the last eight are in no row of the log
     items = {

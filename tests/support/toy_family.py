@@ -22,10 +22,13 @@ class CoCountRetriever:
     def __init__(self, weights):
         self._weights = weights
 
+    def knows(self, users):
+        return users.history.items.lengths > 0
+
     def retrieve(self, users, k, excluded, allowed):
         tops = []
-        for user in range(len(users.histories)):
-            history = users.histories.slice(user, user + 1).ids
+        for user in range(len(users)):
+            history = users.history.items.ids_of(user)
             tops.append(self._top(history, k, excluded.slice(user, user + 1), allowed))
         return stacked(tops)
 
@@ -43,7 +46,8 @@ class CoCountFamily(ClosedFormFamily):
     type_names = ("cocount",)
     Options = CoCountOptions
 
-    def fit(self, interactions, folder):
+    def fit(self, inputs, folder):
+        interactions = inputs.interactions
         counts = np.zeros((interactions.item_count, interactions.item_count))
         for users in interactions.blocks():
             matrix = np.zeros((len(users), interactions.item_count))
@@ -52,7 +56,7 @@ class CoCountFamily(ClosedFormFamily):
         weights = counts / np.maximum(counts.diagonal(), 1) ** self.options.damping
         save_tensors(folder / "weights.safetensors", {"weights": weights})
 
-    def load(self, folder, data, device):
+    def load(self, folder, data, device, earlier):
         weights = TensorFile(folder / "weights.safetensors")["weights"]
         return ServedComponent(retriever=CoCountRetriever(weights))
 

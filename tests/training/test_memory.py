@@ -27,6 +27,13 @@ HEAVY = {
     "layers": shop.but(RANKING, model={"layers": [512] * 4}, train={"batch_size": 32768}),
     "inputs": shop.but(RANKING, features=MANY, train={"batch_size": 16384}),
     "pairs": shop.but(RANKING, features=MANY, model={"type": "dlrm"}, train={"batch_size": 16384}),
+    "attention": shop.but(
+        RETRIEVAL,
+        data={"train": "long.csv"},
+        order="place",
+        model={"type": "sequence", "dim": 64},
+        train={"batch_size": 16384},
+    ),
     "logits": shop.but(RETRIEVAL, train={"batch_size": 4096}),
 }
 
@@ -38,6 +45,9 @@ def wide(tmp_path_factory):
     sizes = {"user": 30_000, "item": 50_000, "click": 2} | dict.fromkeys(MANY, 9)
     columns = {name: random.integers(size, size=66_000) for name, size in sizes.items()}
     pd.DataFrame(columns).to_csv(folder / "log.csv", index=False)
+    places = np.arange(66_000)
+    long = {"user": places // 300, "item": columns["item"] % 3000, "place": places}
+    pd.DataFrame(long).to_csv(folder / "long.csv", index=False)
     return Home(folder / "home", folder)
 
 

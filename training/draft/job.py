@@ -18,6 +18,7 @@ from training.read.times import time_formats
 _USERS = "user customer visitor member client account reader buyer uid session"
 _ITEMS = "item product movie film sku stock article book isbn track song video asin iid"
 _LABELS = "label target click clicked converted conversion purchased bought liked y rating stars"
+_MOST_RATING_VALUES = 11
 _ID_SUFFIXES = {"id", "code", "no", "number", "key"}
 
 
@@ -58,8 +59,29 @@ def draft_job(pattern: str, label: str | None, user: str | None, item: str | Non
     if target:
         lines.append(f"label: {target.text}")
     lines += [f"{role}: {_yaml(roles[role].name)}" for role in ("user", "item") if role in roles]
+    if target is None:
+        lines += _rating_events(_without_role(columns, roles))
     lines += _features_section(_without_role(columns, roles), sample, roles, target)
     return "\n".join(lines) + "\n"
+
+
+def _rating_events(columns: list[ColumnProfile]) -> list[str]:
+    """A filter would drop a low rating, and its item could then be recommended to that user."""
+    for column in _named_like(columns, "rating stars"):
+        ratings = column.numbers
+        is_scale = ratings is not None and 1 < len(ratings) <= _MOST_RATING_VALUES
+        if ratings is None or not is_scale or (column.codes < 0).any() or np.isnan(ratings).any():
+            continue
+        middle = (ratings.min() + ratings.max()) / 2
+        weights = [
+            f"{json.dumps(column.values[place])}: {int(ratings[place] >= middle)}"
+            for place in np.argsort(ratings)
+        ]
+        return [
+            "# A weight of 0 marks the item as seen, and not as liked.",
+            f"event: {{column: {_yaml(column.name)}, weights: {{{', '.join(weights)}}}}}",
+        ]
+    return []
 
 
 def _model_name(pattern: str) -> str:

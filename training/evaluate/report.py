@@ -1,4 +1,4 @@
-"""Measures a version as it is served, beside what it is made of and what a user would do instead."""
+"""Measures a version as it is served, beside its parts and what a user would do instead."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field

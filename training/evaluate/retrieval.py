@@ -116,8 +116,9 @@ class RetrieverEvaluator:
         item_count = len(self._catalogue) if self._allowed is None else len(self._allowed)
         return evaluate_rankings(top, self._wanted[counts_repeats].take(asked), item_count)
 
-    def quality(self, retriever: Retriever) -> float:
-        return self.evaluate(retriever, most_users=_TUNING_USERS).main or 0.0
+    def quality(self, retriever: Retriever, new_items_only: bool = False) -> float:
+        new_items_only = new_items_only and len(self.asked(counts_repeats=False)) > 0
+        return self.evaluate(retriever, None, new_items_only, _TUNING_USERS).main or 0.0
 
     def batches(self) -> Iterator[ValidationBatch]:
         asked = self.asked(counts_repeats=True)

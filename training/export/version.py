@@ -1,4 +1,4 @@
-"""Finishes a version: compresses its tables, fits its other components, evaluates it, and reports."""
+"""Finishes a version: compresses its tables, fits its other components, and evaluates it."""
 
 import time
 from collections.abc import Mapping

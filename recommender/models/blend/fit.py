@@ -25,7 +25,8 @@ _LEAST_USERS_TO_DROP = 500
 _MOST_USERS = 8000
 _STEPS = 800
 _TRIAL_STEPS = 150
-# A source goes when its gain, with a standard error added, is below this share of the metric.
+# A source goes when its gain, with a standard error added, is below this share of the metric:
+# for all items, and for new ones.
 _NEGLIGIBLE = 0.005
 _DISCOUNTS = 1 / np.log2(np.arange(2, METRIC_CUTOFF + 2))
 
@@ -46,11 +47,13 @@ def fit_blend(
         for name in [name for name in sources if name != POPULAR]:
             others = [other for other in used if other != name]
             without = evidence.trial(others, counts_repeats)
-            gain = float((with_it - without).mean())
-            error = float((with_it - without).std() / len(without) ** 0.5)
+            gains = (with_it - without).mean(axis=1)
+            errors = (with_it - without).std(axis=1) / with_it.shape[1] ** 0.5
             # Own items are what `exclude_seen: false` is about, whatever the main metric counts.
-            is_used = name == OWN or gain + error >= _NEGLIGIBLE * with_it.mean()
-            reports[name] = SourceReport(name=name, used=is_used, gain=gain, standard_error=error)
+            is_used = name == OWN or any(gains + errors >= _NEGLIGIBLE * with_it.mean(axis=1))
+            reports[name] = SourceReport(
+                name=name, used=is_used, gain=gains[0], standard_error=errors[0]
+            )
             if not is_used:
                 used = others
                 with_it = without
@@ -122,21 +125,26 @@ class _Evidence:
         is_used = [name in names for name in self.sources]
         widths = [len(source.priors) for source in self.sources.values()]
         columns = np.append(np.repeat(is_used, widths), [True] * USER_SIGNALS)
-        rows = self.table.rows.where(self.offered_by[:, is_used].any(axis=1))
+        rows = self.table.rows.where(np.asarray(self.offered_by[:, is_used].any(axis=1)))
         table = replace(self.table, rows=rows, signals=self.table.signals.compress(columns, 1))
         return table, _priors(self.sources)[columns]
 
     def trial(self, names: list[str], counts_repeats: bool) -> np.ndarray:
-        """Each validation user's NDCG, out of fold, under a quickly fitted blend of these sources."""
+        """[metrics, users]: NDCG out of fold, under a quickly fitted blend of these sources.
+
+        The first is the main metric. Where that counts repeats, the one for new items follows.
+        """
         table, priors = self.of(names)
         ranker = fit_ranker(table, priors, _TRIAL_STEPS)
-        ndcgs = np.zeros(len(table.rows) + self.missed_users)
-        for user, wanted in enumerate(self.wanted_counts[:, int(counts_repeats)].tolist()):
+        ndcgs = np.zeros((2, len(table.rows) + self.missed_users))
+        for user, (wanted_new, wanted) in enumerate(self.wanted_counts.tolist()):
             rows = table.rows.ids_of(user)
-            if not counts_repeats:
-                rows = rows[~table.is_seen[rows]]
-            if wanted:
-                scores = ranker.scores(table.signals[rows], table.folds[user])
-                hits = table.is_wanted[rows[np.argsort(-scores)[:METRIC_CUTOFF]]]
-                ndcgs[user] = hits @ _DISCOUNTS[: len(hits)] / _DISCOUNTS[:wanted].sum()
-        return ndcgs
+            rows = rows[np.argsort(-ranker.scores(table.signals[rows], table.folds[user]))]
+            ndcgs[0, user] = _ndcg(table.is_wanted[rows], wanted)
+            ndcgs[1, user] = _ndcg(table.is_wanted[rows[~table.is_seen[rows]]], wanted_new)
+        return ndcgs if counts_repeats else ndcgs[1:]
+
+
+def _ndcg(hits: np.ndarray, wanted: int) -> float:
+    hits = hits[:METRIC_CUTOFF]
+    return float(hits @ _DISCOUNTS[: len(hits)] / _DISCOUNTS[: max(1, wanted)].sum())

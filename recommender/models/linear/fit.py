@@ -112,7 +112,9 @@ class LinearFitter:
         if self._inputs.validation is None:
             return 0.0
         weights = LinearWeights(LinearChoices(l2={}, queries=[query]), {query.matrix: matrix})
-        return self._inputs.validation.quality(LinearRetriever(weights, self._popular))
+        # In a blend, repeats have a source of their own. Tuned on them, this one would memorise.
+        is_in_blend = bool(self._inputs.earlier)
+        return self._inputs.validation.quality(LinearRetriever(weights, self._popular), is_in_blend)
 
 
 def _climb(first: _Solution, attempt: Callable[[float], _Solution]) -> _Solution:

@@ -72,21 +72,21 @@ class LinearWeights:
         )
 
     def save(self, folder: Path) -> None:
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for name, matrix in self.matrices.items():
             tensors |= matrix.tensors(name)
         save_tensors(folder / _FILE, tensors, self.choices.model_dump())
 
 
 class LinearSource:
-    """The `CandidateSource`. Each query gives its score, that over the highest, and a logarithm of it."""
+    """The `CandidateSource`. A query gives its score, that over the highest, and its logarithm."""
 
     def __init__(self, matrices: dict[str, ItemMatrix], queries: list[Query]) -> None:
         self._matrices = matrices
         self._queries: dict[str, list[Query]] = {}
         for query in queries:
             self._queries.setdefault(query.matrix, []).append(query)
-        self.priors = {}
+        self.priors: dict[str, float] = {}
         for name, of_matrix in self._queries.items():
             numbers = range(len(of_matrix))
             self.priors |= {f"{name} {number}": 0.0 for number in numbers}

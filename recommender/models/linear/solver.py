@@ -1,4 +1,4 @@
-"""Ridge regression from items to items, in memory that does not grow with the square of their number.
+"""Ridge regression from items to items, with no dense matrix beyond the most frequent ones.
 
 With examples in rows, inputs X and targets Y, the weights are B = (X'X + l2 I)^-1 X'Y.
 
@@ -8,7 +8,7 @@ With examples in rows, inputs X and targets Y, the weights are B = (X'X + l2 I)^
 
 The solve is blockwise. Among the head, the `DENSE_ITEMS` most frequent items, it is exact. There
 the inputs overlap most, and must share the credit for a target. For every other pair X'X is taken
-to be diagonal, which is nearly so for rare items, and the result is scaled to agree with the head's.
+to be diagonal, which is nearly so for rare items, and the result is scaled to match the head's.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The kind of neural family that retrieves by the inner product of a user's vector and an item's."""
+"""The kind of neural family that retrieves by an inner product of user and item vectors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Scores by inner product: a user's vector is made for each request, and item vectors are stored."""
+"""Scores by inner product: a user's vector is made on request, and item vectors are stored."""
 
 from abc import abstractmethod
 from collections.abc import Sequence

@@ -128,10 +128,8 @@ class SequenceNetwork(nn.Module):
         self.blocks = nn.ModuleList(TransformerBlock(dim, heads, max_length) for _ in range(blocks))
         self.output_norm = nn.LayerNorm(dim)
 
-    def states(
-        self, item_vectors: Tensor, histories: Bags, dropout: Dropout = nn.Identity()
-    ) -> Tensor:
-        """[U + items of all histories, dim]: for each user, the state before each item and after all.
+    def states(self, item_vectors: Tensor, histories: Bags, dropout: Dropout) -> Tensor:
+        """[U + items of all histories, dim]: a user's state before each item, and after all.
 
         `histories` holds rows of `item_vectors`, oldest first and at most `max_length` a user.
         """
@@ -150,7 +148,7 @@ class SequenceNetwork(nn.Module):
     def last_states(self, item_vectors: Tensor, histories: Bags) -> Tensor:
         """[U, dim]"""
         ends = torch.from_numpy((histories.lengths + 1).cumsum() - 1).to(item_vectors.device)
-        return self.states(item_vectors, histories).index_select(0, ends)
+        return self.states(item_vectors, histories, lambda values: values).index_select(0, ends)
 
     def contexts(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         """[U, dim], from the context's slots."""

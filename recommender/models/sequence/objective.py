@@ -9,7 +9,7 @@ once:
     rows U to U + C  empty bags              the items
     the rest         empty bags, to the size that every worker has
 
-    states [T, dim] @ items [N, dim].T  ->  logits [T, N]  ->  a loss for each event that is a target
+    states [T, dim] @ items [N, dim].T  ->  logits [T, N]  ->  a loss for each target
 """
 
 from collections.abc import Iterator

@@ -1,0 +1,90 @@
+"""The linear model's solver, against the textbook's dense formulas."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from embeddings.bags import Bags
+from recommender.inference.recommend import UserQuery
+from recommender.inference.selection import ItemQuery
+from recommender.models.linear import solver
+from recommender.models.sources import PopularityOrder, SparseScores
+from tests.support import shop
+
+ITEMS = 40
+LINEAR = shop.NEXT | {"model": {"type": "linear"}, "features": {}, "train": {}}
+
+
+@pytest.fixture
+def users(monkeypatch):
+    monkeypatch.setattr(solver, "_LEAST_WEIGHT", 0)
+    random = np.random.default_rng(0)
+    return [random.choice(ITEMS, random.integers(1, 9), replace=False) for _ in range(200)]
+
+
+def in_blocks(users):
+    return [Bags.of(users[:70]), Bags.of(users[70:])], np.bincount(np.concatenate(users))
+
+
+def test_sets_give_ease(users):
+    matrix = np.array([np.isin(np.arange(ITEMS), items) for items in users], float)
+    inverse = np.linalg.inv(matrix.T @ matrix + 5 * np.eye(ITEMS))
+    weights = solver.solve(solver.set_equations(*in_blocks(users), 0, ITEMS), 5, ITEMS)
+    np.testing.assert_allclose(
+        weights.toarray(), np.eye(ITEMS) - inverse / inverse.diagonal(), atol=1e-5
+    )
+
+
+def test_sequences_give_the_ridge(users):
+    inputs = []
+    for items in users:
+        for event in range(len(items)):
+            inputs.append(np.bincount(items[:event], np.arange(event, 0, -1.0) ** -0.8, ITEMS))
+    inputs = np.array(inputs)
+    targets = np.eye(ITEMS)[np.concatenate(users)]
+    exact = np.linalg.solve(inputs.T @ inputs + 5 * np.eye(ITEMS), inputs.T @ targets)
+    weights = solver.solve(solver.sequence_equations(*in_blocks(users), ITEMS), 5, ITEMS)
+    np.testing.assert_allclose(weights.toarray(), exact, atol=1e-5)
+
+
+def test_a_large_catalogue_needs_no_dense_matrix(monkeypatch):
+    monkeypatch.setattr(solver, "DENSE_ITEMS", 100)
+    walks = [np.arange(start, start + 5) for start in range(20_000)]
+    blocks, counts = in_blocks(walks)
+    tracemalloc.start()
+    weights = solver.solve(solver.sequence_equations(blocks, counts, 3), 1, 3)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < len(counts) ** 2 / 10 and np.diff(weights.indptr).max() == 3
+    assert (weights.argmax(axis=1)[:20_000] == np.arange(1, 20_001)).all()
+
+
+def test_it_finds_the_next_item_and_fills_a_list_with_popular_ones(home):
+    result = home.train(LINEAR)
+    assert result.main_value("served", "test") > 0.8 and result.training.epochs == 0
+    recommender = home.load("next").recommender
+    assert recommender.recommend(UserQuery(history=["i81", "i5"]), ItemQuery(1)).ids == ["i9"]
+    everything = recommender.recommend(UserQuery(history=["i5"]), ItemQuery(1000))
+    assert len(set(everything.ids)) == shop.ITEMS + 7
+    assert everything.scores == sorted(everything.scores, reverse=True)
+    assert set(recommender.similar("i9", ItemQuery(2)).ids) <= {"i1", "i5", "i13", "i17"}
+    assert recommender.similar("i163", ItemQuery()).fallback
+
+
+POSITIONS = st.lists(st.integers(0, 19), max_size=30).map(lambda ids: np.array(ids, np.int64))
+
+
+@given(POSITIONS, POSITIONS, st.none() | POSITIONS.map(np.unique), st.integers(1, 25))
+def test_sparse_scores_and_popularity_choose_as_a_dense_sort_does(items, excluded, allowed, count):
+    terms = np.random.default_rng(0).normal(size=len(items))
+    dense = np.bincount(items, terms, 20)
+    scores = SparseScores(20, items, [terms])
+    np.testing.assert_allclose(scores.at(np.arange(20))[0], dense)
+
+    open_items = np.setdiff1d(np.arange(20) if allowed is None else allowed, excluded)
+    best = open_items[np.argsort(-dense[open_items], kind="stable")][:count]
+    assert PopularityOrder(dense).best(count, excluded, allowed).tolist() == best.tolist()
+    assert set(scores.best([count], excluded, allowed)) == set(best[dense[best] > 0])
