@@ -42,7 +42,7 @@ class MemoryEstimator:
         self._family = prepared.neural_family
         self._summary = prepared.summary
         self._hardware = hardware
-        self._batch_size = self._family.hyperparameters(spec, self._summary.rows_ever).batch_size
+        self._batch_size = prepared.hyperparameters(spec).batch_size
 
     def step(self) -> StepMemory:
         return self._step(self._family, self._batch_size)

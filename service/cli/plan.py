@@ -89,7 +89,7 @@ def _plan(spec: JobSpec, prepared: PreparedData, hardware: Hardware) -> _JobPlan
 
     memory = MemoryEstimator(spec, prepared, hardware)
     room = memory.room_for_tables()
-    batch_size = prepared.neural_family.hyperparameters(spec, prepared.summary.rows_ever).batch_size
+    batch_size = prepared.hyperparameters(spec).batch_size
     try:
         tables = plan(prepared.tables(spec), spec.train.optimizer, room, batch_size)
     except DoesNotFitError as error:

@@ -79,10 +79,8 @@ def test_the_ranker_of_a_fold_has_not_seen_its_users():
 def test_one_version_serves_repeats_and_trends_and_drops_a_source_that_adds_nothing(here):
     """Each day a user buys their staple, or that week's hit. An item's colour says nothing."""
     random = np.random.default_rng(0)
-    user, day = np.divmod(np.arange(900 * 14), 14)
-    item = np.where(
-        random.random(len(user)) < 0.7, user % 300, 300 + (day > 11) * 10 + user * day % 3
-    )
+    user, day = np.divmod(np.arange(700 * 14), 14)
+    item = np.where(random.random(len(user)) < 0.7, user % 300, 300 + (day > 11) * 10)
     log = pd.DataFrame({"user": user, "item": item, "at": 1_700_000_000 + day * 86400 + user})
     log.assign(colour=item * 7 % 11).to_csv(here.data / "log.csv", index=False)
     job = PLAIN | {"time": "at", "repeats": True, "features": {"colour": "id"}}
@@ -106,11 +104,11 @@ def test_one_version_serves_repeats_and_trends_and_drops_a_source_that_adds_noth
 
 def test_a_model_that_loses_to_a_rule_says_so_and_strangers_are_counted_apart(here):
     random = np.random.default_rng(0)
-    item = np.where(np.arange(3000) < 2400, random.integers(100, size=3000), 100)
+    item = np.where(np.arange(3000) < 2650, random.integers(100, size=3000), 100)
     user = np.append(random.integers(600, size=2900), 1000 + np.arange(100))
     log = pd.DataFrame({"user": user, "item": item, "at": 1_700_000_000 + np.arange(3000) * 60})
     log.to_csv(here.data / "log.csv", index=False)
-    result = here.train(PLAIN | {"time": "at", "model": {"type": "linear", "neighbours": 1}})
+    result = here.train(PLAIN | {"time": "at", "model": {"type": "linear", "neighbours": 20}})
     assert any("simple rule" in note and "is the better choice" in note for note in result.notes)
     assert result.segments["strangers"]["valid"].users >= 100
     assert 0 < result.segments["short_history"]["valid"].users < 200

@@ -89,6 +89,6 @@ def test_labels_that_r_left_blank_are_filtered_out(here, monkeypatch):
 
 
 def test_low_ratings_are_drafted_as_seen_and_not_liked(here, monkeypatch):
-    log = shop.log()[["user", "item"]].assign(stars=lambda log: log.index % 5 + 1)
+    log = shop.walks()[["user", "item"]].assign(stars=lambda log: log.index % 5 + 1)
     spec, *_ = drafted(here, monkeypatch, log, user="user", item="item")
     assert spec.event.weights == {"1": 0, "2": 0, "3": 1, "4": 1, "5": 1}

@@ -37,7 +37,7 @@ class Worker:
         self.prepared = run.folder.prepared
         summary = self.prepared.summary
         self.family = self.prepared.neural_family
-        self.hyperparameters = self.family.hyperparameters(run.spec, summary.rows_ever)
+        self.hyperparameters = self.prepared.hyperparameters(run.spec)
         self.vocabulary = Vocabulary(self.prepared.vocabulary_file)
         self.train_rows = summary.rows.train
         self.weight_mean = summary.weight_mean
@@ -79,7 +79,8 @@ class Worker:
             slot_bags = rows.bags[slot.name]
             counts = self.vocabulary.counts(slot.table)[slot_bags.ids]
             slot_salt = (self.spec.train.seed * 1_000_003 + salt) * 1009 + number
-            bags[slot.name] = drop_ids(slot_bags, counts, names, slot_salt)
+            rare = self.hyperparameters.rare_id_dropout
+            bags[slot.name] = drop_ids(slot_bags, counts, names, slot_salt, rare)
             if slot_bags.offsets is None:
                 rarity[:, number] = 1 / np.maximum(counts, 1, dtype=np.float32)
         return bags, rarity

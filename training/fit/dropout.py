@@ -6,18 +6,17 @@ import torch
 from embeddings.bags import Bags
 from embeddings.keys import mix
 
-# An id is replaced by the fallback row with a chance of _ALWAYS + _RARE / its count. So the
+# An id is replaced by the fallback row with a chance of _ALWAYS + rare / its count. So the
 # fallback row learns from the ids that are most like those it will stand for.
 _ALWAYS = 0.005
-_RARE = 0.9
 _MASKS = 1024
 
 
-def drop_ids(bags: Bags, counts: np.ndarray, names: np.ndarray, salt: int) -> Bags:
+def drop_ids(bags: Bags, counts: np.ndarray, names: np.ndarray, salt: int, rare: float) -> Bags:
     """`counts` has an entry for each id, and `names` one for each bag, to tell them apart."""
     if bags.offsets is not None:
         names = mix(names).view(np.int64)[bags.owners] + bags.ids
-    chance = _ALWAYS + _RARE / np.maximum(counts, 1, dtype=np.float32)
+    chance = _ALWAYS + rare / np.maximum(counts, 1, dtype=np.float32)
     return bags.with_ids(np.where(_uniform(names, salt) < chance, 0, bags.ids))
 
 

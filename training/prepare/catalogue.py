@@ -11,6 +11,8 @@ from training.prepare.parent import ParentVersion
 from training.prepare.side_tables import ID_COLUMN
 from training.prepare.stats import DatasetStats
 
+_PRIOR_ROWS = 10
+
 
 def list_items(
     schema: Schema, stats: DatasetStats, sides: list[SideTable], parent: ParentVersion | None
@@ -65,7 +67,6 @@ def with_counts(
 
 
 def _confidence(train_counts: np.ndarray) -> np.ndarray:
-    """Shrinkage, n / (n + prior), with the median item's count as the prior. None is quite 0."""
-    prior = np.median(train_counts[train_counts > 0]) if train_counts.any() else 0.0
+    """Shrinkage, n / (n + prior). It is above 0 for an item that is known only by its features."""
     evidence = train_counts + 1.0
-    return (evidence / (evidence + prior)).astype(np.float32)
+    return (evidence / (evidence + _PRIOR_ROWS)).astype(np.float32)

@@ -12,6 +12,7 @@ from recommender.config.job import JobSpec
 from recommender.files import write_atomically
 from recommender.models.family import AnyFamily
 from recommender.models.neural.family import NeuralFamily
+from recommender.models.neural.hyperparameters import Hyperparameters
 from recommender.models.registry import stored_family
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
@@ -90,6 +91,10 @@ class PreparedData:
     def neural_family(self) -> NeuralFamily:
         assert isinstance(self.family, NeuralFamily)
         return self.family
+
+    def hyperparameters(self, spec: JobSpec) -> Hyperparameters:
+        summary = self.summary
+        return self.neural_family.hyperparameters(spec, summary.rows_ever, summary.table_rows)
 
     @property
     def table_shapes(self) -> dict[str, tuple[int, int]]:

@@ -52,7 +52,8 @@ def write_training_files(
         "valid": SortedRuns(out.runs / "valid", valid_type),
     }
     rows = summary.rows.train
-    batch_size = family.hyperparameters(spec, summary.rows_ever).batch_size
+    table_rows = {table: len(vocabulary.keys(table)) for table in tables}
+    batch_size = family.hyperparameters(spec, summary.rows_ever, table_rows).batch_size
     examples_a_batch = max(1, round(batch_size * runs["train"].row_count / rows))
     shard_size = _shard_size(family, examples_a_batch)
     shards = {
@@ -62,7 +63,7 @@ def write_training_files(
 
     reads = {table: float(vocabulary.counts(table).sum()) for table in tables}
     sizes = {
-        "table_rows": {table: len(vocabulary.keys(table)) for table in tables},
+        "table_rows": table_rows,
         "ids_per_example": {table: max(1.0, reads[table] / rows) for table in tables},
         "examples_a_batch": examples_a_batch,
         "shards": shards,

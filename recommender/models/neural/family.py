@@ -88,12 +88,14 @@ class NeuralFamily(ModelFamily[NetworkOptions]):
         """Only for the retrieval task. With a label, the examples are the log's own rows."""
         raise NotImplementedError
 
-    def hyperparameters(self, spec: JobSpec, rows: int) -> Hyperparameters:
+    def hyperparameters(
+        self, spec: JobSpec, rows: int, table_rows: Mapping[str, int]
+    ) -> Hyperparameters:
         """`rows` counts a warm start's ancestors too: its optimizer state fits their batch size."""
-        return self.default_hyperparameters(rows).with_settings_of(spec)
+        return self.default_hyperparameters(rows, table_rows).with_settings_of(spec)
 
     @abstractmethod
-    def default_hyperparameters(self, rows: int) -> Hyperparameters:
+    def default_hyperparameters(self, rows: int, table_rows: Mapping[str, int]) -> Hyperparameters:
         """For a cold start under Adagrad, on this many training rows."""
 
     @abstractmethod

@@ -25,6 +25,8 @@ class Hyperparameters:
     """Adagrad's. It keeps a rare id's first update from being as large as a common id's."""
     initial_scale: float = 0.01
     """The standard deviation of a new row."""
+    rare_id_dropout: float = 0.9
+    """Over an id's count, the chance that it reads the fallback row in training."""
 
     def for_rows(self, rows: int, ample_rows: float) -> Hyperparameters:
         """Less data than `ample_rows` gets smaller batches, a slower decay and a weaker L2."""

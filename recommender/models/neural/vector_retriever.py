@@ -72,7 +72,7 @@ class VectorRetriever:
             users.context, SharedBags(Bags(history.ids, history.offsets))
         )
         inputs = self._scorer.user_input(rows, users.given)
-        return self._scorer.user_vectors(inputs).cpu().numpy()
+        return self._scorer.for_new_items(self._scorer.user_vectors(inputs).cpu().numpy(), history)
 
     def _signals(self, query: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
         """The score less this user's mean over the catalogue, and that in standard deviations."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embeddings.bags import Bags
 from recommender.data.frame import Column, Frame, is_blank
 from recommender.data.rows import EncodedRows, SharedBags
 from recommender.models.neural.layers import Tower
@@ -55,6 +56,10 @@ class VectorScorer(NetworkScorer):
     @abstractmethod
     def user_vectors(self, inputs: NetworkInput) -> Tensor:
         """[rows, dim], from `user_input`."""
+
+    def for_new_items(self, users: np.ndarray, histories: Bags) -> np.ndarray:
+        """The users' vectors, mended for those who have had only items that were not trained on."""
+        return users
 
     def user_columns(self) -> dict[str, list[int]]:
         """By name, all columns of what `user_input` pools."""

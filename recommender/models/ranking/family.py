@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -59,7 +60,7 @@ class RankingFamily(NeuralFamily):
     def slots(self) -> list[Slot]:
         return slots_of(self.schema.features)
 
-    def default_hyperparameters(self, rows: int) -> Hyperparameters:
+    def default_hyperparameters(self, rows: int, table_rows: Mapping[str, int]) -> Hyperparameters:
         scaled = _DEFAULTS.for_rows(rows, _AMPLE_ROWS)
         return replace(
             scaled,

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
 from pydantic import Field
 
 from embeddings.tables import Slot
@@ -32,9 +35,11 @@ if TYPE_CHECKING:
 
 NEGATIVES = 1024
 _DEFAULTS = Hyperparameters(
-    2048, lr=0.15, dense_lr=3e-3, lr_decay=1, dropout=0.2, l2=3, epsilon=0.01
+    2048, lr=0.07, dense_lr=3e-3, lr_decay=1, dropout=0, l2=1, epsilon=0.01, rare_id_dropout=0.2
 )
 _AMPLE_ROWS = 2e5
+_EVENTS_AN_ITEM = (10, 300)
+_DROPOUTS = (0.4, 0.1)  # at those two
 _BLOCK_WEIGHTS = 8  # in units of dim squared: four projections, and a layer twice as wide
 _TOKEN_COPIES = 24  # of a token's vector in each block, with its gradient
 _ATTENTION_COPIES = 4  # of the [windows, heads, length, length] matrix
@@ -82,8 +87,16 @@ class SequenceFamily(VectorFamily):
     def retrieval_examples(self, block: HistoryBlock, seed: int) -> RetrievalExamples:
         return examples_of(block, seed, self.options.max_length)
 
-    def default_hyperparameters(self, rows: int) -> Hyperparameters:
-        return _DEFAULTS.for_rows(rows, _AMPLE_ROWS)
+    def default_hyperparameters(self, rows: int, table_rows: Mapping[str, int]) -> Hyperparameters:
+        """The fewer events an item has, the sooner the network learns them by heart."""
+        events_an_item = math.log(max(1, rows / table_rows[self._item_table]))
+        dropout = float(np.interp(events_an_item, np.log(_EVENTS_AN_ITEM), _DROPOUTS))
+        return replace(_DEFAULTS.for_rows(rows, _AMPLE_ROWS), dropout=dropout)
+
+    @property
+    def _item_table(self) -> str:
+        (slot,) = self.schema.by_name[str(self.schema.item)].slots
+        return slot.table
 
     def parameter_count(self) -> int:
         options = self.options
@@ -93,7 +106,7 @@ class SequenceFamily(VectorFamily):
         options = self.options
         width = self._input_width()
         length = options.max_length + 1
-        items = step.table_rows[slots_of(self.schema.item_features)[0].table]
+        items = step.table_rows[self._item_table]
         # A window may read far more events than it predicts, so all are taken to be full.
         tokens = step.examples * length
         looked_up = step.examples + min(items, NEGATIVES + tokens)

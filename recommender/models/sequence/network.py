@@ -11,7 +11,6 @@ The names of the modules' attributes are the names of the stored weights.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -25,37 +24,54 @@ from recommender.models.neural.layers import Tower
 
 Dropout = Callable[[Tensor], Tensor]
 FEED_FORWARD_FACTOR = 2
+_GROUP_LENGTHS = (8, 20, 64, 256)
 _STATE_SCALE = 0.5  # one over the softmax's temperature
 # At full strength a user's own row just remembers their items, and the history learns nothing.
 _USER_ID_SCALE = 0.02
 
 
-@dataclass(frozen=True)
 class TokenLayout:
-    """Where the T tokens of U sequences lie. Only attention pads them, to [U, longest]."""
+    """Where the T tokens of some sequences lie. Only attention pads them, to [sequences, longest].
 
-    sequences: int
-    longest: int
-    cells: Tensor | None
-    """[T]: each token's place in the padded array. None where nothing is padded."""
+    Most histories are far shorter than the longest, so those of like length are padded together.
+    """
 
-    @staticmethod
-    def of(lengths: np.ndarray, device: torch.device) -> "TokenLayout":
-        longest = int(lengths.max(initial=1))
-        if (lengths == longest).all():
-            return TokenLayout(len(lengths), longest, None)
-        cells = Bags.ranges(np.arange(len(lengths)) * longest, lengths).ids
-        return TokenLayout(len(lengths), longest, torch.from_numpy(cells).to(device))
+    def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
+        self.shapes: list[tuple[int, int]] = [(len(lengths), int(lengths.max(initial=1)))]
+        """Of each group: its sequences, and the longest of them."""
+        self._token_of_cell: Tensor | None = None
+        self._cell_of_token: Tensor | None = None
+        if len(lengths) < 2:
+            return
+        starts = lengths.cumsum() - lengths
+        group_of_sequence = np.searchsorted(_GROUP_LENGTHS, lengths)
+        self.shapes = []
+        token_of_cell = []
+        first_cells = np.empty(len(lengths), np.int64)
+        cell_count = 0
+        for group in np.unique(group_of_sequence):
+            members = np.flatnonzero(group_of_sequence == group)
+            longest = int(lengths[members].max())
+            # Padding repeats a sequence's last token. Being later, it is hidden by the causal mask.
+            steps = np.minimum(np.arange(longest), lengths[members, None] - 1)
+            token_of_cell.append((starts[members, None] + steps).ravel())
+            first_cells[members] = cell_count + np.arange(len(members)) * longest
+            cell_count += steps.size
+            self.shapes.append((len(members), longest))
+        self._token_of_cell = torch.from_numpy(np.concatenate(token_of_cell)).to(device)
+        self._cell_of_token = torch.from_numpy(Bags.ranges(first_cells, lengths).ids).to(device)
 
-    def padded(self, values: Tensor) -> Tensor:
-        """[T, width] to [U * longest, width]"""
-        if self.cells is None:
-            return values
-        zeros = values.new_zeros(self.sequences * self.longest, values.shape[1])
-        return zeros.index_copy_(0, self.cells, values)
+    def padded(self, values: Tensor) -> Sequence[Tensor]:
+        """[T, width] to each group's [sequences * longest, width]."""
+        if self._token_of_cell is None:
+            return [values]
+        cells = values.index_select(0, self._token_of_cell)
+        return cells.split([sequences * longest for sequences, longest in self.shapes])
 
-    def packed(self, values: Tensor) -> Tensor:
-        return values if self.cells is None else values.index_select(0, self.cells)
+    def packed(self, groups: list[Tensor]) -> Tensor:
+        if self._cell_of_token is None:
+            return groups[0]
+        return torch.cat(groups).index_select(0, self._cell_of_token)
 
 
 @lru_cache(maxsize=256)
@@ -85,21 +101,26 @@ class TransformerBlock(nn.Module):
 
     def forward(self, tokens: Tensor, layout: TokenLayout, dropout: Dropout) -> Tensor:
         """[T, dim] to [T, dim]"""
-        tokens = tokens + dropout(self._attend(self.attention_norm(tokens), layout))
+        tokens = tokens + dropout(self._attention(self.attention_norm(tokens), layout))
         hidden = self.widen(self.feed_forward_norm(tokens)).relu_()
         return tokens + dropout(self.narrow(hidden))
 
-    def _attend(self, tokens: Tensor, layout: TokenLayout) -> Tensor:
-        dim = tokens.shape[1]
-        shape = (layout.sequences, layout.longest, 3, self._heads, dim // self._heads)
-        projected = layout.padded(self.query_key_value(tokens)).view(shape)
-        queries, keys, values = projected.permute(2, 0, 3, 1, 4)  # [U, heads, longest, dim / heads]
-        distances, mask = _distances(layout.longest, tokens.device)
-        bias = self.distance_bias[:, distances] + mask
-        logits = torch.add(bias, queries @ keys.mT, alpha=shape[-1] ** -0.5)
-        mixed = (logits.softmax(-1) @ values).transpose(1, 2).reshape(-1, dim)
+    def _attention(self, tokens: Tensor, layout: TokenLayout) -> Tensor:
+        groups = zip(layout.padded(self.query_key_value(tokens)), layout.shapes, strict=True)
+        mixed = [self._attend(projected, *shape) for projected, shape in groups]
         output: Tensor = self.attention_output(layout.packed(mixed))
         return output
+
+    def _attend(self, projected: Tensor, sequences: int, longest: int) -> Tensor:
+        """[sequences * longest, 3 * dim] to [sequences * longest, dim]"""
+        dim = projected.shape[1] // 3
+        head_dim = dim // self._heads
+        by_head = projected.view(sequences, longest, 3, self._heads, head_dim)
+        queries, keys, values = by_head.permute(2, 0, 3, 1, 4)  # [sequences, heads, longest, ...]
+        distances, mask = _distances(longest, projected.device)
+        bias = self.distance_bias[:, distances] + mask
+        logits = torch.add(bias, queries @ keys.mT, alpha=head_dim**-0.5)
+        return (logits.softmax(-1) @ values).transpose(1, 2).reshape(-1, dim)
 
 
 class SequenceNetwork(nn.Module):
@@ -139,7 +160,7 @@ class SequenceNetwork(nn.Module):
         vectors = torch.cat([item_vectors, self.start])
         tokens = vectors.index_select(0, torch.from_numpy(rows).to(device))
         tokens = dropout(self.input_norm(tokens))
-        layout = TokenLayout.of(histories.lengths + 1, device)
+        layout = TokenLayout(histories.lengths + 1, device)
         for block in self.blocks:
             tokens = block(tokens, layout, dropout)
         states: Tensor = self.output_norm(tokens) * _STATE_SCALE

@@ -106,6 +106,8 @@ class SequenceObjective:
 
         inputs = events.with_ids(columns).where(windows.inputs)
         most_items = min(self._items.size, NEGATIVES + share.padded_size * (max_length + 1))
+        if worker.workers == 1:  # with nobody to agree on a size with
+            most_items = len(positions)
         targets_by_example = np.bincount(example_of_token, windows.is_target, share.rows.size)
         targets_by_column = np.bincount(columns, windows.is_target, len(positions))
         return SequenceBatch(

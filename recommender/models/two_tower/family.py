@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -67,7 +68,7 @@ class TwoTowerFamily(VectorFamily):
     def retrieval_examples(self, block: HistoryBlock, seed: int) -> RetrievalExamples:
         return retrieval_examples.examples_of(block, seed)
 
-    def default_hyperparameters(self, rows: int) -> Hyperparameters:
+    def default_hyperparameters(self, rows: int, table_rows: Mapping[str, int]) -> Hyperparameters:
         return _DEFAULTS.for_rows(rows, _AMPLE_ROWS)
 
     def activation_count(self, step: StepSize) -> int:

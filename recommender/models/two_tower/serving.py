@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
+from embeddings.bags import Bags
 from embeddings.keys import MISSING_KEY
+from embeddings.serve.topk import l2_normalize
 from recommender.data.rows import EncodedRows, SharedBags
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
 from recommender.models.neural.serving import ServedWeights
@@ -37,3 +40,14 @@ class TwoTowerScorer(VectorScorer):
 
     def user_vectors(self, inputs: NetworkInput) -> Tensor:
         return self.towers.users(inputs.pooled, inputs.numbers)
+
+    def for_new_items(self, users: np.ndarray, histories: Bags) -> np.ndarray:
+        """A history reads only ids, and those are all the fallback row. Their vectors say more."""
+        is_trained = self.catalogue.train_counts[histories.ids] > 0
+        if is_trained.all() or len(self.data.schema.item_features) == 1:
+            return users
+        assert self.weights.item_vectors is not None
+        for user in np.flatnonzero(~histories.any(is_trained) & (histories.lengths > 0)).tolist():
+            items = self.weights.item_vectors.at(histories.ids_of(user), cosine=True)
+            users[user] = l2_normalize(items.mean(axis=0)) * np.linalg.norm(users[user])
+        return users
