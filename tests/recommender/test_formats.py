@@ -15,6 +15,7 @@ from recommender.inference.selection import ItemQuery
 from recommender.inference.served import ServedModel
 from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.registry import MODEL_TYPES
+from recommender.models.sequence.examples import SequenceExamples
 from recommender.models.two_tower.retrieval_examples import TwoTowerExamples
 from recommender.store.formats import FORMAT_VERSION
 from recommender.store.manifest import Manifest
@@ -35,6 +36,7 @@ def unpacked(version, folder):
         (ItemRows, "count part"),
         (ValidationUsers, "user"),
         (TwoTowerExamples, "history_start history_size group_start group_size targets"),
+        (SequenceExamples, "history_start run_start run_size"),
     ],
 )
 def test_the_arrays_of_a_stopped_jobs_shards(rows_type, arrays):
@@ -47,7 +49,7 @@ def test_format_1_migrates_to_the_manifest_that_its_job_gives_today(tmp_path, na
     old = Manifest.read(unpacked(1, tmp_path / "old") / name / "1")
     new = Manifest.read(unpacked(FORMAT_VERSION, tmp_path / "new") / name / "1")
     assert old.format_version == FORMAT_VERSION
-    assert old.data == new.data.model_copy(update={"row_hashing": None})
+    assert old.data == new.data.model_copy(update={"row_hashing": None, "label_range": None})
 
     ((before,), (now,)) = old.components, new.components
     assert before == now.model_copy(update={"folder": ""})
@@ -63,7 +65,7 @@ def test_a_manifest_is_written_as_the_newest_fixture_has_it(tmp_path):
         assert set(FEATURE_TYPES[feature.type].Settings.model_fields) == set(feature.settings)
 
 
-def test_a_version_of_two_components_serves_each_protocol_from_the_first_that_has_it(copied):
+def test_a_version_of_two_components_serves_each_protocol_from_the_last_that_has_it(copied):
     from tests.support.toy_family import CoCountFamily
 
     try:
@@ -71,7 +73,7 @@ def test_a_version_of_two_components_serves_each_protocol_from_the_first_that_ha
         toy = copied.load("buys", copied.train(job).version)
         towers = copied.load("buys", 1)
         shutil.copytree(copied.component("buys"), towers.folder / "components/cocount")
-        components = [*toy.manifest.components, *towers.manifest.components]
+        components = [*towers.manifest.components, *toy.manifest.components]
         both = Predictor(ServedModel.open(towers.folder, towers.schema, components))
     finally:
         del MODEL_TYPES[CoCountFamily.name]
