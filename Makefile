@@ -7,6 +7,7 @@ DATA ?= data
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check --no-warn-conflicts
 INSTALLED := .venv/.installed-$(VARIANT)
+FAST_TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest --ignore=tests/e2e -n 2 --dist loadfile
 
 .PHONY: install demo test test-fast lint bench lock
 
@@ -37,12 +38,18 @@ $(INSTALLED): requirements/$(VARIANT).txt pyproject.toml
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py
 
+# The tests that start Ray have the machine to themselves.
 test: .venv/.dev
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(FAST_TESTS)
+	$(BIN)/pytest tests/e2e
+endif
 
 # Whole jobs too, but no Ray, no server and no browser.
 test-fast: .venv/.dev
-	$(BIN)/pytest --ignore=tests/e2e $(ARGS)
+	$(FAST_TESTS) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -28,7 +28,13 @@ class CostModel:
         self._network = _ROW + sum(work.network_weights for work in works) * _WEIGHT
         history_values = sum(work.longest_pooled_history * work.widest_table for work in works)
         self._lookups = _longest_lists(served.data) * _TEXT_BYTE + history_values * _TABLE_VALUE
-        self._lookups += sum(work.multiplications_a_user for work in works) * _WEIGHT
+        self._retrieval = 0.0  # of the components that `predict` does not run
+        for component in served.components.values():
+            seconds = component.work.multiplications_a_user * _WEIGHT
+            if component.scorer:
+                self._lookups += seconds
+            else:
+                self._retrieval += seconds
         self._lookups += sum(feature.seconds_a_value for feature in served.schema.features)
 
     def of_rows(self, rows: int, body_bytes: int, passes: int = 1) -> float:
@@ -39,7 +45,7 @@ class CostModel:
         return body_bytes * _TEXT_BYTE + bags * self._widest_table * _REPLY_VALUE
 
     def of_list(self, query: ItemQuery, body_bytes: int) -> float:
-        seconds = self.of_rows(1, body_bytes)
+        seconds = self.of_rows(1, body_bytes) + self._retrieval
         if self._scores_every_item:
             scored = self._items if query.candidates is None else len(query.candidates)
             seconds += scored * self._network

@@ -60,10 +60,10 @@ class PopularItems:
     """The `CandidateSource` of what is popular. It tells no user from another."""
 
     def __init__(self, counts: np.ndarray) -> None:
-        """`counts` is [rows, items]. Its own score is that of the first row."""
+        """`counts` is [rows, items]. The first row gives its own score, and the last is all time."""
         self._orders = [PopularityOrder(row) for row in counts]
+        self._log_counts = np.log(counts + 0.1).astype(np.float32)
         # A new item is taken for a rare one: validation cannot tell whether it was on offer.
-        self._log_counts = np.log(np.maximum(counts, 0) + 0.1).astype(np.float32)
         self._log_counts[-1] = np.log(np.maximum(counts[-1], 1))
         self.priors = {f"count {row}": 0.2 / len(counts) for row in range(len(counts))}
 

@@ -249,3 +249,14 @@ def test_a_bad_value_is_named_with_its_line(here, changes, message):
     )
     with pytest.raises(InputError, match=message):
         here.train(JOB | changes)
+
+
+@pytest.mark.parametrize("rows", [[("a", "x", 1)], [("a", "x", 1), ("a", "x", 2), ("b", "x", 2)]])
+def test_a_log_with_nothing_to_validate_on_still_trains_and_serves(here, rows):
+    write(here, rows)
+    job = BY_ORDER | {"model": {"dim": 8}, "train": {"epochs": 1}}
+    for each in (job, shop.but(job, train={"warm_start": 1})):
+        assert here.train(each).metrics["served"] == {}
+        recommend = here.load("m").recommender.recommend
+        assert recommend(UserQuery("a", exclude_seen=False), ItemQuery()).ids == ["x"]
+        assert recommend(UserQuery("a"), ItemQuery()).ids == []

@@ -40,7 +40,9 @@ def _variants(data: VersionData, last: int) -> dict[str, list[Retriever]]:
 
     sources: dict[str, list[CandidateSource]] = {"popularity": [PopularItems(counts[:1])]}
     if lives:
-        sources["recent_popularity"] = [PopularItems(row[None]) for row in counts[1:]]
+        sources["recent_popularity"] = [
+            PopularItems(np.stack([row, counts[0]])) for row in counts[1:]
+        ]
     if events.counts_repeats:
         own_lives = [*lives[2:], *(life * _OWN_STRETCH for life in lives[-1:])]
         sources["own_items"] = [OwnItems(item_count, [life], by_events=False) for life in own_lives]

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from embeddings.tables import Slot
+from embeddings.tensorfile import chunks
 from recommender.data.rows import EncodedRows
 from recommender.features.encoder import ColumnStatistics
 from recommender.store.histories import HELD_OUT, SplitPart
@@ -130,11 +131,13 @@ class Moments:
 
     def add(self, values: np.ndarray, weights: np.ndarray | None = None) -> None:
         """`values` is [rows, columns], and `weights` is [rows]."""
-        known = np.nan_to_num(values.astype(np.float64))
-        terms = np.stack([~np.isnan(values), known, known**2])
-        if weights is not None:
-            terms *= weights[:, None]
-        self._sums = self._sums + terms.sum(axis=1)
+        self._sums = self._sums + np.zeros(values.shape[1])
+        for rows in chunks(*values.shape):  # a catalogue's vectors may be gigabytes
+            known = np.nan_to_num(values[rows].astype(np.float64))
+            terms = np.stack([~np.isnan(values[rows]), known, known**2])
+            if weights is not None:
+                terms *= weights[rows, None]
+            self._sums += terms.sum(axis=1)
 
     def absorb(self, other: Moments) -> None:
         self._sums = self._sums + other._sums
