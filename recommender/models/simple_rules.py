@@ -60,7 +60,7 @@ class PopularItems:
     """The `CandidateSource` of what is popular. It tells no user from another."""
 
     def __init__(self, counts: np.ndarray) -> None:
-        """`counts` is [rows, items]. The first row gives its own score, and the last is all time."""
+        """`counts` is [rows, items]. The first row is its own score, and the last all time."""
         self._orders = [PopularityOrder(row) for row in counts]
         self._log_counts = np.log(counts + 0.1).astype(np.float32)
         # A new item is taken for a rare one: validation cannot tell whether it was on offer.

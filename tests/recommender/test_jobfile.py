@@ -86,7 +86,7 @@ def test_broken_yaml(tmp_path, text, message):
         (but(CLICKS, export={"bits": 3}), "export.bits"),
         (but(CLICKS, train={"hard_negatives": 5}), "only to retrieval"),
         (but(CLICKS, data={"filter": [{"column": "a"}]}), r"data.filter\[0\]: needs one of"),
-        (but(BUYS, model={"type": "dcn"}), "model.type: .*needs two_tower"),
+        (but(BUYS, model={"type": "dcn"}), "model.type: .*needs auto, two_tower"),
         *(
             (but(CLICKS, model={"dim": d}), f"model.dim: .*nearest is {n}")
             for d, n in ((1, 4), (6, 8), (10, 12), (1028, 1024))
@@ -156,7 +156,7 @@ def test_a_data_file_is_not_parsed_as_a_job_file(tmp_path):
         read_job(path)
 
 
-@pytest.mark.parametrize(("section", "last"), [("train", "warm_start"), (None, "promote")])
+@pytest.mark.parametrize(("section", "last"), [("train", "refit"), (None, "promote")])
 def test_every_valid_key_is_listed(section, last):
     job = but(CLICKS, **{section: {"zzz": 1}}) if section else CLICKS | {"zzz": 1}
     with pytest.raises(InputError, match=rf"Choose from .*, '{last}'\.$"):

@@ -67,6 +67,12 @@ def test_a_request_may_give_its_own_and_a_bad_one_is_refused_by_name(described):
         with pytest.raises(InputError, match=message):
             predict([row])
 
+    pd.DataFrame({"item": ["i1"], "title": ["a"], "image": ["1 2"]}).to_parquet(
+        described.data / "described.parquet"
+    )
+    with pytest.raises(InputError, match="features.image: has 2 numbers, and had 5"):
+        described.train(shop.but(job, train={"warm_start": 1}))
+
 
 def test_a_pretrained_encoder_knows_what_words_mean_from_a_hub_or_a_folder(described):
     try:

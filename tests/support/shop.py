@@ -75,7 +75,7 @@ def walks(length=14, seed=0, users=USERS):
     item = (user % GROUPS + GROUPS * (random.integers(ITEMS, size=(users, 1)) + steps)) % ITEMS
     at = 1_700_000_000 + 86400 * np.arange(length) + user
     columns = {"user": [f"u{n}" for n in user.repeat(length)], "item": [f"i{n}" for n in item.flat]}
-    return pd.DataFrame(columns | {"at": at.ravel()})
+    return pd.DataFrame(columns | {"at": at.ravel(), "wait": 1})
 
 
 def write(folder):

@@ -148,7 +148,7 @@ def test_no_validation_event_reaches_what_is_scored_against_it(here):
 
 @pytest.mark.parametrize("model", [{"type": "linear"}, {"dim": 16}, {"type": "two_tower"}])
 def test_a_refit_learns_from_the_validation_rows_but_is_not_scored_on_them(here, model):
-    log = shop.walks(length=6)
+    log = shop.walks(length=6).drop(columns="wait")
     late = [
         (user, item, 1_800_000_000 + n)
         for user in log.user.unique()[:80]
@@ -174,6 +174,12 @@ def test_a_ranking_model_is_split_by_its_time_and_refitted(home):
     result = home.train(job)
     assert (result.split.by, result.split.refit, result.training.epochs) == ("time", True, 3)
     assert result.split.valid_from > shop.log()["at"].quantile(0.89)
+    assert (
+        home.prepared(
+            shop.but(job, train={"warm_start": 1}, data={"split": {"valid": 0.05}})
+        ).rows.valid
+        == 0
+    )
     again = home.export("clicks", bits=4)
     assert again.metrics["served"]["valid"] == result.metrics["served"]["valid"]
 
@@ -188,6 +194,28 @@ def test_a_warm_start_keeps_the_type_and_counts_no_event_twice(here):
     assert [component.type for component in here.load("m").manifest.components] == ["sequence"]
     assert history(here, "u7") == "".join(log.query("user == 'u7'").item)
     assert 0 < result.rows.valid <= shop.USERS
+
+
+@pytest.mark.parametrize("parent_time", [None, "at"])
+def test_a_parent_without_times_or_types_puts_no_held_out_event_in_a_history(here, parent_time):
+    log = shop.walks(length=6).assign(kind="buy")
+    log.to_csv(here.data / "log.csv", index=False)
+    job = JOB | {"data": {"train": "log.csv"}, "model": {"type": "two_tower", "dim": 8}}
+    here.train(job | {"time": parent_time, "train": {"epochs": 1, "refit": False}})
+    event = {"column": "kind", "weights": {"buy": 1}}
+    here.train(job | {"event": event, "repeats": True, "train": {"epochs": 1, "warm_start": 1}})
+    assert len(here.load("m").served.data.histories.items) == len(log)
+
+
+def test_a_dislike_follows_the_step_before_it_and_outlives_a_warm_start(here):
+    rows = [("a", item, n, kind) for n, (item, kind) in enumerate(zip("wxyz", "+-+-", strict=True))]
+    write(here, rows, "user item at kind")
+    job = BY_ORDER | {"model": {"type": "two_tower"}, "train": {"epochs": 1}}
+    here.train(job | {"event": {"column": "kind", "weights": {"+": 1, "-": -1}}})
+    assert history(here, "a", SplitPart.VALID) == "yz"
+    write(here, [("b", "w", 1)])
+    here.train(shop.but(job, train={"warm_start": 1}))
+    assert (here.load("m").served.data.histories.weights == SEEN_ONLY).sum() == 2
 
 
 def test_if_better_does_not_judge_a_refitted_version_on_rows_that_it_has_learnt(here):

@@ -27,7 +27,8 @@ def is_better(
     if live.data.task != new.data.task:
         return False, f"Not promoted: {title} has another task, so they cannot be compared."
 
-    if _may_have_learnt(live.result.split, new.result.split):
+    is_same_model = live.result.training == new.result.training  # in another compression
+    if not is_same_model and _may_have_learnt(live.result.split, new.result.split):
         return _by_own_validation(new.result, live.result)
 
     new_model = ServedModel.open(new_folder, new.data.load(), new.components)

@@ -58,7 +58,8 @@ class EventReader:
     def _weights(self, frame: Frame, is_train: bool) -> np.ndarray | None:
         if self._spec.weight is None:
             return None
-        if not is_train:  # such files need not have the column
+        # Held-out files need not have the column, and only a refit has a use for it.
+        if not (is_train or (self._spec.refits and self._spec.weight.column in frame.columns)):
             return np.ones(frame.size, np.float32)
         return frame.numbers(self._spec.weight.column, self._weight).astype(np.float32)
 

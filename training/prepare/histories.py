@@ -20,11 +20,11 @@ from pathlib import Path
 
 import numpy as np
 
-from embeddings.keys import MISSING_KEY, mix
+from embeddings.keys import MISSING_KEY, KeyIndex, mix
 from embeddings.tensorfile import TensorFile, chunks
 from recommender.config.job import JobSpec
 from recommender.data.rows import EncodedRows, no_numbers
-from recommender.features.schema import Schema
+from recommender.features.schema import EventSettings, Schema
 from recommender.store.catalogue import Catalogue
 from recommender.store.histories import SEEN_ONLY, HistoryBlock, SplitPart
 from training.prepare.external_sort import RunWriter, SortedRuns, piece_count
@@ -63,9 +63,16 @@ class PairRows(EncodedRows):
     """For the last five, see `EventColumns`."""
 
 
-def write_past_pairs(parent: ParentVersion, has_same_clock: bool, runs: Path) -> None:
-    """A parent version's histories, as sorted runs."""
+def write_past_pairs(
+    parent: ParentVersion, spec: JobSpec, today: EventSettings, runs: Path
+) -> None:
+    """A parent version's histories, as sorted runs, with what today's job can use of them."""
     histories = parent.histories
+    before = parent.schema.events
+    has_same_times = (before.has_clock, before.keeps_repeats) == (
+        today.has_clock,
+        today.keeps_repeats,
+    )
     with RunWriter(runs, "past") as writer:
         for users in chunks(len(histories.users), 128):
             bags = histories.entries(np.arange(users.start, users.stop))
@@ -80,9 +87,9 @@ def write_past_pairs(parent: ParentVersion, has_same_clock: bool, runs: Path) ->
                 item=parent.catalogue.keys[histories.items[entries]],
                 part=np.where(was_learnt, SplitPart.PAST, _PAST_HELD_OUT).astype(np.uint8),
                 weight=_at(histories.weights, entries),
-                time=_at(histories.times, entries) if has_same_clock else None,
+                time=_at(histories.times, entries) if has_same_times else None,
                 place=np.arange(-len(entries), 0),
-                type=_at(histories.types, entries),
+                type=_at(histories.types, entries) if spec.event else None,
                 basket=_at(histories.baskets, entries),
             )
             writer.add(pairs, user_keys)
@@ -95,7 +102,14 @@ def _at(values: np.ndarray | None, entries: np.ndarray) -> np.ndarray | None:
 class HistoryWriter:
     """Writes the histories file, and counts each item's rows on the way."""
 
-    def __init__(self, spec: JobSpec, schema: Schema, catalogue: Catalogue, oldest: float) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        schema: Schema,
+        catalogue: Catalogue,
+        oldest: float,
+        parent: ParentVersion | None,
+    ) -> None:
         """`oldest` is today's earliest time, which a parent's entries get if they have none."""
         self._spec = spec
         self._schema = schema
@@ -107,10 +121,11 @@ class HistoryWriter:
         self.popularity = np.zeros(len(catalogue), np.int64)
         """These two are [items], and of today's rows alone."""
 
+        has_weights = spec.weight or spec.event or (parent and parent.histories.weights is not None)
         is_stored = {
             "chronology": schema.events.is_ordered,
             "times": schema.events.is_ordered,
-            "weights": (spec.weight or spec.event) and not schema.has_label,
+            "weights": has_weights and not schema.has_label,
             "types": spec.event,
             "baskets": spec.basket,
         }
@@ -152,6 +167,8 @@ class HistoryWriter:
         places = both("place", 0)
         types = both("type", MISSING_KEY)
         contexts = np.concatenate([_context_hashes(todays), np.zeros(past.size, np.uint64)])
+        if self._schema.events.keeps_repeats and past.size and todays.size:
+            _adopt_todays_details(todays, past, times, types)
 
         # Step 1, from rows to [entries]. Without an order the context breaks ties, not the files.
         identity = [users, items]
@@ -236,6 +253,32 @@ class HistoryWriter:
             return None
         newest = [time if np.isfinite(time) else None for time in self._newest.tolist()]
         return {"oldest": self._oldest, "newest": newest}
+
+
+def _adopt_todays_details(
+    todays: PairRows, past: PairRows, times: np.ndarray, types: np.ndarray
+) -> None:
+    """Where a parent's entry lacks a time or a type, it is today's first row that agrees with it.
+
+    Else it would stand beside that row, and a held-out event would be in its own history. `times`
+    and `types` have today's rows and then the parent's, and are changed in place.
+    """
+    if past.time is not None and (past.type is not None or todays.type is None):
+        return
+
+    def identities(rows: PairRows) -> np.ndarray:
+        pairs = mix(mix(rows.user) + rows.item.view(np.uint64))
+        if past.time is None or rows.time is None:
+            return pairs
+        return mix(pairs + rows.time.view(np.uint64))
+
+    by_time = np.lexsort((todays.part, times[: todays.size]))
+    distinct, firsts = np.unique(identities(todays)[by_time], return_index=True)
+    match = KeyIndex(distinct).find(identities(past))
+    matched = np.flatnonzero(match >= 0)
+    rows = by_time[firsts[match[matched]]]
+    times[todays.size + matched] = times[rows]
+    types[todays.size + matched] = types[rows]
 
 
 def _same_users(todays_runs: Path, past_runs: Path) -> Iterator[tuple[PairRows, PairRows]]:

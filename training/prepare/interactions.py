@@ -42,8 +42,7 @@ def write_interactions(
     """
     schema = family.schema
     if parent:
-        has_same_clock = parent.schema.events.has_clock == schema.events.has_clock
-        write_past_pairs(parent, has_same_clock, out.runs / "past")
+        write_past_pairs(parent, spec, schema.events, out.runs / "past")
         stats.users.add(pq.ParquetFile(parent.folder / layout.USERS).read())
     if stats.users.is_empty:
         return None
@@ -51,7 +50,7 @@ def write_interactions(
 
     catalogue = list_items(schema, stats, sides, parent)
     oldest = min((times.least for times in stats.times.values()), default=0.0)
-    writer = HistoryWriter(spec, schema, catalogue, oldest)
+    writer = HistoryWriter(spec, schema, catalogue, oldest, parent)
     blocks = writer.write(out.runs / "pairs", out.runs / "past", out.kept / layout.HISTORIES)
     if schema.has_label:
         for _ in blocks:

@@ -41,7 +41,18 @@ class ParentVersion:
         version = self.manifest.result.version
         old_spec = JobSpec.model_validate(self.manifest.job)
         old = _fixed_settings(old_spec, stored_family(self._component, self.schema))
-        for key, value in _fixed_settings(spec, family_of(spec)).items():
+        new = _fixed_settings(spec, family_of(spec))
+        if (
+            spec.model.type == self.manifest.components[-1].type
+            and new["model.type"] != old["model.type"]
+        ):
+            raise InputError(
+                f"version {version} has a {old['model.type']} network, and with this job's `time` "
+                f"or `order`, or their absence, it would be {new['model.type']}. Train without "
+                "`warm_start`.",
+                "train.warm_start",
+            )
+        for key, value in new.items():
             if old.get(key) != value:
                 raise InputError(
                     f"differs from version {version}, which `warm_start` names. "
@@ -59,7 +70,14 @@ class ParentVersion:
         """Keep the order of the features and the statistics that the network has learnt with."""
         features = []
         for old in self.schema.features:
-            feature = schema.by_name[old.name].with_statistics(old.statistics)
+            feature = schema.by_name[old.name]
+            if len(feature.statistics) != len(old.statistics):
+                raise InputError(
+                    f"has {len(feature.statistics):,} numbers, and had {len(old.statistics):,} in "
+                    f"version {self.manifest.result.version}. Train without `warm_start`.",
+                    f"features.{old.name}",
+                )
+            feature = feature.with_statistics(old.statistics)
             features.append(replace(feature, of_item=old.of_item and old.name != schema.user))
         return replace(
             schema,

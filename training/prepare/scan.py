@@ -59,6 +59,8 @@ class Scan:
     out: PreparedData
     trains_on_validation: bool = False
     """For a refit."""
+    learnt_until: float | None = None
+    """Rows up to this time are not validated on, because the parent's refit has learnt them."""
 
     def __call__(self, name: str, files: list[LogFile]) -> DatasetStats:
         """`name` keeps this pass's outputs apart. Stops early once too many rows are bad."""
@@ -104,6 +106,10 @@ class Scan:
             parts = self.split.parts(encoded, hashes)
         else:
             parts = np.full(encoded.rows.size, HELD_OUT[file.part], np.uint8)
+        if self.learnt_until is not None and encoded.events.times is not None:
+            parts[(parts == SplitPart.VALID) & (encoded.events.times <= self.learnt_until)] = (
+                SplitPart.TRAIN
+            )
         if self.trains_on_validation:
             parts[parts == SplitPart.VALID] = SplitPart.TRAIN
         return parts

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from embeddings.keys import MISSING_KEY, KeyIndex, mix
+from embeddings.keys import MISSING_KEY, mix
 from recommender.config.job import Data, JobSpec
 from recommender.store.histories import SEEN_ONLY, SplitPart
 from training.prepare.chunk_encoder import EncodedChunk
@@ -105,13 +105,32 @@ class LastStepSplit:
         steps = _latest_steps(np.concatenate(pieces), depth)
 
         has_earlier_step = steps["user"] == np.append(steps["user"][1:], MISSING_KEY)
-        self._held_out = KeyIndex(steps["key"][has_earlier_step])
-        parts = np.array(part_by_age)[_ages(steps)[has_earlier_step]]
-        self._parts = np.append(parts, SplitPart.TRAIN).astype(np.uint8)  # the last is for -1
+        ages = _ages(steps)
+        self._held_out = {
+            part: steps[has_earlier_step & (ages == age)] for age, part in enumerate(part_by_age)
+        }
+        """By part, rising by user."""
 
     def parts(self, chunk: EncodedChunk, hashes: np.ndarray) -> np.ndarray:
-        parts: np.ndarray = self._parts[self._held_out.find(_step_keys(chunk))]
+        """An event that only marks its item as seen goes with the held-out step before it."""
+        events = chunk.events
+        keys = _step_keys(chunk)
+        parts = np.full(len(keys), SplitPart.TRAIN, np.uint8)
+        for part, steps in sorted(self._held_out.items()):
+            if not len(steps):
+                continue
+            step = steps.take(steps["user"].searchsorted(chunk.users), mode="clip")
+            is_later = (events.times > step["time"]) | (
+                (events.times == step["time"]) & (events.places > step["place"])
+            )
+            follows = is_later & (step["user"] == chunk.users) & _is_seen_only(chunk)
+            parts[(step["key"] == keys) | follows] = part
         return parts
+
+
+def _is_seen_only(chunk: EncodedChunk) -> np.ndarray:
+    weights = chunk.events.weights
+    return np.zeros(chunk.rows.size, bool) if weights is None else weights == SEEN_ONLY
 
 
 def _step_keys(chunk: EncodedChunk) -> np.ndarray:
@@ -127,9 +146,7 @@ def _steps(chunk: EncodedChunk) -> np.ndarray:
     steps["key"] = _step_keys(chunk)
     steps["time"] = chunk.events.times
     steps["place"] = chunk.events.places
-    counts = chunk.is_kept & (chunk.users != MISSING_KEY)
-    if chunk.events.weights is not None:
-        counts &= chunk.events.weights != SEEN_ONLY
+    counts = chunk.is_kept & (chunk.users != MISSING_KEY) & ~_is_seen_only(chunk)
     return np.asarray(steps[counts])
 
 

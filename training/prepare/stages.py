@@ -100,7 +100,9 @@ class _LogPreparer:
         spec = self.spec
         parent = self.parent
         family = self.family.with_schema(schema)
-        stats = self._scan(Scan(spec, schema, self.split, out, validated is not None))
+        stats = self._scan(
+            Scan(spec, schema, self.split, out, validated is not None, self._learnt_until)
+        )
         items = None
         if schema.has_catalogue:
             items = write_interactions(spec, family, self.inferred.sides, stats, out, parent)
@@ -128,7 +130,7 @@ class _LogPreparer:
             rows=stats.row_counts(),
             rows_ever=rows_ever,
             weight_mean=_weight_mean(spec, stats),
-            notes=[] if validated else data_notes(spec, family.schema, stats, self.basis),
+            notes=[] if validated else self._notes(family.schema, stats),
         )
         if isinstance(family, NeuralFamily):
             summary = write_training_files(
@@ -136,6 +138,24 @@ class _LogPreparer:
             )
         shutil.rmtree(out.runs)
         return summary
+
+    @property
+    def _learnt_until(self) -> float | None:
+        """Only for labelled rows. What a parent has learnt of interactions is in its histories."""
+        if self.parent and self.spec.label and self.spec.time and self.spec.split_by == "time":
+            split = self.parent.manifest.result.split
+            return split.valid_until if split.refit and split.by == "time" else None
+        return None
+
+    def _notes(self, schema: Schema, stats: DatasetStats) -> list[str]:
+        notes = data_notes(self.spec, schema, stats, self.basis)
+        parent = self.parent.manifest.result if self.parent else None
+        if parent and parent.split.refit and schema.has_label and self._learnt_until is None:
+            notes.append(
+                f"Version {parent.version} was refitted on its validation rows. Where today's are "
+                "the same rows, the validation metrics are too good."
+            )
+        return notes
 
     def _scan(self, scan: Scan) -> DatasetStats:
         stats = DatasetStats(bad=list(self.inferred.bad))
