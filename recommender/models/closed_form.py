@@ -28,6 +28,8 @@ class TrainingInteractions:
     def __init__(self, histories: Histories, item_count: int, has_clock: bool) -> None:
         self._histories = histories
         self.item_count = item_count
+        self.user_keys = histories.users
+        """In the order of `blocks`."""
         self.half_lives = half_lives(histories, SplitPart.PAST) if has_clock else []
         """In seconds and rising: the time scales of this log."""
 

@@ -92,14 +92,21 @@ class ItemMatrix:
     def has_row(self, items: np.ndarray) -> np.ndarray:
         return np.asarray(self.offsets[items + 1] > self.offsets[items])
 
-    def product(self, items: np.ndarray, queries: Sequence[np.ndarray]) -> SparseScores:
-        """A row of scores for each query, which has a weight for each of `items`."""
+    def product(
+        self, items: np.ndarray, queries: Sequence[np.ndarray], item_count: int | None = None
+    ) -> SparseScores:
+        """A row of scores for each query, which has a weight for each of `items`.
+
+        `item_count` is for a matrix whose rows are something other than items.
+        """
         starts = self.offsets[items]
         lengths = self.offsets[items + 1] - starts
         cells = Bags.ranges(starts, lengths).ids
         weights = self.weights[cells]
         terms = [weights * np.repeat(query, lengths) for query in queries]
-        return SparseScores(len(self.offsets) - 1, self.targets[cells].astype(np.intp), terms)
+        return SparseScores(
+            item_count or len(self.offsets) - 1, self.targets[cells].astype(np.intp), terms
+        )
 
     def neighbours(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None

@@ -10,6 +10,7 @@ from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.config.section import Section
 from recommender.models.blend.candidates import CONTENT, BlendCounts, all_sources
 from recommender.models.blend.ranker import Ranker
+from recommender.models.blend.segments import SegmentItems, SegmentShares
 from recommender.models.blend.serving import BlendRetriever
 from recommender.models.closed_form import ClosedFormFamily, FitInputs
 from recommender.models.protocols import ServedComponent
@@ -30,6 +31,7 @@ class _StoredBlend:
     counts: BlendCounts
     ranker: Ranker
     reports: list[SourceReport]
+    segments: SegmentShares | None
 
     @staticmethod
     def open(folder: Path) -> _StoredBlend:
@@ -37,12 +39,16 @@ class _StoredBlend:
         content = ItemMatrix.from_tensors(file, CONTENT) if file.notes["has_content"] else None
         counts = BlendCounts(file.notes["half_lives"], file["counts"], content)
         reports = [SourceReport.model_validate(report) for report in file.notes["sources"]]
-        return _StoredBlend(counts, Ranker.from_tensors(file), reports)
+        return _StoredBlend(
+            counts, Ranker.from_tensors(file), reports, SegmentShares.from_tensors(file)
+        )
 
     def save(self, folder: Path) -> None:
         tensors = {"counts": self.counts.decayed_counts} | self.ranker.tensors()
         if self.counts.content:
             tensors |= self.counts.content.tensors(CONTENT)
+        if self.segments:
+            tensors |= self.segments.tensors()
         notes = {
             "half_lives": self.counts.half_lives,
             "has_content": self.counts.content is not None,
@@ -64,17 +70,18 @@ class BlendFamily(ClosedFormFamily[Section]):
 
         half_lives = inputs.interactions.half_lives
         decayed_counts = inputs.interactions.decayed_counts()
+        segments = SegmentShares.count(inputs.data, inputs.interactions)
         if inputs.validated:
             validated = _StoredBlend.open(inputs.validated)
             counts = BlendCounts(half_lives, decayed_counts, validated.counts.content)
-            _StoredBlend(counts, validated.ranker, validated.reports).save(folder)
+            _StoredBlend(counts, validated.ranker, validated.reports, segments).save(folder)
             return
         data = inputs.data
         content = content_neighbours(data, decayed_counts[0]) if content_features(data) else None
         counts = BlendCounts(half_lives, decayed_counts, content)
         sources = all_sources(data, counts, inputs.earlier)
         ranker, reports = fit_blend(sources, inputs.validation, data.schema.events.counts_repeats)
-        _StoredBlend(counts, ranker, reports).save(folder)
+        _StoredBlend(counts, ranker, reports, segments).save(folder)
 
     def source_reports(self, folder: Path) -> list[SourceReport]:
         return _StoredBlend.open(folder).reports
@@ -86,7 +93,13 @@ class BlendFamily(ClosedFormFamily[Section]):
         sources = all_sources(data, stored.counts, earlier)
         used = [report.name for report in stored.reports if report.used]
         parts = {name: part.retriever for name, part in earlier.items() if part.retriever}
-        retriever = BlendRetriever(sources, used, stored.ranker, stored.counts, [*parts.values()])
+        segments = None
+        if stored.segments:
+            item_count = stored.counts.decayed_counts.shape[1]
+            segments = SegmentItems(data.schema, stored.segments, item_count)
+        retriever = BlendRetriever(
+            sources, used, stored.ranker, stored.counts, [*parts.values()], segments
+        )
         popularity = stored.counts.recent_first[0]
         if CONTENT in sources:
             parts[CONTENT] = SourceRetriever(sources[CONTENT], PopularityOrder(popularity))

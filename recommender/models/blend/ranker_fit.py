@@ -21,6 +21,7 @@ _RATE = 0.02
 # Pulls to the priors, against the loss summed over the users. With few users they prevail.
 _LINEAR_L2 = 2.0
 _HIDDEN_L2 = 2.0
+_AMPLE_USERS = 250  # with fewer, the pulls are stronger still: there are dozens of signals
 _MASKED = -1e4
 
 
@@ -56,6 +57,7 @@ def fit_ranker(table: CandidateTable, priors: np.ndarray, most_steps: int) -> Ra
 
     users = len(table.rows)
     steps = min(most_steps, max(_LEAST_STEPS, _EPOCHS * users // _USERS_A_STEP))
+    scarcity = max(1.0, _AMPLE_USERS / users) ** 2
     random = np.random.default_rng(0)
     for step in range(steps):
         batch = random.choice(users, min(users, _USERS_A_STEP), replace=False)
@@ -68,7 +70,7 @@ def fit_ranker(table: CandidateTable, priors: np.ndarray, most_steps: int) -> Ra
         penalty = _LINEAR_L2 * (linear - prior).square().sum()
         penalty = penalty + _HIDDEN_L2 * (hidden.square().sum() + output.square().sum())
         optimizer.zero_grad()
-        ((losses * learns).sum() / len(batch) + penalty / users).backward()
+        ((losses * learns).sum() / len(batch) + scarcity * penalty / users).backward()
         optimizer.param_groups[0]["lr"] = _RATE * (1 - step / steps)
         optimizer.step()
 

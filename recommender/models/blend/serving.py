@@ -7,6 +7,7 @@ import numpy as np
 from embeddings.bags import Bags
 from recommender.models.blend.candidates import CANDIDATES, CONTENT, BlendCounts, gather_candidates
 from recommender.models.blend.ranker import Ranker, folds_of
+from recommender.models.blend.segments import SegmentItems
 from recommender.models.protocols import (
     CandidateSource,
     Retriever,
@@ -25,7 +26,8 @@ class BlendRetriever:
     """The `Retriever` of a blend.
 
     The ranker has learnt only from users who have had items that others have had too. A history of
-    new items is therefore answered by their content, and a user with no history by the network.
+    new items is therefore answered by their content, and a user with no history by their segments'
+    best sellers or, failing that, by the network.
     """
 
     uses_history = True
@@ -37,12 +39,14 @@ class BlendRetriever:
         ranker: Ranker,
         counts: BlendCounts,
         models: list[Retriever],
+        segments: SegmentItems | None,
     ) -> None:
         """`models` are the earlier components, the network first."""
         self._sources = {name: sources[name] for name in used}
         self._ranker = ranker
         self._content = counts.content
         self._models = models
+        self._segments = segments
         self._is_trained = counts.decayed_counts[0] > 0
         self._popular = PopularityOrder(counts.recent_first[0])
         self._by_content = None
@@ -53,7 +57,8 @@ class BlendRetriever:
         has_trained_item = self._has_trained_item(users)
         if has_trained_item.all():
             return has_trained_item
-        return np.asarray(has_trained_item | self._models[0].knows(users))
+        in_segment = self._segments.knows(users) if self._segments else False
+        return np.asarray(has_trained_item | in_segment | self._models[0].knows(users))
 
     def retrieve(
         self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
@@ -62,20 +67,24 @@ class BlendRetriever:
         if is_blended.all():
             return self._blended(users, k, excluded, allowed)
         items = users.history.items
-        has_content = np.zeros(len(users), bool)
+        # Each user is answered in the first of these ways that applies to them.
         ways = [(self._blended, is_blended)]
         if self._content and self._by_content:
-            has_content = items.any(self._content.has_row(items.ids)) & ~is_blended
-            ways.append((self._by_content.retrieve, has_content))
-        ways.append((self._models[0].retrieve, ~is_blended & ~has_content))
+            ways.append((self._by_content.retrieve, items.any(self._content.has_row(items.ids))))
+        if self._segments and not users.given:
+            by_segment = SourceRetriever(self._segments, self._popular)
+            ways.append((by_segment.retrieve, self._segments.knows(users)))
+        ways.append((self._models[0].retrieve, np.ones(len(users), bool)))
 
         positions = np.empty((len(users), k), np.int64)
         scores = np.empty((len(users), k))
-        for retrieve, is_chosen in ways:
-            chosen = np.flatnonzero(is_chosen)
+        is_waiting = np.ones(len(users), bool)
+        for retrieve, applies in ways:
+            chosen = np.flatnonzero(applies & is_waiting)
             if len(chosen):
                 top = retrieve(users.take(chosen), k, excluded.take(chosen), allowed)
                 positions[chosen], scores[chosen] = top
+                is_waiting[chosen] = False
         return positions, scores
 
     def _has_trained_item(self, users: UserBatch) -> np.ndarray:
