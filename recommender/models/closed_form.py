@@ -15,7 +15,7 @@ from recommender.errors import InputError
 from recommender.models.family import ModelFamily, OptionsType
 from recommender.models.protocols import Retriever, ServedComponent, UserBatch
 from recommender.models.simple_rules import decayed_counts, half_lives
-from recommender.store.histories import Histories, SplitPart
+from recommender.store.histories import Events, Histories, SplitPart
 from recommender.store.result import SourceReport
 from recommender.store.version_data import VersionData
 
@@ -35,12 +35,16 @@ class TrainingInteractions:
 
     def blocks(self) -> Iterator[Bags]:
         """Some users at a time, a bag each: see `Events.items`."""
+        return (events.items for events in self.events())
+
+    def events(self) -> Iterator[Events]:
+        """The same blocks, with their ages."""
         histories = self._histories
         user_count = len(histories.users)
         cuts = histories.offsets.searchsorted(np.arange(0, len(histories.items), _ENTRIES_AT_ONCE))
         for start, stop in pairwise(np.unique([*cuts, user_count])):
             entries = histories.entries(np.arange(start, stop), last=SplitPart.PAST)
-            yield histories.events(entries, SplitPart.PAST).items
+            yield histories.events(entries, SplitPart.PAST)
 
     def decayed_counts(self) -> np.ndarray:
         """[1 + half-lives, items]: each one's events of all time, and then under each half-life."""

@@ -63,6 +63,7 @@ def test_each_inference_route_has_the_promised_shape(server):
         "version": 2,
         "scores": [],
         "unknown": [],
+        "pruned": [],
     }
 
 

@@ -141,7 +141,8 @@ def test_no_validation_event_reaches_what_is_scored_against_it(here):
         if path.parts[0] == "sequence":
             np.testing.assert_equal(changed, tensors)
         if path.parts[0] == "blend":
-            np.testing.assert_equal(changed["counts"], tensors["counts"])
+            for name in ("counts", "audiences", "segments/weights"):
+                np.testing.assert_equal(changed[name], tensors[name])
     # These events cannot be foreseen, so any source, rule or blend that finds them has seen them.
     assert all(result.main_value(name, "valid") < 0.1 for name in result.metrics)
 

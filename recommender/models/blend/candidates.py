@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 
 from embeddings.bags import Bags
+from recommender.models.closed_form import TrainingInteractions
 from recommender.models.protocols import CandidateSource, Proposal, ServedComponent, UserBatch
-from recommender.models.simple_rules import OwnItems, PopularItems, step_decays
+from recommender.models.simple_rules import OwnItems, PopularItems, step_decays, time_decays
 from recommender.models.sources import ItemMatrix, SparseScores
 from recommender.store.histories import Events
 from recommender.store.version_data import VersionData
@@ -17,6 +18,7 @@ CONTENT = "content"
 POPULAR = "popular"
 OWN = "own"
 CANDIDATES = 40  # that each source offers at least, so that any shorter list has the same order
+_EVENTS_A_VOTE = 10  # so that votes are of about the size of counts
 _CONTENT_EVENTS = 200
 _CONTENT_HALF_LIVES = (5.0, 0.7)  # in events
 
@@ -58,13 +60,36 @@ class BlendCounts:
     half_lives: list[float]
     decayed_counts: np.ndarray
     """[1 + half-lives, items]: see `TrainingInteractions.decayed_counts`."""
+    audiences: np.ndarray
+    """[rows, items]: see `count_audiences`."""
     content: ItemMatrix | None
 
     @property
     def recent_first(self) -> np.ndarray:
-        """The rows of `decayed_counts`, with a middling half-life first and all time last."""
+        """All rows of counts, with a middling half-life first and all time last."""
         all_time, *decayed = self.decayed_counts
-        return np.array([*decayed[2:], *decayed[:2], all_time])
+        return np.array([*decayed[2:], *self.audiences, *decayed[:2], all_time])
+
+
+def count_audiences(interactions: TrainingInteractions) -> np.ndarray:
+    """float32 [3, items]: popularity by people, not by events. It has no rows without a clock.
+
+    In the first two rows, under a short and a long half-life, each user has about one vote to share
+    among their recent items. A newcomer who enters hundreds at once then sets no trend. The last
+    has each item's distinct users, which beside its events tells how often it is had again.
+    """
+    item_count = interactions.item_count
+    if not interactions.half_lives:
+        return np.zeros((0, item_count), np.float32)
+    counts = np.zeros((3, item_count))
+    for events in interactions.events():
+        items = events.items.ids
+        users = events.items.owners
+        for row, decay in enumerate(time_decays(events, interactions.half_lives[::2])):
+            votes = _EVENTS_A_VOTE * decay / (1 + np.bincount(users, decay)[users])
+            counts[row] += np.bincount(items, votes, item_count)
+        counts[-1] += np.bincount(np.unique(users << 32 | items) & 0xFFFFFFFF, minlength=item_count)
+    return counts.astype(np.float32)
 
 
 def all_sources(

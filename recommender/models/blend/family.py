@@ -8,7 +8,7 @@ from pathlib import Path
 
 from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.config.section import Section
-from recommender.models.blend.candidates import CONTENT, BlendCounts, all_sources
+from recommender.models.blend.candidates import CONTENT, BlendCounts, all_sources, count_audiences
 from recommender.models.blend.ranker import Ranker
 from recommender.models.blend.segments import SegmentItems, SegmentShares
 from recommender.models.blend.serving import BlendRetriever
@@ -37,14 +37,15 @@ class _StoredBlend:
     def open(folder: Path) -> _StoredBlend:
         file = TensorFile(folder / _FILE)
         content = ItemMatrix.from_tensors(file, CONTENT) if file.notes["has_content"] else None
-        counts = BlendCounts(file.notes["half_lives"], file["counts"], content)
+        counts = BlendCounts(file.notes["half_lives"], file["counts"], file["audiences"], content)
         reports = [SourceReport.model_validate(report) for report in file.notes["sources"]]
         return _StoredBlend(
             counts, Ranker.from_tensors(file), reports, SegmentShares.from_tensors(file)
         )
 
     def save(self, folder: Path) -> None:
-        tensors = {"counts": self.counts.decayed_counts} | self.ranker.tensors()
+        tensors = {"counts": self.counts.decayed_counts, "audiences": self.counts.audiences}
+        tensors |= self.ranker.tensors()
         if self.counts.content:
             tensors |= self.counts.content.tensors(CONTENT)
         if self.segments:
@@ -70,15 +71,16 @@ class BlendFamily(ClosedFormFamily[Section]):
 
         half_lives = inputs.interactions.half_lives
         decayed_counts = inputs.interactions.decayed_counts()
+        audiences = count_audiences(inputs.interactions)
         segments = SegmentShares.count(inputs.data, inputs.interactions)
         if inputs.validated:
             validated = _StoredBlend.open(inputs.validated)
-            counts = BlendCounts(half_lives, decayed_counts, validated.counts.content)
+            counts = BlendCounts(half_lives, decayed_counts, audiences, validated.counts.content)
             _StoredBlend(counts, validated.ranker, validated.reports, segments).save(folder)
             return
         data = inputs.data
         content = content_neighbours(data, decayed_counts[0]) if content_features(data) else None
-        counts = BlendCounts(half_lives, decayed_counts, content)
+        counts = BlendCounts(half_lives, decayed_counts, audiences, content)
         sources = all_sources(data, counts, inputs.earlier)
         ranker, reports = fit_blend(sources, inputs.validation, data.schema.events.counts_repeats)
         _StoredBlend(counts, ranker, reports, segments).save(folder)
