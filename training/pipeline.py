@@ -74,14 +74,14 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
     from training.export.version import ValidatedVersion, VersionExporter  # first need of torch
 
     summary = prepared.summary
-    exporter = VersionExporter(job.spec, summary.data, summary.components, first, folder)
+    exporter = VersionExporter(job.spec, summary.data, prepared.components, first, folder)
     record = source.training_record(folder, run)
     manifest = exporter.export(record, ("valid",) if refits else ("valid", "test"))
     if refits:
         validated = ValidatedVersion(manifest.result, first)
         schema = prepared.refit.summary.data
         exporter = VersionExporter(
-            job.spec, schema, summary.components, out, folder.refit, validated
+            job.spec, schema, prepared.components, out, folder.refit, validated
         )
         record = record.model_copy(update={"training": manifest.result.training})
         manifest = exporter.export(record, ("test",))

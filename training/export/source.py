@@ -55,7 +55,7 @@ def link_refitted_catalogue(prepared: PreparedData, version: Path) -> None:
 def gather_weights(run: TrainingRun, version: Path) -> None:
     """From a finished run's best checkpoint, into its component's folder."""
     prepared = run.folder.prepared
-    component = version / prepared.summary.components[0].folder
+    component = version / prepared.components[0].folder
     best = best_checkpoint(run.folder)
     stored = open_checkpoint(best, prepared.table_shapes)
     (component / layout.SOURCE).mkdir(parents=True)

@@ -88,6 +88,14 @@ class PreparedData:
         return stored_family(self.summary.components[0], self.summary.data.load())
 
     @property
+    def components(self) -> list[StoredComponent]:
+        """Of the version to be made. It has today's layout, also if the job began in format 1."""
+        return [
+            component.model_copy(update={"folder": layout.component(component.name)})
+            for component in self.summary.components
+        ]
+
+    @property
     def neural_family(self) -> NeuralFamily:
         assert isinstance(self.family, NeuralFamily)
         return self.family
