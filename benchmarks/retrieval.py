@@ -57,7 +57,7 @@ def _strangers(bench: Bench, folder: Path) -> dict[str, float]:
         pd.read_csv(folder / f"{p}.csv", dtype=str) for p in ("train", "valid", "test")
     )
     users = test.user.drop_duplicates().sample(frac=0.1, random_state=0)
-    job = protocol_job(folder, name="strangers", train={"epochs": 6})
+    job = protocol_job(folder, name="strangers", model={"type": "two_tower"}, train={"epochs": 6})
     job["data"] |= {"filter": [{"column": "user", "not_in": list(users)}]}
     recommender = LoadedModel(bench.folder(bench.train(job).result)).recommender
     had, wanted = (
