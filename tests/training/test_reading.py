@@ -224,7 +224,7 @@ def test_parquet_types(tmp_path):
 @pytest.mark.parametrize(
     ("raw", "message"),
     [
-        (gzip.compress(b"user\n" * 999)[:-12], "damaged or cut short"),
+        (gzip.compress(b"user\n" * 999, mtime=0)[:-12], "damaged or cut short"),
         (b"PAR1 and no more", "damaged or cut short"),
         (b"PK\x03\x04...", "workbook"),
         (b'[{"user": 1}]', "JSON Lines"),
