@@ -111,3 +111,10 @@ class KeyIndex:
             ranks = self._sorted.searchsorted(keys)
         ranks = np.minimum(ranks, len(self._sorted) - 1)
         return np.where(self._sorted[ranks] == keys, self._order[ranks], -1)
+
+
+def is_among(values: np.ndarray, rising: np.ndarray) -> np.ndarray:
+    """bool [values], by binary search."""
+    if not len(rising):
+        return np.zeros(len(values), bool)
+    return np.asarray(rising.take(rising.searchsorted(values), mode="clip") == values)

@@ -16,6 +16,7 @@ from embeddings.compress import remap
 from embeddings.compress.prune import FullTable
 from embeddings.compress.quantize import row_bytes
 from embeddings.compress.writer import TablePacking, key_fingerprints
+from embeddings.keys import is_among
 from embeddings.ops import fbgemm
 from embeddings.tables import Slot
 from embeddings.tensorfile import TensorFile, chunks, round_up
@@ -168,9 +169,7 @@ class QuantizedTables:
         pruned = self._pruned.get(table)
         if pruned is None or not has_no_row.any():
             return None
-        prints = key_fingerprints(keys)
-        is_listed = pruned.take(pruned.searchsorted(prints), mode="clip") == prints
-        return np.asarray(has_no_row & is_listed)
+        return np.asarray(has_no_row & is_among(key_fingerprints(keys), pruned))
 
     def _index_tensor(self, values: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(values)

@@ -12,6 +12,7 @@ import torch
 from embeddings.bags import Bags
 from embeddings.compress.quantize import quantize, row_bytes, unpack
 from embeddings.formats import VectorsNote
+from embeddings.keys import is_among
 from embeddings.serve.index import FaissIndex, SearchDepth
 from embeddings.tensorfile import TensorFile, chunks, save_tensors
 
@@ -40,8 +41,9 @@ def exact_top_k(
         for chunk in chunks(len(queries), len(positions) // 4):
             scores = torch.from_numpy(queries[chunk]) @ torch.from_numpy(vectors).T
             chunk_excluded = excluded.slice(chunk.start, chunk.stop)
-            columns, in_block = _find_sorted(positions, chunk_excluded.ids)
-            scores.numpy()[chunk_excluded.owners[in_block], columns[in_block]] = -np.inf
+            in_block = is_among(chunk_excluded.ids, positions)
+            columns = positions.searchsorted(chunk_excluded.ids[in_block])
+            scores.numpy()[chunk_excluded.owners[in_block], columns] = -np.inf
             scores, top_columns = scores.topk(min(k, len(positions)))
             top_positions = torch.from_numpy(positions)[top_columns]
 
@@ -51,12 +53,6 @@ def exact_top_k(
             best_positions[chunk] = merged_positions.gather(1, winners)
     best_positions.masked_fill_(best_scores == -torch.inf, -1)
     return best_positions.numpy(), best_scores.numpy()
-
-
-def _find_sorted(ascending: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Binary search: an index into `ascending` for each value, and whether the value is there."""
-    indices = np.minimum(ascending.searchsorted(values), len(ascending) - 1)
-    return indices, ascending[indices] == values
 
 
 class QuantizedVectors:
@@ -142,8 +138,7 @@ class QuantizedVectors:
             candidates = index.candidates(query, k, len(query_excluded.ids), allowed_fraction)
             candidates = candidates[~np.isin(candidates, query_excluded.ids)]
             if allowed is not None:
-                _, is_allowed = _find_sorted(allowed, candidates)
-                candidates = candidates[is_allowed]
+                candidates = candidates[is_among(candidates, allowed)]
             if len(candidates) < k:
                 blocks = self._blocks(allowed, cosine)
                 top_positions, top_scores = exact_top_k(query[None], blocks, k, query_excluded)

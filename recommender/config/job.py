@@ -330,7 +330,7 @@ class JobSpec(Section):
         return ids | self.features
 
     @property
-    def is_ordered(self) -> bool:
+    def has_time_or_order(self) -> bool:
         return self.time is not None or self.order is not None
 
     @property
@@ -350,7 +350,7 @@ class JobSpec(Section):
 
     @property
     def refits(self) -> bool:
-        return self.is_ordered if self.train.refit is None else self.train.refit
+        return self.has_time_or_order if self.train.refit is None else self.train.refit
 
     def check(self) -> Self:
         """Refuse settings that are valid apart but not together.
@@ -390,7 +390,7 @@ class JobSpec(Section):
             raise InputError("`by: time` needs `column`, or the job's `time`.", "data.split")
         if self.data.split.column not in (None, self.order_column):
             raise InputError("differs from the job's `time` or `order`.", "data.split.column")
-        if self.split_by == "last" and not self.is_ordered:
+        if self.split_by == "last" and not self.has_time_or_order:
             raise InputError("`by: last` needs the job's `time` or `order`.", "data.split")
         if self.event and self.task != "retrieval":
             raise InputError("applies only to retrieval. Use `label` and `weight`.", "event")

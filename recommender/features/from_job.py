@@ -48,13 +48,13 @@ def schema_of(spec: JobSpec, default_dim: int) -> Schema:
 
 
 def _event_settings(spec: JobSpec) -> EventSettings:
-    if not spec.is_ordered and (spec.data.valid or spec.data.test):
+    if not spec.has_time_or_order and (spec.data.valid or spec.data.test):
         # `split.column` is read only in the training files, so it cannot order the others.
         return EventSettings(repeats=spec.repeats)
     timezone = None
     if spec.order_column and not spec.order:
         timezone = _time_setting(spec, spec.order_column, "timezone") or "UTC"
-    return EventSettings(spec.order_column, timezone, spec.is_ordered, spec.repeats)
+    return EventSettings(spec.order_column, timezone, spec.has_time_or_order, spec.repeats)
 
 
 def _time_setting(spec: JobSpec, column: str, key: str) -> str | None:

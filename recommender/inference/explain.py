@@ -42,10 +42,8 @@ def explain(predictor: Predictor, rows: Sequence[Row], context: Row | None = Non
         some_ends = ends[first : first + _ROWS_AT_ONCE]
         shares = _integrate(scorer.weights.network, start, some_ends, inputs.pooled.shape[1])
         shares *= predictor.schema.label_deviation
-        if predictor.schema.label_range:  # what a score lost at the end of its range
-            gaps = np.array(scores[first : first + _ROWS_AT_ONCE]) - baseline - shares.sum(axis=1)
-            sizes = np.abs(shares)
-            shares += gaps[:, None] * sizes / sizes.sum(axis=1, keepdims=True).clip(1e-30)
+        if predictor.schema.label_range:  # a score may have been held within it
+            shares = _adding_up(shares, np.array(scores[first : first + _ROWS_AT_ONCE]) - baseline)
         for row in shares:
             by_name = {name: float(row[columns].sum()) for name, columns in columns_by_name.items()}
             contributions.append(by_name)
@@ -67,7 +65,14 @@ def _integrate(network: nn.Module, start: Tensor, ends: Tensor, pooled_width: in
         points = (start + along[:, None, None] * (ends - start)).flatten(0, 1).requires_grad_()
         (slopes,) = torch.autograd.grad(outputs(points).sum(), points)
     shares = (slopes.view(_STEPS, *ends.shape).mean(0) * (ends - start)).double()
-    # The rule leaves a small error at each ReLU's kink. It is shared out by size.
-    error = outputs(ends) - outputs(start) - shares.sum(1)
-    shares += error[:, None] * shares.abs() / shares.abs().sum(1, keepdim=True).clamp(min=1e-30)
-    return np.nan_to_num(shares.cpu().numpy())
+    # The rule leaves a small error at each ReLU's kink.
+    totals = outputs(ends) - outputs(start)
+    return np.nan_to_num(_adding_up(shares.cpu().numpy(), totals.cpu().numpy()))
+
+
+def _adding_up(shares: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """What each row of `shares` lacks of its total is shared out by size."""
+    sizes = np.abs(shares)
+    gaps = totals - shares.sum(axis=1)
+    sizes /= sizes.sum(axis=1, keepdims=True).clip(1e-30)
+    return np.asarray(shares + gaps[:, None] * sizes)

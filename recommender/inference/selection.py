@@ -43,10 +43,8 @@ class ItemSelector:
 
     def positions(self, ids: Sequence[object]) -> np.ndarray:
         """Of those ids that are in the catalogue, once each and rising."""
-        if not ids:
-            return np.empty(0, np.int64)
-        positions = np.sort(self.catalogue.find(keys_of(ids)))
-        return positions[np.diff(positions, prepend=-1) > 0]  # drops repeats, and -1 too
+        positions = np.sort(self.in_order(ids))
+        return positions[np.diff(positions, prepend=-1) > 0]
 
     def in_order(self, ids: Sequence[object]) -> np.ndarray:
         """The positions of those ids that are in the catalogue, as they were given."""

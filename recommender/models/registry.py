@@ -74,7 +74,7 @@ def _type_name(spec: JobSpec) -> str:
 
 
 def _network_of_auto(spec: JobSpec) -> type[AnyFamily]:
-    if spec.is_ordered and not spec.train.hard_negatives:
+    if spec.has_time_or_order and not spec.train.hard_negatives:
         return SequenceFamily
     return TwoTowerFamily
 

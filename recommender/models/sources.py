@@ -8,14 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from embeddings.bags import Bags
+from embeddings.keys import is_among
 from recommender.models.protocols import CandidateSource, TopItems, UserBatch, stacked, top_items
-
-
-def is_among(positions: np.ndarray, rising: np.ndarray) -> np.ndarray:
-    """bool [positions], by binary search."""
-    if not len(rising):
-        return np.zeros(len(positions), bool)
-    return np.asarray(rising.take(rising.searchsorted(positions), mode="clip") == positions)
 
 
 def largest(values: np.ndarray, count: int) -> np.ndarray:

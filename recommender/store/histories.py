@@ -86,10 +86,6 @@ class Histories:
         """The latest of the `times` up to that part. It stands for now."""
         return float(max(time for time in self._notes["newest"][: last + 1] if time is not None))
 
-    @property
-    def oldest(self) -> float:
-        return float(self._notes["oldest"])
-
     def is_positive(self, entries: np.ndarray) -> np.ndarray:
         if self.weights is None:
             return np.ones(len(entries), bool)

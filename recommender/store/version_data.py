@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from embeddings.tensorfile import chunks
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
 from recommender.features.encoding import encode
@@ -54,3 +55,12 @@ class VersionData:
 
     def encode_items(self, frame: Frame) -> EncodedRows:
         return encode(self.schema, self.schema.item_features, self.join(frame))
+
+    def encode_catalogue(self) -> EncodedRows:
+        """The item features of every item: row i is the item at position i."""
+        assert self.catalogue is not None
+        blocks = []
+        for rows in chunks(len(self.catalogue), 64):
+            frame = self.catalogue.frame(np.arange(rows.start, rows.stop))
+            blocks.append(self.encode_items(frame).filled_out())
+        return EncodedRows.concat(blocks)

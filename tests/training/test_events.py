@@ -54,7 +54,7 @@ def test_a_history_keeps_order_time_repeats_and_type(here):
     stored = here.load("m").served.data.histories
     assert stored.weights[stored.chronology].tolist() == [1, 1, SEEN_ONLY, 10, 5]
     assert stored.types[stored.chronology[-1]] == id_key("buy")
-    assert stored.oldest == pd.Timestamp("2024-01-01", tz="Asia/Tokyo").timestamp()
+    assert stored.times.min() == pd.Timestamp("2024-01-01", tz="Asia/Tokyo").timestamp()
     assert "1 rows repeated a user, item and time" in result.notes[0]
 
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from embeddings.bags import Bags
+from recommender.models.ndcg import ndcg
 from recommender.models.neural.objective import ValidationRankings, ValidationScores
-from recommender.store.result import METRIC_CUTOFF, Metrics, Segment
-
-_DISCOUNTS = 1 / np.log2(np.arange(2, METRIC_CUTOFF + 2))
+from recommender.store.result import Metrics, Segment
 
 
 @dataclass(frozen=True)
@@ -118,12 +117,11 @@ def evaluate_rankings(top: np.ndarray, wanted: Bags, item_count: int) -> Evaluat
     top_pairs = np.arange(len(top))[:, None] * stride + top
     hits = np.isin(top_pairs, wanted.owners * stride + wanted.ids) & (top >= 0)
 
-    ideal_dcg = _DISCOUNTS.cumsum()[np.minimum(wanted.lengths, METRIC_CUTOFF) - 1]
-    ndcgs = hits @ _DISCOUNTS / ideal_dcg
-    ndcg = float(ndcgs.mean())
+    ndcgs = ndcg(hits, wanted.lengths)
+    mean = float(ndcgs.mean())
     metrics: Metrics = {
-        "ndcg@10": ndcg,
+        "ndcg@10": mean,
         "recall@10": float((hits.sum(axis=1) / wanted.lengths).mean()),
         "coverage": len(np.unique(top[top >= 0])) / item_count,
     }
-    return Evaluation(metrics, ndcg, (ndcgs - ndcg) / len(top), len(top))
+    return Evaluation(metrics, mean, (ndcgs - mean) / len(top), len(top))

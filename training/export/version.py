@@ -61,7 +61,7 @@ class VersionExporter:
         self._scratch = job.new_scratch()
         self._evaluators: dict[str, Evaluator] = {}
 
-    def export(self, record: TrainingRecord, parts: tuple[str, ...] = tuple(HELD_OUT)) -> Manifest:
+    def export(self, record: TrainingRecord, parts: tuple[str, ...]) -> Manifest:
         """Writes what the folder lacks, and measures these parts."""
         network = self._families[0]
         full = None

@@ -74,7 +74,7 @@ class EventReader:
 
     def _times(self, frame: Frame, is_train: bool) -> np.ndarray | None:
         column = self._spec.order_column
-        if column is None or not (is_train or self._spec.is_ordered):
+        if column is None or not (is_train or self._spec.has_time_or_order):
             return None
         if self._spec.order:
             return frame.numbers(column, parse_finite)

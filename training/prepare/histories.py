@@ -115,7 +115,6 @@ class HistoryWriter:
         self._schema = schema
         self._catalogue = catalogue
         self._untimed = oldest
-        self._oldest = oldest
         self._newest = np.full(len(SplitPart), -np.inf)
         self.train_counts = np.zeros(len(catalogue), np.int64)
         self.popularity = np.zeros(len(catalogue), np.int64)
@@ -199,7 +198,6 @@ class HistoryWriter:
         if self._schema.events.is_ordered:
             chronology = np.lexsort((places[rows], times[rows], users[rows]))
             np.maximum.at(self._newest, parts[rows], times[rows])
-            self._oldest = float(times[rows].min(initial=self._oldest))
 
         block = HistoryBlock(
             first_entry=first_entry,
@@ -252,7 +250,7 @@ class HistoryWriter:
         if not self._schema.events.is_ordered:
             return None
         newest = [time if np.isfinite(time) else None for time in self._newest.tolist()]
-        return {"oldest": self._oldest, "newest": newest}
+        return {"newest": newest}
 
 
 def _adopt_todays_details(

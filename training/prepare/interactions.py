@@ -3,12 +3,9 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-import numpy as np
 import pyarrow.parquet as pq
 
-from embeddings.tensorfile import chunks
 from recommender.config.job import JobSpec
-from recommender.data.rows import EncodedRows
 from recommender.features.encoder import slots_of
 from recommender.features.schema import Schema
 from recommender.models.family import AnyFamily
@@ -97,12 +94,7 @@ def _use_for_training(
 
 
 def _encode_items(schema: Schema, sides: list[SideTable], catalogue: Catalogue) -> ItemRows:
-    data = VersionData(schema, sides, catalogue, None)
-    parts = []
-    for rows in chunks(len(catalogue), 16):
-        frame = catalogue.frame(np.arange(rows.start, rows.stop))
-        parts.append(data.encode_items(frame).filled_out())
-    items = EncodedRows.concat(parts)
+    items = VersionData(schema, sides, catalogue, None).encode_catalogue()
     return ItemRows(
         items.size, items.bags, items.numbers, catalogue.train_counts, catalogue.first_parts
     )

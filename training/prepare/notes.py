@@ -17,7 +17,7 @@ def data_notes(spec: JobSpec, schema: Schema, stats: DatasetStats, basis: SplitB
     if stats.merged_rows:
         what = "a user, item and time" if schema.events.keeps_repeats else "a user and item pair"
         notes.append(f"{stats.merged_rows:,} rows repeated {what}, and were merged.")
-    if spec.repeats and not spec.is_ordered and not schema.has_label:
+    if spec.repeats and not spec.has_time_or_order and not schema.has_label:
         notes.append("Without `time` or `order` no row is a repeat, so metrics count new items.")
     if schema.has_catalogue and schema.item_columns:
         notes.append(f"Taken to describe the item: {', '.join(schema.item_columns)}.")

@@ -10,7 +10,6 @@ from scipy import sparse
 from embeddings.bags import Bags
 from embeddings.keys import MISSING_KEY
 from embeddings.serve.topk import EXACT_LIMIT, QuantizedVectors, l2_normalize
-from embeddings.tensorfile import chunks
 from recommender.data.rows import EncodedRows
 from recommender.features.encoder import Feature
 from recommender.models.sources import ItemMatrix
@@ -35,13 +34,8 @@ def content_features(data: VersionData) -> list[Feature]:
 
 
 def content_neighbours(data: VersionData, counts: np.ndarray) -> ItemMatrix:
-    assert data.catalogue is not None
     features = content_features(data)
-    blocks = [
-        data.encode_items(data.catalogue.frame(np.arange(rows.start, rows.stop))).filled_out()
-        for rows in chunks(len(counts), 64)
-    ]
-    items = EncodedRows.concat(blocks)
+    items = data.encode_catalogue()
 
     similarities = []
     with_ids = [feature for feature in features if feature.slots]

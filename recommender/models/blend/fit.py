@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from embeddings.bags import Bags
+from embeddings.keys import is_among
 from recommender.models.blend.candidates import (
     CANDIDATES,
     OWN,
@@ -16,8 +17,8 @@ from recommender.models.blend.candidates import (
 from recommender.models.blend.ranker import Ranker, folds_of
 from recommender.models.blend.ranker_fit import CandidateTable, fit_ranker
 from recommender.models.closed_form import Validation
+from recommender.models.ndcg import ndcg
 from recommender.models.protocols import CandidateSource
-from recommender.models.sources import is_among
 from recommender.store.result import METRIC_CUTOFF, SourceReport
 
 _LEAST_USERS = 30  # with a right answer among their candidates, to learn anything
@@ -28,7 +29,6 @@ _TRIAL_STEPS = 150
 # A source goes when its gain, with a standard error added, is below this share of the metric:
 # for all items, and for new ones.
 _NEGLIGIBLE = 0.005
-_DISCOUNTS = 1 / np.log2(np.arange(2, METRIC_CUTOFF + 2))
 
 
 def fit_blend(
@@ -136,15 +136,13 @@ class _Evidence:
         """
         table, priors = self.of(names)
         ranker = fit_ranker(table, priors, _TRIAL_STEPS)
-        ndcgs = np.zeros((2, len(table.rows) + self.missed_users))
-        for user, (wanted_new, wanted) in enumerate(self.wanted_counts.tolist()):
+        hits = np.zeros((2, len(table.rows), METRIC_CUTOFF), bool)  # among all, and among the new
+        for user in range(len(table.rows)):
             rows = table.rows.ids_of(user)
             rows = rows[np.argsort(-ranker.scores(table.signals[rows], table.folds[user]))]
-            ndcgs[0, user] = _ndcg(table.is_wanted[rows], wanted)
-            ndcgs[1, user] = _ndcg(table.is_wanted[rows[~table.is_seen[rows]]], wanted_new)
+            for kind, listed in enumerate((rows, rows[~table.is_seen[rows]])):
+                hits[kind, user, : len(listed)] = table.is_wanted[listed[:METRIC_CUTOFF]]
+        wanted_new, wanted = self.wanted_counts.T
+        ndcgs = np.stack([ndcg(hits[0], wanted), ndcg(hits[1], wanted_new)])
+        ndcgs = np.pad(ndcgs, [(0, 0), (0, self.missed_users)])
         return ndcgs if counts_repeats else ndcgs[1:]
-
-
-def _ndcg(hits: np.ndarray, wanted: int) -> float:
-    hits = hits[:METRIC_CUTOFF]
-    return float(hits @ _DISCOUNTS[: len(hits)] / _DISCOUNTS[: max(1, wanted)].sum())

@@ -1,13 +1,7 @@
 """Training the sequence model: a sampled softmax at every position, with shared negatives.
 
 A step has U windows, with T events in all. It looks up each of C items once: the N negatives first,
-and then the windows' other items. One lookup feeds both towers, so that the fused tables update
-once:
-
-                     the context's slots     the item's slots
-    rows 0 to U      the examples            empty bags
-    rows U to U + C  empty bags              the items
-    the rest         empty bags, to the size that every worker has
+and then the windows' other items. See `LookupLayout`.
 
     states [T, dim] @ items [N, dim].T  ->  logits [T, N]  ->  a loss for each target
 """
@@ -22,11 +16,9 @@ from torch.nn.functional import softplus
 
 from embeddings.bags import Bags
 from embeddings.keys import mix
-from recommender.data.rows import EncodedRows
-from recommender.features.encoder import slots_of
-from recommender.features.encoding import NumberScaler
 from recommender.features.schema import Schema
 from recommender.models.neural.batches import ItemRows, ValidationUsers
+from recommender.models.neural.lookup_layout import LookupLayout
 from recommender.models.neural.negatives import NegativeSampler
 from recommender.models.neural.objective import (
     Batch,
@@ -71,16 +63,15 @@ class SequenceObjective:
         self._schema = schema
         self._worker = worker
         self._network = network
-        self._context_slots = slots_of(schema.context_features)
-        self._item_slots = slots_of(schema.item_features)
-        self._user_scaler = NumberScaler(schema.context_features)
-        self._item_scaler = NumberScaler(schema.item_features)
+        self._layout = LookupLayout(schema)
         self._histories = worker.histories()
         self._items = worker.items()
         self._negatives = NegativeSampler(self._items.count, worker.spec.train.seed, NEGATIVES)
 
     def batches(self, epoch: int, skip: int) -> Iterator[SequenceBatch]:
-        shares = self._worker.training_rows(SequenceExamples, self._context_slots, epoch, skip)
+        shares = self._worker.training_rows(
+            SequenceExamples, self._layout.context_slots, epoch, skip
+        )
         for step, share in enumerate(shares, skip):
             yield self._batch(share, epoch, step)
 
@@ -101,7 +92,7 @@ class SequenceObjective:
         # Id dropout goes by an item's position, so that all workers drop the same items.
         items = self._items.take(positions)
         item_bags, item_rarity = worker.drop_ids(
-            items, self._item_slots, positions, epoch << 32 | step
+            items, self._layout.item_slots, positions, epoch << 32 | step
         )
 
         inputs = events.with_ids(columns).where(windows.inputs)
@@ -110,15 +101,17 @@ class SequenceObjective:
             most_items = len(positions)
         targets_by_example = np.bincount(example_of_token, windows.is_target, share.rows.size)
         targets_by_column = np.bincount(columns, windows.is_target, len(positions))
+        # Over an epoch, each id's coefficients add up to about `l2`.
+        decay = self._layout.decay(
+            share.rarity * targets_by_example[:, None], item_rarity * targets_by_column[:, None]
+        )
         return SequenceBatch(
-            bags=self._lookup_bags(share.rows, item_bags),
+            bags=self._layout.bags(share.rows, item_bags),
             size=share.padded_size + most_items,
-            decay=self._decay(
-                share.rarity * targets_by_example[:, None], item_rarity * targets_by_column[:, None]
-            ),
+            decay=decay * np.float32(worker.hyperparameters.l2),
             step=step,
-            user_numbers=self._user_scaler(share.rows.numbers),
-            item_numbers=self._item_scaler(items.numbers),
+            user_numbers=self._layout.scale_user_numbers(share.rows.numbers),
+            item_numbers=self._layout.scale_item_numbers(items.numbers),
             log_q=np.log(chances).astype(np.float32),
             inputs=inputs.take(np.flatnonzero(events.lengths)),
             example_of_token=example_of_token,
@@ -127,19 +120,6 @@ class SequenceObjective:
             token_names=share.places[example_of_token] * (max_length + 1) + step_in_window,
             masked=self._masked(columns, step_in_window, events, len(negatives)),
         )
-
-    def _lookup_bags(self, users: EncodedRows, items: dict[str, Bags]) -> dict[str, Bags]:
-        """The layout in this module's docstring."""
-        empty = Bags(np.empty(0, np.int32), np.zeros(users.size + 1, np.int64))
-        return users.bags | {name: Bags.concat([empty, bags]) for name, bags in items.items()}
-
-    def _decay(self, of_users: np.ndarray, of_items: np.ndarray) -> np.ndarray:
-        """[U + C, slots]. Over an epoch, each id's coefficients add up to about `l2`."""
-        users, context_slots = of_users.shape
-        decay = np.zeros((users + len(of_items), context_slots + of_items.shape[1]), np.float32)
-        decay[:users, :context_slots] = of_users
-        decay[users:, context_slots:] = of_items
-        return decay * np.float32(self._worker.hyperparameters.l2)
 
     def _target_weights(self, windows: Windows) -> np.ndarray:
         weights = windows.is_target.astype(np.float32)
@@ -186,12 +166,11 @@ class SequenceObjective:
         network = self._network
         width = network.context_width
         tensor = self._worker.tensor
-        no_users = EncodedRows(
-            0, {slot.name: Bags.of([]) for slot in self._context_slots}, np.empty(0)
-        )
 
         def item_vectors(pooled: Tensor, items: ItemRows) -> Tensor:
-            vectors: Tensor = network.item(pooled, tensor(self._item_scaler(items.numbers)))
+            vectors: Tensor = network.item(
+                pooled, tensor(self._layout.scale_item_numbers(items.numbers))
+            )
             return vectors
 
         def encode_users(rows: ValidationUsers, history: Bags, size: int) -> Tensor:
@@ -199,14 +178,14 @@ class SequenceObjective:
             positions, columns = np.unique(history.ids, return_inverse=True)
             items = self._items.take(positions)
             most_items = min(self._items.size, size * network.max_length)
-            pooled = read(self._lookup_bags(rows, items.bags), size + most_items)
+            pooled = read(self._layout.bags(rows, items.bags), size + most_items)
             vectors = item_vectors(pooled[rows.size : rows.size + items.size, width:], items)
-            numbers = tensor(self._user_scaler(rows.numbers))
+            numbers = tensor(self._layout.scale_user_numbers(rows.numbers))
             contexts = network.contexts(pooled[: rows.size, :width], numbers)
             return contexts + network.last_states(vectors, history.with_ids(columns))
 
         def encode_items(items: ItemRows) -> Tensor:
-            pooled = read(self._lookup_bags(no_users, items.bags), items.size)
+            pooled = read(self._layout.bags(self._layout.no_users, items.bags), items.size)
             return item_vectors(pooled[:, width:], items)
 
         return rank_catalogue(self._schema, self._worker, encode_users, encode_items)

@@ -1,13 +1,8 @@
 """Training the two towers: a sampled softmax with shared negatives and logQ correction.
 
 A step has U examples, each of one user, who may recur. It has C candidate items: the negatives, and
-the targets that are not among them. Both towers are fed by one lookup, so that the fused tables
-update once:
-
-                     the user's slots, then history      the item's slots
-    rows 0 to U      the examples                        empty bags
-    rows U to U + C  empty bags                          the candidates
-    the rest         empty bags, to the size that every worker has
+the targets that are not among them. See `LookupLayout`: the history is one more slot of
+the context.
 
     users [U, dim] @ items [C, dim].T  ->  logits [U, C]  ->  a loss for each of T targets
 
@@ -25,10 +20,9 @@ from torch import Tensor, nn
 from embeddings.bags import Bags
 from embeddings.keys import mix
 from recommender.data.rows import EncodedRows
-from recommender.features.encoder import slots_of
-from recommender.features.encoding import NumberScaler
 from recommender.features.schema import Schema
 from recommender.models.neural.batches import ItemRows, ValidationUsers
+from recommender.models.neural.lookup_layout import LookupLayout
 from recommender.models.neural.negatives import NegativeSampler
 from recommender.models.neural.objective import (
     Batch,
@@ -78,11 +72,8 @@ class TwoTowerObjective:
         self._schema = schema
         self._towers = network
         self._worker = worker
-        self._context_slots = slots_of(schema.context_features)
+        self._layout = LookupLayout(schema)
         self._history_slot = history_slot(schema)
-        self._item_slots = slots_of(schema.item_features)
-        self._user_scaler = NumberScaler(schema.context_features)
-        self._item_scaler = NumberScaler(schema.item_features)
 
         self._histories = worker.histories()
         self._history_weights = worker.history_weights()
@@ -95,7 +86,9 @@ class TwoTowerObjective:
         self._mean_history_size = worker.train_rows / trained_users
 
     def batches(self, epoch: int, skip: int) -> Iterator[TwoTowerBatch]:
-        shares = self._worker.training_rows(TwoTowerExamples, self._context_slots, epoch, skip)
+        shares = self._worker.training_rows(
+            TwoTowerExamples, self._layout.context_slots, epoch, skip
+        )
         for step, share in enumerate(shares, skip):
             yield self._batch(share, epoch, step)
 
@@ -124,7 +117,7 @@ class TwoTowerObjective:
         table_keys = self._worker.vocabulary.keys(self._history_slot.table)
         item_keys = table_keys[self._table_row_of_item[candidates]]
         item_bags, item_rarity = self._worker.drop_ids(
-            items, self._item_slots, item_keys, epoch << 32 | step
+            items, self._layout.item_slots, item_keys, epoch << 32 | step
         )
 
         target_users = targets.owners
@@ -141,8 +134,8 @@ class TwoTowerObjective:
             size=share.padded_size + min(len(self._negatives.trained_items), most_candidates),
             decay=self._decay(share, item_rarity, items.count, log_q),
             places=share.places,
-            user_numbers=self._user_scaler(examples.numbers),
-            item_numbers=self._item_scaler(items.numbers),
+            user_numbers=self._layout.scale_user_numbers(examples.numbers),
+            item_numbers=self._layout.scale_item_numbers(items.numbers),
             log_q=log_q,
             known=(known_users, known_columns),
             targets=(target_users, target_columns),
@@ -152,14 +145,9 @@ class TwoTowerObjective:
     def _lookup_bags(
         self, users: EncodedRows, history: Bags, items: dict[str, Bags]
     ) -> dict[str, Bags]:
-        """The layout in this module's docstring. `history` holds catalogue positions."""
-        bags = dict(users.bags)
+        """`history` holds catalogue positions."""
         history = history.with_ids(self._table_row_of_item[history.ids])
-        bags[self._history_slot.name] = history.or_else(0)
-        empty = Bags(np.empty(0, np.int32), np.zeros(users.size + 1, np.int64))
-        for name, item_bags in items.items():
-            bags[name] = Bags.concat([empty, item_bags])
-        return bags
+        return self._layout.bags(users, items) | {self._history_slot.name: history.or_else(0)}
 
     def _decay(
         self,
@@ -171,19 +159,13 @@ class TwoTowerObjective:
         """[U + C, slots]. Over an epoch, each id's coefficients add up to about `l2`."""
         worker = self._worker
         l2 = worker.hyperparameters.l2
-        users = share.rows.size
-        context_slots = len(self._context_slots)
-        slots = context_slots + 1 + len(self._item_slots)
-        decay = np.zeros((users + len(log_q), slots), np.float32)
-
         # An example stands for as many rows of the log as it has targets.
-        targets = share.rows.targets[:, None].astype(np.float32)
-        decay[:users, :context_slots] = share.rarity * targets * l2
+        of_users = share.rarity * share.rows.targets[:, None].astype(np.float32) * l2
+        of_history = np.zeros((share.rows.size, 1), np.float32)
         # An item's rows are spread over the steps that draw it, and the workers that all do.
         share_of_draws = np.exp(-log_q) / (worker.steps_an_epoch * worker.workers)
         item_rows = (item_counts * share_of_draws)[:, None]
-        decay[users:, context_slots + 1 :] = item_rarity * item_rows * l2
-        return decay
+        return self._layout.decay(np.hstack([of_users, of_history]), item_rarity * item_rows * l2)
 
     def _target_weights(self, examples: TwoTowerExamples, target_entries: Bags) -> np.ndarray:
         activity = examples.history_size / self._mean_history_size
@@ -221,16 +203,16 @@ class TwoTowerObjective:
     @torch.no_grad()
     def validate(self, read: TableReader) -> ValidationRankings:
         no_items = self._items.slice(0, 0).bags
-        no_rows = Bags.of([])
-        no_users = EncodedRows(0, {slot.name: no_rows for slot in self._context_slots}, np.empty(0))
 
         def encode_users(rows: ValidationUsers, history: Bags, size: int) -> Tensor:
             pooled = read(self._lookup_bags(rows, history, no_items), size)
-            return self._user_vectors(pooled, self._user_scaler(rows.numbers))
+            return self._user_vectors(pooled, self._layout.scale_user_numbers(rows.numbers))
 
         def encode_items(items: ItemRows) -> Tensor:
-            pooled = read(self._lookup_bags(no_users, no_rows, items.bags), items.size)
-            numbers = self._worker.tensor(self._item_scaler(items.numbers))
+            pooled = read(
+                self._lookup_bags(self._layout.no_users, Bags.of([]), items.bags), items.size
+            )
+            numbers = self._worker.tensor(self._layout.scale_item_numbers(items.numbers))
             vectors: Tensor = self._towers.item(pooled[:, self._towers.user_width :], numbers)
             return vectors
 
