@@ -235,6 +235,8 @@ class FeatureOptions(TableOptions, TypedSection):
     """A feature. Its type says which of these keys apply, and may have more."""
 
     type: Text = "id"
+    of: Literal["user", "item", "context"] | None = None
+    """What it describes. Inferred unless given."""
     dim: Dim | None = None
     min_count: int = Field(1, ge=1)
     """Ids seen less often in training read the fallback row."""
@@ -400,6 +402,8 @@ class JobSpec(Section):
             "repeats": self.repeats,
             "data.split": self.split_by == "last",
         }
+        for name, options in self.features.items():
+            about_users[f"features.{name}.of"] = options.of in ("user", "item")
         for key, is_given in about_users.items():
             if is_given and not (self.user and self.item):
                 raise InputError("needs `user` and `item`.", key)

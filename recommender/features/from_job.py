@@ -33,6 +33,8 @@ def schema_of(spec: JobSpec, default_dim: int) -> Schema:
     for role, column in (("user", spec.user), ("item", spec.item)):
         if column and all_options[column].type != "id":
             raise InputError(f"the {role} must have type id.", f"features.{column}")
+        if column and all_options[column].of not in (None, role):
+            raise InputError(f"this column is the job's `{role}`.", f"features.{column}.of")
 
     return Schema(
         task=spec.task,
@@ -85,7 +87,7 @@ def _encoder_type(name: str, options: FeatureOptions) -> type[Feature]:
 
 def _type_options(name: str, encoder: type[Feature], options: FeatureOptions) -> Section:
     field = f"features.{name}"
-    applicable = {"type", *encoder.table_keys, *encoder.Options.model_fields}
+    applicable = {"type", "of", *encoder.table_keys, *encoder.Options.model_fields}
     known = list(FeatureOptions.model_fields)
     known += [key for other in FEATURE_TYPES.values() for key in other.Options.model_fields]
     for key in options.other_keys:

@@ -42,6 +42,50 @@ def test_an_items_uploader_is_not_the_user(files, trained, job):
     assert {int(id[1:]) % 3 for id in reply.ids} == {2} and reply.fields == [{"user": "u2"}] * 10
 
 
+def test_of_says_what_a_logged_feature_describes(files):
+    home, add_columns = files
+    add_columns(
+        "log.csv",
+        country=lambda log: log.user.str[-1].where(log.index % 2 == 0),
+        shelf=lambda log: log.item.str[-1],
+        paid=lambda log: log.wait.round(),
+    )
+    pd.DataFrame({"country": range(10), "region": "north"}).to_csv(home.data / "regions.csv")
+    features = {"country": {"of": "user"}, "shelf": {"of": "context"}, "region": "id"}
+    features["paid"] = {"type": "number", "of": "item"}
+    joins = [*shop.SIDES, {"path": "regions.csv", "key": "country"}]
+    job = shop.but(shop.BUYS, features=features, data={"joins": joins}, train={"epochs": 1})
+    home.train(job)
+    pd.read_csv(home.data / "log.csv").query("user != 'u7'").to_csv(home.data / "log.csv")
+    home.train(shop.but(job, train={"warm_start": "live"}))
+
+    for version in (1, 2):
+        model = home.load("buys", version)
+        assert [f.name for f in model.schema.item_features] == ["item", "tags", "price", "paid"]
+        rows = [{"user": "u7", "item": "i1"}, {"user": "u7", "item": "i1", "country": 7}]
+        reply = model.predictor.predict(rows)
+        assert reply.unknown[0] == ["shelf"] and reply.scores[0] == reply.scores[1]
+
+    changed = shop.but(job, features={"shelf": {"of": "item"}}, train={"warm_start": "live"})
+    with pytest.raises(InputError, match=r"features.shelf.of: in the version that `warm_start`"):
+        home.train(changed)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"features": {"city": {"of": "item"}}}, "by its side table, it does not describe"),
+        ({"features": {"tags": {"type": "ids", "of": "user"}}}, "by its side table, it describes"),
+        ({"features": {"user": {"of": "item"}}}, "this column is the job's `user`"),
+        ({"features": {"city": {"of": "user"}}, "item": None}, "needs `user` and `item`"),
+    ],
+)
+def test_an_of_that_cannot_hold_is_refused(files, changes, message):
+    home, _ = files
+    with pytest.raises(InputError, match=rf"features\.\w+\.of: {message}"):
+        home.train(shop.but(shop.CLICKS, **changes))
+
+
 def test_a_logged_feature_is_about_the_item_only_if_it_follows_the_item(files):
     home, add_columns = files
     add_columns("items.csv", country="where it was made", wait=1)

@@ -7,29 +7,21 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from embeddings.keys import MISSING_KEY
 from recommender.config.job import JobSpec
-from recommender.data.frame import Column, Frame, is_blank
+from recommender.data.frame import Frame
 from recommender.errors import InputError
 from recommender.features.encoder import Feature
 from recommender.features.encoding import encode
-from recommender.features.schema import Schema
+from recommender.features.schema import Schema, SideInfo
 from recommender.store.side_tables import SideTable
+from training.prepare.feature_subjects import with_subjects
 from training.prepare.inputs import JobInputs, time_columns
-from training.prepare.joins import read_from_log_alone
 from training.prepare.parent import ParentVersion
-from training.prepare.side_tables import read_side, upsert
+from training.prepare.side_tables import last_values, read_side, upsert
 from training.read.chunk import BadRow, Chunk
 from training.read.times import time_formats
-
-_SAMPLE_ROWS = 100_000
-_AGREEMENT = 0.95
-# Below this agreement, over at least this many pairs of rows, a value is not about the item.
-_UNRELATED = 0.2
-_ENOUGH_PAIRS = 100
 
 
 @dataclass(frozen=True)
@@ -64,17 +56,28 @@ def infer_schema(spec: JobSpec, inputs: JobInputs, parent: ParentVersion | None)
             raise too_many_bad_rows(bad, spec.data.max_bad_rows)
         if bad:
             side = _without_bad_values(schema, side)
-        old_side = parent.side(info) if parent else None
-        if old_side:
-            side = SideTable(upsert(side.table, old_side.table))
-        sides.append(side)
+        sides.append(_updating_parent(side, info, parent))
 
-    if parent:
-        in_context = {feature.name for feature in parent.schema.context_features}
-        schema = parent.inherit(read_from_log_alone(schema, in_context & set(schema.columns)))
-    else:
-        schema = _with_logged_item_features(schema, inputs.chunks("train"))
+    schema = with_subjects(spec, schema, inputs.chunks("train"), parent)
+    for feature in _logged_user_features(spec, schema):
+        # It goes first, because a user's value may be the key of a join.
+        info = SideInfo(str(schema.user), str(schema.user), list(feature.columns))
+        side = _without_bad_values(schema, last_values(inputs.chunks("train"), info))
+        sides.insert(0, _updating_parent(side, info, parent))
+        schema = replace(schema, sides=[info, *schema.sides])
     return InferredSchema(schema, sides, bad)
+
+
+def _updating_parent(side: SideTable, info: SideInfo, parent: ParentVersion | None) -> SideTable:
+    old_side = parent.side(info) if parent else None
+    return SideTable(upsert(side.table, old_side.table)) if old_side else side
+
+
+def _logged_user_features(spec: JobSpec, schema: Schema) -> list[Feature]:
+    """Those with `of: user` that no side table gives. Each gets one, made from the log."""
+    given = {schema.user, *(name for side in schema.sides for name in side.joined)}
+    names = [name for name, options in spec.features.items() if options.of == "user"]
+    return [schema.by_name[name] for name in names if name not in given]
 
 
 def _with_settled_features(inputs: JobInputs) -> Schema:
@@ -124,85 +127,3 @@ def _without_bad_values(schema: Schema, side: SideTable) -> SideTable:
             column = pc.if_else(is_bad, None, table[name])
             table = table.set_column(table.column_names.index(name), name, column)
     return SideTable(table)
-
-
-def _with_logged_item_features(schema: Schema, chunks: Iterable[Chunk]) -> Schema:
-    """A feature in the log describes the item when an item's rows agree on it, as on its genre.
-
-    One that an item's side table has too is about the item, unless its rows plainly do not agree.
-    """
-    logged = set(schema.columns) - {schema.user, schema.item}
-    undecided = [feature for feature in schema.features if feature.name in logged]
-    if not (schema.has_catalogue and undecided and schema.item in schema.columns):
-        return schema
-    names = [str(schema.item), str(schema.user), *(feature.name for feature in undecided)]
-    frame = _sample(chunks, names)
-    if frame is None:
-        return schema
-
-    # Two rows make a pair when they are neighbours in this order, with one item and two users.
-    items = frame.keys(str(schema.item))
-    users = np.broadcast_to(frame.keys(str(schema.user)), frame.size)
-    order = np.lexsort((users, items))
-    is_pair = (np.diff(items[order]) == 0) & (np.diff(users[order]) != 0)
-    is_pair &= items[order][1:] != MISSING_KEY
-
-    about_item = set()
-    unrelated = set()
-    for feature in undecided:
-        agreement, is_judged = _kappa(frame.column(feature.name), order, is_pair)
-        if agreement is None:
-            continue
-        if agreement >= _AGREEMENT:
-            about_item.add(feature.name)
-        elif feature.of_item and is_judged.sum() >= _ENOUGH_PAIRS:
-            # A price may differ in each row, and yet follow its item.
-            for column in feature.encode_numbers(frame):
-                numbers = column.astype(np.float32)[order]
-                correlation = _correlation(numbers[1:][is_judged], numbers[:-1][is_judged])
-                agreement = max(agreement, correlation)
-            if agreement < _UNRELATED:
-                unrelated.add(feature.name)
-
-    schema = read_from_log_alone(schema, unrelated)
-    features = [
-        replace(feature, of_item=feature.of_item or feature.name in about_item)
-        for feature in schema.features
-    ]
-    return replace(schema, features=features)
-
-
-def _sample(chunks: Iterable[Chunk], names: list[str]) -> Frame | None:
-    tables: list[pa.Table] = []
-    for chunk in chunks:
-        tables.append(chunk.table)
-        if sum(map(len, tables)) >= _SAMPLE_ROWS:
-            break
-    if not tables:
-        return None
-    return Frame.of(pa.concat_tables(tables, promote_options="default"), names)
-
-
-def _kappa(
-    column: Column, order: np.ndarray, is_pair: np.ndarray
-) -> tuple[float | None, np.ndarray]:
-    """Cohen's kappa: 1 when the two rows of a pair always agree, and 0 when only by chance.
-
-    Also returns which pairs had two values to judge by. The kappa is None if they tell nothing.
-    """
-    values = column.positions(len(order))[order]
-    has_value = ~np.fromiter(map(is_blank, column.values), bool)[values]
-    is_judged = is_pair & has_value[1:] & has_value[:-1]
-    shares = np.bincount(values[has_value]) / max(1, has_value.sum())
-    by_chance = float(shares @ shares)
-    if not is_judged.any() or by_chance == 1:
-        return None, is_judged
-    observed = float((np.diff(values) == 0)[is_judged].mean())
-    return (observed - by_chance) / (1 - by_chance), is_judged
-
-
-def _correlation(one: np.ndarray, other: np.ndarray) -> float:
-    known = ~np.isnan(one + other)
-    if known.sum() < 2 or not (one[known].std() and other[known].std()):
-        return 0.0
-    return float(np.corrcoef(one[known], other[known])[0, 1])

@@ -35,8 +35,9 @@ def _with_item_features(schema: Schema) -> Schema:
     return replace(schema, features=features)
 
 
-def join_notes(schema: Schema) -> Iterator[str]:
-    for number, side in enumerate(schema.sides):
+def join_notes(spec: JobSpec, schema: Schema) -> Iterator[str]:
+    made_from_the_log = len(schema.sides) - len(spec.data.joins)
+    for number, side in enumerate(schema.sides[made_from_the_log:]):
         for name in side.shadowed:
             yield f"{quoted(name)} is read from the log alone, not from `data.joins[{number}]`."
         for name in side.joined:

@@ -23,7 +23,7 @@ def data_notes(spec: JobSpec, schema: Schema, stats: DatasetStats, basis: SplitB
         notes.append(f"Taken to describe the item: {', '.join(schema.item_columns)}.")
     if schema.task == "binary" and schema.label_mean in (0, 1):
         notes.append(f"Every training label is {schema.label_mean:.0f}. Check `label`.")
-    notes += join_notes(schema)
+    notes += join_notes(spec, schema)
     if basis.note:
         notes.append(basis.note)
     # The merging of repeated interactions moves the shares by itself.

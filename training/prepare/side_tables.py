@@ -1,12 +1,15 @@
 """Reads the side tables whole."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
 
 from embeddings.keys import MISSING_KEY, canonical_id
 from recommender.config.job import Join
-from recommender.data.frame import Frame
+from recommender.data.frame import Frame, is_blank
 from recommender.errors import InputError, quoted
+from recommender.features.schema import SideInfo
 from recommender.store.side_tables import KEY_COLUMN, SideTable
 from training.read.chunk import BadRow, Chunk
 from training.read.source import FileSource
@@ -34,6 +37,28 @@ def read_side(
         raise InputError(message, field)
     table = _deduplicated(pa.concat_tables(tables), join, chunks, field)
     return SideTable(table), chunks, bad_rows
+
+
+def last_values(log: Iterable[Chunk], info: SideInfo) -> SideTable:
+    """A table made from the log: for each key, its last row that has the first of the columns."""
+    no_rows = dict.fromkeys(info.columns, pa.array([], pa.string()))
+    pieces = [pa.table(no_rows | {KEY_COLUMN: np.empty(0, np.int64)})]
+    for chunk in log:
+        frame = Frame.of(chunk.table, [info.key, info.columns[0]])
+        keys = np.broadcast_to(frame.keys(info.key), frame.size)
+        column = frame.column(info.columns[0])
+        is_missing = np.fromiter(map(is_blank, column.values), bool)[column.positions(frame.size)]
+        rows = pa.table(_columns_or_nulls(chunk.table, info.columns) | {KEY_COLUMN: keys})
+        pieces.append(rows.filter(~is_missing & (keys != MISSING_KEY)))
+        if sum(map(len, pieces[1:])) > len(pieces[0]):  # so that memory follows the keys
+            pieces = [_last_of_each_key(pieces)]
+    return SideTable(_last_of_each_key(pieces))
+
+
+def _last_of_each_key(pieces: list[pa.Table]) -> pa.Table:
+    table = pa.concat_tables(pieces)
+    _, rows_from_end = np.unique(table[KEY_COLUMN].to_numpy()[::-1], return_index=True)
+    return table.take(len(table) - 1 - rows_from_end)
 
 
 def _columns_or_nulls(table: pa.Table, names: list[str]) -> dict[str, pa.ChunkedArray | pa.Array]:
