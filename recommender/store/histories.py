@@ -39,7 +39,7 @@ class Events:
     If there are weights, they are damped by a logarithm, and a usual event has 1.
     """
     ages: np.ndarray | None = None
-    """[items.ids]: how long before now each was, in the unit of the histories' `times`."""
+    """[items.ids]: how many seconds ago each was. None unless the log has a clock."""
 
     def take(self, users: np.ndarray) -> "Events":
         ages = None if self.ages is None else self.items.with_ids(self.ages).take(users).ids
@@ -83,7 +83,7 @@ class Histories:
         self._notes = file.notes
 
     def newest(self, last: int = SplitPart.TEST) -> float:
-        """The latest of the `times` up to that part. It stands for now."""
+        """For a log with a clock: the latest time up to that part. It stands for now."""
         return float(max(time for time in self._notes["newest"][: last + 1] if time is not None))
 
     def is_positive(self, entries: np.ndarray) -> np.ndarray:
@@ -101,7 +101,7 @@ class Histories:
         if self.weights is not None:
             strengths = np.log2(1 + self.weights[entries.ids] / self._usual_weight)
             items = Bags(items.ids, items.offsets, strengths)
-        if self.times is None:
+        if self.times is None or self._notes is None:  # one user's `order` is no time to another
             return Events(items)
         return Events(items, np.maximum(self.newest(last) - self.times[entries.ids], 0))
 

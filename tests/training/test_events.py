@@ -195,6 +195,7 @@ def test_a_warm_start_keeps_the_type_and_counts_no_event_twice(here):
     assert [component.type for component in here.load("m").manifest.components] == ["sequence"]
     assert history(here, "u7") == "".join(log.query("user == 'u7'").item)
     assert 0 < result.rows.valid <= shop.USERS
+    assert here.load("m").served.data.catalogue.popularity.sum() == len(log)
 
 
 @pytest.mark.parametrize("parent_time", [None, "at"])

@@ -53,14 +53,19 @@ def with_counts(
     train_counts: np.ndarray,
     popularity: np.ndarray,
     parent: ParentVersion | None,
+    past_counts: np.ndarray | None,
 ) -> Catalogue:
-    """The counts are today's. The parent's are added to them."""
+    """The counts are today's. The parent's are added to them, up to `past_counts` if given.
+
+    So an event that both jobs have read counts once.
+    """
     train_counts = train_counts.copy()
     popularity = popularity.copy()
     if parent:
         positions = catalogue.find(parent.catalogue.keys)
-        train_counts[positions] += parent.catalogue.train_counts
-        popularity[positions] += parent.catalogue.popularity
+        most = None if past_counts is None else past_counts[positions]
+        train_counts[positions] += parent.catalogue.train_counts.clip(0, most)
+        popularity[positions] += parent.catalogue.popularity.clip(0, most)
     table = catalogue.table.append_column(TRAIN_COUNT, pa.array(train_counts))
     table = table.append_column(POPULARITY, pa.array(popularity))
     return Catalogue(table.append_column(CONFIDENCE, pa.array(_confidence(train_counts))))

@@ -119,6 +119,8 @@ class HistoryWriter:
         self.train_counts = np.zeros(len(catalogue), np.int64)
         self.popularity = np.zeros(len(catalogue), np.int64)
         """These two are [items], and of today's rows alone."""
+        self.past_counts = np.zeros(len(catalogue), np.int64)
+        """[items]: the parent's positive entries that today's rows do not repeat."""
 
         has_weights = spec.weight or spec.event or (parent and parent.histories.weights is not None)
         is_stored = {
@@ -239,6 +241,7 @@ class HistoryWriter:
             items = block.items[is_positive]
             parts = block.parts[is_positive]
             is_popular = parts != SplitPart.PAST
+            np.add.at(self.past_counts, items[~is_popular], 1)
         else:  # each labelled row counts
             items = todays_items
             parts = todays.part
@@ -247,7 +250,7 @@ class HistoryWriter:
         np.add.at(self.popularity, items[is_popular], 1)
 
     def _time_notes(self) -> dict[str, object] | None:
-        if not self._schema.events.is_ordered:
+        if not self._schema.events.has_clock:
             return None
         newest = [time if np.isfinite(time) else None for time in self._newest.tolist()]
         return {"newest": newest}

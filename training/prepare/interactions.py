@@ -54,7 +54,8 @@ def write_interactions(
             pass
     else:
         _use_for_training(blocks, spec, family, stats, out)
-    catalogue = with_counts(catalogue, writer.train_counts, writer.popularity, parent)
+    past_counts = None if schema.has_label else writer.past_counts
+    catalogue = with_counts(catalogue, writer.train_counts, writer.popularity, parent, past_counts)
     catalogue.save(out.kept / layout.CATALOGUE)
     if schema.has_label or not len(catalogue):
         return None
