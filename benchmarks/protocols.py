@@ -58,6 +58,12 @@ def ml1m_top10(data: Path) -> pd.DataFrame:
         pairs = pairs[busy]
 
 
+def small_top10(data: Path) -> pd.DataFrame:
+    """Every rating of ml-latest-small. A third of its movies have only one."""
+    ratings = pd.read_csv(data / "ml-latest-small" / "ratings.csv")
+    return pd.DataFrame({"user": ratings.userId, "item": ratings.movieId})
+
+
 def retail_lines(data: Path) -> pd.DataFrame:
     """The order lines that have a customer and a positive quantity."""
     files = sorted((data / "online-retail").glob("*.csv*"))
@@ -95,6 +101,7 @@ PROTOCOLS: dict[str, Callable[[Path], pd.DataFrame]] = {
     "criteo-click": criteo_click,
     "ml1m-top10": ml1m_top10,
     "retail-top10": retail_top10,
+    "small-top10": small_top10,
 }
 
 

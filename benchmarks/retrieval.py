@@ -16,12 +16,13 @@ from recommender.inference.selection import ItemQuery
 from service.registry.loaded import LoadedModel
 
 PROTOCOLS = ("ml1m-top10", "retail-top10")
+WITH_LONG_TAIL = (*PROTOCOLS, "small-top10")
 _DISCOUNTS = 1 / np.log2(np.arange(2, 12))
 
 
 def top10(bench: Bench) -> Json:
     figures: Json = {}
-    for protocol in PROTOCOLS:
+    for protocol in WITH_LONG_TAIL:
         results = [bench.train_once(protocol_job(folder)) for folder in bench.splits(protocol)]
         figures[protocol] = {
             model: spread([result["metrics"][model]["test"]["ndcg@10"] for result in results])
@@ -39,7 +40,7 @@ def top10_peers(bench: Bench) -> Json:
             }
             for peer, results in bench.peer("factorizers.py", *bench.splits(protocol)).items()
         }
-        for protocol in PROTOCOLS
+        for protocol in WITH_LONG_TAIL
     }
 
 

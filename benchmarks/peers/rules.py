@@ -95,9 +95,12 @@ def best_sellers(task: Task) -> Variants:
 
 
 def own_items(task: Task) -> Variants:
+    """The items of one order would tie. Recent best sellers settle that."""
+    counts = dict(best_sellers(task))["half-life 10 days"](slice(0))
+    tie_breaks = 1e-3 * counts / counts.max()
     for life in (30, 90, 270):
         own = task.matrix(task.shown, task.users, 0.5 ** (task.days_back(task.shown) / life))
-        yield f"half-life {life} days", lambda cases, own=own: own[cases].toarray()
+        yield f"half-life {life} days", lambda cases, own=own: own[cases].toarray() + tie_breaks
 
 
 def times(queries: csr_matrix, weights: np.ndarray | csr_matrix) -> Scorer:

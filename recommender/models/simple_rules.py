@@ -11,13 +11,13 @@ import numpy as np
 from embeddings.bags import Bags
 from embeddings.tensorfile import chunks
 from recommender.models.protocols import Proposal, UserBatch
-from recommender.models.sources import PopularityOrder, SparseScores
+from recommender.models.sources import PopularityOrder, SparseScores, tie_breaks
 from recommender.store.histories import Events, Histories
 
 # A half-life is the time that the newest of these shares of the log took. So it suits a news site
 # and a furniture shop alike, and a stray date in 1970 does not move it.
 _RECENT_SHARES = (0.003, 0.015, 0.06, 0.25)
-_EVENT_HALF_LIVES = (3.0, 30.0)  # counted in a user's events
+_EVENT_HALF_LIVES = (3.0, 30.0, 0.5)  # counted in a user's events
 
 
 def half_lives(histories: Histories, last: int) -> list[float]:
@@ -84,9 +84,12 @@ class PopularItems:
 class OwnItems:
     """The `CandidateSource` of what a user has had: how often, and how lately."""
 
-    def __init__(self, item_count: int, lives: Sequence[float], by_events: bool = True) -> None:
-        """Its own score decays by the first of `lives`, in seconds, or without any by events."""
-        self._item_count = item_count
+    def __init__(self, counts: np.ndarray, lives: Sequence[float], by_events: bool = True) -> None:
+        """Its own score decays by the first of `lives`, in seconds, or without any by events.
+
+        The items of one order would tie. `counts`, [items], settle that.
+        """
+        self._tie_breaks = tie_breaks(counts)
         self._lives = lives
         self._event_lives = _EVENT_HALF_LIVES if by_events else ()
         decays = len(lives) + len(self._event_lives)
@@ -99,8 +102,10 @@ class OwnItems:
         for user in range(len(users)):
             events = users.history.of_user(user)
             decays = [*time_decays(events, self._lives), *step_decays(events, self._event_lives), 1]
-            terms = [events.items.weights_or_ones * decay for decay in decays]
-            scores = SparseScores(self._item_count, events.items.ids, terms)
+            items = events.items.ids
+            strengths = events.items.weights_or_ones * self._tie_breaks[items]
+            terms = [strengths * decay for decay in decays]
+            scores = SparseScores(len(self._tie_breaks), items, terms)
             counts = [2 * count] + [count // 2] * (len(terms) - 1)
             candidates = scores.best(counts, excluded.ids_of(user), allowed)
             yield Proposal(candidates, partial(self._signals, scores))

@@ -19,6 +19,12 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
     return np.argpartition(values, -count)[-count:]
 
 
+def tie_breaks(counts: np.ndarray) -> np.ndarray:
+    """float32 [items]: factors just under 1, by which the more popular of two equal items wins."""
+    popularity = np.log1p(counts) / np.log(2 + counts.max())
+    return np.asarray((1 + 1e-3 * popularity) / 1.001, np.float32)
+
+
 class SparseScores:
     """Some rows of scores over a catalogue, with few items that are not zero.
 

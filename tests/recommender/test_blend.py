@@ -13,6 +13,10 @@ from recommender.inference.recommend import UserQuery
 from recommender.inference.selection import ItemQuery
 from recommender.models.blend.ranker import FOLDS
 from recommender.models.blend.ranker_fit import CandidateTable, fit_ranker
+from recommender.models.protocols import UserBatch
+from recommender.models.simple_rules import OwnItems
+from recommender.models.sources import PopularityOrder, SourceRetriever
+from recommender.store.histories import Events
 from service.cli import show
 from tests.support import shop
 from tests.support.jobs import Home
@@ -100,6 +104,47 @@ def test_one_version_serves_repeats_and_trends_and_drops_a_source_that_adds_noth
     assert recommend(UserQuery(history=[7, 7], exclude_seen=True), ItemQuery(1)).ids[0] >= "310"
     stranger = recommend(UserQuery("nobody"), ItemQuery(1))
     assert stranger.fallback and stranger.ids == ["310"]
+
+
+def test_the_numbers_in_order_matter_only_within_a_user(here):
+    """Else a request's `history`, which has no such numbers, would look like no trained user."""
+    log = shop.walks(length=6)
+    log["step"] = log.groupby("user").cumcount()
+    job = PLAIN | {"order": "step", "model": {"dim": 8, "blocks": 1}, "train": {"epochs": 1}}
+    replies = []
+    for shifts in (0, log.user.str[1:].astype(int) * 10_000):
+        log.assign(step=log.step + shifts).to_csv(here.data / "log.csv", index=False)
+        here.train(job)
+        recommend = here.load("m").recommender.recommend
+        users = [UserQuery("u7"), UserQuery(history=["i1", "i5"])]
+        replies.append([recommend(user, ItemQuery()) for user in users])
+    assert replies[0] == replies[1]
+
+
+def test_content_goes_by_the_feature_that_a_users_items_share(here):
+    """Everyone keeps to one brand, in any colour and size. Item 0 is new."""
+    random = np.random.default_rng(0)
+    items = pd.DataFrame({"item": range(400), "brand": np.arange(400) % 40})
+    items["colour"] = random.integers(20, size=400)
+    items["size"] = items.colour
+    items.to_csv(here.data / "items.csv", index=False)
+    user = np.arange(300).repeat(4)
+    log = pd.DataFrame({"user": user, "item": user % 40 + 40 * random.integers(1, 10, len(user))})
+    log.to_csv(here.data / "log.csv", index=False)
+    job = shop.but(PLAIN, data={"joins": [{"path": "items.csv", "key": "item"}]})
+    features = dict.fromkeys(["brand", "colour", "size"], "id")
+    here.train(job | {"features": features, "model": {"dim": 8}, "train": {"epochs": 1}})
+
+    reply = here.load("m").recommender.recommend(UserQuery(history=[0]), ItemQuery(9))
+    assert sorted(map(int, reply.ids)) == list(range(40, 400, 40))
+
+
+def test_of_the_items_of_one_order_the_more_popular_comes_first():
+    own = OwnItems(np.array([1.0, 9.0, 5.0, 99.0]), [60.0], by_events=False)
+    order = Events(Bags.of([[0, 1, 2]]), ages=np.zeros(3))
+    retriever = SourceRetriever(own, PopularityOrder(np.zeros(4)))
+    top, _ = retriever.retrieve(UserBatch(None, order), 3, Bags.of([[]]), None)
+    assert top.tolist() == [[1, 2, 0]]
 
 
 def test_a_model_that_loses_to_a_rule_says_so_and_strangers_are_counted_apart(here):

@@ -45,8 +45,9 @@ def _variants(data: VersionData, last: int) -> dict[str, list[Retriever]]:
         ]
     if events.counts_repeats:
         own_lives = [*lives[2:], *(life * _OWN_STRETCH for life in lives[-1:])]
-        sources["own_items"] = [OwnItems(item_count, [life], by_events=False) for life in own_lives]
-        sources["own_items"].append(OwnItems(item_count, []))
+        lately = counts[-1]
+        sources["own_items"] = [OwnItems(lately, [life], by_events=False) for life in own_lives]
+        sources["own_items"].append(OwnItems(lately, []))
     return {
         name: [SourceRetriever(source, popular) for source in variants]
         for name, variants in sources.items()

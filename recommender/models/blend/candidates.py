@@ -101,7 +101,7 @@ def all_sources(
     if counts.content:
         sources[CONTENT] = SimilarContent(counts.content, events.is_ordered)
     if events.keeps_repeats:  # or else validation could not tell whether people come back
-        own = OwnItems(counts.decayed_counts.shape[1], counts.half_lives[::-1][:2])
+        own = OwnItems(counts.recent_first[0], counts.half_lives[::-1][:2])
         if not events.repeats:
             own.priors = dict.fromkeys(own.priors, 0.0)
         sources[OWN] = own
@@ -120,7 +120,7 @@ class UserCandidates:
     proposals: Sequence[Proposal]
 
 
-USER_SIGNALS = 2
+USER_SIGNALS = 3
 
 
 def gather_candidates(
@@ -150,8 +150,12 @@ def gather_candidates(
         yield UserCandidates(positions, signals, proposals)
 
 
-def _user_signals(events: Events) -> tuple[float, float]:
-    """How long the history is, and how long ago it ended. They say which source to trust."""
-    length = len(events.items.ids)
-    idle = events.ages[-1] if length and events.ages is not None else 0.0
-    return np.log1p(length), np.log1p(idle / 3600)
+def _user_signals(events: Events) -> tuple[float, float, float]:
+    """A history's length, its share of repeats, and how long ago it ended.
+
+    They say which source to trust.
+    """
+    items = events.items.ids
+    repeats = len(items) - len(set(items.tolist()))
+    idle = events.ages[-1] if len(items) and events.ages is not None else 0.0
+    return np.log1p(len(items)), repeats / max(len(items), 1), np.log1p(idle / 3600)

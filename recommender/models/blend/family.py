@@ -14,7 +14,7 @@ from recommender.models.blend.segments import SegmentItems, SegmentShares
 from recommender.models.blend.serving import BlendRetriever
 from recommender.models.closed_form import ClosedFormFamily, FitInputs
 from recommender.models.protocols import ServedComponent
-from recommender.models.sources import ItemMatrix, PopularityOrder, SourceRetriever
+from recommender.models.sources import ItemMatrix
 from recommender.store.result import SourceReport
 from recommender.store.version_data import VersionData
 
@@ -79,7 +79,10 @@ class BlendFamily(ClosedFormFamily[Section]):
             _StoredBlend(counts, validated.ranker, validated.reports, segments).save(folder)
             return
         data = inputs.data
-        content = content_neighbours(data, decayed_counts[0]) if content_features(data) else None
+        content = None
+        if content_features(data):
+            some_users = next(inputs.interactions.blocks())
+            content = content_neighbours(data, decayed_counts[0], some_users)
         counts = BlendCounts(half_lives, decayed_counts, audiences, content)
         sources = all_sources(data, counts, inputs.earlier)
         ranker, reports = fit_blend(sources, inputs.validation, data.schema.events.counts_repeats)
@@ -102,9 +105,8 @@ class BlendFamily(ClosedFormFamily[Section]):
         retriever = BlendRetriever(
             sources, used, stored.ranker, stored.counts, [*parts.values()], segments
         )
-        popularity = stored.counts.recent_first[0]
-        if CONTENT in sources:
-            parts[CONTENT] = SourceRetriever(sources[CONTENT], PopularityOrder(popularity))
+        if retriever.by_content:
+            parts[CONTENT] = retriever.by_content
         # Without a clock, the catalogue's counts are the same and include the held-out rows.
-        recent = popularity if stored.counts.half_lives else None
+        recent = stored.counts.recent_first[0] if stored.counts.half_lives else None
         return ServedComponent(retriever=retriever, popularity=recent, parts=parts)

@@ -24,7 +24,7 @@ from recommender.store.result import METRIC_CUTOFF, SourceReport
 _LEAST_USERS = 30  # with a right answer among their candidates, to learn anything
 _LEAST_USERS_TO_DROP = 500
 _MOST_USERS = 8000
-_STEPS = 800
+_STEPS = 1600
 _TRIAL_STEPS = 150
 # A source goes when its gain, with a standard error added, is below this share of the metric:
 # for all items, and for new ones.

@@ -14,8 +14,8 @@ from embeddings.bags import Bags
 from recommender.models.blend.ranker import FOLDS, Ranker
 
 _HIDDEN = 24
-_USERS_A_STEP = 48
-_EPOCHS = 12
+_USERS_A_STEP = 96
+_EPOCHS = 24
 _LEAST_STEPS = 60
 _RATE = 0.02
 # Pulls to the priors, against the loss summed over the users. With few users they prevail.

@@ -49,9 +49,9 @@ class BlendRetriever:
         self._segments = segments
         self._is_trained = counts.decayed_counts[0] > 0
         self._popular = PopularityOrder(counts.recent_first[0])
-        self._by_content = None
+        self.by_content: SourceRetriever | None = None
         if CONTENT in sources:
-            self._by_content = SourceRetriever(sources[CONTENT], self._popular)
+            self.by_content = SourceRetriever(sources[CONTENT], self._popular)
 
     def knows(self, users: UserBatch) -> np.ndarray:
         has_trained_item = self._has_trained_item(users)
@@ -69,8 +69,8 @@ class BlendRetriever:
         items = users.history.items
         # Each user is answered in the first of these ways that applies to them.
         ways = [(self._blended, is_blended)]
-        if self._content and self._by_content:
-            ways.append((self._by_content.retrieve, items.any(self._content.has_row(items.ids))))
+        if self._content and self.by_content:
+            ways.append((self.by_content.retrieve, items.any(self._content.has_row(items.ids))))
         if self._segments and not users.given:
             by_segment = SourceRetriever(self._segments, self._popular)
             ways.append((by_segment.retrieve, self._segments.knows(users)))
