@@ -87,10 +87,11 @@ class EventReader:
 
 def _type_weights(frame: Frame, event: EventColumn) -> np.ndarray:
     def weight(value: object) -> float:
-        name = canonical_id(value) or ""
+        name = canonical_id(value)
+        if name is None:
+            raise ValueError("is blank, and `event` needs a type")
         if name not in event.weights:
-            hint = suggest(name, event.weights).rstrip(".")
-            raise ValueError(f"has no weight in `event.weights`. {hint}")
+            raise ValueError(f"has no weight in `event.weights`. {suggest(name, event.weights)}")
         return event.weights[name]
 
     return frame.numbers(event.column, weight)

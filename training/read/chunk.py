@@ -44,7 +44,8 @@ class Chunk:
         bad = [BadRow(line, f"{self.place(line)}: {why}.") for line, why in self.unreadable]
         for row, (column, why) in problems.items():
             line = int(self.lines[row])
-            bad.append(BadRow(line, f"{self.place(line)}, column {column!r}: {why}."))
+            sentence = why if why.endswith((".", "?")) else f"{why}."
+            bad.append(BadRow(line, f"{self.place(line)}, column {column!r}: {sentence}"))
         return sorted(bad)
 
 
