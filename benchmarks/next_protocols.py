@@ -18,7 +18,7 @@ _MONTH = pd.Timedelta(days=30)
 
 def _next_month(log: pd.DataFrame, day: str, earlier: bool) -> Cut:
     """The future is 30 days, of the users who are known by then."""
-    start = pd.Timestamp(day) - earlier * _MONTH
+    start = pd.Timestamp(day) - int(earlier) * _MONTH
     past = log[log.time < start]
     future = log[(log.time >= start) & (log.time < start + _MONTH)]
     return past, future[future.user.isin(past.user)]
