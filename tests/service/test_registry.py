@@ -82,7 +82,8 @@ def test_a_name_cannot_leave_the_models_folder(trained, name):
 def test_a_damaged_version_is_not_promoted(copied, name, harm):
     (path,) = copied.registry.folder("clicks", 2).rglob(name)
     raw = bytearray(path.read_bytes())
-    raw[len(raw) // 2] ^= 1
+    # The manifest's middle may be the last digit of a float, which a flip leaves the same number.
+    raw[raw.index(b"clicks") if name == MANIFEST else len(raw) // 2] ^= 1
     path.unlink()
     if harm != "remove":
         path.write_bytes(raw if harm == "flip" else raw[:10])
