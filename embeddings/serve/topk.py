@@ -35,6 +35,8 @@ def exact_top_k(
     Each block is ascending positions [n] and their vectors [n, dim]. Its top k is merged into a
     running top k. `excluded` has one bag of positions for each query.
     """
+    if len(queries) == 1:
+        return _exact_top_k_of_one(queries[0], blocks, k, excluded.ids_of(0))
     best_positions = torch.full((len(queries), k), -1)
     best_scores = torch.full((len(queries), k), -torch.inf)
     for positions, vectors in blocks:
@@ -53,6 +55,25 @@ def exact_top_k(
             best_positions[chunk] = merged_positions.gather(1, winners)
     best_positions.masked_fill_(best_scores == -torch.inf, -1)
     return best_positions.numpy(), best_scores.numpy()
+
+
+def _exact_top_k_of_one(
+    query: np.ndarray, blocks: Iterable[tuple[np.ndarray, np.ndarray]], k: int, excluded: np.ndarray
+) -> TopK:
+    """For a request's single query, the batched merge would cost more than the product itself."""
+    kept_positions = [np.full(k, -1)]
+    kept_scores = [np.full(k, -np.inf, np.float32)]
+    for positions, vectors in blocks:
+        # By torch, because the server limits its threads and not NumPy's.
+        scores = torch.mv(torch.from_numpy(vectors), torch.from_numpy(query)).numpy()
+        scores[positions.searchsorted(excluded[is_among(excluded, positions)])] = -np.inf
+        top = scores.argpartition(-min(k, len(scores)))[-k:]
+        kept_positions.append(positions[top])
+        kept_scores.append(scores[top])
+    scores = np.concatenate(kept_scores)
+    # The sort is stable, so the padding comes before any excluded position.
+    best = (-scores).argsort(kind="stable")[None, :k]
+    return np.concatenate(kept_positions)[best], scores[best]
 
 
 class QuantizedVectors:
@@ -96,7 +117,10 @@ class QuantizedVectors:
 
     def at(self, positions: np.ndarray, cosine: bool = False) -> np.ndarray:
         """The dequantized vectors, fp32 [positions, dim]. For `cosine` they have unit length."""
-        vectors = unpack(self.rows[positions], self.bits)
+        if len(self) > EXACT_LIMIT:
+            vectors = unpack(self.rows[positions], self.bits)
+        else:
+            vectors = self._dequantized[positions]
         return l2_normalize(vectors) if cosine else vectors
 
     def add_index(self, queries: np.ndarray, cosine: bool) -> None:
@@ -153,21 +177,20 @@ class QuantizedVectors:
 
     @cached_property
     def _dequantized(self) -> np.ndarray:
+        """Only a small set is kept so between calls."""
         return unpack(self.rows, self.bits)
 
     def _blocks(
         self, allowed: np.ndarray | None, cosine: bool
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The input of `exact_top_k`. Only a small set is kept dequantized between calls."""
+        """The input of `exact_top_k`."""
         positions = np.arange(len(self)) if allowed is None else allowed
         for start in range(0, len(positions), BLOCK):
             block = positions[start : start + BLOCK]
-            if len(self) > EXACT_LIMIT:
-                vectors = self.at(block)
-            elif allowed is None:
+            if allowed is None and len(self) <= EXACT_LIMIT:
                 vectors = self._dequantized[start : start + BLOCK]  # a view, not a copy
             else:
-                vectors = self._dequantized[block]
+                vectors = self.at(block)
             if cosine:
                 vectors = l2_normalize(vectors)
             yield block, vectors

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from embeddings.bags import Bags
-from embeddings.serve.topk import EXACT_LIMIT, QuantizedVectors
+from embeddings.serve.topk import EXACT_LIMIT, QuantizedVectors, exact_top_k
 
 
 @pytest.fixture(scope="module")
@@ -38,3 +38,19 @@ def test_exclusions_and_filters_apply_before_the_cut(indexed, step):
         assert top.tolist() == true_top.tolist()
     else:
         assert np.isin(true_top, top).mean() >= 0.9
+
+
+@pytest.mark.parametrize("k", [1, 5, 12, 40])
+def test_one_query_gets_what_it_gets_in_a_batch(k):
+    random = np.random.default_rng(k)
+    positions = np.arange(0, 60, 2)
+    vectors = random.standard_normal((30, 8), np.float32)
+    blocks = [(positions[part], vectors[part]) for part in np.split(np.arange(30), [11, 27])]
+    queries = random.standard_normal((4, 8), np.float32)
+    excluded = Bags.of([[], [58, 3, 0, 0, 99], positions[2:], positions])
+    tops, scores = exact_top_k(queries, blocks, k, excluded)
+    assert (tops >= 0).sum(axis=1).tolist() == [min(k, left) for left in (30, 28, 2, 0)]
+    for i in range(len(queries)):
+        top, score = exact_top_k(queries[i : i + 1], blocks, k, excluded.slice(i, i + 1))
+        assert top.tolist() == [tops[i].tolist()]
+        np.testing.assert_allclose(score[0], scores[i], atol=1e-5)
