@@ -5,7 +5,17 @@ import json
 import shutil
 from pathlib import Path
 
-from benchmarks import click, compression, next_items, retrieval, scale, serving, speed
+from benchmarks import (
+    click,
+    compression,
+    live_replay,
+    live_speed,
+    next_items,
+    retrieval,
+    scale,
+    serving,
+    speed,
+)
 from benchmarks.bench import Bench
 
 ALL = {
@@ -19,6 +29,8 @@ ALL = {
         *(next_items.next_month, next_items.next_movie, next_items.next_beauty),
         *(next_items.sessions, next_items.next_rules, next_items.next_sasrec),
         *(next_items.new_items, next_items.blend_latency, next_items.blend_scale),
+        *(live_replay.live_replay, live_replay.live_replay_two_tower),
+        *(live_speed.live_delay, live_speed.live_intake, live_speed.live_overlay),
         *(scale.large_tables, scale.long_log, scale.warm_start),
     )
 }

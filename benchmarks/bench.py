@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -86,10 +87,18 @@ class Bench:
     peers_python: str
     rectools_python: str
     """RecTools needs an older NumPy than the other peers."""
+    variables: dict[str, str] = field(default_factory=dict)
 
     @property
     def environment(self) -> dict[str, str]:
-        return os.environ | {"SHARDREC_HOME": str(self.work / "home")}
+        return os.environ | {"SHARDREC_HOME": str(self.work / "home")} | self.variables
+
+    def with_copy_of(self, result: Json, label: str, **variables: str) -> "Bench":
+        """A home of its own, which has only this model and no live data."""
+        work = self.work / label
+        shutil.rmtree(work, ignore_errors=True)
+        shutil.copytree(self.folder(result).parent, work / "home" / "models" / result["name"])
+        return replace(self, work=work, variables=variables)
 
     def splits(self, protocol: str) -> list[Path]:
         return protocols.prepare(protocol, self.data, self.work)

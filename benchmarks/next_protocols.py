@@ -36,12 +36,16 @@ def _ml1m(data: Path) -> pd.DataFrame:
     return ratings[["user", "item", "time"]]
 
 
-def retail_month(data: Path, earlier: bool) -> Cut:
+def retail_log(data: Path) -> pd.DataFrame:
     lines = retail_lines(data)
     log = pd.DataFrame({"user": lines.CustomerID.astype(int), "item": lines.StockCode})
     log["time"] = pd.to_datetime(lines.InvoiceDate)
     log["basket"] = lines.InvoiceNo
-    return _next_month(log.sort_values("time", kind="stable"), "2011-11-01", earlier)
+    return log.sort_values("time", kind="stable")
+
+
+def retail_month(data: Path, earlier: bool) -> Cut:
+    return _next_month(retail_log(data), "2011-11-01", earlier)
 
 
 def ml1m_month(data: Path, earlier: bool) -> Cut:

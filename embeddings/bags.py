@@ -115,6 +115,14 @@ class Bags:
         offsets = offsets_of(np.bincount(self.owners[keep], minlength=len(self)))
         return Bags(self.ids[keep], offsets, None if self.weights is None else self.weights[keep])
 
+    def each_with(self, ids: np.ndarray) -> Bags:
+        """The same bags, each with these ids after its own, and without weights."""
+        if not len(ids):
+            return self
+        ends = np.repeat(self.lengths.cumsum(), len(ids))
+        all_ids = np.insert(self.ids, ends, np.tile(ids, len(self)))
+        return Bags(all_ids, offsets_of(self.lengths + len(ids)))
+
     def or_else(self, filler: int) -> Bags:
         """The same bags, with `filler` in each empty one."""
         lengths = self.lengths

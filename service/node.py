@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-_KEYS = {"SHARDREC_ADMIN_KEY": "admin", "SHARDREC_API_KEY": "api"}
+_KEYS = {"SHARDREC_ADMIN_KEY": "admin", "SHARDREC_API_KEY": "api", "SHARDREC_EVENTS_KEY": "events"}
 
 
 def make_secrets(*paths: str) -> None:

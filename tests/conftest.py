@@ -9,8 +9,8 @@ from tests.support import shop
 from tests.support.jobs import Home
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-for name in ("SHARDREC_HOME", "SHARDREC_ADMIN_KEY", "SHARDREC_API_KEY", "RAY_ADDRESS"):
-    os.environ.pop(name, None)
+for name in [name for name in os.environ if name.startswith(("SHARDREC_", "RAY_ADDRESS"))]:
+    del os.environ[name]
 # The last bits of a score follow the thread count, which a FAISS search would change on the way.
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -5,6 +5,7 @@
     lock, started   the process lives; its id     the job's process
     log, progress.json, outcome.json              the job's process, and rank 0 for progress
     parent          the version of a warm start   the job's process
+    live/           the live log at the start     the queue: see `prepare/live_snapshot.py`
     prepared/       the data, ready to train on   see `prepare/prepared.py`
     checkpoints/    see `fit/checkpoint_files.py` the workers
     refit-checkpoints/, validated/                a refit's; the version as it was before it
@@ -24,6 +25,7 @@ from typing import IO
 
 from recommender.files import write_atomically
 from recommender.store.record import WorkerStart
+from training.prepare.live_snapshot import LiveSnapshot
 from training.prepare.prepared import PreparedData
 from training.progress import Progress
 
@@ -123,11 +125,16 @@ class JobFolder:
     # Training.
 
     def parent_version(self) -> int | None:
+        """0 once `warm_start: auto` has settled on a cold start."""
         file = self.path / "parent"
         return int(file.read_text()) if file.exists() else None
 
     def set_parent_version(self, version: int) -> None:
         write_atomically(self.path / "parent", str(version))
+
+    @property
+    def live(self) -> LiveSnapshot:
+        return LiveSnapshot(self.path / "live")
 
     @property
     def prepared(self) -> PreparedData:
@@ -224,8 +231,9 @@ class JobFolder:
             shutil.rmtree(folder, ignore_errors=True)
 
     def drop_resumable(self) -> None:
-        """The prepared data and the checkpoints too."""
+        """The prepared data, the live data and the checkpoints too."""
         self.prepared.mark_incomplete()
+        self.live.remove()
         self.drop_checkpoints()
         self.drop_scratch()
 

@@ -10,6 +10,7 @@ from embeddings.train.placement import DoesNotFitError, place
 from recommender.config.job import Export, JobSpec
 from recommender.errors import InputError
 from recommender.models.neural.family import NeuralFamily
+from recommender.store.live_log import LogMark
 from recommender.store.manifest import Manifest
 from recommender.store.record import TrainingRecord
 from training.executors.executor import Executor
@@ -18,6 +19,7 @@ from training.fit.checkpoint_files import latest_state, open_checkpoint
 from training.fit.run import TrainingRun
 from training.job_folder import JobFolder
 from training.memory import MemoryEstimator
+from training.prepare.forgotten import ForgottenUsers
 from training.prepare.inputs import open_inputs
 from training.prepare.parent import ParentVersion
 from training.prepare.prepared import PreparedData
@@ -86,7 +88,17 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
         record = record.model_copy(update={"training": manifest.result.training})
         manifest = exporter.export(record, ("test",))
     manifest.result.parent = int(job.parent.name) if job.parent else None
+    manifest.live = _log_mark(job)
     return manifest
+
+
+def _log_mark(job: TrainingJob) -> LogMark:
+    """A warm start has its parent's events in its histories, also if it has read none itself."""
+    serial = job.folder.live.serial
+    events_until = serial if job.spec.data.events else 0
+    if job.parent:
+        events_until = max(events_until, Manifest.read(job.parent).live.events_until)
+    return LogMark(events_until=events_until, read_until=serial)
 
 
 def prepare_once(job: TrainingJob, executor: Executor) -> PreparedData:
@@ -95,12 +107,13 @@ def prepare_once(job: TrainingJob, executor: Executor) -> PreparedData:
         return prepared
     job.folder.enter_stage("preparing")
     job.folder.drop_checkpoints()
+    live = job.folder.live
     parent = None
     if job.parent:
-        parent = ParentVersion(job.parent)
+        parent = ParentVersion(job.parent, ForgottenUsers.of(live.records))
         parent.check(job.spec)
         parent.manifest.verify(parent.folder, source=True)
-    inputs = open_inputs(job.spec, job.root)
+    inputs = open_inputs(job.spec, job.root, live)
     prepare(job.spec, inputs, prepared, parent, job.earlier_versions, executor.scan)
     return prepared
 
@@ -145,4 +158,5 @@ def export_again(version: Path, settings: Export, folder: JobFolder, out: Path) 
         TrainingRecord.read(out), ("test",) if validated else ("valid", "test")
     )
     manifest.result.parent = old.result.version
+    manifest.live = old.live
     return manifest

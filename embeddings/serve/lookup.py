@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -16,7 +17,7 @@ from embeddings.compress import remap
 from embeddings.compress.prune import FullTable
 from embeddings.compress.quantize import row_bytes
 from embeddings.compress.writer import TablePacking, key_fingerprints
-from embeddings.keys import is_among
+from embeddings.keys import MISSING_KEY, is_among
 from embeddings.ops import fbgemm
 from embeddings.tables import Slot
 from embeddings.tensorfile import TensorFile, chunks, round_up
@@ -97,6 +98,7 @@ class QuantizedTables:
             self._starts = offsets_of(sizes)[:-1].tolist()
         self._buffer = torch.from_numpy(buffer).to(self.device)
         self._calls: dict[tuple[str, ...], _KernelCall] = {}
+        self._withheld: dict[str, np.ndarray] = {}
 
     @classmethod
     def open(cls, path: Path, device: str = "cpu") -> QuantizedTables:
@@ -128,6 +130,18 @@ class QuantizedTables:
                 remap.insert(table_map, keys[chunk], first_row=1 + chunk.start)
         return cls(packings, buffer, [starts[table.name] for table in tables], hash_slots)
 
+    def withholding(self, table: str, keys: np.ndarray) -> QuantizedTables:
+        """The same tables, in which these rising keys of one table read its fallback row."""
+        tables = copy(self)
+        tables._withheld = {table: keys}
+        return tables
+
+    def _without_withheld(self, slot: Slot, bags: Bags) -> Bags:
+        if slot.table not in self._withheld:
+            return bags
+        is_withheld = is_among(bags.ids, self._withheld[slot.table])
+        return bags.with_ids(np.where(is_withheld, MISSING_KEY, bags.ids))
+
     def lookup(self, slots: Sequence[Slot], bags: Sequence[Bags]) -> PooledBags:
         """Pool bags of keys. Every slot has as many bags, and no bag is empty."""
         batch_size = len(bags[0]) if bags else 0
@@ -137,6 +151,8 @@ class QuantizedTables:
         call = self._cached_call(tuple(slot.table for slot in slots))
         sorted_slots = [slots[i] for i in call.slot_order]
         sorted_bags = [bags[i] for i in call.slot_order]
+        if self._withheld:
+            sorted_bags = list(map(self._without_withheld, sorted_slots, sorted_bags))
 
         # All bags in one CSR layout, slot after slot: `offsets` is [slots * batch_size + 1].
         keys = np.concatenate([slot_bags.ids for slot_bags in sorted_bags])
@@ -169,6 +185,8 @@ class QuantizedTables:
         pruned = self._pruned.get(table)
         if pruned is None or not has_no_row.any():
             return None
+        if table in self._withheld:
+            has_no_row = has_no_row & ~is_among(keys, self._withheld[table])
         return np.asarray(has_no_row & is_among(key_fingerprints(keys), pruned))
 
     def _index_tensor(self, values: np.ndarray) -> torch.Tensor:

@@ -14,6 +14,15 @@ MAX_EVENT_TYPES = 1000
 _MAX_EVENT_WEIGHT = 1e6
 
 
+def known_timezone(name: str) -> str:
+    if name == "UTC":
+        return name
+    zones = zoneinfo.available_timezones()
+    if name not in zones:
+        raise ValueError(f"{quoted(name)} is not a time zone. {suggest(name, zones)}")
+    return name
+
+
 class TimeOptions(Section):
     """How a column of times is written."""
 
@@ -33,12 +42,7 @@ class TimeOptions(Section):
     @field_validator("timezone")
     @classmethod
     def _timezone(cls, name: str) -> str:
-        if name == "UTC":
-            return name
-        zones = zoneinfo.available_timezones()
-        if name not in zones:
-            raise ValueError(f"{quoted(name)} is not a time zone. {suggest(name, zones)}")
-        return name
+        return known_timezone(name)
 
 
 class TimeColumn(TimeOptions):

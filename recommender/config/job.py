@@ -183,7 +183,10 @@ class Split(Section):
 class Data(Section):
     """The files, and which of their rows count."""
 
-    train: Paths
+    train: Paths | None = None
+    """Required unless `events` is true."""
+    events: bool = False
+    """Whether the events that have been recorded for this model are training rows too."""
     valid: Paths | None = None
     test: Paths | None = None
     split: Split = Split()
@@ -280,7 +283,8 @@ class Train(Section):
     """How hard rows are pulled to zero, against the loss summed over an epoch."""
     hard_negatives: Annotated[int, Field(ge=1)] | None = None
     checkpoint_seconds: float = Field(300, gt=0)
-    warm_start: Literal["live"] | Version | None = None
+    warm_start: Literal["live", "auto"] | Version | None = None
+    """`auto` is `live` when there is a live version, and a cold start otherwise."""
     refit: bool | None = None
     """Whether the served model learns from the validation rows too. On with `time` or `order`."""
 
@@ -322,10 +326,20 @@ class JobSpec(Section):
     tables: TableOptions = TableOptions()
     export: Export = Export()
     promote: Promote = "always"
+    keep_versions: Version | None = None
+    """Once the job has succeeded, older versions are deleted unless they are needed."""
 
     def stored(self) -> dict[str, Any]:
         """As JSON, with only what was given: some checks ask whether a key was."""
         return self.model_dump(mode="json", exclude_unset=True)
+
+    def started_cold(self) -> JobSpec:
+        """Without its `warm_start`, which lowers the default rates."""
+        if self.train.warm_start is None:
+            return self
+        stored = self.stored()
+        del stored["train"]["warm_start"]
+        return JobSpec.model_validate(stored)
 
     def all_features(self) -> dict[str, FeatureOptions]:
         ids = {name: FeatureOptions() for name in (self.user, self.item) if name}
@@ -359,6 +373,8 @@ class JobSpec(Section):
 
         The keys that depend on a `type` are checked later, by `models.registry.family_of`.
         """
+        if not (self.data.train or self.data.events):
+            raise InputError("is required.", "data.train")
         self._check_task()
         self._check_events()
         features = self.all_features()
@@ -400,6 +416,7 @@ class JobSpec(Section):
             "order": self.order,
             "basket": self.basket,
             "repeats": self.repeats,
+            "data.events": self.data.events,
             "data.split": self.split_by == "last",
         }
         for name, options in self.features.items():

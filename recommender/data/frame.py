@@ -104,6 +104,11 @@ class Frame:
     def column(self, name: str) -> Column:
         return self.columns.get(name, _ABSENT)
 
+    def texts(self, name: str) -> list[Any]:
+        """A column's value in each row."""
+        column = self.column(name)
+        return [column.values[place] for place in column.positions(self.size).tolist()]
+
     def set(self, name: str, column: Column) -> None:
         self.columns[name] = column
         self._keys.pop(name, None)

@@ -1,10 +1,10 @@
 """A frame to encoded rows. Training, evaluation, batch scoring and HTTP all come through here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from recommender.data.frame import Frame
+from recommender.data.frame import Column, Frame
 from recommender.data.rows import EncodedRows, no_numbers
 from recommender.features.encoder import Feature
 from recommender.features.schema import Schema
@@ -27,6 +27,20 @@ def encode(schema: Schema, features: Sequence[Feature], frame: Frame) -> Encoded
         columns += feature.encode_numbers(frame)
     numbers = np.array(columns, np.float32).reshape(len(columns), frame.size).T
     return EncodedRows(frame.size, bags, numbers, bag_of_row=bag_of_row)
+
+
+def unreadable_values(
+    schema: Schema, rows: Sequence[Mapping[str, object]]
+) -> Iterator[tuple[int, str, str]]:
+    """The row's number, the column and the reason, for each value that its feature refuses."""
+    present = set().union(*rows)
+    for feature in schema.features:
+        if feature.name in present and feature.value_kind != "id":  # any text is an id
+            columns = {name: Column([row.get(name) for row in rows]) for name in feature.columns}
+            frame = Frame(len(rows), columns)
+            encode(schema, [feature], frame)
+            for number, (name, reason) in frame.problems.items():
+                yield number, name, reason
 
 
 class NumberScaler:

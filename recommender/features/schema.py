@@ -171,6 +171,18 @@ class Schema:
         return [name for name in names if name in self.columns and name != self.item]
 
     @cached_property
+    def user_column_names(self) -> list[str]:
+        """The columns of the user's side tables, and the others that context features read."""
+        reached = {self.user}
+        names = []
+        for side in self.sides:
+            if side.key in reached:
+                reached |= set(side.joined)
+                names += side.joined
+        names += [column for feature in self.context_features for column in feature.columns]
+        return [name for name in dict.fromkeys(names) if name != self.user]
+
+    @cached_property
     def all_columns(self) -> list[str]:
         side_columns = [column for side in self.sides for column in side.columns]
         return list(dict.fromkeys([*self.columns, *side_columns]))

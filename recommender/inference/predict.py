@@ -32,6 +32,12 @@ class Predictor:
         self.schema = served.schema
         self.reader = RequestReader(served.schema)
 
+    def for_live(self, served: ServedModel) -> "Predictor":
+        """For the same version with live data. Its estimates of cost carry over."""
+        predictor = Predictor(served)
+        predictor.cost = self.cost
+        return predictor
+
     @cached_property
     def cost(self) -> CostModel:
         return CostModel(self.served)

@@ -1,6 +1,6 @@
 """The `recommend` and `similar` calls: what holds for every retriever.
 
-That is the user's stored history, exclusions and filters, the fallback to popular items, and
+That is the user's history, exclusions and filters, the fallback to popular items, and
 reranking by a second model.
 """
 
@@ -16,12 +16,15 @@ from embeddings.bags import Bags
 from embeddings.keys import keys_of
 from recommender.data.frame import Column, Frame, fold
 from recommender.errors import InputError
+from recommender.features.encoding import unreadable_values
+from recommender.features.schema import Schema
 from recommender.inference.predict import Predictor
 from recommender.inference.requests import Row
-from recommender.inference.selection import ItemQuery, ItemSelector
+from recommender.inference.selection import FilterMasks, ItemQuery, ItemSelector
 from recommender.models.protocols import TopItems, UserBatch, top_items
 from recommender.models.sources import PopularityOrder
 from recommender.store.histories import Events
+from recommender.store.live_log import Fields
 
 _RERANKED = 200
 
@@ -52,16 +55,15 @@ class Recommendation:
 class Recommender:
     """Turns ids into catalogue positions, asks the model's retriever, and turns them back."""
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Predictor, masks: FilterMasks | None = None) -> None:
         self._retriever = predictor.served.retriever
         self._recent_popularity = predictor.served.recent_popularity
         self._reader = predictor.reader
         self._data = predictor.served.data
         self._schema = predictor.schema
-        assert self._data.catalogue is not None and self._data.histories is not None
+        assert self._data.catalogue is not None
         self._catalogue = self._data.catalogue
-        self._histories = self._data.histories
-        self._selector = ItemSelector(self._data)
+        self._selector = ItemSelector(self._data, {} if masks is None else masks)
         self._user_column = str(self._schema.user)
         self._item_features = {feature.name for feature in self._schema.item_features}
 
@@ -80,19 +82,16 @@ class Recommender:
         self._reader.check(frame, [{}], context)
 
         user_key = frame.keys(self._user_column)
-        stored_user = self._histories.find(user_key)
-        entries = self._histories.entries(stored_user)
+        history = self._data.histories_of(user_key)
         added = self._selector.in_order(user.history)
-        excluded = self._selector.positions(query.exclude)
+        excluded, allowed = self._selector.select(query)
         if self._excludes_seen(user.exclude_seen):
-            seen = np.append(self._histories.items[entries.ids], added)
-            excluded = np.union1d(excluded, seen)
-        allowed = self._selector.allowed(query)
+            excluded = np.union1d(excluded, np.append(history.seen.ids, added))
 
-        users = UserBatch(context_rows, self._events(entries, added), given)
+        users = UserBatch(context_rows, self._events(history.events, added), given)
         is_known = bool(given)
         if not self._retriever.uses_history:  # its row may be pruned, and yet the user is known
-            is_known = is_known or stored_user[0] >= 0 or self._is_in_side_table(user_key)
+            is_known |= len(history.seen.ids) > 0 or self._data.is_in_side_table(user_key)
         if not (is_known or self._retriever.knows(users)[0]):
             return self._popular(query, excluded, allowed)
         top = self._retriever.retrieve(users, query.k, Bags.one(excluded), allowed)
@@ -101,9 +100,8 @@ class Recommender:
     def _excludes_seen(self, asked: bool | None) -> bool:
         return not self._schema.events.repeats if asked is None else asked
 
-    def _events(self, entries: Bags, added: np.ndarray) -> Events:
-        """One user's stored events, and after them the request's, which are happening now."""
-        stored = self._histories.events(entries)
+    def _events(self, stored: Events, added: np.ndarray) -> Events:
+        """One user's recorded events, and after them the request's, which are happening now."""
         if not self._schema.events.keeps_repeats:
             _, firsts = np.unique(added, return_index=True)
             added = added[np.sort(firsts)]
@@ -118,33 +116,27 @@ class Recommender:
     def for_users(self, users: Sequence[str], k: int) -> list[Recommendation]:
         """What `recommend` gives each of these known users, retrieved in one batch."""
         frame = Frame(len(users), {self._user_column: Column(users)})
-        entries = self._histories.entries(self._histories.find(frame.keys(self._user_column)))
-        excluded = Bags.of([[]] * len(users))
-        if self._excludes_seen(None):
-            excluded = self._histories.items_of(entries)
-        batch = UserBatch(self._data.encode_context(frame), self._histories.events(entries))
-        top = self._retriever.retrieve(batch, k, excluded, None)
+        histories = self._data.histories_of(frame.keys(self._user_column))
+        hidden, allowed = self._selector.select(ItemQuery(k))
+        seen = histories.seen if self._excludes_seen(None) else Bags.of([[]] * len(users))
+        excluded = seen.each_with(hidden)
+        batch = UserBatch(self._data.encode_context(frame), histories.events)
+        top = self._retriever.retrieve(batch, k, excluded, allowed)
         replies = [self._reply(top, row=row) for row in range(len(users))]
         if self._retriever.uses_history:
             for row in np.flatnonzero(~self._retriever.knows(batch)).tolist():
-                replies[row] = self._popular(ItemQuery(k), excluded.ids_of(row), None)
+                replies[row] = self._popular(ItemQuery(k), excluded.ids_of(row), allowed)
         return replies
 
     def similar(self, item: object, query: ItemQuery) -> Recommendation:
         position = self._selector.positions([item])
-        excluded = np.union1d(position, self._selector.positions(query.exclude))
-        allowed = self._selector.allowed(query)
+        excluded, allowed = self._selector.select(query)
+        excluded = np.union1d(position, excluded)
         if len(position):
             top = self._retriever.similar(int(position[0]), query.k, Bags.one(excluded), allowed)
             if top is not None:
                 return self._reply(top, query.fields)
         return self._popular(query, excluded, allowed)
-
-    def _is_in_side_table(self, user_key: np.ndarray) -> bool:
-        for side, table in zip(self._schema.sides, self._data.sides, strict=True):
-            if side.key == self._user_column and table.find(user_key)[0] >= 0:
-                return True
-        return False
 
     def _popular(
         self, query: ItemQuery, excluded: np.ndarray, allowed: np.ndarray | None
@@ -182,11 +174,13 @@ class Recommender:
 
         wider = replace(query, k=reranked_count(query.k), fields=())
         candidates = self.recommend(replace(user, context=our_context), wider)
+        keys = keys_of(candidates.ids)
         scores = candidates.scores
         if not candidates.fallback:
             context = _with_user(ranker_context, str(ranker.schema.user), user.user)
-            scores = ranker.predict(_item_rows(ranker, candidates.ids), context).scores
-        positions = self._catalogue.find(keys_of(candidates.ids))
+            rows = _item_rows(ranker, candidates.ids, self._data.live_item_fields(keys))
+            scores = ranker.predict(rows, context).scores
+        positions = self._catalogue.find(keys)
         reply = self._reply(top_items(positions, np.array(scores), query.k), query.fields)
         return replace(reply, fallback=candidates.fallback)
 
@@ -204,15 +198,34 @@ def reranked_count(k: int) -> int:
     return max(_RERANKED, 2 * k)
 
 
-def _item_rows(ranker: Predictor, ids: list[str | None]) -> list[Row]:
-    """A row for each item, with what the ranker's own catalogue says of it."""
+def _item_rows(ranker: Predictor, ids: list[str | None], live: list[Fields | None]) -> list[Row]:
+    """A row for each item: the retrieving model's `live` fields over the ranker's own catalogue."""
     catalogue = ranker.served.data.catalogue
     assert catalogue is not None
     rows: list[dict[str, object]] = [{} for _ in ids]
-    for name, column in catalogue.frame(catalogue.find(keys_of(ids))).columns.items():
-        for row, place in zip(rows, column.positions(len(ids)).tolist(), strict=True):
-            row[name] = column.values[place]
+    frame = catalogue.frame(catalogue.find(keys_of(ids)))
+    for name in frame.columns:
+        for row, value in zip(rows, frame.texts(name), strict=True):
+            row[name] = value
+    if any(live):
+        for row, fields in zip(rows, _as_item_features(ranker.schema, live), strict=True):
+            row.update(fields)
     return [row | {str(ranker.schema.item): id} for row, id in zip(rows, ids, strict=True)]
+
+
+def _as_item_features(schema: Schema, live: list[Fields | None]) -> list[Fields]:
+    """Those of another model's fields that this one has a use for, and can read."""
+    columns = {fold(name): name for feature in schema.item_features for name in feature.columns}
+    spellings = {name: columns.get(fold(name)) for name in set().union(*filter(None, live))}
+    rows: list[Fields] = [{} for _ in live]
+    for row, fields in zip(rows, live, strict=True):
+        for name, value in (fields or {}).items():
+            spelling = spellings[name]
+            if spelling and value:
+                row[spelling] = value
+    for number, name, _ in unreadable_values(schema, rows):
+        rows[number].pop(name, None)
+    return rows
 
 
 def _with_user(context: Row, column: str, user: object) -> Row:

@@ -6,16 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 from xxhash import xxh3_128_intdigest
 
-from embeddings.keys import keys_of
+from embeddings.keys import is_among, keys_of
 from recommender.config.job import Condition
 from recommender.data.frame import Frame, fold
 from recommender.errors import InputError, quoted, suggest
 from recommender.features.conditions import passes
-from recommender.store.side_tables import SideJoiner
 from recommender.store.version_data import VersionData
 
 _ITEMS_AT_ONCE = 1 << 16
 _REMEMBERED_FILTERS = 32
+_FEW_HIDDEN = 2000  # up to here it is quicker to exclude them than to allow all others
+# By a condition's digest: bool [items], and the `ItemChanges.revision` that it was tested at.
+FilterMasks = dict[int, tuple[np.ndarray, int]]
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,14 @@ class ItemQuery:
 class ItemSelector:
     """Applies a query's ids, filters and fields to one version's catalogue."""
 
-    def __init__(self, data: VersionData) -> None:
+    def __init__(self, data: VersionData, masks: FilterMasks) -> None:
+        """`masks` are kept from one state of the live data to the next."""
         assert data.catalogue is not None
         self._data = data
         self.catalogue = data.catalogue
-        sides = [data.schema.sides[number] for number in data.schema.item_sides]
-        names = [*self.catalogue.columns, *(name for side in sides for name in side.columns)]
-        self._columns = {fold(name): name for name in names}
-        self._masks: dict[int, np.ndarray] = {}
+        self._columns = {fold(name): name for name in data.item_column_names}
+        self._masks = masks
+        self._changes = data.item_changes
 
     def positions(self, ids: Sequence[object]) -> np.ndarray:
         """Of those ids that are in the catalogue, once each and rising."""
@@ -53,8 +55,23 @@ class ItemSelector:
         positions = self.catalogue.find(keys_of(ids))
         return np.asarray(positions[positions >= 0])
 
-    def allowed(self, query: ItemQuery) -> np.ndarray | None:
-        """Rising positions, or None for the whole catalogue."""
+    def select(self, query: ItemQuery) -> tuple[np.ndarray, np.ndarray | None]:
+        """The rising positions that are excluded, and those that are allowed, or None for all.
+
+        Between them they keep out every hidden item.
+        """
+        excluded = self.positions(query.exclude)
+        allowed = self._allowed(query)
+        if self._changes is None or not len(self._changes.hidden):
+            return excluded, allowed
+        hidden = self._changes.hidden
+        if allowed is not None:
+            return excluded, allowed[~is_among(allowed, hidden)]
+        if len(hidden) > _FEW_HIDDEN:
+            return excluded, self._changes.shown
+        return np.union1d(excluded, hidden), None
+
+    def _allowed(self, query: ItemQuery) -> np.ndarray | None:
         allowed = None if query.candidates is None else self.positions(query.candidates)
         if not query.filter:
             return allowed
@@ -71,9 +88,8 @@ class ItemSelector:
         frame = self._frame(positions, list(columns.values()))
         rows: list[dict[str, str | None]] = [{} for _ in positions]
         for name, spelling in columns.items():
-            column = frame.column(spelling)
-            for row, place in zip(rows, column.positions(frame.size).tolist(), strict=True):
-                row[name] = column.values[place]
+            for row, value in zip(rows, frame.texts(spelling), strict=True):
+                row[name] = value
         return rows
 
     def _column(self, name: str, field: str) -> str:
@@ -83,27 +99,35 @@ class ItemSelector:
         return self._columns[fold(name)]
 
     def _frame(self, positions: np.ndarray, names: Sequence[str]) -> Frame:
-        join = SideJoiner(self._data.schema, self._data.sides, names, describes_items=True)
+        join = self._data.joiner(names, describes_items=True)
         return join(self.catalogue.frame(positions))
 
     def _passing(self, condition: Condition) -> np.ndarray:
         """bool [catalogue]. Remembered by a digest, since a condition may hold megabytes."""
         key = xxh3_128_intdigest(condition.model_dump_json().encode())
-        mask = self._masks.pop(key, None)
+        item_count = len(self.catalogue)
+        revision = self._changes.revision if self._changes else 0
+        mask, tested_at = self._masks.pop(key, (None, revision))
         if mask is None:
-            mask = self._test(condition)
-        self._masks[key] = mask  # last, as the most recently used
+            mask = self._test(condition, np.arange(item_count))
+        elif self._changes and tested_at < revision:
+            changed = np.flatnonzero(self._changes.revised_at > tested_at)
+            mask = np.pad(mask, (0, item_count - len(mask)))
+            mask[changed] = self._test(condition, changed)
+        self._masks[key] = (mask, max(tested_at, revision))  # last, as the most recently used
         for old in list(self._masks)[:-_REMEMBERED_FILTERS]:
             self._masks.pop(old, None)
-        return mask
+        return mask[:item_count]  # a later request may have left it
 
-    def _test(self, condition: Condition) -> np.ndarray:
-        results = []
-        for start in range(0, len(self.catalogue), _ITEMS_AT_ONCE):
-            positions = np.arange(start, min(start + _ITEMS_AT_ONCE, len(self.catalogue)))
-            frame = self._frame(positions, [condition.column])
+    def _test(self, condition: Condition, positions: np.ndarray) -> np.ndarray:
+        """A live value that cannot be compared fails the test: one must not stop every request."""
+        results = [np.empty(0, bool)]
+        for start in range(0, len(positions), _ITEMS_AT_ONCE):
+            some = positions[start : start + _ITEMS_AT_ONCE]
+            frame = self._frame(some, [condition.column])
             results.append(passes(self._data.schema, condition, frame))
-            if frame.problems:
-                name, reason = next(iter(frame.problems.values()))
-                raise InputError(f"in the column {quoted(name)}, {reason}.", "filter")
+            for row, (name, reason) in frame.problems.items():
+                (live,) = self._data.live_item_fields(self.catalogue.keys[some[[row]]])
+                if name not in (live or ()):
+                    raise InputError(f"in the column {quoted(name)}, {reason}.", "filter")
         return np.concatenate(results)

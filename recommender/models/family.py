@@ -23,7 +23,7 @@ from embeddings.tables import Slot
 from recommender.config.job import JobSpec, Task
 from recommender.config.section import Section
 from recommender.features.schema import Schema
-from recommender.models.protocols import ServedComponent
+from recommender.models.protocols import LiveUpdate, ServedComponent
 from recommender.store import layout
 from recommender.store.formats import StoredComponent
 from recommender.store.version_data import VersionData
@@ -46,6 +46,8 @@ class ModelFamily(ABC, Generic[OptionsType]):
     tasks: ClassVar[tuple[Task, ...]]
     Options: ClassVar[type[Section]] = Section
     """Its keys in the job's `model` section. A version stores them, so they are a stored format."""
+    takes_new_items: ClassVar[bool] = False
+    """Whether `follow` copes with a catalogue that has grown. If not, new items wait for a job."""
 
     @classmethod
     def default_dim(cls, options: OptionsType) -> int:
@@ -64,6 +66,15 @@ class ModelFamily(ABC, Generic[OptionsType]):
 
         `earlier` are the components that the version lists before this one, by name.
         """
+
+    def follow(
+        self, served: ServedComponent, update: LiveUpdate, earlier: Mapping[str, ServedComponent]
+    ) -> ServedComponent:
+        """The component after more of the live log. Requests may still be using `served`.
+
+        Live histories, fields and hidden items reach a retriever without this.
+        """
+        return served
 
     @cached_property
     def slots(self) -> list[Slot]:

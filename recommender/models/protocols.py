@@ -10,6 +10,7 @@ from embeddings.bags import Bags
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
 from recommender.store.histories import Events
+from recommender.store.version_data import VersionData
 
 # Catalogue positions and their scores, each [queries, k], best first. -1 pads the positions.
 TopItems = tuple[np.ndarray, np.ndarray]
@@ -151,6 +152,24 @@ class ServedComponent:
     """[items], where it knows better than the catalogue what is popular now."""
     parts: Mapping[str, Retriever] = field(default_factory=dict)
     """By name, what it is made of. The report shows how each does alone."""
+    half_lives: Sequence[float] = ()
+    """In seconds: those under which it wants the live events counted."""
+
+
+@dataclass(frozen=True)
+class LiveUpdate:
+    """The live log as it stands now, for a component to catch up with."""
+
+    data: VersionData
+    """Its catalogue may have grown since the last update."""
+    described: np.ndarray
+    """The rising positions of the items that are new since then, or whose features differ."""
+    forgotten: np.ndarray
+    """The rising keys of all users whose rows must not be read."""
+    counts: np.ndarray
+    """[1 + half-lives, items]: the live events of all time, and then under each half-life."""
+    elapsed: float
+    """The seconds by which the version's own events have aged."""
 
 
 def top_items(positions: np.ndarray, scores: np.ndarray, k: int) -> TopItems:

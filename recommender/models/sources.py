@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.keys import is_among
 from recommender.models.protocols import CandidateSource, TopItems, UserBatch, stacked, top_items
+
+_FIRST_SORTED = 4096
 
 
 def largest(values: np.ndarray, count: int) -> np.ndarray:
@@ -89,6 +91,11 @@ class ItemMatrix:
         arrays = [tensors[f"{name}/{field}"] for field in ("offsets", "targets", "weights")]
         return ItemMatrix(*arrays)
 
+    def with_rows(self, count: int) -> ItemMatrix:
+        """For a catalogue that has grown to `count` items. The new ones have no weights."""
+        added = count + 1 - len(self.offsets)
+        return replace(self, offsets=np.pad(self.offsets, (0, added), "edge")) if added else self
+
     def has_row(self, items: np.ndarray) -> np.ndarray:
         return np.asarray(self.offsets[items + 1] > self.offsets[items])
 
@@ -99,14 +106,18 @@ class ItemMatrix:
 
         `item_count` is for a matrix whose rows are something other than items.
         """
+        return SparseScores(item_count or len(self.offsets) - 1, *self.terms(items, queries))
+
+    def terms(
+        self, items: np.ndarray, queries: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The target of each weight in these rows, and what each query makes of the weight."""
         starts = self.offsets[items]
         lengths = self.offsets[items + 1] - starts
         cells = Bags.ranges(starts, lengths).ids
         weights = self.weights[cells]
         terms = [weights * np.repeat(query, lengths) for query in queries]
-        return SparseScores(
-            item_count or len(self.offsets) - 1, self.targets[cells].astype(np.intp), terms
-        )
+        return self.targets[cells].astype(np.intp), terms
 
     def neighbours(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
@@ -119,20 +130,51 @@ class ItemMatrix:
         return positions[order], weights[order]
 
 
+class PatchedMatrix(ItemMatrix):
+    """The sum of a stored matrix and a small one of the same shape, without copying the first."""
+
+    def __init__(self, stored: ItemMatrix, patch: ItemMatrix) -> None:
+        super().__init__(stored.offsets, stored.targets, stored.weights)
+        self._patch = patch
+
+    def has_row(self, items: np.ndarray) -> np.ndarray:
+        return np.asarray(super().has_row(items) | self._patch.has_row(items))
+
+    def terms(
+        self, items: np.ndarray, queries: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        targets, terms = super().terms(items, queries)
+        more_targets, more_terms = self._patch.terms(items, queries)
+        all_terms = [np.concatenate(pair) for pair in zip(terms, more_terms, strict=True)]
+        return np.concatenate([targets, more_targets]), all_terms
+
+
 class PopularityOrder:
     """The catalogue by falling counts. Among equals, the earlier position comes first."""
 
     def __init__(self, counts: np.ndarray) -> None:
         self.counts = counts
-        self._order = np.argsort(-counts, kind="stable")
+        self._order = np.empty(0, np.int64)
+        self._first(_FIRST_SORTED)
+
+    def _first(self, count: int) -> np.ndarray:
+        """Live events change the counts all the time, so only as many are sorted as are needed."""
+        order = self._order
+        if len(order) < min(count, len(self.counts)):
+            wanted = min(max(count, 2 * len(order)), len(self.counts))
+            least = np.partition(self.counts, -wanted)[-wanted]
+            above = np.flatnonzero(self.counts > least)
+            above = above[np.argsort(-self.counts[above], kind="stable")]
+            order = self._order = np.append(above, np.flatnonzero(self.counts == least))
+        return order[:count]
 
     def best(self, count: int, excluded: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         """Positions, the most popular first."""
         enough = count + len(excluded)
         if allowed is None:
-            positions = self._order[:enough]
+            positions = self._first(enough)
         else:
-            positions = self._order[: 8 * enough]
+            positions = self._first(8 * enough)
             positions = positions[is_among(positions, allowed)]
             if len(positions) < enough:  # a narrow filter
                 positions = allowed[np.argsort(-self.counts[allowed], kind="stable")[:enough]]

@@ -15,6 +15,13 @@ TRAIN_COUNT = "\x00train"
 POPULARITY = "\x00popularity"
 FIRST_PART = "\x00part"
 CONFIDENCE = "\x00confidence"
+_PRIOR_ROWS = 10
+
+
+def confidence_of(train_counts: np.ndarray) -> np.ndarray:
+    """Shrinkage, n / (n + prior). It is above 0 for an item that is known only by its features."""
+    evidence = train_counts + 1.0
+    return (evidence / (evidence + _PRIOR_ROWS)).astype(np.float32)
 
 
 class Catalogue(SideTable):

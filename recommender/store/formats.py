@@ -17,7 +17,7 @@ from recommender.features.encoder import Feature
 from recommender.features.registry import FEATURE_TYPES
 from recommender.features.schema import EventSettings, HashedColumn, RowHashing, Schema, SideInfo
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class StoredComponent(BaseModel):

@@ -52,6 +52,15 @@ class Events:
         return Events(self.items.slice(user, user + 1), ages)
 
 
+@dataclass(frozen=True, slots=True)
+class UserHistories:
+    """What is known of some users when they are served."""
+
+    seen: Bags
+    """Catalogue positions, oldest first: those of `events`, and those that were only seen."""
+    events: Events
+
+
 class Histories:
     """What each user has had. An entry is one event, or in a log without order one distinct item.
 
@@ -99,11 +108,23 @@ class Histories:
         entries = self.positives(entries)
         items = self.items_of(entries)
         if self.weights is not None:
-            strengths = np.log2(1 + self.weights[entries.ids] / self._usual_weight)
-            items = Bags(items.ids, items.offsets, strengths)
+            items = Bags(items.ids, items.offsets, self.strengths(self.weights[entries.ids]))
         if self.times is None or self._notes is None:  # one user's `order` is no time to another
             return Events(items)
         return Events(items, np.maximum(self.newest(last) - self.times[entries.ids], 0))
+
+    def strengths(self, weights: np.ndarray) -> np.ndarray:
+        """Positive weights as `Events` has them."""
+        if self.weights is None:
+            return np.ones(len(weights), np.float32)
+        return np.asarray(np.log2(1 + weights / self._usual_weight))
+
+    def entry_strengths(self, entries: np.ndarray) -> np.ndarray:
+        """The same for stored entries. Those that are `SEEN_ONLY` stay so."""
+        if self.weights is None:
+            return np.ones(len(entries), np.float32)
+        weights = self.weights[entries]
+        return np.where(weights == SEEN_ONLY, weights, self.strengths(np.maximum(weights, 0)))
 
     def sample_of_entries(self, last: int) -> np.ndarray:
         """Positive ones up to that part, spread evenly over the users."""

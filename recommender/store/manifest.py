@@ -15,6 +15,7 @@ from recommender.errors import ShardrecError
 from recommender.files import sync
 from recommender.store import layout
 from recommender.store.formats import FORMAT_VERSION, StoredComponent, StoredSchema
+from recommender.store.live_log import LogMark
 from recommender.store.migrations import migrate
 from recommender.store.result import Result
 
@@ -32,6 +33,7 @@ class Manifest(BaseModel):
     data: StoredSchema
     components: list[StoredComponent]
     result: Result
+    live: LogMark = LogMark()
     files: dict[str, str] = {}
     """Checksums, by path within the version."""
 

@@ -55,8 +55,14 @@ def _add_event_settings(document: Document) -> Document:
     return document | {"data": document["data"] | {"events": events, "label_range": None}}
 
 
+def _add_log_mark(document: Document) -> Document:
+    """Up to format 3, no job read the live log."""
+    return document | {"live": {"events_until": 0, "read_until": 0}}
+
+
 # By the format that a step reads.
 _STEPS: dict[int, Callable[[Document], Document]] = {
     1: _split_model_into_data_and_component,
     2: _add_event_settings,
+    3: _add_log_mark,
 }

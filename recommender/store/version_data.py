@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,13 +16,42 @@ from recommender.features.encoding import encode
 from recommender.features.schema import Schema
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
-from recommender.store.histories import Histories
+from recommender.store.histories import Histories, UserHistories
+from recommender.store.live_log import Fields
 from recommender.store.side_tables import SideJoiner, SideTable, load_sides
 
 
 @dataclass(frozen=True)
+class ItemChanges:
+    """Which items the live log has touched."""
+
+    revision: int
+    """It rises with each batch of changes."""
+    revised_at: np.ndarray
+    """int32 [items]: the revision of each one's last change, or 0."""
+    hidden: np.ndarray
+    """Rising positions."""
+
+    def after(self, positions: np.ndarray, is_hidden: np.ndarray, item_count: int) -> ItemChanges:
+        revised_at = np.pad(self.revised_at, (0, item_count - len(self.revised_at)))
+        revised_at[positions] = self.revision + 1
+        hidden = np.zeros(item_count, bool)
+        hidden[self.hidden] = True
+        hidden[positions] = is_hidden
+        return ItemChanges(self.revision + 1, revised_at, np.flatnonzero(hidden))
+
+    @cached_property
+    def shown(self) -> np.ndarray:
+        """The rising positions that are not hidden."""
+        return np.delete(np.arange(len(self.revised_at)), self.hidden)
+
+
+@dataclass(frozen=True)
 class VersionData:
-    """The schema, side tables, catalogue and histories, which all components share."""
+    """The schema, side tables, catalogue and histories, which all components share.
+
+    `LiveData` overrides the methods whose answers the live log can change.
+    """
 
     schema: Schema
     sides: list[SideTable]
@@ -39,7 +69,40 @@ class VersionData:
 
     @cached_property
     def join(self) -> SideJoiner:
-        return SideJoiner(self.schema, self.sides, self.schema.feature_columns)
+        return self.joiner(self.schema.feature_columns)
+
+    def joiner(self, wanted: Collection[str], describes_items: bool = False) -> SideJoiner:
+        return SideJoiner(self.schema, self.sides, wanted, describes_items)
+
+    @property
+    def item_column_names(self) -> list[str]:
+        """All that a request can filter on, the item's id first."""
+        assert self.catalogue is not None
+        sides = [self.schema.sides[number] for number in self.schema.item_sides]
+        names = [*self.catalogue.columns, *(name for side in sides for name in side.columns)]
+        return list(dict.fromkeys(names))
+
+    @property
+    def item_changes(self) -> ItemChanges | None:
+        return None
+
+    def live_item_fields(self, keys: np.ndarray) -> list[Fields | None]:
+        return [None] * len(keys)
+
+    def is_forgotten(self, user_keys: np.ndarray) -> np.ndarray:
+        return np.zeros(len(user_keys), bool)
+
+    def is_in_side_table(self, user_key: np.ndarray) -> bool:
+        """`user_key` is [1]."""
+        for side, table in zip(self.schema.sides, self.sides, strict=True):
+            if side.key == self.schema.user and table.find(user_key)[0] >= 0:
+                return True
+        return False
+
+    def histories_of(self, user_keys: np.ndarray) -> UserHistories:
+        assert self.histories is not None
+        entries = self.histories.entries(self.histories.find(user_keys))
+        return UserHistories(self.histories.items_of(entries), self.histories.events(entries))
 
     @cached_property
     def longest_history(self) -> int:

@@ -1,21 +1,28 @@
 """The ids that have table rows. Row 0 is the fallback, and the others go by falling count."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from embeddings.keys import MISSING_KEY, is_among
 from embeddings.tensorfile import TensorFile
 
 
 class Vocabulary:
     """Reads a vocabulary file. `training/prepare/vocabulary.py` writes it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, withheld: Mapping[str, np.ndarray] | None = None) -> None:
+        """`withheld` has, by table, rising keys whose rows are to seem to belong to no id."""
         self._file = TensorFile(path)
+        self._withheld = withheld or {}
 
     def keys(self, table: str) -> np.ndarray:
         """int64 [rows]"""
-        return self._file[f"keys/{table}"]
+        keys = self._file[f"keys/{table}"]
+        if table not in self._withheld:
+            return keys
+        return np.where(is_among(keys, self._withheld[table]), MISSING_KEY, keys)
 
     def counts(self, table: str) -> np.ndarray:
         """int64 [rows]. The fallback's is how often it should expect to be read."""

@@ -9,22 +9,25 @@ from fastapi import Response
 from service.api.config import is_loopback
 from service.api.problems import problem
 
-_INFERENCE = re.compile(r"/v1/models/[^/]+/(predict|lookup|recommend|similar|explain)|/metrics")
+_VERBS = "predict|lookup|recommend|similar|explain"
+_INFERENCE = re.compile(rf"/v1/models/[^/]+/({_VERBS})|/metrics")
+_EVENTS = re.compile(rf"/v1/models/[^/]+/({_VERBS}|events)")
 
 
 class AccessPolicy:
-    """Checks a request's key: the admin key opens every route, and the inference key a few.
+    """Checks a request's key: the admin key opens every route, and the other two a few.
 
     With no key set, only requests to localhost pass.
     """
 
-    def __init__(self, admin_key: str, inference_key: str) -> None:
+    def __init__(self, admin_key: str, inference_key: str, events_key: str) -> None:
         self._admin_key = admin_key.encode()
-        self._inference_key = inference_key.encode()
+        lesser = [(inference_key, _INFERENCE), (events_key, _EVENTS)]
+        self._lesser_keys = [(key.encode(), paths) for key, paths in lesser if key]
 
     def refusal(self, path: str, headers: Mapping[bytes, bytes]) -> Response | None:
         """The error to reply with, or None if the request may go on."""
-        if not (self._admin_key or self._inference_key):
+        if not (self._admin_key or self._lesser_keys):
             return self._refusal_without_keys(headers)
         if not path.startswith(("/v1", "/metrics")):
             return None  # probes, and pages that hold no data
@@ -32,10 +35,13 @@ class AccessPolicy:
         key = key.strip() if scheme.lower() == b"bearer" else b""
         if self._admin_key and hmac.compare_digest(key, self._admin_key):
             return None
-        if not (self._inference_key and hmac.compare_digest(key, self._inference_key)):
+        opened = [paths for other, paths in self._lesser_keys if hmac.compare_digest(key, other)]
+        if not opened:
             return problem(401, "Send a valid key as `Authorization: Bearer KEY`.")
-        if _INFERENCE.fullmatch(path):
+        if any(paths.fullmatch(path) for paths in opened):
             return None
+        if _EVENTS.fullmatch(path):
+            return problem(403, "This route needs SHARDREC_EVENTS_KEY, or the admin key.")
         return problem(403, "This route needs the admin key, SHARDREC_ADMIN_KEY.")
 
     @staticmethod

@@ -22,21 +22,27 @@ from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from service.api import bodies, inference, metrics, models, openapi, problems
+from service.api import bodies, inference, live, metrics, models, openapi, problems
 from service.api.config import CONFIG_VARIABLE, ServerConfig
 from service.api.middleware import RequestMiddleware
 from service.api.processes import end_with_parent
 from service.api.routes import InferenceRoute, Shortcut
+from service.live.follower import Follower
+from service.live.gateway import LiveGateway
+from service.live.settings import DatabaseAwayError, open_log
 from service.registry.host import ModelHost
 from service.registry.versions import Registry
 
 if TYPE_CHECKING:
     from service.jobs.queue import JobQueue
+    from service.jobs.schedules import Scheduler
 
 _DASHBOARD = Path(__file__).parents[1] / "dashboard"
 _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
 _PAGE_HEADERS = {"Content-Security-Policy": _POLICY}
 _POLL_SECONDS = 0.25
+_FOLLOW_SECONDS = 0.1
+_SCHEDULE_SECONDS = 1.0
 _TIDY_SECONDS = 3600
 _SWEEP_SECONDS = 86400  # it walks the data root; the first sweep is at start
 
@@ -62,13 +68,20 @@ def from_environment() -> FastAPI:
 
 def create(config: ServerConfig) -> FastAPI:
     host = ModelHost(Registry(config.home), config.device)
+    is_writable = config.role == "all"
+    log = open_log(config.home, is_writable)
+    follower = Follower(log, host.in_memory)
+    host.prepare = follower.prepare
     loaded = threading.Event()
 
     def follow_live_versions() -> None:
         host.refresh()
         loaded.set()
 
-    chores = [_Chore(follow_live_versions, _POLL_SECONDS)]
+    chores = [
+        _Chore(follow_live_versions, _POLL_SECONDS),
+        _Chore(lambda: follower.catch_up().result(), _FOLLOW_SECONDS),
+    ]
     app = FastAPIOffline(
         title="shardrec",
         version=version("shardrec"),
@@ -78,13 +91,17 @@ def create(config: ServerConfig) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     # A new file of routes is listed here, or in `_add_jobs` if a replica is not to have it.
-    _add_routes(app, inference.routes(host))
-    _add_routes(app, models.routes(host, writable=config.role == "all"))
-    queue = None
-    if config.role == "all":
-        queue = _add_jobs(app, config, chores)
+    queue = scheduler = None
+    if is_writable:
+        queue, scheduler = _open_jobs(config)
+    gateway = LiveGateway(log, host, follower, scheduler.has if scheduler else lambda name: False)
+    _add_routes(app, inference.routes(host, gateway))
+    _add_routes(app, live.routes(gateway, is_writable))
+    _add_routes(app, models.routes(host, is_writable))
+    if queue and scheduler:
+        _add_jobs(app, config, queue, scheduler, chores)
         _add_dashboard(app)
-    _add_routes(app, _probes(host, queue, loaded))
+    _add_routes(app, _probes(host, follower, queue, loaded))
     app.state.large_body_lock = asyncio.Lock()  # these two are for InferenceRoute
     app.state.huge_body_lock = asyncio.Lock()
     problems.install(app)
@@ -102,20 +119,33 @@ def _add_routes(app: FastAPI, router: APIRouter) -> None:
     app.router.routes.extend(router.routes)
 
 
-def _add_jobs(app: FastAPI, config: ServerConfig, chores: list[_Chore]) -> "JobQueue":
-    """These imports are here because they reach `training`, which a replica does without."""
-    from service.api import jobs
-    from service.api.uploads import remove_abandoned
+def _open_jobs(config: ServerConfig) -> tuple["JobQueue", "Scheduler"]:
+    """These imports, and the next function's, reach `training`, which a replica does without."""
     from service.jobs.queue import JobQueue
+    from service.jobs.schedules import Scheduler
     from training.read.paths import DataRoot
 
     queue = JobQueue(config.home, config.ray_address)
     root = DataRoot(config.data_root, confined=True, private=config.home)
-    _add_routes(app, jobs.routes(queue, root))
+    return queue, Scheduler(config.home, queue, root)
+
+
+def _add_jobs(
+    app: FastAPI,
+    config: ServerConfig,
+    queue: "JobQueue",
+    scheduler: "Scheduler",
+    chores: list[_Chore],
+) -> None:
+    from service.api import jobs, schedules
+    from service.api.uploads import remove_abandoned
+
+    _add_routes(app, jobs.routes(queue, scheduler.root))
+    _add_routes(app, schedules.routes(scheduler))
+    chores.append(_Chore(scheduler.queue_due, _SCHEDULE_SECONDS))
     chores.append(_Chore(queue.advance, _POLL_SECONDS))
     chores.append(_Chore(queue.tidy, _TIDY_SECONDS))
     chores.append(_Chore(partial(remove_abandoned, config.data_root), _SWEEP_SECONDS))
-    return queue
 
 
 @asynccontextmanager
@@ -138,6 +168,8 @@ def _repeat(chore: _Chore, stop: threading.Event) -> None:
         try:
             chore.run()
             pause = chore.pause_seconds
+        except DatabaseAwayError:  # the follower has logged it
+            pause = max(chore.pause_seconds, 1)
         except Exception:
             logging.getLogger("shardrec").exception(
                 "A background task failed, and will be retried."
@@ -145,7 +177,9 @@ def _repeat(chore: _Chore, stop: threading.Event) -> None:
             pause = max(chore.pause_seconds, 5)
 
 
-def _probes(host: ModelHost, queue: "JobQueue | None", loaded: threading.Event) -> APIRouter:
+def _probes(
+    host: ModelHost, follower: Follower, queue: "JobQueue | None", loaded: threading.Event
+) -> APIRouter:
     router = APIRouter(tags=["operations"], responses=problems.documented())
 
     @router.get("/healthz")
@@ -155,11 +189,13 @@ def _probes(host: ModelHost, queue: "JobQueue | None", loaded: threading.Event) 
 
     @router.get("/readyz", response_model=bodies.Health)
     def readyz() -> bodies.Health | Response:
-        """The live models are loaded, and the job database answers."""
+        """The live models are loaded with their live data, and the job database answers."""
         if not loaded.is_set():
             return problems.problem(503, "The live models are still loading.")
         if host.refused and not host.live:
             return problems.problem(503, "No live model could be loaded. The log says why.")
+        if any(follower.cursor(model).current_at is None for model in host.live.copy().values()):
+            return problems.problem(503, "The live data has not been read yet. The log says why.")
         if queue:
             queue.store.counts()
         return bodies.Health(status="ready")
@@ -168,7 +204,7 @@ def _probes(host: ModelHost, queue: "JobQueue | None", loaded: threading.Event) 
         "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}}
     )
     def prometheus() -> Response:
-        text = metrics.exposition(host, queue.store.counts if queue else None)
+        text = metrics.exposition(host, queue.store.counts if queue else None, follower)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return router

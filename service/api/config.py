@@ -36,6 +36,14 @@ def api_keys() -> tuple[str, str]:
     return admin, inference
 
 
+def events_key() -> str:
+    return os.environ.get("SHARDREC_EVENTS_KEY", "").strip()
+
+
+def has_keys() -> bool:
+    return any(api_keys()) or bool(events_key())
+
+
 @lru_cache(maxsize=16)
 def is_loopback(host: str) -> bool:
     try:

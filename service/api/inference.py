@@ -15,13 +15,14 @@ from service.api import bodies, metrics
 from service.api.dispatch import LARGE_SECONDS, Dispatcher
 from service.api.problems import documented
 from service.api.routes import InferenceRoute, reply
+from service.live.gateway import LiveGateway
 from service.registry.host import ModelHost
 from service.registry.loaded import LoadedModel
 
 Version = Annotated[int, Query(ge=1, lt=2**31, description="The live one unless given.")]
 
 
-def routes(host: ModelHost) -> APIRouter:
+def routes(host: ModelHost, live: LiveGateway) -> APIRouter:
     router = APIRouter(route_class=InferenceRoute, tags=["inference"], responses=documented(409))
     dispatcher = Dispatcher()
 
@@ -60,6 +61,7 @@ def routes(host: ModelHost) -> APIRouter:
         request: Request, name: str, body: bodies.Recommend, version: Version = 0
     ) -> Response:
         """The best items for a user, or for a visitor with only a history."""
+        await live.await_own_events(name, body.user)
         model = await host.get(name, version)
         ranker = await _reranker(host, body.rerank)
         user = UserQuery(body.user, body.history or (), body.context, body.exclude_seen)

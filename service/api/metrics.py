@@ -1,6 +1,8 @@
 """Prometheus metrics. Their names and labels are public."""
 
+import math
 import os
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, get_args
@@ -12,6 +14,7 @@ from prometheus_client.registry import Collector
 
 from recommender.errors import ShardrecError
 from service.jobs.formats import JobState
+from service.live.follower import Follower
 from service.registry.host import ModelHost
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -22,6 +25,15 @@ _UNKNOWN = Counter(
     "shardrec_unknown", "Scored rows in which a feature fell back.", ["model", "feature"]
 )
 _FALLBACKS = Counter("shardrec_fallbacks", "Replies that held popular items.", ["model"])
+_EVENTS = Counter("shardrec_events", "Events taken.", ["model", "outcome"])
+
+_OVERLAY_GAUGES = {
+    "events": "Live events in memory.",
+    "items": "Items that have been added, changed or hidden.",
+    "users": "Users who have live fields, or are forgotten.",
+    "bytes": "Of those events and fields.",
+    "full": "1 once older events have had to make room.",
+}
 
 
 @lru_cache(maxsize=4096)
@@ -46,6 +58,32 @@ def count_rows(model: str, unknown: list[list[str]]) -> None:
 
 def count_fallback(model: str) -> None:
     _series(_FALLBACKS, model).inc()
+
+
+def count_events(model: str, accepted: int, duplicates: int) -> None:
+    _series(_EVENTS, model, "accepted").inc(accepted)
+    _series(_EVENTS, model, "duplicate").inc(duplicates)
+
+
+class _LiveGauges:
+    """Of the live versions in the process that answers the scrape."""
+
+    def __init__(self, host: ModelHost, follower: Follower) -> None:
+        self._host = host
+        self._follower = follower
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        is_up = int(self._follower.problem is None)
+        yield GaugeMetricFamily("shardrec_live_database_up", "1 while the log can be read.", is_up)
+        cursors = {
+            name: self._follower.cursor(each) for name, each in self._host.live.copy().items()
+        }
+        now = time.monotonic()
+        lags = {name: now - (each.current_at or -math.inf) for name, each in cursors.items()}
+        yield _gauge("live_lag_seconds", "Since it last had all of the log.", "model", lags)
+        for field, text in _OVERLAY_GAUGES.items():
+            sizes = {name: getattr(cursor.size, field) for name, cursor in cursors.items()}
+            yield _gauge(f"overlay_{field}", text, "model", sizes)
 
 
 class _Gauges:
@@ -80,7 +118,7 @@ def _job_gauges(count_jobs: Callable[[], Mapping[str, int]]) -> Iterator[GaugeMe
         yield _gauge("jobs", "Jobs.", "state", {s: counts.get(s, 0) for s in get_args(JobState)})
 
 
-def _gauge(name: str, text: str, label: str, values: Mapping[str, int]) -> GaugeMetricFamily:
+def _gauge(name: str, text: str, label: str, values: Mapping[str, float]) -> GaugeMetricFamily:
     family = GaugeMetricFamily(f"shardrec_{name}", text, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
@@ -100,10 +138,16 @@ class _OfExistingModels:
             yield family
 
 
-def exposition(host: ModelHost, count_jobs: Callable[[], Mapping[str, int]] | None) -> bytes:
+def exposition(
+    host: ModelHost,
+    count_jobs: Callable[[], Mapping[str, int]] | None,
+    follower: Follower | None = None,
+) -> bytes:
     several_processes = "PROMETHEUS_MULTIPROC_DIR" in os.environ
     counters = MultiProcessCollector(None) if several_processes else REGISTRY
     registry = CollectorRegistry()
     registry.register(_OfExistingModels(counters, host.registry.names()))
     registry.register(_Gauges(host, count_jobs))
+    if follower:
+        registry.register(_LiveGauges(host, follower))
     return generate_latest(registry)

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from recommender.errors import ShardrecError
 from service.api import logs, metrics
 from service.api.access import AccessPolicy
-from service.api.config import MAX_BODY_BYTES, MAX_UPLOAD_BYTES, api_keys, is_upload
+from service.api.config import MAX_BODY_BYTES, MAX_UPLOAD_BYTES, api_keys, events_key, is_upload
 from service.api.dispatch import BusyError
 from service.api.problems import TooLargeError, as_problem, problem
 
@@ -29,7 +29,7 @@ class RequestMiddleware:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._access = AccessPolicy(*api_keys())
+        self._access = AccessPolicy(*api_keys(), events_key())
         self._in_flight = 0
         self._buffered_bytes = 0
 

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from recommender.config.section import Section
 from recommender.features.registry import FEATURE_TYPES
 from recommender.models.registry import MODEL_TYPES
-from service.api.config import api_keys
+from service.api.config import has_keys
 
 Json = dict[str, Any]
 
@@ -34,7 +34,7 @@ def _add_keys(document: Json) -> None:
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in document["paths"].items():
         for operation in operations.values():
-            if any(api_keys()) and path.startswith(("/v1", "/metrics")):
+            if has_keys() and path.startswith(("/v1", "/metrics")):
                 operation["security"] = [{"key": []}]
             for parameter in operation.get("parameters", []):
                 if parameter["name"] == "version":  # its default is no number that may be sent

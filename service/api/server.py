@@ -3,23 +3,24 @@
 import os
 import socket
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import uvicorn
 
 from embeddings.gpus import usable_gpus
 from recommender.errors import InputError, ShardrecError
 from service.api import logs
-from service.api.config import CONFIG_VARIABLE, ServerConfig, api_keys, is_loopback
+from service.api.config import CONFIG_VARIABLE, ServerConfig, has_keys, is_loopback
 from service.api.processes import allow_many_files
 from service.jobs.store import DATABASE, JobStore
+from service.live.settings import SQLITE_FILE, database_url, max_overlay_events, open_log
 
 _DRAIN_SECONDS = 30
 
 
 def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
     """On SIGTERM or Ctrl-C it takes no new connections, and answers the requests that it has."""
-    if not (any(api_keys()) or is_loopback(host)):
+    if not (has_keys() or is_loopback(host)):
         message = f"{host} is open to other machines, so set SHARDREC_ADMIN_KEY first."
         raise InputError(message, "--host")
     _require_free_port(host, port)
@@ -34,6 +35,7 @@ def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
         config.home.mkdir(parents=True, exist_ok=True)
         # Opened before the workers start, so that an unusable database is one plain message.
         JobStore(config.home / DATABASE)
+    _check_live_settings(config)
     allow_many_files()
     os.environ[CONFIG_VARIABLE] = config.model_dump_json()
     with ExitStack() as stack:
@@ -56,6 +58,17 @@ def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
             timeout_graceful_shutdown=_DRAIN_SECONDS,
             timeout_worker_healthcheck=60,
         )
+
+
+def _check_live_settings(config: ServerConfig) -> None:
+    """A database that is away is no reason not to start, unless live data must move into it."""
+    from service.live.moving import move_from_sqlite
+
+    max_overlay_events()
+    is_writable = config.role == "all"
+    with closing(open_log(config.home, is_writable).database) as database:
+        if is_writable and database_url() and (config.home / SQLITE_FILE).exists():
+            move_from_sqlite(config.home, database)
 
 
 def _require_free_port(host: str, port: int) -> None:

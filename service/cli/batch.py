@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from embeddings.keys import canonical_id
 from recommender.config.job import Format, JobSpec
@@ -21,9 +20,9 @@ from recommender.inference.recommend import Recommendation, UserQuery
 from recommender.inference.selection import ItemQuery
 from recommender.inference.served import ServedModel
 from recommender.models.protocols import RowScores
-from recommender.store import layout
 from service.cli.output import write_rows
 from service.home import home_folder
+from service.live.settings import has_log, open_log
 from service.registry.loaded import LoadedModel
 from service.registry.versions import Registry
 from training.prepare.inputs import numeric_columns
@@ -38,13 +37,30 @@ _USERS_AT_ONCE = 1024
 
 
 def load(name: str, version: int | None) -> LoadedModel:
-    return LoadedModel(Registry(home_folder()).folder(name, version))
+    """With the live data as it is now. Without its database, a hidden item could be listed."""
+    model = LoadedModel(Registry(home_folder()).folder(name, version))
+    _catch_up(model)
+    return model
+
+
+def _catch_up(model: LoadedModel) -> None:
+    if has_log(home_folder()):
+        from service.live.follower import LogCursor
+
+        log = open_log(home_folder(), writable=False)
+        LogCursor().advance(log, model, log.heads().get(model.name, 0))
+
+
+def _all_users(model: LoadedModel) -> Iterator[list[str]]:
+    from service.live.users import all_users
+
+    return all_users(open_log(home_folder(), writable=False), model, _USERS_AT_ONCE)
 
 
 def predict(
     model: LoadedModel, pattern: str, output: Path | None, spreadsheet: bool, as_json: bool
 ) -> None:
-    spec = JobSpec.model_validate(model.manifest.job)
+    spec = model.spec
     opened = [_open(file, model, spec) for file in DataRoot(Path.cwd()).files([pattern], "FILE")]
     sources = [source for source in opened if source.columns]
     if not sources:
@@ -124,7 +140,9 @@ def _for_these_files(model: LoadedModel, spec: JobSpec, sources: list[FileSource
     if formats == schema.time_formats:
         return model.served
     schema = replace(schema, time_formats=formats)
-    return ServedModel.open(model.folder, schema, model.manifest.components)
+    reopened = LoadedModel(model.folder, schema=schema)
+    _catch_up(reopened)
+    return reopened.served
 
 
 def _scored_blocks(
@@ -178,8 +196,7 @@ def recommend(
     """For one user, or with None for all."""
     recommender = model.recommender
     if user is None:
-        batches = pq.ParquetFile(model.folder / layout.USERS).iter_batches(_USERS_AT_ONCE)
-        groups = (batch.column(0).to_pylist() for batch in batches)
+        groups = _all_users(model)
         tables = (_ranked(users, recommender.for_users(users, k)) for users in groups)
         write_rows(chain([_ranked([], [])], tables), output, spreadsheet)
         return

@@ -15,10 +15,12 @@ from recommender.errors import InputError, counted
 from recommender.models.neural.family import NeuralFamily
 from service.cli.show import table
 from service.home import home_folder
+from service.jobs.live_data import LiveExchange
 from service.registry.versions import Registry
 from training.machine import Machine, hardware_for
 from training.memory import MemoryEstimator, StepMemory
 from training.prepare.inputs import JobInputs, open_inputs
+from training.prepare.live_snapshot import LiveSnapshot
 from training.prepare.parent import ParentVersion
 from training.prepare.prepared import PreparedData
 from training.prepare.stages import prepare
@@ -41,10 +43,12 @@ def show_plan(job: Path, gpus: int | None, gpu_memory: float | None, as_json: bo
     if parent:
         spec = parent.with_its_type(spec)
         parent.check(spec)
-    inputs = open_inputs(spec, DataRoot(job.resolve().parent))
-    if not isinstance(inputs.family, NeuralFamily):
-        raise InputError(f"{inputs.family.type_name} has no tables to plan.", "model.type")
     with tempfile.TemporaryDirectory(prefix="shardrec-plan-") as scratch:
+        live = LiveSnapshot(Path(scratch) / "live")
+        LiveExchange(home_folder()).take_snapshot(spec.name, live, spec.data.events)
+        inputs = open_inputs(spec, DataRoot(job.resolve().parent), live)
+        if not isinstance(inputs.family, NeuralFamily):
+            raise InputError(f"{inputs.family.type_name} has no tables to plan.", "model.type")
         job_plan = _plan(spec, _prepare(spec, inputs, parent, Path(scratch)), hardware)
     if as_json:
         _print_json(job_plan)
@@ -68,11 +72,10 @@ def _hardware(spec: JobSpec, gpus: int | None, gpu_memory: float | None) -> Hard
 
 def _parent(spec: JobSpec) -> ParentVersion | None:
     start = spec.train.warm_start
-    if not start:
+    registry = Registry(home_folder())
+    if not start or (start == "auto" and registry.live(spec.name) is None):
         return None
-    return ParentVersion(
-        Registry(home_folder()).folder(spec.name, None if start == "live" else start)
-    )
+    return ParentVersion(registry.folder(spec.name, start if isinstance(start, int) else None))
 
 
 def _prepare(

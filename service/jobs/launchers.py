@@ -107,6 +107,8 @@ def _is_withheld(name: str) -> bool:
     return name in (
         "SHARDREC_ADMIN_KEY",
         "SHARDREC_API_KEY",
+        "SHARDREC_EVENTS_KEY",
+        "SHARDREC_DATABASE_URL",
         "RAY_ADDRESS",
         "PROMETHEUS_MULTIPROC_DIR",
     )

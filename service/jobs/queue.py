@@ -8,12 +8,16 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from recommender.config.job import Export, JobSpec, Promote
+from recommender.config.loader import parse_job
 from recommender.errors import ConflictError, InputError, QueueFullError, ShardrecError
 from recommender.store.result import Result
 from service.home import locked, locked_if_free
 from service.jobs.formats import JobOutcome, JobRequest, JobState
 from service.jobs.launchers import Launcher, LocalLauncher, ProcessState, RayJobsLauncher
+from service.jobs.live_data import LiveExchange
+from service.jobs.retention import delete_old_versions
 from service.jobs.store import DATABASE, JobRow, JobStore
+from service.live.settings import DatabaseAwayError
 from service.registry.versions import Registry
 from training.job_folder import JobFolder
 from training.prepare.inputs import open_inputs
@@ -55,6 +59,7 @@ class JobQueue:
         self._folders.mkdir(parents=True, exist_ok=True)
         self.store = JobStore(home / DATABASE)
         self._registry = Registry(home)
+        self._live = LiveExchange(home)
         self._lock = self._folders / ".lock"
         self._dispatch_lock = self._folders / ".dispatch-lock"
         self._launchers: dict[str | None, Launcher] = {None: LocalLauncher()}
@@ -170,10 +175,21 @@ class JobQueue:
             try:
                 if not launcher.has_room(running, entry.request):
                     return
+                self._give_live_data(entry)
                 if self._mark_running(entry):
                     launcher.launch(self._folder(entry), entry.attempt)
+            except DatabaseAwayError:
+                raise  # the job stays queued: without the log it would learn forgotten users
             except ShardrecError as error:
                 self._finish(entry, JobOutcome(state="failed", error=str(error)))
+
+    def _give_live_data(self, entry: JobRow) -> None:
+        """A resumed job that has prepared its data keeps what it was given then."""
+        request = entry.request
+        folder = self._folder(entry)
+        if request.kind == "train" and not folder.prepared.is_complete():
+            with_events = parse_job(request.spec).data.events
+            self._live.take_snapshot(request.name, folder.live, with_events)
 
     def _mark_running(self, entry: JobRow) -> bool:
         """False if the job was cancelled while the cluster was being asked for room."""
@@ -211,10 +227,32 @@ class JobQueue:
                 outcome = JobOutcome(state="failed", error=launcher.why_lost(folder))
         shutil.rmtree(self._registry.staging(entry.id), ignore_errors=True)
         if outcome.state == "succeeded":
+            self._live.take_back(entry.request.name, folder.live)
             folder.drop_resumable()
+            self._delete_old_versions(entry)
         else:
             folder.drop_scratch()
         self._finish(entry, outcome)
+
+    def _delete_old_versions(self, entry: JobRow) -> None:
+        name = entry.request.name
+        keep = entry.request.spec.get("keep_versions")
+        if not keep:
+            return
+        with locked(self._lock):
+            stopped = [*self.store.in_state("failed"), *self.store.in_state("cancelled")]
+            others = [each for each in stopped if time.time() - each.changed <= _RESUMABLE_SECONDS]
+            others += self.store.in_state("queued")  # none runs beside another of its model
+            needed = {self._needed_version(each) for each in others if each.request.name == name}
+            delete_old_versions(self._registry, name, keep, needed)
+
+    def _needed_version(self, entry: JobRow) -> int | None:
+        """The one that it exports, or starts from."""
+        request = entry.request
+        if request.kind == "export":
+            return request.version
+        named = request.spec.get("train", {}).get("warm_start")
+        return named if isinstance(named, int) else self._folder(entry).parent_version()
 
     def _finish(self, entry: JobRow, outcome: JobOutcome) -> None:
         with locked(self._lock):

@@ -56,8 +56,7 @@ class JobWork:
         root = DataRoot(Path(request.root), request.confined, self._home)
         earlier_versions = self._registry.live_then_newest(request.name)
         parent = self._parent(spec)
-        if parent:
-            spec = ParentVersion(parent).with_its_type(spec)
+        spec = ParentVersion(parent).with_its_type(spec) if parent else spec.started_cold()
         return pipeline.TrainingJob(spec, self._folder, root, parent, earlier_versions)
 
     def _publish(self) -> Result:
@@ -78,13 +77,18 @@ class JobWork:
         return pipeline.train(job, self._executor_for(job.spec), self._staging)
 
     def _parent(self, spec: JobSpec) -> Path | None:
-        """`live` is settled once, so that a resumed job goes on from the same version."""
+        """`live` and `auto` are settled once, so that a resumed job keeps its parent."""
         wanted = spec.train.warm_start
         if wanted is None:
             return None
         version = self._folder.parent_version()
-        if version is None and wanted != "live":
+        if version is None and wanted == "auto":
+            version = self._registry.live(self._request.name) or 0
+        if version is None and isinstance(wanted, int):
             version = wanted
+        if version == 0:
+            self._folder.set_parent_version(0)
+            return None
         try:
             parent = self._registry.folder(self._request.name, version)
         except InputError as error:

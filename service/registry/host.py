@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
@@ -49,9 +49,15 @@ class ModelHost:
         self.refused: dict[str, str] = {}
         """By model, why its live version is not the one being served."""
         self._live_loads: dict[str, _LiveLoad] = {}
-        self._others: OrderedDict[tuple[str, int], LoadedModel] = OrderedDict()
+        self._others: dict[tuple[str, int], LoadedModel] = {}
         self._loader = ThreadPoolExecutor(1, "loader")
         self._lock = threading.Lock()
+        self.prepare: Callable[[LoadedModel], None] = lambda model: None
+        """Is given each version before it takes traffic, and may refuse it by raising."""
+
+    def in_memory(self) -> list[LoadedModel]:
+        # Each copy is made at once, whatever the loader's thread is doing.
+        return list(dict.fromkeys([*self.live.copy().values(), *self._others.copy().values()]))
 
     async def get(self, name: str, version: int | None = None) -> LoadedModel:
         """Traffic stays with the old version until the new one is loaded and warm."""
@@ -123,8 +129,8 @@ class ModelHost:
             self._note_refusal(name, error)
             return copy(error)
         self.refused.pop(name, None)
-        self._others.pop((name, loaded.version), None)
         self.live[name] = loaded
+        self._others.pop((name, loaded.version), None)
         return None
 
     def _note_refusal(self, name: str, error: ShardrecError) -> None:
@@ -163,6 +169,7 @@ class ModelHost:
         self._others.pop((name, version), None)
         try:
             loaded = LoadedModel(folder, self._device).warmed()
+            self.prepare(loaded)
         except ShardrecError:
             raise
         except Exception as error:
@@ -171,5 +178,5 @@ class ModelHost:
             raise ShardrecError(message) from error
         self._others[name, version] = loaded
         while len(self._others) > _OTHER_VERSIONS:
-            self._others.popitem(last=False)
+            del self._others[next(iter(self._others))]
         return loaded

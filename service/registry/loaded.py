@@ -8,9 +8,11 @@ from typing import Self
 
 import numpy as np
 
+from recommender.config.job import JobSpec
+from recommender.features.schema import Schema
 from recommender.inference.predict import Predictor
 from recommender.inference.recommend import Recommender, UserQuery
-from recommender.inference.selection import ItemQuery
+from recommender.inference.selection import FilterMasks, ItemQuery
 from recommender.inference.served import ServedModel
 from recommender.store import layout
 from recommender.store.manifest import DamagedError, Manifest
@@ -36,22 +38,42 @@ class _MappedFile:
 class LoadedModel:
     """A version in memory, and what tells whether its files are still those that were checked."""
 
-    def __init__(self, folder: Path, device: str = "cpu") -> None:
+    def __init__(self, folder: Path, device: str = "cpu", schema: Schema | None = None) -> None:
+        """`schema` is the version's own unless given."""
         self.folder = folder
         self.manifest = Manifest.read(folder)
         self.name = folder.parent.name
         self.version = int(folder.name)
-        self.schema = self.manifest.data.load()
+        self.schema = schema or self.manifest.data.load()
         try:
             self._manifest_stamp = file_stamp(folder / layout.MANIFEST)
             paths = [folder / name for name in self.manifest.files if layout.stays_mapped(name)]
             self._mapped = [_MappedFile(path) for path in paths if path.exists()]
             self.manifest.verify(folder)
-            self.served = ServedModel.open(folder, self.schema, self.manifest.components, device)
+            self.stored = ServedModel.open(folder, self.schema, self.manifest.components, device)
         except OSError as error:
             message = f"Version {self.version} of {self.name} cannot be read: {error.strerror}."
             raise DamagedError(message) from error
+        self.served = self.stored
+        """With live data, once there is any. `show` replaces it and what answers from it."""
         self.predictor = Predictor(self.served)
+        self._filter_masks: FilterMasks = {}
+        self._recommender = Recommender(self.predictor) if self.served.can_retrieve else None
+
+    def show(self, served: ServedModel) -> None:
+        """Later requests get this state of the live data. Those under way keep theirs."""
+        predictor = self.predictor.for_live(served)
+        self._recommender = Recommender(predictor, self._filter_masks)
+        self.predictor = predictor
+        self.served = served
+
+    def forget_filters(self) -> None:
+        """For live data that is read from its start again, and may number its items otherwise."""
+        self._filter_masks = {}
+
+    @cached_property
+    def spec(self) -> JobSpec:
+        return JobSpec.model_validate(self.manifest.job)
 
     def is_intact(self) -> bool:
         """Ask before each use. Reading a mapped file that has been cut short kills the process."""
@@ -61,9 +83,10 @@ class LoadedModel:
         """False once the version has been deleted, or another has been put in its folder."""
         return file_stamp(self.folder / layout.MANIFEST) == self._manifest_stamp
 
-    @cached_property
+    @property
     def recommender(self) -> Recommender:
-        return Recommender(self.predictor)
+        """Raises for a model that cannot recommend."""
+        return self._recommender or Recommender(self.predictor)
 
     def warmed(self) -> Self:
         """Pay now for what the first requests would build."""

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -108,6 +109,17 @@ class Registry:
 
     def version(self, name: str, version: int) -> Result:
         return Manifest.read(self.folder(name, version)).result
+
+    def version_numbers(self, name: str) -> list[int]:
+        """Rising."""
+        return self._version_numbers(self.root / name)
+
+    def in_use(self, name: str) -> set[int]:
+        """The live version, and the one that a rollback would go back to."""
+        versions = set(self._history(name)[-1:])
+        with suppress(ConflictError):
+            versions.add(self.previous(name)[-1])
+        return versions
 
     def staging(self, job: str) -> Path:
         """Beside the versions, so that publishing is a rename."""

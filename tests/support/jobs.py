@@ -16,6 +16,7 @@ from recommender.config.loader import parse_job
 from recommender.store import layout
 from recommender.store.manifest import Manifest
 from service.jobs.formats import JobRequest
+from service.jobs.live_data import LiveExchange
 from service.jobs.work import JobWork
 from service.registry.loaded import LoadedModel
 from service.registry.versions import Registry
@@ -118,7 +119,9 @@ class Home:
             root=str(self.data),
             confined=False,
         )
-        return self._folder_for(request)
+        folder = self._folder_for(request)
+        LiveExchange(self.path).take_snapshot(spec.name, folder.live, spec.data.events)
+        return folder
 
     def _folder_for(self, request):
         folder = self.new_folder()
@@ -127,6 +130,7 @@ class Home:
 
     def _run(self, folder, hardware):
         result = JobWork(folder, lambda _: RanksExecutor(folder, hardware)).run()
+        LiveExchange(self.path).take_back(result.name, folder.live)
         shutil.rmtree(folder.path)
         return result
 

@@ -5,13 +5,18 @@ import pyarrow as pa
 
 from embeddings.keys import canonical_id
 from recommender.features.schema import Schema
-from recommender.store.catalogue import CONFIDENCE, FIRST_PART, POPULARITY, TRAIN_COUNT, Catalogue
+from recommender.store.catalogue import (
+    CONFIDENCE,
+    FIRST_PART,
+    POPULARITY,
+    TRAIN_COUNT,
+    Catalogue,
+    confidence_of,
+)
 from recommender.store.side_tables import KEY_COLUMN, SideTable
 from training.prepare.parent import ParentVersion
 from training.prepare.side_tables import ID_COLUMN
 from training.prepare.stats import DatasetStats
-
-_PRIOR_ROWS = 10
 
 
 def list_items(
@@ -68,10 +73,4 @@ def with_counts(
         popularity[positions] += parent.catalogue.popularity.clip(0, most)
     table = catalogue.table.append_column(TRAIN_COUNT, pa.array(train_counts))
     table = table.append_column(POPULARITY, pa.array(popularity))
-    return Catalogue(table.append_column(CONFIDENCE, pa.array(_confidence(train_counts))))
-
-
-def _confidence(train_counts: np.ndarray) -> np.ndarray:
-    """Shrinkage, n / (n + prior). It is above 0 for an item that is known only by its features."""
-    evidence = train_counts + 1.0
-    return (evidence / (evidence + _PRIOR_ROWS)).astype(np.float32)
+    return Catalogue(table.append_column(CONFIDENCE, pa.array(confidence_of(train_counts))))

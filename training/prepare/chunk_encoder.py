@@ -13,6 +13,7 @@ from recommender.features.encoding import encode
 from recommender.features.schema import Schema
 from recommender.store.side_tables import SideJoiner, SideTable
 from training.prepare.events import EventColumns, EventReader
+from training.prepare.forgotten import ForgottenUsers
 from training.prepare.inputs import named_columns
 from training.read.chunk import BadRow, Chunk
 
@@ -39,7 +40,10 @@ class EncodedChunk:
 class ChunkEncoder:
     """A row is kept, or filtered out, or bad: wanted, but with a value that cannot be read."""
 
-    def __init__(self, spec: JobSpec, schema: Schema, sides: list[SideTable]) -> None:
+    def __init__(
+        self, spec: JobSpec, schema: Schema, sides: list[SideTable], forgotten: ForgottenUsers
+    ) -> None:
+        self._forgotten = forgotten
         self._spec = spec
         self._schema = schema
         self._join = SideJoiner(schema, sides, named_columns(spec, schema))
@@ -73,6 +77,9 @@ class ChunkEncoder:
             rows = encode(schema, schema.context_features, frame)
             is_wanted &= (users != MISSING_KEY) & (items != MISSING_KEY)
         events = self._read_events(frame, file_number, chunk.lines, is_train)
+        if not chunk.is_recorded:  # the log has erased its own
+            times = events.times if schema.events.has_clock else None
+            is_wanted &= ~self._forgotten.had_rows(users, times)
 
         problems = {row: problem for row, problem in frame.problems.items() if is_wanted[row]}
         is_kept = is_wanted.copy()
@@ -93,6 +100,8 @@ class ChunkEncoder:
     def _passes_filters(self, frame: Frame) -> np.ndarray:
         passes_all = np.ones(frame.size, bool)
         for condition in self._spec.data.filter:
+            if condition.column not in frame.columns:  # of the files, and not of recorded events
+                continue
             passing = passes(self._schema, condition, frame)
             passing[list(frame.problems)] = True  # what cannot be read is bad, not filtered
             passes_all &= passing

@@ -75,7 +75,8 @@ def write_past_pairs(
     )
     with RunWriter(runs, "past") as writer:
         for users in chunks(len(histories.users), 128):
-            bags = histories.entries(np.arange(users.start, users.stop))
+            is_forgotten = parent.forgotten.had_rows(histories.users[users], None)
+            bags = histories.entries(np.where(is_forgotten, -1, np.arange(users.start, users.stop)))
             entries = bags.ids
             user_keys = histories.users[users][bags.owners]
             was_learnt = histories.parts[entries] <= parent.last_learnt_part

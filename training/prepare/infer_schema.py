@@ -18,6 +18,7 @@ from recommender.features.schema import Schema, SideInfo
 from recommender.store.side_tables import SideTable
 from training.prepare.feature_subjects import with_subjects
 from training.prepare.inputs import JobInputs, time_columns
+from training.prepare.live_fields import LiveFieldMerger
 from training.prepare.parent import ParentVersion
 from training.prepare.side_tables import last_values, read_side, upsert
 from training.read.chunk import BadRow, Chunk
@@ -33,7 +34,9 @@ class InferredSchema:
     bad: list[BadRow]
 
 
-def infer_schema(spec: JobSpec, inputs: JobInputs, parent: ParentVersion | None) -> InferredSchema:
+def infer_schema(
+    spec: JobSpec, inputs: JobInputs, parent: ParentVersion | None, live: LiveFieldMerger
+) -> InferredSchema:
     schema = _with_settled_features(inputs)
     unstated = time_columns(spec, schema) - set(schema.time_formats)
     earlier_formats = parent.schema.time_formats if parent else None
@@ -56,21 +59,32 @@ def infer_schema(spec: JobSpec, inputs: JobInputs, parent: ParentVersion | None)
             raise too_many_bad_rows(bad, spec.data.max_bad_rows)
         if bad:
             side = _without_bad_values(schema, side)
-        sides.append(_updating_parent(side, info, parent))
+        sides.append(_completed(schema, side, info, parent, live))
 
     schema = with_subjects(spec, schema, inputs.chunks("train"), parent)
     for feature in _logged_user_features(spec, schema):
         # It goes first, because a user's value may be the key of a join.
         info = SideInfo(str(schema.user), str(schema.user), list(feature.columns))
         side = _without_bad_values(schema, last_values(inputs.chunks("train"), info))
-        sides.insert(0, _updating_parent(side, info, parent))
+        sides.insert(0, _completed(schema, side, info, parent, live))
         schema = replace(schema, sides=[info, *schema.sides])
     return InferredSchema(schema, sides, bad)
 
 
-def _updating_parent(side: SideTable, info: SideInfo, parent: ParentVersion | None) -> SideTable:
+def _completed(
+    schema: Schema,
+    side: SideTable,
+    info: SideInfo,
+    parent: ParentVersion | None,
+    live: LiveFieldMerger,
+) -> SideTable:
+    """Today's table, with the parent's other rows and then the live fields."""
+    live.compare(info, side)
     old_side = parent.side(info) if parent else None
-    return SideTable(upsert(side.table, old_side.table)) if old_side else side
+    if old_side:
+        side = SideTable(upsert(side.table, old_side.table))
+    merged = live.merged(info, side)
+    return side if merged is side else _without_bad_values(schema, merged)
 
 
 def _logged_user_features(spec: JobSpec, schema: Schema) -> list[Feature]:

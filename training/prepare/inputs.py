@@ -1,6 +1,6 @@
 """Opens a job's files, and checks that they have the columns that it names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from recommender.config.job import JobSpec
@@ -11,6 +11,8 @@ from recommender.features.schema import Schema, SideInfo
 from recommender.models.family import AnyFamily
 from recommender.models.registry import family_of
 from training.prepare.joins import resolve_joins
+from training.prepare.live_snapshot import LiveSnapshot
+from training.prepare.recorded_events import LogSource, RecordedEvents
 from training.prepare.table_options import table_options
 from training.read.chunk import Chunk
 from training.read.paths import DataRoot
@@ -24,10 +26,12 @@ class JobInputs:
     """A job's model and its open files. The schema has what their headers tell."""
 
     family: AnyFamily
-    logs: dict[str, list[FileSource]]
-    """By part."""
+    logs: dict[str, list[LogSource]]
+    """By part. Recorded events come last among the training files."""
     sides: list[list[FileSource]]
     root: DataRoot
+    live: LiveSnapshot | None
+    """None where the job is only being checked."""
 
     def chunks(self, part: str | None = None) -> Iterator[Chunk]:
         """Of one part's files, or of all."""
@@ -95,18 +99,20 @@ def numeric_columns(spec: JobSpec, schema: Schema) -> set[str]:
     return columns - time_columns(spec, schema)
 
 
-def open_inputs(spec: JobSpec, root: DataRoot) -> JobInputs:
+def open_inputs(spec: JobSpec, root: DataRoot, live: LiveSnapshot | None = None) -> JobInputs:
     """Reads no more than headers. A job that passes this has no mistake that its text shows."""
     family = family_of(spec)
     table_options(spec, family)  # refuses features that disagree about a table
     named = named_columns(spec, family.schema)
     options = ReadOptions(spellings=list(named), numeric=numeric_columns(spec, family.schema))
     side_sources, side_infos = _open_sides(spec, root, options)
-    logs = _open_logs(spec, root, options, named, side_infos)
-    _refuse_overlap(logs)
+    recorded = []
+    if spec.data.events:
+        recorded.append(RecordedEvents(spec, live.events_file if live else None))
+    logs = _open_logs(spec, root, options, named, side_infos, recorded)
     schema = replace(family.schema, columns=_union(logs["train"]), sides=side_infos)
     family = family.with_schema(resolve_joins(spec, schema, named))
-    return JobInputs(family, logs, side_sources, root)
+    return JobInputs(family, logs, side_sources, root, live)
 
 
 def _open_sides(
@@ -132,7 +138,8 @@ def _open_logs(
     options: ReadOptions,
     named: dict[str, str],
     sides: list[SideInfo],
-) -> dict[str, list[FileSource]]:
+    recorded: list[RecordedEvents],
+) -> dict[str, list[LogSource]]:
     # A join's key must be there before the join: in the log, or in an earlier side table.
     joined: list[str] = []
     keys_from_log = set()
@@ -145,7 +152,7 @@ def _open_logs(
     }
 
     options = replace(options, format=spec.data.format, columns=spec.data.columns, expected=needed)
-    logs: dict[str, list[FileSource]] = {}
+    logs: dict[str, list[FileSource]] = {"train": []}
     for part in PARTS:
         paths = getattr(spec.data, part)
         if not paths:
@@ -157,7 +164,17 @@ def _open_logs(
             required.pop(spec.weight.column, None)
         for source in logs[part]:
             _require(source, required, joined)
-    return logs
+    _refuse_overlap(logs)
+    if not logs["train"]:
+        _require_of_events(recorded[0], needed)
+    return {part: [*files, *(recorded if part == "train" else ())] for part, files in logs.items()}
+
+
+def _require_of_events(events: RecordedEvents, names: dict[str, str]) -> None:
+    for name, key in names.items():
+        if name not in events.columns:
+            message = f"recorded events have no {quoted(name)}, and no file or side table gives it."
+            raise InputError(message, key)
 
 
 def _sources(root: DataRoot, paths: list[str], options: ReadOptions, key: str) -> list[FileSource]:
@@ -172,7 +189,7 @@ def _sources(root: DataRoot, paths: list[str], options: ReadOptions, key: str) -
     return sources
 
 
-def _union(sources: list[FileSource]) -> list[str]:
+def _union(sources: Sequence[LogSource]) -> list[str]:
     return list(dict.fromkeys(name for source in sources for name in source.columns))
 
 

@@ -19,6 +19,7 @@ from recommender.store.version_data import VersionData
 from training.prepare.catalogue import list_items, with_counts
 from training.prepare.external_sort import RunWriter
 from training.prepare.histories import HistoryWriter, write_past_pairs
+from training.prepare.live_fields import LiveFieldMerger
 from training.prepare.parent import ParentVersion
 from training.prepare.prepared import PreparedData
 from training.prepare.stats import DatasetStats
@@ -31,6 +32,7 @@ def write_interactions(
     stats: DatasetStats,
     out: PreparedData,
     parent: ParentVersion | None,
+    live: LiveFieldMerger,
 ) -> ItemRows | None:
     """Writes the users, the catalogue and the histories.
 
@@ -40,12 +42,14 @@ def write_interactions(
     schema = family.schema
     if parent:
         write_past_pairs(parent, spec, schema.events, out.runs / "past")
-        stats.users.add(pq.ParquetFile(parent.folder / layout.USERS).read())
+        users = pq.ParquetFile(parent.folder / layout.USERS).read()
+        stats.users.add(parent.forgotten.removed_from(users))
     if stats.users.is_empty:
         return None
     pq.write_table(stats.users.table().sort_by(schema.user), out.kept / layout.USERS)
 
     catalogue = list_items(schema, stats, sides, parent)
+    catalogue = Catalogue(live.written_into(catalogue.table, str(schema.item), schema.item_columns))
     oldest = min((times.least for times in stats.times.values()), default=0.0)
     writer = HistoryWriter(spec, schema, catalogue, oldest, parent)
     blocks = writer.write(out.runs / "pairs", out.runs / "past", out.kept / layout.HISTORIES)

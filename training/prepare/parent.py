@@ -16,14 +16,17 @@ from recommender.store.histories import Histories, SplitPart
 from recommender.store.manifest import Manifest
 from recommender.store.side_tables import SideTable
 from recommender.store.vocabulary import Vocabulary
+from training.prepare.forgotten import NOBODY, ForgottenUsers
 
 
 class ParentVersion:
     """What a warm start reads of a stored version, and what it must have in common with it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, forgotten: ForgottenUsers = NOBODY) -> None:
         self.folder = folder
         self.manifest = Manifest.read(folder)
+        self.forgotten = forgotten.since(self.manifest.live.read_until)
+        """The users of whom nothing is to be inherited."""
         self.schema = self.manifest.data.load()
         self._component = self.manifest.components[0]
         self.component_folder = folder / self._component.folder
@@ -107,7 +110,11 @@ class ParentVersion:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.component_folder / layout.VOCABULARY)
+        withheld = {}
+        if len(self.forgotten.keys) and self.schema.user:
+            (slot,) = self.schema.by_name[self.schema.user].slots
+            withheld[slot.table] = self.forgotten.keys
+        return Vocabulary(self.component_folder / layout.VOCABULARY, withheld)
 
 
 def _fixed_settings(spec: JobSpec, family: AnyFamily) -> dict[str, object]:

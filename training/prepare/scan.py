@@ -26,14 +26,15 @@ from recommender.store.side_tables import KEY_COLUMN, load_sides
 from training.prepare.chunk_encoder import ChunkEncoder, EncodedChunk
 from training.prepare.external_sort import RunWriter
 from training.prepare.fingerprint import fingerprints
+from training.prepare.forgotten import ForgottenUsers
 from training.prepare.histories import PairRows
 from training.prepare.lineage import hashing_of
 from training.prepare.prepared import PreparedData
+from training.prepare.recorded_events import LogSource
 from training.prepare.split import SplitRule
 from training.prepare.stats import DatasetStats
 from training.read.chunk import Chunk
 from training.read.cleaning import ValueCleaner
-from training.read.source import FileSource
 
 _ALIKE_TOGETHER = 16
 _NO_PART = 255
@@ -44,7 +45,7 @@ class LogFile:
     """A file, and the key of `data` that names it: train, valid or test."""
 
     part: str
-    source: FileSource
+    source: LogSource
     number: int
     """Its place among the job's files."""
 
@@ -57,6 +58,7 @@ class Scan:
     schema: Schema
     split: SplitRule
     out: PreparedData
+    forgotten: ForgottenUsers
     trains_on_validation: bool = False
     """For a refit."""
     learnt_until: float | None = None
@@ -64,7 +66,8 @@ class Scan:
 
     def __call__(self, name: str, files: list[LogFile]) -> DatasetStats:
         """`name` keeps this pass's outputs apart. Stops early once too many rows are bad."""
-        encode = ChunkEncoder(self.spec, self.schema, load_sides(self.out.kept, self.schema))
+        sides = load_sides(self.out.kept, self.schema)
+        encode = ChunkEncoder(self.spec, self.schema, sides, self.forgotten)
         with _ScanWriter(self, name) as writer:
             stats = writer.stats
             for file in files:

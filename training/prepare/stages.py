@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from recommender.config.job import JobSpec
-from recommender.errors import InputError
+from recommender.errors import InputError, counted
 from recommender.features.encoder import Feature
 from recommender.features.schema import Schema
 from recommender.models.family import AnyFamily
@@ -23,9 +23,11 @@ from training.prepare.infer_schema import InferredSchema, infer_schema, too_many
 from training.prepare.inputs import JobInputs
 from training.prepare.interactions import write_interactions
 from training.prepare.lineage import SplitBasis, split_basis
+from training.prepare.live_fields import LiveFieldMerger
 from training.prepare.notes import data_notes
 from training.prepare.parent import ParentVersion
 from training.prepare.prepared import PreparedData, PreparedSummary
+from training.prepare.recorded_events import RecordedEvents
 from training.prepare.scan import LogFile, Scan, scan_here
 from training.prepare.shards import write_training_files
 from training.prepare.split import SplitRule, split_rule
@@ -46,7 +48,10 @@ def prepare(
     shutil.rmtree(out.path, ignore_errors=True)
     out.kept.mkdir(parents=True)
 
-    inferred = infer_schema(spec, inputs, parent)
+    records = inputs.live.records if inputs.live else []
+    live = LiveFieldMerger(inputs.family.schema, records, earlier_versions)
+    inferred = infer_schema(spec, inputs, parent, live)
+    live.save_file_values(out.kept)
     for number, side in enumerate(inferred.sides):
         side.save(out.kept / layout.side(number))
     if parent:
@@ -56,21 +61,23 @@ def prepare(
 
     logs = [(part, source) for part, sources in inputs.logs.items() for source in sources]
     files = [LogFile(part, source, number) for number, (part, source) in enumerate(logs)]
-    split = split_rule(spec, _training_chunks(spec, inferred, files), out.path)
-    log = _LogPreparer(spec, inputs.family, inferred, basis, files, split, parent, scanner)
+    split = split_rule(spec, _training_chunks(spec, inferred, files, live), out.path)
+    log = _LogPreparer(spec, inputs.family, inferred, basis, files, split, parent, scanner, live)
     summary = log.write(out, schema)
     if summary.split.refit:
         out.refit.kept.mkdir(parents=True)
         for number, side in enumerate(inferred.sides):
             side.save(out.refit.kept / layout.side(number))
         out.refit.complete(log.write(out.refit, summary.data.load(), (out, summary)))
+    if inputs.live and live.superseded:
+        inputs.live.supersede(live.superseded)
     out.complete(summary)
 
 
 def _training_chunks(
-    spec: JobSpec, inferred: InferredSchema, files: list[LogFile]
+    spec: JobSpec, inferred: InferredSchema, files: list[LogFile], live: LiveFieldMerger
 ) -> Iterator[EncodedChunk]:
-    encode = ChunkEncoder(spec, inferred.schema, inferred.sides)
+    encode = ChunkEncoder(spec, inferred.schema, inferred.sides, live.forgotten)
     for file in files:
         if file.part == "train":
             for chunk in file.source.chunks():
@@ -89,6 +96,7 @@ class _LogPreparer:
     split: SplitRule
     parent: ParentVersion | None
     scanner: Scanner
+    live: LiveFieldMerger
 
     def write(
         self,
@@ -100,12 +108,15 @@ class _LogPreparer:
         spec = self.spec
         parent = self.parent
         family = self.family.with_schema(schema)
+        is_refit = validated is not None
         stats = self._scan(
-            Scan(spec, schema, self.split, out, validated is not None, self._learnt_until)
+            Scan(spec, schema, self.split, out, self.live.forgotten, is_refit, self._learnt_until)
         )
         items = None
         if schema.has_catalogue:
-            items = write_interactions(spec, family, self.inferred.sides, stats, out, parent)
+            items = write_interactions(
+                spec, family, self.inferred.sides, stats, out, parent, self.live
+            )
         _require_rows(spec, stats)
 
         # Weights that go on training keep the statistics and the batch size that they began with.
@@ -149,6 +160,11 @@ class _LogPreparer:
 
     def _notes(self, schema: Schema, stats: DatasetStats) -> list[str]:
         notes = data_notes(self.spec, schema, stats, self.basis)
+        sources = [file.source for file in self.files]
+        notes += [source.note() for source in sources if isinstance(source, RecordedEvents)]
+        if self.live.superseded:
+            fields = counted(len(self.live.superseded), "live field")
+            notes.append(f"Values that have changed in the side tables replaced {fields}.")
         parent = self.parent.manifest.result if self.parent else None
         if parent and parent.split.refit and schema.has_label and self._learnt_until is None:
             notes.append(
@@ -193,6 +209,8 @@ def _require_rows(spec: JobSpec, stats: DatasetStats) -> None:
         raise InputError("leaves no rows to train on; set `valid: 0`.", "data.split")
     if stats.filtered_rows:
         raise InputError(f"all {stats.filtered_rows:,} rows were filtered out.", "data.train")
+    if not spec.data.train:
+        raise InputError("no event that this job can use has been recorded yet.", "data.events")
     raise InputError("has no rows.", "data.train")
 
 

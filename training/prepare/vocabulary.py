@@ -23,8 +23,9 @@ def write_vocabulary(
     for table, table_options in options.items():
         parent_keys = np.empty(0, np.int64)
         if parent:
-            parent_keys = parent.keys(table)[1:]
-            counts[table].add(parent_keys, parent.counts(table)[1:])
+            has_id = parent.keys(table) != MISSING_KEY
+            parent_keys = parent.keys(table)[has_id]
+            counts[table].add(parent_keys, parent.counts(table)[has_id])
         keys, totals = counts[table].totals()
         by_count = np.argsort(-totals, kind="stable")
         has_row = _gets_row(keys, totals, by_count, np.isin(keys, parent_keys), table_options)
@@ -57,4 +58,7 @@ def _gets_row(
 
 def write_parent_rows(path: Path, new: Vocabulary, old: Vocabulary, tables: list[str]) -> None:
     """For a warm start: each row's place in the parent's table, or -1."""
-    save_tensors(path, {table: KeyIndex(old.keys(table)).find(new.keys(table)) for table in tables})
+    rows = {table: KeyIndex(old.keys(table)).find(new.keys(table)) for table in tables}
+    for table_rows in rows.values():
+        table_rows[0] = 0  # the row of a forgotten user has the fallback's key too
+    save_tensors(path, rows)

@@ -35,6 +35,8 @@ class Chunk:
     """What messages call a position in the file. Parquet has rows, not lines."""
     original: pa.Table | None = None
     """With every column, under the file's names and before any value was cleaned."""
+    is_recorded: bool = False
+    """Whether its rows are events of the live log, and not from a file."""
 
     def place(self, line: int) -> str:
         return f"{self.file}, {self.unit} {line}"

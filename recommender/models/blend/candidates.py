@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -64,7 +64,7 @@ class BlendCounts:
     """[rows, items]: see `count_audiences`."""
     content: ItemMatrix | None
 
-    @property
+    @cached_property
     def recent_first(self) -> np.ndarray:
         """All rows of counts, with a middling half-life first and all time last."""
         all_time, *decayed = self.decayed_counts

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.config.section import Section
 from recommender.models.blend.candidates import CONTENT, BlendCounts, all_sources, count_audiences
+from recommender.models.blend.live import counts_now
 from recommender.models.blend.ranker import Ranker
 from recommender.models.blend.segments import SegmentItems, SegmentShares
 from recommender.models.blend.serving import BlendRetriever
 from recommender.models.closed_form import ClosedFormFamily, FitInputs
-from recommender.models.protocols import ServedComponent
+from recommender.models.protocols import LiveUpdate, ServedComponent
 from recommender.models.sources import ItemMatrix
 from recommender.store.result import SourceReport
 from recommender.store.version_data import VersionData
+
+if TYPE_CHECKING:
+    from recommender.models.blend.live_content import LiveContent
 
 _FILE = "blend.safetensors"
 
@@ -58,11 +65,21 @@ class _StoredBlend:
         save_tensors(folder / _FILE, tensors, notes)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _ServedBlend(ServedComponent):
+    """With what `follow` starts from."""
+
+    stored: _StoredBlend
+    stored_data: VersionData
+    live_content: LiveContent | None = None
+
+
 class BlendFamily(ClosedFormFamily[Section]):
     """Two-stage retrieval: several sources offer candidates, and a learned ranker orders them."""
 
     name = "blend"
     type_names = ("auto",)
+    takes_new_items = True
 
     def fit(self, inputs: FitInputs, folder: Path) -> None:
         """A refit counts again, with the validation rows, and keeps the rest."""
@@ -95,18 +112,52 @@ class BlendFamily(ClosedFormFamily[Section]):
         self, folder: Path, data: VersionData, device: str, earlier: Mapping[str, ServedComponent]
     ) -> ServedComponent:
         stored = _StoredBlend.open(folder)
-        sources = all_sources(data, stored.counts, earlier)
-        used = [report.name for report in stored.reports if report.used]
-        parts = {name: part.retriever for name, part in earlier.items() if part.retriever}
-        segments = None
-        if stored.segments:
-            item_count = stored.counts.decayed_counts.shape[1]
-            segments = SegmentItems(data.schema, stored.segments, item_count)
-        retriever = BlendRetriever(
-            sources, used, stored.ranker, stored.counts, [*parts.values()], segments
-        )
-        if retriever.by_content:
-            parts[CONTENT] = retriever.by_content
-        # Without a clock, the catalogue's counts are the same and include the held-out rows.
-        recent = stored.counts.recent_first[0] if stored.counts.half_lives else None
-        return ServedComponent(retriever=retriever, popularity=recent, parts=parts)
+        return _serve(stored, stored.counts, data, earlier, stored_data=data)
+
+    def follow(
+        self, served: ServedComponent, update: LiveUpdate, earlier: Mapping[str, ServedComponent]
+    ) -> ServedComponent:
+        assert isinstance(served, _ServedBlend)
+        stored = served.stored
+        content = served.live_content
+        if stored.counts.content and len(update.described):
+            from recommender.models.blend.live_content import LiveContent
+
+            all_time = stored.counts.decayed_counts[0]
+            content = content or LiveContent(served.stored_data, stored.counts.content, all_time)
+            content = content.with_items(update.data, update.described)
+        counts = counts_now(stored.counts, update, (content or stored.counts).content)
+        followed = _serve(stored, counts, update.data, earlier, served.stored_data)
+        return replace(followed, live_content=content)
+
+
+def _serve(
+    stored: _StoredBlend,
+    counts: BlendCounts,
+    data: VersionData,
+    earlier: Mapping[str, ServedComponent],
+    stored_data: VersionData,
+) -> _ServedBlend:
+    """`counts` and `data` may have live events and items, which the other two never have."""
+    item_count = counts.decayed_counts.shape[1]
+    sources = all_sources(data, counts, earlier)
+    used = [report.name for report in stored.reports if report.used]
+    parts = {name: part.retriever for name, part in earlier.items() if part.retriever}
+    segments = SegmentItems(data.schema, stored.segments, item_count) if stored.segments else None
+    is_trained = stored.counts.decayed_counts[0] > 0
+    is_trained = np.pad(is_trained, (0, item_count - len(is_trained)))
+    retriever = BlendRetriever(
+        sources, used, stored.ranker, counts, [*parts.values()], segments, is_trained
+    )
+    if retriever.by_content:
+        parts[CONTENT] = retriever.by_content
+    # Without a clock, the catalogue's counts are the same and include the held-out rows.
+    recent = counts.recent_first[0] if counts.half_lives else None
+    return _ServedBlend(
+        retriever=retriever,
+        popularity=recent,
+        parts=parts,
+        half_lives=counts.half_lives,
+        stored=stored,
+        stored_data=stored_data,
+    )

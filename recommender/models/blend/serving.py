@@ -20,6 +20,7 @@ from recommender.models.sources import PopularityOrder, SourceRetriever
 _FUSED = 100  # items of each list, for `similar`
 _FUSION_OFFSET = 10
 _CONTENT_WEIGHT = 0.3
+_NEW_ITEM_VOTE = 1.2  # about what an item gets that two models each put seventh
 
 
 class BlendRetriever:
@@ -40,14 +41,15 @@ class BlendRetriever:
         counts: BlendCounts,
         models: list[Retriever],
         segments: SegmentItems | None,
+        is_trained: np.ndarray,
     ) -> None:
-        """`models` are the earlier components, the network first."""
+        """`models` are the earlier components, the network first. `is_trained` is bool [items]."""
         self._sources = {name: sources[name] for name in used}
         self._ranker = ranker
         self._content = counts.content
         self._models = models
         self._segments = segments
-        self._is_trained = counts.decayed_counts[0] > 0
+        self._is_trained = is_trained
         self._popular = PopularityOrder(counts.recent_first[0])
         self.by_content: SourceRetriever | None = None
         if CONTENT in sources:
@@ -119,14 +121,27 @@ class BlendRetriever:
                 lists.append((positions[(positions >= 0) & (scores > 0)], 1.0))
         if not lists:
             return None
+        votes = [weight * _rank_votes(len(top)) for top, weight in lists]
         if self._content:
             by_content, _ = self._content.neighbours(item, depth, excluded, allowed)
             # For an item that nobody has had, its description is all there is.
-            lists.append((by_content, _CONTENT_WEIGHT if self._is_trained[item] else 3.0))
+            weight = _CONTENT_WEIGHT if self._is_trained[item] else 3.0
+            lists.append((by_content, weight))
+            votes.append(self._content_votes(by_content, weight))
 
         positions, inverse = np.unique(
             np.concatenate([top for top, _ in lists]), return_inverse=True
         )
-        votes = [weight / (1 + np.arange(len(top)) / _FUSION_OFFSET) for top, weight in lists]
         scores = np.bincount(inverse, np.concatenate(votes)) / sum(weight for _, weight in lists)
         return self._popular.padded(positions, scores, k, excluded.ids, allowed)
+
+    def _content_votes(self, nearest: np.ndarray, weight: float) -> np.ndarray:
+        """No model votes for an item that nobody has had, so the nearest few such get more here."""
+        votes = np.full(len(nearest), weight)
+        new = np.flatnonzero(~self._is_trained[nearest])
+        votes[new] = np.maximum(weight, _NEW_ITEM_VOTE / np.arange(1, len(new) + 1))
+        return votes * _rank_votes(len(nearest))
+
+
+def _rank_votes(count: int) -> np.ndarray:
+    return 1 / (1 + np.arange(count) / _FUSION_OFFSET)

@@ -1,6 +1,7 @@
 """The linear family."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +15,7 @@ from recommender.models.linear.serving import (
     LinearSource,
     LinearWeights,
 )
-from recommender.models.protocols import ServedComponent, ServingWork
+from recommender.models.protocols import LiveUpdate, ServedComponent, ServingWork
 from recommender.models.sources import PopularityOrder
 from recommender.store.version_data import VersionData
 
@@ -39,6 +40,7 @@ class LinearFamily(ClosedFormFamily[LinearOptions]):
     name = "linear"
     type_names = ("linear",)
     Options = LinearOptions
+    takes_new_items = True
 
     def fit(self, inputs: FitInputs, folder: Path) -> None:
         from recommender.models.linear.fit import LinearFitter
@@ -61,3 +63,16 @@ class LinearFamily(ClosedFormFamily[LinearOptions]):
             work=ServingWork(multiplications_a_user=read * _WORK_A_WEIGHT),
             source=LinearSource(weights.matrices, weights.choices.queries),
         )
+
+    def follow(
+        self, served: ServedComponent, update: LiveUpdate, earlier: Mapping[str, ServedComponent]
+    ) -> ServedComponent:
+        """A new item has no weights. It can only be among the popular ones that fill a list."""
+        catalogue = update.data.catalogue
+        assert catalogue is not None and isinstance(served.retriever, LinearRetriever)
+        old = served.retriever.weights
+        matrices = {name: each.with_rows(len(catalogue)) for name, each in old.matrices.items()}
+        popular = PopularityOrder(catalogue.train_counts + update.counts[0])
+        retriever = LinearRetriever(LinearWeights(old.choices, matrices), popular)
+        source = LinearSource(matrices, old.choices.queries)
+        return replace(served, retriever=retriever, source=source)

@@ -131,6 +131,7 @@ class LinearRetriever(SourceRetriever):
     """The `Retriever`. Where the weights reach too few items, popular ones follow them."""
 
     def __init__(self, weights: LinearWeights, popular: PopularityOrder) -> None:
+        self.weights = weights
         self._matrices = weights.matrices
         self._query = weights.choices.queries[0]
         super().__init__(LinearSource(weights.matrices, [self._query]), popular)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +40,13 @@ class ServedWeights:
         if (folder / layout.VECTORS).exists():
             item_vectors = QuantizedVectors.open(folder / layout.VECTORS)
         return ServedWeights(tables, load_network(folder, network).to(device), item_vectors)
+
+    def without_users(self, schema: Schema, keys: np.ndarray) -> ServedWeights:
+        """These users, whose keys are rising, read the fallback row."""
+        if not len(keys):
+            return self
+        (slot,) = schema.by_name[str(schema.user)].slots
+        return replace(self, tables=self.tables.withholding(slot.table, keys))
 
     @property
     def network_size(self) -> int:

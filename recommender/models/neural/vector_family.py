@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from embeddings.tensorfile import chunks
 from recommender.config.job import JobSpec
 from recommender.errors import InputError
 from recommender.features.encoder import number_count
 from recommender.features.schema import Schema
 from recommender.models.neural.family import NeuralFamily
-from recommender.models.protocols import ServedComponent, ServingWork
+from recommender.models.protocols import LiveUpdate, ServedComponent, ServingWork
 from recommender.store.version_data import VersionData
 
 if TYPE_CHECKING:
@@ -30,6 +33,7 @@ class VectorFamily(NeuralFamily):
     """Export stores a vector for each item, and serving searches those."""
 
     tasks = ("retrieval",)
+    takes_new_items = True
 
     def check(self, spec: JobSpec) -> None:
         name = history_name(self.schema)
@@ -70,3 +74,23 @@ class VectorFamily(NeuralFamily):
         scorer = self.scorer(weights, data)
         retriever = VectorRetriever(scorer)
         return ServedComponent(scorer, retriever, self.serving_work(weights, data), retriever)
+
+    def follow(
+        self, served: ServedComponent, update: LiveUpdate, earlier: Mapping[str, ServedComponent]
+    ) -> ServedComponent:
+        """The item tower places the items that are new, or whose features have changed."""
+        from embeddings.serve.patched import PatchedVectors
+        from recommender.models.neural.vector_retriever import VectorRetriever
+
+        assert isinstance(served.retriever, VectorRetriever)
+        weights = served.retriever.scorer.weights.without_users(self.schema, update.forgotten)
+        positions = update.described
+        if len(positions):
+            assert weights.item_vectors is not None
+            pieces = [positions[rows] for rows in chunks(len(positions), 1024)]
+            vectors = [self.item_vectors(weights, update.data, piece) for piece in pieces]
+            patched = PatchedVectors(weights.item_vectors, positions, np.concatenate(vectors))
+            weights = replace(weights, item_vectors=patched)
+        scorer = self.scorer(weights, update.data)
+        retriever = served.retriever.with_scorer(scorer)
+        return ServedComponent(scorer, retriever, served.work, retriever)

@@ -23,9 +23,15 @@ class VectorRetriever:
 
     def __init__(self, scorer: VectorScorer) -> None:
         assert scorer.weights.item_vectors is not None
-        self._scorer = scorer
+        self.scorer = scorer
         self._item_vectors = scorer.weights.item_vectors
         self._catalogue = scorer.catalogue
+
+    def with_scorer(self, scorer: VectorScorer) -> "VectorRetriever":
+        """For the same model with live data. The moments of its trained items carry over."""
+        retriever = VectorRetriever(scorer)
+        retriever._item_moments = self._item_moments
+        return retriever
 
     def knows(self, users: UserBatch) -> np.ndarray:
         """By an item that it can place, or by a context feature whose value it has learnt."""
@@ -68,11 +74,11 @@ class VectorRetriever:
     def user_vectors(self, users: UserBatch) -> np.ndarray:
         """[users, dim]"""
         history = users.history.items
-        rows = self._scorer.with_histories(
+        rows = self.scorer.with_histories(
             users.context, SharedBags(Bags(history.ids, history.offsets))
         )
-        inputs = self._scorer.user_input(rows, users.given)
-        return self._scorer.for_new_items(self._scorer.user_vectors(inputs).cpu().numpy(), history)
+        inputs = self.scorer.user_input(rows, users.given)
+        return self.scorer.for_new_items(self.scorer.user_vectors(inputs).cpu().numpy(), history)
 
     def _signals(self, query: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
         """The score less this user's mean over the catalogue, and that in standard deviations."""
@@ -90,7 +96,7 @@ class VectorRetriever:
     def _is_placed(self, positions: np.ndarray) -> np.ndarray:
         """bool [positions]: whether an item was trained on, or has a feature beside its id."""
         is_placed: np.ndarray = self._catalogue.train_counts[positions] > 0
-        data = self._scorer.data
+        data = self.scorer.data
         if is_placed.all() or len(data.schema.item_features) == 1:
             return is_placed
         untrained, inverse = np.unique(positions[~is_placed], return_inverse=True)
@@ -104,7 +110,7 @@ class VectorRetriever:
 
     def _has_known_context(self, users: UserBatch) -> np.ndarray:
         """The hour of the day alone does not count: it says nothing of who is asking."""
-        schema = self._scorer.data.schema
+        schema = self.scorer.data.schema
         is_known = np.full(len(users), bool(users.given))
         names = [
             feature.name
@@ -113,7 +119,7 @@ class VectorRetriever:
         ]
         if names:
             no_histories = SharedBags(Bags.of([[]] * len(users)))
-            rows = self._scorer.with_histories(users.context, no_histories)
-            unknown = self._scorer.pooler(rows).unknown
+            rows = self.scorer.with_histories(users.context, no_histories)
+            unknown = self.scorer.pooler(rows).unknown
             is_known |= ~np.all([unknown[name] for name in names], axis=0)
         return is_known

@@ -68,7 +68,7 @@ class VectorScorer(NetworkScorer):
     def encode(self, frame: Frame, given: Sequence[GivenVector] = ()) -> UserItemRows:
         stored_item = self._fill_in_items(frame, given)
         items = self.data.encode_items(frame)
-        histories = self._stored_histories(frame)
+        histories = self._histories(frame)
         users = self.with_histories(self.data.encode_context(frame), histories)
         return UserItemRows(
             frame.size,
@@ -117,14 +117,14 @@ class VectorScorer(NetworkScorer):
         drawn = np.random.default_rng(0).choice(len(counts), count, p=counts / counts.sum())
         return self.data.encode_items(self.catalogue.frame(drawn)).filled_out()
 
-    def _stored_histories(self, frame: Frame) -> SharedBags:
+    def _histories(self, frame: Frame) -> SharedBags:
         """A bag for each distinct user."""
-        users = self.histories.find(frame.keys(str(self.data.schema.user)))
+        users = frame.keys(str(self.data.schema.user))
         user_of_row = None  # one user stands for all rows
         if len(users) > 1:
             users, user_of_row = np.unique(users, return_inverse=True)
-        liked = self.histories.positives(self.histories.entries(users))
-        return SharedBags(self.histories.items_of(liked), user_of_row)
+        liked = self.data.histories_of(users).events.items
+        return SharedBags(Bags(liked.ids, liked.offsets), user_of_row)
 
     def _fill_in_items(self, frame: Frame, given: Sequence[GivenVector]) -> np.ndarray:
         """Fills the frame's blanks from the catalogue, and returns `UserItemRows.stored_item`."""

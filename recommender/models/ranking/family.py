@@ -16,7 +16,7 @@ from recommender.errors import InputError
 from recommender.features.encoder import number_count, slots_of
 from recommender.models.neural.family import INPUT_COPIES, NetworkOptions, NeuralFamily, StepSize
 from recommender.models.neural.hyperparameters import Hyperparameters
-from recommender.models.protocols import ServedComponent, ServingWork
+from recommender.models.protocols import LiveUpdate, ServedComponent, ServingWork
 from recommender.store.version_data import VersionData
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class RankingFamily(NeuralFamily):
     """DCNv2, DLRM and DeepFM, which differ only in their networks."""
 
     name = "ranking"
+    takes_new_items = True
     type_names = ("dcn", "dlrm", "deepfm")
     tasks = ("binary", "regression")
     Options = RankingOptions
@@ -121,3 +122,15 @@ class RankingFamily(NeuralFamily):
         widest_table = max(self.table_dims.values(), default=0)
         work = ServingWork(weights.network_size, widest_table, scores_every_item=True)
         return ServedComponent(scorer, retriever, work)
+
+    def follow(
+        self, served: ServedComponent, update: LiveUpdate, earlier: Mapping[str, ServedComponent]
+    ) -> ServedComponent:
+        from recommender.models.ranking.serving import RankingRetriever, RankingScorer
+
+        assert isinstance(served.scorer, RankingScorer)
+        assert isinstance(served.retriever, RankingRetriever)
+        weights = served.scorer.weights.without_users(self.schema, update.forgotten)
+        scorer = RankingScorer(weights, update.data)
+        retriever = served.retriever.with_scorer(scorer, update.described)
+        return ServedComponent(scorer, retriever, served.work)

@@ -1,7 +1,6 @@
 """A ranking model in use. It recommends by scoring every candidate."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -67,6 +66,20 @@ class RankingRetriever:
         self._catalogue = scorer.data.catalogue
         self._user_side = _InputSide(scorer, scorer.data.schema.context_features)
         self._item_side = _InputSide(scorer, scorer.data.schema.item_features)
+        self._all_items: NetworkInput | None = None
+
+    def with_scorer(self, scorer: RankingScorer, described: np.ndarray) -> "RankingRetriever":
+        """For the same model with live data. Only the `described` items are looked up again."""
+        retriever = RankingRetriever(scorer)
+        items = self._all_items
+        if items is not None and len(described):
+            changed = retriever._look_up_items(described)
+            count = len(retriever._catalogue)
+            pooled = _with_rows(items.pooled, count, described, changed.pooled)
+            numbers = _with_rows(items.numbers, count, described, changed.numbers)
+            items = NetworkInput(pooled, numbers, {})
+        retriever._all_items = items
+        return retriever
 
     def knows(self, users: UserBatch) -> np.ndarray:
         """By a context feature whose value it has learnt, the hour of the day aside."""
@@ -132,15 +145,19 @@ class RankingRetriever:
     def _items(self, positions: np.ndarray) -> NetworkInput:
         if len(self._catalogue) > MAX_RANKED:
             return self._look_up_items(positions)
+        if self._all_items is None:
+            self._all_items = self._look_up_items(np.arange(len(self._catalogue)))
         every = self._all_items
         index = torch.from_numpy(positions).to(every.pooled.device)
         pooled = every.pooled.index_select(0, index)
         return NetworkInput(pooled, every.numbers.index_select(0, index), {})
 
-    @cached_property
-    def _all_items(self) -> NetworkInput:
-        return self._look_up_items(np.arange(len(self._catalogue)))
-
     def _look_up_items(self, positions: np.ndarray) -> NetworkInput:
         rows = self._scorer.data.encode_items(self._catalogue.frame(positions))
         return self._item_side.pooler(rows)
+
+
+def _with_rows(matrix: Tensor, row_count: int, rows: np.ndarray, values: Tensor) -> Tensor:
+    """A copy that has grown to `row_count` rows, and has these values in these rows."""
+    grown = torch.cat([matrix, matrix.new_zeros(row_count - len(matrix), matrix.shape[1])])
+    return grown.index_copy_(0, torch.from_numpy(rows).to(matrix.device), values)

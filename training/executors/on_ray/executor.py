@@ -105,7 +105,7 @@ class RayExecutor:
 
 
 def is_worth_tasks(files: list[LogFile], least_bytes: int) -> bool:
-    size = sum(file.source.file.state.size for file in files)
+    size = sum(file.source.size for file in files)
     return len(files) >= _FILES_WORTH_TASKS and size >= least_bytes
 
 

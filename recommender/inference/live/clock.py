@@ -1,0 +1,82 @@
+"""What time it is for a version that has live events, and how much each item has had lately."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from recommender.store.histories import Histories, SplitPart
+
+_RECENT_SHARE = 0.25  # of the stored entries, from which the usual pace of events is taken
+_SLOWEST_PACE = 4  # times the usual gap between two events
+
+
+@dataclass(frozen=True)
+class LogClock:
+    """The newest event stands for now, but a gap in the record does not age the stored ones.
+
+    A model may be trained on last year's export, and get one event today. Taken at its word, that
+    event would be all that is popular, and every customer would have been away for a year. So the
+    stored events age no faster than the live ones bear out.
+    """
+
+    stored_newest: float
+    newest: float
+    elapsed: float
+    """The age of the newest stored event. All three are in seconds."""
+
+    def ages(self, times: np.ndarray) -> np.ndarray:
+        without_gap = self.elapsed + np.maximum(self.stored_newest - times, 0)
+        return np.asarray(np.minimum(self.newest - times, without_gap))
+
+
+class LiveCounts:
+    """Each item's live events: of all time, and exponentially decayed under each half-life."""
+
+    def __init__(self, histories: Histories, has_clock: bool, half_lives: Sequence[float]) -> None:
+        self._rates = np.array([0, *(1 / life for life in half_lives)])[:, None]
+        self._has_clock = has_clock
+        self._stored_newest = histories.newest() if has_clock else 0.0
+        self._usual_gap = _usual_gap(histories) if has_clock else 0.0
+        self.reset()
+
+    def reset(self) -> None:
+        self.counts = np.zeros((len(self._rates), 0))
+        """[1 + half-lives, items], as of the newest event. It is replaced, never written to."""
+        self._newest = self._stored_newest
+        self._later_events = 0
+
+    def advance(self, times: np.ndarray) -> None:
+        """Moves the clock on, for events at these times."""
+        newest = times.max(initial=self._newest)
+        self.counts = self.counts * np.exp2((self._newest - newest) * self._rates)
+        self._newest = float(newest)
+        self._later_events += int((times > self._stored_newest).sum())
+
+    def add(
+        self, item_count: int, positions: np.ndarray, times: np.ndarray, strengths: np.ndarray
+    ) -> None:
+        """Counts events that `advance` has had. Position -1 and items only seen add nothing."""
+        counts = (positions >= 0) & (strengths > 0)
+        terms = strengths[counts] * np.exp2((times[counts] - self._newest) * self._rates)
+        added = np.array([np.bincount(positions[counts], row, item_count) for row in terms], float)
+        added[:, : self.counts.shape[1]] += self.counts
+        self.counts = added
+
+    @property
+    def clock(self) -> LogClock | None:
+        if not self._has_clock:
+            return None
+        borne_out = _SLOWEST_PACE * self._usual_gap * self._later_events
+        elapsed = min(self._newest - self._stored_newest, borne_out)
+        return LogClock(self._stored_newest, self._newest, elapsed)
+
+
+def _usual_gap(histories: Histories) -> float:
+    """Seconds between two of the stored entries, lately."""
+    assert histories.times is not None
+    ages = histories.newest() - histories.times[histories.sample_of_entries(SplitPart.TEST)]
+    if not ages.any():
+        return 1.0
+    span = max(np.quantile(ages, _RECENT_SHARE), ages[ages > 0].min())
+    return float(span / (_RECENT_SHARE * len(histories.items)))

@@ -1,0 +1,97 @@
+"""A version's data as it stands after some of the live log."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from embeddings.bags import Bags, offsets_of
+from embeddings.keys import is_among
+from recommender.inference.live.clock import LogClock
+from recommender.inference.live.events import EventArrays, LiveEvents
+from recommender.inference.live.fields import LiveFields, LiveJoiner
+from recommender.store.histories import SEEN_ONLY, Events, UserHistories
+from recommender.store.live_log import Fields
+from recommender.store.side_tables import SideJoiner
+from recommender.store.version_data import ItemChanges, VersionData
+
+
+@dataclass(frozen=True)
+class LiveData(VersionData):
+    """`catalogue` has the added items too. `histories` and `sides` are as they are stored."""
+
+    item_fields: LiveFields
+    user_fields: LiveFields
+    changes: ItemChanges
+    events: LiveEvents
+    clock: LogClock | None
+    forgotten: np.ndarray
+    """The rising keys of the users whom this version has, or may have, and must not serve."""
+
+    @property
+    def item_changes(self) -> ItemChanges:
+        return self.changes
+
+    @property
+    def item_column_names(self) -> list[str]:
+        return self.item_fields.columns
+
+    def joiner(self, wanted: Collection[str], describes_items: bool = False) -> SideJoiner:
+        return LiveJoiner(
+            self.schema, self.sides, wanted, describes_items, self.item_fields, self.user_fields
+        )
+
+    def live_item_fields(self, keys: np.ndarray) -> list[Fields | None]:
+        return self.item_fields.of_keys(keys)
+
+    def is_forgotten(self, user_keys: np.ndarray) -> np.ndarray:
+        return is_among(user_keys, self.forgotten)
+
+    def is_in_side_table(self, user_key: np.ndarray) -> bool:
+        (fields,) = self.user_fields.of_keys(user_key)
+        if fields and any(fields.get(name) for name in self.user_fields.known):
+            return True
+        return not self.is_forgotten(user_key)[0] and super().is_in_side_table(user_key)
+
+    def histories_of(self, user_keys: np.ndarray) -> UserHistories:
+        histories = self.histories
+        assert histories is not None
+        users = np.where(self.is_forgotten(user_keys), -1, histories.find(user_keys))
+        entries = histories.entries(users)
+        owners = entries.owners
+        items = histories.items[entries.ids].astype(np.int64)
+        strengths = histories.entry_strengths(entries.ids)
+        times = np.full(len(items), -np.inf)  # without a clock, they come before any live event
+        if self.clock and histories.times is not None:
+            times = histories.times[entries.ids]
+
+        live_owners, live = self.events.of_users(user_keys)
+        if len(live):
+            owners, items, strengths, times = self._merged(
+                (owners, items, strengths, times), live_owners, live
+            )
+        seen = Bags(items, offsets_of(np.bincount(owners, minlength=len(users))))
+        is_positive = strengths != SEEN_ONLY
+        weights = None if histories.weights is None else strengths
+        liked = Bags(items, seen.offsets, weights)
+        if not is_positive.all():
+            liked = liked.where(is_positive)
+        ages = self.clock.ages(times[is_positive]) if self.clock else None
+        return UserHistories(seen, Events(liked, ages))
+
+    def _merged(
+        self, stored: tuple[np.ndarray, ...], live_owners: np.ndarray, live: EventArrays
+    ) -> list[np.ndarray]:
+        """Owners, positions, strengths and times, by owner and time. Ties keep the log's order."""
+        assert self.catalogue is not None
+        added = (live_owners, self.catalogue.find(live.items), live.strengths, live.times)
+        columns = [np.concatenate(pair) for pair in zip(stored, added, strict=True)]
+        owners, items, strengths, times = columns
+        order = np.lexsort((times, owners))
+        order = order[items[order] >= 0]
+        if not self.schema.events.keeps_repeats:
+            # One entry for each item: its first positive event, if it has any.
+            ranks = np.argsort(strengths[order] == SEEN_ONLY, kind="stable")
+            _, firsts = np.unique((owners << 32 | items)[order[ranks]], return_index=True)
+            order = order[np.sort(ranks[firsts])]
+        return [column[order] for column in columns]

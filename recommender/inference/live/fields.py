@@ -1,0 +1,107 @@
+"""The live fields of items and of users, and how they take the place of a version's values."""
+
+import sys
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from recommender.data.frame import Column, Frame, fold
+from recommender.features.encoding import unreadable_values
+from recommender.features.schema import Schema
+from recommender.store.live_log import Fields, LiveRecord
+from recommender.store.side_tables import SideJoiner, SideTable
+
+# Holds a cleared value's place while side tables fill the blanks. No live value has a zero byte.
+_CLEARED = "\x00"
+_ENTRY_BYTES = 100  # of a record's key, and its place in the mapping
+
+
+class LiveFields:
+    """The fields of one subject, under the version's spellings of its columns.
+
+    Requests read it while the follower writes. A record is replaced whole, so none is half seen.
+    """
+
+    def __init__(self, schema: Schema, id_column: str, columns: Collection[str]) -> None:
+        """`columns` are those that the version has about this subject."""
+        self._schema = schema
+        self.id_column = id_column
+        self.known = frozenset(columns) - {id_column}
+        self._spellings = {fold(name): name for name in [*columns, id_column]}
+        self.columns = list(columns)
+        """Those, and after them the names that only live fields have."""
+        self.by_key: dict[int, Fields] = {}
+        self.bytes = 0
+
+    def update(self, records: Sequence[LiveRecord]) -> None:
+        """A value that this version cannot read, as another version could, is missing."""
+        names = dict.fromkeys(name for record in records for name in record.fields)
+        spellings = {name: self._spellings.setdefault(fold(name), name) for name in names}
+        rows = [
+            {spellings[name]: value for name, value in record.fields.items()} for record in records
+        ]
+        about_subject = [{name: row[name] for name in self.known & row.keys()} for row in rows]
+        for number, name, _ in unreadable_values(self._schema, about_subject):
+            rows[number][name] = None
+        for record, row in zip(records, rows, strict=True):
+            row.pop(self.id_column, None)
+            self.bytes += _size(row) - _size(self.by_key.get(record.key))
+            self.by_key[record.key] = row
+        self.columns = list(dict.fromkeys([*self.columns, *spellings.values()]))
+
+    def of_keys(self, keys: np.ndarray) -> list[Fields | None]:
+        return list(map(self.by_key.get, keys.tolist()))
+
+
+def _size(row: Fields | None) -> int:
+    if row is None:
+        return 0
+    return _ENTRY_BYTES + sys.getsizeof(row) + sum(map(sys.getsizeof, row.values()))
+
+
+class LiveJoiner(SideJoiner):
+    """A value is the frame's own, or else a live field, or else a side table's."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        tables: Sequence[SideTable],
+        wanted: Collection[str],
+        describes_items: bool,
+        items: LiveFields,
+        users: LiveFields,
+    ) -> None:
+        super().__init__(schema, tables, wanted, describes_items)
+        if describes_items:
+            self._subjects = [(items, self.wanted)]
+        else:
+            shadowed = {name for side in schema.sides for name in side.shadowed}
+            self._subjects = [
+                (items, self.wanted & items.known - shadowed),
+                (users, self.wanted & users.known),
+            ]
+
+    def __call__(self, frame: Frame) -> Frame:
+        filled = set()
+        for fields, names in self._subjects:
+            if names and fields.by_key and fields.id_column in frame.columns:
+                filled |= _fill(frame, fields, names)
+        super().__call__(frame)
+        for name in filled:
+            column = frame.columns[name]
+            values = [None if value is _CLEARED else value for value in column.values]
+            frame.set(name, Column(values, column.index))
+        return frame
+
+
+def _fill(frame: Frame, fields: LiveFields, names: set[str]) -> set[str]:
+    """Fills the frame's blanks, and returns the columns for which there was a live field."""
+    records = fields.of_keys(frame.value_keys(fields.id_column))
+    present = names & set().union(*filter(None, records))
+    for name in present:
+        values = [
+            record[name] or _CLEARED if record and name in record else None for record in records
+        ]
+        column = Column(values, frame.columns[fields.id_column].index)
+        frame.set(name, frame.column(name).or_else(column, frame.size))
+    return present

@@ -1,0 +1,176 @@
+"""Follows a model's live log onto one of its versions."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from recommender.config.job import JobSpec
+from recommender.inference.live.catalogue import LiveCatalogue
+from recommender.inference.live.clock import LiveCounts
+from recommender.inference.live.data import LiveData
+from recommender.inference.live.events import EventArrays, LiveEvents
+from recommender.inference.live.fields import LiveFields
+from recommender.inference.live.reading import EventReader
+from recommender.inference.served import ServedModel
+from recommender.models.protocols import LiveUpdate, ServedComponent
+from recommender.models.registry import stored_family
+from recommender.store.live_log import EventPage, LiveRecord
+from recommender.store.manifest import Manifest
+from recommender.store.version_data import ItemChanges
+
+_KEPT_SHARE = 0.9  # of the most events, once there are too many, so that dropping is seldom
+_NO_KEYS = np.empty(0, np.int64)
+
+
+@dataclass(frozen=True)
+class OverlaySize:
+    """What an overlay holds."""
+
+    events: int = 0
+    items: int = 0
+    users: int = 0
+    bytes: int = 0
+    """Of the events and the fields."""
+    full: bool = False
+    """Whether older events have had to make room."""
+
+
+class Overlay:
+    """One thread applies the changes, and each time gets a `ServedModel` that it then leaves alone.
+
+    So a request needs no lock, and sees one catalogue from start to end. Only the values of fields
+    change under it. After `apply` has raised anything but an error of its pages, start anew.
+    """
+
+    def __init__(self, stored: ServedModel, manifest: Manifest, max_events: int) -> None:
+        data = stored.data
+        schema = data.schema
+        assert data.catalogue is not None and data.histories is not None
+        self._mark = manifest.live
+        self._max_events = max_events
+        self._read_events = EventReader(JobSpec.model_validate(manifest.job), data)
+        self._families = {each.name: stored_family(each, schema) for each in manifest.components}
+        self._components = stored.components
+        half_lives = [life for part in stored.components.values() for life in part.half_lives]
+        self._counts = LiveCounts(data.histories, schema.events.has_clock, half_lives)
+        self._is_full = False
+
+        item_fields = LiveFields(schema, str(schema.item), data.item_column_names)
+        self._catalogue = LiveCatalogue(data.catalogue, item_fields)
+        self._data = LiveData(
+            schema,
+            data.sides,
+            self._catalogue,
+            data.histories,
+            item_fields=item_fields,
+            user_fields=LiveFields(schema, str(schema.user), schema.user_column_names),
+            changes=ItemChanges(0, np.zeros(len(data.catalogue), np.int32), _NO_KEYS),
+            events=LiveEvents(),
+            clock=None,
+            forgotten=_NO_KEYS,
+        )
+
+    @property
+    def size(self) -> OverlaySize:
+        data = self._data
+        return OverlaySize(
+            events=len(data.events),
+            items=len(data.item_fields.by_key),
+            users=len(data.user_fields.by_key),
+            bytes=data.events.bytes + data.item_fields.bytes + data.user_fields.bytes,
+            full=self._is_full,
+        )
+
+    def apply(self, pages: Iterable[EventPage], records: Sequence[LiveRecord]) -> ServedModel:
+        """The pages follow those of the last call. A record may be given any number of times."""
+        trained_until = self._mark.events_until
+        arrived = EventArrays.concat([self._read_events(page, trained_until) for page in pages])
+        users = [record for record in records if record.subject == "user"]
+
+        item_count = len(self._catalogue)
+        described = self._change_items([record for record in records if record.subject == "item"])
+        self._change_users(users)
+        self._add_events(arrived, users, new_items=self._catalogue.keys[item_count:])
+        return self._served(described)
+
+    def _change_items(self, records: list[LiveRecord]) -> np.ndarray:
+        """Returns the rising positions of the items that are new, or whose features differ."""
+        if not records:
+            return _NO_KEYS
+        item_count = len(self._catalogue)
+        keys = np.array([record.key for record in records], np.int64)
+        new = np.flatnonzero(self._catalogue.find(keys) < 0)
+        if len(new) and all(family.takes_new_items for family in self._families.values()):
+            ids = [str(records[number].id) for number in new.tolist()]
+            self._catalogue = self._catalogue.with_items(keys[new], ids)
+        positions = self._catalogue.find(keys)
+        is_hidden = np.array([record.hidden for record in records])[positions >= 0]
+        positions = positions[positions >= 0]
+
+        before = self._feature_values(positions)
+        self._data.item_fields.update(records)
+        differs = [
+            old != new for old, new in zip(before, self._feature_values(positions), strict=True)
+        ]
+        changes = self._data.changes.after(positions, is_hidden, len(self._catalogue))
+        self._data = replace(self._data, changes=changes)
+        return np.sort(positions[np.array(differs, bool) | (positions >= item_count)])
+
+    def _feature_values(self, positions: np.ndarray) -> list[tuple[object, ...]]:
+        frame = self._data.join(self._catalogue.frame(positions))
+        features = self._data.schema.item_features
+        columns = [frame.texts(name) for feature in features for name in feature.columns]
+        return list(zip(*columns, strict=True))
+
+    def _change_users(self, records: list[LiveRecord]) -> None:
+        """A forgotten user's stored fields are blanked, unless they have been set again since."""
+        if not records:
+            return
+        fields = self._data.user_fields
+        forgotten = {each.key for each in records if each.forgotten > self._mark.read_until}
+        blanks = dict.fromkeys(fields.known)
+        fields.update(
+            [
+                replace(each, fields=blanks | each.fields) if each.key in forgotten else each
+                for each in records
+            ]
+        )
+        keys = np.union1d(self._data.forgotten, np.array(list(forgotten), np.int64))
+        self._data = replace(self._data, forgotten=keys)
+
+    def _add_events(
+        self, arrived: EventArrays, users: list[LiveRecord], new_items: np.ndarray
+    ) -> None:
+        held = self._data.events
+        forgotten = sorted((user.key, user.forgotten) for user in users if user.forgotten)
+        keys, serials = np.array(forgotten, np.int64).reshape(-1, 2).T
+        remembered = held.without_users(keys, serials)
+        arrived = remembered.unseen(arrived)
+        grown = remembered.with_events(arrived)
+        events = grown.without_users(keys, serials)  # those that were read before the erasure
+        if len(events) > self._max_events:
+            events = events.last(max(1, int(_KEPT_SHARE * self._max_events)))
+            self._is_full = True
+
+        if remembered is held and events is grown:
+            waiting = [held.of_items(new_items)] if len(new_items) else []
+            counted = EventArrays.concat([*waiting, arrived])
+        else:
+            self._counts.reset()
+            counted = arrived = EventArrays.concat(events.parts)
+        self._counts.advance(arrived.times)
+        positions = self._catalogue.find(counted.items)
+        self._counts.add(len(self._catalogue), positions, counted.times, counted.strengths)
+        self._data = replace(self._data, events=events, clock=self._counts.clock)
+
+    def _served(self, described: np.ndarray) -> ServedModel:
+        counts = self._counts.counts
+        data = replace(self._data, catalogue=self._catalogue.with_live_counts(counts[0]))
+        elapsed = data.clock.elapsed if data.clock else 0.0
+        update = LiveUpdate(data, described, data.forgotten, counts, elapsed)
+        components: dict[str, ServedComponent] = {}
+        for name, family in self._families.items():
+            components[name] = family.follow(self._components[name], update, dict(components))
+        self._components = components
+        return ServedModel(data, components)

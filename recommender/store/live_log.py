@@ -1,0 +1,53 @@
+"""The changes in a model's live log, as serving and jobs are given them.
+
+Each change has a serial, and a model's changes become visible in the order of their serials. A
+serial is at least the microseconds since 1970 at which it was given. So what is written to a new
+or restored database still comes after all that any version has been trained on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import BaseModel
+
+SERIALS_A_SECOND = 1_000_000
+Subject = Literal["item", "user"]
+Fields = dict[str, str | None]
+
+
+class LogMark(BaseModel):
+    """How far into the live log a version has been trained. It is stored in the manifest."""
+
+    events_until: int = 0
+    """The events up to this serial are in its histories."""
+    read_until: int = 0
+    """The users who were forgotten up to this serial have been left out."""
+
+
+@dataclass(frozen=True)
+class EventPage:
+    """Some events by column, rising by serial. Ids are canonical."""
+
+    serials: Sequence[int]
+    users: Sequence[str]
+    items: Sequence[str]
+    times: Sequence[float]
+    """Seconds since 1970, in whole milliseconds."""
+    types: Sequence[str | None]
+    baskets: Sequence[str | None]
+
+
+@dataclass(frozen=True, slots=True)
+class LiveRecord:
+    """All that has been set for one item or user, and not only the latest change."""
+
+    subject: Subject
+    key: int
+    id: str | None
+    """None for a forgotten user, of whom only the key is kept."""
+    fields: Fields = field(default_factory=dict)
+    """Text, as a side table would hold it. None blanks the version's value."""
+    hidden: bool = False
+    forgotten: int = 0
+    """The serial at which the user was last forgotten, or 0."""

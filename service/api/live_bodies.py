@@ -1,0 +1,141 @@
+"""Requests and replies about live data. These names are public: none may be renamed or removed."""
+
+from typing import Annotated, Any, NotRequired
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StrictStr,
+    with_config,
+)
+from typing_extensions import TypedDict
+
+from recommender.config.section import Many
+from service.api.bodies import Body
+from service.live.records import MAX_FIELDS
+
+MAX_BATCH = 10_000
+
+Name = StrictStr | StrictInt | StrictFloat
+GivenFields = Annotated[dict[str, Any], Field(max_length=MAX_FIELDS)]
+# A batch's members are plain mappings, because pydantic checks those without calling Python.
+_strict_keys = with_config(ConfigDict(extra="forbid", use_attribute_docstrings=True))
+
+
+@_strict_keys
+class Event(TypedDict):
+    """A user has had an item."""
+
+    user: Name
+    item: Name
+    time: NotRequired[Name | None]
+    """ISO 8601, or epoch seconds or milliseconds. Now, unless given and earlier."""
+    type: NotRequired[Name | None]
+    """Required where the model's job has `event`."""
+    basket: NotRequired[Name | None]
+    id: NotRequired[Name | None]
+    """An event whose id the model's log has already is a duplicate, and is left out."""
+    list: NotRequired[Name | None]
+    """The list of recommendations that led to it."""
+
+
+@_strict_keys
+class ItemChange(TypedDict):
+    """Adds an item, or changes what is named of it."""
+
+    id: Name
+    hidden: NotRequired[StrictBool | None]
+    fields: NotRequired[GivenFields | None]
+
+
+@_strict_keys
+class UserChange(TypedDict):
+    """Sets some of a user's fields."""
+
+    id: Name
+    fields: GivenFields
+
+
+class Events(Body):
+    """Events to record. All are taken, or none."""
+
+    events: Annotated[Many[Event], Field(max_length=MAX_BATCH)]
+
+
+class ItemChanges(Body):
+    """Changes to items. All are taken, or none."""
+
+    items: Annotated[Many[ItemChange], Field(max_length=MAX_BATCH)]
+
+
+class UserChanges(Body):
+    """Changes to users. All are taken, or none."""
+
+    users: Annotated[Many[UserChange], Field(max_length=MAX_BATCH)]
+
+
+class Reply(BaseModel):
+    """Its fields' docstrings go into the OpenAPI document."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class EventsAccepted(Reply):
+    """The accepted events are on disk."""
+
+    accepted: int
+    duplicates: int
+    unknown_items: list[str]
+    """Up to 100 that the model does not have. Their events count once it does."""
+    unknown_types: list[str]
+    """Up to 100 that the live version has no weight for. Their events count once one does."""
+
+
+class ChangesAccepted(Reply):
+    """The accepted changes are on disk."""
+
+    accepted: int
+    new_fields: list[str]
+    """Up to 100 names that are no column of the live version. Check them for misspellings."""
+
+
+class ItemDetails(Reply):
+    """An item as it is served now."""
+
+    id: str
+    hidden: bool
+    fields: dict[str, str | None]
+
+
+class ShownItem(ItemDetails):
+    """The same, with the version that serves it."""
+
+    version: int
+
+
+class FoundItems(Reply):
+    """The item with that id, and then the others that match, the most popular first."""
+
+    version: int
+    items: list[ItemDetails]
+
+
+class HistoryEntry(Reply):
+    """One event. A version without `time` has kept no times, and one without `event` no types."""
+
+    item: str
+    time: str | None
+    type: str | None
+
+
+class ShownUser(Reply):
+    """A user's latest events, oldest first, and the fields that have a value."""
+
+    version: int
+    id: str
+    history: list[HistoryEntry]
+    fields: dict[str, str]

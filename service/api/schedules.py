@@ -1,0 +1,44 @@
+"""The routes of a model's schedule."""
+
+from typing import Annotated
+
+from fastapi import APIRouter
+from pydantic import AfterValidator, Field, StrictStr
+
+from recommender.config.events import known_timezone
+from recommender.config.job import JobSpec
+from service.api.bodies import Body
+from service.api.problems import documented
+from service.api.routes import JsonRoute
+from service.jobs.schedules import Schedule, Scheduler
+
+
+class NewSchedule(Body):
+    """A job, and when to run it."""
+
+    cron: Annotated[StrictStr, Field(max_length=500)]
+    """Minute, hour, day, month and weekday."""
+    timezone: Annotated[StrictStr, Field(max_length=100), AfterValidator(known_timezone)] = "UTC"
+    job: JobSpec
+
+
+def routes(scheduler: Scheduler) -> APIRouter:
+    router = APIRouter(
+        prefix="/v1/models/{name}", route_class=JsonRoute, tags=["jobs"], responses=documented(507)
+    )
+
+    @router.get("/schedule")
+    def show_schedule(name: str) -> Schedule:
+        return scheduler.get(name)
+
+    @router.put("/schedule")
+    def set_schedule(name: str, body: NewSchedule) -> Schedule:
+        """The model need not have a version yet, and can then take live data without one."""
+        return scheduler.set(name, body.cron, body.timezone, body.job)
+
+    @router.delete("/schedule", status_code=204)
+    def remove_schedule(name: str) -> None:
+        """Jobs that it has queued go on."""
+        scheduler.remove(name)
+
+    return router

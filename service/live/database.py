@@ -1,0 +1,136 @@
+"""Connections to the live log's database. All that SQLite and PostgreSQL differ in is here."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from recommender.errors import InputError, ShardrecError
+from service.home import locked
+from service.live import tables
+from service.live.settings import (
+    PASSWORD_FILE_VARIABLE,
+    SQLITE_FILE,
+    URL_VARIABLE,
+    DatabaseAwayError,
+)
+
+_BUSY_SECONDS = 8
+# Unless the URL has its own. Without them, a host that vanishes is waited for a quarter of an hour.
+_LIBPQ_TIMEOUTS = {
+    "connect_timeout": "3",
+    "tcp_user_timeout": "5000",
+    "keepalives_idle": "2",
+    "keepalives_interval": "1",
+}
+
+
+class LiveDatabase:
+    """Any failure of the database is a `DatabaseAwayError`, and the next call connects anew."""
+
+    def __init__(self, home: Path, url: str, writable: bool) -> None:
+        self._home = home
+        self._file = None if url else home / SQLITE_FILE
+        self._engine = _postgresql(url) if url else _sqlite(home / SQLITE_FILE, writable)
+        self._has_tables = False
+        # SQLite takes one writer at a time, and those that it turns away sleep before they retry.
+        self._turn: AbstractContextManager[object] = nullcontext() if url else threading.Lock()
+
+    def insert(self, table: sa.Table) -> Any:
+        """An INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
+        return sqlite.insert(table) if self._file else postgresql.insert(table)
+
+    def exists(self) -> bool:
+        """Whether anything has ever been written."""
+        if not self._has_tables and (self._file is None or self._file.exists()):
+            with self.reading() as connection:
+                if sa.inspect(connection).has_table(tables.schema_version.name):
+                    version = connection.scalar(sa.select(tables.schema_version))
+                    _require_readable(version or 0)
+                    self._has_tables = version is not None
+        return self._has_tables
+
+    @contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        """Each statement sees what has been committed before it."""
+        with _failures_as_ours(), self._engine.connect() as connection:
+            yield connection.execution_options(isolation_level="AUTOCOMMIT")
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        """One transaction, which is on disk when the block has ended."""
+        if not self.exists():
+            self._create_tables()
+        with _failures_as_ours(), self._turn, self._engine.begin() as connection:
+            yield connection
+
+    def overwrite_deleted(self) -> None:
+        """SQLite's write-ahead log holds old pages until it is emptied. PostgreSQL vacuums."""
+        if self._file:
+            with self.reading() as connection:
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def _create_tables(self) -> None:
+        with locked(self._home / ".live-lock"), _failures_as_ours():
+            if self.exists():
+                return
+            with self._engine.begin() as connection:
+                if self._file:
+                    connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+                tables.metadata.create_all(connection)
+                connection.execute(sa.insert(tables.schema_version), {"version": 1})
+
+
+def _require_readable(version: int) -> None:
+    if version > tables.SCHEMA_VERSION:
+        raise ShardrecError(
+            f"The live database has schema version {version}, but this shardrec reads up to "
+            f"{tables.SCHEMA_VERSION}. Upgrade shardrec."
+        )
+
+
+@contextmanager
+def _failures_as_ours() -> Iterator[None]:
+    try:
+        yield
+    except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+        # Only the driver's first line: the rest may quote a user's values.
+        reason = str(getattr(error, "orig", error)).partition("\n")[0].rstrip(".")
+        raise DatabaseAwayError(f"The live database cannot be used: {reason}.") from None
+
+
+def _sqlite(file: Path, writable: bool) -> sa.Engine:
+    def connect() -> sqlite3.Connection:
+        uri = f"{file.absolute().as_uri()}?mode={'rwc' if writable else 'ro'}"
+        connection = sqlite3.connect(uri, _BUSY_SECONDS, check_same_thread=False, uri=True)
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA secure_delete = ON")
+        return connection
+
+    return sa.create_engine("sqlite://", creator=connect, poolclass=sa.QueuePool)
+
+
+def _postgresql(text: str) -> sa.Engine:
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        url = None
+    if url is None or url.get_backend_name() not in ("postgresql", "postgres"):
+        raise InputError("should be postgresql://USER:PASSWORD@HOST/DATABASE.", URL_VARIABLE)
+    password_file = os.environ.get(PASSWORD_FILE_VARIABLE)
+    if password_file:
+        try:
+            url = url.set(password=Path(password_file).read_text().strip())
+        except OSError as error:
+            raise InputError(f"cannot be read: {error.strerror}.", PASSWORD_FILE_VARIABLE) from None
+    url = url.set(drivername="postgresql+psycopg", query=_LIBPQ_TIMEOUTS | dict(url.query))
+    return sa.create_engine(url, pool_timeout=_BUSY_SECONDS)

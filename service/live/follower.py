@@ -1,0 +1,147 @@
+"""Keeps the versions that a process has loaded up with the live log."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from weakref import WeakKeyDictionary
+
+from recommender.errors import ShardrecError
+from recommender.inference.live.overlay import Overlay, OverlaySize
+from service.live.log import LiveLog
+from service.live.settings import DatabaseAwayError, max_overlay_events
+from service.registry.loaded import LoadedModel
+
+_RETRY_SECONDS = 5.0  # after an overlay has failed through a fault of its own
+logger = logging.getLogger("shardrec")
+
+
+class LogCursor:
+    """How far one loaded version has followed its model's log."""
+
+    def __init__(self) -> None:
+        self.serial = 0
+        self.size = OverlaySize()
+        self.current_at: float | None = None
+        """The monotonic time at which it last had all that the log had. None if it never did."""
+        self.retry_at = 0.0
+        self._overlay: Overlay | None = None
+
+    def advance(self, log: LiveLog, model: LoadedModel, head: int) -> None:
+        """A head that has gone back is a database that was restored, and is read from its start."""
+        if head == self.serial or not model.schema.has_catalogue:
+            return
+        overlay = self._overlay
+        records_after = events_after = self.serial
+        if overlay is None or head < self.serial:
+            limit = max_overlay_events()
+            overlay = Overlay(model.stored, model.manifest, limit)
+            model.forget_filters()
+            records_after = 0
+            trained_until = model.manifest.live.events_until
+            # One more than fit, so that the overlay knows itself to be full.
+            events_after = log.before_last_events(model.name, trained_until, head, limit + 1)
+        records = log.records_after(model.name, records_after)
+        try:
+            model.show(overlay.apply(log.event_pages(model.name, events_after, head), records))
+        except DatabaseAwayError:
+            raise
+        except Exception:
+            self._overlay = None
+            raise
+        self._overlay = overlay
+        self.serial = head
+        self.size = overlay.size
+
+
+class Follower:
+    """Polls the log's heads on a thread of its own. While the database is away, nothing moves."""
+
+    def __init__(self, log: LiveLog, loaded: Callable[[], Iterable[LoadedModel]]) -> None:
+        self._log = log
+        self._loaded = loaded
+        self._cursors: WeakKeyDictionary[LoadedModel, LogCursor] = WeakKeyDictionary()
+        self._thread = ThreadPoolExecutor(1, "follower")
+        self._lock = threading.Lock()
+        self._next_round: Future[None] | None = None
+        # The models and users for whom this process has taken events: since the running round
+        # began, and before that.
+        self._written: set[tuple[str, str]] = set()
+        self._being_read: set[tuple[str, str]] = set()
+        self.problem: str | None = None
+        """Why the database cannot be read."""
+
+    def cursor(self, model: LoadedModel) -> LogCursor:
+        with self._lock:
+            return self._cursors.setdefault(model, LogCursor())
+
+    def prepare(self, model: LoadedModel) -> None:
+        """Catches a version up before it takes traffic, so that it never shows a hidden item.
+
+        While the database is away, it must not replace one that has live data. With nothing to
+        replace, it is served as it is stored.
+        """
+        try:
+            for _ in range(2):  # the second time for what was written during the first
+                started = time.monotonic()
+                self._advance(model, self._log.heads(), started)
+        except ShardrecError:
+            others = [other for other in self._loaded() if other.name == model.name]
+            if any(self.cursor(other).serial for other in others):
+                raise
+
+    def note_events(self, name: str, users: Iterable[str]) -> None:
+        with self._lock:
+            self._written.update((name, user) for user in users)
+
+    def lacks_events(self, name: str, user: str) -> bool:
+        """Whether this process has taken some for the user that its versions do not have yet."""
+        with self._lock:
+            return (name, user) in self._written or (name, user) in self._being_read
+
+    def catch_up(self) -> Future[None]:
+        """Done once all that is in the log now has been applied, or has failed to be."""
+        with self._lock:
+            if self._next_round is None:
+                self._next_round = self._thread.submit(self._round)
+            return self._next_round
+
+    def _round(self) -> None:
+        with self._lock:
+            self._next_round = None
+            self._being_read = self._written
+            self._written = set()
+        try:
+            started = time.monotonic()
+            heads = self._log.heads()
+            for model in self._loaded():
+                self._advance_or_report(model, heads, started)
+        except ShardrecError as error:
+            if self.problem is None:
+                logger.error("Live data has stopped.", extra={"fields": {"reason": str(error)}})
+            self.problem = str(error)
+        else:
+            if self.problem:
+                logger.info("Live data is followed again.")
+            self.problem = None
+        finally:
+            self._being_read = set()
+
+    def _advance_or_report(self, model: LoadedModel, heads: dict[str, int], started: float) -> None:
+        """One model's fault holds up no other."""
+        if started < self.cursor(model).retry_at:
+            return
+        try:
+            self._advance(model, heads, started)
+        except DatabaseAwayError:
+            raise
+        except Exception:
+            fields = {"model": model.name, "version": model.version}
+            logger.exception("Live data could not be applied.", extra={"fields": fields})
+            self.cursor(model).retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def _advance(self, model: LoadedModel, heads: dict[str, int], started: float) -> None:
+        cursor = self.cursor(model)
+        cursor.advance(self._log, model, heads.get(model.name, 0))
+        cursor.current_at = started

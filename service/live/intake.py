@@ -1,0 +1,177 @@
+"""Checks what a caller sends, and turns it into the log's form. A bad value refuses its batch."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, tzinfo
+from typing import Any
+
+from embeddings.keys import canonical_id, keys_of
+from recommender.data.frame import fold
+from recommender.data.values import parse_time, time_zone
+from recommender.errors import InputError, quoted, suggest
+from recommender.features.encoding import unreadable_values
+from recommender.store.live_log import Fields, Subject
+from service.live.log import LiveLog, NewEvent
+from service.live.records import RecordChange
+from service.registry.loaded import LoadedModel
+
+MAX_ID_LENGTH = 512
+MAX_NAME_LENGTH = 200
+MAX_VALUE_LENGTH = 100_000
+_REPORTED = 100  # names of each kind, in a reply
+Given = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class EventsTaken:
+    """The fields of the route's reply."""
+
+    accepted: int
+    duplicates: int
+    unknown_items: list[str]
+    unknown_types: list[str]
+
+
+def read_events(given: Sequence[Given], model: LoadedModel | None) -> list[NewEvent]:
+    """`model` is the live version, if there is one."""
+    now = round(time.time(), 3)
+    timezone = model.schema.events.timezone if model else None
+    zone = time_zone(timezone) if timezone else UTC
+    types = model.spec.event.weights if model and model.spec.event else None
+    events = []
+    for number, event in enumerate(given):
+        try:
+            read = NewEvent(
+                required_id(event["user"], "user"),
+                required_id(event["item"], "item"),
+                min(_time(event["time"], zone), now) if event.get("time") is not None else now,
+                _id(event.get("type"), "type"),
+                _id(event.get("basket"), "basket"),
+                _id(event.get("id"), "id"),
+                _id(event.get("list"), "list"),
+            )
+            if types and read.type is None:
+                raise InputError(f"is required by this model. {suggest('', types)}", "type")
+        except InputError as error:
+            raise InputError(error.message, f"events[{number}].{error.field}") from None
+        events.append(read)
+    return events
+
+
+def record_events(
+    log: LiveLog, name: str, events: Sequence[NewEvent], model: LoadedModel | None
+) -> EventsTaken:
+    """All are kept. The reply names the items and types that have no effect on the live version."""
+    accepted = log.add_events(name, events) if events else 0
+    items: list[str] = []
+    types: list[str] = []
+    if model:
+        catalogue = model.served.data.catalogue
+        assert catalogue is not None
+        ids = list(dict.fromkeys(event.item_id for event in events))
+        items = [ids[place] for place in (catalogue.find(keys_of(ids)) < 0).nonzero()[0]]
+    if model and model.spec.event:
+        types = sorted({str(event.type) for event in events} - model.spec.event.weights.keys())
+    return EventsTaken(accepted, len(events) - accepted, items[:_REPORTED], types[:_REPORTED])
+
+
+def record_changes(
+    log: LiveLog, name: str, subject: Subject, given: Sequence[Given], model: LoadedModel | None
+) -> list[str]:
+    """Returns the names of fields that are no column of the live version."""
+    changes = []
+    for number, entry in enumerate(given):
+        try:
+            id = required_id(entry["id"], "id")
+            changes.append(
+                RecordChange(id, _fields(entry.get("fields") or {}), entry.get("hidden"))
+            )
+        except InputError as error:
+            raise InputError(error.message, f"{subject}s[{number}].{error.field}") from None
+    new_names = _check_against(model, subject, changes) if model else []
+    if changes:
+        log.change(name, subject, changes)
+    return new_names[:_REPORTED]
+
+
+def _check_against(model: LoadedModel, subject: Subject, changes: list[RecordChange]) -> list[str]:
+    schema = model.schema
+    id_column = str(schema.item if subject == "item" else schema.user)
+    columns = model.stored.data.item_column_names if subject == "item" else schema.user_column_names
+    by_fold = {fold(column): column for column in [*columns, id_column]}
+    given_names = dict.fromkeys(name for change in changes for name in change.fields)
+    spellings = {name: by_fold.get(fold(name)) for name in given_names}
+    rows = [
+        {spellings[name] or "": value for name, value in change.fields.items()}
+        for change in changes
+    ]
+    for number, row in enumerate(rows):
+        if id_column in row and canonical_id(row[id_column]) != changes[number].id:
+            field = f"{subject}s[{number}].fields.{id_column}"
+            raise InputError(f"is the {subject}'s id, and differs from `id`.", field)
+    for number, name, reason in unreadable_values(schema, rows):
+        raise InputError(f"{reason}.", f"{subject}s[{number}].fields.{name}")
+    return [name for name, spelling in spellings.items() if spelling is None]
+
+
+def required_id(value: object, field: str) -> str:
+    text = _id(value, field)
+    if text is None:
+        raise InputError("is blank.", field)
+    return text
+
+
+def _id(value: object, field: str) -> str | None:
+    text = None if value is None else canonical_id(value)
+    return text and _storable(text, MAX_ID_LENGTH, field)
+
+
+def _storable(text: str, limit: int, field: str) -> str:
+    if len(text) > limit:
+        raise InputError(f"has more than {limit:,} characters.", field)
+    if "\x00" in text:  # PostgreSQL has no such character
+        raise InputError("holds a zero byte.", field)
+    return text
+
+
+def _time(value: str | float, zone: tzinfo) -> float:
+    """Only the forms that have one reading. Whole milliseconds survive the way into a job."""
+    seconds = -1.0
+    with suppress(ValueError, OverflowError):
+        if isinstance(value, str) and value[4:5] == "-":
+            moment = datetime.fromisoformat(value)
+            seconds = (moment if moment.tzinfo else moment.replace(tzinfo=zone)).timestamp()
+        elif float(value) >= 1e8:  # less is 20240131, or a spreadsheet's count of days
+            seconds = parse_time(value, "epoch")
+    if not seconds >= 0:
+        reason = "should be an ISO 8601 time from 1970 on, or epoch seconds or milliseconds"
+        raise InputError(f"{reason}, not {quoted(value)}.", "time")
+    return round(seconds, 3)
+
+
+def _fields(given: Given) -> Fields:
+    fields: Fields = {}
+    for name, value in given.items():
+        field = f"fields.{name}"
+        if not _storable(name, MAX_NAME_LENGTH, field).strip():
+            raise InputError("has a blank name.", "fields")
+        text = _as_text(value, field)
+        fields[name] = text and _storable(text, MAX_VALUE_LENGTH, field)
+    if len(set(map(fold, fields))) < len(fields):
+        raise InputError("names one field twice, in different case or spacing.", "fields")
+    return fields
+
+
+def _as_text(value: object, field: str) -> str | None:
+    """As a side table would hold it."""
+    if isinstance(value, str):
+        return value if value.strip() else None
+    members = value if isinstance(value, list) else [value]
+    if any(isinstance(member, list | dict) for member in members):
+        raise InputError("should be text, a number, true, false, null or a list of them.", field)
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
+    return canonical_id(value)

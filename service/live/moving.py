@@ -1,0 +1,42 @@
+"""Takes a home's live data along when its server is first given PostgreSQL."""
+
+from contextlib import closing
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from recommender.errors import ShardrecError
+from service.live import tables
+from service.live.database import LiveDatabase
+from service.live.settings import SQLITE_FILE
+
+_ROWS_AT_ONCE = 10_000
+
+
+def move_from_sqlite(home: Path, target: LiveDatabase) -> None:
+    """Copies all in one transaction, and then removes the file, so that no erased user lingers."""
+    file = home / SQLITE_FILE
+    with closing(LiveDatabase(home, "", writable=True)) as source:
+        if source.exists():
+            with source.reading() as old, target.writing() as new:
+                _copy(old, new, file)
+    for path in (file, *home.glob(f"{SQLITE_FILE}-*")):
+        path.unlink(missing_ok=True)
+
+
+def _copy(old: sa.Connection, new: sa.Connection, file: Path) -> None:
+    ours, theirs = (
+        {row.model: row.serial for row in connection.execute(sa.select(tables.heads))}
+        for connection in (old, new)
+    )
+    if ours.items() <= theirs.items():
+        return  # an earlier start was cut short just after it had copied them
+    in_both = ours.keys() & theirs.keys()
+    if in_both:
+        raise ShardrecError(
+            f"Both {file} and the database have live data for {min(in_both)}. To go on with the "
+            "database's, move that file away."
+        )
+    for table in (tables.heads, tables.events, tables.records):
+        for rows in old.execute(sa.select(table)).mappings().partitions(_ROWS_AT_ONCE):
+            new.execute(sa.insert(table), [dict(row) for row in rows])

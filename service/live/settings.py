@@ -1,0 +1,45 @@
+"""How live data is set up. This imports no database library, so any command may ask."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from recommender.errors import InputError, ShardrecError
+
+if TYPE_CHECKING:
+    from service.live.log import LiveLog
+
+URL_VARIABLE = "SHARDREC_DATABASE_URL"
+PASSWORD_FILE_VARIABLE = "SHARDREC_DATABASE_PASSWORD_FILE"
+OVERLAY_VARIABLE = "SHARDREC_OVERLAY_EVENTS"
+SQLITE_FILE = "live.sqlite"
+_OVERLAY_EVENTS = 5_000_000
+
+
+class DatabaseAwayError(ShardrecError):
+    """The live log cannot be read or written just now."""
+
+
+def database_url() -> str:
+    """Empty for SQLite in the home."""
+    return os.environ.get(URL_VARIABLE, "").strip()
+
+
+def max_overlay_events() -> int:
+    given = os.environ.get(OVERLAY_VARIABLE, "").strip() or str(_OVERLAY_EVENTS)
+    if not (given.isdecimal() and len(given) < 12 and int(given) > 0):
+        raise InputError("should be a whole number above 0.", OVERLAY_VARIABLE)
+    return int(given)
+
+
+def open_log(home: Path, writable: bool) -> "LiveLog":
+    """It connects only when it is used, and SQLite's file is made by the first write."""
+    from service.live.database import LiveDatabase
+    from service.live.log import LiveLog
+
+    return LiveLog(LiveDatabase(home, database_url(), writable))
+
+
+def has_log(home: Path) -> bool:
+    """False for a home that has never had live data."""
+    return bool(database_url()) or (home / SQLITE_FILE).exists()

@@ -1,0 +1,70 @@
+"""The tables of the live log. They are a stored format: to change one, raise `SCHEMA_VERSION`."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+
+SCHEMA_VERSION = 1
+metadata = MetaData()
+
+schema_version = Table("shardrec_schema", metadata, Column("version", Integer, nullable=False))
+
+# A writer holds its model's row until it commits. So serials become visible in order, which those
+# of a database's own sequence do not, and a follower needs to remember only one number.
+heads = Table(
+    "shardrec_heads",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("serial", BigInteger, nullable=False),
+    Column("record_bytes", BigInteger, nullable=False),
+)
+
+_HAS_ID = text("event_id IS NOT NULL")
+events = Table(
+    "shardrec_events",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("serial", BigInteger, primary_key=True),
+    Column("user_id", Text, nullable=False),
+    Column("item_id", Text, nullable=False),
+    Column("time", Double, nullable=False),
+    Column("type", Text),
+    Column("basket", Text),
+    Column("event_id", Text),
+    Column("list_id", Text),
+    Index("shardrec_events_by_user", "model", "user_id"),
+    Index(
+        "shardrec_events_by_id",
+        "model",
+        "event_id",
+        unique=True,
+        sqlite_where=_HAS_ID,
+        postgresql_where=_HAS_ID,
+    ),
+    sqlite_with_rowid=False,
+)
+
+# One row for each item or user, with the serial of its last change: see `LiveRecord`.
+# `fields` is JSON, {name: [value, the serial at which it was set]}.
+records = Table(
+    "shardrec_records",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("subject", Text, primary_key=True),
+    Column("key", BigInteger, primary_key=True),
+    Column("id", Text),
+    Column("fields", Text, nullable=False),
+    Column("hidden", Boolean, nullable=False),
+    Column("forgotten", BigInteger, nullable=False),
+    Column("serial", BigInteger, nullable=False),
+    Index("shardrec_records_by_serial", "model", "serial"),
+)

@@ -1,0 +1,106 @@
+"""What a model knows of its users: those of its version, and those of its live log."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from embeddings.keys import id_key, keys_of
+from recommender.data.frame import Column, Frame
+from recommender.errors import NotFoundError, quoted
+from recommender.inference.live.data import LiveData
+from recommender.inference.live.events import LONGEST_HISTORY
+from recommender.store import layout
+from recommender.store.live_log import Fields
+from service.live.log import LiveLog
+from service.registry.loaded import LoadedModel
+
+_Entry = tuple[str | None, float | None, str | None]  # item, time and type
+
+
+@dataclass(frozen=True)
+class UserProfile:
+    """The fields of the route's reply."""
+
+    id: str
+    history: list[dict[str, str | None]]
+    fields: Fields
+
+
+def profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:
+    """The history also has recorded events that the version has no use for yet."""
+    recorded = log.events_of(model.name, user, model.manifest.live.events_until, LONGEST_HISTORY)
+    recorded.sort(key=lambda event: event.time)
+    entries = _stored_entries(model, user)
+    # A version without `event` keeps no types, so there they tell no two events apart.
+    seen = set(entries)
+    for event in recorded:
+        identity = (event.item_id, event.time, event.type if model.spec.event else None)
+        if identity not in seen:
+            seen.add(identity)
+            entries.append((event.item_id, event.time, event.type))
+    if model.schema.events.has_clock:
+        entries.sort(key=lambda entry: entry[1] or 0.0)
+
+    fields = _fields(model, user)
+    if not (entries or fields):
+        raise NotFoundError(f"{model.name} knows nothing of the user {quoted(user)}.")
+    history = [
+        {"item": item, "time": _iso(time), "type": kind}
+        for item, time, kind in entries[-LONGEST_HISTORY:]
+    ]
+    return UserProfile(user, history, fields)
+
+
+def _stored_entries(model: LoadedModel, user: str) -> list[_Entry]:
+    data = model.served.data
+    histories = data.histories
+    assert histories is not None and data.catalogue is not None
+    key = keys_of([user])
+    if data.is_forgotten(key)[0]:
+        return []
+    entries = histories.entries(histories.find(key)).ids[-LONGEST_HISTORY:]
+    items = data.catalogue.ids(histories.items[entries])
+    times: list[float | None] = [None] * len(entries)
+    if model.schema.events.has_clock and histories.times is not None:
+        times = [round(time, 3) for time in histories.times[entries].tolist()]
+    types: list[str | None] = [None] * len(entries)
+    if model.spec.event and histories.types is not None:
+        names = {id_key(name): name for name in model.spec.event.weights}
+        types = [names.get(key) for key in histories.types[entries].tolist()]
+    return list(zip(items, times, types, strict=True))
+
+
+def _fields(model: LoadedModel, user: str) -> Fields:
+    data = model.served.data
+    names = model.schema.user_column_names
+    frame = data.joiner(names)(Frame(1, {str(model.schema.user): Column([user])}))
+    fields = {name: frame.texts(name)[0] for name in names}
+    if isinstance(data, LiveData):
+        fields |= data.user_fields.by_key.get(id_key(user), {})
+    return {name: value for name, value in fields.items() if value}
+
+
+def _iso(time: float | None) -> str | None:
+    if time is None:
+        return None
+    return datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds")
+
+
+def all_users(log: LiveLog, model: LoadedModel, at_once: int) -> Iterator[list[str]]:
+    """The version's, less the forgotten, and then the others who have recorded events."""
+    data = model.served.data
+    assert data.histories is not None
+    for batch in pq.ParquetFile(model.folder / layout.USERS).iter_batches(at_once):
+        users = np.array(batch.column(0).to_pylist(), object)
+        remembered = users[~data.is_forgotten(keys_of(users.tolist()))].tolist()
+        if remembered:
+            yield remembered
+    recorded = log.users_after(model.name, model.manifest.live.events_until)
+    keys = keys_of(recorded)
+    is_new = (data.histories.find(keys) < 0) | data.is_forgotten(keys)
+    newcomers = sorted(np.array(recorded, object)[is_new].tolist())
+    for start in range(0, len(newcomers), at_once):
+        yield newcomers[start : start + at_once]

@@ -1,0 +1,47 @@
+"""The users whom a job must leave out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from embeddings.keys import is_among
+from recommender.store.live_log import SERIALS_A_SECOND, LiveRecord
+from recommender.store.side_tables import KEY_COLUMN
+
+
+@dataclass(frozen=True)
+class ForgottenUsers:
+    """Both arrays are int64 [users]. It travels to Ray tasks."""
+
+    keys: np.ndarray
+    """Rising."""
+    serials: np.ndarray
+
+    @staticmethod
+    def of(records: Iterable[LiveRecord]) -> ForgottenUsers:
+        pairs = sorted((record.key, record.forgotten) for record in records if record.forgotten)
+        return ForgottenUsers(*np.array(pairs, np.int64).reshape(-1, 2).T)
+
+    def since(self, serial: int) -> ForgottenUsers:
+        """Those whom a version that read the log up to there may still have."""
+        is_later = self.serials > serial
+        return ForgottenUsers(self.keys[is_later], self.serials[is_later])
+
+    def had_rows(self, users: np.ndarray, times: np.ndarray | None) -> np.ndarray:
+        """bool [rows]: whether each is undated, or from before its user was forgotten."""
+        is_theirs = is_among(users, self.keys)
+        if times is not None and is_theirs.any():
+            serials = self.serials.take(self.keys.searchsorted(users), mode="clip")
+            is_theirs &= ~(times * SERIALS_A_SECOND > serials)
+        return is_theirs
+
+    def removed_from(self, table: pa.Table) -> pa.Table:
+        """`table` has a row for each user."""
+        return table.filter(~is_among(table[KEY_COLUMN].to_numpy(), self.keys))
+
+
+NOBODY = ForgottenUsers.of([])
