@@ -12,6 +12,10 @@ x-ray-environment: &ray-environment
   RAY_AUTH_MODE: token
   RAY_AUTH_TOKEN_PATH: /token/ray
 
+x-database-environment: &database-environment
+  SHARDREC_DATABASE_URL: postgresql://shardrec@database/postgres
+  SHARDREC_DATABASE_PASSWORD_FILE: /password/database
+
 x-checks: &checks {interval: 5s, timeout: 10s, retries: 6, start_period: 90s}
 
 services:
@@ -20,8 +24,21 @@ services:
     # Only this service builds. Several that build one tag at once get in each other's way.
     build: {context: ., dockerfile: deploy/Dockerfile}
     restart: "no"
-    command: [python, -m, service.node, secrets, /token/ray, /keys/admin, /keys/api]
-    volumes: [token:/token, keys:/keys]
+    command: [python, -m, service.node, secrets, /token/ray, /keys/admin, /keys/api,
+              /keys/events, /password/database]
+    volumes: [token:/token, keys:/keys, password:/password]
+
+  database:
+    image: postgres:17
+    restart: unless-stopped
+    environment: {POSTGRES_USER: shardrec, POSTGRES_PASSWORD_FILE: /password/database}
+    volumes: [database:/var/lib/postgresql/data, password:/password:ro]
+    healthcheck:
+      <<: *checks
+      # By TCP, because the image's first, temporary server listens only on a socket.
+      test: [CMD, pg_isready, --host=127.0.0.1, --username=shardrec, --dbname=postgres, --quiet]
+    depends_on:
+      secrets: {condition: service_completed_successfully}
 
   ray-head:
     <<: *image
@@ -54,8 +71,9 @@ services:
     <<: *image
     command: [python, -m, service.node, serve, /keys, --host=0.0.0.0, --data-root=/data/files,
               "--ray-address=http://ray-head:8265"]
-    environment: *ray-environment
-    volumes: [data:/data, token:/token:ro, keys:/keys:ro]
+    environment:
+      <<: [*ray-environment, *database-environment]
+    volumes: [data:/data, token:/token:ro, keys:/keys:ro, password:/password:ro]
     ports: ["127.0.0.1:8000:8000"]
     stop_grace_period: 40s
     healthcheck: &ready
@@ -63,17 +81,20 @@ services:
       test: [CMD, python, -m, service.node, probe, "http://127.0.0.1:8000/readyz"]
     depends_on:
       ray-head: {condition: service_healthy}
+      database: {condition: service_healthy}
 
   inference:
     <<: *image
     command: [python, -m, service.node, serve, /keys, --host=0.0.0.0, --role=inference]
-    environment: {SHARDREC_HOME: /data/home}
-    volumes: [data:/data:ro, keys:/keys:ro]
+    environment:
+      <<: *database-environment
+      SHARDREC_HOME: /data/home
+    volumes: [data:/data:ro, keys:/keys:ro, password:/password:ro]
     ports: ["127.0.0.1:8001:8000"]
     stop_grace_period: 40s
     healthcheck: *ready
     depends_on:
-      secrets: {condition: service_completed_successfully}
+      database: {condition: service_healthy}
 
   prometheus:
     profiles: [monitoring]
@@ -84,4 +105,4 @@ services:
     depends_on:
       secrets: {condition: service_completed_successfully}
 
-volumes: {data: {}, token: {}, keys: {}}
+volumes: {data: {}, token: {}, keys: {}, password: {}, database: {}}

@@ -13,7 +13,7 @@ RUN pip install --no-deps -r /tmp/requirements.txt \
 COPY . /src
 RUN pip install --no-deps /src && rm -r /src \
     && useradd --create-home --uid 1000 shardrec \
-    && install -d -o shardrec /data /token /keys
+    && install -d -o shardrec /data /token /keys /password
 
 USER 1000
 WORKDIR /home/shardrec

@@ -1,6 +1,7 @@
 # Needs the KubeRay operator, the image of deploy/Dockerfile where the cluster can pull it, and:
 #   kubectl create secret generic shardrec --from-literal=ray="$(openssl rand -hex 32)" \
 #     --from-literal=admin="$(openssl rand -hex 32)" --from-literal=api="$(openssl rand -hex 32)"
+# For live data, add `events`, a key, and `database`, the URL of your PostgreSQL.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: shardrec}
@@ -83,6 +84,10 @@ spec:
           env:
             - {name: SHARDREC_ADMIN_KEY, valueFrom: {secretKeyRef: {name: shardrec, key: admin}}}
             - {name: SHARDREC_API_KEY, valueFrom: {secretKeyRef: {name: shardrec, key: api}}}
+            - name: SHARDREC_EVENTS_KEY
+              valueFrom: {secretKeyRef: {name: shardrec, key: events, optional: true}}
+            - name: SHARDREC_DATABASE_URL
+              valueFrom: {secretKeyRef: {name: shardrec, key: database, optional: true}}
             - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: shardrec, key: ray}}}
           readinessProbe: {httpGet: {path: /readyz, port: 8000}}
           livenessProbe: {httpGet: {path: /healthz, port: 8000}, initialDelaySeconds: 60}
@@ -106,6 +111,10 @@ spec:
           command: [shardrec, serve, --host=0.0.0.0, --role=inference]
           env:
             - {name: SHARDREC_API_KEY, valueFrom: {secretKeyRef: {name: shardrec, key: api}}}
+            - name: SHARDREC_EVENTS_KEY
+              valueFrom: {secretKeyRef: {name: shardrec, key: events, optional: true}}
+            - name: SHARDREC_DATABASE_URL
+              valueFrom: {secretKeyRef: {name: shardrec, key: database, optional: true}}
           readinessProbe: {httpGet: {path: /readyz, port: 8000}}
           livenessProbe: {httpGet: {path: /healthz, port: 8000}, initialDelaySeconds: 60}
           volumeMounts: [{name: data, mountPath: /data, readOnly: true}]

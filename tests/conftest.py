@@ -7,6 +7,8 @@ from hypothesis import settings
 
 from tests.support import shop
 from tests.support.jobs import Home
+from tests.support.postgres import Postgres, program
+from tests.support.processes import need
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for name in [name for name in os.environ if name.startswith(("SHARDREC_", "RAY_ADDRESS"))]:
@@ -64,3 +66,27 @@ def copied(tmp_path, trained):
 def here(tmp_path):
     """An empty home whose jobs read the files that a test writes."""
     return Home(tmp_path / "home", tmp_path)
+
+
+@pytest.fixture
+def shop_home(tmp_path, trained, blended):
+    """A copy of the models of both, to be given live data."""
+    for source in (trained, blended):
+        shutil.copytree(source.path / "models", tmp_path / "shop" / "models", dirs_exist_ok=True)
+    return Home(tmp_path / "shop", trained.data)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    need(program("initdb") or "initdb")
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store(request, monkeypatch):
+    """Live data goes to each in turn, also that of the processes which the test starts."""
+    if request.param == "postgresql":
+        url = request.getfixturevalue("postgres").new_database()
+        monkeypatch.setenv("SHARDREC_DATABASE_URL", url)
+    return request.param

@@ -76,8 +76,11 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
     from training.export.version import ValidatedVersion, VersionExporter  # first need of torch
 
     summary = prepared.summary
-    exporter = VersionExporter(job.spec, summary.data, prepared.components, first, folder)
     record = source.training_record(folder, run)
+    choices_from = _keep_parents_choices(job, record)
+    exporter = VersionExporter(
+        job.spec, summary.data, prepared.components, first, folder, choices_from=choices_from
+    )
     manifest = exporter.export(record, ("valid",) if refits else ("valid", "test"))
     if refits:
         validated = ValidatedVersion(manifest.result, first)
@@ -90,6 +93,31 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
     manifest.result.parent = int(job.parent.name) if job.parent else None
     manifest.live = _log_mark(job)
     return manifest
+
+
+def _keep_parents_choices(job: TrainingJob, record: TrainingRecord) -> Path | None:
+    """The parent, if its blend is to be kept. That is then noted in the record.
+
+    Rows that the parent has learnt are never held out, so a nightly job validates on one day's. A
+    ranker that is fitted to so few is far worse than the one it would replace.
+    """
+    if job.parent is None:
+        return None
+    prepared = job.folder.prepared
+    parent = Manifest.read(job.parent)
+    rows = TrainingRecord.read(job.parent).rows_behind_choices
+    has_same_signals = (
+        parent.components == prepared.components
+        and parent.data.events == prepared.summary.data.events
+    )
+    if not (parent.result.sources and has_same_signals and record.rows.valid < rows / 2):
+        return None
+    record.inherited_choices = rows
+    record.notes.append(
+        f"The blend and the linear model keep the settings of version {parent.result.version}, "
+        f"which were chosen on {rows:,} validation rows. This job has {record.rows.valid:,}."
+    )
+    return job.parent
 
 
 def _log_mark(job: TrainingJob) -> LogMark:

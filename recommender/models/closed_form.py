@@ -81,7 +81,12 @@ class FitInputs:
     """The components of the version that have been made so far."""
     validation: Validation | None
     validated: Path | None
-    """In a refit: this component's folder from before it, whose choices are to be kept."""
+    """This component's folder in a version whose choices are to be kept.
+
+    That is the one from before a refit, or the parent of a warm start with few validation rows.
+    """
+    is_refit: bool = False
+    """If so, that version has the same catalogue."""
 
 
 class ClosedFormFamily(ModelFamily[OptionsType]):

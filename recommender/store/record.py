@@ -71,6 +71,12 @@ class TrainingRecord(BaseModel):
     notes: list[str]
     split: SplitReport = SplitReport()
     sources: list[SourceReport] = []
+    inherited_choices: int | None = None
+    """If the closed-form components kept an ancestor's choices: its validation rows."""
+
+    @property
+    def rows_behind_choices(self) -> int:
+        return self.inherited_choices or self.rows.valid
 
     @classmethod
     def read(cls, version: Path) -> TrainingRecord:

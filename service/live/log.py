@@ -47,7 +47,7 @@ class LiveLog:
         self._advance_head = (
             database.insert(heads)
             .values(model=sa.bindparam("name"), serial=now + count, record_bytes=0)
-            .on_conflict_do_update([heads.c.model], set_={"serial": later + count})
+            .on_conflict_do_update(index_elements=[heads.c.model], set_={"serial": later + count})
             .returning(heads.c.serial, heads.c.record_bytes)
         )
 
@@ -116,7 +116,7 @@ class LiveLog:
     ) -> None:
         insert = self.database.insert(records)
         upsert = insert.on_conflict_do_update(
-            records.primary_key.columns,
+            index_elements=records.primary_key.columns,
             set_={
                 each.name: insert.excluded[each.name] for each in records.c if not each.primary_key
             },

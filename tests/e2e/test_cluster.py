@@ -7,6 +7,7 @@ import yaml
 
 from tests.support import shop
 from tests.support.compose import Compose
+from tests.support.postgres import program
 from tests.support.processes import REPOSITORY, SLOW_AGENTS, need, wait_for
 
 JOB = shop.but(
@@ -66,6 +67,7 @@ def test_the_kuberay_manifest_gives_the_shared_volume_to_our_user():
 @pytest.fixture
 def cluster(tmp_path):
     need("ip")
+    need(program("initdb") or "initdb")
     if subprocess.run(
         ["unshare", "--net", "--mount", "--uts", "true"], capture_output=True
     ).returncode:
@@ -135,3 +137,17 @@ def test_a_job_outlives_a_host_and_the_head_and_is_served_by_the_replica(cluster
         "POST", "inference:8000/v1/models/clicks/predict", caller, json=rows
     ).json()
     assert reply["version"] == 1 and reply["scores"][0] > 0.5 > reply["scores"][1]
+
+    def listed():
+        route = "inference:8000/v1/models/clicks/recommend"
+        reply = cluster.call("POST", route, caller, json={"user": "u1"}).json()
+        return [item["id"] for item in reply["items"]]
+
+    bought, sold_out, *others = listed()
+    shop_key = (cluster.folder / "keys/events").read_text()
+    events = {"events": [{"user": "u1", "item": bought}]}
+    sent = cluster.call("POST", "api:8000/v1/models/clicks/events", shop_key, json=events)
+    assert sent.json()["accepted"] == 1
+    api("PATCH", "models/clicks/items", json={"items": [{"id": sold_out, "hidden": True}]})
+    wait_for(lambda: listed()[:8] == others)
+    assert not (cluster.folder / "data/home/live.sqlite").exists()

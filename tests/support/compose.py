@@ -15,6 +15,7 @@ from pathlib import Path
 import httpx
 import yaml
 
+from tests.support import postgres
 from tests.support.processes import REPOSITORY, wait_for
 
 SERVICES = yaml.safe_load((REPOSITORY / "docker-compose.yml").read_text())["services"]
@@ -44,6 +45,7 @@ class Compose:
                     f"{name}-{n + 1}" if count else name: service for n in range(count or 1)
                 }
         self._started = {}
+        self._database = None
         self.addresses = {
             name: f"10.213.0.{n}" for n, name in enumerate([*self.containers, "client"], 2)
         }
@@ -70,7 +72,8 @@ class Compose:
             with suppress(subprocess.CalledProcessError):
                 self.kill(name)
                 ip("netns", "delete", self._prefix + name)
-        shutil.rmtree(self._temporary)
+        for folder in filter(None, [self._temporary, self._database]):
+            shutil.rmtree(folder)
 
     def _in_folders(self, name, text):
         for volume in self.containers.get(name, {}).get("volumes", []):
@@ -94,9 +97,19 @@ class Compose:
         arguments = [self._in_folders(name, str(part)) for part in command]
         return subprocess.Popen([*enter, *arguments], env=variables, cwd=self.folder, **options)
 
+    def _command(self, name):
+        """The database has none of its own. This does what its image would with its settings."""
+        if "command" in self.containers[name]:
+            return self.containers[name]["command"]
+        settings = self.containers[name]["environment"]
+        assert settings["POSTGRES_USER"] == postgres.USER
+        password = Path(self._in_folders(name, settings["POSTGRES_PASSWORD_FILE"])).read_text()
+        self._database = self._database or postgres.new_cluster(password)
+        return postgres.server_command(self._database, "0.0.0.0", 5432)
+
     def start(self, name):
         with (self.folder / f"{name}.log").open("a") as log:
-            process = self.run(name, self.containers[name]["command"], stdout=log, stderr=log)
+            process = self.run(name, self._command(name), stdout=log, stderr=log)
         self._started[name] = process
         return process
 

@@ -49,7 +49,10 @@ class VersionExporter:
         version: Path,
         job: JobFolder,
         validated: ValidatedVersion | None = None,
+        choices_from: Path | None = None,
     ) -> None:
+        """`choices_from` is a stored version whose closed-form components' choices are kept."""
+        self._choices_from = choices_from
         self._spec = spec
         self._stored_schema = schema
         self._components = components
@@ -134,7 +137,10 @@ class VersionExporter:
         earlier = self._served(count=number).components
         if self._validated and self._validated.folder:
             validated = self._validated.folder / self._components[number].folder
-            return FitInputs(interactions, self._data, earlier, None, validated)
+            return FitInputs(interactions, self._data, earlier, None, validated, is_refit=True)
+        if self._choices_from:
+            inherited = self._choices_from / self._components[number].folder
+            return FitInputs(interactions, self._data, earlier, None, inherited)
         validation = self._evaluators.get("valid")
         assert validation is None or isinstance(validation, RetrieverEvaluator)
         return FitInputs(interactions, self._data, earlier, validation, None)

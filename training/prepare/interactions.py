@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 
+import numpy as np
 import pyarrow.parquet as pq
 
 from recommender.config.job import JobSpec
@@ -23,6 +24,8 @@ from training.prepare.live_fields import LiveFieldMerger
 from training.prepare.parent import ParentVersion
 from training.prepare.prepared import PreparedData
 from training.prepare.stats import DatasetStats
+
+_TELLING_ABSENCE = 3
 
 
 def write_interactions(
@@ -64,7 +67,7 @@ def write_interactions(
     if schema.has_label or not len(catalogue):
         return None
 
-    items = _encode_items(schema, sides, catalogue)
+    items = _encode_items(schema, sides, catalogue, writer.train_counts)
     for slot in slots_of(schema.item_features):
         bags = items.bags[slot.name]
         stats.keys[slot.table].add(bags.ids, writer.train_counts[bags.owners])
@@ -98,8 +101,17 @@ def _use_for_training(
                 valid.add(validated, validated.user)
 
 
-def _encode_items(schema: Schema, sides: list[SideTable], catalogue: Catalogue) -> ItemRows:
+def _encode_items(
+    schema: Schema, sides: list[SideTable], catalogue: Catalogue, todays_counts: np.ndarray
+) -> ItemRows:
+    """An item with a count is drawn as a negative.
+
+    A warm start on one week's rows would so push down every item that the week lacks, and its
+    lists would narrow week by week. By the rule of three, an absence is evidence only where three
+    rows were to be expected. The other absent items are left as the parent has them.
+    """
+    counts = catalogue.train_counts
+    expected = counts * (todays_counts.sum() / max(1, counts.sum()))
+    counts = np.where((todays_counts > 0) | (expected >= _TELLING_ABSENCE), counts, 0)
     items = VersionData(schema, sides, catalogue, None).encode_catalogue()
-    return ItemRows(
-        items.size, items.bags, items.numbers, catalogue.train_counts, catalogue.first_parts
-    )
+    return ItemRows(items.size, items.bags, items.numbers, counts, catalogue.first_parts)

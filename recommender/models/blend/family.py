@@ -82,7 +82,7 @@ class BlendFamily(ClosedFormFamily[Section]):
     takes_new_items = True
 
     def fit(self, inputs: FitInputs, folder: Path) -> None:
-        """A refit counts again, with the validation rows, and keeps the rest."""
+        """Where choices are kept, it counts again and keeps the ranker."""
         from recommender.models.blend.content import content_features, content_neighbours
         from recommender.models.blend.fit import fit_blend
 
@@ -90,17 +90,18 @@ class BlendFamily(ClosedFormFamily[Section]):
         decayed_counts = inputs.interactions.decayed_counts()
         audiences = count_audiences(inputs.interactions)
         segments = SegmentShares.count(inputs.data, inputs.interactions)
-        if inputs.validated:
-            validated = _StoredBlend.open(inputs.validated)
-            counts = BlendCounts(half_lives, decayed_counts, audiences, validated.counts.content)
-            _StoredBlend(counts, validated.ranker, validated.reports, segments).save(folder)
-            return
+        validated = _StoredBlend.open(inputs.validated) if inputs.validated else None
         data = inputs.data
         content = None
-        if content_features(data):
+        if validated and inputs.is_refit:
+            content = validated.counts.content
+        elif content_features(data):
             some_users = next(inputs.interactions.blocks())
             content = content_neighbours(data, decayed_counts[0], some_users)
         counts = BlendCounts(half_lives, decayed_counts, audiences, content)
+        if validated:
+            _StoredBlend(counts, validated.ranker, validated.reports, segments).save(folder)
+            return
         sources = all_sources(data, counts, inputs.earlier)
         ranker, reports = fit_blend(sources, inputs.validation, data.schema.events.counts_repeats)
         _StoredBlend(counts, ranker, reports, segments).save(folder)

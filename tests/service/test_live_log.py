@@ -1,0 +1,199 @@
+"""The log in both of its stores, and what may be written to it."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import pytest
+import sqlalchemy as sa
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recommender.errors import ConflictError, InputError, ShardrecError
+from service.live import intake, tables
+from service.live import log as live_log
+from service.live.log import NewEvent
+from service.live.moving import move_from_sqlite
+from service.live.records import RecordChange
+from service.live.settings import open_log
+from tests.support.live import Live
+
+ODD = "'; DROP TABLE shardrec_events; -- %s :name ? 茶"
+
+
+@pytest.fixture
+def log(tmp_path, store):
+    log = open_log(tmp_path, writable=True)
+    with closing(log.database):
+        yield log
+
+
+def items(log, model="m", after=0, until=None):
+    pages = log.event_pages(model, after, log.heads().get(model, 0) if until is None else until)
+    return [item for page in pages for item in page.items]
+
+
+def test_nothing_is_made_until_something_is_written(log, tmp_path):
+    assert log.heads() == {} and log.events_of("m", "u", 0, 9) == []
+    assert not (tmp_path / "live.sqlite").exists()
+
+
+def test_an_id_is_taken_once_for_each_model_and_text_stays_text(log, monkeypatch):
+    monkeypatch.setattr(live_log, "_PAGE_EVENTS", 2)
+    batch = [NewEvent(ODD, ODD, 1.5, ODD, ODD, ODD, ODD), NewEvent("u", "again", 2, event_id=ODD)]
+    batch += [NewEvent("u", "no id", 2)] * 2
+    assert [log.add_events(model, batch) for model in ("m", "m", "other")] == [3, 2, 3]
+    assert items(log) == [ODD, *["no id"] * 4]
+    assert log.events_of("m", ODD, 0, 9) == batch[:1]
+    log.change("m", "item", [RecordChange(ODD, {ODD: ODD})])
+    assert [(each.id, each.fields) for each in log.records_after("m", 0)] == [(ODD, {ODD: ODD})]
+
+
+def test_a_follower_misses_nothing_while_many_write(log, tmp_path):
+    def write(writer):
+        own = open_log(tmp_path, writable=True)
+        for number in range(25):
+            batch = [NewEvent("u", f"{writer} {number} {n}", 1) for n in range(1 + 9 * writer)]
+            own.add_events("m", [*batch, NewEvent("u", f"all {number}", 1, event_id=str(number))])
+        own.database.close()
+
+    followed = []
+    serial = 0
+    with ThreadPoolExecutor(4) as threads:
+        writers = [threads.submit(write, writer) for writer in range(4)]
+        while not all(writer.done() for writer in writers):
+            head = log.heads().get("m", 0)
+            followed += items(log, after=serial, until=head)
+            serial = head
+    assert [writer.result() for writer in writers] == [None] * 4
+    followed += items(log, after=serial)
+    assert len(followed) == len(set(followed)) == 25 * (1 + 10 + 19 + 28 + 1)
+
+
+def test_serials_rise_although_the_clock_goes_back(log, monkeypatch):
+    log.add_events("m", [NewEvent("u", "first", 1)])
+    monkeypatch.setattr(live_log.time, "time", lambda: 5.0)
+    log.add_events("m", [NewEvent("u", "second", 1)])
+    assert items(log) == ["first", "second"]
+
+
+def test_a_forgotten_user_leaves_no_text(log, tmp_path):
+    log.add_events("m", [NewEvent("user-7731", "item-7731", 1), NewEvent("other", "kept", 1)])
+    log.change("m", "user", [RecordChange("user-7731", {"mail": "mail-7731"})])
+    given_to_a_job = log.heads()["m"]
+    log.forget("m", "user-7731")
+    log.change("m", "user", [RecordChange("user-7731", {"mail": "m-7731"})], given_to_a_job)
+    (tombstone,) = log.records_after("m", 0)
+    assert items(log) == ["kept"] and (tombstone.id, tombstone.fields) == (None, {})
+    assert all(b"-7731" not in path.read_bytes() for path in tmp_path.glob("live.sqlite*"))
+
+
+def test_past_their_bound_fields_are_refused_but_items_can_be_hidden(log, monkeypatch):
+    monkeypatch.setattr(live_log, "MAX_RECORD_BYTES", 2000)
+    for _ in range(3):
+        log.change("m", "item", [RecordChange("a", {"text": "x" * 1000})])
+    with pytest.raises(ConflictError, match="can still be hidden"):
+        log.change("m", "item", [RecordChange("b", {"text": "x" * 1000})])
+    log.change("m", "item", [RecordChange(id, hidden=True) for id in "cde"])
+    log.change("m", "item", [RecordChange("a", {"text": "short"})])
+    with pytest.raises(InputError, match="more than 100 live fields"):
+        log.change("m", "item", [RecordChange("a", dict.fromkeys(map(str, range(100))))])
+    assert sorted(record.id for record in log.records_after("m", 0)) == list("acde")
+
+
+def test_a_newer_schema_is_refused_by_name(log, tmp_path):
+    with log.database.writing() as connection:
+        connection.execute(sa.update(tables.schema_version), {"version": 99})
+    with pytest.raises(ShardrecError, match="schema version 99"):
+        open_log(tmp_path, writable=True).heads()
+
+
+def test_a_home_s_data_moves_into_postgresql_once(shop_home, postgres, monkeypatch):
+    live = Live(shop_home, "next")
+    live.had("new", "i5")
+    live.item("i9", hidden=True, price=3)
+    live.forget("u1")
+    expected = [live.recommend(user) for user in ("new", "u1")]
+    live.log.database.close()
+    file = shop_home.path / "live.sqlite"
+    kept = file.read_bytes()
+    monkeypatch.setenv("SHARDREC_DATABASE_URL", postgres.new_database())
+    for _ in range(2):  # as after a crash before the file was removed
+        file.write_bytes(kept)
+        move_from_sqlite(shop_home.path, open_log(shop_home.path, True).database)
+        moved = Live(shop_home, "next")
+        assert not file.exists() and [moved.recommend(user) for user in ("new", "u1")] == expected
+    moved.had("new", "i6")
+    file.write_bytes(kept)
+    with pytest.raises(ShardrecError, match="have live data for next"):
+        move_from_sqlite(shop_home.path, moved.log.database)
+
+
+def test_a_restored_database_is_read_from_its_start(shop_home, tmp_path):
+    live = Live(shop_home, "next")
+    live.item("kept", price=1)
+    live.log.database.close()
+    shutil.copy(shop_home.path / "live.sqlite", tmp_path / "backup")
+    live.item("lost", price=1)
+    cheapest = [{"column": "price", "at_most": 1}]
+    assert set(live.recommend(filter=cheapest).ids) == {"kept", "lost"}
+    live.log.database.close()
+    shutil.copy(tmp_path / "backup", shop_home.path / "live.sqlite")
+    live.follow()
+    live.item("dear", price=9)
+    assert live.recommend(filter=cheapest).ids == ["kept"]
+
+
+@pytest.mark.parametrize(
+    "time",
+    ["2023-11-14T22:13:20Z", "2023-11-14 23:13:20+01:00", 1.7e9, "1700000000", 1_700_000_000_000],
+)
+def test_the_forms_of_a_time(time):
+    (event,) = intake.read_events([{"user": 7.0, "item": " a ", "time": time}], None)
+    assert event == NewEvent("7", "a", 1.7e9)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "reason"),
+    [
+        ("user", " ", "is blank"),
+        ("item", "x" * 513, "more than 512"),
+        ("id", "a\x00", "zero byte"),
+        *(
+            ("time", time, "ISO 8601")
+            for time in ("01/02/2024", 20240131, "", "nan", "inf", 10**400)
+        ),
+    ],
+    ids=lambda value: str(value)[:12].replace("\x00", ""),
+)
+def test_a_bad_event_is_named(key, value, reason):
+    good = {"user": "u", "item": "i"}
+    with pytest.raises(InputError, match=reason) as refusal:
+        intake.read_events([good, good | {key: value}], None)
+    assert refusal.value.field == f"events[1].{key}"
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"price": "dear"}, r"items\[1\].fields.price: 'dear' is not a number"),
+        ({"title": {"en": "Mug"}}, "should be text, a number"),
+        ({"title": "x" * 100_001}, "more than 100,000"),
+        ({"title": "a", "Title": "b"}, "one field twice"),
+        ({"item": "i3"}, "differs from `id`"),
+        ({" ": 1}, "blank name"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_field_refuses_its_whole_batch(shop_home, fields, reason):
+    live = Live(shop_home, "next")
+    with pytest.raises(InputError, match=reason):
+        live.change("item", {"id": "i1", "hidden": True}, {"id": "i2", "fields": fields})
+    assert live.log.heads() == {}
+
+
+@given(st.one_of(st.text("0123456789-:TZ+. e"), st.floats(), st.integers(), st.dates().map(str)))
+def test_any_time_is_refused_or_lies_between_1970_and_now(time):
+    with suppress(InputError):
+        (event,) = intake.read_events([{"user": "u", "item": "i", "time": time}], None)
+        assert 0 <= event.time <= live_log.time.time() + 1
