@@ -181,7 +181,8 @@ def _intake(bench: Bench, traffic: _Traffic) -> Json:
     """The bare inserts go through the driver into the same table, a transaction for each batch."""
     url = bench.variables.get("SHARDREC_DATABASE_URL")
     marks = ", ".join(["%s" if url else "?"] * 6)
-    insert = f"INSERT INTO shardrec_events (model, serial, user_id, item_id, time, event_id) VALUES ({marks})"
+    columns = "model, serial, user_id, item_id, time, event_id"
+    insert = f"INSERT INTO shardrec_events ({columns}) VALUES ({marks})"
     rates: dict[str, list[float]] = {"bare": [], "route": []}
     serial = 0
     with bench.server(SHARDREC, "serve") as (api, _):

@@ -14,7 +14,14 @@ from typing import Any
 
 import numpy as np
 
-_CODES = {"float32": "F32", "float64": "F64", "int32": "I32", "int64": "I64", "uint8": "U8"}
+_CODES = {
+    "float32": "F32",
+    "float16": "F16",
+    "float64": "F64",
+    "int32": "I32",
+    "int64": "I64",
+    "uint8": "U8",
+}
 _TYPES = {code: np.dtype(name) for name, code in _CODES.items()}
 _CHUNK_VALUES = 1 << 21
 _LENGTH_BYTES = 8  # a file starts with the length of its JSON header

@@ -1,4 +1,4 @@
-"""Thins item-to-item weights down to an `ItemMatrix`. Serving imports it only for new items."""
+"""Thins item-to-item weights down to an `ItemMatrix`. Serving needs SciPy only for new items."""
 
 from collections.abc import Iterator
 from itertools import pairwise

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import orjson
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
@@ -43,8 +44,19 @@ class LiveDatabase:
         self._turn: AbstractContextManager[object] = nullcontext() if url else threading.Lock()
 
     def insert(self, table: sa.Table) -> Any:
-        """An INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
+        """An INSERT that has `on_conflict_do_update`."""
         return sqlite.insert(table) if self._file else postgresql.insert(table)
+
+    def insert_new(
+        self, connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]
+    ) -> int:
+        """Inserts the rows that no unique index refuses, in order, and returns how many."""
+        if self._file:
+            return connection.execute(sqlite.insert(table).on_conflict_do_nothing(), rows).rowcount
+        # One statement for all of them takes a fraction of the time of one for each.
+        given = f"json_populate_recordset(NULL::{table.name}, %s)"
+        statement = f"INSERT INTO {table.name} SELECT * FROM {given} ON CONFLICT DO NOTHING"
+        return connection.exec_driver_sql(statement, (orjson.dumps(rows).decode(),)).rowcount
 
     def exists(self) -> bool:
         """Whether anything has ever been written."""
@@ -87,7 +99,9 @@ class LiveDatabase:
                 if self._file:
                     connection.exec_driver_sql("PRAGMA journal_mode = WAL")
                 tables.metadata.create_all(connection)
-                connection.execute(sa.insert(tables.schema_version), {"version": 1})
+                connection.execute(
+                    sa.insert(tables.schema_version), {"version": tables.SCHEMA_VERSION}
+                )
 
 
 def _require_readable(version: int) -> None:

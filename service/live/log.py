@@ -36,11 +36,6 @@ class LiveLog:
 
     def __init__(self, database: LiveDatabase) -> None:
         self.database = database
-        self._insert_events = (
-            database.insert(events)
-            .on_conflict_do_nothing()
-            .execution_options(preserve_rowcount=True)
-        )
         now = sa.bindparam("now", type_=sa.BigInteger)
         count = sa.bindparam("count", type_=sa.BigInteger)
         later = sa.case((heads.c.serial > now, heads.c.serial), else_=now)
@@ -61,7 +56,7 @@ class LiveLog:
                 dict(event._asdict(), model=model, serial=serial)
                 for serial, event in enumerate(new, last - len(new) + 1)
             ]
-            return connection.execute(self._insert_events, rows).rowcount
+            return self.database.insert_new(connection, events, rows)
 
     def change(
         self,

@@ -1,4 +1,4 @@
-"""A model's live data without a server: the routes' own checks, the log, and a version behind it."""
+"""Live data without a server: the routes' own checks, the log, and a version behind it."""
 
 from recommender.config.job import Condition
 from recommender.inference.recommend import UserQuery

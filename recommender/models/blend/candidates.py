@@ -64,6 +64,10 @@ class BlendCounts:
     """[rows, items]: see `count_audiences`."""
     content: ItemMatrix | None
 
+    @property
+    def item_count(self) -> int:
+        return int(self.decayed_counts.shape[1])
+
     @cached_property
     def recent_first(self) -> np.ndarray:
         """All rows of counts, with a middling half-life first and all time last."""

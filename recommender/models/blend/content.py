@@ -3,13 +3,18 @@
 `descriptions.py` says how alike two items are.
 """
 
+from dataclasses import dataclass
+from pathlib import Path
+
 import numpy as np
 from scipy import sparse
 
 from embeddings.bags import Bags
 from embeddings.serve.topk import EXACT_LIMIT, QuantizedVectors
+from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.features.encoder import Feature
-from recommender.models.blend.descriptions import ItemDescriptions
+from recommender.features.schema import Schema
+from recommender.models.blend.descriptions import Describer
 from recommender.models.sources import ItemMatrix, tie_breaks
 from recommender.models.sparse_rows import as_item_matrix, product_blocks, rows_of, thinned
 from recommender.store.version_data import VersionData
@@ -31,19 +36,49 @@ def content_features(data: VersionData) -> list[Feature]:
     ]
 
 
-def content_neighbours(data: VersionData, counts: np.ndarray, histories: Bags) -> ItemMatrix:
+@dataclass(frozen=True)
+class ContentIndex:
+    """The catalogue's descriptions. A version stores them, to place the items that come later."""
+
+    describe: Describer
+    postings: sparse.csr_array
+    """[terms, items]: see `_capped_postings`."""
+    vectors: list[np.ndarray]
+    """For each embedding, [items, dim]. They are stored as float16."""
+
+    def save(self, path: Path) -> None:
+        postings = as_item_matrix(self.postings).tensors("postings")
+        vectors = {f"vectors/{n}": each.astype(np.float16) for n, each in enumerate(self.vectors)}
+        save_tensors(path, self.describe.tensors() | postings | vectors)
+
+    @staticmethod
+    def open(path: Path, schema: Schema, item_count: int) -> "ContentIndex":
+        file = TensorFile(path)
+        describe = Describer.from_tensors(schema, file)
+        stored = ItemMatrix.from_tensors(file, "postings")
+        shape = (len(stored.offsets) - 1, item_count)
+        postings = sparse.csr_array((stored.weights, stored.targets, stored.offsets), shape)
+        vectors = [file[f"vectors/{number}"] for number in range(len(describe.dense))]
+        return ContentIndex(describe, postings, vectors)
+
+
+def content_neighbours(
+    data: VersionData, counts: np.ndarray, histories: Bags
+) -> tuple[ItemMatrix, ContentIndex]:
     """`counts` is each item's events, and `histories` has the items of some users."""
-    described = ItemDescriptions(data, histories)
-    postings = capped_postings(described.terms, counts)
-    total = nearest_by_terms(described.terms, postings, _NEIGHBOURS)
-    for vectors in described.vectors:
-        total += _dense_neighbours(vectors)
-    mean = total / described.total_weight
+    items = data.encode_catalogue()
+    describe = Describer.fit(data.schema, items, histories)
+    terms, vectors = describe(items)
+    index = ContentIndex(describe, _capped_postings(terms, counts), vectors)
+    total = nearest_by_terms(terms, index.postings, _NEIGHBOURS)
+    for embedding in vectors:
+        total += _dense_neighbours(embedding)
+    mean = total / describe.total_weight
     mean.data[rows_of(mean) == mean.indices] = 0
-    return as_item_matrix(thinned(mean, _NEIGHBOURS))
+    return as_item_matrix(thinned(mean, _NEIGHBOURS)), index
 
 
-def capped_postings(terms: sparse.csr_array, counts: np.ndarray) -> sparse.csr_array:
+def _capped_postings(terms: sparse.csr_array, counts: np.ndarray) -> sparse.csr_array:
     """[terms, items]: an inverted index in which a common term leads only to popular items."""
     postings = terms.T.tocsr()
     lengths = np.diff(postings.indptr).astype(np.int64)

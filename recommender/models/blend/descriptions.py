@@ -7,16 +7,22 @@ The weights are Fisher's linear discriminant, with a diagonal covariance, betwee
 user and two at random. With equal weights, a broad category would drown out a title.
 """
 
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
 import numpy as np
-from scipy import sparse
+from scipy.sparse import csr_array, hstack
 
 from embeddings.bags import Bags
-from embeddings.keys import MISSING_KEY, KeyIndex
+from embeddings.keys import MISSING_KEY, is_among
 from embeddings.serve.topk import l2_normalize
 from recommender.data.rows import EncodedRows
 from recommender.features.encoder import Feature
+from recommender.features.schema import Schema
 from recommender.models.sparse_rows import rows_of
-from recommender.store.version_data import VersionData
 
 _SAMPLED_PAIRS = 20_000
 _LEAST_PAIRS = 100
@@ -25,93 +31,125 @@ _LEAST_WEIGHT = 0.1  # any feature may be all that is known of a new item
 _SPARE_COLUMNS = 1 << 16  # into which the terms that only later items have are hashed
 
 
-class ItemDescriptions:
-    """Each feature's vectors are scaled by the root of its weight.
+@dataclass(frozen=True)
+class Describer:
+    """Turns items into vectors, each feature's scaled by the root of its weight.
 
-    So a similarity is the sum of the products of `terms` and of each of `vectors`, over
-    `total_weight`.
+    So a similarity is the sum of the products of two items' terms and of each of their embeddings,
+    over `total_weight`.
     """
 
-    def __init__(self, data: VersionData, histories: Bags) -> None:
+    sparse: list[_TfIdf]
+    dense: list[_Centred]
+    weights: list[float]
+    """Of those two, in turn."""
+
+    @staticmethod
+    def fit(schema: Schema, catalogue: EncodedRows, histories: Bags) -> Describer:
         """`histories` has the items of some users."""
-        items = data.encode_catalogue()
+        sparse = [_TfIdf.fit(feature, catalogue) for feature in _with_terms(schema)]
+        dense = [_Centred.fit(columns, catalogue) for columns in _embedding_columns(schema)]
         pairs = _ItemPairs(histories)
-        self._sparse: list[tuple[_TfIdf, float]] = []
-        self._dense: list[tuple[_Centred, float]] = []
-        first_column = 0
-        for feature in data.schema.item_features:
-            width = len(feature.statistics)
-            if feature.slots and feature.name != data.schema.item:
-                tf_idf = _TfIdf(feature, items)
-                self._sparse.append((tf_idf, pairs.weight_of(tf_idf(items))))
-            if width > 1:
-                centred = _Centred(slice(first_column, first_column + width), items)
-                self._dense.append((centred, pairs.weight_of(centred(items))))
-            first_column += width
-        self.total_weight = sum(weight for _, weight in [*self._sparse, *self._dense])
-        self.terms, self.vectors = self.of(items)
-        """Of the catalogue."""
+        weights = [pairs.weight_of(part(catalogue)) for part in sparse]
+        weights += [pairs.weight_of(part(catalogue)) for part in dense]
+        return Describer(sparse, dense, weights)
 
-    def of(self, items: EncodedRows) -> tuple[sparse.csr_array, list[np.ndarray]]:
+    def tensors(self) -> dict[str, np.ndarray]:
+        tensors = {"feature weights": np.array(self.weights)}
+        for number, tf_idf in enumerate(self.sparse):
+            tensors |= {f"keys/{number}": tf_idf.keys, f"idf/{number}": tf_idf.idf}
+        return tensors | {f"mean/{number}": part.mean for number, part in enumerate(self.dense)}
+
+    @staticmethod
+    def from_tensors(schema: Schema, tensors: Mapping[str, np.ndarray]) -> Describer:
+        sparse = [
+            _TfIdf(feature, tensors[f"keys/{number}"], tensors[f"idf/{number}"])
+            for number, feature in enumerate(_with_terms(schema))
+        ]
+        dense = [
+            _Centred(columns, tensors[f"mean/{number}"])
+            for number, columns in enumerate(_embedding_columns(schema))
+        ]
+        return Describer(sparse, dense, tensors["feature weights"].tolist())
+
+    @property
+    def total_weight(self) -> float:
+        return sum(self.weights)
+
+    def __call__(self, items: EncodedRows) -> tuple[csr_array, list[np.ndarray]]:
         """The terms, [items, terms], and for each embedding its vectors, [items, dim]."""
-        terms = [sparse.csr_array((items.size, 1), dtype=np.float32)]  # there may be no others
-        terms += [tf_idf(items) * weight**0.5 for tf_idf, weight in self._sparse]
-        vectors = [centred(items) * weight**0.5 for centred, weight in self._dense]
-        return sparse.hstack(terms, "csr"), vectors
+        scales = (weight**0.5 for weight in self.weights)
+        terms = [csr_array((items.size, 1), dtype=np.float32)]  # there may be no others
+        terms += [tf_idf(items) * next(scales) for tf_idf in self.sparse]
+        return hstack(terms, "csr"), [centred(items) * next(scales) for centred in self.dense]
 
 
+def _with_terms(schema: Schema) -> list[Feature]:
+    return [each for each in schema.item_features if each.slots and each.name != schema.item]
+
+
+def _embedding_columns(schema: Schema) -> list[slice]:
+    """Among the items' numbers."""
+    ends = accumulate((len(feature.statistics) for feature in schema.item_features), initial=0)
+    return [slice(start, stop) for start, stop in pairwise(ends) if stop - start > 1]
+
+
+@dataclass(frozen=True)
 class _TfIdf:
     """One feature's terms, weighted by how few of the catalogue's items have each."""
 
-    def __init__(self, feature: Feature, catalogue: EncodedRows) -> None:
-        self._feature = feature
-        _, keys = self._terms(catalogue)
-        distinct = np.unique(keys)
-        self._index = KeyIndex(distinct)
-        self._known = len(distinct)
-        item_counts = np.bincount(self._cells(catalogue).indices, None, self._width)
-        self._idf = np.log((catalogue.size + 1) / np.maximum(item_counts, 1)).astype(np.float32)
+    feature: Feature
+    keys: np.ndarray
+    """The catalogue's terms, rising."""
+    idf: np.ndarray
+    """float32 [keys + 1]. The last is for any other term."""
 
-    def __call__(self, items: EncodedRows) -> sparse.csr_array:
+    @staticmethod
+    def fit(feature: Feature, catalogue: EncodedRows) -> _TfIdf:
+        keys = np.unique(_terms(feature, catalogue)[1])
+        cells = _TfIdf(feature, keys, np.ones(len(keys) + 1, np.float32))(catalogue)
+        item_counts = np.append(np.bincount(cells.indices), 1)
+        return _TfIdf(feature, keys, np.log((catalogue.size + 1) / item_counts).astype(np.float32))
+
+    def __call__(self, items: EncodedRows) -> csr_array:
         """[items, terms], with rows of unit length."""
-        matrix = self._cells(items)
-        matrix.data = self._idf[matrix.indices]
+        owners, keys = _terms(self.feature, items)
+        known = len(self.keys)
+        spare = known + keys % _SPARE_COLUMNS
+        columns = np.where(is_among(keys, self.keys), self.keys.searchsorted(keys), spare)
+        ones = np.ones(len(columns), np.float32)
+        matrix = csr_array((ones, (owners, columns)), (items.size, known + _SPARE_COLUMNS))
+        matrix.data = self.idf.take(matrix.indices, mode="clip")
         rows = rows_of(matrix)
         matrix.data /= np.sqrt(np.bincount(rows, matrix.data**2))[rows]
         return matrix
 
-    @property
-    def _width(self) -> int:
-        return self._known + _SPARE_COLUMNS
 
-    def _terms(self, items: EncodedRows) -> tuple[np.ndarray, np.ndarray]:
-        """Pairs of an item and a key."""
-        bags = [items.bags[slot.name] for slot in self._feature.slots]
-        owners = np.concatenate([slot_bags.owners for slot_bags in bags])
-        keys = np.concatenate([slot_bags.ids for slot_bags in bags])
-        is_given = keys != MISSING_KEY
-        return owners[is_given], keys[is_given]
-
-    def _cells(self, items: EncodedRows) -> sparse.csr_array:
-        owners, keys = self._terms(items)
-        columns = self._index.find(keys)
-        columns = np.where(columns >= 0, columns, self._known + keys % _SPARE_COLUMNS)
-        ones = np.ones(len(columns), np.float32)
-        return sparse.csr_array((ones, (owners, columns)), (items.size, self._width))
+def _terms(feature: Feature, items: EncodedRows) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of an item and a key."""
+    bags = [items.bags[slot.name] for slot in feature.slots]
+    owners = np.concatenate([slot_bags.owners for slot_bags in bags])
+    keys = np.concatenate([slot_bags.ids for slot_bags in bags])
+    is_given = keys != MISSING_KEY
+    return owners[is_given], keys[is_given]
 
 
+@dataclass(frozen=True)
 class _Centred:
     """One feature's numbers, less the catalogue's mean."""
 
-    def __init__(self, columns: slice, catalogue: EncodedRows) -> None:
-        self._columns = columns
+    columns: slice
+    mean: np.ndarray
+
+    @staticmethod
+    def fit(columns: slice, catalogue: EncodedRows) -> _Centred:
         numbers = catalogue.numbers[:, columns]
         described = numbers[~np.isnan(numbers[:, 0])]
-        self._mean = described.mean(axis=0) if len(described) else np.float32(0)
+        return _Centred(columns, described.sum(axis=0) / max(1, len(described)))
 
     def __call__(self, items: EncodedRows) -> np.ndarray:
         """[items, dim], of unit length. An item that has no numbers gets zeros."""
-        return l2_normalize(np.nan_to_num(items.numbers[:, self._columns] - self._mean))
+        return l2_normalize(np.nan_to_num(items.numbers[:, self.columns] - self.mean))
 
 
 class _ItemPairs:
@@ -125,7 +163,7 @@ class _ItemPairs:
         self._seconds = items[firsts + 1]
         self._unrelated = np.roll(self._seconds, 1)
 
-    def weight_of(self, vectors: sparse.csr_array | np.ndarray) -> float:
+    def weight_of(self, vectors: csr_array | np.ndarray) -> float:
         """For the cosine between rows of `vectors`, which is [items, any] with unit rows."""
         differs = self._firsts != self._unrelated
         if differs.sum() < _LEAST_PAIRS:

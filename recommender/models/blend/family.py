@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from recommender.models.blend.live_content import LiveContent
 
 _FILE = "blend.safetensors"
+_INDEX = "descriptions.safetensors"
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,7 @@ class _ServedBlend(ServedComponent):
     """With what `follow` starts from."""
 
     stored: _StoredBlend
-    stored_data: VersionData
-    live_content: LiveContent | None = None
+    live_content: LiveContent | None
 
 
 class BlendFamily(ClosedFormFamily[Section]):
@@ -95,9 +96,12 @@ class BlendFamily(ClosedFormFamily[Section]):
         content = None
         if validated and inputs.is_refit:
             content = validated.counts.content
+            if content and inputs.validated:
+                shutil.copyfile(inputs.validated / _INDEX, folder / _INDEX)
         elif content_features(data):
             some_users = next(inputs.interactions.blocks())
-            content = content_neighbours(data, decayed_counts[0], some_users)
+            content, index = content_neighbours(data, decayed_counts[0], some_users)
+            index.save(folder / _INDEX)
         counts = BlendCounts(half_lives, decayed_counts, audiences, content)
         if validated:
             _StoredBlend(counts, validated.ranker, validated.reports, segments).save(folder)
@@ -113,7 +117,14 @@ class BlendFamily(ClosedFormFamily[Section]):
         self, folder: Path, data: VersionData, device: str, earlier: Mapping[str, ServedComponent]
     ) -> ServedComponent:
         stored = _StoredBlend.open(folder)
-        return _serve(stored, stored.counts, data, earlier, stored_data=data)
+        content = None
+        if stored.counts.content and (folder / _INDEX).exists():  # format 3 has none
+            from recommender.models.blend.content import ContentIndex
+            from recommender.models.blend.live_content import LiveContent
+
+            index = ContentIndex.open(folder / _INDEX, data.schema, stored.counts.item_count)
+            content = LiveContent(index, stored.counts.content)
+        return _serve(stored, stored.counts, content, data, earlier)
 
     def follow(
         self, served: ServedComponent, update: LiveUpdate, earlier: Mapping[str, ServedComponent]
@@ -121,26 +132,25 @@ class BlendFamily(ClosedFormFamily[Section]):
         assert isinstance(served, _ServedBlend)
         stored = served.stored
         content = served.live_content
-        if stored.counts.content and len(update.described):
-            from recommender.models.blend.live_content import LiveContent
-
-            all_time = stored.counts.decayed_counts[0]
-            content = content or LiveContent(served.stored_data, stored.counts.content, all_time)
+        if content:
             content = content.with_items(update.data, update.described)
-        counts = counts_now(stored.counts, update, (content or stored.counts).content)
-        followed = _serve(stored, counts, update.data, earlier, served.stored_data)
-        return replace(followed, live_content=content)
+            neighbours: ItemMatrix | None = content.neighbours
+        else:
+            unlinked = stored.counts.content
+            neighbours = unlinked and unlinked.with_rows(update.counts.shape[1])
+        counts = counts_now(stored.counts, update, neighbours)
+        return _serve(stored, counts, content, update.data, earlier)
 
 
 def _serve(
     stored: _StoredBlend,
     counts: BlendCounts,
+    content: LiveContent | None,
     data: VersionData,
     earlier: Mapping[str, ServedComponent],
-    stored_data: VersionData,
 ) -> _ServedBlend:
-    """`counts` and `data` may have live events and items, which the other two never have."""
-    item_count = counts.decayed_counts.shape[1]
+    """All but `stored` may have live events and items."""
+    item_count = counts.item_count
     sources = all_sources(data, counts, earlier)
     used = [report.name for report in stored.reports if report.used]
     parts = {name: part.retriever for name, part in earlier.items() if part.retriever}
@@ -160,5 +170,5 @@ def _serve(
         parts=parts,
         half_lives=counts.half_lives,
         stored=stored,
-        stored_data=stored_data,
+        live_content=content,
     )

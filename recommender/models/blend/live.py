@@ -13,7 +13,7 @@ def counts_now(stored: BlendCounts, update: LiveUpdate, content: ItemMatrix | No
     Audiences would take a pass over every history. A live event adds what a stored one did on
     average: to the two recent audiences over all items, and to the distinct users for its item.
     """
-    padding = [(0, 0), (0, update.counts.shape[1] - stored.decayed_counts.shape[1])]
+    padding = [(0, 0), (0, update.counts.shape[1] - stored.item_count)]
     decays = np.exp2(-update.elapsed / np.array([np.inf, *stored.half_lives]))[:, None]
     counts = np.pad(stored.decayed_counts, padding)
     audiences = np.pad(stored.audiences, padding)

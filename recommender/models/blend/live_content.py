@@ -11,8 +11,7 @@ from embeddings.bags import Bags
 from embeddings.keys import is_among
 from embeddings.serve.topk import exact_top_k
 from embeddings.tensorfile import chunks
-from recommender.models.blend.content import capped_postings, nearest_by_terms
-from recommender.models.blend.descriptions import ItemDescriptions
+from recommender.models.blend.content import ContentIndex, nearest_by_terms
 from recommender.models.sources import ItemMatrix, PatchedMatrix
 from recommender.models.sparse_rows import as_item_matrix, thinned
 from recommender.store.version_data import VersionData
@@ -20,42 +19,33 @@ from recommender.store.version_data import VersionData
 _LINKS_FROM = 32  # an added item
 _LINKS_BACK = 16  # from any one item to added ones, so that a request's work stays bounded
 _LIVE_POSTINGS = 256  # the added items that one word leads to
-_SAMPLED_ENTRIES = 1 << 19
 
 
 class LiveContent:
-    """Each change returns a new object. A version stores no descriptions, so they are made again.
+    """Each change returns a new object. An item with stored neighbours keeps them until a job."""
 
-    An item that has stored neighbours keeps them until the next job.
-    """
-
-    def __init__(self, stored: VersionData, neighbours: ItemMatrix, counts: np.ndarray) -> None:
-        histories = stored.histories
-        assert histories is not None
-        user_count = min(
-            len(histories.users), int(histories.offsets.searchsorted(_SAMPLED_ENTRIES))
-        )
-        some_users = histories.events(histories.entries(np.arange(user_count))).items
-        self._descriptions = ItemDescriptions(stored, some_users)
-        self._stored_postings = capped_postings(self._descriptions.terms, counts)
+    def __init__(self, index: ContentIndex, neighbours: ItemMatrix) -> None:
+        self._index = index
         self._stored = neighbours
         self._positions = np.empty(0, np.int64)
-        self._terms = self._descriptions.terms[:0]
-        self._vectors = [vectors[:0] for vectors in self._descriptions.vectors]
+        self._terms = sparse.csr_array((0, index.postings.shape[0]), dtype=np.float32)
+        self._vectors = [vectors[:0] for vectors in index.vectors]
         """These three have a row for each item that has been linked here."""
         self._links = sparse.coo_array((0, 0), dtype=np.float32)
-        self.content = neighbours
+        self.neighbours = neighbours
 
     def with_items(self, data: VersionData, positions: np.ndarray) -> LiveContent:
         """`positions` are rising, and include every item that `data` has gained."""
         assert data.catalogue is not None
+        if not len(positions):
+            return self
         item_count = len(data.catalogue)
         stored = self._stored.with_rows(item_count)
         positions = positions[~stored.has_row(positions)]
         if not len(positions):
             return self
         rows = data.encode_items(data.catalogue.frame(positions)).filled_out()
-        terms, vectors = self._descriptions.of(rows)
+        terms, vectors = self._index.describe(rows)
 
         changed = copy(self)
         kept = np.flatnonzero(~is_among(self._positions, positions))
@@ -73,7 +63,7 @@ class LiveContent:
         changed._links = sparse.coo_array((weights, (sources, targets)), (item_count, item_count))
         forward = changed._links.tocsr()
         both_ways = forward.maximum(thinned(forward.T.tocsr(), _LINKS_BACK))
-        changed.content = PatchedMatrix(stored, as_item_matrix(both_ways))
+        changed.neighbours = PatchedMatrix(stored, as_item_matrix(both_ways))
         return changed
 
     def _nearest(
@@ -85,14 +75,12 @@ class LiveContent:
     ) -> sparse.csr_array:
         """[positions, items]: the similarities to stored items and to those linked here."""
         live_postings = thinned(self._terms.T.tocsr(), _LIVE_POSTINGS)
-        stored_positions = np.arange(self._stored_postings.shape[1])
+        stored_positions = np.arange(self._index.postings.shape[1])
         found = [
-            (nearest_by_terms(terms, self._stored_postings, _LINKS_FROM), stored_positions),
+            (nearest_by_terms(terms, self._index.postings, _LINKS_FROM), stored_positions),
             (nearest_by_terms(terms, live_postings, _LINKS_FROM), self._positions),
         ]
-        for queries, stored, live in zip(
-            vectors, self._descriptions.vectors, self._vectors, strict=True
-        ):
+        for queries, stored, live in zip(vectors, self._index.vectors, self._vectors, strict=True):
             found.append((_nearest_by_vector(queries, stored), stored_positions))
             found.append((_nearest_by_vector(queries, live), self._positions))
 
@@ -102,11 +90,14 @@ class LiveContent:
             targets = column_positions[cells.col]
             weights = cells.data * (targets != positions[cells.row])
             total += sparse.csr_array((weights, (cells.row, targets)), total.shape)
-        return thinned(total / self._descriptions.total_weight, _LINKS_FROM)
+        return thinned(total / self._index.describe.total_weight, _LINKS_FROM)
 
 
 def _nearest_by_vector(queries: np.ndarray, vectors: np.ndarray) -> sparse.csr_array:
-    blocks = ((np.arange(rows.start, rows.stop), vectors[rows]) for rows in chunks(*vectors.shape))
+    blocks = (
+        (np.arange(rows.start, rows.stop), vectors[rows].astype(np.float32))
+        for rows in chunks(*vectors.shape)
+    )
     tops, products = exact_top_k(queries, blocks, _LINKS_FROM, Bags.of([[]] * len(queries)))
     rows, ranks = np.nonzero(products > 0)
     cells = (rows, tops[rows, ranks])

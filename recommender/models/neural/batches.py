@@ -13,7 +13,7 @@ class ItemRows(EncodedRows):
     """The item features of the whole catalogue: row i is the item at position i."""
 
     count: np.ndarray
-    """[items]: how often each is trained on."""
+    """[items]: how often each has been trained on, or 0 for one that is to be no negative."""
     part: np.ndarray
     """[items]: the earliest `SplitPart` that names each."""
 
