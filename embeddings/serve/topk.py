@@ -64,7 +64,6 @@ def _exact_top_k_of_one(
     kept_positions = [np.full(k, -1)]
     kept_scores = [np.full(k, -np.inf, np.float32)]
     for positions, vectors in blocks:
-        # By torch, because the server limits its threads and not NumPy's.
         scores = torch.mv(torch.from_numpy(vectors), torch.from_numpy(query)).numpy()
         scores[positions.searchsorted(excluded[is_among(excluded, positions)])] = -np.inf
         top = scores.argpartition(-min(k, len(scores)))[-k:]

@@ -21,6 +21,7 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
+from threadpoolctl import threadpool_limits
 
 from service.api import bodies, inference, live, metrics, models, openapi, problems
 from service.api.config import CONFIG_VARIABLE, ServerConfig
@@ -59,6 +60,7 @@ def from_environment() -> FastAPI:
     faulthandler.enable()  # a crash in a kernel or a mapped file leaves its stack in the log
     end_with_parent()
     torch.set_num_threads(1)  # small requests gain nothing from more; `--workers` uses the cores
+    threadpool_limits(1, "blas")  # NumPy's threads spin after a call, on other workers' cores
     sys.setswitchinterval(0.0005)  # how long a large request may keep the interpreter from others
     app = create(ServerConfig.model_validate_json(os.environ[CONFIG_VARIABLE]))
     gc.freeze()  # or each full collection would stall requests to walk all of torch
