@@ -1,6 +1,7 @@
 """How soon a write shows, how fast events are taken, and what a large overlay costs."""
 
 import json
+import re
 import sqlite3
 import threading
 import time
@@ -10,6 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from typing import Any
 
+import httpx
 import numpy as np
 import pandas as pd
 import psutil
@@ -245,10 +247,13 @@ def _overlay(bench: Bench, traffic: _Traffic) -> Json:
             urls[label], pid = stack.enter_context(home.server(SHARDREC, "serve"))
             seconds = time.perf_counter() - started
             figures[label] = {"start": seconds, "memory": psutil.Process(pid).memory_info().rss}
+        metrics = httpx.get(f"{urls['overlay']}/metrics", trust_env=False).text
+        figures["held"] = dict(re.findall(r"^shardrec_overlay_(\w+)\S+ (\S+)", metrics, re.M))
         connections = {label: _Connection(url) for label, url in urls.items()}
         times: dict[str, list[float]] = {label: [] for label in urls}
         for user in traffic.customers[:2000]:
-            for label, connection in connections.items():
+            for label in traffic.random.permutation(list(connections)).tolist():
+                connection = connections[label]
                 started = time.perf_counter()
                 connection.call("POST", "recommend", user=user)
                 times[label].append(time.perf_counter() - started)

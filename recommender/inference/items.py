@@ -31,12 +31,7 @@ class ItemFinder:
         self._data = data
         self._selector = ItemSelector(data, {})
         self._catalogue = self._selector.catalogue
-        self._id_column, *self._columns = data.item_column_names
-        self._searched = {
-            name
-            for name in data.item_column_names
-            if data.schema.value_kind(name) not in ("number", "time", "vector")
-        }
+        self._id_column, *self._columns = data.stored_item_columns
 
     def get(self, id: str) -> ItemDetails:
         positions = self._selector.positions([id])
@@ -71,14 +66,17 @@ class ItemFinder:
             if side.key == self._id_column:
                 tables.append(table)
         for table in tables:
-            for name in self._searched.intersection(table.columns):
+            for name in filter(self._is_searched, table.columns):
                 has_word = pc.match_substring(table.table[name], word, ignore_case=True)
                 rows = np.flatnonzero(has_word.fill_null(False).to_numpy())
                 flags[self._catalogue.find(table.keys[rows])] = True
         return flags
 
+    def _is_searched(self, name: str) -> bool:
+        return self._data.schema.value_kind(name) not in ("number", "time", "vector")
+
     def _has_all(self, item: ItemDetails, words: list[str]) -> bool:
-        values = [value for name, value in item.fields.items() if value and name in self._searched]
+        values = [value for name, value in item.fields.items() if value and self._is_searched(name)]
         text = to_nfc(" ".join([item.id, *values])).lower()
         return all(word in text for word in words)
 
@@ -87,4 +85,6 @@ class ItemFinder:
         hidden = is_among(positions, changes.hidden) if changes else np.zeros(len(positions), bool)
         ids = map(str, self._catalogue.ids(positions))
         fields = self._selector.fields(positions, self._columns) if len(positions) else []
+        live_fields = self._data.live_item_fields(self._catalogue.keys[positions])
+        fields = [stored | (live or {}) for stored, live in zip(fields, live_fields, strict=True)]
         return list(map(ItemDetails, ids, hidden.tolist(), fields))

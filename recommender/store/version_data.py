@@ -76,7 +76,12 @@ class VersionData:
 
     @property
     def item_column_names(self) -> list[str]:
-        """All that a request can filter on, the item's id first."""
+        """All that a request can filter on."""
+        return self.stored_item_columns
+
+    @property
+    def stored_item_columns(self) -> list[str]:
+        """Of the catalogue and the item's side tables, the item's id first."""
         assert self.catalogue is not None
         sides = [self.schema.sides[number] for number in self.schema.item_sides]
         names = [*self.catalogue.columns, *(name for side in sides for name in side.columns)]

@@ -196,7 +196,7 @@ def _probes(
             return problems.problem(503, "The live models are still loading.")
         if host.refused and not host.live:
             return problems.problem(503, "No live model could be loaded. The log says why.")
-        if any(follower.cursor(model).current_at is None for model in host.live.copy().values()):
+        if not follower.has_caught_up:
             return problems.problem(503, "The live data has not been read yet. The log says why.")
         if queue:
             queue.store.counts()

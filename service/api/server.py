@@ -13,7 +13,7 @@ from service.api import logs
 from service.api.config import CONFIG_VARIABLE, ServerConfig, has_keys, is_loopback
 from service.api.processes import allow_many_files
 from service.jobs.store import DATABASE, JobStore
-from service.live.settings import SQLITE_FILE, database_url, max_overlay_events, open_log
+from service.live.settings import database_url, max_overlay_events, open_log, require_url_if_marked
 
 _DRAIN_SECONDS = 30
 
@@ -67,8 +67,10 @@ def _check_live_settings(config: ServerConfig) -> None:
     max_overlay_events()
     is_writable = config.role == "all"
     with closing(open_log(config.home, is_writable).database) as database:
-        if is_writable and database_url() and (config.home / SQLITE_FILE).exists():
+        if is_writable and database_url():
             move_from_sqlite(config.home, database)
+        elif is_writable:
+            require_url_if_marked(config.home)
 
 
 def _require_free_port(host: str, port: int) -> None:

@@ -100,7 +100,9 @@ def record_changes(
 def _check_against(model: LoadedModel, subject: Subject, changes: list[RecordChange]) -> list[str]:
     schema = model.schema
     id_column = str(schema.item if subject == "item" else schema.user)
-    columns = model.stored.data.item_column_names if subject == "item" else schema.user_column_names
+    columns = (
+        model.stored.data.stored_item_columns if subject == "item" else schema.user_column_names
+    )
     by_fold = {fold(column): column for column in [*columns, id_column]}
     given_names = dict.fromkeys(name for change in changes for name in change.fields)
     spellings = {name: by_fold.get(fold(name)) for name in given_names}

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from recommender.errors import ShardrecError
 from service.live import tables
 from service.live.database import LiveDatabase
-from service.live.settings import SQLITE_FILE
+from service.live.settings import POSTGRESQL_MARK, SQLITE_FILE
 
 _ROWS_AT_ONCE = 10_000
 
@@ -20,6 +20,7 @@ def move_from_sqlite(home: Path, target: LiveDatabase) -> None:
         if source.exists():
             with source.reading() as old, target.writing() as new:
                 _copy(old, new, file)
+    (home / POSTGRESQL_MARK).touch()
     for path in (file, *home.glob(f"{SQLITE_FILE}-*")):
         path.unlink(missing_ok=True)
 

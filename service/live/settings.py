@@ -13,6 +13,7 @@ URL_VARIABLE = "SHARDREC_DATABASE_URL"
 PASSWORD_FILE_VARIABLE = "SHARDREC_DATABASE_PASSWORD_FILE"
 OVERLAY_VARIABLE = "SHARDREC_OVERLAY_EVENTS"
 SQLITE_FILE = "live.sqlite"
+POSTGRESQL_MARK = "live.postgresql"
 _OVERLAY_EVENTS = 5_000_000
 
 
@@ -42,4 +43,15 @@ def open_log(home: Path, writable: bool) -> "LiveLog":
 
 def has_log(home: Path) -> bool:
     """False for a home that has never had live data."""
+    require_url_if_marked(home)
     return bool(database_url()) or (home / SQLITE_FILE).exists()
+
+
+def require_url_if_marked(home: Path) -> None:
+    """Without the URL, hidden items would be listed and forgotten users learnt, in silence."""
+    if (home / POSTGRESQL_MARK).exists() and not database_url():
+        raise InputError(
+            "is not set, but this home's live data is in PostgreSQL. To do without that data, "
+            f"remove {home / POSTGRESQL_MARK}.",
+            URL_VARIABLE,
+        )

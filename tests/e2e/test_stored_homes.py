@@ -12,6 +12,7 @@ import pytest
 from recommender.store.formats import FORMAT_VERSION
 from tests.support import shop
 from tests.support.jobs import Home
+from tests.support.live import Live
 from tests.support.processes import REPOSITORY, command, serving
 
 
@@ -36,6 +37,10 @@ def stored(request, tmp_path):
     # As if it had just been stored: a stopped job's checkpoints are dropped after a week.
     with closing(sqlite3.connect(tmp_path / "home" / "jobs.sqlite")) as database, database:
         database.execute("UPDATE jobs SET changed = ?", (time.time(),))
+    for schedule in tmp_path.glob("home/schedules/*.json"):  # nor is it due
+        schedule.write_text(
+            json.dumps(json.loads(schedule.read_text()) | {"next": "2400-02-29T02:00Z"})
+        )
     expected = json.loads((tmp_path / "expected.json").read_text())
     return Home(tmp_path / "home", tmp_path / "data"), expected
 
@@ -47,6 +52,22 @@ def test_it_is_listed_and_served_as_it_was(stored):
             assert_holds(server.call("GET", route), reply)
         for route, body, reply in expected["calls"]:
             assert_holds(server.call("POST", f"models/{route}", body), reply)
+        if "schedule" in expected:
+            stored_schedule = server.call("GET", "models/fresh/schedule")
+            assert stored_schedule["cron"] == expected["schedule"]["cron"]
+            assert stored_schedule["job"]["data"]["events"]
+
+
+def test_its_versions_take_live_data(stored):
+    home, expected = stored
+    for name in expected["jobs"]:
+        live = Live(home, name)
+        had, hidden, *_ = live.recommend("u2").ids
+        live.had("u2", had)
+        live.change("item", {"id": hidden, "hidden": True}, {"id": "new", "fields": {"tags": "g2"}})
+        listed = live.recommend("u2", k=500).ids
+        assert "new" in listed and had not in listed and hidden not in listed
+        assert not live.similar("new").fallback
 
 
 def test_its_versions_can_be_exported_again(stored):

@@ -15,7 +15,7 @@ from service.live import log as live_log
 from service.live.log import NewEvent
 from service.live.moving import move_from_sqlite
 from service.live.records import RecordChange
-from service.live.settings import open_log
+from service.live.settings import has_log, open_log
 from tests.support.live import Live
 
 ODD = "'; DROP TABLE shardrec_events; -- %s :name ? 茶"
@@ -123,6 +123,9 @@ def test_a_home_s_data_moves_into_postgresql_once(shop_home, postgres, monkeypat
         move_from_sqlite(shop_home.path, open_log(shop_home.path, True).database)
         moved = Live(shop_home, "next")
         assert not file.exists() and [moved.recommend(user) for user in ("new", "u1")] == expected
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="is in PostgreSQL"):
+        patch.delenv("SHARDREC_DATABASE_URL")
+        has_log(shop_home.path)
     moved.had("new", "i6")
     file.write_bytes(kept)
     with pytest.raises(ShardrecError, match="have live data for next"):
