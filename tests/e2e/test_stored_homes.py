@@ -38,9 +38,8 @@ def stored(request, tmp_path):
     with closing(sqlite3.connect(tmp_path / "home" / "jobs.sqlite")) as database, database:
         database.execute("UPDATE jobs SET changed = ?", (time.time(),))
     for schedule in tmp_path.glob("home/schedules/*.json"):  # nor is it due
-        schedule.write_text(
-            json.dumps(json.loads(schedule.read_text()) | {"next": "2400-02-29T02:00Z"})
-        )
+        later = {"next": "2400-02-29T02:00Z"}
+        schedule.write_text(json.dumps(json.loads(schedule.read_text()) | later))
     expected = json.loads((tmp_path / "expected.json").read_text())
     return Home(tmp_path / "home", tmp_path / "data"), expected
 

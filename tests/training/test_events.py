@@ -140,7 +140,7 @@ def test_no_validation_event_reaches_what_is_scored_against_it(here):
         changed = files_of(here, 2)[path]
         if path.parts[0] == "sequence":
             np.testing.assert_equal(changed, tensors)
-        if path.parts[0] == "blend":
+        if path.name == "blend.safetensors":
             for name in ("counts", "audiences", "segments/weights"):
                 np.testing.assert_equal(changed[name], tensors[name])
     # These events cannot be foreseen, so any source, rule or blend that finds them has seen them.
