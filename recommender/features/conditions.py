@@ -66,12 +66,12 @@ def _membership(schema: Schema, condition: Condition, values: list[Any]) -> Call
         # A list is among the values when one of its members is.
         ids = set(values)
         return lambda value: not ids.isdisjoint(map(canonical_id, parse_list(value, separator)))
-    normalize = canonical_id if schema.value_kind(name) == "id" else _plain_decimal
+    normalize = canonical_id if schema.value_kind(name) == "id" else plain_value
     wanted = set(map(normalize, values))
     return lambda value: normalize(value) in wanted
 
 
-def _plain_decimal(value: object) -> str | None:
+def plain_value(value: object) -> str | None:
     """Outside id features, `2.50` and `2,5` are `2.5`, and `TRUE` is `true`."""
     text = canonical_id(value)
     if text and text.casefold() in ("true", "false"):

@@ -53,10 +53,15 @@ def _event_settings(spec: JobSpec) -> EventSettings:
     if not spec.has_time_or_order and (spec.data.valid or spec.data.test):
         # `split.column` is read only in the training files, so it cannot order the others.
         return EventSettings(repeats=spec.repeats)
-    timezone = None
-    if spec.order_column and not spec.order:
-        timezone = _time_setting(spec, spec.order_column, "timezone") or "UTC"
+    timezone = clock_timezone(spec)
     return EventSettings(spec.order_column, timezone, spec.has_time_or_order, spec.repeats)
+
+
+def clock_timezone(spec: JobSpec) -> str | None:
+    """None for a job whose rows have no clock."""
+    if spec.order or not spec.order_column:
+        return None
+    return _time_setting(spec, spec.order_column, "timezone") or "UTC"
 
 
 def _time_setting(spec: JobSpec, column: str, key: str) -> str | None:

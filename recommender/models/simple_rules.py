@@ -23,7 +23,7 @@ _EVENT_HALF_LIVES = (3.0, 30.0, 0.5)  # counted in a user's events
 def half_lives(histories: Histories, last: int) -> list[float]:
     """In seconds and rising, for the entries up to that part of a log that has a clock."""
     assert histories.times is not None
-    ages = histories.newest(last) - histories.times[histories.sample_of_entries(last)]
+    ages = histories.ages(histories.times[histories.sample_of_entries(last)], last)
     if not ages.any():
         return [1.0] * len(_RECENT_SHARES)
     # Where the clock has only days, the newest share may have taken no time.

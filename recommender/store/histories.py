@@ -10,6 +10,7 @@ import numpy as np
 from embeddings.bags import Bags
 from embeddings.tensorfile import TensorFile
 from recommender.data.rows import EncodedRows
+from recommender.store.gaps import Gaps
 
 
 class SplitPart(IntEnum):
@@ -90,10 +91,24 @@ class Histories:
         self.types = file.get("types")
         self.baskets = file.get("baskets")
         self._notes = file.notes
+        self.has_recorded_events = bool(self._notes and self._notes.get("recorded"))
+        """For a log with a clock: whether it, or its warm start's parent, has read the live log."""
+        self._gaps: dict[int, Gaps] = {}
 
     def newest(self, last: int = SplitPart.TEST) -> float:
         """For a log with a clock: the latest time up to that part. It stands for now."""
         return float(max(time for time in self._notes["newest"][: last + 1] if time is not None))
+
+    def ages(self, times: np.ndarray, last: int = SplitPart.TEST) -> np.ndarray:
+        """The seconds from these times to `newest`, less any gaps before recorded events."""
+        newest = np.array([self.newest(last)])
+        if self.has_recorded_events:
+            if last not in self._gaps:
+                assert self.times is not None
+                self._gaps[last] = Gaps(np.append(self.times[self.sample_of_entries(last)], newest))
+            newest = self._gaps[last].closed(newest)
+            times = self._gaps[last].closed(times)
+        return np.asarray(np.maximum(newest - times, 0))
 
     def is_positive(self, entries: np.ndarray) -> np.ndarray:
         if self.weights is None:
@@ -111,7 +126,7 @@ class Histories:
             items = Bags(items.ids, items.offsets, self.strengths(self.weights[entries.ids]))
         if self.times is None or self._notes is None:  # one user's `order` is no time to another
             return Events(items)
-        return Events(items, np.maximum(self.newest(last) - self.times[entries.ids], 0))
+        return Events(items, self.ages(self.times[entries.ids], last))
 
     def strengths(self, weights: np.ndarray) -> np.ndarray:
         """Positive weights as `Events` has them."""

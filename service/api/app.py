@@ -96,7 +96,7 @@ def create(config: ServerConfig) -> FastAPI:
     queue = scheduler = None
     if is_writable:
         queue, scheduler = _open_jobs(config)
-    gateway = LiveGateway(log, host, follower, scheduler.has if scheduler else lambda name: False)
+    gateway = LiveGateway(log, host, follower, scheduler.job if scheduler else lambda name: None)
     _add_routes(app, inference.routes(host, gateway))
     _add_routes(app, live.routes(gateway, is_writable))
     _add_routes(app, models.routes(host, is_writable))

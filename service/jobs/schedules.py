@@ -56,6 +56,9 @@ class Scheduler:
     def has(self, name: str) -> bool:
         return bool(re.fullmatch(NAME_PATTERN, name)) and self._file(name).exists()
 
+    def job(self, name: str) -> JobSpec | None:
+        return parse_job(self.get(name).job) if self.has(name) else None
+
     def get(self, name: str) -> Schedule:
         if not self.has(name):
             raise NotFoundError(f"{quoted(name)} has no schedule.")

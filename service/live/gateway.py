@@ -3,13 +3,16 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 from embeddings.keys import canonical_id
+from recommender.config.job import JobSpec
 from recommender.errors import ConflictError, NotFoundError, ShardrecError
 from recommender.inference.items import ItemFinder
 from recommender.store.live_log import Subject
+from recommender.store.manifest import DamagedError, Manifest
 from service.live import intake, users
 from service.live.follower import Follower
 from service.live.log import LiveLog
@@ -29,13 +32,17 @@ class LiveGateway:
     """Each method takes the model's name."""
 
     def __init__(
-        self, log: LiveLog, host: ModelHost, follower: Follower, is_planned: Callable[[str], bool]
+        self,
+        log: LiveLog,
+        host: ModelHost,
+        follower: Follower,
+        planned_job: Callable[[str], JobSpec | None],
     ) -> None:
-        """A model that `is_planned` takes live data before its first version."""
+        """A model that has a `planned_job` takes live data before its first version."""
         self._log = log
         self._host = host
         self._follower = follower
-        self._is_planned = is_planned
+        self._planned_job = planned_job
         self._threads = ThreadPoolExecutor(_THREADS, "live")
         self._waiting = 0
 
@@ -43,7 +50,7 @@ class LiveGateway:
         model = await self._version_to_check_by(name)
 
         def add() -> intake.EventsTaken:
-            events = intake.read_events(given, model)
+            events = intake.read_events(given, model.spec if model else self._job_of(name))
             taken = intake.record_events(self._log, name, events, model)
             self._follower.note_events(name, {event.user_id for event in events})
             return taken
@@ -82,12 +89,19 @@ class LiveGateway:
         try:
             model = await self._host.get(name)
         except NotFoundError:
-            if not self._is_planned(name):
+            if self._planned_job(name) is None:
                 raise
             return None
         except ShardrecError:
             return None
         return _with_catalogue(model)
+
+    def _job_of(self, name: str) -> JobSpec | None:
+        """Of a model that is not being served."""
+        for folder in self._host.registry.live_then_newest(name):
+            with suppress(DamagedError):
+                return JobSpec.model_validate(Manifest.read(folder).job)
+        return self._planned_job(name)
 
     async def _run(self, work: Callable[[], Reply]) -> Reply:
         if self._waiting >= MAX_WAITING:

@@ -5,14 +5,16 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime, tzinfo
+from datetime import datetime, tzinfo
 from typing import Any
 
 from embeddings.keys import canonical_id, keys_of
+from recommender.config.job import JobSpec
 from recommender.data.frame import fold
 from recommender.data.values import parse_time, time_zone
 from recommender.errors import InputError, quoted, suggest
 from recommender.features.encoding import unreadable_values
+from recommender.features.from_job import clock_timezone
 from recommender.store.live_log import Fields, Subject
 from service.live.log import LiveLog, NewEvent
 from service.live.records import RecordChange
@@ -35,12 +37,11 @@ class EventsTaken:
     unknown_types: list[str]
 
 
-def read_events(given: Sequence[Given], model: LoadedModel | None) -> list[NewEvent]:
-    """`model` is the live version, if there is one."""
+def read_events(given: Sequence[Given], job: JobSpec | None) -> list[NewEvent]:
+    """`job` is the model's, if it can be told."""
     now = round(time.time(), 3)
-    timezone = model.schema.events.timezone if model else None
-    zone = time_zone(timezone) if timezone else UTC
-    types = model.spec.event.weights if model and model.spec.event else None
+    zone = time_zone((job and clock_timezone(job)) or "UTC")
+    types = job.event.weights if job and job.event else None
     events = []
     for number, event in enumerate(given):
         try:

@@ -190,8 +190,11 @@ def test_a_schedule_retrains_once_and_no_switch_of_version_changes_stock_or_hist
         server.call("PUT", "models/next/schedule", schedule)
 
         server.ask("later", "events", 404, events=[])
-        server.call("PUT", "models/later/schedule", schedule | {"job": job | {"name": "later"}})
-        assert server.ask("later", "events", events=[{"user": 1, "item": 2}])["accepted"] == 1
+        later = job | {"name": "later", "event": {"column": "wait", "weights": {"1": 1}}}
+        server.call("PUT", "models/later/schedule", schedule | {"job": later})
+        refusal = server.ask("later", "events", 422, events=[{"user": 1, "item": 2}])
+        assert refusal["field"] == "events[0].type"
+        assert server.ask("later", "events", events=[{"user": 1, "item": 2, "type": 1}])["accepted"]
         server.call("DELETE", "models/later/schedule", status=204)
 
         file = shop_home.path / "schedules/next.json"  # as if it had been down for years

@@ -24,7 +24,7 @@ class Live:
         self.cursor.advance(self.log, self.model, self.log.heads().get(self.name, 0))
 
     def events(self, events):
-        read = intake.read_events(events, self.model)
+        read = intake.read_events(events, self.model.spec)
         taken = intake.record_events(self.log, self.name, read, self.model)
         self.follow()
         return taken

@@ -10,12 +10,13 @@ import pytest
 
 from embeddings.keys import id_key, keys_of
 from recommender.errors import InputError
+from recommender.models.neural.batches import ItemRows
 from recommender.store import layout
 from recommender.store.vocabulary import Vocabulary
 from service.live.log import NewEvent
 from service.live.settings import open_log
 from tests.support import shop
-from tests.support.jobs import Home
+from tests.support.jobs import Home, arrays
 from tests.support.live import LATER, Live
 
 PLAIN = {"name": "next", "task": "retrieval", "user": "user", "item": "item", "time": "at"}
@@ -35,8 +36,8 @@ def served_history(live, user):
 
 
 def set_price(home, item, price):
-    items = pd.read_csv(home.data / "items.csv")
-    items.loc[items.item == item, "price"] = price
+    items = pd.read_csv(home.data / "items.csv", dtype=str)
+    items.loc[items.item == item, "price"] = str(price)
     items.to_csv(home.data / "items.csv", index=False)
 
 
@@ -75,7 +76,7 @@ def test_events_follow_the_files_whatever_those_need_to_be_read(here):
     log["at"] = pd.to_datetime(log["at"], unit="s").dt.strftime("%d.%m.%Y %H:%M:%S")
     log.to_csv(here.data / "log.csv", index=False, sep=";")
     job = LINEAR | {
-        "data": {"train": "log.csv", "events": True, "filter": {"column": "count", "at_least": 1}},
+        "data": {"train": "log.csv", "events": True, "filter": {"column": "count", "at_least": 2}},
         "time": {"column": "at", "format": "%d.%m.%Y %H:%M:%S", "timezone": "Asia/Tokyo"},
         "event": {"column": "kind", "weights": {"buy": 1}},
         "weight": "count",
@@ -87,8 +88,7 @@ def test_events_follow_the_files_whatever_those_need_to_be_read(here):
     live.had("u1", "i3", type="wish")
     result = here.train(job)
     assert (
-        "The live log gave 1 event. It has 1 more without a type in `event.weights`."
-        in result.notes
+        "The live log gave 1 event. 1 more lacked a usable type, or were filtered." in result.notes
     )
     last = {"item": "fresh", "time": "2023-12-01T00:00:00.000+00:00", "type": "buy"}
     assert Live(here, "next").profile("u1").history[-1] == last
@@ -137,6 +137,7 @@ def test_a_later_job_keeps_nothing_of_a_forgotten_user(mine, job, warm_start):
     mine.train(shop.but(job, train={"epochs": 1}))
     live = Live(mine, name)
     live.had("u1", "i160", type=1)
+    live.had("u2", "i160", type="no label")  # it stops no job
     live.forget("u1")
     mine.train(shop.but(job, data={"events": True}, train={"epochs": 1, "warm_start": warm_start}))
     stored = mine.load(name)
@@ -158,6 +159,9 @@ def test_a_forgotten_user_who_comes_back_is_learnt_from_then_on(mine):
     mine.train(shop.but(LINEAR, data={"events": True}))
     assert served_history(Live(mine, "next"), "u1") == ["i5", "i9"]
     assert served_history(Live(mine, "next", 1), "u1") == ["i5"]
+    live.change("user", {"id": "u1", "fields": {"city": "new"}})
+    mine.train(LINEAR)  # the file still has the erased one
+    assert Live(mine, "next").profile("u1").fields == {"city": "new"}
 
 
 def test_a_live_field_wins_until_the_file_changes_and_a_rollback_changes_nothing(mine, store):
@@ -169,7 +173,8 @@ def test_a_live_field_wins_until_the_file_changes_and_a_rollback_changes_nothing
     live = Live(mine, "next")
     live.item("i1", price=0)
     live.item("i2", hidden=True)
-    for _ in range(2):
+    for price in (2.5, "2.50"):
+        set_price(mine, "i1", price)
         mine.train(LINEAR)
         assert prices() == {"0"}
     set_price(mine, "i1", 7.5)
@@ -206,3 +211,51 @@ def test_a_job_learns_new_items_and_users_with_their_fields(mine):
     frame = data.join(data.catalogue.frame(data.catalogue.find(keys_of(["fresh"]))))
     assert [frame.texts(name) for name in ("item", "tags", "price")] == [["fresh"], ["g1"], ["4"]]
     assert data.sides[1].values("city", data.sides[1].find(keys_of(["new"]))) == ["c9"]
+
+
+def test_an_order_in_both_the_files_and_the_log_weighs_once(mine):
+    job = shop.but(LINEAR, data={"events": True}, event={"column": "wait", "weights": {"1": 3}})
+    mine.train(job)
+    live = Live(mine, "next")
+    rows = shop.walks()[:5].rename(columns={"at": "time", "wait": "type"})
+    live.events(rows.to_dict("records"))
+    for _ in range(2):
+        live.had("u1", "i160", type=1)
+    notes = mine.train(job).notes
+    assert (
+        "The live log gave 1 event. 6 more repeated a row of the files, or another event." in notes
+    )
+    assert set(mine.load("next").served.data.histories.weights) == {3}
+
+
+@pytest.mark.parametrize("warm_start", [None, "auto"])
+def test_a_gap_before_the_first_event_does_not_erase_the_trend(here, warm_start):
+    random = np.random.default_rng(0)
+    days = np.arange(6000) / 20
+    items = np.where(days > 280, 99, days // 30 * 9) + random.integers(9, size=len(days))
+    log = {"user": random.integers(300, size=len(days)), "item": items, "at": 1e9 + days * 86400}
+    pd.DataFrame(log).to_csv(here.data / "log.csv", index=False)
+    job = PLAIN | {"data": {"train": "log.csv", "events": True}, "model": {"dim": 8}}
+    here.train(job | {"train": {"epochs": 1}})
+    Live(here, "next").events([{"user": "tester", "item": 0}])
+    here.train(job | {"train": {"epochs": 1, "warm_start": warm_start}})
+    assert set(Live(here, "next").recommend(k=5).ids) <= set(map(str, range(99, 108)))
+
+
+def test_a_warm_start_on_few_rows_keeps_the_blend_and_spares_rare_items(mine):
+    job = shop.but(shop.NEXT, train={"epochs": 1, "warm_start": "auto"}, data={"split": {}})
+    first = mine.train(job)
+    for number in range(60):
+        Live(mine, "next").had(f"v{number}", "i1", "i5", time=LATER + 2 * number)
+    job["data"] = {"events": True, "joins": shop.SIDES}
+    run = mine.prepare(job)
+    counts = ItemRows.load(run.folder.prepared.items_file).count
+    assert set(run.folder.prepared.catalogue().ids(np.flatnonzero(counts))) == {"i1", "i5"}
+    for result in (mine.finish(run), mine.train(job)):
+        assert f"chosen on {first.rows.valid} validation rows" in " ".join(result.notes)
+    rankers = [
+        arrays(mine.registry.folder("next", version) / "components/blend/blend.safetensors")
+        for version in (1, 3)
+    ]
+    np.testing.assert_array_equal(*(each["ranker/linear"] for each in rankers))
+    assert rankers[1]["counts"][0].sum() == rankers[0]["counts"][0].sum() + 120

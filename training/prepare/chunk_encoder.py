@@ -62,7 +62,7 @@ class ChunkEncoder:
         schema = self._schema
         logged = Frame.of(chunk.table)
         frame = self._join(Frame(logged.size, dict(logged.columns)))
-        is_wanted = self._passes_filters(frame)
+        is_wanted = self._passes_filters(frame, chunk.is_recorded)
         users = self._keys(frame, schema.user)
         items = self._keys(frame, schema.item)
 
@@ -77,7 +77,9 @@ class ChunkEncoder:
             rows = encode(schema, schema.context_features, frame)
             is_wanted &= (users != MISSING_KEY) & (items != MISSING_KEY)
         events = self._read_events(frame, file_number, chunk.lines, is_train)
-        if not chunk.is_recorded:  # the log has erased its own
+        if chunk.is_recorded:  # nobody can mend the log, so what cannot be read is no bad row
+            is_wanted[list(frame.problems)] = False
+        else:  # the log has erased its own
             times = events.times if schema.events.has_clock else None
             is_wanted &= ~self._forgotten.had_rows(users, times)
 
@@ -97,10 +99,14 @@ class ChunkEncoder:
             bad=chunk.bad_rows(problems),
         )
 
-    def _passes_filters(self, frame: Frame) -> np.ndarray:
+    def _passes_filters(self, frame: Frame, is_recorded: bool) -> np.ndarray:
+        """A recorded event is not tested on the columns that it lacks, or on its made-up weight."""
+        testable = set(frame.columns)
+        if is_recorded and self._spec.weight:
+            testable.discard(self._spec.weight.column)
         passes_all = np.ones(frame.size, bool)
         for condition in self._spec.data.filter:
-            if condition.column not in frame.columns:  # of the files, and not of recorded events
+            if condition.column not in testable:
                 continue
             passing = passes(self._schema, condition, frame)
             passing[list(frame.problems)] = True  # what cannot be read is bad, not filtered

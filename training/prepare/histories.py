@@ -116,6 +116,9 @@ class HistoryWriter:
         self._schema = schema
         self._catalogue = catalogue
         self._untimed = oldest
+        self._is_recorded = spec.data.events or bool(
+            parent and parent.histories.has_recorded_events
+        )
         self._newest = np.full(len(SplitPart), -np.inf)
         self.train_counts = np.zeros(len(catalogue), np.int64)
         self.popularity = np.zeros(len(catalogue), np.int64)
@@ -254,7 +257,7 @@ class HistoryWriter:
         if not self._schema.events.has_clock:
             return None
         newest = [time if np.isfinite(time) else None for time in self._newest.tolist()]
-        return {"newest": newest}
+        return {"newest": newest, "recorded": self._is_recorded}
 
 
 def _adopt_todays_details(

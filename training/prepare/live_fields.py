@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recommender.data.frame import fold, is_blank
+from recommender.features.conditions import plain_value
 from recommender.features.schema import Schema, SideInfo
 from recommender.store import layout
 from recommender.store.live_log import LiveRecord, Subject
@@ -47,7 +48,8 @@ class LiveFieldMerger:
         """`side` is from today's files alone."""
         for name in info.columns:
             folded = fold(name)
-            records = self._having(info.key, folded)
+            # The files' values of a forgotten user count for nothing.
+            records = [each for each in self._having(info.key, folded) if not each.forgotten]
             if not records:
                 continue
             rows = side.find(_keys(records))
@@ -56,7 +58,7 @@ class LiveFieldMerger:
             for record, row, today, before in zip(records, rows, todays, earlier, strict=True):
                 value = before if row < 0 else _trimmed(today)
                 self._file_values[_cell(record, folded)] = value
-                if value != before and self._last_job.exists:
+                if plain_value(value) != plain_value(before) and self._last_job.exists:
                     record.fields[folded] = value
                     self.superseded.append(replace(record, fields={name: value}))
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from embeddings.keys import is_among
 from recommender.config.job import JobSpec
 from recommender.errors import counted
 from training.read.chunk import Chunk
@@ -43,42 +43,36 @@ class RecordedEvents:
         }
         self._roles = {column: role for role, column in by_role.items() if column}
         self.columns = list(self._roles)
+        self.repeated_rows = np.empty(0, np.int64)
+        """Rising numbers, from 1. They are passed over."""
 
     def chunks(self) -> Iterator[Chunk]:
+        if self.path is None:
+            return
         first_row = 1
-        for events in self._batches():
-            is_usable = self._is_usable(events)
-            usable = events.filter(is_usable)
-            if len(usable):
-                columns = {name: self._texts(usable, role) for name, role in self._roles.items()}
-                table = pa.table(columns)
-                rows = first_row + np.flatnonzero(is_usable)
-                yield Chunk(table, self.name, rows, unit="row", original=table, is_recorded=True)
+        for events in pq.ParquetFile(self.path).iter_batches(_ROWS_AT_ONCE, use_threads=False):
+            rows = first_row + np.arange(len(events))
             first_row += len(events)
+            is_read = ~is_among(rows, self.repeated_rows)
+            if self._spec.label:  # a test such as `in` would take a missing type for a no
+                is_read &= events["types"].is_valid().to_numpy(zero_copy_only=False)
+            if is_read.any():
+                read = events.filter(is_read)
+                table = pa.table(
+                    {name: self._texts(read, role) for name, role in self._roles.items()}
+                )
+                yield Chunk(table, self.name, rows[is_read], original=table, is_recorded=True)
 
-    def note(self) -> str:
+    def note(self, used: int) -> str:
         """For the job's report."""
-        flags = [self._is_usable(events) for events in self._batches()]
-        usable = sum(int(batch.sum()) for batch in flags)
-        left_out = sum(map(len, flags)) - usable
-        note = f"The live log gave {counted(usable, 'event')}."
-        if left_out:
-            lacking = "a type in `event.weights`" if self._spec.event else "a type for the label"
-            note += f" It has {left_out:,} more without {lacking}."
+        recorded = pq.read_metadata(self.path).num_rows if self.path else 0
+        repeated = len(self.repeated_rows)
+        note = f"The live log gave {counted(used, 'event')}."
+        if repeated:
+            note += f" {repeated:,} more repeated a row of the files, or another event."
+        if recorded > used + repeated:
+            note += f" {recorded - used - repeated:,} more lacked a usable type, or were filtered."
         return note
-
-    def _batches(self) -> Iterator[pa.RecordBatch]:
-        if self.path:
-            yield from pq.ParquetFile(self.path).iter_batches(_ROWS_AT_ONCE, use_threads=False)
-
-    def _is_usable(self, events: pa.RecordBatch) -> np.ndarray:
-        """bool [events]. Nobody can mend the log, so an event without a use is no bad row."""
-        is_usable = pa.repeat(True, len(events))
-        if self._spec.event:
-            is_usable = pc.is_in(events["types"], pa.array(list(self._spec.event.weights)))
-        elif self._spec.label:
-            is_usable = events["types"].is_valid()
-        return np.asarray(is_usable.to_numpy(zero_copy_only=False))
 
     def _texts(self, events: pa.RecordBatch, role: str) -> pa.Array:
         if role == "weights":

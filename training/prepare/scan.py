@@ -75,6 +75,8 @@ class Scan:
                 for chunk in file.source.chunks():
                     encoded = encode(chunk, file.number, is_train=file.part == "train")
                     stats.filtered_rows += encoded.filtered
+                    if chunk.is_recorded:
+                        stats.recorded_rows += int(encoded.is_kept.sum())
                     stats.bad += encoded.bad
                     if len(stats.bad) > self.spec.data.max_bad_rows:
                         return stats

@@ -28,6 +28,7 @@ from training.prepare.notes import data_notes
 from training.prepare.parent import ParentVersion
 from training.prepare.prepared import PreparedData, PreparedSummary
 from training.prepare.recorded_events import RecordedEvents
+from training.prepare.repeated_events import repeated_rows
 from training.prepare.scan import LogFile, Scan, scan_here
 from training.prepare.shards import write_training_files
 from training.prepare.split import SplitRule, split_rule
@@ -61,7 +62,11 @@ def prepare(
 
     logs = [(part, source) for part, sources in inputs.logs.items() for source in sources]
     files = [LogFile(part, source, number) for number, (part, source) in enumerate(logs)]
-    split = split_rule(spec, _training_chunks(spec, inferred, files, live), out.path)
+    encode = ChunkEncoder(spec, inferred.schema, inferred.sides, live.forgotten)
+    *others, last = inputs.logs["train"]
+    if isinstance(last, RecordedEvents) and spec.has_time_or_order:
+        last.repeated_rows = repeated_rows(encode, last, others if spec.time else [])
+    split = split_rule(spec, _training_chunks(encode, files), out.path)
     log = _LogPreparer(spec, inputs.family, inferred, basis, files, split, parent, scanner, live)
     summary = log.write(out, schema)
     if summary.split.refit:
@@ -74,10 +79,7 @@ def prepare(
     out.complete(summary)
 
 
-def _training_chunks(
-    spec: JobSpec, inferred: InferredSchema, files: list[LogFile], live: LiveFieldMerger
-) -> Iterator[EncodedChunk]:
-    encode = ChunkEncoder(spec, inferred.schema, inferred.sides, live.forgotten)
+def _training_chunks(encode: ChunkEncoder, files: list[LogFile]) -> Iterator[EncodedChunk]:
     for file in files:
         if file.part == "train":
             for chunk in file.source.chunks():
@@ -161,7 +163,11 @@ class _LogPreparer:
     def _notes(self, schema: Schema, stats: DatasetStats) -> list[str]:
         notes = data_notes(self.spec, schema, stats, self.basis)
         sources = [file.source for file in self.files]
-        notes += [source.note() for source in sources if isinstance(source, RecordedEvents)]
+        notes += [
+            source.note(stats.recorded_rows)
+            for source in sources
+            if isinstance(source, RecordedEvents)
+        ]
         if self.live.superseded:
             fields = counted(len(self.live.superseded), "live field")
             notes.append(f"Values that have changed in the side tables replaced {fields}.")
@@ -207,10 +213,10 @@ def _require_rows(spec: JobSpec, stats: DatasetStats) -> None:
         return
     if stats.rows["valid"] + stats.rows["test"] and not (spec.data.valid or spec.data.test):
         raise InputError("leaves no rows to train on; set `valid: 0`.", "data.split")
-    if stats.filtered_rows:
-        raise InputError(f"all {stats.filtered_rows:,} rows were filtered out.", "data.train")
     if not spec.data.train:
         raise InputError("no event that this job can use has been recorded yet.", "data.events")
+    if stats.filtered_rows:
+        raise InputError(f"all {stats.filtered_rows:,} rows were filtered out.", "data.train")
     raise InputError("has no rows.", "data.train")
 
 

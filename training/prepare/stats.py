@@ -176,6 +176,8 @@ class DatasetStats:
 
     rows: Counter[str] = field(default_factory=Counter)
     """By part: train, valid and test."""
+    recorded_rows: int = 0
+    """The events of the live log that were kept."""
     filtered_rows: int = 0
     merged_rows: int = 0
     bad: list[BadRow] = field(default_factory=list)
@@ -214,6 +216,7 @@ class DatasetStats:
         """Adds in the totals of a pass over other files."""
         self.rows.update(other.rows)
         self.filtered_rows += other.filtered_rows
+        self.recorded_rows += other.recorded_rows
         self.bad += other.bad
         for table, counts in other.keys.items():
             self.keys[table].add(*counts.totals())

@@ -20,13 +20,13 @@ class LogClock:
     stored events age no faster than the live ones bear out.
     """
 
-    stored_newest: float
+    stored: Histories
     newest: float
     elapsed: float
-    """The age of the newest stored event. All three are in seconds."""
+    """The age of the newest stored event. Both are in seconds."""
 
     def ages(self, times: np.ndarray) -> np.ndarray:
-        without_gap = self.elapsed + np.maximum(self.stored_newest - times, 0)
+        without_gap = self.elapsed + self.stored.ages(times)
         return np.asarray(np.minimum(self.newest - times, without_gap))
 
 
@@ -35,6 +35,7 @@ class LiveCounts:
 
     def __init__(self, histories: Histories, has_clock: bool, half_lives: Sequence[float]) -> None:
         self._rates = np.array([0, *(1 / life for life in half_lives)])[:, None]
+        self._histories = histories
         self._has_clock = has_clock
         self._stored_newest = histories.newest() if has_clock else 0.0
         self._usual_gap = _usual_gap(histories) if has_clock else 0.0
@@ -69,13 +70,13 @@ class LiveCounts:
             return None
         borne_out = _SLOWEST_PACE * self._usual_gap * self._later_events
         elapsed = min(self._newest - self._stored_newest, borne_out)
-        return LogClock(self._stored_newest, self._newest, elapsed)
+        return LogClock(self._histories, self._newest, elapsed)
 
 
 def _usual_gap(histories: Histories) -> float:
     """Seconds between two of the stored entries, lately."""
     assert histories.times is not None
-    ages = histories.newest() - histories.times[histories.sample_of_entries(SplitPart.TEST)]
+    ages = histories.ages(histories.times[histories.sample_of_entries(SplitPart.TEST)])
     if not ages.any():
         return 1.0
     span = max(np.quantile(ages, _RECENT_SHARE), ages[ages > 0].min())
