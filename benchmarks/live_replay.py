@@ -12,20 +12,17 @@ import pandas as pd
 
 from benchmarks import next_protocols
 from benchmarks.bench import SHARDREC, Bench, Json
-from benchmarks.next_items import next_job
+from benchmarks.next_items import list_ndcg, next_job
 from recommender.inference.recommend import UserQuery
 from recommender.inference.selection import ItemQuery
 from service.registry.loaded import LoadedModel
 
-_DISCOUNTS = 1 / np.log2(np.arange(2, 12))
 _PANEL = 1500  # users, over whose lists the distinct items are counted
 _WEEK = pd.Timedelta(days=7)
 
 
 def _gain(ids: Sequence[str | None], basket: pd.DataFrame) -> float:
-    wanted = set(basket.item)
-    hits = np.array([id in wanted for id in ids])
-    return float(hits @ _DISCOUNTS[: len(hits)] / _DISCOUNTS[: len(wanted)].sum())
+    return list_ndcg(ids, set(basket.item))
 
 
 class _Shop:

@@ -1,7 +1,7 @@
 """What people do next: shardrec with its defaults, beside simple rules and RecTools' SASRec."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -41,12 +41,14 @@ def with_titles(job: Json, data: Path, categories: bool = True) -> Json:
     return job | changes | {"data": job["data"] | {"joins": [join]}}
 
 
+def list_ndcg(ids: Sequence[str | None], wanted: Collection[str]) -> float:
+    hits = [id in wanted for id in ids]
+    return float(hits @ _DISCOUNTS[: len(hits)] / _DISCOUNTS[: len(wanted)].sum())
+
+
 def ndcg(recommend: Callable[[str], Sequence[str | None]], wanted: pd.Series) -> Json:
     """`wanted` is a set of items by user."""
-    gains = []
-    for user, items in wanted.items():
-        hits = [item in items for item in recommend(user)]
-        gains.append(hits @ _DISCOUNTS[: len(hits)] / _DISCOUNTS[: len(items)].sum())
+    gains = [list_ndcg(recommend(user), items) for user, items in wanted.items()]
     return {"mean": float(np.mean(gains)), "error": float(np.std(gains) / len(gains) ** 0.5)}
 
 

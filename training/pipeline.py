@@ -10,6 +10,7 @@ from embeddings.train.placement import DoesNotFitError, place
 from recommender.config.job import Export, JobSpec
 from recommender.errors import InputError
 from recommender.models.neural.family import NeuralFamily
+from recommender.store.forgotten import ForgottenUsers
 from recommender.store.live_log import LogMark
 from recommender.store.manifest import Manifest
 from recommender.store.record import TrainingRecord
@@ -19,7 +20,6 @@ from training.fit.checkpoint_files import latest_state, open_checkpoint
 from training.fit.run import TrainingRun
 from training.job_folder import JobFolder
 from training.memory import MemoryEstimator
-from training.prepare.forgotten import ForgottenUsers
 from training.prepare.inputs import open_inputs
 from training.prepare.parent import ParentVersion
 from training.prepare.prepared import PreparedData

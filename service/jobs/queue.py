@@ -46,6 +46,10 @@ class Job(BaseModel):
     """Says so when a resumed job has had to start afresh."""
 
 
+def _has_expired(stopped: JobRow) -> bool:
+    return time.time() - stopped.changed > _RESUMABLE_SECONDS
+
+
 class JobQueue:
     """Any number of processes may use one home: every change is made under one file lock.
 
@@ -159,9 +163,11 @@ class JobQueue:
     def tidy(self) -> None:
         """Drop the checkpoints of jobs that nobody has resumed. They would now start afresh."""
         with locked(self._lock):
-            for entry in [*self.store.in_state("failed"), *self.store.in_state("cancelled")]:
-                if time.time() - entry.changed > _RESUMABLE_SECONDS:
-                    self._folder(entry).drop_resumable()
+            for entry in filter(_has_expired, self._stopped()):
+                self._folder(entry).drop_resumable()
+
+    def _stopped(self) -> list[JobRow]:
+        return [*self.store.in_state("failed"), *self.store.in_state("cancelled")]
 
     def _start_queued(self, only: str | None) -> None:
         launcher = self._launcher(self._address)
@@ -240,8 +246,7 @@ class JobQueue:
         if not keep:
             return
         with locked(self._lock):
-            stopped = [*self.store.in_state("failed"), *self.store.in_state("cancelled")]
-            others = [each for each in stopped if time.time() - each.changed <= _RESUMABLE_SECONDS]
+            others = [each for each in self._stopped() if not _has_expired(each)]
             others += self.store.in_state("queued")  # none runs beside another of its model
             needed = {self._needed_version(each) for each in others if each.request.name == name}
             delete_old_versions(self._registry, name, keep, needed)

@@ -115,7 +115,9 @@ def _check_against(model: LoadedModel, subject: Subject, changes: list[RecordCha
         if id_column in row and canonical_id(row[id_column]) != changes[number].id:
             field = f"{subject}s[{number}].fields.{id_column}"
             raise InputError(f"is the {subject}'s id, and differs from `id`.", field)
-    for number, name, reason in unreadable_values(schema, rows):
+    unreadable = next(unreadable_values(schema, rows), None)
+    if unreadable:
+        number, name, reason = unreadable
         raise InputError(f"{reason}.", f"{subject}s[{number}].fields.{name}")
     return [name for name, spelling in spellings.items() if spelling is None]
 

@@ -19,11 +19,6 @@ from tests.support.live import LATER, Live
 MODELS = ["next", "buys", "clicks"]
 
 
-def served_history(live, user):
-    data = live.model.served.data
-    return data.catalogue.ids(data.histories_of(keys_of([user])).seen.ids)
-
-
 def test_a_stranger_is_known_from_their_first_event_and_follows_their_last(shop_home):
     live = Live(shop_home, "next")
     assert live.recommend("new").fallback
@@ -79,26 +74,26 @@ def test_one_event_long_after_the_files_does_not_age_everyone_else(shop_home):
 
 def test_late_events_take_their_place_in_time_and_future_ones_happen_now(shop_home):
     live = Live(shop_home, "next")
-    stored = served_history(live, "u1")
+    stored = live.served_history("u1")
     live.had("u1", "i160", time=LATER + 5)
     live.had("u1", "i161", time=LATER)
     live.had("u1", "i162", time=1_700_000_000 + 86400 // 2)
     live.had("u1", "i163", time=4_000_000_000)
     expected = [stored[0], "i162", *stored[1:], "i161", "i160", "i163"]
-    assert served_history(live, "u1") == live.history("u1") == expected
+    assert live.served_history("u1") == live.history("u1") == expected
     assert live.log.events_of("next", "u1", 0, 1)[0].time == pytest.approx(time.time(), abs=600)
 
 
 def test_an_event_counts_once_whether_it_is_retried_or_also_in_the_files(shop_home):
     live = Live(shop_home, "next")
-    stored = served_history(live, "u1")
+    stored = live.served_history("u1")
     in_the_files = shop.walks().query("user == 'u1'").rename(columns={"at": "time"})
     live.events(in_the_files[["user", "item", "time"]].to_dict("records"))
     for _ in range(2):
         live.had("u1", "i160")
         taken = live.events([{"user": "u1", "item": "i161", "id": 7}] * 2)
     assert (taken.accepted, taken.duplicates) == (0, 2)
-    assert served_history(live, "u1") == live.history("u1") == [*stored, "i160", "i161"]
+    assert live.served_history("u1") == live.history("u1") == [*stored, "i160", "i161"]
     assert live.cursor.size.events == 2
 
 
@@ -106,9 +101,9 @@ def test_events_of_an_unknown_item_count_once_it_is_added(shop_home):
     live = Live(shop_home, "next")
     taken = live.events([{"user": f"v{n}", "item": "fresh", "time": LATER} for n in range(200)])
     assert (taken.accepted, taken.unknown_items) == (200, ["fresh"])
-    assert "fresh" not in live.recommend(k=500).ids and served_history(live, "v1") == []
+    assert "fresh" not in live.recommend(k=500).ids and live.served_history("v1") == []
     live.item("fresh")
-    assert live.recommend().ids[0] == "fresh" and served_history(live, "v1") == ["fresh"]
+    assert live.recommend().ids[0] == "fresh" and live.served_history("v1") == ["fresh"]
 
 
 def test_types_weigh_as_in_the_job(here):
@@ -122,7 +117,7 @@ def test_types_weigh_as_in_the_job(here):
         taken = live.had("new", f"i{number}", time=LATER + number, type=kind)
     assert (taken.accepted, taken.unknown_types) == (1, ["wish"])
     history = live.model.served.data.histories_of(keys_of(["new"]))
-    assert served_history(live, "new") == ["i0", "i1", "i2"]
+    assert live.served_history("new") == ["i0", "i1", "i2"]
     assert history.events.items.weights.tolist() == [1, 3]
     assert [entry["type"] for entry in live.profile("new").history][-2:] == ["dislike", "wish"]
 
@@ -159,7 +154,7 @@ def test_a_forgotten_user_is_a_stranger_to_every_route(shop_home, name):
             each.profile("u1")
     assert "u1" not in next(all_users(live.log, live.model, 1000))
     live.had("u1", "i6", time=LATER + 9)
-    assert served_history(live, "u1") == live.history("u1") == ["i6"]
+    assert live.served_history("u1") == live.history("u1") == ["i6"]
     assert list(all_users(live.log, live.model, 1000))[-1] == ["u1"]
 
 

@@ -1,5 +1,6 @@
 """Live data without a server: the routes' own checks, the log, and a version behind it."""
 
+from embeddings.keys import keys_of
 from recommender.config.job import Condition
 from recommender.inference.recommend import UserQuery
 from recommender.inference.selection import ItemQuery
@@ -62,6 +63,11 @@ class Live:
 
     def history(self, user):
         return [entry["item"] for entry in self.profile(user).history]
+
+    def served_history(self, user):
+        """As the model is shown it, where `history` is as the route shows it."""
+        data = self.model.served.data
+        return data.catalogue.ids(data.histories_of(keys_of([user])).seen.ids)
 
     def fields(self, item, *names):
         return self.recommend(candidates=[item], fields=names).fields[0]

@@ -30,11 +30,6 @@ def mine(tmp_path, data):
     return Home(tmp_path / "home", shutil.copytree(data, tmp_path / "data"))
 
 
-def served_history(live, user):
-    data = live.model.served.data
-    return data.catalogue.ids(data.histories_of(keys_of([user])).seen.ids)
-
-
 def set_price(home, item, price):
     items = pd.read_csv(home.data / "items.csv", dtype=str)
     items.loc[items.item == item, "price"] = str(price)
@@ -44,7 +39,7 @@ def set_price(home, item, price):
 def test_no_event_counts_twice_or_is_lost_in_any_version(mine, store):
     mine.train(QUICK)
     live = Live(mine, "next")
-    expected = [*served_history(live, "u1"), "i160", "i161", "i162"]
+    expected = [*live.served_history("u1"), "i160", "i161", "i162"]
     live.had("u1", "i160", time=LATER + 0.123)
     result = mine.train(shop.but(QUICK, data={"events": True}))
     assert "The live log gave 1 event." in result.notes
@@ -55,7 +50,7 @@ def test_no_event_counts_twice_or_is_lost_in_any_version(mine, store):
     live.had("u1", "i162", time=LATER + 2)
     for version, held in enumerate([3, 2, 2, 2, 3], 1):
         each = Live(mine, "next", version)
-        assert served_history(each, "u1") == each.history("u1") == expected
+        assert each.served_history("u1") == each.history("u1") == expected
         assert each.cursor.size.events == held
 
 
@@ -157,8 +152,8 @@ def test_a_forgotten_user_who_comes_back_is_learnt_from_then_on(mine):
     with (mine.data / "walks.csv").open("a") as file:
         print(f"u1,i9,{int(time.time()) + 60},1", file=file)
     mine.train(shop.but(LINEAR, data={"events": True}))
-    assert served_history(Live(mine, "next"), "u1") == ["i5", "i9"]
-    assert served_history(Live(mine, "next", 1), "u1") == ["i5"]
+    assert Live(mine, "next").served_history("u1") == ["i5", "i9"]
+    assert Live(mine, "next", 1).served_history("u1") == ["i5"]
     live.change("user", {"id": "u1", "fields": {"city": "new"}})
     mine.train(LINEAR)  # the file still has the erased one
     assert Live(mine, "next").profile("u1").fields == {"city": "new"}

@@ -11,9 +11,9 @@ from recommender.data.rows import EncodedRows
 from recommender.features.conditions import labels, passes
 from recommender.features.encoding import encode
 from recommender.features.schema import Schema
+from recommender.store.forgotten import ForgottenUsers
 from recommender.store.side_tables import SideJoiner, SideTable
 from training.prepare.events import EventColumns, EventReader
-from training.prepare.forgotten import ForgottenUsers
 from training.prepare.inputs import named_columns
 from training.read.chunk import BadRow, Chunk
 

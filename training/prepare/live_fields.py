@@ -19,10 +19,10 @@ from recommender.data.frame import fold, is_blank
 from recommender.features.conditions import plain_value
 from recommender.features.schema import Schema, SideInfo
 from recommender.store import layout
+from recommender.store.forgotten import ForgottenUsers
 from recommender.store.live_log import LiveRecord, Subject
 from recommender.store.manifest import DamagedError, Manifest
 from recommender.store.side_tables import KEY_COLUMN, SideTable, load_sides
-from training.prepare.forgotten import ForgottenUsers
 from training.prepare.side_tables import ID_COLUMN
 
 

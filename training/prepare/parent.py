@@ -12,11 +12,11 @@ from recommender.models.neural.family import NeuralFamily
 from recommender.models.registry import family_of, stored_family
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
+from recommender.store.forgotten import NOBODY, ForgottenUsers
 from recommender.store.histories import Histories, SplitPart
 from recommender.store.manifest import Manifest
 from recommender.store.side_tables import SideTable
 from recommender.store.vocabulary import Vocabulary
-from training.prepare.forgotten import NOBODY, ForgottenUsers
 
 
 class ParentVersion:

@@ -21,12 +21,12 @@ from recommender.features.encoder import slots_of
 from recommender.features.schema import Schema
 from recommender.store import layout
 from recommender.store.catalogue import FIRST_PART
+from recommender.store.forgotten import ForgottenUsers
 from recommender.store.histories import HELD_OUT, SplitPart
 from recommender.store.side_tables import KEY_COLUMN, load_sides
 from training.prepare.chunk_encoder import ChunkEncoder, EncodedChunk
 from training.prepare.external_sort import RunWriter
 from training.prepare.fingerprint import fingerprints
-from training.prepare.forgotten import ForgottenUsers
 from training.prepare.histories import PairRows
 from training.prepare.lineage import hashing_of
 from training.prepare.prepared import PreparedData

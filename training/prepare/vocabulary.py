@@ -23,8 +23,9 @@ def write_vocabulary(
     for table, table_options in options.items():
         parent_keys = np.empty(0, np.int64)
         if parent:
-            has_id = parent.keys(table) != MISSING_KEY
-            parent_keys = parent.keys(table)[has_id]
+            row_keys = parent.keys(table)
+            has_id = row_keys != MISSING_KEY
+            parent_keys = row_keys[has_id]
             counts[table].add(parent_keys, parent.counts(table)[has_id])
         keys, totals = counts[table].totals()
         by_count = np.argsort(-totals, kind="stable")

@@ -59,7 +59,6 @@ class FileSource:
     ) -> None:
         """`usual_decimal` applies where the file's numbers do not show its decimal mark."""
         self.file = file
-        self.name = file.name
         self.size = file.state.size
         self.reader = open_reader(file, reading)
         in_file = {fold(name) for name in self.reader.columns}

@@ -11,10 +11,11 @@ from recommender.inference.live.clock import LiveCounts
 from recommender.inference.live.data import LiveData
 from recommender.inference.live.events import EventArrays, LiveEvents
 from recommender.inference.live.fields import LiveFields
-from recommender.inference.live.reading import EventReader
+from recommender.inference.live.reading import PageReader
 from recommender.inference.served import ServedModel
 from recommender.models.protocols import LiveUpdate, ServedComponent
 from recommender.models.registry import stored_family
+from recommender.store.forgotten import ForgottenUsers
 from recommender.store.live_log import EventPage, LiveRecord
 from recommender.store.manifest import Manifest
 from recommender.store.version_data import ItemChanges
@@ -49,7 +50,7 @@ class Overlay:
         assert data.catalogue is not None and data.histories is not None
         self._mark = manifest.live
         self._max_events = max_events
-        self._read_events = EventReader(JobSpec.model_validate(manifest.job), data)
+        self._read_events = PageReader(JobSpec.model_validate(manifest.job), data)
         self._families = {each.name: stored_family(each, schema) for each in manifest.components}
         self._components = stored.components
         half_lives = [life for part in stored.components.values() for life in part.half_lives]
@@ -90,8 +91,9 @@ class Overlay:
 
         item_count = len(self._catalogue)
         described = self._change_items([record for record in records if record.subject == "item"])
-        self._change_users(users)
-        self._add_events(arrived, users, new_items=self._catalogue.keys[item_count:])
+        forgotten = ForgottenUsers.of(users)
+        self._change_users(users, forgotten.since(self._mark.read_until).keys)
+        self._add_events(arrived, forgotten, new_items=self._catalogue.keys[item_count:])
         return self._served(described)
 
     def _change_items(self, records: list[LiveRecord]) -> np.ndarray:
@@ -123,12 +125,12 @@ class Overlay:
         columns = [frame.texts(name) for feature in features for name in feature.columns]
         return list(zip(*columns, strict=True))
 
-    def _change_users(self, records: list[LiveRecord]) -> None:
+    def _change_users(self, records: list[LiveRecord], forgotten_keys: np.ndarray) -> None:
         """A forgotten user's stored fields are blanked, unless they have been set again since."""
         if not records:
             return
         fields = self._data.user_fields
-        forgotten = {each.key for each in records if each.forgotten > self._mark.read_until}
+        forgotten = set(forgotten_keys.tolist())
         blanks = dict.fromkeys(fields.known)
         fields.update(
             [
@@ -136,19 +138,18 @@ class Overlay:
                 for each in records
             ]
         )
-        keys = np.union1d(self._data.forgotten, np.array(list(forgotten), np.int64))
+        keys = np.union1d(self._data.forgotten, forgotten_keys)
         self._data = replace(self._data, forgotten=keys)
 
     def _add_events(
-        self, arrived: EventArrays, users: list[LiveRecord], new_items: np.ndarray
+        self, arrived: EventArrays, forgotten: ForgottenUsers, new_items: np.ndarray
     ) -> None:
         held = self._data.events
-        forgotten = sorted((user.key, user.forgotten) for user in users if user.forgotten)
-        keys, serials = np.array(forgotten, np.int64).reshape(-1, 2).T
-        remembered = held.without_users(keys, serials)
+        remembered = held.without_users(forgotten.keys, forgotten.serials)
         arrived = remembered.unseen(arrived)
         grown = remembered.with_events(arrived)
-        events = grown.without_users(keys, serials)  # those that were read before the erasure
+        # Again, for the events that were read just before the erasure.
+        events = grown.without_users(forgotten.keys, forgotten.serials)
         if len(events) > self._max_events:
             events = events.last(max(1, int(_KEPT_SHARE * self._max_events)))
             self._is_full = True

@@ -12,7 +12,7 @@ from recommender.store.version_data import VersionData
 _USERS_AT_ONCE = 4096
 
 
-class EventReader:
+class PageReader:
     """Weighs events as the version's job weighed its rows, and drops those that it cannot count."""
 
     def __init__(self, spec: JobSpec, data: VersionData) -> None:

@@ -132,19 +132,18 @@ class LinearRetriever(SourceRetriever):
 
     def __init__(self, weights: LinearWeights, popular: PopularityOrder) -> None:
         self.weights = weights
-        self._matrices = weights.matrices
         self._query = weights.choices.queries[0]
         super().__init__(LinearSource(weights.matrices, [self._query]), popular)
 
     def knows(self, users: UserBatch) -> np.ndarray:
         items = users.history.items
-        return items.any(self._matrices[self._query.matrix].has_row(items.ids))
+        return items.any(self.weights.matrices[self._query.matrix].has_row(items.ids))
 
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems | None:
         """By the weights of sets, which have no direction in time."""
-        matrix = self._matrices[SETS]
+        matrix = self.weights.matrices[SETS]
         if not matrix.has_row(np.array([item]))[0]:
             return None
         positions, weights = matrix.neighbours(item, k, excluded, allowed)

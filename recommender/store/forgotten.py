@@ -1,4 +1,4 @@
-"""The users whom a job must leave out."""
+"""The users whom serving and jobs must leave out."""
 
 from __future__ import annotations
 
