@@ -7,7 +7,7 @@ DATA ?= data
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check --no-warn-conflicts
 INSTALLED := .venv/.installed-$(VARIANT)
-FAST_TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest --ignore=tests/e2e -n 2 --dist loadfile
+TWO_AT_A_TIME := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 .PHONY: install demo test test-fast lint bench lock
 
@@ -38,18 +38,18 @@ $(INSTALLED): requirements/$(VARIANT).txt pyproject.toml
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py
 
-# The tests that start Ray have the machine to themselves.
+# The tests that start Ray, or depend on deadlines, have the machine to themselves.
 test: .venv/.dev
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(FAST_TESTS)
-	$(BIN)/pytest tests/e2e
+	$(TWO_AT_A_TIME) -m "not alone"
+	$(BIN)/pytest tests/e2e -m alone
 endif
 
 # Whole jobs too, but no Ray, no server and no browser.
 test-fast: .venv/.dev
-	$(FAST_TESTS) $(ARGS)
+	$(TWO_AT_A_TIME) --ignore=tests/e2e $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -8,8 +8,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from http.client import HTTPConnection
-from typing import Any
 
 import httpx
 import numpy as np
@@ -19,6 +17,7 @@ import psycopg
 
 from benchmarks import next_protocols
 from benchmarks.bench import SHARDREC, Bench, Json, spread
+from benchmarks.connection import ModelConnection
 from benchmarks.jobs import zipf
 from benchmarks.next_items import next_job
 from benchmarks.protocols import retail_lines
@@ -26,24 +25,6 @@ from tests.support.postgres import Postgres
 
 _NAME = "retail-titles"
 _BATCH = 100
-
-
-class _Connection:
-    """One kept connection, and so one server process. It costs far less than httpx."""
-
-    def __init__(self, url: str) -> None:
-        self.http = HTTPConnection(url.removeprefix("http://"), timeout=120)
-
-    def send(self, method: str, route: str, body: bytes) -> Any:
-        self.http.request(method, f"/v1/models/{_NAME}/{route}", body)
-        reply = self.http.getresponse()
-        text = reply.read()
-        if reply.status != 200:
-            raise RuntimeError(text)
-        return json.loads(text)
-
-    def call(self, method: str, route: str, **body: object) -> Any:
-        return self.send(method, route, json.dumps(body).encode())
 
 
 class _Traffic:
@@ -113,10 +94,10 @@ def _repeating(*works: Callable[[], object]) -> Iterator[list[int]]:
             thread.join()
 
 
-def _one_to_each_worker(url: str, pid: int, workers: int) -> list[_Connection]:
-    by_worker: dict[int, _Connection] = {}
+def _one_to_each_worker(url: str, pid: int, workers: int) -> list[ModelConnection]:
+    by_worker: dict[int, ModelConnection] = {}
     for _ in range(2000):
-        connection = _Connection(url)
+        connection = ModelConnection(url, _NAME)
         connection.call("POST", "recommend")
         port = connection.http.sock.getsockname()[1]
         for worker in psutil.Process(pid).children():
@@ -133,7 +114,7 @@ def _delays(bench: Bench, traffic: _Traffic) -> Json:
     with ExitStack() as stack:
         replica, _ = stack.enter_context(bench.server(SHARDREC, "serve", "--role=inference"))
         api, pid = stack.enter_context(bench.server(SHARDREC, "serve", "--workers=2"))
-        probes = [*_one_to_each_worker(api, pid, 2), _Connection(replica)]
+        probes = [*_one_to_each_worker(api, pid, 2), ModelConnection(replica, _NAME)]
 
         def delay(method: str, route: str, write: Json, ask: Json, shows: Callable) -> float:
             """From before the write is sent, until all three processes have shown it."""
@@ -146,10 +127,10 @@ def _delays(bench: Bench, traffic: _Traffic) -> Json:
             return time.perf_counter() - started
 
         def asking(url: str) -> Callable[[], object]:
-            connection = _Connection(url)
+            connection = ModelConnection(url, _NAME)
             return lambda: connection.call("POST", "recommend", user=traffic.customers[7])
 
-        writer = _Connection(api)
+        writer = ModelConnection(api, _NAME)
         load = [lambda: writer.call("POST", "events", events=traffic.events(_BATCH))]
         load += [asking(url) for url in (api, api, replica, replica)]
         seconds: dict[str, list[float]] = {"event": [], "hidden": [], "new item": []}
@@ -188,7 +169,7 @@ def _intake(bench: Bench, traffic: _Traffic) -> Json:
     rates: dict[str, list[float]] = {"bare": [], "route": []}
     serial = 0
     with bench.server(SHARDREC, "serve") as (api, _):
-        _Connection(api).call("POST", "events", events=traffic.events(_BATCH))
+        ModelConnection(api, _NAME).call("POST", "events", events=traffic.events(_BATCH))
         bare = psycopg.connect(url) if url else sqlite3.connect(bench.work / "home/live.sqlite")
         if not url:
             bare.execute("PRAGMA synchronous = FULL")
@@ -205,7 +186,7 @@ def _intake(bench: Bench, traffic: _Traffic) -> Json:
                     bare.cursor().executemany(insert, rows[start : start + _BATCH])
                     bare.commit()
                 rates["bare"].append(len(rows) / (time.perf_counter() - started))
-                connection = _Connection(api)
+                connection = ModelConnection(api, _NAME)
                 started = time.perf_counter()
                 for body in bodies:
                     connection.send("POST", "events", body)
@@ -221,7 +202,7 @@ def live_intake(bench: Bench) -> Json:
 
 def _fill(url: str, traffic: _Traffic) -> None:
     """10,000 items, titled with the halves of two real titles, and then a million events."""
-    connection = _Connection(url)
+    connection = ModelConnection(url, _NAME)
     words = [title.split() for title in traffic.titles]
     items = [
         {"id": f"new-{number}", "fields": {"title": " ".join(words[a][:2] + words[b][-2:])}}
@@ -249,7 +230,7 @@ def _overlay(bench: Bench, traffic: _Traffic) -> Json:
             figures[label] = {"start": seconds, "memory": psutil.Process(pid).memory_info().rss}
         metrics = httpx.get(f"{urls['overlay']}/metrics", trust_env=False).text
         figures["held"] = dict(re.findall(r"^shardrec_overlay_(\w+)\S+ (\S+)", metrics, re.M))
-        connections = {label: _Connection(url) for label, url in urls.items()}
+        connections = {label: ModelConnection(url, _NAME) for label, url in urls.items()}
         times: dict[str, list[float]] = {label: [] for label in urls}
         for user in traffic.customers[:2000]:
             for label in traffic.random.permutation(list(connections)).tolist():

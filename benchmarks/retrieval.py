@@ -11,12 +11,12 @@ import torch
 from benchmarks.bench import Bench, Json, spread
 from benchmarks.jobs import protocol_job, zipf
 from benchmarks.stored import full_model
-from recommender.inference.recommend import UserQuery
-from recommender.inference.selection import ItemQuery
+from recommender.inference.lists.query import ItemQuery, UserQuery
 from service.registry.loaded import LoadedModel
 
 PROTOCOLS = ("ml1m-top10", "retail-top10")
 WITH_LONG_TAIL = (*PROTOCOLS, "small-top10")
+_MILLION_USERS = 50_000
 _DISCOUNTS = 1 / np.log2(np.arange(2, 12))
 
 
@@ -76,9 +76,9 @@ def _strangers(bench: Bench, folder: Path) -> dict[str, float]:
     return {name: float(np.mean(values)) for name, values in gains.items()}
 
 
-def million(bench: Bench) -> Json:
+def million_version(bench: Bench) -> Json:
     """A generated log: each user keeps to three of 2,000 topics, and each item is in one."""
-    random, items, topics, users = np.random.default_rng(0), 1_000_000, 2000, 50_000
+    random, items, topics, users = np.random.default_rng(0), 1_000_000, 2000, _MILLION_USERS
     user = np.repeat(np.arange(users), 40)
     topic = random.integers(topics, size=(users, 3))[user, random.integers(3, size=len(user))]
     item = zipf(random, items // topics, len(user), power=0.5) * topics + topic
@@ -87,14 +87,18 @@ def million(bench: Bench) -> Json:
     listed.to_parquet(side := bench.work / "million-items.parquet")
     data = {"train": log, "split": {"valid": 0}, "joins": [{"path": side, "key": "item"}]}
     job = {"name": "million", "task": "retrieval", "user": "user", "item": "item", "data": data}
-    result = bench.train_once(
+    return bench.train_once(
         job | {"model": {"type": "two_tower"}, "features": {"topic": "id"}, "train": {"epochs": 1}}
     )
+
+
+def million(bench: Bench) -> Json:
+    result = million_version(bench)
     model = LoadedModel(bench.folder(result)).warmed()
     with tempfile.TemporaryDirectory(dir=bench.work) as scratch:
         exact = torch.tensor(full_model(model.folder, Path(scratch)).item_vectors.weights)
     seconds, recalls = {"recommend": [], "exact": []}, []
-    for visitor in random.choice(users, 200, replace=False).tolist():
+    for visitor in np.random.default_rng(0).choice(_MILLION_USERS, 200, replace=False).tolist():
         scorer = model.served.scorer
         inputs = scorer.network_input(*model.predictor.encode(scorer, [{"user": visitor}], None))
         query = scorer.towers.users(inputs.pooled[:, : -exact.shape[1]], inputs.numbers)[0]

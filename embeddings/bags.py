@@ -70,6 +70,10 @@ class Bags:
         """The index of the bag that each id is in, [ids]."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
+    def owners_of(self, entries: np.ndarray) -> np.ndarray:
+        """`owners[entries]`, without a pass over all ids."""
+        return entries if self.offsets is None else self.offsets.searchsorted(entries, "right") - 1
+
     def with_ids(self, ids: np.ndarray) -> Bags:
         return Bags(ids, self.offsets, self.weights)
 

@@ -11,7 +11,7 @@ class Progress(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
     stage: str = "queued"
-    """queued, starting, preparing, launching, training, exporting or done"""
+    """queued, starting, preparing, launching, training, exporting, evaluating or done"""
     epoch: int = 0
     step: int = 0
     """Within the epoch."""

@@ -13,6 +13,9 @@ from embeddings.formats import IndexNote
 
 _TARGET_RECALL = 0.98
 _SHORTLISTS = (100, 300, 1000, 3000)
+# Every list asks for a hundred items, and most show ten. So many are sought only this hard.
+_PAGED_K = 100
+_PAGED_DEPTH = 20
 
 
 @dataclass
@@ -107,7 +110,8 @@ class FaissIndex:
         """
         faiss = _faiss()
         faiss.omp_set_num_threads(1)
-        widening = max(1.0, (k + excluded_count / 4) / 10) ** 0.5 / allowed_fraction
+        sought = k if k > _PAGED_K else min(k, _PAGED_DEPTH)
+        widening = max(1.0, (sought + excluded_count / 4) / 10) ** 0.5 / allowed_fraction
         wanted = int(self.depth.shortlist * widening + (k + excluded_count) / allowed_fraction)
         count = min(self._index.ntotal, wanted)
         probes = min(self._index.nlist, math.ceil(self.depth.probes * widening))

@@ -71,16 +71,21 @@ _TextLoader.add_implicit_resolver(
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), ["<"])
 
 
-def read_job(path: Path) -> JobSpec:
+def read_text(path: Path, kind: str) -> str:
+    """Of a job file, or of another small file that a user has written."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_JOB_FILE_BYTES + 1)
     except OSError as error:
-        raise InputError(f"Cannot read the job file {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
     if len(raw) > MAX_JOB_FILE_BYTES:
-        raise InputError(f"{path} is larger than {MAX_JOB_FILE_BYTES >> 20} MiB: is it a job file?")
+        raise InputError(f"{path} is larger than {MAX_JOB_FILE_BYTES >> 20} MiB: is it a {kind}?")
     encoding = encoding_of(raw, str(path), "Save it as UTF-8.")
-    text = raw.decode(encoding, "replace").removeprefix("\ufeff")
+    return raw.decode(encoding, "replace").removeprefix("\ufeff")
+
+
+def read_job(path: Path) -> JobSpec:
+    text = read_text(path, "job file")
     if text.lstrip().startswith("{") and _is_json(text):
         text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not
     try:

@@ -151,3 +151,7 @@ class Frame:
     def keys(self, name: str) -> np.ndarray:
         """int64 [rows]: the id key of each row of the column."""
         return self.column(name).spread(self.value_keys(name))
+
+    def role_keys(self, name: str | None) -> np.ndarray:
+        """int64 [size], for a role such as `user`. They are `MISSING_KEY` if the job has none."""
+        return np.broadcast_to(self.keys(name) if name else np.int64(MISSING_KEY), self.size)

@@ -4,8 +4,10 @@ A few bytes can ask for much: they may name a user with a long history, or a tho
 wide network. The server decides by these estimates which requests may run beside small ones.
 """
 
-from recommender.inference.selection import ItemQuery
+from recommender.inference.lists.query import ItemQuery
+from recommender.inference.lists.together import READ_ITEMS
 from recommender.inference.served import ServedModel
+from recommender.models.protocols import FIRST_BLOCK
 from recommender.store.version_data import VersionData
 
 # Seconds on one core. Only their order of magnitude matters.
@@ -15,6 +17,11 @@ _WEIGHT = 5e-11  # one multiplication in the network
 _TABLE_VALUE = 5e-10  # one column of a row that is pooled
 _REPLY_VALUE = 5e-8
 _ITEM_VALUE = 5e-7  # one item's value, tested by a filter or returned as a field
+_DIVERSE_CHOICE = 1e-4
+_RANKED_ITEM = 2e-5
+_BASKET_ITEM = 3e-4
+_INDEXED_ENTRY = 3e-7
+_SCANNED_ENTRY = 1e-8
 
 
 class CostModel:
@@ -24,6 +31,7 @@ class CostModel:
         works = [component.work for component in served.components.values()]
         self._scores_every_item = any(work.scores_every_item for work in works)
         self._items = len(served.data.catalogue or ())
+        self._entries = len(served.data.histories.items) if served.data.histories else 0
         self._widest_table = max(work.widest_table for work in works)
         self._network = _ROW + sum(work.network_weights for work in works) * _WEIGHT
         history_values = sum(work.longest_pooled_history * work.widest_table for work in works)
@@ -45,12 +53,28 @@ class CostModel:
         return body_bytes * _TEXT_BYTE + bags * self._widest_table * _REPLY_VALUE
 
     def of_list(self, query: ItemQuery, body_bytes: int) -> float:
-        seconds = self.of_rows(1, body_bytes) + self._retrieval
+        seconds = self.of_rows(1, 0) + self._retrieval
         if self._scores_every_item:
             scored = self._items if query.candidates is None else len(query.candidates)
             seconds += scored * self._network
-        values = len(query.filter) * self._items + len(query.fields) * query.k
-        return seconds + values * _ITEM_VALUE
+        depth = query.offset + query.k
+        searches = 1 + query.has_rules + query.because + depth // FIRST_BLOCK
+        if self._scores_every_item:  # it costs the same for a block of any size
+            searches = min(searches, 4)
+        columns = len(query.filter) + len(query.max_per)
+        columns += sum(len(boost.filter) for boost in query.boost)
+        values = columns * self._items + len(query.fields) * query.k * (1 + query.because)
+        rules = depth * (_DIVERSE_CHOICE if query.diversity else _RANKED_ITEM)
+        return body_bytes * _TEXT_BYTE + searches * seconds + values * _ITEM_VALUE + rules
+
+    def of_basket(self, items: int, is_indexed: bool) -> float:
+        """What `together` adds to a list."""
+        seconds = min(items, READ_ITEMS) * _BASKET_ITEM
+        return seconds if is_indexed else seconds + self._entries * _INDEXED_ENTRY
+
+    def of_window(self) -> float:
+        """What a `window` adds."""
+        return self._entries * _SCANNED_ENTRY + self._items * _REPLY_VALUE
 
 
 def _longest_lists(data: VersionData) -> int:

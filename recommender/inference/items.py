@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from embeddings.keys import is_among, keys_of, to_nfc
 from recommender.errors import NotFoundError, quoted
-from recommender.inference.selection import ItemSelector
+from recommender.inference.lists.columns import ColumnMemory, ItemColumns
 from recommender.store.live_log import Fields
 from recommender.store.side_tables import SideTable
 from recommender.store.version_data import VersionData
@@ -29,13 +29,14 @@ class ItemFinder:
 
     def __init__(self, data: VersionData) -> None:
         self._data = data
-        self._selector = ItemSelector(data, {})
-        self._catalogue = self._selector.catalogue
+        assert data.catalogue is not None
+        self._catalogue = data.catalogue
+        self._fields = ItemColumns(data, ColumnMemory()).fields
         self._id_column, *self._columns = data.stored_item_columns
 
     def get(self, id: str) -> ItemDetails:
-        positions = self._selector.positions([id])
-        if not len(positions):
+        positions = self._catalogue.find(keys_of([id]))
+        if positions[0] < 0:
             raise NotFoundError(f"There is no item {quoted(id)}.")
         return self._details(positions)[0]
 
@@ -84,7 +85,7 @@ class ItemFinder:
         changes = self._data.item_changes
         hidden = is_among(positions, changes.hidden) if changes else np.zeros(len(positions), bool)
         ids = map(str, self._catalogue.ids(positions))
-        fields = self._selector.fields(positions, self._columns) if len(positions) else []
+        fields = self._fields(positions, self._columns) if len(positions) else []
         live_fields = self._data.live_item_fields(self._catalogue.keys[positions])
         fields = [stored | (live or {}) for stored, live in zip(fields, live_fields, strict=True)]
         return list(map(ItemDetails, ids, hidden.tolist(), fields))

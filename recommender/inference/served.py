@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +11,36 @@ import numpy as np
 from recommender.errors import InputError
 from recommender.features.schema import Schema
 from recommender.models.neural.serving import NetworkScorer
-from recommender.models.protocols import Retriever, Scorer, ServedComponent
+from recommender.models.protocols import (
+    GivesReasons,
+    PlacesItems,
+    Reason,
+    Retriever,
+    Scorer,
+    Search,
+    SearchesAgain,
+    ServedComponent,
+    UserBatch,
+)
 from recommender.models.registry import stored_family
+from recommender.models.simple_rules import trending
+from recommender.models.sources import source_reasons
 from recommender.store.formats import StoredComponent
+from recommender.store.histories import SplitPart
 from recommender.store.version_data import VersionData
 
 
 class ServedModel:
     """For each protocol, the last component that has it answers: it may be built on the others."""
 
-    def __init__(self, data: VersionData, components: Mapping[str, ServedComponent]) -> None:
+    def __init__(
+        self,
+        data: VersionData,
+        components: Mapping[str, ServedComponent],
+        live_trend: np.ndarray | None = None,
+    ) -> None:
+        """`live_trend` is the stored version's `counted_trend`, with the live events."""
+        self._live_trend = live_trend
         self.data = data
         self.schema = data.schema
         self.components = components
@@ -74,6 +95,51 @@ class ServedModel:
         """[items], if a component has it. It then takes the place of the catalogue's counts."""
         counts = [part.popularity for part in self.components.values()]
         return next((each for each in counts if each is not None), None)
+
+    @property
+    def trend(self) -> np.ndarray | None:
+        """[items]: what is popular now. None without a clock."""
+        for counts in (self.recent_popularity, self._live_trend):
+            if counts is not None:
+                return counts
+        return self.counted_trend[1] if self.counted_trend else None
+
+    @cached_property
+    def counted_trend(self) -> tuple[float, np.ndarray] | None:
+        """A half-life and the stored events' counts under it, where no component keeps such."""
+        data = self.data
+        if self.recent_popularity is not None or not self.schema.events.has_clock:
+            return None
+        if data.histories is None or data.catalogue is None or not data.knows_positives:
+            return None
+        return trending(data.histories, len(data.catalogue), SplitPart.TEST)
+
+    def search_for(self, user: UserBatch) -> Search:
+        """For one user and one request."""
+        if self._searches_again:
+            return self._searches_again.search_for(user)
+        return partial(self.retriever.retrieve, user)
+
+    @cached_property
+    def _searches_again(self) -> SearchesAgain | None:
+        return self.retriever if isinstance(self.retriever, SearchesAgain) else None
+
+    def reasons(self, user: UserBatch, positions: np.ndarray) -> list[Reason]:
+        """Why the retriever gives one user each of these items."""
+        if isinstance(self.retriever, GivesReasons):
+            return self.retriever.reasons(user, positions)
+        name = [name for name, part in self.components.items() if part.retriever][-1]
+        return source_reasons(name, self.components[name].source, user, positions)
+
+    def item_vectors(self, positions: np.ndarray) -> np.ndarray:
+        """[positions, dim]. An inner product is the cosine in the first component that has one."""
+        if self._placer is None:
+            raise InputError("this model cannot tell how alike two items are.", "diversity")
+        return self._placer.item_vectors(positions)
+
+    @cached_property
+    def _placer(self) -> PlacesItems | None:
+        return next((each for each in self._retrievers if isinstance(each, PlacesItems)), None)
 
     @property
     def network_scorer(self) -> NetworkScorer:

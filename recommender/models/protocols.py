@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -14,6 +14,10 @@ from recommender.store.version_data import VersionData
 
 # Catalogue positions and their scores, each [queries, k], best first. -1 pads the positions.
 TopItems = tuple[np.ndarray, np.ndarray]
+# One query's `Retriever.retrieve`: from k, a bag of excluded positions and the allowed ones.
+Search = Callable[[int, Bags, np.ndarray | None], TopItems]
+FIRST_BLOCK = 100  # items that every list asks for, so they should cost little more than ten
+POPULAR = "popular"
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +80,9 @@ class UserBatch:
         keys = None if self.validation_keys is None else self.validation_keys[users]
         return UserBatch(self.context.filled_out().take(users), self.history.take(users), (), keys)
 
+    def one(self, user: int) -> "UserBatch":
+        return self.take(np.array([user]))
+
 
 class Retriever(Protocol):
     """Answers `recommend` and `similar`, and is evaluated on held-out interactions.
@@ -93,12 +100,51 @@ class Retriever(Protocol):
     def retrieve(
         self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems:
-        """Each user's k best items. One who is known only from a side table has no history."""
+        """Each user's k best items. One who is known only from a side table has no history.
+
+        Past k = 40 it may give fewer than there are, and is then asked again for the rest.
+        """
 
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems | None:
         """The k items most like one. None if the model cannot tell that item from others."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reason:
+    """Why an item is listed."""
+
+    source: str
+    item: int = -1
+    """The position of the user's item that led to it, or -1."""
+
+    @staticmethod
+    def of_links(source: str, items: np.ndarray) -> list["Reason"]:
+        """For a source that fills its lists with popular items, to which no item leads."""
+        return [Reason(source if item >= 0 else POPULAR, item) for item in items.tolist()]
+
+
+@runtime_checkable
+class GivesReasons(Protocol):
+    """A `Retriever` that is made of several sources, and can tell which put an item forward."""
+
+    def reasons(self, user: UserBatch, positions: np.ndarray) -> list[Reason]: ...
+
+
+@runtime_checkable
+class SearchesAgain(Protocol):
+    """A `Retriever` that saves work when one request searches more than once, as rules may."""
+
+    def search_for(self, user: UserBatch) -> Search: ...
+
+
+@runtime_checkable
+class PlacesItems(Protocol):
+    """A `Retriever` that can tell how alike two items are. `diversity` needs one."""
+
+    def item_vectors(self, positions: np.ndarray) -> np.ndarray:
+        """[positions, dim], of unit length."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +155,8 @@ class Proposal:
     """Catalogue positions, in no order. One may be named twice."""
     signals: Callable[[np.ndarray], list[np.ndarray]]
     """For any positions, an array for each of the source's signals. The first is its own score."""
+    behind: Callable[[np.ndarray], np.ndarray] | None = None
+    """For any positions, the user's item that speaks most for each, or -1."""
 
 
 class CandidateSource(Protocol):

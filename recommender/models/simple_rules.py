@@ -44,6 +44,12 @@ def decayed_counts(
     return counts.astype(np.float32)
 
 
+def trending(histories: Histories, item_count: int, last: int) -> tuple[float, np.ndarray]:
+    """A middling half-life, and each item's count under it: what a stranger is offered."""
+    half_life = half_lives(histories, last)[2]
+    return half_life, decayed_counts(histories, item_count, last, [half_life])[1]
+
+
 def time_decays(events: Events, lives: Sequence[float]) -> list[np.ndarray]:
     """For each half-life in seconds, what is left of each event."""
     ages = np.zeros(len(events.items.ids)) if events.ages is None else events.ages
@@ -108,9 +114,13 @@ class OwnItems:
             scores = SparseScores(len(self._tie_breaks), items, terms)
             counts = [2 * count] + [count // 2] * (len(terms) - 1)
             candidates = scores.best(counts, excluded.ids_of(user), allowed)
-            yield Proposal(candidates, partial(self._signals, scores))
+            yield Proposal(candidates, partial(self._signals, scores), partial(_if_among, items))
 
     @staticmethod
     def _signals(scores: SparseScores, positions: np.ndarray) -> list[np.ndarray]:
         sums = scores.at(positions)
         return [*np.log1p(4 * sums), sums[-1] > 0]
+
+
+def _if_among(items: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    return np.where(np.isin(positions, items), positions, -1)

@@ -9,7 +9,14 @@ import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.keys import is_among
-from recommender.models.protocols import CandidateSource, TopItems, UserBatch, stacked, top_items
+from recommender.models.protocols import (
+    CandidateSource,
+    Reason,
+    TopItems,
+    UserBatch,
+    stacked,
+    top_items,
+)
 
 _FIRST_SORTED = 4096
 
@@ -25,6 +32,32 @@ def tie_breaks(counts: np.ndarray) -> np.ndarray:
     """float32 [items]: factors just under 1, by which the more popular of two equal items wins."""
     popularity = np.log1p(counts) / np.log(2 + counts.max())
     return np.asarray((1 + 1e-3 * popularity) / 1.001, np.float32)
+
+
+def strongest_links(
+    positions: np.ndarray, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """For each position, the source of the heaviest link to it above 0, or -1.
+
+    The last three are [links]. The weights of a pair that is named twice add up.
+    """
+    links = np.flatnonzero(is_among(targets, np.sort(positions)))
+    pairs, pair_of_link = np.unique(targets[links] << 32 | sources[links], return_inverse=True)
+    sums = np.bincount(pair_of_link, weights[links], len(pairs))
+    rising = pairs[np.argsort(sums, kind="stable")][(sums <= 0).sum() :].tolist()
+    source_of = {pair >> 32: pair & 0xFFFFFFFF for pair in rising}
+    return np.array([source_of.get(position, -1) for position in positions.tolist()], np.int64)
+
+
+def source_reasons(
+    name: str, source: CandidateSource | None, user: UserBatch, positions: np.ndarray
+) -> list[Reason]:
+    """For a list that one source has made."""
+    if source and len(user.history.items.ids):
+        (proposal,) = source.propose(user, 2, Bags.of([[]]), None)
+        if proposal.behind:
+            return Reason.of_links(name, proposal.behind(positions))
+    return [Reason(name)] * len(positions)
 
 
 class SparseScores:
@@ -112,12 +145,22 @@ class ItemMatrix:
         self, items: np.ndarray, queries: Sequence[np.ndarray]
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """The target of each weight in these rows, and what each query makes of the weight."""
+        rows = self.rows(items)
+        assert rows.weights is not None
+        lengths = rows.lengths
+        return rows.ids, [rows.weights * np.repeat(query, lengths) for query in queries]
+
+    def rows(self, items: np.ndarray) -> Bags:
+        """For each item, its targets with their weights."""
         starts = self.offsets[items]
-        lengths = self.offsets[items + 1] - starts
-        cells = Bags.ranges(starts, lengths).ids
-        weights = self.weights[cells]
-        terms = [weights * np.repeat(query, lengths) for query in queries]
-        return self.targets[cells].astype(np.intp), terms
+        cells = Bags.ranges(starts, self.offsets[items + 1] - starts)
+        targets = self.targets[cells.ids].astype(np.intp)
+        return Bags(targets, cells.offsets, self.weights[cells.ids])
+
+    def links(self, items: np.ndarray, query: np.ndarray) -> list[np.ndarray]:
+        """The last three arguments of `strongest_links`, for one query."""
+        rows = self.rows(items)
+        return [items[rows.owners], rows.ids, rows.weights_or_ones * query[rows.owners]]
 
     def neighbours(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
@@ -148,6 +191,10 @@ class PatchedMatrix(ItemMatrix):
         all_terms = [np.concatenate(pair) for pair in zip(terms, more_terms, strict=True)]
         return np.concatenate([targets, more_targets]), all_terms
 
+    def links(self, items: np.ndarray, query: np.ndarray) -> list[np.ndarray]:
+        both = zip(super().links(items, query), self._patch.links(items, query), strict=True)
+        return [np.concatenate(pair) for pair in both]
+
 
 class PopularityOrder:
     """The catalogue by falling counts. Among equals, the earlier position comes first."""
@@ -171,14 +218,18 @@ class PopularityOrder:
     def best(self, count: int, excluded: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         """Positions, the most popular first."""
         enough = count + len(excluded)
-        if allowed is None:
-            positions = self._first(enough)
-        else:
-            positions = self._first(8 * enough)
-            positions = positions[is_among(positions, allowed)]
-            if len(positions) < enough:  # a narrow filter
-                positions = allowed[np.argsort(-self.counts[allowed], kind="stable")[:enough]]
+        positions = self._first(enough) if allowed is None else self._first_among(allowed, enough)
         return np.asarray(positions[~is_among(positions, np.sort(excluded))][:count])
+
+    def _first_among(self, allowed: np.ndarray, count: int) -> np.ndarray:
+        """At least `count`, if there are so many. Only a narrow filter has its items sorted."""
+        for depth in (2 * count, 8 * count):
+            if depth < len(allowed):
+                positions = self._first(depth)
+                positions = positions[is_among(positions, allowed)]
+                if len(positions) >= count:
+                    return np.asarray(positions)
+        return np.asarray(allowed[np.argsort(-self.counts[allowed], kind="stable")[:count]])
 
     def padded(
         self,

@@ -41,8 +41,7 @@ class CaseMaker:
         self.users = np.unique(histories.offsets.searchsorted(entries, "right") - 1)
         """Those who have entries in the part."""
         is_stranger = histories.parts[histories.offsets[self.users]] == part
-        are_mostly_strangers = is_stranger.sum() > _SESSION_LOG_STRANGERS * len(self.users)
-        self.judges_sessions = histories.times is not None and bool(are_mostly_strangers)
+        self.judges_sessions = histories.times is not None and is_session_log(is_stranger)
 
     def cases(self, users: np.ndarray, count_repeats: bool) -> HeldOutCases:
         histories = self._histories
@@ -50,7 +49,7 @@ class CaseMaker:
         is_asked = histories.parts[entries.ids] == self._part
         if self.judges_sessions:
             is_stranger = ~entries.any(~is_asked)
-            is_asked &= ~is_stranger[entries.owners] | self._is_in_last_step(entries)
+            is_asked &= ~is_stranger[entries.owners] | is_in_last_step(entries, histories.baskets)
         known = entries.where(~is_asked)
         asked = histories.items_of(histories.positives(entries.where(is_asked)))
 
@@ -61,14 +60,22 @@ class CaseMaker:
         lengths = np.bincount(pairs >> 32, minlength=len(users))
         return HeldOutCases(known, Bags(pairs & 0xFFFFFFFF, offsets_of(lengths)))
 
-    def _is_in_last_step(self, entries: Bags) -> np.ndarray:
-        """bool [entries.ids]. A step is one event, or a basket unless that is all a user has."""
-        assert entries.offsets is not None
-        last_entry = entries.ids[entries.offsets[1:] - 1][entries.owners]
-        is_last = entries.ids == last_entry
-        baskets = self._histories.baskets
-        if baskets is None:
-            return np.asarray(is_last)
-        in_last_basket = baskets[entries.ids] == baskets[last_entry]
-        has_other_baskets = entries.any(~in_last_basket)
-        return np.where(has_other_baskets[entries.owners], in_last_basket, is_last)
+
+def is_session_log(is_stranger: np.ndarray) -> bool:
+    """From bool [held-out users]: whether nothing earlier is known of them."""
+    return bool(is_stranger.sum() > _SESSION_LOG_STRANGERS * len(is_stranger))
+
+
+def is_in_last_step(entries: Bags, baskets: np.ndarray | None) -> np.ndarray:
+    """bool [entries.ids]. A step is one event, or a basket unless that is all a user has.
+
+    `entries` has each user's in order, as indices into `baskets`.
+    """
+    assert entries.offsets is not None
+    last_entry = entries.ids[entries.offsets[1:] - 1][entries.owners]
+    is_last = entries.ids == last_entry
+    if baskets is None:
+        return np.asarray(is_last)
+    in_last_basket = baskets[entries.ids] == baskets[last_entry]
+    has_other_baskets = entries.any(~in_last_basket)
+    return np.where(has_other_baskets[entries.owners], in_last_basket, is_last)

@@ -74,7 +74,8 @@ class Histories:
 
     chronology  int64 [entries]     in each user's range, the numbers of their entries, oldest first
     times       float64 [entries]   seconds since 1970, or the values of `order`
-    weights     float32 [entries]   `weight` times that of the `event`, or `SEEN_ONLY`
+    weights     float32 [entries]   `weight` times that of the `event`, or `SEEN_ONLY`;
+                                    for the binary task, its positive rows, or `SEEN_ONLY`
     types       int64 [entries]     the key of the `event`
     baskets     int64 [entries]     the key of the `basket`
     """

@@ -12,6 +12,7 @@ import numpy as np
 from embeddings.tensorfile import chunks
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
+from recommender.errors import InputError
 from recommender.features.encoding import encode
 from recommender.features.schema import Schema
 from recommender.store import layout
@@ -108,6 +109,27 @@ class VersionData:
         assert self.histories is not None
         entries = self.histories.entries(self.histories.find(user_keys))
         return UserHistories(self.histories.items_of(entries), self.histories.events(entries))
+
+    @property
+    def newest_time(self) -> float:
+        """Of any event, for a log with a clock."""
+        assert self.histories is not None
+        return self.histories.newest()
+
+    def live_counts_after(self, time: float) -> np.ndarray:
+        """[items]: the weights of the live events that are later. It is the caller's to change."""
+        return np.zeros(len(self.catalogue or ()))
+
+    @property
+    def knows_positives(self) -> bool:
+        """Earlier releases stored a binary model's histories without the labels."""
+        assert self.histories is not None
+        return self.schema.task != "binary" or self.histories.weights is not None
+
+    def require_positives(self, field: str) -> None:
+        if not self.knows_positives:
+            message = "this version has not kept which rows were positive. Train the model again."
+            raise InputError(message, field)
 
     @cached_property
     def longest_history(self) -> int:

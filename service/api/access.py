@@ -9,7 +9,7 @@ from fastapi import Response
 from service.api.config import is_loopback
 from service.api.problems import problem
 
-_VERBS = "predict|lookup|recommend|similar|explain"
+_VERBS = "predict|lookup|recommend|similar|together|popular|explain"
 _INFERENCE = re.compile(rf"/v1/models/[^/]+/({_VERBS})|/metrics")
 _EVENTS = re.compile(rf"/v1/models/[^/]+/({_VERBS}|events)")
 

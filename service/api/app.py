@@ -23,14 +23,17 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
 from threadpoolctl import threadpool_limits
 
-from service.api import bodies, inference, live, metrics, models, openapi, problems
+from service.api import bodies, inference, lists, live, metrics, models, openapi, problems, traffic
 from service.api.config import CONFIG_VARIABLE, ServerConfig
+from service.api.dispatch import Dispatcher
 from service.api.middleware import RequestMiddleware
 from service.api.processes import end_with_parent
 from service.api.routes import InferenceRoute, Shortcut
 from service.live.follower import Follower
 from service.live.gateway import LiveGateway
 from service.live.settings import DatabaseAwayError, open_log
+from service.online.counter import ListCounter
+from service.online.store import ListStore
 from service.registry.host import ModelHost
 from service.registry.versions import Registry
 
@@ -44,6 +47,7 @@ _PAGE_HEADERS = {"Content-Security-Policy": _POLICY}
 _POLL_SECONDS = 0.25
 _FOLLOW_SECONDS = 0.1
 _SCHEDULE_SECONDS = 1.0
+_COUNT_SECONDS = 1.0
 _TIDY_SECONDS = 3600
 _SWEEP_SECONDS = 86400  # it walks the data root; the first sweep is at start
 
@@ -54,6 +58,7 @@ class _Chore:
 
     run: Callable[[], object]
     pause_seconds: float
+    runs_at_exit: bool = False
 
 
 def from_environment() -> FastAPI:
@@ -74,6 +79,9 @@ def create(config: ServerConfig) -> FastAPI:
     log = open_log(config.home, is_writable)
     follower = Follower(log, host.in_memory)
     host.prepare = follower.prepare
+    list_store = ListStore.open(config.home, may_create=is_writable)
+    counter = ListCounter(list_store)
+    dispatcher = Dispatcher()
     loaded = threading.Event()
 
     def follow_live_versions() -> None:
@@ -83,6 +91,7 @@ def create(config: ServerConfig) -> FastAPI:
     chores = [
         _Chore(follow_live_versions, _POLL_SECONDS),
         _Chore(lambda: follower.catch_up().result(), _FOLLOW_SECONDS),
+        _Chore(counter.flush, _COUNT_SECONDS, runs_at_exit=True),
     ]
     app = FastAPIOffline(
         title="shardrec",
@@ -97,8 +106,10 @@ def create(config: ServerConfig) -> FastAPI:
     if is_writable:
         queue, scheduler = _open_jobs(config)
     gateway = LiveGateway(log, host, follower, scheduler.job if scheduler else lambda name: None)
-    _add_routes(app, inference.routes(host, gateway))
-    _add_routes(app, live.routes(gateway, is_writable))
+    _add_routes(app, inference.routes(host, dispatcher))
+    _add_routes(app, lists.routes(host, gateway, dispatcher, counter))
+    _add_routes(app, traffic.routes(host, list_store, counter, is_writable))
+    _add_routes(app, live.routes(gateway, counter, is_writable))
     _add_routes(app, models.routes(host, is_writable))
     if queue and scheduler:
         _add_jobs(app, config, queue, scheduler, chores)
@@ -177,6 +188,8 @@ def _repeat(chore: _Chore, stop: threading.Event) -> None:
                 "A background task failed, and will be retried."
             )
             pause = max(chore.pause_seconds, 5)
+    if chore.runs_at_exit:
+        chore.run()
 
 
 def _probes(

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     StrictBool,
@@ -16,19 +15,17 @@ from pydantic import (
     model_validator,
 )
 
-from recommender.config.job import Export, Filter, Promote
-from recommender.config.section import Many
+from recommender.config.job import Export, Promote
+from recommender.config.section import Many, Text
 from recommender.inference.requests import MAX_BAG
+from service.jobs.formats import MAX_EVALUATED
 from service.registry.versions import ModelInfo, ModelSummary
 
 MAX_ROWS = 10_000
 MAX_EXPLAINED = 500
-MAX_K = 1000
-MAX_IDS = 200_000
 _MAX_KEYS = 50
 
 Id = StrictStr | StrictInt | StrictFloat | StrictBool | None
-Ids = Annotated[Many[Id], Field(max_length=MAX_IDS)]
 Row = dict[str, Any]
 Number = Annotated[StrictInt, Field(ge=1, lt=2**31)]
 Weight = Annotated[StrictFloat, Field(ge=-1e6, le=1e6)]
@@ -37,22 +34,6 @@ Weight = Annotated[StrictFloat, Field(ge=-1e6, le=1e6)]
 _LET_OTHERS_RUN = AfterValidator(lambda bag: bag)
 Bag = Annotated[Many[Id], Field(max_length=MAX_BAG), _LET_OTHERS_RUN]
 BagWeights = Annotated[Many[Weight], Field(max_length=MAX_BAG), _LET_OTHERS_RUN]
-
-
-def _limit_filter_values(given: Any) -> Any:
-    """A job's filter may list any number of values. A request's is held to the limit on ids."""
-    conditions = given if isinstance(given, list) else [given]
-    count = 0
-    for condition in conditions:
-        if not isinstance(condition, dict):
-            continue
-        for key in ("in", "not_in"):
-            values = condition.get(key)
-            if isinstance(values, list):
-                count += len(values)
-    if count > MAX_IDS:
-        raise ValueError(f"should list at most {MAX_IDS:,} values in all")
-    return given
 
 
 class Body(BaseModel):
@@ -94,35 +75,6 @@ class Lookup(Body):
     """The feature's own unless given."""
 
 
-class Selection(Body):
-    """Which items may be returned, how many, and with which side-table columns."""
-
-    k: Annotated[StrictInt, Field(ge=1, le=MAX_K)] = 10
-    exclude: Ids | None = None
-    candidates: Ids | None = None
-    filter: Annotated[Filter | None, BeforeValidator(_limit_filter_values)] = None
-    fields: Annotated[Many[StrictStr], Field(max_length=100)] | None = None
-
-
-class Recommend(Selection):
-    """Asks for the top `k` items for a user, or for a history of items."""
-
-    user: Id = None
-    history: Annotated[Many[Id], Field(max_length=MAX_BAG)] | None = None
-    """Items, oldest first. They follow those stored for the user."""
-    context: Row | None = None
-    exclude_seen: StrictBool | None = None
-    """True unless the model's job has `repeats`."""
-    rerank: StrictStr | None = None
-    """A binary or regression model, whose live version orders the best candidates."""
-
-
-class Similar(Selection):
-    """Asks for the `k` items most like an item."""
-
-    item: Id
-
-
 class Live(Body):
     """The version to make live."""
 
@@ -143,6 +95,15 @@ class ExportAgain(Export):
     promote: Promote | StrictBool = "never"
 
 
+class Evaluate(Body):
+    """Versions to measure on rows that they have not seen."""
+
+    path: Text
+    """A file, folder or glob in the data root."""
+    versions: Annotated[Many[Number], Field(min_length=1, max_length=MAX_EVALUATED)] | None = None
+    """The live one, any in the traffic split, and the newest, unless given."""
+
+
 class Predicted(BaseModel):
     """For each row, its score and the features whose values the model does not know."""
 
@@ -159,23 +120,6 @@ class LookedUp(BaseModel):
     version: int
     vectors: list[list[float]]
     found: list[list[bool]]
-
-
-class Item(BaseModel):
-    """A recommended item, with the side-table columns that were asked for."""
-
-    id: str
-    score: float
-    fields: dict[str, str | None] = {}
-
-
-class Recommended(BaseModel):
-    """Items, best first. With `fallback`, popular items stand in for an unknown user or item."""
-
-    version: int
-    items: list[Item]
-    fallback: bool
-    rerank_version: int | None = None
 
 
 class Explained(BaseModel):

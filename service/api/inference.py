@@ -1,30 +1,28 @@
-"""The inference routes."""
+"""The routes that score rows and look up embeddings."""
 
+import asyncio
 from functools import partial
-from typing import Annotated, Any
+from itertools import islice
+from typing import Any
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 
-from recommender.errors import InputError
+from embeddings.keys import canonical_id
+from recommender.config.job import MAX_COLUMNS
+from recommender.data.frame import fold
 from recommender.inference.explain import NETWORK_PASSES
 from recommender.inference.explain import explain as explain_rows
 from recommender.inference.lookup import look_up
-from recommender.inference.recommend import Recommendation, UserQuery, reranked_count
-from recommender.inference.selection import ItemQuery
 from service.api import bodies, metrics
 from service.api.dispatch import LARGE_SECONDS, Dispatcher
 from service.api.problems import documented
-from service.api.routes import InferenceRoute, reply
-from service.live.gateway import LiveGateway
+from service.api.routes import InferenceRoute, Version, reply
 from service.registry.host import ModelHost
 from service.registry.loaded import LoadedModel
 
-Version = Annotated[int, Query(ge=1, lt=2**31, description="The live one unless given.")]
 
-
-def routes(host: ModelHost, live: LiveGateway) -> APIRouter:
+def routes(host: ModelHost, dispatcher: Dispatcher) -> APIRouter:
     router = APIRouter(route_class=InferenceRoute, tags=["inference"], responses=documented(409))
-    dispatcher = Dispatcher()
 
     def route(verb: str, model: type) -> Any:
         return router.post(f"/v1/models/{{name}}/{verb}", response_model=model)
@@ -34,7 +32,7 @@ def routes(host: ModelHost, live: LiveGateway) -> APIRouter:
         request: Request, name: str, body: bodies.Predict, version: Version = 0
     ) -> Response:
         """Score rows."""
-        model = await host.get(name, version)
+        model = await _for_rows(host, name, version, body)
         size = len(await request.body())
         result = await dispatcher.predict(model.predictor, body.rows, body.context, size)
         metrics.count_rows(name, result.unknown)
@@ -56,43 +54,12 @@ def routes(host: ModelHost, live: LiveGateway) -> APIRouter:
         result = await dispatcher.run(work, seconds > LARGE_SECONDS)
         return reply(version=model.version, vectors=result.vectors, found=result.found)
 
-    @route("recommend", bodies.Recommended)
-    async def recommend(
-        request: Request, name: str, body: bodies.Recommend, version: Version = 0
-    ) -> Response:
-        """The best items for a user, or for a visitor with only a history."""
-        await live.await_own_events(name, body.user)
-        model = await host.get(name, version)
-        ranker = await _reranker(host, body.rerank)
-        user = UserQuery(body.user, body.history or (), body.context, body.exclude_seen)
-        query = _item_query(body)
-        reranker = ranker.predictor if ranker else None
-        work = partial(model.recommender.recommend, user, query, reranker)
-        seconds = model.predictor.cost.of_list(query, len(await request.body()))
-        if reranker:
-            seconds += reranker.cost.of_rows(reranked_count(body.k), 0)
-        recommendation = await dispatcher.run(work, seconds > LARGE_SECONDS)
-        if ranker:
-            return _items(model, recommendation, rerank_version=ranker.version)
-        return _items(model, recommendation)
-
-    @route("similar", bodies.Recommended)
-    async def similar(
-        request: Request, name: str, body: bodies.Similar, version: Version = 0
-    ) -> Response:
-        """The items most like one."""
-        model = await host.get(name, version)
-        query = _item_query(body)
-        work = partial(model.recommender.similar, body.item, query)
-        seconds = model.predictor.cost.of_list(query, len(await request.body()))
-        return _items(model, await dispatcher.run(work, seconds > LARGE_SECONDS))
-
     @route("explain", bodies.Explained)
     async def explain(
         request: Request, name: str, body: bodies.Explain, version: Version = 0
     ) -> Response:
         """Each feature's share of each row's score."""
-        model = await host.get(name, version)
+        model = await _for_rows(host, name, version, body)
         work = partial(explain_rows, model.predictor, body.rows, body.context)
         size = len(await request.body())
         seconds = model.predictor.cost.of_rows(len(body.rows), size, NETWORK_PASSES)
@@ -102,26 +69,25 @@ def routes(host: ModelHost, live: LiveGateway) -> APIRouter:
     return router
 
 
-async def _reranker(host: ModelHost, name: str | None) -> LoadedModel | None:
-    try:
-        return None if name is None else await host.get(name)
-    except InputError as error:
-        raise InputError(str(error), "rerank") from None
+async def _for_rows(
+    host: ModelHost, name: str, version: int | None, body: bodies.Predict
+) -> LoadedModel:
+    """In a traffic split, the body loses the columns that only other versions know."""
+    model = await host.get(name, version)
+    if version or not host.is_split(name):
+        return model
+    routed = await host.route(name, None, _user_of(body, model.schema.user))
+    if routed.foreign_columns:
+        body.context = body.context and dict(routed.own_values(body.context))
+        body.rows = await asyncio.to_thread(lambda: [dict(routed.own_values(r)) for r in body.rows])
+    return routed.model
 
 
-def _item_query(body: bodies.Selection) -> ItemQuery:
-    return ItemQuery(
-        body.k, body.exclude or (), body.candidates, body.filter or (), body.fields or ()
-    )
-
-
-def _items(model: LoadedModel, recommendation: Recommendation, **more: int) -> Response:
-    items: list[dict[str, object]] = [
-        {"id": id, "score": score}
-        for id, score in zip(recommendation.ids, recommendation.scores, strict=True)
-    ]
-    for item, fields in zip(items, recommendation.fields or (), strict=False):
-        item["fields"] = fields
-    if recommendation.fallback:
-        metrics.count_fallback(model.name)
-    return reply(version=model.version, items=items, fallback=recommendation.fallback, **more)
+def _user_of(body: bodies.Predict, column: str | None) -> object:
+    """The one in `context`, or else in the first row."""
+    for values in (body.context or {}, *body.rows[:1]) if column else ():
+        for name, value in islice(values.items(), MAX_COLUMNS):
+            is_id = isinstance(value, str | int | float) and canonical_id(value)
+            if is_id and fold(name) == fold(str(column)):
+                return value
+    return None

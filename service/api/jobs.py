@@ -74,4 +74,9 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
             promote = "always" if promote else "never"
         return queue.export(name, body, body.version, promote)
 
+    @router.post("/models/{name}/evaluate", status_code=202)
+    def evaluate(name: str, body: bodies.Evaluate) -> Job:
+        """Measure versions and the baselines on later rows. See the job's `evaluation`."""
+        return queue.evaluate(name, body.path, body.versions, root)
+
     return router

@@ -1,17 +1,20 @@
 """The routes of live data: events, items and users."""
 
+import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
+from embeddings.keys import id_key
 from service.api import live_bodies as bodies
 from service.api import metrics
 from service.api.problems import documented
 from service.api.routes import JsonRoute, reply
 from service.live.gateway import LiveGateway
+from service.online.counter import ListCounter
 
 
-def routes(live: LiveGateway, writable: bool) -> APIRouter:
+def routes(live: LiveGateway, counter: ListCounter, writable: bool) -> APIRouter:
     router = APIRouter(
         prefix="/v1/models/{name}", route_class=JsonRoute, tags=["live"], responses=documented(409)
     )
@@ -63,6 +66,7 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
     @router.delete("/users/{id:path}", status_code=204)
     async def forget_user(name: str, id: str) -> None:
         """Erase a user's events and fields. No version serves them, and no job learns them."""
+        await asyncio.to_thread(counter.forget, name, id_key(id))
         await live.forget(name, id)
 
     return router

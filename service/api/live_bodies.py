@@ -40,7 +40,7 @@ class Event(TypedDict):
     id: NotRequired[Name | None]
     """An event whose id the model's log has already is a duplicate, and is left out."""
     list: NotRequired[Name | None]
-    """The list of recommendations that led to it."""
+    """The `list` of the reply that led to it."""
 
 
 @_strict_keys
@@ -93,6 +93,8 @@ class EventsAccepted(Reply):
     """Up to 100 that the model does not have. Their events count once it does."""
     unknown_types: list[str]
     """Up to 100 that the live version has no weight for. Their events count once one does."""
+    unknown_lists: list[str]
+    """Up to 100 that are no `list` of this model's replies. No version is credited for them."""
 
 
 class ChangesAccepted(Reply):

@@ -58,17 +58,17 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
 
     @router.put("/models/{name}/live")
     def promote(name: str, body: bodies.Live) -> ModelInfo:
-        """Make a version live. It is checked, loaded and warmed first."""
+        """Make a version live, and end any split. It is checked, loaded and warmed first."""
         return switch(name, body.version, is_rollback=False)
 
     @router.post("/models/{name}/rollback")
     def rollback(name: str) -> ModelInfo:
-        """Go back to the version that was live before."""
+        """Go back to the version that was live before, and end any split."""
         return switch(name, registry.previous(name)[-1], is_rollback=True)
 
     @router.delete("/models/{name}/versions/{n}", status_code=204)
     def delete_version(name: str, n: Number) -> None:
-        """Any but the live one."""
+        """Any but the live one, and those of a traffic split."""
         registry.delete(name, n)
 
     return router

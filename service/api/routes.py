@@ -4,33 +4,24 @@ import asyncio
 import inspect
 import re
 from collections.abc import Callable, Coroutine
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 import orjson
-from fastapi import Request, Response
+from fastapi import Query, Request, Response
 from fastapi.routing import APIRoute
-from pydantic_core import from_json
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from recommender.config.messages import parse
 from recommender.errors import InputError, suggest
 from service.api.problems import as_problem
+from service.api.strict_json import decode
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
+Version = Annotated[
+    int, Query(ge=1, lt=2**31, description="Unless given, the live one or the user's in a split.")
+]
 _LARGE_BYTES = 1 << 16
 _HUGE_BYTES = 1 << 20
-MAX_BRACKETS = 1_000_000
-
-
-def decode(body: bytes) -> Any:
-    """This parser keeps integers past 2^64 exact, and bounds nesting."""
-    # Parsed, an empty array takes twenty times its bytes, and the parser cannot be interrupted.
-    if len(body) > MAX_BRACKETS and body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-        raise InputError(f"has more than {MAX_BRACKETS:,} opening brackets.", "body")
-    try:
-        return from_json(body, allow_inf_nan=False, cache_strings="keys")
-    except ValueError as error:
-        raise InputError(f"is not valid JSON: {error}.", "body") from None
 
 
 def reply(**fields: object) -> Response:

@@ -43,6 +43,9 @@ class LocalBackend:
     def export(self, name: str, settings: Export, version: int | None, promote: Promote) -> Job:
         return self._queue.export(name, settings, version, promote)
 
+    def evaluate(self, name: str, path: str, versions: list[int] | None) -> Job:
+        return self._queue.evaluate(name, path, versions, DataRoot(Path.cwd()))
+
     def poll(self, id: str) -> Job:
         """With no server to do it, whoever waits for a job also starts it."""
         self._queue.advance(only=id)
@@ -124,6 +127,10 @@ class RemoteBackend:
     def export(self, name: str, settings: Export, version: int | None, promote: Promote) -> Job:
         body = settings.model_dump(exclude_unset=True) | {"version": version, "promote": promote}
         return Job(**self._call("POST", "models", name, "export", body=body))
+
+    def evaluate(self, name: str, path: str, versions: list[int] | None) -> Job:
+        body = {"path": path, "versions": versions}
+        return Job(**self._call("POST", "models", name, "evaluate", body=body))
 
     def job(self, id: str) -> Job:
         return Job(**self._call("GET", "jobs", id))

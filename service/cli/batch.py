@@ -1,23 +1,18 @@
-"""`shardrec predict` and `shardrec recommend`: a model's answers for a whole file, or all users."""
+"""`shardrec predict`: a model's scores for a whole file."""
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from embeddings.keys import canonical_id
-from recommender.config.job import Format, JobSpec
+from recommender.config.job import JobSpec
 from recommender.data.frame import Frame, fold
 from recommender.errors import InputError, quoted
-from recommender.features.from_job import given_time_formats
 from recommender.inference.predict import ROWS_AT_ONCE
-from recommender.inference.recommend import Recommendation, UserQuery
-from recommender.inference.selection import ItemQuery
 from recommender.inference.served import ServedModel
 from recommender.models.protocols import RowScores
 from service.cli.output import write_rows
@@ -25,15 +20,11 @@ from service.home import home_folder
 from service.live.settings import has_log, open_log
 from service.registry.loaded import LoadedModel
 from service.registry.versions import Registry
-from training.prepare.inputs import numeric_columns
+from training.prepare.later_files import open_for_version, with_time_formats
 from training.read.chunk import text_table
 from training.read.datafile import DataFile
 from training.read.paths import DataRoot
-from training.read.source import FileSource, ReadOptions
-from training.read.text import line_blocks
-from training.read.times import time_formats
-
-_USERS_AT_ONCE = 1024
+from training.read.source import FileSource
 
 
 def load(name: str, version: int | None) -> LoadedModel:
@@ -49,12 +40,6 @@ def _catch_up(model: LoadedModel) -> None:
 
         log = open_log(home_folder(), writable=False)
         LogCursor().advance(log, model, log.heads().get(model.name, 0))
-
-
-def _all_users(model: LoadedModel) -> Iterator[list[str]]:
-    from service.live.users import all_users
-
-    return all_users(open_log(home_folder(), writable=False), model, _USERS_AT_ONCE)
 
 
 def predict(
@@ -87,59 +72,22 @@ def predict(
 
 
 def _open(file: DataFile, model: LoadedModel, spec: JobSpec) -> FileSource:
-    """With its own header if it has one, or else as the job read its training files."""
     schema = model.schema
-    training_format = spec.data.format
     joined = {name for side in schema.sides for name in side.joined}
     needed = [name for name in schema.columns if name in model.served.data.join.wanted - joined]
-    with_header = ReadOptions(
-        format=Format(missing=training_format.missing, encoding=_encoding(file, training_format)),
-        expected=needed,
-        spellings=schema.all_columns,
-        numeric=numeric_columns(spec, schema),
-    )
-    as_in_training = replace(with_header, format=training_format, columns=spec.data.columns)
-
-    for options in (with_header, as_in_training):
-        try:
-            source = FileSource(file, options, usual_decimal=training_format.decimal)
-        except InputError:
-            if options is with_header and spec.data.columns:
-                continue  # its first row was no header
-            raise
-        if not source.columns:
-            return source
-        absent = [name for name in needed if name not in source.columns]
-        if len(absent) < len(needed):
-            if absent:
-                names = ", ".join(map(quoted, absent))
-                print(f"{file.name} lacks {names}: scored as missing.", file=sys.stderr)
-            return source
-    names = ", ".join(map(quoted, needed))
-    raise InputError(f"{file.name} has none of the model's columns: {names}.")
-
-
-def _encoding(file: DataFile, training_format: Format) -> str | None:
-    """That of the training files, but only where this file's own cannot be told."""
-    if training_format.encoding is not None:
-        try:
-            for _ in line_blocks(file, None):
-                pass
-        except InputError:
-            return training_format.encoding
-    return None
+    source = open_for_version(file, spec, schema, needed)
+    absent = [name for name in needed if name not in source.columns]
+    if source.columns and absent:
+        names = ", ".join(map(quoted, absent))
+        print(f"{file.name} lacks {names}: scored as missing.", file=sys.stderr)
+    return source
 
 
 def _for_these_files(model: LoadedModel, spec: JobSpec, sources: list[FileSource]) -> ServedModel:
-    """They may write their times in another form than the training files did."""
-    schema = model.schema
-    columns = {name for name in schema.columns if schema.value_kind(name) == "time"}
-    columns -= set(given_time_formats(spec))
-    chunks = chain.from_iterable(source.chunks() for source in sources)
-    formats = schema.time_formats | time_formats(chunks, columns, schema.time_formats)
-    if formats == schema.time_formats:
+    columns = {name for name in model.schema.columns if model.schema.value_kind(name) == "time"}
+    schema = with_time_formats(spec, model.schema, sources, columns)
+    if schema is model.schema:
         return model.served
-    schema = replace(schema, time_formats=formats)
     reopened = LoadedModel(model.folder, schema=schema)
     _catch_up(reopened)
     return reopened.served
@@ -183,49 +131,3 @@ def _with_scores(rows: pa.Table, scores: np.ndarray, header: dict[str, str]) -> 
     blank = pa.nulls(len(scores), pa.string())
     columns = {name: by_fold.get(folded, blank) for folded, name in header.items()}
     return pa.table(columns | {"score": scores})
-
-
-def recommend(
-    model: LoadedModel,
-    user: str | None,
-    k: int,
-    output: Path | None,
-    spreadsheet: bool,
-    as_json: bool,
-) -> None:
-    """For one user, or with None for all."""
-    recommender = model.recommender
-    if user is None:
-        groups = _all_users(model)
-        tables = (_ranked(users, recommender.for_users(users, k)) for users in groups)
-        write_rows(chain([_ranked([], [])], tables), output, spreadsheet)
-        return
-
-    reply = recommender.recommend(UserQuery(user), ItemQuery(k))
-    if as_json:
-        pairs = zip(reply.ids, reply.scores, strict=True)
-        items = [{"id": id, "score": score} for id, score in pairs]
-        print(json.dumps({"version": model.version, "items": items, "fallback": reply.fallback}))
-        return
-    if reply.fallback:
-        print(f"The user {quoted(user)} is unknown, so these are popular items.", file=sys.stderr)
-    write_rows([_ranked([canonical_id(user)], [reply])], output, spreadsheet)
-
-
-def _ranked(users: Sequence[str | None], lists: Sequence[Recommendation]) -> pa.Table:
-    user_column: list[str | None] = []
-    ranks: list[int] = []
-    items: list[str | None] = []
-    scores: list[float] = []
-    for user, recommendation in zip(users, lists, strict=True):
-        user_column += [user] * len(recommendation.ids)
-        ranks += range(1, len(recommendation.ids) + 1)
-        items += recommendation.ids
-        scores += recommendation.scores
-    columns = {
-        "user": pa.array(user_column, pa.string()),
-        "rank": pa.array(ranks, pa.int32()),
-        "item": pa.array(items, pa.string()),
-        "score": pa.array(scores, pa.float64()),
-    }
-    return pa.table(columns)

@@ -26,7 +26,7 @@ def follow(backend: Backend, job: Job, as_json: bool) -> None:
     if job.note:
         console.print(job.note)
     job = _show_progress(backend, job.id, console)
-    if as_json or job.result:
+    if as_json or job.result or job.evaluation:
         show.job(job, as_json)
     _require_success(backend, job)
 

@@ -152,21 +152,56 @@ def recommend(
     model: Model,
     user: Annotated[str | None, typer.Option(metavar="ID")] = None,
     all_users: Annotated[bool, typer.Option("--all-users")] = False,
-    k: Annotated[int, typer.Option("-k", min=1, max=1000, help="Items a user.")] = 10,
+    k: Annotated[
+        int | None, typer.Option("-k", min=1, max=1000, help="Items a user: 10 unless given.")
+    ] = None,
+    request: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A `recommend` request in JSON, without its user."),
+    ] = None,
     output: Output = None,
     version: Version = None,
     spreadsheet: Spreadsheet = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write user, rank, item and score."""
+    """Write user, rank, item and score, and any fields and reasons that a request asks for."""
     has_user = user is not None
     if (has_user and all_users) or not (has_user or all_users):
         raise InputError("Give either --user ID or --all-users.")
     if as_json and (all_users or output):
         raise InputError("--json prints one user's reply. For all, use --output FILE.jsonl.")
-    from service.cli import batch
+    from service.cli.batch import load
+    from service.cli.lists import Lists, read_request
 
-    batch.recommend(batch.load(model, version), user, k, output, spreadsheet, as_json)
+    asked = read_request(request, k)
+    lists = Lists(load(model, version), asked)
+    if as_json:
+        lists.print_reply(str(user))
+    else:
+        lists.write(user, output, spreadsheet)
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    file: str,
+    version: Annotated[
+        list[int] | None,
+        typer.Option(
+            min=1,
+            max=2**31 - 1,
+            help="Repeat it for several. The live one, any in a split and the newest unless given.",
+        ),
+    ] = None,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure versions and the baselines on rows that they have not seen."""
+    from service.cli.backend import backend_for
+    from service.cli.follow import follow
+
+    backend = backend_for(server)
+    follow(backend, backend.evaluate(model, file, version), as_json)
 
 
 @app.command()

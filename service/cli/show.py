@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from recommender.errors import counted
 
 if TYPE_CHECKING:
+    from recommender.store.evaluation import LaterEvaluation
     from recommender.store.result import CurvePoint, Result, Training
     from service.jobs.queue import Job
     from service.registry.versions import ModelInfo, ModelSummary
@@ -73,6 +74,8 @@ def job(shown: Job, as_json: bool) -> None:
         print(shown.model_dump_json(indent=2))
     elif shown.result:
         version(shown.result, as_json=False)
+    elif shown.evaluation:
+        _print_evaluation(shown.evaluation)
     else:
         print(f"Job {shown.id} for {shown.name}: {shown.state}. {_job_detail(shown)}".strip())
 
@@ -85,6 +88,7 @@ def summaries(models: list[ModelSummary]) -> None:
     rows = [(summary.name, summary.live or "-", len(summary.versions)) for summary in models]
     table([("MODEL", "LIVE", "VERSIONS"), *rows])
     for summary in models:
+        _print_split(summary)
         for reason in summary.damaged.values():
             print(reason)
 
@@ -102,8 +106,15 @@ def model(info: ModelInfo, as_json: bool) -> None:
         size = size_text(result.compression.bytes)
         rows.append((result.version, live, result.created, validation, size))
     table(rows)
+    _print_split(info)
     for reason in info.damaged.values():
         print(reason)
+
+
+def _print_split(model: ModelInfo | ModelSummary) -> None:
+    if model.split:
+        shares = [f"{100 * share:g}% to version {n}" for n, share in model.split.shares.items()]
+        print(f"The users of {model.name} are split: {', '.join(shares)}.")
 
 
 def version(result: Result, as_json: bool) -> None:
@@ -154,6 +165,26 @@ def _print_metrics(result: Result) -> None:
     if rows:
         print()
         table([("", "", *names), *rows])
+
+
+def _print_evaluation(evaluation: LaterEvaluation) -> None:
+    first = evaluation.contenders[0]
+    counts = [f"{count:,} {name}" for name, count in evaluation.rows if count]
+    users = "" if evaluation.users is None else f"; {counted(evaluation.users, 'user')}"
+    print(f"{evaluation.name} on {evaluation.path}\nRows: {', '.join(counts)}{users}\n")
+    main_name, *other_names = first.metrics
+    rows = [("", main_name, f"against {first.name}", *other_names, *first.segments)]
+    for each in evaluation.contenders:
+        main, *others = map(_number, each.metrics.values())
+        difference = ""
+        if each.difference is not None:
+            difference = _with_error(f"{each.difference:+.4f}", each.difference_error)
+        segments = [_number(segment.metric) for segment in each.segments.values()]
+        rows.append(
+            (each.name, _with_error(main, each.standard_error), difference, *others, *segments)
+        )
+    table(rows)
+    print("", *evaluation.notes, sep="\n")
 
 
 def _with_error(figure: str, standard_error: float | None) -> str:

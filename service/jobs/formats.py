@@ -5,18 +5,20 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from recommender.config.job import Promote
+from recommender.store.evaluation import LaterEvaluation
 from recommender.store.result import Result
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+MAX_EVALUATED = 12  # versions in one job
 
 
 class JobRequest(BaseModel):
     """What a job is to do."""
 
-    kind: Literal["train", "export"]
+    kind: Literal["train", "export", "evaluate"]
     name: str
     spec: dict[str, Any]
-    """A job file, or for an export its `export` section."""
+    """A job file; for an export its `export` section; for an evaluation `path` and `versions`."""
     promote: Promote
     version: int | None = None
     """The version to export."""
@@ -35,3 +37,4 @@ class JobOutcome(BaseModel):
     error: str | None = None
     bad_input: bool = False
     result: Result | None = None
+    evaluation: LaterEvaluation | None = None

@@ -211,7 +211,7 @@ class RayJobsLauncher:
 
 def _demand(request: JobRequest, resources: Counter[str]) -> tuple[str, int]:
     """The resource that a job's workers hold, and how much of it."""
-    if request.kind == "export":
+    if request.kind != "train":
         return "CPU", 1
     train = request.spec.get("train") or {}
     device = train.get("device", "auto")

@@ -10,15 +10,17 @@ from pydantic import BaseModel
 from recommender.config.job import Export, JobSpec, Promote
 from recommender.config.loader import parse_job
 from recommender.errors import ConflictError, InputError, QueueFullError, ShardrecError
+from recommender.store.evaluation import LaterEvaluation
 from recommender.store.result import Result
 from service.home import locked, locked_if_free
-from service.jobs.formats import JobOutcome, JobRequest, JobState
+from service.jobs.formats import MAX_EVALUATED, JobOutcome, JobRequest, JobState
 from service.jobs.launchers import Launcher, LocalLauncher, ProcessState, RayJobsLauncher
 from service.jobs.live_data import LiveExchange
 from service.jobs.retention import delete_old_versions
 from service.jobs.store import DATABASE, JobRow, JobStore
 from service.live.settings import DatabaseAwayError
 from service.registry.versions import Registry
+from training.evaluate.later.rows import LaterFiles, StoredVersion
 from training.job_folder import JobFolder
 from training.prepare.inputs import open_inputs
 from training.progress import Progress
@@ -30,7 +32,7 @@ _LOG_BYTES = 4 << 20
 
 
 class Job(BaseModel):
-    """A training or export job."""
+    """A job that trains, exports or evaluates."""
 
     id: str
     name: str
@@ -42,6 +44,7 @@ class Job(BaseModel):
     bad_input: bool
     """Whether the job failed because of its job file or its data."""
     result: Result | None
+    evaluation: LaterEvaluation | None = None
     note: str | None = None
     """Says so when a resumed job has had to start afresh."""
 
@@ -88,6 +91,28 @@ class JobQueue:
             JobRequest(kind="export", name=name, spec=spec, promote=promote, version=version)
         )
 
+    def evaluate(self, name: str, path: str, versions: list[int] | None, root: DataRoot) -> Job:
+        """The others are compared with the first of `versions`."""
+        if not versions:
+            self._registry.require(name)
+            pointer = self._registry.read_pointer(name)
+            in_split = pointer.split.shares if pointer.split else ()
+            versions = [*pointer.history[-1:], *in_split, self._registry.version_numbers(name)[-1]]
+        versions = list(dict.fromkeys(versions))
+        if len(versions) > MAX_EVALUATED:
+            raise InputError(f"should be at most {MAX_EVALUATED}.", "versions")
+        stored = [StoredVersion.read(self._registry.folder(name, each)) for each in versions]
+        LaterFiles(stored, root, path)
+        request = JobRequest(
+            kind="evaluate",
+            name=name,
+            spec={"path": path, "versions": versions},
+            promote="never",
+            root=str(root.folder),
+            confined=root.confined,
+        )
+        return self._accept(request)
+
     def _accept(self, request: JobRequest, key: str | None = None) -> Job:
         with locked(self._lock):
             earlier = self.store.with_key(key) if key else None
@@ -133,8 +158,8 @@ class JobQueue:
             entry = self.store.get(id)
             if entry.state not in ("failed", "cancelled"):
                 raise ConflictError(f"Job {id} has nothing to resume: its state is {entry.state}.")
-            if workers and entry.request.kind == "export":
-                raise InputError("an export has none.", "workers")
+            if workers and entry.request.kind != "train":
+                raise InputError("only a training job has them.", "workers")
             self._require_room()
             entry.request.workers = workers or entry.request.workers
             if self._folder(entry).latest_checkpoint():
@@ -248,16 +273,19 @@ class JobQueue:
         with locked(self._lock):
             others = [each for each in self._stopped() if not _has_expired(each)]
             others += self.store.in_state("queued")  # none runs beside another of its model
-            needed = {self._needed_version(each) for each in others if each.request.name == name}
+            ours = [each for each in others if each.request.name == name]
+            needed = {version for each in ours for version in self._needed_versions(each)}
             delete_old_versions(self._registry, name, keep, needed)
 
-    def _needed_version(self, entry: JobRow) -> int | None:
-        """The one that it exports, or starts from."""
+    def _needed_versions(self, entry: JobRow) -> list[int | None]:
+        """Those that it exports, evaluates or starts from."""
         request = entry.request
         if request.kind == "export":
-            return request.version
+            return [request.version]
+        if request.kind == "evaluate":
+            return list(request.spec["versions"])
         named = request.spec.get("train", {}).get("warm_start")
-        return named if isinstance(named, int) else self._folder(entry).parent_version()
+        return [named if isinstance(named, int) else self._folder(entry).parent_version()]
 
     def _finish(self, entry: JobRow, outcome: JobOutcome) -> None:
         with locked(self._lock):

@@ -17,6 +17,7 @@ from typing import IO
 
 from recommender.errors import InputError, ShardrecError
 from recommender.files import is_disk_full, write_atomically
+from recommender.store.evaluation import LaterEvaluation
 from service.jobs.formats import JobOutcome
 from service.jobs.work import JobWork
 from training.executors.choose import executor_for
@@ -70,7 +71,10 @@ def _log_to(path: Path) -> None:
 
 def _outcome_of(work: JobWork, folder: JobFolder) -> JobOutcome:
     try:
-        return JobOutcome(state="succeeded", result=work.run())
+        made = work.run()
+        if isinstance(made, LaterEvaluation):
+            return JobOutcome(state="succeeded", evaluation=made)
+        return JobOutcome(state="succeeded", result=made)
     except (StoppedError, KeyboardInterrupt):
         return JobOutcome(state="cancelled")
     except Exception as error:

@@ -12,7 +12,7 @@ from recommender.errors import NotFoundError, ShardrecError, quoted
 from service.jobs.formats import JobOutcome, JobRequest, JobState
 
 DATABASE = "jobs.sqlite"
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2  # from the first evaluation on, which a release of version 1 cannot read
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS jobs (
     number INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -118,6 +118,8 @@ class JobStore:
                 "VALUES (?, 'queued', ?, ?, ?, ?)",
                 (id, request.model_dump_json(), key, moment, moment),
             )
+            if request.kind == "evaluate":
+                db.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
         return id
 
     def start(self, id: str, ray_address: str | None) -> None:

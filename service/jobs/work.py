@@ -1,14 +1,16 @@
-"""What a job does, from its request to a published version."""
+"""What a job does, from its request to a published version or an evaluation."""
 
 import shutil
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from recommender.config.job import Export, JobSpec
 from recommender.config.loader import parse_job
 from recommender.config.messages import parse
 from recommender.errors import InputError
+from recommender.store.evaluation import LaterEvaluation
 from recommender.store.manifest import DamagedError, Manifest
 from recommender.store.result import Result
 from service.jobs.formats import JobRequest
@@ -18,6 +20,8 @@ from training.executors.executor import Executor
 from training.job_folder import JobFolder
 from training.prepare.parent import ParentVersion
 from training.read.paths import DataRoot
+
+_SPLIT_NOTE = "Not promoted, because that would end the traffic split. Promote it after the test."
 
 
 class JobWork:
@@ -29,16 +33,22 @@ class JobWork:
         self._request = JobRequest.model_validate_json(folder.request_file.read_bytes())
         self._home = folder.path.parents[1]
         self._registry = Registry(self._home)
+        self._root = DataRoot(Path(self._request.root), self._request.confined, self._home)
         self._staging = self._registry.staging(folder.id)
         self.past_stopping = threading.Event()
         """Set once the work must no longer be interrupted: it is publishing, or has ended."""
 
-    def run(self) -> Result:
+    def run(self) -> Result | LaterEvaluation:
         try:
+            if self._request.kind == "evaluate":
+                return self._evaluate()
             # An attempt that was killed just after it published must not publish again.
             result = self._registry.made_by(self._request.name, self._folder.id) or self._publish()
-            if result.promoted:
-                self._registry.promote(result.name, result.version)
+            if result.promoted and not self._registry.promote(
+                result.name, result.version, unless_split=True
+            ):
+                result.promoted = False  # a split began while it was being published
+                result.notes.append(_SPLIT_NOTE)
             print(f"Published version {result.version} of {result.name}.")
             return result
         finally:
@@ -53,11 +63,10 @@ class JobWork:
         if request.workers:
             given = given | {"train": given.get("train", {}) | {"workers": request.workers}}
         spec = parse_job(given)
-        root = DataRoot(Path(request.root), request.confined, self._home)
         earlier_versions = self._registry.live_then_newest(request.name)
         parent = self._parent(spec)
         spec = ParentVersion(parent).with_its_type(spec) if parent else spec.started_cold()
-        return pipeline.TrainingJob(spec, self._folder, root, parent, earlier_versions)
+        return pipeline.TrainingJob(spec, self._folder, self._root, parent, earlier_versions)
 
     def _publish(self) -> Result:
         note = self._request.note
@@ -101,9 +110,25 @@ class JobWork:
         settings = parse(Export, self._request.spec)
         return pipeline.export_again(version, settings, self._folder, self._staging)
 
+    def _evaluate(self) -> LaterEvaluation:
+        self._folder.enter_stage("evaluating")
+        from training.evaluate.later.run import evaluate_later  # needs torch
+
+        spec = self._request.spec
+        folders = [self._registry.folder(self._request.name, each) for each in spec["versions"]]
+        return evaluate_later(folders, self._root, spec["path"], self._folder.new_scratch())
+
+    def _is_split(self) -> bool:
+        with suppress(DamagedError):
+            return self._registry.read_pointer(self._request.name).split is not None
+        return False
+
     def _wins(self, manifest: Manifest) -> bool:
         """Whether the new version is to go live. A comparison leaves a note."""
         name = self._request.name
+        if self._request.promote != "never" and self._is_split():
+            manifest.result.notes.append(_SPLIT_NOTE)
+            return False
         if self._request.promote != "if_better":
             return self._request.promote == "always"
         try:

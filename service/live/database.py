@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import orjson
 import sqlalchemy as sa
@@ -22,6 +22,7 @@ from service.live.settings import (
     DatabaseAwayError,
 )
 
+Mode = Literal["ro", "rw", "rwc"]  # as SQLite names them: read, also write, also create
 _BUSY_SECONDS = 8
 # Unless the URL has its own. Without them, a host that vanishes is waited for a quarter of an hour.
 _LIBPQ_TIMEOUTS = {
@@ -35,17 +36,21 @@ _LIBPQ_TIMEOUTS = {
 class LiveDatabase:
     """Any failure of the database is a `DatabaseAwayError`, and the next call connects anew."""
 
-    def __init__(self, home: Path, url: str, writable: bool) -> None:
+    def __init__(self, home: Path, url: str, mode: Mode) -> None:
         self._home = home
         self._file = None if url else home / SQLITE_FILE
-        self._engine = _postgresql(url) if url else _sqlite(home / SQLITE_FILE, writable)
-        self._has_tables = False
+        self._engine = _postgresql(url) if url else _sqlite(home / SQLITE_FILE, mode)
+        self._schema_version = 0
         # SQLite takes one writer at a time, and those that it turns away sleep before they retry.
         self._turn: AbstractContextManager[object] = nullcontext() if url else threading.Lock()
 
     def insert(self, table: sa.Table) -> Any:
         """An INSERT that has `on_conflict_do_update`."""
         return sqlite.insert(table) if self._file else postgresql.insert(table)
+
+    def upsert(self, table: sa.Table) -> Any:
+        """An INSERT that replaces the row whose key is there already."""
+        return _replacing(self.insert(table), table)
 
     def insert_new(
         self, connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]
@@ -58,15 +63,56 @@ class LiveDatabase:
         statement = f"INSERT INTO {table.name} SELECT * FROM {given} ON CONFLICT DO NOTHING"
         return connection.exec_driver_sql(statement, (orjson.dumps(rows).decode(),)).rowcount
 
+    def insert_or_add(
+        self, connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]], summed: str
+    ) -> None:
+        """Where a row's key is there already, one column is added and the others are replaced."""
+        insert = self.insert(table)
+        given: list[dict[str, Any]] | None = rows
+        if not self._file:  # in one statement, as above
+            columns: list[Any] = [sa.column(each.name) for each in table.c]
+            records = sa.func.json_populate_recordset(
+                sa.literal_column(f"NULL::{table.name}"),
+                sa.cast(sa.literal(orjson.dumps(rows).decode(), sa.Text), sa.JSON),
+            )
+            insert = insert.from_select(table.c.keys(), sa.select(*columns).select_from(records))
+            given = None
+        connection.execute(_replacing(insert, table, summed), given)
+
     def exists(self) -> bool:
         """Whether anything has ever been written."""
-        if not self._has_tables and (self._file is None or self._file.exists()):
+        return bool(self._schema_version or self._read_schema_version())
+
+    def is_current(self) -> bool:
+        """Whether it has all of today's tables."""
+        if self._schema_version < tables.SCHEMA_VERSION:
+            self._read_schema_version()
+        return self._schema_version == tables.SCHEMA_VERSION
+
+    def make_current(self) -> None:
+        """Creates the tables that it lacks. So far, that is all that a new schema version needs."""
+        if self.is_current():
+            return
+        with locked(self._home / ".live-lock"), _failures_as_ours():
+            if self.is_current():
+                return
+            with self._engine.begin() as connection:
+                if self._file:
+                    connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+                tables.metadata.create_all(connection)
+                connection.execute(sa.delete(tables.schema_version))
+                version = {"version": tables.SCHEMA_VERSION}
+                connection.execute(sa.insert(tables.schema_version), version)
+
+    def _read_schema_version(self) -> int:
+        """0 while it has no tables."""
+        if self._file is None or self._file.exists():
             with self.reading() as connection:
                 if sa.inspect(connection).has_table(tables.schema_version.name):
-                    version = connection.scalar(sa.select(tables.schema_version))
-                    _require_readable(version or 0)
-                    self._has_tables = version is not None
-        return self._has_tables
+                    version = connection.scalar(sa.select(tables.schema_version)) or 0
+                    _require_readable(version)
+                    self._schema_version = version
+        return self._schema_version
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
@@ -77,8 +123,7 @@ class LiveDatabase:
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         """One transaction, which is on disk when the block has ended."""
-        if not self.exists():
-            self._create_tables()
+        self.make_current()
         with _failures_as_ours(), self._turn, self._engine.begin() as connection:
             yield connection
 
@@ -91,17 +136,12 @@ class LiveDatabase:
     def close(self) -> None:
         self._engine.dispose()
 
-    def _create_tables(self) -> None:
-        with locked(self._home / ".live-lock"), _failures_as_ours():
-            if self.exists():
-                return
-            with self._engine.begin() as connection:
-                if self._file:
-                    connection.exec_driver_sql("PRAGMA journal_mode = WAL")
-                tables.metadata.create_all(connection)
-                connection.execute(
-                    sa.insert(tables.schema_version), {"version": tables.SCHEMA_VERSION}
-                )
+
+def _replacing(insert: Any, table: sa.Table, summed: str | None = None) -> Any:
+    changes = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
+    if summed:
+        changes[summed] += table.c[summed]
+    return insert.on_conflict_do_update(index_elements=table.primary_key.columns, set_=changes)
 
 
 def _require_readable(version: int) -> None:
@@ -122,9 +162,9 @@ def _failures_as_ours() -> Iterator[None]:
         raise DatabaseAwayError(f"The live database cannot be used: {reason}.") from None
 
 
-def _sqlite(file: Path, writable: bool) -> sa.Engine:
+def _sqlite(file: Path, mode: Mode) -> sa.Engine:
     def connect() -> sqlite3.Connection:
-        uri = f"{file.absolute().as_uri()}?mode={'rwc' if writable else 'ro'}"
+        uri = f"{file.absolute().as_uri()}?mode={mode}"
         connection = sqlite3.connect(uri, _BUSY_SECONDS, check_same_thread=False, uri=True)
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA secure_delete = ON")

@@ -16,6 +16,7 @@ from recommender.errors import InputError, quoted, suggest
 from recommender.features.encoding import unreadable_values
 from recommender.features.from_job import clock_timezone
 from recommender.store.live_log import Fields, Subject
+from service.live.list_ids import read_list_id
 from service.live.log import LiveLog, NewEvent
 from service.live.records import RecordChange
 from service.registry.loaded import LoadedModel
@@ -35,6 +36,7 @@ class EventsTaken:
     duplicates: int
     unknown_items: list[str]
     unknown_types: list[str]
+    unknown_lists: list[str]
 
 
 def read_events(given: Sequence[Given], job: JobSpec | None) -> list[NewEvent]:
@@ -76,7 +78,10 @@ def record_events(
         items = [ids[place] for place in (catalogue.find(keys_of(ids)) < 0).nonzero()[0]]
     if model and model.spec.event:
         types = sorted({str(event.type) for event in events} - model.spec.event.weights.keys())
-    return EventsTaken(accepted, len(events) - accepted, items[:_REPORTED], types[:_REPORTED])
+    list_ids = dict.fromkeys(event.list_id for event in events if event.list_id)
+    lists = [id for id in list_ids if read_list_id(name, id) is None]
+    unknown = [names[:_REPORTED] for names in (items, types, lists)]
+    return EventsTaken(accepted, len(events) - accepted, *unknown)
 
 
 def record_changes(

@@ -10,8 +10,9 @@ from embeddings.keys import id_key, keys_of
 from recommender.errors import ConflictError
 from recommender.store.live_log import SERIALS_A_SECOND, EventPage, LiveRecord, Subject
 from service.live.database import LiveDatabase
+from service.live.list_ids import read_list_id
 from service.live.records import RecordChange, StoredRecord
-from service.live.tables import events, heads, records
+from service.live.tables import credits, events, heads, lists, records, today
 
 MAX_RECORD_BYTES = 1 << 30
 _PAGE_EVENTS = 50_000
@@ -50,12 +51,15 @@ class LiveLog:
 
     def add_events(self, model: str, new: Sequence[NewEvent]) -> int:
         """Returns how many were added. The others have an id that the log has already."""
+        credited = _credits(model, new)
         with self.database.writing() as connection:
             last, _ = self._take_serials(connection, model, len(new))
             rows = [
                 dict(event._asdict(), model=model, serial=serial)
                 for serial, event in enumerate(new, last - len(new) + 1)
             ]
+            if credited:
+                self.database.insert_new(connection, credits, credited)
             return self.database.insert_new(connection, events, rows)
 
     def change(
@@ -84,11 +88,13 @@ class LiveLog:
             self._store(connection, model, list(stored.values()), serial, new_bytes)
 
     def forget(self, model: str, user: str) -> None:
-        """Erases the user's events and fields. Only their key stays, and when this was."""
+        """Erases the user's events, fields and lists. Only their key stays, and when this was."""
         key = id_key(user)
         with self.database.writing() as connection:
             serial, record_bytes = self._take_serials(connection, model, 1)
             connection.execute(sa.delete(events).filter_by(model=model, user_id=user))
+            for table in (lists, credits):
+                connection.execute(sa.delete(table).filter_by(model=model, user_key=key))
             for old in _stored_records(connection, model, "user", [key]).values():
                 record_bytes -= old.bytes
             tombstone = StoredRecord("user", key, forgotten=serial)
@@ -109,14 +115,8 @@ class LiveLog:
         serial: int,
         record_bytes: int,
     ) -> None:
-        insert = self.database.insert(records)
-        upsert = insert.on_conflict_do_update(
-            index_elements=records.primary_key.columns,
-            set_={
-                each.name: insert.excluded[each.name] for each in records.c if not each.primary_key
-            },
-        )
-        connection.execute(upsert, [record.as_row(model, serial) for record in changed])
+        rows = [record.as_row(model, serial) for record in changed]
+        connection.execute(self.database.upsert(records), rows)
         connection.execute(sa.update(heads).filter_by(model=model), {"record_bytes": record_bytes})
 
     # Reading. Take a head first: every change up to it is then there to be read.
@@ -166,6 +166,19 @@ class LiveLog:
     def _rows(self, query: sa.Executable) -> Sequence[sa.Row]:
         with self.database.reading() as connection:
             return connection.execute(query).all()
+
+
+def _credits(model: str, new: Sequence[NewEvent]) -> list[dict[str, object]]:
+    """Rows of `tables.credits`. A list that has its row already keeps that one."""
+    pairs = {(event.list_id, event.type or "") for event in new if event.list_id}
+    rows: list[dict[str, object]] = []
+    for list_id, kind in pairs:
+        read = read_list_id(model, list_id)
+        if read:
+            audience, serial = read
+            row = {"model": model, "type": kind, "list_serial": serial, "day": today()}
+            rows.append(audience._asdict() | row)
+    return rows
 
 
 def _events_between(model: str, after: int, until: int) -> sa.Select:

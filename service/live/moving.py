@@ -16,28 +16,30 @@ _ROWS_AT_ONCE = 10_000
 def move_from_sqlite(home: Path, target: LiveDatabase) -> None:
     """Copies all in one transaction, and then removes the file, so that no erased user lingers."""
     file = home / SQLITE_FILE
-    with closing(LiveDatabase(home, "", writable=True)) as source:
+    with closing(LiveDatabase(home, "", "rwc")) as source:
         if source.exists():
+            source.make_current()
             with source.reading() as old, target.writing() as new:
-                _copy(old, new, file)
+                _copy(old, new, target, file)
     (home / POSTGRESQL_MARK).touch()
     for path in (file, *home.glob(f"{SQLITE_FILE}-*")):
         path.unlink(missing_ok=True)
 
 
-def _copy(old: sa.Connection, new: sa.Connection, file: Path) -> None:
+def _copy(old: sa.Connection, new: sa.Connection, target: LiveDatabase, file: Path) -> None:
     ours, theirs = (
         {row.model: row.serial for row in connection.execute(sa.select(tables.heads))}
         for connection in (old, new)
     )
-    if ours.items() <= theirs.items():
-        return  # an earlier start was cut short just after it had copied them
+    # An earlier start may have been cut short just after it had copied them.
+    is_copied = ours.items() <= theirs.items()
     in_both = ours.keys() & theirs.keys()
-    if in_both:
+    if in_both and not is_copied:
         raise ShardrecError(
             f"Both {file} and the database have live data for {min(in_both)}. To go on with the "
             "database's, move that file away."
         )
-    for table in (tables.heads, tables.events, tables.records):
+    counts = [tables.lists, tables.credits]  # a model that has only been asked has no head
+    for table in counts if is_copied else [tables.heads, tables.events, tables.records, *counts]:
         for rows in old.execute(sa.select(table)).mappings().partitions(_ROWS_AT_ONCE):
-            new.execute(sa.insert(table), [dict(row) for row in rows])
+            new.execute(target.insert(table).on_conflict_do_nothing(), [dict(row) for row in rows])

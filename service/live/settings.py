@@ -38,7 +38,7 @@ def open_log(home: Path, writable: bool) -> "LiveLog":
     from service.live.database import LiveDatabase
     from service.live.log import LiveLog
 
-    return LiveLog(LiveDatabase(home, database_url(), writable))
+    return LiveLog(LiveDatabase(home, database_url(), "rwc" if writable else "ro"))
 
 
 def has_log(home: Path) -> bool:

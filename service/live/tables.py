@@ -1,5 +1,7 @@
 """The tables of the live log. They are a stored format: to change one, raise `SCHEMA_VERSION`."""
 
+import time
+
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -13,7 +15,7 @@ from sqlalchemy import (
     text,
 )
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2  # 1 lacked `lists` and `credits`
 metadata = MetaData()
 
 schema_version = Table("shardrec_schema", metadata, Column("version", Integer, nullable=False))
@@ -68,3 +70,42 @@ records = Table(
     Column("serial", BigInteger, nullable=False),
     Index("shardrec_records_by_serial", "model", "serial"),
 )
+
+
+def _audience() -> list[Column]:
+    """See `list_ids.Audience`."""
+    return [
+        Column("model", Text, primary_key=True),
+        Column("version", BigInteger, primary_key=True),
+        Column("user_key", BigInteger, primary_key=True),
+        Column("split", BigInteger, primary_key=True),
+    ]
+
+
+# How many lists each user has had, and the day of the last.
+lists = Table(
+    "shardrec_lists",
+    metadata,
+    *_audience(),
+    Column("lists", BigInteger, nullable=False),
+    Column("day", Integer, nullable=False),
+    Index("shardrec_lists_by_user", "model", "user_key"),
+    sqlite_with_rowid=False,
+)
+
+# One row for each list and type of event that it led to. An event without a type has "".
+credits = Table(
+    "shardrec_credits",
+    metadata,
+    *_audience(),
+    Column("type", Text, primary_key=True),
+    Column("list_serial", BigInteger, primary_key=True),
+    Column("day", Integer, nullable=False),
+    Index("shardrec_credits_by_user", "model", "user_key"),
+    sqlite_with_rowid=False,
+)
+
+
+def today() -> int:
+    """As a `day` column has it."""
+    return int(time.time() // 86400)

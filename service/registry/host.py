@@ -9,13 +9,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from embeddings.keys import canonical_id
+from recommender.data.frame import fold
 from recommender.errors import NotFoundError, ShardrecError, quoted
+from recommender.inference.requests import Row
 from service.home import file_stamp
 from service.registry.loaded import LoadedModel
+from service.registry.traffic import Split
 from service.registry.versions import Registry
 
-_OTHER_VERSIONS = 4  # kept in memory besides the live ones; the first loaded is the first to go
+_OTHER_VERSIONS = 4  # in memory besides those with traffic; the first loaded is the first to go
 _WAIT_SECONDS = 0.25  # for a newly live version, before the old one answers instead
 _RETRY_SECONDS = 5.0  # between attempts at a version that failed to load
 log = logging.getLogger("shardrec")
@@ -36,6 +41,37 @@ class _LiveLoad:
     """Why that version is not being served. It has no traceback, which would hold a model."""
 
 
+@dataclass(frozen=True, slots=True)
+class Routed:
+    """The version that answers a request."""
+
+    model: LoadedModel
+    split: int | None = None
+    """The id of the split, where one has chosen it."""
+    foreign_columns: frozenset[str] = frozenset()
+    """Folded: those that only other versions of a running split know."""
+
+    def own_values(self, row: Row) -> Row:
+        """A caller cannot tell which version will answer, and so sends what any of them reads."""
+        if not self.foreign_columns:
+            return row
+        return {
+            name: value for name, value in row.items() if fold(name) not in self.foreign_columns
+        }
+
+
+@dataclass(frozen=True)
+class _LoadedSplit:
+    """A running split, with those of its versions that could be loaded."""
+
+    split: Split
+    models: dict[int, LoadedModel]
+
+    @cached_property
+    def columns(self) -> frozenset[str]:
+        return frozenset().union(*(model.folded_columns for model in self.models.values()))
+
+
 class ModelHost:
     """Hands out loaded models, and swaps in a newly live version without pausing requests.
 
@@ -48,6 +84,7 @@ class ModelHost:
         self.live: dict[str, LoadedModel] = {}
         self.refused: dict[str, str] = {}
         """By model, why its live version is not the one being served."""
+        self._splits: dict[str, _LoadedSplit] = {}
         self._live_loads: dict[str, _LiveLoad] = {}
         self._others: dict[tuple[str, int], LoadedModel] = {}
         self._loader = ThreadPoolExecutor(1, "loader")
@@ -57,7 +94,25 @@ class ModelHost:
 
     def in_memory(self) -> list[LoadedModel]:
         # Each copy is made at once, whatever the loader's thread is doing.
-        return list(dict.fromkeys([*self.live.copy().values(), *self._others.copy().values()]))
+        models = [*self.live.copy().values(), *self._others.copy().values()]
+        for split in self._splits.copy().values():
+            models += split.models.values()
+        return list(dict.fromkeys(models))
+
+    def is_split(self, name: str) -> bool:
+        return name in self._splits
+
+    async def route(self, name: str, version: int | None, user: object) -> Routed:
+        """The version that is named, or else the user's in a split, or else the live one."""
+        model = await self.get(name, version)
+        running = self._splits.get(name)
+        if running is None or version is not None:
+            return Routed(model)
+        user_id = canonical_id(user)
+        theirs = running.models.get(running.split.version_for(name, user_id)) if user_id else None
+        if theirs and theirs.is_intact():
+            return Routed(theirs, running.split.id, running.columns - theirs.folded_columns)
+        return Routed(model, None, running.columns - model.folded_columns)
 
     async def get(self, name: str, version: int | None = None) -> LoadedModel:
         """Traffic stays with the old version until the new one is loaded and warm."""
@@ -87,7 +142,8 @@ class ModelHost:
         """Load whatever has become live and wait for it. Let go of whatever has been removed."""
         for name in self._loader.submit(self._forget_removed).result():
             with suppress(NotFoundError):  # removed just now
-                is_served = self._intact_live(name) is not None
+                models = self._splits[name].models.values() if name in self._splits else ()
+                is_served = bool(self._intact_live(name)) and all(m.is_intact() for m in models)
                 self._follow(name, is_served).loading.result()
 
     def _intact_live(self, name: str) -> LoadedModel | None:
@@ -120,18 +176,41 @@ class ModelHost:
             attempt.is_done = True
 
     def _go_live(self, name: str) -> ShardrecError | None:
-        """Loads the live version and serves it. Returns the error if that failed."""
+        """Loads what the pointer names, and serves it. Returns the error if any of that failed."""
         if self._intact_live(name) is None or not self.registry.pointer(name).exists():
             self.live.pop(name, None)
         try:
-            loaded = self._load(name, int(self.registry.folder(name).name))
+            pointer = self.registry.read_pointer(name)
+            loaded = self._load(name, int(self.registry.folder(name, pointer.live).name))
         except ShardrecError as error:
+            self._splits.pop(name, None)
             self._note_refusal(name, error)
             return copy(error)
-        self.refused.pop(name, None)
         self.live[name] = loaded
         self._others.pop((name, loaded.version), None)
-        return None
+        failure = self._serve_split(name, pointer.split)
+        if failure is None:
+            self.refused.pop(name, None)
+        return failure
+
+    def _serve_split(self, name: str, split: Split | None) -> ShardrecError | None:
+        """The users of a version that cannot be loaded get the live one, outside the split."""
+        if split is None:
+            self._splits.pop(name, None)
+            return None
+        models = {}
+        failure = None
+        for version in split.shares:
+            try:
+                models[version] = self._load(name, version)
+            except ShardrecError as error:
+                failure = failure or copy(error)
+        self._splits[name] = _LoadedSplit(split, models)
+        for version in models:
+            self._others.pop((name, version), None)
+        if failure:
+            self._note_refusal(name, failure)
+        return failure
 
     def _note_refusal(self, name: str, error: ShardrecError) -> None:
         """Logs each reason once, not at every retry. A model with no live version is no fault."""
@@ -148,6 +227,7 @@ class ModelHost:
         with self._lock:
             for name in {*self.live, *self.refused, *self._live_loads} - set(names):
                 self.live.pop(name, None)
+                self._splits.pop(name, None)
                 self.refused.pop(name, None)
                 self._live_loads.pop(name, None)
         for key, loaded in list(self._others.items()):
@@ -158,7 +238,10 @@ class ModelHost:
     def _in_memory(self, name: str, version: int) -> LoadedModel | None:
         loaded = self.live.get(name)
         if loaded is None or loaded.version != version:
+            running = self._splits.get(name)
             loaded = self._others.get((name, version))
+            if loaded is None and running:
+                loaded = running.models.get(version)
         return loaded if loaded and loaded.is_intact() and loaded.is_still_stored() else None
 
     def _load(self, name: str, version: int) -> LoadedModel:

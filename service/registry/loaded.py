@@ -9,10 +9,12 @@ from typing import Self
 import numpy as np
 
 from recommender.config.job import JobSpec
+from recommender.data.frame import fold
 from recommender.features.schema import Schema
+from recommender.inference.lists.columns import ColumnMemory
+from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.lists.recommend import Recommender
 from recommender.inference.predict import Predictor
-from recommender.inference.recommend import Recommender, UserQuery
-from recommender.inference.selection import FilterMasks, ItemQuery
 from recommender.inference.served import ServedModel
 from recommender.store import layout
 from recommender.store.manifest import DamagedError, Manifest
@@ -57,23 +59,26 @@ class LoadedModel:
         self.served = self.stored
         """With live data, once there is any. `show` replaces it and what answers from it."""
         self.predictor = Predictor(self.served)
-        self._filter_masks: FilterMasks = {}
         self._recommender = Recommender(self.predictor) if self.served.can_retrieve else None
 
     def show(self, served: ServedModel) -> None:
         """Later requests get this state of the live data. Those under way keep theirs."""
         predictor = self.predictor.for_live(served)
-        self._recommender = Recommender(predictor, self._filter_masks)
+        self._recommender = Recommender(predictor, self.recommender.memory)
         self.predictor = predictor
         self.served = served
 
     def forget_filters(self) -> None:
         """For live data that is read from its start again, and may number its items otherwise."""
-        self._filter_masks = {}
+        self.recommender.memory.columns = ColumnMemory()
 
     @cached_property
     def spec(self) -> JobSpec:
         return JobSpec.model_validate(self.manifest.job)
+
+    @cached_property
+    def folded_columns(self) -> frozenset[str]:
+        return frozenset(map(fold, self.schema.all_columns))
 
     def is_intact(self) -> bool:
         """Ask before each use. Reading a mapped file that has been cut short kills the process."""

@@ -1,23 +1,23 @@
 """The models folder: immutable versions, and a pointer to each model's live one."""
 
-import json
 import os
 import re
 import shutil
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from recommender.config.section import NAME_PATTERN
-from recommender.errors import ConflictError, NotFoundError, quoted, suggest
+from recommender.errors import ConflictError, InputError, NotFoundError, quoted, suggest
 from recommender.files import sync, write_atomically
 from recommender.store.manifest import DamagedError, Manifest, seal
 from recommender.store.result import Result
 from service.home import locked, now
-
-_MAX_HISTORY = 100  # live versions that a pointer lists, for rollbacks
+from service.registry.pointer import Pointer
+from service.registry.traffic import Split, checked_shares
 
 
 class ModelInfo(BaseModel):
@@ -25,6 +25,8 @@ class ModelInfo(BaseModel):
 
     name: str
     live: int | None
+    split: Split | None = None
+    """The traffic split that is running."""
     versions: list[Result]
     damaged: dict[str, str] = {}
     """What cannot be read, and why: by version number, or `live` for the pointer."""
@@ -35,6 +37,7 @@ class ModelSummary(BaseModel):
 
     name: str
     live: int | None
+    split: Split | None = None
     versions: list[int]
     damaged: dict[str, str] = {}
 
@@ -66,8 +69,10 @@ class Registry:
         return model / str(version)
 
     def live(self, name: str) -> int | None:
-        history = self._history(name)
-        return history[-1] if history else None
+        return self.read_pointer(name).live
+
+    def read_pointer(self, name: str) -> Pointer:
+        return Pointer.read(self.pointer(name))
 
     def pointer(self, name: str) -> Path:
         return self.root / name / "live"
@@ -87,13 +92,15 @@ class Registry:
             name=name, live=None, versions=self._version_numbers(self.root / name)
         )
         try:
-            summary.live = self.live(name)
+            pointer = self.read_pointer(name)
+            summary.live = pointer.live
+            summary.split = pointer.split
         except DamagedError as error:
             summary.damaged["live"] = str(error)
         return summary
 
     def _with_results(self, summary: ModelSummary) -> ModelInfo:
-        info = ModelInfo(name=summary.name, live=summary.live, versions=[], damaged=summary.damaged)
+        info = ModelInfo(**dict(summary) | {"versions": []})
         for number in summary.versions:
             try:
                 info.versions.append(Manifest.read(self.root / info.name / str(number)).result)
@@ -115,8 +122,9 @@ class Registry:
         return self._version_numbers(self.root / name)
 
     def in_use(self, name: str) -> set[int]:
-        """The live version, and the one that a rollback would go back to."""
-        versions = set(self._history(name)[-1:])
+        """The live version, those of a split, and the one that a rollback would go back to."""
+        pointer = self.read_pointer(name)
+        versions = {*pointer.history[-1:], *(pointer.split.shares if pointer.split else ())}
         with suppress(ConflictError):
             versions.add(self.previous(name)[-1])
         return versions
@@ -152,17 +160,23 @@ class Registry:
             sync(model)
         return result
 
-    def promote(self, name: str, version: int) -> None:
+    def promote(self, name: str, version: int, unless_split: bool = False) -> bool:
+        """This and a rollback end any split. Returns whether the version is now live."""
         with locked(self.require(name) / ".lock"):
-            history = [] if self._pointer_is_damaged(name) else self._history(name)
-            if not history or history[-1] != version:
-                history.append(version)
-            self._write_pointer(name, history)
+            try:
+                pointer = self.read_pointer(name)
+            except DamagedError:
+                pointer = Pointer()
+            if unless_split and pointer.split:
+                return False
+            history = pointer.history if pointer.live == version else [*pointer.history, version]
+            self._make_live(name, pointer.with_history(history))
+        return True
 
     def previous(self, name: str) -> list[int]:
         """The history of the live pointer as it would be after a rollback."""
         model = self.require(name)
-        history = self._history(name)
+        history = self.read_pointer(name).history
         earlier = [number for number in history[:-1] if (model / str(number)).is_dir()]
         while earlier and earlier[-1] == history[-1]:
             earlier.pop()
@@ -172,13 +186,40 @@ class Registry:
 
     def rollback(self, name: str) -> None:
         with locked(self.require(name) / ".lock"):
-            self._write_pointer(name, self.previous(name))
+            self._make_live(name, self.read_pointer(name).with_history(self.previous(name)))
+
+    def check_split(self, name: str, shares: Mapping[int, float]) -> dict[int, float]:
+        """Returns the shares by rising version."""
+        live = Manifest.read(self.folder(name)).result
+        for version in shares:
+            try:
+                other = self.version(name, version)
+            except NotFoundError as error:
+                raise InputError(str(error), f"shares.{version}") from None
+            if (other.task, other.user, other.item) != (live.task, live.user, live.item):
+                message = "has another task, `user` or `item` than the live version."
+                raise InputError(message, f"shares.{version}")
+        return checked_shares(shares)
+
+    def split_traffic(self, name: str, shares: Mapping[int, float]) -> None:
+        with locked(self.require(name) / ".lock"):
+            checked = self.check_split(name, shares)
+            self.read_pointer(name).with_split(checked).write(self.pointer(name))
+
+    def end_split(self, name: str) -> None:
+        with locked(self.require(name) / ".lock"):
+            pointer = self.read_pointer(name)
+            if pointer.split:
+                pointer.without_split().write(self.pointer(name))
 
     def delete(self, name: str, version: int) -> None:
         with locked(self.require(name) / ".lock"):
             folder = self.folder(name, version)
-            if version == self.live(name):
+            pointer = self.read_pointer(name)
+            if version == pointer.live:
                 raise ConflictError(f"Version {version} of {name} is live. Promote another first.")
+            if pointer.split and version in pointer.split.shares:
+                raise ConflictError(f"Version {version} of {name} is in a split. End that first.")
             # A rename first, so that no reader sees half a version.
             trash = self.root / ".trash"
             trash.mkdir(exist_ok=True)
@@ -186,31 +227,11 @@ class Registry:
         for leftover in trash.iterdir():
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def _write_pointer(self, name: str, history: list[int]) -> None:
-        """Makes the last version in `history` live, once its files are verified."""
-        folder = self.folder(name, history[-1])
+    def _make_live(self, name: str, pointer: Pointer) -> None:
+        """Once the files of its live version are verified."""
+        folder = self.folder(name, pointer.live)
         Manifest.read(folder).verify(folder)
-        pointer = {"version": history[-1], "before": history[-_MAX_HISTORY:-1]}
-        write_atomically(self.pointer(name), json.dumps(pointer))
-
-    def _history(self, name: str) -> list[int]:
-        """The versions that have been live, in order. The last one is live now."""
-        try:
-            pointer = json.loads(self.pointer(name).read_bytes())
-            return [*map(int, pointer["before"]), int(pointer["version"])]
-        except FileNotFoundError:
-            return []
-        except (OSError, ValueError, OverflowError, RecursionError, KeyError, TypeError):
-            raise DamagedError(
-                f"The live pointer of {name} is damaged. Promote a version."
-            ) from None
-
-    def _pointer_is_damaged(self, name: str) -> bool:
-        try:
-            self._history(name)
-        except DamagedError:
-            return True
-        return False
+        pointer.write(self.pointer(name))
 
     def require(self, name: str) -> Path:
         """The model's folder. Raises unless it has a version."""

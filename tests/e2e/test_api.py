@@ -48,7 +48,7 @@ def test_each_inference_route_has_the_promised_shape(server):
         rerank="stars",
     )
     assert (
-        list(reply) == ["version", "items", "fallback", "rerank_version"]
+        list(reply) == ["version", "items", "fallback", "unknown", "list", "rerank_version"]
         and len(reply["items"]) == 3
     )
     assert all(float(item["fields"]["price"]) >= 99 for item in reply["items"])

@@ -10,6 +10,8 @@ from tests.support.compose import Compose
 from tests.support.postgres import program
 from tests.support.processes import REPOSITORY, SLOW_AGENTS, need, wait_for
 
+pytestmark = pytest.mark.alone
+
 JOB = shop.but(
     shop.CLICKS, train={"workers": 2, "epochs": 2, "batch_size": 32, "checkpoint_seconds": 0.3}
 )
@@ -150,4 +152,5 @@ def test_a_job_outlives_a_host_and_the_head_and_is_served_by_the_replica(cluster
     assert sent.json()["accepted"] == 1
     api("PATCH", "models/clicks/items", json={"items": [{"id": sold_out, "hidden": True}]})
     wait_for(lambda: listed()[:8] == others)
+    wait_for(lambda: api("GET", "models/clicks/online")["versions"][0]["users"] == 1)
     assert not (cluster.folder / "data/home/live.sqlite").exists()

@@ -19,6 +19,7 @@ def test_damage_stays_with_what_is_damaged(copied):
         assert server.call("GET", "model-summaries")["models"][1] == {
             "name": "clicks",
             "live": 1,
+            "split": None,
             "versions": [1, 2],
             "damaged": {},
         }

@@ -15,6 +15,8 @@ import pytest
 
 from tests.support.processes import serving, wait_for
 
+pytestmark = pytest.mark.alone
+
 PREDICT = b"POST /v1/models/clicks/predict HTTP/1.1\r\nHost: localhost\r\n"
 UPLOAD = b"PUT /v1/data/slow.csv HTTP/1.1\r\nHost: localhost\r\n"
 # The command, with limits that a test can reach quickly.

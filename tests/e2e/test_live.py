@@ -41,6 +41,7 @@ def test_a_shop_s_day_reaches_the_replica_and_the_command_line(shop_home, store)
                 "duplicates": 1,
                 "unknown_items": [],
                 "unknown_types": [],
+                "unknown_lists": [],
             }
             assert ids(api, user=f"v{number}")[0] == "i9"
         fresh = {"id": "a/b c", "fields": {"title": "Blue mug", "tags": ["g1"], "stock": 3}}

@@ -9,8 +9,7 @@ import pytest
 from embeddings.bags import Bags
 from recommender.config.job import Condition
 from recommender.inference.explain import explain
-from recommender.inference.recommend import UserQuery
-from recommender.inference.selection import ItemQuery
+from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.models.blend.ranker import FOLDS
 from recommender.models.blend.ranker_fit import CandidateTable, fit_ranker
 from recommender.models.protocols import UserBatch
@@ -63,7 +62,7 @@ def test_selections_rerank_and_batches_work_on_it(blended, trained):
 
     users = ["u1", "u2", "u3"]
     one_by_one = [recommender.recommend(UserQuery(user), ItemQuery(3)).ids for user in users]
-    assert [reply.ids for reply in recommender.for_users(users, 3)] == one_by_one
+    assert [reply.ids for reply in recommender.for_users(users, ItemQuery(3))] == one_by_one
     assert {shop.group(id) for id in recommender.similar("i9", ItemQuery(5)).ids} == {1}
 
 

@@ -10,9 +10,8 @@ from torch.utils._pytree import tree_flatten
 from embeddings.train.sharded import ShardedTables
 from recommender.config.job import Condition
 from recommender.inference.explain import explain
+from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lookup import look_up
-from recommender.inference.recommend import UserQuery
-from recommender.inference.selection import ItemQuery
 from recommender.models.ranking.family import RankingFamily
 from service.registry.loaded import LoadedModel
 from tests.support import shop
@@ -62,7 +61,7 @@ def every_verb(model, reranker):
         recommender.recommend(UserQuery(), wishes),
         recommender.recommend(UserQuery("u1"), wishes, reranker.predictor),
         recommender.similar("i1", wishes),
-        *recommender.for_users(["u1", "u2"], 3),
+        *recommender.for_users(["u1", "u2"], ItemQuery(3)),
     ]
     return tree_flatten([asdict(answer) for answer in answers])
 

@@ -9,9 +9,9 @@ import pytest
 
 from recommender.data.rows import EncodedRows, LabelledRows
 from recommender.features.registry import FEATURE_TYPES
+from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.lists.recommend import Recommender
 from recommender.inference.predict import Predictor
-from recommender.inference.recommend import Recommender, UserQuery
-from recommender.inference.selection import ItemQuery
 from recommender.inference.served import ServedModel
 from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.registry import MODEL_TYPES

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embeddings.bags import Bags
-from recommender.inference.recommend import UserQuery
-from recommender.inference.selection import ItemQuery
+from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.models.linear import solver
 from recommender.models.sources import PopularityOrder, SparseScores
 from tests.support import shop

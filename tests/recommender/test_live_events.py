@@ -1,6 +1,7 @@
 """What recorded events do to a served version."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from embeddings.keys import keys_of
 from recommender.errors import NotFoundError
+from recommender.inference.lists.query import ItemQuery
 from recommender.inference.live.events import EventArrays, LiveEvents
 from recommender.inference.lookup import look_up
 from recommender.models.sources import PopularityOrder
@@ -36,7 +38,7 @@ def test_an_item_that_was_had_is_seen(shop_home, name):
     live.had("u1", first)
     assert first not in live.recommend("u1", k=200).ids
     assert first in live.recommend("u1", k=200, exclude_seen=False).ids
-    assert first not in live.model.recommender.for_users(["u2", "u1"], 200)[1].ids
+    assert first not in live.model.recommender.for_users(["u2", "u1"], ItemQuery(200))[1].ids
 
 
 def test_live_events_are_read_as_a_request_s_history_is(shop_home):
@@ -146,7 +148,8 @@ def test_a_forgotten_user_is_a_stranger_to_every_route(shop_home, name):
     live.change("user", {"id": "u1", "fields": {"city": "c3"}})
     live.forget("u1")
     for each in (live, Live(shop_home, name)):
-        assert each.recommend("u1") == each.recommend("nobody") and each.recommend("u1").fallback
+        stranger = replace(each.recommend("nobody"), unknown=["u1"])
+        assert each.recommend("u1") == stranger and stranger.fallback
         assert each.predict(user="u1", item="i5") == each.predict(user="nobody", item="i5")
         assert look_up(each.model.served, "user", [["u1", "u2"]]).found == [[False, True]]
         assert not each.recommend("u2").fallback

@@ -8,8 +8,9 @@ from embeddings.bags import Bags
 from embeddings.serve.patched import PatchedVectors
 from embeddings.serve.topk import QuantizedVectors, l2_normalize
 from recommender.errors import NotFoundError
-from recommender.inference import selection
 from recommender.inference.items import ItemFinder
+from recommender.inference.lists import selection
+from recommender.inference.lists.query import ItemQuery
 from service.live.records import RecordChange
 from tests.support import shop
 from tests.support.live import Live
@@ -30,7 +31,7 @@ def test_a_hidden_item_is_in_no_list(shop_home, monkeypatch, name, few_hidden):
         replies.append(live.recommend("u1", reranker=ranker))
         replies.append(live.recommend("u1", filter=[{"column": "price", "at_most": 99}]))
         replies.append(live.recommend("u1", candidates=[f"i{n}" for n in range(99)]))
-        replies += live.model.recommender.for_users(["u1", "nobody"], 10)
+        replies += live.model.recommender.for_users(["u1", "nobody"], ItemQuery(10))
         return [reply.ids for reply in replies]
 
     before = lists()

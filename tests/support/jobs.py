@@ -17,6 +17,7 @@ from recommender.store import layout
 from recommender.store.manifest import Manifest
 from service.jobs.formats import JobRequest
 from service.jobs.live_data import LiveExchange
+from service.jobs.queue import JobQueue
 from service.jobs.work import JobWork
 from service.registry.loaded import LoadedModel
 from service.registry.versions import Registry
@@ -25,6 +26,7 @@ from training import pipeline
 from training.executors.in_process import InProcessExecutor
 from training.fit.trainer import Trainer
 from training.job_folder import JobFolder
+from training.read.paths import DataRoot
 
 CPU = torch.device("cpu")
 
@@ -108,6 +110,11 @@ class Home:
             kind="export", name=name, spec=settings, promote=promote, version=version
         )
         return self._run(self._folder_for(request), None)
+
+    def evaluate(self, name, path, versions=None):
+        queue = JobQueue(self.path)
+        id = queue.evaluate(name, path, versions, DataRoot(self.data)).id
+        return JobWork(self._folder_for(queue.store.get(id).request), None).run()
 
     def _training_folder(self, job):
         spec = parse_job(job)

@@ -2,8 +2,7 @@
 
 from embeddings.keys import keys_of
 from recommender.config.job import Condition
-from recommender.inference.recommend import UserQuery
-from recommender.inference.selection import ItemQuery
+from recommender.inference.lists.query import ItemQuery, UserQuery
 from service.live import intake, users
 from service.live.follower import LogCursor
 from service.live.settings import open_log

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from embeddings.keys import id_key
 from recommender.config.loader import parse_job
 from recommender.errors import InputError
-from recommender.inference.recommend import UserQuery
-from recommender.inference.selection import ItemQuery
+from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.models.registry import family_of
 from recommender.store.cases import CaseMaker
 from recommender.store.histories import SEEN_ONLY, SplitPart

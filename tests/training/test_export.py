@@ -4,9 +4,8 @@ import pytest
 
 from embeddings.serve.topk import EXACT_LIMIT
 from recommender.config.job import Export
+from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.predict import Predictor
-from recommender.inference.recommend import UserQuery
-from recommender.inference.selection import ItemQuery
 from recommender.store import layout
 from tests.support import shop
 from tests.support.jobs import Home

@@ -11,9 +11,8 @@ from embeddings.bags import Bags
 from embeddings.keys import id_key
 from recommender.config.loader import parse_job
 from recommender.errors import InputError, ShardrecError
+from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lookup import look_up
-from recommender.inference.recommend import UserQuery
-from recommender.inference.selection import ItemQuery
 from recommender.models.two_tower.softmax import sampled_softmax
 from recommender.store import layout
 from recommender.store.vocabulary import Vocabulary

@@ -4,9 +4,8 @@ import pytest
 
 from embeddings.keys import id_key
 from recommender.errors import InputError
+from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lookup import look_up
-from recommender.inference.recommend import UserQuery
-from recommender.inference.selection import ItemQuery
 from recommender.store import layout
 from recommender.store.histories import Histories, SplitPart
 from tests.support import shop

@@ -12,6 +12,7 @@ from recommender.data.rows import EncodedRows
 from recommender.inference.served import ServedModel
 from recommender.models.closed_form import ValidationBatch
 from recommender.models.protocols import Retriever, UserBatch
+from recommender.models.simple_rules import trending
 from recommender.models.sources import PopularityOrder
 from recommender.store.cases import CaseMaker
 from recommender.store.histories import HELD_OUT, Events, SplitPart
@@ -70,7 +71,10 @@ class RetrieverEvaluator:
         if known is not None:
             later_keys = np.delete(data.catalogue.keys, known)
             self._allowed = np.flatnonzero(~np.isin(self._catalogue.keys, later_keys))
-        self._trained_popularity = PopularityOrder(self._catalogue.train_counts)
+        counts = self._catalogue.train_counts
+        if model.schema.events.has_clock and model.data.histories is not None:
+            _, counts = trending(model.data.histories, len(counts), self.part - 1)
+        self._trained_popularity = PopularityOrder(counts)
 
     @property
     def user_count(self) -> int:
@@ -99,20 +103,8 @@ class RetrieverEvaluator:
         counts_repeats = self.counts_repeats and not new_items_only
         popular = self._trained_popularity if popularity is None else PopularityOrder(popularity)
         asked = self.asked(counts_repeats)[:most_users]
-        top = np.full((len(asked), METRIC_CUTOFF), -1)
-        for start in range(0, len(asked), _USERS_AT_ONCE):
-            block = asked[start : start + _USERS_AT_ONCE]
-            users = self._users.take(block)
-            excluded = Bags.of([[]] * len(block)) if counts_repeats else self._seen.take(block)
-            is_known = retriever.knows(users)
-            known = np.flatnonzero(is_known)
-            if len(known):
-                top[start + known], _ = retriever.retrieve(
-                    users.take(known), METRIC_CUTOFF, excluded.take(known), self._allowed
-                )
-            for user in np.flatnonzero(~is_known).tolist():
-                best = popular.best(METRIC_CUTOFF, excluded.ids_of(user), self._allowed)
-                top[start + user, : len(best)] = best
+        seen = None if counts_repeats else self._seen
+        top = top_lists(retriever, self._users, asked, seen, self._allowed, popular)
         item_count = len(self._catalogue) if self._allowed is None else len(self._allowed)
         return evaluate_rankings(top, self._wanted[counts_repeats].take(asked), item_count)
 
@@ -134,6 +126,32 @@ class RetrieverEvaluator:
 
     def history_keys(self) -> np.ndarray:
         return np.asarray(self._catalogue.keys[self._seen.ids])
+
+
+def top_lists(
+    retriever: Retriever,
+    all_users: UserBatch,
+    asked: np.ndarray,
+    seen: Bags | None,
+    allowed: np.ndarray | None,
+    popular: PopularityOrder,
+) -> np.ndarray:
+    """[asked, 10] positions, padded with -1. `seen` is what to leave out, for each of all users."""
+    top = np.full((len(asked), METRIC_CUTOFF), -1)
+    for start in range(0, len(asked), _USERS_AT_ONCE):
+        block = asked[start : start + _USERS_AT_ONCE]
+        users = all_users.take(block)
+        excluded = Bags.of([[]] * len(block)) if seen is None else seen.take(block)
+        is_known = retriever.knows(users)
+        known = np.flatnonzero(is_known)
+        if len(known):
+            top[start + known], _ = retriever.retrieve(
+                users.take(known), METRIC_CUTOFF, excluded.take(known), allowed
+            )
+        for user in np.flatnonzero(~is_known).tolist():
+            best = popular.best(METRIC_CUTOFF, excluded.ids_of(user), allowed)
+            top[start + user, : len(best)] = best
+    return top
 
 
 def _context_rows(

@@ -63,8 +63,8 @@ class ChunkEncoder:
         logged = Frame.of(chunk.table)
         frame = self._join(Frame(logged.size, dict(logged.columns)))
         is_wanted = self._passes_filters(frame, chunk.is_recorded)
-        users = self._keys(frame, schema.user)
-        items = self._keys(frame, schema.item)
+        users = frame.role_keys(schema.user if schema.has_catalogue else None)
+        items = frame.role_keys(schema.item if schema.has_catalogue else None)
 
         row_labels = None
         if schema.has_label:
@@ -112,8 +112,3 @@ class ChunkEncoder:
             passing[list(frame.problems)] = True  # what cannot be read is bad, not filtered
             passes_all &= passing
         return passes_all
-
-    def _keys(self, frame: Frame, column: str | None) -> np.ndarray:
-        if column is None or not self._schema.has_catalogue:
-            return np.broadcast_to(np.int64(MISSING_KEY), frame.size)
-        return np.broadcast_to(frame.keys(column), frame.size)

@@ -130,7 +130,7 @@ class HistoryWriter:
         is_stored = {
             "chronology": schema.events.is_ordered,
             "times": schema.events.is_ordered,
-            "weights": has_weights and not schema.has_label,
+            "weights": schema.task == "binary" if schema.has_label else has_weights,
             "types": spec.event,
             "baskets": spec.basket,
         }
@@ -192,7 +192,7 @@ class HistoryWriter:
         entry_of_row = starts_entry.cumsum() - 1
         counts = parts[by_entry] == parts[first_rows][entry_of_row]
         weights = self._summed(both("weight", 1.0)[by_entry][counts], entry_of_row[counts])
-        if self._spec.weight and self._spec.weight.transform:
+        if self._spec.weight and self._spec.weight.transform and not self._schema.has_label:
             is_todays_positive = (first_rows < todays.size) & (weights != SEEN_ONLY)
             weights[is_todays_positive] = np.log1p(weights[is_todays_positive])
 

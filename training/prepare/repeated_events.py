@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from embeddings.keys import MISSING_KEY, is_among
-from recommender.inference.live.events import identities
+from recommender.store.identities import identities
 from training.prepare.chunk_encoder import ChunkEncoder, EncodedChunk
 from training.prepare.recorded_events import LogSource, RecordedEvents
 

@@ -22,7 +22,7 @@ from recommender.features.schema import Schema
 from recommender.store import layout
 from recommender.store.catalogue import FIRST_PART
 from recommender.store.forgotten import ForgottenUsers
-from recommender.store.histories import HELD_OUT, SplitPart
+from recommender.store.histories import HELD_OUT, SEEN_ONLY, SplitPart
 from recommender.store.side_tables import KEY_COLUMN, load_sides
 from training.prepare.chunk_encoder import ChunkEncoder, EncodedChunk
 from training.prepare.external_sort import RunWriter
@@ -218,6 +218,8 @@ class _ScanWriter(ExitStack):
         if encoded.labels is not None:  # such rows are trained on as they are, and not as pairs
             context = EncodedRows(size, {}, no_numbers(size))
             weights = None
+            if self._schema.task == "binary":  # for what is popular, and what goes together
+                weights = np.where(encoded.labels > 0, 1, SEEN_ONLY).astype(np.float32)
         pairs = PairRows(
             size,
             context.bags,

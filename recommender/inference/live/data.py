@@ -53,6 +53,20 @@ class LiveData(VersionData):
             return True
         return not self.is_forgotten(user_key)[0] and super().is_in_side_table(user_key)
 
+    @property
+    def newest_time(self) -> float:
+        assert self.clock is not None
+        return self.clock.newest
+
+    def live_counts_after(self, time: float) -> np.ndarray:
+        assert self.catalogue is not None
+        counts = np.zeros(len(self.catalogue))
+        for run in self.events.runs:
+            keys, sums = run.sums_after(time)
+            positions = self.catalogue.find(keys)
+            counts[positions[positions >= 0]] += sums[positions >= 0]
+        return counts
+
     def histories_of(self, user_keys: np.ndarray) -> UserHistories:
         histories = self.histories
         assert histories is not None

@@ -8,24 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 import numpy as np
 
 from embeddings.bags import Bags
-from embeddings.keys import is_among, mix
+from embeddings.keys import is_among
 
 LONGEST_HISTORY = 10_000  # of a user's live events, only so many of the last recorded are read
 _SIZE_RATIO = 4
-
-
-def identities(
-    users: np.ndarray, items: np.ndarray, times: np.ndarray, types: np.ndarray
-) -> np.ndarray:
-    """uint64 [events]: equal for events that a job would merge into one entry."""
-    hashes = mix(users)
-    for column in (items, np.rint(times * 1000).astype(np.int64), types):
-        hashes = mix(hashes + column.view(np.uint64))
-    return hashes
 
 
 @dataclass(frozen=True)
@@ -66,6 +57,18 @@ class _Run:
     def __init__(self, events: EventArrays) -> None:
         self.events = events.take(np.argsort(events.users, kind="stable"))
         self.identities = np.sort(events.identities)
+
+    def sums_after(self, time: float) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct item keys, and for each the strengths of its later positive events."""
+        keys, key_of_event = self._items
+        later = np.flatnonzero(self.events.times > time)
+        strengths = self.events.strengths[later].clip(0)
+        return keys, np.bincount(key_of_event[later], strengths, len(keys))
+
+    @cached_property
+    def _items(self) -> tuple[np.ndarray, np.ndarray]:
+        keys, key_of_event = np.unique(self.events.items, return_inverse=True)
+        return keys, key_of_event.astype(np.int32)
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,9 @@ class Overlay:
         self._families = {each.name: stored_family(each, schema) for each in manifest.components}
         self._components = stored.components
         half_lives = [life for part in stored.components.values() for life in part.half_lives]
+        self._stored_trend = stored.counted_trend
+        if self._stored_trend:
+            half_lives.append(self._stored_trend[0])
         self._counts = LiveCounts(data.histories, schema.events.has_clock, half_lives)
         self._is_full = False
 
@@ -169,9 +172,15 @@ class Overlay:
         counts = self._counts.counts
         data = replace(self._data, catalogue=self._catalogue.with_live_counts(counts[0]))
         elapsed = data.clock.elapsed if data.clock else 0.0
+        trend = None
+        if self._stored_trend:
+            half_life, stored = self._stored_trend
+            trend = counts[-1].copy()
+            trend[: len(stored)] += stored * np.exp2(-elapsed / half_life)
+            counts = counts[:-1]
         update = LiveUpdate(data, described, data.forgotten, counts, elapsed)
         components: dict[str, ServedComponent] = {}
         for name, family in self._families.items():
             components[name] = family.follow(self._components[name], update, dict(components))
         self._components = components
-        return ServedModel(data, components)
+        return ServedModel(data, components, trend)

@@ -8,14 +8,19 @@ import numpy as np
 
 from embeddings.bags import Bags
 from recommender.models.closed_form import TrainingInteractions
-from recommender.models.protocols import CandidateSource, Proposal, ServedComponent, UserBatch
+from recommender.models.protocols import (
+    POPULAR,
+    CandidateSource,
+    Proposal,
+    ServedComponent,
+    UserBatch,
+)
 from recommender.models.simple_rules import OwnItems, PopularItems, step_decays, time_decays
-from recommender.models.sources import ItemMatrix, SparseScores
+from recommender.models.sources import ItemMatrix, SparseScores, strongest_links
 from recommender.store.histories import Events
 from recommender.store.version_data import VersionData
 
 CONTENT = "content"
-POPULAR = "popular"
 OWN = "own"
 CANDIDATES = 40  # that each source offers at least, so that any shorter list has the same order
 _EVENTS_A_VOTE = 10  # so that votes are of about the size of counts
@@ -43,9 +48,14 @@ class SimilarContent:
             queries = [
                 (strengths * decay)[-_CONTENT_EVENTS:] for decay in step_decays(events, self._lives)
             ]
-            scores = self._neighbours.product(events.items.ids[-_CONTENT_EVENTS:], queries)
+            items = events.items.ids[-_CONTENT_EVENTS:]
+            scores = self._neighbours.product(items, queries)
             candidates = scores.best(counts, excluded.ids_of(user), allowed)
-            yield Proposal(candidates, partial(self._signals, scores))
+            behind = partial(self._behind, items, queries[0])
+            yield Proposal(candidates, partial(self._signals, scores), behind)
+
+    def _behind(self, items: np.ndarray, query: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return strongest_links(positions, *self._neighbours.links(items, query))
 
     @staticmethod
     def _signals(scores: SparseScores, positions: np.ndarray) -> list[np.ndarray]:
@@ -147,11 +157,17 @@ def gather_candidates(
     for user, proposals in enumerate(zip(*streams, strict=True)):
         offered = np.sort(np.concatenate([proposal.candidates for proposal in proposals]))
         positions = offered[np.diff(offered, prepend=-1) > 0]
-        rows = [row for proposal in proposals for row in proposal.signals(positions)]
-        signals = np.empty((len(positions), len(rows) + USER_SIGNALS), np.float32)
-        signals[:, :-USER_SIGNALS] = np.array(rows, np.float32).T
-        signals[:, -USER_SIGNALS:] = _user_signals(users.history.of_user(user))
+        signals = signals_of(positions, proposals, users.history.of_user(user))
         yield UserCandidates(positions, signals, proposals)
+
+
+def signals_of(positions: np.ndarray, proposals: Sequence[Proposal], events: Events) -> np.ndarray:
+    """As `UserCandidates.signals`, for any positions."""
+    rows = [row for proposal in proposals for row in proposal.signals(positions)]
+    signals = np.empty((len(positions), len(rows) + USER_SIGNALS), np.float32)
+    signals[:, :-USER_SIGNALS] = np.array(rows, np.float32).T
+    signals[:, -USER_SIGNALS:] = _user_signals(events)
+    return signals
 
 
 def _user_signals(events: Events) -> tuple[float, float, float]:

@@ -10,7 +10,6 @@ from embeddings.keys import is_among
 from recommender.models.blend.candidates import (
     CANDIDATES,
     OWN,
-    POPULAR,
     USER_SIGNALS,
     gather_candidates,
 )
@@ -18,7 +17,7 @@ from recommender.models.blend.ranker import Ranker, folds_of
 from recommender.models.blend.ranker_fit import CandidateTable, fit_ranker
 from recommender.models.closed_form import Validation
 from recommender.models.ndcg import ndcg
-from recommender.models.protocols import CandidateSource
+from recommender.models.protocols import POPULAR, CandidateSource
 from recommender.store.result import METRIC_CUTOFF, SourceReport
 
 _LEAST_USERS = 30  # with a right answer among their candidates, to learn anything

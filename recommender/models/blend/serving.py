@@ -1,21 +1,33 @@
 """A blend in use."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from embeddings.bags import Bags
-from recommender.models.blend.candidates import CANDIDATES, CONTENT, BlendCounts, gather_candidates
+from recommender.models.blend.candidates import (
+    CANDIDATES,
+    CONTENT,
+    BlendCounts,
+    gather_candidates,
+    signals_of,
+)
 from recommender.models.blend.ranker import Ranker, folds_of
+from recommender.models.blend.reasons import blend_reasons
 from recommender.models.blend.segments import SegmentItems
 from recommender.models.protocols import (
+    FIRST_BLOCK,
     CandidateSource,
+    Proposal,
+    Reason,
     Retriever,
+    Search,
     TopItems,
     UserBatch,
     top_items,
 )
-from recommender.models.sources import PopularityOrder, SourceRetriever
+from recommender.models.sources import PopularityOrder, SourceRetriever, source_reasons
 
 _FUSED = 100  # items of each list, for `similar`
 _FUSION_OFFSET = 10
@@ -44,6 +56,7 @@ class BlendRetriever:
         is_trained: np.ndarray,
     ) -> None:
         """`models` are the earlier components, the network first. `is_trained` is bool [items]."""
+        self._all_sources = sources
         self._sources = {name: sources[name] for name in used}
         self._ranker = ranker
         self._content = counts.content
@@ -68,15 +81,8 @@ class BlendRetriever:
         is_blended = self._has_trained_item(users)
         if is_blended.all():
             return self._blended(users, k, excluded, allowed)
-        items = users.history.items
-        # Each user is answered in the first of these ways that applies to them.
         ways = [(self._blended, is_blended)]
-        if self._content and self.by_content:
-            ways.append((self.by_content.retrieve, items.any(self._content.has_row(items.ids))))
-        if self._segments and not users.given:
-            by_segment = SourceRetriever(self._segments, self._popular)
-            ways.append((by_segment.retrieve, self._segments.knows(users)))
-        ways.append((self._models[0].retrieve, np.ones(len(users), bool)))
+        ways += [(retriever.retrieve, applies) for _, retriever, applies in self._other_ways(users)]
 
         positions = np.empty((len(users), k), np.int64)
         scores = np.empty((len(users), k))
@@ -89,6 +95,43 @@ class BlendRetriever:
                 is_waiting[chosen] = False
         return positions, scores
 
+    def search_for(self, user: UserBatch) -> Search:
+        """A later search among a few items only scores them, by what the first has worked out."""
+        if not self._has_trained_item(user)[0]:
+            return partial(self.retrieve, user)
+        proposals: list[Proposal] = []
+
+        def search(k: int, excluded: Bags, allowed: np.ndarray | None) -> TopItems:
+            if proposals and allowed is not None and len(allowed) <= k and not len(excluded.ids):
+                positions = allowed
+                signals = signals_of(allowed, proposals, user.history)
+            else:
+                (found,) = gather_candidates(self._sources, user, _offers(k), excluded, allowed)
+                positions = found.positions
+                signals = found.signals
+                proposals[:] = found.proposals
+            return top_items(positions, self._ranker.scores(signals), k)
+
+        return search
+
+    def reasons(self, user: UserBatch, positions: np.ndarray) -> list[Reason]:
+        if self._has_trained_item(user)[0]:
+            return blend_reasons(self._sources, self._ranker, user, positions)
+        name = next(name for name, _, applies in self._other_ways(user) if applies[0])
+        return source_reasons(name, self._all_sources.get(name), user, positions)
+
+    def _other_ways(self, users: UserBatch) -> list[tuple[str, Retriever, np.ndarray]]:
+        """Each with its name, and bool [users]. A user gets the first that applies to them."""
+        items = users.history.items
+        ways: list[tuple[str, Retriever, np.ndarray]] = []
+        if self._content and self.by_content:
+            ways.append((CONTENT, self.by_content, items.any(self._content.has_row(items.ids))))
+        if self._segments and not users.given:
+            by_segment = SourceRetriever(self._segments, self._popular)
+            ways.append(("segment", by_segment, self._segments.knows(users)))
+        network = next(iter(self._all_sources))
+        return [*ways, (network, self._models[0], np.ones(len(users), bool))]
+
     def _has_trained_item(self, users: UserBatch) -> np.ndarray:
         items = users.history.items
         return items.any(self._is_trained[items.ids])
@@ -99,7 +142,7 @@ class BlendRetriever:
         folds = None if users.validation_keys is None else folds_of(users.validation_keys)
         positions = np.empty((len(users), k), np.int64)
         scores = np.empty((len(users), k))
-        lists = gather_candidates(self._sources, users, max(k, CANDIDATES), excluded, allowed)
+        lists = gather_candidates(self._sources, users, _offers(k), excluded, allowed)
         for user, candidates in enumerate(lists):
             ranked = self._ranker.scores(candidates.signals, None if folds is None else folds[user])
             positions[user], scores[user] = top_items(candidates.positions, ranked, k)
@@ -141,6 +184,12 @@ class BlendRetriever:
         new = np.flatnonzero(~self._is_trained[nearest])
         votes[new] = np.maximum(weight, _NEW_ITEM_VOTE / np.arange(1, len(new) + 1))
         return votes * _rank_votes(len(nearest))
+
+
+def _offers(k: int) -> int:
+    """From each source. A first block has as many as the ranker has learnt from: with more, items
+    of a kind that it has never seen could reach the top."""
+    return max(CANDIDATES, k * CANDIDATES // FIRST_BLOCK)
 
 
 def _rank_votes(count: int) -> np.ndarray:

@@ -11,16 +11,24 @@ import numpy as np
 from pydantic import BaseModel
 
 from embeddings.bags import Bags
+from embeddings.keys import mix
 from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.models.protocols import Proposal, TopItems, UserBatch
 from recommender.models.simple_rules import step_decays, time_decays
-from recommender.models.sources import ItemMatrix, PopularityOrder, SourceRetriever, SparseScores
+from recommender.models.sources import (
+    ItemMatrix,
+    PopularityOrder,
+    SourceRetriever,
+    SparseScores,
+    strongest_links,
+)
 from recommender.store.histories import Events
 
 SETS = "sets"
 SEQUENCES = "sequences"
 LONGEST_HISTORY = 1000
 _FILE = "weights.safetensors"
+_SKETCH_WIDTH = 512
 _HALF_LIVES_READ = 6  # an event that is further back has under 2% of its weight left
 
 
@@ -105,7 +113,18 @@ class LinearSource:
                 counts = [wanted] + [count // 2 + 1] * (len(of_matrix) - 1)
                 candidates.append(rows.best(counts, excluded.ids_of(user), allowed))
                 wanted = count // 2 + 1
-            yield Proposal(np.concatenate(candidates), partial(self._signals, scores))
+            signals = partial(self._signals, scores)
+            yield Proposal(np.concatenate(candidates), signals, partial(self._behind, events))
+
+    def _behind(self, events: Events, positions: np.ndarray) -> np.ndarray:
+        """By the first query of each matrix. Its largest term counts as 1, to make them alike."""
+        parts = []
+        for name, (query, *_) in self._queries.items():
+            items = events.items.ids[-query.events_read :]
+            weights = query.weights(events)[-query.events_read :]
+            sources, targets, terms = self._matrices[name].links(items, weights)
+            parts.append((sources, targets, terms / terms.max(initial=1e-12)))
+        return strongest_links(positions, *map(np.concatenate, zip(*parts, strict=True)))
 
     def _scores(self, name: str, events: Events) -> SparseScores:
         queries = self._queries[name]
@@ -148,3 +167,17 @@ class LinearRetriever(SourceRetriever):
             return None
         positions, weights = matrix.neighbours(item, k, excluded, allowed)
         return self._popular.padded(positions, weights, k, excluded.ids, allowed)
+
+    def item_vectors(self, positions: np.ndarray) -> np.ndarray:
+        """A count sketch of each item's positive weights, with its largest also on itself."""
+        rows = self.weights.matrices[SETS].rows(positions)
+        weights = rows.weights_or_ones.clip(0)
+        own_weights = np.full(len(positions), 1e-9)
+        np.maximum.at(own_weights, rows.owners, weights)
+        owners = np.append(rows.owners, np.arange(len(positions)))
+        hashes = (mix(np.append(rows.ids, positions)) >> np.uint64(1)).astype(np.int64)
+        terms = np.append(weights, own_weights) * (1 - 2 * (hashes // _SKETCH_WIDTH % 2))
+        cells = owners * _SKETCH_WIDTH + hashes % _SKETCH_WIDTH
+        sketches = np.bincount(cells, terms, len(positions) * _SKETCH_WIDTH)
+        sketches = sketches.reshape(len(positions), _SKETCH_WIDTH)
+        return np.asarray(sketches / np.linalg.norm(sketches, axis=1, keepdims=True).clip(1e-12))

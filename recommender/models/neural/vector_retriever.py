@@ -7,11 +7,13 @@ import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.keys import MISSING_KEY
+from embeddings.serve.topk import l2_normalize
 from recommender.data.rows import SharedBags
 from recommender.models.neural.vector_scorer import VectorScorer
 from recommender.models.protocols import Proposal, TopItems, UserBatch, top_items
 
 _SAMPLED_ITEMS = 4096
+_LATEST = 200
 _NEAREST = 500  # items, among which `similar` weighs the evidence
 
 
@@ -68,8 +70,22 @@ class VectorRetriever:
     ) -> Iterator[Proposal]:
         queries = self.user_vectors(users)
         tops, _ = self._item_vectors.search(queries, count, excluded, allowed)
-        for query, top in zip(queries, tops, strict=True):
-            yield Proposal(top[top >= 0], partial(self._signals, query))
+        for user, (query, top) in enumerate(zip(queries, tops, strict=True)):
+            behind = partial(self._nearest, users.history.items.ids_of(user))
+            yield Proposal(top[top >= 0], partial(self._signals, query), behind)
+
+    def item_vectors(self, positions: np.ndarray) -> np.ndarray:
+        """Less their mean, which makes all items seem alike."""
+        mean, _ = self._item_moments
+        return l2_normalize(self._item_vectors.at(positions) - mean)
+
+    def _nearest(self, history: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """For each position, the most like it among the user's latest items."""
+        if not len(history):
+            return np.full(len(positions), -1)
+        latest = history[-_LATEST:]
+        cosines = self.item_vectors(positions) @ self.item_vectors(latest).T
+        return np.asarray(latest[cosines.argmax(axis=1)])
 
     def user_vectors(self, users: UserBatch) -> np.ndarray:
         """[users, dim]"""

@@ -111,11 +111,13 @@ class RankingRetriever:
         if all(flags[0] or name in query.pruned for name, flags in query.unknown.items()):
             return None  # pruned, it is just like every other item that reads the fallback rows
         candidates = self._candidates(excluded.ids, allowed)
-        vectors = l2_normalize(self._items(candidates).pooled.cpu().numpy())
-        cosines = vectors @ l2_normalize(query.pooled.cpu().numpy())[0]
+        cosines = self.item_vectors(candidates) @ l2_normalize(query.pooled.cpu().numpy())[0]
         if self._catalogue.confidence is not None:
             cosines *= self._catalogue.confidence[candidates]
         return top_items(candidates, cosines, k)
+
+    def item_vectors(self, positions: np.ndarray) -> np.ndarray:
+        return l2_normalize(self._items(positions).pooled.cpu().numpy())
 
     def _candidates(self, excluded: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         positions = np.arange(len(self._catalogue)) if allowed is None else allowed

@@ -1,0 +1,134 @@
+"""What is popular: in a window of time, or lately."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from embeddings.bags import Bags
+from embeddings.tensorfile import chunks
+from recommender.errors import InputError, quoted
+from recommender.inference.lists.recent import RecentValues
+from recommender.inference.served import ServedModel
+from recommender.models.protocols import TopItems, top_items
+from recommender.models.sources import PopularityOrder
+from recommender.store.histories import Histories
+
+ALL_TIME = "all"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_WINDOW = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([smhdw])")
+_REMEMBERED_WINDOWS = 8
+_MARGIN = 1 / 32  # of a window: how far its start may move before the log is read again
+
+
+def window_seconds(text: str) -> float:
+    match = _WINDOW.fullmatch(text.strip())
+    if not match or not float(match[1]):
+        message = 'should be "all", or a length such as "30m", "24h", "7d" or "4w"'
+        raise InputError(f"{message}, not {quoted(text)}.", "window")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+@dataclass(frozen=True)
+class _StoredWindow:
+    """The stored events after any start between two times. Live events keep moving that start."""
+
+    earliest_start: float
+    latest_start: float
+    counts: np.ndarray
+    """[stored items]: of the events after `latest_start`."""
+    margin: np.ndarray
+    """The entries between the two."""
+
+
+class StoredWindows:
+    """Counts a version's own events. It is kept from one state of the live data to the next."""
+
+    def __init__(self, histories: Histories, item_count: int) -> None:
+        self._histories = histories
+        self._item_count = item_count
+        self._windows: RecentValues[_StoredWindow] = RecentValues(_REMEMBERED_WINDOWS)
+
+    def counts(self, start: float, seconds: float) -> np.ndarray:
+        """[stored items]: the events after `start`, for a window of that length."""
+        times = self._histories.times
+        assert times is not None
+        if start >= self._histories.newest():
+            return np.zeros(self._item_count)
+        window = self._windows.get(seconds)
+        if window is None or not window.earliest_start <= start <= window.latest_start:
+            window = self._read(times, start, start + _MARGIN * seconds)
+        self._windows.put(seconds, window)
+        return np.asarray(window.counts + self._count(window.margin[times[window.margin] > start]))
+
+    def _read(self, times: np.ndarray, earliest_start: float, latest_start: float) -> _StoredWindow:
+        counts = np.zeros(self._item_count)
+        margins = []
+        for span in chunks(len(times)):
+            entries = span.start + np.flatnonzero(times[span] > earliest_start)
+            is_in_margin = times[entries] <= latest_start
+            counts += self._count(entries[~is_in_margin])
+            margins.append(entries[is_in_margin])
+        return _StoredWindow(earliest_start, latest_start, counts, np.concatenate(margins))
+
+    def _count(self, entries: np.ndarray) -> np.ndarray:
+        strengths = self._histories.entry_strengths(entries).clip(0)
+        return np.bincount(self._histories.items[entries], strengths, self._item_count)
+
+
+class PopularList:
+    """The `Search` of one count for each item. A score is the item's share of all counts."""
+
+    def __init__(self, counts: np.ndarray, tie_breaks: np.ndarray | None = None) -> None:
+        self._shares = counts / (float(counts.sum()) or 1.0)
+        if tie_breaks is not None:
+            # Rounded, because a sum of weights may differ in its last bits between processes.
+            counts = counts.round(4) + 5e-5 * tie_breaks / (float(tie_breaks.max()) or 1.0)
+        self.order = PopularityOrder(counts)
+
+    def __call__(self, count: int, excluded: Bags, allowed: np.ndarray | None) -> TopItems:
+        positions = self.order.best(count, excluded.ids, allowed)
+        return top_items(positions, self._shares[positions].round(12), count)
+
+
+class Popularity:
+    """For one version, in one state of its live data."""
+
+    def __init__(self, served: ServedModel, stored: StoredWindows) -> None:
+        assert served.data.catalogue is not None
+        self._served = served
+        self._catalogue = served.data.catalogue
+        self._stored = stored
+        self._windows: RecentValues[PopularList] = RecentValues(_REMEMBERED_WINDOWS)
+
+    @cached_property
+    def lately(self) -> PopularList:
+        """What a stranger gets. Without a clock, it is of all time."""
+        trend = self._served.trend
+        return self._all_time if trend is None else PopularList(trend)
+
+    def within(self, window: str | None) -> PopularList:
+        """Items that nobody has had in the window follow, as they are popular `lately`."""
+        if window is None:
+            return self.lately
+        if window == ALL_TIME:
+            return self._all_time
+        seconds = window_seconds(window)
+        data = self._served.data
+        if not data.schema.events.has_clock:
+            raise InputError("needs a model whose job has `time`.", "window")
+        data.require_positives("window")
+        return self._windows.get_or_make(seconds, lambda: self._counted(seconds))
+
+    @cached_property
+    def _all_time(self) -> PopularList:
+        return PopularList(self._catalogue.popularity)
+
+    def _counted(self, seconds: float) -> PopularList:
+        data = self._served.data
+        start = data.newest_time - seconds
+        counts = data.live_counts_after(start)
+        stored = self._stored.counts(start, seconds)
+        counts[: len(stored)] += stored
+        return PopularList(counts, tie_breaks=self.lately.order.counts)

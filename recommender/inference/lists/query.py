@@ -1,0 +1,82 @@
+"""What a request asks of a list, and what it gets."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from recommender.config.job import Condition
+from recommender.inference.requests import Row
+from recommender.store.live_log import Fields
+
+
+@dataclass(frozen=True)
+class Boost:
+    """The ranks of the items that pass the filter are divided by the factor."""
+
+    filter: Sequence[Condition]
+    factor: float
+
+
+@dataclass(frozen=True)
+class Pin:
+    """An item's place in the whole list, from 1."""
+
+    id: object
+    position: int
+
+
+@dataclass(frozen=True)
+class ItemQuery:
+    """Which items a list may hold, the rules on their order, and what to say of each."""
+
+    k: int = 10
+    exclude: Sequence[object] = ()
+    candidates: Sequence[object] | None = None
+    filter: Sequence[Condition] = ()
+    fields: Sequence[str] = ()
+    offset: int = 0
+    max_per: Mapping[str, int] = field(default_factory=dict)
+    diversity: float = 0.0
+    boost: Sequence[Boost] = ()
+    pin: Sequence[Pin] = ()
+    because: bool = False
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.max_per or self.diversity or self.boost or self.pin)
+
+
+@dataclass(frozen=True)
+class UserQuery:
+    """Whom a list is for."""
+
+    user: object = None
+    history: Sequence[object] = ()
+    """Oldest first. It follows what is stored about the user."""
+    context: Row | None = None
+    exclude_seen: bool | None = None
+    """True unless the job has `repeats`."""
+
+
+@dataclass(frozen=True)
+class Because:
+    """Why an item is listed: its main source, and the item that led to it if one did."""
+
+    source: str
+    item: str | None
+    fields: Fields | None
+    """Of that item, where the request names any."""
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """One page of a list."""
+
+    ids: list[str | None]
+    scores: list[float]
+    """The model's own. Rules move items, and leave their scores."""
+    fallback: bool
+    """Whether popular items stand in for an answer that the model does not have."""
+    fields: list[Fields] | None = None
+    because: list[Because] | None = None
+    unknown: Sequence[str] = ()
+    """Ids in the request that the model does not know."""

@@ -1,0 +1,100 @@
+"""A model's order of all items, read only as far as a page needs it.
+
+An index or a blend gives another order when it is asked for more items. So that pages join up, what
+is asked for never depends on the page. The order is made of blocks of fixed sizes, and each block
+is the best of what the ones before it have left.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from embeddings.bags import Bags
+from embeddings.keys import is_among
+from recommender.models.protocols import FIRST_BLOCK, Reason, Search, TopItems
+
+Block = tuple[np.ndarray, np.ndarray]  # positions and scores, each [items], best first
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """How the items of one list are ordered, before any rule."""
+
+    search: Search
+    reasons: Callable[[np.ndarray], list[Reason]]
+    is_fallback: bool = False
+    first_size: int = FIRST_BLOCK
+    first: TopItems | None = None
+    """The first block, where it has been searched for already."""
+    rescore: Callable[[np.ndarray], np.ndarray] | None = None
+    """A second model's scores, by which each block is then ordered."""
+
+
+class RankedItems:
+    """Hands out each eligible item once."""
+
+    def __init__(
+        self, ranking: Ranking, excluded: np.ndarray, allowed: np.ndarray | None, item_count: int
+    ) -> None:
+        """`excluded` and `allowed` are distinct and rising."""
+        self._ranking = ranking
+        self._excluded = excluded
+        self._allowed = allowed
+        self._item_count = item_count
+        self._blocks: list[np.ndarray] = []
+        self._floor = np.inf
+        self.taken = 0
+        self.left = item_count - len(excluded)
+        if allowed is not None:
+            self.left = len(allowed) - int(is_among(excluded, allowed).sum())
+
+    def is_eligible(self, positions: np.ndarray) -> np.ndarray:
+        is_eligible = ~is_among(positions, self._excluded)
+        if self._allowed is not None:
+            is_eligible &= is_among(positions, self._allowed)
+        return np.asarray(is_eligible)
+
+    def first_block(self) -> Block:
+        ranking = self._ranking
+        top = ranking.first
+        if top is None:
+            top = ranking.search(ranking.first_size, Bags.one(self._excluded), self._allowed)
+        return self._take(top)
+
+    def next_block(self, count: int) -> Block:
+        """At most `count`. It is empty only when nothing is left."""
+        excluded = np.sort(np.concatenate([self._excluded, *self._blocks]))
+        return self._take(self._ranking.search(count, Bags.one(excluded), self._allowed))
+
+    def remaining(self) -> np.ndarray:
+        """bool [items]"""
+        is_left = np.full(self._item_count, self._allowed is None)
+        if self._allowed is not None:
+            is_left[self._allowed] = True
+        is_left[np.concatenate([self._excluded, *self._blocks])] = False
+        return is_left
+
+    def block_among(self, positions: np.ndarray, count: int) -> Block:
+        """`positions` are rising, and among the `remaining`."""
+        floor = self._floor
+        block = self._take(self._ranking.search(count, Bags.of([[]]), positions))
+        self._floor = floor  # a later block may have other items, and better ones
+        return block
+
+    def _take(self, top: TopItems) -> Block:
+        (positions,), (scores,) = top
+        is_item = positions >= 0
+        positions = positions[is_item]
+        scores = scores[is_item]
+        self._blocks.append(positions)
+        self.taken += len(positions)
+        self.left = self.left - len(positions) if len(positions) else 0
+        if self._ranking.rescore and len(positions):
+            scores = self._ranking.rescore(positions)
+            order = np.argsort(-scores, kind="stable")
+            return positions[order], scores[order]
+        # An item that an earlier block missed must not seem to be out of order.
+        scores = np.minimum(scores, self._floor)
+        self._floor = scores.min(initial=self._floor)
+        return positions, scores

@@ -1,0 +1,92 @@
+"""Has a second model, of the binary or regression task, score a retriever's best items."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from embeddings.keys import keys_of
+from recommender.data.frame import fold
+from recommender.errors import InputError
+from recommender.features.encoding import unreadable_values
+from recommender.features.schema import Schema
+from recommender.inference.lists.query import UserQuery
+from recommender.inference.predict import Predictor
+from recommender.inference.requests import Row
+from recommender.store.live_log import Fields
+from recommender.store.version_data import VersionData
+
+_RERANKED = 200
+
+
+def reranked_count(k: int) -> int:
+    """How many of the best candidates a second model orders."""
+    return max(_RERANKED, 2 * k)
+
+
+class Reranker:
+    """For one request. Each model gets the context that it knows."""
+
+    def __init__(self, data: VersionData, ranker: Predictor, user: UserQuery) -> None:
+        """`data` is the retrieving model's."""
+        if not (ranker.schema.has_label and ranker.schema.has_catalogue):
+            message = "must be a binary or regression model with `user` and `item`."
+            raise InputError(message, "rerank")
+        self._data = data
+        self._ranker = ranker
+
+        our_columns = set(map(fold, data.schema.all_columns))
+        ranker_columns = set(map(fold, ranker.schema.all_columns))
+        our_context = {}
+        ranker_context = {}
+        for name, value in (user.context or {}).items():
+            if fold(name) in ranker_columns:
+                ranker_context[name] = value
+            if fold(name) in our_columns or fold(name) not in ranker_columns:
+                our_context[name] = value
+        self._context = with_user(ranker_context, str(ranker.schema.user), user.user)
+        self.for_retriever = replace(user, context=our_context)
+        """It keeps any key that neither model knows, for the retriever to refuse."""
+
+    def __call__(self, positions: np.ndarray) -> np.ndarray:
+        catalogue = self._data.catalogue
+        assert catalogue is not None
+        live = self._data.live_item_fields(catalogue.keys[positions])
+        rows = _item_rows(self._ranker, catalogue.ids(positions), live)
+        return np.array(self._ranker.predict(rows, self._context).scores)
+
+
+def _item_rows(ranker: Predictor, ids: list[str | None], live: list[Fields | None]) -> list[Row]:
+    """A row for each item: the retrieving model's `live` fields over the ranker's own catalogue."""
+    catalogue = ranker.served.data.catalogue
+    assert catalogue is not None
+    rows: list[dict[str, object]] = [{} for _ in ids]
+    frame = catalogue.frame(catalogue.find(keys_of(ids)))
+    for name in frame.columns:
+        for row, value in zip(rows, frame.texts(name), strict=True):
+            row[name] = value
+    if any(live):
+        for row, fields in zip(rows, _as_item_features(ranker.schema, live), strict=True):
+            row.update(fields)
+    return [row | {str(ranker.schema.item): id} for row, id in zip(rows, ids, strict=True)]
+
+
+def _as_item_features(schema: Schema, live: list[Fields | None]) -> list[Fields]:
+    """Those of another model's fields that this one has a use for, and can read."""
+    columns = {fold(name): name for feature in schema.item_features for name in feature.columns}
+    spellings = {name: columns.get(fold(name)) for name in set().union(*filter(None, live))}
+    rows: list[Fields] = [{} for _ in live]
+    for row, fields in zip(rows, live, strict=True):
+        for name, value in (fields or {}).items():
+            spelling = spellings[name]
+            if spelling and value:
+                row[spelling] = value
+    for number, name, _ in unreadable_values(schema, rows):
+        rows[number].pop(name, None)
+    return rows
+
+
+def with_user(context: Row, column: str, user: object) -> Row:
+    if user is None:
+        return context
+    others = {name: value for name, value in context.items() if fold(name) != fold(column)}
+    return others | {column: user}

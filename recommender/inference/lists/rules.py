@@ -1,0 +1,277 @@
+"""Business rules. Each is a stage of one stream of items, of which a page is a slice.
+
+    the model's order -> boost -> max_per and diversity -> pin -> offset and k
+
+No stage knows the page, so pages join up. Each pulls only as many items as it must.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from embeddings.bags import Bags
+from recommender.inference.lists.ranked import Block, RankedItems
+from recommender.models.protocols import FIRST_BLOCK
+
+# All later items share the next rank, so a boost reaches any item and seldom needs another search.
+COUNTED_RANKS = FIRST_BLOCK
+DIVERSITY_CHOICES = 50
+DIVERSITY_MEMORY = 20
+_PLAIN_DEPTH = 1000  # past it, items that `max_per` would drop are no longer searched
+_LARGEST_BLOCK = 16_000
+
+# From catalogue positions to vectors [positions, dim], whose inner products are at most 1.
+ItemVectors = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The product of the boosts that each item matches."""
+
+    by_item: np.ndarray
+    largest: float
+
+
+@dataclass(frozen=True)
+class Cap:
+    """One entry of `max_per`."""
+
+    groups: Bags
+    """For each item, the keys of its values."""
+    most: int
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A request's rules, over one catalogue."""
+
+    factors: Factors | None = None
+    caps: Sequence[Cap] = ()
+    diversity: float = 0.0
+    pins: Mapping[int, int] = field(default_factory=dict)
+    """Catalogue positions, by their place in the list from 0."""
+
+
+@dataclass(frozen=True)
+class Page:
+    """Each array is [items on the page]."""
+
+    positions: np.ndarray
+    scores: np.ndarray
+    is_pinned: np.ndarray
+
+
+class _Candidate(NamedTuple):
+    """These sort into the boosted order. In a tie, the larger factor wins."""
+
+    boosted_rank: float
+    negated_factor: float
+    rank: int
+    position: int
+    score: float
+
+
+class _Listed(NamedTuple):
+    """An item that has its place."""
+
+    position: int
+    score: float
+    is_pinned: bool = False
+
+
+def page_of(ranked: RankedItems, rules: Rules, offset: int, k: int, vectors: ItemVectors) -> Page:
+    first_block = positions, scores = ranked.first_block()
+    has_rules = rules.factors or rules.caps or rules.diversity or rules.pins
+    if not has_rules and (offset + k <= len(positions) or not ranked.left):
+        span = slice(offset, offset + k)
+        return Page(positions[span], scores[span], np.zeros(len(positions[span]), bool))
+
+    pins = _eligible_pins(rules.pins, ranked, first_block)
+    quota = _Quota(rules.caps, pinned={each.position for each in pins.values()})
+    candidates = _boosted(ranked, first_block, rules.factors, quota)
+    chooser = _Chooser(candidates, quota, rules.diversity, vectors)
+    items = list(islice(_with_pins(chooser, pins), offset, offset + k))
+    return Page(
+        np.array([each.position for each in items], np.int64),
+        np.array([each.score for each in items]),
+        np.array([each.is_pinned for each in items], bool),
+    )
+
+
+def _eligible_pins(
+    pins: Mapping[int, int], ranked: RankedItems, first_block: Block
+) -> dict[int, _Listed]:
+    """By place. A pinned item that is not in the first block has that block's last score."""
+    if not pins:
+        return {}
+    positions, scores = first_block
+    score_of = dict(zip(positions.tolist(), scores.tolist(), strict=True))
+    is_eligible = ranked.is_eligible(np.array(list(pins.values()))).tolist()
+    return {
+        place: _Listed(position, score_of.get(position, float(scores[-1])), is_pinned=True)
+        for (place, position), may_be_listed in zip(pins.items(), is_eligible, strict=True)
+        if may_be_listed
+    }
+
+
+def _with_pins(chooser: "_Chooser", pins: Mapping[int, _Listed]) -> Iterator[_Listed]:
+    for place in count():
+        item = pins.get(place) or chooser.choose()
+        if item is None:
+            yield from (pins[later] for later in sorted(pins) if later > place)
+            return
+        chooser.note_listed(item.position)
+        yield item
+
+
+class _Quota:
+    """Counts the listed items by their values. Pinned ones count from the start."""
+
+    def __init__(self, caps: Sequence[Cap], pinned: set[int]) -> None:
+        self._caps = caps
+        self._pinned = pinned
+        self._counts: list[Counter[int]] = [Counter() for _ in caps]
+        self._full: list[set[int]] = [set() for _ in caps]
+        for position in pinned:
+            self.count(position)
+
+    def count(self, position: int) -> None:
+        for cap, counts, full in zip(self._caps, self._counts, self._full, strict=True):
+            for key in cap.groups.ids_of(position).tolist():
+                counts[key] += 1
+                if counts[key] >= cap.most:
+                    full.add(key)
+
+    def admits(self, position: int) -> bool:
+        for cap, full in zip(self._caps, self._full, strict=True):
+            if full and not full.isdisjoint(cap.groups.ids_of(position).tolist()):
+                return False
+        return position not in self._pinned
+
+    def admitted(self, ranked: RankedItems) -> np.ndarray:
+        """The rising positions of the unread items that `max_per` still admits."""
+        is_left = ranked.remaining()
+        for cap, full in zip(self._caps, self._full, strict=True):
+            if full:
+                # Keys are hashes, too far apart for the table that NumPy would first consider.
+                is_full = np.isin(cap.groups.ids, list(full), kind="sort")
+                is_left[cap.groups.owners_of(np.flatnonzero(is_full))] = False
+        return np.flatnonzero(is_left)
+
+
+def _boosted(
+    ranked: RankedItems,
+    first_block: Block,
+    factors: Factors | None,
+    quota: _Quota,
+) -> Iterator[_Candidate]:
+    """By rank over factor, with the threshold algorithm: an item is let go once no unread one can
+    come before it. Items that `quota` no longer admits may be left out."""
+
+    def candidates(block: Block) -> list[tuple]:
+        """As plain tuples, which are far quicker to make. Most are never let go."""
+        positions, scores = block
+        ranks = np.arange(ranked.taken - len(positions), ranked.taken) + 1
+        lifts = factors.by_item[positions] if factors else np.ones(len(positions))
+        columns = (np.minimum(ranks, COUNTED_RANKS + 1) / lifts, -lifts, ranks, positions, scores)
+        return list(zip(*(each.tolist() for each in columns), strict=True))
+
+    largest_factor = factors.largest if factors else 1.0
+    block_size = COUNTED_RANKS
+    waiting = sorted(candidates(first_block), reverse=True)
+    while ranked.left:
+        next_rank = min(ranked.taken, COUNTED_RANKS) + 1
+        threshold = (next_rank / largest_factor, -largest_factor, ranked.taken + 1)
+        while waiting and waiting[-1][:3] < threshold:
+            yield _Candidate(*waiting.pop())
+
+        if ranked.taken < COUNTED_RANKS:  # the first block was short
+            block = ranked.next_block(COUNTED_RANKS - ranked.taken)
+        elif factors is None and ranked.taken < _PLAIN_DEPTH:
+            block = ranked.next_block(_PLAIN_DEPTH - ranked.taken)
+        else:
+            among = quota.admitted(ranked)
+            if not len(among):
+                break
+            if factors is None:
+                block = ranked.block_among(among, min(ranked.taken, _LARGEST_BLOCK))
+            else:
+                lifts = factors.by_item[among]
+                largest_left = float(lifts.max())
+                if largest_left < largest_factor:  # that may let more of the waiting go
+                    largest_factor = largest_left
+                    continue
+                block = ranked.block_among(among[_is_most_lifted(lifts, block_size)], block_size)
+                block_size = min(2 * block_size, _LARGEST_BLOCK)
+        waiting = sorted([*waiting, *candidates(block)], reverse=True)
+    yield from map(_Candidate._make, reversed(waiting))
+
+
+def _is_most_lifted(factors: np.ndarray, most: int) -> np.ndarray:
+    """Past the counted ranks the factors decide, so those with the largest are searched first.
+
+    Marks either fewer than `most` items, or items of one factor.
+    """
+    most = min(most, len(factors))
+    is_largest = factors == factors.max()
+    if np.count_nonzero(is_largest) >= most:
+        return np.asarray(is_largest)
+    least = np.sort(factors)[-most]  # with so many equal values, quicker than a partition
+    return np.asarray(factors > least)
+
+
+class _Chooser:
+    """Takes the next candidate that the quota admits, or with `diversity` one of the next few.
+
+    That choice is by maximal marginal relevance (Carbonell and Goldstein). Relevance falls evenly
+    with a candidate's place among the few, so no score's scale matters. Against it stands the
+    likeness to the nearest of the last items that were listed.
+    """
+
+    def __init__(
+        self, stream: Iterator[_Candidate], quota: _Quota, diversity: float, vectors: ItemVectors
+    ) -> None:
+        self._stream = (each for each in stream if quota.admits(each.position))
+        self._quota = quota
+        self._diversity = diversity
+        self._vectors_of = vectors
+        self._choices: list[_Candidate] = []
+        self._listed: deque[int] = deque(maxlen=DIVERSITY_MEMORY)
+        self._vectors: dict[int, np.ndarray] = {}
+
+    def note_listed(self, position: int) -> None:
+        self._listed.append(position)
+
+    def choose(self) -> _Listed | None:
+        chosen = self._most_marginal() if self._diversity else next(self._stream, None)
+        if chosen is None:
+            return None
+        self._quota.count(chosen.position)
+        return _Listed(chosen.position, chosen.score)
+
+    def _most_marginal(self) -> _Candidate | None:
+        choices = [each for each in self._choices if self._quota.admits(each.position)]
+        choices += islice(self._stream, DIVERSITY_CHOICES - len(choices))
+        self._choices = choices
+        if not choices:
+            return None
+        if not self._listed:
+            return choices.pop(0)
+        vectors = self._stacked([each.position for each in choices] + list(self._listed))
+        cosines = vectors[: len(choices)] @ vectors[len(choices) :].T
+        likeness = cosines.max(axis=1).clip(0)
+        relevance = 1 - np.arange(len(choices)) / DIVERSITY_CHOICES
+        gains = (1 - self._diversity) * relevance - self._diversity * likeness
+        return choices.pop(int(gains.argmax()))
+
+    def _stacked(self, positions: list[int]) -> np.ndarray:
+        known = self._vectors
+        new = [position for position in positions if position not in known]
+        if new:
+            known.update(zip(new, self._vectors_of(np.array(new)), strict=True))
+        self._vectors = {position: known[position] for position in positions}
+        return np.array([known[position] for position in positions])

@@ -1,0 +1,185 @@
+"""What completes a basket: item-to-item co-occurrence, weighted by nearness and by recency.
+
+    link(i, j)  the weighted mean, over i's baskets, of distance(i, j)^-0.6, or 0 without j
+    weight      a basket's size to the power of -1/2, halved for each median age of the log
+    follows     the link, with a j that came before i counting less
+    belongs     the link, damped by j's popularity
+    score(j)    the sum over the request's items i, of  follows / steps_back(i)^1.3 + c * belongs^2
+
+Things that go together are put into a basket together, so the distance between two lines tells more
+than the bare count does. The first term of the score follows what the shopper has just added. The
+second lets a strong link from any item through, as to the last colour of a set. It is weighed down
+in a long basket, where it would fill the list.
+
+All of it is read from the version's histories, so no family needs a component for it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from embeddings.bags import Bags, offsets_of
+from embeddings.keys import mix
+from recommender.inference.lists.recent import RecentValues
+from recommender.models.protocols import Reason, TopItems
+from recommender.models.sources import PopularityOrder, SparseScores, largest, strongest_links
+from recommender.store.histories import Histories, SplitPart
+
+MAX_INDEXED_ENTRIES = 5_000_000
+READ_ITEMS = 100  # the last of a request's
+_ENTRIES_AT_ONCE = 1 << 20
+_BASKETS_AN_ITEM = 1000
+_LINKS_AN_ITEM = 200
+_REMEMBERED_ITEMS = 20_000
+_DISTANCES = np.r_[-25:0, 1:26]
+_DISTANCE_POWER = 0.6
+_BACKWARD_WEIGHT = 0.4
+_PRIOR_BASKETS = 20
+_POPULARITY_POWER = 0.3
+_RECENCY_POWER = 1.3
+_BELONGING_WEIGHT = 1.5
+_LENGTH_POWER = 0.35
+
+
+@dataclass(frozen=True)
+class _Lines:
+    """Some baskets, one after another, each in the order in which it was filled."""
+
+    items: np.ndarray
+    """int32 [lines]"""
+    sizes: np.ndarray
+    """[baskets]"""
+    ages: np.ndarray
+    """[baskets], in seconds. They are 0 without a clock."""
+
+
+class BasketIndex:
+    """An inverted index from each item to its lines. An item's links are made when first needed."""
+
+    def __init__(self, histories: Histories, item_count: int, has_clock: bool) -> None:
+        blocks = list(_lines(histories, has_clock))
+        self._items = np.concatenate([block.items for block in blocks])
+        sizes = np.concatenate([block.sizes for block in blocks])
+        ages = np.concatenate([block.ages for block in blocks])
+        self._offsets = offsets_of(sizes)
+        self._basket_of_line = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+
+        half_life = (float(np.median(ages)) if len(ages) else 0.0) or 1.0
+        weights = np.exp2(-np.minimum(ages / half_life, 50)) / np.sqrt(sizes)
+        if len(sizes):
+            weights /= np.average(weights, weights=sizes)
+        self._weights = weights.astype(np.float32)
+
+        counts = np.bincount(self._items, minlength=item_count)
+        by_item = np.argsort(self._items, kind="stable").astype(np.int32)
+        self._lines_by_item = Bags(by_item, offsets_of(counts))
+        self._ages = ages.astype(np.float32)
+        weighted = np.bincount(self._items, weights[self._basket_of_line], item_count)
+        self._popularity = (weighted + _PRIOR_BASKETS) / (weighted.mean() + _PRIOR_BASKETS)
+        self._is_ordered = histories.chronology is not None
+        self._links: RecentValues[tuple[np.ndarray, np.ndarray]] = RecentValues(_REMEMBERED_ITEMS)
+
+    def links(self, item: int) -> tuple[np.ndarray, np.ndarray]:
+        """Positions [links], and their `follows` and `belongs` [2, links]. A new item has none."""
+        return self._links.get_or_make(item, lambda: self._link(item))
+
+    def _link(self, item: int) -> tuple[np.ndarray, np.ndarray]:
+        if item >= len(self._lines_by_item):
+            return np.empty(0, np.int32), np.empty((2, 0), np.float32)
+        lines = self._lines_by_item.ids_of(item)
+        lines = lines[largest(-self._ages[self._basket_of_line[lines]], _BASKETS_AN_ITEM)]
+        baskets = self._basket_of_line[lines]
+        weights = self._weights[baskets]
+
+        others = lines[:, None] + _DISTANCES  # [lines, distances]
+        is_in_basket = others >= self._offsets[baskets][:, None]
+        is_in_basket &= others < self._offsets[baskets + 1][:, None]
+        targets = self._items[others[is_in_basket]].astype(np.intp)
+        nearness = np.abs(_DISTANCES) ** (-_DISTANCE_POWER if self._is_ordered else 0.0)
+        terms = (weights[:, None] * nearness)[is_in_basket] / (weights.sum() + _PRIOR_BASKETS)
+        follows = belongs = terms * self._popularity[targets] ** -_POPULARITY_POWER
+        if self._is_ordered:
+            follows = terms * np.where(others < lines[:, None], _BACKWARD_WEIGHT, 1)[is_in_basket]
+        sums = SparseScores(len(self._popularity), targets, [follows, belongs])
+        strongest = np.unique(
+            sums.best([_LINKS_AN_ITEM, _LINKS_AN_ITEM // 2], np.array([item]), None)
+        )
+        return strongest.astype(np.int32), sums.at(strongest).astype(np.float32)
+
+
+def _lines(histories: Histories, has_clock: bool) -> Iterator[_Lines]:
+    """Of a long log, the newest part. Without a clock, the first users by key: a fair sample."""
+    entry_count = len(histories.items)
+    since = None
+    if entry_count > MAX_INDEXED_ENTRIES and has_clock and histories.times is not None:
+        sample = histories.times[histories.sample_of_entries(SplitPart.TEST)]
+        since = np.quantile(sample, 1 - MAX_INDEXED_ENTRIES / entry_count)
+    cuts = histories.offsets.searchsorted(np.arange(0, entry_count, _ENTRIES_AT_ONCE))
+    line_count = 0
+    yield _Lines(np.empty(0, np.int32), np.empty(0, np.int64), np.empty(0))
+    for start, stop in pairwise(np.unique([*cuts, len(histories.users)])):
+        entries = histories.positives(histories.entries(np.arange(start, stop)))
+        if since is not None and histories.times is not None:
+            entries = entries.where(histories.times[entries.ids] >= since)
+        yield _as_baskets(histories, entries, has_clock)
+        line_count += len(entries.ids)
+        if line_count >= MAX_INDEXED_ENTRIES:
+            return
+
+
+def _as_baskets(histories: Histories, by_user: Bags, has_clock: bool) -> _Lines:
+    """Without `basket`, all that a user has had is one basket. One of a single line is dropped."""
+    entries = by_user.ids
+    keys = [by_user.owners]
+    if histories.baskets is not None:
+        keys.append(histories.baskets[entries])
+    # Without an order, lines are stored by item, and each would only ever meet the same few.
+    shuffle = [mix(entries)] if histories.chronology is None else []
+    order = np.lexsort([*shuffle, *reversed(keys)])
+    entries = entries[order]
+
+    starts_basket = np.ones(len(entries), bool)
+    starts_basket[1:] = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
+    starts = np.flatnonzero(starts_basket)
+    sizes = np.diff(starts, append=len(entries))
+    ages = np.zeros(len(sizes))
+    if has_clock and histories.times is not None:
+        ages = histories.ages(histories.times[entries[starts + sizes - 1]])
+    has_pair = sizes > 1
+    items = histories.items[entries[np.repeat(has_pair, sizes)]]
+    return _Lines(items, sizes[has_pair], ages[has_pair])
+
+
+class BasketScores:
+    """The `Search` for one basket. Where the links reach too few items, popular ones follow."""
+
+    def __init__(self, index: BasketIndex, basket: np.ndarray, popular: PopularityOrder) -> None:
+        """`basket` holds positions, in the order in which they were added. It is not empty."""
+        _, from_end = np.unique(basket[::-1], return_index=True)
+        newest_first = basket[::-1][np.sort(from_end)][:READ_ITEMS]
+        targets, weights = zip(*map(index.links, newest_first.tolist()), strict=True)
+        lengths = list(map(len, targets))
+        follows, belongs = np.concatenate(weights, axis=1)
+        recency = np.repeat(np.arange(1.0, len(lengths) + 1) ** -_RECENCY_POWER, lengths)
+        self._sources = np.repeat(newest_first, lengths)
+        self._targets = np.concatenate(targets).astype(np.intp)
+        self._terms = (
+            follows * recency + _BELONGING_WEIGHT * len(lengths) ** -_LENGTH_POWER * belongs**2
+        )
+        self._scores = SparseScores(len(popular.counts), self._targets, [self._terms])
+        self._popular = popular
+
+    @property
+    def has_links(self) -> bool:
+        return len(self._targets) > 0
+
+    def __call__(self, count: int, excluded: Bags, allowed: np.ndarray | None) -> TopItems:
+        positions = np.sort(self._scores.best([count], excluded.ids, allowed))
+        (scores,) = self._scores.at(positions)
+        return self._popular.padded(positions, scores, count, excluded.ids, allowed)
+
+    def reasons(self, positions: np.ndarray) -> list[Reason]:
+        behind = strongest_links(positions, self._sources, self._targets, self._terms)
+        return Reason.of_links("together", behind)

@@ -1,0 +1,183 @@
+"""Requests for lists, and their reply. These names are public: none may be renamed or removed."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, StrictBool, StrictFloat, StrictInt, StrictStr
+
+from recommender.config.job import Filter
+from recommender.config.section import Many
+from recommender.inference.lists import query
+from recommender.inference.requests import MAX_BAG
+from recommender.store.result import Report
+from service.api.bodies import Body, Id, Row
+
+MAX_K = 1000
+MAX_OFFSET = 10_000
+MAX_IDS = 200_000
+MAX_CONDITIONS = 100
+MAX_CAPS = 10
+MAX_PINS = 100
+
+Ids = Annotated[Many[Id], Field(max_length=MAX_IDS)]
+Count = Annotated[StrictInt, Field(ge=1, le=MAX_OFFSET + MAX_K)]
+
+
+def _limit_filter(given: Any) -> Any:
+    """A job's filter may list any number of values. A request's is held to the limit on ids."""
+    conditions = given if isinstance(given, list) else [given]
+    count = 0
+    for condition in conditions:
+        if not isinstance(condition, dict):
+            continue
+        for key in ("in", "not_in"):
+            values = condition.get(key)
+            if isinstance(values, list):
+                count += len(values)
+    if count > MAX_IDS:
+        raise ValueError(f"should list at most {MAX_IDS:,} values in all")
+    return given
+
+
+def _limit_boosts(given: Any) -> Any:
+    """Together, their filters have the limits of one."""
+    conditions: list[Any] = []
+    for boost in given if isinstance(given, list) else ():
+        of_boost = boost.get("filter") if isinstance(boost, dict) else None
+        conditions += of_boost if isinstance(of_boost, list) else [of_boost]
+        if len(conditions) > MAX_CONDITIONS:
+            raise ValueError(f"should have at most {MAX_CONDITIONS} conditions in all")
+    _limit_filter(conditions)
+    return given
+
+
+class Boost(Body):
+    """Lifts or lowers the items that pass a filter."""
+
+    filter: Annotated[Filter, Field(min_length=1)]
+    factor: Annotated[StrictFloat, Field(ge=0, le=1e9)]
+    """Their ranks are divided by it: 2 makes the tenth item about fifth, and 0.5 twentieth."""
+
+
+class Pin(Body):
+    """Puts an item in a fixed place, unless the list may not hold it."""
+
+    id: Id
+    position: Count
+    """From 1, and counted from the start of the first page."""
+
+
+class Selection(Body):
+    """Which items may be returned, the rules on their order, and what to say of each."""
+
+    k: Annotated[StrictInt, Field(ge=1, le=MAX_K)] = 10
+    offset: Annotated[StrictInt, Field(ge=0, le=MAX_OFFSET)] = 0
+    """How many items to skip."""
+    exclude: Ids | None = None
+    candidates: Ids | None = None
+    filter: Annotated[Filter | None, BeforeValidator(_limit_filter)] = None
+    fields: Annotated[Many[StrictStr], Field(max_length=100)] | None = None
+    max_per: Annotated[dict[str, Count], Field(max_length=MAX_CAPS)] | None = None
+    """By column: the most items that the whole list may have of each of its values."""
+    diversity: Annotated[StrictFloat, Field(ge=0, le=1)] | None = None
+    """How much rank to give up for being unlike the items above."""
+    boost: Annotated[Many[Boost] | None, BeforeValidator(_limit_boosts)] = None
+    pin: Annotated[Many[Pin], Field(max_length=MAX_PINS)] | None = None
+    because: StrictBool | None = None
+    """Whether each item is to say why it is listed."""
+    user: Id = None
+    """Who the list is for. A traffic split goes by this, and so do online results."""
+
+    def item_query(self) -> query.ItemQuery:
+        return query.ItemQuery(
+            k=self.k,
+            exclude=self.exclude or (),
+            candidates=self.candidates,
+            filter=self.filter or (),
+            fields=self.fields or (),
+            offset=self.offset,
+            max_per=self.max_per or {},
+            diversity=self.diversity or 0.0,
+            boost=[query.Boost(each.filter, each.factor) for each in self.boost or ()],
+            pin=[query.Pin(each.id, each.position) for each in self.pin or ()],
+            because=bool(self.because),
+        )
+
+
+class Recommend(Selection):
+    """Asks for the top `k` items for a user, or for a history of items."""
+
+    history: Annotated[Many[Id], Field(max_length=MAX_BAG)] | None = None
+    """Items, oldest first. They follow those stored for the user."""
+    context: Row | None = None
+    exclude_seen: StrictBool | None = None
+    """True unless the model's job has `repeats`."""
+    rerank: StrictStr | None = None
+    """A binary or regression model, which orders the best candidates."""
+
+    def user_query(self) -> query.UserQuery:
+        return query.UserQuery(self.user, self.history or (), self.context, self.exclude_seen)
+
+
+class Similar(Selection):
+    """Asks for the `k` items most like an item."""
+
+    item: Id
+
+
+class Together(Selection):
+    """Asks for the `k` items that best complete a basket."""
+
+    items: Annotated[Many[Id], Field(max_length=MAX_BAG)]
+    """In the order in which they were added."""
+
+
+class Popular(Selection):
+    """Asks for the `k` most popular items."""
+
+    window: Annotated[StrictStr, Field(max_length=40)] | None = None
+    """Such as 24h or 7d, up to the newest event; or `all`. Unless given, older events fade."""
+
+
+class Because(Report):
+    """Why an item is listed."""
+
+    source: str
+    item: str | None
+    """The user's or the request's item that led to it."""
+    fields: dict[str, str | None] = {}
+    """Of that item."""
+
+
+class Item(Report):
+    """A listed item, with the columns that were asked for."""
+
+    id: str
+    score: float
+    fields: dict[str, str | None] = {}
+    because: Because | None = None
+
+
+class Recommended(Report):
+    """Items, best first. With `fallback`, popular items stand in for an unknown user or item."""
+
+    version: int
+    items: list[Item]
+    fallback: bool
+    unknown: list[str]
+    """Up to 1,000 ids of the request that the model does not know."""
+    list: str
+    """Send it with the events that this list leads to."""
+    rerank_version: int | None = None
+
+
+def as_json(listed: query.Recommendation) -> dict[str, Any]:
+    """What `Recommended` has of it."""
+    items: list[dict[str, object]] = [
+        {"id": id, "score": score} for id, score in zip(listed.ids, listed.scores, strict=True)
+    ]
+    for item, fields in zip(items, listed.fields or (), strict=False):
+        item["fields"] = fields
+    for item, because in zip(items, listed.because or (), strict=False):
+        of_item = {"fields": because.fields} if because.fields else {}
+        item["because"] = {"source": because.source, "item": because.item, **of_item}
+    return {"items": items, "fallback": listed.fallback, "unknown": listed.unknown}

@@ -1,0 +1,134 @@
+"""The routes that answer with a list of items."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from embeddings.keys import id_key
+from recommender.errors import InputError
+from recommender.inference.lists.query import Recommendation
+from recommender.inference.lists.rerank import reranked_count
+from recommender.inference.requests import Row
+from service.api import list_bodies as bodies
+from service.api import metrics
+from service.api.dispatch import LARGE_SECONDS, Dispatcher
+from service.api.problems import documented
+from service.api.routes import InferenceRoute, Version, reply
+from service.live.gateway import LiveGateway
+from service.live.list_ids import NO_SPLIT, Audience
+from service.online.counter import ListCounter
+from service.registry.host import ModelHost, Routed
+
+
+def routes(
+    host: ModelHost, live: LiveGateway, dispatcher: Dispatcher, counter: ListCounter
+) -> APIRouter:
+    router = APIRouter(route_class=InferenceRoute, tags=["inference"], responses=documented(409))
+
+    def route(verb: str) -> Callable:
+        return router.post(f"/v1/models/{{name}}/{verb}", response_model=bodies.Recommended)
+
+    async def answer(
+        work: Callable[[], Recommendation],
+        seconds: float,
+        user: object,
+        routed: Routed,
+        ranker: Routed | None = None,
+    ) -> Response:
+        model = routed.model
+        try:
+            listed = await dispatcher.run(work, seconds > LARGE_SECONDS)
+        except InputError as error:
+            if routed.split is None:
+                raise
+            # Other users' versions may take the same request.
+            raise InputError(f"{error.message} (Version {model.version})", error.field) from None
+        if listed.fallback:
+            metrics.count_fallback(model.name)
+        audiences = {
+            each.model.name: Audience(each.model.version, each.split or NO_SPLIT, id_key(user))
+            for each in (ranker, routed)
+            if each
+        }
+        more = {"rerank_version": ranker.model.version} if ranker else {}
+        list_id = counter.count(audiences)
+        return reply(version=model.version, **bodies.as_json(listed), list=list_id, **more)
+
+    @route("recommend")
+    async def recommend(
+        request: Request, name: str, body: bodies.Recommend, version: Version = 0
+    ) -> Response:
+        """The best items for a user, or for a visitor with only a history."""
+        await live.await_own_events(name, body.user)
+        routed = await host.route(name, version, body.user)
+        ranker = await _reranker(host, body)
+        reranker = ranker.model.predictor if ranker else None
+        query = body.item_query()
+        user = body.user_query()
+        if user.context:
+            user = replace(user, context=_own_context(user.context, routed, ranker))
+        work = partial(routed.model.recommender.recommend, user, query, reranker)
+        seconds = routed.model.predictor.cost.of_list(query, len(await request.body()))
+        if reranker:
+            seconds += reranker.cost.of_rows(reranked_count(body.k) + 2 * body.offset, 0)
+        return await answer(work, seconds, body.user, routed, ranker)
+
+    @route("similar")
+    async def similar(
+        request: Request, name: str, body: bodies.Similar, version: Version = 0
+    ) -> Response:
+        """The items most like one."""
+        routed = await host.route(name, version, body.user)
+        query = body.item_query()
+        work = partial(routed.model.recommender.similar, body.item, query)
+        seconds = routed.model.predictor.cost.of_list(query, len(await request.body()))
+        return await answer(work, seconds, body.user, routed)
+
+    @route("together")
+    async def together(
+        request: Request, name: str, body: bodies.Together, version: Version = 0
+    ) -> Response:
+        """What goes in a basket with these items."""
+        routed = await host.route(name, version, body.user)
+        recommender = routed.model.recommender
+        cost = routed.model.predictor.cost
+        query = body.item_query()
+        seconds = cost.of_list(query, len(await request.body()))
+        seconds += cost.of_basket(len(body.items), recommender.memory.has_baskets)
+        return await answer(
+            partial(recommender.together, body.items, query), seconds, body.user, routed
+        )
+
+    @route("popular")
+    async def popular(
+        request: Request, name: str, body: bodies.Popular, version: Version = 0
+    ) -> Response:
+        """The items that people have had most, lately or in a window of time."""
+        routed = await host.route(name, version, body.user)
+        cost = routed.model.predictor.cost
+        query = body.item_query()
+        work = partial(routed.model.recommender.popular, body.window, query)
+        seconds = cost.of_list(query, len(await request.body()))
+        if body.window:
+            seconds += cost.of_window()
+        return await answer(work, seconds, body.user, routed)
+
+    return router
+
+
+def _own_context(context: Row, routed: Routed, ranker: Routed | None) -> Row:
+    """Without the columns that only other versions of either model's split know."""
+    if ranker is None:
+        return routed.own_values(context)
+    foreign = routed.foreign_columns | ranker.foreign_columns
+    known = routed.model.folded_columns | ranker.model.folded_columns
+    return replace(routed, foreign_columns=foreign - known).own_values(context)
+
+
+async def _reranker(host: ModelHost, body: bodies.Recommend) -> Routed | None:
+    try:
+        return None if body.rerank is None else await host.route(body.rerank, None, body.user)
+    except InputError as error:
+        raise InputError(str(error), "rerank") from None

@@ -1,0 +1,20 @@
+"""The one parser of a request's JSON."""
+
+from typing import Any
+
+from pydantic_core import from_json
+
+from recommender.errors import InputError
+
+MAX_BRACKETS = 1_000_000
+
+
+def decode(body: bytes) -> Any:
+    """This parser keeps integers past 2^64 exact, and bounds nesting."""
+    # Parsed, an empty array takes twenty times its bytes, and the parser cannot be interrupted.
+    if len(body) > MAX_BRACKETS and body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise InputError(f"has more than {MAX_BRACKETS:,} opening brackets.", "body")
+    try:
+        return from_json(body, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        raise InputError(f"is not valid JSON: {error}.", "body") from None

@@ -1,0 +1,55 @@
+"""The id of a list says who got it from which version, so that an event needs no look-up."""
+
+import random
+import struct
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from typing import NamedTuple
+
+from xxhash import xxh32_intdigest
+
+from embeddings.keys import MISSING_KEY
+
+NO_SPLIT = 0
+ANONYMOUS = MISSING_KEY
+_FIELDS = struct.Struct(">IIqq")  # events that hold these ids are stored: never change it
+_CHECK_BYTES = 4
+_SEPARATOR = "."
+
+
+class Audience(NamedTuple):
+    """What lists are counted by."""
+
+    version: int
+    split: int
+    """The id of the traffic split that chose the version, or `NO_SPLIT`."""
+    user_key: int
+    """`ANONYMOUS` for a request that names no user."""
+
+
+def new_list_id(audiences: dict[str, Audience]) -> str:
+    """It has a part for each model that made the list: one, or with `rerank` two."""
+    serial = random.getrandbits(63)
+    parts = []
+    for model, audience in audiences.items():
+        fields = _FIELDS.pack(*audience, serial)
+        parts.append(urlsafe_b64encode(fields + _check(model, fields)).decode().rstrip("="))
+    return _SEPARATOR.join(parts)
+
+
+def read_list_id(model: str, list_id: str) -> tuple[Audience, int] | None:
+    """With the number that tells it from the user's other lists. None unless it is this model's."""
+    for part in list_id.split(_SEPARATOR, 2):
+        try:
+            raw = urlsafe_b64decode(part + "==")
+        except ValueError:
+            continue
+        fields = raw[: _FIELDS.size]
+        if raw[_FIELDS.size :] == _check(model, fields):
+            *audience, serial = _FIELDS.unpack(fields)
+            return Audience(*audience), serial
+    return None
+
+
+def _check(model: str, fields: bytes) -> bytes:
+    """Against mistakes. Whoever holds the events key could invent events anyway."""
+    return xxh32_intdigest(model.encode() + fields).to_bytes(_CHECK_BYTES)

@@ -1,0 +1,71 @@
+"""Counts the lists that a process serves, in memory, and adds them to the database now and then."""
+
+import logging
+import threading
+import time
+from collections import Counter
+
+from recommender.errors import ShardrecError
+from service.live.list_ids import Audience, new_list_id
+from service.online.store import ListStore
+
+MAX_WAITING = 200_000  # pairs of a user and a version
+_TRIM_SECONDS = 86400
+logger = logging.getLogger("shardrec")
+
+
+class ListCounter:
+    """While the database is away the counts wait. A crash loses those that are waiting."""
+
+    def __init__(self, store: ListStore) -> None:
+        self._store = store
+        self._counts: Counter[tuple[str, Audience]] = Counter()
+        self._lock = threading.Lock()
+        self._flushing = threading.Lock()
+        self._has_failed = False
+        self._trimmed_at = -float("inf")
+
+    def count(self, audiences: dict[str, Audience]) -> str:
+        """Counts one list for each of these models, and returns its id."""
+        with self._lock:
+            for key in audiences.items():
+                if len(self._counts) < MAX_WAITING or key in self._counts:
+                    self._counts[key] += 1
+        return new_list_id(audiences)
+
+    def forget(self, model: str, user_key: int) -> None:
+        """Drops the user's waiting counts, which would put them back into the database."""
+        with self._flushing:
+            with self._lock:  # requests wait for it, so the search is made on a copy
+                waiting = list(self._counts)
+            theirs = [key for key in waiting if key[1].user_key == user_key and key[0] == model]
+            with self._lock:
+                for key in theirs:
+                    del self._counts[key]
+
+    def flush(self) -> None:
+        with self._flushing:
+            try:
+                if self._counts and self._store.takes_counts():
+                    self._write()
+            except ShardrecError as error:
+                if not self._has_failed:
+                    fields = {"reason": str(error)}
+                    logger.warning("Lists cannot be counted just now.", extra={"fields": fields})
+                self._has_failed = True
+
+    def _write(self) -> None:
+        with self._lock:
+            counts = self._counts
+            self._counts = Counter()
+        try:
+            self._store.add_lists(counts)
+        except ShardrecError:
+            with self._lock:
+                counts.update(self._counts)
+                self._counts = counts
+            raise
+        self._has_failed = False
+        if time.monotonic() - self._trimmed_at > _TRIM_SECONDS:
+            self._trimmed_at = time.monotonic()
+            self._store.trim()

@@ -1,0 +1,69 @@
+"""The share of lists that led to an event, with an interval that takes users as independent.
+
+One user's lists are not: a keen customer clicks on all of them, and a crawler on none. The rate is
+a ratio of two sums over users. Its variance is the delete-one-user jackknife's, and gives the
+number of independent lists that would have been as telling. The interval is Wilson's for that
+number, so that it holds for rare events too. It has Student's quantile for the effective number of
+users, which a few busy ones bring down. Both steps follow Korn and Graubard.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Rate:
+    """Of one version and one type of event."""
+
+    credited: int
+    lists: int
+    effective_lists: float
+    effective_users: float
+
+    @staticmethod
+    def of(users_by_lists: Mapping[int, int], credited: Mapping[tuple[int, int], int]) -> "Rate":
+        """See `VersionCounts`. There must be a list."""
+        without_event = dict(users_by_lists)
+        for (had, _), count in credited.items():
+            without_event[had] = max(0, without_event.get(had, 0) - count)
+        cells = {(had, 0): count for had, count in without_event.items() if count} | dict(credited)
+        lists, events = np.array(list(cells), float).T
+        users = np.array(list(cells.values()), float)
+        all_lists = float(users @ lists)
+        all_events = float(users @ events)
+        rate = all_events / all_lists
+
+        effective_users = all_lists**2 / float(users @ lists**2)  # Kish's
+        effective = effective_users  # as if each user's lists all went the same way
+        if 0 < rate < 1 and users.sum() > 1:
+            rates_without = (all_events - events) / (all_lists - lists)
+            variance = float(users @ (rates_without - rate) ** 2)
+            effective = min(all_lists, rate * (1 - rate) / max(variance, 1e-30))
+        return Rate(round(all_events), round(all_lists), effective, effective_users)
+
+    @property
+    def value(self) -> float:
+        return self.credited / self.lists
+
+    def interval(self, alpha: float) -> tuple[float, float]:
+        """It misses the true rate with a chance of `alpha`."""
+        from scipy.special import stdtrit  # slow to import, and no other route needs it
+
+        quantile = float(stdtrit(max(1.0, self.effective_users - 1), 1 - alpha / 2))
+        weight = quantile**2 / self.effective_lists
+        centre = (self.value + weight / 2) / (1 + weight)
+        spread = self.value * (1 - self.value) * weight + weight**2 / 4
+        half_width = math.sqrt(spread) / (1 + weight)
+        return max(0.0, centre - half_width), min(1.0, centre + half_width)
+
+    def interval_over(self, other: "Rate", alpha: float) -> tuple[float, float]:
+        """Of this rate less another, by Newcombe's method."""
+        low, high = self.interval(alpha)
+        other_low, other_high = other.interval(alpha)
+        difference = self.value - other.value
+        below = math.hypot(self.value - low, other_high - other.value)
+        above = math.hypot(high - self.value, other.value - other_low)
+        return difference - below, difference + above

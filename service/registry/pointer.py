@@ -1,0 +1,70 @@
+"""A model's live pointer: one small file, so that traffic changes in one step for every reader."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from recommender.files import write_atomically
+from recommender.store.manifest import DamagedError
+from service.home import now
+from service.registry.traffic import Split
+
+_MAX_HISTORY = 100  # live versions, for rollbacks
+_MAX_SPLITS = 50
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Each change returns a new one."""
+
+    history: list[int] = field(default_factory=list)
+    """The versions that have been live, in order. The last one is live now."""
+    splits: list[Split] = field(default_factory=list)
+    """In order. Only the last can still be running."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            stored = json.loads(path.read_bytes())
+            history = [*map(int, stored["before"]), int(stored["version"])]
+            return cls(history, list(map(Split.model_validate, stored.get("splits", []))))
+        except FileNotFoundError:
+            return cls()
+        except (OSError, ValueError, OverflowError, RecursionError, KeyError, TypeError):
+            message = f"The live pointer of {path.parent.name} is damaged. Promote a version."
+            raise DamagedError(message) from None
+
+    def write(self, path: Path) -> None:
+        stored = {"version": self.history[-1], "before": self.history[-_MAX_HISTORY:-1]}
+        splits = [split.model_dump(mode="json") for split in self.splits[-_MAX_SPLITS:]]
+        write_atomically(path, json.dumps(stored | ({"splits": splits} if splits else {})))
+
+    @property
+    def live(self) -> int | None:
+        return self.history[-1] if self.history else None
+
+    @property
+    def split(self) -> Split | None:
+        """The one that is running."""
+        return self.splits[-1] if self.splits and self.splits[-1].until is None else None
+
+    def with_history(self, history: list[int]) -> Self:
+        """Whoever chooses a live version means it for all users."""
+        return replace(self.without_split(), history=history)
+
+    def without_split(self) -> Self:
+        if self.split is None:
+            return self
+        ended = self.split.model_copy(update={"until": now()})
+        return replace(self, splits=[*self.splits[:-1], ended])
+
+    def with_split(self, shares: Mapping[int, float]) -> Self:
+        """Other shares begin another split: pooled, the two would compare different days."""
+        if self.split and self.split.shares == shares:
+            return self
+        id = max([int(time.time()), *(split.id + 1 for split in self.splits)])
+        begun = Split(id=id, shares=dict(shares), since=now())
+        return replace(self, splits=[*self.without_split().splits, begun])

@@ -1,0 +1,239 @@
+"""The retrieval task on later rows: each user's items there must be ranked among all items."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from embeddings.bags import Bags, offsets_of
+from recommender.errors import InputError, quoted
+from recommender.inference.served import ServedModel
+from recommender.models.protocols import Retriever, UserBatch
+from recommender.models.sources import PopularityOrder
+from recommender.store.cases import is_in_last_step, is_session_log
+from recommender.store.histories import SEEN_ONLY, Events, SplitPart
+from recommender.store.identities import is_in_histories
+from recommender.store.result import evaluated_users
+from training.evaluate.baselines import simple_rules
+from training.evaluate.evaluators import evaluator_for
+from training.evaluate.held_out import model_frame
+from training.evaluate.later.outcome import Outcome
+from training.evaluate.later.rows import LaterFiles, StoredVersion
+from training.evaluate.metrics import Evaluation, evaluate_rankings
+from training.evaluate.retrieval import RetrieverEvaluator, top_lists
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Positive rows, by user and then in order. Every array is [rows]."""
+
+    numbers: np.ndarray
+    """Counted through all kept rows of the files."""
+    users: np.ndarray
+    items: np.ndarray
+    """These two are keys."""
+    times: np.ndarray
+    """0 where the rows have no order."""
+    baskets: np.ndarray
+    """Keys. Without `basket`, each row is one of its own."""
+
+    def take(self, index: np.ndarray) -> "_Rows":
+        return _Rows(*(column[index] for column in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class _Questions:
+    """The same for every contender. Items are keys, since each version has its own catalogue."""
+
+    users: np.ndarray
+    context: pa.Table
+    """Each user's first row."""
+    shown: Bags
+    """What a new session did before its last step."""
+    wanted: Bags
+    is_known: np.ndarray
+    """bool [users], by the first version."""
+
+
+def evaluate_interactions(
+    files: LaterFiles,
+    versions: Sequence[StoredVersion],
+    models: Sequence[ServedModel],
+    scratch: Path,
+) -> Outcome:
+    """The baselines are the simple rules, on the first version's data."""
+    outcome = Outcome(users=None)
+    rows, is_ordered = _new_rows(files, models)
+    for version, model in zip(versions, models, strict=True):
+        outcome.note_older_rows(version.number, model.data, rows.times if is_ordered else None)
+        if not (is_ordered and model.schema.events.keeps_repeats):
+            outcome.note_known_pairs(version.number, model.data, rows.users, rows.items)
+    questions = _questions(files, rows, models[0], is_ordered, outcome.notes)
+    new = _new_to_each_user(questions, models)
+    counts_repeats = models[0].schema.events.counts_repeats
+    wanted = questions.wanted if counts_repeats else new
+    asked = np.flatnonzero(wanted.lengths)
+    if not len(asked):
+        raise InputError(
+            f"no user in {quoted(files.path)} has an item that is new to them.", "path"
+        )
+    outcome.users = len(asked)
+
+    judges = [_Judge(model, questions) for model in models]
+    contenders = {
+        f"version {version.number}": (judge, model.retriever)
+        for version, judge, model in zip(versions, judges, models, strict=True)
+    }
+    first = models[0]
+    validation = evaluator_for(versions[0].folder, first.data, "valid", first, scratch)
+    assert validation is None or isinstance(validation, RetrieverEvaluator)
+    for name, rule in simple_rules(first.data, SplitPart.TEST, validation).items():
+        contenders[name] = (judges[0], rule)
+
+    for name, (judge, retriever) in contenders.items():
+        evaluation = outcome.evaluations[name] = judge(retriever, wanted, not counts_repeats)
+        segments = outcome.segments[name] = {}
+        if questions.is_known[asked].any():
+            segments["known_users"] = evaluation.segment(questions.is_known[asked])
+        if counts_repeats and len(new.ids):
+            on_new = judge(retriever, new, excludes_seen=True)
+            segments["new_items"] = on_new.segment(np.ones(on_new.support, bool))
+    return outcome
+
+
+def _new_rows(files: LaterFiles, models: Sequence[ServedModel]) -> tuple[_Rows, bool]:
+    """Those that no version has, and whether they have an order."""
+    data = models[0].data
+    blocks = []
+    is_ordered = data.schema.events.is_ordered
+    for _, encoded in files.chunks(data):
+        events = encoded.events
+        is_ordered &= events.times is not None
+        zeros = np.zeros(len(encoded.is_kept))
+        columns = (
+            encoded.users,
+            encoded.items,
+            zeros if events.times is None else events.times,
+            zeros if events.weights is None else events.weights,
+            events.places if events.baskets is None else events.baskets,
+        )
+        blocks.append([column[encoded.is_kept] for column in columns])
+    users, items, times, weights, baskets = map(np.concatenate, zip(*blocks, strict=True))
+
+    is_learnt = np.zeros(len(users), bool)
+    for model in models:
+        events_of_model = model.schema.events
+        if is_ordered and events_of_model.keeps_repeats:
+            is_learnt |= is_in_histories(model.data, users, items, times)
+        elif not data.schema.events.counts_repeats:
+            is_learnt |= is_in_histories(model.data, users, items)
+    files.counts.learnt = int(is_learnt.sum())
+    files.counts.used -= files.counts.learnt
+    rows = _Rows(np.arange(len(users)), users, items, times, baskets)
+    rows = rows.take(np.flatnonzero(~is_learnt & (weights != SEEN_ONLY)))
+    if not len(rows.users):
+        message = (
+            f"{quoted(files.path)} has no positive row that these versions do not have already."
+        )
+        raise InputError(message, "path")
+    return rows.take(np.lexsort((rows.times, rows.users))), is_ordered
+
+
+def _questions(
+    files: LaterFiles, rows: _Rows, first: ServedModel, is_ordered: bool, notes: list[str]
+) -> _Questions:
+    """As `CaseMaker` asks them of a job's held-out rows."""
+    data = first.data
+    assert data.histories is not None and data.catalogue is not None
+    users, starts, lengths = np.unique(rows.users, return_index=True, return_counts=True)
+    most = evaluated_users(len(data.catalogue))
+    if len(users) > most:
+        notes.append(f"The metrics are over a sample of {most:,} of the {len(users):,} users.")
+        users, starts, lengths = users[:most], starts[:most], lengths[:most]
+    by_user = Bags.ranges(starts, lengths)
+    is_known = data.histories.find(users) >= 0
+
+    is_shown = np.zeros(len(by_user.ids), bool)
+    if is_ordered and is_session_log(~is_known):
+        is_shown = ~is_known[by_user.owners] & ~is_in_last_step(by_user, rows.baskets)
+        notes.append(
+            "Most of these users are new, as sessions are, so each is judged on their last event "
+            "or basket, given their own earlier ones."
+        )
+    items = by_user.with_ids(rows.items[by_user.ids])
+    context = _rows_numbered(files, first, rows.numbers[starts])
+    return _Questions(
+        users, context, items.where(is_shown), _distinct(items.where(~is_shown)), is_known
+    )
+
+
+def _distinct(bags: Bags) -> Bags:
+    owners, ids = np.unique(np.stack([bags.owners, bags.ids]), axis=1)
+    return Bags(ids, offsets_of(np.bincount(owners, minlength=len(bags))))
+
+
+def _rows_numbered(files: LaterFiles, first: ServedModel, numbers: np.ndarray) -> pa.Table:
+    """A second pass, so that the first need not hold any text."""
+    counts = files.counts
+    rising = np.sort(numbers)
+    tables = []
+    start = 0
+    for chunk, encoded in files.chunks(first.data):
+        kept = np.flatnonzero(encoded.is_kept)
+        wanted = rising[(rising >= start) & (rising < start + len(kept))]
+        tables.append(chunk.table.take(kept[wanted - start]))
+        start += len(kept)
+    files.counts = counts
+    return pa.concat_tables(tables, promote_options="default").take(rising.searchsorted(numbers))
+
+
+def _new_to_each_user(questions: _Questions, models: Sequence[ServedModel]) -> Bags:
+    """The wanted items that no version would leave out as seen."""
+    wanted = questions.wanted
+    users = questions.users[wanted.owners]
+    is_seen = np.zeros(len(users), bool)
+    for model in models:
+        is_seen |= is_in_histories(model.data, users, wanted.ids)
+    for user in np.flatnonzero(questions.shown.lengths).tolist():
+        assert wanted.offsets is not None
+        span = slice(wanted.offsets[user], wanted.offsets[user + 1])
+        is_seen[span] |= np.isin(wanted.ids[span], questions.shown.ids_of(user))
+    return wanted.where(~is_seen)
+
+
+class _Judge:
+    """Asks the questions with one version's catalogue and histories, as `recommend` would."""
+
+    def __init__(self, model: ServedModel, questions: _Questions) -> None:
+        data = model.data
+        assert data.catalogue is not None
+        self._catalogue = data.catalogue
+        shown = questions.shown.with_ids(self._catalogue.find(questions.shown.ids))
+        shown = shown.where(shown.ids >= 0)
+        stored = data.histories_of(questions.users)
+        events = stored.events
+        ages = None
+        if events.ages is not None:
+            now = shown.with_ids(np.zeros(len(shown.ids)))
+            ages = _joined(events.items.with_ids(events.ages), now).ids
+        context = data.encode_context(model_frame(questions.context, model.schema)).filled_out()
+        self._users = UserBatch(context, Events(_joined(events.items, shown), ages))
+        self._seen = _joined(stored.seen, shown)
+        trend = model.trend
+        self._popular = PopularityOrder(self._catalogue.popularity if trend is None else trend)
+
+    def __call__(self, retriever: Retriever, wanted: Bags, excludes_seen: bool) -> Evaluation:
+        asked = np.flatnonzero(wanted.lengths)
+        seen = self._seen if excludes_seen else None
+        top = top_lists(retriever, self._users, asked, seen, None, self._popular)
+        positions = wanted.with_ids(self._catalogue.find(wanted.ids))
+        return evaluate_rankings(top, positions.take(asked), len(self._catalogue))
+
+
+def _joined(first: Bags, second: Bags) -> Bags:
+    """Each bag of `first`, with that of `second` after it."""
+    both = Bags.concat([first, second])
+    pairs = both.take(np.arange(len(both)).reshape(2, -1).T.ravel())
+    return Bags(pairs.ids, offsets_of(first.lengths + second.lengths), pairs.weights)

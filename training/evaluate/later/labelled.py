@@ -1,0 +1,125 @@
+"""The binary and regression tasks on later rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from embeddings.keys import MISSING_KEY, KeyIndex
+from recommender.data.frame import Frame
+from recommender.errors import InputError
+from recommender.features.conditions import labels
+from recommender.inference.predict import ROWS_AT_ONCE
+from recommender.inference.served import ServedModel
+from recommender.store import layout
+from recommender.store.histories import HELD_OUT
+from recommender.store.version_data import VersionData
+from training.evaluate.held_out import held_out_tables, model_frame
+from training.evaluate.later.outcome import Outcome
+from training.evaluate.later.rows import LaterFiles, StoredVersion
+from training.evaluate.metrics import Evaluation, evaluate_scores
+from training.read.chunk import Chunk
+
+_PRIOR_ROWS = 10  # at the overall mean, behind each item's own
+
+
+def evaluate_labelled(
+    files: LaterFiles, versions: Sequence[StoredVersion], models: Sequence[ServedModel]
+) -> Outcome:
+    """The baselines are the first version's mean label, and each item's mean."""
+    data = models[0].data
+    schema = data.schema
+    scores: list[list[np.ndarray]] = [[] for _ in models]
+    label_blocks, user_blocks, item_blocks, time_blocks = [], [], [], []
+    for chunk, encoded in files.chunks(data):
+        assert encoded.labels is not None
+        kept = np.flatnonzero(encoded.is_kept)
+        for model, blocks in zip(models, scores, strict=True):
+            blocks += _scores(model, chunk, kept)
+        label_blocks.append(encoded.labels[kept])
+        user_blocks.append(encoded.joined.role_keys(schema.user)[kept])
+        item_blocks.append(encoded.joined.role_keys(schema.item)[kept])
+        if encoded.events.times is not None:
+            time_blocks.append(encoded.events.times[kept])
+    row_labels, users, items = map(np.concatenate, (label_blocks, user_blocks, item_blocks))
+
+    contenders = {
+        f"version {version.number}": np.concatenate(blocks)
+        for version, blocks in zip(versions, scores, strict=True)
+    }
+    contenders["mean"] = np.full(len(users), schema.label_mean)
+    item_means = _item_means(versions[0], data, items)
+    if item_means is not None:
+        contenders["item_mean"] = item_means
+
+    clusters = _clusters(users)
+    outcome = Outcome(users=len(np.unique(users[users != MISSING_KEY])) if schema.user else None)
+    for name, predicted in contenders.items():
+        evaluation = evaluate_scores(schema.task, predicted, row_labels)
+        outcome.evaluations[name] = _by_cluster(evaluation, clusters)
+    times = np.concatenate(time_blocks) if time_blocks else None
+    for version, model in zip(versions, models, strict=True):
+        outcome.note_older_rows(version.number, model.data, times)
+        if not model.schema.events.has_clock or times is None:
+            outcome.note_known_pairs(version.number, model.data, users, items)
+    return outcome
+
+
+def _scores(model: ServedModel, chunk: Chunk, kept: np.ndarray) -> list[np.ndarray]:
+    scores = []
+    for start in range(0, len(kept), ROWS_AT_ONCE):
+        rows = kept[start : start + ROWS_AT_ONCE]
+        frame = model_frame(chunk.table.take(rows), model.schema)
+        encoded = model.scorer.encode(frame)
+        if frame.problems:  # in a column that the first version does not read
+            problems = {int(rows[row]): problem for row, problem in frame.problems.items()}
+            raise InputError(replace(chunk, unreadable=[]).bad_rows(problems)[0].message)
+        scores.append(model.scorer.score(encoded).scores)
+    return scores
+
+
+def _clusters(users: np.ndarray) -> np.ndarray:
+    """[rows]: a number for each user, and for each row without one."""
+    _, clusters = np.unique(users, return_inverse=True)
+    return np.where(users == MISSING_KEY, len(users) + np.arange(len(users)), clusters)
+
+
+def _by_cluster(evaluation: Evaluation, clusters: np.ndarray) -> Evaluation:
+    """One user's rows rise and fall together, so their influences are summed."""
+    return replace(evaluation, influence=np.bincount(clusters, evaluation.influence))
+
+
+def _item_means(version: StoredVersion, data: VersionData, items: np.ndarray) -> np.ndarray | None:
+    """[rows]. A version keeps each item's positive rows, but of other labels only the held-out."""
+    schema = data.schema
+    rows = version.manifest.result.rows
+    if data.catalogue is not None and schema.task == "binary":
+        keys = data.catalogue.keys
+        sums = data.catalogue.popularity
+        all_rows = rows.train + rows.valid + rows.test
+        share_trained = (rows.train + rows.valid * version.manifest.result.split.refit) / all_rows
+        counts = np.maximum(data.catalogue.train_counts / share_trained, sums)
+    else:
+        held_items, held_labels = _held_out_labels(version, data)
+        if not (schema.item and len(held_items)):
+            return None
+        keys, item_of_row = np.unique(held_items, return_inverse=True)
+        sums = np.bincount(item_of_row, held_labels)
+        counts = np.bincount(item_of_row)
+    means = (sums + _PRIOR_ROWS * schema.label_mean) / (counts + _PRIOR_ROWS)
+    return np.asarray(np.append(means, schema.label_mean)[KeyIndex(keys).find(items)])
+
+
+def _held_out_labels(version: StoredVersion, data: VersionData) -> tuple[np.ndarray, np.ndarray]:
+    schema = version.schema  # with the training files' own form of times
+    assert schema.label is not None
+    join = data.joiner([schema.label.column, str(schema.item)])
+    items = [np.empty(0, np.int64)]
+    values = [np.empty(0)]
+    for part in HELD_OUT:
+        folder = version.folder / layout.held_out(part)
+        for table in held_out_tables(folder) if schema.item and folder.exists() else ():
+            frame = join(Frame.of(table, list(join.wanted)))
+            items.append(frame.role_keys(schema.item))
+            values.append(labels(schema, frame))
+    return np.concatenate(items), np.concatenate(values)

@@ -1,0 +1,168 @@
+"""Reads the later files as the first version's job read its own: joined, filtered and labelled."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from recommender.config.job import JobSpec
+from recommender.data.frame import fold
+from recommender.errors import InputError, counted, quoted, suggest
+from recommender.features.schema import Schema
+from recommender.store.evaluation import EvaluatedRows
+from recommender.store.forgotten import NOBODY
+from recommender.store.manifest import Manifest
+from recommender.store.version_data import VersionData
+from training.prepare.chunk_encoder import ChunkEncoder, EncodedChunk
+from training.prepare.inputs import named_columns, time_columns
+from training.prepare.later_files import open_for_version, with_time_formats
+from training.read.chunk import Chunk
+from training.read.paths import DataRoot
+from training.read.source import FileSource
+
+_MOSTLY = 0.5
+
+
+@dataclass(frozen=True)
+class StoredVersion:
+    """A version's folder, and what its manifest says."""
+
+    folder: Path
+    manifest: Manifest
+    spec: JobSpec
+    schema: Schema
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        manifest = Manifest.read(folder)
+        return cls(folder, manifest, JobSpec.model_validate(manifest.job), manifest.data.load())
+
+    @property
+    def number(self) -> int:
+        return int(self.folder.name)
+
+
+class LaterFiles:
+    """Opening them reads no more than headers, and refuses what those show to be wrong."""
+
+    def __init__(self, versions: list[StoredVersion], root: DataRoot, path: str) -> None:
+        first = versions[0]
+        for other in versions[1:]:
+            if _roles(other.schema) != _roles(first.schema):
+                raise InputError(
+                    f"version {other.number} has another task, label, `user` or `item` than "
+                    f"version {first.number}, so they cannot be compared.",
+                    "versions",
+                )
+        self.path = path
+        self._spec = first.spec
+        self._schema = first.schema
+        needed = _logged_columns(first)
+        opened = (
+            open_for_version(file, first.spec, first.schema, needed)
+            for file in root.files([path], "path")
+        )
+        self.sources = [source for source in opened if source.columns]
+        if not self.sources:
+            raise InputError(f"{quoted(path)} is empty.", "path")
+        for source in self.sources:
+            self._require_roles(source, needed)
+
+        self._absent = [
+            name for name in needed if any(name not in source.columns for source in self.sources)
+        ]
+        self.counts = EvaluatedRows()
+        self._unknown: dict[str, tuple[int, object]] = {}
+        """By column: the rows whose id the first version lacks, and one such id."""
+        self.notes = []
+        present = set.intersection(*({*map(fold, each.columns)} for each in self.sources))
+        for version in versions:
+            unused = (version.spec.weight and version.spec.weight.column, version.spec.basket)
+            read = [name for name in _logged_columns(version) if name not in unused]
+            absent = [quoted(name) for name in read if fold(name) not in present]
+            if absent:
+                self.notes.append(
+                    f"The files lack {', '.join(absent)}, which the job of version "
+                    f"{version.number} read. It is judged without."
+                )
+
+    def schema_for(self, version: StoredVersion) -> Schema:
+        columns = time_columns(version.spec, version.schema)
+        return with_time_formats(version.spec, version.schema, self.sources, columns)
+
+    def chunks(self, data: VersionData) -> Iterator[tuple[Chunk, EncodedChunk]]:
+        """`data` is the first version's. Each pass counts the rows anew."""
+        spec = self._spec
+        changes: dict[str, object] = {"weight": None}  # as in a job, metrics do not weigh rows
+        if spec.order_column in self._absent:
+            changes |= {"time": None, "order": None}
+        if spec.basket in self._absent:
+            changes["basket"] = None
+        encode = ChunkEncoder(spec.model_copy(update=changes), data.schema, data.sides, NOBODY)
+        counts = self.counts = EvaluatedRows()
+        self._unknown = {}
+        for number, source in enumerate(self.sources):
+            for chunk in source.chunks():
+                encoded = encode(chunk, number, is_train=spec.order_column not in self._absent)
+                counts.used += int(encoded.is_kept.sum())
+                counts.filtered += encoded.filtered
+                counts.bad += len(encoded.bad)
+                if counts.bad > spec.data.max_bad_rows:
+                    raise InputError(encoded.bad[0].message)
+                if encoded.is_kept.any():
+                    self._count_unknown(data, encoded)
+                    yield chunk, encoded
+        if not (counts.used or counts.filtered):
+            raise InputError(f"{quoted(self.path)} has no row to judge by.", "path")
+        if not counts.used:
+            filtered = counted(counts.filtered, "row")
+            message = f"has no row to judge by: the job's filter or a blank id drops {filtered}."
+            raise InputError(f"{quoted(self.path)} {message}", "path")
+
+    def unknown_id_notes(self) -> list[str]:
+        """A spreadsheet may have rewritten the ids, and every figure is then near chance."""
+        kept = self.counts.used + self.counts.learnt
+        return [
+            f"In {rows / kept:.0%} of the rows, {quoted(name)} is an id that the first version "
+            f"lacks, such as {quoted(example)}."
+            for name, (rows, example) in self._unknown.items()
+            if rows > _MOSTLY * kept
+        ]
+
+    def _count_unknown(self, data: VersionData, encoded: EncodedChunk) -> None:
+        if data.histories is None or data.catalogue is None:
+            return
+        for name, places in (
+            (str(data.schema.user), data.histories.find(encoded.users)),
+            (str(data.schema.item), data.catalogue.find(encoded.items)),
+        ):
+            rows = np.flatnonzero(encoded.is_kept & (places < 0))
+            if len(rows):
+                earlier, _ = self._unknown.get(name, (0, None))
+                self._unknown[name] = (earlier + len(rows), encoded.joined.texts(name)[rows[0]])
+
+    def _require_roles(self, source: FileSource, logged: list[str]) -> None:
+        spec = self._spec
+        roles = [spec.label.column] if spec.label else [spec.user, spec.item]
+        if spec.event:
+            roles.append(spec.event.column)
+        for name in roles:
+            if name in logged and name not in source.columns:
+                hint = suggest(name, source.columns)
+                raise InputError(f"{source.file.name} has no column {quoted(name)}. {hint}", "path")
+
+
+def _roles(schema: Schema) -> tuple[object, ...]:
+    return schema.task, schema.label, schema.user, schema.item
+
+
+def _logged_columns(version: StoredVersion) -> list[str]:
+    """Those that the job names, and that no side table gives."""
+    schema = version.schema
+    joined = {name for side in schema.sides for name in side.joined}
+    if not schema.has_label:  # the catalogue describes the item
+        joined |= set(schema.item_columns)
+    named = named_columns(version.spec, schema)
+    return [name for name in schema.columns if name in named and name not in joined]

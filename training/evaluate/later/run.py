@@ -1,0 +1,90 @@
+"""Evaluates versions side by side, and says what the figures show."""
+
+from pathlib import Path
+
+from recommender.inference.served import ServedModel
+from recommender.store.evaluation import Contender, LaterEvaluation
+from recommender.store.result import MAIN_METRIC
+from training.evaluate.later.interactions import evaluate_interactions
+from training.evaluate.later.labelled import evaluate_labelled
+from training.evaluate.later.rows import LaterFiles, StoredVersion
+from training.evaluate.metrics import Evaluation
+from training.evaluate.report import NOISE
+from training.read.paths import DataRoot
+
+_LEAST_CASES = 30
+
+
+def evaluate_later(
+    folders: list[Path], root: DataRoot, path: str, scratch: Path
+) -> LaterEvaluation:
+    """Each version is as it is stored: its live data would hold the very rows that judge it."""
+    versions = list(map(StoredVersion.read, folders))
+    files = LaterFiles(versions, root, path)
+    models = []
+    for version in versions:
+        version.manifest.verify(version.folder)
+        schema = files.schema_for(version)
+        models.append(ServedModel.open(version.folder, schema, version.manifest.components))
+    task = versions[0].schema.task
+    if versions[0].schema.has_label:
+        outcome = evaluate_labelled(files, versions, models)
+    else:
+        outcome = evaluate_interactions(files, versions, models, scratch)
+
+    first, *_ = outcome.evaluations.values()
+    numbers = {f"version {version.number}": version.number for version in versions}
+    contenders = []
+    for name, evaluation in outcome.evaluations.items():
+        contender = Contender(
+            name=name,
+            version=numbers.get(name),
+            metrics=evaluation.metrics,
+            standard_error=None if evaluation.main is None else evaluation.standard_error,
+            segments=outcome.segments.get(name, {}),
+        )
+        if evaluation is not first and evaluation.main is not None and first.main is not None:
+            contender.difference = evaluation.main - first.main
+            _, contender.difference_error = evaluation.drop_from(first)
+        contenders.append(contender)
+
+    metric = MAIN_METRIC[task]
+    verdicts = [f"The AUC is null: {first.reason}."]
+    if first.main is not None and min(first.support, outcome.users or first.support) < _LEAST_CASES:
+        verdicts = [
+            f"With under {_LEAST_CASES} users or rows of a kind, no difference can be told."
+        ]
+    elif first.main is not None:
+        verdicts = _verdicts(outcome.evaluations, list(numbers), metric)
+    return LaterEvaluation(
+        name=versions[0].spec.name,
+        task=task,
+        metric=metric,
+        path=path,
+        rows=files.counts,
+        users=outcome.users,
+        contenders=contenders,
+        notes=[*verdicts, *files.notes, *files.unknown_id_notes(), *outcome.notes],
+    )
+
+
+def _verdicts(evaluations: dict[str, Evaluation], versions: list[str], metric: str) -> list[str]:
+    """Each later version against the first, and the best of them against the best baseline."""
+
+    def best(names: list[str]) -> str:
+        return max(names, key=lambda name: evaluations[name].quality or 0.0)
+
+    baselines = [name for name in evaluations if name not in versions]
+    pairs = [[versions[0], other] for other in versions[1:]] + [[best(versions), best(baselines)]]
+    sentences = []
+    for pair in pairs:
+        winner = best(pair)
+        (loser,) = set(pair) - {winner}
+        lead, error = evaluations[loser].drop_from(evaluations[winner])
+        names = [name if name in versions else f"the baseline `{name}`" for name in (winner, loser)]
+        figures = f"{lead:.4f} in {metric}, with a standard error of {error:.4f}"
+        sentence = f"{names[0]} and {names[1]} cannot be told apart: they differ by {figures}."
+        if lead > NOISE * error:
+            sentence = f"{names[0]} beats {names[1]} by {figures}."
+        sentences.append(sentence[0].upper() + sentence[1:])
+    return sentences
