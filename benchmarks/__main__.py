@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from benchmarks import (
+    baskets,
     click,
     compression,
     live_replay,
@@ -14,6 +15,7 @@ from benchmarks import (
     retrieval,
     scale,
     serving,
+    shop_pages,
     speed,
 )
 from benchmarks.bench import Bench
@@ -31,6 +33,8 @@ ALL = {
         *(next_items.new_items, next_items.blend_latency, next_items.blend_scale),
         *(live_replay.live_replay, live_replay.live_replay_two_tower),
         *(live_speed.live_delay, live_speed.live_intake, live_speed.live_overlay),
+        baskets.baskets,
+        *(shop_pages.rules_cost, shop_pages.rules_cost_million, shop_pages.online),
         *(scale.large_tables, scale.long_log, scale.warm_start),
     )
 }

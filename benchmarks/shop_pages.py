@@ -1,0 +1,146 @@
+"""What business rules cost a call, and whether online results can be trusted."""
+
+import shutil
+import time
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+
+from benchmarks import next_protocols
+from benchmarks.bench import SHARDREC, Bench, Json
+from benchmarks.connection import ModelConnection
+from benchmarks.next_items import next_job
+from benchmarks.protocols import retail_lines
+from benchmarks.retrieval import million_version
+
+_CALLS = 500
+
+
+def _ratio(server: ModelConnection, route: str, bodies: list[Json], rules: Json) -> Json:
+    """Each body is sent with and without the rules, in random order."""
+    server.call("POST", route, **bodies[0], **rules)
+    for body in bodies:  # so that neither pays for what the first call about an item works out
+        server.call("POST", route, **body)
+    random = np.random.default_rng(0)
+    seconds = np.empty((2, len(bodies)))
+    for number, body in enumerate(bodies):
+        for with_rules in random.permutation(2):
+            started = time.perf_counter()
+            server.call("POST", route, **body, **(rules if with_rules else {}))
+            seconds[with_rules, number] = time.perf_counter() - started
+    plain, ruled = np.median(seconds, axis=1)
+    of_means = seconds[1].mean() / seconds[0].mean()
+    return {"plain ms": 1000 * plain, "ratio": ruled / plain, "of means": of_means}
+
+
+def _retail_job(bench: Bench, model_type: str) -> Json:
+    """A product's kind is the first word of its title."""
+    folder = next_protocols.prepare("retail-month", bench.data, bench.work)
+    by_product = retail_lines(bench.data).groupby("StockCode")
+    products = by_product.agg(title=("Description", "last"), price=("UnitPrice", "median"))
+    products["kind"] = products.title.str.split().str[0]
+    products.rename_axis("item").to_csv(folder / "products.csv")
+    job = next_job(folder, name=f"pages-{model_type}", model={"type": model_type})
+    job["data"]["joins"] = [{"path": folder / "products.csv", "key": "item"}]
+    return job
+
+
+def rules_cost(bench: Bench) -> Json:
+    rules = {
+        "filter": {"column": "price", "at_most": 5},
+        "max_per": {"kind": 2},
+        "pin": [{"id": "23084", "position": 3}],
+    }
+    boosts = {
+        "dear by 2": {"filter": {"column": "price", "at_least": 3}, "factor": 2},
+        "dear by 50": {"filter": {"column": "price", "at_least": 3}, "factor": 50},
+        "a few by 20": {"filter": {"column": "price", "in": [4.25]}, "factor": 20},
+    }
+    figures = {}
+    for model_type in ("auto", "two_tower", "linear"):
+        job = _retail_job(bench, model_type)
+        past = pd.read_csv(job["data"]["train"], dtype=str)
+        baskets = past.groupby("basket").item.agg(list).tolist()[-_CALLS:]
+        routes = {"recommend": [{"user": user} for user in past.user.unique()[:_CALLS]]}
+        if model_type == "auto":
+            routes["similar"] = [{"item": item} for item in past.item.unique()[:_CALLS]]
+            routes["together"] = [{"items": items} for items in baskets]
+            routes["popular"] = [{"window": "7d"}] * _CALLS
+        copy = bench.with_copy_of(bench.train_once(job), "pages")
+        with copy.server(SHARDREC, "serve") as (url, _):
+            server = ModelConnection(url, job["name"])
+            for route, bodies in routes.items():
+                figures[f"{route}, {model_type}"] = {
+                    name: _ratio(server, route, bodies, rules | {"boost": [boost]})
+                    for name, boost in boosts.items()
+                }
+    return figures
+
+
+def rules_cost_million(bench: Bench) -> Json:
+    """A user's best items are in a few topics, so a cap on those must often search again."""
+    rules = {
+        "filter": {"column": "topic", "at_most": 1600},
+        "boost": [{"filter": {"column": "topic", "at_most": 400}, "factor": 2}],
+        "pin": [{"id": 5, "position": 3}],
+    }
+    bodies = [{"user": user} for user in range(_CALLS)]
+    copy = bench.with_copy_of(million_version(bench), "pages")
+    with copy.server(SHARDREC, "serve") as (url, _):
+        server = ModelConnection(url, "million")
+        return {
+            f"{most} a topic": _ratio(
+                server, "recommend", bodies, rules | {"max_per": {"topic": most}}
+            )
+            for most in (5, 2)
+        }
+
+
+def _simulated_test(
+    server: ModelConnection, random: np.random.Generator, rates: Json, users: int
+) -> Json:
+    """Users differ widely, in how many lists they get and in how readily they click."""
+    server.call("DELETE", "traffic")
+    server.call("PUT", "traffic", shares={"1": 0.5, "2": 0.5})
+    events = []
+    for user in random.integers(10**12, size=users).tolist():
+        count = min(int(np.ceil(random.lognormal(0.5, 1))), 100)
+        replies = [server.call("POST", "popular", user=user, k=1) for _ in range(count)]
+        rate = rates[replies[0]["version"]]
+        chance = random.beta(0.5, 0.5 * (1 - rate) / rate)
+        events += [
+            {"user": user, "item": reply["items"][0]["id"], "type": "click", "list": reply["list"]}
+            for reply in replies
+            if random.random() < chance
+        ]
+    server.call("POST", "events", events=events)
+    return dict(server.call("GET", "online"))
+
+
+def _differs_by_lists(results: Json) -> bool:
+    """The usual test of two proportions, which takes lists as independent."""
+    lists = np.array([each["lists"] for each in results["versions"]])
+    rates = np.array([each["events"][0]["rate"] for each in results["versions"]])
+    return bool(abs(rates[0] - rates[1]) > 1.96 * np.sqrt((rates * (1 - rates) / lists).sum()))
+
+
+def online(bench: Bench) -> Json:
+    """Whole A/B tests through a server. The click rates are set by version."""
+    result = bench.train_once(_retail_job(bench, "linear"))
+    copy = bench.with_copy_of(result, "pages")
+    shutil.copytree(copy.folder(result), copy.folder(result).with_name("2"))
+    random = np.random.default_rng(0)
+    figures = {}
+    with copy.server(SHARDREC, "serve") as (url, _):
+        server = ModelConnection(url, result["name"])
+        for second_rate, users, runs in ((0.1, 400, 300), (0.15, 3000, 20)):
+            rates = {1: 0.1, 2: second_rate}
+            tests = [_simulated_test(server, random, rates, users) for _ in range(runs)]
+            intervals = [test["versions"][0]["events"][0] for test in tests]
+            figures[f"0.1 and {second_rate}"] = {
+                "verdicts": Counter(test["comparisons"][0]["verdict"] for test in tests),
+                "differs if lists were independent": sum(map(_differs_by_lists, tests)),
+                "interval holds 0.1": sum(each["low"] <= 0.1 <= each["high"] for each in intervals),
+            }
+    return figures
