@@ -5,13 +5,14 @@ A schema says nothing of the model. Its stored form is in `recommender/store/for
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
 from functools import cached_property, partial
 from typing import Any
 
 from recommender.config.job import Condition, Task
+from recommender.data.frame import fold
 from recommender.data.values import parse_time, time_zone
 from recommender.features.encoder import Feature
 
@@ -183,6 +184,16 @@ class Schema:
         return [name for name in dict.fromkeys(names) if name != self.user]
 
     @cached_property
+    def joined_columns(self) -> frozenset[str]:
+        """Those that a side table gives."""
+        return frozenset(name for side in self.sides for name in side.joined)
+
+    @cached_property
     def all_columns(self) -> list[str]:
         side_columns = [column for side in self.sides for column in side.columns]
         return list(dict.fromkeys([*self.columns, *side_columns]))
+
+    @cached_property
+    def spellings(self) -> Mapping[str, str]:
+        """`all_columns`, by their folded names."""
+        return {fold(name): name for name in self.all_columns}

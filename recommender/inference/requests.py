@@ -24,7 +24,7 @@ class RequestReader:
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self._known = frozenset(schema.all_columns)
-        self._by_fold = {fold(name): name for name in schema.all_columns}
+        self._by_fold = schema.spellings
         self._used = {*schema.feature_columns, *(side.key for side in schema.sides)}
         self._separators = {name: schema.separator(name) for name in self._used}
 

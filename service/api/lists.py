@@ -123,8 +123,8 @@ def _own_context(context: Row, routed: Routed, ranker: Routed | None) -> Row:
     if ranker is None:
         return routed.own_values(context)
     foreign = routed.foreign_columns | ranker.foreign_columns
-    known = routed.model.folded_columns | ranker.model.folded_columns
-    return replace(routed, foreign_columns=foreign - known).own_values(context)
+    foreign = foreign.difference(routed.model.schema.spellings, ranker.model.schema.spellings)
+    return replace(routed, foreign_columns=foreign).own_values(context)
 
 
 async def _reranker(host: ModelHost, body: bodies.Recommend) -> Routed | None:

@@ -73,8 +73,8 @@ def predict(
 
 def _open(file: DataFile, model: LoadedModel, spec: JobSpec) -> FileSource:
     schema = model.schema
-    joined = {name for side in schema.sides for name in side.joined}
-    needed = [name for name in schema.columns if name in model.served.data.join.wanted - joined]
+    logged = model.served.data.join.wanted - schema.joined_columns
+    needed = [name for name in schema.columns if name in logged]
     source = open_for_version(file, spec, schema, needed)
     absent = [name for name in needed if name not in source.columns]
     if source.columns and absent:

@@ -20,7 +20,6 @@ from service.cli.batch import load
 from service.cli.output import write_rows
 from service.home import home_folder
 from service.live.settings import open_log
-from service.live.users import all_users
 from service.registry.loaded import LoadedModel
 
 _USERS_AT_ONCE = 1024
@@ -83,6 +82,8 @@ class Lists:
         return self._model.recommender.recommend(asked, self._query, self._reranker)
 
     def _for_all(self) -> Iterator[pa.Table]:
+        from service.live.users import all_users  # SQLAlchemy, which one user's list may not need
+
         log = open_log(home_folder(), writable=False)
         at_once = min(_USERS_AT_ONCE, _ROWS_AT_ONCE // self._query.k)
         for users in all_users(log, self._model, at_once):

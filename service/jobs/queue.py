@@ -95,9 +95,8 @@ class JobQueue:
         """The others are compared with the first of `versions`."""
         if not versions:
             self._registry.require(name)
-            pointer = self._registry.read_pointer(name)
-            in_split = pointer.split.shares if pointer.split else ()
-            versions = [*pointer.history[-1:], *in_split, self._registry.version_numbers(name)[-1]]
+            served = self._registry.read_pointer(name).served_versions
+            versions = [*served, self._registry.version_numbers(name)[-1]]
         versions = list(dict.fromkeys(versions))
         if len(versions) > MAX_EVALUATED:
             raise InputError(f"should be at most {MAX_EVALUATED}.", "versions")

@@ -69,7 +69,7 @@ class _LoadedSplit:
 
     @cached_property
     def columns(self) -> frozenset[str]:
-        return frozenset().union(*(model.folded_columns for model in self.models.values()))
+        return frozenset().union(*(model.schema.spellings for model in self.models.values()))
 
 
 class ModelHost:
@@ -111,8 +111,9 @@ class ModelHost:
         user_id = canonical_id(user)
         theirs = running.models.get(running.split.version_for(name, user_id)) if user_id else None
         if theirs and theirs.is_intact():
-            return Routed(theirs, running.split.id, running.columns - theirs.folded_columns)
-        return Routed(model, None, running.columns - model.folded_columns)
+            foreign = running.columns.difference(theirs.schema.spellings)
+            return Routed(theirs, running.split.id, foreign)
+        return Routed(model, None, running.columns.difference(model.schema.spellings))
 
     async def get(self, name: str, version: int | None = None) -> LoadedModel:
         """Traffic stays with the old version until the new one is loaded and warm."""

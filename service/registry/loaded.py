@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 
 from recommender.config.job import JobSpec
-from recommender.data.frame import fold
 from recommender.features.schema import Schema
 from recommender.inference.lists.columns import ColumnMemory
 from recommender.inference.lists.query import ItemQuery, UserQuery
@@ -75,10 +74,6 @@ class LoadedModel:
     @cached_property
     def spec(self) -> JobSpec:
         return JobSpec.model_validate(self.manifest.job)
-
-    @cached_property
-    def folded_columns(self) -> frozenset[str]:
-        return frozenset(map(fold, self.schema.all_columns))
 
     def is_intact(self) -> bool:
         """Ask before each use. Reading a mapped file that has been cut short kills the process."""

@@ -51,6 +51,12 @@ class Pointer:
         """The one that is running."""
         return self.splits[-1] if self.splits and self.splits[-1].until is None else None
 
+    @property
+    def served_versions(self) -> list[int]:
+        """The live one, and then the others of a running split."""
+        in_split = self.split.shares if self.split else ()
+        return list(dict.fromkeys([*self.history[-1:], *in_split]))
+
     def with_history(self, history: list[int]) -> Self:
         """Whoever chooses a live version means it for all users."""
         return replace(self.without_split(), history=history)

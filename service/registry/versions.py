@@ -123,8 +123,7 @@ class Registry:
 
     def in_use(self, name: str) -> set[int]:
         """The live version, those of a split, and the one that a rollback would go back to."""
-        pointer = self.read_pointer(name)
-        versions = {*pointer.history[-1:], *(pointer.split.shares if pointer.split else ())}
+        versions = set(self.read_pointer(name).served_versions)
         with suppress(ConflictError):
             versions.add(self.previous(name)[-1])
         return versions

@@ -18,6 +18,5 @@ def held_out_tables(held_out: Path) -> Iterator[pa.Table]:
 
 def model_frame(table: pa.Table, schema: Schema) -> Frame:
     """Under the model's own spellings of the columns."""
-    spellings = {fold(name): name for name in schema.all_columns}
-    names = [spellings.get(fold(name), name) for name in table.column_names]
+    names = [schema.spellings.get(fold(name), name) for name in table.column_names]
     return Frame.of(table.rename_columns(names))

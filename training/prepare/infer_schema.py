@@ -89,7 +89,7 @@ def _completed(
 
 def _logged_user_features(spec: JobSpec, schema: Schema) -> list[Feature]:
     """Those with `of: user` that no side table gives. Each gets one, made from the log."""
-    given = {schema.user, *(name for side in schema.sides for name in side.joined)}
+    given = {schema.user, *schema.joined_columns}
     names = [name for name, options in spec.features.items() if options.of == "user"]
     return [schema.by_name[name] for name in names if name not in given]
 

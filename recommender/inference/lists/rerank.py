@@ -34,8 +34,8 @@ class Reranker:
         self._data = data
         self._ranker = ranker
 
-        our_columns = set(map(fold, data.schema.all_columns))
-        ranker_columns = set(map(fold, ranker.schema.all_columns))
+        our_columns = data.schema.spellings
+        ranker_columns = ranker.schema.spellings
         our_context = {}
         ranker_context = {}
         for name, value in (user.context or {}).items():

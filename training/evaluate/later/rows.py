@@ -161,7 +161,7 @@ def _roles(schema: Schema) -> tuple[object, ...]:
 def _logged_columns(version: StoredVersion) -> list[str]:
     """Those that the job names, and that no side table gives."""
     schema = version.schema
-    joined = {name for side in schema.sides for name in side.joined}
+    joined = set(schema.joined_columns)
     if not schema.has_label:  # the catalogue describes the item
         joined |= set(schema.item_columns)
     named = named_columns(version.spec, schema)
