@@ -13,14 +13,11 @@ TWO_AT_A_TIME := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 install: $(INSTALLED)
 
-# --no-deps, because TorchRec would put FBGEMM's CUDA build over the CPU one.
-# The line after it adds the libraries that this build of torch asks for.
 $(INSTALLED): requirements/$(VARIANT).txt pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "shardrec needs Python 3.11+")'
+	@$(PYTHON) requirements/install.py --check
 	@echo "Installing into .venv. This takes a few minutes, once."
 	$(PYTHON) -m venv --clear .venv
-	$(BIN)/python $(PIP) --no-deps -r requirements/$(VARIANT).txt
-	$(BIN)/python $(PIP) -c requirements/$(VARIANT).txt torch
+	$(BIN)/python requirements/install.py $(VARIANT)
 	$(BIN)/python $(PIP) --no-deps --editable .
 	@touch $@
 

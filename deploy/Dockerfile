@@ -5,10 +5,8 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
 
 RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 \
     && rm -rf /var/lib/apt/lists/*
-COPY requirements/${VARIANT}.txt /tmp/requirements.txt
-# The second command adds the libraries that this build of torch asks for.
-RUN pip install --no-deps -r /tmp/requirements.txt \
-    && pip install --no-warn-conflicts -c /tmp/requirements.txt torch
+COPY requirements /tmp/requirements
+RUN python /tmp/requirements/install.py ${VARIANT}
 
 COPY . /src
 RUN pip install --no-deps /src && rm -r /src \

@@ -6,6 +6,7 @@ import json
 import shlex
 import shutil
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 # Each FBGEMM release fits one torch release, and 1.9 looks rows up ten times slower on CPU.
@@ -33,25 +34,39 @@ def fbgemm_build() -> tuple[str, str] | None:
     return version, fields.get("variant", "unknown")
 
 
-def fbgemm_problem() -> str | None:
-    """One line that says what is wrong and ends in the command that repairs it."""
+@dataclass(frozen=True)
+class Repair:
+    """What is wrong with FBGEMM, and the build that would put it right."""
+
+    reason: str
+    package: str
+
+    @property
+    def command(self) -> list[str]:
+        installer = [sys.executable, "-m", "pip", "install"]
+        if importlib.util.find_spec("pip") is None and shutil.which("uv"):
+            installer = ["uv", "pip", "install", "--python", sys.executable]
+        return [*installer, "--force-reinstall", "--no-deps", f"{self.package}=={FBGEMM_VERSION}"]
+
+
+def fbgemm_repair() -> Repair | None:
     build = fbgemm_build()
     if build is None:
-        return _with_repair("FBGEMM is not installed", "fbgemm-gpu-cpu")
+        return Repair("FBGEMM is not installed", "fbgemm-gpu-cpu")
     version, variant = build
     if variant != "cpu" and nvidia_driver() is None:
         reason = "The CUDA build of FBGEMM is installed, but this machine has no NVIDIA driver"
-        return _with_repair(reason, "fbgemm-gpu-cpu")
+        return Repair(reason, "fbgemm-gpu-cpu")
     if version != FBGEMM_VERSION:
         reason = f"FBGEMM {version} is installed, but shardrec needs {FBGEMM_VERSION}"
-        return _with_repair(reason, "fbgemm-gpu" if variant == "cuda" else "fbgemm-gpu-cpu")
+        return Repair(reason, "fbgemm-gpu" if variant == "cuda" else "fbgemm-gpu-cpu")
     return None
 
 
-def _with_repair(reason: str, package: str) -> str:
-    python = shlex.quote(sys.executable)
-    installer = f"{python} -m pip install"
-    if importlib.util.find_spec("pip") is None and shutil.which("uv"):
-        installer = f"uv pip install --python {python}"
-    repair = f"{installer} --force-reinstall --no-deps {package}=={FBGEMM_VERSION}"
-    return f"{reason}. Repair it with: {repair}"
+def fbgemm_problem() -> str | None:
+    """One line that says what is wrong and ends in the command that repairs it."""
+    repair = fbgemm_repair()
+    if repair is None:
+        return None
+    command = shlex.join(repair.command)
+    return f"{repair.reason} (`shardrec doctor --fix` mends that). Repair it with: {command}"

@@ -46,6 +46,15 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def percent(share: float) -> str:
+    """Only none and all are 0% and 100%."""
+    if share in (0, 1):
+        return f"{share:.0%}"
+    if share < 0.001:
+        return "under 0.1%"
+    return f"{min(share, 0.999):.1%}"
+
+
 def quoted(value: object) -> str:
     """A value as it goes into a message: short, and with no control characters."""
     return shortened(repr(value), 60)

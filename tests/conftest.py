@@ -9,10 +9,16 @@ from tests.support import shop
 from tests.support.jobs import Home
 from tests.support.postgres import Postgres, program
 from tests.support.processes import need
+from tests.support.s3 import S3Server
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for name in [name for name in os.environ if name.startswith(("SHARDREC_", "RAY_ADDRESS"))]:
     del os.environ[name]
+# No test reaches a real store, whatever this machine is set up for.
+os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+for name in ("AWS_ENDPOINT_URL_S3", "AWS_SESSION_TOKEN", "AWS_PROFILE"):
+    os.environ.pop(name, None)
 # The last bits of a score follow the thread count, which a FAISS search would change on the way.
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -81,6 +87,21 @@ def postgres():
     need(program("initdb") or "initdb")
     with Postgres() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    need("weed")
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """It has a bucket `shop`. The test's processes are pointed at it."""
+    for name, value in s3_server.environment().items():
+        monkeypatch.setenv(name, value)
+    return s3_server
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

@@ -11,7 +11,7 @@
     refit-checkpoints/, validated/                a refit's; the version as it was before it
     starts.jsonl    a line for each worker start  rank 0
     failure         why a restart would not help  any worker
-    scratch/, ray/, ray-scratch, ray-lost         export, and Ray
+    scratch/, ray/, ray-scratch, ray-lost         copies of inputs, export, and Ray
 
 The names are a stored format: a job that one release has stopped is resumed by the next.
 """

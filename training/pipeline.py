@@ -25,6 +25,7 @@ from training.prepare.parent import ParentVersion
 from training.prepare.prepared import PreparedData
 from training.prepare.stages import prepare
 from training.read.paths import DataRoot
+from training.read.staging import Staging
 
 
 class StoppedError(Exception):
@@ -141,8 +142,9 @@ def prepare_once(job: TrainingJob, executor: Executor) -> PreparedData:
         parent = ParentVersion(job.parent, ForgottenUsers.of(live.records))
         parent.check(job.spec)
         parent.manifest.verify(parent.folder, source=True)
-    inputs = open_inputs(job.spec, job.root, live)
-    prepare(job.spec, inputs, prepared, parent, job.earlier_versions, executor.scan)
+    with Staging(job.root, job.folder.new_scratch()) as staging:
+        inputs = open_inputs(job.spec, staging, live)
+        prepare(job.spec, inputs, prepared, parent, job.earlier_versions, executor.scan)
     return prepared
 
 

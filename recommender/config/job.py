@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -58,8 +59,33 @@ def _few_features(features: Any) -> Any:
     return features
 
 
+def _source(value: Any) -> Any:
+    """A mapping is checked as a query alone, or its error would be hidden behind that of a path."""
+    return Query.model_validate(value) if isinstance(value, dict) else value
+
+
+class Query(Section):
+    """Rows from a database."""
+
+    sql: Annotated[str, StringConstraints(min_length=1, max_length=100_000, pattern=r"^[^\x00]*$")]
+    connection: str
+    """A name. The connection `shop` is the URL in the variable SHARDREC_CONNECTION_SHOP."""
+
+    @field_validator("connection")
+    @classmethod
+    def _name(cls, name: str) -> str:
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):  # not quoted: it may be the URL itself
+            raise ValueError(
+                "should be a name, such as `shop` for the URL in SHARDREC_CONNECTION_SHOP"
+            )
+        return name
+
+
 Scalar = str | int | float | bool | None
-Paths = Annotated[Many[Text], BeforeValidator(_as_list, list[Text] | Text), Field(min_length=1)]
+Source = Annotated[Text | Query, BeforeValidator(_source)]
+Paths = Annotated[
+    Many[Source], BeforeValidator(_as_list, list[Text | Query] | Text | Query), Field(min_length=1)
+]
 Values = Annotated[Many[Scalar], BeforeValidator(_as_list)]
 ColumnNames = Annotated[Many[Text], Field(max_length=MAX_COLUMNS)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
@@ -114,7 +140,7 @@ Filter = Annotated[
 
 
 class Format(Section):
-    """How a text file is written. What is left out is detected."""
+    """How a file is written. What is left out is detected."""
 
     separator: Annotated[str, StringConstraints(min_length=1, max_length=4)] | None = None
     encoding: Text | None = None
@@ -123,6 +149,10 @@ class Format(Section):
     """Lines above the header, or above the first row when there is no header."""
     missing: Annotated[Many[str], BeforeValidator(_as_list)] = []
     """Texts that stand for a missing value, beside a blank."""
+    sheet: Annotated[
+        Many[Text], BeforeValidator(_as_list, list[Text] | Text), Field(max_length=1000)
+    ] = []
+    """Of a workbook. Unless given, the one that has the job's columns."""
 
     @field_validator("separator")
     @classmethod
@@ -151,6 +181,17 @@ class Join(Section):
     columns: ColumnNames | None = None
     format: Format = Format()
     duplicates: Literal["error", "first", "last"] = "error"
+    min_match: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The job stops if a smaller share of the rows find their key. Unless given: next to none."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _query_as_path(cls, given: Any) -> Any:
+        """`sql` and `connection` may stand in place of `path`."""
+        if not isinstance(given, dict) or "path" in given or "sql" not in given:
+            return given
+        query = {key: value for key, value in given.items() if key in Query.model_fields}
+        return {key: value for key, value in given.items() if key not in query} | {"path": query}
 
     @property
     def keys(self) -> tuple[str, str]:

@@ -16,6 +16,10 @@ TIME_FORMATS = (
     "month_first",
     "spreadsheet_days",
 )
+# Two more are only ever inferred. In a column of real moments, 0 is how programs write "none".
+EPOCH_MOMENTS = "epoch_moments"
+ISO_MOMENTS = "iso_moments"
+_ZERO_IS_A_TIME = (None, "epoch", "epoch_seconds", "epoch_milliseconds", "spreadsheet_days")
 
 BLANK_WORDS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"})
 _TRUTH = {
@@ -214,17 +218,27 @@ def parse_time(value: object, form: str | None = None, zone: tzinfo = UTC) -> fl
         try:
             return _seconds(datetime.strptime(text.removesuffix(".0"), form), zone)
         except (ValueError, re.error):
+            if is_zero(text):
+                return math.nan
             if text.casefold() not in BLANK_WORDS and not re.match(r"\d{4}-\d\d-\d\d", text):
                 raise ValueError(f"does not fit the format {form!r}") from None
+    if "_" in text:  # float() would read 512345_1008 as one number
+        return _text_time(text, form, zone)
     try:
         number = float(text)
     except ValueError:
         if text.casefold() in BLANK_WORDS | {"nat"}:
             return math.nan
         return _text_time(text, form, zone)
+    if number == 0 and form not in _ZERO_IS_A_TIME:
+        return math.nan
     if form == "spreadsheet_days" and 0 <= number < 2e6:
         return _seconds(datetime(1899, 12, 30) + timedelta(seconds=round(number * 86400)), zone)
     return _epoch(number, text, form)
+
+
+def is_zero(text: str) -> bool:
+    return bool(text) and not text.removesuffix(".0").strip("0")
 
 
 def time_form(text: str) -> str | None:
@@ -239,29 +253,30 @@ def time_form(text: str) -> str | None:
         if int(date[1]) > 12:
             return "day_first"
         return "month_first" if int(date[3]) > 12 else None
-    if _compact_form(text) or _SPREADSHEET_DAYS.fullmatch(text):
+    if compact_forms(text) or _SPREADSHEET_DAYS.fullmatch(text):
         return None  # it could be an epoch time as well
     return "epoch" if re.fullmatch(r"-?\d+(\.\d*)?", text) else None
 
 
-def _compact_form(text: str) -> str | None:
-    """The pattern under which these digits are a plausible date, such as 20240131."""
+def compact_forms(text: str) -> list[str]:
+    """The patterns under which these digits are a plausible date, such as 20240131."""
     digits = text.removesuffix(".0")
+    forms = []
     for form in _COMPACT_DATES.get(len(digits), ()):
         try:
             moment = datetime.strptime(digits, form)
         except ValueError:
             continue
         if 1970 <= moment.year <= 2100 and moment.strftime(form) == digits:
-            return form
-    return None
+            forms.append(form)
+    return forms
 
 
 def _epoch(number: float, text: str, form: str | None) -> float:
     if form == "epoch_milliseconds":
         number /= 1000
     elif form != "epoch_seconds":
-        if form != "epoch":
+        if form not in ("epoch", EPOCH_MOMENTS):
             _require_unambiguous_epoch(text)
         # Read as seconds, a larger number would be past the year 5000.
         while 1e11 <= abs(number) < 1e20:
@@ -272,11 +287,11 @@ def _epoch(number: float, text: str, form: str | None) -> float:
 
 
 def _require_unambiguous_epoch(text: str) -> None:
-    compact = _compact_form(text)
+    compact = compact_forms(text)
     if compact:
         raise AmbiguousTimeError(
             "could be an epoch time or a date without separators; give the feature "
-            f"`format: epoch` or `format: '{compact}'`"
+            f"`format: epoch` or `format: '{compact[0]}'`"
         )
     if _SPREADSHEET_DAYS.fullmatch(text):
         raise AmbiguousTimeError(
@@ -310,7 +325,7 @@ def _text_time(text: str, form: str | None, zone: tzinfo) -> float:
     try:
         return _seconds(_numeric_date(date, form) if date else _worded_date(text), zone)
     except (ValueError, OverflowError):
-        reason = f"is not a time ({form})" if form and date else "is not a time"
+        reason = f"is not a time ({form})" if form in TIME_FORMATS and date else "is not a time"
         raise ValueError(reason) from None
 
 

@@ -1,6 +1,8 @@
 """Filters and labels: tests of a column's values."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -52,11 +54,12 @@ def passes(schema: Schema, condition: Condition, frame: Frame) -> np.ndarray:
 
 def _limit(bound: float | str, read: Callable[[Any], float]) -> float:
     """Read as its column is, so that a time without an offset is in the column's zone."""
-    try:
-        return read(bound)
-    except ValueError:
-        limit, _ = parse_bound(bound)
-        return limit
+    with suppress(ValueError):
+        limit = read(bound)
+        if not math.isnan(limit):  # as 0 is, among times
+            return limit
+    limit, _ = parse_bound(bound)
+    return limit
 
 
 def _membership(schema: Schema, condition: Condition, values: list[Any]) -> Callable[[Any], float]:

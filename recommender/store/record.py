@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from embeddings.tables import TablePlan
 from recommender.store import layout
+from recommender.store.checks import DataChecks
 from recommender.store.result import RowCounts, SourceReport, SplitReport, Training
 
 
@@ -69,6 +70,7 @@ class TrainingRecord(BaseModel):
     start: WorkerStart | None
     """The last one. None for a model that needs no workers."""
     notes: list[str]
+    checks: DataChecks | None = None
     split: SplitReport = SplitReport()
     sources: list[SourceReport] = []
     inherited_choices: int | None = None

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, ConfigDict
 
+from recommender.store.checks import DataChecks
+
 Metrics = dict[str, float | None]
 MAIN_METRIC = {"binary": "auc", "regression": "rmse", "retrieval": "ndcg@10"}
 METRIC_CUTOFF = 10  # the k of the retrieval metrics
@@ -166,6 +168,8 @@ class Result(Report):
     user: str | None
     item: str | None
     rows: RowCounts
+    checks: DataChecks | None = None
+    """None in a version that was trained before jobs checked their data."""
     metrics: dict[str, dict[str, Metrics]]
     """By model, then by part. Beside served: fp32, a blend's sources, and the simple rules."""
     standard_errors: dict[str, dict[str, float]] = {}

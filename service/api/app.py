@@ -139,7 +139,9 @@ def _open_jobs(config: ServerConfig) -> tuple["JobQueue", "Scheduler"]:
     from training.read.paths import DataRoot
 
     queue = JobQueue(config.home, config.ray_address)
-    root = DataRoot(config.data_root, confined=True, private=config.home)
+    root = DataRoot(
+        config.data_root, confined=True, private=config.home, allowed_urls=config.allowed_urls
+    )
     return queue, Scheduler(config.home, queue, root)
 
 

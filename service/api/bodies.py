@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from recommender.config.job import Export, Promote
+from recommender.config.job import Export, Paths, Promote
 from recommender.config.section import Many, Text
 from recommender.inference.requests import MAX_BAG
 from service.jobs.formats import MAX_EVALUATED
@@ -99,9 +99,26 @@ class Evaluate(Body):
     """Versions to measure on rows that they have not seen."""
 
     path: Text
-    """A file, folder or glob in the data root."""
+    """A file, folder or glob in the data root, or under an allowed s3:// prefix."""
     versions: Annotated[Many[Number], Field(min_length=1, max_length=MAX_EVALUATED)] | None = None
     """The live one, any in the traffic split, and the newest, unless given."""
+
+
+class DraftJob(Body):
+    """Data to draft a job for. Roles that are not given are guessed."""
+
+    path: Annotated[Paths, Field(max_length=1000)]
+    """The log, or a list of it and then side tables. Each is a path or a query, as in a job."""
+    user: Text | None = None
+    item: Text | None = None
+    label: Text | None = None
+
+
+class Drafted(BaseModel):
+    """A body for `POST /v1/jobs`, with the reasons for what it has and what it leaves out."""
+
+    job: dict[str, Any]
+    notes: list[str]
 
 
 class Predicted(BaseModel):

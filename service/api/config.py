@@ -19,6 +19,7 @@ class ServerConfig(BaseModel):
 
     home: Path
     data_root: Path
+    allowed_urls: tuple[str, ...] = ()
     role: Literal["all", "inference"] = "all"
     ray_address: str | None = None
     device: Literal["cpu", "cuda"] = "cpu"

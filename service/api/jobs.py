@@ -1,5 +1,6 @@
 """The routes that take data and run jobs."""
 
+import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Request
@@ -12,6 +13,7 @@ from service.api.problems import documented
 from service.api.routes import JsonRoute
 from service.api.uploads import store_upload
 from service.jobs.queue import Job, JobQueue
+from training.draft.job import DraftRequest, draft_job
 from training.read.paths import DataRoot
 
 _BINARY_BODY = {
@@ -36,6 +38,16 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
     async def upload(path: str, request: Request) -> bodies.Uploaded:
         """Stream a file into the data root. It appears whole, or not at all."""
         return bodies.Uploaded(path=path, bytes=await store_upload(root, path, request.stream()))
+
+    drafting = asyncio.Lock()  # one sample at a time is in memory
+
+    @router.post("/drafts")
+    async def draft(body: bodies.DraftJob) -> bodies.Drafted:
+        """Draft a job from a sample of the data, as `shardrec init` does. Nothing is stored."""
+        request = DraftRequest(body.path, body.user, body.item, body.label, is_command=False)
+        async with drafting:
+            drafted = await asyncio.to_thread(draft_job, root, request)
+        return bodies.Drafted(job=drafted.job, notes=drafted.notes)
 
     @router.post("/jobs", status_code=202)
     def submit(spec: JobSpec, idempotency_key: Annotated[str, Header(max_length=255)] = "") -> Job:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from recommender.config.job import JobSpec
 from recommender.data.frame import Frame, fold
-from recommender.errors import InputError, quoted
+from recommender.errors import InputError, counted, percent, quoted
 from recommender.inference.predict import ROWS_AT_ONCE
 from recommender.inference.served import ServedModel
 from recommender.models.protocols import RowScores
@@ -22,9 +23,9 @@ from service.registry.loaded import LoadedModel
 from service.registry.versions import Registry
 from training.prepare.later_files import open_for_version, with_time_formats
 from training.read.chunk import text_table
-from training.read.datafile import DataFile
 from training.read.paths import DataRoot
 from training.read.source import FileSource
+from training.read.staging import Staging
 
 
 def load(name: str, version: int | None) -> LoadedModel:
@@ -43,44 +44,68 @@ def _catch_up(model: LoadedModel) -> None:
 
 
 def predict(
-    model: LoadedModel, pattern: str, output: Path | None, spreadsheet: bool, as_json: bool
+    model: LoadedModel, pattern: str, output: str | None, spreadsheet: bool, as_json: bool
 ) -> None:
-    spec = model.spec
-    opened = [_open(file, model, spec) for file in DataRoot(Path.cwd()).files([pattern], "FILE")]
-    sources = [source for source in opened if source.columns]
-    if not sources:
-        raise InputError(f"{pattern} is empty.")
-    blocks = _scored_blocks(_for_these_files(model, spec, sources), sources)
-
-    if as_json:
-        scores: list[float] = []
-        unknown: list[list[str]] = []
-        pruned: list[list[str]] = []
-        for _, scored in blocks:
-            prediction = model.predictor.prediction(scored)
-            scores += prediction.scores
-            unknown += prediction.unknown
-            pruned += prediction.pruned
-        reply = {"version": model.version, "scores": scores, "unknown": unknown, "pruned": pruned}
-        print(json.dumps(reply))
-        return
-
-    header = _output_header(sources)
-    tables = (_with_scores(rows, scored.scores, header) for rows, scored in blocks)
-    no_rows = _with_scores(text_table([], []), np.empty(0), header)
-    write_rows(chain([next(tables, no_rows)], tables), output, spreadsheet)
+    unknown = _UnknownShares()
+    with Staging(DataRoot(Path.cwd())) as staging:
+        sources = _open(staging, pattern, model)
+        blocks = _scored_blocks(_for_these_files(model, model.spec, sources), sources, unknown)
+        if as_json:
+            _print_reply(model, blocks)
+        else:
+            header = _output_header(sources)
+            tables = (_with_scores(rows, scored.scores, header) for rows, scored in blocks)
+            no_rows = _with_scores(text_table([], []), np.empty(0), header)
+            write_rows(chain([next(tables, no_rows)], tables), output, spreadsheet)
+    unknown.report()
 
 
-def _open(file: DataFile, model: LoadedModel, spec: JobSpec) -> FileSource:
+class _UnknownShares:
+    """Counts, by feature, the rows whose value the model does not know."""
+
+    def __init__(self) -> None:
+        self._rows = 0
+        self._unknown: Counter[str] = Counter()
+
+    def add(self, scored: RowScores) -> None:
+        self._rows += len(scored.scores)
+        for name, is_unknown in scored.unknown.items():
+            self._unknown[name] += int(np.broadcast_to(is_unknown, len(scored.scores)).sum())
+
+    def report(self) -> None:
+        shares = [
+            f"{quoted(name)} in {percent(count / self._rows)}"
+            for name, count in self._unknown.most_common()
+            if count
+        ]
+        if shares:
+            rows = counted(self._rows, "row")
+            print(f"Of {rows}, missing or unknown: {', '.join(shares)}.", file=sys.stderr)
+
+
+def _print_reply(model: LoadedModel, blocks: Iterator[tuple[pa.Table, RowScores]]) -> None:
+    scores: list[float] = []
+    unknown: list[list[str]] = []
+    pruned: list[list[str]] = []
+    for _, scored in blocks:
+        prediction = model.predictor.prediction(scored)
+        scores += prediction.scores
+        unknown += prediction.unknown
+        pruned += prediction.pruned
+    reply = {"version": model.version, "scores": scores, "unknown": unknown, "pruned": pruned}
+    print(json.dumps(reply))
+
+
+def _open(staging: Staging, pattern: str, model: LoadedModel) -> list[FileSource]:
     schema = model.schema
     logged = model.served.data.join.wanted - schema.joined_columns
     needed = [name for name in schema.columns if name in logged]
-    source = open_for_version(file, spec, schema, needed)
-    absent = [name for name in needed if name not in source.columns]
-    if source.columns and absent:
-        names = ", ".join(map(quoted, absent))
-        print(f"{file.name} lacks {names}: scored as missing.", file=sys.stderr)
-    return source
+    sources = open_for_version(staging, pattern, "FILE", model.spec, schema, needed)
+    for source in sources:
+        absent = ", ".join(quoted(name) for name in needed if name not in source.columns)
+        if absent:
+            print(f"{source.file.name} lacks {absent}: scored as missing.", file=sys.stderr)
+    return sources
 
 
 def _for_these_files(model: LoadedModel, spec: JobSpec, sources: list[FileSource]) -> ServedModel:
@@ -94,7 +119,7 @@ def _for_these_files(model: LoadedModel, spec: JobSpec, sources: list[FileSource
 
 
 def _scored_blocks(
-    model: ServedModel, sources: list[FileSource]
+    model: ServedModel, sources: list[FileSource], unknown: _UnknownShares
 ) -> Iterator[tuple[pa.Table, RowScores]]:
     """Rows as their file has them, with their scores. The first bad row ends it."""
     scorer = model.scorer
@@ -109,7 +134,9 @@ def _scored_blocks(
             if frame.problems:
                 problems = {start + row: problem for row, problem in frame.problems.items()}
                 raise InputError(chunk.bad_rows(problems)[0].message)
-            yield chunk.original.slice(start, ROWS_AT_ONCE), scorer.score(encoded)
+            scored = scorer.score(encoded)
+            unknown.add(scored)
+            yield chunk.original.slice(start, ROWS_AT_ONCE), scored
 
 
 def _output_header(sources: list[FileSource]) -> dict[str, str]:

@@ -1,12 +1,14 @@
 """`shardrec doctor`."""
 
+import importlib
 import os
+import shlex
 import subprocess
 import sys
 from importlib import metadata
 
 from embeddings.gpus import usable_gpus
-from embeddings.install import fbgemm_build, fbgemm_problem
+from embeddings.install import fbgemm_build, fbgemm_problem, fbgemm_repair
 from recommender.errors import counted
 from service.home import home_folder
 
@@ -27,6 +29,15 @@ def run_checks() -> bool:
         _report_gpus()
     passed.append(_check_home())
     return all(passed)
+
+
+def repair_fbgemm() -> None:
+    """Whether it has worked is for the checks to say."""
+    repair = fbgemm_repair()
+    if repair:
+        print(f"{repair.reason}. Running: {shlex.join(repair.command)}", flush=True)
+        subprocess.run(repair.command, stdout=sys.stderr)
+        importlib.invalidate_caches()
 
 
 def _ok(message: str) -> bool:

@@ -62,7 +62,7 @@ class Lists:
             json.dumps(reply | ({"rerank_version": self._ranker.version} if self._ranker else {}))
         )
 
-    def write(self, user: str | None, output: Path | None, spreadsheet: bool) -> None:
+    def write(self, user: str | None, output: str | None, spreadsheet: bool) -> None:
         """For one user, or with None for all."""
         # A stranger's list shows any mistake in the request, before a line is written.
         listed = self._for_user(user)

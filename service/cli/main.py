@@ -36,11 +36,33 @@ def check_install(context: typer.Context) -> None:
 
 
 @app.command()
-def init(file: str, label: Column = None, user: Column = None, item: Column = None) -> None:
-    """Print a job file for this data."""
-    from training.draft.job import draft_job
+def init(
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="FILE...", help="The log, and then any side tables."),
+    ] = None,
+    label: Column = None,
+    user: Column = None,
+    item: Column = None,
+    sql: Annotated[
+        list[str] | None,
+        typer.Option(metavar="QUERY", help="Comes before any FILE. Repeat it for side tables."),
+    ] = None,
+    connection: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Its URL is in SHARDREC_CONNECTION_NAME.")
+    ] = None,
+) -> None:
+    """Print a job file for this data. Its paths hold for a job file in the current folder."""
+    from recommender.config.job import Query
+    from recommender.config.messages import parse
+    from training.draft.job import DraftRequest, draft_job
+    from training.read.paths import DataRoot
 
-    print(draft_job(file, label, user, item), end="")
+    if bool(sql) != bool(connection) or not (sql or files):
+        raise InputError("Give a FILE, or --sql with --connection.")
+    queries = [parse(Query, {"sql": text, "connection": connection}) for text in sql or ()]
+    request = DraftRequest([*queries, *(files or ())], user, item, label)
+    print(draft_job(DataRoot(Path.cwd()), request).text, end="")
 
 
 @app.command()
@@ -54,7 +76,7 @@ def plan(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show each table's shards, kernel and memory. Trains nothing."""
+    """Check the data, and show each table's shards, kernel and memory. Trains nothing."""
     from service.cli.plan import show_plan
 
     show_plan(job, gpus, gpu_memory, as_json)
@@ -108,6 +130,10 @@ def serve(
     data_root: Annotated[
         Path, typer.Option(file_okay=False, help="Jobs read, and uploads go, only here.")
     ] = Path("."),
+    allow_url: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PREFIX", help="Jobs may read under this s3:// address. Repeat it."),
+    ] = None,
     ray_address: Annotated[
         str | None, typer.Option(help="A cluster's Jobs API, as http://HOST:8265.")
     ] = None,
@@ -120,9 +146,14 @@ def serve(
     from service.api.config import ServerConfig
     from service.api.server import serve as run
 
+    for prefix in allow_url or ():
+        from training.read.objects import require_prefix  # which a replica does without
+
+        require_prefix(prefix, "--allow-url")
     config = ServerConfig(
         home=home_folder(),
         data_root=data_root.resolve(),
+        allowed_urls=tuple(allow_url or ()),
         role=role,
         ray_address=ray_address,
         device=device,
@@ -205,10 +236,14 @@ def evaluate(
 
 
 @app.command()
-def doctor() -> None:
+def doctor(
+    fix: Annotated[bool, typer.Option("--fix", help="Install the right FBGEMM first.")] = False,
+) -> None:
     """Check the install, and say how to repair it."""
-    from service.cli.doctor import run_checks
+    from service.cli.doctor import repair_fbgemm, run_checks
 
+    if fix:
+        repair_fbgemm()
     raise typer.Exit(0 if run_checks() else 1)
 
 

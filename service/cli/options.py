@@ -1,6 +1,5 @@
 """Arguments and options that several commands take."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,9 +14,10 @@ Version = Annotated[
     int | None, typer.Option(min=1, max=2**31 - 1, help="The live one unless given.")
 ]
 Output = Annotated[
-    Path | None,
+    str | None,
     typer.Option(
-        dir_okay=False, help=".csv, .tsv, .jsonl or .parquet. CSV on standard output unless given."
+        metavar="FILE",
+        help=".csv, .tsv, .jsonl or .parquet, here or at s3://. Unless given, CSV is printed.",
     ),
 ]
 Spreadsheet = Annotated[

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,6 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from recommender.errors import InputError
+from training.read.objects import SCHEME, require_bucket, upload
+from training.read.paths import refuse_other_urls
 
 _CODECS = {".gz": "gzip", ".zst": "zstd"}
 # What a spreadsheet would run, or turn into a number, a date or a truth value.
@@ -21,16 +24,15 @@ _SPREADSHEET_WOULD_CONVERT = (
 )
 
 
-def write_rows(tables: Iterable[pa.Table], path: Path | None, spreadsheet: bool) -> None:
-    """There must be a table, even if it has no rows."""
-    if path is None:
+def write_rows(tables: Iterable[pa.Table], output: str | None, spreadsheet: bool) -> None:
+    """`output` is a path or an s3:// address. There must be a table, even if it has no rows."""
+    if output is None:
         return _delimited(tables, sys.stdout.buffer, ",", spreadsheet)
+    path = Path(output)
     codec = _CODECS.get(path.suffix.lower())
     kind = _format_suffix(path, is_compressed=codec is not None, spreadsheet=spreadsheet)
-    if not path.parent.is_dir():
-        raise InputError(f"there is no folder {path.parent}.", "--output")
     with (
-        _replacing(path) as partial,
+        _uploading(output) if output.startswith(SCHEME) else _replacing(output) as partial,
         partial.open("wb") as raw,
         pa.output_stream(raw, compression=codec) as file,
     ):
@@ -55,8 +57,24 @@ def _format_suffix(path: Path, is_compressed: bool, spreadsheet: bool) -> str:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` if the block succeeds."""
+def _uploading(url: str) -> Iterator[Path]:
+    """A local path to write to. Arrow completes an upload even when its writer has failed."""
+    require_bucket(url, "--output")
+    with tempfile.TemporaryDirectory(prefix="shardrec-output-") as folder:
+        partial = Path(folder) / "rows"
+        yield partial
+        upload(partial, url, "--output")
+
+
+@contextmanager
+def _replacing(output: str) -> Iterator[Path]:
+    """A path to write to, which takes the place of `output` if the block succeeds."""
+    refuse_other_urls(output, "--output")
+    path = Path(output)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file in it.", "--output")
+    if not path.parent.is_dir():
+        raise InputError(f"there is no folder {path.parent}.", "--output")
     if path.exists() and not path.is_file():
         yield path  # a device or a pipe cannot be replaced
         return

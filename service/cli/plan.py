@@ -3,7 +3,9 @@
 import json
 import logging
 import math
+import sys
 import tempfile
+from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -13,18 +15,19 @@ from recommender.config.job import JobSpec
 from recommender.config.loader import read_job
 from recommender.errors import InputError, counted
 from recommender.models.neural.family import NeuralFamily
-from service.cli.show import table
+from service.cli.show import data_summary, table
 from service.home import home_folder
 from service.jobs.live_data import LiveExchange
 from service.registry.versions import Registry
 from training.machine import Machine, hardware_for
 from training.memory import MemoryEstimator, StepMemory
-from training.prepare.inputs import JobInputs, open_inputs
+from training.prepare.inputs import open_inputs
 from training.prepare.live_snapshot import LiveSnapshot
 from training.prepare.parent import ParentVersion
-from training.prepare.prepared import PreparedData
+from training.prepare.prepared import PreparedData, PreparedSummary
 from training.prepare.stages import prepare
 from training.read.paths import DataRoot
+from training.read.staging import Staging
 
 
 @dataclass(frozen=True)
@@ -46,14 +49,22 @@ def show_plan(job: Path, gpus: int | None, gpu_memory: float | None, as_json: bo
     with tempfile.TemporaryDirectory(prefix="shardrec-plan-") as scratch:
         live = LiveSnapshot(Path(scratch) / "live")
         LiveExchange(home_folder()).take_snapshot(spec.name, live, spec.data.events)
-        inputs = open_inputs(spec, DataRoot(job.resolve().parent), live)
-        if not isinstance(inputs.family, NeuralFamily):
-            raise InputError(f"{inputs.family.type_name} has no tables to plan.", "model.type")
-        job_plan = _plan(spec, _prepare(spec, inputs, parent, Path(scratch)), hardware)
+        prepared = _prepare(spec, DataRoot(job.resolve().parent), live, parent, Path(scratch))
+        summary = prepared.summary
+        job_plan = _JobPlan([], StepMemory(0, 0), hardware)
+        if isinstance(prepared.family, NeuralFamily):
+            job_plan = _plan(spec, prepared, hardware)
     if as_json:
-        _print_json(job_plan)
-    else:
+        _print_json(job_plan, summary)
+        return
+    if job_plan.tables:
         _print_table(job_plan, spec.train.optimizer)
+    else:
+        print(f"{prepared.family.type_name} has no tables to plan.")
+    print()
+    data_summary(summary.rows, summary.checks)
+    for note in summary.notes:
+        print(note)
 
 
 def _hardware(spec: JobSpec, gpus: int | None, gpu_memory: float | None) -> Hardware:
@@ -79,10 +90,13 @@ def _parent(spec: JobSpec) -> ParentVersion | None:
 
 
 def _prepare(
-    spec: JobSpec, inputs: JobInputs, parent: ParentVersion | None, scratch: Path
+    spec: JobSpec, root: DataRoot, live: LiveSnapshot, parent: ParentVersion | None, scratch: Path
 ) -> PreparedData:
     prepared = PreparedData(scratch / "prepared")
-    prepare(spec, inputs, prepared, parent, Registry(home_folder()).live_then_newest(spec.name))
+    earlier_versions = Registry(home_folder()).live_then_newest(spec.name)
+    # Preparation prints to a job's log, and standard output may have to be JSON.
+    with Staging(root, scratch) as staging, redirect_stdout(sys.stderr):
+        prepare(spec, open_inputs(spec, staging, live), prepared, parent, earlier_versions)
     return prepared
 
 
@@ -100,7 +114,7 @@ def _plan(spec: JobSpec, prepared: PreparedData, hardware: Hardware) -> _JobPlan
     return _JobPlan(tables, memory.step(), room)
 
 
-def _print_json(job_plan: _JobPlan) -> None:
+def _print_json(job_plan: _JobPlan, summary: PreparedSummary) -> None:
     tables = [
         {
             "name": plan.table.name,
@@ -119,6 +133,7 @@ def _print_json(job_plan: _JobPlan) -> None:
         "tables": tables,
         "network_bytes": job_plan.step.network,
         "activation_bytes": job_plan.step.activations,
+        **summary.model_dump(mode="json", include={"rows", "checks", "notes"}),
     }
     print(json.dumps(report, indent=2))
 

@@ -6,11 +6,12 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from recommender.errors import counted
+from recommender.errors import counted, percent, quoted
 
 if TYPE_CHECKING:
+    from recommender.store.checks import DataChecks
     from recommender.store.evaluation import LaterEvaluation
-    from recommender.store.result import CurvePoint, Result, Training
+    from recommender.store.result import CurvePoint, Result, RowCounts, Training
     from service.jobs.queue import Job
     from service.registry.versions import ModelInfo, ModelSummary
     from training.progress import Progress
@@ -123,7 +124,7 @@ def version(result: Result, as_json: bool) -> None:
         return
     title = f"{result.name}, version {result.version}"
     print(f"{title}, promoted" if result.promoted else title)
-    print("Rows:", ", ".join(f"{count:,} {name}" for name, count in result.rows if count))
+    data_summary(result.rows, result.checks)
     print("Training:", _training_text(result.training))
     _print_metrics(result)
     if result.sources:
@@ -132,6 +133,19 @@ def version(result: Result, as_json: bool) -> None:
         _print_tables(result)
     for note in result.notes:
         print(note)
+
+
+def data_summary(rows: RowCounts, checks: DataChecks | None) -> None:
+    print("Rows:", ", ".join(f"{count:,} {name}" for name, count in rows if count))
+    if checks is None:
+        return
+    for dropped in checks.dropped:
+        print(f"  {dropped.rows:,} filtered because {dropped.reason}")
+    for join in checks.joins:
+        matched = "no row has a key"
+        if join.match_rate is not None:
+            matched = f"{percent(join.match_rate)} of {counted(join.rows, 'row')} match"
+        print(f"Join on {quoted(join.key)}: {matched}")
 
 
 def _training_text(training: Training) -> str:

@@ -39,13 +39,22 @@ function trainedHow({ epochs, workers, executor }) {
   return epochs ? `${counted(epochs, "epoch")} ${where}` : `fitted ${where}`;
 }
 
+function dataChecks(checks) {
+  if (!checks) return [];
+  return [
+    ...checks.dropped.map(({ rows, reason }) => `${count(rows)} filtered because ${reason}.`),
+    ...checks.joins.map(({ key, rows, matched }) => `Join on '${key}': ${count(matched)} of ${count(rows)} rows match.`),
+  ];
+}
+
 function detail(version) {
-  const { rows, training, tables, notes } = version;
+  const { rows, checks, training, tables, notes } = version;
   const shards = (report) => report.shards.map((shard) =>
     html("span", { class: `shard rank${shard.rank % 4}`, title: `${shard.host}: ${count(shard.rows)} × ${shard.columns}, ${size(shard.bytes)}` }, shard.rank));
   return [
     html("h3", {}, `${version.name}: version ${version.version}`),
     html("p", {}, `${version.task}, ${count(rows.train)} training rows, ${trainedHow(training)}`),
+    dataChecks(checks).map((line) => html("p", {}, line)),
     tables.length > 0 && table(["Table", "Rows", "Kept", "Bits", "Size", "Sharding", "Ranks"], tables.map((report) =>
       [report.name, count(report.rows), count(report.kept), report.bits, size(report.bytes + report.remap_bytes), `${report.sharding}, ${report.placement}`, shards(report)])),
     tradeOff(version),

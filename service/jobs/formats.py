@@ -24,6 +24,7 @@ class JobRequest(BaseModel):
     """The version to export."""
     root: str = ""
     confined: bool = True
+    allowed_urls: tuple[str, ...] = ()
     workers: int | None = None
     """Given at a resume."""
     note: str | None = None

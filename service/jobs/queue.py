@@ -22,9 +22,10 @@ from service.live.settings import DatabaseAwayError
 from service.registry.versions import Registry
 from training.evaluate.later.rows import LaterFiles, StoredVersion
 from training.job_folder import JobFolder
-from training.prepare.inputs import open_inputs
+from training.prepare.inputs import check_inputs
 from training.progress import Progress
 from training.read.paths import DataRoot
+from training.read.staging import headers_only
 
 MAX_QUEUED = 100
 _RESUMABLE_SECONDS = 7 * 86400
@@ -79,9 +80,10 @@ class JobQueue:
             promote=spec.promote,
             root=str(root.folder),
             confined=root.confined,
+            allowed_urls=root.allowed_urls,
         )
         if not (key and self.store.with_key(key)):
-            open_inputs(spec, root)
+            check_inputs(spec, root)
         return self._accept(request, key)
 
     def export(self, name: str, settings: Export, version: int | None, promote: Promote) -> Job:
@@ -101,7 +103,8 @@ class JobQueue:
         if len(versions) > MAX_EVALUATED:
             raise InputError(f"should be at most {MAX_EVALUATED}.", "versions")
         stored = [StoredVersion.read(self._registry.folder(name, each)) for each in versions]
-        LaterFiles(stored, root, path)
+        with headers_only(root) as staging:
+            LaterFiles(stored, staging, path)
         request = JobRequest(
             kind="evaluate",
             name=name,
@@ -109,6 +112,7 @@ class JobQueue:
             promote="never",
             root=str(root.folder),
             confined=root.confined,
+            allowed_urls=root.allowed_urls,
         )
         return self._accept(request)
 

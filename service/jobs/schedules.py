@@ -19,7 +19,7 @@ from recommender.errors import InputError, NotFoundError, ShardrecError, quoted
 from recommender.files import write_atomically
 from service.home import locked
 from service.jobs.queue import JobQueue
-from training.prepare.inputs import open_inputs
+from training.prepare.inputs import check_inputs
 from training.read.paths import DataRoot
 
 log = logging.getLogger("shardrec")
@@ -73,7 +73,7 @@ class Scheduler:
             raise InputError(f"should be {quoted(name)}, as in the path.", "job.name")
         due = _next_time(cron, timezone, datetime.now(UTC))
         try:
-            open_inputs(job.check(), self.root)
+            check_inputs(job.check(), self.root)
         except InputError as error:
             raise InputError(error.message, f"job.{error.field or ''}".rstrip(".")) from None
         schedule = Schedule(cron=cron, timezone=timezone, job=job.stored(), next=due)

@@ -20,6 +20,7 @@ from training.executors.executor import Executor
 from training.job_folder import JobFolder
 from training.prepare.parent import ParentVersion
 from training.read.paths import DataRoot
+from training.read.staging import Staging
 
 _SPLIT_NOTE = "Not promoted, because that would end the traffic split. Promote it after the test."
 
@@ -33,7 +34,10 @@ class JobWork:
         self._request = JobRequest.model_validate_json(folder.request_file.read_bytes())
         self._home = folder.path.parents[1]
         self._registry = Registry(self._home)
-        self._root = DataRoot(Path(self._request.root), self._request.confined, self._home)
+        request = self._request
+        self._root = DataRoot(
+            Path(request.root), request.confined, self._home, request.allowed_urls
+        )
         self._staging = self._registry.staging(folder.id)
         self.past_stopping = threading.Event()
         """Set once the work must no longer be interrupted: it is publishing, or has ended."""
@@ -116,7 +120,9 @@ class JobWork:
 
         spec = self._request.spec
         folders = [self._registry.folder(self._request.name, each) for each in spec["versions"]]
-        return evaluate_later(folders, self._root, spec["path"], self._folder.new_scratch())
+        scratch = self._folder.new_scratch()
+        with Staging(self._root, scratch) as staging:
+            return evaluate_later(folders, staging, spec["path"], scratch)
 
     def _is_split(self) -> bool:
         with suppress(DamagedError):

@@ -11,13 +11,15 @@ from recommender.config.loader import parse_job
 from recommender.errors import InputError
 from tests.support import shop
 from tests.support.growth import assert_linear
-from training.prepare.inputs import open_inputs
+from training.prepare.inputs import check_inputs, open_inputs
 from training.prepare.prepared import PreparedData
 from training.prepare.stages import prepare
+from training.read.compression import BLOCK_BYTES
 from training.read.paths import DataRoot
 from training.read.records import RecordSplitter
 from training.read.source import FileSource, ReadOptions
-from training.read.text import BLOCK_BYTES, _with_line_feeds
+from training.read.staging import Staging
+from training.read.text import _with_line_feeds
 
 JOB = parse_job(shop.BUYS | {"data": {"train": "days"}, "features": {}})
 WRITERS = {
@@ -29,7 +31,7 @@ WRITERS = {
 
 
 def source(folder, name):
-    (file,) = DataRoot(folder).files([name], "data.train")
+    (file,) = DataRoot(folder).files(name, "data.train")
     return FileSource(file, ReadOptions())
 
 
@@ -40,7 +42,7 @@ def test_a_file_that_changes_under_a_job_is_named(tmp_path, form, change):
     path.parent.mkdir()
     for name in "ab":
         WRITERS[form](rows, path.with_name(name))
-    inputs, before = open_inputs(JOB, DataRoot(tmp_path)), path.stat()
+    inputs, before = open_inputs(JOB, Staging(DataRoot(tmp_path))), path.stat()
 
     if change == "removed":
         path.unlink()
@@ -102,9 +104,9 @@ def test_a_server_reads_no_hidden_file(tmp_path, path):
     (tmp_path / "link").symlink_to(".env")
     spec = parse_job(shop.but(JOB.stored(), data={"train": path}))
     with pytest.raises(InputError, match="data.train: .* hidden file") as caught:
-        open_inputs(spec, DataRoot(tmp_path, confined=True))
+        check_inputs(spec, DataRoot(tmp_path, confined=True))
     assert "hunter2" not in str(caught.value)
-    assert DataRoot(tmp_path).files([path], "data.train")  # a user's own command may
+    assert DataRoot(tmp_path).files(path, "data.train")  # a user's own command may
 
 
 def test_a_hint_names_no_hidden_file_and_the_root_itself_may_be_hidden(tmp_path):
@@ -112,17 +114,17 @@ def test_a_hint_names_no_hidden_file_and_the_root_itself_may_be_hidden(tmp_path)
     for name in (".env.production", "log.csv"):
         (root / name).touch()
     with pytest.raises(InputError, match=r"no file matches 'env.production'.$"):
-        DataRoot(root, confined=True).files(["env.production"], "data.train")
-    assert DataRoot(root, confined=True).files(["."], "data.train")[0].name == "log.csv"
+        DataRoot(root, confined=True).files("env.production", "data.train")
+    assert DataRoot(root, confined=True).files(".", "data.train")[0].name == "log.csv"
 
 
 def test_a_file_that_kubernetes_has_mounted_is_not_hidden(tmp_path):
     (tmp_path / "..data").mkdir()
     (tmp_path / "..data/items.csv").touch()
     (tmp_path / "items.csv").symlink_to("..data/items.csv")
-    assert DataRoot(tmp_path, confined=True).files(["items.csv"], "data.train")
+    assert DataRoot(tmp_path, confined=True).files("items.csv", "data.train")
 
 
 def test_a_path_of_endless_depth_is_refused(tmp_path):
     with pytest.raises(InputError, match="more than 64 folders deep"):
-        DataRoot(tmp_path).files(["*/" * 1500 + "log.csv"], "data.train")
+        DataRoot(tmp_path).files("*/" * 1500 + "log.csv", "data.train")

@@ -93,7 +93,7 @@ def test_bad_rows_are_refused_or_counted(here):
             "features.prize: log.csv has no column 'prize'. Did you mean 'price'",
         ),
         ({"data": {"train": "logs.csv"}}, "data.train: no file matches.*Did you mean 'log.csv'"),
-        ({"data": {"train": "s3://bucket/log.csv"}}, "is a URL"),
+        ({"data": {"train": "ftp://127.0.0.1/log.csv"}}, "is a URL"),
         ({"data": {"valid": "log.csv", "split": {}}}, "a training file too"),
         (
             {"data": {"filter": [{"column": "wait", "at_most": -1}]}},

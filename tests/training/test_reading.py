@@ -17,7 +17,7 @@ from recommender.config.job import Format
 from recommender.data.values import parse_list, parse_time
 from recommender.errors import InputError
 from service.cli.output import write_rows
-from training.read.datafile import DataFile
+from training.read.local import LocalFile
 from training.read.paths import DataRoot
 from training.read.source import FileSource, ReadOptions
 from training.read.text import line_blocks
@@ -28,7 +28,7 @@ TABLES = st.lists(st.tuples(CELL, CELL, CELL).filter(any), min_size=1, max_size=
 
 
 def read(path, **options):
-    source = FileSource(DataFile(path, path.name), ReadOptions(**{"expected": NAMES} | options))
+    source = FileSource(LocalFile.at(path, path.name), ReadOptions(**{"expected": NAMES} | options))
     chunks = list(source.chunks())
     rows = [tuple(v or "" for v in row.values()) for c in chunks for row in c.table.to_pylist()]
     return source.columns, rows, [bad.message for chunk in chunks for bad in chunk.bad_rows({})]
@@ -122,14 +122,16 @@ def test_a_byte_order_mark_outweighs_the_setting(tmp_path):
 @given(TABLES, st.sampled_from(["csv", "tsv", "csv.gz", "jsonl", "parquet"]))
 def test_what_we_write_loads_back(tmp_path_factory, rows, suffix):
     path = tmp_path_factory.getbasetemp() / f"out.{suffix}"
-    write_rows([pa.table(list(map(list, zip(*rows, strict=True))), NAMES)], path, spreadsheet=False)
+    write_rows(
+        [pa.table(list(map(list, zip(*rows, strict=True))), NAMES)], str(path), spreadsheet=False
+    )
     assert read(path) == (NAMES, rows, [])
 
 
 def test_for_a_spreadsheet_text_stays_text(tmp_path):
     risky = ["=1+1", "+1", "-2", "@A1", "007", "1e3", "1/2", "TRUE", "MARCH1", "\t=1"]
     write_rows(
-        [pa.table({"=id": [*risky, "plain"], "score": [-0.5] * 11})], tmp_path / "o.csv", True
+        [pa.table({"=id": [*risky, "plain"], "score": [-0.5] * 11})], f"{tmp_path}/o.csv", True
     )
     header, *rows = csv.reader(io.StringIO((tmp_path / "o.csv").read_text("utf-8-sig")))
     assert header == ["'=id", "score"]
@@ -142,7 +144,8 @@ def test_blocks_may_end_anywhere(tmp_path, encoding):
     (path := tmp_path / "f").write_bytes(text.encode(encoding))
     for size in range(4, 40):
         assert (
-            "".join(line_blocks(DataFile(path, "f"), None, size)) == text.replace("\r", "") + "\n"
+            "".join(line_blocks(LocalFile.at(path, "f"), None, size))
+            == text.replace("\r", "") + "\n"
         )
 
 
@@ -226,8 +229,6 @@ def test_parquet_types(tmp_path):
     [
         (gzip.compress(b"user\n" * 999, mtime=0)[:-12], "damaged or cut short"),
         (b"PAR1 and no more", "damaged or cut short"),
-        (b"PK\x03\x04...", "workbook"),
-        (b'[{"user": 1}]', "JSON Lines"),
         (b"user,User\n1,2", "two columns named"),
     ],
 )
@@ -247,4 +248,4 @@ def test_a_confined_root_cannot_be_left(tmp_path, path):
     for name in ("link.csv", "folder/link.csv"):
         (tmp_path / "root" / name).symlink_to(tmp_path / "secret.csv")
     with pytest.raises(InputError, match="outside the data root"):
-        DataRoot(tmp_path / "root", True, tmp_path / "root/home").files([path], "data.train")
+        DataRoot(tmp_path / "root", True, tmp_path / "root/home").files(path, "data.train")

@@ -1,48 +1,57 @@
 """What a column holds, judged from a sample."""
 
+import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from embeddings.keys import canonical_id
 from recommender.data.frame import Column
+from recommender.data.leakage import explained_variance
 from recommender.data.values import (
+    ISO_MOMENTS,
     AmbiguousTimeError,
+    compact_forms,
+    is_zero,
     parse_binary,
     parse_list,
     parse_number,
     parse_time,
 )
+from recommender.errors import quoted
+from recommender.features.vector import parse_vector
+from training.draft import names
+from training.read.times import proven_format
 
-_ID_WORDS = {"id", "code", "no", "key", "zip", "postcode", "sku", "isbn", "uid", "uuid", "hash"}
-_TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "at", "hour", "epoch"}
 _FEW_VALUES = 30  # up to so many distinct whole numbers are taken for categories
 _VALUES_CHECKED = 3000
-_LEAK_R_SQUARED = 0.97
+_OTHER_TIME_PATTERNS = ("%m %d, %Y", "%d/%b/%Y:%H:%M:%S %z")  # Amazon's reviews; web servers' logs
+_AMBIGUOUS_COMMA = re.compile(r"\d+,\d{3}")
+_WORD = re.compile(r"[^\W\d_]{2,}")
+_UNSPACED_SCRIPT = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{4}")
 
 
-def words(name: str) -> list[str]:
-    """The lower-case words of a name in snake case or camel case."""
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-
-
-def _all_parse(read: Callable[[str], object], values: list[str]) -> bool:
-    for value in values:
+def _share_that_parse(read: Callable[[str], object], values: list[str]) -> float:
+    """0 as soon as it is clearly low."""
+    failures = 0
+    for tried, value in enumerate(values):
         try:
             read(value)
         except AmbiguousTimeError:
             continue
         except ValueError:
-            return False
-    return True
+            failures += 1
+            if failures > 5 + tried / 5:
+                return 0.0
+    return 1 - failures / max(1, len(values))
 
 
 def _as_number(text: str) -> float:
     """`1,234` is ambiguous, but it is a number under either reading."""
-    if re.fullmatch(r"\d+,\d{3}", text):
+    if "," in text and _AMBIGUOUS_COMMA.fullmatch(text):
         text = text.replace(",", ".")
     return parse_number(text)
 
@@ -53,7 +62,7 @@ def _are_recent_epoch_times(numbers: np.ndarray) -> bool:
     return bool(((seconds > 6e8) & (seconds < 2.5e9)).all())
 
 
-@dataclass
+@dataclass(eq=False)
 class ColumnProfile:
     """A dictionary-encoded column of the sample, with heuristics for its type and its use."""
 
@@ -70,15 +79,36 @@ class ColumnProfile:
         codes = [-1 if text is None else places.setdefault(text, len(places)) for text in texts]
         return ColumnProfile(name, list(places), column.spread(np.array(codes, np.int64)))
 
-    def without(self, words: Collection[str]) -> "ColumnProfile":
-        """With these lower-case texts taken for blanks."""
-        values = [None if value.casefold() in words else value for value in self.values]
+    def without(self, blanks: Collection[str]) -> "ColumnProfile":
+        """With these texts taken for blanks."""
+        if set(blanks).isdisjoint(self.values):
+            return self
+        values = [None if value in blanks else value for value in self.values]
         return ColumnProfile.of(self.name, Column([*values, None], self.codes))
+
+    def where(self, is_kept: np.ndarray) -> "ColumnProfile":
+        """Of those rows alone."""
+        if is_kept.all():
+            return self
+        used, codes = np.unique(np.append(-1, self.codes[is_kept]), return_inverse=True)
+        return ColumnProfile(self.name, [self.values[code] for code in used[1:]], codes[1:] - 1)
+
+    def per_row(self, per_value: Collection[float] | np.ndarray) -> np.ndarray:
+        """float64 [rows]. The code of a blank is -1, which picks the NaN at the end."""
+        return np.append(np.array(per_value, float), np.nan)[self.codes]
+
+    def is_among(self, values: Collection[str]) -> np.ndarray:
+        """bool [rows]"""
+        return np.asarray(self.per_row([value in values for value in self.values]) == 1)
 
     @cached_property
     def counts(self) -> np.ndarray:
         """int64 [values]: the number of rows that hold each value."""
         return np.bincount(self.codes[self.codes >= 0], minlength=len(self.values))
+
+    @property
+    def blank_share(self) -> float:
+        return float((self.codes < 0).mean())
 
     @cached_property
     def numbers(self) -> np.ndarray | None:
@@ -90,86 +120,160 @@ class ColumnProfile:
 
     @property
     def is_binary(self) -> bool:
-        return len(self.values) == 2 and _all_parse(parse_binary, self.values)
-
-    @cached_property
-    def separator(self) -> str | None:
-        """Of a list. Commas also come in sentences, so they must cut into members that recur."""
-        values = self.values[:_VALUES_CHECKED]
-        if all(value[:1] == "[" and value[-1:] == "]" for value in values):
-            return "|"
-        for mark in "|;,":
-            texts = [value for value in values if mark in value and value[0] != "["]
-            members = [str(member).strip() for text in texts for member in parse_list(text, mark)]
-            max_distinct_share = 1 if mark == "|" else 0.5
-            members_recur = len(set(members)) < len(members) * max_distinct_share
-            if len(texts) >= 0.1 * len(values) and members_recur:
-                return mark
-        return None
-
-    @cached_property
-    def type(self) -> str:
-        """The likeliest feature type: id, ids, number or time."""
-        if self.numbers is not None:
-            return self._numeric_type(np.nan_to_num(self.numbers))
-        if _all_parse(parse_time, self.values[:_VALUES_CHECKED]):
-            return "time"
-        return "ids" if self.separator else "id"
-
-    def _numeric_type(self, numbers: np.ndarray) -> str:
-        name_words = set(words(self.name))
-        is_unnamed = "column" in name_words  # as in `column_3`, of a file without a header
-        has_leading_zeros = any(re.match(r"0\d", value) for value in self.values)
-        if name_words & _ID_WORDS or has_leading_zeros:
-            return "id"
-        if name_words & _TIME_WORDS and numbers.min() > 1e7:
-            return "time"
-        if is_unnamed and _are_recent_epoch_times(numbers):
-            return "time"
-        if (numbers % 1).any():
-            return "number"
-        if len(numbers) <= _FEW_VALUES:
-            return "id"
-        if not is_unnamed:
-            return "number"
-        # Without a name to go by: among counts the small ones are common, and among ids none is.
-        rows_in_lowest_quarter = self.counts[np.argsort(numbers)][: len(numbers) // 4].sum()
-        return "number" if rows_in_lowest_quarter > 0.6 * self.counts.sum() else "id"
+        return len(self.values) == 2 and _share_that_parse(parse_binary, self.values) == 1
 
     @property
     def is_unique(self) -> bool:
         return len(self.values) >= max(20, 0.95 * self.counts.sum())
 
-    def is_determined_by(self, other: "ColumnProfile") -> bool:
-        """An approximate functional dependency: rows that agree on `other` mostly agree here."""
-        known = (self.codes >= 0) & (other.codes >= 0)
-        pairs = np.unique(other.codes[known] * len(self.values) + self.codes[known])
-        return len(pairs) <= 1.1 * len(np.unique(other.codes[known]))
+    @property
+    def holds_objects(self) -> bool:
+        return any(re.match(r'\[?"?\{\s*\\?"', value) for value in self.values[:100])
 
-    def leaks(self, labels: np.ndarray) -> bool:
-        """Whether this column alone all but predicts `labels`, float64 [rows].
+    @cached_property
+    def _checked(self) -> list[str]:
+        return self.values[:_VALUES_CHECKED]
 
-        A target encoding (the mean label of each value) is fitted on the even rows, and scored by
-        its R squared on the odd rows.
-        """
-        labelled = np.isfinite(labels)
-        groups = self.codes[labelled] + 1  # blanks are group 0
-        labels = labels[labelled]
-        if len(labels) < 40 or not labels.var():
+    @cached_property
+    def type(self) -> str:
+        """The likeliest feature type."""
+        if not self.values or self.holds_objects:
+            return "id"
+        if self.numbers is not None:
+            return self._numeric_type(np.nan_to_num(self.numbers))
+        is_id = names.names_an_id(self.name)
+        # Any number is an epoch time, so postcodes of which a few have a dash would pass.
+        may_be_time = names.names_a_time(self.name) or _share_that_parse(float, self._checked) < 0.5
+        if not is_id and may_be_time and _share_that_parse(self._read_time, self._checked) >= 0.95:
+            return "time"
+        if not is_id and self._is_vector:
+            return "vector"
+        if self.separator:
+            return "ids"
+        return "text" if self._is_text else "id"
+
+    def _numeric_type(self, numbers: np.ndarray) -> str:
+        name_words = set(names.words(self.name))
+        is_unnamed = "column" in name_words  # as in `column_3`, of a file without a header
+        has_leading_zeros = any(re.match(r"0+[1-9]", value) for value in self.values)
+        if names.names_an_id(self.name) or has_leading_zeros:
+            return "id"
+        moments = numbers[numbers != 0]  # 0 is how programs write "no time"
+        if len(moments) and names.names_a_time(self.name):
+            if moments.min() > 1e7 or self.time_pattern:
+                return "time"
+        elif len(moments) and is_unnamed and _are_recent_epoch_times(moments):
+            return "time"
+        if (numbers % 1).any():
+            return "number"
+        if name_words & names.MEASURE_WORDS and len(numbers) > 2:
+            return "number"
+        if len(numbers) <= _FEW_VALUES:
+            return "id"
+        if not is_unnamed:
+            are_codes = numbers.min() >= 1e4 and len(str(numbers.min())) == len(str(numbers.max()))
+            return "id" if are_codes and self.counts.mean() > 3 else "number"
+        # Without a name to go by: counts have a long tail or are often small, and ids do neither.
+        rows_in_lowest_quarter = self.counts[np.argsort(numbers)][: len(numbers) // 4].sum()
+        has_long_tail = np.median(numbers) < numbers.max() / 10
+        is_count = has_long_tail or rows_in_lowest_quarter > 0.6 * self.counts.sum()
+        return "number" if is_count else "id"
+
+    @cached_property
+    def time_pattern(self) -> str | None:
+        """The `format` that a job must be given, where it would not infer one."""
+        values = [value for value in self._checked if not is_zero(value)]
+        if not values or proven_format(values):
+            return None
+        candidates = [*compact_forms(values[0]), *_OTHER_TIME_PATTERNS]
+        for pattern in candidates:
+            if _share_that_parse(partial(parse_time, form=pattern), values) == 1:
+                return None if re.match(r"\d{4}-", values[0]) else pattern
+        is_date = bool({"date", "datetime"} & set(names.words(self.name)))
+        if is_date and all(re.fullmatch(r"[34]\d{4}(\.\d+)?", value) for value in values):
+            return "spreadsheet_days"
+        return None
+
+    @cached_property
+    def _read_time(self) -> Callable[[str], float]:
+        form = self.time_pattern or proven_format(self._checked)
+        return partial(parse_time, form=form or ISO_MOMENTS)
+
+    @cached_property
+    def seconds(self) -> np.ndarray:
+        """float64 [values], NaN for what is no time. Raises where the format is ambiguous."""
+        read = partial(
+            parse_time, form=self.time_pattern or proven_format(self.values) or ISO_MOMENTS
+        )
+        seconds = []
+        for value in self.values:
+            try:
+                seconds.append(read(value))
+            except AmbiguousTimeError as error:
+                raise AmbiguousTimeError(f"{quoted(value)} {error}") from None
+            except ValueError:
+                seconds.append(math.nan)
+        return np.array(seconds)
+
+    @property
+    def _is_vector(self) -> bool:
+        """Lists of one length, of numbers that are not all whole."""
+        try:
+            vectors = [
+                vector for vector in map(parse_vector, self._checked[:200]) if vector is not None
+            ]
+        except ValueError:
             return False
-        if self.numbers is not None and len(self.values) > _FEW_VALUES and self.type == "number":
-            bins = self._quantile_bins(self.numbers, min(256, len(labels) // 10))
-            groups = np.append(0, 1 + bins)[groups]
-        group_count = groups.max() + 1
-        counts = np.bincount(groups[::2], minlength=group_count)
-        sums = np.bincount(groups[::2], weights=labels[::2], minlength=group_count)
-        means = np.where(counts, sums / np.maximum(counts, 1), labels.mean())
-        squared_error = np.mean((labels[1::2] - means[groups[1::2]]) ** 2)
-        return bool(1 - squared_error / labels.var() > _LEAK_R_SQUARED)
+        lengths = set(map(len, vectors))
+        return len(lengths) == 1 and min(lengths) > 1 and bool((np.array(vectors) % 1).any())
 
-    def _quantile_bins(self, numbers: np.ndarray, bin_count: int) -> np.ndarray:
-        """int64 [values]: each value's bin, among bins of about equally many rows."""
-        order = np.argsort(numbers)
-        mid_ranks = np.empty(len(self.values))
-        mid_ranks[order] = self.counts[order].cumsum() - self.counts[order] / 2
-        return (mid_ranks / self.counts.sum() * bin_count).astype(np.int64)
+    @cached_property
+    def separator(self) -> str | None:
+        """Of a list. Commas also come in sentences, so they must cut into members that recur."""
+        values = self._checked
+        if all(value[:1] == "[" and value[-1:] == "]" for value in values):
+            return "|"
+        are_spaced_numbers = all(re.fullmatch(r"[\d ]+", value) for value in values)
+        if self.name.endswith(":token_seq") or are_spaced_numbers:
+            return " "
+        for mark in "|^;,":
+            texts = [value for value in values if mark in value and value[0] != "["]
+            if len(texts) < 0.1 * len(values) or (mark in ";," and self._is_named_text):
+                continue
+            members = [str(member).strip() for text in texts for member in parse_list(text, mark)]
+            if len(set(members)) < len(members) * (1 if mark in "|^" else 0.5):
+                return mark
+        return None
+
+    @property
+    def _is_named_text(self) -> bool:
+        return bool((names.TEXT_WORDS | names.REVIEW_WORDS) & set(names.words(self.name)[-1:]))
+
+    @property
+    def _is_text(self) -> bool:
+        """A category's name may have several words too, but there are few of those."""
+        values = self._checked
+        words_a_value = float(np.mean([len(_WORD.findall(value)) for value in values]))
+        if np.mean([_UNSPACED_SCRIPT.search(value) is not None for value in values]) > 0.5:
+            words_a_value = math.inf
+        elif np.mean([" " in value for value in values]) < 0.5:
+            return False
+        if self._is_named_text:
+            return bool(words_a_value >= 1)
+        return bool(words_a_value >= 2.5 and (len(self.values) > 200 or self.is_unique))
+
+    def is_determined_by(self, other: "ColumnProfile") -> bool:
+        """An approximate functional dependency: rows that agree on `other` mostly agree here.
+
+        Only the rows beyond the first of each value of `other` are evidence.
+        """
+        known = (self.codes >= 0) & (other.codes >= 0)
+        pairs = len(np.unique(other.codes[known] * len(self.values) + self.codes[known]))
+        groups = len(np.unique(other.codes[known]))
+        return pairs - groups <= 0.1 * min(groups, known.sum() - groups) and known.sum() > groups
+
+    def explains(self, labels: np.ndarray) -> float:
+        """The share of the variance of `labels`, float64 [rows], that it alone explains."""
+        if self.type == "number" and self.numbers is not None:
+            return explained_variance(self.per_row(self.numbers), labels, is_ordered=True)
+        return explained_variance(self.per_row(range(len(self.values))), labels, is_ordered=False)

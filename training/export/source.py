@@ -74,6 +74,7 @@ def training_record(folder: JobFolder, run: TrainingRun | None) -> TrainingRecor
         training=_NO_EPOCHS,
         start=None,
         notes=list(summary.notes),
+        checks=summary.checks,
         split=summary.split,
     )
     if run is None:

@@ -177,6 +177,7 @@ class VersionExporter:
             user=schema.user,
             item=schema.item,
             rows=record.rows,
+            checks=record.checks,
             metrics={name: {} for name in always} | dict(measurements.metrics),
             standard_errors=dict(measurements.standard_errors),
             segments=dict(measurements.segments),

@@ -1,5 +1,6 @@
 """Joins, filters and encodes one chunk of the log."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from embeddings.keys import MISSING_KEY
 from recommender.config.job import JobSpec
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
+from recommender.errors import quoted
 from recommender.features.conditions import labels, passes
 from recommender.features.encoding import encode
 from recommender.features.schema import Schema
@@ -33,8 +35,25 @@ class EncodedChunk:
     labels: np.ndarray | None
     events: EventColumns
     is_kept: np.ndarray
-    filtered: int
+    dropped: Counter[str]
+    """The filtered rows, by reason."""
     bad: list[BadRow]
+
+    @property
+    def filtered(self) -> int:
+        return self.dropped.total()
+
+
+class _WantedRows:
+    """A row that is dropped counts under the first reason for it."""
+
+    def __init__(self, size: int) -> None:
+        self.mask = np.ones(size, bool)
+        self.dropped: Counter[str] = Counter()
+
+    def drop(self, is_unwanted: np.ndarray, reason: str) -> None:
+        self.dropped[reason] += int((self.mask & is_unwanted).sum())
+        self.mask &= ~is_unwanted
 
 
 class ChunkEncoder:
@@ -62,7 +81,8 @@ class ChunkEncoder:
         schema = self._schema
         logged = Frame.of(chunk.table)
         frame = self._join(Frame(logged.size, dict(logged.columns)))
-        is_wanted = self._passes_filters(frame, chunk.is_recorded)
+        wanted = _WantedRows(frame.size)
+        self._apply_filters(wanted, frame, chunk.is_recorded)
         users = frame.role_keys(schema.user if schema.has_catalogue else None)
         items = frame.role_keys(schema.item if schema.has_catalogue else None)
 
@@ -75,16 +95,18 @@ class ChunkEncoder:
             # unless their side table has been.
             encode(schema, self._logged_item_features, frame)
             rows = encode(schema, schema.context_features, frame)
-            is_wanted &= (users != MISSING_KEY) & (items != MISSING_KEY)
-        events = self._read_events(frame, file_number, chunk.lines, is_train)
+            wanted.drop(users == MISSING_KEY, f"{quoted(schema.user)} is missing")
+            wanted.drop(items == MISSING_KEY, f"{quoted(schema.item)} is missing")
+        events = self._read_events(frame, file_number, chunk.positions, is_train)
         if chunk.is_recorded:  # nobody can mend the log, so what cannot be read is no bad row
-            is_wanted[list(frame.problems)] = False
+            is_unreadable = np.isin(np.arange(frame.size), list(frame.problems))
+            wanted.drop(is_unreadable, "a recorded event lacks a usable value")
         else:  # the log has erased its own
             times = events.times if schema.events.has_clock else None
-            is_wanted &= ~self._forgotten.had_rows(users, times)
+            wanted.drop(self._forgotten.had_rows(users, times), "the user has been forgotten")
 
-        problems = {row: problem for row, problem in frame.problems.items() if is_wanted[row]}
-        is_kept = is_wanted.copy()
+        problems = {row: problem for row, problem in frame.problems.items() if wanted.mask[row]}
+        is_kept = wanted.mask.copy()
         is_kept[list(problems)] = False
         return EncodedChunk(
             logged=logged,
@@ -95,20 +117,18 @@ class ChunkEncoder:
             labels=row_labels,
             events=events,
             is_kept=is_kept,
-            filtered=int((~is_wanted).sum()),
+            dropped=wanted.dropped,
             bad=chunk.bad_rows(problems),
         )
 
-    def _passes_filters(self, frame: Frame, is_recorded: bool) -> np.ndarray:
+    def _apply_filters(self, wanted: _WantedRows, frame: Frame, is_recorded: bool) -> None:
         """A recorded event is not tested on the columns that it lacks, or on its made-up weight."""
         testable = set(frame.columns)
         if is_recorded and self._spec.weight:
             testable.discard(self._spec.weight.column)
-        passes_all = np.ones(frame.size, bool)
-        for condition in self._spec.data.filter:
+        for number, condition in enumerate(self._spec.data.filter):
             if condition.column not in testable:
                 continue
             passing = passes(self._schema, condition, frame)
             passing[list(frame.problems)] = True  # what cannot be read is bad, not filtered
-            passes_all &= passing
-        return passes_all
+            wanted.drop(~passing, f"{quoted(condition.column)} fails data.filter[{number}]")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from recommender.config.job import JobSpec
+from recommender.config.job import JobSpec, Query
 from recommender.data.frame import fold
 from recommender.errors import InputError, quoted, suggest
 from recommender.features.conditions import compares_times
@@ -17,6 +17,7 @@ from training.prepare.table_options import table_options
 from training.read.chunk import Chunk
 from training.read.paths import DataRoot
 from training.read.source import FileSource, ReadOptions
+from training.read.staging import Staging, headers_only
 
 PARTS = ("train", "valid", "test")
 
@@ -99,31 +100,38 @@ def numeric_columns(spec: JobSpec, schema: Schema) -> set[str]:
     return columns - time_columns(spec, schema)
 
 
-def open_inputs(spec: JobSpec, root: DataRoot, live: LiveSnapshot | None = None) -> JobInputs:
+def check_inputs(spec: JobSpec, root: DataRoot) -> None:
     """Reads no more than headers. A job that passes this has no mistake that its text shows."""
+    with headers_only(root) as staging:
+        open_inputs(spec, staging)
+
+
+def open_inputs(spec: JobSpec, staging: Staging, live: LiveSnapshot | None = None) -> JobInputs:
+    """The sources can be read for as long as `staging` lasts."""
     family = family_of(spec)
     table_options(spec, family)  # refuses features that disagree about a table
     named = named_columns(spec, family.schema)
     options = ReadOptions(spellings=list(named), numeric=numeric_columns(spec, family.schema))
-    side_sources, side_infos = _open_sides(spec, root, options)
+    side_sources, side_infos = _open_sides(spec, staging, options)
     recorded = []
     if spec.data.events:
         recorded.append(RecordedEvents(spec, live.events_file if live else None))
-    logs = _open_logs(spec, root, options, named, side_infos, recorded)
+    logs = _open_logs(spec, staging, options, named, side_infos, recorded)
+    staging.end_snapshots()
     schema = replace(family.schema, columns=_union(logs["train"]), sides=side_infos)
     family = family.with_schema(resolve_joins(spec, schema, named))
-    return JobInputs(family, logs, side_sources, root, live)
+    return JobInputs(family, logs, side_sources, staging.root, live)
 
 
 def _open_sides(
-    spec: JobSpec, root: DataRoot, options: ReadOptions
+    spec: JobSpec, staging: Staging, options: ReadOptions
 ) -> tuple[list[list[FileSource]], list[SideInfo]]:
     side_sources = []
     infos = []
     for number, join in enumerate(spec.data.joins):
         log_key, side_key = join.keys
         options = replace(options, format=join.format, columns=join.columns, expected=[side_key])
-        sources = _sources(root, join.path, options, f"data.joins[{number}].path")
+        sources = _sources(staging, join.path, options, f"data.joins[{number}].path")
         for source in sources:
             _require(source, {side_key: f"data.joins[{number}].key"}, [])
         columns = [name for name in _union(sources) if name not in (side_key, log_key)]
@@ -134,7 +142,7 @@ def _open_sides(
 
 def _open_logs(
     spec: JobSpec,
-    root: DataRoot,
+    staging: Staging,
     options: ReadOptions,
     named: dict[str, str],
     sides: list[SideInfo],
@@ -157,7 +165,7 @@ def _open_logs(
         paths = getattr(spec.data, part)
         if not paths:
             continue
-        logs[part] = _sources(root, paths, options, f"data.{part}")
+        logs[part] = _sources(staging, paths, options, f"data.{part}")
         options = replace(options, spellings=[*_union(logs["train"]), *named])
         required = dict(needed)
         if spec.weight and part != "train":
@@ -177,9 +185,11 @@ def _require_of_events(events: RecordedEvents, names: dict[str, str]) -> None:
             raise InputError(message, key)
 
 
-def _sources(root: DataRoot, paths: list[str], options: ReadOptions, key: str) -> list[FileSource]:
+def _sources(
+    staging: Staging, paths: list[str | Query], options: ReadOptions, key: str
+) -> list[FileSource]:
     sources = []
-    for file in root.files(paths, key):
+    for file in staging.files(paths, key, options.format.sheet, options.expected):
         source = FileSource(file, options)
         if source.columns:  # an empty day is no error
             sources.append(source)
@@ -197,15 +207,15 @@ def _require(source: FileSource, names: dict[str, str], others: list[str]) -> No
     """`others` are more names to suggest."""
     for name, key in names.items():
         if name not in source.columns:
-            hint = suggest(name, [*source.columns, *others])
+            hint = suggest(name, [*source.columns, *source.other_paths, *others])
             if not set(names) & set(source.columns) and not hint.endswith("?"):
                 hint += " If the file has no header, name its `columns`."
             raise InputError(f"{source.file.name} has no column {quoted(name)}. {hint}", key)
 
 
 def _refuse_overlap(logs: dict[str, list[FileSource]]) -> None:
-    trained = {source.file.path for source in logs["train"]}
+    trained = {source.file.identity for source in logs["train"]}
     for part in ("valid", "test"):
         for source in logs.get(part, []):
-            if source.file.path in trained:
+            if source.file.identity in trained:
                 raise InputError(f"{source.file.name} is a training file too.", f"data.{part}")

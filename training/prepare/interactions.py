@@ -57,8 +57,8 @@ def write_interactions(
     writer = HistoryWriter(spec, schema, catalogue, oldest, parent)
     blocks = writer.write(out.runs / "pairs", out.runs / "past", out.kept / layout.HISTORIES)
     if schema.has_label:
-        for _ in blocks:
-            pass
+        for block in blocks:
+            stats.checks.count_strangers(block)
     else:
         _use_for_training(blocks, spec, family, stats, out)
     past_counts = None if schema.has_label else writer.past_counts
@@ -88,6 +88,7 @@ def _use_for_training(
         valid = stack.enter_context(RunWriter(out.runs / "valid", "examples"))
         for block in blocks:
             stats.count_rows(block.parts)
+            stats.checks.count_strangers(block)
             stats.merged_rows += block.log_rows.size - int((block.source_rows >= 0).sum())
             is_training = block.parts == SplitPart.TRAIN
             stats.weights.add(block.weights[is_training & (block.weights != SEEN_ONLY), None])

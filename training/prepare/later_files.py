@@ -9,15 +9,27 @@ from recommender.errors import InputError, quoted
 from recommender.features.from_job import given_time_formats
 from recommender.features.schema import Schema
 from training.prepare.inputs import numeric_columns
+from training.read.columnar import is_columnar
 from training.read.datafile import DataFile
 from training.read.source import FileSource, ReadOptions
+from training.read.staging import Staging
 from training.read.text import line_blocks
 from training.read.times import time_formats
 
 
 def open_for_version(
-    file: DataFile, spec: JobSpec, schema: Schema, needed: Sequence[str]
-) -> FileSource:
+    staging: Staging, path: str, key: str, spec: JobSpec, schema: Schema, needed: Sequence[str]
+) -> list[FileSource]:
+    """The files of `path` that are not empty. `key` is what messages call that path."""
+    files = staging.files([path], key, expected=needed)
+    opened = [_open(file, spec, schema, needed) for file in files]
+    sources = [source for source in opened if source.columns]
+    if not sources:
+        raise InputError(f"{quoted(path)} is empty.", key)
+    return sources
+
+
+def _open(file: DataFile, spec: JobSpec, schema: Schema, needed: Sequence[str]) -> FileSource:
     """With its own header if it has one, or else as the job read its training files.
 
     It is empty, or has at least one of the `needed` columns.
@@ -56,7 +68,7 @@ def with_time_formats(
 
 def _encoding(file: DataFile, training_format: Format) -> str | None:
     """That of the training files, but only where this file's own cannot be told."""
-    if training_format.encoding is not None:
+    if training_format.encoding is not None and not is_columnar(file):
         try:
             for _ in line_blocks(file, None):
                 pass

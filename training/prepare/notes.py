@@ -3,13 +3,45 @@
 from collections.abc import Iterator
 
 from recommender.config.job import JobSpec
+from recommender.errors import percent, quoted
 from recommender.features.schema import Schema
+from recommender.store.checks import DataChecks
+from training.prepare.join_matches import match_text
 from training.prepare.joins import join_notes
 from training.prepare.lineage import SplitBasis
 from training.prepare.stats import DatasetStats
 from training.read.chunk import BadRow
 
 _BAD_ROWS_SHOWN = 10
+_FEW_MATCHES = 0.9
+_MOSTLY = 0.5
+
+
+def check_notes(spec: JobSpec, checks: DataChecks) -> Iterator[str]:
+    """What looks wrong, and may yet be right."""
+    for leak in checks.leaks:
+        yield (
+            f"The feature {quoted(leak.feature)} alone gives the label away: it explains "
+            f"{leak.explained:.0%} of its variance. If it is known only after the outcome, the "
+            "metrics are too good to be true. Leave it out."
+        )
+    for dominant in checks.dominant_ids:
+        yield (
+            f"The {quoted(dominant.column)} {quoted(dominant.id)} has {percent(dominant.share)} of "
+            "the rows. If it stands for a missing value or for many, list it in "
+            "`data.format.missing`, or drop its rows with `data.filter`."
+        )
+    for number, match in enumerate(checks.joins):
+        if match.match_rate is not None and match.match_rate < _FEW_MATCHES:
+            yield f"In `data.joins[{number}]`, {match_text(match)}"
+    if checks.strangers is not None and checks.strangers > _MOSTLY:
+        note = (
+            f"{percent(checks.strangers)} of the validation users are strangers, with no row in "
+            "training, so the metrics say little about users who come back."
+        )
+        if spec.has_time_or_order and spec.split_by == "time" and not spec.data.valid:
+            note += " `split: {by: last}` would judge each user on their own last event."
+        yield note
 
 
 def data_notes(spec: JobSpec, schema: Schema, stats: DatasetStats, basis: SplitBasis) -> list[str]:

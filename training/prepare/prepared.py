@@ -16,6 +16,7 @@ from recommender.models.neural.hyperparameters import Hyperparameters
 from recommender.models.registry import stored_family
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
+from recommender.store.checks import DataChecks
 from recommender.store.formats import FORMAT_VERSION, StoredComponent, StoredSchema
 from recommender.store.histories import Histories
 from recommender.store.migrations import migrate
@@ -36,6 +37,7 @@ class PreparedSummary(BaseModel):
     """Training rows, with those of the versions that a warm start descends from."""
     weight_mean: float
     notes: list[str]
+    checks: DataChecks | None = None
 
     # Only for a family with tables.
     table_rows: dict[str, int] = {}

@@ -74,13 +74,14 @@ class Scan:
                 cleaner = self._cleaner_for_hashing()  # it learns each file's decimal mark
                 for chunk in file.source.chunks():
                     encoded = encode(chunk, file.number, is_train=file.part == "train")
-                    stats.filtered_rows += encoded.filtered
+                    stats.checks.dropped += encoded.dropped
                     if chunk.is_recorded:
                         stats.recorded_rows += int(encoded.is_kept.sum())
                     stats.bad += encoded.bad
                     if len(stats.bad) > self.spec.data.max_bad_rows:
                         return stats
                     if encoded.is_kept.any():
+                        stats.checks.count_keys(self.spec, sides, encoded.joined, encoded.is_kept)
                         hashes = self._row_hashes(chunk, encoded, cleaner)
                         writer.add(chunk, encoded, self._parts(file, encoded, hashes), hashes)
         return stats
@@ -182,6 +183,8 @@ class _ScanWriter(ExitStack):
         in_training = np.flatnonzero(encoded.is_kept & (parts == SplitPart.TRAIN))
         training_rows = rows.take(in_training)
         self.stats.count_features(slots_of(self._schema.features), training_rows)
+        places = encoded.events.places[in_training]
+        self.stats.checks.leak_sample.add(self._schema.features, training_rows, places)
         self.stats.labels.add(training_rows.label[:, None])
         self.stats.label_range.add(training_rows.label)
         if training_rows.weight is not None:

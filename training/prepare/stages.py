@@ -13,6 +13,7 @@ from recommender.models.family import AnyFamily
 from recommender.models.neural.family import NeuralFamily
 from recommender.models.registry import components_of
 from recommender.store import layout
+from recommender.store.checks import DataChecks
 from recommender.store.formats import StoredSchema
 from recommender.store.histories import SplitPart
 from recommender.store.record import TrainingRecord
@@ -24,7 +25,7 @@ from training.prepare.inputs import JobInputs
 from training.prepare.interactions import write_interactions
 from training.prepare.lineage import SplitBasis, split_basis
 from training.prepare.live_fields import LiveFieldMerger
-from training.prepare.notes import data_notes
+from training.prepare.notes import check_notes, data_notes
 from training.prepare.parent import ParentVersion
 from training.prepare.prepared import PreparedData, PreparedSummary
 from training.prepare.recorded_events import RecordedEvents
@@ -114,6 +115,7 @@ class _LogPreparer:
         stats = self._scan(
             Scan(spec, schema, self.split, out, self.live.forgotten, is_refit, self._learnt_until)
         )
+        stats.checks.require_matches(spec, self.inferred.sides)
         items = None
         if schema.has_catalogue:
             items = write_interactions(
@@ -136,6 +138,7 @@ class _LogPreparer:
             if isinstance(family, NeuralFamily):
                 first_vocabulary = Vocabulary(validated_data.vocabulary_file)
 
+        checks = stats.checks.report(spec, schema, self.inferred.sides)
         summary = PreparedSummary(
             data=StoredSchema.of(family.schema),
             components=components_of(spec, family),
@@ -143,7 +146,8 @@ class _LogPreparer:
             rows=stats.row_counts(),
             rows_ever=rows_ever,
             weight_mean=_weight_mean(spec, stats),
-            notes=[] if validated else self._notes(family.schema, stats),
+            checks=checks,
+            notes=[] if validated else self._notes(family.schema, stats, checks),
         )
         if isinstance(family, NeuralFamily):
             summary = write_training_files(
@@ -160,8 +164,8 @@ class _LogPreparer:
             return split.valid_until if split.refit and split.by == "time" else None
         return None
 
-    def _notes(self, schema: Schema, stats: DatasetStats) -> list[str]:
-        notes = data_notes(self.spec, schema, stats, self.basis)
+    def _notes(self, schema: Schema, stats: DatasetStats, checks: DataChecks) -> list[str]:
+        notes = [*check_notes(self.spec, checks), *data_notes(self.spec, schema, stats, self.basis)]
         sources = [file.source for file in self.files]
         notes += [
             source.note(stats.recorded_rows)
@@ -216,7 +220,9 @@ def _require_rows(spec: JobSpec, stats: DatasetStats) -> None:
     if not spec.data.train:
         raise InputError("no event that this job can use has been recorded yet.", "data.events")
     if stats.filtered_rows:
-        raise InputError(f"all {stats.filtered_rows:,} rows were filtered out.", "data.train")
+        ((reason, _),) = stats.checks.dropped.most_common(1)
+        message = f"all {stats.filtered_rows:,} rows were filtered out, most because {reason}."
+        raise InputError(message, "data.train")
     raise InputError("has no rows.", "data.train")
 
 

@@ -20,6 +20,7 @@ from recommender.features.encoder import ColumnStatistics
 from recommender.store.histories import HELD_OUT, SplitPart
 from recommender.store.result import RowCounts
 from recommender.store.side_tables import KEY_COLUMN
+from training.prepare.checks import CheckTotals
 from training.read.chunk import BadRow
 
 _LEAST_MERGED = 1 << 18
@@ -178,9 +179,9 @@ class DatasetStats:
     """By part: train, valid and test."""
     recorded_rows: int = 0
     """The events of the live log that were kept."""
-    filtered_rows: int = 0
     merged_rows: int = 0
     bad: list[BadRow] = field(default_factory=list)
+    checks: CheckTotals = field(default_factory=CheckTotals)
     keys: defaultdict[str, KeyCounts] = field(default_factory=lambda: defaultdict(KeyCounts))
     """By table."""
     numbers: Moments = field(default_factory=Moments)
@@ -195,6 +196,10 @@ class DatasetStats:
     items: DistinctRows = field(default_factory=DistinctRows)
     item_values: defaultdict[str, ModeByKey] = field(default_factory=lambda: defaultdict(ModeByKey))
     """By the log's column about the item."""
+
+    @property
+    def filtered_rows(self) -> int:
+        return self.checks.dropped.total()
 
     def count_rows(self, parts: np.ndarray) -> None:
         for name, part in {"train": SplitPart.TRAIN, **HELD_OUT}.items():
@@ -215,7 +220,7 @@ class DatasetStats:
     def absorb(self, other: DatasetStats) -> None:
         """Adds in the totals of a pass over other files."""
         self.rows.update(other.rows)
-        self.filtered_rows += other.filtered_rows
+        self.checks.absorb(other.checks)
         self.recorded_rows += other.recorded_rows
         self.bad += other.bad
         for table, counts in other.keys.items():

@@ -37,6 +37,13 @@ class Chunk:
     """With every column, under the file's names and before any value was cleaned."""
     is_recorded: bool = False
     """Whether its rows are events of the live log, and not from a file."""
+    row_numbers: np.ndarray | None = None
+    """int64 [rows], where a line gives several rows: what tells them apart, in their order."""
+
+    @property
+    def positions(self) -> np.ndarray:
+        """int64 [rows], rising through the file."""
+        return self.lines if self.row_numbers is None else self.row_numbers
 
     def place(self, line: int) -> str:
         return f"{self.file}, {self.unit} {line}"

@@ -1,96 +1,109 @@
-"""A data file that must not change while a job reads it.
+"""A data file, wherever it lies, that must not change while a job reads it.
 
 A job opens each file several times: for its header, for its time formats and for its rows. If the
 file changed in between, the new rows would be read under the old column names.
 """
 
-from __future__ import annotations
-
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-
-import pyarrow as pa
-from xxhash import xxh3_64_intdigest
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any, BinaryIO
+from urllib.parse import unquote
 
 from recommender.errors import InputError
 
-_END_BYTES = 1 << 16
+ReadAt = Callable[[int, int], bytes]
+"""From an offset and a length to exactly those bytes."""
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-@dataclass(frozen=True)
-class FileState:
-    """Enough about a file to detect that it has changed, without reading all of it."""
+@dataclass(kw_only=True)
+class DataFile(ABC):
+    """One of the files that a path names. Readers get at its bytes only through `open`.
 
-    inode: int
+    It is pickled for Ray tasks, so it holds no client and no secret.
+    """
+
+    name: str
+    """As the user would write it."""
     size: int
-    modified_ns: int
-    ends_digest: int
-    """A hash of the first and the last bytes."""
+    identity: Hashable
+    """Equal for two names of one file."""
+    partitions: dict[str, str | None] = field(default_factory=dict)
+    """Columns that its folders give, as in `day=2024-01-31`."""
+    sheet: str | None = None
+    """Set for the copy of a workbook's sheet."""
+    start: bytes | None = None
+    """Its first bytes after decompression, once they have been read."""
 
-    @staticmethod
-    def of(path: Path) -> FileState:
-        with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            digest = _ends_digest(file.fileno(), status.st_size)
-        return FileState(status.st_ino, status.st_size, status.st_mtime_ns, digest)
-
-    def holds_for(self, descriptor: int) -> bool:
-        """Whether the open file still starts with this state's bytes.
-
-        A log that is being appended to does. For an untouched file the inode is not compared,
-        because some network file systems number files differently on each host.
-        """
-        status = os.fstat(descriptor)
-        untouched = (status.st_size, status.st_mtime_ns) == (self.size, self.modified_ns)
-        appended_to = status.st_ino == self.inode and status.st_size > self.size
-        if not (untouched or appended_to):
-            return False
-        return _ends_digest(descriptor, self.size) == self.ends_digest
-
-
-def _ends_digest(descriptor: int, size: int) -> int:
-    length = min(size, _END_BYTES)
-    ends = os.pread(descriptor, length, 0) + os.pread(descriptor, length, size - length)
-    return xxh3_64_intdigest(ends)
-
-
-class DataFile:
-    """One of the files that a path names. Readers get at its bytes only through `open`."""
-
-    def __init__(
-        self, path: Path, name: str, partitions: dict[str, str | None] | None = None
-    ) -> None:
-        self.path = path
-        self.name = name
-        """As the user would write it."""
-        self.partitions = partitions or {}
-        """Columns that its folders give, as in `day=2024-01-31`."""
-        self.state = FileState.of(path)
+    @abstractmethod
+    def _reader(self) -> AbstractContextManager[ReadAt]:
+        """The reader raises `changed` rather than give bytes of another version of the file."""
 
     @contextmanager
-    def open(self) -> Iterator[pa.OSFile]:
-        """Read no further than `state.size`, and call `confirm` before using what was read."""
-        try:
-            handle = pa.OSFile(str(self.path))
-        except FileNotFoundError:
-            raise self._changed() from None
-        with handle:
-            self.confirm(handle)
+    def open(self, read_ahead: int = 1 << 16) -> Iterator[BinaryIO]:
+        """A seekable stream of the bytes that the file had when it was listed."""
+        with self._reader() as read_at:
+            raw = _RangeStream(read_at, self.size)
             try:
-                yield handle
-            except (OSError, pa.ArrowException):
-                self.confirm(handle)  # a file that is being rewritten looks damaged
+                yield io.BufferedReader(raw, read_ahead)
+            except Exception:
+                if raw.failure:  # a decoder may have reported it as damage
+                    raise raw.failure from None
                 raise
 
-    def confirm(self, handle: pa.OSFile) -> None:
-        """Raises if the file has changed since it was listed."""
-        if not self.state.holds_for(handle.fileno()):
-            raise self._changed()
-
-    def _changed(self) -> InputError:
+    def changed(self) -> InputError:
         return InputError(
             f"{self.name} changed while it was being read. Try again once it has been written."
         )
+
+    def damaged(self) -> InputError:
+        return InputError(f"Cannot read {self.name}: it is damaged or cut short.")
+
+
+class _RangeStream(io.RawIOBase):
+    """A file object over reads by offset."""
+
+    def __init__(self, read_at: ReadAt, size: int) -> None:
+        self._read_at = read_at
+        self._size = size
+        self._position = 0
+        self.failure: Exception | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        if origins[whence] + offset < 0:
+            raise OSError("a seek to before the start")
+        self._position = origins[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        length = min(len(buffer), self._size - self._position)
+        if length <= 0:
+            return 0
+        try:
+            buffer[:length] = self._read_at(self._position, length)
+        except Exception as error:
+            self.failure = error
+            raise
+        self._position += length
+        return length
+
+
+def hive_partitions(path: str) -> dict[str, str | None]:
+    """The columns that folders such as `day=2024-01-31` give to the files in them."""
+    partitions = {}
+    for folder in PurePosixPath(path).parent.parts:
+        if "=" in folder[1:]:
+            column, value = folder.split("=", 1)
+            partitions[column] = None if value == _NO_PARTITION else unquote(value)
+    return partitions

@@ -15,6 +15,7 @@ from training.read.chunk import Chunk, require_few_columns, text_table
 from training.read.datafile import DataFile
 from training.read.dialect import sniff
 from training.read.records import STAND_IN, RecordSplitter
+from training.read.spaces import with_single_spaces
 from training.read.text import has_undecodable_bytes, line_blocks
 
 _SAMPLE_BYTES = 1 << 18
@@ -31,8 +32,8 @@ class DelimitedReader:
         self._encoding = form.encoding
         sample = next(line_blocks(file, form.encoding, _SAMPLE_BYTES), "")
         if "\x00" in sample[:1000]:
-            raise InputError(f"{file.name} is not CSV, JSON Lines or Parquet. Export it as one.")
-        self.dialect = sniff(sample, form, columns, expected)
+            raise InputError(f"{file.name} is in no format that can be read. Export it as CSV.")
+        self.dialect = sniff(file.name, sample, form, columns, expected)
         header = [name.strip() for name in columns or self.dialect.header]
         while header and not header[-1]:
             header.pop()
@@ -62,6 +63,8 @@ class DelimitedReader:
         So only that line need take the strict path, which drops every line that is a header.
         """
         blocks = line_blocks(self._file, self._encoding)
+        if self.dialect.has_runs_of_spaces:
+            blocks = map(with_single_spaces, blocks)
         to_skip = self.dialect.skipped
         for block in blocks:
             *lines, rest = block.split("\n", to_skip + 1)

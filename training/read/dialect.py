@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 
 from recommender.config.job import MAX_COLUMNS, Format
 from recommender.data.frame import fold
+from recommender.errors import InputError
 from training.read.records import DelimitedRecord, RecordSplitter
+from training.read.spaces import layout_without_columns, with_single_spaces
 
 _SEPARATORS = ("\t", "::", ";", ",", "|")  # ties go to the one least likely to be in a value
 _SAMPLE_LINES = 300
@@ -26,6 +28,8 @@ class Dialect:
     """Lines above the header, or above the first row."""
     header: list[str]
     """The first record, whether or not it holds names."""
+    has_runs_of_spaces: bool = False
+    """Whether any number of spaces is one separator."""
 
 
 @dataclass(frozen=True, order=True)
@@ -42,32 +46,68 @@ class _SeparatorScore:
 
 
 def sniff(
-    sample: str, form: Format, columns: Sequence[str] | None, expected: Collection[str]
+    file_name: str,
+    sample: str,
+    form: Format,
+    columns: Sequence[str] | None,
+    expected: Collection[str],
 ) -> Dialect:
     """`columns` are given for a file without a header; else its header should hold `expected`."""
     lines = sample.split("\n")[:-1]
+    separator = form.separator
     skipped = form.skip_lines or 0
-    separators: Sequence[str] = [form.separator] if form.separator else _SEPARATORS
     declared = _EXCEL_SEPARATOR_LINE.fullmatch(lines[0]) if lines else None
     if declared:
-        separators = [form.separator or declared[1]]
+        separator = separator or declared[1]
         skipped = skipped or 1
     may_have_titles = not columns and form.skip_lines is None
-    names = {fold(name) for name in expected}
+    trial = _Trial(skipped, may_have_titles, columns, {fold(name) for name in expected})
+    if separator:
+        _, dialect = trial(lines, separator)
+        return dialect
 
-    dialects: dict[_SeparatorScore, Dialect] = {}
-    for separator in separators:
+    score, dialect = max((trial(lines, each) for each in _SEPARATORS), key=lambda pair: pair[0])
+    has_one_column = not score.splits_rows and not score.splits_header
+    if has_one_column:
+        dialect = replace(dialect, separator=",")
+    if score.agreement >= (0.9 if columns else max(1, len(trial.names))):
+        return dialect
+
+    # Values of all kinds hold spaces, so they are a separator only where no other will do.
+    if has_one_column and not score.agreement:
+        problem = layout_without_columns(lines[skipped:_SAMPLE_LINES])
+        if problem:
+            raise InputError(f"{file_name} {problem}")
+    space_score, spaced = trial(with_single_spaces(sample).split("\n")[:-1], " ")
+    is_table = space_score.splits_rows and space_score.regularity >= 0.9
+    is_only_reading = has_one_column and not score.agreement and is_table
+    if space_score.agreement > score.agreement or is_only_reading:
+        return replace(spaced, has_runs_of_spaces=True)
+    return dialect
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """Reads the sample's lines with one separator, and scores the reading."""
+
+    skipped: int
+    may_have_titles: bool
+    columns: Sequence[str] | None
+    names: set[str]
+    """The expected ones, folded."""
+
+    def __call__(self, lines: list[str], separator: str) -> tuple[_SeparatorScore, Dialect]:
         backslashes = _uses_backslashes(lines, separator)
-        records = _sample_records(lines[skipped:], separator, backslashes)
+        records = _sample_records(lines[self.skipped :], separator, backslashes)
         width_counts = Counter(len(record.fields) for record in records if not record.problem)
         usual_width = max(width_counts, key=lambda width: (width_counts[width], width), default=1)
-        header_candidates = records[:_TITLE_LINES] if may_have_titles else records[:1]
-        header = _find_header(header_candidates, names, usual_width)
+        header_candidates = records[:_TITLE_LINES] if self.may_have_titles else records[:1]
+        header = _find_header(header_candidates, self.names, usual_width)
         record_count = max(len(records), 1)
-        if columns:
-            agreement = width_counts[len(columns)] / record_count
+        if self.columns:
+            agreement = width_counts[len(self.columns)] / record_count
         else:
-            agreement = _count_names(header, names)
+            agreement = _count_names(header, self.names)
         score = _SeparatorScore(
             agreement=agreement,
             splits_rows=usual_width > 1,
@@ -75,14 +115,7 @@ def sniff(
             splits_header=len(header.fields) > 1,
             header_earliness=-header.line,
         )
-        dialect = Dialect(separator, backslashes, skipped + header.line, header.fields)
-        dialects.setdefault(score, dialect)
-
-    best = max(dialects)
-    has_one_column = not best.splits_rows and not best.splits_header
-    if has_one_column and not form.separator:
-        return replace(dialects[best], separator=",")
-    return dialects[best]
+        return score, Dialect(separator, backslashes, self.skipped + header.line, header.fields)
 
 
 def _sample_records(lines: list[str], separator: str, backslashes: bool) -> list[DelimitedRecord]:

@@ -1,7 +1,9 @@
-"""JSON Lines. Numbers are kept as the text that they were written in."""
+"""Records as JSON objects, one a line. Numbers are kept as the text that they were written in."""
 
+import ast
 import json
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,67 +11,91 @@ import numpy as np
 from recommender.config.job import Format
 from recommender.data.frame import fold
 from training.read.chunk import Chunk, require_few_columns, rows_a_chunk, text_table
+from training.read.compression import BLOCK_BYTES
 from training.read.datafile import DataFile
-from training.read.text import line_blocks
+from training.read.text import has_undecodable_bytes, line_blocks
 
-_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda name: None)
+DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda name: None)
+_MAX_LITERAL = 1 << 20  # Python's parser takes a hundred times the text's size
+
+Record = dict[str, str | None]
+NumberedRecords = list[tuple[int, Record | None]]
+"""Each with its line. None stands for something that is no record."""
 
 
-def _text(value: Any) -> str | None:
+def cell_text(value: Any) -> str | None:
     if value is None or isinstance(value, str):
         return value
     return json.dumps(value, ensure_ascii=False)
 
 
-def _parse_row(line: str) -> dict[str, str | None] | None:
-    """None unless the line is one JSON object in valid text."""
-    try:
-        row = _DECODER.decode(line)
-        texts = {name: _text(value) for name, value in row.items()}
-        if "\\u" in line or not line.isascii():
-            # Encoding raises on half a surrogate pair, which Arrow could not store.
-            "".join(filter(None, [*texts, *texts.values()])).encode()
-    except (ValueError, RecursionError, AttributeError):
+def as_record(value: Any) -> Record | None:
+    """None unless it is an object in valid text. Arrow could not store half a surrogate pair."""
+    if not isinstance(value, dict):
         return None
-    return texts
+    record = {name: cell_text(member) for name, member in value.items()}
+    if has_undecodable_bytes("".join(filter(None, [*record, *record.values()]))):
+        return None
+    return record
+
+
+def parse_line(line: str) -> Record | None:
+    """Some data sets that are called JSON hold what Python prints for a dict."""
+    try:
+        if line.startswith("{'") and len(line) <= _MAX_LITERAL:
+            line = json.dumps(ast.literal_eval(line))
+        return as_record(DECODER.decode(line))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
 
 
 class JsonLinesReader:
-    """Reads one JSON object a line. Its keys are the columns."""
+    """The records' keys are the columns."""
 
     def __init__(self, file: DataFile, form: Format, expected: Collection[str]) -> None:
         self._file = file
         self._encoding = form.encoding
+        self._unit = "line"
         names: dict[str, None] = {}
         # Writers leave out keys that have no value, so a column may first show far down.
-        for block in line_blocks(file, form.encoding, 1 << 20):
-            for line in block.split("\n"):
-                names |= dict.fromkeys(_parse_row(line) or ())
+        for records in self._blocks(1 << 20):
+            for _, record in records:
+                names |= dict.fromkeys(record or ())
             require_few_columns(file.name, len(names))
-            if {fold(name) for name in expected} <= {fold(name) for name in names}:
+            if all(are_within(expected, names)):
                 break
         self.columns = list(names)
 
-    def chunks(self) -> Iterator[Chunk]:
+    def _blocks(self, size: int) -> Iterator[NumberedRecords]:
+        """The records in about each `size` bytes."""
         first_line = 1
-        step = rows_a_chunk(len(self.columns))
-        for block in line_blocks(self._file, self._encoding):
+        for block in line_blocks(self._file, self._encoding, size):
             texts = block.split("\n")[:-1]
-            for start in range(0, len(texts), step):
-                yield self._chunk(texts[start : start + step], first_line + start)
+            lines = enumerate(texts, first_line)
+            yield [(number, parse_line(text)) for number, text in lines if text.strip()]
             first_line += len(texts)
 
-    def _chunk(self, texts: list[str], first_line: int) -> Chunk:
-        rows = []
-        lines = []
-        unreadable = []
-        for number, text in enumerate(texts, first_line):
-            row = _parse_row(text)
-            if row is not None:
-                rows.append(row)
-                lines.append(number)
-            elif text.strip():
-                unreadable.append((number, "it is not one JSON object in valid text"))
-        columns = [[row.get(name) for row in rows] for name in self.columns]
-        table = text_table(self.columns, columns)
-        return Chunk(table, self._file.name, np.array(lines, np.int64), unreadable)
+    def chunks(self) -> Iterator[Chunk]:
+        step = rows_a_chunk(len(self.columns))
+        for records in self._blocks(BLOCK_BYTES):
+            for start in range(0, len(records), step):
+                yield self._chunk(records[start : start + step])
+
+    def _chunk(self, records: NumberedRecords) -> Chunk:
+        rows = [record for _, record in records if record is not None]
+        lines = [number for number, record in records if record is not None]
+        reason = "it is not one JSON object in valid text"
+        unreadable = [(number, reason) for number, record in records if record is None]
+        table = text_table(self.columns, [[row.get(name) for row in rows] for name in self.columns])
+        return Chunk(table, self._file.name, np.array(lines, np.int64), unreadable, self._unit)
+
+
+def columns_behind(path: str) -> set[str]:
+    """The folded names of the columns that it could be, or be a dotted path into."""
+    path = fold(path)
+    return {path, *(path[: step.start()] for step in re.finditer(r"\.|\[]", path))}
+
+
+def are_within(paths: Iterable[str], columns: Iterable[str]) -> list[bool]:
+    folded = set(map(fold, columns))
+    return [not folded.isdisjoint(columns_behind(path)) for path in paths]

@@ -3,15 +3,16 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
 
 from recommender.errors import InputError, quoted, suggest
 from training.read.datafile import DataFile
+from training.read.local import LocalFile
+from training.read.objects import SCHEME, list_objects, object_path
+from training.read.patterns import NoMatchError, is_clutter
 
-_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 MAX_PATH_PARTS = 64
 
 
@@ -24,6 +25,8 @@ class DataRoot:
     confined: bool = False
     private: Path | None = None
     """The state folder. Where the root holds it, it is no part of the root."""
+    allowed_urls: tuple[str, ...] = ()
+    """The prefixes in object storage that a confined root reaches."""
 
     def inside(self, path: Path, given: str, key: str) -> Path:
         """The path with its links followed, if it may be used. Errors name it as `given`."""
@@ -46,23 +49,32 @@ class DataRoot:
             return False  # a root below the state folder holds none of its state
         return real.is_relative_to(self.private)
 
-    def files(self, patterns: Sequence[str], key: str) -> list[DataFile]:
-        """`key` is where the job file gives these patterns."""
-        by_path: dict[Path, DataFile] = {}
-        for pattern in patterns:
-            # The one place that will open URLs.
-            if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", pattern):
-                raise InputError(f"{quoted(pattern)} is a URL. Download the data first.", key)
-            try:
-                files = list(self._expand(pattern, key))
-            except OSError as error:
-                raise InputError(f"cannot read {quoted(pattern)}: {error.strerror}.", key) from None
-            except RecursionError:  # `**` has met a tree of folders without end
-                raise InputError(f"{quoted(pattern)} reaches too many folders deep.", key) from None
+    def files(self, pattern: str, key: str) -> list[DataFile]:
+        """`key` is where the job file gives this pattern."""
+        if pattern.startswith(SCHEME):
+            self._require_allowed(pattern, key)
+            files = list_objects(pattern, key)
             if not files:
-                raise InputError(f"no file matches {quoted(pattern)}.{self._hint(pattern)}", key)
-            by_path |= {file.path: file for file in files}
-        return list(by_path.values())
+                raise NoMatchError(f"no object matches {quoted(pattern)}.", key)
+            return files
+        refuse_other_urls(pattern, key)
+        try:
+            files = list(self._expand(pattern, key))
+        except OSError as error:
+            raise InputError(f"cannot read {quoted(pattern)}: {error.strerror}.", key) from None
+        except RecursionError:  # `**` has met a tree of folders without end
+            raise InputError(f"{quoted(pattern)} reaches too many folders deep.", key) from None
+        if not files:
+            raise NoMatchError(f"no file matches {quoted(pattern)}.{self._hint(pattern)}", key)
+        return files
+
+    def _require_allowed(self, url: str, key: str) -> None:
+        """A prefix ends at a folder's edge, so `s3://shop` does not allow `s3://shop-secrets`."""
+        path = object_path(url, key) + "/"
+        prefixes = tuple(object_path(prefix, key) + "/" for prefix in self.allowed_urls)
+        if self.confined and not path.startswith(prefixes):
+            message = f"{quoted(url)} is under no prefix that the server has in `--allow-url`."
+            raise InputError(message, key)
 
     def _expand(self, pattern: str, key: str) -> Iterator[DataFile]:
         if "\\" in pattern and not (self.folder / pattern).exists():
@@ -73,11 +85,11 @@ class DataRoot:
         names = [pattern]
         if not (self.folder / pattern).exists():
             matches = glob.glob(pattern, root_dir=self.folder, recursive=True)
-            names = sorted(name for name in matches if not _is_clutter(os.path.basename(name)))
+            names = sorted(name for name in matches if not is_clutter(os.path.basename(name)))
         for name in names:
             for path in self._walk(Path(name), pattern, key, frozenset()):
                 real = self.inside(self.folder / path, pattern, key)
-                yield DataFile(real, str(path), _hive_partitions(path))
+                yield LocalFile.at(real, str(path))
 
     def _walk(self, name: Path, given: str, key: str, above: frozenset[Path]) -> Iterator[Path]:
         """The files at or below `name`. The folders `above` it end any cycle of links."""
@@ -86,7 +98,7 @@ class DataRoot:
             yield name
         elif real.is_dir() and real not in above:
             for entry in sorted(os.listdir(real)):
-                if not _is_clutter(entry):
+                if not is_clutter(entry):
                     yield from self._walk(name / entry, given, key, above | {real})
 
     def _hint(self, pattern: str) -> str:
@@ -101,21 +113,17 @@ class DataRoot:
         return f" {hint}" if hint.endswith("?") else ""
 
 
-def _hive_partitions(path: Path) -> dict[str, str | None]:
-    """The columns that folders such as `day=2024-01-31` give to the files in them."""
-    partitions = {}
-    for folder in path.parent.parts:
-        if "=" in folder[1:]:
-            column, value = folder.split("=", 1)
-            partitions[column] = None if value == _NO_PARTITION else unquote(value)
-    return partitions
-
-
 def _is_hidden(name: str) -> bool:
     """Kubernetes links each visible file of a volume into a folder that starts with `..`."""
     return name.startswith(".") and not name.startswith("..")
 
 
-def _is_clutter(name: str) -> bool:
-    """Markers, checksums and editors' leftovers, which lie beside data but hold none."""
-    return name.startswith((".", "_", "~$")) or name.casefold() in ("thumbs.db", "desktop.ini")
+def refuse_other_urls(pattern: str, key: str) -> None:
+    """The URL is not quoted, since it may hold a password or a signature."""
+    scheme = re.match(r"[A-Za-z][A-Za-z0-9+.-]{1,30}://", pattern)
+    if scheme is None:
+        return
+    advice = "Download the data first, or name an s3:// address."
+    if scheme[0].startswith(("postgres", "sqlite")):
+        advice = "Write `{sql: ..., connection: NAME}`, with the URL in SHARDREC_CONNECTION_NAME."
+    raise InputError(f"is a URL that starts with {scheme[0]}. {advice}", key)

@@ -1,49 +1,21 @@
-"""A file's bytes as blocks of whole lines, whatever its compression, encoding and line ends."""
+"""A file's bytes as blocks of whole lines, whatever its encoding and line ends."""
 
 import codecs
 import re
 from collections.abc import Iterator
 from itertools import chain
 
-import pyarrow as pa
-
 from recommender.data.text_encoding import encoding_of, first_beyond_ascii
 from recommender.errors import InputError
+from training.read.compression import BLOCK_BYTES, raw_blocks
 from training.read.datafile import DataFile
 
-BLOCK_BYTES = 4 << 20
 _MAX_LINE = 64 << 20
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2"}
 # The encoding is judged by this much before and after the first byte that is not ASCII.
 _SAMPLE_BEFORE = 256
 _SAMPLE_AFTER = 1 << 16
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _REMEDY = "Name its encoding in `format.encoding`, or if it is not text, export it as CSV."
-
-
-def raw_blocks(file: DataFile, size: int = BLOCK_BYTES) -> Iterator[bytes]:
-    """Compression is told by content: a name may lie."""
-    try:
-        with file.open() as handle:
-            codec = _compression(handle.read(8))
-            listed_bytes = handle.get_stream(0, file.state.size)
-            with pa.input_stream(listed_bytes, compression=codec) as stream:
-                while True:
-                    block = stream.read(size)
-                    file.confirm(handle)
-                    if not block:
-                        return
-                    yield block
-    except OSError as error:
-        reason = error.strerror or "it is damaged or cut short"
-        raise InputError(f"Cannot read {file.name}: {reason}.") from None
-
-
-def _compression(first_bytes: bytes) -> str | None:
-    for magic, codec in _COMPRESSIONS.items():
-        if first_bytes.startswith(magic):
-            return codec
-    return None
 
 
 def has_undecodable_bytes(text: str) -> bool:
@@ -59,7 +31,7 @@ def line_blocks(file: DataFile, encoding: str | None, size: int = BLOCK_BYTES) -
     """Each block ends in a line feed, which is also what every other line end has become."""
     rest = ""
     is_at_start = True
-    for text in _text_blocks(file, encoding, size):
+    for text in text_blocks(file, encoding, size):
         if is_at_start and text:
             text = text.removeprefix("\ufeff")
             is_at_start = False
@@ -76,7 +48,7 @@ def line_blocks(file: DataFile, encoding: str | None, size: int = BLOCK_BYTES) -
         yield last_line + "\n"
 
 
-def _text_blocks(file: DataFile, encoding: str | None, size: int) -> Iterator[str]:
+def text_blocks(file: DataFile, encoding: str | None, size: int) -> Iterator[str]:
     """The first accent may come after gigabytes, so the encoding is settled only when one does."""
     blocks = raw_blocks(file, size)
     first_block = next(blocks, b"")

@@ -1,12 +1,27 @@
 """Finds how each time column is written. One late value, such as the 13th, may decide it."""
 
+import re
 from collections.abc import Collection, Iterable
+from statistics import median
 
 import pyarrow.compute as pc
 
-from recommender.data.values import AmbiguousTimeError, parse_time, time_form
+from recommender.data.values import (
+    EPOCH_MOMENTS,
+    ISO_MOMENTS,
+    AmbiguousTimeError,
+    compact_forms,
+    is_zero,
+    parse_time,
+    time_form,
+)
 from recommender.errors import InputError, quoted
 from training.read.chunk import Chunk
+
+_VALUES_POLLED = 500
+_NUMBER = re.compile(r"-?\d+(\.\d*)?")
+_YEAR_MONTH_DAY = "%Y%m%d"
+_LEAST_MOMENT = 1e8  # 1973. Smaller numbers count from some start of their own, which may be 0.
 
 
 def time_formats(
@@ -22,7 +37,7 @@ def time_formats(
         for name in undecided & set(chunk.table.column_names):
             distinct = chunk.table[name].unique().to_pylist()
             values = [value for value in distinct if value and value.strip()]
-            form = _proven_format(values)
+            form = proven_format(values)
             if form:
                 formats[name] = form
                 undecided.remove(name)
@@ -32,6 +47,7 @@ def time_formats(
                     ambiguities[name] = ambiguity
                 # Only ISO dates end the search. 01/01/2024 is not ambiguous, but the next day is.
                 elif _has_iso_dates(values):
+                    formats[name] = ISO_MOMENTS
                     undecided.remove(name)
         if not undecided:
             break
@@ -42,10 +58,19 @@ def time_formats(
     return defaults | formats
 
 
-def _proven_format(values: list[str]) -> str | None:
-    for value in values:
-        form = time_form(value.strip())
-        if form:
+def proven_format(values: list[str]) -> str | None:
+    """Most of the values decide between dates and numbers, so that a stray one does not."""
+    values = [value.strip() for value in values if not is_zero(value.strip())]
+    first = values[:_VALUES_POLLED]
+    compact = [forms for forms in map(compact_forms, first) if forms]
+    if 2 * len(compact) > len(first):
+        return _YEAR_MONTH_DAY if [_YEAR_MONTH_DAY] in compact else None
+    numbers = [abs(float(value)) for value in first if _NUMBER.fullmatch(value)]
+    are_numbers = 2 * len(numbers) >= len(first)
+    for form in map(time_form, values):
+        if form == "epoch" and are_numbers:
+            return EPOCH_MOMENTS if numbers and median(numbers) > _LEAST_MOMENT else form
+        if form and form != "epoch":
             return form
     return None
 

@@ -19,8 +19,8 @@ from training.prepare.chunk_encoder import ChunkEncoder, EncodedChunk
 from training.prepare.inputs import named_columns, time_columns
 from training.prepare.later_files import open_for_version, with_time_formats
 from training.read.chunk import Chunk
-from training.read.paths import DataRoot
 from training.read.source import FileSource
+from training.read.staging import Staging
 
 _MOSTLY = 0.5
 
@@ -47,7 +47,7 @@ class StoredVersion:
 class LaterFiles:
     """Opening them reads no more than headers, and refuses what those show to be wrong."""
 
-    def __init__(self, versions: list[StoredVersion], root: DataRoot, path: str) -> None:
+    def __init__(self, versions: list[StoredVersion], staging: Staging, path: str) -> None:
         first = versions[0]
         for other in versions[1:]:
             if _roles(other.schema) != _roles(first.schema):
@@ -60,13 +60,7 @@ class LaterFiles:
         self._spec = first.spec
         self._schema = first.schema
         needed = _logged_columns(first)
-        opened = (
-            open_for_version(file, first.spec, first.schema, needed)
-            for file in root.files([path], "path")
-        )
-        self.sources = [source for source in opened if source.columns]
-        if not self.sources:
-            raise InputError(f"{quoted(path)} is empty.", "path")
+        self.sources = open_for_version(staging, path, "path", first.spec, first.schema, needed)
         for source in self.sources:
             self._require_roles(source, needed)
 

@@ -10,17 +10,17 @@ from training.evaluate.later.labelled import evaluate_labelled
 from training.evaluate.later.rows import LaterFiles, StoredVersion
 from training.evaluate.metrics import Evaluation
 from training.evaluate.report import NOISE
-from training.read.paths import DataRoot
+from training.read.staging import Staging
 
 _LEAST_CASES = 30
 
 
 def evaluate_later(
-    folders: list[Path], root: DataRoot, path: str, scratch: Path
+    folders: list[Path], staging: Staging, path: str, scratch: Path
 ) -> LaterEvaluation:
     """Each version is as it is stored: its live data would hold the very rows that judge it."""
     versions = list(map(StoredVersion.read, folders))
-    files = LaterFiles(versions, root, path)
+    files = LaterFiles(versions, staging, path)
     models = []
     for version in versions:
         version.manifest.verify(version.folder)

@@ -1,0 +1,44 @@
+"""How much of a label one column explains by itself."""
+
+import numpy as np
+
+LEAK_R_SQUARED = 0.97
+_LEAST_ROWS = 40
+_LEAST_ROWS_OFF_THE_MODE = 5
+
+
+def explained_variance(values: np.ndarray, labels: np.ndarray, is_ordered: bool) -> float:
+    """The R squared of the best of a few one-column models, on rows that it was not fitted to.
+
+    `values` and `labels` are float64 [rows], and NaN is a missing value. The models are target
+    encodings: by value, by whether it is missing, and for numbers by quantile and by one threshold.
+    """
+    values = values[np.isfinite(labels)]
+    labels = labels[np.isfinite(labels)]
+    if len(labels) < _LEAST_ROWS or (labels != np.median(labels)).sum() < _LEAST_ROWS_OFF_THE_MODE:
+        return 0.0
+    is_missing = np.isnan(values)
+    _, ranks, counts = np.unique(values, return_inverse=True, return_counts=True)
+    groupings = [ranks, is_missing.astype(np.int64)]
+    if is_ordered:
+        mid_ranks = (counts.cumsum() - counts / 2) / len(values)
+        bins = (mid_ranks * min(256, len(values) // 10)).astype(np.int64)
+        groupings.append(np.where(is_missing, 0, 1 + bins[ranks]))
+        groupings.append((ranks > _best_threshold(ranks, labels)).astype(np.int64))
+    return max(_leave_one_out_r_squared(groups, labels) for groups in groupings)
+
+
+def _best_threshold(ranks: np.ndarray, labels: np.ndarray) -> int:
+    """That of a regression stump."""
+    counts_below = np.bincount(ranks).cumsum()
+    sums_below = np.bincount(ranks, labels - labels.mean()).cumsum()
+    sizes = np.maximum(counts_below * (len(labels) - counts_below), 1)
+    return int(np.argmax(sums_below**2 / sizes))
+
+
+def _leave_one_out_r_squared(groups: np.ndarray, labels: np.ndarray) -> float:
+    """Each row is predicted by the mean of the others in its group, or if it is alone, of all."""
+    others = np.bincount(groups)[groups] - 1
+    sums_of_others = np.bincount(groups, labels)[groups] - labels
+    predictions = np.where(others, sums_of_others / np.maximum(others, 1), labels.mean())
+    return float(1 - np.mean((labels - predictions) ** 2) / labels.var())

@@ -1,0 +1,58 @@
+"""What a job saw in its data. These names are public: none may be renamed or removed."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Finding(BaseModel):
+    """Its fields' docstrings go into the OpenAPI document."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class DroppedRows(Finding):
+    """Rows of the log that were not used. Each counts under the first reason that applies."""
+
+    reason: str
+    rows: int
+
+
+class JoinMatch(Finding):
+    """How the log's keys fared in one side table."""
+
+    key: str
+    rows: int
+    """The rows in use that have a value for the key."""
+    matched: int
+    match_rate: float | None
+    unmatched_key: str | None
+    """One that the log has and the table lacks."""
+    unused_key: str | None
+    """If so, one that the table has and the log lacks."""
+
+
+class DominantId(Finding):
+    """A user or an item that has far more rows than any other."""
+
+    column: str
+    id: str
+    share: float
+
+
+class LabelLeak(Finding):
+    """A feature that alone all but predicts the label."""
+
+    feature: str
+    explained: float
+    """The share of the label's variance, on rows that were left out in turn."""
+
+
+class DataChecks(Finding):
+    """What is suspicious here is also put into words in the result's `notes`."""
+
+    dropped: list[DroppedRows] = []
+    joins: list[JoinMatch] = []
+    """In the order of `data.joins`."""
+    dominant_ids: list[DominantId] = []
+    leaks: list[LabelLeak] = []
+    strangers: float | None = None
+    """The share of the validation users who have no earlier row. None without such users."""

@@ -1,0 +1,265 @@
+"""Drafts what a row is: when it happened, in which basket, of what type, and whether it counts."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from recommender.data.values import AmbiguousTimeError
+from recommender.errors import percent
+from training.draft import names
+from training.draft.columns import ColumnProfile
+from training.draft.document import Draft
+from training.draft.missing import placeholder_ids
+from training.draft.roles import Columns, Roles, describes, is_scale, ratings, without_role
+from training.draft.sample import DataSample
+
+_MOST_EVENT_TYPES = 50
+_MOST_LISTED_VALUES = 100
+_MOST_BLANK_TIMES = 0.05
+_LEAST_REPEATS = 0.1
+# The first pattern that a type's name has gives its weight. None drops its rows.
+_EVENT_WEIGHTS: dict[str, float | None] = {
+    "remov|return|refund|cancel|dislike|unlike|thumbs?.?down|hide|skip": 0,
+    "impress|shown|expos|view.item.list|list.viewed": None,
+    "checkout|payment|shipping": 5,
+    "cart|basket|bag|wish|fav|like|save|share|bookmark|follow|comment|thumbs?.?up": 3,
+    "purchas|buy|bought|order|transaction|sale|paid|conver|subscri|book": 10,
+    "view|click|pv|detail|visit|play|watch|listen|read|select": 1,
+}
+
+
+class EventDrafter:
+    """Adds to `roles` and the draft. `is_kept` follows the filters that it drafts."""
+
+    def __init__(self, sample: DataSample, columns: Columns, roles: Roles, draft: Draft) -> None:
+        self._sample = sample
+        self._columns = columns
+        self._roles = roles
+        self._draft = draft
+        self.is_kept = np.ones(sample.rows, bool)
+        self._moments: np.ndarray | None = None
+        """float64 [rows]: the time or the position."""
+
+    def for_labelled_rows(self) -> None:
+        label = self._columns[self._roles["label"]]
+        if label.blank_share:
+            self._exclude(label, [None], "some rows have no label")
+        self._time()
+        self._split_unless_by_time("random")
+
+    def for_interactions(self) -> None:
+        for role in ("user", "item"):
+            column = self._columns[self._roles[role]]
+            self.is_kept &= column.codes >= 0
+            placeholders = placeholder_ids(column)
+            if placeholders:
+                self._exclude(column, placeholders, f"a stand-in for any unknown {role}")
+        self._returns()
+        self._time()
+        self._basket()
+        if "time" not in self._roles:
+            self._order()
+        if not self._event_types():
+            self._ratings()
+        self._weight()
+        self._repeats()
+        if self._users_are_people():  # a job judges each new session on its own earlier events
+            self._split_unless_by_time("last")
+
+    def _free(self) -> list[ColumnProfile]:
+        """The columns that have no role yet, in the rows that are kept so far."""
+        return [column.where(self.is_kept) for column in without_role(self._columns, self._roles)]
+
+    def _named(self, usual: list[str], loosely: bool = False) -> list[ColumnProfile]:
+        named = names.named_like(without_role(self._columns, self._roles), usual, loosely)
+        return [column.where(self.is_kept) for column in named]
+
+    def _kept(self, role: str) -> ColumnProfile:
+        return self._columns[self._roles[role]].where(self.is_kept)
+
+    def _is_about_one_event(self, column: ColumnProfile) -> bool:
+        """Not a fact about the item, as its release date is, or about a person."""
+        if "item" in self._roles and describes(column, self._kept("item")):
+            return False
+        # A session or an order has one date.
+        return not (self._users_are_people() and describes(column, self._kept("user")))
+
+    def _users_are_people(self) -> bool:
+        users = [self._columns[self._roles["user"]]] if "user" in self._roles else []
+        return bool(names.named_like(users, names.PEOPLE, loosely=True))
+
+    def _exclude(self, column: ColumnProfile, values: list[Any], why: str) -> None:
+        self._draft.append("filter", {"column": column.name, "not_in": values}, why, "data")
+        whole = self._columns[column.name]
+        self.is_kept &= ~whole.is_among(values)
+        if None in values:
+            self.is_kept &= whole.codes >= 0
+
+    def _returns(self) -> None:
+        for column in self._named(names.QUANTITIES, loosely=True)[:1]:
+            if column.numbers is None or not column.numbers.min(initial=0) < 0:
+                return
+            why = f"{percent(column.counts[column.numbers < 0].sum() / len(column.codes))} of the "
+            why += "rows have a negative quantity, and look like returns"
+            if column.blank_share:  # which no bound lets pass
+                negative = np.array(column.values, object)[column.numbers < 0].tolist()
+                return self._exclude(column, negative[:_MOST_LISTED_VALUES], why)
+            # Where many rows have none, as views do, 0 is no mistake.
+            has_zeros = column.counts[column.numbers == 0].sum() > 0.05 * len(column.codes)
+            least = 0 if has_zeros or (column.numbers % 1).any() else 1
+            self._draft.append("filter", {"column": column.name, "at_least": least}, why, "data")
+            whole = self._columns[column.name]
+            if whole.numbers is not None:
+                self.is_kept &= whole.per_row(whole.numbers) >= least
+
+    def _time(self) -> None:
+        """Of several columns of times, the first that has the finest steps."""
+        times = [column for column in self._free() if column.type == "time"]
+        times = [column for column in times if column.blank_share <= _MOST_BLANK_TIMES]
+        times = [column for column in times if len(column.values) > 1]
+        times = [column for column in times if self._is_about_one_event(column)]
+        finest = max((len(column.values) for column in times), default=0)
+        for column in [column for column in times if 2 * len(column.values) >= finest][:1]:
+            problem = time_problem(column)
+            if problem:
+                return self._draft.leave_out("time", column.name, problem)
+            no_times = np.array(column.values, object)[np.isnan(column.seconds)].tolist()
+            if len(no_times) > _MOST_LISTED_VALUES:
+                return self._draft.leave_out("time", column.name, "many values are not times")
+            moments = np.full(len(self.is_kept), np.nan)
+            moments[self.is_kept] = column.per_row(column.seconds)
+            self._moments = moments
+            if no_times or column.blank_share:
+                self._exclude(column, [None, *no_times], "some rows have no time")
+            self._roles["time"] = column.name
+            pattern = column.time_pattern
+            self._draft.set(
+                "time", {"column": column.name, "format": pattern} if pattern else column.name
+            )
+
+    def _basket(self) -> None:
+        user = self._kept("user")
+        for column in self._named([*names.ORDERS, *names.SESSIONS], loosely=True):
+            groups_rows = len(column.values) > 1 and column.counts.mean() > 1.1
+            is_finer = len(column.values) > len(user.values)
+            if (
+                groups_rows
+                and is_finer
+                and column.blank_share < 0.5
+                and user.is_determined_by(column)
+            ):
+                self._roles["basket"] = column.name
+                return self._draft.set("basket", column.name)
+
+    def _order(self) -> None:
+        for column in self._named(names.POSITIONS):
+            if column.numbers is None or column.blank_share or len(column.values) < 2:
+                continue
+            # A place in the basket would interleave a user's baskets.
+            if "basket" in self._roles and not column.is_determined_by(self._kept("basket")):
+                continue
+            if self._is_about_one_event(column):
+                self._moments = np.full(len(self.is_kept), np.nan)
+                self._moments[self.is_kept] = column.per_row(column.numbers)
+                self._roles["order"] = column.name
+                return self._draft.set("order", column.name)
+
+    def _event_types(self) -> bool:
+        for column in self._named(names.EVENTS):
+            if not 1 < len(column.values) <= _MOST_EVENT_TYPES or not self._is_about_one_event(
+                column
+            ):
+                continue
+            known = {value: _known_weights(value) for value in sorted(column.values)}
+            if names.words(column.name) == ["type"] and not any(known.values()):
+                continue  # it may be the type of anything
+            weights = {value: (found or [1])[0] for value, found in known.items()}
+            shown = [value for value, weight in weights.items() if weight is None]
+            weights = {value: weight for value, weight in weights.items() if weight is not None}
+            if not any(weights.values()):
+                continue
+            if shown:
+                self._exclude(column, shown, "being shown an item is not choosing it")
+            self._keep_only(column, list(weights))
+            self._roles["event"] = column.name
+            why = "guessed from the names. A weight of 0 marks the item as seen, and not as liked"
+            self._draft.set("event", {"column": column.name, "weights": weights}, why)
+            return True
+        return False
+
+    def _keep_only(self, column: ColumnProfile, types: list[str]) -> None:
+        """A type that has no weight would stop the job."""
+        if column.blank_share or not self._sample.is_whole:
+            why = "other types, or none, would need a weight"
+            self._draft.append("filter", {"column": column.name, "in": types}, why, "data")
+            self.is_kept &= self._columns[column.name].is_among(types)
+
+    def _ratings(self) -> None:
+        """A filter would drop a low rating, and its item could then be recommended to that user."""
+        for column in ratings(self._free()):
+            if not is_scale(column) or column.blank_share or not self._is_about_one_event(column):
+                continue
+            assert column.numbers is not None
+            middle = (column.numbers.min() + column.numbers.max()) / 2
+            weights = {
+                column.values[place]: int(column.numbers[place] >= middle)
+                for place in np.argsort(column.numbers)
+            }
+            self._keep_only(column, list(weights))
+            self._roles["event"] = column.name
+            why = "a weight of 0 marks the item as seen, and not as liked"
+            return self._draft.set("event", {"column": column.name, "weights": weights}, why)
+
+    def _weight(self) -> None:
+        for column in self._named(names.COUNTS):
+            counts = column.numbers
+            if counts is None or len(counts) < 2 or column.blank_share or not (counts >= 0).all():
+                continue
+            if self._is_about_one_event(column):  # and not an item's weight in grams
+                self._roles["weight"] = column.name
+                weight = {"column": column.name, "transform": "log1p"}
+                return self._draft.set("weight", weight, "how much the user liked the item")
+
+    def _repeats(self) -> None:
+        """A view and then a purchase is no repeat, nor is a second line of one order."""
+        if self._moments is None or not self.is_kept.any():
+            return
+        what = [self._kept(role).codes for role in ("user", "item", "event") if role in self._roles]
+        when = self._moments[self.is_kept]
+        if "basket" in self._roles:
+            when = self._kept("basket").codes
+        share = 1 - _count_distinct(what) / _count_distinct([*what, when])
+        if share >= _LEAST_REPEATS:
+            why = f"in {percent(share)} of the events, a user comes back for an item"
+            self._draft.set("repeats", True, why)
+
+    def _split_unless_by_time(self, by: str) -> None:
+        if self._moments is None or not {"time", "user"} <= set(self._roles):
+            return
+        users = self._kept("user")
+        times = self._moments[self.is_kept]
+        is_late = times >= np.quantile(times, 0.9)
+        is_stranger = ~np.isin(np.unique(users.codes[is_late]), users.codes[~is_late])
+        if is_stranger.mean() > 0.5 and users.counts.mean() >= 2:
+            why = "the newest rows are mostly of new users, who would say little about the others"
+            self._draft.set("split", {"by": by}, why, "data")
+
+
+def _known_weights(event_type: str) -> list[float | None]:
+    return [w for pattern, w in _EVENT_WEIGHTS.items() if re.search(pattern, event_type.casefold())]
+
+
+def _count_distinct(columns: list[np.ndarray]) -> int:
+    """Of the rows that these arrays, each [rows], make."""
+    ordered = np.stack(columns)[:, np.lexsort(columns)]
+    return 1 + int(np.diff(ordered).any(axis=0).sum())
+
+
+def time_problem(column: ColumnProfile) -> str | None:
+    """Why a job could not read this column's times as it is."""
+    try:
+        _ = column.seconds
+    except AmbiguousTimeError as error:
+        return str(error)
+    return None

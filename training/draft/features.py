@@ -1,0 +1,111 @@
+"""Drafts a feature for each column, or says why it should not be one."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from recommender.data.leakage import LEAK_R_SQUARED
+from recommender.data.values import is_zero
+from training.draft import names
+from training.draft.columns import ColumnProfile
+from training.draft.document import Draft
+from training.draft.events import time_problem
+from training.draft.roles import Columns, DraftedLabel, Roles
+
+_TELLS_THE_RATING = 0.3  # of the label's variance
+
+
+def draft_log_features(
+    columns: Columns,
+    roles: Roles,
+    label: DraftedLabel | None,
+    absent: Collection[str],
+    draft: Draft,
+) -> None:
+    """`absent` are the columns that some of the files lack."""
+    item = columns[roles["item"]] if "item" in roles else None
+    for column in columns.values():
+        is_time_feature = label is not None and column.name == roles.get("time")
+        if column.name in roles.values() and not is_time_feature:
+            continue
+        options = _options(column)
+        reason = "some files lack it" if column.name in absent else _why_useless(column)
+        if label:
+            reason = reason or _why_unfair(column, label, item)
+        elif item:
+            reason = reason or _why_not_of_item(column, item)
+            options |= {} if reason else {"of": "item"}
+        _add(draft, column.name, options, reason)
+
+
+def draft_side_features(columns: Collection[ColumnProfile], draft: Draft) -> None:
+    for column in columns:
+        reason = _why_useless(column)
+        if column.type == "time":
+            reason = reason or "a time feature is only the hour and the weekday"
+        _add(draft, column.name, _options(column), reason)
+
+
+def _add(draft: Draft, name: str, options: dict[str, Any], reason: str | None) -> None:
+    value = options if len(options) > 1 else options["type"]
+    if reason:
+        draft.leave_out(name, value, reason, "features")
+    else:
+        draft.set(name, value, section="features")
+
+
+def _options(column: ColumnProfile) -> dict[str, Any]:
+    options = {"type": column.type}
+    if column.type == "ids" and column.separator not in (None, "|"):
+        return options | {"separator": column.separator}
+    if column.type == "time" and column.time_pattern:
+        return options | {"format": column.time_pattern}
+    return options
+
+
+def _why_useless(column: ColumnProfile) -> str | None:
+    if not column.values or (len(column.values) == 1 and not column.blank_share):
+        return "it is constant"
+    if column.holds_objects:
+        return "it holds objects, whose parts are named by dotted paths"
+    is_row_number = (
+        column.numbers is not None
+        and len(column.codes) == len(column.values) > 20
+        and (np.diff(column.numbers) == 1).all()
+    )
+    if (column.type == "id" and column.is_unique) or is_row_number:
+        return "it is unique per row"
+    if column.type == "time":
+        problem = time_problem(column)
+        if problem:
+            return problem
+        no_times = np.flatnonzero(np.isnan(column.seconds))
+        if not all(is_zero(column.values[place]) for place in no_times):
+            return "some of its values are not times"
+    return None
+
+
+def _why_unfair(
+    column: ColumnProfile, label: DraftedLabel, item: ColumnProfile | None
+) -> str | None:
+    """What comes with the outcome, or after it, is not known when a score is asked for."""
+    explained = column.explains(label.values)
+    if explained > LEAK_R_SQUARED:
+        return "it gives the label away"
+    if column.is_binary and names.named_like([column], names.OUTCOMES):
+        return "it is another outcome, and so not known beforehand"
+    if column.type == "text" and not (item and column.is_determined_by(item)):
+        is_review = bool(names.REVIEW_WORDS & set(names.words(column.name)))
+        is_rating = bool(set(names.RATINGS) & set(names.words(label.name)))
+        if is_review and (is_rating or explained > _TELLS_THE_RATING):
+            return "it is written with the rating, and tells it"
+    return None
+
+
+def _why_not_of_item(column: ColumnProfile, item: ColumnProfile) -> str | None:
+    if column.type == "time" or not column.is_determined_by(item):
+        return "it does not describe the item, so every request would have to send it"
+    if column.type == "id" and item.is_determined_by(column):
+        return "it only names the item"
+    return None

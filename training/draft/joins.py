@@ -1,0 +1,67 @@
+"""Drafts the joins of side tables, and the features that they bring."""
+
+from collections import Counter
+from typing import Any
+
+from recommender.data.frame import fold
+from recommender.errors import percent
+from training.draft.columns import ColumnProfile
+from training.draft.document import Draft
+from training.draft.features import draft_side_features
+from training.draft.keys import find_key
+from training.draft.missing import markers
+from training.draft.roles import Columns, Roles
+from training.draft.sample import DataSample
+
+
+class JoinDrafter:
+    """A table may hang on the log, or on a table before it."""
+
+    def __init__(self, log: Columns, roles: Roles, draft: Draft) -> None:
+        self._draft = draft
+        self._logged = set(map(fold, log))
+        ids = [roles[role] for role in ("item", "user") if role in roles]
+        others = [name for name in log if name not in roles.values() and log[name].type == "id"]
+        self._keys: list[ColumnProfile] = [log[name] for name in [*ids, *others]]
+        self._features: list[ColumnProfile] = []
+
+    def add(self, sample: DataSample) -> list[str]:
+        """Returns the messages of the bad rows that the job will meet in it."""
+        table = sample.table
+        missing = markers(sample.columns.values(), [])
+        columns = [column.without(missing) for column in sample.columns.values()]
+        join: dict[str, Any] = {"path": table.written_paths}
+        if table.made_up_names:
+            stem = table.short_name().replace("-", "_")
+            join["columns"] = [f"{stem}_{name}" for name in table.made_up_names]
+            columns = [ColumnProfile(f"{stem}_{c.name}", c.values, c.codes) for c in columns]
+        key = find_key(self._keys, columns, table.name)
+        if key is None:
+            self._draft.remark(f"{table.name} is left out: no column of it matches one of the log.")
+            return []
+
+        is_same = key.log.name == key.side.name
+        join["key"] = key.log.name if is_same else {key.log.name: key.side.name}
+        if table.format(missing):
+            join["format"] = table.format(missing)
+        if key.problem:
+            self._draft.append("joins", join, f"left out: {key.problem}", "data", is_used=False)
+            return []
+        if key.has_duplicates or not sample.is_whole:
+            join["duplicates"] = "last"
+        why = f"{percent(key.match_rate)} of the rows find their key"
+        self._draft.append("joins", join, why, "data")
+
+        new = [column for column in columns if column is not key.side]
+        new = [column for column in new if fold(column.name) not in self._logged]
+        self._keys += [column for column in new if column.type == "id"]
+        self._features += new
+        keyless = [f"{table.name} has a row with no key."] * int((key.side.codes < 0).sum())
+        return [*(row.message for row in sample.bad_rows), *keyless]
+
+    def draft_features(self) -> None:
+        tables_with = Counter(fold(column.name) for column in self._features)
+        shared = {c.name: c for c in self._features if tables_with[fold(c.name)] > 1}
+        draft_side_features([c for c in self._features if c.name not in shared], self._draft)
+        for name, column in shared.items():
+            self._draft.leave_out(name, column.type, "two side tables have it", "features")

@@ -1,0 +1,84 @@
+"""Finds the column by which a side table joins the log."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from recommender.data.frame import fold
+from recommender.errors import percent, quoted
+from training.draft import names
+from training.draft.columns import ColumnProfile
+
+_LEAST_DISTINCT = 0.9  # of a key's rows
+_LEAST_MATCHED_BY_NAME = 0.02
+_LEAST_MATCHED_BY_VALUE = 0.5
+
+
+@dataclass(frozen=True)
+class KeyCandidate:
+    """A column of the log, and one of the side table."""
+
+    log: ColumnProfile
+    side: ColumnProfile
+    has_one_name: bool
+    match_rate: float
+    """The share of the log's rows whose value the side table has."""
+    overlap: float
+    """The Jaccard index of the two sets of values."""
+
+    @property
+    def has_duplicates(self) -> bool:
+        return len(self.side.values) < self.side.counts.sum()
+
+    @property
+    def problem(self) -> str | None:
+        if len(self.side.values) < _LEAST_DISTINCT * self.side.counts.sum():
+            return f"it has many rows for each {quoted(self.side.name)}, and a join takes one"
+        least = _LEAST_MATCHED_BY_NAME if self.has_one_name else _LEAST_MATCHED_BY_VALUE
+        if self.match_rate < least:
+            return (
+                f"{percent(self.match_rate)} of the rows find their key. The log has "
+                f"{quoted(min(self.log.values))}, and the table {quoted(min(self.side.values))}"
+            )
+        return None
+
+
+def find_key(
+    log_columns: Iterable[ColumnProfile], side_columns: Iterable[ColumnProfile], table_name: str
+) -> KeyCandidate | None:
+    """Names count for most, because small whole numbers match in any two columns."""
+    logged = [(column, set(column.values)) for column in log_columns if len(column.values) > 1]
+    candidates = []
+    for side in side_columns:
+        side_values = set(side.values)
+        is_distinct = len(side_values) >= _LEAST_DISTINCT * side.counts.sum()
+        for log, log_values in logged if side_values else ():
+            has_one_name = _have_one_name(log, side, table_name)
+            if has_one_name or is_distinct:
+                shared = side_values & log_values
+                match_rate = float(log.is_among(shared).sum() / log.counts.sum()) if shared else 0.0
+                overlap = len(shared) / len(side_values | log_values)
+                candidates.append(KeyCandidate(log, side, has_one_name, match_rate, overlap))
+    candidates = [each for each in candidates if each.has_one_name or each.problem is None]
+    return max(
+        candidates,
+        key=lambda each: (
+            each.has_one_name and not each.has_duplicates,
+            each.problem is None,
+            each.has_one_name,
+            each.overlap,
+        ),
+        default=None,
+    )
+
+
+def _have_one_name(log: ColumnProfile, side: ColumnProfile, table_name: str) -> bool:
+    """`product_id` is also the `ProductID` of any table, and the `id` of `products.csv`."""
+    subject = "".join(names.words(log.name.rpartition(".")[2])).removesuffix("id")
+    side_subject = "".join(names.words(side.name)).removesuffix("id")
+    if "column" in (subject, side_subject):  # made-up names
+        return False
+    if fold(log.name) == fold(side.name) or (subject and subject == side_subject):
+        return True
+    table_words = names.words(PurePosixPath(table_name).name)
+    return not side_subject and subject in [word.removesuffix("s") for word in table_words]

@@ -1,0 +1,169 @@
+"""Finds the columns of the user, the item and the label, and from the label the task."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from recommender.data.frame import fold
+from recommender.data.values import parse_binary
+from recommender.errors import InputError, quoted, suggest
+from training.draft import names
+from training.draft.columns import ColumnProfile
+from training.draft.document import Draft
+
+MOST_RATING_VALUES = 21
+_MOST_COLUMNS_BY_POSITION = 5
+
+Columns = dict[str, ColumnProfile]
+Roles = dict[str, str]
+"""From a key of the job file, such as `user` or `time`, to its column's name."""
+
+
+def without_role(columns: Columns, roles: Roles) -> list[ColumnProfile]:
+    return [column for column in columns.values() if column.name not in roles.values()]
+
+
+def given_roles(columns: Columns, given: dict[str, str | None], flag: str) -> Roles:
+    """`flag` comes before a role's name in a message."""
+    by_folded_name = {fold(name): name for name in columns}
+    roles = {}
+    for role, name in given.items():
+        if name is None:
+            continue
+        if fold(name) not in by_folded_name:
+            message = f"there is no column {quoted(name)}. {suggest(name, columns)}"
+            raise InputError(message, f"{flag}{role}")
+        roles[role] = by_folded_name[fold(name)]
+    if len(set(roles.values())) < len(roles):
+        raise InputError(f"{flag}label, {flag}user and {flag}item must be different columns.")
+    return roles
+
+
+def possible_ids(columns: Columns, given: Roles) -> list[ColumnProfile]:
+    """The columns that could become the user or the item."""
+    usual = [*names.PEOPLE, *names.SESSIONS, *names.ORDERS, *names.ITEMS]
+    asked = [columns[given[role]] for role in ("user", "item") if role in given]
+    return [*asked, *names.named_like(columns.values(), usual, loosely=True)]
+
+
+def guess_roles(columns: Columns, given: Roles, is_headless: bool, draft: Draft) -> Roles:
+    roles = dict(given)
+    if is_headless and not given:
+        _by_position(columns, roles, draft)
+    if "item" not in roles:
+        items = _ids(without_role(columns, roles), names.ITEMS)
+        _assign_first(roles, "item", items)
+    if "label" not in roles and not ("user" in given and "item" in given):
+        _assign_first(roles, "label", _label_candidates(columns, roles, is_headless))
+    if "user" not in roles:
+        _assign_user(columns, roles, draft)
+    return roles
+
+
+def _ids(columns: Iterable[ColumnProfile], usual: list[str]) -> list[ColumnProfile]:
+    named = names.named_like(columns, usual, loosely=True)
+    return [
+        column
+        for column in named
+        if len(column.values) > 1 and not column.holds_objects and column.values[0][0] != "["
+    ]
+
+
+def _assign_first(roles: Roles, role: str, candidates: Iterable[ColumnProfile]) -> None:
+    for column in candidates:
+        if len(column.values) > 1:
+            roles[role] = column.name
+            return
+
+
+def _assign_user(columns: Columns, roles: Roles, draft: Draft) -> None:
+    """A person where most rows have one. Or else a session, or for retrieval an order."""
+    free = without_role(columns, roles)
+    people = _ids(free, names.PEOPLE)
+    stand_ins = _ids(free, names.SESSIONS)
+    if "label" not in roles:
+        stand_ins += _ids(free, names.ORDERS)
+    candidates = [*people, *stand_ins]
+    usable = [column for column in candidates if column.blank_share <= 0.5 and not column.is_unique]
+    _assign_first(roles, "user", [*usable, *candidates])
+    if people and roles["user"] != people[0].name:
+        draft.remark(
+            f"{quoted(roles['user'])} is the user, because {quoted(people[0].name)} is missing in "
+            "most rows, or never comes twice."
+        )
+
+
+def _by_position(columns: Columns, roles: Roles, draft: Draft) -> None:
+    """A narrow log without a header is by custom: user, item, and perhaps rating and time."""
+    if not 2 <= len(columns) <= _MOST_COLUMNS_BY_POSITION:
+        return
+    user, item, *others = columns.values()
+    for column in (user, item):
+        has_fractions = column.numbers is not None and (column.numbers % 1).any()
+        if len(column.values) <= 2 or has_fractions or column.type == "time":
+            return
+    roles |= {"user": user.name, "item": item.name}
+    _assign_first(roles, "label", [column for column in others[:1] if is_scale(column)])
+    draft.remark("With no header, the first two columns are taken for the user and the item.")
+
+
+def is_scale(column: ColumnProfile) -> bool:
+    numbers = column.numbers
+    return numbers is not None and 1 < len(numbers) <= MOST_RATING_VALUES and numbers.max() <= 10
+
+
+def ratings(columns: Iterable[ColumnProfile]) -> list[ColumnProfile]:
+    numeric = [column for column in columns if column.numbers is not None]
+    named = names.named_like(numeric, names.RATINGS)
+    return [*named, *(column for column in numeric if names.words(column.name)[-1:] == ["rating"])]
+
+
+def _label_candidates(columns: Columns, roles: Roles, is_headless: bool) -> list[ColumnProfile]:
+    free = without_role(columns, roles)
+    if is_headless:
+        # Files without a header have their label first or last.
+        ends = [*free[:1], *free[-1:]]
+        two_valued = [column for column in free[-1:] if len(column.values) == 2]
+        return [*(column for column in ends if column.is_binary), *two_valued]
+    outcomes = names.named_like(free, names.OUTCOMES)
+    outcomes = [column for column in outcomes if column.is_binary or column.numbers is not None]
+    rated = ratings(free)
+    if "item" in roles:  # an item's mean rating is no label
+        rated = [column for column in rated if not describes(column, columns[roles["item"]])]
+    return [*outcomes, *rated]
+
+
+def describes(column: ColumnProfile, item: ColumnProfile) -> bool:
+    """With enough repeats of items to be sure of it."""
+    return item.counts.mean() >= 2 and column.is_determined_by(item)
+
+
+@dataclass(frozen=True)
+class DraftedLabel:
+    """The label's column, and what a job makes of it."""
+
+    name: str
+    values: np.ndarray
+    """float64 [rows], and NaN where a row has no label."""
+
+
+def draft_label(column: ColumnProfile, flag: str, draft: Draft) -> DraftedLabel:
+    name = column.name
+    if column.is_binary:
+        draft.set("task", "binary")
+        draft.set("label", name)
+        return DraftedLabel(name, column.per_row([parse_binary(value) for value in column.values]))
+    if len(column.values) == 2:
+        rarer = int(np.argmin(column.counts))
+        draft.set("task", "binary")
+        draft.set("label", {"column": name, "in": [column.values[rarer]]}, "the rarer value")
+        return DraftedLabel(name, column.per_row([place == rarer for place in range(2)]))
+    if column.numbers is None or len(column.values) < 2:
+        message = f"{quoted(name)} must hold two values, or numbers that vary."
+        raise InputError(message, f"{flag}label")
+    labels = column.per_row(column.numbers)
+    draft.set("task", "regression")
+    hint = f"or, with `task: binary`, a condition such as `at_least: {np.nanmedian(labels):g}`"
+    draft.set("label", name, hint)
+    return DraftedLabel(name, labels)

@@ -1,0 +1,110 @@
+"""Unpacks zip and tar archives. Members get numbered files, so no name in one becomes a path."""
+
+import lzma
+import re
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from recommender.errors import InputError, quoted, suggest
+from recommender.files import is_disk_full
+from training.read.compression import (
+    BLOCK_BYTES,
+    decompressed,
+    first_bytes,
+    require_modest_expansion,
+)
+from training.read.datafile import DataFile
+from training.read.local import LocalFile
+from training.read.patterns import NoMatchError, selects
+
+MAX_MEMBERS = 100_000
+DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, ValueError)
+_PAPERS = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Member:
+    """An entry of an archive. One that is no plain file, such as a link, cannot be opened."""
+
+    name: str
+    size: int
+    open: Callable[[], IO[bytes] | None] | None
+
+
+def is_zip(file: DataFile) -> bool:
+    return first_bytes(file).startswith((b"PK\x03\x04", b"PK\x05\x06"))
+
+
+def is_archive(file: DataFile) -> bool:
+    return is_zip(file) or first_bytes(file)[257:263] in (b"ustar\x00", b"ustar ")
+
+
+def unpack(archive: DataFile, pattern: str, folder: Path) -> list[DataFile]:
+    """The members that `pattern` names, or with an empty one all that may hold data."""
+    members = _zip_members(archive) if is_zip(archive) else _tar_members(archive)
+    names: list[str] = []
+    files: list[DataFile] = []
+    expanded_bytes = 0
+    try:
+        with closing(members):
+            for number, member in enumerate(members):
+                if number >= MAX_MEMBERS:
+                    raise InputError(f"{archive.name} has more than {MAX_MEMBERS:,} members.")
+                expanded_bytes += member.size
+                require_modest_expansion(archive, expanded_bytes)
+                path = PurePosixPath(member.name.replace("\\", "/").lstrip("/"))
+                if member.open is None or _PAPERS.fullmatch(path.name):
+                    continue
+                names.append(str(path))
+                if selects(pattern, str(path)):
+                    files.append(_copy(archive, member, str(path), folder / str(number)))
+    except (OSError, *DAMAGE) as error:
+        if is_disk_full(error):
+            raise
+        raise archive.damaged() from None
+    if pattern and not files:
+        raise NoMatchError(f"{archive.name} holds no {quoted(pattern)}. {suggest(pattern, names)}")
+    if not files:
+        raise InputError(f"{archive.name} holds no data file.")
+    return sorted(files, key=lambda file: file.name.split("/"))
+
+
+def _copy(archive: DataFile, member: _Member, name: str, target: Path) -> DataFile:
+    try:
+        source = member.open() if member.open else None
+    except RuntimeError:
+        raise InputError(
+            f"{archive.name} has a password, or a kind of compression that cannot be read. "
+            "Unpack it first."
+        ) from None
+    assert source is not None
+    with source, target.open("wb") as copy:
+        shutil.copyfileobj(source, copy, BLOCK_BYTES)
+    file = LocalFile.at(target, f"{archive.name}/{name}")
+    return replace(file, identity=(archive.identity, name))
+
+
+def _zip_members(archive: DataFile) -> Generator[_Member, None, None]:
+    """`zipfile` gives no more of a member than its stated size."""
+    with archive.open(BLOCK_BYTES) as stream, zipfile.ZipFile(stream) as zipped:
+        require_modest_expansion(archive, sum(info.file_size for info in zipped.infolist()))
+        for info in zipped.infolist():
+            opener = None if info.is_dir() else partial(zipped.open, info)
+            yield _Member(info.filename, info.file_size, opener)
+
+
+def _tar_members(archive: DataFile) -> Generator[_Member, None, None]:
+    with decompressed(archive) as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
+        for info in tar:
+            opener = partial(tar.extractfile, info) if info.isfile() else None
+            yield _Member(info.name, info.size, opener)
+        # `tarfile` takes a missing header for the end, but a decompressor notices the cut.
+        stream.read(BLOCK_BYTES)

@@ -1,0 +1,68 @@
+"""A file's bytes after decompression, and the limit on what an archive may expand to."""
+
+import lzma
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import pyarrow as pa
+
+from recommender.errors import InputError
+from training.read.datafile import DataFile
+
+BLOCK_BYTES = 4 << 20
+MAX_EXPANSION = 200
+ALWAYS_ALLOWED_BYTES = 256 << 20
+_START_BYTES = 512  # a tar file's first header
+_MAGIC = {
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "bz2": rb"BZh[1-9]1AY",
+    "xz": rb"\xfd7zXZ\x00",
+}
+
+
+def require_modest_expansion(file: DataFile, expanded_bytes: int) -> None:
+    if expanded_bytes > max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * file.size):
+        raise InputError(
+            f"{file.name} expands to more than {ALWAYS_ALLOWED_BYTES >> 20} MiB, and to more than "
+            f"{MAX_EXPANSION} times its size. If that is right, unpack it first."
+        )
+
+
+@contextmanager
+def decompressed(file: DataFile, read_ahead: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
+    """Compression is told by content: a name may lie."""
+    with file.open(max(read_ahead, 1 << 16)) as stream:
+        head = stream.read(8)
+        stream.seek(0)
+        codec = next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+        if codec is None:
+            yield stream
+        elif codec == "xz":  # which Arrow lacks
+            with lzma.open(stream) as expanded:
+                yield expanded
+        else:
+            with pa.input_stream(stream, compression=codec) as expanded:
+                yield expanded
+
+
+def raw_blocks(file: DataFile, size: int = BLOCK_BYTES) -> Iterator[bytes]:
+    total = 0
+    try:
+        with decompressed(file, size) as stream:
+            while block := stream.read(size):
+                total += len(block)
+                if isinstance(stream, lzma.LZMAFile):  # the first release took the others unlimited
+                    require_modest_expansion(file, total)
+                yield block
+    except (OSError, EOFError, lzma.LZMAError):
+        raise file.damaged() from None
+
+
+def first_bytes(file: DataFile) -> bytes:
+    """Enough to tell its format by."""
+    if file.start is None:
+        file.start = next(raw_blocks(file, _START_BYTES), b"")
+    return file.start

@@ -1,0 +1,177 @@
+"""Copies a query's rows from PostgreSQL or SQLite to an Arrow file, a batch at a time.
+
+A job reads its rows several times, and a database need not give them in one order twice. The copy
+also ends the transaction early, where a long one would hold up the database's vacuum.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import pyarrow as pa
+
+from recommender.config.job import Query
+from recommender.errors import InputError, ShardrecError, quoted, shortened
+from recommender.files import is_disk_full
+from training.read.chunk import require_few_columns
+
+_VARIABLE = "SHARDREC_CONNECTION_"
+_POSTGRESQL = re.compile(r"postgres(ql)?(\+\w+)?://")
+_SQLITE = "sqlite:///"
+_SQLITE_BATCH_ROWS = 1 << 15
+_SAMPLE_SECONDS = 120
+# A failure to connect is told in these words alone. The driver's can quote parts of the URL, and
+# in a malformed one any part may be the password.
+_CAUSES = {
+    "password": "the user or the password is wrong",
+    "pg_hba": "the server does not admit this user from here",
+    "does not exist": "the database or the user does not exist",
+    "refused": "nothing listens at its address",
+    "timeout": "its server does not answer",
+    "host name": "its host is not known",
+    "ssl": "TLS could not be agreed on",
+    "open": "its file cannot be opened",
+}
+
+
+class Snapshot:
+    """One read-only transaction. All of its queries see the database as it was at the first."""
+
+    def __init__(self, name: str, key: str, row_limit: int | None) -> None:
+        """With a `row_limit`, someone is waiting for the answer."""
+        from adbc_driver_manager import Error
+
+        self._name = name
+        self._row_limit = row_limit
+        variable = _VARIABLE + name.upper().replace("-", "_")
+        url = os.environ.get(variable, "").strip()
+        if not url:
+            raise InputError(f"the connection {quoted(name)} needs its URL in {variable}.", key)
+        self._is_sqlite = url.startswith(_SQLITE)
+        if not (self._is_sqlite or _POSTGRESQL.match(url)):
+            raise InputError(f"{variable} should start with postgresql:// or {_SQLITE}.", key)
+        try:
+            self._connection = _connect_sqlite(url) if self._is_sqlite else _connect_postgresql(url)
+        except Error as error:
+            causes = [cause for word, cause in _CAUSES.items() if word in str(error).lower()]
+            cause = causes[0] if causes else "its URL is malformed, or its server failed"
+            message = f"cannot connect to {quoted(name)}: {cause}. Check {variable}."
+            raise InputError(message, key) from None
+        if row_limit is not None and not self._is_sqlite:
+            _run(self._connection, f"SET statement_timeout = '{_SAMPLE_SECONDS}s'")
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def copy(self, query: Query, key: str, target: Path) -> None:
+        """Columns come as numbers or as text, in the form that a CSV export would have."""
+        from adbc_driver_manager import Error
+
+        # In brackets, on lines of its own, it can only be one query, whatever comment it ends in.
+        rows = f"(\n{_without_final_semicolon(query.sql)}\n)"
+        try:
+            with self._connection.cursor() as cursor:
+                cursor.execute(f"SELECT * FROM {rows} AS shardrec_rows LIMIT 0")
+                schema = cursor.fetch_arrow_table().schema
+                require_few_columns(f"The query of {key}", len(schema))
+                if self._is_sqlite:
+                    options = {"adbc.sqlite.query.batch_rows": _SQLITE_BATCH_ROWS}
+                    cursor.adbc_statement.set_options(**options)
+                cursor.execute(self._as_text(rows, schema))
+                _write(cursor.fetch_record_batch(), schema.names, target)
+        except (Error, pa.ArrowException) as error:
+            raise self._failure(error, key) from None
+        except OSError as error:
+            if is_disk_full(error):  # the driver's errors are OSErrors too
+                raise
+            raise self._failure(error, key) from None
+
+    def _as_text(self, rows: str, schema: pa.Schema) -> str:
+        """Columns go by number, so that no name of theirs has to be quoted."""
+        names = [f"c{number}" for number in range(len(schema))]
+        if self._is_sqlite:
+            values = [_sqlite_value(name) for name in names]
+        else:
+            values = list(map(_postgresql_value, names, schema.types))
+        limit = "" if self._row_limit is None else f" LIMIT {self._row_limit}"
+        return (
+            f"WITH shardrec_rows({', '.join(names)}) AS {rows} "
+            f"SELECT {', '.join(values)} FROM shardrec_rows{limit}"
+        )
+
+    def _failure(self, error: Exception, key: str) -> ShardrecError:
+        text = str(error)
+        if re.search(
+            "terminating connection|closed the connection|no connection|connection to", text
+        ):
+            return ShardrecError(f"The connection {quoted(self._name)} was lost during {key}.")
+        reason = re.search(r"(?:ERROR: +|query: (?!ERROR))(.*)", text)
+        line = (reason[1] if reason else text).strip().splitlines()[0]
+        return InputError(f"the query failed: {shortened(line.rstrip('.'), 300)}.", key)
+
+
+def _connect_postgresql(url: str) -> Any:
+    from adbc_driver_postgresql import dbapi
+
+    os.environ.setdefault("PGCONNECT_TIMEOUT", "10")
+    connection = dbapi.connect(_POSTGRESQL.sub("postgresql://", url, count=1), autocommit=True)
+    for statement in (
+        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
+        "SET DateStyle = ISO",
+        "SET client_encoding = UTF8",
+        # Or a scan would start where another is under way, and the rows' order would vary.
+        "SET synchronize_seqscans = off",
+    ):
+        _run(connection, statement)
+    return connection
+
+
+def _connect_sqlite(url: str) -> Any:
+    from adbc_driver_sqlite import dbapi
+
+    path = url.removeprefix(_SQLITE)
+    if not os.path.isabs(path):  # a job's process has another current folder than its command
+        raise InputError(
+            "A SQLite connection needs an absolute path, as in sqlite:////srv/shop.db."
+        )
+    return dbapi.connect(f"file:{quote(path)}?mode=ro")  # it begins a transaction
+
+
+def _run(connection: Any, statement: str) -> None:
+    with connection.cursor() as cursor:
+        cursor.execute(statement)
+
+
+def _without_final_semicolon(sql: str) -> str:
+    """Only comments may follow it."""
+    before, semicolon, after = sql.rpartition(";")
+    lines = [line.strip() for line in after.splitlines()]
+    is_final = semicolon and all(not line or line.startswith("--") for line in lines)
+    return before if is_final and "'" not in after else sql
+
+
+def _postgresql_value(name: str, kind: pa.DataType) -> str:
+    """The driver gives types that it does not know, such as uuid, in their binary form."""
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return name
+    if pa.types.is_list(kind):
+        return f"to_json({name})::text"
+    return f"{name}::text"
+
+
+def _sqlite_value(name: str) -> str:
+    """A column may mix types, and the driver fixes one from the first batch, even of nulls."""
+    return (
+        f"CASE typeof({name}) WHEN 'null' THEN '' WHEN 'blob' THEN lower(hex({name})) "
+        f"ELSE CAST({name} AS TEXT) END"
+    )
+
+
+def _write(batches: pa.RecordBatchReader, names: list[str], target: Path) -> None:
+    schema = pa.schema(zip(names, batches.schema.types, strict=True))
+    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    with pa.ipc.new_stream(str(target), schema, options=options) as writer:
+        for batch in batches:
+            writer.write_batch(batch.rename_columns(names))
