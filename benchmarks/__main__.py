@@ -16,6 +16,7 @@ from benchmarks import (
     scale,
     serving,
     shop_pages,
+    sources,
     speed,
 )
 from benchmarks.bench import Bench
@@ -36,6 +37,7 @@ ALL = {
         baskets.baskets,
         *(shop_pages.rules_cost, shop_pages.rules_cost_million, shop_pages.online),
         *(scale.large_tables, scale.long_log, scale.warm_start),
+        *(sources.same_model, sources.source_memory, sources.drafted_month, sources.drafted_others),
     )
 }
 

@@ -78,11 +78,13 @@ class CheckTotals:
             self.ids[name].absorb(hitters)
         self.leak_sample.absorb(other.leak_sample)
 
-    def require_matches(self, spec: JobSpec, sides: Sequence[SideTable]) -> None:
+    def require_matches(self, spec: JobSpec, sides: Sequence[SideTable], is_warm: bool) -> None:
         for number, table in enumerate(_joined_tables(spec, sides)):
             join = spec.data.joins[number]
             counter = self.joins[number]
-            counter.require_matches(join, counter.report(join, table), f"data.joins[{number}]")
+            counter.require_matches(
+                join, counter.report(join, table), f"data.joins[{number}]", is_warm
+            )
 
     def report(self, spec: JobSpec, schema: Schema, sides: Sequence[SideTable]) -> DataChecks:
         joins = [

@@ -61,12 +61,13 @@ class JoinCounter:
             unused_key=canonical_id(pc.min(unused).as_py()) if self.unmatched_key else None,
         )
 
-    def require_matches(self, join: Join, match: JoinMatch, field: str) -> None:
+    def require_matches(self, join: Join, match: JoinMatch, field: str, is_warm: bool) -> None:
+        """The rows of a warm start may rightly be those of new users or items alone."""
         if match.match_rate is None:
             return
         if join.min_match is None:
             is_empty = max(match.match_rate, self.is_used.mean()) < _NEXT_TO_NONE
-            if is_empty and match.rows >= _ROWS_TO_JUDGE_BY:
+            if is_empty and match.rows >= _ROWS_TO_JUDGE_BY and not is_warm:
                 advice = "Spell the keys alike, or set `min_match: 0` on this join to go on."
                 raise InputError(f"{match_text(match)} {advice}", field)
         elif match.match_rate < join.min_match:

@@ -115,7 +115,7 @@ class _LogPreparer:
         stats = self._scan(
             Scan(spec, schema, self.split, out, self.live.forgotten, is_refit, self._learnt_until)
         )
-        stats.checks.require_matches(spec, self.inferred.sides)
+        stats.checks.require_matches(spec, self.inferred.sides, is_warm=parent is not None)
         items = None
         if schema.has_catalogue:
             items = write_interactions(

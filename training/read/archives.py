@@ -11,7 +11,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Self
 
 from recommender.errors import InputError, quoted, suggest
 from recommender.files import is_disk_full
@@ -102,9 +102,24 @@ def _zip_members(archive: DataFile) -> Generator[_Member, None, None]:
 
 
 def _tar_members(archive: DataFile) -> Generator[_Member, None, None]:
-    with decompressed(archive) as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
+    with (
+        decompressed(archive) as stream,
+        tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader) as tar,
+    ):
         for info in tar:
             opener = partial(tar.extractfile, info) if info.isfile() else None
             yield _Member(info.name, info.size, opener)
-        # `tarfile` takes a missing header for the end, but a decompressor notices the cut.
-        stream.read(BLOCK_BYTES)
+        stream.read(BLOCK_BYTES)  # a decompressor checks its sum at the end
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """`tarfile` would take a header that is damaged or missing for the archive's end."""
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(error) from None

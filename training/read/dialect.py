@@ -74,12 +74,13 @@ def sniff(
         return dialect
 
     # Values of all kinds hold spaces, so they are a separator only where no other will do.
-    if has_one_column and not score.agreement:
+    space_score, spaced = trial(with_single_spaces(sample).split("\n")[:-1], " ")
+    is_table = space_score.splits_rows and space_score.regularity >= 0.9
+    has_header = not columns and space_score.agreement
+    if has_one_column and not score.agreement and not has_header:
         problem = layout_without_columns(lines[skipped:_SAMPLE_LINES])
         if problem:
             raise InputError(f"{file_name} {problem}")
-    space_score, spaced = trial(with_single_spaces(sample).split("\n")[:-1], " ")
-    is_table = space_score.splits_rows and space_score.regularity >= 0.9
     is_only_reading = has_one_column and not score.agreement and is_table
     if space_score.agreement > score.agreement or is_only_reading:
         return replace(spaced, has_runs_of_spaces=True)

@@ -22,6 +22,7 @@ _POSTGRESQL = re.compile(r"postgres(ql)?(\+\w+)?://")
 _SQLITE = "sqlite:///"
 _SQLITE_BATCH_ROWS = 1 << 15
 _SAMPLE_SECONDS = 120
+_TOKEN = re.compile(r"""(?P<comment>--[^\n]*|/\*.*?(\*/|$))|'[^']*'|"[^"]*"|\S""", re.DOTALL)
 # A failure to connect is told in these words alone. The driver's can quote parts of the URL, and
 # in a malformed one any part may be the password.
 _CAUSES = {
@@ -145,11 +146,9 @@ def _run(connection: Any, statement: str) -> None:
 
 
 def _without_final_semicolon(sql: str) -> str:
-    """Only comments may follow it."""
-    before, semicolon, after = sql.rpartition(";")
-    lines = [line.strip() for line in after.splitlines()]
-    is_final = semicolon and all(not line or line.startswith("--") for line in lines)
-    return before if is_final and "'" not in after else sql
+    """Only comments may follow it. Any other is left for the database to refuse."""
+    ends = [token.start() for token in _TOKEN.finditer(sql) if not token["comment"]]
+    return sql[: ends[-1]] if ends and sql[ends[-1]] == ";" else sql
 
 
 def _postgresql_value(name: str, kind: pa.DataType) -> str:
