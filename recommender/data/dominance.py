@@ -1,6 +1,7 @@
 """Tells an id that stands for many people or things, such as `NA` or `guest`, from a busy one."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 
 from recommender.data.values import BLANK_WORDS
 
@@ -17,6 +18,7 @@ PLACEHOLDERS = BLANK_WORDS | {
     "unknown",
     "00000000-0000-0000-0000-000000000000",
 }
+_ROUNDED = re.compile(r"\d([.,]\d{1,9})?[Ee]\+[1-3]\d")
 _LEAST_IDS = 5
 _LEAST_ROWS = 20
 
@@ -42,3 +44,8 @@ def dominant_ids(counts: Mapping[str, int], rows: int) -> list[str]:
         if counts[id] >= max(_LEAST_ROWS, least_share * rows, least_ratio * rival):
             dominant.append(id)
     return dominant
+
+
+def rounded_id(ids: Iterable[str]) -> str | None:
+    """One that a spreadsheet has saved as `4.00638E+12`, and so made equal to others."""
+    return min(filter(_ROUNDED.fullmatch, ids), default=None)

@@ -5,13 +5,40 @@ import numpy as np
 LEAK_R_SQUARED = 0.97
 _LEAST_ROWS = 40
 _LEAST_ROWS_OFF_THE_MODE = 5
+_ONE_SIDED_R_SQUARED = 0.5
+_ONE_SIDED_PURITY = 0.99
+_ONE_SIDED_ROWS = 20
+
+
+def leaked_variance(values: np.ndarray, labels: np.ndarray, is_ordered: bool) -> float | None:
+    """The `explained_variance` of a column that gives the label away. None for any other."""
+    explained = explained_variance(values, labels, is_ordered)
+    if explained > LEAK_R_SQUARED:
+        return explained
+    if explained > _ONE_SIDED_R_SQUARED and _comes_with_one_label(values, labels):
+        return explained
+    return None
+
+
+def _comes_with_one_label(values: np.ndarray, labels: np.ndarray) -> bool:
+    """As revenue does: blank or 0 as a rule, and of many values after most of the purchases."""
+    values = values[np.isfinite(labels)]
+    labels = labels[np.isfinite(labels)]
+    _, ranks, counts = np.unique(values, return_inverse=True, return_counts=True)
+    is_filled = ranks != np.argmax(counts)
+    if len(counts) <= 2 or is_filled.sum() < _ONE_SIDED_ROWS:
+        return False
+    outcome = np.median(labels[is_filled])
+    is_pure = (labels[is_filled] == outcome).mean() >= _ONE_SIDED_PURITY
+    return bool(is_pure and outcome != np.median(labels[~is_filled]))
 
 
 def explained_variance(values: np.ndarray, labels: np.ndarray, is_ordered: bool) -> float:
     """The R squared of the best of a few one-column models, on rows that it was not fitted to.
 
     `values` and `labels` are float64 [rows], and NaN is a missing value. The models are target
-    encodings: by value, by whether it is missing, and for numbers by quantile and by one threshold.
+    encodings: by value, by whether it is missing or the commonest, and for numbers by quantile
+    and by one threshold.
     """
     values = values[np.isfinite(labels)]
     labels = labels[np.isfinite(labels)]
@@ -19,7 +46,7 @@ def explained_variance(values: np.ndarray, labels: np.ndarray, is_ordered: bool)
         return 0.0
     is_missing = np.isnan(values)
     _, ranks, counts = np.unique(values, return_inverse=True, return_counts=True)
-    groupings = [ranks, is_missing.astype(np.int64)]
+    groupings = [ranks, is_missing.astype(np.int64), (ranks == np.argmax(counts)).astype(np.int64)]
     if is_ordered:
         mid_ranks = (counts.cumsum() - counts / 2) / len(values)
         bins = (mid_ranks * min(256, len(values) // 10)).astype(np.int64)

@@ -32,6 +32,7 @@ _WITH_COMMA = re.compile(
     rf"[-+]?(?:[1-9]\d{{0,2}}(?:[.{_GAPS}]\d{{3}})+(?:,\d*)?|\d*,\d+(?:[eE][-+]?\d+)?)"
 )
 _AMBIGUOUS_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234
+_CURRENCY = re.compile(r"^([-+]?)[$£¥₹€]\s?(?=[-.\d])|(?<=\d)\s?[$£¥₹€]$")
 # Groups: first number, separator, second number, third number, time of day.
 _DATE = re.compile(r"(\d{1,4})([-/.])(\d{1,2})\2(\d{1,4})(?:,?[ T]+(.+))?")
 # Groups: hour, minute, second, AM or PM, UTC offset.
@@ -50,6 +51,11 @@ _QUOTE = re.compile("['\"]")
 _UP_TO_QUOTE = {quote: re.compile(rf"(?:[^{quote}\\]|\\.)*+") for quote in "'\""}
 MAX_TIME_LENGTH = 200  # the patterns of dates and clocks are quadratic in runs of spaces
 _LAST_SECOND = 253402000000.0  # datetime ends with the year 9999
+
+
+def without_currency(text: str) -> str:
+    """A spreadsheet saves a price as it shows it: `$14.99`, or `14,99 €`."""
+    return _CURRENCY.sub(r"\1", text)
 
 
 def decimal_mark(text: str) -> str | None:
@@ -91,7 +97,7 @@ def parse_number(value: object) -> float:
         return math.inf
     except ValueError:
         pass
-    text = str(value).strip().replace("\u2212", "-")
+    text = without_currency(str(value).strip().replace("\u2212", "-"))
     if text.casefold() in BLANK_WORDS:
         return math.nan
     if text.casefold() in ("true", "false"):
@@ -290,12 +296,12 @@ def _require_unambiguous_epoch(text: str) -> None:
     compact = compact_forms(text)
     if compact:
         raise AmbiguousTimeError(
-            "could be an epoch time or a date without separators; give the feature "
+            "could be an epoch time or a date without separators; give it "
             f"`format: epoch` or `format: '{compact[0]}'`"
         )
     if _SPREADSHEET_DAYS.fullmatch(text):
         raise AmbiguousTimeError(
-            "could be an epoch time or a spreadsheet's count of days; give the feature "
+            "could be an epoch time or a spreadsheet's count of days; give it "
             "`format: epoch` or `format: spreadsheet_days`"
         )
 
@@ -319,8 +325,8 @@ def _text_time(text: str, form: str | None, zone: tzinfo) -> float:
         form = time_form(text)
         if form is None:
             raise AmbiguousTimeError(
-                "could be day-first or month-first; give the feature "
-                "`type: time` with `format: day_first` or `format: month_first`"
+                "could be day-first or month-first; give it `format: day_first` or "
+                "`format: month_first`, in `time: {column, format}` or in a feature of `type: time`"
             )
     try:
         return _seconds(_numeric_date(date, form) if date else _worded_date(text), zone)

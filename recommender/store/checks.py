@@ -38,6 +38,13 @@ class DominantId(Finding):
     share: float
 
 
+class RoundedId(Finding):
+    """One of a column's ids that are in scientific notation, and have lost their last digits."""
+
+    column: str
+    id: str
+
+
 class LabelLeak(Finding):
     """A feature that alone all but predicts the label."""
 
@@ -53,6 +60,7 @@ class DataChecks(Finding):
     joins: list[JoinMatch] = []
     """In the order of `data.joins`."""
     dominant_ids: list[DominantId] = []
+    rounded_ids: list[RoundedId] = []
     leaks: list[LabelLeak] = []
     strangers: float | None = None
     """The share of the validation users who have no earlier row. None without such users."""

@@ -156,3 +156,29 @@ def test_a_zero_or_a_mistyped_date_in_the_jobs_time_is_a_bad_row(here):
     log.to_csv(here.data / "log.csv", index=False)
     result = summary(here, PAIRS | {"data": {"train": "log.csv", "max_bad_rows": 2}, "time": "at"})
     assert result.rows.bad == 2 and result.split.valid_from > 1.7e9
+
+
+def test_revenue_after_most_purchases_and_a_comment_after_each_are_leaks(here):
+    random = np.random.default_rng(0)
+    label = (random.random(2000) < 0.2).astype(int)
+    log = pd.DataFrame(
+        {
+            "y": label,
+            "revenue": label * (random.random(2000) < 0.85) * random.integers(5, 500, 2000),
+            "comment": np.where(label, [f"thanks for parcel n{n}" for n in range(2000)], ""),
+            "good": (label + 0.3 * random.normal(size=2000)).round(2),
+        }
+    )
+    log.to_csv(here.data / "f", index=False)
+    features = {"revenue": "number", "comment": "text", "good": "number"}
+    job = {"name": "m", "task": "binary", "data": {"train": "f"}, "label": "y"}
+    leaks = here.prepared(job | {"features": features}).checks.leaks
+    assert [leak.feature for leak in leaks] == ["revenue", "comment"]
+
+
+def test_ids_that_a_spreadsheet_has_rounded_are_named(here):
+    log = shop.log(300)
+    log.assign(item=[f"4.0063{n % 9}E+12" for n in log.index]).to_csv(here.data / "f", index=False)
+    prepared = here.prepared(PAIRS | {"data": {"train": "f"}})
+    assert [each.column for each in prepared.checks.rounded_ids] == ["item"]
+    assert "'4.00630E+12'. A spreadsheet has cut" in prepared.notes[0]

@@ -11,21 +11,11 @@ from recommender.config.job import Query
 from recommender.config.loader import parse_job, read_job
 from recommender.errors import InputError
 from tests.support import shop
+from tests.support.drafts import draft_of, order_lines
 from tests.support.jobs import Home
 from tests.support.tables import CASES, with_header, write_workbook
 from training.draft.document import Draft
-from training.draft.job import DraftRequest, draft_job
-from training.read.paths import DataRoot
-
-
-def draft_of(home, *paths, **roles):
-    """The draft, once its text has been read back as the same job, and that job prepared."""
-    draft = draft_job(DataRoot(home.data), DraftRequest(paths, **roles))
-    home.path.mkdir(exist_ok=True)
-    (home.path / "job.yaml").write_text(draft.text)
-    assert read_job(home.path / "job.yaml") == parse_job(draft.job)
-    draft.prepared = home.prepared(draft.job)
-    return draft
+from training.draft.event_names import weight_of
 
 
 @pytest.fixture
@@ -194,24 +184,6 @@ def test_one_star_keeps_an_item_out_and_side_tables_bring_features(cases):
     assert job["features"].items() >= {"tags": "ids", "price": "number", "segment": "id"}.items()
 
 
-def order_lines():
-    """As a till exports them: with returns, customers without a number, and regulars."""
-    random = np.random.default_rng(0)
-    invoices = np.arange(300).repeat(5)
-    customers = invoices % 40
-    items = (3 * customers + random.integers(12, size=1500)) % 90
-    return pd.DataFrame(
-        {
-            "InvoiceNo": 536000 + invoices,
-            "StockCode": [f"8{item}A" for item in items],
-            "Description": [f"RED MUG, SIZE {item}" for item in items],
-            "Quantity": np.where(np.arange(1500) % 50, random.integers(1, 13, size=1500), -2),
-            "InvoiceDate": pd.Timestamp("2011-01-01") + pd.to_timedelta(invoices * 7, "h"),
-            "CustomerID": np.where(invoices % 7, 17000 + customers, np.nan),
-        }
-    )
-
-
 @pytest.mark.parametrize("form", ["days", "workbook", "sqlite"])
 def test_an_order_export_gets_its_filter_time_basket_repeats_and_text(here, monkeypatch, form):
     lines = order_lines()
@@ -304,28 +276,58 @@ def test_facts_about_the_item_take_no_role(here):
     assert (spec.task, spec.time, spec.weight, spec.event) == ("retrieval", None, None, None)
 
 
-def test_keys_are_found_by_the_tables_name_by_values_and_through_another_table(here):
-    random = np.random.default_rng(0)
-    tables = {
-        "log": {
-            "user_id": random.integers(50, size=900),
-            "product_id": random.integers(40, size=900),
-        },
-        "products": {"id": range(50), "maker": [f"m{n % 5}" for n in range(50)]},
-        "makers": {"code": [f"m{n}" for n in range(5)], "land": list("aabbc")},
-        "tags": {"product_id": list(range(40)) * 3, "tag": "x"},
+@pytest.mark.parametrize(
+    ("name", "weight"),
+    [("Product Added", 3), ("not_interested", 0), ("unsubscribe", 0), ("checkout_failed", None)],
+)
+def test_the_weight_of_a_type(name, weight):
+    assert weight_of(name) == weight
+
+
+def test_without_a_header_times_are_passed_over_and_types_known_by_their_values(here):
+    log = shop.log(1200)[["user", "at", "item"]].assign(what=["pv", "pv", "cart", "buy"] * 300)
+    spec, _ = drafted(here, log, header=False)
+    assert (spec.user, spec.time.column, spec.item) == ("column_1", "column_2", "column_3")
+    assert spec.event.weights == {"buy": 10, "cart": 3, "pv": 1}
+
+
+def test_a_common_zero_is_no_rating(here):
+    log = shop.log(1200)[["user", "item"]].assign(rating=[0, 0, 0, 0, 1, 2, 4, 4, 4, 5, 5, 5] * 100)
+    log.to_csv(here.data / "log.csv", index=False)
+    rated = draft_of(here, "log.csv")
+    assert rated.prepared.rows.filtered == 400 and "at_least: 4" in rated.text
+    weights = draft_of(here, "log.csv", user="user", item="item").job["event"]["weights"]
+    assert weights == {"0": 1, "1": 0, "2": 0, "4": 1, "5": 1}
+
+
+def test_a_web_shops_export_with_states_prices_and_accountants_negatives(here):
+    lines = order_lines().dropna().rename(columns={"InvoiceNo": "Name"})
+    states = np.array(["paid", "paid", "partially_refunded", "wc-cancelled", "Refunded"])
+    lines = lines.assign(
+        Status=states[lines.Name % 5],
+        Quantity=[f"({-count})" if count < 0 else count for count in lines.Quantity],
+        Price=[f"{code[:-1]},50 €" for code in lines.StockCode],
+        Currency=np.where(lines.Name.duplicated(), "", "EUR"),
+    )
+    lines.to_csv(here.data / "log.csv", index=False)
+    job = draft_of(here, "log.csv").job
+    excluded = [condition["not_in"] for condition in job["data"]["filter"]]
+    assert excluded == [["(2)"], ["Refunded", "wc-cancelled"]]
+    assert job["basket"] == "Name" and list(job["features"]) == ["Description", "Price"]
+    assert job["features"]["Price"]["type"] == "number"
+
+
+def test_the_types_that_mongodb_wraps_values_in_are_seen_through(here):
+    log = shop.log(300)
+    rows = {
+        "userId": [{"$oid": user} for user in log.user],
+        "productId": [{"$oid": item} for item in log.item],
+        "createdAt": [{"$date": {"$numberLong": str(1700000000000 + n)}} for n in log.index],
     }
-    for name, columns in tables.items():
-        pd.DataFrame(columns).to_csv(here.data / f"{name}.csv", index=False)
-    draft = draft_of(here, *(f"{name}.csv" for name in tables))
-    keys = [join["key"] for join in draft.job["data"]["joins"]]
-    assert keys == [{"product_id": "id"}, {"maker": "code"}]
-    assert any("many rows for each 'product_id'" in note for note in draft.notes)
-
-
-def test_a_folder_of_different_tables_is_not_taken_for_one():
-    with pytest.raises(InputError, match="hold different tables"):
-        draft_job(DataRoot(CASES), DraftRequest(["shop-requests"]))
+    pd.DataFrame(rows).to_json(here.data / "log.json", orient="records", lines=True)
+    job = draft_of(here, "log.json").job
+    assert (job["user"], job["item"]) == ("userId.$oid", "productId.$oid")
+    assert job["time"] == "createdAt.$date.$numberLong"
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\x00"), min_size=1))

@@ -10,7 +10,7 @@ import numpy as np
 
 from embeddings.keys import canonical_id
 from recommender.data.frame import Column
-from recommender.data.leakage import explained_variance
+from recommender.data.leakage import explained_variance, leaked_variance
 from recommender.data.values import (
     ISO_MOMENTS,
     AmbiguousTimeError,
@@ -20,6 +20,7 @@ from recommender.data.values import (
     parse_list,
     parse_number,
     parse_time,
+    without_currency,
 )
 from recommender.errors import quoted
 from recommender.features.vector import parse_vector
@@ -28,6 +29,7 @@ from training.read.times import proven_format
 
 _FEW_VALUES = 30  # up to so many distinct whole numbers are taken for categories
 _VALUES_CHECKED = 3000
+_WORDS_IN_A_NAME = 5
 _OTHER_TIME_PATTERNS = ("%m %d, %Y", "%d/%b/%Y:%H:%M:%S %z")  # Amazon's reviews; web servers' logs
 _AMBIGUOUS_COMMA = re.compile(r"\d+,\d{3}")
 _WORD = re.compile(r"[^\W\d_]{2,}")
@@ -51,9 +53,17 @@ def _share_that_parse(read: Callable[[str], object], values: list[str]) -> float
 
 def _as_number(text: str) -> float:
     """`1,234` is ambiguous, but it is a number under either reading."""
-    if "," in text and _AMBIGUOUS_COMMA.fullmatch(text):
+    if "," in text and _AMBIGUOUS_COMMA.fullmatch(without_currency(text)):
         text = text.replace(",", ".")
     return parse_number(text)
+
+
+def _are_lists_of_sentences(lists: list[str]) -> bool:
+    try:
+        members = [str(member) for text in lists for member in parse_list(text, "|")]
+    except ValueError:
+        return False
+    return sum(len(_WORD.findall(member)) for member in members) > _WORDS_IN_A_NAME * len(members)
 
 
 def _are_recent_epoch_times(numbers: np.ndarray) -> bool:
@@ -189,7 +199,7 @@ class ColumnProfile:
         for pattern in candidates:
             if _share_that_parse(partial(parse_time, form=pattern), values) == 1:
                 return None if re.match(r"\d{4}-", values[0]) else pattern
-        is_date = bool({"date", "datetime"} & set(names.words(self.name)))
+        is_date = bool({"date", "datetime", "at"} & set(names.words(self.name)))
         if is_date and all(re.fullmatch(r"[34]\d{4}(\.\d+)?", value) for value in values):
             return "spreadsheet_days"
         return None
@@ -232,7 +242,7 @@ class ColumnProfile:
         """Of a list. Commas also come in sentences, so they must cut into members that recur."""
         values = self._checked
         if all(value[:1] == "[" and value[-1:] == "]" for value in values):
-            return "|"
+            return None if _are_lists_of_sentences(values) else "|"
         are_spaced_numbers = all(re.fullmatch(r"[\d ]+", value) for value in values)
         if self.name.endswith(":token_seq") or are_spaced_numbers:
             return " "
@@ -274,6 +284,12 @@ class ColumnProfile:
 
     def explains(self, labels: np.ndarray) -> float:
         """The share of the variance of `labels`, float64 [rows], that it alone explains."""
+        return explained_variance(self._as_predictor(), labels, self.type == "number")
+
+    def gives_away(self, labels: np.ndarray) -> bool:
+        return leaked_variance(self._as_predictor(), labels, self.type == "number") is not None
+
+    def _as_predictor(self) -> np.ndarray:
         if self.type == "number" and self.numbers is not None:
-            return explained_variance(self.per_row(self.numbers), labels, is_ordered=True)
-        return explained_variance(self.per_row(range(len(self.values))), labels, is_ordered=False)
+            return self.per_row(self.numbers)
+        return self.per_row(range(len(self.values)))

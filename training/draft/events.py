@@ -6,27 +6,28 @@ from typing import Any
 import numpy as np
 
 from recommender.data.values import AmbiguousTimeError
-from recommender.errors import percent
-from training.draft import names
+from recommender.errors import percent, quoted
+from training.draft import event_names, names
 from training.draft.columns import ColumnProfile
 from training.draft.document import Draft
 from training.draft.missing import placeholder_ids
-from training.draft.roles import Columns, Roles, describes, is_scale, ratings, without_role
+from training.draft.roles import (
+    Columns,
+    Roles,
+    describes,
+    is_scale,
+    ratings,
+    without_role,
+    zero_means_unrated,
+)
 from training.draft.sample import DataSample
 
 _MOST_EVENT_TYPES = 50
 _MOST_LISTED_VALUES = 100
 _MOST_BLANK_TIMES = 0.05
 _LEAST_REPEATS = 0.1
-# The first pattern that a type's name has gives its weight. None drops its rows.
-_EVENT_WEIGHTS: dict[str, float | None] = {
-    "remov|return|refund|cancel|dislike|unlike|thumbs?.?down|hide|skip": 0,
-    "impress|shown|expos|view.item.list|list.viewed": None,
-    "checkout|payment|shipping": 5,
-    "cart|basket|bag|wish|fav|like|save|share|bookmark|follow|comment|thumbs?.?up": 3,
-    "purchas|buy|bought|order|transaction|sale|paid|conver|subscri|book": 10,
-    "view|click|pv|detail|visit|play|watch|listen|read|select": 1,
-}
+_FEW_BLANK_IDS = 0.05
+_ACCOUNTANTS_NEGATIVE = re.compile(r"\([\d.,]+\)|[\d.,]+-")
 
 
 class EventDrafter:
@@ -45,6 +46,8 @@ class EventDrafter:
         label = self._columns[self._roles["label"]]
         if label.blank_share:
             self._exclude(label, [None], "some rows have no label")
+        if zero_means_unrated(label):
+            self._exclude(label, [0], "0 seems to stand for no rating")
         self._time()
         self._split_unless_by_time("random")
 
@@ -52,10 +55,16 @@ class EventDrafter:
         for role in ("user", "item"):
             column = self._columns[self._roles[role]]
             self.is_kept &= column.codes >= 0
+            if column.blank_share > _FEW_BLANK_IDS:
+                share = percent(column.blank_share)
+                self._draft.remark(
+                    f"{share} of the rows have no {quoted(column.name)}, and are not used."
+                )
             placeholders = placeholder_ids(column)
             if placeholders:
                 self._exclude(column, placeholders, f"a stand-in for any unknown {role}")
         self._returns()
+        self._undone_orders()
         self._time()
         self._basket()
         if "time" not in self._roles:
@@ -92,13 +101,18 @@ class EventDrafter:
     def _exclude(self, column: ColumnProfile, values: list[Any], why: str) -> None:
         self._draft.append("filter", {"column": column.name, "not_in": values}, why, "data")
         whole = self._columns[column.name]
-        self.is_kept &= ~whole.is_among(values)
+        self.is_kept &= ~whole.is_among([str(value) for value in values if value is not None])
         if None in values:
             self.is_kept &= whole.codes >= 0
 
     def _returns(self) -> None:
         for column in self._named(names.QUANTITIES, loosely=True)[:1]:
-            if column.numbers is None or not column.numbers.min(initial=0) < 0:
+            if column.numbers is None:
+                negative = list(filter(_ACCOUNTANTS_NEGATIVE.fullmatch, column.values))
+                if negative:
+                    self._exclude(column, negative[:_MOST_LISTED_VALUES], "these look like returns")
+                return
+            if not column.numbers.min(initial=0) < 0:
                 return
             why = f"{percent(column.counts[column.numbers < 0].sum() / len(column.codes))} of the "
             why += "rows have a negative quantity, and look like returns"
@@ -112,6 +126,13 @@ class EventDrafter:
             whole = self._columns[column.name]
             if whole.numbers is not None:
                 self.is_kept &= whole.per_row(whole.numbers) >= least
+
+    def _undone_orders(self) -> None:
+        for column in self._free():
+            if names.words(column.name)[-1:] in (["status"], ["state"]):
+                undone = sorted(filter(event_names.is_undone, column.values))
+                if 0 < len(undone) < len(column.values) <= _MOST_EVENT_TYPES:
+                    self._exclude(column, undone, "these orders were no purchases in the end")
 
     def _time(self) -> None:
         """Of several columns of times, the first that has the finest steps."""
@@ -140,7 +161,8 @@ class EventDrafter:
 
     def _basket(self) -> None:
         user = self._kept("user")
-        for column in self._named([*names.ORDERS, *names.SESSIONS], loosely=True):
+        named = self._named([*names.ORDERS, *names.SESSIONS], loosely=True)
+        for column in [*named, *self._named(names.VAGUE_ORDERS)]:
             groups_rows = len(column.values) > 1 and column.counts.mean() > 1.1
             is_finer = len(column.values) > len(user.values)
             if (
@@ -166,21 +188,21 @@ class EventDrafter:
                 return self._draft.set("order", column.name)
 
     def _event_types(self) -> bool:
-        for column in self._named(names.EVENTS):
-            if not 1 < len(column.values) <= _MOST_EVENT_TYPES or not self._is_about_one_event(
-                column
-            ):
+        unnamed = [column for column in self._free() if event_names.are_event_types(column.values)]
+        for column in [*self._named(names.EVENTS), *unnamed]:
+            has_few_values = 1 < len(column.values) <= _MOST_EVENT_TYPES
+            if not has_few_values or not self._is_about_one_event(column):
                 continue
-            known = {value: _known_weights(value) for value in sorted(column.values)}
-            if names.words(column.name) == ["type"] and not any(known.values()):
+            is_any_known = any(map(event_names.is_known, column.values))
+            if names.words(column.name) == ["type"] and not is_any_known:
                 continue  # it may be the type of anything
-            weights = {value: (found or [1])[0] for value, found in known.items()}
+            weights = {value: event_names.weight_of(value) for value in sorted(column.values)}
             shown = [value for value, weight in weights.items() if weight is None]
             weights = {value: weight for value, weight in weights.items() if weight is not None}
             if not any(weights.values()):
                 continue
             if shown:
-                self._exclude(column, shown, "being shown an item is not choosing it")
+                self._exclude(column, shown, "in these the user chose no item")
             self._keep_only(column, list(weights))
             self._roles["event"] = column.name
             why = "guessed from the names. A weight of 0 marks the item as seen, and not as liked"
@@ -201,10 +223,11 @@ class EventDrafter:
             if not is_scale(column) or column.blank_share or not self._is_about_one_event(column):
                 continue
             assert column.numbers is not None
-            middle = (column.numbers.min() + column.numbers.max()) / 2
+            is_unrated = (column.numbers == 0) & zero_means_unrated(column)
+            scale = column.numbers[~is_unrated]
+            is_liked = is_unrated | (column.numbers >= (scale.min() + scale.max()) / 2)
             weights = {
-                column.values[place]: int(column.numbers[place] >= middle)
-                for place in np.argsort(column.numbers)
+                column.values[place]: int(is_liked[place]) for place in np.argsort(column.numbers)
             }
             self._keep_only(column, list(weights))
             self._roles["event"] = column.name
@@ -244,10 +267,6 @@ class EventDrafter:
         if is_stranger.mean() > 0.5 and users.counts.mean() >= 2:
             why = "the newest rows are mostly of new users, who would say little about the others"
             self._draft.set("split", {"by": by}, why, "data")
-
-
-def _known_weights(event_type: str) -> list[float | None]:
-    return [w for pattern, w in _EVENT_WEIGHTS.items() if re.search(pattern, event_type.casefold())]
 
 
 def _count_distinct(columns: list[np.ndarray]) -> int:

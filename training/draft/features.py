@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from recommender.data.leakage import LEAK_R_SQUARED
 from recommender.data.values import is_zero
 from training.draft import names
 from training.draft.columns import ColumnProfile
@@ -73,6 +72,7 @@ def _why_useless(column: ColumnProfile) -> str | None:
         column.numbers is not None
         and len(column.codes) == len(column.values) > 20
         and (np.diff(column.numbers) == 1).all()
+        and not column.numbers[0] % 1
     )
     if (column.type == "id" and column.is_unique) or is_row_number:
         return "it is unique per row"
@@ -90,20 +90,21 @@ def _why_unfair(
     column: ColumnProfile, label: DraftedLabel, item: ColumnProfile | None
 ) -> str | None:
     """What comes with the outcome, or after it, is not known when a score is asked for."""
-    explained = column.explains(label.values)
-    if explained > LEAK_R_SQUARED:
+    if column.gives_away(label.values):
         return "it gives the label away"
     if column.is_binary and names.named_like([column], names.OUTCOMES):
         return "it is another outcome, and so not known beforehand"
     if column.type == "text" and not (item and column.is_determined_by(item)):
         is_review = bool(names.REVIEW_WORDS & set(names.words(column.name)))
         is_rating = bool(set(names.RATINGS) & set(names.words(label.name)))
-        if is_review and (is_rating or explained > _TELLS_THE_RATING):
+        if is_review and (is_rating or column.explains(label.values) > _TELLS_THE_RATING):
             return "it is written with the rating, and tells it"
     return None
 
 
 def _why_not_of_item(column: ColumnProfile, item: ColumnProfile) -> str | None:
+    if len(column.values) == 1:  # then it says something only by being blank
+        column = ColumnProfile(column.name, ["", *column.values], column.codes + 1)
     if column.type == "time" or not column.is_determined_by(item):
         return "it does not describe the item, so every request would have to send it"
     if column.type == "id" and item.is_determined_by(column):

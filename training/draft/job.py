@@ -10,6 +10,7 @@ from training.draft.events import EventDrafter
 from training.draft.features import draft_log_features
 from training.draft.joins import JoinDrafter
 from training.draft.missing import markers
+from training.draft.orders import with_orders
 from training.draft.roles import (
     Columns,
     DraftedLabel,
@@ -19,7 +20,8 @@ from training.draft.roles import (
     guess_roles,
     possible_ids,
 )
-from training.draft.sample import MAX_ROWS, DataSample, open_tables, take_sample
+from training.draft.sample import MAX_ROWS, DataSample, take_sample
+from training.draft.tables import open_tables
 from training.read.paths import DataRoot
 from training.read.staging import Staging
 
@@ -43,12 +45,14 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
     given = {"label": request.label, "user": request.user, "item": request.item}
     flag, path_key = ("--", "FILE") if request.is_command else ("", "path")
     draft = Draft()
-    with Staging(root, query_rows=MAX_ROWS) as staging:
-        log, *sides = open_tables(staging, request.paths, path_key, [*filter(None, given.values())])
+    with Staging(root, query_rows=MAX_ROWS, every_sheet=True) as staging:
+        named = [name for name in given.values() if name]
+        log, *sides = open_tables(staging, request.paths, path_key, named, draft)
         staging.end_snapshots()
         if len(sides) > MAX_SIDE_TABLES:
             raise InputError(f"names more than {MAX_SIDE_TABLES} side tables.", path_key)
-        sample = take_sample(log)
+        sample, orders = with_orders(take_sample(log), sides)
+        sides.sort(key=lambda side: side is not orders)  # the others may hang on its columns
         extent = "all" if sample.is_whole else "a sample of"
         draft.remark(
             f"Drafted from {extent} {counted(sample.rows, 'row')}. Read it before you train."
@@ -59,7 +63,7 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
         missing = markers(sample.columns.values(), possible_ids(sample.columns, roles))
         columns = {name: column.without(missing) for name, column in sample.columns.items()}
         roles = guess_roles(columns, roles, log.made_up_names is not None, draft)
-        _require_a_task(columns, roles, flag)
+        _require_a_task(sample, roles, flag)
         _draft_reading(sample, missing, draft)
         columns = _draft_roles(sample, columns, roles, flag, draft)
 
@@ -75,9 +79,15 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
     return draft
 
 
-def _require_a_task(columns: Columns, roles: Roles, flag: str) -> None:
+def _require_a_task(sample: DataSample, roles: Roles, flag: str) -> None:
     if "label" not in roles and not ("user" in roles and "item" in roles):
-        listed = ", ".join(map(quoted, list(columns)[:100]))
+        has_names = sample.table.made_up_names is None
+        listed = ", ".join(
+            quoted(name)
+            if not column.values or (has_names and not column.holds_objects)
+            else f"{quoted(name)} ({quoted(column.values[0])})"
+            for name, column in list(sample.columns.items())[:100]
+        )
         raise InputError(
             f"Cannot tell what to learn. Name a {flag}label to predict, or a {flag}user and an "
             f"{flag}item to recommend. The columns are {listed}."
@@ -108,12 +118,9 @@ def _draft_roles(
         if role in roles:
             draft.set(role, roles[role])
     everywhere = set.intersection(*(set(source.columns) for source in sample.table.sources))
-    events = EventDrafter(
-        sample,
-        {n: c for n, c in columns.items() if n in {*everywhere, *roles.values()}},
-        roles,
-        draft,
-    )
+    everywhere |= sample.joined
+    usable = {name: columns[name] for name in columns if name in {*everywhere, *roles.values()}}
+    events = EventDrafter(sample, usable, roles, draft)
     label = None
     if "label" in roles:
         label = draft_label(columns[roles["label"]], flag, draft)

@@ -20,7 +20,7 @@ class JoinDrafter:
     def __init__(self, log: Columns, roles: Roles, draft: Draft) -> None:
         self._draft = draft
         self._logged = set(map(fold, log))
-        ids = [roles[role] for role in ("item", "user") if role in roles]
+        ids = [roles[role] for role in ("item", "user", "basket") if role in roles]
         others = [name for name in log if name not in roles.values() and log[name].type == "id"]
         self._keys: list[ColumnProfile] = [log[name] for name in [*ids, *others]]
         self._features: list[ColumnProfile] = []
@@ -30,12 +30,13 @@ class JoinDrafter:
         table = sample.table
         missing = markers(sample.columns.values(), [])
         columns = [column.without(missing) for column in sample.columns.values()]
-        join: dict[str, Any] = {"path": table.written_paths}
+        paths = table.written_paths
+        join: dict[str, Any] = paths if isinstance(paths, dict) else {"path": paths}
         if table.made_up_names:
             stem = table.short_name().replace("-", "_")
             join["columns"] = [f"{stem}_{name}" for name in table.made_up_names]
             columns = [ColumnProfile(f"{stem}_{c.name}", c.values, c.codes) for c in columns]
-        key = find_key(self._keys, columns, table.name)
+        key = find_key(self._keys, columns, table.subject)
         if key is None:
             self._draft.remark(f"{table.name} is left out: no column of it matches one of the log.")
             return []

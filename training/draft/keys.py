@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 from recommender.data.frame import fold
 from recommender.errors import percent, quoted
@@ -46,15 +45,21 @@ class KeyCandidate:
 def find_key(
     log_columns: Iterable[ColumnProfile], side_columns: Iterable[ColumnProfile], table_name: str
 ) -> KeyCandidate | None:
-    """Names count for most, because small whole numbers match in any two columns."""
+    """Names count for most, because small whole numbers match in any two columns.
+
+    `table_name` is what the side table is called, such as `products.csv`.
+    """
     logged = [(column, set(column.values)) for column in log_columns if len(column.values) > 1]
     candidates = []
     for side in side_columns:
         side_values = set(side.values)
+        side_kinds = _kinds(side, table_name)
         is_distinct = len(side_values) >= _LEAST_DISTINCT * side.counts.sum()
         for log, log_values in logged if side_values else ():
             has_one_name = _have_one_name(log, side, table_name)
-            if has_one_name or is_distinct:
+            log_kinds = _kinds(log)
+            are_unlike = log_kinds and side_kinds and log_kinds.isdisjoint(side_kinds)
+            if has_one_name or (is_distinct and not are_unlike):
                 shared = side_values & log_values
                 match_rate = float(log.is_among(shared).sum() / log.counts.sum()) if shared else 0.0
                 overlap = len(shared) / len(side_values | log_values)
@@ -66,6 +71,7 @@ def find_key(
             each.has_one_name and not each.has_duplicates,
             each.problem is None,
             each.has_one_name,
+            bool(_kinds(each.log) & _kinds(each.side, table_name)),
             each.overlap,
         ),
         default=None,
@@ -73,12 +79,25 @@ def find_key(
 
 
 def _have_one_name(log: ColumnProfile, side: ColumnProfile, table_name: str) -> bool:
-    """`product_id` is also the `ProductID` of any table, and the `id` of `products.csv`."""
-    subject = "".join(names.words(log.name.rpartition(".")[2])).removesuffix("id")
-    side_subject = "".join(names.words(side.name)).removesuffix("id")
-    if "column" in (subject, side_subject):  # made-up names
+    """`product_id` is also the `ProductID` of any table, and the `id` of `products.csv`.
+
+    Two columns that are called just `id` number the rows of their own tables.
+    """
+    subject = "".join(names.own_words(log.name)).removesuffix("id")
+    side_subject = "".join(names.own_words(side.name)).removesuffix("id")
+    if "column" in (subject, side_subject) or fold(log.name) in ("id", "_id"):
         return False
     if fold(log.name) == fold(side.name) or (subject and subject == side_subject):
         return True
-    table_words = names.words(PurePosixPath(table_name).name)
-    return not side_subject and subject in [word.removesuffix("s") for word in table_words]
+    return not side_subject and subject in _singulars(table_name)
+
+
+def _kinds(column: ColumnProfile, table_name: str = "") -> set[str]:
+    """Whether its name, or else its table's, says that it holds users or items."""
+    usual = {"user": names.PEOPLE, "item": names.ITEMS}
+    by_column = {kind for kind in usual if names.named_like([column], usual[kind], loosely=True)}
+    return by_column or {kind for kind in usual if _singulars(table_name) & set(usual[kind])}
+
+
+def _singulars(name: str) -> set[str]:
+    return {word.removesuffix("s") for word in names.words(name)}

@@ -15,12 +15,12 @@ PEOPLE = _names(
     "anonymous distinct cookie kunde kunden cliente usuario utilisateur email"
 )
 SESSIONS = _names("session visit usersession sid")
-ORDERS = _names("order invoice basket cart transaction receipt bill checkout playlist")
+ORDERS = _names("order invoice basket cart transaction receipt bill checkout playlist bestell")
 ITEMS = _names(
-    "item product movie film sku stock article book isbn track song video asin iid artist album "
-    "game app anime show episode news post content recipe course business listing variant offer "
-    "prod goods upc ean gtin ad adgroup venue hotel restaurant artikel produkt producto produit "
-    "itemname productname itemdescription page url"
+    "item product movie film sku stock article book isbn track song video asin iid aid artist "
+    "album game app anime show episode news post content recipe course business listing variant "
+    "offer prod goods upc ean gtin ad adgroup venue hotel restaurant artikel produkt producto "
+    "produit itemname productname itemdescription page url"
 )
 OUTCOMES = _names("label target click clicked clk converted conversion purchased bought liked y")
 RATINGS = _names("rating stars overall")
@@ -32,6 +32,7 @@ EVENTS = _names(
     "event eventtype eventname action actiontype behavior behaviour behaviortype behaviourtype "
     "interaction interactiontype activity activitytype type"
 )
+VAGUE_ORDERS = _names("name id number reference ref ticket")  # `Name` is Shopify's
 QUANTITIES = _names("quantity qty units menge")
 COUNTS = _names(
     "weight plays playcount listens listencount count cnt views viewcount clicks clickcount "
@@ -53,6 +54,7 @@ MEASURE_WORDS = set(
 )
 TEXT_WORDS = set(_names("title name description desc text summary abstract headline plot body"))
 REVIEW_WORDS = set(_names("review summary comment comments feedback headline body text title"))
+_MONGO_TYPE = re.compile(r"(\.\$(oid|date|number[A-Z]\w+))+$")  # as in `userId.$oid`
 _ID_SUFFIXES = {"id", "ids", "code", "no", "nr", "num", "number", "key", "uuid"}
 
 
@@ -70,9 +72,9 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
-def _own_words(name: str) -> list[str]:
+def own_words(name: str) -> list[str]:
     """Of a dotted path, those of its last step. `items[].id` is read as `item id`."""
-    *parents, last = name.split(".")
+    *parents, last = _MONGO_TYPE.sub("", name).split(".")
     own = words(last)
     if last.endswith("[]") and own:
         return [word.removesuffix("s") for word in own]
@@ -90,10 +92,10 @@ def named_like(
     """
     ranked = []
     for place, column in enumerate(columns):
-        own = [word for word in _own_words(column.name) if word != "is"]
+        own = [word for word in own_words(column.name) if word != "is"]
         main = [word for word in own if word not in _ID_SUFFIXES]
         whole = "".join(own)
-        spellings = {whole, "".join(main), re.sub("(id|code|no)$", "", whole)}
+        spellings = {whole, "".join(main), re.sub("(id|code|no|nr|nummer)$", "", whole)}
         says_id = len(main) < len(own) or whole.endswith("id")
         endings = set(main[-1:]) if loosely and (says_id or ID_WORDS & set(main[-1:])) else set()
         for rank, name in enumerate(usual):

@@ -98,19 +98,32 @@ def _by_position(columns: Columns, roles: Roles, draft: Draft) -> None:
     """A narrow log without a header is by custom: user, item, and perhaps rating and time."""
     if not 2 <= len(columns) <= _MOST_COLUMNS_BY_POSITION:
         return
-    user, item, *others = columns.values()
+    untimed = [column for column in columns.values() if column.type != "time"]
+    if len(untimed) < 2:
+        return
+    user, item, *others = untimed
     for column in (user, item):
         has_fractions = column.numbers is not None and (column.numbers % 1).any()
-        if len(column.values) <= 2 or has_fractions or column.type == "time":
+        if len(column.values) <= 2 or has_fractions:
             return
     roles |= {"user": user.name, "item": item.name}
     _assign_first(roles, "label", [column for column in others[:1] if is_scale(column)])
-    draft.remark("With no header, the first two columns are taken for the user and the item.")
+    draft.remark("With no header, the first two columns of ids are taken for user and item.")
 
 
 def is_scale(column: ColumnProfile) -> bool:
     numbers = column.numbers
     return numbers is not None and 1 < len(numbers) <= MOST_RATING_VALUES and numbers.max() <= 10
+
+
+def zero_means_unrated(column: ColumnProfile) -> bool:
+    """Where it does, it is far more common than the lowest rating."""
+    if column.numbers is None or "0" not in column.values or not is_scale(column):
+        return False
+    if len(column.values) < 4 or column.numbers.min() < 0 or not ratings([column]):
+        return False
+    zeros, lowest, *higher = column.counts[np.argsort(column.numbers)]
+    return bool(zeros > 3 * lowest and max(higher) > lowest)
 
 
 def ratings(columns: Iterable[ColumnProfile]) -> list[ColumnProfile]:
@@ -150,6 +163,8 @@ class DraftedLabel:
 
 def draft_label(column: ColumnProfile, flag: str, draft: Draft) -> DraftedLabel:
     name = column.name
+    if zero_means_unrated(column):
+        column = column.without(["0"])
     if column.is_binary:
         draft.set("task", "binary")
         draft.set("label", name)

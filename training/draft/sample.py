@@ -1,69 +1,19 @@
-"""A sample of one table's rows, with names for the columns of files that have none."""
+"""A sample of one table's rows."""
 
 import random
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from recommender.config.job import Format, Query
 from recommender.data.frame import Frame
-from recommender.errors import InputError, quoted
+from recommender.errors import InputError
 from training.draft.columns import ColumnProfile
-from training.draft.paths import leaf_paths
+from training.draft.tables import Table
 from training.read.chunk import BadRow, Chunk
-from training.read.datafile import DataFile
-from training.read.delimited import DelimitedReader
-from training.read.jsonlines import JsonLinesReader
-from training.read.patterns import has_wildcard
-from training.read.source import FileSource, ReadOptions, open_reader
-from training.read.staging import Staging
 
 MAX_ROWS = 1_000_000
 _MAX_CELLS = 8_000_000
 _MAX_BYTES = 256 << 20
-
-
-@dataclass(frozen=True)
-class Table:
-    """Files that hold one kind of row, and the paths or queries that named them."""
-
-    paths: list[str | Query]
-    sources: list[FileSource]
-    made_up_names: list[str] | None
-    """For the columns of data without a header."""
-
-    @property
-    def name(self) -> str:
-        return self.paths[0] if isinstance(self.paths[0], str) else "the query"
-
-    @property
-    def written_paths(self) -> Any:
-        """As a job file has them."""
-        paths = [path if isinstance(path, str) else path.model_dump() for path in self.paths]
-        return paths if len(paths) > 1 else paths[0]
-
-    def short_name(self, folder: Path = Path()) -> str:
-        """That of the file, or of the folder of several. It suits a model."""
-        path = self.paths[0]
-        if isinstance(path, Query):
-            stem = path.connection
-        else:
-            named = (folder / path).parent if len(self.paths) > 1 else folder / path
-            fixed = [part for part in named.parts if not has_wildcard(part)]
-            stem = fixed[-1].split(".")[0] if fixed else ""
-        return re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:64] or "model"
-
-    def format(self, missing: list[str]) -> dict[str, Any]:
-        """The sheet is named, so that a job goes on reading it when the workbook gains another."""
-        sheets = {source.file.sheet for source in self.sources}
-        form = {"sheet": sheets.pop() if len(sheets) == 1 else None, "missing": missing}
-        return {key: value for key, value in form.items() if value}
 
 
 @dataclass(frozen=True)
@@ -75,71 +25,8 @@ class DataSample:
     is_whole: bool
     columns: dict[str, ColumnProfile]
     bad_rows: list[BadRow]
-
-
-def open_tables(
-    staging: Staging, paths: Sequence[str | Query], key: str, named: Sequence[str]
-) -> list[Table]:
-    """The log, and then the side tables. `named` are columns that the user has asked for."""
-    tables: list[Table] = []
-    for path in paths:
-        files = staging.files([path], key)
-        table = _open_table(path, files, named, tables[-1] if tables else None)
-        earlier = next((each for each in tables if _are_one_table(each, table)), None)
-        if earlier is None:
-            tables.append(table)
-        else:
-            earlier.paths.append(path)
-            earlier.sources.extend(table.sources)
-    for table in tables:
-        if not table.sources:
-            raise InputError(f"{table.name} has no rows.")
-        for source in table.sources:
-            _require_one_table(table.sources[0], source)
-    return tables
-
-
-def _are_one_table(one: Table, other: Table) -> bool:
-    """As the paths are into which a shell has expanded a glob."""
-    shapes = {re.sub(r"\d+", "0", table.name) for table in (one, other)}
-    if len(shapes) == 1 and isinstance(one.paths[0], str):
-        return True
-    if not (one.sources and other.sources) or one.made_up_names:
-        return False
-    return set(one.sources[0].columns) == set(other.sources[0].columns)
-
-
-def _open_table(
-    path: str | Query, files: list[DataFile], named: Sequence[str], earlier: Table | None
-) -> Table:
-    """Columns are spelt as in the first file, or else as in the `earlier` table."""
-    files = [file for file in files if file.size]
-    names = _names_if_headless(files[0], named) if files else None
-    spellings = earlier.sources[0].columns if earlier and earlier.sources else []
-    sources: list[FileSource] = []
-    for file in files:
-        source = FileSource(file, ReadOptions(columns=names, spellings=spellings))
-        if source.columns and not sources:
-            paths = leaf_paths(source, named)
-            spellings = [*source.columns, *paths, *spellings]
-            if paths:
-                source = FileSource(file, ReadOptions(columns=names, spellings=spellings))
-        if source.columns:
-            sources.append(source)
-    return Table([path], sources, names)
-
-
-def _require_one_table(first: FileSource, other: FileSource) -> None:
-    """A column may be added over time, and JSON leaves out any that has no value."""
-    ours, theirs = set(first.columns), set(other.columns)
-    if ours <= theirs or theirs <= ours:
-        return
-    if isinstance(other.reader, JsonLinesReader) and 2 * len(ours & theirs) > len(ours):
-        return
-    raise InputError(
-        f"{first.file.name} and {other.file.name} hold different tables: only the first has "
-        f"{quoted(min(ours - theirs))}. Name the log's files, and after them each side table."
-    )
+    joined: frozenset[str] = frozenset()
+    """The columns that a table of orders has given."""
 
 
 def take_sample(table: Table) -> DataSample:
@@ -173,35 +60,3 @@ def take_sample(table: Table) -> DataSample:
     columns = {name: ColumnProfile.of(name, column) for name, column in frame.columns.items()}
     bad_rows = [row for chunk in in_order for row in chunk.bad_rows({})]
     return DataSample(table, rows, is_whole and rows != MAX_ROWS, columns, bad_rows)
-
-
-def _names_if_headless(file: DataFile, named: Sequence[str]) -> list[str] | None:
-    """A first row is data when it holds numbers, or values that come again below it."""
-    reader = open_reader(file, ReadOptions())
-    if not isinstance(reader, DelimitedReader):
-        return None
-    first = [cell.strip() for cell in reader.dialect.header]
-    if not first or any(name in first for name in named):
-        return None
-    names = [f"column_{place}" for place in range(1, len(first) + 1)]
-    source = FileSource(file, ReadOptions(Format(skip_lines=reader.dialect.skipped), names))
-    rows = pa.concat_tables([chunk.table for chunk in islice(source.chunks(), 2)])
-    rows_below = rows.slice(1, 5000)
-    like_data = [
-        _looks_like_data(cell, column)
-        for cell, column in zip(first, rows_below.columns, strict=True)
-        if cell
-    ]
-    # A header that files were joined with comes again too, but all of it in one row.
-    repeats = [row for row in rows_below.to_pylist() if [v.strip() for v in row.values()] == first]
-    if repeats and not any(map(_is_number_or_time, first)):
-        return None
-    return names if like_data.count(True) >= like_data.count(False) else None
-
-
-def _is_number_or_time(cell: str) -> bool:
-    return re.fullmatch(r"[-+]?\d[\d.,:/ T-]*", cell) is not None
-
-
-def _looks_like_data(cell: str, values_below: pa.ChunkedArray) -> bool:
-    return _is_number_or_time(cell) or cell in pc.utf8_trim_whitespace(values_below).to_pylist()

@@ -8,10 +8,10 @@ import numpy as np
 
 from embeddings.keys import MISSING_KEY, canonical_id
 from recommender.config.job import JobSpec
-from recommender.data.dominance import dominant_ids
+from recommender.data.dominance import dominant_ids, rounded_id
 from recommender.data.frame import Frame
 from recommender.features.schema import Schema
-from recommender.store.checks import DataChecks, DominantId, DroppedRows
+from recommender.store.checks import DataChecks, DominantId, DroppedRows, RoundedId
 from recommender.store.histories import HistoryBlock, SplitPart
 from recommender.store.side_tables import SideTable
 from training.prepare.join_matches import JoinCounter
@@ -96,11 +96,13 @@ class CheckTotals:
             for name, hitters in self.ids.items()
             for id in dominant_ids(hitters.counts, hitters.rows)
         ]
+        rounded = {name: rounded_id(hitters.counts) for name, hitters in self.ids.items()}
         dropped = sorted((+self.dropped).items(), key=lambda pair: (-pair[1], pair[0]))
         return DataChecks(
             dropped=[DroppedRows(reason=reason, rows=rows) for reason, rows in dropped],
             joins=joins,
             dominant_ids=dominant,
+            rounded_ids=[RoundedId(column=name, id=id) for name, id in rounded.items() if id],
             leaks=self.leak_sample.leaks(schema.features),
             strangers=self.strangers / self.validation_users if self.validation_users else None,
         )

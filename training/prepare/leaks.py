@@ -7,7 +7,7 @@ import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.keys import mix
-from recommender.data.leakage import LEAK_R_SQUARED, explained_variance
+from recommender.data.leakage import leaked_variance
 from recommender.data.rows import LabelledRows
 from recommender.features.encoder import Feature
 from recommender.store.checks import LabelLeak
@@ -49,8 +49,8 @@ class LeakSample:
         labels, *columns = self.values.T
         leaks = []
         for feature, values in zip(features, columns, strict=True):
-            share = explained_variance(values, labels, is_ordered=not feature.slots)
-            if share > LEAK_R_SQUARED:
+            share = leaked_variance(values, labels, is_ordered=not feature.slots)
+            if share is not None:
                 leaks.append(LabelLeak(feature=feature.name, explained=round(share, 3)))
         return leaks
 

@@ -31,6 +31,11 @@ def check_notes(spec: JobSpec, checks: DataChecks) -> Iterator[str]:
             "the rows. If it stands for a missing value or for many, list it in "
             "`data.format.missing`, or drop its rows with `data.filter`."
         )
+    for rounded in checks.rounded_ids:
+        yield (
+            f"{quoted(rounded.column)} has ids such as {quoted(rounded.id)}. A spreadsheet has cut "
+            "their last digits, so different ids are now one. Export that column as text."
+        )
     for number, match in enumerate(checks.joins):
         if match.match_rate is not None and match.match_rate < _FEW_MATCHES:
             yield f"In `data.joins[{number}]`, {match_text(match)}"

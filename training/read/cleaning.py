@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recommender.data.values import decimal_mark, with_decimal_point
+from recommender.data.values import decimal_mark, with_decimal_point, without_currency
 
 
 class ValueCleaner:
@@ -42,7 +42,7 @@ class ValueCleaner:
             name: column.combine_chunks().dictionary_encode() for name, column in numeric.items()
         }
         distinct = {
-            name: [text.strip() for text in column.dictionary.to_pylist()]
+            name: [without_currency(text.strip()) for text in column.dictionary.to_pylist()]
             for name, column in encoded.items()
         }
         if self._decimal is None:

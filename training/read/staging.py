@@ -27,6 +27,10 @@ _CONTAINER_SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.\w+|xls[xmb]?|ods)/", re.IG
 _CHECKED_BYTES = 16 << 20
 
 
+def is_path_into_file(path: str) -> bool:
+    return _CONTAINER_SUFFIX.search(path) is not None
+
+
 class _TooLargeToCheckError(Exception):
     """Unpacking would keep the submitter waiting."""
 
@@ -35,9 +39,17 @@ class Staging:
     """A context manager. Its copies last until it ends."""
 
     def __init__(
-        self, root: DataRoot, scratch: Path | None = None, query_rows: int | None = None
+        self,
+        root: DataRoot,
+        scratch: Path | None = None,
+        query_rows: int | None = None,
+        every_sheet: bool = False,
     ) -> None:
-        """Copies go under `scratch`, or the system's. Of each query, at most `query_rows`."""
+        """Copies go under `scratch`, or the system's. Of each query, at most `query_rows`.
+
+        With `every_sheet`, the caller chooses among the sheets of a workbook.
+        """
+        self._every_sheet = every_sheet
         self.root = root
         self._scratch = scratch
         self._query_rows = query_rows
@@ -113,6 +125,8 @@ class Staging:
         self, workbook: DataFile, wanted: Sequence[str], expected: Collection[str]
     ) -> list[DataFile]:
         sheets = copy_sheets(workbook, wanted, self._folder_for(workbook))
+        if self._every_sheet:
+            return [sheet for sheet in sheets if sheet.size] or sheets[:1]
         return sheets if wanted else choose_sheet(sheets, expected)
 
     def _copy_query(self, query: Query, key: str) -> DataFile:

@@ -1,0 +1,64 @@
+"""A shop's database keeps the customer and the time in a table of orders, apart from the lines."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from recommender.data.frame import Column, fold
+from training.draft import names
+from training.draft.columns import ColumnProfile
+from training.draft.keys import KeyCandidate, find_key
+from training.draft.sample import DataSample, take_sample
+from training.draft.tables import Table
+
+
+def with_orders(log: DataSample, sides: Sequence[Table]) -> tuple[DataSample, Table | None]:
+    """If the log names no person, the first table of its orders or sessions that does is joined.
+
+    That table's columns can then take roles, as the log's own do.
+    """
+    if names.named_like(log.columns.values(), names.PEOPLE, loosely=True):
+        return log, None
+    keys = names.named_like(log.columns.values(), [*names.ORDERS, *names.SESSIONS], loosely=True)
+    for table in sides if keys else ():
+        orders = take_sample(table)
+        columns = orders.columns.values()
+        key = find_key(keys, columns, table.subject)
+        has_people = names.named_like(columns, names.PEOPLE, loosely=True)
+        if has_people and key and key.has_one_name and not key.problem:
+            return _joined(log, orders, key), table
+    return log, None
+
+
+def _joined(log: DataSample, orders: DataSample, key: KeyCandidate) -> DataSample:
+    taken = {fold(name) for name in [*log.columns, key.side.name]}
+    rows = _side_rows(key)
+    added = {
+        name: _at_rows(column, rows)
+        for name, column in orders.columns.items()
+        if fold(name) not in taken
+    }
+    # A line whose order is only outside the sample would pass for one without a customer.
+    is_judged = (rows >= 0) | orders.is_whole
+    return replace(
+        log,
+        rows=int(is_judged.sum()),
+        is_whole=log.is_whole and orders.is_whole,
+        columns={name: column.where(is_judged) for name, column in (log.columns | added).items()},
+        joined=frozenset(added),
+    )
+
+
+def _side_rows(key: KeyCandidate) -> np.ndarray:
+    """int64 [the log's rows]: the side table's last row with that key, or -1."""
+    last_rows = {
+        key.side.values[code]: row for row, code in enumerate(key.side.codes.tolist()) if code >= 0
+    }
+    rows = [last_rows.get(value, -1) for value in key.log.values]
+    return np.array([*rows, -1], np.int64)[key.log.codes]
+
+
+def _at_rows(column: ColumnProfile, rows: np.ndarray) -> ColumnProfile:
+    codes = np.append(column.codes, -1)[rows]
+    return ColumnProfile.of(column.name, Column([*column.values, None], codes))
