@@ -9,12 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from recommender.data.values import parse_number
 from recommender.errors import InputError
 from tests.support import shop
 from tests.support.growth import assert_linear
 from tests.support.tables import CASES, read_chunks, read_rows
 from training.read import json_document
 from training.read.local import LocalFile
+from training.read.paths import DataRoot
+from training.read.source import FileSource, ReadOptions
 from training.read.spaces import layout_without_columns, with_single_spaces
 
 NAMES = ["user", "item"]
@@ -189,3 +192,14 @@ def test_one_column_of_values_with_spaces_stays_one_column(tmp_path):
 def test_looking_at_spaces_takes_linear_time():
     assert_linear(with_single_spaces, lambda n: '"' + "a  " * n + "\n", 2000)
     assert_linear(layout_without_columns, lambda n: ["1" + " 1:1" * n + " " * n + "x"] * 2, 500)
+
+
+def test_prices_load_as_a_spreadsheet_shows_them(tmp_path):
+    (tmp_path / "f").write_text("sku;price\na;1.234 €\nb;14,99 €\nc;-3€\n")
+    (file,) = DataRoot(tmp_path).files("f", "data.train")
+    (chunk,) = FileSource(file, ReadOptions(numeric=["price"])).chunks()
+    assert list(map(parse_number, chunk.table["price"].to_pylist())) == [1234, 14.99, -3]
+    assert list(map(parse_number, ["$14.99", "-$5", "£1,234.50"])) == [14.99, -5, 1234.5]
+    for unclear in ("$1,234", "$", "$5€x"):
+        with pytest.raises(ValueError, match="comma|not a number"):
+            parse_number(unclear)

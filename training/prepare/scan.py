@@ -143,7 +143,7 @@ class _ScanWriter(ExitStack):
         self, chunk: Chunk, encoded: EncodedChunk, parts: np.ndarray, hashes: np.ndarray
     ) -> None:
         for name, part in HELD_OUT.items():
-            self._hold_out(name, chunk.table.filter(encoded.is_kept & (parts == part)))
+            self._hold_out(name, chunk, encoded, encoded.is_kept & (parts == part))
         if encoded.events.times is not None:
             self.stats.add_times(encoded.events.times[encoded.is_kept], parts[encoded.is_kept])
         if self._schema.has_catalogue:
@@ -152,15 +152,21 @@ class _ScanWriter(ExitStack):
         if encoded.labels is not None:
             self._add_labelled_rows(encoded, encoded.labels, parts, hashes)
 
-    def _hold_out(self, part: str, table: pa.Table) -> None:
+    def _hold_out(
+        self, part: str, chunk: Chunk, encoded: EncodedChunk, is_held: np.ndarray
+    ) -> None:
         """As text, so that any version can be scored on these rows by its own encoders."""
-        if not len(table):
+        if not is_held.any():
             return
-        blank = pa.nulls(len(table), pa.string())
-        present = set(table.column_names)
-        table = pa.table(
-            {name: table[name] if name in present else blank for name in self._schema.columns}
-        )
+        schema = self._schema
+        blank = pa.nulls(len(chunk.table), pa.string())
+        present = set(chunk.table.column_names)
+        columns = {name: chunk.table[name] if name in present else blank for name in schema.columns}
+        # Evaluation finds a row by its user and item, which a table of orders may have given.
+        for name in (schema.user, schema.item):
+            if name in schema.joined_columns:
+                columns[name] = pa.array(encoded.joined.texts(name), pa.string())
+        table = pa.table(columns).filter(is_held)
         if part not in self._held_out:
             folder = self._scan.out.kept / layout.held_out(part)
             folder.mkdir(parents=True, exist_ok=True)
