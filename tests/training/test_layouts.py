@@ -197,8 +197,9 @@ def test_looking_at_spaces_takes_linear_time():
 def test_prices_load_as_a_spreadsheet_shows_them(tmp_path):
     (tmp_path / "f").write_text("sku;price\na;1.234 €\nb;14,99 €\nc;-3€\n")
     (file,) = DataRoot(tmp_path).files("f", "data.train")
-    chunk = next(FileSource(file, ReadOptions(numeric=["price"])).chunks())
-    assert list(map(parse_number, chunk.table["price"].to_pylist())) == [1234, 14.99, -3]
+    chunks = FileSource(file, ReadOptions(numeric=["price"])).chunks()
+    prices = [price for chunk in chunks for price in chunk.table["price"].to_pylist()]
+    assert list(map(parse_number, prices)) == [1234, 14.99, -3]
     assert list(map(parse_number, ["$14.99", "-$5", "£1,234.50"])) == [14.99, -5, 1234.5]
     for unclear in ("$1,234", "$", "$5€x"):
         with pytest.raises(ValueError, match="comma|not a number"):

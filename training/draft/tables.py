@@ -41,7 +41,7 @@ class Table:
 
     @property
     def is_named_by_sheet(self) -> bool:
-        return any(source.file.sheet and source.file.name in self.paths for source in self.sources)
+        return any(each.file.sheet and each.file.name == self.name for each in self.sources[:1])
 
     @property
     def subject(self) -> str:
@@ -72,7 +72,9 @@ class Table:
 
     def format(self, missing: list[str]) -> dict[str, Any]:
         """The sheet is named, so that a job goes on reading it when the workbook gains another."""
-        sheets = {source.file.sheet for source in self.sources if not self.is_named_by_sheet}
+        named = {path for path in self.paths if isinstance(path, str)}
+        files = [source.file for source in self.sources]
+        sheets = {file.sheet for file in files if file.sheet is None or file.name not in named}
         form = {"sheet": sheets.pop() if len(sheets) == 1 else None, "missing": missing}
         return {key: value for key, value in form.items() if value}
 
@@ -126,7 +128,8 @@ def _tables_of(
                 tables.append(table)
         except InputError as error:  # a sheet may as well be a report or a note
             draft.remark(f"A sheet is left out: {error}")
-    return sorted(tables, key=lambda table: not _are_one_table(main, table)) or [main]
+    tables.sort(key=lambda table: table.name != main.name and not _are_one_table(main, table))
+    return tables or [main]
 
 
 def _count_lines(file: DataFile) -> int:
@@ -137,8 +140,6 @@ def _are_one_table(one: Table, other: Table) -> bool:
     """As the paths are into which a shell has expanded a glob."""
     shapes = {re.sub(r"\d+", "0", table.name) for table in (one, other)}
     are_sheets = one.is_named_by_sheet or other.is_named_by_sheet  # Sheet1, Sheet2
-    if one.paths == other.paths:
-        return True
     if len(shapes) == 1 and isinstance(one.paths[0], str) and not are_sheets:
         return True
     if not (one.sources and other.sources) or one.made_up_names:
