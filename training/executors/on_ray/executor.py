@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from embeddings.tables import Hardware
 from recommender.config.job import JobSpec
-from recommender.errors import InputError
+from recommender.errors import ShardrecError
 from training.executors.on_ray.embedded import EmbeddedRay
 from training.fit.run import TrainingRun
 from training.job_folder import JobFolder
@@ -90,7 +90,7 @@ class RayExecutor:
         replies = [task.remote(scan, str(number), files[number::count]) for number in range(count)]
         for reply in replies:
             result = ray.get(reply)
-            if isinstance(result, InputError):
+            if isinstance(result, ShardrecError):
                 raise result
             yield result
 
@@ -109,8 +109,8 @@ def is_worth_tasks(files: list[LogFile], least_bytes: int) -> bool:
     return len(files) >= _FILES_WORTH_TASKS and size >= least_bytes
 
 
-def _scan_task(scan: Scan, name: str, files: list[LogFile]) -> DatasetStats | InputError:
+def _scan_task(scan: Scan, name: str, files: list[LogFile]) -> DatasetStats | ShardrecError:
     try:
         return scan(name, files)
-    except InputError as error:
+    except ShardrecError as error:
         return error  # raised, Ray would wrap it in a traceback
