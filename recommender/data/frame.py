@@ -148,6 +148,14 @@ class Frame:
                 self._keys[name] = np.array(self.parse(name, id_key, MISSING_KEY), np.int64)
         return self._keys[name]
 
+    def id_counts(self, name: str, is_counted: np.ndarray) -> np.ndarray:
+        """int64 [distinct values]: how many of those rows have each, and 0 for a missing id."""
+        keys = self.value_keys(name)
+        positions = self.column(name).positions(self.size)
+        counts = np.bincount(positions[is_counted], minlength=len(keys))
+        counts[keys == MISSING_KEY] = 0
+        return counts
+
     def keys(self, name: str) -> np.ndarray:
         """int64 [rows]: the id key of each row of the column."""
         return self.column(name).spread(self.value_keys(name))

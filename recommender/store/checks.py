@@ -1,22 +1,16 @@
 """What a job saw in its data. These names are public: none may be renamed or removed."""
 
-from pydantic import BaseModel, ConfigDict
+from recommender.store.report import Report
 
 
-class Finding(BaseModel):
-    """Its fields' docstrings go into the OpenAPI document."""
-
-    model_config = ConfigDict(use_attribute_docstrings=True)
-
-
-class DroppedRows(Finding):
+class DroppedRows(Report):
     """Rows of the log that were not used. Each counts under the first reason that applies."""
 
     reason: str
     rows: int
 
 
-class JoinMatch(Finding):
+class JoinMatch(Report):
     """How the log's keys fared in one side table."""
 
     key: str
@@ -30,7 +24,7 @@ class JoinMatch(Finding):
     """If so, one that the table has and the log lacks."""
 
 
-class DominantId(Finding):
+class DominantId(Report):
     """A user or an item that has far more rows than any other."""
 
     column: str
@@ -38,14 +32,14 @@ class DominantId(Finding):
     share: float
 
 
-class RoundedId(Finding):
+class RoundedId(Report):
     """One of a column's ids that are in scientific notation, and have lost their last digits."""
 
     column: str
     id: str
 
 
-class LabelLeak(Finding):
+class LabelLeak(Report):
     """A feature that alone all but predicts the label."""
 
     feature: str
@@ -53,7 +47,7 @@ class LabelLeak(Finding):
     """The share of the label's variance, on rows that were left out in turn."""
 
 
-class DataChecks(Finding):
+class DataChecks(Report):
     """What is suspicious here is also put into words in the result's `notes`."""
 
     dropped: list[DroppedRows] = []

@@ -1,6 +1,7 @@
 """What an evaluation on later rows reports. These names are public and stored: rename none."""
 
-from recommender.store.result import Metrics, Report, Segment
+from recommender.store.report import Report
+from recommender.store.result import Metrics, Segment
 
 
 class EvaluatedRows(Report):

@@ -1,8 +1,7 @@
 """What a version reports about itself. These names are public: none may be renamed or removed."""
 
-from pydantic import BaseModel, ConfigDict
-
 from recommender.store.checks import DataChecks
+from recommender.store.report import Report
 
 Metrics = dict[str, float | None]
 MAIN_METRIC = {"binary": "auc", "regression": "rmse", "retrieval": "ndcg@10"}
@@ -14,12 +13,6 @@ _EVALUATED_PAIRS = 2 * 10**9
 def evaluated_users(item_count: int) -> int:
     """At most. They are the first by key, which is a fair sample. Each ranks every item."""
     return min(20_000, max(4_000, _EVALUATED_PAIRS // item_count))
-
-
-class Report(BaseModel):
-    """A part of a result. Its fields' docstrings go into the OpenAPI document."""
-
-    model_config = ConfigDict(use_attribute_docstrings=True)
 
 
 class RowCounts(Report):

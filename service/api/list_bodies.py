@@ -8,7 +8,7 @@ from recommender.config.job import Filter
 from recommender.config.section import Many
 from recommender.inference.lists import query
 from recommender.inference.requests import MAX_BAG
-from recommender.store.result import Report
+from recommender.store.report import Report
 from service.api.bodies import Body, Id, Row
 
 MAX_K = 1000

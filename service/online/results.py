@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from recommender.errors import NotFoundError, counted, quoted
-from recommender.store.result import Report
+from recommender.store.report import Report
 from service.online.rates import Rate
 from service.online.store import ListStore, VersionCounts
 from service.registry.pointer import Pointer

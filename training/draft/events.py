@@ -106,33 +106,40 @@ class EventDrafter:
             self.is_kept &= whole.codes >= 0
 
     def _returns(self) -> None:
-        for column in self._named(names.QUANTITIES, loosely=True)[:1]:
-            if column.numbers is None:
-                negative = list(filter(_ACCOUNTANTS_NEGATIVE.fullmatch, column.values))
-                if negative:
-                    self._exclude(column, negative[:_MOST_LISTED_VALUES], "these look like returns")
-                return
-            if not column.numbers.min(initial=0) < 0:
-                return
-            why = f"{percent(column.counts[column.numbers < 0].sum() / len(column.codes))} of the "
-            why += "rows have a negative quantity, and look like returns"
-            if column.blank_share:  # which no bound lets pass
-                negative = np.array(column.values, object)[column.numbers < 0].tolist()
-                return self._exclude(column, negative[:_MOST_LISTED_VALUES], why)
-            # Where many rows have none, as views do, 0 is no mistake.
-            has_zeros = column.counts[column.numbers == 0].sum() > 0.05 * len(column.codes)
-            least = 0 if has_zeros or (column.numbers % 1).any() else 1
-            self._draft.append("filter", {"column": column.name, "at_least": least}, why, "data")
-            whole = self._columns[column.name]
-            if whole.numbers is not None:
-                self.is_kept &= whole.per_row(whole.numbers) >= least
+        quantities = self._named(names.QUANTITIES, loosely=True)
+        if not quantities:
+            return
+        column = quantities[0]
+        if column.numbers is None:
+            negative = list(filter(_ACCOUNTANTS_NEGATIVE.fullmatch, column.values))
+            if negative:
+                self._exclude(column, negative[:_MOST_LISTED_VALUES], "these look like returns")
+            return
+        if not column.numbers.min(initial=0) < 0:
+            return
+        why = f"{percent(column.counts[column.numbers < 0].sum() / len(column.codes))} of the "
+        why += "rows have a negative quantity, and look like returns"
+        if column.blank_share:  # which no bound lets pass
+            negative = np.array(column.values, object)[column.numbers < 0].tolist()
+            return self._exclude(column, negative[:_MOST_LISTED_VALUES], why)
+        # Where many rows have none, as views do, 0 is no mistake.
+        has_zeros = column.counts[column.numbers == 0].sum() > 0.05 * len(column.codes)
+        least = 0 if has_zeros or (column.numbers % 1).any() else 1
+        self._draft.append("filter", {"column": column.name, "at_least": least}, why, "data")
+        whole = self._columns[column.name]
+        if whole.numbers is not None:
+            self.is_kept &= whole.per_row(whole.numbers) >= least
 
     def _undone_orders(self) -> None:
-        for column in self._free():
-            if names.words(column.name)[-1:] in (["status"], ["state"]):
-                undone = sorted(filter(event_names.is_undone, column.values))
-                if 0 < len(undone) < len(column.values) <= _MOST_EVENT_TYPES:
-                    self._exclude(column, undone, "these orders were no purchases in the end")
+        statuses = [
+            column.where(self.is_kept)
+            for column in without_role(self._columns, self._roles)
+            if names.words(column.name)[-1:] in (["status"], ["state"])
+        ]
+        for column in statuses:
+            undone = sorted(filter(event_names.is_undone, column.values))
+            if 0 < len(undone) < len(column.values) <= _MOST_EVENT_TYPES:
+                self._exclude(column, undone, "these orders were no purchases in the end")
 
     def _time(self) -> None:
         """Of several columns of times, the first that has the finest steps."""
@@ -140,24 +147,26 @@ class EventDrafter:
         times = [column for column in times if column.blank_share <= _MOST_BLANK_TIMES]
         times = [column for column in times if len(column.values) > 1]
         times = [column for column in times if self._is_about_one_event(column)]
-        finest = max((len(column.values) for column in times), default=0)
-        for column in [column for column in times if 2 * len(column.values) >= finest][:1]:
-            problem = time_problem(column)
-            if problem:
-                return self._draft.leave_out("time", column.name, problem)
-            no_times = np.array(column.values, object)[np.isnan(column.seconds)].tolist()
-            if len(no_times) > _MOST_LISTED_VALUES:
-                return self._draft.leave_out("time", column.name, "many values are not times")
-            moments = np.full(len(self.is_kept), np.nan)
-            moments[self.is_kept] = column.per_row(column.seconds)
-            self._moments = moments
-            if no_times or column.blank_share:
-                self._exclude(column, [None, *no_times], "some rows have no time")
-            self._roles["time"] = column.name
-            pattern = column.time_pattern
-            self._draft.set(
-                "time", {"column": column.name, "format": pattern} if pattern else column.name
-            )
+        if not times:
+            return
+        finest = max(len(column.values) for column in times)
+        column = next(column for column in times if 2 * len(column.values) >= finest)
+        problem = time_problem(column)
+        if problem:
+            return self._draft.leave_out("time", column.name, problem)
+        no_times = np.array(column.values, object)[np.isnan(column.seconds)].tolist()
+        if len(no_times) > _MOST_LISTED_VALUES:
+            return self._draft.leave_out("time", column.name, "many values are not times")
+        moments = np.full(len(self.is_kept), np.nan)
+        moments[self.is_kept] = column.per_row(column.seconds)
+        self._moments = moments
+        if no_times or column.blank_share:
+            self._exclude(column, [None, *no_times], "some rows have no time")
+        self._roles["time"] = column.name
+        pattern = column.time_pattern
+        self._draft.set(
+            "time", {"column": column.name, "format": pattern} if pattern else column.name
+        )
 
     def _basket(self) -> None:
         user = self._kept("user")

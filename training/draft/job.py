@@ -45,14 +45,13 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
     given = {"label": request.label, "user": request.user, "item": request.item}
     flag, path_key = ("--", "FILE") if request.is_command else ("", "path")
     draft = Draft()
-    with Staging(root, query_rows=MAX_ROWS, every_sheet=True) as staging:
+    with Staging(root, query_rows=MAX_ROWS) as staging:
         named = [name for name in given.values() if name]
         log, *sides = open_tables(staging, request.paths, path_key, named, draft)
         staging.end_snapshots()
         if len(sides) > MAX_SIDE_TABLES:
             raise InputError(f"names more than {MAX_SIDE_TABLES} side tables.", path_key)
         sample, orders = with_orders(take_sample(log), sides)
-        sides.sort(key=lambda side: side is not orders)  # the others may hang on its columns
         extent = "all" if sample.is_whole else "a sample of"
         draft.remark(
             f"Drafted from {extent} {counted(sample.rows, 'row')}. Read it before you train."
@@ -69,6 +68,9 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
 
         joiner = JoinDrafter(columns, roles, draft)
         bad_rows = [row.message for row in sample.bad_rows]
+        if orders:  # first, because the others may hang on its columns
+            bad_rows += joiner.add(orders)
+            sides = [side for side in sides if side is not orders.table]
         for side in sides:
             bad_rows += joiner.add(take_sample(side))
         joiner.draft_features()
@@ -119,7 +121,8 @@ def _draft_roles(
             draft.set(role, roles[role])
     everywhere = set.intersection(*(set(source.columns) for source in sample.table.sources))
     everywhere |= sample.joined
-    usable = {name: columns[name] for name in columns if name in {*everywhere, *roles.values()}}
+    usable_names = everywhere | set(roles.values())
+    usable = {name: column for name, column in columns.items() if name in usable_names}
     events = EventDrafter(sample, usable, roles, draft)
     label = None
     if "label" in roles:

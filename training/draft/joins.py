@@ -43,8 +43,9 @@ class JoinDrafter:
 
         is_same = key.log.name == key.side.name
         join["key"] = key.log.name if is_same else {key.log.name: key.side.name}
-        if table.format(missing):
-            join["format"] = table.format(missing)
+        form = table.format(missing)
+        if form:
+            join["format"] = form
         if key.problem:
             self._draft.append("joins", join, f"left out: {key.problem}", "data", is_used=False)
             return []

@@ -20,6 +20,8 @@ class KeyCandidate:
     log: ColumnProfile
     side: ColumnProfile
     has_one_name: bool
+    has_one_kind: bool
+    """Whether both are called users, or both items."""
     match_rate: float
     """The share of the log's rows whose value the side table has."""
     overlap: float
@@ -49,21 +51,27 @@ def find_key(
 
     `table_name` is what the side table is called, such as `products.csv`.
     """
-    logged = [(column, set(column.values)) for column in log_columns if len(column.values) > 1]
+    logged = [
+        (column, set(column.values), _kinds(column))
+        for column in log_columns
+        if len(column.values) > 1
+    ]
     candidates = []
     for side in side_columns:
         side_values = set(side.values)
         side_kinds = _kinds(side, table_name)
         is_distinct = len(side_values) >= _LEAST_DISTINCT * side.counts.sum()
-        for log, log_values in logged if side_values else ():
+        for log, log_values, log_kinds in logged if side_values else ():
             has_one_name = _have_one_name(log, side, table_name)
-            log_kinds = _kinds(log)
-            are_unlike = log_kinds and side_kinds and log_kinds.isdisjoint(side_kinds)
+            has_one_kind = bool(log_kinds & side_kinds)
+            are_unlike = log_kinds and side_kinds and not has_one_kind
             if has_one_name or (is_distinct and not are_unlike):
                 shared = side_values & log_values
                 match_rate = float(log.is_among(shared).sum() / log.counts.sum()) if shared else 0.0
                 overlap = len(shared) / len(side_values | log_values)
-                candidates.append(KeyCandidate(log, side, has_one_name, match_rate, overlap))
+                candidates.append(
+                    KeyCandidate(log, side, has_one_name, has_one_kind, match_rate, overlap)
+                )
     candidates = [each for each in candidates if each.has_one_name or each.problem is None]
     return max(
         candidates,
@@ -71,7 +79,7 @@ def find_key(
             each.has_one_name and not each.has_duplicates,
             each.problem is None,
             each.has_one_name,
-            bool(_kinds(each.log) & _kinds(each.side, table_name)),
+            each.has_one_kind,
             each.overlap,
         ),
         default=None,

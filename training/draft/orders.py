@@ -13,10 +13,10 @@ from training.draft.sample import DataSample, take_sample
 from training.draft.tables import Table
 
 
-def with_orders(log: DataSample, sides: Sequence[Table]) -> tuple[DataSample, Table | None]:
+def with_orders(log: DataSample, sides: Sequence[Table]) -> tuple[DataSample, DataSample | None]:
     """If the log names no person, the first table of its orders or sessions that does is joined.
 
-    That table's columns can then take roles, as the log's own do.
+    That table's columns can then take roles, as the log's own do. Its sample is returned too.
     """
     if names.named_like(log.columns.values(), names.PEOPLE, loosely=True):
         return log, None
@@ -27,7 +27,7 @@ def with_orders(log: DataSample, sides: Sequence[Table]) -> tuple[DataSample, Ta
         key = find_key(keys, columns, table.subject)
         has_people = names.named_like(columns, names.PEOPLE, loosely=True)
         if has_people and key and key.has_one_name and not key.problem:
-            return _joined(log, orders, key), table
+            return _joined(log, orders, key), orders
     return log, None
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from embeddings.keys import MISSING_KEY, canonical_id
+from embeddings.keys import canonical_id
 from recommender.config.job import JobSpec
 from recommender.data.dominance import dominant_ids, rounded_id
 from recommender.data.frame import Frame
@@ -29,8 +29,7 @@ class HeavyHitters:
 
     def add(self, frame: Frame, name: str, is_kept: np.ndarray) -> None:
         column = frame.column(name)
-        counts = np.bincount(column.positions(frame.size)[is_kept], minlength=len(column.values))
-        counts[frame.value_keys(name) == MISSING_KEY] = 0
+        counts = frame.id_counts(name, is_kept)
         self.rows += int(counts.sum())
         for place in np.argsort(-counts)[:_IDS_A_CHUNK].tolist():
             if counts[place]:
@@ -81,10 +80,7 @@ class CheckTotals:
     def require_matches(self, spec: JobSpec, sides: Sequence[SideTable], is_warm: bool) -> None:
         for number, table in enumerate(_joined_tables(spec, sides)):
             join = spec.data.joins[number]
-            counter = self.joins[number]
-            counter.require_matches(
-                join, counter.report(join, table), f"data.joins[{number}]", is_warm
-            )
+            self.joins[number].require_matches(join, table, f"data.joins[{number}]", is_warm)
 
     def report(self, spec: JobSpec, schema: Schema, sides: Sequence[SideTable]) -> DataChecks:
         joins = [

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow.compute as pc
 
-from embeddings.keys import MISSING_KEY, canonical_id
+from embeddings.keys import canonical_id
 from recommender.config.job import Join
 from recommender.data.frame import Frame
 from recommender.errors import InputError, percent, quoted
@@ -32,10 +32,8 @@ class JoinCounter:
 
     def add(self, frame: Frame, key: str, table: SideTable, is_kept: np.ndarray) -> None:
         column = frame.column(key)
-        keys = frame.value_keys(key)
-        counts = np.bincount(column.positions(frame.size)[is_kept], minlength=len(keys))
-        counts[keys == MISSING_KEY] = 0
-        table_rows = table.find(keys)
+        counts = frame.id_counts(key, is_kept)
+        table_rows = table.find(frame.value_keys(key))
         is_used = np.zeros(len(table), bool)
         is_used[table_rows[(counts > 0) & (table_rows >= 0)]] = True
         unmatched = np.flatnonzero((counts > 0) & (table_rows < 0)).tolist()
@@ -61,8 +59,9 @@ class JoinCounter:
             unused_key=canonical_id(pc.min(unused).as_py()) if self.unmatched_key else None,
         )
 
-    def require_matches(self, join: Join, match: JoinMatch, field: str, is_warm: bool) -> None:
+    def require_matches(self, join: Join, table: SideTable, field: str, is_warm: bool) -> None:
         """The rows of a warm start may rightly be those of new users or items alone."""
+        match = self.report(join, table)
         if match.match_rate is None:
             return
         if join.min_match is None:

@@ -82,9 +82,7 @@ class Snapshot:
                     cursor.adbc_statement.set_options(**options)
                 cursor.execute(self._as_text(rows, schema))
                 _write(cursor.fetch_record_batch(), schema.names, target)
-        except (Error, pa.ArrowException) as error:
-            raise self._failure(error, key) from None
-        except OSError as error:
+        except (Error, pa.ArrowException, OSError) as error:
             if is_disk_full(error):  # the driver's errors are OSErrors too
                 raise
             raise self._failure(error, key) from None

@@ -20,7 +20,7 @@ from training.read.local import LocalFile
 from training.read.paths import DataRoot
 from training.read.patterns import NoMatchError
 from training.read.sql import Snapshot
-from training.read.workbooks import choose_sheet, copy_sheets, is_workbook
+from training.read.workbooks import choose_sheets, copy_sheets, is_workbook
 
 # A path may go on into a file, as `export.zip/orders.csv` and `shop.xlsx/Orders` do.
 _CONTAINER_SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.\w+|xls[xmb]?|ods)/", re.IGNORECASE)
@@ -39,17 +39,9 @@ class Staging:
     """A context manager. Its copies last until it ends."""
 
     def __init__(
-        self,
-        root: DataRoot,
-        scratch: Path | None = None,
-        query_rows: int | None = None,
-        every_sheet: bool = False,
+        self, root: DataRoot, scratch: Path | None = None, query_rows: int | None = None
     ) -> None:
-        """Copies go under `scratch`, or the system's. Of each query, at most `query_rows`.
-
-        With `every_sheet`, the caller chooses among the sheets of a workbook.
-        """
-        self._every_sheet = every_sheet
+        """Copies go under `scratch`, or the system's. Of each query, at most `query_rows`."""
         self.root = root
         self._scratch = scratch
         self._query_rows = query_rows
@@ -125,9 +117,7 @@ class Staging:
         self, workbook: DataFile, wanted: Sequence[str], expected: Collection[str]
     ) -> list[DataFile]:
         sheets = copy_sheets(workbook, wanted, self._folder_for(workbook))
-        if self._every_sheet:
-            return [sheet for sheet in sheets if sheet.size] or sheets[:1]
-        return sheets if wanted else choose_sheet(sheets, expected)
+        return sheets if wanted else choose_sheets(sheets, expected)
 
     def _copy_query(self, query: Query, key: str) -> DataFile:
         name = query.connection.casefold()

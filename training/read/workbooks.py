@@ -79,13 +79,11 @@ def _failure(workbook: DataFile, status: int) -> InputError:
     return InputError(f"Cannot read {workbook.name}: it is damaged, or is not a workbook.")
 
 
-def choose_sheet(sheets: list[DataFile], expected: Collection[str]) -> list[DataFile]:
-    """The one that has the most of the `expected` columns. With none expected, the largest."""
+def choose_sheets(sheets: list[DataFile], expected: Collection[str]) -> list[DataFile]:
+    """The one that has the most of the `expected` columns. With none expected, all in use."""
     filled = [sheet for sheet in sheets if sheet.size]
-    if len(filled) <= 1:
+    if len(filled) <= 1 or not expected:
         return filled or sheets[:1]
-    if not expected:
-        return [max(filled, key=lambda sheet: sheet.size)]
     names = set(map(fold, expected))
     counts = [
         len(names & set(map(fold, SheetReader(sheet, Format(), None, expected).columns)))
