@@ -76,16 +76,16 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
     folder.enter_stage("exporting")
     from training.export.version import ValidatedVersion, VersionExporter  # first need of torch
 
-    summary = prepared.summary
+    schema = source.calibrated_schema(folder, folder)
     record = source.training_record(folder, run)
     choices_from = _keep_parents_choices(job, record)
     exporter = VersionExporter(
-        job.spec, summary.data, prepared.components, first, folder, choices_from=choices_from
+        job.spec, schema, prepared.components, first, folder, choices_from=choices_from
     )
     manifest = exporter.export(record, ("valid",) if refits else ("valid", "test"))
     if refits:
         validated = ValidatedVersion(manifest.result, first)
-        schema = prepared.refit.summary.data
+        schema = source.calibrated_schema(folder.refit, folder)
         exporter = VersionExporter(
             job.spec, schema, prepared.components, out, folder.refit, validated
         )

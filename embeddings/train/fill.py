@@ -55,3 +55,16 @@ def restore(shard: LocalShard, stored: StoredWeights, sources: np.ndarray | None
                 else:
                     values[is_new] = 0
             tensor[chunk] = torch.from_numpy(values)
+
+
+def set_last_columns(shard: LocalShard, values: np.ndarray, dim: int) -> None:
+    """`values` is [the table's rows, some columns], and `dim` is the whole table's."""
+    piece = shard.piece
+    first = dim - values.shape[1]
+    start = max(first, piece.column)
+    stop = piece.column + piece.columns
+    if start >= stop:
+        return
+    for chunk in chunks(piece.rows, piece.columns):
+        block = values[piece.row_numbers(chunk), start - first : stop - first]
+        shard.weights[chunk, start - piece.column :] = torch.from_numpy(block)

@@ -32,8 +32,10 @@ from recommender.data.values import parse_bound
 from recommender.errors import InputError, quoted, suggest
 
 MAX_COLUMNS = 10_000
+MAX_LABELS = 16
 
-Task = Literal["binary", "regression", "retrieval"]
+LabelTask = Literal["binary", "regression"]
+Task = Literal[LabelTask, "retrieval"]
 SplitBy = Literal["random", "time", "last"]
 Promote = Literal["always", "if_better", "never"]
 
@@ -52,11 +54,15 @@ def _shorthand(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str | int) else value)
 
 
-def _few_features(features: Any) -> Any:
-    """Ahead of validation, which in a mapping goes on past the first error."""
-    if isinstance(features, dict) and len(features) > MAX_COLUMNS:
-        raise ValueError(f"should have at most {MAX_COLUMNS:,} entries")
-    return features
+def at_most(entries: int) -> BeforeValidator:
+    """For a mapping. It comes ahead of validation, which there goes on past the first error."""
+
+    def check(given: Any) -> Any:
+        if isinstance(given, dict) and len(given) > entries:
+            raise ValueError(f"should have at most {entries:,} entries")
+        return given
+
+    return BeforeValidator(check)
 
 
 def _source(value: Any) -> Any:
@@ -137,6 +143,19 @@ Filter = Annotated[
     BeforeValidator(_as_list),
     Field(max_length=100),
 ]
+
+
+class Label(Condition):
+    """One of several targets: a column, or for `binary` a test of one."""
+
+    task: LabelTask
+    max_drop: Annotated[float, Field(ge=0)] | None = None
+    """What compression may cost, in this label's main metric."""
+
+    @property
+    def condition(self) -> Condition:
+        given = self.model_dump(exclude={"task", "max_drop"}, exclude_unset=True)
+        return Condition.model_validate(given)
 
 
 class Format(Section):
@@ -345,9 +364,12 @@ class JobSpec(Section):
     """A job file."""
 
     name: Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
-    task: Task
+    task: Task | None = None
+    """Required unless there are `labels`."""
     data: Data
     label: Annotated[Condition, _shorthand("column")] | None = None
+    labels: Annotated[dict[Text, Label], at_most(MAX_LABELS)] = {}
+    """In place of `task` and `label`: several targets, by name. The first is the main one."""
     weight: Annotated[Weight, _shorthand("column")] | None = None
     user: Text | None = None
     item: Text | None = None
@@ -360,7 +382,7 @@ class JobSpec(Section):
     repeats: bool = False
     """Whether people come back for the same items."""
     features: Annotated[
-        dict[Text, Annotated[FeatureOptions, _shorthand("type")]], BeforeValidator(_few_features)
+        dict[Text, Annotated[FeatureOptions, _shorthand("type")]], at_most(MAX_COLUMNS)
     ] = {}
     model: Model = Model()
     train: Train = Train()
@@ -381,6 +403,22 @@ class JobSpec(Section):
         stored = self.stored()
         del stored["train"]["warm_start"]
         return JobSpec.model_validate(stored)
+
+    @property
+    def main_task(self) -> Task:
+        """Of a job that has passed `check`."""
+        return self.task or next(iter(self.labels.values())).task
+
+    @property
+    def label_conditions(self) -> dict[str, Condition]:
+        """By the key that gives each, the main one first. Retrieval has none."""
+        if self.label:
+            return {"label": self.label}
+        return {f"labels.{name}": label.condition for name, label in self.labels.items()}
+
+    @property
+    def label_columns(self) -> list[str]:
+        return [condition.column for condition in self.label_conditions.values()]
 
     def all_features(self) -> dict[str, FeatureOptions]:
         ids = {name: FeatureOptions() for name in (self.user, self.item) if name}
@@ -423,14 +461,31 @@ class JobSpec(Section):
             raise InputError("name at least one feature, or `user` and `item`.", "features")
         if self.user and self.user == self.item:
             raise InputError("must be another column than `user`.", "item")
-        if self.label and self.label.column in features:
-            message = "this is the label's column, so it would give the answer away."
-            raise InputError(message, f"features.{self.label.column}")
+        for column in self.label_columns:
+            if column in features:
+                message = "this is the label's column, so it would give the answer away."
+                raise InputError(message, f"features.{column}")
         if self.promote == "if_better" and not (self.data.valid or self.data.split.valid):
             raise InputError("`if_better` needs validation rows.", "promote")
         return self
 
+    def _check_labels(self) -> None:
+        for key in ("task", "label"):
+            if getattr(self, key) is not None:
+                raise InputError("`labels` takes its place: give one or the other.", key)
+        for name, label in self.labels.items():
+            if label.task == "regression" and label.is_test:
+                raise InputError("a regression label is only a column's name.", f"labels.{name}")
+        main_name, main = next(iter(self.labels.items()))
+        if main.max_drop is not None and self.export.max_drop is not None:
+            message = f"is the main label's, and `labels.{main_name}.max_drop` gives that too."
+            raise InputError(message, "export.max_drop")
+
     def _check_task(self) -> None:
+        if self.labels:
+            return self._check_labels()
+        if self.task is None:
+            raise InputError("is required.", "task")
         required = ["label"]
         if self.task == "retrieval":
             required = ["user", "item"]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from recommender.data.values import (
     parse_number,
     with_decimal_point,
 )
-from recommender.features.schema import Schema
+from recommender.features.schema import Schema, Target
 
 
 def compares_times(condition: Condition) -> bool:
@@ -88,16 +89,35 @@ def plain_value(value: object) -> str | None:
 
 
 def labels(schema: Schema, frame: Frame) -> np.ndarray:
-    """float32 [rows]"""
-    label = schema.label
-    assert label is not None
+    """float32 [rows, targets]. NaN is a blank, which only one of several `labels` may be."""
+    columns = [_labels_of(schema, target, frame) for target in schema.targets]
+    return np.stack(columns, axis=1, dtype=np.float32)
+
+
+def _labels_of(schema: Schema, target: Target, frame: Frame) -> np.ndarray:
+    label = target.label
+    read: Callable[[Any], float] = parse_finite
     if not label.is_test:
-        read = parse_binary if schema.task == "binary" else parse_finite
-        return frame.numbers(label.column, read).astype(np.float32)
-    if label.has_bounds:
-        # A missing value would merely fail the test. Parsing it notes the row as a bad one.
-        frame.parse(label.column, _present if compares_times(label) else parse_finite, 0.0)
-    return passes(schema, label, frame).astype(np.float32)
+        read = parse_binary if target.task == "binary" else parse_finite
+    elif not label.has_bounds:
+        read = _any_value
+    elif compares_times(label):
+        read = _present
+    if target.name:
+        read = partial(_unless_blank, read)
+    # For a test too: a value that cannot be read would merely fail it, and is a bad row.
+    values = frame.numbers(label.column, read)
+    if not label.is_test:
+        return values
+    return np.where(np.isnan(values), np.nan, passes(schema, label, frame))
+
+
+def _unless_blank(read: Callable[[Any], float], value: object) -> float:
+    return math.nan if is_blank(value) else read(value)
+
+
+def _any_value(value: object) -> float:
+    return 1.0
 
 
 def _present(value: object) -> float:

@@ -6,7 +6,7 @@ from recommender.config.section import Section, unknown_key
 from recommender.errors import InputError, quoted
 from recommender.features.encoder import Feature
 from recommender.features.registry import FEATURE_TYPES
-from recommender.features.schema import EventSettings, Schema
+from recommender.features.schema import EventSettings, Schema, Target
 
 
 def schema_of(spec: JobSpec, default_dim: int) -> Schema:
@@ -37,16 +37,22 @@ def schema_of(spec: JobSpec, default_dim: int) -> Schema:
             raise InputError(f"this column is the job's `{role}`.", f"features.{column}.of")
 
     return Schema(
-        task=spec.task,
+        task=spec.main_task,
         features=features,
         user=spec.user,
         item=spec.item,
-        label=spec.label,
+        targets=_targets(spec),
         missing=spec.data.format.missing,
         decimal=spec.data.format.decimal,
         time_formats=given_time_formats(spec),
         events=_event_settings(spec),
     )
+
+
+def _targets(spec: JobSpec) -> list[Target]:
+    if spec.label:
+        return [Target(None, "binary" if spec.task == "binary" else "regression", spec.label)]
+    return [Target(name, label.task, label.condition) for name, label in spec.labels.items()]
 
 
 def _event_settings(spec: JobSpec) -> EventSettings:

@@ -5,13 +5,15 @@ A schema says nothing of the model. Its stored form is in `recommender/store/for
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, tzinfo
 from functools import cached_property, partial
 from typing import Any
 
-from recommender.config.job import Condition, Task
+import numpy as np
+
+from recommender.config.job import Condition, LabelTask, Task
 from recommender.data.frame import fold
 from recommender.data.values import parse_time, time_zone
 from recommender.features.encoder import Feature
@@ -86,17 +88,60 @@ class EventSettings:
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """What the validation rows chose for a target. The default leaves the network as it is."""
+
+    linear_share: float = 0.0
+    """Of the output. The network has the rest."""
+    slope: float = 1.0
+    shift: float = 0.0
+    """Platt scaling, for a binary label: the served logit is `slope` * output + `shift`."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A label, and how a network's output for it becomes a score."""
+
+    name: str | None
+    """Its key in the job's `labels`, where a row may lack it. None for the job's `label`."""
+    task: LabelTask
+    label: Condition
+    mean: float = 0.0
+    deviation: float = 1.0
+    """These two are of the training rows. A binary label's deviation is taken to be 1."""
+    range: tuple[float, float] | None = None
+    """The least and the most that a regression's scores may be. None in formats 1 and 2."""
+    calibration: Calibration = Calibration()
+
+    @property
+    def scale(self) -> float:
+        """From a network's output to a logit, or to the label's units."""
+        return self.calibration.slope if self.task == "binary" else self.deviation
+
+    def standardised(self, labels: np.ndarray) -> np.ndarray:
+        """What a network is trained to give: a binary label as it is, and a number's z-score."""
+        return labels if self.task == "binary" else (labels - self.mean) / self.deviation
+
+    def scores(self, outputs: np.ndarray) -> np.ndarray:
+        """Probabilities, or values in the label's units."""
+        if self.task == "binary":
+            logits = outputs * self.scale + self.calibration.shift
+            return np.exp(-np.logaddexp(0, -logits))  # the sigmoid, without overflow
+        scores = outputs * self.scale + self.mean
+        return scores.clip(*self.range) if self.range else scores
+
+
+@dataclass(frozen=True)
 class Schema:
     """A job's description of its data, with what preparation has learnt from the files."""
 
     task: Task
+    """With several targets, the main one's."""
     features: list[Feature]
     user: str | None
     item: str | None
-    label: Condition | None
-    """Without one, a row is an interaction: it says only that its user has had its item."""
-    label_mean: float = 0.0
-    label_deviation: float = 1.0
+    targets: list[Target]
+    """The main one first. With none, a row is an interaction: its user has had its item."""
     columns: list[str] = field(default_factory=list)
     """Of the training files, side tables aside."""
     sides: list[SideInfo] = field(default_factory=list)
@@ -107,12 +152,23 @@ class Schema:
     row_hashing: RowHashing | None = None
     """None in a version that does not record it: it hashed all `columns`, as its job read them."""
     events: EventSettings = EventSettings()
-    label_range: tuple[float, float] | None = None
-    """The least and the most that a regression's scores may be. None in formats 1 and 2."""
 
     @property
     def has_label(self) -> bool:
-        return self.label is not None
+        return bool(self.targets)
+
+    @cached_property
+    def label_names(self) -> list[str]:
+        """The keys of the job's `labels`, if it has that."""
+        return [target.name for target in self.targets if target.name]
+
+    def calibrated(self, calibrations: Sequence[Calibration]) -> Schema:
+        pairs = zip(self.targets, calibrations, strict=True)
+        return replace(self, targets=[replace(each, calibration=new) for each, new in pairs])
+
+    @property
+    def label_columns(self) -> list[str]:
+        return [target.label.column for target in self.targets]
 
     @property
     def has_catalogue(self) -> bool:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from recommender.inference.predict import Predictor
 from recommender.inference.requests import Row
+from recommender.models.neural.serving import NetworkScorer
 
 _STEPS = 128
 NETWORK_PASSES = 3 * _STEPS  # for each row; a backward pass counts as two
@@ -17,7 +18,10 @@ _ROWS_AT_ONCE = 32
 
 @dataclass(frozen=True)
 class Explanation:
-    """A row's contributions add up to its score less the baseline: for `binary`, in logits."""
+    """A row's contributions add up to its score less the baseline: for `binary`, in logits.
+
+    Of several labels, it is about the main one.
+    """
 
     scores: list[float]
     baseline: float
@@ -37,12 +41,14 @@ def explain(predictor: Predictor, rows: Sequence[Row], context: Row | None = Non
     start = torch.cat([blank.pooled, blank.numbers], 1)
     ends = torch.cat([inputs.pooled, inputs.numbers], 1)
     columns_by_name = scorer.input_columns()
+    target = next(iter(predictor.schema.targets), None)
     contributions = []
     for first in range(0, len(ends), _ROWS_AT_ONCE):
         some_ends = ends[first : first + _ROWS_AT_ONCE]
-        shares = _integrate(scorer.weights.network, start, some_ends, inputs.pooled.shape[1])
-        shares *= predictor.schema.label_deviation
-        if predictor.schema.label_range:  # a score may have been held within it
+        shares = _integrate(scorer, start, some_ends, inputs.pooled.shape[1])
+        if target:
+            shares *= target.scale
+        if target and target.range:  # a score may have been held within it
             shares = _adding_up(shares, np.array(scores[first : first + _ROWS_AT_ONCE]) - baseline)
         for row in shares:
             by_name = {name: float(row[columns].sum()) for name, columns in columns_by_name.items()}
@@ -50,15 +56,14 @@ def explain(predictor: Predictor, rows: Sequence[Row], context: Row | None = Non
     return Explanation(scores, baseline, contributions)
 
 
-def _integrate(network: nn.Module, start: Tensor, ends: Tensor, pooled_width: int) -> np.ndarray:
+def _integrate(scorer: NetworkScorer, start: Tensor, ends: Tensor, pooled_width: int) -> np.ndarray:
     """Each input's share, [rows, inputs], by the midpoint rule along the straight path.
 
     `start` is [1, inputs] and `ends` is [rows, inputs]: pooled vectors, then numbers.
     """
 
     def outputs(points: Tensor) -> Tensor:
-        result: Tensor = network(points[:, :pooled_width], points[:, pooled_width:])
-        return result
+        return scorer.outputs(points[:, :pooled_width], points[:, pooled_width:])
 
     along = (torch.arange(_STEPS, device=ends.device) + 0.5) / _STEPS
     with torch.enable_grad():

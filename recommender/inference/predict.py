@@ -22,6 +22,21 @@ class Prediction:
     scores: list[float]
     unknown: list[list[str]]
     pruned: list[list[str]]
+    outputs: dict[str, list[float]]
+    """By name, the scores of each of the job's `labels`, if it has that."""
+
+    def of_rows(self, rows: slice) -> "Prediction":
+        outputs = {name: scores[rows] for name, scores in self.outputs.items()}
+        return Prediction(self.scores[rows], self.unknown[rows], self.pruned[rows], outputs)
+
+    def as_json(self) -> dict[str, object]:
+        """The fields of the route's reply."""
+        fields: dict[str, object] = {
+            "scores": self.scores,
+            "unknown": self.unknown,
+            "pruned": self.pruned,
+        }
+        return fields | {"outputs": self.outputs} if self.outputs else fields
 
 
 class Predictor:
@@ -30,7 +45,7 @@ class Predictor:
     def __init__(self, served: ServedModel) -> None:
         self.served = served
         self.schema = served.schema
-        self.reader = RequestReader(served.schema)
+        self.reader = RequestReader(served.schema, served.input_columns)
 
     def for_live(self, served: ServedModel) -> "Predictor":
         """For the same version with live data. Its estimates of cost carry over."""
@@ -46,21 +61,34 @@ class Predictor:
         scorer = self.served.scorer
         encoded, given = self.encode(scorer, rows or [{}], context)
         if not rows:  # the context has been checked all the same
-            return Prediction([], [], [])
+            return Prediction([], [], [], {name: [] for name in self.schema.label_names})
         return self.prediction(scorer.score(encoded, given))
 
     def encode(
-        self, scorer: Scorer, rows: Sequence[Row], context: Row | None
+        self,
+        scorer: Scorer,
+        rows: Sequence[Row],
+        context: Row | None,
+        just_had: np.ndarray | None = None,
     ) -> tuple[EncodedRows, list[GivenVector]]:
+        """`just_had` has the keys of the items in a request's `history`."""
         frame, given = self.reader.frame(rows, context)
-        encoded = scorer.encode(frame, given)
+        encoded = self.served.with_history(scorer.encode(frame, given), frame, just_had=just_had)
         self.reader.check(frame, rows, context)
         return encoded, given
 
     def prediction(self, scored: RowScores) -> Prediction:
         size = len(scored.scores)
         unknown = self._names_by_row(scored.unknown, size)
-        return Prediction(scored.scores.tolist(), unknown, self._names_by_row(scored.pruned, size))
+        pruned = self._names_by_row(scored.pruned, size)
+        outputs = {name: scores.tolist() for name, scores in self.outputs(scored).items()}
+        return Prediction(scored.scores.tolist(), unknown, pruned, outputs)
+
+    def outputs(self, scored: RowScores) -> dict[str, np.ndarray]:
+        """By the names in the job's `labels`."""
+        if scored.by_target is None:
+            return {}
+        return dict(zip(self.schema.label_names, scored.by_target.T, strict=False))
 
     def _names_by_row(self, flags: dict[str, np.ndarray], size: int) -> list[list[str]]:
         names: list[list[str]] = [[] for _ in range(size)]

@@ -1,6 +1,6 @@
 """The rows of a request as a frame, ready for the encoders."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,11 +21,12 @@ _SCALARS = {str, int, float, bool, type(None)}
 class RequestReader:
     """Checks a request's column names and limits, and sets its given vectors apart."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, input_columns: Collection[str] = ()) -> None:
+        """`input_columns` are any that the model reads beside its features."""
         self._schema = schema
         self._known = frozenset(schema.all_columns)
         self._by_fold = schema.spellings
-        self._used = {*schema.feature_columns, *(side.key for side in schema.sides)}
+        self._used = {*schema.feature_columns, *input_columns, *(side.key for side in schema.sides)}
         self._separators = {name: schema.separator(name) for name in self._used}
 
     def frame(self, rows: Sequence[Row], context: Row | None) -> tuple[Frame, list[GivenVector]]:

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from recommender.data.frame import Frame
+from recommender.data.rows import EncodedRows
+from recommender.data.values import parse_number
 from recommender.errors import InputError
 from recommender.features.schema import Schema
 from recommender.models.neural.serving import NetworkScorer
@@ -27,6 +30,7 @@ from recommender.models.simple_rules import trending
 from recommender.models.sources import source_reasons
 from recommender.store.formats import StoredComponent
 from recommender.store.histories import SplitPart
+from recommender.store.side_tables import SideJoiner
 from recommender.store.version_data import VersionData
 
 
@@ -46,6 +50,7 @@ class ServedModel:
         self.components = components
         self._scorers = [part.scorer for part in components.values() if part.scorer]
         self._retrievers = [part.retriever for part in components.values() if part.retriever]
+        self.history_length = max((part.history_length for part in components.values()), default=0)
 
     @staticmethod
     def open(
@@ -89,6 +94,41 @@ class ServedModel:
         if not self._retrievers:
             raise InputError("This model cannot recommend: its job file lacks `user` or `item`.")
         return self._retrievers[-1]
+
+    @cached_property
+    def input_columns(self) -> set[str]:
+        """All that scoring a row reads."""
+        if not self.history_length:
+            return self.data.join.wanted
+        return self.data.join.wanted | self._join_times.wanted
+
+    def with_history(
+        self,
+        rows: EncodedRows,
+        frame: Frame,
+        last: SplitPart = SplitPart.TEST,
+        just_had: np.ndarray | None = None,
+    ) -> EncodedRows:
+        """Rows that were encoded from this frame, with their users' earlier events if it reads any.
+
+        A row that has a time sees only what came before it, so it cannot read its own label.
+        """
+        if not self.history_length:
+            return rows
+        schema = self.schema
+        column = str(schema.events.order_column)
+        read = schema.time_reader(column) if schema.events.has_clock else parse_number
+        times = self._join_times(frame).numbers(column, read)
+        users = frame.role_keys(schema.user)
+        return self.data.with_events_before(rows, users, times, self.history_length, last, just_had)
+
+    def encode(self, frame: Frame, last: SplitPart = SplitPart.TEST) -> EncodedRows:
+        """For `scorer`. Histories end with the part `last`."""
+        return self.with_history(self.scorer.encode(frame), frame, last)
+
+    @cached_property
+    def _join_times(self) -> SideJoiner:
+        return self.data.joiner([str(self.schema.events.order_column)])
 
     @property
     def recent_popularity(self) -> np.ndarray | None:

@@ -48,6 +48,18 @@ class ModelFamily(ABC, Generic[OptionsType]):
     """Its keys in the job's `model` section. A version stores them, so they are a stored format."""
     takes_new_items: ClassVar[bool] = False
     """Whether `follow` copes with a catalogue that has grown. If not, new items wait for a job."""
+    inherited_options: ClassVar[tuple[str, ...]] = ()
+    """Those that a warm start takes from its parent, unless its job gives them."""
+
+    @classmethod
+    def default_options(cls, spec: JobSpec) -> dict[str, Any]:
+        """Those whose defaults follow from the rest of the job."""
+        return {}
+
+    @property
+    def history_length(self) -> int:
+        """How many of its user's earlier events go with a labelled row."""
+        return 0
 
     @classmethod
     def default_dim(cls, options: OptionsType) -> int:

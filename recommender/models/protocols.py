@@ -39,6 +39,8 @@ class RowScores:
     """By feature, bool [rows]: whether its value was missing, or new to the model."""
     pruned: dict[str, np.ndarray] = field(default_factory=dict)
     """Likewise: whether it has an id that was trained on, and lost its row to compression."""
+    by_target: np.ndarray | None = None
+    """[rows, targets], for a model with labels. `scores` is its first column."""
 
 
 class Scorer(Protocol):
@@ -68,6 +70,8 @@ class UserBatch:
 
     A model that was fitted to those items must answer each user without what it learnt from them.
     """
+    objective: np.ndarray | None = None
+    """[targets]: what each one's score counts for. Without it, items go by the main one."""
 
     def __len__(self) -> int:
         return len(self.history.items)
@@ -78,7 +82,8 @@ class UserBatch:
             return self
         assert not self.given, "only a request gives vectors, and it is about one user"
         keys = None if self.validation_keys is None else self.validation_keys[users]
-        return UserBatch(self.context.filled_out().take(users), self.history.take(users), (), keys)
+        context = self.context.filled_out().take(users)
+        return UserBatch(context, self.history.take(users), (), keys, self.objective)
 
     def one(self, user: int) -> "UserBatch":
         return self.take(np.array([user]))
@@ -202,6 +207,8 @@ class ServedComponent:
     """By name, what it is made of. The report shows how each does alone."""
     half_lives: Sequence[float] = ()
     """In seconds: those under which it wants the live events counted."""
+    history_length: int = 0
+    """If above 0, its scorer and its retriever must be given `HistoryRows` of this length."""
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,12 @@ def family_of(spec: JobSpec) -> AnyFamily:
     if type_name not in MODEL_TYPES:
         raise InputError(not_one_of(type_name, MODEL_TYPES), "model.type")
     family_type = MODEL_TYPES[type_name]
-    if spec.task not in family_type.tasks:
-        *others, last = [name for name, other in MODEL_TYPES.items() if spec.task in other.tasks]
+    if spec.main_task not in family_type.tasks:
+        *others, last = [
+            name for name, other in MODEL_TYPES.items() if spec.main_task in other.tasks
+        ]
         choices = f"{', '.join(others)} or {last}" if others else last
-        raise InputError(f"the {spec.task} task needs {choices}.", "model.type")
+        raise InputError(f"the {spec.main_task} task needs {choices}.", "model.type")
     if type_name == _AUTO:
         family_type = _network_of_auto(spec)
         (type_name,) = family_type.type_names
@@ -54,7 +56,7 @@ def family_of(spec: JobSpec) -> AnyFamily:
     for key in given:
         if key not in known:
             raise InputError(unknown_key(key, known), "model")
-    options = parse(family_type.Options, given, "model")
+    options = parse(family_type.Options, family_type.default_options(spec) | given, "model")
     family = family_type(type_name, options, schema_of(spec, family_type.default_dim(options)))
     family.check(spec)
     return family
@@ -70,7 +72,7 @@ def components_of(spec: JobSpec, family: AnyFamily) -> list[StoredComponent]:
 
 
 def _type_name(spec: JobSpec) -> str:
-    return spec.model.type or _DEFAULT_TYPES[spec.task]
+    return spec.model.type or _DEFAULT_TYPES[spec.main_task]
 
 
 def _network_of_auto(spec: JobSpec) -> type[AnyFamily]:

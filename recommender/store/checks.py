@@ -45,6 +45,8 @@ class LabelLeak(Report):
     feature: str
     explained: float
     """The share of the label's variance, on rows that were left out in turn."""
+    label: str | None = None
+    """Which of the job's `labels`."""
 
 
 class DataChecks(Report):

@@ -11,13 +11,21 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from recommender.config.job import Condition, Task
+from recommender.config.job import Condition, LabelTask, Task
 from recommender.errors import ShardrecError, quoted
 from recommender.features.encoder import Feature
 from recommender.features.registry import FEATURE_TYPES
-from recommender.features.schema import EventSettings, HashedColumn, RowHashing, Schema, SideInfo
+from recommender.features.schema import (
+    Calibration,
+    EventSettings,
+    HashedColumn,
+    RowHashing,
+    Schema,
+    SideInfo,
+    Target,
+)
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 class StoredComponent(BaseModel):
@@ -122,6 +130,51 @@ class StoredEvents(BaseModel):
     repeats: bool
 
 
+class StoredCalibration(BaseModel):
+    """A `Calibration`."""
+
+    linear_share: float
+    slope: float
+    shift: float
+
+    @staticmethod
+    def of(calibration: Calibration) -> StoredCalibration:
+        return StoredCalibration(**asdict(calibration))
+
+    def load(self) -> Calibration:
+        return Calibration(self.linear_share, self.slope, self.shift)
+
+
+class StoredTarget(BaseModel):
+    """A `Target`."""
+
+    name: str | None
+    task: LabelTask
+    label: Condition
+    mean: float
+    deviation: float
+    range: tuple[float, float] | None
+    calibration: StoredCalibration
+
+    @staticmethod
+    def of(target: Target) -> StoredTarget:
+        return StoredTarget(
+            name=target.name,
+            task=target.task,
+            label=target.label,
+            mean=target.mean,
+            deviation=target.deviation,
+            range=target.range,
+            calibration=StoredCalibration.of(target.calibration),
+        )
+
+    def load(self) -> Target:
+        calibration = self.calibration.load()
+        return Target(
+            self.name, self.task, self.label, self.mean, self.deviation, self.range, calibration
+        )
+
+
 class StoredSchema(BaseModel):
     """A `Schema`."""
 
@@ -129,9 +182,7 @@ class StoredSchema(BaseModel):
     features: list[StoredFeature]
     user: str | None
     item: str | None
-    label: Condition | None
-    label_mean: float
-    label_deviation: float
+    targets: list[StoredTarget]
     columns: list[str]
     sides: list[StoredSide]
     time_formats: dict[str, str]
@@ -139,7 +190,6 @@ class StoredSchema(BaseModel):
     decimal: str | None = None
     row_hashing: StoredRowHashing | None = None
     events: StoredEvents
-    label_range: tuple[float, float] | None
 
     @staticmethod
     def of(schema: Schema) -> StoredSchema:
@@ -148,9 +198,7 @@ class StoredSchema(BaseModel):
             features=[StoredFeature.of(feature) for feature in schema.features],
             user=schema.user,
             item=schema.item,
-            label=schema.label,
-            label_mean=schema.label_mean,
-            label_deviation=schema.label_deviation,
+            targets=[StoredTarget.of(target) for target in schema.targets],
             columns=schema.columns,
             sides=[StoredSide.of(side) for side in schema.sides],
             time_formats=schema.time_formats,
@@ -158,7 +206,6 @@ class StoredSchema(BaseModel):
             decimal=schema.decimal,
             row_hashing=StoredRowHashing.of(schema.row_hashing) if schema.row_hashing else None,
             events=StoredEvents(**asdict(schema.events)),
-            label_range=schema.label_range,
         )
 
     def load(self) -> Schema:
@@ -167,9 +214,7 @@ class StoredSchema(BaseModel):
             features=[feature.load() for feature in self.features],
             user=self.user,
             item=self.item,
-            label=self.label,
-            label_mean=self.label_mean,
-            label_deviation=self.label_deviation,
+            targets=[target.load() for target in self.targets],
             columns=self.columns,
             sides=[side.load() for side in self.sides],
             time_formats=self.time_formats,
@@ -177,5 +222,4 @@ class StoredSchema(BaseModel):
             decimal=self.decimal,
             row_hashing=self.row_hashing.load() if self.row_hashing else None,
             events=EventSettings(**self.events.model_dump()),
-            label_range=self.label_range,
         )

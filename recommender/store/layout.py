@@ -20,6 +20,7 @@ VECTORS = "items.safetensors"
 WEIGHTS = "source/weights.safetensors"
 DENSE_STATE = "source/dense-state.safetensors"
 VOCABULARY = "source/vocabulary.safetensors"
+FIXED_WEIGHTS = "source/fixed-weights.safetensors"
 CURVATURE = "source/curvature.safetensors"
 
 

@@ -60,9 +60,32 @@ def _add_log_mark(document: Document) -> Document:
     return document | {"live": {"events_until": 0, "read_until": 0}}
 
 
+def _list_targets(document: Document) -> Document:
+    """Up to format 4, a ranking model had one label, and no calibration, linear part or history."""
+    data = dict(document["data"])
+    target = {
+        "name": None,
+        "task": data["task"],
+        "label": data.pop("label"),
+        "mean": data.pop("label_mean"),
+        "deviation": data.pop("label_deviation"),
+        "range": data.pop("label_range"),
+        "calibration": {"linear_share": 0.0, "slope": 1.0, "shift": 0.0},
+    }
+    data["targets"] = [target] if target["label"] else []
+    components = [
+        each | {"options": each["options"] | {"linear": False, "history": 0}}
+        if each["name"] == "ranking"
+        else each
+        for each in document["components"]
+    ]
+    return document | {"data": data, "components": components}
+
+
 # By the format that a step reads.
 _STEPS: dict[int, Callable[[Document], Document]] = {
     1: _split_model_into_data_and_component,
     2: _add_event_settings,
     3: _add_log_mark,
+    4: _list_targets,
 }

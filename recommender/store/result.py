@@ -55,6 +55,45 @@ class SourceReport(Report):
     standard_error: float | None = None
 
 
+class ReliabilityBin(Report):
+    """Rows that were given about the same probability."""
+
+    rows: int
+    predicted: float
+    """Their mean probability."""
+    observed: float
+    """The share of them that are positive."""
+
+
+class FeatureImportance(Report):
+    """What the main metric loses when one input is shuffled among the validation rows."""
+
+    feature: str
+    drop: float
+    standard_error: float
+
+
+class CalibrationReport(Report):
+    """What the validation rows chose."""
+
+    linear_share: float
+    """Of the output. The network has the rest."""
+    slope: float
+    shift: float
+    """For a binary label, the served logit is `slope` times that output, plus `shift`."""
+
+
+class LabelReport(Report):
+    """One of a job's `labels`. Its fields mean what they do in `Result`."""
+
+    task: str
+    metrics: dict[str, dict[str, Metrics]]
+    standard_errors: dict[str, dict[str, float]]
+    calibration: CalibrationReport
+    reliability: dict[str, list[ReliabilityBin]]
+    importance: list[FeatureImportance]
+
+
 class CurvePoint(Report):
     """One point of the training curve."""
 
@@ -62,7 +101,7 @@ class CurvePoint(Report):
     loss: float
     """The mean training loss since the point before."""
     metric: float | None = None
-    """The main metric on the validation rows, at the end of an epoch."""
+    """The network's main metric on the validation rows, at the end of an epoch."""
 
 
 class Training(Report):
@@ -120,6 +159,8 @@ class Trial(Report):
     drop: float
     standard_error: float
     accepted: bool
+    drops: dict[str, float] = {}
+    """For each of a job's `labels`."""
 
 
 class Compression(Report):
@@ -127,6 +168,8 @@ class Compression(Report):
 
     method: str
     max_drop: float | None
+    max_drops: dict[str, float] = {}
+    """For each of a job's `labels`."""
     fp32_bytes: int
     bytes: int
     """Rows, id maps and item vectors."""
@@ -164,11 +207,18 @@ class Result(Report):
     checks: DataChecks | None = None
     """None in a version that was trained before jobs checked their data."""
     metrics: dict[str, dict[str, Metrics]]
-    """By model, then by part. Beside served: fp32, a blend's sources, and the simple rules."""
+    """By model, then by part. Beside served: fp32, the model's own parts, and the baselines."""
     standard_errors: dict[str, dict[str, float]] = {}
     """Of the main metric, with the keys of `metrics`."""
     segments: dict[str, dict[str, Segment]] = {}
     """By name (short_history, strangers, new_items), then by part."""
+    calibration: CalibrationReport | None = None
+    reliability: dict[str, list[ReliabilityBin]] = {}
+    """By part, for a binary label: the served model's curve."""
+    importance: list[FeatureImportance] = []
+    """For a model with a label, the most important first."""
+    labels: dict[str, LabelReport] = {}
+    """For each of a job's `labels`. The fields above are then the first one's."""
     sources: list[SourceReport] = []
     split: SplitReport = SplitReport()
     training: Training

@@ -17,8 +17,9 @@ from recommender.features.encoding import encode
 from recommender.features.schema import Schema
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
-from recommender.store.histories import Histories, UserHistories
+from recommender.store.histories import Histories, SplitPart, UserHistories
 from recommender.store.live_log import Fields
+from recommender.store.recent_events import HistoryRows, RecentEvents, recent_entries, stored_events
 from recommender.store.side_tables import SideJoiner, SideTable, load_sides
 
 
@@ -109,6 +110,44 @@ class VersionData:
         assert self.histories is not None
         entries = self.histories.entries(self.histories.find(user_keys))
         return UserHistories(self.histories.items_of(entries), self.histories.events(entries))
+
+    def recent_events(
+        self, user_keys: np.ndarray, before: np.ndarray, length: int, last: SplitPart
+    ) -> RecentEvents:
+        """See `recent_entries`."""
+        assert self.histories is not None and self.catalogue is not None
+        users = np.where(self.is_forgotten(user_keys), -1, self.histories.find(user_keys))
+        entries = recent_entries(self.histories, users, before, length, last)
+        return stored_events(self.histories, self.catalogue.keys, entries)
+
+    def with_events_before(
+        self,
+        rows: EncodedRows,
+        user_keys: np.ndarray,
+        times: np.ndarray,
+        length: int,
+        last: SplitPart,
+        just_had: np.ndarray | None = None,
+    ) -> HistoryRows:
+        """A row whose time is NaN is happening now, after all that is known of its user.
+
+        `just_had` has item keys, oldest first, which every row's user has had since.
+        """
+        if (user_keys == user_keys[0]).all() and len(np.unique(times)) == 1:
+            user_keys = user_keys[:1]
+            times = times[:1]
+        is_now = np.isnan(times)
+        events = self.recent_events(user_keys, np.where(is_now, np.inf, times), length, last)
+        if just_had is not None and len(just_had):
+            newest = np.tile(just_had[::-1][:length], (len(times), 1))
+            added = RecentEvents(
+                newest, np.ones(newest.shape, np.int8), np.full(newest.shape, np.inf)
+            )
+            events = added.after(events, by_time=False)
+        now = None
+        if self.schema.events.has_clock:
+            now = np.where(is_now, self.newest_time, times)
+        return HistoryRows.of(rows, events.items, events.signals(now))
 
     @property
     def newest_time(self) -> float:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embeddings.keys import MISSING_KEY, is_among
+from embeddings.keys import MISSING_KEY, KeyIndex, is_among
 from embeddings.tensorfile import TensorFile
 
 
@@ -27,3 +27,9 @@ class Vocabulary:
     def counts(self, table: str) -> np.ndarray:
         """int64 [rows]. The fallback's is how often it should expect to be read."""
         return self._file[f"counts/{table}"]
+
+    def rows_in(self, other: "Vocabulary", table: str) -> np.ndarray:
+        """Each row's place in the other's table, or -1."""
+        rows = KeyIndex(other.keys(table)).find(self.keys(table))
+        rows[0] = 0  # the row of a forgotten user has the fallback's key too
+        return rows

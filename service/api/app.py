@@ -106,7 +106,7 @@ def create(config: ServerConfig) -> FastAPI:
     if is_writable:
         queue, scheduler = _open_jobs(config)
     gateway = LiveGateway(log, host, follower, scheduler.job if scheduler else lambda name: None)
-    _add_routes(app, inference.routes(host, dispatcher))
+    _add_routes(app, inference.routes(host, gateway, dispatcher))
     _add_routes(app, lists.routes(host, gateway, dispatcher, counter))
     _add_routes(app, traffic.routes(host, list_store, counter, is_writable))
     _add_routes(app, live.routes(gateway, counter, is_writable))

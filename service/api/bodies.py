@@ -129,6 +129,8 @@ class Predicted(BaseModel):
     unknown: list[list[str]]
     pruned: list[list[str]]
     """Features with an id that was trained on, and whose row compression has dropped."""
+    outputs: dict[str, list[float]] = {}
+    """By name, the scores of each of the job's `labels`. `scores` are the first one's."""
 
 
 class LookedUp(BaseModel):

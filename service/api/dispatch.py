@@ -81,6 +81,5 @@ def _answer(predictor: Predictor, waiting: list[_Waiting]) -> None:
     start = 0
     for rows, reply in waiting:
         stop = start + len(rows)
-        span = slice(start, stop)
-        reply.set_result(Prediction(joint.scores[span], joint.unknown[span], joint.pruned[span]))
+        reply.set_result(joint.of_rows(slice(start, stop)))
         start = stop

@@ -17,11 +17,12 @@ from service.api import bodies, metrics
 from service.api.dispatch import LARGE_SECONDS, Dispatcher
 from service.api.problems import documented
 from service.api.routes import InferenceRoute, Version, reply
+from service.live.gateway import LiveGateway
 from service.registry.host import ModelHost
 from service.registry.loaded import LoadedModel
 
 
-def routes(host: ModelHost, dispatcher: Dispatcher) -> APIRouter:
+def routes(host: ModelHost, live: LiveGateway, dispatcher: Dispatcher) -> APIRouter:
     router = APIRouter(route_class=InferenceRoute, tags=["inference"], responses=documented(409))
 
     def route(verb: str, model: type) -> Any:
@@ -32,16 +33,11 @@ def routes(host: ModelHost, dispatcher: Dispatcher) -> APIRouter:
         request: Request, name: str, body: bodies.Predict, version: Version = 0
     ) -> Response:
         """Score rows."""
-        model = await _for_rows(host, name, version, body)
+        model = await _for_rows(host, live, name, version, body)
         size = len(await request.body())
         result = await dispatcher.predict(model.predictor, body.rows, body.context, size)
         metrics.count_rows(name, result.unknown)
-        return reply(
-            version=model.version,
-            scores=result.scores,
-            unknown=result.unknown,
-            pruned=result.pruned,
-        )
+        return reply(version=model.version, **result.as_json())
 
     @route("lookup", bodies.LookedUp)
     async def lookup(
@@ -59,7 +55,7 @@ def routes(host: ModelHost, dispatcher: Dispatcher) -> APIRouter:
         request: Request, name: str, body: bodies.Explain, version: Version = 0
     ) -> Response:
         """Each feature's share of each row's score."""
-        model = await _for_rows(host, name, version, body)
+        model = await _for_rows(host, live, name, version, body)
         work = partial(explain_rows, model.predictor, body.rows, body.context)
         size = len(await request.body())
         seconds = model.predictor.cost.of_rows(len(body.rows), size, NETWORK_PASSES)
@@ -70,10 +66,12 @@ def routes(host: ModelHost, dispatcher: Dispatcher) -> APIRouter:
 
 
 async def _for_rows(
-    host: ModelHost, name: str, version: int | None, body: bodies.Predict
+    host: ModelHost, live: LiveGateway, name: str, version: int | None, body: bodies.Predict
 ) -> LoadedModel:
     """In a traffic split, the body loses the columns that only other versions know."""
     model = await host.get(name, version)
+    if model.served.history_length:
+        await live.await_own_events(name, _user_of(body, model.schema.user))
     if version or not host.is_split(name):
         return model
     routed = await host.route(name, None, _user_of(body, model.schema.user))

@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictFloat, StrictInt, StrictStr
 
-from recommender.config.job import Filter
+from recommender.config.job import MAX_LABELS, Filter, at_most
 from recommender.config.section import Many
 from recommender.inference.lists import query
 from recommender.inference.requests import MAX_BAG
 from recommender.store.report import Report
-from service.api.bodies import Body, Id, Row
+from service.api.bodies import Body, Id, Row, Weight
 
 MAX_K = 1000
 MAX_OFFSET = 10_000
@@ -113,9 +113,13 @@ class Recommend(Selection):
     """True unless the model's job has `repeats`."""
     rerank: StrictStr | None = None
     """A binary or regression model, which orders the best candidates."""
+    objective: Annotated[dict[str, Weight], at_most(MAX_LABELS)] | None = None
+    """Weights by name, for the `labels` of `rerank` or else of this model. Items go by the sum."""
 
     def user_query(self) -> query.UserQuery:
-        return query.UserQuery(self.user, self.history or (), self.context, self.exclude_seen)
+        return query.UserQuery(
+            self.user, self.history or (), self.context, self.exclude_seen, self.objective
+        )
 
 
 class Similar(Selection):

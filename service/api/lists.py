@@ -64,6 +64,8 @@ def routes(
         await live.await_own_events(name, body.user)
         routed = await host.route(name, version, body.user)
         ranker = await _reranker(host, body)
+        if ranker:
+            await live.await_own_events(ranker.model.name, body.user)
         reranker = ranker.model.predictor if ranker else None
         query = body.item_query()
         user = body.user_query()

@@ -53,9 +53,15 @@ def predict(
         if as_json:
             _print_reply(model, blocks)
         else:
-            header = _output_header(sources)
-            tables = (_with_scores(rows, scored.scores, header) for rows, scored in blocks)
-            no_rows = _with_scores(text_table([], []), np.empty(0), header)
+            names = ["score", *(f"score.{name}" for name in model.schema.label_names)]
+            header = _output_header(sources, names)
+            tables = (
+                _with_scores(
+                    rows, header, names, [scored.scores, *model.predictor.outputs(scored).values()]
+                )
+                for rows, scored in blocks
+            )
+            no_rows = _with_scores(text_table([], []), header, names, [np.empty(0)] * len(names))
             write_rows(chain([next(tables, no_rows)], tables), output, spreadsheet)
     unknown.report()
 
@@ -84,21 +90,20 @@ class _UnknownShares:
 
 
 def _print_reply(model: LoadedModel, blocks: Iterator[tuple[pa.Table, RowScores]]) -> None:
-    scores: list[float] = []
-    unknown: list[list[str]] = []
-    pruned: list[list[str]] = []
+    whole = model.predictor.predict([])
     for _, scored in blocks:
         prediction = model.predictor.prediction(scored)
-        scores += prediction.scores
-        unknown += prediction.unknown
-        pruned += prediction.pruned
-    reply = {"version": model.version, "scores": scores, "unknown": unknown, "pruned": pruned}
-    print(json.dumps(reply))
+        whole.scores.extend(prediction.scores)
+        whole.unknown.extend(prediction.unknown)
+        whole.pruned.extend(prediction.pruned)
+        for name, scores in prediction.outputs.items():
+            whole.outputs[name].extend(scores)
+    print(json.dumps({"version": model.version, **whole.as_json()}))
 
 
 def _open(staging: Staging, pattern: str, model: LoadedModel) -> list[FileSource]:
     schema = model.schema
-    logged = model.served.data.join.wanted - schema.joined_columns
+    logged = model.served.input_columns - schema.joined_columns
     needed = [name for name in schema.columns if name in logged]
     sources = open_for_version(staging, pattern, "FILE", model.spec, schema, needed)
     for source in sources:
@@ -110,6 +115,8 @@ def _open(staging: Staging, pattern: str, model: LoadedModel) -> list[FileSource
 
 def _for_these_files(model: LoadedModel, spec: JobSpec, sources: list[FileSource]) -> ServedModel:
     columns = {name for name in model.schema.columns if model.schema.value_kind(name) == "time"}
+    if model.served.history_length and model.schema.events.has_clock:
+        columns.add(str(model.schema.events.order_column))
     schema = with_time_formats(spec, model.schema, sources, columns)
     if schema is model.schema:
         return model.served
@@ -123,14 +130,14 @@ def _scored_blocks(
 ) -> Iterator[tuple[pa.Table, RowScores]]:
     """Rows as their file has them, with their scores. The first bad row ends it."""
     scorer = model.scorer
-    wanted = list(model.data.join.wanted)
+    wanted = list(model.input_columns)
     for chunk in chain.from_iterable(source.chunks() for source in sources):
         assert chunk.original is not None
         if chunk.unreadable:
             raise InputError(chunk.bad_rows({})[0].message)
         for start in range(0, len(chunk.table), ROWS_AT_ONCE):
             frame = Frame.of(chunk.table.slice(start, ROWS_AT_ONCE), wanted)
-            encoded = scorer.encode(frame)
+            encoded = model.encode(frame)
             if frame.problems:
                 problems = {start + row: problem for row, problem in frame.problems.items()}
                 raise InputError(chunk.bad_rows(problems)[0].message)
@@ -139,22 +146,24 @@ def _scored_blocks(
             yield chunk.original.slice(start, ROWS_AT_ONCE), scored
 
 
-def _output_header(sources: list[FileSource]) -> dict[str, str]:
-    """By folded name, each column as the first file that has it spells it."""
+def _output_header(sources: list[FileSource], added: list[str]) -> dict[str, str]:
+    """By folded name, each column as the first file spells it. It gives way to an `added` one."""
     header: dict[str, str] = {}
     for source in sources:
         for name in source.file_columns:
             header.setdefault(fold(name), name)
-    if "score" in header:
-        free_name = "input_score"
+    for name in header.keys() & map(fold, added):
+        free_name = f"input_{name}"
         while free_name in header:
             free_name = f"input_{free_name}"
-        header["score"] = free_name
+        header[name] = free_name
     return header
 
 
-def _with_scores(rows: pa.Table, scores: np.ndarray, header: dict[str, str]) -> pa.Table:
+def _with_scores(
+    rows: pa.Table, header: dict[str, str], names: list[str], scores: list[np.ndarray]
+) -> pa.Table:
     by_fold = dict(zip(map(fold, rows.column_names), rows.columns, strict=True))
-    blank = pa.nulls(len(scores), pa.string())
+    blank = pa.nulls(len(scores[0]), pa.string())
     columns = {name: by_fold.get(folded, blank) for folded, name in header.items()}
-    return pa.table(columns | {"score": scores})
+    return pa.table(columns | dict(zip(names, scores, strict=True)))

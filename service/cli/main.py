@@ -170,7 +170,7 @@ def predict(
     spreadsheet: Spreadsheet = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write the file's rows with a `score` column."""
+    """Write the file's rows with a `score` column, and one for each of a job's `labels`."""
     if as_json and (output or spreadsheet):
         raise InputError("--json prints only the scores. For rows, use --output FILE.jsonl.")
     from service.cli import batch

@@ -11,10 +11,19 @@ from recommender.errors import counted, percent, quoted
 if TYPE_CHECKING:
     from recommender.store.checks import DataChecks
     from recommender.store.evaluation import LaterEvaluation
-    from recommender.store.result import CurvePoint, Result, RowCounts, Training
+    from recommender.store.result import (
+        CurvePoint,
+        LabelReport,
+        Result,
+        RowCounts,
+        Segment,
+        Training,
+    )
     from service.jobs.queue import Job
     from service.registry.versions import ModelInfo, ModelSummary
     from training.progress import Progress
+
+_FEATURES_SHOWN = 12
 
 
 def table(rows: Sequence[Sequence[object]]) -> None:
@@ -126,7 +135,13 @@ def version(result: Result, as_json: bool) -> None:
     print(f"{title}, promoted" if result.promoted else title)
     data_summary(result.rows, result.checks)
     print("Training:", _training_text(result.training))
-    _print_metrics(result)
+    for name, report in result.labels.items():
+        print(f"\nThe label {quoted(name)}:")
+        _print_metrics(report, {})
+        _print_importance(report)
+    if not result.labels:
+        _print_metrics(result, result.segments)
+        _print_importance(result)
     if result.sources:
         _print_sources(result)
     if result.tables:
@@ -160,7 +175,7 @@ def _training_text(training: Training) -> str:
     return ", ".join(parts)
 
 
-def _print_metrics(result: Result) -> None:
+def _print_metrics(result: Result | LabelReport, by_segment: dict[str, dict[str, Segment]]) -> None:
     names: list[str] = []
     rows = []
     for part in ("valid", "test"):
@@ -170,7 +185,7 @@ def _print_metrics(result: Result) -> None:
                 main, *others = map(_number, by_part[part].values())
                 error = result.standard_errors.get(model_name, {}).get(part)
                 rows.append((part, model_name, _with_error(main, error), *others))
-        for segment_name, segments in result.segments.items():
+        for segment_name, segments in by_segment.items():
             if part in segments:
                 segment = segments[part]
                 title = f"served, {segment_name} ({counted(segment.users, 'user')})"
@@ -179,6 +194,21 @@ def _print_metrics(result: Result) -> None:
     if rows:
         print()
         table([("", "", *names), *rows])
+    if result.calibration and result.calibration.linear_share:
+        share = result.calibration.linear_share
+        print(f"The served model is {1 - share:.0%} network and {share:.0%} linear.")
+
+
+def _print_importance(result: Result | LabelReport) -> None:
+    shown = result.importance[:_FEATURES_SHOWN]
+    if not shown:
+        return
+    rows = [(each.feature, _with_error(_number(each.drop), each.standard_error)) for each in shown]
+    metric = next(iter(result.metrics["served"]["valid"]))
+    print()
+    table([("FEATURE", f"VALIDATION {metric.upper()} LOST WHEN IT IS SHUFFLED"), *rows])
+    if len(result.importance) > len(shown):
+        print(f"--json has the other {len(result.importance) - len(shown):,}.")
 
 
 def _print_evaluation(evaluation: LaterEvaluation) -> None:

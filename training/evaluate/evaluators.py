@@ -17,10 +17,12 @@ from recommender.features.conditions import labels
 from recommender.inference.predict import ROWS_AT_ONCE
 from recommender.inference.served import ServedModel
 from recommender.store import layout
+from recommender.store.histories import HELD_OUT, SplitPart
+from recommender.store.recent_events import HistoryRows
 from recommender.store.side_tables import SideJoiner
 from recommender.store.version_data import VersionData
 from training.evaluate.held_out import held_out_tables, model_frame
-from training.evaluate.metrics import Evaluation, evaluate_scores
+from training.evaluate.metrics import Evaluation, evaluate_targets
 from training.evaluate.retrieval import RetrieverEvaluator
 
 
@@ -43,7 +45,7 @@ def evaluator_for(
     if not held_out.exists():
         return None
     if data.schema.has_label:
-        return ScorerEvaluator(held_out, data, model, scratch)
+        return ScorerEvaluator(held_out, data, HELD_OUT[part], model, scratch)
     evaluator = RetrieverEvaluator(held_out, data, part, model)
     return evaluator if evaluator.user_count else None
 
@@ -52,31 +54,56 @@ class ScorerEvaluator:
     """Scores labelled rows. Their encoded form is kept on disk."""
 
     def __init__(
-        self, held_out: Path, data: VersionData, model: ServedModel, scratch: Path
+        self, held_out: Path, data: VersionData, part: SplitPart, model: ServedModel, scratch: Path
     ) -> None:
         schema = data.schema
-        assert schema.label is not None
-        self._task = schema.task
+        self._targets = schema.targets
         self._files: list[tuple[type[EncodedRows], Path]] = []
-        join = SideJoiner(schema, data.sides, [schema.label.column])
+        join = SideJoiner(schema, data.sides, schema.label_columns)
         label_blocks = []
         for table in held_out_tables(held_out):
             label_blocks.append(labels(schema, join(Frame.of(table, list(join.wanted)))))
-            rows = model.scorer.encode(model_frame(table, model.schema)).filled_out()
+            rows = model.encode(model_frame(table, model.schema), part).filled_out()
             path = scratch / f"rows-{uuid.uuid4().hex}"
             rows.save(path)
             self._files.append((type(rows), path))
-        self._labels = np.concatenate(label_blocks)
+        self.labels = np.concatenate(label_blocks)
+        """[rows, targets]"""
 
     def __call__(self, model: ServedModel) -> Evaluation:
-        scores = []
+        return self.evaluate(self.scores(model))
+
+    def scores(self, model: ServedModel) -> np.ndarray:
+        return np.concatenate([target_scores(model, rows) for rows in self.encoded_rows()])
+
+    def evaluate(self, scores: np.ndarray) -> Evaluation:
+        """Another version may have fewer targets. Only its main one is then of any meaning."""
+        return evaluate_targets(self._targets[: scores.shape[1]], scores, self.labels)
+
+    def sample(self, most: int) -> tuple[EncodedRows, np.ndarray]:
+        """Some rows, and their labels."""
+        count = len(self.labels)
+        is_chosen = np.random.default_rng(0).permutation(count) < most
+        parts = []
+        start = 0
         for rows in self.encoded_rows():
-            for start in range(0, rows.size, ROWS_AT_ONCE):
-                scores.append(model.scorer.score(rows.slice(start, start + ROWS_AT_ONCE)).scores)
-        return evaluate_scores(self._task, np.concatenate(scores), self._labels)
+            parts.append(rows.take(np.flatnonzero(is_chosen[start : start + rows.size])))
+            start += rows.size
+        return EncodedRows.concat(parts), self.labels[is_chosen]
 
     def encoded_rows(self) -> Iterator[EncodedRows]:
         return (rows_type.load(path) for rows_type, path in self._files)
 
     def history_keys(self) -> np.ndarray:
-        return np.empty(0, np.int64)
+        blocks = [rows for rows in self.encoded_rows() if isinstance(rows, HistoryRows)]
+        keys = [np.unique(rows.history_items) for rows in blocks]
+        return np.concatenate([np.empty(0, np.int64), *keys])
+
+
+def target_scores(model: ServedModel, rows: EncodedRows) -> np.ndarray:
+    """[rows, targets]"""
+    blocks = []
+    for start in range(0, rows.size, ROWS_AT_ONCE):
+        scored = model.scorer.score(rows.slice(start, start + ROWS_AT_ONCE))
+        blocks.append(scored.scores[:, None] if scored.by_target is None else scored.by_target)
+    return np.concatenate(blocks)

@@ -1,11 +1,12 @@
 """Exact metrics over all rows, with what a paired comparison of two models needs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from embeddings.bags import Bags
+from recommender.features.schema import Target
 from recommender.models.ndcg import ndcg
 from recommender.models.neural.objective import ValidationRankings, ValidationScores
 from recommender.store.result import Metrics, Segment
@@ -25,6 +26,11 @@ class Evaluation:
     lower_is_better: bool = False
     reason: str | None = None
     """Why `main` is None."""
+    by_label: Mapping[str, "Evaluation"] = field(default_factory=dict)
+    """For each of a job's `labels`. The fields above are then the first one's."""
+
+    def of_label(self, name: str | None) -> "Evaluation":
+        return self if name is None else self.by_label[name]
 
     @property
     def quality(self) -> float | None:
@@ -51,7 +57,7 @@ class Evaluation:
 
 
 def evaluate_validation(
-    task: str, shares: Sequence[ValidationScores | ValidationRankings]
+    targets: Sequence[Target], shares: Sequence[ValidationScores | ValidationRankings]
 ) -> Evaluation | None:
     """Of all workers' shares of the validation rows together. None if no user has an answer."""
     rankings = [share for share in shares if isinstance(share, ValidationRankings)]
@@ -59,15 +65,60 @@ def evaluate_validation(
         top = np.concatenate([share.top for share in rankings])
         wanted = Bags.concat([share.wanted for share in rankings])
         return evaluate_rankings(top, wanted, rankings[0].item_count) if len(top) else None
-    scored = [share for share in shares if isinstance(share, ValidationScores)]
-    scores = np.concatenate([share.scores for share in scored])
-    return evaluate_scores(task, scores, np.concatenate([share.labels for share in scored]))
+    scored = ValidationScores.concat(shares)
+    columns = []
+    for number, target in enumerate(targets):
+        outputs = scored.outputs[:, number]
+        if scored.linear_outputs is not None:
+            difference = scored.linear_outputs[:, number] - outputs
+            outputs = outputs + target.calibration.linear_share * difference
+        columns.append(target.scores(outputs))
+    return evaluate_targets(targets, np.stack(columns, axis=1), scored.labels)
+
+
+def evaluate_targets(
+    targets: Sequence[Target], scores: np.ndarray, labels: np.ndarray
+) -> Evaluation:
+    """Both arrays are [rows, targets]."""
+    evaluations = [
+        evaluate_scores(target.task, scores[:, number], labels[:, number])
+        for number, target in enumerate(targets)
+    ]
+    pairs = zip(targets, evaluations, strict=True)
+    return replace(evaluations[0], by_label={each.name: own for each, own in pairs if each.name})
+
+
+def overall(targets: Sequence[Target], evaluation: Evaluation) -> Evaluation:
+    """What training and tuning go by: for several labels, the mean of their qualities.
+
+    An RMSE counts in deviations of its label, so that no label's units give it more of a say.
+    """
+    terms = []
+    for target in targets:
+        own = evaluation.of_label(target.name)
+        if own.quality is not None:
+            terms.append((own.quality / target.deviation, own.influence / target.deviation))
+    if len(targets) < 2 or not terms:
+        return evaluation
+    qualities, influences = zip(*terms, strict=True)
+    return Evaluation(
+        {}, float(np.mean(qualities)), np.mean(influences, axis=0), evaluation.support
+    )
 
 
 def evaluate_scores(task: str, scores: np.ndarray, labels: np.ndarray) -> Evaluation:
+    """A row whose label is NaN counts for nothing."""
+    rows = ~np.isnan(labels)
+    influence = np.zeros(len(labels), np.float32)
+    if not rows.any():
+        names = ["auc", "logloss", "calibration"] if task == "binary" else ["rmse", "mae"]
+        return Evaluation(dict.fromkeys(names), None, influence, 0, reason="no row has the label")
     if task == "binary":
-        return _binary(scores, labels > 0)
-    return _regression(scores - labels)
+        evaluation = _binary(scores[rows], labels[rows] > 0)
+    else:
+        evaluation = _regression(scores[rows] - labels[rows])
+    influence[rows] = evaluation.influence
+    return replace(evaluation, influence=influence)
 
 
 def _binary(scores: np.ndarray, is_positive: np.ndarray) -> Evaluation:

@@ -7,7 +7,16 @@ import numpy as np
 
 from recommender.inference.served import ServedModel
 from recommender.store.histories import SplitPart
-from recommender.store.result import MAIN_METRIC, SHORT_HISTORY, Metrics, Result, Segment
+from recommender.store.result import (
+    MAIN_METRIC,
+    SHORT_HISTORY,
+    FeatureImportance,
+    LabelReport,
+    Metrics,
+    ReliabilityBin,
+    Result,
+    Segment,
+)
 from training.evaluate.baselines import RULES, simple_rules
 from training.evaluate.evaluators import Evaluator
 from training.evaluate.metrics import Evaluation
@@ -23,27 +32,46 @@ class Measurements:
     metrics: dict[str, dict[str, Metrics]] = field(default_factory=lambda: defaultdict(dict))
     standard_errors: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
     segments: dict[str, dict[str, Segment]] = field(default_factory=lambda: defaultdict(dict))
+    reliability: dict[str, list[ReliabilityBin]] = field(default_factory=dict)
+    importance: list[FeatureImportance] = field(default_factory=list)
+    by_label: dict[str, "Measurements"] = field(default_factory=lambda: defaultdict(Measurements))
+    """For each of a job's `labels`. The fields above are then the first one's."""
     notes: list[str] = field(default_factory=list)
 
     def add(self, name: str, part: str, evaluation: Evaluation) -> None:
         self.metrics[name][part] = evaluation.metrics
         if evaluation.main is not None:
             self.standard_errors[name][part] = evaluation.standard_error
+        for label, own in evaluation.by_label.items():
+            self.by_label[label].add(name, part, own)
 
-    def take_validation_from(self, result: Result) -> None:
+    def of_target(self, name: str | None) -> list["Measurements"]:
+        """Where a target's figures go, once some have been added."""
+        if name is None:
+            return [self]
+        is_main = name == next(iter(self.by_label))
+        return [self, self.by_label[name]] if is_main else [self.by_label[name]]
+
+    def take_validation_from(self, result: Result | LabelReport) -> None:
         """For a refitted model, which has learnt from those rows and cannot be scored on them."""
         pairs: list[tuple[dict[str, dict], dict[str, dict]]] = [
             (self.metrics, result.metrics),
             (self.standard_errors, result.standard_errors),
-            (self.segments, result.segments),
         ]
+        if isinstance(result, Result):
+            pairs.append((self.segments, result.segments))
+            for name, report in result.labels.items():
+                self.by_label[name].take_validation_from(report)
         for ours, theirs in pairs:
             for name, by_part in theirs.items():
                 if "valid" in by_part:
                     ours[name]["valid"] = by_part["valid"]
+        if "valid" in result.reliability:
+            self.reliability["valid"] = result.reliability["valid"]
+        self.importance = result.importance
 
 
-def measure(
+def measure_retrieval(
     measurements: Measurements,
     part: str,
     evaluators: dict[str, Evaluator],
@@ -52,12 +80,9 @@ def measure(
 ) -> None:
     """Adds one part's figures."""
     evaluator = evaluators[part]
+    assert isinstance(evaluator, RetrieverEvaluator)
     served = evaluator(model)
     measurements.add("served", part, served)
-    if served.reason:
-        measurements.notes.append(f"The {part} AUC is null: {served.reason}.")
-    if not isinstance(evaluator, RetrieverEvaluator):
-        return
 
     validation = evaluators.get("valid")
     assert validation is None or isinstance(validation, RetrieverEvaluator)
@@ -93,18 +118,21 @@ def measure(
             "given their own earlier ones."
         )
     rules = {name: evaluations[name] for name in RULES if name in evaluations}
-    measurements.notes += _losses(part, served, rules)
+    measurements.notes += loss_notes(part, served, rules, MAIN_METRIC["retrieval"])
 
 
-def _losses(part: str, served: Evaluation, rules: dict[str, Evaluation]) -> list[str]:
-    name = max(rules, key=lambda name: rules[name].main or 0)
+def loss_notes(
+    part: str, served: Evaluation, rules: dict[str, Evaluation], metric: str
+) -> list[str]:
+    """A note if the best of the simple rules beats the served model."""
+    name = max(rules, key=lambda name: rules[name].quality or 0)
     drop, error = served.drop_from(rules[name])
-    if drop <= 0:
+    if round(drop, 4) <= 0:
         return []
     verdict = (
         "That is within the noise" if drop < NOISE * error else "The rule is the better choice"
     )
     return [
         f"On the {part} rows, the simple rule `{name}` beats this model by {drop:.4f} in "
-        f"{MAIN_METRIC['retrieval']}, with a standard error of {error:.4f}. {verdict}."
+        f"{metric}, with a standard error of {error:.4f}. {verdict}."
     ]

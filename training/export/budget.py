@@ -1,7 +1,10 @@
 """Spends `max_drop`: the fewest bytes that the validation rows show to be within it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
+from recommender.config.job import JobSpec
+from recommender.features.schema import Schema
 from recommender.store.result import Trial
 from training.evaluate.metrics import Evaluation
 from training.export.pareto import CompressionPlan
@@ -12,19 +15,46 @@ _LOGLOSS_RISE = 0.005
 _LEAST_SUPPORT = {"binary": 1000, "regression": 2000, "retrieval": 1000}
 
 
-def can_judge(task: str, at_fp32: Evaluation) -> bool:
-    return at_fp32.support >= _LEAST_SUPPORT[task]
+@dataclass(frozen=True)
+class Budget:
+    """What compression may cost, in a target's main metric."""
+
+    label: str | None
+    """Its name among the job's `labels`."""
+    max_drop: float
 
 
-def default_max_drop(task: str, at_fp32: Evaluation) -> float:
-    return {"binary": 0.0005, "regression": 0.001 * (at_fp32.main or 0), "retrieval": 0.001}[task]
+def unjudged(schema: Schema, at_fp32: Evaluation) -> list[str | None]:
+    """The targets whose validation rows are too few to tell a drop from noise."""
+    return [
+        name
+        for name, task in _tasks(schema).items()
+        if at_fp32.of_label(name).support < _LEAST_SUPPORT[task]
+    ]
+
+
+def budgets(spec: JobSpec, schema: Schema, at_fp32: Evaluation) -> list[Budget]:
+    """One for each target. `export.max_drop` is the main one's."""
+    given = [label.max_drop for label in spec.labels.values()] or [None]
+    if spec.export.max_drop is not None:
+        given[0] = spec.export.max_drop
+    chosen = []
+    for (name, task), max_drop in zip(_tasks(schema).items(), given, strict=True):
+        rmse = at_fp32.of_label(name).main or 0
+        default = {"binary": 0.0005, "regression": 0.001 * rmse, "retrieval": 0.001}[task]
+        chosen.append(Budget(name, default if max_drop is None else max_drop))
+    return chosen
+
+
+def _tasks(schema: Schema) -> dict[str | None, str]:
+    return {target.name: target.task for target in schema.targets} or {None: schema.task}
 
 
 def search(
     plans: list[CompressionPlan],
     evaluate: Callable[[CompressionPlan], Evaluation],
     at_fp32: Evaluation,
-    max_drop: float,
+    allowed: list[Budget],
 ) -> tuple[CompressionPlan, list[Trial]]:
     """A bisection, so that luck has few chances. The first plan stands if none passes."""
     passing = 0
@@ -32,7 +62,7 @@ def search(
     trials: list[Trial] = []
     while failing - passing > 1 and len(trials) < MAX_TRIALS:
         middle = (passing + failing) // 2
-        trial = _trial(plans[middle], evaluate(plans[middle]), at_fp32, max_drop)
+        trial = _trial(plans[middle], evaluate(plans[middle]), at_fp32, allowed)
         trials.append(trial)
         if trial.accepted:
             passing = middle
@@ -41,13 +71,23 @@ def search(
     return plans[passing], trials
 
 
-def _trial(
-    plan: CompressionPlan, evaluation: Evaluation, at_fp32: Evaluation, max_drop: float
-) -> Trial:
+def _is_within(budget: Budget, evaluation: Evaluation, at_fp32: Evaluation) -> bool:
+    evaluation = evaluation.of_label(budget.label)
+    at_fp32 = at_fp32.of_label(budget.label)
     drop, standard_error = evaluation.drop_from(at_fp32)
     # AUC is blind to a shift of all scores, so the binary task is held to its log loss too.
     logloss = evaluation.metrics.get("logloss") or 0
     most_logloss = (at_fp32.metrics.get("logloss") or 0) * (1 + _LOGLOSS_RISE)
+    return drop + standard_error <= budget.max_drop and logloss <= most_logloss
+
+
+def _trial(
+    plan: CompressionPlan, evaluation: Evaluation, at_fp32: Evaluation, allowed: list[Budget]
+) -> Trial:
+    drop, standard_error = evaluation.drop_from(at_fp32)
+    drops = {
+        name: own.drop_from(at_fp32.of_label(name))[0] for name, own in evaluation.by_label.items()
+    }
     return Trial(
         bytes=plan.bytes,
         bits={choice.packing.name: choice.packing.bits for choice in plan.choices},
@@ -56,5 +96,6 @@ def _trial(
         metric=evaluation.main or 0,
         drop=drop,
         standard_error=standard_error,
-        accepted=drop + standard_error <= max_drop and logloss <= most_logloss,
+        accepted=all(_is_within(budget, evaluation, at_fp32) for budget in allowed),
+        drops=drops,
     )

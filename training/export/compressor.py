@@ -10,7 +10,8 @@ import numpy as np
 from embeddings.compress.writer import compress
 from embeddings.serve.lookup import QuantizedTables
 from embeddings.serve.topk import EXACT_LIMIT, QuantizedVectors
-from recommender.config.job import Export
+from recommender.config.job import Export, JobSpec
+from recommender.errors import quoted
 from recommender.models.neural.serving import ServedWeights
 from recommender.store import layout
 from recommender.store.record import TrainingRecord
@@ -39,15 +40,17 @@ class CompressionReport:
 class TableCompressor:
     """`auto` searches the Pareto front of size and predicted loss, on the validation rows."""
 
-    def __init__(self, full: FullModel, settings: Export, scratch: Path) -> None:
+    def __init__(self, full: FullModel, spec: JobSpec, scratch: Path) -> None:
         self._full = full
+        self._spec = spec
+        settings = spec.export
         self._settings = settings
         self._scratch = scratch
         self._by_hessian = settings.method == "hessian"
-        self._task = full.data.schema.task
         self._notes: list[str] = []
         self._trials: list[Trial] = []
         self._max_drop: float | None = None
+        self._max_drops: dict[str, float] = {}
 
     def compress(self, evaluator: Evaluator | None, record: TrainingRecord) -> CompressionReport:
         """`evaluator` is for the validation rows, if there are any."""
@@ -56,6 +59,7 @@ class TableCompressor:
     def compress_like(self, earlier: Result, record: TrainingRecord) -> CompressionReport:
         """Each table with the bits, and the share of its rows, that it had in an earlier result."""
         self._max_drop = earlier.compression.max_drop
+        self._max_drops = earlier.compression.max_drops
         self._trials = earlier.compression.trials
         tables = []
         for table, report in zip(self._full.tables, earlier.tables, strict=True):
@@ -79,6 +83,7 @@ class TableCompressor:
         compression = Compression(
             method=self._settings.method,
             max_drop=self._max_drop,
+            max_drops=self._max_drops,
             fp32_bytes=fp32_bytes,
             bytes=plan.bytes,
             trials=self._trials,
@@ -93,19 +98,22 @@ class TableCompressor:
         if not auto_keys:
             return self._plans(settings)[0]
         at_fp32 = evaluator(self._full.served()) if evaluator else None
-        if evaluator is None or at_fp32 is None or not budget.can_judge(self._task, at_fp32):
+        schema = self._full.data.schema
+        unjudged = budget.unjudged(schema, at_fp32) if at_fp32 else []
+        if evaluator is None or at_fp32 is None or unjudged:
             safe = {key: _SAFE_SETTINGS[key] for key in auto_keys}
             chosen = " and ".join(f"`{key}: {value}`" for key, value in safe.items())
+            labels = "".join(f" of {quoted(name)}" for name in unjudged[:1] if name)
             self._notes.append(
-                f"Too few validation rows to judge compression, so `auto` took {chosen}."
+                f"Too few validation rows{labels} to judge compression, so `auto` took {chosen}."
             )
             return self._plans(settings.model_copy(update=safe))[0]
 
-        self._max_drop = settings.max_drop
-        if self._max_drop is None:
-            self._max_drop = budget.default_max_drop(self._task, at_fp32)
+        allowed = budget.budgets(self._spec, schema, at_fp32)
+        self._max_drop = allowed[0].max_drop
+        self._max_drops = {each.label: each.max_drop for each in allowed if each.label}
         try_plan = partial(self._try, evaluator, self._keys_looked_up(evaluator))
-        plan, self._trials = budget.search(self._plans(settings), try_plan, at_fp32, self._max_drop)
+        plan, self._trials = budget.search(self._plans(settings), try_plan, at_fp32, allowed)
         if self._trials and not any(trial.accepted for trial in self._trials):
             self._notes.append(
                 "No setting that was tried kept within `max_drop`; this is the safest."

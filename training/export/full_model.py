@@ -10,6 +10,7 @@ from embeddings.serve.lookup import QuantizedTables
 from embeddings.serve.topk import QuantizedVectors
 from embeddings.tensorfile import TensorFile, chunks, save_tensors
 from embeddings.train.weights import TablePiece
+from recommender.features.schema import Calibration
 from recommender.inference.served import ServedModel
 from recommender.models.neural.curvature import CurvatureSums
 from recommender.models.neural.family import NeuralFamily
@@ -60,6 +61,19 @@ class FullModel:
         """With the fp32 weights, unless given a compression of them."""
         component = self.family.serve(weights or self.weights, self.data)
         return ServedModel(self.data, {self.family.name: component})
+
+    def parts_alone(self) -> dict[str, ServedModel]:
+        """By name, the two that are mixed in a model with a linear part."""
+        if not self.family.has_fixed_weights:
+            return {}
+        models = {}
+        for name, share in (("network", 0.0), ("linear", 1.0)):
+            schema = self.data.schema
+            data = replace(
+                self.data, schema=schema.calibrated([Calibration(share)] * len(schema.targets))
+            )
+            models[name] = ServedModel(data, {name: self.family.serve(self.weights, data)})
+        return models
 
     @property
     def sample_of_users(self) -> np.ndarray:

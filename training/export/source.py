@@ -12,6 +12,7 @@ from recommender.errors import InputError
 from recommender.models.neural.family import NeuralFamily
 from recommender.models.registry import stored_family
 from recommender.store import layout
+from recommender.store.formats import StoredSchema
 from recommender.store.manifest import Manifest
 from recommender.store.record import TrainingRecord
 from recommender.store.result import Training
@@ -62,7 +63,16 @@ def gather_weights(run: TrainingRun, version: Path) -> None:
     _link(prepared.vocabulary_file, component / layout.VOCABULARY)
     _link(best / NETWORK, component / layout.NETWORK)
     _link(best / DENSE_STATE, component / layout.DENSE_STATE)
+    if prepared.neural_family.has_fixed_weights:
+        _link(prepared.fixed_weights_file, component / layout.FIXED_WEIGHTS)
     stored.gather(component / layout.WEIGHTS, STATES[run.spec.train.optimizer])
+
+
+def calibrated_schema(folder: JobFolder, chosen_in: JobFolder) -> StoredSchema:
+    """That of one fit's data, with what the validation rows chose in the best epoch of another."""
+    stored = folder.prepared.summary.data
+    calibrations = [each.load() for each in latest_state(chosen_in).calibrations]
+    return StoredSchema.of(stored.load().calibrated(calibrations)) if calibrations else stored
 
 
 def training_record(folder: JobFolder, run: TrainingRun | None) -> TrainingRecord:

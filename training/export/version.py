@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from recommender.config.job import JobSpec
+from recommender.features.schema import Target
 from recommender.inference.served import ServedModel
 from recommender.models.closed_form import ClosedFormFamily, FitInputs, TrainingInteractions
 from recommender.models.neural.family import NeuralFamily
@@ -15,10 +16,12 @@ from recommender.store.formats import StoredComponent, StoredSchema
 from recommender.store.histories import HELD_OUT, SplitPart
 from recommender.store.manifest import Manifest
 from recommender.store.record import TrainingRecord
-from recommender.store.result import Compression, Result
+from recommender.store.result import CalibrationReport, Compression, LabelReport, Result
 from recommender.store.version_data import VersionData
-from training.evaluate.evaluators import Evaluator, evaluator_for
-from training.evaluate.report import Measurements, measure
+from training.evaluate.calibration import can_calibrate, recentred
+from training.evaluate.evaluators import Evaluator, ScorerEvaluator, evaluator_for
+from training.evaluate.labelled_report import measure_labelled, uncalibrated_notes
+from training.evaluate.report import Measurements, measure_retrieval
 from training.evaluate.retrieval import RetrieverEvaluator
 from training.export.compressor import CompressionReport, TableCompressor
 from training.export.full_model import FullModel
@@ -72,6 +75,8 @@ class VersionExporter:
             folder = self._version / self._components[0].folder
             full = FullModel(network, self._data, folder, self._scratch, self._job.prepared)
         self._open_evaluators(full.served() if full else ServedModel(self._data, {}))
+        if full and self._validated and self._validated.folder:
+            self._recentre(full)
         report = self._compress(full, record) if full else None
         record = self._fit_the_rest(record)
         record.write(self._version)
@@ -80,13 +85,9 @@ class VersionExporter:
         measurements = Measurements()
         if self._validated:
             measurements.take_validation_from(self._validated.result)
-        last_learnt = SplitPart.VALID if self._validated else SplitPart.PAST
         for part in parts:
             if part in self._evaluators:
-                if full:
-                    at_fp32 = self._served(full.served().components)
-                    measurements.add("fp32", part, self._evaluators[part](at_fp32))
-                measure(measurements, part, self._evaluators, served, last_learnt)
+                self._measure(measurements, part, served, full)
         result = self._result(record, measurements, report or self._uncompressed())
         return Manifest(
             job=self._spec.stored(),
@@ -101,9 +102,43 @@ class VersionExporter:
             if evaluator:
                 self._evaluators[part] = evaluator
 
+    @property
+    def _labelled_validation(self) -> ScorerEvaluator | None:
+        evaluator = self._evaluators.get("valid")
+        return evaluator if isinstance(evaluator, ScorerEvaluator) else None
+
+    def _recentre(self, full: FullModel) -> None:
+        """After a refit, of each label that was calibrated."""
+        validation = self._labelled_validation
+        if validation is None or self._spec.weight:
+            return
+        schema = self._data.schema
+        columns = zip(validation.scores(full.served()).T, validation.labels.T, strict=True)
+        calibrations = []
+        for target, (scores, labels) in zip(schema.targets, columns, strict=True):
+            calibration = target.calibration
+            if target.task == "binary" and can_calibrate(labels):
+                calibration = recentred(calibration, scores, labels)
+            calibrations.append(calibration)
+        self._data = full.data = replace(self._data, schema=schema.calibrated(calibrations))
+        self._stored_schema = StoredSchema.of(self._data.schema)
+
+    def _measure(
+        self, measurements: Measurements, part: str, served: ServedModel, full: FullModel | None
+    ) -> None:
+        evaluator = self._evaluators[part]
+        if full:
+            measurements.add("fp32", part, evaluator(self._served(full.served().components)))
+        if isinstance(evaluator, ScorerEvaluator):
+            parts_alone = full.parts_alone() if full else {}
+            measure_labelled(measurements, part, evaluator, served, parts_alone)
+        else:
+            last_learnt = SplitPart.VALID if self._validated else SplitPart.PAST
+            measure_retrieval(measurements, part, self._evaluators, served, last_learnt)
+
     def _compress(self, full: FullModel, record: TrainingRecord) -> CompressionReport:
         """The budget is spent on the network alone, whatever else reads it."""
-        compressor = TableCompressor(full, self._spec.export, self._scratch)
+        compressor = TableCompressor(full, self._spec, self._scratch)
         if self._validated and self._validated.folder:
             return compressor.compress_like(self._validated.result, record)
         return compressor.compress(self._evaluators.get("valid"), record)
@@ -166,6 +201,9 @@ class VersionExporter:
     ) -> Result:
         schema = self._data.schema
         notes = [*record.notes, *report.notes, *measurements.notes]
+        notes += uncalibrated_notes(
+            schema.targets, self._labelled_validation, bool(self._spec.weight)
+        )
         if self._validated:
             earlier_notes = self._validated.result.notes if self._validated.folder else []
             notes = [*earlier_notes, *notes, _REFIT_NOTE]
@@ -181,6 +219,14 @@ class VersionExporter:
             metrics={name: {} for name in always} | dict(measurements.metrics),
             standard_errors=dict(measurements.standard_errors),
             segments=dict(measurements.segments),
+            calibration=_calibration(schema.targets[0]) if schema.targets else None,
+            reliability=measurements.reliability,
+            importance=measurements.importance,
+            labels={
+                target.name: _label_report(target, measurements.by_label[target.name])
+                for target in schema.targets
+                if target.name
+            },
             sources=record.sources,
             split=record.split,
             training=record.training,
@@ -189,3 +235,18 @@ class VersionExporter:
             search=report.search,
             notes=list(dict.fromkeys(notes)),
         )
+
+
+def _calibration(target: Target) -> CalibrationReport:
+    return CalibrationReport(**asdict(target.calibration))
+
+
+def _label_report(target: Target, measurements: Measurements) -> LabelReport:
+    return LabelReport(
+        task=target.task,
+        metrics=dict(measurements.metrics),
+        standard_errors=dict(measurements.standard_errors),
+        calibration=_calibration(target),
+        reliability=measurements.reliability,
+        importance=measurements.importance,
+    )

@@ -6,10 +6,11 @@ from pathlib import Path
 import torch.distributed as dist
 
 from embeddings.tensorfile import TensorFile
-from embeddings.train.fill import initialize, restore
+from embeddings.train.fill import initialize, restore, set_last_columns
 from embeddings.train.sharded import ShardedTables
 from embeddings.train.weights import StoredWeights, save_shards
 from recommender.files import sync
+from recommender.models.neural.fixed_weights import FixedWeights
 from recommender.store import layout
 from training.fit.checkpoint_files import (
     DENSE_STATE,
@@ -78,11 +79,19 @@ def load(worker: Worker, tables: ShardedTables, dense: DenseOptimizer) -> Checkp
         return read_state(latest)
 
     initialize(tables.shards, run.spec.train.seed, worker.hyperparameters.initial_scale)
+    state = CheckpointState()
     if run.folder.is_refit:
-        return _start_refit(worker, tables, dense)
-    if run.parent:
+        state = _start_refit(worker, tables, dense)
+    elif run.parent:
         _warm_start(worker, ParentVersion(run.parent), tables, dense)
-    return CheckpointState()
+    if worker.family.has_fixed_weights:
+        fixed = FixedWeights(worker.prepared.fixed_weights_file)
+        dense.set_buffers(fixed.buffers)
+        for shard in tables.shards:
+            if shard.piece.table in fixed.table_columns:
+                dim = worker.family.table_dims[shard.piece.table]
+                set_last_columns(shard, fixed.table_columns[shard.piece.table], dim)
+    return state
 
 
 def _warm_start(

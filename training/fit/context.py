@@ -66,9 +66,9 @@ class Worker:
         return self._stream("valid", batch_size).batches(rows_type)
 
     def _stream(self, part: str, batch_size: int) -> ShardStream:
-        sizes = self.prepared.summary.shards[part]
-        paths = [self.prepared.shard_file(part, number) for number in range(len(sizes))]
-        return ShardStream(paths, sizes, batch_size, self.rank, self.workers)
+        summary = self.prepared.summary
+        paths = self.prepared.shard_files(part, summary)
+        return ShardStream(paths, summary.shards[part], batch_size, self.rank, self.workers)
 
     def drop_ids(
         self, rows: EncodedRows, slots: Sequence[Slot], names: np.ndarray, salt: int
@@ -106,6 +106,9 @@ class Worker:
 
     def histories(self) -> Histories:
         return self.prepared.histories()
+
+    def item_keys(self) -> np.ndarray:
+        return self.prepared.catalogue().keys
 
     def items(self) -> ItemRows:
         return ItemRows.load(self.prepared.items_file)

@@ -1,7 +1,9 @@
 """The optimizer of the network's weights, which every worker holds a copy of."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -63,6 +65,10 @@ class DenseOptimizer:
             stored = TensorFile(path)
             for name, tensor in tensors.items():
                 tensor.copy_(torch.from_numpy(stored[name]))
+
+    def set_buffers(self, buffers: Mapping[str, np.ndarray]) -> None:
+        for name, values in buffers.items():
+            self._network.get_buffer(name).copy_(torch.from_numpy(values))
 
     def _stored_tensors(
         self, weights_path: Path, state_path: Path

@@ -59,7 +59,7 @@ def refit_start(best: CheckpointState, last: CheckpointState, lr_decay: float) -
 def _quality(evaluation: Evaluation) -> float:
     quality = evaluation.quality
     if quality is None:  # with labels of one class there is no AUC, but still a log loss
-        quality = -(evaluation.metrics["logloss"] or 0)
+        quality = -(evaluation.metrics.get("logloss") or 0)
     if not math.isfinite(quality):
         raise ShardrecError("The model's scores became NaN. Lower `train.lr`.")
     return quality

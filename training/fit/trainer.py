@@ -13,10 +13,13 @@ from embeddings.train.optimizers import keep_off_zero
 from embeddings.train.planner import plan
 from embeddings.train.sharded import ShardedTables, StagedLookup
 from recommender.errors import ShardrecError
-from recommender.models.neural.objective import Batch
+from recommender.models.neural.family import NeuralFamily
+from recommender.models.neural.objective import Batch, ValidationRankings, ValidationScores
+from recommender.store.formats import StoredCalibration
 from recommender.store.record import StoredPlan, WorkerStart
 from recommender.store.result import CurvePoint
-from training.evaluate.metrics import Evaluation, evaluate_validation
+from training.evaluate.calibration import calibrations
+from training.evaluate.metrics import evaluate_validation, overall
 from training.fit import checkpoints, schedule
 from training.fit.context import Worker
 from training.fit.dense import DenseOptimizer
@@ -60,6 +63,7 @@ class Trainer:
         self.tables.set_step(self.state.total_steps)
 
         self._slot_dims = [slot.dim for slot in family.slots]
+        self._fixed_columns = torch.tensor(_fixed_columns(family), device=device).long()
         self._recent_losses: list[float] = []
         self._last_save = time.monotonic()
         self._last_report = self._last_save
@@ -86,12 +90,17 @@ class Trainer:
 
     def fit(self) -> None:
         """Until the epochs or the gains run out, or the job is asked to stop."""
-        while not self.state.finished:
-            if not self._run_epoch():
-                return
-            self._close_epoch(self._validate())
-            self._save()
-            self._report()
+        while not self.state.finished and self.fit_epoch():
+            pass
+
+    def fit_epoch(self) -> bool:
+        """The rest of an epoch, its validation and its checkpoint. False if it was stopped."""
+        if not self._run_epoch():
+            return False
+        self._close_epoch(self._validate())
+        self._save()
+        self._report()
+        return True
 
     def _run_epoch(self) -> bool:
         """False if it was stopped."""
@@ -141,6 +150,8 @@ class Trainer:
         if looked_up.requires_grad:
             assert pooled.grad is not None
             self._add_l2(pooled.grad, looked_up.detach(), batch.decay)
+            if len(self._fixed_columns):
+                pooled.grad.index_fill_(1, self._fixed_columns, 0)
             gradient = keep_off_zero(pooled.grad, self._train.optimizer)
             if clip:
                 gradient.clamp_(-clip, clip)
@@ -190,20 +201,29 @@ class Trainer:
             stop = self._folder.is_asked_to_stop()
         return Interruptions(now - self._last_save > self._train.checkpoint_seconds, stop)
 
-    def _validate(self) -> Evaluation | None:
+    def _validate(self) -> list[ValidationScores | ValidationRankings]:
+        """Each worker's answers."""
         if not self.worker.prepared.summary.shards["valid"]:
-            return None
-        shares = self.worker.all_gather(self.objective.validate(self.tables.read))
-        return evaluate_validation(self.worker.spec.task, shares)
+            return []
+        return self.worker.all_gather(self.objective.validate(self.tables.read))
 
-    def _close_epoch(self, evaluation: Evaluation | None) -> None:
+    def _close_epoch(self, answers: list[ValidationScores | ValidationRankings]) -> None:
+        """The network is judged alone. Mixed with a linear part, its early gains would not show."""
         state = self.state
         state.epoch += 1
         state.step = 0
+        targets = self.worker.family.schema.targets
+        evaluation = evaluate_validation(targets, answers) if answers else None
         self._add_curve_point(state.epoch, evaluation.main if evaluation else None)
-        metric_scale = self.worker.family.schema.label_deviation  # 1, but for RMSE
-        if schedule.judge_epoch(state, self._train, evaluation, metric_scale):
-            state.best = self._folder.checkpoint(state.total_steps, state.epoch).name
+        judged = overall(targets, evaluation) if evaluation else None
+        metric_scale = targets[0].deviation if len(targets) == 1 else 1.0  # 1, but for RMSE
+        if not schedule.judge_epoch(state, self._train, judged, metric_scale):
+            return
+        state.best = self._folder.checkpoint(state.total_steps, state.epoch).name
+        if targets and answers:
+            is_weighted = self.worker.spec.weight is not None
+            chosen = calibrations(targets, ValidationScores.concat(answers), is_weighted)
+            state.calibrations = [StoredCalibration.of(each) for each in chosen]
 
     def _add_curve_point(self, epoch: float, metric: float | None) -> None:
         curve = self.state.curve
@@ -234,6 +254,16 @@ class Trainer:
             curve=state.curve,
         )
         self._folder.write_progress(progress)
+
+
+def _fixed_columns(family: NeuralFamily) -> list[int]:
+    """Among the pooled columns."""
+    columns: list[int] = []
+    end = 0
+    for slot in family.slots:
+        end += slot.dim
+        columns += range(end - family.fixed_columns(slot), end)
+    return columns
 
 
 def _one_ahead(items: Iterator[Item]) -> Iterator[Item]:

@@ -99,7 +99,7 @@ class CheckTotals:
             joins=joins,
             dominant_ids=dominant,
             rounded_ids=[RoundedId(column=name, id=id) for name, id in rounded.items() if id],
-            leaks=self.leak_sample.leaks(schema.features),
+            leaks=self.leak_sample.leaks(schema.features, schema.targets),
             strangers=self.strangers / self.validation_users if self.validation_users else None,
         )
 

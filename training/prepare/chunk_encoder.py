@@ -33,6 +33,7 @@ class EncodedChunk:
     items: np.ndarray
     """Keys, which are `MISSING_KEY` throughout for a model that has no catalogue."""
     labels: np.ndarray | None
+    """[rows, targets]"""
     events: EventColumns
     is_kept: np.ndarray
     dropped: Counter[str]
@@ -90,6 +91,9 @@ class ChunkEncoder:
         if schema.has_label:
             rows = encode(schema, schema.features, frame)
             row_labels = labels(schema, frame)
+            is_unlabelled = np.isnan(row_labels).all(axis=1)
+            is_unlabelled[list(frame.problems)] = False  # such a row is bad, not filtered
+            wanted.drop(is_unlabelled, "every label is blank")
         else:
             # Training takes the item's features from the catalogue. Here they are only checked,
             # unless their side table has been.

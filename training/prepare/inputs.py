@@ -44,8 +44,7 @@ class JobInputs:
 def named_columns(spec: JobSpec, schema: Schema) -> dict[str, str]:
     """Each column that the job needs, with the first key that names it."""
     mentions = [(spec.user, "user"), (spec.item, "item")]
-    if spec.label:
-        mentions.append((spec.label.column, "label"))
+    mentions += [(label.column, key) for key, label in spec.label_conditions.items()]
     if spec.weight:
         mentions.append((spec.weight.column, "weight"))
     for name in spec.features:
@@ -81,8 +80,8 @@ def event_columns(spec: JobSpec) -> list[tuple[str | None, str]]:
 
 def time_columns(spec: JobSpec, schema: Schema) -> set[str]:
     columns = {feature.name for feature in schema.features if feature.value_kind == "time"}
-    for condition in [*spec.data.filter, spec.label]:
-        if condition and compares_times(condition):
+    for condition in [*spec.data.filter, *spec.label_conditions.values()]:
+        if compares_times(condition):
             columns.add(condition.column)
     if spec.order_column and not spec.order:
         columns.add(spec.order_column)
@@ -92,7 +91,9 @@ def time_columns(spec: JobSpec, schema: Schema) -> set[str]:
 def numeric_columns(spec: JobSpec, schema: Schema) -> set[str]:
     """Those in which a comma may be a decimal mark."""
     columns = {condition.column for condition in spec.data.filter if condition.has_bounds}
-    columns |= {role.column for role in (spec.label, spec.weight) if role}
+    columns.update(spec.label_columns)
+    if spec.weight:
+        columns.add(spec.weight.column)
     if spec.order:
         columns.add(spec.order)
     columns -= set(schema.by_name)

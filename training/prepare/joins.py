@@ -51,8 +51,8 @@ def _with_shadowed_columns(spec: JobSpec, schema: Schema) -> Schema:
     A column of that name in a table about users or items is something else: an item's uploader,
     its mean rating, its weight in grams.
     """
-    roles = {spec.user, spec.item, spec.order_column, spec.basket}
-    roles |= {role.column for role in (spec.label, spec.weight, spec.event) if role}
+    roles = {spec.user, spec.item, spec.order_column, spec.basket, *spec.label_columns}
+    roles |= {role.column for role in (spec.weight, spec.event) if role}
     logged_roles = roles & set(schema.columns)
     reached = {spec.user, spec.item}
     sides = []

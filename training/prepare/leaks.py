@@ -10,6 +10,7 @@ from embeddings.keys import mix
 from recommender.data.leakage import leaked_variance
 from recommender.data.rows import LabelledRows
 from recommender.features.encoder import Feature
+from recommender.features.schema import Target
 from recommender.store.checks import LabelLeak
 
 _SAMPLE_ROWS = 50_000
@@ -22,12 +23,12 @@ class LeakSample:
 
     hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
     values: np.ndarray | None = None
-    """float64 [rows, 1 + features]: the label, then each feature's number or a hash of its ids."""
+    """float64 [rows, columns]: the labels, then each feature's number or a hash of its ids."""
 
     def add(self, features: Sequence[Feature], rows: LabelledRows, places: np.ndarray) -> None:
         """`places` are int64 [rows], and differ for all rows of the log."""
         hashes = mix(places)
-        size = _sample_size(len(features) + 1)
+        size = _sample_size(len(features) + rows.labels.shape[1])
         bound = self.hashes[-1] if len(self.hashes) == size else np.iinfo(np.uint64).max
         candidates = np.flatnonzero(hashes < bound)
         chosen = candidates[np.argsort(hashes[candidates])[:size]]
@@ -43,15 +44,19 @@ class LeakSample:
         self.hashes = hashes[kept]
         self.values = np.concatenate(parts)[kept]
 
-    def leaks(self, features: Sequence[Feature]) -> list[LabelLeak]:
+    def leaks(self, features: Sequence[Feature], targets: Sequence[Target]) -> list[LabelLeak]:
         if self.values is None:
             return []
-        labels, *columns = self.values.T
+        label_columns, columns = np.split(self.values.T, [len(targets)])
         leaks = []
-        for feature, values in zip(features, columns, strict=True):
-            share = leaked_variance(values, labels, is_ordered=not feature.slots)
-            if share is not None:
-                leaks.append(LabelLeak(feature=feature.name, explained=round(share, 3)))
+        for target, labels in zip(targets, label_columns, strict=True):
+            for feature, values in zip(features, columns, strict=True):
+                share = leaked_variance(values, labels, is_ordered=not feature.slots)
+                if share is not None:
+                    leak = LabelLeak(
+                        feature=feature.name, explained=round(share, 3), label=target.name
+                    )
+                    leaks.append(leak)
         return leaks
 
 
@@ -61,7 +66,7 @@ def _sample_size(columns: int) -> int:
 
 def _summarised(features: Sequence[Feature], rows: LabelledRows) -> np.ndarray:
     """A feature of many numbers is judged by its first, which also shows whether it is missing."""
-    columns = [rows.label.astype(np.float64)]
+    columns = list(rows.labels.T.astype(np.float64))
     first_number = 0
     for feature in features:
         if feature.slots:

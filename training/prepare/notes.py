@@ -20,8 +20,9 @@ _MOSTLY = 0.5
 def check_notes(spec: JobSpec, checks: DataChecks) -> Iterator[str]:
     """What looks wrong, and may yet be right."""
     for leak in checks.leaks:
+        label = f"the label {quoted(leak.label)}" if leak.label else "the label"
         yield (
-            f"The feature {quoted(leak.feature)} alone gives the label away: it explains "
+            f"The feature {quoted(leak.feature)} alone gives {label} away: it explains "
             f"{leak.explained:.0%} of its variance. If it is known only after the outcome, the "
             "metrics are too good to be true. Leave it out."
         )
@@ -58,8 +59,9 @@ def data_notes(spec: JobSpec, schema: Schema, stats: DatasetStats, basis: SplitB
         notes.append("Without `time` or `order` no row is a repeat, so metrics count new items.")
     if schema.has_catalogue and schema.item_columns:
         notes.append(f"Taken to describe the item: {', '.join(schema.item_columns)}.")
-    if schema.task == "binary" and schema.label_mean in (0, 1):
-        notes.append(f"Every training label is {schema.label_mean:.0f}. Check `label`.")
+    for key, target in zip(spec.label_conditions, schema.targets, strict=True):
+        if target.task == "binary" and target.mean in (0, 1):
+            notes.append(f"Every training label is {target.mean:.0f}. Check `{key}`.")
     notes += join_notes(spec, schema)
     if basis.note:
         notes.append(basis.note)

@@ -32,12 +32,16 @@ class ParentVersion:
         self.component_folder = folder / self._component.folder
 
     def with_its_type(self, spec: JobSpec) -> JobSpec:
-        """A job that names no `model.type` keeps its parent's, whatever the default is now."""
-        if spec.model.type or spec.task != self.schema.task:
+        """A job keeps its parent's `model.type` and parts, whatever the defaults are now."""
+        if spec.main_task != self.schema.task:
+            return spec
+        inherited = stored_family(self._component, self.schema).inherited_options
+        model = {key: self._component.options[key] for key in inherited}
+        model["type"] = self.manifest.components[-1].type
+        if spec.model.type not in (None, model["type"]):
             return spec
         stored = spec.stored()
-        model = stored.get("model", {}) | {"type": self.manifest.components[-1].type}
-        return JobSpec.model_validate(stored | {"model": model})
+        return JobSpec.model_validate(stored | {"model": model | stored.get("model", {})})
 
     def check(self, spec: JobSpec) -> None:
         """Refuse a job whose weights or optimizer state would have another shape or meaning."""
@@ -82,12 +86,11 @@ class ParentVersion:
                 )
             feature = feature.with_statistics(old.statistics)
             features.append(replace(feature, of_item=old.of_item and old.name != schema.user))
-        return replace(
-            schema,
-            features=features,
-            label_mean=self.schema.label_mean,
-            label_deviation=self.schema.label_deviation,
-        )
+        targets = [
+            replace(target, mean=old.mean, deviation=old.deviation)
+            for target, old in zip(schema.targets, self.schema.targets, strict=True)
+        ]
+        return replace(schema, features=features, targets=targets)
 
     def side(self, info: SideInfo) -> SideTable | None:
         """The parent's table for the same join, if it has one."""
@@ -121,6 +124,7 @@ def _fixed_settings(spec: JobSpec, family: AnyFamily) -> dict[str, object]:
     """By job-file key, what a warm start cannot change."""
     schema = family.schema
     settings: dict[str, object] = {
+        "labels": [(target.name, target.task) for target in schema.targets if target.name],
         "task": schema.task,
         "user": schema.user,
         "item": schema.item,

@@ -59,6 +59,7 @@ class PreparedData:
         """Scratch for sorting."""
         self.vocabulary_file = self.kept / layout.VOCABULARY
         self.items_file = path / "items.safetensors"
+        self.fixed_weights_file = path / "fixed-weights.safetensors"
         self.parent_rows_file = path / "sources.safetensors"
         """By table, each row's place in the table that training starts from, or -1."""
         self._summary_file = path / "prepared.json"
@@ -70,6 +71,9 @@ class PreparedData:
 
     def shard_file(self, part: str, number: int) -> Path:
         return self.path / part / f"{number:06}.safetensors"
+
+    def shard_files(self, part: str, summary: PreparedSummary) -> list[Path]:
+        return [self.shard_file(part, number) for number in range(len(summary.shards[part]))]
 
     def complete(self, summary: PreparedSummary) -> None:
         """The summary is written last, so that it vouches for the other files."""

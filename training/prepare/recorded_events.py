@@ -22,7 +22,7 @@ _AFTER_THE_FILES = 4 * 10**15
 class RecordedEvents:
     """Its columns have the job's names for the user, the item, the time and the basket.
 
-    The type is the value of the job's `event` column, or of its label's. A `weight` is 1.
+    The type is the value of the job's `event` column, or of its main label's. A `weight` is 1.
     """
 
     name = "the recorded events"
@@ -32,7 +32,7 @@ class RecordedEvents:
         self._spec = spec
         self.path = path if path and path.exists() else None
         self.size = self.path.stat().st_size if self.path else 0
-        typed = spec.event or spec.label
+        typed = spec.event or next(iter(spec.label_conditions.values()), None)
         by_role = {
             "weights": spec.weight.column if spec.weight else None,
             "users": spec.user,
@@ -54,7 +54,9 @@ class RecordedEvents:
             rows = first_row + np.arange(len(events))
             first_row += len(events)
             is_read = ~is_among(rows, self.repeated_rows)
-            if self._spec.label:  # a test such as `in` would take a missing type for a no
+            if (
+                self._spec.label_conditions
+            ):  # a test such as `in` would take a missing type for a no
                 is_read &= events["types"].is_valid().to_numpy(zero_copy_only=False)
             if is_read.any():
                 read = events.filter(is_read)

@@ -63,6 +63,8 @@ class Scan:
     """For a refit."""
     learnt_until: float | None = None
     """Rows up to this time are not validated on, because the parent's refit has learnt them."""
+    reads_histories: bool = False
+    """Whether a labelled row keeps its user, its item and its time, for the model to find them."""
 
     def __call__(self, name: str, files: list[LogFile]) -> DatasetStats:
         """`name` keeps this pass's outputs apart. Stops early once too many rows are bad."""
@@ -183,6 +185,8 @@ class _ScanWriter(ExitStack):
             weights = np.log1p(weights)
         features = encoded.rows
         rows = LabelledRows(features.size, features.bags, features.numbers, labels, weights)
+        if self._scan.reads_histories:
+            rows = replace(rows, user=encoded.users, item=encoded.items, time=encoded.events.times)
         keys = _shuffle_keys(hashes, spec.train.seed)
         self.stats.count_rows(parts[encoded.is_kept])
 
@@ -191,8 +195,7 @@ class _ScanWriter(ExitStack):
         self.stats.count_features(slots_of(self._schema.features), training_rows)
         places = encoded.events.places[in_training]
         self.stats.checks.leak_sample.add(self._schema.features, training_rows, places)
-        self.stats.labels.add(training_rows.label[:, None])
-        self.stats.label_range.add(training_rows.label)
+        self.stats.add_labels(training_rows.labels)
         if training_rows.weight is not None:
             self.stats.weights.add(training_rows.weight[:, None])
         self._train.add(training_rows, keys[in_training])
@@ -224,11 +227,13 @@ class _ScanWriter(ExitStack):
         events = encoded.events
         is_ordered = self._schema.events.is_ordered
         weights = events.weights
+        main_labels = None
         if encoded.labels is not None:  # such rows are trained on as they are, and not as pairs
+            main_labels = encoded.labels[:, 0]
             context = EncodedRows(size, {}, no_numbers(size))
             weights = None
             if self._schema.task == "binary":  # for what is popular, and what goes together
-                weights = np.where(encoded.labels > 0, 1, SEEN_ONLY).astype(np.float32)
+                weights = np.where(main_labels > 0, 1, SEEN_ONLY).astype(np.float32)
         pairs = PairRows(
             size,
             context.bags,
@@ -236,7 +241,7 @@ class _ScanWriter(ExitStack):
             user=encoded.users,
             item=encoded.items,
             part=parts,
-            label=encoded.labels,
+            label=main_labels,
             weight=weights,
             time=events.times if is_ordered else None,
             place=events.places if is_ordered else None,

@@ -62,6 +62,8 @@ def write_training_files(
     }
 
     reads = {table: float(vocabulary.counts(table).sum()) for table in tables}
+    if family.history_slot:
+        reads[family.history_slot.table] += rows * family.history_length
     sizes = {
         "table_rows": table_rows,
         "ids_per_example": {table: max(1.0, reads[table] / rows) for table in tables},

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from recommender.config.job import JobSpec
 from recommender.errors import InputError, counted
 from recommender.features.encoder import Feature
@@ -20,6 +22,7 @@ from recommender.store.record import TrainingRecord
 from recommender.store.result import SplitReport
 from recommender.store.vocabulary import Vocabulary
 from training.prepare.chunk_encoder import ChunkEncoder, EncodedChunk
+from training.prepare.fixed_weights import write_fixed_weights
 from training.prepare.infer_schema import InferredSchema, infer_schema, too_many_bad_rows
 from training.prepare.inputs import JobInputs
 from training.prepare.interactions import write_interactions
@@ -112,8 +115,18 @@ class _LogPreparer:
         parent = self.parent
         family = self.family.with_schema(schema)
         is_refit = validated is not None
+        reads_histories = family.history_length > 0
         stats = self._scan(
-            Scan(spec, schema, self.split, out, self.live.forgotten, is_refit, self._learnt_until)
+            Scan(
+                spec,
+                schema,
+                self.split,
+                out,
+                self.live.forgotten,
+                is_refit,
+                self._learnt_until,
+                reads_histories,
+            )
         )
         stats.checks.require_matches(spec, self.inferred.sides, is_warm=parent is not None)
         items = None
@@ -125,8 +138,9 @@ class _LogPreparer:
 
         # Weights that go on training keep the statistics and the batch size that they began with.
         if not (parent or validated):
+            _require_labels(spec, stats)
             schema = _with_statistics(schema, stats)
-        family = family.with_schema(_with_label_range(schema, stats, parent))
+        family = family.with_schema(_with_label_ranges(schema, stats, parent))
         old_vocabulary = parent.vocabulary if parent else None
         first_vocabulary = old_vocabulary
         rows_ever = stats.rows["train"]
@@ -153,13 +167,16 @@ class _LogPreparer:
             summary = write_training_files(
                 spec, family, summary, stats, items, out, old_vocabulary, first_vocabulary
             )
+            first_fit = validated[0] if validated else None
+            write_fixed_weights(family, summary, out, parent, first_fit)
         shutil.rmtree(out.runs)
         return summary
 
     @property
     def _learnt_until(self) -> float | None:
         """Only for labelled rows. What a parent has learnt of interactions is in its histories."""
-        if self.parent and self.spec.label and self.spec.time and self.spec.split_by == "time":
+        spec = self.spec
+        if self.parent and spec.label_conditions and spec.time and spec.split_by == "time":
             split = self.parent.manifest.result.split
             return split.valid_until if split.refit and split.by == "time" else None
         return None
@@ -204,12 +221,23 @@ def _split_report(spec: JobSpec, stats: DatasetStats) -> SplitReport:
     return report
 
 
-def _with_label_range(schema: Schema, stats: DatasetStats, parent: ParentVersion | None) -> Schema:
-    if schema.task != "regression":
-        return schema
-    inherited = parent.schema.label_range if parent else None
-    ends = [stats.label_range.least, stats.label_range.most, *(inherited or ())]
-    return replace(schema, label_range=(min(ends), max(ends)))
+def _with_label_ranges(schema: Schema, stats: DatasetStats, parent: ParentVersion | None) -> Schema:
+    targets = []
+    for number, target in enumerate(schema.targets):
+        seen = replace(stats.label_ranges[number])
+        if parent:
+            seen.add(np.array(parent.schema.targets[number].range or ()))
+        if target.task == "regression" and seen.least <= seen.most:
+            target = replace(target, range=(seen.least, seen.most))
+        targets.append(target)
+    return replace(schema, targets=targets)
+
+
+def _require_labels(spec: JobSpec, stats: DatasetStats) -> None:
+    for number, key in enumerate(spec.label_conditions):
+        seen = stats.label_ranges[number]
+        if seen.least > seen.most:
+            raise InputError("is blank in every training row.", key)
 
 
 def _require_rows(spec: JobSpec, stats: DatasetStats) -> None:
@@ -243,13 +271,12 @@ def _with_statistics(schema: Schema, stats: DatasetStats) -> Schema:
         measured = _measured(schema.context_features, stats.numbers)
         measured |= _measured(schema.item_features, stats.item_numbers)
         return replace(schema, features=[measured[feature.name] for feature in schema.features])
-    (label,) = stats.labels.statistics()
-    return replace(
-        schema,
-        features=list(_measured(schema.features, stats.numbers).values()),
-        label_mean=label.mean,
-        label_deviation=label.deviation if schema.task == "regression" else 1.0,
-    )
+    targets = []
+    for target, label in zip(schema.targets, stats.labels.statistics(), strict=True):
+        deviation = label.deviation if target.task == "regression" else 1.0
+        targets.append(replace(target, mean=label.mean, deviation=deviation))
+    features = list(_measured(schema.features, stats.numbers).values())
+    return replace(schema, features=features, targets=targets)
 
 
 def _measured(features: list[Feature], moments: Moments) -> dict[str, Feature]:

@@ -188,7 +188,10 @@ class DatasetStats:
     item_numbers: Moments = field(default_factory=Moments)
     """Only for interactions, whose `numbers` are those of the context."""
     labels: Moments = field(default_factory=Moments)
-    label_range: ValueRange = field(default_factory=ValueRange)
+    label_ranges: defaultdict[int, ValueRange] = field(
+        default_factory=lambda: defaultdict(ValueRange)
+    )
+    """By the target's number. One that no training row has keeps an empty range."""
     times: defaultdict[int, ValueRange] = field(default_factory=lambda: defaultdict(ValueRange))
     """By `SplitPart`, where the log has an order."""
     weights: Moments = field(default_factory=Moments)
@@ -209,6 +212,11 @@ class DatasetStats:
         for part in np.unique(parts).tolist():
             self.times[part].add(times[parts == part])
 
+    def add_labels(self, labels: np.ndarray) -> None:
+        self.labels.add(labels)
+        for number, column in enumerate(labels.T):
+            self.label_ranges[number].add(column[~np.isnan(column)])
+
     def count_features(self, slots: Sequence[Slot], training_rows: EncodedRows) -> None:
         for slot in slots:
             self.keys[slot.table].add(training_rows.bags[slot.name].ids)
@@ -227,7 +235,8 @@ class DatasetStats:
             self.keys[table].add(*counts.totals())
         self.numbers.absorb(other.numbers)
         self.labels.absorb(other.labels)
-        self.label_range.absorb(other.label_range)
+        for number, label_range in other.label_ranges.items():
+            self.label_ranges[number].absorb(label_range)
         for part, times in other.times.items():
             self.times[part].absorb(times)
         self.weights.absorb(other.weights)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embeddings.keys import MISSING_KEY, KeyIndex
+from embeddings.keys import MISSING_KEY
 from embeddings.tensorfile import save_tensors
 from recommender.config.job import FeatureOptions
 from recommender.store.vocabulary import Vocabulary
@@ -59,7 +59,4 @@ def _gets_row(
 
 def write_parent_rows(path: Path, new: Vocabulary, old: Vocabulary, tables: list[str]) -> None:
     """For a warm start: each row's place in the parent's table, or -1."""
-    rows = {table: KeyIndex(old.keys(table)).find(new.keys(table)) for table in tables}
-    for table_rows in rows.values():
-        table_rows[0] = 0  # the row of a forgotten user has the fallback's key too
-    save_tensors(path, rows)
+    save_tensors(path, {table: new.rows_in(old, table) for table in tables})

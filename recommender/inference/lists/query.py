@@ -55,6 +55,8 @@ class UserQuery:
     context: Row | None = None
     exclude_seen: bool | None = None
     """True unless the job has `repeats`."""
+    objective: Mapping[str, float] | None = None
+    """By the names of a ranking model's `labels`: what each one's score counts for."""
 
 
 @dataclass(frozen=True)

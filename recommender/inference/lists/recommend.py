@@ -5,7 +5,7 @@ Each finds its `Ranking`. From there all go one way: selection, rules, a page, a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -16,6 +16,7 @@ from embeddings.keys import canonical_id
 from recommender.data.frame import Frame
 from recommender.errors import InputError
 from recommender.inference.lists.columns import ColumnMemory
+from recommender.inference.lists.objective import objective_weights
 from recommender.inference.lists.popular import Popularity, PopularList, StoredWindows
 from recommender.inference.lists.query import Because, ItemQuery, Recommendation, UserQuery
 from recommender.inference.lists.ranked import RankedItems, Ranking
@@ -76,15 +77,14 @@ class Recommender:
         if ranker:
             reranker = Reranker(self._data, ranker, user)
             user = reranker.for_retriever
-        frame, users = self._users(
-            [{}], with_user(user.context or {}, self._user_column, user.user)
-        )
+        ids = IdFinder(self._data)
+        added = ids.in_order(user.history)
+        context = with_user(user.context or {}, self._user_column, user.user)
+        frame, users = self._users([{}], context, added, user.objective)
         user_key = frame.keys(self._user_column)
         history = self._data.histories_of(user_key)
         is_known = len(history.seen.ids) > 0 or self._data.is_in_side_table(user_key)
 
-        ids = IdFinder(self._data)
-        added = ids.in_order(user.history)
         selection = self._selector.select(query, ids)
         if self._excludes_seen(user):
             selection = _without(selection, np.append(history.seen.ids, added))
@@ -107,7 +107,8 @@ class Recommender:
         """What `recommend` gives each of these known users. `each` names none of them."""
         if ranker or each.history or each.context:
             return [self.recommend(replace(each, user=user), query, ranker) for user in users]
-        frame, batch = self._users([{self._user_column: user} for user in users], None)
+        rows = [{self._user_column: user} for user in users]
+        frame, batch = self._users(rows, None, objective=each.objective)
         histories = self._data.histories_of(frame.keys(self._user_column))
         batch = replace(batch, history=histories.events)
         ids = IdFinder(self._data)
@@ -160,16 +161,25 @@ class Recommender:
 
     # Who is asking.
 
-    def _users(self, rows: Sequence[Row], context: Row | None) -> tuple[Frame, UserBatch]:
-        """The batch has no histories yet."""
+    def _users(
+        self,
+        rows: Sequence[Row],
+        context: Row | None,
+        added: np.ndarray | None = None,
+        objective: Mapping[str, float] | None = None,
+    ) -> tuple[Frame, UserBatch]:
+        """The batch has no `history` yet. `added` has the positions of a request's."""
         frame, given = self._reader.frame(rows, context)
         about_item = frame.columns.keys() & self._item_features
         if about_item:
             field = f"context.{min(about_item)}"
             raise InputError("describes the item, so the catalogue gives it.", field)
         context_rows = self._data.encode_context(frame)
+        just_had = None if added is None else self._catalogue.keys[added]
+        context_rows = self._served.with_history(context_rows, frame, just_had=just_had)
         self._reader.check(frame, rows, context)
-        return frame, UserBatch(context_rows, _NO_EVENTS, given)
+        weights = objective_weights(self._schema, objective)
+        return frame, UserBatch(context_rows, _NO_EVENTS, given, objective=weights)
 
     def _excludes_seen(self, user: UserQuery) -> bool:
         return not self._schema.events.repeats if user.exclude_seen is None else user.exclude_seen
@@ -226,7 +236,7 @@ class Recommender:
         if scores.has_links:
             return Ranking(scores, scores.reasons)
         # None has been in a basket yet, but the model may place them by their features.
-        _, visitor = self._users([{}], None)
+        _, visitor = self._users([{}], None, basket)
         return self._personal(replace(visitor, history=self._events(_NO_EVENTS, basket)), False)
 
     # Replies.

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from embeddings.keys import keys_of
+from embeddings.keys import MISSING_KEY, keys_of
 from recommender.data.frame import fold
 from recommender.errors import InputError
 from recommender.features.encoding import unreadable_values
 from recommender.features.schema import Schema
+from recommender.inference.lists.objective import objective_weights
 from recommender.inference.lists.query import UserQuery
 from recommender.inference.predict import Predictor
 from recommender.inference.requests import Row
@@ -44,7 +45,10 @@ class Reranker:
             if fold(name) in our_columns or fold(name) not in ranker_columns:
                 our_context[name] = value
         self._context = with_user(ranker_context, str(ranker.schema.user), user.user)
-        self.for_retriever = replace(user, context=our_context)
+        self._objective = objective_weights(ranker.schema, user.objective)
+        history = keys_of(user.history)
+        self._just_had = history[history != MISSING_KEY]
+        self.for_retriever = replace(user, context=our_context, objective=None)
         """It keeps any key that neither model knows, for the retriever to refuse."""
 
     def __call__(self, positions: np.ndarray) -> np.ndarray:
@@ -52,7 +56,11 @@ class Reranker:
         assert catalogue is not None
         live = self._data.live_item_fields(catalogue.keys[positions])
         rows = _item_rows(self._ranker, catalogue.ids(positions), live)
-        return np.array(self._ranker.predict(rows, self._context).scores)
+        scorer = self._ranker.served.scorer
+        scored = scorer.score(*self._ranker.encode(scorer, rows, self._context, self._just_had))
+        if self._objective is None:
+            return scored.scores
+        return np.asarray(scored.by_target @ self._objective)
 
 
 def _item_rows(ranker: Predictor, ids: list[str | None], live: list[Fields | None]) -> list[Row]:

@@ -10,8 +10,9 @@ from embeddings.keys import is_among
 from recommender.inference.live.clock import LogClock
 from recommender.inference.live.events import EventArrays, LiveEvents
 from recommender.inference.live.fields import LiveFields, LiveJoiner
-from recommender.store.histories import SEEN_ONLY, Events, UserHistories
+from recommender.store.histories import SEEN_ONLY, Events, SplitPart, UserHistories
 from recommender.store.live_log import Fields
+from recommender.store.recent_events import RecentEvents, bisect_each, newest_places
 from recommender.store.side_tables import SideJoiner
 from recommender.store.version_data import ItemChanges, VersionData
 
@@ -66,6 +67,28 @@ class LiveData(VersionData):
             positions = self.catalogue.find(keys)
             counts[positions[positions >= 0]] += sums[positions >= 0]
         return counts
+
+    def recent_events(
+        self, user_keys: np.ndarray, before: np.ndarray, length: int, last: SplitPart
+    ) -> RecentEvents:
+        """Without a clock, every live event comes after the stored ones, and before the row."""
+        stored = super().recent_events(user_keys, before, length, last)
+        users, user_of_row = np.unique(user_keys, return_inverse=True)
+        owners, live = self.events.of_users(users)
+        if not len(live):
+            return stored
+        live = live.take(np.lexsort((live.times, owners)))
+        offsets = offsets_of(np.bincount(owners, minlength=len(users)))
+        starts = offsets[user_of_row]
+        stops = offsets[user_of_row + 1]
+        if self.clock:
+            stops = bisect_each(starts, stops, live.times.take, before)
+        places = newest_places(starts, stops, length)
+        shown = live.take(places[places >= 0])
+        events = RecentEvents.gathered(
+            places >= 0, shown.items, shown.strengths != SEEN_ONLY, shown.times
+        )
+        return events.after(stored, by_time=self.clock is not None)
 
     def histories_of(self, user_keys: np.ndarray) -> UserHistories:
         histories = self.histories

@@ -1,9 +1,15 @@
 """What an event of the live log means to one version."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
+import pyarrow as pa
 
 from embeddings.keys import MISSING_KEY, keys_of
 from recommender.config.job import JobSpec
+from recommender.data.frame import Column, Frame
+from recommender.features.conditions import labels
 from recommender.inference.live.events import EventArrays
 from recommender.store.histories import SEEN_ONLY
 from recommender.store.identities import identities, is_in_histories
@@ -32,9 +38,21 @@ class PageReader:
             by_type = self._spec.event.weights
             weights = np.array([by_type.get(name or "", np.nan) for name in page.types])
             types = keys_of(page.types)
+        elif self._data.schema.task == "binary":
+            weights = self._main_labels(page.types)
         hashes = identities(users, items, times, types)
         events = EventArrays(serials, users, items, times, self._strengths(weights), hashes)
         return events.take((serials > after) & ~np.isnan(weights) & ~self._is_stored(events, types))
+
+    def _main_labels(self, types: Sequence[str | None]) -> np.ndarray:
+        """A type is a value of the label's column. Without a readable one, it is positive."""
+        schema = self._data.schema
+        frame = Frame(
+            len(types), {schema.label_columns[0]: Column.of(pa.array(types, pa.string()))}
+        )
+        values = labels(replace(schema, targets=schema.targets[:1]), frame)[:, 0]
+        is_untyped = np.array([name is None for name in types], bool)
+        return np.where(np.isnan(values) | is_untyped, 1, values)
 
     def _strengths(self, weights: np.ndarray) -> np.ndarray:
         """A recorded event has 1 in the job's `weight` column."""

@@ -20,6 +20,7 @@ from recommender.config.job import JobSpec
 from recommender.config.section import Dim, Dropout, Layers, Section
 from recommender.data.rows import EncodedRows
 from recommender.models.family import ModelFamily
+from recommender.models.neural.fixed_weights import FixedInputs
 from recommender.models.neural.hyperparameters import Hyperparameters
 from recommender.models.protocols import ServedComponent
 from recommender.store.histories import HistoryBlock
@@ -34,6 +35,11 @@ if TYPE_CHECKING:
 
 # Of a pooled value at the peak of backward: lookup, dropout, cross layers, and their gradients.
 INPUT_COPIES = 12
+
+
+def history_name(item: str | None) -> str:
+    """Under which `explain` shows the user's history."""
+    return f"{item}.history"
 
 
 class NetworkOptions(Section):
@@ -81,8 +87,20 @@ class NeuralFamily(ModelFamily[NetworkOptions]):
 
     @property
     def history_slot(self) -> Slot | None:
-        """The one of `slots` that reads the user's items, if the model has one."""
+        """The lookup that reads the user's items, if the model has one."""
         return None
+
+    @property
+    def has_fixed_weights(self) -> bool:
+        """Whether it has `FixedWeights`. If so, it implements the next two methods."""
+        return False
+
+    def fixed_columns(self, slot: Slot) -> int:
+        """How many of the last columns of the slot's table are fixed."""
+        return 0
+
+    def solve_fixed_weights(self, inputs: FixedInputs, path: Path) -> None:
+        raise NotImplementedError
 
     def retrieval_examples(self, block: HistoryBlock, seed: int) -> RetrievalExamples:
         """Only for the retrieval task. With a label, the examples are the log's own rows."""

@@ -54,10 +54,22 @@ class Batch:
 
 @dataclass(frozen=True)
 class ValidationScores:
-    """One worker's validation rows, scored. Both arrays are [rows]."""
+    """Validation rows, scored. Each array is [rows, targets]."""
 
-    scores: np.ndarray
+    outputs: np.ndarray
+    """The network's: logits, or standardised labels."""
+    linear_outputs: np.ndarray | None
     labels: np.ndarray
+
+    @staticmethod
+    def concat(answers: Sequence[ValidationScores | ValidationRankings]) -> ValidationScores:
+        shares = [each for each in answers if isinstance(each, ValidationScores)]
+        linear = [each.linear_outputs for each in shares if each.linear_outputs is not None]
+        return ValidationScores(
+            np.concatenate([each.outputs for each in shares], dtype=np.float64),
+            np.concatenate(linear, dtype=np.float64) if linear else None,
+            np.concatenate([each.labels for each in shares]),
+        )
 
 
 @dataclass(frozen=True)
@@ -135,9 +147,13 @@ class WorkerContext(Protocol):
         """On the worker's device."""
 
     def histories(self) -> Histories:
-        """This and the next two are for the retrieval task."""
+        """For a job with a user and an item, as is the next one."""
 
-    def items(self) -> ItemRows: ...
+    def item_keys(self) -> np.ndarray:
+        """By catalogue position."""
+
+    def items(self) -> ItemRows:
+        """This and the next one are for the retrieval task."""
 
     def history_weights(self) -> np.ndarray | None:
         """A weight for each entry of the histories, if the job has a `weight`."""

@@ -59,15 +59,12 @@ def load_network(folder: Path, network: nn.Module) -> nn.Module:
     return network.requires_grad_(False)
 
 
-def to_scores(schema: Schema, outputs: Tensor) -> np.ndarray:
-    """A network's outputs in the task's units, as float64."""
+def finite(outputs: Tensor) -> np.ndarray:
+    """A network's outputs as float64."""
     values = outputs.detach().cpu().numpy().astype(np.float64)
-    if schema.task == "binary":
-        return np.exp(-np.logaddexp(0, -values))  # the sigmoid, without overflow
-    scores = values * schema.label_deviation + schema.label_mean
-    if schema.label_range:  # what is not finite stays so, to be refused
-        return np.where(np.isfinite(scores), scores.clip(*schema.label_range), scores)
-    return scores
+    if not np.isfinite(values).all():
+        raise InputError("these vectors or weights are too large to give a score.", "rows")
+    return values
 
 
 class NetworkScorer(ABC):
@@ -95,11 +92,13 @@ class NetworkScorer(ABC):
         return RowScores(scores, inputs.unknown, inputs.pruned)
 
     def run_network(self, pooled: Tensor, numbers: Tensor) -> np.ndarray:
-        outputs = self.weights.network(padded(pooled), padded(numbers))
-        scores = to_scores(self.data.schema, outputs[: len(pooled)])
-        if not np.isfinite(scores).all():
-            raise InputError("these vectors or weights are too large to give a score.", "rows")
-        return scores
+        """float64 [rows]: the scores."""
+        return finite(self.outputs(padded(pooled), padded(numbers))[: len(pooled)])
+
+    def outputs(self, pooled: Tensor, numbers: Tensor) -> Tensor:
+        """[rows]: what `explain` shares out. With a label, they are not yet in its units."""
+        outputs: Tensor = self.weights.network(pooled, numbers)
+        return outputs
 
     def _with_number_columns(
         self, pooled_columns: dict[str, list[int]], pooled_width: int

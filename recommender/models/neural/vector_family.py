@@ -14,19 +14,13 @@ from embeddings.tensorfile import chunks
 from recommender.config.job import JobSpec
 from recommender.errors import InputError
 from recommender.features.encoder import number_count
-from recommender.features.schema import Schema
-from recommender.models.neural.family import NeuralFamily
+from recommender.models.neural.family import NeuralFamily, history_name
 from recommender.models.protocols import LiveUpdate, ServedComponent, ServingWork
 from recommender.store.version_data import VersionData
 
 if TYPE_CHECKING:
     from recommender.models.neural.serving import ServedWeights
     from recommender.models.neural.vector_scorer import VectorScorer
-
-
-def history_name(schema: Schema) -> str:
-    """Under which `explain` shows the user's history."""
-    return f"{schema.item}.history"
 
 
 class VectorFamily(NeuralFamily):
@@ -36,7 +30,7 @@ class VectorFamily(NeuralFamily):
     takes_new_items = True
 
     def check(self, spec: JobSpec) -> None:
-        name = history_name(self.schema)
+        name = history_name(self.schema.item)
         if name in self.schema.by_name:
             message = "is the name of the user's history. Rename the column."
             raise InputError(message, f"features.{name}")

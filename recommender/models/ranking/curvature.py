@@ -2,22 +2,28 @@
 
 import torch
 
-from recommender.data.rows import EncodedRows
+from recommender.data.rows import EncodedRows, LabelledRows
 from recommender.models.neural.curvature import CurvatureSums
-from recommender.models.neural.pooling import FeaturePooler
-from recommender.models.neural.serving import ServedWeights
-from recommender.store.version_data import VersionData
+from recommender.models.ranking.serving import RankingScorer
+from recommender.store.histories import SplitPart
 
 
-def add_curvature(
-    sums: CurvatureSums, weights: ServedWeights, data: VersionData, examples: EncodedRows
-) -> None:
-    """The gradient of the output, times the root of the loss's second derivative."""
-    pooler = FeaturePooler(weights.tables, data.schema.features)
-    inputs = pooler(examples)
-    outputs = weights.network(inputs.pooled.requires_grad_(), inputs.numbers)
-    (gradients,) = torch.autograd.grad(outputs.sum(), inputs.pooled)
-    if data.schema.task == "binary":
-        probability = outputs.detach().sigmoid()
-        gradients *= (probability * (1 - probability)).sqrt()[:, None]
-    sums.add(pooler.slots, examples.bags, gradients)
+def add_curvature(sums: CurvatureSums, scorer: RankingScorer, examples: LabelledRows) -> None:
+    """For each target, the gradient of its output times the root of its loss's second derivative.
+
+    What a row does as part of a history is left out. The trials on validation rows include it.
+    """
+    rows: EncodedRows = examples
+    if scorer.history_length:
+        assert examples.user is not None and examples.time is not None
+        rows = scorer.data.with_events_before(
+            examples, examples.user, examples.time, scorer.history_length, SplitPart.PAST
+        )
+    inputs = scorer.network_input(rows)
+    outputs = scorer.mixed_outputs(inputs.pooled.requires_grad_(), inputs.numbers)
+    for target, column in zip(scorer.data.schema.targets, outputs.T, strict=True):
+        (gradients,) = torch.autograd.grad(column.sum(), inputs.pooled, retain_graph=True)
+        if target.task == "binary":
+            probability = column.detach().sigmoid()
+            gradients = gradients * (probability * (1 - probability)).sqrt()[:, None]
+        sums.add(scorer.pooler.slots, examples.bags, gradients[:, : scorer.pooler.width])

@@ -1,22 +1,33 @@
-"""The ranking family: a network predicts a row's label from all of its features."""
+"""The ranking family: a network and a linear model predict a row's labels from its features."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
 
 from embeddings.tables import Slot
 from recommender.config.job import JobSpec
 from recommender.config.section import Dim, Layers
 from recommender.data.rows import EncodedRows, LabelledRows
-from recommender.errors import InputError
+from recommender.errors import InputError, quoted
 from recommender.features.encoder import number_count, slots_of
-from recommender.models.neural.family import INPUT_COPIES, NetworkOptions, NeuralFamily, StepSize
+from recommender.models.neural.family import (
+    INPUT_COPIES,
+    NetworkOptions,
+    NeuralFamily,
+    StepSize,
+    history_name,
+)
+from recommender.models.neural.fixed_weights import FixedInputs
 from recommender.models.neural.hyperparameters import Hyperparameters
 from recommender.models.protocols import LiveUpdate, ServedComponent, ServingWork
+from recommender.models.ranking.linear_layout import RAMPS, linear_columns, ramped_columns
 from recommender.store.version_data import VersionData
 
 if TYPE_CHECKING:
@@ -29,10 +40,14 @@ if TYPE_CHECKING:
 VALIDATION_BATCH = 8192
 CROSS_LAYERS = 2
 FULL_RANK_WIDTH = 512  # of a cross layer; a wider one is of low rank
+HISTORY_HEADS = 4
 
 _DEFAULTS = Hyperparameters(2048, lr=1, dense_lr=8e-3, lr_decay=0.6, dropout=0.05, l2=25, epsilon=5)
 _AMPLE_ROWS = 6e5
 _DLRM_INPUT_COPIES = 3  # its input is mostly products, which have no dropout and no cross layers
+_HISTORY_COPIES = 8  # of an earlier item's vector: lookup, attention, and their gradients
+_DEFAULT_HISTORY = 24
+_LABELS_IN_DEFAULT_DIM = 4
 
 
 class RankingOptions(NetworkOptions):
@@ -40,10 +55,51 @@ class RankingOptions(NetworkOptions):
 
     dim: Dim = 16
     layers: Layers = [128, 64]
+    linear: bool = True
+    """Whether a linear model is fitted beside the network, and mixed with it."""
+    history: int = Field(0, ge=0, le=256)
+    """How many of the user's earlier events the network attends to."""
 
 
+@dataclass(frozen=True)
+class NetworkShape:
+    """The sizes that a ranking network is built from."""
+
+    slot_dims: list[int]
+    numbers: int
+    ramped: list[int]
+    """The number columns that have ramps too."""
+    dim: int
+    layers: list[int]
+    targets: int
+    has_linear_part: bool
+    history_length: int
+    item_columns: slice
+    """The item's own, among the pooled columns. Empty without a history."""
+
+    @property
+    def item_dim(self) -> int:
+        return int(self.item_columns.stop - self.item_columns.start)
+
+    @property
+    def dims(self) -> list[int]:
+        """Of the fields: each slot, and the two halves of a history's summary."""
+        return self.slot_dims + [self.item_dim] * (2 if self.history_length else 0)
+
+    @property
+    def number_width(self) -> int:
+        return 2 * self.numbers + RAMPS * len(self.ramped)
+
+    @property
+    def width(self) -> int:
+        return sum(self.dims) + self.number_width
+
+
+@dataclass(frozen=True)
 class RankingFamily(NeuralFamily):
     """DCNv2, DLRM and DeepFM, which differ only in their networks."""
+
+    options: RankingOptions
 
     name = "ranking"
     takes_new_items = True
@@ -51,15 +107,81 @@ class RankingFamily(NeuralFamily):
     tasks = ("binary", "regression")
     Options = RankingOptions
     example_type = LabelledRows
+    inherited_options = ("linear", "history")
     curvature_examples = 65536
+
+    @classmethod
+    def default_options(cls, spec: JobSpec) -> dict[str, Any]:
+        defaults = {}
+        if len(spec.labels) > _LABELS_IN_DEFAULT_DIM:  # each takes a column for its linear weights
+            defaults["dim"] = RankingOptions().dim + len(spec.labels) // 4 * 4
+        # Only a binary label tells which of the earlier items were liked.
+        if spec.main_task == "binary" and _history_problem(spec) is None:
+            defaults["history"] = _DEFAULT_HISTORY
+        return defaults
 
     def check(self, spec: JobSpec) -> None:
         if spec.train.hard_negatives:
             raise InputError("applies only to retrieval.", "train.hard_negatives")
+        problem = _history_problem(spec)
+        if self.options.history and problem:
+            raise InputError(problem, "model.history")
 
     @cached_property
     def slots(self) -> list[Slot]:
-        return slots_of(self.schema.features)
+        return [*slots_of(self.schema.features), *self.history_slots]
+
+    @property
+    def history_length(self) -> int:
+        return self.options.history
+
+    @property
+    def history_slot(self) -> Slot | None:
+        if not self.options.history:
+            return None
+        (item,) = self.schema.by_name[str(self.schema.item)].slots
+        return replace(item, name=history_name(self.schema.item))
+
+    @cached_property
+    def history_slots(self) -> list[Slot]:
+        """One for each place in the history, newest first."""
+        slot = self.history_slot
+        if slot is None:
+            return []
+        return [replace(slot, name=f"{slot.name}.{place}") for place in range(self.options.history)]
+
+    @cached_property
+    def shape(self) -> NetworkShape:
+        features = self.schema.features
+        slots = slots_of(features)
+        item_columns = slice(0, 0)
+        if self.history_slot:
+            place = [slot.name for slot in slots].index(str(self.schema.item))
+            start = sum(slot.dim for slot in slots[:place])
+            item_columns = slice(start, start + self.history_slot.dim)
+        return NetworkShape(
+            slot_dims=[slot.dim for slot in slots],
+            numbers=number_count(features),
+            ramped=ramped_columns(features) if self.options.linear else [],
+            dim=self.options.dim,
+            layers=self.options.layers,
+            targets=len(self.schema.targets),
+            has_linear_part=self.options.linear,
+            history_length=self.options.history,
+            item_columns=item_columns,
+        )
+
+    @property
+    def has_fixed_weights(self) -> bool:
+        return self.options.linear
+
+    def fixed_columns(self, slot: Slot) -> int:
+        return linear_columns(slot.dim, len(self.schema.targets)) if self.options.linear else 0
+
+    def solve_fixed_weights(self, inputs: FixedInputs, path: Path) -> None:
+        from recommender.models.ranking.linear_part import fit_linear_part
+
+        fit_linear_part(self.schema, inputs, path)
 
     def default_hyperparameters(self, rows: int, table_rows: Mapping[str, int]) -> Hyperparameters:
         scaled = _DEFAULTS.for_rows(rows, _AMPLE_ROWS)
@@ -81,56 +203,78 @@ class RankingFamily(NeuralFamily):
     def activation_count(self, step: StepSize) -> int:
         width = self._input_width()
         copies = _DLRM_INPUT_COPIES if self.type_name == "dlrm" else INPUT_COPIES
-        in_training = step.examples * self._activations_a_row(width, copies)
+        history = self.options.history * (self.shape.item_dim + HISTORY_HEADS)
+        in_training = step.examples * (
+            self._activations_a_row(width, copies) + _HISTORY_COPIES * history
+        )
         validated_rows = min(VALIDATION_BATCH, step.validation_rows) // step.workers
-        in_validation = 3 * validated_rows * max([width, *self.options.layers])
+        in_validation = 3 * validated_rows * (max([width, *self.options.layers]) + history)
         return max(in_training, in_validation)
 
     def _input_width(self) -> int:
         """Of the first hidden layer."""
-        numbers = number_count(self.schema.features)
+        shape = self.shape
         if self.type_name == "dlrm":  # which also has the product of each pair of fields
-            fields = len(self.slots) + min(numbers, 1)
-            return fields * (fields - 1) // 2 + fields * self.options.dim
-        return sum(slot.dim for slot in self.slots) + 2 * numbers
+            fields = len(shape.dims) + min(shape.numbers, 1)
+            return fields * (fields - 1) // 2 + fields * shape.dim
+        return shape.width
 
     def new_network(self) -> nn.Module:
         from recommender.models.ranking.networks import NETWORKS
 
-        slot_dims = [slot.dim for slot in self.slots]
-        numbers = number_count(self.schema.features)
-        return NETWORKS[self.type_name](slot_dims, numbers, self.options.dim, self.options.layers)
+        return NETWORKS[self.type_name](self.shape)
 
     def objective(self, worker: WorkerContext, network: nn.Module) -> Objective:
+        from recommender.models.ranking.networks import RankingNetwork
         from recommender.models.ranking.objective import RankingObjective
 
-        return RankingObjective(self.schema, worker, network)
+        assert isinstance(network, RankingNetwork)
+        return RankingObjective(self, worker, network)
 
     def add_curvature(
         self, sums: CurvatureSums, weights: ServedWeights, data: VersionData, examples: EncodedRows
     ) -> None:
         from recommender.models.ranking.curvature import add_curvature
+        from recommender.models.ranking.serving import RankingScorer
 
+        assert isinstance(examples, LabelledRows)
         if self.slots:
-            add_curvature(sums, weights, data, examples)
+            add_curvature(sums, RankingScorer(weights, data, self), examples)
 
     def serve(self, weights: ServedWeights, data: VersionData) -> ServedComponent:
-        from recommender.models.ranking.serving import RankingRetriever, RankingScorer
+        from recommender.models.ranking.retriever import RankingRetriever
+        from recommender.models.ranking.serving import RankingScorer
 
-        scorer = RankingScorer(weights, data)
+        scorer = RankingScorer(weights, data, self)
         retriever = RankingRetriever(scorer) if data.catalogue is not None else None
-        widest_table = max(self.table_dims.values(), default=0)
-        work = ServingWork(weights.network_size, widest_table, scores_every_item=True)
-        return ServedComponent(scorer, retriever, work)
+        length = self.options.history
+        work = ServingWork(
+            network_weights=weights.network_size + 3 * HISTORY_HEADS * length * self.shape.item_dim,
+            widest_table=max(self.table_dims.values(), default=0),
+            longest_pooled_history=length,
+            scores_every_item=True,
+        )
+        return ServedComponent(scorer, retriever, work, history_length=length)
 
     def follow(
         self, served: ServedComponent, update: LiveUpdate, earlier: Mapping[str, ServedComponent]
     ) -> ServedComponent:
-        from recommender.models.ranking.serving import RankingRetriever, RankingScorer
+        from recommender.models.ranking.retriever import RankingRetriever
+        from recommender.models.ranking.serving import RankingScorer
 
         assert isinstance(served.scorer, RankingScorer)
         assert isinstance(served.retriever, RankingRetriever)
         weights = served.scorer.weights.without_users(self.schema, update.forgotten)
-        scorer = RankingScorer(weights, update.data)
+        scorer = RankingScorer(weights, update.data, self)
         retriever = served.retriever.with_scorer(scorer, update.described)
-        return ServedComponent(scorer, retriever, served.work)
+        return replace(served, scorer=scorer, retriever=retriever)
+
+
+def _history_problem(spec: JobSpec) -> str | None:
+    """Why the job's model cannot read histories."""
+    if not (spec.user and spec.item and spec.has_time_or_order):
+        return "needs `user`, `item`, and `time` or `order`."
+    for name in spec.all_features():
+        if name.startswith(history_name(spec.item)):
+            return f"needs the name of the feature {quoted(name)} for itself. Rename the column."
+    return None

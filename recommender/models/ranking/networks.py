@@ -1,18 +1,63 @@
 """The ranking networks. They take pooled vectors, and know nothing of tables or sharding.
 
-`pooled` is [rows, sum of the slots' dims] and `numbers` is [rows, 2 * number features].
-The result is [rows]: a logit, or a standardised label. The names of the modules' attributes are
-the names of the stored weights.
+`pooled` is [rows, sum of the slots' dims], with any summary of the history after those, and
+`numbers` is [rows, 2 * number columns]. The result is [rows, targets]: logits, or standardised
+labels. All targets share the network up to its last layer. The names of the modules' attributes
+are the names of the stored weights.
 """
-
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from recommender.models.neural.layers import FieldProjection, Mlp
 from recommender.models.neural.onednn import Linear
-from recommender.models.ranking.family import CROSS_LAYERS, FULL_RANK_WIDTH
+from recommender.models.ranking.attention import HistoryAttention
+from recommender.models.ranking.family import CROSS_LAYERS, FULL_RANK_WIDTH, NetworkShape
+from recommender.models.ranking.linear_modules import LinearPart, NumberRamps
+
+
+class RankingNetwork(nn.Module):
+    """What the three types have in common: the linear part beside them, and the history.
+
+    The two parts are trained apart and mixed afterwards. Their errors then differ, which on little
+    data is worth more than training them as one.
+    """
+
+    def __init__(self, shape: NetworkShape) -> None:
+        super().__init__()
+        self.ramps = NumberRamps(shape.ramped) if shape.has_linear_part else nn.Identity()
+        self.linear = None
+        if shape.has_linear_part:
+            self.linear = LinearPart(
+                shape.slot_dims, sum(shape.dims), shape.number_width, shape.targets
+            )
+        self.attention = None
+        self._item_columns = shape.item_columns
+        if shape.history_length:
+            self.attention = HistoryAttention(shape.item_dim, shape.history_length)
+
+    def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
+        """The network alone."""
+        return self.interact(self._without_linear_columns(pooled), self.ramps(numbers))
+
+    def interact(self, pooled: Tensor, numbers: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def linear_outputs(self, pooled: Tensor, numbers: Tensor) -> Tensor | None:
+        """The linear part alone, if there is one."""
+        return None if self.linear is None else self.linear(pooled, self.ramps(numbers))
+
+    def with_history(self, pooled: Tensor, items: Tensor, signals: Tensor, same: Tensor) -> Tensor:
+        """The slots' vectors, with the summary after them. See `HistoryAttention` for shapes."""
+        assert self.attention is not None
+        candidates = pooled[:, self._item_columns]
+        if self.linear is not None:
+            candidates = candidates * self.linear.is_free[self._item_columns]
+        return torch.cat([pooled, self.attention(candidates, items, signals, same)], 1)
+
+    def _without_linear_columns(self, pooled: Tensor) -> Tensor:
+        """They have been fitted to the training labels, so a network would trust them too far."""
+        return pooled if self.linear is None else pooled * self.linear.is_free
 
 
 def _cross_layer(width: int) -> nn.Module:
@@ -22,22 +67,23 @@ def _cross_layer(width: int) -> nn.Module:
     return nn.Sequential(Linear(width, rank, bias=False), Linear(rank, width))
 
 
-class Dcn(nn.Module):
+class Dcn(RankingNetwork):
     """DCNv2 (arXiv 2008.13535), with the cross and deep parts side by side."""
 
-    def __init__(self, dims: Sequence[int], numbers: int, dim: int, layers: Sequence[int]) -> None:
-        super().__init__()
-        width = sum(dims) + 2 * numbers
+    def __init__(self, shape: NetworkShape) -> None:
+        super().__init__(shape)
+        width = shape.width
         self.cross = nn.ModuleList(_cross_layer(width) for _ in range(CROSS_LAYERS))
-        self.deep = Mlp(width, layers)
-        self.head = nn.Linear(width + self.deep.width, 1)
-        if len(dims) > 1 and width <= FULL_RANK_WIDTH:
-            self._start_as_factorization_machine(dims)
+        self.deep = Mlp(width, shape.layers)
+        self.head = nn.Linear(width + self.deep.width, shape.targets)
+        if len(shape.dims) > 1 and width <= FULL_RANK_WIDTH:
+            self._start_as_factorization_machine(shape.dims)
 
-    def _start_as_factorization_machine(self, dims: Sequence[int]) -> None:
+    def _start_as_factorization_machine(self, dims: list[int]) -> None:
         """Makes the first cross layer multiply each slot's column j by the others' column j.
 
         From random weights, an effect that lies only in a pair of ids takes many epochs to show.
+        Several targets take the columns in turn, or they would start out as one.
         """
         first = self.cross[0]
         assert isinstance(first, nn.Linear)
@@ -45,61 +91,68 @@ class Dcn(nn.Module):
         pooled_width = len(column_in_slot)
         same_column = (column_in_slot[:, None] == column_in_slot).fill_diagonal_(False)
         first.weight.data[:pooled_width, :pooled_width] += same_column * 3 / (len(dims) - 1)
-        self.head.weight.data[0, :pooled_width] = 0.5
+        targets = len(self.head.weight)
+        is_own = column_in_slot % targets == torch.arange(targets)[:, None]
+        self.head.weight.data[:, :pooled_width] = 0.5 * is_own
 
-    def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
+    def interact(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         first = torch.cat([pooled, numbers], 1) if numbers.shape[1] else pooled
         x = first
         for layer in self.cross:
             x = (first * layer(x)).add_(x)  # addcmul's backward makes two more passes
         # The head, without copying its two inputs side by side.
-        crossed, deep = self.head.weight[0].split([x.shape[1], self.deep.width])
-        return x.mv(crossed) + self.deep(first).mv(deep) + self.head.bias
+        crossed, deep = self.head.weight.T.split([x.shape[1], self.deep.width])
+        outputs: Tensor = x @ crossed + self.deep(first) @ deep + self.head.bias
+        return outputs
 
 
-class Dlrm(nn.Module):
+class Dlrm(RankingNetwork):
     """DLRM (arXiv 1906.00091), with two short cuts. The top layers also see the vectors, so one
-    feature is enough, and the products also go straight to the score, so they learn at once."""
+    feature is enough, and the products also go straight to the main score, to learn at once."""
 
-    def __init__(self, dims: Sequence[int], numbers: int, dim: int, layers: Sequence[int]) -> None:
-        super().__init__()
-        self.fields = FieldProjection(dims, dim)
-        self.bottom = Mlp(2 * numbers, [64, dim]) if numbers else None
-        count = len(dims) + min(numbers, 1)  # all numbers together are one more field
+    def __init__(self, shape: NetworkShape) -> None:
+        super().__init__(shape)
+        dim = shape.dim
+        self.fields = FieldProjection(shape.dims, dim)
+        self.bottom = Mlp(shape.number_width, [64, dim]) if shape.numbers else None
+        count = len(shape.dims) + min(shape.numbers, 1)  # all numbers together are one more field
         row, column = torch.triu_indices(count, count, 1)
         self.pairs: Tensor
         self.register_buffer("pairs", row * count + column, persistent=False)
-        self.top = Mlp(len(row) + count * dim, layers)
-        self.head = nn.Linear(self.top.width, 1)
+        self.top = Mlp(len(row) + count * dim, shape.layers)
+        self.head = nn.Linear(self.top.width, shape.targets)
         self.direct = nn.Parameter(torch.full((len(row),), 3 / count))
 
-    def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
+    def interact(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         fields = self.fields(pooled)
         if self.bottom is not None:
             fields = torch.cat([fields, self.bottom(numbers).unsqueeze(1)], 1)
         products = (fields @ fields.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
-        out: Tensor = self.head(self.top(torch.cat([products, fields.flatten(1)], 1)))
-        return out.squeeze(1) + products @ self.direct
+        outputs = self.head(self.top(torch.cat([products, fields.flatten(1)], 1)))
+        return _added_to_main(outputs, products @ self.direct)
 
 
-class DeepFm(nn.Module):
+class DeepFm(RankingNetwork):
     """DeepFM (arXiv 1703.04247). First-order terms are read from the vectors, not extra tables."""
 
-    def __init__(self, dims: Sequence[int], numbers: int, dim: int, layers: Sequence[int]) -> None:
-        super().__init__()
-        width = sum(dims) + 2 * numbers
-        self.fields = FieldProjection(dims, dim)
-        self.number_fields = nn.Parameter(torch.randn(numbers, dim) * 0.01)
-        self.deep = Mlp(width, layers)
-        self.head = nn.Linear(width + self.deep.width, 1)
+    def __init__(self, shape: NetworkShape) -> None:
+        super().__init__(shape)
+        self.fields = FieldProjection(shape.dims, shape.dim)
+        self.number_fields = nn.Parameter(torch.randn(shape.numbers, shape.dim) * 0.01)
+        self.deep = Mlp(shape.width, shape.layers)
+        self.head = nn.Linear(shape.width + self.deep.width, shape.targets)
 
-    def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
+    def interact(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         scores = numbers[:, : len(self.number_fields), None]
         fields = torch.cat([self.fields(pooled), scores * self.number_fields], 1)
         second_order = (fields.sum(1).square() - fields.square().sum(1)).sum(1) / 2
         x = torch.cat([pooled, numbers], 1)
-        out: Tensor = self.head(torch.cat([x, self.deep(x)], 1))
-        return out.squeeze(1) + second_order
+        return _added_to_main(self.head(torch.cat([x, self.deep(x)], 1)), second_order)
+
+
+def _added_to_main(outputs: Tensor, term: Tensor) -> Tensor:
+    """A term with no weights for each target would tie them all together."""
+    return outputs + nn.functional.pad(term[:, None], (0, outputs.shape[1] - 1))
 
 
 NETWORKS = {"dcn": Dcn, "dlrm": Dlrm, "deepfm": DeepFm}

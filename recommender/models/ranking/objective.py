@@ -5,16 +5,29 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from embeddings.bags import Bags
+from embeddings.keys import KeyIndex
 from recommender.data.rows import LabelledRows
 from recommender.features.encoder import slots_of
 from recommender.features.encoding import NumberScaler
-from recommender.features.schema import Schema
 from recommender.models.neural.objective import Batch, TableReader, ValidationScores, WorkerContext
-from recommender.models.neural.serving import to_scores
-from recommender.models.ranking.family import VALIDATION_BATCH
+from recommender.models.ranking.family import VALIDATION_BATCH, RankingFamily
+from recommender.models.ranking.networks import RankingNetwork
+from recommender.store.histories import SplitPart
+from recommender.store.recent_events import recent_entries, stored_events
+
+
+@dataclass(frozen=True)
+class StepHistories:
+    """The earlier events of a step's rows. See `HistoryAttention` for the shapes."""
+
+    bags: dict[str, Bags]
+    """A slot for each place in the history, so that the fused tables look them up unpooled."""
+    signals: np.ndarray
+    is_same: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -23,53 +36,130 @@ class RankingBatch(Batch):
 
     rows: LabelledRows
     places: np.ndarray
+    histories: StepHistories | None
+
+
+class HistoryReader:
+    """Finds what each row's user had before it, in the job's histories."""
+
+    def __init__(self, family: RankingFamily, worker: WorkerContext) -> None:
+        self._slots = family.history_slots
+        self._has_clock = family.schema.events.has_clock
+        self._histories = worker.histories()
+        self._item_keys = worker.item_keys()
+        table_keys = worker.vocabulary.keys(self._slots[0].table)
+        self._table_rows = KeyIndex(table_keys).find(self._item_keys).clip(0).astype(np.int32)
+
+    def __call__(self, rows: LabelledRows, last: SplitPart) -> StepHistories:
+        """No entry of a part after `last` is shown, however early it is."""
+        assert rows.user is not None and rows.item is not None and rows.time is not None
+        histories = self._histories
+        entries = recent_entries(
+            histories, histories.find(rows.user), rows.time, len(self._slots), last
+        )
+        events = stored_events(histories, self._item_keys, entries)
+        table_rows = np.zeros(entries.shape, np.int32)
+        table_rows[entries >= 0] = self._table_rows[histories.items[entries[entries >= 0]]]
+        by_place = zip(self._slots, table_rows.T.copy(), strict=True)
+        return StepHistories(
+            {slot.name: Bags(ids) for slot, ids in by_place},
+            events.signals(rows.time if self._has_clock else None),
+            (events.items == rows.item[:, None]).astype(np.float32),
+        )
 
 
 class RankingObjective:
-    """The `Objective` of the binary and regression tasks."""
+    """The `Objective` of the binary and regression tasks. The targets' losses add up."""
 
-    def __init__(self, schema: Schema, worker: WorkerContext, network: nn.Module) -> None:
-        self._schema = schema
+    def __init__(
+        self, family: RankingFamily, worker: WorkerContext, network: RankingNetwork
+    ) -> None:
+        self._targets = family.schema.targets
+        self._slots = slots_of(family.schema.features)
+        self._history_slots = family.history_slots
+        self._feature_width = sum(slot.dim for slot in self._slots)
         self._worker = worker
         self._network = network
-        self._scaler = NumberScaler(schema.features)
+        self._scaler = NumberScaler(family.schema.features)
+        self._read_histories = HistoryReader(family, worker) if family.history_slots else None
 
     def batches(self, epoch: int, skip: int) -> Iterator[RankingBatch]:
-        slots = slots_of(self._schema.features)
-        for share in self._worker.training_rows(LabelledRows, slots, epoch, skip, self._scaled):
-            decay = share.rarity * self._worker.hyperparameters.l2
-            yield RankingBatch(share.rows.bags, share.padded_size, decay, share.rows, share.places)
+        worker = self._worker
+        for share in worker.training_rows(LabelledRows, self._slots, epoch, skip, self._scaled):
+            rows = share.rows
+            bags, histories = self._lookups(rows, SplitPart.PAST)
+            decay = share.rarity * worker.hyperparameters.l2
+            if histories:
+                decay = np.pad(decay, ((0, 0), (0, len(self._history_slots))))
+            yield RankingBatch(bags, share.padded_size, decay, rows, share.places, histories)
 
     def _scaled(self, rows: LabelledRows) -> LabelledRows:
         return replace(rows, numbers=self._scaler(rows.numbers))
+
+    def _lookups(
+        self, rows: LabelledRows, last: SplitPart
+    ) -> tuple[dict[str, Bags], StepHistories | None]:
+        if self._read_histories is None:
+            return rows.bags, None
+        histories = self._read_histories(rows, last)
+        return rows.bags | histories.bags, histories
+
+    def _with_history(self, looked_up: Tensor, histories: StepHistories | None) -> Tensor:
+        if histories is None:
+            return looked_up
+        length = len(self._history_slots)
+        dim = self._history_slots[0].dim
+        pooled, items = looked_up.split([self._feature_width, length * dim], 1)
+        return self._network.with_history(
+            pooled,
+            items.reshape(len(items), length, dim),
+            self._worker.tensor(histories.signals),
+            self._worker.tensor(histories.is_same),
+        )
 
     def loss(self, batch: RankingBatch, pooled: Tensor, epoch: int) -> Tensor:
         worker = self._worker
         rows = batch.rows
         if rows.size < batch.size:
             pooled = pooled[: rows.size]
-        pooled = worker.dropout(pooled, batch.places, epoch)
+        pooled = worker.dropout(self._with_history(pooled, batch.histories), batch.places, epoch)
         outputs = self._network(pooled, worker.tensor(rows.numbers))
-        losses = self._row_losses(outputs, worker.tensor(rows.label))
-        if rows.weight is not None:
-            losses = losses * (worker.tensor(rows.weight) / worker.weight_mean)
-        return losses.sum()
 
-    def _row_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        if self._schema.task == "binary":
-            return binary_cross_entropy_with_logits(outputs, labels, reduction="none")
-        standardised = (labels - self._schema.label_mean) / self._schema.label_deviation
-        # At about the curvature of log loss, one set of rates and penalties fits both.
-        return (outputs - standardised) ** 2 / 4
+        losses = []
+        for number, target in enumerate(self._targets):
+            labels = target.standardised(rows.labels[:, number])
+            weights = (~np.isnan(labels)).astype(np.float32)
+            if rows.weight is not None:
+                weights *= rows.weight / worker.weight_mean
+            wanted = worker.tensor(np.nan_to_num(labels))
+            row_losses = _row_losses(target.task, outputs[:, number], wanted)
+            losses.append(row_losses @ worker.tensor(weights))
+        return sum(losses[1:], losses[0])
 
     @torch.no_grad()
     def validate(self, read: TableReader) -> ValidationScores:
-        scores = []
+        outputs = []
+        linear_outputs = []
         labels = []
         for share in self._worker.validation_rows(LabelledRows, VALIDATION_BATCH):
             rows = self._scaled(share.rows)
-            pooled = read(rows.bags, share.padded_size)[: rows.size]
-            outputs = self._network(pooled, self._worker.tensor(rows.numbers))
-            scores.append(to_scores(self._schema, outputs))
-            labels.append(rows.label)
-        return ValidationScores(np.concatenate(scores), np.concatenate(labels))
+            bags, histories = self._lookups(rows, SplitPart.VALID)
+            pooled = self._with_history(read(bags, share.padded_size)[: rows.size], histories)
+            numbers = self._worker.tensor(rows.numbers)
+            outputs.append(self._network(pooled, numbers).cpu().numpy())
+            linear = self._network.linear_outputs(pooled, numbers)
+            if linear is not None:
+                linear_outputs.append(linear.cpu().numpy())
+            labels.append(rows.labels)
+        return ValidationScores(
+            np.concatenate(outputs),
+            np.concatenate(linear_outputs) if linear_outputs else None,
+            np.concatenate(labels),
+        )
+
+
+def _row_losses(task: str, outputs: Tensor, wanted: Tensor) -> Tensor:
+    if task == "binary":
+        return binary_cross_entropy_with_logits(outputs, wanted, reduction="none")
+    # At about the curvature of log loss, one set of rates and penalties fits both.
+    return (outputs - wanted) ** 2 / 4

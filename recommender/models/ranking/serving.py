@@ -1,165 +1,107 @@
-"""A ranking model in use. It recommends by scoring every candidate."""
+"""A ranking model's scores."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from embeddings.bags import Bags
-from embeddings.serve.topk import l2_normalize
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
-from recommender.errors import InputError
-from recommender.features.encoder import Feature
+from recommender.models.neural.onednn import padded
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
-from recommender.models.neural.serving import NetworkScorer, ServedWeights
-from recommender.models.protocols import GivenVector, TopItems, UserBatch, stacked, top_items
+from recommender.models.neural.serving import NetworkScorer, ServedWeights, finite
+from recommender.models.protocols import GivenVector, RowScores
+from recommender.models.ranking.family import RankingFamily
+from recommender.models.ranking.networks import RankingNetwork
+from recommender.store.recent_events import HistoryRows
 from recommender.store.version_data import VersionData
 
-MAX_RANKED = 200_000
-_ITEMS_AT_ONCE = 8192
+
+@dataclass(frozen=True)
+class LookedUpHistories:
+    """Of each row, or of one that stands for all. See `HistoryAttention` for the shapes."""
+
+    keys: np.ndarray
+    items: Tensor
+    signals: Tensor
 
 
 class RankingScorer(NetworkScorer):
-    """Pools all of a row's features, and runs the network on them."""
+    """Pools all of a row's features, and mixes the outputs of the network and the linear part."""
 
-    def __init__(self, weights: ServedWeights, data: VersionData) -> None:
+    def __init__(self, weights: ServedWeights, data: VersionData, family: RankingFamily) -> None:
         super().__init__(weights, data, FeaturePooler(weights.tables, data.schema.features))
+        assert isinstance(weights.network, RankingNetwork)
+        self._network = weights.network
+        self._history_slot = family.history_slot
+        self.history_length = family.history_length
+        shares = [target.calibration.linear_share for target in data.schema.targets]
+        self._uses_linear_part = max(shares) > 0
+        self._uses_network = min(shares) < 1
+        self._linear_shares = torch.tensor(shares, device=weights.tables.device)
 
     def encode(self, frame: Frame, given: Sequence[GivenVector] = ()) -> EncodedRows:
         return self.data.encode(frame)
 
     def network_input(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> NetworkInput:
-        return self.pooler(rows, given)
+        inputs = self.pooler(rows, given)
+        if self.history_length:
+            assert isinstance(rows, HistoryRows), "see `ServedModel.with_history`"
+            name = str(self.data.schema.item)
+            candidates = rows.bags[name].ids[rows.bag_of_row.get(name, slice(None))]
+            histories = self.look_up_histories(rows.history_items, rows.history_signals)
+            inputs.pooled = self.with_history(inputs.pooled, candidates, histories)
+        return inputs
+
+    def look_up_histories(self, keys: np.ndarray, signals: np.ndarray) -> LookedUpHistories:
+        """From the arrays of `HistoryRows`."""
+        assert self._history_slot is not None
+        if (keys == keys[:1]).all() and (signals == signals[:1]).all():  # as in most requests
+            keys = keys[:1]
+            signals = signals[:1]
+        vectors = self.weights.tables.lookup([self._history_slot], [Bags(keys.flatten())]).vectors
+        items = vectors.reshape(*keys.shape, self._history_slot.dim)
+        return LookedUpHistories(keys, items, torch.from_numpy(signals.copy()).to(items.device))
+
+    def with_history(
+        self, pooled: Tensor, candidates: np.ndarray, histories: LookedUpHistories
+    ) -> Tensor:
+        """`candidates` are the rows' item keys."""
+        is_same = torch.from_numpy(histories.keys == candidates[:, None]).to(pooled)
+        return self._network.with_history(pooled, histories.items, histories.signals, is_same)
 
     def input_columns(self) -> dict[str, list[int]]:
         columns = {name: self.pooler.pooled_columns(name) for name in self.pooler.spans}
-        return self._with_number_columns(columns, self.pooler.width)
+        width = self.pooler.width
+        if self._history_slot:
+            width += 2 * self._history_slot.dim
+            columns[self._history_slot.name] = list(range(self.pooler.width, width))
+        return self._with_number_columns(columns, width)
 
+    def score(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> RowScores:
+        inputs = self.network_input(rows, given)
+        scores = self.target_scores(inputs.pooled, inputs.numbers)
+        return RowScores(scores[:, 0], inputs.unknown, inputs.pruned, scores)
 
-class _InputSide:
-    """The user's features, or the item's: looked up apart, and then put into the whole input."""
+    def run_network(self, pooled: Tensor, numbers: Tensor) -> np.ndarray:
+        return self.target_scores(pooled, numbers)[:, 0]
 
-    def __init__(self, scorer: RankingScorer, features: Sequence[Feature]) -> None:
-        self.pooler = FeaturePooler(scorer.weights.tables, features)
-        whole = scorer.pooler
-        names = [feature.name for feature in features]
-        pooled_columns = [column for name in names for column in whole.pooled_columns(name)]
-        device = scorer.weights.tables.device
-        self._pooled_columns = torch.tensor(pooled_columns, device=device).long()
-        self._number_columns = torch.tensor(whole.number_columns(names), device=device).long()
+    def target_scores(self, pooled: Tensor, numbers: Tensor) -> np.ndarray:
+        """float64 [rows, targets]"""
+        outputs = self.mixed_outputs(padded(pooled), padded(numbers))[: len(pooled)]
+        columns = zip(self.data.schema.targets, finite(outputs).T, strict=True)
+        return np.stack([target.scores(column) for target, column in columns], axis=1)
 
-    def copy_into(self, pooled: Tensor, numbers: Tensor, side: NetworkInput) -> None:
-        pooled.index_copy_(1, self._pooled_columns, side.pooled)
-        numbers.index_copy_(1, self._number_columns, side.numbers)
+    def outputs(self, pooled: Tensor, numbers: Tensor) -> Tensor:
+        return self.mixed_outputs(pooled, numbers)[:, 0]
 
-
-class RankingRetriever:
-    """The `Retriever` of a ranking model. A user is looked up once, and each item once for good."""
-
-    uses_history = False
-
-    def __init__(self, scorer: RankingScorer) -> None:
-        assert scorer.data.catalogue is not None
-        self._scorer = scorer
-        self._catalogue = scorer.data.catalogue
-        self._user_side = _InputSide(scorer, scorer.data.schema.context_features)
-        self._item_side = _InputSide(scorer, scorer.data.schema.item_features)
-        self._all_items: NetworkInput | None = None
-
-    def with_scorer(self, scorer: RankingScorer, described: np.ndarray) -> "RankingRetriever":
-        """For the same model with live data. Only the `described` items are looked up again."""
-        retriever = RankingRetriever(scorer)
-        items = self._all_items
-        if items is not None and len(described):
-            changed = retriever._look_up_items(described)
-            count = len(retriever._catalogue)
-            pooled = _with_rows(items.pooled, count, described, changed.pooled)
-            numbers = _with_rows(items.numbers, count, described, changed.numbers)
-            items = NetworkInput(pooled, numbers, {})
-        retriever._all_items = items
-        return retriever
-
-    def knows(self, users: UserBatch) -> np.ndarray:
-        """By a context feature whose value it has learnt, the hour of the day aside."""
-        unknown = self._user_side.pooler(users.context, users.given).unknown
-        features = self._scorer.data.schema.context_features
-        names = [feature.name for feature in features if feature.value_kind != "time"]
-        return np.asarray(~np.all([unknown[name] for name in names], axis=0))
-
-    def retrieve(
-        self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> TopItems:
-        context = self._user_side.pooler(users.context, users.given)
-        pooled = context.pooled.new_zeros(len(context.pooled), self._scorer.pooler.width)
-        numbers = pooled.new_zeros(len(pooled), self._scorer.pooler.number_width)
-        self._user_side.copy_into(pooled, numbers, context)
-
-        tops = []
-        for user in range(len(pooled)):
-            candidates = self._candidates(excluded.slice(user, user + 1).ids, allowed)
-            scores = self._score_items(pooled[user], numbers[user], candidates)
-            tops.append(top_items(candidates, scores, k))
-        return stacked(tops)
-
-    def similar(
-        self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> TopItems | None:
-        """By the cosine of the items' pooled features, shrunk where an item has few rows."""
-        query = self._look_up_items(np.array([item]))
-        if all(flags[0] or name in query.pruned for name, flags in query.unknown.items()):
-            return None  # pruned, it is just like every other item that reads the fallback rows
-        candidates = self._candidates(excluded.ids, allowed)
-        cosines = self.item_vectors(candidates) @ l2_normalize(query.pooled.cpu().numpy())[0]
-        if self._catalogue.confidence is not None:
-            cosines *= self._catalogue.confidence[candidates]
-        return top_items(candidates, cosines, k)
-
-    def item_vectors(self, positions: np.ndarray) -> np.ndarray:
-        return l2_normalize(self._items(positions).pooled.cpu().numpy())
-
-    def _candidates(self, excluded: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        positions = np.arange(len(self._catalogue)) if allowed is None else allowed
-        if len(positions) > MAX_RANKED:
-            raise InputError(
-                f"a ranking model scores at most {MAX_RANKED:,} items a call. Name some, "
-                "filter them, or use it as the `rerank` of a retrieval model.",
-                "candidates",
-            )
-        if not len(excluded):
-            return positions
-        return positions[~np.isin(positions, excluded)]
-
-    def _score_items(
-        self, user_pooled: Tensor, user_numbers: Tensor, positions: np.ndarray
-    ) -> np.ndarray:
-        """The user's vectors are one whole input row, with the item's columns left empty."""
-        scores = [np.empty(0)]
-        for start in range(0, len(positions), _ITEMS_AT_ONCE):
-            items = self._items(positions[start : start + _ITEMS_AT_ONCE])
-            pooled = user_pooled.repeat(len(items.pooled), 1)
-            numbers = user_numbers.repeat(len(items.pooled), 1)
-            self._item_side.copy_into(pooled, numbers, items)
-            scores.append(self._scorer.run_network(pooled, numbers))
-        return np.concatenate(scores)
-
-    def _items(self, positions: np.ndarray) -> NetworkInput:
-        if len(self._catalogue) > MAX_RANKED:
-            return self._look_up_items(positions)
-        if self._all_items is None:
-            self._all_items = self._look_up_items(np.arange(len(self._catalogue)))
-        every = self._all_items
-        index = torch.from_numpy(positions).to(every.pooled.device)
-        pooled = every.pooled.index_select(0, index)
-        return NetworkInput(pooled, every.numbers.index_select(0, index), {})
-
-    def _look_up_items(self, positions: np.ndarray) -> NetworkInput:
-        rows = self._scorer.data.encode_items(self._catalogue.frame(positions))
-        return self._item_side.pooler(rows)
-
-
-def _with_rows(matrix: Tensor, row_count: int, rows: np.ndarray, values: Tensor) -> Tensor:
-    """A copy that has grown to `row_count` rows, and has these values in these rows."""
-    grown = torch.cat([matrix, matrix.new_zeros(row_count - len(matrix), matrix.shape[1])])
-    return grown.index_copy_(0, torch.from_numpy(rows).to(matrix.device), values)
+    def mixed_outputs(self, pooled: Tensor, numbers: Tensor) -> Tensor:
+        """[rows, targets]. A part that has no share is not run."""
+        linear = self._network.linear_outputs(pooled, numbers) if self._uses_linear_part else None
+        if linear is not None and not self._uses_network:
+            return linear
+        outputs: Tensor = self._network(pooled, numbers)
+        return outputs if linear is None else outputs.lerp(linear, self._linear_shares)

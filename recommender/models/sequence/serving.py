@@ -8,9 +8,9 @@ from torch import Tensor
 
 from embeddings.bags import Bags
 from recommender.data.rows import EncodedRows, SharedBags
+from recommender.models.neural.family import history_name
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
 from recommender.models.neural.serving import ServedWeights
-from recommender.models.neural.vector_family import history_name
 from recommender.models.neural.vector_scorer import VectorScorer
 from recommender.models.protocols import GivenVector
 from recommender.models.sequence.network import SequenceNetwork
@@ -25,7 +25,7 @@ class SequenceScorer(VectorScorer):
     def __init__(self, weights: ServedWeights, data: VersionData) -> None:
         assert isinstance(weights.network, SequenceNetwork)
         self.network = weights.network
-        self._history_name = history_name(data.schema)
+        self._history_name = history_name(data.schema.item)
         pooler = FeaturePooler(weights.tables, data.schema.context_features)
         super().__init__(weights, data, pooler, self.network.item)
 

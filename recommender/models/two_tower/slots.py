@@ -3,14 +3,14 @@
 from embeddings.tables import Slot
 from recommender.features.encoder import slots_of
 from recommender.features.schema import Schema
-from recommender.models.neural.vector_family import history_name
+from recommender.models.neural.family import history_name
 
 
 def history_slot(schema: Schema) -> Slot:
     """The sum of the user's items' rows, from the table that the item tower reads too."""
     assert schema.item is not None
     (item,) = schema.by_name[schema.item].slots
-    return Slot(history_name(schema), item.table, item.dim)
+    return Slot(history_name(schema.item), item.table, item.dim)
 
 
 def user_slots(schema: Schema) -> list[Slot]:

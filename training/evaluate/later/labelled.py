@@ -9,15 +9,18 @@ from embeddings.keys import MISSING_KEY, KeyIndex
 from recommender.data.frame import Frame
 from recommender.errors import InputError
 from recommender.features.conditions import labels
+from recommender.features.schema import Schema
 from recommender.inference.predict import ROWS_AT_ONCE
 from recommender.inference.served import ServedModel
 from recommender.store import layout
 from recommender.store.histories import HELD_OUT
+from recommender.store.result import MAIN_METRIC
 from recommender.store.version_data import VersionData
+from training.evaluate.evaluators import target_scores
 from training.evaluate.held_out import held_out_tables, model_frame
 from training.evaluate.later.outcome import Outcome
 from training.evaluate.later.rows import LaterFiles, StoredVersion
-from training.evaluate.metrics import Evaluation, evaluate_scores
+from training.evaluate.metrics import Evaluation, evaluate_targets
 from training.read.chunk import Chunk
 
 _PRIOR_ROWS = 10  # at the overall mean, behind each item's own
@@ -47,15 +50,16 @@ def evaluate_labelled(
         f"version {version.number}": np.concatenate(blocks)
         for version, blocks in zip(versions, scores, strict=True)
     }
-    contenders["mean"] = np.full(len(users), schema.label_mean)
+    contenders["mean"] = np.tile([target.mean for target in schema.targets], (len(users), 1))
     item_means = _item_means(versions[0], data, items)
     if item_means is not None:
-        contenders["item_mean"] = item_means
+        contenders["item_mean"] = item_means[:, None]
 
     clusters = _clusters(users)
     outcome = Outcome(users=len(np.unique(users[users != MISSING_KEY])) if schema.user else None)
     for name, predicted in contenders.items():
-        evaluation = evaluate_scores(schema.task, predicted, row_labels)
+        evaluation = evaluate_targets(schema.targets[: predicted.shape[1]], predicted, row_labels)
+        evaluation = _with_other_labels(schema, evaluation)
         outcome.evaluations[name] = _by_cluster(evaluation, clusters)
     times = np.concatenate(time_blocks) if time_blocks else None
     for version, model in zip(versions, models, strict=True):
@@ -70,12 +74,21 @@ def _scores(model: ServedModel, chunk: Chunk, kept: np.ndarray) -> list[np.ndarr
     for start in range(0, len(kept), ROWS_AT_ONCE):
         rows = kept[start : start + ROWS_AT_ONCE]
         frame = model_frame(chunk.table.take(rows), model.schema)
-        encoded = model.scorer.encode(frame)
+        encoded = model.encode(frame)
         if frame.problems:  # in a column that the first version does not read
             problems = {int(rows[row]): problem for row, problem in frame.problems.items()}
             raise InputError(replace(chunk, unreadable=[]).bad_rows(problems)[0].message)
-        scores.append(model.scorer.score(encoded).scores)
+        scores.append(target_scores(model, encoded))
     return scores
+
+
+def _with_other_labels(schema: Schema, evaluation: Evaluation) -> Evaluation:
+    """With the main metric of each further label among its metrics, as `stars.rmse`."""
+    metrics = dict(evaluation.metrics)
+    for target in schema.targets[1:]:
+        own = evaluation.by_label.get(str(target.name))
+        metrics[f"{target.name}.{MAIN_METRIC[target.task]}"] = own.main if own else None
+    return replace(evaluation, metrics=metrics)
 
 
 def _clusters(users: np.ndarray) -> np.ndarray:
@@ -106,20 +119,21 @@ def _item_means(version: StoredVersion, data: VersionData, items: np.ndarray) ->
         keys, item_of_row = np.unique(held_items, return_inverse=True)
         sums = np.bincount(item_of_row, held_labels)
         counts = np.bincount(item_of_row)
-    means = (sums + _PRIOR_ROWS * schema.label_mean) / (counts + _PRIOR_ROWS)
-    return np.asarray(np.append(means, schema.label_mean)[KeyIndex(keys).find(items)])
+    mean = schema.targets[0].mean
+    means = (sums + _PRIOR_ROWS * mean) / (counts + _PRIOR_ROWS)
+    return np.asarray(np.append(means, mean)[KeyIndex(keys).find(items)])
 
 
 def _held_out_labels(version: StoredVersion, data: VersionData) -> tuple[np.ndarray, np.ndarray]:
     schema = version.schema  # with the training files' own form of times
-    assert schema.label is not None
-    join = data.joiner([schema.label.column, str(schema.item)])
+    join = data.joiner([*schema.label_columns, str(schema.item)])
     items = [np.empty(0, np.int64)]
     values = [np.empty(0)]
     for part in HELD_OUT:
         folder = version.folder / layout.held_out(part)
         for table in held_out_tables(folder) if schema.item and folder.exists() else ():
             frame = join(Frame.of(table, list(join.wanted)))
-            items.append(frame.role_keys(schema.item))
-            values.append(labels(schema, frame))
+            main = labels(schema, frame)[:, 0]
+            items.append(frame.role_keys(schema.item)[~np.isnan(main)])
+            values.append(main[~np.isnan(main)])
     return np.concatenate(items), np.concatenate(values)

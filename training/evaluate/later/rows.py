@@ -139,7 +139,7 @@ class LaterFiles:
 
     def _require_roles(self, source: FileSource, logged: list[str]) -> None:
         spec = self._spec
-        roles = [spec.label.column] if spec.label else [spec.user, spec.item]
+        roles: list[str | None] = [*spec.label_columns[:1]] or [spec.user, spec.item]
         if spec.event:
             roles.append(spec.event.column)
         for name in roles:
@@ -149,7 +149,8 @@ class LaterFiles:
 
 
 def _roles(schema: Schema) -> tuple[object, ...]:
-    return schema.task, schema.label, schema.user, schema.item
+    labels = [(target.task, target.label) for target in schema.targets]
+    return schema.task, labels, schema.user, schema.item
 
 
 def _logged_columns(version: StoredVersion) -> list[str]:

@@ -49,7 +49,7 @@ def evaluate_later(
         contenders.append(contender)
 
     metric = MAIN_METRIC[task]
-    verdicts = [f"The AUC is null: {first.reason}."]
+    verdicts = [f"The {metric.upper()} is null: {first.reason}."]
     if first.main is not None and min(first.support, outcome.users or first.support) < _LEAST_CASES:
         verdicts = [
             f"With under {_LEAST_CASES} users or rows of a kind, no difference can be told."

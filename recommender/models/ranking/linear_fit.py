@@ -1,0 +1,143 @@
+"""Fits the linear part: logistic or ridge regression, with a penalty for each feature.
+
+A row's inputs are its ids, its scaled numbers and their ramps. Each target is fitted by L-BFGS:
+
+    1. one L2 penalty for all features is chosen on the validation rows;
+    2. each feature's own penalty then follows from its weights, by MacKay's evidence updates. A
+       feature that tells little is so held near zero, however many ids it has.
+
+An id's weight is its own, plus the fallback row's over its count. So the fallback row learns from
+the rare ids, which are most like those that it will stand for.
+
+A warm start goes on from its parent's weights, and trusts each as far as the curvature of the loss
+bore it out (a diagonal Laplace approximation). It keeps the penalties, and so does a refit.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import minimize
+from scipy.special import expit
+
+_FIRST_PENALTY = 10.0
+_PENALTY_STEP = 3.0
+_PENALTY_RANGE = (0.1, 3000.0)
+_EVIDENCE_ROUNDS = 2
+_PRIOR_WEIGHTS = 2  # made-up weights, by which a feature's penalty leans towards the common one
+_BIAS_PENALTY = 1e-3
+_MOST_ITERATIONS = 100
+
+
+@dataclass(frozen=True)
+class Regression:
+    """One target's rows. The last column of `inputs` is all ones, for the bias."""
+
+    inputs: sparse.csr_array
+    """float32 [rows, columns]"""
+    labels: np.ndarray
+    """[rows]: 0 or 1, or a z-score."""
+    weights: np.ndarray
+    """[rows]: 0 for a row that lacks the label."""
+    is_binary: bool
+
+    def outputs(self, coefficients: np.ndarray) -> np.ndarray:
+        return np.asarray(self.inputs @ coefficients.astype(np.float32), np.float64)
+
+    def loss(self, outputs: np.ndarray) -> tuple[float, np.ndarray]:
+        """The weighted sum, and its gradient with respect to the outputs."""
+        if not self.is_binary:
+            errors = self.weights * (outputs - self.labels)
+            return float(errors @ (outputs - self.labels)) / 2, errors
+        softplus = np.maximum(outputs, 0) + np.log1p(np.exp(-np.abs(outputs)))
+        loss = self.weights @ (softplus - self.labels * outputs)
+        return float(loss), self.weights * (expit(outputs) - self.labels)
+
+    def curvature(self, coefficients: np.ndarray) -> np.ndarray:
+        """[columns]: the diagonal of the loss's Hessian."""
+        by_row = self.weights
+        if self.is_binary:
+            probabilities = expit(self.outputs(coefficients))
+            by_row = by_row * probabilities * (1 - probabilities)
+        return np.asarray(by_row.astype(np.float32) @ self.inputs.power(2), np.float64)
+
+    def solve(self, prior: Prior, start: np.ndarray) -> np.ndarray:
+        """The coefficients of least loss plus penalty. The curvature preconditions the search."""
+        scale = (self.curvature(start) + prior.precisions + 1) ** -0.5
+
+        def objective(scaled: np.ndarray) -> tuple[float, np.ndarray]:
+            coefficients = scaled * scale
+            loss, errors = self.loss(self.outputs(coefficients))
+            pull = prior.precisions * (coefficients - prior.means)
+            gradient = errors.astype(np.float32) @ self.inputs + pull
+            return loss + pull @ (coefficients - prior.means) / 2, gradient * scale
+
+        options = {"maxiter": _MOST_ITERATIONS, "ftol": 1e-5}
+        found = minimize(objective, start / scale, jac=True, method="L-BFGS-B", options=options)
+        return np.asarray(found.x * scale)
+
+
+@dataclass(frozen=True)
+class Prior:
+    """A Gaussian on each coefficient. Both arrays are [columns]."""
+
+    means: np.ndarray
+    precisions: np.ndarray
+
+    @staticmethod
+    def around_zero(penalties: np.ndarray, groups: np.ndarray) -> Prior:
+        """`groups` is [columns], and indexes `penalties`. The last column, the bias, is free."""
+        precisions = penalties[groups]
+        precisions[-1] = _BIAS_PENALTY
+        return Prior(np.zeros(len(groups)), precisions)
+
+
+def choose_penalties(
+    training: Regression, validation: Regression | None, groups: np.ndarray, group_count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A penalty for each group of columns, and coefficients that are near their solution."""
+    common, coefficients = _common_penalty(training, validation, groups, group_count)
+    penalties = np.full(group_count, common)
+    for round_number in range(_EVIDENCE_ROUNDS):
+        if round_number:
+            coefficients = training.solve(Prior.around_zero(penalties, groups), coefficients)
+        curvature = training.curvature(coefficients)
+        determined = (curvature / (curvature + penalties[groups]))[:-1]
+        noise = 1.0
+        if not training.is_binary:
+            loss, _ = training.loss(training.outputs(coefficients))
+            noise = max(1e-3, 2 * loss / max(1.0, training.weights.sum() - determined.sum()))
+        counts = np.bincount(groups[:-1], determined, group_count) + _PRIOR_WEIGHTS
+        squares = np.bincount(groups[:-1], coefficients[:-1] ** 2, group_count)
+        penalties = counts / (squares / noise + _PRIOR_WEIGHTS / common)
+    return penalties, coefficients
+
+
+def _common_penalty(
+    training: Regression, validation: Regression | None, groups: np.ndarray, group_count: int
+) -> tuple[float, np.ndarray]:
+    """Steps down from the first penalty while the validation loss falls, or else up."""
+
+    def solved(penalty: float, start: np.ndarray) -> np.ndarray:
+        return training.solve(Prior.around_zero(np.full(group_count, penalty), groups), start)
+
+    best = _FIRST_PENALTY
+    coefficients = solved(best, np.zeros(len(groups)))
+    if validation is None:
+        return best, coefficients
+    least_loss, _ = validation.loss(validation.outputs(coefficients))
+    lowest, highest = _PENALTY_RANGE
+    for step in (1 / _PENALTY_STEP, _PENALTY_STEP):
+        while lowest <= best * step <= highest:
+            tried = solved(best * step, coefficients)
+            loss, _ = validation.loss(validation.outputs(tried))
+            if loss >= least_loss:
+                break
+            best *= step
+            coefficients = tried
+            least_loss = loss
+        if best != _FIRST_PENALTY:
+            break
+    return best, coefficients

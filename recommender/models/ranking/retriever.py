@@ -1,0 +1,164 @@
+"""A ranking model's lists. It recommends by scoring every candidate."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embeddings.bags import Bags
+from embeddings.serve.topk import l2_normalize
+from recommender.errors import InputError
+from recommender.features.encoder import Feature
+from recommender.models.neural.pooling import FeaturePooler, NetworkInput
+from recommender.models.protocols import TopItems, UserBatch, stacked, top_items
+from recommender.models.ranking.serving import LookedUpHistories, RankingScorer
+from recommender.store.recent_events import HistoryRows
+
+MAX_RANKED = 200_000
+_ITEMS_AT_ONCE = 8192
+
+
+class _InputSide:
+    """The user's features, or the item's: looked up apart, and then put into the whole input."""
+
+    def __init__(self, scorer: RankingScorer, features: Sequence[Feature]) -> None:
+        self.pooler = FeaturePooler(scorer.weights.tables, features)
+        whole = scorer.pooler
+        names = [feature.name for feature in features]
+        pooled_columns = [column for name in names for column in whole.pooled_columns(name)]
+        device = scorer.weights.tables.device
+        self._pooled_columns = torch.tensor(pooled_columns, device=device).long()
+        self._number_columns = torch.tensor(whole.number_columns(names), device=device).long()
+
+    def copy_into(self, pooled: Tensor, numbers: Tensor, side: NetworkInput) -> None:
+        pooled.index_copy_(1, self._pooled_columns, side.pooled)
+        numbers.index_copy_(1, self._number_columns, side.numbers)
+
+
+class RankingRetriever:
+    """The `Retriever` of a ranking model. A user is looked up once, and each item once for good."""
+
+    def __init__(self, scorer: RankingScorer) -> None:
+        assert scorer.data.catalogue is not None
+        self.uses_history = scorer.history_length > 0
+        self._scorer = scorer
+        self._catalogue = scorer.data.catalogue
+        self._user_side = _InputSide(scorer, scorer.data.schema.context_features)
+        self._item_side = _InputSide(scorer, scorer.data.schema.item_features)
+        self._all_items: NetworkInput | None = None
+
+    def with_scorer(self, scorer: RankingScorer, described: np.ndarray) -> "RankingRetriever":
+        """For the same model with live data. Only the `described` items are looked up again."""
+        retriever = RankingRetriever(scorer)
+        items = self._all_items
+        if items is not None and len(described):
+            changed = retriever._look_up_items(described)
+            count = len(retriever._catalogue)
+            pooled = _with_rows(items.pooled, count, described, changed.pooled)
+            numbers = _with_rows(items.numbers, count, described, changed.numbers)
+            items = NetworkInput(pooled, numbers, {})
+        retriever._all_items = items
+        return retriever
+
+    def knows(self, users: UserBatch) -> np.ndarray:
+        """By a history, or a context feature whose value it has learnt, the time of day aside."""
+        unknown = self._user_side.pooler(users.context, users.given).unknown
+        features = self._scorer.data.schema.context_features
+        names = [feature.name for feature in features if feature.value_kind != "time"]
+        knows = np.asarray(~np.all([unknown[name] for name in names], axis=0))
+        if isinstance(users.context, HistoryRows):
+            knows = knows | users.context.history_signals[:, 0, 0].astype(bool)
+        return knows
+
+    def retrieve(
+        self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems:
+        context = self._user_side.pooler(users.context, users.given)
+        pooled = context.pooled.new_zeros(len(context.pooled), self._scorer.pooler.width)
+        numbers = pooled.new_zeros(len(pooled), self._scorer.pooler.number_width)
+        self._user_side.copy_into(pooled, numbers, context)
+
+        tops = []
+        for user in range(len(pooled)):
+            candidates = self._candidates(excluded.slice(user, user + 1).ids, allowed)
+            history = self._history(users, user)
+            by_target = self._score_items(pooled[user], numbers[user], history, candidates)
+            scores = by_target[:, 0] if users.objective is None else by_target @ users.objective
+            tops.append(top_items(candidates, scores, k))
+        return stacked(tops)
+
+    def similar(
+        self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems | None:
+        """By the cosine of the items' pooled features, shrunk where an item has few rows."""
+        query = self._look_up_items(np.array([item]))
+        if all(flags[0] or name in query.pruned for name, flags in query.unknown.items()):
+            return None  # pruned, it is just like every other item that reads the fallback rows
+        candidates = self._candidates(excluded.ids, allowed)
+        cosines = self.item_vectors(candidates) @ l2_normalize(query.pooled.cpu().numpy())[0]
+        if self._catalogue.confidence is not None:
+            cosines *= self._catalogue.confidence[candidates]
+        return top_items(candidates, cosines, k)
+
+    def item_vectors(self, positions: np.ndarray) -> np.ndarray:
+        return l2_normalize(self._items(positions).pooled.cpu().numpy())
+
+    def _candidates(self, excluded: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        positions = np.arange(len(self._catalogue)) if allowed is None else allowed
+        if len(positions) > MAX_RANKED:
+            raise InputError(
+                f"a ranking model scores at most {MAX_RANKED:,} items a call. Name some, "
+                "filter them, or use it as the `rerank` of a retrieval model.",
+                "candidates",
+            )
+        if not len(excluded):
+            return positions
+        return positions[~np.isin(positions, excluded)]
+
+    def _history(self, users: UserBatch, user: int) -> LookedUpHistories | None:
+        rows = users.context
+        if not isinstance(rows, HistoryRows):
+            return None
+        own = slice(user, user + 1)
+        return self._scorer.look_up_histories(rows.history_items[own], rows.history_signals[own])
+
+    def _score_items(
+        self,
+        user_pooled: Tensor,
+        user_numbers: Tensor,
+        history: LookedUpHistories | None,
+        positions: np.ndarray,
+    ) -> np.ndarray:
+        """[positions, targets]. The user's vectors are one whole input row, but for the item's."""
+        scores = [np.empty((0, len(self._scorer.data.schema.targets)))]
+        for start in range(0, len(positions), _ITEMS_AT_ONCE):
+            block = positions[start : start + _ITEMS_AT_ONCE]
+            items = self._items(block)
+            pooled = user_pooled.repeat(len(items.pooled), 1)
+            numbers = user_numbers.repeat(len(items.pooled), 1)
+            self._item_side.copy_into(pooled, numbers, items)
+            if history:
+                pooled = self._scorer.with_history(pooled, self._catalogue.keys[block], history)
+            scores.append(self._scorer.target_scores(pooled, numbers))
+        return np.concatenate(scores)
+
+    def _items(self, positions: np.ndarray) -> NetworkInput:
+        if len(self._catalogue) > MAX_RANKED:
+            return self._look_up_items(positions)
+        if self._all_items is None:
+            self._all_items = self._look_up_items(np.arange(len(self._catalogue)))
+        every = self._all_items
+        index = torch.from_numpy(positions).to(every.pooled.device)
+        pooled = every.pooled.index_select(0, index)
+        return NetworkInput(pooled, every.numbers.index_select(0, index), {})
+
+    def _look_up_items(self, positions: np.ndarray) -> NetworkInput:
+        rows = self._scorer.data.encode_items(self._catalogue.frame(positions))
+        return self._item_side.pooler(rows)
+
+
+def _with_rows(matrix: Tensor, row_count: int, rows: np.ndarray, values: Tensor) -> Tensor:
+    """A copy that has grown to `row_count` rows, and has these values in these rows."""
+    grown = torch.cat([matrix, matrix.new_zeros(row_count - len(matrix), matrix.shape[1])])
+    return grown.index_copy_(0, torch.from_numpy(rows).to(matrix.device), values)

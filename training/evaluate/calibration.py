@@ -1,0 +1,127 @@
+"""What validation rows choose for each target: the linear part's share, and Platt scaling."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from recommender.features.schema import Calibration, Target
+from recommender.models.neural.objective import ValidationScores
+
+LEAST_OF_A_CLASS = 100  # with fewer validation rows, a rate is not known to a tenth
+_SHARES = np.linspace(0, 1, 21)
+# The log of the prior odds on the linear part. The same rows chose the network's best epoch, which
+# flatters it where they are few.
+_LEAN_TO_LINEAR = 3.0
+_MOST_ROWS = 100_000
+_SCALING_PRIOR = 1.0  # a precision. It keeps the slope finite where the classes do not overlap
+_NEWTON_STEPS = 30
+
+
+def calibrations(
+    targets: Sequence[Target], scores: ValidationScores, is_weighted: bool
+) -> list[Calibration]:
+    """A model that `is_weighted` is meant to differ from the rows' own rate, and is not scaled."""
+    chosen = []
+    for number, target in enumerate(targets):
+        rows = _labelled_sample(scores.labels[:, number])
+        labels = target.standardised(scores.labels[rows, number].astype(np.float64))
+        outputs = scores.outputs[rows, number]
+        calibration = Calibration()
+        if scores.linear_outputs is not None and len(rows):
+            linear = scores.linear_outputs[rows, number]
+            calibration = Calibration(_linear_share(target, outputs, linear, labels))
+            outputs = outputs + calibration.linear_share * (linear - outputs)
+        if target.task == "binary" and can_calibrate(labels) and not is_weighted:
+            slope, shift = _platt_scaling(outputs, labels)
+            calibration = replace(calibration, slope=slope, shift=shift)
+        chosen.append(calibration)
+    return chosen
+
+
+def can_calibrate(labels: np.ndarray) -> bool:
+    return bool(min((labels == 0).sum(), (labels == 1).sum()) >= LEAST_OF_A_CLASS)
+
+
+def recentred(
+    calibration: Calibration, probabilities: np.ndarray, labels: np.ndarray
+) -> Calibration:
+    """For a refitted model: with the shift at which it gives the validation rows' rate.
+
+    It has learnt from those rows, so they would mislead a new slope, and the old shift would
+    correct again what it has learnt of their rate.
+    """
+    rows = ~np.isnan(labels)
+    clipped = probabilities[rows].clip(1e-12, 1 - 1e-12)
+    shift = _best_shift(np.log(clipped / (1 - clipped)), labels[rows])
+    return replace(calibration, shift=calibration.shift + shift)
+
+
+def _labelled_sample(labels: np.ndarray) -> np.ndarray:
+    """The rows that have this label. Many are thinned, unless a class is rare."""
+    rows = np.flatnonzero(~np.isnan(labels))
+    rarer = min((labels[rows] == 0).sum(), (labels[rows] != 0).sum()) or len(rows)
+    return rows[:: 1 + rarer // _MOST_ROWS]
+
+
+def _linear_share(
+    target: Target, network: np.ndarray, linear: np.ndarray, labels: np.ndarray
+) -> float:
+    """Stacking. The share's posterior mean is steadier on few rows than its best value."""
+    likelihoods = []
+    for share in _SHARES:
+        outputs = network + share * (linear - network)
+        if target.task == "binary":  # each at its best rate, which Platt scaling will give it
+            likelihoods.append(-_log_loss(outputs + _best_shift(outputs, labels, 2), labels))
+        else:
+            squares = max(1e-12, float(np.mean((outputs - labels) ** 2)))
+            likelihoods.append(-len(labels) / 2 * np.log(squares))
+    return round(float(softmax(likelihoods + _LEAN_TO_LINEAR * _SHARES) @ _SHARES), 2)
+
+
+def _log_loss(logits: np.ndarray, labels: np.ndarray) -> float:
+    return float(np.logaddexp(0, logits).sum() - labels @ logits)
+
+
+def _best_shift(logits: np.ndarray, labels: np.ndarray, steps: int = _NEWTON_STEPS) -> float:
+    shift = 0.0
+    for _ in range(steps):
+        probabilities = expit(logits + shift)
+        curvature = probabilities @ (1 - probabilities) + _SCALING_PRIOR
+        shift += float(np.clip((labels - probabilities).sum() / curvature, -1, 1))
+    return shift
+
+
+def _platt_scaling(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """The slope and the shift, by Newton's method.
+
+    They are shrunk towards 1 and 0 by James and Stein's rule, so that a model whose probabilities
+    are right already does not take on the noise of the validation rows.
+    """
+    inputs = np.stack([logits, np.ones(len(logits))], axis=1)
+
+    def loss(change: np.ndarray) -> float:
+        return (
+            _log_loss(logits + inputs @ change, labels)
+            + _SCALING_PRIOR * float(change @ change) / 2
+        )
+
+    change = np.zeros(2)
+    unscaled = least = loss(change)
+    for _ in range(_NEWTON_STEPS):
+        probabilities = expit(logits + inputs @ change)
+        gradient = (probabilities - labels) @ inputs + _SCALING_PRIOR * change
+        hessian = inputs.T * (probabilities * (1 - probabilities)) @ inputs
+        step = np.linalg.solve(hessian + _SCALING_PRIOR * np.eye(2), gradient)
+        while (tried := loss(change - step)) > least and np.abs(step).max() > 1e-9:
+            step /= 2
+        change -= step
+        gain, least = least - tried, tried
+        if gain < 1e-6:
+            break
+    chi_squared = 2 * (unscaled - least)
+    if chi_squared <= len(change) or change[0] <= -1:  # a slope below 0 would reverse the order
+        return 1.0, 0.0
+    change *= 1 - len(change) / chi_squared
+    return float(np.float32(1 + change[0])), float(np.float32(change[1]))
