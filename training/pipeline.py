@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from embeddings.tables import Hardware
@@ -65,11 +65,11 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
 
         run = None
         if isinstance(prepared.family, NeuralFamily):
-            run = plan_run(job, executor.name, hardware)
+            run = plan_run(job.spec, folder, executor.name, hardware, job.parent)
             fit_once(run, executor)
             source.gather_weights(run, first)
             if refits:
-                refit = plan_run(replace(job, folder=folder.refit), executor.name, hardware)
+                refit = plan_run(job.spec, folder.refit, executor.name, hardware, job.parent)
                 fit_once(refit, executor)
                 source.gather_weights(refit, out)
 
@@ -148,15 +148,21 @@ def prepare_once(job: TrainingJob, executor: Executor) -> PreparedData:
     return prepared
 
 
-def plan_run(job: TrainingJob, executor_name: str, hardware: Hardware) -> TrainingRun:
+def plan_run(
+    spec: JobSpec,
+    folder: JobFolder,
+    executor_name: str,
+    hardware: Hardware,
+    parent: Path | None = None,
+) -> TrainingRun:
     """Refuses tables that do not fit, before any worker starts."""
-    prepared = job.folder.prepared
-    room = MemoryEstimator(job.spec, prepared, hardware).room_for_tables()
+    prepared = folder.prepared
+    room = MemoryEstimator(spec, prepared, hardware).room_for_tables()
     try:
-        place(prepared.tables(job.spec), job.spec.train.optimizer, room)
+        place(prepared.tables(spec), spec.train.optimizer, room)
     except DoesNotFitError as error:
         raise InputError(str(error)) from None
-    return TrainingRun(job.spec, job.folder, hardware, executor_name, job.parent)
+    return TrainingRun(spec, folder, hardware, executor_name, parent)
 
 
 def fit_once(run: TrainingRun, executor: Executor) -> None:

@@ -95,6 +95,18 @@ def train(job: JobFile, server: Server = None, as_json: AsJson = False) -> None:
 
 
 @app.command()
+def tune(
+    job: JobFile,
+    trials: Annotated[int, typer.Option(min=2, max=1000, help="How many settings to try.")] = 12,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every trial too.")] = False,
+) -> None:
+    """Try other settings on the validation rows, and print the best job file. Stores no version."""
+    from service.cli.tune import tune_job
+
+    tune_job(job, trials, as_json)
+
+
+@app.command()
 def export(
     model: Model,
     version: Version = None,

@@ -95,7 +95,10 @@ class Home:
         executor = RanksExecutor(folder, Hardware(workers, "cpu", memory))
         training_job = JobWork(folder, lambda _: executor).training_job()
         pipeline.prepare_once(training_job, executor)
-        return pipeline.plan_run(training_job, executor.name, executor.hardware(training_job.spec))
+        spec = training_job.spec
+        return pipeline.plan_run(
+            spec, folder, executor.name, executor.hardware(spec), training_job.parent
+        )
 
     def prepared(self, job):
         return self.prepare(job).folder.prepared.summary

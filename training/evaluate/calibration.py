@@ -11,9 +11,8 @@ from recommender.models.neural.objective import ValidationScores
 
 LEAST_OF_A_CLASS = 100  # with fewer validation rows, a rate is not known to a tenth
 _SHARES = np.linspace(0, 1, 21)
-# The log of the prior odds on the linear part. The same rows chose the network's best epoch, which
-# flatters it where they are few.
-_LEAN_TO_LINEAR = 3.0
+# A Gaussian, around the share that does best on little data. Only few rows are swayed by it.
+_LOG_PRIOR = -(((_SHARES - 0.72) / 0.1) ** 2) / 2
 _MOST_ROWS = 100_000
 _SCALING_PRIOR = 1.0  # a precision. It keeps the slope finite where the classes do not overlap
 _NEWTON_STEPS = 30
@@ -77,7 +76,7 @@ def _linear_share(
         else:
             squares = max(1e-12, float(np.mean((outputs - labels) ** 2)))
             likelihoods.append(-len(labels) / 2 * np.log(squares))
-    return round(float(softmax(likelihoods + _LEAN_TO_LINEAR * _SHARES) @ _SHARES), 2)
+    return round(float(softmax(likelihoods + _LOG_PRIOR) @ _SHARES), 2)
 
 
 def _log_loss(logits: np.ndarray, labels: np.ndarray) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 from embeddings.bags import Bags
 from recommender.features.schema import Target
 from recommender.models.ndcg import ndcg
-from recommender.models.neural.objective import ValidationRankings, ValidationScores
+from recommender.models.neural.objective import Answers, ValidationRankings, ValidationScores
 from recommender.store.result import Metrics, Segment
 
 
@@ -56,9 +56,7 @@ class Evaluation:
         return other.quality - self.quality, float(np.linalg.norm(other.influence - self.influence))
 
 
-def evaluate_validation(
-    targets: Sequence[Target], shares: Sequence[ValidationScores | ValidationRankings]
-) -> Evaluation | None:
+def evaluate_validation(targets: Sequence[Target], shares: Answers) -> Evaluation | None:
     """Of all workers' shares of the validation rows together. None if no user has an answer."""
     rankings = [share for share in shares if isinstance(share, ValidationRankings)]
     if rankings:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from embeddings.tables import Hardware
 from recommender.config.job import JobSpec
@@ -15,6 +16,9 @@ from training.job_folder import JobFolder
 from training.machine import Machine, hardware_for
 from training.prepare.scan import LogFile, Scan, scan_here
 from training.prepare.stats import DatasetStats
+
+if TYPE_CHECKING:
+    from training.fit.trainer import Trainer
 
 # Only a log of this size takes longer to read than Ray takes to start.
 _BYTES_WORTH_STARTING_RAY = 256 << 20
@@ -46,20 +50,26 @@ class InProcessExecutor:
             yield from ray_executor.scan(scan, files)
 
     def fit(self, run: TrainingRun) -> None:
-        logging.disable(logging.INFO)  # FBGEMM lists every library and argument
-        with _collector_paused():
-            import torch
+        trainer = trainer_here(run, self._threads)
+        print(f"Training in process {os.getpid()}, on {trainer.worker.device}.", flush=True)
+        trainer.fit()
 
-            from training.fit.trainer import Trainer
 
-        torch.set_num_threads(self._threads)
-        device = torch.device("cpu")
-        if run.hardware.device == "cuda":
-            device = torch.device("cuda", 0)
-            torch.cuda.set_device(device)
-        join_group_of_one(run.hardware.device)
-        print(f"Training in process {os.getpid()}, on {device}.", flush=True)
-        Trainer(run, device).fit()
+def trainer_here(run: TrainingRun, threads: int) -> "Trainer":
+    """For a run of one worker, which is this process."""
+    logging.disable(logging.INFO)  # FBGEMM lists every library and argument
+    with _collector_paused():
+        import torch
+
+        from training.fit.trainer import Trainer
+
+    torch.set_num_threads(threads)
+    device = torch.device("cpu")
+    if run.hardware.device == "cuda":
+        device = torch.device("cuda", 0)
+        torch.cuda.set_device(device)
+    join_group_of_one(run.hardware.device)
+    return Trainer(run, device)
 
 
 @contextmanager

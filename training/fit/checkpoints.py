@@ -85,13 +85,19 @@ def load(worker: Worker, tables: ShardedTables, dense: DenseOptimizer) -> Checkp
     elif run.parent:
         _warm_start(worker, ParentVersion(run.parent), tables, dense)
     if worker.family.has_fixed_weights:
-        fixed = FixedWeights(worker.prepared.fixed_weights_file)
-        dense.set_buffers(fixed.buffers)
-        for shard in tables.shards:
-            if shard.piece.table in fixed.table_columns:
-                dim = worker.family.table_dims[shard.piece.table]
-                set_last_columns(shard, fixed.table_columns[shard.piece.table], dim)
+        _set_fixed_weights(worker, tables, dense)
     return state
+
+
+def _set_fixed_weights(worker: Worker, tables: ShardedTables, dense: DenseOptimizer) -> None:
+    fixed = FixedWeights(worker.prepared.fixed_weights_file)
+    dense.set_buffers(fixed.buffers)
+    family = worker.family
+    dims = {slot.table: slot.dim for slot in family.slots if family.fixed_columns(slot)}
+    for shard in tables.shards:
+        table = shard.piece.table
+        if table in dims:
+            set_last_columns(shard, fixed.table_columns[table], dims[table])
 
 
 def _warm_start(

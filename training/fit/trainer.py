@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ from embeddings.train.planner import plan
 from embeddings.train.sharded import ShardedTables, StagedLookup
 from recommender.errors import ShardrecError
 from recommender.models.neural.family import NeuralFamily
-from recommender.models.neural.objective import Batch, ValidationRankings, ValidationScores
+from recommender.models.neural.objective import Answers, Batch, ValidationScores
 from recommender.store.formats import StoredCalibration
 from recommender.store.record import StoredPlan, WorkerStart
 from recommender.store.result import CurvePoint
@@ -93,11 +93,14 @@ class Trainer:
         while not self.state.finished and self.fit_epoch():
             pass
 
-    def fit_epoch(self) -> bool:
+    def fit_epoch(self, before_saving: Callable[[Answers], None] | None = None) -> bool:
         """The rest of an epoch, its validation and its checkpoint. False if it was stopped."""
         if not self._run_epoch():
             return False
-        self._close_epoch(self._validate())
+        answers = self._validate()
+        self._close_epoch(answers)
+        if before_saving:
+            before_saving(answers)
         self._save()
         self._report()
         return True
@@ -201,13 +204,12 @@ class Trainer:
             stop = self._folder.is_asked_to_stop()
         return Interruptions(now - self._last_save > self._train.checkpoint_seconds, stop)
 
-    def _validate(self) -> list[ValidationScores | ValidationRankings]:
-        """Each worker's answers."""
+    def _validate(self) -> Answers:
         if not self.worker.prepared.summary.shards["valid"]:
             return []
         return self.worker.all_gather(self.objective.validate(self.tables.read))
 
-    def _close_epoch(self, answers: list[ValidationScores | ValidationRankings]) -> None:
+    def _close_epoch(self, answers: Answers) -> None:
         """The network is judged alone. Mixed with a linear part, its early gains would not show."""
         state = self.state
         state.epoch += 1

@@ -1,6 +1,7 @@
 """The folder that preparation leaves for fitting. A stopped job keeps it: a stored format."""
 
 import json
+import os
 from functools import cached_property
 from pathlib import Path
 
@@ -74,6 +75,14 @@ class PreparedData:
 
     def shard_files(self, part: str, summary: PreparedSummary) -> list[Path]:
         return [self.shard_file(part, number) for number in range(len(summary.shards[part]))]
+
+    def link_files_of(self, other: "PreparedData") -> None:
+        """All but its summary."""
+        self.path.mkdir(exist_ok=True)
+        for path in other.path.iterdir():
+            link = self.path / path.name
+            if link != self._summary_file and not link.is_symlink():
+                link.symlink_to(os.path.relpath(path, self.path))
 
     def complete(self, summary: PreparedSummary) -> None:
         """The summary is written last, so that it vouches for the other files."""

@@ -62,7 +62,7 @@ class ValidationScores:
     labels: np.ndarray
 
     @staticmethod
-    def concat(answers: Sequence[ValidationScores | ValidationRankings]) -> ValidationScores:
+    def concat(answers: Answers) -> ValidationScores:
         shares = [each for each in answers if isinstance(each, ValidationScores)]
         linear = [each.linear_outputs for each in shares if each.linear_outputs is not None]
         return ValidationScores(
@@ -81,6 +81,10 @@ class ValidationRankings:
     wanted: Bags
     """Each user's validation items."""
     item_count: int
+
+
+Answers = Sequence[ValidationScores | ValidationRankings]
+"""Each worker's, for its share of the validation rows."""
 
 
 class Objective(Protocol):

@@ -13,7 +13,7 @@ from recommender.features.encoder import Feature
 # A stored weight times this is its logit. It makes the column about as large as the row's others,
 # with which it shares a scale once it is quantized.
 WEIGHT_SCALE = 4.0
-RAMPS = 16
+RAMPS = 8
 _NO_RAMP = 1e9  # a start that no z-score reaches
 
 

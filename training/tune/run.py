@@ -1,0 +1,111 @@
+"""Prepares a job's data once, runs its trials on Ray Tune, and reports the best."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from embeddings.tables import Hardware
+from recommender.config.job import JobSpec
+from recommender.errors import InputError
+from recommender.models.neural.family import NeuralFamily
+from recommender.models.registry import family_of
+from training.executors.choose import executor_for
+from training.executors.on_ray.executor import RayExecutor
+from training.machine import Machine, hardware_for
+from training.pipeline import TrainingJob, plan_run, prepare_once
+from training.tune.search import Gain, Search, choose, gain
+from training.tune.space import with_settings
+from training.tune.study import Study, TrialRecord
+from training.tune.trial import TrialRunner
+
+_MOST_AT_ONCE = 4  # more, and few trials would have an earlier one's result to go by
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What a study found."""
+
+    job: JobSpec
+    best: TrialRecord
+    over_job: Gain | None
+    over_defaults: Gain | None
+    """Either is None if that trial failed."""
+    trials: list[TrialRecord]
+
+
+def check_tunable(spec: JobSpec) -> None:
+    if not isinstance(family_of(spec), NeuralFamily):
+        raise InputError("has no network to tune. Its job makes its own choices.", "model.type")
+    if not (spec.data.valid or spec.data.split.valid):
+        raise InputError("`tune` needs validation rows.", "data.split.valid")
+
+
+def tune(job: TrainingJob, trials: int, show: Callable[[TrialRecord], None]) -> Tuned:
+    """`job.folder` is the study's. What an earlier run has left there is not done again."""
+    study = Study(job.folder.path)
+    spec = _for_trials(job.spec)
+    _prepare(replace(job, spec=_for_preparation(spec)))
+    at_once, hardware = _hardware(with_settings(spec, {}), study, trials)
+    with RayExecutor(study.folder, embedded=True) as executor:
+        executor.connect()
+        from training.executors.on_ray.trials import run_trials
+
+        runner = TrialRunner(study, spec, hardware)
+        search = Search(study, spec, show)
+        run_trials(search, runner, trials, at_once, hardware.device, study.folder.ray_storage)
+    return outcome(study, job.spec)
+
+
+def outcome(study: Study, spec: JobSpec) -> Tuned:
+    records = study.records()
+    best = choose(study)
+    references = {each.origin: each for each in records if each.origin != "search"}
+    references.setdefault("job", references["defaults"])
+    gains = {
+        origin: gain(study, best, record)
+        for origin, record in references.items()
+        if record.state == "finished"
+    }
+    tuned = with_settings(spec.started_cold(), best.settings)
+    return Tuned(tuned, best, gains.get("job"), gains.get("defaults"), records)
+
+
+def _for_trials(spec: JobSpec) -> JobSpec:
+    """A cold start on one worker, with no refit. Files of test rows are not even opened."""
+    stored = spec.started_cold().stored()
+    stored["data"].pop("test", None)
+    stored["train"] = stored.get("train", {}) | {"workers": 1, "refit": False}
+    return JobSpec.model_validate(stored)
+
+
+def _for_preparation(spec: JobSpec) -> JobSpec:
+    """The defaults, with a history if only the job asks for one: its rows need their users."""
+    defaults = with_settings(spec, {})
+    length = family_of(spec).history_length
+    if length and not family_of(defaults).history_length:
+        return with_settings(spec, {"model.history": length})
+    return defaults
+
+
+def _prepare(job: TrainingJob) -> None:
+    executor = executor_for(job.spec, job.folder, in_cluster=False)
+    with executor:
+        prepared = prepare_once(job, executor)
+    if not prepared.summary.rows.valid:
+        raise InputError("leaves no validation rows, which `tune` needs.", "data.split")
+
+
+def _hardware(spec: JobSpec, study: Study, trials: int) -> tuple[int, Hardware]:
+    """How many trials run at once, each on a CPU or a GPU, and what each of them has."""
+    machine = Machine.here()
+    alone = hardware_for(spec, [machine])
+    room = machine.gpus if alone.device == "cuda" else machine.cpus
+    for at_once in range(min(room, trials, _MOST_AT_ONCE), 1, -1):
+        train = spec.train.model_copy(update={"workers": at_once})
+        shared = hardware_for(spec.model_copy(update={"train": train}), [machine])
+        hardware = replace(alone, memory_bytes=shared.memory_bytes)
+        try:
+            plan_run(spec, study.folder, "ray", hardware)
+        except InputError:  # the tables do not fit so many times
+            continue
+        return at_once, hardware
+    return 1, alone

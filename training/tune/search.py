@@ -1,0 +1,94 @@
+"""Hands out the trials of a study, and picks the best."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from recommender.config.job import JobSpec
+from recommender.errors import ShardrecError
+from training.tune.space import given_settings, varied, with_settings
+from training.tune.study import Study, TrialRecord
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Of one trial over another, on the same validation rows."""
+
+    value: float
+    standard_error: float
+
+
+class Search:
+    """The defaults come first, then the job as it is, then variations of the best so far."""
+
+    def __init__(self, study: Study, spec: JobSpec, show: Callable[[TrialRecord], None]) -> None:
+        self._study = study
+        self._spec = spec
+        self._show = show
+        self._ended_before = {each.number for each in study.records() if each.state != "running"}
+
+    def begin(self, number: int) -> bool:
+        """Settles the trial's settings. Returns whether it may be stopped early."""
+        records = self._study.records()
+        record = next((each for each in records if each.number == number), None)
+        if record is None:
+            record = self._new_trial(number, records)
+            self._study.write(record)
+        return record.origin == "search"
+
+    def note_epoch(self, number: int) -> None:
+        if number not in self._ended_before:
+            self._show(self._study.record(number).model_copy(update={"state": "running"}))
+
+    def end(self, number: int, has_crashed: bool) -> None:
+        record = self._study.record(number)
+        if record.state == "running":
+            record.state = "failed" if has_crashed else "stopped"
+            record.error = "Its process ended, perhaps for lack of memory." if has_crashed else None
+            self._study.write(record)
+        self._show(record)
+
+    def _new_trial(self, number: int, records: list[TrialRecord]) -> TrialRecord:
+        given = given_settings(self._spec)
+        if number == 1:
+            return TrialRecord(number=number, origin="defaults", settings={})
+        if number == 2 and given:
+            return TrialRecord(number=number, origin="job", settings=given)
+        finished = _finished(records)
+        settings = _best(finished).settings if records[0] in finished else {}
+        now = self._study.folder.prepared.hyperparameters(with_settings(self._spec, settings))
+        random = np.random.default_rng([self._spec.train.seed, number])
+        return TrialRecord(
+            number=number, origin="search", settings=varied(self._spec, settings, now, random)
+        )
+
+
+def choose(study: Study) -> TrialRecord:
+    """The best trial, if it leads the defaults and the job by a standard error. Else one of those.
+
+    The best of many trials is ahead by luck as a rule, and that would not hold on new rows.
+    """
+    records = study.records()
+    finished = _finished(records)
+    if not finished:
+        raise ShardrecError(f"No trial finished. {records[0].error}")
+    best = _best(finished)
+    references = [each for each in finished if each.origin != "search"]
+    if not references:
+        return best
+    lead = gain(study, best, _best(references))
+    return best if lead.value > lead.standard_error else _best(references)
+
+
+def gain(study: Study, trial: TrialRecord, over: TrialRecord) -> Gain:
+    error = np.linalg.norm(study.influence(trial.number) - study.influence(over.number))
+    return Gain(trial.qualities[-1] - over.qualities[-1], float(error))
+
+
+def _finished(records: list[TrialRecord]) -> list[TrialRecord]:
+    return [each for each in records if each.state == "finished"]
+
+
+def _best(finished: list[TrialRecord]) -> TrialRecord:
+    return max(finished, key=lambda each: each.qualities[-1])
