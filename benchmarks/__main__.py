@@ -12,6 +12,7 @@ from benchmarks import (
     live_replay,
     live_speed,
     next_items,
+    ranking,
     retrieval,
     scale,
     serving,
@@ -24,7 +25,9 @@ from benchmarks.bench import Bench
 ALL = {
     function.__name__: function
     for function in (
-        *(click.click, click.other_clicks),
+        click.click,
+        *(ranking.ranking_defaults, ranking.several_labels, ranking.ranking_history),
+        ranking.tuning,
         *(speed.wide, speed.workers, speed.start),
         *(serving.serving, serving.lookup),
         *(compression.compression, compression.long_tail),

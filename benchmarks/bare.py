@@ -14,6 +14,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from benchmarks.peers.log import read
 from benchmarks.peers.network import Dcn
 from recommender.models.ranking import networks
+from recommender.models.ranking.family import NetworkShape
 
 
 def rows_per_second(folder: Path, our_network: bool, epochs: int = 2) -> float:
@@ -33,12 +34,13 @@ def rows_per_second(folder: Path, our_network: bool, epochs: int = 2) -> float:
     network: torch.nn.Module = Dcn(16 * len(log.sizes))
     numbers = []
     if our_network:
-        network = networks.Dcn([16] * len(log.sizes), 0, 16, [128, 64])
+        shape = NetworkShape([16] * len(log.sizes), 0, [], 16, [128, 64], 1, False, 0, slice(0, 0))
+        network = networks.Dcn(shape)
         numbers = [torch.zeros(0, 0)]
     optimizer = torch.optim.Adam(network.parameters(), 2e-3)
     started = time.perf_counter()
     for ids, offsets, labels in batches * epochs:
-        logits = network(tables(ids, offsets), *numbers)
+        logits = network(tables(ids, offsets), *numbers).view(-1)
         torch.nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -2,7 +2,7 @@
 
 from benchmarks import bare
 from benchmarks.bench import Bench, Json, spread
-from benchmarks.jobs import click_job, protocol_job
+from benchmarks.jobs import click_job
 
 GOAL = 0.90
 
@@ -59,18 +59,3 @@ def _peer_figures(runs: list[Json]) -> Json:
         "training seconds": spread([run["curve"][-1]["seconds"] for run in runs]),
         "seconds to the goal": next(reached, None),
     }
-
-
-def other_clicks(bench: Bench) -> Json:
-    """The same defaults on a long tail, and on very little data."""
-    figures = {}
-    for protocol in ("small-click", "criteo-click"):
-        results = [bench.train_once(protocol_job(folder)) for folder in bench.splits(protocol)]
-        figures[protocol] = {
-            "fp32 test AUC": spread([_auc(result, "fp32") for result in results]),
-            "logistic regression": spread(
-                [bench.peer("logistic.py", folder)["test"] for folder in bench.splits(protocol)]
-            ),
-            "auto abstained": [not result["compression"]["trials"] for result in results],
-        }
-    return figures

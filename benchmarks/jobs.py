@@ -7,12 +7,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.bench import Json
-from benchmarks.protocols import PARTS
+from benchmarks.protocols import CENSUS_NUMBERS, PARTS
 
 _FEATURES: dict[str, Json] = {
     "ml1m-click": {"genres": "ids"} | dict.fromkeys(("gender", "age", "occupation", "year"), "id"),
     "small-click": {"genres": "ids"},
     "criteo-click": {f"n{n}": "number" for n in range(13)} | {f"c{n}": "id" for n in range(26)},
+    "census-income": {f"n{n}": "number" for n in CENSUS_NUMBERS}
+    | {f"c{n}": "id" for n in range(41) if n not in (*CENSUS_NUMBERS, 7, 24)}
+    | {"marital": "id"},
 }
 
 
@@ -23,7 +26,7 @@ def protocol_job(folder: Path, **more: object) -> Json:
         "name": f"{protocol}-{folder.name}",
         "data": {p: folder / f"{p}.csv" for p in PARTS},
     }
-    if protocol != "criteo-click":
+    if protocol not in ("criteo-click", "census-income"):
         job |= {"user": "user", "item": "item"}
     if protocol in _FEATURES:
         return job | {"task": "binary", "label": "label", "features": _FEATURES[protocol]} | more

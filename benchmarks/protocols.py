@@ -9,6 +9,7 @@ import pandas as pd
 
 SEEDS = (0, 1, 2)
 PARTS = ("train", "valid", "test")
+CENSUS_NUMBERS = (0, 5, 16, 17, 18, 30, 39)
 
 
 def _dat(folder: Path, name: str, columns: list[str]) -> pd.DataFrame:
@@ -45,6 +46,16 @@ def criteo_click(data: Path) -> pd.DataFrame:
     names = ["label", *(f"n{i}" for i in range(13)), *(f"c{i}" for i in range(26))]
     path = data / "criteo-10k" / "train_examples.txt"
     return pd.read_csv(path, sep="\t", names=names, dtype=str, keep_default_na=False)
+
+
+def census_income(data: Path) -> pd.DataFrame:
+    """Without the sampling weight. The names of numbers start with n, as criteo's do."""
+    names = [f"n{i}" if i in CENSUS_NUMBERS else f"c{i}" for i in range(42)]
+    names[7], names[24], names[41] = "marital", "weight", "income"
+    path = data / "census-income" / "census-income.test.gz"
+    people = pd.read_csv(path, names=names, dtype=str, skipinitialspace=True, keep_default_na=False)
+    people["label"] = people.pop("income").str.contains("+", regex=False).astype(int)
+    return people.drop(columns="weight")
 
 
 def ml1m_top10(data: Path) -> pd.DataFrame:
@@ -99,6 +110,7 @@ PROTOCOLS: dict[str, Callable[[Path], pd.DataFrame]] = {
     "ml1m-click": ml1m_click,
     "small-click": small_click,
     "criteo-click": criteo_click,
+    "census-income": census_income,
     "ml1m-top10": ml1m_top10,
     "retail-top10": retail_top10,
     "small-top10": small_top10,

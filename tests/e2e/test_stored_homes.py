@@ -94,6 +94,15 @@ def test_a_warm_start_begins_with_its_weights_and_optimizer_state(stored):
             ]
             assert networks[0] == pytest.approx(networks[1], abs=0.01)
             continue
+        if "linear" in still.metrics:  # that part is solved for anew, whatever the rates
+            first = home.registry.version(name, 1)
+            assert still.main_value("network", "test") == pytest.approx(
+                first.main_value("network", "test"), abs=0.002
+            )
+            assert still.main_value("fp32", "test") == pytest.approx(
+                parent[still.main_metric], rel=0.01
+            )
+            continue
         assert still.metrics["fp32"]["test"] == pytest.approx(parent, abs=1e-4)
 
         before, after = home.weights(name, 1), home.weights(name, still.version)

@@ -234,6 +234,6 @@ def test_a_regression_stays_within_the_labels_that_it_has_seen(trained):
     explanation = explain(predictor, rows)
     stars = shop.log().stars
     assert all(stars.min() - 1e-3 <= score <= stars.max() + 1e-3 for score in explanation.scores)
-    assert set(explanation.scores) & set(predictor.schema.label_range)
+    assert set(explanation.scores) & set(predictor.schema.targets[0].range)
     sums = [sum(shares.values()) + explanation.baseline for shares in explanation.contributions]
     assert sums == pytest.approx(explanation.scores, abs=1e-2)

@@ -26,6 +26,7 @@ JOBS = {
 }
 JOBS["two_tower"] = shop.but(shop.BUYS, model={"layers": [16]}, train={"hard_negatives": 20})
 JOBS["auto"] = shop.but(shop.NEXT, train={"refit": False})
+JOBS["labels and history"] = shop.but(shop.BOTH, time="at", train={"refit": False})
 JOBS["regression"] = shop.STARS | {"weight": "wait"}
 SHORT = {
     "name": "m",

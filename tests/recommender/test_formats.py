@@ -9,6 +9,7 @@ import pytest
 
 from recommender.data.rows import EncodedRows, LabelledRows
 from recommender.features.registry import FEATURE_TYPES
+from recommender.features.schema import Calibration
 from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lists.recommend import Recommender
 from recommender.inference.predict import Predictor
@@ -17,7 +18,7 @@ from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.registry import MODEL_TYPES
 from recommender.models.sequence.examples import SequenceExamples
 from recommender.models.two_tower.retrieval_examples import TwoTowerExamples
-from recommender.store.formats import FORMAT_VERSION
+from recommender.store.formats import FORMAT_VERSION, StoredCalibration
 from recommender.store.manifest import Manifest
 from tests.support import shop
 from tests.support.processes import REPOSITORY
@@ -32,7 +33,7 @@ def unpacked(version, folder):
 @pytest.mark.parametrize(
     ("rows_type", "arrays"),
     [
-        (LabelledRows, "label weight"),
+        (LabelledRows, "label weight user item time"),
         (ItemRows, "count part"),
         (ValidationUsers, "user"),
         (TwoTowerExamples, "history_start history_size group_start group_size targets"),
@@ -49,10 +50,17 @@ def test_format_1_migrates_to_the_manifest_that_its_job_gives_today(tmp_path, na
     old = Manifest.read(unpacked(1, tmp_path / "old") / name / "1")
     new = Manifest.read(unpacked(FORMAT_VERSION, tmp_path / "new") / name / "1")
     assert old.format_version == FORMAT_VERSION
-    assert old.data == new.data.model_copy(update={"row_hashing": None, "label_range": None})
+    as_trained = StoredCalibration.of(Calibration())
+    targets = [
+        each.model_copy(update={"range": None, "calibration": as_trained})
+        for each in new.data.targets
+    ]
+    changes = {"row_hashing": None, "targets": targets, "time_formats": old.data.time_formats}
+    assert old.data == new.data.model_copy(update=changes)
 
     ((before,), (now,)) = old.components, new.components
-    assert before == now.model_copy(update={"folder": ""})
+    options = now.options | {"linear": False} if targets else now.options
+    assert before == now.model_copy(update={"folder": "", "options": options})
 
 
 def test_a_manifest_is_written_as_the_newest_fixture_has_it(tmp_path):

@@ -16,6 +16,13 @@ CLICKS = {
     "train": {"epochs": 3},
 }
 STARS = CLICKS | {"name": "stars", "task": "regression", "label": "stars"}
+BOTH = {key: value for key, value in CLICKS.items() if key not in ("task", "label")} | {
+    "name": "both",
+    "labels": {
+        "click": {"task": "binary", "column": "click"},
+        "stars": {"task": "regression", "column": "stars"},
+    },
+}
 BUYS = {
     "name": "buys",
     "task": "retrieval",

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.special import expit
 from sklearn import metrics as reference
 
 from embeddings.bags import Bags
@@ -13,6 +14,7 @@ from recommender.config.loader import parse_job
 from recommender.errors import InputError, ShardrecError
 from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lookup import look_up
+from recommender.models.neural.objective import ValidationScores
 from recommender.models.two_tower.softmax import sampled_softmax
 from recommender.store import layout
 from recommender.store.vocabulary import Vocabulary
@@ -77,18 +79,20 @@ def test_early_stopping_keeps_the_best_epoch(home):
     result = home.train(shop.but(shop.CLICKS, train={"epochs": 50}))
     by_epoch = [point.metric for point in result.training.curve if point.metric]
     assert result.training.best_epoch == np.argmax(by_epoch) + 1 < len(by_epoch) < 50
-    assert result.metrics["fp32"]["valid"]["auc"] == pytest.approx(max(by_epoch), abs=1e-6)
+    assert result.metrics["network"]["valid"]["auc"] == pytest.approx(max(by_epoch), abs=1e-6)
 
 
 def validation_scores(run):
     (trainer := Trainer(run, CPU)).fit()
-    return trainer.objective.validate(trainer.tables.read).scores
+    return trainer.objective.validate(trainer.tables.read)
 
 
 def test_the_bundle_at_32_bits_gives_the_trainers_scores(home):
     run = home.prepare(shop.but(JOB, train={"epochs": 1}, export={"bits": 32, "keep": 1}), 2)
-    ours = np.concatenate(on_ranks(2, validation_scores, run))
-    home.finish(run)
+    trained = ValidationScores.concat(on_ranks(2, validation_scores, run))
+    chosen = home.finish(run).calibration
+    mixed = trained.outputs + chosen.linear_share * (trained.linear_outputs - trained.outputs)
+    ours = expit(chosen.slope * mixed[:, 0] + chosen.shift)
     rows = pd.read_parquet(home.registry.folder("clicks") / layout.held_out("valid"))
     served = home.load("clicks").predictor.predict(rows.to_dict("records")).scores
     np.testing.assert_allclose(np.sort(ours), np.sort(served), atol=1e-5)
@@ -133,7 +137,7 @@ def test_weighted_lists_and_shared_tables_train_as_they_serve(here):
     result = here.train(JOB | {"data": {"train": "log.csv"}, "features": features}, workers=2)
     assert [table.name for table in result.tables] == ["user", "item"]
     best = max(point.metric or 0 for point in result.training.curve)
-    assert result.metrics["fp32"]["valid"]["auc"] == pytest.approx(best, abs=1e-4)
+    assert result.metrics["network"]["valid"]["auc"] == pytest.approx(best, abs=1e-4)
 
 
 def test_only_the_hardest_negatives_get_gradient():

@@ -133,7 +133,7 @@ def one_batch(run, sizes):
     stop = start + sizes[dist.get_rank()]
     rows = replace(whole, numbers=np.ones((8, 4), np.float32)).slice(start, stop)
     decay = np.ones((rows.size, len(rows.bags)), np.float32)
-    batch = RankingBatch(rows.bags, max(sizes), decay, rows, np.arange(start, stop))
+    batch = RankingBatch(rows.bags, max(sizes), decay, rows, np.arange(start, stop), None)
     trainer.step(batch, trainer.tables.stage(batch.bags, batch.size))
     return trainer.tables.read(whole.bags, 8).numpy(), trainer.network.head.weight.detach().numpy()
 

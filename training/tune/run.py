@@ -42,8 +42,7 @@ def check_tunable(spec: JobSpec) -> None:
 def tune(job: TrainingJob, trials: int, show: Callable[[TrialRecord], None]) -> Tuned:
     """`job.folder` is the study's. What an earlier run has left there is not done again."""
     study = Study(job.folder.path)
-    spec = _for_trials(job.spec)
-    _prepare(replace(job, spec=_for_preparation(spec)))
+    spec = prepare_study(job)
     at_once, hardware = _hardware(with_settings(spec, {}), study, trials)
     with RayExecutor(study.folder, embedded=True) as executor:
         executor.connect()
@@ -86,12 +85,16 @@ def _for_preparation(spec: JobSpec) -> JobSpec:
     return defaults
 
 
-def _prepare(job: TrainingJob) -> None:
+def prepare_study(job: TrainingJob) -> JobSpec:
+    """Returns the job that the trials vary."""
+    spec = _for_trials(job.spec)
+    job = replace(job, spec=_for_preparation(spec))
     executor = executor_for(job.spec, job.folder, in_cluster=False)
     with executor:
         prepared = prepare_once(job, executor)
     if not prepared.summary.rows.valid:
         raise InputError("leaves no validation rows, which `tune` needs.", "data.split")
+    return spec
 
 
 def _hardware(spec: JobSpec, study: Study, trials: int) -> tuple[int, Hardware]:

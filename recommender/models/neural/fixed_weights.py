@@ -22,8 +22,6 @@ class FixedWeights:
         """By table, its last columns: [rows, `NeuralFamily.fixed_columns`]."""
         self.buffers = self._under(_BUFFERS)
         """By their names in the network."""
-        self.rows = int(self.file.notes["rows"])
-        """How many of the training rows they were fitted to."""
 
     @staticmethod
     def save(
@@ -31,11 +29,10 @@ class FixedWeights:
         table_columns: Mapping[str, np.ndarray],
         buffers: Mapping[str, np.ndarray],
         others: Mapping[str, np.ndarray],
-        rows: int,
     ) -> None:
         tensors = {_COLUMNS + name: values for name, values in table_columns.items()}
         tensors |= {_BUFFERS + name: values for name, values in buffers.items()}
-        save_tensors(path, tensors | dict(others), {"rows": rows})
+        save_tensors(path, tensors | dict(others))
 
     def _under(self, prefix: str) -> dict[str, np.ndarray]:
         names = [name for name in self.file if name.startswith(prefix)]

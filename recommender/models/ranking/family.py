@@ -44,6 +44,10 @@ HISTORY_HEADS = 4
 
 _DEFAULTS = Hyperparameters(2048, lr=1, dense_lr=8e-3, lr_decay=0.6, dropout=0.05, l2=25, epsilon=5)
 _AMPLE_ROWS = 6e5
+# So few rows of so many features are learnt by heart within two epochs at the full rates.
+_FEW_ROWS = 30_000
+_MANY_FEATURES = 20
+_QUICK_DECAY = 0.4
 _DLRM_INPUT_COPIES = 3  # its input is mostly products, which have no dropout and no cross layers
 _HISTORY_COPIES = 8  # of an earlier item's vector: lookup, attention, and their gradients
 _DEFAULT_HISTORY = 24
@@ -185,6 +189,8 @@ class RankingFamily(NeuralFamily):
 
     def default_hyperparameters(self, rows: int, table_rows: Mapping[str, int]) -> Hyperparameters:
         scaled = _DEFAULTS.for_rows(rows, _AMPLE_ROWS)
+        if len(self.schema.features) >= _MANY_FEATURES and rows < _FEW_ROWS:
+            scaled = replace(scaled, lr_decay=_QUICK_DECAY)
         return replace(
             scaled,
             # Smaller batches are noisier, and Adam would follow the noise.

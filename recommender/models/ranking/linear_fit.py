@@ -10,7 +10,9 @@ An id's weight is its own, plus the fallback row's over its count. So the fallba
 the rare ids, which are most like those that it will stand for.
 
 A warm start goes on from its parent's weights, and trusts each as far as the curvature of the loss
-bore it out (a diagonal Laplace approximation). It keeps the penalties, and so does a refit.
+bore it out (a diagonal Laplace approximation). Rows that the parent has learnt would so count
+twice, and night after night undo the penalty. So it is also fitted afresh, and validation picks one
+of the two. A warm start keeps the penalties, and so does a refit.
 """
 
 from __future__ import annotations
@@ -94,10 +96,22 @@ class Prior:
         return Prior(np.zeros(len(groups)), precisions)
 
 
+def best_solution(
+    training: Regression, validation: Regression | None, priors: list[Prior], start: np.ndarray
+) -> tuple[Prior, np.ndarray]:
+    """Without validation rows, the first prior stands. `start` is added to a prior's means."""
+    if validation is None:
+        return priors[0], training.solve(priors[0], priors[0].means + start)
+    solutions = [training.solve(prior, prior.means + start) for prior in priors]
+    best = int(np.argmin([validation.loss(validation.outputs(each))[0] for each in solutions]))
+    return priors[best], solutions[best]
+
+
 def choose_penalties(
-    training: Regression, validation: Regression | None, groups: np.ndarray, group_count: int
+    training: Regression, validation: Regression | None, groups: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """A penalty for each group of columns, and coefficients that are near their solution."""
+    group_count = int(groups[-1]) + 1
     common, coefficients = _common_penalty(training, validation, groups, group_count)
     penalties = np.full(group_count, common)
     for round_number in range(_EVIDENCE_ROUNDS):

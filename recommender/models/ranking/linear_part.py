@@ -5,6 +5,7 @@ Beside what `FixedWeights` reads, the file has what a refit or a warm start goes
     own/TABLE, curvature/TABLE   [table rows, targets]   without the fallback row's share
     own, curvature               [2 * numbers + ramps + 1, targets]   the last is the bias
     penalties                    [groups, targets]
+    is_afresh                    [targets]   whether it owes nothing to a parent
 """
 
 from collections.abc import Iterable, Sequence
@@ -19,7 +20,7 @@ from recommender.features.encoder import slots_of
 from recommender.features.encoding import NumberScaler
 from recommender.features.schema import Schema
 from recommender.models.neural.fixed_weights import FixedInputs, FixedWeights
-from recommender.models.ranking.linear_fit import Prior, Regression, choose_penalties
+from recommender.models.ranking.linear_fit import Prior, Regression, best_solution, choose_penalties
 from recommender.models.ranking.linear_layout import (
     RAMPS,
     WEIGHT_SCALE,
@@ -30,6 +31,7 @@ from recommender.models.ranking.linear_layout import (
 
 _MOST_VALUES = 8_000_000  # ids and numbers in the training sample: it bounds memory and time
 _RARE = 8  # up to this count, an id has a share of the fallback row's weight
+_KINDS = ("own", "curvature")
 _STARTS = "ramps.starts"
 _WIDTHS = "ramps.widths"
 
@@ -42,25 +44,33 @@ def fit_linear_part(schema: Schema, inputs: FixedInputs, path: Path) -> None:
     training = design.regressions(rows)
     validation: Sequence[Regression | None] = [None] * len(training)
     validation_rows = _sample(schema, inputs.validation_shards, _MOST_VALUES // 4)
-    if validation_rows and not earlier:
+    if validation_rows:
         validation = design.regressions(validation_rows)
 
     stored = design.inherited()
-    for target, regression in enumerate(training):
-        means, curvature = (design.gathered(stored, kind, target) for kind in ("own", "curvature"))
+    for target, (regression, held_out) in enumerate(zip(training, validation, strict=True)):
+        start = np.zeros(len(design.groups))
         if earlier:
             penalties = earlier.file["penalties"][:, target].astype(np.float64)
-            start = means
         else:
-            penalties, start = choose_penalties(
-                regression, validation[target], design.groups, design.group_count
-            )
-        precisions = Prior.around_zero(penalties, design.groups).precisions + curvature
-        coefficients = regression.solve(Prior(means, precisions), start)
+            penalties, start = choose_penalties(regression, held_out, design.groups)
+        afresh = Prior.around_zero(penalties, design.groups)
+        priors = [afresh]
+        if inputs.parent:
+            means, curvature = (design.gathered(stored, kind, target) for kind in _KINDS)
+            priors.insert(0, Prior(means, afresh.precisions + curvature))
+            if inputs.validated:
+                priors = [priors[inputs.validated.file["is_afresh"][target]]]
+        prior, coefficients = best_solution(regression, held_out, priors, start)
+
+        if prior is afresh:
+            design.forget(stored, target)
+        stored["is_afresh"][target] = prior is afresh
         stored["penalties"][:, target] = penalties
+        curvature = prior.precisions - afresh.precisions + regression.curvature(coefficients)
         design.scatter(stored, "own", target, coefficients)
-        design.scatter(stored, "curvature", target, curvature + regression.curvature(coefficients))
-    FixedWeights.save(path, design.table_columns(stored), design.buffers(stored), stored, rows.size)
+        design.scatter(stored, "curvature", target, curvature)
+    FixedWeights.save(path, design.table_columns(stored), design.buffers(stored), stored)
 
 
 def _sample(schema: Schema, shards: Iterable[Path], most_values: int) -> LabelledRows | None:
@@ -133,7 +143,6 @@ class _Design:
         bias = len(sizes) + len(self._ramped)
         dense = len(self._tables) + np.concatenate([of_numbers, of_numbers, of_ramps, [bias]])
         self.groups = np.concatenate([*groups, dense]).astype(np.int64)
-        self.group_count = int(self.groups[-1]) + 1
         self._centres = self._dense(rows).mean(axis=0, dtype=np.float64).astype(np.float32)
         """Centred columns are nearly orthogonal to the bias, which speeds up the search."""
 
@@ -191,8 +200,11 @@ class _Design:
         """The tensors to be stored, as the parent left them. Without one they are zeros."""
         parent = self._inputs.parent
         targets = self._target_count
-        stored = {"penalties": np.zeros((self.group_count, targets), np.float32)}
-        for kind in ("own", "curvature"):
+        stored = {
+            "penalties": np.zeros((self.groups[-1] + 1, targets), np.float32),
+            "is_afresh": np.zeros(targets, np.int64),
+        }
+        for kind in _KINDS:
             stored[kind] = np.zeros((len(self._centres) + 1, targets), np.float32)
             if parent:
                 stored[kind][:-1] = parent.file[kind][:-1]  # the bias follows today's rows
@@ -205,6 +217,12 @@ class _Design:
                     parent_rows = self._inputs.parent_rows(name)
                     stored[key][parent_rows >= 0] = parent.file[key][parent_rows[parent_rows >= 0]]
         return stored
+
+    def forget(self, stored: dict[str, np.ndarray], target: int) -> None:
+        """What the parent knew of the ids that today's sample lacks."""
+        for kind in _KINDS:
+            for name in self._tables:
+                stored[f"{kind}/{name}"][:, target] = 0
 
     def gathered(self, stored: dict[str, np.ndarray], kind: str, target: int) -> np.ndarray:
         """[columns]"""

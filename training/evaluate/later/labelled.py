@@ -78,7 +78,7 @@ def _scores(model: ServedModel, chunk: Chunk, kept: np.ndarray) -> list[np.ndarr
         if frame.problems:  # in a column that the first version does not read
             problems = {int(rows[row]): problem for row, problem in frame.problems.items()}
             raise InputError(replace(chunk, unreadable=[]).bad_rows(problems)[0].message)
-        scores.append(target_scores(model, encoded))
+        scores.append(target_scores(model, encoded.filled_out()))
     return scores
 
 
