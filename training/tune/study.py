@@ -5,7 +5,7 @@
       trial.json         its settings, and how it has done
       influence.safetensors   of each validation row or user, for paired standard errors
 
-The folder goes once the run has ended, so it is no stored format: another release starts afresh.
+The folder goes once the run has ended, and is no stored format. Its name follows the format version.
 """
 
 from dataclasses import dataclass, replace
