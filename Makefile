@@ -7,7 +7,8 @@ DATA ?= data
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check --no-warn-conflicts
 INSTALLED := .venv/.installed-$(VARIANT)
-TWO_AT_A_TIME := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+# In the files' order, in which the long end-to-end tests come early and leave no core idle at the end.
+TWO_AT_A_TIME := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test test-fast lint bench lock
 
@@ -35,7 +36,7 @@ $(INSTALLED): requirements/$(VARIANT).txt pyproject.toml
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py
 
-# The tests that start Ray, or depend on deadlines, have the machine to themselves.
+# The tests that start a cluster, or depend on deadlines, have the machine to themselves.
 test: .venv/.dev
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)

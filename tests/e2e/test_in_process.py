@@ -12,8 +12,6 @@ from tests.support import shop
 from tests.support.processes import SHARDREC, command, environment, wait_for
 from training.job_folder import JobFolder
 
-pytestmark = pytest.mark.alone
-
 LONG = shop.but(shop.CLICKS, train={"epochs": 4, "batch_size": 16, "checkpoint_seconds": 0.2})
 
 

@@ -4,11 +4,7 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 from tests.support.processes import REPOSITORY, SLOW_AGENTS
-
-pytestmark = pytest.mark.alone
 
 FAILS_ONCE = """
 import sys

@@ -127,6 +127,7 @@ def test_its_cancelled_job_goes_on_from_its_checkpoint(stored):
     assert result["metrics"]["fp32"]["test"]["auc"] > 0.9
 
 
+@pytest.mark.parametrize("stored", [1, FORMAT_VERSION], indirect=True)
 def test_after_a_week_it_starts_afresh_and_says_so(stored):
     home, expected = stored
     with closing(sqlite3.connect(home.path / "jobs.sqlite")) as database, database:

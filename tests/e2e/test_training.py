@@ -26,10 +26,9 @@ from tests.support.processes import (
     wait_for,
 )
 
-pytestmark = [
-    pytest.mark.alone,
-    pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="two workers need two CPUs"),
-]
+pytestmark = pytest.mark.skipif(
+    len(os.sched_getaffinity(0)) < 2, reason="two workers need two CPUs"
+)
 LONG = shop.but(
     shop.CLICKS, train={"workers": 2, "epochs": 2, "batch_size": 32, "checkpoint_seconds": 0.3}
 )

@@ -11,7 +11,6 @@ from recommender.config.loader import read_job
 from tests.support import shop
 from tests.support.processes import SHARDREC, command, environment, processes_of, wait_for
 
-pytestmark = pytest.mark.alone
 POOR = shop.but(
     shop.CLICKS,
     features={"wait": "number"},
