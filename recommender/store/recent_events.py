@@ -50,15 +50,15 @@ class RecentEvents:
         order = order[:, : earlier.items.shape[1]]
         return RecentEvents(*(np.take_along_axis(each, order, 1) for each in (items, signs, times)))
 
-    def signals(self, now: np.ndarray | None) -> np.ndarray:
+    def signals(self, ages: np.ndarray | None) -> np.ndarray:
         """float32 [rows, length, 2]: each sign, and the logarithm of each age.
 
-        `now` is [rows]. It is None for a log without a clock, whose ages are all 0.
+        `ages` are in seconds. A log without a clock has none, and they are then all 0.
         """
         signals = np.zeros((*self.signs.shape, 2), np.float32)
         signals[:, :, 0] = self.signs
-        if now is not None:
-            seconds = (now[:, None] - self.times).clip(0, _OLDEST_SECONDS).astype(np.float32)
+        if ages is not None:
+            seconds = ages.clip(0, _OLDEST_SECONDS).astype(np.float32)
             signals[:, :, 1] = np.log1p(seconds) / _AGE_UNIT
         return signals
 

@@ -144,10 +144,17 @@ class VersionData:
                 newest, np.ones(newest.shape, np.int8), np.full(newest.shape, np.inf)
             )
             events = added.after(events, by_time=False)
-        now = None
+        ages = None
         if self.schema.events.has_clock:
-            now = np.where(is_now, self.newest_time, times)
-        return HistoryRows.of(rows, events.items, events.signals(now))
+            ages = np.nan_to_num(times)[:, None] - events.times
+            from_now = is_now[:, None] & np.isfinite(events.times)
+            ages[from_now] = self.ages(events.times[from_now])
+        return HistoryRows.of(rows, events.items, events.signals(ages))
+
+    def ages(self, times: np.ndarray) -> np.ndarray:
+        """In seconds, as of the newest event. For a log with a clock."""
+        assert self.histories is not None
+        return self.histories.ages(times)
 
     @property
     def newest_time(self) -> float:

@@ -135,8 +135,11 @@ def version(result: Result, as_json: bool) -> None:
     print(f"{title}, promoted" if result.promoted else title)
     data_summary(result.rows, result.checks)
     print("Training:", _training_text(result.training))
+    if len(result.labels) > 1 and result.rows.valid:
+        print("The best epoch is by the mean over all labels.")
     for name, report in result.labels.items():
-        print(f"\nThe label {quoted(name)}:")
+        if report.metrics:
+            print(f"\nThe label {quoted(name)}:")
         _print_metrics(report, {})
         _print_importance(report)
     if not result.labels:

@@ -75,13 +75,15 @@ def _tune(spec: JobSpec, root: DataRoot, folder: JobFolder, trials: int) -> Tune
         LiveExchange(home_folder()).take_snapshot(spec.name, folder.live, spec.data.events)
     earlier_versions = Registry(home_folder()).live_then_newest(spec.name)
     job = TrainingJob(spec, folder, root, None, earlier_versions)
-    return tune(job, trials, partial(_show_trial, trials, MAIN_METRIC[spec.main_task]))
+    return tune(job, trials, partial(_show_trial, trials, spec))
 
 
-def _show_trial(trials: int, metric: str, trial: TrialRecord) -> None:
+def _show_trial(trials: int, spec: JobSpec, trial: TrialRecord) -> None:
     title = f"Trial {trial.number} of {trials}"
     epochs = counted(len(trial.qualities), "epoch")
-    figure = "" if trial.metric is None else f"{metric} {trial.metric:.4f} "
+    figure = "" if trial.metric is None else f"{MAIN_METRIC[spec.main_task]} {trial.metric:.4f} "
+    if trial.qualities and len(spec.labels) > 1:
+        figure += f"({trial.qualities[-1]:.4f} over all labels) "
     if trial.state == "running":
         if sys.stderr.isatty():
             print(f"\r\x1b[K{title}: {figure}after {epochs}", end="", flush=True)
@@ -118,7 +120,7 @@ def _as_job_file(tuned: Tuned, given: JobSpec) -> str:
     if best.origin != "search":
         comments.append(f"It is {_ORIGINS[best.origin]}. No trial was a standard error ahead.")
     comments.append(_gain_text("the job as it was", tuned.over_job))
-    if any(trial.origin == "job" for trial in tuned.trials):
+    if best.origin != "defaults" and any(trial.origin == "job" for trial in tuned.trials):
         comments.append(_gain_text("the defaults", tuned.over_defaults))
     if best.origin == "search":
         comments.append("The same rows chose it, so expect less on new ones.")

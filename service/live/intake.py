@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from typing import Any
 
+import numpy as np
+
 from embeddings.keys import canonical_id, keys_of
 from recommender.config.job import JobSpec
 from recommender.data.frame import fold
@@ -15,6 +17,7 @@ from recommender.data.values import parse_time, time_zone
 from recommender.errors import InputError, quoted, suggest
 from recommender.features.encoding import unreadable_values
 from recommender.features.from_job import clock_timezone
+from recommender.inference.live.reading import main_labels
 from recommender.store.live_log import Fields, Subject
 from service.live.list_ids import read_list_id
 from service.live.log import LiveLog, NewEvent
@@ -67,7 +70,7 @@ def read_events(given: Sequence[Given], job: JobSpec | None) -> list[NewEvent]:
 def record_events(
     log: LiveLog, name: str, events: Sequence[NewEvent], model: LoadedModel | None
 ) -> EventsTaken:
-    """All are kept. The reply names the items and types that have no effect on the live version."""
+    """All are kept. The reply names the items and the types that the live version does not know."""
     accepted = log.add_events(name, events) if events else 0
     items: list[str] = []
     types: list[str] = []
@@ -78,6 +81,11 @@ def record_events(
         items = [ids[place] for place in (catalogue.find(keys_of(ids)) < 0).nonzero()[0]]
     if model and model.spec.event:
         types = sorted({str(event.type) for event in events} - model.spec.event.weights.keys())
+    elif model and model.schema.task == "binary":
+        given = sorted({event.type for event in events if event.type is not None})
+        types = [
+            given[place] for place in np.flatnonzero(np.isnan(main_labels(model.schema, given)))
+        ]
     list_ids = dict.fromkeys(event.list_id for event in events if event.list_id)
     lists = [id for id in list_ids if read_list_id(name, id) is None]
     unknown = [names[:_REPORTED] for names in (items, types, lists)]

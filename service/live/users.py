@@ -34,11 +34,13 @@ def profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:
     recorded = log.events_of(model.name, user, model.manifest.live.events_until, LONGEST_HISTORY)
     recorded.sort(key=lambda event: event.time)
     entries = _stored_entries(model, user)
-    # A version without `event` keeps no types, so there they tell no two events apart.
-    seen = set(entries)
+    # A version without `event` stores no types. Recorded ones tell events apart if they are labels.
+    stored = set(entries)
+    seen = set()
     for event in recorded:
-        identity = (event.item_id, event.time, event.type if model.spec.event else None)
-        if identity not in seen:
+        as_stored = (event.item_id, event.time, event.type if model.spec.event else None)
+        identity = (*as_stored, event.type if model.schema.task == "binary" else None)
+        if as_stored not in stored and identity not in seen:
             seen.add(identity)
             entries.append((event.item_id, event.time, event.type))
     if model.schema.events.has_clock:

@@ -168,6 +168,26 @@ def test_live_events_and_a_request_s_history_change_the_next_score(moody, tmp_pa
         assert all(int(id[1:]) % 2 == parity for id in reranked.ids)
 
 
+def test_a_view_and_its_click_are_one_positive_event_live_and_after_a_job(moody, tmp_path):
+    shutil.copytree(moody[0].path / "models", tmp_path / "models")
+    home = Home(tmp_path, moody[0].data)
+    live = Live(home, "m")
+    later = START + 600 * 81
+    live.had("new", "i1", "i2", time=later, type="0")
+    live.had("new", "i1", time=later, type="1")
+    assert live.had("other", "i1", type="skip").unknown_types == ["skip"]
+    assert [entry["type"] for entry in live.profile("new").history] == ["0", "1", "0"]
+
+    def signs(served):
+        events = served.data.recent_events(keys_of(["new"]), np.full(1, np.inf), 3, SplitPart.TEST)
+        return events.signs[0].tolist()
+
+    assert signs(live.model.served) == [-1, 1, 0]
+    job = shop.but(JOB, data={"events": True}, train={"warm_start": "live", "epochs": 1})
+    assert "The live log gave 3 events." in str(home.train(job).notes)
+    assert signs(Live(home, "m").model.served) == [-1, 1, 0]
+
+
 def test_a_log_with_an_order_and_no_clock_has_histories_too(moody):
     home, _ = moody
     job = {key: value for key, value in JOB.items() if key != "time"} | {"order": "at"}

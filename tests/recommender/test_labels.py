@@ -125,6 +125,14 @@ def test_a_warm_start_needs_the_same_labels(three):
         home.train(warm | {"labels": {"click": LABELS["click"]}})
 
 
+def test_versions_with_different_main_labels_are_not_compared_and_a_narrow_table_is_named(three):
+    labels = dict(reversed(LABELS.items()))
+    job = shop.but(JOB | {"labels": labels}, model={"dim": 4}, train={"epochs": 1})
+    result = three[0].train(job | {"promote": "if_better"})
+    assert not result.promoted and "has another main label" in result.notes[-1]
+    assert "The table 'item' has no linear weights" in str(result.notes)
+
+
 def test_a_label_that_no_row_has_or_that_cannot_be_read_is_refused(here):
     (here.data / "log.csv").write_text("user,item,wait,click,stars\nu,i,1,1,\nv,i,2,0,\n")
     job = JOB | {"labels": shop.BOTH["labels"], "data": {"train": "log.csv", "split": {"valid": 0}}}

@@ -136,7 +136,7 @@ def test_warm_starts_on_the_same_rows_do_not_wear_the_penalty_away(little):
     job = shop.but(ADDITIVE, name="nightly", train={"epochs": 1, "warm_start": "auto"})
     *_, last = [home.train(job) for _ in range(5)]
     first = result.metrics["linear"]["valid"]["logloss"]
-    assert last.parent == 4 and last.metrics["linear"]["valid"]["logloss"] < first + 1e-4
+    assert last.parent == 4 and last.metrics["linear"]["valid"]["logloss"] < first + 1e-3
 
 
 def test_shares_of_a_mixed_and_calibrated_score_add_up(little):

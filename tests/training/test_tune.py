@@ -76,6 +76,8 @@ def test_any_run_of_variations_is_a_valid_job(job):
         family = family_of(varied_spec)
         now = family.hyperparameters(varied_spec, 10_000, {"item": 100})
         settings = varied(spec, settings, now, random)
+    guarded = parse_job(shop.but(shop.CLICKS, time="at", model={"history": 0}))
+    assert with_settings(guarded, {}) == guarded
     assert len(settings) >= 7 and varied_spec.data == spec.data
 
 

@@ -26,6 +26,9 @@ def is_better(
     title = f"version {live.result.version}"
     if live.data.task != new.data.task:
         return False, f"Not promoted: {title} has another task, so they cannot be compared."
+    mains = [*live.data.targets[:1], *new.data.targets[:1]]
+    if any(each.name for each in mains) and mains[0].label != mains[1].label:
+        return False, f"Not promoted: {title} has another main label, so they cannot be compared."
 
     is_same_model = live.result.training == new.result.training  # in another compression
     if not is_same_model and _may_have_learnt(live.result.split, new.result.split):

@@ -1,5 +1,7 @@
 """Has a family solve for the weights that it does not train, once the shards are written."""
 
+from recommender.errors import quoted
+from recommender.models.family import AnyFamily
 from recommender.models.neural.family import NeuralFamily
 from recommender.models.neural.fixed_weights import FixedInputs, FixedWeights
 from recommender.store import layout
@@ -28,3 +30,13 @@ def write_fixed_weights(
         validated=FixedWeights(first_fit.fixed_weights_file) if first_fit else None,
     )
     family.solve_fixed_weights(inputs, out.fixed_weights_file)
+
+
+def narrow_table_notes(family: AnyFamily) -> list[str]:
+    if not (isinstance(family, NeuralFamily) and family.has_fixed_weights):
+        return []
+    tables = dict.fromkeys(slot.table for slot in family.slots if not family.fixed_columns(slot))
+    return [
+        f"The table {quoted(table)} has no linear weights: its `dim` is under twice the labels."
+        for table in tables
+    ]

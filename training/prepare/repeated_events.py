@@ -20,7 +20,7 @@ def repeated_rows(
     pieces = []
     for chunk in recorded.chunks():
         encoded = encode(chunk, 0, is_train=True)
-        labels = np.zeros(len(chunk.lines)) if encoded.labels is None else encoded.labels
+        labels = np.zeros(len(chunk.lines)) if encoded.labels is None else encoded.labels[:, 0]
         pieces.append((chunk.lines, _identities(encoded), labels))
     if not pieces:
         return np.empty(0, np.int64)

@@ -22,7 +22,7 @@ from recommender.store.record import TrainingRecord
 from recommender.store.result import SplitReport
 from recommender.store.vocabulary import Vocabulary
 from training.prepare.chunk_encoder import ChunkEncoder, EncodedChunk
-from training.prepare.fixed_weights import write_fixed_weights
+from training.prepare.fixed_weights import narrow_table_notes, write_fixed_weights
 from training.prepare.infer_schema import InferredSchema, infer_schema, too_many_bad_rows
 from training.prepare.inputs import JobInputs
 from training.prepare.interactions import write_interactions
@@ -161,7 +161,7 @@ class _LogPreparer:
             rows_ever=rows_ever,
             weight_mean=_weight_mean(spec, stats),
             checks=checks,
-            notes=[] if validated else self._notes(family.schema, stats, checks),
+            notes=[] if validated else self._notes(family, stats, checks),
         )
         if isinstance(family, NeuralFamily):
             summary = write_training_files(
@@ -181,8 +181,10 @@ class _LogPreparer:
             return split.valid_until if split.refit and split.by == "time" else None
         return None
 
-    def _notes(self, schema: Schema, stats: DatasetStats, checks: DataChecks) -> list[str]:
+    def _notes(self, family: AnyFamily, stats: DatasetStats, checks: DataChecks) -> list[str]:
+        schema = family.schema
         notes = [*check_notes(self.spec, checks), *data_notes(self.spec, schema, stats, self.basis)]
+        notes += narrow_table_notes(family)
         sources = [file.source for file in self.files]
         notes += [
             source.note(stats.recorded_rows)

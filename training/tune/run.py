@@ -76,19 +76,10 @@ def _for_trials(spec: JobSpec) -> JobSpec:
     return JobSpec.model_validate(stored)
 
 
-def _for_preparation(spec: JobSpec) -> JobSpec:
-    """The defaults, with a history if only the job asks for one: its rows need their users."""
-    defaults = with_settings(spec, {})
-    length = family_of(spec).history_length
-    if length and not family_of(defaults).history_length:
-        return with_settings(spec, {"model.history": length})
-    return defaults
-
-
 def prepare_study(job: TrainingJob) -> JobSpec:
     """Returns the job that the trials vary."""
     spec = _for_trials(job.spec)
-    job = replace(job, spec=_for_preparation(spec))
+    job = replace(job, spec=with_settings(spec, {}))
     executor = executor_for(job.spec, job.folder, in_cluster=False)
     with executor:
         prepared = prepare_once(job, executor)

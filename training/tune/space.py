@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from embeddings.tensorfile import round_up
 from recommender.config.job import JobSpec
 from recommender.config.section import MAX_DIM
 from recommender.models.neural.family import NeuralFamily
@@ -21,7 +22,7 @@ _TRAIN_KEYS = (
     *("epochs", "batch_size", "optimizer", "lr", "dense_lr", "warmup_steps", "lr_decay"),
     *("clip_value", "l2"),
 )
-_MODEL_KEYS = ("dim", "layers", "dropout", "linear", "history", "blocks", "heads")
+_MODEL_KEYS = ("dim", "layers", "dropout", "linear", "blocks", "heads")
 _CHANGES_A_TRIAL = (2, 3)
 _DROPOUTS = (0.0, 0.05, 0.1, 0.2, 0.3, 0.5)
 _BATCH_SIZES = (32, 1 << 16)
@@ -29,7 +30,7 @@ _WIDEST_LAYER = 1024
 
 
 def given_settings(spec: JobSpec) -> Settings:
-    """Those of the job that a trial may do without. The others shape the prepared data."""
+    """Those that a trial may do without. The others shape the data, or say what is known when."""
     stored = spec.stored()
     keys = [f"train.{key}" for key in _TRAIN_KEYS] + [f"model.{key}" for key in _MODEL_KEYS]
     if spec.main_task != "retrieval":  # whose types all train on the same rows
@@ -73,6 +74,7 @@ def varied(
         return int(np.clip(random.choice([value // 2, value * 2]), least, most))
 
     dim_step = 4 * getattr(options, "heads", 1)
+    least_dim = round_up(max(1, 2 * len(spec.labels)), dim_step)  # half is for linear weights
     changes: Settings = {
         "train.lr": scaled(now.lr, 4),
         "train.dense_lr": scaled(now.dense_lr, 4),
@@ -80,7 +82,7 @@ def varied(
         "train.lr_decay": min(1.0, scaled(now.lr_decay or 0.5, 1.8)),
         "train.batch_size": doubled_or_halved(now.batch_size, *_BATCH_SIZES),
         "model.dropout": float(random.choice([each for each in _DROPOUTS if each != now.dropout])),
-        "model.dim": doubled_or_halved(options.dim, dim_step, MAX_DIM) // dim_step * dim_step,
+        "model.dim": doubled_or_halved(options.dim, least_dim, MAX_DIM) // dim_step * dim_step,
     }
     if options.layers:
         factor = random.choice([0.5, 2])

@@ -5,7 +5,7 @@
       trial.json         its settings, and how it has done
       influence.safetensors   of each validation row or user, for paired standard errors
 
-The folder goes once the run has ended, and is no stored format. Its name follows the format version.
+The folder goes once the run has ended. It is no stored format: a new one starts afresh.
 """
 
 from dataclasses import dataclass, replace

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from embeddings.keys import MISSING_KEY, keys_of
+from embeddings.keys import keys_of
 from recommender.data.frame import fold
 from recommender.errors import InputError
 from recommender.features.encoding import unreadable_values
@@ -47,7 +47,8 @@ class Reranker:
         self._context = with_user(ranker_context, str(ranker.schema.user), user.user)
         self._objective = objective_weights(ranker.schema, user.objective)
         history = keys_of(user.history)
-        self._just_had = history[history != MISSING_KEY]
+        assert ranker.served.data.catalogue is not None
+        self._just_had = history[ranker.served.data.catalogue.find(history) >= 0]
         self.for_retriever = replace(user, context=our_context, objective=None)
         """It keeps any key that neither model knows, for the retriever to refuse."""
 

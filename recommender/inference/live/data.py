@@ -11,6 +11,7 @@ from recommender.inference.live.clock import LogClock
 from recommender.inference.live.events import EventArrays, LiveEvents
 from recommender.inference.live.fields import LiveFields, LiveJoiner
 from recommender.store.histories import SEEN_ONLY, Events, SplitPart, UserHistories
+from recommender.store.identities import identities
 from recommender.store.live_log import Fields
 from recommender.store.recent_events import RecentEvents, bisect_each, newest_places
 from recommender.store.side_tables import SideJoiner
@@ -59,6 +60,10 @@ class LiveData(VersionData):
         assert self.clock is not None
         return self.clock.newest
 
+    def ages(self, times: np.ndarray) -> np.ndarray:
+        assert self.clock is not None
+        return self.clock.ages(times)
+
     def live_counts_after(self, time: float) -> np.ndarray:
         assert self.catalogue is not None
         counts = np.zeros(len(self.catalogue))
@@ -77,8 +82,13 @@ class LiveData(VersionData):
         owners, live = self.events.of_users(users)
         if not len(live):
             return stored
-        live = live.take(np.lexsort((live.times, owners)))
-        offsets = offsets_of(np.bincount(owners, minlength=len(users)))
+        # As in training, a view and its click at the same moment are one positive event.
+        moments = identities(live.users, live.items, live.times)
+        is_positive = live.strengths != SEEN_ONLY
+        order = np.lexsort((live.times, owners))
+        order = order[(is_positive | ~np.isin(moments, moments[is_positive]))[order]]
+        live = live.take(order)
+        offsets = offsets_of(np.bincount(owners[order], minlength=len(users)))
         starts = offsets[user_of_row]
         stops = offsets[user_of_row + 1]
         if self.clock:

@@ -10,6 +10,7 @@ from embeddings.keys import MISSING_KEY, keys_of
 from recommender.config.job import JobSpec
 from recommender.data.frame import Column, Frame
 from recommender.features.conditions import labels
+from recommender.features.schema import Schema
 from recommender.inference.live.events import EventArrays
 from recommender.store.histories import SEEN_ONLY
 from recommender.store.identities import identities, is_in_histories
@@ -39,20 +40,11 @@ class PageReader:
             weights = np.array([by_type.get(name or "", np.nan) for name in page.types])
             types = keys_of(page.types)
         elif self._data.schema.task == "binary":
-            weights = self._main_labels(page.types)
+            weights = np.nan_to_num(main_labels(self._data.schema, page.types), nan=1)
+            types = np.where(weights > 0, types, 0)  # a view and its click may come together
         hashes = identities(users, items, times, types)
         events = EventArrays(serials, users, items, times, self._strengths(weights), hashes)
         return events.take((serials > after) & ~np.isnan(weights) & ~self._is_stored(events, types))
-
-    def _main_labels(self, types: Sequence[str | None]) -> np.ndarray:
-        """A type is a value of the label's column. Without a readable one, it is positive."""
-        schema = self._data.schema
-        frame = Frame(
-            len(types), {schema.label_columns[0]: Column.of(pa.array(types, pa.string()))}
-        )
-        values = labels(replace(schema, targets=schema.targets[:1]), frame)[:, 0]
-        is_untyped = np.array([name is None for name in types], bool)
-        return np.where(np.isnan(values) | is_untyped, 1, values)
 
     def _strengths(self, weights: np.ndarray) -> np.ndarray:
         """A recorded event has 1 in the job's `weight` column."""
@@ -71,3 +63,10 @@ class PageReader:
                 self._data, events.users[old], events.items[old], events.times[old], types[old]
             )
         return is_stored
+
+
+def main_labels(schema: Schema, types: Sequence[str | None]) -> np.ndarray:
+    """Events' types as values of the main label's column. NaN where there is none to be read."""
+    frame = Frame(len(types), {schema.label_columns[0]: Column.of(pa.array(types, pa.string()))})
+    values = labels(replace(schema, targets=schema.targets[:1]), frame)[:, 0]
+    return np.where(np.array([name is None for name in types], bool), np.nan, values)

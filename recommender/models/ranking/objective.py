@@ -63,7 +63,7 @@ class HistoryReader:
         by_place = zip(self._slots, table_rows.T.copy(), strict=True)
         return StepHistories(
             {slot.name: Bags(ids) for slot, ids in by_place},
-            events.signals(rows.time if self._has_clock else None),
+            events.signals(rows.time[:, None] - events.times if self._has_clock else None),
             (events.items == rows.item[:, None]).astype(np.float32),
         )
 

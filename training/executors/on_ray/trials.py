@@ -6,6 +6,7 @@ out again: one that has ended only repeats its results, from which the scheduler
 
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import ConcurrencyLimiter, Searcher
 
 _TUNE_SETTINGS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # which prints a banner even when told to be quiet
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would wait for an epoch, and then end as if finished
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a trial may fail before its first epoch
@@ -77,6 +79,7 @@ def run_trials(
     def trainable(config: dict[str, Any]) -> None:
         if "SHARDREC_REAL_HOME" in os.environ:
             os.environ["HOME"] = os.environ["SHARDREC_REAL_HOME"]
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # mapped files
         for epoch, quality in enumerate(run(config["number"]), 1):
             tune.report({"epoch": epoch, "quality": quality})
 
