@@ -107,7 +107,8 @@ class _TableColumns:
 class _Design:
     """The columns: each table's rows, the scaled numbers, the ramps, and the bias.
 
-    A group of columns shares a penalty: a table, a feature's numbers, or a number's ramps.
+    A group of columns shares a penalty: a table, a vector, all `number` features, or all ramps.
+    One number has too few weights to tell its own.
     """
 
     def __init__(
@@ -138,9 +139,10 @@ class _Design:
         self._dense_span = slice(width, None)
 
         sizes = [len(feature.statistics) for feature in schema.features if feature.statistics]
-        of_numbers = np.repeat(np.arange(len(sizes)), sizes)
-        of_ramps = len(sizes) + np.repeat(np.arange(len(self._ramped)), RAMPS)
-        bias = len(sizes) + len(self._ramped)
+        of_numbers = np.repeat(np.arange(2, 2 + len(sizes)), sizes)
+        of_numbers[self._ramped] = 0
+        of_ramps = np.ones(self._starts.size)
+        bias = 2 + len(sizes)
         dense = len(self._tables) + np.concatenate([of_numbers, of_numbers, of_ramps, [bias]])
         self.groups = np.concatenate([*groups, dense]).astype(np.int64)
         self._centres = self._dense(rows).mean(axis=0, dtype=np.float64).astype(np.float32)
