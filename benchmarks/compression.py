@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from benchmarks.bench import Bench, Json, spread
-from benchmarks.jobs import click_job, generate, protocol_job
+from benchmarks.jobs import NETWORK_ALONE, click_job, generate, protocol_job
 from benchmarks.stored import full_model
 from embeddings.compress.writer import TablePacking, compress
 from embeddings.serve.lookup import QuantizedTables
@@ -82,7 +82,9 @@ def long_tail(bench: Bench) -> Json:
     job |= {"export": {"bits": 32, "keep": 1}, "train": {"epochs": 3}}
     splits = [{"valid": 0.1, "test": 0.1, "seed": seed} for seed in range(3)]
     jobs = {
-        "ml-latest-small": [protocol_job(folder) for folder in bench.splits("small-click")],
+        "ml-latest-small": [
+            protocol_job(folder, model=NETWORK_ALONE) for folder in bench.splits("small-click")
+        ],
         "generated": [
             job | {"name": f"tail{s['seed']}", "data": job["data"] | {"split": s}} for s in splits
         ],

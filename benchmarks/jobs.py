@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 from benchmarks.bench import Json
 from benchmarks.protocols import CENSUS_NUMBERS, PARTS
 
+NETWORK_ALONE = {"linear": False}  # as the peers have it
 _FEATURES: dict[str, Json] = {
     "ml1m-click": {"genres": "ids"} | dict.fromkeys(("gender", "age", "occupation", "year"), "id"),
     "small-click": {"genres": "ids"},
@@ -34,7 +35,7 @@ def protocol_job(folder: Path, **more: object) -> Json:
 
 
 def click_job(folder: Path) -> Json:
-    return protocol_job(folder, export={"bits": 8, "keep": 1})
+    return protocol_job(folder, model=NETWORK_ALONE, export={"bits": 8, "keep": 1})
 
 
 def zipf(random: np.random.Generator, ids: int, size: int, power: float = 1.05) -> np.ndarray:
@@ -72,4 +73,4 @@ def generate(
             pq.write_table(pa.table(columns), folder / f"{number}.parquet")
         (folder / "_done").touch()
     job = {"name": folder.name, "task": "binary", "data": {"train": folder}, "label": "label"}
-    return job | {"features": dict.fromkeys(names, "id")}
+    return job | {"features": dict.fromkeys(names, "id"), "model": NETWORK_ALONE}

@@ -48,6 +48,24 @@ def ranking_defaults(bench: Bench) -> Json:
     return figures
 
 
+def linear_cost(bench: Bench) -> Json:
+    """Three epochs of ML-1M click, with the linear part and without."""
+    figures = {}
+    for has_it in (False, True):
+        settings = {
+            "model": {"linear": has_it},
+            "train": {"epochs": 3},
+            "export": {"bits": 2, "keep": 1},
+        }
+        trained = bench.train(protocol_job(bench.splits("ml1m-click")[0], **settings))
+        figures["with" if has_it else "without"] = {
+            "rows a second": trained.speed,
+            "seconds in all": trained.stages["end"],
+            "AUC lost at 2 bits": trained.metric("fp32") - trained.metric(),
+        }
+    return figures
+
+
 def several_labels(bench: Bench) -> Json:
     """Income, and never having married, from the census's other columns."""
     labels = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.bench import SHARDREC, Bench, Json, watch
-from benchmarks.jobs import generate, protocol_job
+from benchmarks.jobs import NETWORK_ALONE, generate, protocol_job
 from benchmarks.protocols import ml1m_click
 
 
@@ -84,7 +84,7 @@ def warm_start(bench: Bench) -> Json:
         log[len(log) * start // 100 : len(log) * stop // 100].to_csv(
             folder / f"{name}.csv", index=False
         )
-    job = protocol_job(folder)
+    job = protocol_job(folder, model=NETWORK_ALONE)
     stale = bench.train(job | {"data": job["data"] | {"train": folder / "old.csv"}})
     warm = bench.train(job | {"train": {"warm_start": stale.result["version"]}})
     return {"stale": stale.metric(), "warm": warm.metric(), "cold": bench.train(job).metric()}
