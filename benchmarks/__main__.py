@@ -27,7 +27,7 @@ ALL = {
     for function in (
         click.click,
         *(ranking.ranking_defaults, ranking.several_labels, ranking.ranking_history),
-        *(ranking.linear_cost, ranking.tuning),
+        *(ranking.more_criteo, ranking.linear_cost, ranking.tuning),
         *(speed.wide, speed.workers, speed.start),
         *(serving.serving, serving.lookup),
         *(compression.compression, compression.long_tail),

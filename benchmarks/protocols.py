@@ -1,7 +1,7 @@
 """Write the train, valid and test files that shardrec and its peers are measured on."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -117,13 +117,13 @@ PROTOCOLS: dict[str, Callable[[Path], pd.DataFrame]] = {
 }
 
 
-def prepare(name: str, data: Path, work: Path) -> list[Path]:
+def prepare(name: str, data: Path, work: Path, seeds: Sequence[int] = SEEDS) -> list[Path]:
     """One folder per seed, each with train.csv, valid.csv and test.csv."""
-    folders = [work / name / f"seed{seed}" for seed in SEEDS]
+    folders = [work / name / f"seed{seed}" for seed in seeds]
     if not (folders[-1] / "test.csv").exists():
         log = PROTOCOLS[name](data).reset_index(drop=True)
         split = split_per_user if name.endswith("top10") else split_rows
-        for seed, folder in zip(SEEDS, folders, strict=True):
+        for seed, folder in zip(seeds, folders, strict=True):
             folder.mkdir(parents=True, exist_ok=True)
             for part, rows in zip(PARTS, split(log, seed), strict=True):
                 rows.to_csv(folder / f"{part}.csv", index=False)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.bench import SHARDREC, Bench, Json, spread
 from benchmarks.jobs import protocol_job
-from benchmarks.protocols import ml1m_click
+from benchmarks.protocols import ml1m_click, prepare
 from training.evaluate.metrics import evaluate_scores
 
 _PEERS = {
@@ -46,6 +46,22 @@ def ranking_defaults(bench: Bench) -> Json:
         if peer:
             figures[protocol][peer] = spread([bench.peer(peer, each)["test"] for each in folders])
     return figures
+
+
+def more_criteo(bench: Bench) -> Json:
+    """Twelve more splits. Three, of 1,000 test rows each, cannot tell a difference of 0.002."""
+    ours, theirs = [], []
+    for folder in prepare("criteo-click", bench.data, bench.work, range(3, 15)):
+        ours.append(_test(bench.train(protocol_job(folder)).result))
+        theirs.append(bench.peer("logistic.py", folder)["test"])
+    leads = np.subtract(ours, theirs)
+    return {
+        "shardrec": spread(ours),
+        "logistic.py": spread(theirs),
+        "lead": spread(leads),
+        "standard error": float(leads.std(ddof=1) / len(leads) ** 0.5),
+        "splits won": int((leads > 0).sum()),
+    }
 
 
 def linear_cost(bench: Bench) -> Json:

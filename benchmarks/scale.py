@@ -20,7 +20,7 @@ def large_tables(bench: Bench) -> Json:
     job = generate(bench.work / "large", tables=4, ids=2_000_000, rows=5_000_000, every_id=True)
     job["data"]["split"] = {"valid": 0}
     job |= {
-        "model": {"type": "deepfm", "dim": 128, "layers": [16]},
+        "model": NETWORK_ALONE | {"type": "deepfm", "dim": 128, "layers": [16]},
         "export": {"bits": 4, "keep": 0.05},
     }
     figures = {}
