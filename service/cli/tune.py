@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import sys
 import time
 from contextlib import redirect_stdout
@@ -41,6 +42,7 @@ def tune_job(path: Path, trials: int, as_json: bool) -> None:
     lock = folder.take_lock()
     if lock is None:
         raise InputError("This job is being tuned by another process.")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` has it ignored
     with lock, redirect_stdout(sys.stderr):
         try:
             tuned = _tune(spec, root, folder, trials)

@@ -28,8 +28,9 @@ def test_after_ctrl_c_it_goes_on_and_prints_a_job_that_is_as_good_as_the_default
         text=True,
         start_new_session=True,
     ) as first:
-        ended = next(line for line in first.stderr if line.startswith("Trial "))
+        assert "Preparing" in first.stderr.readline()
         assert "another process" in command(home, *arguments, status=2).stderr
+        ended = next(line for line in first.stderr if line.startswith("Trial "))
         os.killpg(first.pid, signal.SIGINT)
         last_words = first.stderr.read()
     assert first.returncode == 1 and "The same command goes on" in last_words

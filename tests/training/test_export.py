@@ -19,11 +19,10 @@ from training.export.source import compressible_family
 def large(tmp_path_factory):
     """With enough validation rows to judge by."""
     folder = tmp_path_factory.mktemp("large")
-    shop.log(60_000, seed=1, users=1500).to_csv(folder / "log.csv", index=False)
+    shop.log(60_000, users=1500).to_csv(folder / "log.csv", index=False)
     home = Home(folder / "home", folder)
-    home.train(
-        shop.CLICKS | {"data": {"train": "log.csv", "split": {"valid": 0.25}}, "features": {}}
-    )
+    data = {"train": "log.csv", "split": {"valid": 0.25}}
+    home.train(shop.CLICKS | {"data": data, "features": {}, "model": {"linear": False}})
     return home
 
 

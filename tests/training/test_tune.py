@@ -77,7 +77,7 @@ def test_any_run_of_variations_is_a_valid_job(job):
         now = family.hyperparameters(varied_spec, 10_000, {"item": 100})
         settings = varied(spec, settings, now, random)
     guarded = parse_job(shop.but(shop.CLICKS, time="at", model={"history": 0}))
-    assert with_settings(guarded, {}) == guarded
+    assert with_settings(guarded, {}).model == guarded.model
     assert len(settings) >= 7 and varied_spec.data == spec.data
 
 

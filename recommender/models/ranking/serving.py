@@ -70,7 +70,7 @@ class RankingScorer(NetworkScorer):
         self, pooled: Tensor, candidates: np.ndarray, histories: LookedUpHistories
     ) -> Tensor:
         """`candidates` are the rows' item keys."""
-        is_same = torch.from_numpy(histories.keys == candidates[:, None]).to(pooled)
+        is_same = torch.from_numpy(histories.keys == candidates[:, None]).float().to(pooled.device)
         return self._network.with_history(pooled, histories.items, histories.signals, is_same)
 
     def input_columns(self) -> dict[str, list[int]]:
