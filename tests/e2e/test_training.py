@@ -135,6 +135,7 @@ def test_a_killed_worker_costs_only_a_restart(home, undisturbed):
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
 
 
+@pytest.mark.alone
 def test_ctrl_c_then_a_lost_server_and_a_lost_head_and_the_job_still_ends_right(home, undisturbed):
     process = start(home, "train", home.job_file(LONG))
     id = in_mid_epoch(home)
