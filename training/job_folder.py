@@ -208,7 +208,9 @@ class JobFolder:
             self._ray_scratch.unlink()
 
     def note_lost_ray(self, process_name: str) -> None:
-        self._ray_lost.write_text(process_name)
+        """The first is the cause: a raylet follows its head within seconds."""
+        if not self._ray_lost.exists():
+            self._ray_lost.write_text(process_name)
 
     def why_ray_was_lost(self) -> str | None:
         """A sentence, if a process of the job's embedded Ray has ended under it."""
