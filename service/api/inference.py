@@ -70,15 +70,16 @@ async def _for_rows(
 ) -> LoadedModel:
     """In a traffic split, the body loses the columns that only other versions know."""
     model = await host.get(name, version)
+    if not version and host.is_split(name):
+        routed = await host.route(name, None, _user_of(body, model.schema.user))
+        model = routed.model
+        if routed.foreign_columns:
+            own_values = routed.own_values
+            body.context = body.context and dict(own_values(body.context))
+            body.rows = await asyncio.to_thread(lambda: [dict(own_values(r)) for r in body.rows])
     if model.served.history_length:
         await live.await_own_events(name, _user_of(body, model.schema.user))
-    if version or not host.is_split(name):
-        return model
-    routed = await host.route(name, None, _user_of(body, model.schema.user))
-    if routed.foreign_columns:
-        body.context = body.context and dict(routed.own_values(body.context))
-        body.rows = await asyncio.to_thread(lambda: [dict(routed.own_values(r)) for r in body.rows])
-    return routed.model
+    return model
 
 
 def _user_of(body: bodies.Predict, column: str | None) -> object:
