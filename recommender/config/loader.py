@@ -1,4 +1,4 @@
-"""Reads a job file, in YAML or JSON."""
+"""Reads a job file, in YAML or JSON, and writes one as YAML."""
 
 import json
 import math
@@ -85,22 +85,33 @@ def read_text(path: Path, kind: str) -> str:
 
 
 def read_job(path: Path) -> JobSpec:
-    text = read_text(path, "job file")
+    return parse_job_text(read_text(path, "job file"), str(path))
+
+
+def parse_job_text(text: str, name: str) -> JobSpec:
+    """`name` is what messages call the text."""
     if text.lstrip().startswith("{") and _is_json(text):
         text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not
     try:
         given = yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
-        raise InputError(_syntax_message(path, error)) from None
+        raise InputError(_syntax_message(name, error)) from None
     except (yaml.YAMLError, RecursionError):
-        raise InputError(f"{path} is neither YAML nor JSON.") from None
+        raise InputError(f"{name} is neither YAML nor JSON.") from None
     if not isinstance(given, dict):
-        raise InputError(f"{path} must hold keys such as `name`, `task` and `data`.")
+        raise InputError(f"{name} must hold keys such as `name`, `task` and `data`.")
     return parse_job(given)
 
 
-def _syntax_message(path: Path, error: yaml.MarkedYAMLError) -> str:
-    place = str(path)
+def job_as_yaml(job: object) -> str:
+    try:
+        return str(yaml.safe_dump(job, sort_keys=False, allow_unicode=True))
+    except RecursionError:
+        raise InputError("is nested too deeply.", "job") from None
+
+
+def _syntax_message(name: str, error: yaml.MarkedYAMLError) -> str:
+    place = name
     if error.problem_mark:
         place += f", line {error.problem_mark.line + 1}"
     message = f"{place}: {error.problem}."

@@ -1,5 +1,6 @@
 """Shows items as they are served now, and finds them by id or text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +40,11 @@ class ItemFinder:
         if positions[0] < 0:
             raise NotFoundError(f"There is no item {quoted(id)}.")
         return self._details(positions)[0]
+
+    def get_known(self, ids: Sequence[str]) -> list[ItemDetails]:
+        """In the order of `ids`, without those that the model does not have."""
+        positions = self._catalogue.find(keys_of(ids))
+        return self._details(positions[positions >= 0])
 
     def search(self, text: str, limit: int) -> list[ItemDetails]:
         """Items that have every word somewhere, in any case. That id is first, then the popular."""

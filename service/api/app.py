@@ -43,7 +43,8 @@ if TYPE_CHECKING:
 
 _DASHBOARD = Path(__file__).parents[1] / "dashboard"
 _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
-_PAGE_HEADERS = {"Content-Security-Policy": _POLICY}
+# A browser asks again for each file, or after an upgrade it would mix old modules with new ones.
+_PAGE_HEADERS = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"}
 _POLL_SECONDS = 0.25
 _FOLLOW_SECONDS = 0.1
 _SCHEDULE_SECONDS = 1.0
@@ -152,9 +153,10 @@ def _add_jobs(
     scheduler: "Scheduler",
     chores: list[_Chore],
 ) -> None:
-    from service.api import jobs, schedules
+    from service.api import data, jobs, schedules
     from service.api.uploads import remove_abandoned
 
+    _add_routes(app, data.routes(scheduler.root))
     _add_routes(app, jobs.routes(queue, scheduler.root))
     _add_routes(app, schedules.routes(scheduler))
     chores.append(_Chore(scheduler.queue_due, _SCHEDULE_SECONDS))

@@ -3,6 +3,7 @@
 from itertools import islice
 from typing import Annotated, Any, Literal
 
+from fastapi import Query
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -15,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from recommender.config.job import Export, Paths, Promote
+from recommender.config.job import Export, Promote
 from recommender.config.section import Many, Text
 from recommender.inference.requests import MAX_BAG
 from service.jobs.formats import MAX_EVALUATED
@@ -28,6 +29,10 @@ _MAX_KEYS = 50
 Id = StrictStr | StrictInt | StrictFloat | StrictBool | None
 Row = dict[str, Any]
 Number = Annotated[StrictInt, Field(ge=1, lt=2**31)]
+Revision = Annotated[
+    str | None,
+    Query(max_length=64, description="The change is refused unless the model still has this one."),
+]
 Weight = Annotated[StrictFloat, Field(ge=-1e6, le=1e6)]
 # pydantic holds the GIL while it validates. A call into Python after each bag lets other
 # threads in.
@@ -104,23 +109,6 @@ class Evaluate(Body):
     """The live one, any in the traffic split, and the newest, unless given."""
 
 
-class DraftJob(Body):
-    """Data to draft a job for. Roles that are not given are guessed."""
-
-    path: Annotated[Paths, Field(max_length=1000)]
-    """The log, or a list of it and then side tables. Each is a path or a query, as in a job."""
-    user: Text | None = None
-    item: Text | None = None
-    label: Text | None = None
-
-
-class Drafted(BaseModel):
-    """A body for `POST /v1/jobs`, with the reasons for what it has and what it leaves out."""
-
-    job: dict[str, Any]
-    notes: list[str]
-
-
 class Predicted(BaseModel):
     """For each row, its score and the features whose values the model does not know."""
 
@@ -160,13 +148,6 @@ class ModelSummaries(BaseModel):
     """Every model, with the numbers of its versions."""
 
     models: list[ModelSummary]
-
-
-class Uploaded(BaseModel):
-    """A stored file: its path in the data root, and its size."""
-
-    path: str
-    bytes: int
 
 
 class Health(BaseModel):

@@ -1,9 +1,8 @@
-"""The routes that take data and run jobs."""
+"""The routes that run jobs."""
 
-import asyncio
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Request
+from fastapi import APIRouter, Header, Query
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
@@ -11,22 +10,16 @@ from recommender.config.job import JobSpec
 from service.api import bodies
 from service.api.problems import documented
 from service.api.routes import JsonRoute
-from service.api.uploads import store_upload
+from service.jobs.formats import JobState
 from service.jobs.queue import Job, JobQueue
-from training.draft.job import DraftRequest, draft_job
 from training.read.paths import DataRoot
-
-_BINARY_BODY = {
-    "requestBody": {
-        "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
-    }
-}
 
 
 class Jobs(BaseModel):
-    """Jobs, the newest first."""
+    """A page of jobs, the newest first, and how many there are on all pages."""
 
     jobs: list[Job]
+    total: int
 
 
 def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
@@ -34,30 +27,19 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
         prefix="/v1", route_class=JsonRoute, tags=["jobs"], responses=documented(409, 429, 507)
     )
 
-    @router.put("/data/{path:path}", status_code=201, openapi_extra=_BINARY_BODY)
-    async def upload(path: str, request: Request) -> bodies.Uploaded:
-        """Stream a file into the data root. It appears whole, or not at all."""
-        return bodies.Uploaded(path=path, bytes=await store_upload(root, path, request.stream()))
-
-    drafting = asyncio.Lock()  # one sample at a time is in memory
-
-    @router.post("/drafts")
-    async def draft(body: bodies.DraftJob) -> bodies.Drafted:
-        """Draft a job from a sample of the data, as `shardrec init` does. Nothing is stored."""
-        request = DraftRequest(body.path, body.user, body.item, body.label, is_command=False)
-        async with drafting:
-            drafted = await asyncio.to_thread(draft_job, root, request)
-        return bodies.Drafted(job=drafted.job, notes=drafted.notes)
-
     @router.post("/jobs", status_code=202)
     def submit(spec: JobSpec, idempotency_key: Annotated[str, Header(max_length=255)] = "") -> Job:
         """Queue a job file. Its paths are relative to the data root."""
         return queue.submit(spec.check(), root, idempotency_key or None)
 
     @router.get("/jobs")
-    def list_jobs(limit: Annotated[int, Query(ge=1, le=100_000)] = 1000) -> Jobs:
+    def list_jobs(
+        limit: Annotated[int, Query(ge=1, le=100_000)] = 1000,
+        offset: Annotated[int, Query(ge=0, lt=2**31)] = 0,
+        state: JobState | None = None,
+    ) -> Jobs:
         """The newest first."""
-        return Jobs(jobs=queue.newest(limit))
+        return Jobs(jobs=queue.newest(limit, offset, state), total=queue.count(state))
 
     @router.get("/jobs/{id}")
     def show_job(id: str) -> Job:
@@ -66,6 +48,11 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
     @router.get("/jobs/{id}/logs", response_class=PlainTextResponse)
     def show_logs(id: str) -> str:
         return queue.logs(id)
+
+    @router.get("/jobs/{id}/job-file")
+    def show_job_file(id: str) -> dict[str, Any]:
+        """What a training job was given."""
+        return queue.job_file(id)
 
     @router.post("/jobs/{id}/cancel")
     def cancel(id: str) -> Job:

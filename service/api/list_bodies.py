@@ -86,6 +86,8 @@ class Selection(Body):
     """Whether each item is to say why it is listed."""
     user: Id = None
     """Who the list is for. A traffic split goes by this, and so do online results."""
+    preview: StrictBool | None = None
+    """Whether no user will see the list. It then has no id, and no online result counts it."""
 
     def item_query(self) -> query.ItemQuery:
         return query.ItemQuery(
@@ -170,7 +172,7 @@ class Recommended(Report):
     unknown: list[str]
     """Up to 1,000 ids of the request that the model does not know."""
     list: str
-    """Send it with the events that this list leads to."""
+    """Send it with the events that this list leads to. A preview's is empty."""
     rerank_version: int | None = None
 
 

@@ -33,7 +33,7 @@ def routes(
     async def answer(
         work: Callable[[], Recommendation],
         seconds: float,
-        user: object,
+        body: bodies.Selection,
         routed: Routed,
         ranker: Routed | None = None,
     ) -> Response:
@@ -45,15 +45,15 @@ def routes(
                 raise
             # Other users' versions may take the same request.
             raise InputError(f"{error.message} (Version {model.version})", error.field) from None
-        if listed.fallback:
+        if listed.fallback and not body.preview:
             metrics.count_fallback(model.name)
         audiences = {
-            each.model.name: Audience(each.model.version, each.split or NO_SPLIT, id_key(user))
+            each.model.name: Audience(each.model.version, each.split or NO_SPLIT, id_key(body.user))
             for each in (ranker, routed)
             if each
         }
         more = {"rerank_version": ranker.model.version} if ranker else {}
-        list_id = counter.count(audiences)
+        list_id = "" if body.preview else counter.count(audiences)
         return reply(version=model.version, **bodies.as_json(listed), list=list_id, **more)
 
     @route("recommend")
@@ -75,7 +75,7 @@ def routes(
         seconds = routed.model.predictor.cost.of_list(query, len(await request.body()))
         if reranker:
             seconds += reranker.cost.of_rows(reranked_count(body.k) + 2 * body.offset, 0)
-        return await answer(work, seconds, body.user, routed, ranker)
+        return await answer(work, seconds, body, routed, ranker)
 
     @route("similar")
     async def similar(
@@ -86,7 +86,7 @@ def routes(
         query = body.item_query()
         work = partial(routed.model.recommender.similar, body.item, query)
         seconds = routed.model.predictor.cost.of_list(query, len(await request.body()))
-        return await answer(work, seconds, body.user, routed)
+        return await answer(work, seconds, body, routed)
 
     @route("together")
     async def together(
@@ -99,9 +99,7 @@ def routes(
         query = body.item_query()
         seconds = cost.of_list(query, len(await request.body()))
         seconds += cost.of_basket(len(body.items), recommender.memory.has_baskets)
-        return await answer(
-            partial(recommender.together, body.items, query), seconds, body.user, routed
-        )
+        return await answer(partial(recommender.together, body.items, query), seconds, body, routed)
 
     @route("popular")
     async def popular(
@@ -115,7 +113,7 @@ def routes(
         seconds = cost.of_list(query, len(await request.body()))
         if body.window:
             seconds += cost.of_window()
-        return await answer(work, seconds, body.user, routed)
+        return await answer(work, seconds, body, routed)
 
     return router
 

@@ -6,12 +6,19 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from embeddings.keys import id_key
+from recommender.errors import InputError
+from recommender.inference.items import ItemDetails, ItemFinder
 from service.api import live_bodies as bodies
 from service.api import metrics
 from service.api.problems import documented
 from service.api.routes import JsonRoute, reply
 from service.live.gateway import LiveGateway
 from service.online.counter import ListCounter
+
+MAX_ITEM_IDS = 200
+SearchText = Annotated[str, Query(max_length=200)]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Version = Annotated[int | None, Query(ge=1, lt=2**31, description="The live one unless given.")]
 
 
 def routes(live: LiveGateway, counter: ListCounter, writable: bool) -> APIRouter:
@@ -22,23 +29,39 @@ def routes(live: LiveGateway, counter: ListCounter, writable: bool) -> APIRouter
     @router.get("/items", response_model=bodies.FoundItems)
     async def search_items(
         name: str,
-        q: Annotated[str, Query(max_length=200)] = "",
-        limit: Annotated[int, Query(ge=1, le=1000)] = 20,
+        q: SearchText = "",
+        limit: Limit = 20,
+        id: Annotated[list[str] | None, Query(max_length=MAX_ITEM_IDS)] = None,
+        version: Version = None,
     ) -> Response:
-        """The items whose id and text fields hold every word of `q`, hidden ones included."""
-        version, items = await live.items(name, lambda finder: finder.search(q, limit))
+        """The items whose id and text fields hold every word of `q`, or those of each `id`."""
+        if id and q:
+            raise InputError("give `q` or `id`, not both.", "id")
+
+        def find(finder: ItemFinder) -> list[ItemDetails]:
+            return finder.get_known(id) if id else finder.search(q, limit)
+
+        version, items = await live.items(name, version, find)
         return reply(version=version, items=items)
 
     @router.get("/items/{id:path}", response_model=bodies.ShownItem)
-    async def show_item(name: str, id: str) -> Response:
+    async def show_item(name: str, id: str, version: Version = None) -> Response:
         """An item as it is served now."""
-        version, item = await live.items(name, lambda finder: finder.get(id))
+        version, item = await live.items(name, version, lambda finder: finder.get(id))
         return reply(version=version, **vars(item))
 
+    @router.get("/users", response_model=bodies.FoundUsers)
+    async def search_users(
+        name: str, q: SearchText = "", limit: Limit = 20, version: Version = None
+    ) -> Response:
+        """The users whose id holds `q`."""
+        version, users = await live.search_users(name, version, q, limit)
+        return reply(version=version, users=users)
+
     @router.get("/users/{id:path}", response_model=bodies.ShownUser)
-    async def show_user(name: str, id: str) -> Response:
+    async def show_user(name: str, id: str, version: Version = None) -> Response:
         """A user's history and fields."""
-        version, user = await live.profile(name, id)
+        version, user = await live.profile(name, version, id)
         return reply(version=version, **vars(user))
 
     if not writable:

@@ -126,6 +126,20 @@ class FoundItems(Reply):
     items: list[ItemDetails]
 
 
+class FoundUser(Reply):
+    """A user, with the fields that have a value."""
+
+    id: str
+    fields: dict[str, str]
+
+
+class FoundUsers(Reply):
+    """The user with that id, and then the others that match."""
+
+    version: int
+    users: list[FoundUser]
+
+
 class HistoryEntry(Reply):
     """One event. A version without `time` has kept no times, and one without `event` no types."""
 

@@ -1,11 +1,11 @@
 """The routes that show and change models."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Path
 
 from recommender.errors import ConflictError
-from recommender.store.manifest import DamagedError
+from recommender.store.manifest import DamagedError, Manifest
 from recommender.store.result import Result
 from service.api import bodies
 from service.api.problems import documented
@@ -40,31 +40,37 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
     def show_version(name: str, n: Number) -> Result:
         return registry.version(name, n)
 
+    @router.get("/models/{name}/versions/{n}/job-file")
+    def show_version_job_file(name: str, n: Number) -> dict[str, Any]:
+        """The job file that trained it."""
+        return Manifest.read(registry.folder(name, n)).job
+
     if not writable:
         return router
 
-    def switch(name: str, version: int, is_rollback: bool) -> ModelInfo:
+    def switch(name: str, version: int, is_rollback: bool, revision: str | None) -> ModelInfo:
         """The version is loaded first, so that one that cannot be served never goes live."""
         try:
             host.load(name, version).result()
             if is_rollback:
-                registry.rollback(name)
+                registry.rollback(name, revision)
             else:
-                registry.promote(name, version)
+                registry.promote(name, version, revision=revision)
         except DamagedError as error:
             raise ConflictError(str(error)) from None
         host.refresh()
         return registry.model(name)
 
     @router.put("/models/{name}/live")
-    def promote(name: str, body: bodies.Live) -> ModelInfo:
+    def promote(name: str, body: bodies.Live, revision: bodies.Revision = None) -> ModelInfo:
         """Make a version live, and end any split. It is checked, loaded and warmed first."""
-        return switch(name, body.version, is_rollback=False)
+        return switch(name, body.version, is_rollback=False, revision=revision)
 
     @router.post("/models/{name}/rollback")
-    def rollback(name: str) -> ModelInfo:
+    def rollback(name: str, revision: bodies.Revision = None) -> ModelInfo:
         """Go back to the version that was live before, and end any split."""
-        return switch(name, registry.previous(name)[-1], is_rollback=True)
+        registry.check_revision(name, revision)
+        return switch(name, registry.previous(name)[-1], is_rollback=True, revision=revision)
 
     @router.delete("/models/{name}/versions/{n}", status_code=204)
     def delete_version(name: str, n: Number) -> None:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field, StrictFloat
 from recommender.data.frame import fold
 from recommender.errors import ConflictError, quoted
 from recommender.store.manifest import DamagedError
-from service.api.bodies import Body
+from service.api.bodies import Body, Revision
 from service.api.problems import documented
 from service.api.routes import JsonRoute
 from service.online.counter import ListCounter
@@ -85,7 +85,7 @@ def routes(host: ModelHost, store: ListStore, counter: ListCounter, writable: bo
         return router
 
     @router.put("/traffic")
-    def split_traffic(name: str, body: NewTraffic) -> Traffic:
+    def split_traffic(name: str, body: NewTraffic, revision: Revision = None) -> Traffic:
         """Each user then keeps to one of these versions. They are loaded and warmed first."""
         shares = {int(version): share for version, share in body.shares.items()}
         try:
@@ -93,16 +93,16 @@ def routes(host: ModelHost, store: ListStore, counter: ListCounter, writable: bo
             loaded = [host.load(name, version).result() for version in shares]
             if loaded[0].schema.has_catalogue:
                 store.create_tables()
-            registry.split_traffic(name, shares)
+            registry.split_traffic(name, shares, revision)
         except DamagedError as error:
             raise ConflictError(str(error)) from None
         host.refresh()
         return show_traffic(name).model_copy(update={"notes": _missing_columns(loaded)})
 
     @router.delete("/traffic", status_code=204)
-    def end_split(name: str) -> None:
+    def end_split(name: str, revision: Revision = None) -> None:
         """All users go back to the live version."""
-        registry.end_split(name)
+        registry.end_split(name, revision)
         host.refresh()
 
     return router

@@ -4,6 +4,7 @@ import shutil
 import time
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -48,6 +49,13 @@ class Job(BaseModel):
     evaluation: LaterEvaluation | None = None
     note: str | None = None
     """Says so when a resumed job has had to start afresh."""
+    ended: str | None = None
+    promote: Promote | None = None
+    """Whether the version that it makes goes live."""
+
+
+def _iso(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 
 
 def _has_expired(stopped: JobRow) -> bool:
@@ -133,8 +141,18 @@ class JobQueue:
     def get(self, id: str) -> Job:
         return self._job(self.store.get(id))
 
-    def newest(self, limit: int = 100) -> list[Job]:
-        return [self._job(entry) for entry in self.store.newest(limit)]
+    def newest(self, limit: int = 100, offset: int = 0, state: JobState | None = None) -> list[Job]:
+        return [self._job(entry) for entry in self.store.newest(limit, offset, state)]
+
+    def count(self, state: JobState | None) -> int:
+        counts = self.store.counts()
+        return counts.get(state, 0) if state else sum(counts.values())
+
+    def job_file(self, id: str) -> dict[str, Any]:
+        request = self.store.get(id).request
+        if request.kind != "train":
+            raise ConflictError(f"Job {id} has no job file: its kind is {request.kind}.")
+        return request.spec
 
     def logs(self, id: str) -> str:
         path = self._folder(self.store.get(id)).log_file
@@ -312,7 +330,9 @@ class JobQueue:
             id=entry.id,
             name=entry.request.name,
             kind=entry.request.kind,
-            created=datetime.fromtimestamp(entry.created, UTC).isoformat(timespec="seconds"),
+            created=_iso(entry.created),
+            ended=None if entry.state in ("queued", "running") else _iso(entry.changed),
+            promote=entry.request.promote,
             progress=progress,
             note=entry.request.note,
             **dict(outcome),

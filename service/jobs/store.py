@@ -98,8 +98,11 @@ class JobStore:
         jobs = self._select("WHERE idempotency_key = ?", key)
         return jobs[0] if jobs else None
 
-    def newest(self, limit: int) -> list[JobRow]:
-        return self._select("ORDER BY number DESC LIMIT ?", limit)
+    def newest(self, limit: int, offset: int = 0, state: JobState | None = None) -> list[JobRow]:
+        page = "ORDER BY number DESC LIMIT ? OFFSET ?"
+        if state is None:
+            return self._select(page, limit, offset)
+        return self._select(f"WHERE state = ? {page}", state, limit, offset)
 
     def in_state(self, state: JobState) -> list[JobRow]:
         return self._select("WHERE state = ? ORDER BY changed, number", state)

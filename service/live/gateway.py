@@ -74,14 +74,25 @@ class LiveGateway:
         await self._run(partial(self._log.forget, name, intake.required_id(user, "id")))
         await self._caught_up(_APPLY_SECONDS)
 
-    async def profile(self, name: str, user: str) -> tuple[int, users.UserProfile]:
-        """With the live version's number, as is the next one."""
-        model = _with_catalogue(await self._host.get(name))
+    async def profile(
+        self, name: str, version: int | None, user: str
+    ) -> tuple[int, users.UserProfile]:
+        """With the number of the version, which is the live one unless given. So the next two."""
+        model = _with_catalogue(await self._host.get(name, version))
         work = partial(users.profile, self._log, model, intake.required_id(user, "id"))
         return model.version, await self._run(work)
 
-    async def items(self, name: str, ask: Callable[[ItemFinder], Reply]) -> tuple[int, Reply]:
-        model = _with_catalogue(await self._host.get(name))
+    async def search_users(
+        self, name: str, version: int | None, text: str, limit: int
+    ) -> tuple[int, list[users.FoundUser]]:
+        model = _with_catalogue(await self._host.get(name, version))
+        part = intake.required_id(text, "q") if text.strip() else ""
+        return model.version, await self._run(partial(users.search, self._log, model, part, limit))
+
+    async def items(
+        self, name: str, version: int | None, ask: Callable[[ItemFinder], Reply]
+    ) -> tuple[int, Reply]:
+        model = _with_catalogue(await self._host.get(name, version))
         return model.version, await asyncio.to_thread(ask, ItemFinder(model.served.data))
 
     async def _version_to_check_by(self, name: str) -> LoadedModel | None:

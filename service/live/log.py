@@ -163,6 +163,14 @@ class LiveLog:
         query = sa.select(events.c.user_id).filter_by(model=model).where(events.c.serial > after)
         return [row.user_id for row in self._rows(query.distinct())]
 
+    def users_containing(self, model: str, after: int, text: str, limit: int) -> list[str]:
+        """Some of those who have later events, and this text in their id, in any case."""
+        if not self.database.exists():
+            return []
+        query = sa.select(events.c.user_id).filter_by(model=model).where(events.c.serial > after)
+        query = query.where(events.c.user_id.icontains(text, autoescape=True))
+        return [row.user_id for row in self._rows(query.distinct().limit(limit))]
+
     def _rows(self, query: sa.Executable) -> Sequence[sa.Row]:
         with self.database.reading() as connection:
             return connection.execute(query).all()

@@ -1,10 +1,12 @@
 """What a model knows of its users: those of its version, and those of its live log."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import numpy as np
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from embeddings.keys import id_key, keys_of
@@ -27,6 +29,38 @@ class UserProfile:
     id: str
     history: list[dict[str, str | None]]
     fields: Fields
+
+
+@dataclass(frozen=True)
+class FoundUser:
+    """The fields of the route's reply."""
+
+    id: str
+    fields: Fields
+
+
+def search(log: LiveLog, model: LoadedModel, text: str, limit: int) -> list[FoundUser]:
+    """The user with that id, then the version's users whose id holds it, then newer ones."""
+    ids: list[str] = []
+    if text:
+        with suppress(NotFoundError):
+            ids.append(profile(log, model, text).id)
+    ids += _stored_users_containing(model, text, limit)
+    if len(ids) <= limit:
+        ids += log.users_containing(model.name, model.manifest.live.events_until, text, limit)
+    return [FoundUser(id, _fields(model, id)) for id in list(dict.fromkeys(ids))[:limit]]
+
+
+def _stored_users_containing(model: LoadedModel, text: str, limit: int) -> list[str]:
+    found: list[str] = []
+    for batch in pq.ParquetFile(model.folder / layout.USERS).iter_batches():
+        ids = batch.column(0)
+        matches = ids.filter(pc.match_substring(ids, text, ignore_case=True)).to_pylist()
+        is_forgotten = model.served.data.is_forgotten(keys_of(matches))
+        found += np.array(matches, object)[~is_forgotten].tolist()
+        if len(found) >= limit:
+            break
+    return found[:limit]
 
 
 def profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:

@@ -4,11 +4,12 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic import BaseModel
+from xxhash import xxh3_64_hexdigest
 
 from recommender.config.section import NAME_PATTERN
 from recommender.errors import ConflictError, InputError, NotFoundError, quoted, suggest
@@ -30,6 +31,10 @@ class ModelInfo(BaseModel):
     versions: list[Result]
     damaged: dict[str, str] = {}
     """What cannot be read, and why: by version number, or `live` for the pointer."""
+    previous: int | None = None
+    """The version that a rollback would go back to."""
+    revision: str | None = None
+    """Changes with `live`, `split` and `previous`. Send it with a change that rests on those."""
 
 
 class ModelSummary(BaseModel):
@@ -40,6 +45,8 @@ class ModelSummary(BaseModel):
     split: Split | None = None
     versions: list[int]
     damaged: dict[str, str] = {}
+    previous: int | None = None
+    revision: str | None = None
 
 
 class Registry:
@@ -95,8 +102,13 @@ class Registry:
             pointer = self.read_pointer(name)
             summary.live = pointer.live
             summary.split = pointer.split
+            earlier = self._earlier(name, pointer.history)
+            summary.previous = earlier[-1] if earlier else None
+            state = (pointer.history, pointer.split and pointer.split.id, summary.previous)
+            summary.revision = xxh3_64_hexdigest(repr(state).encode())
         except DamagedError as error:
             summary.damaged["live"] = str(error)
+            summary.revision = "damaged"
         return summary
 
     def _with_results(self, summary: ModelSummary) -> ModelInfo:
@@ -159,9 +171,24 @@ class Registry:
             sync(model)
         return result
 
-    def promote(self, name: str, version: int, unless_split: bool = False) -> bool:
-        """This and a rollback end any split. Returns whether the version is now live."""
+    def check_revision(self, name: str, revision: str | None) -> None:
+        """Raises if the model's traffic has changed since it had this revision."""
+        self.require(name)
+        if revision is not None and revision != self._summary(name).revision:
+            message = f"the traffic of {name} has changed meanwhile, so nothing was done."
+            raise ConflictError(message, "revision")
+
+    @contextmanager
+    def _changing(self, name: str, revision: str | None) -> Iterator[None]:
         with locked(self.require(name) / ".lock"):
+            self.check_revision(name, revision)
+            yield
+
+    def promote(
+        self, name: str, version: int, unless_split: bool = False, revision: str | None = None
+    ) -> bool:
+        """This and a rollback end any split. Returns whether the version is now live."""
+        with self._changing(name, revision):
             try:
                 pointer = self.read_pointer(name)
             except DamagedError:
@@ -174,17 +201,21 @@ class Registry:
 
     def previous(self, name: str) -> list[int]:
         """The history of the live pointer as it would be after a rollback."""
-        model = self.require(name)
-        history = self.read_pointer(name).history
-        earlier = [number for number in history[:-1] if (model / str(number)).is_dir()]
-        while earlier and earlier[-1] == history[-1]:
-            earlier.pop()
+        self.require(name)
+        earlier = self._earlier(name, self.read_pointer(name).history)
         if not earlier:
             raise ConflictError(f"{name} has no earlier live version to go back to.")
         return earlier
 
-    def rollback(self, name: str) -> None:
-        with locked(self.require(name) / ".lock"):
+    def _earlier(self, name: str, history: list[int]) -> list[int]:
+        stored = set(self.version_numbers(name))
+        earlier = [number for number in history[:-1] if number in stored]
+        while earlier and earlier[-1] == history[-1]:
+            earlier.pop()
+        return earlier
+
+    def rollback(self, name: str, revision: str | None = None) -> None:
+        with self._changing(name, revision):
             self._make_live(name, self.read_pointer(name).with_history(self.previous(name)))
 
     def check_split(self, name: str, shares: Mapping[int, float]) -> dict[int, float]:
@@ -200,13 +231,15 @@ class Registry:
                 raise InputError(message, f"shares.{version}")
         return checked_shares(shares)
 
-    def split_traffic(self, name: str, shares: Mapping[int, float]) -> None:
-        with locked(self.require(name) / ".lock"):
+    def split_traffic(
+        self, name: str, shares: Mapping[int, float], revision: str | None = None
+    ) -> None:
+        with self._changing(name, revision):
             checked = self.check_split(name, shares)
             self.read_pointer(name).with_split(checked).write(self.pointer(name))
 
-    def end_split(self, name: str) -> None:
-        with locked(self.require(name) / ".lock"):
+    def end_split(self, name: str, revision: str | None = None) -> None:
+        with self._changing(name, revision):
             pointer = self.read_pointer(name)
             if pointer.split:
                 pointer.without_split().write(self.pointer(name))

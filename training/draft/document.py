@@ -27,6 +27,17 @@ class _Entry:
     """Whether the value is one of a list under this key."""
 
 
+@dataclass(frozen=True)
+class Decision:
+    """A value that a draft gives to a key, or has left out. `section` is the key above it."""
+
+    section: str | None
+    key: str
+    value: Any
+    used: bool
+    why: str | None
+
+
 class Draft:
     """Each decision is added with its reason. One that was rejected is kept as a comment."""
 
@@ -59,9 +70,22 @@ class Draft:
         return job
 
     @property
+    def remarks(self) -> list[str]:
+        """What is said of no one key."""
+        return list(self._remarks)
+
+    @property
+    def decisions(self) -> list[Decision]:
+        """A list, such as the filters, has one for each of its members."""
+        return [
+            Decision(entry.section, entry.key, entry.value, entry.is_used, entry.comment)
+            for entry in self._in_order()
+        ]
+
+    @property
     def notes(self) -> list[str]:
         """The comments, each after the key that it is about."""
-        notes = list(self._remarks)
+        notes = self.remarks
         for entry in self._in_order():
             if entry.comment:
                 place = f"{entry.section}.{entry.key}" if entry.section else entry.key

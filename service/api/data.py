@@ -1,0 +1,144 @@
+"""The routes that lead from files to a job file."""
+
+import asyncio
+from typing import Annotated, Any, Self
+
+from fastapi import APIRouter, Query, Request
+from pydantic import BaseModel, Field, StrictStr, model_validator
+
+from recommender.config.job import Paths
+from recommender.config.loader import job_as_yaml, parse_job, parse_job_text
+from recommender.config.section import Text
+from service.api.bodies import Body
+from service.api.problems import TooLargeError, documented
+from service.api.routes import JsonRoute
+from service.api.uploads import store_upload
+from training.draft.document import Decision
+from training.draft.job import DraftRequest, draft_job
+from training.draft.preview import TablePreview, preview_tables
+from training.read.browse import FolderListing, list_folder
+from training.read.paths import DataRoot
+
+MAX_CONVERTED_BYTES = 1 << 20  # YAML is read and written in Python, beside the requests
+_BINARY_BODY = {
+    "requestBody": {
+        "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+    }
+}
+
+
+class Uploaded(BaseModel):
+    """A stored file: its path in the data root, and its size."""
+
+    path: str
+    bytes: int
+
+
+class SampleData(Body):
+    """Data to look at."""
+
+    path: Annotated[Paths, Field(max_length=1000)]
+    """The log, or a list of it and then side tables. Each is a path or a query, as in a job."""
+
+
+class Sampled(BaseModel):
+    """The log, and then each side table."""
+
+    tables: list[TablePreview]
+
+
+class DraftJob(SampleData):
+    """Data to draft a job for. Roles that are not given are guessed."""
+
+    user: Text | None = None
+    item: Text | None = None
+    label: Text | None = None
+
+
+class Drafted(BaseModel):
+    """A body for `POST /v1/jobs`, with the reasons for what it has and what it leaves out.
+
+    `text` is that job as commented YAML. `notes` are `remarks`, and then each decision's reason.
+    """
+
+    job: dict[str, Any]
+    notes: list[str]
+    text: str
+    remarks: list[str]
+    decisions: list[Decision]
+
+
+class ConvertJob(Body):
+    """A job file in one of its two forms."""
+
+    text: StrictStr | None = None
+    """YAML."""
+    job: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.text is None) == (self.job is None):
+            raise ValueError("Give `text` or `job`")
+        return self
+
+
+class ConvertedJob(BaseModel):
+    """A job file in both forms."""
+
+    text: str
+    job: dict[str, Any]
+
+
+def routes(root: DataRoot) -> APIRouter:
+    router = APIRouter(
+        prefix="/v1", route_class=JsonRoute, tags=["jobs"], responses=documented(409, 507)
+    )
+    reading = asyncio.Lock()  # one sample at a time is in memory
+
+    @router.get("/data")
+    def list_files(folder: Annotated[str, Query(max_length=4096)] = "") -> FolderListing:
+        """The files and folders in the data root, or in one of its folders."""
+        return list_folder(root, folder)
+
+    @router.put("/data/{path:path}", status_code=201, openapi_extra=_BINARY_BODY)
+    async def upload(path: str, request: Request) -> Uploaded:
+        """Stream a file into the data root. It appears whole, or not at all."""
+        return Uploaded(path=path, bytes=await store_upload(root, path, request.stream()))
+
+    @router.post("/samples")
+    async def sample(body: SampleData) -> Sampled:
+        """The columns and the first rows of each table."""
+        async with reading:
+            return Sampled(tables=await asyncio.to_thread(preview_tables, root, body.path))
+
+    @router.post("/drafts")
+    async def draft(body: DraftJob) -> Drafted:
+        """Draft a job from a sample of the data, as `shardrec init` does. Nothing is stored."""
+        request = DraftRequest(body.path, body.user, body.item, body.label, is_command=False)
+        async with reading:
+            drafted = await asyncio.to_thread(draft_job, root, request)
+        return Drafted(
+            job=drafted.job,
+            notes=drafted.notes,
+            text=drafted.text,
+            remarks=drafted.remarks,
+            decisions=drafted.decisions,
+        )
+
+    @router.post("/job-files")
+    async def convert_job(body: ConvertJob, request: Request) -> ConvertedJob:
+        """From YAML to a body for `POST /v1/jobs`, or back. Its keys are checked, not its data."""
+        if len(await request.body()) > MAX_CONVERTED_BYTES:
+            limit = f"{MAX_CONVERTED_BYTES >> 20} MiB"
+            raise TooLargeError(f"The body is larger than the limit of {limit}.")
+        return await asyncio.to_thread(_in_both_forms, body)
+
+    return router
+
+
+def _in_both_forms(given: ConvertJob) -> ConvertedJob:
+    text = given.text
+    if text is None:
+        parse_job(given.job)  # so that a mistake is named by its key, and not by a line
+        text = job_as_yaml(given.job)
+    return ConvertedJob(text=text, job=parse_job_text(text, "The job file").stored())
