@@ -1,12 +1,13 @@
 """What the commands act on: this machine's home, or a server. Both give the REST objects."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
+from typing import TypeVar
 
-import httpx
+from pydantic import BaseModel
 
+import shardrec_client
 from recommender.config.job import Export, JobSpec, Promote
 from recommender.errors import InputError, NotFoundError, ShardrecError
 from recommender.store.result import Result
@@ -15,6 +16,9 @@ from service.home import home_folder
 from service.jobs.queue import Job, JobQueue
 from service.registry.versions import ModelInfo, ModelSummary, Registry
 from training.read.paths import DataRoot
+
+Reply = TypeVar("Reply")
+Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 class UnreachableError(ShardrecError):
@@ -94,91 +98,93 @@ class LocalBackend:
 
 
 class RemoteBackend:
-    """Acts on a server, through its REST API. It has the methods of `LocalBackend`."""
+    """Acts on a server, through the client. It has the methods of `LocalBackend`."""
 
     def __init__(self, url: str) -> None:
-        self._url = url if "://" in url else f"http://{url}"
         self.flag = f" --server {url}"
         admin_key, _ = api_keys()
-        headers = {b"Authorization": f"Bearer {admin_key}".encode()} if admin_key else {}
         try:
-            self._http = httpx.Client(base_url=self._url, headers=headers, timeout=300)
-        except httpx.InvalidURL:
-            raise InputError("is not a URL.", "--server") from None
-
-    def _call(self, method: str, *path: object, body: object = None) -> Any:
-        try:
-            route = "/".join(quote(str(part), safe="") for part in path)
-            reply = self._http.request(method, f"/v1/{route}", json=body)
-        except httpx.HTTPError as error:
-            raise UnreachableError(f"Cannot reach {self._url}: {error}.") from None
-        kind = reply.headers.get("content-type", "")
-        if reply.is_success:
-            return reply.json() if kind == "application/json" else reply.text
-        if kind != "application/problem+json":
-            raise UnreachableError(
-                f"{self._url} answered {reply.status_code}, and not as shardrec does."
-            )
-        raise _as_error(reply.status_code, reply.json()["detail"])
+            self._client = shardrec_client.Client(url, admin_key, timeout=300)
+        except ValueError as error:
+            raise InputError(str(error)) from None
 
     def submit(self, spec: JobSpec, folder: Path) -> Job:
-        return Job(**self._call("POST", "jobs", body=spec.stored()))
+        return _read(Job, lambda: self._client.submit(spec.stored()))
 
     def export(self, name: str, settings: Export, version: int | None, promote: Promote) -> Job:
-        body = settings.model_dump(exclude_unset=True) | {"version": version, "promote": promote}
-        return Job(**self._call("POST", "models", name, "export", body=body))
+        given = settings.model_dump(exclude_unset=True)
+        export = self._client.export
+        return _read(Job, lambda: export(name, version=version, promote=promote, **given))
 
     def evaluate(self, name: str, path: str, versions: list[int] | None) -> Job:
-        body = {"path": path, "versions": versions}
-        return Job(**self._call("POST", "models", name, "evaluate", body=body))
+        return _read(Job, lambda: self._client.evaluate(name, path, versions=versions))
 
     def job(self, id: str) -> Job:
-        return Job(**self._call("GET", "jobs", id))
+        return _read(Job, lambda: self._client.job(id))
 
     def poll(self, id: str) -> Job:
         return self.job(id)
 
     def jobs(self) -> list[Job]:
-        return [Job(**job) for job in self._call("GET", "jobs")["jobs"]]
+        return [Job.model_validate(job) for job in _ask(self._client.jobs)["jobs"]]
 
     def logs(self, id: str) -> str:
-        return str(self._call("GET", "jobs", id, "logs"))
+        return _ask(lambda: self._client.logs(id))
 
     def cancel(self, id: str) -> Job:
-        return Job(**self._call("POST", "jobs", id, "cancel"))
+        return _read(Job, lambda: self._client.cancel(id))
 
     def resume(self, id: str, workers: int | None) -> Job:
-        return Job(**self._call("POST", "jobs", id, "resume", body={"workers": workers}))
+        return _read(Job, lambda: self._client.resume(id, workers=workers))
 
     def models(self) -> list[ModelInfo]:
-        return [ModelInfo(**model) for model in self._call("GET", "models")["models"]]
+        return [ModelInfo.model_validate(model) for model in _ask(self._client.models)["models"]]
 
     def summaries(self) -> list[ModelSummary]:
         try:
-            models = self._call("GET", "model-summaries")["models"]
+            models = _ask(self._client.model_summaries)["models"]
         except NotFoundError:  # a server of the first release
-            models = self._call("GET", "models")["models"]
-            for model in models:
-                model["versions"] = [result["version"] for result in model["versions"]]
-        return [ModelSummary(**model) for model in models]
+            return [_summary_of(info) for info in self.models()]
+        return [ModelSummary.model_validate(model) for model in models]
 
     def model(self, name: str) -> ModelInfo:
-        return ModelInfo(**self._call("GET", "models", name))
+        return _read(ModelInfo, lambda: self._client.model(name))
 
     def version(self, name: str, version: int) -> Result:
-        return Result(**self._call("GET", "models", name, "versions", version))
+        return _read(Result, lambda: self._client.version(name, version))
 
     def promote(self, name: str, version: int) -> ModelInfo:
-        return ModelInfo(**self._call("PUT", "models", name, "live", body={"version": version}))
+        return _read(ModelInfo, lambda: self._client.promote(name, version))
 
     def rollback(self, name: str) -> ModelInfo:
-        return ModelInfo(**self._call("POST", "models", name, "rollback"))
+        return _read(ModelInfo, lambda: self._client.rollback(name))
 
     def delete(self, name: str, version: int) -> ModelInfo:
-        self._call("DELETE", "models", name, "versions", version)
+        _ask(lambda: self._client.delete_version(name, version))
         if any(summary.name == name for summary in self.summaries()):
             return self.model(name)
         return ModelInfo(name=name, live=None, versions=[])
+
+
+def _summary_of(info: ModelInfo) -> ModelSummary:
+    numbers = [result.version for result in info.versions]
+    return ModelSummary.model_validate(dict(info) | {"versions": numbers})
+
+
+def _ask(call: Callable[[], Reply]) -> Reply:
+    """With the client's errors as those of a command."""
+    try:
+        return call()
+    except shardrec_client.ProblemError as error:
+        raise _as_error(error.status, error.detail) from None
+    except shardrec_client.UnreachableError as error:
+        raise UnreachableError(str(error)) from None
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def _read(kind: type[Parsed], call: Callable[[], object]) -> Parsed:
+    return kind.model_validate(_ask(call))
 
 
 def _as_error(status: int, detail: str) -> ShardrecError:

@@ -1,0 +1,107 @@
+"""A call as data, and `route`, which makes one description serve both clients."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import date
+from decimal import Decimal
+from functools import wraps
+from typing import IO, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+from urllib.parse import quote
+from uuid import UUID
+
+Arguments = ParamSpec("Arguments")
+Reply = TypeVar("Reply")
+
+
+@dataclass(frozen=True)
+class Call(Generic[Reply]):
+    """A request that has not been sent yet."""
+
+    method: str
+    path: str
+    body: object = None
+    query: Mapping[str, Any] = field(default_factory=dict)
+    """A value of None is left out."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    open_file: Callable[[], IO[bytes]] | None = None
+    """In place of `body`. Each attempt opens it anew."""
+    is_repeatable: bool = False
+    """Whether carrying it out twice does no more than once. Every GET is."""
+    is_slow: bool = False
+    """Whether the server reads data or loads a model before it answers."""
+
+
+class Sender(Protocol):
+    """The sync client."""
+
+    def _send(self, call: Call[Any]) -> Any: ...
+
+
+class AsyncSender(Protocol):
+    """The async client."""
+
+    async def _send_async(self, call: Call[Any]) -> Any: ...
+
+
+class route(Generic[Arguments, Reply]):
+    """Decorates a method that returns a `Call`. On a client, that method then sends the call."""
+
+    def __init__(self, describe: Callable[Concatenate[Any, Arguments], Call[Reply]]) -> None:
+        self.describe = describe
+
+    @overload
+    def __get__(self, client: None, owner: type) -> Callable[..., Call[Reply]]: ...
+    @overload
+    def __get__(self, client: Sender, owner: type) -> Callable[Arguments, Reply]: ...
+    @overload
+    def __get__(
+        self, client: AsyncSender, owner: type
+    ) -> Callable[Arguments, Coroutine[Any, Any, Reply]]: ...
+    def __get__(self, client: Any, owner: type) -> Any:
+        if client is None:
+            return self.describe
+        describe = self.describe.__get__(client)
+
+        @wraps(describe)
+        def send(*arguments: Any, **options: Any) -> Any:
+            return client._send(describe(*arguments, **options))
+
+        @wraps(describe)
+        async def send_async(*arguments: Any, **options: Any) -> Any:
+            return await client._send_async(describe(*arguments, **options))
+
+        return send_async if hasattr(client, "_send_async") else send
+
+
+def path_of(*parts: object) -> str:
+    """Under /v1. Each part stays one part, whatever it holds: httpx would resolve a bare `..`."""
+    escaped = [quote(str(part), safe="").replace(".", "%2E") for part in parts]
+    if not all(escaped):
+        raise ValueError("A name or an id is empty.")
+    return "/v1/" + "/".join(escaped)
+
+
+def without_none(**values: object) -> dict[str, object]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def as_json(body: object) -> bytes:
+    return json.dumps(body, default=_as_plain, allow_nan=False, separators=(",", ":")).encode()
+
+
+def _as_plain(value: object) -> object:
+    """For what an application's database or data frame hands it."""
+    if isinstance(value, date):
+        return value.isoformat()
+    if isinstance(value, UUID | Decimal):
+        return str(value)
+    if hasattr(value, "tolist"):  # NumPy's and pandas' arrays and numbers
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Iterable) and not isinstance(value, bytes):
+        return list(value)
+    raise TypeError(f"A value of type {type(value).__name__} cannot be sent as JSON.")

@@ -1,0 +1,338 @@
+"""The types of what comes back. They are plain dicts, named as in the server's OpenAPI document.
+
+That document describes each key, and the parts of a report that are typed here as `Report`.
+"""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+Report = dict[str, Any]
+Fields = dict[str, str | None]
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+class Because(TypedDict):
+    """Why an item is listed."""
+
+    source: str
+    item: str | None
+    fields: NotRequired[Fields]
+
+
+class Item(TypedDict):
+    """A listed item."""
+
+    id: str
+    score: float
+    fields: NotRequired[Fields]
+    because: NotRequired[Because]
+
+
+class Recommended(TypedDict):
+    """Items, best first. With `fallback`, popular items stand in for an unknown user or item."""
+
+    version: int
+    items: list[Item]
+    fallback: bool
+    unknown: list[str]
+    rerank_version: NotRequired[int]
+    list: str
+
+
+class Predicted(TypedDict):
+    """For each row, its score and the features whose values the model does not know."""
+
+    version: int
+    scores: list[float]
+    unknown: list[list[str]]
+    pruned: list[list[str]]
+    outputs: NotRequired[dict[str, list[float]]]
+
+
+class Explained(TypedDict):
+    """For each row, its score and each feature's contribution."""
+
+    version: int
+    scores: list[float]
+    baseline: float
+    contributions: list[dict[str, float]]
+
+
+class LookedUp(TypedDict):
+    """For each bag, its pooled vector and which of its ids have a row."""
+
+    version: int
+    vectors: list[list[float]]
+    found: list[list[bool]]
+
+
+class EventsAccepted(TypedDict):
+    """How many events were new, and what in them the model does not know."""
+
+    accepted: int
+    duplicates: int
+    unknown_items: list[str]
+    unknown_types: list[str]
+    unknown_lists: list[str]
+
+
+class ChangesAccepted(TypedDict):
+    """How many changes were stored, and the names in them that are no column yet."""
+
+    accepted: int
+    new_fields: list[str]
+
+
+class ItemDetails(TypedDict):
+    """An item as it is served now."""
+
+    id: str
+    hidden: bool
+    fields: Fields
+
+
+class ShownItem(ItemDetails):
+    """The same, with the version that serves it."""
+
+    version: int
+
+
+class FoundItems(TypedDict):
+    """The items that match."""
+
+    version: int
+    items: list[ItemDetails]
+
+
+class FoundUser(TypedDict):
+    """A user, with the fields that have a value."""
+
+    id: str
+    fields: dict[str, str]
+
+
+class FoundUsers(TypedDict):
+    """The users that match."""
+
+    version: int
+    users: list[FoundUser]
+
+
+class HistoryEntry(TypedDict):
+    """One event of a user."""
+
+    item: str
+    time: str | None
+    type: str | None
+
+
+class ShownUser(FoundUser):
+    """A user, with the latest events, oldest first."""
+
+    version: int
+    history: list[HistoryEntry]
+
+
+class FolderEntry(TypedDict):
+    """A file, or a folder, which has no `bytes`."""
+
+    path: str
+    bytes: int | None
+    modified: str
+
+
+class FolderListing(TypedDict):
+    """A folder's first entries by name, and whether it has more."""
+
+    entries: list[FolderEntry]
+    more: bool
+
+
+class Uploaded(TypedDict):
+    """A stored file."""
+
+    path: str
+    bytes: int
+
+
+class TablePreview(TypedDict):
+    """A table's columns and first rows."""
+
+    name: str
+    files: int
+    columns: list[str]
+    rows: list[list[str | None]]
+
+
+class Sampled(TypedDict):
+    """The log, and then each side table."""
+
+    tables: list[TablePreview]
+
+
+class ConvertedJob(TypedDict):
+    """A job file, as YAML and as what `submit` takes."""
+
+    text: str
+    job: dict[str, Any]
+
+
+class Drafted(ConvertedJob):
+    """A drafted job file, with the reasons for what it has and what it leaves out."""
+
+    notes: list[str]
+    remarks: list[str]
+    decisions: list[Report]
+
+
+class Result(TypedDict):
+    """A version: its data, its metrics, and how it was trained and compressed."""
+
+    name: str
+    version: int
+    parent: int | None
+    job: str
+    created: str
+    promoted: bool
+    task: str
+    features: dict[str, str]
+    user: str | None
+    item: str | None
+    rows: dict[str, int]
+    checks: Report | None
+    metrics: dict[str, dict[str, dict[str, float | None]]]
+    standard_errors: dict[str, dict[str, float]]
+    segments: dict[str, dict[str, Report]]
+    calibration: Report | None
+    reliability: dict[str, list[Report]]
+    importance: list[Report]
+    labels: dict[str, Report]
+    sources: list[Report]
+    split: Report
+    training: Report
+    tables: list[Report]
+    compression: Report
+    search: Report | None
+    notes: list[str]
+
+
+class CurvePoint(TypedDict):
+    """One point of the training curve."""
+
+    epoch: float
+    loss: float
+    metric: float | None
+
+
+class Progress(TypedDict):
+    """How far a job has come."""
+
+    stage: str
+    epoch: int
+    step: int
+    steps: int
+    cache_hit_rate: float | None
+    curve: list[CurvePoint]
+
+
+class Job(TypedDict):
+    """A job that trains, exports or evaluates."""
+
+    id: str
+    name: str
+    kind: str
+    state: JobState
+    created: str
+    ended: str | None
+    promote: str | None
+    progress: Progress
+    error: str | None
+    bad_input: bool
+    result: Result | None
+    evaluation: Report | None
+    note: str | None
+
+
+class Jobs(TypedDict):
+    """A page of jobs, the newest first, and how many there are on all pages."""
+
+    jobs: list[Job]
+    total: int
+
+
+class Split(TypedDict):
+    """A split of a model's users. The keys of `shares` are versions, as text."""
+
+    id: int
+    shares: dict[str, float]
+    since: str
+    until: str | None
+
+
+class _ModelState(TypedDict):
+    name: str
+    live: int | None
+    split: Split | None
+    previous: int | None
+    revision: str | None
+    damaged: dict[str, str]
+
+
+class ModelInfo(_ModelState):
+    """A model, with the result of each version."""
+
+    versions: list[Result]
+
+
+class ModelSummary(_ModelState):
+    """A model, with the numbers of its versions."""
+
+    versions: list[int]
+
+
+class Models(TypedDict):
+    """Every model."""
+
+    models: list[ModelInfo]
+
+
+class ModelSummaries(TypedDict):
+    """Every model, in short."""
+
+    models: list[ModelSummary]
+
+
+class Traffic(TypedDict):
+    """Which versions answer. With no split, the live one has a share of 1."""
+
+    live: int | None
+    shares: dict[str, float]
+    split: Split | None
+    earlier_splits: list[Split]
+    notes: list[str]
+
+
+class OnlineResults(TypedDict):
+    """What each version has served, and what came of it."""
+
+    name: str
+    split: Split | None
+    versions: list[Report]
+    comparisons: list[Report]
+    summary: list[str]
+
+
+class Schedule(TypedDict):
+    """A job and its times."""
+
+    cron: str
+    timezone: str
+    job: dict[str, Any]
+    next: str
+    last_job: str | None
+    error: str | None
+
+
+class Health(TypedDict):
+    """The reply to a probe."""
+
+    status: str

@@ -1,0 +1,403 @@
+"""A method for each route of the REST API. Their names and arguments are public."""
+
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Unpack
+
+from shardrec_client import inputs, replies
+from shardrec_client.calls import Call, path_of, route, without_none
+from shardrec_client.inputs import Id, Row
+from shardrec_client.uploads import Uploadable, prepare_upload
+
+
+def _inference(model: str, verb: str, version: int | None, body: Mapping[str, Any]) -> Call[Any]:
+    path = path_of("models", model, verb)
+    return Call("POST", path, without_none(**body), {"version": version}, is_repeatable=True)
+
+
+class InferenceRoutes:
+    """Lists and scores. Without `version`, the live one answers, or the user's in a split."""
+
+    @route
+    def recommend(
+        self, model: str, *, version: int | None = None, **request: Unpack[inputs.Recommend]
+    ) -> Call[replies.Recommended]:
+        """The best items for a `user`, or for a visitor with only a `history`."""
+        return _inference(model, "recommend", version, request)
+
+    @route
+    def similar(
+        self, model: str, item: Id, *, version: int | None = None, **rest: Unpack[inputs.Selection]
+    ) -> Call[replies.Recommended]:
+        """The items most like one."""
+        return _inference(model, "similar", version, {"item": item, **rest})
+
+    @route
+    def together(
+        self,
+        model: str,
+        items: Sequence[Id],
+        *,
+        version: int | None = None,
+        **rest: Unpack[inputs.Selection],
+    ) -> Call[replies.Recommended]:
+        """What goes in a basket with these items."""
+        return _inference(model, "together", version, {"items": items, **rest})
+
+    @route
+    def popular(
+        self,
+        model: str,
+        *,
+        window: str | None = None,
+        version: int | None = None,
+        **rest: Unpack[inputs.Selection],
+    ) -> Call[replies.Recommended]:
+        """The items that people have had most, lately or in a `window` such as 7d."""
+        return _inference(model, "popular", version, {"window": window, **rest})
+
+    @route
+    def predict(
+        self,
+        model: str,
+        rows: Sequence[Row],
+        *,
+        context: Row | None = None,
+        version: int | None = None,
+    ) -> Call[replies.Predicted]:
+        """Scores rows. `context` has values for every row that has none of its own."""
+        return _inference(model, "predict", version, {"rows": rows, "context": context})
+
+    @route
+    def explain(
+        self,
+        model: str,
+        rows: Sequence[Row],
+        *,
+        context: Row | None = None,
+        version: int | None = None,
+    ) -> Call[replies.Explained]:
+        """Each feature's share of each row's score."""
+        return _inference(model, "explain", version, {"rows": rows, "context": context})
+
+    @route
+    def lookup(
+        self,
+        model: str,
+        feature: str,
+        bags: Sequence[Sequence[Id]],
+        *,
+        weights: Sequence[Sequence[float]] | None = None,
+        pooling: Literal["sum", "mean"] | None = None,
+        version: int | None = None,
+    ) -> Call[replies.LookedUp]:
+        """Pools a feature's embeddings, one vector a bag."""
+        body = {"feature": feature, "bags": bags, "weights": weights, "pooling": pooling}
+        return _inference(model, "lookup", version, body)
+
+
+class LiveDataRoutes:
+    """Events, items and users."""
+
+    @route
+    def add_events(
+        self, model: str, events: Iterable[inputs.Event]
+    ) -> Call[replies.EventsAccepted]:
+        """Records all of up to 10,000 events, or none. It is retried only if each has an `id`."""
+        listed = list(events)
+        have_ids = all(_is_given(event.get("id")) for event in listed)
+        path = path_of("models", model, "events")
+        return Call("POST", path, {"events": listed}, is_repeatable=have_ids)
+
+    @route
+    def change_items(
+        self, model: str, items: Iterable[inputs.ItemChange]
+    ) -> Call[replies.ChangesAccepted]:
+        """Adds items, changes their fields, or hides them."""
+        path = path_of("models", model, "items")
+        return Call("PATCH", path, {"items": list(items)}, is_repeatable=True)
+
+    @route
+    def change_users(
+        self, model: str, users: Iterable[inputs.UserChange]
+    ) -> Call[replies.ChangesAccepted]:
+        """Sets users' fields."""
+        path = path_of("models", model, "users")
+        return Call("PATCH", path, {"users": list(users)}, is_repeatable=True)
+
+    @route
+    def search_items(
+        self,
+        model: str,
+        q: str | None = None,
+        *,
+        limit: int | None = None,
+        ids: Iterable[Id] | None = None,
+        version: int | None = None,
+    ) -> Call[replies.FoundItems]:
+        """The items whose id and text fields hold every word of `q`, or those of `ids`."""
+        # No `id` at all would ask for every item, and no item has a blank one.
+        listed = None if ids is None else [*map(str, ids)] or [""]
+        query = {"q": q, "limit": limit, "id": listed, "version": version}
+        return Call("GET", path_of("models", model, "items"), query=query)
+
+    @route
+    def item(self, model: str, id: Id, *, version: int | None = None) -> Call[replies.ShownItem]:
+        """An item as it is served now."""
+        return Call("GET", path_of("models", model, "items", id), query={"version": version})
+
+    @route
+    def search_users(
+        self,
+        model: str,
+        q: str | None = None,
+        *,
+        limit: int | None = None,
+        version: int | None = None,
+    ) -> Call[replies.FoundUsers]:
+        """The users whose id holds `q`."""
+        query = {"q": q, "limit": limit, "version": version}
+        return Call("GET", path_of("models", model, "users"), query=query)
+
+    @route
+    def user(self, model: str, id: Id, *, version: int | None = None) -> Call[replies.ShownUser]:
+        """A user's history and fields."""
+        return Call("GET", path_of("models", model, "users", id), query={"version": version})
+
+    @route
+    def forget_user(self, model: str, id: Id) -> Call[None]:
+        """Erases a user's events and fields."""
+        return Call("DELETE", path_of("models", model, "users", id), is_repeatable=True)
+
+
+def _is_given(id: object) -> bool:
+    return id is not None and bool(str(id).strip())
+
+
+class DataRoutes:
+    """From files to a job file. Paths are relative to the server's data root."""
+
+    @route
+    def files(self, folder: str | None = None) -> Call[replies.FolderListing]:
+        """The files and folders in the data root, or in one of its folders."""
+        return Call("GET", path_of("data"), query={"folder": folder})
+
+    @route
+    def upload(self, source: Uploadable, path: str | None = None) -> Call[replies.Uploaded]:
+        """Stores a local file, bytes or a data frame, over any file of that `path`.
+
+        A file keeps its name unless given a path. A frame's path ends in .csv or .parquet.
+        """
+        path, open_file = prepare_upload(source, path)
+        address = path_of("data", path)
+        return Call("PUT", address, open_file=open_file, is_repeatable=True, is_slow=True)
+
+    @route
+    def sample(self, path: inputs.Paths) -> Call[replies.Sampled]:
+        """The columns and first rows of the log, and of any side tables after it."""
+        return Call("POST", path_of("samples"), {"path": path}, is_repeatable=True, is_slow=True)
+
+    @route
+    def draft(
+        self,
+        path: inputs.Paths,
+        *,
+        user: str | None = None,
+        item: str | None = None,
+        label: str | None = None,
+    ) -> Call[replies.Drafted]:
+        """Drafts a job for the log and any side tables. Roles that are not given are guessed."""
+        body = without_none(path=path, user=user, item=item, label=label)
+        return Call("POST", path_of("drafts"), body, is_repeatable=True, is_slow=True)
+
+    @route
+    def convert_job(self, job: str | inputs.JobFile) -> Call[replies.ConvertedJob]:
+        """A job file as YAML and as a dict, given either."""
+        body = {"text" if isinstance(job, str) else "job": job}
+        return Call("POST", path_of("job-files"), body, is_repeatable=True)
+
+
+class JobRoutes:
+    """Jobs that train, export and evaluate. `wait` takes what these return."""
+
+    @route
+    def submit(
+        self, job: inputs.JobFile, *, idempotency_key: str | None = None
+    ) -> Call[replies.Job]:
+        """Queues a job file. One key queues one job, and a key is made up unless given."""
+        headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
+        return Call("POST", path_of("jobs"), job, headers=headers, is_repeatable=True, is_slow=True)
+
+    @route
+    def export(
+        self,
+        model: str,
+        *,
+        version: int | None = None,
+        promote: inputs.Promote | None = None,
+        **settings: Unpack[inputs.ExportSettings],
+    ) -> Call[replies.Job]:
+        """Queues a job that compresses a version anew."""
+        body = {**settings, **without_none(version=version, promote=promote)}
+        return Call("POST", path_of("models", model, "export"), body)
+
+    @route
+    def evaluate(
+        self, model: str, path: str, *, versions: Sequence[int] | None = None
+    ) -> Call[replies.Job]:
+        """Queues a job that measures versions and the baselines on later rows."""
+        body = without_none(path=path, versions=versions)
+        return Call("POST", path_of("models", model, "evaluate"), body, is_slow=True)
+
+    @route
+    def jobs(
+        self,
+        *,
+        limit: int | None = None,
+        offset: int | None = None,
+        state: replies.JobState | None = None,
+    ) -> Call[replies.Jobs]:
+        """The newest first."""
+        query = {"limit": limit, "offset": offset, "state": state}
+        return Call("GET", path_of("jobs"), query=query)
+
+    @route
+    def job(self, id: str) -> Call[replies.Job]:
+        """A job's state, and what it has made."""
+        return Call("GET", path_of("jobs", id))
+
+    @route
+    def logs(self, id: str) -> Call[str]:
+        """A job's log."""
+        return Call("GET", path_of("jobs", id, "logs"))
+
+    @route
+    def job_file(self, id: str) -> Call[dict[str, Any]]:
+        """What a training job was given."""
+        return Call("GET", path_of("jobs", id, "job-file"))
+
+    @route
+    def cancel(self, id: str) -> Call[replies.Job]:
+        """A running job saves a checkpoint first, and is `cancelled` soon after."""
+        return Call("POST", path_of("jobs", id, "cancel"), is_repeatable=True)
+
+    @route
+    def resume(self, id: str, *, workers: int | None = None) -> Call[replies.Job]:
+        """Continues a failed or cancelled job from its last checkpoint."""
+        return Call("POST", path_of("jobs", id, "resume"), without_none(workers=workers))
+
+    @route
+    def schedule(self, model: str) -> Call[replies.Schedule]:
+        """A model's job, and when it runs."""
+        return Call("GET", path_of("models", model, "schedule"))
+
+    @route
+    def set_schedule(
+        self, model: str, cron: str, job: inputs.JobFile, *, timezone: str | None = None
+    ) -> Call[replies.Schedule]:
+        """Runs the job at the times of a cron expression."""
+        body = without_none(cron=cron, job=job, timezone=timezone)
+        path = path_of("models", model, "schedule")
+        return Call("PUT", path, body, is_repeatable=True, is_slow=True)
+
+    @route
+    def remove_schedule(self, model: str) -> Call[None]:
+        """Jobs that it has queued go on."""
+        return Call("DELETE", path_of("models", model, "schedule"))
+
+
+class ModelRoutes:
+    """Versions and traffic. A change with a `revision` is refused unless the model still has it."""
+
+    @route
+    def models(self) -> Call[replies.Models]:
+        """Every model, with the whole result of each version."""
+        return Call("GET", path_of("models"))
+
+    @route
+    def model_summaries(self) -> Call[replies.ModelSummaries]:
+        """Every model, with only the numbers of its versions. Light enough to poll."""
+        return Call("GET", path_of("model-summaries"))
+
+    @route
+    def model(self, model: str) -> Call[replies.ModelInfo]:
+        """Which version is live, and the result of each."""
+        return Call("GET", path_of("models", model))
+
+    @route
+    def version(self, model: str, version: int) -> Call[replies.Result]:
+        """A version's data, metrics and size."""
+        return Call("GET", path_of("models", model, "versions", version))
+
+    @route
+    def version_job_file(self, model: str, version: int) -> Call[dict[str, Any]]:
+        """The job file that trained a version."""
+        return Call("GET", path_of("models", model, "versions", version, "job-file"))
+
+    @route
+    def delete_version(self, model: str, version: int) -> Call[None]:
+        """Any but the live one, and those of a traffic split."""
+        return Call("DELETE", path_of("models", model, "versions", version), is_slow=True)
+
+    @route
+    def promote(
+        self, model: str, version: int, *, revision: str | None = None
+    ) -> Call[replies.ModelInfo]:
+        """Makes a version live, and ends any split."""
+        path = path_of("models", model, "live")
+        return Call("PUT", path, {"version": version}, {"revision": revision}, is_slow=True)
+
+    @route
+    def rollback(self, model: str, *, revision: str | None = None) -> Call[replies.ModelInfo]:
+        """Goes back to the version that was live before, and ends any split."""
+        path = path_of("models", model, "rollback")
+        return Call("POST", path, query={"revision": revision}, is_slow=True)
+
+    @route
+    def traffic(self, model: str) -> Call[replies.Traffic]:
+        """Which versions answer, and earlier splits."""
+        return Call("GET", path_of("models", model, "traffic"))
+
+    @route
+    def split_traffic(
+        self, model: str, shares: Mapping[int, float], *, revision: str | None = None
+    ) -> Call[replies.Traffic]:
+        """Splits the users among versions. The shares add up to 1."""
+        path = path_of("models", model, "traffic")
+        return Call("PUT", path, {"shares": shares}, {"revision": revision}, is_slow=True)
+
+    @route
+    def end_split(self, model: str, *, revision: str | None = None) -> Call[None]:
+        """All users go back to the live version."""
+        path = path_of("models", model, "traffic")
+        return Call("DELETE", path, query={"revision": revision}, is_slow=True)
+
+    @route
+    def online_results(
+        self, model: str, *, split: int | None = None
+    ) -> Call[replies.OnlineResults]:
+        """By version, the share of lists that led to each type of event."""
+        return Call("GET", path_of("models", model, "online"), query={"split": split})
+
+
+class OperationsRoutes:
+    """Probes and metrics."""
+
+    @route
+    def health(self) -> Call[replies.Health]:
+        """Raises unless the process answers."""
+        return Call("GET", "/healthz")
+
+    @route
+    def ready(self) -> Call[replies.Health]:
+        """Raises unless the live models are loaded."""
+        return Call("GET", "/readyz")
+
+    @route
+    def metrics(self) -> Call[str]:
+        """In Prometheus' text format."""
+        return Call("GET", "/metrics")
+
+
+class Routes(InferenceRoutes, LiveDataRoutes, DataRoutes, JobRoutes, ModelRoutes, OperationsRoutes):
+    """All of them."""

@@ -1,0 +1,169 @@
+"""The client for code that blocks. `async_client` mirrors it."""
+
+import atexit
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self, Unpack
+
+import httpx
+
+from shardrec_client import exchange
+from shardrec_client.calls import Call
+from shardrec_client.errors import InvalidRequestError, ShardrecError
+from shardrec_client.event_queue import EventQueue, OnRefused, log_refused
+from shardrec_client.inputs import Event
+from shardrec_client.replies import Job
+from shardrec_client.routes import Routes
+from shardrec_client.waiting import POLL_SECONDS, JobWait
+
+
+class Client(Routes):
+    """Calls a shardrec server. Keep one for the life of a process: threads may share it.
+
+    `timeout` is in seconds. A call that reads data or loads a model gets at least 300.
+    `retries` are made only where they are safe. `http_options` go to `httpx.Client`.
+    """
+
+    def __init__(
+        self,
+        url: str = exchange.DEFAULT_URL,
+        key: str | None = None,
+        *,
+        timeout: float = 10.0,
+        retries: int = 2,
+        **http_options: Any,
+    ) -> None:
+        self._http = httpx.Client(**exchange.http_settings(url, key, http_options))
+        self._timeout = timeout
+        self._retries = retries
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def wait(
+        self,
+        job: Job | str,
+        *,
+        timeout: float | None = None,
+        on_progress: Callable[[Job], object] | None = None,
+    ) -> Job:
+        """The job, once it has succeeded. Raises `JobFailedError`, or at `timeout` TimeoutError."""
+        waiting = JobWait(job, timeout)
+        while True:
+            try:
+                now = self.job(waiting.id)
+            except ShardrecError as error:
+                if not waiting.outlasts(error):
+                    raise
+            else:
+                if on_progress:
+                    on_progress(now)
+                if waiting.has_succeeded(now):
+                    return now
+            time.sleep(POLL_SECONDS)
+
+    def event_batcher(
+        self,
+        model: str,
+        *,
+        batch_size: int = 1000,
+        seconds: float = 0.5,
+        on_refused: OnRefused = log_refused,
+    ) -> "EventBatcher":
+        """It sends events in the background: every `seconds`, or once a batch is full."""
+        return EventBatcher(self, model, EventQueue(batch_size, seconds, on_refused), seconds)
+
+    def _send(self, call: Call[Any]) -> Any:
+        outcome = self._attempt(call)
+        for attempt in range(self._retries):
+            pause = exchange.pause_before_retry(call, outcome, attempt)
+            if pause is None:
+                break
+            time.sleep(pause)
+            outcome = self._attempt(call)
+        return exchange.reply_of(outcome, self._http.base_url)
+
+    def _attempt(self, call: Call[Any]) -> exchange.Outcome:
+        build = partial(exchange.build_request, self._http, call, self._timeout)
+        try:
+            if call.open_file is None:
+                return self._http.send(build())
+            with call.open_file() as file:
+                blocks = iter(partial(file.read, exchange.BLOCK_BYTES), b"")
+                return self._http.send(build(file, blocks))
+        except httpx.RequestError as error:
+            return error
+
+
+class EventBatcher:
+    """Sends one model's events from a thread. While the server is away, they wait in memory."""
+
+    def __init__(self, client: Client, model: str, queue: EventQueue, seconds: float) -> None:
+        self._client = client
+        self._model = model
+        self._queue = queue
+        self._seconds = seconds
+        self._sending = threading.Lock()
+        self._starting = threading.Lock()
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+        atexit.register(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def add(self, **event: Unpack[Event]) -> None:
+        """Returns at once. But with 100,000 waiting it flushes first, and so may raise."""
+        if self._queue.is_full:
+            self.flush()
+        self._queue.add(event)
+        with self._starting:  # not earlier, because a web server's fork would leave it behind
+            if not (self._thread and self._thread.is_alive()):
+                self._thread = threading.Thread(target=self._send_until_closed, daemon=True)
+                self._thread.start()
+        if self._queue.is_due:
+            self._wake.set()
+
+    def flush(self) -> None:
+        """Sends what has been added so far. If that raises, the events are still kept."""
+        with self._sending:
+            left = len(self._queue)
+            while left > 0:
+                batch = self._queue.next_batch()
+                try:
+                    self._client.add_events(self._model, batch)
+                except InvalidRequestError as error:
+                    left -= self._queue.leave_out(batch, error)
+                else:
+                    left -= self._queue.confirm(batch)
+
+    def close(self) -> None:
+        """Sends the rest, or raises `UnsentEventsError` with it."""
+        atexit.unregister(self.close)
+        self._queue.is_closed = True
+        self._wake.set()
+        try:
+            self.flush()
+        except ShardrecError as error:
+            raise self._queue.unsent(error) from error
+
+    def _send_until_closed(self) -> None:
+        while not self._queue.is_closed:
+            self._wake.wait(self._seconds)
+            self._wake.clear()
+            try:
+                if not self._queue.is_closed:
+                    self.flush()
+            except ShardrecError as error:
+                self._queue.note_failure(error)
