@@ -1,102 +1,85 @@
-import { html } from "./dom.js";
-import { drawJobs } from "./jobs.js";
-import { drawModels } from "./models.js";
+// The shell: navigation, the server's health, signing in, and which page an address shows.
 
-const element = (id) => document.getElementById(id);
-const state = { jobs: [], models: [], summaries: null, job: null, model: {}, tried: null, offline: false };
+import { access, get, setKey } from "./core/api.js";
+import { Summaries, useRemote } from "./core/remote.js";
+import { href, route } from "./core/router.js";
+import { html, render } from "./core/view.js";
+import { ExplorePage } from "./explore/page.js";
+import { JobPage } from "./jobs/job.js";
+import { JobsPage } from "./jobs/list.js";
+import { ModelsPage } from "./models/list.js";
+import { ModelPage } from "./models/model.js";
+import { Overlays } from "./parts/ask.js";
+import { Empty, Guarded, Prose } from "./parts/layout.js";
+import { SignIn } from "./sign_in.js";
+import { TrainPage } from "./train/page.js";
 
-async function call(method, route, body) {
-  const key = sessionStorage.getItem("key");
-  const reply = await fetch(`v1/${route}`, { method, body, headers: key ? { Authorization: `Bearer ${key}` } : {} });
-  const answer = await reply.json();
-  if (!reply.ok) throw Object.assign(new Error(answer.detail), { status: reply.status });
-  return answer;
+const SECTIONS = { models: "Models", explore: "Explore", jobs: "Jobs", train: "Train" };
+const POLL_SECONDS = 2;
+const PATIENCE_SECONDS = 6;
+
+function Page({ parts, query }) {
+  const [section = "models", name, ...rest] = parts;
+  const given = { name, rest, query };
+  if (section === "models") return html`<${name ? ModelPage : ModelsPage} ...${given} />`;
+  if (section === "jobs") return html`<${name ? JobPage : JobsPage} id=${name} query=${query} />`;
+  if (section === "explore") return html`<${ExplorePage} ...${given} />`;
+  if (section === "train") return html`<${TrainPage} query=${query} />`;
+  return html`<${Empty} title="There is no such page"><a href="#/">Go to the models</a><//>`;
 }
 
-function say(text) {
-  element("notice").textContent = text;
-  element("notice").hidden = !text;
+function Header({ section, status, canSignOut }) {
+  return html`
+    <header>
+      <a class="brand" href="#/">shardrec</a>
+      <nav aria-label="Sections">
+        ${section && Object.entries(SECTIONS).map(([name, text]) => html`
+          <a href=${href([name])} aria-current=${name === section ? "page" : null}>${text}</a>`)}
+      </nav>
+      <div class="row">
+        ${status}
+        <a href="docs">API</a>
+        ${canSignOut && html`<button class="small" onClick=${signOut}>Sign out</button>`}
+      </div>
+    </header>`;
 }
 
-async function act(method, route, body) {
-  try {
-    await call(method, route, body && JSON.stringify(body));
-    say("");
-  } catch (error) {
-    say(error.message);
-  }
-  await refresh();
+function signOut() {
+  sessionStorage.clear(); // with any job file that was being edited
+  setKey(null);
 }
 
-function render() {
-  const chooser = (key) => (value) => { state[key] = value; render(); };
-  drawJobs(state.jobs, state.job, { choose: chooser("job"), act });
-  offerTrial(drawModels(state.models, state.model, { choose: chooser("model"), act }));
+function SignedIn({ canSignOut }) {
+  const { parts, query } = route.use();
+  const { data, error, time } = useRemote(
+    "summaries",
+    () => get(["model-summaries"], {}, { seconds: PATIENCE_SECONDS }),
+    { every: POLL_SECONDS },
+  );
+  const status = (data || error) && html`
+    <span class="status ${error ? "bad" : "good"}">${error ? "No answer" : "Connected"}</span>`;
+  return html`
+    <${Header} section=${parts[0] ?? "models"} status=${status} canSignOut=${canSignOut} />
+    ${error && html`
+      <div class="outage" role="alert">
+        <${Prose} text=${error.message} />
+        ${time && ` What you see is from ${time.toLocaleTimeString()}.`} Trying again…
+      </div>`}
+    <main>
+      ${data && html`
+        <${Summaries.Provider} value=${data.models}>
+          <${Guarded} key=${parts.slice(0, 2).join("/")}>
+            <${Page} parts=${parts} query=${query} />
+          <//>
+        <//>`}
+    </main>
+    <${Overlays} />`;
 }
 
-// Versions never change, so the full listing is fetched only when the light one has.
-async function refreshModels() {
-  const summaries = JSON.stringify(await call("GET", "model-summaries"));
-  if (summaries === state.summaries) return;
-  state.models = (await call("GET", "models")).models;
-  state.summaries = summaries;
+function App() {
+  const { key, refusal } = access.use();
+  if (!refusal) return html`<${SignedIn} key=${key} canSignOut=${Boolean(key)} />`;
+  return html`<${Header} /><main><${SignIn} refusal=${refusal} sentKey=${key} /></main>`;
 }
 
-async function refresh() {
-  try {
-    [{ jobs: state.jobs }] = await Promise.all([call("GET", "jobs?limit=20"), refreshModels()]);
-    if (state.offline) say("");
-    state.offline = false;
-    element("sign-in").hidden = true;
-    document.querySelector("main").hidden = false;
-    render();
-  } catch (error) {
-    const refused = error.status === 401 || error.status === 403;
-    element("sign-in").hidden = !refused;
-    document.querySelector("main").hidden = refused;
-    state.offline = true;
-    say(refused ? (sessionStorage.getItem("key") ? "That is not the admin key." : "") : `The server does not answer: ${error.message}`);
-  }
-}
-
-function examples({ features, user, item, task }) {
-  const rows = { rows: [Object.fromEntries(Object.keys(features).map((name) => [name, ""]))] };
-  const scoring = { predict: rows, explain: rows };
-  const finding = user && item ? { recommend: { user: "", k: 5 }, similar: { item: "", k: 5 } } : {};
-  return task === "retrieval" ? { ...finding, ...scoring } : { ...scoring, ...finding };
-}
-
-function offerTrial(version) {
-  element("try").hidden = !version;
-  if (!version) return;
-  element("try-title").textContent = `Try ${version.name}, version ${version.version}`;
-  const isNew = state.tried?.name !== version.name;
-  state.tried = version;
-  if (!isNew) return;
-  element("verb").replaceChildren(...Object.keys(examples(version)).map((verb) => html("option", {}, verb)));
-  showExample();
-}
-
-function showExample() {
-  element("request").value = JSON.stringify(examples(state.tried)[element("verb").value]);
-  element("reply").textContent = "";
-}
-
-element("verb").addEventListener("change", showExample);
-element("try").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  const route = `models/${state.tried.name}/${element("verb").value}?version=${state.tried.version}`;
-  // The text goes as typed: parsing it here would round ids past 2^53.
-  element("reply").textContent = await call("POST", route, element("request").value)
-    .then((answer) => JSON.stringify(answer, null, 1).replace(/\n {2,}|\n (?=[\]}])/g, " "), (error) => error.message);
-});
-element("sign-in").addEventListener("submit", (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("key", element("key").value.trim());
-  refresh();
-});
-
-while (true) {
-  if (!document.hidden) await refresh();
-  await new Promise((resume) => setTimeout(resume, 1000));
-}
+render(html`<${App} />`, document.getElementById("app"));

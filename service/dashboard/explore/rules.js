@@ -1,0 +1,102 @@
+// The form of filters and business rules. They change only the lists on this page.
+
+import { useRemote, useSummaries } from "../core/remote.js";
+import { change } from "../core/router.js";
+import { html } from "../core/view.js";
+import { FieldRow, Select, SelectField, SettledInput } from "../parts/form.js";
+import { Card } from "../parts/layout.js";
+import { loadItems, titleOf } from "./catalogue.js";
+import { changeRules, choicesFor, isFilledIn, TESTS } from "./rule_values.js";
+
+const KINDS = {
+  filter: ["Filter", { test: "in" }],
+  boost: ["Boost", { test: "in", factor: "3" }],
+  max_per: ["Cap", { value: "2" }],
+};
+const LENGTHS = ["5", "10", "20", "50"];
+const DIVERSITIES = [["0.15", "A little"], ["0.3", "Some"], ["0.6", "A lot"]];
+const SEEN = [["exclude", "Leave out"], ["keep", "Keep"]];
+
+export function Rules({ scene, verb }) {
+  const { name, rules, catalogue, query } = scene;
+  const { columns, title } = catalogue;
+  const bound = (key) => ({ value: rules[key], onValue: (value) => changeRules(rules, { [key]: value }) });
+  const firstColumn = columns.find((column) => column !== title) ?? title;
+  const add = (key, row) => changeRules(rules, { [key]: [...rules[key], { column: firstColumn, ...row }] });
+  const others = useSummaries().map((model) => model.name).filter((other) => other !== name);
+  const clear = query.has("rules") && html`
+    <button class="small quiet" onClick=${() => change({ rules: null })}>Clear</button>`;
+  return html`
+    <${Card} title="Rules" actions=${clear} about="They change only the lists on this page.">
+      ${Object.keys(KINDS).map((kind) => rules[kind].map((row, place) => html`
+        <${RuleRow} key="${kind}-${place}" scene=${scene} kind=${kind} place=${place} />`))}
+      ${columns.length > 0 && html`
+        <div class="row">
+          ${Object.entries(KINDS).map(([key, [text, row]]) => html`
+            <button class="small" onClick=${() => add(key, row)}>Add a ${text.toLowerCase()}</button>`)}
+        </div>`}
+      <${ItemChips} scene=${scene} />
+      <div class="fields">
+        <${SelectField} label="Items" at="k" options=${LENGTHS} ...${bound("k")} value=${rules.k ?? 10} />
+        <${SelectField} label="Diversity" at="diversity" blank="None" options=${DIVERSITIES}
+          ...${bound("diversity")} />
+        ${verb === "recommend" && html`
+          <${SelectField} label="Items had before" blank="As trained" options=${SEEN} ...${bound("seen")} />`}
+        ${verb === "recommend" && others.length > 0 && html`
+          <${SelectField} label="Rerank with" at="rerank" blank="No model" options=${others}
+            ...${bound("rerank")} />`}
+      </div>
+    <//>`;
+}
+
+function RuleRow({ scene, kind, place }) {
+  const { rules, catalogue } = scene;
+  const rows = rules[kind];
+  const row = rows[place];
+  const name = `${KINDS[kind][0]} ${place + 1}`;
+  const bound = (key) => ({
+    "aria-label": `${name}: ${key}`,
+    value: row[key],
+    onValue: (value) => changeRules(rules, { [kind]: rows.with(place, { ...row, [key]: value }) }),
+  });
+  const remove = () => changeRules(rules, { [kind]: rows.toSpliced(place, 1) });
+  const column = html`<${Select} options=${catalogue.columns} ...${bound("column")} />`;
+  const choices = `${kind}-${place}-choices`;
+  const condition = html`
+    ${column}
+    <${Select} options=${Object.entries(TESTS)} ...${bound("test")} />
+    <${SettledInput} list=${choices} placeholder="a value; another" ...${bound("value")} />
+    <datalist id=${choices}>
+      ${choicesFor(catalogue, row.column).values.map((value) => html`<option value=${value} />`)}
+    </datalist>`;
+  const number = (key) => html`<${SettledInput} type="number" min="0" step="any" ...${bound(key)} />`;
+  const controls = {
+    filter: () => html`Only where ${condition}`,
+    boost: () => html`Lift by ${number("factor")} where ${condition}`,
+    max_per: () => html`At most ${number("value")} for each ${column}`,
+  };
+  // The request has only the rows that are filled in, and its errors count by those.
+  const sent = rows.slice(0, place).filter(isFilledIn).length;
+  const at = kind === "max_per" ? kind : `${kind}[${sent}]`;
+  return html`
+    <div class="rule">
+      <${FieldRow} at=${isFilledIn(row) ? at : null}>${controls[kind]()}<//>
+      <button class="small quiet" aria-label="Remove ${name.toLowerCase()}" onClick=${remove}>×</button>
+    </div>`;
+}
+
+function ItemChips({ scene }) {
+  const { name, version, rules, catalogue } = scene;
+  const ids = [...rules.pin, ...rules.exclude];
+  const items = useRemote([name, version], () => loadItems(name, version, ids), { stamp: ids }).data;
+  const chips = (key, word) => rules[key].map((id) => {
+    const text = `${word}: ${titleOf(items?.get(id) ?? { id }, catalogue)}`;
+    const remove = () => changeRules(rules, { [key]: rules[key].filter((each) => each !== id) });
+    return html`
+      <div class="rule" key=${text}>
+        <span>${text}</span>
+        <button class="small quiet" aria-label="Undo ${text}" onClick=${remove}>×</button>
+      </div>`;
+  });
+  return [...chips("pin", "Pinned"), ...chips("exclude", "Left out")];
+}

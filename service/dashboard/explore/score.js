@@ -1,0 +1,67 @@
+// A ranking model's score for one row, and each feature's share of it.
+
+import { call } from "../core/api.js";
+import { percent, signed } from "../core/format.js";
+import { useRemote } from "../core/remote.js";
+import { change, objectIn } from "../core/router.js";
+import { html, useEffect, useState } from "../core/view.js";
+import { Bars } from "../parts/charts.js";
+import { Form, TextField } from "../parts/form.js";
+import { Badge, Card, Facts, Loaded, Notice } from "../parts/layout.js";
+import { RequestCode } from "../parts/request.js";
+
+const SHOWN_FEATURES = 15;
+
+export function ScoreView({ scene, result }) {
+  const { name, version, revision, query } = scene;
+  const row = objectIn(query, "row");
+  const [typed, setTyped] = useState(row);
+  useEffect(() => setTyped(row), [query.get("row")]);
+  const body = { rows: [row] };
+  const request = { method: "predict", parts: ["models", name, "predict"], query: { version }, body };
+  async function load() {
+    const predicted = await call("POST", request.parts, request);
+    const options = { body, query: { version: predicted.version } };
+    return { ...predicted, explained: await call("POST", ["models", name, "explain"], options) };
+  }
+  const remote = useRemote(query.has("row") ? request : null, load, { stamp: revision });
+  const submit = () => {
+    const given = Object.entries(typed).filter(([, value]) => value !== "");
+    change({ row: JSON.stringify(Object.fromEntries(given)) });
+  };
+  const field = ([feature, type]) => html`
+    <${TextField} key=${feature} label=${feature} at="rows[0].${feature}" placeholder=${type}
+      value=${typed[feature]} onValue=${(value) => setTyped({ ...typed, [feature]: value })} />`;
+  const badge = remote.data && html`<${Badge}>version ${remote.data.version}<//>`;
+  return html`
+    <div class="grid">
+      <${Card} title="A row" about="A value that you leave blank comes from a side table, or counts as missing.">
+        <${Form} onSubmit=${submit} error=${remote.error} buttons=${html`<button class="primary">Score</button>`}>
+          <div class="fields narrow">${Object.entries(result.features).map(field)}</div>
+        <//>
+      <//>
+      ${query.has("row") && !remote.error && html`
+        <${Card} title="Its score" actions=${badge}>
+          <${Loaded} remote=${remote}>${(reply) => html`<${Score} reply=${reply} result=${result} />`}<//>
+          <${RequestCode} request=${request} />
+        <//>`}
+    </div>`;
+}
+
+function Score({ reply, result }) {
+  const { scores, outputs = {}, unknown, explained } = reply;
+  const text = (score, task) => (task === "binary" ? percent(score) : score.toFixed(3));
+  const bars = Object.entries(explained.contributions[0])
+    .filter(([, value]) => value !== 0)
+    .sort(([, one], [, other]) => Math.abs(other) - Math.abs(one))
+    .slice(0, SHOWN_FEATURES)
+    .map(([name, value]) => ({ name, value, text: signed(value, 3), kind: value > 0 ? "good" : "bad" }));
+  const others = Object.entries(outputs).map(([label, [score]]) => [label, text(score, result.labels[label]?.task)]);
+  const unit = result.task === "binary" ? ", in log-odds" : "";
+  return html`
+    <p class="score">${text(scores[0], result.task)}</p>
+    <${Facts} facts=${[...others, ["With every value missing", text(explained.baseline, result.task)]]} />
+    ${unknown[0].length > 0 && html`
+      <${Notice} kind="warm">The model does not know the value of: ${unknown[0].join(", ")}<//>`}
+    ${bars.length > 0 && html`<h3>What moves it${unit}</h3><${Bars} bars=${bars} />`}`;
+}

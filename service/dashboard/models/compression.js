@@ -1,0 +1,55 @@
+// What compression has saved and cost, and a version's tables.
+
+import { count, figure, signed, size } from "../core/format.js";
+import { MAIN_METRICS, metricName } from "../core/terms.js";
+import { html } from "../core/view.js";
+import { Chart } from "../parts/charts.js";
+import { Card, Table } from "../parts/layout.js";
+import { bytesAxis } from "../parts/ticks.js";
+import { mainValue } from "./scores.js";
+
+export function Compression({ result }) {
+  const { trials, bytes, fp32_bytes: fullBytes } = result.compression;
+  const metric = metricName(MAIN_METRICS[result.task]);
+  const served = mainValue(result, "served", "valid");
+  const full = mainValue(result, "fp32", "valid");
+  const isMeasured = served != null && full != null;
+  const dots = (name, kind, pairs) => ({
+    name,
+    kind,
+    hasDots: true,
+    points: pairs.map(([x, y]) => ({ x, y, text: `${size(x)}, ${metric} ${figure(y)}` })),
+  });
+  const tried = (accepted) => trials
+    .filter((trial) => trial.accepted === accepted)
+    .map((trial) => [trial.bytes, trial.metric]);
+  const series = [
+    dots("Tried, within the budget", "good", tried(true)),
+    dots("Tried, past the budget", "bad", tried(false)),
+    dots("Before compression", "plain", [[fullBytes, full]]),
+    dots("This version", "accent", [[bytes, served]]),
+  ];
+  const cost = isMeasured ? `, for a change of ${signed(served - full)} in ${metric}` : "";
+  return html`
+    <${Card} title="Size against accuracy"
+      about="${size(bytes)} with its id maps, from ${size(fullBytes)} of full-precision rows${cost}.">
+      ${isMeasured && html`
+        <${Chart} title="Validation ${metric} against size" xName="Size" xAxis=${bytesAxis}
+          series=${series} />`}
+      <details>
+        <summary>Show the tables</summary>
+        <${Table} head=${["Table", "Rows", "Kept", "Bits", "Size", "Sharding", "Workers"]}
+          rows=${result.tables.map(tableRow)} />
+      </details>
+    <//>`;
+}
+
+function tableRow({ name, rows, kept, bits, bytes, remap_bytes: remapBytes, ...table }) {
+  const shards = table.shards.map((shard) => {
+    const about = `${shard.host}: ${count(shard.rows)} × ${shard.columns}, ${size(shard.bytes)}`;
+    return html`<span class="chip shard" title=${about}>${shard.rank}</span>`;
+  });
+  const layout = `${table.sharding}, ${table.placement}`;
+  const cells = [name, count(rows), count(kept), bits, size(bytes + remapBytes), layout, shards];
+  return { key: name, cells };
+}

@@ -1,0 +1,114 @@
+// When a model retrains itself.
+
+import { call, get, SLOW_SECONDS } from "../core/api.js";
+import { moment } from "../core/format.js";
+import { useRemote } from "../core/remote.js";
+import { href } from "../core/router.js";
+import { PROMOTE } from "../core/terms.js";
+import { html, useState } from "../core/view.js";
+import { ask } from "../parts/ask.js";
+import { Check, FieldRow, Form, SelectField, TextField } from "../parts/form.js";
+import { JobFile } from "../parts/job_file.js";
+import { Card, Facts, Loaded, Notice } from "../parts/layout.js";
+import { cronOf, DAYS, RHYTHMS, timesOf, timesText } from "./cron.js";
+import { useJobFile } from "./version.js";
+
+export function ScheduleTab({ model }) {
+  const parts = ["models", model.name, "schedule"];
+  const load = () => get(parts).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
+  const remote = useRemote(parts, load, { every: 5 });
+  const schedule = remote.data;
+  const remove = () => ask({
+    title: `Remove the schedule of ${model.name}?`,
+    text: "Jobs that it has queued go on.",
+    button: "Remove the schedule",
+    isRisky: true,
+    run: () => call("DELETE", parts),
+    done: "The schedule is removed.",
+  });
+  // A damaged schedule is mended by setting it again, so the form comes after an error too.
+  const hasForm = schedule !== undefined || remote.error?.status === 503;
+  return html`
+    <div class="grid">
+      <${Card} title="Retraining"
+        actions=${schedule && html`<button class="small" onClick=${remove}>Remove</button>`}>
+        <${Loaded} remote=${remote}>${() => (schedule
+          ? html`<${Present} schedule=${schedule} />`
+          : html`<p class="faint">${model.name} has no schedule. It trains only when you ask.</p>`)}
+        <//>
+      <//>
+      ${hasForm && html`
+        <${Card} title=${schedule ? "Change the schedule" : "Set a schedule"}>
+          <${ScheduleForm} key=${Boolean(schedule)} model=${model} schedule=${schedule} />
+        <//>`}
+    </div>`;
+}
+
+function Present({ schedule }) {
+  const { cron, timezone, next, last_job: lastJob, error, job } = schedule;
+  return html`
+    ${error && html`<${Notice} kind="bad">When it was last due, its job was refused: ${error}<//>`}
+    <${Facts} facts=${[
+      ["When", `${timesText(cron)} (${timezone})`],
+      ["Next, in your time", moment(next)],
+      ["Each new version", PROMOTE[job.promote ?? "always"]],
+      ["Last job", lastJob && html`<a class="id" href=${href(["jobs", lastJob])}>${lastJob}</a>`],
+    ]} />
+    <${JobFile} job=${job} />`;
+}
+
+function ScheduleForm({ model, schedule }) {
+  const [given, setGiven] = useState(() => ({
+    ...timesOf(schedule?.cron ?? "0 2 * * *"),
+    timezone: schedule?.timezone ?? Intl.DateTimeFormat().resolvedOptions().timeZone,
+    version: schedule ? null : model.live ?? model.versions.at(-1)?.version,
+    promote: schedule ? schedule.job.promote ?? "always" : "if_better",
+  }));
+  const [error, setError] = useState(null);
+  const bound = (key) => ({ value: given[key], onValue: (value) => setGiven({ ...given, [key]: value }) });
+  const ofVersion = useJobFile(model.name, given.version).data;
+  const base = given.version ? ofVersion : schedule?.job;
+  const takesEvents = Boolean(base?.user && base.item);
+  const events = takesEvents && (given.events ?? base.data.events);
+
+  function submit() {
+    const job = { ...base, promote: given.promote, data: { ...base.data, events: Boolean(events) } };
+    const body = { cron: cronOf(given), timezone: given.timezone, job };
+    const put = () => call("PUT", ["models", model.name, "schedule"], { body, seconds: SLOW_SECONDS });
+    setError(null);
+    ask({
+      title: `Retrain ${model.name} on a schedule?`,
+      text: `${timesText(body.cron)} (${body.timezone}). Each new version ${PROMOTE[job.promote].toLowerCase()}.`,
+      button: "Set the schedule",
+      run: put,
+      onFieldError: setError,
+      done: "The schedule is set.",
+    });
+  }
+
+  const versions = model.versions.map(({ version }) => [version, `That of version ${version}`]);
+  return html`
+    <${Form} onSubmit=${submit} error=${error}
+      buttons=${html`<button class="primary" disabled=${!base}>Save</button>`}>
+      <div class="fields">
+        <${SelectField} label="How often" options=${Object.entries(RHYTHMS)} ...${bound("rhythm")} />
+        ${given.rhythm === "weekly" && html`
+          <${SelectField} label="Day" options=${[...DAYS.entries()]} ...${bound("day")} />`}
+        ${["daily", "weekly"].includes(given.rhythm) && html`
+          <${TextField} label="Time" at="cron" type="time" required ...${bound("time")} />`}
+        ${given.rhythm === "cron" && html`
+          <${TextField} label="Cron expression" at="cron" required ...${bound("cron")}
+            hint="Minute, hour, day, month and weekday." />`}
+        <${SelectField} label="Time zone" at="timezone" ...${bound("timezone")}
+          options=${[...new Set(["UTC", ...Intl.supportedValuesOf("timeZone")])]} />
+        <${SelectField} label="Each new version" at="job.promote" ...${bound("promote")}
+          options=${Object.entries(PROMOTE)} />
+        <${SelectField} label="Job file" blank=${schedule && "The one that is scheduled"}
+          options=${versions.reverse()} ...${bound("version")} hint="Its files are read anew each time." />
+      </div>
+      ${takesEvents && html`
+        <${FieldRow} at="job.data.events">
+          <${Check} ...${bound("events")} checked=${events}>Learn from the recorded events too<//>
+        <//>`}
+    <//>`;
+}

@@ -1,0 +1,51 @@
+// Reads the figures of a report: a version's result, or that of one of its labels.
+
+import { figure, percent } from "../core/format.js";
+import {
+  baselinesOf, isLowerBetter, MAIN_METRICS, metricName, PARTS, scorerName,
+} from "../core/terms.js";
+
+export const mainValue = (report, scorer, part) =>
+  report.metrics[scorer]?.[part]?.[MAIN_METRICS[report.task]];
+
+export const standardError = (report, scorer, part) => report.standard_errors[scorer]?.[part];
+
+export const partsOf = (report) => Object.keys(PARTS).filter((part) => report.metrics.served?.[part]);
+
+export function scoreText(report) {
+  const value = mainValue(report, "served", "valid");
+  return value == null ? "Not measured" : `${metricName(MAIN_METRICS[report.task])} ${figure(value)}`;
+}
+
+// Against the best baseline: {baseline, gain, isClear}, where `gain` is relative. Or else null.
+export function lead(report, part = "valid") {
+  const sign = isLowerBetter(MAIN_METRICS[report.task]) ? -1 : 1;
+  const value = (scorer) => mainValue(report, scorer, part);
+  const [baseline] = baselinesOf(report.task)
+    .filter((scorer) => value(scorer))
+    .sort((one, other) => sign * (value(other) - value(one)));
+  if (!baseline || value("served") == null) return null;
+  const difference = sign * (value("served") - value(baseline));
+  // As if the two were independent, which overstates the noise of figures from the same rows.
+  const errors = ["served", baseline].map((scorer) => standardError(report, scorer, part) ?? 0);
+  const isClear = Math.abs(difference) > 2 * Math.hypot(...errors);
+  return { baseline, gain: difference / value(baseline), isClear };
+}
+
+export function leadText(report, part) {
+  const found = lead(report, part);
+  if (!found) return null;
+  const { baseline, gain } = found;
+  const name = scorerName(baseline, report.task).toLowerCase();
+  if (Math.abs(gain) < 0.0005) return `level with ${name}`;
+  const amount = percent(Math.abs(gain), Math.abs(gain) < 0.1 ? 1 : 0);
+  return `${amount} ${gain > 0 ? "better" : "worse"} than ${name}`;
+}
+
+export function verdict(report, part = "valid") {
+  const found = lead(report, part);
+  if (!found) return "";
+  const metric = `${PARTS[part].toLowerCase()} ${metricName(MAIN_METRICS[report.task])}`;
+  const doubt = found.isClear ? "" : " So small a difference may be chance.";
+  return `By ${metric} it is ${leadText(report, part)}, the best baseline.${doubt}`;
+}

@@ -1,0 +1,45 @@
+// Which columns are features, and of what type.
+
+import { html, useRef } from "../core/view.js";
+import { Check, FieldRow, Select } from "../parts/form.js";
+import { changedKeys, columnOf } from "./sections.js";
+
+const TYPES = {
+  id: "A category or an id",
+  ids: "A list of categories",
+  number: "A number",
+  time: "A time",
+  text: "Text",
+  vector: "A vector",
+};
+
+const asSection = (options) => (typeof options === "string" ? { type: options } : options);
+
+export function Features({ job, columns, decisions, isDrafted, set }) {
+  const features = job.features ?? {};
+  // One that is switched off keeps its place and its options.
+  const known = useRef(new Map()).current;
+  const drafted = decisions.filter(({ section }) => section === "features");
+  drafted.forEach(({ key, value }) => known.has(key) || known.set(key, value));
+  Object.entries(features).forEach(([name, options]) => known.set(name, options));
+  const roles = ["user", "item", "label", "time", "basket", "event", "order", "weight"]
+    .map((key) => columnOf(job[key]));
+  const others = isDrafted ? [] : columns.filter((name) => !known.has(name) && !roles.includes(name));
+
+  function row(name) {
+    const options = asSection(known.get(name) ?? "id");
+    const isOn = Object.hasOwn(features, name);
+    const setOptions = (value) => set({ features: changedKeys(features, { [name]: value }) });
+    const setType = (type) => setOptions(changedKeys({ type }, { of: options.of }));
+    return html`
+      <${FieldRow} key=${name} at="features.${name}" hint=${drafted.find(({ key }) => key === name)?.why}>
+        <${Check} checked=${isOn} onValue=${(on) => setOptions(on ? options : null)}>${name}<//>
+        <${Select} aria-label="Type of ${name}" options=${Object.entries(TYPES)} disabled=${!isOn}
+          value=${options.type ?? "id"} onValue=${setType} />
+      <//>`;
+  }
+
+  const names = [...known.keys(), ...others];
+  if (!names.length) return html`<p class="faint">No other column is left to learn from.</p>`;
+  return html`<div class="features">${names.map(row)}</div>`;
+}

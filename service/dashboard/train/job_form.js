@@ -1,0 +1,128 @@
+// The keys of a job file that most jobs turn on, each with the drafter's reason. YAML has the rest.
+
+import { PROMOTE } from "../core/terms.js";
+import { html, useRef } from "../core/view.js";
+import { Check, FieldRow, SelectField, TextField } from "../parts/form.js";
+import { Prose } from "../parts/layout.js";
+import { Features } from "./features.js";
+import { RowFields } from "./rows.js";
+import { changedKeys, columnOf } from "./sections.js";
+
+const RETRIEVAL_MODELS = {
+  auto: "A blend of all sources",
+  linear: "Item-to-item: quick, reads no features",
+  sequence: "Sequence network",
+  two_tower: "Two-tower network",
+};
+const RANKING_MODELS = { dcn: "Deep and cross network", dlrm: "DLRM", deepfm: "DeepFM" };
+
+export function JobForm({ job, draft, columns, onJob }) {
+  const { remarks = [], decisions = [] } = draft;
+  const form = {
+    job,
+    columns,
+    decisions,
+    isDrafted: decisions.length > 0,
+    set: (changes) => onJob(changedKeys(job, changes)),
+    why: (key, section = null) =>
+      decisions.find((each) => each.key === key && each.section === section)?.why,
+  };
+  return html`
+    ${remarks.map((text) => html`<p class="faint"><${Prose} text=${text} /></p>`)}
+    <${ModelFields} ...${form} />
+    <h3>What a row says</h3>
+    <${RoleFields} ...${form} />
+    ${job.event && html`<${EventWeights} ...${form} />`}
+    <h3>Which rows count</h3>
+    <${RowFields} ...${form} />
+    <h3>Features</h3>
+    <${Features} ...${form} />`;
+}
+
+function ModelFields({ job, set }) {
+  const types = job.task === "retrieval" ? RETRIEVAL_MODELS : RANKING_MODELS;
+  const setAside = useRef(null);
+  function setType(type) {
+    const changes = { model: changedKeys(job.model, { type }) };
+    if (type === "linear") {
+      setAside.current = job.features;
+      changes.features = null;
+    } else if (job.model?.type === "linear") {
+      changes.features = job.features ?? setAside.current;
+    }
+    set(changes);
+  }
+  return html`
+    <div class="fields">
+      <${TextField} label="Name" at="name" value=${job.name} onValue=${(name) => set({ name })}
+        hint="Your application calls the model by it." />
+      <${SelectField} label="Model" at="model" options=${Object.entries(types)}
+        value=${job.model?.type ?? Object.keys(types)[0]} onValue=${setType} />
+      <${SelectField} label="The new version" at="promote" options=${Object.entries(PROMOTE)}
+        value=${job.promote ?? "always"} onValue=${(promote) => set({ promote })} />
+    </div>`;
+}
+
+function RoleFields({ job, columns, isDrafted, set, why }) {
+  // A column that takes a role has no place among the features of a recommender.
+  const asRole = (key, column, more) => {
+    const isFreed = job.task === "retrieval" && column;
+    const features = isFreed ? changedKeys(job.features, { [column]: null }) : job.features;
+    set({ [key]: column, features, ...more });
+  };
+  const role = (key, label, hint, more) => html`
+    <${SelectField} key=${key} label=${label} at=${key} hint=${why(key) ?? hint} blank="None"
+      options=${columns} value=${columnOf(job[key])} onValue=${(column) => asRole(key, column, more)} />`;
+  const hasIds = job.user && job.item;
+  return html`
+    <div class="fields">
+      ${!isDrafted && [role("user", "User"), role("item", "Item")]}
+      ${job.label && html`<${LabelFields} job=${job} set=${set} why=${why} />`}
+      ${role("time", "Time", "With it, the model learns what comes next.", { order: null })}
+      ${job.order && role("order", "Order", "Puts each user's rows in order.")}
+      ${hasIds && role("basket", "Basket", "An order's number, or a session's.")}
+      ${role("weight", "Weight", "How much each row counts.")}
+    </div>
+    ${hasIds && html`
+      <${FieldRow} at="repeats" hint=${why("repeats")}>
+        <${Check} checked=${job.repeats} onValue=${(isOn) => set({ repeats: isOn || null })}>
+          People come back for the same items
+        <//>
+      <//>`}`;
+}
+
+function LabelFields({ job, set, why }) {
+  const column = columnOf(job.label);
+  const isNumber = job.task === "regression" || job.label.at_least != null;
+  if (!isNumber) {
+    const values = job.label.in ? ` is ${job.label.in.join(" or ")}` : "";
+    return html`
+      <${TextField} label="Predict" at=${["label", "task"]} readonly value="Whether ${column}${values}"
+        hint=${job.label.in && why("label")} />`;
+  }
+  const setTask = (task) => set({ task, label: task === "binary" ? { column, at_least: "" } : column });
+  const tasks = [["regression", `The value of ${column}`], ["binary", `Whether ${column} is high`]];
+  const isBinary = job.task === "binary";
+  return html`
+    <${SelectField} label="Predict" at=${isBinary ? "task" : ["task", "label"]} options=${tasks}
+      value=${job.task} onValue=${setTask} />
+    ${isBinary && html`
+      <${TextField} label="High is at least" at="label" required value=${job.label.at_least}
+        onValue=${(least) => set({ label: { ...job.label, at_least: least } })} />`}`;
+}
+
+function EventWeights({ job, set, why }) {
+  const { column, weights } = job.event;
+  const types = Object.keys(weights).sort((one, other) => one - other || one.localeCompare(other));
+  const setWeight = (type, weight) => set({ event: { column, weights: { ...weights, [type]: weight } } });
+  return html`
+    <p class="label">How much each ${column} counts</p>
+    <${FieldRow} at="event" hint=${why("event")}>
+      ${types.map((type) => html`
+        <label class="weight" key=${type}>
+          ${type}
+          <input type="number" step="any" required value=${weights[type]}
+            onInput=${(event) => setWeight(type, event.target.value)} />
+        </label>`)}
+    <//>`;
+}

@@ -1,0 +1,60 @@
+// Which rows a job learns from: its filters, its joins and its split.
+
+import { html, useRef } from "../core/view.js";
+import { Check, FieldRow, SelectField, TextField } from "../parts/form.js";
+import { changedKeys } from "./sections.js";
+
+const SPLITS = {
+  time: "The newest rows",
+  last: "Each user's last events",
+  random: "Rows at random",
+};
+
+function conditionText(condition) {
+  const listed = (values) => [values].flat().map((value) => value ?? "blank").join(", ");
+  const tests = { in: "is one of", not_in: "is none of", at_least: "is at least", at_most: "is at most" };
+  const given = Object.keys(tests).filter((key) => condition[key] != null);
+  return `${condition.column} ${given.map((key) => `${tests[key]} ${listed(condition[key])}`).join(" and ")}`;
+}
+
+export function RowFields({ job, decisions, set, why }) {
+  const { data } = job;
+  const setData = (changes) => set({ data: changedKeys(data, changes) });
+  const drafted = (key) => decisions.filter((each) => each.section === "data" && each.key === key);
+  const filters = data.filter ?? [];
+  // By their words, so that a filter which was switched off keeps its place.
+  const offered = useRef(new Map()).current;
+  drafted("filter").forEach(({ value, why: hint }) => offered.set(conditionText(value), { value, hint }));
+  filters.forEach((value) => offered.has(conditionText(value)) || offered.set(conditionText(value), { value }));
+  const filterRow = ([text, { value, hint }]) => {
+    const place = filters.map(conditionText).indexOf(text);
+    const toggle = (isOn) => setData({ filter: isOn ? [...filters, value] : filters.toSpliced(place, 1) });
+    return html`
+      <${FieldRow} key=${text} at="data.filter[${place}]" hint=${hint}>
+        <${Check} checked=${place >= 0} onValue=${toggle}>Only rows where ${text}<//>
+      <//>`;
+  };
+  const joinRow = ({ value, why: hint, used }, place) => html`
+    <${FieldRow} at="data.joins[${place}]" hint=${hint}>
+      <span>
+        ${used ? "Joined" : "Not joined"}: <b>${[value.path ?? value].flat().map((path) => path.sql ?? path).join(", ")}</b>
+        ${` on ${typeof value.key === "string" ? value.key : Object.entries(value.key)[0].join(" = ")}`}
+      </span>
+    <//>`;
+  const reasonFor = (join) => drafted("joins").find(({ value }) => String(value.path) === String(join.path))?.why;
+  const joins = [
+    ...(data.joins ?? []).map((value) => ({ value, why: reasonFor(value), used: true })),
+    ...drafted("joins").filter(({ used }) => !used),
+  ];
+  return html`
+    ${[...offered].map(filterRow)}
+    ${joins.map(joinRow)}
+    <div class="fields">
+      <${SelectField} label="Held out to measure it" at="data.split" blank="As suits the data"
+        options=${Object.entries(SPLITS)} value=${data.split?.by} hint=${why("split", "data")}
+        onValue=${(by) => setData({ split: changedKeys(data.split, { by }) })} />
+      <${TextField} label="Unreadable rows to allow" at="data.max_bad_rows" type="number" min="0"
+        value=${data.max_bad_rows} placeholder="0" hint=${why("max_bad_rows", "data")}
+        onValue=${(most) => setData({ max_bad_rows: most || null })} />
+    </div>`;
+}
