@@ -68,7 +68,7 @@ class DenseOptimizer:
 
     def set_buffers(self, buffers: Mapping[str, np.ndarray]) -> None:
         for name, values in buffers.items():
-            self._network.get_buffer(name).copy_(torch.from_numpy(values))
+            self._network.get_buffer(name).copy_(torch.tensor(values))
 
     def _stored_tensors(
         self, weights_path: Path, state_path: Path
