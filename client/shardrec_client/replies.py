@@ -242,6 +242,7 @@ class Job(TypedDict):
     kind: str
     state: JobState
     created: str
+    started: str | None
     ended: str | None
     promote: str | None
     progress: Progress

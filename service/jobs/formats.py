@@ -39,3 +39,5 @@ class JobOutcome(BaseModel):
     bad_input: bool = False
     result: Result | None = None
     evaluation: LaterEvaluation | None = None
+    started: str | None = None
+    """When its last attempt did. The queue sets this."""

@@ -49,6 +49,8 @@ class Job(BaseModel):
     evaluation: LaterEvaluation | None = None
     note: str | None = None
     """Says so when a resumed job has had to start afresh."""
+    started: str | None = None
+    """Of its last attempt. None if it has not run, or ended under an earlier release."""
     ended: str | None = None
     promote: Promote | None = None
     """Whether the version that it makes goes live."""
@@ -56,6 +58,10 @@ class Job(BaseModel):
 
 def _iso(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _running_since(entry: JobRow) -> str | None:
+    return _iso(entry.changed) if entry.state == "running" else None
 
 
 def _has_expired(stopped: JobRow) -> bool:
@@ -312,6 +318,7 @@ class JobQueue:
         with locked(self._lock):
             now = self.store.get(entry.id)
             if now.attempt == entry.attempt and now.state in ("queued", "running"):
+                outcome.started = _running_since(now)
                 self.store.finish(entry.id, outcome)
 
     def _folder(self, entry: JobRow) -> JobFolder:
@@ -323,7 +330,7 @@ class JobQueue:
         return self._launchers[address]
 
     def _job(self, entry: JobRow) -> Job:
-        outcome = entry.outcome or JobOutcome(state=entry.state)
+        outcome = entry.outcome or JobOutcome(state=entry.state, started=_running_since(entry))
         progress = self._folder(entry).progress()
         progress.stage = {"queued": "queued", "succeeded": "done"}.get(entry.state, progress.stage)
         return Job(

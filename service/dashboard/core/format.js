@@ -9,10 +9,10 @@ export const signed = (value, digits = 4) => `${value < 0 ? "−" : "+"}${Math.a
 export const percent = (share, digits = 1) => `${Number((100 * share).toFixed(digits))}%`;
 export const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
-export function size(bytes, digits = 3) {
+export function size(bytes) {
   const units = ["B", "kB", "MB", "GB", "TB"];
   const power = Math.min(units.length - 1, Math.floor(Math.log10(Math.max(bytes, 1)) / 3));
-  return `${Number((bytes / 1000 ** power).toPrecision(digits))} ${units[power]}`;
+  return `${Number((bytes / 1000 ** power).toPrecision(3))} ${units[power]}`;
 }
 
 // In the browser's time zone.

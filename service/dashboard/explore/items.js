@@ -20,7 +20,7 @@ export function ItemName({ scene, item }) {
 
 export function addToBasket({ query, catalogue }, item) {
   change({ basket: [...new Set([...query.getAll("basket"), item.id])] });
-  say(`${titleOf(item, catalogue)} is in the basket, under Bought together.`);
+  say(`${titleOf(item, catalogue)} is in the basket.`);
 }
 
 export function toggleHidden({ name, catalogue }, item) {
@@ -33,7 +33,7 @@ export function toggleHidden({ name, catalogue }, item) {
   }
   return ask({
     title: `Hide ${title}?`,
-    text: `Item ${item.id} leaves every list of ${name} at once, for all users. To show it again, find it under Similar items.`,
+    text: `Item ${item.id} leaves every list of ${name} at once, for all users. To show it again, find it under Similar.`,
     button: "Hide it",
     isRisky: true,
     run,

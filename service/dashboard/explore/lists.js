@@ -21,7 +21,7 @@ const REASONS = {
   ranking: ["Close to", "Scores high for this user"],
   segment: [null, "Popular with similar users"],
   popular: [null, "Popular"],
-  similar: [null, null],
+  similar: [null, "Similar"],
   together: ["Bought with", "Bought together"],
   pin: [null, "Pinned"],
 };
@@ -56,13 +56,13 @@ export function ListView({ scene, verb, subject, title, waiting, unknown, childr
       <//>
       <div class="lists">
         ${subject
-          ? lists.map((list, place) => html`<${List} key=${place} ...${{ scene, title, unknown }} ...${list} />`)
+          ? lists.map((list, place) => html`<${List} key=${place} ...${{ scene, verb, title, unknown }} ...${list} />`)
           : html`<${Card} title=${title}><p class="faint">${waiting}</p><//>`}
       </div>
     </div>`;
 }
 
-function List({ scene, title, unknown, request, remote }) {
+function List({ scene, verb, title, unknown, request, remote }) {
   const reply = remote.error ? null : remote.data;
   const isLive = reply?.version === scene.live;
   const badge = reply && html`
@@ -78,7 +78,7 @@ function List({ scene, title, unknown, request, remote }) {
           ${items.length === 0 && html`<p class="faint">No item is left. Loosen the rules.</p>`}
           <ol class="items">
             ${items.map((listed) => html`
-              <${ListedItem} key=${listed.id} scene=${scene} listed=${listed} byId=${byId} />`)}
+              <${ListedItem} key=${listed.id} ...${{ scene, verb, listed, byId }} />`)}
           </ol>`}
         <//>
       </div>
@@ -86,18 +86,19 @@ function List({ scene, title, unknown, request, remote }) {
     <//>`;
 }
 
-function ListedItem({ scene, listed, byId }) {
+function ListedItem({ scene, verb, listed, byId }) {
   const { id, score, because } = listed;
   const item = byId.get(id) ?? { id };
   const [before, alone] = REASONS[because?.source] ?? [null, because?.source];
   const cause = because?.item && (byId.get(because.item) ?? { id: because.item });
+  const isObvious = because?.source === verb && !before;
   const reason = before && cause ? html`${before} <i>${titleOf(cause, scene.catalogue)}</i>` : alone;
-  const details = [`id ${id}`, `score ${Number(score.toPrecision(3))}`];
+  const details = [`id\u00a0${id}`, `score\u00a0${Number(score.toPrecision(3))}`];
   return html`
     <li>
       <div class="item">
         <${ItemName} scene=${scene} item=${item} />
-        ${reason && html`<div class="reason">${reason}</div>`}
+        ${reason && !isObvious && html`<div class="reason">${reason}</div>`}
         <div class="faint details">${[...detailsOf(item, scene.catalogue), ...details].join(" · ")}</div>
       </div>
       <${ItemActions} scene=${scene} item=${item} />

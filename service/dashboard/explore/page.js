@@ -1,6 +1,6 @@
 // Explore: what a model answers, as lists that a person can read.
 //
-// The views share a `scene`: {name, version, against, live, revision, query, rules, catalogue}.
+// The views share a `scene`: {name, version, against, live, revision, query, rules, catalogue, job}.
 // `version` is null for whichever answers live traffic, and `against` is one to show beside it.
 
 import { get } from "../core/api.js";
@@ -17,8 +17,8 @@ import { BasketView, SimilarView, TrendingView, UserView } from "./views.js";
 
 const LIST_VIEWS = {
   user: ["For a user", UserView],
-  similar: ["Similar items", SimilarView],
-  basket: ["Bought together", BasketView],
+  similar: ["Similar", SimilarView],
+  basket: ["Basket", BasketView],
   trending: ["Trending", TrendingView],
 };
 const SCORE_VIEWS = { score: ["Score a row", ScoreView] };
@@ -39,7 +39,8 @@ export function ExplorePage({ name, rest, query }) {
 async function loadModel(name, version, shown) {
   const result = await get(["models", name, "versions", shown]);
   const hasItems = Boolean(result.user && result.item);
-  return { result, catalogue: hasItems ? await loadCatalogue(name, version) : null };
+  const job = await get(["models", name, "versions", shown, "job-file"]);
+  return { result, job, catalogue: hasItems ? await loadCatalogue(name, version) : null };
 }
 
 function Explore({ name, view, query, models }) {
@@ -53,6 +54,7 @@ function Explore({ name, view, query, models }) {
   const rules = readRules(query);
   const catalogue = found && { ...found, title, ruled: ruledColumns(rules) };
   const scene = { name, version, against: query.get("against"), live, revision, query, rules, catalogue };
+  scene.job = remote.data?.job;
   const options = versions.map((number) => [number, `Version ${number}`]).reverse();
   return html`
     <${PageHead} title="Explore ${name}">
@@ -62,7 +64,7 @@ function Explore({ name, view, query, models }) {
         <${SelectField} label="Version" blank=${live && "Live traffic"} options=${options}
           value=${version} onValue=${(value) => change({ version: value })} />
         ${catalogue && versions.length > 1 && html`
-          <${SelectField} label="Beside" blank="No other" options=${options} value=${scene.against}
+          <${SelectField} label="Compare with" blank="No other" options=${options} value=${scene.against}
             onValue=${(against) => change({ against })} />`}
         ${catalogue?.columns.length > 1 && html`
           <${SelectField} label="Name items by" blank=${!title && "Their id"} options=${catalogue.columns}

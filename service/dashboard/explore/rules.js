@@ -98,5 +98,8 @@ function ItemChips({ scene }) {
         <button class="small quiet" aria-label="Undo ${text}" onClick=${remove}>×</button>
       </div>`;
   });
-  return [...chips("pin", "Pinned"), ...chips("exclude", "Left out")];
+  return html`
+    ${chips("exclude", "Left out")} ${chips("pin", "Pinned")}
+    ${rules.pin.length > 0 && html`
+      <p class="hint">A pin does not bring in an item that is hidden, filtered out or had before.</p>`}`;
 }

@@ -42,13 +42,13 @@ export function ScoreView({ scene, result }) {
       <//>
       ${query.has("row") && !remote.error && html`
         <${Card} title="Its score" actions=${badge}>
-          <${Loaded} remote=${remote}>${(reply) => html`<${Score} reply=${reply} result=${result} />`}<//>
+          <${Loaded} remote=${remote}>${(reply) => html`<${Score} ...${{ reply, result, row }} />`}<//>
           <${RequestCode} request=${request} />
         <//>`}
     </div>`;
 }
 
-function Score({ reply, result }) {
+function Score({ reply, result, row }) {
   const { scores, outputs = {}, unknown, explained } = reply;
   const text = (score, task) => (task === "binary" ? percent(score) : score.toFixed(3));
   const bars = Object.entries(explained.contributions[0])
@@ -57,11 +57,12 @@ function Score({ reply, result }) {
     .slice(0, SHOWN_FEATURES)
     .map(([name, value]) => ({ name, value, text: signed(value, 3), kind: value > 0 ? "good" : "bad" }));
   const others = Object.entries(outputs).map(([label, [score]]) => [label, text(score, result.labels[label]?.task)]);
+  const strange = unknown[0].filter((feature) => Object.hasOwn(row, feature));
   const unit = result.task === "binary" ? ", in log-odds" : "";
   return html`
     <p class="score">${text(scores[0], result.task)}</p>
     <${Facts} facts=${[...others, ["With every value missing", text(explained.baseline, result.task)]]} />
-    ${unknown[0].length > 0 && html`
-      <${Notice} kind="warm">The model does not know the value of: ${unknown[0].join(", ")}<//>`}
+    ${strange.length > 0 && html`
+      <${Notice} kind="warm">The model has not met the value that you gave for ${strange.join(", ")}.<//>`}
     ${bars.length > 0 && html`<h3>What moves it${unit}</h3><${Bars} bars=${bars} />`}`;
 }

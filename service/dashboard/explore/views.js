@@ -49,10 +49,11 @@ function History({ scene, user }) {
   const history = remote.data?.history.slice(-length).reverse() ?? [];
   const items = useItems(scene, history.map(({ item }) => item)).data;
   if (remote.error?.status === 404) return html`<p class="faint">User ${user} has no history.</p>`;
+  const named = (type) => (/^[\d.]+$/.test(type) ? `${scene.job.event?.column ?? "type"} ${type}` : type);
   const entry = ({ item: id, time, type }) => html`
     <li>
       <${ItemName} scene=${scene} item=${items?.get(id) ?? { id }} />
-      <span class="faint when">${[type, time && day(time)].filter(Boolean).join(" · ")}</span>
+      <span class="faint when">${[named(type), time && day(time)].filter(Boolean).join(" · ")}</span>
     </li>`;
   return html`
     <${Loaded} remote=${remote}>${({ history: all, fields }) => html`
@@ -126,8 +127,8 @@ export function TrendingView({ scene }) {
       title=${window ? `Best sellers: ${period.toLowerCase()}` : "Trending"}>
       <${Card} title="Period">
         <${SelectField} label="Count the events of" at="window" blank="All time, the newest most"
-          options=${Object.entries(WINDOWS)} value=${window} onValue=${(value) => change({ window: value })}
-          hint="A period ends at the newest event that the model has." />
+          options=${scene.job.time ? Object.entries(WINDOWS) : []} value=${window} onValue=${(value) => change({ window: value })}
+          hint=${scene.job.time ? "A period ends at the newest event that the model has." : "Its job has no time, so there are no periods."} />
       <//>
     <//>`;
 }

@@ -29,8 +29,9 @@ function Job({ job }) {
   const facts = [
     ["Kind", KINDS[job.kind]],
     ["Submitted", moment(job.created)],
-    [job.ended ? "Ended after" : "So far", duration(job.created, job.ended)],
-    ["Its version", job.kind !== "evaluate" && !job.result && PROMOTE[job.promote]],
+    ["Ended", job.ended && moment(job.ended)],
+    ["Ran for", job.started && duration(job.started, job.ended)],
+    ["If it succeeds, its version", job.kind !== "evaluate" && !job.result && PROMOTE[job.promote]],
     ["Cache hits", cacheHitRate != null && percent(cacheHitRate)],
   ];
   return html`

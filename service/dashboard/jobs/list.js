@@ -7,7 +7,7 @@ import { change, changed, href } from "../core/router.js";
 import { KINDS } from "../core/terms.js";
 import { html } from "../core/view.js";
 import { Select } from "../parts/form.js";
-import { Card, Empty, Loaded, PageHead, Table } from "../parts/layout.js";
+import { Card, Empty, Loaded, PageHead, Prose, Table } from "../parts/layout.js";
 import { isUnfinished, progressText, StateBadge, STATES } from "./state.js";
 
 const PAGE_SIZE = 20;
@@ -29,7 +29,7 @@ export function JobsPage({ query }) {
             <a class="button" href=${href(["train"])}>Train a model</a>
           <//>`
         : html`
-          <${Table} stacks head=${["Job", "State", "Kind", "Submitted", "Time", "Outcome"]}
+          <${Table} stacks head=${["Job", "State", "Kind", "Submitted", "Ran for", "Outcome"]}
             rows=${jobs.map(row)} />
           <${Pager} page=${page} shown=${jobs.length} total=${total} />`}
       <//>
@@ -44,7 +44,7 @@ function row(job) {
     html`<${StateBadge} job=${job} />`,
     KINDS[job.kind],
     html`<time>${moment(job.created)}</time>`,
-    html`<time>${duration(job.created, job.ended)}</time>`,
+    job.started && html`<time>${duration(job.started, job.ended)}</time>`,
     outcome(job),
   ];
   return { key: job.id, cells };
@@ -58,7 +58,7 @@ function outcome(job) {
     return html`<a href=${address}>Version ${result.version}</a>`;
   }
   if (evaluation) return `Measured on ${evaluation.path}`;
-  return error && html`<span class="clamped">${error}</span>`;
+  return error && html`<span class="clamped"><${Prose} text=${error} /></span>`;
 }
 
 function Pager({ page, shown, total }) {

@@ -76,10 +76,12 @@ function figureRows(model, pair) {
 
 // Pairs of a dotted key and its value as text.
 function leaves(value, key) {
-  const isSection = value?.constructor === Object && Object.keys(value).length > 0;
+  const isSection = typeof value === "object" && value !== null && !Array.isArray(value);
   if (!isSection) return [[key, typeof value === "string" ? value : JSON.stringify(value)]];
   return Object.entries(value).flatMap(([name, each]) => leaves(each, key ? `${key}.${name}` : name));
 }
+
+const breakable = (key) => key.split(/(?=\.)/).map((part) => html`<wbr />${part}`);
 
 function Differences({ name, a, b }) {
   const files = [useJobFile(name, a).data, useJobFile(name, b).data];
@@ -88,7 +90,7 @@ function Differences({ name, a, b }) {
   const keys = [...new Set(settings.flatMap((each) => [...each.keys()]))];
   const rows = keys
     .filter((key) => settings[0].get(key) !== settings[1].get(key))
-    .map((key) => ({ key, cells: [key, ...settings.map((each) => each.get(key) ?? "–")] }));
+    .map((key) => ({ key, cells: [breakable(key), ...settings.map((each) => each.get(key) ?? "–")] }));
   return html`
     <${Card} title="How their job files differ">
       ${rows.length

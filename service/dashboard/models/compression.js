@@ -1,7 +1,7 @@
 // What compression has saved and cost, and a version's tables.
 
-import { count, figure, signed, size } from "../core/format.js";
-import { MAIN_METRICS, metricName } from "../core/terms.js";
+import { count, signed, size } from "../core/format.js";
+import { isLowerBetter, MAIN_METRICS, metricName } from "../core/terms.js";
 import { html } from "../core/view.js";
 import { Chart } from "../parts/charts.js";
 import { Card, Table } from "../parts/layout.js";
@@ -18,24 +18,26 @@ export function Compression({ result }) {
     name,
     kind,
     hasDots: true,
-    points: pairs.map(([x, y]) => ({ x, y, text: `${size(x)}, ${metric} ${figure(y)}` })),
+    points: pairs.map(([x, y]) => ({ x, y, text: `${size(x)}, ${signed(y)}` })),
   });
   const tried = (accepted) => trials
     .filter((trial) => trial.accepted === accepted)
-    .map((trial) => [trial.bytes, trial.metric]);
+    .map(({ bytes: tried, drop }) => [tried, isLowerBetter(MAIN_METRICS[result.task]) ? drop : -drop]);
   const series = [
     dots("Tried, within the budget", "good", tried(true)),
     dots("Tried, past the budget", "bad", tried(false)),
-    dots("Before compression", "plain", [[fullBytes, full]]),
-    dots("This version", "accent", [[bytes, served]]),
+    dots("Before compression", "plain", [[fullBytes, 0]]),
+    dots("This version", "accent", [[bytes, served - full]]),
   ];
   const cost = isMeasured ? `, for a change of ${signed(served - full)} in ${metric}` : "";
   return html`
     <${Card} title="Size against accuracy"
       about="${size(bytes)} with its id maps, from ${size(fullBytes)} of full-precision rows${cost}.">
       ${isMeasured && html`
-        <${Chart} title="Validation ${metric} against size" xName="Size" xAxis=${bytesAxis}
+        <${Chart} title="Change in validation ${metric}" xName="Size" xAxis=${bytesAxis}
           series=${series} />`}
+      ${result.sources.length > 0 && trials.length > 0 && html`
+        <p class="hint">The trials measure the network alone, and this version the whole blend.</p>`}
       <details>
         <summary>Show the tables</summary>
         <${Table} head=${["Table", "Rows", "Kept", "Bits", "Size", "Sharding", "Workers"]}

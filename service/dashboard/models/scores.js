@@ -38,6 +38,7 @@ export function leadText(report, part) {
   const { baseline, gain } = found;
   const name = scorerName(baseline, report.task).toLowerCase();
   if (Math.abs(gain) < 0.0005) return `level with ${name}`;
+  if (gain >= 1) return `${(1 + gain).toFixed(1)} times as good as ${name}`;
   const amount = percent(Math.abs(gain), Math.abs(gain) < 0.1 ? 1 : 0);
   return `${amount} ${gain > 0 ? "better" : "worse"} than ${name}`;
 }

@@ -100,7 +100,7 @@ function Rates({ versions }) {
       value: rate,
       low,
       high,
-      text: html`${percent(rate)} <span class="faint">${percent(low)} to ${percent(high)}</span>`,
+      text: html`${percent(rate)} <span class="faint">(${percent(low)} to ${percent(high)})</span>`,
     })));
   return [...types].map((type) => html`
     <h3>Lists that led to ${type ? `“${type}”` : "an event"}, with 95% intervals</h3>

@@ -8,7 +8,7 @@ const TOP = 10;
 const BOTTOM = 42;
 const RIGHT = 26;
 const CHARACTER_WIDTH = 7.5;
-const PIXELS_A_TICK = 85;
+const PIXELS_A_TICK = 68;
 
 function useWidth() {
   const element = useRef();
@@ -37,7 +37,7 @@ export function Chart({ title, xName, series, xAxis = numberAxis, yAxis = number
 
 function Plot({ width, xName, xAxis, yAxis, series }) {
   const all = series.flatMap(({ points }) => points);
-  const vertical = yAxis(all.map(({ y }) => y), 4);
+  const vertical = yAxis(all.map(({ y }) => y), 5);
   const left = 12 + CHARACTER_WIDTH * Math.max(...vertical.ticks.map(({ text }) => text.length));
   const room = width - left - RIGHT;
   const horizontal = xAxis(all.map(({ x }) => x), Math.max(2, room / PIXELS_A_TICK));
@@ -94,6 +94,6 @@ export function Bars({ bars }) {
 // The keys of a bar for a figure and its standard error, which may be missing.
 export function measured(value, error, asText) {
   if (error == null) return { value, text: asText(value) };
-  const text = html`${asText(value)} <span class="faint">± ${error.toFixed(4)}</span>`;
+  const text = html`${asText(value)} <span class="faint unbroken">± ${error.toFixed(4)}</span>`;
   return { value, text, low: value - error, high: value + error };
 }

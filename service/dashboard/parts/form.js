@@ -56,9 +56,10 @@ function useErrorAt(keys) {
 }
 
 function Message({ id, hint, error }) {
-  const sentence = (text) => html`<${Prose} text=${capitalized(text)} />`;
-  if (error) return html`<p id=${id} class="field-error" role="alert">${sentence(error.reason)}</p>`;
-  return hint && html`<p id=${id} class="hint">${sentence(hint)}</p>`;
+  if (!error) return hint && html`<p id=${id} class="hint"><${Prose} text=${capitalized(hint)} /></p>`;
+  // A whole message may start with a file's name, whose case must stay.
+  const text = error.reason === error.message ? error.message : capitalized(error.reason);
+  return html`<p id=${id} class="field-error" role="alert"><${Prose} text=${text} /></p>`;
 }
 
 // One control. `at` is its key in the request, and the child is called with its attributes.

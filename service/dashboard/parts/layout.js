@@ -44,8 +44,10 @@ export const Prose = ({ text }) =>
 export const Problem = ({ error }) =>
   error && html`<${Notice} kind="bad"><${Prose} text=${error.message} /><//>`;
 
-export const Notes = ({ notes }) =>
-  notes.map((note) => html`<${Notice} kind="warm"><${Prose} text=${note} /><//>`);
+export const Notes = ({ notes }) => notes.length > 0 && html`
+  <ul class="notes" aria-label="Notes">
+    ${notes.map((note) => html`<li><${Prose} text=${note} /></li>`)}
+  </ul>`;
 
 // Calls its child with the data of `useRemote`. Data outlasts an outage, which the shell reports.
 export function Loaded({ remote, doing = "Loading", children }) {

@@ -41,11 +41,17 @@ export function shareAxis(given, wanted) {
   return axis(values, (value) => `${Number((100 * value).toPrecision(6))}%`);
 }
 
-// Logarithmic where the sizes span more than a factor of 30.
+// Logarithmic, with the finest ticks that fit: at 1, 2 and 5, or at 1 and 3, or at powers of ten.
 export function bytesAxis(given, wanted) {
-  const low = Math.log10(Math.min(...given));
-  const high = Math.log10(Math.max(...given));
-  if (high - low < 1.5) return axis(niceTicks([0, ...given], wanted, 1).values, size);
-  const powers = niceTicks([low, high], wanted, 1).values;
-  return axis(powers.map((power) => 10 ** power), size, Math.log10);
+  const low = Math.min(...given);
+  const high = Math.max(...given);
+  const ladder = (base, factors) => {
+    const powers = Array.from({ length: 16 }, (_, power) => base ** power);
+    const all = powers.flatMap((power) => factors.map((factor) => factor * power));
+    const first = Math.max(0, all.findLastIndex((value) => value < low));
+    return all.slice(first, all.findIndex((value) => value > high) + 1);
+  };
+  const ladders = [ladder(10, [1, 2, 5]), ladder(10, [1, 3]), ladder(10, [1]), ladder(100, [1])];
+  const values = ladders.find(({ length }) => length <= wanted + 2) ?? ladders.at(-1);
+  return axis(values, size, Math.log10);
 }

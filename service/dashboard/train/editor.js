@@ -12,8 +12,12 @@ import { JobForm } from "./job_form.js";
 
 const EDITS = "shardrec-edited-job";
 
-// A failed job has only a sentence, which starts with the key at fault if there is one.
-const asError = (failure) => failure && new ApiError(failure, 422, failure.match(/^(\S+): /)?.[1]);
+// A failed job has only a sentence. It starts with the key at fault, or names one in backticks.
+function asError(failure) {
+  if (!failure) return null;
+  const named = failure.match(/^(\S+): /) ?? failure.match(/`([\w.]+)`/);
+  return new ApiError(failure, 422, named?.[1]);
+}
 
 const randomKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 

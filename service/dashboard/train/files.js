@@ -127,7 +127,7 @@ function TypedPath({ add }) {
   };
   return html`
     <form class="row unwrapped" onSubmit=${submit}>
-      <input aria-label="Path" placeholder="A path, such as logs/*.csv or s3://shop/orders/" required
+      <input aria-label="Path" placeholder="Or type logs/*.csv, or s3://…" required
         value=${path} onInput=${(event) => setPath(event.target.value)} />
       <button>Add</button>
     </form>`;

@@ -4,6 +4,7 @@ import { PROMOTE } from "../core/terms.js";
 import { html, useRef } from "../core/view.js";
 import { Check, FieldRow, SelectField, TextField } from "../parts/form.js";
 import { Prose } from "../parts/layout.js";
+import { EventWeights } from "./event_weights.js";
 import { Features } from "./features.js";
 import { RowFields } from "./rows.js";
 import { changedKeys, columnOf } from "./sections.js";
@@ -63,7 +64,7 @@ function ModelFields({ job, set }) {
     </div>`;
 }
 
-function RoleFields({ job, columns, isDrafted, set, why }) {
+function RoleFields({ job, columns, decisions, isDrafted, set, why }) {
   // A column that takes a role has no place among the features of a recommender.
   const asRole = (key, column, more) => {
     const isFreed = job.task === "retrieval" && column;
@@ -73,6 +74,10 @@ function RoleFields({ job, columns, isDrafted, set, why }) {
   const role = (key, label, hint, more) => html`
     <${SelectField} key=${key} label=${label} at=${key} hint=${why(key) ?? hint} blank="None"
       options=${columns} value=${columnOf(job[key])} onValue=${(column) => asRole(key, column, more)} />`;
+  const setEvent = (column) => {
+    const drafted = decisions.find(({ key, value }) => key === "event" && value.column === column);
+    asRole("event", column, { event: column && (drafted?.value ?? { column, weights: {} }) });
+  };
   const hasIds = job.user && job.item;
   return html`
     <div class="fields">
@@ -81,6 +86,9 @@ function RoleFields({ job, columns, isDrafted, set, why }) {
       ${role("time", "Time", "With it, the model learns what comes next.", { order: null })}
       ${job.order && role("order", "Order", "Puts each user's rows in order.")}
       ${hasIds && role("basket", "Basket", "An order's number, or a session's.")}
+      ${job.task === "retrieval" && html`
+        <${SelectField} label="Type of event" at="event.column" blank="None" options=${columns}
+          value=${job.event?.column} onValue=${setEvent} hint="Such as view or purchase, or a rating." />`}
       ${role("weight", "Weight", "How much each row counts.")}
     </div>
     ${hasIds && html`
@@ -109,20 +117,4 @@ function LabelFields({ job, set, why }) {
     ${isBinary && html`
       <${TextField} label="High is at least" at="label" required value=${job.label.at_least}
         onValue=${(least) => set({ label: { ...job.label, at_least: least } })} />`}`;
-}
-
-function EventWeights({ job, set, why }) {
-  const { column, weights } = job.event;
-  const types = Object.keys(weights).sort((one, other) => one - other || one.localeCompare(other));
-  const setWeight = (type, weight) => set({ event: { column, weights: { ...weights, [type]: weight } } });
-  return html`
-    <p class="label">How much each ${column} counts</p>
-    <${FieldRow} at="event" hint=${why("event")}>
-      ${types.map((type) => html`
-        <label class="weight" key=${type}>
-          ${type}
-          <input type="number" step="any" required value=${weights[type]}
-            onInput=${(event) => setWeight(type, event.target.value)} />
-        </label>`)}
-    <//>`;
 }

@@ -17,7 +17,7 @@ function conditionText(condition) {
   return `${condition.column} ${given.map((key) => `${tests[key]} ${listed(condition[key])}`).join(" and ")}`;
 }
 
-export function RowFields({ job, decisions, set, why }) {
+export function RowFields({ job, decisions, isDrafted, set, why }) {
   const { data } = job;
   const setData = (changes) => set({ data: changedKeys(data, changes) });
   const drafted = (key) => decisions.filter((each) => each.section === "data" && each.key === key);
@@ -50,6 +50,9 @@ export function RowFields({ job, decisions, set, why }) {
     ${[...offered].map(filterRow)}
     ${joins.map(joinRow)}
     <div class="fields">
+      ${!isDrafted && data.train?.length === 1 && !data.train[0].sql && html`
+        <${TextField} label="The log" at="data.train" value=${data.train[0]}
+          onValue=${(path) => setData({ train: [path] })} hint="A file, folder or pattern on the server." />`}
       <${SelectField} label="Held out to measure it" at="data.split" blank="As suits the data"
         options=${Object.entries(SPLITS)} value=${data.split?.by} hint=${why("split", "data")}
         onValue=${(by) => setData({ split: changedKeys(data.split, { by }) })} />

@@ -1,0 +1,36 @@
+// How much each type of event counts.
+
+import { html } from "../core/view.js";
+import { FieldRow, SettledInput } from "../parts/form.js";
+import { changedKeys } from "./sections.js";
+
+export function EventWeights({ job, set, why }) {
+  const { column, weights } = job.event;
+  const types = Object.keys(weights).sort((one, other) => one - other || one.localeCompare(other));
+  const setWeights = (changes) => set({ event: { column, weights: changedKeys(weights, changes) } });
+  function addTypes(text) {
+    const added = text.split(";").map((type) => type.trim()).filter(Boolean);
+    setWeights(Object.fromEntries(added.map((type) => [type, weights[type] ?? 1])));
+  }
+  // Enter would otherwise start the training.
+  const leaveAtEnter = (event) => {
+    if (event.key !== "Enter") return;
+    event.preventDefault();
+    event.target.blur();
+  };
+  const hint = why("event") ?? "Each type needs a weight. With 0 the item is seen, and not liked.";
+  return html`
+    <p class="label">How much each ${column} counts</p>
+    <${FieldRow} at="event.weights" hint=${hint}>
+      ${types.map((type) => html`
+        <label class="weight" key=${type}>
+          ${type}
+          <input type="number" step="any" required value=${weights[type]}
+            onInput=${(event) => setWeights({ [type]: event.target.value })} />
+        </label>`)}
+      <label class="weight" key="more types">
+        Add types
+        <${SettledInput} placeholder="view; purchase" onValue=${addTypes} onKeyDown=${leaveAtEnter} />
+      </label>
+    <//>`;
+}
