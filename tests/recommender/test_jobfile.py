@@ -1,8 +1,10 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from recommender.config.loader import parse_job, read_job
+from recommender.config.loader import job_as_yaml, parse_job, parse_job_text, read_job
 from recommender.errors import InputError
 from recommender.models.registry import family_of
 from tests.support.shop import BUYS, CLICKS, but
@@ -166,3 +168,12 @@ def test_every_valid_key_is_listed(section, last):
 def test_a_list_too_long_to_give_says_how_many_are_left():
     with pytest.raises(InputError, match=r"Choose from .*' and \d+ more\.$"):
         family_of(parse_job(but(CLICKS, features={"at": {"type": "time", "timezone": "?" * 9}})))
+
+
+@given(
+    st.lists(st.text(min_size=1) | st.sampled_from(["~", "null", "007", "<<", "no"]), max_size=4)
+)
+def test_a_job_written_as_yaml_reads_back_the_same(values):
+    job = but(CLICKS, data={"filter": [{"column": "city", "not_in": values}]})
+    job["features"] = {name: "id" for name in values if name.isprintable() and name.strip()}
+    assert parse_job_text(job_as_yaml(job), "job.yaml") == parse_job(job)

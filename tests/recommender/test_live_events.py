@@ -14,7 +14,7 @@ from recommender.inference.lists.query import ItemQuery
 from recommender.inference.live.events import EventArrays, LiveEvents
 from recommender.inference.lookup import look_up
 from recommender.models.sources import PopularityOrder
-from service.live.users import all_users
+from service.live.users import all_users, search
 from tests.support import shop
 from tests.support.live import LATER, Live
 
@@ -200,3 +200,17 @@ def test_popularity_that_is_sorted_in_part_has_the_order_of_a_whole_sort():
     for count in (10, 5000, 30_000):
         expected = np.argsort(-counts, kind="stable")[:count]
         np.testing.assert_array_equal(order.best(count, np.empty(0, int), None), expected)
+
+
+def test_users_are_found_by_a_part_of_their_id(shop_home, store):
+    live = Live(shop_home, "next")
+    for user in ("Menu23", "100%", "3"):
+        live.had(user, "i1")
+    live.forget("u231")
+
+    def found(text, limit=20):
+        return [user.id for user in search(live.log, live.model, text, limit)]
+
+    assert found("U23") == ["u23", "u230", *(f"u23{n}" for n in range(2, 10)), "Menu23"]
+    assert found("3", limit=2) == ["3", "u103"] and found("%") == ["100%"]
+    assert search(live.log, live.model, "", 1)[0].fields == {"city": "c0"}

@@ -71,6 +71,33 @@ def test_rollback_goes_to_what_was_live_not_to_the_number_before(copied):
         copied.registry.rollback("clicks")
 
 
+def test_a_change_that_rests_on_an_old_revision_does_nothing(copied):
+    registry = copied.registry
+    registry.promote("clicks", 2)
+    copied.export("clicks")
+    moves = [
+        lambda: registry.delete("clicks", 2),  # where a rollback would have gone
+        lambda: registry.split_traffic("clicks", {1: 0.5, 3: 0.5}),
+        lambda: registry.promote("clicks", 1),
+    ]
+    changes = [
+        lambda revision: registry.promote("clicks", 3, revision=revision),
+        lambda revision: registry.rollback("clicks", revision),
+        lambda revision: registry.split_traffic("clicks", {1: 0.1, 3: 0.9}, revision),
+        lambda revision: registry.end_split("clicks", revision),
+    ]
+    for move in moves:
+        seen = registry.model("clicks").revision
+        move()
+        moved = registry.model("clicks")
+        for change in changes:
+            with pytest.raises(ConflictError, match="changed meanwhile"):
+                change(seen)
+        assert registry.model("clicks") == moved
+    registry.rollback("clicks", moved.revision)
+    assert registry.live("clicks") == moved.previous == 3
+
+
 @pytest.mark.parametrize("name", ["..", "../models/clicks", "/", ".staging", "clicks/1", "a\x00"])
 def test_a_name_cannot_leave_the_models_folder(trained, name):
     with pytest.raises(NotFoundError):

@@ -112,7 +112,7 @@ def serving(home, *flags, program=SHARDREC, ready="/readyz", **more):
         )
     key = more.get("SHARDREC_ADMIN_KEY")
     try:
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
         with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as http:
             wait_for(lambda: process.poll() is not None or http.get(ready).is_success)
             assert process.poll() is None, log.read_text()
