@@ -56,7 +56,7 @@ function Dialog({ title, text, button, isRisky, run, done, onFieldError }) {
       <${Problem} error=${error} />
       <div class="row buttons">
         <button key="back" autofocus disabled=${isBusy} onClick=${close}>
-          ${error ? "Close" : "Go back"}
+          ${error ? "Close" : "Not now"}
         </button>
         ${!error && html`
           <button key="confirm" class=${isRisky ? "risky" : "primary"} disabled=${isBusy}
