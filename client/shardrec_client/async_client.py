@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import IO, Any, Self, Unpack
+from weakref import WeakSet
 
 import httpx
 
@@ -33,6 +34,7 @@ class AsyncClient(Routes):
         self._http = httpx.AsyncClient(**exchange.http_settings(url, key, http_options))
         self._timeout = timeout
         self._retries = retries
+        self._batchers: WeakSet[AsyncEventBatcher] = WeakSet()
 
     async def __aenter__(self) -> Self:
         return self
@@ -41,7 +43,11 @@ class AsyncClient(Routes):
         await self.close()
 
     async def close(self) -> None:
-        await self._http.aclose()
+        """Also closes its batchers, and so may raise `UnsentEventsError`."""
+        async with AsyncExitStack() as closing:
+            closing.push_async_callback(self._http.aclose)
+            for batcher in self._batchers:
+                closing.push_async_callback(batcher.close)
 
     async def wait(
         self,
@@ -74,7 +80,10 @@ class AsyncClient(Routes):
         on_refused: OnRefused = log_refused,
     ) -> "AsyncEventBatcher":
         """It sends events in the background: every `seconds`, or once a batch is full."""
-        return AsyncEventBatcher(self, model, EventQueue(batch_size, seconds, on_refused), seconds)
+        queue = EventQueue(batch_size, seconds, on_refused)
+        batcher = AsyncEventBatcher(self, model, queue, seconds)
+        self._batchers.add(batcher)
+        return batcher
 
     async def _send_async(self, call: Call[Any]) -> Any:
         outcome = await self._attempt(call)
@@ -155,7 +164,7 @@ class AsyncEventBatcher:
         try:
             await self.flush()
         except ShardrecError as error:
-            raise self._queue.unsent(error) from error
+            raise self._queue.hand_back(error) from error
 
     async def _send_until_closed(self) -> None:
         while not self._queue.is_closed:

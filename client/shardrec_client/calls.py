@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
-from datetime import date
-from decimal import Decimal
 from functools import wraps
 from typing import IO, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 from urllib.parse import quote
-from uuid import UUID
 
 Arguments = ParamSpec("Arguments")
 Reply = TypeVar("Reply")
@@ -86,22 +82,3 @@ def path_of(*parts: object) -> str:
 
 def without_none(**values: object) -> dict[str, object]:
     return {key: value for key, value in values.items() if value is not None}
-
-
-def as_json(body: object) -> bytes:
-    return json.dumps(body, default=_as_plain, allow_nan=False, separators=(",", ":")).encode()
-
-
-def _as_plain(value: object) -> object:
-    """For what an application's database or data frame hands it."""
-    if isinstance(value, date):
-        return value.isoformat()
-    if isinstance(value, UUID | Decimal):
-        return str(value)
-    if hasattr(value, "tolist"):  # NumPy's and pandas' arrays and numbers
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, Iterable) and not isinstance(value, bytes):
-        return list(value)
-    raise TypeError(f"A value of type {type(value).__name__} cannot be sent as JSON.")

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from itertools import islice
 
-from shardrec_client.calls import as_json
+from shardrec_client.encoding import as_json, as_plain
 from shardrec_client.errors import InvalidRequestError, ShardrecError, UnsentEventsError
 from shardrec_client.inputs import Event
 
@@ -57,13 +57,16 @@ class EventQueue:
         """An id makes it safe to send twice, and a time keeps a delay from moving it."""
         if self.is_closed:
             raise RuntimeError("The batcher is closed.")
-        given = {key: value for key, value in event.items() if value is not None}
+        given = {key: value for key, value in as_plain(event).items() if value is not None}
         if not str(given.get("id", "")).strip():
             given["id"] = uuid.uuid4().hex
         encoded = as_json({"time": time.time(), **given})
         if len(encoded) > MAX_EVENT_BYTES:
             raise ValueError(f"An event should be at most {MAX_EVENT_BYTES >> 10} KiB of JSON.")
         self._waiting.append(encoded)
+
+    def clear(self) -> None:
+        self._waiting.clear()
 
     def next_batch(self) -> list[Event]:
         batch = []
@@ -100,6 +103,7 @@ class EventQueue:
             logger.warning("Events cannot be sent just now, and are kept: %s", error)
         self._has_failed = True
 
-    def unsent(self, error: ShardrecError) -> UnsentEventsError:
+    def hand_back(self, error: ShardrecError) -> UnsentEventsError:
         events = [json.loads(encoded) for encoded in list(self._waiting)]
+        self.clear()
         return UnsentEventsError(f"{len(events):,} of the events were not sent: {error}", events)

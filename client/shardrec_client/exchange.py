@@ -8,7 +8,8 @@ from typing import IO, Any
 import httpx
 
 from shardrec_client import errors
-from shardrec_client.calls import Call, as_json
+from shardrec_client.calls import Call
+from shardrec_client.encoding import as_json
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 SLOW_SECONDS = 300.0

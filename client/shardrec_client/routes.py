@@ -6,6 +6,7 @@ from typing import Any, Literal, Unpack
 
 from shardrec_client import inputs, replies
 from shardrec_client.calls import Call, path_of, route, without_none
+from shardrec_client.encoding import as_plain
 from shardrec_client.inputs import Id, Row
 from shardrec_client.uploads import Uploadable, prepare_upload
 
@@ -104,7 +105,7 @@ class LiveDataRoutes:
         self, model: str, events: Iterable[inputs.Event]
     ) -> Call[replies.EventsAccepted]:
         """Records all of up to 10,000 events, or none. It is retried only if each has an `id`."""
-        listed = list(events)
+        listed = as_plain(events)
         have_ids = all(_is_given(event.get("id")) for event in listed)
         path = path_of("models", model, "events")
         return Call("POST", path, {"events": listed}, is_repeatable=have_ids)
@@ -115,7 +116,7 @@ class LiveDataRoutes:
     ) -> Call[replies.ChangesAccepted]:
         """Adds items, changes their fields, or hides them."""
         path = path_of("models", model, "items")
-        return Call("PATCH", path, {"items": list(items)}, is_repeatable=True)
+        return Call("PATCH", path, {"items": as_plain(items)}, is_repeatable=True)
 
     @route
     def change_users(
@@ -123,7 +124,7 @@ class LiveDataRoutes:
     ) -> Call[replies.ChangesAccepted]:
         """Sets users' fields."""
         path = path_of("models", model, "users")
-        return Call("PATCH", path, {"users": list(users)}, is_repeatable=True)
+        return Call("PATCH", path, {"users": as_plain(users)}, is_repeatable=True)
 
     @route
     def search_items(
@@ -136,6 +137,8 @@ class LiveDataRoutes:
         version: int | None = None,
     ) -> Call[replies.FoundItems]:
         """The items whose id and text fields hold every word of `q`, or those of `ids`."""
+        if isinstance(ids, str):
+            ids = [ids]
         # No `id` at all would ask for every item, and no item has a blank one.
         listed = None if ids is None else [*map(str, ids)] or [""]
         query = {"q": q, "limit": limit, "id": listed, "version": version}

@@ -1,11 +1,14 @@
 """The client for code that blocks. `async_client` mirrors it."""
 
 import atexit
+import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self, Unpack
+from weakref import WeakSet
 
 import httpx
 
@@ -18,9 +21,20 @@ from shardrec_client.replies import Job
 from shardrec_client.routes import Routes
 from shardrec_client.waiting import POLL_SECONDS, JobWait
 
+_clients: WeakSet["Client"] = WeakSet()
+
+
+def _start_afresh_in_child() -> None:
+    for client in _clients:
+        client._start_afresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh_in_child)
+
 
 class Client(Routes):
-    """Calls a shardrec server. Keep one for the life of a process: threads may share it.
+    """Calls a shardrec server. Keep one: threads may share it, and a forked process may use it.
 
     `timeout` is in seconds. A call that reads data or loads a model gets at least 300.
     `retries` are made only where they are safe. `http_options` go to `httpx.Client`.
@@ -35,9 +49,13 @@ class Client(Routes):
         retries: int = 2,
         **http_options: Any,
     ) -> None:
-        self._http = httpx.Client(**exchange.http_settings(url, key, http_options))
+        self._settings = exchange.http_settings(url, key, http_options)
+        self._http = httpx.Client(**self._settings)
+        self._is_inherited = False
         self._timeout = timeout
         self._retries = retries
+        self._batchers: WeakSet[EventBatcher] = WeakSet()
+        _clients.add(self)
 
     def __enter__(self) -> Self:
         return self
@@ -46,7 +64,11 @@ class Client(Routes):
         self.close()
 
     def close(self) -> None:
-        self._http.close()
+        """Also closes its batchers, and so may raise `UnsentEventsError`."""
+        with ExitStack() as closing:
+            closing.callback(lambda: self._own_http().close())
+            for batcher in self._batchers:
+                closing.callback(batcher.close)
 
     def wait(
         self,
@@ -79,7 +101,21 @@ class Client(Routes):
         on_refused: OnRefused = log_refused,
     ) -> "EventBatcher":
         """It sends events in the background: every `seconds`, or once a batch is full."""
-        return EventBatcher(self, model, EventQueue(batch_size, seconds, on_refused), seconds)
+        batcher = EventBatcher(self, model, EventQueue(batch_size, seconds, on_refused), seconds)
+        self._batchers.add(batcher)
+        return batcher
+
+    def _start_afresh(self) -> None:
+        self._is_inherited = True
+        for batcher in self._batchers:
+            batcher._start_afresh()
+
+    def _own_http(self) -> httpx.Client:
+        """On a connection shared with its parent, a child would read the other's replies."""
+        if self._is_inherited:
+            self._http = httpx.Client(**self._settings)
+            self._is_inherited = False
+        return self._http
 
     def _send(self, call: Call[Any]) -> Any:
         outcome = self._attempt(call)
@@ -92,13 +128,14 @@ class Client(Routes):
         return exchange.reply_of(outcome, self._http.base_url)
 
     def _attempt(self, call: Call[Any]) -> exchange.Outcome:
-        build = partial(exchange.build_request, self._http, call, self._timeout)
+        http = self._own_http()
+        build = partial(exchange.build_request, http, call, self._timeout)
         try:
             if call.open_file is None:
-                return self._http.send(build())
+                return http.send(build())
             with call.open_file() as file:
                 blocks = iter(partial(file.read, exchange.BLOCK_BYTES), b"")
-                return self._http.send(build(file, blocks))
+                return http.send(build(file, blocks))
         except httpx.RequestError as error:
             return error
 
@@ -111,11 +148,16 @@ class EventBatcher:
         self._model = model
         self._queue = queue
         self._seconds = seconds
-        self._sending = threading.Lock()
-        self._starting = threading.Lock()
+        self._start_afresh()
+        atexit.register(self.close)
+
+    def _start_afresh(self) -> None:
+        """Also after a fork, which leaves the thread, its locks and its events to the parent."""
+        self._queue.clear()
+        self._sending = threading.RLock()
+        self._adding = threading.Lock()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
-        atexit.register(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -127,8 +169,8 @@ class EventBatcher:
         """Returns at once. But with 100,000 waiting it flushes first, and so may raise."""
         if self._queue.is_full:
             self.flush()
-        self._queue.add(event)
-        with self._starting:  # not earlier, because a web server's fork would leave it behind
+        with self._adding:
+            self._queue.add(event)
             if not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(target=self._send_until_closed, daemon=True)
                 self._thread.start()
@@ -139,7 +181,7 @@ class EventBatcher:
         """Sends what has been added so far. If that raises, the events are still kept."""
         with self._sending:
             left = len(self._queue)
-            while left > 0:
+            while left > 0 and self._queue:
                 batch = self._queue.next_batch()
                 try:
                     self._client.add_events(self._model, batch)
@@ -151,12 +193,17 @@ class EventBatcher:
     def close(self) -> None:
         """Sends the rest, or raises `UnsentEventsError` with it."""
         atexit.unregister(self.close)
-        self._queue.is_closed = True
-        self._wake.set()
         try:
+            try:
+                self.flush()  # while `on_refused` may still add an event that it has mended
+            finally:
+                with self._adding:
+                    self._queue.is_closed = True
+                self._wake.set()
             self.flush()
         except ShardrecError as error:
-            raise self._queue.unsent(error) from error
+            with self._sending:
+                raise self._queue.hand_back(error) from error
 
     def _send_until_closed(self) -> None:
         while not self._queue.is_closed:

@@ -176,7 +176,7 @@ def _summary(
     if comparisons and split is None:
         sentences.append(
             "These lists were not split at random, so a difference may be one between days or "
-            "users, and not between versions. `PUT /traffic` makes a fair test."
+            "users, and not between versions. A traffic split makes a fair test."
         )
     uncounted = sum(each.uncounted_lists for each in versions)
     if uncounted:

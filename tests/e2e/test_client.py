@@ -77,6 +77,8 @@ def test_inference_answers_as_the_routes_do(client, keyed_server):
     same(client.popular("buys", window="all"), "buys", "popular", window="all")
     rows = [{"user": "u1", "item": "i1"}]
     same(client.predict("clicks", rows), "clicks", "predict", rows=rows)
+    frame = pd.DataFrame(rows).assign(wait=np.nan)
+    same(client.predict("clicks", frame), "clicks", "predict", rows=rows)
     same(client.explain("clicks", rows), "clicks", "explain", rows=rows)
     same(client.lookup("buys", "item", [["i1"]]), "buys", "lookup", feature="item", bags=[["i1"]])
     assert client.predict("clicks", rows, version=2)["version"] == 2
@@ -89,6 +91,7 @@ def test_an_id_stays_whole_in_a_path(client, id):
     client.add_events("buys", [{"user": id, "item": id, "time": datetime(2024, 1, 2, tzinfo=UTC)}])
     assert client.item("buys", id)["fields"]["title"] == "Odd"
     assert [item["id"] for item in client.search_items("buys", ids=[id, "none"])["items"]] == [id]
+    assert len(client.search_items("buys", ids=id)["items"]) == 1
     assert client.search_items("buys", ids=[])["items"] == []
     assert client.user("buys", id)["history"][0]["time"].startswith("2024-01-02T00:00")
     client.forget_user("buys", id)
@@ -221,20 +224,32 @@ def test_a_batcher_hands_back_what_it_cannot_send(behind_proxy, client, proxy, m
     assert items_of(client, user) == ["i1", "i2"]
 
 
-def test_each_event_is_sent_once_when_a_process_forks_and_exits(keyed_server):
+def test_closing_a_client_sends_its_batchers_events(kind, client, keyed_server):
+    user = uuid.uuid4().hex
+    with connected(kind, keyed_server.url, KEY, timeout=120) as other:
+        batcher = other.event_batcher("buys", seconds=3600)
+        with pytest.raises(ValueError, match="surrogate"):
+            batcher.add(user="z\udce9", item="i1")
+        batcher.add(user=user, item="i1", time=pd.NaT, type=float("nan"))
+    assert items_of(client, user) == ["i1"]
+
+
+def test_a_forked_process_has_its_own_connections_and_events(keyed_server):
     program = f"""
 import os, sys, shardrec_client
 client = shardrec_client.Client("{keyed_server.url}", "{KEY}", timeout=120, trust_env=False)
 events = client.event_batcher("buys", seconds=3600)
 events.add(user="forked", item="i1")
-if os.fork() == 0:
-    events.add(user="forked", item="i2")
-    sys.exit()
-os.wait()
+client.health()
+is_child = os.fork() == 0
+id = "i2" if is_child else "i3"
+assert {{client.item("buys", id)["id"] for _ in range(100)}} == {{id}}
+events.add(user="forked", item=id)
+sys.exit(0 if is_child else os.waitstatus_to_exitcode(os.wait()[1]))
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
     history = keyed_server.call("GET", "models/buys/users/forked")["history"]
-    assert sorted(event["item"] for event in history) == ["i1", "i2"]
+    assert sorted(event["item"] for event in history) == ["i1", "i2", "i3"]
 
 
 def link_requirements(requirements, packages):

@@ -144,13 +144,23 @@ def test_roles_that_cannot_be_guessed_are_asked_for(page, site, tmp_path):
     assert page.locator("img").count() == 0
 
 
-def test_training_over_a_live_version_asks_first(page, server):
+def test_training_over_a_live_version_asks_first(page, server, site):
+    make_live(site, 1)
+    page.reload()
     follow(page, "Train")
     field(page, "log.csv").check()
-    field(page, "Name").fill("buys")
+    field(page, "Name").fill("clicks")
+    field(page, "items.csv").check()
+    expect(card(page, "3. Check the job")).to_contain_text("Joined: items.csv")
     press(page, "Train")
-    confirm(page, "go live in place of version 1", "Train buys")
-    expect(page.get_by_role("heading", name="Training of buys")).to_be_visible()
+    expect(page.get_by_role("dialog")).to_contain_text("go live in place of version 1")
+    site.registry.promote("clicks", 2)
+    press(page, "Train clicks")
+    confirm(page, "changed meanwhile", "Close")
+    after_polls(page, "model-summaries", 1)
+    press(page, "Train")
+    confirm(page, "go live in place of version 2", "Train clicks")
+    expect(page.get_by_role("heading", name="Training of clicks")).to_be_visible()
     server.call("POST", f"jobs/{page.url.rpartition('/')[2]}/cancel")
 
 
@@ -305,6 +315,11 @@ def test_a_schedule_is_set_in_words(page, server):
     stored = server.call("GET", "models/next/schedule")
     assert (stored["cron"], stored["timezone"]) == ("30 3 * * 5", "Europe/Oslo")
     assert stored["job"]["data"]["events"] and stored["job"]["promote"] == "if_better"
+    press(page, "Remove")
+    server.call("PUT", "models/next/schedule", {"cron": "0 1 * * *", "job": stored["job"]})
+    press(page, "Remove the schedule")
+    confirm(page, "changed meanwhile", "Close")
+    expect(field(page, "Time")).to_have_value("01:00")
     press(page, "Remove")
     confirm(page, "schedule of next", "Remove the schedule")
     expect(card(page, "Retraining")).to_contain_text("no schedule")

@@ -28,7 +28,7 @@ export function useRemote(key, load, { stamp, every, once } = {}) {
           if (isCurrent) setState({ name, data, time: new Date() });
         } catch (error) {
           if (isCurrent) setState((old) => ({ ...(old.name === name && old), name, error }));
-          if (error.status === 0 && !once) seconds ??= 3; // until the server is back
+          if (error.status === 0) seconds ??= 3; // until the server is back
         }
       }
       if (isCurrent && seconds) timer = setTimeout(poll, seconds * 1000);

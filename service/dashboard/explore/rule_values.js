@@ -33,8 +33,9 @@ export function choicesFor({ sample }, column) {
 
 function asCondition({ column, test, value }, catalogue) {
   if (test.startsWith("at_")) return { column, [test]: Number.isFinite(Number(value)) ? Number(value) : value };
-  const values = value.split(";").map((each) => each.trim()).filter(Boolean);
-  return { column, [test]: values, ...(choicesFor(catalogue, column).isList && { separator: "|" }) };
+  const { isList, values: known } = choicesFor(catalogue, column);
+  const values = known.includes(value) ? [value] : value.split(";").map((each) => each.trim()).filter(Boolean);
+  return { column, [test]: values, ...(isList && { separator: "|" }) };
 }
 
 export function asSelection(rules, verb, catalogue) {

@@ -1,5 +1,6 @@
 // The form of filters and business rules. They change only the lists on this page.
 
+import { get } from "../core/api.js";
 import { useRemote, useSummaries } from "../core/remote.js";
 import { change } from "../core/router.js";
 import { html } from "../core/view.js";
@@ -17,13 +18,26 @@ const LENGTHS = ["5", "10", "20", "50"];
 const DIVERSITIES = [["0.15", "A little"], ["0.3", "Some"], ["0.6", "A lot"]];
 const SEEN = [["exclude", "Leave out"], ["keep", "Keep"]];
 
+// The other live models that score a user and an item. A damaged one is not offered.
+function useRerankers(name) {
+  const others = useSummaries().filter((model) => model.live && model.name !== name);
+  async function load() {
+    const files = await Promise.allSettled(others.map((model) => (
+      get(["models", model.name, "versions", model.live, "job-file"])
+    )));
+    const canRerank = (job) => job?.user && job.item && job.task !== "retrieval";
+    return others.filter((_, place) => canRerank(files[place].value)).map((model) => model.name);
+  }
+  return useRemote(name, load, { stamp: others.map((model) => [model.name, model.live]) }).data ?? [];
+}
+
 export function Rules({ scene, verb }) {
   const { name, rules, catalogue, query } = scene;
   const { columns, title } = catalogue;
   const bound = (key) => ({ value: rules[key], onValue: (value) => changeRules(rules, { [key]: value }) });
   const firstColumn = columns.find((column) => column !== title) ?? title;
   const add = (key, row) => changeRules(rules, { [key]: [...rules[key], { column: firstColumn, ...row }] });
-  const others = useSummaries().map((model) => model.name).filter((other) => other !== name);
+  const others = useRerankers(name);
   const clear = query.has("rules") && html`
     <button class="small quiet" onClick=${() => change({ rules: null })}>Clear</button>`;
   return html`

@@ -6,6 +6,7 @@ import { useRemote, useSummary } from "../core/remote.js";
 import { href } from "../core/router.js";
 import { KINDS, PROMOTE } from "../core/terms.js";
 import { html, useEffect, useLayoutEffect, useRef, useState } from "../core/view.js";
+import { requireUnmoved } from "../models/changes.js";
 import { verdict } from "../models/scores.js";
 import { ask } from "../parts/ask.js";
 import { Curves } from "../parts/curves.js";
@@ -54,7 +55,7 @@ function Job({ job }) {
 }
 
 function Actions({ job }) {
-  const live = useSummary(job.name)?.live;
+  const model = useSummary(job.name);
   const named = `job ${job.id} of ${job.name}`;
   const cancel = () => ask({
     title: `Cancel ${named}?`,
@@ -64,14 +65,17 @@ function Actions({ job }) {
     run: () => call("POST", ["jobs", job.id, "cancel"]),
     done: "The job is stopping.",
   });
-  const replaces = live && job.promote !== "never"
-    ? ` What it makes may then go live, in place of version ${live}.`
+  const replaces = model?.live && job.promote !== "never"
+    ? ` What it makes may then go live, in place of version ${model.live}.`
     : "";
   const resume = () => ask({
     title: `Resume ${named}?`,
     text: `It goes on from its last checkpoint, if it has one.${replaces}`,
     button: "Resume the job",
-    run: () => call("POST", ["jobs", job.id, "resume"]),
+    run: async () => {
+      if (replaces) await requireUnmoved(model);
+      await call("POST", ["jobs", job.id, "resume"]);
+    },
   });
   if (isUnfinished(job)) return html`<button key="cancel" onClick=${cancel}>Cancel</button>`;
   return html`

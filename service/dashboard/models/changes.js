@@ -1,13 +1,19 @@
 // The changes to a model's traffic. Each names its target and asks. It sends the revision that the
 // page showed, so the server refuses it if the traffic has moved since.
 
-import { call, SLOW_SECONDS } from "../core/api.js";
+import { ApiError, call, get, SLOW_SECONDS } from "../core/api.js";
 import { percent } from "../core/format.js";
 import { ask } from "../parts/ask.js";
 
 function send(model, method, route, body) {
   const query = { revision: model.revision };
   return () => call(method, ["models", model.name, route], { body, query, seconds: SLOW_SECONDS });
+}
+
+// For a change that the server takes no revision with, such as a job that will go live later.
+export async function requireUnmoved({ name, revision }) {
+  if ((await get(["models", name])).revision === revision) return;
+  throw new ApiError(`The traffic of ${name} has changed meanwhile, so nothing was done.`, 409);
 }
 
 function effect({ live, split }) {

@@ -1,6 +1,6 @@
 // When a model retrains itself.
 
-import { call, get, SLOW_SECONDS } from "../core/api.js";
+import { ApiError, call, get, SLOW_SECONDS } from "../core/api.js";
 import { moment } from "../core/format.js";
 import { useRemote } from "../core/remote.js";
 import { href } from "../core/router.js";
@@ -13,17 +13,36 @@ import { Card, Facts, Loaded, Notice } from "../parts/layout.js";
 import { cronOf, DAYS, RHYTHMS, timesOf, timesText } from "./cron.js";
 import { useJobFile } from "./version.js";
 
+// null where there is none.
+async function loadSchedule(name) {
+  try {
+    return await get(["models", name, "schedule"]);
+  } catch (error) {
+    if (error.status === 404) return null;
+    throw error;
+  }
+}
+
+// What a person has set, and not what changes each time that it runs.
+const settingsOf = (schedule) => JSON.stringify([schedule?.cron, schedule?.timezone, schedule?.job]);
+
+// `seen` is undefined for a schedule that cannot be read.
+async function changeSchedule(name, seen, method, body) {
+  if (seen !== undefined && settingsOf(await loadSchedule(name)) !== settingsOf(seen)) {
+    throw new ApiError(`The schedule of ${name} has changed meanwhile, so nothing was done.`, 409);
+  }
+  await call(method, ["models", name, "schedule"], { body, seconds: SLOW_SECONDS });
+}
+
 export function ScheduleTab({ model }) {
-  const parts = ["models", model.name, "schedule"];
-  const load = () => get(parts).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
-  const remote = useRemote(parts, load, { every: 5 });
-  const schedule = remote.data;
+  const remote = useRemote(model.name, () => loadSchedule(model.name), { every: 5 });
+  const schedule = remote.error?.status === 503 ? undefined : remote.data;
   const remove = () => ask({
     title: `Remove the schedule of ${model.name}?`,
     text: "Jobs that it has queued go on.",
     button: "Remove the schedule",
     isRisky: true,
-    run: () => call("DELETE", parts),
+    run: () => changeSchedule(model.name, schedule, "DELETE"),
     done: "The schedule is removed.",
   });
   // A damaged schedule is mended by setting it again, so the form comes after an error too.
@@ -39,7 +58,7 @@ export function ScheduleTab({ model }) {
       <//>
       ${hasForm && html`
         <${Card} title=${schedule ? "Change the schedule" : "Set a schedule"}>
-          <${ScheduleForm} key=${Boolean(schedule)} model=${model} schedule=${schedule} />
+          <${ScheduleForm} key=${settingsOf(schedule)} model=${model} schedule=${schedule} />
         <//>`}
     </div>`;
 }
@@ -74,13 +93,12 @@ function ScheduleForm({ model, schedule }) {
   function submit() {
     const job = { ...base, promote: given.promote, data: { ...base.data, events: Boolean(events) } };
     const body = { cron: cronOf(given), timezone: given.timezone, job };
-    const put = () => call("PUT", ["models", model.name, "schedule"], { body, seconds: SLOW_SECONDS });
     setError(null);
     ask({
       title: `Retrain ${model.name} on a schedule?`,
       text: `${timesText(body.cron)} (${body.timezone}). Each new version ${PROMOTE[job.promote].toLowerCase()}.`,
       button: "Set the schedule",
-      run: put,
+      run: () => changeSchedule(model.name, schedule, "PUT", body),
       onFieldError: setError,
       done: "The schedule is set.",
     });

@@ -47,6 +47,6 @@ export function verdict(report, part = "valid") {
   const found = lead(report, part);
   if (!found) return "";
   const metric = `${PARTS[part].toLowerCase()} ${metricName(MAIN_METRICS[report.task])}`;
-  const doubt = found.isClear ? "" : " So small a difference may be chance.";
+  const doubt = found.isClear ? "" : " The difference may be chance.";
   return `By ${metric} it is ${leadText(report, part)}, the best baseline.${doubt}`;
 }

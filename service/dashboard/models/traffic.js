@@ -65,6 +65,9 @@ function Shares({ model, onSplit }) {
     <//>`;
 }
 
+// One sentence gives the API's address of the last split, which the choice of period has here.
+const isForPeople = (sentence) => !sentence.includes("?split=");
+
 function OnlineResults({ model, splitId }) {
   const parts = ["models", model.name];
   const traffic = useRemote(parts, () => get([...parts, "traffic"]), { stamp: model.revision });
@@ -82,7 +85,7 @@ function OnlineResults({ model, splitId }) {
   return html`
     <${Card} title="Online results" actions=${choice}>
       <${Loaded} remote=${remote}>${({ summary, versions }) => html`
-        ${summary.map((sentence) => html`<p><${Prose} text=${sentence} /></p>`)}
+        ${summary.filter(isForPeople).map((sentence) => html`<p><${Prose} text=${sentence} /></p>`)}
         <${Rates} versions=${versions} />
         <${Table} head=${["Version", "Lists", "Users"]} rows=${versions.map((each) => (
           { key: each.version, cells: [each.version, count(each.lists), count(each.users)] }

@@ -27,20 +27,27 @@ export function useAction(work, firstError = null) {
 }
 
 // An error that no field claims is shown above the `buttons`. The style sheet sees to that.
-export function Form({ onSubmit, error, buttons, children }) {
+// With `needsButton`, Enter only leaves a field.
+export function Form({ onSubmit, error, buttons, needsButton, children }) {
   const form = useRef();
+  const isRetried = error?.status === 0; // each retry would pull the page back to it
   useEffect(() => {
     if (!error) return;
     const shown = form.current.querySelector(".field-error, .form-error");
     shown.closest(".field")?.querySelector("input, select, textarea")?.focus({ preventScroll: true });
     shown.scrollIntoView({ block: "center" });
-  }, [error]);
+  }, [isRetried || error]);
   const submit = (event) => {
     event.preventDefault();
     onSubmit?.();
   };
+  const press = (event) => {
+    if (!(needsButton && event.key === "Enter" && event.target.matches("input"))) return;
+    event.preventDefault();
+    event.target.blur();
+  };
   return html`
-    <form ref=${form} onSubmit=${submit}>
+    <form ref=${form} onSubmit=${submit} onKeyDown=${press}>
       <${FormError.Provider} value=${error}>${children}<//>
       ${error && html`<p class="form-error" role="alert"><${Prose} text=${error.message} /></p>`}
       ${buttons && html`<div class="row buttons">${buttons}</div>`}

@@ -1,5 +1,6 @@
 // What every page is made of.
 
+import { capitalized } from "../core/format.js";
 import { html, useEffect, useErrorBoundary } from "../core/view.js";
 
 export function PageHead({ title, above, badges, children }) {
@@ -41,8 +42,11 @@ export const Notice = ({ kind = "", children }) =>
 export const Prose = ({ text }) =>
   text.split(/`([^`]*)`/).map((piece, place) => (place % 2 ? html`<code>${piece}</code>` : piece));
 
+// A revision is the page's own business, and no field that its reader knows.
+const sentenceOf = (error) => (error.field === "revision" ? capitalized(error.reason) : error.message);
+
 export const Problem = ({ error }) =>
-  error && html`<${Notice} kind="bad"><${Prose} text=${error.message} /><//>`;
+  error && html`<${Notice} kind="bad"><${Prose} text=${sentenceOf(error)} /><//>`;
 
 export const Notes = ({ notes }) => notes.length > 0 && html`
   <ul class="notes" aria-label="Notes">

@@ -27,7 +27,8 @@ function asCurl({ parts, query, body }, keyVariable) {
 
 function asPython({ method, parts, query, body }, keyVariable) {
   const [, model, , id] = parts;
-  const named = Object.entries({ ...(id && { id }), ...body, ...query })
+  const version = query.version && Number(query.version);
+  const named = Object.entries({ ...(id && { id }), ...body, version })
     .filter(([, value]) => value != null)
     .map(([name, value]) => `    ${name}=${forPython(value)},`);
   const key = keyVariable ? `, os.environ["${keyVariable}"]` : "";
@@ -65,5 +66,9 @@ export function RequestCode({ request }) {
         <button type="button" class="small quiet end" onClick=${copy}>Copy</button>
       </div>
       <pre ref=${code}>${write(request, access.get().key && leastKey)}</pre>
+      <p class="hint">
+        ${access.get().key && `Set ${leastKey} to ${request.body ? "that key or " : ""}the admin key. `}
+        ${request.body?.because && "Unlike the lists on this page, its list counts in the online results."}
+      </p>
     </details>`;
 }

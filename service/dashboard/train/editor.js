@@ -3,14 +3,14 @@
 import { ApiError, call, SLOW_SECONDS } from "../core/api.js";
 import { useSummaries } from "../core/remote.js";
 import { go, href } from "../core/router.js";
-import { html, useLayoutEffect, useRef, useState, useStored } from "../core/view.js";
+import { html, useLayoutEffect, useRef, useState } from "../core/view.js";
+import { requireUnmoved } from "../models/changes.js";
 import { ask } from "../parts/ask.js";
 import { Form, useAction } from "../parts/form.js";
 import { convertJob } from "../parts/job_file.js";
 import { Prose } from "../parts/layout.js";
+import { useEdits } from "./edits.js";
 import { JobForm } from "./job_form.js";
-
-const EDITS = "shardrec-edited-job";
 
 // A failed job has only a sentence. It starts with the key at fault, or names one in backticks.
 function asError(failure) {
@@ -22,17 +22,14 @@ function asError(failure) {
 const randomKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 // `draft` is {job}, and from a drafter also {text, remarks, decisions}. `source` says what it was
-// made from. Edits outlive a reload, and those of another source are not taken up.
+// made from. Edits outlive a reload.
 export function JobEditor({ source, draft, columns, failure }) {
   const models = useSummaries();
-  const [stored, store] = useStored(sessionStorage, EDITS);
-  const origin = JSON.stringify([source, draft.job]);
-  const isEdited = stored?.origin === origin;
-  // `text` is null while it lags behind `job`. With `isYaml`, it is `job` that lags.
-  const edits = isEdited ? stored : { job: draft.job, text: draft.text ?? null, isYaml: false };
+  const { edits, isEdited, store, forget } = useEdits(source, draft);
   const [key, setKey] = useState(randomKey); // a second press, after a lost reply, queues no second job
   const edit = (changes) => {
-    store({ ...edits, ...changes, origin });
+    store(changes);
+    if (error && error.message !== failure) setError(null); // a failed job's stays, to be mended by
     setKey(randomKey());
   };
   const [run, { isBusy, error }, setError] = useAction((work) => work(), asError(failure));
@@ -48,17 +45,17 @@ export function JobEditor({ source, draft, columns, failure }) {
     async function submit() {
       const options = { body: job, headers: { "Idempotency-Key": key }, seconds: SLOW_SECONDS };
       const { id } = await call("POST", ["jobs"], options);
-      store(null);
+      forget();
       go(href(["jobs", id]));
     }
-    const live = models.find(({ name }) => name === job.name)?.live;
-    if (!live || job.promote === "never") return submit();
+    const model = models.find(({ name }) => name === job.name);
+    if (!model?.live || job.promote === "never") return submit();
     const condition = job.promote === "if_better" ? " if it is better" : "";
     return ask({
       title: `Train a new version of ${job.name}?`,
-      text: `It will go live in place of version ${live}${condition}, unless a traffic split is running.`,
+      text: `It will go live in place of version ${model.live}${condition}, unless a traffic split is running.`,
       button: `Train ${job.name}`,
-      run: submit,
+      run: () => requireUnmoved(model).then(submit),
       onFieldError: setError,
     });
   }
@@ -67,7 +64,7 @@ export function JobEditor({ source, draft, columns, failure }) {
     <button type="button" class="small" aria-pressed=${edits.isYaml === isYaml}
       onClick=${() => edits.isYaml !== isYaml && run(show)}>${name}</button>`;
   const reset = () => {
-    store(null);
+    forget();
     setError(null);
   };
   const buttons = html`<button class="primary" disabled=${isBusy}>${isBusy ? "Checking…" : "Train"}</button>`;
@@ -76,7 +73,7 @@ export function JobEditor({ source, draft, columns, failure }) {
       ${mode("Form", false, showForm)} ${mode("YAML", true, showYaml)}
       ${isEdited && html`<button class="small quiet end" onClick=${reset}>Undo my changes</button>`}
     </div>
-    <${Form} onSubmit=${() => run(train)} error=${error} buttons=${buttons}>
+    <${Form} needsButton onSubmit=${() => run(train)} error=${error} buttons=${buttons}>
       ${edits.isYaml
         ? html`<${YamlField} text=${edits.text} error=${error} onText=${(text) => edit({ text })} />`
         : html`

@@ -12,12 +12,6 @@ export function EventWeights({ job, set, why }) {
     const added = text.split(";").map((type) => type.trim()).filter(Boolean);
     setWeights(Object.fromEntries(added.map((type) => [type, weights[type] ?? 1])));
   }
-  // Enter would otherwise start the training.
-  const leaveAtEnter = (event) => {
-    if (event.key !== "Enter") return;
-    event.preventDefault();
-    event.target.blur();
-  };
   const hint = why("event") ?? "Each type needs a weight. With 0 the item is seen, and not liked.";
   return html`
     <p class="label">How much each ${column} counts</p>
@@ -30,7 +24,7 @@ export function EventWeights({ job, set, why }) {
         </label>`)}
       <label class="weight" key="more types">
         Add types
-        <${SettledInput} placeholder="view; purchase" onValue=${addTypes} onKeyDown=${leaveAtEnter} />
+        <${SettledInput} placeholder="view; purchase" onValue=${addTypes} required=${!types.length} />
       </label>
     <//>`;
 }

@@ -23,7 +23,9 @@ export function Features({ job, columns, decisions, isDrafted, set }) {
   drafted.forEach(({ key, value }) => known.has(key) || known.set(key, value));
   Object.entries(features).forEach(([name, options]) => known.set(name, options));
   const roles = ["user", "item", "label", "time", "basket", "event", "order", "weight"]
-    .map((key) => columnOf(job[key]));
+    .map((key) => job[key])
+    .concat(Object.values(job.labels ?? {}))
+    .map(columnOf);
   const others = isDrafted ? [] : columns.filter((name) => !known.has(name) && !roles.includes(name));
 
   function row(name) {

@@ -12,10 +12,13 @@ import { uploadCount } from "./sample.js";
 
 const nameOf = (path) => path.split("/").at(-1);
 
-export function FilePicker({ chosen, onChoose }) {
+export function FilePicker({ chosen, tables, onChoose }) {
   const [folder, setFolder] = useState("");
   const add = (paths) => onChoose([...new Set([...chosen, ...paths])]);
   const remove = (path) => onChoose(chosen.filter((each) => each !== path));
+  // Files with the same columns are read as one table, which has the first one's name.
+  const isTable = (path) => !tables || tables.some(({ name }) => `${name}/`.startsWith(`${path}/`));
+  const roleOf = (path) => (isTable(path) ? "side table" : "more rows");
   const putFirst = (path) => onChoose([...new Set([path, ...chosen])]);
   return html`
     <div class="grid">
@@ -28,9 +31,9 @@ export function FilePicker({ chosen, onChoose }) {
     <ul class="chosen" aria-label="Chosen data">
       ${chosen.map((path, place) => html`
         <li class="row" key=${path}>
-          <${Badge} kind=${place ? "" : "accent"}>${place ? "side table" : "log"}<//>
+          <${Badge} kind=${place ? "" : "accent"}>${place ? roleOf(path) : "log"}<//>
           <b>${path}</b>
-          ${place > 0 && html`
+          ${place > 0 && isTable(path) && html`
             <button class="small quiet" onClick=${() => putFirst(path)}>Make it the log</button>`}
           <button class="small quiet" onClick=${() => remove(path)}>Remove</button>
         </li>`)}

@@ -21,6 +21,7 @@ export function JobForm({ job, draft, columns, onJob }) {
   const { remarks = [], decisions = [] } = draft;
   const form = {
     job,
+    draft,
     columns,
     decisions,
     isDrafted: decisions.length > 0,
@@ -40,7 +41,7 @@ export function JobForm({ job, draft, columns, onJob }) {
     <${Features} ...${form} />`;
 }
 
-function ModelFields({ job, set }) {
+function ModelFields({ job, draft, set }) {
   const types = job.task === "retrieval" ? RETRIEVAL_MODELS : RANKING_MODELS;
   const setAside = useRef(null);
   function setType(type) {
@@ -49,7 +50,7 @@ function ModelFields({ job, set }) {
       setAside.current = job.features;
       changes.features = null;
     } else if (job.model?.type === "linear") {
-      changes.features = job.features ?? setAside.current;
+      changes.features = job.features ?? setAside.current ?? draft.job.features;
     }
     set(changes);
   }
@@ -83,6 +84,9 @@ function RoleFields({ job, columns, decisions, isDrafted, set, why }) {
     <div class="fields">
       ${!isDrafted && [role("user", "User"), role("item", "Item")]}
       ${job.label && html`<${LabelFields} job=${job} set=${set} why=${why} />`}
+      ${job.labels && html`
+        <${TextField} label="Predict" at="labels" readonly value=${Object.keys(job.labels).join(", ")}
+          hint="Several labels are changed in YAML." />`}
       ${role("time", "Time", "With it, the model learns what comes next.", { order: null })}
       ${job.order && role("order", "Order", "Puts each user's rows in order.")}
       ${hasIds && role("basket", "Basket", "An order's number, or a session's.")}

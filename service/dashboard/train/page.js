@@ -37,7 +37,7 @@ function FromFiles({ query }) {
     <${PageHead} title="Train a model" />
     <${Card} title="1. Choose the data"
       about="First the log, with a row for each purchase, view or rating. Then any tables about the items or users.">
-      <${FilePicker} chosen=${path} onChoose=${choose} />
+      <${FilePicker} chosen=${path} tables=${sample.data?.tables} onChoose=${choose} />
       ${path.length > 0 && html`
         <${Loaded} remote=${sample} doing="Reading">${(data) => html`<${SampleRows} ...${data} />`}<//>`}
     <//>
