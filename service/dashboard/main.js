@@ -33,8 +33,13 @@ function Header({ section, status, canSignOut }) {
     <header>
       <a class="brand" href="#/">shardrec</a>
       <nav aria-label="Sections">
-        ${section && Object.entries(SECTIONS).map(([name, text]) => html`
-          <a href=${href([name])} aria-current=${name === section ? "page" : null}>${text}</a>`)}
+        ${
+          section &&
+          Object.entries(SECTIONS).map(
+            ([name, text]) => html`
+          <a href=${href([name])} aria-current=${name === section ? "page" : null}>${text}</a>`,
+          )
+        }
       </nav>
       <div class="row">
         ${status}
@@ -56,7 +61,9 @@ function SignedIn({ canSignOut }) {
     () => get(["model-summaries"], {}, { seconds: PATIENCE_SECONDS }),
     { every: POLL_SECONDS },
   );
-  const status = (data || error) && html`
+  const status =
+    (data || error) &&
+    html`
     <span class="status ${error ? "bad" : "good"}">${error ? "No answer" : "Connected"}</span>`;
   return html`
     <${Header} section=${parts[0] ?? "models"} status=${status} canSignOut=${canSignOut} />

@@ -8,9 +8,10 @@ import { Card } from "./parts/layout.js";
 function whyRefused(refusal, sentKey) {
   if (refusal.field) return refusal; // no key would help
   if (!sentKey) return null;
-  const reason = refusal.status === 401
-    ? "That key is not this server's."
-    : "That key only calls models. The dashboard needs the admin key.";
+  const reason =
+    refusal.status === 401
+      ? "That key is not this server's."
+      : "That key only calls models. The dashboard needs the admin key.";
   return new ApiError(reason, refusal.status, "key");
 }
 

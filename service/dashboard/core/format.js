@@ -5,7 +5,8 @@ const NONE = "–";
 export const count = (number) => number.toLocaleString("en");
 export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const figure = (value) => (value == null ? NONE : value.toFixed(4));
-export const signed = (value, digits = 4) => `${value < 0 ? "−" : "+"}${Math.abs(value).toFixed(digits)}`;
+export const signed = (value, digits = 4) =>
+  `${value < 0 ? "−" : "+"}${Math.abs(value).toFixed(digits)}`;
 export const percent = (share, digits = 1) => `${Number((100 * share).toFixed(digits))}%`;
 export const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 

@@ -26,14 +26,22 @@ export function addToBasket({ query, catalogue }, item) {
 export function toggleHidden({ name, catalogue }, item) {
   const title = titleOf(item, catalogue);
   const hidden = !item.hidden;
-  const run = () => call("PATCH", ["models", name, "items"], { body: { items: [{ id: item.id, hidden }] } });
+  const run = () =>
+    call("PATCH", ["models", name, "items"], { body: { items: [{ id: item.id, hidden }] } });
   if (!hidden) {
     const text = `All users of ${name} can then be shown it.`;
-    return ask({ title: `Show ${title} again?`, text, button: "Show it", run, done: `${title} is back.` });
+    return ask({
+      title: `Show ${title} again?`,
+      text,
+      button: "Show it",
+      run,
+      done: `${title} is back.`,
+    });
   }
   return ask({
     title: `Hide ${title}?`,
-    text: `Item ${item.id} leaves every list of ${name} at once, for all users. To show it again, find it under Similar.`,
+    text: `Item ${item.id} leaves every list of ${name} at once, for all users. ` +
+      "To show it again, find it under Similar.",
     button: "Hide it",
     isRisky: true,
     run,
@@ -45,7 +53,8 @@ export function ItemActions({ scene, item }) {
   const { rules, catalogue } = scene;
   const menu = useRef();
   const close = () => menu.current?.removeAttribute("open");
-  const added = (key) => () => changeRules(rules, { [key]: [...new Set([...rules[key], item.id])] });
+  const added = (key) => () =>
+    changeRules(rules, { [key]: [...new Set([...rules[key], item.id])] });
   const actions = {
     "Add to basket": () => addToBasket(scene, item),
     "Pin to the top": added("pin"),

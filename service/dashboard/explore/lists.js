@@ -32,7 +32,11 @@ function useList(scene, verb, subject, version, fields) {
   const request = { method: verb, parts: ["models", name, verb], query: { version }, body };
   async function load() {
     // Nobody is shown these lists, so they must not count in the online results.
-    const options = { body: { ...body, preview: true }, query: request.query, seconds: SLOW_SECONDS };
+    const options = {
+      body: { ...body, preview: true },
+      query: request.query,
+      seconds: SLOW_SECONDS,
+    };
     const reply = await call("POST", request.parts, options);
     const ids = reply.items.flatMap(({ id, because }) => [id, because?.item]);
     return { ...reply, byId: await loadItems(name, reply.version, ids) };
@@ -40,7 +44,7 @@ function useList(scene, verb, subject, version, fields) {
   return { request, remote: useRemote(subject ? request : null, load, { stamp: revision }) };
 }
 
-// `subject` is the part of the body that says what the list is for, or null while that is `waiting`.
+// `subject` is the keys that say what the list is for, or null while the page is `waiting`.
 // `unknown` words the cause of a fallback. The children are the cards that choose the subject.
 export function ListView({ scene, verb, subject, title, waiting, unknown, children }) {
   const { version, against, catalogue } = scene;
@@ -55,9 +59,14 @@ export function ListView({ scene, verb, subject, title, waiting, unknown, childr
         <div class="rules"><${Rules} scene=${scene} verb=${verb} /></div>
       <//>
       <div class="lists">
-        ${subject
-          ? lists.map((list, place) => html`<${List} key=${place} ...${{ scene, verb, title, unknown }} ...${list} />`)
-          : html`<${Card} title=${title}><p class="faint">${waiting}</p><//>`}
+        ${
+          subject
+            ? lists.map(
+                (list, place) =>
+                  html`<${List} key=${place} ...${{ scene, verb, title, unknown }} ...${list} />`,
+              )
+            : html`<${Card} title=${title}><p class="faint">${waiting}</p><//>`
+        }
       </div>
     </div>`;
 }
@@ -65,7 +74,9 @@ export function ListView({ scene, verb, subject, title, waiting, unknown, childr
 function List({ scene, verb, title, unknown, request, remote }) {
   const reply = remote.error ? null : remote.data;
   const isLive = reply?.version === scene.live;
-  const badge = reply && html`
+  const badge =
+    reply &&
+    html`
     <${Badge} kind=${isLive ? "good" : ""}>version ${reply.version}${isLive && ", live"}<//>`;
   return html`
     <${Card} title=${reply?.fallback ? "Popular items, as a fallback" : title} actions=${badge}>
@@ -74,11 +85,13 @@ function List({ scene, verb, title, unknown, request, remote }) {
           ${fallback && html`
             <${Notice} kind="warm">${unknown}, so these are only the most popular items.<//>`}
           ${!fallback && ids.length > 0 && html`
-            <${Notice} kind="warm">The model does not know these, and has ignored them: ${ids.join(", ")}<//>`}
+            <${Notice} kind="warm">Unknown to the model, and ignored: ${ids.join(", ")}<//>`}
           ${items.length === 0 && html`<p class="faint">No item is left. Loosen the rules.</p>`}
           <ol class="items">
-            ${items.map((listed) => html`
-              <${ListedItem} key=${listed.id} ...${{ scene, verb, listed, byId }} />`)}
+            ${items.map(
+              (listed) => html`
+              <${ListedItem} key=${listed.id} ...${{ scene, verb, listed, byId }} />`,
+            )}
           </ol>`}
         <//>
       </div>
@@ -92,14 +105,19 @@ function ListedItem({ scene, verb, listed, byId }) {
   const [before, alone] = REASONS[because?.source] ?? [null, because?.source];
   const cause = because?.item && (byId.get(because.item) ?? { id: because.item });
   const isObvious = because?.source === verb && !before;
-  const reason = before && cause ? html`${before} <i>${titleOf(cause, scene.catalogue)}</i>` : alone;
-  const details = [`id\u00a0${id}`, `score\u00a0${Number(score.toPrecision(3))}`];
+  const reason =
+    before && cause ? html`${before} <i>${titleOf(cause, scene.catalogue)}</i>` : alone;
+  const details = [
+    ...detailsOf(item, scene.catalogue),
+    `id\u00a0${id}`,
+    `score\u00a0${Number(score.toPrecision(3))}`,
+  ];
   return html`
     <li>
       <div class="item">
         <${ItemName} scene=${scene} item=${item} />
         ${reason && !isObvious && html`<div class="reason">${reason}</div>`}
-        <div class="faint details">${[...detailsOf(item, scene.catalogue), ...details].join(" · ")}</div>
+        <div class="faint details">${details.join(" · ")}</div>
       </div>
       <${ItemActions} scene=${scene} item=${item} />
     </li>`;

@@ -1,6 +1,6 @@
 // Explore: what a model answers, as lists that a person can read.
 //
-// The views share a `scene`: {name, version, against, live, revision, query, rules, catalogue, job}.
+// Views share a `scene`: {name, version, against, live, revision, query, rules, catalogue, job}.
 // `version` is null for whichever answers live traffic, and `against` is one to show beside it.
 
 import { get } from "../core/api.js";
@@ -47,13 +47,24 @@ function Explore({ name, view, query, models }) {
   const { live, revision, versions = [] } = models.find((model) => model.name === name) ?? {};
   const version = query.get("version") ?? (live ? null : versions.at(-1));
   const shown = version ?? live ?? 1;
-  const remote = useRemote([name, version], () => loadModel(name, version, shown), { stamp: shown });
+  const remote = useRemote([name, version], () => loadModel(name, version, shown), {
+    stamp: shown,
+  });
   const [chosenTitle, chooseTitle] = useStored(localStorage, `shardrec-title-${name}`);
   const found = remote.data?.catalogue;
   const title = found?.columns.includes(chosenTitle) ? chosenTitle : found?.title;
   const rules = readRules(query);
   const catalogue = found && { ...found, title, ruled: ruledColumns(rules) };
-  const scene = { name, version, against: query.get("against"), live, revision, query, rules, catalogue };
+  const scene = {
+    name,
+    version,
+    against: query.get("against"),
+    live,
+    revision,
+    query,
+    rules,
+    catalogue,
+  };
   scene.job = remote.data?.job;
   const options = versions.map((number) => [number, `Version ${number}`]).reverse();
   return html`
@@ -64,10 +75,12 @@ function Explore({ name, view, query, models }) {
         <${SelectField} label="Version" blank=${live && "Live traffic"} options=${options}
           value=${version} onValue=${(value) => change({ version: value })} />
         ${catalogue && versions.length > 1 && html`
-          <${SelectField} label="Compare with" blank="No other" options=${options} value=${scene.against}
+          <${SelectField} label="Compare with" blank="No other" options=${options}
+            value=${scene.against}
             onValue=${(against) => change({ against })} />`}
         ${catalogue?.columns.length > 1 && html`
-          <${SelectField} label="Name items by" blank=${!title && "Their id"} options=${catalogue.columns}
+          <${SelectField} label="Name items by" blank=${!title && "Their id"}
+            options=${catalogue.columns}
             value=${title} onValue=${chooseTitle} />`}
       </div>
     <//>
@@ -77,7 +90,10 @@ function Explore({ name, view, query, models }) {
 }
 
 function Views({ scene, result, view }) {
-  const views = { ...(scene.catalogue && LIST_VIEWS), ...(result.task !== "retrieval" && SCORE_VIEWS) };
+  const views = {
+    ...(scene.catalogue && LIST_VIEWS),
+    ...(result.task !== "retrieval" && SCORE_VIEWS),
+  };
   const current = Object.hasOwn(views, view) ? view : Object.keys(views)[0];
   const inBasket = scene.query.getAll("basket").length;
   const tabs = Object.entries(views).map(([each, [text]]) => ({

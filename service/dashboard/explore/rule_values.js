@@ -6,7 +6,7 @@ import { valuesOf } from "./catalogue.js";
 export const TESTS = { in: "is", not_in: "is not", at_least: "is at least", at_most: "is at most" };
 const LISTS = ["filter", "boost", "max_per", "pin", "exclude"];
 
-// `filter`, `boost` and `max_per` are rows of {column, test, value, factor}, perhaps half filled in.
+// `filter`, `boost` and `max_per` are rows of {column, test, value, factor}, filled in or not.
 export function readRules(query) {
   const given = objectIn(query, "rules");
   const list = (key) => (Array.isArray(given[key]) ? given[key].filter(Boolean) : []);
@@ -32,9 +32,15 @@ export function choicesFor({ sample }, column) {
 }
 
 function asCondition({ column, test, value }, catalogue) {
-  if (test.startsWith("at_")) return { column, [test]: Number.isFinite(Number(value)) ? Number(value) : value };
+  if (test.startsWith("at_"))
+    return { column, [test]: Number.isFinite(Number(value)) ? Number(value) : value };
   const { isList, values: known } = choicesFor(catalogue, column);
-  const values = known.includes(value) ? [value] : value.split(";").map((each) => each.trim()).filter(Boolean);
+  const values = known.includes(value)
+    ? [value]
+    : value
+        .split(";")
+        .map((each) => each.trim())
+        .filter(Boolean);
   return { column, [test]: values, ...(isList && { separator: "|" }) };
 }
 
@@ -44,7 +50,9 @@ export function asSelection(rules, verb, catalogue) {
   const selection = {
     k: Number(rules.k ?? 10),
     filter: rules.filter.filter(isFilledIn).map(condition),
-    boost: rules.boost.filter(isFilledIn).map((row) => ({ filter: [condition(row)], factor: Number(row.factor) })),
+    boost: rules.boost
+      .filter(isFilledIn)
+      .map((row) => ({ filter: [condition(row)], factor: Number(row.factor) })),
     max_per: caps.length ? Object.fromEntries(caps) : null,
     diversity: Number(rules.diversity) || null,
     pin: rules.pin.map((id, place) => ({ id, position: place + 1 })),
@@ -52,5 +60,7 @@ export function asSelection(rules, verb, catalogue) {
     exclude_seen: verb === "recommend" && rules.seen ? rules.seen === "exclude" : null,
     rerank: verb === "recommend" ? rules.rerank : null,
   };
-  return Object.fromEntries(Object.entries(selection).filter(([, value]) => value != null && value.length !== 0));
+  return Object.fromEntries(
+    Object.entries(selection).filter(([, value]) => value != null && value.length !== 0),
+  );
 }

@@ -15,47 +15,71 @@ const KINDS = {
   max_per: ["Cap", { value: "2" }],
 };
 const LENGTHS = ["5", "10", "20", "50"];
-const DIVERSITIES = [["0.15", "A little"], ["0.3", "Some"], ["0.6", "A lot"]];
-const SEEN = [["exclude", "Leave out"], ["keep", "Keep"]];
+const DIVERSITIES = [
+  ["0.15", "A little"],
+  ["0.3", "Some"],
+  ["0.6", "A lot"],
+];
+const SEEN = [
+  ["exclude", "Leave out"],
+  ["keep", "Keep"],
+];
 
 // The other live models that score a user and an item. A damaged one is not offered.
 function useRerankers(name) {
   const others = useSummaries().filter((model) => model.live && model.name !== name);
   async function load() {
-    const files = await Promise.allSettled(others.map((model) => (
-      get(["models", model.name, "versions", model.live, "job-file"])
-    )));
+    const files = await Promise.allSettled(
+      others.map((model) => get(["models", model.name, "versions", model.live, "job-file"])),
+    );
     const canRerank = (job) => job?.user && job.item && job.task !== "retrieval";
     return others.filter((_, place) => canRerank(files[place].value)).map((model) => model.name);
   }
-  return useRemote(name, load, { stamp: others.map((model) => [model.name, model.live]) }).data ?? [];
+  return (
+    useRemote(name, load, { stamp: others.map((model) => [model.name, model.live]) }).data ?? []
+  );
 }
 
 export function Rules({ scene, verb }) {
   const { name, rules, catalogue, query } = scene;
   const { columns, title } = catalogue;
-  const bound = (key) => ({ value: rules[key], onValue: (value) => changeRules(rules, { [key]: value }) });
+  const bound = (key) => ({
+    value: rules[key],
+    onValue: (value) => changeRules(rules, { [key]: value }),
+  });
   const firstColumn = columns.find((column) => column !== title) ?? title;
-  const add = (key, row) => changeRules(rules, { [key]: [...rules[key], { column: firstColumn, ...row }] });
+  const add = (key, row) =>
+    changeRules(rules, { [key]: [...rules[key], { column: firstColumn, ...row }] });
   const others = useRerankers(name);
-  const clear = query.has("rules") && html`
+  const clear =
+    query.has("rules") &&
+    html`
     <button class="small quiet" onClick=${() => change({ rules: null })}>Clear</button>`;
   return html`
     <${Card} title="Rules" actions=${clear} about="They change only the lists on this page.">
-      ${Object.keys(KINDS).map((kind) => rules[kind].map((row, place) => html`
-        <${RuleRow} key="${kind}-${place}" scene=${scene} kind=${kind} place=${place} />`))}
+      ${Object.keys(KINDS).map((kind) =>
+        rules[kind].map(
+          (row, place) => html`
+        <${RuleRow} key="${kind}-${place}" scene=${scene} kind=${kind} place=${place} />`,
+        ),
+      )}
       ${columns.length > 0 && html`
         <div class="row">
-          ${Object.entries(KINDS).map(([key, [text, row]]) => html`
-            <button class="small" onClick=${() => add(key, row)}>Add a ${text.toLowerCase()}</button>`)}
+          ${Object.entries(KINDS).map(
+            ([key, [text, row]]) => html`
+            <button class="small"
+              onClick=${() => add(key, row)}>Add a ${text.toLowerCase()}</button>`,
+          )}
         </div>`}
       <${ItemChips} scene=${scene} />
       <div class="fields">
-        <${SelectField} label="Items" at="k" options=${LENGTHS} ...${bound("k")} value=${rules.k ?? 10} />
+        <${SelectField} label="Items" at="k" options=${LENGTHS} ...${bound("k")}
+          value=${rules.k ?? 10} />
         <${SelectField} label="Diversity" at="diversity" blank="None" options=${DIVERSITIES}
           ...${bound("diversity")} />
         ${verb === "recommend" && html`
-          <${SelectField} label="Items had before" blank="As trained" options=${SEEN} ...${bound("seen")} />`}
+          <${SelectField} label="Items had before" blank="As trained" options=${SEEN}
+            ...${bound("seen")} />`}
         ${verb === "recommend" && others.length > 0 && html`
           <${SelectField} label="Rerank with" at="rerank" blank="No model" options=${others}
             ...${bound("rerank")} />`}
@@ -83,7 +107,8 @@ function RuleRow({ scene, kind, place }) {
     <datalist id=${choices}>
       ${choicesFor(catalogue, row.column).values.map((value) => html`<option value=${value} />`)}
     </datalist>`;
-  const number = (key) => html`<${SettledInput} type="number" min="0" step="any" ...${bound(key)} />`;
+  const number = (key) =>
+    html`<${SettledInput} type="number" min="0" step="any" ...${bound(key)} />`;
   const controls = {
     filter: () => html`Only where ${condition}`,
     boost: () => html`Lift by ${number("factor")} where ${condition}`,
@@ -95,23 +120,27 @@ function RuleRow({ scene, kind, place }) {
   return html`
     <div class="rule">
       <${FieldRow} at=${isFilledIn(row) ? at : null}>${controls[kind]()}<//>
-      <button class="small quiet" aria-label="Remove ${name.toLowerCase()}" onClick=${remove}>×</button>
+      <button class="small quiet" aria-label="Remove ${name.toLowerCase()}"
+        onClick=${remove}>×</button>
     </div>`;
 }
 
 function ItemChips({ scene }) {
   const { name, version, rules, catalogue } = scene;
   const ids = [...rules.pin, ...rules.exclude];
-  const items = useRemote([name, version], () => loadItems(name, version, ids), { stamp: ids }).data;
-  const chips = (key, word) => rules[key].map((id) => {
-    const text = `${word}: ${titleOf(items?.get(id) ?? { id }, catalogue)}`;
-    const remove = () => changeRules(rules, { [key]: rules[key].filter((each) => each !== id) });
-    return html`
+  const items = useRemote([name, version], () => loadItems(name, version, ids), {
+    stamp: ids,
+  }).data;
+  const chips = (key, word) =>
+    rules[key].map((id) => {
+      const text = `${word}: ${titleOf(items?.get(id) ?? { id }, catalogue)}`;
+      const remove = () => changeRules(rules, { [key]: rules[key].filter((each) => each !== id) });
+      return html`
       <div class="rule" key=${text}>
         <span>${text}</span>
         <button class="small quiet" aria-label="Undo ${text}" onClick=${remove}>×</button>
       </div>`;
-  });
+    });
   return html`
     ${chips("exclude", "Left out")} ${chips("pin", "Pinned")}
     ${rules.pin.length > 0 && html`

@@ -18,7 +18,12 @@ export function ScoreView({ scene, result }) {
   const [typed, setTyped] = useState(row);
   useEffect(() => setTyped(row), [query.get("row")]);
   const body = { rows: [row] };
-  const request = { method: "predict", parts: ["models", name, "predict"], query: { version }, body };
+  const request = {
+    method: "predict",
+    parts: ["models", name, "predict"],
+    query: { version },
+    body,
+  };
   async function load() {
     const predicted = await call("POST", request.parts, request);
     const options = { body, query: { version: predicted.version } };
@@ -35,8 +40,10 @@ export function ScoreView({ scene, result }) {
   const badge = remote.data && html`<${Badge}>version ${remote.data.version}<//>`;
   return html`
     <div class="grid">
-      <${Card} title="A row" about="A value that you leave blank comes from a side table, or counts as missing.">
-        <${Form} onSubmit=${submit} error=${remote.error} buttons=${html`<button class="primary">Score</button>`}>
+      <${Card} title="A row"
+        about="A value that you leave blank comes from a side table, or counts as missing.">
+        <${Form} onSubmit=${submit} error=${remote.error}
+          buttons=${html`<button class="primary">Score</button>`}>
           <div class="fields narrow">${Object.entries(result.features).map(field)}</div>
         <//>
       <//>
@@ -55,8 +62,16 @@ function Score({ reply, result, row }) {
     .filter(([, value]) => value !== 0)
     .sort(([, one], [, other]) => Math.abs(other) - Math.abs(one))
     .slice(0, SHOWN_FEATURES)
-    .map(([name, value]) => ({ name, value, text: signed(value, 3), kind: value > 0 ? "good" : "bad" }));
-  const others = Object.entries(outputs).map(([label, [score]]) => [label, text(score, result.labels[label]?.task)]);
+    .map(([name, value]) => ({
+      name,
+      value,
+      text: signed(value, 3),
+      kind: value > 0 ? "good" : "bad",
+    }));
+  const others = Object.entries(outputs).map(([label, [score]]) => [
+    label,
+    text(score, result.labels[label]?.task),
+  ]);
   const strange = unknown[0].filter((feature) => Object.hasOwn(row, feature));
   const unit = result.task === "binary" ? ", in log-odds" : "";
   return html`

@@ -28,8 +28,13 @@ export function UserSearch({ scene, onPick }) {
   const { name, version } = scene;
   const find = async (q) => {
     const { users } = await get(["models", name, "users"], { q, limit: MATCHES, version });
-    if (q && !users.length) return [{ id: q, text: q, detail: ["not known: see what a new user gets"] }];
-    return users.map(({ id, fields }) => ({ id, text: id, detail: Object.values(fields).slice(0, 3) }));
+    if (q && !users.length)
+      return [{ id: q, text: q, detail: ["not known: see what a new user gets"] }];
+    return users.map(({ id, fields }) => ({
+      id,
+      text: id,
+      detail: Object.values(fields).slice(0, 3),
+    }));
   };
   return html`
     <${Search} label="Find a user" placeholder="An id, or a part of one" source=${[name, version]}
@@ -78,13 +83,15 @@ function Search({ label, placeholder, source, find, onPick }) {
   }
 
   const option = (match, place) => html`
-    <li id="match-${place}" role="option" aria-selected=${place === active} onClick=${() => pick(match)}>
+    <li id="match-${place}" role="option" aria-selected=${place === active}
+      onClick=${() => pick(match)}>
       ${match.text} <span class="faint">${match.detail.filter(Boolean).join(" · ")}</span>
     </li>`;
   const status = error?.message ?? (matches ? `Nothing matches “${text}”.` : "Searching…");
   return html`
     <div class="search">
-      <input type="search" role="combobox" aria-label=${label} placeholder="${label}: ${placeholder.toLowerCase()}"
+      <input type="search" role="combobox" aria-label=${label}
+        placeholder="${label}: ${placeholder.toLowerCase()}"
         maxlength="200" autocomplete="off" aria-expanded=${isOpen} aria-controls="matches"
         aria-activedescendant=${isOpen && matches?.length ? `match-${active}` : null}
         value=${typed} onInput=${type} onKeyDown=${press} onClick=${() => setOpen(true)}

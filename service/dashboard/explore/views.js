@@ -24,9 +24,9 @@ function useItems({ name, version }, ids) {
 export function UserView({ scene }) {
   const { name, version, query } = scene;
   const user = query.get("user");
-  const someone = useRemote(user ? null : [name, version], () => (
-    get(["models", name, "users"], { limit: 1, version })
-  )).data?.users[0];
+  const someone = useRemote(user ? null : [name, version], () =>
+    get(["models", name, "users"], { limit: 1, version }),
+  ).data?.users[0];
   useEffect(() => {
     if (someone) settle(changed({ user: someone.id }));
   }, [someone]);
@@ -47,9 +47,13 @@ function History({ scene, user }) {
   const remote = useRemote(request, () => get(request.parts, request.query), { stamp: revision });
   const [length, setLength] = useState(FIRST_EVENTS);
   const history = remote.data?.history.slice(-length).reverse() ?? [];
-  const items = useItems(scene, history.map(({ item }) => item)).data;
+  const items = useItems(
+    scene,
+    history.map(({ item }) => item),
+  ).data;
   if (remote.error?.status === 404) return html`<p class="faint">User ${user} has no history.</p>`;
-  const named = (type) => (/^[\d.]+$/.test(type) ? `${scene.job.event?.column ?? "type"} ${type}` : type);
+  const named = (type) =>
+    /^[\d.]+$/.test(type) ? `${scene.job.event?.column ?? "type"} ${type}` : type;
   const entry = ({ item: id, time, type }) => html`
     <li>
       <${ItemName} scene=${scene} item=${items?.get(id) ?? { id }} />
@@ -61,7 +65,8 @@ function History({ scene, user }) {
       <h3>History of user ${user} <span class="faint">${counted(all.length, "event")}</span></h3>
       <ul class="history" aria-label="History">${history.map(entry)}</ul>
       ${all.length > length && html`
-        <button class="small quiet" onClick=${() => setLength(length + MORE_EVENTS)}>Show earlier</button>`}
+        <button class="small quiet"
+          onClick=${() => setLength(length + MORE_EVENTS)}>Show earlier</button>`}
       <${RequestCode} request=${request} />`}
     <//>`;
 }
@@ -71,9 +76,10 @@ export function SimilarView({ scene }) {
   const id = query.get("item") ?? catalogue.sample[0]?.id;
   const remote = useRemote([name, version, id], () => loadItems(name, version, [id]));
   const [item] = remote.data?.values() ?? [];
+  const otherFields = Object.entries(item?.fields ?? {}).filter(([key]) => key !== catalogue.title);
   const shown = () => html`
     <h3><${ItemName} scene=${scene} item=${item} /></h3>
-    <${Facts} facts=${[["Id", item.id], ...Object.entries(item.fields).filter(([key]) => key !== catalogue.title)]} />
+    <${Facts} facts=${[["Id", item.id], ...otherFields]} />
     <div class="row">
       <button class="small" onClick=${() => addToBasket(scene, item)}>Add to basket</button>
       <button class="small" onClick=${() => toggleHidden(scene, item)}>
@@ -85,7 +91,8 @@ export function SimilarView({ scene }) {
       title=${item ? `Similar to ${titleOf(item, catalogue)}` : "Similar items"}
       unknown="The model knows nothing of the item ${id}">
       <${Card} title="Item">
-        <${ItemSearch} scene=${scene} label="Find an item" onPick=${(picked) => change({ item: picked })} />
+        <${ItemSearch} scene=${scene} label="Find an item"
+          onPick=${(picked) => change({ item: picked })} />
         <${Loaded} remote=${remote}>${() => (item ? shown() : html`<p>No item has the id ${id}.</p>`)}<//>
       <//>
     <//>`;
@@ -121,14 +128,18 @@ export function BasketView({ scene }) {
 
 export function TrendingView({ scene }) {
   const window = scene.query.get("window");
+  const hint = scene.job.time
+    ? "A period ends at the newest event that the model has."
+    : "Its job has no time, so there are no periods.";
   const period = WINDOWS[window] ?? window;
   return html`
     <${ListView} scene=${scene} verb="popular" subject=${window ? { window } : {}}
       title=${window ? `Best sellers: ${period.toLowerCase()}` : "Trending"}>
       <${Card} title="Period">
         <${SelectField} label="Count the events of" at="window" blank="All time, the newest most"
-          options=${scene.job.time ? Object.entries(WINDOWS) : []} value=${window} onValue=${(value) => change({ window: value })}
-          hint=${scene.job.time ? "A period ends at the newest event that the model has." : "Its job has no time, so there are no periods."} />
+          options=${scene.job.time ? Object.entries(WINDOWS) : []} value=${window}
+          onValue=${(value) => change({ window: value })}
+          hint=${hint} />
       <//>
     <//>`;
 }

@@ -12,11 +12,13 @@ export function Evaluation({ evaluation }) {
   const [first] = contenders;
   const metrics = Object.keys(first.metrics);
   const segments = Object.keys(first.segments);
-  const bars = contenders.filter((each) => each.metrics[metric] != null).map((each) => ({
-    name: nameOf(each),
-    kind: each.version ? "accent" : "plain",
-    ...measured(each.metrics[metric], each.standard_error, figure),
-  }));
+  const bars = contenders
+    .filter((each) => each.metrics[metric] != null)
+    .map((each) => ({
+      name: nameOf(each),
+      kind: each.version ? "accent" : "plain",
+      ...measured(each.metrics[metric], each.standard_error, figure),
+    }));
   const row = (each) => ({
     key: each.name,
     cells: [

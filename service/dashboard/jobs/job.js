@@ -36,7 +36,8 @@ function Job({ job }) {
     ["Cache hits", cacheHitRate != null && percent(cacheHitRate)],
   ];
   return html`
-    <${PageHead} title="${KINDS[job.kind]} of ${job.name}" badges=${html`<${StateBadge} job=${job} />`}
+    <${PageHead} title="${KINDS[job.kind]} of ${job.name}"
+      badges=${html`<${StateBadge} job=${job} />`}
       above=${html`<a href=${href(["jobs"])}>Jobs</a> / <span class="id">${job.id}</span>`}>
       <${Actions} job=${job} />
     <//>
@@ -57,26 +58,29 @@ function Job({ job }) {
 function Actions({ job }) {
   const model = useSummary(job.name);
   const named = `job ${job.id} of ${job.name}`;
-  const cancel = () => ask({
-    title: `Cancel ${named}?`,
-    text: "A running job saves a checkpoint first, which may take a moment. You can resume it.",
-    button: "Cancel the job",
-    isRisky: true,
-    run: () => call("POST", ["jobs", job.id, "cancel"]),
-    done: "The job is stopping.",
-  });
-  const replaces = model?.live && job.promote !== "never"
-    ? ` What it makes may then go live, in place of version ${model.live}.`
-    : "";
-  const resume = () => ask({
-    title: `Resume ${named}?`,
-    text: `It goes on from its last checkpoint, if it has one.${replaces}`,
-    button: "Resume the job",
-    run: async () => {
-      if (replaces) await requireUnmoved(model);
-      await call("POST", ["jobs", job.id, "resume"]);
-    },
-  });
+  const cancel = () =>
+    ask({
+      title: `Cancel ${named}?`,
+      text: "A running job saves a checkpoint first, which may take a moment. You can resume it.",
+      button: "Cancel the job",
+      isRisky: true,
+      run: () => call("POST", ["jobs", job.id, "cancel"]),
+      done: "The job is stopping.",
+    });
+  const replaces =
+    model?.live && job.promote !== "never"
+      ? ` What it makes may then go live, in place of version ${model.live}.`
+      : "";
+  const resume = () =>
+    ask({
+      title: `Resume ${named}?`,
+      text: `It goes on from its last checkpoint, if it has one.${replaces}`,
+      button: "Resume the job",
+      run: async () => {
+        if (replaces) await requireUnmoved(model);
+        await call("POST", ["jobs", job.id, "resume"]);
+      },
+    });
   if (isUnfinished(job)) return html`<button key="cancel" onClick=${cancel}>Cancel</button>`;
   return html`
     ${job.kind === "train" && html`
@@ -84,7 +88,8 @@ function Actions({ job }) {
         Edit and train again
       </a>`}
     ${job.state !== "succeeded" && html`
-      <button key="resume" class=${job.bad_input ? "" : "primary"} onClick=${resume}>Resume</button>`}`;
+      <button key="resume" class=${job.bad_input ? "" : "primary"}
+        onClick=${resume}>Resume</button>`}`;
 }
 
 function Progress({ job }) {
@@ -93,9 +98,11 @@ function Progress({ job }) {
   return html`
     <div class="job-progress">
       <p role="status">${progressText(job)}</p>
-      ${isCounted
-        ? html`<progress key="steps" aria-label="This epoch" max=${steps} value=${step} />`
-        : html`<progress key="unknown" aria-label="Progress" />`}
+      ${
+        isCounted
+          ? html`<progress key="steps" aria-label="This epoch" max=${steps} value=${step} />`
+          : html`<progress key="unknown" aria-label="Progress" />`
+      }
     </div>`;
 }
 
@@ -127,9 +134,10 @@ function Log({ job }) {
   };
   return html`
     <${Card} title="Log">
-      <${Loaded} remote=${remote}>${(text) => text
-        ? html`<pre class="log" tabindex="0" ref=${box} onScroll=${noteScroll}>${text}</pre>`
-        : html`<p class="faint">The job has written nothing.</p>`}
+      <${Loaded} remote=${remote}>${(text) =>
+        text
+          ? html`<pre class="log" tabindex="0" ref=${box} onScroll=${noteScroll}>${text}</pre>`
+          : html`<p class="faint">The job has written nothing.</p>`}
       <//>
     <//>`;
 }

@@ -23,12 +23,13 @@ export function JobsPage({ query }) {
         onValue=${(state) => change({ state, page: null })} />
     <//>
     <${Card}>
-      <${Loaded} remote=${remote}>${({ jobs, total }) => total === 0
-        ? html`
+      <${Loaded} remote=${remote}>${({ jobs, total }) =>
+        total === 0
+          ? html`
           <${Empty} title=${asked.state ? `No job is ${asked.state}` : "No jobs yet"}>
             <a class="button" href=${href(["train"])}>Train a model</a>
           <//>`
-        : html`
+          : html`
           <${Table} stacks head=${["Job", "State", "Kind", "Submitted", "Ran for", "Outcome"]}
             rows=${jobs.map(row)} />
           <${Pager} page=${page} shown=${jobs.length} total=${total} />`}
@@ -64,7 +65,8 @@ function outcome(job) {
 function Pager({ page, shown, total }) {
   const before = (page - 1) * PAGE_SIZE;
   const last = Math.ceil(total / PAGE_SIZE);
-  const link = (to, text) => html`<a class="button small" href=${changed({ page: to })}>${text}</a>`;
+  const link = (to, text) =>
+    html`<a class="button small" href=${changed({ page: to })}>${text}</a>`;
   return html`
     <nav class="row pager" aria-label="Pages">
       <span class="faint">

@@ -22,45 +22,52 @@ function effect({ live, split }) {
 }
 
 export const sharesText = (shares) =>
-  Object.entries(shares).map(([n, share]) => `${percent(share)} to version ${n}`).join(", ");
+  Object.entries(shares)
+    .map(([n, share]) => `${percent(share)} to version ${n}`)
+    .join(", ");
 
-export const promote = (model, version) => ask({
-  title: `Make version ${version} of ${model.name} live?`,
-  text: effect(model),
-  button: `Promote version ${version}`,
-  run: send(model, "PUT", "live", { version }),
-  done: `Version ${version} of ${model.name} is live.`,
-});
+export const promote = (model, version) =>
+  ask({
+    title: `Make version ${version} of ${model.name} live?`,
+    text: effect(model),
+    button: `Promote version ${version}`,
+    run: send(model, "PUT", "live", { version }),
+    done: `Version ${version} of ${model.name} is live.`,
+  });
 
-export const rollBack = (model) => ask({
-  title: `Roll ${model.name} back to version ${model.previous}?`,
-  text: effect(model),
-  button: `Roll back to version ${model.previous}`,
-  run: send(model, "POST", "rollback"),
-  done: `Version ${model.previous} of ${model.name} is live.`,
-});
+export const rollBack = (model) =>
+  ask({
+    title: `Roll ${model.name} back to version ${model.previous}?`,
+    text: effect(model),
+    button: `Roll back to version ${model.previous}`,
+    run: send(model, "POST", "rollback"),
+    done: `Version ${model.previous} of ${model.name} is live.`,
+  });
 
-export const splitTraffic = (model, shares, onSplit) => ask({
-  title: `Split the users of ${model.name}?`,
-  text: `${sharesText(shares)}. Each user keeps to one version, and results are counted afresh.`,
-  button: "Start the split",
-  run: () => send(model, "PUT", "traffic", { shares })().then(onSplit),
-  done: "The split has begun.",
-});
+export const splitTraffic = (model, shares, onSplit) =>
+  ask({
+    title: `Split the users of ${model.name}?`,
+    text: `${sharesText(shares)}. Each user keeps to one version, and results are counted afresh.`,
+    button: "Start the split",
+    run: () => send(model, "PUT", "traffic", { shares })().then(onSplit),
+    done: "The split has begun.",
+  });
 
-export const endSplit = (model, onEnded) => ask({
-  title: `End the split of ${model.name}?`,
-  text: `All users go back to version ${model.live}. The results are kept.`,
-  button: "End the split",
-  run: () => send(model, "DELETE", "traffic")().then(onEnded),
-  done: "The split has ended.",
-});
+export const endSplit = (model, onEnded) =>
+  ask({
+    title: `End the split of ${model.name}?`,
+    text: `All users go back to version ${model.live}. The results are kept.`,
+    button: "End the split",
+    run: () => send(model, "DELETE", "traffic")().then(onEnded),
+    done: "The split has ended.",
+  });
 
-export const deleteVersion = (model, version, onDeleted) => ask({
-  title: `Delete version ${version} of ${model.name}?`,
-  text: `This cannot be undone.${version === model.previous ? " A rollback would go to it now." : ""}`,
-  button: `Delete version ${version}`,
-  isRisky: true,
-  run: () => call("DELETE", ["models", model.name, "versions", version]).then(onDeleted),
-  done: `Version ${version} of ${model.name} is deleted.`,
-});
+export const deleteVersion = (model, version, onDeleted) =>
+  ask({
+    title: `Delete version ${version} of ${model.name}?`,
+    text: `This cannot be undone.${version === model.previous ? " A rollback would go to it now." : ""}`,
+    button: `Delete version ${version}`,
+    isRisky: true,
+    run: () => call("DELETE", ["models", model.name, "versions", version]).then(onDeleted),
+    done: `Version ${version} of ${model.name} is deleted.`,
+  });

@@ -38,7 +38,7 @@ export function Comparison({ model, query }) {
       ${first.user && first.item && html`<a class="button" href=${lists}>Compare their lists</a>`}
     </div>
     <${Card} title="Side by side"
-      about="Each was measured on its own job's rows. If those differ, so may the figures, for that alone.">
+      about="Each was measured on its own job's rows, which alone can make a difference.">
       <div class="side-by-side">
         <${Table} head=${["", `Version ${a}`, `Version ${b}`]} rows=${figureRows(model, pair)} />
       </div>
@@ -51,14 +51,21 @@ export function Comparison({ model, query }) {
 
 function figureRows(model, pair) {
   const row = (name, cell) => ({ key: name, cells: [name, ...pair.map(cell)] });
-  const metricRow = (part, metric) => row(`${PARTS[part]} ${metricName(metric)}`, (result, place) => {
-    const [firstValue, value] = [pair[0], result].map((each) => each.metrics.served[part]?.[metric]);
-    if (value == null) return figure(value);
-    const isMain = metric === MAIN_METRICS[result.task];
-    const { text } = measured(value, isMain ? standardError(result, "served", part) : null, figure);
-    const hasDifference = place === 1 && firstValue != null;
-    return html`${text} ${hasDifference && html`<span class="chip">${signed(value - firstValue)}</span>`}`;
-  });
+  const metricRow = (part, metric) =>
+    row(`${PARTS[part]} ${metricName(metric)}`, (result, place) => {
+      const [firstValue, value] = [pair[0], result].map(
+        (each) => each.metrics.served[part]?.[metric],
+      );
+      if (value == null) return figure(value);
+      const isMain = metric === MAIN_METRICS[result.task];
+      const { text } = measured(
+        value,
+        isMain ? standardError(result, "served", part) : null,
+        figure,
+      );
+      const hasDifference = place === 1 && firstValue != null;
+      return html`${text} ${hasDifference && html`<span class="chip">${signed(value - firstValue)}</span>`}`;
+    });
   const metricRows = [...new Set(pair.flatMap(partsOf))].flatMap((part) => {
     const metrics = pair.flatMap((result) => Object.keys(result.metrics.served[part] ?? {}));
     return [...new Set(metrics)].map((metric) => metricRow(part, metric));
@@ -78,7 +85,9 @@ function figureRows(model, pair) {
 function leaves(value, key) {
   const isSection = typeof value === "object" && value !== null && !Array.isArray(value);
   if (!isSection) return [[key, typeof value === "string" ? value : JSON.stringify(value)]];
-  return Object.entries(value).flatMap(([name, each]) => leaves(each, key ? `${key}.${name}` : name));
+  return Object.entries(value).flatMap(([name, each]) =>
+    leaves(each, key ? `${key}.${name}` : name),
+  );
 }
 
 const breakable = (key) => key.split(/(?=\.)/).map((part) => html`<wbr />${part}`);
@@ -90,15 +99,20 @@ function Differences({ name, a, b }) {
   const keys = [...new Set(settings.flatMap((each) => [...each.keys()]))];
   const rows = keys
     .filter((key) => settings[0].get(key) !== settings[1].get(key))
-    .map((key) => ({ key, cells: [breakable(key), ...settings.map((each) => each.get(key) ?? "–")] }));
+    .map((key) => ({
+      key,
+      cells: [breakable(key), ...settings.map((each) => each.get(key) ?? "–")],
+    }));
   return html`
     <${Card} title="How their job files differ">
-      ${rows.length
-        ? html`
+      ${
+        rows.length
+          ? html`
           <div class="side-by-side">
             <${Table} head=${["Key", `Version ${a}`, `Version ${b}`]} rows=${rows} />
           </div>`
-        : html`<p class="faint">They are the same.</p>`}
+          : html`<p class="faint">They are the same.</p>`
+      }
     <//>`;
 }
 
@@ -114,7 +128,8 @@ function Evaluate({ name, versions }) {
       about="The fair test: the same rows for both, which neither has learnt from.">
       <${Form} onSubmit=${evaluate} error=${error}
         buttons=${html`<button disabled=${isBusy}>Evaluate</button>`}>
-        <${TextField} label="File with later rows" at="path" required value=${path} onValue=${setPath}
+        <${TextField} label="File with later rows" at="path" required value=${path}
+          onValue=${setPath}
           hint="A file, folder or pattern on the server. You can upload one under Train." />
       <//>
     <//>`;

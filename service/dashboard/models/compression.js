@@ -20,9 +20,13 @@ export function Compression({ result }) {
     hasDots: true,
     points: pairs.map(([x, y]) => ({ x, y, text: `${size(x)}, ${signed(y)}` })),
   });
-  const tried = (accepted) => trials
-    .filter((trial) => trial.accepted === accepted)
-    .map(({ bytes: tried, drop }) => [tried, isLowerBetter(MAIN_METRICS[result.task]) ? drop : -drop]);
+  const tried = (accepted) =>
+    trials
+      .filter((trial) => trial.accepted === accepted)
+      .map(({ bytes: tried, drop }) => [
+        tried,
+        isLowerBetter(MAIN_METRICS[result.task]) ? drop : -drop,
+      ]);
   const series = [
     dots("Tried, within the budget", "good", tried(true)),
     dots("Tried, past the budget", "bad", tried(false)),

@@ -14,7 +14,9 @@ export function timesOf(cron) {
   if (!fixed) return { rhythm: cron === HOURLY ? "hourly" : "cron", day: 1, time: "02:00", cron };
   const [, minute, hour, day] = fixed;
   const time = `${hour.padStart(2, "0")}:${minute.padStart(2, "0")}`;
-  return day === "*" ? { rhythm: "daily", day: 1, time, cron } : { rhythm: "weekly", day, time, cron };
+  return day === "*"
+    ? { rhythm: "daily", day: 1, time, cron }
+    : { rhythm: "weekly", day, time, cron };
 }
 
 export function cronOf({ rhythm, day, time, cron }) {

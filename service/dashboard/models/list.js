@@ -37,9 +37,11 @@ export function NoModels() {
 
 export function LiveBadges({ model }) {
   return html`
-    ${model.live
-      ? html`<${Badge} kind="good">version ${model.live} is live<//>`
-      : html`<${Badge} kind="warm">none is live<//>`}
+    ${
+      model.live
+        ? html`<${Badge} kind="good">version ${model.live} is live<//>`
+        : html`<${Badge} kind="warm">none is live<//>`
+    }
     ${model.split && html`<${Badge} kind="accent">split<//>`}`;
 }
 

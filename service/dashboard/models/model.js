@@ -25,9 +25,11 @@ export function ModelPage({ name, rest, query }) {
   const remote = useRemote(name, () => get(["models", name]), { stamp: useSummary(name) });
   const tab = Object.hasOwn(TABS, rest[0]) ? rest[0] : "versions";
   const [, Tab] = TABS[tab];
-  const tabs = Object.entries(TABS).map(([each, [text]]) => (
-    { text, href: href(["models", name, each]), isCurrent: each === tab }
-  ));
+  const tabs = Object.entries(TABS).map(([each, [text]]) => ({
+    text,
+    href: href(["models", name, each]),
+    isCurrent: each === tab,
+  }));
   return html`
     <${Loaded} remote=${remote}>${(model) => html`
       <${PageHead} title=${name} above=${html`<a href=${href(["models"])}>Models</a>`}

@@ -3,7 +3,13 @@
 import { count, counted, figure, percent, signed } from "../core/format.js";
 import { change } from "../core/router.js";
 import {
-  baselinesOf, MAIN_METRICS, METRIC_MEANINGS, metricName, PARTS, scorerName, SEGMENTS,
+  baselinesOf,
+  MAIN_METRICS,
+  METRIC_MEANINGS,
+  metricName,
+  PARTS,
+  scorerName,
+  SEGMENTS,
 } from "../core/terms.js";
 import { html } from "../core/view.js";
 import { Bars, Chart, measured } from "../parts/charts.js";
@@ -23,10 +29,14 @@ export function Baselines({ report, part }) {
       ...measured(mainValue(report, scorer, part), standardError(report, scorer, part), figure),
     }));
   const parts = partsOf(report);
-  const choice = parts.length > 1 && parts.map((each) => html`
+  const choice =
+    parts.length > 1 &&
+    parts.map(
+      (each) => html`
     <button class="small" aria-pressed=${each === part} onClick=${() => change({ part: each })}>
       ${PARTS[each]}
-    </button>`);
+    </button>`,
+    );
   return html`
     <${Card} title="Against the baselines" actions=${choice}
       about="${metricName(metric)}: ${METRIC_MEANINGS[metric]}">
@@ -73,9 +83,10 @@ export function Sources({ result }) {
 
 export function Importance({ report }) {
   const metric = metricName(MAIN_METRICS[report.task]);
-  const bars = report.importance.map(({ feature, drop, standard_error: error }) => (
-    { name: feature, ...measured(drop, error, figure) }
-  ));
+  const bars = report.importance.map(({ feature, drop, standard_error: error }) => ({
+    name: feature,
+    ...measured(drop, error, figure),
+  }));
   const others = bars.slice(FIRST_FEATURES);
   const rows = others.map(({ name, text }) => ({ key: name, cells: [name, text] }));
   return html`
@@ -98,7 +109,10 @@ export function Calibration({ report, part }) {
     text: `${counted(rows, "row")}: ${percent(predicted)} predicted, ${percent(observed)} observed`,
   }));
   const top = Math.max(...points.flatMap(({ x, y }) => [x, y]));
-  const diagonal = [{ x: 0, y: 0 }, { x: top, y: top }];
+  const diagonal = [
+    { x: 0, y: 0 },
+    { x: top, y: top },
+  ];
   const series = [
     { name: "Exactly right", kind: "plain dashed", points: diagonal, hasLine: true },
     { name: "This version", kind: "accent", points, hasLine: true, hasDots: true },

@@ -24,7 +24,8 @@ async function loadSchedule(name) {
 }
 
 // What a person has set, and not what changes each time that it runs.
-const settingsOf = (schedule) => JSON.stringify([schedule?.cron, schedule?.timezone, schedule?.job]);
+const settingsOf = (schedule) =>
+  JSON.stringify([schedule?.cron, schedule?.timezone, schedule?.job]);
 
 // `seen` is undefined for a schedule that cannot be read.
 async function changeSchedule(name, seen, method, body) {
@@ -37,23 +38,25 @@ async function changeSchedule(name, seen, method, body) {
 export function ScheduleTab({ model }) {
   const remote = useRemote(model.name, () => loadSchedule(model.name), { every: 5 });
   const schedule = remote.error?.status === 503 ? undefined : remote.data;
-  const remove = () => ask({
-    title: `Remove the schedule of ${model.name}?`,
-    text: "Jobs that it has queued go on.",
-    button: "Remove the schedule",
-    isRisky: true,
-    run: () => changeSchedule(model.name, schedule, "DELETE"),
-    done: "The schedule is removed.",
-  });
+  const remove = () =>
+    ask({
+      title: `Remove the schedule of ${model.name}?`,
+      text: "Jobs that it has queued go on.",
+      button: "Remove the schedule",
+      isRisky: true,
+      run: () => changeSchedule(model.name, schedule, "DELETE"),
+      done: "The schedule is removed.",
+    });
   // A damaged schedule is mended by setting it again, so the form comes after an error too.
   const hasForm = schedule !== undefined || remote.error?.status === 503;
   return html`
     <div class="grid">
       <${Card} title="Retraining"
         actions=${schedule && html`<button class="small" onClick=${remove}>Remove</button>`}>
-        <${Loaded} remote=${remote}>${() => (schedule
-          ? html`<${Present} schedule=${schedule} />`
-          : html`<p class="faint">${model.name} has no schedule. It trains only when you ask.</p>`)}
+        <${Loaded} remote=${remote}>${() =>
+          schedule
+            ? html`<${Present} schedule=${schedule} />`
+            : html`<p class="faint">${model.name} has no schedule. It trains only when you ask.</p>`}
         <//>
       <//>
       ${hasForm && html`
@@ -80,23 +83,31 @@ function ScheduleForm({ model, schedule }) {
   const [given, setGiven] = useState(() => ({
     ...timesOf(schedule?.cron ?? "0 2 * * *"),
     timezone: schedule?.timezone ?? Intl.DateTimeFormat().resolvedOptions().timeZone,
-    version: schedule ? null : model.live ?? model.versions.at(-1)?.version,
-    promote: schedule ? schedule.job.promote ?? "always" : "if_better",
+    version: schedule ? null : (model.live ?? model.versions.at(-1)?.version),
+    promote: schedule ? (schedule.job.promote ?? "always") : "if_better",
   }));
   const [error, setError] = useState(null);
-  const bound = (key) => ({ value: given[key], onValue: (value) => setGiven({ ...given, [key]: value }) });
+  const bound = (key) => ({
+    value: given[key],
+    onValue: (value) => setGiven({ ...given, [key]: value }),
+  });
   const ofVersion = useJobFile(model.name, given.version).data;
   const base = given.version ? ofVersion : schedule?.job;
   const takesEvents = Boolean(base?.user && base.item);
   const events = takesEvents && (given.events ?? base.data.events);
 
   function submit() {
-    const job = { ...base, promote: given.promote, data: { ...base.data, events: Boolean(events) } };
+    const job = {
+      ...base,
+      promote: given.promote,
+      data: { ...base.data, events: Boolean(events) },
+    };
     const body = { cron: cronOf(given), timezone: given.timezone, job };
     setError(null);
     ask({
       title: `Retrain ${model.name} on a schedule?`,
-      text: `${timesText(body.cron)} (${body.timezone}). Each new version ${PROMOTE[job.promote].toLowerCase()}.`,
+      text: `${timesText(body.cron)} (${body.timezone}). ` +
+        `Each new version ${PROMOTE[job.promote].toLowerCase()}.`,
       button: "Set the schedule",
       run: () => changeSchedule(model.name, schedule, "PUT", body),
       onFieldError: setError,
@@ -109,7 +120,8 @@ function ScheduleForm({ model, schedule }) {
     <${Form} onSubmit=${submit} error=${error}
       buttons=${html`<button class="primary" disabled=${!base}>Save</button>`}>
       <div class="fields">
-        <${SelectField} label="How often" options=${Object.entries(RHYTHMS)} ...${bound("rhythm")} />
+        <${SelectField} label="How often" options=${Object.entries(RHYTHMS)}
+          ...${bound("rhythm")} />
         ${given.rhythm === "weekly" && html`
           <${SelectField} label="Day" options=${[...DAYS.entries()]} ...${bound("day")} />`}
         ${["daily", "weekly"].includes(given.rhythm) && html`
@@ -122,7 +134,8 @@ function ScheduleForm({ model, schedule }) {
         <${SelectField} label="Each new version" at="job.promote" ...${bound("promote")}
           options=${Object.entries(PROMOTE)} />
         <${SelectField} label="Job file" blank=${schedule && "The one that is scheduled"}
-          options=${versions.reverse()} ...${bound("version")} hint="Its files are read anew each time." />
+          options=${versions.reverse()} ...${bound("version")}
+          hint="Its files are read anew each time." />
       </div>
       ${takesEvents && html`
         <${FieldRow} at="job.data.events">

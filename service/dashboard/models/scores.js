@@ -2,7 +2,12 @@
 
 import { figure, percent } from "../core/format.js";
 import {
-  baselinesOf, isLowerBetter, MAIN_METRICS, metricName, PARTS, scorerName,
+  baselinesOf,
+  isLowerBetter,
+  MAIN_METRICS,
+  metricName,
+  PARTS,
+  scorerName,
 } from "../core/terms.js";
 
 export const mainValue = (report, scorer, part) =>
@@ -10,11 +15,14 @@ export const mainValue = (report, scorer, part) =>
 
 export const standardError = (report, scorer, part) => report.standard_errors[scorer]?.[part];
 
-export const partsOf = (report) => Object.keys(PARTS).filter((part) => report.metrics.served?.[part]);
+export const partsOf = (report) =>
+  Object.keys(PARTS).filter((part) => report.metrics.served?.[part]);
 
 export function scoreText(report) {
   const value = mainValue(report, "served", "valid");
-  return value == null ? "Not measured" : `${metricName(MAIN_METRICS[report.task])} ${figure(value)}`;
+  return value == null
+    ? "Not measured"
+    : `${metricName(MAIN_METRICS[report.task])} ${figure(value)}`;
 }
 
 // Against the best baseline: {baseline, gain, isClear}, where `gain` is relative. Or else null.

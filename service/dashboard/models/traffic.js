@@ -22,7 +22,8 @@ export function TrafficTab({ model, query }) {
   const end = () => endSplit(model, () => change({ split: split.id }));
   let about = "No version is live. Promote one first.";
   if (split) about = `Since ${moment(split.since)}: ${sharesText(split.shares)}.`;
-  else if (live) about = `Version ${live} answers everyone. Give another a share to test it on real users.`;
+  else if (live)
+    about = `Version ${live} answers everyone. Give another a share to test it on real users.`;
   return html`
     <div class="grid">
       <${Card} title="Traffic split" about=${about}
@@ -46,7 +47,8 @@ function Shares({ model, onSplit }) {
     if (Math.abs(total - 100) > 0.05) {
       throw new ApiError(`The shares add up to ${percent(total / 100)}, not 100%.`, 422, "shares");
     }
-    if (given.length < 2) throw new ApiError("Give a share to two versions or more.", 422, "shares");
+    if (given.length < 2)
+      throw new ApiError("Give a share to two versions or more.", 422, "shares");
     splitTraffic(model, Object.fromEntries(given.map((n) => [n, percentOf(n) / 100])), onSplit);
   });
   if (offered.length < 2) return html`<p>A split needs a second version.</p>`;
@@ -54,13 +56,15 @@ function Shares({ model, onSplit }) {
     <${Form} onSubmit=${submit} error=${error}
       buttons=${html`<button class="primary">${model.split ? "Change the split" : "Split"}</button>`}>
       <${FieldRow} at="shares">
-        ${offered.map((version) => html`
+        ${offered.map(
+          (version) => html`
           <label class="share" key=${version}>
             <span>Version ${version} ${version === model.live && html`<${Badge} kind="good">live<//>`}</span>
             <input type="number" min="0" max="100" step="any" value=${percentOf(version)}
               aria-label="Share of version ${version}"
               onInput=${(event) => setTyped({ ...typed, [version]: event.target.value })} /> %
-          </label>`)}
+          </label>`,
+        )}
       <//>
     <//>`;
 }
@@ -76,10 +80,13 @@ function OnlineResults({ model, splitId }) {
     () => get([...parts, "online"], { split: splitId }),
     { every: 5 },
   );
-  const earlier = (traffic.data?.earlier_splits ?? []).map(({ id, since, shares }) => (
-    [id, `${moment(since)}, versions ${Object.keys(shares).join(" and ")}`]
-  ));
-  const choice = earlier.length > 0 && html`
+  const earlier = (traffic.data?.earlier_splits ?? []).map(({ id, since, shares }) => [
+    id,
+    `${moment(since)}, versions ${Object.keys(shares).join(" and ")}`,
+  ]);
+  const choice =
+    earlier.length > 0 &&
+    html`
     <${Select} aria-label="Period" blank=${model.split ? "The running split" : "All lists"}
       options=${earlier} value=${splitId} onValue=${(split) => change({ split })} />`;
   return html`
@@ -87,25 +94,31 @@ function OnlineResults({ model, splitId }) {
       <${Loaded} remote=${remote}>${({ summary, versions }) => html`
         ${summary.filter(isForPeople).map((sentence) => html`<p><${Prose} text=${sentence} /></p>`)}
         <${Rates} versions=${versions} />
-        <${Table} head=${["Version", "Lists", "Users"]} rows=${versions.map((each) => (
-          { key: each.version, cells: [each.version, count(each.lists), count(each.users)] }
-        ))} />`}
+        <${Table} head=${["Version", "Lists", "Users"]} rows=${versions.map((each) => ({
+          key: each.version,
+          cells: [each.version, count(each.lists), count(each.users)],
+        }))} />`}
       <//>
     <//>`;
 }
 
 function Rates({ versions }) {
   const types = new Set(versions.flatMap(({ events }) => events.map(({ type }) => type)));
-  const barsOf = (wanted) => versions.flatMap(({ version, events }) => events
-    .filter(({ type }) => type === wanted)
-    .map(({ rate, low, high }) => ({
-      name: `Version ${version}`,
-      value: rate,
-      low,
-      high,
-      text: html`${percent(rate)} <span class="faint">(${percent(low)} to ${percent(high)})</span>`,
-    })));
-  return [...types].map((type) => html`
+  const barsOf = (wanted) =>
+    versions.flatMap(({ version, events }) =>
+      events
+        .filter(({ type }) => type === wanted)
+        .map(({ rate, low, high }) => ({
+          name: `Version ${version}`,
+          value: rate,
+          low,
+          high,
+          text: html`${percent(rate)} <span class="faint">(${percent(low)} to ${percent(high)})</span>`,
+        })),
+    );
+  return [...types].map(
+    (type) => html`
     <h3>Lists that led to ${type ? `“${type}”` : "an event"}, with 95% intervals</h3>
-    <${Bars} bars=${barsOf(type)} />`);
+    <${Bars} bars=${barsOf(type)} />`,
+  );
 }

@@ -77,8 +77,12 @@ function Overview({ model, result }) {
       <${Facts} facts=${[
         ["What it does", TASKS[result.task]],
         ["Made", html`<a href=${href(["jobs", result.job])}>${moment(result.created)}</a>`],
-        ["From", parent && html`
-          <a href=${href(["models", name, "versions", parent])}>Version ${parent}</a>`],
+        [
+          "From",
+          parent &&
+            html`
+          <a href=${href(["models", name, "versions", parent])}>Version ${parent}</a>`,
+        ],
         ["Training", trainedHow(result.training)],
         ["Size", size(result.compression.bytes)],
       ]} />
@@ -89,9 +93,19 @@ function Overview({ model, result }) {
 
 function Data({ result }) {
   const { rows, checks, features } = result;
-  const names = { train: "Training", valid: "Validation", test: "Test", filtered: "Filtered", bad: "Bad" };
-  const counts = Object.entries(names).map(([key, name]) => [`${name} rows`, rows[key] > 0 && count(rows[key])]);
-  const dropped = ({ rows: number, reason }) => `${counted(number, "row")} left out because ${reason}.`;
+  const names = {
+    train: "Training",
+    valid: "Validation",
+    test: "Test",
+    filtered: "Filtered",
+    bad: "Bad",
+  };
+  const counts = Object.entries(names).map(([key, name]) => [
+    `${name} rows`,
+    rows[key] > 0 && count(rows[key]),
+  ]);
+  const dropped = ({ rows: number, reason }) =>
+    `${counted(number, "row")} left out because ${reason}.`;
   const joined = ({ key, match_rate: rate }) =>
     `The join on ${key}: ${rate == null ? "no row has a key" : `${percent(rate)} of the rows match`}.`;
   const lines = [...(checks?.dropped.map(dropped) ?? []), ...(checks?.joins.map(joined) ?? [])];
@@ -101,8 +115,10 @@ function Data({ result }) {
       ${lines.map((line) => html`<p>${capitalized(line)}</p>`)}
       <h3>Features</h3>
       <div class="row">
-        ${Object.entries(features).map(([name, type]) => html`
-          <span class="chip">${name} <span class="faint">${type}</span></span>`)}
+        ${Object.entries(features).map(
+          ([name, type]) => html`
+          <span class="chip">${name} <span class="faint">${type}</span></span>`,
+        )}
       </div>
     <//>`;
 }

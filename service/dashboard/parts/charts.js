@@ -37,32 +37,49 @@ export function Chart({ title, xName, series, xAxis = numberAxis, yAxis = number
 
 function Plot({ width, xName, xAxis, yAxis, series }) {
   const all = series.flatMap(({ points }) => points);
-  const vertical = yAxis(all.map(({ y }) => y), 5);
+  const vertical = yAxis(
+    all.map(({ y }) => y),
+    5,
+  );
   const left = 12 + CHARACTER_WIDTH * Math.max(...vertical.ticks.map(({ text }) => text.length));
   const room = width - left - RIGHT;
-  const horizontal = xAxis(all.map(({ x }) => x), Math.max(2, room / PIXELS_A_TICK));
+  const horizontal = xAxis(
+    all.map(({ x }) => x),
+    Math.max(2, room / PIXELS_A_TICK),
+  );
   const floor = HEIGHT - BOTTOM;
   const x = (value) => left + room * horizontal.place(value);
   const y = (value) => floor - (floor - TOP) * vertical.place(value);
   return html`
     <g class="y-ticks">
-      ${vertical.ticks.map(({ value, text }) => html`
+      ${vertical.ticks.map(
+        ({ value, text }) => html`
         <line x1=${left} x2=${left + room} y1=${y(value)} y2=${y(value)} />
-        <text x=${left - 8} y=${y(value) + 4} text-anchor="end">${text}</text>`)}
+        <text x=${left - 8} y=${y(value) + 4} text-anchor="end">${text}</text>`,
+      )}
     </g>
     <g class="x-ticks">
-      ${horizontal.ticks.map(({ value, text }) => html`
-        <text x=${x(value)} y=${floor + 18} text-anchor="middle">${text}</text>`)}
+      ${horizontal.ticks.map(
+        ({ value, text }) => html`
+        <text x=${x(value)} y=${floor + 18} text-anchor="middle">${text}</text>`,
+      )}
     </g>
     <text x=${left + room / 2} y=${HEIGHT - 4} text-anchor="middle">${xName}</text>
-    ${series.map(({ kind, points, hasLine, hasDots }) => html`
+    ${series.map(
+      ({ kind, points, hasLine, hasDots }) => html`
       <g class=${kind}>
         ${hasLine && html`<polyline points=${points.map((p) => `${x(p.x)},${y(p.y)}`).join(" ")} />`}
-        ${hasDots && points.map((point) => html`
+        ${
+          hasDots &&
+          points.map(
+            (point) => html`
           <circle cx=${x(point.x)} cy=${y(point.y)} r=${hasLine ? 3 : 5}>
             <title>${point.text}</title>
-          </circle>`)}
-      </g>`)}`;
+          </circle>`,
+          )
+        }
+      </g>`,
+    )}`;
 }
 
 export const Legend = ({ entries }) => html`
@@ -79,7 +96,8 @@ export function Bars({ bars }) {
   });
   return html`
     <ul class="bars">
-      ${bars.map(({ name, value, text, kind = "accent", low, high }) => html`
+      ${bars.map(
+        ({ name, value, text, kind = "accent", low, high }) => html`
         <li class=${kind}>
           <span class="bar-name">${name}</span>
           <span class="track" aria-hidden="true">
@@ -87,7 +105,8 @@ export function Bars({ bars }) {
             ${low != null && html`<span class="whisker" style=${between(low, high)} />`}
           </span>
           <span class="bar-value">${text}</span>
-        </li>`)}
+        </li>`,
+      )}
     </ul>`;
 }
 

@@ -8,14 +8,19 @@ import { epochAxis } from "./ticks.js";
 
 export function Curves({ curve, task }) {
   const chart = (title, key, kind) => {
-    const points = curve.filter((point) => point[key] != null).map((point) => ({
-      x: point.epoch,
-      y: point[key],
-      text: `Epoch ${Number(point.epoch.toFixed(2))}: ${figure(point[key])}`,
-    }));
+    const points = curve
+      .filter((point) => point[key] != null)
+      .map((point) => ({
+        x: point.epoch,
+        y: point[key],
+        text: `Epoch ${Number(point.epoch.toFixed(2))}: ${figure(point[key])}`,
+      }));
     const series = [{ kind, points, hasLine: true, hasDots: points.length <= 40 }];
-    return points.length > 0 && html`
-      <${Chart} title=${title} xName="Epoch" xAxis=${epochAxis} series=${series} />`;
+    return (
+      points.length > 0 &&
+      html`
+      <${Chart} title=${title} xName="Epoch" xAxis=${epochAxis} series=${series} />`
+    );
   };
   const metric = metricName(MAIN_METRICS[task] ?? "metric");
   return html`

@@ -34,7 +34,10 @@ export function Form({ onSubmit, error, buttons, needsButton, children }) {
   useEffect(() => {
     if (!error) return;
     const shown = form.current.querySelector(".field-error, .form-error");
-    shown.closest(".field")?.querySelector("input, select, textarea")?.focus({ preventScroll: true });
+    shown
+      .closest(".field")
+      ?.querySelector("input, select, textarea")
+      ?.focus({ preventScroll: true });
     shown.scrollIntoView({ block: "center" });
   }, [isRetried || error]);
   const submit = (event) => {
@@ -63,7 +66,8 @@ function useErrorAt(keys) {
 }
 
 function Message({ id, hint, error }) {
-  if (!error) return hint && html`<p id=${id} class="hint"><${Prose} text=${capitalized(hint)} /></p>`;
+  if (!error)
+    return hint && html`<p id=${id} class="hint"><${Prose} text=${capitalized(hint)} /></p>`;
   // A whole message may start with a file's name, whose case must stay.
   const text = error.reason === error.message ? error.message : capitalized(error.reason);
   return html`<p id=${id} class="field-error" role="alert"><${Prose} text=${text} /></p>`;

@@ -33,7 +33,8 @@ export function Card({ title, about, actions, wide, children }) {
     </section>`;
 }
 
-export const Badge = ({ kind = "", children }) => html`<span class="badge ${kind}">${children}</span>`;
+export const Badge = ({ kind = "", children }) =>
+  html`<span class="badge ${kind}">${children}</span>`;
 
 export const Notice = ({ kind = "", children }) =>
   html`<div class="notice ${kind}" role=${kind === "bad" ? "alert" : "note"}>${children}</div>`;
@@ -43,12 +44,15 @@ export const Prose = ({ text }) =>
   text.split(/`([^`]*)`/).map((piece, place) => (place % 2 ? html`<code>${piece}</code>` : piece));
 
 // A revision is the page's own business, and no field that its reader knows.
-const sentenceOf = (error) => (error.field === "revision" ? capitalized(error.reason) : error.message);
+const sentenceOf = (error) =>
+  error.field === "revision" ? capitalized(error.reason) : error.message;
 
 export const Problem = ({ error }) =>
   error && html`<${Notice} kind="bad"><${Prose} text=${sentenceOf(error)} /><//>`;
 
-export const Notes = ({ notes }) => notes.length > 0 && html`
+export const Notes = ({ notes }) =>
+  notes.length > 0 &&
+  html`
   <ul class="notes" aria-label="Notes">
     ${notes.map((note) => html`<li><${Prose} text=${note} /></li>`)}
   </ul>`;
@@ -56,15 +60,18 @@ export const Notes = ({ notes }) => notes.length > 0 && html`
 // Calls its child with the data of `useRemote`. Data outlasts an outage, which the shell reports.
 export function Loaded({ remote, doing = "Loading", children }) {
   const { data, error } = remote;
-  if (error && (error.status !== 0 || data === undefined)) return html`<${Problem} error=${error} />`;
+  if (error && (error.status !== 0 || data === undefined))
+    return html`<${Problem} error=${error} />`;
   return data === undefined ? html`<p class="loading" role="status">${doing}…</p>` : children(data);
 }
 
 export function Tabs({ label, tabs }) {
   return html`
     <nav class="tabs" aria-label=${label}>
-      ${tabs.map(({ text, href, isCurrent }) => html`
-        <a href=${href} aria-current=${isCurrent ? "page" : null}>${text}</a>`)}
+      ${tabs.map(
+        ({ text, href, isCurrent }) => html`
+        <a href=${href} aria-current=${isCurrent ? "page" : null}>${text}</a>`,
+      )}
     </nav>`;
 }
 
@@ -72,8 +79,12 @@ export function Tabs({ label, tabs }) {
 export function Facts({ facts }) {
   return html`
     <dl class="facts">
-      ${facts.filter(([, value]) => value != null && value !== false).map(([name, value]) => html`
-        <div><dt>${name}</dt><dd>${value}</dd></div>`)}
+      ${facts
+        .filter(([, value]) => value != null && value !== false)
+        .map(
+          ([name, value]) => html`
+        <div><dt>${name}</dt><dd>${value}</dd></div>`,
+        )}
     </dl>`;
 }
 
@@ -84,10 +95,12 @@ export function Table({ head, rows, stacks }) {
       <table>
         <thead><tr>${head.map((name) => html`<th scope="col">${name}</th>`)}</tr></thead>
         <tbody>
-          ${rows.map(({ key, cells }) => html`
+          ${rows.map(
+            ({ key, cells }) => html`
             <tr key=${key}>
               ${cells.map((cell, place) => html`<td data-name=${head[place]}>${cell}</td>`)}
-            </tr>`)}
+            </tr>`,
+          )}
         </tbody>
       </table>
     </div>`;

@@ -22,7 +22,9 @@ function asCurl({ parts, query, body }, keyVariable) {
     `curl ${forShell(absolute(address(parts, query)))}`,
     keyVariable && `-H "Authorization: Bearer $${keyVariable}"`,
     body && `-d ${forShell(JSON.stringify(body))}`,
-  ].filter(Boolean).join(" \\\n  ");
+  ]
+    .filter(Boolean)
+    .join(" \\\n  ");
 }
 
 function asPython({ method, parts, query, body }, keyVariable) {
@@ -60,9 +62,11 @@ export function RequestCode({ request }) {
     <details class="request">
       <summary>Show the request</summary>
       <div class="row">
-        ${["curl", "Python"].map((name) => html`
+        ${["curl", "Python"].map(
+          (name) => html`
           <button type="button" class="small" aria-pressed=${name === language}
-            onClick=${() => setLanguage(name)}>${name}</button>`)}
+            onClick=${() => setLanguage(name)}>${name}</button>`,
+        )}
         <button type="button" class="small quiet end" onClick=${copy}>Copy</button>
       </div>
       <pre ref=${code}>${write(request, access.get().key && leastKey)}</pre>

@@ -48,7 +48,10 @@ export function bytesAxis(given, wanted) {
   const ladder = (base, factors) => {
     const powers = Array.from({ length: 16 }, (_, power) => base ** power);
     const all = powers.flatMap((power) => factors.map((factor) => factor * power));
-    const first = Math.max(0, all.findLastIndex((value) => value < low));
+    const first = Math.max(
+      0,
+      all.findLastIndex((value) => value < low),
+    );
     return all.slice(first, all.findIndex((value) => value > high) + 1);
   };
   const ladders = [ladder(10, [1, 2, 5]), ladder(10, [1, 3]), ladder(10, [1]), ladder(100, [1])];

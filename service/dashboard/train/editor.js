@@ -26,14 +26,16 @@ const randomKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 export function JobEditor({ source, draft, columns, failure }) {
   const models = useSummaries();
   const { edits, isEdited, store, forget } = useEdits(source, draft);
-  const [key, setKey] = useState(randomKey); // a second press, after a lost reply, queues no second job
+  // With it, a second press after a lost reply queues no second job.
+  const [key, setKey] = useState(randomKey);
   const edit = (changes) => {
     store(changes);
     if (error && error.message !== failure) setError(null); // a failed job's stays, to be mended by
     setKey(randomKey());
   };
   const [run, { isBusy, error }, setError] = useAction((work) => work(), asError(failure));
-  const jobNow = async () => (edits.isYaml ? (await convertJob({ text: edits.text })).job : edits.job);
+  const jobNow = async () =>
+    edits.isYaml ? (await convertJob({ text: edits.text })).job : edits.job;
 
   const showYaml = async () => {
     edit({ isYaml: true, text: edits.text ?? (await convertJob({ job: edits.job })).text });
@@ -53,7 +55,7 @@ export function JobEditor({ source, draft, columns, failure }) {
     const condition = job.promote === "if_better" ? " if it is better" : "";
     return ask({
       title: `Train a new version of ${job.name}?`,
-      text: `It will go live in place of version ${model.live}${condition}, unless a traffic split is running.`,
+      text: `It will go live in place of version ${model.live}${condition}, unless users are split.`,
       button: `Train ${job.name}`,
       run: () => requireUnmoved(model).then(submit),
       onFieldError: setError,
@@ -67,18 +69,21 @@ export function JobEditor({ source, draft, columns, failure }) {
     forget();
     setError(null);
   };
-  const buttons = html`<button class="primary" disabled=${isBusy}>${isBusy ? "Checking…" : "Train"}</button>`;
+  const buttons = html`
+    <button class="primary" disabled=${isBusy}>${isBusy ? "Checking…" : "Train"}</button>`;
   return html`
     <div class="row">
       ${mode("Form", false, showForm)} ${mode("YAML", true, showYaml)}
       ${isEdited && html`<button class="small quiet end" onClick=${reset}>Undo my changes</button>`}
     </div>
     <${Form} needsButton onSubmit=${() => run(train)} error=${error} buttons=${buttons}>
-      ${edits.isYaml
-        ? html`<${YamlField} text=${edits.text} error=${error} onText=${(text) => edit({ text })} />`
-        : html`
+      ${
+        edits.isYaml
+          ? html`<${YamlField} text=${edits.text} error=${error} onText=${(text) => edit({ text })} />`
+          : html`
           <${JobForm} job=${edits.job} draft=${draft} columns=${columns}
-            onJob=${(job) => edit({ job, text: null })} />`}
+            onJob=${(job) => edit({ job, text: null })} />`
+      }
     <//>`;
 }
 
@@ -96,7 +101,8 @@ function YamlField({ text, error, onText }) {
   return html`
     <div class="field">
       <textarea ref=${area} aria-label="Job file" aria-invalid=${Boolean(error)} spellcheck=${false}
-        autocapitalize="off" wrap="off" rows=${Math.min(24, text.split("\n").length + 2)} value=${text}
+        autocapitalize="off" wrap="off" rows=${Math.min(24, text.split("\n").length + 2)}
+        value=${text}
         onInput=${(event) => onText(event.target.value)} />
       ${error && html`
         <p class="field-error" role="alert">

@@ -14,7 +14,8 @@ export function useEdits(source, draft) {
   const origin = JSON.stringify([source, draft.job]);
   const log = source.path?.[0];
   const related = all.filter((each) => each.origin === origin || (log && each.log === log));
-  const edits = related.find((each) => each.origin === origin) ?? firstEdits(draft, related[0]?.job);
+  const edits =
+    related.find((each) => each.origin === origin) ?? firstEdits(draft, related[0]?.job);
   return {
     edits,
     isEdited: related.length > 0,

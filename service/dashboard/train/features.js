@@ -26,7 +26,9 @@ export function Features({ job, columns, decisions, isDrafted, set }) {
     .map((key) => job[key])
     .concat(Object.values(job.labels ?? {}))
     .map(columnOf);
-  const others = isDrafted ? [] : columns.filter((name) => !known.has(name) && !roles.includes(name));
+  const others = isDrafted
+    ? []
+    : columns.filter((name) => !known.has(name) && !roles.includes(name));
 
   function row(name) {
     const options = asSection(known.get(name) ?? "id");
@@ -34,7 +36,8 @@ export function Features({ job, columns, decisions, isDrafted, set }) {
     const setOptions = (value) => set({ features: changedKeys(features, { [name]: value }) });
     const setType = (type) => setOptions(changedKeys({ type }, { of: options.of }));
     return html`
-      <${FieldRow} key=${name} at="features.${name}" hint=${drafted.find(({ key }) => key === name)?.why}>
+      <${FieldRow} key=${name} at="features.${name}"
+        hint=${drafted.find(({ key }) => key === name)?.why}>
         <${Check} checked=${isOn} onValue=${(on) => setOptions(on ? options : null)}>${name}<//>
         <${Select} aria-label="Type of ${name}" options=${Object.entries(TYPES)} disabled=${!isOn}
           value=${options.type ?? "id"} onValue=${setType} />

@@ -29,14 +29,16 @@ export function FilePicker({ chosen, tables, onChoose }) {
       </div>
     </div>
     <ul class="chosen" aria-label="Chosen data">
-      ${chosen.map((path, place) => html`
+      ${chosen.map(
+        (path, place) => html`
         <li class="row" key=${path}>
           <${Badge} kind=${place ? "" : "accent"}>${place ? roleOf(path) : "log"}<//>
           <b>${path}</b>
           ${place > 0 && isTable(path) && html`
             <button class="small quiet" onClick=${() => putFirst(path)}>Make it the log</button>`}
           <button class="small quiet" onClick=${() => remove(path)}>Remove</button>
-        </li>`)}
+        </li>`,
+      )}
     </ul>`;
 }
 
@@ -100,12 +102,14 @@ function Browser({ folder, setFolder, chosen, add, remove }) {
     <li key=${path}>
       <${Check} checked=${chosen.includes(path)}
         onValue=${(isOn) => (isOn ? add([path]) : remove(path))}>${nameOf(path)}<//>
-      ${bytes == null
-        ? html`
+      ${
+        bytes == null
+          ? html`
           <button class="small quiet" aria-label="Open ${path}" onClick=${() => setFolder(path)}>
             Open folder
           </button>`
-        : html`<span class="faint">${size(bytes)}</span>`}
+          : html`<span class="faint">${size(bytes)}</span>`
+      }
     </li>`;
   return html`
     <div class="row">

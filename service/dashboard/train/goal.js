@@ -14,7 +14,9 @@ const GOALS = {
 export function readGoal(query) {
   const kind = query.get("goal");
   const named = ["user", "item", ...(kind === "predict" ? ["label"] : [])];
-  const roles = Object.fromEntries(named.filter((role) => query.get(role)).map((role) => [role, query.get(role)]));
+  const roles = Object.fromEntries(
+    named.filter((role) => query.get(role)).map((role) => [role, query.get(role)]),
+  );
   const needs = { recommend: roles.user && roles.item, predict: roles.label };
   return { kind, roles, isComplete: !Object.hasOwn(needs, kind) || Boolean(needs[kind]) };
 }
@@ -41,9 +43,11 @@ export function Goal({ goal, draft, columns }) {
   return html`
     <${Form} error=${draft.error}>
       <div class="choices">
-        ${Object.entries(GOALS).map(([name, [verb, what]]) => html`
+        ${Object.entries(GOALS).map(
+          ([name, [verb, what]]) => html`
           <${Check} type="radio" name="goal" checked=${kind === name}
-            onValue=${() => choose({ goal: name })}><b>${verb}</b> ${what}<//>`)}
+            onValue=${() => choose({ goal: name })}><b>${verb}</b> ${what}<//>`,
+        )}
       </div>
       <div class="fields">
         ${kind === "predict" && role("label", "Column to predict")}

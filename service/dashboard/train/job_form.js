@@ -74,7 +74,8 @@ function RoleFields({ job, columns, decisions, isDrafted, set, why }) {
   };
   const role = (key, label, hint, more) => html`
     <${SelectField} key=${key} label=${label} at=${key} hint=${why(key) ?? hint} blank="None"
-      options=${columns} value=${columnOf(job[key])} onValue=${(column) => asRole(key, column, more)} />`;
+      options=${columns} value=${columnOf(job[key])}
+      onValue=${(column) => asRole(key, column, more)} />`;
   const setEvent = (column) => {
     const drafted = decisions.find(({ key, value }) => key === "event" && value.column === column);
     asRole("event", column, { event: column && (drafted?.value ?? { column, weights: {} }) });
@@ -85,14 +86,16 @@ function RoleFields({ job, columns, decisions, isDrafted, set, why }) {
       ${!isDrafted && [role("user", "User"), role("item", "Item")]}
       ${job.label && html`<${LabelFields} job=${job} set=${set} why=${why} />`}
       ${job.labels && html`
-        <${TextField} label="Predict" at="labels" readonly value=${Object.keys(job.labels).join(", ")}
+        <${TextField} label="Predict" at="labels" readonly
+          value=${Object.keys(job.labels).join(", ")}
           hint="Several labels are changed in YAML." />`}
       ${role("time", "Time", "With it, the model learns what comes next.", { order: null })}
       ${job.order && role("order", "Order", "Puts each user's rows in order.")}
       ${hasIds && role("basket", "Basket", "An order's number, or a session's.")}
       ${job.task === "retrieval" && html`
         <${SelectField} label="Type of event" at="event.column" blank="None" options=${columns}
-          value=${job.event?.column} onValue=${setEvent} hint="Such as view or purchase, or a rating." />`}
+          value=${job.event?.column} onValue=${setEvent}
+          hint="Such as view or purchase, or a rating." />`}
       ${role("weight", "Weight", "How much each row counts.")}
     </div>
     ${hasIds && html`
@@ -109,11 +112,16 @@ function LabelFields({ job, set, why }) {
   if (!isNumber) {
     const values = job.label.in ? ` is ${job.label.in.join(" or ")}` : "";
     return html`
-      <${TextField} label="Predict" at=${["label", "task"]} readonly value="Whether ${column}${values}"
+      <${TextField} label="Predict" at=${["label", "task"]} readonly
+        value="Whether ${column}${values}"
         hint=${job.label.in && why("label")} />`;
   }
-  const setTask = (task) => set({ task, label: task === "binary" ? { column, at_least: "" } : column });
-  const tasks = [["regression", `The value of ${column}`], ["binary", `Whether ${column} is high`]];
+  const setTask = (task) =>
+    set({ task, label: task === "binary" ? { column, at_least: "" } : column });
+  const tasks = [
+    ["regression", `The value of ${column}`],
+    ["binary", `Whether ${column} is high`],
+  ];
   const isBinary = job.task === "binary";
   return html`
     <${SelectField} label="Predict" at=${isBinary ? "task" : ["task", "label"]} options=${tasks}

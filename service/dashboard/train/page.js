@@ -36,10 +36,11 @@ function FromFiles({ query }) {
   return html`
     <${PageHead} title="Train a model" />
     <${Card} title="1. Choose the data"
-      about="First the log, with a row for each purchase, view or rating. Then any tables about the items or users.">
+      about="First the log of purchases, views or ratings. Then any tables of items or users.">
       <${FilePicker} chosen=${path} tables=${sample.data?.tables} onChoose=${choose} />
       ${path.length > 0 && html`
-        <${Loaded} remote=${sample} doing="Reading">${(data) => html`<${SampleRows} ...${data} />`}<//>`}
+        <${Loaded} remote=${sample}
+          doing="Reading">${(data) => html`<${SampleRows} ...${data} />`}<//>`}
     <//>
     ${sample.data && html`
       <${Card} key="goal" title="2. Say what to learn">
@@ -48,7 +49,8 @@ function FromFiles({ query }) {
     ${body && !draft.error && html`
       <${Card} key="job" title="3. Check the job">
         <${Loaded} remote=${draft} doing="Drafting">${(drafted) => html`
-          <${JobEditor} key=${JSON.stringify(body)} source=${body} draft=${drafted} columns=${columns} />`}
+          <${JobEditor} key=${JSON.stringify(body)} source=${body} draft=${drafted}
+            columns=${columns} />`}
         <//>
       <//>`}`;
 }
@@ -63,7 +65,9 @@ function FromJobFile({ source, name }) {
   const data = remote.data?.job.data;
   // Files that the job gives names or a format to would not be read here as it reads them.
   const tables = data ? [{ ...data, path: data.train }, ...(data.joins ?? [])] : [];
-  const sample = useSample(tables.filter((table) => !table.columns).flatMap(({ path }) => path ?? []));
+  const sample = useSample(
+    tables.filter((table) => !table.columns).flatMap(({ path }) => path ?? []),
+  );
   const columns = [...tables.flatMap((table) => table.columns ?? []), ...columnsOf(sample.data)];
   return html`
     <${PageHead} title="Train again" above="From the job file of ${name}">

@@ -11,10 +11,20 @@ const SPLITS = {
 };
 
 function conditionText(condition) {
-  const listed = (values) => [values].flat().map((value) => value ?? "blank").join(", ");
-  const tests = { in: "is one of", not_in: "is none of", at_least: "is at least", at_most: "is at most" };
+  const listed = (values) =>
+    [values]
+      .flat()
+      .map((value) => value ?? "blank")
+      .join(", ");
+  const tests = {
+    in: "is one of",
+    not_in: "is none of",
+    at_least: "is at least",
+    at_most: "is at most",
+  };
   const given = Object.keys(tests).filter((key) => condition[key] != null);
-  return `${condition.column} ${given.map((key) => `${tests[key]} ${listed(condition[key])}`).join(" and ")}`;
+  const clauses = given.map((key) => `${tests[key]} ${listed(condition[key])}`);
+  return `${condition.column} ${clauses.join(" and ")}`;
 }
 
 export function RowFields({ job, decisions, isDrafted, set, why }) {
@@ -24,11 +34,16 @@ export function RowFields({ job, decisions, isDrafted, set, why }) {
   const filters = data.filter ?? [];
   // By their words, so that a filter which was switched off keeps its place.
   const offered = useRef(new Map()).current;
-  drafted("filter").forEach(({ value, why: hint }) => offered.set(conditionText(value), { value, hint }));
-  filters.forEach((value) => offered.has(conditionText(value)) || offered.set(conditionText(value), { value }));
+  drafted("filter").forEach(({ value, why: hint }) =>
+    offered.set(conditionText(value), { value, hint }),
+  );
+  filters.forEach(
+    (value) => offered.has(conditionText(value)) || offered.set(conditionText(value), { value }),
+  );
   const filterRow = ([text, { value, hint }]) => {
     const place = filters.map(conditionText).indexOf(text);
-    const toggle = (isOn) => setData({ filter: isOn ? [...filters, value] : filters.toSpliced(place, 1) });
+    const toggle = (isOn) =>
+      setData({ filter: isOn ? [...filters, value] : filters.toSpliced(place, 1) });
     return html`
       <${FieldRow} key=${text} at="data.filter[${place}]" hint=${hint}>
         <${Check} checked=${place >= 0} onValue=${toggle}>Only rows where ${text}<//>
@@ -37,11 +52,15 @@ export function RowFields({ job, decisions, isDrafted, set, why }) {
   const joinRow = ({ value, why: hint, used }, place) => html`
     <${FieldRow} at="data.joins[${place}]" hint=${hint}>
       <span>
-        ${used ? "Joined" : "Not joined"}: <b>${[value.path ?? value].flat().map((path) => path.sql ?? path).join(", ")}</b>
+        ${used ? "Joined" : "Not joined"}: <b>${[value.path ?? value]
+          .flat()
+          .map((path) => path.sql ?? path)
+          .join(", ")}</b>
         ${` on ${typeof value.key === "string" ? value.key : Object.entries(value.key)[0].join(" = ")}`}
       </span>
     <//>`;
-  const reasonFor = (join) => drafted("joins").find(({ value }) => String(value.path) === String(join.path))?.why;
+  const reasonFor = (join) =>
+    drafted("joins").find(({ value }) => String(value.path) === String(join.path))?.why;
   const joins = [
     ...(data.joins ?? []).map((value) => ({ value, why: reasonFor(value), used: true })),
     ...drafted("joins").filter(({ used }) => !used),
@@ -52,7 +71,8 @@ export function RowFields({ job, decisions, isDrafted, set, why }) {
     <div class="fields">
       ${!isDrafted && data.train?.length === 1 && !data.train[0].sql && html`
         <${TextField} label="The log" at="data.train" value=${data.train[0]}
-          onValue=${(path) => setData({ train: [path] })} hint="A file, folder or pattern on the server." />`}
+          onValue=${(path) => setData({ train: [path] })}
+          hint="A file, folder or pattern on the server." />`}
       <${SelectField} label="Held out to measure it" at="data.split" blank="As suits the data"
         options=${Object.entries(SPLITS)} value=${data.split?.by} hint=${why("split", "data")}
         onValue=${(by) => setData({ split: changedKeys(data.split, { by }) })} />

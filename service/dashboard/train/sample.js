@@ -21,7 +21,8 @@ export function useSample(path) {
 export const columnsOf = (sample) => [...new Set(sample?.tables.flatMap(({ columns }) => columns))];
 
 export function SampleRows({ tables }) {
-  return tables.map(({ name, files, columns, rows }) => html`
+  return tables.map(
+    ({ name, files, columns, rows }) => html`
     <div class="sample" key=${name}>
       <h3>
         ${name} <span class="faint">
@@ -30,5 +31,6 @@ export function SampleRows({ tables }) {
       </h3>
       <${Table} head=${columns.slice(0, SHOWN_COLUMNS)}
         rows=${rows.slice(0, SHOWN_ROWS).map((row, key) => ({ key, cells: row.slice(0, SHOWN_COLUMNS) }))} />
-    </div>`);
+    </div>`,
+  );
 }
