@@ -21,7 +21,7 @@ const LIST_VIEWS = {
   basket: ["Basket", BasketView],
   trending: ["Trending", TrendingView],
 };
-const SCORE_VIEWS = { score: ["Score a row", ScoreView] };
+const SCORE_VIEWS = { score: ["Score", ScoreView] };
 const LAST_MODEL = "shardrec-explored-model";
 
 export function ExplorePage({ name, rest, query }) {
