@@ -22,6 +22,8 @@ def test_damage_stays_with_what_is_damaged(copied):
             "split": None,
             "versions": [1, 2],
             "damaged": {},
+            "previous": None,
+            "revision": copied.registry.model("clicks").revision,
         }
         copied.registry.pointer("clicks").write_text("junk")
         for route in ("models", "model-summaries"):
