@@ -80,8 +80,7 @@ class AsyncClient(Routes):
         on_refused: OnRefused = log_refused,
     ) -> "AsyncEventBatcher":
         """It sends events in the background: every `seconds`, or once a batch is full."""
-        queue = EventQueue(batch_size, seconds, on_refused)
-        batcher = AsyncEventBatcher(self, model, queue, seconds)
+        batcher = AsyncEventBatcher(self, model, EventQueue(batch_size, seconds, on_refused))
         self._batchers.add(batcher)
         return batcher
 
@@ -117,11 +116,10 @@ async def _blocks(file: IO[bytes]) -> AsyncIterator[bytes]:
 class AsyncEventBatcher:
     """Sends one model's events from a task. While the server is away, they wait in memory."""
 
-    def __init__(self, client: AsyncClient, model: str, queue: EventQueue, seconds: float) -> None:
+    def __init__(self, client: AsyncClient, model: str, queue: EventQueue) -> None:
         self._client = client
         self._model = model
         self._queue = queue
-        self._seconds = seconds
         self._sending = asyncio.Lock()
         self._wake = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -169,7 +167,7 @@ class AsyncEventBatcher:
     async def _send_until_closed(self) -> None:
         while not self._queue.is_closed:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), self._seconds)
+                await asyncio.wait_for(self._wake.wait(), self._queue.seconds)
             self._wake.clear()
             try:
                 if not self._queue.is_closed:

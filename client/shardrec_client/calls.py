@@ -80,5 +80,5 @@ def path_of(*parts: object) -> str:
     return "/v1/" + "/".join(escaped)
 
 
-def without_none(**values: object) -> dict[str, object]:
+def without_none(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}

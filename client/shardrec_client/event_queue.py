@@ -6,9 +6,10 @@ import re
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import islice
 
+from shardrec_client.calls import without_none
 from shardrec_client.encoding import as_json, as_plain
 from shardrec_client.errors import InvalidRequestError, ShardrecError, UnsentEventsError
 from shardrec_client.inputs import Event
@@ -26,6 +27,11 @@ def log_refused(event: Event, error: InvalidRequestError) -> None:
     logger.error("An event was refused, and is left out: %s The event: %r", error, event)
 
 
+def has_id(event: Mapping[str, object]) -> bool:
+    """The server takes a blank one for none."""
+    return event.get("id") is not None and bool(str(event["id"]).strip())
+
+
 class EventQueue:
     """Any thread may `add`. One at a time takes batches, which stay here until they are settled."""
 
@@ -34,6 +40,7 @@ class EventQueue:
             raise ValueError(f"`batch_size` should be from 1 to {MAX_BATCH:,}.")
         if not seconds > 0:
             raise ValueError("`seconds` should be above 0.")
+        self.seconds = seconds
         self._batch_size = batch_size
         self._on_refused = on_refused
         self._waiting: deque[bytes] = deque()
@@ -57,8 +64,8 @@ class EventQueue:
         """An id makes it safe to send twice, and a time keeps a delay from moving it."""
         if self.is_closed:
             raise RuntimeError("The batcher is closed.")
-        given = {key: value for key, value in as_plain(event).items() if value is not None}
-        if not str(given.get("id", "")).strip():
+        given = without_none(**as_plain(event))
+        if not has_id(given):
             given["id"] = uuid.uuid4().hex
         encoded = as_json({"time": time.time(), **given})
         if len(encoded) > MAX_EVENT_BYTES:

@@ -8,7 +8,7 @@ from typing import IO, Any
 import httpx
 
 from shardrec_client import errors
-from shardrec_client.calls import Call
+from shardrec_client.calls import Call, without_none
 from shardrec_client.encoding import as_json
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -66,7 +66,7 @@ def build_request(
         call.method,
         call.path,
         content=content,
-        params={key: value for key, value in call.query.items() if value is not None},
+        params=without_none(**call.query),
         headers=headers,
         timeout=httpx.Timeout(seconds, connect=timeout),
     )
@@ -93,11 +93,10 @@ def pause_before_retry(call: Call[Any], outcome: Outcome, attempt: int) -> float
 
 def reply_of(outcome: Outcome, url: httpx.URL) -> Any:
     """JSON as it is parsed, text as text, and None for no content. Raises for anything else."""
-    server = str(url.copy_with(userinfo=b"")).rstrip("/")
     if isinstance(outcome, httpx.RequestError):
         is_late = isinstance(outcome, httpx.TimeoutException)
         cause = "it did not answer in time" if is_late else str(outcome).rstrip(".")
-        message = f"Cannot reach {server}: {cause or 'the connection was lost'}."
+        message = f"Cannot reach {_shown(url)}: {cause or 'the connection was lost'}."
         raise errors.UnreachableError(message) from outcome
 
     status = outcome.status_code
@@ -116,4 +115,9 @@ def reply_of(outcome: Outcome, url: httpx.URL) -> Any:
             raise error(problem["detail"], status, problem.get("field"), request_id)
     except (ValueError, KeyError, TypeError):
         pass  # a gateway's own kind of JSON
-    raise errors.UnreachableError(f"{server} answered {status}, and not as shardrec does.")
+    raise errors.UnreachableError(f"{_shown(url)} answered {status}, and not as shardrec does.")
+
+
+def _shown(url: httpx.URL) -> str:
+    """Without any password."""
+    return str(url.copy_with(userinfo=b"")).rstrip("/")

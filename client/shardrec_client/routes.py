@@ -7,6 +7,7 @@ from typing import Any, Literal, Unpack
 from shardrec_client import inputs, replies
 from shardrec_client.calls import Call, path_of, route, without_none
 from shardrec_client.encoding import as_plain
+from shardrec_client.event_queue import has_id
 from shardrec_client.inputs import Id, Row
 from shardrec_client.uploads import Uploadable, prepare_upload
 
@@ -106,7 +107,7 @@ class LiveDataRoutes:
     ) -> Call[replies.EventsAccepted]:
         """Records all of up to 10,000 events, or none. It is retried only if each has an `id`."""
         listed = as_plain(events)
-        have_ids = all(_is_given(event.get("id")) for event in listed)
+        have_ids = all(map(has_id, listed))
         path = path_of("models", model, "events")
         return Call("POST", path, {"events": listed}, is_repeatable=have_ids)
 
@@ -171,10 +172,6 @@ class LiveDataRoutes:
     def forget_user(self, model: str, id: Id) -> Call[None]:
         """Erases a user's events and fields."""
         return Call("DELETE", path_of("models", model, "users", id), is_repeatable=True)
-
-
-def _is_given(id: object) -> bool:
-    return id is not None and bool(str(id).strip())
 
 
 class DataRoutes:

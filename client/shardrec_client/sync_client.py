@@ -101,7 +101,7 @@ class Client(Routes):
         on_refused: OnRefused = log_refused,
     ) -> "EventBatcher":
         """It sends events in the background: every `seconds`, or once a batch is full."""
-        batcher = EventBatcher(self, model, EventQueue(batch_size, seconds, on_refused), seconds)
+        batcher = EventBatcher(self, model, EventQueue(batch_size, seconds, on_refused))
         self._batchers.add(batcher)
         return batcher
 
@@ -143,11 +143,10 @@ class Client(Routes):
 class EventBatcher:
     """Sends one model's events from a thread. While the server is away, they wait in memory."""
 
-    def __init__(self, client: Client, model: str, queue: EventQueue, seconds: float) -> None:
+    def __init__(self, client: Client, model: str, queue: EventQueue) -> None:
         self._client = client
         self._model = model
         self._queue = queue
-        self._seconds = seconds
         self._start_afresh()
         atexit.register(self.close)
 
@@ -207,7 +206,7 @@ class EventBatcher:
 
     def _send_until_closed(self) -> None:
         while not self._queue.is_closed:
-            self._wake.wait(self._seconds)
+            self._wake.wait(self._queue.seconds)
             self._wake.clear()
             try:
                 if not self._queue.is_closed:
