@@ -1,6 +1,7 @@
 // A model's items as people know them: by a title, and a few fields beside it.
 
 import { get } from "../core/api.js";
+import { useRemote } from "../core/remote.js";
 
 const SAMPLED_ITEMS = 100;
 const SHOWN_FIELDS = 3;
@@ -39,6 +40,10 @@ export async function loadItems(name, version, ids) {
   }
   const items = (await Promise.all(calls)).flatMap((reply) => reply.items);
   return new Map(items.map((item) => [item.id, item]));
+}
+
+export function useItems({ name, version }, ids) {
+  return useRemote([name, version], () => loadItems(name, version, ids), { stamp: ids });
 }
 
 export const titleOf = (item, { title }) => item.fields?.[title]?.trim() || `Item ${item.id}`;

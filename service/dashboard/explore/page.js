@@ -8,7 +8,7 @@ import { useRemote, useSummaries } from "../core/remote.js";
 import { change, changed, go, href, settle } from "../core/router.js";
 import { html, useEffect, useStored } from "../core/view.js";
 import { NoModels } from "../models/list.js";
-import { SelectField } from "../parts/form.js";
+import { SelectField, versionOptions } from "../parts/form.js";
 import { Card, Guarded, Loaded, PageHead, Tabs } from "../parts/layout.js";
 import { loadCatalogue } from "./catalogue.js";
 import { readRules, ruledColumns } from "./rule_values.js";
@@ -64,9 +64,9 @@ function Explore({ name, view, query, models }) {
     query,
     rules,
     catalogue,
+    job: remote.data?.job,
   };
-  scene.job = remote.data?.job;
-  const options = versions.map((number) => [number, `Version ${number}`]).reverse();
+  const options = versionOptions(versions);
   return html`
     <${PageHead} title="Explore ${name}">
       <div class="toolbar">

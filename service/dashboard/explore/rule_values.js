@@ -1,6 +1,7 @@
 // The rules as the form has them, in the address, and as the selection of a request.
 
 import { change, objectIn } from "../core/router.js";
+import { typedValues } from "../parts/form.js";
 import { valuesOf } from "./catalogue.js";
 
 export const TESTS = { in: "is", not_in: "is not", at_least: "is at least", at_most: "is at most" };
@@ -13,8 +14,9 @@ export function readRules(query) {
   return { ...given, ...Object.fromEntries(LISTS.map((key) => [key, list(key)])) };
 }
 
+const isSet = ([, value]) => value != null && value.length !== 0;
+
 export function changeRules(rules, changes) {
-  const isSet = ([, value]) => value != null && value.length !== 0;
   const kept = Object.entries({ ...rules, ...changes }).filter(isSet);
   change({ rules: kept.length ? JSON.stringify(Object.fromEntries(kept)) : null });
 }
@@ -35,12 +37,7 @@ function asCondition({ column, test, value }, catalogue) {
   if (test.startsWith("at_"))
     return { column, [test]: Number.isFinite(Number(value)) ? Number(value) : value };
   const { isList, values: known } = choicesFor(catalogue, column);
-  const values = known.includes(value)
-    ? [value]
-    : value
-        .split(";")
-        .map((each) => each.trim())
-        .filter(Boolean);
+  const values = known.includes(value) ? [value] : typedValues(value);
   return { column, [test]: values, ...(isList && { separator: "|" }) };
 }
 
@@ -60,7 +57,5 @@ export function asSelection(rules, verb, catalogue) {
     exclude_seen: verb === "recommend" && rules.seen ? rules.seen === "exclude" : null,
     rerank: verb === "recommend" ? rules.rerank : null,
   };
-  return Object.fromEntries(
-    Object.entries(selection).filter(([, value]) => value != null && value.length !== 0),
-  );
+  return Object.fromEntries(Object.entries(selection).filter(isSet));
 }

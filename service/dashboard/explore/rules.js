@@ -6,7 +6,7 @@ import { change } from "../core/router.js";
 import { html } from "../core/view.js";
 import { FieldRow, Select, SelectField, SettledInput } from "../parts/form.js";
 import { Card } from "../parts/layout.js";
-import { loadItems, titleOf } from "./catalogue.js";
+import { titleOf, useItems } from "./catalogue.js";
 import { changeRules, choicesFor, isFilledIn, TESTS } from "./rule_values.js";
 
 const KINDS = {
@@ -26,7 +26,7 @@ const SEEN = [
 ];
 
 // The other live models that score a user and an item. A damaged one is not offered.
-function useRerankers(name) {
+function useRerankers(name, verb) {
   const others = useSummaries().filter((model) => model.live && model.name !== name);
   async function load() {
     const files = await Promise.allSettled(
@@ -35,9 +35,8 @@ function useRerankers(name) {
     const canRerank = (job) => job?.user && job.item && job.task !== "retrieval";
     return others.filter((_, place) => canRerank(files[place].value)).map((model) => model.name);
   }
-  return (
-    useRemote(name, load, { stamp: others.map((model) => [model.name, model.live]) }).data ?? []
-  );
+  const stamp = others.map((model) => [model.name, model.live]);
+  return useRemote(verb === "recommend" ? name : null, load, { stamp }).data ?? [];
 }
 
 export function Rules({ scene, verb }) {
@@ -50,7 +49,7 @@ export function Rules({ scene, verb }) {
   const firstColumn = columns.find((column) => column !== title) ?? title;
   const add = (key, row) =>
     changeRules(rules, { [key]: [...rules[key], { column: firstColumn, ...row }] });
-  const others = useRerankers(name);
+  const others = useRerankers(name, verb);
   const clear =
     query.has("rules") &&
     html`
@@ -80,7 +79,7 @@ export function Rules({ scene, verb }) {
         ${verb === "recommend" && html`
           <${SelectField} label="Items had before" blank="As trained" options=${SEEN}
             ...${bound("seen")} />`}
-        ${verb === "recommend" && others.length > 0 && html`
+        ${others.length > 0 && html`
           <${SelectField} label="Rerank with" at="rerank" blank="No model" options=${others}
             ...${bound("rerank")} />`}
       </div>
@@ -126,11 +125,9 @@ function RuleRow({ scene, kind, place }) {
 }
 
 function ItemChips({ scene }) {
-  const { name, version, rules, catalogue } = scene;
+  const { rules, catalogue } = scene;
   const ids = [...rules.pin, ...rules.exclude];
-  const items = useRemote([name, version], () => loadItems(name, version, ids), {
-    stamp: ids,
-  }).data;
+  const items = useItems(scene, ids).data;
   const chips = (key, word) =>
     rules[key].map((id) => {
       const text = `${word}: ${titleOf(items?.get(id) ?? { id }, catalogue)}`;

@@ -8,7 +8,7 @@ import { html, useEffect, useState } from "../core/view.js";
 import { Check, SelectField } from "../parts/form.js";
 import { Card, Facts, Loaded } from "../parts/layout.js";
 import { RequestCode } from "../parts/request.js";
-import { loadItems, titleOf } from "./catalogue.js";
+import { loadItems, titleOf, useItems } from "./catalogue.js";
 import { addToBasket, ItemName, toggleHidden } from "./items.js";
 import { ListView } from "./lists.js";
 import { ItemSearch, UserSearch } from "./search.js";
@@ -16,10 +16,6 @@ import { ItemSearch, UserSearch } from "./search.js";
 const FIRST_EVENTS = 8;
 const MORE_EVENTS = 50;
 const WINDOWS = { "24h": "24 hours", "7d": "7 days", "4w": "4 weeks", all: "All time" };
-
-function useItems({ name, version }, ids) {
-  return useRemote([name, version], () => loadItems(name, version, ids), { stamp: ids });
-}
 
 export function UserView({ scene }) {
   const { name, version, query } = scene;

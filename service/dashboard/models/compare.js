@@ -6,7 +6,7 @@ import { change, go, href } from "../core/router.js";
 import { MAIN_METRICS, metricName, PARTS } from "../core/terms.js";
 import { html, useState } from "../core/view.js";
 import { measured } from "../parts/charts.js";
-import { Form, SelectField, TextField, useAction } from "../parts/form.js";
+import { Form, SelectField, TextField, useAction, versionOptions } from "../parts/form.js";
 import { Card, Empty, Table } from "../parts/layout.js";
 import { leadText, partsOf, standardError } from "./scores.js";
 import { LiveOrPromote, trainedHow, useJobFile } from "./version.js";
@@ -27,7 +27,7 @@ export function Comparison({ model, query }) {
   const second = find(query.get("b")) ?? versions.findLast((result) => result !== first);
   const pair = [first, second];
   const [a, b] = pair.map(({ version }) => version);
-  const options = versions.map(({ version }) => [version, `Version ${version}`]).reverse();
+  const options = versionOptions(versions.map(({ version }) => version));
   const lists = href(["explore", name], { version: a, against: b });
   return html`
     <div class="toolbar">

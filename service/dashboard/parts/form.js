@@ -141,3 +141,9 @@ export function SettledInput({ value, onValue, ...more }) {
     <input ...${more} value=${typed ?? value ?? ""}
       onInput=${(event) => setTyped(event.target.value)} onChange=${settle} />`;
 }
+
+// Of a field that takes several, such as "view; purchase".
+export const typedValues = (text) => text.split(";").map((each) => each.trim()).filter(Boolean);
+
+// For a `Select`, the newest first.
+export const versionOptions = (numbers) => numbers.map((n) => [n, `Version ${n}`]).reverse();

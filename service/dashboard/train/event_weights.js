@@ -1,7 +1,7 @@
 // How much each type of event counts.
 
 import { html } from "../core/view.js";
-import { FieldRow, SettledInput } from "../parts/form.js";
+import { FieldRow, SettledInput, typedValues } from "../parts/form.js";
 import { changedKeys } from "./sections.js";
 
 export function EventWeights({ job, set, why }) {
@@ -10,11 +10,7 @@ export function EventWeights({ job, set, why }) {
   const setWeights = (changes) =>
     set({ event: { column, weights: changedKeys(weights, changes) } });
   function addTypes(text) {
-    const added = text
-      .split(";")
-      .map((type) => type.trim())
-      .filter(Boolean);
-    setWeights(Object.fromEntries(added.map((type) => [type, weights[type] ?? 1])));
+    setWeights(Object.fromEntries(typedValues(text).map((type) => [type, weights[type] ?? 1])));
   }
   const hint = why("event") ?? "Each type needs a weight. With 0 the item is seen, and not liked.";
   return html`

@@ -63,7 +63,7 @@ function FromJobFile({ source, name }) {
   });
   const remote = useRemote(source, load, { once: true });
   const data = remote.data?.job.data;
-  // Files that the job gives names or a format to would not be read here as it reads them.
+  // Files that the job gives column names to would not be read here as it reads them.
   const tables = data ? [{ ...data, path: data.train }, ...(data.joins ?? [])] : [];
   const sample = useSample(
     tables.filter((table) => !table.columns).flatMap(({ path }) => path ?? []),
