@@ -1,16 +1,12 @@
-import shutil
-
 import pytest
 
-from tests.support.jobs import Home
+from tests.support.jobs import copy_of
 from tests.support.processes import serving
 
 
 @pytest.fixture(scope="session")
 def served_home(tmp_path_factory, trained):
-    folder = tmp_path_factory.mktemp("served")
-    shutil.copytree(trained.path / "models", folder / "home" / "models")
-    return Home(folder / "home", shutil.copytree(trained.data, folder / "data"))
+    return copy_of(tmp_path_factory.mktemp("served"), trained)
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ import io
 import os
 import pickle
 import re
-import shutil
 import subprocess
 import sys
 import uuid
@@ -21,7 +20,7 @@ import shardrec_client as api
 from shardrec_client import event_queue
 from tests.support import orders, shop
 from tests.support.clients import FaultyProxy, connected
-from tests.support.jobs import Home
+from tests.support.jobs import copy_of
 from tests.support.processes import REPOSITORY, free_port, serving, wait_for
 
 KEY = "ключ"
@@ -29,9 +28,7 @@ KEY = "ключ"
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, trained):
-    folder = tmp_path_factory.mktemp("client")
-    shutil.copytree(trained.path / "models", folder / "home" / "models")
-    return Home(folder / "home", shutil.copytree(trained.data, folder / "data"))
+    return copy_of(tmp_path_factory.mktemp("client"), trained)
 
 
 @pytest.fixture(scope="module")

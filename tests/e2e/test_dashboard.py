@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -30,7 +29,7 @@ from tests.support.browser import (
     sign_in,
     watched_page,
 )
-from tests.support.jobs import Home
+from tests.support.jobs import copy_of
 from tests.support.processes import free_port, need, serving
 from training.job_folder import JobFolder
 from training.progress import Progress
@@ -41,10 +40,7 @@ MARKUP = "<img src=x onerror=alert(1)>"
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, trained, blended):
     """Its home has `clicks` in three versions, `stars`, `buys` and `next`."""
-    folder = tmp_path_factory.mktemp("dashboard")
-    for source in (trained, blended):
-        shutil.copytree(source.path / "models", folder / "home" / "models", dirs_exist_ok=True)
-    home = Home(folder / "home", shutil.copytree(trained.data, folder / "data"))
+    home = copy_of(tmp_path_factory.mktemp("dashboard"), trained, blended)
     home.export("clicks", promote=False, bits=8, keep=1)
     return home
 

@@ -159,3 +159,10 @@ class Home:
         path = self.data / f"{uuid.uuid4().hex}.json"
         path.write_text(json.dumps(job))
         return str(path)
+
+
+def copy_of(folder, *homes):
+    """One home in `folder` with the models of all of these, and its own copy of their data."""
+    for home in homes:
+        shutil.copytree(home.path / "models", folder / "home" / "models", dirs_exist_ok=True)
+    return Home(folder / "home", shutil.copytree(homes[0].data, folder / "data"))
