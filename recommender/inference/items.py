@@ -36,10 +36,10 @@ class ItemFinder:
         self._id_column, *self._columns = data.stored_item_columns
 
     def get(self, id: str) -> ItemDetails:
-        positions = self._catalogue.find(keys_of([id]))
-        if positions[0] < 0:
+        found = self.get_known([id])
+        if not found:
             raise NotFoundError(f"There is no item {quoted(id)}.")
-        return self._details(positions)[0]
+        return found[0]
 
     def get_known(self, ids: Sequence[str]) -> list[ItemDetails]:
         """In the order of `ids`, without those that the model does not have."""

@@ -10,7 +10,7 @@ from recommender.config.job import Paths
 from recommender.config.loader import job_as_yaml, parse_job, parse_job_text
 from recommender.config.section import Text
 from service.api.bodies import Body
-from service.api.problems import TooLargeError, documented
+from service.api.problems import documented, require_size
 from service.api.routes import JsonRoute
 from service.api.uploads import store_upload
 from training.draft.document import Decision
@@ -128,9 +128,7 @@ def routes(root: DataRoot) -> APIRouter:
     @router.post("/job-files")
     async def convert_job(body: ConvertJob, request: Request) -> ConvertedJob:
         """From YAML to a body for `POST /v1/jobs`, or back. Its keys are checked, not its data."""
-        if len(await request.body()) > MAX_CONVERTED_BYTES:
-            limit = f"{MAX_CONVERTED_BYTES >> 20} MiB"
-            raise TooLargeError(f"The body is larger than the limit of {limit}.")
+        require_size(len(await request.body()), MAX_CONVERTED_BYTES)
         return await asyncio.to_thread(_in_both_forms, body)
 
     return router

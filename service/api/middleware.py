@@ -14,7 +14,7 @@ from service.api import logs, metrics
 from service.api.access import AccessPolicy
 from service.api.config import MAX_BODY_BYTES, MAX_UPLOAD_BYTES, api_keys, events_key, is_upload
 from service.api.dispatch import BusyError
-from service.api.problems import TooLargeError, as_problem, problem
+from service.api.problems import as_problem, problem, require_size
 
 MAX_IN_FLIGHT = 2048
 MAX_BUFFERED_BYTES = 256 << 20
@@ -56,12 +56,12 @@ class RequestMiddleware:
             if refusal:
                 await refusal(scope, receive, send_with_headers)
             elif is_upload(scope):
-                _require_size(int(headers.get(b"content-length", 0)), MAX_UPLOAD_BYTES)
+                require_size(int(headers.get(b"content-length", 0)), MAX_UPLOAD_BYTES)
                 await self._admit(scope, _limited(receive, MAX_UPLOAD_BYTES), send_with_headers)
             else:
                 # Other paths need no key, and must not use up the room for those that do.
                 limit = MAX_BODY_BYTES if scope["path"].startswith("/v1/") else _SMALL_BODY_BYTES
-                _require_size(int(headers.get(b"content-length", 0)), limit)
+                require_size(int(headers.get(b"content-length", 0)), limit)
                 await self._admit_when_read(scope, receive, send_with_headers, limit)
         except ClientDisconnect:
             status = 499  # nginx's code for a client that left
@@ -91,7 +91,7 @@ class RequestMiddleware:
                 blocks.append(message["body"])
                 size += len(message["body"])
                 if size > _SMALL_BODY_BYTES:
-                    _require_size(size, limit)
+                    require_size(size, limit)
                     self._buffered_bytes += size - reserved
                     reserved = size
                     if self._buffered_bytes > MAX_BUFFERED_BYTES:
@@ -135,13 +135,7 @@ def _limited(receive: Receive, limit: int) -> Receive:
         nonlocal size
         message = await receive()
         size += len(message.get("body", b""))
-        _require_size(size, limit)
+        require_size(size, limit)
         return message
 
     return counted
-
-
-def _require_size(size: int, limit: int) -> None:
-    if size > limit:
-        text = f"{limit >> 20:,} MiB" if limit >= 1 << 20 else f"{limit >> 10} KiB"
-        raise TooLargeError(f"The body is larger than the limit of {text}.")

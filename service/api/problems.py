@@ -38,6 +38,12 @@ class TooLargeError(InputError):
     """The body is past a limit."""
 
 
+def require_size(size: int, limit: int) -> None:
+    if size > limit:
+        text = f"{limit >> 20:,} MiB" if limit >= 1 << 20 else f"{limit >> 10} KiB"
+        raise TooLargeError(f"The body is larger than the limit of {text}.")
+
+
 _INPUT_STATUSES = {NotFoundError: 404, ConflictError: 409, TooLargeError: 413}
 _RETRY_AFTER_SECONDS = {429: "30", 503: "1"}
 

@@ -141,7 +141,7 @@ class JobQueue:
             return self.get(self.store.add(request, key))
 
     def _require_room(self) -> None:
-        if self.store.counts().get("queued", 0) >= MAX_QUEUED:
+        if self.count("queued") >= MAX_QUEUED:
             raise QueueFullError(f"{MAX_QUEUED} jobs are waiting already. Try again later.")
 
     def get(self, id: str) -> Job:

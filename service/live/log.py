@@ -160,16 +160,14 @@ class LiveLog:
         """Those who have later events."""
         if not self.database.exists():
             return []
-        query = sa.select(events.c.user_id).filter_by(model=model).where(events.c.serial > after)
-        return [row.user_id for row in self._rows(query.distinct())]
+        return [row.user_id for row in self._rows(_users_after(model, after))]
 
     def users_containing(self, model: str, after: int, text: str, limit: int) -> list[str]:
         """Some of those who have later events, and this text in their id, in any case."""
         if not self.database.exists():
             return []
-        query = sa.select(events.c.user_id).filter_by(model=model).where(events.c.serial > after)
-        query = query.where(events.c.user_id.icontains(text, autoescape=True))
-        return [row.user_id for row in self._rows(query.distinct().limit(limit))]
+        query = _users_after(model, after).where(events.c.user_id.icontains(text, autoescape=True))
+        return [row.user_id for row in self._rows(query.limit(limit))]
 
     def _rows(self, query: sa.Executable) -> Sequence[sa.Row]:
         with self.database.reading() as connection:
@@ -187,6 +185,11 @@ def _credits(model: str, new: Sequence[NewEvent]) -> list[dict[str, object]]:
             row = {"model": model, "type": kind, "list_serial": serial, "day": today()}
             rows.append(audience._asdict() | row)
     return rows
+
+
+def _users_after(model: str, after: int) -> sa.Select:
+    query = sa.select(events.c.user_id).filter_by(model=model)
+    return query.where(events.c.serial > after).distinct()
 
 
 def _events_between(model: str, after: int, until: int) -> sa.Select:

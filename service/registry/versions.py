@@ -102,7 +102,7 @@ class Registry:
             pointer = self.read_pointer(name)
             summary.live = pointer.live
             summary.split = pointer.split
-            earlier = self._earlier(name, pointer.history)
+            earlier = self._earlier(pointer.history, summary.versions)
             summary.previous = earlier[-1] if earlier else None
             state = (pointer.history, pointer.split and pointer.split.id, summary.previous)
             summary.revision = xxh3_64_hexdigest(repr(state).encode())
@@ -173,8 +173,10 @@ class Registry:
 
     def check_revision(self, name: str, revision: str | None) -> None:
         """Raises if the model's traffic has changed since it had this revision."""
+        if revision is None:
+            return
         self.require(name)
-        if revision is not None and revision != self._summary(name).revision:
+        if revision != self._summary(name).revision:
             message = f"the traffic of {name} has changed meanwhile, so nothing was done."
             raise ConflictError(message, "revision")
 
@@ -202,13 +204,13 @@ class Registry:
     def previous(self, name: str) -> list[int]:
         """The history of the live pointer as it would be after a rollback."""
         self.require(name)
-        earlier = self._earlier(name, self.read_pointer(name).history)
+        earlier = self._earlier(self.read_pointer(name).history, self.version_numbers(name))
         if not earlier:
             raise ConflictError(f"{name} has no earlier live version to go back to.")
         return earlier
 
-    def _earlier(self, name: str, history: list[int]) -> list[int]:
-        stored = set(self.version_numbers(name))
+    @staticmethod
+    def _earlier(history: list[int], stored: list[int]) -> list[int]:
         earlier = [number for number in history[:-1] if number in stored]
         while earlier and earlier[-1] == history[-1]:
             earlier.pop()

@@ -25,8 +25,6 @@ from training.draft.tables import open_tables
 from training.read.paths import DataRoot
 from training.read.staging import Staging
 
-MAX_SIDE_TABLES = 16
-
 
 @dataclass(frozen=True)
 class DraftRequest:
@@ -49,8 +47,6 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
         named = [name for name in given.values() if name]
         log, *sides = open_tables(staging, request.paths, path_key, named, draft)
         staging.end_snapshots()
-        if len(sides) > MAX_SIDE_TABLES:
-            raise InputError(f"names more than {MAX_SIDE_TABLES} side tables.", path_key)
         sample, orders = with_orders(take_sample(log), sides)
         extent = "all" if sample.is_whole else "a sample of"
         draft.remark(

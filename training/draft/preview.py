@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from recommender.config.job import Query
 from recommender.errors import InputError, shortened
 from training.draft.document import Draft
-from training.draft.job import MAX_SIDE_TABLES
 from training.draft.tables import Table, open_tables
 from training.read.paths import DataRoot
 from training.read.staging import Staging
@@ -28,10 +27,7 @@ class TablePreview:
 def preview_tables(root: DataRoot, paths: Sequence[str | Query]) -> list[TablePreview]:
     """The log, and then the side tables: the tables that a draft of these paths would have."""
     with Staging(root, query_rows=PREVIEW_ROWS) as staging:
-        tables = open_tables(staging, paths, "path", [], Draft())
-        if len(tables) > 1 + MAX_SIDE_TABLES:
-            raise InputError(f"names more than {MAX_SIDE_TABLES} side tables.", "path")
-        return list(map(_preview, tables))
+        return list(map(_preview, open_tables(staging, paths, "path", [], Draft())))
 
 
 def _preview(table: Table) -> TablePreview:

@@ -23,6 +23,7 @@ from training.read.patterns import has_wildcard
 from training.read.source import FileSource, ReadOptions, open_reader
 from training.read.staging import Staging, is_path_into_file
 
+MAX_SIDE_TABLES = 16
 _MOST_LISTED_FILES = 10
 
 
@@ -98,6 +99,8 @@ def open_tables(
             raise InputError(f"{table.name} has no rows.")
         for source in table.sources:
             _require_one_table(table, source)
+    if len(tables) > 1 + MAX_SIDE_TABLES:
+        raise InputError(f"names more than {MAX_SIDE_TABLES} side tables.", key)
     return tables
 
 
