@@ -157,12 +157,26 @@ def test_a_path_that_needs_no_key_takes_no_large_body(server):
         assert connection.recv(100).split()[1] == b"413"
 
 
-@pytest.mark.parametrize(("count", "is_answered"), [(32, True), (1000, False)])
-def test_only_so_many_requests_may_be_sent_ahead(server, count, is_answered):
+def answers_when_sent_ahead(server, count):
+    """How many of `count` requests, sent all at once, are answered before the connection ends."""
     probe, last = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n", b"Connection: close\r\n\r\n"
-    with connect(server, (probe + b"\r\n") * (count - 1) + probe + last) as connection:
-        received = connection.makefile("rb").read()
-    assert (received.count(b"HTTP/1.1 200") == count) == is_answered
+    received = b""
+    # A socket that is closed with bytes unread ends in a reset, and timing decides if any are.
+    with connect(server) as connection, suppress(ConnectionError):
+        connection.sendall((probe + b"\r\n") * (count - 1) + probe + last)
+        while block := connection.recv(1 << 16):
+            received += block
+    return received.count(b"HTTP/1.1 200")
+
+
+def test_some_requests_may_be_sent_ahead(server):
+    assert answers_when_sent_ahead(server, 32) == 32
+
+
+@pytest.mark.parametrize("count", [1000, 20_000], ids=["in one read", "in several"])
+def test_too_many_requests_sent_ahead_end_the_connection(server, count):
+    assert answers_when_sent_ahead(server, count) < count
+    assert answers_newcomers(server)
 
 
 def test_the_limit_on_a_head_leaves_the_body_out(server):
