@@ -248,6 +248,7 @@ class Job(TypedDict):
     progress: Progress
     error: str | None
     bad_input: bool
+    field: str | None
     result: Result | None
     evaluation: Report | None
     note: str | None

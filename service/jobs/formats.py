@@ -37,6 +37,7 @@ class JobOutcome(BaseModel):
     state: JobState
     error: str | None = None
     bad_input: bool = False
+    field: str | None = None
     result: Result | None = None
     evaluation: LaterEvaluation | None = None
     started: str | None = None

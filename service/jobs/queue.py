@@ -45,6 +45,8 @@ class Job(BaseModel):
     error: str | None
     bad_input: bool
     """Whether the job failed because of its job file or its data."""
+    field: str | None = None
+    """The key of the job file that is at fault, if the error is about one."""
     result: Result | None
     evaluation: LaterEvaluation | None = None
     note: str | None = None

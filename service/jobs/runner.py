@@ -80,11 +80,11 @@ def _outcome_of(work: JobWork, folder: JobFolder) -> JobOutcome:
     except Exception as error:
         if folder.is_asked_to_stop():
             return JobOutcome(state="cancelled")
-        is_bad_input = isinstance(error, InputError)
-        if not is_bad_input:
-            traceback.print_exception(error)
         reason = folder.why_ray_was_lost() or _describe(error)
-        return JobOutcome(state="failed", error=reason, bad_input=is_bad_input)
+        if isinstance(error, InputError):
+            return JobOutcome(state="failed", error=reason, bad_input=True, field=error.field)
+        traceback.print_exception(error)
+        return JobOutcome(state="failed", error=reason)
 
 
 def _describe(error: Exception) -> str:

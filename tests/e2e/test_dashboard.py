@@ -73,13 +73,13 @@ def make_live(site, *versions):
         site.registry.promote("clicks", version)
 
 
-def add_job(site, state, error=None, **changes):
+def add_job(site, state, error=None, field=None, **changes):
     spec = parse_job(shop.CLICKS | changes)
     store = JobQueue(site.path).store
     request = JobRequest(kind="train", name=spec.name, spec=spec.stored(), promote="always")
     id = store.add(request, None)
     if state != "queued":
-        store.finish(id, JobOutcome(state=state, error=error, bad_input=bool(error)))
+        store.finish(id, JobOutcome(state=state, error=error, bad_input=bool(error), field=field))
     folder = JobFolder(site.path / "jobs" / id)
     folder.path.mkdir(exist_ok=True)
     return folder
@@ -161,7 +161,7 @@ def test_training_over_a_live_version_asks_first(page, server, site):
 
 
 def test_jobs_are_paged_and_a_failed_one_has_its_log_and_can_be_mended(page, site):
-    failed = add_job(site, "failed", "time: 'at' holds no times.", name="oldest", time="at")
+    failed = add_job(site, "failed", "time: 'at' holds no times.", "time", name="oldest", time="at")
     failed.log_file.write_text(f"{MARKUP}\n")
     for _ in range(20):
         add_job(site, "cancelled")

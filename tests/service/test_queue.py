@@ -126,6 +126,24 @@ def test_a_resume_that_finds_no_checkpoint_says_so(home, monkeypatch):
     assert jobs.resume(jobs.cancel(id).id).note == resumed.note
 
 
+def test_a_job_that_fails_on_its_job_file_names_the_field(here):
+    log = here.data / "log.csv"
+    log.write_text("user,unit price,click\nu1,3,1\n")
+    job = {
+        "name": "late",
+        "task": "binary",
+        "data": {"train": log.name},
+        "label": "click",
+        "features": {"user": "id", "unit price": "number"},
+    }
+    jobs = JobQueue(here.path)
+    id = jobs.submit(parse_job(job), DataRoot(here.data)).id
+    log.write_text("user,price,click\nu1,3,1\n")
+    failed = ended(jobs, id)
+    assert (failed.state, failed.bad_input) == ("failed", True)
+    assert failed.field == "features.unit price" and failed.error.startswith(failed.field)
+
+
 def test_a_damaged_outcome_fails_its_own_job_and_holds_up_no_other(copied, monkeypatch):
     def leave_junk(_, folder, attempt):
         folder.mark_started()

@@ -1,6 +1,6 @@
 // A job file, to be changed in a form or as YAML, and then trained.
 
-import { ApiError, call, SLOW_SECONDS } from "../core/api.js";
+import { call, SLOW_SECONDS } from "../core/api.js";
 import { useSummaries } from "../core/remote.js";
 import { go, href } from "../core/router.js";
 import { html, useLayoutEffect, useRef, useState } from "../core/view.js";
@@ -11,13 +11,6 @@ import { convertJob } from "../parts/job_file.js";
 import { Prose } from "../parts/layout.js";
 import { useEdits } from "./edits.js";
 import { JobForm } from "./job_form.js";
-
-// A failed job has only a sentence. It starts with the key at fault, or names one in backticks.
-function asError(failure) {
-  if (!failure) return null;
-  const named = failure.match(/^(\S+): /) ?? failure.match(/`([\w.]+)`/);
-  return new ApiError(failure, 422, named?.[1]);
-}
 
 const randomKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
@@ -30,10 +23,11 @@ export function JobEditor({ source, draft, columns, failure }) {
   const [key, setKey] = useState(randomKey);
   const edit = (changes) => {
     store(changes);
-    if (error && error.message !== failure) setError(null); // a failed job's stays, to be mended by
+    // A failed job's error stays, to be mended by.
+    if (error && error.message !== failure?.message) setError(null);
     setKey(randomKey());
   };
-  const [run, { isBusy, error }, setError] = useAction((work) => work(), asError(failure));
+  const [run, { isBusy, error }, setError] = useAction((work) => work(), failure);
   const jobNow = async () =>
     edits.isYaml ? (await convertJob({ text: edits.text })).job : edits.job;
 

@@ -1,6 +1,6 @@
 // From files to a queued job. The address has the files and the roles, or the job to start from.
 
-import { call, get, SLOW_SECONDS } from "../core/api.js";
+import { ApiError, call, get, SLOW_SECONDS } from "../core/api.js";
 import { useRemote } from "../core/remote.js";
 import { change, href } from "../core/router.js";
 import { html } from "../core/view.js";
@@ -55,11 +55,17 @@ function FromFiles({ query }) {
       <//>`}`;
 }
 
+// An error about the data has no field, but may name in backticks the key that would mend it.
+function errorOf(job) {
+  if (!job?.error) return null;
+  return new ApiError(job.error, 422, job.field ?? job.error.match(/`([\w.]+)`/)?.[1]);
+}
+
 // `source` is the route of a job or of a version.
 function FromJobFile({ source, name }) {
   const load = async () => ({
     job: await get([...source, "job-file"]),
-    failure: source[0] === "jobs" ? (await get(source)).error : null,
+    ended: source[0] === "jobs" ? await get(source) : null,
   });
   const remote = useRemote(source, load, { once: true });
   const data = remote.data?.job.data;
@@ -74,9 +80,9 @@ function FromJobFile({ source, name }) {
       <a class="button" href=${href(["train"])}>Start from files</a>
     <//>
     <${Card} title="Check the job">
-      <${Loaded} remote=${remote}>${({ job, failure }) => html`
-        <${JobEditor} key=${source.join("/")} source=${source} draft=${{ job }} failure=${failure}
-          columns=${columns} />`}
+      <${Loaded} remote=${remote}>${({ job, ended }) => html`
+        <${JobEditor} key=${source.join("/")} source=${source} draft=${{ job }}
+          failure=${errorOf(ended)} columns=${columns} />`}
       <//>
     <//>
     ${sample.data && html`<${Card} title="The data"><${SampleRows} ...${sample.data} /><//>`}`;
