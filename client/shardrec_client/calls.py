@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import cached_property, wraps
 from typing import IO, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 from urllib.parse import quote
+
+from shardrec_client.encoding import as_json
 
 Arguments = ParamSpec("Arguments")
 Reply = TypeVar("Reply")
@@ -28,6 +30,11 @@ class Call(Generic[Reply]):
     """Whether carrying it out twice does no more than once. Every GET is."""
     is_slow: bool = False
     """Whether the server reads data or loads a model before it answers."""
+
+    @cached_property
+    def encoded_body(self) -> bytes:
+        """Kept for a retry, by when an iterator in the body would be used up."""
+        return as_json(self.body)
 
 
 class Sender(Protocol):

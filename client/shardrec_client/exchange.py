@@ -9,7 +9,6 @@ import httpx
 
 from shardrec_client import errors
 from shardrec_client.calls import Call, without_none
-from shardrec_client.encoding import as_json
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 SLOW_SECONDS = 300.0
@@ -60,7 +59,7 @@ def build_request(
         file.seek(0)
     elif call.body is not None:
         headers["Content-Type"] = "application/json"
-        content = as_json(call.body)
+        content = call.encoded_body
     seconds = max(timeout, SLOW_SECONDS) if call.is_slow else timeout
     return http.build_request(
         call.method,

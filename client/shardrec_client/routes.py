@@ -117,7 +117,7 @@ class LiveDataRoutes:
     ) -> Call[replies.ChangesAccepted]:
         """Adds items, changes their fields, or hides them."""
         path = path_of("models", model, "items")
-        return Call("PATCH", path, {"items": as_plain(items)}, is_repeatable=True)
+        return Call("PATCH", path, {"items": items}, is_repeatable=True)
 
     @route
     def change_users(
@@ -125,7 +125,7 @@ class LiveDataRoutes:
     ) -> Call[replies.ChangesAccepted]:
         """Sets users' fields."""
         path = path_of("models", model, "users")
-        return Call("PATCH", path, {"users": as_plain(users)}, is_repeatable=True)
+        return Call("PATCH", path, {"users": users}, is_repeatable=True)
 
     @route
     def search_items(

@@ -160,6 +160,15 @@ def test_only_what_is_safe_is_sent_again(behind_proxy, client, proxy, site):
     assert proxy.faults == ["502"]
 
 
+def test_a_retry_sends_what_an_iterator_gave_the_first_time(behind_proxy, client, proxy):
+    best, *others = (item["id"] for item in client.recommend("buys", user="u1")["items"])
+    proxy.faults = ["502"]
+    reply = behind_proxy.recommend("buys", user="u1", k=9, exclude=iter([best]))
+    assert [item["id"] for item in reply["items"]] == others
+    proxy.faults = ["502"]
+    assert behind_proxy.change_items("buys", iter([{"id": best, "hidden": False}]))["accepted"] == 1
+
+
 def test_a_call_that_times_out_is_not_sent_again(kind, proxy):
     proxy.faults = ["hang"]
     impatient = connected(kind, proxy.url, KEY, timeout=0.5)

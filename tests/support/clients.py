@@ -88,7 +88,7 @@ class _Relay(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(reply.content)
 
-    do_GET = do_POST = do_PUT = relay
+    do_GET = do_PATCH = do_POST = do_PUT = relay
 
     def log_message(self, *arguments):
         pass
