@@ -1,12 +1,11 @@
 import os
-import shutil
 
 import pytest
 import torch
 from hypothesis import settings
 
 from tests.support import shop
-from tests.support.jobs import Home
+from tests.support.jobs import Home, with_models_of
 from tests.support.postgres import Postgres, program
 from tests.support.processes import need
 from tests.support.s3 import S3Server
@@ -64,8 +63,7 @@ def home(tmp_path, data):
 @pytest.fixture
 def copied(tmp_path, trained):
     """A copy of `trained` to change."""
-    shutil.copytree(trained.path / "models", tmp_path / "copy" / "models")
-    return Home(tmp_path / "copy", trained.data)
+    return with_models_of(tmp_path / "copy", trained)
 
 
 @pytest.fixture
@@ -77,9 +75,7 @@ def here(tmp_path):
 @pytest.fixture
 def shop_home(tmp_path, trained, blended):
     """A copy of the models of both, to be given live data."""
-    for source in (trained, blended):
-        shutil.copytree(source.path / "models", tmp_path / "shop" / "models", dirs_exist_ok=True)
-    return Home(tmp_path / "shop", trained.data)
+    return with_models_of(tmp_path / "shop", trained, blended)
 
 
 @pytest.fixture(scope="session")

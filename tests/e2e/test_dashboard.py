@@ -17,7 +17,6 @@ from service.jobs.queue import JobQueue
 from tests.support import shop
 from tests.support.browser import (
     KEY,
-    after_polls,
     card,
     chromium,
     confirm,
@@ -27,6 +26,7 @@ from tests.support.browser import (
     pick,
     press,
     sign_in,
+    wait_for_poll,
     watched_page,
 )
 from tests.support.jobs import copy_of
@@ -153,7 +153,7 @@ def test_training_over_a_live_version_asks_first(page, server, site):
     site.registry.promote("clicks", 2)
     press(page, "Train clicks")
     confirm(page, "changed meanwhile", "Close")
-    after_polls(page, "model-summaries", 1)
+    wait_for_poll(page)
     press(page, "Train")
     confirm(page, "go live in place of version 2", "Train clicks")
     expect(page.get_by_role("heading", name="Training of clicks")).to_be_visible()
@@ -273,7 +273,7 @@ def test_a_split_and_its_online_results(page, server, site):
     make_live(site, 1)
     page.goto("/#/models/clicks/traffic")
     field(page, "Share of version 2").fill("30")
-    after_polls(page, "model-summaries", 1)
+    wait_for_poll(page)
     expect(field(page, "Share of version 2")).to_be_focused()
     press(page, "Split")
     expect(page.get_by_role("alert")).to_contain_text("add up to 130%")
@@ -417,7 +417,7 @@ def test_a_late_reply_never_shows_under_another_version(page, server):
     expect(page.locator(".lists .badge")).to_contain_text("version 3")
     with page.expect_response(re.compile("items.*id=.*version=2")):
         held[0].continue_()
-    after_polls(page, "model-summaries", 1)
+    wait_for_poll(page)
     expect(page.locator(".lists .badge")).to_contain_text("version 3")
 
 

@@ -87,6 +87,5 @@ def pick(page, label, typed):
     box.press("Enter")
 
 
-def after_polls(page, part, count=2):
-    for _ in range(count):
-        page.wait_for_event("requestfinished", lambda request: part in request.url)
+def wait_for_poll(page):
+    page.wait_for_event("requestfinished", lambda request: "model-summaries" in request.url)

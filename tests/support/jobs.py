@@ -161,8 +161,14 @@ class Home:
         return str(path)
 
 
-def copy_of(folder, *homes):
-    """One home in `folder` with the models of all of these, and its own copy of their data."""
+def with_models_of(path, *homes):
+    """A home at `path` with copies of the models of all of these. It shares their data."""
     for home in homes:
-        shutil.copytree(home.path / "models", folder / "home" / "models", dirs_exist_ok=True)
-    return Home(folder / "home", shutil.copytree(homes[0].data, folder / "data"))
+        shutil.copytree(home.path / "models", path / "models", dirs_exist_ok=True)
+    return Home(path, homes[0].data)
+
+
+def copy_of(folder, *homes):
+    """The same in `folder`, with its own copy of their data."""
+    copy = with_models_of(folder / "home", *homes)
+    return Home(copy.path, shutil.copytree(copy.data, folder / "data"))
