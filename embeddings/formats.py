@@ -1,6 +1,8 @@
 """The JSON notes in the headers of table files. Their keys are a stored format: rename none."""
 
-from typing import TypedDict
+from typing import Literal, NotRequired, TypedDict
+
+RemapKind = Literal["hashmap", "perfect"]
 
 
 class PackedTableNote(TypedDict):
@@ -10,6 +12,7 @@ class PackedTableNote(TypedDict):
     dim: int
     bits: int
     rows: int
+    remap: NotRequired[RemapKind]  # up to format 5, it is absent and a hashmap
 
 
 class WeightsPieceNote(TypedDict):

@@ -8,6 +8,7 @@ import json
 import math
 import mmap
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,9 @@ _CODES = {
     "int32": "I32",
     "int64": "I64",
     "uint8": "U8",
+    "uint16": "U16",
+    "uint32": "U32",
+    "uint64": "U64",
 }
 _TYPES = {code: np.dtype(name) for name, code in _CODES.items()}
 _CHUNK_VALUES = 1 << 21
@@ -40,6 +44,14 @@ def chunks(rows: int, width: int = 1) -> Iterator[slice]:
 
 def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
+
+
+def scratch_array(folder: Path, dtype: type[np.generic], length: int) -> np.ndarray:
+    """Zeros in a nameless file, for work that must not take memory in proportion to a table."""
+    size = length * np.dtype(dtype).itemsize
+    with tempfile.TemporaryFile(dir=folder) as file:
+        os.posix_fallocate(file.fileno(), 0, size + 1)  # an empty file cannot be mapped
+        return np.frombuffer(mmap.mmap(file.fileno(), 0), dtype, length)
 
 
 class TensorFile(Mapping[str, np.ndarray]):

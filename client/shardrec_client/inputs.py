@@ -83,6 +83,7 @@ class ExportSettings(TypedDict, total=False):
     keep: Literal["auto"] | float
     method: Literal["hessian", "plain"]
     max_drop: float | None
+    remap: Literal["hashmap", "perfect"]
 
 
 class Event(TypedDict):

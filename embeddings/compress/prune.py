@@ -1,6 +1,5 @@
 """Which rows to keep, and the fallback row that stands for the others."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from embeddings.compress.quantize import distances
-from embeddings.tensorfile import chunks
+from embeddings.tensorfile import chunks, scratch_array
 
 _DIGIT_BITS = 16
 _MAX_DIGIT = (1 << _DIGIT_BITS) - 1
@@ -52,9 +51,7 @@ class RowPruner:
             return
         self._refit_fallback()
         if by_hessian and kept:
-            # In a file, so that memory does not grow with the table.
-            with tempfile.TemporaryFile(dir=scratch) as file:
-                self._saliency = np.memmap(file, np.int32, "w+", shape=table.rows)
+            self._saliency = scratch_array(scratch, np.int32, table.rows)
             # Saliency depends on the fallback, and the fallback on what is pruned.
             for _ in range(2):
                 self._rank_rows(self._saliency)

@@ -13,7 +13,9 @@ import numpy as np
 import torch
 
 from embeddings.bags import Bags, offsets_of
-from embeddings.compress import remap
+from embeddings.compress import hashmap, perfect_hash
+from embeddings.compress.hashmap import HashmapRemap
+from embeddings.compress.perfect_hash import PerfectRemap
 from embeddings.compress.prune import FullTable
 from embeddings.compress.quantize import row_bytes
 from embeddings.compress.writer import TablePacking, key_fingerprints
@@ -67,8 +69,8 @@ def device_rows(rows: np.ndarray, packing: TablePacking) -> tuple[np.ndarray, in
 class QuantizedTables:
     """Tables that share one buffer, so that any set of slots is one remap and one kernel call.
 
-    `starts` has each table's byte offset in `buffer`. `hash_slots` holds their id maps, and
-    `pruned` by table the rising fingerprints of the keys that lost their rows.
+    `starts` has each table's byte offset in `buffer`. `pruned` has, by table, the rising
+    fingerprints of the keys that lost their rows.
     """
 
     def __init__(
@@ -76,7 +78,7 @@ class QuantizedTables:
         packings: Sequence[TablePacking],
         buffer: np.ndarray,
         starts: Sequence[int],
-        hash_slots: np.ndarray,
+        remap: HashmapRemap | PerfectRemap,
         device: str = "cpu",
         pruned: Mapping[str, np.ndarray] | None = None,
     ) -> None:
@@ -84,7 +86,7 @@ class QuantizedTables:
         self.packings = list(packings)
         self.device = torch.device(device)
         self._table_index = {packing.name: i for i, packing in enumerate(packings)}
-        self._remap = remap.IdRemap(hash_slots, [packing.slots for packing in packings])
+        self.remap = remap
         self._starts = list(starts)
         self._dims = [packing.dim for packing in packings]
         if self.device.type == "cuda":
@@ -105,14 +107,12 @@ class QuantizedTables:
         file = TensorFile(path)
         packings = [TablePacking.from_note(note) for note in file.notes]
         starts = [file.starts[f"rows/{packing.name}"] for packing in packings]
-        hash_slots = file.private("remap")
-        remap.pin_free_slots(hash_slots, [packing.slots for packing in packings])
         pruned = {
             packing.name: file[f"pruned/{packing.name}"]
             for packing in packings
             if f"pruned/{packing.name}" in file
         }
-        return cls(packings, file.raw, starts, hash_slots, device, pruned)
+        return cls(packings, file.raw, starts, _open_remap(file, packings), device, pruned)
 
     @classmethod
     def uncompressed(
@@ -122,13 +122,14 @@ class QuantizedTables:
         packings = [TablePacking(table.name, table.dim, 32, table.rows) for table in tables]
         map_offsets = offsets_of(np.array([packing.slots for packing in packings], np.int64))
         hash_slots = TensorFile.create(maps, {"remap": (np.int64, (map_offsets[-1], 2))})["remap"]
-        remap.clear(hash_slots)
+        hashmap.clear(hash_slots)
         for i, table in enumerate(tables):
             table_map = hash_slots[map_offsets[i] : map_offsets[i + 1]]
             keys = table.keys[1:]  # no key maps to the fallback row
             for chunk in chunks(len(keys), 8):
-                remap.insert(table_map, keys[chunk], first_row=1 + chunk.start)
-        return cls(packings, buffer, [starts[table.name] for table in tables], hash_slots)
+                hashmap.insert(table_map, keys[chunk], first_row=1 + chunk.start)
+        remap = HashmapRemap(hash_slots, [packing.slots for packing in packings])
+        return cls(packings, buffer, [starts[table.name] for table in tables], remap)
 
     def withholding(self, table: str, keys: np.ndarray) -> QuantizedTables:
         """The same tables, in which these rising keys of one table read its fallback row."""
@@ -162,7 +163,7 @@ class QuantizedTables:
             offsets = offsets_of(np.concatenate([slot_bags.lengths for slot_bags in sorted_bags]))
         slot_offsets = offsets[::batch_size]
 
-        rows = self._remap.rows(keys, offsets[call.table_offsets * batch_size])
+        rows = self.remap.rows(keys, offsets[call.table_offsets * batch_size])
         weights = _per_sample_weights(sorted_slots, sorted_bags, slot_offsets)
         vectors = fbgemm.int_nbit_split_embedding_codegen_lookup_function.default(
             indices=self._index_tensor(rows),
@@ -246,6 +247,15 @@ class QuantizedTables:
 
     def _tensor(self, values: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)
+
+
+def _open_remap(file: TensorFile, packings: Sequence[TablePacking]) -> HashmapRemap | PerfectRemap:
+    if perfect_hash.is_in(file):
+        return PerfectRemap(file, [packing.rows - 1 for packing in packings])
+    capacities = [packing.slots for packing in packings]
+    hash_slots = file.private("remap")
+    hashmap.pin_free_slots(hash_slots, capacities)
+    return HashmapRemap(hash_slots, capacities)
 
 
 @lru_cache(maxsize=16)

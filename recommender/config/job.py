@@ -358,6 +358,8 @@ class Export(Section):
     method: Literal["hessian", "plain"] = "hessian"
     max_drop: Annotated[float, Field(ge=0)] | None = None
     """What `auto` may cost, in the task's main metric."""
+    remap: Literal["hashmap", "perfect"] = "hashmap"
+    """What takes an id to its row: FBGEMM's pruned hashmap, or a minimal perfect hash."""
 
 
 class JobSpec(Section):

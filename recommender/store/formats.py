@@ -25,7 +25,7 @@ from recommender.features.schema import (
     Target,
 )
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 class StoredComponent(BaseModel):

@@ -82,10 +82,16 @@ def _list_targets(document: Document) -> Document:
     return document | {"data": data, "components": components}
 
 
+def _allow_perfect_hash(document: Document) -> Document:
+    """Up to format 5, every id map was a hashmap. That is the default, so nothing changes."""
+    return document
+
+
 # By the format that a step reads.
 _STEPS: dict[int, Callable[[Document], Document]] = {
     1: _split_model_into_data_and_component,
     2: _add_event_settings,
     3: _add_log_mark,
     4: _list_targets,
+    5: _allow_perfect_hash,
 }

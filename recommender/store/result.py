@@ -173,6 +173,9 @@ class Compression(Report):
     fp32_bytes: int
     bytes: int
     """Rows, id maps and item vectors."""
+    remap: str = "hashmap"
+    perfect_saves: int | None = None
+    """The bytes that `remap: perfect` would save, if that is a quarter of them and over 50 kB."""
     trials: list[Trial]
 
 

@@ -116,6 +116,7 @@ def export(
     max_drop: Annotated[
         float | None, typer.Option(help="What auto may cost in the main metric.")
     ] = None,
+    remap: Annotated[str | None, typer.Option(help="hashmap or perfect.")] = None,
     promote: Annotated[bool, typer.Option("--promote", help="Make the new version live.")] = False,
     server: Server = None,
     as_json: AsJson = False,
@@ -126,7 +127,8 @@ def export(
     from service.cli.backend import backend_for
     from service.cli.follow import follow
 
-    settings = parse(Export, {"bits": bits, "keep": keep, "method": method, "max_drop": max_drop})
+    given = {"bits": bits, "keep": keep, "method": method, "max_drop": max_drop, "remap": remap}
+    settings = parse(Export, given)
     backend = backend_for(server)
     job = backend.export(model, settings, version, "always" if promote else "never")
     follow(backend, job, as_json)

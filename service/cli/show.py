@@ -269,3 +269,6 @@ def _print_tables(result: Result) -> None:
     if before is not None and after is not None:
         comparison += f", for a change of {after - before:+.5f} in validation {result.main_metric}"
     print(f"\n{size_text(result.compression.bytes)} with the id maps: {comparison}.")
+    if result.compression.perfect_saves:
+        saved = size_text(result.compression.perfect_saves)
+        print(f"`export.remap: perfect` would save {saved} of that, and change no score.")

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from embeddings.bags import Bags
-from embeddings.compress import remap
+from embeddings.compress import hashmap
 from embeddings.compress.prune import FullTable
 from embeddings.compress.quantize import BITS
 from embeddings.compress.writer import TablePacking, compress
@@ -105,7 +105,7 @@ def test_a_trial_file_answers_as_the_whole_file_does(tmp_path):
 
 
 def test_a_map_always_has_a_free_slot():
-    assert all(remap.capacity(keys) > keys for keys in range(100))
+    assert all(hashmap.capacity(keys) > keys for keys in range(100))
 
 
 @pytest.mark.parametrize("bits", BITS)

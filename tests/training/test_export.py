@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 from embeddings.serve.topk import EXACT_LIMIT
+from embeddings.tensorfile import TensorFile
 from recommender.config.job import Export
 from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.predict import Predictor
@@ -42,6 +43,29 @@ def test_a_larger_budget_buys_fewer_bytes_but_log_loss_still_binds(large):
     assert loose.compression.bytes < tight.compression.bytes
     full, served = (loose.metrics[model]["valid"]["logloss"] for model in ("fp32", "served"))
     assert served <= full * 1.005 and loose.parent == 1
+
+
+def test_a_perfect_hash_changes_no_score_and_saves_what_the_summary_said(large, monkeypatch):
+    monkeypatch.setattr("training.export.compressor._LEAST_SAVED_BYTES", 1000)
+    rows = [{"user": f"u{n}", "item": f"i{n % 200}"} for n in range(1600)]
+    results, predictions = [], []
+    for remap in ("hashmap", "perfect"):
+        results.append(large.export("clicks", 1, bits=4, keep=0.8, remap=remap))
+        predictions.append(large.load("clicks").predictor.predict(rows))
+    before, after = (result.compression for result in results)
+    assert predictions[0] == predictions[1] and results[0].metrics == results[1].metrics
+    assert any(predictions[1].pruned) and any(predictions[1].unknown)
+    assert (after.remap, after.perfect_saves) == ("perfect", None)
+    assert before.bytes - after.bytes == before.perfect_saves
+
+
+def test_auto_counts_the_bytes_of_a_perfect_hash(large):
+    result = large.export("clicks", 1, remap="perfect")
+    chosen = min(trial.bytes for trial in result.compression.trials if trial.accepted)
+    stored = TensorFile(large.component("clicks", result.version) / layout.TABLES)
+    maps = sum(stored[name].nbytes for name in stored if name.startswith("perfect/"))
+    assert chosen == result.compression.bytes == maps + sum(t.bytes for t in result.tables)
+    assert chosen < 0.75 * large.registry.version("clicks", 1).compression.bytes
 
 
 def test_curvature_lessens_the_loss(large):

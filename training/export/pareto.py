@@ -107,7 +107,7 @@ def table_choices(table: FullTable, export: Export, has_id_map: bool = True) -> 
     for kept in sorted({1 + round((table.rows - 1) * share) for share in shares}):
         stays, pruning_cost = sample.prune(kept)
         for bits in widths:
-            packing = TablePacking(table.name, table.dim, bits, kept)
+            packing = TablePacking(table.name, table.dim, bits, kept, export.remap)
             loss = (pruning_cost + float(rounding_costs[bits][stays].sum())) / 2
             size = packing.bytes + (packing.remap_bytes if has_id_map else 0)
             choices.append(TableChoice(packing, loss, size))

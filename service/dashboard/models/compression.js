@@ -9,7 +9,7 @@ import { bytesAxis } from "../parts/ticks.js";
 import { mainValue } from "./scores.js";
 
 export function Compression({ result }) {
-  const { trials, bytes, fp32_bytes: fullBytes } = result.compression;
+  const { trials, bytes, fp32_bytes: fullBytes, perfect_saves: saves } = result.compression;
   const metric = metricName(MAIN_METRICS[result.task]);
   const served = mainValue(result, "served", "valid");
   const full = mainValue(result, "fp32", "valid");
@@ -42,6 +42,8 @@ export function Compression({ result }) {
           series=${series} />`}
       ${result.sources.length > 0 && trials.length > 0 && html`
         <p class="hint">The trials measure the network alone, and this version the whole blend.</p>`}
+      ${saves > 0 && html`
+        <p class="hint"><code>export.remap: perfect</code> would save ${size(saves)} of that.</p>`}
       <details>
         <summary>Show the tables</summary>
         <${Table} head=${["Table", "Rows", "Kept", "Bits", "Size", "Sharding", "Workers"]}

@@ -15,9 +15,9 @@ from embeddings.bags import offsets_of
 from embeddings.keys import MISSING_KEY
 from embeddings.ops import fbgemm
 
-SLOT_BYTES = 16
+_SLOT_BYTES = 16
 _LOAD_FACTOR = 0.8
-_SLOTS_PER_MEGABYTE = (1 << 20) // SLOT_BYTES
+_SLOTS_PER_MEGABYTE = (1 << 20) // _SLOT_BYTES
 _SEARCHED_SLOTS = 4096  # at this load, no run of full slots comes near it
 
 
@@ -28,6 +28,11 @@ def capacity(keys: int) -> int:
     back as if they were rows.
     """
     return int(keys / _LOAD_FACTOR) + 1
+
+
+def size(keys: int) -> int:
+    """In bytes."""
+    return capacity(keys) * _SLOT_BYTES
 
 
 def clear(slots: np.ndarray) -> None:
@@ -62,7 +67,7 @@ def pin_free_slots(slots: np.ndarray, capacities: Sequence[int]) -> None:
             raise ValueError("an id map has no free slot")
 
 
-class IdRemap:
+class HashmapRemap:
     """Looks keys up in the hash maps of several tables, which lie end to end in `slots`."""
 
     def __init__(self, slots: np.ndarray, capacities: Sequence[int]) -> None:
