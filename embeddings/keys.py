@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -97,6 +97,14 @@ class KeyIndex:
     def __init__(self, keys: np.ndarray) -> None:
         self._order = np.argsort(keys)
         self._sorted = keys[self._order]
+
+    @classmethod
+    def of_rising(cls, keys: np.ndarray, positions: np.ndarray) -> Self:
+        """With the position that each key is to be found at. Neither array is copied."""
+        index = cls(keys[:0])
+        index._sorted = keys
+        index._order = positions
+        return index
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The position of each key, or -1."""

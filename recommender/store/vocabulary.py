@@ -8,6 +8,8 @@ import numpy as np
 from embeddings.keys import MISSING_KEY, KeyIndex, is_among
 from embeddings.tensorfile import TensorFile
 
+_ALL = slice(None)
+
 
 class Vocabulary:
     """Reads a vocabulary file. `training/prepare/vocabulary.py` writes it."""
@@ -17,9 +19,9 @@ class Vocabulary:
         self._file = TensorFile(path)
         self._withheld = withheld or {}
 
-    def keys(self, table: str) -> np.ndarray:
+    def keys(self, table: str, rows: slice = _ALL) -> np.ndarray:
         """int64 [rows]"""
-        keys = self._file[f"keys/{table}"]
+        keys = self._file[f"keys/{table}"][rows]
         if table not in self._withheld:
             return keys
         return np.where(is_among(keys, self._withheld[table]), MISSING_KEY, keys)

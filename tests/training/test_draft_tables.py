@@ -99,7 +99,7 @@ def test_the_customer_and_the_time_come_from_the_table_of_orders(here, monkeypat
 
     result = here.train(job | {"train": {"epochs": 1}})
     model = LoadedModel(here.registry.folder("shop", result.version))
-    (listed,) = model.recommender.for_users(["17001"], ItemQuery(), UserQuery())
+    listed = model.recommender.recommend(UserQuery("17001"), ItemQuery())
     assert listed.ids[0] in {str(item) for item in range(3, 15)}
 
 

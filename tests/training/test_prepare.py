@@ -142,9 +142,13 @@ def test_a_time_split_holds_out_the_latest_rows(home):
 def test_spilling_to_many_runs_changes_nothing(home, monkeypatch, job):
     whole = home.prepare(job).folder.prepared.path
     monkeypatch.setattr(external_sort, "RUN_BYTES", 20_000)
+    monkeypatch.setattr("training.prepare.key_counts.KEYS_IN_MEMORY", 20)
+    monkeypatch.setattr("training.prepare.user_ids.IDS_IN_MEMORY", 20)
     pieces = home.prepare(job).folder.prepared.path
     for path in whole.rglob("*.safetensors"):
         np.testing.assert_equal(arrays(pieces / path.relative_to(whole)), arrays(path))
+    users = [pd.read_parquet(path / "kept" / layout.USERS) for path in (whole, pieces)]
+    assert users[0].equals(users[1]) and users[0].user.is_monotonic_increasing
 
 
 def test_retrieval_merges_repeats_before_it_splits(here):

@@ -1,7 +1,7 @@
 """Chooses how hard to compress each table of a component, and writes the served files."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,10 +21,11 @@ from training.evaluate.metrics import Evaluation
 from training.export import budget
 from training.export.full_model import FullModel
 from training.export.pareto import CompressionPlan, pareto_front, table_choices
-from training.prepare.stats import KeyCounts
+from training.prepare.key_counts import KeyCounts
 
 _SAFE_SETTINGS = {"bits": 8, "keep": 1}
 _SAMPLED_ITEMS = 128
+_LEAST_SAVED_BYTES = 50_000
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class TableCompressor:
             max_drops=self._max_drops,
             fp32_bytes=fp32_bytes,
             bytes=plan.bytes,
+            remap=self._settings.remap,
+            perfect_saves=_saving_worth_telling(plan),
             trials=self._trials,
         )
         return CompressionReport(
@@ -131,14 +134,17 @@ class TableCompressor:
     def _keys_looked_up(self, evaluator: Evaluator) -> dict[str, np.ndarray]:
         """By table. A trial packs only these rows, so that it costs little on a large table."""
         family = self._full.family
-        counts: dict[str, KeyCounts] = defaultdict(KeyCounts)
+        counts = KeyCounts(Path(tempfile.mkdtemp(dir=self._scratch)), "looked-up")
         for rows in evaluator.encoded_rows():
             for slot in family.slots:
                 if slot.name in rows.bags:
-                    counts[slot.table].add(rows.bags[slot.name].ids)
+                    counts.add(slot.table, rows.bags[slot.name].ids)
         if family.history_slot:
-            counts[family.history_slot.table].add(evaluator.history_keys())
-        return {table: counts[table].distinct_keys() for table in family.table_dims}
+            counts.add(family.history_slot.table, evaluator.history_keys())
+        return {
+            table: np.concatenate([keys for keys, _ in counts.totals(table)])
+            for table in family.table_dims
+        }
 
     def _try(
         self, evaluator: Evaluator, keys: dict[str, np.ndarray], plan: CompressionPlan
@@ -205,3 +211,12 @@ class TableCompressor:
             )
             reports.append(report)
         return reports
+
+
+def _saving_worth_telling(plan: CompressionPlan) -> int | None:
+    """The bytes that a perfect hash would save on the same rows."""
+    saved = sum(
+        packing.remap_bytes - replace(packing, remap="perfect").remap_bytes
+        for packing in plan.packings
+    )
+    return saved if saved > max(_LEAST_SAVED_BYTES, plan.bytes / 4) else None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recommender.config.job import JobSpec
@@ -45,11 +46,11 @@ def write_interactions(
     schema = family.schema
     if parent:
         write_past_pairs(parent, spec, schema.events, out.runs / "past")
-        users = pq.ParquetFile(parent.folder / layout.USERS).read()
-        stats.users.add(parent.forgotten.removed_from(users))
-    if stats.users.is_empty:
+        for users in pq.ParquetFile(parent.folder / layout.USERS).iter_batches():
+            stats.users.add(parent.forgotten.removed_from(pa.Table.from_batches([users])))
+    elif stats.items.is_empty:  # no row was kept
         return None
-    pq.write_table(stats.users.table().sort_by(schema.user), out.kept / layout.USERS)
+    stats.users.write(out.kept / layout.USERS, str(schema.user))
 
     catalogue = list_items(schema, stats, sides, parent)
     catalogue = Catalogue(live.written_into(catalogue.table, str(schema.item), schema.item_columns))
@@ -70,7 +71,7 @@ def write_interactions(
     items = _encode_items(schema, sides, catalogue, writer.train_counts)
     for slot in slots_of(schema.item_features):
         bags = items.bags[slot.name]
-        stats.keys[slot.table].add(bags.ids, writer.train_counts[bags.owners])
+        stats.keys.add(slot.table, bags.ids, writer.train_counts[bags.owners])
     stats.item_numbers.add(items.numbers, writer.train_counts)
     return items
 

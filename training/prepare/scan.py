@@ -132,7 +132,7 @@ class _ScanWriter(ExitStack):
 
     def __init__(self, scan: Scan, name: str) -> None:
         super().__init__()
-        self.stats = DatasetStats()
+        self.stats = DatasetStats.spilling_into(scan.out.runs, name)
         self._scan = scan
         self._schema = scan.schema
         self._name = name

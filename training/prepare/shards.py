@@ -1,6 +1,6 @@
 """The last stage, for a family with tables: vocabularies, and the shards that workers read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -37,12 +37,12 @@ def write_training_files(
     training starts from: the parent's too, or in a refit those of the validated model.
     """
     tables = list(family.table_dims)
-    write_vocabulary(out.vocabulary_file, stats.keys, table_options(spec, family), old_vocabulary)
-    stats.keys.clear()
+    options = table_options(spec, family)
+    indexes = write_vocabulary(out.vocabulary_file, stats.keys, options, old_vocabulary, out.runs)
     vocabulary = Vocabulary(out.vocabulary_file)
     if first_vocabulary:
-        write_parent_rows(out.parent_rows_file, vocabulary, first_vocabulary, tables)
-    to_table_rows = _KeysToTableRows(family, vocabulary)
+        write_parent_rows(out.parent_rows_file, vocabulary, indexes, first_vocabulary)
+    to_table_rows = _KeysToTableRows(family, indexes)
     if items:
         to_table_rows(items).save(out.items_file)
 
@@ -76,8 +76,7 @@ def write_training_files(
 class _KeysToTableRows:
     """Replaces the keys in bags by row numbers. A key without a row gets the fallback row, 0."""
 
-    def __init__(self, family: NeuralFamily, vocabulary: Vocabulary) -> None:
-        indexes = {table: KeyIndex(vocabulary.keys(table)) for table in family.table_dims}
+    def __init__(self, family: NeuralFamily, indexes: Mapping[str, KeyIndex]) -> None:
         self._index_of_slot = {slot.name: indexes[slot.table] for slot in family.slots}
 
     def __call__(self, rows: RowsType) -> RowsType:

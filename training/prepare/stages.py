@@ -203,7 +203,8 @@ class _LogPreparer:
         return notes
 
     def _scan(self, scan: Scan) -> DatasetStats:
-        stats = DatasetStats(bad=list(self.inferred.bad))
+        stats = DatasetStats.spilling_into(scan.out.runs, "all")
+        stats.bad += self.inferred.bad
         limit = self.spec.data.max_bad_rows
         for partial_stats in self.scanner(scan, self.files):
             stats.absorb(partial_stats)

@@ -1,6 +1,6 @@
-"""Running totals of a pass over the log. Their size follows the distinct ids, not the rows.
+"""Running totals of a pass over the log. Their size follows the items, not the rows or the users.
 
-The keyed ones collect parts, and merge them whenever the new parts outgrow the merged one. Each
+Those by item collect parts, and merge them whenever the new parts outgrow the merged one. Each
 value is so merged only a logarithmic number of times.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,8 @@ from recommender.store.histories import HELD_OUT, SplitPart
 from recommender.store.result import RowCounts
 from recommender.store.side_tables import KEY_COLUMN
 from training.prepare.checks import CheckTotals
+from training.prepare.key_counts import KeyCounts
+from training.prepare.user_ids import UserIds
 from training.read.chunk import BadRow
 
 _LEAST_MERGED = 1 << 18
@@ -29,42 +32,6 @@ _LEAST_MERGED = 1 << 18
 def _is_time_to_merge(sizes: list[int]) -> bool:
     merged, *new = sizes
     return sum(new) > max(merged, _LEAST_MERGED)
-
-
-class KeyCounts:
-    """How often each key has been seen."""
-
-    def __init__(self) -> None:
-        self._keys = [np.empty(0, np.int64)]
-        self._counts = [np.empty(0, np.int64)]
-
-    def add(self, keys: np.ndarray, counts: np.ndarray | None = None) -> None:
-        """Without `counts`, each mention of a key counts once."""
-        if counts is None:
-            keys, counts = np.unique(keys, return_counts=True)
-        self._keys.append(keys)
-        self._counts.append(counts)
-        if _is_time_to_merge([len(part) for part in self._keys]):
-            self.totals()
-
-    def totals(self) -> tuple[np.ndarray, np.ndarray]:
-        """Rising keys, and their counts."""
-        if len(self._keys) > 1:
-            keys = np.concatenate(self._keys)
-            counts = np.concatenate(self._counts)
-            self._keys.clear()
-            self._counts.clear()
-            order = np.argsort(keys, kind="stable")
-            keys = keys[order]
-            counts = counts[order]
-            starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))[: len(keys)]
-            self._keys.append(keys[starts])
-            self._counts.append(np.add.reduceat(counts, starts))
-        return self._keys[0], self._counts[0]
-
-    def distinct_keys(self) -> np.ndarray:
-        keys, _ = self.totals()
-        return keys
 
 
 class DistinctRows:
@@ -175,6 +142,8 @@ class ValueRange:
 class DatasetStats:
     """What preparation learns of the log. Keys and moments are of the training rows alone."""
 
+    keys: KeyCounts
+    users: UserIds
     rows: Counter[str] = field(default_factory=Counter)
     """By part: train, valid and test."""
     recorded_rows: int = 0
@@ -182,8 +151,6 @@ class DatasetStats:
     merged_rows: int = 0
     bad: list[BadRow] = field(default_factory=list)
     checks: CheckTotals = field(default_factory=CheckTotals)
-    keys: defaultdict[str, KeyCounts] = field(default_factory=lambda: defaultdict(KeyCounts))
-    """By table."""
     numbers: Moments = field(default_factory=Moments)
     item_numbers: Moments = field(default_factory=Moments)
     """Only for interactions, whose `numbers` are those of the context."""
@@ -195,10 +162,14 @@ class DatasetStats:
     times: defaultdict[int, ValueRange] = field(default_factory=lambda: defaultdict(ValueRange))
     """By `SplitPart`, where the log has an order."""
     weights: Moments = field(default_factory=Moments)
-    users: DistinctRows = field(default_factory=DistinctRows)
     items: DistinctRows = field(default_factory=DistinctRows)
     item_values: defaultdict[str, ModeByKey] = field(default_factory=lambda: defaultdict(ModeByKey))
     """By the log's column about the item."""
+
+    @staticmethod
+    def spilling_into(folder: Path, name: str) -> DatasetStats:
+        """`name` keeps this pass's files apart from those of the others."""
+        return DatasetStats(KeyCounts(folder / "keys", name), UserIds(folder / "users", name))
 
     @property
     def filtered_rows(self) -> int:
@@ -219,7 +190,7 @@ class DatasetStats:
 
     def count_features(self, slots: Sequence[Slot], training_rows: EncodedRows) -> None:
         for slot in slots:
-            self.keys[slot.table].add(training_rows.bags[slot.name].ids)
+            self.keys.add(slot.table, training_rows.bags[slot.name].ids)
         self.numbers.add(training_rows.numbers)
 
     def row_counts(self) -> RowCounts:
@@ -231,8 +202,7 @@ class DatasetStats:
         self.checks.absorb(other.checks)
         self.recorded_rows += other.recorded_rows
         self.bad += other.bad
-        for table, counts in other.keys.items():
-            self.keys[table].add(*counts.totals())
+        self.keys.absorb(other.keys)
         self.numbers.absorb(other.numbers)
         self.labels.absorb(other.labels)
         for number, label_range in other.label_ranges.items():
