@@ -33,6 +33,10 @@ class Bags:
         return Bags(np.fromiter(chain.from_iterable(bags), np.int64, offsets[-1]), offsets)
 
     @staticmethod
+    def empty(count: int) -> Bags:
+        return Bags(np.empty(0, np.int64), np.zeros(count + 1, np.int64))
+
+    @staticmethod
     def one(ids: np.ndarray) -> Bags:
         return Bags(ids, np.array([0, len(ids)]))
 
@@ -123,9 +127,19 @@ class Bags:
         """The same bags, each with these ids after its own, and without weights."""
         if not len(ids):
             return self
-        ends = np.repeat(self.lengths.cumsum(), len(ids))
-        all_ids = np.insert(self.ids, ends, np.tile(ids, len(self)))
-        return Bags(all_ids, offsets_of(self.lengths + len(ids)))
+        return self.joined(Bags(np.tile(ids, len(self)), np.arange(len(self) + 1) * len(ids)))
+
+    def joined(self, other: Bags) -> Bags:
+        """Each bag with the ids of the other's bag after its own, and without weights."""
+        ends = np.repeat(self.lengths.cumsum(), other.lengths)
+        all_ids = np.insert(self.ids, ends, other.ids) if len(self.ids) else other.ids
+        return Bags(all_ids, offsets_of(self.lengths + other.lengths))
+
+    def distinct(self) -> Bags:
+        """Each bag's ids once and rising, without weights. They must be from 0 to 2^32 - 1."""
+        pairs = np.sort(self.owners << 32 | self.ids)
+        pairs = pairs[np.diff(pairs, prepend=-1) > 0]
+        return Bags(pairs & 0xFFFFFFFF, (pairs >> 32).searchsorted(np.arange(len(self) + 1)))
 
     def or_else(self, filler: int) -> Bags:
         """The same bags, with `filler` in each empty one."""

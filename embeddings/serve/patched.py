@@ -6,7 +6,8 @@ import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.keys import is_among
-from embeddings.serve.topk import QuantizedVectors, TopK, exact_top_k, l2_normalize
+from embeddings.serve.selection import TopK, best_of
+from embeddings.serve.topk import QuantizedVectors, exact_top_k, l2_normalize
 
 
 class PatchedVectors(QuantizedVectors):
@@ -59,9 +60,4 @@ class PatchedVectors(QuantizedVectors):
         if not len(positions):
             return stored
         block = (positions, l2_normalize(vectors) if cosine else vectors)
-        patch = exact_top_k(queries, [block], k, excluded)
-
-        tops, scores = (np.concatenate(pair, axis=1) for pair in zip(stored, patch, strict=True))
-        best = (-scores).argsort(axis=1, kind="stable")[:, :k]
-        rows = np.arange(len(queries))[:, None]
-        return tops[rows, best], scores[rows, best]
+        return best_of([stored, exact_top_k(queries, [block], k, excluded)], k)

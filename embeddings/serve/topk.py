@@ -14,12 +14,12 @@ from embeddings.compress.quantize import quantize, row_bytes, unpack
 from embeddings.formats import VectorsNote
 from embeddings.keys import is_among
 from embeddings.serve.index import FaissIndex, SearchDepth
+from embeddings.serve.selection import TopK, best_of, no_top_k, stacked, top_k
 from embeddings.tensorfile import TensorFile, chunks, save_tensors
 
 EXACT_LIMIT = 50_000  # up to this many vectors are searched exactly, with no index
 BLOCK = 8192  # vectors that are scored at a time
 _INDEX_SAMPLE_SIZE = 1 << 16
-TopK = tuple[np.ndarray, np.ndarray]  # positions and scores [queries, k]; -1 pads the positions
 
 
 def l2_normalize(vectors: np.ndarray) -> np.ndarray:
@@ -35,44 +35,17 @@ def exact_top_k(
     Each block is ascending positions [n] and their vectors [n, dim]. Its top k is merged into a
     running top k. `excluded` has one bag of positions for each query.
     """
-    if len(queries) == 1:
-        return _exact_top_k_of_one(queries[0], blocks, k, excluded.ids_of(0))
-    best_positions = torch.full((len(queries), k), -1)
-    best_scores = torch.full((len(queries), k), -torch.inf)
+    best = None
     for positions, vectors in blocks:
-        for chunk in chunks(len(queries), len(positions) // 4):
+        tops = []
+        for chunk in chunks(len(queries), len(positions)):
             scores = torch.from_numpy(queries[chunk]) @ torch.from_numpy(vectors).T
-            chunk_excluded = excluded.slice(chunk.start, chunk.stop)
-            in_block = is_among(chunk_excluded.ids, positions)
-            columns = positions.searchsorted(chunk_excluded.ids[in_block])
-            scores.numpy()[chunk_excluded.owners[in_block], columns] = -np.inf
-            scores, top_columns = scores.topk(min(k, len(positions)))
-            top_positions = torch.from_numpy(positions)[top_columns]
-
-            merged_positions = torch.cat([best_positions[chunk], top_positions], 1)
-            merged_scores = torch.cat([best_scores[chunk], scores], 1)
-            best_scores[chunk], winners = merged_scores.topk(k)
-            best_positions[chunk] = merged_positions.gather(1, winners)
-    best_positions.masked_fill_(best_scores == -torch.inf, -1)
-    return best_positions.numpy(), best_scores.numpy()
-
-
-def _exact_top_k_of_one(
-    query: np.ndarray, blocks: Iterable[tuple[np.ndarray, np.ndarray]], k: int, excluded: np.ndarray
-) -> TopK:
-    """For a request's single query, the batched merge would cost more than the product itself."""
-    kept_positions = [np.full(k, -1)]
-    kept_scores = [np.full(k, -np.inf, np.float32)]
-    for positions, vectors in blocks:
-        scores = torch.mv(torch.from_numpy(vectors), torch.from_numpy(query)).numpy()
-        scores[positions.searchsorted(excluded[is_among(excluded, positions)])] = -np.inf
-        top = scores.argpartition(-min(k, len(scores)))[-k:]
-        kept_positions.append(positions[top])
-        kept_scores.append(scores[top])
-    scores = np.concatenate(kept_scores)
-    # The sort is stable, so the padding comes before any excluded position.
-    best = (-scores).argsort(kind="stable")[None, :k]
-    return np.concatenate(kept_positions)[best], scores[best]
+            tops.append(
+                top_k(scores.numpy(), positions, k, excluded.slice(chunk.start, chunk.stop))
+            )
+        if tops:
+            best = best_of([best, stacked(tops)], k) if best else stacked(tops)
+    return best or no_top_k(len(queries), k)
 
 
 class QuantizedVectors:

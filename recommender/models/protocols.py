@@ -235,9 +235,3 @@ def top_items(positions: np.ndarray, scores: np.ndarray, k: int) -> TopItems:
     top_positions[0, : len(best)] = positions[best]
     top_scores[0, : len(best)] = scores[best]
     return top_positions, top_scores
-
-
-def stacked(tops: Sequence[TopItems]) -> TopItems:
-    """Several queries' results as one."""
-    positions, scores = zip(*tops, strict=True)
-    return np.concatenate(positions), np.concatenate(scores)

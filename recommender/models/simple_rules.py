@@ -57,8 +57,11 @@ def time_decays(events: Events, lives: Sequence[float]) -> list[np.ndarray]:
 
 
 def step_decays(events: Events, lives: Sequence[float]) -> list[np.ndarray]:
-    """The same for one user, by half-lives that are counted in their events."""
-    steps_back = np.arange(len(events.items.ids) - 1, -1, -1)
+    """The same by half-lives that are counted in a user's own events."""
+    items = events.items
+    steps_back = np.arange(len(items.ids) - 1, -1, -1)
+    if len(items) > 1:
+        steps_back -= (len(items.ids) - items.lengths.cumsum())[items.owners]
     return [np.exp2(-steps_back / life) for life in lives]
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.keys import is_among
+from embeddings.serve.selection import stacked
 from recommender.models.protocols import (
     CandidateSource,
     Reason,
     TopItems,
     UserBatch,
-    stacked,
     top_items,
 )
 

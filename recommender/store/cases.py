@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from embeddings.bags import Bags, offsets_of
+from embeddings.keys import is_among
 from recommender.store.histories import Histories, SplitPart
 
 _SESSION_LOG_STRANGERS = 0.7  # of the users who have held-out entries
@@ -56,7 +57,8 @@ class CaseMaker:
         # Each (user, item) pair as one number.
         pairs = np.unique(asked.owners << 32 | asked.ids)
         if not count_repeats:
-            pairs = pairs[~np.isin(pairs, known.owners << 32 | histories.items[known.ids])]
+            known_pairs = np.sort(known.owners << 32 | histories.items[known.ids])
+            pairs = pairs[~is_among(pairs, known_pairs)]
         lengths = np.bincount(pairs >> 32, minlength=len(users))
         return HeldOutCases(known, Bags(pairs & 0xFFFFFFFF, offsets_of(lengths)))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
 from recommender.data.frame import Frame
 from recommender.store.histories import SplitPart
@@ -60,6 +61,10 @@ class Catalogue(SideTable):
 
     def ids(self, positions: np.ndarray) -> list[str | None]:
         return self.values(self.columns[0], positions)
+
+    def id_array(self, positions: np.ndarray) -> pa.Array:
+        """`ids`, for so many that a Python object for each would cost too much."""
+        return self.table[self.columns[0]].take(positions).combine_chunks()
 
     def frame(self, positions: np.ndarray) -> Frame:
         columns = {name: self.column(name, positions) for name in self.columns}

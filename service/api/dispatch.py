@@ -1,27 +1,46 @@
 """Decides where inference runs, so that a large request does not hold up small ones."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 from recommender.errors import InputError, ShardrecError
+from recommender.inference.lists.query import ItemQuery, Recommendation, UserQuery
+from recommender.inference.lists.recommend import Recommender, batch_key
 from recommender.inference.predict import Prediction, Predictor
 from recommender.inference.requests import Row
 
+Call = TypeVar("Call")
 Reply = TypeVar("Reply")
 _Waiting = tuple[Sequence[Row], asyncio.Future[Prediction]]
 MAX_WAITING = 256
 _BATCHED_ROWS = 32
+_BATCHED_LISTS = 64
 # By a request's estimated work: up to the first it runs on the event loop, which spares it two
 # changes of thread. Past the second it waits its turn among the large ones.
 _INLINE_SECONDS = 0.01
 LARGE_SECONDS = 0.05
+_LIST_BATCH_SECONDS = 0.15  # of estimates for lone calls, which a batch beats several times over
 
 
 class BusyError(ShardrecError):
     """Try again shortly."""
+
+
+@dataclass(frozen=True, slots=True)
+class _ListCall:
+    """A `recommend` call that waits for its batch."""
+
+    user: UserQuery
+    query: ItemQuery
+    seconds: float
+    reply: asyncio.Future[Recommendation]
 
 
 class Dispatcher:
@@ -29,18 +48,54 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self._batches: dict[Predictor, list[_Waiting]] = {}
+        self._lists: dict[tuple[Recommender, Hashable], list[_ListCall]] = {}
+        self._listing: asyncio.Task[None] | None = None
         # Two lanes, so that a slow call of one kind is no reason for the other kind to wait.
         self._lanes = {large: ThreadPoolExecutor(1, "inference") for large in (False, True)}
         self._waiting = dict.fromkeys(self._lanes, 0)
 
     async def run(self, work: Callable[[], Reply], large: bool) -> Reply:
+        with self._among_the_waiting(large):
+            return await asyncio.get_running_loop().run_in_executor(self._lanes[large], work)
+
+    @contextmanager
+    def _among_the_waiting(self, large: bool) -> Iterator[None]:
         if self._waiting[large] >= MAX_WAITING:
             raise BusyError("The server has too many requests waiting. Try again shortly.")
         self._waiting[large] += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._lanes[large], work)
+            yield
         finally:
             self._waiting[large] -= 1
+
+    async def recommend(
+        self, recommender: Recommender, user: UserQuery, query: ItemQuery, seconds: float
+    ) -> Recommendation:
+        """Small calls that wait for their thread at the same time are searched together."""
+        key = None if seconds > _INLINE_SECONDS else batch_key(user, query)
+        if key is None:
+            work = partial(recommender.recommend, user, query)
+            return await self.run(work, large=seconds > LARGE_SECONDS)
+        with self._among_the_waiting(large=False):
+            call = _ListCall(user, query, seconds, asyncio.get_running_loop().create_future())
+            self._lists.setdefault((recommender, key), []).append(call)
+            if self._listing is None or self._listing.done():
+                self._listing = asyncio.create_task(self._answer_lists())
+            return await call.reply
+
+    async def _answer_lists(self) -> None:
+        """One batch at a time, so that the next one fills up meanwhile."""
+        while self._lists:
+            recommender, _ = key = next(iter(self._lists))
+            calls = self._lists.pop(key)
+            totals = list(accumulate(call.seconds for call in calls))
+            count = min(bisect_right(totals, _LIST_BATCH_SECONDS), _BATCHED_LISTS)
+            if calls[count:]:
+                self._lists[key] = calls[count:]  # behind those of other models and filters
+            queries = [(call.user, call.query) for call in calls[:count]]
+            work = partial(_outcomes, recommender.recommend_batch, queries)
+            outcomes = await asyncio.get_running_loop().run_in_executor(self._lanes[False], work)
+            _settle([call.reply for call in calls[:count]], outcomes)
 
     async def predict(
         self, predictor: Predictor, rows: Sequence[Row], context: Row | None, size: int
@@ -63,23 +118,36 @@ class Dispatcher:
     def _flush(self) -> None:
         batches, self._batches = self._batches, {}
         for predictor, waiting in batches.items():
-            _answer(predictor, [(rows, reply) for rows, reply in waiting if not reply.done()])
+            requests, replies = zip(*waiting, strict=True)
+            _settle(replies, _outcomes(partial(_predict_batch, predictor), requests))
 
 
-def _answer(predictor: Predictor, waiting: list[_Waiting]) -> None:
+def _predict_batch(predictor: Predictor, requests: Sequence[Sequence[Row]]) -> list[Prediction]:
+    joint = predictor.predict([row for rows in requests for row in rows])
+    bounds = accumulate(map(len, requests), initial=0)
+    return [joint.of_rows(slice(start, stop)) for start, stop in pairwise(bounds)]
+
+
+def _outcomes(
+    answer: Callable[[Sequence[Call]], Sequence[Reply]], calls: Sequence[Call]
+) -> Sequence[Reply | Exception]:
+    """For each call. Halving finds the bad ones, and leaves the others their answers."""
     try:
-        joint = predictor.predict([row for rows, _ in waiting for row in rows])
+        return answer(calls)
     except Exception as error:
-        if isinstance(error, InputError) and len(waiting) > 1:
-            # Halving finds the bad requests, and leaves the others their answers.
-            _answer(predictor, waiting[: len(waiting) // 2])
-            _answer(predictor, waiting[len(waiting) // 2 :])
-            return
-        for _, reply in waiting:
-            reply.set_exception(error)
-        return
-    start = 0
-    for rows, reply in waiting:
-        stop = start + len(rows)
-        reply.set_result(joint.of_rows(slice(start, stop)))
-        start = stop
+        if not isinstance(error, InputError) or len(calls) == 1:
+            return [error] * len(calls)
+    middle = len(calls) // 2
+    return [*_outcomes(answer, calls[:middle]), *_outcomes(answer, calls[middle:])]
+
+
+def _settle(
+    replies: Sequence[asyncio.Future[Reply]], outcomes: Sequence[Reply | Exception]
+) -> None:
+    for reply, outcome in zip(replies, outcomes, strict=True):
+        if reply.done():  # its request was cancelled
+            continue
+        if isinstance(outcome, Exception):
+            reply.set_exception(outcome)
+        else:
+            reply.set_result(outcome)

@@ -1,6 +1,6 @@
 """The routes that answer with a list of items."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
@@ -30,16 +30,20 @@ def routes(
     def route(verb: str) -> Callable:
         return router.post(f"/v1/models/{{name}}/{verb}", response_model=bodies.Recommended)
 
+    def on_a_thread(
+        work: Callable[[], Recommendation], seconds: float
+    ) -> Awaitable[Recommendation]:
+        return dispatcher.run(work, large=seconds > LARGE_SECONDS)
+
     async def answer(
-        work: Callable[[], Recommendation],
-        seconds: float,
+        listing: Awaitable[Recommendation],
         body: bodies.Selection,
         routed: Routed,
         ranker: Routed | None = None,
     ) -> Response:
         model = routed.model
         try:
-            listed = await dispatcher.run(work, seconds > LARGE_SECONDS)
+            listed = await listing
         except InputError as error:
             if routed.split is None:
                 raise
@@ -71,11 +75,14 @@ def routes(
         user = body.user_query()
         if user.context:
             user = replace(user, context=_own_context(user.context, routed, ranker))
-        work = partial(routed.model.recommender.recommend, user, query, reranker)
+        recommender = routed.model.recommender
         seconds = routed.model.predictor.cost.of_list(query, len(await request.body()))
-        if reranker:
-            seconds += reranker.cost.of_rows(reranked_count(body.k) + 2 * body.offset, 0)
-        return await answer(work, seconds, body, routed, ranker)
+        if reranker is None:
+            listing = dispatcher.recommend(recommender, user, query, seconds)
+            return await answer(listing, body, routed)
+        seconds += reranker.cost.of_rows(reranked_count(body.k) + 2 * body.offset, 0)
+        work = partial(recommender.recommend, user, query, reranker)
+        return await answer(on_a_thread(work, seconds), body, routed, ranker)
 
     @route("similar")
     async def similar(
@@ -86,7 +93,7 @@ def routes(
         query = body.item_query()
         work = partial(routed.model.recommender.similar, body.item, query)
         seconds = routed.model.predictor.cost.of_list(query, len(await request.body()))
-        return await answer(work, seconds, body, routed)
+        return await answer(on_a_thread(work, seconds), body, routed)
 
     @route("together")
     async def together(
@@ -99,7 +106,8 @@ def routes(
         query = body.item_query()
         seconds = cost.of_list(query, len(await request.body()))
         seconds += cost.of_basket(len(body.items), recommender.memory.has_baskets)
-        return await answer(partial(recommender.together, body.items, query), seconds, body, routed)
+        work = partial(recommender.together, body.items, query)
+        return await answer(on_a_thread(work, seconds), body, routed)
 
     @route("popular")
     async def popular(
@@ -113,7 +121,7 @@ def routes(
         seconds = cost.of_list(query, len(await request.body()))
         if body.window:
             seconds += cost.of_window()
-        return await answer(work, seconds, body, routed)
+        return await answer(on_a_thread(work, seconds), body, routed)
 
     return router
 

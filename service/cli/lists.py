@@ -2,18 +2,23 @@
 
 import json
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import torch
 
+from embeddings.bags import Bags
 from embeddings.keys import canonical_id
 from recommender.config.loader import read_text
 from recommender.config.messages import parse
 from recommender.errors import InputError, counted, quoted
-from recommender.inference.lists.query import ItemQuery, Recommendation
+from recommender.inference.lists.query import ItemQuery, Recommendation, UserLists
 from service.api.list_bodies import Recommend, as_json
 from service.api.strict_json import decode
 from service.cli.batch import load
@@ -22,7 +27,8 @@ from service.home import home_folder
 from service.live.settings import open_log
 from service.registry.loaded import LoadedModel
 
-_USERS_AT_ONCE = 1024
+_USERS_AT_ONCE = 4096
+_MOST_THREADS = 4
 _ROWS_AT_ONCE = 1 << 17
 _NAMED_UNKNOWN = 5
 
@@ -72,10 +78,11 @@ class Lists:
             )
         _name_unknown([id for id in listed.unknown if id != canonical_id(user)])
         if user is None:
-            tables = chain([_table([], [], self._query)], self._for_all())
+            tables = chain([_table([], UserLists.of([]), self._query)], self._for_all())
             write_rows(tables, output, spreadsheet)
         else:
-            write_rows([_table([canonical_id(user)], [listed], self._query)], output, spreadsheet)
+            table = _table([canonical_id(user)], UserLists.of([listed]), self._query)
+            write_rows([table], output, spreadsheet)
 
     def _for_user(self, user: str | None) -> Recommendation:
         asked = replace(self._each, user=user)
@@ -85,12 +92,22 @@ class Lists:
         from service.live.users import all_users  # SQLAlchemy, which one user's list may not need
 
         log = open_log(home_folder(), writable=False)
-        at_once = min(_USERS_AT_ONCE, _ROWS_AT_ONCE // self._query.k)
-        for users in all_users(log, self._model, at_once):
-            lists = self._model.recommender.for_users(
-                users, self._query, self._each, self._reranker
-            )
-            yield _table(users, lists, self._query)
+        ids_a_user = self._query.k + len(self._query.exclude) // 16
+        at_once = min(_USERS_AT_ONCE, _ROWS_AT_ONCE // ids_a_user)
+        # Python's part of one batch so runs beside the products of another.
+        threads = min(_MOST_THREADS, torch.get_num_threads())
+        share = (torch.get_num_threads() // threads,)
+        with ThreadPoolExecutor(threads, "lists", torch.set_num_threads, share) as pool:
+            waiting: deque[Future[pa.Table]] = deque()
+            for users in all_users(log, self._model, at_once):
+                waiting.append(pool.submit(self._for_users, users))
+                if len(waiting) > threads:
+                    yield waiting.popleft().result()
+            yield from (table.result() for table in waiting)
+
+    def _for_users(self, users: list[str]) -> pa.Table:
+        lists = self._model.recommender.for_users(users, self._query, self._each, self._reranker)
+        return _table(users, lists, self._query)
 
 
 def _name_unknown(ids: list[str]) -> None:
@@ -101,19 +118,13 @@ def _name_unknown(ids: list[str]) -> None:
         )
 
 
-def _table(
-    users: Sequence[str | None], lists: Sequence[Recommendation], query: ItemQuery
-) -> pa.Table:
-    user_column: list[str | None] = []
-    ranks: list[int] = []
-    for user, listed in zip(users, lists, strict=True):
-        user_column += [user] * len(listed.ids)
-        ranks += range(query.offset + 1, query.offset + len(listed.ids) + 1)
+def _table(users: Sequence[str | None], lists: UserLists, query: ItemQuery) -> pa.Table:
+    ranks = Bags.ranges(np.full(len(users), query.offset + 1), lists.lengths)
     columns = {
-        "user": pa.array(user_column, pa.string()),
-        "rank": pa.array(ranks, pa.int32()),
-        "item": pa.array([id for listed in lists for id in listed.ids], pa.string()),
-        "score": pa.array([score for listed in lists for score in listed.scores], pa.float64()),
+        "user": pa.array(users, pa.string()).take(ranks.owners),
+        "rank": pa.array(ranks.ids, pa.int32()),
+        "item": lists.ids,
+        "score": pa.array(lists.scores, pa.float64()),
     }
 
     def add(name: str, values: list[str | None]) -> None:
@@ -123,8 +134,8 @@ def _table(
 
     names = list(dict.fromkeys(query.fields))
     for name in names:
-        add(name, [fields[name] for listed in lists for fields in listed.fields or ()])
-    reasons = [each for listed in lists for each in listed.because or ()]
+        add(name, [fields[name] for fields in lists.fields])
+    reasons = lists.because
     if query.because:
         add("because_source", [each.source for each in reasons])
         add("because_item", [each.item for each in reasons])

@@ -62,7 +62,7 @@ def test_selections_rerank_and_batches_work_on_it(blended, trained):
 
     users = ["u1", "u2", "u3"]
     one_by_one = [recommender.recommend(UserQuery(user), ItemQuery(3)).ids for user in users]
-    assert [reply.ids for reply in recommender.for_users(users, ItemQuery(3))] == one_by_one
+    assert recommender.for_users(users, ItemQuery(3)).ids_by_user == one_by_one
     assert {shop.group(id) for id in recommender.similar("i9", ItemQuery(5)).ids} == {1}
 
 

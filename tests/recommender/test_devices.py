@@ -62,7 +62,7 @@ def every_verb(model, reranker):
         recommender.recommend(UserQuery(), wishes),
         recommender.recommend(UserQuery("u1"), wishes, reranker.predictor),
         recommender.similar("i1", wishes),
-        *recommender.for_users(["u1", "u2"], ItemQuery(3)),
+        *recommender.recommend_batch([(UserQuery(user), ItemQuery(3)) for user in ("u1", "u2")]),
     ]
     return tree_flatten([asdict(answer) for answer in answers])
 

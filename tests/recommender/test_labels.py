@@ -80,9 +80,10 @@ def test_an_objective_is_a_weighted_sum_in_recommend_and_rerank(three, trained):
     user = UserQuery("u1", exclude_seen=False, objective=objective)
     lists = [
         model.recommender.recommend(user, ItemQuery(8)),
-        model.recommender.for_users(["u1"], ItemQuery(8), user)[0],
         trained.load("buys").recommender.recommend(user, ItemQuery(8), model.predictor),
     ]
+    in_bulk = model.recommender.for_users(["u1"], ItemQuery(8), user)
+    assert in_bulk.ids_by_user == [lists[0].ids] and in_bulk.scores.tolist() == lists[0].scores
     for listed in lists:
         outputs = model.predictor.predict(
             [{"item": id} for id in listed.ids], {"user": "u1"}

@@ -10,7 +10,18 @@ from hypothesis import strategies as st
 from embeddings.bags import Bags
 from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.models.linear import solver
+from recommender.models.linear.serving import (
+    SEQUENCES,
+    SETS,
+    LinearChoices,
+    LinearRetriever,
+    LinearWeights,
+    Query,
+)
+from recommender.models.protocols import UserBatch
 from recommender.models.sources import PopularityOrder, SparseScores
+from recommender.models.sparse_rows import as_item_matrix
+from recommender.store.histories import Events
 from tests.support import shop
 
 ITEMS = 40
@@ -74,6 +85,31 @@ def test_it_finds_the_next_item_and_fills_a_list_with_popular_ones(home):
 
 
 POSITIONS = st.lists(st.integers(0, 19), max_size=30).map(lambda ids: np.array(ids, np.int64))
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        Query(matrix=SETS),
+        Query(matrix=SETS, half_life_seconds=50),
+        Query(matrix=SEQUENCES, half_life_events=0.4),
+    ],
+)
+@pytest.mark.parametrize("allowed", [None, np.arange(0, ITEMS, 3), np.arange(0)])
+def test_many_users_at_once_get_what_each_gets_alone(users, monkeypatch, query, allowed):
+    blocks, counts = in_blocks(users)
+    matrix = as_item_matrix(solver.solve(solver.set_equations(blocks, counts, 0, 5), 10, 5))
+    weights = LinearWeights(LinearChoices(l2={}, queries=[query]), {query.matrix: matrix})
+    retriever = LinearRetriever(weights, PopularityOrder(counts))
+    had = Bags.of([[], *([*items, items[0]] for items in users)])
+    strengths, ages = np.random.default_rng(0).uniform(1, 99, (2, len(had.ids)))
+    batch = UserBatch(None, Events(Bags(had.ids, had.offsets, strengths), ages))
+
+    alone, scores = retriever.retrieve(batch, 10, had, allowed)
+    monkeypatch.setattr("recommender.models.linear.serving._MANY_USERS", 2)
+    at_once, their_scores = retriever.retrieve(batch, 10, had, allowed)
+    assert at_once.tolist() == alone.tolist()
+    np.testing.assert_allclose(their_scores, scores, atol=1e-4)
 
 
 @given(POSITIONS, POSITIONS, st.none() | POSITIONS.map(np.unique), st.integers(1, 25))

@@ -38,7 +38,9 @@ def test_an_item_that_was_had_is_seen(shop_home, name):
     live.had("u1", first)
     assert first not in live.recommend("u1", k=200).ids
     assert first in live.recommend("u1", k=200, exclude_seen=False).ids
-    assert first not in live.model.recommender.for_users(["u2", "u1"], ItemQuery(200))[1].ids
+    assert (
+        first not in live.model.recommender.for_users(["u2", "u1"], ItemQuery(200)).ids_by_user[1]
+    )
 
 
 def test_live_events_are_read_as_a_request_s_history_is(shop_home):

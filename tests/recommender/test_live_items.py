@@ -31,8 +31,8 @@ def test_a_hidden_item_is_in_no_list(shop_home, monkeypatch, name, few_hidden):
         replies.append(live.recommend("u1", reranker=ranker))
         replies.append(live.recommend("u1", filter=[{"column": "price", "at_most": 99}]))
         replies.append(live.recommend("u1", candidates=[f"i{n}" for n in range(99)]))
-        replies += live.model.recommender.for_users(["u1", "nobody"], ItemQuery(10))
-        return [reply.ids for reply in replies]
+        in_bulk = live.model.recommender.for_users(["u1", "nobody"], ItemQuery(10))
+        return [reply.ids for reply in replies] + in_bulk.ids_by_user
 
     before = lists()
     hidden = {id for ids in before for id in ids[:2]}

@@ -13,7 +13,7 @@ from embeddings.keys import keys_of
 from embeddings.serve import topk
 from recommender.config.messages import parse
 from recommender.errors import InputError
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.lists.query import ItemQuery, UserLists, UserQuery
 from service.api.list_bodies import Recommend
 from tests.support import shop
 from tests.support.jobs import Home
@@ -299,9 +299,10 @@ def test_for_users_equals_one_call_for_each(blended):
     asked = query(k=4, offset=2, max_per={"tags": 3}, boost=boost, because=True, fields=["title"])
     users = ["u1", "u2", "u3"]
     for each in (UserQuery(exclude_seen=False), UserQuery(history=["i7"])):
-        for user, listed in zip(users, recommender.for_users(users, asked, each), strict=True):
-            alone = recommender.recommend(replace(each, user=user), asked)
-            assert replace(listed, scores=[]) == replace(alone, scores=[])
+        listed = recommender.for_users(users, asked, each)
+        alone = UserLists.of([recommender.recommend(replace(each, user=u), asked) for u in users])
+        assert listed.ids_by_user == alone.ids_by_user
+        assert (listed.fields, listed.because) == (alone.fields, alone.because)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 import asyncio
 import threading
+from dataclasses import replace
 
 import pytest
 
+from recommender.config.job import Condition
 from recommender.errors import InputError
+from recommender.inference.lists.query import ItemQuery, Pin, UserQuery
 from service.api import dispatch
 from service.api.dispatch import BusyError, Dispatcher
 from tests.support import shop
@@ -35,6 +38,43 @@ def test_waiting_requests_share_a_batch_and_a_bad_one_harms_no_other(trained, mo
     for number in set(range(8)) - {5}:
         assert replies[number].scores == pytest.approx(alone[number].scores, abs=1e-6)
         assert replies[number].unknown == alone[number].unknown
+
+
+@pytest.mark.parametrize("name", ["buys", "clicks", "next"])
+def test_waiting_lists_share_a_search_and_each_gets_what_it_would_alone(
+    shop_home, name, monkeypatch
+):
+    recommender = shop_home.load(name).recommender
+    cheap = [Condition(column="price", at_most=30)]
+    calls = [
+        (UserQuery("u1"), ItemQuery()),
+        (UserQuery("nobody"), ItemQuery(exclude=["i1", "nothing"])),
+        (UserQuery("u2"), ItemQuery(k=30, offset=90, fields=["price"], because=True)),
+        (UserQuery("u1"), ItemQuery(exclude=[f"i{n}" for n in range(50)], pin=[Pin("i77", 2)])),
+        (UserQuery("u3"), ItemQuery(filter=cheap)),
+        (UserQuery("u4"), ItemQuery(filter=cheap, max_per={"tags": 1})),
+        (UserQuery("u5", exclude_seen=False), ItemQuery()),
+        (UserQuery("u5", history=["i3"]), ItemQuery()),
+    ]
+    alone = [recommender.recommend(*call) for call in calls]
+    sizes = []
+    usual = recommender.recommend_batch
+    monkeypatch.setattr(
+        recommender, "recommend_batch", lambda batch: sizes.append(len(batch)) or usual(batch)
+    )
+
+    async def ask(*more):
+        dispatcher = Dispatcher()
+        replies = [dispatcher.recommend(recommender, *call, 0.001) for call in (*calls, *more)]
+        return await asyncio.gather(*replies, return_exceptions=True)
+
+    replies = asyncio.run(ask())
+    assert sizes == [4, 2, 1]
+    *beside_a_bad_one, refusal = asyncio.run(ask((UserQuery("u1"), ItemQuery(fields=["hue"]))))
+    assert isinstance(refusal, InputError) and refusal.field == "fields[0]"
+    for reply, wanted in zip(replies + beside_a_bad_one, alone * 2, strict=True):
+        assert reply.scores == pytest.approx(wanted.scores, abs=1e-4)
+        assert replace(reply, scores=[]) == replace(wanted, scores=[])
 
 
 def test_large_work_holds_up_nothing_small_and_its_queue_is_bounded(trained, monkeypatch):

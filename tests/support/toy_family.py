@@ -5,10 +5,11 @@ It counts which items the same users have had, and has no tables, no epochs and 
 
 import numpy as np
 
+from embeddings.serve.selection import stacked
 from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.config.section import Section
 from recommender.models.closed_form import ClosedFormFamily
-from recommender.models.protocols import ServedComponent, stacked, top_items
+from recommender.models.protocols import ServedComponent, top_items
 from recommender.models.registry import register_family
 
 

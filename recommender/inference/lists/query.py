@@ -2,6 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
 
 from recommender.config.job import Condition
 from recommender.inference.requests import Row
@@ -82,3 +86,30 @@ class Recommendation:
     because: list[Because] | None = None
     unknown: Sequence[str] = ()
     """Ids in the request that the model does not know."""
+
+
+@dataclass(frozen=True)
+class UserLists:
+    """The pages of several users, end to end. All but `lengths` have an entry for each item."""
+
+    lengths: np.ndarray
+    ids: pa.Array
+    scores: np.ndarray
+    fields: list[Fields]
+    because: list[Because]
+    """These two are empty unless they were asked for."""
+
+    @property
+    def ids_by_user(self) -> list[list[str]]:
+        ids = iter(self.ids.to_pylist())
+        return [list(islice(ids, length)) for length in self.lengths.tolist()]
+
+    @staticmethod
+    def of(pages: Sequence[Recommendation]) -> "UserLists":
+        return UserLists(
+            lengths=np.array([len(page.ids) for page in pages], np.int64),
+            ids=pa.array([id for page in pages for id in page.ids], pa.string()),
+            scores=np.array([score for page in pages for score in page.scores], np.float64),
+            fields=[fields for page in pages for fields in page.fields or ()],
+            because=[each for page in pages for each in page.because or ()],
+        )

@@ -5,8 +5,8 @@ Each finds its `Ranking`. From there all go one way: selection, rules, a page, a
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -15,10 +15,16 @@ from embeddings.bags import Bags
 from embeddings.keys import canonical_id
 from recommender.data.frame import Frame
 from recommender.errors import InputError
-from recommender.inference.lists.columns import ColumnMemory
+from recommender.inference.lists.columns import ColumnMemory, digest
 from recommender.inference.lists.objective import objective_weights
 from recommender.inference.lists.popular import Popularity, PopularList, StoredWindows
-from recommender.inference.lists.query import Because, ItemQuery, Recommendation, UserQuery
+from recommender.inference.lists.query import (
+    Because,
+    ItemQuery,
+    Recommendation,
+    UserLists,
+    UserQuery,
+)
 from recommender.inference.lists.ranked import RankedItems, Ranking
 from recommender.inference.lists.rerank import Reranker, reranked_count, with_user
 from recommender.inference.lists.rules import Page, page_of
@@ -28,6 +34,7 @@ from recommender.inference.predict import Predictor
 from recommender.inference.requests import Row
 from recommender.models.protocols import FIRST_BLOCK, POPULAR, Reason, TopItems, UserBatch
 from recommender.store.histories import Events
+from recommender.store.live_log import Fields
 from recommender.store.version_data import VersionData
 
 _NO_EVENTS = Events(Bags.of([[]]))
@@ -51,6 +58,29 @@ class ListMemory:
     @property
     def has_baskets(self) -> bool:
         return "baskets" in vars(self)
+
+
+@dataclass(frozen=True)
+class _FirstBlocks:
+    """One search for several users. Each array has a row for each."""
+
+    users: UserBatch
+    is_known: np.ndarray
+    is_answered: np.ndarray
+    """Where not, the user's positions are all -1, and they get popular items."""
+    excluded: Bags
+    """Rising."""
+    positions: np.ndarray
+    scores: np.ndarray
+
+
+def batch_key(user: UserQuery, query: ItemQuery) -> Hashable | None:
+    """Equal for the calls that `recommend_batch` can search together. None for a lone one."""
+    if user.user is None or user.history or user.context or user.objective is not None:
+        return None
+    if query.candidates is not None:
+        return None
+    return (user.exclude_seen, *map(digest, query.filter))
 
 
 class Recommender:
@@ -97,44 +127,68 @@ class Recommender:
         unknown = [stranger, *ids.unknown] if stranger else ids.unknown
         return self._reply(ranking, selection, query, unknown)
 
+    def recommend_batch(self, calls: Sequence[tuple[UserQuery, ItemQuery]]) -> list[Recommendation]:
+        """What `recommend` gives each, in one search. They must have one `batch_key`."""
+        if len(calls) == 1:
+            return [self.recommend(*calls[0])]
+        finders = [IdFinder(self._data) for _ in calls]
+        selections = [
+            self._selector.select(query, ids)
+            for (_, query), ids in zip(calls, finders, strict=True)
+        ]
+        excluded = Bags.concat([Bags.one(selection.excluded) for selection in selections])
+        users = [user.user for user, _ in calls]
+        found = self._search(users, calls[0][0], FIRST_BLOCK, excluded, selections[0].allowed)
+
+        replies = []
+        for row, (user, query) in enumerate(calls):
+            stranger = None if found.is_known[row] else canonical_id(user.user)
+            unknown = [stranger, *finders[row].unknown] if stranger else finders[row].unknown
+            ranking, selection = self._of_one(found, row, selections[row])
+            replies.append(self._reply(ranking, selection, query, unknown))
+        return replies
+
     def for_users(
         self,
         users: Sequence[str],
         query: ItemQuery,
         each: UserQuery = _NOBODY,
         ranker: Predictor | None = None,
-    ) -> list[Recommendation]:
-        """What `recommend` gives each of these known users. `each` names none of them."""
+    ) -> UserLists:
+        """What `recommend` gives each of these users. `each` names none of them."""
         if ranker or each.history or each.context:
-            return [self.recommend(replace(each, user=user), query, ranker) for user in users]
-        rows = [{self._user_column: user} for user in users]
-        frame, batch = self._users(rows, None, objective=each.objective)
-        histories = self._data.histories_of(frame.keys(self._user_column))
-        batch = replace(batch, history=histories.events)
-        ids = IdFinder(self._data)
-        selection = self._selector.select(query, ids)
-        seen = histories.seen if self._excludes_seen(each) else Bags.of([[]] * len(users))
-
+            return UserLists.of(
+                [self.recommend(replace(each, user=user), query, ranker) for user in users]
+            )
+        selection = self._selector.select(query, IdFinder(self._data))
         count = FIRST_BLOCK if query.has_rules or query.offset else min(query.k, FIRST_BLOCK)
-        excluded = seen.each_with(selection.excluded)
-        positions, scores = self._retriever.retrieve(batch, count, excluded, selection.allowed)
-        is_answered = np.ones(len(users), bool)
-        if self._retriever.uses_history:
-            is_answered = self._retriever.knows(batch)
+        excluded = Bags.empty(len(users)).each_with(selection.excluded)
+        found = self._search(users, each, count, excluded, selection.allowed)
 
-        unknown = ids.unknown
-        replies = []
-        for row in range(len(users)):
-            ranking = self._fallback
-            if is_answered[row]:
-                ranking = Ranking(
-                    partial(self._retrieve_one, batch, row),
-                    partial(self._reasons_of_one, batch, row),
-                    first=(positions[row : row + 1], scores[row : row + 1]),
-                )
-            of_user = _without(selection, seen.ids_of(row))
-            replies.append(self._reply(ranking, of_user, query, unknown))
-        return replies
+        # As a rule the search has given the whole page, and nothing is done user by user.
+        positions, scores = found.positions.copy(), found.scores.astype(np.float64)
+        is_whole = positions[:, -1] >= 0
+        if query.has_rules or query.offset or query.because or count < query.k:
+            positions = np.full((len(users), query.k), -1)
+            scores = np.zeros(positions.shape)
+            is_whole[:] = False
+        because = []
+        for row in np.flatnonzero(~is_whole).tolist():
+            ranking, of_user = self._of_one(found, row, selection)
+            page = self._page(ranking, of_user, query)
+            positions[row, : len(page.positions)] = page.positions
+            scores[row, : len(page.positions)] = page.scores
+            if query.because:
+                because += self._because(ranking, page, query.fields)
+
+        is_listed = positions >= 0
+        return UserLists(
+            lengths=is_listed.sum(axis=1),
+            ids=self._catalogue.id_array(positions[is_listed]),
+            scores=scores[is_listed],
+            fields=self._fields(positions[is_listed], query) or [],
+            because=because,
+        )
 
     def similar(self, item: object, query: ItemQuery) -> Recommendation:
         ids = IdFinder(self._data)
@@ -210,6 +264,51 @@ class Recommender:
             return self._fallback
         return Ranking(self._served.search_for(user), partial(self._served.reasons, user))
 
+    def _search(
+        self,
+        users: Sequence[object],
+        each: UserQuery,
+        count: int,
+        excluded: Bags,
+        allowed: np.ndarray | None,
+    ) -> _FirstBlocks:
+        """For users who come with no history or context of their own."""
+        rows = [{self._user_column: user} for user in users]
+        frame, batch = self._users(rows, None, objective=each.objective)
+        keys = frame.keys(self._user_column)
+        histories = self._data.histories_of(keys)
+        batch = replace(batch, history=histories.events)
+        is_known = histories.seen.lengths > 0
+        for row in np.flatnonzero(~is_known).tolist():
+            is_known[row] = self._data.is_in_side_table(keys[row : row + 1])
+        is_answered = is_known & (not self._retriever.uses_history)
+        if not is_answered.all():
+            is_answered |= self._retriever.knows(batch)
+
+        if self._excludes_seen(each):
+            excluded = excluded.joined(histories.seen)
+        positions = np.full((len(users), count), -1)
+        scores = np.full(positions.shape, -np.inf)
+        answered = np.flatnonzero(is_answered)
+        if len(answered):
+            positions[answered], scores[answered] = self._retriever.retrieve(
+                batch.take(answered), count, excluded.take(answered), allowed
+            )
+        return _FirstBlocks(batch, is_known, is_answered, excluded.distinct(), positions, scores)
+
+    def _of_one(
+        self, found: _FirstBlocks, row: int, selection: Selection
+    ) -> tuple[Ranking, Selection]:
+        selection = Selection(found.excluded.ids_of(row), selection.allowed, selection.rules)
+        if not found.is_answered[row]:
+            return self._fallback, selection
+        ranking = Ranking(
+            partial(self._retrieve_one, found.users, row),
+            partial(self._reasons_of_one, found.users, row),
+            first=(found.positions[row : row + 1], found.scores[row : row + 1]),
+        )
+        return ranking, selection
+
     def _retrieve_one(
         self, batch: UserBatch, row: int, count: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems:
@@ -244,18 +343,22 @@ class Recommender:
     def _reply(
         self, ranking: Ranking, selection: Selection, query: ItemQuery, unknown: list[str]
     ) -> Recommendation:
-        ranked = RankedItems(ranking, selection.excluded, selection.allowed, len(self._catalogue))
-        page = page_of(ranked, selection.rules, query.offset, query.k, self._served.item_vectors)
+        page = self._page(ranking, selection, query)
         return Recommendation(
             ids=self._catalogue.ids(page.positions),
             scores=page.scores.tolist(),
             fallback=ranking.is_fallback,
-            fields=self._selector.columns.fields(page.positions, query.fields)
-            if query.fields
-            else None,
+            fields=self._fields(page.positions, query),
             because=self._because(ranking, page, query.fields) if query.because else None,
             unknown=unknown,
         )
+
+    def _page(self, ranking: Ranking, selection: Selection, query: ItemQuery) -> Page:
+        ranked = RankedItems(ranking, selection.excluded, selection.allowed, len(self._catalogue))
+        return page_of(ranked, selection.rules, query.offset, query.k, self._served.item_vectors)
+
+    def _fields(self, positions: np.ndarray, query: ItemQuery) -> list[Fields] | None:
+        return self._selector.columns.fields(positions, query.fields) if query.fields else None
 
     def _because(self, ranking: Ranking, page: Page, names: Sequence[str]) -> list[Because]:
         if not len(page.positions):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from copy import copy
 
 import numpy as np
+import pyarrow as pa
 
 from embeddings.keys import KeyIndex
 from recommender.data.frame import Column
@@ -72,6 +73,11 @@ class LiveCatalogue(Catalogue):
             if record and name in record and rows[place] >= 0:
                 values[place] = record[name]
         return values
+
+    def id_array(self, positions: np.ndarray) -> pa.Array:
+        if (positions < len(self.stored)).all():
+            return self.stored.id_array(positions)
+        return pa.array(self.ids(positions), pa.string())
 
     def column(self, name: str, rows: np.ndarray) -> Column:
         """A live value may be long, whatever the stored ones are."""

@@ -69,7 +69,8 @@ class LinearFitter:
                 activity_power = _ACTIVITY_POWER
 
         matrices = {name: solution.matrix for name, solution in solutions.items()}
-        queries.sort(key=lambda query: -self._quality(query, matrices[query.matrix]))
+        if len(queries) > 1:
+            queries.sort(key=lambda query: -self._quality(query, matrices[query.matrix]))
         l2 = {name: solution.l2 for name, solution in solutions.items()}
         choices = LinearChoices(l2=l2, activity_power=activity_power, queries=queries)
         return LinearWeights(choices, matrices)

@@ -29,6 +29,9 @@ SEQUENCES = "sequences"
 LONGEST_HISTORY = 1000
 _FILE = "weights.safetensors"
 _SKETCH_WIDTH = 512
+# For so many users and so few items, one dense product is quicker than a sparse one for each.
+_MANY_USERS = 512
+_FEW_ITEMS = 8192
 _HALF_LIVES_READ = 6  # an event that is further back has under 2% of its weight left
 
 
@@ -157,6 +160,31 @@ class LinearRetriever(SourceRetriever):
     def knows(self, users: UserBatch) -> np.ndarray:
         items = users.history.items
         return items.any(self.weights.matrices[self._query.matrix].has_row(items.ids))
+
+    def retrieve(
+        self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems:
+        matrix = self.weights.matrices[self._query.matrix]
+        if len(users) < _MANY_USERS or len(matrix.offsets) > _FEW_ITEMS:
+            return super().retrieve(users, k, excluded, allowed)
+        from recommender.models.linear.many_users import top_products  # SciPy
+
+        events = users.history
+        weighted = Bags(events.items.ids, events.items.offsets, self._query.weights(events))
+        read = weighted.last(self._query.events_read)
+        positions, scores = top_products(
+            read, self._query.matrix == SETS, matrix, k, excluded, allowed
+        )
+        for user in np.flatnonzero(scores[:, -1] <= 0).tolist():
+            is_linked = scores[user] > 0
+            (positions[user],), (scores[user],) = self._popular.padded(
+                positions[user, is_linked],
+                scores[user, is_linked],
+                k,
+                excluded.ids_of(user),
+                allowed,
+            )
+        return positions, scores.astype(np.float64)
 
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None

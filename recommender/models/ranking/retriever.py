@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from embeddings.bags import Bags
+from embeddings.serve.selection import stacked
 from embeddings.serve.topk import l2_normalize
 from recommender.errors import InputError
 from recommender.features.encoder import Feature
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
-from recommender.models.protocols import TopItems, UserBatch, stacked, top_items
+from recommender.models.protocols import TopItems, UserBatch, top_items
 from recommender.models.ranking.serving import LookedUpHistories, RankingScorer
 from recommender.store.recent_events import HistoryRows
 
