@@ -9,6 +9,7 @@ from benchmarks import (
     baskets,
     click,
     compression,
+    list_speed,
     live_replay,
     live_speed,
     next_items,
@@ -28,8 +29,9 @@ ALL = {
         click.click,
         *(ranking.ranking_defaults, ranking.several_labels, ranking.ranking_history),
         *(ranking.more_criteo, ranking.linear_cost, ranking.tuning),
-        *(speed.wide, speed.workers, speed.start),
+        *(speed.wide, speed.wide_workers, speed.workers, speed.start),
         *(serving.serving, serving.lookup),
+        *(list_speed.linear_start, list_speed.many_callers, list_speed.all_users),
         *(compression.compression, compression.long_tail),
         *(retrieval.top10, retrieval.top10_peers, retrieval.strangers, retrieval.million),
         *(next_items.next_month, next_items.next_movie, next_items.next_beauty),
@@ -39,7 +41,7 @@ ALL = {
         *(live_speed.live_delay, live_speed.live_intake, live_speed.live_overlay),
         baskets.baskets,
         *(shop_pages.rules_cost, shop_pages.rules_cost_million, shop_pages.online),
-        *(scale.large_tables, scale.long_log, scale.warm_start),
+        *(scale.large_tables, scale.many_users, scale.long_log, scale.warm_start),
         *(sources.same_model, sources.source_memory, sources.drafted_month, sources.drafted_others),
     )
 }

@@ -40,6 +40,8 @@ class Watch:
     """The most that any one process had."""
     total_bytes: int = 0
     """The most anonymous memory that all had together."""
+    workers: dict[int, int] = field(default_factory=dict)
+    """By process id, the most that each of Ray's training workers had."""
     major_faults: dict[int, int] = field(default_factory=dict)
 
     def run(self) -> None:
@@ -52,11 +54,14 @@ class Watch:
                 time.sleep(0.25)
 
     def _look(self, process: psutil.Process) -> int:
-        with suppress(OSError, IndexError):
+        with suppress(OSError, IndexError, psutil.Error):
             stat = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
             self.major_faults[process.pid] = int(stat[9])
             status = Path(f"/proc/{process.pid}/status").read_text()
-            return int(status.split("RssAnon:")[1].split()[0]) * 1024
+            size = int(status.split("RssAnon:")[1].split()[0]) * 1024
+            if "TrainWorker" in "".join(process.cmdline()[:1]):
+                self.workers[process.pid] = max(size, self.workers.get(process.pid, 0))
+            return size
         return 0
 
 

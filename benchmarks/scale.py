@@ -4,9 +4,12 @@ import shutil
 from pathlib import Path
 
 import httpx
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from benchmarks.bench import SHARDREC, Bench, Json, watch
-from benchmarks.jobs import NETWORK_ALONE, generate, protocol_job
+from benchmarks.jobs import NETWORK_ALONE, generate, protocol_job, zipf
 from benchmarks.protocols import ml1m_click
 
 
@@ -46,6 +49,36 @@ def large_tables(bench: Bench) -> Json:
         }
         shutil.rmtree(bench.folder(trained.result).parent)
     return figures
+
+
+def many_users(bench: Bench) -> Json:
+    """9 million rows, each with a new user: one table of 4.1 GB at fp32, served whole at 8 bits."""
+    rows = 9_000_000
+    random = np.random.default_rng(0)
+    columns = {"user": np.arange(rows), "item": zipf(random, 1000, rows)}
+    log = bench.work / "many-users.parquet"
+    pq.write_table(pa.table(columns | {"label": random.integers(2, size=rows)}), log)
+    job = {
+        "name": "many-users",
+        "task": "binary",
+        "data": {"train": log},
+        "user": "user",
+        "item": "item",
+        "label": "label",
+        "model": {"type": "deepfm", "dim": 128, "layers": [16]},
+        "train": {"workers": 2, "epochs": 1},
+        "tables": {"placement": "cached"},
+        "export": {"bits": 8, "keep": 1, "remap": "perfect"},
+    }
+    trained = bench.train(job, watched=True)
+    assert trained.memory
+    shutil.rmtree(bench.folder(trained.result).parent)
+    return {
+        "fp32 bytes": trained.result["compression"]["fp32_bytes"],
+        "most anonymous bytes in a process": trained.memory.anonymous_bytes,
+        "the same in each worker": list(trained.memory.workers.values()),
+        "seconds": trained.stages["end"],
+    }
 
 
 def long_log(bench: Bench) -> Json:

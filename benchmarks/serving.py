@@ -14,12 +14,10 @@ from benchmarks.bench import PEERS, SHARDREC, Bench, Json, spread
 from benchmarks.jobs import click_job, zipf
 from embeddings.bags import Bags
 from embeddings.compress.prune import FullTable
-from embeddings.compress.remap import IdRemap
 from embeddings.compress.writer import TablePacking, compress
 from embeddings.keys import mix
 from embeddings.serve.lookup import QuantizedTables
 from embeddings.tables import Slot
-from embeddings.tensorfile import TensorFile
 
 _SCRIPT = """
 local bodies, turn = {}, 0
@@ -36,7 +34,7 @@ end
 """
 
 
-def _load(bench: Bench, url: str, bodies: list[Json], connections: int) -> float:
+def send_load(bench: Bench, url: str, bodies: list[Json], connections: int) -> float:
     """Requests a second, or for one connection the median latency in milliseconds."""
     (path := bench.work / "bodies").write_text("".join(f"{json.dumps(b)}\n" for b in bodies))
     (script := bench.work / "load.lua").write_text(_SCRIPT % path)
@@ -84,7 +82,7 @@ def serving(bench: Bench) -> Json:
             named,
             1,
         )
-        rounds = [{key: _load(bench, *case) for key, case in cases.items()} for _ in range(5)]
+        rounds = [{key: send_load(bench, *case) for key, case in cases.items()} for _ in range(5)]
     figures: Json = {}
     for what, who in cases:
         figures.setdefault(what, {})[who] = spread([one_round[what, who] for one_round in rounds])
@@ -100,25 +98,31 @@ def lookup(bench: Bench) -> Json:
         FullTable(n, keys, np.ones(rows), m.weight.numpy(), np.eye(64))
         for n, m in zip(names, modules, strict=True)
     ]
-    compress(
-        path := bench.work / "lookup.safetensors",
-        tables,
-        [TablePacking(n, 64, 4, rows) for n in names],
-        False,
-    )
-    served, slots = QuantizedTables.open(path), [Slot(name, name, 64) for name in names]
-    figures: Json = {
-        "share of the memory": path.stat().st_size / sum(t.weights.nbytes for t in tables)
-    }
-    skewed, offsets = zipf(random, rows, 1 << 21), torch.arange(2048)
-    remap = IdRemap(TensorFile(path)["remap"], [packing.slots for packing in served.packings])
+    slots = [Slot(name, name, 64) for name in names]
+    skewed = zipf(random, rows, 1 << 21)
+    offsets = torch.arange(2048)
     ways: dict[str, Callable[[np.ndarray, np.ndarray], object]] = {
-        "int4": lambda _, asked: served.lookup(slots, [Bags(part) for part in asked]),
-        "its remap": lambda _, asked: remap.rows(asked.ravel(), np.arange(27) * 2048),
         "fp32": lambda ids, _: torch.cat(
             [m(torch.from_numpy(part), offsets) for m, part in zip(modules, ids, strict=True)], 1
         ),
     }
+    figures: Json = {}
+    for remap in ("hashmap", "perfect"):
+        path = bench.work / f"lookup-{remap}.safetensors"
+        started = time.perf_counter()
+        compress(path, tables, [TablePacking(name, 64, 4, rows, remap) for name in names], False)
+        seconds = time.perf_counter() - started
+        served = QuantizedTables.open(path)
+        figures[remap] = {
+            "seconds to write": seconds,
+            "share of the memory": path.stat().st_size / sum(t.weights.nbytes for t in tables),
+            "bytes an id in the map": served.packings[0].remap_bytes / (rows - 1),
+        }
+        path.unlink()
+        ways[remap] = lambda _, asked, served=served: served.lookup(slots, list(map(Bags, asked)))
+        ways[f"{remap} alone"] = lambda _, asked, served=served: served.remap.rows(
+            asked.ravel(), np.arange(27) * 2048
+        )
     usual = torch.get_num_threads()
     for threads in (1, usual):  # a server's process has one
         torch.set_num_threads(threads)
@@ -131,5 +135,4 @@ def lookup(bench: Bench) -> Json:
         figures[f"{threads} threads"] = {
             f"{name} ms": 1000 * float(np.median(times)) for name, times in seconds.items()
         }
-    path.unlink()
     return figures

@@ -95,7 +95,7 @@ def same_model(bench: Bench) -> Json:
             model = LoadedModel(bench.folder(trained.result))
             users = lines.CustomerID.dropna().astype(int).astype(str).unique().tolist()
             lists = model.recommender.for_users(users, ItemQuery(), UserQuery())
-            served = json.dumps([(each.ids, each.scores) for each in lists]).encode()
+            served = json.dumps([lists.ids_by_user, lists.scores.tolist()]).encode()
             figures[source] = {
                 "validation": trained.metric(part="valid"),
                 "digest of every customer's list and scores": xxh3_64_hexdigest(served),

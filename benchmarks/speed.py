@@ -1,5 +1,6 @@
 """Training speed with many tables, with more workers, and from a cold start."""
 
+import shutil
 import subprocess
 import sys
 import time
@@ -10,16 +11,36 @@ from benchmarks.jobs import click_job, generate
 _QUICK = {"bits": 32, "keep": 1}
 
 
-def wide(bench: Bench) -> Json:
-    job = generate(
-        folder := bench.work / "wide", tables=26, ids=200_000, rows=600_000, every_id=True
-    )
+def _wide_job(bench: Bench) -> Json:
+    job = generate(bench.work / "wide", tables=26, ids=200_000, rows=600_000, every_id=True)
     job["data"]["split"] = {"valid": 0}
+    return job | {"train": {"epochs": 1}, "export": _QUICK}
+
+
+def wide(bench: Bench) -> Json:
+    job = _wide_job(bench)
+    folder = job["data"]["train"]
     return {
-        "shardrec": bench.train(job | {"train": {"epochs": 1}, "export": _QUICK}).speed,
+        "shardrec": bench.train(job).speed,
         "plain": bench.peer("rankers.py", "plain", folder, 1)["rows_per_second"],
         "rechub": bench.peer("rankers.py", "rechub", folder, 1, 100_000)["rows_per_second"],
     }
+
+
+def wide_workers(bench: Bench) -> Json:
+    """The same tables at dim 64, with one thread a worker. A lone one needs no Ray."""
+    job = _wide_job(bench)
+    job["model"] = job["model"] | {"dim": 64}
+    figures: Json = {}
+    for count in (1, 2) * 2:
+        job["train"] = {"epochs": 1, "workers": count}
+        trained = bench.train(job, watched=True, OMP_NUM_THREADS="1")
+        assert trained.memory
+        shutil.rmtree(bench.folder(trained.result).parent)
+        sizes = list(trained.memory.workers.values()) or [trained.memory.anonymous_bytes]
+        run = {"rows a second": trained.speed, "bytes": sizes}
+        figures.setdefault(f"{count} workers", []).append(run)
+    return figures
 
 
 def workers(bench: Bench) -> Json:
