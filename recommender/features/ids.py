@@ -1,7 +1,9 @@
 """The `ids` type: a list of ids, whose table rows are pooled, with weights or without."""
 
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -65,7 +67,14 @@ class IdListEncoder(FeatureEncoder[IdListSettings]):
         return [Slot(self.name, settings.table, settings.dim, settings.pooling, is_weighted)]
 
     def encode_bags(self, frame: Frame, time_formats: Mapping[str, str]) -> list[SharedBags]:
-        lists = Bags.of(frame.parse(self.name, partial(_list_keys, self.separator), ()))
+        values = frame.column(self.name).values
+        read: Callable[[Any], bytes] = partial(_list_keys, self.separator)
+        # Short lists, such as genres, come again and again. These take no Python call apiece.
+        if set(map(type, values)) == {str} and max(map(len, values)) < _SHORT_LIST_LENGTH:
+            read = _remembering_reader(self.separator)
+        packed = frame.parse(self.name, read, b"")
+        offsets = offsets_of(np.fromiter(map(len, packed), np.int64, len(packed)) // 8)
+        lists = Bags(np.frombuffer(bytearray().join(packed), np.int64), offsets)
         if self.settings.weights is not None:
             return [self._weighted_bags(frame, lists, self.settings.weights)]
         return [SharedBags.of_column(lists.or_else(MISSING_KEY), frame.column(self.name))]
@@ -99,16 +108,20 @@ class IdListEncoder(FeatureEncoder[IdListSettings]):
         return SharedBags(weighted.or_else(MISSING_KEY), pair_of_row)
 
 
-def _list_keys(separator: str, value: object) -> Sequence[int]:
-    # Short lists, such as genres, come again and again from side tables.
+def _list_keys(separator: str, value: object) -> bytes:
+    """int64, as bytes: those are joined far sooner than lists or arrays."""
     if isinstance(value, str) and len(value) < _SHORT_LIST_LENGTH:
-        return _short_list_keys(value, separator)
-    return [id_key(member) for member in parse_list(value, separator)]
+        return _remembering_reader(separator)(value)
+    return _packed_keys(separator, value)
 
 
-@lru_cache(maxsize=1 << 14)
-def _short_list_keys(text: str, separator: str) -> tuple[int, ...]:
-    return tuple(map(id_key, parse_list(text, separator)))
+@lru_cache(maxsize=16)
+def _remembering_reader(separator: str) -> Callable[[str], bytes]:
+    return lru_cache(maxsize=1 << 14)(partial(_packed_keys, separator))
+
+
+def _packed_keys(separator: str, value: object) -> bytes:
+    return array("q", map(id_key, parse_list(value, separator))).tobytes()
 
 
 def _list_weights(separator: str, value: object) -> list[float]:

@@ -91,9 +91,9 @@ class Predictor:
         return dict(zip(self.schema.label_names, scored.by_target.T, strict=False))
 
     def _names_by_row(self, flags: dict[str, np.ndarray], size: int) -> list[list[str]]:
-        names: list[list[str]] = [[] for _ in range(size)]
+        names: list[list[str]] = [[]] * size  # rows share lists, so none is changed in place
         for feature in self.schema.features:
             if feature.name in flags:
                 for row in flags[feature.name].nonzero()[0].tolist():
-                    names[row].append(feature.name)
+                    names[row] = [*names[row], feature.name]
         return names

@@ -13,6 +13,8 @@ from pydantic import (
     StrictFloat,
     StrictInt,
     StrictStr,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 
@@ -41,6 +43,13 @@ Bag = Annotated[Many[Id], Field(max_length=MAX_BAG), _LET_OTHERS_RUN]
 BagWeights = Annotated[Many[Weight], Field(max_length=MAX_BAG), _LET_OTHERS_RUN]
 
 
+def _uncopied(rows: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Parsed JSON has only text for keys, so nothing inside a row needs checking, or copying."""
+    if isinstance(rows, list) and len(rows) <= MAX_ROWS and set(map(type, rows)) <= {dict}:
+        return rows
+    return validate(rows)
+
+
 class Body(BaseModel):
     """A request's body. An unknown key is an error."""
 
@@ -58,7 +67,7 @@ class Body(BaseModel):
 class Predict(Body):
     """Rows to score."""
 
-    rows: Annotated[Many[Row], Field(max_length=MAX_ROWS)]
+    rows: Annotated[Many[Row], Field(max_length=MAX_ROWS), WrapValidator(_uncopied)]
     """Raw values by column. A feature's value may be {"vector": [...]}."""
     context: Row | None = None
     """Values for every row that has none of its own."""

@@ -55,20 +55,24 @@ class _Product(torch.autograd.Function):
             gradient = rectified.sign().mul_(gradient)  # torch's own kernel is five times slower
         return (
             _product(gradient, weight.T) if for_input else None,
-            _product(gradient.T, x.T) if for_weight else None,
+            gradient.T @ x if for_weight else None,  # oneDNN would first copy both, transposed
             gradient.sum(0) if for_bias else None,
             None,
         )
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
+    """`nn.functional.linear`, with the ReLU that follows it fused in on request."""
+    work = x.numel() * len(weight)
+    if ONEDNN and work >= _LEAST_WORK and len(x) % _ROUND_ROWS == 0 and x.is_cpu:
+        product = _Product.apply if x.requires_grad or weight.requires_grad else _product
+        return product(x.contiguous(), weight, bias, relu)
+    result = nn.functional.linear(x, weight, bias)
+    return result.relu_() if relu else result
+
+
 class Linear(nn.Linear):
-    """`nn.Linear`, with the ReLU that follows it fused in on request."""
+    """`nn.Linear` by way of `linear`."""
 
     def forward(self, input: Tensor, relu: bool = False) -> Tensor:
-        work = input.numel() * self.out_features
-        if ONEDNN and work >= _LEAST_WORK and len(input) % _ROUND_ROWS == 0 and input.is_cpu:
-            learns = input.requires_grad or self.weight.requires_grad
-            product = _Product.apply if learns else _product
-            return product(input.contiguous(), self.weight, self.bias, relu)
-        result = nn.functional.linear(input, self.weight, self.bias)
-        return result.relu_() if relu else result
+        return linear(input, self.weight, self.bias, relu)

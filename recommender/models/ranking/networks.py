@@ -38,7 +38,11 @@ class RankingNetwork(nn.Module):
 
     def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         """The network alone."""
-        return self.interact(self._without_linear_columns(pooled), self.ramps(numbers))
+        return self.interact(*self.parts_of(pooled, numbers))
+
+    def parts_of(self, pooled: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """What `interact` takes."""
+        return self._without_linear_columns(pooled), self.ramps(numbers)
 
     def interact(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         raise NotImplementedError
@@ -95,8 +99,12 @@ class Dcn(RankingNetwork):
         is_own = column_in_slot % targets == torch.arange(targets)[:, None]
         self.head.weight.data[:, :pooled_width] = 0.5 * is_own
 
+    @staticmethod
+    def input_of(pooled: Tensor, numbers: Tensor) -> Tensor:
+        return torch.cat([pooled, numbers], 1) if numbers.shape[1] else pooled
+
     def interact(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        first = torch.cat([pooled, numbers], 1) if numbers.shape[1] else pooled
+        first = self.input_of(pooled, numbers)
         x = first
         for layer in self.cross:
             x = (first * layer(x)).add_(x)  # addcmul's backward makes two more passes

@@ -1,6 +1,6 @@
 """A ranking model's scores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,8 @@ from recommender.models.neural.pooling import FeaturePooler, NetworkInput
 from recommender.models.neural.serving import NetworkScorer, ServedWeights, finite
 from recommender.models.protocols import GivenVector, RowScores
 from recommender.models.ranking.family import RankingFamily
-from recommender.models.ranking.networks import RankingNetwork
+from recommender.models.ranking.networks import Dcn, RankingNetwork
+from recommender.models.ranking.shared_columns import shared_outputs
 from recommender.store.recent_events import HistoryRows
 from recommender.store.version_data import VersionData
 
@@ -91,7 +92,7 @@ class RankingScorer(NetworkScorer):
 
     def target_scores(self, pooled: Tensor, numbers: Tensor) -> np.ndarray:
         """float64 [rows, targets]"""
-        outputs = self.mixed_outputs(padded(pooled), padded(numbers))[: len(pooled)]
+        outputs = self._mixed(self._network_outputs, pooled, numbers)
         columns = zip(self.data.schema.targets, finite(outputs).T, strict=True)
         return np.stack([target.scores(column) for target, column in columns], axis=1)
 
@@ -99,9 +100,24 @@ class RankingScorer(NetworkScorer):
         return self.mixed_outputs(pooled, numbers)[:, 0]
 
     def mixed_outputs(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        """[rows, targets]. A part that has no share is not run."""
+        """[rows, targets], with gradients if the inputs ask for them."""
+        return self._mixed(self._network, pooled, numbers)
+
+    def _network_outputs(self, pooled: Tensor, numbers: Tensor) -> Tensor:
+        """The quickest way, which has no gradients."""
+        outputs = None
+        if isinstance(self._network, Dcn):
+            outputs = shared_outputs(self._network, pooled, numbers)
+        if outputs is None:
+            outputs = self._network(padded(pooled), padded(numbers))[: len(pooled)]
+        return outputs
+
+    def _mixed(
+        self, network: Callable[[Tensor, Tensor], Tensor], pooled: Tensor, numbers: Tensor
+    ) -> Tensor:
+        """A part that has no share is not run."""
         linear = self._network.linear_outputs(pooled, numbers) if self._uses_linear_part else None
         if linear is not None and not self._uses_network:
             return linear
-        outputs: Tensor = self._network(pooled, numbers)
+        outputs = network(pooled, numbers)
         return outputs if linear is None else outputs.lerp(linear, self._linear_shares)
