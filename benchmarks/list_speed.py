@@ -55,11 +55,11 @@ def many_callers(bench: Bench) -> Json:
 
 
 def all_users(bench: Bench) -> Json:
-    """A million users with five events each, and 10,000 items.
+    """A million users with two events each, and 10,000 items.
 
     Ours is the whole command, which writes Parquet. The peer's is one call on arrays in memory.
     """
-    users = np.repeat(np.arange(1_000_000), 5)
+    users = np.repeat(np.arange(1_000_000), 2)
     items = zipf(np.random.default_rng(0), 10_000, len(users), power=0.8)
     log = bench.work / "all-users.parquet"
     pd.DataFrame({"user": users, "item": items}).to_parquet(log)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from recommender.models.neural.batches import ItemRows
 from recommender.models.neural.objective import WorkerRows
 from recommender.store.histories import Histories
 from recommender.store.vocabulary import Vocabulary
-from training.fit.dropout import TokenDropout, drop_ids, dropout_mask
+from training.fit.dropout import RowDropout, TokenDropout, drop_ids
 from training.fit.run import TrainingRun
 from training.fit.stream import ShardStream
 
@@ -86,12 +87,13 @@ class Worker:
         return bags, rarity
 
     def dropout(self, values: Tensor, places: np.ndarray, epoch: int) -> Tensor:
-        rate = self.hyperparameters.dropout
-        if not rate or not len(places):
+        if not self.hyperparameters.dropout or not len(places):
             return values
-        seed = [self.spec.train.seed, epoch]
-        mask = dropout_mask(seed, int(places[0]), len(places), values.shape[1], rate)
-        return values * mask.to(self.device)
+        return self._row_dropout(values, int(places[0]), epoch)
+
+    @cached_property
+    def _row_dropout(self) -> RowDropout:
+        return RowDropout(self.spec.train.seed, self.hyperparameters.dropout, self.device)
 
     def token_dropout(
         self, names: np.ndarray, width: int, epoch: int, step: int

@@ -10,6 +10,8 @@ from embeddings.keys import mix
 # fallback row learns from the ids that are most like those it will stand for.
 _ALWAYS = 0.005
 _MASKS = 1024
+_RING = 262_147  # a prime, so that rows of any width start at every place in it
+_EPOCH_STRIDE = 100_003
 
 
 def drop_ids(bags: Bags, counts: np.ndarray, names: np.ndarray, salt: int, rare: float) -> Bags:
@@ -25,16 +27,32 @@ def _uniform(values: np.ndarray, salt: int) -> np.ndarray:
     return (mix(values, salt) >> np.uint64(40)).astype(np.float32) * np.float32(2**-24)
 
 
-def dropout_mask(seed: list[int], first: int, rows: int, width: int, rate: float) -> torch.Tensor:
-    """Inverted dropout, [rows, width], for the rows of an epoch from `first` on.
-
-    Each value takes one byte of one random stream, which a worker skips ahead in to its own rows.
-    """
+def _factors(seed: list[int], rows: int, width: int, rate: float) -> torch.Tensor:
+    """Inverted dropout, [rows, width]. Each value takes one byte of a random stream."""
     words_a_row = (width + 7) // 8
     least_kept_byte = max(1, round(rate * 256))
-    words = np.random.PCG64(seed).advance(first * words_a_row).random_raw(rows * words_a_row)
+    words = np.random.PCG64(seed).random_raw(rows * words_a_row)
     is_kept = words.view(np.uint8).reshape(rows, words_a_row * 8)[:, :width] >= least_kept_byte
     return torch.from_numpy(is_kept * np.float32(256 / (256 - least_kept_byte)))
+
+
+class RowDropout:
+    """For rows that have a place in their epoch.
+
+    An epoch's values, row after row, go round one ring of random factors from a start of its own.
+    So a mask is a view, and takes no time to make. The rows are shuffled, so they meet no pattern.
+    """
+
+    def __init__(self, seed: int, rate: float, device: torch.device) -> None:
+        self._ring = _factors([seed], 1, _RING, rate)[0].to(device)
+
+    def __call__(self, values: torch.Tensor, first_place: int, epoch: int) -> torch.Tensor:
+        """`values` is [rows, width]."""
+        start = (epoch * _EPOCH_STRIDE + first_place * values.shape[1]) % _RING
+        stop = start + values.numel()
+        if len(self._ring) < stop:
+            self._ring = self._ring[:_RING].repeat(1 + stop // _RING)
+        return values * self._ring[start:stop].view(values.shape)
 
 
 class TokenDropout:
@@ -46,7 +64,7 @@ class TokenDropout:
     def __init__(
         self, seed: list[int], names: np.ndarray, width: int, rate: float, device: torch.device
     ) -> None:
-        self._masks = dropout_mask(seed, 0, _MASKS, width, rate).to(device)
+        self._masks = _factors(seed, _MASKS, width, rate).to(device)
         self._names = names
         self._calls = 0
 
