@@ -24,7 +24,7 @@ _BATCHED_ROWS = 32
 _BATCHED_LISTS = 64
 # By a request's estimated work: up to the first it runs on the event loop, which spares it two
 # changes of thread. Past the second it waits its turn among the large ones.
-_INLINE_SECONDS = 0.01
+_INLINE_SECONDS = 0.015
 LARGE_SECONDS = 0.05
 _LIST_BATCH_SECONDS = 0.15  # of estimates for lone calls, which a batch beats several times over
 

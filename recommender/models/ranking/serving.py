@@ -16,7 +16,7 @@ from recommender.models.neural.serving import NetworkScorer, ServedWeights, fini
 from recommender.models.protocols import GivenVector, RowScores
 from recommender.models.ranking.family import RankingFamily
 from recommender.models.ranking.networks import Dcn, RankingNetwork
-from recommender.models.ranking.shared_columns import shared_outputs
+from recommender.models.ranking.shared_columns import SharedColumnsDcn
 from recommender.store.recent_events import HistoryRows
 from recommender.store.version_data import VersionData
 
@@ -37,6 +37,10 @@ class RankingScorer(NetworkScorer):
         super().__init__(weights, data, FeaturePooler(weights.tables, data.schema.features))
         assert isinstance(weights.network, RankingNetwork)
         self._network = weights.network
+        self._shared_columns = None
+        is_on_cpu = weights.tables.device.type == "cpu"
+        if isinstance(self._network, Dcn) and self._network.deep.layers and is_on_cpu:
+            self._shared_columns = SharedColumnsDcn(self._network)
         self._history_slot = family.history_slot
         self.history_length = family.history_length
         shares = [target.calibration.linear_share for target in data.schema.targets]
@@ -105,9 +109,7 @@ class RankingScorer(NetworkScorer):
 
     def _network_outputs(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         """The quickest way, which has no gradients."""
-        outputs = None
-        if isinstance(self._network, Dcn):
-            outputs = shared_outputs(self._network, pooled, numbers)
+        outputs = self._shared_columns(pooled, numbers) if self._shared_columns else None
         if outputs is None:
             outputs = self._network(padded(pooled), padded(numbers))[: len(pooled)]
         return outputs

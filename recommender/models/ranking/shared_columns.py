@@ -7,82 +7,116 @@ Split a row x0 into its shared columns s and its own columns v. Then:
 
 where h is the head. The terms in s are worked out once, and no product has a row or a column of
 weights for s. The outputs are the network's own, up to rounding.
+
+It is in NumPy: at these sizes, the cost of each call into torch would use up what is saved.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recommender.models.neural.onednn import linear, padded
 from recommender.models.ranking.networks import Dcn
 
-_LEAST_ROWS = 200
-_LEAST_SHARE = 0.3  # of the columns. With fewer, or fewer rows, the splitting costs more.
+_LEAST_ROWS = 64
+_LEAST_SHARE = 0.3  # of the columns
+_REMEMBERED_SPLITS = 4
 
 
 @dataclass(frozen=True)
-class _SplitInput:
-    """A network's input."""
+class _Affine:
+    """A linear layer."""
 
-    whole: Tensor
-    """[rows, width]"""
-    own_columns: Tensor
-    own: Tensor
-    """[rows, own columns]"""
-    shared: Tensor
-    """[width], with zeros in the own columns."""
+    weights: np.ndarray
+    """[inputs, outputs]"""
+    bias: np.ndarray
 
-    def through(self, layer: nn.Module, relu: bool = False) -> Tensor:
+    @staticmethod
+    def of(layer: nn.Module) -> "_Affine":
         assert isinstance(layer, nn.Linear)
-        bias = nn.functional.linear(self.shared, layer.weight, layer.bias)
-        return linear(self.own, layer.weight.index_select(1, self.own_columns), bias, relu)
+        bias = torch.zeros(layer.out_features) if layer.bias is None else layer.bias
+        return _Affine(layer.weight.detach().numpy().T, bias.detach().numpy())
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        outputs: np.ndarray = x @ self.weights
+        outputs += self.bias
+        return outputs
 
 
-def shared_outputs(network: Dcn, pooled: Tensor, numbers: Tensor) -> Tensor | None:
-    """[rows, targets], or None where it would be no quicker than `network(pooled, numbers)`."""
-    if len(pooled) < _LEAST_ROWS or not pooled.is_cpu or not network.deep.layers:
-        return None
-    if (pooled.numpy()[0] == pooled.numpy()[-1]).mean() < _LEAST_SHARE:
-        return None
-    first = network.input_of(*network.parts_of(pooled, numbers))
-    is_own = (first.numpy() != first.numpy()[0]).any(axis=0)
-    if not 0 < is_own.mean() < 1 - _LEAST_SHARE:
-        return None
-    whole = padded(first)
-    own_columns = torch.from_numpy(np.flatnonzero(is_own))
-    shared = torch.from_numpy(first.numpy()[0] * ~is_own)
-    split = _SplitInput(whole, own_columns, whole.index_select(1, own_columns), shared)
+@dataclass(frozen=True)
+class _OwnWeights:
+    """The rows or columns of a network's weights that belong to the own columns."""
 
-    crossed_head, deep_head = network.head.weight.T.split([len(shared), network.deep.width])
-    first_layer, *layers = network.deep.layers
-    deep = split.through(first_layer, relu=True)
-    for layer in layers:
-        deep = layer(deep, relu=True)
-    outputs = _crossed(network, split, crossed_head).addmm_(deep, deep_head)
-    return outputs[: len(pooled)] + network.head.bias
+    columns: np.ndarray
+    entry: np.ndarray
+    deep: np.ndarray
+    exit: _Affine
 
 
-def _crossed(network: Dcn, split: _SplitInput, head: Tensor) -> Tensor:
-    """[rows, targets]: the cross layers' share of the outputs. `head` is [width, targets]."""
-    (entry, *rest), (*before, exit) = map(_factors, network.cross)
-    x = split.through(entry)
-    for factor in rest:
-        x = factor(x)
-    x = x.add_(1).mul_(split.whole)
+class SharedColumnsDcn:
+    """On the CPU, and without gradients. It needs two cross layers and a hidden layer."""
 
-    inner = x
-    for factor in before:
-        inner = factor(inner)
-    assert isinstance(exit, nn.Linear)
-    own_rows = split.own_columns
-    own = linear(inner, exit.weight.index_select(0, own_rows), exit.bias.index_select(0, own_rows))
-    shared_head = split.shared[:, None] * head
-    outputs = torch.addmm(exit.bias @ shared_head, own.mul_(split.own), head.index_select(0, own_rows))
-    return outputs.addmm_(inner, exit.weight.T @ shared_head).addmm_(x, head)
+    def __init__(self, network: Dcn) -> None:
+        self._network = network
+        first_cross, last_cross = (
+            [_Affine.of(factor) for factor in layer.modules() if isinstance(factor, nn.Linear)]
+            for layer in network.cross
+        )
+        # A cross layer of low rank has two factors.
+        self._entry, *self._after_entry = first_cross
+        *self._before_exit, self._exit = last_cross
+        self._first_deep, *self._later_deep = map(_Affine.of, network.deep.layers)
+        self._head = _Affine.of(network.head)
+        self._own_weights = lru_cache(_REMEMBERED_SPLITS)(self._slice_weights)
+
+    def __call__(self, pooled: Tensor, numbers: Tensor) -> Tensor | None:
+        """[rows, targets], or None where that would be no quicker than the network itself."""
+        if len(pooled) < _LEAST_ROWS:
+            return None
+        first = self._network.input_of(*self._network.parts_of(pooled, numbers)).numpy()
+        if np.count_nonzero(first[0] == first[-1]) < _LEAST_SHARE * first.shape[1]:
+            return None
+        is_own = (first != first[0]).any(axis=0)
+        if np.count_nonzero(~is_own) < _LEAST_SHARE * len(is_own):
+            return None
+        with np.errstate(all="ignore"):  # the scorer refuses what is not finite
+            outputs = self._outputs(first, first[0] * ~is_own, self._own_weights(is_own.tobytes()))
+        return torch.from_numpy(outputs)
+
+    def _slice_weights(self, is_own: bytes) -> _OwnWeights:
+        columns = np.flatnonzero(np.frombuffer(is_own, bool))
+        exit = _Affine(self._exit.weights[:, columns], self._exit.bias[columns])
+        return _OwnWeights(
+            columns, self._entry.weights[columns], self._first_deep.weights[columns], exit
+        )
+
+    def _outputs(self, first: np.ndarray, shared: np.ndarray, own: _OwnWeights) -> np.ndarray:
+        """`first` is [rows, width]. `shared` is [width], with zeros in the own columns."""
+        values = first.take(own.columns, axis=1)
+        crossed_head = self._head.weights[: len(shared)]
+
+        x = _Affine(own.entry, self._entry(shared))(values)
+        for factor in self._after_entry:
+            x = factor(x)
+        x += 1
+        x *= first
+        inner = x
+        for factor in self._before_exit:
+            inner = factor(inner)
+        shared_head = shared[:, None] * crossed_head
+        outputs: np.ndarray = x @ crossed_head + inner @ (self._exit.weights @ shared_head)
+        outputs += (own.exit(inner) * values) @ crossed_head[own.columns]
+        outputs += self._exit.bias @ shared_head + self._head.bias
+
+        deep = _relu(_Affine(own.deep, self._first_deep(shared))(values))
+        for layer in self._later_deep:
+            deep = _relu(layer(deep))
+        outputs += deep @ self._head.weights[len(shared) :]
+        return outputs
 
 
-def _factors(cross_layer: nn.Module) -> list[nn.Module]:
-    """One matrix, or the two of a layer of low rank."""
-    return list(cross_layer) if isinstance(cross_layer, nn.Sequential) else [cross_layer]
+def _relu(x: np.ndarray) -> np.ndarray:
+    torch.from_numpy(x).relu_()  # several times quicker than NumPy's maximum with a scalar
+    return x
