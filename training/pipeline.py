@@ -74,7 +74,7 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
                 source.gather_weights(refit, out)
 
     folder.enter_stage("exporting")
-    from training.export.version import ValidatedVersion, VersionExporter  # first need of torch
+    from training.export.version import ValidatedVersion, VersionExporter  # SciPy
 
     schema = source.calibrated_schema(folder, folder)
     record = source.training_record(folder, run)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from recommender.data.rows import EncodedRows
 from recommender.data.values import parse_number
 from recommender.errors import InputError
 from recommender.features.schema import Schema
-from recommender.models.neural.serving import NetworkScorer
 from recommender.models.protocols import (
     GivesReasons,
     PlacesItems,
@@ -32,6 +32,9 @@ from recommender.store.formats import StoredComponent
 from recommender.store.histories import SplitPart
 from recommender.store.side_tables import SideJoiner
 from recommender.store.version_data import VersionData
+
+if TYPE_CHECKING:
+    from recommender.models.neural.serving import NetworkScorer
 
 
 class ServedModel:
@@ -183,6 +186,8 @@ class ServedModel:
 
     @property
     def network_scorer(self) -> NetworkScorer:
+        from recommender.models.neural.serving import NetworkScorer  # torch, which `linear` spares
+
         for scorer in self._scorers:
             if isinstance(scorer, NetworkScorer):
                 return scorer

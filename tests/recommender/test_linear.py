@@ -39,7 +39,10 @@ def in_blocks(users):
     return [Bags.of(users[:70]), Bags.of(users[70:])], np.bincount(np.concatenate(users))
 
 
-def test_sets_give_ease(users):
+@pytest.mark.parametrize("dense_advantage", [0, 10**6])
+def test_sets_give_ease(users, monkeypatch, dense_advantage):
+    monkeypatch.setattr(solver, "_DENSE_ADVANTAGE", dense_advantage)
+    monkeypatch.setattr(solver, "_DENSE_USERS", 64)
     matrix = np.array([np.isin(np.arange(ITEMS), items) for items in users], float)
     inverse = np.linalg.inv(matrix.T @ matrix + 5 * np.eye(ITEMS))
     weights = solver.solve(solver.set_equations(*in_blocks(users), 0, ITEMS), 5, ITEMS)

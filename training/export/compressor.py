@@ -1,7 +1,7 @@
 """Chooses how hard to compress each table of a component, and writes the served files."""
 
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,21 +21,12 @@ from training.evaluate.metrics import Evaluation
 from training.export import budget
 from training.export.full_model import FullModel
 from training.export.pareto import CompressionPlan, pareto_front, table_choices
+from training.export.report import CompressionReport
 from training.prepare.key_counts import KeyCounts
 
 _SAFE_SETTINGS = {"bits": 8, "keep": 1}
 _SAMPLED_ITEMS = 128
 _LEAST_SAVED_BYTES = 50_000
-
-
-@dataclass(frozen=True)
-class CompressionReport:
-    """The parts of a version's result that tell how it is stored."""
-
-    compression: Compression
-    tables: list[TableReport]
-    search: Search | None
-    notes: list[str]
 
 
 class TableCompressor:

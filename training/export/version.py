@@ -1,9 +1,15 @@
-"""Finishes a version: compresses its tables, fits its other components, and evaluates it."""
+"""Finishes a version: compresses its tables, fits its other components, and evaluates it.
+
+Only a family with tables imports torch here, which takes seconds.
+"""
+
+from __future__ import annotations
 
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from recommender.config.job import JobSpec
 from recommender.features.schema import Target
@@ -23,9 +29,11 @@ from training.evaluate.evaluators import Evaluator, ScorerEvaluator, evaluator_f
 from training.evaluate.labelled_report import measure_labelled, uncalibrated_notes
 from training.evaluate.report import Measurements, measure_retrieval
 from training.evaluate.retrieval import RetrieverEvaluator
-from training.export.compressor import CompressionReport, TableCompressor
-from training.export.full_model import FullModel
+from training.export.report import CompressionReport
 from training.job_folder import JobFolder
+
+if TYPE_CHECKING:
+    from training.export.full_model import FullModel
 
 _REFIT_NOTE = (
     "The served model has also learnt from the validation rows. Their metrics are from before that."
@@ -72,6 +80,8 @@ class VersionExporter:
         network = self._families[0]
         full = None
         if isinstance(network, NeuralFamily):
+            from training.export.full_model import FullModel
+
             folder = self._version / self._components[0].folder
             full = FullModel(network, self._data, folder, self._scratch, self._job.prepared)
         self._open_evaluators(full.served() if full else ServedModel(self._data, {}))
@@ -138,6 +148,8 @@ class VersionExporter:
 
     def _compress(self, full: FullModel, record: TrainingRecord) -> CompressionReport:
         """The budget is spent on the network alone, whatever else reads it."""
+        from training.export.compressor import TableCompressor
+
         compressor = TableCompressor(full, self._spec, self._scratch)
         if self._validated and self._validated.folder:
             return compressor.compress_like(self._validated.result, record)

@@ -17,11 +17,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg, sparse
 
-from embeddings.bags import Bags
+from embeddings.bags import Bags, offsets_of
 from recommender.models.sparse_rows import product_blocks, rows_of, thinned, thinned_dense
 
 DENSE_ITEMS = 4096
 _LONGEST_SET = 1000  # of a user's latest items; the work is the square of it
+_DENSE_USERS = 4096
+_DENSE_ADVANTAGE = 1000  # terms of a dense product that take as long as one of a sparse one
 _LAGS = 16
 _LAG_POWER = 0.8
 _LEAST_WEIGHT = 0.005  # of a row's largest
@@ -40,7 +42,7 @@ class NormalEquations:
     diagonal: np.ndarray
     """[items]: that of X'X."""
     cross: sparse.csr_array
-    """[items, items]: the largest of each row of X'Y."""
+    """[items, items]: the largest of each row of X'Y. It may be empty if the head is all."""
 
 
 def set_equations(
@@ -60,8 +62,13 @@ def set_equations(
     inputs.data *= np.sqrt(row_weights / row_weights.mean())
 
     head = _head(counts)
-    head_gram, cross = _cross_products(inputs.T.tocsr(), inputs, head, neighbours + 1)
     diagonal = np.bincount(inputs.indices, inputs.data**2, len(counts))
+    has_tail = np.count_nonzero(diagonal) > np.count_nonzero(diagonal[head])
+    sparse_work = _DENSE_ADVANTAGE * np.square(lengths, dtype=np.float64).sum()
+    if not has_tail and len(lengths) * len(head) ** 2 < sparse_work:
+        no_cross = sparse.csr_array((len(counts), len(counts)), dtype=np.float32)
+        return NormalEquations(head, _dense_gram(inputs[:, head]), None, diagonal, no_cross)
+    head_gram, cross = _cross_products(inputs.T.tocsr(), inputs, head, neighbours + 1)
     cross.data[rows_of(cross) == cross.indices] = 0
     return NormalEquations(head, head_gram, None, diagonal, cross)
 
@@ -88,6 +95,14 @@ def sequence_equations(
 
 def _head(counts: np.ndarray) -> np.ndarray:
     return np.argsort(-counts, kind="stable")[: min(DENSE_ITEMS, np.count_nonzero(counts))]
+
+
+def _dense_gram(inputs: sparse.csr_array) -> np.ndarray:
+    gram = np.zeros((inputs.shape[1], inputs.shape[1]), np.float32)
+    for start in range(0, inputs.shape[0], _DENSE_USERS):
+        block = inputs[start : start + _DENSE_USERS].toarray()
+        gram += block.T @ block
+    return gram
 
 
 def _cross_products(
@@ -136,13 +151,29 @@ def solve(equations: NormalEquations, l2: float, neighbours: int) -> sparse.csr_
     scales = _scales(head_rows, others.data[in_head], exact, len(head))
     others.data *= scales[place_in_head[rows]] * ~in_head
 
-    among_head = thinned_dense(head_weights, neighbours).tocoo()
-    cells = (head[among_head.row], head[among_head.col])
-    weights = thinned(others + sparse.csr_array((among_head.data, cells), others.shape), neighbours)
-    largest = abs(weights).max(axis=1).toarray().ravel()
+    weights = _over_all_items(thinned_dense(head_weights, neighbours), head, place_in_head)
+    if others.nnz:
+        weights = thinned(others + weights, neighbours)
+    has_weights = np.diff(weights.indptr) > 0
+    largest = np.zeros(item_count, np.float32)
+    largest[has_weights] = np.maximum.reduceat(
+        np.abs(weights.data), weights.indptr[:-1][has_weights]
+    )
     weights.data[np.abs(weights.data) < _LEAST_WEIGHT * largest[rows_of(weights)]] = 0
     weights.eliminate_zeros()
     return weights
+
+
+def _over_all_items(
+    among_head: sparse.csr_array, head: np.ndarray, place_in_head: np.ndarray
+) -> sparse.csr_array:
+    """From [H, H] to [items, items]."""
+    in_head = place_in_head >= 0
+    rows = among_head[place_in_head[in_head]]
+    lengths = np.zeros(len(in_head), np.int64)
+    lengths[in_head] = np.diff(rows.indptr)
+    shape = (len(in_head), len(in_head))
+    return sparse.csr_array((rows.data, head[rows.indices], offsets_of(lengths)), shape)
 
 
 def _solve_head(equations: NormalEquations, l2: float) -> np.ndarray:
