@@ -73,6 +73,7 @@ def compression(bench: Bench) -> Json:
         figures[f"2 bits, {method}"] = _over(bench, results, bits=2, keep=1, method=method)
         figures[f"keep 0.7, {method}"] = _over(bench, results, bits=8, keep=0.7, method=method)
         figures[f"max_drop 0.001, {method}"] = _over(bench, results, max_drop=0.001, method=method)
+    figures["max_drop 0.001, perfect"] = _over(bench, results, max_drop=0.001, remap="perfect")
     figures["defaults"] = _over(bench, results)
     return figures
 
@@ -94,6 +95,7 @@ def long_tail(bench: Bench) -> Json:
     for name, seeds in jobs.items():
         results = [bench.train_once(one) for one in seeds]
         figures[name] = {m: _over(bench, results, max_drop=0.001, method=m) for m in METHODS}
+        figures[name]["perfect"] = _over(bench, results, max_drop=0.001, remap="perfect")
         figures[name]["ids in training"] = sum(table["rows"] - 1 for table in results[0]["tables"])
         figures[name]["fp32 test AUC"] = spread(
             [r["metrics"]["fp32"]["test"]["auc"] for r in results]

@@ -65,6 +65,7 @@ def all_users(bench: Bench) -> Json:
     pd.DataFrame({"user": users, "item": items}).to_parquet(log)
     data = {"train": log, "split": {"valid": 0}}
     job = _ROLES | _TWO_TOWER | {"name": "everyone", "data": data, "export": {"bits": 8, "keep": 1}}
+    job["train"] = job["train"] | {"batch_size": 512}  # its softmax costs the square of this
     name = bench.train_once(job)["name"]
 
     output = bench.work / "lists.parquet"

@@ -135,12 +135,6 @@ class Bags:
         all_ids = np.insert(self.ids, ends, other.ids) if len(self.ids) else other.ids
         return Bags(all_ids, offsets_of(self.lengths + other.lengths))
 
-    def distinct(self) -> Bags:
-        """Each bag's ids once and rising, without weights. They must be from 0 to 2^32 - 1."""
-        pairs = np.sort(self.owners << 32 | self.ids)
-        pairs = pairs[np.diff(pairs, prepend=-1) > 0]
-        return Bags(pairs & 0xFFFFFFFF, (pairs >> 32).searchsorted(np.arange(len(self) + 1)))
-
     def or_else(self, filler: int) -> Bags:
         """The same bags, with `filler` in each empty one."""
         lengths = self.lengths

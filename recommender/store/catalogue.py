@@ -31,10 +31,15 @@ class Catalogue(SideTable):
     Inside a version, an item is named by its position here.
     """
 
+    @cached_property
+    def _train_counts(self) -> np.ndarray:
+        """Every request reads them, and Arrow is slow to hand them over."""
+        return self._array(TRAIN_COUNT)
+
     @property
     def train_counts(self) -> np.ndarray:
         """[items]: how often each was trained on, a warm start's ancestors included."""
-        return self._array(TRAIN_COUNT)
+        return self._train_counts
 
     @property
     def popularity(self) -> np.ndarray:

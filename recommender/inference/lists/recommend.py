@@ -5,39 +5,32 @@ Each finds its `Ranking`. From there all go one way: selection, rules, a page, a
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.keys import canonical_id
-from recommender.data.frame import Frame
-from recommender.errors import InputError
 from recommender.inference.lists.columns import ColumnMemory, digest
-from recommender.inference.lists.objective import objective_weights
 from recommender.inference.lists.popular import Popularity, PopularList, StoredWindows
 from recommender.inference.lists.query import (
-    Because,
     ItemQuery,
     Recommendation,
     UserLists,
     UserQuery,
 )
-from recommender.inference.lists.ranked import RankedItems, Ranking
+from recommender.inference.lists.ranked import Ranking
+from recommender.inference.lists.replies import ReplyWriter
 from recommender.inference.lists.rerank import Reranker, reranked_count, with_user
-from recommender.inference.lists.rules import Page, page_of
 from recommender.inference.lists.selection import IdFinder, ItemSelector, Selection
 from recommender.inference.lists.together import BasketIndex, BasketScores
+from recommender.inference.lists.users import NO_EVENTS, FirstBlocks, UserReader
 from recommender.inference.predict import Predictor
-from recommender.inference.requests import Row
 from recommender.models.protocols import FIRST_BLOCK, POPULAR, Reason, TopItems, UserBatch
-from recommender.store.histories import Events
-from recommender.store.live_log import Fields
 from recommender.store.version_data import VersionData
 
-_NO_EVENTS = Events(Bags.of([[]]))
 _NOBODY = UserQuery()
 
 
@@ -60,20 +53,6 @@ class ListMemory:
         return "baskets" in vars(self)
 
 
-@dataclass(frozen=True)
-class _FirstBlocks:
-    """One search for several users. Each array has a row for each."""
-
-    users: UserBatch
-    is_known: np.ndarray
-    is_answered: np.ndarray
-    """Where not, the user's positions are all -1, and they get popular items."""
-    excluded: Bags
-    """Rising."""
-    positions: np.ndarray
-    scores: np.ndarray
-
-
 def batch_key(user: UserQuery, query: ItemQuery) -> Hashable | None:
     """Equal for the calls that `recommend_batch` can search together. None for a lone one."""
     if user.user is None or user.history or user.context or user.objective is not None:
@@ -89,16 +68,15 @@ class Recommender:
     def __init__(self, predictor: Predictor, memory: ListMemory | None = None) -> None:
         self._served = predictor.served
         self._retriever = predictor.served.retriever
-        self._reader = predictor.reader
         self._data = predictor.served.data
-        self._schema = predictor.schema
         assert self._data.catalogue is not None
         self._catalogue = self._data.catalogue
         self.memory = memory or ListMemory(self._data)
         self._selector = ItemSelector(self._data, self.memory.columns)
         self._popularity = Popularity(self._served, self.memory.windows)
-        self._user_column = str(self._schema.user)
-        self._item_features = {feature.name for feature in self._schema.item_features}
+        self._user_column = str(predictor.schema.user)
+        self._users = UserReader(predictor)
+        self._replies = ReplyWriter(self._served, self._selector.columns)
 
     def recommend(
         self, user: UserQuery, query: ItemQuery, ranker: Predictor | None = None
@@ -110,22 +88,22 @@ class Recommender:
         ids = IdFinder(self._data)
         added = ids.in_order(user.history)
         context = with_user(user.context or {}, self._user_column, user.user)
-        frame, users = self._users([{}], context, added, user.objective)
+        frame, users = self._users.batch([{}], context, added, user.objective)
         user_key = frame.keys(self._user_column)
         history = self._data.histories_of(user_key)
         is_known = len(history.seen.ids) > 0 or self._data.is_in_side_table(user_key)
 
         selection = self._selector.select(query, ids)
-        if self._excludes_seen(user):
+        if self._users.excludes_seen(user):
             selection = _without(selection, np.append(history.seen.ids, added))
 
-        users = replace(users, history=self._events(history.events, added))
+        users = replace(users, history=self._users.events(history.events, added))
         ranking = self._personal(users, is_known)
         if reranker and not ranking.is_fallback:
             ranking = replace(ranking, first_size=reranked_count(query.k), rescore=reranker)
         stranger = None if is_known else canonical_id(user.user)
         unknown = [stranger, *ids.unknown] if stranger else ids.unknown
-        return self._reply(ranking, selection, query, unknown)
+        return self._replies.reply(ranking, selection, query, unknown)
 
     def recommend_batch(self, calls: Sequence[tuple[UserQuery, ItemQuery]]) -> list[Recommendation]:
         """What `recommend` gives each, in one search. They must have one `batch_key`."""
@@ -138,14 +116,26 @@ class Recommender:
         ]
         excluded = Bags.concat([Bags.one(selection.excluded) for selection in selections])
         users = [user.user for user, _ in calls]
-        found = self._search(users, calls[0][0], FIRST_BLOCK, excluded, selections[0].allowed)
+        found = self._users.first_blocks(
+            users, calls[0][0], FIRST_BLOCK, excluded, selections[0].allowed
+        )
 
         replies = []
         for row, (user, query) in enumerate(calls):
             stranger = None if found.is_known[row] else canonical_id(user.user)
             unknown = [stranger, *finders[row].unknown] if stranger else finders[row].unknown
-            ranking, selection = self._of_one(found, row, selections[row])
-            replies.append(self._reply(ranking, selection, query, unknown))
+            if _is_plain(query) and found.positions[row, query.k - 1] >= 0:
+                page = found.positions[row, : query.k]
+                scores = found.scores[row, : query.k].tolist()
+                fields = self._replies.fields(page, query)
+                reply = Recommendation(
+                    self._catalogue.ids(page), scores, False, fields, None, unknown
+                )
+            else:
+                reply = self._replies.reply(
+                    *self._of_one(found, row, selections[row]), query, unknown
+                )
+            replies.append(reply)
         return replies
 
     def for_users(
@@ -163,30 +153,30 @@ class Recommender:
         selection = self._selector.select(query, IdFinder(self._data))
         count = FIRST_BLOCK if query.has_rules or query.offset else min(query.k, FIRST_BLOCK)
         excluded = Bags.empty(len(users)).each_with(selection.excluded)
-        found = self._search(users, each, count, excluded, selection.allowed)
+        found = self._users.first_blocks(users, each, count, excluded, selection.allowed)
 
         # As a rule the search has given the whole page, and nothing is done user by user.
         positions, scores = found.positions.copy(), found.scores.astype(np.float64)
         is_whole = positions[:, -1] >= 0
-        if query.has_rules or query.offset or query.because or count < query.k:
+        if not _is_plain(query):
             positions = np.full((len(users), query.k), -1)
             scores = np.zeros(positions.shape)
             is_whole[:] = False
         because = []
         for row in np.flatnonzero(~is_whole).tolist():
             ranking, of_user = self._of_one(found, row, selection)
-            page = self._page(ranking, of_user, query)
+            page = self._replies.page(ranking, of_user, query)
             positions[row, : len(page.positions)] = page.positions
             scores[row, : len(page.positions)] = page.scores
             if query.because:
-                because += self._because(ranking, page, query.fields)
+                because += self._replies.because(ranking, page, query.fields)
 
         is_listed = positions >= 0
         return UserLists(
             lengths=is_listed.sum(axis=1),
             ids=self._catalogue.id_array(positions[is_listed]),
             scores=scores[is_listed],
-            fields=self._fields(positions[is_listed], query) or [],
+            fields=self._replies.fields(positions[is_listed], query) or [],
             because=because,
         )
 
@@ -195,7 +185,7 @@ class Recommender:
         anchor = ids.in_order([item])
         selection = _without(self._selector.select(query, ids), anchor)
         ranking = self._like(int(anchor[0]), selection) if len(anchor) else self._fallback
-        return self._reply(ranking, selection, query, ids.unknown)
+        return self._replies.reply(ranking, selection, query, ids.unknown)
 
     def together(self, items: Sequence[object], query: ItemQuery) -> Recommendation:
         """`items` are in the order in which they were added to the basket."""
@@ -204,52 +194,14 @@ class Recommender:
         basket = ids.in_order(items)
         selection = _without(self._selector.select(query, ids), basket)
         ranking = self._completing(basket) if len(basket) else self._fallback
-        return self._reply(ranking, selection, query, ids.unknown)
+        return self._replies.reply(ranking, selection, query, ids.unknown)
 
     def popular(self, window: str | None, query: ItemQuery) -> Recommendation:
         ids = IdFinder(self._data)
         selection = self._selector.select(query, ids)
-        return self._reply(
+        return self._replies.reply(
             _by_counts(self._popularity.within(window)), selection, query, ids.unknown
         )
-
-    # Who is asking.
-
-    def _users(
-        self,
-        rows: Sequence[Row],
-        context: Row | None,
-        added: np.ndarray | None = None,
-        objective: Mapping[str, float] | None = None,
-    ) -> tuple[Frame, UserBatch]:
-        """The batch has no `history` yet. `added` has the positions of a request's."""
-        frame, given = self._reader.frame(rows, context)
-        about_item = frame.columns.keys() & self._item_features
-        if about_item:
-            field = f"context.{min(about_item)}"
-            raise InputError("describes the item, so the catalogue gives it.", field)
-        context_rows = self._data.encode_context(frame)
-        just_had = None if added is None else self._catalogue.keys[added]
-        context_rows = self._served.with_history(context_rows, frame, just_had=just_had)
-        self._reader.check(frame, rows, context)
-        weights = objective_weights(self._schema, objective)
-        return frame, UserBatch(context_rows, _NO_EVENTS, given, objective=weights)
-
-    def _excludes_seen(self, user: UserQuery) -> bool:
-        return not self._schema.events.repeats if user.exclude_seen is None else user.exclude_seen
-
-    def _events(self, stored: Events, added: np.ndarray) -> Events:
-        """One user's recorded events, and after them the request's, which are happening now."""
-        if len(added) and not self._schema.events.keeps_repeats:
-            _, firsts = np.unique(added, return_index=True)
-            added = added[np.sort(firsts)]
-            added = added[~np.isin(added, stored.items.ids)]
-        if not len(added):
-            return stored
-        positions = np.append(stored.items.ids, added)
-        weights = np.append(stored.items.weights_or_ones, np.ones(len(added), np.float32))
-        ages = None if stored.ages is None else np.append(stored.ages, np.zeros(len(added)))
-        return Events(Bags(positions, np.array([0, len(positions)]), weights), ages)
 
     # Rankings.
 
@@ -264,42 +216,10 @@ class Recommender:
             return self._fallback
         return Ranking(self._served.search_for(user), partial(self._served.reasons, user))
 
-    def _search(
-        self,
-        users: Sequence[object],
-        each: UserQuery,
-        count: int,
-        excluded: Bags,
-        allowed: np.ndarray | None,
-    ) -> _FirstBlocks:
-        """For users who come with no history or context of their own."""
-        rows = [{self._user_column: user} for user in users]
-        frame, batch = self._users(rows, None, objective=each.objective)
-        keys = frame.keys(self._user_column)
-        histories = self._data.histories_of(keys)
-        batch = replace(batch, history=histories.events)
-        is_known = histories.seen.lengths > 0
-        for row in np.flatnonzero(~is_known).tolist():
-            is_known[row] = self._data.is_in_side_table(keys[row : row + 1])
-        is_answered = is_known & (not self._retriever.uses_history)
-        if not is_answered.all():
-            is_answered |= self._retriever.knows(batch)
-
-        if self._excludes_seen(each):
-            excluded = excluded.joined(histories.seen)
-        positions = np.full((len(users), count), -1)
-        scores = np.full(positions.shape, -np.inf)
-        answered = np.flatnonzero(is_answered)
-        if len(answered):
-            positions[answered], scores[answered] = self._retriever.retrieve(
-                batch.take(answered), count, excluded.take(answered), allowed
-            )
-        return _FirstBlocks(batch, is_known, is_answered, excluded.distinct(), positions, scores)
-
     def _of_one(
-        self, found: _FirstBlocks, row: int, selection: Selection
+        self, found: FirstBlocks, row: int, selection: Selection
     ) -> tuple[Ranking, Selection]:
-        selection = Selection(found.excluded.ids_of(row), selection.allowed, selection.rules)
+        selection = replace(selection, excluded=np.unique(found.excluded.ids_of(row)))
         if not found.is_answered[row]:
             return self._fallback, selection
         ranking = Ranking(
@@ -335,43 +255,15 @@ class Recommender:
         if scores.has_links:
             return Ranking(scores, scores.reasons)
         # None has been in a basket yet, but the model may place them by their features.
-        _, visitor = self._users([{}], None, basket)
-        return self._personal(replace(visitor, history=self._events(_NO_EVENTS, basket)), False)
-
-    # Replies.
-
-    def _reply(
-        self, ranking: Ranking, selection: Selection, query: ItemQuery, unknown: list[str]
-    ) -> Recommendation:
-        page = self._page(ranking, selection, query)
-        return Recommendation(
-            ids=self._catalogue.ids(page.positions),
-            scores=page.scores.tolist(),
-            fallback=ranking.is_fallback,
-            fields=self._fields(page.positions, query),
-            because=self._because(ranking, page, query.fields) if query.because else None,
-            unknown=unknown,
+        _, visitor = self._users.batch([{}], None, basket)
+        return self._personal(
+            replace(visitor, history=self._users.events(NO_EVENTS, basket)), False
         )
 
-    def _page(self, ranking: Ranking, selection: Selection, query: ItemQuery) -> Page:
-        ranked = RankedItems(ranking, selection.excluded, selection.allowed, len(self._catalogue))
-        return page_of(ranked, selection.rules, query.offset, query.k, self._served.item_vectors)
 
-    def _fields(self, positions: np.ndarray, query: ItemQuery) -> list[Fields] | None:
-        return self._selector.columns.fields(positions, query.fields) if query.fields else None
-
-    def _because(self, ranking: Ranking, page: Page, names: Sequence[str]) -> list[Because]:
-        if not len(page.positions):
-            return []
-        reasons = ranking.reasons(page.positions)
-        for place in np.flatnonzero(page.is_pinned).tolist():
-            reasons[place] = Reason("pin")
-        behind = np.unique([reason.item for reason in reasons if reason.item >= 0]).astype(np.int64)
-        ids = dict(zip(behind.tolist(), self._catalogue.ids(behind), strict=True))
-        fields = {}
-        if names and len(behind):
-            fields = dict(zip(ids, self._selector.columns.fields(behind, names), strict=True))
-        return [Because(each.source, ids.get(each.item), fields.get(each.item)) for each in reasons]
+def _is_plain(query: ItemQuery) -> bool:
+    """Whether the page is just the first k of the first block, if that has so many."""
+    return query.k <= FIRST_BLOCK and not (query.has_rules or query.offset or query.because)
 
 
 def _by_counts(popular: PopularList) -> Ranking:

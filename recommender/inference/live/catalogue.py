@@ -47,10 +47,6 @@ class LiveCatalogue(Catalogue):
         return counted
 
     @property
-    def train_counts(self) -> np.ndarray:
-        return self._train_counts
-
-    @property
     def popularity(self) -> np.ndarray:
         stored = np.pad(self.stored.popularity, (0, len(self._added_ids)))
         return np.asarray(stored + self._live_counts)
