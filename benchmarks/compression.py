@@ -10,7 +10,8 @@ import torch
 from benchmarks.bench import Bench, Json, spread
 from benchmarks.jobs import NETWORK_ALONE, click_job, generate, protocol_job
 from benchmarks.stored import full_model
-from embeddings.compress.writer import TablePacking, compress
+from embeddings.compress.packing import TablePacking
+from embeddings.compress.writer import compress
 from embeddings.serve.lookup import QuantizedTables
 from recommender.config.job import Export
 from recommender.models.neural.serving import ServedWeights
@@ -19,6 +20,7 @@ from training.job_folder import JobFolder
 from training.pipeline import export_again
 
 METHODS = ("hessian", "plain")
+_SMALLEST = {"max_drop": 0.001, "remap": "perfect", "columns": "auto"}
 
 
 def _export(bench: Bench, result: Json, **settings: object) -> Json:
@@ -74,6 +76,7 @@ def compression(bench: Bench) -> Json:
         figures[f"keep 0.7, {method}"] = _over(bench, results, bits=8, keep=0.7, method=method)
         figures[f"max_drop 0.001, {method}"] = _over(bench, results, max_drop=0.001, method=method)
     figures["max_drop 0.001, perfect"] = _over(bench, results, max_drop=0.001, remap="perfect")
+    figures["max_drop 0.001, smallest"] = _over(bench, results, **_SMALLEST)
     figures["defaults"] = _over(bench, results)
     return figures
 
@@ -96,6 +99,7 @@ def long_tail(bench: Bench) -> Json:
         results = [bench.train_once(one) for one in seeds]
         figures[name] = {m: _over(bench, results, max_drop=0.001, method=m) for m in METHODS}
         figures[name]["perfect"] = _over(bench, results, max_drop=0.001, remap="perfect")
+        figures[name]["smallest"] = _over(bench, results, **_SMALLEST)
         figures[name]["ids in training"] = sum(table["rows"] - 1 for table in results[0]["tables"])
         figures[name]["fp32 test AUC"] = spread(
             [r["metrics"]["fp32"]["test"]["auc"] for r in results]

@@ -13,8 +13,9 @@ import torch
 from benchmarks.bench import PEERS, SHARDREC, Bench, Json, spread
 from benchmarks.jobs import click_job, zipf
 from embeddings.bags import Bags
+from embeddings.compress.packing import TablePacking
 from embeddings.compress.prune import FullTable
-from embeddings.compress.writer import TablePacking, compress
+from embeddings.compress.writer import compress
 from embeddings.keys import mix
 from embeddings.serve.lookup import QuantizedTables
 from embeddings.tables import Slot

@@ -81,6 +81,7 @@ class ExportSettings(TypedDict, total=False):
 
     bits: Literal["auto", 32, 16, 8, 4, 2]
     keep: Literal["auto"] | float
+    columns: Literal["all", "auto"]
     method: Literal["hessian", "plain"]
     max_drop: float | None
     remap: Literal["hashmap", "perfect"]

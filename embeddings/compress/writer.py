@@ -2,60 +2,52 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from embeddings.compress import hashmap, perfect_hash, pilot_search
+from embeddings.compress.columns import ColumnBasis
+from embeddings.compress.packing import TablePacking
 from embeddings.compress.perfect_hash import PerfectHash
 from embeddings.compress.prune import FullTable, RowPruner
-from embeddings.compress.quantize import quantize, row_bytes
-from embeddings.formats import PackedTableNote, RemapKind
+from embeddings.compress.quantize import quantize
 from embeddings.tensorfile import TensorFile, round_up
 
 _TABLE_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class TablePacking:
-    """How one table is stored. `rows` counts the fallback row."""
+class _Part:
+    """One table of the file, and where its rows come from."""
 
-    name: str
-    dim: int
-    bits: int
-    rows: int
-    remap: RemapKind = "hashmap"
-    """The same for all tables of a file."""
+    packing: TablePacking
+    pruner: RowPruner
+    among_kept: range
+    """Which of the pruner's kept rows it has, by their order."""
+    basis: ColumnBasis | None = None
 
-    @staticmethod
-    def from_note(note: PackedTableNote) -> "TablePacking":
-        remap = note.get("remap", "hashmap")
-        return TablePacking(note["name"], note["dim"], note["bits"], note["rows"], remap)
+    def masks(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """Each chunk of the trained table, and which of its rows are in this part."""
+        earlier = 0
+        for chunk, is_kept in self.pruner.masks():
+            numbers = earlier + is_kept.cumsum() - 1
+            earlier = numbers[-1] + 1
+            yield (
+                chunk,
+                is_kept & (numbers >= self.among_kept.start) & (numbers < self.among_kept.stop),
+            )
 
-    def note(self) -> PackedTableNote:
-        return {
-            "name": self.name,
-            "dim": self.dim,
-            "bits": self.bits,
-            "rows": self.rows,
-            "remap": self.remap,
-        }
+    def keys(self) -> Iterator[np.ndarray]:
+        for chunk, is_in_part in self.masks():
+            yield self.pruner.table.keys[chunk][is_in_part]
 
-    @property
-    def bytes(self) -> int:
-        """The size of the quantized rows."""
-        return self.rows * row_bytes(self.dim, self.bits)
-
-    @property
-    def slots(self) -> int:
-        """The capacity of the table's hash map."""
-        return hashmap.capacity(self.rows - 1)
-
-    @property
-    def remap_bytes(self) -> int:
-        size = perfect_hash.size if self.remap == "perfect" else hashmap.size
-        return size(self.rows - 1)
+    def packed(self, weights: np.ndarray, by_hessian: bool) -> np.ndarray:
+        hessian = self.pruner.table.hessian
+        if self.basis:
+            weights = self.basis.encode(weights)
+            hessian = self.basis.hessian
+        return quantize(weights, self.packing.bits, hessian if by_hessian else None).packed()
 
 
 def compress(
@@ -74,20 +66,42 @@ def compress(
         RowPruner(table, packing.rows - 1, by_hessian, path.parent)
         for table, packing in zip(tables, packings, strict=True)
     ]
+    parts = [
+        part
+        for pruner, packing in zip(pruners, packings, strict=True)
+        for part in _parts_of(pruner, packing, by_hessian)
+    ]
     only = only or {}
     pruned = {}
     if only:
-        packings = [_shrunk_to_keys(packing, only.get(packing.name)) for packing in packings]
+        parts = [_shrunk_to_keys(part, only.get(part.pruner.table.name)) for part in parts]
     else:
         pruned = {pruner.table.name: pruner.table.rows - 1 - pruner.kept for pruner in pruners}
-    file = _create_file(path, packings, pruned)
-    for pruner, packing, id_map in zip(pruners, packings, _id_maps(file, packings), strict=True):
+
+    file = _create_file(path, parts, pruned)
+    id_maps = _id_maps(file, [part.packing for part in parts])
+    for part, id_map in zip(parts, id_maps, strict=True):
+        packing = part.packing
         rows = file[f"rows/{packing.name}"][: packing.bytes].reshape(packing.rows, -1)
         if isinstance(id_map, PerfectHash):
-            pilot_search.build(id_map, partial(_kept_keys, pruner), path.parent)
-        _write_table(rows, id_map, pruner, packing.bits, by_hessian, only.get(packing.name))
-        if pruned.get(packing.name):
-            _list_pruned_keys(file[f"pruned/{packing.name}"], pruner)
+            pilot_search.build(id_map, part.keys, path.parent)
+        _write_part(rows, id_map, part, by_hessian, only.get(part.pruner.table.name))
+        if part.basis:
+            file[f"decoder/{part.pruner.table.name}"][:] = part.basis.decoder
+    for pruner in pruners:
+        if pruned.get(pruner.table.name):
+            _list_pruned_keys(file[f"pruned/{pruner.table.name}"], pruner)
+
+
+def _parts_of(pruner: RowPruner, packing: TablePacking, by_hessian: bool) -> list[_Part]:
+    if packing.narrowing is None:
+        return [_Part(packing, pruner, range(pruner.kept))]
+    whole, rare = packing.parts
+    basis = ColumnBasis.fit(pruner.table, whole.rows, pruner.fallback, rare.dim, by_hessian)
+    return [
+        _Part(whole, pruner, range(whole.rows - 1)),
+        _Part(rare, pruner, range(whole.rows - 1, pruner.kept), basis),
+    ]
 
 
 def key_fingerprints(keys: np.ndarray) -> np.ndarray:
@@ -105,21 +119,15 @@ def _list_pruned_keys(fingerprints: np.ndarray, pruner: RowPruner) -> None:
     fingerprints.sort()
 
 
-def _shrunk_to_keys(packing: TablePacking, keys: np.ndarray | None) -> TablePacking:
+def _shrunk_to_keys(part: _Part, keys: np.ndarray | None) -> _Part:
     """With a hashmap, which gives the same answers and takes no search."""
-    rows = packing.rows if keys is None else min(packing.rows, len(keys) + 1)
-    return replace(packing, rows=rows, remap="hashmap")
+    rows = part.packing.rows if keys is None else min(part.packing.rows, len(keys) + 1)
+    return replace(part, packing=replace(part.packing, rows=rows, remap="hashmap"))
 
 
-def _kept_keys(pruner: RowPruner) -> Iterator[np.ndarray]:
-    for chunk, is_kept in pruner.masks():
-        yield pruner.table.keys[chunk][is_kept]
-
-
-def _create_file(
-    path: Path, packings: Sequence[TablePacking], pruned: Mapping[str, int]
-) -> TensorFile:
+def _create_file(path: Path, parts: Sequence[_Part], pruned: Mapping[str, int]) -> TensorFile:
     """A file with room for each table's rows, and for their id maps."""
+    packings = [part.packing for part in parts]
     shapes: dict[str, tuple[type[np.generic], tuple[int, ...]]] = {
         f"rows/{packing.name}": (np.uint8, (round_up(packing.bytes, _TABLE_ALIGNMENT),))
         for packing in packings
@@ -128,6 +136,9 @@ def _create_file(
         shapes |= perfect_hash.shapes([packing.rows - 1 for packing in packings])
     else:
         shapes["remap"] = (np.int64, (sum(packing.slots for packing in packings), 2))
+    for part in parts:
+        if part.basis:
+            shapes[f"decoder/{part.pruner.table.name}"] = (np.float32, part.basis.decoder.shape)
     shapes |= {f"pruned/{name}": (np.int32, (count,)) for name, count in pruned.items() if count}
     return TensorFile.create(path, shapes, notes=[packing.note() for packing in packings])
 
@@ -142,27 +153,25 @@ def _id_maps(
     return np.split(file["remap"], np.cumsum([packing.slots for packing in packings]))[:-1]
 
 
-def _write_table(
+def _write_part(
     rows: np.ndarray,
     id_map: PerfectHash | np.ndarray,
-    pruner: RowPruner,
-    bits: int,
+    part: _Part,
     by_hessian: bool,
     only_keys: np.ndarray | None,
 ) -> None:
-    """Quantize the fallback and the kept rows into `rows`, and enter their keys in `id_map`."""
-    table = pruner.table
-    hessian = table.hessian if by_hessian else None
-    rows[:1] = quantize(pruner.fallback[None], bits, hessian).packed()
+    """Quantize the fallback and the part's rows into `rows`, and enter their keys in `id_map`."""
+    table = part.pruner.table
+    rows[:1] = part.packed(part.pruner.fallback[None], by_hessian)
     next_row = 1
-    for chunk, is_kept in pruner.masks():
+    for chunk, is_kept in part.masks():
         if only_keys is not None:
             is_kept &= np.isin(table.keys[chunk], only_keys)
         count = int(is_kept.sum())
         if not count:
             continue
         keys = table.keys[chunk][is_kept]
-        packed = quantize(table.weights[chunk][is_kept], bits, hessian).packed()
+        packed = part.packed(table.weights[chunk][is_kept], by_hessian)
         if isinstance(id_map, PerfectHash):
             places = id_map.rows_of_members(keys)
             rows[places] = packed

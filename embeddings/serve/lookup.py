@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,11 @@ import torch
 from embeddings.bags import Bags, offsets_of
 from embeddings.compress import hashmap, perfect_hash
 from embeddings.compress.hashmap import HashmapRemap
+from embeddings.compress.packing import TablePacking, rare_table
 from embeddings.compress.perfect_hash import PerfectRemap
 from embeddings.compress.prune import FullTable
 from embeddings.compress.quantize import row_bytes
-from embeddings.compress.writer import TablePacking, key_fingerprints
+from embeddings.compress.writer import key_fingerprints
 from embeddings.keys import MISSING_KEY, is_among
 from embeddings.ops import fbgemm
 from embeddings.tables import Slot
@@ -70,7 +71,8 @@ class QuantizedTables:
     """Tables that share one buffer, so that any set of slots is one remap and one kernel call.
 
     `starts` has each table's byte offset in `buffer`. `pruned` has, by table, the rising
-    fingerprints of the keys that lost their rows.
+    fingerprints of the keys that lost their rows. `decoders` has a matrix [columns, dim] for each
+    table with a `Narrowing`.
     """
 
     def __init__(
@@ -81,10 +83,14 @@ class QuantizedTables:
         remap: HashmapRemap | PerfectRemap,
         device: str = "cpu",
         pruned: Mapping[str, np.ndarray] | None = None,
+        decoders: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         self._pruned = pruned or {}
         self.packings = list(packings)
         self.device = torch.device(device)
+        self._decoders = {
+            name: self._tensor(matrix, torch.float32) for name, matrix in (decoders or {}).items()
+        }
         self._table_index = {packing.name: i for i, packing in enumerate(packings)}
         self.remap = remap
         self._starts = list(starts)
@@ -107,12 +113,12 @@ class QuantizedTables:
         file = TensorFile(path)
         packings = [TablePacking.from_note(note) for note in file.notes]
         starts = [file.starts[f"rows/{packing.name}"] for packing in packings]
-        pruned = {
-            packing.name: file[f"pruned/{packing.name}"]
-            for packing in packings
-            if f"pruned/{packing.name}" in file
-        }
-        return cls(packings, file.raw, starts, _open_remap(file, packings), device, pruned)
+        pruned, decoders = (
+            {name.removeprefix(kind): file[name] for name in file if name.startswith(kind)}
+            for kind in ("pruned/", "decoder/")
+        )
+        remap = _open_remap(file, packings)
+        return cls(packings, file.raw, starts, remap, device, pruned, decoders)
 
     @classmethod
     def uncompressed(
@@ -145,6 +151,30 @@ class QuantizedTables:
 
     def lookup(self, slots: Sequence[Slot], bags: Sequence[Bags]) -> PooledBags:
         """Pool bags of keys. Every slot has as many bags, and no bag is empty."""
+        if self._withheld:
+            bags = list(map(self._without_withheld, slots, bags))
+        if self._decoders:
+            return self._pool_with_rare_rows(slots, bags)
+        return self._pool(slots, bags)
+
+    def _pool_with_rare_rows(self, slots: Sequence[Slot], bags: Sequence[Bags]) -> PooledBags:
+        """A narrowed table's second part is one more slot of the same kernel call."""
+        narrowed = [number for number, slot in enumerate(slots) if slot.table in self._decoders]
+        decoders = [self._decoders[slots[number].table] for number in narrowed]
+        all_slots = list(slots) + [
+            replace(slots[number], table=rare_table(slots[number].table), dim=len(decoder))
+            for number, decoder in zip(narrowed, decoders, strict=True)
+        ]
+        pooled = self._pool(all_slots, [*bags, *(bags[number] for number in narrowed)])
+        vectors = pooled.vectors.split([slot.dim for slot in all_slots], 1)
+        has_row = pooled.has_row[: len(slots)]
+        for rare, (number, decoder) in enumerate(zip(narrowed, decoders, strict=True), len(slots)):
+            vectors[number].add_(vectors[rare] @ decoder)
+            has_row[number] = has_row[number] | pooled.has_row[rare]
+        width = sum(slot.dim for slot in slots)
+        return PooledBags(pooled.vectors[:, :width].contiguous(), has_row)
+
+    def _pool(self, slots: Sequence[Slot], bags: Sequence[Bags]) -> PooledBags:
         batch_size = len(bags[0]) if bags else 0
         if not batch_size:
             empty = torch.zeros((0, sum(slot.dim for slot in slots)), device=self.device)
@@ -152,8 +182,6 @@ class QuantizedTables:
         call = self._cached_call(tuple(slot.table for slot in slots))
         sorted_slots = [slots[i] for i in call.slot_order]
         sorted_bags = [bags[i] for i in call.slot_order]
-        if self._withheld:
-            sorted_bags = list(map(self._without_withheld, sorted_slots, sorted_bags))
 
         # All bags in one CSR layout, slot after slot: `offsets` is [slots * batch_size + 1].
         keys = np.concatenate([slot_bags.ids for slot_bags in sorted_bags])

@@ -355,6 +355,8 @@ class Export(Section):
     bits: Annotated[Literal["auto", 32, 16, 8, 4, 2], BeforeValidator(_digits_as_int)] = "auto"
     keep: Literal["auto"] | Annotated[float, Field(ge=0, le=1)] = "auto"
     """The share of each large table's ids that keep a row."""
+    columns: Literal["all", "auto"] = "all"
+    """With `auto`, a large table's rare ids may be stored in fewer columns than the others."""
     method: Literal["hessian", "plain"] = "hessian"
     max_drop: Annotated[float, Field(ge=0)] | None = None
     """What `auto` may cost, in the task's main metric."""

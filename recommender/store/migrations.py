@@ -82,8 +82,8 @@ def _list_targets(document: Document) -> Document:
     return document | {"data": data, "components": components}
 
 
-def _allow_perfect_hash(document: Document) -> Document:
-    """Up to format 5, every id map was a hashmap. That is the default, so nothing changes."""
+def _allow_smaller_tables(document: Document) -> Document:
+    """Up to format 5, a table had a hashmap and all its columns. Those are the defaults."""
     return document
 
 
@@ -93,5 +93,5 @@ _STEPS: dict[int, Callable[[Document], Document]] = {
     2: _add_event_settings,
     3: _add_log_mark,
     4: _list_targets,
-    5: _allow_perfect_hash,
+    5: _allow_smaller_tables,
 }

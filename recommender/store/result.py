@@ -130,6 +130,14 @@ class ShardReport(Report):
     host: str | None = None
 
 
+class Narrowed(Report):
+    """A table's first rows are whole, at 8 bits. Its others have the table's `bits`."""
+
+    whole_rows: int
+    columns: int
+    """Of the others."""
+
+
 class TableReport(Report):
     """One embedding table, as it was trained and as it is served."""
 
@@ -139,6 +147,7 @@ class TableReport(Report):
     """With the fallback row, as is `kept`."""
     kept: int
     bits: int
+    narrowed: Narrowed | None = None
     sharding: str
     kernel: str
     placement: str
@@ -154,6 +163,8 @@ class Trial(Report):
     bytes: int
     bits: dict[str, int]
     kept: dict[str, int]
+    columns: dict[str, int] = {}
+    """Of the narrowed tables."""
     predicted_loss: float
     metric: float
     drop: float

@@ -112,6 +112,9 @@ def export(
     version: Version = None,
     bits: Annotated[str | None, typer.Option(help="auto, 32, 16, 8, 4 or 2.")] = None,
     keep: Annotated[str | None, typer.Option(help="auto, or the share of rows to keep.")] = None,
+    columns: Annotated[
+        str | None, typer.Option(help="all, or auto for fewer for rare ids.")
+    ] = None,
     method: Annotated[str | None, typer.Option(help="hessian or plain.")] = None,
     max_drop: Annotated[
         float | None, typer.Option(help="What auto may cost in the main metric.")
@@ -127,8 +130,8 @@ def export(
     from service.cli.backend import backend_for
     from service.cli.follow import follow
 
-    given = {"bits": bits, "keep": keep, "method": method, "max_drop": max_drop, "remap": remap}
-    settings = parse(Export, given)
+    sizes = {"bits": bits, "keep": keep, "columns": columns, "remap": remap}
+    settings = parse(Export, sizes | {"method": method, "max_drop": max_drop})
     backend = backend_for(server)
     job = backend.export(model, settings, version, "always" if promote else "never")
     follow(backend, job, as_json)

@@ -254,7 +254,11 @@ def _print_sources(result: Result) -> None:
 def _print_tables(result: Result) -> None:
     rows: list[Sequence[object]] = [("TABLE", "ROWS", "KEPT", "BITS", "SIZE", "SHARDING", "KERNEL")]
     for report in result.tables:
-        counts = (f"{report.rows:,}", f"{report.kept:,}", report.bits)
+        kept = f"{report.kept:,}"
+        if report.narrowed:
+            narrow_rows = report.kept - report.narrowed.whole_rows
+            kept += f" ({narrow_rows:,} in {report.narrowed.columns} columns)"
+        counts = (f"{report.rows:,}", kept, report.bits)
         size = size_text(report.bytes + report.remap_bytes)
         rows.append((report.name, *counts, size, report.sharding, report.kernel))
     print()

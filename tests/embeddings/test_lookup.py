@@ -6,9 +6,10 @@ from safetensors.numpy import load_file
 
 from embeddings.bags import Bags
 from embeddings.compress import hashmap
+from embeddings.compress.packing import Narrowing, TablePacking
 from embeddings.compress.prune import FullTable
 from embeddings.compress.quantize import BITS
-from embeddings.compress.writer import TablePacking, compress
+from embeddings.compress.writer import compress
 from embeddings.keys import MISSING_KEY
 from embeddings.serve.lookup import QuantizedTables, device_rows
 from embeddings.tables import Slot
@@ -102,6 +103,35 @@ def test_a_trial_file_answers_as_the_whole_file_does(tmp_path):
         for n in ("whole", "trial")
     )
     np.testing.assert_array_equal(whole.vectors, trial.vectors)
+
+
+@pytest.mark.parametrize("remap", ["hashmap", "perfect"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_narrow_rows_lose_nothing_of_a_tail_that_has_so_few_directions(tmp_path, remap, device):
+    full, other = table("t", 16), table("other", 8)
+    random = np.random.default_rng(1)
+    full.weights[20:] = full.weights[0] + random.normal(size=(180, 3)) @ random.normal(size=(3, 16))
+    packings = [
+        TablePacking("t", 16, 32, ROWS, remap, Narrowing(whole_rows=20, columns=4)),
+        TablePacking("other", 8, 32, ROWS, remap),
+    ]
+    compress(tmp_path / "t", [full, other], packings, by_hessian=True)
+    compress(tmp_path / "trial", [full, other], packings, True, {"t": full.keys[[3, 50, 199]]})
+
+    rows = [[3], [50], [0], [3, 199, 0]]
+    keys = np.append(ABSENT, full.keys[1:])
+    bags = Bags.of([keys[bag] for bag in rows])
+    slots = [Slot("a", "t", 16, "mean"), Slot("b", "other", 8), Slot("c", "t", 16, "sum")]
+    wanted = [
+        [*full.weights[bag].mean(0), *other.weights[7], *full.weights[bag].sum(0)] for bag in rows
+    ]
+    for name in ("t", "trial"):
+        tables = QuantizedTables.open(tmp_path / name, device)
+        pooled = tables.lookup(slots, [bags, Bags(other.keys[[7] * 4]), bags])
+        np.testing.assert_allclose(pooled.vectors.cpu(), wanted, atol=0.03)
+        assert pooled.has_row[2].tolist() == [True, True, False, True, True, False]
+    forgetting = tables.withholding("t", keys[[50]]).lookup(slots[:1], [bags]).vectors
+    assert forgetting[1].tolist() == forgetting[2].tolist()
 
 
 def test_a_map_always_has_a_free_slot():

@@ -6,9 +6,10 @@ from safetensors.numpy import load_file
 
 from embeddings.bags import Bags, offsets_of
 from embeddings.compress import perfect_hash, pilot_search
+from embeddings.compress.packing import TablePacking
 from embeddings.compress.perfect_hash import PerfectRemap
 from embeddings.compress.prune import FullTable
-from embeddings.compress.writer import TablePacking, compress
+from embeddings.compress.writer import compress
 from embeddings.keys import MISSING_KEY, mix
 from embeddings.serve.lookup import QuantizedTables
 from embeddings.tables import Slot

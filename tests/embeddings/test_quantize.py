@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from embeddings.compress.packing import TablePacking
 from embeddings.compress.prune import FullTable, RowPruner
 from embeddings.compress.quantize import BITS, damped, distances, quantize, unpack
-from embeddings.compress.writer import TablePacking, compress
+from embeddings.compress.writer import compress
 
 FINITE = st.floats(allow_nan=False, allow_infinity=False, width=32)
 ROWS = arrays(np.float32, (3, 8), elements=FINITE | st.sampled_from([0.0, 1.0, 2.0**100]))

@@ -92,6 +92,7 @@ def _trial(
         bytes=plan.bytes,
         bits={choice.packing.name: choice.packing.bits for choice in plan.choices},
         kept={choice.packing.name: choice.packing.rows for choice in plan.choices},
+        columns={each.name: each.narrowing.columns for each in plan.packings if each.narrowing},
         predicted_loss=sum(choice.loss for choice in plan.choices),
         metric=evaluation.main or 0,
         drop=drop,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from embeddings.compress.packing import Narrowing
 from embeddings.compress.writer import compress
 from embeddings.serve.lookup import QuantizedTables
 from embeddings.serve.topk import EXACT_LIMIT, QuantizedVectors
@@ -15,7 +16,15 @@ from recommender.errors import quoted
 from recommender.models.neural.serving import ServedWeights
 from recommender.store import layout
 from recommender.store.record import TrainingRecord
-from recommender.store.result import Compression, Result, Search, ShardReport, TableReport, Trial
+from recommender.store.result import (
+    Compression,
+    Narrowed,
+    Result,
+    Search,
+    ShardReport,
+    TableReport,
+    Trial,
+)
 from training.evaluate.evaluators import Evaluator
 from training.evaluate.metrics import Evaluation
 from training.export import budget
@@ -24,7 +33,7 @@ from training.export.pareto import CompressionPlan, pareto_front, table_choices
 from training.export.report import CompressionReport
 from training.prepare.key_counts import KeyCounts
 
-_SAFE_SETTINGS = {"bits": 8, "keep": 1}
+_SAFE_SETTINGS = {"bits": 8, "keep": 1, "columns": "all"}
 _SAMPLED_ITEMS = 128
 _LEAST_SAVED_BYTES = 50_000
 
@@ -49,15 +58,17 @@ class TableCompressor:
         return self._write(self._choose(evaluator), record)
 
     def compress_like(self, earlier: Result, record: TrainingRecord) -> CompressionReport:
-        """Each table with the bits, and the share of its rows, that it had in an earlier result."""
+        """Each table with the bits, the columns and the share of rows of an earlier result."""
         self._max_drop = earlier.compression.max_drop
         self._max_drops = earlier.compression.max_drops
         self._trials = earlier.compression.trials
         tables = []
         for table, report in zip(self._full.tables, earlier.tables, strict=True):
             share = (report.kept - 1) / (report.rows - 1) if report.rows > 1 else 1
-            settings = self._settings.model_copy(update={"bits": report.bits, "keep": share})
-            tables += table_choices(table, settings)
+            fixed = {"bits": report.bits, "keep": share, "columns": "all"}
+            settings = self._settings.model_copy(update=fixed)
+            narrowing = Narrowing(**dict(report.narrowed)) if report.narrowed else None
+            tables += table_choices(table, settings, narrowing=narrowing)
         items = None
         if self._full.item_vectors and earlier.search:
             settings = self._settings.model_copy(update={"bits": earlier.search.bits})
@@ -196,6 +207,7 @@ class TableCompressor:
                 kernel=trained.kernel,
                 placement=trained.placement,
                 fp32_bytes=table.weights.nbytes,
+                narrowed=Narrowed(**vars(packing.narrowing)) if packing.narrowing else None,
                 bytes=packing.bytes,
                 remap_bytes=packing.remap_bytes,
                 shards=shards,

@@ -6,17 +6,19 @@ mean loss, and the tables' losses add up.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
+from embeddings.compress.columns import ColumnBasis, sampled_rows
+from embeddings.compress.packing import WHOLE_ROW_BITS, Narrowing, TablePacking
 from embeddings.compress.prune import FullTable
 from embeddings.compress.quantize import BITS, distances, quantize
-from embeddings.compress.writer import TablePacking
 from recommender.config.job import Export
 
 SMALL_ROWS = 100  # a table up to this size is never pruned
 _KEPT_SHARES = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, *(0.22 * 0.7**n for n in range(16)), 0)
-_SAMPLED_ROWS = 4096
+_WHOLE_ROWS = (256, 2048, 16_384)
 _FALLBACK_ROUNDS = 3
 
 
@@ -50,26 +52,29 @@ class CompressionPlan:
 
 
 class _TableSample:
-    """A stratified sample of a table's rows. Frequent rows come first, and are sampled closer."""
+    """What compression would do to a sample of a table's rows."""
 
     def __init__(self, table: FullTable, by_hessian: bool) -> None:
         self._table = table
         self._by_hessian = by_hessian
-        edges = np.arange(table.rows + 1)
-        if table.rows > _SAMPLED_ROWS:
-            edges = np.union1d(
-                np.geomspace(1, table.rows, _SAMPLED_ROWS).astype(int),
-                np.linspace(0, table.rows, _SAMPLED_ROWS).astype(int),
-            )
-        self._rows = edges[:-1]
-        self._stands_for = np.diff(edges).astype(float)
+        self._rows, self._stands_for = sampled_rows(table)
         self._weights = table.weights[self._rows]
         self._reads = table.counts[self._rows] * self._stands_for
 
-    def rounding_costs(self, bits: int) -> np.ndarray:
+    def rounding_costs(self, bits: int, narrowing: Narrowing | None) -> np.ndarray:
         """c * e'He of each sampled row."""
-        hessian = self._table.hessian if self._by_hessian else None
-        errors = quantize(self._weights, bits, hessian).values() - self._weights
+        table = self._table
+        hessian = table.hessian if self._by_hessian else None
+        served = quantize(self._weights, WHOLE_ROW_BITS if narrowing else bits, hessian).values()
+        if narrowing:
+            first_row = narrowing.whole_rows
+            fallback = table.weights[0]
+            basis = ColumnBasis.fit(table, first_row, fallback, narrowing.columns, self._by_hessian)
+            is_rare = self._rows >= first_row
+            stored = basis.encode(self._weights[is_rare])
+            stored = quantize(stored, bits, basis.hessian if self._by_hessian else None).values()
+            served[is_rare] = basis.decode(stored)
+        errors = served - self._weights
         costs: np.ndarray = self._reads * distances(errors, self._table.hessian)
         return costs
 
@@ -94,24 +99,44 @@ class _TableSample:
         return stays, float((self._reads * distance)[is_replaced].sum())
 
 
-def table_choices(table: FullTable, export: Export, has_id_map: bool = True) -> list[TableChoice]:
-    """Every way to store a table that `export` allows. Without an id map it cannot be pruned."""
+def table_choices(
+    table: FullTable, export: Export, has_id_map: bool = True, narrowing: Narrowing | None = None
+) -> list[TableChoice]:
+    """Every way to store a table that `export` allows, with this `narrowing` or those of `auto`.
+
+    Without an id map, it keeps all its rows and columns.
+    """
     widths = BITS if export.bits == "auto" else (export.bits,)
     shares: Sequence[float] = _KEPT_SHARES if export.keep == "auto" else (export.keep,)
+    narrowings = [narrowing]
     if not has_id_map or table.rows - 1 <= SMALL_ROWS:
         shares = (1,)
+    elif export.columns == "auto":
+        narrowings += _narrowings(table)
     sample = _TableSample(table, by_hessian=export.method == "hessian")
-    rounding_costs = {bits: sample.rounding_costs(bits) for bits in widths}
+    rounding_costs = {form: sample.rounding_costs(*form) for form in product(widths, narrowings)}
 
     choices = []
     for kept in sorted({1 + round((table.rows - 1) * share) for share in shares}):
         stays, pruning_cost = sample.prune(kept)
-        for bits in widths:
-            packing = TablePacking(table.name, table.dim, bits, kept, export.remap)
-            loss = (pruning_cost + float(rounding_costs[bits][stays].sum())) / 2
+        for (bits, narrowed), costs in rounding_costs.items():
+            if narrowed and kept < narrowed.whole_rows:
+                continue
+            packing = TablePacking(table.name, table.dim, bits, kept, export.remap, narrowed)
+            loss = (pruning_cost + float(costs[stays].sum())) / 2
             size = packing.bytes + (packing.remap_bytes if has_id_map else 0)
             choices.append(TableChoice(packing, loss, size))
     return choices
+
+
+def _narrowings(table: FullTable) -> list[Narrowing]:
+    """Columns go in fours, so that FBGEMM's rows are whole bytes at any bit width."""
+    column_counts = sorted({4, table.dim // 16 * 4, table.dim // 8 * 4} - {0, table.dim})
+    return [
+        Narrowing(whole_rows, columns)
+        for whole_rows, columns in product(_WHOLE_ROWS, column_counts)
+        if 4 * whole_rows < table.rows
+    ]
 
 
 def pareto_front(

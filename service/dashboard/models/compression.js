@@ -58,6 +58,9 @@ function tableRow({ name, rows, kept, bits, bytes, remap_bytes: remapBytes, ...t
     return html`<span class="chip shard" title=${about}>${shard.rank}</span>`;
   });
   const layout = `${table.sharding}, ${table.placement}`;
-  const cells = [name, count(rows), count(kept), bits, size(bytes + remapBytes), layout, shards];
+  const { narrowed } = table;
+  const narrow = narrowed && ` (${count(kept - narrowed.whole_rows)} in ${narrowed.columns} columns)`;
+  const keptText = `${count(kept)}${narrow ?? ""}`;
+  const cells = [name, count(rows), keptText, bits, size(bytes + remapBytes), layout, shards];
   return { key: name, cells };
 }

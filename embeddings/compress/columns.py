@@ -1,0 +1,64 @@
+"""Fewer columns for rare ids: a principal component analysis under the loss's curvature.
+
+With H = LL', a row w [dim] is stored as y = (w - fallback) LU, [columns]. U holds the leading
+eigenvectors of the count-weighted second moment of (w - fallback) L. That gives the least sum of
+count * e'He that so few columns can. It is linear, so a bag's y can be pooled and then decoded.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from embeddings.compress.prune import FullTable
+
+_SAMPLED_ROWS = 4096
+
+
+def sampled_rows(table: FullTable) -> tuple[np.ndarray, np.ndarray]:
+    """A stratified sample, and how many rows each stands for. Frequent rows are sampled closer."""
+    edges = np.arange(table.rows + 1)
+    if table.rows > _SAMPLED_ROWS:
+        edges = np.union1d(
+            np.geomspace(1, table.rows, _SAMPLED_ROWS).astype(int),
+            np.linspace(0, table.rows, _SAMPLED_ROWS).astype(int),
+        )
+    return edges[:-1], np.diff(edges).astype(float)
+
+
+@dataclass(frozen=True)
+class ColumnBasis:
+    """In the stored columns, an error costs the same in every direction."""
+
+    fallback: np.ndarray  # fp32 [dim]
+    encoder: np.ndarray  # fp32 [dim, columns]
+    decoder: np.ndarray  # fp32 [columns, dim]
+
+    @staticmethod
+    def fit(
+        table: FullTable, first_row: int, fallback: np.ndarray, columns: int, by_hessian: bool
+    ) -> "ColumnBasis":
+        """To the rows from `first_row` on."""
+        root = np.eye(table.dim)
+        curvatures, directions = np.linalg.eigh(table.hessian.astype(np.float64))
+        if by_hessian and curvatures[-1] > 0:
+            # Scaled to the size of the weights, or the stored values would underflow fp16.
+            root = directions * np.sqrt(curvatures.clip(0) / curvatures[-1])
+        rows, stands_for = sampled_rows(table)
+        reads = table.counts[rows] * stands_for * (rows >= first_row)
+        spread = (table.weights[rows] - fallback) * np.sqrt(reads)[:, None]
+        _, components = np.linalg.eigh(root.T @ (spread.T @ spread) @ root)
+        encoder = root @ components[:, : -columns - 1 : -1]
+        # By least squares, and not from L's inverse: H may be singular.
+        decoder, *_ = np.linalg.lstsq(spread @ encoder, spread, rcond=1e-3)
+        return ColumnBasis(fallback, encoder.astype(np.float32), decoder.astype(np.float32))
+
+    def encode(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray((rows - self.fallback) @ self.encoder)
+
+    def decode(self, stored: np.ndarray) -> np.ndarray:
+        return np.asarray(stored @ self.decoder + self.fallback)
+
+    @property
+    def hessian(self) -> np.ndarray:
+        """That of the stored columns, up to a factor."""
+        return np.eye(len(self.decoder))
