@@ -195,7 +195,7 @@ class Join(Section):
     """A side table: columns about an id that the log's rows name."""
 
     path: Paths
-    key: Text | Annotated[dict[Text, Text], Field(min_length=1, max_length=1)]
+    key: Text | Annotated[dict[Text, Text], Field(min_length=1, max_length=1), at_most(MAX_COLUMNS)]
     """The column that both share, or {log column: side column}."""
     columns: ColumnNames | None = None
     format: Format = Format()

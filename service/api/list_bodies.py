@@ -76,7 +76,9 @@ class Selection(Body):
     candidates: Ids | None = None
     filter: Annotated[Filter | None, BeforeValidator(_limit_filter)] = None
     fields: Annotated[Many[StrictStr], Field(max_length=100)] | None = None
-    max_per: Annotated[dict[str, Count], Field(max_length=MAX_CAPS)] | None = None
+    max_per: Annotated[dict[str, Count], Field(max_length=MAX_CAPS), at_most(MAX_CAPS)] | None = (
+        None
+    )
     """By column: the most items that the whole list may have of each of its values."""
     diversity: Annotated[StrictFloat, Field(ge=0, le=1)] | None = None
     """How much rank to give up for being unlike the items above."""

@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import AfterValidator, BaseModel, Field, StrictFloat
 
+from recommender.config.job import at_most
 from recommender.data.frame import fold
 from recommender.errors import ConflictError, quoted
 from recommender.store.manifest import DamagedError
@@ -33,7 +34,11 @@ Share = Annotated[StrictFloat, Field(ge=0, le=1)]
 class NewTraffic(Body):
     """How to split a model's users among its versions."""
 
-    shares: Annotated[dict[VersionKey, Share], Field(min_length=1, max_length=MAX_SPLIT_VERSIONS)]
+    shares: Annotated[
+        dict[VersionKey, Share],
+        Field(min_length=1, max_length=MAX_SPLIT_VERSIONS),
+        at_most(MAX_SPLIT_VERSIONS),
+    ]
     """By version. They add up to 1."""
 
 

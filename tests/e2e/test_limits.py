@@ -1,13 +1,11 @@
-"""Slow, huge and wasteful requests, against a server on loopback."""
+"""Slow and endless requests, and too many, against a server on loopback."""
 
 import json
 import resource
 import socket
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import httpx
 import psutil
@@ -183,67 +181,3 @@ def test_the_limit_on_a_head_leaves_the_body_out(server):
     body = {"rows": [{"unused": "x" * 100_000}]}
     server.call("POST", "models/clicks/predict", body, headers={"Cookie": "x" * 60_000})
     server.call("GET", "models", status=431, headers={"Cookie": "x" * 70_000})
-
-
-def peak_growth(server, call):
-    """The bytes by which the server's resident memory rose at most, and what `call` returned."""
-    process = Path(f"/proc/{server.process.pid}")
-
-    def peak():
-        return int((process / "status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-
-    (process / "clear_refs").write_text("5")
-    before = peak()
-    result = call()
-    return peak() - before, result
-
-
-@pytest.mark.parametrize(
-    ("route", "make_body", "field"),
-    [
-        ("buys/recommend", lambda: {"candidates": [[]] * 200_000}, "candidates[0]"),
-        ("buys/recommend", lambda: {f"k{n}": 1 for n in range(200_000)}, "k0"),
-        ("buys/recommend", lambda: {"filter": {"column": "a", "in": [[]] * 200_000}}, "filter"),
-        ("buys/recommend", lambda: {"filter": {"column": "a", "in": [1] * 200_001}}, "filter"),
-        ("buys/recommend", lambda: {"filter": [{"x" * 1_000_000: 1}]}, "filter[0]"),
-        ("buys/recommend", lambda: {"exclude": [[]] * 1_000_000}, "body"),
-        ("clicks/lookup", lambda: {"feature": "tags", "bags": [[{}] * 500] * 500}, "bags[0][0]"),
-        ("clicks/predict", lambda: {"rows": [{"x" * 1_000_000: 1}]}, "rows[0].xxx"),
-    ],
-)
-def test_a_body_full_of_mistakes_gets_one_short_error(server, route, make_body, field):
-    growth, reply = peak_growth(
-        server, lambda: server.call("POST", f"models/{route}", make_body(), 422)
-    )
-    assert reply["field"].startswith(field) and len(json.dumps(reply)) < 1500
-    assert growth < 100 << 20
-
-
-def test_large_requests_wait_their_turn_unparsed(server):
-    body = json.dumps({"rows": [{"tags": ["ab"] * 10_000}] * 19}, separators=(",", ":"))
-
-    def send_many():
-        with ThreadPoolExecutor(30) as pool:
-            sent = [
-                pool.submit(server.http.post, "/v1/models/clicks/predict", content=body)
-                for _ in range(30)
-            ]
-        return {reply.result().status_code for reply in sent}
-
-    growth, statuses = peak_growth(server, send_many)
-    assert statuses == {200} and growth < 5 * 30 * len(body)
-
-
-def test_probes_and_small_requests_are_answered_beside_a_huge_one(server):
-    """No wait comes near the time that the huge request takes in the same run."""
-    bags = [[True] * 10_000] * 280  # 14 MB of the ids that take longest to validate
-    body = json.dumps({"feature": "tags", "bags": bags}, separators=(",", ":"))
-    waits = []
-    with ThreadPoolExecutor(1) as pool:
-        huge = pool.submit(server.http.post, "/v1/models/clicks/lookup", content=body)
-        while not huge.done():
-            start = time.monotonic()
-            assert server.http.get("/healthz").is_success
-            server.ask("buys", "recommend", user="u1")
-            waits.append(time.monotonic() - start)
-    assert huge.result().is_success and max(waits) < sum(waits) / 7

@@ -10,6 +10,7 @@ from tests.support.processes import serving
 CONFIG = """
 [parameters]
 name = "buys"
+n = 1
 
 [checks]
 # A body may fit the schema and still name a file, column or version that is not there.
@@ -46,6 +47,8 @@ def test_no_500_and_no_departure_from_the_document(copied, tmp_path):
             text=True,
         )
         assert done.returncode == 0, "\n".join(line[:300] for line in done.stdout.splitlines())
+        operations = sum(map(len, server.http.get("/openapi.json").json()["paths"].values()))
+        assert f"Tested: {operations}\n" in done.stdout
         while (reply := server.http.post("/v1/models/buys/export")).status_code == 202:
             pass
         assert (reply.status_code, reply.headers["retry-after"]) == (429, "30")
