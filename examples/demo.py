@@ -30,6 +30,7 @@ FILES = {
 CREDIT = """Data: MovieLens 100K, by GroupLens Research at the University of Minnesota, for research
 use (Harper and Konstan, "The MovieLens Datasets: History and Context", 2015)."""
 USER, STAR_WARS, CARTOONS = "196", "50", ["1", "71", "95"]
+LIVE_MOVIES = ["185", "479"]  # Psycho and Vertigo
 
 
 def fetch() -> None:
@@ -118,6 +119,16 @@ def show(title: str, reply: Any) -> None:
         print(f"  {item['score']:5.2f}  {item['fields']['title']} ({item['fields']['year']})")
 
 
+def show_live_events(client: httpx.Client, titles: dict[str, str], query: dict[str, Any]) -> None:
+    """For a new user in each run, since the demo's home keeps the events of earlier ones."""
+    user = f"newcomer-{time.time_ns()}"
+    show("For a new user", post(client, "models/watches/recommend", user=user, **query))
+    for movie in LIVE_MOVIES:
+        post(client, "models/watches/events", events=[{"user": user, "item": movie, "type": 5}])
+        reply = post(client, "models/watches/recommend", user=user, **query)
+        show(f"Just after they give five stars to {titles[movie]}", reply)
+
+
 def main() -> None:
     WORK.mkdir(exist_ok=True)
     sys.stdout.reconfigure(line_buffering=True)
@@ -141,6 +152,7 @@ def main() -> None:
         reply = post(client, "models/watches/recommend", history=CARTOONS, **query)
         show(f"For a visitor who has seen {'; '.join(titles[id] for id in CARTOONS)}", reply)
         show("Like Star Wars", post(client, "models/watches/similar", item=STAR_WARS, **query))
+        show_live_events(client, titles, query)
     print(
         "\nTo keep a server running, with its dashboard at http://127.0.0.1:8000:\n"
         f"  SHARDREC_HOME={WORK}/home .venv/bin/shardrec serve --data-root {WORK}\n"
