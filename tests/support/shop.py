@@ -16,6 +16,15 @@ CLICKS = {
     "train": {"epochs": 3},
 }
 STARS = CLICKS | {"name": "stars", "task": "regression", "label": "stars"}
+NARROW = STARS | {
+    "name": "narrow",
+    "data": {"train": "many.csv", "split": {"valid": 0.4}},
+    "features": {},
+    "model": {"layers": [8], "linear": False},
+    "train": {"epochs": 1},
+    "export": {"bits": 4, "keep": 0.9, "columns": "auto", "remap": "perfect", "max_drop": 1},
+}
+"""Its file is `log(6000, users=2000)`, which has enough users and validation rows to narrow."""
 BOTH = {key: value for key, value in CLICKS.items() if key not in ("task", "label")} | {
     "name": "both",
     "labels": {

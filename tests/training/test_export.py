@@ -8,6 +8,7 @@ from recommender.config.job import Export
 from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.predict import Predictor
 from recommender.store import layout
+from service.cli import show
 from tests.support import shop
 from tests.support.jobs import Home
 from training.evaluate.compare import is_better
@@ -66,6 +67,24 @@ def test_auto_counts_the_bytes_of_a_perfect_hash(large):
     maps = sum(stored[name].nbytes for name in stored if name.startswith("perfect/"))
     assert chosen == result.compression.bytes == maps + sum(t.bytes for t in result.tables)
     assert chosen < 0.75 * large.registry.version("clicks", 1).compression.bytes
+
+
+def test_fewer_columns_are_counted_told_and_kept_by_a_refit(here, capsys):
+    shop.log(6000, users=2000).to_csv(here.data / "many.csv", index=False)
+    result = here.train(shop.but(shop.NARROW, train={"refit": True}))
+    users, items = result.tables
+    chosen = min((t for t in result.compression.trials if t.accepted), key=lambda t: t.bytes)
+    assert result.split.refit and chosen.columns == {"user": users.narrowed.columns}
+    assert items.narrowed is None  # too small to gain by it
+
+    stored = TensorFile(here.component("narrow", 1) / layout.TABLES)
+    counted = sum(stored[name].nbytes for name in stored if not name.startswith("pruned/"))
+    assert 0 <= counted - result.compression.bytes < 48  # three tables are padded
+    rows = [{"user": user, "item": "i1"} for user in pd.read_csv(here.data / "many.csv").user]
+    prediction = here.load("narrow").predictor.predict(rows)
+    assert not any(prediction.unknown) and 0 < sum(map(bool, prediction.pruned)) < len(rows) / 10
+    show.version(result, as_json=False)
+    assert f"in {users.narrowed.columns} columns" in capsys.readouterr().out
 
 
 def test_curvature_lessens_the_loss(large):
