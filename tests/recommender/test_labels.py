@@ -54,14 +54,16 @@ def test_each_label_is_learnt_from_the_rows_that_have_it(three, capsys):
     show.version(result, as_json=False)
     assert "The label 'stars':" in capsys.readouterr().out
 
+    of_one_taste = [f"u{n}" for n in range(1, 100, shop.GROUPS)]
     predicted = home.load("both").predictor.predict(
-        [{"user": "u1", "item": i} for i in ("i5", "i90")]
+        [{"user": user, "item": item} for user in of_one_taste for item in ("i5", "i90")]
     )
     assert predicted.scores == predicted.outputs["click"] and list(predicted.outputs) == list(
         LABELS
     )
-    assert predicted.outputs["stars"] == pytest.approx([120, 100], abs=7)
-    assert predicted.outputs["return"] == pytest.approx([1, 0], abs=0.1)
+    by_item = {name: np.reshape(each, (-1, 2)).mean(0) for name, each in predicted.outputs.items()}
+    assert by_item["stars"] == pytest.approx([120, 100], abs=7)
+    assert by_item["return"] == pytest.approx([1, 0], abs=0.1)
 
 
 def test_compression_is_held_to_each_label_s_budget(three):
