@@ -30,7 +30,10 @@ def ratios(figures: Json) -> dict[str, float]:
         "One row, 64 connections, against FastAPI + PyTorch": many["shardrec"] / many["plain"],
         "One row, 1 connection, against the same": one["plain"] / one["shardrec"],
         "500 candidates, against the same": wide_request["plain"] / wide_request["shardrec"],
-        "int4 lookup with remap, against nn.EmbeddingBag": lookup["fp32 ms"] / lookup["int4 ms"],
+        "int4 lookup with a perfect hash, against nn.EmbeddingBag": (
+            lookup["fp32 ms"] / lookup["perfect ms"]
+        ),
+        "Lists for a million users, against implicit": figures["all_users"]["ratio"]["mean"],
         "Top 10 of a million, against an exact product": (
             million["exact ms"] / million["recommend ms"]
         ),
