@@ -68,17 +68,20 @@ def many_users(bench: Bench) -> Json:
         "model": {"type": "deepfm", "dim": 128, "layers": [16]},
         "train": {"workers": 2, "epochs": 1},
         "tables": {"placement": "cached"},
-        "export": {"bits": 8, "keep": 1, "remap": "perfect"},
     }
-    trained = bench.train(job, watched=True)
-    assert trained.memory
-    shutil.rmtree(bench.folder(trained.result).parent)
-    return {
-        "fp32 bytes": trained.result["compression"]["fp32_bytes"],
-        "most anonymous bytes in a process": trained.memory.anonymous_bytes,
-        "the same in each worker": list(trained.memory.workers.values()),
-        "seconds": trained.stages["end"],
-    }
+    figures = {}
+    for remap in ("hashmap", "perfect"):
+        export = {"bits": 8, "keep": 1, "remap": remap}
+        trained = bench.train(job | {"export": export}, watched=True)
+        assert trained.memory
+        shutil.rmtree(bench.folder(trained.result).parent)
+        figures[remap] = {
+            "fp32 bytes": trained.result["compression"]["fp32_bytes"],
+            "most anonymous bytes in a process": trained.memory.anonymous_bytes,
+            "the same in each worker": list(trained.memory.workers.values()),
+            "seconds": trained.stages["end"],
+        }
+    return figures
 
 
 def long_log(bench: Bench) -> Json:

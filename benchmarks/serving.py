@@ -1,10 +1,12 @@
 """Requests over loopback, sent by wrk, and the lookup kernel alone."""
 
 import json
+import random
 import re
 import subprocess
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -83,7 +85,9 @@ def serving(bench: Bench) -> Json:
             named,
             1,
         )
-        rounds = [{key: send_load(bench, *case) for key, case in cases.items()} for _ in range(5)]
+        # In a new order each round, so that no case always follows the same one.
+        shuffled = partial(random.Random(0).sample, list(cases), len(cases))
+        rounds = [{key: send_load(bench, *cases[key]) for key in shuffled()} for _ in range(11)]
     figures: Json = {}
     for what, who in cases:
         figures.setdefault(what, {})[who] = spread([one_round[what, who] for one_round in rounds])
@@ -92,7 +96,9 @@ def serving(bench: Bench) -> Json:
 
 def lookup(bench: Bench) -> Json:
     """26 tables of 200,000 rows and dim 64, 2048 skewed ids from each."""
-    random, rows, names = np.random.default_rng(0), 200_000, [f"t{n}" for n in range(26)]
+    generator = np.random.default_rng(0)
+    rows = 200_000
+    names = [f"t{n}" for n in range(26)]
     keys = mix(np.arange(rows)).view(np.int64)
     modules = [torch.nn.EmbeddingBag(rows, 64, mode="sum").requires_grad_(False) for _ in names]
     tables = [
@@ -100,7 +106,7 @@ def lookup(bench: Bench) -> Json:
         for n, m in zip(names, modules, strict=True)
     ]
     slots = [Slot(name, name, 64) for name in names]
-    skewed = zipf(random, rows, 1 << 21)
+    skewed = zipf(generator, rows, 1 << 21)
     offsets = torch.arange(2048)
     ways: dict[str, Callable[[np.ndarray, np.ndarray], object]] = {
         "fp32": lambda ids, _: torch.cat(
@@ -129,7 +135,7 @@ def lookup(bench: Bench) -> Json:
         torch.set_num_threads(threads)
         seconds: dict[str, list[float]] = {name: [] for name in ways}
         for name in list(ways) * 200:
-            asked = keys[ids := random.choice(skewed, (26, 2048))]
+            asked = keys[ids := generator.choice(skewed, (26, 2048))]
             started = time.perf_counter()
             ways[name](ids, asked)
             seconds[name].append(time.perf_counter() - started)
