@@ -54,7 +54,7 @@ def test_a_history_keeps_order_time_repeats_and_type(here):
     assert stored.weights[stored.chronology].tolist() == [1, 1, SEEN_ONLY, 10, 5]
     assert stored.types[stored.chronology[-1]] == id_key("buy")
     assert stored.times.min() == pd.Timestamp("2024-01-01", tz="Asia/Tokyo").timestamp()
-    assert "1 rows repeated a user, item and time" in result.notes[0]
+    assert "1 row repeated a user, item and time, and was merged" in result.notes[0]
 
 
 def test_last_holds_out_each_users_last_steps_and_never_their_first(here):

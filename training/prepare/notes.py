@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from recommender.config.job import JobSpec
-from recommender.errors import percent, quoted
+from recommender.errors import counted, percent, quoted
 from recommender.features.schema import Schema
 from recommender.store.checks import DataChecks
 from training.prepare.join_matches import match_text
@@ -54,7 +54,8 @@ def data_notes(spec: JobSpec, schema: Schema, stats: DatasetStats, basis: SplitB
     notes = _bad_row_notes(stats.bad)
     if stats.merged_rows:
         what = "a user, item and time" if schema.events.keeps_repeats else "a user and item pair"
-        notes.append(f"{stats.merged_rows:,} rows repeated {what}, and were merged.")
+        were = "was" if stats.merged_rows == 1 else "were"
+        notes.append(f"{counted(stats.merged_rows, 'row')} repeated {what}, and {were} merged.")
     if spec.repeats and not spec.has_time_or_order and not schema.has_label:
         notes.append("Without `time` or `order` no row is a repeat, so metrics count new items.")
     if schema.has_catalogue and schema.item_columns:

@@ -1,7 +1,7 @@
 """The settings that are tuned, and how the next trial's follow from the best so far.
 
-It is a (1+1) evolution strategy: each trial changes a few settings of the best one. With a dozen
-trials and good defaults, that finds more than drawing every setting anew.
+It is a (1+1) evolution strategy: each trial changes a few settings of the best one, so the
+search stays near the defaults until something beats them.
 """
 
 from typing import Any
