@@ -41,6 +41,8 @@ def stored(request, tmp_path):
         later = {"next": "2400-02-29T02:00Z"}
         schedule.write_text(json.dumps(json.loads(schedule.read_text()) | later))
     expected = json.loads((tmp_path / "expected.json").read_text())
+    for job in expected["reads"].get("jobs", {}).get("jobs", ()):
+        job.pop("ended", None)  # which is the time that was just set
     return Home(tmp_path / "home", tmp_path / "data"), expected
 
 

@@ -35,7 +35,7 @@ def three(tmp_path_factory):
     log.loc[::30, "click"] = None
     log.to_csv(folder / "log.csv", index=False)
     home = Home(folder / "home", folder)
-    return home, home.train(shop.but(JOB, train={"epochs": 5}))
+    return home, home.train(shop.but(JOB, train={"epochs": 10}))
 
 
 def test_each_label_is_learnt_from_the_rows_that_have_it(three, capsys):

@@ -39,8 +39,10 @@ def stop_at(run, step):
 
 
 def test_saved_on_two_workers_and_resumed_on_one_and_on_three(home):
-    home.train(JOB)
-    on_ranks(2, stop_at, run := home.prepare(JOB, 2), 20)
+    # With no ReLU, which rounding could switch on for one count of workers and off for another.
+    job = shop.but(JOB, model={"layers": []})
+    home.train(job)
+    on_ranks(2, stop_at, run := home.prepare(job, 2), 20)
     assert (
         latest_state(run.folder).epoch,
         latest_state(run.folder).step,
@@ -53,7 +55,7 @@ def test_saved_on_two_workers_and_resumed_on_one_and_on_three(home):
         assert (result.training.workers, result.training.restarts) == (workers, 1)
         for name, tensor in home.weights("clicks").items():
             np.testing.assert_allclose(
-                tensor, home.weights("clicks", 1)[name], atol=1e-4, rtol=1e-3
+                tensor, home.weights("clicks", 1)[name], atol=1e-5, rtol=1e-4
             )
 
 
