@@ -3,11 +3,13 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 _LISTEN_PORT = "dashboard_agent_listen_port"
 _AGENT_PORTS = (_LISTEN_PORT, "metrics_agent_port", "metrics_export_port", "runtime_env_agent_port")
+# Ray's autoscaler and dashboard ask for these by number, to serve their metrics.
+_FIXED_PORTS = (44217, 44227)
 _TIME_LIMITS = {
     "RAY_gcs_server_port_wait_time_s": "120",
     "RAY_py_gcs_connect_timeout_s": "120",
@@ -28,7 +30,7 @@ def patient_start() -> Iterator[None]:
         os.environ.setdefault(variable, limit)
     from ray._private import parameter, services
 
-    ports = dict(zip(_AGENT_PORTS, _free_ports(len(_AGENT_PORTS)), strict=True))
+    ports = dict(zip(_AGENT_PORTS, reserve_ports(len(_AGENT_PORTS)), strict=True))
     make_parameters = parameter.RayParams
     start_process = services.start_ray_process
 
@@ -50,8 +52,20 @@ def patient_start() -> Iterator[None]:
         services.start_ray_process = start_process
 
 
-def _free_ports(count: int) -> list[int]:
-    """All are held open together, so that they differ."""
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in held]
+def reserve_ports(count: int) -> list[int]:
+    """Ports that the kernel hands to no one else for as long as this process lives.
+
+    An agent binds its port seconds after the node has started, and takes the raylet down if the
+    port is gone. So each stays bound, without listening: Linux then passes it over when it picks
+    a port, but lets a server with SO_REUSEADDR, as the agents are, ask for it by number.
+    """
+    ports: list[int] = []
+    while len(ports) < count:
+        holder = socket.socket()
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        port = holder.getsockname()[1]
+        holder.detach()
+        if port not in _FIXED_PORTS:
+            ports.append(port)
+    return ports
