@@ -1,11 +1,10 @@
 """Schemathesis against the running server."""
 
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.processes import serving
+from tests.support.processes import free_port, serving
 
 CONFIG = """
 [parameters]
@@ -25,8 +24,7 @@ def test_no_500_and_no_departure_from_the_document(copied, tmp_path):
     copied.data.mkdir()
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
     # With a cluster that is not there, accepted jobs wait, and so also fill the queue.
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        cluster = f"--ray-address=http://127.0.0.1:{unused.getsockname()[1]}"
+    cluster = f"--ray-address=http://127.0.0.1:{free_port()}"
     with serving(copied, cluster, SHARDREC_ADMIN_KEY="key") as server:
         run = [
             Path(sys.executable).with_name("schemathesis"),

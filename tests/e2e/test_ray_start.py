@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 
-from tests.support.processes import REPOSITORY, SLOW_AGENTS
+from tests.support.processes import REPOSITORY, SLOW_AGENTS, free_port
 from training.executors.on_ray.start import reserve_ports
 
 FAILS_ONCE = """
@@ -101,14 +101,10 @@ def test_a_job_asks_for_the_nodes_that_it_lacks_and_does_not_wait_for_ever(tmp_p
 
 
 def test_the_kernel_gives_an_agents_port_to_no_one_else():
-    def any_port():
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            return server.getsockname()[1]
-
     ports = reserve_ports(4)
     assert len(set(ports)) == 4
     # Linux draws from about 7,000 ports, so these draws would meet one that is free.
-    assert not {any_port() for _ in range(30_000)} & set(ports)
+    assert not {free_port() for _ in range(30_000)} & set(ports)
     for port in ports:
         with socket.create_server(("127.0.0.1", port)) as agent:
             socket.create_connection(agent.getsockname()).close()

@@ -73,7 +73,7 @@ class EmbeddedRay:
             self._folder.drop_ray_scratch()
 
     def _start(self, scratch: Path) -> None:
-        """A start that fails all the same, as when a chosen port is taken, is made again."""
+        """A start that fails all the same is made again."""
         others = set(psutil.Process().children(recursive=True))
         for attempt in range(1, _STARTS + 1):
             try:
