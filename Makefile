@@ -10,7 +10,7 @@ INSTALLED := .venv/.installed-$(VARIANT)
 # In the files' order, in which the long end-to-end tests come early and leave no core idle at the end.
 TWO_AT_A_TIME := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-fast lint bench lock
+.PHONY: install demo test test-all lint bench lock
 
 install: $(INSTALLED)
 
@@ -36,18 +36,18 @@ $(INSTALLED): requirements/$(VARIANT).txt pyproject.toml
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py
 
-# The tests that start a cluster, or depend on deadlines, have the machine to themselves.
+# The quick tier: no Ray, no browser, no S3 and no PostgreSQL. With ARGS, any tests of either tier.
 test: .venv/.dev
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(TWO_AT_A_TIME) -m "not alone"
-	$(BIN)/pytest tests/e2e -m alone
+	$(TWO_AT_A_TIME) -m "not slow"
 endif
 
-# Whole jobs too, but no Ray, no server and no browser.
-test-fast: .venv/.dev
-	$(TWO_AT_A_TIME) --ignore=tests/e2e $(ARGS)
+# The tests that start a cluster, or depend on deadlines, have the machine to themselves.
+test-all: test
+	$(TWO_AT_A_TIME) -m "slow and not alone"
+	$(BIN)/pytest tests/e2e -m alone
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

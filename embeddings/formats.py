@@ -12,7 +12,7 @@ class PackedTableNote(TypedDict):
     dim: int
     bits: int
     rows: int
-    remap: NotRequired[RemapKind]  # up to format 5, it is absent and a hashmap
+    remap: NotRequired[RemapKind]  # in format 1 it is absent and a hashmap
 
 
 class WeightsPieceNote(TypedDict):

@@ -24,6 +24,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        store = getattr(item, "callspec", None) and item.callspec.params.get("store")
+        needs_server = store == "postgresql" or {"postgres", "s3_server"} & {*item.fixturenames}
+        if needs_server or item.path.parent.name == "e2e":
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     from training.machine import Machine
 

@@ -6,6 +6,7 @@
     log, progress.json, outcome.json              the job's process, and rank 0 for progress
     parent          the version of a warm start   the job's process
     live/           the live log at the start     the queue: see `prepare/live_snapshot.py`
+    erased          keys of users erased since    the queue
     prepared/       the data, ready to train on   see `prepare/prepared.py`
     checkpoints/    see `fit/checkpoint_files.py` the workers
     refit-checkpoints/, validated/                a refit's; the version as it was before it
@@ -136,6 +137,15 @@ class JobFolder:
     def live(self) -> LiveSnapshot:
         return LiveSnapshot(self.path / "live")
 
+    def note_erased(self, user_key: int) -> None:
+        with (self.path / "erased").open("a") as file:
+            print(user_key, file=file)
+
+    def erased_keys(self) -> list[int]:
+        """Return the keys of the users who were erased while the job was unfinished."""
+        file = self.path / "erased"
+        return list(map(int, file.read_text().split())) if file.exists() else []
+
     @property
     def prepared(self) -> PreparedData:
         prepared = PreparedData(self.path / "prepared")
@@ -143,7 +153,7 @@ class JobFolder:
 
     @property
     def validated_version(self) -> Path:
-        """The version before its refit. Validation metrics and `if_better` need it."""
+        """The version before its refit. The validation metrics are those of this one."""
         return self.path / "validated"
 
     @property

@@ -84,6 +84,7 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
     )
     manifest = exporter.export(record, ("valid",) if refits else ("valid", "test"))
     if refits:
+        source.link_validated_model(first, manifest.data, out)
         validated = ValidatedVersion(manifest.result, first)
         schema = source.calibrated_schema(folder.refit, folder)
         exporter = VersionExporter(
@@ -190,9 +191,11 @@ def export_again(version: Path, settings: Export, folder: JobFolder, out: Path) 
     source.link_version(version, out)
     validated = ValidatedVersion(old.result, None) if old.result.split.refit else None
     exporter = VersionExporter(spec, old.data, old.components, out, folder, validated)
-    manifest = exporter.export(
-        TrainingRecord.read(out), ("test",) if validated else ("valid", "test")
-    )
+    record = TrainingRecord.read(out)
+    # An erasure takes a user's id out of the result, and leaves the record as it is.
+    record.checks = old.result.checks
+    record.notes = [note for note in record.notes if note in old.result.notes]
+    manifest = exporter.export(record, ("test",) if validated else ("valid", "test"))
     manifest.result.parent = old.result.version
     manifest.live = old.live
     return manifest

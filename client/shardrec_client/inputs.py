@@ -8,7 +8,7 @@ from uuid import UUID
 Id = str | int | float | UUID
 Row = Mapping[str, Any]
 JobFile = Mapping[str, Any]
-Promote = Literal["always", "if_better", "never"]
+Promote = Literal["auto", "always", "if_better", "never"]
 
 
 class Query(TypedDict):

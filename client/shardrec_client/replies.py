@@ -34,6 +34,7 @@ class Recommended(TypedDict):
     items: list[Item]
     fallback: bool
     unknown: list[str]
+    unmatched: dict[str, list[str]]
     rerank_version: NotRequired[int]
     list: str
 
@@ -70,6 +71,7 @@ class EventsAccepted(TypedDict):
 
     accepted: int
     duplicates: int
+    erased: int
     unknown_items: list[str]
     unknown_types: list[str]
     unknown_lists: list[str]
@@ -80,6 +82,7 @@ class ChangesAccepted(TypedDict):
 
     accepted: int
     new_fields: list[str]
+    new_items: list[str]
 
 
 class ItemDetails(TypedDict):
@@ -87,6 +90,7 @@ class ItemDetails(TypedDict):
 
     id: str
     hidden: bool
+    unlisted: bool
     fields: Fields
 
 
@@ -130,6 +134,17 @@ class ShownUser(FoundUser):
 
     version: int
     history: list[HistoryEntry]
+
+
+class UserInModel(TypedDict):
+    version: int | None
+    history: list[HistoryEntry]
+    fields: dict[str, str]
+
+
+class UserEverywhere(TypedDict):
+    id: str
+    models: dict[str, UserInModel]
 
 
 class FolderEntry(TypedDict):
@@ -193,6 +208,8 @@ class Result(TypedDict):
     job: str
     created: str
     promoted: bool
+    held: list[str]
+    against_live: Report | None
     task: str
     features: dict[str, str]
     user: str | None
@@ -201,6 +218,7 @@ class Result(TypedDict):
     checks: Report | None
     metrics: dict[str, dict[str, dict[str, float | None]]]
     standard_errors: dict[str, dict[str, float]]
+    against_baseline: dict[str, Report]
     segments: dict[str, dict[str, Report]]
     calibration: Report | None
     reliability: dict[str, list[Report]]

@@ -173,6 +173,16 @@ class LiveDataRoutes:
         """Erases a user's events and fields."""
         return Call("DELETE", path_of("models", model, "users", id), is_repeatable=True)
 
+    @route
+    def user_everywhere(self, id: Id) -> Call[replies.UserEverywhere]:
+        """All that any model holds of a user."""
+        return Call("GET", path_of("users", id))
+
+    @route
+    def forget_user_everywhere(self, id: Id) -> Call[None]:
+        """Erases a user from every model, also from those that are made later."""
+        return Call("DELETE", path_of("users", id), is_repeatable=True)
+
 
 class DataRoutes:
     """From files to a job file. Paths are relative to the server's data root."""
@@ -183,14 +193,24 @@ class DataRoutes:
         return Call("GET", path_of("data"), query={"folder": folder})
 
     @route
-    def upload(self, source: Uploadable, path: str | None = None) -> Call[replies.Uploaded]:
-        """Stores a local file, bytes or a data frame, over any file of that `path`.
+    def upload(
+        self, source: Uploadable, path: str | None = None, *, replace: bool | None = None
+    ) -> Call[replies.Uploaded]:
+        """Stores a local file, bytes or a data frame, over an earlier upload of that `path`.
 
-        A file keeps its name unless given a path. A frame's path ends in .csv or .parquet.
+        A file keeps its name unless given a path. A frame's path ends in .csv or .parquet. With
+        `replace`, it also takes the place of a file that no upload made.
         """
         path, open_file = prepare_upload(source, path)
         address = path_of("data", path)
-        return Call("PUT", address, open_file=open_file, is_repeatable=True, is_slow=True)
+        return Call(
+            "PUT",
+            address,
+            query={"replace": replace},
+            open_file=open_file,
+            is_repeatable=True,
+            is_slow=True,
+        )
 
     @route
     def sample(self, path: inputs.Paths) -> Call[replies.Sampled]:

@@ -37,7 +37,8 @@ MAX_LABELS = 16
 LabelTask = Literal["binary", "regression"]
 Task = Literal[LabelTask, "retrieval"]
 SplitBy = Literal["random", "time", "last"]
-Promote = Literal["always", "if_better", "never"]
+Promote = Literal["auto", "always", "if_better", "never"]
+Finding = Literal["leak", "rounded_ids", "unique_items", "constant_label", "placeholder_users"]
 
 
 def _as_list(value: Any) -> Any:
@@ -202,6 +203,8 @@ class Join(Section):
     duplicates: Literal["error", "first", "last"] = "error"
     min_match: Annotated[float, Field(ge=0, le=1)] | None = None
     """The job stops if a smaller share of the rows find their key. Unless given: next to none."""
+    updated: Annotated[TimeColumn, _shorthand("column")] | None = None
+    """When each row was last changed. Unless given, every row is as old as its file."""
 
     @model_validator(mode="before")
     @classmethod
@@ -256,6 +259,8 @@ class Data(Section):
     filter: Filter = []
     joins: Annotated[Many[Join], BeforeValidator(_as_list)] = []
     max_bad_rows: int = Field(0, ge=0)
+    allow: Annotated[Many[Finding], BeforeValidator(_as_list), Field(max_length=100)] = []
+    """Findings that usually mean a broken export, and that are right for this data."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -392,7 +397,10 @@ class JobSpec(Section):
     train: Train = Train()
     tables: TableOptions = TableOptions()
     export: Export = Export()
-    promote: Promote = "always"
+    catalogue: Literal["table", "all"] | None = None
+    """Which items may be listed. Unless given: `table` if an item table is joined, else `all`."""
+    promote: Promote = "auto"
+    """With `auto`, the new version goes live unless a check holds it."""
     keep_versions: Version | None = None
     """Once the job has succeeded, older versions are deleted unless they are needed."""
 

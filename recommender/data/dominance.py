@@ -1,26 +1,26 @@
 """Tells an id that stands for many people or things, such as `NA` or `guest`, from a busy one."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from recommender.data.values import BLANK_WORDS
 
-PLACEHOLDERS = BLANK_WORDS | {
-    "-",
-    "-1",
-    "0",
-    "?",
+# No person has one of these ids, however few rows it has. They are compared in lower case.
+NO_PERSON = [
     "(not set)",
-    "anon",
+    "00000000-0000-0000-0000-000000000000",
+    "[object object]",
     "anonymous",
     "guest",
+    "null",
     "undefined",
-    "unknown",
-    "00000000-0000-0000-0000-000000000000",
-}
-_ROUNDED = re.compile(r"\d([.,]\d{1,9})?[Ee]\+[1-3]\d")
+]
+PLACEHOLDERS = BLANK_WORDS | {*NO_PERSON, "-", "-1", "0", "?", "anon", "unknown"}
+ROUNDED = re.compile(r"\d([.,]\d{1,9})?[Ee]\+[1-3]\d")  # as a spreadsheet saves 4.00638E+12
 _LEAST_IDS = 5
 _LEAST_ROWS = 20
+_CROWD_SHARE = 0.25
+_CROWD_RATIO = 10
 
 
 def dominant_ids(counts: Mapping[str, int], rows: int) -> list[str]:
@@ -46,6 +46,12 @@ def dominant_ids(counts: Mapping[str, int], rows: int) -> list[str]:
     return dominant
 
 
-def rounded_id(ids: Iterable[str]) -> str | None:
-    """One that a spreadsheet has saved as `4.00638E+12`, and so made equal to others."""
-    return min(filter(_ROUNDED.fullmatch, ids), default=None)
+def placeholder_users(counts: Mapping[str, int], rows: int) -> list[str]:
+    """Return the dominant user ids that cannot be one person.
+
+    Those are spelt like a placeholder, or have a quarter of the rows and ten times the next id's.
+    """
+    dominant = dominant_ids(counts, rows)
+    rival = max((count for id, count in counts.items() if id not in dominant), default=0)
+    crowd = max(_CROWD_SHARE * rows, _CROWD_RATIO * rival)
+    return [id for id in dominant if id.casefold() in PLACEHOLDERS or counts[id] >= crowd]

@@ -150,7 +150,7 @@ class LabelledRows(EncodedRows):
     """The examples of the binary and regression tasks."""
 
     label: np.ndarray
-    """float32 [size, targets], NaN where one is missing. Up to format 4 it was [size]."""
+    """float32 [size, targets], NaN where one is missing. In format 1 it was [size]."""
     weight: np.ndarray | None = None
     """float32 [size]. Only training rows have one, and only if the job names a `weight`."""
     user: np.ndarray | None = None

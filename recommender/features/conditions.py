@@ -1,6 +1,7 @@
 """Filters and labels: tests of a column's values."""
 
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -20,6 +21,8 @@ from recommender.data.values import (
     with_decimal_point,
 )
 from recommender.features.schema import Schema, Target
+
+_ISO_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def compares_times(condition: Condition) -> bool:
@@ -45,11 +48,21 @@ def passes(schema: Schema, condition: Condition, frame: Frame) -> np.ndarray:
     read: Callable[[Any], float] = parse_number
     if compares_times(condition) or schema.value_kind(name) == "time":
         read = schema.time_reader(name)
-    numbers = frame.numbers(name, read)
+    return np.asarray(passing & is_within(frame.numbers(name, read), condition, read))
+
+
+def is_within(
+    numbers: np.ndarray, condition: Condition, read: Callable[[Any], float]
+) -> np.ndarray:
+    """Return whether each number meets the bounds. `read` is what has read the numbers."""
+    passing = np.ones(len(numbers), bool)
     if condition.at_least is not None:
         passing &= numbers >= _limit(condition.at_least, read)
-    if condition.at_most is not None:
-        passing &= numbers <= _limit(condition.at_most, read)
+    most = condition.at_most
+    if isinstance(most, str) and _ISO_DAY.fullmatch(most):
+        most += "T23:59:59.999"  # a date as an upper bound includes that day
+    if most is not None:
+        passing &= numbers <= _limit(most, read)
     return passing
 
 
@@ -70,16 +83,20 @@ def _membership(schema: Schema, condition: Condition, values: list[Any]) -> Call
         # A list is among the values when one of its members is.
         ids = set(values)
         return lambda value: not ids.isdisjoint(map(canonical_id, parse_list(value, separator)))
-    normalize = canonical_id if schema.value_kind(name) == "id" else plain_value
+    normalize = plain_id if schema.value_kind(name) == "id" else plain_value
     wanted = set(map(normalize, values))
     return lambda value: normalize(value) in wanted
 
 
-def plain_value(value: object) -> str | None:
-    """Outside id features, `2.50` and `2,5` are `2.5`, and `TRUE` is `true`."""
+def plain_id(value: object) -> str | None:
+    """Return the id that a condition compares, in which `TRUE`, `true` and JSON's true are one."""
     text = canonical_id(value)
-    if text and text.casefold() in ("true", "false"):
-        return text.casefold()
+    return text.casefold() if text and text.casefold() in ("true", "false") else text
+
+
+def plain_value(value: object) -> str | None:
+    """Return `plain_id`, but with `2.50` and `2,5` as `2.5`. It is for all but id features."""
+    text = plain_id(value)
     if text and ("." in text or "," in text):
         try:
             return canonical_id(float(with_decimal_point(text, None)))

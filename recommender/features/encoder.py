@@ -76,6 +76,10 @@ class FeatureEncoder(ABC, Generic[SettingsType]):
         """
         return self
 
+    def continuing(self, parent: Self) -> Self:
+        """Return the feature with the settings that a warm start must take from its parent's."""
+        return self
+
     @property
     def layout(self) -> tuple[object, ...]:
         """What a warm start must find unchanged. It is known before any data is read."""

@@ -1,8 +1,11 @@
 """The schema that a job file describes, before any data has been read."""
 
+from dataclasses import replace
+
 from recommender.config.job import FeatureOptions, JobSpec
 from recommender.config.messages import not_one_of, parse
 from recommender.config.section import Section, unknown_key
+from recommender.data.dominance import NO_PERSON
 from recommender.errors import InputError, quoted
 from recommender.features.encoder import Feature
 from recommender.features.registry import FEATURE_TYPES
@@ -46,6 +49,7 @@ def schema_of(spec: JobSpec, default_dim: int) -> Schema:
         decimal=spec.data.format.decimal,
         time_formats=given_time_formats(spec),
         events=_event_settings(spec),
+        placeholders=[] if "placeholder_users" in spec.data.allow else NO_PERSON,
     )
 
 
@@ -56,11 +60,23 @@ def _targets(spec: JobSpec) -> list[Target]:
 
 
 def _event_settings(spec: JobSpec) -> EventSettings:
+    label = next(iter(spec.label_conditions.values()), None)
+    # Below a threshold such as `at_least: 4` lies a low rating, of an item that the user has had.
+    is_rating = label is not None and label.has_bounds and label.at_least != 1
+    settings = EventSettings(
+        repeats=spec.repeats,
+        weights=spec.event.weights if spec.event else {},
+        negatives_are_impressions=spec.main_task == "binary" and not is_rating,
+        marks_stored_events=spec.order is not None,
+    )
     if not spec.has_time_or_order and (spec.data.valid or spec.data.test):
-        # `split.column` is read only in the training files, so it cannot order the others.
-        return EventSettings(repeats=spec.repeats)
-    timezone = clock_timezone(spec)
-    return EventSettings(spec.order_column, timezone, spec.has_time_or_order, spec.repeats)
+        return settings  # `split.column` is read only in the training files, so it orders no other
+    return replace(
+        settings,
+        order_column=spec.order_column,
+        timezone=clock_timezone(spec),
+        keeps_repeats=spec.has_time_or_order,
+    )
 
 
 def clock_timezone(spec: JobSpec) -> str | None:
@@ -68,6 +84,15 @@ def clock_timezone(spec: JobSpec) -> str | None:
     if spec.order or not spec.order_column:
         return None
     return _time_setting(spec, spec.order_column, "timezone") or "UTC"
+
+
+def earliest_timezone(spec: JobSpec | None) -> str:
+    """Return the zone that gives a time without an offset its earliest possible meaning.
+
+    Unless the job states a zone, its times may be local ones, up to 14 hours ahead of UTC.
+    """
+    stated = spec and spec.order_column and _time_setting(spec, spec.order_column, "timezone")
+    return stated or "Etc/GMT-14"  # these names have the opposite sign
 
 
 def _time_setting(spec: JobSpec, column: str, key: str) -> str | None:

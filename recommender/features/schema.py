@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from embeddings.keys import canonical_id, keys_of
 from recommender.config.job import Condition, LabelTask, Task
+from recommender.data.event_names import DEFAULT_WEIGHTS, SHOWN, VIEW, kind_of
 from recommender.data.frame import fold
 from recommender.data.values import parse_time, time_zone
 from recommender.features.encoder import Feature
@@ -72,6 +74,27 @@ class EventSettings:
     """Whether a history has an entry for each event, and not one for each distinct item."""
     repeats: bool = False
     """The job's `repeats`."""
+    weights: dict[str, float] = field(default_factory=dict)
+    """The job's `event.weights`. Without them, events weigh by `DEFAULT_WEIGHTS`."""
+    negatives_are_impressions: bool = False
+    """Whether a negative label means shown and not chosen, so that the item may be listed again."""
+    marks_stored_events: bool = False
+    """For a log without a clock: whether the network is told stored events from live ones."""
+
+    @cached_property
+    def undoing_types(self) -> np.ndarray:
+        """The sorted keys of the types after which a user does not want the item, as a refund."""
+        weights = self.weights or DEFAULT_WEIGHTS
+        names = [name for name in weights if weights[name] <= 0]
+        return np.sort(keys_of([name for name in names if kind_of(name) not in (SHOWN, VIEW)]))
+
+    @cached_property
+    def viewing_types(self) -> np.ndarray:
+        """The sorted keys of the positive types that fall short of choosing the item."""
+        names = [name for name, weight in self.weights.items() if weight > 0] or [VIEW, "purchase"]
+        views = [name for name in names if kind_of(name) == VIEW]
+        # Where viewing is all that users do, a view is a choice.
+        return np.sort(keys_of(views if len(views) < len(names) else []))
 
     @property
     def is_ordered(self) -> bool:
@@ -110,7 +133,7 @@ class Target:
     deviation: float = 1.0
     """These two are of the training rows. A binary label's deviation is taken to be 1."""
     range: tuple[float, float] | None = None
-    """The least and the most that a regression's scores may be. None in formats 1 and 2."""
+    """The least and the most that a regression's scores may be. None in format 1."""
     calibration: Calibration = Calibration()
 
     @property
@@ -151,7 +174,14 @@ class Schema:
     """These two are the log's `format`, which holds for values in requests too."""
     row_hashing: RowHashing | None = None
     """None in a version that does not record it: it hashed all `columns`, as its job read them."""
-    events: EventSettings = EventSettings()
+    events: EventSettings = field(default_factory=EventSettings)
+    placeholders: list[str] = field(default_factory=list)
+    """User ids that stand for many people or for nobody, case-folded. They count as missing."""
+    listed_at: float | None = None
+    """With `catalogue: table`, the time of the item table, in seconds since 1970."""
+
+    def is_placeholder(self, user: object) -> bool:
+        return (canonical_id(user) or "").casefold() in self.placeholders
 
     @property
     def has_label(self) -> bool:
@@ -189,13 +219,13 @@ class Schema:
         feature = self.by_name.get(column)
         return feature.separator if feature else None
 
-    def time_reader(self, column: str) -> Callable[[Any], float]:
-        """Reads a value of this column as seconds since 1970."""
+    def time_reader(self, column: str, form: str | None = None) -> Callable[[Any], float]:
+        """Return what reads a value as seconds since 1970. `form` holds unless the job has one."""
         feature = self.by_name.get(column)
         zone: tzinfo = feature.timezone if feature else UTC
         if column == self.events.order_column and self.events.timezone:
             zone = time_zone(self.events.timezone)
-        return partial(parse_time, form=self.time_formats.get(column), zone=zone)
+        return partial(parse_time, form=self.time_formats.get(column, form), zone=zone)
 
     @cached_property
     def item_features(self) -> list[Feature]:

@@ -3,33 +3,36 @@
 import threading
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
 from recommender.errors import InputError, quoted
 
 _REMEMBERED_BYTES = 512 << 20
+_LEAST_VERSION = 6  # version 5 runs the code in a local folder, whatever `trust_remote_code` says
 
 
 class SentenceModel:
     """Remembers what it has encoded: a title comes again with each of its item's rows."""
 
-    def __init__(self, name: str, field: str) -> None:
-        try:
-            from sentence_transformers import SentenceTransformer
-            from transformers.utils.logging import disable_progress_bar
-        except ImportError:
-            message = "needs shardrec's `text` extra. Run `pip install sentence-transformers`."
-            raise InputError(message, field) from None
+    def __init__(self, name: str, revision: str | None, field: str) -> None:
+        _require_package(field)
+        from sentence_transformers import SentenceTransformer
+        from transformers.utils.logging import disable_progress_bar
+
         disable_progress_bar()
         try:
             # Neither a model's own code nor a pickle of its weights is run.
             self._model = SentenceTransformer(
-                name, device="cpu", trust_remote_code=False, model_kwargs={"use_safetensors": True}
+                name,
+                revision=revision,
+                device="cpu",
+                trust_remote_code=False,
+                model_kwargs={"use_safetensors": True},
             )
         except (OSError, ValueError, ImportError) as error:
-            reason = str(error).partition("\n")[0]
-            raise InputError(f"{quoted(name)} cannot be loaded: {reason}", field) from None
+            raise _unloadable(name, error, field) from None
         self._vectors: dict[str, np.ndarray] = {}
         self._bytes = 0
         self._lock = threading.Lock()  # its tokenizer is not safe for threads
@@ -50,6 +53,33 @@ class SentenceModel:
 
 
 @cache
-def sentence_model(name: str, field: str) -> SentenceModel:
+def sentence_model(name: str, revision: str | None, field: str) -> SentenceModel:
     """`field` is the job-file key that errors name."""
-    return SentenceModel(name, field)
+    return SentenceModel(name, revision, field)
+
+
+def hub_revision(name: str, field: str) -> str:
+    """Return the commit that a hub's model is at. Without a network, that is the cached one."""
+    _require_package(field)
+    from huggingface_hub import hf_hub_download
+
+    try:
+        # The cache keeps each commit's files in a folder of its name.
+        return Path(hf_hub_download(name, "config.json")).parent.name
+    except (OSError, ValueError) as error:
+        raise _unloadable(name, error, field) from None
+
+
+def _require_package(field: str) -> None:
+    try:
+        from sentence_transformers import __version__ as installed
+    except ImportError:
+        installed = "0"
+    if int(installed.partition(".")[0]) < _LEAST_VERSION:
+        command = f'pip install "sentence-transformers>={_LEAST_VERSION}"'
+        raise InputError(f"needs shardrec's `text` extra. Run `{command}`.", field)
+
+
+def _unloadable(name: str, error: Exception, field: str) -> InputError:
+    reason = str(error).partition("\n")[0]
+    return InputError(f"{quoted(name)} cannot be loaded: {reason}", field)

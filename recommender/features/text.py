@@ -18,7 +18,7 @@ from recommender.config.section import Section, Text
 from recommender.data.frame import Frame
 from recommender.data.rows import SharedBags
 from recommender.errors import InputError, quoted
-from recommender.features.sentences import sentence_model
+from recommender.features.sentences import hub_revision, sentence_model
 from recommender.features.vector import DenseEncoder, VectorSettings
 
 MAX_TEXT_LENGTH = 1_000_000
@@ -46,6 +46,8 @@ class TextSettings(VectorSettings):
     encoder: str | None
     folder: str | None = None
     """Where the job found `encoder`, if it is a folder."""
+    revision: str | None = None
+    """The hub's commit that the job used. A later one may give other vectors."""
 
 
 class TextEncoder(DenseEncoder[TextSettings]):
@@ -65,10 +67,18 @@ class TextEncoder(DenseEncoder[TextSettings]):
         if folder is None and not _HUB_NAME.fullmatch(name):
             message = f"{quoted(name)} is neither a folder nor a hub's name, such as owner/model."
             raise InputError(message, self._encoder_field)
-        found = self.settings.model_copy(update={"folder": str(folder) if folder else None})
+        revision = None
+        if folder is None:
+            revision = self.settings.revision or hub_revision(name, self._encoder_field)
+        place = {"folder": str(folder) if folder else None, "revision": revision}
+        found = self.settings.model_copy(update=place)
         feature = type(self)(self.name, found, self.of_item)
         (vector,) = feature._embeddings(["a"])
         return feature._with_length(len(vector))
+
+    def continuing(self, parent: Self) -> Self:
+        settings = self.settings.model_copy(update={"revision": parent.settings.revision})
+        return type(self)(self.name, settings, self.of_item)
 
     @property
     def layout(self) -> tuple[object, ...]:
@@ -102,7 +112,7 @@ class TextEncoder(DenseEncoder[TextSettings]):
         if not texts:
             return []  # and the model need not be loaded
         name = self.settings.folder or str(self.settings.encoder)
-        return sentence_model(name, self._encoder_field).encode(texts)
+        return sentence_model(name, self.settings.revision, self._encoder_field).encode(texts)
 
     @property
     def _encoder_field(self) -> str:

@@ -4,6 +4,8 @@ A few bytes can ask for much: they may name a user with a long history, or a tho
 wide network. The server decides by these estimates which requests may run beside small ones.
 """
 
+from copy import copy
+
 from recommender.inference.lists.query import ItemQuery
 from recommender.inference.lists.together import READ_ITEMS
 from recommender.inference.served import ServedModel
@@ -44,6 +46,12 @@ class CostModel:
             else:
                 self._retrieval += seconds
         self._lookups += sum(feature.seconds_a_value for feature in served.schema.features)
+
+    def with_items(self, count: int) -> "CostModel":
+        """Return the estimates for a catalogue that has grown by live items."""
+        grown = copy(self)
+        grown._items = count
+        return grown
 
     def of_rows(self, rows: int, body_bytes: int, passes: int = 1) -> float:
         """Each row is looked up once, and goes through the network `passes` times."""

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow.compute as pc
 
 from embeddings.keys import is_among, keys_of, to_nfc
 from recommender.errors import NotFoundError, quoted
-from recommender.inference.lists.columns import ColumnMemory, ItemColumns
+from recommender.inference.lists.columns import ColumnMemory, ItemColumns, require_modest_size
+from recommender.inference.word_index import WordIndex
+from recommender.models.sources import PopularityOrder
 from recommender.store.live_log import Fields
-from recommender.store.side_tables import SideTable
 from recommender.store.version_data import VersionData
 
-_CHECKED_AT_ONCE = 1024
+_RANKED_MATCHES = 1000  # found by the index, and then ordered by what is popular now
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,15 @@ class ItemDetails:
 
     id: str
     hidden: bool
+    unlisted: bool
     fields: Fields
 
 
 class ItemFinder:
-    """Hidden items are shown and found too."""
+    """Hidden and unlisted items are shown and found too."""
 
-    def __init__(self, data: VersionData) -> None:
+    def __init__(self, data: VersionData, words: WordIndex) -> None:
+        self._words = words
         self._data = data
         assert data.catalogue is not None
         self._catalogue = data.catalogue
@@ -48,50 +50,35 @@ class ItemFinder:
 
     def search(self, text: str, limit: int) -> list[ItemDetails]:
         """Items that have every word somewhere, in any case. That id is first, then the popular."""
-        words = to_nfc(text).lower().split()
-        candidates = np.arange(len(self._catalogue))
+        words = to_nfc(text).lower().replace("\x00", " ").split()
+        popularity = self._catalogue.popularity
         if words:
-            candidates = np.flatnonzero(self._may_have(max(words, key=len)))
+            matches = self._words.find(self._data, self._texts, words, _RANKED_MATCHES)
+        else:
+            matches = PopularityOrder(popularity).best(limit, np.empty(0, np.int64), None)
         exact = self._catalogue.find(keys_of([text]))
-        candidates = candidates[candidates != exact]
-        candidates = candidates[np.argsort(-self._catalogue.popularity[candidates], kind="stable")]
+        matches = matches[matches != exact]
+        matches = matches[np.lexsort((matches, -popularity[matches]))]
+        return self._details(np.append(exact[exact >= 0], matches)[:limit])
 
-        matches = self._details(exact[exact >= 0])
-        for start in range(0, len(candidates), _CHECKED_AT_ONCE):
-            if len(matches) >= limit:
-                break
-            items = self._details(candidates[start : start + _CHECKED_AT_ONCE])
-            matches += [item for item in items if self._has_all(item, words)]
-        return matches[:limit]
-
-    def _may_have(self, word: str) -> np.ndarray:
-        """bool [items]: by a stored value, or because the live log has changed the item."""
-        changes = self._data.item_changes
-        flags = changes.revised_at > 0 if changes else np.zeros(len(self._catalogue), bool)
-        tables: list[SideTable] = [self._catalogue]
-        for side, table in zip(self._data.schema.sides, self._data.sides, strict=True):
-            if side.key == self._id_column:
-                tables.append(table)
-        for table in tables:
-            for name in filter(self._is_searched, table.columns):
-                has_word = pc.match_substring(table.table[name], word, ignore_case=True)
-                rows = np.flatnonzero(has_word.fill_null(False).to_numpy())
-                flags[self._catalogue.find(table.keys[rows])] = True
-        return flags
-
-    def _is_searched(self, name: str) -> bool:
-        return self._data.schema.value_kind(name) not in ("number", "time", "vector")
-
-    def _has_all(self, item: ItemDetails, words: list[str]) -> bool:
-        values = [value for name, value in item.fields.items() if value and self._is_searched(name)]
-        text = to_nfc(" ".join([item.id, *values])).lower()
-        return all(word in text for word in words)
+    def _texts(self, positions: np.ndarray) -> list[str]:
+        """Return what is searched of each item, in lower case."""
+        kinds = {name: self._data.schema.value_kind(name) for name in self._data.item_column_names}
+        searched = [
+            name for name, kind in kinds.items() if kind not in ("number", "time", "vector")
+        ]
+        texts = [
+            " ".join(filter(None, each.values())) for each in self._fields(positions, searched)
+        ]
+        return [to_nfc(text).lower() for text in texts]
 
     def _details(self, positions: np.ndarray) -> list[ItemDetails]:
         changes = self._data.item_changes
-        hidden = is_among(positions, changes.hidden) if changes else np.zeros(len(positions), bool)
+        hidden = is_among(positions, changes.hidden)
+        unlisted = is_among(positions, changes.unlisted)
         ids = map(str, self._catalogue.ids(positions))
         fields = self._fields(positions, self._columns) if len(positions) else []
         live_fields = self._data.live_item_fields(self._catalogue.keys[positions])
         fields = [stored | (live or {}) for stored, live in zip(fields, live_fields, strict=True)]
-        return list(map(ItemDetails, ids, hidden.tolist(), fields))
+        require_modest_size(fields, "limit")
+        return list(map(ItemDetails, ids, hidden.tolist(), unlisted.tolist(), fields))

@@ -48,9 +48,9 @@ class Predictor:
         self.reader = RequestReader(served.schema, served.input_columns)
 
     def for_live(self, served: ServedModel) -> "Predictor":
-        """For the same version with live data. Its estimates of cost carry over."""
+        """Return one for the same version with live data, whose items count towards costs."""
         predictor = Predictor(served)
-        predictor.cost = self.cost
+        predictor.cost = self.cost.with_items(len(served.data.catalogue or ()))
         return predictor
 
     @cached_property

@@ -111,6 +111,7 @@ class ServedModel:
         frame: Frame,
         last: SplitPart = SplitPart.TEST,
         just_had: np.ndarray | None = None,
+        as_live: bool = False,
     ) -> EncodedRows:
         """Rows that were encoded from this frame, with their users' earlier events if it reads any.
 
@@ -123,11 +124,15 @@ class ServedModel:
         read = schema.time_reader(column) if schema.events.has_clock else parse_number
         times = self._join_times(frame).numbers(column, read)
         users = frame.role_keys(schema.user)
-        return self.data.with_events_before(rows, users, times, self.history_length, last, just_had)
+        return self.data.with_events_before(
+            rows, users, times, self.history_length, last, just_had, as_live
+        )
 
-    def encode(self, frame: Frame, last: SplitPart = SplitPart.TEST) -> EncodedRows:
-        """For `scorer`. Histories end with the part `last`."""
-        return self.with_history(self.scorer.encode(frame), frame, last)
+    def encode(
+        self, frame: Frame, last: SplitPart = SplitPart.TEST, as_live: bool = False
+    ) -> EncodedRows:
+        """For `scorer`. Histories end with the part `last`. See `with_events_before`."""
+        return self.with_history(self.scorer.encode(frame), frame, last, as_live=as_live)
 
     @cached_property
     def _join_times(self) -> SideJoiner:

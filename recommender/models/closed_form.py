@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import ClassVar, Protocol
 
@@ -18,8 +17,6 @@ from recommender.models.simple_rules import decayed_counts, half_lives
 from recommender.store.histories import Events, Histories, SplitPart
 from recommender.store.result import SourceReport
 from recommender.store.version_data import VersionData
-
-_ENTRIES_AT_ONCE = 1 << 19
 
 
 class TrainingInteractions:
@@ -40,14 +37,12 @@ class TrainingInteractions:
     def events(self) -> Iterator[Events]:
         """The same blocks, with their ages."""
         histories = self._histories
-        user_count = len(histories.users)
-        cuts = histories.offsets.searchsorted(np.arange(0, len(histories.items), _ENTRIES_AT_ONCE))
-        for start, stop in pairwise(np.unique([*cuts, user_count])):
-            entries = histories.entries(np.arange(start, stop), last=SplitPart.PAST)
+        for users in histories.user_blocks():
+            entries = histories.entries(users, last=SplitPart.PAST)
             yield histories.events(entries, SplitPart.PAST)
 
     def decayed_counts(self) -> np.ndarray:
-        """[1 + half-lives, items]: each one's events of all time, and then under each half-life."""
+        """Return [1 + half-lives, items]: all events, and then the votes under each half-life."""
         return decayed_counts(self._histories, self.item_count, SplitPart.PAST, self.half_lives)
 
 

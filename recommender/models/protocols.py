@@ -222,7 +222,7 @@ class LiveUpdate:
     forgotten: np.ndarray
     """The rising keys of all users whose rows must not be read."""
     counts: np.ndarray
-    """[1 + half-lives, items]: the live events of all time, and then under each half-life."""
+    """[1 + half-lives, items]: what live events add to the votes, of all time, and by half-life."""
     elapsed: float
     """The seconds by which the version's own events have aged."""
 

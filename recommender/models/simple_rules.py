@@ -23,24 +23,33 @@ _EVENT_HALF_LIVES = (3.0, 30.0, 0.5)  # counted in a user's events
 def half_lives(histories: Histories, last: int) -> list[float]:
     """In seconds and rising, for the entries up to that part of a log that has a clock."""
     assert histories.times is not None
-    ages = histories.ages(histories.times[histories.sample_of_entries(last)], last)
+    entries = histories.sample_of_entries(last)
+    ages = histories.ages(histories.times[entries], last)
     if not ages.any():
         return [1.0] * len(_RECENT_SHARES)
+    lives = np.quantile(ages, _RECENT_SHARES)
+    # One visitor's burst of hits on an item must not make all that came before it old.
+    vote_ages = ages[histories.votes(last)[entries]]
+    if len(vote_ages):
+        lives = np.maximum(lives, np.quantile(vote_ages, _RECENT_SHARES))
     # Where the clock has only days, the newest share may have taken no time.
-    return list(np.maximum(np.quantile(ages, _RECENT_SHARES), ages[ages > 0].min()).tolist())
+    return list(np.maximum(lives, ages[ages > 0].min()).tolist())
 
 
 def decayed_counts(
     histories: Histories, item_count: int, last: int, lives: Sequence[float]
 ) -> np.ndarray:
-    """float32 [1 + lives, items]: each one's events of all time, and then under each half-life."""
+    """Return float32 [1 + lives, items]: all events, and then the votes under each half-life."""
     counts = np.zeros((1 + len(lives), item_count))
     for span in chunks(len(histories.items)):
         entries = span.start + np.flatnonzero(histories.parts[span] <= last)
+        entries = entries[histories.is_positive(entries)]
         events = histories.events(Bags.one(entries), last)
         strengths = events.items.weights_or_ones
-        for row, decay in zip(counts, [1, *time_decays(events, lives)], strict=True):
-            row += np.bincount(events.items.ids, strengths * decay, item_count)
+        counts[0] += np.bincount(events.items.ids, strengths, item_count)
+        for row, decay in zip(counts[1:], time_decays(events, lives), strict=True):
+            votes = strengths * histories.votes(last)[entries]
+            row += np.bincount(events.items.ids, votes * decay, item_count)
     return counts.astype(np.float32)
 
 

@@ -35,7 +35,11 @@ class CaseMaker:
     Such a user's last step is wanted, and their earlier steps in this part are known.
     """
 
-    def __init__(self, histories: Histories, part: SplitPart) -> None:
+    def __init__(
+        self, histories: Histories, part: SplitPart, may_ask: np.ndarray | None = None
+    ) -> None:
+        """With `may_ask`, bool [entries], only those entries of the part can be right answers."""
+        self._may_ask = may_ask
         self._histories = histories
         self._part = part
         entries = np.flatnonzero(histories.parts == part)
@@ -52,6 +56,8 @@ class CaseMaker:
             is_stranger = ~entries.any(~is_asked)
             is_asked &= ~is_stranger[entries.owners] | is_in_last_step(entries, histories.baskets)
         known = entries.where(~is_asked)
+        if self._may_ask is not None:
+            is_asked &= self._may_ask[entries.ids]
         asked = histories.items_of(histories.positives(entries.where(is_asked)))
 
         # Each (user, item) pair as one number.

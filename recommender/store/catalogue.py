@@ -14,6 +14,8 @@ from recommender.store.side_tables import SideTable
 # Stored columns beside the user's. No column of a user's can start with a zero byte.
 TRAIN_COUNT = "\x00train"
 POPULARITY = "\x00popularity"
+PEOPLE = "\x00people"
+LISTED = "\x00listed"
 FIRST_PART = "\x00part"
 CONFIDENCE = "\x00confidence"
 _PRIOR_ROWS = 10
@@ -42,9 +44,21 @@ class Catalogue(SideTable):
         return self._train_counts
 
     @property
-    def popularity(self) -> np.ndarray:
-        """[items]: each one's positive rows, held-out ones included. For serving only."""
+    def positive_rows(self) -> np.ndarray:
+        """[items]: each one's positive rows, held-out ones included."""
         return self._array(POPULARITY)
+
+    @property
+    def popularity(self) -> np.ndarray:
+        """[items]: the users behind those rows, or up to format 6 the rows. For serving only."""
+        return self._array(PEOPLE) if PEOPLE in self.table.column_names else self.positive_rows
+
+    @cached_property
+    def unlisted(self) -> np.ndarray:
+        """The sorted positions of the items that the job's item table lacks."""
+        if LISTED not in self.table.column_names:
+            return np.empty(0, np.int64)
+        return np.flatnonzero(~self._array(LISTED))
 
     @property
     def first_parts(self) -> np.ndarray:
@@ -55,7 +69,7 @@ class Catalogue(SideTable):
     def confidence(self) -> np.ndarray | None:
         """[items]: from 0 to 1, how far each one's rows bear out its place among the others.
 
-        None in formats 1 and 2.
+        None in format 1.
         """
         return self._array(CONFIDENCE) if CONFIDENCE in self.table.column_names else None
 

@@ -49,13 +49,26 @@ class LabelLeak(Report):
     """Which of the job's `labels`."""
 
 
+class FileRows(Report):
+    """The rows that a job kept of its files, recorded events aside."""
+
+    rows: int
+    first_time: float | None = None
+    last_time: float | None = None
+    late_time: float | None = None
+    """That of the tenth newest row, which a stray date does not move. All are epoch seconds."""
+
+
 class DataChecks(Report):
     """What is suspicious here is also put into words in the result's `notes`."""
 
+    files: FileRows | None = None
     dropped: list[DroppedRows] = []
     joins: list[JoinMatch] = []
     """In the order of `data.joins`."""
     dominant_ids: list[DominantId] = []
+    placeholders: list[str] = []
+    """The user ids in the files that were taken for no user."""
     rounded_ids: list[RoundedId] = []
     leaks: list[LabelLeak] = []
     strangers: float | None = None

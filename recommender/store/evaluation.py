@@ -1,5 +1,7 @@
 """What an evaluation on later rows reports. These names are public and stored: rename none."""
 
+from typing import Literal
+
 from recommender.store.report import Report
 from recommender.store.result import Metrics, Segment
 
@@ -27,6 +29,8 @@ class Contender(Report):
     """Its main metric less the first contender's."""
     difference_error: float | None = None
     """The standard error of that, from the same rows in pairs."""
+    verdict: Literal["better", "worse", "undecided"] | None = None
+    """Against the first contender."""
     segments: dict[str, Segment] = {}
     """For retrieval, the main metric for `known_users`, and with `repeats` on `new_items`."""
 

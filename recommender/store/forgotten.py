@@ -23,7 +23,8 @@ class ForgottenUsers:
 
     @staticmethod
     def of(records: Iterable[LiveRecord]) -> ForgottenUsers:
-        pairs = sorted((record.key, record.forgotten) for record in records if record.forgotten)
+        erasures = sorted((record.key, record.forgotten) for record in records if record.forgotten)
+        pairs = list(dict(erasures).items())  # the latest of each user
         return ForgottenUsers(*np.array(pairs, np.int64).reshape(-1, 2).T)
 
     def since(self, serial: int) -> ForgottenUsers:

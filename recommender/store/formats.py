@@ -25,7 +25,7 @@ from recommender.features.schema import (
     Target,
 )
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 
 class StoredComponent(BaseModel):
@@ -128,6 +128,9 @@ class StoredEvents(BaseModel):
     timezone: str | None
     keeps_repeats: bool
     repeats: bool
+    weights: dict[str, float]
+    negatives_are_impressions: bool
+    marks_stored_events: bool
 
 
 class StoredCalibration(BaseModel):
@@ -190,6 +193,8 @@ class StoredSchema(BaseModel):
     decimal: str | None = None
     row_hashing: StoredRowHashing | None = None
     events: StoredEvents
+    placeholders: list[str]
+    listed_at: float | None
 
     @staticmethod
     def of(schema: Schema) -> StoredSchema:
@@ -206,6 +211,8 @@ class StoredSchema(BaseModel):
             decimal=schema.decimal,
             row_hashing=StoredRowHashing.of(schema.row_hashing) if schema.row_hashing else None,
             events=StoredEvents(**asdict(schema.events)),
+            placeholders=schema.placeholders,
+            listed_at=schema.listed_at,
         )
 
     def load(self) -> Schema:
@@ -222,4 +229,6 @@ class StoredSchema(BaseModel):
             decimal=self.decimal,
             row_hashing=self.row_hashing.load() if self.row_hashing else None,
             events=EventSettings(**self.events.model_dump()),
+            placeholders=self.placeholders,
+            listed_at=self.listed_at,
         )

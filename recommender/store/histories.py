@@ -1,15 +1,19 @@
 """Who has had which items: a sparse users-by-items matrix in CSR form, mapped from disk."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from embeddings.bags import Bags
+from embeddings.keys import MISSING_KEY, is_among, mix
 from embeddings.tensorfile import TensorFile
 from recommender.data.rows import EncodedRows
+from recommender.features.schema import EventSettings
 from recommender.store.gaps import Gaps
 
 
@@ -27,6 +31,7 @@ class SplitPart(IntEnum):
 
 HELD_OUT = {"valid": SplitPart.VALID, "test": SplitPart.TEST}
 _SAMPLED_ENTRIES = 1 << 20
+_ENTRIES_AT_ONCE = 1 << 19
 SEEN_ONLY = -1.0  # the weight of an entry that marks its item as seen, and is no positive
 
 
@@ -60,6 +65,33 @@ class UserHistories:
     seen: Bags
     """Catalogue positions, oldest first: those of `events`, and those that were only seen."""
     events: Events
+    types: np.ndarray
+    is_positive: np.ndarray
+    """These two are [seen.ids]. A type is a key, or `MISSING_KEY`."""
+
+    def excluded(self, settings: EventSettings, excludes_seen: bool) -> Bags:
+        """Return the items that each user's list leaves out.
+
+        An item that a user has returned or disliked rests until they choose it again.
+        """
+        seen = self.seen
+        if self.is_positive.all():
+            return seen if excludes_seen else Bags.empty(len(seen))
+        undoes = is_among(self.types, settings.undoing_types)
+        if excludes_seen:
+            is_had = self.is_positive | undoes
+            return seen.where(is_had) if settings.negatives_are_impressions else seen
+        chooses = self.is_positive & ~is_among(self.types, settings.viewing_types)
+        decisive = np.flatnonzero(undoes | chooses)
+        is_last = np.zeros(len(seen.ids), bool)
+        is_last[decisive[last_of_each((seen.owners << 32 | seen.ids)[decisive])]] = True
+        return seen.where(is_last & undoes)
+
+
+def last_of_each(values: np.ndarray) -> np.ndarray:
+    """Return the index at which each distinct value last occurs."""
+    _, from_end = np.unique(values[::-1], return_index=True)
+    return np.asarray(len(values) - 1 - from_end)
 
 
 class Histories:
@@ -76,7 +108,7 @@ class Histories:
     times       float64 [entries]   seconds since 1970, or the values of `order`
     weights     float32 [entries]   `weight` times that of the `event`, or `SEEN_ONLY`;
                                     for the binary task, its positive rows, or `SEEN_ONLY`
-    types       int64 [entries]     the key of the `event`
+    types       int64 [entries]     the key of the `event`, or of a recorded event's `default_type`
     baskets     int64 [entries]     the key of the `basket`
     """
 
@@ -95,6 +127,7 @@ class Histories:
         self.has_recorded_events = bool(self._notes and self._notes.get("recorded"))
         """For a log with a clock: whether it, or its warm start's parent, has read the live log."""
         self._gaps: dict[int, Gaps] = {}
+        self._votes: dict[int, np.ndarray] = {}
 
     def newest(self, last: int = SplitPart.TEST) -> float:
         """For a log with a clock: the latest time up to that part. It stands for now."""
@@ -116,6 +149,31 @@ class Histories:
             return np.ones(len(entries), bool)
         return self.weights[entries] != SEEN_ONLY
 
+    def types_of(self, entries: np.ndarray) -> np.ndarray:
+        return np.full(len(entries), MISSING_KEY) if self.types is None else self.types[entries]
+
+    def votes(self, last: int = SplitPart.TEST) -> np.ndarray:
+        """Return bool [entries]: those up to that part which count towards what is popular.
+
+        A user votes once for an item with each type of event, at their latest such event. One
+        visitor's thousand hits therefore count as one.
+        """
+        if last not in self._votes:
+            is_vote = np.zeros(len(self.items), bool)
+            for users in self.user_blocks():
+                entries = self.positives(self.entries(users, last=last))
+                pairs = mix(entries.owners << 32 | self.items[entries.ids])
+                ballots = pairs + self.types_of(entries.ids).view(np.uint64)
+                is_vote[entries.ids[last_of_each(ballots)]] = True
+            self._votes[last] = is_vote
+        return self._votes[last]
+
+    def user_blocks(self) -> Iterator[np.ndarray]:
+        """Yield the numbers of all users, in blocks that have a bounded number of entries."""
+        cuts = self.offsets.searchsorted(np.arange(0, len(self.items), _ENTRIES_AT_ONCE))
+        for start, stop in pairwise(np.unique([*cuts, len(self.users)])):
+            yield np.arange(start, stop)
+
     def positives(self, entries: Bags) -> Bags:
         return entries if self.weights is None else entries.where(self.is_positive(entries.ids))
 
@@ -131,8 +189,6 @@ class Histories:
 
     def strengths(self, weights: np.ndarray) -> np.ndarray:
         """Positive weights as `Events` has them."""
-        if self.weights is None:
-            return np.ones(len(weights), np.float32)
         return np.asarray(np.log2(1 + weights / self._usual_weight))
 
     def entry_strengths(self, entries: np.ndarray) -> np.ndarray:
@@ -149,7 +205,8 @@ class Histories:
 
     @cached_property
     def _usual_weight(self) -> np.float32:
-        assert self.weights is not None
+        if self.weights is None:
+            return np.float32(1)
         weights = self.weights[self.sample_of_entries(SplitPart.PAST)]
         return np.float32(np.median(weights[weights > 0]) if weights.any() else 1)
 

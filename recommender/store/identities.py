@@ -3,6 +3,7 @@
 import numpy as np
 
 from embeddings.keys import mix
+from recommender.store.histories import SplitPart
 from recommender.store.version_data import VersionData
 
 _USERS_AT_ONCE = 4096
@@ -33,10 +34,11 @@ def is_in_histories(
     items: np.ndarray,
     times: np.ndarray | None = None,
     types: np.ndarray | None = None,
+    last: SplitPart = SplitPart.TEST,
 ) -> np.ndarray:
     """bool [events]: whether a stored entry has the user and item, and any time and type given.
 
-    Times and types that the version does not keep are not compared.
+    Times and types that the version does not keep are not compared. Parts after `last` are ignored.
     """
     is_stored = np.zeros(len(users), bool)
     histories = data.histories
@@ -56,7 +58,7 @@ def is_in_histories(
     bounds = [*starts[::_USERS_AT_ONCE].tolist(), len(users)]
     for block, first in enumerate(range(0, len(distinct), _USERS_AT_ONCE)):
         keys = distinct[first : first + _USERS_AT_ONCE]
-        entries = histories.entries(histories.find(keys))
+        entries = histories.entries(histories.find(keys), last=last)
         stored = identities(
             keys[entries.owners],
             data.catalogue.keys[histories.items[entries.ids]],

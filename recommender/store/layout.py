@@ -11,7 +11,7 @@ CATALOGUE = "catalogue.parquet"
 USERS = "users.parquet"
 HISTORIES = "histories.safetensors"
 RECORD = "source/record.json"
-FILE_VALUES = "source/file-values.json"  # where the side tables hold live fields instead
+VALIDATED = "source/validated"  # the model from before its refit: see `validated.py`
 
 # In the folder of a component that has tables and a network.
 TABLES = "tables.safetensors"

@@ -51,3 +51,13 @@ class LiveRecord:
     hidden: bool = False
     forgotten: int = 0
     """The serial at which the user was last forgotten, or 0."""
+    serial: int = 0
+    """Of its last change."""
+    set_at: dict[str, int] = field(default_factory=dict)
+    """By field, the serial at which it was set."""
+
+    def is_newer(self, seconds: float, name: str | None = None) -> bool:
+        """Return whether a field, or else the record, was last written at that time or after."""
+        serial = self.serial if name is None else self.set_at.get(name, 0)
+        # A job that was stopped in format 6 has records without serials. They always won.
+        return not serial or serial >= seconds * SERIALS_A_SECOND

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,11 @@ from pydantic import BaseModel
 from xxhash import xxh3_128
 
 from recommender.errors import ShardrecError
-from recommender.files import sync
+from recommender.files import sync, write_atomically
 from recommender.store import layout
 from recommender.store.formats import FORMAT_VERSION, StoredComponent, StoredSchema
 from recommender.store.live_log import LogMark
-from recommender.store.migrations import migrate
+from recommender.store.migrations import RELEASED_FORMATS, migrate
 from recommender.store.result import Result
 
 
@@ -50,6 +51,8 @@ class Manifest(BaseModel):
                 f"{_title(folder)} has format_version {format_version}, but this shardrec reads "
                 f"up to {FORMAT_VERSION}. Upgrade shardrec."
             )
+        if format_version not in (*RELEASED_FORMATS, FORMAT_VERSION):
+            raise _damaged(folder, f"no release has written its format_version {format_version}")
         if checksum != _digest(stored):
             raise _damaged(folder, "its manifest fails its checksum")
         return cls.model_validate(migrate(stored))
@@ -70,6 +73,17 @@ class Manifest(BaseModel):
                     raise _damaged(folder, f"{name} is missing")
                 if _checksum(folder / name) != checksum:
                     raise _damaged(folder, f"{name} fails its checksum")
+
+
+def edit_result(folder: Path, edit: Callable[[Any], Any]) -> None:
+    """Change the JSON of a stored version's result. The manifest keeps the format that it has."""
+    path = folder / layout.MANIFEST
+    stored = json.loads(path.read_bytes())
+    is_intact = stored.pop("checksum") == _digest(stored)
+    edited = stored | {"result": edit(stored["result"])}
+    if is_intact and edited != stored:
+        write_atomically(path, json.dumps(edited | {"checksum": _digest(edited)}, indent=1))
+        _make_read_only(path)
 
 
 def seal(folder: Path) -> dict[str, str]:

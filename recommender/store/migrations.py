@@ -1,15 +1,15 @@
 """Brings a stored manifest, or a stopped job's summary of its prepared data, up to today's format.
 
-A step takes the JSON of one format and returns that of the next. It works on plain JSON, so that
-it stays right when classes change. Files are never rewritten: they are migrated as they are read.
+The released formats are 1 and 6. A step works on plain JSON, so that it stays right when classes
+change. Files keep their format on disk, and are migrated as they are read.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from recommender.store.formats import FORMAT_VERSION
 
 Document = dict[str, Any]
+RELEASED_FORMATS = (1, 6)
 
 _FORMAT_1_SETTINGS = {
     "id": ("table", "dim"),
@@ -21,9 +21,11 @@ _FORMAT_1_SETTINGS = {
 
 def migrate(document: Document) -> Document:
     version = int(document.get("format_version", 1))  # format 1's summaries did not state it
-    for old_version in range(version, FORMAT_VERSION):
-        document = _STEPS[old_version](document) | {"format_version": old_version + 1}
-    return document
+    if version == 1:
+        document = _list_targets(_split_model_into_data_and_component(document))
+    if version < FORMAT_VERSION:
+        document = _add_list_settings(document)
+    return document | {"format_version": FORMAT_VERSION}
 
 
 def _split_model_into_data_and_component(document: Document) -> Document:
@@ -49,19 +51,8 @@ def _split_model_into_data_and_component(document: Document) -> Document:
     return document | {"data": data, "components": [component]}
 
 
-def _add_event_settings(document: Document) -> Document:
-    """Up to format 2, histories were sets with no order, and a regression's scores had no range."""
-    events = {"order_column": None, "timezone": None, "keeps_repeats": False, "repeats": False}
-    return document | {"data": document["data"] | {"events": events, "label_range": None}}
-
-
-def _add_log_mark(document: Document) -> Document:
-    """Up to format 3, no job read the live log."""
-    return document | {"live": {"events_until": 0, "read_until": 0}}
-
-
 def _list_targets(document: Document) -> Document:
-    """Up to format 4, a ranking model had one label, and no calibration, linear part or history."""
+    """Format 1 had one label, and no calibration, linear part, history or order of events."""
     data = dict(document["data"])
     target = {
         "name": None,
@@ -69,10 +60,16 @@ def _list_targets(document: Document) -> Document:
         "label": data.pop("label"),
         "mean": data.pop("label_mean"),
         "deviation": data.pop("label_deviation"),
-        "range": data.pop("label_range"),
+        "range": None,
         "calibration": {"linear_share": 0.0, "slope": 1.0, "shift": 0.0},
     }
     data["targets"] = [target] if target["label"] else []
+    data["events"] = {
+        "order_column": None,
+        "timezone": None,
+        "keeps_repeats": False,
+        "repeats": False,
+    }
     components = [
         each | {"options": each["options"] | {"linear": False, "history": 0}}
         if each["name"] == "ranking"
@@ -82,16 +79,13 @@ def _list_targets(document: Document) -> Document:
     return document | {"data": data, "components": components}
 
 
-def _allow_smaller_tables(document: Document) -> Document:
-    """Up to format 5, a table had a hashmap and all its columns. Those are the defaults."""
-    return document
-
-
-# By the format that a step reads.
-_STEPS: dict[int, Callable[[Document], Document]] = {
-    1: _split_model_into_data_and_component,
-    2: _add_event_settings,
-    3: _add_log_mark,
-    4: _list_targets,
-    5: _allow_smaller_tables,
-}
+def _add_list_settings(document: Document) -> Document:
+    """Format 6 listed every item, and took every id for a user and every row for a seen item."""
+    event = document.get("job", {}).get("event") or {}
+    events = document["data"]["events"] | {
+        "weights": event.get("weights", {}),
+        "negatives_are_impressions": False,
+        "marks_stored_events": False,
+    }
+    added: Document = {"events": events, "placeholders": [], "listed_at": None}
+    return document | {"data": document["data"] | added}

@@ -12,6 +12,7 @@ from recommender.data.rows import EncodedRows
 from recommender.store.histories import Histories, SplitPart
 
 _OLDEST_SECONDS = 3e7  # about a year: any older event counts as this old
+_STORED_SECONDS = 86400.0  # the age of a stored event in a log without a clock. A live one has 0.
 _AGE_UNIT = 10  # of the logarithm of seconds, so that ages are of the size of other inputs
 
 
@@ -24,6 +25,8 @@ class RecentEvents:
     signs: np.ndarray
     """int8: 1 for a positive event, -1 for one that only marks its item as seen, 0 for padding."""
     times: np.ndarray
+    is_stored: np.ndarray
+    """Whether an event is from the version's histories, and not from the live log or a request."""
 
     @staticmethod
     def gathered(
@@ -34,6 +37,7 @@ class RecentEvents:
             np.full(is_event.shape, MISSING_KEY),
             np.zeros(is_event.shape, np.int8),
             np.full(is_event.shape, -np.inf),
+            np.zeros(is_event.shape, bool),
         )
         events.items[is_event] = items
         events.signs[is_event] = np.where(is_positive, 1, -1)
@@ -42,13 +46,16 @@ class RecentEvents:
 
     def after(self, earlier: RecentEvents, by_time: bool) -> RecentEvents:
         """The newest of both. These come first where times are equal, or are not gone by."""
-        items, signs, times = (
-            np.concatenate(pair, axis=1)
-            for pair in zip(vars(self).values(), vars(earlier).values(), strict=True)
-        )
-        order = np.argsort(-times if by_time else signs == 0, axis=1, kind="stable")
+        pairs = zip(vars(self).values(), vars(earlier).values(), strict=True)
+        both = RecentEvents(*(np.concatenate(pair, axis=1) for pair in pairs))
+        order = np.argsort(-both.times if by_time else both.signs == 0, axis=1, kind="stable")
         order = order[:, : earlier.items.shape[1]]
-        return RecentEvents(*(np.take_along_axis(each, order, 1) for each in (items, signs, times)))
+        return RecentEvents(*(np.take_along_axis(each, order, 1) for each in vars(both).values()))
+
+    @property
+    def nominal_ages(self) -> np.ndarray:
+        """Ages for a log without a clock, in which only a live event is known to be recent."""
+        return self.is_stored * _STORED_SECONDS
 
     def signals(self, ages: np.ndarray | None) -> np.ndarray:
         """float32 [rows, length, 2]: each sign, and the logarithm of each age.
@@ -86,12 +93,18 @@ class HistoryRows(EncodedRows):
 
 
 def recent_entries(
-    histories: Histories, users: np.ndarray, before: np.ndarray, length: int, last: SplitPart
+    histories: Histories,
+    users: np.ndarray,
+    before: np.ndarray,
+    length: int,
+    last: SplitPart,
+    skipped: np.ndarray | int = 0,
 ) -> np.ndarray:
     """int64 [rows, length]: the entries up to the part `last`, newest first, padded with -1.
 
     `users` are numbers in `histories`, or -1. Only entries strictly `before` a row's time count,
-    so neither the row itself nor another of the same moment does.
+    so neither the row itself nor another of the same moment does. The newest `skipped` of those
+    are passed over.
     """
     chronology = histories.chronology
     times = histories.times
@@ -99,6 +112,7 @@ def recent_entries(
     starts = histories.offsets[np.maximum(users, 0)]
     stops = np.where(users < 0, starts, histories.offsets[users + 1])
     stops = bisect_each(starts, stops, lambda places: times[chronology[places]], before)
+    stops -= skipped
     entries = np.full((len(users), length), -1)
     found = np.zeros(len(users), np.int64)
     rows = np.flatnonzero(stops > starts)
@@ -116,15 +130,22 @@ def recent_entries(
     return entries
 
 
-def stored_events(histories: Histories, item_keys: np.ndarray, entries: np.ndarray) -> RecentEvents:
-    """From `recent_entries`. `item_keys` are the catalogue's."""
+def stored_events(
+    histories: Histories,
+    item_keys: np.ndarray,
+    entries: np.ndarray,
+    as_live: bool = False,
+) -> RecentEvents:
+    """Gather the result of `recent_entries`. `item_keys` are the catalogue's."""
     assert histories.times is not None
     is_event = entries >= 0
     entries = entries[is_event]
     items = item_keys[histories.items[entries]]
-    return RecentEvents.gathered(
+    events = RecentEvents.gathered(
         is_event, items, histories.is_positive(entries), histories.times[entries]
     )
+    events.is_stored[is_event] = not as_live
+    return events
 
 
 def bisect_each(

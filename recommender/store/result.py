@@ -1,6 +1,7 @@
 """What a version reports about itself. These names are public: none may be renamed or removed."""
 
 from recommender.store.checks import DataChecks
+from recommender.store.comparison import PairedTest
 from recommender.store.report import Report
 
 Metrics = dict[str, float | None]
@@ -29,7 +30,7 @@ class SplitReport(Report):
     """How the validation rows were chosen, and whether the served model has learnt from them."""
 
     by: str | None = None
-    """random, time, last or files. None in a version of format 1 or 2."""
+    """random, time, last or files. None in a version of format 1."""
     refit: bool = False
     """If so, the validation metrics are those of the model before it learnt from those rows."""
     valid_from: float | None = None
@@ -89,6 +90,7 @@ class LabelReport(Report):
     task: str
     metrics: dict[str, dict[str, Metrics]]
     standard_errors: dict[str, dict[str, float]]
+    against_baseline: dict[str, PairedTest] = {}
     calibration: CalibrationReport
     reliability: dict[str, list[ReliabilityBin]]
     importance: list[FeatureImportance]
@@ -213,6 +215,10 @@ class Result(Report):
     created: str = ""
     promoted: bool = False
     """Whether its job made it live."""
+    held: list[str] = []
+    """Why its job did not make it live. Empty with `promote: never`."""
+    against_live: PairedTest | None = None
+    """Against the version that was live, if there were enough rows that neither had learnt."""
     task: str
     features: dict[str, str]
     user: str | None
@@ -224,6 +230,8 @@ class Result(Report):
     """By model, then by part. Beside served: fp32, the model's own parts, and the baselines."""
     standard_errors: dict[str, dict[str, float]] = {}
     """Of the main metric, with the keys of `metrics`."""
+    against_baseline: dict[str, PairedTest] = {}
+    """By part, the served model against the best simple rule."""
     segments: dict[str, dict[str, Segment]] = {}
     """By name (short_history, strangers, new_items), then by part."""
     calibration: CalibrationReport | None = None

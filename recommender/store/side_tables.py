@@ -20,6 +20,7 @@ from recommender.store import layout
 _SMALL_ROWS = 1 << 17
 _SHORT_BYTES = 100
 KEY_COLUMN = "\x00key"  # no column of a user's can have this name
+UPDATED = "\x00updated"  # epoch seconds. A live field that is older gives way to the row.
 
 
 class SideTable:
@@ -46,6 +47,14 @@ class SideTable:
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The row of each key, or -1."""
         return self._index.find(keys)
+
+    def updated(self, keys: np.ndarray) -> np.ndarray:
+        """Return when each key's row was last changed, or 0 where no row or no time is stored."""
+        rows = self.find(keys)
+        if UPDATED not in self.table.column_names:
+            return np.zeros(len(keys))
+        times = self.table[UPDATED].take(pa.array(rows, mask=rows < 0))
+        return np.asarray(times.fill_null(0.0))
 
     def values(self, name: str, rows: np.ndarray) -> list[str | None]:
         """None at row -1."""
@@ -82,8 +91,12 @@ class SideJoiner:
         tables: Sequence[SideTable],
         wanted: Collection[str],
         describes_items: bool = False,
+        catalogue: SideTable | None = None,
     ) -> None:
-        """With `describes_items` the frame is no event, so an item's shadowed columns count too."""
+        """With `describes_items` the frame is no event, so an item's shadowed columns count too.
+
+        A `catalogue` gives the item features that were learnt from the log.
+        """
         self._steps: list[tuple[str, SideTable, list[str]]] = []
         self.wanted = set(wanted)  # grows by the keys that lead to the wanted columns
         for number in reversed(range(len(tables))):
@@ -95,6 +108,9 @@ class SideJoiner:
             if names:
                 self._steps.insert(0, (side.key, tables[number], names))
                 self.wanted.add(side.key)
+        logged = [name for name in schema.item_columns if name in self.wanted]
+        if catalogue is not None and logged:
+            self._steps.insert(0, (str(schema.item), catalogue, logged))
 
     def __call__(self, frame: Frame) -> Frame:
         for key, table, names in self._steps:

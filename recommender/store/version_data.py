@@ -25,27 +25,40 @@ from recommender.store.side_tables import SideJoiner, SideTable, load_sides
 
 @dataclass(frozen=True)
 class ItemChanges:
-    """Which items the live log has touched."""
+    """Which items the live log has touched, and which may be listed."""
 
     revision: int
     """It rises with each batch of changes."""
     revised_at: np.ndarray
     """int32 [items]: the revision of each one's last change, or 0."""
     hidden: np.ndarray
-    """Rising positions."""
+    unlisted: np.ndarray
+    """These two are sorted positions. An unlisted item is one that the item table lacks."""
 
-    def after(self, positions: np.ndarray, is_hidden: np.ndarray, item_count: int) -> ItemChanges:
+    def after(
+        self, positions: np.ndarray, is_hidden: np.ndarray, is_unlisted: np.ndarray, item_count: int
+    ) -> ItemChanges:
+        def with_flags(members: np.ndarray, flags: np.ndarray) -> np.ndarray:
+            is_member = np.zeros(item_count, bool)
+            is_member[members] = True
+            is_member[positions] = flags
+            return np.flatnonzero(is_member)
+
         revised_at = np.pad(self.revised_at, (0, item_count - len(self.revised_at)))
         revised_at[positions] = self.revision + 1
-        hidden = np.zeros(item_count, bool)
-        hidden[self.hidden] = True
-        hidden[positions] = is_hidden
-        return ItemChanges(self.revision + 1, revised_at, np.flatnonzero(hidden))
+        hidden = with_flags(self.hidden, is_hidden)
+        unlisted = with_flags(self.unlisted, is_unlisted)
+        return ItemChanges(self.revision + 1, revised_at, hidden, unlisted)
+
+    @cached_property
+    def withheld(self) -> np.ndarray:
+        """The sorted positions that are in no list."""
+        return np.union1d(self.hidden, self.unlisted) if len(self.unlisted) else self.hidden
 
     @cached_property
     def shown(self) -> np.ndarray:
-        """The rising positions that are not hidden."""
-        return np.delete(np.arange(len(self.revised_at)), self.hidden)
+        """The sorted positions of all other items."""
+        return np.delete(np.arange(len(self.revised_at)), self.withheld)
 
 
 @dataclass(frozen=True)
@@ -74,7 +87,7 @@ class VersionData:
         return self.joiner(self.schema.feature_columns)
 
     def joiner(self, wanted: Collection[str], describes_items: bool = False) -> SideJoiner:
-        return SideJoiner(self.schema, self.sides, wanted, describes_items)
+        return SideJoiner(self.schema, self.sides, wanted, describes_items, self.catalogue)
 
     @property
     def item_column_names(self) -> list[str]:
@@ -90,8 +103,14 @@ class VersionData:
         return list(dict.fromkeys(names))
 
     @property
-    def item_changes(self) -> ItemChanges | None:
-        return None
+    def item_changes(self) -> ItemChanges:
+        return self._no_changes
+
+    @cached_property
+    def _no_changes(self) -> ItemChanges:
+        assert self.catalogue is not None
+        revised_at = np.zeros(len(self.catalogue), np.int32)
+        return ItemChanges(0, revised_at, np.empty(0, np.int64), self.catalogue.unlisted)
 
     def live_item_fields(self, keys: np.ndarray) -> list[Fields | None]:
         return [None] * len(keys)
@@ -109,16 +128,26 @@ class VersionData:
     def histories_of(self, user_keys: np.ndarray) -> UserHistories:
         assert self.histories is not None
         entries = self.histories.entries(self.histories.find(user_keys))
-        return UserHistories(self.histories.items_of(entries), self.histories.events(entries))
+        return UserHistories(
+            self.histories.items_of(entries),
+            self.histories.events(entries),
+            self.histories.types_of(entries.ids),
+            self.histories.is_positive(entries.ids),
+        )
 
     def recent_events(
-        self, user_keys: np.ndarray, before: np.ndarray, length: int, last: SplitPart
+        self,
+        user_keys: np.ndarray,
+        before: np.ndarray,
+        length: int,
+        last: SplitPart,
+        as_live: bool = False,
     ) -> RecentEvents:
         """See `recent_entries`."""
         assert self.histories is not None and self.catalogue is not None
         users = np.where(self.is_forgotten(user_keys), -1, self.histories.find(user_keys))
         entries = recent_entries(self.histories, users, before, length, last)
-        return stored_events(self.histories, self.catalogue.keys, entries)
+        return stored_events(self.histories, self.catalogue.keys, entries, as_live)
 
     def with_events_before(
         self,
@@ -128,27 +157,32 @@ class VersionData:
         length: int,
         last: SplitPart,
         just_had: np.ndarray | None = None,
+        as_live: bool = False,
     ) -> HistoryRows:
         """A row whose time is NaN is happening now, after all that is known of its user.
 
-        `just_had` has item keys, oldest first, which every row's user has had since.
+        `just_had` has item keys, oldest first, which every row's user has had since. With
+        `as_live`, stored entries stand in for live events, as an evaluation needs.
         """
         if (user_keys == user_keys[0]).all() and len(np.unique(times)) == 1:
             user_keys = user_keys[:1]
             times = times[:1]
         is_now = np.isnan(times)
-        events = self.recent_events(user_keys, np.where(is_now, np.inf, times), length, last)
+        events = self.recent_events(
+            user_keys, np.where(is_now, np.inf, times), length, last, as_live
+        )
         if just_had is not None and len(just_had):
             newest = np.tile(just_had[::-1][:length], (len(times), 1))
-            added = RecentEvents(
-                newest, np.ones(newest.shape, np.int8), np.full(newest.shape, np.inf)
-            )
+            signs = np.ones(newest.shape, np.int8)
+            added = RecentEvents(newest, signs, np.full(newest.shape, np.inf), signs == 0)
             events = added.after(events, by_time=False)
         ages = None
         if self.schema.events.has_clock:
             ages = np.nan_to_num(times)[:, None] - events.times
             from_now = is_now[:, None] & np.isfinite(events.times)
             ages[from_now] = self.ages(events.times[from_now])
+        elif self.schema.events.marks_stored_events:
+            ages = events.nominal_ages
         return HistoryRows.of(rows, events.items, events.signals(ages))
 
     def ages(self, times: np.ndarray) -> np.ndarray:
@@ -163,12 +197,12 @@ class VersionData:
         return self.histories.newest()
 
     def live_counts_after(self, time: float) -> np.ndarray:
-        """[items]: the weights of the live events that are later. It is the caller's to change."""
+        """[items]: what live events add to the votes after a time. It is the caller's to change."""
         return np.zeros(len(self.catalogue or ()))
 
     @property
     def knows_positives(self) -> bool:
-        """Earlier releases stored a binary model's histories without the labels."""
+        """Format 1 stored a binary model's histories without the labels."""
         assert self.histories is not None
         return self.schema.task != "binary" or self.histories.weights is not None
 

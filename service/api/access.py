@@ -14,6 +14,9 @@ _INFERENCE = re.compile(rf"/v1/models/[^/]+/({_VERBS})|/metrics")
 _EVENTS = re.compile(rf"/v1/models/[^/]+/({_VERBS}|events)")
 
 
+_PROXY_HEADERS = {b"forwarded", b"via", b"x-real-ip", b"cf-connecting-ip", b"true-client-ip"}
+
+
 class AccessPolicy:
     """Checks a request's key: the admin key opens every route, and the other two a few.
 
@@ -46,7 +49,13 @@ class AccessPolicy:
 
     @staticmethod
     def _refusal_without_keys(headers: Mapping[bytes, bytes]) -> Response | None:
-        """Keeps out web pages: Host stops DNS rebinding, and Origin cross-site requests."""
+        """Keep out proxies and web pages. Host stops DNS rebinding, and Origin other sites."""
+        for name in headers:
+            if name in _PROXY_HEADERS or name.startswith(b"x-forwarded-"):
+                message = (
+                    "Without a key, a request may not come through a proxy. Set SHARDREC_ADMIN_KEY."
+                )
+                return problem(403, message, name.decode("latin-1").title())
         host = headers.get(b"host", b"localhost").decode("latin-1")
         if not is_loopback(re.sub(r":\d+$", "", host)):
             return problem(403, "Without a key, only localhost may be the Host.", "Host")

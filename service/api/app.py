@@ -106,15 +106,18 @@ def create(config: ServerConfig) -> FastAPI:
     queue = scheduler = None
     if is_writable:
         queue, scheduler = _open_jobs(config)
-    gateway = LiveGateway(log, host, follower, scheduler.job if scheduler else lambda name: None)
+    gateway = LiveGateway(
+        log, host, follower, scheduler.job if scheduler else lambda name: None, queue
+    )
     _add_routes(app, inference.routes(host, gateway, dispatcher))
     _add_routes(app, lists.routes(host, gateway, dispatcher, counter))
     _add_routes(app, traffic.routes(host, list_store, counter, is_writable))
-    _add_routes(app, live.routes(gateway, counter, is_writable))
+    _add_routes(app, live.routes(gateway, is_writable))
     _add_routes(app, models.routes(host, is_writable))
     if queue and scheduler:
         _add_jobs(app, config, queue, scheduler, chores)
         _add_dashboard(app)
+        chores.append(_Chore(log.database.overwrite_remnants, _COUNT_SECONDS))
     _add_routes(app, _probes(host, follower, queue, loaded))
     app.state.large_body_lock = asyncio.Lock()  # these two are for InferenceRoute
     app.state.huge_body_lock = asyncio.Lock()

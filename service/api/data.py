@@ -101,9 +101,15 @@ def routes(root: DataRoot) -> APIRouter:
         return list_folder(root, folder)
 
     @router.put("/data/{path:path}", status_code=201, openapi_extra=_BINARY_BODY)
-    async def upload(path: str, request: Request) -> Uploaded:
+    async def upload(
+        path: str,
+        request: Request,
+        replace: Annotated[
+            bool, Query(description="Also replace a file that no upload made.")
+        ] = False,
+    ) -> Uploaded:
         """Stream a file into the data root. It appears whole, or not at all."""
-        return Uploaded(path=path, bytes=await store_upload(root, path, request.stream()))
+        return Uploaded(path=path, bytes=await store_upload(root, path, request.stream(), replace))
 
     @router.post("/samples")
     async def sample(body: SampleData) -> Sampled:

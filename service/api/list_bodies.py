@@ -173,6 +173,8 @@ class Recommended(Report):
     fallback: bool
     unknown: list[str]
     """Up to 1,000 ids of the request that the model does not know."""
+    unmatched: dict[str, list[str]]
+    """By column, up to 1,000 values of `in` and `not_in` that no item has."""
     list: str
     """Send it with the events that this list leads to. A preview's is empty."""
     rerank_version: int | None = None
@@ -188,4 +190,9 @@ def as_json(listed: query.Recommendation) -> dict[str, Any]:
     for item, because in zip(items, listed.because or (), strict=False):
         of_item = {"fields": because.fields} if because.fields else {}
         item["because"] = {"source": because.source, "item": because.item, **of_item}
-    return {"items": items, "fallback": listed.fallback, "unknown": listed.unknown}
+    return {
+        "items": items,
+        "fallback": listed.fallback,
+        "unknown": listed.unknown,
+        "unmatched": listed.unmatched,
+    }

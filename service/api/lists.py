@@ -17,7 +17,7 @@ from service.api.dispatch import LARGE_SECONDS, Dispatcher
 from service.api.problems import documented
 from service.api.routes import InferenceRoute, Version, reply
 from service.live.gateway import LiveGateway
-from service.live.list_ids import NO_SPLIT, Audience
+from service.live.list_ids import ANONYMOUS, NO_SPLIT, Audience
 from service.online.counter import ListCounter
 from service.registry.host import ModelHost, Routed
 
@@ -51,8 +51,9 @@ def routes(
             raise InputError(f"{error.message} (Version {model.version})", error.field) from None
         if listed.fallback and not body.preview:
             metrics.count_fallback(model.name)
+        user_key = ANONYMOUS if model.schema.is_placeholder(body.user) else id_key(body.user)
         audiences = {
-            each.model.name: Audience(each.model.version, each.split or NO_SPLIT, id_key(body.user))
+            each.model.name: Audience(each.model.version, each.split or NO_SPLIT, user_key)
             for each in (ranker, routed)
             if each
         }

@@ -38,7 +38,7 @@ class Event(TypedDict):
     """Required where the model's job has `event`."""
     basket: NotRequired[Name | None]
     id: NotRequired[Name | None]
-    """An event whose id the model's log has already is a duplicate, and is left out."""
+    """An event with the id, user, item and type of an earlier one is left out as a duplicate."""
     list: NotRequired[Name | None]
     """The `list` of the reply that led to it."""
 
@@ -89,6 +89,8 @@ class EventsAccepted(Reply):
 
     accepted: int
     duplicates: int
+    erased: int
+    """Left out, because they are from before their user was erased."""
     unknown_items: list[str]
     """Up to 100 that the model does not have. Their events count once it does."""
     unknown_types: list[str]
@@ -103,6 +105,8 @@ class ChangesAccepted(Reply):
     accepted: int
     new_fields: list[str]
     """Up to 100 names that are no column of the live version. Check them for misspellings."""
+    new_items: list[str]
+    """Up to 100 ids that this call has added to the catalogue. Check them for misspellings too."""
 
 
 class ItemDetails(Reply):
@@ -110,6 +114,8 @@ class ItemDetails(Reply):
 
     id: str
     hidden: bool
+    unlisted: bool
+    """Whether it is in no list because the job's item table lacks it."""
     fields: dict[str, str | None]
 
 
@@ -155,3 +161,18 @@ class ShownUser(Reply):
     id: str
     history: list[HistoryEntry]
     fields: dict[str, str]
+
+
+class UserInModel(Reply):
+    """What one model holds of a user. A model that has only live data has no `version`."""
+
+    version: int | None
+    history: list[HistoryEntry]
+    fields: dict[str, str]
+
+
+class UserEverywhere(Reply):
+    """A user, by the name of each model that knows them."""
+
+    id: str
+    models: dict[str, UserInModel]

@@ -3,9 +3,12 @@
 import contextlib
 import logging
 import os
+import re
 import time
 
 import orjson
+
+_USER_ROUTE = re.compile(r"^(/v1(?:/models/[^/]+)?/users/).*", re.DOTALL)
 
 
 def _line(level: str, message: str, fields: dict[str, object]) -> bytes:
@@ -15,6 +18,8 @@ def _line(level: str, message: str, fields: dict[str, object]) -> bytes:
 
 def request(id: str, method: str, path: str, status: int, seconds: float) -> None:
     """Written directly: `logging` would cost a tenth of a small request."""
+    if "/users/" in path:  # the log must not keep the ids of erased users
+        path = _USER_ROUTE.sub(r"\1{id}", path)
     fields = {"request_id": id, "method": method, "path": path[:500], "status": status}
     with contextlib.suppress(OSError):
         os.write(2, _line("info", "request", fields | {"seconds": round(seconds, 6)}))

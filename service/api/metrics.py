@@ -103,6 +103,10 @@ class _Gauges:
         yield _gauge(
             "model_refused", "1 while the live version cannot be loaded.", "model", refused
         )
+        held = {name: int(self._host.registry.is_newest_held(name)) for name in live}
+        yield _gauge(
+            "model_held", "1 while a newer version than the live one is held.", "model", held
+        )
         if self._count_jobs is not None:
             yield from _job_gauges(self._count_jobs)
 

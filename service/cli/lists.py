@@ -77,6 +77,9 @@ class Lists:
                 f"The user {quoted(user)} is unknown, so these are popular items.", file=sys.stderr
             )
         _name_unknown([id for id in listed.unknown if id != canonical_id(user)])
+        for column, values in listed.unmatched.items():
+            some = ", ".join(map(quoted, values[:_NAMED_UNKNOWN]))
+            print(f"No item has {some} as its {quoted(column)}.", file=sys.stderr)
         if user is None:
             tables = chain([_table([], UserLists.of([]), self._query)], self._for_all())
             write_rows(tables, output, spreadsheet)

@@ -24,6 +24,11 @@ _SPREADSHEET_WOULD_CONVERT = (
 )
 
 
+# What it would run: all that starts with `=`, and after `+`, `-` or `@` all but an id or a number.
+_MAY_BE_FORMULA = r"^[\s\x00]*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]"
+_HARMLESS = r"^[+\-@][\pL\pN_.,@ \-]*$|^[+\-][0-9.]+[eE][+\-][0-9]+$"
+
+
 def write_rows(tables: Iterable[pa.Table], output: str | None, spreadsheet: bool) -> None:
     """`output` is a path or an s3:// address. There must be a table, even if it has no rows."""
     if output is None:
@@ -63,7 +68,9 @@ def _uploading(url: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="shardrec-output-") as folder:
         partial = Path(folder) / "rows"
         yield partial
-        upload(partial, url, "--output")
+        rows = partial.open("rb")
+    with rows:  # it has no name by now, so an interrupted upload leaves nothing behind
+        upload(rows, url, "--output")
 
 
 @contextmanager
@@ -116,12 +123,17 @@ def _delimited(
 
 
 def _cells(column: pa.Array | pa.ChunkedArray, spreadsheet: bool) -> pa.Array:
-    """The values as CSV cells. For a spreadsheet, a leading `'` keeps text as text."""
+    """Return the values as CSV cells. A leading `'` makes a spreadsheet keep text as text."""
     text = column.cast(pa.string()).fill_null("")
     if not pa.types.is_string(column.type):
         return text
     if spreadsheet:
-        marked = pc.binary_join_element_wise("'", text, "")
-        text = pc.if_else(pc.match_substring_regex(text, _SPREADSHEET_WOULD_CONVERT), marked, text)
+        is_marked = pc.match_substring_regex(
+            text, f"{_SPREADSHEET_WOULD_CONVERT}|{_MAY_BE_FORMULA}"
+        )
+    else:
+        is_marked = pc.match_substring_regex(text, _MAY_BE_FORMULA)
+        is_marked = pc.and_not(is_marked, pc.match_substring_regex(text, _HARMLESS))
+    text = pc.if_else(is_marked, pc.binary_join_element_wise("'", text, ""), text)
     quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
     return pc.if_else(pc.match_substring_regex(text, r'[",;\t\r\n]|^\s|\s$'), quoted, text)

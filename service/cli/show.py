@@ -73,7 +73,7 @@ def jobs(listed: list[Job], as_json: bool) -> None:
 
 def _job_detail(job: Job) -> str:
     if job.result:
-        return f"version {job.result.version}"
+        return f"version {job.result.version}{', held' if job.result.held else ''}"
     if job.state == "running":
         return progress_text(job.progress)
     return job.error or ""
@@ -109,7 +109,7 @@ def model(info: ModelInfo, as_json: bool) -> None:
         return
     rows: list[Sequence[object]] = [("VERSION", "", "CREATED", "VALIDATION", "SIZE")]
     for result in info.versions:
-        live = "live" if result.version == info.live else ""
+        live = "live" if result.version == info.live else "held" if result.held else ""
         validation = "-"
         if "valid" in result.metrics["served"]:
             validation = f"{result.main_metric} {_number(result.main_value('served', 'valid'))}"
@@ -132,7 +132,11 @@ def version(result: Result, as_json: bool) -> None:
         print(result.model_dump_json(indent=2))
         return
     title = f"{result.name}, version {result.version}"
-    print(f"{title}, promoted" if result.promoted else title)
+    if result.held:
+        print(f"{title}, held: it has not gone live.", *result.held, sep="\n  ")
+        print(f"To serve it all the same: shardrec models promote {result.name} {result.version}\n")
+    else:
+        print(f"{title}, promoted" if result.promoted else title)
     data_summary(result.rows, result.checks)
     print("Training:", _training_text(result.training))
     if len(result.labels) > 1 and result.rows.valid:

@@ -1,11 +1,10 @@
-"""Carries live data between the log and a job's folder, so that no job needs the database."""
+"""Copies live data from the log into a job's folder, so that no job needs the database."""
 
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from service.live.records import RecordChange
-from service.live.settings import has_log, open_log
+from service.live.settings import EVERY_MODEL, has_log, open_log
 from training.prepare.live_snapshot import LiveSnapshot
 
 if TYPE_CHECKING:
@@ -13,32 +12,19 @@ if TYPE_CHECKING:
 
 
 class LiveExchange:
-    """Both methods raise `DatabaseAwayError`, and can then be called again."""
+    """It may raise `DatabaseAwayError`, and can then be called again."""
 
     def __init__(self, home: Path) -> None:
         self._home = home
 
     def take_snapshot(self, name: str, snapshot: LiveSnapshot, with_events: bool) -> None:
         snapshot.remove()
-        head = self._log.heads().get(name, 0) if has_log(self._home) else 0
-        if head:
+        heads = self._log.heads() if has_log(self._home) else {}
+        if name in heads or EVERY_MODEL in heads:
+            head = heads.get(name, 0)
             pages = self._log.event_pages(name, 0, head) if with_events else ()
-            snapshot.write(head, self._log.records_after(name, 0), pages)
-
-    def take_back(self, name: str, snapshot: LiveSnapshot) -> None:
-        """Values that have changed in the job's files replace the live fields that it was given.
-
-        They become the live values, so that a rollback does not undo them.
-        """
-        superseded = snapshot.superseded()
-        for subject in ("item", "user"):
-            changes = [
-                RecordChange(str(record.id), record.fields)
-                for record in superseded
-                if record.subject == subject
-            ]
-            if changes:
-                self._log.change(name, subject, changes, unless_set_after=snapshot.serial)
+            records, erased = (self._log.records_after(each, 0) for each in (name, EVERY_MODEL))
+            snapshot.write(head, records, erased, pages)
 
     @cached_property
     def _log(self) -> "LiveLog":

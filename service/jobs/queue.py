@@ -3,17 +3,20 @@
 import shutil
 import time
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from embeddings.keys import id_key
 from recommender.config.job import Export, JobSpec, Promote
 from recommender.config.loader import parse_job
 from recommender.errors import ConflictError, InputError, QueueFullError, ShardrecError
 from recommender.store.evaluation import LaterEvaluation
 from recommender.store.result import Result
 from service.home import locked, locked_if_free
+from service.jobs.erasure import erase_from_folder, erase_from_results, telltale, without_id
 from service.jobs.formats import MAX_EVALUATED, JobOutcome, JobRequest, JobState
 from service.jobs.launchers import Launcher, LocalLauncher, ProcessState, RayJobsLauncher
 from service.jobs.live_data import LiveExchange
@@ -220,6 +223,27 @@ class JobQueue:
             for entry in filter(_has_expired, self._stopped()):
                 self._folder(entry).drop_resumable()
 
+    def unfinished_models(self) -> set[str]:
+        """Return the names of the models that have a job which may yet publish a version."""
+        return {entry.request.name for entry in self._unfinished()}
+
+    def erase_user(self, user: str, model: str | None) -> None:
+        """Take a user's id out of the records and results of one model, or with None of all."""
+        with locked(self._lock):
+            for entry in self._unfinished():
+                if model in (None, entry.request.name) and self._folder(entry).path.exists():
+                    self._folder(entry).note_erased(id_key(user))
+            for id in self.store.edit_outcomes(
+                telltale(user), model, partial(without_id, user=user)
+            ):
+                erase_from_folder(JobFolder(self._folders / id), user)
+        for name in [model] if model else self._registry.names():
+            erase_from_results(self._registry, name, user)
+
+    def _unfinished(self) -> list[JobRow]:
+        stopped = [each for each in self._stopped() if not _has_expired(each)]
+        return [*self.store.in_state("queued"), *self.store.in_state("running"), *stopped]
+
     def _stopped(self) -> list[JobRow]:
         return [*self.store.in_state("failed"), *self.store.in_state("cancelled")]
 
@@ -250,6 +274,8 @@ class JobQueue:
         if request.kind == "train" and not folder.prepared.is_complete():
             with_events = parse_job(request.spec).data.events
             self._live.take_snapshot(request.name, folder.live, with_events)
+        elif request.kind == "export":  # for the users who have been erased
+            self._live.take_snapshot(request.name, folder.live, with_events=False)
 
     def _mark_running(self, entry: JobRow) -> bool:
         """False if the job was cancelled while the cluster was being asked for room."""
@@ -287,7 +313,6 @@ class JobQueue:
                 outcome = JobOutcome(state="failed", error=launcher.why_lost(folder))
         shutil.rmtree(self._registry.staging(entry.id), ignore_errors=True)
         if outcome.state == "succeeded":
-            self._live.take_back(entry.request.name, folder.live)
             folder.drop_resumable()
             self._delete_old_versions(entry)
         else:

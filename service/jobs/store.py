@@ -1,12 +1,14 @@
 """The jobs table, in SQLite."""
 
+import json
 import sqlite3
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from recommender.errors import NotFoundError, ShardrecError, quoted
 from service.jobs.formats import JobOutcome, JobRequest, JobState
@@ -134,6 +136,23 @@ class JobStore:
     def queue_again(self, id: str, request: JobRequest) -> None:
         changes = "state = 'queued', outcome = NULL, attempt = attempt + 1, job_order = ?"
         self._update(id, changes, request.model_dump_json())
+
+    def edit_outcomes(self, text: str, model: str | None, edit: Callable[[Any], Any]) -> list[str]:
+        """Edit the JSON of the outcomes that hold a text or list bad rows, and return their ids."""
+        query = (
+            "SELECT id, outcome FROM jobs WHERE (instr(outcome, ?) OR instr(outcome, 'Bad row')) "
+            "AND coalesce(json_extract(job_order, '$.name') = ?, TRUE)"
+        )
+        with self._connection() as db:
+            outcomes = {id: json.loads(stored) for id, stored in db.execute(query, (text, model))}
+            edited = [
+                (json.dumps(new), id) for id, old in outcomes.items() if (new := edit(old)) != old
+            ]
+            db.executemany("UPDATE jobs SET outcome = ? WHERE id = ?", edited)
+            db.commit()
+            if edited:  # or the old text would stay in the file's free pages
+                db.execute("VACUUM")
+        return list(outcomes)
 
     def _update(self, id: str, changes: str, *values: object) -> None:
         with self._connection() as db:

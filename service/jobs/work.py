@@ -6,18 +6,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from recommender.config.job import Export, JobSpec
 from recommender.config.loader import parse_job
 from recommender.config.messages import parse
 from recommender.errors import InputError
 from recommender.store.evaluation import LaterEvaluation
+from recommender.store.forgotten import ForgottenUsers
 from recommender.store.manifest import DamagedError, Manifest
+from recommender.store.record import TrainingRecord
 from recommender.store.result import Result
+from service.jobs.erasure import without_users
 from service.jobs.formats import JobRequest
 from service.registry.versions import Registry
 from training import pipeline
 from training.executors.executor import Executor
 from training.job_folder import JobFolder
+from training.prepare.erasure import erase_from_version
 from training.prepare.parent import ParentVersion
 from training.read.paths import DataRoot
 from training.read.staging import Staging
@@ -51,9 +57,10 @@ class JobWork:
             if result.promoted and not self._registry.promote(
                 result.name, result.version, unless_split=True
             ):
-                result.promoted = False  # a split began while it was being published
-                result.notes.append(_SPLIT_NOTE)
+                _hold_for_split(result)  # one began while the version was being published
             print(f"Published version {result.version} of {result.name}.")
+            for reason in result.held:
+                print(f"It is held. {reason}")
             return result
         finally:
             self.past_stopping.set()
@@ -81,7 +88,8 @@ class JobWork:
         manifest = self._train() if self._request.kind == "train" else self._export()
         if note:
             manifest.result.notes.append(note)
-        manifest.result.promoted = self._wins(manifest)
+        self._decide(manifest)
+        self._erase_users(manifest)
         self.past_stopping.set()
         return self._registry.publish(self._folder.id, manifest)
 
@@ -129,26 +137,51 @@ class JobWork:
             return self._registry.read_pointer(self._request.name).split is not None
         return False
 
-    def _wins(self, manifest: Manifest) -> bool:
-        """Whether the new version is to go live. A comparison leaves a note."""
-        name = self._request.name
-        if self._request.promote != "never" and self._is_split():
-            manifest.result.notes.append(_SPLIT_NOTE)
-            return False
-        if self._request.promote != "if_better":
-            return self._request.promote == "always"
-        try:
-            if self._registry.live(name) is None:
-                return True
-        except DamagedError:
-            manifest.result.notes.append("Promoted without a comparison: the pointer was damaged.")
-            return True
-        from training.evaluate.compare import is_better  # needs torch, which starting does not
+    def _decide(self, manifest: Manifest) -> None:
+        """Record in the result whether the new version is to go live, and why not."""
+        name, promote = self._request.name, self._request.promote
+        result = manifest.result
+        if promote != "never" and self._is_split():
+            _hold_for_split(result)
+        elif promote in ("auto", "if_better"):
+            try:
+                live = self._registry.live(name)
+            except DamagedError:
+                live = None
+                result.notes.append("Promoted without a comparison: the pointer was damaged.")
+            if live is not None:
+                from training.evaluate.promotion.gate import decide  # SciPy, which starting spares
 
-        live = self._registry.folder(name)
-        judged = self._staging
-        if self._folder.validated_version.exists():
-            judged = self._folder.validated_version
-        wins, note = is_better(judged, manifest, live, self._folder.new_scratch())
-        manifest.result.notes.append(note)
-        return wins
+                self._folder.enter_stage("comparing")
+                folder = self._registry.folder(name, live)
+                scratch = self._folder.new_scratch()
+                decision = decide(self._staging, manifest, folder, promote == "if_better", scratch)
+                result.held = decision.held
+                result.notes += decision.notes
+                result.against_live = decision.against_live
+        result.promoted = promote != "never" and not result.held
+
+    def _erase_users(self, manifest: Manifest) -> None:
+        """Take out those who were erased after the version's data was read."""
+        keys = self._folder.erased_keys()
+        if self._request.kind == "export":
+            keys += (
+                ForgottenUsers.of(self._folder.live.records)
+                .since(manifest.live.read_until)
+                .keys.tolist()
+            )
+        if keys:
+            erased = np.unique(keys)
+            forgotten = ForgottenUsers(erased, np.zeros_like(erased))
+            erase_from_version(self._staging, manifest.data.load(), forgotten)
+            manifest.result = without_users(manifest.result, set(keys))
+            record = TrainingRecord.read(self._staging)
+            record.checks = manifest.result.checks
+            record.notes = [note for note in record.notes if note in manifest.result.notes]
+            record.write(self._staging)
+
+
+def _hold_for_split(result: Result) -> None:
+    result.promoted = False
+    result.held.append(_SPLIT_NOTE)
+    result.notes.append(_SPLIT_NOTE)

@@ -3,8 +3,9 @@
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,9 +22,15 @@ from service.live.settings import (
     URL_VARIABLE,
     DatabaseAwayError,
 )
+from service.live.upgrade import upgrade
 
 Mode = Literal["ro", "rw", "rwc"]  # as SQLite names them: read, also write, also create
 _BUSY_SECONDS = 8
+_CHECKPOINT_MILLISECONDS = 50  # for which one attempt may hold up writers
+# For each write. A client that vanishes in mid-transaction would keep its model's lock for good.
+_POSTGRESQL_TIMEOUTS = (
+    "SET LOCAL lock_timeout = '4s'; SET LOCAL idle_in_transaction_session_timeout = '15s'"
+)
 # Unless the URL has its own. Without them, a host that vanishes is waited for a quarter of an hour.
 _LIBPQ_TIMEOUTS = {
     "connect_timeout": "3",
@@ -40,7 +47,9 @@ class LiveDatabase:
         self._home = home
         self._file = None if url else home / SQLITE_FILE
         self._engine = _postgresql(url) if url else _sqlite(home / SQLITE_FILE, mode)
+        self._mode = mode
         self._schema_version = 0
+        self._has_remnants = True  # a process may have ended just after an erasure
         # SQLite takes one writer at a time, and those that it turns away sleep before they retry.
         self._turn: AbstractContextManager[object] = nullcontext() if url else threading.Lock()
 
@@ -80,8 +89,19 @@ class LiveDatabase:
         connection.execute(_replacing(insert, table, summed), given)
 
     def exists(self) -> bool:
-        """Whether anything has ever been written."""
-        return bool(self._schema_version or self._read_schema_version())
+        """Return whether anything has ever been written. An older schema is upgraded first."""
+        if self.is_current() or not self._schema_version:
+            return bool(self._schema_version)
+        if self._mode == "rwc":
+            self.make_current()
+        elif self._file:  # all of its processes are on this machine, and are upgraded together
+            with closing(LiveDatabase(self._home, "", "rwc")) as writable:
+                writable.make_current()
+        else:
+            raise DatabaseAwayError(
+                "The live database is an earlier release's. Start its server first."
+            )
+        return True
 
     def is_current(self) -> bool:
         """Whether it has all of today's tables."""
@@ -90,10 +110,10 @@ class LiveDatabase:
         return self._schema_version == tables.SCHEMA_VERSION
 
     def make_current(self) -> None:
-        """Creates the tables that it lacks. So far, that is all that a new schema version needs."""
+        """Create the tables that it lacks, and convert those of an earlier release."""
         if self.is_current():
             return
-        with locked(self._home / ".live-lock"), _failures_as_ours():
+        with _failures_as_ours(), locked(self._home / ".live-lock"):
             if self.is_current():
                 return
             with self._engine.begin() as connection:
@@ -101,8 +121,13 @@ class LiveDatabase:
                     connection.exec_driver_sql("PRAGMA journal_mode = WAL")
                 tables.metadata.create_all(connection)
                 connection.execute(sa.delete(tables.schema_version))
+                if self._schema_version:
+                    upgrade(connection)
                 version = {"version": tables.SCHEMA_VERSION}
                 connection.execute(sa.insert(tables.schema_version), version)
+            if self._file and self._schema_version:  # its pages may hold ids that were erased
+                with self.reading() as connection:
+                    connection.exec_driver_sql("VACUUM")
 
     def _read_schema_version(self) -> int:
         """0 while it has no tables."""
@@ -125,13 +150,35 @@ class LiveDatabase:
         """One transaction, which is on disk when the block has ended."""
         self.make_current()
         with _failures_as_ours(), self._turn, self._engine.begin() as connection:
+            if not self._file:
+                connection.exec_driver_sql(_POSTGRESQL_TIMEOUTS)
             yield connection
 
-    def overwrite_deleted(self) -> None:
-        """SQLite's write-ahead log holds old pages until it is emptied. PostgreSQL vacuums."""
-        if self._file:
-            with self.reading() as connection:
-                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+    def overwrite_deleted(self, seconds: float) -> bool:
+        """Empty SQLite's write-ahead log, which holds old pages. PostgreSQL vacuums by itself.
+
+        Return False if a reader still uses those pages after so many seconds.
+        """
+        if self._file is None or not self._file.exists():
+            return True
+        deadline = time.monotonic() + seconds
+        self._has_remnants = False
+        with self.reading() as connection:
+            connection.exec_driver_sql(f"PRAGMA busy_timeout = {_CHECKPOINT_MILLISECONDS}")
+            try:
+                while connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar():
+                    if time.monotonic() >= deadline:
+                        self._has_remnants = True
+                        return False
+                    time.sleep(2 * _CHECKPOINT_MILLISECONDS / 1000)
+            finally:
+                connection.exec_driver_sql(f"PRAGMA busy_timeout = {1000 * _BUSY_SECONDS}")
+        return True
+
+    def overwrite_remnants(self) -> None:
+        """Try again, if a reader was in the way the last time."""
+        if self._has_remnants:
+            self.overwrite_deleted(0)
 
     def close(self) -> None:
         self._engine.dispose()
@@ -156,7 +203,7 @@ def _require_readable(version: int) -> None:
 def _failures_as_ours() -> Iterator[None]:
     try:
         yield
-    except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+    except (sa.exc.DBAPIError, sa.exc.TimeoutError, OSError) as error:
         # Only the driver's first line: the rest may quote a user's values.
         reason = str(getattr(error, "orig", error)).partition("\n")[0].rstrip(".")
         raise DatabaseAwayError(f"The live database cannot be used: {reason}.") from None

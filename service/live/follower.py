@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakKeyDictionary
 
 from recommender.errors import ShardrecError
-from recommender.inference.live.overlay import Overlay, OverlaySize
+from recommender.inference.live.overlay import Overlay, OverlaySize, without_erased
 from service.live.log import LiveLog
 from service.live.settings import DatabaseAwayError, max_overlay_events
 from service.registry.loaded import LoadedModel
@@ -30,7 +30,13 @@ class LogCursor:
 
     def advance(self, log: LiveLog, model: LoadedModel, head: int) -> None:
         """A head that has gone back is a database that was restored, and is read from its start."""
-        if head == self.serial or not model.schema.has_catalogue:
+        if head == self.serial or not model.schema.user:
+            return
+        if not model.schema.has_catalogue:  # its only live data are erasures
+            model.show(
+                without_erased(model.stored, model.manifest, log.records_after(model.name, 0))
+            )
+            self.serial = head
             return
         overlay = self._overlay
         records_after = events_after = self.serial
@@ -86,19 +92,16 @@ class Follower:
             return self._cursors.setdefault(model, LogCursor())
 
     def prepare(self, model: LoadedModel) -> None:
-        """Catches a version up before it takes traffic, so that it never shows a hidden item.
+        """Catch a version up before it takes traffic, so it shows no erased user or hidden item.
 
-        While the database is away, it must not replace one that has live data. With nothing to
-        replace, it is served as it is stored.
+        While the database is away this raises, for a model that can have live data.
         """
-        try:
-            for _ in range(2):  # the second time for what was written during the first
-                started = time.monotonic()
-                self._advance(model, self._log.heads(), started)
-        except ShardrecError:
-            others = [other for other in self._loaded() if other.name == model.name]
-            if any(self.cursor(other).serial for other in others):
-                raise
+        if not model.schema.user:
+            self.cursor(model).current_at = time.monotonic()
+            return
+        for _ in range(2):  # the second time for what was written during the first
+            started = time.monotonic()
+            self._advance(model, self._log.heads(), started)
 
     def note_events(self, name: str, users: Iterable[str]) -> None:
         with self._lock:

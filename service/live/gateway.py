@@ -1,11 +1,12 @@
 """What the routes about live data call. No thread that answers inference waits for the database."""
 
 import asyncio
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from embeddings.keys import canonical_id
 from recommender.config.job import JobSpec
@@ -16,16 +17,26 @@ from recommender.store.manifest import DamagedError, Manifest
 from service.live import intake, users
 from service.live.follower import Follower
 from service.live.log import LiveLog
-from service.live.settings import DatabaseAwayError
+from service.live.settings import EVERY_MODEL, DatabaseAwayError
 from service.registry.host import ModelHost
 from service.registry.loaded import LoadedModel
 
 Reply = TypeVar("Reply")
-MAX_WAITING = 256
-_THREADS = 4
+MAX_WAITING = 256  # for each model
+_THREADS = 8
+_THREADS_A_MODEL = 2  # so that calls which wait for one model's lock leave threads for the others
+_CHECKPOINT_SECONDS = 2.0
 _DATABASE_SECONDS = 20.0
 _APPLY_SECONDS = 1.0  # that a change's reply waits for it to show in this process
 _OWN_EVENTS_SECONDS = 0.25
+
+
+class JobRecords(Protocol):
+    """What an erasure needs of the job queue, which a replica does not have."""
+
+    def unfinished_models(self) -> set[str]: ...
+
+    def erase_user(self, user: str, model: str | None) -> None: ...
 
 
 class LiveGateway:
@@ -37,6 +48,7 @@ class LiveGateway:
         host: ModelHost,
         follower: Follower,
         planned_job: Callable[[str], JobSpec | None],
+        jobs: JobRecords | None = None,
     ) -> None:
         """A model that has a `planned_job` takes live data before its first version."""
         self._log = log
@@ -44,7 +56,11 @@ class LiveGateway:
         self._follower = follower
         self._planned_job = planned_job
         self._threads = ThreadPoolExecutor(_THREADS, "live")
-        self._waiting = 0
+        self._jobs = jobs
+        self._waiting: Counter[str] = Counter()
+        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            partial(asyncio.Semaphore, _THREADS_A_MODEL)
+        )
 
     async def add_events(self, name: str, given: Sequence[intake.Given]) -> intake.EventsTaken:
         model = await self._version_to_check_by(name)
@@ -55,24 +71,62 @@ class LiveGateway:
             self._follower.note_events(name, {event.user_id for event in events})
             return taken
 
-        return await self._run(add)
+        return await self._run(name, add)
 
     async def await_own_events(self, name: str, user: object) -> None:
         """So that a user's next call to this process reflects what it has just taken for them."""
         if user is not None and self._follower.lacks_events(name, canonical_id(user) or ""):
             await self._caught_up(_OWN_EVENTS_SECONDS)
 
-    async def change(self, name: str, subject: Subject, given: Sequence[intake.Given]) -> list[str]:
+    async def change(
+        self, name: str, subject: Subject, given: Sequence[intake.Given]
+    ) -> intake.ChangesTaken:
         model = await self._version_to_check_by(name)
         work = partial(intake.record_changes, self._log, name, subject, given, model)
-        new_fields = await self._run(work)
+        taken = await self._run(name, work)
         await self._caught_up(_APPLY_SECONDS)
-        return new_fields
+        return taken
 
-    async def forget(self, name: str, user: str) -> None:
-        await self._version_to_check_by(name)
-        await self._run(partial(self._log.forget, name, intake.required_id(user, "id")))
+    async def forget(self, name: str | None, user: str) -> None:
+        """Erase a user from one model, or with None from all, present and future."""
+        assert self._jobs is not None
+        user = intake.required_id(user, "id")
+        names = {name} if name else set()
+        if name is None:
+            # First, so that a later job reads it. An earlier job is among those listed next.
+            await self._run(EVERY_MODEL, partial(self._log.forget, EVERY_MODEL, user))
+            names = await self._all_names() | await asyncio.to_thread(self._jobs.unfinished_models)
+        elif self._planned_job(name) is None:
+            self._host.registry.require(name)
+        for each in sorted(names):
+            await self._run(each, partial(self._log.forget, each, user))
+        await asyncio.to_thread(self._jobs.erase_user, user, name)
         await self._caught_up(_APPLY_SECONDS)
+        if not await asyncio.to_thread(self._log.database.overwrite_deleted, _CHECKPOINT_SECONDS):
+            raise DatabaseAwayError(
+                "The user is no longer served, but another program is reading live.sqlite, so "
+                "their rows cannot be overwritten yet. That happens when it ends. Call again then."
+            )
+
+    async def profiles(self, user: str) -> dict[str, tuple[int | None, users.UserProfile]]:
+        """Return what each model has of a user, by its live version or else its newest."""
+        user = intake.required_id(user, "id")
+        found: dict[str, tuple[int | None, users.UserProfile]] = {}
+        for name in sorted(await self._all_names()):
+            folders = self._host.registry.live_then_newest(name)
+            version = int(folders[0].name) if folders else None
+            work = partial(users.recorded_profile, self._log, name, user)
+            if version is not None:
+                work = partial(users.profile, self._log, await self._host.get(name, version), user)
+            with suppress(NotFoundError):
+                found[name] = (version, await self._run(name, work))
+        if not found:
+            raise NotFoundError("No model knows anything of this user.")
+        return found
+
+    async def _all_names(self) -> set[str]:
+        with_live_data = await self._run(EVERY_MODEL, self._log.heads)
+        return {*self._host.registry.names(), *with_live_data} - {EVERY_MODEL}
 
     async def profile(
         self, name: str, version: int | None, user: str
@@ -80,20 +134,22 @@ class LiveGateway:
         """With the number of the version, which is the live one unless given. So the next two."""
         model = _with_catalogue(await self._host.get(name, version))
         work = partial(users.profile, self._log, model, intake.required_id(user, "id"))
-        return model.version, await self._run(work)
+        return model.version, await self._run(name, work)
 
     async def search_users(
         self, name: str, version: int | None, text: str, limit: int
     ) -> tuple[int, list[users.FoundUser]]:
         model = _with_catalogue(await self._host.get(name, version))
         part = intake.required_id(text, "q") if text.strip() else ""
-        return model.version, await self._run(partial(users.search, self._log, model, part, limit))
+        return model.version, await self._run(
+            name, partial(users.search, self._log, model, part, limit)
+        )
 
     async def items(
         self, name: str, version: int | None, ask: Callable[[ItemFinder], Reply]
     ) -> tuple[int, Reply]:
         model = _with_catalogue(await self._host.get(name, version))
-        return model.version, await asyncio.to_thread(ask, ItemFinder(model.served.data))
+        return model.version, await asyncio.to_thread(ask, model.item_finder())
 
     async def _version_to_check_by(self, name: str) -> LoadedModel | None:
         """None where no version is being served. What is written outlives versions."""
@@ -114,17 +170,17 @@ class LiveGateway:
                 return JobSpec.model_validate(Manifest.read(folder).job)
         return self._planned_job(name)
 
-    async def _run(self, work: Callable[[], Reply]) -> Reply:
-        if self._waiting >= MAX_WAITING:
+    async def _run(self, name: str, work: Callable[[], Reply]) -> Reply:
+        if self._waiting[name] >= MAX_WAITING:
             raise DatabaseAwayError("Too many calls are waiting for the live database.")
-        self._waiting += 1
+        self._waiting[name] += 1
         try:
-            async with asyncio.timeout(_DATABASE_SECONDS):
+            async with asyncio.timeout(_DATABASE_SECONDS), self._turns[name]:
                 return await asyncio.get_running_loop().run_in_executor(self._threads, work)
         except TimeoutError:
             raise DatabaseAwayError("The live database does not answer.") from None
         finally:
-            self._waiting -= 1
+            self._waiting[name] -= 1
 
     async def _caught_up(self, seconds: float) -> None:
         await asyncio.wait([asyncio.wrap_future(self._follower.catch_up())], timeout=seconds)

@@ -6,22 +6,23 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from embeddings.keys import canonical_id, keys_of
+from embeddings.keys import canonical_id, is_among, keys_of
 from recommender.config.job import JobSpec
 from recommender.data.frame import fold
 from recommender.data.values import parse_time, time_zone
 from recommender.errors import InputError, quoted, suggest
 from recommender.features.encoding import unreadable_values
-from recommender.features.from_job import clock_timezone
+from recommender.features.from_job import clock_timezone, earliest_timezone
 from recommender.inference.live.reading import main_labels
 from recommender.store.live_log import Fields, Subject
 from service.live.list_ids import read_list_id
-from service.live.log import LiveLog, NewEvent
-from service.live.records import RecordChange
+from service.live.log import LiveLog
+from service.live.records import NewEvent, RecordChange
 from service.registry.loaded import LoadedModel
 
 MAX_ID_LENGTH = 512
@@ -37,27 +38,40 @@ class EventsTaken:
 
     accepted: int
     duplicates: int
+    erased: int
     unknown_items: list[str]
     unknown_types: list[str]
     unknown_lists: list[str]
+
+
+@dataclass(frozen=True)
+class ChangesTaken:
+    """The fields of the routes' reply."""
+
+    accepted: int
+    new_fields: list[str]
+    new_items: list[str]
 
 
 def read_events(given: Sequence[Given], job: JobSpec | None) -> list[NewEvent]:
     """`job` is the model's, if it can be told."""
     now = round(time.time(), 3)
     zone = time_zone((job and clock_timezone(job)) or "UTC")
+    earliest_zone = time_zone(earliest_timezone(job))
     types = job.event.weights if job and job.event else None
     events = []
     for number, event in enumerate(given):
         try:
+            moment = event.get("time")
             read = NewEvent(
                 required_id(event["user"], "user"),
                 required_id(event["item"], "item"),
-                min(_time(event["time"], zone), now) if event.get("time") is not None else now,
+                now if moment is None else min(_time(moment, zone), now),
                 _id(event.get("type"), "type"),
                 _id(event.get("basket"), "basket"),
                 _id(event.get("id"), "id"),
                 _id(event.get("list"), "list"),
+                None if moment is None else _earliest(moment, earliest_zone),
             )
             if types and read.type is None:
                 raise InputError(f"is required by this model. {suggest('', types)}", "type")
@@ -70,8 +84,8 @@ def read_events(given: Sequence[Given], job: JobSpec | None) -> list[NewEvent]:
 def record_events(
     log: LiveLog, name: str, events: Sequence[NewEvent], model: LoadedModel | None
 ) -> EventsTaken:
-    """All are kept. The reply names the items and the types that the live version does not know."""
-    accepted = log.add_events(name, events) if events else 0
+    """The reply names the items and the types that the live version does not know."""
+    accepted, erased = log.add_events(name, events) if events else (0, 0)
     items: list[str] = []
     types: list[str] = []
     if model:
@@ -89,13 +103,12 @@ def record_events(
     list_ids = dict.fromkeys(event.list_id for event in events if event.list_id)
     lists = [id for id in list_ids if read_list_id(name, id) is None]
     unknown = [names[:_REPORTED] for names in (items, types, lists)]
-    return EventsTaken(accepted, len(events) - accepted, *unknown)
+    return EventsTaken(accepted, len(events) - accepted - erased, erased, *unknown)
 
 
 def record_changes(
     log: LiveLog, name: str, subject: Subject, given: Sequence[Given], model: LoadedModel | None
-) -> list[str]:
-    """Returns the names of fields that are no column of the live version."""
+) -> ChangesTaken:
     changes = []
     for number, entry in enumerate(given):
         try:
@@ -106,9 +119,20 @@ def record_changes(
         except InputError as error:
             raise InputError(error.message, f"{subject}s[{number}].{error.field}") from None
     new_names = _check_against(model, subject, changes) if model else []
+    new_items = []
+    if model and subject == "item":
+        new_items = _new_items(model, list(dict.fromkeys(change.id for change in changes)))
     if changes:
         log.change(name, subject, changes)
-    return new_names[:_REPORTED]
+    return ChangesTaken(len(changes), new_names[:_REPORTED], new_items[:_REPORTED])
+
+
+def _new_items(model: LoadedModel, ids: list[str]) -> list[str]:
+    """Return those that the live version lacks or does not list, and that a write will add."""
+    data = model.served.data
+    assert data.catalogue is not None
+    positions = data.catalogue.find(keys_of(ids))
+    return list(compress(ids, (positions < 0) | is_among(positions, data.item_changes.unlisted)))
 
 
 def _check_against(model: LoadedModel, subject: Subject, changes: list[RecordChange]) -> list[str]:
@@ -168,6 +192,12 @@ def _time(value: str | float, zone: tzinfo) -> float:
         reason = "should be an ISO 8601 time from 1970 on, or epoch seconds or milliseconds"
         raise InputError(f"{reason}, not {quoted(value)}.", "time")
     return round(seconds, 3)
+
+
+def _earliest(value: str | float, zone: tzinfo) -> float:
+    with suppress(InputError):  # in that zone, the first hours of 1970 come before it
+        return _time(value, zone)
+    return 0.0
 
 
 def _fields(given: Given) -> Fields:

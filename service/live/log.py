@@ -2,34 +2,34 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from embeddings.keys import id_key, keys_of
 from recommender.errors import ConflictError
-from recommender.store.live_log import SERIALS_A_SECOND, EventPage, LiveRecord, Subject
+from recommender.store.live_log import SERIALS_A_SECOND, EventPage, Fields, LiveRecord, Subject
+from service.live import people, tables
 from service.live.database import LiveDatabase
 from service.live.list_ids import read_list_id
-from service.live.records import RecordChange, StoredRecord
-from service.live.tables import credits, events, heads, lists, records, today
+from service.live.records import NewEvent, RecordChange, StoredRecord
+from service.live.settings import EVERY_MODEL
+from service.live.tables import credits, erased_events, events, heads, lists, records, today
 
 MAX_RECORD_BYTES = 1 << 30
 _PAGE_EVENTS = 50_000
-_KEYS_AT_ONCE = 10_000
-_PAGE_COLUMNS = events.c["serial", "user_id", "item_id", "time", "type", "basket"]
+_USER_ID = people.column_of("id", events.c.model, events.c.user_key)
+_PAGE_COLUMNS = (events.c.serial, _USER_ID, *events.c["item_id", "time", "type", "basket"])
 
 
-class NewEvent(NamedTuple):
-    """The columns of `tables.events` that a caller gives."""
+def _record_column(name: str) -> sa.ColumnElement:
+    of_user = people.column_of(name, records.c.model, records.c.key)
+    return sa.case((records.c.subject == "user", of_user), else_=records.c[name]).label(name)
 
-    user_id: str
-    item_id: str
-    time: float
-    type: str | None = None
-    basket: str | None = None
-    event_id: str | None = None
-    list_id: str | None = None
+
+_RECORDS = sa.select(
+    *records.c["subject", "key", "hidden", "forgotten", "serial"],
+    *map(_record_column, ["id", "fields"]),
+)
 
 
 class LiveLog:
@@ -49,27 +49,25 @@ class LiveLog:
 
     # Writing.
 
-    def add_events(self, model: str, new: Sequence[NewEvent]) -> int:
-        """Returns how many were added. The others have an id that the log has already."""
-        credited = _credits(model, new)
+    def add_events(self, model: str, new: Sequence[NewEvent]) -> tuple[int, int]:
+        """Return how many were added, and how many are from before an erasure.
+
+        The others are retries of events that the log has already.
+        """
         with self.database.writing() as connection:
             last, _ = self._take_serials(connection, model, len(new))
-            rows = [
-                dict(event._asdict(), model=model, serial=serial)
-                for serial, event in enumerate(new, last - len(new) + 1)
-            ]
+            kept = _after_erasures(connection, model, new)
+            if not kept:
+                return 0, len(new)
+            rows = [event.as_row(model, last - len(kept) + n) for n, event in enumerate(kept, 1)]
+            ids = {row["user_key"]: event.user_id for row, event in zip(rows, kept, strict=True)}
+            people.store(connection, model, ids, {})
+            credited = _credits(model, kept)
             if credited:
                 self.database.insert_new(connection, credits, credited)
-            return self.database.insert_new(connection, events, rows)
+            return self.database.insert_new(connection, events, rows), len(new) - len(kept)
 
-    def change(
-        self,
-        model: str,
-        subject: Subject,
-        changes: Sequence[RecordChange],
-        unless_set_after: int | None = None,
-    ) -> None:
-        """With `unless_set_after`, only fields that were set up to that serial are changed."""
+    def change(self, model: str, subject: Subject, changes: Sequence[RecordChange]) -> None:
         keys = keys_of([change.id for change in changes]).tolist()
         with self.database.writing() as connection:
             serial, old_bytes = self._take_serials(connection, model, 1)
@@ -77,9 +75,9 @@ class LiveLog:
             new_bytes = old_bytes - sum(record.bytes for record in stored.values())
             for key, change in zip(keys, changes, strict=True):
                 record = stored.setdefault(key, StoredRecord(subject, key))
-                record.apply(change, serial, unless_set_after)
+                record.apply(change, serial)
             new_bytes += sum(record.bytes for record in stored.values())
-            sets_fields = unless_set_after is None and any(change.fields for change in changes)
+            sets_fields = any(change.fields for change in changes)
             if sets_fields and new_bytes > max(old_bytes, MAX_RECORD_BYTES):
                 raise ConflictError(
                     f"The live fields of {model} would pass {MAX_RECORD_BYTES >> 20:,} MiB. Keep "
@@ -88,18 +86,27 @@ class LiveLog:
             self._store(connection, model, list(stored.values()), serial, new_bytes)
 
     def forget(self, model: str, user: str) -> None:
-        """Erases the user's events, fields and lists. Only their key stays, and when this was."""
+        """Erase the user's events, fields and lists. Only hashes stay, and when this was.
+
+        `database.overwrite_deleted` then removes the copies in SQLite's write-ahead log.
+        """
         key = id_key(user)
         with self.database.writing() as connection:
             serial, record_bytes = self._take_serials(connection, model, 1)
-            connection.execute(sa.delete(events).filter_by(model=model, user_id=user))
-            for table in (lists, credits):
-                connection.execute(sa.delete(table).filter_by(model=model, user_key=key))
             for old in _stored_records(connection, model, "user", [key]).values():
                 record_bytes -= old.bytes
+            identities = sa.select(events.c.model, events.c.event_id)
+            identities = identities.where(
+                _of_user(events, model, key), events.c.event_id.is_not(None)
+            )
+            connection.execute(
+                sa.insert(erased_events).from_select(["model", "event_id"], identities)
+            )
+            for table in (events, lists, credits):
+                connection.execute(sa.delete(table).where(_of_user(table, model, key)))
+            people.erase(connection, model, key)
             tombstone = StoredRecord("user", key, forgotten=serial)
             self._store(connection, model, [tombstone], serial, record_bytes)
-        self.database.overwrite_deleted()
 
     def _take_serials(self, connection: sa.Connection, model: str, count: int) -> tuple[int, int]:
         """The last of `count` new serials, and the size of the model's records."""
@@ -116,6 +123,11 @@ class LiveLog:
         record_bytes: int,
     ) -> None:
         rows = [record.as_row(model, serial) for record in changed]
+        users = [row for row in rows if row["subject"] == "user" and row["id"] is not None]
+        ids = {row["key"]: row["id"] for row in users}
+        people.store(connection, model, ids, {row["key"]: row["fields"] for row in users})
+        for row in users:
+            row.update(id=None, fields="{}")
         connection.execute(self.database.upsert(records), rows)
         connection.execute(sa.update(heads).filter_by(model=model), {"record_bytes": record_bytes})
 
@@ -143,31 +155,40 @@ class LiveLog:
 
     def records_after(self, model: str, after: int) -> list[LiveRecord]:
         """It has no upper bound, or a record that is changed again meanwhile would be missed."""
-        rows = self._rows(sa.select(records).filter_by(model=model).where(records.c.serial > after))
+        rows = self._rows(_RECORDS.where(records.c.model == model, records.c.serial > after))
         return [StoredRecord.of_row(row._mapping).as_live() for row in rows]
 
     def events_of(self, model: str, user: str, after: int, count: int) -> list[NewEvent]:
         """The last `count` to have been recorded, in that order."""
         if not self.database.exists():
             return []
-        query = sa.select(*events.c[NewEvent._fields]).filter_by(model=model, user_id=user)
-        # Without the sum, SQLite would read all of the model's events, by their serials.
-        serial = events.c.serial + 0
-        rows = self._rows(query.where(serial > after).order_by(serial.desc()).limit(count))
-        return [NewEvent(*row) for row in reversed(rows)]
+        later = sa.select(events.c.serial).filter_by(model=model, user_key=id_key(user))
+        later = later.where(events.c.serial > after).order_by(events.c.serial.desc()).limit(count)
+        query = sa.select(*events.c["item_id", "time", "type", "basket"]).filter_by(model=model)
+        query = query.where(events.c.serial.in_(later.correlate(None))).order_by(events.c.serial)
+        return [NewEvent(user, *row) for row in self._rows(query)]
+
+    def fields_of(self, model: str, user: str) -> Fields:
+        if not self.database.exists():
+            return {}
+        with self.database.reading() as connection:
+            stored = _stored_records(connection, model, "user", [id_key(user)])
+        return next((record.as_live().fields for record in stored.values()), {})
 
     def users_after(self, model: str, after: int) -> list[str]:
         """Those who have later events."""
         if not self.database.exists():
             return []
-        return [row.user_id for row in self._rows(_users_after(model, after))]
+        return [row.id for row in self._rows(_users_after(model, after))]
 
     def users_containing(self, model: str, after: int, text: str, limit: int) -> list[str]:
         """Some of those who have later events, and this text in their id, in any case."""
         if not self.database.exists():
             return []
-        query = _users_after(model, after).where(events.c.user_id.icontains(text, autoescape=True))
-        return [row.user_id for row in self._rows(query.limit(limit))]
+        query = _users_after(model, after).where(
+            tables.people.c.id.icontains(text, autoescape=True)
+        )
+        return [row.id for row in self._rows(query.limit(limit))]
 
     def _rows(self, query: sa.Executable) -> Sequence[sa.Row]:
         with self.database.reading() as connection:
@@ -187,13 +208,59 @@ def _credits(model: str, new: Sequence[NewEvent]) -> list[dict[str, object]]:
     return rows
 
 
+def _after_erasures(
+    connection: sa.Connection, model: str, new: Sequence[NewEvent]
+) -> list[NewEvent]:
+    """Return the events but for those that an erasure has removed, or would have."""
+    keys = keys_of([event.user_id for event in new]).tolist()
+    erased_at: dict[int, int] = {}
+    is_erased = (
+        records.c.model.in_([model, EVERY_MODEL]),
+        records.c.subject == "user",
+        records.c.forgotten > 0,
+    )
+    for some in people.in_batches(list(set(keys))):
+        query = sa.select(records.c.key, records.c.forgotten).where(
+            *is_erased, records.c.key.in_(some)
+        )
+        for key, serial in connection.execute(query):
+            erased_at[key] = max(serial, erased_at.get(key, 0))
+    if not erased_at:
+        return list(new)
+
+    pairs = list(zip(new, keys, strict=True))
+    identities = [event.identity for event, key in pairs if key in erased_at and event.event_id]
+    query = sa.select(erased_events.c.event_id).filter_by(model=model)
+    resent = set(connection.scalars(query.where(erased_events.c.event_id.in_(identities))))
+
+    def is_older(event: NewEvent, serial: int) -> bool:
+        is_dated = (
+            event.earliest_time is not None and event.earliest_time * SERIALS_A_SECOND < serial
+        )
+        return is_dated or event.identity in resent
+
+    return [
+        event for event, key in pairs if not (key in erased_at and is_older(event, erased_at[key]))
+    ]
+
+
+def _of_user(table: sa.Table, model: str, key: int) -> sa.ColumnElement:
+    """Select a user's rows by way of the index. Asked directly, SQLite reads all of the model's."""
+    own = table.alias()
+    found = sa.select(*(own.c[each.name] for each in table.primary_key))
+    return sa.tuple_(*table.primary_key).in_(found.filter_by(model=model, user_key=key))
+
+
 def _users_after(model: str, after: int) -> sa.Select:
-    query = sa.select(events.c.user_id).filter_by(model=model)
-    return query.where(events.c.serial > after).distinct()
+    users = tables.people.c
+    is_later = (events.c.model == model, events.c.user_key == users.key, events.c.serial > after)
+    return sa.select(users.id).where(
+        users.model == model, people.IS_CURRENT, sa.exists().where(*is_later)
+    )
 
 
 def _events_between(model: str, after: int, until: int) -> sa.Select:
-    query = sa.select(*_PAGE_COLUMNS).filter_by(model=model)
+    query = sa.select(*_PAGE_COLUMNS).where(events.c.model == model)
     return query.where(events.c.serial > after, events.c.serial <= until)
 
 
@@ -201,9 +268,8 @@ def _stored_records(
     connection: sa.Connection, model: str, subject: Subject, keys: list[int]
 ) -> dict[int, StoredRecord]:
     stored = {}
-    query = sa.select(records).filter_by(model=model, subject=subject)
-    for start in range(0, len(keys), _KEYS_AT_ONCE):
-        is_wanted = records.c.key.in_(keys[start : start + _KEYS_AT_ONCE])
-        for row in connection.execute(query.where(is_wanted)).mappings():
+    query = _RECORDS.where(records.c.model == model, records.c.subject == subject)
+    for some in people.in_batches(keys):
+        for row in connection.execute(query.where(records.c.key.in_(some))).mappings():
             stored[row["key"]] = StoredRecord.of_row(row)
     return stored

@@ -40,6 +40,8 @@ def _copy(old: sa.Connection, new: sa.Connection, target: LiveDatabase, file: Pa
             "database's, move that file away."
         )
     counts = [tables.lists, tables.credits]  # a model that has only been asked has no head
-    for table in counts if is_copied else [tables.heads, tables.events, tables.records, *counts]:
-        for rows in old.execute(sa.select(table)).mappings().partitions(_ROWS_AT_ONCE):
+    others = [tables.heads, tables.events, tables.erased_events, tables.people, tables.records]
+    for table in counts if is_copied else [*others, *counts]:
+        columns = [column for column in table.c if column is not tables.people.c.slot]
+        for rows in old.execute(sa.select(*columns)).mappings().partitions(_ROWS_AT_ONCE):
             new.execute(target.insert(table).on_conflict_do_nothing(), [dict(row) for row in rows])

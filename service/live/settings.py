@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 URL_VARIABLE = "SHARDREC_DATABASE_URL"
 PASSWORD_FILE_VARIABLE = "SHARDREC_DATABASE_PASSWORD_FILE"
 OVERLAY_VARIABLE = "SHARDREC_OVERLAY_EVENTS"
+EVERY_MODEL = "*"  # in the log, its records are the users who were erased from the whole home
 SQLITE_FILE = "live.sqlite"
 POSTGRESQL_MARK = "live.postgresql"
 _OVERLAY_EVENTS = 5_000_000

@@ -15,7 +15,7 @@ from sqlalchemy import (
     text,
 )
 
-SCHEMA_VERSION = 2  # 1 lacked `lists` and `credits`
+SCHEMA_VERSION = 3  # `upgrade.py` converts format 6's, which was 2
 metadata = MetaData()
 
 schema_version = Table("shardrec_schema", metadata, Column("version", Integer, nullable=False))
@@ -32,20 +32,20 @@ heads = Table(
 
 _HAS_ID = text("event_id IS NOT NULL")
 events = Table(
-    "shardrec_events",
+    "shardrec_recorded_events",
     metadata,
     Column("model", Text, primary_key=True),
     Column("serial", BigInteger, primary_key=True),
-    Column("user_id", Text, nullable=False),
+    Column("user_key", BigInteger, nullable=False),
     Column("item_id", Text, nullable=False),
     Column("time", Double, nullable=False),
     Column("type", Text),
     Column("basket", Text),
-    Column("event_id", Text),
+    Column("event_id", Text),  # see `NewEvent.identity`
     Column("list_id", Text),
-    Index("shardrec_events_by_user", "model", "user_id"),
+    Index("shardrec_recorded_events_by_user", "model", "user_key", "serial"),
     Index(
-        "shardrec_events_by_id",
+        "shardrec_recorded_events_by_id",
         "model",
         "event_id",
         unique=True,
@@ -55,8 +55,28 @@ events = Table(
     sqlite_with_rowid=False,
 )
 
+# The identities of erased users' events, so that a retried batch does not bring them back.
+erased_events = Table(
+    "shardrec_erased_events",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("event_id", Text, primary_key=True),
+)
+
+# The only table that holds a user's id or fields as text: see `people.py`.
+people = Table(
+    "shardrec_people",
+    metadata,
+    Column("slot", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("model", Text, nullable=False),
+    Column("key", BigInteger, nullable=False),
+    Column("id", Text, nullable=False),
+    Column("fields", Text, nullable=False),
+    Index("shardrec_people_by_key", "model", "key"),
+)
+
 # One row for each item or user, with the serial of its last change: see `LiveRecord`.
-# `fields` is JSON, {name: [value, the serial at which it was set]}.
+# `fields` is JSON, {name: [value, the serial at which it was set]}. A user's are in `people`.
 records = Table(
     "shardrec_records",
     metadata,

@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from embeddings.keys import id_key, keys_of
+from recommender.data.event_names import DEFAULT_WEIGHTS, default_type
 from recommender.data.frame import Column, Frame
-from recommender.errors import NotFoundError, quoted
+from recommender.errors import NotFoundError
 from recommender.inference.live.data import LiveData
 from recommender.inference.live.events import LONGEST_HISTORY
 from recommender.store import layout
@@ -68,12 +69,14 @@ def profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:
     recorded = log.events_of(model.name, user, model.manifest.live.events_until, LONGEST_HISTORY)
     recorded.sort(key=lambda event: event.time)
     entries = _stored_entries(model, user)
-    # A version without `event` stores no types. Recorded ones tell events apart if they are labels.
+    # Without `event`, a version stores only the types that do not weigh as a row of its files.
     stored = set(entries)
     seen = set()
     for event in recorded:
-        as_stored = (event.item_id, event.time, event.type if model.spec.event else None)
-        identity = (*as_stored, event.type if model.schema.task == "binary" else None)
+        is_binary = model.schema.task == "binary"
+        kind = event.type if model.spec.event else None if is_binary else default_type(event.type)
+        as_stored = (event.item_id, event.time, kind)
+        identity = (*as_stored, event.type if is_binary else None)
         if as_stored not in stored and identity not in seen:
             seen.add(identity)
             entries.append((event.item_id, event.time, event.type))
@@ -82,7 +85,7 @@ def profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:
 
     fields = _fields(model, user)
     if not (entries or fields):
-        raise NotFoundError(f"{model.name} knows nothing of the user {quoted(user)}.")
+        raise NotFoundError(f"{model.name} knows nothing of this user.")
     history = [
         {"item": item, "time": _iso(time), "type": kind}
         for item, time, kind in entries[-LONGEST_HISTORY:]
@@ -90,12 +93,23 @@ def profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:
     return UserProfile(user, history, fields)
 
 
+def recorded_profile(log: LiveLog, name: str, user: str) -> UserProfile:
+    """Return what the live log has of a user, for a model that has no version yet."""
+    events = sorted(log.events_of(name, user, 0, LONGEST_HISTORY), key=lambda event: event.time)
+    history = [
+        {"item": each.item_id, "time": _iso(each.time), "type": each.type} for each in events
+    ]
+    fields = {field: value for field, value in log.fields_of(name, user).items() if value}
+    if not (history or fields):
+        raise NotFoundError(f"{name} knows nothing of this user.")
+    return UserProfile(user, history, dict(fields))
+
+
 def _stored_entries(model: LoadedModel, user: str) -> list[_Entry]:
     data = model.served.data
     histories = data.histories
-    assert histories is not None and data.catalogue is not None
     key = keys_of([user])
-    if data.is_forgotten(key)[0]:
+    if histories is None or data.catalogue is None or data.is_forgotten(key)[0]:
         return []
     entries = histories.entries(histories.find(key)).ids[-LONGEST_HISTORY:]
     items = data.catalogue.ids(histories.items[entries])
@@ -103,8 +117,8 @@ def _stored_entries(model: LoadedModel, user: str) -> list[_Entry]:
     if model.schema.events.has_clock and histories.times is not None:
         times = [round(time, 3) for time in histories.times[entries].tolist()]
     types: list[str | None] = [None] * len(entries)
-    if model.spec.event and histories.types is not None:
-        names = {id_key(name): name for name in model.spec.event.weights}
+    if histories.types is not None:
+        names = {id_key(name): name for name in model.schema.events.weights or DEFAULT_WEIGHTS}
         types = [names.get(key) for key in histories.types[entries].tolist()]
     return list(zip(items, times, types, strict=True))
 

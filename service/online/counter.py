@@ -20,6 +20,7 @@ class ListCounter:
     def __init__(self, store: ListStore) -> None:
         self._store = store
         self._counts: Counter[tuple[str, Audience]] = Counter()
+        self._first_counted: dict[tuple[str, Audience], float] = {}
         self._lock = threading.Lock()
         self._flushing = threading.Lock()
         self._has_failed = False
@@ -31,17 +32,8 @@ class ListCounter:
             for key in audiences.items():
                 if len(self._counts) < MAX_WAITING or key in self._counts:
                     self._counts[key] += 1
+                    self._first_counted.setdefault(key, time.time())
         return new_list_id(audiences)
-
-    def forget(self, model: str, user_key: int) -> None:
-        """Drops the user's waiting counts, which would put them back into the database."""
-        with self._flushing:
-            with self._lock:  # requests wait for it, so the search is made on a copy
-                waiting = list(self._counts)
-            theirs = [key for key in waiting if key[1].user_key == user_key and key[0] == model]
-            with self._lock:
-                for key in theirs:
-                    del self._counts[key]
 
     def flush(self) -> None:
         with self._flushing:
@@ -56,14 +48,15 @@ class ListCounter:
 
     def _write(self) -> None:
         with self._lock:
-            counts = self._counts
-            self._counts = Counter()
+            counts, first_counted = self._counts, self._first_counted
+            self._counts, self._first_counted = Counter(), {}
         try:
-            self._store.add_lists(counts)
+            self._store.add_lists(counts, first_counted)
         except ShardrecError:
             with self._lock:
                 counts.update(self._counts)
                 self._counts = counts
+                self._first_counted |= first_counted
             raise
         self._has_failed = False
         if time.monotonic() - self._trimmed_at > _TRIM_SECONDS:

@@ -5,6 +5,10 @@ a ratio of two sums over users. Its variance is the delete-one-user jackknife's,
 number of independent lists that would have been as telling. The interval is Wilson's for that
 number, so that it holds for rare events too. It has Student's quantile for the effective number of
 users, which a few busy ones bring down. Both steps follow Korn and Graubard.
+
+People look at a test whenever they like, and stop at its first verdict. So the quantile is that of
+an asymptotic confidence sequence (Waudby-Smith and others, arXiv 2103.06476): the chance that the
+interval misses the true rate at any look, however many there are, is at most alpha.
 """
 
 import math
@@ -12,6 +16,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+
+# The sequence is narrowest at about 500 effective lists, where it is 3.0 standard errors wide at
+# 95%. At 50 lists that is 3.9, and at a million 4.0.
+_MIXTURE_LISTS = 60
+
+
+def _tail_at_any_look(alpha: float, lists: float) -> float:
+    """Return the normal tail beyond Robbins's mixture boundary, after so many effective lists."""
+    growth = 1 + lists / _MIXTURE_LISTS
+    quantile = math.sqrt(growth / (growth - 1) * math.log(growth / alpha**2))
+    return max(math.erfc(quantile / math.sqrt(2)) / 2, 1e-15)
 
 
 @dataclass(frozen=True)
@@ -49,10 +64,13 @@ class Rate:
         return self.credited / self.lists
 
     def interval(self, alpha: float) -> tuple[float, float]:
-        """It misses the true rate with a chance of `alpha`."""
+        """Return an interval that misses the true rate, at any look, with a chance of `alpha`."""
+        return self._wilson(_tail_at_any_look(alpha, self.effective_lists))
+
+    def _wilson(self, tail: float) -> tuple[float, float]:
         from scipy.special import stdtrit  # slow to import, and no other route needs it
 
-        quantile = float(stdtrit(max(1.0, self.effective_users - 1), 1 - alpha / 2))
+        quantile = float(stdtrit(max(1.0, self.effective_users - 1), 1 - tail))
         weight = quantile**2 / self.effective_lists
         centre = (self.value + weight / 2) / (1 + weight)
         spread = self.value * (1 - self.value) * weight + weight**2 / 4
@@ -60,9 +78,10 @@ class Rate:
         return max(0.0, centre - half_width), min(1.0, centre + half_width)
 
     def interval_over(self, other: "Rate", alpha: float) -> tuple[float, float]:
-        """Of this rate less another, by Newcombe's method."""
-        low, high = self.interval(alpha)
-        other_low, other_high = other.interval(alpha)
+        """Return the same for this rate less another, by Newcombe's method."""
+        tail = _tail_at_any_look(alpha, 2 / (1 / self.effective_lists + 1 / other.effective_lists))
+        low, high = self._wilson(tail)
+        other_low, other_high = other._wilson(tail)
         difference = self.value - other.value
         below = math.hypot(self.value - low, other_high - other.value)
         above = math.hypot(high - self.value, other.value - other_low)

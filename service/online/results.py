@@ -49,7 +49,7 @@ class Comparison(Report):
     difference: float
     low: float
     high: float
-    """All of a reply's intervals of differences hold together, with a chance of 95%."""
+    """With a chance of 95%, all of these intervals hold together, at every look."""
     verdict: Literal["higher", "lower", "undecided"]
 
 

@@ -7,10 +7,11 @@ from typing import Self
 
 import sqlalchemy as sa
 
+from recommender.store.live_log import SERIALS_A_SECOND
 from service.live.database import LiveDatabase
 from service.live.list_ids import ANONYMOUS, Audience
 from service.live.settings import database_url
-from service.live.tables import credits, lists, today
+from service.live.tables import credits, lists, records, today
 
 KEPT_DAYS = 90
 
@@ -50,15 +51,32 @@ class ListStore:
             self.create_tables()
         return self._database.is_current()
 
-    def add_lists(self, counts: Mapping[tuple[str, Audience], int]) -> None:
+    def add_lists(
+        self,
+        counts: Mapping[tuple[str, Audience], int],
+        first_counted: Mapping[tuple[str, Audience], float],
+    ) -> None:
+        """Counts that began before their user was erased are left out. The times are in seconds."""
         day = today()
-        # In one order for all processes, or two of them could each wait for the other's row.
-        rows = [
-            dict(audience._asdict(), model=model, lists=count, day=day)
-            for (model, audience), count in sorted(counts.items())
-        ]
+        since = int(min(first_counted.values()) * SERIALS_A_SECOND)
+        erasures = sa.select(records.c.model, records.c.key, records.c.forgotten).where(
+            records.c.model.in_({model for model, _ in counts}),
+            records.c.serial > since,
+            records.c.forgotten > since,
+        )
         with self._database.writing() as connection:
-            self._database.insert_or_add(connection, lists, rows, summed="lists")
+            erased_at = {
+                (model, key): serial / SERIALS_A_SECOND
+                for model, key, serial in connection.execute(erasures)
+            }
+            # In one order for all processes, or two of them could each wait for the other's row.
+            rows = [
+                dict(audience._asdict(), model=model, lists=count, day=day)
+                for (model, audience), count in sorted(counts.items())
+                if first_counted[model, audience] > erased_at.get((model, audience.user_key), 0)
+            ]
+            if rows:
+                self._database.insert_or_add(connection, lists, rows, summed="lists")
 
     def trim(self) -> None:
         """Drops the users who have had no list from a version for `KEPT_DAYS`."""

@@ -108,7 +108,7 @@ class ModelHost:
         running = self._splits.get(name)
         if running is None or version is not None:
             return Routed(model)
-        user_id = canonical_id(user)
+        user_id = None if model.schema.is_placeholder(user) else canonical_id(user)
         theirs = running.models.get(running.split.version_for(name, user_id)) if user_id else None
         if theirs and theirs.is_intact():
             foreign = running.columns.difference(theirs.schema.spellings)

@@ -10,11 +10,13 @@ import numpy as np
 
 from recommender.config.job import JobSpec
 from recommender.features.schema import Schema
+from recommender.inference.items import ItemFinder
 from recommender.inference.lists.columns import ColumnMemory
 from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lists.recommend import Recommender
 from recommender.inference.predict import Predictor
 from recommender.inference.served import ServedModel
+from recommender.inference.word_index import WordIndex
 from recommender.store import layout
 from recommender.store.manifest import DamagedError, Manifest
 from service.home import file_stamp
@@ -63,13 +65,18 @@ class LoadedModel:
     def show(self, served: ServedModel) -> None:
         """Later requests get this state of the live data. Those under way keep theirs."""
         predictor = self.predictor.for_live(served)
-        self._recommender = Recommender(predictor, self.recommender.memory)
+        if self._recommender:
+            self._recommender = Recommender(predictor, self._recommender.memory)
         self.predictor = predictor
         self.served = served
 
     def forget_filters(self) -> None:
         """For live data that is read from its start again, and may number its items otherwise."""
         self.recommender.memory.columns = ColumnMemory()
+        self.recommender.memory.words = WordIndex()
+
+    def item_finder(self) -> ItemFinder:
+        return ItemFinder(self.served.data, self.recommender.memory.words)
 
     @cached_property
     def spec(self) -> JobSpec:

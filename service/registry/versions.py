@@ -133,6 +133,15 @@ class Registry:
         """Rising."""
         return self._version_numbers(self.root / name)
 
+    def is_newest_held(self, name: str) -> bool:
+        """Return whether a version that is newer than the live one was held."""
+        with suppress(DamagedError):
+            live = self.live(name) or 0
+            for version in reversed(self.version_numbers(name)):
+                if version > live and Manifest.read(self.root / name / str(version)).result.held:
+                    return True
+        return False
+
     def in_use(self, name: str) -> set[int]:
         """The live version, those of a split, and the one that a rollback would go back to."""
         versions = set(self.read_pointer(name).served_versions)
@@ -231,6 +240,10 @@ class Registry:
             if (other.task, other.user, other.item) != (live.task, live.user, live.item):
                 message = "has another task, `user` or `item` than the live version."
                 raise InputError(message, f"shares.{version}")
+        if live.user is None:
+            raise InputError(
+                f"a split goes by user, and the job of {name} has no `user`.", "shares"
+            )
         return checked_shares(shares)
 
     def split_traffic(

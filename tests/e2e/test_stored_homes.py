@@ -9,7 +9,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from recommender.store.formats import FORMAT_VERSION
+from recommender.store.migrations import RELEASED_FORMATS
 from tests.support import shop
 from tests.support.jobs import Home
 from tests.support.live import Live
@@ -30,7 +30,7 @@ def assert_holds(actual, expected):
         assert actual == expected
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=RELEASED_FORMATS)
 def stored(request, tmp_path):
     with tarfile.open(REPOSITORY / f"tests/fixtures/format-{request.param}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -129,7 +129,6 @@ def test_its_cancelled_job_goes_on_from_its_checkpoint(stored):
     assert result["metrics"]["fp32"]["test"]["auc"] > 0.9
 
 
-@pytest.mark.parametrize("stored", [1, FORMAT_VERSION], indirect=True)
 def test_after_a_week_it_starts_afresh_and_says_so(stored):
     home, expected = stored
     with closing(sqlite3.connect(home.path / "jobs.sqlite")) as database, database:

@@ -16,7 +16,7 @@ from recommender.inference.lookup import look_up
 from recommender.models.registry import family_of
 from tests.support import shop
 
-PLAIN = {"name": "m", "task": "binary", "label": "y", "data": {"train": "log.csv"}}
+PLAIN = {"name": "m", "task": "binary", "label": "y", "data": {"train": "log.csv", "allow": "leak"}}
 
 
 @pytest.mark.parametrize(

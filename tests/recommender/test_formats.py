@@ -20,6 +20,7 @@ from recommender.models.sequence.examples import SequenceExamples
 from recommender.models.two_tower.retrieval_examples import TwoTowerExamples
 from recommender.store.formats import FORMAT_VERSION, StoredCalibration
 from recommender.store.manifest import Manifest
+from recommender.store.migrations import migrate
 from tests.support import shop
 from tests.support.processes import REPOSITORY
 
@@ -48,7 +49,7 @@ def test_the_arrays_of_a_stopped_jobs_shards(rows_type, arrays):
 @pytest.mark.parametrize("name", ["clicks", "stars", "buys"])
 def test_format_1_migrates_to_the_manifest_that_its_job_gives_today(tmp_path, name):
     old = Manifest.read(unpacked(1, tmp_path / "old") / name / "1")
-    new = Manifest.read(unpacked(FORMAT_VERSION, tmp_path / "new") / name / "1")
+    new = Manifest.read(unpacked(6, tmp_path / "new") / name / "1")
     assert old.format_version == FORMAT_VERSION
     as_trained = StoredCalibration.of(Calibration())
     targets = [
@@ -63,9 +64,9 @@ def test_format_1_migrates_to_the_manifest_that_its_job_gives_today(tmp_path, na
     assert before == now.model_copy(update={"folder": "", "options": options})
 
 
-def test_a_manifest_is_written_as_the_newest_fixture_has_it(tmp_path):
-    folder = unpacked(FORMAT_VERSION, tmp_path) / "clicks" / "1"
-    stored = json.loads((folder / "manifest.json").read_text())
+def test_a_migrated_manifest_has_all_that_is_written_today(tmp_path):
+    folder = unpacked(6, tmp_path) / "clicks" / "1"
+    stored = migrate(json.loads((folder / "manifest.json").read_text()))
     manifest = Manifest.read(folder)
     assert {feature.type for feature in manifest.data.features} >= {"id", "ids", "number", "time"}
     assert type(manifest.data).of(manifest.data.load()).model_dump(mode="json") == stored["data"]

@@ -132,7 +132,7 @@ def test_versions_with_different_main_labels_are_not_compared_and_a_narrow_table
     labels = dict(reversed(LABELS.items()))
     job = shop.but(JOB | {"labels": labels}, model={"dim": 4}, train={"epochs": 1})
     result = three[0].train(job | {"promote": "if_better"})
-    assert not result.promoted and "has another main label" in result.notes[-1]
+    assert not result.promoted and "has another main label" in result.held[0]
     assert "The table 'item' has no linear weights" in str(result.notes)
 
 

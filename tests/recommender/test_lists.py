@@ -40,7 +40,7 @@ def home(stored, tmp_path):
 
 def shares(lines, window):
     inside = lines[lines.ordered_at > lines.ordered_at.max() - pd.Timedelta(window)]
-    return inside.sku.value_counts(normalize=True).to_dict()
+    return inside.drop_duplicates(["customer", "sku"]).sku.value_counts(normalize=True).to_dict()
 
 
 def counted(reply):
@@ -73,7 +73,8 @@ def test_a_stranger_gets_what_is_popular_lately(home, name):
     live = Live(home, name)
     lately, ever = (live.model.recommender.popular(each, ItemQuery(4)) for each in (None, "all"))
     assert set(map(orders.category, lately.ids)) == {"christmas"}
-    assert "christmas" not in map(orders.category, ever.ids)
+    people = ORDERS.groupby("sku").customer.nunique()
+    assert people[ever.ids].tolist() == people.nlargest(4).tolist() and ever.ids != lately.ids
     stranger = live.recommend("nobody", k=4)
     assert stranger.fallback and (stranger.ids, stranger.scores) == (lately.ids, lately.scores)
 
@@ -87,7 +88,7 @@ def test_a_binary_model_counts_only_its_positive_rows(home, data):
     recommender = home.load("clicks").recommender
     log = shop.log()
     clicks = log[(log["at"] > log["at"].max() - 7 * 86400) & (log.click == 1)]
-    expected = clicks.item.value_counts(normalize=True).to_dict()
+    expected = clicks.drop_duplicates(["user", "item"]).item.value_counts(normalize=True).to_dict()
     assert counted(recommender.popular("7d", ItemQuery(1000))) == pytest.approx(expected)
     assert set(map(shop.group, recommender.together(["i1"], ItemQuery()).ids)) == {1}
 

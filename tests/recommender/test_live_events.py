@@ -158,7 +158,7 @@ def test_a_forgotten_user_is_a_stranger_to_every_route(shop_home, name):
         with pytest.raises(NotFoundError):
             each.profile("u1")
     assert "u1" not in next(all_users(live.log, live.model, 1000))
-    live.had("u1", "i6", time=LATER + 9)
+    live.events([{"user": "u1", "item": "i6"}])
     assert live.served_history("u1") == live.history("u1") == ["i6"]
     assert list(all_users(live.log, live.model, 1000))[-1] == ["u1"]
 
@@ -185,10 +185,11 @@ def test_the_runs_find_what_a_plain_list_would(batches, erased):
         users = np.array(batch, np.int64)
         serials = len(plain) + np.arange(len(users))
         columns = (serials, users, users, serials * 1.0, np.ones(len(users)), serials)
+        columns += (users, serials * 1.0, np.zeros(len(users)))
         events = events.with_events(EventArrays(*columns))
         plain += batch
     half = len(plain) // 2
-    events = events.without_users(np.array([erased]), np.array([half]))
+    events.erase(np.array([erased]), np.array([half]))
     owners, found = events.of_users(np.arange(6))
     for user in range(6):
         expected = [n for n, each in enumerate(plain) if each == user]

@@ -8,7 +8,6 @@ from embeddings.bags import Bags
 from embeddings.serve.patched import PatchedVectors
 from embeddings.serve.topk import QuantizedVectors, l2_normalize
 from recommender.errors import NotFoundError
-from recommender.inference.items import ItemFinder
 from recommender.inference.lists import selection
 from recommender.inference.lists.query import ItemQuery
 from service.live.records import RecordChange
@@ -154,7 +153,7 @@ def test_items_are_found_by_id_and_by_words_as_they_are_now(shop_home):
     live = Live(shop_home, "next")
     live.item("i15", hidden=True, title="Théière 100% (blue)")
     live.item("fresh", title="Blue MUG")
-    finder = ItemFinder(live.model.served.data)
+    finder = live.model.item_finder()
 
     def found(text, limit=20):
         return [item.id for item in finder.search(text, limit)]

@@ -184,7 +184,9 @@ def test_probabilities_follow_the_validation_rows_and_a_note_says_where_they_are
 
 
 def scaled(logits, labels):
-    scores = ValidationScores(logits[:, None], None, labels[:, None].astype(np.float32))
+    scores = ValidationScores(
+        logits[:, None], None, labels[:, None].astype(np.float32), np.arange(len(labels))
+    )
     return calibrations([CLICK], scores, is_weighted=False)[0]
 
 

@@ -33,17 +33,16 @@ def test_ten_items_three_seen(here, job):
     pd.DataFrame(rows, columns=["user", "item", "click"]).to_csv(here.data / "log.csv", index=False)
     here.train(job | {"name": "m", "data": {"train": "log.csv"}, "features": {}})
     recommend = here.load("m").recommender.recommend
-    for k, count in ((5, 5), (20, 7)):
+    seen = {"0", "1", "2"} if job is shop.BUYS else {"1"}  # the others were only shown
+    for k, count in ((5, 5), (20, 10 - len(seen))):
         ids = recommend(UserQuery("a"), ItemQuery(k)).ids
-        assert len(set(ids) - {"0", "1", "2"}) == len(ids) == count
+        assert len(set(ids) - seen) == len(ids) == count
     assert len(recommend(UserQuery("a", exclude_seen=False), ItemQuery(20)).ids) == 10
 
 
 def test_an_unknown_user_gets_popular_items_with_exclusions_and_filter_applied(model):
     log = shop.log().query("click == 1")
-    counts = (log.drop_duplicates(["user", "item"]) if model.name == "buys" else log)[
-        "item"
-    ].value_counts()
+    counts = log.drop_duplicates(["user", "item"])["item"].value_counts()
     cheap = counts[[f"i{n}" for n in range(39)]].sort_values(ascending=False)
     reply = model.recommender.recommend(
         UserQuery("nobody"), ItemQuery(5, cheap.index[:2].tolist(), filter=CHEAP)

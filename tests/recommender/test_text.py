@@ -75,7 +75,9 @@ def test_a_request_may_give_its_own_and_a_bad_one_is_refused_by_name(described):
 
 def test_a_pretrained_encoder_knows_what_words_mean_from_a_hub_or_a_folder(described):
     try:
-        sentence_model(ENCODER, "features.title.encoder")._model.save(str(described.data / "mini"))
+        sentence_model(ENCODER, None, "features.title.encoder")._model.save(
+            str(described.data / "mini")
+        )
     except InputError as error:
         if os.environ.get("REQUIRE_TOOLS"):
             raise

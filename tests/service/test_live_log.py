@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from recommender.errors import ConflictError, InputError, ShardrecError
 from service.live import intake, tables
 from service.live import log as live_log
-from service.live.log import NewEvent
 from service.live.moving import move_from_sqlite
-from service.live.records import RecordChange
+from service.live.records import NewEvent, RecordChange
 from service.live.settings import has_log, open_log
 from tests.support.live import Live
 
@@ -40,11 +39,11 @@ def test_nothing_is_made_until_something_is_written(log, tmp_path):
 
 def test_an_id_is_taken_once_for_each_model_and_text_stays_text(log, monkeypatch):
     monkeypatch.setattr(live_log, "_PAGE_EVENTS", 2)
-    batch = [NewEvent(ODD, ODD, 1.5, ODD, ODD, ODD, ODD), NewEvent("u", "again", 2, event_id=ODD)]
+    batch = [NewEvent(ODD, ODD, 1.5, ODD, ODD, ODD, ODD), NewEvent(ODD, ODD, 2, ODD, event_id=ODD)]
     batch += [NewEvent("u", "no id", 2)] * 2
-    assert [log.add_events(model, batch) for model in ("m", "m", "other")] == [3, 2, 3]
+    assert [log.add_events(model, batch)[0] for model in ("m", "m", "other")] == [3, 2, 3]
     assert items(log) == [ODD, *["no id"] * 4]
-    assert log.events_of("m", ODD, 0, 9) == batch[:1]
+    assert log.events_of("m", ODD, 0, 9) == [NewEvent(ODD, ODD, 1.5, ODD, ODD)]
     log.change("m", "item", [RecordChange(ODD, {ODD: ODD})])
     assert [(each.id, each.fields) for each in log.records_after("m", 0)] == [(ODD, {ODD: ODD})]
 
@@ -80,9 +79,9 @@ def test_serials_rise_although_the_clock_goes_back(log, monkeypatch):
 def test_a_forgotten_user_leaves_no_text(log, tmp_path):
     log.add_events("m", [NewEvent("user-7731", "item-7731", 1), NewEvent("other", "kept", 1)])
     log.change("m", "user", [RecordChange("user-7731", {"mail": "mail-7731"})])
-    given_to_a_job = log.heads()["m"]
+    log.change("m", "user", [RecordChange("user-7731", {"more": "a longer text-7731" * 9})])
     log.forget("m", "user-7731")
-    log.change("m", "user", [RecordChange("user-7731", {"mail": "m-7731"})], given_to_a_job)
+    assert log.database.overwrite_deleted(1)
     (tombstone,) = log.records_after("m", 0)
     assert items(log) == ["kept"] and (tombstone.id, tombstone.fields) == (None, {})
     assert all(b"-7731" not in path.read_bytes() for path in tmp_path.glob("live.sqlite*"))
@@ -97,7 +96,7 @@ def test_past_their_bound_fields_are_refused_but_items_can_be_hidden(log, monkey
     log.change("m", "item", [RecordChange(id, hidden=True) for id in "cde"])
     log.change("m", "item", [RecordChange("a", {"text": "short"})])
     with pytest.raises(InputError, match="more than 100 live fields"):
-        log.change("m", "item", [RecordChange("a", dict.fromkeys(map(str, range(100))))])
+        log.change("m", "item", [RecordChange("a", dict.fromkeys(map(str, range(100)), "x"))])
     assert sorted(record.id for record in log.records_after("m", 0)) == list("acde")
 
 
@@ -153,7 +152,7 @@ def test_a_restored_database_is_read_from_its_start(shop_home, tmp_path):
 )
 def test_the_forms_of_a_time(time):
     (event,) = intake.read_events([{"user": 7.0, "item": " a ", "time": time}], None)
-    assert event == NewEvent("7", "a", 1.7e9)
+    assert event == NewEvent("7", "a", 1.7e9, earliest_time=1.7e9)
 
 
 @pytest.mark.parametrize(

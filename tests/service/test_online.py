@@ -17,7 +17,7 @@ from recommender.errors import ConflictError, InputError, NotFoundError
 from service.jobs.retention import delete_old_versions
 from service.live import tables
 from service.live.list_ids import NO_SPLIT, Audience, new_list_id, read_list_id
-from service.live.log import NewEvent
+from service.live.records import NewEvent
 from service.live.settings import open_log
 from service.online import counter as counting
 from service.online.counter import ListCounter
@@ -158,8 +158,7 @@ def test_lists_are_counted_by_user_and_a_list_is_credited_once_for_each_type(tmp
     assert "cannot be told apart yet" in summary and "not split at random" in summary
 
     first.list(1, "a")
-    first.counter.forget("m", id_key("a"))
-    first.log.forget("m", "a")
+    second.log.forget("m", "a")  # while the first process has a count waiting
     assert first.results().versions[0].lists == 4
 
 
@@ -219,12 +218,12 @@ def test_users_who_have_had_no_list_for_long_are_dropped(tmp_path, store):
     assert (version.users, version.events[0].rate, version.uncounted_lists) == (1, 0.5, 0)
 
 
-def test_a_database_of_the_first_schema_gains_the_tables_and_keeps_its_events(tmp_path):
-    with tarfile.open(REPOSITORY / "tests/fixtures/format-4.tar.gz") as archive:
+def test_the_database_of_format_6_is_upgraded_and_keeps_its_events(tmp_path):
+    with tarfile.open(REPOSITORY / "tests/fixtures/format-6.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     shop = Shop(tmp_path / "home")
     before = shop.log.events_of("fresh", "recorded", 0, 10)
-    assert before and not shop.log.database.is_current()
+    assert before and shop.log.database.is_current()
     shop.event(shop.list(1, "a"))
     assert shop.results().versions[0].events[0].rate == 1
     assert shop.log.events_of("fresh", "recorded", 0, 10) == before
@@ -257,8 +256,52 @@ def test_equal_versions_are_seldom_called_different(users):
 
 
 def test_the_better_version_is_found():
-    verdicts = Counter(run.comparisons[0].verdict for run in trials([0.1, 0.15], (3000, 3000), 100))
+    verdicts = Counter(run.comparisons[0].verdict for run in trials([0.1, 0.15], (6000, 6000), 100))
     assert verdicts["higher"] >= 95 and not verdicts["lower"]
+
+
+def hourly_verdicts(random, rates, users=4000, hours=14 * 24):
+    """Yield the verdict of each hourly look. Users come back, and differ as in `simulated`."""
+    arms = []
+    for rate in rates:
+        owners = np.repeat(np.arange(users), np.ceil(random.lognormal(1, 1.3, users)).astype(int))
+        chances = random.beta(0.5, 0.5 * (1 - rate) / rate, users)
+        owners = random.permutation(owners)
+        arms.append((owners, random.random(len(owners)) < chances[owners]))
+    for hour in range(1, hours + 1):
+        counts = {}
+        for version, (owners, is_clicked) in enumerate(arms):
+            end = len(owners) * hour // hours
+            lists = np.bincount(owners[:end])
+            clicks = np.bincount(owners[:end][is_clicked[:end]], minlength=len(lists))
+            cells, sizes = np.unique((lists << 20 | clicks)[clicks > 0], return_counts=True)
+            credited = {
+                divmod(cell, 1 << 20): n
+                for cell, n in zip(cells.tolist(), sizes.tolist(), strict=True)
+            }
+            by_lists = dict(
+                zip(
+                    *(each.tolist() for each in np.unique(lists[lists > 0], return_counts=True)),
+                    strict=True,
+                )
+            )
+            counts[version] = VersionCounts(by_lists, {"click": credited})
+        results = results_of("m", split_of({0: 0.5, 1: 0.5}), counts, 0)
+        yield from (each.verdict for each in results.comparisons)
+
+
+def first_verdicts(rates, runs):
+    random = np.random.default_rng(0)
+    looks = (hourly_verdicts(random, rates) for _ in range(runs))
+    return Counter(
+        next((each for each in verdicts if each != "undecided"), None) for verdicts in looks
+    )
+
+
+@pytest.mark.slow
+def test_a_look_every_hour_for_two_weeks_finds_a_real_difference_and_seldom_another():
+    assert first_verdicts([0.1, 0.1], 100)[None] >= 95
+    assert first_verdicts([0.1, 0.15], 40)["higher"] >= 38
 
 
 def test_one_busy_user_is_not_many():

@@ -65,7 +65,7 @@ def test_jobs_go_in_turn_and_are_neither_lost_nor_run_twice(copied, monkeypatch)
     jobs.resume(first)
     result = ended(jobs, first).result
     assert (result.version, result.promoted, copied.registry.live("clicks")) == (3, False, 1)
-    assert result.notes[-1].startswith("Not promoted: auc")
+    assert result.held[0].startswith("Its auc is")
 
     # As if it had been killed between publishing and saying so.
     jobs.store.queue_again(first, jobs.store.get(first).request)

@@ -140,7 +140,6 @@ class Home:
 
     def _run(self, folder, hardware):
         result = JobWork(folder, lambda _: RanksExecutor(folder, hardware)).run()
-        LiveExchange(self.path).take_back(result.name, folder.live)
         shutil.rmtree(folder.path)
         return result
 

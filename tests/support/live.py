@@ -36,9 +36,9 @@ class Live:
         )
 
     def change(self, subject, *changes):
-        new_fields = intake.record_changes(self.log, self.name, subject, changes, self.model)
+        taken = intake.record_changes(self.log, self.name, subject, changes, self.model)
         self.follow()
-        return new_fields
+        return taken.new_fields
 
     def item(self, id, hidden=None, **fields):
         return self.change("item", {"id": id, "hidden": hidden, "fields": fields})

@@ -56,8 +56,9 @@ def test_a_join_that_matches_no_key_stops_the_job_with_a_key_from_each_side(here
     assert any("0% of the rows find their 'item_id'" in note for note in result.notes)
 
 
-def test_na_as_one_busy_user_is_named(here):
-    result = summary(here, views_job(min_match=0))
+def test_na_as_one_busy_user_is_no_user_unless_allowed(here):
+    assert summary(here, views_job(min_match=0)).checks.placeholders == ["NA"]
+    result = summary(here, shop.but(views_job(min_match=0), data={"allow": "placeholder_users"}))
     (dominant,) = result.checks.dominant_ids
     assert (dominant.column, dominant.id) == ("user_id", "NA") and dominant.share > 0.5
     assert any("'NA' has" in note and "format.missing" in note for note in result.notes)
@@ -78,7 +79,7 @@ def test_a_short_side_table_is_no_mistake_unless_the_job_says_so(here):
 def test_a_feature_that_gives_the_label_away_by_being_blank_is_named(here):
     features = {"shown_at": "time", "click_time": "time", "dwell_seconds": "number"}
     job = {"name": "m", "task": "binary", "label": "clicked", "user": "user_id", "item": "item_id"}
-    data = {"train": str(CASES / "leak-by-blank/leak.csv")}
+    data = {"train": str(CASES / "leak-by-blank/leak.csv"), "allow": "leak"}
     prepared = here.prepared(job | {"data": data, "features": features | {"purchased": "id"}})
     assert [leak.feature for leak in prepared.checks.leaks] == ["click_time", "dwell_seconds"]
     assert "'click_time' alone gives the label away" in prepared.notes[0]
@@ -90,7 +91,7 @@ def test_a_leak_is_found_in_a_log_that_is_sorted_by_its_label(here):
     pd.DataFrame({"y": label, "paid": label * (1 + noise), "noise": noise}).to_parquet(
         here.data / "f"
     )
-    job = {"name": "m", "task": "binary", "data": {"train": "f"}, "label": "y"}
+    job = {"name": "m", "task": "binary", "data": {"train": "f", "allow": "leak"}, "label": "y"}
     prepared = here.prepared(job | {"features": {"noise": "number", "paid": "number"}})
     assert [leak.feature for leak in prepared.checks.leaks] == ["paid"]
 
@@ -123,7 +124,7 @@ def test_plan_shows_the_checks_without_training(here):
     plan = json.loads(command(here, "plan", here.job_file(job), "--json").stdout)
     assert plan["checks"]["strangers"] > 0.9 and "are strangers" in plan["notes"][0]
     printed = command(here, "plan", here.job_file(views_job(min_match=0) | {"model": job["model"]}))
-    assert "Join on 'item_id': 0% of 640 rows match" in printed.stdout
+    assert "Join on 'item_id': 0% of 248 rows match" in printed.stdout
     assert here.registry.names() == []
 
 
@@ -171,7 +172,7 @@ def test_revenue_after_most_purchases_and_a_comment_after_each_are_leaks(here):
     )
     log.to_csv(here.data / "f", index=False)
     features = {"revenue": "number", "comment": "text", "good": "number"}
-    job = {"name": "m", "task": "binary", "data": {"train": "f"}, "label": "y"}
+    job = {"name": "m", "task": "binary", "data": {"train": "f", "allow": "leak"}, "label": "y"}
     leaks = here.prepared(job | {"features": features}).checks.leaks
     assert [leak.feature for leak in leaks] == ["revenue", "comment"]
 
@@ -179,6 +180,6 @@ def test_revenue_after_most_purchases_and_a_comment_after_each_are_leaks(here):
 def test_ids_that_a_spreadsheet_has_rounded_are_named(here):
     log = shop.log(300)
     log.assign(item=[f"4.0063{n % 9}E+12" for n in log.index]).to_csv(here.data / "f", index=False)
-    prepared = here.prepared(PAIRS | {"data": {"train": "f"}})
+    prepared = here.prepared(PAIRS | {"data": {"train": "f", "allow": "rounded_ids"}})
     assert [each.column for each in prepared.checks.rounded_ids] == ["item"]
     assert "'4.00630E+12'. A spreadsheet has cut" in prepared.notes[0]

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from recommender.config.job import Query
 from recommender.config.loader import parse_job, read_job
+from recommender.data.event_names import weight_of
 from recommender.errors import InputError
 from tests.support import shop
 from tests.support.drafts import draft_of, order_lines
 from tests.support.jobs import Home
 from tests.support.tables import CASES, with_header, write_workbook
 from training.draft.document import Draft
-from training.draft.event_names import weight_of
 
 
 @pytest.fixture

@@ -219,19 +219,6 @@ def test_a_dislike_follows_the_step_before_it_and_outlives_a_warm_start(here):
     assert (here.load("m").served.data.histories.weights == SEEN_ONLY).sum() == 2
 
 
-def test_if_better_does_not_judge_a_refitted_version_on_rows_that_it_has_learnt(here):
-    write(here, shop.walks())
-    job = JOB | {"data": {"train": "log.csv"}, "promote": "if_better"}
-    here.train(shop.but(job, train={"refit": False}))
-    same = here.train(job)
-    assert not same.promoted and "within the noise" in same.notes[-1]
-
-    here.registry.promote("m", 2)
-    assert here.train(job).promoted
-    worse = here.train(shop.but(job, data={"filter": [{"column": "user", "in": ["u1", "u2"]}]}))
-    assert not worse.promoted and "has learnt from these" in worse.notes[-1]
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

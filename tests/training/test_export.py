@@ -11,7 +11,7 @@ from recommender.store import layout
 from service.cli import show
 from tests.support import shop
 from tests.support.jobs import Home
-from training.evaluate.compare import is_better
+from training.evaluate.promotion.gate import decide
 from training.export.full_model import FullModel
 from training.export.pareto import table_choices
 from training.export.source import compressible_family
@@ -198,10 +198,10 @@ def test_a_version_outlives_the_one_it_was_exported_from(copied):
 
 
 @pytest.mark.parametrize("name", ["clicks", "buys"])
-def test_versions_are_compared_on_the_same_rows(copied, tmp_path, name):
-    good = copied.registry.folder(name)
-    bad = copied.registry.folder(name, copied.export(name, bits=2, keep=0).version)
-    manifest = copied.load(name, 1).manifest
+def test_two_compressions_are_compared_on_the_same_rows(copied, tmp_path, name):
+    good = copied.load(name, 1)
+    bad = copied.load(name, copied.export(name, bits=2, keep=0).version)
     assert [
-        is_better(a, manifest, b, tmp_path)[0] for a, b in ((good, bad), (bad, good), (good, good))
-    ] == [True, False, False]
+        bool(decide(new.folder, new.manifest, live.folder, False, tmp_path).held)
+        for new, live in ((good, bad), (bad, good), (good, good))
+    ] == [False, True, False]

@@ -219,12 +219,12 @@ def test_the_standard_error_of_a_drop_matches_the_bootstrap():
     worse = (good + random.normal(0, 0.05, 2000)).clip(0.01, 0.99)
 
     def drop(rows):
-        return evaluate_scores("binary", worse[rows], labels[rows]).drop_from(
+        return evaluate_scores("binary", worse[rows], labels[rows]).against(
             evaluate_scores("binary", good[rows], labels[rows])
         )
 
-    spread = np.std([drop(random.integers(2000, size=2000))[0] for _ in range(300)])
-    assert drop(slice(None))[1] == pytest.approx(spread, rel=0.15)
+    spread = np.std([drop(random.integers(2000, size=2000)).gain for _ in range(300)])
+    assert drop(slice(None)).standard_error == pytest.approx(spread, rel=0.15)
 
 
 @pytest.mark.parametrize("job", [shop.CLICKS, shop.BUYS], ids=["binary", "retrieval"])
@@ -238,7 +238,14 @@ def test_a_warm_start_keeps_what_was_known_and_adds_what_is_new(copied, tmp_path
     home.export(name, bits=32, keep=1)
     old, old_weights = home.load(name), home.weights(name)
     result = home.train(
-        shop.but(job, train={"warm_start": "live", "epochs": 1}, export={"bits": 32, "keep": 1}), 2
+        shop.but(
+            job,
+            train={"warm_start": "live", "epochs": 1},
+            export={"bits": 32, "keep": 1},
+            catalogue="all",
+            promote="always",
+        ),
+        2,
     )
     new = home.load(name)
     assert result.parent == old.version and new.schema.features == old.schema.features

@@ -13,7 +13,7 @@ from recommender.errors import InputError
 from recommender.models.neural.batches import ItemRows
 from recommender.store import layout
 from recommender.store.vocabulary import Vocabulary
-from service.live.log import NewEvent
+from service.live.records import NewEvent
 from service.live.settings import open_log
 from tests.support import shop
 from tests.support.jobs import Home, arrays
@@ -148,7 +148,7 @@ def test_a_forgotten_user_who_comes_back_is_learnt_from_then_on(mine):
     mine.train(LINEAR)
     live = Live(mine, "next")
     live.forget("u1")
-    live.had("u1", "i5")
+    live.events([{"user": "u1", "item": "i5"}])
     with (mine.data / "walks.csv").open("a") as file:
         print(f"u1,i9,{int(time.time()) + 60},1", file=file)
     mine.train(shop.but(LINEAR, data={"events": True}))
@@ -157,32 +157,6 @@ def test_a_forgotten_user_who_comes_back_is_learnt_from_then_on(mine):
     live.change("user", {"id": "u1", "fields": {"city": "new"}})
     mine.train(LINEAR)  # the file still has the erased one
     assert Live(mine, "next").profile("u1").fields == {"city": "new"}
-
-
-def test_a_live_field_wins_until_the_file_changes_and_a_rollback_changes_nothing(mine, store):
-    def prices():
-        versions = mine.registry.version_numbers("next")
-        return {Live(mine, "next", each).fields("i1", "price")["price"] for each in versions}
-
-    mine.train(LINEAR)
-    live = Live(mine, "next")
-    live.item("i1", price=0)
-    live.item("i2", hidden=True)
-    for price in (2.5, "2.50"):
-        set_price(mine, "i1", price)
-        mine.train(LINEAR)
-        assert prices() == {"0"}
-    set_price(mine, "i1", 7.5)
-    mine.registry.rollback("next")
-    assert (
-        "Values that have changed in the side tables replaced 1 live field."
-        in mine.train(LINEAR).notes
-    )
-    assert prices() == {"7.5"}
-    live.item("i1", price=1)
-    mine.train(LINEAR)
-    assert prices() == {"1"}
-    assert "i2" not in Live(mine, "next").recommend(k=500).ids
 
 
 def test_a_field_that_is_set_while_a_job_runs_outlasts_it(mine):
@@ -242,7 +216,7 @@ def test_a_warm_start_on_few_rows_keeps_the_blend_and_spares_rare_items(mine):
     first = mine.train(job)
     for number in range(60):
         Live(mine, "next").had(f"v{number}", "i1", "i5", time=LATER + 2 * number)
-    job["data"] = {"events": True, "joins": shop.SIDES}
+    job["data"] = {"events": True, "joins": [shop.SIDES[0], shop.SIDES[1] | {"min_match": 0}]}
     run = mine.prepare(job)
     counts = ItemRows.load(run.folder.prepared.items_file).count
     assert set(run.folder.prepared.catalogue().ids(np.flatnonzero(counts))) == {"i1", "i5"}

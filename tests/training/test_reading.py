@@ -6,6 +6,7 @@ import io
 import json
 from datetime import UTC, datetime
 from decimal import Decimal
+from itertools import chain
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -125,7 +126,11 @@ def test_what_we_write_loads_back(tmp_path_factory, rows, suffix):
     write_rows(
         [pa.table(list(map(list, zip(*rows, strict=True))), NAMES)], str(path), spreadsheet=False
     )
-    assert read(path) == (NAMES, rows, [])
+    names, loaded, bad = read(path)
+    assert (names, len(loaded), bad) == (NAMES, len(rows), [])
+    for given, cell in zip(chain(*rows), chain(*loaded), strict=True):
+        may_run = suffix not in ("jsonl", "parquet") and given.strip()[:1] in set("=+-@")
+        assert cell == given or (may_run and cell == f"'{given}")
 
 
 def test_for_a_spreadsheet_text_stays_text(tmp_path):

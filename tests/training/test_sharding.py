@@ -181,7 +181,12 @@ def test_very_few_rows_on_two_workers(here, count, task):
         pd.DataFrame(rows).to_csv(here.data / f"{name}.csv", index=False)
     job = shop.but(SHORT if task == "binary" else shop.BUYS, export={"bits": 32})
     result = here.train(
-        job | {"data": {"train": "log.csv", "valid": "valid.csv"}, "features": {}}, workers=2
+        job
+        | {
+            "data": {"train": "log.csv", "valid": "valid.csv", "allow": "constant_label"},
+            "features": {},
+        },
+        workers=2,
     )
     assert (result.rows.train, result.rows.valid) == (count, count)
     assert result.training.rows_per_second * result.training.seconds == pytest.approx(

@@ -91,7 +91,10 @@ def test_new_columns_and_features_move_no_row(here, first, later):
 def test_a_feature_that_needs_a_marker_and_a_decimal_mark_moves_no_row(here, order):
     write(here, varied().assign(sold=["no value", "1,000", "2,500", "7"] * 30))
     form = {"missing": ["no value"], "decimal": "."}
-    jobs = RANKING, shop.but(RANKING, data={"format": form}, features={"sold": "number"})
+    jobs = (
+        RANKING,
+        shop.but(RANKING, data={"format": form, "allow": "leak"}, features={"sold": "number"}),
+    )
     first, later = jobs[::order]
     before = sides(here, first)
     assert sides(here, later) != before

@@ -45,7 +45,9 @@ def test_a_trial_on_the_shared_data_does_as_its_own_job_would(job, home, tmp_pat
     record = study.record(1)
     assert record.state == "finished" and qualities == record.qualities
     assert len(qualities) == 2 and qualities[0] == first_epoch
-    assert record.metric == pytest.approx(home.train(job).main_value("fp32", "valid"), abs=1e-4)
+    result = home.train(job)
+    validated = "without_events" if "without_events" in result.metrics else "fp32"
+    assert record.metric == pytest.approx(result.main_value(validated, "valid"), abs=1e-4)
     assert not study.trial_folder(1).checkpoints.exists()
 
 
@@ -81,17 +83,17 @@ def test_any_run_of_variations_is_a_valid_job(job):
     assert len(settings) >= 7 and varied_spec.data == spec.data
 
 
-def test_a_lead_within_a_standard_error_does_not_displace_the_defaults(tmp_path):
+def test_a_lead_within_the_noise_does_not_displace_the_defaults(tmp_path):
     study = Study(tmp_path)
     defaults = TrialRecord(
         number=1, origin="defaults", settings={}, state="finished", qualities=[0.8]
     )
     study.write(defaults)
-    study.write_influence(1, np.zeros(4))
-    for lead, chosen in ((0.009, 1), (0.011, 2)):
+    study.write_influence(1, np.zeros(100))
+    for lead, chosen in ((0.019, 1), (0.021, 2)):
         changes = {"number": 2, "origin": "search", "qualities": [0.8 + lead]}
         study.write(defaults.model_copy(update=changes))
-        study.write_influence(2, np.full(4, 0.005))
+        study.write_influence(2, np.full(100, 0.001))
         assert choose(study).number == chosen
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from embeddings.keys import canonical_id
 from recommender.data.frame import Column
 from recommender.data.leakage import explained_variance, leaked_variance
+from recommender.data.time_forms import proven_format
 from recommender.data.values import (
     ISO_MOMENTS,
     AmbiguousTimeError,
@@ -25,7 +26,6 @@ from recommender.data.values import (
 from recommender.errors import quoted
 from recommender.features.vector import parse_vector
 from training.draft import names
-from training.read.times import proven_format
 
 _FEW_VALUES = 30  # up to so many distinct whole numbers are taken for categories
 _VALUES_CHECKED = 3000

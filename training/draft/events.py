@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from recommender.data import event_names
 from recommender.data.values import AmbiguousTimeError
 from recommender.errors import percent, quoted
-from training.draft import event_names, names
+from training.draft import names
 from training.draft.columns import ColumnProfile
 from training.draft.document import Draft
 from training.draft.missing import placeholder_ids

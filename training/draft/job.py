@@ -69,6 +69,8 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
             sides = [side for side in sides if side is not orders.table]
         for side in sides:
             bad_rows += joiner.add(take_sample(side))
+        time = columns[roles["time"]] if "time" in roles else None
+        joiner.draft_catalogue(time.per_row(time.seconds) if time else None)
         joiner.draft_features()
     if bad_rows:
         draft.set("max_bad_rows", len(bad_rows), f"the first: {bad_rows[0]}", "data")

@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from recommender.data.frame import fold
 from recommender.errors import percent
 from training.draft.columns import ColumnProfile
@@ -12,6 +14,9 @@ from training.draft.keys import find_key
 from training.draft.missing import markers
 from training.draft.roles import Columns, Roles
 from training.draft.sample import DataSample
+
+_RECENT_SHARE = 0.1
+_INCOMPLETE_SHARE = 0.02
 
 
 class JoinDrafter:
@@ -24,6 +29,8 @@ class JoinDrafter:
         others = [name for name in log if name not in roles.values() and log[name].type == "id"]
         self._keys: list[ColumnProfile] = [log[name] for name in [*ids, *others]]
         self._features: list[ColumnProfile] = []
+        self._item = log[roles["item"]] if "item" in roles and "user" in roles else None
+        self._listed: list[str] = []
 
     def add(self, sample: DataSample) -> list[str]:
         """Returns the messages of the bad rows that the job will meet in it."""
@@ -54,12 +61,27 @@ class JoinDrafter:
         why = f"{percent(key.match_rate)} of the rows find their key"
         self._draft.append("joins", join, why, "data")
 
+        if key.log is self._item and sample.is_whole:
+            self._listed += key.side.values
         new = [column for column in columns if column is not key.side]
         new = [column for column in new if fold(column.name) not in self._logged]
         self._keys += [column for column in new if column.type == "id"]
         self._features += new
         keyless = [f"{table.name} has a row with no key."] * int((key.side.codes < 0).sum())
         return [*(row.message for row in sample.bad_rows), *keyless]
+
+    def draft_catalogue(self, times: np.ndarray | None) -> None:
+        """A table that lacks items which still sell is incomplete. Others it has delisted."""
+        if self._item is None or not self._listed:
+            return
+        is_recent = self._item.codes >= 0
+        if times is not None:
+            is_recent &= times >= np.nanquantile(times, 1 - _RECENT_SHARE)
+        lacking = 1 - self._item.is_among(set(self._listed))[is_recent].mean()
+        if lacking > _INCOMPLETE_SHARE:
+            rows = "rows" if times is None else "newest rows"
+            why = f"the item table lacks the item of {percent(lacking)} of the {rows}"
+            self._draft.set("catalogue", "all", f"{why}, and `table` would not list those")
 
     def draft_features(self) -> None:
         tables_with = Counter(fold(column.name) for column in self._features)

@@ -54,21 +54,37 @@ class ScorerEvaluator:
     """Scores labelled rows. Their encoded form is kept on disk."""
 
     def __init__(
-        self, held_out: Path, data: VersionData, part: SplitPart, model: ServedModel, scratch: Path
+        self,
+        held_out: Path,
+        data: VersionData,
+        part: SplitPart,
+        model: ServedModel,
+        scratch: Path,
+        with_events: bool = True,
     ) -> None:
+        """`with_events`, a row's history has the part's earlier rows, as if they were sent live."""
+        self._opened_with = (held_out, data, part, model, scratch)
+        last = part if with_events else SplitPart(part - 1)
         schema = data.schema
         self._targets = schema.targets
         self._files: list[tuple[type[EncodedRows], Path]] = []
-        join = SideJoiner(schema, data.sides, schema.label_columns)
+        join = SideJoiner(schema, data.sides, [*schema.label_columns, str(schema.user)])
         label_blocks = []
+        user_blocks = []
         for table in held_out_tables(held_out):
-            label_blocks.append(labels(schema, join(Frame.of(table, list(join.wanted)))))
-            rows = model.encode(model_frame(table, model.schema), part).filled_out()
+            frame = join(Frame.of(table, list(join.wanted)))
+            label_blocks.append(labels(schema, frame))
+            user_blocks.append(frame.role_keys(schema.user))
+            rows = model.encode(model_frame(table, model.schema), last, with_events).filled_out()
             path = scratch / f"rows-{uuid.uuid4().hex}"
             rows.save(path)
             self._files.append((type(rows), path))
         self.labels = np.concatenate(label_blocks)
         """[rows, targets]"""
+        self.users = np.concatenate(user_blocks)
+
+    def without_events(self) -> "ScorerEvaluator":
+        return ScorerEvaluator(*self._opened_with, with_events=False)
 
     def __call__(self, model: ServedModel) -> Evaluation:
         return self.evaluate(self.scores(model))
@@ -76,12 +92,13 @@ class ScorerEvaluator:
     def scores(self, model: ServedModel) -> np.ndarray:
         return np.concatenate([target_scores(model, rows) for rows in self.encoded_rows()])
 
-    def evaluate(self, scores: np.ndarray) -> Evaluation:
+    def evaluate(self, scores: np.ndarray, rows: np.ndarray | slice = slice(None)) -> Evaluation:
         """Another version may have fewer targets. Only its main one is then of any meaning."""
-        return evaluate_targets(self._targets[: scores.shape[1]], scores, self.labels)
+        targets = self._targets[: scores.shape[1]]
+        return evaluate_targets(targets, scores[rows], self.labels[rows], self.users[rows])
 
     def sample(self, most: int) -> tuple[EncodedRows, np.ndarray]:
-        """Some rows, and their labels."""
+        """Return some rows, and bool [rows] that says which they are."""
         count = len(self.labels)
         is_chosen = np.random.default_rng(0).permutation(count) < most
         parts = []
@@ -89,7 +106,7 @@ class ScorerEvaluator:
         for rows in self.encoded_rows():
             parts.append(rows.take(np.flatnonzero(is_chosen[start : start + rows.size])))
             start += rows.size
-        return EncodedRows.concat(parts), self.labels[is_chosen]
+        return EncodedRows.concat(parts), is_chosen
 
     def encoded_rows(self) -> Iterator[EncodedRows]:
         return (rows_type.load(path) for rows_type, path in self._files)

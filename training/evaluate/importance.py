@@ -24,12 +24,13 @@ def shuffled_evaluations(
 ) -> tuple[Evaluation, dict[str, Evaluation]]:
     """On one sample of the rows: as it is, and by name with that input shuffled."""
     schema = model.schema
-    rows, labels = evaluator.sample(
+    rows, is_chosen = evaluator.sample(
         int(np.clip(_LOOKUPS // len(schema.features) ** 2, *_SAMPLE_ROWS))
     )
 
     def evaluate(rows: EncodedRows) -> Evaluation:
-        return evaluate_targets(schema.targets, target_scores(model, rows), labels)
+        labels, users = evaluator.labels[is_chosen], evaluator.users[is_chosen]
+        return evaluate_targets(schema.targets, target_scores(model, rows), labels, users)
 
     order = np.random.default_rng(0).permutation(rows.size)
     shuffled = {name: evaluate(each) for name, each in _shuffled(schema, rows, rows.take(order))}

@@ -13,7 +13,7 @@ from training.evaluate.evaluators import ScorerEvaluator
 from training.evaluate.importance import MOST_FEATURES, shuffled_evaluations
 from training.evaluate.metrics import Evaluation
 from training.evaluate.reliability import miscalibration, reliability_curve
-from training.evaluate.report import Measurements, loss_notes
+from training.evaluate.report import Measurements
 
 _BASELINES = ("linear", "mean")
 
@@ -29,6 +29,8 @@ def measure_labelled(
     targets = model.schema.targets
     scores = evaluator.scores(model)
     evaluations = {"served": evaluator.evaluate(scores)}
+    if model.history_length:
+        evaluations["without_events"] = evaluator.without_events()(model)
     evaluations |= {name: evaluator(each) for name, each in parts_alone.items()}
     means = np.broadcast_to([target.mean for target in targets], scores.shape)
     evaluations["mean"] = evaluator.evaluate(means)
@@ -45,7 +47,7 @@ def measure_labelled(
             )
         else:
             baselines = {name: own[name] for name in _BASELINES if name in own}
-            measurements.notes += loss_notes(part, served, baselines, metric + _of(target))
+            measurements.compare(part, served, baselines, metric + _of(target), target.name)
         if target.task == "binary":
             _add_reliability(
                 measurements, part, target, scores[:, number], evaluator.labels[:, number]
@@ -105,6 +107,8 @@ def _importance(whole: Evaluation, shuffled: dict[str, Evaluation]) -> list[Feat
         return []
     importance = []
     for name, evaluation in shuffled.items():
-        drop, error = evaluation.drop_from(whole)
-        importance.append(FeatureImportance(feature=name, drop=drop, standard_error=error))
+        test = whole.against(evaluation)
+        importance.append(
+            FeatureImportance(feature=name, drop=test.gain, standard_error=test.standard_error)
+        )
     return sorted(importance, key=lambda each: -each.drop)

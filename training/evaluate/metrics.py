@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from embeddings.bags import Bags
+from embeddings.keys import MISSING_KEY
 from recommender.features.schema import Target
 from recommender.models.ndcg import ndcg
 from recommender.models.neural.objective import Answers, ValidationRankings, ValidationScores
+from recommender.store.comparison import PairedTest
 from recommender.store.result import Metrics, Segment
 
 
@@ -20,7 +22,10 @@ class Evaluation:
     main: float | None
     """The task's main metric."""
     influence: np.ndarray
-    """Each row's first-order effect on `quality`. For AUC this is DeLong's method."""
+    """Each user's first-order effect on `quality`. For AUC this is DeLong's method.
+
+    One user's rows rise and fall together, so their effects are summed.
+    """
     support: int
     """How many rows or users carry the evidence: for AUC, those of the rarer class."""
     lower_is_better: bool = False
@@ -50,10 +55,11 @@ class Evaluation:
         error = float(values.std() / len(values) ** 0.5)
         return Segment(users=len(values), metric=max(0.0, values.mean()), standard_error=error)
 
-    def drop_from(self, other: "Evaluation") -> tuple[float, float]:
-        """How much worse this is than `other` on the same rows, with the standard error."""
+    def against(self, other: "Evaluation", name: str = "") -> PairedTest:
+        """Test this against `other`, which has this `name`, on the same rows."""
         assert self.quality is not None and other.quality is not None
-        return other.quality - self.quality, float(np.linalg.norm(other.influence - self.influence))
+        gain = self.quality - other.quality
+        return PairedTest.of(name, gain, self.influence - other.influence, self.support)
 
 
 def evaluate_validation(targets: Sequence[Target], shares: Answers) -> Evaluation | None:
@@ -71,17 +77,21 @@ def evaluate_validation(targets: Sequence[Target], shares: Answers) -> Evaluatio
             difference = scored.linear_outputs[:, number] - outputs
             outputs = outputs + target.calibration.linear_share * difference
         columns.append(target.scores(outputs))
-    return evaluate_targets(targets, np.stack(columns, axis=1), scored.labels)
+    return evaluate_targets(targets, np.stack(columns, axis=1), scored.labels, scored.users)
 
 
 def evaluate_targets(
-    targets: Sequence[Target], scores: np.ndarray, labels: np.ndarray
+    targets: Sequence[Target], scores: np.ndarray, labels: np.ndarray, users: np.ndarray
 ) -> Evaluation:
-    """Both arrays are [rows, targets]."""
-    evaluations = [
-        evaluate_scores(target.task, scores[:, number], labels[:, number])
-        for number, target in enumerate(targets)
-    ]
+    """Scores and labels are [rows, targets]. A row whose user is `MISSING_KEY` stands alone."""
+    is_alone = users == MISSING_KEY
+    clusters = np.empty(len(users), np.int64)
+    clusters[is_alone] = np.arange(is_alone.sum())
+    clusters[~is_alone] = is_alone.sum() + np.unique(users[~is_alone], return_inverse=True)[1]
+    evaluations = []
+    for number, target in enumerate(targets):
+        by_row = evaluate_scores(target.task, scores[:, number], labels[:, number])
+        evaluations.append(replace(by_row, influence=np.bincount(clusters, by_row.influence)))
     pairs = zip(targets, evaluations, strict=True)
     return replace(evaluations[0], by_label={each.name: own for each, own in pairs if each.name})
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from recommender.inference.served import ServedModel
+from recommender.store.comparison import PairedTest
 from recommender.store.histories import SplitPart
 from recommender.store.result import (
     MAIN_METRIC,
@@ -22,8 +23,6 @@ from training.evaluate.evaluators import Evaluator
 from training.evaluate.metrics import Evaluation
 from training.evaluate.retrieval import RetrieverEvaluator
 
-NOISE = 2  # standard errors
-
 
 @dataclass
 class Measurements:
@@ -31,6 +30,7 @@ class Measurements:
 
     metrics: dict[str, dict[str, Metrics]] = field(default_factory=lambda: defaultdict(dict))
     standard_errors: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
+    against_baseline: dict[str, PairedTest] = field(default_factory=dict)
     segments: dict[str, dict[str, Segment]] = field(default_factory=lambda: defaultdict(dict))
     reliability: dict[str, list[ReliabilityBin]] = field(default_factory=dict)
     importance: list[FeatureImportance] = field(default_factory=list)
@@ -44,6 +44,28 @@ class Measurements:
             self.standard_errors[name][part] = evaluation.standard_error
         for label, own in evaluation.by_label.items():
             self.by_label[label].add(name, part, own)
+
+    def compare(
+        self,
+        part: str,
+        served: Evaluation,
+        rules: dict[str, Evaluation],
+        metric: str,
+        target: str | None = None,
+    ) -> None:
+        """Test the served model against the best simple rule, and add a note if that is ahead."""
+        name = max(rules, key=lambda name: rules[name].quality or 0)
+        test = served.against(rules[name], name)
+        for each in self.of_target(target):
+            each.against_baseline[part] = test
+        if round(test.gain, 4) < 0:
+            verdict = "The rule is the better choice"
+            if test.verdict == "undecided":
+                verdict = "That is within the noise"
+            self.notes.append(
+                f"On the {part} rows, the simple rule `{name}` beats this model by "
+                f"{test.figures(metric)}. {verdict}."
+            )
 
     def of_target(self, name: str | None) -> list["Measurements"]:
         """Where a target's figures go, once some have been added."""
@@ -68,6 +90,8 @@ class Measurements:
                     ours[name]["valid"] = by_part["valid"]
         if "valid" in result.reliability:
             self.reliability["valid"] = result.reliability["valid"]
+        if "valid" in result.against_baseline:
+            self.against_baseline["valid"] = result.against_baseline["valid"]
         self.importance = result.importance
 
 
@@ -118,21 +142,4 @@ def measure_retrieval(
             "given their own earlier ones."
         )
     rules = {name: evaluations[name] for name in RULES if name in evaluations}
-    measurements.notes += loss_notes(part, served, rules, MAIN_METRIC["retrieval"])
-
-
-def loss_notes(
-    part: str, served: Evaluation, rules: dict[str, Evaluation], metric: str
-) -> list[str]:
-    """A note if the best of the simple rules beats the served model."""
-    name = max(rules, key=lambda name: rules[name].quality or 0)
-    drop, error = served.drop_from(rules[name])
-    if round(drop, 4) <= 0:
-        return []
-    verdict = (
-        "That is within the noise" if drop < NOISE * error else "The rule is the better choice"
-    )
-    return [
-        f"On the {part} rows, the simple rule `{name}` beats this model by {drop:.4f} in "
-        f"{metric}, with a standard error of {error:.4f}. {verdict}."
-    ]
+    measurements.compare(part, served, rules, MAIN_METRIC["retrieval"])

@@ -31,14 +31,22 @@ class RetrieverEvaluator:
     It is also the `Validation` on which closed-form families make their choices.
     """
 
-    def __init__(self, held_out: Path, data: VersionData, part: str, model: ServedModel) -> None:
+    def __init__(
+        self,
+        held_out: Path,
+        data: VersionData,
+        part: str,
+        model: ServedModel,
+        may_ask: np.ndarray | None = None,
+    ) -> None:
+        """`may_ask` is as for `CaseMaker`."""
         assert data.catalogue is not None and data.histories is not None
         assert model.data.catalogue is not None
         self.part = HELD_OUT[part]
         self.counts_repeats = data.schema.events.counts_repeats
         self._catalogue = model.data.catalogue
         histories = data.histories
-        case_maker = CaseMaker(histories, self.part)
+        case_maker = CaseMaker(histories, self.part, may_ask)
         self.judges_sessions = case_maker.judges_sessions
         sampled = case_maker.users[: evaluated_users(len(data.catalogue))]
         self.is_sample = len(sampled) < len(case_maker.users)

@@ -74,19 +74,19 @@ def search(
 def _is_within(budget: Budget, evaluation: Evaluation, at_fp32: Evaluation) -> bool:
     evaluation = evaluation.of_label(budget.label)
     at_fp32 = at_fp32.of_label(budget.label)
-    drop, standard_error = evaluation.drop_from(at_fp32)
+    drop = at_fp32.against(evaluation)
     # AUC is blind to a shift of all scores, so the binary task is held to its log loss too.
     logloss = evaluation.metrics.get("logloss") or 0
     most_logloss = (at_fp32.metrics.get("logloss") or 0) * (1 + _LOGLOSS_RISE)
-    return drop + standard_error <= budget.max_drop and logloss <= most_logloss
+    return drop.gain + drop.standard_error <= budget.max_drop and logloss <= most_logloss
 
 
 def _trial(
     plan: CompressionPlan, evaluation: Evaluation, at_fp32: Evaluation, allowed: list[Budget]
 ) -> Trial:
-    drop, standard_error = evaluation.drop_from(at_fp32)
+    drop = at_fp32.against(evaluation)
     drops = {
-        name: own.drop_from(at_fp32.of_label(name))[0] for name, own in evaluation.by_label.items()
+        name: at_fp32.of_label(name).against(own).gain for name, own in evaluation.by_label.items()
     }
     return Trial(
         bytes=plan.bytes,
@@ -95,8 +95,8 @@ def _trial(
         columns={each.name: each.narrowing.columns for each in plan.packings if each.narrowing},
         predicted_loss=sum(choice.loss for choice in plan.choices),
         metric=evaluation.main or 0,
-        drop=drop,
-        standard_error=standard_error,
+        drop=drop.gain,
+        standard_error=drop.standard_error,
         accepted=all(_is_within(budget, evaluation, at_fp32) for budget in allowed),
         drops=drops,
     )

@@ -16,6 +16,7 @@ from recommender.store.formats import StoredSchema
 from recommender.store.manifest import Manifest
 from recommender.store.record import TrainingRecord
 from recommender.store.result import Training
+from recommender.store.validated import write_schema
 from training.fit.checkpoint_files import (
     DENSE_STATE,
     NETWORK,
@@ -51,6 +52,13 @@ def link_refitted_catalogue(prepared: PreparedData, version: Path) -> None:
     (version / layout.CATALOGUE).unlink(missing_ok=True)
     if (prepared.refit.kept / layout.CATALOGUE).exists():
         _link(prepared.refit.kept / layout.CATALOGUE, version / layout.CATALOGUE)
+
+
+def link_validated_model(validated: Path, schema: StoredSchema, version: Path) -> None:
+    """Keep what serving would read of the model from before the refit, but for shared files."""
+    shared = [layout.SOURCE, layout.HISTORIES, layout.USERS, "side-*"]
+    _link_tree(validated, version / layout.VALIDATED, left_out=shared)
+    write_schema(version, schema)
 
 
 def gather_weights(run: TrainingRun, version: Path) -> None:
@@ -118,6 +126,9 @@ def compressible_family(manifest: Manifest) -> NeuralFamily:
 def link_version(version: Path, copy: Path) -> None:
     """All of a stored version but what export writes."""
     _link_tree(version, copy, left_out=[layout.MANIFEST, layout.TABLES, layout.VECTORS])
+    if (version / layout.VALIDATED).exists():  # that model keeps its compression
+        shutil.rmtree(copy / layout.VALIDATED)
+        _link_tree(version / layout.VALIDATED, copy / layout.VALIDATED, left_out=[])
 
 
 def _link_tree(source: Path, target: Path, left_out: list[str]) -> None:

@@ -8,19 +8,26 @@ from recommender.features.schema import Schema
 from recommender.store.catalogue import (
     CONFIDENCE,
     FIRST_PART,
+    LISTED,
+    PEOPLE,
     POPULARITY,
     TRAIN_COUNT,
     Catalogue,
     confidence_of,
 )
 from recommender.store.side_tables import KEY_COLUMN, SideTable
+from training.prepare.live_fields import LiveFieldMerger
 from training.prepare.parent import ParentVersion
-from training.prepare.side_tables import ID_COLUMN
+from training.prepare.side_tables import ID_COLUMN, is_in_file
 from training.prepare.stats import DatasetStats
 
 
 def list_items(
-    schema: Schema, stats: DatasetStats, sides: list[SideTable], parent: ParentVersion | None
+    schema: Schema,
+    stats: DatasetStats,
+    sides: list[SideTable],
+    parent: ParentVersion | None,
+    live: LiveFieldMerger,
 ) -> Catalogue:
     """The items of the log, of the item's side tables and of the parent. They have no counts yet.
 
@@ -46,7 +53,15 @@ def list_items(
         items.add(old.table.select([*old_columns, KEY_COLUMN]).filter(is_only_old))
         items.add(_known_from_the_start(old.keys, {}))
     table = items.table().select([*dict.fromkeys(text_columns), KEY_COLUMN, FIRST_PART])
-    return Catalogue(table.sort_by(KEY_COLUMN))
+    table = live.written_into(table.sort_by(KEY_COLUMN), schema.item, schema.item_columns)
+    if schema.listed_at is not None:
+        listed = [live.items_written_since(schema.listed_at)]
+        for info, side in zip(schema.sides, sides, strict=True):
+            if info.key == schema.item:
+                listed.append(side.keys[is_in_file(side)])
+        is_listed = np.isin(table[KEY_COLUMN].to_numpy(), np.concatenate(listed))
+        table = table.append_column(LISTED, pa.array(is_listed))
+    return Catalogue(table)
 
 
 def _known_from_the_start(keys: np.ndarray, columns: dict[str, pa.Array]) -> pa.Table:
@@ -57,12 +72,13 @@ def with_counts(
     catalogue: Catalogue,
     train_counts: np.ndarray,
     popularity: np.ndarray,
+    people: np.ndarray,
     parent: ParentVersion | None,
     past_counts: np.ndarray | None,
 ) -> Catalogue:
     """The counts are today's. The parent's are added to them, up to `past_counts` if given.
 
-    So an event that both jobs have read counts once.
+    So an event that both jobs have read counts once. `people` has the parent's users already.
     """
     train_counts = train_counts.copy()
     popularity = popularity.copy()
@@ -70,7 +86,8 @@ def with_counts(
         positions = catalogue.find(parent.catalogue.keys)
         most = None if past_counts is None else past_counts[positions]
         train_counts[positions] += parent.catalogue.train_counts.clip(0, most)
-        popularity[positions] += parent.catalogue.popularity.clip(0, most)
+        popularity[positions] += parent.catalogue.positive_rows.clip(0, most)
     table = catalogue.table.append_column(TRAIN_COUNT, pa.array(train_counts))
     table = table.append_column(POPULARITY, pa.array(popularity))
+    table = table.append_column(PEOPLE, pa.array(people))
     return Catalogue(table.append_column(CONFIDENCE, pa.array(confidence_of(train_counts))))

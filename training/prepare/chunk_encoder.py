@@ -2,16 +2,19 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from embeddings.keys import MISSING_KEY
+from embeddings.keys import MISSING_KEY, canonical_id
 from recommender.config.job import JobSpec
-from recommender.data.frame import Frame
+from recommender.data.frame import Column, Frame
 from recommender.data.rows import EncodedRows
+from recommender.data.values import parse_time, time_zone
 from recommender.errors import quoted
 from recommender.features.conditions import labels, passes
 from recommender.features.encoding import encode
+from recommender.features.from_job import earliest_timezone
 from recommender.features.schema import Schema
 from recommender.store.forgotten import ForgottenUsers
 from recommender.store.side_tables import SideJoiner, SideTable
@@ -38,6 +41,8 @@ class EncodedChunk:
     is_kept: np.ndarray
     dropped: Counter[str]
     """The filtered rows, by reason."""
+    placeholders: set[str]
+    """The user ids that were taken for no user."""
     bad: list[BadRow]
 
     @property
@@ -81,7 +86,11 @@ class ChunkEncoder:
         """`is_train` is for a chunk of the training files, whatever the split makes of its rows."""
         schema = self._schema
         logged = Frame.of(chunk.table)
-        frame = self._join(Frame(logged.size, dict(logged.columns)))
+        frame = Frame(logged.size, dict(logged.columns))
+        placeholders = self._blank_placeholders(frame)
+        frame = self._join(frame)
+        if schema.user in schema.joined_columns:
+            placeholders |= self._blank_placeholders(frame)
         wanted = _WantedRows(frame.size)
         self._apply_filters(wanted, frame, chunk.is_recorded)
         users = frame.role_keys(schema.user if schema.has_catalogue else None)
@@ -99,6 +108,8 @@ class ChunkEncoder:
             # unless their side table has been.
             encode(schema, self._logged_item_features, frame)
             rows = encode(schema, schema.context_features, frame)
+            for id, is_theirs in placeholders.items():
+                wanted.drop(is_theirs, f"{quoted(schema.user)} is the placeholder {quoted(id)}")
             wanted.drop(users == MISSING_KEY, f"{quoted(schema.user)} is missing")
             wanted.drop(items == MISSING_KEY, f"{quoted(schema.item)} is missing")
         events = self._read_events(frame, file_number, chunk.positions, is_train)
@@ -106,8 +117,7 @@ class ChunkEncoder:
             is_unreadable = np.isin(np.arange(frame.size), list(frame.problems))
             wanted.drop(is_unreadable, "a recorded event lacks a usable value")
         else:  # the log has erased its own
-            times = events.times if schema.events.has_clock else None
-            wanted.drop(self._forgotten.had_rows(users, times), "the user has been forgotten")
+            wanted.drop(self._is_forgotten(frame), "the user has been forgotten")
 
         problems = {row: problem for row, problem in frame.problems.items() if wanted.mask[row]}
         is_kept = wanted.mask.copy()
@@ -122,8 +132,36 @@ class ChunkEncoder:
             events=events,
             is_kept=is_kept,
             dropped=wanted.dropped,
+            placeholders=set(placeholders),
             bad=chunk.bad_rows(problems),
         )
+
+    def _blank_placeholders(self, frame: Frame) -> dict[str, np.ndarray]:
+        """Blank the user ids that stand for no one person, and return bool [rows] for each."""
+        name = str(self._schema.user)
+        column = frame.column(name)
+        values = list(column.values)
+        rows: dict[str, np.ndarray] = {}
+        for place, value in enumerate(values):
+            if self._schema.is_placeholder(value):
+                id = str(canonical_id(value))
+                rows[id] = rows.get(id, False) | (column.positions(frame.size) == place)
+                values[place] = None
+        if rows:
+            frame.set(name, Column(values, column.index))
+        return rows
+
+    def _is_forgotten(self, frame: Frame) -> np.ndarray:
+        """Return bool [rows]: whether each may be from before its user was erased."""
+        users = frame.role_keys(self._schema.user)
+        is_theirs = self._forgotten.had_rows(users, None)
+        column = self._schema.events.order_column
+        if not (column and self._schema.events.has_clock and is_theirs.any()):
+            return is_theirs
+        zone = time_zone(earliest_timezone(self._spec))
+        read = partial(parse_time, form=self._schema.time_formats.get(column), zone=zone)
+        times = Frame(frame.size, frame.columns).numbers(column, read)
+        return self._forgotten.had_rows(users, times)
 
     def _apply_filters(self, wanted: _WantedRows, frame: Frame, is_recorded: bool) -> None:
         """A recorded event is not tested on the columns that it lacks, or on its made-up weight."""

@@ -7,11 +7,13 @@ import numpy as np
 from embeddings.keys import MISSING_KEY, canonical_id, mix
 from recommender.config.events import EventColumn
 from recommender.config.job import JobSpec
+from recommender.data.event_names import DEFAULT_WEIGHTS
 from recommender.data.frame import Frame
 from recommender.data.values import parse_finite, parse_number, parse_weight
 from recommender.errors import suggest
 from recommender.features.schema import Schema
 from recommender.store.histories import SEEN_ONLY
+from training.prepare.recorded_events import DEFAULT_TYPE, has_default_types
 
 _LINE_BITS = 40
 
@@ -44,8 +46,8 @@ class EventReader:
         places = file_number << _LINE_BITS | lines
         weights = self._weights(frame, is_train)
         types = None
-        if spec.event:
-            types = np.broadcast_to(frame.keys(spec.event.column), frame.size)
+        if spec.event or has_default_types(spec):
+            types = frame.role_keys(spec.event.column if spec.event else DEFAULT_TYPE)
             type_weights = _type_weights(frame, spec.event)
             weights = type_weights if weights is None else weights * type_weights
             weights = np.where(type_weights > 0, weights, SEEN_ONLY).astype(np.float32)
@@ -85,7 +87,10 @@ class EventReader:
         return times
 
 
-def _type_weights(frame: Frame, event: EventColumn) -> np.ndarray:
+def _type_weights(frame: Frame, event: EventColumn | None) -> np.ndarray:
+    if event is None:
+        return frame.numbers(DEFAULT_TYPE, lambda name: DEFAULT_WEIGHTS.get(name, 1.0))
+
     def weight(value: object) -> float:
         name = canonical_id(value)
         if name is None:

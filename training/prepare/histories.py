@@ -26,9 +26,10 @@ from recommender.config.job import JobSpec
 from recommender.data.rows import EncodedRows, no_numbers
 from recommender.features.schema import EventSettings, Schema
 from recommender.store.catalogue import Catalogue
-from recommender.store.histories import SEEN_ONLY, HistoryBlock, SplitPart
+from recommender.store.histories import SEEN_ONLY, HistoryBlock, SplitPart, last_of_each
 from training.prepare.external_sort import RunWriter, SortedRuns, piece_count
 from training.prepare.parent import ParentVersion
+from training.prepare.recorded_events import has_default_types
 
 # An entry that the parent held out. It sorts after every part, so it becomes history only where
 # today's rows do not hold it out too.
@@ -64,18 +65,23 @@ class PairRows(EncodedRows):
 
 
 def write_past_pairs(
-    parent: ParentVersion, spec: JobSpec, today: EventSettings, runs: Path
+    parent: ParentVersion, spec: JobSpec, today: EventSettings, placeholders: np.ndarray, runs: Path
 ) -> None:
-    """A parent version's histories, as sorted runs, with what today's job can use of them."""
+    """A parent version's histories, as sorted runs, with what today's job can use of them.
+
+    `placeholders` are the keys of ids that the parent may have taken for one person.
+    """
     histories = parent.histories
     before = parent.schema.events
     has_same_times = (before.has_clock, before.keeps_repeats) == (
         today.has_clock,
         today.keeps_repeats,
     )
+    has_same_types = bool(spec.event) == bool(before.weights)
     with RunWriter(runs, "past") as writer:
         for users in chunks(len(histories.users), 128):
             is_forgotten = parent.forgotten.had_rows(histories.users[users], None)
+            is_forgotten |= np.isin(histories.users[users], placeholders)
             bags = histories.entries(np.where(is_forgotten, -1, np.arange(users.start, users.stop)))
             entries = bags.ids
             user_keys = histories.users[users][bags.owners]
@@ -90,7 +96,7 @@ def write_past_pairs(
                 weight=_at(histories.weights, entries),
                 time=_at(histories.times, entries) if has_same_times else None,
                 place=np.arange(-len(entries), 0),
-                type=_at(histories.types, entries) if spec.event else None,
+                type=_at(histories.types, entries) if has_same_types else None,
                 basket=_at(histories.baskets, entries),
             )
             writer.add(pairs, user_keys)
@@ -126,12 +132,19 @@ class HistoryWriter:
         self.past_counts = np.zeros(len(catalogue), np.int64)
         """[items]: the parent's positive entries that today's rows do not repeat."""
 
-        has_weights = spec.weight or spec.event or (parent and parent.histories.weights is not None)
+        self.people = np.zeros(len(catalogue), np.int64)
+        """[items]: the users who have a positive entry. A row without a user counts as one."""
+        self.merged_rows = 0
+        """Today's rows that repeat another of today's."""
+        has_types = spec.event or has_default_types(spec)
+        has_weights = spec.weight or has_types or (parent and parent.histories.weights is not None)
+        if parent and not parent.schema.events.weights:
+            has_types = has_types or parent.histories.types is not None
         is_stored = {
             "chronology": schema.events.is_ordered,
             "times": schema.events.is_ordered,
             "weights": schema.task == "binary" if schema.has_label else has_weights,
-            "types": spec.event,
+            "types": has_types,
             "baskets": spec.basket,
         }
         self._stored = [name for name in _STORED_TYPES if is_stored.get(name, True)]
@@ -195,6 +208,9 @@ class HistoryWriter:
         if self._spec.weight and self._spec.weight.transform and not self._schema.has_label:
             is_todays_positive = (first_rows < todays.size) & (weights != SEEN_ONLY)
             weights[is_todays_positive] = np.log1p(weights[is_todays_positive])
+        if has_default_types(self._spec) and not self._spec.weight:
+            weights = weights.clip(max=1)  # as without events, a repeated row adds no weight
+        self.merged_rows += todays.size - len(np.unique(entry_of_row[by_entry < todays.size]))
 
         # Step 3.
         parts = np.where(parts == _PAST_HELD_OUT, SplitPart.PAST, parts).astype(np.uint8)
@@ -252,6 +268,12 @@ class HistoryWriter:
             is_popular = (todays.label > 0) | (self._schema.task != "binary")
         np.add.at(self.train_counts, items[parts == SplitPart.TRAIN], 1)
         np.add.at(self.popularity, items[is_popular], 1)
+
+        liked = np.flatnonzero(block.weights != SEEN_ONLY)
+        pairs = mix(block.users[liked]) + block.items[liked].astype(np.uint64)
+        np.add.at(self.people, block.items[liked[last_of_each(pairs)]], 1)
+        if todays.label is not None:
+            np.add.at(self.people, items[is_popular & (todays.user == MISSING_KEY)], 1)
 
     def _time_notes(self) -> dict[str, object] | None:
         if not self._schema.events.has_clock:

@@ -37,7 +37,7 @@ class InferredSchema:
 def infer_schema(
     spec: JobSpec, inputs: JobInputs, parent: ParentVersion | None, live: LiveFieldMerger
 ) -> InferredSchema:
-    schema = _with_settled_features(inputs)
+    schema = _with_settled_features(inputs, parent)
     unstated = time_columns(spec, schema) - set(schema.time_formats)
     earlier_formats = parent.schema.time_formats if parent else None
 
@@ -46,11 +46,12 @@ def infer_schema(
         return replace(schema, time_formats=inferred | schema.time_formats)
 
     schema = with_time_formats(schema, inputs.chunks(), schema.columns)
+    timezone = schema.events.timezone or "UTC"
     sides = []
     bad: list[BadRow] = []
     for number, (join, info) in enumerate(zip(spec.data.joins, schema.sides, strict=True)):
         field = f"data.joins[{number}]"
-        side, chunks, unread = read_side(join, field, inputs.sides[number], info.columns)
+        side, chunks, unread = read_side(join, field, inputs.sides[number], info.columns, timezone)
         schema = with_time_formats(schema, chunks, info.columns)
         bad += unread
         for chunk in chunks:
@@ -60,6 +61,15 @@ def infer_schema(
         if bad:
             side = _without_bad_values(schema, side)
         sides.append(_completed(schema, side, info, parent, live))
+
+    item_files = [
+        source.file
+        for info, sources in zip(schema.sides, inputs.sides, strict=True)
+        for source in sources
+        if info.key == schema.item
+    ]
+    if item_files and schema.has_catalogue and spec.catalogue != "all":
+        schema = replace(schema, listed_at=max(file.modified for file in item_files))
 
     schema = with_subjects(spec, schema, inputs.chunks("train"), parent)
     for feature in _logged_user_features(spec, schema):
@@ -79,7 +89,6 @@ def _completed(
     live: LiveFieldMerger,
 ) -> SideTable:
     """Today's table, with the parent's other rows and then the live fields."""
-    live.compare(info, side)
     old_side = parent.side(info) if parent else None
     if old_side:
         side = SideTable(upsert(side.table, old_side.table))
@@ -94,7 +103,7 @@ def _logged_user_features(spec: JobSpec, schema: Schema) -> list[Feature]:
     return [schema.by_name[name] for name in names if name not in given]
 
 
-def _with_settled_features(inputs: JobInputs) -> Schema:
+def _with_settled_features(inputs: JobInputs, parent: ParentVersion | None) -> Schema:
     def values(column: str) -> Iterator[str]:
         for source in chain(*inputs.sides, inputs.logs["train"]):
             if column in source.columns:
@@ -106,7 +115,10 @@ def _with_settled_features(inputs: JobInputs) -> Schema:
         return path if os.path.isdir(path) else None
 
     schema = inputs.family.schema
-    features = [feature.settled(values(feature.name), find_folder) for feature in schema.features]
+    features = schema.features
+    if parent:
+        features = [each.continuing(parent.schema.by_name[each.name]) for each in features]
+    features = [feature.settled(values(feature.name), find_folder) for feature in features]
     return replace(schema, features=features)
 
 

@@ -117,6 +117,8 @@ def open_inputs(spec: JobSpec, staging: Staging, live: LiveSnapshot | None = Non
     recorded = []
     if spec.data.events:
         recorded.append(RecordedEvents(spec, live.events_file if live else None))
+    if spec.catalogue == "table" and not any(side.key == spec.item for side in side_infos):
+        raise InputError("`table` needs a join whose key is the job's `item`.", "catalogue")
     logs = _open_logs(spec, staging, options, named, side_infos, recorded)
     staging.end_snapshots()
     schema = replace(family.schema, columns=_union(logs["train"]), sides=side_infos)
@@ -131,10 +133,13 @@ def _open_sides(
     infos = []
     for number, join in enumerate(spec.data.joins):
         log_key, side_key = join.keys
-        options = replace(options, format=join.format, columns=join.columns, expected=[side_key])
+        needed = {side_key: f"data.joins[{number}].key"}
+        if join.updated:
+            needed[join.updated.column] = f"data.joins[{number}].updated"
+        options = replace(options, format=join.format, columns=join.columns, expected=needed)
         sources = _sources(staging, join.path, options, f"data.joins[{number}].path")
         for source in sources:
-            _require(source, {side_key: f"data.joins[{number}].key"}, [])
+            _require(source, needed, [])
         columns = [name for name in _union(sources) if name not in (side_key, log_key)]
         side_sources.append(sources)
         infos.append(SideInfo(log_key, side_key, columns))

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from embeddings.keys import keys_of
 from recommender.config.job import JobSpec
 from recommender.features.encoder import slots_of
 from recommender.features.schema import Schema
@@ -45,15 +46,15 @@ def write_interactions(
     """
     schema = family.schema
     if parent:
-        write_past_pairs(parent, spec, schema.events, out.runs / "past")
+        placeholders = keys_of(sorted(stats.checks.placeholders))
+        write_past_pairs(parent, spec, schema.events, placeholders, out.runs / "past")
         for users in pq.ParquetFile(parent.folder / layout.USERS).iter_batches():
             stats.users.add(parent.forgotten.removed_from(pa.Table.from_batches([users])))
     elif stats.items.is_empty:  # no row was kept
         return None
     stats.users.write(out.kept / layout.USERS, str(schema.user))
 
-    catalogue = list_items(schema, stats, sides, parent)
-    catalogue = Catalogue(live.written_into(catalogue.table, str(schema.item), schema.item_columns))
+    catalogue = list_items(schema, stats, sides, parent, live)
     oldest = min((times.least for times in stats.times.values()), default=0.0)
     writer = HistoryWriter(spec, schema, catalogue, oldest, parent)
     blocks = writer.write(out.runs / "pairs", out.runs / "past", out.kept / layout.HISTORIES)
@@ -62,9 +63,13 @@ def write_interactions(
             stats.checks.count_strangers(block)
     else:
         _use_for_training(blocks, spec, family, stats, out)
+        stats.merged_rows = writer.merged_rows
     past_counts = None if schema.has_label else writer.past_counts
-    catalogue = with_counts(catalogue, writer.train_counts, writer.popularity, parent, past_counts)
+    catalogue = with_counts(
+        catalogue, writer.train_counts, writer.popularity, writer.people, parent, past_counts
+    )
     catalogue.save(out.kept / layout.CATALOGUE)
+    stats.unlisted_items = len(catalogue.unlisted)
     if schema.has_label or not len(catalogue):
         return None
 
@@ -90,7 +95,6 @@ def _use_for_training(
         for block in blocks:
             stats.count_rows(block.parts)
             stats.checks.count_strangers(block)
-            stats.merged_rows += block.log_rows.size - int((block.source_rows >= 0).sum())
             is_training = block.parts == SplitPart.TRAIN
             stats.weights.add(block.weights[is_training & (block.weights != SEEN_ONLY), None])
             if not block.log_rows.size:  # these users are all from the parent

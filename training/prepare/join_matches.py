@@ -11,7 +11,7 @@ from recommender.data.frame import Frame
 from recommender.errors import InputError, percent, quoted
 from recommender.store.checks import JoinMatch
 from recommender.store.side_tables import SideTable
-from training.prepare.side_tables import ID_COLUMN
+from training.prepare.side_tables import ID_COLUMN, is_in_file
 
 # A join is surely broken when next to none of the rows find a key and next to none of the keys
 # find a row. Either alone may be right: a short list of offers, or a day's log of a large shop.
@@ -25,25 +25,35 @@ class JoinCounter:
 
     rows: int = 0
     matched: int = 0
+    matched_in_file: int = 0
+    """Without the rows of the table that a warm start has inherited."""
     unmatched_key: str | None = None
     """The least that has been met, so that the files' order has no say."""
     is_used: np.ndarray = field(default_factory=lambda: np.zeros(1, bool))
     """bool [the table's rows], by broadcasting once rows have been counted."""
 
-    def add(self, frame: Frame, key: str, table: SideTable, is_kept: np.ndarray) -> None:
+    def add(
+        self, frame: Frame, key: str, table: SideTable, is_kept: np.ndarray, is_catalogue: bool
+    ) -> None:
+        """Of a table that `is_catalogue`, only the rows in today's files count as matches."""
         column = frame.column(key)
         counts = frame.id_counts(key, is_kept)
         table_rows = table.find(frame.value_keys(key))
+        in_file = np.append(is_in_file(table), False)[table_rows]
+        if is_catalogue:
+            table_rows = np.where(in_file, table_rows, -1)
         is_used = np.zeros(len(table), bool)
         is_used[table_rows[(counts > 0) & (table_rows >= 0)]] = True
         unmatched = np.flatnonzero((counts > 0) & (table_rows < 0)).tolist()
         least = min((column.values[place] for place in unmatched), default=None)
         matched = int(counts[table_rows >= 0].sum())
-        self.absorb(JoinCounter(int(counts.sum()), matched, canonical_id(least), is_used))
+        totals = (int(counts.sum()), matched, int(counts[in_file].sum()))
+        self.absorb(JoinCounter(*totals, canonical_id(least), is_used))
 
     def absorb(self, other: "JoinCounter") -> None:
         self.rows += other.rows
         self.matched += other.matched
+        self.matched_in_file += other.matched_in_file
         examples = filter(None, (self.unmatched_key, other.unmatched_key))
         self.unmatched_key = min(examples, default=None)
         self.is_used = self.is_used | other.is_used
@@ -59,14 +69,15 @@ class JoinCounter:
             unused_key=canonical_id(pc.min(unused).as_py()) if self.unmatched_key else None,
         )
 
-    def require_matches(self, join: Join, table: SideTable, field: str, is_warm: bool) -> None:
-        """The rows of a warm start may rightly be those of new users or items alone."""
+    def require_matches(self, join: Join, table: SideTable, field: str) -> None:
         match = self.report(join, table)
         if match.match_rate is None:
             return
         if join.min_match is None:
-            is_empty = max(match.match_rate, self.is_used.mean()) < _NEXT_TO_NONE
-            if is_empty and match.rows >= _ROWS_TO_JUDGE_BY and not is_warm:
+            is_used = np.broadcast_to(self.is_used, len(table))[is_in_file(table)]
+            match.match_rate = self.matched_in_file / self.rows
+            is_empty = max(match.match_rate, is_used.sum() / max(1, len(is_used))) < _NEXT_TO_NONE
+            if is_empty and match.rows >= _ROWS_TO_JUDGE_BY:
                 advice = "Spell the keys alike, or set `min_match: 0` on this join to go on."
                 raise InputError(f"{match_text(match)} {advice}", field)
         elif match.match_rate < join.min_match:

@@ -2,7 +2,6 @@
 
 snapshot.json     the log's head, and its records; written last
 events.parquet    for a job with `data.events`
-superseded.json   from the job: live fields whose values have changed in its side tables
 """
 
 import shutil
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel
 
 from recommender.files import sync, write_atomically
 from recommender.store.live_log import EventPage, LiveRecord
@@ -26,7 +25,6 @@ _EVENT_SCHEMA = pa.schema(
         "baskets": pa.string(),
     }
 )
-_RECORDS = TypeAdapter(list[LiveRecord])
 
 
 class _Summary(BaseModel):
@@ -34,6 +32,8 @@ class _Summary(BaseModel):
 
     serial: int = 0
     records: list[LiveRecord] = []
+    erased: list[LiveRecord] = []
+    """The users who were erased from every model, perhaps before this one was made."""
 
 
 class LiveSnapshot:
@@ -43,16 +43,21 @@ class LiveSnapshot:
         self._path = path
         self.events_file = path / "events.parquet"
         self._summary_file = path / "snapshot.json"
-        self._superseded_file = path / "superseded.json"
 
-    def write(self, serial: int, records: list[LiveRecord], pages: Iterable[EventPage]) -> None:
+    def write(
+        self,
+        serial: int,
+        records: list[LiveRecord],
+        erased: list[LiveRecord],
+        pages: Iterable[EventPage],
+    ) -> None:
         self._path.mkdir(parents=True)
         with pq.ParquetWriter(self.events_file, _EVENT_SCHEMA) as writer:
             for page in pages:
                 columns = {name: getattr(page, name) for name in _EVENT_SCHEMA.names}
                 writer.write_table(pa.table(columns, _EVENT_SCHEMA))
         sync(self.events_file)
-        summary = _Summary(serial=serial, records=records)
+        summary = _Summary(serial=serial, records=records, erased=erased)
         write_atomically(self._summary_file, summary.model_dump_json())
 
     def remove(self) -> None:
@@ -66,16 +71,12 @@ class LiveSnapshot:
     def records(self) -> list[LiveRecord]:
         return self._summary.records
 
+    @property
+    def erased(self) -> list[LiveRecord]:
+        return self._summary.erased
+
     @cached_property
     def _summary(self) -> _Summary:
         if not self._summary_file.exists():
             return _Summary()
         return _Summary.model_validate_json(self._summary_file.read_bytes())
-
-    def supersede(self, records: list[LiveRecord]) -> None:
-        write_atomically(self._superseded_file, _RECORDS.dump_json(records).decode())
-
-    def superseded(self) -> list[LiveRecord]:
-        if not self._superseded_file.exists():
-            return []
-        return _RECORDS.validate_json(self._superseded_file.read_bytes())

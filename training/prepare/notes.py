@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from recommender.config.job import JobSpec
 from recommender.errors import counted, percent, quoted
 from recommender.features.schema import Schema
-from recommender.store.checks import DataChecks
+from recommender.store.checks import DataChecks, LabelLeak, RoundedId
 from training.prepare.join_matches import match_text
 from training.prepare.joins import join_notes
 from training.prepare.lineage import SplitBasis
@@ -19,12 +19,11 @@ _MOSTLY = 0.5
 
 def check_notes(spec: JobSpec, checks: DataChecks) -> Iterator[str]:
     """What looks wrong, and may yet be right."""
-    for leak in checks.leaks:
-        label = f"the label {quoted(leak.label)}" if leak.label else "the label"
+    yield from map(leak_text, checks.leaks)
+    for id in checks.placeholders:
         yield (
-            f"The feature {quoted(leak.feature)} alone gives {label} away: it explains "
-            f"{leak.explained:.0%} of its variance. If it is known only after the outcome, the "
-            "metrics are too good to be true. Leave it out."
+            f"The {quoted(spec.user)} {quoted(id)} is a placeholder, so its rows have no user. "
+            "If it is one person, set `data.allow: [placeholder_users]`."
         )
     for dominant in checks.dominant_ids:
         yield (
@@ -32,11 +31,7 @@ def check_notes(spec: JobSpec, checks: DataChecks) -> Iterator[str]:
             "the rows. If it stands for a missing value or for many, list it in "
             "`data.format.missing`, or drop its rows with `data.filter`."
         )
-    for rounded in checks.rounded_ids:
-        yield (
-            f"{quoted(rounded.column)} has ids such as {quoted(rounded.id)}. A spreadsheet has cut "
-            "their last digits, so different ids are now one. Export that column as text."
-        )
+    yield from map(rounded_text, checks.rounded_ids)
     for number, match in enumerate(checks.joins):
         if match.match_rate is not None and match.match_rate < _FEW_MATCHES:
             yield f"In `data.joins[{number}]`, {match_text(match)}"
@@ -48,6 +43,22 @@ def check_notes(spec: JobSpec, checks: DataChecks) -> Iterator[str]:
         if spec.has_time_or_order and spec.split_by == "time" and not spec.data.valid:
             note += " `split: {by: last}` would judge each user on their own last event."
         yield note
+
+
+def leak_text(leak: LabelLeak) -> str:
+    label = f"the label {quoted(leak.label)}" if leak.label else "the label"
+    return (
+        f"The feature {quoted(leak.feature)} alone gives {label} away: it explains "
+        f"{leak.explained:.0%} of its variance. If it is known only after the outcome, the "
+        "metrics are too good to be true. Leave it out."
+    )
+
+
+def rounded_text(rounded: RoundedId) -> str:
+    return (
+        f"{quoted(rounded.column)} has ids such as {quoted(rounded.id)}. A spreadsheet has cut "
+        "their last digits, so different ids are now one. Export that column as text."
+    )
 
 
 def data_notes(spec: JobSpec, schema: Schema, stats: DatasetStats, basis: SplitBasis) -> list[str]:
@@ -63,6 +74,11 @@ def data_notes(spec: JobSpec, schema: Schema, stats: DatasetStats, basis: SplitB
     for key, target in zip(spec.label_conditions, schema.targets, strict=True):
         if target.task == "binary" and target.mean in (0, 1):
             notes.append(f"Every training label is {target.mean:.0f}. Check `{key}`.")
+    if stats.unlisted_items:
+        notes.append(
+            f"No list will show the {counted(stats.unlisted_items, 'item')} that the item table "
+            "lacks. If the table is merely incomplete, set `catalogue: all`."
+        )
     notes += join_notes(spec, schema)
     if basis.note:
         notes.append(basis.note)

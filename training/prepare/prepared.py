@@ -148,5 +148,5 @@ class PreparedData:
 
     def history_weights(self) -> np.ndarray | None:
         """float32 [entries], if the job has a `weight` or an `event`."""
-        apart = self.path / "weights.float32"  # where a job of format 1 or 2 has them
+        apart = self.path / "weights.float32"  # where a job of format 1 has them
         return np.memmap(apart, np.float32, "r") if apart.exists() else self.histories().weights

@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 
 from embeddings.keys import is_among
 from recommender.config.job import JobSpec
+from recommender.data.event_names import SHOWN, default_type, kind_of
+from recommender.data.frame import Column
 from recommender.errors import counted
 from training.read.chunk import Chunk
 from training.read.source import FileSource
@@ -17,6 +19,12 @@ _ROWS_AT_ONCE = 1 << 17
 # With `order`, a recorded event's is this plus its time in milliseconds. That comes after any
 # file's positions or epoch microseconds, and float64 holds it exactly.
 _AFTER_THE_FILES = 4 * 10**15
+DEFAULT_TYPE = "\x00type"  # a column that only recorded events have: see `default_type`
+
+
+def has_default_types(spec: JobSpec) -> bool:
+    """Return whether the job learns from recorded events, and has no column for their types."""
+    return spec.data.events and not (spec.event or spec.label_conditions)
 
 
 class RecordedEvents:
@@ -54,15 +62,21 @@ class RecordedEvents:
             rows = first_row + np.arange(len(events))
             first_row += len(events)
             is_read = ~is_among(rows, self.repeated_rows)
-            if (
-                self._spec.label_conditions
-            ):  # a test such as `in` would take a missing type for a no
+            types = Column.of(events["types"])
+            if self._spec.label_conditions:  # a test such as `in` would take a blank for a no
                 is_read &= events["types"].is_valid().to_numpy(zero_copy_only=False)
+            elif not self._spec.event:
+                is_read &= types.spread(np.array([kind_of(name) != SHOWN for name in types.values]))
             if is_read.any():
                 read = events.filter(is_read)
                 table = pa.table(
                     {name: self._texts(read, role) for name, role in self._roles.items()}
                 )
+                if has_default_types(self._spec):
+                    kinds = pa.array(map(default_type, types.values), pa.string())
+                    table = table.append_column(
+                        DEFAULT_TYPE, kinds.take(types.index).filter(is_read)
+                    )
                 yield Chunk(table, self.name, rows[is_read], original=table, is_recorded=True)
 
     def note(self, used: int) -> str:

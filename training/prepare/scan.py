@@ -77,13 +77,14 @@ class Scan:
                 for chunk in file.source.chunks():
                     encoded = encode(chunk, file.number, is_train=file.part == "train")
                     stats.checks.dropped += encoded.dropped
+                    stats.checks.placeholders |= encoded.placeholders
                     if chunk.is_recorded:
                         stats.recorded_rows += int(encoded.is_kept.sum())
                     stats.bad += encoded.bad
                     if len(stats.bad) > self.spec.data.max_bad_rows:
                         return stats
                     if encoded.is_kept.any():
-                        stats.checks.count_keys(self.spec, sides, encoded.joined, encoded.is_kept)
+                        stats.checks.add(self.spec, self.schema, sides, encoded, chunk.is_recorded)
                         hashes = self._row_hashes(chunk, encoded, cleaner)
                         writer.add(chunk, encoded, self._parts(file, encoded, hashes), hashes)
         return stats
@@ -166,7 +167,7 @@ class _ScanWriter(ExitStack):
         columns = {name: chunk.table[name] if name in present else blank for name in schema.columns}
         # Evaluation finds a row by its user and item, which a table of orders may have given.
         for name in (schema.user, schema.item):
-            if name in schema.joined_columns:
+            if name in schema.joined_columns or (name and encoded.placeholders):
                 columns[name] = pa.array(encoded.joined.texts(name), pa.string())
         table = pa.table(columns).filter(is_held)
         if part not in self._held_out:

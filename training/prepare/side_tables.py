@@ -1,42 +1,77 @@
 """Reads the side tables whole."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from embeddings.keys import MISSING_KEY, canonical_id
+from recommender.config.events import TimeColumn
 from recommender.config.job import Join
 from recommender.data.frame import Frame, is_blank
+from recommender.data.values import parse_time, time_zone
 from recommender.errors import InputError, quoted
 from recommender.features.schema import SideInfo
-from recommender.store.side_tables import KEY_COLUMN, SideTable
+from recommender.store.histories import last_of_each
+from recommender.store.side_tables import KEY_COLUMN, UPDATED, SideTable
 from training.read.chunk import BadRow, Chunk
 from training.read.source import FileSource
+from training.read.times import time_formats
 
 ID_COLUMN = "\x00id"
 """Each row's id as the file writes it. KEY_COLUMN holds its int64 key."""
+IN_FILE = "\x00in file"
+"""True for a row of this job's files, and null for one from its parent or from the live log."""
 
 
 def read_side(
-    join: Join, field: str, sources: list[FileSource], columns: list[str]
+    join: Join, field: str, sources: list[FileSource], columns: list[str], timezone: str
 ) -> tuple[SideTable, list[Chunk], list[BadRow]]:
-    """The table, the chunks that it came from, and the rows that could not be read."""
+    """Return the table, the chunks that it came from, and the rows that could not be read.
+
+    `timezone` is the job's, which holds for `join.updated` unless that has its own.
+    """
     _, side_key = join.keys
-    chunks = [chunk for source in sources for chunk in source.chunks()]
+    dated = [(chunk, source.file.modified) for source in sources for chunk in source.chunks()]
+    chunks = [chunk for chunk, _ in dated]
+    read_time = _time_reader(join.updated, chunks, timezone) if join.updated else None
     tables = []
     bad_rows = []
-    for chunk in chunks:
-        keys = Frame.of(chunk.table, [side_key]).keys(side_key)
+    for chunk, modified in dated:
+        frame = Frame.of(chunk.table, [side_key, join.updated.column if join.updated else ""])
+        keys = frame.keys(side_key)
+        updated = np.full(frame.size, modified)
+        if join.updated and read_time:  # no row is newer than its file
+            updated = np.fmin(updated, frame.numbers(join.updated.column, read_time))
         keyless = np.flatnonzero(keys == MISSING_KEY).tolist()
-        bad_rows += chunk.bad_rows(dict.fromkeys(keyless, (side_key, "the key is missing")))
-        key_columns = {ID_COLUMN: chunk.table[side_key], KEY_COLUMN: keys}
-        tables.append(pa.table(_columns_or_nulls(chunk.table, columns) | key_columns))
+        problems = frame.problems | dict.fromkeys(keyless, (side_key, "the key is missing"))
+        bad_rows += chunk.bad_rows(problems)
+        own_columns = {
+            ID_COLUMN: chunk.table[side_key],
+            KEY_COLUMN: keys,
+            UPDATED: updated,
+            IN_FILE: np.ones(frame.size, bool),
+        }
+        tables.append(pa.table(_columns_or_nulls(chunk.table, columns) | own_columns))
     if not sum(map(len, tables)):
         message = bad_rows[0].message if bad_rows else f"{sources[0].file.name} has no rows."
         raise InputError(message, field)
     table = _deduplicated(pa.concat_tables(tables), join, chunks, field)
     return SideTable(table), chunks, bad_rows
+
+
+def _time_reader(updated: TimeColumn, chunks: list[Chunk], timezone: str) -> Callable[[Any], float]:
+    form = updated.format or time_formats(chunks, [updated.column]).get(updated.column)
+    if "timezone" in updated.model_fields_set:
+        timezone = updated.timezone
+    return partial(parse_time, form=form, zone=time_zone(timezone))
+
+
+def is_in_file(side: SideTable) -> np.ndarray:
+    """Return bool [rows], for a joined table of the job that is being prepared."""
+    return np.asarray(side.table[IN_FILE].is_valid())
 
 
 def last_values(log: Iterable[Chunk], info: SideInfo) -> SideTable:
@@ -57,8 +92,7 @@ def last_values(log: Iterable[Chunk], info: SideInfo) -> SideTable:
 
 def _last_of_each_key(pieces: list[pa.Table]) -> pa.Table:
     table = pa.concat_tables(pieces)
-    _, rows_from_end = np.unique(table[KEY_COLUMN].to_numpy()[::-1], return_index=True)
-    return table.take(len(table) - 1 - rows_from_end)
+    return table.take(last_of_each(table[KEY_COLUMN].to_numpy()))
 
 
 def _columns_or_nulls(table: pa.Table, names: list[str]) -> dict[str, pa.ChunkedArray | pa.Array]:
@@ -92,5 +126,6 @@ def _deduplicated(table: pa.Table, join: Join, chunks: list[Chunk], field: str) 
 def upsert(new: pa.Table, old: pa.Table) -> pa.Table:
     """An upsert: `new`, and the rows of `old` whose keys it lacks."""
     old = old.filter(~np.isin(old[KEY_COLUMN].to_numpy(), new[KEY_COLUMN].to_numpy()))
+    old = old.select([name for name in old.column_names if name != IN_FILE])
     both = pa.concat_tables([new, old], promote_options="default")
     return both.select(new.column_names)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from recommender.config.job import JobSpec
+from recommender.data.dominance import placeholder_users
 from recommender.errors import InputError, counted
 from recommender.features.encoder import Feature
 from recommender.features.schema import Schema
@@ -22,6 +23,8 @@ from recommender.store.record import TrainingRecord
 from recommender.store.result import SplitReport
 from recommender.store.vocabulary import Vocabulary
 from training.prepare.chunk_encoder import ChunkEncoder, EncodedChunk
+from training.prepare.erasure import erase_from_side_tables
+from training.prepare.findings import require_sound_data
 from training.prepare.fixed_weights import narrow_table_notes, write_fixed_weights
 from training.prepare.infer_schema import InferredSchema, infer_schema, too_many_bad_rows
 from training.prepare.inputs import JobInputs
@@ -48,38 +51,55 @@ def prepare(
     parent: ParentVersion | None,
     earlier_versions: Sequence[Path] = (),
     scanner: Scanner = scan_here,
+    placeholders: Sequence[str] = (),
 ) -> None:
-    """`earlier_versions` are the model's, first the one whose split should be kept."""
+    """`earlier_versions` are the model's, first the one whose split should be kept.
+
+    A log that turns out to have a placeholder for a user is read again, with it in `placeholders`.
+    """
     shutil.rmtree(out.path, ignore_errors=True)
     out.kept.mkdir(parents=True)
 
-    records = inputs.live.records if inputs.live else []
-    live = LiveFieldMerger(inputs.family.schema, records, earlier_versions)
+    records = [*inputs.live.records, *inputs.live.erased] if inputs.live else []
+    live = LiveFieldMerger(inputs.family.schema, records)
     inferred = infer_schema(spec, inputs, parent, live)
-    live.save_file_values(out.kept)
     for number, side in enumerate(inferred.sides):
         side.save(out.kept / layout.side(number))
-    if parent:
-        earlier_versions = [parent.folder, *earlier_versions]
-    basis = split_basis(spec, inferred.schema, earlier_versions)
+    basis = split_basis(
+        spec, inferred.schema, [*([parent.folder] if parent else []), *earlier_versions]
+    )
     schema = replace(inferred.schema, row_hashing=basis.hashing)
-
+    if schema.placeholders:
+        inherited = parent.schema.placeholders if parent else []
+        schema = replace(
+            schema, placeholders=sorted({*schema.placeholders, *inherited, *placeholders})
+        )
     logs = [(part, source) for part, sources in inputs.logs.items() for source in sources]
     files = [LogFile(part, source, number) for number, (part, source) in enumerate(logs)]
-    encode = ChunkEncoder(spec, inferred.schema, inferred.sides, live.forgotten)
+    encode = ChunkEncoder(spec, schema, inferred.sides, live.forgotten)
     *others, last = inputs.logs["train"]
-    if isinstance(last, RecordedEvents) and spec.has_time_or_order:
+    if isinstance(last, RecordedEvents) and spec.has_time_or_order and not placeholders:
         last.repeated_rows = repeated_rows(encode, last, others if spec.time else [])
     split = split_rule(spec, _training_chunks(encode, files), out.path)
     log = _LogPreparer(spec, inputs.family, inferred, basis, files, split, parent, scanner, live)
-    summary = log.write(out, schema)
+    stats = log.scan(out, schema)
+    users = stats.checks.ids[str(spec.user)]
+    found = [id.casefold() for id in placeholder_users(users.counts, users.rows)]
+    if found and schema.placeholders:
+        return prepare(
+            spec, inputs, out, parent, earlier_versions, scanner, [*placeholders, *found]
+        )
+
+    summary = log.write(out, schema, stats)
     if summary.split.refit:
         out.refit.kept.mkdir(parents=True)
         for number, side in enumerate(inferred.sides):
             side.save(out.refit.kept / layout.side(number))
-        out.refit.complete(log.write(out.refit, summary.data.load(), (out, summary)))
-    if inputs.live and live.superseded:
-        inputs.live.supersede(live.superseded)
+        schema = summary.data.load()
+        stats = log.scan(out.refit, schema, is_refit=True)
+        out.refit.complete(log.write(out.refit, schema, stats, (out, summary)))
+    # Only now, because the scan finds an erased user's order lines through their orders.
+    erase_from_side_tables(out.kept, schema, live.forgotten)
     out.complete(summary)
 
 
@@ -108,27 +128,18 @@ class _LogPreparer:
         self,
         out: PreparedData,
         schema: Schema,
+        stats: DatasetStats,
         validated: tuple[PreparedData, PreparedSummary] | None = None,
     ) -> PreparedSummary:
         """With `validated`, the first run's result, this one trains on the validation rows too."""
         spec = self.spec
         parent = self.parent
         family = self.family.with_schema(schema)
-        is_refit = validated is not None
-        reads_histories = family.history_length > 0
-        stats = self._scan(
-            Scan(
-                spec,
-                schema,
-                self.split,
-                out,
-                self.live.forgotten,
-                is_refit,
-                self._learnt_until,
-                reads_histories,
-            )
-        )
-        stats.checks.require_matches(spec, self.inferred.sides, is_warm=parent is not None)
+        checks = stats.checks.report(spec, schema, self.inferred.sides)
+        if not validated:
+            stats.checks.require_matches(spec, self.inferred.sides)
+            require_sound_data(spec, stats, checks, parent)
+
         items = None
         if schema.has_catalogue:
             items = write_interactions(
@@ -152,7 +163,9 @@ class _LogPreparer:
             if isinstance(family, NeuralFamily):
                 first_vocabulary = Vocabulary(validated_data.vocabulary_file)
 
-        checks = stats.checks.report(spec, schema, self.inferred.sides)
+        checks.strangers = stats.checks.stranger_share
+        if checks.files:
+            checks.files.rows = max(0, checks.files.rows - stats.merged_rows)
         summary = PreparedSummary(
             data=StoredSchema.of(family.schema),
             components=components_of(spec, family),
@@ -192,8 +205,8 @@ class _LogPreparer:
             if isinstance(source, RecordedEvents)
         ]
         if self.live.superseded:
-            fields = counted(len(self.live.superseded), "live field")
-            notes.append(f"Values that have changed in the side tables replaced {fields}.")
+            fields = counted(self.live.superseded, "live field")
+            notes.append(f"Newer values in the side tables take the place of {fields}.")
         parent = self.parent.manifest.result if self.parent else None
         if parent and parent.split.refit and schema.has_label and self._learnt_until is None:
             notes.append(
@@ -202,7 +215,17 @@ class _LogPreparer:
             )
         return notes
 
-    def _scan(self, scan: Scan) -> DatasetStats:
+    def scan(self, out: PreparedData, schema: Schema, is_refit: bool = False) -> DatasetStats:
+        scan = Scan(
+            self.spec,
+            schema,
+            self.split,
+            out,
+            self.live.forgotten,
+            is_refit,
+            self._learnt_until,
+            reads_histories=self.family.history_length > 0,
+        )
         stats = DatasetStats.spilling_into(scan.out.runs, "all")
         stats.bad += self.inferred.bad
         limit = self.spec.data.max_bad_rows

@@ -149,6 +149,7 @@ class DatasetStats:
     recorded_rows: int = 0
     """The events of the live log that were kept."""
     merged_rows: int = 0
+    unlisted_items: int = 0
     bad: list[BadRow] = field(default_factory=list)
     checks: CheckTotals = field(default_factory=CheckTotals)
     numbers: Moments = field(default_factory=Moments)

@@ -1,8 +1,9 @@
 """Unpacks zip and tar archives. Members get numbered files, so no name in one becomes a path."""
 
+import bz2
+import copy
 import lzma
 import re
-import shutil
 import tarfile
 import zipfile
 import zlib
@@ -26,7 +27,24 @@ from training.read.local import LocalFile
 from training.read.patterns import NoMatchError, selects
 
 MAX_MEMBERS = 100_000
-DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, ValueError)
+DAMAGE = (
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    ValueError,
+    RecursionError,
+)
+_MAX_HEADER_BYTES = 1 << 16  # of a long name or an extended header, which `tarfile` reads whole
+_LONG_HEADERS = (
+    tarfile.GNUTYPE_LONGNAME,
+    tarfile.GNUTYPE_LONGLINK,
+    tarfile.XHDTYPE,
+    tarfile.XGLTYPE,
+    tarfile.SOLARIS_XHDTYPE,
+)
+_ZIP_READ_BYTES = 4096  # `zipfile` expands as many compressed bytes of LZMA as it is asked for
 _PAPERS = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?", re.IGNORECASE)
 
 
@@ -86,19 +104,34 @@ def _copy(archive: DataFile, member: _Member, name: str, target: Path) -> DataFi
             "Unpack it first."
         ) from None
     assert source is not None
-    with source, target.open("wb") as copy:
-        shutil.copyfileobj(source, copy, BLOCK_BYTES)
+    with source, target.open("wb") as written:
+        while block := source.read(_ZIP_READ_BYTES):
+            if written.tell() + len(block) > member.size:
+                raise archive.damaged()
+            written.write(block)
+        if written.tell() < member.size:
+            raise archive.damaged()
     file = LocalFile.at(target, f"{archive.name}/{name}")
-    return replace(file, identity=(archive.identity, name))
+    return replace(file, identity=(archive.identity, name), modified=archive.modified)
 
 
 def _zip_members(archive: DataFile) -> Generator[_Member, None, None]:
-    """`zipfile` gives no more of a member than its stated size."""
     with archive.open(BLOCK_BYTES) as stream, zipfile.ZipFile(stream) as zipped:
         require_modest_expansion(archive, sum(info.file_size for info in zipped.infolist()))
         for info in zipped.infolist():
-            opener = None if info.is_dir() else partial(zipped.open, info)
+            opener = None if info.is_dir() else partial(_open_zipped, zipped, info)
             yield _Member(info.filename, info.file_size, opener)
+
+
+def _open_zipped(zipped: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
+    """`zipfile` expands bzip2 without a limit, so it is asked for the compressed bytes."""
+    if info.compress_type != zipfile.ZIP_BZIP2:
+        return zipped.open(info)
+    raw = copy.copy(info)
+    raw.compress_type = zipfile.ZIP_STORED
+    raw.file_size = info.compress_size
+    del raw.CRC  # which is of the expanded bytes. bzip2 has a sum of its own
+    return bz2.open(zipped.open(raw))
 
 
 def _tar_members(archive: DataFile) -> Generator[_Member, None, None]:
@@ -114,6 +147,13 @@ def _tar_members(archive: DataFile) -> Generator[_Member, None, None]:
 
 class _StrictHeader(tarfile.TarInfo):
     """`tarfile` would take a header that is damaged or missing for the archive's end."""
+
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        info = super().frombuf(buf, encoding, errors)
+        if info.type in _LONG_HEADERS and info.size > _MAX_HEADER_BYTES:
+            raise tarfile.ReadError("a header is too long")
+        return info
 
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Self:

@@ -45,10 +45,12 @@ def list_folder(root: DataRoot, folder: str) -> FolderListing:
 
 
 def _entry(root: DataRoot, path: str) -> FolderEntry | None:
-    """None for a broken link, a link that leads out of the root, and the state folder."""
+    """Return None for a broken link, and for what a job may not read."""
     try:
         real = root.inside(root.folder / path, path, "folder")
         status = real.stat()
+        if not real.is_dir():
+            root.data_file(real, path, "folder")
     except (InputError, OSError):
         return None
     modified = datetime.fromtimestamp(status.st_mtime, UTC).isoformat(timespec="seconds")

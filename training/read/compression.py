@@ -1,5 +1,6 @@
-"""A file's bytes after decompression, and the limit on what an archive may expand to."""
+"""A file's bytes after decompression, and the limit on what a file may expand to."""
 
+import io
 import lzma
 import re
 from collections.abc import Iterator
@@ -31,6 +32,21 @@ def require_modest_expansion(file: DataFile, expanded_bytes: int) -> None:
         )
 
 
+class _Limited(io.BytesIO):
+    """A decompressor's output, which refuses to go past `require_modest_expansion`."""
+
+    def __init__(self, file: DataFile, expanded: IO[bytes]) -> None:
+        self._file = file
+        self._expanded = expanded
+        self._total = 0
+
+    def read(self, size: int | None = BLOCK_BYTES) -> bytes:
+        block = self._expanded.read(size or BLOCK_BYTES)
+        self._total += len(block)
+        require_modest_expansion(self._file, self._total)
+        return block
+
+
 @contextmanager
 def decompressed(file: DataFile, read_ahead: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
     """Compression is told by content: a name may lie."""
@@ -42,20 +58,16 @@ def decompressed(file: DataFile, read_ahead: int = BLOCK_BYTES) -> Iterator[IO[b
             yield stream
         elif codec == "xz":  # which Arrow lacks
             with lzma.open(stream) as expanded:
-                yield expanded
+                yield _Limited(file, expanded)
         else:
             with pa.input_stream(stream, compression=codec) as expanded:
-                yield expanded
+                yield _Limited(file, expanded)
 
 
 def raw_blocks(file: DataFile, size: int = BLOCK_BYTES) -> Iterator[bytes]:
-    total = 0
     try:
         with decompressed(file, size) as stream:
             while block := stream.read(size):
-                total += len(block)
-                if isinstance(stream, lzma.LZMAFile):  # the first release took the others unlimited
-                    require_modest_expansion(file, total)
                 yield block
     except (OSError, EOFError, lzma.LZMAError):
         raise file.damaged() from None

@@ -32,6 +32,8 @@ class DataFile(ABC):
     size: int
     identity: Hashable
     """Equal for two names of one file."""
+    modified: float
+    """When its rows were written, in seconds since 1970. A copy has its original's time."""
     partitions: dict[str, str | None] = field(default_factory=dict)
     """Columns that its folders give, as in `day=2024-01-31`."""
     sheet: str | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -67,6 +68,7 @@ class LocalFile(DataFile):
             name=name,
             size=state.size,
             identity=path,
+            modified=min(state.modified_ns / 1e9, time.time()),
             partitions=hive_partitions(name),
             path=path,
             state=state,

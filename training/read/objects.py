@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from functools import lru_cache, partial
 from itertools import takewhile
-from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import IO, TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
 
@@ -122,6 +123,9 @@ class ObjectFile(DataFile):
                 name=url,
                 size=handle.size(),
                 identity=url,
+                modified=datetime.fromisoformat(
+                    handle.metadata()["Last-Modified"].decode()
+                ).timestamp(),
                 partitions=hive_partitions(path),
                 path=path,
                 etag=handle.metadata().get("ETag"),
@@ -189,14 +193,22 @@ def require_bucket(url: str, key: str) -> None:
         raise InputError(f"there is no bucket {quoted(bucket)}.", key)
 
 
-def upload(source: Path, url: str, key: str) -> None:
-    """The object appears whole when its multipart upload is completed, or else not at all."""
+def upload(source: IO[bytes], url: str, key: str) -> None:
+    """The object appears whole, or not at all. Call this from the main thread.
+
+    Arrow completes an upload when its stream is dropped, and cannot abort one. So Ctrl-C must end
+    the process at once, and not by an exception.
+    """
 
     def send() -> None:
-        with source.open("rb") as file:
-            stream = _client().open_output_stream(object_path(url, key), compression=None)
-            while block := file.read(_UPLOAD_BYTES):
-                stream.write(block)
-            stream.close()
+        source.seek(0)
+        stream = _client().open_output_stream(object_path(url, key), compression=None)
+        while block := source.read(_UPLOAD_BYTES):
+            stream.write(block)
+        stream.close()
 
-    _request(send, f"write {url}")
+    usual = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        _request(send, f"write {url}")
+    finally:
+        signal.signal(signal.SIGINT, usual)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recommender.errors import InputError, quoted, suggest
+from training.read.data_names import is_data_name
 from training.read.datafile import DataFile
 from training.read.local import LocalFile
 from training.read.objects import SCHEME, list_objects, object_path
@@ -40,6 +41,17 @@ class DataRoot:
         if self.confined and any(map(_is_hidden, real.relative_to(root).parts)):
             message = f"{quoted(given)} leads to a hidden file, which a server does not touch."
             raise InputError(message, key)
+        return real
+
+    def data_file(self, path: Path, given: str, key: str) -> Path:
+        """Return `inside`, for a file. A confined root reaches only those named like data."""
+        real = self.inside(path, given, key)
+        if self.confined and not is_data_name(real):
+            raise InputError(
+                f"{quoted(path.name)} is not named like a data file, and a server touches no "
+                "other. If it is one, give it a name such as orders.csv.",
+                key,
+            )
         return real
 
     def _is_in_state_folder(self, real: Path, root: Path) -> bool:
@@ -88,7 +100,7 @@ class DataRoot:
             names = sorted(name for name in matches if not is_clutter(os.path.basename(name)))
         for name in names:
             for path in self._walk(Path(name), pattern, key, frozenset()):
-                real = self.inside(self.folder / path, pattern, key)
+                real = self.data_file(self.folder / path, pattern, key)
                 yield LocalFile.at(real, str(path))
 
     def _walk(self, name: Path, given: str, key: str, above: frozenset[Path]) -> Iterator[Path]:
@@ -108,6 +120,12 @@ class DataRoot:
         if self.confined and not path.parent.resolve().is_relative_to(self.folder.resolve()):
             return ""
         visible = [name for name in os.listdir(path.parent) if not name.startswith(".")]
+        if self.confined:
+            visible = [
+                name
+                for name in visible
+                if is_data_name(Path(name)) or (path.parent / name).is_dir()
+            ]
         hint = suggest(path.name, visible)
         # Offer a near miss, but never a listing of the folder.
         return f" {hint}" if hint.endswith("?") else ""

@@ -6,6 +6,9 @@ also ends the transaction early, where a long one would hold up the database's v
 
 import os
 import re
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,12 +19,18 @@ from recommender.config.job import Query
 from recommender.errors import InputError, ShardrecError, quoted, shortened
 from recommender.files import is_disk_full
 from training.read.chunk import require_few_columns
+from training.read.compression import ALWAYS_ALLOWED_BYTES, MAX_EXPANSION
 
 _VARIABLE = "SHARDREC_CONNECTION_"
 _POSTGRESQL = re.compile(r"postgres(ql)?(\+\w+)?://")
 _SQLITE = "sqlite:///"
-_SQLITE_BATCH_ROWS = 1 << 15
+_SQLITE_BATCH_ROWS = 1 << 13
 _SAMPLE_SECONDS = 120
+_JOB_SECONDS = 6 * 3600
+# SQLite runs in this process. Its time follows the file's size, unless a query recurses for ever.
+_SQLITE_SECONDS = 10
+_SQLITE_BYTES_A_SECOND = 1 << 20
+_SQLITE_STEPS = 10_000  # of its virtual machine, between two looks at the clock
 _TOKEN = re.compile(r"""(?P<comment>--[^\n]*|/\*.*?(\*/|$))|'[^']*'|"[^"]*"|\S""", re.DOTALL)
 # A failure to connect is told in these words alone. The driver's can quote parts of the URL, and
 # in a malformed one any part may be the password.
@@ -44,6 +53,7 @@ class Snapshot:
         """With a `row_limit`, someone is waiting for the answer."""
         from adbc_driver_manager import Error
 
+        self.taken_at = time.time()
         self._name = name
         self._row_limit = row_limit
         variable = _VARIABLE + name.upper().replace("-", "_")
@@ -55,13 +65,16 @@ class Snapshot:
             raise InputError(f"{variable} should start with postgresql:// or {_SQLITE}.", key)
         try:
             self._connection = _connect_sqlite(url) if self._is_sqlite else _connect_postgresql(url)
-        except Error as error:
+        except (Error, sqlite3.Error) as error:
             causes = [cause for word, cause in _CAUSES.items() if word in str(error).lower()]
             cause = causes[0] if causes else "its URL is malformed, or its server failed"
             message = f"cannot connect to {quoted(name)}: {cause}. Check {variable}."
             raise InputError(message, key) from None
-        if row_limit is not None and not self._is_sqlite:
-            _run(self._connection, f"SET statement_timeout = '{_SAMPLE_SECONDS}s'")
+        self._seconds = _JOB_SECONDS if row_limit is None else _SAMPLE_SECONDS
+        if self._is_sqlite:
+            self._file_bytes = os.path.getsize(url.removeprefix(_SQLITE))
+        else:
+            _run(self._connection, f"SET statement_timeout = '{self._seconds}s'")
 
     def close(self) -> None:
         self._connection.close()
@@ -73,19 +86,48 @@ class Snapshot:
         # In brackets, on lines of its own, it can only be one query, whatever comment it ends in.
         rows = f"(\n{_without_final_semicolon(query.sql)}\n)"
         try:
+            if self._is_sqlite:
+                return self._copy_sqlite(rows, key, target)
             with self._connection.cursor() as cursor:
                 cursor.execute(f"SELECT * FROM {rows} AS shardrec_rows LIMIT 0")
                 schema = cursor.fetch_arrow_table().schema
                 require_few_columns(f"The query of {key}", len(schema))
-                if self._is_sqlite:
-                    options = {"adbc.sqlite.query.batch_rows": _SQLITE_BATCH_ROWS}
-                    cursor.adbc_statement.set_options(**options)
                 cursor.execute(self._as_text(rows, schema))
-                _write(cursor.fetch_record_batch(), schema.names, target)
-        except (Error, pa.ArrowException, OSError) as error:
+                batches = cursor.fetch_record_batch()
+                _write(
+                    batches, pa.schema(zip(schema.names, batches.schema.types, strict=True)), target
+                )
+        except (Error, sqlite3.Error, pa.ArrowException, OSError) as error:
             if is_disk_full(error):  # the driver's errors are OSErrors too
                 raise
             raise self._failure(error, key) from None
+
+    def _copy_sqlite(self, rows: str, key: str, target: Path) -> None:
+        seconds = min(self._seconds, _SQLITE_SECONDS + self._file_bytes // _SQLITE_BYTES_A_SECOND)
+        deadline = time.monotonic() + seconds
+        self._connection.set_progress_handler(lambda: time.monotonic() > deadline, _SQLITE_STEPS)
+        try:
+            header = self._connection.execute(f"SELECT * FROM {rows} AS shardrec_rows LIMIT 0")
+            schema = pa.schema([(column[0], pa.string()) for column in header.description])
+            require_few_columns(f"The query of {key}", len(schema))
+            cursor = self._connection.execute(self._as_text(rows, schema))
+            _write(self._sqlite_batches(cursor, schema, key), schema, target)
+        except sqlite3.OperationalError:
+            if time.monotonic() <= deadline:
+                raise
+            raise InputError(f"the query has not ended after {seconds:,} seconds.", key) from None
+
+    def _sqlite_batches(
+        self, cursor: sqlite3.Cursor, schema: pa.Schema, key: str
+    ) -> Iterator[pa.RecordBatch]:
+        most = max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * self._file_bytes)
+        size = 0
+        while rows := cursor.fetchmany(_SQLITE_BATCH_ROWS):
+            batch = pa.record_batch(list(zip(*rows, strict=True)), schema=schema)
+            size += batch.nbytes
+            if size > most:
+                raise InputError(f"the query gives over {most >> 20:,} MiB of rows.", key)
+            yield batch
 
     def _as_text(self, rows: str, schema: pa.Schema) -> str:
         """Columns go by number, so that no name of theirs has to be quoted."""
@@ -128,14 +170,14 @@ def _connect_postgresql(url: str) -> Any:
 
 
 def _connect_sqlite(url: str) -> Any:
-    from adbc_driver_sqlite import dbapi
-
     path = url.removeprefix(_SQLITE)
     if not os.path.isabs(path):  # a job's process has another current folder than its command
         raise InputError(
             "A SQLite connection needs an absolute path, as in sqlite:////srv/shop.db."
         )
-    return dbapi.connect(f"file:{quote(path)}?mode=ro")  # it begins a transaction
+    connection = sqlite3.connect(f"file:{quote(path)}?mode=ro", uri=True)
+    connection.execute("BEGIN")
+    return connection
 
 
 def _run(connection: Any, statement: str) -> None:
@@ -159,16 +201,15 @@ def _postgresql_value(name: str, kind: pa.DataType) -> str:
 
 
 def _sqlite_value(name: str) -> str:
-    """A column may mix types, and the driver fixes one from the first batch, even of nulls."""
+    """A column may mix types, so every value is read as text."""
     return (
         f"CASE typeof({name}) WHEN 'null' THEN '' WHEN 'blob' THEN lower(hex({name})) "
         f"ELSE CAST({name} AS TEXT) END"
     )
 
 
-def _write(batches: pa.RecordBatchReader, names: list[str], target: Path) -> None:
-    schema = pa.schema(zip(names, batches.schema.types, strict=True))
+def _write(batches: Iterable[pa.RecordBatch], schema: pa.Schema, target: Path) -> None:
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
     with pa.ipc.new_stream(str(target), schema, options=options) as writer:
         for batch in batches:
-            writer.write_batch(batch.rename_columns(names))
+            writer.write_batch(batch.rename_columns(schema.names))

@@ -125,7 +125,8 @@ class Staging:
             self._snapshots[name] = Snapshot(query.connection, key, self._query_rows)
         path = self._new_folder() / "rows.arrow"
         self._snapshots[name].copy(query, key, path)
-        return replace(LocalFile.at(path, f"the query of {key}"), identity=(name, query.sql))
+        file = LocalFile.at(path, f"the query of {key}")
+        return replace(file, identity=(name, query.sql), modified=self._snapshots[name].taken_at)
 
     def _folder_for(self, container: DataFile) -> Path:
         self._unpacked_bytes += container.size

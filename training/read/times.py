@@ -1,27 +1,17 @@
 """Finds how each time column is written. One late value, such as the 13th, may decide it."""
 
-import re
 from collections.abc import Collection, Iterable
-from statistics import median
 
 import pyarrow.compute as pc
 
+from recommender.data.time_forms import proven_format
 from recommender.data.values import (
-    EPOCH_MOMENTS,
     ISO_MOMENTS,
     AmbiguousTimeError,
-    compact_forms,
-    is_zero,
     parse_time,
-    time_form,
 )
 from recommender.errors import InputError, quoted
 from training.read.chunk import Chunk
-
-_VALUES_POLLED = 500
-_NUMBER = re.compile(r"-?\d+(\.\d*)?")
-_YEAR_MONTH_DAY = "%Y%m%d"
-_LEAST_MOMENT = 1e8  # 1973. Smaller numbers count from some start of their own, which may be 0.
 
 
 def time_formats(
@@ -56,23 +46,6 @@ def time_formats(
         if name not in defaults:
             raise InputError(ambiguities[name])
     return defaults | formats
-
-
-def proven_format(values: list[str]) -> str | None:
-    """Most of the values decide between dates and numbers, so that a stray one does not."""
-    values = [value.strip() for value in values if not is_zero(value.strip())]
-    first = values[:_VALUES_POLLED]
-    compact = [forms for forms in map(compact_forms, first) if forms]
-    if 2 * len(compact) > len(first):
-        return _YEAR_MONTH_DAY if [_YEAR_MONTH_DAY] in compact else None
-    numbers = [abs(float(value)) for value in first if _NUMBER.fullmatch(value)]
-    are_numbers = 2 * len(numbers) >= len(first)
-    for form in map(time_form, values):
-        if form == "epoch" and are_numbers:
-            return EPOCH_MOMENTS if numbers and median(numbers) > _LEAST_MOMENT else form
-        if form and form != "epoch":
-            return form
-    return None
 
 
 def _has_iso_dates(values: list[str]) -> bool:

@@ -60,7 +60,8 @@ def copy_sheets(workbook: DataFile, wanted: Sequence[str], folder: Path) -> list
     for number, name in enumerate(names):
         if (folder / f"{number}.csv").exists():
             file = LocalFile.at(folder / f"{number}.csv", f"{workbook.name}/{name}")
-            sheets.append(replace(file, identity=(workbook.identity, name), sheet=name))
+            identity = (workbook.identity, name)
+            sheets.append(replace(file, identity=identity, modified=workbook.modified, sheet=name))
     copied = {fold(str(sheet.sheet)) for sheet in sheets}
     for name in wanted:
         if fold(name) not in copied:

@@ -7,6 +7,7 @@ import numpy as np
 
 from recommender.config.job import JobSpec
 from recommender.errors import ShardrecError
+from recommender.store.comparison import PairedTest
 from training.tune.space import given_settings, varied, with_settings
 from training.tune.study import Study, TrialRecord
 
@@ -17,6 +18,7 @@ class Gain:
 
     value: float
     standard_error: float
+    verdict: str
 
 
 class Search:
@@ -65,7 +67,7 @@ class Search:
 
 
 def choose(study: Study) -> TrialRecord:
-    """The best trial, if it leads the defaults and the job by a standard error. Else one of those.
+    """The best trial, if it beats the defaults and the job beyond the noise. Else one of those.
 
     The best of many trials is ahead by luck as a rule, and that would not hold on new rows.
     """
@@ -78,12 +80,14 @@ def choose(study: Study) -> TrialRecord:
     if not references:
         return best
     lead = gain(study, best, _best(references))
-    return best if lead.value > lead.standard_error else _best(references)
+    return best if lead.verdict == "better" else _best(references)
 
 
 def gain(study: Study, trial: TrialRecord, over: TrialRecord) -> Gain:
-    error = np.linalg.norm(study.influence(trial.number) - study.influence(over.number))
-    return Gain(trial.qualities[-1] - over.qualities[-1], float(error))
+    influences = study.influence(trial.number) - study.influence(over.number)
+    lead = trial.qualities[-1] - over.qualities[-1]
+    test = PairedTest.of(f"trial {over.number}", lead, influences, len(influences))
+    return Gain(test.gain, test.standard_error, test.verdict)
 
 
 def _finished(records: list[TrialRecord]) -> list[TrialRecord]:

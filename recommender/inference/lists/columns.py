@@ -1,24 +1,34 @@
 """The columns about the items, over a whole catalogue: as tests, as groups and as text."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain, compress
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
 from xxhash import xxh3_128_intdigest
 
-from embeddings.bags import Bags
-from embeddings.keys import MISSING_KEY, id_key
+from embeddings.bags import Bags, offsets_of
+from embeddings.keys import MISSING_KEY, is_among, keys_of
 from recommender.config.job import Condition
-from recommender.data.frame import Frame, fold
-from recommender.data.values import parse_list
+from recommender.data.frame import Column, Frame, fold
+from recommender.data.time_forms import proven_format
+from recommender.data.values import parse_list, parse_number
 from recommender.errors import InputError, quoted, suggest
-from recommender.features.conditions import passes
+from recommender.features.conditions import compares_times, is_within, plain_id, plain_value
 from recommender.inference.lists.recent import RecentValues
+from recommender.store.histories import last_of_each
 from recommender.store.live_log import Fields
 from recommender.store.version_data import VersionData
 
 _ITEMS_AT_ONCE = 1 << 16
 _REMEMBERED = 64
+_USUAL_SEPARATOR = "|"
+MAX_UNMATCHED = 1000  # values that a reply names
+MAX_FIELD_CHARACTERS = 32_000_000  # of one reply
+
 PerItem = TypeVar("PerItem", np.ndarray, Bags)
 
 
@@ -37,6 +47,16 @@ def digest(condition: Condition) -> int:
     return xxh3_128_intdigest(condition.model_dump_json().encode())
 
 
+def require_modest_size(rows: Iterable[Fields | None], field: str) -> None:
+    """Refuse a reply before it is written. A live value may have 100,000 characters."""
+    if (
+        sum(len(value or "") for row in rows for value in (row or {}).values())
+        > MAX_FIELD_CHARACTERS
+    ):
+        limit = f"{MAX_FIELD_CHARACTERS // 10**6} million characters"
+        raise InputError(f"the fields of these items have over {limit}. Ask for fewer.", field)
+
+
 class ItemColumns:
     """A method's `field` is where the request names the column."""
 
@@ -48,7 +68,13 @@ class ItemColumns:
         self._memory = memory
 
     def fields(self, positions: np.ndarray, names: Sequence[str]) -> list[Fields]:
-        columns = {name: self._spelling(name, f"fields[{n}]") for n, name in enumerate(names)}
+        columns: dict[str, str] = {}
+        for number, name in enumerate(names):
+            spelling = self._spelling(name, f"fields[{number}]")
+            if name not in columns and spelling in columns.values():
+                message = f"names {quoted(spelling)} again, in another case or spacing."
+                raise InputError(message, f"fields[{number}]")
+            columns[name] = spelling
         frame = self._frame(positions, list(columns.values()))
         rows: list[Fields] = [{} for _ in positions]
         for name, spelling in columns.items():
@@ -57,26 +83,137 @@ class ItemColumns:
         return rows
 
     def passing(self, conditions: Sequence[Condition], field: str) -> np.ndarray:
-        """bool [items]: whether each passes all of them."""
+        """Return bool [items]: whether each passes all of the conditions."""
         is_passing = np.ones(len(self._catalogue), bool)
-        for number, condition in enumerate(conditions):
-            column = self._spelling(condition.column, f"{field}[{number}].column")
-            is_passing &= self._mask(condition.model_copy(update={"column": column}), field)
+        for condition in self._respelt(conditions, field):
+            test = partial(self._test, condition, field)
+            is_passing &= self._remembered(digest(condition), test, _with_values)[: len(is_passing)]
         return is_passing
 
+    def unmatched(self, conditions: Sequence[Condition], field: str) -> Iterator[tuple[str, str]]:
+        """Yield the column and the value for each value of `in` or `not_in` that no item has."""
+        revision = self._data.item_changes.revision
+        for condition in self._respelt(conditions, field):
+            if condition.among or condition.not_in:
+                key = ("unmatched", digest(condition))
+                values, computed_at = self._memory.get(key) or (None, None)
+                if values is None or computed_at != revision:
+                    values = self._absent_values(condition)
+                self._memory.put(key, (values, revision))
+                yield from ((condition.column, value) for value in values)
+
     def groups(self, name: str, field: str) -> Bags:
-        """A bag for each item: the key of its value, those of a list's members, or none."""
-        column = self._spelling(name, field)
-        groups = self._remembered(column, lambda some: self._group_keys(column, some), _with_bags)
-        return (
-            groups if len(groups) == len(self._catalogue) else groups.slice(0, len(self._catalogue))
+        """Return a bag for each item: the key of its value, those of a list's members, or none."""
+        return self._keys(self._spelling(name, field), None, with_whole=False)
+
+    def _respelt(self, conditions: Sequence[Condition], field: str) -> Iterator[Condition]:
+        for number, condition in enumerate(conditions):
+            column = self._spelling(condition.column, f"{field}[{number}].column")
+            yield condition.model_copy(update={"column": column})
+
+    def _test(self, condition: Condition, field: str, positions: np.ndarray) -> np.ndarray:
+        """A column is parsed once for all conditions on it, which are then array operations."""
+        name = condition.column
+        passing = np.ones(len(positions), bool)
+        for values, must_have in ((condition.among, True), (condition.not_in, False)):
+            if values is not None:
+                keys = self._keys(name, condition.separator).take(positions)
+                is_listed = is_among(keys.ids, np.sort(self._keys_of(name, values)))
+                passing &= keys.any(is_listed) == must_have
+        if condition.has_bounds:
+            is_time = compares_times(condition) or self._data.schema.value_kind(name) == "time"
+            read = self._time_reader(name) if is_time else parse_number
+            numbers = self._numbers(name, condition.separator, is_time, read, field).take(positions)
+            passing &= numbers.any(is_within(numbers.ids, condition, read))
+        return passing
+
+    def _absent_values(self, condition: Condition) -> list[str]:
+        listed = [*(condition.among or ()), *(condition.not_in or ())]
+        values = [str(value) for value in listed if value is not None]
+        present = self._keys(condition.column, condition.separator).ids
+        is_absent = ~np.isin(self._keys_of(condition.column, values), present, kind="sort")
+        return list(compress(values, is_absent))[:MAX_UNMATCHED]
+
+    def _keys_of(self, name: str, values: Iterable[object]) -> np.ndarray:
+        is_id = self._data.schema.value_kind(name) in ("id", "list")
+        return keys_of(list(map(plain_id if is_id else plain_value, values)))
+
+    def _members(self, name: str, separator: str | None, value: str | None) -> list[object]:
+        """Any column may hold lists, as `GB|DE` or as a JSON array, but for the item's id."""
+        schema = self._data.schema
+        if name != schema.item or separator:
+            with suppress(ValueError):  # a title may start and end with brackets
+                return parse_list(value, separator or schema.separator(name) or _USUAL_SEPARATOR)
+        return [value]
+
+    def _keys(self, name: str, separator: str | None, with_whole: bool = True) -> Bags:
+        """Return the keys of each item's members, and `with_whole` that of its whole value."""
+
+        def keys(value: str | None, _: int) -> list[int]:
+            members = self._members(name, separator, value)
+            members = [each for each in members if not isinstance(each, list | dict)]
+            found = set(self._keys_of(name, members).tolist()) - {MISSING_KEY}
+            if with_whole and members != [value]:
+                found.update(self._keys_of(name, [value]).tolist())
+            return list(found)
+
+        return self._parsed((name, separator, with_whole), name, keys, np.int64)
+
+    def _numbers(
+        self,
+        name: str,
+        separator: str | None,
+        is_time: bool,
+        read: Callable[[Any], float],
+        field: str,
+    ) -> Bags:
+        """A live value that cannot be compared fails the test: one must not stop every request."""
+
+        def numbers(value: str | None, position: int) -> list[float]:
+            try:
+                return [read(each) for each in self._members(name, separator, value)]
+            except ValueError as error:
+                (live,) = self._data.live_item_fields(self._catalogue.keys[[position]])
+                if name in (live or ()):
+                    return []
+                message = f"in the column {quoted(name)}, {quoted(value)} {error}."
+                raise InputError(message, field) from None
+
+        return self._parsed(
+            (name, separator, "times" if is_time else "numbers"), name, numbers, float
         )
 
-    def _mask(self, condition: Condition, field: str) -> np.ndarray:
-        mask = self._remembered(
-            digest(condition), lambda some: self._test(condition, some, field), _with_values
-        )
-        return mask[: len(self._catalogue)]
+    def _time_reader(self, name: str) -> Callable[[Any], float]:
+        """All values of a column decide its form, as `31/10/2026` does for `05/01/2027`."""
+        schema = self._data.schema
+        if name in schema.time_formats:
+            return schema.time_reader(name)
+
+        def decide() -> tuple[str | None, int]:
+            values = self._frame(np.arange(len(self._catalogue)), [name]).texts(name)
+            return proven_format(list(filter(None, dict.fromkeys(values)))), 0
+
+        form, _ = self._memory.get_or_make((name, "form"), decide)
+        return schema.time_reader(name, form)
+
+    def _parsed(
+        self, key: Hashable, name: str, parse: Callable[[str | None, int], list], dtype: type
+    ) -> Bags:
+        """Return a bag for each item. `parse` gets each distinct value, and an item that has it."""
+
+        def compute(positions: np.ndarray) -> Bags:
+            parts = [Bags(np.empty(0, dtype), np.zeros(1, np.int64))]
+            for some in _pieces(positions):
+                column = Column.of(pa.array(self._frame(some, [name]).texts(name), pa.string()))
+                index = column.positions(len(some))
+                holders = some[last_of_each(index)].tolist()
+                bags = list(map(parse, column.values, holders))
+                members: np.ndarray = np.fromiter(chain.from_iterable(bags), dtype)
+                parts.append(Bags(members, offsets_of(np.array(list(map(len, bags))))).take(index))
+            return Bags.concat(parts)
+
+        bags = self._remembered(key, compute, _with_bags)
+        return bags if len(bags) == len(self._catalogue) else bags.slice(0, len(self._catalogue))
 
     def _remembered(
         self,
@@ -86,41 +223,15 @@ class ItemColumns:
     ) -> PerItem:
         """A later request may have left it, and it then has more items than this catalogue."""
         changes = self._data.item_changes
-        revision = changes.revision if changes else 0
+        revision = changes.revision
         values, computed_at = self._memory.get(key) or (None, revision)
         if values is None:
             values = compute(np.arange(len(self._catalogue)))
-        elif changes and computed_at < revision:
+        elif computed_at < revision:
             changed = np.flatnonzero(changes.revised_at > computed_at)
             values = patch(values, changed, compute(changed))
         self._memory.put(key, (values, max(computed_at, revision)))
         return values
-
-    def _test(self, condition: Condition, positions: np.ndarray, field: str) -> np.ndarray:
-        """A live value that cannot be compared fails the test: one must not stop every request."""
-        results = [np.empty(0, bool)]
-        for some in _pieces(positions):
-            frame = self._frame(some, [condition.column])
-            results.append(passes(self._data.schema, condition, frame))
-            for row, (name, reason) in frame.problems.items():
-                (live,) = self._data.live_item_fields(self._catalogue.keys[some[[row]]])
-                if name not in (live or ()):
-                    raise InputError(f"in the column {quoted(name)}, {reason}.", field)
-        return np.concatenate(results)
-
-    def _group_keys(self, name: str, positions: np.ndarray) -> Bags:
-        separator = self._data.schema.separator(name)
-
-        def keys(value: object) -> list[int]:
-            members = [value] if separator is None else parse_list(value, separator)
-            return list(set(map(id_key, members)) - {MISSING_KEY})
-
-        parts = [Bags.of([])]
-        for some in _pieces(positions):
-            frame = self._frame(some, [name])
-            by_value = Bags.of(frame.parse(name, keys, []))
-            parts.append(by_value.take(frame.column(name).positions(frame.size)))
-        return Bags.concat(parts)
 
     def _spelling(self, name: str, field: str) -> str:
         if fold(name) not in self._spellings:

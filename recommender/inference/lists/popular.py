@@ -43,7 +43,7 @@ class _StoredWindow:
 
 
 class StoredWindows:
-    """Counts a version's own events. It is kept from one state of the live data to the next."""
+    """Counts a version's stored votes. It is kept from one state of the live data to the next."""
 
     def __init__(self, histories: Histories, item_count: int) -> None:
         self._histories = histories
@@ -66,7 +66,9 @@ class StoredWindows:
         counts = np.zeros(self._item_count)
         margins = []
         for span in chunks(len(times)):
-            entries = span.start + np.flatnonzero(times[span] > earliest_start)
+            entries = span.start + np.flatnonzero(
+                (times[span] > earliest_start) & self._histories.votes()[span]
+            )
             is_in_margin = times[entries] <= latest_start
             counts += self._count(entries[~is_in_margin])
             margins.append(entries[is_in_margin])
@@ -131,4 +133,4 @@ class Popularity:
         counts = data.live_counts_after(start)
         stored = self._stored.counts(start, seconds)
         counts[: len(stored)] += stored
-        return PopularList(counts, tie_breaks=self.lately.order.counts)
+        return PopularList(counts.clip(0), tie_breaks=self.lately.order.counts)

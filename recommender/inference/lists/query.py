@@ -86,6 +86,8 @@ class Recommendation:
     because: list[Because] | None = None
     unknown: Sequence[str] = ()
     """Ids in the request that the model does not know."""
+    unmatched: Mapping[str, list[str]] = field(default_factory=dict)
+    """By column, the values in the request's conditions that no item has."""
 
 
 @dataclass(frozen=True)

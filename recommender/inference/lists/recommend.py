@@ -13,7 +13,7 @@ import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.keys import canonical_id
-from recommender.inference.lists.columns import ColumnMemory, digest
+from recommender.inference.lists.columns import ColumnMemory, digest, require_modest_size
 from recommender.inference.lists.popular import Popularity, PopularList, StoredWindows
 from recommender.inference.lists.query import (
     ItemQuery,
@@ -28,6 +28,7 @@ from recommender.inference.lists.selection import IdFinder, ItemSelector, Select
 from recommender.inference.lists.together import BasketIndex, BasketScores
 from recommender.inference.lists.users import NO_EVENTS, FirstBlocks, UserReader
 from recommender.inference.predict import Predictor
+from recommender.inference.word_index import WordIndex
 from recommender.models.protocols import FIRST_BLOCK, POPULAR, Reason, TopItems, UserBatch
 from recommender.store.version_data import VersionData
 
@@ -43,6 +44,7 @@ class ListMemory:
         self._has_clock = stored.schema.events.has_clock
         self.columns = ColumnMemory()
         self.windows = StoredWindows(*self._stored)
+        self.words = WordIndex()
 
     @cached_property
     def baskets(self) -> BasketIndex:
@@ -94,12 +96,16 @@ class Recommender:
         is_known = len(history.seen.ids) > 0 or self._data.is_in_side_table(user_key)
 
         selection = self._selector.select(query, ids)
-        if self._users.excludes_seen(user):
-            selection = _without(selection, np.append(history.seen.ids, added))
-
+        excludes_seen = self._users.excludes_seen(user)
+        excluded = history.excluded(self._data.schema.events, excludes_seen).ids
+        # An item in the request's history has just been chosen, and no longer rests.
+        excluded = (
+            np.append(excluded, added) if excludes_seen else excluded[~np.isin(excluded, added)]
+        )
+        selection = _without(selection, excluded)
         users = replace(users, history=self._users.events(history.events, added))
         ranking = self._personal(users, is_known)
-        if reranker and not ranking.is_fallback:
+        if reranker and (reranker.has_objective or not ranking.is_fallback):
             ranking = replace(ranking, first_size=reranked_count(query.k), rescore=reranker)
         stranger = None if is_known else canonical_id(user.user)
         unknown = [stranger, *ids.unknown] if stranger else ids.unknown
@@ -128,8 +134,15 @@ class Recommender:
                 page = found.positions[row, : query.k]
                 scores = found.scores[row, : query.k].tolist()
                 fields = self._replies.fields(page, query)
+                require_modest_size(fields or (), "fields")
                 reply = Recommendation(
-                    self._catalogue.ids(page), scores, False, fields, None, unknown
+                    self._catalogue.ids(page),
+                    scores,
+                    False,
+                    fields,
+                    None,
+                    unknown,
+                    selections[row].unmatched,
                 )
             else:
                 reply = self._replies.reply(
@@ -146,7 +159,7 @@ class Recommender:
         ranker: Predictor | None = None,
     ) -> UserLists:
         """What `recommend` gives each of these users. `each` names none of them."""
-        if ranker or each.history or each.context:
+        if ranker or each.history or each.context or each.objective:
             return UserLists.of(
                 [self.recommend(replace(each, user=user), query, ranker) for user in users]
             )
@@ -212,9 +225,11 @@ class Recommender:
     def _personal(self, user: UserBatch, is_known: bool) -> Ranking:
         # For a model that reads no history, a user's row may be pruned and yet the user is known.
         has_answer = bool(user.given) or (is_known and not self._retriever.uses_history)
-        if not (has_answer or self._retriever.knows(user)[0]):
+        is_fallback = not (has_answer or self._retriever.knows(user)[0])
+        if is_fallback and user.objective is None:  # popularity has no score for each label
             return self._fallback
-        return Ranking(self._served.search_for(user), partial(self._served.reasons, user))
+        search = self._served.search_for(user)
+        return Ranking(search, partial(self._served.reasons, user), is_fallback)
 
     def _of_one(
         self, found: FirstBlocks, row: int, selection: Selection

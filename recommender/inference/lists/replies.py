@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recommender.inference.lists.columns import ItemColumns
+from recommender.inference.lists.columns import ItemColumns, require_modest_size
 from recommender.inference.lists.query import Because, ItemQuery, Recommendation
 from recommender.inference.lists.ranked import RankedItems, Ranking
 from recommender.inference.lists.rules import Page, page_of
@@ -27,14 +27,18 @@ class ReplyWriter:
         self, ranking: Ranking, selection: Selection, query: ItemQuery, unknown: list[str]
     ) -> Recommendation:
         page = self.page(ranking, selection, query)
-        return Recommendation(
+        listed = Recommendation(
             ids=self._catalogue.ids(page.positions),
             scores=page.scores.tolist(),
             fallback=ranking.is_fallback,
             fields=self.fields(page.positions, query),
             because=self.because(ranking, page, query.fields) if query.because else None,
             unknown=unknown,
+            unmatched=selection.unmatched,
         )
+        of_reasons = [each.fields for each in listed.because or ()]
+        require_modest_size([*(listed.fields or ()), *of_reasons], "fields")
+        return listed
 
     def page(self, ranking: Ranking, selection: Selection, query: ItemQuery) -> Page:
         ranked = RankedItems(ranking, selection.excluded, selection.allowed, len(self._catalogue))

@@ -46,6 +46,7 @@ class Reranker:
                 our_context[name] = value
         self._context = with_user(ranker_context, str(ranker.schema.user), user.user)
         self._objective = objective_weights(ranker.schema, user.objective)
+        self.has_objective = self._objective is not None
         history = keys_of(user.history)
         assert ranker.served.data.catalogue is not None
         self._just_had = history[ranker.served.data.catalogue.find(history) >= 0]

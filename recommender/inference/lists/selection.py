@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from embeddings.keys import canonical_id, is_among, keys_of
 from recommender.errors import InputError
-from recommender.inference.lists.columns import ColumnMemory, ItemColumns, digest
+from recommender.inference.lists.columns import MAX_UNMATCHED, ColumnMemory, ItemColumns, digest
 from recommender.inference.lists.query import ItemQuery
 from recommender.inference.lists.recent import RecentValues
 from recommender.inference.lists.rules import Cap, Factors, Rules
@@ -54,13 +55,15 @@ class IdFinder:
 
 @dataclass(frozen=True)
 class Selection:
-    """An `ItemQuery` in positions. `excluded` and `allowed` between them keep out hidden items."""
+    """An `ItemQuery` in positions. `excluded` and `allowed` keep out hidden and unlisted items."""
 
     excluded: np.ndarray
     """Rising."""
     allowed: np.ndarray | None
     """Rising, or None for all."""
     rules: Rules
+    unmatched: dict[str, list[str]]
+    """By column, the values in the request's conditions that no item has."""
 
 
 class ItemSelector:
@@ -78,12 +81,21 @@ class ItemSelector:
     def select(self, query: ItemQuery, ids: IdFinder) -> Selection:
         allowed = self._allowed(query, ids)
         excluded = ids.rising(query.exclude)
-        if allowed is None and self._changes and len(self._changes.hidden):
-            if len(self._changes.hidden) > _FEW_HIDDEN:
+        if allowed is None and len(self._changes.withheld):
+            if len(self._changes.withheld) > _FEW_HIDDEN:
                 allowed = self._changes.shown
             else:
-                excluded = np.union1d(excluded, self._changes.hidden)
-        return Selection(excluded, allowed, self._rules(query, ids))
+                excluded = np.union1d(excluded, self._changes.withheld)
+        return Selection(excluded, allowed, self._rules(query, ids), self._unmatched(query))
+
+    def _unmatched(self, query: ItemQuery) -> dict[str, list[str]]:
+        conditions = [*query.filter, *(each for boost in query.boost for each in boost.filter)]
+        by_column: dict[str, list[str]] = {}
+        if any(each.among or each.not_in for each in conditions):
+            pairs = dict.fromkeys(self.columns.unmatched(conditions, "filter"))
+            for column, value in islice(pairs, MAX_UNMATCHED):
+                by_column.setdefault(column, []).append(value)
+        return by_column
 
     def _allowed(self, query: ItemQuery, ids: IdFinder) -> np.ndarray | None:
         passing = None
@@ -100,9 +112,7 @@ class ItemSelector:
         return np.asarray(candidates[is_among(candidates, passing)])
 
     def _shown(self, positions: np.ndarray) -> np.ndarray:
-        if self._changes is None:
-            return positions
-        return np.asarray(positions[~is_among(positions, self._changes.hidden)])
+        return np.asarray(positions[~is_among(positions, self._changes.withheld)])
 
     def _rules(self, query: ItemQuery, ids: IdFinder) -> Rules:
         factors = None

@@ -102,8 +102,9 @@ class UserReader:
         if not is_answered.all():
             is_answered |= self._retriever.knows(batch)
 
-        if self.excludes_seen(each):
-            excluded = excluded.joined(histories.seen)
+        excluded = excluded.joined(
+            histories.excluded(self._schema.events, self.excludes_seen(each))
+        )
         positions = np.full((len(users), count), -1)
         scores = np.full(positions.shape, -np.inf)
         answered = np.flatnonzero(is_answered)

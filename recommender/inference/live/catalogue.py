@@ -49,7 +49,7 @@ class LiveCatalogue(Catalogue):
     @property
     def popularity(self) -> np.ndarray:
         stored = np.pad(self.stored.popularity, (0, len(self._added_ids)))
-        return np.asarray(stored + self._live_counts)
+        return np.asarray((stored + self._live_counts).clip(0))
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         positions = self.stored.find(keys)

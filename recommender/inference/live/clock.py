@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from recommender.inference.live.events import EventArrays
 from recommender.store.histories import Histories, SplitPart
 
 _RECENT_SHARE = 0.25  # of the stored entries, from which the usual pace of events is taken
@@ -31,7 +32,7 @@ class LogClock:
 
 
 class LiveCounts:
-    """Each item's live events: of all time, and exponentially decayed under each half-life."""
+    """What live events add to each item's votes: of all time, and under each half-life."""
 
     def __init__(self, histories: Histories, has_clock: bool, half_lives: Sequence[float]) -> None:
         self._rates = np.array([0, *(1 / life for life in half_lives)])[:, None]
@@ -47,22 +48,32 @@ class LiveCounts:
         self._newest = self._stored_newest
         self._later_events = 0
 
-    def advance(self, times: np.ndarray) -> None:
-        """Moves the clock on, for events at these times."""
-        newest = times.max(initial=self._newest)
+    def advance(self, events: EventArrays, sign: int = 1) -> None:
+        """Move the clock on for these events, or with a `sign` of -1 take them off it."""
+        newest = events.times.max(initial=self._newest)
         self.counts = self.counts * np.exp2((self._newest - newest) * self._rates)
         self._newest = float(newest)
-        self._later_events += int((times > self._stored_newest).sum())
+        # One visitor's repeated hits do not show that time has passed for the shop.
+        is_repeat = (events.withdrawn_strengths > 0) & (
+            events.withdrawn_times > self._stored_newest
+        )
+        self._later_events += sign * int(((events.times > self._stored_newest) & ~is_repeat).sum())
 
     def add(
-        self, item_count: int, positions: np.ndarray, times: np.ndarray, strengths: np.ndarray
+        self, item_count: int, positions: np.ndarray, events: EventArrays, sign: int = 1
     ) -> None:
-        """Counts events that `advance` has had. Position -1 and items only seen add nothing."""
-        counts = (positions >= 0) & (strengths > 0)
-        terms = strengths[counts] * np.exp2((times[counts] - self._newest) * self._rates)
+        """Count events that `advance` has had. Position -1 and items only seen add nothing."""
+        counts = (positions >= 0) & (events.strengths > 0)
+        events = events.take(counts)
+        cast = events.strengths * np.exp2((events.times - self._newest) * self._rates)
+        decays = np.exp2(np.minimum(events.withdrawn_times - self._newest, 0) * self._rates)
+        terms = sign * (cast - events.withdrawn_strengths * decays)
         added = np.array([np.bincount(positions[counts], row, item_count) for row in terms], float)
         added[:, : self.counts.shape[1]] += self.counts
-        self.counts = added
+        self.counts = added if sign > 0 else added.round(12)  # what is taken off leaves no trace
+
+    def is_newest_among(self, events: EventArrays) -> bool:
+        return bool((events.times >= self._newest).any())
 
     @property
     def clock(self) -> LogClock | None:

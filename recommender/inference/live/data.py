@@ -10,7 +10,7 @@ from embeddings.keys import is_among
 from recommender.inference.live.clock import LogClock
 from recommender.inference.live.events import EventArrays, LiveEvents
 from recommender.inference.live.fields import LiveFields, LiveJoiner
-from recommender.store.histories import SEEN_ONLY, Events, SplitPart, UserHistories
+from recommender.store.histories import SEEN_ONLY, Events, SplitPart, UserHistories, last_of_each
 from recommender.store.identities import identities
 from recommender.store.live_log import Fields
 from recommender.store.recent_events import RecentEvents, bisect_each, newest_places
@@ -40,7 +40,13 @@ class LiveData(VersionData):
 
     def joiner(self, wanted: Collection[str], describes_items: bool = False) -> SideJoiner:
         return LiveJoiner(
-            self.schema, self.sides, wanted, describes_items, self.item_fields, self.user_fields
+            self.schema,
+            self.sides,
+            wanted,
+            describes_items,
+            self.catalogue,
+            self.item_fields,
+            self.user_fields,
         )
 
     def live_item_fields(self, keys: np.ndarray) -> list[Fields | None]:
@@ -74,10 +80,15 @@ class LiveData(VersionData):
         return counts
 
     def recent_events(
-        self, user_keys: np.ndarray, before: np.ndarray, length: int, last: SplitPart
+        self,
+        user_keys: np.ndarray,
+        before: np.ndarray,
+        length: int,
+        last: SplitPart,
+        as_live: bool = False,
     ) -> RecentEvents:
         """Without a clock, every live event comes after the stored ones, and before the row."""
-        stored = super().recent_events(user_keys, before, length, last)
+        stored = super().recent_events(user_keys, before, length, last, as_live)
         users, user_of_row = np.unique(user_keys, return_inverse=True)
         owners, live = self.events.of_users(users)
         if not len(live):
@@ -112,33 +123,44 @@ class LiveData(VersionData):
         if self.clock and histories.times is not None:
             times = histories.times[entries.ids]
 
+        types = histories.types_of(entries.ids)
         live_owners, live = self.events.of_users(user_keys)
         if len(live):
-            owners, items, strengths, times = self._merged(
-                (owners, items, strengths, times), live_owners, live
+            owners, items, strengths, times, types = self._merged(
+                (owners, items, strengths, times, types), live_owners, live
             )
+
         seen = Bags(items, offsets_of(np.bincount(owners, minlength=len(users))))
         is_positive = strengths != SEEN_ONLY
-        weights = None if histories.weights is None else strengths
+        is_unweighted = histories.weights is None and (strengths[is_positive] == 1).all()
+        weights = None if is_unweighted else strengths
         liked = Bags(items, seen.offsets, weights)
         if not is_positive.all():
             liked = liked.where(is_positive)
         ages = self.clock.ages(times[is_positive]) if self.clock else None
-        return UserHistories(seen, Events(liked, ages))
+        return UserHistories(seen, Events(liked, ages), types, is_positive)
 
     def _merged(
         self, stored: tuple[np.ndarray, ...], live_owners: np.ndarray, live: EventArrays
     ) -> list[np.ndarray]:
-        """Owners, positions, strengths and times, by owner and time. Ties keep the log's order."""
+        """Return the columns of both, by owner and time. Ties keep the log's order."""
         assert self.catalogue is not None
-        added = (live_owners, self.catalogue.find(live.items), live.strengths, live.times)
+        added = (
+            live_owners,
+            self.catalogue.find(live.items),
+            live.strengths,
+            live.times,
+            live.types,
+        )
         columns = [np.concatenate(pair) for pair in zip(stored, added, strict=True)]
-        owners, items, strengths, times = columns
+        owners, items, strengths, times, _ = columns
         order = np.lexsort((times, owners))
         order = order[items[order] >= 0]
         if not self.schema.events.keeps_repeats:
-            # One entry for each item: its first positive event, if it has any.
-            ranks = np.argsort(strengths[order] == SEEN_ONLY, kind="stable")
-            _, firsts = np.unique((owners << 32 | items)[order[ranks]], return_index=True)
-            order = order[np.sort(ranks[firsts])]
+            # One entry for each item: its strongest event. A refund after that stays too.
+            pairs = (owners << 32 | items)[order]
+            ranks = np.argsort(-strengths[order], kind="stable")
+            _, firsts = np.unique(pairs[ranks], return_index=True)
+            lasts = last_of_each(pairs)
+            order = order[np.union1d(ranks[firsts], lasts[strengths[order[lasts]] == SEEN_ONLY])]
         return [column[order] for column in columns]

@@ -31,6 +31,11 @@ class EventArrays:
     strengths: np.ndarray
     """float32: as the weights of `Events`, or `SEEN_ONLY`."""
     identities: np.ndarray
+    types: np.ndarray
+    """Keys, as the version's histories have them."""
+    withdrawn_times: np.ndarray
+    withdrawn_strengths: np.ndarray
+    """The user's vote for the item that this event takes the place of: see `votes.py`."""
 
     @staticmethod
     def concat(parts: Sequence[EventArrays]) -> EventArrays:
@@ -46,8 +51,11 @@ class EventArrays:
         return EventArrays(*(column[index] for column in vars(self).values()))
 
 
+_IDS = np.empty(0, np.int64)
+_TIMES = np.empty(0)
+_STRENGTHS = np.empty(0, np.float32)
 _NO_EVENTS = EventArrays(
-    *(np.empty(0, kind) for kind in (np.int64, np.int64, np.int64, float, np.float32, np.uint64))
+    _IDS, _IDS, _IDS, _TIMES, _STRENGTHS, np.empty(0, np.uint64), _IDS, _TIMES, _STRENGTHS
 )
 
 
@@ -57,13 +65,22 @@ class _Run:
     def __init__(self, events: EventArrays) -> None:
         self.events = events.take(np.argsort(events.users, kind="stable"))
         self.identities = np.sort(events.identities)
+        # The one thing that changes in place, so that an erasure costs only its user's events.
+        self.is_kept = np.ones(len(events), bool)
+        self.size = len(events)
+
+    @property
+    def kept(self) -> EventArrays:
+        return self.events if self.size == len(self.events) else self.events.take(self.is_kept)
 
     def sums_after(self, time: float) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct item keys, and for each the strengths of its later positive events."""
+        """The distinct item keys, and what the events add to each one's votes after a time."""
         keys, key_of_event = self._items
-        later = np.flatnonzero(self.events.times > time)
-        strengths = self.events.strengths[later].clip(0)
-        return keys, np.bincount(key_of_event[later], strengths, len(keys))
+        events = self.events
+        later = np.flatnonzero((events.times > time) & self.is_kept)
+        withdrawn = events.withdrawn_strengths[later] * (events.withdrawn_times[later] > time)
+        votes = events.strengths[later].clip(0) - withdrawn
+        return keys, np.bincount(key_of_event[later], votes, len(keys))
 
     @cached_property
     def _items(self) -> tuple[np.ndarray, np.ndarray]:
@@ -73,13 +90,13 @@ class _Run:
 
 @dataclass(frozen=True)
 class LiveEvents:
-    """Every change returns a new object, which shares the runs that it leaves as they are."""
+    """Adding events returns a new object, which shares the runs that it leaves as they are."""
 
     runs: tuple[_Run, ...] = ()
     """The oldest first."""
 
     def __len__(self) -> int:
-        return sum(len(run.events) for run in self.runs)
+        return sum(run.size for run in self.runs)
 
     @property
     def bytes(self) -> int:
@@ -88,7 +105,7 @@ class LiveEvents:
 
     @property
     def parts(self) -> list[EventArrays]:
-        return [run.events for run in self.runs]
+        return [run.kept for run in self.runs]
 
     def unseen(self, events: EventArrays) -> EventArrays:
         """The first of each identity, unless it is held already."""
@@ -104,21 +121,22 @@ class LiveEvents:
         runs = list(self.runs)
         merged = [events]
         while runs and len(runs[-1].events) < _SIZE_RATIO * sum(map(len, merged)):
-            merged.insert(0, runs.pop().events)
+            merged.insert(0, runs.pop().kept)
         return LiveEvents((*runs, _Run(EventArrays.concat(merged))))
 
-    def without_users(self, keys: np.ndarray, before: np.ndarray) -> LiveEvents:
-        """Drops each user's events from before a serial. `keys` must be rising."""
-        runs = []
+    def erase(self, keys: np.ndarray, before: np.ndarray) -> EventArrays:
+        """Drop each user's events from before a serial, and return them. `keys` must be sorted."""
+        erased = []
         for run in self.runs:
             events = run.events
             starts = events.users.searchsorted(keys)
             theirs = Bags.ranges(starts, events.users.searchsorted(keys, "right") - starts)
-            dropped = theirs.ids[events.serials[theirs.ids] < before[theirs.owners]]
-            if len(dropped):
-                run = _Run(events.take(np.delete(np.arange(len(events)), dropped)))
-            runs.append(run)
-        return self if tuple(runs) == self.runs else LiveEvents(tuple(runs))
+            is_older = events.serials[theirs.ids] < before[theirs.owners]
+            dropped = theirs.ids[is_older & run.is_kept[theirs.ids]]
+            run.is_kept[dropped] = False
+            run.size -= len(dropped)
+            erased.append(events.take(dropped))
+        return EventArrays.concat(erased)
 
     def last(self, count: int) -> LiveEvents:
         """The `count` events with the highest serials."""
@@ -135,11 +153,14 @@ class LiveEvents:
         owners = [np.empty(0, np.int64)]
         parts: list[EventArrays] = []
         room = np.full(len(keys), LONGEST_HISTORY)
-        for part in reversed(self.parts):
+        for run in reversed(self.runs):
+            part = run.events
             stops = part.users.searchsorted(keys, "right")
             lengths = np.minimum(stops - part.users.searchsorted(keys), room)
             if lengths.any():
                 rows = Bags.ranges(stops - lengths, lengths)
+                if run.size < len(part):
+                    rows = rows.where(run.is_kept[rows.ids])
                 owners.insert(0, rows.owners)
                 parts.insert(0, part.take(rows.ids))
                 room -= lengths

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from recommender.features.encoding import unreadable_values
 from recommender.features.schema import Schema
 from recommender.store.live_log import Fields, LiveRecord
 from recommender.store.side_tables import SideJoiner, SideTable
+from recommender.store.version_data import VersionData
 
 # Holds a cleared value's place while side tables fill the blanks. No live value has a zero byte.
 _CLEARED = "\x00"
@@ -59,6 +61,31 @@ def _size(row: Fields | None) -> int:
     return _ENTRY_BYTES + sys.getsizeof(row) + sum(map(sys.getsizeof, row.values()))
 
 
+def newer_than_tables(
+    records: Sequence[LiveRecord], data: VersionData, id_column: str
+) -> list[LiveRecord]:
+    """Return the records without the fields that a newer row of a side table overrides."""
+    keys = np.array([record.key for record in records], np.int64)
+    updated: dict[str, np.ndarray] = {}
+    for info, side in zip(data.schema.sides, data.sides, strict=True):
+        if info.key == id_column:
+            times = side.updated(keys)
+            updated = dict.fromkeys(map(fold, info.columns), times) | updated
+    names = {name for record in records for name in record.fields}
+    by_name = {name: updated[fold(name)].tolist() for name in names if fold(name) in updated}
+    newer = []
+    for number, record in enumerate(records):
+        fields = {
+            name: value
+            for name, value in record.fields.items()
+            if name not in by_name or record.is_newer(by_name[name][number], name)
+        }
+        newer.append(
+            record if len(fields) == len(record.fields) else replace(record, fields=fields)
+        )
+    return newer
+
+
 class LiveJoiner(SideJoiner):
     """A value is the frame's own, or else a live field, or else a side table's."""
 
@@ -68,10 +95,11 @@ class LiveJoiner(SideJoiner):
         tables: Sequence[SideTable],
         wanted: Collection[str],
         describes_items: bool,
+        catalogue: SideTable | None,
         items: LiveFields,
         users: LiveFields,
     ) -> None:
-        super().__init__(schema, tables, wanted, describes_items)
+        super().__init__(schema, tables, wanted, describes_items, catalogue)
         if describes_items:
             self._subjects = [(items, self.wanted)]
         else:

@@ -5,20 +5,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from embeddings.keys import is_among
 from recommender.config.job import JobSpec
 from recommender.inference.live.catalogue import LiveCatalogue
 from recommender.inference.live.clock import LiveCounts
 from recommender.inference.live.data import LiveData
 from recommender.inference.live.events import EventArrays, LiveEvents
-from recommender.inference.live.fields import LiveFields
+from recommender.inference.live.fields import LiveFields, newer_than_tables
 from recommender.inference.live.reading import PageReader
+from recommender.inference.live.votes import with_withdrawals
 from recommender.inference.served import ServedModel
 from recommender.models.protocols import LiveUpdate, ServedComponent
 from recommender.models.registry import stored_family
 from recommender.store.forgotten import ForgottenUsers
-from recommender.store.live_log import EventPage, LiveRecord
+from recommender.store.live_log import SERIALS_A_SECOND, EventPage, LiveRecord
 from recommender.store.manifest import Manifest
-from recommender.store.version_data import ItemChanges
+from recommender.store.side_tables import SideTable
 
 _KEPT_SHARE = 0.9  # of the most events, once there are too many, so that dropping is seldom
 _NO_KEYS = np.empty(0, np.int64)
@@ -69,7 +71,7 @@ class Overlay:
             data.histories,
             item_fields=item_fields,
             user_fields=LiveFields(schema, str(schema.user), schema.user_column_names),
-            changes=ItemChanges(0, np.zeros(len(data.catalogue), np.int32), _NO_KEYS),
+            changes=data.item_changes,
             events=LiveEvents(),
             clock=None,
             forgotten=_NO_KEYS,
@@ -111,16 +113,28 @@ class Overlay:
             self._catalogue = self._catalogue.with_items(keys[new], ids)
         positions = self._catalogue.find(keys)
         is_hidden = np.array([record.hidden for record in records])[positions >= 0]
+        is_unlisted = self._are_unlisted(records, positions)[positions >= 0]
         positions = positions[positions >= 0]
 
         before = self._feature_values(positions)
-        self._data.item_fields.update(records)
+        self._data.item_fields.update(
+            newer_than_tables(records, self._data, str(self._data.schema.item))
+        )
         differs = [
             old != new for old, new in zip(before, self._feature_values(positions), strict=True)
         ]
-        changes = self._data.changes.after(positions, is_hidden, len(self._catalogue))
+        changes = self._data.changes.after(positions, is_hidden, is_unlisted, len(self._catalogue))
         self._data = replace(self._data, changes=changes)
         return np.sort(positions[np.array(differs, bool) | (positions >= item_count)])
+
+    def _are_unlisted(self, records: list[LiveRecord], positions: np.ndarray) -> np.ndarray:
+        """An item that the item table lacks is listed only if its last live write is newer."""
+        listed_at = self._data.schema.listed_at
+        if listed_at is None:
+            return np.zeros(len(records), bool)
+        stored = self._catalogue.stored
+        is_lacking = (positions >= len(stored)) | is_among(positions, stored.unlisted)
+        return np.asarray(is_lacking & [not record.is_newer(listed_at) for record in records])
 
     def _feature_values(self, positions: np.ndarray) -> list[tuple[object, ...]]:
         frame = self._data.join(self._catalogue.frame(positions))
@@ -138,7 +152,7 @@ class Overlay:
         fields.update(
             [
                 replace(each, fields=blanks | each.fields) if each.key in forgotten else each
-                for each in records
+                for each in newer_than_tables(records, self._data, fields.id_column)
             ]
         )
         keys = np.union1d(self._data.forgotten, forgotten_keys)
@@ -147,26 +161,37 @@ class Overlay:
     def _add_events(
         self, arrived: EventArrays, forgotten: ForgottenUsers, new_items: np.ndarray
     ) -> None:
+        counts = self._counts
         held = self._data.events
-        remembered = held.without_users(forgotten.keys, forgotten.serials)
-        arrived = remembered.unseen(arrived)
-        grown = remembered.with_events(arrived)
-        # Again, for the events that were read just before the erasure.
-        events = grown.without_users(forgotten.keys, forgotten.serials)
-        if len(events) > self._max_events:
+
+        def count(events: EventArrays, sign: int = 1) -> None:
+            counts.add(len(self._catalogue), self._catalogue.find(events.items), events, sign)
+
+        if len(new_items):
+            count(held.of_items(new_items))
+        erased = held.erase(forgotten.keys, forgotten.serials)
+        # Some events may have been read just before their user was erased.
+        arrived = arrived.take(
+            ~forgotten.had_rows(arrived.users, arrived.serials / SERIALS_A_SECOND)
+        )
+        arrived = with_withdrawals(
+            held.unseen(arrived), replace(self._data, catalogue=self._catalogue)
+        )
+        events = held.with_events(arrived)
+
+        is_over = len(events) > self._max_events
+        if is_over:
             events = events.last(max(1, int(_KEPT_SHARE * self._max_events)))
             self._is_full = True
-
-        if remembered is held and events is grown:
-            waiting = [held.of_items(new_items)] if len(new_items) else []
-            counted = EventArrays.concat([*waiting, arrived])
-        else:
-            self._counts.reset()
-            counted = arrived = EventArrays.concat(events.parts)
-        self._counts.advance(arrived.times)
-        positions = self._catalogue.find(counted.items)
-        self._counts.add(len(self._catalogue), positions, counted.times, counted.strengths)
-        self._data = replace(self._data, events=events, clock=self._counts.clock)
+        if is_over or counts.is_newest_among(erased):
+            counts.reset()
+            arrived = EventArrays.concat(events.parts)
+        elif len(erased):
+            counts.advance(erased, -1)
+            count(erased, -1)
+        counts.advance(arrived)
+        count(arrived)
+        self._data = replace(self._data, events=events, clock=counts.clock)
 
     def _served(self, described: np.ndarray) -> ServedModel:
         counts = self._counts.counts
@@ -177,6 +202,7 @@ class Overlay:
             half_life, stored = self._stored_trend
             trend = counts[-1].copy()
             trend[: len(stored)] += stored * np.exp2(-elapsed / half_life)
+            trend = trend.clip(0)
             counts = counts[:-1]
         update = LiveUpdate(data, described, data.forgotten, counts, elapsed)
         components: dict[str, ServedComponent] = {}
@@ -184,3 +210,22 @@ class Overlay:
             components[name] = family.follow(self._components[name], update, dict(components))
         self._components = components
         return ServedModel(data, components, trend)
+
+
+def without_erased(
+    stored: ServedModel, manifest: Manifest, records: Sequence[LiveRecord]
+) -> ServedModel:
+    """Return a model that has a `user` and no `item`, less the users who have been erased."""
+    schema = stored.schema
+    forgotten = ForgottenUsers.of(records).since(manifest.live.read_until)
+    sides = [
+        SideTable(forgotten.removed_from(side.table)) if info.key == schema.user else side
+        for info, side in zip(schema.sides, stored.data.sides, strict=True)
+    ]
+    data = replace(stored.data, sides=sides)
+    update = LiveUpdate(data, _NO_KEYS, forgotten.keys, np.zeros((1, 0)), 0.0)
+    components = {
+        each.name: stored_family(each, schema).follow(stored.components[each.name], update, {})
+        for each in manifest.components
+    }
+    return ServedModel(data, components)

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from embeddings.keys import MISSING_KEY, keys_of
+from embeddings.keys import MISSING_KEY, id_key, keys_of
 from recommender.config.job import JobSpec
+from recommender.data.event_names import DEFAULT_WEIGHTS, SHOWN, UNDO, default_type, kind_of
 from recommender.data.frame import Column, Frame
 from recommender.features.conditions import labels
 from recommender.features.schema import Schema
@@ -28,39 +29,62 @@ class PageReader:
         self._data = data
 
     def __call__(self, page: EventPage, after: int) -> EventArrays:
-        """Those after a serial whose type the job lists, and which its files did not hold too."""
+        """Return those after a serial that the job can count, and that its files did not hold."""
         serials = np.array(page.serials, np.int64)
         users = keys_of(page.users)
         items = keys_of(page.items)
         times = np.array(page.times, np.float64)
-        weights = np.ones(len(serials))
-        types = np.full(len(serials), MISSING_KEY)
+        names = Column.of(pa.array(page.types, pa.string()))
+        weights, types = map(names.spread, self._meanings(list(names.values)))
+        # An impression and its click may come together.
+        hashes = identities(users, items, times, np.where(weights > 0, types, ~types))
+        strengths = self._strengths(weights)
+        events = EventArrays(
+            serials, users, items, times, strengths, hashes, types, times, np.zeros_like(strengths)
+        )
+        senders = Column.of(pa.array(page.users, pa.string()))
+        is_nobody = senders.spread(
+            np.array(list(map(self._data.schema.is_placeholder, senders.values)))
+        )
+        return events.take(
+            (serials > after) & ~is_nobody & ~np.isnan(weights) & ~self._is_stored(events)
+        )
+
+    def _meanings(self, names: list[str | None]) -> tuple[np.ndarray, np.ndarray]:
+        """Return each type's weight, or NaN if it does not count, and its key in the histories."""
         if self._spec.event:
             by_type = self._spec.event.weights
-            weights = np.array([by_type.get(name or "", np.nan) for name in page.types])
-            types = keys_of(page.types)
-        elif self._data.schema.task == "binary":
-            weights = np.nan_to_num(main_labels(self._data.schema, page.types), nan=1)
-            types = np.where(weights > 0, types, 0)  # a view and its click may come together
-        hashes = identities(users, items, times, types)
-        events = EventArrays(serials, users, items, times, self._strengths(weights), hashes)
-        return events.take((serials > after) & ~np.isnan(weights) & ~self._is_stored(events, types))
+            return np.array([by_type.get(name or "", np.nan) for name in names]), keys_of(names)
+
+        kinds = list(map(default_type, names))
+        is_shown = np.array([kind_of(name) == SHOWN for name in names], bool)
+        weights = np.array([DEFAULT_WEIGHTS.get(kind or "", 1.0) for kind in kinds])
+        if self._data.schema.task != "binary":
+            return np.where(is_shown, np.nan, weights), keys_of(kinds)
+        given = main_labels(self._data.schema, names)
+        weights = np.where(np.isnan(given), (weights > 0) & ~is_shown, given)
+        undoes = np.array([kind == UNDO for kind in kinds], bool) & (weights == 0)
+        return weights, np.where(undoes, id_key(UNDO), MISSING_KEY)
 
     def _strengths(self, weights: np.ndarray) -> np.ndarray:
         """A recorded event has 1 in the job's `weight` column."""
         positive = np.where(weights > 0, weights, 0)
-        if self._spec.weight and self._spec.weight.transform:
+        if self._spec.weight and self._spec.weight.transform and not self._data.schema.has_label:
             positive = np.log1p(positive)
         strengths = np.where(weights > 0, self._histories.strengths(positive), SEEN_ONLY)
         return strengths.astype(np.float32)
 
-    def _is_stored(self, events: EventArrays, types: np.ndarray) -> np.ndarray:
+    def _is_stored(self, events: EventArrays) -> np.ndarray:
         """bool [events]. A shop's nightly export holds the very orders that it has sent."""
         is_stored = np.zeros(len(events), bool)
         if self._data.schema.events.has_clock:
             old = np.flatnonzero(events.times <= self._histories.newest())
             is_stored[old] = is_in_histories(
-                self._data, events.users[old], events.items[old], events.times[old], types[old]
+                self._data,
+                events.users[old],
+                events.items[old],
+                events.times[old],
+                events.types[old],
             )
         return is_stored
 

@@ -118,7 +118,7 @@ class BlendFamily(ClosedFormFamily[Section]):
     ) -> ServedComponent:
         stored = _StoredBlend.open(folder)
         content = None
-        if stored.counts.content and (folder / _INDEX).exists():  # format 3 has none
+        if stored.counts.content:
             from recommender.models.blend.content import ContentIndex
             from recommender.models.blend.live_content import LiveContent
 

@@ -22,7 +22,8 @@ def counts_now(stored: BlendCounts, update: LiveUpdate, content: ItemMatrix | No
         per_event = (audiences + 1) / (counts[rows] + 1)
         per_event[:2] = (audiences[:2].sum(axis=1) / counts[rows[:2]].sum(axis=1))[:, None]
         audiences = audiences * decays[rows] + per_event * update.counts[rows]
-    counts = counts * decays + update.counts
+    # A live vote withdraws the same user's stored one, which a test row has not cast here.
+    counts = (counts * decays + update.counts).clip(0)
     return BlendCounts(
-        stored.half_lives, counts.astype(np.float32), audiences.astype(np.float32), content
+        stored.half_lives, counts.astype(np.float32), audiences.clip(0).astype(np.float32), content
     )

@@ -60,6 +60,8 @@ class ValidationScores:
     """The network's: logits, or standardised labels."""
     linear_outputs: np.ndarray | None
     labels: np.ndarray
+    users: np.ndarray
+    """[rows]: equal for the rows of one user, and `MISSING_KEY` for a row without one."""
 
     @staticmethod
     def concat(answers: Answers) -> ValidationScores:
@@ -69,6 +71,7 @@ class ValidationScores:
             np.concatenate([each.outputs for each in shares], dtype=np.float64),
             np.concatenate(linear, dtype=np.float64) if linear else None,
             np.concatenate([each.labels for each in shares]),
+            np.concatenate([each.users for each in shares]),
         )
 
 

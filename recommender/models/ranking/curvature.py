@@ -17,7 +17,12 @@ def add_curvature(sums: CurvatureSums, scorer: RankingScorer, examples: Labelled
     if scorer.history_length:
         assert examples.user is not None and examples.time is not None
         rows = scorer.data.with_events_before(
-            examples, examples.user, examples.time, scorer.history_length, SplitPart.PAST
+            examples,
+            examples.user,
+            examples.time,
+            scorer.history_length,
+            SplitPart.PAST,
+            as_live=True,
         )
     inputs = scorer.network_input(rows)
     outputs = scorer.mixed_outputs(inputs.pooled.requires_grad_(), inputs.numbers)

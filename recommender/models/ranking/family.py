@@ -269,10 +269,11 @@ class RankingFamily(NeuralFamily):
         from recommender.models.ranking.serving import RankingScorer
 
         assert isinstance(served.scorer, RankingScorer)
-        assert isinstance(served.retriever, RankingRetriever)
         weights = served.scorer.weights.without_users(self.schema, update.forgotten)
         scorer = RankingScorer(weights, update.data, self)
-        retriever = served.retriever.with_scorer(scorer, update.described)
+        retriever = served.retriever
+        if isinstance(retriever, RankingRetriever):
+            retriever = retriever.with_scorer(scorer, update.described)
         return replace(served, scorer=scorer, retriever=retriever)
 
 

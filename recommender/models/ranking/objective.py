@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from embeddings.bags import Bags
-from embeddings.keys import KeyIndex
+from embeddings.keys import MISSING_KEY, KeyIndex, mix
 from recommender.data.rows import LabelledRows
 from recommender.features.encoder import slots_of
 from recommender.features.encoding import NumberScaler
@@ -18,6 +18,9 @@ from recommender.models.ranking.family import VALIDATION_BATCH, RankingFamily
 from recommender.models.ranking.networks import RankingNetwork
 from recommender.store.histories import SplitPart
 from recommender.store.recent_events import recent_entries, stored_events
+
+_LONGEST_LAG = 0.2  # of the time that the log covers
+_SAMPLED_TIMES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,11 @@ class RankingBatch(Batch):
 
 
 class HistoryReader:
-    """Finds what each row's user had before it, in the job's histories."""
+    """Finds what each row's user had before it, in the job's histories.
+
+    One version must serve a site that sends every event at once, and one that sends none. So half
+    of the training rows see all earlier events, and the others a snapshot from some time before.
+    """
 
     def __init__(self, family: RankingFamily, worker: WorkerContext) -> None:
         self._slots = family.history_slots
@@ -49,21 +56,38 @@ class HistoryReader:
         self._item_keys = worker.item_keys()
         table_keys = worker.vocabulary.keys(self._slots[0].table)
         self._table_rows = KeyIndex(table_keys).find(self._item_keys).clip(0).astype(np.int32)
+        self._marks_stored = family.schema.events.marks_stored_events
+        assert self._histories.times is not None
+        times = self._histories.times[:: 1 + len(self._histories.times) // _SAMPLED_TIMES]
+        span = np.ptp(np.quantile(times, [0.01, 0.99])) if len(times) else 0.0
+        self._longest_lag = _LONGEST_LAG * span
 
-    def __call__(self, rows: LabelledRows, last: SplitPart) -> StepHistories:
-        """No entry of a part after `last` is shown, however early it is."""
+    def __call__(self, rows: LabelledRows, noise: np.ndarray | None = None) -> StepHistories:
+        """`noise`, uint64 [rows], draws the staleness. Without it, no live event is sent."""
         assert rows.user is not None and rows.item is not None and rows.time is not None
         histories = self._histories
-        entries = recent_entries(
-            histories, histories.find(rows.user), rows.time, len(self._slots), last
-        )
+        length = len(self._slots)
+        before = rows.time
+        skipped = live_events = np.zeros(rows.size, np.int64)
+        if noise is not None:
+            is_stale = noise % 2 == 1
+            lag = (noise >> 11) / 2**53
+            if self._has_clock:
+                before = before - is_stale * lag * self._longest_lag
+            else:  # the snapshot is some events old
+                skipped = (is_stale * lag * length).astype(np.int64)
+                live_events = ~is_stale * (1 + (lag * length).astype(np.int64))
+        users = histories.find(rows.user)
+        entries = recent_entries(histories, users, before, length, SplitPart.PAST, skipped)
         events = stored_events(histories, self._item_keys, entries)
+        events.is_stored[np.arange(length) < live_events[:, None]] = False
+        ages = events.nominal_ages if self._marks_stored else None
         table_rows = np.zeros(entries.shape, np.int32)
         table_rows[entries >= 0] = self._table_rows[histories.items[entries[entries >= 0]]]
         by_place = zip(self._slots, table_rows.T.copy(), strict=True)
         return StepHistories(
             {slot.name: Bags(ids) for slot, ids in by_place},
-            events.signals(rows.time[:, None] - events.times if self._has_clock else None),
+            events.signals(rows.time[:, None] - events.times if self._has_clock else ages),
             (events.items == rows.item[:, None]).astype(np.float32),
         )
 
@@ -75,6 +99,7 @@ class RankingObjective:
         self, family: RankingFamily, worker: WorkerContext, network: RankingNetwork
     ) -> None:
         self._targets = family.schema.targets
+        self._user = family.schema.user
         self._slots = slots_of(family.schema.features)
         self._history_slots = family.history_slots
         self._feature_width = sum(slot.dim for slot in self._slots)
@@ -87,7 +112,7 @@ class RankingObjective:
         worker = self._worker
         for share in worker.training_rows(LabelledRows, self._slots, epoch, skip, self._scaled):
             rows = share.rows
-            bags, histories = self._lookups(rows, SplitPart.PAST)
+            bags, histories = self._lookups(rows, mix(share.places, epoch))
             decay = share.rarity * worker.hyperparameters.l2
             if histories:
                 decay = np.pad(decay, ((0, 0), (0, len(self._history_slots))))
@@ -97,11 +122,11 @@ class RankingObjective:
         return replace(rows, numbers=self._scaler(rows.numbers))
 
     def _lookups(
-        self, rows: LabelledRows, last: SplitPart
+        self, rows: LabelledRows, noise: np.ndarray | None = None
     ) -> tuple[dict[str, Bags], StepHistories | None]:
         if self._read_histories is None:
             return rows.bags, None
-        histories = self._read_histories(rows, last)
+        histories = self._read_histories(rows, noise)
         return rows.bags | histories.bags, histories
 
     def _with_history(self, looked_up: Tensor, histories: StepHistories | None) -> Tensor:
@@ -138,12 +163,14 @@ class RankingObjective:
 
     @torch.no_grad()
     def validate(self, read: TableReader) -> ValidationScores:
+        """Scores the rows as if no live event came, so that no choice depends on getting them."""
+        users = []
         outputs = []
         linear_outputs = []
         labels = []
         for share in self._worker.validation_rows(LabelledRows, VALIDATION_BATCH):
             rows = self._scaled(share.rows)
-            bags, histories = self._lookups(rows, SplitPart.VALID)
+            bags, histories = self._lookups(rows)
             pooled = self._with_history(read(bags, share.padded_size)[: rows.size], histories)
             numbers = self._worker.tensor(rows.numbers)
             outputs.append(self._network(pooled, numbers).cpu().numpy())
@@ -151,10 +178,14 @@ class RankingObjective:
             if linear is not None:
                 linear_outputs.append(linear.cpu().numpy())
             labels.append(rows.labels)
+            # The user's table row. Those who read the fallback row count as a user to each row.
+            table_rows = rows.bags[self._user].ids if self._user else np.zeros(rows.size, np.int64)
+            users.append(np.where(table_rows > 0, table_rows, MISSING_KEY))
         return ValidationScores(
             np.concatenate(outputs),
             np.concatenate(linear_outputs) if linear_outputs else None,
             np.concatenate(labels),
+            np.concatenate(users),
         )
 
 

@@ -65,10 +65,10 @@ export async function call(method, parts, { body, query, headers, seconds = SECO
 }
 
 // XMLHttpRequest, because fetch tells nothing of an upload's progress.
-export async function upload(file, path, onProgress) {
+export async function upload(file, path, onProgress, replace = null) {
   const { key } = access.get();
   const request = new XMLHttpRequest();
-  request.open("PUT", address(["data", ...path.split("/")]));
+  request.open("PUT", address(["data", ...path.split("/")], { replace }));
   Object.entries(keyHeader(key)).forEach((header) => request.setRequestHeader(...header));
   request.upload.onprogress = ({ loaded, total }) => onProgress(loaded / total);
   await new Promise((resolve, reject) => {

@@ -9,7 +9,8 @@ export const TASKS = {
 export const KINDS = { train: "Training", export: "Export", evaluate: "Evaluation" };
 
 export const PROMOTE = {
-  always: "Goes live",
+  auto: "Goes live unless a check holds it",
+  always: "Always goes live",
   if_better: "Goes live if it beats the live version",
   never: "Stays off live traffic",
 };
@@ -39,6 +40,7 @@ export const METRIC_MEANINGS = {
 
 const SCORERS = {
   served: "This version",
+  without_events: "This version, with no live events",
   fp32: "Before compression",
   popularity: "Best sellers",
   recent_popularity: "Recent best sellers",

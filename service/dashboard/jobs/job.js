@@ -112,6 +112,7 @@ function Made({ result }) {
     <div class="made">
       <p>
         <b>It made version ${version}${result.promoted ? ", which went live" : ""}.</b> ${verdict(result)}
+        ${result.held.length > 0 && ` It is held. ${result.held.join(" ")}`}
       </p>
       <div class="row">
         <a class="button primary" href=${href(["explore", name], { version })}>Try it</a>

@@ -73,7 +73,7 @@ function Present({ schedule }) {
     <${Facts} facts=${[
       ["When", `${timesText(cron)} (${timezone})`],
       ["Next, in your time", moment(next)],
-      ["Each new version", PROMOTE[job.promote ?? "always"]],
+      ["Each new version", PROMOTE[job.promote ?? "auto"]],
       ["Last job", lastJob && html`<a class="id" href=${href(["jobs", lastJob])}>${lastJob}</a>`],
     ]} />
     <${JobFile} job=${job} />`;
@@ -84,7 +84,7 @@ function ScheduleForm({ model, schedule }) {
     ...timesOf(schedule?.cron ?? "0 2 * * *"),
     timezone: schedule?.timezone ?? Intl.DateTimeFormat().resolvedOptions().timeZone,
     version: schedule ? null : (model.live ?? model.versions.at(-1)?.version),
-    promote: schedule ? (schedule.job.promote ?? "always") : "if_better",
+    promote: schedule?.job.promote ?? "auto",
   }));
   const [error, setError] = useState(null);
   const bound = (key) => ({

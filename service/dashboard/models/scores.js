@@ -29,14 +29,15 @@ export function scoreText(report) {
 export function lead(report, part = "valid") {
   const sign = isLowerBetter(MAIN_METRICS[report.task]) ? -1 : 1;
   const value = (scorer) => mainValue(report, scorer, part);
-  const [baseline] = baselinesOf(report.task)
+  const test = report.against_baseline[part];
+  const [best] = baselinesOf(report.task)
     .filter((scorer) => value(scorer))
     .sort((one, other) => sign * (value(other) - value(one)));
-  if (!baseline || value("served") == null) return null;
+  const baseline = test?.against ?? best;
+  if (!baseline || !value(baseline) || value("served") == null) return null;
   const difference = sign * (value("served") - value(baseline));
-  // As if the two were independent, which overstates the noise of figures from the same rows.
-  const errors = ["served", baseline].map((scorer) => standardError(report, scorer, part) ?? 0);
-  const isClear = Math.abs(difference) > 2 * Math.hypot(...errors);
+  // The verdict is the server's. A version of an earlier release has none.
+  const isClear = Boolean(test) && test.verdict !== "undecided";
   return { baseline, gain: difference / value(baseline), isClear };
 }
 

@@ -46,7 +46,7 @@ export function JobEditor({ source, draft, columns, failure }) {
     }
     const model = models.find(({ name }) => name === job.name);
     if (!model?.live || job.promote === "never") return submit();
-    const condition = job.promote === "if_better" ? " if it is better" : "";
+    const condition = { always: "", if_better: " if it is better" }[job.promote] ?? " unless it is held";
     return ask({
       title: `Train a new version of ${job.name}?`,
       text: `It will go live in place of version ${model.live}${condition}, unless users are split.`,

@@ -45,12 +45,13 @@ export function FilePicker({ chosen, tables, onChoose }) {
 function Uploader({ folder, onUploaded }) {
   const [progress, setProgress] = useState(null);
   const pathOf = (file) => (folder ? `${folder}/${file.name}` : file.name);
-  const [send, sending] = useAction(async (files) => {
+  const [send, sending] = useAction(async (files, confirmed = []) => {
     const place = route.get().parts.join("/");
     const stored = [];
     try {
       for (const file of files) {
-        await upload(file, pathOf(file), (share) => setProgress({ name: file.name, share }));
+        const onProgress = (share) => setProgress({ name: file.name, share });
+        await upload(file, pathOf(file), onProgress, confirmed.includes(file) || null);
         stored.push(pathOf(file));
       }
     } finally {
@@ -72,7 +73,7 @@ function Uploader({ folder, onUploaded }) {
       text: `The server ${clashes.every(isThere) ? "has" : "may have"} a file of that name, which will be lost.`,
       button: "Replace",
       isRisky: true,
-      run: () => void send(files),
+      run: () => void send(files, clashes),
     });
   });
   const drop = (event) => {

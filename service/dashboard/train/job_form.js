@@ -61,7 +61,7 @@ function ModelFields({ job, draft, set }) {
       <${SelectField} label="Model" at="model" options=${Object.entries(types)}
         value=${job.model?.type ?? Object.keys(types)[0]} onValue=${setType} />
       <${SelectField} label="The new version" at="promote" options=${Object.entries(PROMOTE)}
-        value=${job.promote ?? "always"} onValue=${(promote) => set({ promote })} />
+        value=${job.promote ?? "auto"} onValue=${(promote) => set({ promote })} />
     </div>`;
 }
 

@@ -221,13 +221,14 @@ class _Judge:
         context = data.encode_context(model_frame(questions.context, model.schema)).filled_out()
         self._users = UserBatch(context, Events(_joined(events.items, shown), ages))
         self._seen = _joined(stored.seen, shown)
+        self._listed = data.item_changes.shown if len(data.item_changes.withheld) else None
         trend = model.trend
         self._popular = PopularityOrder(self._catalogue.popularity if trend is None else trend)
 
     def __call__(self, retriever: Retriever, wanted: Bags, excludes_seen: bool) -> Evaluation:
         asked = np.flatnonzero(wanted.lengths)
         seen = self._seen if excludes_seen else None
-        top = top_lists(retriever, self._users, asked, seen, None, self._popular)
+        top = top_lists(retriever, self._users, asked, seen, self._listed, self._popular)
         positions = wanted.with_ids(self._catalogue.find(wanted.ids))
         return evaluate_rankings(top, positions.take(asked), len(self._catalogue))
 

@@ -17,7 +17,7 @@ from recommender.store.histories import HELD_OUT
 from recommender.store.result import MAIN_METRIC
 from recommender.store.version_data import VersionData
 from training.evaluate.evaluators import target_scores
-from training.evaluate.held_out import held_out_tables, model_frame
+from training.evaluate.held_out import held_out_tables, model_frame, row_hashes
 from training.evaluate.later.outcome import Outcome
 from training.evaluate.later.rows import LaterFiles, StoredVersion
 from training.evaluate.metrics import Evaluation, evaluate_targets
@@ -34,7 +34,12 @@ def evaluate_labelled(
     schema = data.schema
     scores: list[list[np.ndarray]] = [[] for _ in models]
     label_blocks, user_blocks, item_blocks, time_blocks = [], [], [], []
+    columns = sorted(
+        set.intersection(*({*each.columns} for each in files.sources)) & {*schema.columns}
+    )
+    row_blocks = []
     for chunk, encoded in files.chunks(data):
+        row_blocks.append(row_hashes(chunk.table, columns))
         assert encoded.labels is not None
         kept = np.flatnonzero(encoded.is_kept)
         for model, blocks in zip(models, scores, strict=True):
@@ -55,14 +60,15 @@ def evaluate_labelled(
     if item_means is not None:
         contenders["item_mean"] = item_means[:, None]
 
-    clusters = _clusters(users)
     outcome = Outcome(users=len(np.unique(users[users != MISSING_KEY])) if schema.user else None)
     for name, predicted in contenders.items():
-        evaluation = evaluate_targets(schema.targets[: predicted.shape[1]], predicted, row_labels)
-        evaluation = _with_other_labels(schema, evaluation)
-        outcome.evaluations[name] = _by_cluster(evaluation, clusters)
+        evaluation = evaluate_targets(
+            schema.targets[: predicted.shape[1]], predicted, row_labels, users
+        )
+        outcome.evaluations[name] = _with_other_labels(schema, evaluation)
     times = np.concatenate(time_blocks) if time_blocks else None
     for version, model in zip(versions, models, strict=True):
+        outcome.note_own_rows(version, columns, np.concatenate(row_blocks), files.sources)
         outcome.note_older_rows(version.number, model.data, times)
         if not model.schema.events.has_clock or times is None:
             outcome.note_known_pairs(version.number, model.data, users, items)
@@ -91,24 +97,13 @@ def _with_other_labels(schema: Schema, evaluation: Evaluation) -> Evaluation:
     return replace(evaluation, metrics=metrics)
 
 
-def _clusters(users: np.ndarray) -> np.ndarray:
-    """[rows]: a number for each user, and for each row without one."""
-    _, clusters = np.unique(users, return_inverse=True)
-    return np.where(users == MISSING_KEY, len(users) + np.arange(len(users)), clusters)
-
-
-def _by_cluster(evaluation: Evaluation, clusters: np.ndarray) -> Evaluation:
-    """One user's rows rise and fall together, so their influences are summed."""
-    return replace(evaluation, influence=np.bincount(clusters, evaluation.influence))
-
-
 def _item_means(version: StoredVersion, data: VersionData, items: np.ndarray) -> np.ndarray | None:
     """[rows]. A version keeps each item's positive rows, but of other labels only the held-out."""
     schema = data.schema
     rows = version.manifest.result.rows
     if data.catalogue is not None and schema.task == "binary":
         keys = data.catalogue.keys
-        sums = data.catalogue.popularity
+        sums = data.catalogue.positive_rows
         all_rows = rows.train + rows.valid + rows.test
         share_trained = (rows.train + rows.valid * version.manifest.result.split.refit) / all_rows
         counts = np.maximum(data.catalogue.train_counts / share_trained, sums)

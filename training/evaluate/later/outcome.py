@@ -8,7 +8,10 @@ from recommender.errors import counted
 from recommender.store.identities import is_in_histories
 from recommender.store.result import Segment
 from recommender.store.version_data import VersionData
+from training.evaluate.held_out import held_out_hashes
+from training.evaluate.later.rows import StoredVersion
 from training.evaluate.metrics import Evaluation
+from training.read.source import FileSource
 
 _SUSPICIOUS_SHARE = 0.5
 
@@ -21,6 +24,25 @@ class Outcome:
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
     segments: dict[str, dict[str, Segment]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    def note_own_rows(
+        self,
+        version: StoredVersion,
+        columns: list[str],
+        hashes: np.ndarray,
+        sources: list[FileSource],
+    ) -> None:
+        """A version keeps no training rows. Its validation rows, from the same files, stand in."""
+        paths = version.spec.data.train or []
+        is_own = any(source.file.name in paths for source in sources)
+        own = held_out_hashes(version.folder, ["valid"], columns)
+        if len(own) and not version.spec.data.valid:
+            is_own = np.isin(own, hashes).mean() > _SUSPICIOUS_SHARE
+        if is_own:
+            self.notes.append(
+                f"These files seem to hold the training rows of version {version.number}, which "
+                "flatters it. Give it only rows that came later."
+            )
 
     def note_older_rows(self, version: int, data: VersionData, times: np.ndarray | None) -> None:
         if times is None or data.histories is None or not data.schema.events.has_clock:

@@ -3,16 +3,14 @@
 from pathlib import Path
 
 from recommender.inference.served import ServedModel
+from recommender.store.comparison import LEAST_USERS
 from recommender.store.evaluation import Contender, LaterEvaluation
 from recommender.store.result import MAIN_METRIC
 from training.evaluate.later.interactions import evaluate_interactions
 from training.evaluate.later.labelled import evaluate_labelled
 from training.evaluate.later.rows import LaterFiles, StoredVersion
 from training.evaluate.metrics import Evaluation
-from training.evaluate.report import NOISE
 from training.read.staging import Staging
-
-_LEAST_CASES = 30
 
 
 def evaluate_later(
@@ -45,15 +43,15 @@ def evaluate_later(
         )
         if evaluation is not first and evaluation.main is not None and first.main is not None:
             contender.difference = evaluation.main - first.main
-            _, contender.difference_error = evaluation.drop_from(first)
+            test = evaluation.against(first)
+            contender.difference_error = test.standard_error
+            contender.verdict = test.verdict
         contenders.append(contender)
 
     metric = MAIN_METRIC[task]
     verdicts = [f"The {metric.upper()} is null: {first.reason}."]
-    if first.main is not None and min(first.support, outcome.users or first.support) < _LEAST_CASES:
-        verdicts = [
-            f"With under {_LEAST_CASES} users or rows of a kind, no difference can be told."
-        ]
+    if first.main is not None and min(first.support, outcome.users or first.support) < LEAST_USERS:
+        verdicts = [f"With under {LEAST_USERS} users or rows of a kind, no difference can be told."]
     elif first.main is not None:
         verdicts = _verdicts(outcome.evaluations, list(numbers), metric)
     return LaterEvaluation(
@@ -80,11 +78,11 @@ def _verdicts(evaluations: dict[str, Evaluation], versions: list[str], metric: s
     for pair in pairs:
         winner = best(pair)
         (loser,) = set(pair) - {winner}
-        lead, error = evaluations[loser].drop_from(evaluations[winner])
+        test = evaluations[winner].against(evaluations[loser])
         names = [name if name in versions else f"the baseline `{name}`" for name in (winner, loser)]
-        figures = f"{lead:.4f} in {metric}, with a standard error of {error:.4f}"
+        figures = test.figures(metric)
         sentence = f"{names[0]} and {names[1]} cannot be told apart: they differ by {figures}."
-        if lead > NOISE * error:
+        if test.verdict == "better":
             sentence = f"{names[0]} beats {names[1]} by {figures}."
         sentences.append(sentence[0].upper() + sentence[1:])
     return sentences

@@ -1,0 +1,75 @@
+"""Keeps each user to one vote for an item as live events arrive. See `Histories.votes`.
+
+An event withdraws its user's last vote for that item and type, and casts a new one. So counts stay
+sums over events, and a thousand hits by one visitor add up to one.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from embeddings.keys import is_among
+from recommender.inference.live.data import LiveData
+from recommender.inference.live.events import EventArrays
+from recommender.store.identities import identities
+
+_USERS_AT_ONCE = 4096
+
+
+def with_withdrawals(arrived: EventArrays, data: LiveData) -> EventArrays:
+    """Return the events with the vote that each withdraws. `data` does not have them yet."""
+    withdrawn_times = arrived.times.copy()
+    withdrawn_strengths = np.zeros(len(arrived), np.float32)
+    positive = np.flatnonzero(arrived.strengths > 0)
+    by_user = positive[np.argsort(arrived.users[positive], kind="stable")]
+    _, starts = np.unique(arrived.users[by_user], return_index=True)
+    for rows in np.split(by_user, starts[_USERS_AT_ONCE::_USERS_AT_ONCE]):
+        if len(rows):
+            withdrawn_times[rows], withdrawn_strengths[rows] = _withdrawn(arrived.take(rows), data)
+    return replace(
+        arrived, withdrawn_times=withdrawn_times, withdrawn_strengths=withdrawn_strengths
+    )
+
+
+def _withdrawn(new: EventArrays, data: LiveData) -> tuple[np.ndarray, np.ndarray]:
+    """Return the time and the strength of the vote that each of these positive events withdraws."""
+    ballots = identities(new.users, new.items, types=new.types)
+    earlier = _standing_votes(np.unique(new.users), np.sort(ballots), data)
+    ballots, times, strengths = map(
+        np.concatenate, zip(earlier, (ballots, new.times, new.strengths), strict=True)
+    )
+    # In order of arrival within a ballot, a vote stands once it is the latest so far.
+    order = np.argsort(ballots, kind="stable")
+    ranks = np.empty(len(order), np.int64)
+    by_rank = np.lexsort((times, ballots))
+    ranks[by_rank] = np.arange(len(order))
+    standing = np.empty(len(order), np.int64)
+    standing[order[1:]] = by_rank[np.maximum.accumulate(ranks[order])][:-1]
+    own = np.arange(len(order))
+    standing[order[0]] = order[0]
+    is_first = (standing == own) | (ballots[standing] != ballots)
+    # A late event does not move the vote, which is as if it withdrew itself.
+    withdrawn = np.where(is_first | (ranks[standing] > ranks), own, standing)
+    votes = np.where(is_first, 0, strengths[withdrawn])
+    return times[withdrawn][-len(new) :], votes[-len(new) :]
+
+
+def _standing_votes(users: np.ndarray, ballots: np.ndarray, data: LiveData) -> list[np.ndarray]:
+    """Return the ballots, times and strengths of these users' positive events in `ballots`."""
+    histories = data.histories
+    assert histories is not None and data.catalogue is not None
+    entries = histories.entries(np.where(data.is_forgotten(users), -1, histories.find(users)))
+    items = data.catalogue.keys[histories.items[entries.ids]]
+    times = np.zeros(len(items))  # without a clock, they come before any live event
+    if data.schema.events.has_clock and histories.times is not None:
+        times = histories.times[entries.ids]
+    stored = (
+        identities(users[entries.owners], items, types=histories.types_of(entries.ids)),
+        times,
+        histories.entry_strengths(entries.ids),
+    )
+    _, live = data.events.of_users(users)
+    held = (identities(live.users, live.items, types=live.types), live.times, live.strengths)
+    columns = [np.concatenate(pair) for pair in zip(stored, held, strict=True)]
+    is_wanted = is_among(columns[0], ballots) & (columns[2] > 0)
+    return [column[is_wanted] for column in columns]

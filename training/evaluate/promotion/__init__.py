@@ -1,0 +1,1 @@
+"""Decides whether a new version replaces the live one. Start at `gate.py`."""

@@ -1,0 +1,131 @@
+"""Finds the signs that a new version's export was cut short, stale or partly blank."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow.compute as pc
+
+from recommender.data.frame import fold
+from recommender.errors import percent, quoted
+from recommender.store.version_data import VersionData
+from training.evaluate.promotion.rival import Rival
+from training.prepare.checks import LATE_ROWS
+from training.prepare.side_tables import IN_FILE, is_in_file
+
+_FAR_FEWER = 2 / 3  # of what the live version had
+_FAR_LESS_MATCHED = 0.8
+_SAME_START = 0.1  # of the period that the live version's files covered
+_LEAST_JOINED_ROWS = 20
+
+
+def data_losses(new: Rival, live: Rival, title: str) -> Iterator[str]:
+    """Yield a sentence for each sign. `title` names the live version."""
+    ours, theirs = _sizes(new), _sizes(live)
+    is_incremental = _has_new_rows_only(new, live)
+    if is_incremental:
+        ours.pop("rows", None)
+    elif new.files and live.files and new.data.histories and _adds_to_its_files(new):
+        ours["rows in its files"] = new.files.rows
+        theirs["rows in its files"] = live.files.rows
+    for name, count in ours.items():
+        if count < _FAR_FEWER * theirs.get(name, 0):
+            yield f"It has {count:,} {name}, and {title} had {theirs[name]:,}."
+
+    ends = _ends(new, live)
+    if ends and ends[0] < ends[1]:
+        end, later = (datetime.fromtimestamp(each, UTC).strftime("%Y-%m-%d %H:%M") for each in ends)
+        yield f"Its log ends earlier, at {end} UTC. {title.capitalize()} has rows from {later}."
+
+    yield from _weaker_joins(new, live, title, is_incremental)
+    yield from _emptied_columns(new, live, title)
+
+
+def _sizes(rival: Rival) -> dict[str, int]:
+    """Count what a version has, by name. Histories include what a warm start has inherited."""
+    histories, catalogue = rival.data.histories, rival.data.catalogue
+    if histories is None or catalogue is None:
+        rows = rival.manifest.result.rows
+        return {"rows": rows.train + rows.valid + rows.test}
+    return {
+        "rows with a user and an item": len(histories.items),
+        "users": len(histories.users),
+        "items in its log": int(np.count_nonzero(np.bincount(histories.items))),
+        "items to list": len(catalogue) - len(catalogue.unlisted),
+    }
+
+
+def _adds_to_its_files(new: Rival) -> bool:
+    """A parent's rows or recorded events make up for what the files lack, and so would hide it."""
+    return new.spec.data.events or new.manifest.result.parent is not None
+
+
+def _has_new_rows_only(new: Rival, live: Rival) -> bool:
+    """Return whether this is a warm start whose files may rightly leave out the older rows."""
+    if new.manifest.result.parent is None:
+        return False
+    ours, theirs = new.files, live.files
+    if not (ours and theirs) or ours.first_time is None:
+        return True
+    if theirs.first_time is None or theirs.late_time is None:
+        return True
+    period = theirs.late_time - theirs.first_time
+    return ours.first_time > theirs.first_time + _SAME_START * period
+
+
+def _ends(new: Rival, live: Rival) -> tuple[float, float] | None:
+    """Return when the new log ends, and a time that the live one surely reached."""
+    ours = new.files.last_time if new.files else new.newest_time
+    theirs = live.files.late_time if live.files else None
+    histories = live.data.histories
+    if live.files is None and histories is not None and live.data.schema.events.has_clock:
+        assert histories.times is not None
+        theirs = float(np.sort(histories.times)[-LATE_ROWS:][0])
+        if histories.has_recorded_events:  # which cannot be told from the rows of its files
+            ours = new.newest_time
+    return None if ours is None or theirs is None else (ours, theirs)
+
+
+def _weaker_joins(new: Rival, live: Rival, title: str, is_incremental: bool) -> Iterator[str]:
+    ours, theirs = new.manifest.result.checks, live.manifest.result.checks
+    if not (ours and theirs):
+        return
+    for number, (join, before) in enumerate(zip(ours.joins, theirs.joins, strict=False)):
+        if join.key != before.key or join.rows < _LEAST_JOINED_ROWS:
+            continue
+        if is_incremental and join.key != new.spec.item:  # a day's rows may all be of new users
+            continue
+        rate, earlier = join.match_rate or 0, before.match_rate or 0
+        if rate < _FAR_LESS_MATCHED * earlier:
+            yield (
+                f"In `data.joins[{number}]`, {percent(rate)} of the rows find their "
+                f"{quoted(join.key)}. For {title}, {percent(earlier)} did."
+            )
+
+
+def _emptied_columns(new: Rival, live: Rival, title: str) -> Iterator[str]:
+    """A filter on a column that has gone blank, such as the stock, would empty every list."""
+    ours, theirs = _filled_shares(new.data), _filled_shares(live.data)
+    if not ours:  # the job no longer joins an item table
+        return
+    for name, earlier in theirs.items():
+        share = ours.get(name, 0.0)
+        # A column that few items have, such as an offer's price, comes and goes.
+        if earlier > _FAR_LESS_MATCHED and share < earlier / 2:
+            yield (
+                f"{percent(share)} of the item table's rows have a value for {quoted(name)}. "
+                f"For {title}, {percent(earlier)} had."
+            )
+
+
+def _filled_shares(data: VersionData) -> dict[str, float]:
+    """Return the share of rows that have a value, for each column of the item tables."""
+    shares = {}
+    for info, side in zip(data.schema.sides, data.sides, strict=True):
+        rows = side.table
+        if IN_FILE in rows.column_names:
+            rows = rows.filter(is_in_file(side))
+        for name in info.columns if info.key == data.schema.item else ():
+            is_filled = pc.not_equal(pc.utf8_trim_whitespace(rows[name]), "")
+            shares[fold(name)] = (pc.sum(is_filled).as_py() or 0) / max(1, len(rows))
+    return shares

@@ -1,0 +1,136 @@
+"""Scores two versions on those of the new one's validation rows that neither has learnt."""
+
+from pathlib import Path
+
+import numpy as np
+
+from embeddings.keys import MISSING_KEY
+from recommender.data.frame import Frame
+from recommender.inference.served import ServedModel
+from recommender.store import layout
+from recommender.store.comparison import LEAST_USERS
+from recommender.store.histories import HELD_OUT, SplitPart
+from recommender.store.identities import is_in_histories
+from training.evaluate.evaluators import ScorerEvaluator
+from training.evaluate.held_out import held_out_hashes, held_out_tables, row_hashes
+from training.evaluate.metrics import Evaluation
+from training.evaluate.promotion.rival import Rival, is_retraining
+from training.evaluate.retrieval import RetrieverEvaluator
+
+_NEARLY_ALL = 0.95
+_FAIR_SHARE = 0.5
+
+
+def score_both(new: Rival, live: Rival, scratch: Path) -> tuple[Evaluation, Evaluation] | None:
+    """Return the new version's evaluation and the live one's, or None if too few rows are left."""
+    held_out = new.folder / layout.held_out("valid")
+    if not held_out.exists():
+        return None
+    if new.manifest.result.training == live.manifest.result.training:
+        # One model in two compressions. Both have learnt the same rows, so neither is favoured.
+        return _on_rows(new, new.served(), live.served(), None, scratch)
+    if not new.keeps_validated_model:
+        return None
+
+    is_refitted = live.manifest.result.split.refit
+    is_unlearnt = _unlearnt(new, live, SplitPart.VALID if is_refitted else SplitPart.PAST)
+    open_live = live.served
+    if is_refitted and live.keeps_validated_model and is_unlearnt.mean() < _NEARLY_ALL:
+        is_unlearnt = _unlearnt(new, live, SplitPart.PAST)
+        open_live = live.before_refit
+    # A live model that has learnt most of these rows is the fresher one on the rest. The refit
+    # makes up for that, so it is not held against the same job.
+    if is_unlearnt.mean() < _FAIR_SHARE and is_retraining(new, live):
+        return None
+    return _on_rows(new, new.before_refit(), open_live(), is_unlearnt, scratch)
+
+
+def _on_rows(
+    new: Rival, ours: ServedModel, theirs: ServedModel, is_used: np.ndarray | None, scratch: Path
+) -> tuple[Evaluation, Evaluation] | None:
+    """`is_used` is bool [validation rows], or for retrieval [validation entries]."""
+    held_out = new.folder / layout.held_out("valid")
+    evaluations = []
+    for model in (ours, theirs):
+        if new.data.schema.has_label:
+            scorer = ScorerEvaluator(held_out, ours.data, SplitPart.VALID, model, scratch)
+            rows = slice(None) if is_used is None else is_used
+            evaluation = scorer.evaluate(scorer.scores(model)[:, :1], rows)
+        else:
+            assert new.data.histories is not None
+            may_ask = new.data.histories.parts == SplitPart.VALID
+            if is_used is not None:
+                may_ask[np.flatnonzero(may_ask)] = is_used
+            retriever = RetrieverEvaluator(held_out, ours.data, "valid", model, may_ask)
+            if not retriever.user_count:
+                return None
+            evaluation = retriever(model)
+        if (
+            evaluation.main is None
+            or min(evaluation.support, len(evaluation.influence)) < LEAST_USERS
+        ):
+            return None
+        evaluations.append(evaluation)
+    return evaluations[0], evaluations[1]
+
+
+def _unlearnt(new: Rival, live: Rival, last_learnt: SplitPart) -> np.ndarray:
+    """Return whether each validation row or entry is surely beyond the live model's training."""
+    if new.data.schema.has_label:
+        return _unlearnt_rows(new, live, last_learnt)
+    histories, catalogue = new.data.histories, new.data.catalogue
+    assert histories is not None and catalogue is not None
+    entries = np.flatnonzero(histories.parts == SplitPart.VALID)
+    if not len(entries):
+        return np.zeros(1, bool)
+    users = histories.users[histories.offsets.searchsorted(entries, "right") - 1]
+    items = catalogue.keys[histories.items[entries]]
+    times = None
+    if histories.times is not None and all(
+        each.data.schema.events.keeps_repeats for each in (new, live)
+    ):
+        times = histories.times[entries]
+    return ~is_in_histories(live.data, users, items, times, last=last_learnt)
+
+
+def _unlearnt_rows(new: Rival, live: Rival, last_learnt: SplitPart) -> np.ndarray:
+    """A version keeps no labelled training rows, so this goes by what else is known of them."""
+    schema = new.data.schema
+    columns = [name for name in schema.columns if name in live.data.schema.columns]
+    was_held_out, was_refitted = (
+        held_out_hashes(
+            live.folder,
+            [name for name, part in HELD_OUT.items() if (part <= last_learnt) == is_learnt],
+            columns,
+        )
+        for is_learnt in (False, True)
+    )
+    clock = schema.events.order_column if schema.events.has_clock else None
+    join = new.data.joiner([str(schema.user), str(schema.item), str(clock)])
+    newest = live.newest_time
+
+    blocks = []
+    for table in held_out_tables(new.folder / layout.held_out("valid")):
+        frame = join(Frame.of(table, list(join.wanted)))
+        is_new = np.full(len(table), _keeps_rows_apart(new, live))
+        if clock and newest is not None:
+            is_new |= frame.numbers(clock, schema.time_reader(clock)) > newest
+        if schema.has_catalogue and live.data.histories is not None:
+            users, items = frame.role_keys(schema.user), frame.role_keys(schema.item)
+            is_pair = (users != MISSING_KEY) & (items != MISSING_KEY)
+            is_new |= is_pair & ~is_in_histories(live.data, users, items, last=last_learnt)
+        hashes = row_hashes(table, columns)
+        blocks.append(np.isin(hashes, was_held_out) | (is_new & ~np.isin(hashes, was_refitted)))
+    return np.concatenate(blocks)
+
+
+def _keeps_rows_apart(new: Rival, live: Rival) -> bool:
+    """Return whether the split keeps the live version's training rows out of the new validation."""
+    ways = {each.manifest.result.split.by or "random" for each in (new, live)}
+    if ways == {"random"}:
+        ours, theirs = (
+            (each.data.schema.row_hashing, each.spec.data.split.seed, each.spec.data.shares)
+            for each in (new, live)
+        )
+        return ours == theirs
+    return ways == {"files"} and new.spec.data.valid == live.spec.data.valid
