@@ -20,6 +20,7 @@ from benchmarks import (
     shop_pages,
     sources,
     speed,
+    unattended,
 )
 from benchmarks.bench import Bench
 
@@ -40,6 +41,7 @@ ALL = {
         *(live_replay.live_replay, live_replay.live_replay_two_tower),
         *(live_speed.live_delay, live_speed.live_intake, live_speed.live_overlay),
         baskets.baskets,
+        *(unattended.thirty_nights, unattended.hourly_looks, unattended.busy_machine),
         *(shop_pages.rules_cost, shop_pages.rules_cost_million, shop_pages.online),
         *(scale.large_tables, scale.many_users, scale.long_log, scale.warm_start),
         *(sources.same_model, sources.source_memory, sources.drafted_month, sources.drafted_others),

@@ -119,6 +119,8 @@ class Calibration:
     slope: float = 1.0
     shift: float = 0.0
     """Platt scaling, for a binary label: the served logit is `slope` * output + `shift`."""
+    live: Calibration | None = None
+    """For rows whose history is up to date. The network deserves more trust on those."""
 
 
 @dataclass(frozen=True)

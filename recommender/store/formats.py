@@ -139,13 +139,15 @@ class StoredCalibration(BaseModel):
     linear_share: float
     slope: float
     shift: float
+    live: StoredCalibration | None = None
 
     @staticmethod
     def of(calibration: Calibration) -> StoredCalibration:
         return StoredCalibration(**asdict(calibration))
 
     def load(self) -> Calibration:
-        return Calibration(self.linear_share, self.slope, self.shift)
+        live = self.live.load() if self.live else None
+        return Calibration(self.linear_share, self.slope, self.shift, live)
 
 
 class StoredTarget(BaseModel):

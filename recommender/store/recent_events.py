@@ -77,7 +77,7 @@ class HistoryRows(EncodedRows):
     history_items: np.ndarray
     """int64 [size, length]: keys."""
     history_signals: np.ndarray
-    """float32 [size, length, 2]: see `RecentEvents.signals`."""
+    """float32 [size, length, 3]: `RecentEvents.signals`, and 1 if the history is up to date."""
 
     @staticmethod
     def of(rows: EncodedRows, items: np.ndarray, signals: np.ndarray) -> HistoryRows:

@@ -82,6 +82,8 @@ class CalibrationReport(Report):
     slope: float
     shift: float
     """For a binary label, the served logit is `slope` times that output, plus `shift`."""
+    live: "CalibrationReport | None" = None
+    """What holds instead for a row whose history is up to date, as with live events."""
 
 
 class LabelReport(Report):

@@ -183,7 +183,12 @@ class VersionData:
             ages[from_now] = self.ages(events.times[from_now])
         elif self.schema.events.marks_stored_events:
             ages = events.nominal_ages
-        return HistoryRows.of(rows, events.items, events.signals(ages))
+        # A history is up to date if it has a live event, or if the row is within the stored log.
+        is_current = as_live | ((events.signs != 0) & ~events.is_stored).any(axis=1)
+        if self.schema.events.has_clock and self.histories is not None:
+            is_current |= (times <= self.histories.newest()) & (last == SplitPart.TEST)
+        flags = np.broadcast_to(is_current[:, None, None], (*events.signs.shape, 1))
+        return HistoryRows.of(rows, events.items, np.append(events.signals(ages), flags, axis=2))
 
     def ages(self, times: np.ndarray) -> np.ndarray:
         """In seconds, as of the newest event. For a log with a clock."""

@@ -204,6 +204,8 @@ def _print_metrics(result: Result | LabelReport, by_segment: dict[str, dict[str,
     if result.calibration and result.calibration.linear_share:
         share = result.calibration.linear_share
         print(f"The served model is {1 - share:.0%} network and {share:.0%} linear.")
+        if result.calibration.live:
+            print(f"With live events it is {result.calibration.live.linear_share:.0%} linear.")
 
 
 def _print_importance(result: Result | LabelReport) -> None:

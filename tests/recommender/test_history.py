@@ -109,7 +109,11 @@ def test_no_row_sees_its_future_its_own_moment_or_a_later_part(here, split_by):
     )
     log.to_csv(here.data / "log.csv", index=False)
     split = {"by": split_by, "valid": 0.25, "test": 0.4}
-    run = here.prepare(shop.but(JOB, data={"split": split}, train={"refit": False, "epochs": 1}))
+    run = here.prepare(
+        shop.but(
+            JOB, data={"split": split, "allow": "unique_items"}, train={"refit": False, "epochs": 1}
+        )
+    )
     (shown,) = on_ranks(1, shown_in_training, run)
     log["key"] = keys_of(log.item.tolist())
     log["part"] = [shown.get(key, ["test"])[0] for key in log.key]
@@ -119,12 +123,20 @@ def test_no_row_sees_its_future_its_own_moment_or_a_later_part(here, split_by):
         earlier = log[(log.user == row.user) & (log["at"] < row.at) & log.part.isin(parts)]
         return earlier.sort_values("at", kind="stable")[::-1][:6]
 
+    stale_rows = 0
     for row in log[log.part != "test"].itertuples():
         _, items, signs = shown[row.key]
         wanted = before(row, {"train", row.part})
+        if row.part == "train" and items != wanted.key.tolist():  # from a stale snapshot
+            stale_rows += 1
+            earlier = log[(log.user == row.user) & (log["at"] < row.at) & (log.part == "train")]
+            assert set(items) <= set(earlier.key)
+            continue
         assert signs == (2 * wanted.click - 1).tolist()
         is_trained = (wanted.part == "train").to_numpy()  # the others read the fallback row
         assert np.array(items)[is_trained].tolist() == wanted.key[is_trained].tolist()
+
+    assert 0.2 < stale_rows / (log.part == "train").sum() < 0.6
 
     here.finish(run)
     predictor = here.load("m").predictor

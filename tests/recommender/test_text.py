@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -73,6 +75,13 @@ def test_a_request_may_give_its_own_and_a_bad_one_is_refused_by_name(described):
         described.train(shop.but(job, train={"warm_start": 1}))
 
 
+def test_a_version_of_the_library_that_runs_a_folder_s_code_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sentence_transformers", SimpleNamespace(__version__="5.1.0"))
+    with pytest.raises(InputError, match="sentence-transformers>=6"):
+        sentence_model("some/folder", None, "encoder")
+
+
+@pytest.mark.slow
 def test_a_pretrained_encoder_knows_what_words_mean_from_a_hub_or_a_folder(described):
     try:
         sentence_model(ENCODER, None, "features.title.encoder")._model.save(
@@ -88,6 +97,8 @@ def test_a_pretrained_encoder_knows_what_words_mean_from_a_hub_or_a_folder(descr
         described.train(shop.but(shop.BUYS | {"features": features}, data=JOINED))
         rows = [{"title": title} for title in ("a mallet for nails", "plush stuffed animal")]
         scores.append(described.load("buys").predictor.predict(rows, {"user": "u1"}).scores)
+    stored = [described.load("buys", n).schema.by_name["title"].settings for n in (1, 2)]
+    assert re.fullmatch("[0-9a-f]{40}", stored[0].revision) and stored[1].revision is None
     assert scores[0][0] > scores[0][1] and scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 

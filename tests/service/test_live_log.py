@@ -1,6 +1,7 @@
 """The log in both of its stores, and what may be written to it."""
 
 import shutil
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -16,6 +17,7 @@ from service.live.moving import move_from_sqlite
 from service.live.records import NewEvent, RecordChange
 from service.live.settings import has_log, open_log
 from tests.support.live import Live
+from tests.support.processes import REPOSITORY
 
 ODD = "'; DROP TABLE shardrec_events; -- %s :name ? 茶"
 
@@ -199,3 +201,31 @@ def test_any_time_is_refused_or_lies_between_1970_and_now(time):
     with suppress(InputError):
         (event,) = intake.read_events([{"user": "u", "item": "i", "time": time}], None)
         assert 0 <= event.time <= live_log.time.time() + 1
+
+
+def test_a_postgresql_database_of_format_6_is_upgraded_by_its_server(
+    tmp_path, postgres, monkeypatch
+):
+    with tarfile.open(REPOSITORY / "tests/fixtures/format-6.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    url = postgres.new_database()
+    engines = [
+        sa.create_engine(each)
+        for each in (f"sqlite:///{tmp_path}/home/live.sqlite", url.replace("://", "+psycopg://", 1))
+    ]
+    old_tables = sa.MetaData()
+    old_tables.reflect(engines[0])
+    with engines[0].connect() as source, engines[1].begin() as target:
+        old_tables.create_all(target)
+        for table in old_tables.tables.values():
+            target.execute(
+                sa.insert(table), [dict(row) for row in source.execute(sa.select(table)).mappings()]
+            )
+
+    monkeypatch.setenv("SHARDREC_DATABASE_URL", url)
+    with pytest.raises(ShardrecError, match="Start its server first"):
+        open_log(tmp_path, writable=False).heads()
+    log = open_log(tmp_path, writable=True)
+    assert items(log, "fresh") == ["i5", "i5"]
+    assert log.fields_of("fresh", "recorded") == {"city": "c1"}
+    assert log.add_events("fresh", [NewEvent("recorded", "i5", 1, event_id="recorded")]) == (0, 0)

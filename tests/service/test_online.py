@@ -27,6 +27,7 @@ from service.registry.host import ModelHost
 from service.registry.pointer import Pointer
 from service.registry.traffic import Split
 from tests.support import shop
+from tests.support.looks import first_verdicts
 from tests.support.processes import REPOSITORY
 
 USERS = [f"u{n}" for n in range(4000)]
@@ -260,48 +261,10 @@ def test_the_better_version_is_found():
     assert verdicts["higher"] >= 95 and not verdicts["lower"]
 
 
-def hourly_verdicts(random, rates, users=4000, hours=14 * 24):
-    """Yield the verdict of each hourly look. Users come back, and differ as in `simulated`."""
-    arms = []
-    for rate in rates:
-        owners = np.repeat(np.arange(users), np.ceil(random.lognormal(1, 1.3, users)).astype(int))
-        chances = random.beta(0.5, 0.5 * (1 - rate) / rate, users)
-        owners = random.permutation(owners)
-        arms.append((owners, random.random(len(owners)) < chances[owners]))
-    for hour in range(1, hours + 1):
-        counts = {}
-        for version, (owners, is_clicked) in enumerate(arms):
-            end = len(owners) * hour // hours
-            lists = np.bincount(owners[:end])
-            clicks = np.bincount(owners[:end][is_clicked[:end]], minlength=len(lists))
-            cells, sizes = np.unique((lists << 20 | clicks)[clicks > 0], return_counts=True)
-            credited = {
-                divmod(cell, 1 << 20): n
-                for cell, n in zip(cells.tolist(), sizes.tolist(), strict=True)
-            }
-            by_lists = dict(
-                zip(
-                    *(each.tolist() for each in np.unique(lists[lists > 0], return_counts=True)),
-                    strict=True,
-                )
-            )
-            counts[version] = VersionCounts(by_lists, {"click": credited})
-        results = results_of("m", split_of({0: 0.5, 1: 0.5}), counts, 0)
-        yield from (each.verdict for each in results.comparisons)
-
-
-def first_verdicts(rates, runs):
-    random = np.random.default_rng(0)
-    looks = (hourly_verdicts(random, rates) for _ in range(runs))
-    return Counter(
-        next((each for each in verdicts if each != "undecided"), None) for verdicts in looks
-    )
-
-
 @pytest.mark.slow
 def test_a_look_every_hour_for_two_weeks_finds_a_real_difference_and_seldom_another():
-    assert first_verdicts([0.1, 0.1], 100)[None] >= 95
-    assert first_verdicts([0.1, 0.15], 40)["higher"] >= 38
+    assert first_verdicts([0.1, 0.1], 1000, 200)["undecided"] >= 190
+    assert first_verdicts([0.1, 0.15], 4000, 40)["higher"] >= 38
 
 
 def test_one_busy_user_is_not_many():

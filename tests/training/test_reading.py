@@ -128,9 +128,9 @@ def test_what_we_write_loads_back(tmp_path_factory, rows, suffix):
     )
     names, loaded, bad = read(path)
     assert (names, len(loaded), bad) == (NAMES, len(rows), [])
-    for given, cell in zip(chain(*rows), chain(*loaded), strict=True):
-        may_run = suffix not in ("jsonl", "parquet") and given.strip()[:1] in set("=+-@")
-        assert cell == given or (may_run and cell == f"'{given}")
+    for text, cell in zip(chain(*rows), chain(*loaded), strict=True):
+        may_run = suffix not in ("jsonl", "parquet") and text.strip()[:1] in set("=+-@")
+        assert cell == text or (may_run and cell == f"'{text}")
 
 
 def test_for_a_spreadsheet_text_stays_text(tmp_path):

@@ -36,7 +36,11 @@ def calibrations(
             slope, shift = _platt_scaling(outputs, labels)
             calibration = replace(calibration, slope=slope, shift=shift)
         chosen.append(calibration)
-    return chosen
+    if scores.live_outputs is None:
+        return chosen
+    with_events = replace(scores, outputs=scores.live_outputs, live_outputs=None)
+    pairs = zip(chosen, calibrations(targets, with_events, is_weighted), strict=True)
+    return [replace(stale, live=live) for stale, live in pairs]
 
 
 def can_calibrate(labels: np.ndarray) -> bool:

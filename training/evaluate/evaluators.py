@@ -6,6 +6,7 @@ one. They are stored as text for that reason, and each model encodes them in its
 
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -115,6 +116,23 @@ class ScorerEvaluator:
         blocks = [rows for rows in self.encoded_rows() if isinstance(rows, HistoryRows)]
         keys = [np.unique(rows.history_items) for rows in blocks]
         return np.concatenate([np.empty(0, np.int64), *keys])
+
+
+class WithAndWithoutEvents:
+    """Evaluates a model that has a history both ways, as each relies on other weights."""
+
+    def __init__(self, with_events: ScorerEvaluator) -> None:
+        self._both = (with_events, with_events.without_events())
+
+    def __call__(self, model: ServedModel) -> Evaluation:
+        live, stale = (evaluator(model) for evaluator in self._both)
+        return replace(live, without_events=stale)
+
+    def encoded_rows(self) -> Iterator[EncodedRows]:
+        return self._both[0].encoded_rows()
+
+    def history_keys(self) -> np.ndarray:
+        return np.concatenate([evaluator.history_keys() for evaluator in self._both])
 
 
 def target_scores(model: ServedModel, rows: EncodedRows) -> np.ndarray:

@@ -33,6 +33,8 @@ class Evaluation:
     """Why `main` is None."""
     by_label: Mapping[str, "Evaluation"] = field(default_factory=dict)
     """For each of a job's `labels`. The fields above are then the first one's."""
+    without_events: "Evaluation | None" = None
+    """For a model with a history, where both ways of serving it are judged."""
 
     def of_label(self, name: str | None) -> "Evaluation":
         return self if name is None else self.by_label[name]

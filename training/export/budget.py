@@ -72,6 +72,9 @@ def search(
 
 
 def _is_within(budget: Budget, evaluation: Evaluation, at_fp32: Evaluation) -> bool:
+    stale, stale_at_fp32 = evaluation.without_events, at_fp32.without_events
+    if stale and stale_at_fp32 and not _is_within(budget, stale, stale_at_fp32):
+        return False
     evaluation = evaluation.of_label(budget.label)
     at_fp32 = at_fp32.of_label(budget.label)
     drop = at_fp32.against(evaluation)

@@ -25,7 +25,12 @@ from recommender.store.record import TrainingRecord
 from recommender.store.result import CalibrationReport, Compression, LabelReport, Result
 from recommender.store.version_data import VersionData
 from training.evaluate.calibration import can_calibrate, recentred
-from training.evaluate.evaluators import Evaluator, ScorerEvaluator, evaluator_for
+from training.evaluate.evaluators import (
+    Evaluator,
+    ScorerEvaluator,
+    WithAndWithoutEvents,
+    evaluator_for,
+)
 from training.evaluate.labelled_report import measure_labelled, uncalibrated_notes
 from training.evaluate.report import Measurements, measure_retrieval
 from training.evaluate.retrieval import RetrieverEvaluator
@@ -123,12 +128,21 @@ class VersionExporter:
         if validation is None or self._spec.weight:
             return
         schema = self._data.schema
-        columns = zip(validation.scores(full.served()).T, validation.labels.T, strict=True)
+        model = full.served()
+        live_scores = stale_scores = validation.scores(model)
+        if any(target.calibration.live for target in schema.targets):
+            stale_scores = validation.without_events().scores(model)
         calibrations = []
-        for target, (scores, labels) in zip(schema.targets, columns, strict=True):
+        for number, target in enumerate(schema.targets):
             calibration = target.calibration
+            labels = validation.labels[:, number]
             if target.task == "binary" and can_calibrate(labels):
-                calibration = recentred(calibration, scores, labels)
+                live = calibration.live and recentred(
+                    calibration.live, live_scores[:, number], labels
+                )
+                calibration = replace(
+                    recentred(calibration, stale_scores[:, number], labels), live=live
+                )
             calibrations.append(calibration)
         self._data = full.data = replace(self._data, schema=schema.calibrated(calibrations))
         self._stored_schema = StoredSchema.of(self._data.schema)
@@ -153,7 +167,10 @@ class VersionExporter:
         compressor = TableCompressor(full, self._spec, self._scratch)
         if self._validated and self._validated.folder:
             return compressor.compress_like(self._validated.result, record)
-        return compressor.compress(self._evaluators.get("valid"), record)
+        validation = self._evaluators.get("valid")
+        if isinstance(validation, ScorerEvaluator) and full.family.history_length:
+            validation = WithAndWithoutEvents(validation)
+        return compressor.compress(validation, record)
 
     def _fit_the_rest(self, record: TrainingRecord) -> TrainingRecord:
         """The closed-form components, in order. A stored version has them already."""

@@ -62,16 +62,20 @@ class ValidationScores:
     labels: np.ndarray
     users: np.ndarray
     """[rows]: equal for the rows of one user, and `MISSING_KEY` for a row without one."""
+    live_outputs: np.ndarray | None = None
+    """For a model with a history: `outputs`, if each row's earlier rows had been sent live."""
 
     @staticmethod
     def concat(answers: Answers) -> ValidationScores:
         shares = [each for each in answers if isinstance(each, ValidationScores)]
         linear = [each.linear_outputs for each in shares if each.linear_outputs is not None]
+        live = [each.live_outputs for each in shares if each.live_outputs is not None]
         return ValidationScores(
             np.concatenate([each.outputs for each in shares], dtype=np.float64),
             np.concatenate(linear, dtype=np.float64) if linear else None,
             np.concatenate([each.labels for each in shares]),
             np.concatenate([each.users for each in shares]),
+            np.concatenate(live, dtype=np.float64) if live else None,
         )
 
 

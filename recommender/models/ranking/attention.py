@@ -34,7 +34,7 @@ class HistoryAttention(nn.Module):
 
         candidates   [rows, dim]
         items        [rows or 1, length, dim]
-        signals      [rows or 1, length, 2]   see `RecentEvents.signals`
+        signals      [rows or 1, length, 2+]  see `RecentEvents.signals`
         is_same      [rows, length]           1 where the event's item is the candidate
         """
         rows, dim = candidates.shape

@@ -62,13 +62,19 @@ class HistoryReader:
         span = np.ptp(np.quantile(times, [0.01, 0.99])) if len(times) else 0.0
         self._longest_lag = _LONGEST_LAG * span
 
-    def __call__(self, rows: LabelledRows, noise: np.ndarray | None = None) -> StepHistories:
-        """`noise`, uint64 [rows], draws the staleness. Without it, no live event is sent."""
+    def __call__(
+        self, rows: LabelledRows, last: SplitPart, noise: np.ndarray | None = None
+    ) -> StepHistories:
+        """Show no entry of a part after `last`. Validation entries stand in for live events.
+
+        In training, `noise`, uint64 [rows], draws each row's staleness.
+        """
         assert rows.user is not None and rows.item is not None and rows.time is not None
         histories = self._histories
         length = len(self._slots)
         before = rows.time
-        skipped = live_events = np.zeros(rows.size, np.int64)
+        skipped = np.zeros(rows.size, np.int64)
+        live_events = np.full(rows.size, length if last == SplitPart.VALID else 0)
         if noise is not None:
             is_stale = noise % 2 == 1
             lag = (noise >> 11) / 2**53
@@ -78,7 +84,7 @@ class HistoryReader:
                 skipped = (is_stale * lag * length).astype(np.int64)
                 live_events = ~is_stale * (1 + (lag * length).astype(np.int64))
         users = histories.find(rows.user)
-        entries = recent_entries(histories, users, before, length, SplitPart.PAST, skipped)
+        entries = recent_entries(histories, users, before, length, last, skipped)
         events = stored_events(histories, self._item_keys, entries)
         events.is_stored[np.arange(length) < live_events[:, None]] = False
         ages = events.nominal_ages if self._marks_stored else None
@@ -112,7 +118,7 @@ class RankingObjective:
         worker = self._worker
         for share in worker.training_rows(LabelledRows, self._slots, epoch, skip, self._scaled):
             rows = share.rows
-            bags, histories = self._lookups(rows, mix(share.places, epoch))
+            bags, histories = self._lookups(rows, SplitPart.PAST, mix(share.places, epoch))
             decay = share.rarity * worker.hyperparameters.l2
             if histories:
                 decay = np.pad(decay, ((0, 0), (0, len(self._history_slots))))
@@ -122,11 +128,11 @@ class RankingObjective:
         return replace(rows, numbers=self._scaler(rows.numbers))
 
     def _lookups(
-        self, rows: LabelledRows, noise: np.ndarray | None = None
+        self, rows: LabelledRows, last: SplitPart, noise: np.ndarray | None = None
     ) -> tuple[dict[str, Bags], StepHistories | None]:
         if self._read_histories is None:
             return rows.bags, None
-        histories = self._read_histories(rows, noise)
+        histories = self._read_histories(rows, last, noise)
         return rows.bags | histories.bags, histories
 
     def _with_history(self, looked_up: Tensor, histories: StepHistories | None) -> Tensor:
@@ -163,20 +169,25 @@ class RankingObjective:
 
     @torch.no_grad()
     def validate(self, read: TableReader) -> ValidationScores:
-        """Scores the rows as if no live event came, so that no choice depends on getting them."""
+        """The best epoch is chosen as if no live event came, so that it needs none."""
+        live_outputs = []
         users = []
         outputs = []
         linear_outputs = []
         labels = []
         for share in self._worker.validation_rows(LabelledRows, VALIDATION_BATCH):
             rows = self._scaled(share.rows)
-            bags, histories = self._lookups(rows)
+            bags, histories = self._lookups(rows, SplitPart.PAST)
             pooled = self._with_history(read(bags, share.padded_size)[: rows.size], histories)
             numbers = self._worker.tensor(rows.numbers)
             outputs.append(self._network(pooled, numbers).cpu().numpy())
             linear = self._network.linear_outputs(pooled, numbers)
             if linear is not None:
                 linear_outputs.append(linear.cpu().numpy())
+            if histories:
+                bags, histories = self._lookups(rows, SplitPart.VALID)
+                pooled = self._with_history(read(bags, share.padded_size)[: rows.size], histories)
+                live_outputs.append(self._network(pooled, numbers).cpu().numpy())
             labels.append(rows.labels)
             # The user's table row. Those who read the fallback row count as a user to each row.
             table_rows = rows.bags[self._user].ids if self._user else np.zeros(rows.size, np.int64)
@@ -186,6 +197,7 @@ class RankingObjective:
             np.concatenate(linear_outputs) if linear_outputs else None,
             np.concatenate(labels),
             np.concatenate(users),
+            np.concatenate(live_outputs) if live_outputs else None,
         )
 
 

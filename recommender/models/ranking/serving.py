@@ -10,6 +10,7 @@ from torch import Tensor
 from embeddings.bags import Bags
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
+from recommender.features.schema import Calibration
 from recommender.models.neural.onednn import padded
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
 from recommender.models.neural.serving import NetworkScorer, ServedWeights, finite
@@ -43,10 +44,18 @@ class RankingScorer(NetworkScorer):
             self._shared_columns = SharedColumnsDcn(self._network)
         self._history_slot = family.history_slot
         self.history_length = family.history_length
-        shares = [target.calibration.linear_share for target in data.schema.targets]
+        stale = [target.calibration for target in data.schema.targets]
+        # If so, `pooled` has a last column that is 1 where a row's history is up to date.
+        self._has_live_calibration = any(each.live for each in stale)
+        shares = [each.linear_share for one in stale for each in (one, one.live or one)]
         self._uses_linear_part = max(shares) > 0
         self._uses_network = min(shares) < 1
-        self._linear_shares = torch.tensor(shares, device=weights.tables.device)
+        terms = [
+            [_mixing_terms(each, each), _mixing_terms(each.live or each, each)] for each in stale
+        ]
+        self._stale_terms, self._live_terms = torch.tensor(
+            terms, device=weights.tables.device
+        ).permute(1, 2, 0)
 
     def encode(self, frame: Frame, given: Sequence[GivenVector] = ()) -> EncodedRows:
         return self.data.encode(frame)
@@ -76,13 +85,16 @@ class RankingScorer(NetworkScorer):
     ) -> Tensor:
         """`candidates` are the rows' item keys."""
         is_same = torch.from_numpy(histories.keys == candidates[:, None]).float().to(pooled.device)
-        return self._network.with_history(pooled, histories.items, histories.signals, is_same)
+        pooled = self._network.with_history(pooled, histories.items, histories.signals, is_same)
+        if not self._has_live_calibration:
+            return pooled
+        return torch.cat([pooled, histories.signals[:, 0, 2:].expand(len(pooled), 1)], 1)
 
     def input_columns(self) -> dict[str, list[int]]:
         columns = {name: self.pooler.pooled_columns(name) for name in self.pooler.spans}
         width = self.pooler.width
         if self._history_slot:
-            width += 2 * self._history_slot.dim
+            width += 2 * self._history_slot.dim + self._has_live_calibration
             columns[self._history_slot.name] = list(range(self.pooler.width, width))
         return self._with_number_columns(columns, width)
 
@@ -118,8 +130,21 @@ class RankingScorer(NetworkScorer):
         self, network: Callable[[Tensor, Tensor], Tensor], pooled: Tensor, numbers: Tensor
     ) -> Tensor:
         """A part that has no share is not run."""
+        share, slope, shift = self._stale_terms
+        if self._has_live_calibration:
+            terms = self._stale_terms[:, None].lerp(self._live_terms[:, None], pooled[None, :, -1:])
+            share, slope, shift = terms
+            pooled = pooled[:, :-1]
         linear = self._network.linear_outputs(pooled, numbers) if self._uses_linear_part else None
         if linear is not None and not self._uses_network:
-            return linear
-        outputs = network(pooled, numbers)
-        return outputs if linear is None else outputs.lerp(linear, self._linear_shares)
+            outputs = linear
+        else:
+            outputs = network(pooled, numbers)
+            outputs = outputs if linear is None else outputs.lerp(linear, share)
+        return outputs * slope + shift if self._has_live_calibration else outputs
+
+
+def _mixing_terms(calibration: Calibration, usual: Calibration) -> list[float]:
+    """Return the linear share, and the slope and shift that undo `usual`'s and apply its own."""
+    shift = (calibration.shift - usual.shift) / usual.slope
+    return [calibration.linear_share, calibration.slope / usual.slope, shift]

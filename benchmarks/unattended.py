@@ -1,0 +1,66 @@
+"""What happens when nobody is watching: nightly jobs, hourly looks at a test, a busy machine."""
+
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import httpx
+import pandas as pd
+
+from benchmarks import next_protocols
+from benchmarks.bench import SHARDREC, Bench, Json
+from benchmarks.protocols import retail_lines
+from tests.support import looks, nights
+
+
+def thirty_nights(bench: Bench) -> Json:
+    """On Online Retail, from 1 October 2011. Every product is in stock."""
+    roles = {"basket": "order_no", "user": "customer", "item": "sku", "time": "ordered_at"}
+    orders = next_protocols.retail_log(bench.data).rename(columns=roles).reset_index(drop=True)
+    orders = orders.assign(customer=orders.customer.astype(str), quantity=1)
+    by_product = retail_lines(bench.data).groupby("StockCode")
+    products = by_product.agg(title=("Description", "last")).rename_axis("sku").reset_index()
+    products = products.assign(category=products.title.str.split().str[0], stock=5)
+
+    own = replace(bench, work=bench.work / "nights")
+    shutil.rmtree(own.work, ignore_errors=True)
+    folder = own.work / "data"
+    folder.mkdir(parents=True)
+    with (
+        own.server(SHARDREC, "serve", f"--data-root={folder}") as (url, _),
+        httpx.Client(base_url=url, timeout=120, trust_env=False) as http,
+    ):
+        records = nights.simulate(http, folder, orders, products, pd.Timestamp("2011-10-01"))
+    return nights.summary(records) | {"nights": records}
+
+
+def hourly_looks(bench: Bench) -> Json:
+    """The first verdict of each simulated A/B test, by its two rates and its users a side."""
+    cases = [(0.1, 300, 1000), (0.1, 4000, 1000), (0.15, 2000, 200), (0.15, 4000, 200)]
+    return {
+        f"0.1 and {rate}, {users} users": looks.first_verdicts([0.1, rate], users, runs)
+        for rate, users, runs in cases
+    }
+
+
+def busy_machine(bench: Bench) -> Json:
+    """Seconds of a default job on ML latest-small, alone and beside two processes that spin."""
+    ratings = next((bench.data / "ml-latest-small").glob("ratings.csv*"))
+    job = {"name": "busy", "task": "retrieval", "data": {"train": ratings}, "promote": "always"}
+    job |= {"user": "userId", "item": "movieId", "time": "timestamp"}
+    settings = {"default": {}, "one thread": {"OMP_NUM_THREADS": "1"}}
+    # What OpenMP and OpenBLAS do unless told.
+    spinning = {"GOMP_SPINCOUNT": "300000", "OPENBLAS_THREAD_TIMEOUT": "28"}
+
+    def seconds(variables: Json) -> float:
+        return bench.train(job, **variables).stages["end"]
+
+    alone = {name: seconds(each) for name, each in (settings | {"spinning": spinning}).items()}
+    others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
+    try:
+        return {"alone": alone, "busy": {name: seconds(each) for name, each in settings.items()}}
+    finally:
+        for process in others:
+            process.kill()
+            process.wait()
