@@ -101,7 +101,8 @@ def _keep_parents_choices(job: TrainingJob, record: TrainingRecord) -> Path | No
     """The parent, if its blend is to be kept. That is then noted in the record.
 
     Rows that the parent has learnt are never held out, so a nightly job validates on one day's. A
-    ranker that is fitted to so few is far worse than the one it would replace.
+    ranker that is fitted to so few is far worse than the one it would replace. Any allowance
+    would add up, night after night.
     """
     if job.parent is None:
         return None
@@ -112,7 +113,7 @@ def _keep_parents_choices(job: TrainingJob, record: TrainingRecord) -> Path | No
         parent.components == prepared.components
         and parent.data.events == prepared.summary.data.events
     )
-    if not (parent.result.sources and has_same_signals and record.rows.valid < rows / 2):
+    if not (parent.result.sources and has_same_signals and record.rows.valid < rows):
         return None
     record.inherited_choices = rows
     record.notes.append(

@@ -215,6 +215,7 @@ def test_a_postgresql_database_of_format_6_is_upgraded_by_its_server(
     ]
     old_tables = sa.MetaData()
     old_tables.reflect(engines[0])
+    old_tables.tables["shardrec_events"].c.time.type = sa.Double()
     with engines[0].connect() as source, engines[1].begin() as target:
         old_tables.create_all(target)
         for table in old_tables.tables.values():

@@ -59,7 +59,7 @@ class JoinCounter:
         self.is_used = self.is_used | other.is_used
 
     def report(self, join: Join, table: SideTable) -> JoinMatch:
-        unused = table.table[ID_COLUMN].filter(~np.broadcast_to(self.is_used, len(table)))
+        unused = table.table[ID_COLUMN].filter(is_in_file(table) & ~self.is_used)
         return JoinMatch(
             key=join.keys[0],
             rows=self.rows,
