@@ -87,5 +87,9 @@ def _add_list_settings(document: Document) -> Document:
         "negatives_are_impressions": False,
         "marks_stored_events": False,
     }
-    added: Document = {"events": events, "placeholders": [], "listed_at": None}
+    targets = [
+        each | {"calibration": each["calibration"] | {"live": None}}
+        for each in document["data"]["targets"]
+    ]
+    added: Document = {"events": events, "targets": targets, "placeholders": [], "listed_at": None}
     return document | {"data": document["data"] | added}

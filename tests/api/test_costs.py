@@ -141,6 +141,7 @@ def test_a_sound_zip_of_any_method_is_read(empty_site, method):
     assert table["rows"][0] == ["u", "i"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", ["gzip", "zstd", "bz2"])
 def test_a_compressed_file_has_the_limit_of_an_archive(empty_site, codec):
     sink = pa.BufferOutputStream()
@@ -185,6 +186,7 @@ def test_an_orphaned_transaction_holds_up_only_its_own_model(
         orphan.rollback()
 
 
+@pytest.mark.slow
 def test_a_job_s_threads_do_not_spin(site, monkeypatch):
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
     monkeypatch.setenv("OMP_DISPLAY_ENV", "verbose")

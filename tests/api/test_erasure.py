@@ -109,6 +109,7 @@ def test_the_id_leaves_job_records_and_results(site):
     assert site.call("GET", "models/shop")["damaged"] == {}
 
 
+@pytest.mark.slow
 def test_an_export_and_a_job_that_was_running_leave_the_id_out(tmp_path, trained):
     with site_of(copy_of(tmp_path, trained)) as site:
         job = site.call("POST", "jobs", shop.but(shop.BUYS, name="new", train={"epochs": 1}), 202)
@@ -140,6 +141,7 @@ def test_a_model_without_items_forgets_too(empty_site):
     assert files_that_hold('"u123"', site.home.path / "models/clicks/2") == []
 
 
+@pytest.mark.slow
 def test_no_erased_id_or_field_stays_in_sqlites_file(site):
     generator = random.Random(0)
     users = [f"<{n}{'x' * generator.randrange(60)}>" for n in range(900)]

@@ -86,6 +86,7 @@ def test_a_warm_start_may_have_new_rows_only_but_not_old_rows_only(empty_site):
     assert "min_match: 0" in site.run(WARM)["error"]
 
 
+@pytest.mark.slow
 def test_a_worse_model_on_the_same_data_is_held_with_one_verdict(site):
     result = site.train(JOB | {"model": {"type": "two_tower"}, "train": {"epochs": 1, "lr": 0}})
     assert_held(site, result, "on the same validation rows")

@@ -79,6 +79,7 @@ def test_the_ranker_of_a_fold_has_not_seen_its_users():
     assert np.corrcoef(one.scores(signals), signals[:, 0])[0, 1] > 0.9
 
 
+@pytest.mark.slow
 def test_one_version_serves_repeats_and_trends_and_drops_a_source_that_adds_nothing(here):
     """Each day a user buys their staple, or that week's hit. An item's colour says nothing."""
     random = np.random.default_rng(0)

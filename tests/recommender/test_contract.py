@@ -8,6 +8,8 @@ from recommender.inference.explain import explain
 from tests.support import shop
 from tests.support.jobs import Home
 
+pytestmark = pytest.mark.slow
+
 JOBS = {
     network: shop.but(shop.CLICKS, model={"type": network}, features={"city": {"dim": 8}})
     for network in ("dcn", "dlrm", "deepfm")

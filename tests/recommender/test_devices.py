@@ -20,6 +20,8 @@ from tests.support.pretend_cuda import CARD, DeviceError, pretend_cuda, tag, unw
 from tests.support.ranks import on_ranks
 from training.fit import trainer
 
+pytestmark = pytest.mark.slow
+
 # A ranking network that is added is tested here without another edit.
 JOBS = {
     network: shop.but(shop.CLICKS, model={"type": network}) for network in RankingFamily.type_names

@@ -170,6 +170,7 @@ def test_many_labels_get_wider_rows():
     assert [(slot.dim, family.fixed_columns(slot)) for slot in family.slots] == [(32, 16)] * 2
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_losses_of_one_with_labels_and_histories(home):
     job = shop.but(shop.BOTH, time="at", tables={"sharding": "row_wise"}, train={"refit": False})
     run = home.prepare(job, workers=2)

@@ -49,6 +49,7 @@ def test_the_softmax_has_torchs_values_and_gradients():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tables", "optimizer"),
     [
@@ -77,6 +78,7 @@ def stop_in_the_refit(run):
     return trainer.state
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_model_of_one_also_when_stopped_and_resumed(home):
     job = shop.but(
         shop.SEQUENCE, train={"epochs": 1, "batch_size": 512}, tables={"sharding": "row_wise"}

@@ -85,6 +85,7 @@ def test_checkpoints_that_nobody_resumes_are_dropped(home, monkeypatch):
     assert not checkpoints.exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_fails_the_job_and_harms_no_version(trained, tmp_path):
     if subprocess.run(
         ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path], capture_output=True

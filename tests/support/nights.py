@@ -45,8 +45,8 @@ DAMAGE = {
 }
 
 
-def simulate(http, folder, orders, products, first_night, seed=0):
-    """Return a record of each night. `orders` must go on for a week after the last one."""
+def simulate(http, folder, orders, products, first_night, judged_days=7, seed=0):
+    """Return a record of each night. `orders` must go on for `judged_days` after the last."""
 
     def call(method, route, body=None):
         reply = http.request(method, f"/v1/{route}", json=body)
@@ -87,10 +87,10 @@ def simulate(http, folder, orders, products, first_night, seed=0):
         call("POST", "models/shop/events", {"events": events.to_dict("records")})
         job = train(night, damage)
 
-        # The version that is served now, against the first, on the orders of the next week.
+        # The version that is served now, against the first, on the orders of the next days.
         live = call("GET", "model-summaries")["models"][0]["live"]
-        week = orders[orders.ordered_at.between(night, night + 7 * DAY, "left")]
-        wanted = week.groupby("customer").sku.agg(set)
+        later = orders[orders.ordered_at.between(night, night + judged_days * DAY, "left")]
+        wanted = later.groupby("customer").sku.agg(set)
         first = ndcgs(1, wanted)
         gains = ndcgs(live, wanted) - first
         result = job["result"] or {"promoted": False, "held": [job["error"]]}

@@ -13,6 +13,8 @@ from tests.support.ranks import on_ranks
 from training.fit.trainer import Trainer
 from training.job_folder import JobFolder
 
+pytestmark = pytest.mark.slow
+
 JOB = shop.but(shop.CLICKS, train={"epochs": 1, "batch_size": 2048})
 
 

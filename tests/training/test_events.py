@@ -115,6 +115,7 @@ def with_other_items(home, steps_back):
     log.to_csv(home.data / "walks.csv", index=False)
 
 
+@pytest.mark.slow
 def test_no_test_event_reaches_a_weight_a_count_or_a_choice(here):
     shop.write(here.data)
     with_other_items(here, steps_back=None)
@@ -128,6 +129,7 @@ def test_no_test_event_reaches_a_weight_a_count_or_a_choice(here):
     assert second.main_value("served", "test") < 0.1 < 0.7 < first.main_value("served", "test")
 
 
+@pytest.mark.slow
 def test_no_validation_event_reaches_what_is_scored_against_it(here):
     shop.write(here.data)
     job = shop.but(shop.NEXT, train={"epochs": 1, "refit": False}, repeats=True)

@@ -38,6 +38,7 @@ def stop_at(run, step):
     trainer.fit()
 
 
+@pytest.mark.slow
 def test_saved_on_two_workers_and_resumed_on_one_and_on_three(home):
     # With no ReLU, which rounding could switch on for one count of workers and off for another.
     job = shop.but(JOB, model={"layers": []})
@@ -89,6 +90,7 @@ def validation_scores(run):
     return trainer.objective.validate(trainer.tables.read)
 
 
+@pytest.mark.slow
 def test_the_bundle_at_32_bits_gives_the_trainers_scores(home):
     run = home.prepare(shop.but(JOB, train={"epochs": 1}, export={"bits": 32, "keep": 1}), 2)
     trained = ValidationScores.concat(on_ranks(2, validation_scores, run))
@@ -132,6 +134,7 @@ def test_weights_shape_the_loss(here):
         ]
 
 
+@pytest.mark.slow
 def test_weighted_lists_and_shared_tables_train_as_they_serve(here):
     log = shop.log(3000).assign(past=lambda log: log.item.shift() + "|" + log.item, share="0.5|2")
     log[1:].to_csv(here.data / "log.csv", index=False)
@@ -227,6 +230,7 @@ def test_the_standard_error_of_a_drop_matches_the_bootstrap():
     assert drop(slice(None)).standard_error == pytest.approx(spread, rel=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [shop.CLICKS, shop.BUYS], ids=["binary", "retrieval"])
 def test_a_warm_start_keeps_what_was_known_and_adds_what_is_new(copied, tmp_path, job):
     home, name = replace(copied, data=shutil.copytree(copied.data, tmp_path / "data")), job["name"]

@@ -19,6 +19,8 @@ from tests.support import shop
 from tests.support.jobs import Home, arrays
 from tests.support.live import LATER, Live
 
+pytestmark = pytest.mark.slow
+
 PLAIN = {"name": "next", "task": "retrieval", "user": "user", "item": "item", "time": "at"}
 LINEAR = PLAIN | {"data": {"train": "walks.csv", "joins": shop.SIDES}, "model": {"type": "linear"}}
 QUICK = shop.but(shop.SEQUENCE, train={"epochs": 1}, export={"bits": 8, "keep": 1})
@@ -134,7 +136,8 @@ def test_a_later_job_keeps_nothing_of_a_forgotten_user(mine, job, warm_start):
     live.had("u1", "i160", type=1)
     live.had("u2", "i160", type="no label")  # it stops no job
     live.forget("u1")
-    mine.train(shop.but(job, data={"events": True}, train={"epochs": 1, "warm_start": warm_start}))
+    later = shop.but(job, data={"events": True}, train={"epochs": 1, "warm_start": warm_start})
+    mine.train(later | {"promote": "always"})
     stored = mine.load(name)
     key = id_key("u1")
     assert key not in stored.served.data.histories.users

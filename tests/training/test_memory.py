@@ -18,6 +18,8 @@ from tests.support.ranks import on_ranks
 from training.fit.trainer import Trainer
 from training.memory import MemoryEstimator
 
+pytestmark = pytest.mark.slow
+
 GB = 10**9
 MANY = {f"f{n}": "id" for n in range(40)}
 COMMON = {"data": {"train": "log.csv", "split": {"valid": 0}}, "features": {}}

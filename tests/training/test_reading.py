@@ -74,6 +74,7 @@ def test_a_table_in_a_random_form_reads_back(
     assert result == (NAMES, rows, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("rows_before", [0, 3, 900_000])
 def test_western_text_needs_no_setting_however_late_its_first_accent(

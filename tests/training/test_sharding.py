@@ -23,6 +23,7 @@ from training.fit.trainer import Trainer
 SHORT = shop.but(shop.CLICKS, train={"epochs": 1, "batch_size": 1024})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sharding", "optimizer", "workers"),
     [
@@ -51,6 +52,7 @@ def test_a_single_ranks_short_path_has_the_losses_of_torchrecs_exchange(home, mo
     np.testing.assert_allclose(on_ranks(1, losses, run), short, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
 @pytest.mark.parametrize("sampled", [False, True])
 def test_retrieval_has_the_same_losses_too(here, sharding, sampled):
@@ -63,6 +65,7 @@ def test_retrieval_has_the_same_losses_too(here, sharding, sampled):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["rowwise_adagrad", "adagrad"])
 def test_a_mapped_table_has_the_same_losses(home, optimizer):
     job = shop.but(shop.CLICKS, train={"optimizer": optimizer}, model={"dim": 64})
@@ -106,6 +109,7 @@ def movement(run):
     }, moved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
 def test_the_fused_kernel_moves_the_rows(home, dtype):
     for kernels, moved in on_ranks(
@@ -152,6 +156,7 @@ def mean_and_members(run):
     return tables.read(bags | {"tags": Bags.of([[1, 2, 3], [1], [2], [3]])}, 4)[:, 32:48].numpy()
 
 
+@pytest.mark.slow
 def test_the_mean_of_a_bag_that_spans_shards(home):
     for pooled in on_ranks(
         2, mean_and_members, home.prepare(shop.CLICKS | {"tables": {"sharding": "row_wise"}}, 2)
@@ -165,6 +170,7 @@ def replicas(run):
     return [part.numpy() for shard in trainer.tables.shards for part in shard.parts]
 
 
+@pytest.mark.slow
 def test_replicas_stay_equal_though_ranks_are_seeded_apart(home):
     np.testing.assert_equal(
         *on_ranks(
@@ -173,6 +179,7 @@ def test_replicas_stay_equal_though_ranks_are_seeded_apart(home):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["binary", "retrieval"])
 @pytest.mark.parametrize("count", [1, 9])
 def test_very_few_rows_on_two_workers(here, count, task):
@@ -198,6 +205,7 @@ def test_very_few_rows_on_two_workers(here, count, task):
     assert best == [pytest.approx(next(iter(result.metrics["served"]["valid"].values())))]
 
 
+@pytest.mark.slow
 def test_each_worker_holds_and_saves_half_of_a_large_table(here):
     pd.DataFrame({"user": range(70_001), "click": np.arange(70_001) % 2}).to_csv(
         here.data / "log.csv", index=False
@@ -218,6 +226,7 @@ def test_each_worker_holds_and_saves_half_of_a_large_table(here):
     ] == [35_001] * 2
 
 
+@pytest.mark.slow
 def test_the_same_weights_give_the_same_bundle_from_one_and_two_workers(home):
     job = shop.but(
         SHORT,

@@ -243,6 +243,7 @@ except InputError:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", [{}, {"AWS_EC2_METADATA_DISABLED": "false"}])
 def test_the_metadata_service_is_asked_only_when_turned_on(tmp_path, setting):
     """A stand-in for it counts the calls, in a namespace that has only loopback."""

@@ -17,6 +17,8 @@ from training.tune.space import given_settings, varied, with_settings
 from training.tune.study import Study, TrialRecord
 from training.tune.trial import TrialRunner
 
+pytestmark = pytest.mark.slow
+
 ALONE = Hardware(1, "cpu", 8 << 30)
 
 
@@ -37,7 +39,7 @@ def study_of(job, folder, data):
     ids=lambda job: job["name"],
 )
 def test_a_trial_on_the_shared_data_does_as_its_own_job_would(job, home, tmp_path):
-    job = shop.but(job, train={"epochs": 2, "refit": False}, export={"bits": 32})
+    job = shop.but(job, train={"epochs": 2, "refit": False}, export={"bits": 32, "keep": 1})
     study, spec, run = study_of(job, tmp_path, home.data)
     study.write(TrialRecord(number=1, origin="job", settings=given_settings(spec)))
     first_epoch = next(run(1))  # and there it is cut off

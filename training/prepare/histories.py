@@ -204,6 +204,8 @@ class HistoryWriter:
         # Step 2.
         entry_of_row = starts_entry.cumsum() - 1
         counts = parts[by_entry] == parts[first_rows][entry_of_row]
+        if self._schema.has_label and not self._schema.events.keeps_repeats:
+            counts[:] = True  # no model reads such histories, and lists need every positive row
         weights = self._summed(both("weight", 1.0)[by_entry][counts], entry_of_row[counts])
         if self._spec.weight and self._spec.weight.transform and not self._schema.has_label:
             is_todays_positive = (first_rows < todays.size) & (weights != SEEN_ONLY)
