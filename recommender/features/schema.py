@@ -180,7 +180,7 @@ class Schema:
     placeholders: list[str] = field(default_factory=list)
     """User ids that stand for many people or for nobody, case-folded. They count as missing."""
     listed_at: float | None = None
-    """With `catalogue: table`, the time of the item table, in seconds since 1970."""
+    """With `catalogue: table`, the time of the item table's newest row, in seconds since 1970."""
 
     def is_placeholder(self, user: object) -> bool:
         return (canonical_id(user) or "").casefold() in self.placeholders

@@ -56,7 +56,7 @@ class FileRows(Report):
     first_time: float | None = None
     last_time: float | None = None
     late_time: float | None = None
-    """That of the tenth newest row, which a stray date does not move. All are epoch seconds."""
+    """That of the tenth newest order, which a stray date does not move. All are epoch seconds."""
 
 
 class DataChecks(Report):

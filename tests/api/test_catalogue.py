@@ -131,6 +131,14 @@ def test_truth_values_and_dates_are_read_as_their_column_has_them(typed):
     assert passing("sale_ends", at_most="2026-10-04") == [0, 1]
 
 
+def test_a_later_live_value_decides_the_form_of_its_column(site):
+    ends_late = {"column": "ends", "at_least": "2026-11-01"}
+    site.change("22423", ends="05/12/2026")
+    assert site.listed(filter=ends_late) == []
+    site.change("22697", ends="31/12/2026")
+    assert set(site.listed(filter=ends_late)) == {"22423", "22697"}
+
+
 def test_a_list_is_tested_by_its_members(site):
     products = site.read("products.csv")
     genres = [f"comedy|g{n}" if n % 3 else f"g{n}" for n in range(len(products))]

@@ -81,6 +81,17 @@ def test_one_visitor_makes_no_trend_live(site):
     assert site.listed(k=5) == top and last not in site.listed(k=10, window="7d")
 
 
+def test_buying_again_does_not_lower_a_heavier_vote(site):
+    rows = site.read("orders.csv")
+    site.write("orders.csv", rows.assign(quantity=rows.quantity.where(rows.sku != "22423", "24")))
+    site.train(JOB | {"weight": "quantity", "promote": "always"})
+    before = [shares(site, window=window)["22423"] for window in (None, "all")]
+    buyers = rows[rows.sku == "22423"].customer.unique()
+    site.send(*({"user": user, "item": "22423", "time": SOON} for user in buyers))
+    assert shares(site)["22423"] > before[0]
+    assert shares(site, window="all")["22423"] == pytest.approx(before[1])
+
+
 def test_an_id_that_is_used_again_for_another_event_loses_nothing(store, site):
     event = {"user": "x1", "item": "22423", "id": "E1"}
     events = [event, event | {"user": "x2"}, event | {"item": "22697"}, event | {"type": "refund"}]

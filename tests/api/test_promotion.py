@@ -41,13 +41,57 @@ def assert_held(site, result, words):
         ("orders.csv", lambda rows: rows[rows.customer < "17930"], "users"),
         ("products.csv", lambda rows: rows[:6], "find their 'sku'"),
         ("products.csv", lambda rows: rows.assign(stock=""), "a value for 'stock'"),
+        ("products.csv", lambda rows: rows.assign(stock="#N/A"), "a value for 'stock'"),
+        ("products.csv", lambda rows: rows.assign(stock=0), "a value for 'stock'"),
         ("products.csv", lambda rows: rows.drop(columns="stock"), "a value for 'stock'"),
     ],
-    ids=["first 2%", "stale", "half the users", "5% of products", "blank stock", "no stock"],
+    ids=[
+        "first 2%",
+        "stale",
+        "half the users",
+        "5% of products",
+        "blank stock",
+        "#N/A",
+        "all 0",
+        "no stock",
+    ],
 )
 def test_a_broken_export_is_held(site, file, damage, words):
     site.write(file, damage(site.read(file)))
     assert_held(site, site.train(JOB), words)
+
+
+def test_an_old_copy_of_the_item_table_is_held(site):
+    site.write("products.csv", site.read("products.csv"), age=30 * 86400)
+    assert_held(site, site.train(JOB), "30 days older")
+
+
+def test_one_order_with_a_wrong_date_does_not_hold_the_repaired_export(site):
+    rows = site.read("orders.csv")
+    misdated = rows[:12].assign(
+        order_no="x", customer="17850", sku=orders.SKUS[:12], ordered_at="2012-12-01"
+    )
+    for export in (pd.concat([rows, misdated]), rows):
+        site.write("orders.csv", export)
+        assert site.train(JOB)["promoted"]
+
+
+@pytest.mark.slow
+def test_a_version_with_a_leak_does_not_hold_its_repair(empty_site):
+    empty_site.write("log.csv", shop.log(3000).assign(paid=lambda rows: rows.click * 9.5))
+    empty_site.train(shop.but(CLICKS, features={"paid": "number"}, data={"allow": "leak"}))
+    assert empty_site.train(CLICKS)["promoted"]
+
+
+@pytest.mark.slow
+def test_a_quiet_day_without_a_rare_label_stops_no_warm_start(empty_site):
+    job = shop.but(CLICKS, train={"warm_start": "auto"})
+    empty_site.write("log.csv", shop.log(3000).assign(click=lambda rows: rows.index % 100 == 0))
+    empty_site.train(job)
+    empty_site.write("log.csv", shop.log(300, seed=1).assign(click=False))
+    assert empty_site.train(job)["parent"] == 1
+    empty_site.write("log.csv", shop.log(3000, seed=1).assign(click=False))
+    assert "constant_label" in empty_site.run(job)["error"]
 
 
 def test_a_hold_shows_everywhere_and_the_repaired_export_goes_live(site):
@@ -79,8 +123,11 @@ def test_a_warm_start_may_have_new_rows_only_but_not_old_rows_only(empty_site):
     whole = site.read("orders.csv")
     site.write("orders.csv", whole[: len(whole) // 50])
     assert_held(site, site.train(WARM), "rows in its files")
-    site.write("orders.csv", site.read("later-orders.csv"))
-    assert site.train(WARM)["promoted"]
+    day = site.read("later-orders.csv")[:130]
+    large_order = day[:120].assign(customer="17850", sku=orders.SKUS)
+    site.write("orders.csv", pd.concat([day, large_order]))
+    result = site.train(WARM)
+    assert result["promoted"] and result["checks"]["placeholders"] == []
 
     site.write("products.csv", site.read("products.csv").assign(sku=lambda rows: "p" + rows.sku))
     assert "min_match: 0" in site.run(WARM)["error"]

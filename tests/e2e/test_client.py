@@ -85,12 +85,13 @@ def test_inference_answers_as_the_routes_do(client, keyed_server):
 @pytest.mark.parametrize("id", ["a/b?c#d %2F é", "..", "007"])
 def test_an_id_stays_whole_in_a_path(client, id):
     client.change_items("buys", [{"id": id, "fields": {"title": "Odd"}}])
-    client.add_events("buys", [{"user": id, "item": id, "time": datetime(2024, 1, 2, tzinfo=UTC)}])
+    now = datetime.now(UTC)  # the other client has erased this user, and what they did before
+    client.add_events("buys", [{"user": id, "item": id, "time": now}])
     assert client.item("buys", id)["fields"]["title"] == "Odd"
     assert [item["id"] for item in client.search_items("buys", ids=[id, "none"])["items"]] == [id]
     assert len(client.search_items("buys", ids=id)["items"]) == 1
     assert client.search_items("buys", ids=[])["items"] == []
-    assert client.user("buys", id)["history"][0]["time"].startswith("2024-01-02T00:00")
+    assert client.user("buys", id)["history"][0]["time"].startswith(f"{now:%Y-%m-%dT%H:%M}")
     client.forget_user("buys", id)
     with pytest.raises(api.NotFoundError):
         client.user("buys", id)

@@ -129,7 +129,7 @@ def test_predict_reads_the_code_page_that_its_job_named_and_utf_8_too(here):
     log = pd.DataFrame({"drink": ["чай", "кофе"] * 500, "y": [1, 0] * 500})
     log.to_csv(here.data / "cp1251.csv", encoding="cp1251")
     log.to_csv(here.data / "utf-8.csv")
-    data = {"train": "cp1251.csv", "format": {"encoding": "cp1251"}}
+    data = {"train": "cp1251.csv", "format": {"encoding": "cp1251"}, "allow": "leak"}
     here.train(
         {"name": "m", "task": "binary", "label": "y", "features": {"drink": "id"}, "data": data}
     )

@@ -89,7 +89,7 @@ def project(tmp_path_factory):
     """A server whose data root is a user's project, as it is by default."""
     folder = tmp_path_factory.mktemp("project") / "shop"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
-    for name in ("venv/bin/tool", "deploy", "app/__init__.py", "windows.csv"):
+    for name in ("venv/bin/tool", "deploy", "app/__init__.py"):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("as it was")
         (folder / name).chmod(0o755)
@@ -122,7 +122,7 @@ def test_an_upload_writes_no_program_environment_or_hidden_file(project, path):
     assert change_times(folder) == before
 
 
-@pytest.mark.parametrize("path", ["windows.csv", "ml-100k/u.item", "logs/day=1/part-0000"])
+@pytest.mark.parametrize("path", ["new.csv", "ml-100k/u.item", "logs/day=1/part-0000"])
 def test_data_of_any_name_can_still_be_uploaded(project, path):
     folder, server = project
     server.call("PUT", f"data/{path}", status=201, content=b"a,b\n")

@@ -310,7 +310,7 @@ def test_a_schedule_is_set_in_words(page, server):
     confirm(page, "Every Friday at 03:30", "Set the schedule")
     stored = server.call("GET", "models/next/schedule")
     assert (stored["cron"], stored["timezone"]) == ("30 3 * * 5", "Europe/Oslo")
-    assert stored["job"]["data"]["events"] and stored["job"]["promote"] == "if_better"
+    assert stored["job"]["data"]["events"] and stored["job"]["promote"] == "auto"
     press(page, "Remove")
     server.call("PUT", "models/next/schedule", {"cron": "0 1 * * *", "job": stored["job"]})
     press(page, "Remove the schedule")

@@ -39,6 +39,7 @@ def test_a_shop_s_day_reaches_the_replica_and_the_command_line(shop_home, store)
             assert api.ask("next", "events", events=[event, event]) == {
                 "accepted": 1,
                 "duplicates": 1,
+                "erased": 0,
                 "unknown_items": [],
                 "unknown_types": [],
                 "unknown_lists": [],
@@ -148,7 +149,7 @@ def test_no_acknowledged_event_is_lost_or_doubled_by_a_crash(shop_home, store, r
                 server.call("PUT", "models/clicks/live", {"version": 2}, 503)
                 assert ids(server, "clicks", candidates=["i9"]) == []
                 started_blind = stack.enter_context(serving(shop_home, ready="/healthz"))
-                assert ids(started_blind, user="u1")
+                started_blind.ask("next", "recommend", 503, user="u1")
                 assert started_blind.http.get("/readyz").status_code == 503
             finally:
                 postgres.start()

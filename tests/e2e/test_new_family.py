@@ -86,7 +86,7 @@ def test_it_is_documented_and_works_on_the_command_line(toy, registered, tmp_pat
 
     worse = shop.but(JOB, model={"damping": 50}, promote="if_better")
     printed = command(home, "train", home.job_file(worse), **registered).stdout
-    assert "Not promoted: ndcg@10" in printed and "in one process" in printed
+    assert "held: it has not gone live" in printed and "in one process" in printed
 
 
 def test_without_its_family_a_version_is_listed_and_says_why_it_cannot_be_served(toy):

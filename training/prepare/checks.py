@@ -1,18 +1,19 @@
 """The checks that every job makes of its data, from totals that the scan keeps."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from embeddings.keys import canonical_id
+from embeddings.keys import canonical_id, mix
 from recommender.config.job import JobSpec
 from recommender.data.dominance import ROUNDED, dominant_ids
 from recommender.data.frame import Frame
 from recommender.features.schema import Schema
 from recommender.store.checks import DataChecks, DominantId, DroppedRows, FileRows, RoundedId
-from recommender.store.histories import HistoryBlock, SplitPart
+from recommender.store.histories import HistoryBlock, SplitPart, last_of_each
 from recommender.store.side_tables import SideTable
 from training.prepare.chunk_encoder import EncodedChunk
 from training.prepare.join_matches import JoinCounter
@@ -20,6 +21,7 @@ from training.prepare.leaks import LeakSample
 
 _IDS_A_CHUNK = 32
 LATE_ROWS = 10
+_CLOCK_SLACK = 86400  # a later row has a wrong date, and does not say where the log ends
 
 
 @dataclass
@@ -118,6 +120,11 @@ class CheckTotals:
             times = np.empty(0)
             if schema.events.has_clock and encoded.events.times is not None:
                 times = encoded.events.times[is_kept]
+                if schema.user:  # an order's lines count once
+                    moments = mix(frame.role_keys(schema.user)[is_kept]) + times.view(np.uint64)
+                    times = times[last_of_each(moments)]
+                times = times[times < time.time() + _CLOCK_SLACK]
+
             self.files.absorb(FileTotals(int(is_kept.sum()), times.min(initial=np.inf), times))
 
     def count_strangers(self, block: HistoryBlock) -> None:

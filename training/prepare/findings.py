@@ -14,6 +14,7 @@ from training.prepare.stats import DatasetStats
 _ROUNDED_SHARE = 0.01  # of the rows. Fewer get a note.
 _UNIQUE_SHARE = 0.95
 _ROWS_TO_JUDGE_BY = 100
+_EXPECTED_ROWS = 10  # of the other label, from which their absence is no chance
 
 
 def require_sound_data(
@@ -30,7 +31,7 @@ def _findings(
     """Yield each finding with the job-file key that it is about, and its cause in words."""
     for number, key in enumerate(spec.label_conditions):
         seen = stats.label_ranges[number]
-        if seen.least == seen.most:
+        if seen.least == seen.most and not _is_quiet_day(stats, parent, number):
             cause = f"every training label is {seen.least:g}, so there is nothing to learn."
             yield "constant_label", key, cause
 
@@ -50,6 +51,14 @@ def _findings(
             "number is. Name the column that holds the product."
         )
         yield "unique_items", "item", cause
+
+
+def _is_quiet_day(stats: DatasetStats, parent: ParentVersion | None, number: int) -> bool:
+    """Return whether a warm start has so few rows that a rare label may be absent by chance."""
+    if parent is None or parent.schema.targets[number].task != "binary":
+        return False
+    other_rate = abs(parent.schema.targets[number].mean - stats.label_ranges[number].least)
+    return other_rate * stats.rows["train"] < _EXPECTED_ROWS
 
 
 def _has_unique_items(stats: DatasetStats, items: IdTotals, parent: ParentVersion | None) -> bool:

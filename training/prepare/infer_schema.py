@@ -47,6 +47,7 @@ def infer_schema(
 
     schema = with_time_formats(schema, inputs.chunks(), schema.columns)
     timezone = schema.events.timezone or "UTC"
+    item_table_times = []
     sides = []
     bad: list[BadRow] = []
     for number, (join, info) in enumerate(zip(spec.data.joins, schema.sides, strict=True)):
@@ -54,6 +55,8 @@ def infer_schema(
         side, chunks, unread = read_side(join, field, inputs.sides[number], info.columns, timezone)
         schema = with_time_formats(schema, chunks, info.columns)
         bad += unread
+        if info.key == schema.item:
+            item_table_times.append(side.updated(side.keys).max(initial=0.0).item())
         for chunk in chunks:
             bad += _rows_with_bad_values(schema, chunk)
         if len(bad) > spec.data.max_bad_rows:
@@ -62,14 +65,8 @@ def infer_schema(
             side = _without_bad_values(schema, side)
         sides.append(_completed(schema, side, info, parent, live))
 
-    item_files = [
-        source.file
-        for info, sources in zip(schema.sides, inputs.sides, strict=True)
-        for source in sources
-        if info.key == schema.item
-    ]
-    if item_files and schema.has_catalogue and spec.catalogue != "all":
-        schema = replace(schema, listed_at=max(file.modified for file in item_files))
+    if item_table_times and schema.has_catalogue and spec.catalogue != "all":
+        schema = replace(schema, listed_at=max(item_table_times))
 
     schema = with_subjects(spec, schema, inputs.chunks("train"), parent)
     for feature in _logged_user_features(spec, schema):

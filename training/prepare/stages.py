@@ -84,7 +84,9 @@ def prepare(
     log = _LogPreparer(spec, inputs.family, inferred, basis, files, split, parent, scanner, live)
     stats = log.scan(out, schema)
     users = stats.checks.ids[str(spec.user)]
-    found = [id.casefold() for id in placeholder_users(users.counts, users.rows)]
+    # With the parent's rows, or one large order would be a crowd in a day's rows.
+    rows = users.rows + (len(parent.histories.items) if parent and schema.has_catalogue else 0)
+    found = [id.casefold() for id in placeholder_users(users.counts, rows)]
     if found and schema.placeholders:
         return prepare(
             spec, inputs, out, parent, earlier_versions, scanner, [*placeholders, *found]

@@ -86,8 +86,10 @@ class ItemColumns:
         """Return bool [items]: whether each passes all of the conditions."""
         is_passing = np.ones(len(self._catalogue), bool)
         for condition in self._respelt(conditions, field):
-            test = partial(self._test, condition, field)
-            is_passing &= self._remembered(digest(condition), test, _with_values)[: len(is_passing)]
+            form = self._time_form(condition)
+            test = partial(self._test, condition, form, field)
+            mask = self._remembered((digest(condition), form), test, _with_values)
+            is_passing &= mask[: len(is_passing)]
         return is_passing
 
     def unmatched(self, conditions: Sequence[Condition], field: str) -> Iterator[tuple[str, str]]:
@@ -111,7 +113,9 @@ class ItemColumns:
             column = self._spelling(condition.column, f"{field}[{number}].column")
             yield condition.model_copy(update={"column": column})
 
-    def _test(self, condition: Condition, field: str, positions: np.ndarray) -> np.ndarray:
+    def _test(
+        self, condition: Condition, form: str | None, field: str, positions: np.ndarray
+    ) -> np.ndarray:
         """A column is parsed once for all conditions on it, which are then array operations."""
         name = condition.column
         passing = np.ones(len(positions), bool)
@@ -121,9 +125,10 @@ class ItemColumns:
                 is_listed = is_among(keys.ids, np.sort(self._keys_of(name, values)))
                 passing &= keys.any(is_listed) == must_have
         if condition.has_bounds:
-            is_time = compares_times(condition) or self._data.schema.value_kind(name) == "time"
-            read = self._time_reader(name) if is_time else parse_number
-            numbers = self._numbers(name, condition.separator, is_time, read, field).take(positions)
+            is_time = self._compares_times(condition)
+            read = self._data.schema.time_reader(name, form) if is_time else parse_number
+            reading = f"times {form}" if is_time else "numbers"
+            numbers = self._numbers(name, condition.separator, reading, read, field).take(positions)
             passing &= numbers.any(is_within(numbers.ids, condition, read))
         return passing
 
@@ -149,8 +154,11 @@ class ItemColumns:
     def _keys(self, name: str, separator: str | None, with_whole: bool = True) -> Bags:
         """Return the keys of each item's members, and `with_whole` that of its whole value."""
 
+        # For `max_per`, an `id` feature is one value, as a path such as `Home|Tea` is.
+        is_single = not with_whole and self._data.schema.value_kind(name) == "id"
+
         def keys(value: str | None, _: int) -> list[int]:
-            members = self._members(name, separator, value)
+            members: list[object] = [value] if is_single else self._members(name, separator, value)
             members = [each for each in members if not isinstance(each, list | dict)]
             found = set(self._keys_of(name, members).tolist()) - {MISSING_KEY}
             if with_whole and members != [value]:
@@ -163,7 +171,7 @@ class ItemColumns:
         self,
         name: str,
         separator: str | None,
-        is_time: bool,
+        reading: str,
         read: Callable[[Any], float],
         field: str,
     ) -> Bags:
@@ -179,22 +187,26 @@ class ItemColumns:
                 message = f"in the column {quoted(name)}, {quoted(value)} {error}."
                 raise InputError(message, field) from None
 
-        return self._parsed(
-            (name, separator, "times" if is_time else "numbers"), name, numbers, float
-        )
+        return self._parsed((name, separator, reading), name, numbers, float)
 
-    def _time_reader(self, name: str) -> Callable[[Any], float]:
+    def _time_form(self, condition: Condition) -> str | None:
         """All values of a column decide its form, as `31/10/2026` does for `05/01/2027`."""
-        schema = self._data.schema
-        if name in schema.time_formats:
-            return schema.time_reader(name)
+        name = condition.column
+        if not self._compares_times(condition) or name in self._data.schema.time_formats:
+            return None
+        changes = self._data.item_changes
+        form, computed_at = self._memory.get((name, "form")) or (None, -1)
+        if form is None and computed_at < changes.revision:
+            values = self._frame(np.flatnonzero(changes.revised_at > computed_at), [name]).texts(
+                name
+            )
+            form = proven_format(list(filter(None, dict.fromkeys(values))))
+        self._memory.put((name, "form"), (form, max(computed_at, changes.revision)))
+        return form
 
-        def decide() -> tuple[str | None, int]:
-            values = self._frame(np.arange(len(self._catalogue)), [name]).texts(name)
-            return proven_format(list(filter(None, dict.fromkeys(values)))), 0
-
-        form, _ = self._memory.get_or_make((name, "form"), decide)
-        return schema.time_reader(name, form)
+    def _compares_times(self, condition: Condition) -> bool:
+        is_time = self._data.schema.value_kind(condition.column) == "time"
+        return condition.has_bounds and (is_time or compares_times(condition))
 
     def _parsed(
         self, key: Hashable, name: str, parse: Callable[[str | None, int], list], dtype: type

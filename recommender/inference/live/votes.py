@@ -50,7 +50,8 @@ def _withdrawn(new: EventArrays, data: LiveData) -> tuple[np.ndarray, np.ndarray
     is_first = (standing == own) | (ballots[standing] != ballots)
     # A late event does not move the vote, which is as if it withdrew itself.
     withdrawn = np.where(is_first | (ranks[standing] > ranks), own, standing)
-    votes = np.where(is_first, 0, strengths[withdrawn])
+    # A live event has no `weight` column, and buying again must not lower a heavier vote.
+    votes = np.where(is_first, 0, np.minimum(strengths[withdrawn], strengths))
     return times[withdrawn][-len(new) :], votes[-len(new) :]
 
 

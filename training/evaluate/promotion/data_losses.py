@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from recommender.data.frame import fold
+from recommender.data.values import BLANK_WORDS
 from recommender.errors import percent, quoted
 from recommender.store.version_data import VersionData
 from training.evaluate.promotion.rival import Rival
@@ -17,6 +19,8 @@ _FAR_FEWER = 2 / 3  # of what the live version had
 _FAR_LESS_MATCHED = 0.8
 _SAME_START = 0.1  # of the period that the live version's files covered
 _LEAST_JOINED_ROWS = 20
+_STALE_SECONDS = 2 * 86400
+_NOTHING = ("0", "0.0", "0.00", "false")
 
 
 def data_losses(new: Rival, live: Rival, title: str) -> Iterator[str]:
@@ -36,6 +40,11 @@ def data_losses(new: Rival, live: Rival, title: str) -> Iterator[str]:
     if ends and ends[0] < ends[1]:
         end, later = (datetime.fromtimestamp(each, UTC).strftime("%Y-%m-%d %H:%M") for each in ends)
         yield f"Its log ends earlier, at {end} UTC. {title.capitalize()} has rows from {later}."
+
+    ours_at, theirs_at = new.data.schema.listed_at, live.data.schema.listed_at
+    if ours_at is not None and theirs_at is not None and ours_at < theirs_at - _STALE_SECONDS:
+        days = (theirs_at - ours_at) / 86400
+        yield f"Its item table is {days:.0f} days older than that of {title}."
 
     yield from _weaker_joins(new, live, title, is_incremental)
     yield from _emptied_columns(new, live, title)
@@ -80,7 +89,7 @@ def _ends(new: Rival, live: Rival) -> tuple[float, float] | None:
     histories = live.data.histories
     if live.files is None and histories is not None and live.data.schema.events.has_clock:
         assert histories.times is not None
-        theirs = float(np.sort(histories.times)[-LATE_ROWS:][0])
+        theirs = float(np.unique(histories.times)[-LATE_ROWS:][0])
         if histories.has_recorded_events:  # which cannot be told from the rows of its files
             ours = new.newest_time
     return None if ours is None or theirs is None else (ours, theirs)
@@ -119,13 +128,18 @@ def _emptied_columns(new: Rival, live: Rival, title: str) -> Iterator[str]:
 
 
 def _filled_shares(data: VersionData) -> dict[str, float]:
-    """Return the share of rows that have a value, for each column of the item tables."""
+    """Return the share of rows that have a value, for each column of the item tables.
+
+    A column in which every value is 0 or false counts as blank.
+    """
     shares = {}
     for info, side in zip(data.schema.sides, data.sides, strict=True):
         rows = side.table
         if IN_FILE in rows.column_names:
             rows = rows.filter(is_in_file(side))
         for name in info.columns if info.key == data.schema.item else ():
-            is_filled = pc.not_equal(pc.utf8_trim_whitespace(rows[name]), "")
-            shares[fold(name)] = (pc.sum(is_filled).as_py() or 0) / max(1, len(rows))
+            values = pc.utf8_lower(pc.utf8_trim_whitespace(rows[name])).fill_null("")
+            is_blank = np.asarray(pc.is_in(values, pa.array(BLANK_WORDS)))
+            is_nothing = is_blank | np.asarray(pc.is_in(values, pa.array(_NOTHING)))
+            shares[fold(name)] = 0.0 if is_nothing.all() else float(1 - is_blank.mean())
     return shares

@@ -47,6 +47,10 @@ def decide(
     if decision.held:  # on a broken export, the validation rows are broken too
         return decision
 
+    leaks = live_manifest.result.checks.leaks if live_manifest.result.checks else []
+    if any(leak.feature not in new.data.schema.by_name for leak in leaks):
+        return Decision(notes=[f"The scores are not compared: {title} reads a leaked feature."])
+
     metric = MAIN_METRIC[new.data.schema.task]
     scores = score_both(new, live, scratch)
     if scores:
@@ -72,7 +76,7 @@ def decide(
     rule = _lost_to(new_manifest.result)
     was_better = _lost_to(live_manifest.result) is None
     if decision.against_live:
-        was_better = decision.against_live.gain < 0
+        was_better &= decision.against_live.gain < 0
     if rule and was_better:
         decision.held.append(
             f"It loses to the simple rule `{rule.against}` by {rule.figures(metric)}, and "
