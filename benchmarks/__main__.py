@@ -42,7 +42,7 @@ ALL = {
         *(live_speed.live_delay, live_speed.live_intake, live_speed.live_overlay),
         baskets.baskets,
         *(unattended.thirty_nights, unattended.hourly_looks, unattended.busy_machine),
-        *(shop_pages.rules_cost, shop_pages.rules_cost_million, shop_pages.online),
+        *(shop_pages.rules_cost, shop_pages.rules_cost_million),
         *(scale.large_tables, scale.many_users, scale.long_log, scale.warm_start),
         *(sources.same_model, sources.source_memory, sources.drafted_month, sources.drafted_others),
     )

@@ -1,8 +1,6 @@
-"""What business rules cost a call, and whether online results can be trusted."""
+"""What business rules cost a call."""
 
-import shutil
 import time
-from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -95,52 +93,3 @@ def rules_cost_million(bench: Bench) -> Json:
             )
             for most in (5, 2)
         }
-
-
-def _simulated_test(
-    server: ModelConnection, random: np.random.Generator, rates: Json, users: int
-) -> Json:
-    """Users differ widely, in how many lists they get and in how readily they click."""
-    server.call("DELETE", "traffic")
-    server.call("PUT", "traffic", shares={"1": 0.5, "2": 0.5})
-    events = []
-    for user in random.integers(10**12, size=users).tolist():
-        count = min(int(np.ceil(random.lognormal(0.5, 1))), 100)
-        replies = [server.call("POST", "popular", user=user, k=1) for _ in range(count)]
-        rate = rates[replies[0]["version"]]
-        chance = random.beta(0.5, 0.5 * (1 - rate) / rate)
-        events += [
-            {"user": user, "item": reply["items"][0]["id"], "type": "click", "list": reply["list"]}
-            for reply in replies
-            if random.random() < chance
-        ]
-    server.call("POST", "events", events=events)
-    return dict(server.call("GET", "online"))
-
-
-def _differs_by_lists(results: Json) -> bool:
-    """The usual test of two proportions, which takes lists as independent."""
-    lists = np.array([each["lists"] for each in results["versions"]])
-    rates = np.array([each["events"][0]["rate"] for each in results["versions"]])
-    return bool(abs(rates[0] - rates[1]) > 1.96 * np.sqrt((rates * (1 - rates) / lists).sum()))
-
-
-def online(bench: Bench) -> Json:
-    """Whole A/B tests through a server. The click rates are set by version."""
-    result = bench.train_once(_retail_job(bench, "linear"))
-    copy = bench.with_copy_of(result, "pages")
-    shutil.copytree(copy.folder(result), copy.folder(result).with_name("2"))
-    random = np.random.default_rng(0)
-    figures = {}
-    with copy.server(SHARDREC, "serve") as (url, _):
-        server = ModelConnection(url, result["name"])
-        for second_rate, users, runs in ((0.1, 400, 300), (0.15, 3000, 20)):
-            rates = {1: 0.1, 2: second_rate}
-            tests = [_simulated_test(server, random, rates, users) for _ in range(runs)]
-            intervals = [test["versions"][0]["events"][0] for test in tests]
-            figures[f"0.1 and {second_rate}"] = {
-                "verdicts": Counter(test["comparisons"][0]["verdict"] for test in tests),
-                "differs if lists were independent": sum(map(_differs_by_lists, tests)),
-                "interval holds 0.1": sum(each["low"] <= 0.1 <= each["high"] for each in intervals),
-            }
-    return figures

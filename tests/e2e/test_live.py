@@ -47,7 +47,7 @@ def test_a_shop_s_day_reaches_the_replica_and_the_command_line(shop_home, store)
             assert ids(api, user=f"v{number}")[0] == "i9"
         fresh = {"id": "a/b c", "fields": {"title": "Blue mug", "tags": ["g1"], "stock": 3}}
         taken = patch(api, fresh, {"id": "i9", "hidden": True})
-        assert taken == {"accepted": 2, "new_fields": ["stock"]}
+        assert taken == {"accepted": 2, "new_fields": ["stock"], "new_items": ["a/b c"]}
         api.call("PATCH", "models/next/users", {"users": [{"id": "v1", "fields": {"city": "c1"}}]})
         api.call("DELETE", "models/next/users/u1", status=204)
 

@@ -219,10 +219,8 @@ def test_a_postgresql_database_of_format_6_is_upgraded_by_its_server(
     with engines[0].connect() as source, engines[1].begin() as target:
         old_tables.create_all(target)
         for table in old_tables.tables.values():
-            target.execute(
-                sa.insert(table), [dict(row) for row in source.execute(sa.select(table)).mappings()]
-            )
-
+            for row in source.execute(sa.select(table)).mappings():
+                target.execute(sa.insert(table), dict(row))
     monkeypatch.setenv("SHARDREC_DATABASE_URL", url)
     with pytest.raises(ShardrecError, match="Start its server first"):
         open_log(tmp_path, writable=False).heads()
