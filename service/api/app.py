@@ -87,7 +87,9 @@ def create(config: ServerConfig) -> FastAPI:
 
     def follow_live_versions() -> None:
         host.refresh()
-        loaded.set()
+        # It stays set, or an outage of the database could take every process out of service.
+        if not host.is_waiting_for(DatabaseAwayError):
+            loaded.set()
 
     chores = [
         _Chore(follow_live_versions, _POLL_SECONDS),
@@ -213,11 +215,9 @@ def _probes(
     def readyz() -> bodies.Health | Response:
         """The live models are loaded with their live data, and the job database answers."""
         if not loaded.is_set():
-            return problems.problem(503, "The live models are still loading.")
+            return problems.problem(503, "The live models or their live data are still loading.")
         if host.refused and not host.live:
             return problems.problem(503, "No live model could be loaded. The log says why.")
-        if not follower.has_caught_up:
-            return problems.problem(503, "The live data has not been read yet. The log says why.")
         if queue:
             queue.store.counts()
         return bodies.Health(status="ready")

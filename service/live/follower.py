@@ -77,15 +77,6 @@ class Follower:
         self._being_read: set[tuple[str, str]] = set()
         self.problem: str | None = None
         """Why the database cannot be read."""
-        self._has_caught_up = False
-
-    @property
-    def has_caught_up(self) -> bool:
-        """It stays so, or an outage of the database could take every process out of service."""
-        if not self._has_caught_up:
-            cursors = map(self.cursor, self._loaded())
-            self._has_caught_up = all(cursor.current_at is not None for cursor in cursors)
-        return self._has_caught_up
 
     def cursor(self, model: LoadedModel) -> LogCursor:
         with self._lock:

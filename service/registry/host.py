@@ -147,6 +147,13 @@ class ModelHost:
                 is_served = bool(self._intact_live(name)) and all(m.is_intact() for m in models)
                 self._follow(name, is_served).loading.result()
 
+    def is_waiting_for(self, cause: type[ShardrecError]) -> bool:
+        """Return whether a model is not served yet, for that cause or because it is loading."""
+        return any(
+            name not in self.live and (not attempt.is_done or isinstance(attempt.failure, cause))
+            for name, attempt in self._live_loads.copy().items()
+        )
+
     def _intact_live(self, name: str) -> LoadedModel | None:
         loaded = self.live.get(name)
         return loaded if loaded and loaded.is_intact() else None
