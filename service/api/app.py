@@ -49,6 +49,7 @@ _POLL_SECONDS = 0.25
 _FOLLOW_SECONDS = 0.1
 _SCHEDULE_SECONDS = 1.0
 _COUNT_SECONDS = 1.0
+_OVERWRITE_SECONDS = 1.0
 _TIDY_SECONDS = 3600
 _SWEEP_SECONDS = 86400  # it walks the data root; the first sweep is at start
 
@@ -119,7 +120,7 @@ def create(config: ServerConfig) -> FastAPI:
     if queue and scheduler:
         _add_jobs(app, config, queue, scheduler, chores)
         _add_dashboard(app)
-        chores.append(_Chore(log.database.overwrite_remnants, _COUNT_SECONDS))
+        chores.append(_Chore(log.database.overwrite_remnants, _OVERWRITE_SECONDS))
     _add_routes(app, _probes(host, follower, queue, loaded))
     app.state.large_body_lock = asyncio.Lock()  # these two are for InferenceRoute
     app.state.huge_body_lock = asyncio.Lock()

@@ -62,8 +62,9 @@ def erase_from_folder(folder: JobFolder, user: str) -> None:
     """For a job that has ended."""
     with suppress(FileNotFoundError, ValueError):
         outcome = json.loads(folder.outcome_file.read_bytes())
-        if without_id(outcome, user) != outcome:
-            write_atomically(folder.outcome_file, json.dumps(without_id(outcome, user)))
+        erased = without_id(outcome, user)
+        if erased != outcome:
+            write_atomically(folder.outcome_file, json.dumps(erased))
     with suppress(FileNotFoundError):
         log = folder.log_file.read_text(errors="replace")
         if quoted(user) in log:

@@ -17,6 +17,7 @@ from training.prepare.side_tables import IN_FILE, is_in_file
 
 _FAR_FEWER = 2 / 3  # of what the live version had
 _FAR_LESS_MATCHED = 0.8
+_MOSTLY_FILLED = 0.8
 _SAME_START = 0.1  # of the period that the live version's files covered
 _LEAST_JOINED_ROWS = 20
 _STALE_SECONDS = 2 * 86400
@@ -120,7 +121,7 @@ def _emptied_columns(new: Rival, live: Rival, title: str) -> Iterator[str]:
     for name, earlier in theirs.items():
         share = ours.get(name, 0.0)
         # A column that few items have, such as an offer's price, comes and goes.
-        if earlier > _FAR_LESS_MATCHED and share < earlier / 2:
+        if earlier > _MOSTLY_FILLED and share < earlier / 2:
             yield (
                 f"{percent(share)} of the item table's rows have a value for {quoted(name)}. "
                 f"For {title}, {percent(earlier)} had."
@@ -134,10 +135,12 @@ def _filled_shares(data: VersionData) -> dict[str, float]:
     """
     shares = {}
     for info, side in zip(data.schema.sides, data.sides, strict=True):
+        if info.key != data.schema.item:
+            continue
         rows = side.table
         if IN_FILE in rows.column_names:
             rows = rows.filter(is_in_file(side))
-        for name in info.columns if info.key == data.schema.item else ():
+        for name in info.columns:
             values = pc.utf8_lower(pc.utf8_trim_whitespace(rows[name])).fill_null("")
             is_blank = np.asarray(pc.is_in(values, pa.array(BLANK_WORDS)))
             is_nothing = is_blank | np.asarray(pc.is_in(values, pa.array(_NOTHING)))
