@@ -14,7 +14,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from benchmarks.peers.log import read
 from benchmarks.peers.network import Dcn
 from recommender.models.ranking import networks
-from recommender.models.ranking.family import NetworkShape
+from recommender.models.ranking.shape import NetworkShape
 
 
 def rows_per_second(folder: Path, our_network: bool, epochs: int = 2) -> float:

@@ -12,10 +12,10 @@ from benchmarks.jobs import NETWORK_ALONE, click_job, generate, protocol_job
 from benchmarks.stored import full_model
 from embeddings.compress.packing import TablePacking
 from embeddings.compress.writer import compress
-from embeddings.serve.lookup import QuantizedTables
 from recommender.config.job import Export
-from recommender.models.neural.serving import ServedWeights
-from training.evaluate.evaluators import evaluator_for
+from recommender.log.histories import SplitPart
+from recommender.store import layout
+from training.evaluate.evaluators import ScorerEvaluator
 from training.job_folder import JobFolder
 from training.pipeline import export_again
 
@@ -60,9 +60,9 @@ def _lost_by_torch(bench: Bench, result: Json) -> float:
             tables.append(replace(table, weights=weights))
         packings = [TablePacking(table.name, table.dim, 32, table.rows) for table in tables]
         compress(scratch / "tables", tables, packings, False)
-        lookup = QuantizedTables.open(scratch / "tables")
-        model = full.served(ServedWeights(lookup, full.weights.network))
-        evaluation = evaluator_for(bench.folder(result), full.data, "test", model, scratch)(model)
+        model = full.compressed(scratch / "tables", None, 0)
+        held_out = bench.folder(result) / layout.held_out("test")
+        evaluation = ScorerEvaluator(held_out, full.data, SplitPart.TEST, model, scratch)(model)
     return float(result["metrics"]["fp32"]["test"]["auc"] - evaluation.main)
 
 

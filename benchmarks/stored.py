@@ -6,7 +6,7 @@ from recommender.store.manifest import Manifest
 from recommender.store.version_data import VersionData
 from training.export.full_model import FullModel
 from training.export.source import compressible_family
-from training.prepare.prepared import PreparedData
+from training.prepared import PreparedData
 
 
 def full_model(version: Path, scratch: Path) -> FullModel:

@@ -26,8 +26,8 @@ from typing import IO
 
 from recommender.files import write_atomically
 from recommender.store.record import WorkerStart
-from training.prepare.live_snapshot import LiveSnapshot
-from training.prepare.prepared import PreparedData
+from training.ingest.live_snapshot import LiveSnapshot
+from training.prepared import PreparedData
 from training.progress import Progress
 
 RAY_SCRATCH_PREFIX = "shardrec-"

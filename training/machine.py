@@ -15,7 +15,7 @@ from embeddings.gpus import usable_gpus
 from embeddings.tables import Hardware
 from recommender.config.job import JobSpec
 from recommender.errors import InputError
-from training.prepare.table_options import check_device
+from training.table_options import check_device
 
 # What a worker needs beside its tables and a large step: libraries, shards, a usual step.
 _RESERVED_BYTES = 700 << 20

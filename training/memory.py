@@ -12,7 +12,7 @@ from embeddings.train.placement import size_text
 from recommender.config.job import JobSpec
 from recommender.errors import InputError
 from recommender.models.neural.family import NeuralFamily, StepSize
-from training.prepare.prepared import PreparedData
+from training.prepared import PreparedData
 
 _FLOAT_BYTES = 4
 _ID_BYTES = 40  # an id in a batch: its row, count, noise and offsets

@@ -3,33 +3,31 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from embeddings.tables import Hardware
-from embeddings.train.placement import DoesNotFitError, place
 from recommender.config.job import Export, JobSpec
-from recommender.errors import InputError
 from recommender.models.neural.family import NeuralFamily
 from recommender.store.forgotten import ForgottenUsers
 from recommender.store.live_log import LogMark
 from recommender.store.manifest import Manifest
 from recommender.store.record import TrainingRecord
+from recommender.tasks import HERE
 from training.executors.executor import Executor
 from training.export import source
-from training.fit.checkpoint_files import latest_state, open_checkpoint
-from training.fit.run import TrainingRun
+from training.ingest.inputs import open_inputs
+from training.ingest.run import partition_count
 from training.job_folder import JobFolder
-from training.memory import MemoryEstimator
-from training.prepare.inputs import open_inputs
-from training.prepare.parent import ParentVersion
-from training.prepare.prepared import PreparedData
-from training.prepare.stages import prepare
+from training.parent import ParentVersion
+from training.prepared import PreparedData
 from training.read.paths import DataRoot
 from training.read.staging import Staging
-
-
-class StoppedError(Exception):
-    """The job was asked to stop, and has left a checkpoint."""
+from training.stages.compress import compress, recentre
+from training.stages.evaluate import evaluate
+from training.stages.fit_closed_form import fit_closed_form, parents_choices
+from training.stages.fit_network import fit_network, plan_run
+from training.stages.prepare import prepare
+from training.stages.version import UnfinishedVersion, ValidatedVersion
 
 
 @dataclass(frozen=True)
@@ -46,81 +44,47 @@ class TrainingJob:
 
 
 def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
-    """Prepare, fit, export and evaluate. Writes a version's files to `out`.
+    """Run every stage, and write a version's files to `out`.
 
-    A job that refits makes two versions. The first never learns from the validation rows, and makes
-    every choice on them. The second, which is served, keeps those choices and learns from them too.
+    A job that refits runs the stages on two splits. The first version never learns from the
+    validation rows, and makes every choice on them. The second, which is served, keeps those
+    choices and learns from those rows too.
     """
-    folder = job.folder
+    spec, folder = job.spec, job.folder
     with executor:
-        hardware = executor.hardware(job.spec)  # first, because it refuses without reading data
+        hardware = executor.hardware(spec)  # first, because it refuses without reading data
         prepared = prepare_once(job, executor)
-        refits = prepared.summary.split.refit
-        first = folder.validated_version if refits else out
-        shutil.rmtree(folder.validated_version, ignore_errors=True)
-        source.link_kept_files(prepared, first)
-        if refits:
-            source.link_kept_files(prepared, out)
-            source.link_refitted_catalogue(prepared, out)
-
-        run = None
+        splits = [folder, folder.refit] if prepared.summary.split.refit else [folder]
         if isinstance(prepared.family, NeuralFamily):
-            run = plan_run(job.spec, folder, executor.name, hardware, job.parent)
-            fit_once(run, executor)
-            source.gather_weights(run, first)
-            if refits:
-                refit = plan_run(job.spec, folder.refit, executor.name, hardware, job.parent)
-                fit_once(refit, executor)
-                source.gather_weights(refit, out)
+            for split in splits:
+                fit_network(plan_run(spec, split, executor.name, hardware, job.parent), executor)
 
-    folder.enter_stage("exporting")
-    from training.export.version import ValidatedVersion, VersionExporter  # SciPy
-
-    schema = source.calibrated_schema(folder, folder)
-    record = source.training_record(folder, run)
-    choices_from = _keep_parents_choices(job, record)
-    exporter = VersionExporter(
-        job.spec, schema, prepared.components, first, folder, choices_from=choices_from
-    )
-    manifest = exporter.export(record, ("valid",) if refits else ("valid", "test"))
-    if refits:
-        source.link_validated_model(first, manifest.data, out)
-        validated = ValidatedVersion(manifest.result, first)
-        schema = source.calibrated_schema(folder.refit, folder)
-        exporter = VersionExporter(
-            job.spec, schema, prepared.components, out, folder.refit, validated
-        )
-        record = record.model_copy(update={"training": manifest.result.training})
-        manifest = exporter.export(record, ("test",))
+        folder.enter_stage("exporting")
+        record = source.training_record(splits, hardware)
+        choices_from = parents_choices(job.parent, prepared, record)
+        validated = None
+        shutil.rmtree(folder.validated_version, ignore_errors=True)
+        with executor.tasks(prepared.summary.partitions) as tasks:
+            for split in splits:
+                is_served = split is splits[-1]
+                path = out if is_served else folder.validated_version
+                schema = tasks.run("gather", partial(source.assemble, spec, folder, split, path))
+                version = UnfinishedVersion(tasks, spec, schema, prepared.components, path, split)
+                if validated:
+                    recentre(version)
+                compression = compress(
+                    version, record, like=validated.result if validated else None
+                )
+                fitted = fit_closed_form(version, record, choices_from)
+                parts = ("valid",) * (validated is None) + ("test",) * is_served
+                manifest = evaluate(version, fitted, compression, parts, validated)
+                if not is_served:
+                    source.link_validated_model(path, manifest.data, out)
+                    validated, choices_from = ValidatedVersion(manifest.result, path), path
+                    record.training = fitted.training
     manifest.result.parent = int(job.parent.name) if job.parent else None
     manifest.live = _log_mark(job)
     return manifest
-
-
-def _keep_parents_choices(job: TrainingJob, record: TrainingRecord) -> Path | None:
-    """The parent, if its blend is to be kept. That is then noted in the record.
-
-    Rows that the parent has learnt are never held out, so a nightly job validates on one day's. A
-    ranker that is fitted to so few is far worse than the one it would replace. Any allowance
-    would add up, night after night.
-    """
-    if job.parent is None:
-        return None
-    prepared = job.folder.prepared
-    parent = Manifest.read(job.parent)
-    rows = TrainingRecord.read(job.parent).rows_behind_choices
-    has_same_signals = (
-        parent.components == prepared.components
-        and parent.data.events == prepared.summary.data.events
-    )
-    if not (parent.result.sources and has_same_signals and record.rows.valid < rows):
-        return None
-    record.inherited_choices = rows
-    record.notes.append(
-        f"The blend and the linear model keep the settings of version {parent.result.version}, "
-        f"which were chosen on {rows:,} validation rows. This job has {record.rows.valid:,}."
-    )
-    return job.parent
 
 
 def _log_mark(job: TrainingJob) -> LogMark:
@@ -146,57 +110,32 @@ def prepare_once(job: TrainingJob, executor: Executor) -> PreparedData:
         parent.manifest.verify(parent.folder, source=True)
     with Staging(job.root, job.folder.new_scratch()) as staging:
         inputs = open_inputs(job.spec, staging, live)
-        prepare(job.spec, inputs, prepared, parent, job.earlier_versions, executor.scan)
+        with executor.tasks(partition_count(inputs)) as tasks:
+            prepare(tasks, job.spec, inputs, prepared, parent, job.earlier_versions)
     return prepared
 
 
-def plan_run(
-    spec: JobSpec,
-    folder: JobFolder,
-    executor_name: str,
-    hardware: Hardware,
-    parent: Path | None = None,
-) -> TrainingRun:
-    """Refuses tables that do not fit, before any worker starts."""
-    prepared = folder.prepared
-    room = MemoryEstimator(spec, prepared, hardware).room_for_tables()
-    try:
-        place(prepared.tables(spec), spec.train.optimizer, room)
-    except DoesNotFitError as error:
-        raise InputError(str(error)) from None
-    return TrainingRun(spec, folder, hardware, executor_name, parent)
-
-
-def fit_once(run: TrainingRun, executor: Executor) -> None:
-    if run.hardware.note:
-        print(run.hardware.note)
-    latest = run.folder.latest_checkpoint()
-    if latest:
-        open_checkpoint(latest, run.folder.prepared.table_shapes)  # refused before workers start
-    if not latest_state(run.folder).finished:
-        run.folder.enter_stage("launching")
-        executor.fit(run)
-    if not latest_state(run.folder).finished:
-        raise StoppedError
-
-
 def export_again(version: Path, settings: Export, folder: JobFolder, out: Path) -> Manifest:
-    """Another compression of a stored version."""
+    """Compress a stored version anew. Its other components stay as they are."""
     folder.enter_stage("exporting")
-    from training.export.version import ValidatedVersion, VersionExporter
-
     old = Manifest.read(version)
     old.verify(version, source=True)
     source.compressible_family(old)
     spec = JobSpec.model_validate(old.job | {"export": settings.model_dump(exclude_unset=True)})
     source.link_version(version, out)
     validated = ValidatedVersion(old.result, None) if old.result.split.refit else None
-    exporter = VersionExporter(spec, old.data, old.components, out, folder, validated)
+    again = UnfinishedVersion(HERE, spec, old.data, old.components, out, folder)
     record = TrainingRecord.read(out)
     # An erasure takes a user's id out of the result, and leaves the record as it is.
     record.checks = old.result.checks
     record.notes = [note for note in record.notes if note in old.result.notes]
-    manifest = exporter.export(record, ("test",) if validated else ("valid", "test"))
+    manifest = evaluate(
+        again,
+        record,
+        compress(again, record, like=None),
+        ("test",) if validated else ("valid", "test"),
+        validated,
+    )
     manifest.result.parent = old.result.version
     manifest.live = old.live
     return manifest

@@ -12,9 +12,10 @@ from embeddings.compress.packing import TablePacking
 from embeddings.compress.perfect_hash import PerfectHash
 from embeddings.compress.prune import FullTable, RowPruner
 from embeddings.compress.quantize import quantize
-from embeddings.tensorfile import TensorFile, round_up
+from embeddings.tensorfile import TensorFile, chunks, round_up
 
 _TABLE_ALIGNMENT = 16
+_BY_TABLE = ("rows/", "decoder/", "pruned/")  # the id maps of all tables share their tensors
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ def compress(
         pruned = {pruner.table.name: pruner.table.rows - 1 - pruner.kept for pruner in pruners}
 
     file = _create_file(path, parts, pruned)
+    if "remap" in file:
+        hashmap.clear(file["remap"])
     id_maps = _id_maps(file, [part.packing for part in parts])
     for part, id_map in zip(parts, id_maps, strict=True):
         packing = part.packing
@@ -91,6 +94,41 @@ def compress(
     for pruner in pruners:
         if pruned.get(pruner.table.name):
             _list_pruned_keys(file[f"pruned/{pruner.table.name}"], pruner)
+
+
+def join_files(path: Path, files: Sequence[Path]) -> None:
+    """Write what `compress` would have written for the tables of all of these files, in order."""
+    sources = [TensorFile(file) for file in files]
+    packings = [[TablePacking.from_note(note) for note in source.notes] for source in sources]
+    all_packings = [packing for some in packings for packing in some]
+    by_table = {
+        name: source[name] for source in sources for name in source if name.startswith(_BY_TABLE)
+    }
+    shapes = {name: (tensor.dtype.type, tensor.shape) for name, tensor in by_table.items()}
+    notes = [packing.note() for packing in all_packings]
+    joined = TensorFile.create(path, shapes | _map_shapes(all_packings), notes)
+    for name, tensor in by_table.items():
+        joined[name][:] = tensor
+    id_maps = [each for pair in zip(sources, packings, strict=True) for each in _id_maps(*pair)]
+    for target, id_map in zip(_id_maps(joined, all_packings), id_maps, strict=True):
+        for ours, theirs in zip(_arrays_of(target), _arrays_of(id_map), strict=True):
+            ours[:] = theirs
+
+
+def _arrays_of(id_map: PerfectHash | np.ndarray) -> list[np.ndarray]:
+    return list(vars(id_map).values()) if isinstance(id_map, PerfectHash) else [id_map]
+
+
+def write_full_maps(path: Path, tables: Sequence[FullTable]) -> None:
+    """Write only the hashmaps, for tables that are served uncompressed where they lie."""
+    packings = [TablePacking(table.name, table.dim, 32, table.rows) for table in tables]
+    file = TensorFile.create(path, _map_shapes(packings))
+    hashmap.clear(file["remap"])
+    for table, id_map in zip(tables, _id_maps(file, packings), strict=True):
+        assert isinstance(id_map, np.ndarray)
+        keys = table.keys[1:]  # no key maps to the fallback row
+        for chunk in chunks(len(keys), 8):
+            hashmap.insert(id_map, keys[chunk], first_row=1 + chunk.start)
 
 
 def _parts_of(pruner: RowPruner, packing: TablePacking, by_hessian: bool) -> list[_Part]:
@@ -132,10 +170,7 @@ def _create_file(path: Path, parts: Sequence[_Part], pruned: Mapping[str, int]) 
         f"rows/{packing.name}": (np.uint8, (round_up(packing.bytes, _TABLE_ALIGNMENT),))
         for packing in packings
     }
-    if any(packing.remap == "perfect" for packing in packings):
-        shapes |= perfect_hash.shapes([packing.rows - 1 for packing in packings])
-    else:
-        shapes["remap"] = (np.int64, (sum(packing.slots for packing in packings), 2))
+    shapes |= _map_shapes(packings)
     for part in parts:
         if part.basis:
             shapes[f"decoder/{part.pruner.table.name}"] = (np.float32, part.basis.decoder.shape)
@@ -143,13 +178,20 @@ def _create_file(path: Path, parts: Sequence[_Part], pruned: Mapping[str, int]) 
     return TensorFile.create(path, shapes, notes=[packing.note() for packing in packings])
 
 
+def _map_shapes(
+    packings: Sequence[TablePacking],
+) -> dict[str, tuple[type[np.generic], tuple[int, ...]]]:
+    if any(packing.remap == "perfect" for packing in packings):
+        return dict(perfect_hash.shapes([packing.rows - 1 for packing in packings]))
+    return {"remap": (np.int64, (sum(packing.slots for packing in packings), 2))}
+
+
 def _id_maps(
     file: TensorFile, packings: Sequence[TablePacking]
 ) -> Sequence[PerfectHash | np.ndarray]:
-    """For each table, with no key in it yet: its perfect hash, or its hashmap's slots."""
+    """Return for each table its perfect hash, or its hashmap's slots."""
     if perfect_hash.is_in(file):
         return perfect_hash.by_table(file, [packing.rows - 1 for packing in packings])
-    hashmap.clear(file["remap"])
     return np.split(file["remap"], np.cumsum([packing.slots for packing in packings]))[:-1]
 
 

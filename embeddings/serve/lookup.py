@@ -23,7 +23,7 @@ from embeddings.compress.writer import key_fingerprints
 from embeddings.keys import MISSING_KEY, is_among
 from embeddings.ops import fbgemm
 from embeddings.tables import Slot
-from embeddings.tensorfile import TensorFile, chunks, round_up
+from embeddings.tensorfile import TensorFile, round_up
 
 # FBGEMM's SparseType codes, and the types' names in its arguments, by bit width.
 _TYPE_CODES = {32: 0, 16: 1, 8: 2, 4: 3, 2: 4}
@@ -124,17 +124,9 @@ class QuantizedTables:
     def uncompressed(
         cls, tables: Sequence[FullTable], buffer: np.ndarray, starts: Mapping[str, int], maps: Path
     ) -> QuantizedTables:
-        """Serve fp32 weights where they lie in `buffer`. Only the maps are written, to `maps`."""
+        """Serve fp32 weights where they lie in `buffer`. `write_full_maps` has written `maps`."""
         packings = [TablePacking(table.name, table.dim, 32, table.rows) for table in tables]
-        map_offsets = offsets_of(np.array([packing.slots for packing in packings], np.int64))
-        hash_slots = TensorFile.create(maps, {"remap": (np.int64, (map_offsets[-1], 2))})["remap"]
-        hashmap.clear(hash_slots)
-        for i, table in enumerate(tables):
-            table_map = hash_slots[map_offsets[i] : map_offsets[i + 1]]
-            keys = table.keys[1:]  # no key maps to the fallback row
-            for chunk in chunks(len(keys), 8):
-                hashmap.insert(table_map, keys[chunk], first_row=1 + chunk.start)
-        remap = HashmapRemap(hash_slots, [packing.slots for packing in packings])
+        remap = HashmapRemap(TensorFile(maps)["remap"], [packing.slots for packing in packings])
         return cls(packings, buffer, [starts[table.name] for table in tables], remap)
 
     def withholding(self, table: str, keys: np.ndarray) -> QuantizedTables:

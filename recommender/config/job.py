@@ -28,7 +28,7 @@ from recommender.config.section import (
     Text,
     TypedSection,
 )
-from recommender.data.values import parse_bound
+from recommender.data.values import parse_bound, parse_duration
 from recommender.errors import InputError, quoted, suggest
 
 MAX_COLUMNS = 10_000
@@ -200,6 +200,8 @@ class Join(Section):
     """The column that both share, or {log column: side column}."""
     columns: ColumnNames | None = None
     format: Format = Format()
+    fill_down: Text | None = None
+    """Blanks take the first value among the rows that share this column."""
     duplicates: Literal["error", "first", "last"] = "error"
     min_match: Annotated[float, Field(ge=0, le=1)] | None = None
     """The job stops if a smaller share of the rows find their key. Unless given: next to none."""
@@ -256,11 +258,21 @@ class Data(Section):
     columns: ColumnNames | None = None
     """Names for files without a header."""
     format: Format = Format()
+    fill_down: Text | None = None
+    """Blanks take the first value among the rows that share this column, such as an order's."""
+    window: Text | None = None
+    """A length such as `90d`. Rows that are so much older than the newest are left out."""
     filter: Filter = []
     joins: Annotated[Many[Join], BeforeValidator(_as_list)] = []
     max_bad_rows: int = Field(0, ge=0)
     allow: Annotated[Many[Finding], BeforeValidator(_as_list), Field(max_length=100)] = []
     """Findings that usually mean a broken export, and that are right for this data."""
+
+    @field_validator("window")
+    @classmethod
+    def _window(cls, text: str) -> str:
+        parse_duration(text)
+        return text
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -388,6 +400,8 @@ class JobSpec(Section):
     basket: Text | None = None
     """Rows of a user that have one value here belong together, as an order's lines do."""
     event: EventColumn | None = None
+    event_id: Text | None = None
+    """Rows that have one id here, and one user, item and type, are one event."""
     repeats: bool = False
     """Whether people come back for the same items."""
     features: Annotated[
@@ -512,6 +526,8 @@ class JobSpec(Section):
     def _check_events(self) -> None:
         if self.time and self.order:
             raise InputError("give `time` or `order`, not both.", "order")
+        if self.data.window and not self.time:
+            raise InputError("needs the job's `time`.", "data.window")
         if self.split_by == "time" and not self.order_column:
             raise InputError("`by: time` needs `column`, or the job's `time`.", "data.split")
         if self.data.split.column not in (None, self.order_column):

@@ -10,7 +10,6 @@ import yaml
 
 from recommender.config.job import JobSpec
 from recommender.config.messages import parse
-from recommender.data.text_encoding import encoding_of
 from recommender.errors import InputError, quoted
 
 MAX_JOB_FILE_BYTES = 16 << 20
@@ -80,8 +79,10 @@ def read_text(path: Path, kind: str) -> str:
         raise InputError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
     if len(raw) > MAX_JOB_FILE_BYTES:
         raise InputError(f"{path} is larger than {MAX_JOB_FILE_BYTES >> 20} MiB: is it a {kind}?")
-    encoding = encoding_of(raw, str(path), "Save it as UTF-8.")
-    return raw.decode(encoding, "replace").removeprefix("\ufeff")
+    try:
+        return raw.decode(json.detect_encoding(raw))  # the Unicode forms that YAML allows too
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not Unicode text. Save it as UTF-8.") from None
 
 
 def read_job(path: Path) -> JobSpec:

@@ -37,15 +37,15 @@ def distinct_pairs(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, ...
     return pairs // width, pairs % width, pair_of_row
 
 
-@dataclass(frozen=True, slots=True)
 class Column:
     """Dictionary-encoded: row i holds `values[index[i]]`, so work is done once per value.
 
     Without an index the values are the rows. A column of one row stands for every row.
     """
 
-    values: Sequence[Any]
-    index: np.ndarray | None = None
+    def __init__(self, values: Sequence[Any], index: np.ndarray | None = None) -> None:
+        self.values = values
+        self.index = index
 
     @staticmethod
     def of(array: pa.Array | pa.ChunkedArray) -> Column:
@@ -57,6 +57,14 @@ class Column:
 
     def __len__(self) -> int:
         return len(self.values if self.index is None else self.index)
+
+    def keys(self) -> np.ndarray:
+        """Return the id key of each of `values`."""
+        return keys_of(self.values)
+
+    def read_at_once(self, read: Callable[[Any], float]) -> np.ndarray | None:
+        """Return `read` of every row, if that needs no Python call for each value."""
+        return None
 
     def positions(self, size: int) -> np.ndarray:
         """[size]: the index into `values` of each row."""
@@ -136,14 +144,17 @@ class Frame:
 
     def numbers(self, name: str, read: Callable[[Any], float]) -> np.ndarray:
         """float64 [size]"""
-        values = self.column(name).spread(np.array(self.parse(name, read, np.nan), np.float64))
+        column = self.column(name)
+        values = column.read_at_once(read)
+        if values is None:
+            values = column.spread(np.array(self.parse(name, read, np.nan), np.float64))
         return values if len(values) == self.size else np.repeat(values, self.size)
 
     def value_keys(self, name: str) -> np.ndarray:
         """The id key of each distinct value. Joins and features both ask for these."""
         if name not in self._keys:
             try:
-                self._keys[name] = keys_of(self.column(name).values)
+                self._keys[name] = self.column(name).keys()
             except ValueError:
                 self._keys[name] = np.array(self.parse(name, id_key, MISSING_KEY), np.int64)
         return self._keys[name]

@@ -82,12 +82,12 @@ class EncodedRows:
 
     def take(self, index: np.ndarray) -> Self:
         bags = {name: bags.take(index) for name, bags in self.bags.items()}
-        arrays = {name: array[index] for name, array in self._arrays().items()}
+        arrays = {name: array[index] for name, array in self.arrays().items()}
         return type(self)(len(index), bags, **arrays)
 
     def slice(self, start: int, stop: int) -> Self:
         bags = {name: bags.slice(start, stop) for name, bags in self.bags.items()}
-        arrays = {name: array[start:stop] for name, array in self._arrays().items()}
+        arrays = {name: array[start:stop] for name, array in self.arrays().items()}
         return type(self)(len(arrays["numbers"]), bags, **arrays)
 
     @classmethod
@@ -95,17 +95,12 @@ class EncodedRows:
         first = parts[0]
         bags = {name: Bags.concat([part.bags[name] for part in parts]) for name in first.bags}
         arrays: dict[str, Any] = {
-            name: np.concatenate([getattr(part, name) for part in parts])
-            for name in first._arrays()
+            name: np.concatenate([getattr(part, name) for part in parts]) for name in first.arrays()
         }
         return type(first)(sum(part.size for part in parts), bags, **arrays)
 
-    @property
-    def bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors().values())
-
     def save(self, path: Path) -> None:
-        notes = {"size": self.size, "bags": list(self.bags), "arrays": list(self._arrays())}
+        notes = {"size": self.size, "bags": list(self.bags), "arrays": list(self.arrays())}
         save_tensors(path, self._tensors(), notes)
 
     @classmethod
@@ -116,23 +111,23 @@ class EncodedRows:
         for name in file.notes["bags"]:
             offsets = file.get(f"offsets/{name}")
             bags[name] = Bags(file[f"ids/{name}"], offsets, file.get(f"weights/{name}"))
-        names = [name for name in cls._array_fields() if name in file.notes["arrays"]]
+        names = [name for name in cls.array_fields() if name in file.notes["arrays"]]
         arrays: dict[str, Any] = {name: file[f"array/{name}"] for name in names}
         return cls(file.notes["size"], bags, **arrays)
 
     @classmethod
     @cache
-    def _array_fields(cls) -> list[str]:
+    def array_fields(cls) -> list[str]:
         names = [member.name for member in fields(cls)]
         return [name for name in names if name not in ("size", "bags", "bag_of_row")]
 
-    def _arrays(self) -> dict[str, Any]:
+    def arrays(self) -> dict[str, Any]:
         """By field. An optional array that is absent is left out."""
-        arrays = {name: getattr(self, name) for name in self._array_fields()}
+        arrays = {name: getattr(self, name) for name in self.array_fields()}
         return {name: array for name, array in arrays.items() if array is not None}
 
     def _tensors(self) -> dict[str, np.ndarray]:
-        tensors = {f"array/{name}": array for name, array in self._arrays().items()}
+        tensors = {f"array/{name}": array for name, array in self.arrays().items()}
         for name, bags in self.bags.items():
             tensors[f"ids/{name}"] = bags.ids
             if bags.offsets is not None:

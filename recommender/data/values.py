@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
@@ -16,7 +17,7 @@ TIME_FORMATS = (
     "month_first",
     "spreadsheet_days",
 )
-# Two more are only ever inferred. In a column of real moments, 0 is how programs write "none".
+# Two more are only ever inferred. Among real moments, programs write 0 or -1 for "none".
 EPOCH_MOMENTS = "epoch_moments"
 ISO_MOMENTS = "iso_moments"
 _ZERO_IS_A_TIME = (None, "epoch", "epoch_seconds", "epoch_milliseconds", "spreadsheet_days")
@@ -37,7 +38,7 @@ _CURRENCY = re.compile(r"^([-+]?)[$£¥₹€]\s?(?=[-.\d])|(?<=\d)\s?[$£¥₹�
 _DATE = re.compile(r"(\d{1,4})([-/.])(\d{1,2})\2(\d{1,4})(?:,?[ T]+(.+))?")
 # Groups: hour, minute, second, AM or PM, UTC offset.
 _CLOCK = re.compile(
-    r"(\d{1,2}):(\d\d)(?::(\d\d)(?:[.,]\d+)?)?\s*([AaPp][Mm])?\s*(Z|UTC|GMT|[-+]\d\d:?\d\d)?"
+    r"(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([AaPp][Mm])?\s*(Z|UTC|GMT|[-+]\d\d:?\d\d)?"
 )
 # Dates without separators, by their number of digits.
 _COMPACT_DATES = {
@@ -47,6 +48,8 @@ _COMPACT_DATES = {
     14: ("%Y%m%d%H%M%S",),
 }
 _SPREADSHEET_DAYS = re.compile(r"[3-5]\d{4}(\.\d*)?")  # 1982 to 2064, or a morning in 1970
+_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([smhdw])")
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _QUOTE = re.compile("['\"]")
 _UP_TO_QUOTE = {quote: re.compile(rf"(?:[^{quote}\\]|\\.)*+") for quote in "'\""}
 MAX_TIME_LENGTH = 200  # the patterns of dates and clocks are quadratic in runs of spaces
@@ -203,6 +206,14 @@ def parse_bound(value: float | str) -> tuple[float, bool]:
             raise ValueError("should be a number or an ISO time") from None
 
 
+def parse_duration(text: str) -> float:
+    """Return the seconds in a length of time such as `90d`."""
+    match = _DURATION.fullmatch(text.strip())
+    if not match or not float(match[1]):
+        raise ValueError('should be a length such as "30m", "24h", "7d" or "4w"')
+    return float(match[1]) * _UNIT_SECONDS[match[2]]
+
+
 class AmbiguousTimeError(ValueError):
     """The value has two readings. Other values of its column may rule one out."""
 
@@ -236,15 +247,28 @@ def parse_time(value: object, form: str | None = None, zone: tzinfo = UTC) -> fl
         if text.casefold() in BLANK_WORDS | {"nat"}:
             return math.nan
         return _text_time(text, form, zone)
-    if number == 0 and form not in _ZERO_IS_A_TIME:
+    if number in (0, -1) and form not in _ZERO_IS_A_TIME:
         return math.nan
     if form == "spreadsheet_days" and 0 <= number < 2e6:
         return _seconds(datetime(1899, 12, 30) + timedelta(seconds=round(number * 86400)), zone)
     return _epoch(number, text, form)
 
 
+@dataclass(frozen=True)
+class TimeReader:
+    """`parse_time` for one column."""
+
+    form: str | None = None
+    zone: tzinfo = UTC
+
+    def __call__(self, value: object) -> float:
+        return parse_time(value, self.form, self.zone)
+
+
 def is_zero(text: str) -> bool:
-    return bool(text) and not text.removesuffix(".0").strip("0")
+    """Return whether this is 0 or -1, which among times stand for none."""
+    digits = text.removesuffix(".0")
+    return digits == "-1" or (bool(text) and not digits.strip("0"))
 
 
 def time_form(text: str) -> str | None:
@@ -356,6 +380,8 @@ def _iso_time(text: str) -> str:
     hour_digits, minute, second, am_or_pm, offset = clock.groups(default="")
     hour = int(hour_digits)
     if am_or_pm:
+        if hour > 23 or (hour > 12 and am_or_pm.upper() == "AM"):
+            raise ValueError
         hour %= 12
         if am_or_pm.upper() == "PM":
             hour += 12

@@ -1,6 +1,5 @@
 """The `number` type: one column of the network's dense input."""
 
-import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -35,11 +34,7 @@ class NumberEncoder(FeatureEncoder[NumberSettings]):
         return type(self)(self.name, settings, self.of_item)
 
     def encode_numbers(self, frame: Frame) -> list[np.ndarray]:
-        return [frame.numbers(self.name, _signed_log)]
-
-
-def _signed_log(value: object) -> float:
-    number = parse_number(value)
-    if not math.isfinite(number):
-        return math.nan  # an infinity counts as missing
-    return math.copysign(math.log1p(abs(number)), number)
+        numbers = frame.numbers(self.name, parse_number)
+        logarithms = np.copysign(np.log1p(np.abs(numbers)), numbers)
+        logarithms[np.isinf(logarithms)] = np.nan  # an infinity counts as missing
+        return [logarithms]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, tzinfo
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from embeddings.keys import canonical_id, keys_of
 from recommender.config.job import Condition, LabelTask, Task
 from recommender.data.event_names import DEFAULT_WEIGHTS, SHOWN, VIEW, kind_of
 from recommender.data.frame import fold
-from recommender.data.values import parse_time, time_zone
+from recommender.data.values import TimeReader, time_zone
 from recommender.features.encoder import Feature
 
 
@@ -56,6 +56,8 @@ class RowHashing:
     columns: list[HashedColumn]
     missing: list[str]
     decimal: str | None
+    revision: int = 2
+    """Of `fingerprint.py`. A model that began with revision 1 keeps it."""
 
     @property
     def numeric(self) -> set[str]:
@@ -227,7 +229,7 @@ class Schema:
         zone: tzinfo = feature.timezone if feature else UTC
         if column == self.events.order_column and self.events.timezone:
             zone = time_zone(self.events.timezone)
-        return partial(parse_time, form=self.time_formats.get(column, form), zone=zone)
+        return TimeReader(self.time_formats.get(column, form), zone)
 
     @cached_property
     def item_features(self) -> list[Feature]:

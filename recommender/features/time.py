@@ -1,9 +1,8 @@
 """The `time` type: the hour of the day and the day of the week, each with a table."""
 
-import math
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta, tzinfo
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from recommender.config.events import TimeOptions
 from recommender.config.job import TABLE_KEYS
 from recommender.data.frame import Frame
 from recommender.data.rows import SharedBags
-from recommender.data.values import parse_time, time_zone
+from recommender.data.values import TimeReader, time_zone
 from recommender.features.encoder import FeatureEncoder, FeatureSettings
 
 # The keys of the ids 0 to 23. Position -1 is for a missing time.
@@ -49,19 +48,18 @@ class TimeEncoder(FeatureEncoder[TimeSettings]):
 
     def encode_bags(self, frame: Frame, time_formats: Mapping[str, str]) -> list[SharedBags]:
         zone = self.timezone
-        read = partial(parse_time, form=time_formats.get(self.name), zone=zone)
-        seconds = np.array(frame.parse(self.name, read, math.nan))
+        seconds = frame.numbers(self.name, TimeReader(time_formats.get(self.name), zone))
         is_missing = np.isnan(seconds)
-        seconds[is_missing] = 0
-        if zone is not UTC:
-            seconds += [_utc_offset_seconds(moment, zone) for moment in seconds.tolist()]
-
+        seconds = np.where(is_missing, 0, seconds)
+        if zone is not UTC:  # clocks change only at whole minutes
+            minutes, minute_of_row = np.unique(seconds // 60, return_inverse=True)
+            offsets = [_utc_offset_seconds(60 * minute, zone) for minute in minutes.tolist()]
+            seconds += np.array(offsets)[minute_of_row]
         hours_since_1970 = (seconds // 3600).astype(np.int64)
         hour = hours_since_1970 % 24
         weekday = (hours_since_1970 // 24 + _THURSDAY) % 7
-        column = frame.column(self.name)
         keys = [_CLOCK_KEYS[np.where(is_missing, -1, ids)] for ids in (hour, weekday)]
-        return [SharedBags(Bags(column.spread(value_keys))) for value_keys in keys]
+        return [SharedBags(Bags(row_keys)) for row_keys in keys]
 
 
 def _utc_offset_seconds(moment: float, zone: tzinfo) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +14,8 @@ from recommender.data.rows import EncodedRows
 from recommender.data.values import parse_number
 from recommender.errors import InputError
 from recommender.features.schema import Schema
+from recommender.log.counts import DecayedCounts
+from recommender.log.histories import SplitPart
 from recommender.models.protocols import (
     GivesReasons,
     PlacesItems,
@@ -26,10 +28,8 @@ from recommender.models.protocols import (
     UserBatch,
 )
 from recommender.models.registry import stored_family
-from recommender.models.simple_rules import trending
 from recommender.models.sources import source_reasons
 from recommender.store.formats import StoredComponent
-from recommender.store.histories import SplitPart
 from recommender.store.side_tables import SideJoiner
 from recommender.store.version_data import VersionData
 
@@ -45,8 +45,13 @@ class ServedModel:
         data: VersionData,
         components: Mapping[str, ServedComponent],
         live_trend: np.ndarray | None = None,
+        reopen: Callable[[], ServedModel] | None = None,
     ) -> None:
-        """`live_trend` is the stored version's `counted_trend`, with the live events."""
+        """`live_trend` is the stored version's `counted_trend`, with the live events.
+
+        `reopen` opens the same model from its files, which is how it gets to a task.
+        """
+        self._reopen = reopen
         self._live_trend = live_trend
         self.data = data
         self.schema = data.schema
@@ -54,6 +59,20 @@ class ServedModel:
         self._scorers = [part.scorer for part in components.values() if part.scorer]
         self._retrievers = [part.retriever for part in components.values() if part.retriever]
         self.history_length = max((part.history_length for part in components.values()), default=0)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        assert self._reopen is not None
+        return self._reopen, ()
+
+    @property
+    def parts(self) -> dict[str, ServedModel]:
+        """By name, the retrievers that it is made of, each as a model of its own."""
+        return {name: self._part(name) for each in self.components.values() for name in each.parts}
+
+    def _part(self, name: str) -> ServedModel:
+        (retriever,) = [each.parts[name] for each in self.components.values() if name in each.parts]
+        components = {name: ServedComponent(retriever=retriever)}
+        return ServedModel(self.data, components, reopen=partial(self._part, name))
 
     @staticmethod
     def open(
@@ -67,16 +86,17 @@ class ServedModel:
         data: VersionData,
         components: Sequence[StoredComponent],
         device: str,
-        in_memory: Mapping[str, ServedComponent] | None = None,
+        first: ServedModel | None = None,
     ) -> ServedModel:
-        """The components that are `in_memory` must be the first ones, and are not read."""
-        served = dict(in_memory or {})
+        """The components of `first` take the place of the first ones, which are not read."""
+        served = dict(first.components if first else {})
         for component in components[len(served) :]:
             family = stored_family(component, data.schema)
             served[component.name] = family.load(
                 folder / component.folder, data, device, dict(served)
             )
-        return ServedModel(data, served)
+        reopen = partial(ServedModel.load, folder, data, components, device, first)
+        return ServedModel(data, served, reopen=reopen)
 
     @property
     def can_score(self) -> bool:
@@ -124,8 +144,8 @@ class ServedModel:
         read = schema.time_reader(column) if schema.events.has_clock else parse_number
         times = self._join_times(frame).numbers(column, read)
         users = frame.role_keys(schema.user)
-        return self.data.with_events_before(
-            rows, users, times, self.history_length, last, just_had, as_live
+        return self.data.log.up_to(last).with_events_before(
+            rows, users, times, self.history_length, just_had, as_live
         )
 
     def encode(
@@ -150,17 +170,17 @@ class ServedModel:
         for counts in (self.recent_popularity, self._live_trend):
             if counts is not None:
                 return counts
-        return self.counted_trend[1] if self.counted_trend else None
+        return self.counted_trend.rows[1] if self.counted_trend else None
 
     @cached_property
-    def counted_trend(self) -> tuple[float, np.ndarray] | None:
-        """A half-life and the stored events' counts under it, where no component keeps such."""
+    def counted_trend(self) -> DecayedCounts | None:
+        """`EventLog.trend` of the stored events, where no component keeps such."""
         data = self.data
         if self.recent_popularity is not None or not self.schema.events.has_clock:
             return None
         if data.histories is None or data.catalogue is None or not data.knows_positives:
             return None
-        return trending(data.histories, len(data.catalogue), SplitPart.TEST)
+        return data.log.trend
 
     def search_for(self, user: UserBatch) -> Search:
         """For one user and one request."""

@@ -1,7 +1,7 @@
 """The kind of family that has no tables and no epochs, as an item-to-item model has none."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Protocol
@@ -11,39 +11,12 @@ import numpy as np
 from embeddings.bags import Bags
 from recommender.config.job import TABLE_KEYS, VOCABULARY_KEYS, JobSpec
 from recommender.errors import InputError
+from recommender.log.event_log import EventLog
 from recommender.models.family import ModelFamily, OptionsType
 from recommender.models.protocols import Retriever, ServedComponent, UserBatch
-from recommender.models.simple_rules import decayed_counts, half_lives
-from recommender.store.histories import Events, Histories, SplitPart
 from recommender.store.result import SourceReport
 from recommender.store.version_data import VersionData
-
-
-class TrainingInteractions:
-    """The events that a model may learn from. It gives no way to a held-out row."""
-
-    def __init__(self, histories: Histories, item_count: int, has_clock: bool) -> None:
-        self._histories = histories
-        self.item_count = item_count
-        self.user_keys = histories.users
-        """In the order of `blocks`."""
-        self.half_lives = half_lives(histories, SplitPart.PAST) if has_clock else []
-        """In seconds and rising: the time scales of this log."""
-
-    def blocks(self) -> Iterator[Bags]:
-        """Some users at a time, a bag each: see `Events.items`."""
-        return (events.items for events in self.events())
-
-    def events(self) -> Iterator[Events]:
-        """The same blocks, with their ages."""
-        histories = self._histories
-        for users in histories.user_blocks():
-            entries = histories.entries(users, last=SplitPart.PAST)
-            yield histories.events(entries, SplitPart.PAST)
-
-    def decayed_counts(self) -> np.ndarray:
-        """Return [1 + half-lives, items]: all events, and then the votes under each half-life."""
-        return decayed_counts(self._histories, self.item_count, SplitPart.PAST, self.half_lives)
+from recommender.tasks import Tasks
 
 
 @dataclass(frozen=True)
@@ -63,29 +36,32 @@ class Validation(Protocol):
     def quality(self, retriever: Retriever, new_items_only: bool = False) -> float:
         """The main metric, on a sample that is small enough for many tries."""
 
-    def batches(self) -> Iterator[ValidationBatch]: ...
+    def batches(self) -> list[ValidationBatch]: ...
 
 
 @dataclass(frozen=True)
 class FitInputs:
-    """What a closed-form family is given."""
+    """What a closed-form family is given. It can be sent to a task."""
 
-    interactions: TrainingInteractions
+    tasks: Tasks
+    log: EventLog
+    """The events that it may learn from."""
     data: VersionData
-    earlier: Mapping[str, ServedComponent]
-    """The components of the version that have been made so far."""
+    earlier: Callable[[], Mapping[str, ServedComponent]]
+    """Returns the components of the version that have been made so far."""
     validation: Validation | None
     validated: Path | None
     """This component's folder in a version whose choices are to be kept.
 
     That is the one from before a refit, or the parent of a warm start with few validation rows.
     """
-    is_refit: bool = False
-    """If so, that version has the same catalogue."""
+    has_same_catalogue: bool
+    """Whether that version is of the same job, so that its items are described alike."""
+    scratch: Path
 
 
 class ClosedFormFamily(ModelFamily[OptionsType]):
-    """A retrieval model that is fitted in one call, in the job's own process."""
+    """A retrieval model that is fitted in one call, which may hand its work to tasks."""
 
     tasks = ("retrieval",)
     uses_features: ClassVar[bool] = False

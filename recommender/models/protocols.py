@@ -9,7 +9,8 @@ import numpy as np
 from embeddings.bags import Bags
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
-from recommender.store.histories import Events
+from recommender.log.counts import DecayedCounts
+from recommender.log.histories import Events
 from recommender.store.version_data import VersionData
 
 # Catalogue positions and their scores, each [queries, k], best first. -1 pads the positions.
@@ -221,8 +222,8 @@ class LiveUpdate:
     """The rising positions of the items that are new since then, or whose features differ."""
     forgotten: np.ndarray
     """The rising keys of all users whose rows must not be read."""
-    counts: np.ndarray
-    """[1 + half-lives, items]: what live events add to the votes, of all time, and by half-life."""
+    counts: DecayedCounts
+    """What live events add to the votes."""
     elapsed: float
     """The seconds by which the version's own events have aged."""
 

@@ -9,54 +9,11 @@ from functools import partial
 import numpy as np
 
 from embeddings.bags import Bags
-from embeddings.tensorfile import chunks
+from recommender.log.histories import Events
 from recommender.models.protocols import Proposal, UserBatch
 from recommender.models.sources import PopularityOrder, SparseScores, tie_breaks
-from recommender.store.histories import Events, Histories
 
-# A half-life is the time that the newest of these shares of the log took. So it suits a news site
-# and a furniture shop alike, and a stray date in 1970 does not move it.
-_RECENT_SHARES = (0.003, 0.015, 0.06, 0.25)
 _EVENT_HALF_LIVES = (3.0, 30.0, 0.5)  # counted in a user's events
-
-
-def half_lives(histories: Histories, last: int) -> list[float]:
-    """In seconds and rising, for the entries up to that part of a log that has a clock."""
-    assert histories.times is not None
-    entries = histories.sample_of_entries(last)
-    ages = histories.ages(histories.times[entries], last)
-    if not ages.any():
-        return [1.0] * len(_RECENT_SHARES)
-    lives = np.quantile(ages, _RECENT_SHARES)
-    # One visitor's burst of hits on an item must not make all that came before it old.
-    vote_ages = ages[histories.votes(last)[entries]]
-    if len(vote_ages):
-        lives = np.maximum(lives, np.quantile(vote_ages, _RECENT_SHARES))
-    # Where the clock has only days, the newest share may have taken no time.
-    return list(np.maximum(lives, ages[ages > 0].min()).tolist())
-
-
-def decayed_counts(
-    histories: Histories, item_count: int, last: int, lives: Sequence[float]
-) -> np.ndarray:
-    """Return float32 [1 + lives, items]: all events, and then the votes under each half-life."""
-    counts = np.zeros((1 + len(lives), item_count))
-    for span in chunks(len(histories.items)):
-        entries = span.start + np.flatnonzero(histories.parts[span] <= last)
-        entries = entries[histories.is_positive(entries)]
-        events = histories.events(Bags.one(entries), last)
-        strengths = events.items.weights_or_ones
-        counts[0] += np.bincount(events.items.ids, strengths, item_count)
-        for row, decay in zip(counts[1:], time_decays(events, lives), strict=True):
-            votes = strengths * histories.votes(last)[entries]
-            row += np.bincount(events.items.ids, votes * decay, item_count)
-    return counts.astype(np.float32)
-
-
-def trending(histories: Histories, item_count: int, last: int) -> tuple[float, np.ndarray]:
-    """A middling half-life, and each item's count under it: what a stranger is offered."""
-    half_life = half_lives(histories, last)[2]
-    return half_life, decayed_counts(histories, item_count, last, [half_life])[1]
 
 
 def time_decays(events: Events, lives: Sequence[float]) -> list[np.ndarray]:

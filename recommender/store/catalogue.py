@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from recommender.data.frame import Frame
-from recommender.store.histories import SplitPart
+from recommender.log.histories import SplitPart
 from recommender.store.side_tables import SideTable
 
 # Stored columns beside the user's. No column of a user's can start with a zero byte.

@@ -99,6 +99,7 @@ class StoredRowHashing(BaseModel):
     columns: list[StoredHashedColumn]
     missing: list[str]
     decimal: str | None
+    revision: int
 
     @staticmethod
     def of(hashing: RowHashing) -> StoredRowHashing:
@@ -111,14 +112,19 @@ class StoredRowHashing(BaseModel):
             )
             for column in hashing.columns
         ]
-        return StoredRowHashing(columns=columns, missing=hashing.missing, decimal=hashing.decimal)
+        return StoredRowHashing(
+            columns=columns,
+            missing=hashing.missing,
+            decimal=hashing.decimal,
+            revision=hashing.revision,
+        )
 
     def load(self) -> RowHashing:
         columns = [
             HashedColumn(column.name, column.separator, column.time_pattern, column.numeric)
             for column in self.columns
         ]
-        return RowHashing(columns, self.missing, self.decimal)
+        return RowHashing(columns, self.missing, self.decimal, self.revision)
 
 
 class StoredEvents(BaseModel):

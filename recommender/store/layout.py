@@ -10,6 +10,7 @@ SOURCE = "source"
 CATALOGUE = "catalogue.parquet"
 USERS = "users.parquet"
 HISTORIES = "histories.safetensors"
+SIDES = "side-*.parquet"
 RECORD = "source/record.json"
 VALIDATED = "source/validated"  # the model from before its refit: see `validated.py`
 

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 from pydantic import BaseModel
 
 SERIALS_A_SECOND = 1_000_000
+_WRITE_SECONDS = 2  # from an event's arrival to its serial
 Subject = Literal["item", "user"]
 Fields = dict[str, str | None]
 
@@ -36,6 +38,19 @@ class EventPage:
     """Seconds since 1970, in whole milliseconds."""
     types: Sequence[str | None]
     baskets: Sequence[str | None]
+    identities: Sequence[str | None]
+    """In hex, for an event that has an id. The first 16 digits are that id's key."""
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The key of each event's id, or `MISSING_KEY`."""
+        digits = "".join((identity or "f" * 16)[:16] for identity in self.identities)
+        return np.frombuffer(bytes.fromhex(digits), ">i8").astype(np.int64)
+
+    @property
+    def is_stamped(self) -> np.ndarray:
+        """Whether each event's time is that of its arrival, as when it was sent without one."""
+        return np.asarray(np.divide(self.serials, SERIALS_A_SECOND) - self.times < _WRITE_SECONDS)
 
 
 @dataclass(frozen=True, slots=True)

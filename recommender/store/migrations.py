@@ -92,4 +92,6 @@ def _add_list_settings(document: Document) -> Document:
         for each in document["data"]["targets"]
     ]
     added: Document = {"events": events, "targets": targets, "placeholders": [], "listed_at": None}
+    if document["data"].get("row_hashing"):
+        added["row_hashing"] = document["data"]["row_hashing"] | {"revision": 1}
     return document | {"data": document["data"] | added}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,8 @@ UPDATED = "\x00updated"  # epoch seconds. A live field that is older gives way t
 class SideTable:
     """Text columns, and the distinct key of each row in `KEY_COLUMN`."""
 
+    _path: Path | None = None
+
     def __init__(self, table: pa.Table) -> None:
         self.table = table.combine_chunks()
         self.keys: np.ndarray = self.table[KEY_COLUMN].to_numpy()
@@ -36,7 +38,13 @@ class SideTable:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls(pq.ParquetFile(path).read())
+        table = cls(pq.ParquetFile(path).read())
+        table._path = path
+        return table
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """A task reads a stored table for itself."""
+        return (type(self).load, (self._path,)) if self._path else super().__reduce_ex__(protocol)
 
     def save(self, path: Path) -> None:
         pq.write_table(self.table, path)

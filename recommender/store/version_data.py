@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 
@@ -15,12 +15,13 @@ from recommender.data.rows import EncodedRows
 from recommender.errors import InputError
 from recommender.features.encoding import encode
 from recommender.features.schema import Schema
+from recommender.log.event_log import EventLog
+from recommender.log.histories import Histories
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
-from recommender.store.histories import Histories, SplitPart, UserHistories
 from recommender.store.live_log import Fields
-from recommender.store.recent_events import HistoryRows, RecentEvents, recent_entries, stored_events
 from recommender.store.side_tables import SideJoiner, SideTable, load_sides
+from recommender.tasks import HERE, Tasks
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class VersionData:
     catalogue: Catalogue | None
     histories: Histories | None
     """These two exist when the job names a `user` and an `item`."""
+    tasks: Tasks = field(default=HERE, kw_only=True)
 
     @staticmethod
     def open(folder: Path, schema: Schema) -> VersionData:
@@ -81,6 +83,18 @@ class VersionData:
             return VersionData(schema, sides, None, None)
         catalogue = Catalogue.load(folder / layout.CATALOGUE)
         return VersionData(schema, sides, catalogue, Histories(folder / layout.HISTORIES))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A task gets the fields alone, and none of what has been worked out from them."""
+        return type(self), tuple(
+            getattr(self, each.name) for each in fields(self) if not each.kw_only
+        )
+
+    @cached_property
+    def log(self) -> EventLog:
+        """For a model with a catalogue."""
+        assert self.histories is not None and self.catalogue is not None
+        return EventLog(self.schema.events, self.histories, self.catalogue, tasks=self.tasks)
 
     @cached_property
     def join(self) -> SideJoiner:
@@ -125,86 +139,6 @@ class VersionData:
                 return True
         return False
 
-    def histories_of(self, user_keys: np.ndarray) -> UserHistories:
-        assert self.histories is not None
-        entries = self.histories.entries(self.histories.find(user_keys))
-        return UserHistories(
-            self.histories.items_of(entries),
-            self.histories.events(entries),
-            self.histories.types_of(entries.ids),
-            self.histories.is_positive(entries.ids),
-        )
-
-    def recent_events(
-        self,
-        user_keys: np.ndarray,
-        before: np.ndarray,
-        length: int,
-        last: SplitPart,
-        as_live: bool = False,
-    ) -> RecentEvents:
-        """See `recent_entries`."""
-        assert self.histories is not None and self.catalogue is not None
-        users = np.where(self.is_forgotten(user_keys), -1, self.histories.find(user_keys))
-        entries = recent_entries(self.histories, users, before, length, last)
-        return stored_events(self.histories, self.catalogue.keys, entries, as_live)
-
-    def with_events_before(
-        self,
-        rows: EncodedRows,
-        user_keys: np.ndarray,
-        times: np.ndarray,
-        length: int,
-        last: SplitPart,
-        just_had: np.ndarray | None = None,
-        as_live: bool = False,
-    ) -> HistoryRows:
-        """A row whose time is NaN is happening now, after all that is known of its user.
-
-        `just_had` has item keys, oldest first, which every row's user has had since. With
-        `as_live`, stored entries stand in for live events, as an evaluation needs.
-        """
-        if (user_keys == user_keys[0]).all() and len(np.unique(times)) == 1:
-            user_keys = user_keys[:1]
-            times = times[:1]
-        is_now = np.isnan(times)
-        events = self.recent_events(
-            user_keys, np.where(is_now, np.inf, times), length, last, as_live
-        )
-        if just_had is not None and len(just_had):
-            newest = np.tile(just_had[::-1][:length], (len(times), 1))
-            signs = np.ones(newest.shape, np.int8)
-            added = RecentEvents(newest, signs, np.full(newest.shape, np.inf), signs == 0)
-            events = added.after(events, by_time=False)
-        ages = None
-        if self.schema.events.has_clock:
-            ages = np.nan_to_num(times)[:, None] - events.times
-            from_now = is_now[:, None] & np.isfinite(events.times)
-            ages[from_now] = self.ages(events.times[from_now])
-        elif self.schema.events.marks_stored_events:
-            ages = events.nominal_ages
-        # A history is up to date if it has a live event, or if the row is within the stored log.
-        is_current = as_live | ((events.signs != 0) & ~events.is_stored).any(axis=1)
-        if self.schema.events.has_clock and self.histories is not None:
-            is_current |= (times <= self.histories.newest()) & (last == SplitPart.TEST)
-        flags = np.broadcast_to(is_current[:, None, None], (*events.signs.shape, 1))
-        return HistoryRows.of(rows, events.items, np.append(events.signals(ages), flags, axis=2))
-
-    def ages(self, times: np.ndarray) -> np.ndarray:
-        """In seconds, as of the newest event. For a log with a clock."""
-        assert self.histories is not None
-        return self.histories.ages(times)
-
-    @property
-    def newest_time(self) -> float:
-        """Of any event, for a log with a clock."""
-        assert self.histories is not None
-        return self.histories.newest()
-
-    def live_counts_after(self, time: float) -> np.ndarray:
-        """[items]: what live events add to the votes after a time. It is the caller's to change."""
-        return np.zeros(len(self.catalogue or ()))
-
     @property
     def knows_positives(self) -> bool:
         """Format 1 stored a binary model's histories without the labels."""
@@ -215,11 +149,6 @@ class VersionData:
         if not self.knows_positives:
             message = "this version has not kept which rows were positive. Train the model again."
             raise InputError(message, field)
-
-    @cached_property
-    def longest_history(self) -> int:
-        assert self.histories is not None
-        return int(np.diff(self.histories.offsets).max(initial=0))
 
     def encode(self, frame: Frame) -> EncodedRows:
         """All features. This and the next two first fill the frame from the side tables."""

@@ -12,12 +12,17 @@ _ALL = slice(None)
 
 
 class Vocabulary:
-    """Reads a vocabulary file. `training/prepare/vocabulary.py` writes it."""
+    """Reads a vocabulary file. `training/stages/vocabulary.py` writes it."""
 
     def __init__(self, path: Path, withheld: Mapping[str, np.ndarray] | None = None) -> None:
         """`withheld` has, by table, rising keys whose rows are to seem to belong to no id."""
+        self._path = path
         self._file = TensorFile(path)
         self._withheld = withheld or {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A task maps the file for itself."""
+        return Vocabulary, (self._path, self._withheld)
 
     def keys(self, table: str, rows: slice = _ALL) -> np.ndarray:
         """int64 [rows]"""

@@ -31,7 +31,8 @@ from service.api.processes import end_with_parent
 from service.api.routes import InferenceRoute, Shortcut
 from service.live.follower import Follower
 from service.live.gateway import LiveGateway
-from service.live.settings import DatabaseAwayError, open_log
+from service.live.opening import open_log
+from service.live.settings import DatabaseAwayError
 from service.online.counter import ListCounter
 from service.online.store import ListStore
 from service.registry.host import ModelHost

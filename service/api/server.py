@@ -13,7 +13,8 @@ from service.api import logs
 from service.api.config import CONFIG_VARIABLE, ServerConfig, has_keys, is_loopback
 from service.api.processes import allow_many_files
 from service.jobs.store import DATABASE, JobStore
-from service.live.settings import database_url, max_overlay_events, open_log, require_url_if_marked
+from service.live.opening import open_log
+from service.live.settings import database_url, max_overlay_events, require_url_if_marked
 
 _DRAIN_SECONDS = 30
 

@@ -141,10 +141,7 @@ class RemoteBackend:
         return [ModelInfo.model_validate(model) for model in _ask(self._client.models)["models"]]
 
     def summaries(self) -> list[ModelSummary]:
-        try:
-            models = _ask(self._client.model_summaries)["models"]
-        except NotFoundError:  # a server of the first release
-            return [_summary_of(info) for info in self.models()]
+        models = _ask(self._client.model_summaries)["models"]
         return [ModelSummary.model_validate(model) for model in models]
 
     def model(self, name: str) -> ModelInfo:
@@ -164,11 +161,6 @@ class RemoteBackend:
         if any(summary.name == name for summary in self.summaries()):
             return self.model(name)
         return ModelInfo(name=name, live=None, versions=[])
-
-
-def _summary_of(info: ModelInfo) -> ModelSummary:
-    numbers = [result.version for result in info.versions]
-    return ModelSummary.model_validate(dict(info) | {"versions": numbers})
 
 
 def _ask(call: Callable[[], Reply]) -> Reply:

@@ -18,10 +18,11 @@ from recommender.inference.served import ServedModel
 from recommender.models.protocols import RowScores
 from service.cli.output import write_rows
 from service.home import home_folder
-from service.live.settings import has_log, open_log
+from service.live.opening import open_log
+from service.live.settings import has_log
 from service.registry.loaded import LoadedModel
 from service.registry.versions import Registry
-from training.prepare.later_files import open_for_version, with_time_formats
+from training.ingest.later_files import open_for_version, with_time_formats
 from training.read.chunk import text_table
 from training.read.paths import DataRoot
 from training.read.source import FileSource

@@ -24,7 +24,7 @@ from service.api.strict_json import decode
 from service.cli.batch import load
 from service.cli.output import write_rows
 from service.home import home_folder
-from service.live.settings import open_log
+from service.live.opening import open_log
 from service.registry.loaded import LoadedModel
 
 _USERS_AT_ONCE = 4096

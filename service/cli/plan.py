@@ -15,19 +15,20 @@ from recommender.config.job import JobSpec
 from recommender.config.loader import read_job
 from recommender.errors import InputError, counted
 from recommender.models.neural.family import NeuralFamily
+from recommender.tasks import HERE
 from service.cli.show import data_summary, table
 from service.home import home_folder
 from service.jobs.live_data import LiveExchange
 from service.registry.versions import Registry
+from training.ingest.inputs import open_inputs
+from training.ingest.live_snapshot import LiveSnapshot
 from training.machine import Machine, hardware_for
 from training.memory import MemoryEstimator, StepMemory
-from training.prepare.inputs import open_inputs
-from training.prepare.live_snapshot import LiveSnapshot
-from training.prepare.parent import ParentVersion
-from training.prepare.prepared import PreparedData, PreparedSummary
-from training.prepare.stages import prepare
+from training.parent import ParentVersion
+from training.prepared import PreparedData, PreparedSummary
 from training.read.paths import DataRoot
 from training.read.staging import Staging
+from training.stages.prepare import prepare
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def _prepare(
     earlier_versions = Registry(home_folder()).live_then_newest(spec.name)
     # Preparation prints to a job's log, and standard output may have to be JSON.
     with Staging(root, scratch) as staging, redirect_stdout(sys.stderr):
-        prepare(spec, open_inputs(spec, staging, live), prepared, parent, earlier_versions)
+        prepare(HERE, spec, open_inputs(spec, staging, live), prepared, parent, earlier_versions)
     return prepared
 
 

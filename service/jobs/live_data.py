@@ -4,8 +4,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from service.live.settings import EVERY_MODEL, has_log, open_log
-from training.prepare.live_snapshot import LiveSnapshot
+from service.live.opening import open_log
+from service.live.settings import EVERY_MODEL, has_log
+from training.ingest.live_snapshot import LiveSnapshot
 
 if TYPE_CHECKING:
     from service.live.log import LiveLog

@@ -25,8 +25,8 @@ from service.jobs.store import DATABASE, JobRow, JobStore
 from service.live.settings import DatabaseAwayError
 from service.registry.versions import Registry
 from training.evaluate.later.rows import LaterFiles, StoredVersion
+from training.ingest.inputs import check_inputs
 from training.job_folder import JobFolder
-from training.prepare.inputs import check_inputs
 from training.progress import Progress
 from training.read.paths import DataRoot
 from training.read.staging import headers_only

@@ -23,7 +23,7 @@ from service.jobs.work import JobWork
 from training.executors.choose import executor_for
 from training.failures import main_line
 from training.job_folder import JobFolder
-from training.pipeline import StoppedError
+from training.stages.fit_network import StoppedError
 
 _CHECKPOINT_PATIENCE_SECONDS = 120
 _EXIT_PATIENCE_SECONDS = 30

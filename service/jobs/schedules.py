@@ -19,7 +19,7 @@ from recommender.errors import InputError, NotFoundError, ShardrecError, quoted
 from recommender.files import write_atomically
 from service.home import locked
 from service.jobs.queue import JobQueue
-from training.prepare.inputs import check_inputs
+from training.ingest.inputs import check_inputs
 from training.read.paths import DataRoot
 
 log = logging.getLogger("shardrec")

@@ -14,7 +14,7 @@ from recommender.errors import NotFoundError, ShardrecError, quoted
 from service.jobs.formats import JobOutcome, JobRequest, JobState
 
 DATABASE = "jobs.sqlite"
-SCHEMA_VERSION = 2  # from the first evaluation on, which a release of version 1 cannot read
+SCHEMA_VERSION = 2  # 1 has the same table, and no evaluation among its jobs
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS jobs (
     number INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -72,8 +72,9 @@ class JobStore:
                     f"{path} has schema version {version}, but this shardrec reads up to "
                     f"{SCHEMA_VERSION}. Upgrade shardrec."
                 )
-            if not version:
-                db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} PRAGMA user_version = 1; COMMIT;")
+            if version < SCHEMA_VERSION:
+                upgrade = f"{_SCHEMA} PRAGMA user_version = {SCHEMA_VERSION};"
+                db.executescript(f"BEGIN IMMEDIATE; {upgrade} COMMIT;")
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
@@ -123,8 +124,6 @@ class JobStore:
                 "VALUES (?, 'queued', ?, ?, ?, ?)",
                 (id, request.model_dump_json(), key, moment, moment),
             )
-            if request.kind == "evaluate":
-                db.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
         return id
 
     def start(self, id: str, ray_address: str | None) -> None:

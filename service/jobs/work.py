@@ -21,10 +21,10 @@ from service.jobs.erasure import without_users
 from service.jobs.formats import JobRequest
 from service.registry.versions import Registry
 from training import pipeline
+from training.erasure import erase_from_version
 from training.executors.executor import Executor
 from training.job_folder import JobFolder
-from training.prepare.erasure import erase_from_version
-from training.prepare.parent import ParentVersion
+from training.parent import ParentVersion
 from training.read.paths import DataRoot
 from training.read.staging import Staging
 
@@ -130,7 +130,7 @@ class JobWork:
         folders = [self._registry.folder(self._request.name, each) for each in spec["versions"]]
         scratch = self._folder.new_scratch()
         with Staging(self._root, scratch) as staging:
-            return evaluate_later(folders, staging, spec["path"], scratch)
+            return evaluate_later(folders, staging, spec["path"])
 
     def _is_split(self) -> bool:
         with suppress(DamagedError):

@@ -18,7 +18,11 @@ from service.live.tables import credits, erased_events, events, heads, lists, re
 MAX_RECORD_BYTES = 1 << 30
 _PAGE_EVENTS = 50_000
 _USER_ID = people.column_of("id", events.c.model, events.c.user_key)
-_PAGE_COLUMNS = (events.c.serial, _USER_ID, *events.c["item_id", "time", "type", "basket"])
+_PAGE_COLUMNS = (
+    events.c.serial,
+    _USER_ID,
+    *events.c["item_id", "time", "type", "basket", "event_id"],
+)
 
 
 def _record_column(name: str) -> sa.ColumnElement:

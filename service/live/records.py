@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_64_hexdigest
 
 from embeddings.keys import id_key
 from recommender.data.frame import fold
@@ -34,11 +34,15 @@ class NewEvent(NamedTuple):
 
     @property
     def identity(self) -> str | None:
-        """A hash, equal for a retry. An id that is used again for another event gives another."""
+        """A hash, equal for a retry. An id that is used again for another event gives another.
+
+        It starts with the key of the id alone, by which a job finds the event in its files.
+        """
         if self.event_id is None:
             return None
         parts = (self.event_id, self.user_id, self.item_id, self.type or "")
-        return xxh3_128_hexdigest("\x00".join(parts).encode())
+        digest = xxh3_64_hexdigest("\x00".join(parts).encode())
+        return f"{id_key(self.event_id) % (1 << 64):016x}{digest}"
 
     def as_row(self, model: str, serial: int) -> dict[str, Any]:
         return {

@@ -2,12 +2,8 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from recommender.errors import InputError, ShardrecError
-
-if TYPE_CHECKING:
-    from service.live.log import LiveLog
 
 URL_VARIABLE = "SHARDREC_DATABASE_URL"
 PASSWORD_FILE_VARIABLE = "SHARDREC_DATABASE_PASSWORD_FILE"
@@ -32,14 +28,6 @@ def max_overlay_events() -> int:
     if not (given.isdecimal() and len(given) < 12 and int(given) > 0):
         raise InputError("should be a whole number above 0.", OVERLAY_VARIABLE)
     return int(given)
-
-
-def open_log(home: Path, writable: bool) -> "LiveLog":
-    """It connects only when it is used, and SQLite's file is made by the first write."""
-    from service.live.database import LiveDatabase
-    from service.live.log import LiveLog
-
-    return LiveLog(LiveDatabase(home, database_url(), "rwc" if writable else "ro"))
 
 
 def has_log(home: Path) -> bool:

@@ -14,7 +14,7 @@ from recommender.data.event_names import DEFAULT_WEIGHTS, default_type
 from recommender.data.frame import Column, Frame
 from recommender.errors import NotFoundError
 from recommender.inference.live.data import LiveData
-from recommender.inference.live.events import LONGEST_HISTORY
+from recommender.log.live_events import LONGEST_HISTORY
 from recommender.store import layout
 from recommender.store.live_log import Fields
 from service.live.log import LiveLog

@@ -10,12 +10,12 @@ from embeddings.bags import Bags
 from recommender.config.job import Condition
 from recommender.inference.explain import explain
 from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.log.histories import Events
 from recommender.models.blend.ranker import FOLDS
 from recommender.models.blend.ranker_fit import CandidateTable, fit_ranker
 from recommender.models.protocols import UserBatch
 from recommender.models.simple_rules import OwnItems
 from recommender.models.sources import PopularityOrder, SourceRetriever
-from recommender.store.histories import Events
 from service.cli import show
 from tests.support import shop
 from tests.support.jobs import Home

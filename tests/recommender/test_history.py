@@ -9,12 +9,12 @@ from sklearn.metrics import roc_auc_score
 
 from embeddings.keys import keys_of
 from recommender.config.loader import parse_job
-from recommender.data.rows import LabelledRows
+from recommender.data.rows import EncodedRows, LabelledRows, no_numbers
 from recommender.errors import InputError
 from recommender.inference.explain import explain
 from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.log.histories import SplitPart
 from recommender.models.registry import family_of
-from recommender.store.histories import SplitPart
 from tests.support import shop
 from tests.support.jobs import CPU, Home
 from tests.support.live import Live
@@ -191,8 +191,9 @@ def test_a_view_and_its_click_are_one_positive_event_live_and_after_a_job(moody,
     assert [entry["type"] for entry in live.profile("new").history] == ["0", "1", "0"]
 
     def signs(served):
-        events = served.data.recent_events(keys_of(["new"]), np.full(1, np.inf), 3, SplitPart.TEST)
-        return events.signs[0].tolist()
+        row = EncodedRows(1, {}, no_numbers(1))
+        rows = served.data.log.with_events_before(row, keys_of(["new"]), np.full(1, np.nan), 3)
+        return rows.history_signals[0, :, 0].tolist()
 
     assert signs(live.model.served) == [-1, 1, 0]
     job = shop.but(JOB, data={"events": True}, train={"warm_start": "live", "epochs": 1})

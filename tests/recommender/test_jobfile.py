@@ -23,7 +23,7 @@ user: u
 )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_ids_stay_as_written_in_a_file_from_windows(tmp_path, encoding):
     (path := tmp_path / "job.yaml").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
     assert read_job(path).data.filter[0].among == [
@@ -177,3 +177,9 @@ def test_a_job_written_as_yaml_reads_back_the_same(values):
     job = but(CLICKS, data={"filter": [{"column": "city", "not_in": values}]})
     job["features"] = {name: "id" for name in values if name.isprintable() and name.strip()}
     assert parse_job_text(job_as_yaml(job), "job.yaml") == parse_job(job)
+
+
+def test_a_job_file_that_is_not_unicode_is_refused_and_not_guessed_at(tmp_path):
+    (path := tmp_path / "job.yaml").write_bytes("name: café".encode("cp1252"))
+    with pytest.raises(InputError, match="job.yaml is not Unicode text. Save it as UTF-8"):
+        read_job(path)

@@ -1,6 +1,8 @@
 """The linear model's solver, against the textbook's dense formulas."""
 
 import tracemalloc
+import uuid
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embeddings.bags import Bags
+from embeddings.tensorfile import save_tensors
+from recommender.features.schema import EventSettings
 from recommender.inference.lists.query import ItemQuery, UserQuery
-from recommender.models.linear import solver
+from recommender.log.event_log import EventLog
+from recommender.log.histories import Events, Histories
+from recommender.models.linear import equations, solver
 from recommender.models.linear.serving import (
     SEQUENCES,
     SETS,
@@ -21,7 +27,7 @@ from recommender.models.linear.serving import (
 from recommender.models.protocols import UserBatch
 from recommender.models.sources import PopularityOrder, SparseScores
 from recommender.models.sparse_rows import as_item_matrix
-from recommender.store.histories import Events
+from recommender.tasks import HERE
 from tests.support import shop
 
 ITEMS = 40
@@ -35,23 +41,42 @@ def users(monkeypatch):
     return [random.choice(ITEMS, random.integers(1, 9), replace=False) for _ in range(200)]
 
 
-def in_blocks(users):
-    return [Bags.of(users[:70]), Bags.of(users[70:])], np.bincount(np.concatenate(users))
+@pytest.fixture
+def equations_of(tmp_path, monkeypatch):
+    """Sums the equations of these users' items, in several blocks and by several tasks."""
+
+    def summed(users, matrix, neighbours):
+        bags = Bags.of(users)
+        monkeypatch.setattr("recommender.log.histories._ENTRIES_AT_ONCE", len(bags.ids) // 3)
+        monkeypatch.setattr(equations, "_TERMS_A_TASK", len(bags.ids))
+        stored = {
+            "users": np.arange(len(users)),
+            "offsets": bags.offsets,
+            "items": bags.ids.astype(np.int32),
+            "parts": np.zeros(len(bags.ids), np.uint8),
+        }
+        save_tensors(path := tmp_path / uuid.uuid4().hex, stored)
+        items = SimpleNamespace(keys=np.arange(bags.ids.max() + 1))
+        log = EventLog(EventSettings(), Histories(path), items)
+        inputs = SimpleNamespace(tasks=HERE, log=log, scratch=tmp_path)
+        return equations.sum_equations(inputs, matrix, 0, neighbours).load()
+
+    return summed
 
 
 @pytest.mark.parametrize("dense_advantage", [0, 10**6])
-def test_sets_give_ease(users, monkeypatch, dense_advantage):
-    monkeypatch.setattr(solver, "_DENSE_ADVANTAGE", dense_advantage)
-    monkeypatch.setattr(solver, "_DENSE_USERS", 64)
+def test_sets_give_ease(users, equations_of, monkeypatch, dense_advantage):
+    monkeypatch.setattr(equations, "_DENSE_ADVANTAGE", dense_advantage)
+    monkeypatch.setattr(equations, "_DENSE_USERS", 64)
     matrix = np.array([np.isin(np.arange(ITEMS), items) for items in users], float)
     inverse = np.linalg.inv(matrix.T @ matrix + 5 * np.eye(ITEMS))
-    weights = solver.solve(solver.set_equations(*in_blocks(users), 0, ITEMS), 5, ITEMS)
+    weights = solver.solve(equations_of(users, SETS, ITEMS), 5, ITEMS)
     np.testing.assert_allclose(
         weights.toarray(), np.eye(ITEMS) - inverse / inverse.diagonal(), atol=1e-5
     )
 
 
-def test_sequences_give_the_ridge(users):
+def test_sequences_give_the_ridge(users, equations_of):
     inputs = []
     for items in users:
         for event in range(len(items)):
@@ -59,19 +84,27 @@ def test_sequences_give_the_ridge(users):
     inputs = np.array(inputs)
     targets = np.eye(ITEMS)[np.concatenate(users)]
     exact = np.linalg.solve(inputs.T @ inputs + 5 * np.eye(ITEMS), inputs.T @ targets)
-    weights = solver.solve(solver.sequence_equations(*in_blocks(users), ITEMS), 5, ITEMS)
+    weights = solver.solve(equations_of(users, SEQUENCES, ITEMS), 5, ITEMS)
     np.testing.assert_allclose(weights.toarray(), exact, atol=1e-5)
 
 
-def test_a_large_catalogue_needs_no_dense_matrix(monkeypatch):
-    monkeypatch.setattr(solver, "DENSE_ITEMS", 100)
+def test_the_rows_beyond_the_head_are_those_of_the_whole_product(users, equations_of, monkeypatch):
+    monkeypatch.setattr(equations, "DENSE_ITEMS", 5)
+    matrix = np.array([np.isin(np.arange(ITEMS), items) for items in users], float)
+    gram = matrix.T @ matrix
+    summed = equations_of(users, SETS, ITEMS)
+    np.testing.assert_allclose(summed.cross.toarray() + np.diag(summed.diagonal), gram)
+    np.testing.assert_allclose(summed.head_gram, gram[np.ix_(summed.head, summed.head)])
+
+
+def test_a_large_catalogue_needs_no_dense_matrix(equations_of, monkeypatch):
+    monkeypatch.setattr(equations, "DENSE_ITEMS", 100)
     walks = [np.arange(start, start + 5) for start in range(20_000)]
-    blocks, counts = in_blocks(walks)
     tracemalloc.start()
-    weights = solver.solve(solver.sequence_equations(blocks, counts, 3), 1, 3)
+    weights = solver.solve(equations_of(walks, SEQUENCES, 3), 1, 3)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < len(counts) ** 2 / 10 and np.diff(weights.indptr).max() == 3
+    assert peak < len(walks) ** 2 / 10 and np.diff(weights.indptr).max() == 3
     assert (weights.argmax(axis=1)[:20_000] == np.arange(1, 20_001)).all()
 
 
@@ -99,9 +132,11 @@ POSITIONS = st.lists(st.integers(0, 19), max_size=30).map(lambda ids: np.array(i
     ],
 )
 @pytest.mark.parametrize("allowed", [None, np.arange(0, ITEMS, 3), np.arange(0)])
-def test_many_users_at_once_get_what_each_gets_alone(users, monkeypatch, query, allowed):
-    blocks, counts = in_blocks(users)
-    matrix = as_item_matrix(solver.solve(solver.set_equations(blocks, counts, 0, 5), 10, 5))
+def test_many_users_at_once_get_what_each_gets_alone(
+    users, equations_of, monkeypatch, query, allowed
+):
+    counts = np.bincount(np.concatenate(users))
+    matrix = as_item_matrix(solver.solve(equations_of(users, SETS, 5), 10, 5))
     weights = LinearWeights(LinearChoices(l2={}, queries=[query]), {query.matrix: matrix})
     retriever = LinearRetriever(weights, PopularityOrder(counts))
     had = Bags.of([[], *([*items, items[0]] for items in users)])

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from embeddings.keys import keys_of
 from recommender.errors import NotFoundError
 from recommender.inference.lists.query import ItemQuery
-from recommender.inference.live.events import EventArrays, LiveEvents
 from recommender.inference.lookup import look_up
+from recommender.log.live_events import EventArrays, LiveEvents
 from recommender.models.sources import PopularityOrder
 from service.live.users import all_users, search
 from tests.support import shop
@@ -72,7 +72,7 @@ def test_one_event_long_after_the_files_does_not_age_everyone_else(shop_home):
     before = [live.recommend(user, k=3).ids for user in ("u1", "u2")]
     live.events([{"user": "new", "item": "i160"}])
     assert [live.recommend(user, k=3).ids for user in ("u1", "u2")] == before
-    ages = live.model.served.data.histories_of(keys_of(["u1"])).events.ages
+    ages = live.model.served.data.log.histories(keys_of(["u1"])).events.ages
     assert ages[-1] < 3600 and ages[0] - ages[-1] == 13 * 86400
 
 
@@ -120,7 +120,7 @@ def test_types_weigh_as_in_the_job(here):
     for number, kind in enumerate(["view", "buy", "dislike", "wish"]):
         taken = live.had("new", f"i{number}", time=LATER + number, type=kind)
     assert (taken.accepted, taken.unknown_types) == (1, ["wish"])
-    history = live.model.served.data.histories_of(keys_of(["new"]))
+    history = live.model.served.data.log.histories(keys_of(["new"]))
     assert live.served_history("new") == ["i0", "i1", "i2"]
     assert history.events.items.weights.tolist() == [1, 3]
     assert [entry["type"] for entry in live.profile("new").history][-2:] == ["dislike", "wish"]

@@ -12,7 +12,7 @@ from embeddings.keys import canonical_id
 from recommender.data import values
 from recommender.data.frame import fold
 from tests.support.growth import assert_linear
-from training.prepare.fingerprint import _as_number
+from training.ingest.fingerprint import _as_number
 
 # Acute and dot below are out of order; U+0F73 decomposes into two marks; the jamo compose.
 MARKS = "\u0301\u0323\u0f73\u0344\u1100\u1161\u00e9a"

@@ -217,7 +217,7 @@ def test_the_plain_order_has_each_eligible_item_once_by_falling_score(model):
     pages = [ask(ItemQuery(250, offset=offset)) for offset in range(0, ITEMS, 250)]
     ids = [id for page in pages for id in page.ids]
     data = model.served.data
-    seen = data.catalogue.ids(data.histories_of(keys_of(["u1"])).seen.ids)
+    seen = data.catalogue.ids(data.log.histories(keys_of(["u1"])).seen.ids)
     assert sorted([*ids, *seen]) == sorted(TABLE.index)
     scores = [score for page in pages for score in page.scores]
     assert scores[:1000] == sorted(scores[:1000], reverse=True)

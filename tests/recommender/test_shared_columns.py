@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from recommender.models.ranking import networks
-from recommender.models.ranking.family import NetworkShape
+from recommender.models.ranking.shape import NetworkShape
 from recommender.models.ranking.shared_columns import SharedColumnsDcn
 
 

@@ -14,8 +14,9 @@ from recommender.errors import ConflictError, InputError, ShardrecError
 from service.live import intake, tables
 from service.live import log as live_log
 from service.live.moving import move_from_sqlite
+from service.live.opening import open_log
 from service.live.records import NewEvent, RecordChange
-from service.live.settings import has_log, open_log
+from service.live.settings import has_log
 from tests.support.live import Live
 from tests.support.processes import REPOSITORY
 

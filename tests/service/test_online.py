@@ -17,8 +17,8 @@ from recommender.errors import ConflictError, InputError, NotFoundError
 from service.jobs.retention import delete_old_versions
 from service.live import tables
 from service.live.list_ids import NO_SPLIT, Audience, new_list_id, read_list_id
+from service.live.opening import open_log
 from service.live.records import NewEvent
-from service.live.settings import open_log
 from service.online import counter as counting
 from service.online.counter import ListCounter
 from service.online.results import online_results, results_of

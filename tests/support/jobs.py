@@ -27,6 +27,7 @@ from training.executors.in_process import InProcessExecutor
 from training.fit.trainer import Trainer
 from training.job_folder import JobFolder
 from training.read.paths import DataRoot
+from training.stages.fit_network import plan_run
 
 CPU = torch.device("cpu")
 
@@ -96,9 +97,7 @@ class Home:
         training_job = JobWork(folder, lambda _: executor).training_job()
         pipeline.prepare_once(training_job, executor)
         spec = training_job.spec
-        return pipeline.plan_run(
-            spec, folder, executor.name, executor.hardware(spec), training_job.parent
-        )
+        return plan_run(spec, folder, executor.name, executor.hardware(spec), training_job.parent)
 
     def prepared(self, job):
         return self.prepare(job).folder.prepared.summary
@@ -171,3 +170,10 @@ def copy_of(folder, *homes):
     """The same in `folder`, with its own copy of their data."""
     copy = with_models_of(folder / "home", *homes)
     return Home(copy.path, shutil.copytree(copy.data, folder / "data"))
+
+
+def in_many_partitions(monkeypatch):
+    """A small log is then ingested as a large one is: in pieces of files, into 16 partitions."""
+    monkeypatch.setattr("training.ingest.run._SMALL_PARTITION_BYTES", 1000)
+    monkeypatch.setattr("training.ingest.partitions._BUFFER_BYTES", 50_000)
+    monkeypatch.setattr("training.read.text._LEAST_PIECE_BYTES", 1000)

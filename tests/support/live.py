@@ -5,7 +5,7 @@ from recommender.config.job import Condition
 from recommender.inference.lists.query import ItemQuery, UserQuery
 from service.live import intake, users
 from service.live.follower import LogCursor
-from service.live.settings import open_log
+from service.live.opening import open_log
 
 LATER = 1_701_200_000  # just after the last of `shop.walks`
 
@@ -66,7 +66,7 @@ class Live:
     def served_history(self, user):
         """As the model is shown it, where `history` is as the route shows it."""
         data = self.model.served.data
-        return data.catalogue.ids(data.histories_of(keys_of([user])).seen.ids)
+        return data.catalogue.ids(data.log.histories(keys_of([user])).seen.ids)
 
     def fields(self, item, *names):
         return self.recommend(candidates=[item], fields=names).fields[0]

@@ -48,10 +48,11 @@ class CoCountFamily(ClosedFormFamily):
     Options = CoCountOptions
 
     def fit(self, inputs, folder):
-        interactions = inputs.interactions
-        counts = np.zeros((interactions.item_count, interactions.item_count))
-        for users in interactions.blocks():
-            matrix = np.zeros((len(users), interactions.item_count))
+        item_count = len(inputs.log.items.keys)
+        counts = np.zeros((item_count, item_count))
+        for events in inputs.log.all_events():
+            users = events.items
+            matrix = np.zeros((len(users), item_count))
             matrix[users.owners, users.ids] = users.weights_or_ones
             counts += matrix.T @ matrix
         weights = counts / np.maximum(counts.diagonal(), 1) ** self.options.damping

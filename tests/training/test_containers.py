@@ -20,7 +20,7 @@ from recommender.config.loader import parse_job
 from recommender.errors import InputError
 from tests.support import shop
 from tests.support.tables import CASES, read_chunks, read_rows, write_workbook
-from training.prepare.inputs import check_inputs
+from training.ingest.inputs import check_inputs
 from training.read import compression, staging
 from training.read.paths import DataRoot
 from training.read.patterns import selects

@@ -3,19 +3,16 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from embeddings.keys import id_key
 from recommender.config.loader import parse_job
 from recommender.errors import InputError
 from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.log.cases import CaseMaker
+from recommender.log.histories import SEEN_ONLY, SplitPart
 from recommender.models.registry import family_of
-from recommender.store.cases import CaseMaker
-from recommender.store.histories import SEEN_ONLY, SplitPart
 from tests.support import shop
 from tests.support.jobs import arrays
-from training.prepare.split import _STEP, _latest_steps
 
 JOB = {
     "name": "m",
@@ -74,16 +71,6 @@ def test_last_holds_out_a_whole_basket(here):
     write(here, rows, "user item at order")
     here.train(BY_ORDER | {"basket": "order"})
     assert (history(here, "a", SplitPart.VALID), history(here, "b", SplitPart.VALID)) == ("bc", "")
-
-
-@given(
-    st.lists(st.tuples(st.integers(0, 3), st.integers(0, 4), st.integers(0, 3))), st.integers(0, 9)
-)
-def test_the_latest_steps_do_not_depend_on_where_chunks_end(rows, cut):
-    steps = [(user, user * 10 + basket, at, place) for place, (user, basket, at) in enumerate(rows)]
-    steps = np.array(steps, _STEP)
-    in_two = np.concatenate([_latest_steps(steps[:cut], 2), steps[cut:]])
-    assert _latest_steps(in_two, 2).tolist() == _latest_steps(steps, 2).tolist()
 
 
 def test_sessions_that_are_cut_by_time_are_judged_on_their_own_earlier_clicks(here):
@@ -152,7 +139,7 @@ def test_no_validation_event_reaches_what_is_scored_against_it(here):
 def test_a_refit_learns_from_the_validation_rows_but_is_not_scored_on_them(here, model):
     log = shop.walks(length=6).drop(columns="wait")
     late = [
-        (user, item, 1_800_000_000 + n)
+        (user, item, 1_790_000_000 + n)
         for user in log.user.unique()[:80]
         for n, item in enumerate("xy")
     ]

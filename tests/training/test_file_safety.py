@@ -9,17 +9,18 @@ import pytest
 
 from recommender.config.loader import parse_job
 from recommender.errors import InputError
+from recommender.tasks import HERE
 from tests.support import shop
 from tests.support.growth import assert_linear
-from training.prepare.inputs import check_inputs, open_inputs
-from training.prepare.prepared import PreparedData
-from training.prepare.stages import prepare
+from training.ingest.inputs import check_inputs, open_inputs
+from training.prepared import PreparedData
 from training.read.compression import BLOCK_BYTES
 from training.read.paths import DataRoot
 from training.read.records import RecordSplitter
 from training.read.source import FileSource, ReadOptions
 from training.read.staging import Staging
 from training.read.text import _with_line_feeds
+from training.stages.prepare import prepare
 
 JOB = parse_job(shop.BUYS | {"data": {"train": "days"}, "features": {}})
 WRITERS = {
@@ -53,7 +54,7 @@ def test_a_file_that_changes_under_a_job_is_named(tmp_path, form, change):
         if change == "time kept":
             os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(InputError, match="days/b changed while it was being read"):
-        prepare(JOB, inputs, PreparedData(tmp_path / "prepared"), None)
+        prepare(HERE, JOB, inputs, PreparedData(tmp_path / "prepared"), None)
 
 
 @pytest.mark.parametrize("rows_after", [1, 3 * BLOCK_BYTES // 4])

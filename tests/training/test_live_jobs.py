@@ -13,8 +13,8 @@ from recommender.errors import InputError
 from recommender.models.neural.batches import ItemRows
 from recommender.store import layout
 from recommender.store.vocabulary import Vocabulary
+from service.live.opening import open_log
 from service.live.records import NewEvent
-from service.live.settings import open_log
 from tests.support import shop
 from tests.support.jobs import Home, arrays
 from tests.support.live import LATER, Live

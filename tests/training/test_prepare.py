@@ -6,11 +6,10 @@ from embeddings.keys import id_key
 from recommender.errors import InputError
 from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lookup import look_up
+from recommender.log.histories import Histories, SplitPart
 from recommender.store import layout
-from recommender.store.histories import Histories, SplitPart
 from tests.support import shop
-from tests.support.jobs import arrays
-from training.prepare import external_sort
+from tests.support.jobs import arrays, in_many_partitions
 
 PLAIN = {
     "name": "m",
@@ -138,17 +137,23 @@ def test_a_time_split_holds_out_the_latest_rows(home):
     assert held_out(run, "test")["at"].astype(int).tolist() == times[11_400:]
 
 
-@pytest.mark.parametrize("job", [shop.CLICKS, shop.BUYS], ids=["binary", "retrieval"])
-def test_spilling_to_many_runs_changes_nothing(home, monkeypatch, job):
-    whole = home.prepare(job).folder.prepared.path
-    monkeypatch.setattr(external_sort, "RUN_BYTES", 20_000)
-    monkeypatch.setattr("training.prepare.key_counts.KEYS_IN_MEMORY", 20)
-    monkeypatch.setattr("training.prepare.user_ids.IDS_IN_MEMORY", 20)
-    pieces = home.prepare(job).folder.prepared.path
-    for path in whole.rglob("*.safetensors"):
-        np.testing.assert_equal(arrays(pieces / path.relative_to(whole)), arrays(path))
-    users = [pd.read_parquet(path / "kept" / layout.USERS) for path in (whole, pieces)]
-    assert users[0].equals(users[1]) and users[0].user.is_monotonic_increasing
+@pytest.mark.parametrize(
+    "job", [shop.CLICKS, shop.BUYS, shop.NEXT], ids=["binary", "pairs", "events"]
+)
+def test_the_number_of_partitions_changes_nothing(home, monkeypatch, job):
+    whole = home.prepare(job).folder.prepared
+    in_many_partitions(monkeypatch)
+    pieces = home.prepare(job).folder.prepared
+    assert whole.summary.partitions == 1 < pieces.summary.partitions
+    assert whole.summary.model_dump(exclude={"partitions"}) == pieces.summary.model_dump(
+        exclude={"partitions"}
+    )
+    for path in whole.path.rglob("*.safetensors"):
+        np.testing.assert_equal(arrays(pieces.path / path.relative_to(whole.path)), arrays(path))
+    for name in (layout.CATALOGUE, layout.USERS):
+        tables = [pd.read_parquet(prepared.kept / name) for prepared in (whole, pieces)]
+        assert tables[0].equals(tables[1])
+    assert tables[0].user.is_monotonic_increasing
 
 
 def test_retrieval_merges_repeats_before_it_splits(here):

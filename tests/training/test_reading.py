@@ -97,8 +97,8 @@ def test_another_code_page_is_refused_until_it_is_named(tmp_path, encoding, word
     assert read_text(tmp_path, raw, format=Format(encoding=encoding))[1][0] == ("u0", word, "1")
 
 
-def test_a_damaged_first_accent_costs_a_utf_8_file_only_its_row(tmp_path):
-    raw = b"user,item name,note\nu0,caf\xe9,\n" + "u1,Paris,\nu2,Köln,\n".encode() * 50
+def test_a_damaged_accent_costs_a_utf_8_file_only_its_row(tmp_path):
+    raw = ("user,item name,note\n" + "u1,Paris,\nu2,Köln,\n" * 500).encode() + b"u0,caf\xe9,\n"
     _, rows, bad = read_text(tmp_path, raw)
     assert ({row[1] for row in rows}, len(bad)) == ({"Paris", "Köln"}, 1)
 
@@ -150,7 +150,7 @@ def test_blocks_may_end_anywhere(tmp_path, encoding):
     (path := tmp_path / "f").write_bytes(text.encode(encoding))
     for size in range(4, 40):
         assert (
-            "".join(line_blocks(LocalFile.at(path, "f"), None, size))
+            "".join(line_blocks(LocalFile.at(path, "f"), encoding, size))
             == text.replace("\r", "") + "\n"
         )
 

@@ -17,18 +17,18 @@ import pytest
 from recommender.config.job import Query
 from recommender.config.loader import parse_job
 from recommender.errors import InputError, ShardrecError
+from recommender.tasks import HERE
 from service.cli.output import write_rows
 from tests.support import shop
 from tests.support.processes import REPOSITORY, need
 from tests.support.s3 import CuttingRelay
 from tests.support.tables import read_rows, with_header, write_workbook
-from training.prepare.inputs import check_inputs, open_inputs
-from training.prepare.prepared import PreparedData
-from training.prepare.stages import prepare
-from training.read import objects
+from training.ingest.inputs import check_inputs, open_inputs
+from training.prepared import PreparedData
 from training.read.paths import DataRoot
 from training.read.source import FileSource, ReadOptions
 from training.read.staging import Staging
+from training.stages.prepare import prepare
 
 PAIRS = shop.BUYS | {"features": {}}
 LONG_LOG = b"user,item\n" + b"".join(b"u%d,%s\n" % (n, b"i" * 200) for n in range(50_000))
@@ -41,11 +41,6 @@ def reading(train, **data):
 @pytest.fixture
 def url(s3):
     return f"s3://shop/{uuid.uuid4().hex}"
-
-
-@pytest.fixture
-def no_pauses(monkeypatch):
-    monkeypatch.setattr(objects, "_PAUSES", (0.0,))
 
 
 @pytest.fixture(params=["postgresql", "sqlite"])
@@ -133,7 +128,7 @@ def test_objects_by_name_folder_glob_and_within_an_archive(tmp_path, s3, url):
             read_rows(tmp_path, missing)
 
 
-def test_a_connection_that_is_cut_in_mid_file_is_resumed(tmp_path, s3, url, monkeypatch, no_pauses):
+def test_a_connection_that_is_cut_in_mid_file_is_resumed(tmp_path, s3, url, monkeypatch):
     s3.put(url, LONG_LOG)
     with CuttingRelay(s3.port, after_bytes=2 << 20, cuts=3) as relay:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.port}")
@@ -167,7 +162,7 @@ def test_an_object_that_is_replaced_in_mid_job_is_named(tmp_path, s3, url, write
         inputs = open_inputs(reading(url), staging)
         s3.put(url, write(shop.log(100, seed=1)))
         with pytest.raises(InputError, match="changed while it was being read"):
-            prepare(reading(url), inputs, PreparedData(tmp_path / "prepared"), None)
+            prepare(HERE, reading(url), inputs, PreparedData(tmp_path / "prepared"), None)
 
 
 def test_an_output_appears_whole_or_not_at_all(tmp_path, s3, url):

@@ -2,40 +2,38 @@
 
 import numpy as np
 
+from recommender.log.histories import SplitPart
 from recommender.models.protocols import CandidateSource, Retriever
-from recommender.models.simple_rules import OwnItems, PopularItems, decayed_counts, half_lives
+from recommender.models.simple_rules import OwnItems, PopularItems
 from recommender.models.sources import PopularityOrder, SourceRetriever
 from recommender.store.version_data import VersionData
-from training.evaluate.retrieval import RetrieverEvaluator
+from training.evaluate.retrieval import RetrieverEvaluator, Rule
 
-RULES = ("popularity", "recent_popularity", "own_items")
 _OWN_STRETCH = 4  # people's own habits outlast the shop's trends
 
 
 def simple_rules(
     data: VersionData, last: int, validation: RetrieverEvaluator | None
-) -> dict[str, Retriever]:
+) -> dict[str, Rule]:
     """By name, those that apply to this log. They count the entries up to the part `last`.
 
     Each half-life is the best on the validation rows, so that no rule is a straw man.
     """
     rules = _variants(data, last)
     if validation is None:
-        return {name: variants[len(variants) // 2] for name, variants in rules.items()}
-    tried = _variants(data, validation.part - 1)
+        return {name: Rule(variants[len(variants) // 2]) for name, variants in rules.items()}
+    tried = _variants(data, SplitPart.PAST)
     chosen = {}
     for name, variants in rules.items():
         qualities = [validation.quality(rule) for rule in tried[name]] if variants[1:] else [0.0]
-        chosen[name] = variants[int(np.argmax(qualities))]
+        chosen[name] = Rule(variants[int(np.argmax(qualities))])
     return chosen
 
 
 def _variants(data: VersionData, last: int) -> dict[str, list[Retriever]]:
-    assert data.histories is not None and data.catalogue is not None
     events = data.schema.events
-    item_count = len(data.catalogue)
-    lives = half_lives(data.histories, last) if events.has_clock else []
-    counts = decayed_counts(data.histories, item_count, last, lives)
+    log = data.log.up_to(last)
+    lives, counts = log.half_lives, log.counts.rows
     popular = PopularityOrder(counts[0])
 
     sources: dict[str, list[CandidateSource]] = {"popularity": [PopularItems(counts[:1])]}

@@ -5,8 +5,10 @@ one. They are stored as text for that reason, and each model encodes them in its
 """
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
@@ -17,14 +19,15 @@ from recommender.data.rows import EncodedRows
 from recommender.features.conditions import labels
 from recommender.inference.predict import ROWS_AT_ONCE
 from recommender.inference.served import ServedModel
-from recommender.store import layout
-from recommender.store.histories import HELD_OUT, SplitPart
-from recommender.store.recent_events import HistoryRows
+from recommender.log.histories import SplitPart
+from recommender.log.recent_events import HistoryRows
 from recommender.store.side_tables import SideJoiner
 from recommender.store.version_data import VersionData
-from training.evaluate.held_out import held_out_tables, model_frame
+from recommender.tasks import HERE, Tasks, in_shares
+from training.evaluate.held_out import file_tables, model_frame
 from training.evaluate.metrics import Evaluation, evaluate_targets
-from training.evaluate.retrieval import RetrieverEvaluator
+
+_SavedRows = tuple[type[EncodedRows], Path]
 
 
 class Evaluator(Protocol):
@@ -38,19 +41,6 @@ class Evaluator(Protocol):
     def history_keys(self) -> np.ndarray: ...
 
 
-def evaluator_for(
-    folder: Path, data: VersionData, part: str, model: ServedModel, scratch: Path
-) -> Evaluator | None:
-    """On the rows that the version in `folder`, with this `data`, has held out. None for none."""
-    held_out = folder / layout.held_out(part)
-    if not held_out.exists():
-        return None
-    if data.schema.has_label:
-        return ScorerEvaluator(held_out, data, HELD_OUT[part], model, scratch)
-    evaluator = RetrieverEvaluator(held_out, data, part, model)
-    return evaluator if evaluator.user_count else None
-
-
 class ScorerEvaluator:
     """Scores labelled rows. Their encoded form is kept on disk."""
 
@@ -61,25 +51,17 @@ class ScorerEvaluator:
         part: SplitPart,
         model: ServedModel,
         scratch: Path,
+        tasks: Tasks = HERE,
         with_events: bool = True,
     ) -> None:
         """`with_events`, a row's history has the part's earlier rows, as if they were sent live."""
-        self._opened_with = (held_out, data, part, model, scratch)
+        self._opened_with = (held_out, data, part, model, scratch, tasks)
+        self._tasks = tasks
+        self._targets = data.schema.targets
         last = part if with_events else SplitPart(part - 1)
-        schema = data.schema
-        self._targets = schema.targets
-        self._files: list[tuple[type[EncodedRows], Path]] = []
-        join = SideJoiner(schema, data.sides, [*schema.label_columns, str(schema.user)])
-        label_blocks = []
-        user_blocks = []
-        for table in held_out_tables(held_out):
-            frame = join(Frame.of(table, list(join.wanted)))
-            label_blocks.append(labels(schema, frame))
-            user_blocks.append(frame.role_keys(schema.user))
-            rows = model.encode(model_frame(table, model.schema), last, with_events).filled_out()
-            path = scratch / f"rows-{uuid.uuid4().hex}"
-            rows.save(path)
-            self._files.append((type(rows), path))
+        encode = partial(_encode, data, model, last, with_events, scratch)
+        blocks = chain.from_iterable(tasks.map("encode", encode, sorted(held_out.iterdir())))
+        self._files, label_blocks, user_blocks = zip(*blocks, strict=True)
         self.labels = np.concatenate(label_blocks)
         """[rows, targets]"""
         self.users = np.concatenate(user_blocks)
@@ -91,7 +73,8 @@ class ScorerEvaluator:
         return self.evaluate(self.scores(model))
 
     def scores(self, model: ServedModel) -> np.ndarray:
-        return np.concatenate([target_scores(model, rows) for rows in self.encoded_rows()])
+        shares = in_shares(self._files, self._tasks.slots)
+        return np.concatenate(self._tasks.map("evaluate", partial(_scores, model), shares))
 
     def evaluate(self, scores: np.ndarray, rows: np.ndarray | slice = slice(None)) -> Evaluation:
         """Another version may have fewer targets. Only its main one is then of any meaning."""
@@ -133,6 +116,31 @@ class WithAndWithoutEvents:
 
     def history_keys(self) -> np.ndarray:
         return np.concatenate([evaluator.history_keys() for evaluator in self._both])
+
+
+def _encode(
+    data: VersionData,
+    model: ServedModel,
+    last: SplitPart,
+    with_events: bool,
+    scratch: Path,
+    file: Path,
+) -> list[tuple[_SavedRows, np.ndarray, np.ndarray]]:
+    """Save one file of held-out rows as the model encodes them. Return their labels and users."""
+    schema = data.schema
+    join = SideJoiner(schema, data.sides, [*schema.label_columns, str(schema.user)])
+    blocks = []
+    for table in file_tables(file):
+        frame = join(Frame.of(table, list(join.wanted)))
+        rows = model.encode(model_frame(table, model.schema), last, with_events).filled_out()
+        path = scratch / f"rows-{uuid.uuid4().hex}"
+        rows.save(path)
+        blocks.append(((type(rows), path), labels(schema, frame), frame.role_keys(schema.user)))
+    return blocks
+
+
+def _scores(model: ServedModel, files: Sequence[_SavedRows]) -> np.ndarray:
+    return np.concatenate([target_scores(model, rows_type.load(path)) for rows_type, path in files])
 
 
 def target_scores(model: ServedModel, rows: EncodedRows) -> np.ndarray:

@@ -15,8 +15,12 @@ from recommender.store import layout
 
 def held_out_tables(held_out: Path) -> Iterator[pa.Table]:
     for path in sorted(held_out.iterdir()):
-        for batch in pq.ParquetFile(path).iter_batches(1 << 16, use_threads=False):
-            yield pa.Table.from_batches([batch])
+        yield from file_tables(path)
+
+
+def file_tables(path: Path) -> Iterator[pa.Table]:
+    for batch in pq.ParquetFile(path).iter_batches(1 << 16, use_threads=False):
+        yield pa.Table.from_batches([batch])
 
 
 def model_frame(table: pa.Table, schema: Schema) -> Frame:

@@ -8,8 +8,8 @@ import numpy as np
 from recommender.data.rows import EncodedRows
 from recommender.features.schema import Schema
 from recommender.inference.served import ServedModel
+from recommender.log.recent_events import HistoryRows
 from recommender.models.neural.family import history_name
-from recommender.store.recent_events import HistoryRows
 from training.evaluate.evaluators import ScorerEvaluator, target_scores
 from training.evaluate.metrics import Evaluation, evaluate_targets
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from recommender.inference.served import ServedModel
 from recommender.store.comparison import PairedTest
-from recommender.store.histories import SplitPart
 from recommender.store.result import (
     MAIN_METRIC,
     SHORT_HISTORY,
@@ -18,10 +17,8 @@ from recommender.store.result import (
     Result,
     Segment,
 )
-from training.evaluate.baselines import RULES, simple_rules
-from training.evaluate.evaluators import Evaluator
 from training.evaluate.metrics import Evaluation
-from training.evaluate.retrieval import RetrieverEvaluator
+from training.evaluate.retrieval import RetrieverEvaluator, Rule
 
 
 @dataclass
@@ -98,29 +95,20 @@ class Measurements:
 def measure_retrieval(
     measurements: Measurements,
     part: str,
-    evaluators: dict[str, Evaluator],
+    evaluator: RetrieverEvaluator,
     model: ServedModel,
-    last_learnt: SplitPart,
+    rules: dict[str, Rule],
 ) -> None:
     """Adds one part's figures."""
-    evaluator = evaluators[part]
-    assert isinstance(evaluator, RetrieverEvaluator)
     served = evaluator(model)
     measurements.add("served", part, served)
 
-    validation = evaluators.get("valid")
-    assert validation is None or isinstance(validation, RetrieverEvaluator)
-    others = {
-        name: each
-        for component in model.components.values()
-        for name, each in component.parts.items()
-    }
-    others |= simple_rules(model.data, last_learnt, validation)
-    evaluations = {name: evaluator.evaluate(retriever) for name, retriever in others.items()}
+    others: dict[str, ServedModel | Rule] = {**model.parts, **rules}
+    evaluations = {name: evaluator(other) for name, other in others.items()}
     for name, evaluation in evaluations.items():
         measurements.add(name, part, evaluation)
 
-    lengths = evaluator.history_lengths
+    lengths = evaluator.users.history.items.lengths[evaluator.asked()]
     segments = {
         "short_history": (lengths > 0) & (lengths <= SHORT_HISTORY),
         "strangers": lengths == 0,
@@ -128,18 +116,11 @@ def measure_retrieval(
     for name, is_member in segments.items():
         if is_member.any():
             measurements.segments[name][part] = served.segment(is_member)
-    if evaluator.counts_repeats and len(evaluator.asked(counts_repeats=False)):
-        new = evaluator.evaluate(model.retriever, model.recent_popularity, new_items_only=True)
+    if evaluator.counts_repeats and len(evaluator.wanted_new.ids):
+        new = evaluator.on_new_items()(model)
         measurements.segments["new_items"][part] = new.segment(np.ones(new.support, bool))
 
-    if evaluator.is_sample:
-        measurements.notes.append(
-            f"The {part} metrics are over a sample of {served.support:,} users."
-        )
-    if evaluator.judges_sessions:
-        measurements.notes.append(
-            "Most held-out users are new, as sessions are, so each is judged on their last event, "
-            "given their own earlier ones."
-        )
-    rules = {name: evaluations[name] for name in RULES if name in evaluations}
-    measurements.compare(part, served, rules, MAIN_METRIC["retrieval"])
+    measurements.notes += evaluator.notes
+    measurements.compare(
+        part, served, {name: evaluations[name] for name in rules}, MAIN_METRIC["retrieval"]
+    )

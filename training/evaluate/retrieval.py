@@ -1,6 +1,8 @@
-"""Evaluates a `Retriever`: for each held-out user, it ranks the whole catalogue."""
+"""Evaluates a model that retrieves: for each user, it ranks the whole catalogue."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +12,15 @@ from embeddings.bags import Bags
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
 from recommender.inference.served import ServedModel
+from recommender.log.cases import CaseMaker
+from recommender.log.histories import HELD_OUT, Events, SplitPart
 from recommender.models.closed_form import ValidationBatch
 from recommender.models.protocols import Retriever, UserBatch
-from recommender.models.simple_rules import trending
 from recommender.models.sources import PopularityOrder
-from recommender.store.cases import CaseMaker
-from recommender.store.histories import HELD_OUT, Events, SplitPart
+from recommender.store import layout
 from recommender.store.result import METRIC_CUTOFF, evaluated_users
 from recommender.store.version_data import VersionData
+from recommender.tasks import HERE, Tasks, in_shares
 from training.evaluate.held_out import held_out_tables, model_frame
 from training.evaluate.metrics import Evaluation, evaluate_rankings
 
@@ -25,141 +28,169 @@ _USERS_AT_ONCE = 2048
 _TUNING_USERS = 4000
 
 
-class RetrieverEvaluator:
-    """One part's `HeldOutCases`, in the positions of one model's catalogue.
+@dataclass(frozen=True)
+class Rule:
+    """A retriever that is no version's model, and is sent to tasks as it is."""
 
-    It is also the `Validation` on which closed-form families make their choices.
+    retriever: Retriever
+    recent_popularity: None = None
+
+
+@dataclass(frozen=True)
+class RetrieverEvaluator:
+    """Questions for some users, in the positions of one model's catalogue.
+
+    They come from a version's held-out rows, or from later files. It is also the `Validation` on
+    which closed-form families make their choices.
     """
 
-    def __init__(
-        self,
+    users: UserBatch
+    seen: Bags
+    wanted: Bags
+    wanted_new: Bags
+    """Those of `wanted` that are new to the user. In both, -1 is an item that the model lacks."""
+    item_keys: np.ndarray
+    allowed: np.ndarray | None
+    popular: PopularityOrder
+    """What a user gets whom the model does not know, unless it has counts of its own."""
+    counts_repeats: bool
+    notes: tuple[str, ...] = ()
+    tasks: Tasks = HERE
+
+    @staticmethod
+    def of_held_out(
         held_out: Path,
         data: VersionData,
         part: str,
-        model: ServedModel,
+        model_data: VersionData,
         may_ask: np.ndarray | None = None,
-    ) -> None:
-        """`may_ask` is as for `CaseMaker`."""
-        assert data.catalogue is not None and data.histories is not None
-        assert model.data.catalogue is not None
-        self.part = HELD_OUT[part]
-        self.counts_repeats = data.schema.events.counts_repeats
-        self._catalogue = model.data.catalogue
-        histories = data.histories
-        case_maker = CaseMaker(histories, self.part, may_ask)
-        self.judges_sessions = case_maker.judges_sessions
-        sampled = case_maker.users[: evaluated_users(len(data.catalogue))]
-        self.is_sample = len(sampled) < len(case_maker.users)
-        users, context = _context_rows(held_out, data, sampled, self.part)
-        context_rows = model.data.encode_context(model_frame(context, model.schema)).filled_out()
+    ) -> "RetrieverEvaluator":
+        """`data` has held the rows out, and `model_data` may be another version's.
 
-        # The model may be another version, with another catalogue. -1 is an item that it lacks.
-        position_of = self._catalogue.find(data.catalogue.keys)
+        `may_ask` is as for `CaseMaker`.
+        """
+        assert data.catalogue is not None and model_data.catalogue is not None
+        histories, catalogue, asked_part = data.log.stored, model_data.catalogue, HELD_OUT[part]
+        case_maker = CaseMaker(histories, asked_part, may_ask)
+        sampled = case_maker.users[: evaluated_users(len(data.catalogue))]
+        users, context = _context_rows(held_out, data, sampled, asked_part)
+        context_rows = model_data.encode_context(model_frame(context, model_data.schema))
+        position_of = catalogue.find(data.catalogue.keys)
 
         def translated(bags: Bags) -> Bags:
             return bags.with_ids(position_of[bags.ids])
 
         cases = case_maker.cases(users, count_repeats=True)
-        events = histories.events(cases.known, self.part - 1)
+        events = histories.events(cases.known, asked_part - 1)
         liked = translated(events.items)
         ages = None if events.ages is None else events.ages[liked.ids >= 0]
         history = Events(liked.where(liked.ids >= 0), ages)
-        keys = histories.users[users] if self.part == SplitPart.VALID else None
-        self._users = UserBatch(context_rows, history, validation_keys=keys)
+        keys = histories.users[users] if asked_part == SplitPart.VALID else None
         seen = translated(histories.items_of(cases.known))
-        self._seen = seen.where(seen.ids >= 0)
-        self._wanted = {
-            True: translated(cases.wanted),
-            False: translated(case_maker.cases(users, count_repeats=False).wanted),
-        }
 
         # Items that only test rows name play no part in validation.
-        self._allowed = None
-        known = data.catalogue.known_at(self.part)
+        allowed = None
+        known = data.catalogue.known_at(asked_part)
         if known is not None:
             later_keys = np.delete(data.catalogue.keys, known)
-            self._allowed = np.flatnonzero(~np.isin(self._catalogue.keys, later_keys))
-        counts = self._catalogue.train_counts
-        if model.schema.events.has_clock and model.data.histories is not None:
-            _, counts = trending(model.data.histories, len(counts), self.part - 1)
-        self._trained_popularity = PopularityOrder(counts)
+            allowed = np.flatnonzero(~np.isin(catalogue.keys, later_keys))
+        counts = catalogue.train_counts
+        if model_data.schema.events.has_clock:
+            counts = model_data.log.up_to(asked_part - 1).trend.rows[1]
+        evaluator = RetrieverEvaluator(
+            UserBatch(context_rows.filled_out(), history, validation_keys=keys),
+            seen.where(seen.ids >= 0),
+            translated(cases.wanted),
+            translated(case_maker.cases(users, count_repeats=False).wanted),
+            catalogue.keys,
+            allowed,
+            PopularityOrder(counts),
+            data.schema.events.counts_repeats,
+        )
+        notes = []
+        if len(sampled) < len(case_maker.users):
+            notes.append(
+                f"The {part} metrics are over a sample of {len(evaluator.asked()):,} users."
+            )
+        if case_maker.judges_sessions:
+            notes.append(
+                "Most held-out users are new, as sessions are, so each is judged on their last "
+                "event, given their own earlier ones."
+            )
+        return replace(evaluator, notes=tuple(notes))
+
+    def on_new_items(self) -> "RetrieverEvaluator":
+        return replace(self, counts_repeats=False)
 
     @property
-    def user_count(self) -> int:
-        return len(self.asked(self.counts_repeats))
+    def _answers(self) -> Bags:
+        return self.wanted if self.counts_repeats else self.wanted_new
 
-    def asked(self, counts_repeats: bool) -> np.ndarray:
-        """The users who have something to find."""
-        return np.flatnonzero(self._wanted[counts_repeats].lengths)
+    def asked(self) -> np.ndarray:
+        """Return the users who have something to find."""
+        return np.flatnonzero(self._answers.lengths)
 
-    @property
-    def history_lengths(self) -> np.ndarray:
-        """For each user of the main metric."""
-        return np.asarray(self._users.history.items.lengths[self.asked(self.counts_repeats)])
+    def __call__(self, model: ServedModel | Rule, most_users: int | None = None) -> Evaluation:
+        asked = self.asked()[:most_users]
+        blocks = np.split(asked, range(_USERS_AT_ONCE, len(asked), _USERS_AT_ONCE))
+        # A task opens the model once for all of its blocks.
+        tops = self.tasks.map(
+            "evaluate", partial(self._top_lists, model), in_shares(blocks, self.tasks.slots)
+        )
+        item_count = len(self.item_keys if self.allowed is None else self.allowed)
+        return evaluate_rankings(np.concatenate(tops), self._answers.take(asked), item_count)
 
-    def __call__(self, model: ServedModel) -> Evaluation:
-        return self.evaluate(model.retriever, model.recent_popularity)
-
-    def evaluate(
-        self,
-        retriever: Retriever,
-        popularity: np.ndarray | None = None,
-        new_items_only: bool = False,
-        most_users: int | None = None,
-    ) -> Evaluation:
-        """A user whom the retriever does not know gets popular items, as a request would."""
-        counts_repeats = self.counts_repeats and not new_items_only
-        popular = self._trained_popularity if popularity is None else PopularityOrder(popularity)
-        asked = self.asked(counts_repeats)[:most_users]
-        seen = None if counts_repeats else self._seen
-        top = top_lists(retriever, self._users, asked, seen, self._allowed, popular)
-        item_count = len(self._catalogue) if self._allowed is None else len(self._allowed)
-        return evaluate_rankings(top, self._wanted[counts_repeats].take(asked), item_count)
+    def _top_lists(self, model: ServedModel | Rule, blocks: Sequence[np.ndarray]) -> np.ndarray:
+        """Return [users, 10] positions, padded with -1, as requests would get them."""
+        retriever = model.retriever
+        recent = model.recent_popularity
+        popular = self.popular if recent is None else PopularityOrder(recent)
+        tops = []
+        for block in blocks:
+            top = np.full((len(block), METRIC_CUTOFF), -1)
+            users = self.users.take(block)
+            excluded = Bags.empty(len(block)) if self.counts_repeats else self.seen.take(block)
+            is_known = retriever.knows(users)
+            known = np.flatnonzero(is_known)
+            if len(known):
+                top[known], _ = retriever.retrieve(
+                    users.take(known), METRIC_CUTOFF, excluded.take(known), self.allowed
+                )
+            for user in np.flatnonzero(~is_known).tolist():
+                best = popular.best(METRIC_CUTOFF, excluded.ids_of(user), self.allowed)
+                top[user, : len(best)] = best
+            tops.append(top)
+        return np.concatenate(tops)
 
     def quality(self, retriever: Retriever, new_items_only: bool = False) -> float:
-        new_items_only = new_items_only and len(self.asked(counts_repeats=False)) > 0
-        return self.evaluate(retriever, None, new_items_only, _TUNING_USERS).main or 0.0
+        evaluator = self.on_new_items() if new_items_only and len(self.wanted_new.ids) else self
+        return evaluator(Rule(retriever), _TUNING_USERS).main or 0.0
 
-    def batches(self) -> Iterator[ValidationBatch]:
-        asked = self.asked(counts_repeats=True)
-        for start in range(0, len(asked), _USERS_AT_ONCE):
-            block = asked[start : start + _USERS_AT_ONCE]
-            wanted = self._wanted[True].take(block)
-            yield ValidationBatch(
-                self._users.take(block), self._seen.take(block), wanted, self._allowed
+    def batches(self) -> list[ValidationBatch]:
+        asked = np.flatnonzero(self.wanted.lengths)
+        return [
+            ValidationBatch(
+                self.users.take(block), self.seen.take(block), self.wanted.take(block), self.allowed
             )
+            for block in np.split(asked, range(_USERS_AT_ONCE, len(asked), _USERS_AT_ONCE))
+        ]
 
     def encoded_rows(self) -> Iterator[EncodedRows]:
-        yield self._users.context
+        yield self.users.context
 
     def history_keys(self) -> np.ndarray:
-        return np.asarray(self._catalogue.keys[self._seen.ids])
+        return np.asarray(self.item_keys[self.seen.ids])
 
 
-def top_lists(
-    retriever: Retriever,
-    all_users: UserBatch,
-    asked: np.ndarray,
-    seen: Bags | None,
-    allowed: np.ndarray | None,
-    popular: PopularityOrder,
-) -> np.ndarray:
-    """[asked, 10] positions, padded with -1. `seen` is what to leave out, for each of all users."""
-    top = np.full((len(asked), METRIC_CUTOFF), -1)
-    for start in range(0, len(asked), _USERS_AT_ONCE):
-        block = asked[start : start + _USERS_AT_ONCE]
-        users = all_users.take(block)
-        excluded = Bags.of([[]] * len(block)) if seen is None else seen.take(block)
-        is_known = retriever.knows(users)
-        known = np.flatnonzero(is_known)
-        if len(known):
-            top[start + known], _ = retriever.retrieve(
-                users.take(known), METRIC_CUTOFF, excluded.take(known), allowed
-            )
-        for user in np.flatnonzero(~is_known).tolist():
-            best = popular.best(METRIC_CUTOFF, excluded.ids_of(user), allowed)
-            top[start + user, : len(best)] = best
-    return top
+def held_out_questions(
+    version: Path, data: VersionData, part: str, tasks: Tasks
+) -> RetrieverEvaluator | None:
+    """Return the evaluator of a version's own held-out rows, or None if they ask nothing."""
+    held_out = version / layout.held_out(part)
+    if not held_out.exists():
+        return None
+    evaluator = RetrieverEvaluator.of_held_out(held_out, data, part, data)
+    return replace(evaluator, tasks=tasks) if len(evaluator.asked()) else None
 
 
 def _context_rows(

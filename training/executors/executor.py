@@ -1,13 +1,12 @@
 """The interface between the pipeline and whatever runs its heavy stages."""
 
-from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from embeddings.tables import Hardware
 from recommender.config.job import JobSpec
+from recommender.tasks import Tasks
 from training.fit.run import TrainingRun
-from training.prepare.scan import LogFile, Scan
-from training.prepare.stats import DatasetStats
 
 
 class Executor(Protocol):
@@ -19,8 +18,8 @@ class Executor(Protocol):
     def hardware(self, spec: JobSpec) -> Hardware:
         """What the job's workers will have. Refuses a job that asks for more than there is."""
 
-    def scan(self, scan: Scan, files: list[LogFile]) -> Iterable[DatasetStats]:
-        """Runs `scan` on the files, at once or in parts."""
+    def tasks(self, partitions: int) -> AbstractContextManager[Tasks]:
+        """Return where the stages of a log with so many partitions run, for a `with` block."""
 
     def fit(self, run: TrainingRun) -> None:
         """Runs a `Trainer` on each worker, until it has finished or has stopped when asked to."""

@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING
 
 from embeddings.tables import Hardware
 from recommender.config.job import JobSpec
-from training.executors.on_ray.executor import RayExecutor, is_worth_tasks
+from recommender.tasks import HERE, Tasks
+from training.executors.on_ray.executor import RayExecutor
 from training.fit.run import TrainingRun
 from training.job_folder import JobFolder
 from training.machine import Machine, hardware_for
-from training.prepare.scan import LogFile, Scan, scan_here
-from training.prepare.stats import DatasetStats
 
 if TYPE_CHECKING:
     from training.fit.trainer import Trainer
 
-# Only a log of this size takes longer to read than Ray takes to start.
-_BYTES_WORTH_STARTING_RAY = 256 << 20
+# Only a log of this size takes much longer to prepare than Ray takes to start.
+_PARTITIONS_WORTH_RAY = 16
 
 
 class InProcessExecutor:
@@ -42,12 +41,13 @@ class InProcessExecutor:
     def hardware(self, spec: JobSpec) -> Hardware:
         return hardware_for(spec, [Machine.here()])
 
-    def scan(self, scan: Scan, files: list[LogFile]) -> Iterator[DatasetStats]:
-        if self._threads == 1 or not is_worth_tasks(files, _BYTES_WORTH_STARTING_RAY):
-            yield from scan_here(scan, files)
+    @contextmanager
+    def tasks(self, partitions: int) -> Iterator[Tasks]:
+        if self._threads == 1 or partitions < _PARTITIONS_WORTH_RAY:
+            yield HERE
             return
-        with RayExecutor(self._folder, embedded=True) as ray_executor:
-            yield from ray_executor.scan(scan, files)
+        with RayExecutor(self._folder, embedded=True) as ray, ray.tasks(partitions) as tasks:
+            yield tasks
 
     def fit(self, run: TrainingRun) -> None:
         trainer = trainer_here(run, self._threads)

@@ -1,19 +1,22 @@
 """Chooses how hard to compress each table of a component, and writes the served files."""
 
-import tempfile
+import shutil
+import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from embeddings.compress.packing import Narrowing
-from embeddings.compress.writer import compress
-from embeddings.serve.lookup import QuantizedTables
+from embeddings.compress.writer import compress, join_files
 from embeddings.serve.topk import EXACT_LIMIT, QuantizedVectors
+from embeddings.tensorfile import TensorFile
 from recommender.config.job import Export, JobSpec
 from recommender.errors import quoted
-from recommender.models.neural.serving import ServedWeights
+from recommender.files import replacing
 from recommender.store import layout
 from recommender.store.record import TrainingRecord
 from recommender.store.result import (
@@ -25,13 +28,13 @@ from recommender.store.result import (
     TableReport,
     Trial,
 )
+from recommender.tasks import Tasks, in_shares
 from training.evaluate.evaluators import Evaluator
 from training.evaluate.metrics import Evaluation
 from training.export import budget
 from training.export.full_model import FullModel
-from training.export.pareto import CompressionPlan, pareto_front, table_choices
+from training.export.pareto import CompressionPlan, TableChoice, pareto_front, table_choices
 from training.export.report import CompressionReport
-from training.prepare.key_counts import KeyCounts
 
 _SAFE_SETTINGS = {"bits": 8, "keep": 1, "columns": "all"}
 _SAMPLED_ITEMS = 128
@@ -41,7 +44,8 @@ _LEAST_SAVED_BYTES = 50_000
 class TableCompressor:
     """`auto` searches the Pareto front of size and predicted loss, on the validation rows."""
 
-    def __init__(self, full: FullModel, spec: JobSpec, scratch: Path) -> None:
+    def __init__(self, full: FullModel, spec: JobSpec, scratch: Path, tasks: Tasks) -> None:
+        self._tasks = tasks
         self._full = full
         self._spec = spec
         settings = spec.export
@@ -77,9 +81,8 @@ class TableCompressor:
 
     def _write(self, plan: CompressionPlan, record: TrainingRecord) -> CompressionReport:
         full = self._full
-        compress(full.folder / layout.TABLES, full.tables, plan.packings, self._by_hessian)
-        search = self._write_item_vectors(plan)
-
+        shutil.move(self._packed(plan, None), full.folder / layout.TABLES)
+        search = self._tasks.run("item vectors", partial(self._write_item_vectors, plan))
         fp32_bytes = sum(table.weights.nbytes for table in full.tables)
         if full.item_vectors:
             fp32_bytes += full.item_vectors.weights.nbytes
@@ -127,57 +130,89 @@ class TableCompressor:
 
     def _plans(self, settings: Export) -> list[CompressionPlan]:
         """From the safest to the smallest. Settings without `auto` leave only one."""
-        tables = [table_choices(table, settings) for table in self._full.tables]
+        shares = in_shares(range(len(self._full.tables)), self._tasks.slots)
+        tables = list(
+            chain.from_iterable(
+                self._tasks.map("compress", partial(self._choices, settings), shares)
+            )
+        )
         items = None
         if self._full.item_vectors:
             items = table_choices(self._full.item_vectors, settings, has_id_map=False)
         return pareto_front(tables, items, 2**budget.MAX_TRIALS)
 
+    def _choices(self, settings: Export, tables: Sequence[int]) -> list[list[TableChoice]]:
+        return [table_choices(self._full.tables[number], settings) for number in tables]
+
+    def _packed(self, plan: CompressionPlan, keys: dict[str, np.ndarray] | None) -> Path:
+        """Return a file of all tables. Each task prunes and quantizes some of them."""
+        shares = in_shares(range(len(plan.tables)), self._tasks.slots) or [range(0)]
+        files = self._tasks.map("compress", partial(self._pack, plan, keys), shares)
+        if len(files) == 1:
+            return files[0]
+        path = self._scratch / uuid.uuid4().hex
+        join_files(path, files)
+        for file in files:
+            file.unlink()
+        return path
+
+    def _pack(
+        self, plan: CompressionPlan, keys: dict[str, np.ndarray] | None, tables: Sequence[int]
+    ) -> Path:
+        path = self._scratch / uuid.uuid4().hex
+        packings = plan.packings
+        pairs = [(self._full.tables[number], packings[number]) for number in tables]
+        compress(
+            path, [table for table, _ in pairs], [each for _, each in pairs], self._by_hessian, keys
+        )
+        return path
+
     def _keys_looked_up(self, evaluator: Evaluator) -> dict[str, np.ndarray]:
         """By table. A trial packs only these rows, so that it costs little on a large table."""
         family = self._full.family
-        counts = KeyCounts(Path(tempfile.mkdtemp(dir=self._scratch)), "looked-up")
+        keys = {table: [np.empty(0, np.int64)] for table in family.table_dims}
         for rows in evaluator.encoded_rows():
             for slot in family.slots:
                 if slot.name in rows.bags:
-                    counts.add(slot.table, rows.bags[slot.name].ids)
+                    keys[slot.table].append(np.unique(rows.bags[slot.name].ids))
         if family.history_slot:
-            counts.add(family.history_slot.table, evaluator.history_keys())
-        return {
-            table: np.concatenate([keys for keys, _ in counts.totals(table)])
-            for table in family.table_dims
-        }
+            keys[family.history_slot.table].append(evaluator.history_keys())
+        return {table: np.unique(np.concatenate(blocks)) for table, blocks in keys.items()}
 
     def _try(
         self, evaluator: Evaluator, keys: dict[str, np.ndarray], plan: CompressionPlan
     ) -> Evaluation:
-        path = self._scratch / "trial"
-        path.unlink(missing_ok=True)
-        compress(path, self._full.tables, plan.packings, self._by_hessian, keys)
-        tables = QuantizedTables.open(path)
-        weights = ServedWeights(tables, self._full.weights.network, self._quantized_items(plan))
-        return evaluator(self._full.served(weights))
+        tables = self._packed(plan, keys)
+        items, bits = None, 0
+        if plan.item_vectors:
+            bits = plan.item_vectors.packing.bits
+            items = self._tasks.run("item vectors", partial(self._quantized_items, bits))
+        evaluation = evaluator(self._full.compressed(tables, items, bits))
+        tables.unlink()
+        return evaluation
 
-    def _quantized_items(self, plan: CompressionPlan) -> QuantizedVectors | None:
+    def _quantized_items(self, bits: int) -> Path:
         items = self._full.item_vectors
-        if items is None or plan.item_vectors is None:
-            return None
-        path = self._scratch / "quantized-items"
-        path.unlink(missing_ok=True)
-        hessian = items.hessian if self._by_hessian else None
-        bits = plan.item_vectors.packing.bits
-        return QuantizedVectors.quantized(path, items.weights, bits, hessian)
+        assert items is not None
+        path = self._scratch / f"items-{bits}"
+        if not path.exists():
+            with replacing(path) as unfinished:
+                hessian = items.hessian if self._by_hessian else None
+                QuantizedVectors.quantized(unfinished, items.weights, bits, hessian)
+        return path
 
     def _write_item_vectors(self, plan: CompressionPlan) -> Search | None:
-        vectors = self._quantized_items(plan)
-        if vectors is None:
+        if plan.item_vectors is None:
             return None
+        bits = plan.item_vectors.packing.bits
+        vectors = QuantizedVectors(TensorFile(self._quantized_items(bits))["rows"], bits)
         if len(vectors) > EXACT_LIMIT:
             vectors.add_index(self._full.sample_of_users, cosine=False)
             some_items = np.linspace(0, len(vectors) - 1, _SAMPLED_ITEMS).astype(np.int64)
             vectors.add_index(vectors.at(some_items, cosine=True), cosine=True)
         path = self._full.folder / layout.VECTORS
-        vectors.save(path)
+        with replacing(path, self._scratch) as unfinished:
+            vectors.save(unfinished)
         index = vectors.indexes.get("product")
         return Search(
             items=len(vectors),

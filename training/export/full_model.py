@@ -1,16 +1,20 @@
 """A neural component before compression: its fp32 tables, and the curvature of its loss."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from embeddings.compress.prune import FullTable
+from embeddings.compress.writer import write_full_maps
 from embeddings.serve.lookup import QuantizedTables
 from embeddings.serve.topk import QuantizedVectors
 from embeddings.tensorfile import TensorFile, chunks, save_tensors
 from embeddings.train.weights import TablePiece
 from recommender.features.schema import Calibration
+from recommender.files import replacing
 from recommender.inference.served import ServedModel
 from recommender.models.neural.curvature import CurvatureSums
 from recommender.models.neural.family import NeuralFamily
@@ -18,7 +22,7 @@ from recommender.models.neural.serving import ServedWeights, load_network
 from recommender.store import layout
 from recommender.store.version_data import VersionData
 from recommender.store.vocabulary import Vocabulary
-from training.prepare.prepared import PreparedData
+from training.prepared import PreparedData
 
 # In the curvature file, beside a matrix for each table. No table's name starts with a zero byte.
 _ITEM_VECTORS = "\x00item vectors"
@@ -38,7 +42,12 @@ class FullModel:
         scratch: Path,
         prepared: PreparedData,
     ) -> None:
-        """A first export measures the curvature on `prepared`. Later ones find it in `folder`."""
+        """A first export measures the curvature on `prepared`. Later ones find it in `folder`.
+
+        What else it works out stays in `scratch`, so that opening it again costs little.
+        """
+        self._scratch = scratch
+        self._prepared = prepared
         self.family = family
         self.data = data
         self.folder = folder
@@ -57,23 +66,37 @@ class FullModel:
             as_bytes = self.item_vectors.weights.view(np.uint8)
             self.weights = replace(self.weights, item_vectors=QuantizedVectors(as_bytes, 32))
 
-    def served(self, weights: ServedWeights | None = None) -> ServedModel:
-        """With the fp32 weights, unless given a compression of them."""
-        component = self.family.serve(weights or self.weights, self.data)
-        return ServedModel(self.data, {self.family.name: component})
+    def __reduce__(self) -> tuple[object, ...]:
+        return FullModel, (self.family, self.data, self.folder, self._scratch, self._prepared)
+
+    def served(self) -> ServedModel:
+        """Return the component with its fp32 weights."""
+        return self._serve(self.weights, self.data, self.served)
+
+    def compressed(self, tables: Path, item_vectors: Path | None, bits: int) -> ServedModel:
+        """Return it with the files of a trial. `bits` are those of the item vectors."""
+        vectors = QuantizedVectors(TensorFile(item_vectors)["rows"], bits) if item_vectors else None
+        weights = ServedWeights(QuantizedTables.open(tables), self.weights.network, vectors)
+        return self._serve(weights, self.data, partial(self.compressed, tables, item_vectors, bits))
 
     def parts_alone(self) -> dict[str, ServedModel]:
-        """By name, the two that are mixed in a model with a linear part."""
-        if not self.family.has_fixed_weights:
-            return {}
-        models = {}
-        for name, share in (("network", 0.0), ("linear", 1.0)):
-            schema = self.data.schema
-            data = replace(
-                self.data, schema=schema.calibrated([Calibration(share)] * len(schema.targets))
-            )
-            models[name] = ServedModel(data, {name: self.family.serve(self.weights, data)})
-        return models
+        """Return by name the two that are mixed in a model with a linear part."""
+        shares = {"network": 0.0, "linear": 1.0} if self.family.has_fixed_weights else {}
+        return {name: self._mixed(share) for name, share in shares.items()}
+
+    def _mixed(self, linear_share: float) -> ServedModel:
+        schema = self.data.schema
+        schema = schema.calibrated([Calibration(linear_share)] * len(schema.targets))
+        return self._serve(
+            self.weights, replace(self.data, schema=schema), partial(self._mixed, linear_share)
+        )
+
+    def _serve(
+        self, weights: ServedWeights, data: VersionData, reopen: Callable[[], ServedModel]
+    ) -> ServedModel:
+        return ServedModel(
+            data, {self.family.name: self.family.serve(weights, data)}, reopen=reopen
+        )
 
     @property
     def sample_of_users(self) -> np.ndarray:
@@ -89,7 +112,11 @@ class FullModel:
             counts = self._vocabulary.counts(name)
             tables.append(FullTable(name, keys, counts, file[tensors[name]], np.eye(dim)))
         starts = {name: file.starts[tensor] for name, tensor in tensors.items()}
-        return tables, QuantizedTables.uncompressed(tables, file.raw, starts, scratch / "fp32-maps")
+        maps = scratch / "fp32-maps"
+        if not maps.exists():
+            with replacing(maps) as unfinished:
+                write_full_maps(unfinished, tables)
+        return tables, QuantizedTables.uncompressed(tables, file.raw, starts, maps)
 
     def _measure_curvature(self, shard: Path) -> None:
         """Scaled so that a change e to a row with count c adds c * e'He / 2 to the mean loss."""
@@ -114,17 +141,22 @@ class FullModel:
             users = np.concatenate(sums.queries)
             tensors[_ITEM_VECTORS] = users.T.astype(np.float64) @ users / sample.size
             tensors[_USER_SAMPLE] = users[:_SAMPLED_USERS]
-        save_tensors(self.folder / layout.CURVATURE, tensors)
+        with replacing(self.folder / layout.CURVATURE, self._scratch) as unfinished:
+            save_tensors(unfinished, tensors)
 
     def _compute_item_vectors(self, dim: int, scratch: Path) -> FullTable:
         """From the fp32 tables, so that pruning takes nothing from an item."""
         catalogue = self.data.catalogue
         assert catalogue is not None
         shape = (len(catalogue), dim)
-        vectors = TensorFile.create(scratch / "items", {"vectors": (np.float32, shape)})["vectors"]
-        for rows in chunks(*shape):
-            positions = np.arange(rows.start, rows.stop)
-            vectors[rows] = self.family.item_vectors(self.weights, self.data, positions)
+        path = scratch / "items"
+        if not path.exists():
+            with replacing(path) as unfinished:
+                vectors = TensorFile.create(unfinished, {"vectors": (np.float32, shape)})["vectors"]
+                for rows in chunks(*shape):
+                    positions = np.arange(rows.start, rows.stop)
+                    vectors[rows] = self.family.item_vectors(self.weights, self.data, positions)
+        vectors = TensorFile(path)["vectors"]
         counts = catalogue.train_counts
         hessian = self._curvature[_ITEM_VECTORS] / counts.sum()
         name = f"{self.data.schema.item}.vectors"

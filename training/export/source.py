@@ -7,8 +7,10 @@ import os
 import shutil
 from pathlib import Path
 
-from embeddings.tables import STATES
+from embeddings.tables import STATES, Hardware
+from recommender.config.job import JobSpec
 from recommender.errors import InputError
+from recommender.files import replacing
 from recommender.models.neural.family import NeuralFamily
 from recommender.models.registry import stored_family
 from recommender.store import layout
@@ -24,9 +26,7 @@ from training.fit.checkpoint_files import (
     latest_state,
     open_checkpoint,
 )
-from training.fit.run import TrainingRun
 from training.job_folder import JobFolder
-from training.prepare.prepared import PreparedData
 
 _NO_EPOCHS = Training(
     workers=1,
@@ -41,50 +41,48 @@ _NO_EPOCHS = Training(
 )
 
 
-def link_kept_files(prepared: PreparedData, version: Path) -> None:
-    """The side tables, catalogue, histories and held-out rows."""
-    _link_tree(prepared.kept, version, left_out=[prepared.vocabulary_file.name])
+def assemble(spec: JobSpec, first: JobFolder, split: JobFolder, version: Path) -> StoredSchema:
+    """Link the data and gather the best weights of one split's fit, and return its schema.
+
+    The held-out rows, the histories and the calibration are always those of the `first` split.
+    """
+    prepared = split.prepared
+    _link_tree(
+        first.prepared.kept, version, left_out=[prepared.vocabulary_file.name, layout.CATALOGUE]
+    )
     (version / layout.SOURCE).mkdir(exist_ok=True)
+    if (prepared.kept / layout.CATALOGUE).exists():
+        _link(prepared.kept / layout.CATALOGUE, version / layout.CATALOGUE)
+    if not isinstance(prepared.family, NeuralFamily):
+        return prepared.summary.data
 
-
-def link_refitted_catalogue(prepared: PreparedData, version: Path) -> None:
-    """It has the same items, with the validation rows among their training counts."""
-    (version / layout.CATALOGUE).unlink(missing_ok=True)
-    if (prepared.refit.kept / layout.CATALOGUE).exists():
-        _link(prepared.refit.kept / layout.CATALOGUE, version / layout.CATALOGUE)
+    component = version / prepared.components[0].folder
+    best = best_checkpoint(split)
+    (component / layout.SOURCE).mkdir(parents=True, exist_ok=True)
+    _link(prepared.vocabulary_file, component / layout.VOCABULARY)
+    _link(best / NETWORK, component / layout.NETWORK)
+    _link(best / DENSE_STATE, component / layout.DENSE_STATE)
+    if prepared.family.has_fixed_weights:
+        _link(prepared.fixed_weights_file, component / layout.FIXED_WEIGHTS)
+    with replacing(component / layout.WEIGHTS, first.path) as unfinished:
+        open_checkpoint(best, prepared.table_shapes).gather(
+            unfinished, STATES[spec.train.optimizer]
+        )
+    calibrations = [each.load() for each in latest_state(first).calibrations]
+    schema = prepared.family.schema
+    return StoredSchema.of(schema.calibrated(calibrations) if calibrations else schema)
 
 
 def link_validated_model(validated: Path, schema: StoredSchema, version: Path) -> None:
     """Keep what serving would read of the model from before the refit, but for shared files."""
-    shared = [layout.SOURCE, layout.HISTORIES, layout.USERS, "side-*"]
+    shared = [layout.SOURCE, layout.HISTORIES, layout.USERS, layout.SIDES]
     _link_tree(validated, version / layout.VALIDATED, left_out=shared)
     write_schema(version, schema)
 
 
-def gather_weights(run: TrainingRun, version: Path) -> None:
-    """From a finished run's best checkpoint, into its component's folder."""
-    prepared = run.folder.prepared
-    component = version / prepared.components[0].folder
-    best = best_checkpoint(run.folder)
-    stored = open_checkpoint(best, prepared.table_shapes)
-    (component / layout.SOURCE).mkdir(parents=True)
-    _link(prepared.vocabulary_file, component / layout.VOCABULARY)
-    _link(best / NETWORK, component / layout.NETWORK)
-    _link(best / DENSE_STATE, component / layout.DENSE_STATE)
-    if prepared.neural_family.has_fixed_weights:
-        _link(prepared.fixed_weights_file, component / layout.FIXED_WEIGHTS)
-    stored.gather(component / layout.WEIGHTS, STATES[run.spec.train.optimizer])
-
-
-def calibrated_schema(folder: JobFolder, chosen_in: JobFolder) -> StoredSchema:
-    """That of one fit's data, with what the validation rows chose in the best epoch of another."""
-    stored = folder.prepared.summary.data
-    calibrations = [each.load() for each in latest_state(chosen_in).calibrations]
-    return StoredSchema.of(stored.load().calibrated(calibrations)) if calibrations else stored
-
-
-def training_record(folder: JobFolder, run: TrainingRun | None) -> TrainingRecord:
-    """As it stands before any closed-form component is fitted. `run` is None without a network."""
+def training_record(splits: list[JobFolder], hardware: Hardware) -> TrainingRecord:
+    """Return the record as it stands before any closed-form component is fitted."""
+    folder = splits[0]
     summary = folder.prepared.summary
     record = TrainingRecord(
         rows=summary.rows,
@@ -95,14 +93,14 @@ def training_record(folder: JobFolder, run: TrainingRun | None) -> TrainingRecor
         checks=summary.checks,
         split=summary.split,
     )
-    if run is None:
+    if not isinstance(folder.prepared.family, NeuralFamily):
         return record
-    state = latest_state(folder.refit if summary.split.refit else folder)
+    state = latest_state(splits[-1])
     *earlier_starts, record.start = folder.worker_starts()
     record.training = Training(
         workers=len(record.start.hosts),
         epochs=state.epoch,
-        restarts=max(0, len(earlier_starts) - summary.split.refit),
+        restarts=max(0, len(earlier_starts) + 1 - len(splits)),
         rows_per_second=state.rows / state.seconds,
         best_epoch=state.best_epoch,
         seconds=state.seconds,
@@ -110,8 +108,8 @@ def training_record(folder: JobFolder, run: TrainingRun | None) -> TrainingRecor
         executor=record.start.executor,
         curve=state.curve,
     )
-    if run.hardware.note:
-        record.notes.append(run.hardware.note)
+    if hardware.note:
+        record.notes.append(hardware.note)
     return record
 
 
@@ -137,6 +135,7 @@ def _link_tree(source: Path, target: Path, left_out: list[str]) -> None:
 
 
 def _link(source: Path | str, target: Path | str) -> None:
+    Path(target).unlink(missing_ok=True)  # a task may be run again
     try:
         os.link(source, target)
     except OSError:  # another file system, or one without links

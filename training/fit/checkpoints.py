@@ -27,7 +27,7 @@ from training.fit.context import Worker
 from training.fit.dense import DenseOptimizer
 from training.fit.schedule import refit_start
 from training.job_folder import JobFolder
-from training.prepare.parent import ParentVersion
+from training.parent import ParentVersion
 
 
 def save(

@@ -13,9 +13,9 @@ from torch import Tensor
 from embeddings.bags import Bags
 from embeddings.tables import Slot
 from recommender.data.rows import EncodedRows, RowsType
+from recommender.log.histories import Histories
 from recommender.models.neural.batches import ItemRows
 from recommender.models.neural.objective import WorkerRows
-from recommender.store.histories import Histories
 from recommender.store.vocabulary import Vocabulary
 from training.fit.dropout import RowDropout, TokenDropout, drop_ids
 from training.fit.run import TrainingRun
@@ -126,4 +126,14 @@ class Worker:
         return values
 
     def from_leader(self, value: Value) -> Value:
-        return self.all_gather(value)[0]
+        values = [value]
+        if self.workers > 1:
+            dist.broadcast_object_list(values)
+        return values[0]
+
+    def at_leader(self, value: Value) -> list[Value]:
+        """Return each rank's value to the leader, and nothing to the others."""
+        values = [value] * self.workers if self.is_leader else []
+        if self.workers > 1:
+            dist.gather_object(value, values or None)
+        return values

@@ -26,7 +26,8 @@ class _ShardVisit:
 class ShardStream:
     """Shuffles the shards, and the rows within each. Every worker computes the same order.
 
-    A global batch is a run of that order, and rank r takes the r-th part of it.
+    Each place of a global batch has a lane of consecutive rows in the shard, and each epoch
+    shuffles every lane. A rank has consecutive places, so it reads only one run of the shard.
     """
 
     def __init__(
@@ -85,10 +86,17 @@ class ShardStream:
         steps = np.arange(visit.skipped_steps, visit.steps)
         places = steps[:, None] * self._batch_size + self._places_in_batch  # [steps, share]
         exists = places < size
-        places = places[exists]
-        index = places
-        if shuffle_seed:
-            index = np.random.default_rng([*shuffle_seed, visit.number]).permutation(size)[places]
+        index = places = places[exists]
+        random = np.random.default_rng([*(shuffle_seed or ()), visit.number])
+        if shuffle_seed and len(self._sizes) == 1:  # so few rows need more mixing than lanes give
+            index = random.permutation(size)[places]
+        elif shuffle_seed:
+            lanes = self._places_in_batch
+            whole_steps, longer_lanes = divmod(size, self._batch_size)
+            noise = random.random((visit.steps, self._batch_size))
+            noise[whole_steps:, longer_lanes:] = np.inf  # the last batch lacks these places
+            starts = lanes * whole_steps + np.minimum(lanes, longer_lanes)
+            index = (starts + noise[:, lanes].argsort(axis=0))[steps][exists]
         rows = rows_type.load(self._paths[visit.number]).take(index)
         places_in_epoch = places + visit.first_step * self._batch_size
         no_rarity = np.empty((rows.size, 0), np.float32)

@@ -99,6 +99,7 @@ class Trainer:
             return False
         answers = self._validate()
         self._close_epoch(answers)
+        self.state = self.worker.from_leader(self.state)
         if before_saving:
             before_saving(answers)
         self._save()
@@ -205,9 +206,10 @@ class Trainer:
         return Interruptions(now - self._last_save > self._train.checkpoint_seconds, stop)
 
     def _validate(self) -> Answers:
+        """Return all workers' answers to the leader, which judges the epoch for the others."""
         if not self.worker.prepared.summary.shards["valid"]:
             return []
-        return self.worker.all_gather(self.objective.validate(self.tables.read))
+        return self.worker.at_leader(self.objective.validate(self.tables.read))
 
     def _close_epoch(self, answers: Answers) -> None:
         """The network is judged alone. Mixed with a linear part, its early gains would not show."""

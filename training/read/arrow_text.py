@@ -17,7 +17,22 @@ _BINARY_TYPES = (
 _CONTROL_CHARACTER = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]"
 
 
-def as_text(array: pa.Array) -> pa.Array:
+def typed_or_text(array: pa.Array) -> pa.Array:
+    """Keep numbers and timestamps as they are, and write any other type as text."""
+    kind = array.type
+    is_number = pa.types.is_integer(kind) or kind in (pa.float32(), pa.float64())
+    return array if is_number or pa.types.is_timestamp(kind) else as_text(array)
+
+
+def table_as_text(table: pa.Table) -> pa.Table:
+    if all(kind == pa.string() for kind in table.schema.types):
+        return table
+    return pa.table(list(map(as_text, table.columns)), table.column_names)
+
+
+def as_text(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
     kind = array.type
     if pa.types.is_dictionary(kind):
         return as_text(array.dictionary).take(array.indices)

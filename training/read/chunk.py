@@ -17,13 +17,18 @@ class BadRow:
     """A row that cannot be used, and why. Bad rows sort by line."""
 
     line: int
-    message: str
-    """Starts with the file and the line."""
+    problem: str
+    file: str
+    unit: str
+
+    @property
+    def message(self) -> str:
+        return f"{self.file}, {self.unit} {self.line}{self.problem}"
 
 
 @dataclass
 class Chunk:
-    """Some rows of one file. Every column is text, and null where a value is missing."""
+    """Some rows of one file. Columns are text unless typed ones were asked for. Null is missing."""
 
     table: pa.Table
     file: str
@@ -39,6 +44,10 @@ class Chunk:
     """Whether its rows are events of the live log, and not from a file."""
     row_numbers: np.ndarray | None = None
     """int64 [rows], where a line gives several rows: what tells them apart, in their order."""
+    end: int = 0
+    """How many lines of a text file have been read, this chunk's included."""
+    totals_rows: int = 0
+    """Rows that were left out because they only sum up the others."""
 
     @property
     def positions(self) -> np.ndarray:
@@ -50,12 +59,11 @@ class Chunk:
 
     def bad_rows(self, problems: dict[int, tuple[str, str]]) -> list[BadRow]:
         """Lines that gave no row, and the rows in a frame's `problems`."""
-        bad = [BadRow(line, f"{self.place(line)}: {why}.") for line, why in self.unreadable]
+        found = [(line, f": {why}.") for line, why in self.unreadable]
         for row, (column, why) in problems.items():
-            line = int(self.lines[row])
             sentence = why if why.endswith((".", "?")) else f"{why}."
-            bad.append(BadRow(line, f"{self.place(line)}, column {column!r}: {sentence}"))
-        return sorted(bad)
+            found.append((int(self.lines[row]), f", column {column!r}: {sentence}"))
+        return sorted(BadRow(line, problem, self.file, self.unit) for line, problem in found)
 
 
 def text_table(names: Sequence[str], columns: Sequence[Sequence[str | None]]) -> pa.Table:

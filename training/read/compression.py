@@ -47,13 +47,22 @@ class _Limited(io.BytesIO):
         return block
 
 
+def _codec(stream: IO[bytes]) -> str | None:
+    head = stream.read(8)
+    stream.seek(0)
+    return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+
+
+def is_compressed(file: DataFile) -> bool:
+    with file.open() as stream:
+        return _codec(stream) is not None
+
+
 @contextmanager
 def decompressed(file: DataFile, read_ahead: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
     """Compression is told by content: a name may lie."""
     with file.open(max(read_ahead, 1 << 16)) as stream:
-        head = stream.read(8)
-        stream.seek(0)
-        codec = next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+        codec = _codec(stream) if file.span is None else None
         if codec is None:
             yield stream
         elif codec == "xz":  # which Arrow lacks

@@ -40,6 +40,8 @@ class DataFile(ABC):
     """Set for the copy of a workbook's sheet."""
     start: bytes | None = None
     """Its first bytes after decompression, once they have been read."""
+    span: range | None = None
+    """The bytes that are read, if this is one piece of a text file."""
 
     @abstractmethod
     def _reader(self) -> AbstractContextManager[ReadAt]:
@@ -49,7 +51,7 @@ class DataFile(ABC):
     def open(self, read_ahead: int = 1 << 16) -> Iterator[BinaryIO]:
         """A seekable stream of the bytes that the file had when it was listed."""
         with self._reader() as read_at:
-            raw = _RangeStream(read_at, self.size)
+            raw = _RangeStream(read_at, range(self.size) if self.span is None else self.span)
             try:
                 yield io.BufferedReader(raw, read_ahead)
             except Exception:
@@ -69,9 +71,10 @@ class DataFile(ABC):
 class _RangeStream(io.RawIOBase):
     """A file object over reads by offset."""
 
-    def __init__(self, read_at: ReadAt, size: int) -> None:
+    def __init__(self, read_at: ReadAt, span: range) -> None:
         self._read_at = read_at
-        self._size = size
+        self._start = span.start
+        self._size = len(span)
         self._position = 0
         self.failure: Exception | None = None
 
@@ -93,7 +96,7 @@ class _RangeStream(io.RawIOBase):
         if length <= 0:
             return 0
         try:
-            buffer[:length] = self._read_at(self._position, length)
+            buffer[:length] = self._read_at(self._start + self._position, length)
         except Exception as error:
             self.failure = error
             raise

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -17,20 +18,20 @@ from training.read.dialect import sniff
 from training.read.records import STAND_IN, RecordSplitter
 from training.read.spaces import with_single_spaces
 from training.read.text import has_undecodable_bytes, line_blocks
+from training.read.text_reader import TextReader
 
 _SAMPLE_BYTES = 1 << 18
 
 
-class DelimitedReader:
+class DelimitedReader(TextReader):
     """Reads a delimited text file, and reports each malformed row by its line."""
 
     def __init__(
         self, file: DataFile, form: Format, columns: Sequence[str] | None, expected: Collection[str]
     ) -> None:
         """`columns` name those of a file without a header; `expected` names help to find one."""
-        self._file = file
-        self._encoding = form.encoding
-        sample = next(line_blocks(file, form.encoding, _SAMPLE_BYTES), "")
+        super().__init__(file, form)
+        sample = next(line_blocks(file, self._header_encoding, _SAMPLE_BYTES), "")
         if "\x00" in sample[:1000]:
             raise InputError(f"{file.name} is in no format that can be read. Export it as CSV.")
         self.dialect = sniff(file.name, sample, form, columns, expected)
@@ -45,19 +46,40 @@ class DelimitedReader:
     def chunks(self) -> Iterator[Chunk]:
         if not self.columns:
             return
-        blocks = self._blocks_below_titles()
-        line = self.dialect.skipped + 1
+        span = self._file.span or range(self._file.size)
+        skipped = 0 if span.start else self.dialect.skipped
+        totals: list[str] = []
+        blocks = self._blocks_below(skipped)
+        if span.stop == self._file.size:
+            blocks = self._without_totals(blocks, totals)
+        line = skipped + 1
         for block in blocks:
             table = self._read_with_arrow(block)
             if table is not None:
-                yield Chunk(table, self._file.name, np.arange(line, line + table.num_rows))
+                chunk = Chunk(table, self._file.name, np.arange(line, line + table.num_rows))
                 line += table.num_rows
             else:
                 chunk, line_count = self._read_strictly(block, blocks, line)
-                yield chunk
                 line += line_count
+            yield replace(chunk, end=line - 1, totals_rows=len(totals))
 
-    def _blocks_below_titles(self) -> Iterator[str]:
+    def _without_totals(self, blocks: Iterator[str], totals: list[str]) -> Iterator[str]:
+        """Move a last line such as `Total,,1250` into `totals`, unless other rows start like it."""
+        last = next(blocks, "")
+        for block in blocks:
+            yield last
+            last = block
+        mark = re.escape(self.dialect.separator)
+        label = rf'^[{mark}"]*(grand |sub)?(totals?|sum|summe|gesamt(summe|ergebnis)?):?"?{mark}'
+        above, feed, line = last.rstrip(f"\n {self.dialect.separator}").rpartition("\n")
+        is_totals = re.fullmatch(rf'(?i){label}[{mark}"\d\s.,%$£€()+-]*', line)
+        if is_totals and not re.search(f"(?im){label}", above):
+            totals.append(line)
+            last = above + feed or "\n"
+        if last:
+            yield last
+
+    def _blocks_below(self, to_skip: int) -> Iterator[str]:
         """The file's blocks without the skipped lines. The header is a block by itself.
 
         So only that line need take the strict path, which drops every line that is a header.
@@ -65,7 +87,6 @@ class DelimitedReader:
         blocks = line_blocks(self._file, self._encoding)
         if self.dialect.has_runs_of_spaces:
             blocks = map(with_single_spaces, blocks)
-        to_skip = self.dialect.skipped
         for block in blocks:
             *lines, rest = block.split("\n", to_skip + 1)
             if len(lines) > to_skip:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Self
 
 from recommender.config.job import Format
 from recommender.errors import InputError
@@ -47,21 +47,24 @@ class JsonDocumentReader(JsonLinesReader):
         super().__init__(file, form, expected)
         self._unit = "record"
 
-    def _blocks(self, size: int) -> Iterator[NumberedRecords]:
+    def pieces(self, count: int) -> list[Self]:
+        return [self]
+
+    def _blocks(self, encoding: str, size: int) -> Iterator[tuple[NumberedRecords, int]]:
         records: NumberedRecords = []
         characters = 0
-        for number, value in enumerate(self._rows(size), 1):
+        for number, value in enumerate(self._rows(encoding, size), 1):
             record = as_record(value)
             records.append((number, record))
             characters += sum(len(text) for text in (record or {}).values() if text)
             if len(records) >= _RECORDS_AT_ONCE or characters >= size:
-                yield records
+                yield records, 0
                 records = []
                 characters = 0
-        yield records
+        yield records, 0
 
-    def _rows(self, size: int) -> Iterator[Any]:
-        scanner = _ValueScanner(self._file, text_blocks(self._file, self._encoding, size))
+    def _rows(self, encoding: str, size: int) -> Iterator[Any]:
+        scanner = _ValueScanner(self._file, text_blocks(self._file, encoding, size))
         values = scanner.values()
         first_two = list(islice(values, 2))
         if len(first_two) == 1 and not scanner.has_met_array:

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from recommender.data.frame import fold
 from training.read.chunk import Chunk, require_few_columns, rows_a_chunk, text_table
 from training.read.compression import BLOCK_BYTES
 from training.read.datafile import DataFile
-from training.read.text import has_undecodable_bytes, line_blocks
+from training.read.text import HEADER_BYTES, has_undecodable_bytes, line_blocks
+from training.read.text_reader import TextReader
 
 DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda name: None)
 _MAX_LITERAL = 1 << 20  # Python's parser takes a hundred times the text's size
@@ -49,16 +51,15 @@ def parse_line(line: str) -> Record | None:
         return None
 
 
-class JsonLinesReader:
+class JsonLinesReader(TextReader):
     """The records' keys are the columns."""
 
     def __init__(self, file: DataFile, form: Format, expected: Collection[str]) -> None:
-        self._file = file
-        self._encoding = form.encoding
+        super().__init__(file, form)
         self._unit = "line"
         names: dict[str, None] = {}
         # Writers leave out keys that have no value, so a column may first show far down.
-        for records in self._blocks(1 << 20):
+        for records, _ in self._blocks(self._header_encoding, HEADER_BYTES):
             for _, record in records:
                 names |= dict.fromkeys(record or ())
             require_few_columns(file.name, len(names))
@@ -66,20 +67,20 @@ class JsonLinesReader:
                 break
         self.columns = list(names)
 
-    def _blocks(self, size: int) -> Iterator[NumberedRecords]:
-        """The records in about each `size` bytes."""
-        first_line = 1
-        for block in line_blocks(self._file, self._encoding, size):
+    def _blocks(self, encoding: str, size: int) -> Iterator[tuple[NumberedRecords, int]]:
+        """Yield the records in about each `size` bytes, and the number of the last line."""
+        end = 0
+        for block in line_blocks(self._file, encoding, size):
             texts = block.split("\n")[:-1]
-            lines = enumerate(texts, first_line)
-            yield [(number, parse_line(text)) for number, text in lines if text.strip()]
-            first_line += len(texts)
+            lines = enumerate(texts, end + 1)
+            end += len(texts)
+            yield [(number, parse_line(text)) for number, text in lines if text.strip()], end
 
     def chunks(self) -> Iterator[Chunk]:
         step = rows_a_chunk(len(self.columns))
-        for records in self._blocks(BLOCK_BYTES):
-            for start in range(0, len(records), step):
-                yield self._chunk(records[start : start + step])
+        for records, end in self._blocks(self._encoding, BLOCK_BYTES):
+            for start in range(0, max(1, len(records)), step):
+                yield replace(self._chunk(records[start : start + step]), end=end)
 
     def _chunk(self, records: NumberedRecords) -> Chunk:
         rows = [record for _, record in records if record is not None]

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from recommender.data.frame import fold
 from recommender.errors import InputError, quoted
+from training.read.arrow_text import as_text
 from training.read.chunk import Chunk, require_few_columns, rows_a_chunk
 from training.read.jsonlines import DECODER, cell_text, columns_behind
 from training.read.text import has_undecodable_bytes
@@ -67,6 +68,7 @@ def find_paths(
     for chunk in chunks:
         for root in roots:
             texts = chunk.table[root][:_ROWS_LISTED] if wanted is None else chunk.table[root]
+            texts = as_text(texts)
             for text in texts.filter(pc.match_substring_regex(texts, r"^[{\[]")).unique():
                 paths |= dict.fromkeys(_paths_in(text.as_py(), (root,)))
                 require_few_columns(file_name, len(paths))
@@ -116,7 +118,9 @@ class NestedColumns:
                 sources.append(source)
                 piece_bytes += size + sum(map(len, filter(None, row)))
                 if piece_bytes > _CHUNK_BYTES or len(rows) >= most_rows:
-                    yield self._piece(replace(chunk, unreadable=[]), kept, sources, rows)
+                    yield self._piece(
+                        replace(chunk, unreadable=[], totals_rows=0), kept, sources, rows
+                    )
                     sources, rows, piece_bytes = [], [], 0
         yield self._piece(chunk, kept, sources, rows)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import signal
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,8 +25,14 @@ if TYPE_CHECKING:
 SCHEME = "s3://"
 MAX_OBJECTS = 100_000
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
-_PAUSES = (0.5, 2.0)  # seconds. Before each, the SDK has made three quick attempts of its own.
-_PASSING_FAULTS = ("NETWORK_CONNECTION", "TIMEOUT", "SLOW_DOWN", "UNAVAILABLE", "INTERNAL_FAILURE")
+_CONNECTION_FAULTS = (
+    "NETWORK_CONNECTION",
+    "TIMEOUT",
+    "SLOW_DOWN",
+    "UNAVAILABLE",
+    "INTERNAL_FAILURE",
+)
+_ATTEMPTS = 5
 _UPLOAD_BYTES = 8 << 20
 Answer = TypeVar("Answer")
 
@@ -65,7 +70,7 @@ def _client() -> S3FileSystem:
 @lru_cache(maxsize=1)
 def _client_for(settings: frozenset[tuple[str, str]]) -> S3FileSystem:
     """The SDK finds keys by itself, but does not read these variables."""
-    from pyarrow.fs import S3FileSystem
+    from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
 
     given = dict(settings)
     return S3FileSystem(
@@ -74,25 +79,22 @@ def _client_for(settings: frozenset[tuple[str, str]]) -> S3FileSystem:
         tls_ca_file_path=given.get("AWS_CA_BUNDLE"),
         connect_timeout=10,
         request_timeout=60,
+        retry_strategy=AwsStandardS3RetryStrategy(max_attempts=_ATTEMPTS),
     )
 
 
 def _request(send: Callable[[], Answer], action: str) -> Answer:
-    """Tries again after a fault that may pass. `action` completes "Cannot ..."."""
-    pauses = list(_PAUSES)
-    while True:
-        try:
-            return send()
-        except FileNotFoundError:
-            raise
-        except (OSError, pa.ArrowException) as error:
-            reason = str(error)
-        if not any(fault in reason for fault in _PASSING_FAULTS):
-            raise _refusal(reason, action)
-        if not pauses:
-            detail = shortened(reason.rpartition("operation: ")[2].rstrip(". "), 200)
-            raise ShardrecError(f"Cannot {action}: the connection to the store failed ({detail}).")
-        time.sleep(pauses.pop(0))
+    """Put a failure into words. The SDK has retried by then. `action` completes "Cannot ..."."""
+    try:
+        return send()
+    except FileNotFoundError:
+        raise
+    except (OSError, pa.ArrowException) as error:
+        reason = str(error)
+    if not any(fault in reason for fault in _CONNECTION_FAULTS):
+        raise _refusal(reason, action)
+    detail = shortened(reason.rpartition("operation: ")[2].rstrip(". "), 200)
+    raise ShardrecError(f"Cannot {action}: the connection to the store failed ({detail}).")
 
 
 def _refusal(reason: str, action: str) -> InputError:

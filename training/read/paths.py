@@ -12,7 +12,7 @@ from training.read.data_names import is_data_name
 from training.read.datafile import DataFile
 from training.read.local import LocalFile
 from training.read.objects import SCHEME, list_objects, object_path
-from training.read.patterns import NoMatchError, is_clutter
+from training.read.patterns import NoMatchError, is_clutter, selects
 
 MAX_PATH_PARTS = 64
 
@@ -97,7 +97,7 @@ class DataRoot:
         names = [pattern]
         if not (self.folder / pattern).exists():
             matches = glob.glob(pattern, root_dir=self.folder, recursive=True)
-            names = sorted(name for name in matches if not is_clutter(os.path.basename(name)))
+            names = sorted(name for name in matches if selects(pattern, name))
         for name in names:
             for path in self._walk(Path(name), pattern, key, frozenset()):
                 real = self.data_file(self.folder / path, pattern, key)

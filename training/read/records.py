@@ -11,6 +11,7 @@ from training.read.text import has_undecodable_bytes
 # Stands in for a separator of several characters, which neither csv nor Arrow can take.
 STAND_IN = "\x1f"
 csv.field_size_limit(16 << 20)
+UNCLOSED_QUOTE = "a quote is not closed"
 _LONG_RECORD_LINES = 100
 
 
@@ -91,7 +92,7 @@ class RecordSplitter:
             return DelimitedRecord(start, plain)
         if misfit:
             return DelimitedRecord(start, misfit)
-        return DelimitedRecord(start, [], "a quote is not closed")
+        return DelimitedRecord(start, [], UNCLOSED_QUOTE)
 
     def _parse(self, start: int, escape: str | None) -> list[str]:
         self._next = start

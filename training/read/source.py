@@ -1,27 +1,38 @@
 """One data file, under the job's names for its columns."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
 from itertools import compress
+from typing import Self
 
 import pyarrow as pa
 
 from recommender.config.job import Format
 from recommender.data.frame import fold
 from recommender.errors import InputError, quoted
+from training.read.arrow_text import table_as_text
 from training.read.chunk import Chunk
-from training.read.cleaning import ValueCleaner
+from training.read.cleaning import (
+    has_ambiguous_number,
+    proven_mark,
+    with_decimal_points,
+    without_markers,
+    written_numbers,
+)
 from training.read.columnar import ColumnarReader, is_columnar
+from training.read.compression import is_compressed
 from training.read.datafile import DataFile
 from training.read.delimited import DelimitedReader
 from training.read.json_document import JsonDocumentReader, is_json, is_json_lines
 from training.read.jsonlines import JsonLinesReader, are_within
 from training.read.nested import NestedColumns, find_paths
-from training.read.text import text_blocks
+from training.read.text import HEADER_BYTES, encoding_of, text_blocks
 from training.read.workbooks import SheetReader
 
 Reader = ColumnarReader | DelimitedReader | JsonLinesReader
+_BYTES_A_VALUE = 6
 
 
 @dataclass(frozen=True)
@@ -47,7 +58,7 @@ def open_reader(file: DataFile, reading: ReadOptions) -> Reader:
         return SheetReader(file, reading.format, reading.columns, reading.expected)
     if is_columnar(file):
         return ColumnarReader(file)
-    blocks = text_blocks(file, reading.format.encoding, 1 << 16)
+    blocks = text_blocks(file, encoding_of(file, reading.format.encoding, HEADER_BYTES), 1 << 16)
     start = next(filter(None, blocks), "").removeprefix("\ufeff")
     if not is_json(start):
         return DelimitedReader(file, reading.format, reading.columns, reading.expected)
@@ -65,6 +76,8 @@ class FileSource:
         self.file = file
         self.size = file.size
         self.reader = open_reader(file, reading)
+        self._piece = self.reader
+        self._marks: dict[frozenset[str], str | None] = {}
         _require_distinct(file, self.reader.columns)
         spellings = {fold(name): name for name in [*reading.spellings, *reading.expected]}
         self.other_paths: list[str] = []
@@ -79,8 +92,10 @@ class FileSource:
         """The columns as the file spells them. In `columns` they are as the job does."""
         self.columns = [spellings.get(fold(name), name) for name in self.file_columns]
         _require_distinct(file, self.columns)
-        form = reading.format
-        self._clean = ValueCleaner(form.missing, reading.numeric, form.decimal, usual_decimal)
+        self._reading = reading
+        self._usual_decimal = usual_decimal
+        self.fill: Callable[[pa.Table], pa.Table] | None = None
+        """What the job's `fill_down` does to the cleaned rows."""
 
     def _nested_columns(self, folded_names: Collection[str]) -> NestedColumns | None:
         columns = self.reader.columns
@@ -93,16 +108,68 @@ class FileSource:
         chosen = {name: steps for name, steps in paths.items() if fold(name) in wanted}
         return NestedColumns(self.file.name, columns, chosen) if chosen else None
 
-    def chunks(self) -> Iterator[Chunk]:
-        chunks = self.reader.chunks()
+    @property
+    def estimated_rows(self) -> int:
+        """Exact for Parquet. Text is taken to have short values, and to compress to a quarter."""
+        text_bytes = self.size * (4 if is_compressed(self.file) else 1)
+        return self.reader.rows or text_bytes // (_BYTES_A_VALUE * len(self.columns))
+
+    def pieces(self, count: int) -> list[Self]:
+        """Cut the file into up to `count` sources that can be read at the same time."""
+        if count < 2:
+            return [self]
+        next(self.chunks(typed=True), None)  # so that the pieces share what this decides
+        pieces = []
+        for reader in self.reader.pieces(count):
+            pieces.append(copy(self))
+            pieces[-1]._piece = reader
+        return pieces
+
+    def chunks(self, typed: bool = False) -> Iterator[Chunk]:
+        """With `typed`, the numbers and timestamps of a typed file are not made into text."""
+        form = self._reading.format
+        for chunk in self._read(self._piece, typed):
+            table = self.cleaned(chunk.table, form.missing, self._reading.numeric, form.decimal)
+            yield replace(
+                chunk, table=self.fill(table) if self.fill else table, original=chunk.table
+            )
+
+    def cleaned(
+        self, original: pa.Table, missing: list[str], numeric: Collection[str], mark: str | None
+    ) -> pa.Table:
+        table = without_markers(original.rename_columns(self.columns), missing)
+        numbers = written_numbers(table, numeric)
+        if mark is None and has_ambiguous_number(numbers.values()):
+            mark = self._decimal_mark(frozenset(numeric))
+        for name, column in numbers.items():
+            table = table.set_column(
+                self.columns.index(name), name, with_decimal_points(column, mark)
+            )
+        return table
+
+    def _decimal_mark(self, numeric: frozenset[str]) -> str | None:
+        """Return the first mark that the file's numbers prove, wherever in the file that is."""
+        if numeric not in self._marks:
+            tables = (
+                each.table.rename_columns(self.columns) for each in self._read(self.reader, True)
+            )
+            marks = (proven_mark(written_numbers(table, numeric).values()) for table in tables)
+            self._marks[numeric] = next(filter(None, marks), self._usual_decimal)
+        return self._marks[numeric]
+
+    def _read(self, reader: Reader, typed: bool) -> Iterator[Chunk]:
+        chunks = reader.chunks()
+        if self._nested or not typed:
+            chunks = map(_as_text, chunks)
         for chunk in self._nested.chunks(chunks) if self._nested else chunks:
-            table = chunk.table
             for name, value in self._partitions.items():
-                constant = pa.repeat(pa.scalar(value, pa.string()), len(table))
-                table = table.append_column(name, constant)
-            chunk.original = table
-            chunk.table = self._clean(table.rename_columns(self.columns))
+                constant = pa.repeat(pa.scalar(value, pa.string()), len(chunk.table))
+                chunk.table = chunk.table.append_column(name, constant)
             yield chunk
+
+
+def _as_text(chunk: Chunk) -> Chunk:
+    return replace(chunk, table=table_as_text(chunk.table))
 
 
 def _require_distinct(file: DataFile, columns: Sequence[str]) -> None:

@@ -192,8 +192,8 @@ def _without_final_semicolon(sql: str) -> str:
 
 
 def _postgresql_value(name: str, kind: pa.DataType) -> str:
-    """The driver gives types that it does not know, such as uuid, in their binary form."""
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+    """The driver would give a uuid in its binary form, and `money` as an integer of cents."""
+    if pa.types.is_floating(kind):
         return name
     if pa.types.is_list(kind):
         return f"to_json({name})::text"

@@ -3,19 +3,22 @@
 import codecs
 import re
 from collections.abc import Iterator
-from itertools import chain
+from dataclasses import replace
+from itertools import islice, pairwise
 
-from recommender.data.text_encoding import encoding_of, first_beyond_ascii
 from recommender.errors import InputError
-from training.read.compression import BLOCK_BYTES, raw_blocks
+from training.read.compression import BLOCK_BYTES, first_bytes, is_compressed, raw_blocks
 from training.read.datafile import DataFile
 
+HEADER_BYTES = 1 << 20
+_SEARCHED_BYTES = 1 << 30  # for a block with more than ASCII, which shows the encoding
+_LEAST_PIECE_BYTES = 1 << 20  # so that the first piece has the titles and the header
+_SAMPLE_BYTES = 4096
+_ASCII, _NOT_ASCII = bytes(range(128)), bytes(range(128, 256))
 _MAX_LINE = 64 << 20
-# The encoding is judged by this much before and after the first byte that is not ASCII.
-_SAMPLE_BEFORE = 256
-_SAMPLE_AFTER = 1 << 16
+# Unrestricted, the library takes Western text for other code pages.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_REMEDY = "Name its encoding in `format.encoding`, or if it is not text, export it as CSV."
 
 
 def has_undecodable_bytes(text: str) -> bool:
@@ -27,7 +30,47 @@ def has_undecodable_bytes(text: str) -> bool:
     return False
 
 
-def line_blocks(file: DataFile, encoding: str | None, size: int = BLOCK_BYTES) -> Iterator[str]:
+def encoding_of(file: DataFile, stated: str | None, within: int = _SEARCHED_BYTES) -> str:
+    """Return the encoding of the file's first `within` bytes, as charset_normalizer sees it."""
+    # Plain utf-16 leaves the byte order open. And one `format` holds for a whole folder, in which
+    # Excel may have saved a file again.
+    if stated not in (None, "utf-16") and not first_bytes(file).startswith(_BYTE_ORDER_MARKS):
+        return str(stated)
+    blocks = islice(raw_blocks(file, HEADER_BYTES), within // HEADER_BYTES)
+    block = next((each for each in blocks if not each.isascii() or b"\x00" in each), None)
+    if block is None:
+        return "utf_8"
+    sample = block[:_SAMPLE_BYTES]
+    if b"\x00" not in sample:  # no UTF-16, so look around the first byte that is not ASCII
+        start = max(0, len(block) - len(block.lstrip(_ASCII)) - _SAMPLE_BYTES // 16)
+        sample = block[start:][:_SAMPLE_BYTES]
+        if len(sample) == _SAMPLE_BYTES or len(block) == HEADER_BYTES:
+            sample = sample.rstrip(_NOT_ASCII)  # the last character may be cut
+        if not has_undecodable_bytes(sample.decode(errors="surrogateescape")):
+            return "utf_8"  # the library would take `5€` for Windows-1252
+    import charset_normalizer
+
+    # A log that mentions an encoding does not declare one.
+    match = charset_normalizer.from_bytes(
+        sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise InputError(
+            f"{file.name} does not look like UTF-8, UTF-16 or Windows-1252 text. Name its encoding "
+            "in `format.encoding`, or if it is not text, export it as CSV."
+        )
+    return match.encoding
+
+
+def text_blocks(file: DataFile, encoding: str, size: int) -> Iterator[str]:
+    errors = "surrogatepass" if encoding.startswith(("utf_16", "utf-16")) else "surrogateescape"
+    try:
+        yield from codecs.iterdecode(raw_blocks(file, size), encoding, errors)
+    except UnicodeError:
+        raise InputError(f"{file.name} is not {encoding} text; set `format.encoding`.") from None
+
+
+def line_blocks(file: DataFile, encoding: str, size: int = BLOCK_BYTES) -> Iterator[str]:
     """Each block ends in a line feed, which is also what every other line end has become."""
     rest = ""
     is_at_start = True
@@ -48,47 +91,6 @@ def line_blocks(file: DataFile, encoding: str | None, size: int = BLOCK_BYTES) -
         yield last_line + "\n"
 
 
-def text_blocks(file: DataFile, encoding: str | None, size: int) -> Iterator[str]:
-    """The first accent may come after gigabytes, so the encoding is settled only when one does."""
-    blocks = raw_blocks(file, size)
-    first_block = next(blocks, b"")
-    blocks = chain([first_block], blocks)
-    # Plain utf-16 leaves the byte order open. And one `format` holds for a whole folder, in which
-    # Excel may have saved a file again.
-    if encoding in (None, "utf-16") or first_block.startswith(_BYTE_ORDER_MARKS):
-        before = b""
-        for block in blocks:
-            start = first_beyond_ascii(block)
-            if start is not None:
-                break
-            before = block[-_SAMPLE_BEFORE:]
-            yield block.decode("ascii")
-        else:
-            return
-        while len(block) <= start + _SAMPLE_AFTER:
-            more = next(blocks, b"")
-            if not more:
-                break
-            block += more
-        encoding = encoding_of(_sample(before + block, len(before) + start), file.name, _REMEDY)
-        blocks = chain([block], blocks)
-    assert encoding is not None
-    errors = "surrogatepass" if encoding.startswith(("utf_16", "utf-16")) else "surrogateescape"
-    try:
-        yield from codecs.iterdecode(blocks, encoding, errors)
-    except UnicodeError:
-        raise InputError(f"{file.name} is not {encoding} text; set `format.encoding`.") from None
-
-
-def _sample(data: bytes, start: int) -> bytes:
-    """Around `start`. It ends at a line's end and an even offset, so as to split no character."""
-    stop = start + _SAMPLE_AFTER
-    if stop < len(data):
-        line_end = max(data.rfind(b"\n", start, stop), data.rfind(b"\r", start, stop))
-        stop = line_end if line_end > start else stop
-    return data[max(0, start - _SAMPLE_BEFORE) : stop + stop % 2]
-
-
 def _with_line_feeds(text: str) -> str:
     if "\r" not in text:
         return text
@@ -96,3 +98,16 @@ def _with_line_feeds(text: str) -> str:
         # Tried only at the start of a run, or a long run with no line feed would be quadratic.
         text = re.sub("(?<!\r)\r+\n", "\n", text)
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def cut_at_lines(file: DataFile, encoding: str, count: int) -> list[DataFile]:
+    """Return up to `count` pieces. A compressed file or UTF-16 can be read only from its start."""
+    if "\n".encode(encoding) != b"\n" or is_compressed(file):
+        return [file]
+    cuts = {0, file.size}
+    with file.open() as stream:
+        for number in range(1, count):
+            stream.seek(max(_LEAST_PIECE_BYTES, file.size * number // count))
+            if stream.readline(HEADER_BYTES).endswith(b"\n"):
+                cuts.add(stream.tell())
+    return [replace(file, span=range(*bounds)) for bounds in pairwise(sorted(cuts))]

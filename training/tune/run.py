@@ -11,7 +11,8 @@ from recommender.models.registry import family_of
 from training.executors.choose import executor_for
 from training.executors.on_ray.executor import RayExecutor
 from training.machine import Machine, hardware_for
-from training.pipeline import TrainingJob, plan_run, prepare_once
+from training.pipeline import TrainingJob, prepare_once
+from training.stages.fit_network import plan_run
 from training.tune.search import Gain, Search, choose, gain
 from training.tune.space import with_settings
 from training.tune.study import Study, TrialRecord

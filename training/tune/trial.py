@@ -12,7 +12,7 @@ from recommender.models.neural.objective import Answers
 from training.evaluate.metrics import evaluate_validation, overall
 from training.executors.in_process import trainer_here
 from training.job_folder import JobFolder
-from training.pipeline import plan_run
+from training.stages.fit_network import plan_run
 from training.tune.space import with_settings
 from training.tune.study import Study, TrialRecord
 

@@ -19,7 +19,7 @@ from recommender.data.values import parse_list, parse_number
 from recommender.errors import InputError, quoted, suggest
 from recommender.features.conditions import compares_times, is_within, plain_id, plain_value
 from recommender.inference.lists.recent import RecentValues
-from recommender.store.histories import last_of_each
+from recommender.log.histories import last_of_each
 from recommender.store.live_log import Fields
 from recommender.store.version_data import VersionData
 

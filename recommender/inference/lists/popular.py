@@ -1,6 +1,5 @@
 """What is popular: in a window of time, or lately."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,26 +7,24 @@ import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.tensorfile import chunks
+from recommender.data.values import parse_duration
 from recommender.errors import InputError, quoted
 from recommender.inference.lists.recent import RecentValues
 from recommender.inference.served import ServedModel
+from recommender.log.histories import Histories
 from recommender.models.protocols import TopItems, top_items
 from recommender.models.sources import PopularityOrder
-from recommender.store.histories import Histories
 
 ALL_TIME = "all"
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_WINDOW = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([smhdw])")
 _REMEMBERED_WINDOWS = 8
 _MARGIN = 1 / 32  # of a window: how far its start may move before the log is read again
 
 
 def window_seconds(text: str) -> float:
-    match = _WINDOW.fullmatch(text.strip())
-    if not match or not float(match[1]):
-        message = 'should be "all", or a length such as "30m", "24h", "7d" or "4w"'
-        raise InputError(f"{message}, not {quoted(text)}.", "window")
-    return float(match[1]) * _SECONDS[match[2]]
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise InputError(f'{error}, or "all", not {quoted(text)}.', "window") from None
 
 
 @dataclass(frozen=True)
@@ -129,8 +126,8 @@ class Popularity:
 
     def _counted(self, seconds: float) -> PopularList:
         data = self._served.data
-        start = data.newest_time - seconds
-        counts = data.live_counts_after(start)
+        start = data.log.now - seconds
+        counts = data.log.live_votes_after(start)
         stored = self._stored.counts(start, seconds)
         counts[: len(stored)] += stored
         return PopularList(counts.clip(0), tie_breaks=self.lately.order.counts)

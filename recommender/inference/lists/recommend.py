@@ -1,6 +1,6 @@
 """The calls that answer with a list: `recommend`, `similar`, `together` and `popular`.
 
-Each finds its `Ranking`. From there all go one way: selection, rules, a page, and its details.
+Each goes one way: the user, the eligible items, a `Ranking` of those, the rules, and the reply.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.keys import canonical_id
-from recommender.inference.lists.columns import ColumnMemory, digest, require_modest_size
+from recommender.inference.lists.columns import ColumnMemory, digest
 from recommender.inference.lists.popular import Popularity, PopularList, StoredWindows
 from recommender.inference.lists.query import (
     ItemQuery,
@@ -21,9 +21,10 @@ from recommender.inference.lists.query import (
     UserLists,
     UserQuery,
 )
-from recommender.inference.lists.ranked import Ranking
+from recommender.inference.lists.ranked import RankedItems, Ranking
 from recommender.inference.lists.replies import ReplyWriter
-from recommender.inference.lists.rerank import Reranker, reranked_count, with_user
+from recommender.inference.lists.rerank import Reranker, reranked_count
+from recommender.inference.lists.rules import Page, page_of
 from recommender.inference.lists.selection import IdFinder, ItemSelector, Selection
 from recommender.inference.lists.together import BasketIndex, BasketScores
 from recommender.inference.lists.users import NO_EVENTS, FirstBlocks, UserReader
@@ -76,40 +77,42 @@ class Recommender:
         self.memory = memory or ListMemory(self._data)
         self._selector = ItemSelector(self._data, self.memory.columns)
         self._popularity = Popularity(self._served, self.memory.windows)
-        self._user_column = str(predictor.schema.user)
         self._users = UserReader(predictor)
-        self._replies = ReplyWriter(self._served, self._selector.columns)
+        self._replies = ReplyWriter(self._catalogue, self._selector.columns)
 
     def recommend(
         self, user: UserQuery, query: ItemQuery, ranker: Predictor | None = None
     ) -> Recommendation:
-        reranker = None
-        if ranker:
-            reranker = Reranker(self._data, ranker, user)
-            user = reranker.for_retriever
+        """Return one user's list. `ranker` is a second model, which orders the first's best."""
+        reranker = Reranker(self._data, ranker, user) if ranker else None
         ids = IdFinder(self._data)
-        added = ids.in_order(user.history)
-        context = with_user(user.context or {}, self._user_column, user.user)
-        frame, users = self._users.batch([{}], context, added, user.objective)
-        user_key = frame.keys(self._user_column)
-        history = self._data.histories_of(user_key)
-        is_known = len(history.seen.ids) > 0 or self._data.is_in_side_table(user_key)
-
-        selection = self._selector.select(query, ids)
-        excludes_seen = self._users.excludes_seen(user)
-        excluded = history.excluded(self._data.schema.events, excludes_seen).ids
-        # An item in the request's history has just been chosen, and no longer rests.
-        excluded = (
-            np.append(excluded, added) if excludes_seen else excluded[~np.isin(excluded, added)]
-        )
-        selection = _without(selection, excluded)
-        users = replace(users, history=self._users.events(history.events, added))
-        ranking = self._personal(users, is_known)
+        profile = self._users.profile(reranker.for_retriever if reranker else user, ids)
+        selection = _without(self._selector.select(query, ids), profile.excluded)
+        ranking = self._personal(profile.batch, profile.is_known)
         if reranker and (reranker.has_objective or not ranking.is_fallback):
             ranking = replace(ranking, first_size=reranked_count(query.k), rescore=reranker)
-        stranger = None if is_known else canonical_id(user.user)
+        page, reasons = self._page(ranking, selection, query)
+        stranger = None if profile.is_known else canonical_id(user.user)
         unknown = [stranger, *ids.unknown] if stranger else ids.unknown
-        return self._replies.reply(ranking, selection, query, unknown)
+        return self._replies.reply(page, reasons, ranking.is_fallback, selection, query, unknown)
+
+    def _page(
+        self, ranking: Ranking, selection: Selection, query: ItemQuery
+    ) -> tuple[Page, list[Reason]]:
+        """Run the model for its best items, and apply the rules. Only they may ask it for more."""
+        ranked = RankedItems(ranking, selection.excluded, selection.allowed, len(self._catalogue))
+        best = ranked.first_block()
+        page = page_of(
+            best, ranked, selection.rules, query.offset, query.k, self._served.item_vectors
+        )
+        reasons = ranking.reasons(page.positions) if query.because and len(page.positions) else []
+        return page, reasons
+
+    def _list(
+        self, ranking: Ranking, selection: Selection, query: ItemQuery, unknown: list[str]
+    ) -> Recommendation:
+        page, reasons = self._page(ranking, selection, query)
+        return self._replies.reply(page, reasons, ranking.is_fallback, selection, query, unknown)
 
     def recommend_batch(self, calls: Sequence[tuple[UserQuery, ItemQuery]]) -> list[Recommendation]:
         """What `recommend` gives each, in one search. They must have one `batch_key`."""
@@ -131,23 +134,13 @@ class Recommender:
             stranger = None if found.is_known[row] else canonical_id(user.user)
             unknown = [stranger, *finders[row].unknown] if stranger else finders[row].unknown
             if _is_plain(query) and found.positions[row, query.k - 1] >= 0:
-                page = found.positions[row, : query.k]
-                scores = found.scores[row, : query.k].tolist()
-                fields = self._replies.fields(page, query)
-                require_modest_size(fields or (), "fields")
-                reply = Recommendation(
-                    self._catalogue.ids(page),
-                    scores,
-                    False,
-                    fields,
-                    None,
-                    unknown,
-                    selections[row].unmatched,
+                top = slice(query.k)
+                page = Page(
+                    found.positions[row, top], found.scores[row, top], np.zeros(query.k, bool)
                 )
+                reply = self._replies.reply(page, [], False, selections[row], query, unknown)
             else:
-                reply = self._replies.reply(
-                    *self._of_one(found, row, selections[row]), query, unknown
-                )
+                reply = self._list(*self._of_one(found, row, selections[row]), query, unknown)
             replies.append(reply)
         return replies
 
@@ -177,12 +170,11 @@ class Recommender:
             is_whole[:] = False
         because = []
         for row in np.flatnonzero(~is_whole).tolist():
-            ranking, of_user = self._of_one(found, row, selection)
-            page = self._replies.page(ranking, of_user, query)
+            page, reasons = self._page(*self._of_one(found, row, selection), query)
             positions[row, : len(page.positions)] = page.positions
             scores[row, : len(page.positions)] = page.scores
             if query.because:
-                because += self._replies.because(ranking, page, query.fields)
+                because += self._replies.because(reasons, page, query.fields)
 
         is_listed = positions >= 0
         return UserLists(
@@ -198,7 +190,7 @@ class Recommender:
         anchor = ids.in_order([item])
         selection = _without(self._selector.select(query, ids), anchor)
         ranking = self._like(int(anchor[0]), selection) if len(anchor) else self._fallback
-        return self._replies.reply(ranking, selection, query, ids.unknown)
+        return self._list(ranking, selection, query, ids.unknown)
 
     def together(self, items: Sequence[object], query: ItemQuery) -> Recommendation:
         """`items` are in the order in which they were added to the basket."""
@@ -207,12 +199,12 @@ class Recommender:
         basket = ids.in_order(items)
         selection = _without(self._selector.select(query, ids), basket)
         ranking = self._completing(basket) if len(basket) else self._fallback
-        return self._replies.reply(ranking, selection, query, ids.unknown)
+        return self._list(ranking, selection, query, ids.unknown)
 
     def popular(self, window: str | None, query: ItemQuery) -> Recommendation:
         ids = IdFinder(self._data)
         selection = self._selector.select(query, ids)
-        return self._replies.reply(
+        return self._list(
             _by_counts(self._popularity.within(window)), selection, query, ids.unknown
         )
 
@@ -272,7 +264,7 @@ class Recommender:
         # None has been in a basket yet, but the model may place them by their features.
         _, visitor = self._users.batch([{}], None, basket)
         return self._personal(
-            replace(visitor, history=self._users.events(NO_EVENTS, basket)), False
+            replace(visitor, history=self._data.log.followed_by(NO_EVENTS, Bags.one(basket))), False
         )
 
 

@@ -83,8 +83,10 @@ class _Listed(NamedTuple):
     is_pinned: bool = False
 
 
-def page_of(ranked: RankedItems, rules: Rules, offset: int, k: int, vectors: ItemVectors) -> Page:
-    first_block = positions, scores = ranked.first_block()
+def page_of(
+    first_block: Block, ranked: RankedItems, rules: Rules, offset: int, k: int, vectors: ItemVectors
+) -> Page:
+    positions, scores = first_block
     has_rules = rules.factors or rules.caps or rules.diversity or rules.pins
     if not has_rules and (offset + k <= len(positions) or not ranked.left):
         span = slice(offset, offset + k)

@@ -23,9 +23,9 @@ import numpy as np
 from embeddings.bags import Bags, offsets_of
 from embeddings.keys import mix
 from recommender.inference.lists.recent import RecentValues
+from recommender.log.histories import Histories, SplitPart
 from recommender.models.protocols import Reason, TopItems
 from recommender.models.sources import PopularityOrder, SparseScores, largest, strongest_links
-from recommender.store.histories import Histories, SplitPart
 
 MAX_INDEXED_ENTRIES = 5_000_000
 READ_ITEMS = 100  # the last of a request's

@@ -10,12 +10,23 @@ from recommender.data.frame import Frame
 from recommender.errors import InputError
 from recommender.inference.lists.objective import objective_weights
 from recommender.inference.lists.query import UserQuery
+from recommender.inference.lists.rerank import with_user
+from recommender.inference.lists.selection import IdFinder
 from recommender.inference.predict import Predictor
 from recommender.inference.requests import Row
+from recommender.log.histories import Events
 from recommender.models.protocols import UserBatch
-from recommender.store.histories import Events
 
 NO_EVENTS = Events(Bags.of([[]]))
+
+
+@dataclass(frozen=True)
+class UserProfile:
+    """One user, as the retriever takes them, and the positions that their list leaves out."""
+
+    batch: UserBatch
+    is_known: bool
+    excluded: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -68,18 +79,25 @@ class UserReader:
     def excludes_seen(self, user: UserQuery) -> bool:
         return not self._schema.events.repeats if user.exclude_seen is None else user.exclude_seen
 
-    def events(self, stored: Events, added: np.ndarray) -> Events:
-        """One user's recorded events, and after them the request's, which are happening now."""
-        if len(added) and not self._schema.events.keeps_repeats:
-            _, firsts = np.unique(added, return_index=True)
-            added = added[np.sort(firsts)]
-            added = added[~np.isin(added, stored.items.ids)]
-        if not len(added):
-            return stored
-        positions = np.append(stored.items.ids, added)
-        weights = np.append(stored.items.weights_or_ones, np.ones(len(added), np.float32))
-        ages = None if stored.ages is None else np.append(stored.ages, np.zeros(len(added)))
-        return Events(Bags(positions, np.array([0, len(positions)]), weights), ages)
+    def profile(self, query: UserQuery, ids: IdFinder) -> UserProfile:
+        """Return all that is known of one request's user: stored, live, and in the request."""
+        log = self._data.log
+        added = ids.in_order(query.history)
+        context = with_user(query.context or {}, self._user_column, query.user)
+        frame, batch = self.batch([{}], context, added, query.objective)
+        key = frame.keys(self._user_column)
+        history = log.histories(key)
+        excludes_seen = self.excludes_seen(query)
+        excluded = history.excluded(self._schema.events, excludes_seen).ids
+        # An item in the request's history has just been chosen, and no longer rests.
+        excluded = (
+            np.append(excluded, added) if excludes_seen else excluded[~np.isin(excluded, added)]
+        )
+        return UserProfile(
+            replace(batch, history=log.followed_by(history.events, Bags.one(added))),
+            is_known=len(history.seen.ids) > 0 or self._data.is_in_side_table(key),
+            excluded=excluded,
+        )
 
     def first_blocks(
         self,
@@ -93,7 +111,7 @@ class UserReader:
         rows = [{self._user_column: user} for user in users]
         frame, batch = self.batch(rows, None, objective=each.objective)
         keys = frame.keys(self._user_column)
-        histories = self._data.histories_of(keys)
+        histories = self._data.log.histories(keys)
         batch = replace(batch, history=histories.events)
         is_known = histories.seen.lengths > 0
         for row in np.flatnonzero(~is_known).tolist():

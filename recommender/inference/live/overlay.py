@@ -8,13 +8,14 @@ import numpy as np
 from embeddings.keys import is_among
 from recommender.config.job import JobSpec
 from recommender.inference.live.catalogue import LiveCatalogue
-from recommender.inference.live.clock import LiveCounts
 from recommender.inference.live.data import LiveData
-from recommender.inference.live.events import EventArrays, LiveEvents
 from recommender.inference.live.fields import LiveFields, newer_than_tables
 from recommender.inference.live.reading import PageReader
-from recommender.inference.live.votes import with_withdrawals
 from recommender.inference.served import ServedModel
+from recommender.log.clock import LiveCounts
+from recommender.log.counts import DecayedCounts
+from recommender.log.live_events import EventArrays, LiveEvents
+from recommender.log.votes import with_withdrawals
 from recommender.models.protocols import LiveUpdate, ServedComponent
 from recommender.models.registry import stored_family
 from recommender.store.forgotten import ForgottenUsers
@@ -58,7 +59,7 @@ class Overlay:
         half_lives = [life for part in stored.components.values() for life in part.half_lives]
         self._stored_trend = stored.counted_trend
         if self._stored_trend:
-            half_lives.append(self._stored_trend[0])
+            half_lives += self._stored_trend.half_lives
         self._counts = LiveCounts(data.histories, schema.events.has_clock, half_lives)
         self._is_full = False
 
@@ -175,7 +176,7 @@ class Overlay:
             ~forgotten.had_rows(arrived.users, arrived.serials / SERIALS_A_SECOND)
         )
         arrived = with_withdrawals(
-            held.unseen(arrived), replace(self._data, catalogue=self._catalogue)
+            held.unseen(arrived), replace(self._data, catalogue=self._catalogue).log
         )
         events = held.with_events(arrived)
 
@@ -195,15 +196,12 @@ class Overlay:
 
     def _served(self, described: np.ndarray) -> ServedModel:
         counts = self._counts.counts
-        data = replace(self._data, catalogue=self._catalogue.with_live_counts(counts[0]))
+        data = replace(self._data, catalogue=self._catalogue.with_live_counts(counts.rows[0]))
         elapsed = data.clock.elapsed if data.clock else 0.0
         trend = None
         if self._stored_trend:
-            half_life, stored = self._stored_trend
-            trend = counts[-1].copy()
-            trend[: len(stored)] += stored * np.exp2(-elapsed / half_life)
-            trend = trend.clip(0)
-            counts = counts[:-1]
+            stored = self._stored_trend
+            trend = (stored.aged(elapsed) + counts.under(stored.half_lives)).rows[1].clip(0)
         update = LiveUpdate(data, described, data.forgotten, counts, elapsed)
         components: dict[str, ServedComponent] = {}
         for name, family in self._families.items():
@@ -223,7 +221,7 @@ def without_erased(
         for info, side in zip(schema.sides, stored.data.sides, strict=True)
     ]
     data = replace(stored.data, sides=sides)
-    update = LiveUpdate(data, _NO_KEYS, forgotten.keys, np.zeros((1, 0)), 0.0)
+    update = LiveUpdate(data, _NO_KEYS, forgotten.keys, DecayedCounts.zeros([]), 0.0)
     components = {
         each.name: stored_family(each, schema).follow(stored.components[each.name], update, {})
         for each in manifest.components

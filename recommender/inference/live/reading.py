@@ -12,9 +12,9 @@ from recommender.data.event_names import DEFAULT_WEIGHTS, SHOWN, UNDO, default_t
 from recommender.data.frame import Column, Frame
 from recommender.features.conditions import labels
 from recommender.features.schema import Schema
-from recommender.inference.live.events import EventArrays
-from recommender.store.histories import SEEN_ONLY
-from recommender.store.identities import identities, is_in_histories
+from recommender.log.histories import SEEN_ONLY
+from recommender.log.identity import LONGEST_DELAY, EventKeys
+from recommender.log.live_events import EventArrays
 from recommender.store.live_log import EventPage
 from recommender.store.version_data import VersionData
 
@@ -37,7 +37,7 @@ class PageReader:
         names = Column.of(pa.array(page.types, pa.string()))
         weights, types = map(names.spread, self._meanings(list(names.values)))
         # An impression and its click may come together.
-        hashes = identities(users, items, times, np.where(weights > 0, types, ~types))
+        hashes = EventKeys(users, items, times, np.where(weights > 0, types, ~types)).hashes()
         strengths = self._strengths(weights)
         events = EventArrays(
             serials, users, items, times, strengths, hashes, types, times, np.zeros_like(strengths)
@@ -47,7 +47,7 @@ class PageReader:
             np.array(list(map(self._data.schema.is_placeholder, senders.values)))
         )
         return events.take(
-            (serials > after) & ~is_nobody & ~np.isnan(weights) & ~self._is_stored(events)
+            (serials > after) & ~is_nobody & ~np.isnan(weights) & ~self._is_stored(events, page)
         )
 
     def _meanings(self, names: list[str | None]) -> tuple[np.ndarray, np.ndarray]:
@@ -74,18 +74,14 @@ class PageReader:
         strengths = np.where(weights > 0, self._histories.strengths(positive), SEEN_ONLY)
         return strengths.astype(np.float32)
 
-    def _is_stored(self, events: EventArrays) -> np.ndarray:
-        """bool [events]. A shop's nightly export holds the very orders that it has sent."""
+    def _is_stored(self, events: EventArrays, page: EventPage) -> np.ndarray:
+        """Return bool [events]. A shop's nightly export holds the very orders that it has sent."""
         is_stored = np.zeros(len(events), bool)
         if self._data.schema.events.has_clock:
-            old = np.flatnonzero(events.times <= self._histories.newest())
-            is_stored[old] = is_in_histories(
-                self._data,
-                events.users[old],
-                events.items[old],
-                events.times[old],
-                events.types[old],
-            )
+            keys = EventKeys(events.users, events.items, events.times, events.types, page.ids)
+            may_be_stored = events.times < self._histories.newest() + LONGEST_DELAY
+            old = np.flatnonzero(may_be_stored | (self._histories.event_ids is not None))
+            is_stored[old] = self._data.log.contains(keys.take(old), page.is_stamped[old])
         return is_stored
 
 

@@ -7,7 +7,8 @@ from functools import cached_property, partial
 import numpy as np
 
 from embeddings.bags import Bags
-from recommender.models.closed_form import TrainingInteractions
+from recommender.log.event_log import EventLog
+from recommender.log.histories import Events
 from recommender.models.protocols import (
     POPULAR,
     CandidateSource,
@@ -17,7 +18,6 @@ from recommender.models.protocols import (
 )
 from recommender.models.simple_rules import OwnItems, PopularItems, step_decays, time_decays
 from recommender.models.sources import ItemMatrix, SparseScores, strongest_links
-from recommender.store.histories import Events
 from recommender.store.version_data import VersionData
 
 CONTENT = "content"
@@ -69,7 +69,7 @@ class BlendCounts:
 
     half_lives: list[float]
     decayed_counts: np.ndarray
-    """[1 + half-lives, items]: see `TrainingInteractions.decayed_counts`."""
+    """[1 + half-lives, items]: see `EventLog.counts`."""
     audiences: np.ndarray
     """[rows, items]: see `count_audiences`."""
     content: ItemMatrix | None
@@ -85,21 +85,21 @@ class BlendCounts:
         return np.array([*decayed[2:], *self.audiences, *decayed[:2], all_time])
 
 
-def count_audiences(interactions: TrainingInteractions) -> np.ndarray:
+def count_audiences(log: EventLog) -> np.ndarray:
     """float32 [3, items]: popularity by people, not by events. It has no rows without a clock.
 
     In the first two rows, under a short and a long half-life, each user has about one vote to share
     among their recent items. A newcomer who enters hundreds at once then sets no trend. The last
     has each item's distinct users, which beside its events tells how often it is had again.
     """
-    item_count = interactions.item_count
-    if not interactions.half_lives:
+    item_count = len(log.items.keys)
+    if not log.half_lives:
         return np.zeros((0, item_count), np.float32)
     counts = np.zeros((3, item_count))
-    for events in interactions.events():
+    for events in log.all_events():
         items = events.items.ids
         users = events.items.owners
-        for row, decay in enumerate(time_decays(events, interactions.half_lives[::2])):
+        for row, decay in enumerate(time_decays(events, log.half_lives[::2])):
             votes = _EVENTS_A_VOTE * decay / (1 + np.bincount(users, decay)[users])
             counts[row] += np.bincount(items, votes, item_count)
         counts[-1] += np.bincount(np.unique(users << 32 | items) & 0xFFFFFFFF, minlength=item_count)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.config.section import Section
+from recommender.files import replacing
 from recommender.models.blend.candidates import CONTENT, BlendCounts, all_sources, count_audiences
 from recommender.models.blend.live import counts_now
 from recommender.models.blend.ranker import Ranker
@@ -84,30 +86,18 @@ class BlendFamily(ClosedFormFamily[Section]):
 
     def fit(self, inputs: FitInputs, folder: Path) -> None:
         """Where choices are kept, it counts again and keeps the ranker."""
-        from recommender.models.blend.content import content_features, content_neighbours
         from recommender.models.blend.fit import fit_blend
 
-        half_lives = inputs.interactions.half_lives
-        decayed_counts = inputs.interactions.decayed_counts()
-        audiences = count_audiences(inputs.interactions)
-        segments = SegmentShares.count(inputs.data, inputs.interactions)
-        validated = _StoredBlend.open(inputs.validated) if inputs.validated else None
-        data = inputs.data
-        content = None
-        if validated and inputs.is_refit:
-            content = validated.counts.content
-            if content and inputs.validated:
-                shutil.copyfile(inputs.validated / _INDEX, folder / _INDEX)
-        elif content_features(data):
-            some_users = next(inputs.interactions.blocks())
-            content, index = content_neighbours(data, decayed_counts[0], some_users)
-            index.save(folder / _INDEX)
-        counts = BlendCounts(half_lives, decayed_counts, audiences, content)
-        if validated:
-            _StoredBlend(counts, validated.ranker, validated.reports, segments).save(folder)
-            return
-        sources = all_sources(data, counts, inputs.earlier)
-        ranker, reports = fit_blend(sources, inputs.validation, data.schema.events.counts_repeats)
+        decayed = inputs.log.counts
+        audiences, segments, content = inputs.tasks.run(
+            "blend counts", partial(_count, inputs, folder)
+        )
+        counts = BlendCounts(inputs.log.half_lives, decayed.rows, audiences, content)
+        if inputs.validated:
+            validated = _StoredBlend.open(inputs.validated)
+            ranker, reports = validated.ranker, validated.reports
+        else:
+            ranker, reports = fit_blend(inputs, counts)
         _StoredBlend(counts, ranker, reports, segments).save(folder)
 
     def source_reports(self, folder: Path) -> list[SourceReport]:
@@ -137,9 +127,28 @@ class BlendFamily(ClosedFormFamily[Section]):
             neighbours: ItemMatrix | None = content.neighbours
         else:
             unlinked = stored.counts.content
-            neighbours = unlinked and unlinked.with_rows(update.counts.shape[1])
+            neighbours = unlinked and unlinked.with_rows(update.counts.item_count)
         counts = counts_now(stored.counts, update, neighbours)
         return _serve(stored, counts, content, update.data, earlier)
+
+
+def _count(
+    inputs: FitInputs, folder: Path
+) -> tuple[np.ndarray, SegmentShares | None, ItemMatrix | None]:
+    """Return the audiences, the segments and the neighbours by content, and save their index."""
+    from recommender.models.blend.content import content_features, content_neighbours
+
+    content = None
+    if inputs.validated and inputs.has_same_catalogue:
+        content = _StoredBlend.open(inputs.validated).counts.content
+        if content:
+            shutil.copyfile(inputs.validated / _INDEX, folder / _INDEX)
+    elif content_features(inputs.data):
+        some_users = next(inputs.log.all_events()).items
+        content, index = content_neighbours(inputs.data, inputs.log.counts.rows[0], some_users)
+        with replacing(folder / _INDEX, inputs.scratch) as unfinished:
+            index.save(unfinished)
+    return count_audiences(inputs.log), SegmentShares.count(inputs.data, inputs.log), content
 
 
 def _serve(

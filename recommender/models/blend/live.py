@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from recommender.log.counts import DecayedCounts
 from recommender.models.blend.candidates import BlendCounts
 from recommender.models.protocols import LiveUpdate
 from recommender.models.sources import ItemMatrix
@@ -13,17 +14,18 @@ def counts_now(stored: BlendCounts, update: LiveUpdate, content: ItemMatrix | No
     Audiences would take a pass over every history. A live event adds what a stored one did on
     average: to the two recent audiences over all items, and to the distinct users for its item.
     """
-    padding = [(0, 0), (0, update.counts.shape[1] - stored.item_count)]
-    decays = np.exp2(-update.elapsed / np.array([np.inf, *stored.half_lives]))[:, None]
+    before = DecayedCounts(stored.half_lives, stored.decayed_counts)
+    live = update.counts.under(stored.half_lives)
+    padding = [(0, 0), (0, live.item_count - stored.item_count)]
     counts = np.pad(stored.decayed_counts, padding)
     audiences = np.pad(stored.audiences, padding)
     if len(audiences):
         rows = [1, 3, 0]  # of the counts, with the half-lives of `count_audiences`
         per_event = (audiences + 1) / (counts[rows] + 1)
         per_event[:2] = (audiences[:2].sum(axis=1) / counts[rows[:2]].sum(axis=1))[:, None]
-        audiences = audiences * decays[rows] + per_event * update.counts[rows]
+        audiences = audiences * before.decays(update.elapsed)[rows] + per_event * live.rows[rows]
     # A live vote withdraws the same user's stored one, which a test row has not cast here.
-    counts = (counts * decays + update.counts).clip(0)
+    counts = (before.aged(update.elapsed) + live).rows.clip(0)
     return BlendCounts(
         stored.half_lives, counts.astype(np.float32), audiences.clip(0).astype(np.float32), content
     )

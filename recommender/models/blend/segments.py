@@ -13,7 +13,7 @@ from embeddings.keys import MISSING_KEY, KeyIndex, mix
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
 from recommender.features.schema import Schema
-from recommender.models.closed_form import TrainingInteractions
+from recommender.log.event_log import EventLog
 from recommender.models.protocols import Proposal, UserBatch
 from recommender.models.sources import ItemMatrix, SparseScores
 from recommender.store.version_data import VersionData
@@ -42,21 +42,21 @@ class SegmentShares:
         return SegmentShares(tensors[f"{_NAME}/keys"], ItemMatrix.from_tensors(tensors, _NAME))
 
     @staticmethod
-    def count(data: VersionData, interactions: TrainingInteractions) -> SegmentShares | None:
+    def count(data: VersionData, log: EventLog) -> SegmentShares | None:
         """None where no user has a segment."""
         from scipy import sparse
 
         from recommender.models.sparse_rows import as_item_matrix, rows_of, thinned
 
-        users, keys = _segments(data.schema, _stored_contexts(data, interactions.user_keys))
+        users, keys = _segments(data.schema, _stored_contexts(data, log.stored.users))
         if not len(keys):
             return None
         distinct, segments = np.unique(keys, return_inverse=True)
-        had = Bags.concat(list(interactions.blocks()))
+        had = Bags.concat([events.items for events in log.all_events()])
         members = sparse.csr_array(
             (np.ones(len(users)), (segments, users)), (len(distinct), len(had))
         )
-        shape = (len(had), interactions.item_count)
+        shape = (len(had), len(log.items.keys))
         counts = members @ sparse.csr_array((had.weights_or_ones, had.ids, had.offsets), shape)
         counts.data /= (counts.sum(axis=1) + _PRIOR_EVENTS)[rows_of(counts)]
         return SegmentShares(distinct, as_item_matrix(thinned(counts, _ITEMS_A_SEGMENT)))

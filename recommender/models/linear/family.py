@@ -45,7 +45,7 @@ class LinearFamily(ClosedFormFamily[LinearOptions]):
     def fit(self, inputs: FitInputs, folder: Path) -> None:
         from recommender.models.linear.fit import LinearFitter
 
-        neighbours = self._neighbours(inputs.interactions.item_count)
+        neighbours = self._neighbours(len(inputs.log.items.keys))
         LinearFitter(inputs, self.options.l2, neighbours).fit().save(folder)
 
     def _neighbours(self, item_count: int) -> int:
@@ -57,7 +57,7 @@ class LinearFamily(ClosedFormFamily[LinearOptions]):
     ) -> ServedComponent:
         assert data.catalogue is not None
         weights = LinearWeights.open(folder)
-        read = min(LONGEST_HISTORY, data.longest_history) * self._neighbours(len(data.catalogue))
+        read = min(LONGEST_HISTORY, data.log.stored.longest) * self._neighbours(len(data.catalogue))
         return ServedComponent(
             retriever=LinearRetriever(weights, PopularityOrder(data.catalogue.train_counts)),
             work=ServingWork(multiplications_a_user=read * _WORK_A_WEIGHT),
@@ -72,7 +72,7 @@ class LinearFamily(ClosedFormFamily[LinearOptions]):
         assert catalogue is not None and isinstance(served.retriever, LinearRetriever)
         old = served.retriever.weights
         matrices = {name: each.with_rows(len(catalogue)) for name, each in old.matrices.items()}
-        popular = PopularityOrder(catalogue.train_counts + update.counts[0])
+        popular = PopularityOrder(catalogue.train_counts + update.counts.rows[0])
         retriever = LinearRetriever(LinearWeights(old.choices, matrices), popular)
         source = LinearSource(matrices, old.choices.queries)
         return replace(served, retriever=retriever, source=source)

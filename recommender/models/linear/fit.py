@@ -1,10 +1,16 @@
 """Fits the linear model, and makes its choices on the validation rows."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
 
 from recommender.models.closed_form import FitInputs
 from recommender.models.linear import solver
+from recommender.models.linear.equations import SavedEquations, sum_equations
 from recommender.models.linear.serving import (
     SEQUENCES,
     SETS,
@@ -35,98 +41,110 @@ class _Solution:
 
 
 class LinearFitter:
-    """Without validation rows, the first guesses stand. In a refit, the earlier choices do."""
+    """Without validation rows, the first guesses stand. Each matrix is solved by a task."""
 
     def __init__(self, inputs: FitInputs, l2: float | None, neighbours: int) -> None:
-        self._inputs = inputs
+        # In a blend, repeats have a source of their own. Tuned on them, this one would memorise.
+        self._is_in_blend = bool(inputs.earlier())
+        self._inputs = replace(inputs, earlier=dict)
         self._given_l2 = l2
         self._neighbours = neighbours
-        self._counts = inputs.interactions.decayed_counts()[0]
+        self._counts = inputs.log.counts.rows[0]
         self._popular = PopularityOrder(self._counts)
 
     def fit(self) -> LinearWeights:
-        if self._inputs.validated:
-            choices = LinearWeights.open(self._inputs.validated).choices
-            matrices = {
-                name: self._solve(self._equations(name, choices.activity_power), l2)
+        inputs = self._inputs
+        if inputs.validated:
+            choices = LinearWeights.open(inputs.validated).choices
+            given = [
+                (name, l2, self._equations(name, choices.activity_power if name == SETS else 0))
                 for name, l2 in choices.l2.items()
-            }
-            return LinearWeights(choices, matrices)
+            ]
+            folders = inputs.tasks.map("fit linear", self._solve_given, given)
+            return LinearWeights(choices, _matrices(map(LinearWeights.open, folders)))
 
-        queries = self._queries()
-        solutions = {}
-        for query in queries:
-            if query.matrix not in solutions:
-                solutions[query.matrix] = self._search(
-                    query, self._equations(query.matrix, 0), None
-                )
-        activity_power = 0.0
-        if self._inputs.validation:
-            equations = self._equations(SETS, _ACTIVITY_POWER)
-            damped = self._search(Query(matrix=SETS), equations, solutions[SETS])
-            if damped is not solutions[SETS]:
-                solutions[SETS] = damped
-                activity_power = _ACTIVITY_POWER
+        rivals = []
+        for name in dict.fromkeys(query.matrix for query in self._queries):
+            powers = [0.0, _ACTIVITY_POWER] if name == SETS and inputs.validation else [0.0]
+            rivals.append((name, {power: self._equations(name, power) for power in powers}))
+        found = inputs.tasks.map("fit linear", self._search, rivals)
+        parts = [LinearWeights.open(folder) for folder, _ in found]
+        queries = [query for part in parts for query in part.choices.queries]
+        order = np.argsort(-np.concatenate([qualities for _, qualities in found]), kind="stable")
+        choices = LinearChoices(
+            l2={name: l2 for part in parts for name, l2 in part.choices.l2.items()},
+            activity_power=max(part.choices.activity_power for part in parts),
+            queries=[queries[place] for place in order],
+        )
+        return LinearWeights(choices, _matrices(parts))
 
-        matrices = {name: solution.matrix for name, solution in solutions.items()}
-        if len(queries) > 1:
-            queries.sort(key=lambda query: -self._quality(query, matrices[query.matrix]))
-        l2 = {name: solution.l2 for name, solution in solutions.items()}
-        choices = LinearChoices(l2=l2, activity_power=activity_power, queries=queries)
-        return LinearWeights(choices, matrices)
-
+    @property
     def _queries(self) -> list[Query]:
         if not self._inputs.data.schema.events.is_ordered:
             return [Query(matrix=SETS)]
         queries = [Query(matrix=SEQUENCES, half_life_events=life) for life in _SEQUENCE_HALF_LIVES]
         queries += [Query(matrix=SETS), Query(matrix=SETS, half_life_events=_SET_HALF_LIFE)]
-        longest = self._inputs.interactions.half_lives[-1:]
+        longest = self._inputs.log.half_lives[-1:]
         return queries + [Query(matrix=SETS, half_life_seconds=life) for life in longest]
 
-    def _equations(self, name: str, activity_power: float) -> solver.NormalEquations:
-        users = self._inputs.interactions.blocks()
-        if name == SETS:
-            return solver.set_equations(users, self._counts, activity_power, self._neighbours)
-        return solver.sequence_equations(users, self._counts, self._neighbours)
+    def _equations(self, name: str, activity_power: float) -> SavedEquations:
+        return sum_equations(self._inputs, name, activity_power, self._neighbours)
 
-    def _solve(self, equations: solver.NormalEquations, l2: float) -> ItemMatrix:
-        return as_item_matrix(solver.solve(equations, l2, self._neighbours))
+    def _solve_given(self, given: tuple[str, float, SavedEquations]) -> Path:
+        name, l2, equations = given
+        matrix = as_item_matrix(solver.solve(equations.load(), l2, self._neighbours))
+        return self._saved(LinearChoices(l2={name: l2}, queries=[]), matrix)
 
-    def _search(
-        self, query: Query, equations: solver.NormalEquations, rival: _Solution | None
-    ) -> _Solution:
-        """Returns `rival` if these equations do not beat it at its own `l2`."""
+    def _search(self, rivals: tuple[str, dict[float, SavedEquations]]) -> tuple[Path, list[float]]:
+        """Choose one matrix's `l2` and activity power. Also return the quality of its queries."""
+        name, by_power = rivals
+        first, *others = queries = [query for query in self._queries if query.matrix == name]
 
         def attempt(l2: float) -> _Solution:
-            matrix = self._solve(equations, l2)
-            return _Solution(matrix, l2, self._quality(query, matrix))
+            matrix = as_item_matrix(solver.solve(equations, l2, self._neighbours))
+            return _Solution(matrix, l2, self._quality(first, matrix))
 
-        first_guess = _FIRST_L2[query.matrix] * float(self._counts[equations.head].mean()) ** 0.5
-        first = attempt(self._given_l2 or (rival.l2 if rival else first_guess))
-        if rival:
-            return first if first.quality > rival.quality else rival
+        equations = by_power.pop(0.0).load()
+        first_guess = _FIRST_L2[name] * float(self._counts[equations.head].mean()) ** 0.5
         if self._given_l2 or not self._inputs.validation:
-            return first
-        return _climb(first, attempt)
+            best = attempt(self._given_l2 or first_guess)
+        else:
+            best = _climb(first_guess, attempt)
+        activity_power = 0.0
+        for power, saved in by_power.items():
+            equations = saved.load()
+            damped = attempt(best.l2)
+            if damped.quality > best.quality:
+                best, activity_power = damped, power
+        choices = LinearChoices(l2={name: best.l2}, activity_power=activity_power, queries=queries)
+        qualities = [best.quality, *(self._quality(query, best.matrix) for query in others)]
+        return self._saved(choices, best.matrix), qualities
+
+    def _saved(self, choices: LinearChoices, matrix: ItemMatrix) -> Path:
+        folder = Path(tempfile.mkdtemp(dir=self._inputs.scratch))
+        LinearWeights(choices, dict.fromkeys(choices.l2, matrix)).save(folder)
+        return folder
 
     def _quality(self, query: Query, matrix: ItemMatrix) -> float:
         if self._inputs.validation is None:
             return 0.0
         weights = LinearWeights(LinearChoices(l2={}, queries=[query]), {query.matrix: matrix})
-        # In a blend, repeats have a source of their own. Tuned on them, this one would memorise.
-        is_in_blend = bool(self._inputs.earlier)
-        return self._inputs.validation.quality(LinearRetriever(weights, self._popular), is_in_blend)
+        retriever = LinearRetriever(weights, self._popular)
+        return self._inputs.validation.quality(retriever, self._is_in_blend)
 
 
-def _climb(first: _Solution, attempt: Callable[[float], _Solution]) -> _Solution:
+def _matrices(parts: Iterable[LinearWeights]) -> dict[str, ItemMatrix]:
+    return {name: matrix for part in parts for name, matrix in part.matrices.items()}
+
+
+def _climb(first_l2: float, attempt: Callable[[float], _Solution]) -> _Solution:
     """Hill climbing on the logarithm of `l2`: upwards, or if that gains nothing, downwards."""
-    best = first
+    best = attempt(first_l2)
     for factor in (_L2_FACTOR, 1 / _L2_FACTOR):
         for _ in range(_MOST_L2_STEPS):
-            tried = attempt(best.l2 * factor)
-            if tried.quality <= best.quality:
+            best, before = max(best, attempt(best.l2 * factor), key=attrgetter("quality")), best.l2
+            if best.l2 == before:
                 break
-            best = tried
-        if best is not first:
+        if best.l2 != first_l2:
             break
     return best

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from embeddings.bags import Bags
 from embeddings.keys import mix
 from embeddings.tensorfile import TensorFile, save_tensors
+from recommender.log.histories import Events
 from recommender.models.protocols import Proposal, TopItems, UserBatch
 from recommender.models.simple_rules import step_decays, time_decays
 from recommender.models.sources import (
@@ -22,7 +23,6 @@ from recommender.models.sources import (
     SparseScores,
     strongest_links,
 )
-from recommender.store.histories import Events
 
 SETS = "sets"
 SEQUENCES = "sequences"

@@ -11,127 +11,14 @@ the inputs overlap most, and must share the credit for a target. For every other
 to be diagonal, which is nearly so for rare items, and the result is scaled to match the head's.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-
 import numpy as np
 from scipy import linalg, sparse
 
-from embeddings.bags import Bags, offsets_of
-from recommender.models.sparse_rows import product_blocks, rows_of, thinned, thinned_dense
+from embeddings.bags import offsets_of
+from recommender.models.linear.equations import NormalEquations
+from recommender.models.sparse_rows import rows_of, thinned, thinned_dense
 
-DENSE_ITEMS = 4096
-_LONGEST_SET = 1000  # of a user's latest items; the work is the square of it
-_DENSE_USERS = 4096
-_DENSE_ADVANTAGE = 1000  # terms of a dense product that take as long as one of a sparse one
-_LAGS = 16
-_LAG_POWER = 0.8
 _LEAST_WEIGHT = 0.005  # of a row's largest
-
-
-@dataclass(frozen=True)
-class NormalEquations:
-    """The sums that a solve needs. They do not depend on `l2`."""
-
-    head: np.ndarray
-    """[H]: positions, by falling count."""
-    head_gram: np.ndarray
-    """[H, H]: X'X."""
-    head_cross: np.ndarray | None
-    """[H, H]: X'Y. None for sets, where it is the same."""
-    diagonal: np.ndarray
-    """[items]: that of X'X."""
-    cross: sparse.csr_array
-    """[items, items]: the largest of each row of X'Y. It may be empty if the head is all."""
-
-
-def set_equations(
-    users: Iterable[Bags], counts: np.ndarray, activity_power: float, neighbours: int
-) -> NormalEquations:
-    """A user's row is weighed by their number of items to the power of -`activity_power`."""
-    blocks = []
-    for bags in users:
-        bags = bags.last(_LONGEST_SET)
-        shape = (len(bags), len(counts))
-        block = sparse.csr_array((bags.weights_or_ones, (bags.owners, bags.ids)), shape)
-        block.data = np.log2(1 + block.data)  # repeats have been added up
-        blocks.append(block)
-    inputs = sparse.vstack(blocks, "csr", np.float32)
-    lengths = np.diff(inputs.indptr)
-    row_weights = np.repeat(np.maximum(lengths, 1.0) ** -activity_power, lengths)
-    inputs.data *= np.sqrt(row_weights / row_weights.mean())
-
-    head = _head(counts)
-    diagonal = np.bincount(inputs.indices, inputs.data**2, len(counts))
-    has_tail = np.count_nonzero(diagonal) > np.count_nonzero(diagonal[head])
-    sparse_work = _DENSE_ADVANTAGE * np.square(lengths, dtype=np.float64).sum()
-    if not has_tail and len(lengths) * len(head) ** 2 < sparse_work:
-        no_cross = sparse.csr_array((len(counts), len(counts)), dtype=np.float32)
-        return NormalEquations(head, _dense_gram(inputs[:, head]), None, diagonal, no_cross)
-    head_gram, cross = _cross_products(inputs.T.tocsr(), inputs, head, neighbours + 1)
-    cross.data[rows_of(cross) == cross.indices] = 0
-    return NormalEquations(head, head_gram, None, diagonal, cross)
-
-
-def sequence_equations(
-    users: Iterable[Bags], counts: np.ndarray, neighbours: int
-) -> NormalEquations:
-    head = _head(counts)
-    head_gram = np.zeros((len(head), len(head)), np.float32)
-    head_cross = np.zeros_like(head_gram)
-    diagonal = np.zeros(len(counts))
-    cross = sparse.csr_array((len(counts), len(counts)), dtype=np.float32)
-    for bags in users:
-        inputs, targets = _lagged(bags, len(counts))
-        by_item = inputs.T.tocsr()
-        head_gram += (by_item[head] @ inputs[:, head]).toarray()
-        diagonal += np.bincount(inputs.indices, inputs.data**2, len(counts))
-        block = by_item @ targets
-        head_cross += block[head][:, head].toarray()
-        # Thinned with room to spare, as a weak link of one block may grow in the next.
-        cross = thinned(cross + block, 4 * neighbours)
-    return NormalEquations(head, head_gram, head_cross, diagonal, thinned(cross, neighbours))
-
-
-def _head(counts: np.ndarray) -> np.ndarray:
-    return np.argsort(-counts, kind="stable")[: min(DENSE_ITEMS, np.count_nonzero(counts))]
-
-
-def _dense_gram(inputs: sparse.csr_array) -> np.ndarray:
-    gram = np.zeros((inputs.shape[1], inputs.shape[1]), np.float32)
-    for start in range(0, inputs.shape[0], _DENSE_USERS):
-        block = inputs[start : start + _DENSE_USERS].toarray()
-        gram += block.T @ block
-    return gram
-
-
-def _cross_products(
-    by_item: sparse.csr_array, targets: sparse.csr_array, head: np.ndarray, neighbours: int
-) -> tuple[np.ndarray, sparse.csr_array]:
-    """X'Y, whole among the head and thinned for all."""
-    among_head = np.zeros((len(head), len(head)), np.float32)
-    blocks = []
-    for start, block in product_blocks(by_item, targets):
-        in_block = np.flatnonzero((head >= start) & (head < start + block.shape[0]))
-        among_head[in_block] = block[head[in_block] - start][:, head].toarray()
-        blocks.append(thinned(block, neighbours))
-    return among_head, sparse.vstack(blocks, "csr")
-
-
-def _lagged(bags: Bags, item_count: int) -> tuple[sparse.csr_array, sparse.csr_array]:
-    """X and Y, each [events, items]."""
-    assert bags.offsets is not None
-    events = np.arange(len(bags.ids))
-    lag_counts = np.minimum(events - bags.offsets[bags.owners], _LAGS)
-    earlier = Bags.ranges(events - lag_counts, lag_counts)
-    lags = earlier.owners - earlier.ids
-    strengths = bags.weights_or_ones
-    weights = (np.arange(1.0, _LAGS + 1) ** -_LAG_POWER).astype(np.float32)[lags - 1]
-    shape = (len(events), item_count)
-    columns = bags.ids[earlier.ids]
-    inputs = sparse.csr_array((weights * strengths[earlier.ids], columns, earlier.offsets), shape)
-    inputs.sum_duplicates()
-    return inputs, sparse.csr_array((strengths, bags.ids, np.arange(len(events) + 1)), shape)
 
 
 def solve(equations: NormalEquations, l2: float, neighbours: int) -> sparse.csr_array:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recommender.data.rows import EncodedRows
-from recommender.store.histories import HistoryBlock, SplitPart
+from recommender.log.histories import HistoryBlock, SplitPart
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ValidationUsers(EncodedRows):
         """A user is validated in the context of their first validation entry."""
         starts_part = starts_run(block.users) | starts_run(block.parts)
         is_first = starts_part & (block.parts == SplitPart.VALID)
-        rows = block.log_rows.take(block.source_rows[is_first])
+        rows = block.context(np.flatnonzero(is_first))
         return ValidationUsers(rows.size, rows.bags, rows.numbers, user=block.users[is_first])
 
 

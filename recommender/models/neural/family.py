@@ -19,11 +19,11 @@ from embeddings.tables import Slot
 from recommender.config.job import JobSpec
 from recommender.config.section import Dim, Dropout, Layers, Section
 from recommender.data.rows import EncodedRows
+from recommender.log.histories import HistoryBlock
 from recommender.models.family import ModelFamily
 from recommender.models.neural.fixed_weights import FixedInputs
 from recommender.models.neural.hyperparameters import Hyperparameters
 from recommender.models.protocols import ServedComponent
-from recommender.store.histories import HistoryBlock
 from recommender.store.version_data import VersionData
 
 if TYPE_CHECKING:
@@ -102,8 +102,13 @@ class NeuralFamily(ModelFamily[NetworkOptions]):
     def solve_fixed_weights(self, inputs: FixedInputs, path: Path) -> None:
         raise NotImplementedError
 
-    def retrieval_examples(self, block: HistoryBlock, seed: int) -> RetrievalExamples:
-        """Only for the retrieval task. With a label, the examples are the log's own rows."""
+    def retrieval_examples(
+        self, block: HistoryBlock, first_entry: int, seed: int
+    ) -> RetrievalExamples:
+        """Return the examples of a block that starts at `first_entry` of all histories.
+
+        It is only for the retrieval task. With a label, the examples are the log's own rows.
+        """
         raise NotImplementedError
 
     def hyperparameters(

@@ -12,9 +12,9 @@ from embeddings.bags import Bags
 from embeddings.tables import Slot
 from recommender.config.job import JobSpec
 from recommender.data.rows import EncodedRows, RowsType
+from recommender.log.histories import Histories
 from recommender.models.neural.batches import ItemRows
 from recommender.models.neural.hyperparameters import Hyperparameters
-from recommender.store.histories import Histories
 from recommender.store.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ from torch import Tensor
 from embeddings.bags import Bags
 from embeddings.serve.topk import BLOCK, exact_top_k
 from recommender.features.schema import Schema
+from recommender.log.cases import CaseMaker
+from recommender.log.histories import SplitPart
 from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.neural.objective import ValidationRankings, WorkerContext
-from recommender.store.cases import CaseMaker
-from recommender.store.histories import SplitPart
 from recommender.store.result import METRIC_CUTOFF, evaluated_users
 
 _USERS_AT_ONCE = 1024

@@ -123,7 +123,7 @@ class VectorScorer(NetworkScorer):
         user_of_row = None  # one user stands for all rows
         if len(users) > 1:
             users, user_of_row = np.unique(users, return_inverse=True)
-        liked = self.data.histories_of(users).events.items
+        liked = self.data.log.histories(users).events.items
         return SharedBags(Bags(liked.ids, liked.offsets), user_of_row)
 
     def _fill_in_items(self, frame: Frame, given: Sequence[GivenVector]) -> np.ndarray:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from recommender.models.ranking.family import HISTORY_HEADS
+from recommender.models.ranking.shape import HISTORY_HEADS
 
 _NEVER = -1e4  # the attention logit of padding
 _SCALARS = 4  # of an event: its sign, its age, whether it is the candidate, and that with its sign

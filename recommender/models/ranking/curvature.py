@@ -3,9 +3,9 @@
 import torch
 
 from recommender.data.rows import EncodedRows, LabelledRows
+from recommender.log.histories import SplitPart
 from recommender.models.neural.curvature import CurvatureSums
 from recommender.models.ranking.serving import RankingScorer
-from recommender.store.histories import SplitPart
 
 
 def add_curvature(sums: CurvatureSums, scorer: RankingScorer, examples: LabelledRows) -> None:
@@ -16,13 +16,8 @@ def add_curvature(sums: CurvatureSums, scorer: RankingScorer, examples: Labelled
     rows: EncodedRows = examples
     if scorer.history_length:
         assert examples.user is not None and examples.time is not None
-        rows = scorer.data.with_events_before(
-            examples,
-            examples.user,
-            examples.time,
-            scorer.history_length,
-            SplitPart.PAST,
-            as_live=True,
+        rows = scorer.data.log.up_to(SplitPart.PAST).with_events_before(
+            examples, examples.user, examples.time, scorer.history_length, as_live=True
         )
     inputs = scorer.network_input(rows)
     outputs = scorer.mixed_outputs(inputs.pooled.requires_grad_(), inputs.numbers)

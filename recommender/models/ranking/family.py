@@ -27,7 +27,14 @@ from recommender.models.neural.family import (
 from recommender.models.neural.fixed_weights import FixedInputs
 from recommender.models.neural.hyperparameters import Hyperparameters
 from recommender.models.protocols import LiveUpdate, ServedComponent, ServingWork
-from recommender.models.ranking.linear_layout import RAMPS, linear_columns, ramped_columns
+from recommender.models.ranking.linear_layout import linear_columns, ramped_columns
+from recommender.models.ranking.shape import (
+    CROSS_LAYERS,
+    FULL_RANK_WIDTH,
+    HISTORY_HEADS,
+    VALIDATION_BATCH,
+    NetworkShape,
+)
 from recommender.store.version_data import VersionData
 
 if TYPE_CHECKING:
@@ -36,11 +43,6 @@ if TYPE_CHECKING:
     from recommender.models.neural.curvature import CurvatureSums
     from recommender.models.neural.objective import Objective, WorkerContext
     from recommender.models.neural.serving import ServedWeights
-
-VALIDATION_BATCH = 8192
-CROSS_LAYERS = 2
-FULL_RANK_WIDTH = 512  # of a cross layer; a wider one is of low rank
-HISTORY_HEADS = 4
 
 _DEFAULTS = Hyperparameters(2048, lr=1, dense_lr=8e-3, lr_decay=0.6, dropout=0.05, l2=25, epsilon=5)
 _AMPLE_ROWS = 6e5
@@ -63,40 +65,6 @@ class RankingOptions(NetworkOptions):
     """Whether a linear model is fitted beside the network, and mixed with it."""
     history: int = Field(0, ge=0, le=256)
     """How many of the user's earlier events the network attends to."""
-
-
-@dataclass(frozen=True)
-class NetworkShape:
-    """The sizes that a ranking network is built from."""
-
-    slot_dims: list[int]
-    numbers: int
-    ramped: list[int]
-    """The number columns that have ramps too."""
-    dim: int
-    layers: list[int]
-    targets: int
-    has_linear_part: bool
-    history_length: int
-    item_columns: slice
-    """The item's own, among the pooled columns. Empty without a history."""
-
-    @property
-    def item_dim(self) -> int:
-        return int(self.item_columns.stop - self.item_columns.start)
-
-    @property
-    def dims(self) -> list[int]:
-        """Of the fields: each slot, and the two halves of a history's summary."""
-        return self.slot_dims + [self.item_dim] * (2 if self.history_length else 0)
-
-    @property
-    def number_width(self) -> int:
-        return 2 * self.numbers + RAMPS * len(self.ramped)
-
-    @property
-    def width(self) -> int:
-        return sum(self.dims) + self.number_width
 
 
 @dataclass(frozen=True)
@@ -235,7 +203,7 @@ class RankingFamily(NeuralFamily):
         from recommender.models.ranking.objective import RankingObjective
 
         assert isinstance(network, RankingNetwork)
-        return RankingObjective(self, worker, network)
+        return RankingObjective(self.schema, self.history_slots, worker, network)
 
     def add_curvature(
         self, sums: CurvatureSums, weights: ServedWeights, data: VersionData, examples: EncodedRows
@@ -245,13 +213,15 @@ class RankingFamily(NeuralFamily):
 
         assert isinstance(examples, LabelledRows)
         if self.slots:
-            add_curvature(sums, RankingScorer(weights, data, self), examples)
+            add_curvature(
+                sums, RankingScorer(weights, data, self.history_slot, self.history_length), examples
+            )
 
     def serve(self, weights: ServedWeights, data: VersionData) -> ServedComponent:
         from recommender.models.ranking.retriever import RankingRetriever
         from recommender.models.ranking.serving import RankingScorer
 
-        scorer = RankingScorer(weights, data, self)
+        scorer = RankingScorer(weights, data, self.history_slot, self.history_length)
         retriever = RankingRetriever(scorer) if data.catalogue is not None else None
         length = self.options.history
         work = ServingWork(
@@ -270,7 +240,7 @@ class RankingFamily(NeuralFamily):
 
         assert isinstance(served.scorer, RankingScorer)
         weights = served.scorer.weights.without_users(self.schema, update.forgotten)
-        scorer = RankingScorer(weights, update.data, self)
+        scorer = RankingScorer(weights, update.data, self.history_slot, self.history_length)
         retriever = served.retriever
         if isinstance(retriever, RankingRetriever):
             retriever = retriever.with_scorer(scorer, update.described)

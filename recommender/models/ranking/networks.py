@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from recommender.models.neural.layers import FieldProjection, Mlp
 from recommender.models.neural.onednn import Linear
 from recommender.models.ranking.attention import HistoryAttention
-from recommender.models.ranking.family import CROSS_LAYERS, FULL_RANK_WIDTH, NetworkShape
 from recommender.models.ranking.linear_modules import LinearPart, NumberRamps
+from recommender.models.ranking.shape import CROSS_LAYERS, FULL_RANK_WIDTH, NetworkShape
 
 
 class RankingNetwork(nn.Module):

@@ -10,14 +10,16 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from embeddings.bags import Bags
 from embeddings.keys import MISSING_KEY, KeyIndex, mix
+from embeddings.tables import Slot
 from recommender.data.rows import LabelledRows
 from recommender.features.encoder import slots_of
 from recommender.features.encoding import NumberScaler
+from recommender.features.schema import Schema
+from recommender.log.histories import SplitPart
+from recommender.log.recent_events import recent_entries, stored_events
 from recommender.models.neural.objective import Batch, TableReader, ValidationScores, WorkerContext
-from recommender.models.ranking.family import VALIDATION_BATCH, RankingFamily
 from recommender.models.ranking.networks import RankingNetwork
-from recommender.store.histories import SplitPart
-from recommender.store.recent_events import recent_entries, stored_events
+from recommender.models.ranking.shape import VALIDATION_BATCH
 
 _LONGEST_LAG = 0.2  # of the time that the log covers
 _SAMPLED_TIMES = 1 << 16
@@ -49,14 +51,14 @@ class HistoryReader:
     of the training rows see all earlier events, and the others a snapshot from some time before.
     """
 
-    def __init__(self, family: RankingFamily, worker: WorkerContext) -> None:
-        self._slots = family.history_slots
-        self._has_clock = family.schema.events.has_clock
+    def __init__(self, schema: Schema, history_slots: list[Slot], worker: WorkerContext) -> None:
+        self._slots = history_slots
+        self._has_clock = schema.events.has_clock
         self._histories = worker.histories()
         self._item_keys = worker.item_keys()
         table_keys = worker.vocabulary.keys(self._slots[0].table)
         self._table_rows = KeyIndex(table_keys).find(self._item_keys).clip(0).astype(np.int32)
-        self._marks_stored = family.schema.events.marks_stored_events
+        self._marks_stored = schema.events.marks_stored_events
         assert self._histories.times is not None
         times = self._histories.times[:: 1 + len(self._histories.times) // _SAMPLED_TIMES]
         span = np.ptp(np.quantile(times, [0.01, 0.99])) if len(times) else 0.0
@@ -102,17 +104,23 @@ class RankingObjective:
     """The `Objective` of the binary and regression tasks. The targets' losses add up."""
 
     def __init__(
-        self, family: RankingFamily, worker: WorkerContext, network: RankingNetwork
+        self,
+        schema: Schema,
+        history_slots: list[Slot],
+        worker: WorkerContext,
+        network: RankingNetwork,
     ) -> None:
-        self._targets = family.schema.targets
-        self._user = family.schema.user
-        self._slots = slots_of(family.schema.features)
-        self._history_slots = family.history_slots
+        self._targets = schema.targets
+        self._user = schema.user
+        self._slots = slots_of(schema.features)
+        self._history_slots = history_slots
         self._feature_width = sum(slot.dim for slot in self._slots)
         self._worker = worker
         self._network = network
-        self._scaler = NumberScaler(family.schema.features)
-        self._read_histories = HistoryReader(family, worker) if family.history_slots else None
+        self._scaler = NumberScaler(schema.features)
+        self._read_histories = (
+            HistoryReader(schema, history_slots, worker) if history_slots else None
+        )
 
     def batches(self, epoch: int, skip: int) -> Iterator[RankingBatch]:
         worker = self._worker

@@ -11,10 +11,10 @@ from embeddings.serve.selection import stacked
 from embeddings.serve.topk import l2_normalize
 from recommender.errors import InputError
 from recommender.features.encoder import Feature
+from recommender.log.recent_events import HistoryRows
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
 from recommender.models.protocols import TopItems, UserBatch, top_items
 from recommender.models.ranking.serving import LookedUpHistories, RankingScorer
-from recommender.store.recent_events import HistoryRows
 
 MAX_RANKED = 200_000
 _ITEMS_AT_ONCE = 8192

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from embeddings.bags import Bags
+from embeddings.tables import Slot
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
 from recommender.features.schema import Calibration
+from recommender.log.recent_events import HistoryRows
 from recommender.models.neural.onednn import padded
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
 from recommender.models.neural.serving import NetworkScorer, ServedWeights, finite
 from recommender.models.protocols import GivenVector, RowScores
-from recommender.models.ranking.family import RankingFamily
 from recommender.models.ranking.networks import Dcn, RankingNetwork
 from recommender.models.ranking.shared_columns import SharedColumnsDcn
-from recommender.store.recent_events import HistoryRows
 from recommender.store.version_data import VersionData
 
 
@@ -34,7 +34,13 @@ class LookedUpHistories:
 class RankingScorer(NetworkScorer):
     """Pools all of a row's features, and mixes the outputs of the network and the linear part."""
 
-    def __init__(self, weights: ServedWeights, data: VersionData, family: RankingFamily) -> None:
+    def __init__(
+        self,
+        weights: ServedWeights,
+        data: VersionData,
+        history_slot: Slot | None,
+        history_length: int,
+    ) -> None:
         super().__init__(weights, data, FeaturePooler(weights.tables, data.schema.features))
         assert isinstance(weights.network, RankingNetwork)
         self._network = weights.network
@@ -42,8 +48,8 @@ class RankingScorer(NetworkScorer):
         is_on_cpu = weights.tables.device.type == "cpu"
         if isinstance(self._network, Dcn) and self._network.deep.layers and is_on_cpu:
             self._shared_columns = SharedColumnsDcn(self._network)
-        self._history_slot = family.history_slot
-        self.history_length = family.history_length
+        self._history_slot = history_slot
+        self.history_length = history_length
         stale = [target.calibration for target in data.schema.targets]
         # If so, `pooled` has a last column that is 1 where a row's history is up to date.
         self._has_live_calibration = any(each.live for each in stale)

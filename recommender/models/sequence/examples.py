@@ -17,9 +17,11 @@ import numpy as np
 from embeddings.bags import Bags
 from embeddings.keys import mix
 from recommender.data.rows import EncodedRows
+from recommender.log.histories import Histories, HistoryBlock, SplitPart
 from recommender.models.neural.batches import starts_run
 from recommender.models.neural.family import RetrievalExamples
-from recommender.store.histories import Histories, HistoryBlock, SplitPart
+
+NEGATIVES = 1024  # that a step draws
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,9 @@ class SequenceExamples(EncodedRows):
     run_size: np.ndarray
 
 
-def examples_of(block: HistoryBlock, seed: int, max_length: int) -> RetrievalExamples:
+def examples_of(
+    block: HistoryBlock, first_entry: int, seed: int, max_length: int
+) -> RetrievalExamples:
     assert block.chronology is not None
     # Places in the chronology. Held-out events within a run, as a random split leaves, are skipped
     # when a window is drawn.
@@ -43,13 +47,13 @@ def examples_of(block: HistoryBlock, seed: int, max_length: int) -> RetrievalExa
     run_sizes = places[np.append(firsts, len(places))[1:] - 1] + 1 - run_starts
     first_entries = entries[firsts]
 
-    context = block.log_rows.take(block.source_rows[first_entries])
+    context = block.context(first_entries)
     runs = SequenceExamples(
         context.size,
         context.bags,
         context.numbers,
-        history_start=block.first_entry + block.users.searchsorted(block.users[first_entries]),
-        run_start=block.first_entry + run_starts,
+        history_start=first_entry + block.users.searchsorted(block.users[first_entries]),
+        run_start=first_entry + run_starts,
         run_size=run_sizes,
     )
     copies = Bags.ranges(runs.run_start - runs.history_start, -(-run_sizes // max_length))

@@ -17,12 +17,12 @@ from recommender.config.section import Dim, Layers
 from recommender.data.rows import EncodedRows
 from recommender.errors import InputError
 from recommender.features.encoder import slots_of
+from recommender.log.histories import HistoryBlock
 from recommender.models.neural.family import NetworkOptions, RetrievalExamples, StepSize
 from recommender.models.neural.hyperparameters import Hyperparameters
 from recommender.models.neural.vector_family import VectorFamily
 from recommender.models.protocols import ServingWork
-from recommender.models.sequence.examples import SequenceExamples, examples_of
-from recommender.store.histories import HistoryBlock
+from recommender.models.sequence.examples import NEGATIVES, SequenceExamples, examples_of
 from recommender.store.version_data import VersionData
 
 if TYPE_CHECKING:
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from recommender.models.neural.serving import ServedWeights
     from recommender.models.neural.vector_scorer import VectorScorer
 
-NEGATIVES = 1024
 _DEFAULTS = Hyperparameters(
     2048, lr=0.07, dense_lr=3e-3, lr_decay=1, dropout=0, l2=1, epsilon=0.01, rare_id_dropout=0.2
 )
@@ -84,8 +83,10 @@ class SequenceFamily(VectorFamily):
     def slots(self) -> list[Slot]:
         return slots_of([*self.schema.context_features, *self.schema.item_features])
 
-    def retrieval_examples(self, block: HistoryBlock, seed: int) -> RetrievalExamples:
-        return examples_of(block, seed, self.options.max_length)
+    def retrieval_examples(
+        self, block: HistoryBlock, first_entry: int, seed: int
+    ) -> RetrievalExamples:
+        return examples_of(block, first_entry, seed, self.options.max_length)
 
     def default_hyperparameters(self, rows: int, table_rows: Mapping[str, int]) -> Hyperparameters:
         """The fewer events an item has, the sooner the network learns them by heart."""

@@ -28,8 +28,7 @@ from recommender.models.neural.objective import (
     WorkerRows,
 )
 from recommender.models.neural.validation import rank_catalogue
-from recommender.models.sequence.examples import SequenceExamples, Windows, draw_windows
-from recommender.models.sequence.family import NEGATIVES
+from recommender.models.sequence.examples import NEGATIVES, SequenceExamples, Windows, draw_windows
 from recommender.models.sequence.network import SequenceNetwork
 from recommender.models.sequence.softmax import log_sum_exp
 

@@ -10,6 +10,7 @@ from embeddings.tables import Slot
 from recommender.config.section import Dim, Layers
 from recommender.data.rows import EncodedRows
 from recommender.features.encoder import slots_of
+from recommender.log.histories import HistoryBlock
 from recommender.models.neural.family import (
     NetworkOptions,
     RetrievalExamples,
@@ -22,7 +23,6 @@ from recommender.models.two_tower import retrieval_examples
 from recommender.models.two_tower.retrieval_examples import MAX_TARGETS, TwoTowerExamples
 from recommender.models.two_tower.sampling import NEGATIVES
 from recommender.models.two_tower.slots import history_slot, user_slots
-from recommender.store.histories import HistoryBlock
 from recommender.store.version_data import VersionData
 
 if TYPE_CHECKING:
@@ -65,8 +65,10 @@ class TwoTowerFamily(VectorFamily):
     def history_slot(self) -> Slot:
         return history_slot(self.schema)
 
-    def retrieval_examples(self, block: HistoryBlock, seed: int) -> RetrievalExamples:
-        return retrieval_examples.examples_of(block, seed)
+    def retrieval_examples(
+        self, block: HistoryBlock, first_entry: int, seed: int
+    ) -> RetrievalExamples:
+        return retrieval_examples.examples_of(block, first_entry, seed)
 
     def default_hyperparameters(self, rows: int, table_rows: Mapping[str, int]) -> Hyperparameters:
         return _DEFAULTS.for_rows(rows, _AMPLE_ROWS)
@@ -107,5 +109,5 @@ class TwoTowerFamily(VectorFamily):
 
     def serving_work(self, weights: ServedWeights, data: VersionData) -> ServingWork:
         return ServingWork(
-            weights.network_size, max(self.table_dims.values()), data.longest_history
+            weights.network_size, max(self.table_dims.values()), data.log.stored.longest
         )

@@ -21,6 +21,7 @@ from embeddings.bags import Bags
 from embeddings.keys import mix
 from recommender.data.rows import EncodedRows
 from recommender.features.schema import Schema
+from recommender.log.histories import SplitPart
 from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.neural.lookup_layout import LookupLayout
 from recommender.models.neural.negatives import NegativeSampler
@@ -37,7 +38,6 @@ from recommender.models.two_tower.retrieval_examples import MAX_TARGETS, TwoTowe
 from recommender.models.two_tower.sampling import NEGATIVES, mask_histories
 from recommender.models.two_tower.slots import history_slot
 from recommender.models.two_tower.softmax import sampled_softmax
-from recommender.store.histories import SplitPart
 
 # A user's rows count for less the more there are, as metrics weigh all users alike.
 _ACTIVITY_POWER = 0.25

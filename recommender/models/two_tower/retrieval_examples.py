@@ -24,9 +24,9 @@ import numpy as np
 from embeddings.bags import Bags
 from embeddings.keys import mix
 from recommender.data.rows import EncodedRows
+from recommender.log.histories import HistoryBlock, SplitPart
 from recommender.models.neural.batches import starts_run
 from recommender.models.neural.family import RetrievalExamples
-from recommender.store.histories import HistoryBlock, SplitPart
 
 MAX_TARGETS = 16
 _TARGET_SHARE = 0.25  # of a history, at most, so that most of it is left to predict from
@@ -46,7 +46,7 @@ class TwoTowerExamples(EncodedRows):
     """How many are drawn."""
 
 
-def examples_of(block: HistoryBlock, seed: int) -> RetrievalExamples:
+def examples_of(block: HistoryBlock, first_entry: int, seed: int) -> RetrievalExamples:
     """A run-length encoding of the block's entries by user, part and context gives the groups."""
     starts_user = starts_run(block.users)
     starts_part = starts_user | starts_run(block.parts)
@@ -66,14 +66,14 @@ def examples_of(block: HistoryBlock, seed: int) -> RetrievalExamples:
     user_of_group = user_of_entry[group_starts]
     most_targets = (history_sizes[user_of_group] * _TARGET_SHARE).astype(np.int64)
     targets = np.minimum(group_sizes, most_targets.clip(1, MAX_TARGETS))
-    context = block.log_rows.take(block.source_rows[group_starts])
+    context = block.context(group_starts)
     groups = TwoTowerExamples(
         context.size,
         context.bags,
         context.numbers,
-        history_start=block.first_entry + history_starts[user_of_group],
+        history_start=first_entry + history_starts[user_of_group],
         history_size=history_sizes[user_of_group],
-        group_start=block.first_entry + group_starts,
+        group_start=first_entry + group_starts,
         group_size=group_sizes,
         targets=targets,
     )

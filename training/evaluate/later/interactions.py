@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -10,19 +9,18 @@ import pyarrow as pa
 from embeddings.bags import Bags, offsets_of
 from recommender.errors import InputError, quoted
 from recommender.inference.served import ServedModel
-from recommender.models.protocols import Retriever, UserBatch
+from recommender.log.cases import is_in_last_step, is_session_log
+from recommender.log.histories import SEEN_ONLY, SplitPart
+from recommender.log.identity import EventKeys
+from recommender.models.protocols import UserBatch
 from recommender.models.sources import PopularityOrder
-from recommender.store.cases import is_in_last_step, is_session_log
-from recommender.store.histories import SEEN_ONLY, Events, SplitPart
-from recommender.store.identities import is_in_histories
 from recommender.store.result import evaluated_users
+from recommender.tasks import HERE
 from training.evaluate.baselines import simple_rules
-from training.evaluate.evaluators import evaluator_for
 from training.evaluate.held_out import model_frame
 from training.evaluate.later.outcome import Outcome
 from training.evaluate.later.rows import LaterFiles, StoredVersion
-from training.evaluate.metrics import Evaluation, evaluate_rankings
-from training.evaluate.retrieval import RetrieverEvaluator, top_lists
+from training.evaluate.retrieval import RetrieverEvaluator, Rule, held_out_questions
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,6 @@ def evaluate_interactions(
     files: LaterFiles,
     versions: Sequence[StoredVersion],
     models: Sequence[ServedModel],
-    scratch: Path,
 ) -> Outcome:
     """The baselines are the simple rules, on the first version's data."""
     outcome = Outcome(users=None)
@@ -81,24 +78,22 @@ def evaluate_interactions(
         )
     outcome.users = len(asked)
 
-    judges = [_Judge(model, questions) for model in models]
-    contenders = {
-        f"version {version.number}": (judge, model.retriever)
-        for version, judge, model in zip(versions, judges, models, strict=True)
+    evaluators = [_evaluator(model, questions, new, counts_repeats) for model in models]
+    contenders: dict[str, tuple[RetrieverEvaluator, ServedModel | Rule]] = {
+        f"version {version.number}": pair
+        for version, pair in zip(versions, zip(evaluators, models, strict=True), strict=True)
     }
-    first = models[0]
-    validation = evaluator_for(versions[0].folder, first.data, "valid", first, scratch)
-    assert validation is None or isinstance(validation, RetrieverEvaluator)
-    for name, rule in simple_rules(first.data, SplitPart.TEST, validation).items():
-        contenders[name] = (judges[0], rule)
-
-    for name, (judge, retriever) in contenders.items():
-        evaluation = outcome.evaluations[name] = judge(retriever, wanted, not counts_repeats)
+    first = models[0].data
+    validation = held_out_questions(versions[0].folder, first, "valid", HERE)
+    for name, rule in simple_rules(first, SplitPart.TEST, validation).items():
+        contenders[name] = (evaluators[0], rule)
+    for name, (evaluator, contender) in contenders.items():
+        evaluation = outcome.evaluations[name] = evaluator(contender)
         segments = outcome.segments[name] = {}
         if questions.is_known[asked].any():
             segments["known_users"] = evaluation.segment(questions.is_known[asked])
         if counts_repeats and len(new.ids):
-            on_new = judge(retriever, new, excludes_seen=True)
+            on_new = evaluator.on_new_items()(contender)
             segments["new_items"] = on_new.segment(np.ones(on_new.support, bool))
     return outcome
 
@@ -109,15 +104,15 @@ def _new_rows(files: LaterFiles, models: Sequence[ServedModel]) -> tuple[_Rows, 
     blocks = []
     is_ordered = data.schema.events.is_ordered
     for _, encoded in files.chunks(data):
-        events = encoded.events
-        is_ordered &= events.times is not None
+        rows = encoded.rows
+        is_ordered &= rows.time is not None
         zeros = np.zeros(len(encoded.is_kept))
         columns = (
-            encoded.users,
-            encoded.items,
-            zeros if events.times is None else events.times,
-            zeros if events.weights is None else events.weights,
-            events.places if events.baskets is None else events.baskets,
+            rows.user,
+            rows.item,
+            zeros if rows.time is None else rows.time,
+            zeros if rows.weight is None else rows.weight,
+            rows.place if rows.basket is None else rows.basket,
         )
         blocks.append([column[encoded.is_kept] for column in columns])
     users, items, times, weights, baskets = map(np.concatenate, zip(*blocks, strict=True))
@@ -126,19 +121,19 @@ def _new_rows(files: LaterFiles, models: Sequence[ServedModel]) -> tuple[_Rows, 
     for model in models:
         events_of_model = model.schema.events
         if is_ordered and events_of_model.keeps_repeats:
-            is_learnt |= is_in_histories(model.data, users, items, times)
+            is_learnt |= model.data.log.contains(EventKeys(users, items, times))
         elif not data.schema.events.counts_repeats:
-            is_learnt |= is_in_histories(model.data, users, items)
+            is_learnt |= model.data.log.contains(EventKeys(users, items))
     files.counts.learnt = int(is_learnt.sum())
     files.counts.used -= files.counts.learnt
-    rows = _Rows(np.arange(len(users)), users, items, times, baskets)
-    rows = rows.take(np.flatnonzero(~is_learnt & (weights != SEEN_ONLY)))
-    if not len(rows.users):
+    later = _Rows(np.arange(len(users)), users, items, times, baskets)
+    later = later.take(np.flatnonzero(~is_learnt & (weights != SEEN_ONLY)))
+    if not len(later.users):
         message = (
             f"{quoted(files.path)} has no positive row that these versions do not have already."
         )
         raise InputError(message, "path")
-    return rows.take(np.lexsort((rows.times, rows.users))), is_ordered
+    return later.take(np.lexsort((later.times, later.users))), is_ordered
 
 
 def _questions(
@@ -195,7 +190,7 @@ def _new_to_each_user(questions: _Questions, models: Sequence[ServedModel]) -> B
     users = questions.users[wanted.owners]
     is_seen = np.zeros(len(users), bool)
     for model in models:
-        is_seen |= is_in_histories(model.data, users, wanted.ids)
+        is_seen |= model.data.log.contains(EventKeys(users, wanted.ids))
     for user in np.flatnonzero(questions.shown.lengths).tolist():
         assert wanted.offsets is not None
         span = slice(wanted.offsets[user], wanted.offsets[user + 1])
@@ -203,38 +198,26 @@ def _new_to_each_user(questions: _Questions, models: Sequence[ServedModel]) -> B
     return wanted.where(~is_seen)
 
 
-class _Judge:
-    """Asks the questions with one version's catalogue and histories, as `recommend` would."""
-
-    def __init__(self, model: ServedModel, questions: _Questions) -> None:
-        data = model.data
-        assert data.catalogue is not None
-        self._catalogue = data.catalogue
-        shown = questions.shown.with_ids(self._catalogue.find(questions.shown.ids))
-        shown = shown.where(shown.ids >= 0)
-        stored = data.histories_of(questions.users)
-        events = stored.events
-        ages = None
-        if events.ages is not None:
-            now = shown.with_ids(np.zeros(len(shown.ids)))
-            ages = _joined(events.items.with_ids(events.ages), now).ids
-        context = data.encode_context(model_frame(questions.context, model.schema)).filled_out()
-        self._users = UserBatch(context, Events(_joined(events.items, shown), ages))
-        self._seen = _joined(stored.seen, shown)
-        self._listed = data.item_changes.shown if len(data.item_changes.withheld) else None
-        trend = model.trend
-        self._popular = PopularityOrder(self._catalogue.popularity if trend is None else trend)
-
-    def __call__(self, retriever: Retriever, wanted: Bags, excludes_seen: bool) -> Evaluation:
-        asked = np.flatnonzero(wanted.lengths)
-        seen = self._seen if excludes_seen else None
-        top = top_lists(retriever, self._users, asked, seen, self._listed, self._popular)
-        positions = wanted.with_ids(self._catalogue.find(wanted.ids))
-        return evaluate_rankings(top, positions.take(asked), len(self._catalogue))
-
-
-def _joined(first: Bags, second: Bags) -> Bags:
-    """Each bag of `first`, with that of `second` after it."""
-    both = Bags.concat([first, second])
-    pairs = both.take(np.arange(len(both)).reshape(2, -1).T.ravel())
-    return Bags(pairs.ids, offsets_of(first.lengths + second.lengths), pairs.weights)
+def _evaluator(
+    model: ServedModel, questions: _Questions, new: Bags, counts_repeats: bool
+) -> RetrieverEvaluator:
+    """Put the questions with one version's catalogue and histories, as `recommend` would."""
+    data = model.data
+    catalogue = data.catalogue
+    assert catalogue is not None
+    shown, wanted, wanted_new = (
+        each.with_ids(catalogue.find(each.ids)) for each in (questions.shown, questions.wanted, new)
+    )
+    shown = shown.where(shown.ids >= 0)
+    stored = data.log.histories(questions.users)
+    context = data.encode_context(model_frame(questions.context, model.schema)).filled_out()
+    return RetrieverEvaluator(
+        UserBatch(context, data.log.followed_by(stored.events, shown)),
+        stored.seen.joined(shown),
+        wanted,
+        wanted_new,
+        catalogue.keys,
+        data.item_changes.shown if len(data.item_changes.withheld) else None,
+        PopularityOrder(catalogue.popularity if model.trend is None else model.trend),
+        counts_repeats,
+    )

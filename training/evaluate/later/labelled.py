@@ -12,8 +12,8 @@ from recommender.features.conditions import labels
 from recommender.features.schema import Schema
 from recommender.inference.predict import ROWS_AT_ONCE
 from recommender.inference.served import ServedModel
+from recommender.log.histories import HELD_OUT
 from recommender.store import layout
-from recommender.store.histories import HELD_OUT
 from recommender.store.result import MAIN_METRIC
 from recommender.store.version_data import VersionData
 from training.evaluate.evaluators import target_scores
@@ -40,15 +40,15 @@ def evaluate_labelled(
     row_blocks = []
     for chunk, encoded in files.chunks(data):
         row_blocks.append(row_hashes(chunk.table, columns))
-        assert encoded.labels is not None
+        assert encoded.rows.label is not None
         kept = np.flatnonzero(encoded.is_kept)
         for model, blocks in zip(models, scores, strict=True):
             blocks += _scores(model, chunk, kept)
-        label_blocks.append(encoded.labels[kept])
+        label_blocks.append(encoded.rows.label[kept])
         user_blocks.append(encoded.joined.role_keys(schema.user)[kept])
         item_blocks.append(encoded.joined.role_keys(schema.item)[kept])
-        if encoded.events.times is not None:
-            time_blocks.append(encoded.events.times[kept])
+        if encoded.rows.time is not None:
+            time_blocks.append(encoded.rows.time[kept])
     row_labels, users, items = map(np.concatenate, (label_blocks, user_blocks, item_blocks))
 
     contenders = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from recommender.errors import counted
-from recommender.store.identities import is_in_histories
+from recommender.log.identity import EventKeys
 from recommender.store.result import Segment
 from recommender.store.version_data import VersionData
 from training.evaluate.held_out import held_out_hashes
@@ -57,7 +57,7 @@ class Outcome:
     def note_known_pairs(
         self, version: int, data: VersionData, users: np.ndarray, items: np.ndarray
     ) -> None:
-        share = is_in_histories(data, users, items).mean()
+        share = 0 if data.histories is None else data.log.contains(EventKeys(users, items)).mean()
         if share > _SUSPICIOUS_SHARE:
             self.notes.append(
                 f"Version {version} has met the user with the item in {share:.0%} of these rows. "

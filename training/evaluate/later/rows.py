@@ -15,9 +15,9 @@ from recommender.store.evaluation import EvaluatedRows
 from recommender.store.forgotten import NOBODY
 from recommender.store.manifest import Manifest
 from recommender.store.version_data import VersionData
-from training.prepare.chunk_encoder import ChunkEncoder, EncodedChunk
-from training.prepare.inputs import named_columns, time_columns
-from training.prepare.later_files import open_for_version, with_time_formats
+from training.ingest.chunk_encoder import ChunkEncoder, EncodedChunk
+from training.ingest.inputs import named_columns, time_columns
+from training.ingest.later_files import open_for_version, with_time_formats
 from training.read.chunk import Chunk
 from training.read.source import FileSource
 from training.read.staging import Staging
@@ -94,6 +94,7 @@ class LaterFiles:
             changes |= {"time": None, "order": None}
         if spec.basket in self._absent:
             changes["basket"] = None
+        changes["event_id"] = None
         encode = ChunkEncoder(spec.model_copy(update=changes), data.schema, data.sides, NOBODY)
         counts = self.counts = EvaluatedRows()
         self._unknown = {}
@@ -101,7 +102,7 @@ class LaterFiles:
             for chunk in source.chunks():
                 encoded = encode(chunk, number, is_train=spec.order_column not in self._absent)
                 counts.used += int(encoded.is_kept.sum())
-                counts.filtered += encoded.filtered
+                counts.filtered += encoded.dropped.total()
                 counts.bad += len(encoded.bad)
                 if counts.bad > spec.data.max_bad_rows:
                     raise InputError(encoded.bad[0].message)
@@ -129,8 +130,8 @@ class LaterFiles:
         if data.histories is None or data.catalogue is None:
             return
         for name, places in (
-            (str(data.schema.user), data.histories.find(encoded.users)),
-            (str(data.schema.item), data.catalogue.find(encoded.items)),
+            (str(data.schema.user), data.histories.find(encoded.rows.user)),
+            (str(data.schema.item), data.catalogue.find(encoded.rows.item)),
         ):
             rows = np.flatnonzero(encoded.is_kept & (places < 0))
             if len(rows):

@@ -13,9 +13,7 @@ from training.evaluate.metrics import Evaluation
 from training.read.staging import Staging
 
 
-def evaluate_later(
-    folders: list[Path], staging: Staging, path: str, scratch: Path
-) -> LaterEvaluation:
+def evaluate_later(folders: list[Path], staging: Staging, path: str) -> LaterEvaluation:
     """Each version is as it is stored: its live data would hold the very rows that judge it."""
     versions = list(map(StoredVersion.read, folders))
     files = LaterFiles(versions, staging, path)
@@ -28,7 +26,7 @@ def evaluate_later(
     if versions[0].schema.has_label:
         outcome = evaluate_labelled(files, versions, models)
     else:
-        outcome = evaluate_interactions(files, versions, models, scratch)
+        outcome = evaluate_interactions(files, versions, models)
 
     first, *_ = outcome.evaluations.values()
     numbers = {f"version {version.number}": version.number for version in versions}

@@ -12,8 +12,8 @@ from recommender.data.values import BLANK_WORDS
 from recommender.errors import percent, quoted
 from recommender.store.version_data import VersionData
 from training.evaluate.promotion.rival import Rival
-from training.prepare.checks import LATE_ROWS
-from training.prepare.side_tables import IN_FILE, is_in_file
+from training.ingest.checks import LATE_ROWS
+from training.ingest.side_tables import IN_FILE, is_in_file
 
 _FAR_FEWER = 2 / 3  # of what the live version had
 _FAR_LESS_MATCHED = 0.8

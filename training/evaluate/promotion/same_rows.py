@@ -7,10 +7,10 @@ import numpy as np
 from embeddings.keys import MISSING_KEY
 from recommender.data.frame import Frame
 from recommender.inference.served import ServedModel
+from recommender.log.histories import HELD_OUT, SplitPart
+from recommender.log.identity import EventKeys
 from recommender.store import layout
 from recommender.store.comparison import LEAST_USERS
-from recommender.store.histories import HELD_OUT, SplitPart
-from recommender.store.identities import is_in_histories
 from training.evaluate.evaluators import ScorerEvaluator
 from training.evaluate.held_out import held_out_hashes, held_out_tables, row_hashes
 from training.evaluate.metrics import Evaluation
@@ -61,8 +61,10 @@ def _on_rows(
             may_ask = new.data.histories.parts == SplitPart.VALID
             if is_used is not None:
                 may_ask[np.flatnonzero(may_ask)] = is_used
-            retriever = RetrieverEvaluator(held_out, ours.data, "valid", model, may_ask)
-            if not retriever.user_count:
+            retriever = RetrieverEvaluator.of_held_out(
+                held_out, ours.data, "valid", model.data, may_ask
+            )
+            if not len(retriever.asked()):
                 return None
             evaluation = retriever(model)
         if (
@@ -90,7 +92,7 @@ def _unlearnt(new: Rival, live: Rival, last_learnt: SplitPart) -> np.ndarray:
         each.data.schema.events.keeps_repeats for each in (new, live)
     ):
         times = histories.times[entries]
-    return ~is_in_histories(live.data, users, items, times, last=last_learnt)
+    return ~live.data.log.up_to(last_learnt).contains(EventKeys(users, items, times))
 
 
 def _unlearnt_rows(new: Rival, live: Rival, last_learnt: SplitPart) -> np.ndarray:
@@ -118,7 +120,7 @@ def _unlearnt_rows(new: Rival, live: Rival, last_learnt: SplitPart) -> np.ndarra
         if schema.has_catalogue and live.data.histories is not None:
             users, items = frame.role_keys(schema.user), frame.role_keys(schema.item)
             is_pair = (users != MISSING_KEY) & (items != MISSING_KEY)
-            is_new |= is_pair & ~is_in_histories(live.data, users, items, last=last_learnt)
+            is_new |= is_pair & ~live.data.log.up_to(last_learnt).contains(EventKeys(users, items))
         hashes = row_hashes(table, columns)
         blocks.append(np.isin(hashes, was_held_out) | (is_new & ~np.isin(hashes, was_refitted)))
     return np.concatenate(blocks)

@@ -3,20 +3,16 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 from embeddings.tables import Hardware
 from recommender.config.job import JobSpec
-from recommender.errors import ShardrecError
+from recommender.tasks import HERE, Tasks
 from training.executors.on_ray.embedded import EmbeddedRay
 from training.fit.run import TrainingRun
 from training.job_folder import JobFolder
 from training.machine import Machine, hardware_for, threads_a_worker
-from training.prepare.scan import LogFile, Scan, scan_here
-from training.prepare.stats import DatasetStats
 
-_FILES_WORTH_TASKS = 8
-_BYTES_WORTH_TASKS = 32 << 20
 _MOST_THREADS = 8
 
 RAY_SETTINGS = {
@@ -76,23 +72,16 @@ class RayExecutor:
         self._nodes_with_unusable_gpus = nodes.with_unusable_gpus
         return hardware
 
-    def scan(self, scan: Scan, files: list[LogFile]) -> Iterator[DatasetStats]:
-        """Many files are shared out among Ray tasks."""
-        if not is_worth_tasks(files, _BYTES_WORTH_TASKS):
-            yield from scan_here(scan, files)
+    @contextmanager
+    def tasks(self, partitions: int) -> Iterator[Tasks]:
+        """A log of one partition is done with before a task has imported its libraries."""
+        if partitions == 1:
+            yield HERE
             return
         self.connect()
-        import ray
+        from training.executors.on_ray.tasks import RayTasks
 
-        count = max(1, min(len(files), int(ray.cluster_resources().get("CPU", 1))))
-        print(f"Reading {len(files)} files in {count} Ray tasks.", flush=True)
-        task = ray.remote(max_calls=1)(_scan_task)  # an idle worker would keep its memory
-        replies = [task.remote(scan, str(number), files[number::count]) for number in range(count)]
-        for reply in replies:
-            result = ray.get(reply)
-            if isinstance(result, ShardrecError):
-                raise result
-            yield result
+        yield RayTasks()
 
     def fit(self, run: TrainingRun) -> None:
         self.connect()
@@ -102,15 +91,3 @@ class RayExecutor:
         if self._embedded:
             cores = min(_MOST_THREADS, Machine.here().cpus // run.hardware.workers)
         launch(run, threads_a_worker(cores), self._embedded, self._nodes_with_unusable_gpus)
-
-
-def is_worth_tasks(files: list[LogFile], least_bytes: int) -> bool:
-    size = sum(file.source.size for file in files)
-    return len(files) >= _FILES_WORTH_TASKS and size >= least_bytes
-
-
-def _scan_task(scan: Scan, name: str, files: list[LogFile]) -> DatasetStats | ShardrecError:
-    try:
-        return scan(name, files)
-    except ShardrecError as error:
-        return error  # raised, Ray would wrap it in a traceback

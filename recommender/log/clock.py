@@ -1,0 +1,97 @@
+"""What time it is for a version that has live events, and how much each item has had lately."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from recommender.log.counts import DecayedCounts
+from recommender.log.histories import Histories, SplitPart
+from recommender.log.live_events import EventArrays
+
+_RECENT_SHARE = 0.25  # of the stored entries, from which the usual pace of events is taken
+_SLOWEST_PACE = 4  # times the usual gap between two events
+
+
+@dataclass(frozen=True)
+class LogClock:
+    """The newest event stands for now, but a gap in the record does not age the stored ones.
+
+    A model may be trained on last year's export, and get one event today. Taken at its word, that
+    event would be all that is popular, and every customer would have been away for a year. So the
+    stored events age no faster than the live ones bear out.
+    """
+
+    stored: Histories
+    newest: float
+    elapsed: float
+    """The age of the newest stored event. Both are in seconds."""
+
+    def ages(self, times: np.ndarray) -> np.ndarray:
+        without_gap = self.elapsed + self.stored.ages(times)
+        return np.asarray(np.minimum(self.newest - times, without_gap))
+
+
+class LiveCounts:
+    """What live events add to each item's votes, and the clock that they drive."""
+
+    def __init__(self, histories: Histories, has_clock: bool, half_lives: Sequence[float]) -> None:
+        self._half_lives = half_lives
+        self._histories = histories
+        self._has_clock = has_clock
+        self._stored_newest = histories.newest() if has_clock else 0.0
+        self._usual_gap = _usual_gap(histories) if has_clock else 0.0
+        self.reset()
+
+    def reset(self) -> None:
+        self.counts = DecayedCounts.zeros(self._half_lives)
+        """As of the newest event."""
+        self._newest = self._stored_newest
+        self._later_events = 0
+
+    def advance(self, events: EventArrays, sign: int = 1) -> None:
+        """Move the clock on for these events, or with a `sign` of -1 take them off it."""
+        newest = float(events.times.max(initial=self._newest))
+        self.counts = self.counts.aged(newest - self._newest)
+        self._newest = newest
+        # One visitor's repeated hits do not show that time has passed for the shop.
+        is_repeat = (events.withdrawn_strengths > 0) & (
+            events.withdrawn_times > self._stored_newest
+        )
+        self._later_events += sign * int(((events.times > self._stored_newest) & ~is_repeat).sum())
+
+    def add(
+        self, item_count: int, positions: np.ndarray, events: EventArrays, sign: int = 1
+    ) -> None:
+        """Count events that `advance` has had. Position -1 and items only seen add nothing."""
+        is_counted = (positions >= 0) & (events.strengths > 0)
+        events = events.take(is_counted)
+        self.counts = self.counts.with_events(
+            np.tile(positions[is_counted], 2),
+            np.maximum(self._newest - np.append(events.times, events.withdrawn_times), 0),
+            sign * np.append(events.strengths, -events.withdrawn_strengths),
+            item_count,
+        )
+        if sign < 0:  # so that what is taken off leaves no trace
+            self.counts = replace(self.counts, rows=self.counts.rows.round(12))
+
+    def is_newest_among(self, events: EventArrays) -> bool:
+        return bool((events.times >= self._newest).any())
+
+    @property
+    def clock(self) -> LogClock | None:
+        if not self._has_clock:
+            return None
+        borne_out = _SLOWEST_PACE * self._usual_gap * self._later_events
+        elapsed = min(self._newest - self._stored_newest, borne_out)
+        return LogClock(self._histories, self._newest, elapsed)
+
+
+def _usual_gap(histories: Histories) -> float:
+    """Seconds between two of the stored entries, lately."""
+    assert histories.times is not None
+    ages = histories.ages(histories.times[histories.sample_of_entries(SplitPart.TEST)])
+    if not ages.any():
+        return 1.0
+    span = max(np.quantile(ages, _RECENT_SHARE), ages[ages > 0].min())
+    return float(span / (_RECENT_SHARE * len(histories.items)))

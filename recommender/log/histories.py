@@ -1,0 +1,280 @@
+"""Who has had which items: a sparse users-by-items matrix in CSR form, mapped from disk."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from embeddings.bags import Bags
+from embeddings.keys import MISSING_KEY, is_among
+from embeddings.tensorfile import TensorFile
+from recommender.data.rows import EncodedRows
+from recommender.features.schema import EventSettings
+from recommender.log.gaps import Gaps
+from recommender.log.identity import EventKeys
+
+
+class SplitPart(IntEnum):
+    """Where a row belongs. A part is scored against the histories of those before it.
+
+    So `last=SplitPart.PAST` means all that a model may learn from.
+    """
+
+    TRAIN = 0
+    PAST = 1  # known from the version that a warm start began with
+    VALID = 2
+    TEST = 3
+
+
+HELD_OUT = {"valid": SplitPart.VALID, "test": SplitPart.TEST}
+_SAMPLED_ENTRIES = 1 << 20
+_ENTRIES_AT_ONCE = 1 << 19
+SEEN_ONLY = -1.0  # the weight of an entry that marks its item as seen, and is no positive
+
+
+@dataclass(frozen=True, slots=True)
+class Events:
+    """What some users have liked, as models are shown it."""
+
+    items: Bags
+    """Catalogue positions, oldest first. In a log without order, each item once.
+
+    If there are weights, they are damped by a logarithm, and a usual event has 1.
+    """
+    ages: np.ndarray | None = None
+    """[items.ids]: how many seconds ago each was. None unless the log has a clock."""
+
+    def take(self, users: np.ndarray) -> "Events":
+        ages = None if self.ages is None else self.items.with_ids(self.ages).take(users).ids
+        return Events(self.items.take(users), ages)
+
+    def of_user(self, user: int) -> "Events":
+        assert self.items.offsets is not None
+        span = slice(self.items.offsets[user], self.items.offsets[user + 1])
+        ages = None if self.ages is None else self.ages[span]
+        return Events(self.items.slice(user, user + 1), ages)
+
+
+@dataclass(frozen=True, slots=True)
+class UserHistories:
+    """What is known of some users when they are served."""
+
+    seen: Bags
+    """Catalogue positions, oldest first: those of `events`, and those that were only seen."""
+    events: Events
+    types: np.ndarray
+    is_positive: np.ndarray
+    """These two are [seen.ids]. A type is a key, or `MISSING_KEY`."""
+
+    def excluded(self, settings: EventSettings, excludes_seen: bool) -> Bags:
+        """Return the items that each user's list leaves out.
+
+        An item that a user has returned or disliked rests until they choose it again.
+        """
+        seen = self.seen
+        if self.is_positive.all():
+            return seen if excludes_seen else Bags.empty(len(seen))
+        undoes = is_among(self.types, settings.undoing_types)
+        if excludes_seen:
+            is_had = self.is_positive | undoes
+            return seen.where(is_had) if settings.negatives_are_impressions else seen
+        chooses = self.is_positive & ~is_among(self.types, settings.viewing_types)
+        decisive = np.flatnonzero(undoes | chooses)
+        is_last = np.zeros(len(seen.ids), bool)
+        is_last[decisive[last_of_each((seen.owners << 32 | seen.ids)[decisive])]] = True
+        return seen.where(is_last & undoes)
+
+
+def last_of_each(values: np.ndarray) -> np.ndarray:
+    """Return the index at which each distinct value last occurs."""
+    _, from_end = np.unique(values[::-1], return_index=True)
+    return np.asarray(len(values) - 1 - from_end)
+
+
+def last_votes(items: Bags, types: np.ndarray) -> np.ndarray:
+    """Return the index of each user's last event of each item and type."""
+    return last_of_each(EventKeys(items.owners, items.ids, types=types).hashes())
+
+
+class Histories:
+    """What each user has had. An entry is one event, or in a log without order one distinct item.
+
+    users       int64 [users]       keys, rising
+    offsets     int64 [users + 1]   user u has the entries from offsets[u] up to offsets[u + 1]
+    items       int32 [entries]     catalogue positions
+    parts       uint8 [entries]     each entry's `SplitPart`, rising within a user
+
+    These are None unless the job has the key that they follow from:
+
+    chronology  int64 [entries]     in each user's range, the numbers of their entries, oldest first
+    times       float64 [entries]   seconds since 1970, or the values of `order`
+    weights     float32 [entries]   `weight` times that of the `event`, or `SEEN_ONLY`;
+                                    for the binary task, its positive rows, or `SEEN_ONLY`
+    types       int64 [entries]     the key of the `event`, or of a recorded event's `default_type`
+    baskets     int64 [entries]     the key of the `basket`
+    event_ids   int64 [entries]     the key of the `event_id`
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        file = TensorFile(path)
+        self.users = file["users"]
+        self.offsets = file["offsets"]
+        self.items = file["items"]
+        self.parts = file["parts"]
+        self.chronology = file.get("chronology")
+        self.times = file.get("times")
+        self.weights = file.get("weights")
+        self.types = file.get("types")
+        self.baskets = file.get("baskets")
+        self.event_ids = file.get("event_ids")
+        self._notes = file.notes
+        self.has_recorded_events = bool(self._notes and self._notes.get("recorded"))
+        """For a log with a clock: whether it, or its warm start's parent, has read the live log."""
+        self._gaps: dict[int, Gaps] = {}
+        self._votes: dict[int, np.ndarray] = {}
+
+    @cached_property
+    def longest(self) -> int:
+        return int(np.diff(self.offsets).max(initial=0))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A task maps the file for itself."""
+        return Histories, (self._path,)
+
+    def newest(self, last: int = SplitPart.TEST) -> float:
+        """For a log with a clock: the latest time up to that part. It stands for now."""
+        return float(max(time for time in self._notes["newest"][: last + 1] if time is not None))
+
+    def ages(self, times: np.ndarray, last: int = SplitPart.TEST) -> np.ndarray:
+        """The seconds from these times to `newest`, less any gaps before recorded events."""
+        newest = np.array([self.newest(last)])
+        if self.has_recorded_events:
+            if last not in self._gaps:
+                assert self.times is not None
+                self._gaps[last] = Gaps(np.append(self.times[self.sample_of_entries(last)], newest))
+            newest = self._gaps[last].closed(newest)
+            times = self._gaps[last].closed(times)
+        return np.asarray(np.maximum(newest - times, 0))
+
+    def is_positive(self, entries: np.ndarray) -> np.ndarray:
+        if self.weights is None:
+            return np.ones(len(entries), bool)
+        return self.weights[entries] != SEEN_ONLY
+
+    def types_of(self, entries: np.ndarray) -> np.ndarray:
+        return np.full(len(entries), MISSING_KEY) if self.types is None else self.types[entries]
+
+    def votes(self, last: int = SplitPart.TEST) -> np.ndarray:
+        """Return bool [entries]: those up to that part which count towards what is popular.
+
+        A user votes once for an item with each type of event, at their latest such event. One
+        visitor's thousand hits therefore count as one.
+        """
+        if last not in self._votes:
+            is_vote = np.zeros(len(self.items), bool)
+            for users in self.user_blocks():
+                entries = self.positives(self.entries(users, last=last))
+                votes = last_votes(self.items_of(entries), self.types_of(entries.ids))
+                is_vote[entries.ids[votes]] = True
+            self._votes[last] = is_vote
+        return self._votes[last]
+
+    def user_blocks(self) -> Iterator[np.ndarray]:
+        """Yield the numbers of all users, in blocks that have a bounded number of entries."""
+        cuts = self.offsets.searchsorted(np.arange(0, len(self.items), _ENTRIES_AT_ONCE))
+        for start, stop in pairwise(np.unique([*cuts, len(self.users)]).tolist()):
+            yield np.arange(start, stop)
+
+    def positives(self, entries: Bags) -> Bags:
+        return entries if self.weights is None else entries.where(self.is_positive(entries.ids))
+
+    def events(self, entries: Bags, last: int = SplitPart.TEST) -> Events:
+        """The positive ones of these entries, as a model is shown them after that part."""
+        entries = self.positives(entries)
+        items = self.items_of(entries)
+        if self.weights is not None:
+            items = Bags(items.ids, items.offsets, self.strengths(self.weights[entries.ids]))
+        if self.times is None or self._notes is None:  # one user's `order` is no time to another
+            return Events(items)
+        return Events(items, self.ages(self.times[entries.ids], last))
+
+    def strengths(self, weights: np.ndarray) -> np.ndarray:
+        """Positive weights as `Events` has them."""
+        return np.asarray(np.log2(1 + weights / self._usual_weight))
+
+    def entry_strengths(self, entries: np.ndarray) -> np.ndarray:
+        """The same for stored entries. Those that are `SEEN_ONLY` stay so."""
+        if self.weights is None:
+            return np.ones(len(entries), np.float32)
+        weights = self.weights[entries]
+        return np.where(weights == SEEN_ONLY, weights, self.strengths(np.maximum(weights, 0)))
+
+    def sample_of_entries(self, last: int) -> np.ndarray:
+        """Positive ones up to that part, spread evenly over the users."""
+        entries = np.arange(0, len(self.items), 1 + len(self.items) // _SAMPLED_ENTRIES)
+        return entries[(self.parts[entries] <= last) & self.is_positive(entries)]
+
+    @cached_property
+    def _usual_weight(self) -> np.float32:
+        if self.weights is None:
+            return np.float32(1)
+        weights = self.weights[self.sample_of_entries(SplitPart.PAST)]
+        return np.float32(np.median(weights[weights > 0]) if weights.any() else 1)
+
+    def items_of(self, entries: Bags) -> Bags:
+        return entries.with_ids(self.items[entries.ids].astype(np.int64))
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The number of each user, or -1."""
+        if not len(self.users):
+            return np.full(len(keys), -1)
+        nearest = np.minimum(self.users.searchsorted(keys), len(self.users) - 1)
+        return np.where(self.users[nearest] == keys, nearest, -1)
+
+    def entries(
+        self, users: np.ndarray, first: int = SplitPart.TRAIN, last: int = SplitPart.TEST
+    ) -> Bags:
+        """Each user's entries in the parts `first` to `last`, oldest first. User -1 has none."""
+        starts = self.offsets[np.maximum(users, 0)]
+        entries = Bags.ranges(starts, self.offsets[users + 1] - starts)
+        if self.chronology is not None:
+            entries = entries.with_ids(self.chronology[entries.ids])
+        if (first, last) == (SplitPart.TRAIN, SplitPart.TEST):
+            return entries
+        parts = self.parts[entries.ids]
+        return entries.where((parts >= first) & (parts <= last))
+
+    def of(
+        self, users: np.ndarray, first: int = SplitPart.TRAIN, last: int = SplitPart.TEST
+    ) -> Bags:
+        """Like `entries`, but the bags hold catalogue positions."""
+        return self.items_of(self.entries(users, first, last))
+
+
+@dataclass(frozen=True)
+class HistoryBlock(EncodedRows):
+    """The whole histories of a partition's users, with the context features of each entry.
+
+    The entries are in the stored order: by user, then by part, then by context. The arrays are as
+    in `Histories`, but users and items are keys, and `chronology` counts from this block's start.
+    """
+
+    users: np.ndarray
+    items: np.ndarray
+    parts: np.ndarray
+    weights: np.ndarray
+    times: np.ndarray
+    types: np.ndarray
+    contexts: np.ndarray
+    """A hash of the context features: equal for entries whose rows differ only in the item."""
+    chronology: np.ndarray | None = None
+    baskets: np.ndarray | None = None
+    event_ids: np.ndarray | None = None
+
+    def context(self, entries: np.ndarray) -> EncodedRows:
+        return EncodedRows(self.size, self.bags, self.numbers).take(entries)

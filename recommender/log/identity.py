@@ -1,0 +1,90 @@
+"""When two records are one event: in files, in the live log, and in a version's histories.
+
+They have one user, item and type, and then either one id or one time. Two times are one if the
+known record's is the other as an export writes it: cut or rounded to a second, or cut to a minute
+or a day.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from embeddings.keys import MISSING_KEY, KeyIndex, mix
+
+_MILLISECOND = 0.001
+_PRECISIONS = (1, 60, 86400)  # in seconds
+_STAMP_DELAY = 60  # seconds by which an event that was sent without a time may follow its row
+LONGEST_DELAY = _PRECISIONS[-1]
+"""An event that is so many seconds newer than all known ones repeats none of them by its time."""
+
+
+class EventKeys(NamedTuple):
+    """Every array is [events]. `times` are in seconds, and the others are keys."""
+
+    users: np.ndarray
+    items: np.ndarray
+    times: np.ndarray | None = None
+    types: np.ndarray | None = None
+    ids: np.ndarray | None = None
+
+    def take(self, index: np.ndarray) -> "EventKeys":
+        return EventKeys._make(None if column is None else column[index] for column in self)
+
+    def hashes(self) -> np.ndarray:
+        """Return uint64 [events], equal where all that is given agrees, to the millisecond."""
+        hashes = mix(mix(self.users) + self.items.view(np.uint64))
+        # Adding 0.0 turns -0.0 into 0.0. They stay floats, because an `order` may be huge.
+        moments = None if self.times is None else np.rint(self.times / _MILLISECOND) + 0.0
+        for column in (moments, self.types, self.ids):
+            if column is not None:
+                hashes = mix(hashes + column.view(np.uint64))
+        return hashes
+
+
+def find_events(
+    events: EventKeys, known: EventKeys, has_clock: bool, is_stamped: np.ndarray | bool = False
+) -> np.ndarray:
+    """Return for each event the first known record that is the same event, or -1.
+
+    What either side lacks is not compared. `is_stamped` marks the events whose time is that of
+    their arrival. Without a clock, times are positions and must be equal.
+    """
+    shared = [
+        (None, None) if a is None or b is None else (a, b)
+        for a, b in zip(events, known, strict=True)
+    ]
+    events, known = map(EventKeys._make, zip(*shared, strict=True))
+    found = _first_equal(events._replace(ids=None), known._replace(ids=None))
+    if events.ids is not None:
+        by_id = _first_equal(events._replace(times=None), known._replace(times=None))
+        found = np.where((by_id >= 0) & (events.ids != MISSING_KEY), by_id, found)
+    if not has_clock or events.times is None or known.times is None or not len(known.times):
+        return found
+
+    rest = np.flatnonzero(found < 0)
+    times = events.times[rest]
+    nearest = latest_until(events.take(rest), known, np.maximum(times, np.rint(times)))
+    written = known.times[nearest]
+    delay = np.broadcast_to(is_stamped, len(found))[rest] * float(_STAMP_DELAY)
+    for precision in _PRECISIONS:
+        delay = np.maximum(delay, precision * (written % precision == 0))
+    found[rest] = np.where(times - written < delay, nearest, -1)
+    return found
+
+
+def latest_until(events: EventKeys, known: EventKeys, limits: np.ndarray) -> np.ndarray:
+    """Return the latest known record of each event's user, item and type up to a time, or -1."""
+    assert known.times is not None
+    ours, theirs = (each._replace(times=None, ids=None).hashes() for each in (events, known))
+    candidates = np.flatnonzero(np.isin(theirs, ours))
+    # Complex numbers sort by their real part and then their imaginary one. 53 bits of hash fit.
+    pairs = (theirs[candidates] >> np.uint64(11)) + 1j * known.times[candidates]
+    order = np.argsort(pairs, kind="stable")
+    places = pairs[order].searchsorted((ours >> np.uint64(11)) + 1j * limits, "right") - 1
+    latest = np.append(candidates[order], -1)[places]
+    return np.where(np.append(theirs, np.uint64(0))[latest] == ours, latest, -1)
+
+
+def _first_equal(events: EventKeys, known: EventKeys) -> np.ndarray:
+    distinct, firsts = np.unique(known.hashes(), return_index=True)
+    return KeyIndex.of_rising(distinct, firsts).find(events.hashes())

@@ -1,0 +1,169 @@
+"""The live events that a process holds, found by user.
+
+It is a log-structured merge tree in memory: immutable runs that are sorted by user, each at least
+four times the size of the next. Adding a batch costs O(log n) an event, and readers need no lock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+import numpy as np
+
+from embeddings.bags import Bags
+from embeddings.keys import is_among
+
+LONGEST_HISTORY = 10_000  # of a user's live events, only so many of the last recorded are read
+_SIZE_RATIO = 4
+
+
+@dataclass(frozen=True)
+class EventArrays:
+    """Every array is [events]."""
+
+    serials: np.ndarray
+    users: np.ndarray
+    items: np.ndarray
+    """These two are keys. An item may get its catalogue position only later."""
+    times: np.ndarray
+    strengths: np.ndarray
+    """float32: as the weights of `Events`, or `SEEN_ONLY`."""
+    identities: np.ndarray
+    types: np.ndarray
+    """Keys, as the version's histories have them."""
+    withdrawn_times: np.ndarray
+    withdrawn_strengths: np.ndarray
+    """The user's vote for the item that this event takes the place of: see `votes.py`."""
+
+    @staticmethod
+    def concat(parts: Sequence[EventArrays]) -> EventArrays:
+        if len(parts) < 2:
+            return parts[0] if parts else _NO_EVENTS
+        columns = [[getattr(part, each.name) for part in parts] for each in fields(EventArrays)]
+        return EventArrays(*map(np.concatenate, columns))
+
+    def __len__(self) -> int:
+        return len(self.serials)
+
+    def take(self, index: np.ndarray) -> EventArrays:
+        return EventArrays(*(column[index] for column in vars(self).values()))
+
+
+_IDS = np.empty(0, np.int64)
+_TIMES = np.empty(0)
+_STRENGTHS = np.empty(0, np.float32)
+_NO_EVENTS = EventArrays(
+    _IDS, _IDS, _IDS, _TIMES, _STRENGTHS, np.empty(0, np.uint64), _IDS, _TIMES, _STRENGTHS
+)
+
+
+class _Run:
+    """Events by user, and for each user by serial."""
+
+    def __init__(self, events: EventArrays) -> None:
+        self.events = events.take(np.argsort(events.users, kind="stable"))
+        self.identities = np.sort(events.identities)
+        # The one thing that changes in place, so that an erasure costs only its user's events.
+        self.is_kept = np.ones(len(events), bool)
+        self.size = len(events)
+
+    @property
+    def kept(self) -> EventArrays:
+        return self.events if self.size == len(self.events) else self.events.take(self.is_kept)
+
+    def sums_after(self, time: float) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct item keys, and what the events add to each one's votes after a time."""
+        keys, key_of_event = self._items
+        events = self.events
+        later = np.flatnonzero((events.times > time) & self.is_kept)
+        withdrawn = events.withdrawn_strengths[later] * (events.withdrawn_times[later] > time)
+        votes = events.strengths[later].clip(0) - withdrawn
+        return keys, np.bincount(key_of_event[later], votes, len(keys))
+
+    @cached_property
+    def _items(self) -> tuple[np.ndarray, np.ndarray]:
+        keys, key_of_event = np.unique(self.events.items, return_inverse=True)
+        return keys, key_of_event.astype(np.int32)
+
+
+@dataclass(frozen=True)
+class LiveEvents:
+    """Adding events returns a new object, which shares the runs that it leaves as they are."""
+
+    runs: tuple[_Run, ...] = ()
+    """The oldest first."""
+
+    def __len__(self) -> int:
+        return sum(run.size for run in self.runs)
+
+    @property
+    def bytes(self) -> int:
+        arrays = [*vars(_NO_EVENTS).values(), _NO_EVENTS.identities]
+        return len(self) * sum(array.itemsize for array in arrays)
+
+    @property
+    def parts(self) -> list[EventArrays]:
+        return [run.kept for run in self.runs]
+
+    def unseen(self, events: EventArrays) -> EventArrays:
+        """The first of each identity, unless it is held already."""
+        _, firsts = np.unique(events.identities, return_index=True)
+        for run in self.runs:
+            firsts = firsts[~is_among(events.identities[firsts], run.identities)]
+        return events.take(np.sort(firsts))
+
+    def with_events(self, events: EventArrays) -> LiveEvents:
+        """Their serials must follow all that are held."""
+        if not len(events):
+            return self
+        runs = list(self.runs)
+        merged = [events]
+        while runs and len(runs[-1].events) < _SIZE_RATIO * sum(map(len, merged)):
+            merged.insert(0, runs.pop().kept)
+        return LiveEvents((*runs, _Run(EventArrays.concat(merged))))
+
+    def erase(self, keys: np.ndarray, before: np.ndarray) -> EventArrays:
+        """Drop each user's events from before a serial, and return them. `keys` must be sorted."""
+        erased = []
+        for run in self.runs:
+            events = run.events
+            starts = events.users.searchsorted(keys)
+            theirs = Bags.ranges(starts, events.users.searchsorted(keys, "right") - starts)
+            is_older = events.serials[theirs.ids] < before[theirs.owners]
+            dropped = theirs.ids[is_older & run.is_kept[theirs.ids]]
+            run.is_kept[dropped] = False
+            run.size -= len(dropped)
+            erased.append(events.take(dropped))
+        return EventArrays.concat(erased)
+
+    def last(self, count: int) -> LiveEvents:
+        """The `count` events with the highest serials."""
+        events = EventArrays.concat(self.parts)
+        least = np.partition(events.serials, -count)[-count]
+        return LiveEvents((_Run(events.take(events.serials >= least)),))
+
+    def of_items(self, keys: np.ndarray) -> EventArrays:
+        rising = np.sort(keys)
+        return EventArrays.concat([part.take(is_among(part.items, rising)) for part in self.parts])
+
+    def of_users(self, keys: np.ndarray) -> tuple[np.ndarray, EventArrays]:
+        """Their events, and for each its user's place in `keys`. A user's rise by serial."""
+        if not self.runs:
+            return _IDS, _NO_EVENTS
+        owners = [_IDS]
+        parts: list[EventArrays] = []
+        room = np.full(len(keys), LONGEST_HISTORY)
+        for run in reversed(self.runs):
+            part = run.events
+            stops = part.users.searchsorted(keys, "right")
+            lengths = np.minimum(stops - part.users.searchsorted(keys), room)
+            if lengths.any():
+                rows = Bags.ranges(stops - lengths, lengths)
+                if run.size < len(part):
+                    rows = rows.where(run.is_kept[rows.ids])
+                owners.insert(0, rows.owners)
+                parts.insert(0, part.take(rows.ids))
+                room -= lengths
+        return np.concatenate(owners), EventArrays.concat(parts)

@@ -1,0 +1,1 @@
+"""Reads a job's sources once, into typed Parquet partitions. Start at `run.py`."""

@@ -1,0 +1,246 @@
+"""Joins, filters and encodes one chunk of the log."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embeddings.keys import MISSING_KEY, canonical_id, mix
+from recommender.config.job import JobSpec
+from recommender.data.event_names import DEFAULT_WEIGHTS
+from recommender.data.frame import Frame
+from recommender.data.values import TimeReader, parse_finite, parse_number, parse_weight, time_zone
+from recommender.errors import quoted, suggest
+from recommender.features.conditions import labels, passes
+from recommender.features.encoding import encode
+from recommender.features.from_job import earliest_timezone
+from recommender.features.schema import Schema
+from recommender.log.histories import SEEN_ONLY
+from recommender.store.forgotten import ForgottenUsers
+from recommender.store.side_tables import SideJoiner, SideTable
+from training.ingest.inputs import named_columns
+from training.ingest.log import LogRows, Origin
+from training.ingest.recorded_events import DEFAULT_TYPE, EVENT_ID, STAMPED, has_event_types
+from training.read.arrow_column import ArrowColumn, frame_of
+from training.read.chunk import BadRow, Chunk
+
+IN_THE_FUTURE = "the time is in the future"
+CLOCK_SLACK = 600  # seconds by which a shop's clock may be ahead of ours
+_LINE_BITS = 40
+
+
+@dataclass(frozen=True)
+class EncodedChunk:
+    """All rows of a chunk, of which `is_kept` picks those that count."""
+
+    logged: Frame
+    joined: Frame
+    """With the side tables' columns."""
+    rows: LogRows
+    is_kept: np.ndarray
+    dropped: Counter[str]
+    """The filtered rows. Each counts under the first reason for it."""
+    placeholders: set[str]
+    """The user ids that were taken for no user."""
+    bad: list[BadRow]
+
+
+class ChunkEncoder:
+    """A row is kept, or filtered out, or bad: wanted, but with a value that cannot be read."""
+
+    def __init__(
+        self, spec: JobSpec, schema: Schema, sides: list[SideTable], forgotten: ForgottenUsers
+    ) -> None:
+        self._forgotten = forgotten
+        self._spec = spec
+        self._schema = schema
+        self._join = SideJoiner(schema, sides, named_columns(spec, schema))
+        self._logged_item_features = [
+            feature
+            for feature in schema.item_features
+            if not any(
+                set(feature.columns) <= set(side.joined) - set(schema.columns)
+                for side in schema.sides
+            )
+        ]
+
+    def __call__(self, chunk: Chunk, piece: int, is_train: bool) -> EncodedChunk:
+        """`is_train` is for a chunk of the training files, whatever the split makes of its rows."""
+        spec, schema = self._spec, self._schema
+        logged = frame_of(chunk.table)
+        frame = Frame(logged.size, dict(logged.columns))
+        placeholders = self._blank_placeholders(frame)
+        frame = self._join(frame)
+        if schema.user in schema.joined_columns:
+            placeholders |= self._blank_placeholders(frame)
+
+        is_wanted = np.ones(frame.size, bool)
+        dropped = Counter({"it is a row of totals": chunk.totals_rows})
+
+        def drop(is_unwanted: np.ndarray, reason: str) -> None:
+            dropped[reason] += int((is_wanted & is_unwanted).sum())
+            is_wanted[is_unwanted] = False
+
+        origins = np.full(frame.size, Origin.FILE, np.uint8)
+        for number, condition in enumerate(spec.data.filter):
+            # A recorded event is not tested on what it lacks, or on its made-up weight.
+            is_made_up = (
+                chunk.is_recorded and spec.weight and condition.column == spec.weight.column
+            )
+            if condition.column in frame.columns and not is_made_up:
+                fails = ~passes(schema, condition, frame)
+                fails[list(frame.problems)] = False  # what cannot be read is bad, not filtered
+                if condition.column != spec.order_column:  # which chooses a period of the log
+                    origins[is_wanted & fails] = Origin.FILTERED
+                drop(fails, f"{quoted(condition.column)} fails data.filter[{number}]")
+        if chunk.is_recorded:
+            is_stamped = np.asarray(chunk.table[STAMPED])
+            origins = np.where(is_stamped, Origin.STAMPED, Origin.RECORDED).astype(np.uint8)
+
+        users = frame.role_keys(schema.user if schema.has_catalogue else None)
+        items = frame.role_keys(schema.item if schema.has_catalogue else None)
+        row_labels = None
+        if schema.has_label:
+            features = encode(schema, schema.features, frame)
+            row_labels = labels(schema, frame)
+            is_unlabelled = np.isnan(row_labels).all(axis=1)
+            is_unlabelled[list(frame.problems)] = False  # such a row is bad, not filtered
+            drop(is_unlabelled, "every label is blank")
+        else:
+            # Training takes the item's features from the catalogue. Here they are only checked,
+            # unless their side table has been.
+            encode(schema, self._logged_item_features, frame)
+            features = encode(schema, schema.context_features, frame)
+            for id, is_theirs in placeholders.items():
+                drop(is_theirs, f"{quoted(schema.user)} is the placeholder {quoted(id)}")
+            drop(users == MISSING_KEY, f"{quoted(schema.user)} is missing")
+            drop(items == MISSING_KEY, f"{quoted(schema.item)} is missing")
+
+        places = piece << _LINE_BITS | chunk.positions
+        weights, types = self._weights_and_types(frame, is_train)
+        baskets = None
+        if spec.basket:  # a row without a basket has one to itself
+            baskets = frame.role_keys(spec.basket)
+            baskets = np.where(baskets == MISSING_KEY, mix(places).view(np.int64), baskets)
+        event_ids = None
+        if spec.event_id and chunk.is_recorded:
+            event_ids = np.asarray(chunk.table[EVENT_ID])
+        elif spec.event_id:
+            event_ids = frame.role_keys(spec.event_id)
+        times = self._times(frame, is_train)
+
+        if chunk.is_recorded:  # nobody can mend the log, so what cannot be read is no bad row
+            is_unreadable = np.isin(np.arange(frame.size), list(frame.problems))
+            drop(is_unreadable, "a recorded event lacks a usable value")
+        else:  # the log has erased its own
+            drop(self._is_forgotten(frame), "the user has been forgotten")
+            if times is not None and spec.order is None:
+                drop(times > time.time() + CLOCK_SLACK, IN_THE_FUTURE)
+
+        problems = {row: problem for row, problem in frame.problems.items() if is_wanted[row]}
+        is_wanted[list(problems)] = False
+        features = features.filled_out()
+        rows = LogRows(
+            frame.size,
+            features.bags,
+            features.numbers,
+            user=users,
+            item=items,
+            place=places,
+            origin=origins,
+            part=np.zeros(frame.size, np.uint8),
+            label=row_labels,
+            time=times,
+            weight=weights,
+            type=types,
+            basket=baskets,
+            event_id=event_ids,
+        )
+        bad = chunk.bad_rows(problems)
+        return EncodedChunk(logged, frame, rows, is_wanted, dropped, set(placeholders), bad)
+
+    def _blank_placeholders(self, frame: Frame) -> dict[str, np.ndarray]:
+        """Blank the user ids that stand for no one person, and return bool [rows] for each."""
+        name = str(self._schema.user)
+        if name not in frame.columns:
+            return {}
+        column = ArrowColumn.in_frame(frame, name)
+        ids = column.ids
+        listed = pc.is_in(pc.ascii_lower(ids), pa.array(self._schema.placeholders, pa.string()))
+        suspects = pc.or_(listed, pc.invert(pc.string_is_ascii(ids))).fill_null(False)
+        rows: dict[str, np.ndarray] = {}
+        for place in np.flatnonzero(suspects).tolist():
+            id = ids[place].as_py()
+            if self._schema.is_placeholder(id):
+                rows[id] = rows.get(id, False) | (column.index == place)
+        if rows:
+            frame.set(name, ArrowColumn(pc.if_else(reduce(or_, rows.values()), None, column.array)))
+        return rows
+
+    def _is_forgotten(self, frame: Frame) -> np.ndarray:
+        """Return bool [rows]: whether each may be from before its user was erased."""
+        users = frame.role_keys(self._schema.user)
+        is_theirs = self._forgotten.had_rows(users, None)
+        column = self._schema.events.order_column
+        if not (column and self._schema.events.has_clock and is_theirs.any()):
+            return is_theirs
+        zone = time_zone(earliest_timezone(self._spec))
+        read = TimeReader(self._schema.time_formats.get(column), zone)
+        return self._forgotten.had_rows(
+            users, Frame(frame.size, frame.columns).numbers(column, read)
+        )
+
+    def _weights_and_types(
+        self, frame: Frame, is_train: bool
+    ) -> tuple[np.ndarray | None, np.ndarray | None]:
+        spec = self._spec
+        weights = np.ones(frame.size)
+        # Held-out files need not have the column, and only a refit has a use for it.
+        if spec.weight and (is_train or (spec.refits and spec.weight.column in frame.columns)):
+            weights = frame.numbers(spec.weight.column, self._weight)
+        if not has_event_types(spec):
+            return weights.astype(np.float32) if spec.weight else None, None
+        column = spec.event.column if spec.event else DEFAULT_TYPE
+        by_type = frame.numbers(column, self._type_weight)
+        weights = np.where(by_type > 0, weights * by_type, SEEN_ONLY)
+        return weights.astype(np.float32), frame.role_keys(column)
+
+    def _weight(self, value: object) -> float:
+        try:
+            parse_number(value)
+        except ValueError as error:
+            if self._schema.has_label:
+                raise
+            raise ValueError(f"{error}; weigh types of event with `event.weights`") from None
+        return parse_weight(value)
+
+    def _type_weight(self, value: object) -> float:
+        event = self._spec.event
+        name = canonical_id(value)
+        if event is None:
+            return DEFAULT_WEIGHTS.get(name or "", 1.0)
+        if name is None:
+            raise ValueError("is blank, and `event` needs a type")
+        if name not in event.weights:
+            raise ValueError(f"has no weight in `event.weights`. {suggest(name, event.weights)}")
+        return event.weights[name]
+
+    def _times(self, frame: Frame, is_train: bool) -> np.ndarray | None:
+        """Held-out files need not have a column that only the split reads."""
+        column = self._spec.order_column
+        if column is None:
+            return None
+        if not (is_train or self._spec.has_time_or_order):
+            return np.full(frame.size, np.nan)
+        if self._spec.order:
+            return frame.numbers(column, parse_finite)
+        times = frame.numbers(column, self._schema.time_reader(column))
+        reason = f"the time is missing, and {'`time`' if self._spec.time else 'the split'} needs it"
+        for row in np.flatnonzero(np.isnan(times)).tolist():
+            frame.problems.setdefault(row, (column, reason))
+        return times

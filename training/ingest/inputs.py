@@ -1,0 +1,231 @@
+"""Opens a job's files, and checks that they have the columns that it names."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from recommender.config.job import JobSpec, Query
+from recommender.data.frame import fold
+from recommender.errors import InputError, quoted, suggest
+from recommender.features.conditions import compares_times
+from recommender.features.schema import Schema, SideInfo
+from recommender.models.family import AnyFamily
+from recommender.models.registry import family_of
+from training.ingest.joins import resolve_joins
+from training.ingest.live_snapshot import LiveSnapshot
+from training.ingest.recorded_events import LogSource, RecordedEvents
+from training.read.chunk import Chunk
+from training.read.paths import DataRoot
+from training.read.source import FileSource, ReadOptions
+from training.read.staging import Staging, headers_only
+from training.table_options import table_options
+
+PARTS = ("train", "valid", "test")
+
+
+@dataclass(frozen=True)
+class JobInputs:
+    """A job's model and its open files. The schema has what their headers tell."""
+
+    family: AnyFamily
+    logs: dict[str, list[LogSource]]
+    """By part. Recorded events come last among the training files."""
+    sides: list[list[FileSource]]
+    root: DataRoot
+    live: LiveSnapshot | None
+    """None where the job is only being checked."""
+
+    def chunks(self, part: str | None = None) -> Iterator[Chunk]:
+        """Of one part's files, or of all."""
+        for name in [part] if part else self.logs:
+            for source in self.logs[name]:
+                yield from source.chunks()
+
+
+def named_columns(spec: JobSpec, schema: Schema) -> dict[str, str]:
+    """Each column that the job needs, with the first key that names it."""
+    mentions = [(spec.user, "user"), (spec.item, "item")]
+    mentions += [(label.column, key) for key, label in spec.label_conditions.items()]
+    if spec.weight:
+        mentions.append((spec.weight.column, "weight"))
+    for name in spec.features:
+        mentions += schema.by_name[name].columns.items()
+    for number, condition in enumerate(spec.data.filter):
+        mentions.append((condition.column, f"data.filter[{number}].column"))
+    for number, join in enumerate(spec.data.joins):
+        log_key, _ = join.keys
+        mentions.append((log_key, f"data.joins[{number}].key"))
+    mentions += event_columns(spec)
+
+    named: dict[str, str] = {}
+    spellings: dict[str, str] = {}
+    for column, key in mentions:
+        if column and column not in named:
+            twin = spellings.setdefault(fold(column), column)
+            if twin != column:
+                raise InputError(f"{quoted(column)} is spelt {quoted(twin)} in {named[twin]}.", key)
+            named[column] = key
+    return named
+
+
+def event_columns(spec: JobSpec) -> list[tuple[str | None, str]]:
+    """Those that say when a row happened and what it was, each with its key in the job file."""
+    return [
+        (spec.time.column if spec.time else None, "time"),
+        (spec.order, "order"),
+        (spec.data.split.column, "data.split.column"),
+        (spec.basket, "basket"),
+        (spec.event_id, "event_id"),
+        (spec.data.fill_down, "data.fill_down"),
+        (spec.event.column if spec.event else None, "event.column"),
+    ]
+
+
+def time_columns(spec: JobSpec, schema: Schema) -> set[str]:
+    columns = {feature.name for feature in schema.features if feature.value_kind == "time"}
+    for condition in [*spec.data.filter, *spec.label_conditions.values()]:
+        if compares_times(condition):
+            columns.add(condition.column)
+    if spec.order_column and not spec.order:
+        columns.add(spec.order_column)
+    return columns
+
+
+def numeric_columns(spec: JobSpec, schema: Schema) -> set[str]:
+    """Those in which a comma may be a decimal mark."""
+    columns = {condition.column for condition in spec.data.filter if condition.has_bounds}
+    columns.update(spec.label_columns)
+    if spec.weight:
+        columns.add(spec.weight.column)
+    if spec.order:
+        columns.add(spec.order)
+    columns -= set(schema.by_name)
+    columns |= {feature.name for feature in schema.features if feature.value_kind == "number"}
+    return columns - time_columns(spec, schema)
+
+
+def check_inputs(spec: JobSpec, root: DataRoot) -> None:
+    """Reads no more than headers. A job that passes this has no mistake that its text shows."""
+    with headers_only(root) as staging:
+        open_inputs(spec, staging)
+
+
+def open_inputs(spec: JobSpec, staging: Staging, live: LiveSnapshot | None = None) -> JobInputs:
+    """The sources can be read for as long as `staging` lasts."""
+    family = family_of(spec)
+    table_options(spec, family)  # refuses features that disagree about a table
+    named = named_columns(spec, family.schema)
+    options = ReadOptions(spellings=list(named), numeric=numeric_columns(spec, family.schema))
+    side_sources, side_infos = _open_sides(spec, staging, options)
+    recorded = []
+    if spec.data.events:
+        recorded.append(RecordedEvents(spec, live.events_file if live else None))
+    if spec.catalogue == "table" and not any(side.key == spec.item for side in side_infos):
+        raise InputError("`table` needs a join whose key is the job's `item`.", "catalogue")
+    logs = _open_logs(spec, staging, options, named, side_infos, recorded)
+    staging.end_snapshots()
+    schema = replace(family.schema, columns=_union(logs["train"]), sides=side_infos)
+    family = family.with_schema(resolve_joins(spec, schema, named))
+    return JobInputs(family, logs, side_sources, staging.root, live)
+
+
+def _open_sides(
+    spec: JobSpec, staging: Staging, options: ReadOptions
+) -> tuple[list[list[FileSource]], list[SideInfo]]:
+    side_sources = []
+    infos = []
+    for number, join in enumerate(spec.data.joins):
+        log_key, side_key = join.keys
+        needed = {side_key: f"data.joins[{number}].key"}
+        if join.updated:
+            needed[join.updated.column] = f"data.joins[{number}].updated"
+        if join.fill_down:
+            needed[join.fill_down] = f"data.joins[{number}].fill_down"
+        options = replace(options, format=join.format, columns=join.columns, expected=needed)
+        sources = _sources(staging, join.path, options, f"data.joins[{number}].path")
+        for source in sources:
+            _require(source, needed, [])
+        columns = [name for name in _union(sources) if name not in (side_key, log_key)]
+        side_sources.append(sources)
+        infos.append(SideInfo(log_key, side_key, columns))
+    return side_sources, infos
+
+
+def _open_logs(
+    spec: JobSpec,
+    staging: Staging,
+    options: ReadOptions,
+    named: dict[str, str],
+    sides: list[SideInfo],
+    recorded: list[RecordedEvents],
+) -> dict[str, list[LogSource]]:
+    # A join's key must be there before the join: in the log, or in an earlier side table.
+    joined: list[str] = []
+    keys_from_log = set()
+    for side in sides:
+        if side.key not in joined:
+            keys_from_log.add(side.key)
+        joined += side.columns
+    needed = {
+        name: key for name, key in named.items() if name not in joined or name in keys_from_log
+    }
+
+    options = replace(options, format=spec.data.format, columns=spec.data.columns, expected=needed)
+    logs: dict[str, list[FileSource]] = {"train": []}
+    for part in PARTS:
+        paths = getattr(spec.data, part)
+        if not paths:
+            continue
+        logs[part] = _sources(staging, paths, options, f"data.{part}")
+        options = replace(options, spellings=[*_union(logs["train"]), *named])
+        required = dict(needed)
+        if spec.weight and part != "train":
+            required.pop(spec.weight.column, None)
+        for source in logs[part]:
+            _require(source, required, joined)
+    _refuse_overlap(logs)
+    if not logs["train"]:
+        _require_of_events(recorded[0], needed)
+    return {part: [*files, *(recorded if part == "train" else ())] for part, files in logs.items()}
+
+
+def _require_of_events(events: RecordedEvents, names: dict[str, str]) -> None:
+    for name, key in names.items():
+        if name not in events.columns and key != "event_id":
+            message = f"recorded events have no {quoted(name)}, and no file or side table gives it."
+            raise InputError(message, key)
+
+
+def _sources(
+    staging: Staging, paths: list[str | Query], options: ReadOptions, key: str
+) -> list[FileSource]:
+    sources = []
+    for file in staging.files(paths, key, options.format.sheet, options.expected):
+        source = FileSource(file, options)
+        if source.columns:  # an empty day is no error
+            sources.append(source)
+            options = replace(options, spellings=list({*source.columns, *options.spellings}))
+    if not sources:
+        raise InputError(f"{quoted(paths[0])} is empty.", key)
+    return sources
+
+
+def _union(sources: Sequence[LogSource]) -> list[str]:
+    return list(dict.fromkeys(name for source in sources for name in source.columns))
+
+
+def _require(source: FileSource, names: dict[str, str], others: list[str]) -> None:
+    """`others` are more names to suggest."""
+    for name, key in names.items():
+        if name not in source.columns:
+            hint = suggest(name, [*source.columns, *source.other_paths, *others])
+            if not set(names) & set(source.columns) and not hint.endswith("?"):
+                hint += " If the file has no header, name its `columns`."
+            raise InputError(f"{source.file.name} has no column {quoted(name)}. {hint}", key)
+
+
+def _refuse_overlap(logs: dict[str, list[FileSource]]) -> None:
+    trained = {source.file.identity for source in logs["train"]}
+    for part in ("valid", "test"):
+        for source in logs.get(part, []):
+            if source.file.identity in trained:
+                raise InputError(f"{source.file.name} is a training file too.", f"data.{part}")

@@ -1,0 +1,84 @@
+"""A model's live log as it stood when a job started. A stopped job keeps it: a stored format.
+
+snapshot.json     the log's head, and its records; written last
+events.parquet    for a job with `data.events`
+"""
+
+import shutil
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+
+from recommender.files import sync, write_atomically
+from recommender.store.live_log import EventPage, LiveRecord
+
+_EVENT_SCHEMA = pa.schema(
+    {
+        "users": pa.string(),
+        "items": pa.string(),
+        "times": pa.float64(),
+        "types": pa.string(),
+        "baskets": pa.string(),
+        "ids": pa.int64(),
+        "is_stamped": pa.bool_(),
+    }
+)
+
+
+class _Summary(BaseModel):
+    """The content of `snapshot.json`."""
+
+    serial: int = 0
+    records: list[LiveRecord] = []
+    erased: list[LiveRecord] = []
+    """The users who were erased from every model, perhaps before this one was made."""
+
+
+class LiveSnapshot:
+    """A folder that does not exist stands for a log with nothing in it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.events_file = path / "events.parquet"
+        self._summary_file = path / "snapshot.json"
+
+    def write(
+        self,
+        serial: int,
+        records: list[LiveRecord],
+        erased: list[LiveRecord],
+        pages: Iterable[EventPage],
+    ) -> None:
+        self._path.mkdir(parents=True)
+        with pq.ParquetWriter(self.events_file, _EVENT_SCHEMA) as writer:
+            for page in pages:
+                columns = {name: getattr(page, name) for name in _EVENT_SCHEMA.names}
+                writer.write_table(pa.table(columns, _EVENT_SCHEMA))
+        sync(self.events_file)
+        summary = _Summary(serial=serial, records=records, erased=erased)
+        write_atomically(self._summary_file, summary.model_dump_json())
+
+    def remove(self) -> None:
+        shutil.rmtree(self._path, ignore_errors=True)
+
+    @property
+    def serial(self) -> int:
+        return self._summary.serial
+
+    @property
+    def records(self) -> list[LiveRecord]:
+        return self._summary.records
+
+    @property
+    def erased(self) -> list[LiveRecord]:
+        return self._summary.erased
+
+    @cached_property
+    def _summary(self) -> _Summary:
+        if not self._summary_file.exists():
+            return _Summary()
+        return _Summary.model_validate_json(self._summary_file.read_bytes())

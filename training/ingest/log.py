@@ -1,0 +1,86 @@
+"""The ingested log: every usable row of a job's sources, typed, and partitioned by user."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import pyarrow as pa
+
+from recommender.data.rows import EncodedRows
+from recommender.features.schema import Schema
+from recommender.log.histories import SplitPart
+from recommender.log.identity import EventKeys
+from training.ingest.partitions import Partitions, as_rows
+
+TEXT = "text"
+"""Starts the names of the columns that hold a row's values as its file wrote them."""
+
+
+class Origin(IntEnum):
+    """Where a row comes from."""
+
+    FILE = 0
+    FILTERED = 1  # of a file. It is kept only to cancel its copies in the live log and the parent.
+    RECORDED = 2  # an event of the live log
+    STAMPED = 3  # the same, with the time of its arrival
+
+
+@dataclass(frozen=True)
+class LogRows(EncodedRows):
+    """All features of labelled rows, or the context features of interactions. Ids are keys.
+
+    An array is None where the job lacks the key that it follows from.
+    """
+
+    user: np.ndarray
+    item: np.ndarray
+    place: np.ndarray
+    """It rises through the files, and orders the rows that have equal times."""
+    origin: np.ndarray
+    part: np.ndarray
+    """The `SplitPart` that its file or a random split gives it. Other splits cut `TRAIN` later."""
+    hash: np.ndarray | None = None
+    """Of a labelled row's values. It decides the order of training."""
+    label: np.ndarray | None = None
+    """float32 [size, targets]"""
+    time: np.ndarray | None = None
+    weight: np.ndarray | None = None
+    """`weight` times that of the `event`, or `SEEN_ONLY`."""
+    type: np.ndarray | None = None
+    basket: np.ndarray | None = None
+    event_id: np.ndarray | None = None
+
+    @property
+    def event_keys(self) -> EventKeys:
+        return EventKeys(self.user, self.item, self.time, self.type, self.event_id)
+
+
+@dataclass(frozen=True)
+class IngestedLog:
+    """Beside the arrays of `LogRows`, a partition has these columns of text:
+
+    text_user, text_item    canonical ids, for a model with a catalogue
+    text0, text1, ...       by place in `held_out_columns`, for the rows that may be held out and
+                            for the columns that describe the item
+    """
+
+    partitions: Partitions
+    slots: list[str]
+
+    @property
+    def numbers(self) -> range:
+        return range(self.partitions.count)
+
+    def rows(self, table: pa.Table) -> LogRows:
+        return as_rows(table, LogRows, self.slots)
+
+
+def held_out_columns(schema: Schema) -> list[str]:
+    """Return the log's columns, and the user and the item if a side table gives them."""
+    roles = [name for name in (schema.user, schema.item) if name]
+    return list(dict.fromkeys([*schema.columns, *roles]))
+
+
+def cut_into_parts(values: np.ndarray, valid_from: float, test_from: float) -> np.ndarray:
+    held_out = np.where(values >= test_from, SplitPart.TEST, SplitPart.VALID)
+    return np.where(values >= valid_from, held_out, SplitPart.TRAIN).astype(np.uint8)

@@ -1,0 +1,118 @@
+"""The events of the live log, as one more training file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from recommender.config.job import JobSpec
+from recommender.data.event_names import SHOWN, default_type, kind_of
+from recommender.data.frame import Column
+from recommender.errors import counted
+from training.read.chunk import Chunk
+from training.read.source import FileSource
+
+_ROWS_AT_ONCE = 1 << 17
+# With `order`, a recorded event's is this plus its time in milliseconds. That comes after any
+# file's positions or epoch microseconds, and float64 holds it exactly.
+_AFTER_THE_FILES = 4 * 10**15
+# Columns that only recorded events have. See `default_type` and `EventPage`.
+DEFAULT_TYPE = "\x00type"
+EVENT_ID = "\x00id"
+STAMPED = "\x00stamped"
+
+
+def has_default_types(spec: JobSpec) -> bool:
+    """Return whether the job learns from recorded events, and has no column for their types."""
+    return spec.data.events and not (spec.event or spec.label_conditions)
+
+
+def has_event_types(spec: JobSpec) -> bool:
+    return bool(spec.event) or has_default_types(spec)
+
+
+class RecordedEvents:
+    """Its columns have the job's names for the user, the item, the time and the basket.
+
+    The type is the value of the job's `event` column, or of its main label's. A `weight` is 1.
+    """
+
+    name = "the recorded events"
+
+    def __init__(self, spec: JobSpec, path: Path | None) -> None:
+        """`path` is a snapshot's file of events. Without one there are no rows."""
+        self._spec = spec
+        self.path = path if path and path.exists() else None
+        self.size = self.path.stat().st_size if self.path else 0
+        typed = spec.event or next(iter(spec.label_conditions.values()), None)
+        by_role = {
+            "weights": spec.weight.column if spec.weight else None,
+            "users": spec.user,
+            "items": spec.item,
+            "times": spec.order_column,
+            "types": typed.column if typed else None,
+            "baskets": spec.basket,
+        }
+        self._roles = {column: role for role, column in by_role.items() if column}
+        self.columns = list(self._roles)
+        self.estimated_rows = pq.read_metadata(self.path).num_rows if self.path else 0
+
+    def pieces(self, count: int) -> list[Self]:
+        return [self]
+
+    def chunks(self, typed: bool = False) -> Iterator[Chunk]:
+        if self.path is None:
+            return
+        first_row = 1
+        for events in pq.ParquetFile(self.path).iter_batches(_ROWS_AT_ONCE, use_threads=False):
+            rows = first_row + np.arange(len(events))
+            first_row += len(events)
+            is_read = np.ones(len(events), bool)
+            types = Column.of(events["types"])
+            if self._spec.label_conditions:  # a test such as `in` would take a blank for a no
+                is_read &= events["types"].is_valid().to_numpy(zero_copy_only=False)
+            elif not self._spec.event:
+                is_read &= types.spread(np.array([kind_of(name) != SHOWN for name in types.values]))
+            if is_read.any():
+                read = events.filter(is_read)
+                table = pa.table(
+                    {name: self._texts(read, role) for name, role in self._roles.items()}
+                )
+                if has_default_types(self._spec):
+                    kinds = pa.array(map(default_type, types.values), pa.string())
+                    table = table.append_column(
+                        DEFAULT_TYPE, kinds.take(types.index).filter(is_read)
+                    )
+                if typed:
+                    table = table.append_column(EVENT_ID, read["ids"])
+                    table = table.append_column(STAMPED, read["is_stamped"])
+                yield Chunk(table, self.name, rows[is_read], is_recorded=True)
+
+    def note(self, used: int, repeated: int) -> str:
+        """Return a sentence for the job's report."""
+        recorded = self.estimated_rows
+        note = f"The live log gave {counted(used, 'event')}."
+        if repeated:
+            note += f" {repeated:,} more repeated a row of the files, or another event."
+        if recorded > used + repeated:
+            note += f" {recorded - used - repeated:,} more lacked a usable type, or were filtered."
+        return note
+
+    def _texts(self, events: pa.RecordBatch, role: str) -> pa.Array:
+        if role == "weights":
+            return pa.repeat("1", len(events))
+        if role != "times":
+            return events[role]
+        milliseconds = np.rint(events["times"].to_numpy() * 1000).astype(np.int64)
+        if self._spec.order:
+            return pa.array(_AFTER_THE_FILES + milliseconds).cast(pa.string())
+        # An ISO time is read whatever `format` the job's files have.
+        return pa.array(
+            np.datetime_as_string(milliseconds.astype("datetime64[ms]"), timezone="UTC")
+        )
+
+
+LogSource = FileSource | RecordedEvents

@@ -1,0 +1,212 @@
+"""The first stage of a job: each task reads some pieces of the sources, and writes partitions."""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from embeddings.keys import MISSING_KEY, mix
+from recommender.config.job import JobSpec
+from recommender.features.encoder import number_count, slots_of
+from recommender.features.schema import Schema
+from recommender.log.histories import HELD_OUT, SplitPart
+from recommender.log.identity import EventKeys
+from recommender.store.forgotten import ForgottenUsers
+from recommender.store.side_tables import load_sides
+from recommender.tasks import Tasks
+from training.ingest.checks import CheckTotals
+from training.ingest.chunk_encoder import ChunkEncoder, EncodedChunk
+from training.ingest.fingerprint import fingerprints
+from training.ingest.infer_schema import too_many_bad_rows
+from training.ingest.inputs import JobInputs
+from training.ingest.lineage import hashing_of
+from training.ingest.log import TEXT, IngestedLog, Origin, cut_into_parts, held_out_columns
+from training.ingest.partitions import MAX_PARTITIONS, Partitions, PartitionWriter, as_table
+from training.ingest.recorded_events import LogSource
+from training.read.arrow_column import ArrowColumn
+from training.read.arrow_text import as_text
+from training.read.chunk import BadRow, Chunk
+from training.read.records import UNCLOSED_QUOTE
+
+# Up to 16 partitions are small, so that a modest log can use a few machines. Further ones are as
+# large as a task can comfortably hold.
+_SMALL_PARTITION_BYTES = 32 << 20
+_SMALL_PARTITIONS = 16
+_PARTITION_BYTES = 256 << 20
+_BYTES_A_ROW = 80  # beside its features and its text
+_MAX_TASKS = 128
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A source or a part of one, and the key of `data` that names it: train, valid or test."""
+
+    part: str
+    source: LogSource
+    number: int
+    """Its place among all pieces."""
+    continues: bool
+    """Whether the piece before it is of the same file."""
+
+
+def partition_count(inputs: JobInputs) -> int:
+    size = sum(_bytes(inputs, source) for sources in inputs.logs.values() for source in sources)
+    small = min(_SMALL_PARTITIONS, 1 + size // _SMALL_PARTITION_BYTES)
+    return min(MAX_PARTITIONS, max(small, size // _PARTITION_BYTES))
+
+
+def _bytes(inputs: JobInputs, source: LogSource) -> int:
+    """Estimate what a source will take in the partitions."""
+    schema = inputs.family.schema
+    features = schema.features if schema.has_label else schema.context_features
+    values = 8 * len(slots_of(features)) + 4 * number_count(features) + 8 * len(source.columns)
+    return source.estimated_rows * (_BYTES_A_ROW + values) + source.size
+
+
+def share_out(inputs: JobInputs, cuts_files: bool = True) -> list[list[Piece]]:
+    """Return the pieces for each task, in the order of the files and of about equal size."""
+    sources = [(part, source) for part, sources in inputs.logs.items() for source in sources]
+    sizes = [_bytes(inputs, source) for _, source in sources]
+    bytes_a_task = (1 + sum(sizes)) / min(_MAX_TASKS, partition_count(inputs))
+    shares: dict[int, list[Piece]] = {}
+    count = 0
+    done = 0.0
+    for (part, source), size in zip(sources, sizes, strict=True):
+        pieces: Sequence[LogSource] = source.pieces(round(size / bytes_a_task) if cuts_files else 1)
+        for place, piece in enumerate(pieces):
+            task = math.floor((done + size / len(pieces) / 2) / bytes_a_task)
+            shares.setdefault(task, []).append(Piece(part, piece, count, place > 0))
+            count += 1
+            done += size / len(pieces)
+    return list(shares.values())
+
+
+def ingest(
+    tasks: Tasks, inputs: JobInputs, reader: "PieceReader"
+) -> tuple[IngestedLog, CheckTotals]:
+    """Return the log, and what was seen of its rows. It stops once too many of them are bad."""
+    try:
+        return _ingest(tasks, share_out(inputs), reader, partition_count(inputs))
+    except _CutInQuotesError:
+        return _ingest(tasks, share_out(inputs, cuts_files=False), reader, partition_count(inputs))
+
+
+class _CutInQuotesError(Exception):
+    """A text file may have been cut inside a value that spans lines, and must be read whole."""
+
+
+def _ingest(
+    tasks: Tasks, shares: list[list[Piece]], reader: "PieceReader", count: int
+) -> tuple[IngestedLog, CheckTotals]:
+    # A new folder each time, since tasks of an abandoned attempt may still be writing.
+    partitions = Partitions(Path(tempfile.mkdtemp(prefix="log-", dir=reader.scratch)), count)
+    pieces = [piece for share in shares for piece in share]
+    results = tasks.stream("ingest", partial(reader.read, partitions), shares)
+    totals = CheckTotals(bad=list(reader.bad))
+    lines_before = 0
+    for piece, (seen, lines) in zip(pieces, chain.from_iterable(results), strict=True):
+        is_cut = any(each.continues for each in pieces[piece.number + 1 : piece.number + 2])
+        if is_cut and any(UNCLOSED_QUOTE in row.problem for row in seen.bad):
+            raise _CutInQuotesError
+        lines_before *= piece.continues
+        seen.bad = [replace(row, line=lines_before + row.line) for row in seen.bad]
+        lines_before += lines
+        totals.absorb(seen)
+        if len(totals.bad) > reader.spec.data.max_bad_rows:
+            raise too_many_bad_rows(totals.bad, reader.spec.data.max_bad_rows)
+    schema = reader.schema
+    slots = slots_of(schema.features if schema.has_label else schema.context_features)
+    return IngestedLog(partitions, [slot.name for slot in slots]), totals
+
+
+@dataclass(frozen=True)
+class PieceReader:
+    """What an ingest task needs to know."""
+
+    spec: JobSpec
+    schema: Schema
+    sides_folder: Path
+    scratch: Path
+    forgotten: ForgottenUsers
+    bad: list[BadRow]
+    """Those of the side tables, which count towards `max_bad_rows`."""
+    keeps_filtered: bool
+    """Whether a filtered row may have a copy elsewhere: see `Origin.FILTERED`."""
+
+    def read(self, partitions: Partitions, pieces: list[Piece]) -> list[tuple[CheckTotals, int]]:
+        """Return, for each piece, what was seen of it and how many lines of text it has."""
+        sides = load_sides(self.sides_folder, self.schema)
+        encode = ChunkEncoder(self.spec, self.schema, sides, self.forgotten)
+        results: list[tuple[CheckTotals, int]] = []
+        with PartitionWriter(partitions, pieces[0].number) as writer:
+            for piece in pieces:
+                seen = CheckTotals()
+                lines = 0
+                for chunk in piece.source.chunks(typed=True):
+                    encoded = encode(chunk, piece.number, is_train=piece.part == "train")
+                    seen.add(self.spec, self.schema, sides, chunk, encoded)
+                    lines = chunk.end
+                    if len(seen.bad) > self.spec.data.max_bad_rows:
+                        return [*results, (seen, lines)]
+                    if len(chunk.table):
+                        writer.add(*self._typed(piece, chunk, encoded))
+                results.append((seen, lines))
+        return results
+
+    def _typed(
+        self, piece: Piece, chunk: Chunk, encoded: EncodedChunk
+    ) -> tuple[pa.Table, np.ndarray]:
+        """Return the rows as a partition has them, and the key that chooses it."""
+        spec, schema, rows = self.spec, self.schema, encoded.rows
+        if schema.has_label:
+            hashes = fingerprints(
+                schema, hashing_of(spec, schema), piece.source, chunk, encoded.logged
+            )
+            rows = replace(rows, hash=hashes)
+        else:  # by the pair, so that its repeats fall on one side
+            hashes = EventKeys(rows.user, rows.item).hashes()
+        may_be_held_out = np.full(rows.size, piece.part != "train" or any(spec.data.shares))
+        if piece.part != "train":
+            rows = replace(rows, part=np.full(rows.size, HELD_OUT[piece.part], np.uint8))
+        elif spec.split_by == "random":
+            valid, test = spec.data.shares
+            uniform = (mix(hashes, spec.data.split.seed) >> np.uint64(11)) / 2**53
+            rows = replace(rows, part=cut_into_parts(uniform, 1 - valid - test, 1 - test))
+            may_be_held_out = rows.part != SplitPart.TRAIN
+
+        table = as_table(rows)
+        for name, texts in self._texts(encoded, may_be_held_out).items():
+            table = table.append_column(TEXT + name, texts)
+        # Rows without a user are spread evenly, but copies of one event must meet.
+        spread = mix(rows.place).view(np.int64)
+        if rows.event_id is not None:
+            spread = np.where(rows.event_id == MISSING_KEY, spread, rows.event_id)
+        keys = np.where(rows.user == MISSING_KEY, spread, rows.user)
+        is_written = encoded.is_kept | (self.keeps_filtered & (rows.origin == Origin.FILTERED))
+        return (table, keys) if is_written.all() else (table.filter(is_written), keys[is_written])
+
+    def _texts(self, encoded: EncodedChunk, may_be_held_out: np.ndarray) -> dict[str, pa.Array]:
+        """Held-out rows are stored as text, so that any version can be scored on them."""
+        schema = self.schema
+        texts = {}
+        if schema.has_catalogue:
+            for role, name in (("_user", schema.user), ("_item", schema.item)):
+                column = ArrowColumn.in_frame(encoded.joined, str(name))
+                texts[role] = column.ids.take(column.index)
+        wanted = np.flatnonzero(may_be_held_out)
+        among_wanted = pa.array(may_be_held_out.cumsum() - 1, mask=~may_be_held_out)
+        for place, name in enumerate(held_out_columns(schema)):
+            # Evaluation finds a row by its user and item, which a table of orders may have given.
+            frame = encoded.joined if name in (schema.user, schema.item) else encoded.logged
+            array = ArrowColumn.in_frame(frame, name).array
+            if len(wanted) == len(array) or name in schema.item_columns:
+                texts[str(place)] = as_text(array)
+            else:
+                texts[str(place)] = as_text(array.take(wanted)).take(among_wanted)
+        return texts

@@ -1,0 +1,141 @@
+"""The version that a warm start begins with."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from recommender.config.job import JobSpec
+from recommender.errors import InputError
+from recommender.features.schema import Schema, SideInfo
+from recommender.log.histories import Histories, SplitPart
+from recommender.models.family import AnyFamily
+from recommender.models.neural.family import NeuralFamily
+from recommender.models.registry import family_of, stored_family
+from recommender.store import layout
+from recommender.store.catalogue import Catalogue
+from recommender.store.forgotten import NOBODY, ForgottenUsers
+from recommender.store.manifest import Manifest
+from recommender.store.side_tables import SideTable
+from recommender.store.vocabulary import Vocabulary
+
+
+class ParentVersion:
+    """What a warm start reads of a stored version, and what it must have in common with it."""
+
+    def __init__(self, folder: Path, forgotten: ForgottenUsers = NOBODY) -> None:
+        self.folder = folder
+        self.manifest = Manifest.read(folder)
+        self.forgotten = forgotten.since(self.manifest.live.read_until)
+        """The users of whom nothing is to be inherited."""
+        self.schema = self.manifest.data.load()
+        self._component = self.manifest.components[0]
+        self.component_folder = folder / self._component.folder
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A task opens the files for itself."""
+        return ParentVersion, (self.folder, self.forgotten)
+
+    def with_its_type(self, spec: JobSpec) -> JobSpec:
+        """A job keeps its parent's `model.type` and parts, whatever the defaults are now."""
+        if spec.main_task != self.schema.task:
+            return spec
+        inherited = stored_family(self._component, self.schema).inherited_options
+        model = {key: self._component.options[key] for key in inherited}
+        model["type"] = self.manifest.components[-1].type
+        if spec.model.type not in (None, model["type"]):
+            return spec
+        stored = spec.stored()
+        return JobSpec.model_validate(stored | {"model": model | stored.get("model", {})})
+
+    def check(self, spec: JobSpec) -> None:
+        """Refuse a job whose weights or optimizer state would have another shape or meaning."""
+        version = self.manifest.result.version
+        old_spec = JobSpec.model_validate(self.manifest.job)
+        old = _fixed_settings(old_spec, stored_family(self._component, self.schema))
+        new = _fixed_settings(spec, family_of(spec))
+        if (
+            spec.model.type == self.manifest.components[-1].type
+            and new["model.type"] != old["model.type"]
+        ):
+            raise InputError(
+                f"version {version} has a {old['model.type']} network, and with this job's `time` "
+                f"or `order`, or their absence, it would be {new['model.type']}. Train without "
+                "`warm_start`.",
+                "train.warm_start",
+            )
+        for key, value in new.items():
+            if old.get(key) != value:
+                raise InputError(
+                    f"differs from version {version}, which `warm_start` names. "
+                    "Make them equal, or train without `warm_start`.",
+                    key,
+                )
+        if not self.schema.has_label and self.schema.by_name[str(self.schema.user)].of_item:
+            raise InputError(
+                f"version {version} took a side table's column for the user, "
+                "so its towers cannot be trained on. Train without `warm_start`.",
+                "train.warm_start",
+            )
+
+    def inherit(self, schema: Schema) -> Schema:
+        """Keep the order of the features and the statistics that the network has learnt with."""
+        features = []
+        for old in self.schema.features:
+            feature = schema.by_name[old.name]
+            if len(feature.statistics) != len(old.statistics):
+                raise InputError(
+                    f"has {len(feature.statistics):,} numbers, and had {len(old.statistics):,} in "
+                    f"version {self.manifest.result.version}. Train without `warm_start`.",
+                    f"features.{old.name}",
+                )
+            feature = feature.with_statistics(old.statistics)
+            features.append(replace(feature, of_item=old.of_item and old.name != schema.user))
+        targets = [
+            replace(target, mean=old.mean, deviation=old.deviation)
+            for target, old in zip(schema.targets, self.schema.targets, strict=True)
+        ]
+        return replace(schema, features=features, targets=targets)
+
+    def side(self, info: SideInfo) -> SideTable | None:
+        """The parent's table for the same join, if it has one."""
+        for number, old in enumerate(self.schema.sides):
+            if old.key == info.key and set(old.columns) & set(info.columns):
+                return SideTable.load(self.folder / layout.side(number))
+        return None
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        return Catalogue.load(self.folder / layout.CATALOGUE)
+
+    @cached_property
+    def histories(self) -> Histories:
+        return Histories(self.folder / layout.HISTORIES)
+
+    @property
+    def last_learnt_part(self) -> SplitPart:
+        return SplitPart.VALID if self.manifest.result.split.refit else SplitPart.PAST
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        withheld = {}
+        if len(self.forgotten.keys) and self.schema.user:
+            (slot,) = self.schema.by_name[self.schema.user].slots
+            withheld[slot.table] = self.forgotten.keys
+        return Vocabulary(self.component_folder / layout.VOCABULARY, withheld)
+
+
+def _fixed_settings(spec: JobSpec, family: AnyFamily) -> dict[str, object]:
+    """By job-file key, what a warm start cannot change."""
+    schema = family.schema
+    settings: dict[str, object] = {
+        "labels": [(target.name, target.task) for target in schema.targets if target.name],
+        "task": schema.task,
+        "user": schema.user,
+        "item": schema.item,
+        "model.type": family.type_name,
+    }
+    if isinstance(family, NeuralFamily):
+        settings |= {f"model.{key}": value for key, value in family.options.model_dump().items()}
+    settings["features"] = {feature.name: feature.layout for feature in schema.features}
+    settings["train.optimizer"] = spec.train.optimizer
+    return settings

@@ -1,1 +1,0 @@
-"""From chunks of a log to vocabularies, histories and shuffled shards."""

@@ -1,0 +1,153 @@
+"""The folder that preparation leaves for fitting. A stopped job keeps it: a stored format."""
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from embeddings.tables import Table
+from recommender.config.job import JobSpec
+from recommender.files import write_atomically
+from recommender.log.histories import Histories
+from recommender.models.family import AnyFamily
+from recommender.models.neural.family import NeuralFamily
+from recommender.models.neural.hyperparameters import Hyperparameters
+from recommender.models.registry import stored_family
+from recommender.store import layout
+from recommender.store.catalogue import Catalogue
+from recommender.store.checks import DataChecks
+from recommender.store.formats import FORMAT_VERSION, StoredComponent, StoredSchema
+from recommender.store.migrations import migrate
+from recommender.store.result import RowCounts, SplitReport
+from training.table_options import table_options
+
+
+class PreparedSummary(BaseModel):
+    """The content of `prepared.json`."""
+
+    format_version: int = FORMAT_VERSION
+    data: StoredSchema
+    components: list[StoredComponent]
+    """The first is the one that the shards are for, if it has tables."""
+    split: SplitReport = SplitReport()
+    rows: RowCounts
+    rows_ever: int
+    """Training rows, with those of the versions that a warm start descends from."""
+    weight_mean: float
+    notes: list[str]
+    checks: DataChecks | None = None
+    partitions: int = 1
+    """How many the log had, which tells whether the later stages are worth Ray tasks."""
+    # Only for a family with tables.
+    table_rows: dict[str, int] = {}
+    ids_per_example: dict[str, float] = {}
+    examples_a_batch: int = 0
+    """Fewer than the batch size where an example has several of the log's rows as its targets."""
+    shards: dict[str, list[int]] = {}
+    """By part, the examples in each shard."""
+
+
+class PreparedData:
+    """Names the files of the folder, and reads its summary."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.kept = path / "kept"
+        """Files that go into the version as they are."""
+        self.work = path / "work"
+        """The partitions, and what stages hand to one another. It goes once all have ended."""
+        self.vocabulary_file = self.kept / layout.VOCABULARY
+        self.items_file = path / "items.safetensors"
+        self.fixed_weights_file = path / "fixed-weights.safetensors"
+        self.parent_rows_file = path / "sources.safetensors"
+        """By table, each row's place in the table that training starts from, or -1."""
+        self._summary_file = path / "prepared.json"
+
+    @cached_property
+    def refit(self) -> "PreparedData":
+        """The same log with its validation rows among the training rows, if the job refits."""
+        return PreparedData(self.path / "refit")
+
+    def shard_file(self, part: str, number: int) -> Path:
+        return self.path / part / f"{number:06}.safetensors"
+
+    def shard_files(self, part: str, summary: PreparedSummary) -> list[Path]:
+        return [self.shard_file(part, number) for number in range(len(summary.shards[part]))]
+
+    def link_files_of(self, other: "PreparedData") -> None:
+        """All but its summary."""
+        self.path.mkdir(exist_ok=True)
+        for path in other.path.iterdir():
+            link = self.path / path.name
+            if link != self._summary_file and not link.is_symlink():
+                link.symlink_to(os.path.relpath(path, self.path))
+
+    def complete(self, summary: PreparedSummary) -> None:
+        """The summary is written last, so that it vouches for the other files."""
+        write_atomically(self._summary_file, summary.model_dump_json())
+
+    def is_complete(self) -> bool:
+        return self._summary_file.exists()
+
+    def mark_incomplete(self) -> None:
+        self._summary_file.unlink(missing_ok=True)
+
+    @cached_property
+    def summary(self) -> PreparedSummary:
+        return PreparedSummary.model_validate(migrate(json.loads(self._summary_file.read_bytes())))
+
+    @cached_property
+    def family(self) -> AnyFamily:
+        return stored_family(self.summary.components[0], self.summary.data.load())
+
+    @property
+    def components(self) -> list[StoredComponent]:
+        """Of the version to be made. It has today's layout, also if the job began in format 1."""
+        return [
+            component.model_copy(update={"folder": layout.component(component.name)})
+            for component in self.summary.components
+        ]
+
+    @property
+    def neural_family(self) -> NeuralFamily:
+        assert isinstance(self.family, NeuralFamily)
+        return self.family
+
+    def hyperparameters(self, spec: JobSpec) -> Hyperparameters:
+        summary = self.summary
+        return self.neural_family.hyperparameters(spec, summary.rows_ever, summary.table_rows)
+
+    @property
+    def table_shapes(self) -> dict[str, tuple[int, int]]:
+        dims = self.family.table_dims
+        return {table: (self.summary.table_rows[table], dim) for table, dim in dims.items()}
+
+    def tables(self, spec: JobSpec) -> list[Table]:
+        """As the planner takes them."""
+        return [
+            Table(
+                name,
+                self.summary.table_rows[name],
+                self.family.table_dims[name],
+                options.sharding,
+                options.placement,
+                options.dtype,
+                options.cache_fraction or Table.cache_fraction,
+                self.summary.ids_per_example[name],
+            )
+            for name, options in table_options(spec, self.family).items()
+        ]
+
+    def catalogue(self) -> Catalogue:
+        return Catalogue.load(self.kept / layout.CATALOGUE)
+
+    def histories(self) -> Histories:
+        return Histories(self.kept / layout.HISTORIES)
+
+    def history_weights(self) -> np.ndarray | None:
+        """float32 [entries], if the job has a `weight` or an `event`."""
+        apart = self.path / "weights.float32"  # where a job of format 1 has them
+        return np.memmap(apart, np.float32, "r") if apart.exists() else self.histories().weights

@@ -1,0 +1,176 @@
+"""Makes a network's examples from each partition, shuffles them, and writes the workers' shards."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+
+from embeddings.keys import mix
+from recommender.data.rows import EncodedRows, LabelledRows
+from recommender.features.encoder import number_count, slots_of
+from recommender.files import replacing
+from recommender.log.histories import HistoryBlock, SplitPart
+from recommender.models.neural.batches import ItemRows, ValidationUsers
+from recommender.models.neural.family import NeuralFamily
+from recommender.store.vocabulary import Vocabulary
+from recommender.tasks import Tasks
+from training.ingest.log import TEXT, LogRows
+from training.ingest.partitions import (
+    MAX_PARTITIONS,
+    Partitions,
+    PartitionWriter,
+    as_rows,
+    as_table,
+)
+from training.prepared import PreparedData, PreparedSummary
+from training.stages.count import training_weights
+from training.stages.split import SplitLog
+from training.stages.vocabulary import RowFinder
+
+_SHARD_BYTES = 16 << 20
+_SHARDS_A_PARTITION = 8
+_ALIKE_TOGETHER = 16
+_KEY = "shuffle_key"
+
+
+def write_shards(
+    tasks: Tasks,
+    log: SplitLog,
+    family: NeuralFamily,
+    summary: PreparedSummary,
+    entries: list[int],
+    out: PreparedData,
+) -> PreparedSummary:
+    """Return the summary with the sizes of the tables and of the shards.
+
+    The order of training follows from the sizes of the shards, so no measured size goes into them.
+    """
+    example_bytes = 8 * (len(family.slots) + number_count(family.schema.features) + 2)
+    examples_a_shard = max(1, _SHARD_BYTES // example_bytes)
+    rows = {"train": summary.rows.train, "valid": summary.rows.valid}
+    shuffled = {
+        part: Partitions(
+            log.work / part,
+            min(MAX_PARTITIONS, 1 + size // (_SHARDS_A_PARTITION * examples_a_shard)),
+        )
+        for part, size in rows.items()
+    }
+    starts = list(enumerate(accumulate([0, *entries[:-1]])))
+    written = tasks.map("examples", partial(_shuffle, log, family, shuffled), starts)
+    sizes = {part: np.sum([each[part] for each in written], axis=0) for part in shuffled}
+
+    vocabulary = Vocabulary(out.vocabulary_file)
+    table_rows = {table: len(vocabulary.keys(table)) for table in family.table_dims}
+    batch_size = family.hyperparameters(log.spec, summary.rows_ever, table_rows).batch_size
+    examples_a_batch = max(1, round(batch_size * int(sizes["train"].sum()) / rows["train"]))
+    shard_size = examples_a_batch * max(1, examples_a_shard // examples_a_batch)
+    shards: dict[str, list[int]] = {part: [] for part in shuffled}
+    cuts = []
+    for part, partitions in shuffled.items():
+        for number, size in enumerate(sizes[part].tolist()):
+            if size:
+                cuts.append(_Cut(part, partitions, number, len(shards[part]), shard_size))
+                shards[part] += [
+                    min(shard_size, size - start) for start in range(0, size, shard_size)
+                ]
+    tasks.map("shards", partial(_cut, family, out), cuts)
+    if not family.schema.has_label:
+        RowFinder(log, family)(ItemRows.load(log.items_file)).save(out.items_file)
+
+    reads = {table: float(vocabulary.counts(table).sum()) for table in table_rows}
+    if family.history_slot:
+        reads[family.history_slot.table] += rows["train"] * family.history_length
+    ids_per_example = {table: max(1.0, count / rows["train"]) for table, count in reads.items()}
+    return summary.model_copy(
+        update={
+            "table_rows": table_rows,
+            "ids_per_example": ids_per_example,
+            "examples_a_batch": examples_a_batch,
+            "shards": shards,
+        }
+    )
+
+
+def _shuffle(
+    log: SplitLog, family: NeuralFamily, shuffled: dict[str, Partitions], start: tuple[int, int]
+) -> dict[str, np.ndarray]:
+    """Return, by part, how many examples each shuffled partition has been given."""
+    number, first_entry = start
+    find_rows = RowFinder(log, family)
+    examples: dict[str, tuple[EncodedRows, np.ndarray]] = {}
+    if family.schema.has_label:
+        examples |= _labelled(
+            log, family, find_rows(log.rows(log.log.partitions.read(number, without=TEXT)))
+        )
+    elif ((block := HistoryBlock.load(log.block_file(number))).parts != SplitPart.PAST).any():
+        made = family.retrieval_examples(block, first_entry, log.spec.train.seed)
+        users = ValidationUsers.of(block)
+        examples = {
+            "train": (find_rows(made.rows), made.shuffle_keys),
+            "valid": (find_rows(users), users.user),
+        }
+    sizes = {}
+    for part, partitions in shuffled.items():
+        with PartitionWriter(partitions, number) as writer:
+            if part in examples:
+                rows, keys = examples[part]
+                writer.add(as_table(rows).append_column(_KEY, pa.array(keys)), keys)
+        sizes[part] = writer.rows
+    return sizes
+
+
+def _labelled(
+    log: SplitLog, family: NeuralFamily, rows: LogRows
+) -> dict[str, tuple[EncodedRows, np.ndarray]]:
+    assert rows.label is not None and rows.hash is not None
+    examples = LabelledRows(rows.size, rows.bags, rows.numbers, rows.label)
+    if family.history_length:
+        examples = replace(examples, user=rows.user, item=rows.item, time=rows.time)
+    keys = _shuffle_keys(rows.hash, log.spec.train.seed)
+    training = np.flatnonzero(rows.part == SplitPart.TRAIN)
+    validation = np.flatnonzero(rows.part == SplitPart.VALID)
+    weighted = replace(examples, weight=training_weights(log.spec, rows))
+    return {
+        "train": (weighted.take(training), keys[training]),
+        "valid": (examples.take(validation), keys[validation]),
+    }
+
+
+def _shuffle_keys(hashes: np.ndarray, seed: int) -> np.ndarray:
+    """Sorting by these shuffles the rows, in a way that the files' order has no part in.
+
+    Equal rows have equal hashes. They get a new key every so often, or they would fill a batch.
+    """
+    order = np.argsort(hashes)
+    rising = hashes[order]
+    rank_among_equals = np.arange(len(hashes)) - rising.searchsorted(rising)
+    group = np.empty(len(hashes), np.uint64)
+    group[order] = rank_among_equals // _ALIKE_TOGETHER
+    return mix(mix(hashes, seed + 1) + group).view(np.int64)
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """One shuffled partition, which becomes shards of whole batches, and a smaller last one."""
+
+    part: str
+    partitions: Partitions
+    number: int
+    first_shard: int
+    shard_size: int
+
+
+def _cut(family: NeuralFamily, out: PreparedData, cut: _Cut) -> None:
+    schema = family.schema
+    rows_type = family.example_type if schema.has_label or cut.part == "train" else ValidationUsers
+    slots = slots_of(schema.features if schema.has_label else schema.context_features)
+    table = cut.partitions.read(cut.number)
+    rows = as_rows(table, rows_type, [slot.name for slot in slots])
+    order = np.argsort(np.asarray(table[_KEY]), kind="stable")
+    for shard, start in enumerate(range(0, rows.size, cut.shard_size), cut.first_shard):
+        path = out.shard_file(cut.part, shard)
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path) as unfinished:
+            rows.take(order[start : start + cut.shard_size]).save(unfinished)

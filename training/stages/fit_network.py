@@ -1,0 +1,47 @@
+"""Trains a network on the workers, from its last checkpoint if it has one."""
+
+from pathlib import Path
+
+from embeddings.tables import Hardware
+from embeddings.train.placement import DoesNotFitError, place
+from recommender.config.job import JobSpec
+from recommender.errors import InputError
+from training.executors.executor import Executor
+from training.fit.checkpoint_files import latest_state, open_checkpoint
+from training.fit.run import TrainingRun
+from training.job_folder import JobFolder
+from training.memory import MemoryEstimator
+
+
+class StoppedError(Exception):
+    """The job was asked to stop, and has left a checkpoint."""
+
+
+def plan_run(
+    spec: JobSpec,
+    folder: JobFolder,
+    executor_name: str,
+    hardware: Hardware,
+    parent: Path | None = None,
+) -> TrainingRun:
+    """Refuses tables that do not fit, before any worker starts."""
+    prepared = folder.prepared
+    room = MemoryEstimator(spec, prepared, hardware).room_for_tables()
+    try:
+        place(prepared.tables(spec), spec.train.optimizer, room)
+    except DoesNotFitError as error:
+        raise InputError(str(error)) from None
+    return TrainingRun(spec, folder, hardware, executor_name, parent)
+
+
+def fit_network(run: TrainingRun, executor: Executor) -> None:
+    if run.hardware.note:
+        print(run.hardware.note)
+    latest = run.folder.latest_checkpoint()
+    if latest:
+        open_checkpoint(latest, run.folder.prepared.table_shapes)  # refused before workers start
+    if not latest_state(run.folder).finished:
+        run.folder.enter_stage("launching")
+        executor.fit(run)
+    if not latest_state(run.folder).finished:
+        raise StoppedError

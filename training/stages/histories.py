@@ -1,0 +1,187 @@
+"""Builds the users' histories: their entries for each partition, and then the file of all.
+
+An entry is made of the rows of one user and item, and where repeats are kept, of one time and type
+too. It belongs to the earliest part that has it, so nothing that is trained on is also held out.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from embeddings.keys import MISSING_KEY, mix
+from embeddings.tensorfile import TensorFile
+from recommender.config.job import JobSpec
+from recommender.data.rows import EncodedRows, no_numbers
+from recommender.features.schema import Schema
+from recommender.files import replacing
+from recommender.log.histories import SEEN_ONLY, HistoryBlock, SplitPart
+from recommender.models.neural.batches import starts_run
+from recommender.store import layout
+from training.database import database
+from training.ingest.log import LogRows
+from training.ingest.recorded_events import has_default_types, has_event_types
+from training.parent import ParentVersion
+from training.prepared import PreparedData
+from training.stages.split import SplitLog
+
+# An entry that the parent held out. It sorts after every part, so it becomes history only where
+# today's rows do not hold it out too.
+PAST_HELD_OUT = SplitPart.TEST + 1
+
+# Each entry's first row, in the stored order. Its weight is NULL if no row of it is positive.
+_ENTRIES = """
+    SELECT row, sum(weight) OVER (PARTITION BY user, item, moment, kind, summed_part) AS weight
+    FROM rows
+    QUALIFY row_number() OVER (PARTITION BY user, item, moment, kind ORDER BY part, turn, row) = 1
+    ORDER BY user, stored_part, context, item, moment, kind
+"""
+_CHRONOLOGY = "SELECT entry FROM entries ORDER BY user, time, place"
+
+
+def entries_of(
+    spec: JobSpec, schema: Schema, rows: LogRows, past: LogRows, oldest: float, scratch: Path
+) -> HistoryBlock:
+    """Merge a partition's rows, which have a user and an item, with the parent's entries.
+
+    `oldest` is today's earliest time, which the parent's entries get if they have none.
+    """
+
+    def both(name: str, otherwise: float) -> np.ndarray:
+        columns = [(getattr(each, name), each.size) for each in (rows, past)]
+        return np.concatenate(
+            [np.full(size, otherwise) if got is None else got for got, size in columns]
+        )
+
+    events = schema.events
+    weights = both("weight", 1.0)
+    labels = rows.label
+    if labels is not None:  # the weights then tell what is popular, and what goes together
+        rows = replace(rows, bags={}, numbers=no_numbers(rows.size))
+        is_positive = (labels[:, 0] > 0) | (schema.task != "binary")
+        weights[: rows.size] = np.where(is_positive, 1, SEEN_ONLY)
+    users, items, parts, types = (
+        both(name, MISSING_KEY) for name in ("user", "item", "part", "type")
+    )
+    times = np.nan_to_num(both("time", np.nan), nan=oldest if events.is_ordered else 0)
+    stored_parts = np.where(parts == PAST_HELD_OUT, SplitPart.PAST, parts).astype(np.uint8)
+    contexts = np.append(_context_hashes(rows), np.zeros(past.size, np.uint64))
+    zeros = np.zeros(len(users), np.uint8)
+    table = {
+        "row": np.arange(len(users)),
+        "user": users,
+        "item": items,
+        "moment": times if events.keeps_repeats else zeros,
+        "kind": types if events.keeps_repeats else zeros,
+        "part": parts,
+        "stored_part": stored_parts,
+        # No model reads such histories, and lists need every positive row.
+        "summed_part": zeros if schema.has_label and not events.keeps_repeats else parts,
+        # Without an order the context breaks ties, so that the files' order has no say.
+        "turn": times if events.is_ordered else contexts,
+        "context": contexts,
+        "weight": pa.array(weights, mask=weights == SEEN_ONLY),
+    }
+    with database(scratch, rows=table) as db:
+        merged = db.sql(_ENTRIES).to_arrow_table()
+        first = np.asarray(merged["row"])
+        chronology = None
+        if events.is_ordered:
+            ordered = {"user": users[first], "time": times[first], "place": both("place", 0)[first]}
+            db.register("entries", pa.table(ordered | {"entry": np.arange(len(first))}))
+            chronology = db.execute(_CHRONOLOGY).fetchnumpy()["entry"]
+
+    summed = np.asarray(merged["weight"].fill_null(SEEN_ONLY)).copy()
+    if spec.weight and spec.weight.transform and not schema.has_label:
+        is_todays_positive = (first < rows.size) & (summed != SEEN_ONLY)
+        summed[is_todays_positive] = np.log1p(summed[is_todays_positive])
+    if has_default_types(spec) and not spec.weight:
+        summed = summed.clip(max=1)  # as without events, a repeated row adds no weight
+
+    # The parent's entries have no context. Nothing reads the one that they get here.
+    context = EncodedRows(len(first), {}, no_numbers(len(first)))
+    if rows.size:
+        context = EncodedRows(rows.size, rows.bags, rows.numbers).take(
+            np.minimum(first, rows.size - 1)
+        )
+    return HistoryBlock(
+        len(first),
+        context.bags,
+        context.numbers,
+        users=users[first],
+        items=items[first],
+        parts=stored_parts[first],
+        weights=summed.astype(np.float32),
+        contexts=contexts[first],
+        chronology=chronology,
+        times=times[first],
+        types=types[first],
+        baskets=both("basket", MISSING_KEY)[first] if spec.basket else None,
+        event_ids=both("event_id", MISSING_KEY)[first] if spec.event_id else None,
+    )
+
+
+def _context_hashes(rows: EncodedRows) -> np.ndarray:
+    """Return uint64 [rows]: a sum of the hashes of a row's ids, their weights and its numbers."""
+    hashes = np.zeros(rows.size, np.uint64)
+    for salt, bags in enumerate(rows.bags.values()):
+        weight_bits = bags.weights_or_ones.view(np.uint32).astype(np.uint64)
+        np.add.at(hashes, bags.owners, mix(mix(bags.ids, salt) + weight_bits))
+    for number, column in enumerate(rows.numbers.T):
+        hashes += mix(np.nan_to_num(column, nan=np.inf).astype(np.float64), -number - 1)
+    return hashes
+
+
+def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedData) -> None:
+    """Join the partitions' entries into the file that `Histories` reads, one at a time."""
+    spec, schema = log.spec, log.schema
+    blocks = list(map(log.block_file, log.log.numbers))
+    catalogue = out.catalogue()
+    has_types = has_event_types(spec)
+    has_weights = spec.weight or has_types or (parent and parent.histories.weights is not None)
+    if parent and not parent.schema.events.weights:
+        has_types = has_types or parent.histories.types is not None
+    optional: dict[str, tuple[type[np.generic], object]] = {
+        "chronology": (np.int64, schema.events.is_ordered),
+        "times": (np.float64, schema.events.is_ordered),
+        "weights": (np.float32, schema.task == "binary" if schema.has_label else has_weights),
+        "types": (np.int64, has_types),
+        "baskets": (np.int64, spec.basket),
+        "event_ids": (np.int64, spec.event_id),
+    }
+    dtypes: dict[str, type[np.generic]] = {"items": np.int32, "parts": np.uint8}
+    dtypes |= {name: dtype for name, (dtype, is_stored) in optional.items() if is_stored}
+
+    users = entries = 0
+    newest = np.full(len(SplitPart), -np.inf)
+    for block in map(HistoryBlock.load, blocks):
+        users += int(starts_run(block.users)[: block.size].sum())
+        entries += block.size
+        np.maximum.at(newest, block.parts, block.times)
+    notes = None
+    if schema.events.has_clock:
+        notes = {
+            "newest": [time if np.isfinite(time) else None for time in newest.tolist()],
+            "recorded": spec.data.events or bool(parent and parent.histories.has_recorded_events),
+        }
+
+    shapes = {name: (dtype, (entries,)) for name, dtype in dtypes.items()}
+    shapes |= {"users": (np.int64, (users,)), "offsets": (np.int64, (users + 1,))}
+    with replacing(out.kept / layout.HISTORIES, log.work) as unfinished:
+        TensorFile.create(unfinished, shapes, notes)
+        user = entry = 0
+        for block in map(HistoryBlock.load, blocks):
+            file = TensorFile(
+                unfinished, writable=True
+            )  # mapped anew, so that its pages leave memory
+            keys, lengths = np.unique(block.users, return_counts=True)
+            file["users"][user:][: len(keys)] = keys
+            file["offsets"][user + 1 :][: len(keys)] = entry + lengths.cumsum()
+            arrays = block.arrays() | {"items": catalogue.find(block.items)}
+            if block.chronology is not None:
+                arrays["chronology"] = entry + block.chronology
+            for name in dtypes:
+                file[name][entry:][: block.size] = arrays[name]
+            user += len(keys)
+            entry += block.size

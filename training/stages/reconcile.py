@@ -1,0 +1,265 @@
+"""Makes one log of the files, the live log and a warm start's parent. No event counts twice.
+
+The files are the truth. A recorded event that repeats one of their rows is dropped, also if a
+filter drops that row. The parent's histories lose what the files should have had and lack.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+
+import numpy as np
+
+from embeddings.keys import MISSING_KEY, mix
+from recommender.config.job import JobSpec
+from recommender.data.rows import no_numbers
+from recommender.errors import quoted
+from recommender.features.schema import Schema
+from recommender.log.histories import SplitPart, last_of_each
+from recommender.log.identity import EventKeys, find_events, latest_until
+from recommender.tasks import Tasks
+from training.database import database
+from training.ingest.chunk_encoder import CLOCK_SLACK
+from training.ingest.log import IngestedLog, LogRows, Origin
+from training.ingest.partitions import Partitions, as_rows, as_table, write_table
+from training.ingest.recorded_events import has_event_types
+from training.parent import ParentVersion
+from training.stages.histories import PAST_HELD_OUT
+
+REPEATED_EVENT = "a recorded event repeats another"
+_BUCKET_ENTRIES = 50  # of the parent, so that one cancelled order does not end the covered period
+_COVERED_SHARE = 0.5
+# When an export changes its time zone, its times move by whole half hours, up to this far.
+_SHIFT_STEP = 1800
+_LONGEST_SHIFT = 14 * 3600
+
+_HOURS = """
+    WITH files AS (SELECT time, {type} AS type FROM log WHERE origin = 0),
+    ours AS (
+        SELECT floor(time / 3600) AS hour, count(*) AS rows, min(time) AS first, max(time) AS last
+        FROM files GROUP BY hour
+    ), theirs AS (
+        SELECT floor(time / 3600) AS hour, count(*) AS entries FROM past
+        WHERE {type} IN (SELECT DISTINCT type FROM files) GROUP BY hour
+    ), hours AS (
+        SELECT *, sum(coalesce(entries, 0)) OVER (ORDER BY hour) - coalesce(entries, 0) AS before
+        FROM ours FULL JOIN theirs USING (hour)
+    )
+    SELECT coalesce(sum(rows), 0) >= $share * sum(entries), min(first), max(last)
+    FROM hours GROUP BY before // $bucket HAVING sum(entries) > 0 ORDER BY min(hour)
+"""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The periods and the types of event for which the files are the truth.
+
+    A period must have at least half as many rows as the parent has entries. So one late row in a
+    day's export does not make it cover the months in between, and nor does a missing day count.
+    """
+
+    bounds: np.ndarray
+    """The first and the last time of each period, rising."""
+    types: np.ndarray | None
+
+    def has(self, past: LogRows) -> np.ndarray:
+        assert past.time is not None
+        is_inside = self.bounds.searchsorted(past.time, "right") % 2 == 1
+        is_inside |= np.isin(past.time, self.bounds)
+        if self.types is not None and past.type is not None:
+            is_inside &= np.isin(past.type, self.types)
+        return np.asarray(is_inside)
+
+
+@dataclass(frozen=True)
+class Reconciler:
+    """What a task needs to know. It writes one partition of `log` and of `past`."""
+
+    spec: JobSpec
+    schema: Schema
+    ingested: IngestedLog
+    log: IngestedLog
+    past: Partitions
+    parent: ParentVersion | None
+    placeholders: np.ndarray
+    """The keys of ids that the parent may have taken for one person."""
+    window_start: float
+    scratch: Path
+
+    def run(self, tasks: Tasks) -> Counter[str]:
+        """Return the dropped rows, by reason."""
+        coverage = None
+        if self._has_parents_times and self.schema.events.has_clock:
+            coverage = tasks.run("coverage", self._coverage)
+        dropped = tasks.map("reconcile", partial(self._partition, coverage), self.log.numbers)
+        return sum(dropped, Counter())
+
+    def _partition(self, coverage: Coverage | None, number: int) -> Counter[str]:
+        table = self.ingested.partitions.read(number)
+        rows = as_rows(table, LogRows, [])
+        is_kept = np.ones(rows.size, bool)
+        dropped: Counter[str] = Counter()
+        for reason, is_dropped in self._repeated_or_old(rows):
+            dropped[reason] = int((is_dropped & is_kept & (rows.origin != Origin.FILTERED)).sum())
+            is_kept &= ~is_dropped
+        if self.parent and self.schema.has_catalogue:
+            past = self._surviving(
+                self._inherited(number), rows.take(np.flatnonzero(is_kept)), coverage
+            )
+            write_table(as_table(past), self.past.file(number))
+        write_table(
+            table.filter(is_kept & (rows.origin != Origin.FILTERED)),
+            self.log.partitions.file(number),
+        )
+        return dropped
+
+    def _repeated_or_old(self, rows: LogRows) -> Iterator[tuple[str, np.ndarray]]:
+        keys = rows.event_keys
+        recorded = np.flatnonzero(rows.origin >= Origin.RECORDED)
+        filed = np.flatnonzero(rows.origin < Origin.RECORDED)
+        if len(recorded) and self.spec.has_time_or_order:
+            is_repeat = rows.origin >= Origin.RECORDED
+            events = keys.take(recorded)
+            # A view and the click on it may be sent together, and then differ only in their label.
+            hashes = events._replace(ids=None).hashes()
+            if rows.label is not None:
+                hashes += mix(rows.label[recorded, 0].astype(np.float64))
+            is_repeat[recorded[np.unique(hashes, return_index=True)[1]]] = False
+            if self.spec.time:
+                is_stamped = rows.origin[recorded] == Origin.STAMPED
+                is_repeat[recorded] |= find_events(events, keys.take(filed), True, is_stamped) >= 0
+            yield REPEATED_EVENT, is_repeat
+        if rows.event_id is not None:  # the last row stands, as it does in a log of changes
+            named = filed[rows.event_id[filed] != MISSING_KEY]
+            is_repeat = np.zeros(rows.size, bool)
+            is_repeat[named] = True
+            is_repeat[named[last_of_each(keys.take(named)._replace(times=None).hashes())]] = False
+            yield f"a later row has the same {quoted(self.spec.event_id)}", is_repeat
+        if rows.time is not None:
+            yield "the time is before data.window", rows.time < self.window_start
+
+    @property
+    def _has_parents_times(self) -> bool:
+        if self.parent is None or not self.schema.has_catalogue:
+            return False
+        before, today = self.parent.schema.events, self.schema.events
+        is_alike = (before.has_clock, before.keeps_repeats) == (
+            today.has_clock,
+            today.keeps_repeats,
+        )
+        return is_alike and self.parent.histories.times is not None
+
+    @property
+    def _parents_types(self) -> np.ndarray | None:
+        assert self.parent is not None
+        is_alike = bool(self.spec.event) == bool(self.parent.schema.events.weights)
+        return self.parent.histories.types if is_alike else None
+
+    def _coverage(self) -> Coverage:
+        assert self.parent is not None
+        past = {"time": self.parent.histories.times}
+        has_types = self._parents_types is not None and has_event_types(self.spec)
+        if has_types:
+            past["type"] = self._parents_types
+        with database(self.scratch, log=self.ingested.partitions.files(), past=past) as db:
+            query = _HOURS.format(type="type" if has_types else "0")
+            buckets = db.execute(
+                query, {"share": _COVERED_SHARE, "bucket": _BUCKET_ENTRIES}
+            ).fetchall()
+            types = None
+            if has_types:
+                types = db.execute("SELECT DISTINCT type FROM log WHERE origin = 0").fetchnumpy()[
+                    "type"
+                ]
+        periods = [list(run) for is_covered, run in groupby(buckets, itemgetter(0)) if is_covered]
+        return Coverage(np.array([(run[0][1], run[-1][2]) for run in periods]).ravel(), types)
+
+    def _inherited(self, number: int) -> LogRows:
+        """Return the entries of the parent's users in this partition, oldest first for each."""
+        parent = self.parent
+        assert parent is not None
+        histories = parent.histories
+        users = self.past.span_of(histories.users, number)
+        keys = histories.users[users]
+        is_gone = parent.forgotten.had_rows(keys, None) | np.isin(keys, self.placeholders)
+        bags = histories.entries(np.where(is_gone, -1, users))
+        entries = bags.ids
+
+        def of(values: np.ndarray | None) -> np.ndarray | None:
+            return None if values is None else values[entries]
+
+        was_learnt = histories.parts[entries] <= parent.last_learnt_part
+        return LogRows(
+            len(entries),
+            {},
+            no_numbers(len(entries)),
+            user=keys[bags.owners],
+            item=parent.catalogue.keys[histories.items[entries]],
+            place=np.arange(-len(entries), 0),
+            origin=np.zeros(len(entries), np.uint8),
+            part=np.where(was_learnt, SplitPart.PAST, PAST_HELD_OUT).astype(np.uint8),
+            time=of(histories.times) if self._has_parents_times else None,
+            weight=of(histories.weights),
+            type=of(self._parents_types),
+            basket=of(histories.baskets),
+            event_id=of(histories.event_ids),
+        )
+
+    def _surviving(self, past: LogRows, rows: LogRows, coverage: Coverage | None) -> LogRows:
+        """Return the parent's entries that still hold. One that is a row too takes its details."""
+        events = self.schema.events
+        is_gone = np.zeros(past.size, bool)
+        if past.time is not None and events.has_clock:  # a release let future rows through
+            is_gone = (past.time < self.window_start) | (past.time > time.time() + CLOCK_SLACK)
+        if not (events.keeps_repeats and rows.size):
+            return past.take(np.flatnonzero(~is_gone))
+
+        # Where several rows match an entry, the first that is kept stands.
+        assert rows.time is not None
+        is_filtered = rows.origin == Origin.FILTERED
+        rows = rows.take(np.lexsort((rows.part, rows.time, is_filtered)))
+        match = find_events(past.event_keys, rows.event_keys, events.has_clock)
+        if coverage is not None:
+            if len(coverage.bounds):
+                match = _with_shifted(match, past, rows)
+            is_gone |= np.where(
+                match < 0, coverage.has(past), rows.origin[match] == Origin.FILTERED
+            )
+
+        def adopted(own: np.ndarray | None, todays: np.ndarray, absent: float) -> np.ndarray:
+            return np.where(match >= 0, todays[match], absent if own is None else own)
+
+        assert rows.time is not None
+        past = replace(past, time=adopted(past.time, rows.time, np.nan))
+        if rows.type is not None:
+            past = replace(past, type=adopted(past.type, rows.type, MISSING_KEY))
+        return past.take(np.flatnonzero(~is_gone))
+
+
+def _with_shifted(match: np.ndarray, past: LogRows, rows: LogRows) -> np.ndarray:
+    """Also match the entries and rows that are left over, and differ by a change of time zone."""
+
+    def with_phase(some: LogRows, index: np.ndarray) -> EventKeys:
+        assert some.time is not None
+        phases = np.rint(some.time[index] % _SHIFT_STEP).astype(np.int64)
+        types = (
+            0 if past.type is None or rows.type is None or some.type is None else some.type[index]
+        )
+        return EventKeys(some.user[index], some.item[index], some.time[index], phases + types)
+
+    entries = np.flatnonzero(match < 0)
+    free = np.setdiff1d(np.flatnonzero(rows.origin < Origin.RECORDED), match)
+    if len(entries) and len(free):
+        assert past.time is not None and rows.time is not None
+        times = past.time[entries]
+        latest = latest_until(
+            with_phase(past, entries), with_phase(rows, free), times + _LONGEST_SHIFT
+        )
+        is_near = (latest >= 0) & (rows.time[free[latest]] >= times - _LONGEST_SHIFT)
+        match[entries[is_near]] = free[latest[is_near]]
+    return match

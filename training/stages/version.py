@@ -1,0 +1,90 @@
+"""A version that has its data and any trained weights, and that the last stages work on.
+
+Only a family with tables imports torch here, which takes seconds.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from recommender.config.job import JobSpec
+from recommender.inference.served import ServedModel
+from recommender.log.histories import HELD_OUT
+from recommender.models.neural.family import NeuralFamily
+from recommender.models.registry import stored_family
+from recommender.store import layout
+from recommender.store.formats import StoredComponent, StoredSchema
+from recommender.store.result import Result
+from recommender.store.version_data import VersionData
+from recommender.tasks import Tasks
+from training.evaluate.evaluators import ScorerEvaluator
+from training.evaluate.retrieval import RetrieverEvaluator, held_out_questions
+from training.job_folder import JobFolder
+
+if TYPE_CHECKING:
+    from training.export.full_model import FullModel
+
+
+@dataclass(frozen=True)
+class ValidatedVersion:
+    """A model as it was before its refit. The refitted one keeps its choices and its figures."""
+
+    result: Result
+    folder: Path | None
+    """None once its job has ended. Compression is then chosen anew."""
+
+
+class UnfinishedVersion:
+    """Opens what the stages share once: the data, the fp32 network, and the held-out rows."""
+
+    def __init__(
+        self,
+        tasks: Tasks,
+        spec: JobSpec,
+        schema: StoredSchema,
+        components: list[StoredComponent],
+        folder: Path,
+        job: JobFolder,
+    ) -> None:
+        self.tasks = tasks
+        self.spec = spec
+        self.components = components
+        self.folder = folder
+        self.job = job
+        self.scratch = job.new_scratch()
+        self.data = replace(VersionData.open(folder, schema.load()), tasks=tasks)
+        self.families = [stored_family(each, self.data.schema) for each in components]
+        self.full: FullModel | None = None
+        if isinstance(self.families[0], NeuralFamily):
+            from training.export.full_model import FullModel
+
+            weights = folder / components[0].folder
+            opened = partial(
+                FullModel, self.families[0], self.data, weights, self.scratch, job.prepared
+            )
+            self.full = tasks.run("curvature", opened)
+        self._evaluators: dict[str, ScorerEvaluator | RetrieverEvaluator | None] = {}
+
+    def evaluator(self, part: str) -> ScorerEvaluator | RetrieverEvaluator | None:
+        """Return None if no rows are held out in this part."""
+        if part not in self._evaluators:
+            held_out = self.folder / layout.held_out(part)
+            self._evaluators[part] = None
+            if not self.data.schema.has_label:
+                self._evaluators[part] = held_out_questions(
+                    self.folder, self.data, part, self.tasks
+                )
+            elif held_out.exists():
+                model = self.full.served() if self.full else self.served()
+                self._evaluators[part] = ScorerEvaluator(
+                    held_out, self.data, HELD_OUT[part], model, self.scratch, self.tasks
+                )
+        return self._evaluators[part]
+
+    def served(self, count: int | None = None, at_fp32: bool = False) -> ServedModel:
+        """Return the first `count` components, or all, as they are in their files."""
+        first = self.full.served() if self.full and at_fp32 else None
+        return ServedModel.load(self.folder, self.data, self.components[:count], "cpu", first)
