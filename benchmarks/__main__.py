@@ -20,6 +20,7 @@ from benchmarks import (
     shop_pages,
     sources,
     speed,
+    stages,
     unattended,
 )
 from benchmarks.bench import Bench
@@ -43,7 +44,8 @@ ALL = {
         baskets.baskets,
         *(unattended.thirty_nights, unattended.hourly_looks, unattended.busy_machine),
         *(shop_pages.rules_cost, shop_pages.rules_cost_million),
-        *(scale.large_tables, scale.many_users, scale.long_log, scale.warm_start),
+        *(scale.large_tables, scale.many_users, scale.warm_start),
+        *(stages.job_share, stages.plan_cost, stages.many_clicks, stages.many_events),
         *(sources.same_model, sources.source_memory, sources.drafted_month, sources.drafted_others),
     )
 }

@@ -11,7 +11,7 @@ from scipy import sparse
 from benchmarks import next_protocols
 from benchmarks.bench import Bench, Json
 from benchmarks.next_items import next_job
-from recommender.inference.lists.query import ItemQuery, Recommendation, UserQuery
+from recommender.inference.query import ItemQuery, Recommendation, UserQuery
 from service.registry.loaded import LoadedModel
 
 Case = tuple[list[str], str]  # the rest of a basket, in order, and the item that is held out

@@ -43,6 +43,12 @@ class Watch:
     workers: dict[int, int] = field(default_factory=dict)
     """By process id, the most that each of Ray's training workers had."""
     major_faults: dict[int, int] = field(default_factory=dict)
+    resident_bytes: int = 0
+    """The most that any one process had, with the pages of the files that it had mapped."""
+    cpu_seconds: dict[int, float] = field(default_factory=dict)
+    """By process id, as of the last sample."""
+    job_pid: int | None = None
+    """The job's own process."""
 
     def run(self) -> None:
         with suppress(psutil.Error):
@@ -57,7 +63,12 @@ class Watch:
         with suppress(OSError, IndexError, psutil.Error):
             stat = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
             self.major_faults[process.pid] = int(stat[9])
+            self.cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
+            if "service.jobs.runner" in process.cmdline():
+                self.job_pid = self.job_pid or process.pid
             status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = int(status.split("VmHWM:")[1].split()[0]) * 1024
+            self.resident_bytes = max(self.resident_bytes, peak)
             size = int(status.split("RssAnon:")[1].split()[0]) * 1024
             if "TrainWorker" in "".join(process.cmdline()[:1]):
                 self.workers[process.pid] = max(size, self.workers.get(process.pid, 0))
@@ -125,6 +136,19 @@ class Bench:
     def export(self, result: Json, **settings: object) -> Trained:
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
         return self._run(["export", result["name"], f"--version={result['version']}", *flags])
+
+    def plan(self, job: Json) -> tuple[float, Watch]:
+        """Return the seconds that `shardrec plan` takes, which prepares the job's data."""
+        (path := self.work / "job.json").write_text(json.dumps(job, default=str))
+        return self.watched([SHARDREC, "plan", str(path)])
+
+    def watched(self, command: list[str]) -> tuple[float, Watch]:
+        started = time.monotonic()
+        with subprocess.Popen(command, env=self.environment, stdout=subprocess.DEVNULL) as process:
+            watcher = watch(process.pid)
+        if process.returncode:
+            raise RuntimeError(f"{command} failed.")
+        return time.monotonic() - started, watcher
 
     def _run(
         self, arguments: list[str], watched: bool = False, more: Json | None = None

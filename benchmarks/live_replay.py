@@ -13,7 +13,7 @@ import pandas as pd
 from benchmarks import next_protocols
 from benchmarks.bench import SHARDREC, Bench, Json
 from benchmarks.next_items import list_ndcg, next_job
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from service.registry.loaded import LoadedModel
 
 _PANEL = 1500  # users, over whose lists the distinct items are counted

@@ -11,9 +11,9 @@ import torch
 from benchmarks import next_protocols
 from benchmarks.bench import Bench, Json
 from benchmarks.jobs import zipf
-from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lists.recommend import Recommender
 from recommender.inference.predict import Predictor
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.inference.served import ServedModel
 from service.registry.loaded import LoadedModel
 

@@ -11,7 +11,7 @@ import torch
 from benchmarks.bench import Bench, Json, spread
 from benchmarks.jobs import protocol_job, zipf
 from benchmarks.stored import full_model
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from service.registry.loaded import LoadedModel
 
 PROTOCOLS = ("ml1m-top10", "retail-top10")

@@ -84,29 +84,6 @@ def many_users(bench: Bench) -> Json:
     return figures
 
 
-def long_log(bench: Bench) -> Json:
-    figures = {}
-    for millions in (2, 20):
-        job = generate(
-            bench.work / f"long{millions}", 3, 50_000, millions * 10**6, files=2 * millions
-        )
-        trained = bench.train(
-            job | {"user": "c0", "item": "c1", "train": {"epochs": 1}}, watched=True
-        )
-        assert trained.memory
-        at = trained.stages
-        figures[f"{millions} million"] = {
-            "seconds, start-up aside": at["launching"]
-            - at["preparing"]
-            + at["end"]
-            - at["training"],
-            "preparing": at["launching"] - at["preparing"],
-            "most anonymous bytes in a process": trained.memory.anonymous_bytes,
-            "most anonymous bytes in all": trained.memory.total_bytes,
-        }
-    return figures
-
-
 def warm_start(bench: Bench) -> Json:
     """ML-1M by time: 80% old, 10% new, 5% validation, 5% test."""
     log = ml1m_click(bench.data).sort_values("timestamp", kind="stable")

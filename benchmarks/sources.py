@@ -19,7 +19,7 @@ from benchmarks import next_protocols
 from benchmarks.bench import SHARDREC, Bench, Json
 from benchmarks.jobs import generate
 from benchmarks.next_items import next_job, served_ndcg
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from service.registry.loaded import LoadedModel
 from tests.support.postgres import Postgres
 from tests.support.s3 import S3Server

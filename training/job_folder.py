@@ -5,9 +5,9 @@
     lock, started   the process lives; its id     the job's process
     log, progress.json, outcome.json              the job's process, and rank 0 for progress
     parent          the version of a warm start   the job's process
-    live/           the live log at the start     the queue: see `prepare/live_snapshot.py`
+    live/           the live log at the start     the queue: see `ingest/live_snapshot.py`
     erased          keys of users erased since    the queue
-    prepared/       the data, ready to train on   see `prepare/prepared.py`
+    prepared/       the data, ready to train on   see `prepared.py`
     checkpoints/    see `fit/checkpoint_files.py` the workers
     refit-checkpoints/, validated/                a refit's; the version as it was before it
     starts.jsonl    a line for each worker start  rank 0

@@ -28,6 +28,7 @@ from training.stages.fit_closed_form import fit_closed_form, parents_choices
 from training.stages.fit_network import fit_network, plan_run
 from training.stages.prepare import prepare
 from training.stages.version import UnfinishedVersion, ValidatedVersion
+from training.upgrade import upgrade_job
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
                 is_served = split is splits[-1]
                 path = out if is_served else folder.validated_version
                 schema = tasks.run("gather", partial(source.assemble, spec, folder, split, path))
-                version = UnfinishedVersion(tasks, spec, schema, prepared.components, path, split)
+                version = UnfinishedVersion(
+                    tasks, spec, schema, prepared.summary.components, path, split
+                )
                 if validated:
                     recentre(version)
                 compression = compress(
@@ -97,6 +100,7 @@ def _log_mark(job: TrainingJob) -> LogMark:
 
 
 def prepare_once(job: TrainingJob, executor: Executor) -> PreparedData:
+    upgrade_job(job.folder, job.spec.stored())
     prepared = job.folder.prepared
     if prepared.is_complete():
         return prepared

@@ -1,11 +1,9 @@
 """The folder that preparation leaves for fitting. A stopped job keeps it: a stored format."""
 
-import json
 import os
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 from pydantic import BaseModel
 
 from embeddings.tables import Table
@@ -20,7 +18,6 @@ from recommender.store import layout
 from recommender.store.catalogue import Catalogue
 from recommender.store.checks import DataChecks
 from recommender.store.formats import FORMAT_VERSION, StoredComponent, StoredSchema
-from recommender.store.migrations import migrate
 from recommender.store.result import RowCounts, SplitReport
 from training.table_options import table_options
 
@@ -64,7 +61,7 @@ class PreparedData:
         self.fixed_weights_file = path / "fixed-weights.safetensors"
         self.parent_rows_file = path / "sources.safetensors"
         """By table, each row's place in the table that training starts from, or -1."""
-        self._summary_file = path / "prepared.json"
+        self.summary_file = path / "prepared.json"
 
     @cached_property
     def refit(self) -> "PreparedData":
@@ -82,34 +79,26 @@ class PreparedData:
         self.path.mkdir(exist_ok=True)
         for path in other.path.iterdir():
             link = self.path / path.name
-            if link != self._summary_file and not link.is_symlink():
+            if link != self.summary_file and not link.is_symlink():
                 link.symlink_to(os.path.relpath(path, self.path))
 
     def complete(self, summary: PreparedSummary) -> None:
         """The summary is written last, so that it vouches for the other files."""
-        write_atomically(self._summary_file, summary.model_dump_json())
+        write_atomically(self.summary_file, summary.model_dump_json())
 
     def is_complete(self) -> bool:
-        return self._summary_file.exists()
+        return self.summary_file.exists()
 
     def mark_incomplete(self) -> None:
-        self._summary_file.unlink(missing_ok=True)
+        self.summary_file.unlink(missing_ok=True)
 
     @cached_property
     def summary(self) -> PreparedSummary:
-        return PreparedSummary.model_validate(migrate(json.loads(self._summary_file.read_bytes())))
+        return PreparedSummary.model_validate_json(self.summary_file.read_bytes())
 
     @cached_property
     def family(self) -> AnyFamily:
         return stored_family(self.summary.components[0], self.summary.data.load())
-
-    @property
-    def components(self) -> list[StoredComponent]:
-        """Of the version to be made. It has today's layout, also if the job began in format 1."""
-        return [
-            component.model_copy(update={"folder": layout.component(component.name)})
-            for component in self.summary.components
-        ]
 
     @property
     def neural_family(self) -> NeuralFamily:
@@ -146,8 +135,3 @@ class PreparedData:
 
     def histories(self) -> Histories:
         return Histories(self.kept / layout.HISTORIES)
-
-    def history_weights(self) -> np.ndarray | None:
-        """float32 [entries], if the job has a `weight` or an `event`."""
-        apart = self.path / "weights.float32"  # where a job of format 1 has them
-        return np.memmap(apart, np.float32, "r") if apart.exists() else self.histories().weights

@@ -145,18 +145,13 @@ class LabelledRows(EncodedRows):
     """The examples of the binary and regression tasks."""
 
     label: np.ndarray
-    """float32 [size, targets], NaN where one is missing. In format 1 it was [size]."""
+    """float32 [size, targets], NaN where one is missing."""
     weight: np.ndarray | None = None
     """float32 [size]. Only training rows have one, and only if the job names a `weight`."""
     user: np.ndarray | None = None
     item: np.ndarray | None = None
     time: np.ndarray | None = None
     """These three are [size], for a model that reads histories. The first two are keys."""
-
-    @property
-    def labels(self) -> np.ndarray:
-        """[size, targets], in every format."""
-        return self.label[:, None] if self.label.ndim == 1 else self.label
 
 
 def no_numbers(size: int) -> np.ndarray:

@@ -137,7 +137,7 @@ class Target:
     deviation: float = 1.0
     """These two are of the training rows. A binary label's deviation is taken to be 1."""
     range: tuple[float, float] | None = None
-    """The least and the most that a regression's scores may be. None in format 1."""
+    """The least and the most that a regression's scores may be, if they are bounded."""
     calibration: Calibration = Calibration()
 
     @property
@@ -177,12 +177,14 @@ class Schema:
     decimal: str | None = None
     """These two are the log's `format`, which holds for values in requests too."""
     row_hashing: RowHashing | None = None
-    """None in a version that does not record it: it hashed all `columns`, as its job read them."""
+    """None until the job's files have been opened."""
     events: EventSettings = field(default_factory=EventSettings)
     placeholders: list[str] = field(default_factory=list)
     """User ids that stand for many people or for nobody, case-folded. They count as missing."""
     listed_at: float | None = None
     """With `catalogue: table`, the time of the item table's newest row, in seconds since 1970."""
+    has_positives: bool = True
+    """Whether the histories tell which of their entries were positive."""
 
     def is_placeholder(self, user: object) -> bool:
         return (canonical_id(user) or "").casefold() in self.placeholders

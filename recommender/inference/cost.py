@@ -6,8 +6,7 @@ wide network. The server decides by these estimates which requests may run besid
 
 from copy import copy
 
-from recommender.inference.lists.query import ItemQuery
-from recommender.inference.lists.together import READ_ITEMS
+from recommender.inference.query import READ_ITEMS, ItemQuery
 from recommender.inference.served import ServedModel
 from recommender.models.protocols import FIRST_BLOCK
 from recommender.store.version_data import VersionData

@@ -178,7 +178,7 @@ class ServedModel:
         data = self.data
         if self.recent_popularity is not None or not self.schema.events.has_clock:
             return None
-        if data.histories is None or data.catalogue is None or not data.knows_positives:
+        if data.histories is None or data.catalogue is None or not data.schema.has_positives:
             return None
         return data.log.trend
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from recommender.data.frame import Frame
 from recommender.log.histories import SplitPart
 from recommender.store.side_tables import SideTable
+from recommender.store.upgrade import upgrade_catalogue
 
 # Stored columns beside the user's. No column of a user's can start with a zero byte.
 TRAIN_COUNT = "\x00train"
@@ -33,6 +34,8 @@ class Catalogue(SideTable):
     Inside a version, an item is named by its position here.
     """
 
+    _upgrade = staticmethod(upgrade_catalogue)
+
     @cached_property
     def _train_counts(self) -> np.ndarray:
         """Every request reads them, and Arrow is slow to hand them over."""
@@ -50,14 +53,12 @@ class Catalogue(SideTable):
 
     @property
     def popularity(self) -> np.ndarray:
-        """[items]: the users behind those rows, or up to format 6 the rows. For serving only."""
-        return self._array(PEOPLE) if PEOPLE in self.table.column_names else self.positive_rows
+        """[items]: the users behind those rows. For serving only."""
+        return self._array(PEOPLE)
 
     @cached_property
     def unlisted(self) -> np.ndarray:
         """The sorted positions of the items that the job's item table lacks."""
-        if LISTED not in self.table.column_names:
-            return np.empty(0, np.int64)
         return np.flatnonzero(~self._array(LISTED))
 
     @property
@@ -66,12 +67,9 @@ class Catalogue(SideTable):
         return self._array(FIRST_PART)
 
     @cached_property
-    def confidence(self) -> np.ndarray | None:
-        """[items]: from 0 to 1, how far each one's rows bear out its place among the others.
-
-        None in format 1.
-        """
-        return self._array(CONFIDENCE) if CONFIDENCE in self.table.column_names else None
+    def confidence(self) -> np.ndarray:
+        """[items]: from 0 to 1, how far each one's rows bear out its place among the others."""
+        return self._array(CONFIDENCE)
 
     def known_at(self, part: SplitPart) -> np.ndarray | None:
         """The positions that a ranking for `part` may hold, or None for all."""

@@ -1,7 +1,7 @@
 """The stored form of a schema and of a component.
 
 These classes exist only to be stored, so that the classes that do the work are free to change.
-To change one of these, raise `FORMAT_VERSION` and add a step to `migrations.py`.
+To change one of these, raise `FORMAT_VERSION` and add a step to `upgrade.py`.
 """
 
 from __future__ import annotations
@@ -203,6 +203,7 @@ class StoredSchema(BaseModel):
     events: StoredEvents
     placeholders: list[str]
     listed_at: float | None
+    has_positives: bool
 
     @staticmethod
     def of(schema: Schema) -> StoredSchema:
@@ -221,6 +222,7 @@ class StoredSchema(BaseModel):
             events=StoredEvents(**asdict(schema.events)),
             placeholders=schema.placeholders,
             listed_at=schema.listed_at,
+            has_positives=schema.has_positives,
         )
 
     def load(self) -> Schema:
@@ -239,4 +241,5 @@ class StoredSchema(BaseModel):
             events=EventSettings(**self.events.model_dump()),
             placeholders=self.placeholders,
             listed_at=self.listed_at,
+            has_positives=self.has_positives,
         )

@@ -74,5 +74,4 @@ class LiveRecord:
     def is_newer(self, seconds: float, name: str | None = None) -> bool:
         """Return whether a field, or else the record, was last written at that time or after."""
         serial = self.serial if name is None else self.set_at.get(name, 0)
-        # A job that was stopped in format 6 has records without serials. They always won.
-        return not serial or serial >= seconds * SERIALS_A_SECOND
+        return serial >= seconds * SERIALS_A_SECOND

@@ -17,8 +17,8 @@ from recommender.files import sync, write_atomically
 from recommender.store import layout
 from recommender.store.formats import FORMAT_VERSION, StoredComponent, StoredSchema
 from recommender.store.live_log import LogMark
-from recommender.store.migrations import RELEASED_FORMATS, migrate
 from recommender.store.result import Result
+from recommender.store.upgrade import RELEASED_FORMATS, upgrade
 
 
 class DamagedError(ShardrecError):
@@ -55,7 +55,7 @@ class Manifest(BaseModel):
             raise _damaged(folder, f"no release has written its format_version {format_version}")
         if checksum != _digest(stored):
             raise _damaged(folder, "its manifest fails its checksum")
-        return cls.model_validate(migrate(stored))
+        return cls.model_validate(upgrade(stored))
 
     def write(self, folder: Path) -> None:
         stored = self.model_dump(mode="json")

@@ -15,6 +15,7 @@ from embeddings.keys import MISSING_KEY, KeyIndex
 from recommender.data.frame import Column, Frame
 from recommender.features.schema import Schema
 from recommender.store import layout
+from recommender.store.upgrade import upgrade_side_table
 
 # Up to here a column is also kept as Python objects, which are far quicker to pick from.
 _SMALL_ROWS = 1 << 17
@@ -27,6 +28,7 @@ class SideTable:
     """Text columns, and the distinct key of each row in `KEY_COLUMN`."""
 
     _path: Path | None = None
+    _upgrade = staticmethod(upgrade_side_table)
 
     def __init__(self, table: pa.Table) -> None:
         self.table = table.combine_chunks()
@@ -38,7 +40,7 @@ class SideTable:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        table = cls(pq.ParquetFile(path).read())
+        table = cls(cls._upgrade(pq.ParquetFile(path).read()))
         table._path = path
         return table
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from recommender.store import layout
 from recommender.store.formats import FORMAT_VERSION, StoredSchema
-from recommender.store.migrations import migrate
+from recommender.store.upgrade import upgrade
 
 _SCHEMA = "schema.json"
 
@@ -19,7 +19,7 @@ def read_schema(version: Path) -> StoredSchema | None:
     path = version / layout.VALIDATED / _SCHEMA
     if not path.exists():
         return None
-    return StoredSchema.model_validate(migrate(json.loads(path.read_bytes()))["data"])
+    return StoredSchema.model_validate(upgrade(json.loads(path.read_bytes()))["data"])
 
 
 def write_schema(version: Path, schema: StoredSchema) -> None:

@@ -139,14 +139,8 @@ class VersionData:
                 return True
         return False
 
-    @property
-    def knows_positives(self) -> bool:
-        """Format 1 stored a binary model's histories without the labels."""
-        assert self.histories is not None
-        return self.schema.task != "binary" or self.histories.weights is not None
-
     def require_positives(self, field: str) -> None:
-        if not self.knows_positives:
+        if not self.schema.has_positives:
             message = "this version has not kept which rows were positive. Train the model again."
             raise InputError(message, field)
 

@@ -11,9 +11,9 @@ from itertools import accumulate, pairwise
 from typing import TypeVar
 
 from recommender.errors import InputError, ShardrecError
-from recommender.inference.lists.query import ItemQuery, Recommendation, UserQuery
 from recommender.inference.lists.recommend import Recommender, batch_key
 from recommender.inference.predict import Prediction, Predictor
+from recommender.inference.query import ItemQuery, Recommendation, UserQuery
 from recommender.inference.requests import Row
 
 Call = TypeVar("Call")

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictFloat, StrictInt,
 
 from recommender.config.job import MAX_LABELS, Filter, at_most
 from recommender.config.section import Many
-from recommender.inference.lists import query
+from recommender.inference import query
 from recommender.inference.requests import MAX_BAG
 from recommender.store.report import Report
 from service.api.bodies import Body, Id, Row, Weight

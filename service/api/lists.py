@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request, Response
 
 from embeddings.keys import id_key
 from recommender.errors import InputError
-from recommender.inference.lists.query import Recommendation
 from recommender.inference.lists.rerank import reranked_count
+from recommender.inference.query import Recommendation
 from recommender.inference.requests import Row
 from service.api import list_bodies as bodies
 from service.api import metrics

@@ -4,53 +4,47 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from recommender.config.job import JobSpec
 from recommender.data.frame import Frame, fold
 from recommender.errors import InputError, counted, percent, quoted
 from recommender.inference.predict import ROWS_AT_ONCE
-from recommender.inference.served import ServedModel
 from recommender.models.protocols import RowScores
+from recommender.tasks import HERE, Tasks
+from service.cli.batch_model import BatchModel
 from service.cli.output import write_rows
-from service.home import home_folder
-from service.live.opening import open_log
-from service.live.settings import has_log
 from service.registry.loaded import LoadedModel
-from service.registry.versions import Registry
 from training.ingest.later_files import open_for_version, with_time_formats
 from training.read.chunk import text_table
 from training.read.paths import DataRoot
 from training.read.source import FileSource
 from training.read.staging import Staging
 
-
-def load(name: str, version: int | None) -> LoadedModel:
-    """With the live data as it is now. Without its database, a hidden item could be listed."""
-    model = LoadedModel(Registry(home_folder()).folder(name, version))
-    _catch_up(model)
-    return model
-
-
-def _catch_up(model: LoadedModel) -> None:
-    if has_log(home_folder()):
-        from service.live.follower import LogCursor
-
-        log = open_log(home_folder(), writable=False)
-        LogCursor().advance(log, model, log.heads().get(model.name, 0))
+_ROWS_A_TASK = 1 << 18
+_Block = tuple[pa.Table, RowScores]
 
 
 def predict(
-    model: LoadedModel, pattern: str, output: str | None, spreadsheet: bool, as_json: bool
+    tasks: Tasks,
+    batch_model: BatchModel,
+    pattern: str,
+    output: str | None,
+    spreadsheet: bool,
+    as_json: bool,
 ) -> None:
+    model = batch_model.loaded
     unknown = _UnknownShares()
     with Staging(DataRoot(Path.cwd())) as staging:
         sources = _open(staging, pattern, model)
-        blocks = _scored_blocks(_for_these_files(model, model.spec, sources), sources, unknown)
+        blocks = map(
+            unknown.add, _all_blocks(tasks, _for_these_files(batch_model, sources), sources)
+        )
         if as_json:
             _print_reply(model, blocks)
         else:
@@ -74,10 +68,12 @@ class _UnknownShares:
         self._rows = 0
         self._unknown: Counter[str] = Counter()
 
-    def add(self, scored: RowScores) -> None:
+    def add(self, block: _Block) -> _Block:
+        _, scored = block
         self._rows += len(scored.scores)
         for name, is_unknown in scored.unknown.items():
             self._unknown[name] += int(np.broadcast_to(is_unknown, len(scored.scores)).sum())
+        return block
 
     def report(self) -> None:
         shares = [
@@ -90,7 +86,7 @@ class _UnknownShares:
             print(f"Of {rows}, missing or unknown: {', '.join(shares)}.", file=sys.stderr)
 
 
-def _print_reply(model: LoadedModel, blocks: Iterator[tuple[pa.Table, RowScores]]) -> None:
+def _print_reply(model: LoadedModel, blocks: Iterator[_Block]) -> None:
     whole = model.predictor.predict([])
     for _, scored in blocks:
         prediction = model.predictor.prediction(scored)
@@ -114,37 +110,59 @@ def _open(staging: Staging, pattern: str, model: LoadedModel) -> list[FileSource
     return sources
 
 
-def _for_these_files(model: LoadedModel, spec: JobSpec, sources: list[FileSource]) -> ServedModel:
+def _for_these_files(batch_model: BatchModel, sources: list[FileSource]) -> BatchModel:
+    model = batch_model.loaded
     columns = {name for name in model.schema.columns if model.schema.value_kind(name) == "time"}
     if model.served.history_length and model.schema.events.has_clock:
         columns.add(str(model.schema.events.order_column))
-    schema = with_time_formats(spec, model.schema, sources, columns)
-    if schema is model.schema:
-        return model.served
-    reopened = LoadedModel(model.folder, schema=schema)
-    _catch_up(reopened)
-    return reopened.served
+    return batch_model.with_schema(with_time_formats(model.spec, model.schema, sources, columns))
+
+
+def _all_blocks(tasks: Tasks, model: BatchModel, sources: list[FileSource]) -> Iterator[_Block]:
+    """Yield the rows as their files have them, with their scores. The first bad row ends it."""
+    if tasks is HERE:
+        for source in sources:
+            yield from _scored_blocks(model, source)
+        return
+    cut = [source.pieces(1 + source.estimated_rows // _ROWS_A_TASK) for source in sources]
+    results = tasks.stream("predict", partial(_scored_piece, model), list(chain(*cut)))
+    for source, pieces in zip(sources, cut, strict=True):
+        done = 0
+        is_whole = True
+        for blocks in islice(results, len(pieces)):
+            is_whole &= blocks is not None
+            if is_whole and blocks:
+                yield from blocks
+                done += sum(len(rows) for rows, _ in blocks)
+        if not is_whole:
+            # Only a reading from the start knows a bad row's line, or that a quoted value was cut.
+            yield from _scored_blocks(model, source, skipped=done)
+
+
+def _scored_piece(model: BatchModel, piece: FileSource) -> list[_Block] | None:
+    with suppress(InputError):
+        return list(_scored_blocks(model, piece))
+    return None
 
 
 def _scored_blocks(
-    model: ServedModel, sources: list[FileSource], unknown: _UnknownShares
-) -> Iterator[tuple[pa.Table, RowScores]]:
-    """Rows as their file has them, with their scores. The first bad row ends it."""
+    batch_model: BatchModel, source: FileSource, skipped: int = 0
+) -> Iterator[_Block]:
+    model = batch_model.loaded.served
     scorer = model.scorer
     wanted = list(model.input_columns)
-    for chunk in chain.from_iterable(source.chunks() for source in sources):
+    for chunk in source.chunks():
         assert chunk.original is not None
         if chunk.unreadable:
             raise InputError(chunk.bad_rows({})[0].message)
-        for start in range(0, len(chunk.table), ROWS_AT_ONCE):
+        for start in range(skipped, len(chunk.table), ROWS_AT_ONCE):
             frame = Frame.of(chunk.table.slice(start, ROWS_AT_ONCE), wanted)
             encoded = model.encode(frame)
             if frame.problems:
                 problems = {start + row: problem for row, problem in frame.problems.items()}
                 raise InputError(chunk.bad_rows(problems)[0].message)
-            scored = scorer.score(encoded)
-            unknown.add(scored)
-            yield chunk.original.slice(start, ROWS_AT_ONCE), scored
+            yield chunk.original.slice(start, ROWS_AT_ONCE), scorer.score(encoded)
+        skipped = max(0, skipped - len(chunk.table))
 
 
 def _output_header(sources: list[FileSource], added: list[str]) -> dict[str, str]:

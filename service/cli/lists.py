@@ -18,10 +18,12 @@ from embeddings.keys import canonical_id
 from recommender.config.loader import read_text
 from recommender.config.messages import parse
 from recommender.errors import InputError, counted, quoted
-from recommender.inference.lists.query import ItemQuery, Recommendation, UserLists
+from recommender.inference.predict import Predictor
+from recommender.inference.query import ItemQuery, Recommendation, UserLists
+from recommender.tasks import HERE, Tasks, in_shares
 from service.api.list_bodies import Recommend, as_json
 from service.api.strict_json import decode
-from service.cli.batch import load
+from service.cli.batch_model import BatchModel
 from service.cli.output import write_rows
 from service.home import home_folder
 from service.live.opening import open_log
@@ -29,6 +31,7 @@ from service.registry.loaded import LoadedModel
 
 _USERS_AT_ONCE = 4096
 _MOST_THREADS = 4
+_BATCHES_A_TASK = 8
 _ROWS_AT_ONCE = 1 << 17
 _NAMED_UNKNOWN = 5
 
@@ -51,24 +54,33 @@ def read_request(path: Path | None, k: int | None) -> Recommend:
 class Lists:
     """One request's lists, from one version with its live data."""
 
-    def __init__(self, model: LoadedModel, request: Recommend) -> None:
-        self._model = model
+    def __init__(self, model: BatchModel, request: Recommend) -> None:
+        self._batch_model = model
         self._query = request.item_query()
         self._each = request.user_query()
         try:
-            self._ranker = None if request.rerank is None else load(request.rerank, None)
+            self._ranker = None if request.rerank is None else BatchModel.find(request.rerank, None)
         except InputError as error:
             raise InputError(str(error), "rerank") from None
-        self._reranker = self._ranker.predictor if self._ranker else None
+
+    @property
+    def _model(self) -> LoadedModel:
+        return self._batch_model.loaded
+
+    @property
+    def _reranker(self) -> Predictor | None:
+        return self._ranker.loaded.predictor if self._ranker else None
 
     def print_reply(self, user: str) -> None:
         """As the route's, but for `list`: no list is counted."""
         reply = {"version": self._model.version} | as_json(self._for_user(user))
         print(
-            json.dumps(reply | ({"rerank_version": self._ranker.version} if self._ranker else {}))
+            json.dumps(
+                reply | ({"rerank_version": self._ranker.loaded.version} if self._ranker else {})
+            )
         )
 
-    def write(self, user: str | None, output: str | None, spreadsheet: bool) -> None:
+    def write(self, tasks: Tasks, user: str | None, output: str | None, spreadsheet: bool) -> None:
         """For one user, or with None for all."""
         # A stranger's list shows any mistake in the request, before a line is written.
         listed = self._for_user(user)
@@ -81,7 +93,7 @@ class Lists:
             some = ", ".join(map(quoted, values[:_NAMED_UNKNOWN]))
             print(f"No item has {some} as its {quoted(column)}.", file=sys.stderr)
         if user is None:
-            tables = chain([_table([], UserLists.of([]), self._query)], self._for_all())
+            tables = chain([_table([], UserLists.of([]), self._query)], self._for_all(tasks))
             write_rows(tables, output, spreadsheet)
         else:
             table = _table([canonical_id(user)], UserLists.of([listed]), self._query)
@@ -91,12 +103,17 @@ class Lists:
         asked = replace(self._each, user=user)
         return self._model.recommender.recommend(asked, self._query, self._reranker)
 
-    def _for_all(self) -> Iterator[pa.Table]:
+    def _for_all(self, tasks: Tasks) -> Iterator[pa.Table]:
         from service.live.users import all_users  # SQLAlchemy, which one user's list may not need
 
         log = open_log(home_folder(), writable=False)
         ids_a_user = self._query.k + len(self._query.exclude) // 16
         at_once = min(_USERS_AT_ONCE, _ROWS_AT_ONCE // ids_a_user)
+        if tasks is not HERE:
+            batches = list(all_users(log, self._model, at_once))
+            shares = in_shares(batches, max(tasks.slots, len(batches) // _BATCHES_A_TASK))
+            yield from chain.from_iterable(tasks.stream("recommend", self._for_batches, shares))
+            return
         # Python's part of one batch so runs beside the products of another.
         threads = min(_MOST_THREADS, torch.get_num_threads())
         share = (torch.get_num_threads() // threads,)
@@ -107,6 +124,9 @@ class Lists:
                 if len(waiting) > threads:
                     yield waiting.popleft().result()
             yield from (table.result() for table in waiting)
+
+    def _for_batches(self, batches: Sequence[list[str]]) -> list[pa.Table]:
+        return list(map(self._for_users, batches))
 
     def _for_users(self, users: list[str]) -> pa.Table:
         lists = self._model.recommender.for_users(users, self._query, self._each, self._reranker)

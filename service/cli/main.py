@@ -10,7 +10,7 @@ import typer
 from embeddings.install import fbgemm_problem
 from recommender.errors import InputError, ShardrecError
 from service.cli import manage
-from service.cli.options import AsJson, Model, Output, Server, Spreadsheet, Version
+from service.cli.options import AsJson, Cluster, Model, Output, Server, Spreadsheet, Version
 from service.home import home_folder
 
 app = typer.Typer(
@@ -74,12 +74,22 @@ def plan(
     gpu_memory: Annotated[
         float | None, typer.Option(min=0.001, max=1e6, metavar="GB", help="Of each GPU.")
     ] = None,
+    rows: Annotated[
+        int | None,
+        typer.Option(min=1, max=10**13, help="Plan for so many training rows, and read no data."),
+    ] = None,
+    ids: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FEATURE=N", help="With --rows: its distinct ids. Repeat it for each."
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check the data, and show each table's shards, kernel and memory. Trains nothing."""
     from service.cli.plan import show_plan
 
-    show_plan(job, gpus, gpu_memory, as_json)
+    show_plan(job, gpus, gpu_memory, rows, ids or [], as_json)
 
 
 @app.command()
@@ -185,14 +195,17 @@ def predict(
     output: Output = None,
     version: Version = None,
     spreadsheet: Spreadsheet = False,
+    cluster: Cluster = False,
     as_json: AsJson = False,
 ) -> None:
     """Write the file's rows with a `score` column, and one for each of a job's `labels`."""
     if as_json and (output or spreadsheet):
         raise InputError("--json prints only the scores. For rows, use --output FILE.jsonl.")
     from service.cli import batch
+    from service.cli.batch_model import BatchModel, tasks_on
 
-    batch.predict(batch.load(model, version), file, output, spreadsheet, as_json)
+    with tasks_on(cluster) as tasks:
+        batch.predict(tasks, BatchModel.find(model, version), file, output, spreadsheet, as_json)
 
 
 @app.command()
@@ -210,6 +223,7 @@ def recommend(
     output: Output = None,
     version: Version = None,
     spreadsheet: Spreadsheet = False,
+    cluster: Cluster = False,
     as_json: AsJson = False,
 ) -> None:
     """Write user, rank, item and score, and any fields and reasons that a request asks for."""
@@ -218,15 +232,18 @@ def recommend(
         raise InputError("Give either --user ID or --all-users.")
     if as_json and (all_users or output):
         raise InputError("--json prints one user's reply. For all, use --output FILE.jsonl.")
-    from service.cli.batch import load
+    if cluster and has_user:
+        raise InputError("--cluster goes with --all-users.")
+    from service.cli.batch_model import BatchModel, tasks_on
     from service.cli.lists import Lists, read_request
 
     asked = read_request(request, k)
-    lists = Lists(load(model, version), asked)
+    lists = Lists(BatchModel.find(model, version), asked)
     if as_json:
         lists.print_reply(str(user))
     else:
-        lists.write(user, output, spreadsheet)
+        with tasks_on(cluster) as tasks:
+            lists.write(tasks, user, output, spreadsheet)
 
 
 @app.command()

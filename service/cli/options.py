@@ -24,3 +24,7 @@ Spreadsheet = Annotated[
     bool,
     typer.Option("--spreadsheet", help="Keep text that looks like a formula or a number as text."),
 ]
+
+Cluster = Annotated[
+    bool, typer.Option("--cluster", help="Use the Ray cluster that this machine has joined.")
+]

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -13,7 +14,7 @@ from embeddings.tables import Hardware, TablePlan
 from embeddings.train.placement import DoesNotFitError, size_text
 from recommender.config.job import JobSpec
 from recommender.config.loader import read_job
-from recommender.errors import InputError, counted
+from recommender.errors import InputError, counted, quoted
 from recommender.models.neural.family import NeuralFamily
 from recommender.tasks import HERE
 from service.cli.show import data_summary, table
@@ -29,6 +30,7 @@ from training.prepared import PreparedData, PreparedSummary
 from training.read.paths import DataRoot
 from training.read.staging import Staging
 from training.stages.prepare import prepare
+from training.supposed import MAX_IDS, supposed_summary
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,16 @@ class _JobPlan:
     hardware: Hardware
 
 
-def show_plan(job: Path, gpus: int | None, gpu_memory: float | None, as_json: bool) -> None:
+def show_plan(
+    job: Path,
+    gpus: int | None,
+    gpu_memory: float | None,
+    rows: int | None,
+    ids: list[str],
+    as_json: bool,
+) -> None:
+    if ids and rows is None:
+        raise InputError("Give --ids with --rows.")
     spec = read_job(job)
     hardware = _hardware(spec, gpus, gpu_memory)
     parent = _parent(spec)
@@ -48,9 +59,11 @@ def show_plan(job: Path, gpus: int | None, gpu_memory: float | None, as_json: bo
         spec = parent.with_its_type(spec)
         parent.check(spec)
     with tempfile.TemporaryDirectory(prefix="shardrec-plan-") as scratch:
-        live = LiveSnapshot(Path(scratch) / "live")
-        LiveExchange(home_folder()).take_snapshot(spec.name, live, spec.data.events)
-        prepared = _prepare(spec, DataRoot(job.resolve().parent), live, parent, Path(scratch))
+        if rows is None:
+            prepared = _prepare(spec, DataRoot(job.resolve().parent), parent, Path(scratch))
+        else:
+            prepared = PreparedData(Path(scratch))
+            prepared.complete(supposed_summary(spec, rows, _id_counts(ids)))
         summary = prepared.summary
         job_plan = _JobPlan([], StepMemory(0, 0), hardware)
         if isinstance(prepared.family, NeuralFamily):
@@ -66,6 +79,18 @@ def show_plan(job: Path, gpus: int | None, gpu_memory: float | None, as_json: bo
     data_summary(summary.rows, summary.checks)
     for note in summary.notes:
         print(note)
+
+
+def _id_counts(given: list[str]) -> dict[str, int]:
+    counts = {}
+    for pair in given:
+        name, _, count = pair.rpartition("=")
+        if not (name and re.fullmatch("[0-9]{1,10}", count) and 0 < int(count) <= MAX_IDS):
+            raise InputError(
+                f"should be FEATURE=N, with N from 1 to {MAX_IDS:,}, not {quoted(pair)}.", "--ids"
+            )
+        counts[name] = int(count)
+    return counts
 
 
 def _hardware(spec: JobSpec, gpus: int | None, gpu_memory: float | None) -> Hardware:
@@ -91,8 +116,10 @@ def _parent(spec: JobSpec) -> ParentVersion | None:
 
 
 def _prepare(
-    spec: JobSpec, root: DataRoot, live: LiveSnapshot, parent: ParentVersion | None, scratch: Path
+    spec: JobSpec, root: DataRoot, parent: ParentVersion | None, scratch: Path
 ) -> PreparedData:
+    live = LiveSnapshot(scratch / "live")
+    LiveExchange(home_folder()).take_snapshot(spec.name, live, spec.data.events)
     prepared = PreparedData(scratch / "prepared")
     earlier_versions = Registry(home_folder()).live_then_newest(spec.name)
     # Preparation prints to a job's log, and standard output may have to be JSON.

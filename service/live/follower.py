@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from recommender.errors import ShardrecError
 from recommender.inference.live.overlay import Overlay, OverlaySize, without_erased
 from service.live.log import LiveLog
+from service.live.log_copy import LogReader
 from service.live.settings import DatabaseAwayError, max_overlay_events
 from service.registry.loaded import LoadedModel
 
@@ -28,7 +29,7 @@ class LogCursor:
         self.retry_at = 0.0
         self._overlay: Overlay | None = None
 
-    def advance(self, log: LiveLog, model: LoadedModel, head: int) -> None:
+    def advance(self, log: LogReader, model: LoadedModel, head: int) -> None:
         """A head that has gone back is a database that was restored, and is read from its start."""
         if head == self.serial or not model.schema.user:
             return

@@ -12,9 +12,9 @@ from recommender.config.job import JobSpec
 from recommender.features.schema import Schema
 from recommender.inference.items import ItemFinder
 from recommender.inference.lists.columns import ColumnMemory
-from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lists.recommend import Recommender
 from recommender.inference.predict import Predictor
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.inference.served import ServedModel
 from recommender.inference.word_index import WordIndex
 from recommender.store import layout

@@ -9,7 +9,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from recommender.store.migrations import RELEASED_FORMATS
+from recommender.store.upgrade import RELEASED_FORMATS
 from tests.support import shop
 from tests.support.jobs import Home
 from tests.support.live import Live

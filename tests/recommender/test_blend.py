@@ -9,7 +9,7 @@ import pytest
 from embeddings.bags import Bags
 from recommender.config.job import Condition
 from recommender.inference.explain import explain
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.log.histories import Events
 from recommender.models.blend.ranker import FOLDS
 from recommender.models.blend.ranker_fit import CandidateTable, fit_ranker

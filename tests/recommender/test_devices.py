@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_flatten
 from embeddings.train.sharded import ShardedTables
 from recommender.config.job import Condition
 from recommender.inference.explain import explain
-from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lookup import look_up
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.models.ranking.family import RankingFamily
 from service.registry.loaded import LoadedModel
 from tests.support import shop

@@ -10,9 +10,9 @@ import pytest
 from recommender.data.rows import EncodedRows, LabelledRows
 from recommender.features.registry import FEATURE_TYPES
 from recommender.features.schema import Calibration
-from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lists.recommend import Recommender
 from recommender.inference.predict import Predictor
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.inference.served import ServedModel
 from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.registry import MODEL_TYPES
@@ -20,7 +20,7 @@ from recommender.models.sequence.examples import SequenceExamples
 from recommender.models.two_tower.retrieval_examples import TwoTowerExamples
 from recommender.store.formats import FORMAT_VERSION, StoredCalibration
 from recommender.store.manifest import Manifest
-from recommender.store.migrations import migrate
+from recommender.store.upgrade import upgrade
 from tests.support import shop
 from tests.support.processes import REPOSITORY
 
@@ -56,7 +56,8 @@ def test_format_1_migrates_to_the_manifest_that_its_job_gives_today(tmp_path, na
         each.model_copy(update={"range": None, "calibration": as_trained})
         for each in new.data.targets
     ]
-    changes = {"row_hashing": None, "targets": targets, "time_formats": old.data.time_formats}
+    changes = {"targets": targets, "time_formats": old.data.time_formats}
+    changes |= {"row_hashing": old.data.row_hashing, "has_positives": name != "clicks"}
     assert old.data == new.data.model_copy(update=changes)
 
     ((before,), (now,)) = old.components, new.components
@@ -66,7 +67,7 @@ def test_format_1_migrates_to_the_manifest_that_its_job_gives_today(tmp_path, na
 
 def test_a_migrated_manifest_has_all_that_is_written_today(tmp_path):
     folder = unpacked(6, tmp_path) / "clicks" / "1"
-    stored = migrate(json.loads((folder / "manifest.json").read_text()))
+    stored = upgrade(json.loads((folder / "manifest.json").read_text()))
     manifest = Manifest.read(folder)
     assert {feature.type for feature in manifest.data.features} >= {"id", "ids", "number", "time"}
     assert type(manifest.data).of(manifest.data.load()).model_dump(mode="json") == stored["data"]

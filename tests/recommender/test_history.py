@@ -12,7 +12,7 @@ from recommender.config.loader import parse_job
 from recommender.data.rows import EncodedRows, LabelledRows, no_numbers
 from recommender.errors import InputError
 from recommender.inference.explain import explain
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.log.histories import SplitPart
 from recommender.models.registry import family_of
 from tests.support import shop

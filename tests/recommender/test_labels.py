@@ -7,9 +7,11 @@ import pytest
 from recommender.config.job import MAX_LABELS
 from recommender.config.loader import parse_job
 from recommender.errors import InputError
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.models.registry import family_of
+from recommender.tasks import HERE
 from service.cli import batch, show
+from service.cli.batch_model import BatchModel
 from tests.support import shop
 from tests.support.jobs import Home, losses, with_workers
 from tests.support.ranks import on_ranks
@@ -108,7 +110,9 @@ def test_files_get_a_column_and_evaluations_a_metric_for_each_label(three, monke
     rows = pd.read_csv(home.data / "log.csv", nrows=300).assign(**{"score.stars": "mine"})
     rows.to_csv(home.data / "rows.csv", index=False)
     monkeypatch.chdir(home.data)
-    batch.predict(home.load("both", 1), "rows.csv", "scores.csv", False, False)
+    batch.predict(
+        HERE, BatchModel(home.load("both", 1).folder), "rows.csv", "scores.csv", False, False
+    )
     scored = pd.read_csv("scores.csv")
     assert list(scored)[-5:] == [
         "input_score.stars",

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from embeddings.bags import Bags
 from embeddings.tensorfile import save_tensors
 from recommender.features.schema import EventSettings
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.log.event_log import EventLog
 from recommender.log.histories import Events, Histories
 from recommender.models.linear import equations, solver

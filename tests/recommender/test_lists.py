@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from recommender.errors import InputError
 from recommender.inference.lists import together
 from recommender.inference.lists.popular import window_seconds
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from tests.support import orders, shop
 from tests.support.jobs import Home
 from tests.support.live import Live

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from embeddings.keys import keys_of
 from recommender.errors import NotFoundError
-from recommender.inference.lists.query import ItemQuery
 from recommender.inference.lookup import look_up
+from recommender.inference.query import ItemQuery
 from recommender.log.live_events import EventArrays, LiveEvents
 from recommender.models.sources import PopularityOrder
 from service.live.users import all_users, search

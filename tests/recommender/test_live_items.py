@@ -9,7 +9,7 @@ from embeddings.serve.patched import PatchedVectors
 from embeddings.serve.topk import QuantizedVectors, l2_normalize
 from recommender.errors import NotFoundError
 from recommender.inference.lists import selection
-from recommender.inference.lists.query import ItemQuery
+from recommender.inference.query import ItemQuery
 from service.live.records import RecordChange
 from tests.support import shop
 from tests.support.live import Live

@@ -4,7 +4,7 @@ import pytest
 
 from recommender.config.job import Condition
 from recommender.errors import InputError
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from tests.support import shop
 
 CHEAP = [Condition(column="price", at_most=40)]

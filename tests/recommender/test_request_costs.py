@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from recommender.errors import InputError
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from tests.support import shop
 from tests.support.jobs import Home
 

@@ -13,7 +13,7 @@ from embeddings.keys import keys_of
 from embeddings.serve import topk
 from recommender.config.messages import parse
 from recommender.errors import InputError
-from recommender.inference.lists.query import ItemQuery, UserLists, UserQuery
+from recommender.inference.query import ItemQuery, UserLists, UserQuery
 from service.api.list_bodies import Recommend
 from tests.support import shop
 from tests.support.jobs import Home

@@ -7,8 +7,8 @@ import torch
 from embeddings.bags import Bags
 from recommender.config.loader import parse_job
 from recommender.inference.explain import explain
-from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lookup import look_up
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.models.registry import family_of
 from recommender.models.sequence.softmax import log_sum_exp
 from tests.support import shop

@@ -16,7 +16,7 @@ from recommender.errors import InputError
 from recommender.features.sentences import sentence_model
 from recommender.features.text import MAX_TEXT_LENGTH, words
 from recommender.features.vector import MAX_VECTOR_LENGTH, parse_vector
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from tests.support import shop
 
 TOPICS = ("Green TEA, loose", "claw hammer", "teddy bear", "red lipstick")

@@ -6,7 +6,7 @@ import pytest
 
 from recommender.config.job import Condition
 from recommender.errors import InputError
-from recommender.inference.lists.query import ItemQuery, Pin, UserQuery
+from recommender.inference.query import ItemQuery, Pin, UserQuery
 from service.api import dispatch
 from service.api.dispatch import BusyError, Dispatcher
 from tests.support import shop

@@ -12,8 +12,8 @@ import pytest
 from embeddings.tensorfile import TensorFile
 from recommender.config.job import Condition
 from recommender.errors import NotFoundError, ShardrecError
-from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lookup import look_up
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.store import layout
 from service.api import metrics
 from service.registry import host as hosting

@@ -2,7 +2,7 @@
 
 from embeddings.keys import keys_of
 from recommender.config.job import Condition
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from service.live import intake, users
 from service.live.follower import LogCursor
 from service.live.opening import open_log

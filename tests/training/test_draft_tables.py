@@ -9,7 +9,7 @@ import pytest
 
 from recommender.config.job import Query
 from recommender.errors import InputError
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from service.registry.loaded import LoadedModel
 from tests.support.drafts import draft_of, order_lines
 from tests.support.tables import CASES, with_header, write_workbook

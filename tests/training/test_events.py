@@ -7,7 +7,7 @@ import pytest
 from embeddings.keys import id_key
 from recommender.config.loader import parse_job
 from recommender.errors import InputError
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.log.cases import CaseMaker
 from recommender.log.histories import SEEN_ONLY, SplitPart
 from recommender.models.registry import family_of

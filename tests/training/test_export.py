@@ -5,8 +5,8 @@ import pytest
 from embeddings.serve.topk import EXACT_LIMIT
 from embeddings.tensorfile import TensorFile
 from recommender.config.job import Export
-from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.predict import Predictor
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.store import layout
 from service.cli import show
 from tests.support import shop

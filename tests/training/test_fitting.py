@@ -12,8 +12,8 @@ from embeddings.bags import Bags
 from embeddings.keys import id_key
 from recommender.config.loader import parse_job
 from recommender.errors import InputError, ShardrecError
-from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lookup import look_up
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.models.neural.objective import ValidationScores
 from recommender.models.two_tower.softmax import sampled_softmax
 from recommender.store import layout

@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import ndcg_score, roc_auc_score
 
 from recommender.errors import InputError
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from tests.support import orders, shop
 from tests.support.jobs import Home
 from tests.support.live import Live

@@ -8,7 +8,7 @@ import pytest
 from recommender.config.job import Condition
 from recommender.config.loader import parse_job
 from recommender.errors import InputError
-from recommender.inference.lists.query import ItemQuery, UserQuery
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.models.registry import family_of
 from tests.support import shop
 

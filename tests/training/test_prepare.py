@@ -4,8 +4,8 @@ import pytest
 
 from embeddings.keys import id_key
 from recommender.errors import InputError
-from recommender.inference.lists.query import ItemQuery, UserQuery
 from recommender.inference.lookup import look_up
+from recommender.inference.query import ItemQuery, UserQuery
 from recommender.log.histories import Histories, SplitPart
 from recommender.store import layout
 from tests.support import shop

@@ -191,7 +191,9 @@ def test_odd_but_clear_rows(tmp_path, line, row):
 )
 def test_a_bad_row_is_reported_and_its_neighbours_are_read(tmp_path, line, why):
     _, rows, (bad,) = read_text(
-        tmp_path, "user,item name,note\né,é,é\n".encode() + line + b'\nx,"y",z\n'
+        tmp_path,
+        "user,item name,note\né,é,é\n".encode() + line + b'\nx,"y",z\n',
+        format=Format(encoding="utf-8"),
     )
     assert rows == [("é", "é", "é"), ("x", "y", "z")]
     assert bad.startswith("f.csv, line 3: ") and why in bad

@@ -168,7 +168,7 @@ class ColumnProfile:
         has_leading_zeros = any(re.match(r"0+[1-9]", value) for value in self.values)
         if names.names_an_id(self.name) or has_leading_zeros:
             return "id"
-        moments = numbers[numbers != 0]  # 0 is how programs write "no time"
+        moments = numbers[(numbers != 0) & (numbers != -1)]  # how programs write "no time"
         if len(moments) and names.names_a_time(self.name):
             if moments.min() > 1e7 or self.time_pattern:
                 return "time"

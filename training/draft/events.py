@@ -50,6 +50,7 @@ class EventDrafter:
         if zero_means_unrated(label):
             self._exclude(label, [0], "0 seems to stand for no rating")
         self._time()
+        self._sample_weight(label)
         self._split_unless_by_time("random")
 
     def for_interactions(self) -> None:
@@ -64,6 +65,7 @@ class EventDrafter:
             placeholders = placeholder_ids(column)
             if placeholders:
                 self._exclude(column, placeholders, f"a stand-in for any unknown {role}")
+        self._child_lines()
         self._returns()
         self._undone_orders()
         self._time()
@@ -105,6 +107,36 @@ class EventDrafter:
         self.is_kept &= ~whole.is_among([str(value) for value in values if value is not None])
         if None in values:
             self.is_kept &= whole.codes >= 0
+
+    def _sample_weight(self, label: ColumnProfile) -> None:
+        """A log whose negative rows were sampled says what each stands for."""
+        for column in self._free():
+            *qualifiers, last = names.words(column.name) or [""]
+            is_positive = column.numbers is not None and (column.numbers > 0).all()
+            if last not in ("weight", "weights") or not is_positive or column.blank_share:
+                continue
+            is_by_label = len(column.values) > 1 and column.is_determined_by(
+                label.where(self.is_kept)
+            )
+            if is_by_label or names.SAMPLING_WORDS.intersection(qualifiers):
+                self._roles["weight"] = column.name
+                return self._draft.set("weight", column.name, "how many rows each one stands for")
+
+    def _child_lines(self) -> None:
+        """Magento writes a product with options twice: `parent_item_id` marks the second line."""
+        by_words = {tuple(names.words(name)): column for name, column in self._columns.items()}
+        for words, column in by_words.items():
+            line = by_words.get(words[1:])
+            is_parent = words[:1] == ("parent",) and line is not None and line.is_unique
+            if (
+                is_parent
+                and line
+                and line.name not in self._roles.values()
+                and 0 < column.blank_share < 1
+            ):
+                why = "the other rows are parts of another line"
+                self._draft.append("filter", {"column": column.name, "in": [None]}, why, "data")
+                self.is_kept &= column.codes < 0
 
     def _returns(self) -> None:
         quantities = self._named(names.QUANTITIES, loosely=True)

@@ -8,6 +8,7 @@ from recommender.errors import InputError, counted, quoted
 from training.draft.document import Draft
 from training.draft.events import EventDrafter
 from training.draft.features import draft_log_features
+from training.draft.groups import filled_down
 from training.draft.joins import JoinDrafter
 from training.draft.missing import markers
 from training.draft.orders import with_orders
@@ -47,7 +48,8 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
         named = [name for name in given.values() if name]
         log, *sides = open_tables(staging, request.paths, path_key, named, draft)
         staging.end_snapshots()
-        sample, orders = with_orders(take_sample(log), sides)
+        sample, group = filled_down(take_sample(log))
+        sample, orders = with_orders(sample, sides, named)
         extent = "all" if sample.is_whole else "a sample of"
         draft.remark(
             f"Drafted from {extent} {counted(sample.rows, 'row')}. Read it before you train."
@@ -60,6 +62,8 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
         roles = guess_roles(columns, roles, log.made_up_names is not None, draft)
         _require_a_task(sample, roles, flag)
         _draft_reading(sample, missing, draft)
+        if group:
+            draft.set("fill_down", group, "some columns are given only in its first row", "data")
         columns = _draft_roles(sample, columns, roles, flag, draft)
 
         joiner = JoinDrafter(columns, roles, draft)

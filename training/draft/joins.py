@@ -10,6 +10,7 @@ from recommender.errors import percent
 from training.draft.columns import ColumnProfile
 from training.draft.document import Draft
 from training.draft.features import draft_side_features
+from training.draft.groups import filled_down
 from training.draft.keys import find_key
 from training.draft.missing import markers
 from training.draft.roles import Columns, Roles
@@ -35,6 +36,7 @@ class JoinDrafter:
     def add(self, sample: DataSample) -> list[str]:
         """Returns the messages of the bad rows that the job will meet in it."""
         table = sample.table
+        sample, group = filled_down(sample)
         missing = markers(sample.columns.values(), [])
         columns = [column.without(missing) for column in sample.columns.values()]
         paths = table.written_paths
@@ -53,6 +55,8 @@ class JoinDrafter:
         form = table.format(missing)
         if form:
             join["format"] = form
+        if group:
+            join["fill_down"] = group
         if key.problem:
             self._draft.append("joins", join, f"left out: {key.problem}", "data", is_used=False)
             return []

@@ -93,6 +93,7 @@ def _have_one_name(log: ColumnProfile, side: ColumnProfile, table_name: str) -> 
     """
     subject = "".join(names.own_words(log.name)).removesuffix("id")
     side_subject = "".join(names.own_words(side.name)).removesuffix("id")
+    side_subject = side_subject.removeprefix("entity")  # Magento's name for any table's own id
     if "column" in (subject, side_subject) or fold(log.name) in ("id", "_id"):
         return False
     if fold(log.name) == fold(side.name) or (subject and subject == side_subject):

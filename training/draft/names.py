@@ -39,6 +39,7 @@ COUNTS = _names(
     "playtime playtimeforever hours hoursplayed watchtime frequency strength"
 )
 
+SAMPLING_WORDS = set(_names("sample sampling instance example row importance"))
 ID_WORDS = set(_names("id code no key zip postcode sku isbn asin uid uuid hash pid sid cid iid"))
 CATEGORY_WORDS = set(
     _names(

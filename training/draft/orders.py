@@ -13,20 +13,30 @@ from training.draft.sample import DataSample, take_sample
 from training.draft.tables import Table
 
 
-def with_orders(log: DataSample, sides: Sequence[Table]) -> tuple[DataSample, DataSample | None]:
+def with_orders(
+    log: DataSample, sides: Sequence[Table], named: Sequence[str]
+) -> tuple[DataSample, DataSample | None]:
     """If the log names no person, the first table of its orders or sessions that does is joined.
 
-    That table's columns can then take roles, as the log's own do. Its sample is returned too.
+    That table's columns can then take roles, as the log's own do. Its sample is returned too. If
+    the user has `named` a column that the log lacks, it is the table that has that column.
     """
-    if names.named_like(log.columns.values(), names.PEOPLE, loosely=True):
+    wanted = set(map(fold, named)) - set(map(fold, log.columns))
+    if not wanted and names.named_like(log.columns.values(), names.PEOPLE, loosely=True):
         return log, None
     keys = names.named_like(log.columns.values(), [*names.ORDERS, *names.SESSIONS], loosely=True)
+    if wanted:
+        keys += [column for column in log.columns.values() if column not in keys]
     for table in sides if keys else ():
         orders = take_sample(table)
         columns = orders.columns.values()
         key = find_key(keys, columns, table.subject)
-        has_people = names.named_like(columns, names.PEOPLE, loosely=True)
-        if has_people and key and key.has_one_name and not key.problem:
+        is_useful = (
+            wanted & set(map(fold, orders.columns))
+            if wanted
+            else names.named_like(columns, names.PEOPLE, loosely=True)
+        )
+        if is_useful and key and (key.has_one_name or wanted) and not key.problem:
             return _joined(log, orders, key), orders
     return log, None
 

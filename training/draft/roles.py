@@ -53,7 +53,8 @@ def guess_roles(columns: Columns, given: Roles, is_headless: bool, draft: Draft)
         _by_position(columns, roles, draft)
     if "item" not in roles:
         items = _ids(without_role(columns, roles), names.ITEMS)
-        _assign_first(roles, "item", items)
+        # An order line's own number may be called `item_id` too.
+        _assign_first(roles, "item", sorted(items, key=lambda column: column.is_unique))
     if "label" not in roles and not ("user" in given and "item" in given):
         _assign_first(roles, "label", _label_candidates(columns, roles, is_headless))
     if "user" not in roles:

@@ -56,7 +56,7 @@ def assemble(spec: JobSpec, first: JobFolder, split: JobFolder, version: Path) -
     if not isinstance(prepared.family, NeuralFamily):
         return prepared.summary.data
 
-    component = version / prepared.components[0].folder
+    component = version / prepared.summary.components[0].folder
     best = best_checkpoint(split)
     (component / layout.SOURCE).mkdir(parents=True, exist_ok=True)
     _link(prepared.vocabulary_file, component / layout.VOCABULARY)

@@ -115,9 +115,6 @@ class Worker:
     def items(self) -> ItemRows:
         return ItemRows.load(self.prepared.items_file)
 
-    def history_weights(self) -> np.ndarray | None:
-        return self.prepared.history_weights()
-
     def all_gather(self, value: Value) -> list[Value]:
         """Each rank's value."""
         values = [value] * self.workers

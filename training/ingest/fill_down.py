@@ -45,8 +45,10 @@ def _firsts_in(group: str, own: Collection[str | None], source: FileSource) -> p
 def _firsts(tables: Iterable[pa.Table]) -> pa.Table:
     table = pa.concat_tables(tables, promote_options="default")
     names = [name for name in table.column_names if name != KEY_COLUMN]
-    groups = table.group_by(KEY_COLUMN, use_threads=False)
-    aggregated = groups.aggregate([([table.column_names.index(name)], "first") for name in names])
+    places = [str(place) for place in range(len(names))]  # Arrow reads a dot in a name as a path
+    by_place = table.select([KEY_COLUMN, *names]).rename_columns(["key", *places])
+    groups = by_place.group_by("key", use_threads=False)
+    aggregated = groups.aggregate([(place, "first") for place in places])
     return aggregated.rename_columns([KEY_COLUMN, *names])
 
 

@@ -48,9 +48,8 @@ def split_basis(spec: JobSpec, schema: Schema, earlier_versions: Iterable[Path])
     if not schema.has_label:  # interactions are hashed by the user and the item alone
         return SplitBasis(todays, note)
 
-    inherited = earlier.schema.row_hashing or replace(
-        hashing_of(earlier.spec, earlier.schema), revision=1
-    )
+    inherited = earlier.schema.row_hashing
+    assert inherited is not None
     by_name = {fold(column.name): column for column in todays.columns}
     columns = []
     for old in inherited.columns:

@@ -44,7 +44,7 @@ class LiveSnapshot:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.events_file = path / "events.parquet"
-        self._summary_file = path / "snapshot.json"
+        self.summary_file = path / "snapshot.json"
 
     def write(
         self,
@@ -60,7 +60,7 @@ class LiveSnapshot:
                 writer.write_table(pa.table(columns, _EVENT_SCHEMA))
         sync(self.events_file)
         summary = _Summary(serial=serial, records=records, erased=erased)
-        write_atomically(self._summary_file, summary.model_dump_json())
+        write_atomically(self.summary_file, summary.model_dump_json())
 
     def remove(self) -> None:
         shutil.rmtree(self._path, ignore_errors=True)
@@ -79,6 +79,6 @@ class LiveSnapshot:
 
     @cached_property
     def _summary(self) -> _Summary:
-        if not self._summary_file.exists():
+        if not self.summary_file.exists():
             return _Summary()
-        return _Summary.model_validate_json(self._summary_file.read_bytes())
+        return _Summary.model_validate_json(self.summary_file.read_bytes())

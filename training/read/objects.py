@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import signal
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ import pyarrow as pa
 
 from recommender.errors import InputError, ShardrecError, quoted, shortened
 from training.read.datafile import DataFile, ReadAt, hive_partitions
+from training.read.lakehouse import current_files
 from training.read.patterns import has_wildcard, selects
 
 if TYPE_CHECKING:
@@ -174,6 +176,10 @@ def list_objects(url: str, key: str) -> list[DataFile]:
         selector = FileSelector(folder, allow_not_found=True, recursive=True)
         listed = _request(partial(client.get_file_info, selector), f"list {url}")
         paths = [info.path for info in listed if info.is_file and selects(path, info.path)]
+        folders = defaultdict(list)
+        for info in listed:
+            folders[info.path.rpartition("/")[0]].append(info.base_name)
+        paths = current_files(paths, path, lambda name: folders.get(name, []), ObjectFile.at)
     if len(paths) > MAX_OBJECTS:
         raise InputError(f"{quoted(url)} names more than {MAX_OBJECTS:,} objects.", key)
     try:

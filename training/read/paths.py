@@ -10,6 +10,7 @@ from pathlib import Path
 from recommender.errors import InputError, quoted, suggest
 from training.read.data_names import is_data_name
 from training.read.datafile import DataFile
+from training.read.lakehouse import current_files
 from training.read.local import LocalFile
 from training.read.objects import SCHEME, list_objects, object_path
 from training.read.patterns import NoMatchError, is_clutter, selects
@@ -97,11 +98,32 @@ class DataRoot:
         names = [pattern]
         if not (self.folder / pattern).exists():
             matches = glob.glob(pattern, root_dir=self.folder, recursive=True)
-            names = sorted(name for name in matches if selects(pattern, name))
-        for name in names:
-            for path in self._walk(Path(name), pattern, key, frozenset()):
-                real = self.data_file(self.folder / path, pattern, key)
-                yield LocalFile.at(real, str(path))
+            names = sorted(
+                name
+                for name in matches
+                if selects(os.path.normpath(pattern), os.path.normpath(name))
+            )
+        paths = [
+            str(path)
+            for name in names
+            for path in self._walk(Path(name), pattern, key, frozenset())
+        ]
+
+        def open_file(path: str) -> DataFile:
+            return LocalFile.at(self.data_file(self.folder / path, pattern, key), path)
+
+        if not (self.folder / pattern).is_file():
+            paths = current_files(paths, str(Path(pattern)), self._names_in, open_file)
+        return map(open_file, paths)
+
+    def _names_in(self, folder: str) -> list[str]:
+        """Return nothing for a folder that does not exist, or that is above a confined root."""
+        path = self.folder / folder
+        if not path.is_dir() or (
+            self.confined and not path.resolve().is_relative_to(self.folder.resolve())
+        ):
+            return []
+        return os.listdir(path)
 
     def _walk(self, name: Path, given: str, key: str, above: frozenset[Path]) -> Iterator[Path]:
         """The files at or below `name`. The folders `above` it end any cycle of links."""

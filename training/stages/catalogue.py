@@ -115,10 +115,11 @@ def write_catalogue(
 
     table = pa.table(columns | {KEY_COLUMN: keys, FIRST_PART: totals["part"]})
     table = live.written_into(table, item, schema.item_columns)
+    listed = [keys]
     if schema.listed_at is not None:
         listed = [side.keys[is_in_file(side)] for side in item_tables]
         listed.append(live.items_written_since(schema.listed_at))
-        table = table.append_column(LISTED, pa.array(np.isin(keys, np.concatenate(listed))))
+    table = table.append_column(LISTED, pa.array(np.isin(keys, np.concatenate(listed))))
 
     todays_counts = np.asarray(totals["train"])
     train_counts, popularity = todays_counts.copy(), np.asarray(totals["popularity"]).copy()

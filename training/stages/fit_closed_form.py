@@ -70,7 +70,7 @@ def parents_choices(
     manifest = Manifest.read(parent)
     rows = TrainingRecord.read(parent).rows_behind_choices
     has_same_signals = (
-        manifest.components == prepared.components
+        manifest.components == prepared.summary.components
         and manifest.data.events == prepared.summary.data.events
     )
     if not (manifest.result.sources and has_same_signals and record.rows.valid < rows):

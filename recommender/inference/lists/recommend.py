@@ -15,12 +15,6 @@ from embeddings.bags import Bags
 from embeddings.keys import canonical_id
 from recommender.inference.lists.columns import ColumnMemory, digest
 from recommender.inference.lists.popular import Popularity, PopularList, StoredWindows
-from recommender.inference.lists.query import (
-    ItemQuery,
-    Recommendation,
-    UserLists,
-    UserQuery,
-)
 from recommender.inference.lists.ranked import RankedItems, Ranking
 from recommender.inference.lists.replies import ReplyWriter
 from recommender.inference.lists.rerank import Reranker, reranked_count
@@ -29,6 +23,12 @@ from recommender.inference.lists.selection import IdFinder, ItemSelector, Select
 from recommender.inference.lists.together import BasketIndex, BasketScores
 from recommender.inference.lists.users import NO_EVENTS, FirstBlocks, UserReader
 from recommender.inference.predict import Predictor
+from recommender.inference.query import (
+    ItemQuery,
+    Recommendation,
+    UserLists,
+    UserQuery,
+)
 from recommender.inference.word_index import WordIndex
 from recommender.models.protocols import FIRST_BLOCK, POPULAR, Reason, TopItems, UserBatch
 from recommender.store.version_data import VersionData

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from recommender.inference.lists.columns import ItemColumns, require_modest_size
-from recommender.inference.lists.query import Because, ItemQuery, Recommendation
 from recommender.inference.lists.rules import Page
 from recommender.inference.lists.selection import Selection
+from recommender.inference.query import Because, ItemQuery, Recommendation
 from recommender.models.protocols import Reason
 from recommender.store.catalogue import Catalogue
 from recommender.store.live_log import Fields

@@ -10,8 +10,8 @@ from recommender.errors import InputError
 from recommender.features.encoding import unreadable_values
 from recommender.features.schema import Schema
 from recommender.inference.lists.objective import objective_weights
-from recommender.inference.lists.query import UserQuery
 from recommender.inference.predict import Predictor
+from recommender.inference.query import UserQuery
 from recommender.inference.requests import Row
 from recommender.store.live_log import Fields
 from recommender.store.version_data import VersionData

@@ -9,9 +9,9 @@ import numpy as np
 from embeddings.keys import canonical_id, is_among, keys_of
 from recommender.errors import InputError
 from recommender.inference.lists.columns import MAX_UNMATCHED, ColumnMemory, ItemColumns, digest
-from recommender.inference.lists.query import ItemQuery
 from recommender.inference.lists.recent import RecentValues
 from recommender.inference.lists.rules import Cap, Factors, Rules
+from recommender.inference.query import ItemQuery
 from recommender.store.version_data import VersionData
 
 MAX_UNKNOWN = 1000

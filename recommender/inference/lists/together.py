@@ -23,12 +23,12 @@ import numpy as np
 from embeddings.bags import Bags, offsets_of
 from embeddings.keys import mix
 from recommender.inference.lists.recent import RecentValues
+from recommender.inference.query import READ_ITEMS
 from recommender.log.histories import Histories, SplitPart
 from recommender.models.protocols import Reason, TopItems
 from recommender.models.sources import PopularityOrder, SparseScores, largest, strongest_links
 
 MAX_INDEXED_ENTRIES = 5_000_000
-READ_ITEMS = 100  # the last of a request's
 _ENTRIES_AT_ONCE = 1 << 20
 _BASKETS_AN_ITEM = 1000
 _LINKS_AN_ITEM = 200

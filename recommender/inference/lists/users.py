@@ -9,10 +9,10 @@ from embeddings.bags import Bags
 from recommender.data.frame import Frame
 from recommender.errors import InputError
 from recommender.inference.lists.objective import objective_weights
-from recommender.inference.lists.query import UserQuery
 from recommender.inference.lists.rerank import with_user
 from recommender.inference.lists.selection import IdFinder
 from recommender.inference.predict import Predictor
+from recommender.inference.query import UserQuery
 from recommender.inference.requests import Row
 from recommender.log.histories import Events
 from recommender.models.protocols import UserBatch

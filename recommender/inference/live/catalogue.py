@@ -26,6 +26,7 @@ class LiveCatalogue(Catalogue):
         self._added_ids: list[str] = []
         self._added = KeyIndex(np.empty(0, np.int64))
         self._train_counts = stored.train_counts
+        self.confidence = stored.confidence
         self._live_counts = np.zeros(len(stored))
 
     def with_items(self, keys: np.ndarray, ids: Sequence[str]) -> LiveCatalogue:
@@ -36,9 +37,7 @@ class LiveCatalogue(Catalogue):
         grown._added = KeyIndex(grown.keys[len(self.stored) :])
         grown._train_counts = np.pad(self._train_counts, (0, len(keys)))
         grown._live_counts = np.pad(self._live_counts, (0, len(keys)))
-        grown.confidence = None
-        if self.stored.confidence is not None:
-            grown.confidence = confidence_of(grown._train_counts)
+        grown.confidence = np.append(self.confidence, confidence_of(np.zeros(len(keys))))
         return grown
 
     def with_live_counts(self, counts: np.ndarray) -> LiveCatalogue:

@@ -164,7 +164,4 @@ class WorkerContext(Protocol):
         """By catalogue position."""
 
     def items(self) -> ItemRows:
-        """This and the next one are for the retrieval task."""
-
-    def history_weights(self) -> np.ndarray | None:
-        """A weight for each entry of the histories, if the job has a `weight`."""
+        """For the retrieval task."""

@@ -59,8 +59,6 @@ class VectorRetriever:
             return None
         query = self._item_vectors.at(position, cosine=True)
         confidence = self._catalogue.confidence
-        if confidence is None:
-            return self._item_vectors.search(query, k, excluded, allowed, cosine=True)
         nearest = self._item_vectors.search(query, k + _NEAREST, excluded, allowed, cosine=True)
         positions, cosines = (row[nearest[0] >= 0] for row in nearest)
         return top_items(positions, cosines * confidence[positions], k)

@@ -173,7 +173,7 @@ class _Design:
         matrix = sparse.hstack(blocks, format="csr")
         weights = ones[:, 0] if rows.weight is None else rows.weight / self._inputs.weight_mean
         regressions = []
-        for target, labels in zip(self._schema.targets, rows.labels.T, strict=True):
+        for target, labels in zip(self._schema.targets, rows.label.T, strict=True):
             standardised = np.nan_to_num(target.standardised(labels.astype(np.float64)))
             row_weights = np.where(np.isnan(labels), 0, weights).astype(np.float64)
             regressions.append(

@@ -166,7 +166,7 @@ class RankingObjective:
 
         losses = []
         for number, target in enumerate(self._targets):
-            labels = target.standardised(rows.labels[:, number])
+            labels = target.standardised(rows.label[:, number])
             weights = (~np.isnan(labels)).astype(np.float32)
             if rows.weight is not None:
                 weights *= rows.weight / worker.weight_mean
@@ -196,7 +196,7 @@ class RankingObjective:
                 bags, histories = self._lookups(rows, SplitPart.VALID)
                 pooled = self._with_history(read(bags, share.padded_size)[: rows.size], histories)
                 live_outputs.append(self._network(pooled, numbers).cpu().numpy())
-            labels.append(rows.labels)
+            labels.append(rows.label)
             # The user's table row. Those who read the fallback row count as a user to each row.
             table_rows = rows.bags[self._user].ids if self._user else np.zeros(rows.size, np.int64)
             users.append(np.where(table_rows > 0, table_rows, MISSING_KEY))

@@ -98,8 +98,7 @@ class RankingRetriever:
             return None  # pruned, it is just like every other item that reads the fallback rows
         candidates = self._candidates(excluded.ids, allowed)
         cosines = self.item_vectors(candidates) @ l2_normalize(query.pooled.cpu().numpy())[0]
-        if self._catalogue.confidence is not None:
-            cosines *= self._catalogue.confidence[candidates]
+        cosines *= self._catalogue.confidence[candidates]
         return top_items(candidates, cosines, k)
 
     def item_vectors(self, positions: np.ndarray) -> np.ndarray:

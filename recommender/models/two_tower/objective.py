@@ -76,7 +76,6 @@ class TwoTowerObjective:
         self._history_slot = history_slot(schema)
 
         self._histories = worker.histories()
-        self._history_weights = worker.history_weights()
         self._items = worker.items()
         self._table_row_of_item = self._items.bags[str(schema.item)].ids
         self._negatives = NegativeSampler(self._items.count, worker.spec.train.seed, NEGATIVES)
@@ -170,8 +169,8 @@ class TwoTowerObjective:
     def _target_weights(self, examples: TwoTowerExamples, target_entries: Bags) -> np.ndarray:
         activity = examples.history_size / self._mean_history_size
         weights: np.ndarray = activity[target_entries.owners] ** -_ACTIVITY_POWER
-        if self._history_weights is not None:
-            entry_weights = np.maximum(self._history_weights[target_entries.ids], 0)
+        if self._histories.weights is not None:
+            entry_weights = np.maximum(self._histories.weights[target_entries.ids], 0)
             weights *= entry_weights / self._worker.weight_mean
         return weights.astype(np.float32)
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from embeddings.tables import Hardware
 from recommender.config.job import JobSpec
+from recommender.errors import InputError
 from recommender.tasks import HERE, Tasks
 from training.executors.on_ray.embedded import EmbeddedRay
 from training.fit.run import TrainingRun
@@ -91,3 +92,22 @@ class RayExecutor:
         if self._embedded:
             cores = min(_MOST_THREADS, Machine.here().cpus // run.hardware.workers)
         launch(run, threads_a_worker(cores), self._embedded, self._nodes_with_unusable_gpus)
+
+
+@contextmanager
+def cluster_tasks() -> Iterator[Tasks]:
+    """Connect a command to the cluster that this machine has joined. No Ray is started."""
+    os.environ.update(RAY_SETTINGS)
+    import ray
+
+    from training.executors.on_ray.tasks import RayTasks
+
+    try:
+        # Standard output may be the command's result.
+        ray.init(address="auto", logging_level=logging.WARNING, log_to_driver=False)
+    except ConnectionError:
+        raise InputError("this machine is no node of a running Ray cluster.", "--cluster") from None
+    try:
+        yield RayTasks()
+    finally:
+        ray.shutdown()

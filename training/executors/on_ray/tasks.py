@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import sys
 import traceback
 import warnings
 from collections import Counter
@@ -47,7 +48,7 @@ class RayTasks(Tasks):
                 yield result
         finally:
             places = ", ".join(f"{count} on {host}" for host, count in sorted(hosts.items()))
-            print(f"Tasks of {stage}: {places}.", flush=True)
+            print(f"Tasks of {stage}: {places}.", file=sys.stderr, flush=True)
 
 
 def _call(function: bytes, row: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,14 @@
-"""Brings a stored manifest, or a stopped job's summary of its prepared data, up to today's format.
+"""Brings what a release has stored up to today's format, so that all other code knows only that.
 
-The released formats are 1 and 6. A step works on plain JSON, so that it stays right when classes
-change. Files keep their format on disk, and are migrated as they are read.
+The released formats are 1 and 6. A step works on plain JSON or Arrow, so that it stays right when
+classes change. A version is read-only, and is upgraded as it is read. The files of a stopped job
+are rewritten by `training/upgrade.py`.
 """
 
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from recommender.store.formats import FORMAT_VERSION
 
@@ -19,13 +23,33 @@ _FORMAT_1_SETTINGS = {
 }
 
 
-def migrate(document: Document) -> Document:
+def upgrade(document: Document) -> Document:
     version = int(document.get("format_version", 1))  # format 1's summaries did not state it
     if version == 1:
         document = _list_targets(_split_model_into_data_and_component(document))
     if version < FORMAT_VERSION:
-        document = _add_list_settings(document)
+        document = _add_list_settings(document, is_format_1=version == 1)
     return document | {"format_version": FORMAT_VERSION}
+
+
+def upgrade_side_table(table: pa.Table) -> pa.Table:
+    """Up to format 6 a row had no time, so that any live value was newer."""
+    return _with_defaults(table, {"\x00updated": np.zeros(len(table))})
+
+
+def upgrade_catalogue(table: pa.Table) -> pa.Table:
+    """Format 6 listed every item, and counted rows for people. Format 1 trusted all alike."""
+    defaults = {
+        "\x00people": table["\x00popularity"],
+        "\x00listed": np.ones(len(table), bool),
+        "\x00confidence": np.ones(len(table), np.float32),
+    }
+    return _with_defaults(table, defaults)
+
+
+def _with_defaults(table: pa.Table, defaults: dict[str, Any]) -> pa.Table:
+    present = dict(zip(table.column_names, table.columns, strict=True))
+    return pa.table(present | {name: defaults[name] for name in defaults if name not in present})
 
 
 def _split_model_into_data_and_component(document: Document) -> Document:
@@ -79,7 +103,7 @@ def _list_targets(document: Document) -> Document:
     return document | {"data": data, "components": components}
 
 
-def _add_list_settings(document: Document) -> Document:
+def _add_list_settings(document: Document, is_format_1: bool) -> Document:
     """Format 6 listed every item, and took every id for a user and every row for a seen item."""
     event = document.get("job", {}).get("event") or {}
     events = document["data"]["events"] | {
@@ -91,7 +115,37 @@ def _add_list_settings(document: Document) -> Document:
         each | {"calibration": each["calibration"] | {"live": None}}
         for each in document["data"]["targets"]
     ]
+    hashing = document["data"].get("row_hashing")
+    if hashing is None:
+        hashing = _hashing_of_all_columns(document["data"], document.get("job", {}))
     added: Document = {"events": events, "targets": targets, "placeholders": [], "listed_at": None}
-    if document["data"].get("row_hashing"):
-        added["row_hashing"] = document["data"]["row_hashing"] | {"revision": 1}
+    added["row_hashing"] = hashing | {"revision": 1}
+    # Format 1 stored a binary model's histories without the labels.
+    added["has_positives"] = not (is_format_1 and document["data"]["task"] == "binary")
     return document | {"data": document["data"] | added}
+
+
+def _hashing_of_all_columns(data: Document, job: Document) -> Document:
+    """Format 1 did not record how its split read a row: every column, as its job read them."""
+    features = {feature["name"]: feature for feature in data["features"]}
+    numeric = {name for name, feature in features.items() if feature["type"] == "number"}
+    numeric |= {target["label"]["column"] for target in data["targets"]}
+    numeric |= {job["weight"]["column"]} if job.get("weight") else set()
+    for condition in job.get("data", {}).get("filter", []):
+        bounds = [condition.get("at_least"), condition.get("at_most")]
+        if (
+            any(isinstance(bound, int | float) for bound in bounds)
+            and condition["column"] not in features
+        ):
+            numeric.add(condition["column"])
+    patterns = {name: form for name, form in data["time_formats"].items() if "%" in form}
+    columns = [
+        {
+            "name": name,
+            "separator": features.get(name, {}).get("settings", {}).get("separator"),
+            "time_pattern": patterns.get(name),
+            "numeric": name in numeric,
+        }
+        for name in data["columns"]
+    ]
+    return {"columns": columns, "missing": data.get("missing", []), "decimal": data.get("decimal")}

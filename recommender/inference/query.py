@@ -11,6 +11,8 @@ from recommender.config.job import Condition
 from recommender.inference.requests import Row
 from recommender.store.live_log import Fields
 
+READ_ITEMS = 100  # of a basket, the last that `together` reads
+
 
 @dataclass(frozen=True)
 class Boost:

@@ -1,0 +1,107 @@
+"""What the stages of a job cost: their share in the job's own process, and their growth."""
+
+import resource
+import shutil
+import sys
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.bench import PEERS, Bench, Json, Watch
+from benchmarks.jobs import NETWORK_ALONE, generate, zipf
+
+
+def job_share(bench: Bench) -> Json:
+    """The share of the CPU time that no number of machines could take over."""
+    job = {
+        "name": "globo",
+        "task": "retrieval",
+        "data": {"train": bench.data / "globo" / "clicks.parquet"},
+        "user": "user_id",
+        "item": "click_article_id",
+        "time": "click_timestamp",
+        "train": {"epochs": 1, "workers": 2},
+    }
+    trained = bench.train(job, watched=True)
+    assert trained.memory and trained.memory.job_pid
+    seconds = trained.memory.cpu_seconds
+    return {
+        "CPU seconds": sum(seconds.values()),
+        "the job's own share": seconds[trained.memory.job_pid] / sum(seconds.values()),
+        "seconds": trained.stages["end"],
+        "test NDCG@10": trained.metric(),
+    }
+
+
+def plan_cost(bench: Bench) -> Json:
+    """5 million rows of 26 ids and 13 numbers, against a script that does the bare minimum."""
+    log, rows = bench.work / "wide.parquet", 5_000_000
+    if not log.exists():
+        random = np.random.default_rng(0)
+        sizes = np.geomspace(10, 10**6, 26).astype(int)
+        columns = {f"c{number}": zipf(random, ids, rows) for number, ids in enumerate(sizes)}
+        columns |= {f"n{number}": random.lognormal(size=rows).round(2) for number in range(13)}
+        pq.write_table(pa.table(columns | {"label": random.integers(2, size=rows)}), log)
+    features = {f"c{n}": "id" for n in range(26)} | {f"n{n}": "number" for n in range(13)}
+    job = {"name": "wide", "task": "binary", "data": {"train": log}, "label": "label"}
+    job |= {"features": features, "model": NETWORK_ALONE}
+    script = [sys.executable, str(PEERS / "duckdb_prepare.py"), str(log), str(bench.work / "duck")]
+    ours = _cpu_seconds(lambda: bench.plan(job))
+    theirs = _cpu_seconds(lambda: bench.watched(script))
+    return {"CPU seconds": ours, "the script's": theirs, "ratio": ours / theirs}
+
+
+def _cpu_seconds(run: Callable[[], tuple[float, Watch]]) -> float:
+    """The kernel's count misses processes that nobody waits for, and sampling their last moment."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    _, watched = run()
+    counted = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    return max(counted, sum(watched.cpu_seconds.values()))
+
+
+def many_clicks(bench: Bench) -> Json:
+    """Prepares 20 and 200 million rows of three ids and a label."""
+    figures = {}
+    for millions in (20, 200):
+        folder = bench.work / f"clicks{millions}"
+        job = generate(folder, 3, 1_000_000, millions * 10**6, files=millions // 5)
+        figures[f"{millions} million"] = _costs(*bench.plan(job))
+    return figures
+
+
+def many_events(bench: Bench) -> Json:
+    """Trains `linear` on 50 million events of 2 million users and a million items, and a tenth."""
+    figures = {}
+    for millions in (5, 50):
+        folder = bench.work / f"events{millions}"
+        folder.mkdir(exist_ok=True)
+        random = np.random.default_rng(0)
+        users, items, rows = 40_000 * millions, 20_000 * millions, 1_000_000
+        tastes = random.integers(items, size=users)
+        for number in range(millions):
+            user = zipf(random, users, rows, power=0.5)
+            # Half of a user's events are of popular items, and half of those near their taste.
+            near = (tastes[user] + random.geometric(0.02, rows)) % items
+            item = np.where(random.random(rows) < 0.5, zipf(random, items, rows), near)
+            pq.write_table(pa.table({"user": user, "item": item}), folder / f"{number}.parquet")
+        job = {"name": folder.name, "task": "retrieval", "data": {"train": folder}}
+        job |= {"user": "user", "item": "item", "model": {"type": "linear"}}
+        trained = bench.train(job, watched=True)
+        assert trained.memory
+        figures[f"{millions} million"] = _costs(trained.stages["end"], trained.memory) | {
+            "preparing": trained.stages["exporting"] - trained.stages["preparing"],
+            "test NDCG@10": trained.metric(),
+        }
+        shutil.rmtree(bench.folder(trained.result).parent)
+    return figures
+
+
+def _costs(seconds: float, watched: Watch) -> Json:
+    return {
+        "seconds": seconds,
+        "CPU seconds": sum(watched.cpu_seconds.values()),
+        "most anonymous bytes in a process": watched.anonymous_bytes,
+        "most resident bytes in a process": watched.resident_bytes,
+    }

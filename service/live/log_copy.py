@@ -1,0 +1,51 @@
+"""One model's live log up to a serial, in memory, for a process that has no database."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from recommender.store.live_log import EventPage, LiveRecord
+from service.live.settings import max_overlay_events
+
+
+class LogReader(Protocol):
+    """What `LogCursor` reads of a `LiveLog`."""
+
+    def heads(self) -> dict[str, int]: ...
+
+    def before_last_events(self, model: str, after: int, until: int, count: int) -> int: ...
+
+    def event_pages(self, model: str, after: int, until: int) -> Iterator[EventPage]: ...
+
+    def records_after(self, model: str, after: int) -> list[LiveRecord]: ...
+
+
+@dataclass(frozen=True)
+class LogCopy:
+    """A `LogReader` that gives what a version which starts to follow the log would ask for."""
+
+    model: str
+    head: int
+    pages: list[EventPage]
+    records: list[LiveRecord]
+
+    @staticmethod
+    def of(log: LogReader, model: str, after: int, head: int) -> "LogCopy":
+        if not head:
+            return LogCopy(model, 0, [], [])
+        after = log.before_last_events(model, after, head, max_overlay_events() + 1)
+        return LogCopy(
+            model, head, list(log.event_pages(model, after, head)), log.records_after(model, 0)
+        )
+
+    def heads(self) -> dict[str, int]:
+        return {self.model: self.head}
+
+    def before_last_events(self, model: str, after: int, until: int, count: int) -> int:
+        return after
+
+    def event_pages(self, model: str, after: int, until: int) -> Iterator[EventPage]:
+        return iter(self.pages)
+
+    def records_after(self, model: str, after: int) -> list[LiveRecord]:
+        return self.records
