@@ -31,7 +31,7 @@ def job_share(bench: Bench) -> Json:
         "CPU seconds": sum(seconds.values()),
         "the job's own share": seconds[trained.memory.job_pid] / sum(seconds.values()),
         "seconds": trained.stages["end"],
-        "test NDCG@10": trained.metric(),
+        "validation NDCG@10": trained.metric(part="valid"),
     }
 
 
@@ -92,7 +92,7 @@ def many_events(bench: Bench) -> Json:
         assert trained.memory
         figures[f"{millions} million"] = _costs(trained.stages["end"], trained.memory) | {
             "preparing": trained.stages["exporting"] - trained.stages["preparing"],
-            "test NDCG@10": trained.metric(),
+            "validation NDCG@10": trained.metric(part="valid"),
         }
         shutil.rmtree(bench.folder(trained.result).parent)
     return figures

@@ -91,7 +91,7 @@ class Bags:
             id_positions = ranges.ids
             offsets = ranges.offsets
         weights = None if self.weights is None else self.weights[id_positions]
-        return Bags(self.ids[id_positions], offsets, weights)
+        return Bags(self.ids.take(id_positions), offsets, weights)
 
     def slice(self, start: int, stop: int) -> Bags:
         """The bags from `start` up to `stop`. Both may lie past the end."""

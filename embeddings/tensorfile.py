@@ -80,27 +80,11 @@ class TensorFile(Mapping[str, np.ndarray]):
     @classmethod
     def create(cls, path: Path, shapes: Shapes, notes: object = None) -> "TensorFile":
         """A writable file of zeros."""
-        header: dict[str, object] = {"__metadata__": {"notes": json.dumps(notes)}}
-        dtypes = {name: np.dtype(dtype) for name, (dtype, _) in shapes.items()}
-        data_bytes = 0
-        # The format allows no padding, so the widest types go first to stay aligned.
-        for name in sorted(shapes, key=lambda name: -dtypes[name].itemsize):
-            _, sizes = shapes[name]
-            shape = [int(size) for size in sizes]  # JSON does not take NumPy's integers
-            start = data_bytes
-            data_bytes += dtypes[name].itemsize * math.prod(shape)
-            header[name] = {
-                "dtype": _CODES[dtypes[name].name],
-                "shape": shape,
-                "data_offsets": [start, data_bytes],
-            }
-        text = json.dumps(header).encode()
-        data_start = round_up(_LENGTH_BYTES + len(text), _DATA_ALIGNMENT)
-        text = text.ljust(data_start - _LENGTH_BYTES)
+        header, _, data_bytes = _layout(shapes, notes)
         with path.open("wb") as file:
-            file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+            file.write(header)
             # A full disk must raise here: in a write to the mapping it would be a SIGBUS.
-            os.posix_fallocate(file.fileno(), 0, data_start + data_bytes)
+            os.posix_fallocate(file.fileno(), 0, len(header) + data_bytes)
         return cls(path, writable=True)
 
     def private(self, name: str) -> np.ndarray:
@@ -134,6 +118,25 @@ class TensorFile(Mapping[str, np.ndarray]):
 
 def save_tensors(path: Path, tensors: Mapping[str, np.ndarray], notes: object = None) -> None:
     shapes = {name: (tensor.dtype.type, tensor.shape) for name, tensor in tensors.items()}
-    file = TensorFile.create(path, shapes, notes)
-    for name, tensor in tensors.items():
-        file[name][...] = tensor
+    header, order, _ = _layout(shapes, notes)
+    with path.open("wb") as file:  # writes are quicker than a mapping's page faults
+        file.write(header)
+        for name in order:
+            file.write(np.ascontiguousarray(tensors[name]).data)
+
+
+def _layout(shapes: Shapes, notes: object) -> tuple[bytes, list[str], int]:
+    """Return a file's header, the order of its tensors, and their size in bytes."""
+    header: dict[str, object] = {"__metadata__": {"notes": json.dumps(notes)}}
+    dtypes = {name: np.dtype(dtype) for name, (dtype, _) in shapes.items()}
+    # The format allows no padding, so the widest types go first to stay aligned.
+    order = sorted(shapes, key=lambda name: -dtypes[name].itemsize)
+    end = 0
+    for name in order:
+        shape = [int(size) for size in shapes[name][1]]  # JSON does not take NumPy's integers
+        start, end = end, end + dtypes[name].itemsize * math.prod(shape)
+        code = _CODES[dtypes[name].name]
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text = text.ljust(round_up(_LENGTH_BYTES + len(text), _DATA_ALIGNMENT) - _LENGTH_BYTES)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text, order, end

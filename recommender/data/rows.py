@@ -82,7 +82,7 @@ class EncodedRows:
 
     def take(self, index: np.ndarray) -> Self:
         bags = {name: bags.take(index) for name, bags in self.bags.items()}
-        arrays = {name: array[index] for name, array in self.arrays().items()}
+        arrays = {name: array.take(index, 0) for name, array in self.arrays().items()}
         return type(self)(len(index), bags, **arrays)
 
     def slice(self, start: int, stop: int) -> Self:

@@ -21,6 +21,7 @@ from service.cli.show import data_summary, table
 from service.home import home_folder
 from service.jobs.live_data import LiveExchange
 from service.registry.versions import Registry
+from training.executors.in_process import collector_paused
 from training.ingest.inputs import open_inputs
 from training.ingest.live_snapshot import LiveSnapshot
 from training.machine import Machine, hardware_for
@@ -130,8 +131,8 @@ def _prepare(
 
 def _plan(spec: JobSpec, prepared: PreparedData, hardware: Hardware) -> _JobPlan:
     logging.disable(logging.WARNING)  # TorchRec's remarks on hardware that is not here
-    from embeddings.train.planner import plan
-
+    with collector_paused():
+        from embeddings.train.planner import plan
     memory = MemoryEstimator(spec, prepared, hardware)
     room = memory.room_for_tables()
     batch_size = prepared.hyperparameters(spec).batch_size

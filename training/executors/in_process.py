@@ -58,7 +58,7 @@ class InProcessExecutor:
 def trainer_here(run: TrainingRun, threads: int) -> "Trainer":
     """For a run of one worker, which is this process."""
     logging.disable(logging.INFO)  # FBGEMM lists every library and argument
-    with _collector_paused():
+    with collector_paused():
         import torch
 
         from training.fit.trainer import Trainer
@@ -73,7 +73,7 @@ def trainer_here(run: TrainingRun, threads: int) -> "Trainer":
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Looking for garbage among torch's objects, which are none, is a fifth of its import time."""
     if "torchrec" in sys.modules:
         yield

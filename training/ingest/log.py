@@ -6,6 +6,7 @@ from enum import IntEnum
 import numpy as np
 import pyarrow as pa
 
+from embeddings.keys import mix
 from recommender.data.rows import EncodedRows
 from recommender.features.schema import Schema
 from recommender.log.histories import SplitPart
@@ -57,14 +58,14 @@ class LogRows(EncodedRows):
 
 @dataclass(frozen=True)
 class IngestedLog:
-    """Beside the arrays of `LogRows`, a partition has these columns of text:
-
-    text_user, text_item    canonical ids, for a model with a catalogue
-    text0, text1, ...       by place in `held_out_columns`, for the rows that may be held out and
-                            for the columns that describe the item
-    """
+    """The rows of a log, and the values of some of them as their files wrote them."""
 
     partitions: Partitions
+    """The arrays of `LogRows`. For a model with a catalogue there are also the canonical ids,
+    `text_user` and `text_item`, and `text0`, `text1` and so on for the columns that describe items.
+    """
+    originals: Partitions
+    """The `held_out_columns` of the rows that may be held out, and then their `place`."""
     slots: list[str]
 
     @property
@@ -84,3 +85,8 @@ def held_out_columns(schema: Schema) -> list[str]:
 def cut_into_parts(values: np.ndarray, valid_from: float, test_from: float) -> np.ndarray:
     held_out = np.where(values >= test_from, SplitPart.TEST, SplitPart.VALID)
     return np.where(values >= valid_from, held_out, SplitPart.TRAIN).astype(np.uint8)
+
+
+def shuffle_keys(hashes: np.ndarray, seed: int, group: np.ndarray | int = 0) -> np.ndarray:
+    """Sorting by these shuffles labelled rows, in a way that the files' order has no part in."""
+    return mix(mix(hashes, seed + 1) + np.uint64(group)).view(np.int64)

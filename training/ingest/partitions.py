@@ -6,6 +6,7 @@ many there are, and no result depends on their number.
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from embeddings.bags import Bags, offsets_of
 from recommender.data.rows import EncodedRows, RowsType, no_numbers
 from recommender.files import replacing
 
-MAX_PARTITIONS = 512  # a task holds a file open for each
+MAX_PARTITIONS = 400  # a task holds two files open for each, and may be allowed only 1,024
 _BUFFER_BYTES = 64 << 20
 # These files are read once or twice and then deleted. Hashes would not compress anyway.
 _QUICKLY = {"compression": "none", "use_dictionary": False, "write_statistics": False}
@@ -57,7 +58,7 @@ class Partitions:
         """Return a partition, less the columns whose names start with `without`."""
         tables = []
         for path in self.files(number) or [self.folder / "empty.parquet"]:
-            with pq.ParquetFile(path) as file:
+            with pq.ParquetFile(path, pre_buffer=False) as file:
                 names = file.schema_arrow.names
                 names = [name for name in names if not (without and name.startswith(without))]
                 tables.append(file.read(names, use_threads=False))
@@ -72,7 +73,8 @@ class PartitionWriter(ExitStack):
         self._partitions = partitions
         self._task = task
         self._writers: dict[int, pq.ParquetWriter] = {}
-        self._waiting: list[tuple[pa.Table, np.ndarray]] = []
+        self._waiting: defaultdict[int, list[pa.Table]] = defaultdict(list)
+        self._waiting_bytes = 0
         self.rows = np.zeros(partitions.count, np.int64)
         """How many each partition has been given."""
 
@@ -81,28 +83,29 @@ class PartitionWriter(ExitStack):
             self._flush()
         return super().__exit__(*exception)
 
-    def add(self, table: pa.Table, keys: np.ndarray) -> None:
+    def add(self, table: pa.Table, keys: np.ndarray, is_wanted: np.ndarray | None = None) -> None:
+        if not (self._writers or self._waiting):
+            write_table(table.slice(0, 0), self._partitions.folder / "empty.parquet")
+        count = self._partitions.count
         numbers = self._partitions.numbers_of(keys)
-        self.rows += np.bincount(numbers, minlength=len(self.rows))
-        self._waiting.append((table, numbers))
-        if sum(table.nbytes for table, _ in self._waiting) >= _BUFFER_BYTES:
+        if is_wanted is not None:
+            numbers[~is_wanted] = count
+        sizes = np.bincount(numbers, minlength=count)[:count]
+        if sizes.max() < len(table):
+            order = np.argsort(numbers, kind="stable")[: sizes.sum()]
+            table = pc.take(table, order, boundscheck=False)
+        for number, stop in zip(np.flatnonzero(sizes), sizes[sizes > 0].cumsum(), strict=True):
+            self._waiting[number].append(table.slice(stop - sizes[number], sizes[number]))
+        self.rows += sizes
+        self._waiting_bytes += table.get_total_buffer_size()
+        if self._waiting_bytes >= _BUFFER_BYTES:
             self._flush()
 
     def _flush(self) -> None:
-        if not self._waiting:
-            return
-        tables, blocks = zip(*self._waiting, strict=True)
-        self._waiting = []
-        table, numbers = pa.concat_tables(tables), np.concatenate(blocks)
-        if not self._writers:
-            write_table(table.slice(0, 0), self._partitions.folder / "empty.parquet")
-        if self._partitions.count > 1:
-            table = table.take(np.argsort(numbers, kind="stable"))
-        start = 0
-        for number, size in enumerate(np.bincount(numbers).tolist()):
-            if size:
-                self._writer(number, table.schema).write_table(table.slice(start, size))
-                start += size
+        for number, tables in self._waiting.items():
+            self._writer(number, tables[0].schema).write_table(pa.concat_tables(tables))
+        self._waiting.clear()
+        self._waiting_bytes = 0
 
     def _writer(self, number: int, schema: pa.Schema) -> pq.ParquetWriter:
         if number not in self._writers:
@@ -139,7 +142,9 @@ def as_table(rows: EncodedRows) -> pa.Table:
             columns[name] = pa.Array.from_buffers(
                 pa.binary(4 * array.shape[1]), len(array), buffers
             )
-    return pa.table(columns)
+    # Parquet is much quicker without the levels that say which values are null.
+    fields = [pa.field(name, array.type, nullable=False) for name, array in columns.items()]
+    return pa.table(columns, pa.schema(fields))
 
 
 def as_rows(table: pa.Table, rows_type: type[RowsType], slots: Sequence[str]) -> RowsType:
@@ -148,7 +153,8 @@ def as_rows(table: pa.Table, rows_type: type[RowsType], slots: Sequence[str]) ->
     def values(name: str) -> Any:
         if name not in table.column_names:
             return None
-        array = table[name].combine_chunks()
+        column = table[name]
+        array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if pa.types.is_fixed_size_binary(array.type):
             width = array.type.byte_width // 4
             matrix = np.frombuffer(array.buffers()[1] or b"", np.float32)

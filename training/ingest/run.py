@@ -26,7 +26,14 @@ from training.ingest.fingerprint import fingerprints
 from training.ingest.infer_schema import too_many_bad_rows
 from training.ingest.inputs import JobInputs
 from training.ingest.lineage import hashing_of
-from training.ingest.log import TEXT, IngestedLog, Origin, cut_into_parts, held_out_columns
+from training.ingest.log import (
+    TEXT,
+    IngestedLog,
+    Origin,
+    cut_into_parts,
+    held_out_columns,
+    shuffle_keys,
+)
 from training.ingest.partitions import MAX_PARTITIONS, Partitions, PartitionWriter, as_table
 from training.ingest.recorded_events import LogSource
 from training.read.arrow_column import ArrowColumn
@@ -105,9 +112,16 @@ def _ingest(
     tasks: Tasks, shares: list[list[Piece]], reader: "PieceReader", count: int
 ) -> tuple[IngestedLog, CheckTotals]:
     # A new folder each time, since tasks of an abandoned attempt may still be writing.
-    partitions = Partitions(Path(tempfile.mkdtemp(prefix="log-", dir=reader.scratch)), count)
+    folder = Path(tempfile.mkdtemp(prefix="log-", dir=reader.scratch))
+    schema = reader.schema
+    slots = slots_of(schema.features if schema.has_label else schema.context_features)
+    log = IngestedLog(
+        Partitions(folder / "rows", count),
+        Partitions(folder / "originals", count),
+        [slot.name for slot in slots],
+    )
     pieces = [piece for share in shares for piece in share]
-    results = tasks.stream("ingest", partial(reader.read, partitions), shares)
+    results = tasks.stream("ingest", partial(reader.read, log), shares)
     totals = CheckTotals(bad=list(reader.bad))
     lines_before = 0
     for piece, (seen, lines) in zip(pieces, chain.from_iterable(results), strict=True):
@@ -120,9 +134,7 @@ def _ingest(
         totals.absorb(seen)
         if len(totals.bad) > reader.spec.data.max_bad_rows:
             raise too_many_bad_rows(totals.bad, reader.spec.data.max_bad_rows)
-    schema = reader.schema
-    slots = slots_of(schema.features if schema.has_label else schema.context_features)
-    return IngestedLog(partitions, [slot.name for slot in slots]), totals
+    return log, totals
 
 
 @dataclass(frozen=True)
@@ -139,12 +151,15 @@ class PieceReader:
     keeps_filtered: bool
     """Whether a filtered row may have a copy elsewhere: see `Origin.FILTERED`."""
 
-    def read(self, partitions: Partitions, pieces: list[Piece]) -> list[tuple[CheckTotals, int]]:
+    def read(self, log: IngestedLog, pieces: list[Piece]) -> list[tuple[CheckTotals, int]]:
         """Return, for each piece, what was seen of it and how many lines of text it has."""
         sides = load_sides(self.sides_folder, self.schema)
         encode = ChunkEncoder(self.spec, self.schema, sides, self.forgotten)
         results: list[tuple[CheckTotals, int]] = []
-        with PartitionWriter(partitions, pieces[0].number) as writer:
+        with (
+            PartitionWriter(log.partitions, pieces[0].number) as writer,
+            PartitionWriter(log.originals, pieces[0].number) as originals,
+        ):
             for piece in pieces:
                 seen = CheckTotals()
                 lines = 0
@@ -155,14 +170,18 @@ class PieceReader:
                     if len(seen.bad) > self.spec.data.max_bad_rows:
                         return [*results, (seen, lines)]
                     if len(chunk.table):
-                        writer.add(*self._typed(piece, chunk, encoded))
+                        self._write(piece, chunk, encoded, writer, originals)
                 results.append((seen, lines))
         return results
 
-    def _typed(
-        self, piece: Piece, chunk: Chunk, encoded: EncodedChunk
-    ) -> tuple[pa.Table, np.ndarray]:
-        """Return the rows as a partition has them, and the key that chooses it."""
+    def _write(
+        self,
+        piece: Piece,
+        chunk: Chunk,
+        encoded: EncodedChunk,
+        writer: PartitionWriter,
+        originals: PartitionWriter,
+    ) -> None:
         spec, schema, rows = self.spec, self.schema, encoded.rows
         if schema.has_label:
             hashes = fingerprints(
@@ -180,33 +199,27 @@ class PieceReader:
             rows = replace(rows, part=cut_into_parts(uniform, 1 - valid - test, 1 - test))
             may_be_held_out = rows.part != SplitPart.TRAIN
 
-        table = as_table(rows)
-        for name, texts in self._texts(encoded, may_be_held_out).items():
-            table = table.append_column(TEXT + name, texts)
-        # Rows without a user are spread evenly, but copies of one event must meet.
-        spread = mix(rows.place).view(np.int64)
-        if rows.event_id is not None:
-            spread = np.where(rows.event_id == MISSING_KEY, spread, rows.event_id)
-        keys = np.where(rows.user == MISSING_KEY, spread, rows.user)
-        is_written = encoded.is_kept | (self.keeps_filtered & (rows.origin == Origin.FILTERED))
-        return (table, keys) if is_written.all() else (table.filter(is_written), keys[is_written])
+        # Rows without a user are spread evenly, but equal rows and copies of an event must meet.
+        keys = shuffle_keys(hashes, spec.train.seed)
+        for ids in (rows.event_id, rows.user):
+            keys = keys if ids is None else np.where(ids == MISSING_KEY, keys, ids)
 
-    def _texts(self, encoded: EncodedChunk, may_be_held_out: np.ndarray) -> dict[str, pa.Array]:
-        """Held-out rows are stored as text, so that any version can be scored on them."""
-        schema = self.schema
-        texts = {}
+        table = as_table(rows)
         if schema.has_catalogue:
             for role, name in (("_user", schema.user), ("_item", schema.item)):
                 column = ArrowColumn.in_frame(encoded.joined, str(name))
-                texts[role] = column.ids.take(column.index)
-        wanted = np.flatnonzero(may_be_held_out)
-        among_wanted = pa.array(may_be_held_out.cumsum() - 1, mask=~may_be_held_out)
+                table = table.append_column(TEXT + role, column.ids.take(column.index))
+            for place, name in enumerate(schema.item_columns):
+                array = ArrowColumn.in_frame(encoded.logged, name).array
+                table = table.append_column(f"{TEXT}{place}", as_text(array))
+        is_cancelling = self.keeps_filtered & (rows.origin == Origin.FILTERED)
+        writer.add(table, keys, encoded.is_kept | is_cancelling)
+
+        # Held-out rows are stored as text, so that any version can be scored on them.
+        wanted = np.flatnonzero(may_be_held_out & encoded.is_kept)
+        texts = {}
         for place, name in enumerate(held_out_columns(schema)):
             # Evaluation finds a row by its user and item, which a table of orders may have given.
             frame = encoded.joined if name in (schema.user, schema.item) else encoded.logged
-            array = ArrowColumn.in_frame(frame, name).array
-            if len(wanted) == len(array) or name in schema.item_columns:
-                texts[str(place)] = as_text(array)
-            else:
-                texts[str(place)] = as_text(array.take(wanted)).take(among_wanted)
-        return texts
+            texts[str(place)] = as_text(ArrowColumn.in_frame(frame, name).array.take(wanted))
+        originals.add(pa.table(texts | {"place": rows.place[wanted]}), keys[wanted])

@@ -10,11 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from embeddings.keys import MISSING_KEY, is_among
+from embeddings.keys import MISSING_KEY, KeyIndex, is_among
 from recommender.config.job import JobSpec
 from recommender.data.rows import EncodedRows, no_numbers
 from recommender.features.encoder import slots_of
-from recommender.features.schema import Schema
 from recommender.files import replacing
 from recommender.log.histories import HELD_OUT, SEEN_ONLY, HistoryBlock, SplitPart
 from recommender.log.identity import EventKeys
@@ -81,7 +80,7 @@ def _count(log: SplitLog, tables: list[str], held_out: Path | None, number: int)
     table = log.log.partitions.read(number)
     rows = log.rows(table)
     if held_out:
-        _hold_out(schema, table, rows.part, held_out, number)
+        _hold_out(log, rows, held_out, number)
     block = _write_entries(log, table, rows, number) if schema.has_catalogue else None
 
     merged_rows = 0
@@ -140,11 +139,12 @@ def training_weights(spec: JobSpec, rows: LogRows) -> np.ndarray | None:
     return rows.weight
 
 
-def _hold_out(
-    schema: Schema, table: pa.Table, parts: np.ndarray, folder: Path, number: int
-) -> None:
-    names = held_out_columns(schema)
-    texts = table.select([f"{TEXT}{place}" for place in range(len(names))]).rename_columns(names)
+def _hold_out(log: SplitLog, rows: LogRows, folder: Path, number: int) -> None:
+    texts = log.log.originals.read(number)
+    # Places rise in both. A row that was reconciled away has an original too, and gets no part.
+    found = KeyIndex.of_rising(rows.place, np.arange(rows.size)).find(np.asarray(texts["place"]))
+    parts = np.append(rows.part, SplitPart.TRAIN)[found]
+    texts = texts.drop_columns("place").rename_columns(held_out_columns(log.schema))
     for name, part in HELD_OUT.items():
         if (parts == part).any():
             path = folder / layout.held_out(name) / f"{number:03}.parquet"
@@ -185,8 +185,8 @@ def _write_entries(log: SplitLog, table: pa.Table, rows: LogRows, number: int) -
 
         save("items", _ITEMS)
         save("users", "SELECT DISTINCT user_id AS id, user AS key FROM rows WHERE user <> -1")
-        for place, name in enumerate(schema.item_columns):
-            texts = table[f"{TEXT}{schema.columns.index(name)}"]
+        for place in range(len(schema.item_columns)):
+            texts = table[f"{TEXT}{place}"]
             db.register("described", pa.table(columns | {"text": texts}).filter(has_item))
             save(f"values-{place}", _ITEM_VALUES)
     return block

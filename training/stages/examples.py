@@ -7,7 +7,6 @@ from itertools import accumulate
 import numpy as np
 import pyarrow as pa
 
-from embeddings.keys import mix
 from recommender.data.rows import EncodedRows, LabelledRows
 from recommender.features.encoder import number_count, slots_of
 from recommender.files import replacing
@@ -16,7 +15,7 @@ from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.neural.family import NeuralFamily
 from recommender.store.vocabulary import Vocabulary
 from recommender.tasks import Tasks
-from training.ingest.log import TEXT, LogRows
+from training.ingest.log import TEXT, LogRows, shuffle_keys
 from training.ingest.partitions import (
     MAX_PARTITIONS,
     Partitions,
@@ -128,7 +127,7 @@ def _labelled(
     examples = LabelledRows(rows.size, rows.bags, rows.numbers, rows.label)
     if family.history_length:
         examples = replace(examples, user=rows.user, item=rows.item, time=rows.time)
-    keys = _shuffle_keys(rows.hash, log.spec.train.seed)
+    keys = _spread_keys(rows.hash, log.spec.train.seed)
     training = np.flatnonzero(rows.part == SplitPart.TRAIN)
     validation = np.flatnonzero(rows.part == SplitPart.VALID)
     weighted = replace(examples, weight=training_weights(log.spec, rows))
@@ -138,17 +137,14 @@ def _labelled(
     }
 
 
-def _shuffle_keys(hashes: np.ndarray, seed: int) -> np.ndarray:
-    """Sorting by these shuffles the rows, in a way that the files' order has no part in.
-
-    Equal rows have equal hashes. They get a new key every so often, or they would fill a batch.
-    """
+def _spread_keys(hashes: np.ndarray, seed: int) -> np.ndarray:
+    """Equal rows have equal hashes. They get a new key every so often, or would fill a batch."""
     order = np.argsort(hashes)
     rising = hashes[order]
     rank_among_equals = np.arange(len(hashes)) - rising.searchsorted(rising)
     group = np.empty(len(hashes), np.uint64)
     group[order] = rank_among_equals // _ALIKE_TOGETHER
-    return mix(mix(hashes, seed + 1) + group).view(np.int64)
+    return shuffle_keys(hashes, seed, group)
 
 
 @dataclass(frozen=True)

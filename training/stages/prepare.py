@@ -157,7 +157,7 @@ def _read_log(
         found = [id.casefold() for id in placeholder_users(users.counts, rows)]
         if not (found and schema.placeholders):
             break
-        shutil.rmtree(log.partitions.folder)
+        shutil.rmtree(log.partitions.folder.parent)
     require_present_times(totals)
     if not totals.kept:
         raise no_rows_error(spec, totals, held_out=0)

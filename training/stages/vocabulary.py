@@ -15,7 +15,7 @@ from recommender.data.rows import RowsType
 from recommender.files import replacing
 from recommender.models.neural.family import NeuralFamily
 from recommender.store.vocabulary import Vocabulary
-from recommender.tasks import MOST_TASKS, Tasks, in_shares
+from recommender.tasks import Tasks, in_shares
 from training.database import Connection, add_files, database
 from training.prepared import PreparedData
 from training.stages.split import SplitLog
@@ -84,7 +84,7 @@ def write_vocabulary(
 ) -> None:
     """`start` is the vocabulary of the weights that training starts from, if there are any."""
     tables = list(enumerate(options.items()))
-    shares = in_shares(tables, MOST_TASKS)
+    shares = in_shares(tables, tasks.slots)
     tasks.map("vocabulary", partial(_rank_tables, log, parent, start), shares)
     tasks.run("join vocabulary", partial(_join, log, list(options), start is not None, out))
 
