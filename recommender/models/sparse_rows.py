@@ -20,8 +20,10 @@ def thinned(matrix: sparse.csr_array, count: int) -> sparse.csr_array:
         start = matrix.indptr[row]
         order = np.argpartition(magnitudes[start : matrix.indptr[row + 1]], -count)
         is_kept[start + order[:-count]] = False
-    offsets = np.append(0, is_kept.cumsum())[matrix.indptr]
-    return sparse.csr_array((matrix.data[is_kept], matrix.indices[is_kept], offsets), matrix.shape)
+    # Either array in int64 would make SciPy widen both.
+    offsets = np.append(0, is_kept.cumsum())[matrix.indptr].astype(np.int32)
+    arrays = (matrix.data[is_kept], matrix.indices[is_kept].astype(np.int32), offsets)
+    return sparse.csr_array(arrays, matrix.shape)
 
 
 def thinned_dense(matrix: np.ndarray, count: int) -> sparse.csr_array:
@@ -52,4 +54,6 @@ def rows_of(matrix: sparse.csr_array) -> np.ndarray:
 
 def as_item_matrix(matrix: sparse.csr_array) -> ItemMatrix:
     offsets = matrix.indptr.astype(np.int64)
-    return ItemMatrix(offsets, matrix.indices.astype(np.int32), matrix.data.astype(np.float32))
+    return ItemMatrix(
+        offsets, np.asarray(matrix.indices, np.int32), np.asarray(matrix.data, np.float32)
+    )

@@ -1,6 +1,8 @@
 import json
+import re
 import shutil
 import subprocess
+from functools import partial
 
 import pytest
 import yaml
@@ -154,3 +156,57 @@ def test_a_job_outlives_a_host_and_the_head_and_is_served_by_the_replica(cluster
     wait_for(lambda: listed()[:8] == others)
     wait_for(lambda: api("GET", "models/clicks/online")["versions"][0]["users"] == 1)
     assert not (cluster.folder / "data/home/live.sqlite").exists()
+
+
+def test_both_nodes_run_the_stages_and_losing_one_costs_only_time(cluster, here):
+    admin = (cluster.folder / "keys/admin").read_text()
+
+    def api(method, route, **options):
+        reply = cluster.call(method, f"api:8000/v1/{route}", admin, **options)
+        return reply.raise_for_status().json()
+
+    def ended(id):
+        return wait_for(lambda: (now := api("GET", f"jobs/{id}"))["ended"] and now, 600)
+
+    # The unused column gives a small log the size of five partitions.
+    file = here.data / "walks.csv"
+    shop.walks(length=5, users=5000).assign(unused="x" * 1000).to_csv(file, index=False)
+    api("PUT", "data/walks.csv", content=file.read_bytes())
+    job = shop.but(shop.NEXT, train={"workers": 2, "epochs": 1, "refit": False})
+    job |= {"data": {"train": "walks.csv"}, "features": {}}
+    jobs = cluster.folder / "data/home/jobs"
+
+    id = api("POST", "jobs", json=job)["id"]
+    metrics = ended(id)["result"]["metrics"]
+    for name, alone in here.train(job).metrics.items():
+        assert metrics[name]["valid"] == pytest.approx(alone["valid"], abs=2e-3)
+    shared = re.findall(r"Tasks of (.+): \d+ on .+, \d+ on", (jobs / id / "log").read_text())
+    stages = {
+        "ingest",
+        "count",
+        "examples",
+        "compress",
+        "fit linear",
+        "ranker examples",
+        "evaluate",
+    }
+    assert set(shared) >= stages
+
+    def output_of(*arguments):
+        command = cluster.run("api", ["shardrec", *arguments], stdout=subprocess.PIPE)
+        return command.communicate()[0]
+
+    cluster.run("api", [*cluster.containers["ray-worker-2"]["command"], "--num-cpus=0"])
+    for arguments in (["recommend", "next", "--all-users"], ["predict", "next", file]):
+        assert wait_for(partial(output_of, *arguments, "--cluster")) == output_of(*arguments)
+
+    id = api("POST", "jobs", json=job | {"name": "again"})["id"]
+    prepared = jobs / id / "prepared"
+    wait_for(lambda: list(prepared.glob("work/log-*/rows/empty.parquet")))
+    cluster.kill("ray-worker-1")
+    assert not (prepared / "prepared.json").exists()
+    wait_for((prepared / "prepared.json").exists)
+    api("POST", f"jobs/{id}/cancel")
+    undisturbed = here.prepare(job | {"name": "again"}).folder.prepared.path
+    for path in undisturbed.rglob("*.safetensors"):
+        assert (prepared / path.relative_to(undisturbed)).read_bytes() == path.read_bytes()

@@ -136,3 +136,12 @@ def test_predict_reads_the_code_page_that_its_job_named_and_utf_8_too(here):
     for name in ("cp1251.csv", "utf-8.csv"):
         reply = json.loads(command(here, "predict", "m", name, "--json").stdout)
         assert reply["scores"][0] > 0.5 > reply["scores"][1] and not any(reply["unknown"])
+
+
+def test_plan_for_data_that_is_not_here(here):
+    job = here.job_file(shop.but(shop.CLICKS, features={"user": {"placement": "memory"}}))
+    ids = [f"--ids={each}" for each in ("user=5000000", "item=1000", "tags=50", "city=9")]
+    plan = json.loads(command(here, "plan", job, "--rows", 10**9, *ids, "--json").stdout)
+    rows = {table["name"]: table["rows"] for table in plan["tables"]}
+    assert (plan["rows"]["train"], rows["user"], rows["item"]) == (10**9, 5_000_001, 1001)
+    assert "'city' too" in command(here, "plan", job, "--rows", 9, *ids[:3], status=2).stderr

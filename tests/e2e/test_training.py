@@ -177,7 +177,7 @@ def test_ctrl_c_then_a_lost_server_and_a_lost_head_and_the_job_still_ends_right(
     assert not [path for path in (home.path / "jobs" / id).iterdir() if path.is_dir()]
 
 
-def test_many_files_are_read_by_ray_tasks_and_a_nan_loss_fails_once(home, tmp_path):
+def test_a_large_log_is_prepared_by_ray_tasks_and_a_nan_loss_fails_once(home, tmp_path):
     log = shop.log(8000).assign(unused="x" * 4500)
     for number in range(8):
         log[number::8].to_csv(tmp_path / f"day{number}.csv", index=False)
@@ -189,6 +189,7 @@ def test_many_files_are_read_by_ray_tasks_and_a_nan_loss_fails_once(home, tmp_pa
     failed = json.loads(command(home, "train", home.job_file(job), "--json", status=1).stdout)
     folder, logs = home.path / "jobs" / failed["id"], JobQueue(home.path).logs(failed["id"])
     assert failed["error"].startswith("The loss became") and home.registry.names() == []
-    assert "8 files in" in logs and len((folder / "starts.jsonl").read_text().splitlines()) == 1
+    assert "Tasks of ingest: 2 on" in logs
+    assert len((folder / "starts.jsonl").read_text().splitlines()) == 1
     shard = "prepared/train/000000.safetensors"
     assert (folder / shard).read_bytes() == (home.prepare(job).folder.path / shard).read_bytes()

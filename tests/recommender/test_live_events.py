@@ -217,3 +217,22 @@ def test_users_are_found_by_a_part_of_their_id(shop_home, store):
     assert found("U23") == ["u23", "u230", *(f"u23{n}" for n in range(2, 10)), "Menu23"]
     assert found("3", limit=2) == ["3", "u103"] and found("%") == ["100%"]
     assert search(live.log, live.model, "", 1)[0].fields == {"city": "c0"}
+
+
+def test_the_log_as_of_a_time_is_the_log_of_that_time(shop_home):
+    live = Live(shop_home, "next")
+    live.had("u1", "i5", "i9")
+    then = live.model.served.data.log.as_of(LATER + 10)
+    live.had("u1", "i13", time=LATER + 10)
+    live.had("new", "i13", time=LATER + 20)
+    now = live.model.served.data.log
+    users = keys_of(["u1", "new"])
+
+    before, past = then.histories(users).events, now.as_of(LATER + 10).histories(users).events
+    assert past.items.lengths.tolist() == [16, 0] and past.ages[-2:].tolist() == [10, 9]
+    np.testing.assert_array_equal(past.items.ids, before.items.ids)
+    np.testing.assert_array_equal(now.as_of(LATER + 10).counts.rows, then.counts.rows)
+    assert now.counts.rows[0].sum() == then.counts.rows[0].sum() + 2
+
+    middle = float(np.median(now.stored.times))
+    assert now.as_of(middle).counts.rows[0].sum() == (now.stored.times < middle).sum()

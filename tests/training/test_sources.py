@@ -312,6 +312,7 @@ def test_the_types_of_postgresql_come_as_their_text(tmp_path, pg):
         *(id, "small", '["a|b","c"]', "0", "9007199254740993", None, "true", "2024-03-04 03:06:00")
     ]
     assert read_rows(tmp_path, query(sql), ["about.brand.id"]) == [{"about.brand.id": "7"}]
+    assert read_rows(tmp_path, query("SELECT 12.5::money AS price")) == [{"price": "12.50"}]
 
 
 def test_a_column_of_sqlite_may_change_its_type_far_down(tmp_path, monkeypatch):

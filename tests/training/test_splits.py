@@ -1,6 +1,7 @@
 """A row stays on its side of the random split: across releases, and across a model's jobs."""
 
 import tarfile
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -9,6 +10,7 @@ from recommender.store import layout
 from tests.support import shop
 from tests.support.jobs import Home
 from tests.support.processes import REPOSITORY
+from training.ingest.lineage import hashing_of
 
 RANKING = {
     "name": "m",
@@ -29,7 +31,7 @@ JOBS = {
     "seed": shop.but(RANKING, data={"split": {"valid": 0.1, "test": 0.05, "seed": 7}}),
     "retrieval": RANKING | {"task": "retrieval", "label": None},
 }
-# The validation and test rows that format 1's release drew. Never change these.
+# The validation and test rows that formats 1 and 6 drew, and that their models keep.
 GOLDEN = {
     "ranking": ([3, 9, 12, 14, 30, 32, 46, 53, 66, 82, 86, 97], [25, 35, 44, 64]),
     "features": ([6, 14, 52, 66, 71, 80, 100, 103], [10, 24, 49, 79, 111]),
@@ -69,16 +71,35 @@ def write(home, log):
     log.to_csv(home.data / "log.csv", index=False)
 
 
+def train_as_released(home, job):
+    """Leave a version whose split has the row hash of formats 1 and 6."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "training.ingest.lineage.hashing_of", lambda *job: replace(hashing_of(*job), revision=1)
+        )
+        home.train(job)
+    assert home.load("m").schema.row_hashing.revision == 1
+
+
 @pytest.mark.parametrize("name", JOBS)
-def test_a_first_job_splits_as_the_first_release_did(here, name):
+def test_a_released_model_keeps_its_split(here, name):
     write(here, varied())
+    train_as_released(here, JOBS[name])
     assert sides(here, JOBS[name]) == GOLDEN[name]
+
+
+def test_a_rows_side_does_not_depend_on_the_rows_around_it(here):
+    log = varied(400).assign(slot=lambda log: "512_" + log.n.astype(str))  # float() reads these
+    write(here, log)
+    alone = sides(here, RANKING)
+    write(here, pd.concat([log, log[:1].assign(n=400, slot="banner")]))
+    assert tuple([n for n in part if n < 400] for part in sides(here, RANKING)) == alone
 
 
 @pytest.mark.parametrize(("first", "later"), [("ranking", "features"), ("features", "ranking")])
 def test_new_columns_and_features_move_no_row(here, first, later):
     write(here, varied())
-    here.train(JOBS[first])
+    train_as_released(here, JOBS[first])
     for extra in ("referrer", "campaign"):  # the second job hands the first one's split on
         log = pd.read_csv(here.data / "log.csv", dtype=str, keep_default_na=False)
         write(here, log.assign(**{extra: log.index % 11}).rename(columns={"price": "Price"}))
@@ -104,8 +125,8 @@ def test_a_feature_that_needs_a_marker_and_a_decimal_mark_moves_no_row(here, ord
 
 def test_a_warm_start_keeps_the_split_of_its_parent_not_of_the_live_version(here):
     write(here, varied())
-    here.train(RANKING)
-    here.train(JOBS["seed"])
+    train_as_released(here, RANKING)
+    train_as_released(here, JOBS["seed"])
     write(here, varied().assign(extra="x"))
     assert sides(here, shop.but(RANKING, train={"warm_start": 1})) == GOLDEN["ranking"]
     assert sides(here, JOBS["seed"]) == GOLDEN["seed"]

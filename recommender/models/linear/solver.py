@@ -15,6 +15,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from embeddings.bags import offsets_of
+from embeddings.tensorfile import chunks
 from recommender.models.linear.equations import NormalEquations
 from recommender.models.sparse_rows import rows_of, thinned, thinned_dense
 
@@ -22,33 +23,31 @@ _LEAST_WEIGHT = 0.005  # of a row's largest
 
 
 def solve(equations: NormalEquations, l2: float, neighbours: int) -> sparse.csr_array:
-    """B, [items, items], with at most `neighbours` weights in a row."""
+    """Return B, [items, items], with at most `neighbours` weights in a row."""
     head = equations.head
     head_weights = _solve_head(equations, l2)
     item_count = len(equations.diagonal)
     place_in_head = np.full(item_count, -1, np.int32)
     place_in_head[head] = np.arange(len(head))
+    penalised = (equations.diagonal + l2).astype(np.float32)
 
-    others = equations.cross.copy()
-    rows = rows_of(others)
-    others.data /= (equations.diagonal + l2).astype(np.float32)[rows]
-    in_head = (place_in_head[rows] >= 0) & (place_in_head[others.indices] >= 0)
-    head_rows = place_in_head[rows[in_head]]
-    exact = head_weights[head_rows, place_in_head[others.indices[in_head]]]
-    scales = _scales(head_rows, others.data[in_head], exact, len(head))
-    others.data *= scales[place_in_head[rows]] * ~in_head
+    both = equations.cross[head][:, head].tocoo()
+    approximate = both.data / penalised[head][both.row]
+    scales = _scales(both.row, approximate, head_weights[both.row, both.col], len(head))
+    exact = _over_all_items(thinned_dense(head_weights, neighbours), head, place_in_head)
 
-    weights = _over_all_items(thinned_dense(head_weights, neighbours), head, place_in_head)
-    if others.nnz:
-        weights = thinned(others + weights, neighbours)
-    has_weights = np.diff(weights.indptr) > 0
-    largest = np.zeros(item_count, np.float32)
-    largest[has_weights] = np.maximum.reduceat(
-        np.abs(weights.data), weights.indptr[:-1][has_weights]
-    )
-    weights.data[np.abs(weights.data) < _LEAST_WEIGHT * largest[rows_of(weights)]] = 0
-    weights.eliminate_zeros()
-    return weights
+    blocks = []
+    for items in chunks(item_count, neighbours):  # a million rows at once would take gigabytes
+        others = equations.cross[items]
+        rows = items.start + rows_of(others)
+        is_exact = (place_in_head[rows] >= 0) & (place_in_head[others.indices] >= 0)
+        others.data = others.data / penalised[rows] * scales[place_in_head[rows]] * ~is_exact
+        weights = thinned(others + exact[items], neighbours) if others.nnz else exact[items]
+        largest = abs(weights).max(axis=1).toarray()
+        weights.data[np.abs(weights.data) < _LEAST_WEIGHT * largest[rows_of(weights)]] = 0
+        weights.eliminate_zeros()
+        blocks.append(weights)
+    return sparse.vstack(blocks, "csr")
 
 
 def _over_all_items(
@@ -60,7 +59,8 @@ def _over_all_items(
     lengths = np.zeros(len(in_head), np.int64)
     lengths[in_head] = np.diff(rows.indptr)
     shape = (len(in_head), len(in_head))
-    return sparse.csr_array((rows.data, head[rows.indices], offsets_of(lengths)), shape)
+    arrays = (rows.data, head.astype(np.int32)[rows.indices], offsets_of(lengths).astype(np.int32))
+    return sparse.csr_array(arrays, shape)
 
 
 def _solve_head(equations: NormalEquations, l2: float) -> np.ndarray:

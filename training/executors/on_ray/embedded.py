@@ -17,6 +17,7 @@ from training.job_folder import RAY_SCRATCH_PREFIX, JobFolder
 from training.machine import Machine
 
 _STARTS = 3
+_TOKEN = secrets.token_hex(32)  # a process keeps the first token that Ray has read in it
 
 
 def offline_environment(home: Path) -> dict[str, str]:
@@ -34,7 +35,7 @@ def embedded_environment(home: Path) -> dict[str, str]:
         "NCCL_SOCKET_IFNAME": "lo",
         "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # a lost head never comes back here
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_AUTH_TOKEN": _TOKEN,
     }
 
 
