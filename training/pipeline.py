@@ -1,9 +1,7 @@
 """The stages of a job, in order. Each skips what an earlier attempt has finished."""
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from recommender.config.job import Export, JobSpec
@@ -14,7 +12,12 @@ from recommender.store.manifest import Manifest
 from recommender.store.record import TrainingRecord
 from recommender.tasks import HERE
 from training.executors.executor import Executor
-from training.export import source
+from training.export.source import (
+    compressible_family,
+    link_validated_model,
+    link_version,
+    training_record,
+)
 from training.ingest.inputs import open_inputs
 from training.ingest.run import partition_count
 from training.job_folder import JobFolder
@@ -27,7 +30,7 @@ from training.stages.evaluate import evaluate
 from training.stages.fit_closed_form import fit_closed_form, parents_choices
 from training.stages.fit_network import fit_network, plan_run
 from training.stages.prepare import prepare
-from training.stages.version import UnfinishedVersion, ValidatedVersion
+from training.stages.version import UnfinishedVersion, ValidatedVersion, gather
 from training.upgrade import upgrade_job
 
 
@@ -45,46 +48,48 @@ class TrainingJob:
 
 
 def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
-    """Run every stage, and write a version's files to `out`.
+    """Run every stage, and write a version's files to `out`. `JobWork` then publishes them.
 
-    A job that refits runs the stages on two splits. The first version never learns from the
-    validation rows, and makes every choice on them. The second, which is served, keeps those
-    choices and learns from those rows too.
+    A model is the components that `components_of` lists. Retrieval's default has a network, a
+    linear model and a blend of both. The last two have closed forms, and read the served network.
+
+    A job that refits makes two versions. The first never learns from the validation rows, and makes
+    every choice on them. The second, which is served, keeps those choices and learns from all rows.
     """
     spec, folder = job.spec, job.folder
     with executor:
         hardware = executor.hardware(spec)  # first, because it refuses without reading data
+
+        # Ingest, reconcile, split, count, and write the catalogue, histories and examples.
         prepared = prepare_once(job, executor)
-        splits = [folder, folder.refit] if prepared.summary.split.refit else [folder]
+        refits = prepared.summary.split.refit
+
+        fits = [folder, folder.refit] if refits else [folder]
         if isinstance(prepared.family, NeuralFamily):
-            for split in splits:
-                fit_network(plan_run(spec, split, executor.name, hardware, job.parent), executor)
+            for fit in fits:
+                fit_network(plan_run(spec, fit, executor.name, hardware, job.parent), executor)
 
         folder.enter_stage("exporting")
-        record = source.training_record(splits, hardware)
-        choices_from = parents_choices(job.parent, prepared, record)
-        validated = None
-        shutil.rmtree(folder.validated_version, ignore_errors=True)
+        record = training_record(fits, hardware)
+        inherited = parents_choices(job.parent, prepared, record)
         with executor.tasks(prepared.summary.partitions) as tasks:
-            for split in splits:
-                is_served = split is splits[-1]
-                path = out if is_served else folder.validated_version
-                schema = tasks.run("gather", partial(source.assemble, spec, folder, split, path))
-                version = UnfinishedVersion(
-                    tasks, spec, schema, prepared.summary.components, path, split
-                )
-                if validated:
-                    recentre(version)
-                compression = compress(
-                    version, record, like=validated.result if validated else None
-                )
-                fitted = fit_closed_form(version, record, choices_from)
-                parts = ("valid",) * (validated is None) + ("test",) * is_served
-                manifest = evaluate(version, fitted, compression, parts, validated)
-                if not is_served:
-                    source.link_validated_model(path, manifest.data, out)
-                    validated, choices_from = ValidatedVersion(manifest.result, path), path
-                    record.training = fitted.training
+            first = gather(tasks, spec, folder, folder, folder.validated_version if refits else out)
+            compression = compress(first, record, like=None)
+            fitted = fit_closed_form(first, record, choices_from=inherited)
+            manifest = evaluate(
+                first, fitted, compression, ("valid",) if refits else ("valid", "test")
+            )
+
+            if refits:
+                validated = ValidatedVersion(manifest.result, first.folder)
+                record.training = fitted.training
+                second = gather(tasks, spec, folder, folder.refit, out)
+                link_validated_model(first.folder, manifest.data, out)
+                recentre(second)
+                compression = compress(second, record, like=validated.result)
+                fitted = fit_closed_form(second, record, choices_from=first.folder)
+                manifest = evaluate(second, fitted, compression, ("test",), validated)
+
     manifest.result.parent = int(job.parent.name) if job.parent else None
     manifest.live = _log_mark(job)
     return manifest
@@ -124,9 +129,9 @@ def export_again(version: Path, settings: Export, folder: JobFolder, out: Path) 
     folder.enter_stage("exporting")
     old = Manifest.read(version)
     old.verify(version, source=True)
-    source.compressible_family(old)
+    compressible_family(old)
     spec = JobSpec.model_validate(old.job | {"export": settings.model_dump(exclude_unset=True)})
-    source.link_version(version, out)
+    link_version(version, out)
     validated = ValidatedVersion(old.result, None) if old.result.split.refit else None
     again = UnfinishedVersion(HERE, spec, old.data, old.components, out, folder)
     record = TrainingRecord.read(out)

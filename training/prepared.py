@@ -38,6 +38,8 @@ class PreparedSummary(BaseModel):
     checks: DataChecks | None = None
     partitions: int = 1
     """How many the log had, which tells whether the later stages are worth Ray tasks."""
+    learnt_until: float | None = None
+    """The time up to which a warm start's ancestors have learnt the labelled rows."""
     # Only for a family with tables.
     table_rows: dict[str, int] = {}
     ids_per_example: dict[str, float] = {}

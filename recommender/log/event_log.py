@@ -217,7 +217,7 @@ class EventLog:
                 self.items.keys[stored.items[entries.ids]],
                 *(None if each is None else each[entries.ids] for each in details),
             )
-            found = find_events(events.take(rows), known, self.settings.has_clock, is_stamped[rows])
+            found = find_events(events.take(rows), known, self.settings.timezone, is_stamped[rows])
             is_stored[rows] = found >= 0
         return is_stored
 

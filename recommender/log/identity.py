@@ -5,16 +5,18 @@ known record's is the other as an export writes it: cut or rounded to a second, 
 or a day.
 """
 
+from datetime import datetime, time
 from typing import NamedTuple
 
 import numpy as np
 
 from embeddings.keys import MISSING_KEY, KeyIndex, mix
+from recommender.data.values import time_zone
 
 _MILLISECOND = 0.001
-_PRECISIONS = (1, 60, 86400)  # in seconds
+_DAY = 86400
 _STAMP_DELAY = 60  # seconds by which an event that was sent without a time may follow its row
-LONGEST_DELAY = _PRECISIONS[-1]
+LONGEST_DELAY = _DAY
 """An event that is so many seconds newer than all known ones repeats none of them by its time."""
 
 
@@ -42,12 +44,12 @@ class EventKeys(NamedTuple):
 
 
 def find_events(
-    events: EventKeys, known: EventKeys, has_clock: bool, is_stamped: np.ndarray | bool = False
+    events: EventKeys, known: EventKeys, timezone: str | None, is_stamped: np.ndarray | bool = False
 ) -> np.ndarray:
     """Return for each event the first known record that is the same event, or -1.
 
     What either side lacks is not compared. `is_stamped` marks the events whose time is that of
-    their arrival. Without a clock, times are positions and must be equal.
+    their arrival. Without a `timezone` there is no clock: times are positions, and must be equal.
     """
     shared = [
         (None, None) if a is None or b is None else (a, b)
@@ -58,7 +60,7 @@ def find_events(
     if events.ids is not None:
         by_id = _first_equal(events._replace(times=None), known._replace(times=None))
         found = np.where((by_id >= 0) & (events.ids != MISSING_KEY), by_id, found)
-    if not has_clock or events.times is None or known.times is None or not len(known.times):
+    if not timezone or events.times is None or known.times is None or not len(known.times):
         return found
 
     rest = np.flatnonzero(found < 0)
@@ -66,8 +68,12 @@ def find_events(
     nearest = latest_until(events.take(rest), known, np.maximum(times, np.rint(times)))
     written = known.times[nearest]
     delay = np.broadcast_to(is_stamped, len(found))[rest] * float(_STAMP_DELAY)
-    for precision in _PRECISIONS:
+    for precision in (1, 60):
         delay = np.maximum(delay, precision * (written % precision == 0))
+    zone = time_zone(timezone)
+    moments = np.unique(written[(written % 900 == 0) & (abs(written) < 1e10)]).tolist()
+    dates = [each for each in moments if datetime.fromtimestamp(each, zone).time() == time.min]
+    delay[np.isin(written, dates)] = _DAY
     found[rest] = np.where(times - written < delay, nearest, -1)
     return found
 

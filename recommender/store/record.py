@@ -76,6 +76,9 @@ class TrainingRecord(BaseModel):
     inherited_choices: int | None = None
     """If the closed-form components kept an ancestor's choices: its validation rows."""
 
+    learnt_until: float | None = None
+    """The time up to which its ancestors have learnt the labelled rows."""
+
     @property
     def rows_behind_choices(self) -> int:
         return self.inherited_choices or self.rows.valid

@@ -27,6 +27,7 @@ from training.read.source import FileSource
 from training.read.staging import Staging
 
 _ROWS_A_TASK = 1 << 18
+_MOST_ROWS_A_TASK = 1 << 21
 _Block = tuple[pa.Table, RowScores]
 
 
@@ -125,10 +126,15 @@ def _all_blocks(tasks: Tasks, model: BatchModel, sources: list[FileSource]) -> I
             yield from _scored_blocks(model, source)
         return
     cut = [source.pieces(1 + source.estimated_rows // _ROWS_A_TASK) for source in sources]
+    # A task returns its rows all at once, so a large file that cannot be cut is streamed here.
+    cut = [
+        pieces if source.estimated_rows <= _MOST_ROWS_A_TASK * len(pieces) else []
+        for source, pieces in zip(sources, cut, strict=True)
+    ]
     results = tasks.stream("predict", partial(_scored_piece, model), list(chain(*cut)))
     for source, pieces in zip(sources, cut, strict=True):
         done = 0
-        is_whole = True
+        is_whole = bool(pieces)
         for blocks in islice(results, len(pieces)):
             is_whole &= blocks is not None
             if is_whole and blocks:
@@ -136,6 +142,7 @@ def _all_blocks(tasks: Tasks, model: BatchModel, sources: list[FileSource]) -> I
                 done += sum(len(rows) for rows, _ in blocks)
         if not is_whole:
             # Only a reading from the start knows a bad row's line, or that a quoted value was cut.
+            print(f"{source.file.name} is scored on this node alone.", file=sys.stderr)
             yield from _scored_blocks(model, source, skipped=done)
 
 

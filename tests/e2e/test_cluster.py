@@ -2,13 +2,13 @@ import json
 import re
 import shutil
 import subprocess
-from functools import partial
 
 import pytest
 import yaml
 
 from tests.support import shop
 from tests.support.compose import Compose
+from tests.support.jobs import Home
 from tests.support.postgres import program
 from tests.support.processes import REPOSITORY, SLOW_AGENTS, need, wait_for
 
@@ -17,6 +17,14 @@ pytestmark = pytest.mark.alone
 JOB = shop.but(
     shop.CLICKS, train={"workers": 2, "epochs": 2, "batch_size": 32, "checkpoint_seconds": 0.3}
 )
+IN_BULK = """
+python -m service.node ray --address=ray-head:6379 --num-cpus=0 --object-store-memory=268435456 &
+until python -m service.node probe raylet; do sleep 1; done
+for flag in "" --cluster; do
+  shardrec recommend next --all-users $flag --output lists$flag.csv
+  shardrec predict next data/files/walks.csv $flag --output scores$flag.csv
+done
+"""
 
 
 def test_the_compose_files_are_valid_and_publish_only_our_ports_on_loopback():
@@ -158,7 +166,8 @@ def test_a_job_outlives_a_host_and_the_head_and_is_served_by_the_replica(cluster
     assert not (cluster.folder / "data/home/live.sqlite").exists()
 
 
-def test_both_nodes_run_the_stages_and_losing_one_costs_only_time(cluster, here):
+def test_both_nodes_run_the_stages_and_losing_one_costs_only_time(cluster, tmp_path_factory):
+    here = Home(tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("data"))
     admin = (cluster.folder / "keys/admin").read_text()
 
     def api(method, route, **options):
@@ -173,7 +182,7 @@ def test_both_nodes_run_the_stages_and_losing_one_costs_only_time(cluster, here)
     shop.walks(length=5, users=5000).assign(unused="x" * 1000).to_csv(file, index=False)
     api("PUT", "data/walks.csv", content=file.read_bytes())
     job = shop.but(shop.NEXT, train={"workers": 2, "epochs": 1, "refit": False})
-    job |= {"data": {"train": "walks.csv"}, "features": {}}
+    job |= {"data": {"train": "walks.csv"}, "features": {}, "export": {"bits": 8, "keep": 1}}
     jobs = cluster.folder / "data/home/jobs"
 
     id = api("POST", "jobs", json=job)["id"]
@@ -192,14 +201,12 @@ def test_both_nodes_run_the_stages_and_losing_one_costs_only_time(cluster, here)
     }
     assert set(shared) >= stages
 
-    def output_of(*arguments):
-        command = cluster.run("api", ["shardrec", *arguments], stdout=subprocess.PIPE)
-        return command.communicate()[0]
-
-    cluster.run("api", [*cluster.containers["ray-worker-2"]["command"], "--num-cpus=0"])
-    for arguments in (["recommend", "next", "--all-users"], ["predict", "next", file]):
-        assert wait_for(partial(output_of, *arguments, "--cluster")) == output_of(*arguments)
-
+    # As a container does, it sees only its own processes. Ray would else take it for the head.
+    own_processes = ["unshare", "--pid", "--fork", "--mount-proc"]
+    assert cluster.run("api", [*own_processes, "sh", "-ec", IN_BULK]).wait(300) == 0
+    for name in ("lists", "scores"):
+        spread, alone = (cluster.folder / f"{name}{flag}.csv" for flag in ("--cluster", ""))
+        assert spread.read_text() == alone.read_text()
     id = api("POST", "jobs", json=job | {"name": "again"})["id"]
     prepared = jobs / id / "prepared"
     wait_for(lambda: list(prepared.glob("work/log-*/rows/empty.parquet")))

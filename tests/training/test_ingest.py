@@ -136,9 +136,9 @@ def delta(tmp_path):
     return shutil.copytree(CASES / "delta-folder/orders", tmp_path / "orders")
 
 
-@pytest.mark.parametrize("path", ["orders", "orders/*.parquet"])
+@pytest.mark.parametrize("path", ["orders", "orders/*.parquet", "{}/*.parquet"])
 def test_a_delta_table_gives_its_current_rows(delta, path):
-    rows = read_rows(delta.parent, path)
+    rows = read_rows(delta.parent, path.format(delta))
     assert len(rows) == 560 and "u7" not in {row["user_id"] for row in rows}
 
 

@@ -74,10 +74,12 @@ def test_the_files_are_the_truth_for_their_period(home, log):
     assert stored_times(home) == times_of(later.query("status != 'cancelled'"))
 
 
-def test_a_late_row_does_not_make_a_days_export_cover_the_months_between(home, log):
+@pytest.mark.parametrize(("beside", "start"), [(0, 850), (845, 850), (805, 815)])
+def test_a_late_row_does_not_make_an_export_cover_the_time_between(home, log, beside, start):
     train(home, log[:850])
-    late = log[:1].assign(customer="late")
-    train(home, pd.concat([late, log[850:]]))
+    late = log[beside:][:1].assign(customer="late")
+    late["ordered_at"] += pd.Timedelta(seconds=1)
+    train(home, pd.concat([late, log[start:]]))
     assert stored_times(home) == times_of(pd.concat([late, log]))
 
 
@@ -126,7 +128,7 @@ def test_a_few_rows_from_the_future_are_left_out_and_many_stop_the_job(home, log
         (1000.0, 1000.412, True),  # cut to a second
         (1001.0, 1000.7, True),  # rounded
         (960.0, 1000.4, True),  # cut to a minute
-        (86400.0, 90000.0, True),  # only a date
+        (82800.0, 120000.0, True),  # only a date, which in Berlin begins an hour sooner
         (1000.0, 1002.0, False),
         (1000.25, 1000.5, False),
     ],
@@ -134,5 +136,15 @@ def test_a_few_rows_from_the_future_are_left_out_and_many_stop_the_job(home, log
 def test_two_times_are_one_if_an_export_would_write_them_alike(known, sent, is_same):
     user, item = keys_of(["u"]), keys_of(["i"])
     records = EventKeys(user, item, np.array([known]))
-    assert find_events(EventKeys(user, item, np.array([sent])), records, True) == is_same - 1
-    assert find_events(EventKeys(user, user, np.array([sent])), records, True) == -1
+    assert (
+        find_events(EventKeys(user, item, np.array([sent])), records, "Europe/Berlin")
+        == is_same - 1
+    )
+    assert find_events(EventKeys(user, user, np.array([sent])), records, "UTC") == -1
+
+
+def test_no_later_warm_start_validates_on_what_an_ancestor_has_learnt(here):
+    job = shop.but(shop.CLICKS, time="at", data={"split": {"valid": 0.2, "test": 0}})
+    job = shop.but(job, train={"epochs": 1, "warm_start": "auto"}, promote="always")
+    shop.write(here.data)
+    assert [here.train(job).rows.valid > 0 for _ in range(3)] == [True, False, False]

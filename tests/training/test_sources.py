@@ -128,6 +128,15 @@ def test_objects_by_name_folder_glob_and_within_an_archive(tmp_path, s3, url):
             read_rows(tmp_path, missing)
 
 
+def test_a_partition_of_a_delta_table_follows_the_log_above_it(tmp_path, s3, url):
+    for name in ("old", "new"):
+        pd.DataFrame({"id": [name]}).to_parquet(tmp_path / "part")
+        s3.put(f"{url}/t/day=1/{name}.parquet", (tmp_path / "part").read_bytes())
+    s3.put(f"{url}/t/_delta_log/{0:020}.json", b'{"add": {"path": "day=1/new.parquet"}}')
+    for path in ("t", "t/day=1/", "t/day=1/*.parquet"):
+        assert read_rows(tmp_path, f"{url}/{path}") == [{"id": "new", "day": "1"}]
+
+
 def test_a_connection_that_is_cut_in_mid_file_is_resumed(tmp_path, s3, url, monkeypatch):
     s3.put(url, LONG_LOG)
     with CuttingRelay(s3.port, after_bytes=2 << 20, cuts=3) as relay:
@@ -312,7 +321,7 @@ def test_the_types_of_postgresql_come_as_their_text(tmp_path, pg):
         *(id, "small", '["a|b","c"]', "0", "9007199254740993", None, "true", "2024-03-04 03:06:00")
     ]
     assert read_rows(tmp_path, query(sql), ["about.brand.id"]) == [{"about.brand.id": "7"}]
-    assert read_rows(tmp_path, query("SELECT 12.5::money AS price")) == [{"price": "12.50"}]
+    assert read_rows(tmp_path, query("SELECT 12.5::money AS price")) == [{"price": "$12.50"}]
 
 
 def test_a_column_of_sqlite_may_change_its_type_far_down(tmp_path, monkeypatch):

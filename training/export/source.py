@@ -92,6 +92,7 @@ def training_record(splits: list[JobFolder], hardware: Hardware) -> TrainingReco
         notes=list(summary.notes),
         checks=summary.checks,
         split=summary.split,
+        learnt_until=summary.learnt_until,
     )
     if not isinstance(folder.prepared.family, NeuralFamily):
         return record

@@ -94,8 +94,9 @@ class PartitionWriter(ExitStack):
         if sizes.max() < len(table):
             order = np.argsort(numbers, kind="stable")[: sizes.sum()]
             table = pc.take(table, order, boundscheck=False)
-        for number, stop in zip(np.flatnonzero(sizes), sizes[sizes > 0].cumsum(), strict=True):
-            self._waiting[number].append(table.slice(stop - sizes[number], sizes[number]))
+        for number, stop in enumerate(sizes.cumsum()):
+            if sizes[number]:
+                self._waiting[number].append(table.slice(stop - sizes[number], sizes[number]))
         self.rows += sizes
         self._waiting_bytes += table.get_total_buffer_size()
         if self._waiting_bytes >= _BUFFER_BYTES:

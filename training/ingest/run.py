@@ -1,4 +1,4 @@
-"""The first stage of a job: each task reads some pieces of the sources, and writes partitions."""
+"""Each ingest task reads some pieces of the sources, and writes partitions."""
 
 import math
 import tempfile
@@ -94,21 +94,23 @@ def share_out(inputs: JobInputs, cuts_files: bool = True) -> list[list[Piece]]:
     return list(shares.values())
 
 
-def ingest(
+def write_partitions(
     tasks: Tasks, inputs: JobInputs, reader: "PieceReader"
 ) -> tuple[IngestedLog, CheckTotals]:
     """Return the log, and what was seen of its rows. It stops once too many of them are bad."""
     try:
-        return _ingest(tasks, share_out(inputs), reader, partition_count(inputs))
+        return _write_partitions(tasks, share_out(inputs), reader, partition_count(inputs))
     except _CutInQuotesError:
-        return _ingest(tasks, share_out(inputs, cuts_files=False), reader, partition_count(inputs))
+        return _write_partitions(
+            tasks, share_out(inputs, cuts_files=False), reader, partition_count(inputs)
+        )
 
 
 class _CutInQuotesError(Exception):
     """A text file may have been cut inside a value that spans lines, and must be read whole."""
 
 
-def _ingest(
+def _write_partitions(
     tasks: Tasks, shares: list[list[Piece]], reader: "PieceReader", count: int
 ) -> tuple[IngestedLog, CheckTotals]:
     # A new folder each time, since tasks of an abandoned attempt may still be writing.

@@ -7,7 +7,7 @@ import re
 import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache, partial
@@ -179,7 +179,16 @@ def list_objects(url: str, key: str) -> list[DataFile]:
         folders = defaultdict(list)
         for info in listed:
             folders[info.path.rpartition("/")[0]].append(info.base_name)
-        paths = current_files(paths, path, lambda name: folders.get(name, []), ObjectFile.at)
+
+        def names_in(name: str) -> list[str]:
+            """A table's log lies above a partition's folder, where the key may not list."""
+            if "/" in name and not name.startswith(f"{folder.rstrip('/')}/"):
+                above = FileSelector(name, allow_not_found=True)
+                with suppress(OSError):
+                    return [info.base_name for info in client.get_file_info(above)]
+            return folders.get(name, [])
+
+        paths = current_files(paths, path, names_in, ObjectFile.at)
     if len(paths) > MAX_OBJECTS:
         raise InputError(f"{quoted(url)} names more than {MAX_OBJECTS:,} objects.", key)
     try:

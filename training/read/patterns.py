@@ -25,7 +25,7 @@ def selects(pattern: str, path: str) -> bool:
     """
     steps = [*filter(None, pattern.split("/")), "**"]
     positions = {0}
-    for part in path.split("/"):
+    for part in filter(None, path.split("/")):
         reached = set()
         for position in _past_empty_stars(steps, positions):
             step = steps[position]

@@ -2,17 +2,13 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from fnmatch import fnmatch
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from embeddings.keys import keys_of
 from recommender.config.job import JobSpec
-from recommender.data.dominance import placeholder_users
-from recommender.data.values import parse_duration
 from recommender.errors import counted
 from recommender.features.encoder import Feature
 from recommender.features.schema import Schema
@@ -26,46 +22,25 @@ from recommender.store.checks import DataChecks
 from recommender.store.formats import StoredSchema
 from recommender.store.record import TrainingRecord
 from recommender.store.result import RowCounts, SplitReport
-from recommender.store.side_tables import SideTable
 from recommender.store.vocabulary import Vocabulary
 from recommender.tasks import Tasks
 from training.erasure import erase_from_side_tables
-from training.ingest.checks import CheckTotals
-from training.ingest.infer_schema import infer_schema
 from training.ingest.inputs import JobInputs
-from training.ingest.lineage import split_basis
-from training.ingest.live_fields import LiveFieldMerger
-from training.ingest.log import IngestedLog
-from training.ingest.partitions import Partitions
 from training.ingest.recorded_events import RecordedEvents
-from training.ingest.run import PieceReader, ingest
 from training.parent import ParentVersion
 from training.prepared import PreparedData, PreparedSummary
 from training.stages.catalogue import ItemCounts, write_catalogue, write_users
 from training.stages.count import Counts, count
 from training.stages.examples import write_shards
-from training.stages.findings import no_rows_error, require_present_times, require_sound_data
+from training.stages.findings import require_sound_data
 from training.stages.histories import write_histories
+from training.stages.ingest import Ingested, ingest
 from training.stages.moments import Moments
 from training.stages.notes import job_notes
-from training.stages.reconcile import REPEATED_EVENT, Reconciler
+from training.stages.reconcile import reconcile
 from training.stages.split import Split, SplitLog, choose_split
 from training.stages.vocabulary import write_vocabulary
 from training.table_options import table_options
-
-
-@dataclass(frozen=True)
-class _Ingested:
-    """The log before it is split, and what reading it has found."""
-
-    family: AnyFamily
-    log: IngestedLog
-    past: Partitions | None
-    totals: CheckTotals
-    repeated_events: int
-    sides: list[SideTable]
-    live: LiveFieldMerger
-    split_note: str | None
 
 
 def prepare(
@@ -80,35 +55,42 @@ def prepare(
     shutil.rmtree(out.path, ignore_errors=True)
     out.kept.mkdir(parents=True)
     out.work.mkdir()
-    data = _read_log(tasks, spec, inputs, out, parent, earlier_versions)
-    split = choose_split(tasks, spec, data.log, parent, out.work)
-    log = SplitLog(
-        spec, data.family.schema, data.log, data.past, split, data.totals.oldest, out.work
-    )
 
-    counts, items = _count(tasks, log, data, parent, out, held_out=out.kept)
-    checks = _checked(spec, data, counts, items, parent)
-    family = data.family.with_schema(_with_statistics(data.family.schema, counts, items, parent))
-    summary = _summary(spec, family, data, counts, parent)
+    data = ingest(tasks, spec, inputs, out, parent, earlier_versions)
+    data = reconcile(tasks, data, out.work)
+    split = choose_split(tasks, spec, data.log, parent, out.work)
+
+    schema, tables = data.family.schema, list(data.family.table_dims)
+    log = SplitLog(spec, schema, data.log, data.past, split, data.totals.oldest, out.work)
+    counts = count(tasks, log, tables, held_out=out.kept)
+    items = _write_catalogue_and_histories(tasks, log, data, out)
+    if schema.has_catalogue:
+        tasks.run("users", partial(write_users, log, parent, out))
+
+    checks = _checked(data, counts, items)
+    family = data.family.with_schema(_with_statistics(schema, counts, items, parent))
+    summary = _summary(data, family, split, counts)
     summary.checks = checks
-    summary.notes = job_notes(
-        spec, family, summary, data.totals.bad, counts.merged_rows, items.unlisted
-    )
-    summary.notes += _source_notes(spec, inputs, data, split, parent)
+    summary.notes = [
+        *job_notes(spec, family, summary, data.totals.bad, counts.merged_rows, items.unlisted),
+        *_source_notes(inputs, data, split),
+    ]
     summary = _write_examples(tasks, log, family, summary, counts, parent, None, out)
 
     if summary.split.refit:  # the same stages, with the validation rows among the training rows
         out.refit.work.mkdir(parents=True)
-        shutil.copytree(out.kept, out.refit.kept, ignore=_all_but_side_tables)
+        out.refit.kept.mkdir()
+        for side in out.kept.glob(layout.SIDES):
+            shutil.copy(side, out.refit.kept)
         log = replace(log, split=replace(split, trains_on_validation=True), work=out.refit.work)
-        counts, _ = _count(tasks, log, data, parent, out.refit, held_out=None)
+        counts = count(tasks, log, tables, held_out=None)
+        _write_catalogue_and_histories(tasks, log, data, out.refit)
         # Weights that go on training keep the statistics and the batch size that they began with.
         family = family.with_schema(_with_label_ranges(family.schema, counts, parent))
-        second = _summary(spec, family, data, counts, parent)
+        second = _summary(data, family, split, counts)
         second.rows_ever = summary.rows_ever
-        out.refit.complete(
-            _write_examples(tasks, log, family, second, counts, parent, out, out.refit)
-        )
+        second = _write_examples(tasks, log, family, second, counts, parent, out, out.refit)
+        out.refit.complete(second)
         shutil.rmtree(out.refit.work)
 
     # Only now, because ingestion finds an erased user's order lines through their orders.
@@ -117,94 +99,16 @@ def prepare(
     out.complete(summary)
 
 
-def _all_but_side_tables(folder: str, names: list[str]) -> list[str]:
-    return [name for name in names if not fnmatch(name, layout.SIDES)]
-
-
-def _read_log(
-    tasks: Tasks,
-    spec: JobSpec,
-    inputs: JobInputs,
-    out: PreparedData,
-    parent: ParentVersion | None,
-    earlier_versions: Sequence[Path],
-) -> _Ingested:
-    """Decide how the sources are read, ingest them, and reconcile their events."""
-    records = [*inputs.live.records, *inputs.live.erased] if inputs.live else []
-    live = LiveFieldMerger(inputs.family.schema, records)
-    inferred = infer_schema(tasks, spec, inputs, parent, live)
-    for number, side in enumerate(inferred.sides):
-        side.save(out.kept / layout.side(number))
-    basis = split_basis(
-        spec, inferred.schema, [*([parent.folder] if parent else []), *earlier_versions]
-    )
-    schema = replace(inferred.schema, row_hashing=basis.hashing)
-    has_past = parent is not None and schema.has_catalogue
-    keeps_filtered = bool(spec.event_id or (spec.time and (has_past or spec.data.events)))
-
-    # A log that turns out to have a placeholder for a user is read again.
-    found = parent.schema.placeholders if parent else []
-    while True:
-        if schema.placeholders:
-            schema = replace(schema, placeholders=sorted({*schema.placeholders, *found}))
-        reader = PieceReader(
-            spec, schema, out.kept, out.work, live.forgotten, inferred.bad, keeps_filtered
-        )
-        log, totals = ingest(tasks, inputs, reader)
-        users = totals.ids[str(spec.user)]
-        # With the parent's rows, or one large order would be a crowd in a day's rows.
-        rows = users.rows + (len(parent.histories.items) if parent and has_past else 0)
-        found = [id.casefold() for id in placeholder_users(users.counts, rows)]
-        if not (found and schema.placeholders):
-            break
-        shutil.rmtree(log.partitions.folder.parent)
-    require_present_times(totals)
-    if not totals.kept:
-        raise no_rows_error(spec, totals, held_out=0)
-
-    past = Partitions(out.work / "past", log.partitions.count)
-    repeated_events = 0
-    if has_past or spec.data.events or spec.event_id or spec.data.window:
-        ingested, log = log, replace(log, partitions=replace(past, folder=out.work / "reconciled"))
-        start = totals.newest - parse_duration(spec.data.window) if spec.data.window else -np.inf
-        placeholders = keys_of(sorted(totals.placeholders))
-        dropped = Reconciler(
-            spec, schema, ingested, log, past, parent, placeholders, start, out.work
-        ).run(tasks)
-        repeated_events = dropped.pop(REPEATED_EVENT, 0)
-        totals.dropped += dropped
-        shutil.rmtree(ingested.partitions.folder)
-    family = inputs.family.with_schema(schema)
-    return _Ingested(
-        family,
-        log,
-        past if has_past else None,
-        totals,
-        repeated_events,
-        inferred.sides,
-        live,
-        basis.note,
-    )
-
-
-def _count(
-    tasks: Tasks,
-    log: SplitLog,
-    data: _Ingested,
-    parent: ParentVersion | None,
-    out: PreparedData,
-    held_out: Path | None,
-) -> tuple[Counts, ItemCounts]:
-    """Count each partition, and reduce the counts to the catalogue, histories and users."""
-    tables = list(data.family.table_dims)
-    counts = count(tasks, log, tables, held_out)
+def _write_catalogue_and_histories(
+    tasks: Tasks, log: SplitLog, data: Ingested, out: PreparedData
+) -> ItemCounts:
+    """Reduce them from what `count` has left for each partition, if the model has any."""
+    parent, tables = data.parent, list(data.family.table_dims)
     if not log.schema.has_catalogue:
-        return counts, ItemCounts(0 if parent else data.totals.kept, 0)
+        return ItemCounts(0 if parent else data.totals.kept, 0)
     items = tasks.run("catalogue", partial(write_catalogue, log, tables, parent, data.live, out))
     tasks.run("histories", partial(write_histories, log, parent, out))
-    if held_out:
-        tasks.run("users", partial(write_users, log, parent, out))
-    return counts, items
+    return items
 
 
 def _write_examples(
@@ -225,7 +129,7 @@ def _write_examples(
     write_vocabulary(tasks, log, table_options(log.spec, family), inherited, start, out)
     summary = write_shards(tasks, log, family, summary, counts.entries, out)
     if family.has_fixed_weights:
-        tasks.run("fit linear", partial(_fit_linear_part, family, summary, parent, earlier, out))
+        tasks.run("linear part", partial(_fit_linear_part, family, summary, parent, earlier, out))
     return summary
 
 
@@ -249,11 +153,9 @@ def _fit_linear_part(
         family.solve_fixed_weights(inputs, unfinished)
 
 
-def _checked(
-    spec: JobSpec, data: _Ingested, counts: Counts, items: ItemCounts, parent: ParentVersion | None
-) -> DataChecks:
+def _checked(data: Ingested, counts: Counts, items: ItemCounts) -> DataChecks:
     """Return the report's checks, unless they stop the job."""
-    schema = data.family.schema
+    spec, schema = data.spec, data.family.schema
     checks = data.totals.report(spec, data.sides)
     if counts.leak_sample:
         checks.leaks = counts.leak_sample.leaks(schema.features, schema.targets)
@@ -262,13 +164,12 @@ def _checked(
     if checks.files:
         checks.files.rows = max(0, checks.files.rows - counts.merged_rows)
     data.totals.require_matches(spec, data.sides)
-    require_sound_data(spec, data.totals, counts, items.new, checks, parent)
+    require_sound_data(spec, data.totals, counts, items.new, checks, data.parent)
     return checks
 
 
-def _summary(
-    spec: JobSpec, family: AnyFamily, data: _Ingested, counts: Counts, parent: ParentVersion | None
-) -> PreparedSummary:
+def _summary(data: Ingested, family: AnyFamily, cut: Split, counts: Counts) -> PreparedSummary:
+    spec, parent = data.spec, data.parent
     train, _, valid, test = counts.rows.tolist()
     split = SplitReport(
         by="files" if spec.data.valid else spec.split_by, refit=spec.refits and valid > 0
@@ -292,12 +193,12 @@ def _summary(
         weight_mean=counts.weights.statistics()[0].mean if spec.weight or spec.event else 1.0,
         notes=[],
         partitions=data.log.partitions.count,
+        learnt_until=cut.learnt_until if np.isfinite(cut.learnt_until) else None,
     )
 
 
-def _source_notes(
-    spec: JobSpec, inputs: JobInputs, data: _Ingested, split: Split, parent: ParentVersion | None
-) -> Iterator[str]:
+def _source_notes(inputs: JobInputs, data: Ingested, split: Split) -> Iterator[str]:
+    spec, parent = data.spec, data.parent
     if data.split_note:
         yield data.split_note
     for source in inputs.logs["train"]:

@@ -4,6 +4,7 @@ The files are the truth. A recorded event that repeats one of their rows is drop
 filter drops that row. The parent's histories lose what the files should have had and lack.
 """
 
+import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ from pathlib import Path
 
 import numpy as np
 
-from embeddings.keys import MISSING_KEY, mix
+from embeddings.keys import MISSING_KEY, keys_of, mix
 from recommender.config.job import JobSpec
 from recommender.data.rows import no_numbers
+from recommender.data.values import parse_duration
 from recommender.errors import quoted
 from recommender.features.schema import Schema
 from recommender.log.histories import SplitPart, last_of_each
@@ -30,8 +32,9 @@ from training.ingest.partitions import Partitions, as_rows, as_table, write_tabl
 from training.ingest.recorded_events import has_event_types
 from training.parent import ParentVersion
 from training.stages.histories import PAST_HELD_OUT
+from training.stages.ingest import Ingested
 
-REPEATED_EVENT = "a recorded event repeats another"
+_REPEATED_EVENT = "a recorded event repeats another"
 _BUCKET_ENTRIES = 50  # of the parent, so that one cancelled order does not end the covered period
 _COVERED_SHARE = 0.5
 # When an export changes its time zone, its times move by whole half hours, up to this far.
@@ -41,7 +44,9 @@ _LONGEST_SHIFT = 14 * 3600
 _HOURS = """
     WITH files AS (SELECT time, {type} AS type FROM log WHERE origin = 0),
     ours AS (
-        SELECT floor(time / 3600) AS hour, count(*) AS rows, min(time) AS first, max(time) AS last
+        SELECT floor(time / 3600) AS hour, min(time) AS first, max(time) AS last,
+            count(*) FILTER (time <= (SELECT max(time) FROM past)) AS rows,
+            min(time) FILTER (time IN (SELECT time FROM past)) AS first_shared
         FROM files GROUP BY hour
     ), theirs AS (
         SELECT floor(time / 3600) AS hour, count(*) AS entries FROM past
@@ -50,7 +55,8 @@ _HOURS = """
         SELECT *, sum(coalesce(entries, 0)) OVER (ORDER BY hour) - coalesce(entries, 0) AS before
         FROM ours FULL JOIN theirs USING (hour)
     )
-    SELECT coalesce(sum(rows), 0) >= $share * sum(entries), min(first), max(last)
+    SELECT coalesce(sum(rows), 0) >= $share * sum(entries),
+        coalesce(min(first_shared), min(first)), max(last)
     FROM hours GROUP BY before // $bucket HAVING sum(entries) > 0 ORDER BY min(hour)
 """
 
@@ -59,8 +65,9 @@ _HOURS = """
 class Coverage:
     """The periods and the types of event for which the files are the truth.
 
-    A period must have at least half as many rows as the parent has entries. So one late row in a
-    day's export does not make it cover the months in between, and nor does a missing day count.
+    A period must have at least half as many rows as the parent has entries, and begins at a time
+    that both have. So a late row in a day's export does not make it cover the time in between,
+    and nor does a missing day count.
     """
 
     bounds: np.ndarray
@@ -76,8 +83,32 @@ class Coverage:
         return np.asarray(is_inside)
 
 
+def reconcile(tasks: Tasks, data: Ingested, work: Path) -> Ingested:
+    """Return the log without repeated and old rows, and with what it inherits from the parent."""
+    spec, parent, schema, totals = data.spec, data.parent, data.family.schema, data.totals
+    has_past = parent is not None and schema.has_catalogue
+    if not (has_past or spec.data.events or spec.event_id or spec.data.window):
+        return data
+
+    count = data.log.partitions.count
+    log = replace(data.log, partitions=Partitions(work / "reconciled", count))
+    past = Partitions(work / "past", count)
+    start = totals.newest - parse_duration(spec.data.window) if spec.data.window else -np.inf
+    placeholders = keys_of(sorted(totals.placeholders))
+    job = _Reconciler(spec, schema, data.log, log, past, parent, placeholders, start, work)
+    coverage = None
+    if job.has_parents_times and schema.events.has_clock:
+        coverage = tasks.run("coverage", job.coverage)
+    dropped = sum(tasks.map("reconcile", partial(job.partition, coverage), log.numbers), Counter())
+
+    shutil.rmtree(data.log.partitions.folder)
+    repeated_events = dropped.pop(_REPEATED_EVENT, 0)
+    totals.dropped += dropped
+    return replace(data, log=log, past=past if has_past else None, repeated_events=repeated_events)
+
+
 @dataclass(frozen=True)
-class Reconciler:
+class _Reconciler:
     """What a task needs to know. It writes one partition of `log` and of `past`."""
 
     spec: JobSpec
@@ -91,15 +122,7 @@ class Reconciler:
     window_start: float
     scratch: Path
 
-    def run(self, tasks: Tasks) -> Counter[str]:
-        """Return the dropped rows, by reason."""
-        coverage = None
-        if self._has_parents_times and self.schema.events.has_clock:
-            coverage = tasks.run("coverage", self._coverage)
-        dropped = tasks.map("reconcile", partial(self._partition, coverage), self.log.numbers)
-        return sum(dropped, Counter())
-
-    def _partition(self, coverage: Coverage | None, number: int) -> Counter[str]:
+    def partition(self, coverage: Coverage | None, number: int) -> Counter[str]:
         table = self.ingested.partitions.read(number)
         rows = as_rows(table, LogRows, [])
         is_kept = np.ones(rows.size, bool)
@@ -132,8 +155,11 @@ class Reconciler:
             is_repeat[recorded[np.unique(hashes, return_index=True)[1]]] = False
             if self.spec.time:
                 is_stamped = rows.origin[recorded] == Origin.STAMPED
-                is_repeat[recorded] |= find_events(events, keys.take(filed), True, is_stamped) >= 0
-            yield REPEATED_EVENT, is_repeat
+                timezone = self.schema.events.timezone
+                is_repeat[recorded] |= (
+                    find_events(events, keys.take(filed), timezone, is_stamped) >= 0
+                )
+            yield _REPEATED_EVENT, is_repeat
         if rows.event_id is not None:  # the last row stands, as it does in a log of changes
             named = filed[rows.event_id[filed] != MISSING_KEY]
             is_repeat = np.zeros(rows.size, bool)
@@ -144,7 +170,7 @@ class Reconciler:
             yield "the time is before data.window", rows.time < self.window_start
 
     @property
-    def _has_parents_times(self) -> bool:
+    def has_parents_times(self) -> bool:
         if self.parent is None or not self.schema.has_catalogue:
             return False
         before, today = self.parent.schema.events, self.schema.events
@@ -160,7 +186,7 @@ class Reconciler:
         is_alike = bool(self.spec.event) == bool(self.parent.schema.events.weights)
         return self.parent.histories.types if is_alike else None
 
-    def _coverage(self) -> Coverage:
+    def coverage(self) -> Coverage:
         assert self.parent is not None
         past = {"time": self.parent.histories.times}
         has_types = self._parents_types is not None and has_event_types(self.spec)
@@ -203,7 +229,7 @@ class Reconciler:
             place=np.arange(-len(entries), 0),
             origin=np.zeros(len(entries), np.uint8),
             part=np.where(was_learnt, SplitPart.PAST, PAST_HELD_OUT).astype(np.uint8),
-            time=of(histories.times) if self._has_parents_times else None,
+            time=of(histories.times) if self.has_parents_times else None,
             weight=of(histories.weights),
             type=of(self._parents_types),
             basket=of(histories.baskets),
@@ -223,7 +249,7 @@ class Reconciler:
         assert rows.time is not None
         is_filtered = rows.origin == Origin.FILTERED
         rows = rows.take(np.lexsort((rows.part, rows.time, is_filtered)))
-        match = find_events(past.event_keys, rows.event_keys, events.has_clock)
+        match = find_events(past.event_keys, rows.event_keys, events.timezone)
         if coverage is not None:
             if len(coverage.bounds):
                 match = _with_shifted(match, past, rows)

@@ -11,6 +11,7 @@ from embeddings.keys import MISSING_KEY
 from recommender.config.job import JobSpec
 from recommender.features.schema import Schema
 from recommender.log.histories import SEEN_ONLY, SplitPart
+from recommender.store.record import TrainingRecord
 from recommender.tasks import Tasks
 from training.database import database
 from training.ingest.log import IngestedLog, LogRows, cut_into_parts
@@ -50,7 +51,7 @@ class Split:
     last_steps: tuple[SplitPart, ...] = ()
     """The parts of each user's last step, and of the one before it."""
     learnt_until: float = -np.inf
-    """Rows up to this time are not validated on, because the parent has learnt them."""
+    """Rows up to this time are not held out, because an ancestor has learnt them."""
     trains_on_validation: bool = False
 
     def parts(self, rows: LogRows, scratch: Path) -> np.ndarray:
@@ -61,7 +62,8 @@ class Split:
             if self.last_steps:
                 held, ages = _ages(rows, cut, len(self.last_steps), scratch)
                 parts[held] = np.array(self.last_steps)[ages]
-            parts[(parts == SplitPart.VALID) & (rows.time <= self.learnt_until)] = SplitPart.TRAIN
+            is_learnt = rows.time <= self.learnt_until
+            parts[is_learnt & (rows.part != SplitPart.TEST)] = SplitPart.TRAIN
         if self.trains_on_validation:
             parts[parts == SplitPart.VALID] = SplitPart.TRAIN
         return parts
@@ -78,9 +80,10 @@ def choose_split(
         split = Split(*tasks.run("split", partial(_quantiles, log, (valid + test, test), scratch)))
     # Only for labelled rows. What a parent has learnt of interactions is in its histories.
     if parent and spec.label_conditions and spec.time and spec.split_by == "time":
-        before = parent.manifest.result.split
-        if before.refit and before.by == "time" and before.valid_until is not None:
-            split = replace(split, learnt_until=before.valid_until)
+        before = TrainingRecord.read(parent.folder)
+        refitted = before.split.refit and before.split.by == "time"
+        times = [before.learnt_until, before.split.valid_until if refitted else None]
+        split = replace(split, learnt_until=max(filter(None, times), default=-np.inf))
     return split
 
 

@@ -5,6 +5,7 @@ Only a family with tables imports torch here, which takes seconds.
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from recommender.store.version_data import VersionData
 from recommender.tasks import Tasks
 from training.evaluate.evaluators import ScorerEvaluator
 from training.evaluate.retrieval import RetrieverEvaluator, held_out_questions
+from training.export.source import assemble
 from training.job_folder import JobFolder
 
 if TYPE_CHECKING:
@@ -37,8 +39,20 @@ class ValidatedVersion:
     """None once its job has ended. Compression is then chosen anew."""
 
 
+def gather(
+    tasks: Tasks, spec: JobSpec, job: JobFolder, fit: JobFolder, path: Path
+) -> UnfinishedVersion:
+    """Begin a version at `path`, with the job's data and the best checkpoint of one fit."""
+    shutil.rmtree(path, ignore_errors=True)
+    schema = tasks.run("gather", partial(assemble, spec, job, fit, path))
+    return UnfinishedVersion(tasks, spec, schema, job.prepared.summary.components, path, fit)
+
+
 class UnfinishedVersion:
-    """Opens what the stages share once: the data, the fp32 network, and the held-out rows."""
+    """Opens what the stages share once: the data, the fp32 network, and the held-out rows.
+
+    The first opening of a network measures the curvature of its loss, which compression goes by.
+    """
 
     def __init__(
         self,

@@ -38,7 +38,7 @@ class RankedItems:
         self, ranking: Ranking, excluded: np.ndarray, allowed: np.ndarray | None, item_count: int
     ) -> None:
         """`excluded` and `allowed` are distinct and rising."""
-        self._ranking = ranking
+        self.ranking = ranking
         self._excluded = excluded
         self._allowed = allowed
         self._item_count = item_count
@@ -56,7 +56,7 @@ class RankedItems:
         return np.asarray(is_eligible)
 
     def first_block(self) -> Block:
-        ranking = self._ranking
+        ranking = self.ranking
         top = ranking.first
         if top is None:
             top = ranking.search(ranking.first_size, Bags.one(self._excluded), self._allowed)
@@ -65,7 +65,7 @@ class RankedItems:
     def next_block(self, count: int) -> Block:
         """At most `count`. It is empty only when nothing is left."""
         excluded = np.sort(np.concatenate([self._excluded, *self._blocks]))
-        return self._take(self._ranking.search(count, Bags.one(excluded), self._allowed))
+        return self._take(self.ranking.search(count, Bags.one(excluded), self._allowed))
 
     def remaining(self) -> np.ndarray:
         """bool [items]"""
@@ -78,7 +78,7 @@ class RankedItems:
     def block_among(self, positions: np.ndarray, count: int) -> Block:
         """`positions` are rising, and among the `remaining`."""
         floor = self._floor
-        block = self._take(self._ranking.search(count, Bags.of([[]]), positions))
+        block = self._take(self.ranking.search(count, Bags.of([[]]), positions))
         self._floor = floor  # a later block may have other items, and better ones
         return block
 
@@ -90,8 +90,8 @@ class RankedItems:
         self._blocks.append(positions)
         self.taken += len(positions)
         self.left = self.left - len(positions) if len(positions) else 0
-        if self._ranking.rescore and len(positions):
-            scores = self._ranking.rescore(positions)
+        if self.ranking.rescore and len(positions):
+            scores = self.ranking.rescore(positions)
             order = np.argsort(-scores, kind="stable")
             return positions[order], scores[order]
         # An item that an earlier block missed must not seem to be out of order.

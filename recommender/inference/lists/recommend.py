@@ -15,7 +15,7 @@ from embeddings.bags import Bags
 from embeddings.keys import canonical_id
 from recommender.inference.lists.columns import ColumnMemory, digest
 from recommender.inference.lists.popular import Popularity, PopularList, StoredWindows
-from recommender.inference.lists.ranked import RankedItems, Ranking
+from recommender.inference.lists.ranked import Block, RankedItems, Ranking
 from recommender.inference.lists.replies import ReplyWriter
 from recommender.inference.lists.rerank import Reranker, reranked_count
 from recommender.inference.lists.rules import Page, page_of
@@ -81,32 +81,46 @@ class Recommender:
         self._replies = ReplyWriter(self._catalogue, self._selector.columns)
 
     def recommend(
-        self, user: UserQuery, query: ItemQuery, ranker: Predictor | None = None
+        self, user: UserQuery, query: ItemQuery, reranker: Predictor | None = None
     ) -> Recommendation:
-        """Return one user's list. `ranker` is a second model, which orders the first's best."""
-        reranker = Reranker(self._data, ranker, user) if ranker else None
+        """Return one user's list. A `reranker` is a second model, which orders the first's best."""
+        # The user: their stored and live events, and those that the request brings.
+        rescore = Reranker(self._data, reranker, user) if reranker else None
         ids = IdFinder(self._data)
-        profile = self._users.profile(reranker.for_retriever if reranker else user, ids)
-        selection = _without(self._selector.select(query, ids), profile.excluded)
-        ranking = self._personal(profile.batch, profile.is_known)
-        if reranker and (reranker.has_objective or not ranking.is_fallback):
-            ranking = replace(ranking, first_size=reranked_count(query.k), rescore=reranker)
-        page, reasons = self._page(ranking, selection, query)
-        stranger = None if profile.is_known else canonical_id(user.user)
-        unknown = [stranger, *ids.unknown] if stranger else ids.unknown
-        return self._replies.reply(page, reasons, ranking.is_fallback, selection, query, unknown)
+        profile = self._users.profile(rescore.for_retriever if rescore else user, ids)
+
+        # The items that may be listed: the request's filter, less what the user has seen.
+        eligible = _without(self._selector.select(query, ids), profile.excluded)
+
+        # Who orders them: the model, or popularity for a user whom it cannot answer.
+        ranking = self._ranking_for(profile.batch, profile.is_known)
+        if rescore and (rescore.has_objective or not ranking.is_fallback):
+            ranking = replace(ranking, first_size=reranked_count(query.k), rescore=rescore)
+
+        # Candidates and scores. The model runs here: for the default one, the sources propose
+        # candidates and the blend's ranker scores them, in `BlendRetriever.search_for`.
+        ranked = RankedItems(ranking, eligible.excluded, eligible.allowed, len(self._catalogue))
+        best = ranked.first_block()
+
+        # The rules: boosts, caps, diversity and pins. Only they may ask the model for more items.
+        page, reasons = self._arranged(best, ranked, eligible, query)
+
+        unknown = _unknown_ids(user, profile.is_known, ids)
+        return self._replies.reply(page, reasons, ranking.is_fallback, eligible, query, unknown)
+
+    def _arranged(
+        self, best: Block, ranked: RankedItems, selection: Selection, query: ItemQuery
+    ) -> tuple[Page, list[Reason]]:
+        vectors = self._served.item_vectors
+        page = page_of(best, ranked, selection.rules, query.offset, query.k, vectors)
+        has_reasons = query.because and len(page.positions)
+        return page, ranked.ranking.reasons(page.positions) if has_reasons else []
 
     def _page(
         self, ranking: Ranking, selection: Selection, query: ItemQuery
     ) -> tuple[Page, list[Reason]]:
-        """Run the model for its best items, and apply the rules. Only they may ask it for more."""
         ranked = RankedItems(ranking, selection.excluded, selection.allowed, len(self._catalogue))
-        best = ranked.first_block()
-        page = page_of(
-            best, ranked, selection.rules, query.offset, query.k, self._served.item_vectors
-        )
-        reasons = ranking.reasons(page.positions) if query.because and len(page.positions) else []
-        return page, reasons
+        return self._arranged(ranked.first_block(), ranked, selection, query)
 
     def _list(
         self, ranking: Ranking, selection: Selection, query: ItemQuery, unknown: list[str]
@@ -115,7 +129,10 @@ class Recommender:
         return self._replies.reply(page, reasons, ranking.is_fallback, selection, query, unknown)
 
     def recommend_batch(self, calls: Sequence[tuple[UserQuery, ItemQuery]]) -> list[Recommendation]:
-        """What `recommend` gives each, in one search. They must have one `batch_key`."""
+        """Return what `recommend` gives each, but run the model once for all.
+
+        A server uses this for plain calls that wait at the same time. They have one `batch_key`.
+        """
         if len(calls) == 1:
             return [self.recommend(*calls[0])]
         finders = [IdFinder(self._data) for _ in calls]
@@ -131,8 +148,7 @@ class Recommender:
 
         replies = []
         for row, (user, query) in enumerate(calls):
-            stranger = None if found.is_known[row] else canonical_id(user.user)
-            unknown = [stranger, *finders[row].unknown] if stranger else finders[row].unknown
+            unknown = _unknown_ids(user, found.is_known[row], finders[row])
             if _is_plain(query) and found.positions[row, query.k - 1] >= 0:
                 top = slice(query.k)
                 page = Page(
@@ -149,12 +165,12 @@ class Recommender:
         users: Sequence[str],
         query: ItemQuery,
         each: UserQuery = _NOBODY,
-        ranker: Predictor | None = None,
+        reranker: Predictor | None = None,
     ) -> UserLists:
         """What `recommend` gives each of these users. `each` names none of them."""
-        if ranker or each.history or each.context or each.objective:
+        if reranker or each.history or each.context or each.objective:
             return UserLists.of(
-                [self.recommend(replace(each, user=user), query, ranker) for user in users]
+                [self.recommend(replace(each, user=user), query, reranker) for user in users]
             )
         selection = self._selector.select(query, IdFinder(self._data))
         count = FIRST_BLOCK if query.has_rules or query.offset else min(query.k, FIRST_BLOCK)
@@ -214,7 +230,7 @@ class Recommender:
     def _fallback(self) -> Ranking:
         return replace(_by_counts(self._popularity.lately), is_fallback=True)
 
-    def _personal(self, user: UserBatch, is_known: bool) -> Ranking:
+    def _ranking_for(self, user: UserBatch, is_known: bool) -> Ranking:
         # For a model that reads no history, a user's row may be pruned and yet the user is known.
         has_answer = bool(user.given) or (is_known and not self._retriever.uses_history)
         is_fallback = not (has_answer or self._retriever.knows(user)[0])
@@ -263,9 +279,14 @@ class Recommender:
             return Ranking(scores, scores.reasons)
         # None has been in a basket yet, but the model may place them by their features.
         _, visitor = self._users.batch([{}], None, basket)
-        return self._personal(
+        return self._ranking_for(
             replace(visitor, history=self._data.log.followed_by(NO_EVENTS, Bags.one(basket))), False
         )
+
+
+def _unknown_ids(user: UserQuery, is_known: bool, ids: IdFinder) -> list[str]:
+    stranger = None if is_known else canonical_id(user.user)
+    return [stranger, *ids.unknown] if stranger else ids.unknown
 
 
 def _is_plain(query: ItemQuery) -> bool:

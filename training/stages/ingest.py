@@ -1,0 +1,85 @@
+"""The first stage of a job: decides how its sources are read, and reads them once."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from recommender.config.job import JobSpec
+from recommender.data.dominance import placeholder_users
+from recommender.models.family import AnyFamily
+from recommender.store import layout
+from recommender.store.side_tables import SideTable
+from recommender.tasks import Tasks
+from training.ingest.checks import CheckTotals
+from training.ingest.infer_schema import infer_schema
+from training.ingest.inputs import JobInputs
+from training.ingest.lineage import split_basis
+from training.ingest.live_fields import LiveFieldMerger
+from training.ingest.log import IngestedLog
+from training.ingest.partitions import Partitions
+from training.ingest.run import PieceReader, write_partitions
+from training.parent import ParentVersion
+from training.prepared import PreparedData
+from training.stages.findings import no_rows_error, require_present_times
+
+
+@dataclass(frozen=True)
+class Ingested:
+    """The log before it is split, and what reading it has found."""
+
+    spec: JobSpec
+    parent: ParentVersion | None
+    family: AnyFamily
+    log: IngestedLog
+    totals: CheckTotals
+    sides: list[SideTable]
+    live: LiveFieldMerger
+    split_note: str | None
+    past: Partitions | None = None
+    """The entries that a warm start inherits. This and the next are set by `reconcile`."""
+    repeated_events: int = 0
+
+
+def ingest(
+    tasks: Tasks,
+    spec: JobSpec,
+    inputs: JobInputs,
+    out: PreparedData,
+    parent: ParentVersion | None,
+    earlier_versions: Sequence[Path],
+) -> Ingested:
+    """Save the side tables, and write the log as typed partitions."""
+    records = [*inputs.live.records, *inputs.live.erased] if inputs.live else []
+    live = LiveFieldMerger(inputs.family.schema, records)
+    inferred = infer_schema(tasks, spec, inputs, parent, live)
+    for number, side in enumerate(inferred.sides):
+        side.save(out.kept / layout.side(number))
+    versions = [parent.folder, *earlier_versions] if parent else earlier_versions
+    basis = split_basis(spec, inferred.schema, versions)
+    schema = replace(inferred.schema, row_hashing=basis.hashing)
+    past_rows = len(parent.histories.items) if parent and schema.has_catalogue else 0
+    keeps_filtered = bool(spec.event_id or (spec.time and (past_rows or spec.data.events)))
+
+    # Only a reading shows that an id such as `0` stands for many users. The log is then read again.
+    placeholders = parent.schema.placeholders if parent else []
+    while True:
+        if schema.placeholders:
+            schema = replace(schema, placeholders=sorted({*schema.placeholders, *placeholders}))
+        reader = PieceReader(
+            spec, schema, out.kept, out.work, live.forgotten, inferred.bad, keeps_filtered
+        )
+        log, totals = write_partitions(tasks, inputs, reader)
+        users = totals.ids[str(spec.user)]
+        # With the parent's rows, or one large order would be a crowd in a day's rows.
+        found = placeholder_users(users.counts, users.rows + past_rows)
+        placeholders = [id.casefold() for id in found]
+        if not (placeholders and schema.placeholders):
+            break
+        shutil.rmtree(log.partitions.folder.parent)
+
+    require_present_times(totals)
+    if not totals.kept:
+        raise no_rows_error(spec, totals, held_out=0)
+    family = inputs.family.with_schema(schema)
+    return Ingested(spec, parent, family, log, totals, inferred.sides, live, basis.note)
