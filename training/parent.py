@@ -50,8 +50,7 @@ class ParentVersion:
     def check(self, spec: JobSpec) -> None:
         """Refuse a job whose weights or optimizer state would have another shape or meaning."""
         version = self.manifest.result.version
-        old_spec = JobSpec.model_validate(self.manifest.job)
-        old = _fixed_settings(old_spec, stored_family(self._component, self.schema))
+        old = _fixed_settings(self.manifest.spec, stored_family(self._component, self.schema))
         new = _fixed_settings(spec, family_of(spec))
         if (
             spec.model.type == self.manifest.components[-1].type

@@ -1,6 +1,6 @@
 """What a model's data looks like: its features, its roles, and how its values are read.
 
-A schema says nothing of the model. Its stored form is in `recommender/store/formats.py`.
+A schema says nothing of the model. These classes are stored: see `recommender/store/formats.py`.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class SideInfo:
 
     key: str
     """The log's column that leads to this table."""
-    side_key: str
+    own_key: str
     """That column's name in the side table."""
     columns: list[str]
     shadowed: list[str] = field(default_factory=list)

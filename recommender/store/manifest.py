@@ -6,12 +6,14 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 from xxhash import xxh3_128
 
+from recommender.config.job import JobSpec
 from recommender.errors import ShardrecError
 from recommender.files import sync, write_atomically
 from recommender.store import layout
@@ -37,6 +39,10 @@ class Manifest(BaseModel):
     live: LogMark = LogMark()
     files: dict[str, str] = {}
     """Checksums, by path within the version."""
+
+    @cached_property
+    def spec(self) -> JobSpec:
+        return JobSpec.model_validate(self.job)
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:

@@ -1,6 +1,5 @@
 """Writes rows as CSV, TSV, JSON Lines or Parquet. A file appears whole, or not at all."""
 
-import os
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -14,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from recommender.errors import InputError
+from recommender.files import replacing
 from training.read.objects import SCHEME, require_bucket, upload
 from training.read.paths import refuse_other_urls
 
@@ -85,13 +85,8 @@ def _replacing(output: str) -> Iterator[Path]:
     if path.exists() and not path.is_file():
         yield path  # a device or a pipe cannot be replaced
         return
-    target = path.resolve()  # a link's target is what gets replaced
-    partial = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        yield partial
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path.resolve()) as unfinished:  # a link's target is what gets replaced
+        yield unfinished
 
 
 def _json_lines(tables: Iterable[pa.Table], file: IO[bytes]) -> None:

@@ -167,7 +167,7 @@ class LiveGateway:
         """Of a model that is not being served."""
         for folder in self._host.registry.live_then_newest(name):
             with suppress(DamagedError):
-                return JobSpec.model_validate(Manifest.read(folder).job)
+                return Manifest.read(folder).spec
         return self._planned_job(name)
 
     async def _run(self, name: str, work: Callable[[], Reply]) -> Reply:

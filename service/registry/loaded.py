@@ -80,7 +80,7 @@ class LoadedModel:
 
     @cached_property
     def spec(self) -> JobSpec:
-        return JobSpec.model_validate(self.manifest.job)
+        return self.manifest.spec
 
     def is_intact(self) -> bool:
         """Ask before each use. Reading a mapped file that has been cut short kills the process."""

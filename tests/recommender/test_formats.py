@@ -3,7 +3,7 @@
 import json
 import shutil
 import tarfile
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 
@@ -18,7 +18,7 @@ from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.registry import MODEL_TYPES
 from recommender.models.sequence.examples import SequenceExamples
 from recommender.models.two_tower.retrieval_examples import TwoTowerExamples
-from recommender.store.formats import FORMAT_VERSION, StoredCalibration
+from recommender.store.formats import FORMAT_VERSION
 from recommender.store.manifest import Manifest
 from recommender.store.upgrade import upgrade
 from tests.support import shop
@@ -51,11 +51,7 @@ def test_format_1_migrates_to_the_manifest_that_its_job_gives_today(tmp_path, na
     old = Manifest.read(unpacked(1, tmp_path / "old") / name / "1")
     new = Manifest.read(unpacked(6, tmp_path / "new") / name / "1")
     assert old.format_version == FORMAT_VERSION
-    as_trained = StoredCalibration.of(Calibration())
-    targets = [
-        each.model_copy(update={"range": None, "calibration": as_trained})
-        for each in new.data.targets
-    ]
+    targets = [replace(each, range=None, calibration=Calibration()) for each in new.data.targets]
     changes = {"targets": targets, "time_formats": old.data.time_formats}
     changes |= {"row_hashing": old.data.row_hashing, "has_positives": name != "clicks"}
     assert old.data == new.data.model_copy(update=changes)

@@ -10,7 +10,7 @@ from recommender.inference.explain import explain
 from recommender.inference.lookup import look_up
 from recommender.inference.query import ItemQuery, UserQuery
 from recommender.models.registry import family_of
-from recommender.models.sequence.softmax import log_sum_exp
+from recommender.models.sequence.objective import log_sum_exp
 from tests.support import shop
 from tests.support.jobs import CPU, losses, with_workers
 from tests.support.ranks import on_ranks

@@ -15,7 +15,7 @@ from recommender.errors import InputError, ShardrecError
 from recommender.inference.lookup import look_up
 from recommender.inference.query import ItemQuery, UserQuery
 from recommender.models.neural.objective import ValidationScores
-from recommender.models.two_tower.softmax import sampled_softmax
+from recommender.models.two_tower.objective import sampled_softmax
 from recommender.store import layout
 from recommender.store.vocabulary import Vocabulary
 from tests.support import shop

@@ -68,7 +68,7 @@ def assemble(spec: JobSpec, first: JobFolder, split: JobFolder, version: Path) -
         open_checkpoint(best, prepared.table_shapes).gather(
             unfinished, STATES[spec.train.optimizer]
         )
-    calibrations = [each.load() for each in latest_state(first).calibrations]
+    calibrations = latest_state(first).calibrations
     schema = prepared.family.schema
     return StoredSchema.of(schema.calibrated(calibrations) if calibrations else schema)
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from embeddings.tensorfile import TensorFile
 from embeddings.train.weights import IncompleteWeightsError, StoredWeights
 from recommender.errors import ShardrecError
-from recommender.store.formats import StoredCalibration
+from recommender.features.schema import Calibration
 from recommender.store.result import CurvePoint
 from training.job_folder import JobFolder
 
@@ -40,7 +40,7 @@ class CheckpointState(BaseModel):
     best_epoch: int = 0
     best: str | None = None
     """The name of that epoch's checkpoint."""
-    calibrations: list[StoredCalibration] = []
+    calibrations: list[Calibration] = []
     """For each target, what the validation rows chose in that epoch."""
     finished: bool = False
     refit_rate: float | None = None

@@ -15,7 +15,6 @@ from embeddings.train.sharded import ShardedTables, StagedLookup
 from recommender.errors import ShardrecError
 from recommender.models.neural.family import NeuralFamily
 from recommender.models.neural.objective import Answers, Batch, ValidationScores
-from recommender.store.formats import StoredCalibration
 from recommender.store.record import StoredPlan, WorkerStart
 from recommender.store.result import CurvePoint
 from training.evaluate.calibration import calibrations
@@ -227,7 +226,7 @@ class Trainer:
         if targets and answers:
             is_weighted = self.worker.spec.weight is not None
             chosen = calibrations(targets, ValidationScores.concat(answers), is_weighted)
-            state.calibrations = [StoredCalibration.of(each) for each in chosen]
+            state.calibrations = chosen
 
     def _add_curve_point(self, epoch: float, metric: float | None) -> None:
         curve = self.state.curve

@@ -25,30 +25,22 @@ class SplitBasis:
     """Says so when rows could not be kept on their side."""
 
 
-@dataclass(frozen=True)
-class _EarlierJob:
-    """The job that made a stored version."""
-
-    version: int
-    spec: JobSpec
-    schema: Schema
-
-
 def split_basis(spec: JobSpec, schema: Schema, earlier_versions: Iterable[Path]) -> SplitBasis:
     """Follows the first of `earlier_versions` that was split at random, as this job is."""
     todays = hashing_of(spec, schema)
     earlier = _first_split_alike(spec, schema, earlier_versions)
     if earlier is None:
         return SplitBasis(todays)
+    version = earlier.result.version
     if earlier.spec.data.split.seed != spec.data.split.seed:
-        return SplitBasis(todays, _leak_note("`split.seed` has changed", earlier.version))
+        return SplitBasis(todays, _leak_note("`split.seed` has changed", version))
     note = None
     if sum(spec.data.shares) > sum(earlier.spec.data.shares):
-        note = _leak_note("A larger share is held out", earlier.version)
+        note = _leak_note("A larger share is held out", version)
     if not schema.has_label:  # interactions are hashed by the user and the item alone
         return SplitBasis(todays, note)
 
-    inherited = earlier.schema.row_hashing
+    inherited = earlier.data.row_hashing
     assert inherited is not None
     by_name = {fold(column.name): column for column in todays.columns}
     columns = []
@@ -56,7 +48,7 @@ def split_basis(spec: JobSpec, schema: Schema, earlier_versions: Iterable[Path])
         new = by_name.get(fold(old.name))
         if new is None:
             cause = f"The log no longer has the column {quoted(old.name)}, which the split used"
-            return SplitBasis(todays, _leak_note(cause, earlier.version))
+            return SplitBasis(todays, _leak_note(cause, version))
         separator = _as_written_now(old.separator, new.separator)
         pattern = _as_written_now(old.time_pattern, new.time_pattern)
         columns.append(replace(old, name=new.name, separator=separator, time_pattern=pattern))
@@ -80,9 +72,7 @@ def hashing_of(spec: JobSpec, schema: Schema) -> RowHashing:
     return RowHashing(columns, schema.missing, schema.decimal)
 
 
-def _first_split_alike(
-    spec: JobSpec, schema: Schema, versions: Iterable[Path]
-) -> _EarlierJob | None:
+def _first_split_alike(spec: JobSpec, schema: Schema, versions: Iterable[Path]) -> Manifest | None:
     if not _splits_at_random(spec):
         return None
     for folder in versions:
@@ -90,10 +80,8 @@ def _first_split_alike(
             manifest = Manifest.read(folder)
         except DamagedError:
             continue
-        earlier_spec = JobSpec.model_validate(manifest.job)
-        earlier = _EarlierJob(manifest.result.version, earlier_spec, manifest.data.load())
-        if earlier.schema.has_label == schema.has_label and _splits_at_random(earlier_spec):
-            return earlier
+        if bool(manifest.data.targets) == schema.has_label and _splits_at_random(manifest.spec):
+            return manifest
     return None
 
 

@@ -55,7 +55,7 @@ class TrialRunner:
             if state.best_epoch != state.epoch:
                 record.qualities.append(record.qualities[-1])
             else:
-                targets = schema.calibrated([each.load() for each in state.calibrations]).targets
+                targets = schema.calibrated(state.calibrations).targets
                 evaluation = evaluate_validation(targets, answers)
                 judged = overall(targets, evaluation) if evaluation else None
                 if evaluation is None or judged is None or judged.quality is None:

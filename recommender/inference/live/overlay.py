@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from embeddings.keys import is_among
-from recommender.config.job import JobSpec
 from recommender.inference.live.catalogue import LiveCatalogue
 from recommender.inference.live.data import LiveData
 from recommender.inference.live.fields import LiveFields, newer_than_tables
@@ -53,7 +52,7 @@ class Overlay:
         assert data.catalogue is not None and data.histories is not None
         self._mark = manifest.live
         self._max_events = max_events
-        self._read_events = PageReader(JobSpec.model_validate(manifest.job), data)
+        self._read_events = PageReader(manifest.spec, data)
         self._families = {each.name: stored_family(each, schema) for each in manifest.components}
         self._components = stored.components
         half_lives = [life for part in stored.components.values() for life in part.half_lives]

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import softplus
 
 from embeddings.bags import Bags
 from embeddings.keys import mix
@@ -37,13 +38,13 @@ from recommender.models.two_tower.network import TwoTower
 from recommender.models.two_tower.retrieval_examples import MAX_TARGETS, TwoTowerExamples
 from recommender.models.two_tower.sampling import NEGATIVES, mask_histories
 from recommender.models.two_tower.slots import history_slot
-from recommender.models.two_tower.softmax import sampled_softmax
 
 # A user's rows count for less the more there are, as metrics weigh all users alike.
 _ACTIVITY_POWER = 0.25
 # Where there are context features, so many examples go without their history. The features alone
 # must then find the items, as they will for a stranger.
 _HISTORY_DROPOUT = 0.15
+_MASKED = -1e9
 
 
 @dataclass(frozen=True)
@@ -216,3 +217,28 @@ class TwoTowerObjective:
             return vectors
 
         return rank_catalogue(self._schema, self._worker, encode_users, encode_items)
+
+
+def sampled_softmax(
+    logits: Tensor,
+    log_q: Tensor,
+    known: tuple[Tensor, Tensor],
+    targets: tuple[Tensor, Tensor],
+    hardest: int | None = None,
+) -> Tensor:
+    """The cross-entropy of each target against its user's negatives, [targets].
+
+    `logits` is [users, candidates]. `log_q` [candidates] is the log of each one's chance of being
+    drawn as a negative, or infinity where it was not drawn. Subtracting it is the logQ correction,
+    without which popular items would be pushed down for being drawn often.
+
+    `known` and `targets` are (user, candidate) index pairs. What a user is known to have had is no
+    negative of theirs. With `hardest`, only that many negatives a user count, and get gradient.
+    """
+    negatives = logits - log_q.clamp(max=-_MASKED)
+    negatives.index_put_(known, logits.new_tensor(_MASKED))
+    if hardest is not None and hardest < negatives.shape[1]:
+        negatives = negatives.topk(hardest, dim=1).values
+    target_users, _ = targets
+    # -log(e^t / (e^t + sum of e^n)) = softplus(logsumexp(n) - t)
+    return softplus(torch.logsumexp(negatives, 1)[target_users] - logits[targets])

@@ -37,7 +37,7 @@ class StoredVersion:
     @classmethod
     def read(cls, folder: Path) -> Self:
         manifest = Manifest.read(folder)
-        return cls(folder, manifest, JobSpec.model_validate(manifest.job), manifest.data.load())
+        return cls(folder, manifest, manifest.spec, manifest.data.load())
 
     @property
     def number(self) -> int:

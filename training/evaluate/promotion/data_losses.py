@@ -67,7 +67,7 @@ def _sizes(rival: Rival) -> dict[str, int]:
 
 def _adds_to_its_files(new: Rival) -> bool:
     """A parent's rows or recorded events make up for what the files lack, and so would hide it."""
-    return new.spec.data.events or new.manifest.result.parent is not None
+    return new.manifest.spec.data.events or new.manifest.result.parent is not None
 
 
 def _has_new_rows_only(new: Rival, live: Rival) -> bool:
@@ -103,7 +103,9 @@ def _weaker_joins(new: Rival, live: Rival, title: str, is_incremental: bool) -> 
     for number, (join, before) in enumerate(zip(ours.joins, theirs.joins, strict=False)):
         if join.key != before.key or join.rows < _LEAST_JOINED_ROWS:
             continue
-        if is_incremental and join.key != new.spec.item:  # a day's rows may all be of new users
+        if (
+            is_incremental and join.key != new.manifest.spec.item
+        ):  # a day's rows may all be of new users
             continue
         rate, earlier = join.match_rate or 0, before.match_rate or 0
         if rate < _FAR_LESS_MATCHED * earlier:

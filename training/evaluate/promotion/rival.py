@@ -1,11 +1,9 @@
 """One of the two versions that a promotion chooses between."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from recommender.config.job import JobSpec
 from recommender.inference.served import ServedModel
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
@@ -26,10 +24,6 @@ class Rival:
     @classmethod
     def open(cls, folder: Path, manifest: Manifest) -> Self:
         return cls(folder, manifest, VersionData.open(folder, manifest.data.load()))
-
-    @cached_property
-    def spec(self) -> JobSpec:
-        return JobSpec.model_validate(self.manifest.job)
 
     @property
     def files(self) -> FileRows | None:
@@ -76,7 +70,7 @@ def is_retraining(new: Rival, live: Rival) -> bool:
             "promote": True,
             "keep_versions": True,
         }
-        stated = rival.spec.model_dump(exclude=ignored)
+        stated = rival.manifest.spec.model_dump(exclude=ignored)
         return stated | {"model": [(each.type, each.options) for each in rival.manifest.components]}
 
     is_older = (new.newest_time or 0) < (live.newest_time or 0)

@@ -131,8 +131,12 @@ def _keeps_rows_apart(new: Rival, live: Rival) -> bool:
     ways = {each.manifest.result.split.by or "random" for each in (new, live)}
     if ways == {"random"}:
         ours, theirs = (
-            (each.data.schema.row_hashing, each.spec.data.split.seed, each.spec.data.shares)
+            (
+                each.data.schema.row_hashing,
+                each.manifest.spec.data.split.seed,
+                each.manifest.spec.data.shares,
+            )
             for each in (new, live)
         )
         return ours == theirs
-    return ways == {"files"} and new.spec.data.valid == live.spec.data.valid
+    return ways == {"files"} and new.manifest.spec.data.valid == live.manifest.spec.data.valid

@@ -5,6 +5,7 @@ import os
 import secrets
 import tempfile
 import threading
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -121,3 +122,10 @@ def _shut_down() -> None:
     import ray
 
     ray.shutdown()
+
+
+def begin_work() -> None:
+    """Call this first in a Ray worker. It gives back the user's HOME, with their cached models."""
+    if "SHARDREC_REAL_HOME" in os.environ:
+        os.environ["HOME"] = os.environ["SHARDREC_REAL_HOME"]
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # mapped files

@@ -1,11 +1,9 @@
 """Runs a stage's tasks with Ray Data, which spreads them over the nodes and reruns lost ones."""
 
 import logging
-import os
 import pickle
 import sys
 import traceback
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,6 +13,7 @@ import ray
 import ray.data
 
 from recommender.tasks import Item, Tasks, Value
+from training.executors.on_ray.embedded import begin_work
 
 
 class RayTasks(Tasks):
@@ -53,9 +52,7 @@ class RayTasks(Tasks):
 
 def _call(function: bytes, row: dict[str, Any]) -> dict[str, Any]:
     """An error is returned. Raised, Ray would wrap it, and its message would become a traceback."""
-    if "SHARDREC_REAL_HOME" in os.environ:
-        os.environ["HOME"] = os.environ["SHARDREC_REAL_HOME"]
-    warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # mapped files
+    begin_work()
     outcome: tuple[object, Exception | None]
     try:
         outcome = (pickle.loads(function)(pickle.loads(row["item"])), None)

@@ -6,7 +6,6 @@ out again: one that has ended only repeats its results, from which the scheduler
 
 import logging
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +13,8 @@ from typing import Any, Protocol
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import ConcurrencyLimiter, Searcher
+
+from training.executors.on_ray.embedded import begin_work
 
 _TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # which prints a banner even when told to be quiet
@@ -77,9 +78,7 @@ def run_trials(
     """`run` is called in a worker with a trial's number, and yields its quality by epoch."""
 
     def trainable(config: dict[str, Any]) -> None:
-        if "SHARDREC_REAL_HOME" in os.environ:
-            os.environ["HOME"] = os.environ["SHARDREC_REAL_HOME"]
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # mapped files
+        begin_work()
         for epoch, quality in enumerate(run(config["number"]), 1):
             tune.report({"epoch": epoch, "quality": quality})
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from recommender.errors import ShardrecError
 from recommender.files import is_disk_full, write_atomically
+from training.executors.on_ray.embedded import begin_work
 from training.fit.run import TrainingRun
 
 _PATIENCE = timedelta(minutes=30)  # a peer may be that long writing a checkpoint
@@ -20,8 +21,7 @@ def work(config: dict[str, Any]) -> None:
     failure_file = run.folder.worker_failure_file
     if failure_file.exists():
         return
-    if "SHARDREC_REAL_HOME" in os.environ:
-        os.environ["HOME"] = os.environ["SHARDREC_REAL_HOME"]
+    begin_work()
     logging.disable(logging.INFO)  # FBGEMM lists every library and argument
     # Imported here, so that Ray's controller, which holds this function, is spared the seconds.
     import ray.train
