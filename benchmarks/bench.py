@@ -123,8 +123,7 @@ class Bench:
         return self.work / "home" / "models" / str(result["name"]) / str(result["version"])
 
     def train(self, job: Json, watched: bool = False, **environment: str) -> Trained:
-        (path := self.work / "job.json").write_text(json.dumps(job, default=str))
-        return self._run(["train", str(path)], watched, environment)
+        return self._run(["train", self.job_file(job)], watched, environment)
 
     def train_once(self, job: Json) -> Json:
         """The result of this job, trained now unless another benchmark of this run has."""
@@ -137,12 +136,12 @@ class Bench:
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
         return self._run(["export", result["name"], f"--version={result['version']}", *flags])
 
-    def plan(self, job: Json) -> tuple[float, Watch]:
-        """Return the seconds that `shardrec plan` takes, which prepares the job's data."""
+    def job_file(self, job: Json) -> str:
         (path := self.work / "job.json").write_text(json.dumps(job, default=str))
-        return self.watched([SHARDREC, "plan", str(path)])
+        return str(path)
 
     def watched(self, command: list[str]) -> tuple[float, Watch]:
+        """Run a command, and return its seconds and its processes' use of the machine."""
         started = time.monotonic()
         with subprocess.Popen(command, env=self.environment, stdout=subprocess.DEVNULL) as process:
             watcher = watch(process.pid)

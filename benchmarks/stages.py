@@ -3,14 +3,15 @@
 import resource
 import shutil
 import sys
-from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.bench import PEERS, Bench, Json, Watch
+from benchmarks.bench import PEERS, SHARDREC, Bench, Json, Watch, spread
 from benchmarks.jobs import NETWORK_ALONE, generate, zipf
+
+_PREPARE = [sys.executable, "-m", "benchmarks.prepare"]
 
 
 def job_share(bench: Bench) -> Json:
@@ -48,17 +49,18 @@ def plan_cost(bench: Bench) -> Json:
     job = {"name": "wide", "task": "binary", "data": {"train": log}, "label": "label"}
     job |= {"features": features, "model": NETWORK_ALONE}
     script = [sys.executable, str(PEERS / "duckdb_prepare.py"), str(log), str(bench.work / "duck")]
-    ours = _cpu_seconds(lambda: bench.plan(job))
-    theirs = _cpu_seconds(lambda: bench.watched(script))
-    return {"CPU seconds": ours, "the script's": theirs, "ratio": ours / theirs}
-
-
-def _cpu_seconds(run: Callable[[], tuple[float, Watch]]) -> float:
-    """The kernel's count misses processes that nobody waits for, and sampling their last moment."""
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    _, watched = run()
-    counted = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-    return max(counted, sum(watched.cpu_seconds.values()))
+    commands = {
+        "plan": [SHARDREC, "plan", bench.job_file(job)],
+        "preparation in one process": ["taskset", "-c", "0", *_PREPARE, bench.job_file(job)],
+        "script": script,
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in commands}
+    for _ in range(3):
+        for name, command in commands.items():
+            before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+            bench.watched(command)
+            seconds[name].append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
+    return {name: spread(each) for name, each in seconds.items()}
 
 
 def many_clicks(bench: Bench) -> Json:
@@ -67,7 +69,7 @@ def many_clicks(bench: Bench) -> Json:
     for millions in (20, 200):
         folder = bench.work / f"clicks{millions}"
         job = generate(folder, 3, 1_000_000, millions * 10**6, files=millions // 5)
-        figures[f"{millions} million"] = _costs(*bench.plan(job))
+        figures[f"{millions} million"] = _costs(*bench.watched([*_PREPARE, bench.job_file(job)]))
     return figures
 
 

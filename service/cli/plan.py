@@ -125,7 +125,8 @@ def _prepare(
     earlier_versions = Registry(home_folder()).live_then_newest(spec.name)
     # Preparation prints to a job's log, and standard output may have to be JSON.
     with Staging(root, scratch) as staging, redirect_stdout(sys.stderr):
-        prepare(HERE, spec, open_inputs(spec, staging, live), prepared, parent, earlier_versions)
+        inputs = open_inputs(spec, staging, live)
+        prepare(HERE, spec, inputs, prepared, parent, earlier_versions, summary_only=True)
     return prepared
 
 

@@ -13,7 +13,6 @@ from recommender.files import replacing
 from recommender.log.histories import HistoryBlock, SplitPart
 from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.neural.family import NeuralFamily
-from recommender.store.vocabulary import Vocabulary
 from recommender.tasks import Tasks
 from training.ingest.log import TEXT, LogRows, shuffle_keys
 from training.ingest.partitions import (
@@ -42,7 +41,7 @@ def write_shards(
     entries: list[int],
     out: PreparedData,
 ) -> PreparedSummary:
-    """Return the summary with the sizes of the tables and of the shards.
+    """Return the summary with the sizes of the shards.
 
     The order of training follows from the sizes of the shards, so no measured size goes into them.
     """
@@ -60,9 +59,7 @@ def write_shards(
     written = tasks.map("examples", partial(_shuffle, log, family, shuffled), starts)
     sizes = {part: np.sum([each[part] for each in written], axis=0) for part in shuffled}
 
-    vocabulary = Vocabulary(out.vocabulary_file)
-    table_rows = {table: len(vocabulary.keys(table)) for table in family.table_dims}
-    batch_size = family.hyperparameters(log.spec, summary.rows_ever, table_rows).batch_size
+    batch_size = family.hyperparameters(log.spec, summary.rows_ever, summary.table_rows).batch_size
     examples_a_batch = max(1, round(batch_size * int(sizes["train"].sum()) / rows["train"]))
     shard_size = examples_a_batch * max(1, examples_a_shard // examples_a_batch)
     shards: dict[str, list[int]] = {part: [] for part in shuffled}
@@ -78,18 +75,7 @@ def write_shards(
     if not family.schema.has_label:
         RowFinder(log, family)(ItemRows.load(log.items_file)).save(out.items_file)
 
-    reads = {table: float(vocabulary.counts(table).sum()) for table in table_rows}
-    if family.history_slot:
-        reads[family.history_slot.table] += rows["train"] * family.history_length
-    ids_per_example = {table: max(1.0, count / rows["train"]) for table, count in reads.items()}
-    return summary.model_copy(
-        update={
-            "table_rows": table_rows,
-            "ids_per_example": ids_per_example,
-            "examples_a_batch": examples_a_batch,
-            "shards": shards,
-        }
-    )
+    return summary.model_copy(update={"examples_a_batch": examples_a_batch, "shards": shards})
 
 
 def _shuffle(

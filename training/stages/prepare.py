@@ -39,7 +39,7 @@ from training.stages.moments import Moments
 from training.stages.notes import job_notes
 from training.stages.reconcile import reconcile
 from training.stages.split import Split, SplitLog, choose_split
-from training.stages.vocabulary import write_vocabulary
+from training.stages.vocabulary import with_table_sizes, write_vocabulary
 from training.table_options import table_options
 
 
@@ -50,8 +50,12 @@ def prepare(
     out: PreparedData,
     parent: ParentVersion | None,
     earlier_versions: Sequence[Path] = (),
+    summary_only: bool = False,
 ) -> None:
-    """`earlier_versions` are the model's, first the one whose split should be kept."""
+    """`earlier_versions` are the model's, first the one whose split should be kept.
+
+    With `summary_only` it stops as soon as all sizes and checks are known, which a plan needs.
+    """
     shutil.rmtree(out.path, ignore_errors=True)
     out.kept.mkdir(parents=True)
     out.work.mkdir()
@@ -75,9 +79,13 @@ def prepare(
         *job_notes(spec, family, summary, data.totals.bad, counts.merged_rows, items.unlisted),
         *_source_notes(inputs, data, split),
     ]
-    summary = _write_examples(tasks, log, family, summary, counts, parent, None, out)
+    if isinstance(family, NeuralFamily):
+        summary = _write_vocabulary(tasks, log, family, summary, parent, None, out)
+        if not (summary_only and schema.has_label):  # a history gives several examples
+            summary = _write_examples(tasks, log, family, summary, counts, parent, None, out)
 
-    if summary.split.refit:  # the same stages, with the validation rows among the training rows
+    # A refit has the same stages, with the validation rows among the training rows.
+    if summary.split.refit and not summary_only:
         out.refit.work.mkdir(parents=True)
         out.refit.kept.mkdir()
         for side in out.kept.glob(layout.SIDES):
@@ -89,7 +97,9 @@ def prepare(
         family = family.with_schema(_with_label_ranges(family.schema, counts, parent))
         second = _summary(data, family, split, counts)
         second.rows_ever = summary.rows_ever
-        second = _write_examples(tasks, log, family, second, counts, parent, out, out.refit)
+        if isinstance(family, NeuralFamily):
+            second = _write_vocabulary(tasks, log, family, second, parent, out, out.refit)
+            second = _write_examples(tasks, log, family, second, counts, parent, out, out.refit)
         out.refit.complete(second)
         shutil.rmtree(out.refit.work)
 
@@ -111,22 +121,32 @@ def _write_catalogue_and_histories(
     return items
 
 
+def _write_vocabulary(
+    tasks: Tasks,
+    log: SplitLog,
+    family: NeuralFamily,
+    summary: PreparedSummary,
+    parent: ParentVersion | None,
+    earlier: PreparedData | None,
+    out: PreparedData,
+) -> PreparedSummary:
+    """Training goes on from the weights of the `earlier` split, or else from the parent's."""
+    inherited = parent.vocabulary if parent else None
+    start = Vocabulary(earlier.vocabulary_file) if earlier else inherited
+    write_vocabulary(tasks, log, table_options(log.spec, family), inherited, start, out)
+    return with_table_sizes(log.spec, family, summary, Vocabulary(out.vocabulary_file))
+
+
 def _write_examples(
     tasks: Tasks,
     log: SplitLog,
-    family: AnyFamily,
+    family: NeuralFamily,
     summary: PreparedSummary,
     counts: Counts,
     parent: ParentVersion | None,
     earlier: PreparedData | None,
     out: PreparedData,
 ) -> PreparedSummary:
-    """Write what a network trains on. It goes on from the `earlier` split's, or the parent's."""
-    if not isinstance(family, NeuralFamily):
-        return summary
-    inherited = parent.vocabulary if parent else None
-    start = Vocabulary(earlier.vocabulary_file) if earlier else inherited
-    write_vocabulary(tasks, log, table_options(log.spec, family), inherited, start, out)
     summary = write_shards(tasks, log, family, summary, counts.entries, out)
     if family.has_fixed_weights:
         tasks.run("linear part", partial(_fit_linear_part, family, summary, parent, earlier, out))

@@ -10,14 +10,14 @@ import pyarrow as pa
 
 from embeddings.keys import MISSING_KEY, KeyIndex
 from embeddings.tensorfile import TensorFile, chunks
-from recommender.config.job import FeatureOptions
+from recommender.config.job import FeatureOptions, JobSpec
 from recommender.data.rows import RowsType
 from recommender.files import replacing
 from recommender.models.neural.family import NeuralFamily
 from recommender.store.vocabulary import Vocabulary
 from recommender.tasks import Tasks, in_shares
 from training.database import Connection, add_files, database
-from training.prepared import PreparedData
+from training.prepared import PreparedData, PreparedSummary
 from training.stages.split import SplitLog
 
 _IDS_AT_ONCE = 1 << 20
@@ -170,3 +170,20 @@ def _join(log: SplitLog, tables: list[str], has_start: bool, out: PreparedData) 
             joined = TensorFile.create(unfinished, shapes)
             for name, (kind, place) in sources.items():
                 joined[name][:] = TensorFile(_table_file(log, place))[kind]
+
+
+def with_table_sizes(
+    spec: JobSpec, family: NeuralFamily, summary: PreparedSummary, vocabulary: Vocabulary
+) -> PreparedSummary:
+    """Return the summary with what the planner needs, if each row of the log is one example."""
+    rows = summary.rows.train
+    table_rows = {table: len(vocabulary.keys(table)) for table in family.table_dims}
+    reads = {table: float(vocabulary.counts(table).sum()) for table in table_rows}
+    if family.history_slot:
+        reads[family.history_slot.table] += rows * family.history_length
+    sizes = {
+        "table_rows": table_rows,
+        "ids_per_example": {table: max(1.0, count / rows) for table, count in reads.items()},
+        "examples_a_batch": family.hyperparameters(spec, summary.rows_ever, table_rows).batch_size,
+    }
+    return summary.model_copy(update=sizes)
