@@ -1,4 +1,4 @@
-"""The stages of a job, in order. Each skips what an earlier attempt has finished."""
+"""The stages of a job, in order. A resumed job keeps its prepared data and its checkpoints."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,6 +64,7 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
         prepared = prepare_once(job, executor)
         refits = prepared.summary.split.refit
 
+        # A refit goes on from the first fit's best checkpoint, for one epoch.
         fits = [folder, folder.refit] if refits else [folder]
         if isinstance(prepared.family, NeuralFamily):
             for fit in fits:
@@ -73,7 +74,8 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
         record = training_record(fits, hardware)
         inherited = parents_choices(job.parent, prepared, record)
         with executor.tasks(prepared.summary.partitions) as tasks:
-            first = gather(tasks, spec, folder, folder, folder.validated_version if refits else out)
+            path = folder.validated_version if refits else out
+            first = gather(tasks, spec, folder, fit=folder, path=path)
             compression = compress(first, record, like=None)
             fitted = fit_closed_form(first, record, choices_from=inherited)
             manifest = evaluate(
@@ -83,9 +85,9 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
             if refits:
                 validated = ValidatedVersion(manifest.result, first.folder)
                 record.training = fitted.training
-                second = gather(tasks, spec, folder, folder.refit, out)
+                second = gather(tasks, spec, folder, fit=folder.refit, path=out)
                 link_validated_model(first.folder, manifest.data, out)
-                recentre(second)
+                recentre(second)  # only a ranking model has a calibration
                 compression = compress(second, record, like=validated.result)
                 fitted = fit_closed_form(second, record, choices_from=first.folder)
                 manifest = evaluate(second, fitted, compression, ("test",), validated)

@@ -293,10 +293,13 @@ def test_a_reply_names_the_ids_that_the_model_lacks(blended):
     assert len(recommender.popular(None, ItemQuery(exclude=list(range(5000)))).unknown) == 1000
 
 
-def test_for_users_equals_one_call_for_each(blended):
+@pytest.mark.parametrize("k", [4, 90])
+def test_for_users_equals_one_call_for_each(blended, k):
     recommender = blended.load("next").recommender
     boost = [{"filter": {"column": "price", "at_most": 20}, "factor": 50}]
-    asked = query(k=4, offset=2, max_per={"tags": 3}, boost=boost, because=True, fields=["title"])
+    asked = query(
+        k=k, offset=2, max_per={"tags": k - 1}, boost=boost, because=True, fields=["title"]
+    )
     users = ["u1", "u2", "u3"]
     for each in (UserQuery(exclude_seen=False), UserQuery(history=["i7"])):
         listed = recommender.for_users(users, asked, each)

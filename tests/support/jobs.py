@@ -39,9 +39,6 @@ class RanksExecutor(InProcessExecutor):
         super().__init__(folder, threads=1)
         self._hardware = hardware
 
-    def __exit__(self, *exception):
-        """A full collection would take longer than most of these jobs."""
-
     def hardware(self, spec):
         return self._hardware
 

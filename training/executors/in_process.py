@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Only a log of this size takes much longer to prepare than Ray takes to start.
 _PARTITIONS_WORTH_RAY = 16
+_MANY_WEIGHTS = 10**7  # with fewer, a full collection takes longer than it is worth
 
 
 class InProcessExecutor:
@@ -36,7 +37,7 @@ class InProcessExecutor:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        gc.collect()  # the trainer's modules hold cycles, and export needs the tables' memory
+        """Nothing outlives a stage."""
 
     def hardware(self, spec: JobSpec) -> Hardware:
         return hardware_for(spec, [Machine.here()])
@@ -53,6 +54,12 @@ class InProcessExecutor:
         trainer = trainer_here(run, self._threads)
         print(f"Training in process {os.getpid()}, on {trainer.worker.device}.", flush=True)
         trainer.fit()
+        del trainer
+        if (
+            sum(rows * dim for rows, dim in run.folder.prepared.table_shapes.values())
+            > _MANY_WEIGHTS
+        ):
+            gc.collect()  # its modules hold cycles, and the next stages need the tables' memory
 
 
 def trainer_here(run: TrainingRun, threads: int) -> "Trainer":

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -30,7 +30,7 @@ from recommender.inference.query import (
     UserQuery,
 )
 from recommender.inference.word_index import WordIndex
-from recommender.models.protocols import FIRST_BLOCK, POPULAR, Reason, TopItems, UserBatch
+from recommender.models.protocols import FIRST_BLOCK, POPULAR, Reason, Search, TopItems, UserBatch
 from recommender.store.version_data import VersionData
 
 _NOBODY = UserQuery()
@@ -83,7 +83,10 @@ class Recommender:
     def recommend(
         self, user: UserQuery, query: ItemQuery, reranker: Predictor | None = None
     ) -> Recommendation:
-        """Return one user's list. A `reranker` is a second model, which orders the first's best."""
+        """Return one user's list. A `reranker` is a second model, which orders the first's best.
+
+        Plain calls that wait together go to `recommend_batch`, which shares the model's first run.
+        """
         # The user: their stored and live events, and those that the request brings.
         rescore = Reranker(self._data, reranker, user) if reranker else None
         ids = IdFinder(self._data)
@@ -245,20 +248,20 @@ class Recommender:
         selection = replace(selection, excluded=np.unique(found.excluded.ids_of(row)))
         if not found.is_answered[row]:
             return self._fallback, selection
+
+        @cache
+        def own_search() -> Search:
+            """Later blocks build on the first search, which is repeated if a rule needs one."""
+            search = self._served.search_for(found.users.one(row))
+            search(FIRST_BLOCK, Bags.one(selection.excluded), selection.allowed)
+            return search
+
         ranking = Ranking(
-            partial(self._retrieve_one, found.users, row),
-            partial(self._reasons_of_one, found.users, row),
+            lambda *arguments: own_search()(*arguments),
+            lambda positions: self._served.reasons(found.users.one(row), positions),
             first=(found.positions[row : row + 1], found.scores[row : row + 1]),
         )
         return ranking, selection
-
-    def _retrieve_one(
-        self, batch: UserBatch, row: int, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> TopItems:
-        return self._retriever.retrieve(batch.one(row), count, excluded, allowed)
-
-    def _reasons_of_one(self, batch: UserBatch, row: int, positions: np.ndarray) -> list[Reason]:
-        return self._served.reasons(batch.one(row), positions)
 
     def _like(self, anchor: int, selection: Selection) -> Ranking:
         similar = partial(self._retriever.similar, anchor)
