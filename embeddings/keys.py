@@ -86,9 +86,12 @@ def _keys_of_canonical(texts: Sequence[str]) -> np.ndarray:
 def mix(values: np.ndarray, salt: int = 0) -> np.ndarray:
     """Scramble 64-bit integers (SplitMix64). Stored splits depend on it: never change it."""
     x = values.view(np.uint64) + np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % (1 << 64))
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(0xBF58476D1CE4E5B9)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    return x
 
 
 class KeyIndex:

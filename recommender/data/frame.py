@@ -73,7 +73,7 @@ class Column:
 
     def spread(self, per_value: np.ndarray) -> np.ndarray:
         """From [values, ...] to [rows, ...]. A column of one row is not broadcast."""
-        return per_value if self.index is None else per_value[self.index]
+        return per_value if self.index is None else per_value.take(self.index, 0)
 
     def take(self, rows: np.ndarray | None) -> Column:
         """These rows, or with None all of them."""

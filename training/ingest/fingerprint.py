@@ -140,13 +140,11 @@ def _hashed(text: str) -> float:
 
 def _canonical(numbers: np.ndarray) -> np.ndarray:
     """Makes equal what may be one value in two forms. Needless collisions do a hash no harm."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        # False is written as -1 or as 0. Adding 0.0 turns -0.0, whose bits differ, into 0.0.
-        numbers = np.where(numbers == -1, 0, numbers) + 0.0
-        in_milliseconds = (numbers >= 1e11) & (numbers < 1e13)
-        numbers = np.where(in_milliseconds, numbers / 1000, numbers)
+    numbers = numbers + 0.0  # which turns -0.0, whose bits differ, into 0.0
+    numbers[numbers == -1] = 0  # False is written as either
+    if np.fmax.reduce(numbers, initial=0) >= 1e8:
+        numbers[(numbers >= 1e11) & (numbers < 1e13)] /= 1000  # milliseconds
         is_time = (numbers >= 1e8) & (numbers < 1e10)
-    if is_time.any():
         numbers[is_time] = _ignoring_day_month_order(numbers[is_time])
     return numbers
 

@@ -152,6 +152,7 @@ class PieceReader:
     """Those of the side tables, which count towards `max_bad_rows`."""
     keeps_filtered: bool
     """Whether a filtered row may have a copy elsewhere: see `Origin.FILTERED`."""
+    keeps_originals: bool
 
     def read(self, log: IngestedLog, pieces: list[Piece]) -> list[tuple[CheckTotals, int]]:
         """Return, for each piece, what was seen of it and how many lines of text it has."""
@@ -218,7 +219,7 @@ class PieceReader:
         writer.add(table, keys, encoded.is_kept | is_cancelling)
 
         # Held-out rows are stored as text, so that any version can be scored on them.
-        wanted = np.flatnonzero(may_be_held_out & encoded.is_kept)
+        wanted = np.flatnonzero(may_be_held_out & encoded.is_kept & self.keeps_originals)
         texts = {}
         for place, name in enumerate(held_out_columns(schema)):
             # Evaluation finds a row by its user and item, which a table of orders may have given.

@@ -35,7 +35,9 @@ class ArrowColumn(Column):
     """It gives the same results as a `Column` of the text that a CSV export would hold."""
 
     def __init__(self, array: pa.Array | pa.ChunkedArray) -> None:
-        self.array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+        if isinstance(array, pa.ChunkedArray):  # combining would copy even a single chunk
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+        self.array = array
 
     @staticmethod
     def in_frame(frame: Frame, name: str) -> "ArrowColumn":

@@ -48,8 +48,12 @@ def ingest(
     out: PreparedData,
     parent: ParentVersion | None,
     earlier_versions: Sequence[Path],
+    keeps_originals: bool,
 ) -> Ingested:
-    """Save the side tables, and write the log as typed partitions."""
+    """Save the side tables, and write the log as typed partitions.
+
+    Only with `keeps_originals` can the held-out rows be written for a version.
+    """
     records = [*inputs.live.records, *inputs.live.erased] if inputs.live else []
     live = LiveFieldMerger(inputs.family.schema, records)
     inferred = infer_schema(tasks, spec, inputs, parent, live)
@@ -67,7 +71,14 @@ def ingest(
         if schema.placeholders:
             schema = replace(schema, placeholders=sorted({*schema.placeholders, *placeholders}))
         reader = PieceReader(
-            spec, schema, out.kept, out.work, live.forgotten, inferred.bad, keeps_filtered
+            spec,
+            schema,
+            out.kept,
+            out.work,
+            live.forgotten,
+            inferred.bad,
+            keeps_filtered,
+            keeps_originals,
         )
         log, totals = write_partitions(tasks, inputs, reader)
         users = totals.ids[str(spec.user)]

@@ -60,7 +60,9 @@ def prepare(
     out.kept.mkdir(parents=True)
     out.work.mkdir()
 
-    data = ingest(tasks, spec, inputs, out, parent, earlier_versions)
+    data = ingest(
+        tasks, spec, inputs, out, parent, earlier_versions, keeps_originals=not summary_only
+    )
     data = reconcile(tasks, data, out.work)
     split = choose_split(tasks, spec, data.log, parent, out.work)
 
