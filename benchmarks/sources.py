@@ -105,7 +105,7 @@ def same_model(bench: Bench) -> Json:
 
 
 def source_memory(bench: Bench) -> Json:
-    """The log of `long_log`, as one object and as one table."""
+    """A generated click log, as one object and as one table."""
     figures: Json = {"s3": {}, "postgresql": {}}
     with _stores(bench) as stores:
         for millions in (2, 20):
