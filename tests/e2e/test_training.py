@@ -189,7 +189,7 @@ def test_a_large_log_is_prepared_by_ray_tasks_and_a_nan_loss_fails_once(home, tm
     failed = json.loads(command(home, "train", home.job_file(job), "--json", status=1).stdout)
     folder, logs = home.path / "jobs" / failed["id"], JobQueue(home.path).logs(failed["id"])
     assert failed["error"].startswith("The loss became") and home.registry.names() == []
-    assert "Tasks of ingest: 2 on" in logs
+    assert "Tasks of ingest: 7 on" in logs
     assert len((folder / "starts.jsonl").read_text().splitlines()) == 1
     shard = "prepared/train/000000.safetensors"
     assert (folder / shard).read_bytes() == (home.prepare(job).folder.path / shard).read_bytes()
