@@ -20,7 +20,6 @@ The names are a stored format: a job that one release has stopped is resumed by 
 import fcntl
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -33,33 +32,32 @@ from training.progress import Progress
 RAY_SCRATCH_PREFIX = "shardrec-"
 
 
-@dataclass(frozen=True)
 class JobFolder:
     """Names every file of one job, and knows which of them may go when."""
 
-    path: Path
-    is_refit: bool = False
-    """Whether `prepared` and the checkpoints are those of the refit, not of the first fit."""
+    def __init__(self, path: Path, is_refit: bool = False) -> None:
+        """With `is_refit`, `prepared` and the checkpoints are those of the second fit."""
+        self.path = path
+        self.is_refit = is_refit
+        self.id = path.name
+        self.request_file = path / "order.json"
+        self.outcome_file = path / "outcome.json"
+        self.log_file = path / "log"
+        self.checkpoints = path / ("refit-checkpoints" if is_refit else "checkpoints")
+        self.validated_version = path / "validated"
+        self.worker_failure_file = path / "failure"
+        """Holds the reason when restarting the workers would not help. Empty for a full disk."""
+        self.ray_storage = path / "ray"
+        self._started = path / "started"
+        self._cancel = path / "cancel"
+        self._progress = path / "progress.json"
+        self._starts = path / "starts.jsonl"
+        self._ray_scratch = path / "ray-scratch"
+        self._ray_lost = path / "ray-lost"
 
     @property
     def refit(self) -> "JobFolder":
         return JobFolder(self.path, is_refit=True)
-
-    @property
-    def id(self) -> str:
-        return self.path.name
-
-    @property
-    def request_file(self) -> Path:
-        return self.path / "order.json"
-
-    @property
-    def outcome_file(self) -> Path:
-        return self.path / "outcome.json"
-
-    @property
-    def log_file(self) -> Path:
-        return self.path / "log"
 
     def begin_attempt(self, request_json: str) -> None:
         """Forgets how the last attempt went, and keeps all that can be resumed from."""
@@ -151,15 +149,6 @@ class JobFolder:
         prepared = PreparedData(self.path / "prepared")
         return prepared.refit if self.is_refit else prepared
 
-    @property
-    def validated_version(self) -> Path:
-        """The version before its refit. The validation metrics are those of this one."""
-        return self.path / "validated"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / ("refit-checkpoints" if self.is_refit else "checkpoints")
-
     def checkpoint(self, total_steps: int, epoch: int) -> Path:
         # The end of an epoch comes after its last step, and so sorts later.
         return self.checkpoints / f"step-{total_steps:012}-{epoch:06}"
@@ -187,11 +176,6 @@ class JobFolder:
         lines = self._starts.read_text().splitlines()
         return [WorkerStart.model_validate_json(line) for line in lines]
 
-    @property
-    def worker_failure_file(self) -> Path:
-        """Holds the reason when restarting the workers would not help. Empty for a full disk."""
-        return self.path / "failure"
-
     def new_scratch(self) -> Path:
         """An empty folder, in place of the last one."""
         scratch = self.path / "scratch"
@@ -200,10 +184,6 @@ class JobFolder:
         return scratch
 
     # Ray.
-
-    @property
-    def ray_storage(self) -> Path:
-        return self.path / "ray"
 
     def link_ray_scratch(self, scratch: Path) -> None:
         """An embedded Ray's own folder lies elsewhere. The link lets it be found after a crash."""
@@ -256,27 +236,3 @@ class JobFolder:
         self._starts.unlink()
         self.write_progress(Progress())
         return True
-
-    @property
-    def _started(self) -> Path:
-        return self.path / "started"
-
-    @property
-    def _cancel(self) -> Path:
-        return self.path / "cancel"
-
-    @property
-    def _progress(self) -> Path:
-        return self.path / "progress.json"
-
-    @property
-    def _starts(self) -> Path:
-        return self.path / "starts.jsonl"
-
-    @property
-    def _ray_scratch(self) -> Path:
-        return self.path / "ray-scratch"
-
-    @property
-    def _ray_lost(self) -> Path:
-        return self.path / "ray-lost"

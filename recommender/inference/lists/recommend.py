@@ -21,7 +21,7 @@ from recommender.inference.lists.rerank import Reranker, reranked_count
 from recommender.inference.lists.rules import Page, page_of
 from recommender.inference.lists.selection import IdFinder, ItemSelector, Selection
 from recommender.inference.lists.together import BasketIndex, BasketScores
-from recommender.inference.lists.users import NO_EVENTS, FirstBlocks, UserReader
+from recommender.inference.lists.users import UserReader, Users
 from recommender.inference.predict import Predictor
 from recommender.inference.query import (
     ItemQuery,
@@ -30,10 +30,11 @@ from recommender.inference.query import (
     UserQuery,
 )
 from recommender.inference.word_index import WordIndex
-from recommender.models.protocols import FIRST_BLOCK, POPULAR, Reason, Search, TopItems, UserBatch
+from recommender.models.protocols import FIRST_BLOCK, POPULAR, Reason, Search, TopItems
 from recommender.store.version_data import VersionData
 
 _NOBODY = UserQuery()
+_NO_ITEMS = np.empty(0, np.int64)
 
 
 class ListMemory:
@@ -90,13 +91,14 @@ class Recommender:
         # The user: their stored and live events, and those that the request brings.
         rescore = Reranker(self._data, reranker, user) if reranker else None
         ids = IdFinder(self._data)
-        profile = self._users.profile(rescore.for_retriever if rescore else user, ids)
+        asked = rescore.for_retriever if rescore else user
+        users = self._users.read([user.user], asked, ids.in_order(user.history))
 
         # The items that may be listed: the request's filter, less what the user has seen.
-        eligible = _without(self._selector.select(query, ids), profile.excluded)
+        eligible = _without(self._selector.select(query, ids), users.excluded.ids)
 
         # Who orders them: the model, or popularity for a user whom it cannot answer.
-        ranking = self._ranking_for(profile.batch, profile.is_known)
+        ranking = self._ranking_for(users)
         if rescore and (rescore.has_objective or not ranking.is_fallback):
             ranking = replace(ranking, first_size=reranked_count(query.k), rescore=rescore)
 
@@ -108,7 +110,7 @@ class Recommender:
         # The rules: boosts, caps, diversity and pins. Only they may ask the model for more items.
         page, reasons = self._arranged(best, ranked, eligible, query)
 
-        unknown = _unknown_ids(user, profile.is_known, ids)
+        unknown = _unknown_ids(user, users.is_known[0], ids)
         return self._replies.reply(page, reasons, ranking.is_fallback, eligible, query, unknown)
 
     def _arranged(
@@ -143,23 +145,22 @@ class Recommender:
             self._selector.select(query, ids)
             for (_, query), ids in zip(calls, finders, strict=True)
         ]
+        users = self._users.read([user.user for user, _ in calls], calls[0][0], _NO_ITEMS)
         excluded = Bags.concat([Bags.one(selection.excluded) for selection in selections])
-        users = [user.user for user, _ in calls]
-        found = self._users.first_blocks(
-            users, calls[0][0], FIRST_BLOCK, excluded, selections[0].allowed
+        positions, scores = first = self._search(
+            users, FIRST_BLOCK, excluded, selections[0].allowed
         )
-
         replies = []
         for row, (user, query) in enumerate(calls):
-            unknown = _unknown_ids(user, found.is_known[row], finders[row])
-            if _is_plain(query) and found.positions[row, query.k - 1] >= 0:
+            unknown = _unknown_ids(user, users.is_known[row], finders[row])
+            if _is_plain(query) and positions[row, query.k - 1] >= 0:
                 top = slice(query.k)
-                page = Page(
-                    found.positions[row, top], found.scores[row, top], np.zeros(query.k, bool)
-                )
+                page = Page(positions[row, top], scores[row, top], np.zeros(query.k, bool))
                 reply = self._replies.reply(page, [], False, selections[row], query, unknown)
             else:
-                reply = self._list(*self._of_one(found, row, selections[row]), query, unknown)
+                reply = self._list(
+                    *self._of_one(users, first, row, selections[row]), query, unknown
+                )
             replies.append(reply)
         return replies
 
@@ -178,10 +179,11 @@ class Recommender:
         selection = self._selector.select(query, IdFinder(self._data))
         count = FIRST_BLOCK if query.has_rules or query.offset else min(query.k, FIRST_BLOCK)
         excluded = Bags.empty(len(users)).each_with(selection.excluded)
-        found = self._users.first_blocks(users, each, count, excluded, selection.allowed)
+        read = self._users.read(users, each, _NO_ITEMS)
+        first = self._search(read, count, excluded, selection.allowed)
 
         # As a rule the search has given the whole page, and nothing is done user by user.
-        positions, scores = found.positions.copy(), found.scores.astype(np.float64)
+        positions, scores = first[0].copy(), first[1].copy()
         is_whole = positions[:, -1] >= 0
         if not _is_plain(query):
             positions = np.full((len(users), query.k), -1)
@@ -189,7 +191,7 @@ class Recommender:
             is_whole[:] = False
         because = []
         for row in np.flatnonzero(~is_whole).tolist():
-            page, reasons = self._page(*self._of_one(found, row, selection), query)
+            page, reasons = self._page(*self._of_one(read, first, row, selection), query)
             positions[row, : len(page.positions)] = page.positions
             scores[row, : len(page.positions)] = page.scores
             if query.because:
@@ -233,33 +235,45 @@ class Recommender:
     def _fallback(self) -> Ranking:
         return replace(_by_counts(self._popularity.lately), is_fallback=True)
 
-    def _ranking_for(self, user: UserBatch, is_known: bool) -> Ranking:
-        # For a model that reads no history, a user's row may be pruned and yet the user is known.
-        has_answer = bool(user.given) or (is_known and not self._retriever.uses_history)
-        is_fallback = not (has_answer or self._retriever.knows(user)[0])
+    def _ranking_for(self, one: Users) -> Ranking:
+        user, is_fallback = one.batch, not one.is_answered[0]
         if is_fallback and user.objective is None:  # popularity has no score for each label
             return self._fallback
         search = self._served.search_for(user)
         return Ranking(search, partial(self._served.reasons, user), is_fallback)
 
+    def _search(
+        self, users: Users, count: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems:
+        """Run the model once for several users. One whom it cannot answer gets only -1."""
+        positions = np.full((len(excluded), count), -1)
+        scores = np.full(positions.shape, -np.inf)
+        answered = np.flatnonzero(users.is_answered)
+        if len(answered):
+            excluded = excluded.joined(users.excluded).take(answered)
+            positions[answered], scores[answered] = self._retriever.retrieve(
+                users.batch.take(answered), count, excluded, allowed
+            )
+        return positions, scores
+
     def _of_one(
-        self, found: FirstBlocks, row: int, selection: Selection
+        self, users: Users, first: TopItems, row: int, selection: Selection
     ) -> tuple[Ranking, Selection]:
-        selection = replace(selection, excluded=np.unique(found.excluded.ids_of(row)))
-        if not found.is_answered[row]:
+        selection = _without(selection, users.excluded.ids_of(row))
+        if not users.is_answered[row]:
             return self._fallback, selection
 
         @cache
         def own_search() -> Search:
             """Later blocks build on the first search, which is repeated if a rule needs one."""
-            search = self._served.search_for(found.users.one(row))
+            search = self._served.search_for(users.batch.one(row))
             search(FIRST_BLOCK, Bags.one(selection.excluded), selection.allowed)
             return search
 
         ranking = Ranking(
             lambda *arguments: own_search()(*arguments),
-            lambda positions: self._served.reasons(found.users.one(row), positions),
-            first=(found.positions[row : row + 1], found.scores[row : row + 1]),
+            lambda positions: self._served.reasons(users.batch.one(row), positions),
+            first=(first[0][row : row + 1], first[1][row : row + 1]),
         )
         return ranking, selection
 
@@ -281,10 +295,7 @@ class Recommender:
         if scores.has_links:
             return Ranking(scores, scores.reasons)
         # None has been in a basket yet, but the model may place them by their features.
-        _, visitor = self._users.batch([{}], None, basket)
-        return self._ranking_for(
-            replace(visitor, history=self._data.log.followed_by(NO_EVENTS, Bags.one(basket))), False
-        )
+        return self._ranking_for(self._users.read([None], _NOBODY, basket))
 
 
 def _unknown_ids(user: UserQuery, is_known: bool, ids: IdFinder) -> list[str]:
