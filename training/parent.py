@@ -7,27 +7,25 @@ from pathlib import Path
 from recommender.config.job import JobSpec
 from recommender.errors import InputError
 from recommender.features.schema import Schema, SideInfo
-from recommender.log.histories import Histories, SplitPart
+from recommender.log.histories import Histories
 from recommender.models.family import AnyFamily
 from recommender.models.neural.family import NeuralFamily
 from recommender.models.registry import family_of, stored_family
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
 from recommender.store.forgotten import NOBODY, ForgottenUsers
-from recommender.store.manifest import Manifest
 from recommender.store.side_tables import SideTable
+from recommender.store.version import StoredVersion
 from recommender.store.vocabulary import Vocabulary
 
 
-class ParentVersion:
+class ParentVersion(StoredVersion):
     """What a warm start reads of a stored version, and what it must have in common with it."""
 
     def __init__(self, folder: Path, forgotten: ForgottenUsers = NOBODY) -> None:
-        self.folder = folder
-        self.manifest = Manifest.read(folder)
+        super().__init__(folder)
         self.forgotten = forgotten.since(self.manifest.live.read_until)
         """The users of whom nothing is to be inherited."""
-        self.schema = self.manifest.data.load()
         self._component = self.manifest.components[0]
         self.component_folder = folder / self._component.folder
 
@@ -49,29 +47,28 @@ class ParentVersion:
 
     def check(self, spec: JobSpec) -> None:
         """Refuse a job whose weights or optimizer state would have another shape or meaning."""
-        version = self.manifest.result.version
-        old = _fixed_settings(self.manifest.spec, stored_family(self._component, self.schema))
+        old = _fixed_settings(self.spec, stored_family(self._component, self.schema))
         new = _fixed_settings(spec, family_of(spec))
         if (
             spec.model.type == self.manifest.components[-1].type
             and new["model.type"] != old["model.type"]
         ):
             raise InputError(
-                f"version {version} has a {old['model.type']} network, and with this job's `time` "
-                f"or `order`, or their absence, it would be {new['model.type']}. Train without "
-                "`warm_start`.",
+                f"version {self.number} has a {old['model.type']} network, and with this job's "
+                f"`time` or `order`, or their absence, it would be {new['model.type']}. Train "
+                "without `warm_start`.",
                 "train.warm_start",
             )
         for key, value in new.items():
             if old.get(key) != value:
                 raise InputError(
-                    f"differs from version {version}, which `warm_start` names. "
+                    f"differs from version {self.number}, which `warm_start` names. "
                     "Make them equal, or train without `warm_start`.",
                     key,
                 )
         if not self.schema.has_label and self.schema.by_name[str(self.schema.user)].of_item:
             raise InputError(
-                f"version {version} took a side table's column for the user, "
+                f"version {self.number} took a side table's column for the user, "
                 "so its towers cannot be trained on. Train without `warm_start`.",
                 "train.warm_start",
             )
@@ -84,7 +81,7 @@ class ParentVersion:
             if len(feature.statistics) != len(old.statistics):
                 raise InputError(
                     f"has {len(feature.statistics):,} numbers, and had {len(old.statistics):,} in "
-                    f"version {self.manifest.result.version}. Train without `warm_start`.",
+                    f"version {self.number}. Train without `warm_start`.",
                     f"features.{old.name}",
                 )
             feature = feature.with_statistics(old.statistics)
@@ -109,10 +106,6 @@ class ParentVersion:
     @cached_property
     def histories(self) -> Histories:
         return Histories(self.folder / layout.HISTORIES)
-
-    @property
-    def last_learnt_part(self) -> SplitPart:
-        return SplitPart.VALID if self.manifest.result.split.refit else SplitPart.PAST
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

@@ -13,7 +13,6 @@ from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
 from recommender.data.values import parse_number
 from recommender.errors import InputError
-from recommender.features.schema import Schema
 from recommender.log.counts import DecayedCounts
 from recommender.log.histories import SplitPart
 from recommender.models.protocols import (
@@ -31,6 +30,7 @@ from recommender.models.registry import stored_family
 from recommender.models.sources import source_reasons
 from recommender.store.formats import StoredComponent
 from recommender.store.side_tables import SideJoiner
+from recommender.store.version import StoredVersion
 from recommender.store.version_data import VersionData
 
 if TYPE_CHECKING:
@@ -75,10 +75,8 @@ class ServedModel:
         return ServedModel(self.data, components, reopen=partial(self._part, name))
 
     @staticmethod
-    def open(
-        folder: Path, schema: Schema, components: Sequence[StoredComponent], device: str = "cpu"
-    ) -> ServedModel:
-        return ServedModel.load(folder, VersionData.open(folder, schema), components, device)
+    def of(version: StoredVersion, device: str = "cpu") -> ServedModel:
+        return ServedModel.load(version.folder, version.data, version.manifest.components, device)
 
     @staticmethod
     def load(

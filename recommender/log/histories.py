@@ -193,16 +193,6 @@ class Histories:
     def positives(self, entries: Bags) -> Bags:
         return entries if self.weights is None else entries.where(self.is_positive(entries.ids))
 
-    def events(self, entries: Bags, last: int = SplitPart.TEST) -> Events:
-        """The positive ones of these entries, as a model is shown them after that part."""
-        entries = self.positives(entries)
-        items = self.items_of(entries)
-        if self.weights is not None:
-            items = Bags(items.ids, items.offsets, self.strengths(self.weights[entries.ids]))
-        if self.times is None or self._notes is None:  # one user's `order` is no time to another
-            return Events(items)
-        return Events(items, self.ages(self.times[entries.ids], last))
-
     def strengths(self, weights: np.ndarray) -> np.ndarray:
         """Positive weights as `Events` has them."""
         return np.asarray(np.log2(1 + weights / self._usual_weight))

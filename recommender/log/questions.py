@@ -1,89 +1,99 @@
-"""Turns held-out entries into questions: given what a user had before, which items came next?
+"""What retrieval is judged by: given what a user had before, which items came next?
 
-Validation during training, the fitting of a blend and the report all ask the same questions.
+Validation during training, the fitting of a blend, the report and `evaluate` all ask these.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from embeddings.bags import Bags, offsets_of
-from embeddings.keys import is_among
+from embeddings.bags import Bags
 from recommender.log.histories import Histories, SplitPart
+from recommender.log.identity import EventKeys
 
-_SESSION_LOG_STRANGERS = 0.7  # of the users who have held-out entries
+_NEW_USERS_IN_SESSIONS = 0.7
+_EVALUATED_PAIRS = 2 * 10**9
+
+
+def evaluated_users(item_count: int) -> int:
+    """Return how many users are asked at most. They are the first by key, a fair sample."""
+    return min(20_000, max(4_000, _EVALUATED_PAIRS // item_count))
+
+
+def is_session_log(is_new_user: np.ndarray) -> bool:
+    """In a log of sessions that is cut by time, nearly every user of the later rows is new."""
+    return bool(is_new_user.sum() > _NEW_USERS_IN_SESSIONS * len(is_new_user))
 
 
 @dataclass(frozen=True)
-class HeldOutCases:
-    """A question for each of some users. It may have no right answer: see `has_answer`."""
+class Questions:
+    """Each field has a bag of items for each user. A user with an empty `wanted` is not judged."""
 
-    known: Bags
-    """The entries that a model is shown, oldest first."""
+    shown: Bags
+    """What a new session did before its last step. A model gets it as a request's `history`."""
     wanted: Bags
-    """The distinct catalogue positions that it should find."""
+    wanted_new: Bags
+    """These two are distinct and sorted. The second lacks what the user has had or is shown."""
 
-    @property
-    def has_answer(self) -> np.ndarray:
-        return self.wanted.lengths > 0
+    @staticmethod
+    def of(
+        earlier: Bags,
+        later: Bags,
+        baskets: np.ndarray | None,
+        are_sessions: bool,
+        may_ask: np.ndarray | bool = True,
+    ) -> "Questions":
+        """Ask for the items of the `later` positive events, which are in order for each user.
+
+        `baskets` and `may_ask` have a value for each of those events.
+        """
+        is_shown = np.zeros(len(later.ids), bool)
+        if are_sessions:
+            is_shown = (earlier.lengths == 0)[later.owners] & ~_is_in_last_step(later, baskets)
+        shown = later.where(is_shown)
+        known = earlier.joined(shown)
+        asked = later.where(~is_shown & may_ask)
+        asked = asked.with_ids(asked.ids[np.lexsort((asked.ids, asked.owners))])
+        pairs = EventKeys(asked.owners, asked.ids).hashes()
+        is_first = pairs != np.append(~pairs[:1], pairs[:-1])
+        is_new = ~np.isin(pairs, EventKeys(known.owners, known.ids).hashes())
+        return Questions(shown, asked.where(is_first), asked.where(is_first & is_new))
+
+    def with_keys(self, keys: np.ndarray) -> "Questions":
+        """Return the same questions with a catalogue's keys in place of its positions."""
+        return Questions(*(bags.with_ids(keys[bags.ids]) for bags in vars(self).values()))
 
 
-class CaseMaker:
-    """For one held-out part. A user is known by the parts before it, and by nothing later.
+def _is_in_last_step(events: Bags, baskets: np.ndarray | None) -> np.ndarray:
+    """Return bool [events]. A step is one event, or a basket unless that is all a user has."""
+    last = (events.lengths.cumsum() - 1)[events.owners]
+    is_last = np.arange(len(last)) == last
+    if baskets is None:
+        return np.asarray(is_last)
+    in_last_basket = baskets == baskets[last]
+    return np.where(events.any(~in_last_basket)[events.owners], in_last_basket, is_last)
 
-    The exception is a log of sessions that is cut by time, where nearly every held-out user is new.
-    Such a user's last step is wanted, and their earlier steps in this part are known.
-    """
 
-    def __init__(
-        self, histories: Histories, part: SplitPart, may_ask: np.ndarray | None = None
-    ) -> None:
-        """With `may_ask`, bool [entries], only those entries of the part can be right answers."""
-        self._may_ask = may_ask
+class HeldOutPart:
+    """The entries of one part of stored histories. A user is known by the parts before it."""
+
+    def __init__(self, histories: Histories, part: SplitPart) -> None:
         self._histories = histories
         self._part = part
         entries = np.flatnonzero(histories.parts == part)
         self.users = np.unique(histories.offsets.searchsorted(entries, "right") - 1)
-        """Those who have entries in the part."""
-        is_stranger = histories.parts[histories.offsets[self.users]] == part
-        self.judges_sessions = histories.times is not None and is_session_log(is_stranger)
+        """The numbers of those who have entries in the part."""
+        is_new_user = histories.parts[histories.offsets[self.users]] == part
+        self.are_sessions = histories.times is not None and is_session_log(is_new_user)
 
-    def cases(self, users: np.ndarray, count_repeats: bool) -> HeldOutCases:
+    def questions(self, users: np.ndarray, may_ask: np.ndarray | None = None) -> Questions:
+        """Return them in catalogue positions. `may_ask` is bool [all entries]."""
         histories = self._histories
-        entries = histories.entries(users, last=self._part)
-        is_asked = histories.parts[entries.ids] == self._part
-        if self.judges_sessions:
-            is_stranger = ~entries.any(~is_asked)
-            is_asked &= ~is_stranger[entries.owners] | is_in_last_step(entries, histories.baskets)
-        known = entries.where(~is_asked)
-        if self._may_ask is not None:
-            is_asked &= self._may_ask[entries.ids]
-        asked = histories.items_of(histories.positives(entries.where(is_asked)))
-
-        # Each (user, item) pair as one number.
-        pairs = np.unique(asked.owners << 32 | asked.ids)
-        if not count_repeats:
-            known_pairs = np.sort(known.owners << 32 | histories.items[known.ids])
-            pairs = pairs[~is_among(pairs, known_pairs)]
-        lengths = np.bincount(pairs >> 32, minlength=len(users))
-        return HeldOutCases(known, Bags(pairs & 0xFFFFFFFF, offsets_of(lengths)))
-
-
-def is_session_log(is_stranger: np.ndarray) -> bool:
-    """From bool [held-out users]: whether nothing earlier is known of them."""
-    return bool(is_stranger.sum() > _SESSION_LOG_STRANGERS * len(is_stranger))
-
-
-def is_in_last_step(entries: Bags, baskets: np.ndarray | None) -> np.ndarray:
-    """bool [entries.ids]. A step is one event, or a basket unless that is all a user has.
-
-    `entries` has each user's in order, as indices into `baskets`.
-    """
-    assert entries.offsets is not None
-    last_entry = entries.ids[entries.offsets[1:] - 1][entries.owners]
-    is_last = entries.ids == last_entry
-    if baskets is None:
-        return np.asarray(is_last)
-    in_last_basket = baskets[entries.ids] == baskets[last_entry]
-    has_other_baskets = entries.any(~in_last_basket)
-    return np.where(has_other_baskets[entries.owners], in_last_basket, is_last)
+        later = histories.positives(histories.entries(users, self._part, self._part))
+        return Questions.of(
+            histories.of(users, last=self._part - 1),
+            histories.items_of(later),
+            None if histories.baskets is None else histories.baskets[later.ids],
+            self.are_sessions,
+            True if may_ask is None else may_ask[later.ids],
+        )

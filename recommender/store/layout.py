@@ -12,7 +12,7 @@ USERS = "users.parquet"
 HISTORIES = "histories.safetensors"
 SIDES = "side-*.parquet"
 RECORD = "source/record.json"
-VALIDATED = "source/validated"  # the model from before its refit: see `validated.py`
+VALIDATED = "source/validated"  # the model from before its refit: see `StoredVersion`
 
 # In the folder of a component that has tables and a network.
 TABLES = "tables.safetensors"

@@ -8,12 +8,6 @@ Metrics = dict[str, float | None]
 MAIN_METRIC = {"binary": "auc", "regression": "rmse", "retrieval": "ndcg@10"}
 METRIC_CUTOFF = 10  # the k of the retrieval metrics
 SHORT_HISTORY = 5  # events, at most
-_EVALUATED_PAIRS = 2 * 10**9
-
-
-def evaluated_users(item_count: int) -> int:
-    """At most. They are the first by key, which is a fair sample. Each ranks every item."""
-    return min(20_000, max(4_000, _EVALUATED_PAIRS // item_count))
 
 
 class RowCounts(Report):

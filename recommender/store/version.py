@@ -1,27 +1,84 @@
-"""A refitted version's model from before its refit, which it keeps to be compared with later ones.
-
-The served model has learnt the newest rows, which are those that the next job validates on. This
-one has not. It shares the version's side tables and histories.
-"""
+"""A stored version, as jobs read it. `ServedModel` opens its components."""
 
 import json
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
+from recommender.config.job import JobSpec
+from recommender.log.histories import SplitPart
 from recommender.store import layout
+from recommender.store.catalogue import Catalogue
+from recommender.store.checks import FileRows
 from recommender.store.formats import FORMAT_VERSION, StoredSchema
+from recommender.store.manifest import Manifest
+from recommender.store.record import TrainingRecord
 from recommender.store.upgrade import upgrade
+from recommender.store.version_data import VersionData
 
-_SCHEMA = "schema.json"
-
-
-def read_schema(version: Path) -> StoredSchema | None:
-    """Return None for a version that has no such model."""
-    path = version / layout.VALIDATED / _SCHEMA
-    if not path.exists():
-        return None
-    return StoredSchema.model_validate(upgrade(json.loads(path.read_bytes()))["data"])
+_VALIDATED_SCHEMA = "schema.json"
 
 
-def write_schema(version: Path, schema: StoredSchema) -> None:
+class StoredVersion:
+    """Each of its files is opened when it is first needed."""
+
+    def __init__(self, folder: Path, manifest: Manifest | None = None) -> None:
+        """A version that is not yet published has no `manifest` in its folder."""
+        self.folder = folder
+        self.manifest = manifest or Manifest.read(folder)
+        self.result = self.manifest.result
+        self.schema = self.manifest.data.load()
+
+    @property
+    def number(self) -> int:
+        return int(self.folder.name)
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.manifest.spec
+
+    @cached_property
+    def data(self) -> VersionData:
+        return VersionData.open(self.folder, self.schema)
+
+    @cached_property
+    def record(self) -> TrainingRecord:
+        return TrainingRecord.read(self.folder)
+
+    @property
+    def last_learnt_part(self) -> SplitPart:
+        return SplitPart.VALID if self.result.split.refit else SplitPart.PAST
+
+    @property
+    def files(self) -> FileRows | None:
+        """What its job read of files, if it has recorded that."""
+        return self.result.checks.files if self.result.checks else None
+
+    @property
+    def newest_time(self) -> float | None:
+        """The time of its newest row or recorded event. None without a clock."""
+        if self.data.histories is not None and self.schema.events.has_clock:
+            return self.data.histories.newest()
+        return self.files.last_time if self.files else self.result.split.valid_until
+
+    @property
+    def validated(self) -> "StoredVersion | None":
+        """The model that has not learnt this version's validation rows, if it has been kept.
+
+        A refitted model has learnt the newest rows, on which the next job validates. So the model
+        from before the refit is kept for comparisons. It shares the side tables and the histories.
+        """
+        folder = self.folder / layout.VALIDATED
+        if not folder.exists():
+            return None if self.result.split.refit else self
+        stored = upgrade(json.loads((folder / _VALIDATED_SCHEMA).read_bytes()))
+        schema = StoredSchema.model_validate(stored["data"])
+        version = StoredVersion(folder, self.manifest.model_copy(update={"data": schema}))
+        catalogue = Catalogue.load(folder / layout.CATALOGUE) if self.schema.has_catalogue else None
+        version.data = replace(self.data, schema=version.schema, catalogue=catalogue)
+        return version
+
+
+def write_validated_schema(version: Path, schema: StoredSchema) -> None:
     document = {"format_version": FORMAT_VERSION, "data": schema.model_dump(mode="json")}
-    (version / layout.VALIDATED / _SCHEMA).write_text(json.dumps(document))
+    (version / layout.VALIDATED / _VALIDATED_SCHEMA).write_text(json.dumps(document))

@@ -15,6 +15,7 @@ from recommender.config.loader import parse_job
 from recommender.errors import ConflictError, InputError, QueueFullError, ShardrecError
 from recommender.store.evaluation import LaterEvaluation
 from recommender.store.result import Result
+from recommender.store.version import StoredVersion
 from service.home import locked, locked_if_free
 from service.jobs.erasure import erase_from_folder, erase_from_results, telltale, without_id
 from service.jobs.formats import MAX_EVALUATED, JobOutcome, JobRequest, JobState
@@ -24,7 +25,7 @@ from service.jobs.retention import delete_old_versions
 from service.jobs.store import DATABASE, JobRow, JobStore
 from service.live.settings import DatabaseAwayError
 from service.registry.versions import Registry
-from training.evaluate.later.rows import LaterFiles, StoredVersion
+from training.evaluate.later.rows import LaterFiles
 from training.ingest.inputs import check_inputs
 from training.job_folder import JobFolder
 from training.progress import Progress
@@ -121,7 +122,7 @@ class JobQueue:
         versions = list(dict.fromkeys(versions))
         if len(versions) > MAX_EVALUATED:
             raise InputError(f"should be at most {MAX_EVALUATED}.", "versions")
-        stored = [StoredVersion.read(self._registry.folder(name, each)) for each in versions]
+        stored = [StoredVersion(self._registry.folder(name, each)) for each in versions]
         with headers_only(root) as staging:
             LaterFiles(stored, staging, path)
         request = JobRequest(

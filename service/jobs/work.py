@@ -17,6 +17,7 @@ from recommender.store.forgotten import ForgottenUsers
 from recommender.store.manifest import DamagedError, Manifest
 from recommender.store.record import TrainingRecord
 from recommender.store.result import Result
+from recommender.store.version import StoredVersion
 from service.jobs.erasure import without_users
 from service.jobs.formats import JobRequest
 from service.registry.versions import Registry
@@ -155,7 +156,8 @@ class JobWork:
                 self._folder.enter_stage("comparing")
                 folder = self._registry.folder(name, live)
                 scratch = self._folder.new_scratch()
-                decision = decide(self._staging, manifest, folder, promote == "if_better", scratch)
+                new = StoredVersion(self._staging, manifest)
+                decision = decide(new, folder, promote == "if_better", scratch)
                 result.held = decision.held
                 result.notes += decision.notes
                 result.against_live = decision.against_live

@@ -2,7 +2,6 @@
 
 import os
 import weakref
-from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -18,7 +17,8 @@ from recommender.inference.query import ItemQuery, UserQuery
 from recommender.inference.served import ServedModel
 from recommender.inference.word_index import WordIndex
 from recommender.store import layout
-from recommender.store.manifest import DamagedError, Manifest
+from recommender.store.manifest import DamagedError
+from recommender.store.version import StoredVersion
 from service.home import file_stamp
 
 
@@ -44,16 +44,17 @@ class LoadedModel:
     def __init__(self, folder: Path, device: str = "cpu", schema: Schema | None = None) -> None:
         """`schema` is the version's own unless given."""
         self.folder = folder
-        self.manifest = Manifest.read(folder)
+        version = StoredVersion(folder)
+        self.manifest = version.manifest
         self.name = folder.parent.name
         self.version = int(folder.name)
-        self.schema = schema or self.manifest.data.load()
+        self.schema = version.schema = schema or version.schema
         try:
             self._manifest_stamp = file_stamp(folder / layout.MANIFEST)
             paths = [folder / name for name in self.manifest.files if layout.stays_mapped(name)]
             self._mapped = [_MappedFile(path) for path in paths if path.exists()]
             self.manifest.verify(folder)
-            self.stored = ServedModel.open(folder, self.schema, self.manifest.components, device)
+            self.stored = ServedModel.of(version, device)
         except OSError as error:
             message = f"Version {self.version} of {self.name} cannot be read: {error.strerror}."
             raise DamagedError(message) from error
@@ -78,7 +79,7 @@ class LoadedModel:
     def item_finder(self) -> ItemFinder:
         return ItemFinder(self.served.data, self.recommender.memory.words)
 
-    @cached_property
+    @property
     def spec(self) -> JobSpec:
         return self.manifest.spec
 

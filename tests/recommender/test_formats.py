@@ -80,7 +80,7 @@ def test_a_version_of_two_components_serves_each_protocol_from_the_last_that_has
         towers = copied.load("buys", 1)
         shutil.copytree(copied.component("buys"), towers.folder / "components/cocount")
         components = [*towers.manifest.components, *toy.manifest.components]
-        both = Predictor(ServedModel.open(towers.folder, towers.schema, components))
+        both = Predictor(ServedModel.load(towers.folder, towers.served.data, components, "cpu"))
     finally:
         del MODEL_TYPES[CoCountFamily.name]
 

@@ -8,8 +8,8 @@ from embeddings.keys import id_key
 from recommender.config.loader import parse_job
 from recommender.errors import InputError
 from recommender.inference.query import ItemQuery, UserQuery
-from recommender.log.cases import CaseMaker
 from recommender.log.histories import SEEN_ONLY, SplitPart
+from recommender.log.questions import HeldOutPart
 from recommender.models.registry import family_of
 from tests.support import shop
 from tests.support.jobs import arrays
@@ -83,10 +83,10 @@ def test_sessions_that_are_cut_by_time_are_judged_on_their_own_earlier_clicks(he
     assert any("their own earlier ones" in note for note in result.notes)
 
     histories = here.load("m").served.data.histories
-    case_maker = CaseMaker(histories, SplitPart.VALID)
-    cases = case_maker.cases(case_maker.users, count_repeats=True)
-    assert set(cases.known.lengths) == {4} and set(cases.wanted.lengths) == {1}
-    assert not (histories.items[cases.known.ids] == cases.wanted.ids[cases.known.owners]).any()
+    held_out = HeldOutPart(histories, SplitPart.VALID)
+    asked = held_out.questions(held_out.users)
+    assert set(asked.shown.lengths) == {4} and set(asked.wanted.lengths) == {1}
+    assert not (asked.shown.ids == asked.wanted.ids[asked.shown.owners]).any()
 
 
 def files_of(home, version):

@@ -8,6 +8,7 @@ from recommender.config.job import Export
 from recommender.inference.predict import Predictor
 from recommender.inference.query import ItemQuery, UserQuery
 from recommender.store import layout
+from recommender.store.version import StoredVersion
 from service.cli import show
 from tests.support import shop
 from tests.support.jobs import Home
@@ -202,6 +203,6 @@ def test_two_compressions_are_compared_on_the_same_rows(copied, tmp_path, name):
     good = copied.load(name, 1)
     bad = copied.load(name, copied.export(name, bits=2, keep=0).version)
     assert [
-        bool(decide(new.folder, new.manifest, live.folder, False, tmp_path).held)
+        bool(decide(StoredVersion(new.folder), live.folder, False, tmp_path).held)
         for new, live in ((good, bad), (bad, good), (good, good))
     ] == [False, True, False]

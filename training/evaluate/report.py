@@ -3,8 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from recommender.inference.served import ServedModel
 from recommender.store.comparison import PairedTest
 from recommender.store.result import (
@@ -108,18 +106,13 @@ def measure_retrieval(
     for name, evaluation in evaluations.items():
         measurements.add(name, part, evaluation)
 
-    lengths = evaluator.users.history.items.lengths[evaluator.asked()]
-    segments = {
+    lengths = evaluator.users.history.items.lengths
+    members = {
         "short_history": (lengths > 0) & (lengths <= SHORT_HISTORY),
         "strangers": lengths == 0,
     }
-    for name, is_member in segments.items():
-        if is_member.any():
-            measurements.segments[name][part] = served.segment(is_member)
-    if evaluator.counts_repeats and len(evaluator.wanted_new.ids):
-        new = evaluator.on_new_items()(model)
-        measurements.segments["new_items"][part] = new.segment(np.ones(new.support, bool))
-
+    for name, segment in evaluator.segments(model, served, members).items():
+        measurements.segments[name][part] = segment
     measurements.notes += evaluator.notes
     measurements.compare(
         part, served, {name: evaluations[name] for name in rules}, MAIN_METRIC["retrieval"]

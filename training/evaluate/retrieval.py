@@ -12,13 +12,14 @@ from embeddings.bags import Bags
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
 from recommender.inference.served import ServedModel
-from recommender.log.cases import CaseMaker
+from recommender.log.event_log import EventLog
 from recommender.log.histories import HELD_OUT, Events, SplitPart
+from recommender.log.questions import HeldOutPart, Questions, evaluated_users
 from recommender.models.closed_form import ValidationBatch
 from recommender.models.protocols import Retriever, UserBatch
 from recommender.models.sources import PopularityOrder
 from recommender.store import layout
-from recommender.store.result import METRIC_CUTOFF, evaluated_users
+from recommender.store.result import METRIC_CUTOFF, Segment
 from recommender.store.version_data import VersionData
 from recommender.tasks import HERE, Tasks, in_shares
 from training.evaluate.held_out import held_out_tables, model_frame
@@ -58,6 +59,50 @@ class RetrieverEvaluator:
     tasks: Tasks = HERE
 
     @staticmethod
+    def of(
+        questions: Questions,
+        users: np.ndarray,
+        context: pa.Table,
+        log: EventLog,
+        data: VersionData,
+        allowed: np.ndarray | None,
+    ) -> "RetrieverEvaluator":
+        """Put questions to the model that has this `data`, as `recommend` would.
+
+        Users and items are keys. Each user has a row of `context`, and their history in `log`.
+        """
+        catalogue = data.catalogue
+        assert catalogue is not None
+        stored = log.histories(users)
+        shown = questions.shown.with_ids(log.items.find(questions.shown.ids))
+        shown = shown.where(shown.ids >= 0)
+        history = log.followed_by(stored.events, shown)
+        # The log may be another version's, which has other positions.
+        position_of = catalogue.find(log.items.keys)
+        liked, seen = (
+            each.with_ids(position_of[each.ids])
+            for each in (history.items, stored.seen.joined(shown))
+        )
+        ages = None if history.ages is None else history.ages[liked.ids >= 0]
+        counts = catalogue.popularity if log.last == SplitPart.TEST else catalogue.train_counts
+        if data.schema.events.has_clock:
+            counts = data.log.up_to(log.last).trend.rows[1]
+        return RetrieverEvaluator(
+            UserBatch(
+                data.encode_context(model_frame(context, data.schema)).filled_out(),
+                Events(liked.where(liked.ids >= 0), ages),
+                validation_keys=users if log.last == SplitPart.PAST else None,
+            ),
+            seen.where(seen.ids >= 0),
+            questions.wanted.with_ids(catalogue.find(questions.wanted.ids)),
+            questions.wanted_new.with_ids(catalogue.find(questions.wanted_new.ids)),
+            catalogue.keys,
+            allowed,
+            PopularityOrder(counts),
+            log.settings.counts_repeats,
+        )
+
+    @staticmethod
     def of_held_out(
         held_out: Path,
         data: VersionData,
@@ -67,52 +112,31 @@ class RetrieverEvaluator:
     ) -> "RetrieverEvaluator":
         """`data` has held the rows out, and `model_data` may be another version's.
 
-        `may_ask` is as for `CaseMaker`.
+        With `may_ask`, bool [entries], only those entries of the part can be right answers.
         """
         assert data.catalogue is not None and model_data.catalogue is not None
-        histories, catalogue, asked_part = data.log.stored, model_data.catalogue, HELD_OUT[part]
-        case_maker = CaseMaker(histories, asked_part, may_ask)
-        sampled = case_maker.users[: evaluated_users(len(data.catalogue))]
+        histories, keys, asked_part = data.log.stored, data.catalogue.keys, HELD_OUT[part]
+        entries = HeldOutPart(histories, asked_part)
+        sampled = entries.users[: evaluated_users(len(keys))]
         users, context = _context_rows(held_out, data, sampled, asked_part)
-        context_rows = model_data.encode_context(model_frame(context, model_data.schema))
-        position_of = catalogue.find(data.catalogue.keys)
-
-        def translated(bags: Bags) -> Bags:
-            return bags.with_ids(position_of[bags.ids])
-
-        cases = case_maker.cases(users, count_repeats=True)
-        events = histories.events(cases.known, asked_part - 1)
-        liked = translated(events.items)
-        ages = None if events.ages is None else events.ages[liked.ids >= 0]
-        history = Events(liked.where(liked.ids >= 0), ages)
-        keys = histories.users[users] if asked_part == SplitPart.VALID else None
-        seen = translated(histories.items_of(cases.known))
-
         # Items that only test rows name play no part in validation.
-        allowed = None
-        known = data.catalogue.known_at(asked_part)
-        if known is not None:
-            later_keys = np.delete(data.catalogue.keys, known)
-            allowed = np.flatnonzero(~np.isin(catalogue.keys, later_keys))
-        counts = catalogue.train_counts
-        if model_data.schema.events.has_clock:
-            counts = model_data.log.up_to(asked_part - 1).trend.rows[1]
-        evaluator = RetrieverEvaluator(
-            UserBatch(context_rows.filled_out(), history, validation_keys=keys),
-            seen.where(seen.ids >= 0),
-            translated(cases.wanted),
-            translated(case_maker.cases(users, count_repeats=False).wanted),
-            catalogue.keys,
+        allowed = data.catalogue.known_at(asked_part)
+        if allowed is not None:
+            allowed = np.flatnonzero(~np.isin(model_data.catalogue.keys, np.delete(keys, allowed)))
+        evaluator = RetrieverEvaluator.of(
+            entries.questions(users, may_ask).with_keys(keys),
+            histories.users[users],
+            context,
+            data.log.up_to(asked_part - 1),
+            model_data,
             allowed,
-            PopularityOrder(counts),
-            data.schema.events.counts_repeats,
         )
         notes = []
-        if len(sampled) < len(case_maker.users):
+        if len(sampled) < len(entries.users):
             notes.append(
                 f"The {part} metrics are over a sample of {len(evaluator.asked()):,} users."
             )
-        if case_maker.judges_sessions:
+        if entries.are_sessions:
             notes.append(
                 "Most held-out users are new, as sessions are, so each is judged on their last "
                 "event, given their own earlier ones."
@@ -121,6 +145,17 @@ class RetrieverEvaluator:
 
     def on_new_items(self) -> "RetrieverEvaluator":
         return replace(self, counts_repeats=False)
+
+    def segments(
+        self, model: ServedModel | Rule, evaluation: Evaluation, members: dict[str, np.ndarray]
+    ) -> dict[str, Segment]:
+        """Return a model's metric for each group of `members`, bool [users], and on new items."""
+        groups = {name: is_member[self.asked()] for name, is_member in members.items()}
+        segments = {name: evaluation.segment(each) for name, each in groups.items() if each.any()}
+        if self.counts_repeats and len(self.wanted_new.ids):
+            on_new = self.on_new_items()(model)
+            segments["new_items"] = on_new.segment(np.ones(on_new.support, bool))
+        return segments
 
     @property
     def _answers(self) -> Bags:
@@ -182,7 +217,7 @@ class RetrieverEvaluator:
         return np.asarray(self.item_keys[self.seen.ids])
 
 
-def held_out_questions(
+def held_out_evaluator(
     version: Path, data: VersionData, part: str, tasks: Tasks
 ) -> RetrieverEvaluator | None:
     """Return the evaluator of a version's own held-out rows, or None if they ask nothing."""

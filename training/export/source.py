@@ -18,7 +18,7 @@ from recommender.store.formats import StoredSchema
 from recommender.store.manifest import Manifest
 from recommender.store.record import TrainingRecord
 from recommender.store.result import Training
-from recommender.store.validated import write_schema
+from recommender.store.version import write_validated_schema
 from training.fit.checkpoint_files import (
     DENSE_STATE,
     NETWORK,
@@ -77,7 +77,7 @@ def link_validated_model(validated: Path, schema: StoredSchema, version: Path) -
     """Keep what serving would read of the model from before the refit, but for shared files."""
     shared = [layout.SOURCE, layout.HISTORIES, layout.USERS, layout.SIDES]
     _link_tree(validated, version / layout.VALIDATED, left_out=shared)
-    write_schema(version, schema)
+    write_validated_schema(version, schema)
 
 
 def training_record(splits: list[JobFolder], hardware: Hardware) -> TrainingRecord:

@@ -20,7 +20,6 @@ from recommender.models.registry import components_of
 from recommender.store import layout
 from recommender.store.checks import DataChecks
 from recommender.store.formats import StoredSchema
-from recommender.store.record import TrainingRecord
 from recommender.store.result import RowCounts, SplitReport
 from recommender.store.vocabulary import Vocabulary
 from recommender.tasks import Tasks
@@ -211,7 +210,7 @@ def _summary(data: Ingested, family: AnyFamily, cut: Split, counts: Counts) -> P
             filtered=totals.dropped.total(),
             bad=len(totals.bad),
         ),
-        rows_ever=train + (TrainingRecord.read(parent.folder).rows_ever if parent else 0),
+        rows_ever=train + (parent.record.rows_ever if parent else 0),
         weight_mean=counts.weights.statistics()[0].mean if spec.weight or spec.event else 1.0,
         notes=[],
         partitions=data.log.partitions.count,
@@ -231,12 +230,12 @@ def _source_notes(inputs: JobInputs, data: Ingested, split: Split) -> Iterator[s
         yield f"Newer values in the side tables take the place of {fields}."
     if (
         parent
-        and parent.manifest.result.split.refit
+        and parent.result.split.refit
         and spec.label_conditions
         and split.learnt_until == -np.inf
     ):
         yield (
-            f"Version {parent.manifest.result.version} was refitted on its validation rows. Where "
+            f"Version {parent.number} was refitted on its validation rows. Where "
             "today's are the same rows, the validation metrics are too good."
         )
 

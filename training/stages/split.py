@@ -11,7 +11,6 @@ from embeddings.keys import MISSING_KEY
 from recommender.config.job import JobSpec
 from recommender.features.schema import Schema
 from recommender.log.histories import SEEN_ONLY, SplitPart
-from recommender.store.record import TrainingRecord
 from recommender.tasks import Tasks
 from training.database import database
 from training.ingest.log import IngestedLog, LogRows, cut_into_parts
@@ -80,7 +79,7 @@ def choose_split(
         split = Split(*tasks.run("split", partial(_quantiles, log, (valid + test, test), scratch)))
     # Only for labelled rows. What a parent has learnt of interactions is in its histories.
     if parent and spec.label_conditions and spec.time and spec.split_by == "time":
-        before = TrainingRecord.read(parent.folder)
+        before = parent.record
         refitted = before.split.refit and before.split.by == "time"
         times = [before.learnt_until, before.split.valid_until if refitted else None]
         split = replace(split, learnt_until=max(filter(None, times), default=-np.inf))

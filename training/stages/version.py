@@ -22,7 +22,7 @@ from recommender.store.result import Result
 from recommender.store.version_data import VersionData
 from recommender.tasks import Tasks
 from training.evaluate.evaluators import ScorerEvaluator
-from training.evaluate.retrieval import RetrieverEvaluator, held_out_questions
+from training.evaluate.retrieval import RetrieverEvaluator, held_out_evaluator
 from training.export.source import assemble
 from training.job_folder import JobFolder
 
@@ -88,7 +88,7 @@ class UnfinishedVersion:
             held_out = self.folder / layout.held_out(part)
             self._evaluators[part] = None
             if not self.data.schema.has_label:
-                self._evaluators[part] = held_out_questions(
+                self._evaluators[part] = held_out_evaluator(
                     self.folder, self.data, part, self.tasks
                 )
             elif held_out.exists():

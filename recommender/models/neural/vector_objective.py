@@ -1,63 +1,97 @@
-"""Validation during training, for the families that retrieve by inner product."""
+"""What training has in common for the families that retrieve by inner product."""
 
-from collections.abc import Callable, Iterator
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from embeddings.bags import Bags
 from embeddings.serve.topk import BLOCK, exact_top_k
+from recommender.data.rows import EncodedRows
 from recommender.features.schema import Schema
-from recommender.log.cases import CaseMaker
 from recommender.log.histories import SplitPart
+from recommender.log.questions import HeldOutPart, evaluated_users
 from recommender.models.neural.batches import ItemRows, ValidationUsers
-from recommender.models.neural.objective import ValidationRankings, WorkerContext
-from recommender.store.result import METRIC_CUTOFF, evaluated_users
+from recommender.models.neural.lookup_layout import LookupLayout
+from recommender.models.neural.negatives import NegativeSampler
+from recommender.models.neural.objective import (
+    Batch,
+    TableReader,
+    ValidationRankings,
+    WorkerContext,
+    WorkerRows,
+)
+from recommender.store.result import METRIC_CUTOFF
 
 _USERS_AT_ONCE = 1024
 
-# From users' contexts, their histories as catalogue positions, and the size that the largest
-# worker's share has, to [users, dim].
-UserEncoder = Callable[[ValidationUsers, Bags, int], Tensor]
 
+class VectorObjective(ABC):
+    """An `Objective` with sampled negatives, which validates by ranking the whole catalogue."""
 
-def rank_catalogue(
-    schema: Schema,
-    worker: WorkerContext,
-    encode_users: UserEncoder,
-    encode_items: Callable[[ItemRows], Tensor],
-) -> ValidationRankings:
-    """Ranks every item for this worker's share of the validation users."""
-    histories = worker.histories()
-    items = worker.items()
-    case_maker = CaseMaker(histories, SplitPart.VALID)
-    counts_repeats = schema.events.counts_repeats
-    most_users = evaluated_users(items.size)
+    example_type: ClassVar[type[EncodedRows]]
+    negatives_a_step: ClassVar[int]
 
-    vectors = []
-    excluded = []
-    wanted = []
-    for step, share in enumerate(worker.validation_rows(ValidationUsers, _USERS_AT_ONCE)):
-        if step * _USERS_AT_ONCE >= most_users:
-            break
-        rows = share.rows.slice(0, int((share.places < most_users).sum()))
-        cases = case_maker.cases(histories.find(rows.user), counts_repeats)
-        liked = histories.items_of(histories.positives(cases.known))
-        asked = np.flatnonzero(cases.has_answer)
-        vectors.append(encode_users(rows, liked, share.padded_size).cpu().numpy()[asked])
-        seen = histories.items_of(cases.known).take(asked)
-        excluded.append(seen.where(np.full(len(seen.ids), not counts_repeats)))
-        wanted.append(cases.wanted.take(asked))
+    def __init__(self, schema: Schema, worker: WorkerContext) -> None:
+        self._schema = schema
+        self._worker = worker
+        self._layout = LookupLayout(schema)
+        self._histories = worker.histories()
+        self._items = worker.items()
+        seed = worker.spec.train.seed
+        self._negatives = NegativeSampler(self._items.count, seed, self.negatives_a_step)
 
-    positions = np.flatnonzero(items.part <= SplitPart.VALID)
+    @abstractmethod
+    def _batch(self, share: WorkerRows[Any], epoch: int, step: int) -> Batch: ...
 
-    def item_blocks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """So that no worker holds the whole catalogue's vectors."""
-        for start in range(0, len(positions), BLOCK):
-            block = positions[start : start + BLOCK]
-            yield block, encode_items(items.take(block)).cpu().numpy()
+    @abstractmethod
+    def _encode_users(
+        self, read: TableReader, rows: ValidationUsers, history: Bags, size: int
+    ) -> Tensor:
+        """Return [users, dim]. `history` has positions, and `size` is the largest rank's share."""
 
-    top, _ = exact_top_k(
-        np.concatenate(vectors), item_blocks(), METRIC_CUTOFF, Bags.concat(excluded)
-    )
-    return ValidationRankings(top, Bags.concat(wanted), len(positions))
+    @abstractmethod
+    def _encode_items(self, read: TableReader, items: ItemRows) -> Tensor: ...
+
+    def batches(self, epoch: int, skip: int) -> Iterator[Batch]:
+        slots = self._layout.context_slots
+        shares = self._worker.training_rows(self.example_type, slots, epoch, skip)
+        for step, share in enumerate(shares, skip):
+            yield self._batch(share, epoch, step)
+
+    @torch.no_grad()
+    def validate(self, read: TableReader) -> ValidationRankings:
+        """Rank every item for this worker's share of the validation users."""
+        histories, items = self._histories, self._items
+        held_out = HeldOutPart(histories, SplitPart.VALID)
+        counts_repeats = self._schema.events.counts_repeats
+        most_users = evaluated_users(items.size)
+        vectors, excluded, wanted = [], [], []
+        shares = self._worker.validation_rows(ValidationUsers, _USERS_AT_ONCE)
+        for share in islice(shares, math.ceil(most_users / _USERS_AT_ONCE)):
+            rows = share.rows.slice(0, int((share.places < most_users).sum()))
+            users = histories.find(rows.user)
+            questions = held_out.questions(users)
+            answers = questions.wanted if counts_repeats else questions.wanted_new
+            asked = np.flatnonzero(answers.lengths)
+            earlier = histories.entries(users, last=SplitPart.PAST)
+            liked = histories.items_of(histories.positives(earlier)).joined(questions.shown)
+            seen = histories.items_of(earlier).joined(questions.shown).take(asked)
+            encoded = self._encode_users(read, rows, liked, share.padded_size)
+            vectors.append(encoded.cpu().numpy()[asked])
+            excluded.append(Bags.empty(len(asked)) if counts_repeats else seen)
+            wanted.append(answers.take(asked))
+
+        # Block by block, so that no worker holds the vectors of the whole catalogue.
+        positions = np.flatnonzero(items.part <= SplitPart.VALID)
+        blocks = (
+            (block, self._encode_items(read, items.take(block)).cpu().numpy())
+            for block in np.split(positions, range(BLOCK, len(positions), BLOCK))
+        )
+        top, _ = exact_top_k(np.concatenate(vectors), blocks, METRIC_CUTOFF, Bags.concat(excluded))
+        return ValidationRankings(top, Bags.concat(wanted), len(positions))

@@ -6,7 +6,6 @@ and then the windows' other items. See `LookupLayout`.
     states [T, dim] @ items [N, dim].T  ->  logits [T, N]  ->  a loss for each target
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,16 +18,13 @@ from embeddings.bags import Bags
 from embeddings.keys import mix
 from recommender.features.schema import Schema
 from recommender.models.neural.batches import ItemRows, ValidationUsers
-from recommender.models.neural.lookup_layout import LookupLayout
-from recommender.models.neural.negatives import NegativeSampler
 from recommender.models.neural.objective import (
     Batch,
     TableReader,
-    ValidationRankings,
     WorkerContext,
     WorkerRows,
 )
-from recommender.models.neural.validation import rank_catalogue
+from recommender.models.neural.vector_objective import VectorObjective
 from recommender.models.sequence.examples import NEGATIVES, SequenceExamples, Windows, draw_windows
 from recommender.models.sequence.network import SequenceNetwork
 
@@ -96,25 +92,16 @@ class SequenceBatch(Batch):
     """The (token, column) pairs that are no negatives."""
 
 
-class SequenceObjective:
+class SequenceObjective(VectorObjective):
     """The `Objective` of the sequence model."""
 
-    def __init__(self, schema: Schema, worker: WorkerContext, network: nn.Module) -> None:
-        assert isinstance(network, SequenceNetwork)
-        self._schema = schema
-        self._worker = worker
-        self._network = network
-        self._layout = LookupLayout(schema)
-        self._histories = worker.histories()
-        self._items = worker.items()
-        self._negatives = NegativeSampler(self._items.count, worker.spec.train.seed, NEGATIVES)
+    example_type = SequenceExamples
+    negatives_a_step = NEGATIVES
 
-    def batches(self, epoch: int, skip: int) -> Iterator[SequenceBatch]:
-        shares = self._worker.training_rows(
-            SequenceExamples, self._layout.context_slots, epoch, skip
-        )
-        for step, share in enumerate(shares, skip):
-            yield self._batch(share, epoch, step)
+    def __init__(self, schema: Schema, worker: WorkerContext, network: nn.Module) -> None:
+        super().__init__(schema, worker)
+        assert isinstance(network, SequenceNetwork)
+        self._network = network
 
     def _batch(self, share: WorkerRows[SequenceExamples], epoch: int, step: int) -> SequenceBatch:
         worker = self._worker
@@ -202,31 +189,25 @@ class SequenceObjective:
         # -log(e^t / (e^t + sum of e^n)) = softplus(logsumexp(n) - t)
         return softplus(negatives - (queries * targets).sum(1)) @ tensor(batch.target_weights)
 
-    @torch.no_grad()
-    def validate(self, read: TableReader) -> ValidationRankings:
+    def _encode_users(
+        self, read: TableReader, rows: ValidationUsers, history: Bags, size: int
+    ) -> Tensor:
         network = self._network
-        width = network.context_width
-        tensor = self._worker.tensor
+        history = history.last(network.max_length)
+        positions, columns = np.unique(history.ids, return_inverse=True)
+        items = self._items.take(positions)
+        most_items = min(self._items.size, size * network.max_length)
+        pooled = read(self._layout.bags(rows, items.bags), size + most_items)
+        vectors = self._item_vectors(pooled[rows.size : rows.size + items.size], items)
+        numbers = self._worker.tensor(self._layout.scale_user_numbers(rows.numbers))
+        contexts = network.contexts(pooled[: rows.size, : network.context_width], numbers)
+        return contexts + network.last_states(vectors, history.with_ids(columns))
 
-        def item_vectors(pooled: Tensor, items: ItemRows) -> Tensor:
-            vectors: Tensor = network.item(
-                pooled, tensor(self._layout.scale_item_numbers(items.numbers))
-            )
-            return vectors
+    def _encode_items(self, read: TableReader, items: ItemRows) -> Tensor:
+        bags = self._layout.bags(self._layout.no_users, items.bags)
+        return self._item_vectors(read(bags, items.size), items)
 
-        def encode_users(rows: ValidationUsers, history: Bags, size: int) -> Tensor:
-            history = history.last(network.max_length)
-            positions, columns = np.unique(history.ids, return_inverse=True)
-            items = self._items.take(positions)
-            most_items = min(self._items.size, size * network.max_length)
-            pooled = read(self._layout.bags(rows, items.bags), size + most_items)
-            vectors = item_vectors(pooled[rows.size : rows.size + items.size, width:], items)
-            numbers = tensor(self._layout.scale_user_numbers(rows.numbers))
-            contexts = network.contexts(pooled[: rows.size, :width], numbers)
-            return contexts + network.last_states(vectors, history.with_ids(columns))
-
-        def encode_items(items: ItemRows) -> Tensor:
-            pooled = read(self._layout.bags(self._layout.no_users, items.bags), items.size)
-            return item_vectors(pooled[:, width:], items)
-
-        return rank_catalogue(self._schema, self._worker, encode_users, encode_items)
+    def _item_vectors(self, pooled: Tensor, items: ItemRows) -> Tensor:
+        numbers = self._worker.tensor(self._layout.scale_item_numbers(items.numbers))
+        vectors: Tensor = self._network.item(pooled[:, self._network.context_width :], numbers)
+        return vectors

@@ -10,7 +10,6 @@ An item has three numbers here: its position in the catalogue, its row in the it
 column among the step's candidates. An entry is a place in the stored histories.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,16 +23,13 @@ from recommender.data.rows import EncodedRows
 from recommender.features.schema import Schema
 from recommender.log.histories import SplitPart
 from recommender.models.neural.batches import ItemRows, ValidationUsers
-from recommender.models.neural.lookup_layout import LookupLayout
-from recommender.models.neural.negatives import NegativeSampler
 from recommender.models.neural.objective import (
     Batch,
     TableReader,
-    ValidationRankings,
     WorkerContext,
     WorkerRows,
 )
-from recommender.models.neural.validation import rank_catalogue
+from recommender.models.neural.vector_objective import VectorObjective
 from recommender.models.two_tower.network import TwoTower
 from recommender.models.two_tower.retrieval_examples import MAX_TARGETS, TwoTowerExamples
 from recommender.models.two_tower.sampling import NEGATIVES, mask_histories
@@ -65,32 +61,21 @@ class TwoTowerBatch(Batch):
     """[T]"""
 
 
-class TwoTowerObjective:
+class TwoTowerObjective(VectorObjective):
     """The `Objective` of the two-tower model."""
 
+    example_type = TwoTowerExamples
+    negatives_a_step = NEGATIVES
+
     def __init__(self, schema: Schema, worker: WorkerContext, network: nn.Module) -> None:
+        super().__init__(schema, worker)
         assert isinstance(network, TwoTower)
-        self._schema = schema
         self._towers = network
-        self._worker = worker
-        self._layout = LookupLayout(schema)
         self._history_slot = history_slot(schema)
-
-        self._histories = worker.histories()
-        self._items = worker.items()
         self._table_row_of_item = self._items.bags[str(schema.item)].ids
-        self._negatives = NegativeSampler(self._items.count, worker.spec.train.seed, NEGATIVES)
-
         first_parts = self._histories.parts[self._histories.offsets[:-1]]
         trained_users = int((first_parts == SplitPart.TRAIN).sum())
         self._mean_history_size = worker.train_rows / trained_users
-
-    def batches(self, epoch: int, skip: int) -> Iterator[TwoTowerBatch]:
-        shares = self._worker.training_rows(
-            TwoTowerExamples, self._layout.context_slots, epoch, skip
-        )
-        for step, share in enumerate(shares, skip):
-            yield self._batch(share, epoch, step)
 
     def _batch(self, share: WorkerRows[TwoTowerExamples], epoch: int, step: int) -> TwoTowerBatch:
         examples = share.rows
@@ -200,23 +185,17 @@ class TwoTowerObjective:
         user_rows = self._towers.with_unit_history(user_rows)
         return self._towers.users(user_rows, self._worker.tensor(numbers))
 
-    @torch.no_grad()
-    def validate(self, read: TableReader) -> ValidationRankings:
-        no_items = self._items.slice(0, 0).bags
+    def _encode_users(
+        self, read: TableReader, rows: ValidationUsers, history: Bags, size: int
+    ) -> Tensor:
+        pooled = read(self._lookup_bags(rows, history, self._items.slice(0, 0).bags), size)
+        return self._user_vectors(pooled, self._layout.scale_user_numbers(rows.numbers))
 
-        def encode_users(rows: ValidationUsers, history: Bags, size: int) -> Tensor:
-            pooled = read(self._lookup_bags(rows, history, no_items), size)
-            return self._user_vectors(pooled, self._layout.scale_user_numbers(rows.numbers))
-
-        def encode_items(items: ItemRows) -> Tensor:
-            pooled = read(
-                self._lookup_bags(self._layout.no_users, Bags.of([]), items.bags), items.size
-            )
-            numbers = self._worker.tensor(self._layout.scale_item_numbers(items.numbers))
-            vectors: Tensor = self._towers.item(pooled[:, self._towers.user_width :], numbers)
-            return vectors
-
-        return rank_catalogue(self._schema, self._worker, encode_users, encode_items)
+    def _encode_items(self, read: TableReader, items: ItemRows) -> Tensor:
+        pooled = read(self._lookup_bags(self._layout.no_users, Bags.of([]), items.bags), items.size)
+        numbers = self._worker.tensor(self._layout.scale_item_numbers(items.numbers))
+        vectors: Tensor = self._towers.item(pooled[:, self._towers.user_width :], numbers)
+        return vectors
 
 
 def sampled_softmax(

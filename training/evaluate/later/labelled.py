@@ -15,22 +15,22 @@ from recommender.inference.served import ServedModel
 from recommender.log.histories import HELD_OUT
 from recommender.store import layout
 from recommender.store.result import MAIN_METRIC
+from recommender.store.version import StoredVersion
 from recommender.store.version_data import VersionData
 from training.evaluate.evaluators import target_scores
 from training.evaluate.held_out import held_out_tables, model_frame, row_hashes
 from training.evaluate.later.outcome import Outcome
-from training.evaluate.later.rows import LaterFiles, StoredVersion
+from training.evaluate.later.rows import LaterFiles
 from training.evaluate.metrics import Evaluation, evaluate_targets
 from training.read.chunk import Chunk
 
 _PRIOR_ROWS = 10  # at the overall mean, behind each item's own
 
 
-def evaluate_labelled(
-    files: LaterFiles, versions: Sequence[StoredVersion], models: Sequence[ServedModel]
-) -> Outcome:
+def evaluate_labelled(files: LaterFiles, versions: Sequence[StoredVersion]) -> Outcome:
     """The baselines are the first version's mean label, and each item's mean."""
-    data = models[0].data
+    models = list(map(ServedModel.of, versions))
+    data = versions[0].data
     schema = data.schema
     scores: list[list[np.ndarray]] = [[] for _ in models]
     label_blocks, user_blocks, item_blocks, time_blocks = [], [], [], []
@@ -67,11 +67,11 @@ def evaluate_labelled(
         )
         outcome.evaluations[name] = _with_other_labels(schema, evaluation)
     times = np.concatenate(time_blocks) if time_blocks else None
-    for version, model in zip(versions, models, strict=True):
+    for version in versions:
         outcome.note_own_rows(version, columns, np.concatenate(row_blocks), files.sources)
-        outcome.note_older_rows(version.number, model.data, times)
-        if not model.schema.events.has_clock or times is None:
-            outcome.note_known_pairs(version.number, model.data, users, items)
+        outcome.note_older_rows(version, times)
+        if not version.schema.events.has_clock or times is None:
+            outcome.note_known_pairs(version, users, items)
     return outcome
 
 
@@ -100,12 +100,12 @@ def _with_other_labels(schema: Schema, evaluation: Evaluation) -> Evaluation:
 def _item_means(version: StoredVersion, data: VersionData, items: np.ndarray) -> np.ndarray | None:
     """[rows]. A version keeps each item's positive rows, but of other labels only the held-out."""
     schema = data.schema
-    rows = version.manifest.result.rows
+    rows = version.result.rows
     if data.catalogue is not None and schema.task == "binary":
         keys = data.catalogue.keys
         sums = data.catalogue.positive_rows
         all_rows = rows.train + rows.valid + rows.test
-        share_trained = (rows.train + rows.valid * version.manifest.result.split.refit) / all_rows
+        share_trained = (rows.train + rows.valid * version.result.split.refit) / all_rows
         counts = np.maximum(data.catalogue.train_counts / share_trained, sums)
     else:
         held_items, held_labels = _held_out_labels(version, data)

@@ -7,9 +7,8 @@ import numpy as np
 from recommender.errors import counted
 from recommender.log.identity import EventKeys
 from recommender.store.result import Segment
-from recommender.store.version_data import VersionData
+from recommender.store.version import StoredVersion
 from training.evaluate.held_out import held_out_hashes
-from training.evaluate.later.rows import StoredVersion
 from training.evaluate.metrics import Evaluation
 from training.read.source import FileSource
 
@@ -44,22 +43,24 @@ class Outcome:
                 "flatters it. Give it only rows that came later."
             )
 
-    def note_older_rows(self, version: int, data: VersionData, times: np.ndarray | None) -> None:
+    def note_older_rows(self, version: StoredVersion, times: np.ndarray | None) -> None:
+        data = version.data
         if times is None or data.histories is None or not data.schema.events.has_clock:
             return
         older = int((times <= data.histories.newest()).sum())
         if older:
             self.notes.append(
-                f"Version {version} has data that is newer than {counted(older, 'row')} here, "
-                "which may flatter it."
+                f"Version {version.number} has data that is newer than {counted(older, 'row')} "
+                "here, which may flatter it."
             )
 
     def note_known_pairs(
-        self, version: int, data: VersionData, users: np.ndarray, items: np.ndarray
+        self, version: StoredVersion, users: np.ndarray, items: np.ndarray
     ) -> None:
+        data = version.data
         share = 0 if data.histories is None else data.log.contains(EventKeys(users, items)).mean()
         if share > _SUSPICIOUS_SHARE:
             self.notes.append(
-                f"Version {version} has met the user with the item in {share:.0%} of these rows. "
-                "If they are its own training rows, that flatters it."
+                f"Version {version.number} has met the user with the item in {share:.0%} of these "
+                "rows. If they are its own training rows, that flatters it."
             )

@@ -1,19 +1,15 @@
 """Reads the later files as the first version's job read its own: joined, filtered and labelled."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
 
 import numpy as np
 
-from recommender.config.job import JobSpec
 from recommender.data.frame import fold
 from recommender.errors import InputError, counted, quoted, suggest
 from recommender.features.schema import Schema
 from recommender.store.evaluation import EvaluatedRows
 from recommender.store.forgotten import NOBODY
-from recommender.store.manifest import Manifest
+from recommender.store.version import StoredVersion
 from recommender.store.version_data import VersionData
 from training.ingest.chunk_encoder import ChunkEncoder, EncodedChunk
 from training.ingest.inputs import named_columns, time_columns
@@ -23,25 +19,6 @@ from training.read.source import FileSource
 from training.read.staging import Staging
 
 _MOSTLY = 0.5
-
-
-@dataclass(frozen=True)
-class StoredVersion:
-    """A version's folder, and what its manifest says."""
-
-    folder: Path
-    manifest: Manifest
-    spec: JobSpec
-    schema: Schema
-
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        manifest = Manifest.read(folder)
-        return cls(folder, manifest, manifest.spec, manifest.data.load())
-
-    @property
-    def number(self) -> int:
-        return int(self.folder.name)
 
 
 class LaterFiles:

@@ -1,33 +1,29 @@
 """Evaluates versions side by side, and says what the figures show."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from recommender.inference.served import ServedModel
 from recommender.store.comparison import LEAST_USERS
 from recommender.store.evaluation import Contender, LaterEvaluation
 from recommender.store.result import MAIN_METRIC
+from recommender.store.version import StoredVersion
 from training.evaluate.later.interactions import evaluate_interactions
 from training.evaluate.later.labelled import evaluate_labelled
-from training.evaluate.later.rows import LaterFiles, StoredVersion
+from training.evaluate.later.rows import LaterFiles
 from training.evaluate.metrics import Evaluation
 from training.read.staging import Staging
 
 
 def evaluate_later(folders: list[Path], staging: Staging, path: str) -> LaterEvaluation:
     """Each version is as it is stored: its live data would hold the very rows that judge it."""
-    versions = list(map(StoredVersion.read, folders))
+    versions = list(map(StoredVersion, folders))
     files = LaterFiles(versions, staging, path)
-    models = []
     for version in versions:
         version.manifest.verify(version.folder)
-        schema = files.schema_for(version)
-        models.append(ServedModel.open(version.folder, schema, version.manifest.components))
+        version.data = replace(version.data, schema=files.schema_for(version))
     task = versions[0].schema.task
-    if versions[0].schema.has_label:
-        outcome = evaluate_labelled(files, versions, models)
-    else:
-        outcome = evaluate_interactions(files, versions, models)
-
+    evaluate = evaluate_labelled if versions[0].schema.has_label else evaluate_interactions
+    outcome = evaluate(files, versions)
     first, *_ = outcome.evaluations.values()
     numbers = {f"version {version.number}": version.number for version in versions}
     contenders = []

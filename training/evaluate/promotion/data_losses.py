@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from recommender.data.frame import fold
 from recommender.data.values import BLANK_WORDS
 from recommender.errors import percent, quoted
+from recommender.store.version import StoredVersion
 from recommender.store.version_data import VersionData
-from training.evaluate.promotion.rival import Rival
 from training.ingest.checks import LATE_ROWS
 from training.ingest.side_tables import IN_FILE, is_in_file
 
@@ -24,7 +24,7 @@ _STALE_SECONDS = 2 * 86400
 _NOTHING = ("0", "0.0", "0.00", "false")
 
 
-def data_losses(new: Rival, live: Rival, title: str) -> Iterator[str]:
+def data_losses(new: StoredVersion, live: StoredVersion, title: str) -> Iterator[str]:
     """Yield a sentence for each sign. `title` names the live version."""
     ours, theirs = _sizes(new), _sizes(live)
     is_incremental = _has_new_rows_only(new, live)
@@ -42,7 +42,7 @@ def data_losses(new: Rival, live: Rival, title: str) -> Iterator[str]:
         end, later = (datetime.fromtimestamp(each, UTC).strftime("%Y-%m-%d %H:%M") for each in ends)
         yield f"Its log ends earlier, at {end} UTC. {title.capitalize()} has rows from {later}."
 
-    ours_at, theirs_at = new.data.schema.listed_at, live.data.schema.listed_at
+    ours_at, theirs_at = new.schema.listed_at, live.schema.listed_at
     if ours_at is not None and theirs_at is not None and ours_at < theirs_at - _STALE_SECONDS:
         days = (theirs_at - ours_at) / 86400
         yield f"Its item table is {days:.0f} days older than that of {title}."
@@ -51,11 +51,11 @@ def data_losses(new: Rival, live: Rival, title: str) -> Iterator[str]:
     yield from _emptied_columns(new, live, title)
 
 
-def _sizes(rival: Rival) -> dict[str, int]:
+def _sizes(version: StoredVersion) -> dict[str, int]:
     """Count what a version has, by name. Histories include what a warm start has inherited."""
-    histories, catalogue = rival.data.histories, rival.data.catalogue
+    histories, catalogue = version.data.histories, version.data.catalogue
     if histories is None or catalogue is None:
-        rows = rival.manifest.result.rows
+        rows = version.result.rows
         return {"rows": rows.train + rows.valid + rows.test}
     return {
         "rows with a user and an item": len(histories.items),
@@ -65,14 +65,14 @@ def _sizes(rival: Rival) -> dict[str, int]:
     }
 
 
-def _adds_to_its_files(new: Rival) -> bool:
+def _adds_to_its_files(new: StoredVersion) -> bool:
     """A parent's rows or recorded events make up for what the files lack, and so would hide it."""
-    return new.manifest.spec.data.events or new.manifest.result.parent is not None
+    return new.spec.data.events or new.result.parent is not None
 
 
-def _has_new_rows_only(new: Rival, live: Rival) -> bool:
+def _has_new_rows_only(new: StoredVersion, live: StoredVersion) -> bool:
     """Return whether this is a warm start whose files may rightly leave out the older rows."""
-    if new.manifest.result.parent is None:
+    if new.result.parent is None:
         return False
     ours, theirs = new.files, live.files
     if not (ours and theirs) or ours.first_time is None:
@@ -83,12 +83,12 @@ def _has_new_rows_only(new: Rival, live: Rival) -> bool:
     return ours.first_time > theirs.first_time + _SAME_START * period
 
 
-def _ends(new: Rival, live: Rival) -> tuple[float, float] | None:
+def _ends(new: StoredVersion, live: StoredVersion) -> tuple[float, float] | None:
     """Return when the new log ends, and a time that the live one surely reached."""
     ours = new.files.last_time if new.files else new.newest_time
     theirs = live.files.late_time if live.files else None
     histories = live.data.histories
-    if live.files is None and histories is not None and live.data.schema.events.has_clock:
+    if live.files is None and histories is not None and live.schema.events.has_clock:
         assert histories.times is not None
         theirs = float(np.unique(histories.times)[-LATE_ROWS:][0])
         if histories.has_recorded_events:  # which cannot be told from the rows of its files
@@ -96,16 +96,16 @@ def _ends(new: Rival, live: Rival) -> tuple[float, float] | None:
     return None if ours is None or theirs is None else (ours, theirs)
 
 
-def _weaker_joins(new: Rival, live: Rival, title: str, is_incremental: bool) -> Iterator[str]:
-    ours, theirs = new.manifest.result.checks, live.manifest.result.checks
+def _weaker_joins(
+    new: StoredVersion, live: StoredVersion, title: str, is_incremental: bool
+) -> Iterator[str]:
+    ours, theirs = new.result.checks, live.result.checks
     if not (ours and theirs):
         return
     for number, (join, before) in enumerate(zip(ours.joins, theirs.joins, strict=False)):
         if join.key != before.key or join.rows < _LEAST_JOINED_ROWS:
             continue
-        if (
-            is_incremental and join.key != new.manifest.spec.item
-        ):  # a day's rows may all be of new users
+        if is_incremental and join.key != new.spec.item:  # a day's rows may all be of new users
             continue
         rate, earlier = join.match_rate or 0, before.match_rate or 0
         if rate < _FAR_LESS_MATCHED * earlier:
@@ -115,7 +115,7 @@ def _weaker_joins(new: Rival, live: Rival, title: str, is_incremental: bool) -> 
             )
 
 
-def _emptied_columns(new: Rival, live: Rival, title: str) -> Iterator[str]:
+def _emptied_columns(new: StoredVersion, live: StoredVersion, title: str) -> Iterator[str]:
     """A filter on a column that has gone blank, such as the stock, would empty every list."""
     ours, theirs = _filled_shares(new.data), _filled_shares(live.data)
     if not ours:  # the job no longer joins an item table

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from recommender.features.schema import Schema
 from recommender.store.comparison import PairedTest
-from recommender.store.manifest import DamagedError, Manifest
+from recommender.store.manifest import DamagedError
 from recommender.store.result import MAIN_METRIC, Result
+from recommender.store.version import StoredVersion
 from training.evaluate.promotion.data_losses import data_losses
-from training.evaluate.promotion.rival import Rival, is_retraining
-from training.evaluate.promotion.same_rows import score_both
+from training.evaluate.promotion.same_rows import is_retraining, score_both
 
 # Two runs of one job differ by chance too. The paired test does not see that, and on many rows it
 # would hold every other sound version.
@@ -25,20 +25,16 @@ class Decision:
     against_live: PairedTest | None = None
 
 
-def decide(
-    new_folder: Path, new_manifest: Manifest, live_folder: Path, must_win: bool, scratch: Path
-) -> Decision:
+def decide(new: StoredVersion, live_folder: Path, must_win: bool, scratch: Path) -> Decision:
     """With `must_win`, as for `if_better`, any lower score holds the new version."""
     try:
-        live_manifest = Manifest.read(live_folder)
-        live_manifest.verify(live_folder)
+        live = StoredVersion(live_folder)
+        live.manifest.verify(live_folder)
     except DamagedError as error:
         return Decision(notes=[f"Promoted without a comparison. {error}"])
-    new = Rival.open(new_folder, new_manifest)
-    live = Rival.open(live_folder, live_manifest)
-    title = f"version {live_manifest.result.version}"
+    title = f"version {live.number}"
 
-    difference = _other_question(new.data.schema, live.data.schema)
+    difference = _other_question(new.schema, live.schema)
     if difference:
         reason = f"{title.capitalize()} has another {difference}, so they cannot be compared."
         return Decision(held=[reason]) if must_win else Decision(notes=[reason])
@@ -47,11 +43,11 @@ def decide(
     if decision.held:  # on a broken export, the validation rows are broken too
         return decision
 
-    leaks = live_manifest.result.checks.leaks if live_manifest.result.checks else []
-    if any(leak.feature not in new.data.schema.by_name for leak in leaks):
+    leaks = live.result.checks.leaks if live.result.checks else []
+    if any(leak.feature not in new.schema.by_name for leak in leaks):
         return Decision(notes=[f"The scores are not compared: {title} reads a leaked feature."])
 
-    metric = MAIN_METRIC[new.data.schema.task]
+    metric = MAIN_METRIC[new.schema.task]
     scores = score_both(new, live, scratch)
     if scores:
         ours, theirs = scores
@@ -73,8 +69,8 @@ def decide(
         is_unproven = must_win and not is_retraining(new, live)
         (decision.held if is_unproven else decision.notes).append(sentence)
 
-    rule = _lost_to(new_manifest.result)
-    was_better = _lost_to(live_manifest.result) is None
+    rule = _lost_to(new.result)
+    was_better = _lost_to(live.result) is None
     if decision.against_live:
         was_better &= decision.against_live.gain < 0
     if rule and was_better:

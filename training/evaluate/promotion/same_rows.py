@@ -1,6 +1,7 @@
 """Scores two versions on those of the new one's validation rows that neither has learnt."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,49 +12,74 @@ from recommender.log.histories import HELD_OUT, SplitPart
 from recommender.log.identity import EventKeys
 from recommender.store import layout
 from recommender.store.comparison import LEAST_USERS
+from recommender.store.version import StoredVersion
 from training.evaluate.evaluators import ScorerEvaluator
 from training.evaluate.held_out import held_out_hashes, held_out_tables, row_hashes
 from training.evaluate.metrics import Evaluation
-from training.evaluate.promotion.rival import Rival, is_retraining
 from training.evaluate.retrieval import RetrieverEvaluator
 
 _NEARLY_ALL = 0.95
 _FAIR_SHARE = 0.5
 
 
-def score_both(new: Rival, live: Rival, scratch: Path) -> tuple[Evaluation, Evaluation] | None:
+def score_both(
+    new: StoredVersion, live: StoredVersion, scratch: Path
+) -> tuple[Evaluation, Evaluation] | None:
     """Return the new version's evaluation and the live one's, or None if too few rows are left."""
     held_out = new.folder / layout.held_out("valid")
     if not held_out.exists():
         return None
-    if new.manifest.result.training == live.manifest.result.training:
+    if new.result.training == live.result.training:
         # One model in two compressions. Both have learnt the same rows, so neither is favoured.
-        return _on_rows(new, new.served(), live.served(), None, scratch)
-    if not new.keeps_validated_model:
+        return _on_rows(held_out, new, live, None, scratch)
+    ours, theirs = new.validated, live
+    if ours is None:
         return None
-
-    is_refitted = live.manifest.result.split.refit
-    is_unlearnt = _unlearnt(new, live, SplitPart.VALID if is_refitted else SplitPart.PAST)
-    open_live = live.served
-    if is_refitted and live.keeps_validated_model and is_unlearnt.mean() < _NEARLY_ALL:
-        is_unlearnt = _unlearnt(new, live, SplitPart.PAST)
-        open_live = live.before_refit
+    is_unlearnt = _unlearnt(new, live, live.last_learnt_part)
+    if (
+        live.result.split.refit
+        and is_unlearnt.mean() < _NEARLY_ALL
+        and (validated := live.validated)
+    ):
+        is_unlearnt, theirs = _unlearnt(new, live, SplitPart.PAST), validated
     # A live model that has learnt most of these rows is the fresher one on the rest. The refit
     # makes up for that, so it is not held against the same job.
     if is_unlearnt.mean() < _FAIR_SHARE and is_retraining(new, live):
         return None
-    return _on_rows(new, new.before_refit(), open_live(), is_unlearnt, scratch)
+    return _on_rows(held_out, ours, theirs, is_unlearnt, scratch)
+
+
+def is_retraining(new: StoredVersion, live: StoredVersion) -> bool:
+    """Return whether the new version is the live one's job again, on data that is no older."""
+
+    def settings(version: StoredVersion) -> dict[str, Any]:
+        # Without the file names, the hardware, and what a nightly job adds to a first one.
+        ignored: Any = {
+            "data": {"train": True, "events": True, "joins": {"__all__": {"path", "updated"}}},
+            "train": {"warm_start", "workers", "device", "checkpoint_seconds"},
+            "model": True,
+            "promote": True,
+            "keep_versions": True,
+        }
+        model = [(each.type, each.options) for each in version.manifest.components]
+        return version.spec.model_dump(exclude=ignored) | {"model": model}
+
+    is_older = (new.newest_time or 0) < (live.newest_time or 0)
+    return settings(new) == settings(live) and not is_older
 
 
 def _on_rows(
-    new: Rival, ours: ServedModel, theirs: ServedModel, is_used: np.ndarray | None, scratch: Path
+    held_out: Path,
+    new: StoredVersion,
+    live: StoredVersion,
+    is_used: np.ndarray | None,
+    scratch: Path,
 ) -> tuple[Evaluation, Evaluation] | None:
     """`is_used` is bool [validation rows], or for retrieval [validation entries]."""
-    held_out = new.folder / layout.held_out("valid")
     evaluations = []
-    for model in (ours, theirs):
-        if new.data.schema.has_label:
-            scorer = ScorerEvaluator(held_out, ours.data, SplitPart.VALID, model, scratch)
+    for model in map(ServedModel.of, (new, live)):
+        if new.schema.has_label:
+            scorer = ScorerEvaluator(held_out, new.data, SplitPart.VALID, model, scratch)
             rows = slice(None) if is_used is None else is_used
             evaluation = scorer.evaluate(scorer.scores(model)[:, :1], rows)
         else:
@@ -62,7 +88,7 @@ def _on_rows(
             if is_used is not None:
                 may_ask[np.flatnonzero(may_ask)] = is_used
             retriever = RetrieverEvaluator.of_held_out(
-                held_out, ours.data, "valid", model.data, may_ask
+                held_out, new.data, "valid", model.data, may_ask
             )
             if not len(retriever.asked()):
                 return None
@@ -76,9 +102,9 @@ def _on_rows(
     return evaluations[0], evaluations[1]
 
 
-def _unlearnt(new: Rival, live: Rival, last_learnt: SplitPart) -> np.ndarray:
+def _unlearnt(new: StoredVersion, live: StoredVersion, last_learnt: SplitPart) -> np.ndarray:
     """Return whether each validation row or entry is surely beyond the live model's training."""
-    if new.data.schema.has_label:
+    if new.schema.has_label:
         return _unlearnt_rows(new, live, last_learnt)
     histories, catalogue = new.data.histories, new.data.catalogue
     assert histories is not None and catalogue is not None
@@ -89,16 +115,16 @@ def _unlearnt(new: Rival, live: Rival, last_learnt: SplitPart) -> np.ndarray:
     items = catalogue.keys[histories.items[entries]]
     times = None
     if histories.times is not None and all(
-        each.data.schema.events.keeps_repeats for each in (new, live)
+        each.schema.events.keeps_repeats for each in (new, live)
     ):
         times = histories.times[entries]
     return ~live.data.log.up_to(last_learnt).contains(EventKeys(users, items, times))
 
 
-def _unlearnt_rows(new: Rival, live: Rival, last_learnt: SplitPart) -> np.ndarray:
+def _unlearnt_rows(new: StoredVersion, live: StoredVersion, last_learnt: SplitPart) -> np.ndarray:
     """A version keeps no labelled training rows, so this goes by what else is known of them."""
-    schema = new.data.schema
-    columns = [name for name in schema.columns if name in live.data.schema.columns]
+    schema = new.schema
+    columns = [name for name in schema.columns if name in live.schema.columns]
     was_held_out, was_refitted = (
         held_out_hashes(
             live.folder,
@@ -126,17 +152,17 @@ def _unlearnt_rows(new: Rival, live: Rival, last_learnt: SplitPart) -> np.ndarra
     return np.concatenate(blocks)
 
 
-def _keeps_rows_apart(new: Rival, live: Rival) -> bool:
+def _keeps_rows_apart(new: StoredVersion, live: StoredVersion) -> bool:
     """Return whether the split keeps the live version's training rows out of the new validation."""
-    ways = {each.manifest.result.split.by or "random" for each in (new, live)}
+    ways = {each.result.split.by or "random" for each in (new, live)}
     if ways == {"random"}:
         ours, theirs = (
             (
-                each.data.schema.row_hashing,
-                each.manifest.spec.data.split.seed,
-                each.manifest.spec.data.shares,
+                each.schema.row_hashing,
+                each.spec.data.split.seed,
+                each.spec.data.shares,
             )
             for each in (new, live)
         )
         return ours == theirs
-    return ways == {"files"} and new.manifest.spec.data.valid == live.manifest.spec.data.valid
+    return ways == {"files"} and new.spec.data.valid == live.spec.data.valid
