@@ -89,6 +89,11 @@ class UserHistories:
         return seen.where(is_last & undoes)
 
 
+def starts_run(values: np.ndarray) -> np.ndarray:
+    """Return bool [values]: true for the first, and where one differs from the one before it."""
+    return np.append(True, values[1:] != values[:-1])[: len(values)]
+
+
 def last_of_each(values: np.ndarray) -> np.ndarray:
     """Return the index at which each distinct value last occurs."""
     _, from_end = np.unique(values[::-1], return_index=True)

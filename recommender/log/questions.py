@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from embeddings.bags import Bags
-from recommender.log.histories import Histories, SplitPart
+from recommender.log.histories import Histories, SplitPart, starts_run
 from recommender.log.identity import EventKeys
 
 _NEW_USERS_IN_SESSIONS = 0.7
@@ -55,7 +55,7 @@ class Questions:
         asked = later.where(~is_shown & may_ask)
         asked = asked.with_ids(asked.ids[np.lexsort((asked.ids, asked.owners))])
         pairs = EventKeys(asked.owners, asked.ids).hashes()
-        is_first = pairs != np.append(~pairs[:1], pairs[:-1])
+        is_first = starts_run(pairs)
         is_new = ~np.isin(pairs, EventKeys(known.owners, known.ids).hashes())
         return Questions(shown, asked.where(is_first), asked.where(is_first & is_new))
 

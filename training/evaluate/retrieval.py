@@ -66,10 +66,12 @@ class RetrieverEvaluator:
         log: EventLog,
         data: VersionData,
         allowed: np.ndarray | None,
+        counts: np.ndarray,
     ) -> "RetrieverEvaluator":
         """Put questions to the model that has this `data`, as `recommend` would.
 
         Users and items are keys. Each user has a row of `context`, and their history in `log`.
+        A cold-start user is offered items by `counts`.
         """
         catalogue = data.catalogue
         assert catalogue is not None
@@ -84,9 +86,6 @@ class RetrieverEvaluator:
             for each in (history.items, stored.seen.joined(shown))
         )
         ages = None if history.ages is None else history.ages[liked.ids >= 0]
-        counts = catalogue.popularity if log.last == SplitPart.TEST else catalogue.train_counts
-        if data.schema.events.has_clock:
-            counts = data.log.up_to(log.last).trend.rows[1]
         return RetrieverEvaluator(
             UserBatch(
                 data.encode_context(model_frame(context, data.schema)).filled_out(),
@@ -123,6 +122,9 @@ class RetrieverEvaluator:
         allowed = data.catalogue.known_at(asked_part)
         if allowed is not None:
             allowed = np.flatnonzero(~np.isin(model_data.catalogue.keys, np.delete(keys, allowed)))
+        counts = model_data.catalogue.train_counts
+        if model_data.schema.events.has_clock:
+            counts = model_data.log.up_to(asked_part - 1).trend.rows[1]
         evaluator = RetrieverEvaluator.of(
             entries.questions(users, may_ask).with_keys(keys),
             histories.users[users],
@@ -130,6 +132,7 @@ class RetrieverEvaluator:
             data.log.up_to(asked_part - 1),
             model_data,
             allowed,
+            counts,
         )
         notes = []
         if len(sampled) < len(entries.users):

@@ -1,13 +1,13 @@
 """The ingested log: every usable row of a job's sources, typed, and partitioned by user."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
 import pyarrow as pa
 
 from embeddings.keys import mix
-from recommender.data.rows import EncodedRows
+from recommender.data.rows import EncodedRows, no_numbers
 from recommender.features.schema import Schema
 from recommender.log.histories import SplitPart
 from recommender.log.identity import EventKeys
@@ -50,6 +50,9 @@ class LogRows(EncodedRows):
     type: np.ndarray | None = None
     basket: np.ndarray | None = None
     event_id: np.ndarray | None = None
+
+    def without_features(self) -> "LogRows":
+        return replace(self, bags={}, numbers=no_numbers(self.size))
 
     @property
     def event_keys(self) -> EventKeys:

@@ -21,6 +21,7 @@ import pyarrow.parquet as pq
 from embeddings.bags import Bags, offsets_of
 from recommender.data.rows import EncodedRows, RowsType, no_numbers
 from recommender.files import replacing
+from training.read.arrow_text import one_array
 
 MAX_PARTITIONS = 400  # a task holds two files open for each, and may be allowed only 1,024
 _BUFFER_BYTES = 64 << 20
@@ -154,8 +155,7 @@ def as_rows(table: pa.Table, rows_type: type[RowsType], slots: Sequence[str]) ->
     def values(name: str) -> Any:
         if name not in table.column_names:
             return None
-        column = table[name]
-        array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        array = one_array(table[name])
         if pa.types.is_fixed_size_binary(array.type):
             width = array.type.byte_width // 4
             matrix = np.frombuffer(array.buffers()[1] or b"", np.float32)

@@ -20,7 +20,7 @@ from recommender.data.values import (
     parse_finite,
     parse_number,
 )
-from training.read.arrow_text import as_text
+from training.read.arrow_text import as_text, one_array
 
 _EPOCH_FORMS = {
     "epoch": (1, 1000),
@@ -35,9 +35,7 @@ class ArrowColumn(Column):
     """It gives the same results as a `Column` of the text that a CSV export would hold."""
 
     def __init__(self, array: pa.Array | pa.ChunkedArray) -> None:
-        if isinstance(array, pa.ChunkedArray):  # combining would copy even a single chunk
-            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-        self.array = array
+        self.array = one_array(array)
 
     @staticmethod
     def in_frame(frame: Frame, name: str) -> "ArrowColumn":

@@ -30,9 +30,15 @@ def table_as_text(table: pa.Table) -> pa.Table:
     return pa.table(list(map(as_text, table.columns)), table.column_names)
 
 
+def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Arrow's `combine_chunks` would copy even a single chunk."""
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def as_text(array: pa.Array | pa.ChunkedArray) -> pa.Array:
-    if isinstance(array, pa.ChunkedArray):
-        array = array.combine_chunks()
+    array = one_array(array)
     kind = array.type
     if pa.types.is_dictionary(kind):
         return as_text(array.dictionary).take(array.indices)

@@ -1,7 +1,7 @@
 """Splits each partition, and counts what vocabularies, statistics and the catalogue are made of."""
 
 import operator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import partial, reduce
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from embeddings.keys import MISSING_KEY, KeyIndex, is_among
 from recommender.config.job import JobSpec
-from recommender.data.rows import EncodedRows, no_numbers
+from recommender.data.rows import EncodedRows
 from recommender.features.encoder import slots_of
 from recommender.files import replacing
 from recommender.log.histories import HELD_OUT, SEEN_ONLY, HistoryBlock, SplitPart
@@ -159,7 +159,7 @@ def _write_entries(log: SplitLog, table: pa.Table, rows: LogRows, number: int) -
     schema = log.schema
     has_item = rows.item != MISSING_KEY
     is_pair = has_item & (rows.user != MISSING_KEY)
-    narrow = replace(rows, bags={}, numbers=no_numbers(rows.size)) if schema.has_label else rows
+    narrow = rows.without_features() if schema.has_label else rows
     past = narrow.slice(0, 0) if log.past is None else as_rows(log.past.read(number), LogRows, [])
     pairs = narrow if is_pair.all() else narrow.take(np.flatnonzero(is_pair))
     block = entries_of(log.spec, schema, pairs, past, log.oldest, log.work)

@@ -4,7 +4,6 @@ An entry is made of the rows of one user and item, and where repeats are kept, o
 too. It belongs to the earliest part that has it, so nothing that is trained on is also held out.
 """
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +15,7 @@ from recommender.config.job import JobSpec
 from recommender.data.rows import EncodedRows, no_numbers
 from recommender.features.schema import Schema
 from recommender.files import replacing
-from recommender.log.histories import SEEN_ONLY, HistoryBlock, SplitPart
-from recommender.models.neural.batches import starts_run
+from recommender.log.histories import SEEN_ONLY, HistoryBlock, SplitPart, starts_run
 from recommender.store import layout
 from training.database import database
 from training.ingest.log import LogRows
@@ -58,7 +56,7 @@ def entries_of(
     weights = both("weight", 1.0)
     labels = rows.label
     if labels is not None:  # the weights then tell what is popular, and what goes together
-        rows = replace(rows, bags={}, numbers=no_numbers(rows.size))
+        rows = rows.without_features()
         is_positive = (labels[:, 0] > 0) | (schema.task != "binary")
         weights[: rows.size] = np.where(is_positive, 1, SEEN_ONLY)
     users, items, parts, types = (
@@ -156,7 +154,7 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
     users = entries = 0
     newest = np.full(len(SplitPart), -np.inf)
     for block in map(HistoryBlock.load, blocks):
-        users += int(starts_run(block.users)[: block.size].sum())
+        users += int(starts_run(block.users).sum())
         entries += block.size
         np.maximum.at(newest, block.parts, block.times)
     notes = None

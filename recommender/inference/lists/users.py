@@ -8,6 +8,7 @@ import numpy as np
 from embeddings.bags import Bags
 from recommender.errors import InputError
 from recommender.inference.lists.objective import objective_weights
+from recommender.inference.lists.rerank import with_user
 from recommender.inference.predict import Predictor
 from recommender.inference.query import UserQuery
 from recommender.models.protocols import UserBatch
@@ -46,7 +47,8 @@ class UserReader:
         """
         log, events = self._data.log, self._schema.events
         rows = [{self._user_column: id} for id in ids]
-        frame, given = self._reader.frame(rows, each.context)
+        sent = each.context and with_user(each.context, self._user_column, each.user)
+        frame, given = self._reader.frame(rows, sent)
         about_item = frame.columns.keys() & self._item_features
         if about_item:
             field = f"context.{min(about_item)}"
@@ -54,7 +56,7 @@ class UserReader:
         context = self._data.encode_context(frame)
         just_had = self._catalogue.keys[added]
         context = self._served.with_history(context, frame, just_had=just_had)
-        self._reader.check(frame, rows, each.context)
+        self._reader.check(frame, rows, sent)
 
         keys = frame.role_keys(self._user_column)
         histories = log.histories(keys)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recommender.data.rows import EncodedRows
-from recommender.log.histories import HistoryBlock, SplitPart
+from recommender.log.histories import HistoryBlock, SplitPart, starts_run
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,3 @@ class ValidationUsers(EncodedRows):
         is_first = starts_part & (block.parts == SplitPart.VALID)
         rows = block.context(np.flatnonzero(is_first))
         return ValidationUsers(rows.size, rows.bags, rows.numbers, user=block.users[is_first])
-
-
-def starts_run(values: np.ndarray) -> np.ndarray:
-    """bool [values]: true where a value differs from the one before it."""
-    return np.append(True, values[1:] != values[:-1])

@@ -17,8 +17,7 @@ import numpy as np
 from embeddings.bags import Bags
 from embeddings.keys import mix
 from recommender.data.rows import EncodedRows
-from recommender.log.histories import Histories, HistoryBlock, SplitPart
-from recommender.models.neural.batches import starts_run
+from recommender.log.histories import Histories, HistoryBlock, SplitPart, starts_run
 from recommender.models.neural.family import RetrievalExamples
 
 NEGATIVES = 1024  # that a step draws
@@ -42,7 +41,7 @@ def examples_of(
     places = np.flatnonzero(block.parts[block.chronology] == SplitPart.TRAIN)
     entries = block.chronology[places]
     is_first = starts_run(block.users[entries]) | starts_run(block.contexts[entries])
-    firsts = np.flatnonzero(is_first[: len(places)])
+    firsts = np.flatnonzero(is_first)
     run_starts = places[firsts]
     run_sizes = places[np.append(firsts, len(places))[1:] - 1] + 1 - run_starts
     first_entries = entries[firsts]

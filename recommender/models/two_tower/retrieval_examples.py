@@ -24,8 +24,7 @@ import numpy as np
 from embeddings.bags import Bags
 from embeddings.keys import mix
 from recommender.data.rows import EncodedRows
-from recommender.log.histories import HistoryBlock, SplitPart
-from recommender.models.neural.batches import starts_run
+from recommender.log.histories import HistoryBlock, SplitPart, starts_run
 from recommender.models.neural.family import RetrievalExamples
 
 MAX_TARGETS = 16

@@ -56,9 +56,14 @@ def evaluate_interactions(files: LaterFiles, versions: Sequence[StoredVersion]) 
     questions = Questions.of(earlier, later.with_ids(rows.item[later.ids]), baskets, are_sessions)
     context = _rows_numbered(files, first, rows.place[starts])
 
-    def evaluator_of(data: VersionData) -> RetrieverEvaluator:
+    def evaluator_of(model: ServedModel) -> RetrieverEvaluator:
+        data = model.data
+        assert data.catalogue is not None
+        counts = data.catalogue.popularity if model.trend is None else model.trend
         allowed = data.item_changes.shown if len(data.item_changes.withheld) else None
-        evaluator = RetrieverEvaluator.of(questions, users, context, data.log, data, allowed)
+        evaluator = RetrieverEvaluator.of(
+            questions, users, context, data.log, data, allowed, counts
+        )
         return replace(evaluator, counts_repeats=first.schema.events.counts_repeats)
 
     def judge(name: str, evaluator: RetrieverEvaluator, contender: ServedModel | Rule) -> None:
@@ -67,14 +72,15 @@ def evaluate_interactions(files: LaterFiles, versions: Sequence[StoredVersion]) 
             contender, evaluation, {"known_users": is_known}
         )
 
-    evaluators = [evaluator_of(version.data) for version in versions]
+    models = list(map(ServedModel.of, versions))
+    evaluators = list(map(evaluator_of, models))
     outcome.users = len(evaluators[0].asked())
     if not outcome.users:
         raise InputError(
             f"no user in {quoted(files.path)} has an item that is new to them.", "path"
         )
-    for version, evaluator in zip(versions, evaluators, strict=True):
-        judge(f"version {version.number}", evaluator, ServedModel.of(version))
+    for version, model, evaluator in zip(versions, models, evaluators, strict=True):
+        judge(f"version {version.number}", evaluator, model)
     validation = held_out_evaluator(versions[0].folder, first, "valid", HERE)
     for name, rule in simple_rules(first, SplitPart.TEST, validation).items():
         judge(name, evaluators[0], rule)
@@ -89,7 +95,7 @@ def _new_rows(files: LaterFiles, versions: Sequence[StoredVersion]) -> tuple[Log
     data = versions[0].data
     rows = LogRows.concat(
         [
-            replace(encoded.rows, bags={}).take(np.flatnonzero(encoded.is_kept))
+            encoded.rows.without_features().take(np.flatnonzero(encoded.is_kept))
             for _, encoded in files.chunks(data)
         ]
     )

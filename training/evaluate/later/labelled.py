@@ -16,7 +16,6 @@ from recommender.log.histories import HELD_OUT
 from recommender.store import layout
 from recommender.store.result import MAIN_METRIC
 from recommender.store.version import StoredVersion
-from recommender.store.version_data import VersionData
 from training.evaluate.evaluators import target_scores
 from training.evaluate.held_out import held_out_tables, model_frame, row_hashes
 from training.evaluate.later.outcome import Outcome
@@ -56,7 +55,7 @@ def evaluate_labelled(files: LaterFiles, versions: Sequence[StoredVersion]) -> O
         for version, blocks in zip(versions, scores, strict=True)
     }
     contenders["mean"] = np.tile([target.mean for target in schema.targets], (len(users), 1))
-    item_means = _item_means(versions[0], data, items)
+    item_means = _item_means(versions[0], items)
     if item_means is not None:
         contenders["item_mean"] = item_means[:, None]
 
@@ -97,9 +96,9 @@ def _with_other_labels(schema: Schema, evaluation: Evaluation) -> Evaluation:
     return replace(evaluation, metrics=metrics)
 
 
-def _item_means(version: StoredVersion, data: VersionData, items: np.ndarray) -> np.ndarray | None:
+def _item_means(version: StoredVersion, items: np.ndarray) -> np.ndarray | None:
     """[rows]. A version keeps each item's positive rows, but of other labels only the held-out."""
-    schema = data.schema
+    data, schema = version.data, version.schema
     rows = version.result.rows
     if data.catalogue is not None and schema.task == "binary":
         keys = data.catalogue.keys
@@ -108,7 +107,7 @@ def _item_means(version: StoredVersion, data: VersionData, items: np.ndarray) ->
         share_trained = (rows.train + rows.valid * version.result.split.refit) / all_rows
         counts = np.maximum(data.catalogue.train_counts / share_trained, sums)
     else:
-        held_items, held_labels = _held_out_labels(version, data)
+        held_items, held_labels = _held_out_labels(version)
         if not (schema.item and len(held_items)):
             return None
         keys, item_of_row = np.unique(held_items, return_inverse=True)
@@ -119,9 +118,9 @@ def _item_means(version: StoredVersion, data: VersionData, items: np.ndarray) ->
     return np.asarray(np.append(means, mean)[KeyIndex(keys).find(items)])
 
 
-def _held_out_labels(version: StoredVersion, data: VersionData) -> tuple[np.ndarray, np.ndarray]:
+def _held_out_labels(version: StoredVersion) -> tuple[np.ndarray, np.ndarray]:
     schema = version.schema  # with the training files' own form of times
-    join = data.joiner([*schema.label_columns, str(schema.item)])
+    join = version.data.joiner([*schema.label_columns, str(schema.item)])
     items = [np.empty(0, np.int64)]
     values = [np.empty(0)]
     for part in HELD_OUT:
