@@ -21,7 +21,9 @@ _DISCOUNTS = 1 / np.log2(np.arange(2, 12))
 _EVENTS: dict[str, Json] = {
     "retail-month": {"time": "time", "basket": "basket", "repeats": True},
     "ml1m-month": {"time": "time"},
+    "ta-feng-month": {"time": "time", "repeats": True},
     "ml1m-next": {"order": "position"},
+    "ml1m-shuffled": {"order": "position"},
     "beauty-next": {"order": "position"},
     "diginetica": {"order": "position", "repeats": True},
 }
@@ -99,6 +101,16 @@ def _folder(bench: Bench, protocol: str, earlier: bool = False) -> Path:
 def next_month(bench: Bench) -> Json:
     folders = {name: _folder(bench, name) for name in ("retail-month", "ml1m-month")}
     return {name: _measured(bench, next_job(folder), folder) for name, folder in folders.items()}
+
+
+def next_groceries(bench: Bench) -> Json:
+    folder = _folder(bench, "ta-feng-month")
+    return _measured(bench, next_job(folder), folder)
+
+
+def next_movie_shuffled(bench: Bench) -> Json:
+    folder = _folder(bench, "ml1m-shuffled")
+    return _measured(bench, next_job(folder), folder)
 
 
 def next_movie(bench: Bench) -> Json:

@@ -6,6 +6,7 @@ never sees the real future: defaults are chosen on those files.
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -30,8 +31,12 @@ def _next_item(log: pd.DataFrame, earlier: bool) -> Cut:
     return log[steps_back > earlier], log[steps_back == earlier]
 
 
-def _ml1m(data: Path) -> pd.DataFrame:
-    ratings = ml1m_ratings(data).sort_values("timestamp", kind="stable")
+def _ml1m(data: Path, shuffled: bool = False) -> pd.DataFrame:
+    """Ratings of one second are in the file's order, or `shuffled`."""
+    ratings = ml1m_ratings(data)
+    if shuffled:
+        ratings = ratings.sample(frac=1, random_state=0)
+    ratings = ratings.sort_values("timestamp", kind="stable")
     ratings["time"] = pd.to_datetime(ratings.timestamp, unit="s")
     return ratings[["user", "item", "time"]]
 
@@ -48,14 +53,21 @@ def retail_month(data: Path, earlier: bool) -> Cut:
     return _next_month(retail_log(data), "2011-11-01", earlier)
 
 
+def ta_feng_month(data: Path, earlier: bool) -> Cut:
+    lines = pd.read_csv(data / "ta-feng" / "ta_feng.csv.zip", dtype=str)
+    log = pd.DataFrame({"user": lines.CUSTOMER_ID, "item": lines.PRODUCT_ID})
+    log["time"] = pd.to_datetime(lines.TRANSACTION_DT, format="%m/%d/%Y")
+    return _next_month(log.sort_values("time", kind="stable"), "2001-01-29", earlier)
+
+
 def ml1m_month(data: Path, earlier: bool) -> Cut:
     return _next_month(_ml1m(data), "2001-01-01", earlier)
 
 
-def ml1m_next(data: Path, earlier: bool) -> Cut:
-    log = _ml1m(data)
+def ml1m_next(data: Path, earlier: bool, shuffled: bool = False) -> Cut:
+    log = _ml1m(data, shuffled)
     log["position"] = log.groupby("user").cumcount()
-    return _next_item(log.drop(columns="time"), earlier)
+    return _next_item(log, earlier)
 
 
 def beauty_next(data: Path, earlier: bool) -> Cut:
@@ -81,7 +93,9 @@ def diginetica(data: Path, earlier: bool) -> Cut:
 PROTOCOLS: dict[str, Callable[[Path, bool], Cut]] = {
     "retail-month": retail_month,
     "ml1m-month": ml1m_month,
+    "ta-feng-month": ta_feng_month,
     "ml1m-next": ml1m_next,
+    "ml1m-shuffled": partial(ml1m_next, shuffled=True),
     "beauty-next": beauty_next,
     "diginetica": diginetica,
 }

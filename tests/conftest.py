@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import shop
+from tests.support import news, shop
 from tests.support.jobs import Home, with_models_of
 from tests.support.postgres import Postgres, program
 from tests.support.processes import need
@@ -61,6 +61,16 @@ def blended(tmp_path_factory, data):
     """A home with `next`, an `auto` model of events in order. Do not change it."""
     home = Home(tmp_path_factory.mktemp("blended"), data)
     home.train(shop.NEXT)
+    return home
+
+
+@pytest.fixture(scope="session")
+def newsroom(tmp_path_factory):
+    """A home with `news`, trained on `news.small_site()` without a refit. Do not change it."""
+    folder = tmp_path_factory.mktemp("newsroom")
+    news.small_site().write(folder)
+    home = Home(folder / "home", folder)
+    home.train(news.JOB | {"model": {"dim": 16}, "train": {"epochs": 1, "refit": False}})
     return home
 
 

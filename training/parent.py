@@ -37,8 +37,8 @@ class ParentVersion(StoredVersion):
         """A job keeps its parent's `model.type` and parts, whatever the defaults are now."""
         if spec.main_task != self.schema.task:
             return spec
-        inherited = stored_family(self._component, self.schema).inherited_options
-        model = {key: self._component.options[key] for key in inherited}
+        family = stored_family(self._component, self.schema)
+        model = family.options.model_dump(mode="json", include=set(family.inherited_options))
         model["type"] = self.manifest.components[-1].type
         if spec.model.type not in (None, model["type"]):
             return spec

@@ -10,7 +10,7 @@ from recommender.data.rows import no_numbers
 from recommender.errors import InputError, quoted, suggest
 from recommender.log.histories import HistoryBlock
 from recommender.models.neural.family import NeuralFamily
-from recommender.models.registry import components_of, family_of
+from recommender.models.registry import components_of, family_of, sized_for
 from recommender.store.formats import StoredSchema
 from recommender.store.result import RowCounts
 from training.prepared import PreparedSummary
@@ -34,6 +34,9 @@ def supposed_summary(spec: JobSpec, rows: int, ids: Mapping[str, int]) -> Prepar
     lacking = [name for name in with_ids if name not in ids]
     if lacking:
         raise InputError(f"needs the number of ids of {quoted(lacking[0])} too.", "--ids")
+    if schema.has_catalogue:
+        family = sized_for(spec, family, rows, ids[str(schema.user)] + ids[str(schema.item)])
+        schema = family.schema
     valid_share, test_share = spec.data.shares
     valid, test = (
         round(rows * share / (1 - valid_share - test_share)) for share in (valid_share, test_share)

@@ -34,7 +34,7 @@ def upgrade_job(folder: JobFolder, job: Document) -> None:
 
 
 def _upgrade_snapshot(live: LiveSnapshot) -> None:
-    """In format 6, events had no ids, and a live field had no serial and always won."""
+    """In format 6, events had no ids or context, and a live field had no serial and always won."""
     if "ids" in pq.read_schema(live.events_file).names:
         return
     summary = json.loads(live.summary_file.read_bytes())
@@ -46,10 +46,11 @@ def _upgrade_snapshot(live: LiveSnapshot) -> None:
     write_atomically(live.summary_file, json.dumps(summary))
     events = pq.ParquetFile(live.events_file).read()
     events = events.append_column("ids", pa.repeat(MISSING_KEY, len(events)))
+    events = events.append_column("is_stamped", pa.repeat(False, len(events)))
+    for name in ("values", "positions", "contexts"):
+        events = events.append_column(name, pa.nulls(len(events)))
     with replacing(live.events_file) as unfinished:
-        pq.write_table(
-            events.append_column("is_stamped", pa.repeat(False, len(events))), unfinished
-        )
+        pq.write_table(events, unfinished)
 
 
 def _upgrade_prepared(prepared: PreparedData, job: Document) -> None:

@@ -48,6 +48,13 @@ class Pin(TypedDict):
     position: int
 
 
+class FrequencyCap(TypedDict):
+    """Rests an item that the user has ignored `views` times within `per`, such as "24h"."""
+
+    views: int
+    per: str
+
+
 class Selection(TypedDict, total=False):
     """What every list takes: which items may be returned, their order, and what to say of each."""
 
@@ -61,6 +68,8 @@ class Selection(TypedDict, total=False):
     diversity: float
     boost: Sequence[Boost]
     pin: Sequence[Pin]
+    explore: float
+    frequency_cap: FrequencyCap
     because: bool
     user: Id | None
     preview: bool
@@ -97,6 +106,9 @@ class Event(TypedDict):
     basket: NotRequired[Id | None]
     id: NotRequired[Id | None]
     list: NotRequired[str | None]
+    value: NotRequired[float | None]
+    position: NotRequired[int | None]
+    context: NotRequired[Row | None]
 
 
 class ItemChange(TypedDict):
@@ -104,6 +116,8 @@ class ItemChange(TypedDict):
 
     id: Id
     hidden: NotRequired[bool]
+    available_from: NotRequired[datetime | str | float | None]
+    available_until: NotRequired[datetime | str | float | None]
     fields: NotRequired[Row]
 
 

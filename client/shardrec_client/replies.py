@@ -91,6 +91,8 @@ class ItemDetails(TypedDict):
     id: str
     hidden: bool
     unlisted: bool
+    available_from: str | None
+    available_until: str | None
     fields: Fields
 
 
@@ -210,6 +212,7 @@ class Result(TypedDict):
     promoted: bool
     held: list[str]
     against_live: Report | None
+    against_live_replayed: Report | None
     task: str
     features: dict[str, str]
     user: str | None
@@ -220,6 +223,8 @@ class Result(TypedDict):
     standard_errors: dict[str, dict[str, float]]
     against_baseline: dict[str, Report]
     segments: dict[str, dict[str, Report]]
+    replay: dict[str, Report]
+    half_lives: Report | None
     calibration: Report | None
     reliability: dict[str, list[Report]]
     importance: list[Report]

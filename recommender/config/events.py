@@ -23,11 +23,10 @@ def known_timezone(name: str) -> str:
     return name
 
 
-class TimeOptions(Section):
-    """How a column of times is written."""
+class _TimeFormat(Section):
+    """The form in which a column's times are written."""
 
     format: Text | None = None
-    timezone: Text = "UTC"
 
     @field_validator("format")
     @classmethod
@@ -38,6 +37,18 @@ class TimeOptions(Section):
                 f"{quoted(name)} is neither a format's name nor a strptime pattern. {hint}"
             )
         return name
+
+
+class ItemTimeColumn(_TimeFormat):
+    """The column that says when each item appeared. It is in the zone of the job's `time`."""
+
+    column: Text
+
+
+class TimeOptions(_TimeFormat):
+    """How a column of times is written."""
+
+    timezone: Text = "UTC"
 
     @field_validator("timezone")
     @classmethod
@@ -59,7 +70,7 @@ class EventColumn(Section):
         dict[Text, Annotated[float, Field(ge=-_MAX_EVENT_WEIGHT, le=_MAX_EVENT_WEIGHT)]],
         Field(min_length=1, max_length=MAX_EVENT_TYPES),
     ]
-    """By type. One of 0 or less marks its item as seen, and is never a positive."""
+    """By type. One of 0 or less is no positive. Unless an impression, it marks its item seen."""
 
     @field_validator("weights")
     @classmethod

@@ -17,7 +17,7 @@ from pydantic import (
 
 from embeddings.keys import canonical_id
 from embeddings.tables import Optimizer, Placement, Precision, Sharding
-from recommender.config.events import EventColumn, TimeColumn
+from recommender.config.events import EventColumn, ItemTimeColumn, TimeColumn
 from recommender.config.section import (
     NAME_PATTERN,
     Dim,
@@ -402,6 +402,12 @@ class JobSpec(Section):
     event: EventColumn | None = None
     event_id: Text | None = None
     """Rows that have one id here, and one user, item and type, are one event."""
+    item_time: Annotated[ItemTimeColumn, _shorthand("column")] | None = None
+    """When an item appeared. Unless given, at its first event."""
+    value: Text | None = None
+    """The column of what a row is worth. A recorded event's `value` fills it."""
+    position: Text | None = None
+    """The column of an item's place in the list that was shown, likewise."""
     repeats: bool = False
     """Whether people come back for the same items."""
     features: Annotated[
@@ -460,6 +466,19 @@ class JobSpec(Section):
         if self.time:
             return self.time.column
         return self.order or self.data.split.column
+
+    @property
+    def value_column(self) -> str:
+        return self.value or "value"
+
+    @property
+    def position_column(self) -> str:
+        return self.position or "position"
+
+    @property
+    def keeps_positions(self) -> bool:
+        """Whether the histories have each event's position, from which a blend learns."""
+        return self.task == "retrieval" and bool(self.time and (self.position or self.data.events))
 
     @property
     def split_by(self) -> SplitBy:
@@ -526,8 +545,11 @@ class JobSpec(Section):
     def _check_events(self) -> None:
         if self.time and self.order:
             raise InputError("give `time` or `order`, not both.", "order")
-        if self.data.window and not self.time:
-            raise InputError("needs the job's `time`.", "data.window")
+        for key, setting in (("data.window", self.data.window), ("item_time", self.item_time)):
+            if setting and not self.time:
+                raise InputError("needs the job's `time`.", key)
+        if self.item_time and self.time and self.item_time.column == self.time.column:
+            raise InputError("must be another column than `time`.", "item_time")
         if self.split_by == "time" and not self.order_column:
             raise InputError("`by: time` needs `column`, or the job's `time`.", "data.split")
         if self.data.split.column not in (None, self.order_column):
@@ -540,6 +562,7 @@ class JobSpec(Section):
             "order": self.order,
             "basket": self.basket,
             "repeats": self.repeats,
+            "item_time": self.item_time,
             "data.events": self.data.events,
             "data.split": self.split_by == "last",
         }

@@ -7,21 +7,22 @@ from functools import lru_cache
 UNDO = "undo"
 SHOWN = "shown"
 VIEW = "view"
-
+FAILED = "failed"  # such as a payment. It says nothing of the user's taste.
 # The first pattern that is found in a type's name gives its kind.
 _PATTERNS = {
     UNDO: "remov|return|refund|cancel|dislike|un(like|fav|follow|sub)|not.?interest"
     "|thumbs?.?down|hide|skip|dismiss",
-    SHOWN: "impress|shown|expos|view.item.list|list.viewed|fail",
+    SHOWN: "impress|shown|expos|view.item.list|list.viewed",
+    FAILED: "fail",
     "checkout": "checkout|payment|shipping",
     "cart": "cart|basket|bag|added|wish|fav|like|save|share|bookmark|follow|comment|thumbs?.?up",
     "purchase": "purchas|buy|bought|order|transaction|sale|paid|conver|subscri|book",
     VIEW: "view|click|pv|detail|visit|select",
     "play": "play|watch|listen|read",
 }
-_DRAFTED_WEIGHTS = {UNDO: 0, SHOWN: None, "checkout": 5, "cart": 3, "purchase": 10}
+_DRAFTED_WEIGHTS = {UNDO: 0, SHOWN: 0, FAILED: None, "checkout": 5, "cart": 3, "purchase": 10}
 # For a job without `event`, by kind. A row of its files weighs 1, and so does any other kind.
-DEFAULT_WEIGHTS = {UNDO: 0.0, VIEW: 0.1, "cart": 0.3, "checkout": 0.5}
+DEFAULT_WEIGHTS = {UNDO: 0.0, SHOWN: 0.0, VIEW: 0.1, "cart": 0.3, "checkout": 0.5}
 _UNDONE = re.compile(r"(wc-|order.)?(cancel|refunded|returned|failed|void|declined|fraud)", re.I)
 _MOST_UNNAMED_TYPES = 12
 

@@ -49,6 +49,7 @@ def schema_of(spec: JobSpec, default_dim: int) -> Schema:
         decimal=spec.data.format.decimal,
         time_formats=given_time_formats(spec),
         events=_event_settings(spec),
+        item_time=spec.item_time.column if spec.item_time else None,
         placeholders=[] if "placeholder_users" in spec.data.allow else NO_PERSON,
     )
 
@@ -112,6 +113,8 @@ def given_time_formats(spec: JobSpec) -> dict[str, str]:
     """By column, the formats that the job file states. The others are inferred from the data."""
     columns = [*spec.features, *([spec.time.column] if spec.time else [])]
     formats = {name: _time_setting(spec, name, "format") for name in columns}
+    if spec.item_time and spec.item_time.format:
+        formats[spec.item_time.column] = spec.item_time.format
     return {name: form for name, form in formats.items() if form}
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from embeddings.keys import canonical_id, keys_of
+from embeddings.keys import canonical_id, is_among, keys_of
 from recommender.config.job import Condition, LabelTask, Task
 from recommender.data.event_names import DEFAULT_WEIGHTS, SHOWN, VIEW, kind_of
 from recommender.data.frame import fold
@@ -82,6 +82,19 @@ class EventSettings:
     """Whether a negative label means shown and not chosen, so that the item may be listed again."""
     marks_stored_events: bool = False
     """For a log without a clock: whether the network is told stored events from live ones."""
+
+    context_columns: list[str] = field(default_factory=list)
+    """The `id` features of the log that describe the occasion. Histories keep their values."""
+
+    def are_impressions(self, types: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
+        """Return bool [events]: those in which an item was shown, and not chosen."""
+        if self.negatives_are_impressions:
+            return ~is_positive & ~is_among(types, self.undoing_types)
+        return ~is_positive & is_among(types, self._impression_types)
+
+    @cached_property
+    def _impression_types(self) -> np.ndarray:
+        return np.sort(keys_of([name for name in [SHOWN, *self.weights] if kind_of(name) == SHOWN]))
 
     @cached_property
     def undoing_types(self) -> np.ndarray:
@@ -186,6 +199,9 @@ class Schema:
     has_positives: bool = True
     """Whether the histories tell which of their entries were positive."""
 
+    item_time: str | None = None
+    """The column that says when an item appeared."""
+
     def is_placeholder(self, user: object) -> bool:
         return (canonical_id(user) or "").casefold() in self.placeholders
 
@@ -261,6 +277,7 @@ class Schema:
     def item_columns(self) -> list[str]:
         """The log's columns that describe the item. The catalogue keeps their values."""
         names = [column for feature in self.item_features for column in feature.columns]
+        names = list(dict.fromkeys([*names, *filter(None, [self.item_time])]))
         return [name for name in names if name in self.columns and name != self.item]
 
     @cached_property

@@ -72,6 +72,8 @@ class CostModel:
         columns += sum(len(boost.filter) for boost in query.boost)
         values = columns * self._items + len(query.fields) * query.k * (1 + query.because)
         rules = depth * (_DIVERSE_CHOICE if query.diversity else _RANKED_ITEM)
+        if query.explore:
+            rules += self.of_window()
         return body_bytes * _TEXT_BYTE + searches * seconds + values * _ITEM_VALUE + rules
 
     def of_basket(self, items: int, is_indexed: bool) -> float:
@@ -80,7 +82,7 @@ class CostModel:
         return seconds if is_indexed else seconds + self._entries * _INDEXED_ENTRY
 
     def of_window(self) -> float:
-        """What a `window` adds."""
+        """What a `window` or `explore` adds: each may need a pass over the events."""
         return self._entries * _SCANNED_ENTRY + self._items * _REPLY_VALUE
 
 

@@ -1,7 +1,9 @@
 """Shows items as they are served now, and finds them by id or text."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from recommender.models.sources import PopularityOrder
 from recommender.store.live_log import Fields
 from recommender.store.version_data import VersionData
 
+_EPOCH = datetime.fromtimestamp(0, UTC)
 _RANKED_MATCHES = 1000  # found by the index, and then ordered by what is popular now
 
 
@@ -23,6 +26,8 @@ class ItemDetails:
     id: str
     hidden: bool
     unlisted: bool
+    available_from: str | None
+    available_until: str | None
     fields: Fields
 
 
@@ -81,4 +86,13 @@ class ItemFinder:
         live_fields = self._data.live_item_fields(self._catalogue.keys[positions])
         fields = [stored | (live or {}) for stored, live in zip(fields, live_fields, strict=True)]
         require_modest_size(fields, "limit")
-        return list(map(ItemDetails, ids, hidden.tolist(), unlisted.tolist(), fields))
+        times = self._data.item_times
+        period = [
+            map(_iso, each[positions].tolist())
+            for each in (times.available_from, times.available_until)
+        ]
+        return list(map(ItemDetails, ids, hidden.tolist(), unlisted.tolist(), *period, fields))
+
+
+def _iso(seconds: float) -> str | None:
+    return None if math.isnan(seconds) else (_EPOCH + timedelta(seconds=seconds)).isoformat()

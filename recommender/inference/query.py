@@ -31,6 +31,14 @@ class Pin:
 
 
 @dataclass(frozen=True)
+class FrequencyCap:
+    """An item rests while the user has ignored it `views` times within the last `seconds`."""
+
+    views: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class ItemQuery:
     """Which items a list may hold, the rules on their order, and what to say of each."""
 
@@ -45,10 +53,19 @@ class ItemQuery:
     boost: Sequence[Boost] = ()
     pin: Sequence[Pin] = ()
     because: bool = False
+    explore: float = 0.0
+    """The share of the places that go to items about which little is known."""
+    frequency_cap: FrequencyCap | None = None
+    viewer: object = None
+    """Who will see a list that is no `recommend`, whose user takes this place."""
+
+    @property
+    def reads_impressions(self) -> bool:
+        return bool(self.explore or self.frequency_cap)
 
     @property
     def has_rules(self) -> bool:
-        return bool(self.max_per or self.diversity or self.boost or self.pin)
+        return bool(self.max_per or self.diversity or self.boost or self.pin or self.explore)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,10 +14,13 @@ from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
 from recommender.data.values import parse_number
 from recommender.errors import InputError
-from recommender.log.counts import DecayedCounts
+from recommender.log.exposure import Exposure
+from recommender.log.half_lives import HalfLives
 from recommender.log.histories import SplitPart
+from recommender.models.family import AnyFamily
 from recommender.models.protocols import (
     GivesReasons,
+    LiveUpdate,
     PlacesItems,
     Reason,
     Retriever,
@@ -44,15 +48,17 @@ class ServedModel:
         self,
         data: VersionData,
         components: Mapping[str, ServedComponent],
-        live_trend: np.ndarray | None = None,
+        families: Mapping[str, AnyFamily] | None = None,
         reopen: Callable[[], ServedModel] | None = None,
     ) -> None:
-        """`live_trend` is the stored version's `counted_trend`, with the live events.
+        """The components' `families` are needed to follow live data.
 
         `reopen` opens the same model from its files, which is how it gets to a task.
         """
         self._reopen = reopen
-        self._live_trend = live_trend
+        self.families = families or {}
+        self.live: LiveUpdate | None = None
+        self._stored: ServedModel | None = None
         self.data = data
         self.schema = data.schema
         self.components = components
@@ -63,6 +69,20 @@ class ServedModel:
     def __reduce__(self) -> tuple[object, ...]:
         assert self._reopen is not None
         return self._reopen, ()
+
+    def following(self, update: LiveUpdate, stored: ServedModel) -> ServedModel:
+        """Return the next state of a `stored` version, of which this is the last."""
+        components: dict[str, ServedComponent] = {}
+        for name, family in self.families.items():
+            components[name] = family.follow(self.components[name], update, dict(components))
+        served = ServedModel(update.data, components, self.families)
+        served.live, served._stored = update, stored
+        return served
+
+    def up_to(self, last: int) -> ServedModel:
+        """Return the same stored model, for which the events of later parts have not happened."""
+        data = replace(self.data, last_part=last)
+        return ServedModel(data, self.components, self.families, partial(self.up_to, last))
 
     @property
     def parts(self) -> dict[str, ServedModel]:
@@ -88,13 +108,13 @@ class ServedModel:
     ) -> ServedModel:
         """The components of `first` take the place of the first ones, which are not read."""
         served = dict(first.components if first else {})
+        families = {each.name: stored_family(each, data.schema) for each in components}
         for component in components[len(served) :]:
-            family = stored_family(component, data.schema)
-            served[component.name] = family.load(
+            served[component.name] = families[component.name].load(
                 folder / component.folder, data, device, dict(served)
             )
         reopen = partial(ServedModel.load, folder, data, components, device, first)
-        return ServedModel(data, served, reopen=reopen)
+        return ServedModel(data, served, families, reopen)
 
     @property
     def can_score(self) -> bool:
@@ -163,22 +183,33 @@ class ServedModel:
         return next((each for each in counts if each is not None), None)
 
     @property
-    def trend(self) -> np.ndarray | None:
-        """[items]: what is popular now. None without a clock."""
-        for counts in (self.recent_popularity, self._live_trend):
-            if counts is not None:
-                return counts
-        return self.counted_trend.rows[1] if self.counted_trend else None
+    def _has_trend(self) -> bool:
+        schema = self.schema
+        return schema.has_catalogue and schema.events.has_clock and schema.has_positives
 
     @cached_property
-    def counted_trend(self) -> DecayedCounts | None:
-        """`EventLog.trend` of the stored events, where no component keeps such."""
-        data = self.data
-        if self.recent_popularity is not None or not self.schema.events.has_clock:
-            return None
-        if data.histories is None or data.catalogue is None or not data.schema.has_positives:
-            return None
-        return data.log.trend
+    def half_lives(self) -> HalfLives:
+        """A blend's own, and otherwise those of the stored events."""
+        if self._stored:
+            return self._stored.half_lives
+        chosen = [part.half_lives for part in self.components.values() if part.half_lives]
+        return chosen[0] if chosen else self.data.log.half_lives if self._has_trend else HalfLives()
+
+    @cached_property
+    def trend(self) -> np.ndarray | None:
+        """[items]: what is popular now. None without a clock."""
+        if self.recent_popularity is not None or not self._has_trend:
+            return self.recent_popularity
+        counts = (self._stored or self).data.log.counts
+        if self.live:
+            counts = self.live.counts_now(counts)
+        return np.asarray(counts.rows[self.half_lives.trend_row(self.data.log.liveness)])
+
+    @cached_property
+    def exposure(self) -> Exposure:
+        """Of the stored and the live events. The first call takes a pass over the stored ones."""
+        stored = (self._stored or self).data.log.exposure
+        return stored + self.live.exposure if self.live else stored
 
     def search_for(self, user: UserBatch) -> Search:
         """For one user and one request."""

@@ -7,9 +7,10 @@ import numpy as np
 
 from recommender.log.counts import DecayedCounts
 from recommender.log.histories import Histories, SplitPart
-from recommender.log.live_events import EventArrays
+from recommender.log.live_events import SERIALS_A_SECOND, EventArrays
 
 _RECENT_SHARE = 0.25  # of the stored entries, from which the usual pace of events is taken
+_TELLING_VOTES = 30
 _SLOWEST_PACE = 4  # times the usual gap between two events
 
 
@@ -23,42 +24,57 @@ class LogClock:
     """
 
     stored: Histories
+    last: int
+    """The last `SplitPart` of the stored events that is read."""
     newest: float
     elapsed: float
     """The age of the newest stored event. Both are in seconds."""
+    liveness: float
+    """From 0 to 1, how surely the site sends its events: n / (n + 30) after n newer votes."""
+    delay: float
+    """The seconds from the newest live event's time to its arrival."""
 
     def ages(self, times: np.ndarray) -> np.ndarray:
-        without_gap = self.elapsed + self.stored.ages(times)
+        without_gap = self.elapsed + self.stored.ages(times, self.last)
         return np.asarray(np.minimum(self.newest - times, without_gap))
 
 
 class LiveCounts:
     """What live events add to each item's votes, and the clock that they drive."""
 
-    def __init__(self, histories: Histories, has_clock: bool, half_lives: Sequence[float]) -> None:
+    def __init__(
+        self, histories: Histories, last: int, has_clock: bool, half_lives: Sequence[float]
+    ) -> None:
         self._half_lives = half_lives
         self._histories = histories
+        self._last = last
         self._has_clock = has_clock
-        self._stored_newest = histories.newest() if has_clock else 0.0
-        self._usual_gap = _usual_gap(histories) if has_clock else 0.0
+        self._stored_newest = histories.newest(last) if has_clock else 0.0
+        self._usual_gap = _usual_gap(histories, last) if has_clock else 0.0
         self.reset()
 
     def reset(self) -> None:
         self.counts = DecayedCounts.zeros(self._half_lives)
         """As of the newest event."""
-        self._newest = self._stored_newest
+        self.newest = self._stored_newest
         self._later_events = 0
+        self._later_votes = 0
+        self._delay = 0.0
 
     def advance(self, events: EventArrays, sign: int = 1) -> None:
         """Move the clock on for these events, or with a `sign` of -1 take them off it."""
-        newest = float(events.times.max(initial=self._newest))
-        self.counts = self.counts.aged(newest - self._newest)
-        self._newest = newest
+        newest = float(events.times.max(initial=self.newest))
+        self.counts = self.counts.aged(newest - self.newest)
+        self.newest = newest
+        if self.is_newest_among(events):
+            self._delay = events.serials.max() / SERIALS_A_SECOND - newest
         # One visitor's repeated hits do not show that time has passed for the shop.
         is_repeat = (events.withdrawn_strengths > 0) & (
             events.withdrawn_times > self._stored_newest
         )
-        self._later_events += sign * int(((events.times > self._stored_newest) & ~is_repeat).sum())
+        is_later = (events.times > self._stored_newest) & ~is_repeat
+        self._later_events += sign * int(is_later.sum())
+        self._later_votes += sign * int((is_later & (events.strengths > 0)).sum())
 
     def add(
         self, item_count: int, positions: np.ndarray, events: EventArrays, sign: int = 1
@@ -68,7 +84,7 @@ class LiveCounts:
         events = events.take(is_counted)
         self.counts = self.counts.with_events(
             np.tile(positions[is_counted], 2),
-            np.maximum(self._newest - np.append(events.times, events.withdrawn_times), 0),
+            np.maximum(self.newest - np.append(events.times, events.withdrawn_times), 0),
             sign * np.append(events.strengths, -events.withdrawn_strengths),
             item_count,
         )
@@ -76,22 +92,24 @@ class LiveCounts:
             self.counts = replace(self.counts, rows=self.counts.rows.round(12))
 
     def is_newest_among(self, events: EventArrays) -> bool:
-        return bool((events.times >= self._newest).any())
+        return bool((events.times >= self.newest).any())
 
     @property
     def clock(self) -> LogClock | None:
         if not self._has_clock:
             return None
         borne_out = _SLOWEST_PACE * self._usual_gap * self._later_events
-        elapsed = min(self._newest - self._stored_newest, borne_out)
-        return LogClock(self._histories, self._newest, elapsed)
+        elapsed = min(self.newest - self._stored_newest, borne_out)
+        liveness = self._later_votes / (self._later_votes + _TELLING_VOTES)
+        return LogClock(self._histories, self._last, self.newest, elapsed, liveness, self._delay)
 
 
-def _usual_gap(histories: Histories) -> float:
+def _usual_gap(histories: Histories, last: int) -> float:
     """Seconds between two of the stored entries, lately."""
     assert histories.times is not None
-    ages = histories.ages(histories.times[histories.sample_of_entries(SplitPart.TEST)])
+    ages = histories.ages(histories.times[histories.sample_of_entries(last)], last)
     if not ages.any():
         return 1.0
     span = max(np.quantile(ages, _RECENT_SHARE), ages[ages > 0].min())
-    return float(span / (_RECENT_SHARE * len(histories.items)))
+    entries = len(histories.items) if last == SplitPart.TEST else (histories.parts <= last).sum()
+    return float(span / (_RECENT_SHARE * entries))

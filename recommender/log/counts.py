@@ -40,11 +40,6 @@ class DecayedCounts:
             self, rows=np.array([np.bincount(items, row, size) for row in terms], float)
         )
 
-    def under(self, half_lives: Sequence[float]) -> "DecayedCounts":
-        """Return the first row, and those of some of the half-lives."""
-        places = [1 + list(self.half_lives).index(life) for life in half_lives]
-        return DecayedCounts(half_lives, self.rows[[0, *places]])
-
     def __add__(self, other: "DecayedCounts") -> "DecayedCounts":
         """Either may have more items, as a catalogue grows."""
         fewer, more = sorted((self.rows, other.rows), key=lambda rows: rows.shape[1])

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import operator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Protocol
+from functools import cached_property, partial, reduce
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from embeddings.bags import Bags, offsets_of
-from embeddings.keys import is_among
+from embeddings.keys import MISSING_KEY, is_among
 from recommender.data.rows import EncodedRows
 from recommender.features.schema import EventSettings
 from recommender.log.clock import LogClock
 from recommender.log.counts import DecayedCounts
+from recommender.log.exposure import Exposure
+from recommender.log.half_lives import HalfLives
 from recommender.log.histories import (
     SEEN_ONLY,
     Events,
@@ -36,11 +40,9 @@ from recommender.log.recent_events import (
 )
 from recommender.tasks import HERE, MOST_TASKS, Tasks, in_shares
 
-# A half-life is the time that the newest of these shares of the log took. So it suits a news site
-# and a furniture shop alike, and a stray date in 1970 does not move it.
-_RECENT_SHARES = (0.003, 0.015, 0.06, 0.25)
-_TREND = 2  # the half-life, among those, of what a cold-start user is offered
 _USERS_AT_ONCE = 4096
+_REPLAYED_DELAY = 30 * 86400
+Total = TypeVar("Total")
 
 
 class Items(Protocol):
@@ -51,9 +53,21 @@ class Items(Protocol):
     def find(self, keys: np.ndarray) -> np.ndarray: ...
 
 
+class _Entries(NamedTuple):
+    """The columns of some users' histories, each [entries]."""
+
+    owners: np.ndarray
+    items: np.ndarray
+    strengths: np.ndarray
+    times: np.ndarray
+    types: np.ndarray
+    baskets: np.ndarray
+    contexts: np.ndarray
+
+
 @dataclass(frozen=True)
 class EventLog:
-    """It never changes. `up_to` and `as_of` return the log as it was earlier.
+    """The log as of its newest event. It never changes: more live events make a new one.
 
     Training, evaluation and serving all read it through the same methods, so that what is measured
     is what is served. Without a clock, every live event comes after the stored ones.
@@ -69,8 +83,6 @@ class EventLog:
     """The sorted keys of the users whose stored events must not be read."""
     last: int = SplitPart.TEST
     """Stored events of later parts are left out."""
-    before: float = np.inf
-    """So are all events from this time on."""
     tasks: Tasks = HERE
     """Where a pass over all events runs."""
 
@@ -84,43 +96,38 @@ class EventLog:
     def _views(self) -> dict[int, EventLog]:
         return {}
 
-    def as_of(self, time: float) -> EventLog:
-        """Return the log as it was just before a time, which then stands for now."""
-        assert self.settings.has_clock
-        return replace(self, before=min(time, self.before))
-
     # Time. These need a clock.
 
     @property
     def now(self) -> float:
-        """The newest event stands for now, unless the log is read as of a time."""
-        if np.isfinite(self.before):
-            return self.before
+        """The newest event stands for now."""
         return self.clock.newest if self.clock else self.stored.newest(self.last)
 
+    @property
+    def wall_time(self) -> float:
+        """The server's time or, while an old log is being sent as live events, that log's."""
+        delay = self.clock.delay if self.clock else 0.0
+        return time.time() - (delay if delay > _REPLAYED_DELAY else 0)
+
     def ages(self, times: np.ndarray) -> np.ndarray:
-        if np.isfinite(self.before):
-            return np.asarray(self.before - times)
         return self.clock.ages(times) if self.clock else self.stored.ages(times, self.last)
 
+    @property
+    def liveness(self) -> float:
+        """See `LogClock.liveness`."""
+        return self.clock.liveness if self.clock else 0.0
+
     @cached_property
-    def half_lives(self) -> list[float]:
-        """The time scales of the stored events, in seconds and rising. Empty without a clock."""
+    def half_lives(self) -> HalfLives:
+        """Those that suit the stored events. A blend keeps the ones that it was fitted with."""
         stored = self.stored
         if not self.settings.has_clock or stored.times is None:
-            return []
+            return HalfLives()
         entries = stored.sample_of_entries(self.last)
-        entries = entries[stored.times[entries] < self.before]
-        ages = self.ages(stored.times[entries])
-        if not ages.any():
-            return [1.0] * len(_RECENT_SHARES)
-        lives = np.quantile(ages, _RECENT_SHARES)
-        # One visitor's burst of hits on an item must not make all that came before it old.
-        vote_ages = ages[stored.votes(self.last)[entries]]
-        if len(vote_ages):
-            lives = np.maximum(lives, np.quantile(vote_ages, _RECENT_SHARES))
-        # Where the clock has only days, the newest share may have taken no time.
-        return list(np.maximum(lives, ages[ages > 0].min()).tolist())
+        entries = entries[stored.votes(self.last)[entries]]
+        return HalfLives.choose(
+            stored.items[entries], stored.ages(stored.times[entries], self.last)
+        )
 
     # Histories.
 
@@ -130,44 +137,86 @@ class EventLog:
         return np.where(is_among(keys, self.forgotten), -1, users) if len(self.forgotten) else users
 
     def histories(self, user_keys: np.ndarray) -> UserHistories:
-        stored = self.stored
-        entries = stored.entries(self.stored_users(user_keys), last=self.last)
-        times = np.full(len(entries.ids), -np.inf)
-        if self.settings.has_clock and stored.times is not None:
-            times = stored.times[entries.ids]
-        seen = stored.items_of(entries)
-        strengths, types = stored.entry_strengths(entries.ids), stored.types_of(entries.ids)
+        stored, settings = self.stored, self.settings
+        found = stored.entries(self.stored_users(user_keys), last=self.last)
+        entries = stored.items_of(found)
+
+        def column(values: np.ndarray | None, absent: float, *width: int) -> np.ndarray:
+            return (
+                np.full((len(found.ids), *width), absent) if values is None else values[found.ids]
+            )
+
+        table = _Entries(
+            entries.owners,
+            entries.ids,
+            stored.entry_strengths(found.ids),
+            column(stored.times if settings.has_clock else None, -np.inf),
+            column(stored.types, MISSING_KEY),
+            column(stored.baskets, MISSING_KEY),
+            column(stored.context_keys, MISSING_KEY, len(settings.context_columns)),
+        )
         live_owners, live = self.live.of_users(user_keys)
-        if len(live) or np.isfinite(self.before):
-            columns = (entries.owners, seen.ids, strengths, times, types)
-            owners, items, strengths, times, types = self._merged(columns, live_owners, live)
-            seen = Bags(items, offsets_of(np.bincount(owners, minlength=len(user_keys))))
+        if len(live):
+            table = self._merged(table, live_owners, live)
+            entries = Bags(
+                table.items, offsets_of(np.bincount(table.owners, minlength=len(user_keys)))
+            )
 
-        is_positive = strengths != SEEN_ONLY
-        is_unweighted = stored.weights is None and (strengths[is_positive] == 1).all()
-        liked = Bags(seen.ids, seen.offsets, None if is_unweighted else strengths)
-        if not is_positive.all():
-            liked = liked.where(is_positive)
-        ages = self.ages(times[is_positive]) if self.settings.has_clock else None
-        return UserHistories(seen, Events(liked, ages), types, is_positive)
+        is_positive = table.strengths != SEEN_ONLY
+        is_unweighted = stored.weights is None and (table.strengths[is_positive] == 1).all()
+        events = Events(
+            Bags(entries.ids, entries.offsets, None if is_unweighted else table.strengths),
+            self.ages(table.times) if settings.has_clock else None,
+            table.types,
+        )
+        is_impression = ~is_positive
+        if is_impression.any():
+            events = events.where(is_positive)
+            is_impression = settings.are_impressions(table.types, is_positive)
+        return UserHistories(
+            entries,
+            events,
+            is_positive,
+            is_impression,
+            table.times,
+            table.types,
+            table.baskets,
+            table.contexts,
+        )
 
-    def _merged(
-        self, stored: tuple[np.ndarray, ...], live_owners: np.ndarray, live: EventArrays
-    ) -> list[np.ndarray]:
-        """Return the columns of both, by owner and time. Ties keep the log's order."""
-        added = (live_owners, self.items.find(live.items), live.strengths, live.times, live.types)
-        columns = [np.concatenate(pair) for pair in zip(stored, added, strict=True)]
-        owners, items, strengths, times, _ = columns
-        order = np.lexsort((times, owners))
-        order = order[(items[order] >= 0) & (times[order] < self.before)]
+    def _merged(self, stored: _Entries, live_owners: np.ndarray, live: EventArrays) -> _Entries:
+        """Return the entries of both, by owner and time. Ties keep the log's order."""
+        added = _Entries(
+            live_owners,
+            self.items.find(live.items),
+            live.strengths,
+            live.times,
+            live.types,
+            live.baskets,
+            live.contexts,
+        )
+        both = _Entries._make(map(np.concatenate, zip(stored, added, strict=True)))
+        order = np.lexsort((both.times, both.owners))
+        order = order[both.items[order] >= 0]
         if not self.settings.keeps_repeats:
-            # One entry for each item: its strongest event. A refund after that stays too.
-            pairs = (owners << 32 | items)[order]
-            ranks = np.argsort(-strengths[order], kind="stable")
-            _, firsts = np.unique(pairs[ranks], return_index=True)
-            lasts = last_of_each(pairs)
-            order = order[np.union1d(ranks[firsts], lasts[strengths[order[lasts]] == SEEN_ONLY])]
-        return [column[order] for column in columns]
+            # An item keeps its strongest event, a refund after that, and its impressions.
+            strengths = both.strengths[order]
+            is_kept = self.settings.are_impressions(both.types[order], strengths != SEEN_ONLY)
+            others = np.flatnonzero(~is_kept)
+            pairs = (both.owners << 32 | both.items)[order[others]]
+            ranks = np.argsort(-strengths[others], kind="stable")
+            lasts = others[last_of_each(pairs)]
+            is_kept[others[ranks[np.unique(pairs[ranks], return_index=True)[1]]]] = True
+            is_kept[lasts[strengths[lasts] == SEEN_ONLY]] = True
+            order = order[is_kept]
+        return _Entries._make(column[order] for column in both)
+
+    def ignored(self, histories: UserHistories) -> Events | None:
+        """Return `UserHistories.ignored` with their ages, or None if there are no impressions."""
+        if not histories.is_impression.any():
+            return None
+        items, times = histories.ignored()
+        return Events(items, self.ages(times) if self.settings.has_clock else None)
 
     def followed_by(self, events: Events, just_had: Bags) -> Events:
         """Return some users' events, and after them the positions that a request brings now."""
@@ -186,7 +235,9 @@ class EventLog:
 
         items = events.items.joined(just_had)
         ages = None if events.ages is None else joined(events.ages, 0)
-        return Events(Bags(items.ids, items.offsets, joined(events.items.weights_or_ones, 1)), ages)
+        types = None if events.types is None else joined(events.types, MISSING_KEY)
+        weights = joined(events.items.weights_or_ones, 1)
+        return Events(Bags(items.ids, items.offsets, weights), ages, types)
 
     def user_blocks(self) -> list[np.ndarray]:
         """Return the keys of all users, in blocks that have a bounded number of stored events."""
@@ -241,7 +292,7 @@ class EventLog:
             user_keys = user_keys[:1]
             times = times[:1]
         is_now = np.isnan(times)
-        events = self._recent(user_keys, np.fmin(times, self.before), length, as_live)
+        events = self._recent(user_keys, np.where(is_now, np.inf, times), length, as_live)
         if just_had is not None and len(just_had):
             newest = np.tile(just_had[::-1][:length], (len(times), 1))
             signs = np.ones(newest.shape, np.int8)
@@ -278,7 +329,10 @@ class EventLog:
         moments = EventKeys(live.users, live.items, live.times).hashes()
         is_positive = live.strengths != SEEN_ONLY
         order = np.lexsort((live.times, owners))
-        order = order[(is_positive | ~np.isin(moments, moments[is_positive]))[order]]
+        is_read = is_positive | ~np.isin(moments, moments[is_positive])
+        if self.stored.weights is None:  # a regression has never been shown an impression
+            is_read &= ~self.settings.are_impressions(live.types, is_positive)
+        order = order[is_read[order]]
         live = live.take(order)
         offsets = offsets_of(np.bincount(owners[order], minlength=len(users)))
         starts = offsets[user_of_row]
@@ -294,40 +348,68 @@ class EventLog:
 
     # Counts.
 
-    @cached_property
+    def total(
+        self,
+        stage: str,
+        of_users: Callable[[np.ndarray], Total],
+        add: Callable[[Total, Total], Total] = operator.add,
+    ) -> Total:
+        """Reduce a function of users' keys over all users, in tasks. It must be picklable."""
+        shares = in_shares(self.user_blocks() or [np.empty(0, np.int64)], MOST_TASKS)
+        return reduce(add, self.tasks.stream(stage, partial(_reduced, of_users, add), shares))
+
+    @property
     def counts(self) -> DecayedCounts:
-        """All events, and under each of `half_lives` the votes: see `Histories.votes`.
+        """`counted` under the log's own `half_lives`."""
+        return self.counted(self.half_lives)
+
+    def counted(self, half_lives: HalfLives) -> DecayedCounts:
+        """Count all events, and under each half-life the votes: see `Histories.votes`.
 
         It takes a pass over the log. A server adds each batch of live events to that result.
         """
-        counts = DecayedCounts.zeros(self.half_lives, len(self.items.keys))
-        shares = in_shares(self.user_blocks(), MOST_TASKS)
-        counts = sum(self.tasks.stream("decayed counts", self._count, shares), counts)
-        return replace(counts, rows=counts.rows.astype(np.float32))
+        lives = tuple(half_lives.counts)
+        if lives not in self._counted:
+            counts = self.total("decayed counts", partial(self._count, half_lives))
+            self._counted[lives] = replace(counts, rows=counts.rows.astype(np.float32))
+        return self._counted[lives]
 
-    def _count(self, blocks: Sequence[np.ndarray]) -> DecayedCounts:
-        counts = DecayedCounts.zeros(self.half_lives, len(self.items.keys))
-        for keys in blocks:
-            histories = self.histories(keys)
-            items, ages = histories.events.items, histories.events.ages
-            weights = np.zeros((len(counts.rows), len(items.ids)))
-            weights[0] = items.weights_or_ones
-            if ages is not None:
-                votes = last_votes(items, histories.types[histories.is_positive])
-                weights[1:, votes] = weights[0, votes]
-            counts = counts.with_events(items.ids, np.zeros(1) if ages is None else ages, weights)
-        return counts
+    @cached_property
+    def _counted(self) -> dict[tuple[float, ...], DecayedCounts]:
+        return {}
 
-    @property
-    def trend(self) -> DecayedCounts:
-        """`counts` under the one half-life by which cold-start users are offered items."""
-        return self.counts.under([self.half_lives[_TREND]])
+    def _count(self, half_lives: HalfLives, user_keys: np.ndarray) -> DecayedCounts:
+        counts = DecayedCounts.zeros(half_lives.counts, len(self.items.keys))
+        events = self.histories(user_keys).events
+        items, ages = events.items, events.ages
+        weights = np.zeros((len(counts.rows), len(items.ids)))
+        weights[0] = items.weights_or_ones
+        if ages is not None and events.types is not None:
+            votes = last_votes(items, events.types)
+            weights[1:, votes] = weights[0, votes]
+        return counts.with_events(items.ids, np.zeros(1) if ages is None else ages, weights)
 
-    def live_votes_after(self, time: float) -> np.ndarray:
+    @cached_property
+    def exposure(self) -> Exposure:
+        """It takes a pass over the log."""
+        return self.total("exposure", self._exposure)
+
+    def _exposure(self, user_keys: np.ndarray) -> Exposure:
+        return Exposure.of(self.histories(user_keys), len(self.items.keys))
+
+    def live_votes_after(self, start: float) -> np.ndarray:
         """Return [items]: what live events add to the votes after a time."""
         counts = np.zeros(len(self.items.keys))
         for run in self.live.runs:
-            keys, sums = run.sums_after(time)
+            keys, sums = run.sums_after(start)
             positions = self.items.find(keys)
             counts[positions[positions >= 0]] += sums[positions >= 0]
         return counts
+
+
+def _reduced(
+    of_users: Callable[[np.ndarray], Total],
+    add: Callable[[Total, Total], Total],
+    blocks: Sequence[np.ndarray],
+) -> Total:
+    return reduce(add, map(of_users, blocks))

@@ -38,7 +38,7 @@ SEEN_ONLY = -1.0  # the weight of an entry that marks its item as seen, and is n
 
 @dataclass(frozen=True, slots=True)
 class Events:
-    """What some users have liked, as models are shown it."""
+    """The positive events of some users, as models read them."""
 
     items: Bags
     """Catalogue positions, oldest first. In a log without order, each item once.
@@ -47,46 +47,94 @@ class Events:
     """
     ages: np.ndarray | None = None
     """[items.ids]: how many seconds ago each was. None unless the log has a clock."""
+    types: np.ndarray | None = None
+    """[items.ids]: the key of each one's type, or `MISSING_KEY`."""
+
+    def _with(self, items: Bags, index: np.ndarray | slice) -> "Events":
+        return Events(
+            items, *(None if each is None else each[index] for each in (self.ages, self.types))
+        )
 
     def take(self, users: np.ndarray) -> "Events":
-        ages = None if self.ages is None else self.items.with_ids(self.ages).take(users).ids
-        return Events(self.items.take(users), ages)
+        index = self.items.with_ids(np.arange(len(self.items.ids))).take(users).ids
+        return self._with(self.items.take(users), index)
+
+    def where(self, is_kept: np.ndarray) -> "Events":
+        return self._with(self.items.where(is_kept), is_kept)
+
+    def with_positions(self, position_of: np.ndarray) -> "Events":
+        """Return them in another catalogue, without the items whose position there is -1."""
+        items = self.items.with_ids(position_of[self.items.ids])
+        return Events(items, self.ages, self.types).where(items.ids >= 0)
+
+    def last(self, count: int) -> "Events":
+        """Return each user's latest `count` events."""
+        items = self.items
+        if len(items.ids) <= count:
+            return self
+        return self.where(items.lengths.cumsum()[items.owners] - np.arange(len(items.ids)) <= count)
 
     def of_user(self, user: int) -> "Events":
         assert self.items.offsets is not None
         span = slice(self.items.offsets[user], self.items.offsets[user + 1])
-        ages = None if self.ages is None else self.ages[span]
-        return Events(self.items.slice(user, user + 1), ages)
+        return self._with(self.items.slice(user, user + 1), span)
 
 
 @dataclass(frozen=True, slots=True)
 class UserHistories:
-    """What is known of some users when they are served."""
+    """What is known of some users when they are served. Every array is [entries.ids]."""
 
-    seen: Bags
-    """Catalogue positions, oldest first: those of `events`, and those that were only seen."""
+    entries: Bags
+    """Catalogue positions, oldest first: those of `events`, and those that are no positives."""
     events: Events
-    types: np.ndarray
     is_positive: np.ndarray
-    """These two are [seen.ids]. A type is a key, or `MISSING_KEY`."""
+    is_impression: np.ndarray
+    times: np.ndarray
+    """Without a clock, stored entries have minus infinity."""
+    types: np.ndarray
+    baskets: np.ndarray
+    contexts: np.ndarray
+    """These three hold keys, or `MISSING_KEY`. The last has a column for each `context_columns`."""
+
+    @property
+    def seen(self) -> Bags:
+        """The items that each user has had. An impression does not count."""
+        return self.entries.where(~self.is_impression) if self.is_impression.any() else self.entries
 
     def excluded(self, settings: EventSettings, excludes_seen: bool) -> Bags:
         """Return the items that each user's list leaves out.
 
         An item that a user has returned or disliked rests until they choose it again.
         """
-        seen = self.seen
-        if self.is_positive.all():
-            return seen if excludes_seen else Bags.empty(len(seen))
-        undoes = is_among(self.types, settings.undoing_types)
+        entries = self.entries
         if excludes_seen:
-            is_had = self.is_positive | undoes
-            return seen.where(is_had) if settings.negatives_are_impressions else seen
+            return self.seen
+        if self.is_positive.all():
+            return Bags.empty(len(entries))
+        undoes = is_among(self.types, settings.undoing_types)
         chooses = self.is_positive & ~is_among(self.types, settings.viewing_types)
         decisive = np.flatnonzero(undoes | chooses)
-        is_last = np.zeros(len(seen.ids), bool)
-        is_last[decisive[last_of_each((seen.owners << 32 | seen.ids)[decisive])]] = True
-        return seen.where(is_last & undoes)
+        is_last = np.zeros(len(entries.ids), bool)
+        is_last[decisive[last_of_each((entries.owners << 32 | entries.ids)[decisive])]] = True
+        return entries.where(is_last & undoes)
+
+    def ignored(self) -> tuple[Bags, np.ndarray]:
+        """Return each user's impressions since they last chose the item, and their times."""
+        entries, is_ignored = self.entries, self.is_impression.copy()
+        if not is_ignored.any():
+            return Bags.empty(len(entries)), np.empty(0)
+        pairs = np.unique(entries.owners << 32 | entries.ids, return_inverse=True)[1]
+        chosen_at = np.full(len(pairs), -np.inf)
+        np.maximum.at(chosen_at, pairs[self.is_positive], self.times[self.is_positive])
+        is_ignored &= self.times > chosen_at[pairs]
+        return entries.where(is_ignored), self.times[is_ignored]
+
+    def filled_contexts(self) -> np.ndarray:
+        """Return `contexts`, where a missing value is the user's last one before it."""
+        rows = np.arange(len(self.contexts))[:, None]
+        is_first = starts_run(self.entries.owners)[:, None]
+        latest = np.maximum.accumulate(rows * (is_first | (self.contexts != MISSING_KEY)))
+        return np.take_along_axis(self.contexts, latest, axis=0)
 
 
 def starts_run(values: np.ndarray) -> np.ndarray:
@@ -122,6 +170,8 @@ class Histories:
     types       int64 [entries]     the key of the `event`, or of a recorded event's `default_type`
     baskets     int64 [entries]     the key of the `basket`
     event_ids   int64 [entries]     the key of the `event_id`
+    positions   float32 [entries]   the `position`, or NaN
+    context_keys  int64 [entries, columns]    the values of `EventSettings.context_columns`
     """
 
     def __init__(self, path: Path) -> None:
@@ -137,6 +187,8 @@ class Histories:
         self.types = file.get("types")
         self.baskets = file.get("baskets")
         self.event_ids = file.get("event_ids")
+        self.positions = file.get("positions")
+        self.context_keys = file.get("context_keys")
         self._notes = file.notes
         self.has_recorded_events = bool(self._notes and self._notes.get("recorded"))
         """For a log with a clock: whether it, or its warm start's parent, has read the live log."""
@@ -197,6 +249,15 @@ class Histories:
 
     def positives(self, entries: Bags) -> Bags:
         return entries if self.weights is None else entries.where(self.is_positive(entries.ids))
+
+    def had(self, entries: Bags, settings: EventSettings) -> Bags:
+        """Return the catalogue positions of the entries that mark their items as seen."""
+        if self.weights is not None:
+            is_shown = settings.are_impressions(
+                self.types_of(entries.ids), self.is_positive(entries.ids)
+            )
+            entries = entries.where(~is_shown)
+        return self.items_of(entries)
 
     def strengths(self, weights: np.ndarray) -> np.ndarray:
         """Positive weights as `Events` has them."""
@@ -270,6 +331,8 @@ class HistoryBlock(EncodedRows):
     chronology: np.ndarray | None = None
     baskets: np.ndarray | None = None
     event_ids: np.ndarray | None = None
+    positions: np.ndarray | None = None
+    context_keys: np.ndarray | None = None
 
     def context(self, entries: np.ndarray) -> EncodedRows:
         return EncodedRows(self.size, self.bags, self.numbers).take(entries)

@@ -14,7 +14,9 @@ import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.keys import is_among
+from recommender.log.identity import EventKeys
 
+SERIALS_A_SECOND = 1_000_000
 LONGEST_HISTORY = 10_000  # of a user's live events, only so many of the last recorded are read
 _SIZE_RATIO = 4
 
@@ -33,16 +35,49 @@ class EventArrays:
     identities: np.ndarray
     types: np.ndarray
     """Keys, as the version's histories have them."""
+    baskets: np.ndarray
+    contexts: np.ndarray
+    """Keys too. The second is [events, `EventSettings.context_columns`]."""
     withdrawn_times: np.ndarray
     withdrawn_strengths: np.ndarray
     """The user's vote for the item that this event takes the place of: see `votes.py`."""
 
     @staticmethod
     def concat(parts: Sequence[EventArrays]) -> EventArrays:
+        parts = [part for part in parts if len(part)]
         if len(parts) < 2:
             return parts[0] if parts else _NO_EVENTS
         columns = [[getattr(part, each.name) for part in parts] for each in fields(EventArrays)]
         return EventArrays(*map(np.concatenate, columns))
+
+    @staticmethod
+    def of(
+        serials: np.ndarray,
+        keys: EventKeys,
+        strengths: np.ndarray,
+        baskets: np.ndarray,
+        contexts: np.ndarray,
+    ) -> EventArrays:
+        """Return events that have just arrived, and have withdrawn no votes yet."""
+        users, items, times, types, _ = keys
+        assert times is not None and types is not None
+        # An impression and its click may come together.
+        identities = EventKeys(users, items, times, np.where(strengths > 0, types, ~types)).hashes()
+        strengths = strengths.astype(np.float32)
+        no_votes = np.zeros_like(strengths)
+        return EventArrays(
+            serials,
+            users,
+            items,
+            times,
+            strengths,
+            identities,
+            types,
+            baskets,
+            contexts,
+            times,
+            no_votes,
+        )
 
     def __len__(self) -> int:
         return len(self.serials)
@@ -52,10 +87,8 @@ class EventArrays:
 
 
 _IDS = np.empty(0, np.int64)
-_TIMES = np.empty(0)
-_STRENGTHS = np.empty(0, np.float32)
-_NO_EVENTS = EventArrays(
-    _IDS, _IDS, _IDS, _TIMES, _STRENGTHS, np.empty(0, np.uint64), _IDS, _TIMES, _STRENGTHS
+_NO_EVENTS = EventArrays.of(
+    _IDS, EventKeys(_IDS, _IDS, np.empty(0), _IDS), np.empty(0), _IDS, np.empty((0, 0), np.int64)
 )
 
 
@@ -68,6 +101,12 @@ class _Run:
         # The one thing that changes in place, so that an erasure costs only its user's events.
         self.is_kept = np.ones(len(events), bool)
         self.size = len(events)
+
+    @property
+    def bytes(self) -> int:
+        """Of the events that have not been erased."""
+        arrays = [*vars(self.events).values(), self.identities]
+        return self.size * sum(array[:1].nbytes for array in arrays)
 
     @property
     def kept(self) -> EventArrays:
@@ -100,8 +139,7 @@ class LiveEvents:
 
     @property
     def bytes(self) -> int:
-        arrays = [*vars(_NO_EVENTS).values(), _NO_EVENTS.identities]
-        return len(self) * sum(array.itemsize for array in arrays)
+        return sum(run.bytes for run in self.runs)
 
     @property
     def parts(self) -> list[EventArrays]:

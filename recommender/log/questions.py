@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from embeddings.bags import Bags
+from recommender.features.schema import EventSettings
 from recommender.log.histories import Histories, SplitPart, starts_run
 from recommender.log.identity import EventKeys
 
@@ -77,7 +78,8 @@ def _is_in_last_step(events: Bags, baskets: np.ndarray | None) -> np.ndarray:
 class HeldOutPart:
     """The entries of one part of stored histories. A user is known by the parts before it."""
 
-    def __init__(self, histories: Histories, part: SplitPart) -> None:
+    def __init__(self, histories: Histories, part: SplitPart, settings: EventSettings) -> None:
+        self._settings = settings
         self._histories = histories
         self._part = part
         entries = np.flatnonzero(histories.parts == part)
@@ -91,7 +93,7 @@ class HeldOutPart:
         histories = self._histories
         later = histories.positives(histories.entries(users, self._part, self._part))
         return Questions.of(
-            histories.of(users, last=self._part - 1),
+            histories.had(histories.entries(users, last=self._part - 1), self._settings),
             histories.items_of(later),
             None if histories.baskets is None else histories.baskets[later.ids],
             self.are_sessions,

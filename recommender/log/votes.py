@@ -58,7 +58,7 @@ def _withdrawn(new: EventArrays, log: EventLog) -> tuple[np.ndarray, np.ndarray]
 def _standing_votes(users: np.ndarray, ballots: np.ndarray, log: EventLog) -> list[np.ndarray]:
     """Return the ballots, times and strengths of these users' positive events in `ballots`."""
     histories = log.stored
-    entries = histories.entries(log.stored_users(users))
+    entries = histories.entries(log.stored_users(users), last=log.last)
     items = log.items.keys[histories.items[entries.ids]]
     times = np.zeros(len(items))  # without a clock, they come before any live event
     if log.settings.has_clock and histories.times is not None:

@@ -1,10 +1,10 @@
 """The kind of family that has no tables and no epochs, as an item-to-item model has none."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from recommender.config.job import TABLE_KEYS, VOCABULARY_KEYS, JobSpec
 from recommender.errors import InputError
 from recommender.log.event_log import EventLog
 from recommender.models.family import ModelFamily, OptionsType
-from recommender.models.protocols import Retriever, ServedComponent, UserBatch
+from recommender.models.protocols import LiveUpdate, Retriever, ServedComponent, UserBatch
 from recommender.store.result import SourceReport
 from recommender.store.version_data import VersionData
 from recommender.tasks import Tasks
@@ -28,6 +28,19 @@ class ValidationBatch:
     wanted: Bags
     """Distinct positions. They include repeats if the log keeps them, whatever `repeats` is."""
     allowed: np.ndarray | None
+    shown: Bags | None = None
+    """The list from which each user chose, if it is known. Its weights are the places in it."""
+
+
+class ReplayedBatch(NamedTuple):
+    """Some users at one moment of a replay, and the state that a server would then be in."""
+
+    batch: ValidationBatch
+    update: LiveUpdate
+    earlier: Mapping[str, ServedComponent]
+
+
+Replay = Callable[[], Iterator[ReplayedBatch]]
 
 
 class Validation(Protocol):
@@ -50,6 +63,8 @@ class FitInputs:
     earlier: Callable[[], Mapping[str, ServedComponent]]
     """Returns the components of the version that have been made so far."""
     validation: Validation | None
+    replays: Callable[[], Sequence[Replay]]
+    """Returns a replay of the validation rows through `earlier`, in parts that tasks can take."""
     validated: Path | None
     """This component's folder in a version whose choices are to be kept.
 

@@ -1,7 +1,7 @@
 """All that serving and evaluation know of a model: it scores rows, or retrieves items, or both."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -10,7 +10,10 @@ from embeddings.bags import Bags
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
 from recommender.log.counts import DecayedCounts
+from recommender.log.exposure import Exposure
+from recommender.log.half_lives import HalfLives
 from recommender.log.histories import Events
+from recommender.log.links import Links
 from recommender.store.version_data import VersionData
 
 # Catalogue positions and their scores, each [queries, k], best first. -1 pads the positions.
@@ -74,6 +77,9 @@ class UserBatch:
     objective: np.ndarray | None = None
     """[targets]: what each one's score counts for. Without it, items go by the main one."""
 
+    ignored: Events | None = None
+    """The impressions that each user has had of an item since they last chose it."""
+
     def __len__(self) -> int:
         return len(self.history.items)
 
@@ -84,7 +90,8 @@ class UserBatch:
         assert not self.given, "only a request gives vectors, and it is about one user"
         keys = None if self.validation_keys is None else self.validation_keys[users]
         context = self.context.filled_out().take(users)
-        return UserBatch(context, self.history.take(users), (), keys, self.objective)
+        ignored = self.ignored and self.ignored.take(users)
+        return UserBatch(context, self.history.take(users), (), keys, self.objective, ignored)
 
     def one(self, user: int) -> "UserBatch":
         return self.take(np.array([user]))
@@ -206,8 +213,8 @@ class ServedComponent:
     """[items], where it knows better than the catalogue what is popular now."""
     parts: Mapping[str, Retriever] = field(default_factory=dict)
     """By name, what it is made of. The report shows how each does alone."""
-    half_lives: Sequence[float] = ()
-    """In seconds: those under which it wants the live events counted."""
+    half_lives: HalfLives | None = None
+    """Those under which it wants the live events counted."""
     history_length: int = 0
     """If above 0, its scorer and its retriever must be given `HistoryRows` of this length."""
 
@@ -223,9 +230,19 @@ class LiveUpdate:
     forgotten: np.ndarray
     """The rising keys of all users whose rows must not be read."""
     counts: DecayedCounts
-    """What live events add to the votes."""
+    links: Links
+    exposure: Exposure
+    """These three are what the live events add."""
     elapsed: float
     """The seconds by which the version's own events have aged."""
+
+    def counts_now(self, stored: DecayedCounts) -> DecayedCounts:
+        """A live vote withdraws the same user's stored one, which a test row may not have cast."""
+        counts = stored.aged(self.elapsed) + self.counts
+        return replace(counts, rows=counts.rows.clip(0).astype(np.float32))
+
+    def links_now(self, stored: Links) -> Links:
+        return stored.aged(self.elapsed) + self.links
 
 
 def top_items(positions: np.ndarray, scores: np.ndarray, k: int) -> TopItems:

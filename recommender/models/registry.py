@@ -4,6 +4,8 @@ Name a new family's package in the import contracts of `pyproject.toml` too, whi
 apart from the others.
 """
 
+from dataclasses import replace
+
 from recommender.config.job import JobSpec, Task
 from recommender.config.messages import not_one_of, parse
 from recommender.config.section import Section, unknown_key
@@ -19,6 +21,9 @@ from recommender.models.two_tower.family import TwoTowerFamily
 from recommender.store.formats import StoredComponent
 
 _AUTO = "auto"
+_DENSE_EVENTS = 500_000
+_DENSE_EVENTS_AN_ID = 50
+_LARGER_NETWORK = {"dim": 128, "heads": 4}
 MODEL_TYPES: dict[str, type[AnyFamily]] = {}
 _DEFAULT_TYPES: dict[Task, str] = {"binary": "dcn", "regression": "dcn", "retrieval": _AUTO}
 
@@ -60,6 +65,33 @@ def family_of(spec: JobSpec) -> AnyFamily:
     family = family_type(type_name, options, schema_of(spec, family_type.default_dim(options)))
     family.check(spec)
     return family
+
+
+def sized_for(spec: JobSpec, family: AnyFamily, events: int, ids: int) -> AnyFamily:
+    """Give `auto` a larger network if its log has many events for its users and items.
+
+    A job that states any of those settings keeps them, as a warm start does with its parent's.
+    """
+    is_dense = events >= max(_DENSE_EVENTS, _DENSE_EVENTS_AN_ID * ids)
+    given = spec.model.model_dump(exclude_unset=True)
+    if (
+        not (is_dense and _type_name(spec) == _AUTO and isinstance(family, SequenceFamily))
+        or given.keys() & _LARGER_NETWORK
+    ):
+        return family
+    return reshaped(
+        JobSpec.model_validate(spec.stored() | {"model": given | _LARGER_NETWORK}), family.schema
+    )
+
+
+def reshaped(spec: JobSpec, prepared: Schema) -> AnyFamily:
+    """Return the job's model for data that was prepared with other dims."""
+    family = family_of(spec)
+    features = []
+    for each in prepared.features:
+        dim = {"dim": family.schema.by_name[each.name].settings.dim} if each.slots else {}
+        features.append(replace(each, settings=each.settings.model_copy(update=dim)))
+    return family.with_schema(replace(prepared, features=features))
 
 
 def components_of(spec: JobSpec, family: AnyFamily) -> list[StoredComponent]:

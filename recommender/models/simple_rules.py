@@ -1,4 +1,4 @@
-"""What a shop would do without a model: best sellers, and the customer's own items.
+"""What a shop would do without a model: best sellers, what follows, and the customer's own items.
 
 Every retrieval model is reported beside these, and a blend has them among its sources.
 """
@@ -10,9 +10,16 @@ import numpy as np
 
 from embeddings.bags import Bags
 from recommender.log.histories import Events
+from recommender.log.links import Links
 from recommender.models.protocols import Proposal, UserBatch
-from recommender.models.sources import PopularityOrder, SparseScores, tie_breaks
+from recommender.models.sources import PopularityOrder, SparseScores, strongest_links, tie_breaks
 
+# How many of a user's latest events are read, and their half-life in events.
+_FOLLOWED_EVENTS = (5, 1.5)
+_JOINED_EVENTS = (20, 5.0)
+_PRIOR_VOTES = 3.0
+_LEAST_SHARE = 1e-4  # less is what rounding leaves of a link that was taken back
+_SHARE_SCALE = 300
 _EVENT_HALF_LIVES = (3.0, 30.0, 0.5)  # counted in a user's events
 
 
@@ -37,9 +44,7 @@ class PopularItems:
     def __init__(self, counts: np.ndarray) -> None:
         """`counts` is [rows, items]. The first row is its own score, and the last all time."""
         self._orders = [PopularityOrder(row) for row in counts]
-        self._log_counts = np.log(counts + 0.1).astype(np.float32)
-        # A new item is taken for a rare one: validation cannot tell whether it was on offer.
-        self._log_counts[-1] = np.log(np.maximum(counts[-1], 1))
+        self._counts = counts
         self.priors = {f"count {row}": 0.2 / len(counts) for row in range(len(counts))}
 
     def propose(
@@ -53,7 +58,62 @@ class PopularItems:
             yield Proposal(np.concatenate(tops), self._signals)
 
     def _signals(self, positions: np.ndarray) -> list[np.ndarray]:
-        return list(self._log_counts.take(positions, axis=1))
+        *decayed, all_time = self._counts.take(positions, axis=1)
+        # A new item is taken for a rare one: validation cannot tell whether it was on offer.
+        return [*(np.log(row + 0.1) for row in decayed), np.log(np.maximum(all_time, 1))]
+
+
+class FollowingItems:
+    """The `CandidateSource` of what others had right after the user's last items, and with them.
+
+    It has four queries: what follows the last item, and the last few; and what is had together with
+    the last item, and with the last twenty. A link counts as its share of its item's links.
+    """
+
+    priors = {"follows": 0.0, "votes": 0.0} | {f"share {query}": 0.1 for query in range(4)}
+
+    def __init__(self, links: Links, item_count: int, last_only: bool = False) -> None:
+        """With `last_only` it is the simple rule, which offers only by the first query."""
+        self._links = links
+        self._last_only = last_only
+        self._item_count = item_count
+
+    def propose(
+        self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> Iterator[Proposal]:
+        counts = [count] if self._last_only else [count // 2] * 2 + [count // 4] * 2
+        for user in range(len(users)):
+            newest_first = users.history.items.ids_of(user)[::-1][: 1 if self._last_only else None]
+            sources, targets, terms = self._terms(newest_first)
+            scores = SparseScores(self._item_count, targets, terms)
+            candidates = scores.best(counts, excluded.ids_of(user), allowed, _LEAST_SHARE)
+            behind = partial(
+                strongest_links, sources=sources, targets=targets, weights=terms[1] + terms[3]
+            )
+            yield Proposal(candidates, partial(self._signals, scores), behind)
+
+    def _terms(self, newest_first: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return each link's two items, and [5, links]: its term in each query, and its votes."""
+        parts = []
+        kinds = ((self._links.follows, _FOLLOWED_EVENTS), (self._links.together, _JOINED_EVENTS))
+        for kind, (counts, (read, half_life)) in enumerate(kinds):
+            steps_back, targets, votes = counts.rows(newest_first[:read])
+            shares = votes / (np.bincount(steps_back, votes).clip(0) + _PRIOR_VOTES)[steps_back]
+            terms = np.zeros((5, len(votes)))
+            terms[2 * kind] = shares * (steps_back == 0)
+            terms[2 * kind + 1] = shares * np.exp2(-steps_back / half_life)
+            if not kind:
+                terms[4] = votes * (steps_back == 0)
+            parts.append((newest_first[steps_back], targets, terms))
+        sources, targets, terms = (
+            np.concatenate(each, axis=-1) for each in zip(*parts, strict=True)
+        )
+        return sources, targets, terms
+
+    @staticmethod
+    def _signals(scores: SparseScores, positions: np.ndarray) -> list[np.ndarray]:
+        *shares, votes = scores.at(positions).clip(0)
+        return [shares[0], np.log1p(votes), *(np.log1p(_SHARE_SCALE * each) for each in shares)]
 
 
 class OwnItems:

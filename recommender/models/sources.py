@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -68,7 +68,7 @@ class SparseScores:
     it names the item in turn.
     """
 
-    def __init__(self, item_count: int, items: np.ndarray, terms: Sequence[np.ndarray]) -> None:
+    def __init__(self, item_count: int, items: np.ndarray, terms: Iterable[np.ndarray]) -> None:
         """Row r gives an item the sum of `terms[r]` over the places at which `items` names it."""
         self._slots = np.empty(item_count, np.intp)
         places = np.arange(len(items))
@@ -87,17 +87,21 @@ class SparseScores:
         return self._scores.take(self._find(positions), axis=1)
 
     def best(
-        self, counts: Sequence[int], excluded: np.ndarray, allowed: np.ndarray | None
+        self,
+        counts: Sequence[int],
+        excluded: np.ndarray,
+        allowed: np.ndarray | None,
+        least: float = 0.0,
     ) -> np.ndarray:
-        """The top positions of each row, one row after another. Only scores above zero count."""
+        """Return the top positions of each of the first rows, among scores above `least`."""
         scores = self._scores.copy()
         scores[:, self._find(excluded)] = 0
         if allowed is not None:
             scores *= is_among(self._owners, allowed)
         tops = []
-        for row, count in zip(scores, counts, strict=True):
+        for row, count in zip(scores, counts, strict=False):
             top = largest(row, count)
-            tops.append(top[row[top] > 0])
+            tops.append(top[row[top] > least])
         return np.asarray(self._owners[np.concatenate(tops)])
 
     def _find(self, positions: np.ndarray) -> np.ndarray:
@@ -132,14 +136,9 @@ class ItemMatrix:
     def has_row(self, items: np.ndarray) -> np.ndarray:
         return np.asarray(self.offsets[items + 1] > self.offsets[items])
 
-    def product(
-        self, items: np.ndarray, queries: Sequence[np.ndarray], item_count: int | None = None
-    ) -> SparseScores:
-        """A row of scores for each query, which has a weight for each of `items`.
-
-        `item_count` is for a matrix whose rows are something other than items.
-        """
-        return SparseScores(item_count or len(self.offsets) - 1, *self.terms(items, queries))
+    def product(self, items: np.ndarray, queries: Sequence[np.ndarray]) -> SparseScores:
+        """Return a row of scores for each query, which has a weight for each of `items`."""
+        return SparseScores(len(self.offsets) - 1, *self.terms(items, queries))
 
     def terms(
         self, items: np.ndarray, queries: Sequence[np.ndarray]

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from embeddings.keys import is_among
-from recommender.store.live_log import SERIALS_A_SECOND, LiveRecord
+from recommender.log.live_events import SERIALS_A_SECOND
+from recommender.store.live_log import LiveRecord
 from recommender.store.side_tables import KEY_COLUMN
 
 

@@ -82,6 +82,7 @@ class StoredSchema(BaseModel):
     placeholders: list[str]
     listed_at: float | None
     has_positives: bool
+    item_time: str | None
 
     @staticmethod
     def of(schema: Schema) -> StoredSchema:

@@ -5,14 +5,20 @@ serial is at least the microseconds since 1970 at which it was given. So what is
 or restored database still comes after all that any version has been trained on.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 from pydantic import BaseModel
 
-SERIALS_A_SECOND = 1_000_000
+from recommender.config.job import JobSpec
+from recommender.data.event_names import SHOWN, kind_of
+from recommender.data.frame import Column, fold
+from recommender.log.live_events import SERIALS_A_SECOND
+
 _WRITE_SECONDS = 2  # from an event's arrival to its serial
 Subject = Literal["item", "user"]
 Fields = dict[str, str | None]
@@ -41,6 +47,11 @@ class EventPage:
     identities: Sequence[str | None]
     """In hex, for an event that has an id. The first 16 digits are that id's key."""
 
+    values: Sequence[float | None]
+    positions: Sequence[int | None]
+    contexts: Sequence[str | None]
+    """Each is a JSON object of `Fields`."""
+
     @property
     def ids(self) -> np.ndarray:
         """The key of each event's id, or `MISSING_KEY`."""
@@ -51,6 +62,28 @@ class EventPage:
     def is_stamped(self) -> np.ndarray:
         """Whether each event's time is that of its arrival, as when it was sent without one."""
         return np.asarray(np.divide(self.serials, SERIALS_A_SECOND) - self.times < _WRITE_SECONDS)
+
+
+def context_columns(contexts: Sequence[str | None], names: Sequence[str]) -> dict[str, pa.Array]:
+    """Return the named columns of `EventPage.contexts`, sent in any case and spacing."""
+    if not names:
+        return {}
+    column = Column.of(pa.array(contexts, pa.string()))
+    rows = [
+        {fold(name): value for name, value in json.loads(text or "{}").items()}
+        for text in column.values
+    ]
+    index = column.positions(len(contexts))
+    return {
+        name: pa.array([row.get(fold(name)) for row in rows], pa.string()).take(index)
+        for name in names
+    }
+
+
+def type_in_job(spec: JobSpec, name: str | None) -> str | None:
+    """Return an event's type for a job with `event`, which need not list impressions."""
+    assert spec.event is not None
+    return SHOWN if name not in spec.event.weights and kind_of(name) == SHOWN else name
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +103,8 @@ class LiveRecord:
     """Of its last change."""
     set_at: dict[str, int] = field(default_factory=dict)
     """By field, the serial at which it was set."""
+    available_from: float | None = None
+    available_until: float | None = None
 
     def is_newer(self, seconds: float, name: str | None = None) -> bool:
         """Return whether a field, or else the record, was last written at that time or after."""

@@ -1,5 +1,6 @@
 """What a version reports about itself. These names are public: none may be renamed or removed."""
 
+from recommender.log.half_lives import HalfLives
 from recommender.store.checks import DataChecks
 from recommender.store.comparison import PairedTest
 from recommender.store.report import Report
@@ -48,6 +49,16 @@ class SourceReport(Report):
     gain: float | None = None
     """What the blend loses in the main validation metric without it. None if not measured."""
     standard_error: float | None = None
+
+
+class ReplayReport(Report):
+    """Lists asked for just before held-out events, with all earlier ones sent as live events."""
+
+    users: int
+    metrics: dict[str, Metrics]
+    """Of `served`, and of the simple rules that saw the same events."""
+    standard_errors: dict[str, float]
+    against_baseline: PairedTest
 
 
 class ReliabilityBin(Report):
@@ -215,6 +226,8 @@ class Result(Report):
     """Why its job did not make it live. Empty with `promote: never`."""
     against_live: PairedTest | None = None
     """Against the version that was live, if there were enough rows that neither had learnt."""
+    against_live_replayed: PairedTest | None = None
+    """The same, with those rows sent to both as live events."""
     task: str
     features: dict[str, str]
     user: str | None
@@ -230,6 +243,10 @@ class Result(Report):
     """By part, the served model against the best simple rule."""
     segments: dict[str, dict[str, Segment]] = {}
     """By name (short_history, strangers, new_items), then by part."""
+    replay: dict[str, ReplayReport] = {}
+    """By part, for a retrieval job that is split by time. `metrics` are without live events."""
+    half_lives: HalfLives | None = None
+    """For a retrieval job that has `time`."""
     calibration: CalibrationReport | None = None
     reliability: dict[str, list[ReliabilityBin]] = {}
     """By part, for a binary label: the served model's curve."""

@@ -5,6 +5,7 @@ classes change. A version is read-only, and is upgraded as it is read. The files
 are rewritten by `training/upgrade.py`.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,36 @@ def upgrade_catalogue(table: pa.Table) -> pa.Table:
         "\x00confidence": np.ones(len(table), np.float32),
     }
     return _with_defaults(table, defaults)
+
+
+def upgrade_blend(
+    tensors: Mapping[str, np.ndarray], notes: Document
+) -> tuple[Mapping[str, np.ndarray], Document]:
+    """Format 6 had four half-lives for all purposes, and of the links only its segments' shares."""
+    if "usual_totals" in notes:
+        return tensors, notes
+    lives = notes["half_lives"]
+    trend = lives[2] if lives else None
+    half_lives = {
+        "counts": lives,
+        "trend": trend,
+        "trend_without_events": trend,
+        "habits": lives[:1:-1],
+    }
+    zeros = np.zeros(tensors["counts"].shape[1])
+    added = {
+        "repeats": zeros[None][:0],
+        "exposure/first_times": zeros,
+        "exposure/shown": zeros,
+        "exposure/chosen": zeros,
+    }
+    if "segments/keys" in tensors:  # each is taken to have had a thousand votes
+        arrays = {"keys": "keys", "offsets": "offsets", "items": "targets"}
+        added |= {
+            f"links/segments/{new}": tensors[f"segments/{old}"] for new, old in arrays.items()
+        }
+        added["links/segments/weights"] = 1000 * tensors["segments/weights"]
+    return {**tensors, **added}, notes | {"half_lives": half_lives, "usual_totals": None}
 
 
 def _with_defaults(table: pa.Table, defaults: dict[str, Any]) -> pa.Table:
@@ -110,6 +141,7 @@ def _add_list_settings(document: Document, is_format_1: bool) -> Document:
         "weights": event.get("weights", {}),
         "negatives_are_impressions": False,
         "marks_stored_events": False,
+        "context_columns": [],
     }
     targets = [
         each | {"calibration": each["calibration"] | {"live": None}}
@@ -119,6 +151,7 @@ def _add_list_settings(document: Document, is_format_1: bool) -> Document:
     if hashing is None:
         hashing = _hashing_of_all_columns(document["data"], document.get("job", {}))
     added: Document = {"events": events, "targets": targets, "placeholders": [], "listed_at": None}
+    added["item_time"] = None
     added["row_hashing"] = hashing | {"revision": 1}
     # Format 1 stored a binary model's histories without the labels.
     added["has_positives"] = not (is_format_1 and document["data"]["task"] == "binary")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +16,10 @@ from recommender.errors import InputError
 from recommender.features.encoding import encode
 from recommender.features.schema import Schema
 from recommender.log.event_log import EventLog
-from recommender.log.histories import Histories
+from recommender.log.histories import Histories, SplitPart
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
+from recommender.store.item_times import ItemTimes, read_item_time
 from recommender.store.live_log import Fields
 from recommender.store.side_tables import SideJoiner, SideTable, load_sides
 from recommender.tasks import HERE, Tasks
@@ -75,6 +76,8 @@ class VersionData:
     histories: Histories | None
     """These two exist when the job names a `user` and an `item`."""
     tasks: Tasks = field(default=HERE, kw_only=True)
+    last_part: int = field(default=SplitPart.TEST, kw_only=True)
+    """The stored events of later parts are not read. A replay sends those as live events."""
 
     @staticmethod
     def open(folder: Path, schema: Schema) -> VersionData:
@@ -86,7 +89,7 @@ class VersionData:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A task gets the fields alone, and none of what has been worked out from them."""
-        return type(self), tuple(
+        return partial(type(self), last_part=self.last_part), tuple(
             getattr(self, each.name) for each in fields(self) if not each.kw_only
         )
 
@@ -94,7 +97,13 @@ class VersionData:
     def log(self) -> EventLog:
         """For a model with a catalogue."""
         assert self.histories is not None and self.catalogue is not None
-        return EventLog(self.schema.events, self.histories, self.catalogue, tasks=self.tasks)
+        return EventLog(
+            self.schema.events,
+            self.histories,
+            self.catalogue,
+            last=self.last_part,
+            tasks=self.tasks,
+        )
 
     @cached_property
     def join(self) -> SideJoiner:
@@ -125,6 +134,33 @@ class VersionData:
         assert self.catalogue is not None
         revised_at = np.zeros(len(self.catalogue), np.int32)
         return ItemChanges(0, revised_at, np.empty(0, np.int64), self.catalogue.unlisted)
+
+    @property
+    def item_times(self) -> ItemTimes:
+        return self._stored_item_times
+
+    @cached_property
+    def _stored_item_times(self) -> ItemTimes:
+        assert self.catalogue is not None
+        return ItemTimes.always_available(self.appearance_times(np.arange(len(self.catalogue))))
+
+    def appearance_times(self, positions: np.ndarray) -> np.ndarray:
+        """Return the `item_time` of these items, or NaN."""
+        assert self.catalogue is not None
+        if not (self.schema.item_time and len(positions)):
+            return np.broadcast_to(np.nan, len(positions))
+        join = self.joiner([self.schema.item_time], describes_items=True)
+        return read_item_time(self.schema, join(self.catalogue.frame(positions)))
+
+    def user_frame(self, user_keys: np.ndarray) -> Frame:
+        """Return the features' columns in the users' own side tables, where only keys are known."""
+        frame = Frame(len(user_keys), {})
+        for side, table in zip(self.schema.sides, self.sides, strict=True):
+            if side.key == self.schema.user:
+                rows = table.find(user_keys)
+                for name in self.join.wanted.intersection(side.joined):
+                    frame.set(name, table.column(name, rows))
+        return frame
 
     def live_item_fields(self, keys: np.ndarray) -> list[Fields | None]:
         return [None] * len(keys)

@@ -2,10 +2,19 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, StrictBool, StrictFloat, StrictInt, StrictStr
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StrictStr,
+)
 
 from recommender.config.job import MAX_LABELS, Filter, at_most
 from recommender.config.section import Many
+from recommender.data.values import parse_duration
 from recommender.inference import query
 from recommender.inference.requests import MAX_BAG
 from recommender.store.report import Report
@@ -17,6 +26,7 @@ MAX_IDS = 200_000
 MAX_CONDITIONS = 100
 MAX_CAPS = 10
 MAX_PINS = 100
+MAX_VIEWS = 1000
 
 Ids = Annotated[Many[Id], Field(max_length=MAX_IDS)]
 Count = Annotated[StrictInt, Field(ge=1, le=MAX_OFFSET + MAX_K)]
@@ -66,6 +76,19 @@ class Pin(Body):
     """From 1, and counted from the start of the first page."""
 
 
+def _check_duration(text: str) -> str:
+    parse_duration(text)
+    return text
+
+
+class FrequencyCap(Body):
+    """Rests an item that the user was shown so often, and did not choose."""
+
+    views: Annotated[StrictInt, Field(ge=1, le=MAX_VIEWS)]
+    per: Annotated[StrictStr, Field(max_length=40), AfterValidator(_check_duration)]
+    """How far back impressions count, such as 24h or 7d."""
+
+
 class Selection(Body):
     """Which items may be returned, the rules on their order, and what to say of each."""
 
@@ -84,6 +107,9 @@ class Selection(Body):
     """How much rank to give up for being unlike the items above."""
     boost: Annotated[Many[Boost] | None, BeforeValidator(_limit_boosts)] = None
     pin: Annotated[Many[Pin], Field(max_length=MAX_PINS)] | None = None
+    explore: Annotated[StrictFloat, Field(ge=0, le=1)] | None = None
+    """The share of the places that go to items about which little is known."""
+    frequency_cap: FrequencyCap | None = None
     because: StrictBool | None = None
     """Whether each item is to say why it is listed."""
     user: Id = None
@@ -92,6 +118,7 @@ class Selection(Body):
     """Whether no user will see the list. It then has no id, and no online result counts it."""
 
     def item_query(self) -> query.ItemQuery:
+        cap = self.frequency_cap
         return query.ItemQuery(
             k=self.k,
             exclude=self.exclude or (),
@@ -104,6 +131,9 @@ class Selection(Body):
             boost=[query.Boost(each.filter, each.factor) for each in self.boost or ()],
             pin=[query.Pin(each.id, each.position) for each in self.pin or ()],
             because=bool(self.because),
+            explore=self.explore or 0.0,
+            frequency_cap=query.FrequencyCap(cap.views, parse_duration(cap.per)) if cap else None,
+            viewer=self.user,
         )
 
 

@@ -35,6 +35,11 @@ def routes(
     ) -> Awaitable[Recommendation]:
         return dispatcher.run(work, large=seconds > LARGE_SECONDS)
 
+    async def route_for(name: str, version: int, body: bodies.Selection) -> Routed:
+        if body.frequency_cap or body.explore:  # these read the user's own impressions
+            await live.await_own_events(name, body.user)
+        return await host.route(name, version, body.user)
+
     async def answer(
         listing: Awaitable[Recommendation],
         body: bodies.Selection,
@@ -90,7 +95,7 @@ def routes(
         request: Request, name: str, body: bodies.Similar, version: Version = 0
     ) -> Response:
         """The items most like one."""
-        routed = await host.route(name, version, body.user)
+        routed = await route_for(name, version, body)
         query = body.item_query()
         work = partial(routed.model.recommender.similar, body.item, query)
         seconds = routed.model.predictor.cost.of_list(query, len(await request.body()))
@@ -101,7 +106,7 @@ def routes(
         request: Request, name: str, body: bodies.Together, version: Version = 0
     ) -> Response:
         """What goes in a basket with these items."""
-        routed = await host.route(name, version, body.user)
+        routed = await route_for(name, version, body)
         recommender = routed.model.recommender
         cost = routed.model.predictor.cost
         query = body.item_query()
@@ -115,7 +120,7 @@ def routes(
         request: Request, name: str, body: bodies.Popular, version: Version = 0
     ) -> Response:
         """The items that people have had most, lately or in a window of time."""
-        routed = await host.route(name, version, body.user)
+        routed = await route_for(name, version, body)
         cost = routed.model.predictor.cost
         query = body.item_query()
         work = partial(routed.model.recommender.popular, body.window, query)

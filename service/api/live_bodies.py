@@ -41,6 +41,12 @@ class Event(TypedDict):
     """An event with the id, user, item and type of an earlier one is left out as a duplicate."""
     list: NotRequired[Name | None]
     """The `list` of the reply that led to it."""
+    value: NotRequired[Annotated[StrictFloat, Field(ge=-1e15, le=1e15)] | None]
+    """What it is worth, such as the total of an order's line."""
+    position: NotRequired[Annotated[StrictInt, Field(ge=0, le=1_000_000)] | None]
+    """The item's place in the list that was shown."""
+    context: NotRequired[GivenFields | None]
+    """The job's context features, such as the device."""
 
 
 @_strict_keys
@@ -49,6 +55,9 @@ class ItemChange(TypedDict):
 
     id: Name
     hidden: NotRequired[StrictBool | None]
+    available_from: NotRequired[Name | None]
+    available_until: NotRequired[Name | None]
+    """The item is in no list outside these times, which are written as an event's `time` is."""
     fields: NotRequired[GivenFields | None]
 
 
@@ -92,7 +101,7 @@ class EventsAccepted(Reply):
     erased: int
     """Left out, because they are from before their user was erased."""
     unknown_items: list[str]
-    """Up to 100 that the model does not have. Their events count once it does."""
+    """Up to 100 that the model does not have. Without an item table, these events add them."""
     unknown_types: list[str]
     """Up to 100 that the live version has no weight for. Their events count once one does."""
     unknown_lists: list[str]
@@ -116,6 +125,8 @@ class ItemDetails(Reply):
     hidden: bool
     unlisted: bool
     """Whether it is in no list because the job's item table lacks it."""
+    available_from: str | None
+    available_until: str | None
     fields: dict[str, str | None]
 
 

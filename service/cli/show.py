@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 from recommender.errors import counted, percent, quoted
 
 if TYPE_CHECKING:
+    from recommender.log.half_lives import HalfLives
     from recommender.store.checks import DataChecks
     from recommender.store.evaluation import LaterEvaluation
     from recommender.store.result import (
         CurvePoint,
         LabelReport,
+        ReplayReport,
         Result,
         RowCounts,
         Segment,
@@ -149,6 +151,10 @@ def version(result: Result, as_json: bool) -> None:
     if not result.labels:
         _print_metrics(result, result.segments)
         _print_importance(result)
+    for part, replay in result.replay.items():
+        _print_replay(part, replay)
+    if result.half_lives:
+        _print_half_lives(result.half_lives)
     if result.sources:
         _print_sources(result)
     if result.tables:
@@ -206,6 +212,29 @@ def _print_metrics(result: Result | LabelReport, by_segment: dict[str, dict[str,
         print(f"The served model is {1 - share:.0%} network and {share:.0%} linear.")
         if result.calibration.live:
             print(f"With live events it is {result.calibration.live.linear_share:.0%} linear.")
+
+
+def _print_replay(part: str, replay: ReplayReport) -> None:
+    print(f"\nWith the {part} rows sent as live events, and a list asked for just before each:")
+    rows = [("", "", *replay.metrics["served"])]
+    for name, metrics in replay.metrics.items():
+        main, *others = map(_number, metrics.values())
+        rows.append((part, name, _with_error(main, replay.standard_errors[name]), *others))
+    table(rows)
+
+
+def _print_half_lives(lives: HalfLives) -> None:
+    if lives.trend and lives.trend_without_events:
+        print(f"\nCounts have half-lives of {', '.join(map(_duration, lives.counts))}.")
+        live, stale = map(_duration, (lives.trend, lives.trend_without_events))
+        print(f"Popular items go by {live} with live events, and by {stale} without.")
+
+
+def _duration(seconds: float) -> str:
+    size, unit = next(
+        (each for each in ((86400, "d"), (3600, "h")) if seconds > 2 * each[0]), (60, "m")
+    )
+    return f"{seconds / size:.3g}{unit}"
 
 
 def _print_importance(result: Result | LabelReport) -> None:

@@ -161,6 +161,7 @@ class JobWork:
                 result.held = decision.held
                 result.notes += decision.notes
                 result.against_live = decision.against_live
+                result.against_live_replayed = decision.against_live_replayed
         result.promoted = promote != "never" and not result.held
 
     def _erase_users(self, manifest: Manifest) -> None:

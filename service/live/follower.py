@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from recommender.errors import ShardrecError
 from recommender.inference.live.overlay import Overlay, OverlaySize, without_erased
+from recommender.inference.live.reading import PageReader
 from service.live.log import LiveLog
 from service.live.log_copy import LogReader
 from service.live.settings import DatabaseAwayError, max_overlay_events
@@ -40,18 +41,20 @@ class LogCursor:
             self.serial = head
             return
         overlay = self._overlay
+        trained_until = model.manifest.live.events_until
         records_after = events_after = self.serial
         if overlay is None or head < self.serial:
             limit = max_overlay_events()
-            overlay = Overlay(model.stored, model.manifest, limit)
+            overlay = Overlay(model.stored, model.manifest.live, limit)
             model.forget_filters()
             records_after = 0
-            trained_until = model.manifest.live.events_until
             # One more than fit, so that the overlay knows itself to be full.
             events_after = log.before_last_events(model.name, trained_until, head, limit + 1)
         records = log.records_after(model.name, records_after)
+        read = PageReader(model.spec, model.stored.data)
+        pages = log.event_pages(model.name, events_after, head)
         try:
-            model.show(overlay.apply(log.event_pages(model.name, events_after, head), records))
+            model.show(overlay.apply((read(page, trained_until) for page in pages), records))
         except DatabaseAwayError:
             raise
         except Exception:

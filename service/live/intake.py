@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, tzinfo
+from datetime import datetime, timedelta, tzinfo
 from itertools import compress
 from typing import Any
 
@@ -13,13 +13,16 @@ import numpy as np
 
 from embeddings.keys import canonical_id, is_among, keys_of
 from recommender.config.job import JobSpec
-from recommender.data.frame import fold
+from recommender.data.event_names import SHOWN, kind_of
+from recommender.data.frame import Column, Frame, fold
 from recommender.data.values import parse_time, time_zone
 from recommender.errors import InputError, quoted, suggest
 from recommender.features.encoding import unreadable_values
 from recommender.features.from_job import clock_timezone, earliest_timezone
+from recommender.features.schema import Schema
 from recommender.inference.live.reading import main_labels
-from recommender.store.live_log import Fields, Subject
+from recommender.store.item_times import read_item_time
+from recommender.store.live_log import Fields, Subject, type_in_job
 from service.live.list_ids import read_list_id
 from service.live.log import LiveLog
 from service.live.records import NewEvent, RecordChange
@@ -28,6 +31,8 @@ from service.registry.loaded import LoadedModel
 MAX_ID_LENGTH = 512
 MAX_NAME_LENGTH = 200
 MAX_VALUE_LENGTH = 100_000
+MAX_CONTEXT_LENGTH = 4000  # as JSON
+_LAST_TIME = 2.5e11  # in the year 9892, so that "9999-12-31" stays a date in every zone
 _REPORTED = 100  # names of each kind, in a reply
 Given = Mapping[str, Any]
 
@@ -71,6 +76,9 @@ def read_events(given: Sequence[Given], job: JobSpec | None) -> list[NewEvent]:
                 _id(event.get("basket"), "basket"),
                 _id(event.get("id"), "id"),
                 _id(event.get("list"), "list"),
+                event.get("value"),
+                event.get("position"),
+                _context(event.get("context")),
                 None if moment is None else _earliest(moment, earliest_zone),
             )
             if types and read.type is None:
@@ -85,6 +93,8 @@ def record_events(
     log: LiveLog, name: str, events: Sequence[NewEvent], model: LoadedModel | None
 ) -> EventsTaken:
     """The reply names the items and the types that the live version does not know."""
+    if model:
+        _check_contexts(model.schema, events)
     accepted, erased = log.add_events(name, events) if events else (0, 0)
     items: list[str] = []
     types: list[str] = []
@@ -94,9 +104,10 @@ def record_events(
         ids = list(dict.fromkeys(event.item_id for event in events))
         items = [ids[place] for place in (catalogue.find(keys_of(ids)) < 0).nonzero()[0]]
     if model and model.spec.event:
-        types = sorted({str(event.type) for event in events} - model.spec.event.weights.keys())
+        given = sorted({str(type_in_job(model.spec, event.type)) for event in events})
+        types = [name for name in given if name not in (SHOWN, *model.spec.event.weights)]
     elif model and model.schema.task == "binary":
-        given = sorted({event.type for event in events if event.type is not None})
+        given = sorted({each.type for each in events if each.type and kind_of(each.type) != SHOWN})
         types = [
             given[place] for place in np.flatnonzero(np.isnan(main_labels(model.schema, given)))
         ]
@@ -106,16 +117,38 @@ def record_events(
     return EventsTaken(accepted, len(events) - accepted - erased, erased, *unknown)
 
 
+def _context(given: Given | None) -> str | None:
+    if not given:
+        return None
+    text = json.dumps(_fields(given, "context"), ensure_ascii=False)
+    return _storable(text, MAX_CONTEXT_LENGTH, "context")
+
+
+def _check_contexts(schema: Schema, events: Sequence[NewEvent]) -> None:
+    """Refuse a value that its feature cannot read. Any other name is kept, for later jobs."""
+    numbers = {
+        event.context: number
+        for number, event in reversed(list(enumerate(events)))
+        if event.context
+    }
+    rows = [
+        {schema.spellings.get(fold(name), name): value for name, value in json.loads(text).items()}
+        for text in numbers
+    ]
+    for row, name, reason in unreadable_values(schema, rows):
+        raise InputError(f"{reason}.", f"events[{list(numbers.values())[row]}].context.{name}")
+
+
 def record_changes(
     log: LiveLog, name: str, subject: Subject, given: Sequence[Given], model: LoadedModel | None
 ) -> ChangesTaken:
     changes = []
+    zone = time_zone((model and model.schema.events.timezone) or "UTC")
     for number, entry in enumerate(given):
         try:
             id = required_id(entry["id"], "id")
-            changes.append(
-                RecordChange(id, _fields(entry.get("fields") or {}), entry.get("hidden"))
-            )
+            fields = _fields(entry.get("fields") or {}, "fields")
+            changes.append(RecordChange(id, fields, entry.get("hidden"), _period(entry, zone)))
         except InputError as error:
             raise InputError(error.message, f"{subject}s[{number}].{error.field}") from None
     new_names = _check_against(model, subject, changes) if model else []
@@ -125,6 +158,21 @@ def record_changes(
     if changes:
         log.change(name, subject, changes)
     return ChangesTaken(len(changes), new_names[:_REPORTED], new_items[:_REPORTED])
+
+
+def _period(item: Given, zone: tzinfo) -> dict[str, float | None]:
+    """Return the times of availability that are given. A date as the end includes that day."""
+    period: dict[str, float | None] = {}
+    for name in ("available_from", "available_until"):
+        moment = item.get(name)
+        if moment is not None:
+            seconds = min(_time(moment, zone, name), _LAST_TIME)
+            if name == "available_until" and _is_iso(moment) and len(moment) == len("2030-01-31"):
+                seconds = (datetime.fromtimestamp(seconds, zone) + timedelta(days=1)).timestamp()
+            period[name] = seconds
+        elif name in item:
+            period[name] = None
+    return period
 
 
 def _new_items(model: LoadedModel, ids: list[str]) -> list[str]:
@@ -156,6 +204,13 @@ def _check_against(model: LoadedModel, subject: Subject, changes: list[RecordCha
     if unreadable:
         number, name, reason = unreadable
         raise InputError(f"{reason}.", f"{subject}s[{number}].fields.{name}")
+    if schema.item_time and subject == "item":
+        frame = Frame(
+            len(rows), {schema.item_time: Column([row.get(schema.item_time) for row in rows])}
+        )
+        read_item_time(schema, frame)
+        for number, (name, reason) in frame.problems.items():
+            raise InputError(f"{reason}.", f"items[{number}].fields.{name}")
     return [name for name, spelling in spellings.items() if spelling is None]
 
 
@@ -179,18 +234,22 @@ def _storable(text: str, limit: int, field: str) -> str:
     return text
 
 
-def _time(value: str | float, zone: tzinfo) -> float:
+def _is_iso(value: object) -> bool:
+    return isinstance(value, str) and value[4:5] == "-"
+
+
+def _time(value: str | float, zone: tzinfo, field: str = "time") -> float:
     """Only the forms that have one reading. Whole milliseconds survive the way into a job."""
     seconds = -1.0
     with suppress(ValueError, OverflowError):
-        if isinstance(value, str) and value[4:5] == "-":
-            moment = datetime.fromisoformat(value)
+        if _is_iso(value):
+            moment = datetime.fromisoformat(str(value))
             seconds = (moment if moment.tzinfo else moment.replace(tzinfo=zone)).timestamp()
         elif float(value) >= 1e8:  # less is 20240131, or a spreadsheet's count of days
             seconds = parse_time(value, "epoch")
     if not seconds >= 0:
         reason = "should be an ISO 8601 time from 1970 on, or epoch seconds or milliseconds"
-        raise InputError(f"{reason}, not {quoted(value)}.", "time")
+        raise InputError(f"{reason}, not {quoted(value)}.", field)
     return round(seconds, 3)
 
 
@@ -200,16 +259,16 @@ def _earliest(value: str | float, zone: tzinfo) -> float:
     return 0.0
 
 
-def _fields(given: Given) -> Fields:
+def _fields(given: Given, key: str) -> Fields:
     fields: Fields = {}
     for name, value in given.items():
-        field = f"fields.{name}"
+        field = f"{key}.{name}"
         if not _storable(name, MAX_NAME_LENGTH, field).strip():
-            raise InputError("has a blank name.", "fields")
+            raise InputError("has a blank name.", key)
         text = _as_text(value, field)
         fields[name] = text and _storable(text, MAX_VALUE_LENGTH, field)
     if len(set(map(fold, fields))) < len(fields):
-        raise InputError("names one field twice, in different case or spacing.", "fields")
+        raise InputError("names one field twice, in different case or spacing.", key)
     return fields
 
 

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 import sqlalchemy as sa
 
 from embeddings.keys import id_key, keys_of
+from recommender.data.event_names import SHOWN, kind_of
 from recommender.errors import ConflictError
-from recommender.store.live_log import SERIALS_A_SECOND, EventPage, Fields, LiveRecord, Subject
+from recommender.log.live_events import SERIALS_A_SECOND
+from recommender.store.live_log import EventPage, Fields, LiveRecord, Subject
 from service.live import people, tables
 from service.live.database import LiveDatabase
 from service.live.list_ids import read_list_id
@@ -21,7 +23,7 @@ _USER_ID = people.column_of("id", events.c.model, events.c.user_key)
 _PAGE_COLUMNS = (
     events.c.serial,
     _USER_ID,
-    *events.c["item_id", "time", "type", "basket", "event_id"],
+    *events.c["item_id", "time", "type", "basket", "event_id", "value", "position", "context"],
 )
 
 
@@ -31,7 +33,9 @@ def _record_column(name: str) -> sa.ColumnElement:
 
 
 _RECORDS = sa.select(
-    *records.c["subject", "key", "hidden", "forgotten", "serial"],
+    *records.c[
+        "subject", "key", "hidden", "forgotten", "serial", "available_from", "available_until"
+    ],
     *map(_record_column, ["id", "fields"]),
 )
 
@@ -200,8 +204,12 @@ class LiveLog:
 
 
 def _credits(model: str, new: Sequence[NewEvent]) -> list[dict[str, object]]:
-    """Rows of `tables.credits`. A list that has its row already keeps that one."""
-    pairs = {(event.list_id, event.type or "") for event in new if event.list_id}
+    """Return rows of `tables.credits`. An impression is no outcome of a list, and has none."""
+    pairs = {
+        (event.list_id, event.type or "")
+        for event in new
+        if event.list_id and kind_of(event.type) != SHOWN
+    }
     rows: list[dict[str, object]] = []
     for list_id, kind in pairs:
         read = read_list_id(model, list_id)

@@ -29,6 +29,9 @@ class NewEvent(NamedTuple):
     basket: str | None = None
     event_id: str | None = None
     list_id: str | None = None
+    value: float | None = None
+    position: int | None = None
+    context: str | None = None
     earliest_time: float | None = None
     """The earliest that the given time can mean, or None for an event that happens now."""
 
@@ -55,6 +58,9 @@ class NewEvent(NamedTuple):
             "basket": self.basket,
             "event_id": self.identity,
             "list_id": self.list_id,
+            "value": self.value,
+            "position": self.position,
+            "context": self.context,
         }
 
 
@@ -65,6 +71,8 @@ class RecordChange:
     id: str
     fields: Fields = field(default_factory=dict)
     hidden: bool | None = None
+    period: dict[str, float | None] = field(default_factory=dict)
+    """Any of `available_from` and `available_until`."""
 
 
 @dataclass
@@ -79,6 +87,8 @@ class StoredRecord:
     hidden: bool = False
     forgotten: int = 0
     serial: int = 0
+    available_from: float | None = None
+    available_until: float | None = None
 
     @classmethod
     def of_row(cls, row: Mapping[Any, Any]) -> Self:
@@ -91,6 +101,8 @@ class StoredRecord:
             row["hidden"],
             row["forgotten"],
             row["serial"],
+            row["available_from"],
+            row["available_until"],
         )
 
     def as_row(self, model: str, serial: int) -> dict[str, Any]:
@@ -109,6 +121,8 @@ class StoredRecord:
             self.forgotten,
             self.serial,
             set_at,
+            self.available_from,
+            self.available_until,
         )
 
     @property
@@ -132,3 +146,5 @@ class StoredRecord:
         self.id = change.id
         if change.hidden is not None:
             self.hidden = change.hidden
+        self.available_from = change.period.get("available_from", self.available_from)
+        self.available_until = change.period.get("available_until", self.available_until)

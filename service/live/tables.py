@@ -43,6 +43,9 @@ events = Table(
     Column("basket", Text),
     Column("event_id", Text),  # see `NewEvent.identity`
     Column("list_id", Text),
+    Column("value", Double),
+    Column("position", Integer),
+    Column("context", Text),  # JSON, {name: value}
     Index("shardrec_recorded_events_by_user", "model", "user_key", "serial"),
     Index(
         "shardrec_recorded_events_by_id",
@@ -88,6 +91,8 @@ records = Table(
     Column("hidden", Boolean, nullable=False),
     Column("forgotten", BigInteger, nullable=False),
     Column("serial", BigInteger, nullable=False),
+    Column("available_from", Double),
+    Column("available_until", Double),
     Index("shardrec_records_by_serial", "model", "serial"),
 )
 

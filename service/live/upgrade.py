@@ -7,12 +7,17 @@ from service.live import people, tables
 from service.live.records import NewEvent
 
 _OLD_EVENTS = "shardrec_events"
+_OLD_COLUMNS = ("user_id", "item_id", "time", "type", "basket", "event_id", "list_id")
 _ROWS_AT_ONCE = 10_000
 
 
 def upgrade(connection: sa.Connection) -> None:
     """Today's tables must exist. It all happens in the caller's transaction."""
     old = sa.Table(_OLD_EVENTS, sa.MetaData(), autoload_with=connection)
+    for name in ("available_from", "available_until"):
+        connection.execute(
+            sa.text(f"ALTER TABLE {tables.records.name} ADD {name} DOUBLE PRECISION")
+        )
     for model in connection.scalars(sa.select(tables.heads.c.model)).all():
         _convert_events(connection, old, model)
         _convert_users(connection, model)
@@ -20,7 +25,7 @@ def upgrade(connection: sa.Connection) -> None:
 
 
 def _convert_events(connection: sa.Connection, old: sa.Table, model: str) -> None:
-    page = sa.select(old.c.serial, *old.c[NewEvent._fields[:-1]]).filter_by(model=model)
+    page = sa.select(old.c.serial, *old.c[_OLD_COLUMNS]).filter_by(model=model)
     page = page.order_by(old.c.serial).limit(_ROWS_AT_ONCE)
     after = 0
     while rows := connection.execute(page.where(old.c.serial > after)).all():

@@ -7,7 +7,7 @@ from typing import Self
 
 import sqlalchemy as sa
 
-from recommender.store.live_log import SERIALS_A_SECOND
+from recommender.log.live_events import SERIALS_A_SECOND
 from service.live.database import LiveDatabase
 from service.live.list_ids import ANONYMOUS, Audience
 from service.live.settings import database_url

@@ -1,45 +1,22 @@
 """Runs the commands of docs/shop.md, as they are written."""
 
 import json
-import os
-import re
-import subprocess
-from pathlib import Path
 
 import pandas as pd
 
 from tests.support import orders
-from tests.support.processes import REPOSITORY, SHARDREC, environment, need, serving
-
-BLOCKS = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/shop.md").read_text(), re.S)
-SERVE = BLOCKS.index("shardrec serve\n")
-
-
-def run(home, blocks, address=""):
-    script = "".join(blocks).replace("127.0.0.1:8000", address)
-    curl = 'curl() { command curl --fail-with-body --noproxy "*" "$@"; echo; }\n'
-    done = subprocess.run(
-        ["bash", "-euo", "pipefail", "-c", curl + script],
-        env=environment(home, PATH=f"{Path(SHARDREC).parent}:{os.environ['PATH']}"),
-        cwd=home.data,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
-    return done.stdout
-
-
-def ids(reply):
-    return [item["id"] for item in reply["items"]]
+from tests.support.manual import blocks_of, ids, run
+from tests.support.processes import need, serving
 
 
 def test_every_command_does_what_the_page_says(here):
     need("curl")
     need("jq")
+    before, after = blocks_of("shop.md")
     orders.write(here.data)
-    assert "version 1, promoted" in run(here, BLOCKS[:SERVE])
+    assert "version 1, promoted" in run(here, before)
     with serving(here) as server:
-        output = run(here, BLOCKS[SERVE + 1 :], server.url.removeprefix("http://"))
+        output = run(here, after, server.url.removeprefix("http://"))
         online = server.call("GET", "models/shop/online")
         traffic = server.call("GET", "models/shop/traffic")
 

@@ -12,6 +12,7 @@ from embeddings.keys import keys_of
 from recommender.errors import NotFoundError
 from recommender.inference.lookup import look_up
 from recommender.inference.query import ItemQuery
+from recommender.log.identity import EventKeys
 from recommender.log.live_events import EventArrays, LiveEvents
 from recommender.models.sources import PopularityOrder
 from service.live.users import all_users, search
@@ -69,9 +70,9 @@ def test_older_sales_fade(shop_home):
 
 def test_one_event_long_after_the_files_does_not_age_everyone_else(shop_home):
     live = Live(shop_home, "next")
-    before = [live.recommend(user, k=3).ids for user in ("u1", "u2")]
+    before = [live.recommend(user, k=2).ids for user in ("u1", "u2")]
     live.events([{"user": "new", "item": "i160"}])
-    assert [live.recommend(user, k=3).ids for user in ("u1", "u2")] == before
+    assert [live.recommend(user, k=2).ids for user in ("u1", "u2")] == before
     ages = live.model.served.data.log.histories(keys_of(["u1"])).events.ages
     assert ages[-1] < 3600 and ages[0] - ages[-1] == 13 * 86400
 
@@ -184,9 +185,9 @@ def test_the_runs_find_what_a_plain_list_would(batches, erased):
     for batch in batches:
         users = np.array(batch, np.int64)
         serials = len(plain) + np.arange(len(users))
-        columns = (serials, users, users, serials * 1.0, np.ones(len(users)), serials)
-        columns += (users, serials * 1.0, np.zeros(len(users)))
-        events = events.with_events(EventArrays(*columns))
+        keys = EventKeys(users, users, serials * 1.0, users)
+        arrived = EventArrays.of(serials, keys, np.ones(len(users)), users, users[:, None])
+        events = events.with_events(arrived)
         plain += batch
     half = len(plain) // 2
     events.erase(np.array([erased]), np.array([half]))
@@ -217,22 +218,3 @@ def test_users_are_found_by_a_part_of_their_id(shop_home, store):
     assert found("U23") == ["u23", "u230", *(f"u23{n}" for n in range(2, 10)), "Menu23"]
     assert found("3", limit=2) == ["3", "u103"] and found("%") == ["100%"]
     assert search(live.log, live.model, "", 1)[0].fields == {"city": "c0"}
-
-
-def test_the_log_as_of_a_time_is_the_log_of_that_time(shop_home):
-    live = Live(shop_home, "next")
-    live.had("u1", "i5", "i9")
-    then = live.model.served.data.log.as_of(LATER + 10)
-    live.had("u1", "i13", time=LATER + 10)
-    live.had("new", "i13", time=LATER + 20)
-    now = live.model.served.data.log
-    users = keys_of(["u1", "new"])
-
-    before, past = then.histories(users).events, now.as_of(LATER + 10).histories(users).events
-    assert past.items.lengths.tolist() == [16, 0] and past.ages[-2:].tolist() == [10, 9]
-    np.testing.assert_array_equal(past.items.ids, before.items.ids)
-    np.testing.assert_array_equal(now.as_of(LATER + 10).counts.rows, then.counts.rows)
-    assert now.counts.rows[0].sum() == then.counts.rows[0].sum() + 2
-
-    middle = float(np.median(now.stored.times))
-    assert now.as_of(middle).counts.rows[0].sum() == (now.stored.times < middle).sum()

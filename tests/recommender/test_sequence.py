@@ -1,6 +1,7 @@
 """The sequence model: that it reads order, and that it has what the other networks have."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -13,6 +14,7 @@ from recommender.models.registry import family_of
 from recommender.models.sequence.objective import log_sum_exp
 from tests.support import shop
 from tests.support.jobs import CPU, losses, with_workers
+from tests.support.live import LATER, Live
 from tests.support.ranks import on_ranks
 from training.fit.trainer import Trainer
 
@@ -28,9 +30,16 @@ def test_it_recommends_what_follows_the_last_item_of_a_history(home):
 def test_a_state_depends_on_neither_later_items_nor_other_users():
     network = family_of(parse_job(shop.SEQUENCE)).new_network()
     vectors = torch.randn(9, 16)
-    together = network.states(vectors, Bags.of([[1, 2, 3, 4], [], [5, 6]]), lambda x: x)
+    together = network.states(
+        vectors, Bags.of([[1, 2, 3, 4], [], [5, 6]]), np.zeros(6, int), lambda x: x
+    )
     prefixes = [[], [1], [1, 2], [1, 2, 3], [1, 2, 3, 4], [], [], [5], [5, 6]]
-    alone = torch.cat([network.last_states(vectors, Bags.of([prefix])) for prefix in prefixes])
+    alone = torch.cat(
+        [
+            network.last_states(vectors, Bags.of([prefix]), np.zeros(len(prefix), int))
+            for prefix in prefixes
+        ]
+    )
     torch.testing.assert_close(together, alone)
 
 
@@ -106,3 +115,30 @@ def test_predict_explain_and_lookup_read_the_network_of_an_auto_model(blended):
     assert explanation.scores[0] > explanation.scores[1]
     assert set(explanation.contributions[0]) == {"user", "city", "item.history", "item"}
     assert look_up(model.served, "item", [["i1", "new"]]).found == [[True, False]]
+
+
+@pytest.mark.parametrize("mark", ["gap", "type"])
+def test_it_reads_the_gap_before_an_event_and_its_type(here, mark):
+    """The third item is 20 after a purchase or a long pause, and otherwise 21."""
+    rows = []
+    for user in range(600):
+        is_marked, first = user % 2, user % 19
+        gap = 86400 if is_marked and mark == "gap" else 10
+        kind = "buy" if is_marked and mark == "type" else "view"
+        rows += [
+            (user, first, 0, "view"),
+            (user, 19, gap, kind),
+            (user, 21 - is_marked, gap + 5, "view"),
+        ]
+    log = pd.DataFrame(rows, columns=["user", "item", "at", "kind"])
+    log.assign(at=log["at"] + LATER).to_csv(here.data / "log.csv")
+    job = shop.but(shop.SEQUENCE, train={"epochs": 8}) | {
+        "features": {},
+        "data": {"train": "log.csv", "split": {"by": "random"}},
+    }
+    here.train(job | {"event": {"column": "kind", "weights": {"view": 1, "buy": 1}}})
+    live = Live(here, "next")
+    for user, (_, _, gap, kind), expected in (("a", rows[1], "21"), ("b", rows[4], "20")):
+        live.had(user, 3, type="view")
+        live.had(user, 19, type=kind, time=LATER + gap)
+        assert live.recommend(user).ids[0] == expected

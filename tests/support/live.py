@@ -47,8 +47,10 @@ class Live:
         self.log.forget(self.name, user)
         self.follow()
 
-    def recommend(self, user=None, history=(), exclude_seen=None, reranker=None, **selection):
-        asked = UserQuery(user, history, None, exclude_seen)
+    def recommend(
+        self, user=None, history=(), exclude_seen=None, reranker=None, context=None, **selection
+    ):
+        asked = UserQuery(user, history, context, exclude_seen)
         return self.model.recommender.recommend(asked, query(**selection), reranker)
 
     def similar(self, item, **selection):

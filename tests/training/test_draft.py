@@ -11,7 +11,7 @@ from recommender.config.job import Query
 from recommender.config.loader import parse_job, read_job
 from recommender.data.event_names import weight_of
 from recommender.errors import InputError
-from tests.support import shop
+from tests.support import news, shop
 from tests.support.drafts import draft_of, order_lines
 from tests.support.jobs import Home
 from tests.support.tables import CASES, with_header, write_workbook
@@ -265,7 +265,7 @@ def test_types_of_event_are_weighed_by_their_names(here):
         "transaction": 10,
         "odd": 1,
     }
-    assert (spec.event.weights, spec.data.filter[0].not_in) == (weights, ["impression"])
+    assert spec.event.weights == weights | {"impression": 0} and not spec.data.filter
 
 
 def test_facts_about_the_item_take_no_role(here):
@@ -340,3 +340,27 @@ def test_any_name_or_comment_stays_text_in_the_job_file(tmp_path_factory, text):
     draft.leave_out(text, {"type": text}, text, "features")
     (path := tmp_path_factory.getbasetemp() / "job.yaml").write_text(draft.text)
     assert read_job(path) == parse_job(draft.job)
+
+
+def test_context_that_helps_is_drafted_and_what_comes_with_the_item_is_not(here):
+    random = np.random.default_rng(0)
+    user = np.arange(1200).repeat(4)
+    item = 3 * random.integers(20, size=len(user)) + (user + (random.random(len(user)) < 0.2)) % 3
+    columns = {"user_id": user, "item_id": item, "time": 1_700_000_000 + np.arange(len(user))}
+    columns |= {"edition": np.take(["north", "south", "west"], user % 3)}
+    columns |= {"device": random.choice(["phone", "desk"], 1200)[user]}
+    columns |= {"size": np.take(list("SMLXY"), (item + random.integers(2, size=len(user))) % 5)}
+    columns |= {"published_at": pd.Timestamp("2023-01-01") + pd.to_timedelta(item, "D")}
+    pd.DataFrame(columns).to_csv(here.data / "log.csv", index=False)
+    draft = draft_of(here, "log.csv")
+    assert draft.job["features"] == {"edition": "id"} and draft.job["item_time"] == "published_at"
+    assert draft.job["data"]["split"] == {"by": "time"}
+    assert "device: id  # left out: it does not help" in draft.text
+    assert "size: id  # left out: it describes neither" in draft.text
+
+
+def test_a_news_site_s_impressions_and_publication_times_are_drafted(here):
+    news.small_site().write(here.data)
+    job = draft_of(here, "events.csv", "articles.csv").job
+    assert job["event"]["weights"] == {"click": 1, "impression": 0}
+    assert job["item_time"] == "published_at" and "filter" not in job["data"]

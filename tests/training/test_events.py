@@ -82,8 +82,8 @@ def test_sessions_that_are_cut_by_time_are_judged_on_their_own_earlier_clicks(he
     assert served > 0.7 > 5 * popular and not result.split.refit
     assert any("their own earlier ones" in note for note in result.notes)
 
-    histories = here.load("m").served.data.histories
-    held_out = HeldOutPart(histories, SplitPart.VALID)
+    log = here.load("m").served.data.log
+    held_out = HeldOutPart(log.stored, SplitPart.VALID, log.settings)
     asked = held_out.questions(held_out.users)
     assert set(asked.shown.lengths) == {4} and set(asked.wanted.lengths) == {1}
     assert not (asked.shown.ids == asked.wanted.ids[asked.shown.owners]).any()
@@ -129,7 +129,13 @@ def test_no_validation_event_reaches_what_is_scored_against_it(here):
         if path.parts[0] == "sequence":
             np.testing.assert_equal(changed, tensors)
         if path.name == "blend.safetensors":
-            for name in ("counts", "audiences", "segments/weights"):
+            for name in (
+                "counts",
+                "audiences",
+                "repeats",
+                "exposure/first_times",
+                "links/segments/weights",
+            ):
                 np.testing.assert_equal(changed[name], tensors[name])
     # These events cannot be foreseen, so any source, rule or blend that finds them has seen them.
     assert all(result.main_value(name, "valid") < 0.1 for name in result.metrics)

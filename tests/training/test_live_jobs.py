@@ -107,12 +107,19 @@ def test_with_a_label_an_event_s_type_is_its_value(here):
     [
         ({"data": {}}, "data.train: is required"),
         ({"data": {"events": True}}, "data.events: no event that this job can use"),
-        ({"data": {"events": True}, "features": {"city": "id"}}, "features.city: recorded events"),
     ],
 )
 def test_a_job_that_events_cannot_feed_is_refused(here, changes, message):
     with pytest.raises(InputError, match=message):
         here.train(PLAIN | changes)
+
+
+def test_a_feature_that_no_recorded_event_has_in_its_context_is_refused(here):
+    events = [NewEvent("u1", "i1", 1_700_000_000, context='{"town": "York"}')]
+    here.path.mkdir()
+    open_log(here.path, writable=True).add_events(PLAIN["name"], events)
+    with pytest.raises(InputError, match=r"features\.city: recorded events have no"):
+        here.train(PLAIN | {"data": {"events": True}, "features": {"town": "id", "city": "id"}})
 
 
 def test_warm_start_auto_is_cold_until_a_version_is_live(home):

@@ -63,7 +63,8 @@ def test_of_says_what_a_logged_feature_describes(files):
         assert [f.name for f in model.schema.item_features] == ["item", "tags", "price", "paid"]
         rows = [{"user": "u7", "item": "i1"}, {"user": "u7", "item": "i1", "country": 7}]
         reply = model.predictor.predict(rows)
-        assert reply.unknown[0] == ["shelf"] and reply.scores[0] == reply.scores[1]
+        assert "shelf" in model.predictor.predict([{"user": "new", "item": "i1"}]).unknown[0]
+        assert reply.unknown[0] == [] and reply.scores[0] == reply.scores[1]
 
     changed = shop.but(job, features={"shelf": {"of": "item"}}, train={"warm_start": "live"})
     with pytest.raises(InputError, match=r"features.shelf.of: in the version that `warm_start`"):

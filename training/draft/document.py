@@ -9,7 +9,7 @@ import yaml
 
 _KEY_ORDER = (
     *("name", "task", "data", "label", "user", "item", "time", "order", "basket", "event"),
-    *("weight", "repeats", "catalogue", "features"),
+    *("weight", "item_time", "repeats", "catalogue", "features"),
 )
 _NOT_TEXT_IN_YAML = {"null", "true", "false", "yes", "no", "on", "off"}
 

@@ -51,7 +51,9 @@ class EventDrafter:
             self._exclude(label, [0], "0 seems to stand for no rating")
         self._time()
         self._sample_weight(label)
-        self._split_unless_by_time("random")
+        if self._newest_users_are_new():
+            why = "the newest rows are mostly of new users, who would say little about the others"
+            self._draft.set("split", {"by": "random"}, why, "data")
 
     def for_interactions(self) -> None:
         for role in ("user", "item"):
@@ -76,8 +78,9 @@ class EventDrafter:
             self._ratings()
         self._weight()
         self._repeats()
-        if self._users_are_people():  # a job judges each new session on its own earlier events
-            self._split_unless_by_time("last")
+        if self._users_are_people() and self._newest_users_are_new():
+            why = "most late users are new, but any other split would let the model see the future"
+            self._draft.set("split", {"by": "time"}, why, "data")
 
     def _free(self) -> list[ColumnProfile]:
         """The columns that have no role yet, in the rows that are kept so far."""
@@ -239,15 +242,15 @@ class EventDrafter:
             if names.words(column.name) == ["type"] and not is_any_known:
                 continue  # it may be the type of anything
             weights = {value: event_names.weight_of(value) for value in sorted(column.values)}
-            shown = [value for value, weight in weights.items() if weight is None]
+            failures = [value for value, weight in weights.items() if weight is None]
             weights = {value: weight for value, weight in weights.items() if weight is not None}
             if not any(weights.values()):
                 continue
-            if shown:
-                self._exclude(column, shown, "in these the user chose no item")
+            if failures:
+                self._exclude(column, failures, "these say nothing of what the user likes")
             self._keep_only(column, list(weights))
             self._roles["event"] = column.name
-            why = "guessed from the names. A weight of 0 marks the item as seen, and not as liked"
+            why = "guessed from the names. A type with a weight of 0 is never a positive"
             self._draft.set("event", {"column": column.name, "weights": weights}, why)
             return True
         return False
@@ -299,16 +302,14 @@ class EventDrafter:
             why = f"in {percent(share)} of the events, a user comes back for an item"
             self._draft.set("repeats", True, why)
 
-    def _split_unless_by_time(self, by: str) -> None:
+    def _newest_users_are_new(self) -> bool:
         if self._moments is None or not {"time", "user"} <= set(self._roles):
-            return
+            return False
         users = self._kept("user")
         times = self._moments[self.is_kept]
         is_late = times >= np.quantile(times, 0.9)
         is_stranger = ~np.isin(np.unique(users.codes[is_late]), users.codes[~is_late])
-        if is_stranger.mean() > 0.5 and users.counts.mean() >= 2:
-            why = "the newest rows are mostly of new users, who would say little about the others"
-            self._draft.set("split", {"by": by}, why, "data")
+        return bool(is_stranger.mean() > 0.5 and users.counts.mean() >= 2)
 
 
 def _count_distinct(columns: list[np.ndarray]) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from recommender.data.values import is_zero
 from training.draft import names
 from training.draft.columns import ColumnProfile
+from training.draft.context import why_not_context
 from training.draft.document import Draft
 from training.draft.events import time_problem
 from training.draft.roles import Columns, DraftedLabel, Roles
@@ -28,14 +29,38 @@ def draft_log_features(
         is_time_feature = label is not None and column.name == roles.get("time")
         if column.name in roles.values() and not is_time_feature:
             continue
+        if (
+            item
+            and column.name not in absent
+            and column.is_determined_by(item)
+            and draft_item_time(column, roles, draft)
+        ):
+            continue
         options = _options(column)
         reason = "some files lack it" if column.name in absent else _why_useless(column)
         if label:
             reason = reason or _why_unfair(column, label, item)
-        elif item:
-            reason = reason or _why_not_of_item(column, item)
-            options |= {} if reason else {"of": "item"}
+        elif item and not reason:
+            if not _is_of_item(column, item):
+                reason = why_not_context(column, columns[roles["user"]], item)
+            elif column.type == "id" and item.is_determined_by(column):
+                reason = "it only names the item"
+            else:
+                options |= {"of": "item"}
         _add(draft, column.name, options, reason)
+
+
+def draft_item_time(column: ColumnProfile, roles: Roles, draft: Draft) -> bool:
+    """Draft a column about the item as `item_time` if it looks like that, and say whether."""
+    is_wanted = "time" in roles and not {"label", "item_time"} & roles.keys()
+    is_named = names.APPEARANCE_WORDS.intersection(names.words(column.name))
+    if not (is_wanted and is_named and column.type == "time") or _why_useless(column):
+        return False
+    roles["item_time"] = column.name
+    pattern = column.time_pattern
+    value = {"column": column.name, "format": pattern} if pattern else column.name
+    draft.set("item_time", value, "when an item appeared")
+    return True
 
 
 def draft_side_features(columns: Collection[ColumnProfile], draft: Draft) -> None:
@@ -102,11 +127,7 @@ def _why_unfair(
     return None
 
 
-def _why_not_of_item(column: ColumnProfile, item: ColumnProfile) -> str | None:
+def _is_of_item(column: ColumnProfile, item: ColumnProfile) -> bool:
     if len(column.values) == 1:  # then it says something only by being blank
         column = ColumnProfile(column.name, ["", *column.values], column.codes + 1)
-    if column.type == "time" or not column.is_determined_by(item):
-        return "it does not describe the item, so every request would have to send it"
-    if column.type == "id" and item.is_determined_by(column):
-        return "it only names the item"
-    return None
+    return column.type != "time" and column.is_determined_by(item)

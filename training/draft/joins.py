@@ -9,7 +9,7 @@ from recommender.data.frame import fold
 from recommender.errors import percent
 from training.draft.columns import ColumnProfile
 from training.draft.document import Draft
-from training.draft.features import draft_side_features
+from training.draft.features import draft_item_time, draft_side_features
 from training.draft.groups import filled_down
 from training.draft.keys import find_key
 from training.draft.missing import markers
@@ -25,6 +25,7 @@ class JoinDrafter:
 
     def __init__(self, log: Columns, roles: Roles, draft: Draft) -> None:
         self._draft = draft
+        self._roles = roles
         self._logged = set(map(fold, log))
         ids = [roles[role] for role in ("item", "user", "basket") if role in roles]
         others = [name for name in log if name not in roles.values() and log[name].type == "id"]
@@ -69,6 +70,10 @@ class JoinDrafter:
             self._listed += key.side.values
         new = [column for column in columns if column is not key.side]
         new = [column for column in new if fold(column.name) not in self._logged]
+        if key.log is self._item:
+            new = [
+                column for column in new if not draft_item_time(column, self._roles, self._draft)
+            ]
         self._keys += [column for column in new if column.type == "id"]
         self._features += new
         keyless = [f"{table.name} has a row with no key."] * int((key.side.codes < 0).sum())

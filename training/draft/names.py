@@ -39,6 +39,18 @@ COUNTS = _names(
     "playtime playtimeforever hours hoursplayed watchtime frequency strength"
 )
 
+APPEARANCE_WORDS = set(
+    _names(
+        "published publish publication pub created released release listed launched launch "
+        "posted added uploaded"
+    )
+)
+CONTEXT_WORDS = set(
+    _names(
+        "device platform os browser environment referrer referer locale language country "
+        "region city gender age"
+    )
+)
 SAMPLING_WORDS = set(_names("sample sampling instance example row importance"))
 ID_WORDS = set(_names("id code no key zip postcode sku isbn asin uid uuid hash pid sid cid iid"))
 CATEGORY_WORDS = set(

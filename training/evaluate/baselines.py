@@ -2,9 +2,12 @@
 
 import numpy as np
 
+from recommender.features.schema import EventSettings
+from recommender.log.half_lives import HalfLives
 from recommender.log.histories import SplitPart
+from recommender.log.links import Links
 from recommender.models.protocols import CandidateSource, Retriever
-from recommender.models.simple_rules import OwnItems, PopularItems
+from recommender.models.simple_rules import FollowingItems, OwnItems, PopularItems
 from recommender.models.sources import PopularityOrder, SourceRetriever
 from recommender.store.version_data import VersionData
 from training.evaluate.retrieval import RetrieverEvaluator, Rule
@@ -30,21 +33,39 @@ def simple_rules(
     return chosen
 
 
-def _variants(data: VersionData, last: int) -> dict[str, list[Retriever]]:
-    events = data.schema.events
-    log = data.log.up_to(last)
-    lives, counts = log.half_lives, log.counts.rows
-    popular = PopularityOrder(counts[0])
+def live_rules(
+    events: EventSettings, half_lives: HalfLives, counts: np.ndarray, links: Links
+) -> dict[str, list[Rule]]:
+    """Return each rule's variants at one moment of a replay."""
+    variants = _of_counts(events, half_lives, counts)
+    del variants["popularity"]
+    # What follows the user's last item is filled up with what is popular now.
+    trend = PopularityOrder(counts[half_lives.trend_row(liveness=1)])
+    variants["follows"] = [
+        SourceRetriever(FollowingItems(links, counts.shape[1], last_only=True), trend)
+    ]
+    return {name: list(map(Rule, retrievers)) for name, retrievers in variants.items()}
 
+
+def _variants(data: VersionData, last: int) -> dict[str, list[Retriever]]:
+    """The half-lives are always those of the training rows, so that the variants match."""
+    log, half_lives = data.log.up_to(last), data.log.up_to(SplitPart.PAST).half_lives
+    return _of_counts(data.schema.events, half_lives, log.counted(half_lives).rows)
+
+
+def _of_counts(
+    events: EventSettings, half_lives: HalfLives, counts: np.ndarray
+) -> dict[str, list[Retriever]]:
+    popular = PopularityOrder(counts[0])
     sources: dict[str, list[CandidateSource]] = {"popularity": [PopularItems(counts[:1])]}
-    if lives:
+    if half_lives.counts:
         sources["recent_popularity"] = [
             PopularItems(np.stack([row, counts[0]])) for row in counts[1:]
         ]
     if events.counts_repeats:
-        own_lives = [*lives[2:], *(life * _OWN_STRETCH for life in lives[-1:])]
-        lately = counts[-1]
-        sources["own_items"] = [OwnItems(lately, [life], by_events=False) for life in own_lives]
+        lives = [*half_lives.habits[::-1], *(life * _OWN_STRETCH for life in half_lives.habits[:1])]
+        lately = counts[half_lives.trend_row(liveness=0)]
+        sources["own_items"] = [OwnItems(lately, [life], by_events=False) for life in lives]
         sources["own_items"].append(OwnItems(lately, []))
     return {
         name: [SourceRetriever(source, popular) for source in variants]

@@ -7,10 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from embeddings.keys import mix
+from embeddings.keys import KeyIndex, is_among, mix
 from recommender.data.frame import Frame, fold
 from recommender.features.schema import Schema
+from recommender.log.identity import EventKeys
 from recommender.store import layout
+from recommender.store.version_data import VersionData
 
 
 def held_out_tables(held_out: Path) -> Iterator[pa.Table]:
@@ -43,3 +45,32 @@ def held_out_hashes(version: Path, parts: Iterable[str], columns: Sequence[str])
     folders = [version / layout.held_out(part) for part in parts]
     tables = (table for folder in folders if folder.exists() for table in held_out_tables(folder))
     return np.concatenate([np.empty(0, np.uint64), *(row_hashes(each, columns) for each in tables)])
+
+
+def rows_of_entries(
+    held_out: Path, data: VersionData, entries: np.ndarray
+) -> tuple[np.ndarray, pa.Table]:
+    """Return bool [entries], true where a held-out row has made one, and the first such rows."""
+    schema, histories = data.schema, data.log.stored
+    user, item, clock = str(schema.user), str(schema.item), str(schema.events.order_column)
+    is_timed = schema.events.has_clock and schema.events.keeps_repeats and clock in schema.columns
+    wanted = EventKeys(
+        histories.users[histories.offsets.searchsorted(entries, "right") - 1],
+        data.log.items.keys[histories.items[entries]],
+        histories.times[entries] if is_timed and histories.times is not None else None,
+    )
+    pairs = np.sort(wanted._replace(times=None).hashes())
+    tables, hashes = [], []
+    for table in held_out_tables(held_out):
+        frame = Frame.of(table, [user, item])
+        table = table.filter(
+            is_among(EventKeys(frame.keys(user), frame.keys(item)).hashes(), pairs)
+        )
+        frame = Frame.of(table, [user, item, clock])
+        times = frame.numbers(clock, schema.time_reader(clock)) if is_timed else None
+        tables.append(table)
+        hashes.append(EventKeys(frame.keys(user), frame.keys(item), times).hashes())
+    rows = KeyIndex.of_rising(*np.unique(np.concatenate(hashes), return_index=True)).find(
+        wanted.hashes()
+    )
+    return rows >= 0, pa.concat_tables(tables).take(rows[rows >= 0])

@@ -12,6 +12,7 @@ from recommender.store.result import (
     LabelReport,
     Metrics,
     ReliabilityBin,
+    ReplayReport,
     Result,
     Segment,
 )
@@ -27,6 +28,7 @@ class Measurements:
     standard_errors: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
     against_baseline: dict[str, PairedTest] = field(default_factory=dict)
     segments: dict[str, dict[str, Segment]] = field(default_factory=lambda: defaultdict(dict))
+    replay: dict[str, ReplayReport] = field(default_factory=dict)
     reliability: dict[str, list[ReliabilityBin]] = field(default_factory=dict)
     importance: list[FeatureImportance] = field(default_factory=list)
     by_label: dict[str, "Measurements"] = field(default_factory=lambda: defaultdict(Measurements))
@@ -53,12 +55,23 @@ class Measurements:
         test = served.against(rules[name], name)
         for each in self.of_target(target):
             each.against_baseline[part] = test
+        self._note_loss(f"On the {part} rows", test, metric)
+
+    def add_replay(self, part: str, report: ReplayReport) -> None:
+        self.replay[part] = report
+        self._note_loss(
+            f"With the {part} rows sent as live events",
+            report.against_baseline,
+            MAIN_METRIC["retrieval"],
+        )
+
+    def _note_loss(self, where: str, test: PairedTest, metric: str) -> None:
         if round(test.gain, 4) < 0:
             verdict = "The rule is the better choice"
             if test.verdict == "undecided":
                 verdict = "That is within the noise"
             self.notes.append(
-                f"On the {part} rows, the simple rule `{name}` beats this model by "
+                f"{where}, the simple rule `{test.against}` beats this model by "
                 f"{test.figures(metric)}. {verdict}."
             )
 
@@ -77,6 +90,8 @@ class Measurements:
         ]
         if isinstance(result, Result):
             pairs.append((self.segments, result.segments))
+            if "valid" in result.replay:
+                self.replay["valid"] = result.replay["valid"]
             for name, report in result.labels.items():
                 self.by_label[name].take_validation_from(report)
         for ours, theirs in pairs:

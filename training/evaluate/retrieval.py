@@ -9,20 +9,20 @@ import numpy as np
 import pyarrow as pa
 
 from embeddings.bags import Bags
-from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
 from recommender.inference.served import ServedModel
 from recommender.log.event_log import EventLog
-from recommender.log.histories import HELD_OUT, Events, SplitPart
+from recommender.log.histories import HELD_OUT, SplitPart
 from recommender.log.questions import HeldOutPart, Questions, evaluated_users
 from recommender.models.closed_form import ValidationBatch
 from recommender.models.protocols import Retriever, UserBatch
 from recommender.models.sources import PopularityOrder
 from recommender.store import layout
 from recommender.store.result import METRIC_CUTOFF, Segment
+from recommender.store.segments import with_last_context
 from recommender.store.version_data import VersionData
 from recommender.tasks import HERE, Tasks, in_shares
-from training.evaluate.held_out import held_out_tables, model_frame
+from training.evaluate.held_out import model_frame, rows_of_entries
 from training.evaluate.metrics import Evaluation, evaluate_rankings
 
 _USERS_AT_ONCE = 2048
@@ -79,19 +79,18 @@ class RetrieverEvaluator:
         shown = questions.shown.with_ids(log.items.find(questions.shown.ids))
         shown = shown.where(shown.ids >= 0)
         history = log.followed_by(stored.events, shown)
-        # The log may be another version's, which has other positions.
-        position_of = catalogue.find(log.items.keys)
-        liked, seen = (
-            each.with_ids(position_of[each.ids])
-            for each in (history.items, stored.seen.joined(shown))
-        )
-        ages = None if history.ages is None else history.ages[liked.ids >= 0]
+        seen, ignored = stored.seen.joined(shown), log.ignored(stored)
+        if log.items.keys is not catalogue.keys:  # another version's log has other positions
+            position_of = catalogue.find(log.items.keys)
+            history = history.with_positions(position_of)
+            ignored = ignored and ignored.with_positions(position_of)
+            seen = seen.with_ids(position_of[seen.ids])
+        rows = data.encode_context(model_frame(context, data.schema)).filled_out()
+        if log.settings.context_columns == data.schema.events.context_columns:
+            rows = with_last_context(data.schema, rows, stored)
+        validation_keys = users if log.last == SplitPart.PAST else None
         return RetrieverEvaluator(
-            UserBatch(
-                data.encode_context(model_frame(context, data.schema)).filled_out(),
-                Events(liked.where(liked.ids >= 0), ages),
-                validation_keys=users if log.last == SplitPart.PAST else None,
-            ),
+            UserBatch(rows, history, validation_keys=validation_keys, ignored=ignored),
             seen.where(seen.ids >= 0),
             questions.wanted.with_ids(catalogue.find(questions.wanted.ids)),
             questions.wanted_new.with_ids(catalogue.find(questions.wanted_new.ids)),
@@ -115,16 +114,20 @@ class RetrieverEvaluator:
         """
         assert data.catalogue is not None and model_data.catalogue is not None
         histories, keys, asked_part = data.log.stored, data.catalogue.keys, HELD_OUT[part]
-        entries = HeldOutPart(histories, asked_part)
+        entries = HeldOutPart(histories, asked_part, data.schema.events)
         sampled = entries.users[: evaluated_users(len(keys))]
-        users, context = _context_rows(held_out, data, sampled, asked_part)
+        in_part = np.flatnonzero(histories.parts == asked_part)
+        firsts = in_part[in_part.searchsorted(histories.offsets[sampled])]
+        has_row, context = rows_of_entries(held_out, data, firsts)
+        users = sampled[has_row]
         # Items that only test rows name play no part in validation.
         allowed = data.catalogue.known_at(asked_part)
         if allowed is not None:
             allowed = np.flatnonzero(~np.isin(model_data.catalogue.keys, np.delete(keys, allowed)))
         counts = model_data.catalogue.train_counts
         if model_data.schema.events.has_clock:
-            counts = model_data.log.up_to(asked_part - 1).trend.rows[1]
+            earlier = model_data.log.up_to(asked_part - 1)
+            counts = earlier.counts.rows[earlier.half_lives.trend_row(liveness=0)]
         evaluator = RetrieverEvaluator.of(
             entries.questions(users, may_ask).with_keys(keys),
             histories.users[users],
@@ -161,24 +164,24 @@ class RetrieverEvaluator:
         return segments
 
     @property
-    def _answers(self) -> Bags:
+    def answers(self) -> Bags:
         return self.wanted if self.counts_repeats else self.wanted_new
 
     def asked(self) -> np.ndarray:
         """Return the users who have something to find."""
-        return np.flatnonzero(self._answers.lengths)
+        return np.flatnonzero(self.answers.lengths)
 
     def __call__(self, model: ServedModel | Rule, most_users: int | None = None) -> Evaluation:
         asked = self.asked()[:most_users]
         blocks = np.split(asked, range(_USERS_AT_ONCE, len(asked), _USERS_AT_ONCE))
         # A task opens the model once for all of its blocks.
         tops = self.tasks.map(
-            "evaluate", partial(self._top_lists, model), in_shares(blocks, self.tasks.slots)
+            "evaluate", partial(self.top_lists, model), in_shares(blocks, self.tasks.slots)
         )
         item_count = len(self.item_keys if self.allowed is None else self.allowed)
-        return evaluate_rankings(np.concatenate(tops), self._answers.take(asked), item_count)
+        return evaluate_rankings(np.concatenate(tops), self.answers.take(asked), item_count)
 
-    def _top_lists(self, model: ServedModel | Rule, blocks: Sequence[np.ndarray]) -> np.ndarray:
+    def top_lists(self, model: ServedModel | Rule, blocks: Sequence[np.ndarray]) -> np.ndarray:
         """Return [users, 10] positions, padded with -1, as requests would get them."""
         retriever = model.retriever
         recent = model.recent_popularity
@@ -229,28 +232,3 @@ def held_out_evaluator(
         return None
     evaluator = RetrieverEvaluator.of_held_out(held_out, data, part, data)
     return replace(evaluator, tasks=tasks) if len(evaluator.asked()) else None
-
-
-def _context_rows(
-    held_out: Path, data: VersionData, users: np.ndarray, part: SplitPart
-) -> tuple[np.ndarray, pa.Table]:
-    """These users, and for each the row of their first entry in the part."""
-    histories = data.histories
-    assert histories is not None and data.catalogue is not None
-    entries = np.flatnonzero(histories.parts == part)
-    first_entries = entries[entries.searchsorted(histories.offsets[users])]
-    first_item_key = np.zeros(len(histories.users) + 1, np.int64)  # the last is for user -1
-    first_item_key[users] = data.catalogue.keys[histories.items[first_entries]]
-
-    user_column = str(data.schema.user)
-    item_column = str(data.schema.item)
-    tables = []
-    user_blocks = []
-    for table in held_out_tables(held_out):
-        frame = Frame.of(table, [user_column, item_column])
-        user_of_row = histories.find(frame.keys(user_column))
-        is_chosen = first_item_key[user_of_row] == frame.keys(item_column)
-        tables.append(table.filter(is_chosen))
-        user_blocks.append(user_of_row[is_chosen])
-    users, firsts = np.unique(np.concatenate(user_blocks), return_index=True)
-    return users, pa.concat_tables(tables).take(firsts)

@@ -94,8 +94,9 @@ class FullModel:
     def _serve(
         self, weights: ServedWeights, data: VersionData, reopen: Callable[[], ServedModel]
     ) -> ServedModel:
+        name = self.family.name
         return ServedModel(
-            data, {self.family.name: self.family.serve(weights, data)}, reopen=reopen
+            data, {name: self.family.serve(weights, data)}, {name: self.family}, reopen
         )
 
     @property

@@ -16,6 +16,7 @@ from recommender.data.rows import EncodedRows, RowsType
 from recommender.log.histories import Histories
 from recommender.models.neural.batches import ItemRows
 from recommender.models.neural.objective import WorkerRows
+from recommender.store.catalogue import Catalogue
 from recommender.store.vocabulary import Vocabulary
 from training.fit.dropout import RowDropout, TokenDropout, drop_ids
 from training.fit.run import TrainingRun
@@ -109,8 +110,8 @@ class Worker:
     def histories(self) -> Histories:
         return self.prepared.histories()
 
-    def item_keys(self) -> np.ndarray:
-        return self.prepared.catalogue().keys
+    def catalogue(self) -> Catalogue:
+        return self.prepared.catalogue()
 
     def items(self) -> ItemRows:
         return ItemRows.load(self.prepared.items_file)

@@ -11,6 +11,7 @@ from training.fit.checkpoint_files import CheckpointState
 _LEAST_GAIN = 2e-4
 _CUT_FACTOR = 0.3
 _CUTS = 3
+_STEADY_SHARE = 0.6  # of `train.epochs`, at most
 _SETTLING_STEPS = 300  # on little data, the first epochs may show no gain yet
 
 
@@ -23,7 +24,11 @@ def rate_factor(state: CheckpointState, train: Train, lr_decay: float) -> float:
 
 
 def judge_epoch(
-    state: CheckpointState, train: Train, evaluation: Evaluation | None, metric_scale: float
+    state: CheckpointState,
+    train: Train,
+    evaluation: Evaluation | None,
+    metric_scale: float,
+    steady_epochs: int,
 ) -> bool:
     """Updates the cuts, the best quality and `finished`. Returns whether this epoch is the best.
 
@@ -37,7 +42,10 @@ def judge_epoch(
     is_best = True
     if quality is not None and best is not None:
         is_best = quality > best
-        if state.total_steps > _SETTLING_STEPS and quality < best + _LEAST_GAIN * metric_scale:
+        has_settled = state.total_steps > _SETTLING_STEPS and state.epoch >= min(
+            steady_epochs, train.epochs * _STEADY_SHARE
+        )
+        if has_settled and quality < best + _LEAST_GAIN * metric_scale:
             state.cuts += 1
     if is_best:
         state.best_quality = quality

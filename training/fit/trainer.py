@@ -220,7 +220,9 @@ class Trainer:
         self._add_curve_point(state.epoch, evaluation.main if evaluation else None)
         judged = overall(targets, evaluation) if evaluation else None
         metric_scale = targets[0].deviation if len(targets) == 1 else 1.0  # 1, but for RMSE
-        if not schedule.judge_epoch(state, self._train, judged, metric_scale):
+        if not schedule.judge_epoch(
+            state, self._train, judged, metric_scale, self._hyperparameters.steady_epochs
+        ):
             return
         state.best = self._folder.checkpoint(state.total_steps, state.epoch).name
         if targets and answers:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from embeddings.keys import MISSING_KEY, canonical_id, mix
 from recommender.config.job import JobSpec
-from recommender.data.event_names import DEFAULT_WEIGHTS
+from recommender.data.event_names import DEFAULT_WEIGHTS, SHOWN
 from recommender.data.frame import Frame
 from recommender.data.values import TimeReader, parse_finite, parse_number, parse_weight, time_zone
 from recommender.errors import quoted, suggest
@@ -22,6 +22,7 @@ from recommender.features.from_job import earliest_timezone
 from recommender.features.schema import Schema
 from recommender.log.histories import SEEN_ONLY
 from recommender.store.forgotten import ForgottenUsers
+from recommender.store.item_times import read_item_time
 from recommender.store.side_tables import SideJoiner, SideTable
 from training.ingest.inputs import named_columns
 from training.ingest.log import LogRows, Origin
@@ -133,7 +134,12 @@ class ChunkEncoder:
         elif spec.event_id:
             event_ids = frame.role_keys(spec.event_id)
         times = self._times(frame, is_train)
-
+        positions = None
+        if spec.keeps_positions:  # files need the column only if the job names it
+            source = frame if spec.position else Frame(frame.size, frame.columns)
+            positions = source.numbers(spec.position_column, parse_number).astype(np.float32)
+        if schema.item_time in schema.item_columns:
+            read_item_time(schema, frame)  # so that an unreadable one makes a bad row
         if chunk.is_recorded:  # nobody can mend the log, so what cannot be read is no bad row
             is_unreadable = np.isin(np.arange(frame.size), list(frame.problems))
             drop(is_unreadable, "a recorded event lacks a usable value")
@@ -160,6 +166,7 @@ class ChunkEncoder:
             type=types,
             basket=baskets,
             event_id=event_ids,
+            position=positions,
         )
         bad = chunk.bad_rows(problems)
         return EncodedChunk(logged, frame, rows, is_wanted, dropped, set(placeholders), bad)
@@ -226,9 +233,9 @@ class ChunkEncoder:
             return DEFAULT_WEIGHTS.get(name or "", 1.0)
         if name is None:
             raise ValueError("is blank, and `event` needs a type")
-        if name not in event.weights:
+        if name not in event.weights and name != SHOWN:
             raise ValueError(f"has no weight in `event.weights`. {suggest(name, event.weights)}")
-        return event.weights[name]
+        return event.weights.get(name, 0.0)
 
     def _times(self, frame: Frame, is_train: bool) -> np.ndarray | None:
         """Held-out files need not have a column that only the split reads."""

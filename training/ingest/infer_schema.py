@@ -15,6 +15,7 @@ from recommender.errors import InputError
 from recommender.features.encoder import Feature
 from recommender.features.encoding import encode
 from recommender.features.schema import Schema, SideInfo
+from recommender.store.item_times import read_item_time
 from recommender.store.side_tables import SideTable
 from recommender.tasks import Tasks
 from training.ingest.feature_subjects import with_subjects
@@ -86,7 +87,15 @@ def infer_schema(
         side = _without_bad_values(schema, last_values(tasks, inputs.logs["train"], info))
         sides.insert(0, _completed(schema, side, info, parent, live))
         schema = replace(schema, sides=[info, *schema.sides])
-    return InferredSchema(schema, sides, bad)
+    return InferredSchema(_with_context_columns(schema), sides, bad)
+
+
+def _with_context_columns(schema: Schema) -> Schema:
+    if schema.has_label:
+        return schema
+    names = [each.name for each in schema.context_features if each.value_kind == "id"]
+    names = [name for name in names if name in schema.columns and name != schema.user]
+    return replace(schema, events=replace(schema.events, context_columns=names))
 
 
 def _completed(
@@ -145,7 +154,8 @@ def _features_within(schema: Schema, columns: Iterable[str]) -> list[Feature]:
 
 def _rows_with_bad_values(schema: Schema, chunk: Chunk) -> list[BadRow]:
     """Bad values are noted here, where their line is known, and not in the rows that join them."""
-    frame = Frame.of(chunk.table, schema.feature_columns)
+    frame = Frame.of(chunk.table, [*schema.feature_columns, *filter(None, [schema.item_time])])
+    read_item_time(schema, frame)
     encode(schema, _features_within(schema, frame.columns), frame)
     return replace(chunk, unreadable=[]).bad_rows(frame.problems)
 

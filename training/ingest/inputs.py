@@ -19,6 +19,7 @@ from training.read.source import FileSource, ReadOptions
 from training.read.staging import Staging, headers_only
 from training.table_options import table_options
 
+_SENT_WITH_EVENTS = ("features", "label", "labels", "weight", "value", "position", "item_time")
 PARTS = ("train", "valid", "test")
 
 
@@ -75,6 +76,9 @@ def event_columns(spec: JobSpec) -> list[tuple[str | None, str]]:
         (spec.data.split.column, "data.split.column"),
         (spec.basket, "basket"),
         (spec.event_id, "event_id"),
+        (spec.item_time.column if spec.item_time else None, "item_time"),
+        (spec.value, "value"),
+        (spec.position, "position"),
         (spec.data.fill_down, "data.fill_down"),
         (spec.event.column if spec.event else None, "event.column"),
     ]
@@ -87,7 +91,7 @@ def time_columns(spec: JobSpec, schema: Schema) -> set[str]:
             columns.add(condition.column)
     if spec.order_column and not spec.order:
         columns.add(spec.order_column)
-    return columns
+    return columns | ({schema.item_time} if schema.item_time else set())
 
 
 def numeric_columns(spec: JobSpec, schema: Schema) -> set[str]:
@@ -116,12 +120,9 @@ def open_inputs(spec: JobSpec, staging: Staging, live: LiveSnapshot | None = Non
     named = named_columns(spec, family.schema)
     options = ReadOptions(spellings=list(named), numeric=numeric_columns(spec, family.schema))
     side_sources, side_infos = _open_sides(spec, staging, options)
-    recorded = []
-    if spec.data.events:
-        recorded.append(RecordedEvents(spec, live.events_file if live else None))
     if spec.catalogue == "table" and not any(side.key == spec.item for side in side_infos):
         raise InputError("`table` needs a join whose key is the job's `item`.", "catalogue")
-    logs = _open_logs(spec, staging, options, named, side_infos, recorded)
+    logs = _open_logs(spec, staging, options, named, side_infos, live)
     staging.end_snapshots()
     schema = replace(family.schema, columns=_union(logs["train"]), sides=side_infos)
     family = family.with_schema(resolve_joins(spec, schema, named))
@@ -156,7 +157,7 @@ def _open_logs(
     options: ReadOptions,
     named: dict[str, str],
     sides: list[SideInfo],
-    recorded: list[RecordedEvents],
+    live: LiveSnapshot | None,
 ) -> dict[str, list[LogSource]]:
     # A join's key must be there before the join: in the log, or in an earlier side table.
     joined: list[str] = []
@@ -183,14 +184,20 @@ def _open_logs(
         for source in logs[part]:
             _require(source, required, joined)
     _refuse_overlap(logs)
+    recorded = []
+    if spec.data.events:
+        # A filter or a join on a column that events lack does not apply to them.
+        sent = [name for name, key in needed.items() if key.split(".")[0] in _SENT_WITH_EVENTS]
+        recorded.append(RecordedEvents(spec, live.events_file if live else None, sent))
     if not logs["train"]:
         _require_of_events(recorded[0], needed)
     return {part: [*files, *(recorded if part == "train" else ())] for part, files in logs.items()}
 
 
 def _require_of_events(events: RecordedEvents, names: dict[str, str]) -> None:
+    sent = set(events.columns) - events.never_sent()
     for name, key in names.items():
-        if name not in events.columns and key != "event_id":
+        if name not in sent and key != "event_id":
             message = f"recorded events have no {quoted(name)}, and no file or side table gives it."
             raise InputError(message, key)
 

@@ -25,6 +25,9 @@ _EVENT_SCHEMA = pa.schema(
         "baskets": pa.string(),
         "ids": pa.int64(),
         "is_stamped": pa.bool_(),
+        "values": pa.float64(),
+        "positions": pa.int32(),
+        "contexts": pa.string(),
     }
 )
 

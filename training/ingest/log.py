@@ -50,6 +50,7 @@ class LogRows(EncodedRows):
     type: np.ndarray | None = None
     basket: np.ndarray | None = None
     event_id: np.ndarray | None = None
+    position: np.ndarray | None = None
 
     def without_features(self) -> "LogRows":
         return replace(self, bags={}, numbers=no_numbers(self.size))

@@ -1,17 +1,19 @@
 """The events of the live log, as one more training file."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from recommender.config.job import JobSpec
-from recommender.data.event_names import SHOWN, default_type, kind_of
+from recommender.data.event_names import FAILED, default_type, kind_of
 from recommender.data.frame import Column
 from recommender.errors import counted
+from recommender.store.live_log import context_columns, type_in_job
 from training.read.chunk import Chunk
 from training.read.source import FileSource
 
@@ -35,30 +37,49 @@ def has_event_types(spec: JobSpec) -> bool:
 
 
 class RecordedEvents:
-    """Its columns have the job's names for the user, the item, the time and the basket.
+    """Its columns have the job's names for the user, the item, the time, the basket and so on.
 
-    The type is the value of the job's `event` column, or of its main label's. A `weight` is 1.
+    The type is the value of the job's `event` column, or of its main label's. A `weight` is 1,
+    unless its column is the job's `value`. Any other column is read from an event's `context`.
     """
 
     name = "the recorded events"
 
-    def __init__(self, spec: JobSpec, path: Path | None) -> None:
-        """`path` is a snapshot's file of events. Without one there are no rows."""
+    def __init__(self, spec: JobSpec, path: Path | None, needed: Collection[str]) -> None:
+        """`path` is a snapshot's file of events, if there is one. The log must give `needed`."""
         self._spec = spec
         self.path = path if path and path.exists() else None
         self.size = self.path.stat().st_size if self.path else 0
         typed = spec.event or next(iter(spec.label_conditions.values()), None)
+        self._weight = spec.weight.column if spec.weight else None
+        is_valued = typed is not None and typed.column == spec.value_column and not spec.event
+        self._label_source = "values" if is_valued else "types"
         by_role = {
-            "weights": spec.weight.column if spec.weight else None,
+            "weights": self._weight,
+            "positions": spec.position_column
+            if spec.keeps_positions or spec.position_column in needed
+            else None,
+            "values": spec.value_column if spec.value_column in needed else None,
             "users": spec.user,
             "items": spec.item,
             "times": spec.order_column,
-            "types": typed.column if typed else None,
+            "types": typed.column if typed and not is_valued else None,
             "baskets": spec.basket,
         }
         self._roles = {column: role for role, column in by_role.items() if column}
-        self.columns = list(self._roles)
+        self._context = [name for name in needed if name not in self._roles]
+        self.columns = [*self._roles, *self._context]
         self.estimated_rows = pq.read_metadata(self.path).num_rows if self.path else 0
+
+    def never_sent(self) -> set[str]:
+        """Return the columns that are read from `context`, and that no event has a value for."""
+        if not (self.path and self.estimated_rows and self._context):
+            return set()
+        lacking = self._context
+        for events in pq.ParquetFile(self.path).iter_batches(columns=["contexts"]):
+            columns = context_columns(events["contexts"].unique(), lacking)
+            lacking = [name for name, values in columns.items() if values.null_count == len(values)]
+        return set(lacking)
 
     def pieces(self, count: int) -> list[Self]:
         return [self]
@@ -73,14 +94,19 @@ class RecordedEvents:
             is_read = np.ones(len(events), bool)
             types = Column.of(events["types"])
             if self._spec.label_conditions:  # a test such as `in` would take a blank for a no
-                is_read &= events["types"].is_valid().to_numpy(zero_copy_only=False)
+                is_read &= (
+                    self._texts(events, self._label_source)
+                    .is_valid()
+                    .to_numpy(zero_copy_only=False)
+                )
             elif not self._spec.event:
-                is_read &= types.spread(np.array([kind_of(name) != SHOWN for name in types.values]))
+                is_read &= types.spread(
+                    np.array([kind_of(name) != FAILED for name in types.values])
+                )
             if is_read.any():
                 read = events.filter(is_read)
-                table = pa.table(
-                    {name: self._texts(read, role) for name, role in self._roles.items()}
-                )
+                columns = {name: self._texts(read, role) for name, role in self._roles.items()}
+                table = pa.table(columns | context_columns(read["contexts"], self._context))
                 if has_default_types(self._spec):
                     kinds = pa.array(map(default_type, types.values), pa.string())
                     table = table.append_column(
@@ -104,6 +130,18 @@ class RecordedEvents:
     def _texts(self, events: pa.RecordBatch, role: str) -> pa.Array:
         if role == "weights":
             return pa.repeat("1", len(events))
+        if role in ("values", "positions"):
+            texts = events[role].cast(pa.string())
+            if (
+                role == "values" and self._label_source == "values"
+            ):  # a label may be sent as the type
+                return pc.coalesce(texts, events["types"])
+            return texts.fill_null("1") if self._roles.get(self._weight or "") == role else texts
+        if role == "types" and self._spec.event:
+            types = Column.of(events["types"])
+            return pa.array(
+                [type_in_job(self._spec, name) for name in types.values], pa.string()
+            ).take(types.index)
         if role != "times":
             return events[role]
         milliseconds = np.rint(events["times"].to_numpy() * 1000).astype(np.int64)

@@ -160,7 +160,11 @@ def _write_entries(log: SplitLog, table: pa.Table, rows: LogRows, number: int) -
     has_item = rows.item != MISSING_KEY
     is_pair = has_item & (rows.user != MISSING_KEY)
     narrow = rows.without_features() if schema.has_label else rows
-    past = narrow.slice(0, 0) if log.past is None else as_rows(log.past.read(number), LogRows, [])
+    past = (
+        narrow.slice(0, 0)
+        if log.past is None
+        else as_rows(log.past.read(number), LogRows, schema.events.context_columns)
+    )
     pairs = narrow if is_pair.all() else narrow.take(np.flatnonzero(is_pair))
     block = entries_of(log.spec, schema, pairs, past, log.oldest, log.work)
     with replacing(log.block_file(number)) as unfinished:

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from recommender.features.schema import Target
+from recommender.inference.served import ServedModel
 from recommender.log.histories import SplitPart
 from recommender.store.formats import StoredSchema
 from recommender.store.manifest import Manifest
@@ -11,6 +12,8 @@ from recommender.store.result import CalibrationReport, Compression, LabelReport
 from training.evaluate.baselines import simple_rules
 from training.evaluate.evaluators import ScorerEvaluator
 from training.evaluate.labelled_report import measure_labelled, uncalibrated_notes
+from training.evaluate.replay import JUDGED_STEPS, Replay
+from training.evaluate.replay_report import report_replay
 from training.evaluate.report import Measurements, measure_retrieval
 from training.evaluate.retrieval import RetrieverEvaluator
 from training.export.report import CompressionReport
@@ -32,6 +35,7 @@ def evaluate(
     record.write(version.folder)
     served = version.served()
     measurements = Measurements()
+    last_learnt = SplitPart.VALID if validated else SplitPart.PAST
     if validated:
         measurements.take_validation_from(validated.result)
     for part in parts:
@@ -44,11 +48,9 @@ def evaluate(
         elif evaluator:
             validation = version.evaluator("valid")
             assert not isinstance(validation, ScorerEvaluator)
-            rules = simple_rules(
-                version.data, SplitPart.VALID if validated else SplitPart.PAST, validation
-            )
+            rules = simple_rules(version.data, last_learnt, validation)
             measure_retrieval(measurements, part, evaluator, served, rules)
-
+            _measure_replay(measurements, version, part, served.up_to(last_learnt))
     report = compression or _uncompressed(version)
     notes = [*record.notes, *report.notes, *measurements.notes]
     if served.schema.has_label:
@@ -57,12 +59,24 @@ def evaluate(
         notes += uncalibrated_notes(served.schema.targets, labelled, bool(version.spec.weight))
     if validated:
         notes = [*(validated.result.notes if validated.folder else []), *notes, _REFIT_NOTE]
+    result = _result(version, record, measurements, report, notes)
+    if served.schema.task == "retrieval" and served.schema.events.has_clock:
+        result.half_lives = served.half_lives
     return Manifest(
         job=version.spec.stored(),
         data=StoredSchema.of(served.schema),
         components=version.components,
-        result=_result(version, record, measurements, report, notes),
+        result=result,
     )
+
+
+def _measure_replay(
+    measurements: Measurements, version: UnfinishedVersion, part: str, model: ServedModel
+) -> None:
+    replay = Replay.of_held_out(version.folder, version.data, part, [model], JUDGED_STEPS)
+    report = replay and report_replay(replay, model, version.tasks)
+    if report:
+        measurements.add_replay(part, report)
 
 
 def _uncompressed(version: UnfinishedVersion) -> CompressionReport:
@@ -93,6 +107,7 @@ def _result(
         standard_errors=dict(measurements.standard_errors),
         against_baseline=measurements.against_baseline,
         segments=dict(measurements.segments),
+        replay=measurements.replay,
         calibration=_calibration(schema.targets[0]) if schema.targets else None,
         reliability=measurements.reliability,
         importance=measurements.importance,

@@ -12,6 +12,7 @@ from recommender.models.closed_form import ClosedFormFamily, FitInputs
 from recommender.store.manifest import Manifest
 from recommender.store.record import TrainingRecord
 from training.evaluate.evaluators import ScorerEvaluator
+from training.evaluate.replay import validation_replays
 from training.prepared import PreparedData
 from training.stages.version import UnfinishedVersion
 
@@ -35,12 +36,14 @@ def fit_closed_form(
         )
         validation = None if choices_from else version.evaluator("valid")
         assert not isinstance(validation, ScorerEvaluator)
+        earlier = version.served(count=number)
         inputs = FitInputs(
             version.tasks,
             log,
             version.data,
-            earlier=partial(attrgetter("components"), version.served(count=number)),
+            earlier=partial(attrgetter("components"), earlier),
             validation=validation,
+            replays=partial(validation_replays, version.folder, earlier),
             validated=choices_from and choices_from / component.folder,
             has_same_catalogue=choices_from == version.job.validated_version,
             scratch=Path(tempfile.mkdtemp(dir=version.scratch)),

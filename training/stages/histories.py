@@ -97,7 +97,11 @@ def entries_of(
     if has_default_types(spec) and not spec.weight:
         summed = summed.clip(max=1)  # as without events, a repeated row adds no weight
 
-    # The parent's entries have no context. Nothing reads the one that they get here.
+    context_keys = [
+        np.append(rows.bags[name].ids, past.bags[name].ids)[first]
+        for name in events.context_columns
+    ]
+    # The parent's entries are no examples, so nothing reads the features that they get here.
     context = EncodedRows(len(first), {}, no_numbers(len(first)))
     if rows.size:
         context = EncodedRows(rows.size, rows.bags, rows.numbers).take(
@@ -117,6 +121,10 @@ def entries_of(
         types=types[first],
         baskets=both("basket", MISSING_KEY)[first] if spec.basket else None,
         event_ids=both("event_id", MISSING_KEY)[first] if spec.event_id else None,
+        positions=both("position", np.nan)[first].astype(np.float32)
+        if spec.keeps_positions
+        else None,
+        context_keys=np.stack(context_keys, axis=1) if context_keys else None,
     )
 
 
@@ -147,6 +155,8 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
         "types": (np.int64, has_types),
         "baskets": (np.int64, spec.basket),
         "event_ids": (np.int64, spec.event_id),
+        "positions": (np.float32, spec.keeps_positions),
+        "context_keys": (np.int64, schema.events.context_columns),
     }
     dtypes: dict[str, type[np.generic]] = {"items": np.int32, "parts": np.uint8}
     dtypes |= {name: dtype for name, (dtype, is_stored) in optional.items() if is_stored}
@@ -164,7 +174,8 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
             "recorded": spec.data.events or bool(parent and parent.histories.has_recorded_events),
         }
 
-    shapes = {name: (dtype, (entries,)) for name, dtype in dtypes.items()}
+    widths = {"context_keys": (len(schema.events.context_columns),)}
+    shapes = {name: (dtype, (entries, *widths.get(name, ()))) for name, dtype in dtypes.items()}
     shapes |= {"users": (np.int64, (users,)), "offsets": (np.int64, (users + 1,))}
     with replacing(out.kept / layout.HISTORIES, log.work) as unfinished:
         TensorFile.create(unfinished, shapes, notes)

@@ -16,7 +16,7 @@ from recommender.files import replacing
 from recommender.models.family import AnyFamily
 from recommender.models.neural.family import NeuralFamily
 from recommender.models.neural.fixed_weights import FixedInputs, FixedWeights
-from recommender.models.registry import components_of
+from recommender.models.registry import components_of, sized_for
 from recommender.store import layout
 from recommender.store.checks import DataChecks
 from recommender.store.formats import StoredSchema
@@ -74,6 +74,10 @@ def prepare(
 
     checks = _checked(data, counts, items)
     family = data.family.with_schema(_with_statistics(schema, counts, items, parent))
+    if schema.has_catalogue:
+        family = sized_for(
+            spec, family, sum(counts.entries), len(out.histories().users) + len(out.catalogue())
+        )
     summary = _summary(data, family, split, counts)
     summary.checks = checks
     summary.notes = [

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
+from embeddings.bags import Bags
 from embeddings.keys import MISSING_KEY, keys_of, mix
 from recommender.config.job import JobSpec
 from recommender.data.rows import no_numbers
@@ -220,9 +221,15 @@ class _Reconciler:
             return None if values is None else values[entries]
 
         was_learnt = histories.parts[entries] <= parent.last_learnt_part
+        contexts = dict.fromkeys(
+            self.schema.events.context_columns, Bags(np.full(len(entries), MISSING_KEY))
+        )
+        for place, name in enumerate(parent.schema.events.context_columns):
+            if name in contexts and histories.context_keys is not None:
+                contexts[name] = Bags(histories.context_keys[entries, place])
         return LogRows(
             len(entries),
-            {},
+            contexts,
             no_numbers(len(entries)),
             user=keys[bags.owners],
             item=parent.catalogue.keys[histories.items[entries]],
@@ -234,6 +241,7 @@ class _Reconciler:
             type=of(self._parents_types),
             basket=of(histories.baskets),
             event_id=of(histories.event_ids),
+            position=of(histories.positions),
         )
 
     def _surviving(self, past: LogRows, rows: LogRows, coverage: Coverage | None) -> LogRows:

@@ -8,7 +8,7 @@
 The folder goes once the run has ended. It is no stored format: a new one starts afresh.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -17,10 +17,9 @@ from pydantic import BaseModel
 
 from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.config.job import JobSpec
-from recommender.features.encoder import Feature
 from recommender.files import write_atomically
 from recommender.models.neural.family import NeuralFamily
-from recommender.models.registry import components_of, family_of
+from recommender.models.registry import components_of, reshaped
 from recommender.store.formats import StoredSchema
 from training.job_folder import JobFolder
 from training.tune.space import Settings
@@ -91,11 +90,8 @@ class Study:
             return
         own.link_files_of(shared)
         summary = shared.summary
-        family = family_of(spec)
+        family = reshaped(spec, summary.data.load())
         assert isinstance(family, NeuralFamily)
-        schema = summary.data.load()
-        features = [_with_dim(each, family.schema.by_name[each.name]) for each in schema.features]
-        family = family.with_schema(replace(schema, features=features))
         batch_size = family.hyperparameters(spec, summary.rows_ever, summary.table_rows).batch_size
         examples = round(batch_size * sum(summary.shards["train"]) / summary.rows.train)
         changes = {
@@ -104,10 +100,3 @@ class Study:
             "examples_a_batch": max(1, examples),
         }
         own.complete(summary.model_copy(update=changes))
-
-
-def _with_dim(prepared: Feature, wanted: Feature) -> Feature:
-    if not prepared.slots:
-        return prepared
-    settings = prepared.settings.model_copy(update={"dim": wanted.settings.dim})
-    return replace(prepared, settings=settings)

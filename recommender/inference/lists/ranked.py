@@ -39,8 +39,8 @@ class RankedItems:
     ) -> None:
         """`excluded` and `allowed` are distinct and rising."""
         self.ranking = ranking
-        self._excluded = excluded
-        self._allowed = allowed
+        self.excluded = excluded
+        self.allowed = allowed
         self._item_count = item_count
         self._blocks: list[np.ndarray] = []
         self._floor = np.inf
@@ -50,29 +50,29 @@ class RankedItems:
             self.left = len(allowed) - int(is_among(excluded, allowed).sum())
 
     def is_eligible(self, positions: np.ndarray) -> np.ndarray:
-        is_eligible = ~is_among(positions, self._excluded)
-        if self._allowed is not None:
-            is_eligible &= is_among(positions, self._allowed)
+        is_eligible = ~is_among(positions, self.excluded)
+        if self.allowed is not None:
+            is_eligible &= is_among(positions, self.allowed)
         return np.asarray(is_eligible)
 
     def first_block(self) -> Block:
         ranking = self.ranking
         top = ranking.first
         if top is None:
-            top = ranking.search(ranking.first_size, Bags.one(self._excluded), self._allowed)
+            top = ranking.search(ranking.first_size, Bags.one(self.excluded), self.allowed)
         return self._take(top)
 
     def next_block(self, count: int) -> Block:
         """At most `count`. It is empty only when nothing is left."""
-        excluded = np.sort(np.concatenate([self._excluded, *self._blocks]))
-        return self._take(self.ranking.search(count, Bags.one(excluded), self._allowed))
+        excluded = np.sort(np.concatenate([self.excluded, *self._blocks]))
+        return self._take(self.ranking.search(count, Bags.one(excluded), self.allowed))
 
     def remaining(self) -> np.ndarray:
         """bool [items]"""
-        is_left = np.full(self._item_count, self._allowed is None)
-        if self._allowed is not None:
-            is_left[self._allowed] = True
-        is_left[np.concatenate([self._excluded, *self._blocks])] = False
+        is_left = np.full(self._item_count, self.allowed is None)
+        if self.allowed is not None:
+            is_left[self.allowed] = True
+        is_left[np.concatenate([self.excluded, *self._blocks])] = False
         return is_left
 
     def block_among(self, positions: np.ndarray, count: int) -> Block:

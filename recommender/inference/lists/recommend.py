@@ -61,7 +61,7 @@ def batch_key(user: UserQuery, query: ItemQuery) -> Hashable | None:
     """Equal for the calls that `recommend_batch` can search together. None for a lone one."""
     if user.user is None or user.history or user.context or user.objective is not None:
         return None
-    if query.candidates is not None:
+    if query.candidates is not None or query.reads_impressions:
         return None
     return (user.exclude_seen, *map(digest, query.filter))
 
@@ -76,7 +76,7 @@ class Recommender:
         assert self._data.catalogue is not None
         self._catalogue = self._data.catalogue
         self.memory = memory or ListMemory(self._data)
-        self._selector = ItemSelector(self._data, self.memory.columns)
+        self._selector = ItemSelector(self._served, self.memory.columns)
         self._popularity = Popularity(self._served, self.memory.windows)
         self._users = UserReader(predictor)
         self._replies = ReplyWriter(self._catalogue, self._selector.columns)
@@ -95,7 +95,9 @@ class Recommender:
         users = self._users.read([user.user], asked, ids.in_order(user.history))
 
         # The items that may be listed: the request's filter, less what the user has seen.
-        eligible = _without(self._selector.select(query, ids), users.excluded.ids)
+        if query.reads_impressions:
+            query = replace(query, viewer=user.user)
+        eligible = self._selector.select(query, ids).without(users.excluded.ids)
 
         # Who orders them: the model, or popularity for a user whom it cannot answer.
         ranking = self._ranking_for(users)
@@ -107,7 +109,7 @@ class Recommender:
         ranked = RankedItems(ranking, eligible.excluded, eligible.allowed, len(self._catalogue))
         best = ranked.first_block()
 
-        # The rules: boosts, caps, diversity and pins. Only they may ask the model for more items.
+        # The rules: boosts, caps, diversity, exploration and pins. They may ask for more items.
         page, reasons = self._arranged(best, ranked, eligible, query)
 
         unknown = _unknown_ids(user, users.is_known[0], ids)
@@ -155,7 +157,7 @@ class Recommender:
             unknown = _unknown_ids(user, users.is_known[row], finders[row])
             if _is_plain(query) and positions[row, query.k - 1] >= 0:
                 top = slice(query.k)
-                page = Page(positions[row, top], scores[row, top], np.zeros(query.k, bool))
+                page = Page(positions[row, top], scores[row, top])
                 reply = self._replies.reply(page, [], False, selections[row], query, unknown)
             else:
                 reply = self._list(
@@ -172,7 +174,7 @@ class Recommender:
         reranker: Predictor | None = None,
     ) -> UserLists:
         """What `recommend` gives each of these users. `each` names none of them."""
-        if reranker or each.history or each.context or each.objective:
+        if reranker or each.history or each.context or each.objective or query.reads_impressions:
             return UserLists.of(
                 [self.recommend(replace(each, user=user), query, reranker) for user in users]
             )
@@ -209,7 +211,7 @@ class Recommender:
     def similar(self, item: object, query: ItemQuery) -> Recommendation:
         ids = IdFinder(self._data)
         anchor = ids.in_order([item])
-        selection = _without(self._selector.select(query, ids), anchor)
+        selection = self._selector.select(query, ids).without(anchor)
         ranking = self._like(int(anchor[0]), selection) if len(anchor) else self._fallback
         return self._list(ranking, selection, query, ids.unknown)
 
@@ -218,7 +220,7 @@ class Recommender:
         self._data.require_positives("items")
         ids = IdFinder(self._data)
         basket = ids.in_order(items)
-        selection = _without(self._selector.select(query, ids), basket)
+        selection = self._selector.select(query, ids).without(basket)
         ranking = self._completing(basket) if len(basket) else self._fallback
         return self._list(ranking, selection, query, ids.unknown)
 
@@ -259,7 +261,7 @@ class Recommender:
     def _of_one(
         self, users: Users, first: TopItems, row: int, selection: Selection
     ) -> tuple[Ranking, Selection]:
-        selection = _without(selection, users.excluded.ids_of(row))
+        selection = selection.without(users.excluded.ids_of(row))
         if not users.is_answered[row]:
             return self._fallback, selection
 
@@ -291,7 +293,9 @@ class Recommender:
         return Ranking(search, lambda items: [Reason("similar", anchor)] * len(items), first=first)
 
     def _completing(self, basket: np.ndarray) -> Ranking:
-        scores = BasketScores(self.memory.baskets, basket, self._popularity.lately.order)
+        scores = BasketScores(
+            self.memory.baskets, basket, self._popularity.lately.order, self._served.live
+        )
         if scores.has_links:
             return Ranking(scores, scores.reasons)
         # None has been in a basket yet, but the model may place them by their features.
@@ -310,9 +314,3 @@ def _is_plain(query: ItemQuery) -> bool:
 
 def _by_counts(popular: PopularList) -> Ranking:
     return Ranking(popular, lambda items: [Reason(POPULAR)] * len(items))
-
-
-def _without(selection: Selection, positions: np.ndarray) -> Selection:
-    if not len(positions):
-        return selection
-    return replace(selection, excluded=np.union1d(selection.excluded, positions))

@@ -46,8 +46,8 @@ class ReplyWriter:
         return self._columns.fields(positions, query.fields) if query.fields else None
 
     def because(self, reasons: list[Reason], page: Page, names: Sequence[str]) -> list[Because]:
-        for place in np.flatnonzero(page.is_pinned).tolist():
-            reasons[place] = Reason("pin")
+        for place, rule in page.placed_by.items():
+            reasons[place] = Reason(rule)
         behind = np.unique([reason.item for reason in reasons if reason.item >= 0]).astype(np.int64)
         ids = dict(zip(behind.tolist(), self._catalogue.ids(behind), strict=True))
         fields = {}

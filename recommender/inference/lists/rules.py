@@ -1,6 +1,6 @@
 """Business rules. Each is a stage of one stream of items, of which a page is a slice.
 
-    the model's order -> boost -> max_per and diversity -> pin -> offset and k
+    the model's order -> boost -> max_per and diversity -> explore -> pin -> offset and k
 
 No stage knows the page, so pages join up. Each pulls only as many items as it must.
 """
@@ -8,12 +8,13 @@ No stage knows the page, so pages join up. Each pulls only as many items as it m
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import compress, count, islice
 from typing import NamedTuple
 
 import numpy as np
 
 from embeddings.bags import Bags
+from recommender.inference.lists.explore import Exploration
 from recommender.inference.lists.ranked import Block, RankedItems
 from recommender.models.protocols import FIRST_BLOCK
 
@@ -54,15 +55,17 @@ class Rules:
     diversity: float = 0.0
     pins: Mapping[int, int] = field(default_factory=dict)
     """Catalogue positions, by their place in the list from 0."""
+    exploration: Exploration | None = None
 
 
 @dataclass(frozen=True)
 class Page:
-    """Each array is [items on the page]."""
+    """The arrays are [items on the page]."""
 
     positions: np.ndarray
     scores: np.ndarray
-    is_pinned: np.ndarray
+    placed_by: Mapping[int, str] = field(default_factory=dict)
+    """By place on the page, the rule that chose an item instead of the model."""
 
 
 class _Candidate(NamedTuple):
@@ -80,53 +83,74 @@ class _Listed(NamedTuple):
 
     position: int
     score: float
-    is_pinned: bool = False
+    rule: str | None = None
 
 
 def page_of(
     first_block: Block, ranked: RankedItems, rules: Rules, offset: int, k: int, vectors: ItemVectors
 ) -> Page:
     positions, scores = first_block
-    has_rules = rules.factors or rules.caps or rules.diversity or rules.pins
+    has_rules = rules.factors or rules.caps or rules.diversity or rules.pins or rules.exploration
     if not has_rules and (offset + k <= len(positions) or not ranked.left):
-        span = slice(offset, offset + k)
-        return Page(positions[span], scores[span], np.zeros(len(positions[span]), bool))
+        return Page(positions[offset : offset + k], scores[offset : offset + k])
 
-    pins = _eligible_pins(rules.pins, ranked, first_block)
+    score_of = dict(zip(positions.tolist(), scores.tolist(), strict=True))
+
+    def placed(position: int, rule: str) -> _Listed:
+        """An item that is not in the first block has that block's last score."""
+        return _Listed(position, score_of.get(position, float(scores[-1])), rule)
+
+    is_eligible = ranked.is_eligible(np.array(list(rules.pins.values()), np.int64)).tolist()
+    pins = {
+        place: placed(position, "pin")
+        for place, position in compress(rules.pins.items(), is_eligible)
+    }
     quota = _Quota(rules.caps, pinned={each.position for each in pins.values()})
-    candidates = _boosted(ranked, first_block, rules.factors, quota)
-    chooser = _Chooser(candidates, quota, rules.diversity, vectors)
-    items = list(islice(_with_pins(chooser, pins), offset, offset + k))
+    chooser = _Chooser(
+        _boosted(ranked, first_block, rules.factors, quota), quota, rules.diversity, vectors
+    )
+    chosen: Iterator[_Listed] = iter(chooser.choose, None)
+    if rules.exploration:
+        boosts = rules.factors.by_item if rules.factors else None
+        explored = filter(
+            quota.admits, rules.exploration.items(ranked.excluded, ranked.allowed, boosts)
+        )
+        chosen = _with_explored(
+            chosen,
+            (placed(each, "explore") for each in explored),
+            rules.exploration.places(),
+            quota,
+        )
+    items = list(islice(_with_pins(chosen, pins, chooser.note_listed), offset, offset + k))
     return Page(
         np.array([each.position for each in items], np.int64),
         np.array([each.score for each in items]),
-        np.array([each.is_pinned for each in items], bool),
+        {place: each.rule for place, each in enumerate(items) if each.rule},
     )
 
 
-def _eligible_pins(
-    pins: Mapping[int, int], ranked: RankedItems, first_block: Block
-) -> dict[int, _Listed]:
-    """By place. A pinned item that is not in the first block has that block's last score."""
-    if not pins:
-        return {}
-    positions, scores = first_block
-    score_of = dict(zip(positions.tolist(), scores.tolist(), strict=True))
-    is_eligible = ranked.is_eligible(np.array(list(pins.values()))).tolist()
-    return {
-        place: _Listed(position, score_of.get(position, float(scores[-1])), is_pinned=True)
-        for (place, position), may_be_listed in zip(pins.items(), is_eligible, strict=True)
-        if may_be_listed
-    }
+def _with_explored(
+    chosen: Iterator[_Listed], explored: Iterator[_Listed], places: Iterator[bool], quota: "_Quota"
+) -> Iterator[_Listed]:
+    for explores in places:
+        item = next(explored, None) if explores else None
+        if item:
+            quota.count(item.position)
+        item = item or next(chosen, None)
+        if item is None:
+            return
+        yield item
 
 
-def _with_pins(chooser: "_Chooser", pins: Mapping[int, _Listed]) -> Iterator[_Listed]:
+def _with_pins(
+    chosen: Iterator[_Listed], pins: Mapping[int, _Listed], note_listed: Callable[[int], None]
+) -> Iterator[_Listed]:
     for place in count():
-        item = pins.get(place) or chooser.choose()
+        item = pins.get(place) or next(chosen, None)
         if item is None:
             yield from (pins[later] for later in sorted(pins) if later > place)
             return
-        chooser.note_listed(item.position)
+        note_listed(item.position)
         yield item
 
 
@@ -135,13 +159,14 @@ class _Quota:
 
     def __init__(self, caps: Sequence[Cap], pinned: set[int]) -> None:
         self._caps = caps
-        self._pinned = pinned
+        self._listed: set[int] = set()
         self._counts: list[Counter[int]] = [Counter() for _ in caps]
         self._full: list[set[int]] = [set() for _ in caps]
         for position in pinned:
             self.count(position)
 
     def count(self, position: int) -> None:
+        self._listed.add(position)
         for cap, counts, full in zip(self._caps, self._counts, self._full, strict=True):
             for key in cap.groups.ids_of(position).tolist():
                 counts[key] += 1
@@ -152,7 +177,7 @@ class _Quota:
         for cap, full in zip(self._caps, self._full, strict=True):
             if full and not full.isdisjoint(cap.groups.ids_of(position).tolist()):
                 return False
-        return position not in self._pinned
+        return position not in self._listed
 
     def admitted(self, ranked: RankedItems) -> np.ndarray:
         """The rising positions of the unread items that `max_per` still admits."""

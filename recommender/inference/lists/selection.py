@@ -1,18 +1,22 @@
 """Turns a request's ids, filters and rules into positions and arrays over the catalogue."""
 
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
 
-from embeddings.keys import canonical_id, is_among, keys_of
+from embeddings.keys import canonical_id, id_key, is_among, keys_of
 from recommender.errors import InputError
 from recommender.inference.lists.columns import MAX_UNMATCHED, ColumnMemory, ItemColumns, digest
+from recommender.inference.lists.explore import Exploration, ItemEvidence
 from recommender.inference.lists.recent import RecentValues
 from recommender.inference.lists.rules import Cap, Factors, Rules
 from recommender.inference.query import ItemQuery
-from recommender.store.version_data import VersionData
+from recommender.inference.served import ServedModel
+from recommender.store.version_data import ItemChanges, VersionData
 
 MAX_UNKNOWN = 1000
 _FEW_HIDDEN = 2000  # up to here it is quicker to exclude them than to allow all others
@@ -55,7 +59,7 @@ class IdFinder:
 
 @dataclass(frozen=True)
 class Selection:
-    """An `ItemQuery` in positions. `excluded` and `allowed` keep out hidden and unlisted items."""
+    """An `ItemQuery` in positions. It keeps out hidden, unlisted and unavailable items."""
 
     excluded: np.ndarray
     """Rising."""
@@ -65,28 +69,74 @@ class Selection:
     unmatched: dict[str, list[str]]
     """By column, the values in the request's conditions that no item has."""
 
+    def without(self, positions: np.ndarray) -> "Selection":
+        return (
+            replace(self, excluded=np.union1d(self.excluded, positions)) if len(positions) else self
+        )
+
 
 class ItemSelector:
     """For one version, in one state of its live data."""
 
-    def __init__(self, data: VersionData, memory: ColumnMemory) -> None:
+    def __init__(self, served: ServedModel, memory: ColumnMemory) -> None:
+        self._served = served
+        data = served.data
         assert data.catalogue is not None
         self.columns = ItemColumns(data, memory)
         self._item_count = len(data.catalogue)
-        self._changes = data.item_changes
+        self._changes_by_period: RecentValues[ItemChanges] = RecentValues(1)
         # A page's filter and boosts are the same for every user, and each is a pass over all items.
         self._filtered: RecentValues[np.ndarray] = RecentValues(_REMEMBERED)
         self._factors: RecentValues[Factors] = RecentValues(_REMEMBERED)
 
     def select(self, query: ItemQuery, ids: IdFinder) -> Selection:
-        allowed = self._allowed(query, ids)
+        period, changes = self._availability()
+        allowed = self._allowed(query, ids, period, changes.withheld)
         excluded = ids.rising(query.exclude)
-        if allowed is None and len(self._changes.withheld):
-            if len(self._changes.withheld) > _FEW_HIDDEN:
-                allowed = self._changes.shown
+        if allowed is None and len(changes.withheld):
+            if len(changes.withheld) > _FEW_HIDDEN:
+                allowed = changes.shown
             else:
-                excluded = np.union1d(excluded, self._changes.withheld)
-        return Selection(excluded, allowed, self._rules(query, ids), self._unmatched(query))
+                excluded = np.union1d(excluded, changes.withheld)
+        selection = Selection(excluded, allowed, self._rules(query, ids), self._unmatched(query))
+        return self._for_viewer(selection, query) if query.reads_impressions else selection
+
+    def _availability(self) -> tuple[int, ItemChanges]:
+        """Return the changes with the items that are not available now among the hidden ones.
+
+        The number that comes first rises whenever any item becomes available, or ceases to be.
+        """
+        data, now = self._served.data, time.time()
+        times, changes = data.item_times, data.item_changes
+        if not len(times.changes):
+            return 0, changes
+
+        def with_unavailable() -> ItemChanges:
+            return replace(
+                changes,
+                hidden=np.union1d(changes.hidden, np.flatnonzero(times.is_unavailable(now))),
+            )
+
+        period = int(times.changes.searchsorted(now, "right"))
+        return period, self._changes_by_period.get_or_make(period, with_unavailable)
+
+    def _for_viewer(self, selection: Selection, query: ItemQuery) -> Selection:
+        """Add `frequency_cap` and `explore`. An item that was ignored is not explored again."""
+        log, viewer = self._served.data.log, id_key(query.viewer)
+        ignored, times = log.histories(np.array([viewer])).ignored()
+        if cap := query.frequency_cap:
+            positions, views = np.unique(
+                ignored.ids[times > log.wall_time - cap.seconds], return_counts=True
+            )
+            selection = selection.without(positions[views >= cap.views])
+        if not query.explore:
+            return selection
+        exploration = Exploration(self._evidence, query.explore, viewer, ignored.ids)
+        return replace(selection, rules=replace(selection.rules, exploration=exploration))
+
+    @cached_property
+    def _evidence(self) -> ItemEvidence:
+        return ItemEvidence(self._served)
 
     def _unmatched(self, query: ItemQuery) -> dict[str, list[str]]:
         conditions = [*query.filter, *(each for boost in query.boost for each in boost.filter)]
@@ -97,22 +147,24 @@ class ItemSelector:
                 by_column.setdefault(column, []).append(value)
         return by_column
 
-    def _allowed(self, query: ItemQuery, ids: IdFinder) -> np.ndarray | None:
+    def _allowed(
+        self, query: ItemQuery, ids: IdFinder, period: int, withheld: np.ndarray
+    ) -> np.ndarray | None:
+        def shown(positions: np.ndarray) -> np.ndarray:
+            return np.asarray(positions[~is_among(positions, withheld)])
+
         passing = None
         if query.filter:
             passing = self._filtered.get_or_make(
-                tuple(map(digest, query.filter)),
-                lambda: self._shown(np.flatnonzero(self.columns.passing(query.filter, "filter"))),
+                (period, *map(digest, query.filter)),
+                lambda: shown(np.flatnonzero(self.columns.passing(query.filter, "filter"))),
             )
         if query.candidates is None:
             return passing
         candidates = ids.rising(query.candidates)
         if passing is None:
-            return self._shown(candidates)
+            return shown(candidates)
         return np.asarray(candidates[is_among(candidates, passing)])
-
-    def _shown(self, positions: np.ndarray) -> np.ndarray:
-        return np.asarray(positions[~is_among(positions, self._changes.withheld)])
 
     def _rules(self, query: ItemQuery, ids: IdFinder) -> Rules:
         factors = None

@@ -11,11 +11,13 @@ than the bare count does. The first term of the score follows what the shopper h
 second lets a strong link from any item through, as to the last colour of a set. It is weighed down
 in a long basket, where it would fill the list.
 
-All of it is read from the version's histories, so no family needs a component for it.
+All of it is read from the version's histories, so no family needs a component for it. Live events
+add to the means, with one vote for each user and pair: see `Links.together`.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -25,7 +27,7 @@ from embeddings.keys import mix
 from recommender.inference.lists.recent import RecentValues
 from recommender.inference.query import READ_ITEMS
 from recommender.log.histories import Histories, SplitPart
-from recommender.models.protocols import Reason, TopItems
+from recommender.models.protocols import LiveUpdate, Reason, TopItems
 from recommender.models.sources import PopularityOrder, SparseScores, largest, strongest_links
 
 MAX_INDEXED_ENTRIES = 5_000_000
@@ -37,6 +39,7 @@ _DISTANCES = np.r_[-25:0, 1:26]
 _DISTANCE_POWER = 0.6
 _BACKWARD_WEIGHT = 0.4
 _PRIOR_BASKETS = 20
+_LEAST_VOTES = 1e-3  # less is what rounding leaves of a link that was taken back
 _POPULARITY_POWER = 0.3
 _RECENCY_POWER = 1.3
 _BELONGING_WEIGHT = 1.5
@@ -84,6 +87,21 @@ class BasketIndex:
     def links(self, item: int) -> tuple[np.ndarray, np.ndarray]:
         """Positions [links], and their `follows` and `belongs` [2, links]. A new item has none."""
         return self._links.get_or_make(item, lambda: self._link(item))
+
+    def with_live_links(self, item: int, live: LiveUpdate) -> tuple[np.ndarray, np.ndarray]:
+        """Return `links` as the mean over the stored baskets and the live ones."""
+        targets, weights = self.links(item)
+        _, linked, votes = live.links.together.rows(np.array([item]))
+        if not len(linked):
+            return targets, weights
+        sums = SparseScores(live.counts.item_count, linked, [votes])
+        linked = sums.best([_LINKS_AN_ITEM], np.array([item]), None, _LEAST_VOTES)
+        stored = len(self._lines_by_item.ids_of(item)) if item < len(self._lines_by_item) else 0
+        stored = min(stored, _BASKETS_AN_ITEM) + _PRIOR_BASKETS
+        baskets = stored + max(live.counts.rows[0, item], 0)
+        return np.append(targets, linked), np.hstack(
+            [weights * stored, sums.at(linked).repeat(2, 0)]
+        ) / baskets
 
     def _link(self, item: int) -> tuple[np.ndarray, np.ndarray]:
         if item >= len(self._lines_by_item):
@@ -155,11 +173,18 @@ def _as_baskets(histories: Histories, by_user: Bags, has_clock: bool) -> _Lines:
 class BasketScores:
     """The `Search` for one basket. Where the links reach too few items, popular ones follow."""
 
-    def __init__(self, index: BasketIndex, basket: np.ndarray, popular: PopularityOrder) -> None:
+    def __init__(
+        self,
+        index: BasketIndex,
+        basket: np.ndarray,
+        popular: PopularityOrder,
+        live: LiveUpdate | None,
+    ) -> None:
         """`basket` holds positions, in the order in which they were added. It is not empty."""
         _, from_end = np.unique(basket[::-1], return_index=True)
         newest_first = basket[::-1][np.sort(from_end)][:READ_ITEMS]
-        targets, weights = zip(*map(index.links, newest_first.tolist()), strict=True)
+        links_of = partial(index.with_live_links, live=live) if live else index.links
+        targets, weights = zip(*map(links_of, newest_first.tolist()), strict=True)
         lengths = list(map(len, targets))
         follows, belongs = np.concatenate(weights, axis=1)
         recency = np.repeat(np.arange(1.0, len(lengths) + 1) ** -_RECENCY_POWER, lengths)

@@ -12,6 +12,7 @@ from recommender.inference.lists.rerank import with_user
 from recommender.inference.predict import Predictor
 from recommender.inference.query import UserQuery
 from recommender.models.protocols import UserBatch
+from recommender.store.segments import with_last_context
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,11 @@ class UserReader:
         histories = log.histories(keys)
         history = log.followed_by(histories.events, Bags.empty(len(ids)).each_with(added))
         objective = objective_weights(self._schema, each.objective)
-        batch = UserBatch(context, history, given, objective=objective)
-
-        is_known = histories.seen.lengths > 0
+        context = with_last_context(self._schema, context, histories)
+        batch = UserBatch(
+            context, history, given, objective=objective, ignored=log.ignored(histories)
+        )
+        is_known = histories.entries.lengths > 0
         for row in np.flatnonzero(~is_known).tolist():
             is_known[row] = self._data.is_in_side_table(keys[row : row + 1])
         # For a model that reads no history, a user's row may be pruned and yet the user is known.

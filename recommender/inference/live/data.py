@@ -7,10 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from embeddings.keys import is_among
+from recommender.data.frame import Column, Frame
 from recommender.inference.live.fields import LiveFields, LiveJoiner
 from recommender.log.clock import LogClock
 from recommender.log.event_log import EventLog
 from recommender.log.live_events import LiveEvents
+from recommender.store.item_times import ItemTimes
 from recommender.store.live_log import Fields
 from recommender.store.side_tables import SideJoiner
 from recommender.store.version_data import ItemChanges, VersionData
@@ -23,6 +25,7 @@ class LiveData(VersionData):
     item_fields: LiveFields
     user_fields: LiveFields
     changes: ItemChanges
+    times: ItemTimes
     events: LiveEvents
     clock: LogClock | None
     forgotten: np.ndarray
@@ -38,11 +41,16 @@ class LiveData(VersionData):
             self.events,
             self.clock,
             self.forgotten,
+            self.last_part,
         )
 
     @property
     def item_changes(self) -> ItemChanges:
         return self.changes
+
+    @property
+    def item_times(self) -> ItemTimes:
+        return self.times
 
     @property
     def item_column_names(self) -> list[str]:
@@ -58,6 +66,14 @@ class LiveData(VersionData):
             self.item_fields,
             self.user_fields,
         )
+
+    def user_frame(self, user_keys: np.ndarray) -> Frame:
+        frame = super().user_frame(user_keys)
+        records = self.user_fields.of_keys(user_keys) if self.user_fields.by_key else []
+        for name in self.join.wanted & set().union(*filter(None, records)):
+            pairs = zip(records, frame.texts(name), strict=True)
+            frame.set(name, Column([(live or {}).get(name, stored) for live, stored in pairs]))
+        return frame
 
     def live_item_fields(self, keys: np.ndarray) -> list[Fields | None]:
         return self.item_fields.of_keys(keys)

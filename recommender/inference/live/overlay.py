@@ -9,19 +9,24 @@ from embeddings.keys import is_among
 from recommender.inference.live.catalogue import LiveCatalogue
 from recommender.inference.live.data import LiveData
 from recommender.inference.live.fields import LiveFields, newer_than_tables
-from recommender.inference.live.reading import PageReader
+from recommender.inference.live.reading import Arrivals
+from recommender.inference.live.sums import LiveSums
 from recommender.inference.served import ServedModel
 from recommender.log.clock import LiveCounts
 from recommender.log.counts import DecayedCounts
-from recommender.log.live_events import EventArrays, LiveEvents
+from recommender.log.exposure import Exposure
+from recommender.log.half_lives import HalfLives
+from recommender.log.links import Links
+from recommender.log.live_events import SERIALS_A_SECOND, EventArrays, LiveEvents
 from recommender.log.votes import with_withdrawals
-from recommender.models.protocols import LiveUpdate, ServedComponent
-from recommender.models.registry import stored_family
+from recommender.models.protocols import LiveUpdate
 from recommender.store.forgotten import ForgottenUsers
-from recommender.store.live_log import SERIALS_A_SECOND, EventPage, LiveRecord
+from recommender.store.item_times import ItemTimes
+from recommender.store.live_log import LiveRecord, LogMark
 from recommender.store.manifest import Manifest
 from recommender.store.side_tables import SideTable
 
+MAX_ITEMS_FROM_EVENTS = 250_000  # more wait for the next job
 _KEPT_SHARE = 0.9  # of the most events, once there are too many, so that dropping is seldom
 _NO_KEYS = np.empty(0, np.int64)
 
@@ -34,7 +39,7 @@ class OverlaySize:
     items: int = 0
     users: int = 0
     bytes: int = 0
-    """Of the events and the fields."""
+    """Of the events, their links and the fields."""
     full: bool = False
     """Whether older events have had to make room."""
 
@@ -46,22 +51,22 @@ class Overlay:
     change under it. After `apply` has raised anything but an error of its pages, start anew.
     """
 
-    def __init__(self, stored: ServedModel, manifest: Manifest, max_events: int) -> None:
+    def __init__(self, stored: ServedModel, mark: LogMark, max_events: int) -> None:
         data = stored.data
         schema = data.schema
         assert data.catalogue is not None and data.histories is not None
-        self._mark = manifest.live
+        self._stored = self._served = stored
+        self._mark = mark
         self._max_events = max_events
-        self._read_events = PageReader(manifest.spec, data)
-        self._families = {each.name: stored_family(each, schema) for each in manifest.components}
-        self._components = stored.components
-        half_lives = [life for part in stored.components.values() for life in part.half_lives]
-        self._stored_trend = stored.counted_trend
-        if self._stored_trend:
-            half_lives += self._stored_trend.half_lives
-        self._counts = LiveCounts(data.histories, schema.events.has_clock, half_lives)
+        half_lives = stored.half_lives
+        self._counts = LiveCounts(
+            data.histories, data.last_part, schema.events.has_clock, half_lives.counts
+        )
+        self._sums = LiveSums(half_lives)
+        self._sums.advance(self._counts.newest)
+        self._takes_new_items = all(family.takes_new_items for family in stored.families.values())
+        self._room_for_items = MAX_ITEMS_FROM_EVENTS if self._takes_new_items else 0
         self._is_full = False
-
         item_fields = LiveFields(schema, str(schema.item), data.item_column_names)
         self._catalogue = LiveCatalogue(data.catalogue, item_fields)
         self._data = LiveData(
@@ -72,49 +77,88 @@ class Overlay:
             item_fields=item_fields,
             user_fields=LiveFields(schema, str(schema.user), schema.user_column_names),
             changes=data.item_changes,
+            times=data.item_times,
             events=LiveEvents(),
             clock=None,
             forgotten=_NO_KEYS,
+            last_part=data.last_part,
         )
 
     @property
     def size(self) -> OverlaySize:
         data = self._data
+        held = (data.events, self._sums.links, data.item_fields, data.user_fields)
         return OverlaySize(
             events=len(data.events),
             items=len(data.item_fields.by_key),
             users=len(data.user_fields.by_key),
-            bytes=data.events.bytes + data.item_fields.bytes + data.user_fields.bytes,
+            bytes=sum(each.bytes for each in held),
             full=self._is_full,
         )
 
-    def apply(self, pages: Iterable[EventPage], records: Sequence[LiveRecord]) -> ServedModel:
+    def apply(self, pages: Iterable[Arrivals], records: Sequence[LiveRecord] = ()) -> ServedModel:
         """The pages follow those of the last call. A record may be given any number of times."""
-        trained_until = self._mark.events_until
-        arrived = EventArrays.concat([self._read_events(page, trained_until) for page in pages])
+        arrivals = list(pages)
         users = [record for record in records if record.subject == "user"]
+        forgotten = ForgottenUsers.of(users)
+        # These users' old sums go now, while their events and their fields can still be read.
+        rewritten = np.unique(np.array([record.key for record in users], np.int64))
+        self._sums.change(rewritten, before=self._served.data, after=None)
 
         item_count = len(self._catalogue)
-        described = self._change_items([record for record in records if record.subject == "item"])
-        forgotten = ForgottenUsers.of(users)
+        changed = self._change_items([record for record in records if record.subject == "item"])
+        self._add_items({key: id for each in arrivals for key, id in each.new_items.items()})
         self._change_users(users, forgotten.since(self._mark.read_until).keys)
-        self._add_events(arrived, forgotten, new_items=self._catalogue.keys[item_count:])
-        return self._served(described)
+        arrived = EventArrays.concat([each.events for each in arrivals])
+        self._add_events(arrived, forgotten, self._catalogue.keys[item_count:], rewritten)
+        return self._next_state(np.union1d(changed, np.arange(item_count, len(self._catalogue))))
+
+    def _add_items(self, ids: dict[int, str]) -> None:
+        """Add those that the catalogue lacks, of the items that events have named."""
+        keys = np.array(list(ids), np.int64)
+        keys = keys[self._catalogue.find(keys) < 0][: self._room_for_items]
+        if len(keys):
+            self._room_for_items -= len(keys)
+            self._catalogue = self._catalogue.with_items(keys, [ids[key] for key in keys.tolist()])
+            no_flags = np.zeros(len(keys), bool)
+            self._revise(
+                self._catalogue.find(keys), no_flags, no_flags, np.full((len(keys), 2), np.nan)
+            )
+
+    def _revise(
+        self,
+        positions: np.ndarray,
+        is_hidden: np.ndarray,
+        is_unlisted: np.ndarray,
+        periods: np.ndarray,
+    ) -> None:
+        """`periods` is [positions, 2]: from when and until when each item is available."""
+        data, item_count = replace(self._data, catalogue=self._catalogue), len(self._catalogue)
+        times = ItemTimes(data.appearance_times(positions), *periods.T)
+        self._data = replace(
+            data,
+            changes=data.changes.after(positions, is_hidden, is_unlisted, item_count),
+            times=data.times.with_items(item_count, positions, times),
+        )
 
     def _change_items(self, records: list[LiveRecord]) -> np.ndarray:
-        """Returns the rising positions of the items that are new, or whose features differ."""
+        """Return the positions of the items whose features now differ."""
         if not records:
             return _NO_KEYS
-        item_count = len(self._catalogue)
         keys = np.array([record.key for record in records], np.int64)
         new = np.flatnonzero(self._catalogue.find(keys) < 0)
-        if len(new) and all(family.takes_new_items for family in self._families.values()):
+        if len(new) and self._takes_new_items:
             ids = [str(records[number].id) for number in new.tolist()]
             self._catalogue = self._catalogue.with_items(keys[new], ids)
+            added_at = (
+                np.array([records[number].serial for number in new.tolist()]) / SERIALS_A_SECOND
+            )
+            self._sums.note_added(len(self._catalogue), self._catalogue.find(keys[new]), added_at)
         positions = self._catalogue.find(keys)
         is_hidden = np.array([record.hidden for record in records])[positions >= 0]
         is_unlisted = self._are_unlisted(records, positions)[positions >= 0]
-        positions = positions[positions >= 0]
+        periods = np.array([(each.available_from, each.available_until) for each in records], float)
+        periods, positions = periods[positions >= 0], positions[positions >= 0]
 
         before = self._feature_values(positions)
         self._data.item_fields.update(
@@ -123,9 +167,8 @@ class Overlay:
         differs = [
             old != new for old, new in zip(before, self._feature_values(positions), strict=True)
         ]
-        changes = self._data.changes.after(positions, is_hidden, is_unlisted, len(self._catalogue))
-        self._data = replace(self._data, changes=changes)
-        return np.sort(positions[np.array(differs, bool) | (positions >= item_count)])
+        self._revise(positions, is_hidden, is_unlisted, periods)
+        return np.asarray(positions[np.array(differs, bool)])
 
     def _are_unlisted(self, records: list[LiveRecord], positions: np.ndarray) -> np.ndarray:
         """An item that the item table lacks is listed only if its last live write is newer."""
@@ -159,24 +202,28 @@ class Overlay:
         self._data = replace(self._data, forgotten=keys)
 
     def _add_events(
-        self, arrived: EventArrays, forgotten: ForgottenUsers, new_items: np.ndarray
+        self,
+        arrived: EventArrays,
+        forgotten: ForgottenUsers,
+        new_items: np.ndarray,
+        rewritten: np.ndarray,
     ) -> None:
+        """The users in `rewritten` have been taken off the sums already."""
         counts = self._counts
         held = self._data.events
 
         def count(events: EventArrays, sign: int = 1) -> None:
             counts.add(len(self._catalogue), self._catalogue.find(events.items), events, sign)
 
-        if len(new_items):
-            count(held.of_items(new_items))
+        waiting = held.of_items(new_items) if len(new_items) else EventArrays.concat([])
+        count(waiting)
         erased = held.erase(forgotten.keys, forgotten.serials)
         # Some events may have been read just before their user was erased.
         arrived = arrived.take(
             ~forgotten.had_rows(arrived.users, arrived.serials / SERIALS_A_SECOND)
         )
-        arrived = with_withdrawals(
-            held.unseen(arrived), replace(self._data, catalogue=self._catalogue).log
-        )
+        arrived = with_withdrawals(held.unseen(arrived), self._data.log)
+        changed_users, before = np.append(arrived.users, waiting.users), self._served.data
         events = held.with_events(arrived)
 
         is_over = len(events) > self._max_events
@@ -185,28 +232,29 @@ class Overlay:
             self._is_full = True
         if is_over or counts.is_newest_among(erased):
             counts.reset()
+            self._sums.forget_events()
             arrived = EventArrays.concat(events.parts)
+            with_fields = np.array(list(self._data.user_fields.by_key), np.int64)
+            changed_users, before = np.append(arrived.users, with_fields), self._stored.data
+            rewritten = _NO_KEYS
         elif len(erased):
             counts.advance(erased, -1)
             count(erased, -1)
         counts.advance(arrived)
         count(arrived)
         self._data = replace(self._data, events=events, clock=counts.clock)
+        self._sums.advance(counts.newest)
+        self._sums.change(np.setdiff1d(changed_users, rewritten), before, self._data)
+        self._sums.change(rewritten, before=None, after=self._data)
 
-    def _served(self, described: np.ndarray) -> ServedModel:
-        counts = self._counts.counts
+    def _next_state(self, described: np.ndarray) -> ServedModel:
+        counts, sums = self._counts.counts, self._sums
         data = replace(self._data, catalogue=self._catalogue.with_live_counts(counts.rows[0]))
         elapsed = data.clock.elapsed if data.clock else 0.0
-        trend = None
-        if self._stored_trend:
-            stored = self._stored_trend
-            trend = (stored.aged(elapsed) + counts.under(stored.half_lives)).rows[1].clip(0)
-        update = LiveUpdate(data, described, data.forgotten, counts, elapsed)
-        components: dict[str, ServedComponent] = {}
-        for name, family in self._families.items():
-            components[name] = family.follow(self._components[name], update, dict(components))
-        self._components = components
-        return ServedModel(data, components, trend)
+        exposure = sums.exposure + Exposure.none(len(self._catalogue))
+        update = LiveUpdate(data, described, data.forgotten, counts, sums.links, exposure, elapsed)
+        self._served = self._served.following(update, self._stored)
+        return self._served
 
 
 def without_erased(
@@ -220,9 +268,5 @@ def without_erased(
         for info, side in zip(schema.sides, stored.data.sides, strict=True)
     ]
     data = replace(stored.data, sides=sides)
-    update = LiveUpdate(data, _NO_KEYS, forgotten.keys, DecayedCounts.zeros([]), 0.0)
-    components = {
-        each.name: stored_family(each, schema).follow(stored.components[each.name], update, {})
-        for each in manifest.components
-    }
-    return ServedModel(data, components)
+    no_events = (DecayedCounts.zeros([]), Links.none(HalfLives()), Exposure.none(), 0.0)
+    return stored.following(LiveUpdate(data, _NO_KEYS, forgotten.keys, *no_events), stored)

@@ -2,21 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from embeddings.keys import MISSING_KEY, id_key, keys_of
+from embeddings.keys import MISSING_KEY, keys_of
 from recommender.config.job import JobSpec
-from recommender.data.event_names import DEFAULT_WEIGHTS, SHOWN, UNDO, default_type, kind_of
+from recommender.data.event_names import DEFAULT_WEIGHTS, FAILED, SHOWN, UNDO, default_type, kind_of
 from recommender.data.frame import Column, Frame
 from recommender.features.conditions import labels
 from recommender.features.schema import Schema
 from recommender.log.histories import SEEN_ONLY
 from recommender.log.identity import LONGEST_DELAY, EventKeys
 from recommender.log.live_events import EventArrays
-from recommender.store.live_log import EventPage
+from recommender.store.live_log import EventPage, context_columns, type_in_job
 from recommender.store.version_data import VersionData
+
+
+class Arrivals(NamedTuple):
+    """Some events for an `Overlay`."""
+
+    events: EventArrays
+    new_items: dict[int, str]
+    """By key, the ids of the items that these events add, unless the catalogue has them."""
 
 
 class PageReader:
@@ -27,8 +37,11 @@ class PageReader:
         self._spec = spec
         self._histories = data.histories
         self._data = data
+        self._adds_items = spec.catalogue == "all" or not any(
+            side.key == spec.item for side in data.schema.sides
+        )
 
-    def __call__(self, page: EventPage, after: int) -> EventArrays:
+    def __call__(self, page: EventPage, after: int) -> Arrivals:
         """Return those after a serial that the job can count, and that its files did not hold."""
         serials = np.array(page.serials, np.int64)
         users = keys_of(page.users)
@@ -36,50 +49,73 @@ class PageReader:
         times = np.array(page.times, np.float64)
         names = Column.of(pa.array(page.types, pa.string()))
         weights, types = map(names.spread, self._meanings(list(names.values)))
-        # An impression and its click may come together.
-        hashes = EventKeys(users, items, times, np.where(weights > 0, types, ~types)).hashes()
-        strengths = self._strengths(weights)
-        events = EventArrays(
-            serials, users, items, times, strengths, hashes, types, times, np.zeros_like(strengths)
+        strengths = self._strengths(weights, page)
+        keys = EventKeys(users, items, times, types)
+        events = EventArrays.of(
+            serials, keys, strengths, self._baskets(page, keys), self._contexts(page)
         )
         senders = Column.of(pa.array(page.users, pa.string()))
         is_nobody = senders.spread(
             np.array(list(map(self._data.schema.is_placeholder, senders.values)))
         )
-        return events.take(
+        is_read = (
             (serials > after) & ~is_nobody & ~np.isnan(weights) & ~self._is_stored(events, page)
         )
+        new_items = {}
+        if self._adds_items:  # a refund of an item that the model never had does not list it
+            is_new = (self._data.log.items.find(items) < 0) & is_read
+            is_new &= (strengths > 0) | self._data.schema.events.are_impressions(
+                types, strengths > 0
+            )
+            new_items = dict(zip(items[is_new].tolist(), compress(page.items, is_new), strict=True))
+        return Arrivals(events.take(is_read), new_items)
 
     def _meanings(self, names: list[str | None]) -> tuple[np.ndarray, np.ndarray]:
         """Return each type's weight, or NaN if it does not count, and its key in the histories."""
         if self._spec.event:
-            by_type = self._spec.event.weights
+            by_type = {SHOWN: 0.0} | self._spec.event.weights
+            names = [type_in_job(self._spec, name) for name in names]
             return np.array([by_type.get(name or "", np.nan) for name in names]), keys_of(names)
-
         kinds = list(map(default_type, names))
-        is_shown = np.array([kind_of(name) == SHOWN for name in names], bool)
         weights = np.array([DEFAULT_WEIGHTS.get(kind or "", 1.0) for kind in kinds])
+        is_failure = np.array([kind_of(name) == FAILED for name in names], bool)
         if self._data.schema.task != "binary":
-            return np.where(is_shown, np.nan, weights), keys_of(kinds)
+            return np.where(is_failure, np.nan, weights), keys_of(kinds)
         given = main_labels(self._data.schema, names)
-        weights = np.where(np.isnan(given), (weights > 0) & ~is_shown, given)
-        undoes = np.array([kind == UNDO for kind in kinds], bool) & (weights == 0)
-        return weights, np.where(undoes, id_key(UNDO), MISSING_KEY)
+        weights = np.where(np.isnan(given), (weights > 0) & ~is_failure, given)
+        is_typed = np.array([kind in (UNDO, SHOWN) for kind in kinds], bool) & (weights == 0)
+        return weights, np.where(is_typed, keys_of(kinds), MISSING_KEY)
 
-    def _strengths(self, weights: np.ndarray) -> np.ndarray:
-        """A recorded event has 1 in the job's `weight` column."""
+    def _strengths(self, weights: np.ndarray, page: EventPage) -> np.ndarray:
+        """In the job's `weight` column a recorded event has 1, unless that is its `value`."""
         positive = np.where(weights > 0, weights, 0)
-        if self._spec.weight and self._spec.weight.transform and not self._data.schema.has_label:
+        weight = None if self._data.schema.has_label else self._spec.weight
+        if weight and weight.column == self._spec.value_column:
+            positive = positive * np.nan_to_num(np.array(page.values, float), nan=1).clip(0)
+        if weight and weight.transform:
             positive = np.log1p(positive)
-        strengths = np.where(weights > 0, self._histories.strengths(positive), SEEN_ONLY)
-        return strengths.astype(np.float32)
+        return np.where(weights > 0, self._histories.strengths(positive), SEEN_ONLY)
+
+    def _baskets(self, page: EventPage, events: EventKeys) -> np.ndarray:
+        """As in a job, an event without a basket has one to itself, if the job has `basket`."""
+        if not self._spec.basket:
+            return np.full(len(events.users), MISSING_KEY)
+        baskets = keys_of(page.baskets)
+        return np.where(baskets == MISSING_KEY, events.hashes().view(np.int64), baskets)
+
+    def _contexts(self, page: EventPage) -> np.ndarray:
+        names = self._data.schema.events.context_columns
+        keys = np.empty((len(page.serials), len(names)), np.int64)
+        for place, (name, values) in enumerate(context_columns(page.contexts, names).items()):
+            keys[:, place] = Frame.of(pa.table({name: values})).keys(name)
+        return keys
 
     def _is_stored(self, events: EventArrays, page: EventPage) -> np.ndarray:
         """Return bool [events]. A shop's nightly export holds the very orders that it has sent."""
         is_stored = np.zeros(len(events), bool)
         if self._data.schema.events.has_clock:
             keys = EventKeys(events.users, events.items, events.times, events.types, page.ids)
-            may_be_stored = events.times < self._histories.newest() + LONGEST_DELAY
+            may_be_stored = events.times < self._data.log.now + LONGEST_DELAY
             old = np.flatnonzero(may_be_stored | (self._histories.event_ids is not None))
             is_stored[old] = self._data.log.contains(keys.take(old), page.is_stamped[old])
         return is_stored

@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from embeddings.bags import Bags
-from recommender.log.event_log import EventLog
 from recommender.log.histories import Events
+from recommender.models.blend.counts import BlendCounts
+from recommender.models.blend.fresh import FreshItems
+from recommender.models.blend.impressions import IgnoredItems
+from recommender.models.blend.repeats import DueItems
+from recommender.models.blend.segments import SegmentItems
+from recommender.models.blend.tastes import TasteItems
 from recommender.models.protocols import (
     POPULAR,
     CandidateSource,
@@ -16,14 +21,25 @@ from recommender.models.protocols import (
     ServedComponent,
     UserBatch,
 )
-from recommender.models.simple_rules import OwnItems, PopularItems, step_decays, time_decays
-from recommender.models.sources import ItemMatrix, SparseScores, strongest_links
+from recommender.models.simple_rules import (
+    FollowingItems,
+    OwnItems,
+    PopularItems,
+    step_decays,
+)
+from recommender.models.sources import ItemMatrix, PopularityOrder, SparseScores, strongest_links
+from recommender.store.segments import segment_features
 from recommender.store.version_data import VersionData
 
 CONTENT = "content"
+FOLLOWS = "follows"
+SEGMENT = "segment"
+TASTE = "taste"
 OWN = "own"
+DUE = "due"
+FRESH = "fresh"
+IMPRESSIONS = "impressions"
 CANDIDATES = 40  # that each source offers at least, so that any shorter list has the same order
-_EVENTS_A_VOTE = 10  # so that votes are of about the size of counts
 _CONTENT_EVENTS = 200
 _CONTENT_HALF_LIVES = (5.0, 0.7)  # in events
 
@@ -63,62 +79,32 @@ class SimilarContent:
         return [*np.log1p(sums), *(sums / scores.highest)]
 
 
-@dataclass(frozen=True)
-class BlendCounts:
-    """What a blend's own sources know of the training rows."""
-
-    half_lives: list[float]
-    decayed_counts: np.ndarray
-    """[1 + half-lives, items]: see `EventLog.counts`."""
-    audiences: np.ndarray
-    """[rows, items]: see `count_audiences`."""
-    content: ItemMatrix | None
-
-    @property
-    def item_count(self) -> int:
-        return int(self.decayed_counts.shape[1])
-
-    @cached_property
-    def recent_first(self) -> np.ndarray:
-        """All rows of counts, with a middling half-life first and all time last."""
-        all_time, *decayed = self.decayed_counts
-        return np.array([*decayed[2:], *self.audiences, *decayed[:2], all_time])
-
-
-def count_audiences(log: EventLog) -> np.ndarray:
-    """float32 [3, items]: popularity by people, not by events. It has no rows without a clock.
-
-    In the first two rows, under a short and a long half-life, each user has about one vote to share
-    among their recent items. A newcomer who enters hundreds at once then sets no trend. The last
-    has each item's distinct users, which beside its events tells how often it is had again.
-    """
-    item_count = len(log.items.keys)
-    if not log.half_lives:
-        return np.zeros((0, item_count), np.float32)
-    counts = np.zeros((3, item_count))
-    for events in log.all_events():
-        items = events.items.ids
-        users = events.items.owners
-        for row, decay in enumerate(time_decays(events, log.half_lives[::2])):
-            votes = _EVENTS_A_VOTE * decay / (1 + np.bincount(users, decay)[users])
-            counts[row] += np.bincount(items, votes, item_count)
-        counts[-1] += np.bincount(np.unique(users << 32 | items) & 0xFFFFFFFF, minlength=item_count)
-    return counts.astype(np.float32)
-
-
 def all_sources(
     data: VersionData, counts: BlendCounts, earlier: Mapping[str, ServedComponent]
 ) -> dict[str, CandidateSource]:
-    """By name, the costliest first."""
+    """Return by name all that apply to the job, the costliest first."""
     events = data.schema.events
     sources = {name: part.source for name, part in earlier.items() if part.source}
     if counts.content:
         sources[CONTENT] = SimilarContent(counts.content, events.is_ordered)
+    fresh = FreshItems(data, counts) if events.has_clock else None
+    if counts.values:
+        pools = [PopularityOrder(counts.trend), *([fresh.newest] if fresh else ())]
+        sources[TASTE] = TasteItems(data.schema, counts.values, pools)
+    if events.is_ordered:
+        sources[FOLLOWS] = FollowingItems(counts.links, counts.item_count)
+    if segment_features(data.schema):
+        sources[SEGMENT] = SegmentItems(data.schema, counts)
     if events.keeps_repeats:  # or else validation could not tell whether people come back
-        own = OwnItems(counts.recent_first[0], counts.half_lives[::-1][:2])
+        own = OwnItems(counts.recent_first[0], counts.half_lives.habits)
         if not events.repeats:
             own.priors = dict.fromkeys(own.priors, 0.0)
         sources[OWN] = own
+    if len(counts.repeats):
+        sources[DUE] = DueItems(counts.repeats)
+    if fresh:
+        sources[FRESH] = fresh
+        sources[IMPRESSIONS] = IgnoredItems(counts)
     sources[POPULAR] = PopularItems(counts.recent_first)
     return sources
 
@@ -143,8 +129,12 @@ def gather_candidates(
     count: int,
     excluded: Bags,
     allowed: np.ndarray | None,
+    added: Bags | None = None,
 ) -> Iterator[UserCandidates]:
-    """With an `OWN` source, the others offer only what is new to the user, so both kinds abound."""
+    """With an `OWN` source, the others offer only what is new to the user, so both kinds abound.
+
+    `added` has more candidates for each user.
+    """
     not_new = excluded
     if OWN in sources:
         history = users.history.items
@@ -155,7 +145,8 @@ def gather_candidates(
         for name, source in sources.items()
     ]
     for user, proposals in enumerate(zip(*streams, strict=True)):
-        offered = np.sort(np.concatenate([proposal.candidates for proposal in proposals]))
+        offers = [proposal.candidates for proposal in proposals]
+        offered = np.sort(np.concatenate([*offers, added.ids_of(user)] if added else offers))
         positions = offered[np.diff(offered, prepend=-1) > 0]
         signals = signals_of(positions, proposals, users.history.of_user(user))
         yield UserCandidates(positions, signals, proposals)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,15 +14,21 @@ import numpy as np
 from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.config.section import Section
 from recommender.files import replacing
-from recommender.models.blend.candidates import CONTENT, BlendCounts, all_sources, count_audiences
-from recommender.models.blend.live import counts_now
+from recommender.log.exposure import Exposure
+from recommender.log.half_lives import HalfLives
+from recommender.log.links import Links
+from recommender.models.blend.candidates import CONTENT, FOLLOWS, TASTE, all_sources
+from recommender.models.blend.counts import BlendCounts, count_audiences
 from recommender.models.blend.ranker import Ranker
-from recommender.models.blend.segments import SegmentItems, SegmentShares
+from recommender.models.blend.repeats import count_repeats
 from recommender.models.blend.serving import BlendRetriever
+from recommender.models.blend.tastes import ItemValues
 from recommender.models.closed_form import ClosedFormFamily, FitInputs
 from recommender.models.protocols import LiveUpdate, ServedComponent
 from recommender.models.sources import ItemMatrix
 from recommender.store.result import SourceReport
+from recommender.store.stored_links import count_links
+from recommender.store.upgrade import upgrade_blend
 from recommender.store.version_data import VersionData
 
 if TYPE_CHECKING:
@@ -42,28 +48,49 @@ class _StoredBlend:
     counts: BlendCounts
     ranker: Ranker
     reports: list[SourceReport]
-    segments: SegmentShares | None
 
     @staticmethod
     def open(folder: Path) -> _StoredBlend:
         file = TensorFile(folder / _FILE)
-        content = ItemMatrix.from_tensors(file, CONTENT) if file.notes["has_content"] else None
-        counts = BlendCounts(file.notes["half_lives"], file["counts"], file["audiences"], content)
-        reports = [SourceReport.model_validate(report) for report in file.notes["sources"]]
-        return _StoredBlend(
-            counts, Ranker.from_tensors(file), reports, SegmentShares.from_tensors(file)
+        tensors, notes = upgrade_blend(file, file.notes)
+        half_lives = HalfLives(**notes["half_lives"])
+        counts = BlendCounts(
+            half_lives,
+            tensors["counts"],
+            tensors["audiences"],
+            tensors["repeats"],
+            Links.none(half_lives).from_tensors(tensors),
+            Exposure(*(tensors[f"exposure/{each.name}"] for each in fields(Exposure))),
+            ItemMatrix.from_tensors(tensors, CONTENT) if notes["has_content"] else None,
+            ItemValues.from_tensors(tensors),
+            notes["usual_totals"],
         )
+        reports = [SourceReport.model_validate(report) for report in notes["sources"]]
+        return _StoredBlend(counts, Ranker.from_tensors(tensors), reports)
+
+    @property
+    def used(self) -> list[str]:
+        return [report.name for report in self.reports if report.used]
 
     def save(self, folder: Path) -> None:
-        tensors = {"counts": self.counts.decayed_counts, "audiences": self.counts.audiences}
-        tensors |= self.ranker.tensors()
-        if self.counts.content:
-            tensors |= self.counts.content.tensors(CONTENT)
-        if self.segments:
-            tensors |= self.segments.tensors()
+        counts, links = self.counts, self.counts.links
+        if FOLLOWS not in self.used:
+            links = replace(Links.none(counts.half_lives), segments=links.segments)
+        tensors = {
+            "counts": counts.decayed_counts,
+            "audiences": counts.audiences,
+            "repeats": counts.repeats,
+        }
+        tensors |= {f"exposure/{name}": array for name, array in vars(counts.exposure).items()}
+        tensors |= self.ranker.tensors() | links.tensors()
+        if counts.content:
+            tensors |= counts.content.tensors(CONTENT)
+        if counts.values and TASTE in self.used:
+            tensors |= counts.values.tensors()
         notes = {
-            "half_lives": self.counts.half_lives,
-            "has_content": self.counts.content is not None,
+            "half_lives": vars(counts.half_lives),
+            "usual_totals": counts.usual_totals,
+            "has_content": counts.content is not None,
             "sources": [report.model_dump() for report in self.reports],
         }
         save_tensors(folder / _FILE, tensors, notes)
@@ -75,6 +102,7 @@ class _ServedBlend(ServedComponent):
 
     stored: _StoredBlend
     live_content: LiveContent | None
+    values: ItemValues | None
 
 
 class BlendFamily(ClosedFormFamily[Section]):
@@ -85,20 +113,29 @@ class BlendFamily(ClosedFormFamily[Section]):
     takes_new_items = True
 
     def fit(self, inputs: FitInputs, folder: Path) -> None:
-        """Where choices are kept, it counts again and keeps the ranker."""
+        """Where choices are kept, it counts again, under the half-lives that the ranker knows."""
         from recommender.models.blend.fit import fit_blend
 
-        decayed = inputs.log.counts
-        audiences, segments, content = inputs.tasks.run(
-            "blend counts", partial(_count, inputs, folder)
+        log = inputs.log
+        kept = _StoredBlend.open(inputs.validated) if inputs.validated else None
+        half_lives = kept.counts.half_lives if kept else log.half_lives
+        counts = BlendCounts(
+            half_lives,
+            log.counted(half_lives).rows,
+            count_audiences(log, half_lives),
+            count_repeats(log),
+            count_links(inputs.data, log, half_lives),
+            log.exposure,
+            inputs.tasks.run("content", partial(_index_content, inputs, folder)),
+            inputs.tasks.run(
+                "values", partial(ItemValues.count, inputs.data, log.counted(half_lives).rows[0])
+            ),
+            usual_totals=kept.counts.usual_totals if kept else None,
         )
-        counts = BlendCounts(inputs.log.half_lives, decayed.rows, audiences, content)
-        if inputs.validated:
-            validated = _StoredBlend.open(inputs.validated)
-            ranker, reports = validated.ranker, validated.reports
-        else:
-            ranker, reports = fit_blend(inputs, counts)
-        _StoredBlend(counts, ranker, reports, segments).save(folder)
+        if kept:
+            return replace(kept, counts=counts).save(folder)
+        counts = replace(counts, usual_totals=counts.recent_first.sum(axis=1).tolist())
+        _StoredBlend(counts, *fit_blend(inputs, counts)).save(folder)
 
     def source_reports(self, folder: Path) -> list[SourceReport]:
         return _StoredBlend.open(folder).reports
@@ -128,14 +165,13 @@ class BlendFamily(ClosedFormFamily[Section]):
         else:
             unlinked = stored.counts.content
             neighbours = unlinked and unlinked.with_rows(update.counts.item_count)
-        counts = counts_now(stored.counts, update, neighbours)
+        values = served.values and served.values.with_items(update.data, update.described)
+        counts = replace(stored.counts.with_live_events(update), content=neighbours, values=values)
         return _serve(stored, counts, content, update.data, earlier)
 
 
-def _count(
-    inputs: FitInputs, folder: Path
-) -> tuple[np.ndarray, SegmentShares | None, ItemMatrix | None]:
-    """Return the audiences, the segments and the neighbours by content, and save their index."""
+def _index_content(inputs: FitInputs, folder: Path) -> ItemMatrix | None:
+    """Return each item's neighbours by content, and save the index that places new items."""
     from recommender.models.blend.content import content_features, content_neighbours
 
     content = None
@@ -148,7 +184,7 @@ def _count(
         content, index = content_neighbours(inputs.data, inputs.log.counts.rows[0], some_users)
         with replacing(folder / _INDEX, inputs.scratch) as unfinished:
             index.save(unfinished)
-    return count_audiences(inputs.log), SegmentShares.count(inputs.data, inputs.log), content
+    return content
 
 
 def _serve(
@@ -159,20 +195,17 @@ def _serve(
     earlier: Mapping[str, ServedComponent],
 ) -> _ServedBlend:
     """All but `stored` may have live events and items."""
-    item_count = counts.item_count
     sources = all_sources(data, counts, earlier)
-    used = [report.name for report in stored.reports if report.used]
     parts = {name: part.retriever for name, part in earlier.items() if part.retriever}
-    segments = SegmentItems(data.schema, stored.segments, item_count) if stored.segments else None
     is_trained = stored.counts.decayed_counts[0] > 0
-    is_trained = np.pad(is_trained, (0, item_count - len(is_trained)))
+    is_trained = np.pad(is_trained, (0, counts.item_count - len(is_trained)))
     retriever = BlendRetriever(
-        sources, used, stored.ranker, counts, [*parts.values()], segments, is_trained
+        sources, stored.used, stored.ranker, counts, [*parts.values()], is_trained
     )
     if retriever.by_content:
         parts[CONTENT] = retriever.by_content
     # Without a clock, the catalogue's counts are the same and include the held-out rows.
-    recent = counts.recent_first[0] if counts.half_lives else None
+    recent = counts.trend if counts.half_lives.counts else None
     return _ServedBlend(
         retriever=retriever,
         popularity=recent,
@@ -180,4 +213,5 @@ def _serve(
         half_lives=counts.half_lives,
         stored=stored,
         live_content=content,
+        values=counts.values,
     )

@@ -1,40 +1,37 @@
 """Fits a blend to the validation rows, and finds out which of its sources earn their cost."""
 
-import uuid
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from embeddings.bags import Bags
-from embeddings.keys import is_among
-from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.models.blend.candidates import (
-    CANDIDATES,
+    DUE,
+    FOLLOWS,
+    FRESH,
+    IMPRESSIONS,
     OWN,
+    TASTE,
     USER_SIGNALS,
-    BlendCounts,
     all_sources,
-    gather_candidates,
 )
-from recommender.models.blend.ranker import Ranker, folds_of
-from recommender.models.blend.ranker_fit import CandidateTable, fit_ranker
-from recommender.models.closed_form import FitInputs, ValidationBatch
+from recommender.models.blend.counts import BlendCounts
+from recommender.models.blend.examples import Examples, write_examples
+from recommender.models.blend.ranker import Ranker
+from recommender.models.blend.ranker_fit import CandidateTable, fit_ranker, fit_to_shown_lists
+from recommender.models.closed_form import FitInputs
 from recommender.models.ndcg import ndcg
 from recommender.models.protocols import POPULAR
 from recommender.store.result import METRIC_CUTOFF, SourceReport
 
-_LEAST_USERS = 30  # with a right answer among their candidates, to learn anything
-_LEAST_USERS_TO_DROP = 500
-_MOST_USERS = 8000
+_LEAST_EXAMPLES = 30  # with a right answer among their candidates, to learn anything
+_LEAST_EXAMPLES_TO_DROP = 500
 _STEPS = 1600
 _TRIAL_STEPS = 150
-# A source goes when its gain, with a standard error added, is below this share of the metric:
-# for all items, and for new ones.
+# A source goes when its gain, with a standard error added, is below this share of the metric: for
+# all items and for new ones, with live events and without.
 _NEGLIGIBLE = 0.005
-
 
 Priors = dict[str, list[float]]
 """By source, the costliest first: the prior weight of each of its signals."""
@@ -44,47 +41,50 @@ def fit_blend(inputs: FitInputs, counts: BlendCounts) -> tuple[Ranker, list[Sour
     """The ranker reads the signals of the sources that the reports say are used."""
     sources = all_sources(inputs.data, counts, inputs.earlier())
     priors = {name: list(source.priors.values()) for name, source in sources.items()}
-    batches = inputs.validation.batches() if inputs.validation else []
-    files = []
-    users = 0
-    write = partial(_write_examples, replace(inputs, validation=None), counts)
-    for file, count in inputs.tasks.stream("ranker examples", write, batches):
-        files.append(file)
-        users += count
-        if users >= _MOST_USERS:
-            break
-    if users < _LEAST_USERS:
+    if not counts.exposure.shown.any():
+        priors.pop(IMPRESSIONS, None)
+    if not (len(counts.repeats) and counts.repeats[1].any()):
+        priors.pop(DUE, None)
+    files, examples = write_examples(inputs, counts, list(priors))
+    if examples < _LEAST_EXAMPLES:
         return Ranker.of_priors(_in_a_row(priors)), [
             SourceReport(name=name, used=True) for name in priors
         ]
-    counts_repeats = inputs.data.schema.events.counts_repeats
-    return inputs.tasks.run("fit blend", partial(_fit, priors, files, counts_repeats))
+    events = inputs.data.schema.events
+    # Popular items fill every list, and own items are what `exclude_seen: false` is about. Where
+    # time passes, links and ages are all that is known of an item that appears after the job.
+    needed = {POPULAR, OWN, DUE, FRESH, IMPRESSIONS, *([FOLLOWS] if events.has_clock else ())}
+    return inputs.tasks.run(
+        "fit blend", partial(_fit, priors, needed, files, events.counts_repeats)
+    )
 
 
 def _fit(
-    sources: Priors, files: list[Path], counts_repeats: bool
+    sources: Priors, needed: set[str], files: list[Path], counts_repeats: bool
 ) -> tuple[Ranker, list[SourceReport]]:
-    evidence = _Evidence.read(sources, files)
+    evidence = _Evidence(sources, Examples.read(files), counts_repeats)
     reports = {name: SourceReport(name=name, used=True) for name in sources}
-    used = list(sources)
-    if len(evidence.table.rows) >= _LEAST_USERS_TO_DROP:
-        # Backward elimination, the costliest source first. Popular items fill every list.
-        with_it = evidence.trial(used, counts_repeats)
-        for name in [name for name in sources if name != POPULAR]:
+    used = [name for name in sources if name != IMPRESSIONS]
+    if len(evidence.examples.table.rows) >= _LEAST_EXAMPLES_TO_DROP:
+        # Backward elimination, the costliest source first.
+        with_it = evidence.trial(used)
+        for name in [name for name in sources if name == OWN or name not in needed]:
             others = [other for other in used if other != name]
-            without = evidence.trial(others, counts_repeats)
-            gains = (with_it - without).mean(axis=1)
-            errors = (with_it - without).std(axis=1) / with_it.shape[1] ** 0.5
-            # Own items are what `exclude_seen: false` is about, whatever the main metric counts.
-            is_used = name == OWN or any(gains + errors >= _NEGLIGIBLE * with_it.mean(axis=1))
+            without = evidence.trial(others)
+            pairs = list(zip(with_it, without, strict=True))
+            gains = np.array([(ours - theirs).mean() for ours, theirs in pairs])
+            errors = np.array([(ours - theirs).std() / len(ours) ** 0.5 for ours, theirs in pairs])
+            least = _NEGLIGIBLE * np.array([each.mean() for each in with_it])
+            is_used = name in needed or any(gains + errors >= least)
             reports[name] = SourceReport(
                 name=name, used=is_used, gain=gains[0], standard_error=errors[0]
             )
             if not is_used:
-                used = others
-                with_it = without
-    table, priors = evidence.of(used)
-    return fit_ranker(table, priors, _STEPS), list(reports.values())
+                used, with_it = others, without
+    ranker = fit_ranker(*evidence.of(used), _STEPS)
+    if IMPRESSIONS in sources:
+        ranker = evidence.with_impressions(ranker, used)
+    return ranker, list(reports.values())
 
 
 def _in_a_row(sources: Priors) -> np.ndarray:
@@ -92,89 +92,48 @@ def _in_a_row(sources: Priors) -> np.ndarray:
     return np.array(weights + [0.0] * USER_SIGNALS, np.float32)
 
 
-def _write_examples(
-    inputs: FitInputs, counts: BlendCounts, batch: ValidationBatch
-) -> tuple[Path, int]:
-    """Save the candidates of the users for whom any was right, and return how many those are."""
-    assert batch.users.validation_keys is not None
-    sources = all_sources(inputs.data, counts, inputs.earlier())
-    fold_of_user = folds_of(batch.users.validation_keys)
-    excluded = Bags.empty(len(batch.users)) if OWN in sources else batch.seen
-    columns = defaultdict(list)
-    lists = gather_candidates(sources, batch.users, CANDIDATES, excluded, batch.allowed)
-    for user, candidates in enumerate(lists):
-        positions = candidates.positions
-        wanted = batch.wanted.ids_of(user)
-        hits = is_among(positions, wanted)
-        # Skip cold-start users too: the ranker never serves them.
-        if hits.any() and len(batch.users.history.items.ids_of(user)):
-            seen = np.sort(batch.seen.ids_of(user))
-            sets = [
-                wanted,
-                seen,
-                *(np.sort(proposal.candidates) for proposal in candidates.proposals),
-            ]
-            columns["signals"].append(candidates.signals)
-            columns["flags"].append(
-                np.stack([is_among(positions, each) for each in sets], 1).view(np.uint8)
-            )
-            new = (~is_among(wanted, seen)).sum()
-            columns["users"].append(
-                np.array([[len(positions), fold_of_user[user], new, len(wanted)]], np.int64)
-            )
-    path = inputs.scratch / uuid.uuid4().hex
-    users = len(columns.get("users", ()))
-    tensors = {name: np.concatenate(blocks) for name, blocks in columns.items()}
-    save_tensors(path, tensors, {"missed_users": len(batch.users) - users})
-    return path, users
-
-
 @dataclass(frozen=True)
 class _Evidence:
-    """All sources' candidates for the validation users, from which any subset's can be had."""
+    """The examples, with the sources whose signals they have."""
 
     sources: Priors
-    table: CandidateTable
-    offered_by: np.ndarray
-    """bool [rows, sources]"""
-    wanted_counts: np.ndarray
-    """[users, 2]: how many items each wants that are new to them, and in all."""
-    missed_users: int
-    """Those who are not in the table, because no candidate was right."""
+    examples: Examples
+    counts_repeats: bool
 
-    @staticmethod
-    def read(sources: Priors, paths: list[Path]) -> "_Evidence":
-        files = list(map(TensorFile, paths))
-        signals, flags, users = (
-            np.concatenate([file[name] for file in files if name in file])
-            for name in ("signals", "flags", "users")
-        )
-        is_among_set = flags.view(bool)
-        lengths = users[:, 0]
-        table = CandidateTable(
-            rows=Bags.ranges(lengths.cumsum() - lengths, lengths),
-            signals=signals,
-            is_wanted=is_among_set[:, 0].copy(),
-            is_seen=is_among_set[:, 1].copy(),
-            folds=users[:, 1],
-        )
-        missed_users = sum(file.notes["missed_users"] for file in files)
-        return _Evidence(sources, table, is_among_set[:, 2:], users[:, 2:], missed_users)
-
-    def of(self, names: list[str]) -> tuple[CandidateTable, np.ndarray]:
-        """The table as these sources alone would have made it, and the priors of its signals."""
+    def _columns(self, names: list[str]) -> np.ndarray:
+        """Return bool [signals]: those of these sources, and the user's own."""
         is_used = [name in names for name in self.sources]
         widths = [len(priors) for priors in self.sources.values()]
-        columns = np.append(np.repeat(is_used, widths), [True] * USER_SIGNALS)
-        rows = self.table.rows.where(np.asarray(self.offered_by[:, is_used].any(axis=1)))
-        table = replace(self.table, rows=rows, signals=self.table.signals.compress(columns, 1))
+        return np.append(np.repeat(is_used, widths), [True] * USER_SIGNALS)
+
+    def of(self, names: list[str]) -> tuple[CandidateTable, np.ndarray]:
+        """Return the table as these sources alone would have made it, and its signals' priors."""
+        table, columns = self.examples.table, self._columns(names)
+        is_offered = self.examples.offered_by[:, [name in names for name in self.sources]]
+        rows = table.rows.where(np.asarray(is_offered.any(axis=1)))
+        table = replace(table, rows=rows, signals=table.signals.compress(columns, 1))
         return table, _in_a_row(self.sources)[columns]
 
-    def trial(self, names: list[str], counts_repeats: bool) -> np.ndarray:
-        """[metrics, users]: NDCG out of fold, under a quickly fitted blend of these sources.
+    def with_impressions(self, ranker: Ranker, names: list[str]) -> Ranker:
+        """Return the ranker of these sources with the signals of impressions too."""
+        columns = self._columns([*names, IMPRESSIONS])
+        is_added = ~self._columns(names)[columns]
+        ranker, shown = ranker.with_signals(is_added), self.examples.shown
+        if shown is None:
+            return replace(
+                ranker, linear=ranker.linear + _in_a_row(self.sources)[columns] * is_added
+            )
+        lists = replace(shown.lists, signals=shown.lists.signals.compress(columns, 1))
+        priors = _in_a_row(self.sources) * self._columns([IMPRESSIONS, TASTE])
+        return fit_to_shown_lists(ranker, replace(shown, lists=lists), priors[columns])
 
-        The first is the main metric. Where that counts repeats, the one for new items follows.
+    def trial(self, names: list[str]) -> list[np.ndarray]:
+        """Return examples' NDCGs out of fold, under a quickly fitted blend of these sources.
+
+        The first array has the main metric of the frozen examples, and a later one that of the live
+        examples. Where the metric counts repeats, the one for new items follows each.
         """
+        examples = self.examples
         table, priors = self.of(names)
         ranker = fit_ranker(table, priors, _TRIAL_STEPS)
         hits = np.zeros((2, len(table.rows), METRIC_CUTOFF), bool)  # among all, and among the new
@@ -183,7 +142,9 @@ class _Evidence:
             rows = rows[np.argsort(-ranker.scores(table.signals[rows], table.folds[user]))]
             for kind, listed in enumerate((rows, rows[~table.is_seen[rows]])):
                 hits[kind, user, : len(listed)] = table.is_wanted[listed[:METRIC_CUTOFF]]
-        wanted_new, wanted = self.wanted_counts.T
+        wanted_new, wanted = examples.wanted_counts.T
         ndcgs = np.stack([ndcg(hits[0], wanted), ndcg(hits[1], wanted_new)])
-        ndcgs = np.pad(ndcgs, [(0, 0), (0, self.missed_users)])
-        return ndcgs if counts_repeats else ndcgs[1:]
+        ndcgs = ndcgs if self.counts_repeats else ndcgs[1:]
+        frozen = ndcgs[:, ~examples.is_live]
+        live = ndcgs[:, examples.is_live]
+        return [*np.pad(frozen, [(0, 0), (0, examples.missed_users)]), *(live if live.size else ())]

@@ -8,7 +8,7 @@ all. So the validation metric is honest, and the served model has learnt from ev
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -43,6 +43,18 @@ class Ranker:
         no_layer = np.zeros((FOLDS, 0), np.float32)
         hidden = np.zeros((FOLDS, 0, len(priors)), np.float32)
         return Ranker(-limit, limit, np.tile(priors, (FOLDS, 1)), hidden, no_layer, no_layer)
+
+    def with_signals(self, is_added: np.ndarray) -> Ranker:
+        """Return the same scores from more signals. `is_added` marks the new ones among all."""
+        places = (~is_added).cumsum()[is_added]
+        limits = {"least": -np.inf, "most": np.inf, "linear": 0, "hidden": 0}
+        return replace(
+            self,
+            **{
+                name: np.insert(getattr(self, name), places, value, -1)
+                for name, value in limits.items()
+            },
+        )
 
     def tensors(self) -> dict[str, np.ndarray]:
         return {f"ranker/{name}": array for name, array in vars(self).items()}

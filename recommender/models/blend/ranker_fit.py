@@ -4,7 +4,7 @@ A user's loss has two terms: one over all candidates, and one over those that ar
 ranker therefore serves both values of `exclude_seen`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -20,9 +20,13 @@ _LEAST_STEPS = 60
 _RATE = 0.02
 # Pulls to the priors, against the loss summed over the users. With few users they prevail.
 _LINEAR_L2 = 2.0
-_HIDDEN_L2 = 2.0
+_HIDDEN_L2 = 12.0
 _AMPLE_USERS = 250  # with fewer, the pulls are stronger still: there are dozens of signals
 _MASKED = -1e4
+_SAMPLED_ROWS = 100_000
+_SHOWN_L2 = 30.0
+_TRUST_L2 = 2.0
+_LEAST_SHOWN_DEVIATION = 0.3
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class CandidateTable:
     rows: Bags
     """For each user, the numbers of their rows."""
     signals: np.ndarray
-    """float32 [rows, S]"""
+    """float16 [rows, S]"""
     is_wanted: np.ndarray
     is_seen: np.ndarray
     """bool [rows] each."""
@@ -40,11 +44,24 @@ class CandidateTable:
     """[users]"""
 
 
+@dataclass(frozen=True)
+class ShownLists:
+    """Lists that were shown, and from which the user chose."""
+
+    lists: CandidateTable
+    places: np.ndarray
+    """[rows]: each item's place in its list, from 0 or from 1."""
+
+
 def fit_ranker(table: CandidateTable, priors: np.ndarray, most_steps: int) -> Ranker:
     """All folds are fitted side by side, on the same batches. It follows from the table alone."""
-    mean = table.signals.mean(axis=0, dtype=np.float64).astype(np.float32)
-    deviation = np.maximum(table.signals.std(axis=0), 1e-6)
-    standardised = torch.from_numpy((table.signals - mean) / deviation)
+    sample = table.signals[table.rows.ids[:: 1 + len(table.rows.ids) // _SAMPLED_ROWS]].astype(
+        np.float64
+    )
+    mean = sample.mean(axis=0).astype(np.float32)
+    deviation = np.maximum(sample.std(axis=0), 1e-2).astype(np.float32)
+    all_signals = torch.from_numpy(table.signals)
+    centre, scale = torch.from_numpy(mean), torch.from_numpy(1 / deviation)
     prior = torch.from_numpy(priors * deviation)
 
     generator = torch.Generator().manual_seed(0)
@@ -62,7 +79,9 @@ def fit_ranker(table: CandidateTable, priors: np.ndarray, most_steps: int) -> Ra
     for step in range(steps):
         batch = random.choice(users, min(users, _USERS_A_STEP), replace=False)
         rows = table.rows.take(batch)
-        signals = standardised.index_select(0, torch.from_numpy(rows.ids))
+        signals = (
+            all_signals.index_select(0, torch.from_numpy(rows.ids)).float().sub_(centre).mul_(scale)
+        )
         activations = torch.addmm(hidden_bias, signals, hidden.T).relu_()
         scores = activations @ torch.block_diag(*output).T + signals @ linear.T  # [rows, folds]
         losses = _losses(scores, rows, table.is_wanted[rows.ids], table.is_seen[rows.ids])
@@ -75,15 +94,53 @@ def fit_ranker(table: CandidateTable, priors: np.ndarray, most_steps: int) -> Ra
         optimizer.step()
 
     # The standardisation is folded into the weights.
+    fitted = all_signals[torch.from_numpy(table.rows.ids)]
     layer = hidden.detach().numpy().reshape(FOLDS, _HIDDEN, -1) / deviation
     return Ranker(
-        least=table.signals.min(axis=0),
-        most=table.signals.max(axis=0),
+        least=fitted.amin(0).float().numpy(),
+        most=fitted.amax(0).float().numpy(),
         linear=linear.detach().numpy() / deviation,
         hidden=layer,
         hidden_bias=hidden_bias.detach().numpy().reshape(FOLDS, _HIDDEN) - layer @ mean,
         output=output.detach().numpy(),
     )
+
+
+def fit_to_shown_lists(ranker: Ranker, shown: ShownLists, priors: np.ndarray) -> Ranker:
+    """Return the ranker, corrected by what users chose within the lists that they were shown.
+
+    Among all candidates, an item is chosen largely because the site has shown it, so a ranker
+    learns to copy the site, and takes an ignored item for a good one. Within one list that bias is
+    gone. The new score is trust x the old one + a linear term, which is pulled to `priors`. The
+    place in the list is fitted too, and is not served.
+    """
+    lists = shown.lists
+    rows = lists.signals.astype(np.float32)
+    deviation = np.maximum(rows.std(axis=0), _LEAST_SHOWN_DEVIATION)
+    signals = torch.from_numpy((rows - rows.mean(axis=0)) / deviation)
+    places = torch.from_numpy(np.log1p(shown.places, dtype=np.float32)[:, None])
+    base = torch.from_numpy(np.stack([ranker.scores(rows, fold) for fold in range(FOLDS)], axis=1))
+    base = base.gather(1, torch.from_numpy(lists.folds[lists.rows.owners, None]))
+    learns = torch.from_numpy(lists.folds[:, None] != np.arange(FOLDS))
+    prior = torch.from_numpy(priors * deviation)
+    parameters = [torch.zeros(FOLDS, len(prior)), torch.zeros(FOLDS), torch.zeros(FOLDS)]
+    changes, log_trust, by_place = (each.requires_grad_() for each in parameters)
+    optimizer = torch.optim.LBFGS(parameters, max_iter=60, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        scores = base * log_trust.exp() + signals @ (prior + changes).T + places * by_place
+        losses = _losses(scores, lists.rows, lists.is_wanted, lists.is_seen) * learns
+        total = (
+            losses.sum() + _SHOWN_L2 * changes.square().sum() + _TRUST_L2 * log_trust.square().sum()
+        )
+        (total / len(learns)).backward()
+        return total.detach() / len(learns)
+
+    optimizer.step(loss)
+    trust = log_trust.detach().exp().numpy()[:, None]
+    added = (prior + changes).detach().numpy() / deviation
+    return replace(ranker, linear=trust * ranker.linear + added, output=trust * ranker.output)
 
 
 def _losses(scores: Tensor, rows: Bags, is_wanted: np.ndarray, is_seen: np.ndarray) -> Tensor:

@@ -1,121 +1,70 @@
-"""What is popular among the users who share a value in their side table, such as a country."""
+"""What is popular among the users, or on the occasions, that share a value such as a country."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
+from functools import cached_property, partial
 
 import numpy as np
 
 from embeddings.bags import Bags
-from embeddings.keys import MISSING_KEY, KeyIndex, mix
-from recommender.data.frame import Frame
-from recommender.data.rows import EncodedRows
 from recommender.features.schema import Schema
-from recommender.log.event_log import EventLog
+from recommender.models.blend.counts import BlendCounts
 from recommender.models.protocols import Proposal, UserBatch
-from recommender.models.sources import ItemMatrix, SparseScores
-from recommender.store.version_data import VersionData
+from recommender.models.sources import SparseScores
+from recommender.store.segments import segments_of
 
-_ITEMS_A_SEGMENT = 200
-_PRIOR_EVENTS = 100  # so that a segment of one user does not outvote a large one
-_NAME = "segments"
-
-
-@dataclass(frozen=True)
-class SegmentShares:
-    """Each segment's best sellers, with their shares of its events."""
-
-    keys: np.ndarray
-    """[segments]: a hash of a slot and a value."""
-    shares: ItemMatrix
-    """It has a row for each segment."""
-
-    def tensors(self) -> dict[str, np.ndarray]:
-        return {f"{_NAME}/keys": self.keys} | self.shares.tensors(_NAME)
-
-    @staticmethod
-    def from_tensors(tensors: Mapping[str, np.ndarray]) -> SegmentShares | None:
-        if f"{_NAME}/keys" not in tensors:
-            return None
-        return SegmentShares(tensors[f"{_NAME}/keys"], ItemMatrix.from_tensors(tensors, _NAME))
-
-    @staticmethod
-    def count(data: VersionData, log: EventLog) -> SegmentShares | None:
-        """None where no user has a segment."""
-        from scipy import sparse
-
-        from recommender.models.sparse_rows import as_item_matrix, rows_of, thinned
-
-        users, keys = _segments(data.schema, _stored_contexts(data, log.stored.users))
-        if not len(keys):
-            return None
-        distinct, segments = np.unique(keys, return_inverse=True)
-        had = Bags.concat([events.items for events in log.all_events()])
-        members = sparse.csr_array(
-            (np.ones(len(users)), (segments, users)), (len(distinct), len(had))
-        )
-        shape = (len(had), len(log.items.keys))
-        counts = members @ sparse.csr_array((had.weights_or_ones, had.ids, had.offsets), shape)
-        counts.data /= (counts.sum(axis=1) + _PRIOR_EVENTS)[rows_of(counts)]
-        return SegmentShares(distinct, as_item_matrix(thinned(counts, _ITEMS_A_SEGMENT)))
-
-
-def _stored_contexts(data: VersionData, user_keys: np.ndarray) -> EncodedRows:
-    frame = Frame(len(user_keys), {})
-    for side, table in zip(data.schema.sides, data.sides, strict=True):
-        if side.key == data.schema.user:
-            rows = table.find(user_keys)
-            for name in data.join.wanted.intersection(side.joined):
-                frame.set(name, table.column(name, rows))
-    return data.encode_context(frame)
-
-
-def _segments(schema: Schema, context: EncodedRows) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of a row and the key of a segment that it is in."""
-    context = context.filled_out()
-    rows = [np.empty(0, np.int64)]
-    keys = [np.empty(0, np.int64)]
-    for salt, feature in enumerate(schema.context_features):
-        if feature.name != schema.user and feature.value_kind in ("id", "list"):
-            bags = context.bags[feature.name]
-            is_given = bags.ids != MISSING_KEY
-            rows.append(bags.owners[is_given])
-            keys.append(mix(bags.ids[is_given], salt).view(np.int64))
-    return np.concatenate(rows), np.concatenate(keys)
+_MOST_SEGMENTS = 16  # of one request
+_SHARE_SCALE = 1e5  # so that log(1 + share) is above 0, and yet a logarithm
+_PRIOR_VOTES = 2.0
+_LONG_RUN_SHARE = 0.1  # beside the trend, so that an item that sold nothing lately has a share too
 
 
 class SegmentItems:
-    """The `CandidateSource` for a user who has had nothing: the sum of their segments' shares."""
+    """The `CandidateSource` of an item's share of all votes now, times its lift in the segments.
 
-    priors = {"share": 1.0}
+    A lift is (votes in the segment + 2) / (votes expected from the segment's size + 2). Segments
+    overlap, as a region and a country do, so n of them count as the root of n.
+    """
 
-    def __init__(self, schema: Schema, stored: SegmentShares, item_count: int) -> None:
+    priors = {"log share": 0.0, "log lift": 0.5}
+
+    def __init__(self, schema: Schema, counts: BlendCounts) -> None:
         self._schema = schema
-        self._index = KeyIndex(stored.keys)
-        self._shares = stored.shares
-        self._item_count = item_count
+        self._counts = counts
+        self._votes = counts.links.segments
+
+    @cached_property
+    def _shares(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each item's share under the segments' half-life, and its share now."""
+        long_run, now = (
+            row / (row.sum() or 1) for row in (self._counts.decayed_counts[-1], self._counts.trend)
+        )
+        return long_run, now + _LONG_RUN_SHARE * long_run
 
     def knows(self, users: UserBatch) -> np.ndarray:
-        rows, _ = self._find(users)
-        return np.bincount(rows, minlength=len(users)) > 0
+        segments = segments_of(self._schema, users.context)
+        return segments.any(self._votes.has(segments.ids))
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
     ) -> Iterator[Proposal]:
-        rows, segments = self._find(users)
+        segments = segments_of(self._schema, users.context)
+        item_count = self._counts.item_count
         for user in range(len(users)):
-            of_user = segments[rows == user]
-            scores = self._shares.product(of_user, [np.ones(len(of_user))], self._item_count)
-            candidates = scores.best([count], excluded.ids_of(user), allowed)
-            yield Proposal(candidates, partial(self._signals, scores))
+            keys = segments.ids_of(user)
+            keys = keys[self._votes.has(keys)][:_MOST_SEGMENTS]
+            places, items, weights = self._votes.rows(keys)
+            terms = [weights * (places == place) for place in range(max(len(keys), 1))]
+            votes = SparseScores(item_count, items, terms)
+            signals = partial(self._signals, votes, np.sum(terms, axis=1, keepdims=True).clip(0))
+            scores = SparseScores(item_count, votes.items, signals(votes.items)[:1])
+            yield Proposal(scores.best([count], excluded.ids_of(user), allowed), signals)
 
-    @staticmethod
-    def _signals(scores: SparseScores, positions: np.ndarray) -> list[np.ndarray]:
-        return list(scores.at(positions))
-
-    def _find(self, users: UserBatch) -> tuple[np.ndarray, np.ndarray]:
-        rows, keys = _segments(self._schema, users.context)
-        segments = self._index.find(keys)
-        return rows[segments >= 0], segments[segments >= 0]
+    def _signals(
+        self, votes: SparseScores, sizes: np.ndarray, positions: np.ndarray
+    ) -> list[np.ndarray]:
+        long_run, now = self._shares
+        lifts = (votes.at(positions).clip(0) + _PRIOR_VOTES) / (
+            sizes * long_run[positions] + _PRIOR_VOTES
+        )
+        log_lift = np.log(lifts).sum(axis=0) / len(lifts) ** 0.5
+        return [np.log1p(_SHARE_SCALE * now[positions] * np.exp(log_lift)), log_lift]

@@ -9,11 +9,15 @@ from embeddings.bags import Bags
 from recommender.models.blend.candidates import (
     CANDIDATES,
     CONTENT,
+    DUE,
+    FOLLOWS,
+    IMPRESSIONS,
     OWN,
-    BlendCounts,
+    SEGMENT,
     gather_candidates,
     signals_of,
 )
+from recommender.models.blend.counts import BlendCounts
 from recommender.models.blend.ranker import Ranker, folds_of
 from recommender.models.blend.segments import SegmentItems
 from recommender.models.protocols import (
@@ -27,8 +31,15 @@ from recommender.models.protocols import (
     UserBatch,
     top_items,
 )
-from recommender.models.sources import PopularityOrder, SourceRetriever, source_reasons
+from recommender.models.sources import (
+    PopularityOrder,
+    SourceRetriever,
+    SparseScores,
+    source_reasons,
+)
 
+_ONE_USERS_VOTE = 1.0
+_LINKED_VOTES = 5.0  # from which a new item's links tell more than its description
 _FUSED = 100  # items of each list, for `similar`
 _FUSION_OFFSET = 10
 _CONTENT_WEIGHT = 0.3
@@ -39,8 +50,8 @@ class BlendRetriever:
     """The `Retriever` of a blend.
 
     The ranker has learnt only from users who have had items that others have had too. A history of
-    new items is therefore answered by their content, and a user with no history by their segments'
-    best sellers or, failing that, by the network.
+    items that nobody else has had is therefore answered by their content, and a user with no
+    history by what is popular in their segments or, failing that, by the network.
     """
 
     uses_history = True
@@ -52,7 +63,6 @@ class BlendRetriever:
         ranker: Ranker,
         counts: BlendCounts,
         models: list[Retriever],
-        segments: SegmentItems | None,
         is_trained: np.ndarray,
     ) -> None:
         """`models` are the earlier components, the network first. `is_trained` is bool [items]."""
@@ -61,24 +71,29 @@ class BlendRetriever:
         self._ranker = ranker
         self._content = counts.content
         self._models = models
-        self._segments = segments
-        self._is_trained = is_trained
-        self._popular = PopularityOrder(counts.recent_first[0])
+        segments = sources.get(SEGMENT)
+        self._segments = segments if isinstance(segments, SegmentItems) else None
+        self._is_trained = self._is_linked = is_trained
+        if FOLLOWS in used:
+            least_votes = _LINKED_VOTES if counts.content else _ONE_USERS_VOTE
+            self._is_linked = is_trained | (counts.decayed_counts[0] > least_votes)
+        self._together = counts.links.together
+        self._popular = PopularityOrder(counts.trend)
         self.by_content: SourceRetriever | None = None
         if CONTENT in sources:
             self.by_content = SourceRetriever(sources[CONTENT], self._popular)
 
     def knows(self, users: UserBatch) -> np.ndarray:
-        has_trained_item = self._has_trained_item(users)
-        if has_trained_item.all():
-            return has_trained_item
+        has_linked_item = self._has_linked_item(users)
+        if has_linked_item.all():
+            return has_linked_item
         in_segment = self._segments.knows(users) if self._segments else False
-        return np.asarray(has_trained_item | in_segment | self._models[0].knows(users))
+        return np.asarray(has_linked_item | in_segment | self._models[0].knows(users))
 
     def retrieve(
         self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems:
-        is_blended = self._has_trained_item(users)
+        is_blended = self._has_linked_item(users)
         if is_blended.all():
             return self._blended(users, k, excluded, allowed)
         ways = [(self._blended, is_blended)]
@@ -97,7 +112,7 @@ class BlendRetriever:
 
     def search_for(self, user: UserBatch) -> Search:
         """A later search among a few items only scores them, by what the first has worked out."""
-        if not self._has_trained_item(user)[0]:
+        if not self._has_linked_item(user)[0]:
             return partial(self.retrieve, user)
         proposals: list[Proposal] = []
 
@@ -115,7 +130,7 @@ class BlendRetriever:
         return search
 
     def reasons(self, user: UserBatch, positions: np.ndarray) -> list[Reason]:
-        if self._has_trained_item(user)[0]:
+        if self._has_linked_item(user)[0]:
             return blend_reasons(self._sources, self._ranker, user, positions)
         name = next(name for name, _, applies in self._other_ways(user) if applies[0])
         return source_reasons(name, self._all_sources.get(name), user, positions)
@@ -128,13 +143,13 @@ class BlendRetriever:
             ways.append((CONTENT, self.by_content, items.any(self._content.has_row(items.ids))))
         if self._segments and not users.given:
             by_segment = SourceRetriever(self._segments, self._popular)
-            ways.append(("segment", by_segment, self._segments.knows(users)))
+            ways.append((SEGMENT, by_segment, self._segments.knows(users)))
         network = next(iter(self._all_sources))
         return [*ways, (network, self._models[0], np.ones(len(users), bool))]
 
-    def _has_trained_item(self, users: UserBatch) -> np.ndarray:
+    def _has_linked_item(self, users: UserBatch) -> np.ndarray:
         items = users.history.items
-        return items.any(self._is_trained[items.ids])
+        return items.any(self._is_linked[items.ids])
 
     def _blended(
         self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
@@ -162,6 +177,12 @@ class BlendRetriever:
             if top is not None:
                 (positions,), (scores,) = top
                 lists.append((positions[(positions >= 0) & (scores > 0)], 1.0))
+        if not self._is_trained[item]:  # only live events can have linked it to other items
+            _, targets, weights = self._together.rows(np.array([item]))
+            linked = SparseScores(len(self._is_trained), targets, [weights])
+            positions = np.sort(linked.best([depth], excluded.ids, allowed, _ONE_USERS_VOTE))
+            if len(positions):
+                lists.append((positions[np.argsort(-linked.at(positions)[0], kind="stable")], 1.0))
         if not lists:
             return None
         votes = [weight * _rank_votes(len(top)) for top, weight in lists]
@@ -217,7 +238,9 @@ def blend_reasons(
         occluded = signals.copy()
         occluded[:, columns] = median[columns]
         scores[row] = -np.inf if name == OWN else ranker.scores(occluded)
-        if proposal.behind:
+        if name in (DUE, IMPRESSIONS):  # they offer no item
+            scores[row] = np.inf
+        elif proposal.behind:
             behind[row] = proposal.behind(positions)
             scores[row, behind[row] < 0] = np.inf
     names = list(sources)

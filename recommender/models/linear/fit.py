@@ -46,7 +46,7 @@ class LinearFitter:
     def __init__(self, inputs: FitInputs, l2: float | None, neighbours: int) -> None:
         # In a blend, repeats have a source of their own. Tuned on them, this one would memorise.
         self._is_in_blend = bool(inputs.earlier())
-        self._inputs = replace(inputs, earlier=dict)
+        self._inputs = replace(inputs, earlier=dict, replays=tuple)
         self._given_l2 = l2
         self._neighbours = neighbours
         self._counts = inputs.log.counts.rows[0]
@@ -84,7 +84,7 @@ class LinearFitter:
             return [Query(matrix=SETS)]
         queries = [Query(matrix=SEQUENCES, half_life_events=life) for life in _SEQUENCE_HALF_LIVES]
         queries += [Query(matrix=SETS), Query(matrix=SETS, half_life_events=_SET_HALF_LIFE)]
-        longest = self._inputs.log.half_lives[-1:]
+        longest = self._inputs.log.half_lives.habits[:1]
         return queries + [Query(matrix=SETS, half_life_seconds=life) for life in longest]
 
     def _equations(self, name: str, activity_power: float) -> SavedEquations:

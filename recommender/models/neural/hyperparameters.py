@@ -27,6 +27,8 @@ class Hyperparameters:
     """The standard deviation of a new row."""
     rare_id_dropout: float = 0.9
     """Over an id's count, the chance that it reads the fallback row in training."""
+    steady_epochs: int = 0
+    """So many come before a plateau can cut the rates."""
 
     def for_rows(self, rows: int, ample_rows: float) -> Hyperparameters:
         """Less data than `ample_rows` gets smaller batches, a slower decay and a weaker L2."""
@@ -51,7 +53,9 @@ class Hyperparameters:
             chosen = replace(chosen, lr=lr, epsilon=1e-5)
         if train.warm_start:
             # About where the parent's rates ended. At full rates, the new rows undo the old.
-            chosen = replace(chosen, lr=chosen.lr / 10, dense_lr=chosen.dense_lr / 10)
+            chosen = replace(
+                chosen, lr=chosen.lr / 10, dense_lr=chosen.dense_lr / 10, steady_epochs=0
+            )
         keys = {"batch_size", "lr", "dense_lr", "lr_decay", "l2"}
         chosen = replace(chosen, **train.model_dump(include=keys, exclude_none=True))
         # The default is for the gradient of a summed loss, and ours is a mean.

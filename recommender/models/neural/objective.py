@@ -15,6 +15,7 @@ from recommender.data.rows import EncodedRows, RowsType
 from recommender.log.histories import Histories
 from recommender.models.neural.batches import ItemRows
 from recommender.models.neural.hyperparameters import Hyperparameters
+from recommender.store.catalogue import Catalogue
 from recommender.store.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -160,8 +161,8 @@ class WorkerContext(Protocol):
     def histories(self) -> Histories:
         """For a job with a user and an item, as is the next one."""
 
-    def item_keys(self) -> np.ndarray:
-        """By catalogue position."""
+    def catalogue(self) -> Catalogue:
+        """Its positions name the items."""
 
     def items(self) -> ItemRows:
         """For the retrieval task."""

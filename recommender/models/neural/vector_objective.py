@@ -14,7 +14,8 @@ from embeddings.bags import Bags
 from embeddings.serve.topk import BLOCK, exact_top_k
 from recommender.data.rows import EncodedRows
 from recommender.features.schema import Schema
-from recommender.log.histories import SplitPart
+from recommender.log.event_log import EventLog
+from recommender.log.histories import Events, SplitPart
 from recommender.log.questions import HeldOutPart, evaluated_users
 from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.neural.lookup_layout import LookupLayout
@@ -51,9 +52,9 @@ class VectorObjective(ABC):
 
     @abstractmethod
     def _encode_users(
-        self, read: TableReader, rows: ValidationUsers, history: Bags, size: int
+        self, read: TableReader, rows: ValidationUsers, history: Events, size: int
     ) -> Tensor:
-        """Return [users, dim]. `history` has positions, and `size` is the largest rank's share."""
+        """Return [users, dim]. `size` is the largest rank's share."""
 
     @abstractmethod
     def _encode_items(self, read: TableReader, items: ItemRows) -> Tensor: ...
@@ -68,7 +69,10 @@ class VectorObjective(ABC):
     def validate(self, read: TableReader) -> ValidationRankings:
         """Rank every item for this worker's share of the validation users."""
         histories, items = self._histories, self._items
-        held_out = HeldOutPart(histories, SplitPart.VALID)
+        held_out = HeldOutPart(histories, SplitPart.VALID, self._schema.events)
+        log = EventLog(
+            self._schema.events, histories, self._worker.catalogue(), last=SplitPart.PAST
+        )
         counts_repeats = self._schema.events.counts_repeats
         most_users = evaluated_users(items.size)
         vectors, excluded, wanted = [], [], []
@@ -79,9 +83,9 @@ class VectorObjective(ABC):
             questions = held_out.questions(users)
             answers = questions.wanted if counts_repeats else questions.wanted_new
             asked = np.flatnonzero(answers.lengths)
-            earlier = histories.entries(users, last=SplitPart.PAST)
-            liked = histories.items_of(histories.positives(earlier)).joined(questions.shown)
-            seen = histories.items_of(earlier).joined(questions.shown).take(asked)
+            earlier = log.histories(rows.user)
+            liked = log.followed_by(earlier.events, questions.shown)
+            seen = earlier.seen.joined(questions.shown).take(asked)
             encoded = self._encode_users(read, rows, liked, share.padded_size)
             vectors.append(encoded.cpu().numpy()[asked])
             excluded.append(Bags.empty(len(asked)) if counts_repeats else seen)

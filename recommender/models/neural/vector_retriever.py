@@ -8,7 +8,7 @@ import numpy as np
 from embeddings.bags import Bags
 from embeddings.keys import MISSING_KEY
 from embeddings.serve.topk import l2_normalize
-from recommender.data.rows import SharedBags
+from recommender.log.histories import Events
 from recommender.models.neural.vector_scorer import VectorScorer
 from recommender.models.protocols import Proposal, TopItems, UserBatch, top_items
 
@@ -88,9 +88,7 @@ class VectorRetriever:
     def user_vectors(self, users: UserBatch) -> np.ndarray:
         """[users, dim]"""
         history = users.history.items
-        rows = self.scorer.with_histories(
-            users.context, SharedBags(Bags(history.ids, history.offsets))
-        )
+        rows = self.scorer.with_histories(users.context, users.history)
         inputs = self.scorer.user_input(rows, users.given)
         return self.scorer.for_new_items(self.scorer.user_vectors(inputs).cpu().numpy(), history)
 
@@ -132,7 +130,7 @@ class VectorRetriever:
             if feature.name != schema.user and feature.value_kind != "time"
         ]
         if names:
-            no_histories = SharedBags(Bags.of([[]] * len(users)))
+            no_histories = Events(Bags.empty(len(users)))
             rows = self.scorer.with_histories(users.context, no_histories)
             unknown = self.scorer.pooler(rows).unknown
             is_known |= ~np.all([unknown[name] for name in names], axis=0)

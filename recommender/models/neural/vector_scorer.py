@@ -10,11 +10,13 @@ from torch import Tensor
 
 from embeddings.bags import Bags
 from recommender.data.frame import Column, Frame, is_blank
-from recommender.data.rows import EncodedRows, SharedBags
+from recommender.data.rows import EncodedRows
+from recommender.log.histories import Events
 from recommender.models.neural.layers import Tower
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
 from recommender.models.neural.serving import NetworkScorer, ServedWeights
 from recommender.models.protocols import GivenVector
+from recommender.store.segments import with_last_context
 from recommender.store.version_data import VersionData
 
 
@@ -46,8 +48,10 @@ class VectorScorer(NetworkScorer):
         self.histories = data.histories
 
     @abstractmethod
-    def with_histories(self, context: EncodedRows, histories: SharedBags) -> EncodedRows:
-        """The user's side of some rows. `histories` holds catalogue positions, oldest first."""
+    def with_histories(
+        self, context: EncodedRows, events: Events, user_of_row: np.ndarray | None = None
+    ) -> EncodedRows:
+        """Return the user's side of some rows. `user_of_row` is as `SharedBags.bag_of_row`."""
 
     @abstractmethod
     def user_input(self, rows: EncodedRows, given: Sequence[GivenVector]) -> NetworkInput:
@@ -68,8 +72,7 @@ class VectorScorer(NetworkScorer):
     def encode(self, frame: Frame, given: Sequence[GivenVector] = ()) -> UserItemRows:
         stored_item = self._fill_in_items(frame, given)
         items = self.data.encode_items(frame)
-        histories = self._histories(frame)
-        users = self.with_histories(self.data.encode_context(frame), histories)
+        users = self._encode_users(frame)
         return UserItemRows(
             frame.size,
             users.bags | items.bags,
@@ -117,14 +120,17 @@ class VectorScorer(NetworkScorer):
         drawn = np.random.default_rng(0).choice(len(counts), count, p=counts / counts.sum())
         return self.data.encode_items(self.catalogue.frame(drawn)).filled_out()
 
-    def _histories(self, frame: Frame) -> SharedBags:
-        """A bag for each distinct user."""
+    def _encode_users(self, frame: Frame) -> EncodedRows:
+        """Each distinct user's history is read once."""
         users = frame.keys(str(self.data.schema.user))
         user_of_row = None  # one user stands for all rows
         if len(users) > 1:
             users, user_of_row = np.unique(users, return_inverse=True)
-        liked = self.data.log.histories(users).events.items
-        return SharedBags(Bags(liked.ids, liked.offsets), user_of_row)
+        histories = self.data.log.histories(users)
+        context = with_last_context(
+            self.data.schema, self.data.encode_context(frame), histories, user_of_row
+        )
+        return self.with_histories(context, histories.events, user_of_row)
 
     def _fill_in_items(self, frame: Frame, given: Sequence[GivenVector]) -> np.ndarray:
         """Fills the frame's blanks from the catalogue, and returns `UserItemRows.stored_item`."""

@@ -55,7 +55,7 @@ class HistoryReader:
         self._slots = history_slots
         self._has_clock = schema.events.has_clock
         self._histories = worker.histories()
-        self._item_keys = worker.item_keys()
+        self._item_keys = worker.catalogue().keys
         table_keys = worker.vocabulary.keys(self._slots[0].table)
         self._table_rows = KeyIndex(table_keys).find(self._item_keys).clip(0).astype(np.int32)
         self._marks_stored = schema.events.marks_stored_events

@@ -7,6 +7,7 @@ from embeddings.keys import mix
 from recommender.models.neural.curvature import CurvatureSums
 from recommender.models.neural.serving import ServedWeights
 from recommender.models.sequence.examples import SequenceExamples, draw_windows
+from recommender.models.sequence.marks import marks_of_entries
 from recommender.models.sequence.serving import SequenceScorer
 from recommender.store.version_data import VersionData
 
@@ -21,10 +22,13 @@ def add_curvature(
     scorer = SequenceScorer(weights, data)
     network = scorer.network
     windows = draw_windows(examples, scorer.histories, mix(examples.run_start), network.max_length)
-    history = scorer.histories.items_of(windows.entries).last(network.max_length)
+    entries = windows.entries.last(network.max_length)
+    history = scorer.histories.items_of(entries)
     positions, rows = np.unique(np.append(history.ids, 0), return_inverse=True)  # never none
     vectors = torch.from_numpy(scorer.run_item_tower(positions))
-    states = network.last_states(vectors, history.with_ids(rows[:-1]))
+    states = network.last_states(
+        vectors, history.with_ids(rows[:-1]), marks_of_entries(scorer.histories, entries)
+    )
 
     item_rows = scorer.items_by_popularity(examples.size)
     context_input = scorer.pooler(examples)

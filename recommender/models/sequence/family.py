@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydantic import Field
@@ -39,6 +39,10 @@ _DEFAULTS = Hyperparameters(
 _AMPLE_ROWS = 2e5
 _EVENTS_AN_ITEM = (10, 300)
 _DROPOUTS = (0.4, 0.1)  # at those two
+_WIDE_DIM = 128
+_WIDE_ROWS = 400_000
+_WIDE_DROPOUT = 0.1  # more, for such a network on such a log
+_WIDE_EPOCHS = 12
 _BLOCK_WEIGHTS = 8  # in units of dim squared: four projections, and a layer twice as wide
 _TOKEN_COPIES = 24  # of a token's vector in each block, with its gradient
 _ATTENTION_COPIES = 4  # of the [windows, heads, length, length] matrix
@@ -56,6 +60,10 @@ class SequenceOptions(NetworkOptions):
     """Of its attention. They must divide `dim`."""
     max_length: int = Field(50, ge=1, le=1024)
     """How many of a user's latest events it reads."""
+    gaps: bool = False
+    """Whether it reads the time between two events. On with `time`."""
+    types: bool = False
+    """Whether it reads each event's type. On with `event` or `data.events`."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +75,13 @@ class SequenceFamily(VectorFamily):
     name = "sequence"
     type_names = ("sequence",)
     Options = SequenceOptions
+    inherited_options = ("dim", "heads", "gaps", "types")
     example_type = SequenceExamples
     curvature_examples = 4096
+
+    @classmethod
+    def default_options(cls, spec: JobSpec) -> dict[str, Any]:
+        return {"gaps": spec.time is not None, "types": bool(spec.event or spec.data.events)}
 
     def check(self, spec: JobSpec) -> None:
         super().check(spec)
@@ -92,7 +105,11 @@ class SequenceFamily(VectorFamily):
         """The fewer events an item has, the sooner the network learns them by heart."""
         events_an_item = math.log(max(1, rows / table_rows[self._item_table]))
         dropout = float(np.interp(events_an_item, np.log(_EVENTS_AN_ITEM), _DROPOUTS))
-        return replace(_DEFAULTS.for_rows(rows, _AMPLE_ROWS), dropout=dropout)
+        defaults = replace(_DEFAULTS.for_rows(rows, _AMPLE_ROWS), dropout=dropout)
+        if self.options.dim < _WIDE_DIM or rows < _WIDE_ROWS:
+            return defaults
+        # It still gains when one epoch's progress has long been smaller than validation's noise.
+        return replace(defaults, dropout=dropout + _WIDE_DROPOUT, steady_epochs=_WIDE_EPOCHS)
 
     @property
     def _item_table(self) -> str:

@@ -1,6 +1,6 @@
 """The sequence network: SASRec (arXiv 1808.09781) with pre-norm blocks and relative positions.
 
-    tokens   [start, item 1, ..., item n]     an item's vector is the sum of its features' rows
+    tokens   [start, item 1, ..., item n]     an item's vector, plus rows for its gap and type
     states   causal self-attention            state t has seen tokens 0 to t
     score    (state n + context) . item       the same item vectors, so input and output are tied
 
@@ -21,6 +21,7 @@ from embeddings.bags import Bags
 from recommender.features.encoder import number_count, slots_of
 from recommender.features.schema import Schema
 from recommender.models.neural.layers import Tower
+from recommender.models.sequence.marks import GAP_ROWS, TYPE_ROWS
 
 Dropout = Callable[[Tensor], Tensor]
 FEED_FORWARD_FACTOR = 2
@@ -134,6 +135,8 @@ class SequenceNetwork(nn.Module):
         blocks: int,
         heads: int,
         max_length: int,
+        gaps: bool,
+        types: bool,
     ) -> None:
         super().__init__()
         context_dims = [slot.dim for slot in slots_of(schema.context_features)]
@@ -145,31 +148,43 @@ class SequenceNetwork(nn.Module):
         self.context = Tower(context_dims, number_count(schema.context_features), dim, layers)
         self.item = Tower(item_dims, number_count(schema.item_features), dim, layers)
         self.start = nn.Parameter(torch.randn(1, dim) * 0.1)
+        self.gaps = nn.Parameter(torch.zeros(GAP_ROWS, dim)) if gaps else None
+        self.types = nn.Parameter(torch.zeros(TYPE_ROWS, dim)) if types else None
         self.input_norm = nn.LayerNorm(dim, eps=1e-3)
         self.blocks = nn.ModuleList(TransformerBlock(dim, heads, max_length) for _ in range(blocks))
         self.output_norm = nn.LayerNorm(dim)
 
-    def states(self, item_vectors: Tensor, histories: Bags, dropout: Dropout) -> Tensor:
+    def states(
+        self, item_vectors: Tensor, histories: Bags, marks: np.ndarray, dropout: Dropout
+    ) -> Tensor:
         """[U + items of all histories, dim]: a user's state before each item, and after all.
 
         `histories` holds rows of `item_vectors`, oldest first and at most `max_length` a user.
+        `marks` has one for each of those.
         """
         assert histories.offsets is not None
         device = item_vectors.device
         rows = np.insert(histories.ids, histories.offsets[:-1], len(item_vectors))
         vectors = torch.cat([item_vectors, self.start])
         tokens = vectors.index_select(0, torch.from_numpy(rows).to(device))
-        tokens = dropout(self.input_norm(tokens))
+        tokens = self.input_norm(tokens)
+        marks = np.insert(marks, histories.offsets[:-1], 0)
+        for table, of_token in zip((self.gaps, self.types), divmod(marks, TYPE_ROWS), strict=True):
+            if table is not None:
+                tokens = tokens + table.index_select(0, torch.from_numpy(of_token).to(device))
+        tokens = dropout(tokens)
         layout = TokenLayout(histories.lengths + 1, device)
         for block in self.blocks:
             tokens = block(tokens, layout, dropout)
         states: Tensor = self.output_norm(tokens) * _STATE_SCALE
         return states
 
-    def last_states(self, item_vectors: Tensor, histories: Bags) -> Tensor:
+    def last_states(self, item_vectors: Tensor, histories: Bags, marks: np.ndarray) -> Tensor:
         """[U, dim]"""
         ends = torch.from_numpy((histories.lengths + 1).cumsum() - 1).to(item_vectors.device)
-        return self.states(item_vectors, histories, lambda values: values).index_select(0, ends)
+        return self.states(item_vectors, histories, marks, lambda values: values).index_select(
+            0, ends
+        )
 
     def contexts(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         """[U, dim], from the context's slots."""

@@ -17,6 +17,7 @@ from torch.nn.functional import softplus
 from embeddings.bags import Bags
 from embeddings.keys import mix
 from recommender.features.schema import Schema
+from recommender.log.histories import Events
 from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.neural.objective import (
     Batch,
@@ -26,9 +27,11 @@ from recommender.models.neural.objective import (
 )
 from recommender.models.neural.vector_objective import VectorObjective
 from recommender.models.sequence.examples import NEGATIVES, SequenceExamples, Windows, draw_windows
+from recommender.models.sequence.marks import marks_of_entries, marks_of_events
 from recommender.models.sequence.network import SequenceNetwork
 
 _MASKED = -1e9
+_UNMARKED_WINDOWS = 8  # one in so many has no gaps or types, as a request's `history` has none
 
 
 class _LogSumExp(torch.autograd.Function):
@@ -83,6 +86,8 @@ class SequenceBatch(Batch):
     """[N]: the log of each negative's chance of being drawn."""
     inputs: Bags
     """Columns: each window that has any event, less its last."""
+    marks: np.ndarray
+    """[inputs.ids]"""
     example_of_token: np.ndarray
     target_columns: np.ndarray
     target_weights: np.ndarray
@@ -124,6 +129,8 @@ class SequenceObjective(VectorObjective):
         )
 
         inputs = events.with_ids(columns).where(windows.inputs)
+        marks = marks_of_entries(self._histories, windows.entries)
+        marks[(mix(hashes, 1) % np.uint64(_UNMARKED_WINDOWS) == 0)[example_of_token]] = 0
         most_items = min(self._items.size, NEGATIVES + share.padded_size * (max_length + 1))
         if worker.workers == 1:  # with nobody to agree on a size with
             most_items = len(positions)
@@ -142,6 +149,7 @@ class SequenceObjective(VectorObjective):
             item_numbers=self._layout.scale_item_numbers(items.numbers),
             log_q=np.log(chances).astype(np.float32),
             inputs=inputs.take(np.flatnonzero(events.lengths)),
+            marks=marks[windows.inputs],
             example_of_token=example_of_token,
             target_columns=columns,
             target_weights=self._target_weights(windows),
@@ -176,7 +184,7 @@ class SequenceObjective(VectorObjective):
         items = network.item(item_rows, tensor(batch.item_numbers))
 
         dropout = self._worker.token_dropout(batch.token_names, network.dim, epoch, batch.step)
-        queries = network.states(items, batch.inputs, dropout)
+        queries = network.states(items, batch.inputs, batch.marks, dropout)
         queries = queries + contexts.index_select(0, tensor(batch.example_of_token))
         targets = items.index_select(0, tensor(batch.target_columns))
         masked_tokens, masked_columns = batch.masked
@@ -190,18 +198,20 @@ class SequenceObjective(VectorObjective):
         return softplus(negatives - (queries * targets).sum(1)) @ tensor(batch.target_weights)
 
     def _encode_users(
-        self, read: TableReader, rows: ValidationUsers, history: Bags, size: int
+        self, read: TableReader, rows: ValidationUsers, history: Events, size: int
     ) -> Tensor:
         network = self._network
         history = history.last(network.max_length)
-        positions, columns = np.unique(history.ids, return_inverse=True)
+        positions, columns = np.unique(history.items.ids, return_inverse=True)
         items = self._items.take(positions)
         most_items = min(self._items.size, size * network.max_length)
         pooled = read(self._layout.bags(rows, items.bags), size + most_items)
         vectors = self._item_vectors(pooled[rows.size : rows.size + items.size], items)
         numbers = self._worker.tensor(self._layout.scale_user_numbers(rows.numbers))
         contexts = network.contexts(pooled[: rows.size, : network.context_width], numbers)
-        return contexts + network.last_states(vectors, history.with_ids(columns))
+        return contexts + network.last_states(
+            vectors, history.items.with_ids(columns), marks_of_events(history)
+        )
 
     def _encode_items(self, read: TableReader, items: ItemRows) -> Tensor:
         bags = self._layout.bags(self._layout.no_users, items.bags)

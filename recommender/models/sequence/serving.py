@@ -8,11 +8,13 @@ from torch import Tensor
 
 from embeddings.bags import Bags
 from recommender.data.rows import EncodedRows, SharedBags
+from recommender.log.histories import Events
 from recommender.models.neural.family import history_name
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
 from recommender.models.neural.serving import ServedWeights
 from recommender.models.neural.vector_scorer import VectorScorer
 from recommender.models.protocols import GivenVector
+from recommender.models.sequence.marks import marks_of_events
 from recommender.models.sequence.network import SequenceNetwork
 from recommender.store.version_data import VersionData
 
@@ -29,9 +31,13 @@ class SequenceScorer(VectorScorer):
         pooler = FeaturePooler(weights.tables, data.schema.context_features)
         super().__init__(weights, data, pooler, self.network.item)
 
-    def with_histories(self, context: EncodedRows, histories: SharedBags) -> EncodedRows:
-        recent = SharedBags(histories.bags.last(self.network.max_length), histories.bag_of_row)
-        return context.with_slot(self._history_name, recent)
+    def with_histories(
+        self, context: EncodedRows, events: Events, user_of_row: np.ndarray | None = None
+    ) -> EncodedRows:
+        """An id in the history's slot is an event's mark, shifted, and its item's position."""
+        recent = events.last(self.network.max_length)
+        tokens = Bags(marks_of_events(recent) << 32 | recent.items.ids, recent.items.offsets)
+        return context.with_slot(self._history_name, SharedBags(tokens, user_of_row))
 
     def user_input(self, rows: EncodedRows, given: Sequence[GivenVector]) -> NetworkInput:
         """`pooled` is the context's slots, and then the transformer's last state."""
@@ -55,6 +61,8 @@ class SequenceScorer(VectorScorer):
 
     def _states(self, histories: Bags) -> Tensor:
         assert self.weights.item_vectors is not None
-        vectors = torch.from_numpy(self.weights.item_vectors.at(histories.ids))
+        vectors = torch.from_numpy(self.weights.item_vectors.at(histories.ids & 0xFFFFFFFF))
         rows = histories.with_ids(np.arange(len(histories.ids)))
-        return self.network.last_states(vectors.to(self.weights.tables.device), rows)
+        return self.network.last_states(
+            vectors.to(self.weights.tables.device), rows, histories.ids >> 32
+        )

@@ -21,7 +21,7 @@ from embeddings.bags import Bags
 from embeddings.keys import mix
 from recommender.data.rows import EncodedRows
 from recommender.features.schema import Schema
-from recommender.log.histories import SplitPart
+from recommender.log.histories import Events, SplitPart
 from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.neural.objective import (
     Batch,
@@ -186,9 +186,10 @@ class TwoTowerObjective(VectorObjective):
         return self._towers.users(user_rows, self._worker.tensor(numbers))
 
     def _encode_users(
-        self, read: TableReader, rows: ValidationUsers, history: Bags, size: int
+        self, read: TableReader, rows: ValidationUsers, history: Events, size: int
     ) -> Tensor:
-        pooled = read(self._lookup_bags(rows, history, self._items.slice(0, 0).bags), size)
+        items = Bags(history.items.ids, history.items.offsets)
+        pooled = read(self._lookup_bags(rows, items, self._items.slice(0, 0).bags), size)
         return self._user_vectors(pooled, self._layout.scale_user_numbers(rows.numbers))
 
     def _encode_items(self, read: TableReader, items: ItemRows) -> Tensor:

@@ -9,6 +9,7 @@ from embeddings.bags import Bags
 from embeddings.keys import MISSING_KEY
 from embeddings.serve.topk import l2_normalize
 from recommender.data.rows import EncodedRows, SharedBags
+from recommender.log.histories import Events
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
 from recommender.models.neural.serving import ServedWeights
 from recommender.models.neural.vector_scorer import VectorScorer
@@ -28,9 +29,11 @@ class TwoTowerScorer(VectorScorer):
         pooler = FeaturePooler(weights.tables, data.schema.context_features, [self._history_slot])
         super().__init__(weights, data, pooler, self.towers.item)
 
-    def with_histories(self, context: EncodedRows, histories: SharedBags) -> EncodedRows:
-        keys = histories.bags.with_ids(self.catalogue.keys[histories.bags.ids])
-        shared = SharedBags(keys.or_else(MISSING_KEY), histories.bag_of_row)
+    def with_histories(
+        self, context: EncodedRows, events: Events, user_of_row: np.ndarray | None = None
+    ) -> EncodedRows:
+        keys = Bags(self.catalogue.keys[events.items.ids], events.items.offsets)
+        shared = SharedBags(keys.or_else(MISSING_KEY), user_of_row)
         return context.with_slot(self._history_slot.name, shared)
 
     def user_input(self, rows: EncodedRows, given: Sequence[GivenVector]) -> NetworkInput:

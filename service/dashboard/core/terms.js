@@ -54,6 +54,11 @@ const SCORERS = {
   popular: "Trends",
   own: "Repeat purchases",
   segment: "Similar users",
+  follows: "What follows",
+  fresh: "New items",
+  taste: "Favourite categories",
+  due: "Due again",
+  impressions: "Ignored items",
 };
 
 export function scorerName(name, task) {

@@ -23,7 +23,11 @@ const REASONS = {
   popular: [null, "Popular"],
   similar: [null, "Similar"],
   together: ["Bought with", "Bought together"],
+  follows: ["Often comes after", "Often comes next"],
+  fresh: [null, "New"],
+  taste: [null, "Of a kind that this user likes"],
   pin: [null, "Pinned"],
+  explore: [null, "Being tried out"],
 };
 
 function useList(scene, verb, subject, version, fields) {

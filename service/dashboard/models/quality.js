@@ -49,6 +49,21 @@ export function Baselines({ report, part }) {
     <//>`;
 }
 
+export function Replay({ result, part }) {
+  const { metrics, standard_errors: errors } = result.replay[part];
+  const metric = MAIN_METRICS[result.task];
+  const bars = Object.keys(metrics).map((scorer) => ({
+    name: scorerName(scorer, result.task),
+    kind: scorer === "served" ? "accent" : "plain",
+    ...measured(metrics[scorer][metric], errors[scorer], figure),
+  }));
+  return html`
+    <${Card} title="With live events"
+      about="${metricName(metric)} of a list that is asked for just before each held-out event.">
+      <${Bars} bars=${bars} />
+    <//>`;
+}
+
 function AllMetrics({ report, part }) {
   const metrics = Object.keys(report.metrics.served[part]);
   const scorers = Object.entries(report.metrics).filter(([, byPart]) => byPart[part]);

@@ -12,7 +12,7 @@ import { JobFile } from "../parts/job_file.js";
 import { Badge, Card, Facts, Notes, Notice } from "../parts/layout.js";
 import { deleteVersion, promote } from "./changes.js";
 import { Compression } from "./compression.js";
-import { Baselines, Calibration, Importance, Sources } from "./quality.js";
+import { Baselines, Calibration, Importance, Replay, Sources } from "./quality.js";
 import { partsOf } from "./scores.js";
 
 export function LiveOrPromote({ model, version }) {
@@ -50,6 +50,7 @@ export function VersionReport({ model, number, query }) {
       </div>`}
     <div class="grid">
       ${part && html`<${Baselines} report=${report} part=${part} />`}
+      ${result.replay[part] && html`<${Replay} result=${result} part=${part} />`}
       ${result.sources.length > 0 && html`<${Sources} result=${result} />`}
       ${report.importance.length > 0 && html`<${Importance} report=${report} />`}
       ${report.reliability[part]?.length > 0 && html`<${Calibration} report=${report} part=${part} />`}

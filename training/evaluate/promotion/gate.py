@@ -14,6 +14,8 @@ from training.evaluate.promotion.same_rows import is_retraining, score_both
 # Two runs of one job differ by chance too. The paired test does not see that, and on many rows it
 # would hold every other sound version.
 _TRAINING_NOISE = 0.01  # of the metric
+_ROWS = ("on the same validation rows", "with the same validation rows sent as live events")
+_HOW = ("It", "With live events, it")
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Decision:
     held: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     against_live: PairedTest | None = None
+    against_live_replayed: PairedTest | None = None
 
 
 def decide(new: StoredVersion, live_folder: Path, must_win: bool, scratch: Path) -> Decision:
@@ -49,35 +52,37 @@ def decide(new: StoredVersion, live_folder: Path, must_win: bool, scratch: Path)
 
     metric = MAIN_METRIC[new.schema.task]
     scores = score_both(new, live, scratch)
-    if scores:
-        ours, theirs = scores
-        test = decision.against_live = ours.against(theirs, title)
-        side = "within" if test.verdict == "undecided" else "beyond"
-        sentence = (
-            f"Its {metric} is {ours.main:.5f} against {theirs.main:.5f} for {title}, on the same "
-            f"validation rows. The difference is {side} the noise: its standard error is "
-            f"{test.standard_error:.5f}."
-        )
-        is_worse = test.gain < 0
-        if not must_win:
+    tests = [pair and pair[0].against(pair[1], title) for pair in scores]
+    decision.against_live, decision.against_live_replayed = tests
+    # One version serves a site that sends events and one that does not, so both figures count.
+    total_gain = sum(test.gain for test in tests if test)
+    for pair, test, rows in zip(scores, tests, _ROWS, strict=True):
+        if pair and test:
+            ours, theirs = pair
             assert theirs.main is not None
+            side = "within" if test.verdict == "undecided" else "beyond"
+            sentence = (
+                f"Its {metric} is {ours.main:.5f} against {theirs.main:.5f} for {title}, {rows}. "
+                f"The difference is {side} the noise: its standard error is "
+                f"{test.standard_error:.5f}."
+            )
             above_chance = theirs.main - 0.5 if metric == "auc" else theirs.main
             is_worse = test.verdict == "worse" and -test.gain > _TRAINING_NOISE * above_chance
-        (decision.held if is_worse else decision.notes).append(sentence)
-    else:
+            is_worse |= must_win and max(total_gain, test.gain) < 0
+            (decision.held if is_worse else decision.notes).append(sentence)
+    if not any(tests):
         sentence = f"Too few validation rows are new to both this version and {title} to compare."
         is_unproven = must_win and not is_retraining(new, live)
         (decision.held if is_unproven else decision.notes).append(sentence)
 
-    rule = _lost_to(new.result)
-    was_better = _lost_to(live.result) is None
-    if decision.against_live:
-        was_better &= decision.against_live.gain < 0
-    if rule and was_better:
-        decision.held.append(
-            f"It loses to the simple rule `{rule.against}` by {rule.figures(metric)}, and "
-            f"{title} does better."
-        )
+    for rule, of_live, test, how in zip(
+        _lost_to(new.result), _lost_to(live.result), tests, _HOW, strict=True
+    ):
+        if rule and of_live is None and (test is None or test.gain < 0):
+            decision.held.append(
+                f"{how} loses to the simple rule `{rule.against}` by {rule.figures(metric)}, and "
+                f"{title} does better."
+            )
     return decision
 
 
@@ -90,8 +95,12 @@ def _other_question(new: Schema, live: Schema) -> str | None:
     return None
 
 
-def _lost_to(result: Result) -> PairedTest | None:
-    """Return the test that a simple rule has won beyond the noise, if there is one."""
-    test = result.against_baseline.get("valid")
+def _lost_to(result: Result) -> list[PairedTest | None]:
+    """Return the tests that a simple rule has won beyond the noise: frozen, and in the replay."""
+    replay = result.replay.get("valid")
+    tests = [result.against_baseline.get("valid"), replay.against_baseline if replay else None]
     # A ranking model's `linear` baseline is one of its own parts, and no rule.
-    return test if test and test.verdict == "worse" and test.against != "linear" else None
+    return [
+        test if test and test.verdict == "worse" and test.against != "linear" else None
+        for test in tests
+    ]

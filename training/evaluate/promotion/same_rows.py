@@ -1,7 +1,7 @@
 """Scores two versions on those of the new one's validation rows that neither has learnt."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,40 +13,66 @@ from recommender.log.identity import EventKeys
 from recommender.store import layout
 from recommender.store.comparison import LEAST_USERS
 from recommender.store.version import StoredVersion
+from recommender.tasks import HERE
 from training.evaluate.evaluators import ScorerEvaluator
 from training.evaluate.held_out import held_out_hashes, held_out_tables, row_hashes
 from training.evaluate.metrics import Evaluation
+from training.evaluate.replay import JUDGED_STEPS, Replay
+from training.evaluate.replay_report import SERVED, judge_replay
 from training.evaluate.retrieval import RetrieverEvaluator
 
 _NEARLY_ALL = 0.95
 _FAIR_SHARE = 0.5
 
 
-def score_both(
-    new: StoredVersion, live: StoredVersion, scratch: Path
-) -> tuple[Evaluation, Evaluation] | None:
-    """Return the new version's evaluation and the live one's, or None if too few rows are left."""
+class Scores(NamedTuple):
+    """The new version's evaluation and the live one's. None if too few rows are left."""
+
+    frozen: tuple[Evaluation, Evaluation] | None = None
+    replayed: tuple[Evaluation, Evaluation] | None = None
+    """With the rows sent to both as live events."""
+
+
+def score_both(new: StoredVersion, live: StoredVersion, scratch: Path) -> Scores:
     held_out = new.folder / layout.held_out("valid")
     if not held_out.exists():
-        return None
+        return Scores()
     if new.result.training == live.result.training:
         # One model in two compressions. Both have learnt the same rows, so neither is favoured.
-        return _on_rows(held_out, new, live, None, scratch)
-    ours, theirs = new.validated, live
+        return Scores(_on_rows(held_out, new, live, None, scratch))
+    ours, theirs, last_learnt = new.validated, live, live.last_learnt_part
     if ours is None:
-        return None
+        return Scores()
     is_unlearnt = _unlearnt(new, live, live.last_learnt_part)
     if (
         live.result.split.refit
         and is_unlearnt.mean() < _NEARLY_ALL
         and (validated := live.validated)
     ):
-        is_unlearnt, theirs = _unlearnt(new, live, SplitPart.PAST), validated
+        theirs, last_learnt = validated, SplitPart.PAST
+        is_unlearnt = _unlearnt(new, live, last_learnt)
     # A live model that has learnt most of these rows is the fresher one on the rest. The refit
     # makes up for that, so it is not held against the same job.
     if is_unlearnt.mean() < _FAIR_SHARE and is_retraining(new, live):
+        return Scores()
+    frozen = _on_rows(held_out, ours, theirs, is_unlearnt, scratch)
+    return Scores(frozen, _replayed(new, ours, theirs, last_learnt) if new.result.replay else None)
+
+
+def _replayed(
+    new: StoredVersion, ours: StoredVersion, theirs: StoredVersion, last_learnt: SplitPart
+) -> tuple[Evaluation, Evaluation] | None:
+    """Each is first sent the events that it lacks, so the older one is not held to be stale."""
+    models = [ServedModel.of(ours).up_to(SplitPart.PAST), ServedModel.of(theirs).up_to(last_learnt)]
+    replay = Replay.of_held_out(new.folder, new.data, "valid", models, JUDGED_STEPS)
+    if replay is None:
         return None
-    return _on_rows(held_out, ours, theirs, is_unlearnt, scratch)
+    first, second = (
+        judge_replay(replay, model, HERE, with_rules=False).get(SERVED) for model in models
+    )
+    if not (first and second) or first.support < LEAST_USERS:
+        return None
+    return first, second
 
 
 def is_retraining(new: StoredVersion, live: StoredVersion) -> bool:

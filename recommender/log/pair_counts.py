@@ -1,0 +1,128 @@
+"""Decayed counts of pairs of a key and an item, such as an item and the one that followed it.
+
+Like the live events, they are a log-structured merge tree of immutable runs. A count is the sum
+over the runs, so a negative weight takes an earlier one back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+
+from embeddings.bags import Bags
+from embeddings.keys import is_among
+from recommender.log.histories import starts_run
+
+_SIZE_RATIO = 8
+_FADED = 1e-5  # a count below this is dropped when runs are merged
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A CSR matrix with a row for each of the sorted `keys`. Its weights count `scale` times."""
+
+    keys: np.ndarray
+    offsets: np.ndarray
+    items: np.ndarray
+    weights: np.ndarray
+    scale: float = 1.0
+
+    @staticmethod
+    def of_sorted(keys: np.ndarray, items: np.ndarray, weights: np.ndarray) -> _Run:
+        starts = np.flatnonzero(starts_run(keys))
+        offsets = np.append(starts, len(keys))
+        return _Run(keys[starts], offsets, items.astype(np.int32), weights.astype(np.float32))
+
+    @staticmethod
+    def summed(keys: np.ndarray, items: np.ndarray, weights: np.ndarray) -> _Run:
+        distinct, rows = np.unique(keys, return_inverse=True)
+        cells, cell_of_pair = np.unique(rows << 32 | items, return_inverse=True)
+        sums = np.bincount(cell_of_pair, weights, len(cells))
+        cells, sums = cells[abs(sums) > _FADED], sums[abs(sums) > _FADED]
+        return _Run.of_sorted(distinct[cells >> 32], cells & 0xFFFFFFFF, sums)
+
+    @staticmethod
+    def merged(runs: Sequence[_Run]) -> _Run:
+        return _Run.summed(*map(np.concatenate, zip(*(run.pairs for run in runs), strict=True)))
+
+    @property
+    def pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.keys.repeat(np.diff(self.offsets)), self.items, self.weights * self.scale
+
+
+@dataclass(frozen=True)
+class PairCounts:
+    """The counts as of one moment. Items are catalogue positions, and keys are any int64."""
+
+    half_life: float
+    runs: tuple[_Run, ...] = ()
+    """None is empty, and the largest is first."""
+
+    @property
+    def bytes(self) -> int:
+        return sum(16 * len(run.keys) + 8 * len(run.items) for run in self.runs)
+
+    def with_pairs(self, keys: np.ndarray, items: np.ndarray, weights: np.ndarray) -> PairCounts:
+        """The weights must have been decayed to now."""
+        return self._with_run(_Run.summed(keys, items, weights)) if len(keys) else self
+
+    def _with_run(self, run: _Run) -> PairCounts:
+        runs, merged = list(self.runs), [run]
+        while runs and len(runs[-1].items) < _SIZE_RATIO * sum(len(each.items) for each in merged):
+            merged.insert(0, runs.pop())
+        runs.append(_Run.merged(merged) if merged[1:] else run)
+        return replace(self, runs=tuple(each for each in runs if len(each.items)))
+
+    def aged(self, seconds: float) -> PairCounts:
+        decay = 2.0 ** (-seconds / self.half_life)
+        return replace(self, runs=tuple(replace(run, scale=run.scale * decay) for run in self.runs))
+
+    def __add__(self, other: PairCounts) -> PairCounts:
+        """Return the sum, which shares the runs of both."""
+        return replace(self, runs=self.runs + other.runs)
+
+    def absorbing(self, other: PairCounts) -> PairCounts:
+        return reduce(PairCounts._with_run, other.runs, self)
+
+    def thinned(self, most: int) -> PairCounts:
+        """Return one run, in which each key keeps its `most` largest counts."""
+        if not self.runs:
+            return self
+        run = _Run.merged(self.runs)
+        keys, items, weights = run.pairs
+        by_weight = np.lexsort((-weights, keys))
+        ranks = np.arange(len(keys)) - run.offsets[:-1].repeat(np.diff(run.offsets))
+        kept = np.sort(by_weight[ranks < most])
+        run = _Run.of_sorted(keys[kept], items[kept], weights[kept])
+        return PairCounts(self.half_life)._with_run(run)
+
+    def has(self, keys: np.ndarray) -> np.ndarray:
+        """Return bool [keys]: those that have any count."""
+        return np.any(
+            [np.zeros(len(keys), bool), *(is_among(keys, run.keys) for run in self.runs)], 0
+        )
+
+    def rows(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the terms of these keys' counts: each one's place in `keys`, item and weight."""
+        parts = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))]
+        for run in self.runs:
+            starts = run.offsets[run.keys.searchsorted(keys)]
+            cells = Bags.ranges(starts, run.offsets[run.keys.searchsorted(keys, "right")] - starts)
+            parts.append((cells.owners, run.items[cells.ids], run.weights[cells.ids] * run.scale))
+        places, items, weights = map(np.concatenate, zip(*parts, strict=True))
+        return places, items, weights
+
+    def tensors(self, name: str) -> dict[str, np.ndarray]:
+        """For counts that have been `thinned`."""
+        arrays = ("keys", "offsets", "items", "weights")
+        return {f"{name}/{array}": getattr(run, array) for run in self.runs for array in arrays}
+
+    @staticmethod
+    def from_tensors(tensors: Mapping[str, np.ndarray], name: str, half_life: float) -> PairCounts:
+        if f"{name}/keys" not in tensors:
+            return PairCounts(half_life)
+        arrays = (tensors[f"{name}/{each}"] for each in ("keys", "offsets", "items", "weights"))
+        return PairCounts(half_life, (_Run(*arrays),))  # type: ignore[arg-type]

@@ -1,0 +1,202 @@
+"""The ranker's training examples: users' candidates with their signals, and what they then had.
+
+They come at mixed staleness, so that one ranker serves a site that sends events and one that never
+does. A live example has the signals of the moment before one event. A frozen one has those from
+before all validation rows, and wants all that the user had in them.
+"""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from embeddings.bags import Bags
+from embeddings.keys import is_among, mix
+from embeddings.tensorfile import TensorFile, save_tensors
+from recommender.models.blend.candidates import (
+    CANDIDATES,
+    IMPRESSIONS,
+    OWN,
+    all_sources,
+    gather_candidates,
+    signals_of,
+)
+from recommender.models.blend.counts import BlendCounts
+from recommender.models.blend.ranker import folds_of
+from recommender.models.blend.ranker_fit import CandidateTable, ShownLists
+from recommender.models.closed_form import FitInputs, Replay, ValidationBatch
+from recommender.models.protocols import POPULAR, CandidateSource
+
+_MOST_USERS = 8000
+_RANDOM_NEGATIVES = 8
+
+
+_Asked = tuple[Mapping[str, CandidateSource], ValidationBatch]
+
+
+def write_examples(
+    inputs: FitInputs, counts: BlendCounts, names: list[str]
+) -> tuple[list[Path], int]:
+    """Return files that `Examples.read` takes, and how many examples they hold."""
+    batches = inputs.validation.batches() if inputs.validation else []
+    replays = inputs.replays() if inputs.validation else []
+    inputs = replace(inputs, validation=None, replays=tuple)
+    written = []
+    for each in inputs.tasks.stream(
+        "ranker examples", partial(_frozen, inputs, counts, names), batches
+    ):
+        written.append(each)
+        if sum(count for _, count in written) >= _MOST_USERS:
+            break
+    written += inputs.tasks.map(
+        "replay", partial(_replayed, inputs.scratch, counts, names), replays
+    )
+    return [file for file, _ in written], sum(count for _, count in written)
+
+
+def _frozen(
+    inputs: FitInputs, counts: BlendCounts, names: list[str], batch: ValidationBatch
+) -> tuple[Path, int]:
+    sources = all_sources(inputs.data, counts, inputs.earlier())
+    return _write(inputs.scratch, names, counts.item_count, [(sources, batch)], is_live=False)
+
+
+def _replayed(
+    scratch: Path, stored: BlendCounts, names: list[str], replay: Replay
+) -> tuple[Path, int]:
+    return _write(scratch, names, stored.item_count, replayed_sources(stored, replay), is_live=True)
+
+
+def replayed_sources(stored: BlendCounts, replay: Replay) -> Iterator[_Asked]:
+    """Yield the sources as they are at each moment of a replay, and the users asked then."""
+    for batch, update, earlier in replay():
+        yield all_sources(update.data, stored.with_live_events(update), earlier), batch
+
+
+def _random_negatives(
+    user_keys: np.ndarray, allowed: np.ndarray | None, item_count: int, wanted: Bags
+) -> Bags:
+    """Return a few items for each user. They teach the ranker what no source would offer.
+
+    It must still score such items when they are new, or when a filter leaves no others.
+    """
+    draws = mix(mix(user_keys)[:, None] + np.arange(_RANDOM_NEGATIVES, dtype=np.uint64))
+    items = (draws.ravel() % np.uint64(item_count if allowed is None else len(allowed))).astype(
+        np.int64
+    )
+    drawn = Bags(
+        items if allowed is None else allowed[items],
+        _RANDOM_NEGATIVES * np.arange(len(user_keys) + 1),
+    )
+    return drawn.where(~np.isin(drawn.owners << 32 | drawn.ids, wanted.owners << 32 | wanted.ids))
+
+
+def _write(
+    scratch: Path, names: list[str], item_count: int, asked: Iterable[_Asked], is_live: bool
+) -> tuple[Path, int]:
+    """Save the examples in which any candidate was right, and return how many those are."""
+    columns: dict[str, list[np.ndarray]] = defaultdict(list)
+    missed_users = 0
+    for all_named, batch in asked:
+        sources = {name: all_named[name] for name in names}
+        # Skip cold-start users: the ranker never serves them.
+        warm = np.flatnonzero(batch.users.history.items.lengths)
+        users, seen_by, wanted_by = (
+            batch.users.take(warm),
+            batch.seen.take(warm),
+            batch.wanted.take(warm),
+        )
+        assert users.validation_keys is not None
+        folds = folds_of(users.validation_keys)
+        excluded = Bags.empty(len(users)) if OWN in sources else seen_by
+        examples = len(columns["users"])
+        negatives = _random_negatives(users.validation_keys, batch.allowed, item_count, wanted_by)
+        lists = gather_candidates(sources, users, CANDIDATES, excluded, batch.allowed, negatives)
+        for user, candidates in enumerate(lists if len(warm) else ()):
+            positions, wanted = candidates.positions, wanted_by.ids_of(user)
+            shown = batch.shown and batch.shown.take(warm[user : user + 1])
+            if shown and IMPRESSIONS in sources and len(shown.ids) > 1:
+                signals = signals_of(shown.ids, candidates.proposals, users.history.of_user(user))
+                details = [is_among(shown.ids, wanted), shown.weights_or_ones]
+                columns["shown signals"].append(signals)
+                columns["shown details"].append(np.stack(details, 1, dtype=np.float32))
+                columns["shown lists"].append(np.array([[len(shown.ids), folds[user]]]))
+            if not is_among(positions, wanted).any():
+                continue
+            seen = np.sort(seen_by.ids_of(user))
+            offers = {
+                name: each.candidates
+                for name, each in zip(names, candidates.proposals, strict=True)
+            }
+            offers[POPULAR] = np.append(
+                offers[POPULAR], negatives.ids_of(user)
+            )  # it is never dropped
+            sets = [wanted, seen, *map(np.sort, offers.values())]
+            columns["signals"].append(candidates.signals.astype(np.float16))
+            columns["flags"].append(
+                np.stack([is_among(positions, each) for each in sets], 1).view(np.uint8)
+            )
+            new = (~is_among(wanted, seen)).sum()
+            columns["users"].append(
+                np.array([[len(positions), folds[user], is_live, new, len(wanted)]], np.int64)
+            )
+        if not is_live:
+            missed_users += len(batch.users) - (len(columns["users"]) - examples)
+    path = scratch / uuid.uuid4().hex
+    tensors = {name: np.concatenate(blocks) for name, blocks in columns.items() if blocks}
+    save_tensors(path, tensors, {"missed_users": missed_users})
+    return path, len(columns["users"])
+
+
+@dataclass(frozen=True)
+class Examples:
+    """All sources' candidates, from which those of any subset of the sources can be had."""
+
+    table: CandidateTable
+    offered_by: np.ndarray
+    """bool [rows, sources]"""
+    is_live: np.ndarray
+    wanted_counts: np.ndarray
+    """[examples] and [examples, 2]: how many items each wants that are new to it, and in all."""
+    missed_users: int
+    """The frozen examples that are not in the table, because no candidate was right."""
+    shown: ShownLists | None
+
+    @staticmethod
+    def read(paths: list[Path]) -> "Examples":
+        files = list(map(TensorFile, paths))
+
+        def joined(name: str) -> np.ndarray:
+            return np.concatenate([file[name] for file in files if name in file])
+
+        def rows_of(lengths: np.ndarray) -> Bags:
+            return Bags.ranges(lengths.cumsum() - lengths, lengths)
+
+        flags, users = joined("flags").view(bool), joined("users")
+        table = CandidateTable(
+            rows_of(users[:, 0]),
+            joined("signals"),
+            flags[:, 0].copy(),
+            flags[:, 1].copy(),
+            users[:, 1],
+        )
+        shown = None
+        if any("shown lists" in file for file in files):
+            (is_wanted, places), (lengths, folds) = (
+                joined("shown details").T,
+                joined("shown lists").T,
+            )
+            lists = CandidateTable(
+                rows_of(lengths),
+                joined("shown signals"),
+                is_wanted > 0,
+                np.zeros(len(places), bool),
+                folds,
+            )
+            shown = ShownLists(lists, places)
+        missed_users = sum(file.notes["missed_users"] for file in files)
+        return Examples(table, flags[:, 2:], users[:, 2] > 0, users[:, 3:], missed_users, shown)

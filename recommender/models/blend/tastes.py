@@ -1,0 +1,139 @@
+"""A user's taste for the values that many items share, such as a section, a genre or a brand.
+
+    lift = (the user's events with the value + 3 x its share of all events)
+           / (the user's events + 3) / its share of all events
+
+`content` links an item to a few dozen others. This reaches every item with the value at once, and
+so places a new item for a user whose history is much older.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from embeddings.bags import Bags, offsets_of
+from embeddings.keys import MISSING_KEY, is_among, mix
+from recommender.data.rows import EncodedRows
+from recommender.features.schema import Schema
+from recommender.models.protocols import Proposal, UserBatch
+from recommender.models.sources import PopularityOrder, SparseScores, largest
+from recommender.store.version_data import VersionData
+
+_MOST_FEATURES = 4
+_MOST_VALUES = 16  # of one feature of one item
+_PRIOR_EVENTS = 3.0
+_LATEST_EVENTS = 200
+_POOL = 5  # times the items that a source offers
+
+
+def taste_features(schema: Schema) -> list[str]:
+    names = [each.name for each in schema.item_features if each.value_kind in ("id", "list")]
+    return [name for name in names if name != schema.item][:_MOST_FEATURES]
+
+
+@dataclass(frozen=True)
+class ItemValues:
+    """Each item's values of the `taste_features`. One that no stored item has is left out."""
+
+    keys: np.ndarray
+    features: np.ndarray
+    shares: np.ndarray
+    """These three are [values], by key: its feature's number, and its share of all events."""
+    of_items: Bags
+    """For each item, indexes into those."""
+
+    @staticmethod
+    def count(data: VersionData, events: np.ndarray) -> ItemValues | None:
+        """`events` is [items]."""
+        if not taste_features(data.schema):
+            return None
+        bags, features = _keys_of(data.schema, data.encode_catalogue())
+        keys, firsts, values = np.unique(bags.ids, return_index=True, return_inverse=True)
+        shares = (np.bincount(values, events[bags.owners], len(keys)) + 1) / (events.sum() + 1)
+        return ItemValues(keys, features[firsts], shares, bags.with_ids(values.astype(np.int32)))
+
+    def with_items(self, data: VersionData, positions: np.ndarray) -> ItemValues:
+        """`positions` have changed, and include every item that `data` has gained."""
+        assert data.catalogue is not None
+        if not len(positions):
+            return self
+        bags, _ = _keys_of(
+            data.schema, data.encode_items(data.catalogue.frame(positions)).filled_out()
+        )
+        bags = bags.where(is_among(bags.ids, self.keys))
+        index = np.arange(len(data.catalogue))
+        index[positions] = len(self.of_items) + np.arange(len(positions))
+        changed = bags.with_ids(self.keys.searchsorted(bags.ids).astype(np.int32))
+        return replace(self, of_items=Bags.concat([self.of_items, changed]).take(index))
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        arrays = (
+            self.keys,
+            self.features,
+            self.shares,
+            self.of_items.ids,
+            offsets_of(self.of_items.lengths),
+        )
+        return {f"values/{number}": array for number, array in enumerate(arrays)}
+
+    @staticmethod
+    def from_tensors(tensors: Mapping[str, np.ndarray]) -> ItemValues | None:
+        if "values/0" not in tensors:
+            return None
+        keys, features, shares, ids, offsets = (tensors[f"values/{number}"] for number in range(5))
+        return ItemValues(keys, features, shares, Bags(ids, offsets))
+
+
+def _keys_of(schema: Schema, items: EncodedRows) -> tuple[Bags, np.ndarray]:
+    """Return a bag of keys for each item, and the number of each key's feature."""
+    keys = features = Bags.empty(items.size)
+    for number, name in enumerate(taste_features(schema)):
+        values = items.bags[name].where(items.bags[name].ids != MISSING_KEY).last(_MOST_VALUES)
+        keys = keys.joined(Bags(mix(values.ids, number).view(np.int64), values.offsets))
+        features = features.joined(Bags(np.full(len(values.ids), number), values.offsets))
+    return keys, features.ids
+
+
+class TasteItems:
+    """The `CandidateSource` of what suits a user best among the newest and the trending items."""
+
+    def __init__(self, schema: Schema, values: ItemValues, pools: list[PopularityOrder]) -> None:
+        self._values = values
+        self._pools = pools
+        names = taste_features(schema)
+        self.priors = {f"log lift {number}": 0.5 / len(names) for number in range(len(names))}
+
+    def propose(
+        self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> Iterator[Proposal]:
+        for user in range(len(users)):
+            history = users.history.of_user(user).last(_LATEST_EVENTS).items
+            had, strengths = self._values.of_items.take(history.ids), history.weights_or_ones
+            events = SparseScores(len(self._values.keys), had.ids, [strengths[had.owners]])
+            signals = partial(self._signals, events, float(strengths.sum()))
+            pools = [
+                order.best(_POOL * count, excluded.ids_of(user), allowed) for order in self._pools
+            ]
+            ranks = np.concatenate([np.arange(len(pool)) for pool in pools])
+            pool = np.concatenate(pools)
+            scores = np.sum(signals(pool), axis=0) - np.log(count / 4 + ranks)
+            yield Proposal(pool[largest(scores, count // 2)], signals)
+
+    def _signals(
+        self, events: SparseScores, total: float, positions: np.ndarray
+    ) -> list[np.ndarray]:
+        """Return for each feature the logarithm of the mean lift of an item's values, or 0."""
+        values = self._values.of_items.take(positions)
+        lifts = (events.at(values.ids)[0] / self._values.shares[values.ids] + _PRIOR_EVENTS) / (
+            total + _PRIOR_EVENTS
+        )
+        cells, size = (
+            self._values.features[values.ids] * len(positions) + values.owners,
+            len(self.priors) * len(positions),
+        )
+        sums, counts = (np.bincount(cells, weights, size) for weights in (lifts - 1, None))
+        return list(np.log1p(sums / counts.clip(1)).reshape(len(self.priors), -1))

@@ -1,0 +1,231 @@
+"""Replays held-out events through a model, as a site would send them, and asks before each.
+
+The events go through the `Overlay` that a server has. So the signals on which a ranker is fitted,
+and the lists that the report and the gate judge, are those that would have been served.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from embeddings.bags import Bags
+from embeddings.keys import MISSING_KEY, is_among
+from recommender.inference.live.overlay import Overlay
+from recommender.inference.live.reading import Arrivals
+from recommender.inference.served import ServedModel
+from recommender.log.histories import HELD_OUT, Histories, SplitPart
+from recommender.log.identity import EventKeys
+from recommender.log.live_events import EventArrays
+from recommender.log.questions import Questions
+from recommender.models.closed_form import ReplayedBatch, ValidationBatch
+from recommender.store import layout
+from recommender.store.live_log import LogMark
+from recommender.store.version_data import VersionData
+from recommender.tasks import in_shares
+from training.evaluate.held_out import rows_of_entries
+from training.evaluate.moments import choose_moments, steps_of
+from training.evaluate.retrieval import RetrieverEvaluator
+
+MOST_EVENTS = 2_000_000  # of the held-out rows, and as many before them
+FITTED_STEPS = 12_000
+JUDGED_STEPS = 3000
+_PARTS = 4  # that tasks can take. No result depends on how many tasks there are.
+_LEAST_MOMENTS_A_PART = 50
+_LATER_SHARE = 0.9  # of the held-out rows, which must be newer than all that the model has learnt
+
+_USERS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The users who are asked with the log as it was just before `time`. Items are keys."""
+
+    time: float
+    users: np.ndarray
+    wanted: Bags
+    shown: Bags
+    """Its weights are the places in the list."""
+    context: pa.Table
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Some of one version's events, by time, and the moments at which users are asked."""
+
+    events: EventArrays
+    source: VersionData
+    moments: Sequence[Moment]
+
+    @staticmethod
+    def of_held_out(
+        version: Path,
+        data: VersionData,
+        part: str,
+        models: Sequence[ServedModel],
+        most_steps: int,
+    ) -> Replay | None:
+        """Return None unless the part comes after all that the models have learnt."""
+        histories, held_out = data.log.stored, version / layout.held_out(part)
+        settings = data.schema.events
+        schemas = [data.schema, *(model.schema for model in models)]
+        if not (
+            held_out.exists()
+            and all(each.events.has_clock and each.events.keeps_repeats for each in schemas)
+        ):
+            return None
+        learnt_until = [model.data.log.now for model in models]
+        assert histories.times is not None
+        is_asked = histories.parts == HELD_OUT[part]
+        times = histories.times[is_asked]
+        if not len(times) or (times > histories.newest(HELD_OUT[part] - 1)).mean() < _LATER_SHARE:
+            return None
+        times = np.sort(times[times > max(learnt_until)])[:MOST_EVENTS]
+        if not len(times):
+            return None
+        is_sent = (histories.times > min(learnt_until)) & (histories.times <= times[-1])
+        entries = _by_time(histories, np.flatnonzero(is_sent))[-2 * MOST_EVENTS :]
+        events = _as_live(data, entries)
+        is_impression = settings.are_impressions(events.types, events.strengths > 0)
+        steps = steps_of(events, is_impression, is_asked[entries] & (events.times >= times[0]))
+        firsts = steps.chosen.ids[steps.chosen.lengths.cumsum() - steps.chosen.lengths]
+        chosen = choose_moments(steps.times, events.users[firsts], most_steps)
+        if not len(chosen):
+            return None
+        has_row, context = rows_of_entries(held_out, data, entries[firsts[chosen.ids]])
+        rows = chosen.with_ids(has_row.cumsum() - 1).where(has_row)
+        chosen = chosen.where(has_row)
+        places = (
+            np.full(len(entries), np.nan)
+            if histories.positions is None
+            else histories.positions[entries]
+        )
+        moments = []
+        for number in np.flatnonzero(chosen.lengths).tolist():
+            asked = steps.take(chosen.ids_of(number))
+            wanted = asked.chosen.with_ids(events.items[asked.chosen.ids])
+            shown = _with_places(asked.shown, events.items, places)
+            users = events.users[firsts[chosen.ids_of(number)]]
+            moments.append(
+                Moment(
+                    float(asked.times[0]), users, wanted, shown, context.take(rows.ids_of(number))
+                )
+            )
+        return Replay(events, data, moments) if moments else None
+
+    def parts(self) -> list[Replay]:
+        """Return it in pieces for tasks. Each first sends all earlier events at once."""
+        count = min(_PARTS, 1 + len(self.moments) // _LEAST_MOMENTS_A_PART)
+        return [replace(self, moments=moments) for moments in in_shares(self.moments, count)]
+
+    def states(
+        self, model: ServedModel
+    ) -> Iterator[tuple[Moment, ServedModel, RetrieverEvaluator]]:
+        """Yield each moment, the model as a server would then have it, and the questions for it.
+
+        The model's stored events must end where the replay begins: see `ServedModel.up_to`.
+        """
+        overlay = Overlay(model, LogMark(), 2 * MOST_EVENTS)
+        events = self._events_for(model.data)
+        sent = int(events.times.searchsorted(model.data.log.now, "right"))
+        catalogue = self.source.catalogue
+        assert catalogue is not None and model.data.catalogue is not None
+        is_known = model.data.catalogue.first_parts <= model.data.last_part
+        for moment in self.moments:
+            until = max(sent, int(events.times.searchsorted(moment.time)))
+            arrived, sent = events.take(np.arange(sent, until)), until
+            keys = np.unique(arrived.items)
+            new = keys[model.data.catalogue.find(keys) < 0]
+            ids = dict(zip(new.tolist(), map(str, catalogue.ids(catalogue.find(new))), strict=True))
+            served = overlay.apply([Arrivals(arrived, ids)])
+            data = served.data
+            assert served.live is not None and served.trend is not None
+
+            # The catalogue has the held-out rows' items too, which must not be listed too early.
+            times = data.item_times
+            exists = np.pad(is_known, (0, len(times.appeared) - len(is_known)))
+            exists = np.where(np.isnan(times.appeared), exists, times.appeared <= moment.time)
+            exists |= np.isfinite(served.live.exposure.first_times)
+            seen = data.log.histories(moment.users).seen
+            questions = Questions.of(
+                seen.with_ids(data.log.items.keys[seen.ids]), moment.wanted, None, False
+            )
+            allowed = None if exists.all() else np.flatnonzero(exists)
+            evaluator = RetrieverEvaluator.of(
+                questions, moment.users, moment.context, data.log, data, allowed, served.trend
+            )
+            yield (
+                moment,
+                served,
+                replace(evaluator, counts_repeats=self.source.schema.events.counts_repeats),
+            )
+
+    def _events_for(self, data: VersionData) -> EventArrays:
+        """Another version may have other context features."""
+        ours, theirs = (each.schema.events.context_columns for each in (self.source, data))
+        contexts = np.full((len(self.events), len(theirs)), MISSING_KEY)
+        for place, name in enumerate(theirs):
+            if name in ours:
+                contexts[:, place] = self.events.contexts[:, ours.index(name)]
+        return replace(self.events, contexts=contexts)
+
+    def batches(self, model: ServedModel) -> Iterator[ReplayedBatch]:
+        """Yield what a family learns from. The model is made of the components before its own."""
+        for moment, served, evaluator in self.states(model):
+            assert served.live is not None
+            shown = moment.shown.with_ids(served.data.log.items.find(moment.shown.ids))
+            wanted = evaluator.wanted
+            batch = ValidationBatch(
+                evaluator.users, evaluator.seen, wanted, evaluator.allowed, shown
+            )
+            yield ReplayedBatch(batch, served.live, served.components)
+
+
+def validation_replays(version: Path, model: ServedModel) -> list[partial[Iterator[ReplayedBatch]]]:
+    """Return `FitInputs.replays`, which are none unless the log is split by time."""
+    data, model = model.data, model.up_to(SplitPart.PAST)
+    replay = Replay.of_held_out(version, data, "valid", [model], FITTED_STEPS)
+    return [partial(part.batches, model) for part in replay.parts()] if replay else []
+
+
+def _by_time(histories: Histories, entries: np.ndarray) -> np.ndarray:
+    """Sort entries by time. Those of one user and one time keep the order of the log."""
+    assert histories.times is not None
+    users = np.unique(histories.offsets.searchsorted(entries, "right") - 1)
+    blocks = np.split(users, range(_USERS_AT_ONCE, len(users), _USERS_AT_ONCE))
+    in_order = (histories.entries(block).ids for block in blocks)
+    entries = np.concatenate([each[is_among(each, entries)] for each in in_order])
+    return np.asarray(entries[np.argsort(histories.times[entries], kind="stable")])
+
+
+def _as_live(data: VersionData, entries: np.ndarray) -> EventArrays:
+    histories = data.log.stored
+    assert histories.times is not None
+    users = histories.users[histories.offsets.searchsorted(entries, "right") - 1]
+    items = data.log.items.keys[histories.items[entries]]
+    keys = EventKeys(users, items, histories.times[entries], histories.types_of(entries))
+    baskets = (
+        np.full(len(entries), MISSING_KEY)
+        if histories.baskets is None
+        else histories.baskets[entries]
+    )
+    contexts = (
+        np.empty((len(entries), 0), np.int64)
+        if histories.context_keys is None
+        else histories.context_keys[entries]
+    )
+    return EventArrays.of(
+        np.arange(len(entries)), keys, histories.entry_strengths(entries), baskets, contexts
+    )
+
+
+def _with_places(shown: Bags, items: np.ndarray, places: np.ndarray) -> Bags:
+    """Where an impression has no `position`, its turn among those of its list stands in."""
+    turns = np.arange(len(shown.ids)) - (shown.lengths.cumsum() - shown.lengths)[shown.owners]
+    given = places[shown.ids]
+    return Bags(items[shown.ids], shown.offsets, np.where(np.isnan(given), turns, given).clip(0))
