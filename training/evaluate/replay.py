@@ -53,6 +53,11 @@ class Moment:
     """Its weights are the places in the list."""
     context: pa.Table
 
+    def shown_positions(self, model: ServedModel) -> Bags:
+        """Return `shown` in a model's catalogue, without the items that it lacks."""
+        shown = self.shown.with_ids(model.data.log.items.find(self.shown.ids))
+        return shown.where(shown.ids >= 0)
+
 
 @dataclass(frozen=True)
 class Replay:
@@ -178,7 +183,7 @@ class Replay:
         """Yield what a family learns from. The model is made of the components before its own."""
         for moment, served, evaluator in self.states(model):
             assert served.live is not None
-            shown = moment.shown.with_ids(served.data.log.items.find(moment.shown.ids))
+            shown = moment.shown_positions(served)
             wanted = evaluator.wanted
             batch = ValidationBatch(
                 evaluator.users, evaluator.seen, wanted, evaluator.allowed, shown

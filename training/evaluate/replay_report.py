@@ -72,8 +72,7 @@ def _top_lists(
         asked = evaluator.asked()
         if not len(asked):
             continue
-        shown = moment.shown.with_ids(served.data.log.items.find(moment.shown.ids))
-        shown = shown.where(shown.ids >= 0)
+        shown = moment.shown_positions(served)
         has_list = shown.lengths[asked] > 1
         groups = [(evaluator, asked[~has_list])] if not has_list.all() else []
         groups += [

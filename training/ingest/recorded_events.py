@@ -79,6 +79,8 @@ class RecordedEvents:
         for events in pq.ParquetFile(self.path).iter_batches(columns=["contexts"]):
             columns = context_columns(events["contexts"].unique(), lacking)
             lacking = [name for name, values in columns.items() if values.null_count == len(values)]
+            if not lacking:
+                break
         return set(lacking)
 
     def pieces(self, count: int) -> list[Self]:

@@ -62,8 +62,7 @@ class Overlay:
         self._counts = LiveCounts(
             data.histories, data.last_part, schema.events.has_clock, half_lives.counts
         )
-        self._sums = LiveSums(half_lives)
-        self._sums.advance(self._counts.newest)
+        self._sums = LiveSums(half_lives, self._counts.newest)
         self._takes_new_items = all(family.takes_new_items for family in stored.families.values())
         self._room_for_items = MAX_ITEMS_FROM_EVENTS if self._takes_new_items else 0
         self._is_full = False

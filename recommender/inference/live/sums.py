@@ -16,15 +16,14 @@ _USERS_AT_ONCE = 4096
 class LiveSums:
     """Both are sums over users, so a change adds each user's new history and takes off the old."""
 
-    def __init__(self, half_lives: HalfLives) -> None:
+    def __init__(self, half_lives: HalfLives, now: float) -> None:
         self._no_links = self.links = Links.none(half_lives)
         self.exposure = Exposure.none()
-        self._now = -np.inf
+        self._now = now
 
     def advance(self, now: float) -> None:
         """Let the links fade up to the time of the newest event."""
-        if np.isfinite(self._now):
-            self.links = self.links.aged(now - self._now)
+        self.links = self.links.aged(now - self._now)
         self._now = now
 
     def change(
