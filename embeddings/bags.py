@@ -93,6 +93,12 @@ class Bags:
         weights = None if self.weights is None else self.weights[id_positions]
         return Bags(self.ids.take(id_positions), offsets, weights)
 
+    def with_bags(self, index: np.ndarray, new: Bags) -> Bags:
+        """Return these with `new` at `index`, which may go on past the end, but leaves no gap."""
+        taken = np.arange(len(self) + (index >= len(self)).sum())
+        taken[index] = len(self) + np.arange(len(new))
+        return Bags.concat([self, new]).take(taken)
+
     def slice(self, start: int, stop: int) -> Bags:
         """The bags from `start` up to `stop`. Both may lie past the end."""
         stop = min(stop, len(self))

@@ -207,7 +207,10 @@ class ServedModel:
 
     @cached_property
     def exposure(self) -> Exposure:
-        """Of the stored and the live events. The first call takes a pass over the stored ones."""
+        """Of the stored and the live events."""
+        for part in self.components.values():
+            if part.exposure:
+                return part.exposure
         stored = (self._stored or self).data.log.exposure
         return stored + self.live.exposure if self.live else stored
 

@@ -55,10 +55,12 @@ class HalfLives:
         habits = np.quantile(ages, _HABIT_SHARES).clip(least) if len(ages) else np.ones(2)
         # A log in which nothing has changed is no evidence that nothing will, for longer.
         rungs = max(1, int(_LADDER.searchsorted(habits[0], "right")))
-        best = _best(_scores(items, times, cuts, _NEXT_EVENTS)[:rungs])
-        first = min(max(best - 1, 0), len(_LADDER) - _KEPT_RUNGS)
+        shortest = _shortest_rung(times)
+        best = max(shortest, _best(_scores(items, times, cuts, _NEXT_EVENTS)[:rungs]))
+        first = min(max(best - 1, shortest), len(_LADDER) - _KEPT_RUNGS)
         kept = slice(first, first + _KEPT_RUNGS)
-        stale = _scores(items, times, np.array([1 - _STALE_SHARE]), len(items))[:rungs]
+        stale = _scores(items, times, np.array([1 - _STALE_SHARE]), len(items))
+        stale = stale[: max(rungs, best + 1)]
         return HalfLives(
             counts=_LADDER[kept].tolist(),
             trend=float(_LADDER[best]),
@@ -67,8 +69,17 @@ class HalfLives:
         )
 
 
+def _shortest_rung(times: np.ndarray) -> int:
+    """In a log of dates, all rungs far below a day count the last day alone. One is enough."""
+    moments, sizes = np.unique(times, return_counts=True)
+    if len(moments) < 2:
+        return 0
+    step = np.median(np.repeat(np.diff(moments), sizes[1:]))
+    return max(0, int(_LADDER.searchsorted(step / 4, "right")) - 1)
+
+
 def _best(scores: np.ndarray) -> int:
-    """Return the best rung. Where rungs tie, as all below a day do in a log of dates, the last."""
+    """Return the best rung. Where rungs tie, the last."""
     return int(np.flatnonzero(scores >= scores.max() - 1e-3 * abs(scores.max()))[-1])
 
 

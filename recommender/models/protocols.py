@@ -215,6 +215,8 @@ class ServedComponent:
     """By name, what it is made of. The report shows how each does alone."""
     half_lives: HalfLives | None = None
     """Those under which it wants the live events counted."""
+    exposure: Exposure | None = None
+    """If it has counted it, which spares a request the pass over the log."""
     history_length: int = 0
     """If above 0, its scorer and its retriever must be given `HistoryRows` of this length."""
 

@@ -75,7 +75,8 @@ def upgrade_blend(
             f"links/segments/{new}": tensors[f"segments/{old}"] for new, old in arrays.items()
         }
         added["links/segments/weights"] = 1000 * tensors["segments/weights"]
-    return {**tensors, **added}, notes | {"half_lives": half_lives, "usual_totals": None}
+    added_notes = {"half_lives": half_lives, "usual_totals": None, "rankers": ["ranker"]}
+    return {**tensors, **added}, notes | added_notes
 
 
 def _with_defaults(table: pa.Table, defaults: dict[str, Any]) -> pa.Table:

@@ -184,6 +184,15 @@ def test_half_lives_follow_how_fast_items_change_and_not_the_length_of_the_log(d
     assert HalfLives.choose(random.zipf(1.3, len(ages)) % 500, ages).trend > days * news.HOUR
 
 
+def test_a_log_of_dates_keeps_half_lives_of_weeks_though_its_last_day_predicts_best():
+    random = np.random.default_rng(0)
+    days = random.integers(60, size=100_000)
+    daily = days + random.geometric(0.7, len(days))
+    chosen = HalfLives.choose(daily, days * 86400.0)
+    assert chosen.counts[0] == chosen.trend < 86400 / 4
+    assert chosen.longest > 30 * 86400
+
+
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 6)), max_size=80))
 def test_a_moment_never_lacks_an_earlier_step_of_its_own_user(steps):
     times, users = np.array(sorted(set(steps)), int).reshape(-1, 2).T

@@ -224,7 +224,7 @@ class ItemColumns:
                 parts.append(Bags(members, offsets_of(np.array(list(map(len, bags))))).take(index))
             return Bags.concat(parts)
 
-        bags = self._remembered(key, compute, _with_bags)
+        bags = self._remembered(key, compute, Bags.with_bags)
         return bags if len(bags) == len(self._catalogue) else bags.slice(0, len(self._catalogue))
 
     def _remembered(
@@ -262,12 +262,7 @@ def _pieces(positions: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _with_values(old: np.ndarray, changed: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """`changed` is rising, and has every item that has been added. So too below."""
+    """`changed` is rising, and has every item that has been added."""
     values = np.pad(old, (0, int((changed >= len(old)).sum())))
     values[changed] = new
     return values
-
-
-def _with_bags(old: Bags, changed: np.ndarray, new: Bags) -> Bags:
-    index = _with_values(np.arange(len(old)), changed, len(old) + np.arange(len(new)))
-    return Bags.concat([old, new]).take(index)

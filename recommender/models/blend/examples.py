@@ -28,6 +28,7 @@ from recommender.models.blend.candidates import (
 from recommender.models.blend.counts import BlendCounts
 from recommender.models.blend.ranker import folds_of
 from recommender.models.blend.ranker_fit import CandidateTable, ShownLists
+from recommender.models.blend.surprise import surprises
 from recommender.models.closed_form import FitInputs, Replay, ValidationBatch
 from recommender.models.protocols import POPULAR, CandidateSource
 
@@ -45,9 +46,13 @@ def write_examples(
     batches = inputs.validation.batches() if inputs.validation else []
     replays = inputs.replays() if inputs.validation else []
     inputs = replace(inputs, validation=None, replays=tuple)
+    offsets = np.zeros(counts.item_count, np.float32)
+    if replays:
+        of_log = partial(surprises, inputs.log.stored, counts.half_lives, counts.item_count)
+        offsets = inputs.tasks.run("forecast", of_log)
     written = []
     for each in inputs.tasks.stream(
-        "ranker examples", partial(_frozen, inputs, counts, names), batches
+        "ranker examples", partial(_frozen, inputs, counts, names, offsets), batches
     ):
         written.append(each)
         if sum(count for _, count in written) >= _MOST_USERS:
@@ -59,16 +64,21 @@ def write_examples(
 
 
 def _frozen(
-    inputs: FitInputs, counts: BlendCounts, names: list[str], batch: ValidationBatch
+    inputs: FitInputs,
+    counts: BlendCounts,
+    names: list[str],
+    offsets: np.ndarray,
+    batch: ValidationBatch,
 ) -> tuple[Path, int]:
     sources = all_sources(inputs.data, counts, inputs.earlier())
-    return _write(inputs.scratch, names, counts.item_count, [(sources, batch)], is_live=False)
+    return _write(inputs.scratch, names, offsets, [(sources, batch)], is_live=False)
 
 
 def _replayed(
     scratch: Path, stored: BlendCounts, names: list[str], replay: Replay
 ) -> tuple[Path, int]:
-    return _write(scratch, names, stored.item_count, replayed_sources(stored, replay), is_live=True)
+    offsets = np.zeros(stored.item_count)  # live counts leave little to surprise
+    return _write(scratch, names, offsets, replayed_sources(stored, replay), is_live=True)
 
 
 def replayed_sources(stored: BlendCounts, replay: Replay) -> Iterator[_Asked]:
@@ -96,9 +106,10 @@ def _random_negatives(
 
 
 def _write(
-    scratch: Path, names: list[str], item_count: int, asked: Iterable[_Asked], is_live: bool
+    scratch: Path, names: list[str], offsets: np.ndarray, asked: Iterable[_Asked], is_live: bool
 ) -> tuple[Path, int]:
     """Save the examples in which any candidate was right, and return how many those are."""
+    item_count = len(offsets)
     columns: dict[str, list[np.ndarray]] = defaultdict(list)
     missed_users = 0
     for all_named, batch in asked:
@@ -137,6 +148,7 @@ def _write(
             )  # it is never dropped
             sets = [wanted, seen, *map(np.sort, offers.values())]
             columns["signals"].append(candidates.signals.astype(np.float16))
+            columns["offsets"].append(offsets[positions].astype(np.float16))
             columns["flags"].append(
                 np.stack([is_among(positions, each) for each in sets], 1).view(np.uint8)
             )
@@ -183,6 +195,7 @@ class Examples:
             flags[:, 0].copy(),
             flags[:, 1].copy(),
             users[:, 1],
+            joined("offsets"),
         )
         shown = None
         if any("shown lists" in file for file in files):

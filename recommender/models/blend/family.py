@@ -18,6 +18,7 @@ from recommender.log.exposure import Exposure
 from recommender.log.half_lives import HalfLives
 from recommender.log.links import Links
 from recommender.models.blend.candidates import CONTENT, FOLLOWS, TASTE, all_sources
+from recommender.models.blend.choices import BlendChoices
 from recommender.models.blend.counts import BlendCounts, count_audiences
 from recommender.models.blend.ranker import Ranker
 from recommender.models.blend.repeats import count_repeats
@@ -40,14 +41,10 @@ _INDEX = "descriptions.safetensors"
 
 @dataclass(frozen=True)
 class _StoredBlend:
-    """The content of the component's file.
-
-    The ranker's columns are the used sources' signals. To change a signal is to change the format.
-    """
+    """The content of the component's file. To change a signal is to change the format."""
 
     counts: BlendCounts
-    ranker: Ranker
-    reports: list[SourceReport]
+    choices: BlendChoices
 
     @staticmethod
     def open(folder: Path) -> _StoredBlend:
@@ -66,32 +63,34 @@ class _StoredBlend:
             notes["usual_totals"],
         )
         reports = [SourceReport.model_validate(report) for report in notes["sources"]]
-        return _StoredBlend(counts, Ranker.from_tensors(tensors), reports)
-
-    @property
-    def used(self) -> list[str]:
-        return [report.name for report in self.reports if report.used]
+        rankers = [Ranker.from_tensors(tensors, name) for name in notes["rankers"]]
+        return _StoredBlend(counts, BlendChoices(reports, *rankers))
 
     def save(self, folder: Path) -> None:
-        counts, links = self.counts, self.counts.links
-        if FOLLOWS not in self.used:
+        counts, links, choices = self.counts, self.counts.links, self.choices
+        if FOLLOWS not in choices.used:
             links = replace(Links.none(counts.half_lives), segments=links.segments)
-        tensors = {
+        rankers = {"ranker": choices.ranker}
+        if choices.counting_ranker:
+            rankers["counting ranker"] = choices.counting_ranker
+        tensors = links.tensors() | {
             "counts": counts.decayed_counts,
             "audiences": counts.audiences,
             "repeats": counts.repeats,
         }
         tensors |= {f"exposure/{name}": array for name, array in vars(counts.exposure).items()}
-        tensors |= self.ranker.tensors() | links.tensors()
+        for name, ranker in rankers.items():
+            tensors |= ranker.tensors(name)
         if counts.content:
             tensors |= counts.content.tensors(CONTENT)
-        if counts.values and TASTE in self.used:
+        if counts.values and (TASTE in choices.used or choices.counting_ranker):
             tensors |= counts.values.tensors()
         notes = {
             "half_lives": vars(counts.half_lives),
             "usual_totals": counts.usual_totals,
             "has_content": counts.content is not None,
-            "sources": [report.model_dump() for report in self.reports],
+            "sources": [report.model_dump() for report in choices.reports],
+            "rankers": list(rankers),
         }
         save_tensors(folder / _FILE, tensors, notes)
 
@@ -135,10 +134,10 @@ class BlendFamily(ClosedFormFamily[Section]):
         if kept:
             return replace(kept, counts=counts).save(folder)
         counts = replace(counts, usual_totals=counts.recent_first.sum(axis=1).tolist())
-        _StoredBlend(counts, *fit_blend(inputs, counts)).save(folder)
+        _StoredBlend(counts, fit_blend(inputs, counts)).save(folder)
 
     def source_reports(self, folder: Path) -> list[SourceReport]:
-        return _StoredBlend.open(folder).reports
+        return _StoredBlend.open(folder).choices.reports
 
     def load(
         self, folder: Path, data: VersionData, device: str, earlier: Mapping[str, ServedComponent]
@@ -199,9 +198,8 @@ def _serve(
     parts = {name: part.retriever for name, part in earlier.items() if part.retriever}
     is_trained = stored.counts.decayed_counts[0] > 0
     is_trained = np.pad(is_trained, (0, counts.item_count - len(is_trained)))
-    retriever = BlendRetriever(
-        sources, stored.used, stored.ranker, counts, [*parts.values()], is_trained
-    )
+    used, ranker = stored.choices.for_trend(counts.trend, is_trained, earlier)
+    retriever = BlendRetriever(sources, used, ranker, counts, [*parts.values()], is_trained)
     if retriever.by_content:
         parts[CONTENT] = retriever.by_content
     # Without a clock, the catalogue's counts are the same and include the held-out rows.
@@ -211,6 +209,7 @@ def _serve(
         popularity=recent,
         parts=parts,
         half_lives=counts.half_lives,
+        exposure=counts.exposure if counts.usual_totals else None,  # format 6 counted neither
         stored=stored,
         live_content=content,
         values=counts.values,

@@ -16,6 +16,7 @@ from recommender.models.blend.candidates import (
     USER_SIGNALS,
     all_sources,
 )
+from recommender.models.blend.choices import BlendChoices
 from recommender.models.blend.counts import BlendCounts
 from recommender.models.blend.examples import Examples, write_examples
 from recommender.models.blend.ranker import Ranker
@@ -37,9 +38,9 @@ Priors = dict[str, list[float]]
 """By source, the costliest first: the prior weight of each of its signals."""
 
 
-def fit_blend(inputs: FitInputs, counts: BlendCounts) -> tuple[Ranker, list[SourceReport]]:
-    """The ranker reads the signals of the sources that the reports say are used."""
-    sources = all_sources(inputs.data, counts, inputs.earlier())
+def fit_blend(inputs: FitInputs, counts: BlendCounts) -> BlendChoices:
+    models = inputs.earlier()
+    sources = all_sources(inputs.data, counts, models)
     priors = {name: list(source.priors.values()) for name, source in sources.items()}
     if not counts.exposure.shown.any():
         priors.pop(IMPRESSIONS, None)
@@ -47,24 +48,24 @@ def fit_blend(inputs: FitInputs, counts: BlendCounts) -> tuple[Ranker, list[Sour
         priors.pop(DUE, None)
     files, examples = write_examples(inputs, counts, list(priors))
     if examples < _LEAST_EXAMPLES:
-        return Ranker.of_priors(_in_a_row(priors)), [
-            SourceReport(name=name, used=True) for name in priors
-        ]
+        reports = [SourceReport(name=name, used=True) for name in priors]
+        return BlendChoices(reports, Ranker.of_priors(_in_a_row(priors)))
     events = inputs.data.schema.events
     # Popular items fill every list, and own items are what `exclude_seen: false` is about. Where
     # time passes, links and ages are all that is known of an item that appears after the job.
     needed = {POPULAR, OWN, DUE, FRESH, IMPRESSIONS, *([FOLLOWS] if events.has_clock else ())}
     return inputs.tasks.run(
-        "fit blend", partial(_fit, priors, needed, files, events.counts_repeats)
+        "fit blend", partial(_fit, priors, needed, set(models), files, events.counts_repeats)
     )
 
 
 def _fit(
-    sources: Priors, needed: set[str], files: list[Path], counts_repeats: bool
-) -> tuple[Ranker, list[SourceReport]]:
+    sources: Priors, needed: set[str], models: set[str], files: list[Path], counts_repeats: bool
+) -> BlendChoices:
     evidence = _Evidence(sources, Examples.read(files), counts_repeats)
     reports = {name: SourceReport(name=name, used=True) for name in sources}
     used = [name for name in sources if name != IMPRESSIONS]
+    counting = [name for name in used if name not in models]
     if len(evidence.examples.table.rows) >= _LEAST_EXAMPLES_TO_DROP:
         # Backward elimination, the costliest source first.
         with_it = evidence.trial(used)
@@ -81,10 +82,10 @@ def _fit(
             )
             if not is_used:
                 used, with_it = others, without
-    ranker = fit_ranker(*evidence.of(used), _STEPS)
-    if IMPRESSIONS in sources:
-        ranker = evidence.with_impressions(ranker, used)
-    return ranker, list(reports.values())
+    choices = BlendChoices(list(reports.values()), evidence.ranker(used))
+    if evidence.examples.is_live.any() and models.intersection(used):
+        return replace(choices, counting_ranker=evidence.ranker(counting))
+    return choices
 
 
 def _in_a_row(sources: Priors) -> np.ndarray:
@@ -114,8 +115,11 @@ class _Evidence:
         table = replace(table, rows=rows, signals=table.signals.compress(columns, 1))
         return table, _in_a_row(self.sources)[columns]
 
-    def with_impressions(self, ranker: Ranker, names: list[str]) -> Ranker:
-        """Return the ranker of these sources with the signals of impressions too."""
+    def ranker(self, names: list[str]) -> Ranker:
+        """Return the ranker of these sources and, if the log has them, of impressions."""
+        ranker = fit_ranker(*self.of(names), _STEPS)
+        if IMPRESSIONS not in self.sources:
+            return ranker
         columns = self._columns([*names, IMPRESSIONS])
         is_added = ~self._columns(names)[columns]
         ranker, shown = ranker.with_signals(is_added), self.examples.shown

@@ -56,12 +56,12 @@ class Ranker:
             },
         )
 
-    def tensors(self) -> dict[str, np.ndarray]:
-        return {f"ranker/{name}": array for name, array in vars(self).items()}
+    def tensors(self, name: str) -> dict[str, np.ndarray]:
+        return {f"{name}/{field}": array for field, array in vars(self).items()}
 
     @staticmethod
-    def from_tensors(tensors: Mapping[str, np.ndarray]) -> Ranker:
-        return Ranker(*(np.array(tensors[f"ranker/{field.name}"]) for field in fields(Ranker)))
+    def from_tensors(tensors: Mapping[str, np.ndarray], name: str) -> Ranker:
+        return Ranker(*(np.array(tensors[f"{name}/{field.name}"]) for field in fields(Ranker)))
 
     def scores(self, signals: np.ndarray, fold: int | None = None) -> np.ndarray:
         """[candidates], from `signals` [candidates, S]."""

@@ -42,6 +42,8 @@ class CandidateTable:
     """bool [rows] each."""
     folds: np.ndarray
     """[users]"""
+    offsets: np.ndarray | None = None
+    """float16 [rows], which are added to the scores while fitting. See `surprise.py`."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ def fit_ranker(table: CandidateTable, priors: np.ndarray, most_steps: int) -> Ra
         )
         activations = torch.addmm(hidden_bias, signals, hidden.T).relu_()
         scores = activations @ torch.block_diag(*output).T + signals @ linear.T  # [rows, folds]
+        if table.offsets is not None:
+            scores = scores + torch.from_numpy(table.offsets[rows.ids, None])
         losses = _losses(scores, rows, table.is_wanted[rows.ids], table.is_seen[rows.ids])
         learns = torch.from_numpy(table.folds[batch, None] != np.arange(FOLDS))
         penalty = _LINEAR_L2 * (linear - prior).square().sum()

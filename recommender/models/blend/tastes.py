@@ -65,10 +65,8 @@ class ItemValues:
             data.schema, data.encode_items(data.catalogue.frame(positions)).filled_out()
         )
         bags = bags.where(is_among(bags.ids, self.keys))
-        index = np.arange(len(data.catalogue))
-        index[positions] = len(self.of_items) + np.arange(len(positions))
         changed = bags.with_ids(self.keys.searchsorted(bags.ids).astype(np.int32))
-        return replace(self, of_items=Bags.concat([self.of_items, changed]).take(index))
+        return replace(self, of_items=self.of_items.with_bags(positions, changed))
 
     def tensors(self) -> dict[str, np.ndarray]:
         arrays = (

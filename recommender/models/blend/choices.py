@@ -1,0 +1,44 @@
+"""What a blend takes from the validation rows: which sources it uses, and their rankers."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import numpy as np
+
+from recommender.models.blend.ranker import Ranker
+from recommender.models.sources import largest
+from recommender.store.result import SourceReport
+
+# The trained models are out of date when they have never seen so many of the most popular items.
+_POPULAR_ITEMS = 20
+_UNTRAINED_ITEMS = 3
+
+
+@dataclass(frozen=True)
+class BlendChoices:
+    """A ranker's columns are its sources' signals, in the order of `reports`."""
+
+    reports: list[SourceReport]
+    ranker: Ranker
+    """For the `used` sources."""
+    counting_ranker: Ranker | None = None
+    """For all sources but the trained models. A job has it if it has a replay and uses a model."""
+
+    @property
+    def used(self) -> list[str]:
+        return [report.name for report in self.reports if report.used]
+
+    def for_trend(
+        self, trend: np.ndarray, is_trained: np.ndarray, models: Container[str]
+    ) -> tuple[list[str], Ranker]:
+        """Return the sources and the ranker that serve now. Both arrays are [items].
+
+        A trained model goes on favouring the items that it knows after their day is over. The
+        ranker cannot learn that, because the validation rows follow the training rows too closely.
+        """
+        if self.counting_ranker:
+            popular = largest(trend, _POPULAR_ITEMS)
+            if (~is_trained[popular] & (trend[popular] > 0)).sum() >= _UNTRAINED_ITEMS:
+                counting = [each.name for each in self.reports if each.name not in models]
+                return counting, self.counting_ranker
+        return self.used, self.ranker
