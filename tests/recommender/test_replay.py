@@ -17,6 +17,7 @@ from recommender.log.half_lives import HalfLives
 from recommender.log.histories import SplitPart
 from recommender.models.blend.candidates import all_sources, gather_candidates
 from recommender.models.blend.examples import replayed_sources
+from recommender.models.blend.surprise import surprises
 from service.live.follower import LogCursor
 from tests.support import news
 from tests.support.jobs import Home, with_models_of
@@ -173,6 +174,51 @@ def test_the_report_has_the_model_and_the_rules_with_live_events_and_without(new
     assert live["served"]["ndcg@10"] > live["recent_popularity"]["ndcg@10"]
     assert live["recent_popularity"]["ndcg@10"] > frozen["recent_popularity"]["valid"]["ndcg@10"]
     assert result.half_lives.trend in result.half_lives.counts
+
+
+def test_the_trained_models_are_set_aside_while_new_items_are_the_popular_ones(fitted, tmp_path):
+    live = Live(with_models_of(tmp_path, fitted[0]), "visits")
+    live.model.stored, live.cursor = live.model.stored.up_to(SplitPart.PAST), LogCursor()
+    live.item(0)
+    now = int(visits().time.iloc[TRAINED_ROWS])
+
+    def sources_that_serve():
+        replies = [
+            live.recommend(user, exclude_seen=True, k=20, because=True) for user in range(50)
+        ]
+        return {because.source for reply in replies for because in reply.because}
+
+    def sell(items, time):
+        events = [{"user": user, "item": item} for user in range(100, 130) for item in items]
+        live.events([event | {"type": "purchase", "time": time} for event in events])
+
+    sell(["one new item"], now + 60)
+    assert sources_that_serve() & {"sequence", "linear"}
+    sell(["a second", "a third"], now + 120)
+    assert not sources_that_serve() & {"sequence", "linear"}
+    assert {"one new item", "a second", "a third"} <= set(live.recommend(7).ids)
+
+
+def test_only_what_the_validation_rows_alone_have_is_a_surprise(here, tmp_path):
+    random = np.random.default_rng(0)
+    rows = np.arange(20_000)
+    items = np.minimum(random.geometric(0.1, len(rows)), 30).astype(str).astype(object)
+    share = rows / len(rows)
+    for name, start, stop in [("promoted", 0.8, 0.9), ("promoted later", 0.9, 1)]:
+        chances = np.where((share >= start) & (share < stop), 0.1, 0.005)
+        items[random.random(len(rows)) < chances] = name
+    log = pd.DataFrame({"user": rows // 4, "item": items, "time": 1_700_000_000 + 600 * rows})
+    log.to_csv(tmp_path / "log.csv", index=False)
+    job = {key: JOB[key] for key in ("name", "task", "user", "item", "time")}
+    here.train(
+        job | {"data": {"train": "log.csv", "split": {"test": 0.1}}, "model": {"type": "linear"}}
+    )
+
+    data = here.load("visits").stored.data
+    found = surprises(data.log.stored, data.log.half_lives, len(data.catalogue))
+    by_item = dict(zip(data.catalogue.ids(np.arange(len(found))), found, strict=True))
+    assert by_item.pop("promoted") > 1
+    assert np.abs(list(by_item.values())).max() < 0.4
 
 
 @pytest.mark.parametrize("days", [2, 20])
