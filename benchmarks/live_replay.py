@@ -57,7 +57,8 @@ class _Shop:
         if ended["error"]:
             raise RuntimeError(ended["error"])
         version = ended["result"]["version"]
-        _wait_for(lambda: self.call("POST", "recommend", {})["version"] == version)
+        if not ended["result"]["held"]:
+            _wait_for(lambda: self.call("POST", "recommend", {})["version"] == version)
 
 
 def _wait_for(condition: Callable[[], Any]) -> Any:

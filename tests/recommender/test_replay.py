@@ -18,12 +18,14 @@ from recommender.log.histories import SplitPart
 from recommender.models.blend.candidates import all_sources, gather_candidates
 from recommender.models.blend.examples import replayed_sources
 from recommender.models.blend.surprise import surprises
+from recommender.tasks import HERE
 from service.live.follower import LogCursor
 from tests.support import news
 from tests.support.jobs import Home, with_models_of
 from tests.support.live import Live
 from training.evaluate.moments import choose_moments
 from training.evaluate.replay import Replay
+from training.evaluate.replay_report import judge_replay
 
 JOB = {
     "name": "visits",
@@ -165,6 +167,14 @@ def test_no_later_event_changes_the_signals_of_a_moment(fitted, tmp_path):
         np.testing.assert_allclose(
             [ours[moment][id] for id in known], [theirs[moment][id] for id in known], atol=1e-4
         )
+
+
+def test_a_replay_gives_a_version_no_edge_for_having_learnt_other_parts(fitted):
+    loaded = fitted[0].load("visits")
+    models = [loaded.stored.up_to(part) for part in (SplitPart.PAST, SplitPart.TRAIN)]
+    replay = Replay.of_held_out(loaded.folder, loaded.stored.data, "valid", models, 10_000)
+    ours, theirs = (judge_replay(replay, each, HERE, with_rules=False)["served"] for each in models)
+    assert ours.main == theirs.main > 0
 
 
 def test_the_report_has_the_model_and_the_rules_with_live_events_and_without(newsroom):

@@ -66,6 +66,7 @@ class Replay:
     events: EventArrays
     source: VersionData
     moments: Sequence[Moment]
+    is_validation: bool
 
     @staticmethod
     def of_held_out(
@@ -121,7 +122,7 @@ class Replay:
                     float(asked.times[0]), users, wanted, shown, context.take(rows.ids_of(number))
                 )
             )
-        return Replay(events, data, moments) if moments else None
+        return Replay(events, data, moments, part == "valid") if moments else None
 
     def parts(self) -> list[Replay]:
         """Return it in pieces for tasks. Each first sends all earlier events at once."""
@@ -164,11 +165,11 @@ class Replay:
             evaluator = RetrieverEvaluator.of(
                 questions, moment.users, moment.context, data.log, data, allowed, served.trend
             )
-            yield (
-                moment,
-                served,
-                replace(evaluator, counts_repeats=self.source.schema.events.counts_repeats),
-            )
+            # An older version is held to one fold of its ranker too, or it would have the edge.
+            keys_for_folds = moment.users if self.is_validation else None
+            users = replace(evaluator.users, validation_keys=keys_for_folds)
+            counts_repeats = self.source.schema.events.counts_repeats
+            yield moment, served, replace(evaluator, users=users, counts_repeats=counts_repeats)
 
     def _events_for(self, data: VersionData) -> EventArrays:
         """Another version may have other context features."""
