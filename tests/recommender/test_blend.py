@@ -83,7 +83,7 @@ def test_the_ranker_of_a_fold_has_not_seen_its_users():
 def test_one_version_serves_repeats_and_trends_and_drops_a_source_that_adds_nothing(here):
     """Each day a user buys their staple, or that week's hit. An item's colour says nothing."""
     random = np.random.default_rng(0)
-    user, day = np.divmod(np.arange(700 * 14), 14)
+    user, day = np.divmod(np.arange(1500 * 14), 14)
     item = np.where(random.random(len(user)) < 0.7, user % 300, 300 + (day > 11) * 10)
     log = pd.DataFrame({"user": user, "item": item, "at": 1_700_000_000 + day * 86400 + user})
     log.assign(colour=item * 7 % 11).to_csv(here.data / "log.csv", index=False)
