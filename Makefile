@@ -10,7 +10,7 @@ INSTALLED := .venv/.installed-$(VARIANT)
 # In the files' order, in which the long end-to-end tests come early and leave no core idle at the end.
 TWO_AT_A_TIME := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-all lint bench lock
+.PHONY: install demo test test-all test-image lint bench lock manifest
 
 install: $(INSTALLED)
 
@@ -49,6 +49,10 @@ test-all: test
 	$(TWO_AT_A_TIME) -m "slow and not alone"
 	$(BIN)/pytest tests/e2e -m alone
 
+# Builds deploy/Dockerfile with buildah, and runs the cluster tests in it. It needs root.
+test-image: .venv/.dev
+	REQUIRE_TOOLS=1 $(BIN)/pytest tests/e2e/test_cluster.py tests/e2e/test_bucket_cluster.py --image
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -60,3 +64,7 @@ bench: .venv/.dev .venv-peers/.installed .venv-rectools/.installed
 
 lock: .venv/.dev
 	$(BIN)/python requirements/lock.py
+
+manifest:
+	(echo "# The chart in deploy/chart with its defaults. Change that, and run \`make manifest\`."; \
+		helm template shardrec deploy/chart) >deploy/kuberay.yaml

@@ -22,7 +22,7 @@ services:
   secrets:
     <<: *image
     # Only this service builds. Several that build one tag at once get in each other's way.
-    build: {context: ., dockerfile: deploy/Dockerfile}
+    build: {context: ., dockerfile: deploy/Dockerfile, args: [TEXT_ENCODER]}
     restart: "no"
     command: [python, -m, service.node, secrets, /token/ray, /keys/admin, /keys/api,
               /keys/events, /password/database]
@@ -100,7 +100,8 @@ services:
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
     restart: unless-stopped
-    volumes: [./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro, keys:/keys:ro]
+    volumes: [./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro,
+              ./deploy/alerts.yml:/etc/prometheus/alerts.yml:ro, keys:/keys:ro]
     ports: ["127.0.0.1:9090:9090"]
     depends_on:
       secrets: {condition: service_completed_successfully}

@@ -2,7 +2,7 @@
 services:
   ray-worker:
     image: shardrec:cuda
-    build: {context: ., dockerfile: deploy/Dockerfile, args: {VARIANT: cuda}}
+    build: {context: ., dockerfile: deploy/Dockerfile, args: [VARIANT=cuda, TEXT_ENCODER]}
     shm_size: 8gb
     ulimits: {memlock: -1}  # UVM pins host memory
     deploy:

@@ -1,5 +1,6 @@
 global:
   scrape_interval: 15s
+rule_files: [alerts.yml]
 scrape_configs:
   - job_name: shardrec
     authorization: {credentials_file: /keys/api}

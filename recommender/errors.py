@@ -34,6 +34,10 @@ class ConflictError(InputError):
     """The request is well formed, but not possible in the present state."""
 
 
+class UnavailableError(ShardrecError):
+    """The database or the object store cannot be used just now. A later try may succeed."""
+
+
 class QueueFullError(ShardrecError):
     """Too many jobs are waiting."""
 

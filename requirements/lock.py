@@ -27,4 +27,5 @@ if __name__ == "__main__":
     groups = project["dependency-groups"]
     cpu = pins("cpu", project["project"]["dependencies"], {"fbgemm-gpu"})
     pins("cuda", [line.replace("fbgemm-gpu-cpu", "fbgemm-gpu") for line in cpu], set())
+    pins("text", [*cpu, *project["project"]["optional-dependencies"]["text"]], {*cpu, "fbgemm-gpu"})
     pins("dev", [*cpu, *groups["dev"]], {*cpu, "fbgemm-gpu"})

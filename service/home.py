@@ -1,40 +1,84 @@
-"""Where state lives."""
+"""Where state lives: a folder, and perhaps a database and a bucket."""
 
-import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import socket
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
+from recommender.errors import InputError, UnavailableError
+from recommender.storage.base import FolderStorage, Storage
+from recommender.storage.bucket import BucketStorage
+from recommender.storage.cache import Cache, limit_bytes
+from recommender.storage.s3 import object_path, require_prefix
 
-def home_folder() -> Path:
-    return Path(os.environ.get("SHARDREC_HOME") or ".shardrec").expanduser().resolve()
+DATABASE_VARIABLE = "SHARDREC_DATABASE_URL"
+PASSWORD_FILE_VARIABLE = "SHARDREC_DATABASE_PASSWORD_FILE"
+STORAGE_VARIABLE = "SHARDREC_STORAGE_URL"
+POSTGRESQL_MARK = "live.postgresql"
+MIGRATED_MARK = "migrated"
+
+
+class DatabaseAwayError(UnavailableError):
+    """The database cannot be read or written just now."""
+
+
+@dataclass(frozen=True)
+class Home:
+    """By default everything is in the folder. With a bucket, the folder holds only a cache."""
+
+    path: Path
+    database_url: str = field(default="", repr=False)
+    """Empty for SQLite in the folder."""
+    bucket: str = ""
+    """`bucket/prefix`, or empty."""
+
+    @staticmethod
+    def at(path: Path | None = None) -> "Home":
+        """Return the home that the environment describes. `path` takes SHARDREC_HOME's place."""
+        path = path or Path(os.environ.get("SHARDREC_HOME") or ".shardrec").expanduser().resolve()
+        database_url = os.environ.get(DATABASE_VARIABLE, "").strip()
+        storage_url = os.environ.get(STORAGE_VARIABLE, "").strip()
+        if not storage_url:
+            if os.path.exists(path / MIGRATED_MARK):  # its models are no longer the home's
+                raise InputError(f"is not set, but {path} has moved to a bucket.", STORAGE_VARIABLE)
+            return Home(path, database_url)
+        require_prefix(storage_url, STORAGE_VARIABLE)
+        limit_bytes()
+        if not database_url:
+            raise InputError(f"is not set, and {STORAGE_VARIABLE} needs it.", DATABASE_VARIABLE)
+        return Home(path, database_url, object_path(storage_url, STORAGE_VARIABLE))
+
+    @property
+    def storage(self) -> Storage:
+        return BucketStorage(self.bucket) if self.bucket else FolderStorage(self.path)
+
+    @property
+    def local(self) -> Path:
+        """The folder of `models` and `jobs`. A cache has its own, so it can overwrite no home."""
+        return self.path / "cache" if self.bucket else self.path
+
+    @property
+    def cache(self) -> Cache:
+        return Cache(self.path / "cache")
+
+    @property
+    def machine(self) -> str:
+        """Tells this folder from those of the other servers of a home in a bucket."""
+        return f"{socket.gethostname()}:{self.path}"
+
+    def require_url_if_marked(self) -> None:
+        """Without the URL, hidden items would be listed and erased users learnt, in silence."""
+        if (self.path / POSTGRESQL_MARK).exists() and not self.database_url:
+            raise InputError(
+                "is not set, but this home's live data and jobs are in PostgreSQL. To do without "
+                f"them, remove {self.path / POSTGRESQL_MARK}.",
+                DATABASE_VARIABLE,
+            )
 
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Between processes and threads. The kernel frees it when its holder dies."""
-    with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
-@contextmanager
-def locked_if_free(path: Path) -> Iterator[bool]:
-    """Like `locked`, but does not wait. Gives whether the lock was taken."""
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            is_ours = False
-        else:
-            is_ours = True
-        yield is_ours
 
 
 def file_stamp(path: Path | str) -> tuple[int, int] | None:

@@ -24,7 +24,7 @@ def make_secrets(*paths: str) -> None:
 
 def start_ray(*arguments: str) -> NoReturn:
     from training.executors.on_ray.embedded import offline_environment
-    from training.executors.on_ray.start import patient_start
+    from training.executors.on_ray.start import agent_logs, patient_start
 
     os.environ["SHARDREC_REAL_HOME"] = os.path.expanduser("~")
     os.environ.update(offline_environment(Path(tempfile.mkdtemp(prefix="ray-home-"))))
@@ -34,7 +34,11 @@ def start_ray(*arguments: str) -> NoReturn:
         from ray.scripts.scripts import main
 
         sys.argv = ["ray", "start", "--block", f"--node-ip-address={address}", *arguments]
-        sys.exit(main())
+        try:
+            sys.exit(main())
+        finally:  # with `--block` it ends only when the node has failed
+            scratch = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray")
+            print(agent_logs(scratch), end="", file=sys.stderr)
 
 
 def serve(folder: str, *arguments: str) -> NoReturn:

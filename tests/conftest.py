@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 import torch
@@ -22,6 +23,10 @@ for name in ("AWS_ENDPOINT_URL_S3", "AWS_SESSION_TOKEN", "AWS_PROFILE"):
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--image", action="store_true", help="run the clusters from deploy/Dockerfile")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -117,6 +122,15 @@ def s3(s3_server, monkeypatch):
     for name, value in s3_server.environment().items():
         monkeypatch.setenv(name, value)
     return s3_server
+
+
+@pytest.fixture
+def bucket(s3, postgres):
+    """The variables of a new home in a bucket. The test sets them when it wants to."""
+    return {
+        "SHARDREC_STORAGE_URL": f"s3://shop/homes/{uuid.uuid4().hex}",
+        "SHARDREC_DATABASE_URL": postgres.new_database(),
+    }
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

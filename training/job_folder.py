@@ -14,60 +14,81 @@
     failure         why a restart would not help  any worker
     scratch/, ray/, ray-scratch, ray-lost         copies of inputs, export, and Ray
 
-The names are a stored format: a job that one release has stopped is resumed by the next.
+In a home that is in a bucket, the files that other machines read or write are there, in `storage`,
+and `workspace.py` copies the subfolders. The names are a stored format: a job that one release has
+stopped is resumed by the next.
 """
 
 import fcntl
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from recommender.files import write_atomically
+from recommender.storage.base import FolderStorage, Storage
 from recommender.store.record import WorkerStart
 from training.ingest.live_snapshot import LiveSnapshot
 from training.prepared import PreparedData
 from training.progress import Progress
+from training.workspace import BLOBS, INDEX, Index, Workspace, workspace_of
 
 RAY_SCRATCH_PREFIX = "shardrec-"
+LOG = "log"
+OUTCOME = "outcome.json"
+_REQUEST = "order.json"
+_CANCEL = "cancel"
+_PROGRESS = "progress.json"
+_PARENT = "parent"
+_ERASED = "erased"
+_STARTS = "starts.jsonl"
+_FAILURE = "failure"
+RECORDS = (_REQUEST, _PROGRESS, _PARENT, _ERASED, _STARTS, LOG)
+"""The small files that a copy of a job needs."""
+_LOG_BYTES = 4 << 20
 
 
 class JobFolder:
     """Names every file of one job, and knows which of them may go when."""
 
-    def __init__(self, path: Path, is_refit: bool = False) -> None:
+    def __init__(self, path: Path, storage: Storage | None = None, is_refit: bool = False) -> None:
         """With `is_refit`, `prepared` and the checkpoints are those of the second fit."""
         self.path = path
+        self.storage = storage or FolderStorage(path)
         self.is_refit = is_refit
         self.id = path.name
-        self.request_file = path / "order.json"
-        self.outcome_file = path / "outcome.json"
-        self.log_file = path / "log"
+        self.outcome_file = path / OUTCOME
+        self.log_file = path / LOG
         self.checkpoints = path / ("refit-checkpoints" if is_refit else "checkpoints")
         self.validated_version = path / "validated"
-        self.worker_failure_file = path / "failure"
-        """Holds the reason when restarting the workers would not help. Empty for a full disk."""
         self.ray_storage = path / "ray"
         self._started = path / "started"
-        self._cancel = path / "cancel"
-        self._progress = path / "progress.json"
-        self._starts = path / "starts.jsonl"
         self._ray_scratch = path / "ray-scratch"
         self._ray_lost = path / "ray-lost"
 
     @property
     def refit(self) -> "JobFolder":
-        return JobFolder(self.path, is_refit=True)
+        return JobFolder(self.path, self.storage, is_refit=True)
+
+    @property
+    def workspace(self) -> Workspace:
+        return workspace_of(self.path)
 
     def begin_attempt(self, request_json: str) -> None:
         """Forgets how the last attempt went, and keeps all that can be resumed from."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        for file in (self.outcome_file, self._started, self._cancel, self._ray_lost):
-            file.unlink(missing_ok=True)
-        write_atomically(self.request_file, request_json)
+        self.forget_process()
+        self.storage.remove(_CANCEL)
+        self.storage.write(_REQUEST, request_json.encode())
         self.enter_stage("starting")
 
+    def request_json(self) -> bytes | None:
+        """Return None for a job that has never been started."""
+        return self.storage.read(_REQUEST)
+
     # The job's process.
+
+    def forget_process(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        for file in (self.outcome_file, self._started, self._ray_lost):
+            file.unlink(missing_ok=True)
 
     def take_lock(self) -> IO[str] | None:
         """A job's process holds this for as long as it lives. None when it is held."""
@@ -101,48 +122,64 @@ class JobFolder:
         return int(text) if text.isdecimal() else None
 
     def ask_to_stop(self) -> None:
-        self._cancel.touch()
+        self.storage.write(_CANCEL, b"")
 
     def is_asked_to_stop(self) -> bool:
-        return self._cancel.exists()
+        return self.storage.read(_CANCEL) is not None
+
+    def has_heard_stop(self) -> bool:
+        """Return `is_asked_to_stop` without waiting for a network, and so up to a second late."""
+        return self.storage.existed_lately(_CANCEL)
+
+    def log_tail(self) -> bytes:
+        """Return the end of the log, on the machine where the job's process writes it."""
+        if not self.log_file.exists():
+            return b""
+        with self.log_file.open("rb") as file:
+            file.seek(max(0, self.log_file.stat().st_size - _LOG_BYTES))
+            return file.read()
+
+    def add_to_log(self, line: str) -> None:
+        """For the queue, while the job has no process."""
+        self._append(LOG, line)
 
     # Progress.
 
     def progress(self) -> Progress:
         try:
-            return Progress.model_validate_json(self._progress.read_bytes())
+            return Progress.model_validate_json(self.storage.read(_PROGRESS) or b"{}")
         except (OSError, ValueError):
             return Progress()
 
     def write_progress(self, progress: Progress) -> None:
-        with suppress(OSError):  # no reason to fail a job
-            write_atomically(self._progress, progress.model_dump_json(), durable=False)
+        """A failure is no reason to fail a job. Before another process writes, flush `storage`."""
+        self.storage.write_soon(_PROGRESS, progress.model_dump_json().encode())
 
     def enter_stage(self, stage: str) -> None:
+        self.storage.flush()
         self.write_progress(self.progress().model_copy(update={"stage": stage}))
+        self.storage.flush()
 
     # Training.
 
     def parent_version(self) -> int | None:
         """0 once `warm_start: auto` has settled on a cold start."""
-        file = self.path / "parent"
-        return int(file.read_text()) if file.exists() else None
+        stored = self.storage.read(_PARENT)
+        return int(stored) if stored else None
 
     def set_parent_version(self, version: int) -> None:
-        write_atomically(self.path / "parent", str(version))
+        self.storage.write(_PARENT, b"%d" % version)
 
     @property
     def live(self) -> LiveSnapshot:
         return LiveSnapshot(self.path / "live")
 
     def note_erased(self, user_key: int) -> None:
-        with (self.path / "erased").open("a") as file:
-            print(user_key, file=file)
+        self._append(_ERASED, str(user_key))
 
     def erased_keys(self) -> list[int]:
         """Return the keys of the users who were erased while the job was unfinished."""
-        file = self.path / "erased"
-        return list(map(int, file.read_text().split())) if file.exists() else []
+        return list(map(int, self._lines(_ERASED)))
 
     @property
     def prepared(self) -> PreparedData:
@@ -159,6 +196,11 @@ class JobFolder:
     def latest_checkpoint(self) -> Path | None:
         return max(self.checkpoints.glob("step-*"), default=None)
 
+    def has_checkpoint(self) -> bool:
+        """Return whether one is stored, also where this machine has no copy of it."""
+        saved = Index.saved_in(self.storage).folders
+        return bool(self.latest_checkpoint()) or any("checkpoints/step-" in each for each in saved)
+
     def drop_checkpoints(self, but: set[str] | None = None) -> None:
         if but is None:
             shutil.rmtree(self.refit.checkpoints, ignore_errors=True)
@@ -169,12 +211,28 @@ class JobFolder:
                 shutil.rmtree(checkpoint, ignore_errors=True)
 
     def add_worker_start(self, start: WorkerStart) -> None:
-        with self._starts.open("a") as file:
-            print(start.model_dump_json(), file=file)
+        self._append(_STARTS, start.model_dump_json())
 
     def worker_starts(self) -> list[WorkerStart]:
-        lines = self._starts.read_text().splitlines()
-        return [WorkerStart.model_validate_json(line) for line in lines]
+        return [WorkerStart.model_validate_json(line) for line in self._lines(_STARTS)]
+
+    def worker_failure(self) -> str | None:
+        """Return why restarting the workers would not help. It is empty for a full disk."""
+        stored = self.storage.read(_FAILURE)
+        return None if stored is None else stored.decode()
+
+    def set_worker_failure(self, reason: str | None) -> None:
+        if reason is None:
+            self.storage.remove(_FAILURE)
+        else:
+            self.storage.write(_FAILURE, reason.encode())
+
+    def _lines(self, name: str) -> list[bytes]:
+        return (self.storage.read(name) or b"").splitlines()
+
+    def _append(self, name: str, line: str) -> None:
+        """Each such file has one writer at a time."""
+        self.storage.write(name, b"\n".join([*self._lines(name), line.encode(), b""]))
 
     def new_scratch(self) -> Path:
         """An empty folder, in place of the last one."""
@@ -222,17 +280,24 @@ class JobFolder:
         for folder in unused:
             shutil.rmtree(folder, ignore_errors=True)
 
+    def is_resumable(self) -> bool:
+        """Return whether `drop_resumable` has anything to do."""
+        return any(self.path.glob("*/")) or not self.storage.under(BLOBS).is_empty()
+
     def drop_resumable(self) -> None:
         """The prepared data, the live data and the checkpoints too."""
         self.prepared.mark_incomplete()
+        self.storage.remove(INDEX)
+        self.storage.under(BLOBS).clear()
         self.live.remove()
         self.drop_checkpoints()
         self.drop_scratch()
 
     def forget_training(self) -> bool:
         """Drops the curve and the count of restarts. False if the job had not begun to train."""
-        if not self._starts.exists():
+        if not self._lines(_STARTS):
             return False
-        self._starts.unlink()
+        self.storage.remove(_STARTS)
         self.write_progress(Progress())
+        self.storage.flush()
         return True

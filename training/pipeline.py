@@ -123,6 +123,7 @@ def prepare_once(job: TrainingJob, executor: Executor) -> PreparedData:
         inputs = open_inputs(job.spec, staging, live)
         with executor.tasks(partition_count(inputs)) as tasks:
             prepare(tasks, job.spec, inputs, prepared, parent, job.earlier_versions)
+    job.folder.workspace.save()
     return prepared
 
 

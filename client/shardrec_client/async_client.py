@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
+from pathlib import Path
 from typing import IO, Any, Self, Unpack
 from weakref import WeakSet
 
@@ -97,12 +98,25 @@ class AsyncClient(Routes):
     async def _attempt(self, call: Call[Any]) -> exchange.Outcome:
         build = partial(exchange.build_request, self._http, call, self._timeout)
         try:
+            if call.save_to:
+                return await _saved(await self._http.send(build(), stream=True), call.save_to)
             if call.open_file is None:
                 return await self._http.send(build())
             with await asyncio.to_thread(call.open_file) as file:
                 return await self._http.send(build(file, _blocks(file)))
         except httpx.RequestError as error:
             return error
+
+
+async def _saved(response: httpx.Response, path: Path) -> httpx.Response:
+    async with aclosing(response):
+        if exchange.is_archive(response):
+            with path.open("wb") as file:
+                async for block in response.aiter_bytes():
+                    await asyncio.to_thread(file.write, block)
+        else:
+            await response.aread()
+    return response
 
 
 async def _blocks(file: IO[bytes]) -> AsyncIterator[bytes]:

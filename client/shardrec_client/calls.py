@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, wraps
+from pathlib import Path
 from typing import IO, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 from urllib.parse import quote
 
@@ -26,6 +27,8 @@ class Call(Generic[Reply]):
     headers: Mapping[str, str] = field(default_factory=dict)
     open_file: Callable[[], IO[bytes]] | None = None
     """In place of `body`. Each attempt opens it anew."""
+    save_to: Path | None = None
+    """The file for a reply that may be too large for memory."""
     is_repeatable: bool = False
     """Whether carrying it out twice does no more than once. Every GET is."""
     is_slow: bool = False

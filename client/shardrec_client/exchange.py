@@ -26,6 +26,8 @@ _ERRORS = {
     422: errors.InvalidRequestError,
 }
 
+_ARCHIVE = "application/x-tar"
+
 Outcome = httpx.Response | httpx.RequestError
 
 
@@ -71,6 +73,10 @@ def build_request(
     )
 
 
+def is_archive(response: httpx.Response) -> bool:
+    return response.status_code == 200 and response.headers.get("content-type") == _ARCHIVE
+
+
 def pause_before_retry(call: Call[Any], outcome: Outcome, attempt: int) -> float | None:
     """In seconds: exponential backoff with jitter. None if the call must not be sent again.
 
@@ -100,7 +106,7 @@ def reply_of(outcome: Outcome, url: httpx.URL) -> Any:
 
     status = outcome.status_code
     kind = outcome.headers.get("content-type", "").partition(";")[0]
-    if status == 204:
+    if status == 204 or is_archive(outcome):
         return None
     if outcome.is_success and kind == "text/plain":
         return outcome.text

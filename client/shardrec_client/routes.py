@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from shardrec_client import inputs, replies
@@ -353,6 +354,19 @@ class ModelRoutes:
     def version_job_file(self, model: str, version: int) -> Call[dict[str, Any]]:
         """The job file that trained a version."""
         return Call("GET", path_of("models", model, "versions", version, "job-file"))
+
+    @route
+    def download_version(self, model: str, version: int, path: str | Path) -> Call[None]:
+        """Saves all of its files in one local archive, which `upload_version` takes."""
+        address = path_of("models", model, "versions", version, "archive")
+        return Call("GET", address, save_to=Path(path), is_slow=True)
+
+    @route
+    def upload_version(self, model: str, path: str | Path) -> Call[replies.Result]:
+        """Adds another server's archive as the next version. It is not made live."""
+        _, open_file = prepare_upload(path, None)
+        address = path_of("models", model, "versions")
+        return Call("POST", address, open_file=open_file, is_repeatable=True, is_slow=True)
 
     @route
     def delete_version(self, model: str, version: int) -> Call[None]:

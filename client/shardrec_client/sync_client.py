@@ -5,8 +5,9 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 from typing import Any, Self, Unpack
 from weakref import WeakSet
 
@@ -131,6 +132,8 @@ class Client(Routes):
         http = self._own_http()
         build = partial(exchange.build_request, http, call, self._timeout)
         try:
+            if call.save_to:
+                return _saved(http.send(build(), stream=True), call.save_to)
             if call.open_file is None:
                 return http.send(build())
             with call.open_file() as file:
@@ -138,6 +141,16 @@ class Client(Routes):
                 return http.send(build(file, blocks))
         except httpx.RequestError as error:
             return error
+
+
+def _saved(response: httpx.Response, path: Path) -> httpx.Response:
+    with closing(response):
+        if exchange.is_archive(response):
+            with path.open("wb") as file:
+                file.writelines(response.iter_bytes())
+        else:
+            response.read()
+    return response
 
 
 class EventBatcher:

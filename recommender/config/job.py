@@ -423,6 +423,15 @@ class JobSpec(Section):
     """With `auto`, the new version goes live unless a check holds it."""
     keep_versions: Version | None = None
     """Once the job has succeeded, older versions are deleted unless they are needed."""
+    keep_events: Text | None = None
+    """A length such as `400d`. While this job's version is live, older events leave the log."""
+
+    @field_validator("keep_events")
+    @classmethod
+    def _keep_events(cls, text: str | None) -> str | None:
+        if text and parse_duration(text) < 86400:  # `6m` is minutes, and may be meant as months
+            raise ValueError('should be at least a day, such as "400d"')
+        return text
 
     def stored(self) -> dict[str, Any]:
         """As JSON, with only what was given: some checks ask whether a key was."""

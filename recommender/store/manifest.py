@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -15,7 +14,7 @@ from xxhash import xxh3_128
 
 from recommender.config.job import JobSpec
 from recommender.errors import ShardrecError
-from recommender.files import sync, write_atomically
+from recommender.files import checksum, sync
 from recommender.store import layout
 from recommender.store.formats import FORMAT_VERSION, StoredComponent, StoredSchema
 from recommender.store.live_log import LogMark
@@ -49,47 +48,43 @@ class Manifest(BaseModel):
         try:
             stored = json.loads((folder / layout.MANIFEST).read_bytes())
             format_version = int(stored["format_version"])
-            checksum = stored.pop("checksum", None)
+            digest = stored.pop("checksum", None)
         except (OSError, ValueError, KeyError, TypeError):
-            raise _damaged(folder, "its manifest is unreadable") from None
+            raise damaged(folder, "its manifest is unreadable") from None
         if format_version > FORMAT_VERSION:
             raise DamagedError(
                 f"{_title(folder)} has format_version {format_version}, but this shardrec reads "
                 f"up to {FORMAT_VERSION}. Upgrade shardrec."
             )
         if format_version not in (*RELEASED_FORMATS, FORMAT_VERSION):
-            raise _damaged(folder, f"no release has written its format_version {format_version}")
-        if checksum != _digest(stored):
-            raise _damaged(folder, "its manifest fails its checksum")
+            raise damaged(folder, f"no release has written its format_version {format_version}")
+        if digest != _digest(stored):
+            raise damaged(folder, "its manifest fails its checksum")
         return cls.model_validate(upgrade(stored))
 
-    def write(self, folder: Path) -> None:
+    def text(self) -> str:
+        """Return the content of its file."""
         stored = self.model_dump(mode="json")
-        with (folder / layout.MANIFEST).open("w") as file:
-            json.dump(stored | {"checksum": _digest(stored)}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        _make_read_only(folder / layout.MANIFEST)
+        return json.dumps(stored | {"checksum": _digest(stored)}, indent=1)
 
     def verify(self, folder: Path, source: bool = False) -> None:
         """Check the files for serving, and with `source` the others too."""
-        for name, checksum in self.files.items():
+        for name, expected in self.files.items():
             if source or layout.is_for_serving(name):
                 if not (folder / name).is_file():
-                    raise _damaged(folder, f"{name} is missing")
-                if _checksum(folder / name) != checksum:
-                    raise _damaged(folder, f"{name} fails its checksum")
+                    raise damaged(folder, f"{name} is missing")
+                if checksum(folder / name) != expected:
+                    raise damaged(folder, f"{name} fails its checksum")
 
 
-def edit_result(folder: Path, edit: Callable[[Any], Any]) -> None:
-    """Change the JSON of a stored version's result. The manifest keeps the format that it has."""
-    path = folder / layout.MANIFEST
-    stored = json.loads(path.read_bytes())
+def with_edited_result(text: str, edit: Callable[[Any], Any]) -> str:
+    """Return a manifest's text with the JSON of its result changed. It keeps its format."""
+    stored = json.loads(text)
     is_intact = stored.pop("checksum") == _digest(stored)
     edited = stored | {"result": edit(stored["result"])}
-    if is_intact and edited != stored:
-        write_atomically(path, json.dumps(edited | {"checksum": _digest(edited)}, indent=1))
-        _make_read_only(path)
+    if not is_intact or edited == stored:
+        return text
+    return json.dumps(edited | {"checksum": _digest(edited)}, indent=1)
 
 
 def seal(folder: Path) -> dict[str, str]:
@@ -98,30 +93,22 @@ def seal(folder: Path) -> dict[str, str]:
     for path in [*sorted(folder.rglob("*")), folder]:
         sync(path)
         if path.is_file():
-            _make_read_only(path)
-            checksums[path.relative_to(folder).as_posix()] = _checksum(path)
+            make_read_only(path)
+            checksums[path.relative_to(folder).as_posix()] = checksum(path)
     return checksums
 
 
-def _make_read_only(path: Path) -> None:
+def make_read_only(path: Path) -> None:
     """Servers map these files, so a write would reach them under a request."""
     with suppress(OSError):  # some shared file systems have no modes
         path.chmod(path.stat().st_mode & ~0o222)
-
-
-def _checksum(path: Path) -> str:
-    digest = xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _digest(stored: object) -> str:
     return xxh3_128(json.dumps(stored, sort_keys=True).encode()).hexdigest()
 
 
-def _damaged(folder: Path, reason: str) -> DamagedError:
+def damaged(folder: Path, reason: str) -> DamagedError:
     return DamagedError(f"{_title(folder)} is damaged: {reason}.")
 
 

@@ -23,16 +23,19 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
 from threadpoolctl import threadpool_limits
 
+from recommender.errors import UnavailableError
 from service.api import bodies, inference, lists, live, metrics, models, openapi, problems, traffic
 from service.api.config import CONFIG_VARIABLE, ServerConfig
 from service.api.dispatch import Dispatcher
 from service.api.middleware import RequestMiddleware
 from service.api.processes import end_with_parent
 from service.api.routes import InferenceRoute, Shortcut
+from service.home import Home
 from service.live.follower import Follower
 from service.live.gateway import LiveGateway
+from service.live.log import LiveLog
 from service.live.opening import open_log
-from service.live.settings import DatabaseAwayError
+from service.live.retention import trim_events
 from service.online.counter import ListCounter
 from service.online.store import ListStore
 from service.registry.host import ModelHost
@@ -77,20 +80,23 @@ def from_environment() -> FastAPI:
 
 
 def create(config: ServerConfig) -> FastAPI:
-    host = ModelHost(Registry(config.home), config.device)
+    home = Home.at(config.home)
+    host = ModelHost(Registry(home), config.device)
     is_writable = config.role == "all"
-    log = open_log(config.home, is_writable)
+    log = open_log(home, is_writable)
     follower = Follower(log, host.in_memory)
     host.prepare = follower.prepare
-    list_store = ListStore.open(config.home, may_create=is_writable)
+    list_store = ListStore(home, may_create=is_writable)
     counter = ListCounter(list_store)
     dispatcher = Dispatcher()
     loaded = threading.Event()
 
     def follow_live_versions() -> None:
+        if not loaded.is_set():  # or an empty cache would pass for a home without models
+            host.registry.refresh()
         host.refresh()
         # It stays set, or an outage of the database could take every process out of service.
-        if not host.is_waiting_for(DatabaseAwayError):
+        if not host.is_waiting_for(UnavailableError):
             loaded.set()
 
     chores = [
@@ -104,12 +110,13 @@ def create(config: ServerConfig) -> FastAPI:
         redoc_url=None,
         lifespan=partial(_running, chores),
         redirect_slashes=False,
-        swagger_ui_parameters={"validatorUrl": None},
+        docs_url=None,
+        servers=[{"url": "."}],  # relative, so that it holds behind a proxy that adds a prefix
     )
     # A new file of routes is listed here, or in `_add_jobs` if a replica is not to have it.
     queue = scheduler = None
     if is_writable:
-        queue, scheduler = _open_jobs(config)
+        queue, scheduler = _open_jobs(home, config)
     gateway = LiveGateway(
         log, host, follower, scheduler.job if scheduler else lambda name: None, queue
     )
@@ -119,10 +126,11 @@ def create(config: ServerConfig) -> FastAPI:
     _add_routes(app, live.routes(gateway, is_writable))
     _add_routes(app, models.routes(host, is_writable))
     if queue and scheduler:
-        _add_jobs(app, config, queue, scheduler, chores)
+        _add_jobs(app, config, log, queue, scheduler, chores)
         _add_dashboard(app)
         chores.append(_Chore(log.database.overwrite_remnants, _OVERWRITE_SECONDS))
-    _add_routes(app, _probes(host, follower, queue, loaded))
+        chores.append(_Chore(partial(trim_events, log, host.registry), _TIDY_SECONDS))
+    _add_routes(app, _probes(home, host, follower, scheduler, loaded))
     app.state.large_body_lock = asyncio.Lock()  # these two are for InferenceRoute
     app.state.huge_body_lock = asyncio.Lock()
     problems.install(app)
@@ -140,36 +148,36 @@ def _add_routes(app: FastAPI, router: APIRouter) -> None:
     app.router.routes.extend(router.routes)
 
 
-def _open_jobs(config: ServerConfig) -> tuple["JobQueue", "Scheduler"]:
+def _open_jobs(home: Home, config: ServerConfig) -> tuple["JobQueue", "Scheduler"]:
     """These imports, and the next function's, reach `training`, which a replica does without."""
+    from service.jobs.places import server_root
     from service.jobs.queue import JobQueue
     from service.jobs.schedules import Scheduler
-    from training.read.paths import DataRoot
 
-    queue = JobQueue(config.home, config.ray_address)
-    root = DataRoot(
-        config.data_root, confined=True, private=config.home, allowed_urls=config.allowed_urls
-    )
-    return queue, Scheduler(config.home, queue, root)
+    queue = JobQueue(home, config.ray_address)
+    return queue, Scheduler(queue, server_root(home, config.data_root, config.allowed_urls))
 
 
 def _add_jobs(
     app: FastAPI,
     config: ServerConfig,
+    log: LiveLog,
     queue: "JobQueue",
     scheduler: "Scheduler",
     chores: list[_Chore],
 ) -> None:
-    from service.api import data, jobs, schedules
+    from service.api import archives, data, jobs, schedules
     from service.api.uploads import remove_abandoned
 
     _add_routes(app, data.routes(scheduler.root))
     _add_routes(app, jobs.routes(queue, scheduler.root))
+    _add_routes(app, archives.routes(queue.registry, log, config.home))
     _add_routes(app, schedules.routes(scheduler))
     chores.append(_Chore(scheduler.queue_due, _SCHEDULE_SECONDS))
     chores.append(_Chore(queue.advance, _POLL_SECONDS))
     chores.append(_Chore(queue.tidy, _TIDY_SECONDS))
-    chores.append(_Chore(partial(remove_abandoned, config.data_root), _SWEEP_SECONDS))
+    if not scheduler.root.bucket:
+        chores.append(_Chore(partial(remove_abandoned, config.data_root), _SWEEP_SECONDS))
 
 
 @asynccontextmanager
@@ -188,12 +196,20 @@ async def _running(chores: list[_Chore], app: FastAPI) -> AsyncIterator[None]:
 
 def _repeat(chore: _Chore, stop: threading.Event) -> None:
     pause = 0.0
+    was_available = True
     while not stop.wait(pause):
         try:
             chore.run()
             pause = chore.pause_seconds
-        except DatabaseAwayError:  # the follower has logged it
-            pause = max(chore.pause_seconds, 1)
+            was_available = True
+        except UnavailableError as error:
+            if was_available:
+                fields = {"reason": str(error)}
+                logging.getLogger("shardrec").warning(
+                    "A background task waits.", extra={"fields": fields}
+                )
+            was_available = False
+            pause = min(max(chore.pause_seconds, 1), 60)
         except Exception:
             logging.getLogger("shardrec").exception(
                 "A background task failed, and will be retried."
@@ -204,7 +220,11 @@ def _repeat(chore: _Chore, stop: threading.Event) -> None:
 
 
 def _probes(
-    host: ModelHost, follower: Follower, queue: "JobQueue | None", loaded: threading.Event
+    home: Home,
+    host: ModelHost,
+    follower: Follower,
+    scheduler: "Scheduler | None",
+    loaded: threading.Event,
 ) -> APIRouter:
     router = APIRouter(tags=["operations"], responses=problems.documented())
 
@@ -215,20 +235,21 @@ def _probes(
 
     @router.get("/readyz", response_model=bodies.Health)
     def readyz() -> bodies.Health | Response:
-        """The live models are loaded with their live data, and the job database answers."""
+        """The live models are loaded with their live data, and SQLite's job database answers."""
         if not loaded.is_set():
             return problems.problem(503, "The live models or their live data are still loading.")
         if host.refused and not host.live:
             return problems.problem(503, "No live model could be loaded. The log says why.")
-        if queue:
-            queue.store.counts()
+        # An outage of PostgreSQL must not take every server out of service.
+        if scheduler and not home.database_url:
+            scheduler.job_counts()
         return bodies.Health(status="ready")
 
     @router.get(
         "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}}
     )
     def prometheus() -> Response:
-        text = metrics.exposition(host, queue.store.counts if queue else None, follower)
+        text = metrics.exposition(host, scheduler, follower)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return router

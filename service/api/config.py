@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -12,6 +13,7 @@ from pydantic import BaseModel
 CONFIG_VARIABLE = "_SHARDREC_SERVER"
 MAX_BODY_BYTES = 16 << 20
 MAX_UPLOAD_BYTES = 100 << 30
+_UPLOAD = re.compile(r"PUT/v1/data/|POST/v1/models/[^/]+/versions$")
 
 
 class ServerConfig(BaseModel):
@@ -27,7 +29,7 @@ class ServerConfig(BaseModel):
 
 def is_upload(scope: Mapping[str, Any]) -> bool:
     """Its body is streamed to disk. Every other body is read whole."""
-    return bool(scope["method"] == "PUT" and scope["path"].startswith("/v1/data/"))
+    return bool(_UPLOAD.match(scope["method"] + scope["path"]))
 
 
 def api_keys() -> tuple[str, str]:

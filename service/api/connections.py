@@ -31,6 +31,7 @@ class _Due(Enum):
     """What the client should send next."""
 
     NOTHING = auto()
+    ANOTHER_REQUEST = auto()  # or nothing: uvicorn closes a connection that stays idle
     HEAD = auto()
     BODY = auto()
 
@@ -53,6 +54,8 @@ class GuardedProtocol(HttpToolsProtocol):
             self.loop.call_later(_SWEEP_SECONDS, _sweep, self.loop, self.connections)
 
     def data_received(self, data: bytes) -> None:
+        if self._due is _Due.ANOTHER_REQUEST:
+            self._expect(_Due.HEAD)
         # The parser buffers a header until it ends. Its callbacks set this count back.
         self._head_bytes += len(data)
         super().data_received(data)
@@ -85,7 +88,7 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         if self._due is _Due.NOTHING and not self.pipeline:
-            self._expect(_Due.HEAD)
+            self._expect(_Due.HEAD if self._head_bytes else _Due.ANOTHER_REQUEST)
         super().on_response_complete()
 
     def _expect(self, due: _Due) -> None:
@@ -102,7 +105,7 @@ class GuardedProtocol(HttpToolsProtocol):
             self.transport.abort()
         elif self.flow.read_paused or unread:
             self._last_heard = now  # it is not the client's turn to send
-        elif self._due is not _Due.NOTHING and now - self._last_heard > PAUSE_SECONDS:
+        elif self._due in (_Due.HEAD, _Due.BODY) and now - self._last_heard > PAUSE_SECONDS:
             self._refuse(408, f"The request stalled for {PAUSE_SECONDS:g} seconds.")
         elif self._due is _Due.BODY and now - self._due_since > BODY_SECONDS:
             is_being_stored = is_upload(self.cycle.scope) and not self.cycle.response_complete

@@ -20,7 +20,7 @@ from training.read.browse import FolderListing, list_folder
 from training.read.paths import DataRoot
 
 MAX_CONVERTED_BYTES = 1 << 20  # YAML is read and written in Python, beside the requests
-_BINARY_BODY = {
+BINARY_BODY = {
     "requestBody": {
         "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
     }
@@ -100,7 +100,7 @@ def routes(root: DataRoot) -> APIRouter:
         """The files and folders in the data root, or in one of its folders."""
         return list_folder(root, folder)
 
-    @router.put("/data/{path:path}", status_code=201, openapi_extra=_BINARY_BODY)
+    @router.put("/data/{path:path}", status_code=201, openapi_extra=BINARY_BODY)
     async def upload(
         path: str,
         request: Request,

@@ -3,9 +3,10 @@
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from datetime import datetime
 from functools import lru_cache
-from typing import Any, get_args
+from typing import Any, Protocol, get_args
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -13,7 +14,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from recommender.errors import ShardrecError
-from service.jobs.formats import JobState
+from service.jobs.formats import JobState, Trouble
 from service.live.follower import Follower
 from service.registry.host import ModelHost
 
@@ -34,6 +35,14 @@ _OVERLAY_GAUGES = {
     "bytes": "Of those events and fields.",
     "full": "1 once older events have had to make room.",
 }
+
+
+class JobFigures(Protocol):
+    """What the metrics need of the scheduler, which a replica does not have."""
+
+    def job_counts(self) -> dict[str, int]: ...
+
+    def troubles(self) -> dict[str, set[Trouble]]: ...
 
 
 @lru_cache(maxsize=4096)
@@ -89,9 +98,9 @@ class _LiveGauges:
 class _Gauges:
     """Read at each scrape, so that they are right with several processes too."""
 
-    def __init__(self, host: ModelHost, count_jobs: Callable[[], Mapping[str, int]] | None) -> None:
+    def __init__(self, host: ModelHost, jobs: JobFigures | None) -> None:
         self._host = host
-        self._count_jobs = count_jobs
+        self._jobs = jobs
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         live = dict(self._host.live)
@@ -107,19 +116,30 @@ class _Gauges:
         yield _gauge(
             "model_held", "1 while a newer version than the live one is held.", "model", held
         )
-        if self._count_jobs is not None:
-            yield from _job_gauges(self._count_jobs)
+        created = {name: model.manifest.result.created for name, model in live.items()}
+        ages = {
+            name: time.time() - datetime.fromisoformat(at).timestamp()
+            for name, at in created.items()
+        }
+        yield _gauge("model_age_seconds", "Since the live version was made.", "model", ages)
+        if self._jobs is not None:
+            yield from _job_gauges(self._jobs)
 
 
-def _job_gauges(count_jobs: Callable[[], Mapping[str, int]]) -> Iterator[GaugeMetricFamily]:
-    try:
-        counts = count_jobs()
-    except ShardrecError:
-        counts = None
+def _job_gauges(jobs: JobFigures) -> Iterator[GaugeMetricFamily]:
     text = "1 while the job database answers."
-    yield GaugeMetricFamily("shardrec_job_database_up", text, int(counts is not None))
-    if counts is not None:
-        yield _gauge("jobs", "Jobs.", "state", {s: counts.get(s, 0) for s in get_args(JobState)})
+    try:
+        counts = jobs.job_counts()
+        troubles = jobs.troubles()
+    except ShardrecError:
+        yield GaugeMetricFamily("shardrec_job_database_up", text, 0)
+        return
+    yield GaugeMetricFamily("shardrec_job_database_up", text, 1)
+    yield _gauge("jobs", "Jobs.", "state", {s: counts.get(s, 0) for s in get_args(JobState)})
+    for trouble in get_args(Trouble):
+        values = {name: int(trouble in found) for name, found in troubles.items()}
+        text = f"1 if the last scheduled job has ended as {trouble}."
+        yield _gauge(f"schedule_{trouble}", text, "model", values)
 
 
 def _gauge(name: str, text: str, label: str, values: Mapping[str, float]) -> GaugeMetricFamily:
@@ -144,14 +164,14 @@ class _OfExistingModels:
 
 def exposition(
     host: ModelHost,
-    count_jobs: Callable[[], Mapping[str, int]] | None,
+    jobs: JobFigures | None,
     follower: Follower | None = None,
 ) -> bytes:
     several_processes = "PROMETHEUS_MULTIPROC_DIR" in os.environ
     counters = MultiProcessCollector(None) if several_processes else REGISTRY
     registry = CollectorRegistry()
     registry.register(_OfExistingModels(counters, host.registry.names()))
-    registry.register(_Gauges(host, count_jobs))
+    registry.register(_Gauges(host, jobs))
     if follower:
         registry.register(_LiveGauges(host, follower))
     return generate_latest(registry)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Path
+from fastapi import APIRouter, Depends, Path
 
 from recommender.errors import ConflictError
 from recommender.store.manifest import DamagedError, Manifest
@@ -18,7 +18,11 @@ Number = Annotated[int, Path(ge=1, lt=2**31)]
 
 def routes(host: ModelHost, writable: bool) -> APIRouter:
     router = APIRouter(
-        prefix="/v1", route_class=JsonRoute, tags=["models"], responses=documented(409, 507)
+        prefix="/v1",
+        route_class=JsonRoute,
+        tags=["models"],
+        responses=documented(409, 507),
+        dependencies=[Depends(host.registry.catch_up)],
     )
     registry = host.registry
 

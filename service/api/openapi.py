@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import HTMLResponse
 
 from recommender.config.section import Section
 from recommender.features.registry import FEATURE_TYPES
@@ -28,6 +30,18 @@ def install(app: FastAPI) -> None:
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
+
+    @app.get("/docs", include_in_schema=False)
+    def docs() -> HTMLResponse:
+        """Its addresses are relative, so that it works behind a proxy that adds a path prefix."""
+        return get_swagger_ui_html(
+            title=app.title,
+            openapi_url="openapi.json",
+            swagger_js_url="static-offline-docs/swagger-ui-bundle.js",
+            swagger_css_url="static-offline-docs/swagger-ui.css",
+            swagger_favicon_url="static-offline-docs/favicon.png",
+            swagger_ui_parameters={"validatorUrl": None},
+        )
 
 
 def _add_keys(document: Json) -> None:

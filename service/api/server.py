@@ -3,20 +3,26 @@
 import os
 import socket
 import tempfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import uvicorn
 
 from embeddings.gpus import usable_gpus
-from recommender.errors import InputError, ShardrecError
+from recommender.errors import InputError, ShardrecError, UnavailableError
+from recommender.storage import s3
 from service.api import logs
 from service.api.config import CONFIG_VARIABLE, ServerConfig, has_keys, is_loopback
 from service.api.processes import allow_many_files
-from service.jobs.store import DATABASE, JobStore
+from service.database.moving import move_from_sqlite
+from service.database.opening import open_jobs
+from service.home import STORAGE_VARIABLE, Home
 from service.live.opening import open_log
-from service.live.settings import database_url, max_overlay_events, require_url_if_marked
+from service.live.settings import max_overlay_events
 
 _DRAIN_SECONDS = 30
+# A load balancer must be the one to close an idle connection, or it may send a request into one
+# that is closing. Most keep it for 60 seconds, and Google's for 600.
+KEEP_ALIVE_SECONDS = 620
 
 
 def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
@@ -31,12 +37,7 @@ def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
         raise InputError(
             "must be the cluster's Jobs API, such as http://ray-head:8265.", "--ray-address"
         )
-    if config.role == "all":
-        config.data_root.mkdir(parents=True, exist_ok=True)
-        config.home.mkdir(parents=True, exist_ok=True)
-        # Opened before the workers start, so that an unusable database is one plain message.
-        JobStore(config.home / DATABASE)
-    _check_live_settings(config)
+    _check_home(config)
     allow_many_files()
     os.environ[CONFIG_VARIABLE] = config.model_dump_json()
     with ExitStack() as stack:
@@ -56,22 +57,36 @@ def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
             proxy_headers=False,
             http="service.api.connections:GuardedProtocol",
             ws="none",
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
             timeout_worker_healthcheck=60,
         )
 
 
-def _check_live_settings(config: ServerConfig) -> None:
-    """A database that is away is no reason not to start, unless live data must move into it."""
-    from service.live.moving import move_from_sqlite
+def _check_home(config: ServerConfig) -> None:
+    """Open it before the workers start, so that a wrong setting is one plain message.
 
+    PostgreSQL or a store that is away is no reason not to start, unless data must move into it.
+    """
     max_overlay_events()
-    is_writable = config.role == "all"
-    with closing(open_log(config.home, is_writable).database) as database:
-        if is_writable and database_url():
-            move_from_sqlite(config.home, database)
-        elif is_writable:
-            require_url_if_marked(config.home)
+    home = Home.at(config.home)
+    with suppress(UnavailableError), closing(open_log(home, writable=False).database) as database:
+        database.is_current()
+        if home.bucket:
+            s3.require_bucket(home.bucket, STORAGE_VARIABLE)
+    if config.role == "inference":
+        return
+    home.path.mkdir(parents=True, exist_ok=True)
+    if not home.bucket:
+        config.data_root.mkdir(parents=True, exist_ok=True)
+    try:
+        open_jobs(home).close()
+    except UnavailableError:
+        if not home.database_url:
+            raise
+    if home.database_url and not home.bucket:
+        with closing(open_log(home, writable=True).database) as database:
+            move_from_sqlite(home, database)
 
 
 def _require_free_port(host: str, port: int) -> None:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Depends, Query
 from pydantic import AfterValidator, BaseModel, Field, StrictFloat
 
 from recommender.config.job import at_most
@@ -58,6 +58,7 @@ def routes(host: ModelHost, store: ListStore, counter: ListCounter, writable: bo
         route_class=JsonRoute,
         tags=["traffic"],
         responses=documented(409, 507),
+        dependencies=[Depends(host.registry.catch_up)],
     )
     registry = host.registry
 

@@ -3,29 +3,35 @@
 import asyncio
 import errno
 import fcntl
+import io
 import os
 import re
 import uuid
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-
-from xxhash import xxh3_128_hexdigest
+from typing import Any
 
 from recommender.errors import ConflictError, InputError, quoted
-from recommender.files import is_disk_full, write_atomically
+from recommender.files import is_disk_full, locked
+from recommender.storage import s3
 from service.api.programs import is_part_of_a_program
-from service.home import locked
-from training.read.paths import DataRoot
+from service.transfer.data_files import UPLOADED, is_as_uploaded, receipt_of, write_receipt
+from training.read.paths import DataRoot, require_data_name
 
 _PARTIAL = re.compile(r"\.upload-[0-9a-f]{32}")
+_senders = ThreadPoolExecutor(8, "upload")  # each holds up to 100 MB; further uploads wait
 
 
-def _target(root: DataRoot, name: str) -> Path:
+def _require_plain(name: str) -> None:
     parts = name.split("/")
     # Hidden names also cover `..`, and the default home folder where it lies in the data root.
     if not name.isprintable() or any(not part or part.startswith(".") for part in parts):
         raise InputError(f"{quoted(name)} must be a relative path with no hidden part.", "path")
+
+
+def _target(root: DataRoot, name: str) -> Path:
     target = root.data_file(root.folder / name, name, "path")
     if is_part_of_a_program(target, root.folder.resolve()):
         message = f"{quoted(name)} is part of a program, or of its environment."
@@ -46,19 +52,16 @@ def remove_abandoned(folder: Path) -> None:
 
 async def store_upload(root: DataRoot, name: str, body: AsyncIterator[bytes], replace: bool) -> int:
     """Return the file's size. Without `replace`, only an earlier upload is written over."""
+    _require_plain(name)
+    if root.bucket:
+        return await _store_object(root, name, body, replace)
     target = _target(root, name)
-    assert root.private is not None
-    receipt = root.private / "uploads" / xxh3_128_hexdigest(os.fsencode(target))
 
     def check(is_empty: bool = False) -> None:
-        if replace or not target.exists():
-            return
-        advice = "Send `?replace=true` to replace it."
-        if not (receipt.exists() and receipt.read_text() == _stamp(target)):
-            message = f"{quoted(name)} exists, and no upload made it as it is now. {advice}"
-            raise ConflictError(message, "path")
-        if is_empty and target.stat().st_size:
-            raise ConflictError(f"the body is empty, and {quoted(name)} is not. {advice}", "path")
+        if target.exists() and not replace:
+            _require_replaceable(
+                name, is_as_uploaded(root, target), is_empty and target.stat().st_size > 0
+            )
 
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -68,11 +71,12 @@ async def store_upload(root: DataRoot, name: str, body: AsyncIterator[bytes], re
         async with _partial_file(target, body) as partial:
             size = partial.stat().st_size
             # Again, for the time that the body took, and in turn with other processes' uploads.
-            receipt.parent.mkdir(exist_ok=True)
-            with locked(receipt.with_name(".lock")):
+            receipts = receipt_of(root, target).parent
+            receipts.mkdir(exist_ok=True)
+            with locked(receipts / ".lock"):
                 check(is_empty=not size)
                 partial.replace(target)
-                write_atomically(receipt, _stamp(target))
+                write_receipt(root, target)
         return size
     except OSError as error:
         if is_disk_full(error):
@@ -80,9 +84,62 @@ async def store_upload(root: DataRoot, name: str, body: AsyncIterator[bytes], re
         raise InputError(f"cannot write {quoted(name)}: {error.strerror}.", "path") from None
 
 
-def _stamp(path: Path) -> str:
-    status = path.stat()
-    return f"{status.st_size} {status.st_mtime_ns}"
+def _require_replaceable(name: str, was_uploaded: bool, would_be_emptied: bool) -> None:
+    advice = "Send `?replace=true` to replace it."
+    if not was_uploaded:
+        message = f"{quoted(name)} exists, and no upload made it as it is now. {advice}"
+        raise ConflictError(message, "path")
+    if would_be_emptied:
+        raise ConflictError(f"the body is empty, and {quoted(name)} is not. {advice}", "path")
+
+
+async def _store_object(
+    root: DataRoot, name: str, body: AsyncIterator[bytes], replace: bool
+) -> int:
+    """The body goes straight on to the store, so a server needs no disk of its size."""
+    path = root.object_at(name, "path")
+    require_data_name(Path(name), Path(name).name, "path")
+    loop = asyncio.get_running_loop()
+    content = _BodyReader(body, loop)
+
+    def send() -> None:
+        reader = io.BufferedReader(content)
+        stored = s3.head(path)
+        if stored and not replace:
+            would_be_emptied = stored["ContentLength"] > 0 and not reader.peek(1)
+            _require_replaceable(name, UPLOADED in stored["Metadata"], would_be_emptied)
+        s3.upload(reader, path, {UPLOADED: "yes"})
+
+    await loop.run_in_executor(_senders, send)
+    return content.size
+
+
+class _BodyReader(io.RawIOBase):
+    """A request's body, as a file that another thread reads."""
+
+    def __init__(self, body: AsyncIterator[bytes], loop: asyncio.AbstractEventLoop) -> None:
+        self._body = body
+        self._loop = loop
+        self._unread = memoryview(b"")
+        self.size = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._unread:
+            block = asyncio.run_coroutine_threadsafe(self._next_block(), self._loop).result()
+            self._unread = memoryview(block)
+        count = min(len(buffer), len(self._unread))
+        buffer[:count], self._unread = self._unread[:count], self._unread[count:]
+        self.size += count
+        return count
+
+    async def _next_block(self) -> bytes:
+        async for block in self._body:
+            if block:
+                return block
+        return b""
 
 
 @asynccontextmanager

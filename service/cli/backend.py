@@ -1,5 +1,6 @@
 """What the commands act on: this machine's home, or a server. Both give the REST objects."""
 
+import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +12,7 @@ import shardrec_client
 from recommender.config.job import Export, JobSpec, Promote
 from recommender.errors import InputError, NotFoundError, ShardrecError
 from recommender.store.result import Result
-from service.api.config import api_keys
-from service.home import home_folder
+from service.home import Home
 from service.jobs.queue import Job, JobQueue
 from service.registry.versions import ModelInfo, ModelSummary, Registry
 from training.read.paths import DataRoot
@@ -32,11 +32,15 @@ class LocalBackend:
     """What a suggested command must end in to reach this backend."""
 
     def __init__(self) -> None:
-        self._registry = Registry(home_folder())
+        self._home = Home.at()
+
+    @cached_property
+    def _registry(self) -> Registry:
+        return Registry(self._home).refresh()
 
     @cached_property
     def _queue(self) -> JobQueue:
-        queue = JobQueue(home_folder())
+        queue = JobQueue(self._home)
         queue.settle()
         queue.tidy()
         return queue
@@ -82,6 +86,12 @@ class LocalBackend:
     def version(self, name: str, version: int) -> Result:
         return self._registry.version(name, version)
 
+    def download_version(self, name: str, version: int, archive: Path) -> None:
+        from service.transfer.archives import packed
+
+        with archive.open("wb") as file:
+            file.writelines(packed(self._registry, name, version))
+
     def promote(self, name: str, version: int) -> ModelInfo:
         self._registry.promote(name, version)
         return self.model(name)
@@ -100,94 +110,100 @@ class LocalBackend:
 class RemoteBackend:
     """Acts on a server, through the client. It has the methods of `LocalBackend`."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, key_variable: str = "SHARDREC_ADMIN_KEY") -> None:
         self.flag = f" --server {url}"
-        admin_key, _ = api_keys()
+        self._key_variable = key_variable
+        admin_key = os.environ.get(key_variable, "").strip()
         try:
             self._client = shardrec_client.Client(url, admin_key, timeout=300)
         except ValueError as error:
             raise InputError(str(error)) from None
 
     def submit(self, spec: JobSpec, folder: Path) -> Job:
-        return _read(Job, lambda: self._client.submit(spec.stored()))
+        return self._read(Job, lambda: self._client.submit(spec.stored()))
 
     def export(self, name: str, settings: Export, version: int | None, promote: Promote) -> Job:
         given = settings.model_dump(exclude_unset=True)
         export = self._client.export
-        return _read(Job, lambda: export(name, version=version, promote=promote, **given))
+        return self._read(Job, lambda: export(name, version=version, promote=promote, **given))
 
     def evaluate(self, name: str, path: str, versions: list[int] | None) -> Job:
-        return _read(Job, lambda: self._client.evaluate(name, path, versions=versions))
+        return self._read(Job, lambda: self._client.evaluate(name, path, versions=versions))
 
     def job(self, id: str) -> Job:
-        return _read(Job, lambda: self._client.job(id))
+        return self._read(Job, lambda: self._client.job(id))
 
     def poll(self, id: str) -> Job:
         return self.job(id)
 
     def jobs(self) -> list[Job]:
-        return [Job.model_validate(job) for job in _ask(self._client.jobs)["jobs"]]
+        return [Job.model_validate(job) for job in self._ask(self._client.jobs)["jobs"]]
 
     def logs(self, id: str) -> str:
-        return _ask(lambda: self._client.logs(id))
+        return self._ask(lambda: self._client.logs(id))
 
     def cancel(self, id: str) -> Job:
-        return _read(Job, lambda: self._client.cancel(id))
+        return self._read(Job, lambda: self._client.cancel(id))
 
     def resume(self, id: str, workers: int | None) -> Job:
-        return _read(Job, lambda: self._client.resume(id, workers=workers))
+        return self._read(Job, lambda: self._client.resume(id, workers=workers))
 
     def models(self) -> list[ModelInfo]:
-        return [ModelInfo.model_validate(model) for model in _ask(self._client.models)["models"]]
+        return [
+            ModelInfo.model_validate(model) for model in self._ask(self._client.models)["models"]
+        ]
 
     def summaries(self) -> list[ModelSummary]:
-        models = _ask(self._client.model_summaries)["models"]
+        models = self._ask(self._client.model_summaries)["models"]
         return [ModelSummary.model_validate(model) for model in models]
 
     def model(self, name: str) -> ModelInfo:
-        return _read(ModelInfo, lambda: self._client.model(name))
+        return self._read(ModelInfo, lambda: self._client.model(name))
 
     def version(self, name: str, version: int) -> Result:
-        return _read(Result, lambda: self._client.version(name, version))
+        return self._read(Result, lambda: self._client.version(name, version))
+
+    def download_version(self, name: str, version: int, archive: Path) -> None:
+        self._ask(lambda: self._client.download_version(name, version, archive))
+
+    def upload_version(self, name: str, archive: Path) -> Result:
+        return self._read(Result, lambda: self._client.upload_version(name, archive))
 
     def promote(self, name: str, version: int) -> ModelInfo:
-        return _read(ModelInfo, lambda: self._client.promote(name, version))
+        return self._read(ModelInfo, lambda: self._client.promote(name, version))
 
     def rollback(self, name: str) -> ModelInfo:
-        return _read(ModelInfo, lambda: self._client.rollback(name))
+        return self._read(ModelInfo, lambda: self._client.rollback(name))
 
     def delete(self, name: str, version: int) -> ModelInfo:
-        _ask(lambda: self._client.delete_version(name, version))
+        self._ask(lambda: self._client.delete_version(name, version))
         if any(summary.name == name for summary in self.summaries()):
             return self.model(name)
         return ModelInfo(name=name, live=None, versions=[])
 
+    def _ask(self, call: Callable[[], Reply]) -> Reply:
+        """With the client's errors as those of a command."""
+        try:
+            return call()
+        except shardrec_client.ProblemError as error:
+            raise self._as_error(error.status, error.detail) from None
+        except shardrec_client.UnreachableError as error:
+            raise UnreachableError(str(error)) from None
+        except ValueError as error:
+            raise InputError(str(error)) from None
 
-def _ask(call: Callable[[], Reply]) -> Reply:
-    """With the client's errors as those of a command."""
-    try:
-        return call()
-    except shardrec_client.ProblemError as error:
-        raise _as_error(error.status, error.detail) from None
-    except shardrec_client.UnreachableError as error:
-        raise UnreachableError(str(error)) from None
-    except ValueError as error:
-        raise InputError(str(error)) from None
+    def _read(self, kind: type[Parsed], call: Callable[[], object]) -> Parsed:
+        return kind.model_validate(self._ask(call))
 
-
-def _read(kind: type[Parsed], call: Callable[[], object]) -> Parsed:
-    return kind.model_validate(_ask(call))
-
-
-def _as_error(status: int, detail: str) -> ShardrecError:
-    """The error for a server's refusal. Its class decides the command's exit status."""
-    if status == 404:
-        return NotFoundError(detail)
-    if status == 401:
-        return InputError(f"{detail} The key is read from SHARDREC_ADMIN_KEY.")
-    if status == 429 or status >= 500:
-        return ShardrecError(detail)
-    return InputError(detail)
+    def _as_error(self, status: int, detail: str) -> ShardrecError:
+        """The error for a server's refusal. Its class decides the command's exit status."""
+        if status == 404:
+            return NotFoundError(detail)
+        if status == 401:
+            return InputError(f"{detail} The key is read from {self._key_variable}.")
+        if status == 429 or status >= 500:
+            return ShardrecError(detail)
+        return InputError(detail)
 
 
 Backend = LocalBackend | RemoteBackend

@@ -1,20 +1,25 @@
 """A version as `predict` and `recommend` load it, here or on the nodes of a Ray cluster."""
 
 import pickle
+import shutil
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from pathlib import Path
 
 from recommender.features.schema import Schema
+from recommender.storage.cache import Hold
 from recommender.tasks import HERE, Tasks
-from service.home import home_folder
+from service.home import Home
+from service.jobs.places import job_folder
 from service.live.log_copy import LogCopy, LogReader
 from service.live.opening import open_log
 from service.live.settings import has_log
 from service.registry.loaded import LoadedModel
 from service.registry.versions import Registry
 from training.executors.on_ray.executor import cluster_tasks
+from training.workspace import SHARED, CopiedWorkspace
 
 
 class BatchModel:
@@ -24,9 +29,13 @@ class BatchModel:
     """
 
     def __init__(
-        self, folder: Path, schema: Schema | None = None, log: LogReader | None = None
+        self,
+        folder: Path,
+        schema: Schema | None = None,
+        log: LogReader | None = None,
+        hold: Hold | None = None,
     ) -> None:
-        self.loaded = LoadedModel(folder, schema=schema)
+        self.loaded = LoadedModel(folder, schema=schema, hold=hold)
         self._log = log
         if log:
             from service.live.follower import LogCursor  # SQLAlchemy
@@ -36,9 +45,12 @@ class BatchModel:
 
     @staticmethod
     def find(name: str, version: int | None) -> "BatchModel":
-        home = home_folder()
-        folder = Registry(home).folder(name, version)
-        return BatchModel(folder, log=open_log(home, writable=False) if has_log(home) else None)
+        home = Home.at()
+        registry = Registry(home).refresh()
+        folder = registry.folder(name, version)
+        hold = registry.fetch(folder)
+        log = open_log(home, writable=False) if has_log(home) else None
+        return BatchModel(folder, log=log, hold=hold)
 
     def with_schema(self, schema: Schema) -> "BatchModel":
         return (
@@ -51,12 +63,12 @@ class BatchModel:
         model = self.loaded
         after = model.manifest.live.events_until
         log = LogCopy.of(self._log, model.name, after, self._head) if self._log else None
-        return _reopened, (pickle.dumps((model.folder, model.schema, log)),)
+        return _reopened, (model.folder, pickle.dumps((model.schema, log)))
 
 
 @lru_cache(maxsize=2)  # a model and its reranker, for all tasks that a process runs
-def _reopened(arguments: bytes) -> BatchModel:
-    return BatchModel(*pickle.loads(arguments))
+def _reopened(folder: Path, arguments: bytes) -> BatchModel:
+    return BatchModel(folder, *pickle.loads(arguments))
 
 
 @contextmanager
@@ -64,5 +76,14 @@ def tasks_on(cluster: bool) -> Iterator[Tasks]:
     if not cluster:
         yield HERE
         return
-    with cluster_tasks() as tasks:
-        yield tasks
+    home = Home.at()
+    with ExitStack() as stack:
+        workspace = SHARED
+        if home.bucket:  # the nodes are sent the version and any local file through the bucket
+            folder = job_folder(home, f"batch-{uuid.uuid4().hex}")
+            copy = CopiedWorkspace(folder.path, folder.storage, home.cache, attaches=True)
+            workspace = stack.enter_context(copy)
+            stack.callback(folder.storage.clear)
+            for path in (folder.path, copy.cached):
+                stack.callback(shutil.rmtree, path, ignore_errors=True)
+        yield stack.enter_context(cluster_tasks(workspace))

@@ -10,7 +10,7 @@ from importlib import metadata
 from embeddings.gpus import usable_gpus
 from embeddings.install import fbgemm_build, fbgemm_problem, fbgemm_repair
 from recommender.errors import counted
-from service.home import home_folder
+from service.home import Home
 
 _PINNED = {"torch": "2.13.", "torchrec": "1.8.", "ray": "2.61."}
 _TRIAL = """
@@ -92,7 +92,7 @@ def _report_gpus() -> None:
 
 
 def _check_home() -> bool:
-    home = home_folder()
+    home = Home.at().path
     nearest_existing = next(folder for folder in (home, *home.parents) if folder.exists())
     if os.access(nearest_existing, os.W_OK):
         return _ok(f"state is kept in {home}")

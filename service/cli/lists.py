@@ -25,7 +25,7 @@ from service.api.list_bodies import Recommend, as_json
 from service.api.strict_json import decode
 from service.cli.batch_model import BatchModel
 from service.cli.output import write_rows
-from service.home import home_folder
+from service.home import Home
 from service.live.opening import open_log
 from service.registry.loaded import LoadedModel
 
@@ -106,7 +106,7 @@ class Lists:
     def _for_all(self, tasks: Tasks) -> Iterator[pa.Table]:
         from service.live.users import all_users  # SQLAlchemy, which one user's list may not need
 
-        log = open_log(home_folder(), writable=False)
+        log = open_log(Home.at(), writable=False)
         ids_a_user = self._query.k + len(self._query.exclude) // 16
         at_once = min(_USERS_AT_ONCE, _ROWS_AT_ONCE // ids_a_user)
         if tasks is not HERE:

@@ -9,9 +9,10 @@ import typer
 
 from embeddings.install import fbgemm_problem
 from recommender.errors import InputError, ShardrecError
-from service.cli import manage
+from recommender.storage.s3 import require_prefix
+from service.cli import manage, show
 from service.cli.options import AsJson, Cluster, Model, Output, Server, Spreadsheet, Version
-from service.home import home_folder
+from service.home import Home
 
 app = typer.Typer(
     help="Train a recommender from a log, compress it, and serve it.",
@@ -23,6 +24,13 @@ app = typer.Typer(
 app.add_typer(manage.jobs, name="jobs")
 app.add_typer(manage.models, name="models")
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
+BackupFolder = Annotated[Path, typer.Argument(metavar="DIR", file_okay=False)]
+DataFiles = Annotated[
+    Path | None,
+    typer.Option(
+        file_okay=False, help="The server's, to copy its data files too. A bucket's always are."
+    ),
+]
 Column = Annotated[str | None, typer.Option(metavar="COL", help="Guessed unless given.")]
 
 
@@ -174,11 +182,9 @@ def serve(
     from service.api.server import serve as run
 
     for prefix in allow_url or ():
-        from training.read.objects import require_prefix  # which a replica does without
-
         require_prefix(prefix, "--allow-url")
     config = ServerConfig(
-        home=home_folder(),
+        home=Home.at().path,
         data_root=data_root.resolve(),
         allowed_urls=tuple(allow_url or ()),
         role=role,
@@ -267,6 +273,38 @@ def evaluate(
 
     backend = backend_for(server)
     follow(backend, backend.evaluate(model, file, version), as_json)
+
+
+@app.command()
+def backup(folder: BackupFolder, data_root: DataFiles = None) -> None:
+    """Copy the home to a new folder. Its servers may be running."""
+    from service.transfer import homes
+
+    root = data_root and data_root.resolve()
+    show.copied(homes.backup(Home.at(), folder.resolve(), root), f"to {folder}")
+
+
+@app.command()
+def restore(folder: BackupFolder, data_root: DataFiles = None) -> None:
+    """Copy a backup to an empty home, in a folder or in a bucket. Start its servers afterwards."""
+    from service.transfer import homes
+
+    root = data_root and data_root.resolve()
+    show.copied(homes.restore(folder.resolve(), Home.at(), root), f"from {folder}")
+
+
+@app.command()
+def migrate(
+    data_root: Annotated[
+        Path, typer.Option(exists=True, file_okay=False, help="The server's, with its uploads.")
+    ],
+) -> None:
+    """Move the home to SHARDREC_STORAGE_URL and SHARDREC_DATABASE_URL. Stop its servers first."""
+    from service.transfer import homes
+
+    home = Home.at()
+    show.copied(homes.migrate(home, data_root.resolve()), f"to s3://{home.bucket}")
+    print(f"Nothing reads or erases the old copies now. Delete `models` and `jobs` in {home.path}.")
 
 
 @app.command()

@@ -1,5 +1,7 @@
 """`shardrec jobs` and `shardrec models`."""
 
+import tempfile
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,7 +16,7 @@ jobs = typer.Typer(
     help="List, follow, cancel and resume jobs.", no_args_is_help=True, rich_markup_mode=None
 )
 models = typer.Typer(
-    help="List, promote, roll back and delete versions.",
+    help="List, promote, roll back, copy and delete versions.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
@@ -107,3 +109,28 @@ def rollback(model: Model, server: Server = None, as_json: AsJson = False) -> No
 def delete(model: Model, version: Number, server: Server = None, as_json: AsJson = False) -> None:
     """Delete a version that is not live."""
     show.model(_backend(server).delete(model, version), as_json)
+
+
+@models.command()
+def copy(
+    model: Model,
+    version: Number,
+    to: Annotated[
+        str, typer.Option(metavar="URL", help="A server. Its key is in SHARDREC_TARGET_KEY.")
+    ],
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add a version to another server, as from staging to production. It is not made live."""
+    from service.cli.backend import RemoteBackend
+
+    target = RemoteBackend(to, key_variable="SHARDREC_TARGET_KEY")
+    with tempfile.TemporaryDirectory(prefix="shardrec-copy-") as folder:
+        archive = Path(folder) / "version.tar"
+        _backend(server).download_version(model, version, archive)
+        result = target.upload_version(model, archive)
+    if as_json:
+        show.version(result, as_json)
+    else:
+        print(f"It is version {result.version} there. To make it live:")
+        print(f"  shardrec models promote {model} {result.version}{target.flag}")

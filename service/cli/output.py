@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from recommender.errors import InputError
+from recommender.errors import InputError, quoted
 from recommender.files import replacing
-from training.read.objects import SCHEME, require_bucket, upload
+from recommender.storage import s3
 from training.read.paths import refuse_other_urls
 
 _CODECS = {".gz": "gzip", ".zst": "zstd"}
@@ -37,7 +37,7 @@ def write_rows(tables: Iterable[pa.Table], output: str | None, spreadsheet: bool
     codec = _CODECS.get(path.suffix.lower())
     kind = _format_suffix(path, is_compressed=codec is not None, spreadsheet=spreadsheet)
     with (
-        _uploading(output) if output.startswith(SCHEME) else _replacing(output) as partial,
+        _uploading(output) if output.startswith(s3.SCHEME) else _replacing(output) as partial,
         partial.open("wb") as raw,
         pa.output_stream(raw, compression=codec) as file,
     ):
@@ -63,14 +63,17 @@ def _format_suffix(path: Path, is_compressed: bool, spreadsheet: bool) -> str:
 
 @contextmanager
 def _uploading(url: str) -> Iterator[Path]:
-    """A local path to write to. Arrow completes an upload even when its writer has failed."""
-    require_bucket(url, "--output")
+    """Yield a local path to write to. The address is checked first, ahead of all the work."""
+    path = s3.object_path(url, "--output")
+    if "/" not in path or url.endswith("/"):
+        raise InputError(f"{quoted(url)} is a folder. Name a file in it.", "--output")
+    s3.require_bucket(path, "--output")
     with tempfile.TemporaryDirectory(prefix="shardrec-output-") as folder:
         partial = Path(folder) / "rows"
         yield partial
         rows = partial.open("rb")
     with rows:  # it has no name by now, so an interrupted upload leaves nothing behind
-        upload(rows, url, "--output")
+        s3.upload(rows, path)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from recommender.errors import InputError, counted, quoted
 from recommender.models.neural.family import NeuralFamily
 from recommender.tasks import HERE
 from service.cli.show import data_summary, table
-from service.home import home_folder
+from service.home import Home
 from service.jobs.live_data import LiveExchange
 from service.registry.versions import Registry
 from training.executors.in_process import collector_paused
@@ -55,7 +55,8 @@ def show_plan(
         raise InputError("Give --ids with --rows.")
     spec = read_job(job)
     hardware = _hardware(spec, gpus, gpu_memory)
-    parent = _parent(spec)
+    registry = Registry(Home.at()).refresh()
+    parent = _parent(spec, registry)
     if parent:
         spec = parent.with_its_type(spec)
         parent.check(spec)
@@ -108,21 +109,20 @@ def _hardware(spec: JobSpec, gpus: int | None, gpu_memory: float | None) -> Hard
     return hardware_for(spec.model_copy(update={"train": train}), [machine])
 
 
-def _parent(spec: JobSpec) -> ParentVersion | None:
+def _parent(spec: JobSpec, registry: Registry) -> ParentVersion | None:
     start = spec.train.warm_start
-    registry = Registry(home_folder())
     if not start or (start == "auto" and registry.live(spec.name) is None):
         return None
-    return ParentVersion(registry.folder(spec.name, start if isinstance(start, int) else None))
+    return ParentVersion(registry.files(spec.name, start if isinstance(start, int) else None))
 
 
 def _prepare(
     spec: JobSpec, root: DataRoot, parent: ParentVersion | None, scratch: Path
 ) -> PreparedData:
     live = LiveSnapshot(scratch / "live")
-    LiveExchange(home_folder()).take_snapshot(spec.name, live, spec.data.events)
+    LiveExchange(Home.at()).take_snapshot(spec.name, live, spec.data.events)
     prepared = PreparedData(scratch / "prepared")
-    earlier_versions = Registry(home_folder()).live_then_newest(spec.name)
+    earlier_versions = Registry(Home.at()).refresh().live_then_newest(spec.name)
     # Preparation prints to a job's log, and standard output may have to be JSON.
     with Staging(root, scratch) as staging, redirect_stdout(sys.stderr):
         inputs = open_inputs(spec, staging, live)

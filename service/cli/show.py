@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from recommender.errors import counted, percent, quoted
+from recommender.errors import ShardrecError, counted, percent, quoted
 
 if TYPE_CHECKING:
     from recommender.log.half_lives import HalfLives
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from service.jobs.queue import Job
     from service.registry.versions import ModelInfo, ModelSummary
+    from service.transfer.homes import Copied
     from training.progress import Progress
 
 _FEATURES_SHOWN = 12
@@ -311,3 +312,14 @@ def _print_tables(result: Result) -> None:
     if result.compression.perfect_saves:
         saved = size_text(result.compression.perfect_saves)
         print(f"`export.remap: perfect` would save {saved} of that, and change no score.")
+
+
+def copied(copy: Copied, where: str) -> None:
+    """Raises if a damaged part was left out, so that a nightly backup is seen to have failed."""
+    counts = {"version": copy.versions, "job": copy.jobs, "data file": copy.data_files}
+    parts = ", ".join(counted(count, noun) for noun, count in counts.items())
+    print(f"Copied {parts}, the schedules and the live data {where}.")
+    if copy.damaged:
+        raise ShardrecError(
+            f"All else was copied, but not what is damaged. {' '.join(copy.damaged)}"
+        )

@@ -19,7 +19,7 @@ from recommender.errors import InputError, ShardrecError, counted
 from recommender.models.registry import components_of, family_of
 from recommender.store.formats import FORMAT_VERSION
 from recommender.store.result import MAIN_METRIC
-from service.home import home_folder
+from service.home import Home
 from service.jobs.live_data import LiveExchange
 from service.registry.versions import Registry
 from training.job_folder import JobFolder
@@ -59,7 +59,7 @@ def tune_job(path: Path, trials: int, as_json: bool) -> None:
 
 def _study_folder(spec: JobSpec, root: DataRoot) -> JobFolder:
     """The same job in the same place gets the same folder. Those left for a week are dropped."""
-    studies = home_folder() / "tuning"
+    studies = Home.at().path / "tuning"
     for path in studies.glob("*"):
         if time.time() - path.stat().st_mtime > _KEPT_SECONDS and not JobFolder(path).is_locked():
             shutil.rmtree(path, ignore_errors=True)
@@ -74,8 +74,8 @@ def _tune(spec: JobSpec, root: DataRoot, folder: JobFolder, trials: int) -> Tune
         print(f"Going on with the data and the trials in {folder.path}. Delete it to start afresh.")
     else:
         print("Preparing the data.")
-        LiveExchange(home_folder()).take_snapshot(spec.name, folder.live, spec.data.events)
-    earlier_versions = Registry(home_folder()).live_then_newest(spec.name)
+        LiveExchange(Home.at()).take_snapshot(spec.name, folder.live, spec.data.events)
+    earlier_versions = Registry(Home.at()).refresh().live_then_newest(spec.name)
     job = TrainingJob(spec, folder, root, None, earlier_versions)
     return tune(job, trials, partial(_show_trial, trials, spec))
 

@@ -1,20 +1,23 @@
-"""Takes an erased user's id out of job records and results, whose messages may quote it."""
+"""Takes an erased user's id out of job records, results and versions that are not yet published."""
 
 import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from embeddings.keys import id_key
 from recommender.errors import quoted
-from recommender.files import write_atomically
-from recommender.store import layout
 from recommender.store.checks import DataChecks
-from recommender.store.manifest import edit_result
+from recommender.store.forgotten import ForgottenUsers
+from recommender.store.manifest import Manifest
+from recommender.store.record import TrainingRecord
 from recommender.store.result import Result
-from service.registry.versions import Registry
-from training.job_folder import JobFolder
+from training.erasure import erase_from_version
+from training.job_folder import LOG, OUTCOME, JobFolder
 
 ERASED = "(erased)"
 _ID_KEYS = ("id", "unmatched_key", "unused_key")  # of the result's `checks`
@@ -45,27 +48,31 @@ def without_users(result: Result, keys: Collection[int]) -> Result:
     return result
 
 
+def erase_from_staged(folder: Path, manifest: Manifest, keys: Collection[int]) -> None:
+    """Take the users of these keys out of a version that is about to be published."""
+    if not keys:
+        return
+    erased = np.unique(list(keys))
+    erase_from_version(folder, manifest.data.load(), ForgottenUsers(erased, np.zeros_like(erased)))
+    manifest.result = without_users(manifest.result, set(keys))
+    record = TrainingRecord.read(folder)
+    record.checks = manifest.result.checks
+    record.notes = [note for note in record.notes if note in manifest.result.notes]
+    record.write(folder)
+
+
 def telltale(user: str) -> str:
     """Return a piece of the id that quoting and JSON leave as it is, to search for."""
     return max(re.findall("[A-Za-z0-9]*", user[:12]), key=len)
 
 
-def erase_from_results(registry: Registry, name: str, user: str) -> None:
-    """The other files of a stored version never change."""
-    for folder in registry.live_then_newest(name):
-        with suppress(OSError, ValueError, KeyError):  # it is damaged, or was deleted just now
-            if telltale(user).encode() in (folder / layout.MANIFEST).read_bytes():
-                edit_result(folder, lambda result: without_id(result, user))
-
-
 def erase_from_folder(folder: JobFolder, user: str) -> None:
     """For a job that has ended."""
-    with suppress(FileNotFoundError, ValueError):
-        outcome = json.loads(folder.outcome_file.read_bytes())
+    with suppress(ValueError):
+        outcome = json.loads(folder.storage.read(OUTCOME) or b"")
         erased = without_id(outcome, user)
         if erased != outcome:
-            write_atomically(folder.outcome_file, json.dumps(erased))
-    with suppress(FileNotFoundError):
-        log = folder.log_file.read_text(errors="replace")
-        if quoted(user) in log:
-            write_atomically(folder.log_file, without_id(log, user))
+            folder.storage.write(OUTCOME, json.dumps(erased).encode())
+    log = (folder.storage.read(LOG) or b"").decode(errors="replace")
+    if quoted(user) in log:
+        folder.storage.write(LOG, without_id(log, user).encode())

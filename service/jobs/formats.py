@@ -9,6 +9,7 @@ from recommender.store.evaluation import LaterEvaluation
 from recommender.store.result import Result
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Trouble = Literal["refused", "failed", "held"]  # of a scheduled job
 MAX_EVALUATED = 12  # versions in one job
 
 
@@ -40,5 +41,7 @@ class JobOutcome(BaseModel):
     field: str | None = None
     result: Result | None = None
     evaluation: LaterEvaluation | None = None
+    may_pass: bool = False
+    """Whether it failed for want of a machine, the database or the store, and not by itself."""
     started: str | None = None
     """When its last attempt did. The queue sets this."""

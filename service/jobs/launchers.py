@@ -17,16 +17,25 @@ import httpx
 import psutil
 
 from recommender.errors import ShardrecError
+from service.home import DATABASE_VARIABLE, Home
 from service.jobs.formats import JobRequest
 from training.failures import main_line
 from training.job_folder import JobFolder
 from training.machine import default_workers
 
 # -P keeps the current folder off the path: a user's own `training/` must not shadow ours.
-_RUNNER = ["-P", "-m", "service.jobs.runner"]
+RUNNER = ["-P", "-m", "service.jobs.runner"]
+_SUPERVISOR = ["-P", "-m", "service.jobs.supervisor"]
 # A head answers 500 while its agent starts, so such a submission is sent a few times more.
 _SUBMISSIONS = 5
 _RESUBMIT_SECONDS = 2.0
+_WITHHELD = (
+    "SHARDREC_ADMIN_KEY",
+    "SHARDREC_API_KEY",
+    "SHARDREC_EVENTS_KEY",
+    "RAY_ADDRESS",
+    "PROMETHEUS_MULTIPROC_DIR",
+)
 
 
 class ProcessState(Enum):
@@ -51,8 +60,16 @@ class Launcher(Protocol):
         """For a job whose process has gone without an outcome."""
 
 
+def _arguments(home: Home, folder: JobFolder, attempt: int) -> list[str]:
+    """Return Python's, for the process that a launcher starts."""
+    return [*_SUPERVISOR, folder.id, str(attempt)] if home.bucket else [*RUNNER, str(folder.path)]
+
+
 class LocalLauncher:
     """Runs one job at a time, as a process of this machine."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
 
     def why_lost(self, folder: JobFolder) -> str:
         killed = "The job's process was killed, perhaps for lack of memory. It can be resumed."
@@ -69,9 +86,9 @@ class LocalLauncher:
             # The child inherits the lock, so there is no moment at which it looks dead.
             try:
                 process = subprocess.Popen(
-                    [sys.executable, *_RUNNER, str(folder.path), str(lock.fileno())],
+                    [sys.executable, *_arguments(self._home, folder, attempt), str(lock.fileno())],
                     cwd=folder.path,
-                    env={k: v for k, v in os.environ.items() if not _is_withheld(k)},
+                    env=self._environment(),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -92,6 +109,12 @@ class LocalLauncher:
         _end_orphans(folder)
         return ProcessState.GONE
 
+    def _environment(self) -> dict[str, str]:
+        """A job needs the database only to publish to a bucket."""
+        withheld = _WITHHELD if self._home.bucket else (*_WITHHELD, DATABASE_VARIABLE)
+        given = {name: value for name, value in os.environ.items() if name not in withheld}
+        return given | {"SHARDREC_HOME": str(self._home.path)}
+
 
 def _end_orphans(folder: JobFolder) -> None:
     """Parts of a Ray whose head was killed outlive the job by a minute or more."""
@@ -103,21 +126,11 @@ def _end_orphans(folder: JobFolder) -> None:
                 process.kill()
 
 
-def _is_withheld(name: str) -> bool:
-    return name in (
-        "SHARDREC_ADMIN_KEY",
-        "SHARDREC_API_KEY",
-        "SHARDREC_EVENTS_KEY",
-        "SHARDREC_DATABASE_URL",
-        "RAY_ADDRESS",
-        "PROMETHEUS_MULTIPROC_DIR",
-    )
-
-
 class RayJobsLauncher:
     """Speaks to the Jobs API directly: Ray's own client has no timeouts, and imports all of Ray."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, home: Home, address: str) -> None:
+        self._home = home
         token = os.environ.get("RAY_AUTH_TOKEN", "")
         token_path = os.environ.get("RAY_AUTH_TOKEN_PATH")
         if not token and token_path:
@@ -172,7 +185,7 @@ class RayJobsLauncher:
         refusals, last_sent = self._refused.get(id, (0, -_RESUBMIT_SECONDS))
         if time.monotonic() - last_sent < _RESUBMIT_SECONDS:
             return
-        command = shlex.join(["exec", "python", *_RUNNER, str(folder.path)])
+        command = shlex.join(["exec", "python", *_arguments(self._home, folder, attempt)])
         try:
             reply = self._http.post("/api/jobs/", json={"entrypoint": command, "submission_id": id})
             # A submission whose reply was lost is refused the second time, and runs all the same.
@@ -204,8 +217,8 @@ class RayJobsLauncher:
             return ProcessState.NOT_STARTED
         if job["status"] in ("PENDING", "RUNNING"):
             return ProcessState.ALIVE
-        with folder.log_file.open("a") as log:  # as when the head's Python lacks shardrec
-            print(f"Ray says: {job.get('message')}", file=log)
+        # As when the head's Python lacks shardrec.
+        folder.add_to_log(f"Ray says: {job.get('message')}")
         return ProcessState.GONE
 
 

@@ -1,12 +1,15 @@
-"""Copies live data from the log into a job's folder, so that no job needs the database."""
+"""Copies live data from the log into a job's folder, so that no stage needs the database."""
 
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from recommender.config.loader import parse_job
+from service.home import Home
+from service.jobs.formats import JobRequest
 from service.live.opening import open_log
 from service.live.settings import EVERY_MODEL, has_log
 from training.ingest.live_snapshot import LiveSnapshot
+from training.job_folder import JobFolder
 
 if TYPE_CHECKING:
     from service.live.log import LiveLog
@@ -15,8 +18,15 @@ if TYPE_CHECKING:
 class LiveExchange:
     """It may raise `DatabaseAwayError`, and can then be called again."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Home) -> None:
         self._home = home
+
+    def give(self, request: JobRequest, folder: JobFolder) -> None:
+        """A resumed job that has prepared its data keeps what it was given then."""
+        if request.kind == "train" and not folder.prepared.is_complete():
+            self.take_snapshot(request.name, folder.live, parse_job(request.spec).data.events)
+        elif request.kind == "export":  # for the users who have been erased
+            self.take_snapshot(request.name, folder.live, with_events=False)
 
     def take_snapshot(self, name: str, snapshot: LiveSnapshot, with_events: bool) -> None:
         snapshot.remove()

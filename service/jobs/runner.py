@@ -11,19 +11,22 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
 
-from recommender.errors import InputError, ShardrecError
+from recommender.errors import InputError, ShardrecError, UnavailableError
 from recommender.files import is_disk_full, write_atomically
 from recommender.store.evaluation import LaterEvaluation
 from service.jobs.formats import JobOutcome
+from service.jobs.places import home_of, job_folder
 from service.jobs.work import JobWork
 from training.executors.choose import executor_for
 from training.failures import main_line
 from training.job_folder import JobFolder
 from training.stages.fit_network import StoppedError
+from training.workspace import CopiedWorkspace
 
 _CHECKPOINT_PATIENCE_SECONDS = 120
 _EXIT_PATIENCE_SECONDS = 30
@@ -45,9 +48,18 @@ def main(folder: JobFolder, inherited_lock: int | None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, errors="replace")
 
-    work = JobWork(folder, partial(executor_for, folder=folder, in_cluster=inherited_lock is None))
-    _interrupt_when_asked(folder, work.past_stopping)
-    outcome = _outcome_of(work, folder)
+    in_cluster = inherited_lock is None
+    home = home_of(folder.path)
+    try:
+        with ExitStack() as stack:
+            if home.bucket:
+                copy = CopiedWorkspace(folder.path, folder.storage, home.cache, in_cluster)
+                stack.enter_context(copy)
+            work = JobWork(folder, partial(executor_for, folder=folder, in_cluster=in_cluster))
+            _interrupt_when_asked(folder, work.past_stopping)
+            outcome = _outcome_of(work, folder)
+    except UnavailableError as error:
+        outcome = JobOutcome(state="failed", error=str(error), may_pass=True)
     write_atomically(folder.outcome_file, outcome.model_dump_json())
     print(f"The job {_LAST_WORDS[outcome.state]}. {outcome.error or ''}".strip())
     os._exit(0)  # unloading torch and Ray takes seconds, in which the job would look unfinished
@@ -78,8 +90,11 @@ def _outcome_of(work: JobWork, folder: JobFolder) -> JobOutcome:
     except (StoppedError, KeyboardInterrupt):
         return JobOutcome(state="cancelled")
     except Exception as error:
+        # This raises while the store is away, which is then the cause of whatever has failed.
         if folder.is_asked_to_stop():
             return JobOutcome(state="cancelled")
+        if isinstance(error, UnavailableError):
+            raise
         reason = folder.why_ray_was_lost() or _describe(error)
         if isinstance(error, InputError):
             return JobOutcome(state="failed", error=reason, bad_input=True, field=error.field)
@@ -106,7 +121,7 @@ def _interrupt_when_asked(folder: JobFolder, past_stopping: threading.Event) -> 
             raise KeyboardInterrupt
 
     def watch() -> None:
-        while not folder.is_asked_to_stop():
+        while not folder.has_heard_stop():
             time.sleep(_POLL_SECONDS)
         deadline = time.monotonic() + _CHECKPOINT_PATIENCE_SECONDS
         while _is_taking_steps(folder) and time.monotonic() < deadline:
@@ -121,10 +136,13 @@ def _interrupt_when_asked(folder: JobFolder, past_stopping: threading.Event) -> 
 
 
 def _is_taking_steps(folder: JobFolder) -> bool:
-    progress = folder.progress()
-    return progress.stage == "training" and progress.steps > 0
+    with suppress(UnavailableError):
+        progress = folder.progress()
+        return progress.stage == "training" and progress.steps > 0
+    return False
 
 
 if __name__ == "__main__":
     _, folder_name, *lock_arguments = sys.argv
-    main(JobFolder(Path(folder_name)), int(lock_arguments[0]) if lock_arguments else None)
+    path = Path(folder_name)
+    main(job_folder(home_of(path), path.name), int(lock_arguments[0]) if lock_arguments else None)

@@ -2,12 +2,11 @@
 
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from typing import Any
 
+import sqlalchemy as sa
 from cronsim import CronSim, CronSimError
 from pydantic import BaseModel, ConfigDict
 
@@ -16,8 +15,8 @@ from recommender.config.loader import parse_job
 from recommender.config.section import NAME_PATTERN
 from recommender.data.values import time_zone
 from recommender.errors import InputError, NotFoundError, ShardrecError, quoted
-from recommender.files import write_atomically
-from service.home import locked
+from service.database.tables import schedules
+from service.jobs.formats import Trouble
 from service.jobs.queue import JobQueue
 from training.ingest.inputs import check_inputs
 from training.read.paths import DataRoot
@@ -26,7 +25,7 @@ log = logging.getLogger("shardrec")
 
 
 class Schedule(BaseModel):
-    """A job and its times. It is stored as `schedules/NAME.json`: rename no field."""
+    """A job and its times. It is stored as JSON: rename no field."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
 
@@ -48,24 +47,43 @@ class Scheduler:
     second process nor a crash before the schedule is saved can queue it twice.
     """
 
-    def __init__(self, home: Path, queue: JobQueue, root: DataRoot) -> None:
-        self._folder = home / "schedules"
-        self._queue = queue
+    def __init__(self, queue: JobQueue, root: DataRoot) -> None:
+        self.queue = queue
         self.root = root
 
-    def has(self, name: str) -> bool:
-        return bool(re.fullmatch(NAME_PATTERN, name)) and self._file(name).exists()
-
     def job(self, name: str) -> JobSpec | None:
-        return parse_job(self.get(name).job) if self.has(name) else None
+        with suppress(NotFoundError):
+            return parse_job(self.get(name).job)
+        return None
 
     def get(self, name: str) -> Schedule:
-        if not self.has(name):
+        stored = self._stored(name) if re.fullmatch(NAME_PATTERN, name) else {}
+        if not stored:
             raise NotFoundError(f"{quoted(name)} has no schedule.")
-        try:
-            return Schedule.model_validate_json(self._file(name).read_bytes())
-        except ValueError:
-            raise ShardrecError(f"The schedule of {name} is damaged. Set it again.") from None
+        return _parsed(name, stored[name])
+
+    def job_counts(self) -> dict[str, int]:
+        return self.queue.store.counts()
+
+    def troubles(self) -> dict[str, set[Trouble]]:
+        """Return, for each model with a schedule, why its last run has not put a version live."""
+        troubles: dict[str, set[Trouble]] = {}
+        for name, text in self._stored().items():
+            found = troubles[name] = set()
+            try:
+                schedule = _parsed(name, text)
+            except ShardrecError:
+                found.add("refused")
+                continue
+            if schedule.error:
+                found.add("refused")
+            last = self.queue.store.last_ended(_key_prefix(name))
+            result = last.outcome.result if last and last.outcome else None
+            if last and last.state == "failed":
+                found.add("failed")
+            if result and result.held and self.queue.registry.is_held(name, result.version):
+                found.add("held")
+        return troubles
 
     def set(self, name: str, cron: str, timezone: str, job: JobSpec) -> Schedule:
         """The job is checked as if it were submitted now."""
@@ -77,28 +95,31 @@ class Scheduler:
         except InputError as error:
             raise InputError(error.message, f"job.{error.field or ''}".rstrip(".")) from None
         schedule = Schedule(cron=cron, timezone=timezone, job=job.stored(), next=due)
-        with self._locked():
-            write_atomically(self._file(name), schedule.model_dump_json())
+        with self.queue.store.database.lock("schedules"):
+            self._save(name, schedule)
         return schedule
 
     def remove(self, name: str) -> None:
-        with self._locked():
-            if not self.has(name):
+        database = self.queue.store.database
+        with database.lock("schedules"):
+            if not (re.fullmatch(NAME_PATTERN, name) and self._stored(name)):
                 raise NotFoundError(f"{quoted(name)} has no schedule.")
-            self._file(name).unlink()
+            with database.writing() as connection:
+                connection.execute(sa.delete(schedules).filter_by(model=name))
 
     def queue_due(self, now: datetime | None = None) -> None:
         """However many times a schedule has been due since it last ran, it runs once."""
         now = now or datetime.now(UTC)
         problems = []
-        for file in sorted(self._folder.glob("*.json")):
-            with self._locked():
-                try:
-                    self._queue_if_due(file.stem, now)
-                except NotFoundError:  # removed just now
-                    continue
-                except ShardrecError as error:  # it stays due, and holds up no other
-                    problems.append(error)
+        for name, text in self._stored().items():
+            try:
+                if _parsed(name, text).next <= now:
+                    with self.queue.store.database.lock("schedules"):
+                        self._queue_if_due(name, now)
+            except NotFoundError:  # removed just now
+                continue
+            except ShardrecError as error:  # it stays due, and holds up no other
+                problems.append(error)
         if problems:
             raise problems[0]
 
@@ -109,27 +130,42 @@ class Scheduler:
         schedule.error = None
         try:
             if not self._is_waiting(schedule.last_job):
-                key = f"schedule {name} {schedule.next.isoformat()}"
-                schedule.last_job = self._queue.submit(parse_job(schedule.job), self.root, key).id
+                key = _key_prefix(name) + schedule.next.isoformat()
+                schedule.last_job = self.queue.submit(parse_job(schedule.job), self.root, key).id
         except InputError as error:
             schedule.error = str(error)
             fields = {"model": name, "reason": schedule.error}
             log.error("A scheduled job was refused.", extra={"fields": fields})
         schedule.next = _next_time(schedule.cron, schedule.timezone, now)
-        write_atomically(self._file(name), schedule.model_dump_json())
+        self._save(name, schedule)
 
     def _is_waiting(self, job: str | None) -> bool:
         """A job reads its data when it starts, so one that has not yet started covers this time."""
-        return any(entry.id == job for entry in self._queue.store.in_state("queued"))
+        return any(entry.id == job for entry in self.queue.store.in_state("queued"))
 
-    def _file(self, name: str) -> Path:
-        return self._folder / f"{name}.json"
+    def _stored(self, name: str | None = None) -> dict[str, str]:
+        """Return the JSON of one model's schedule or of all, by name."""
+        query = sa.select(schedules).order_by(schedules.c.model)
+        with self.queue.store.database.reading() as connection:
+            rows = connection.execute(query.filter_by(model=name) if name else query)
+            return {row.model: row.schedule for row in rows}
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        self._folder.mkdir(exist_ok=True)
-        with locked(self._folder / ".lock"):
-            yield
+    def _save(self, name: str, schedule: Schedule) -> None:
+        database = self.queue.store.database
+        with database.writing() as connection:
+            row = {"model": name, "schedule": schedule.model_dump_json()}
+            connection.execute(database.upsert(schedules), row)
+
+
+def _parsed(name: str, text: str) -> Schedule:
+    try:
+        return Schedule.model_validate_json(text)
+    except ValueError:
+        raise ShardrecError(f"The schedule of {name} is damaged. Set it again.") from None
+
+
+def _key_prefix(name: str) -> str:
+    return f"schedule {name} "
 
 
 def _next_time(cron: str, timezone: str, after: datetime) -> datetime:

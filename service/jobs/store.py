@@ -1,35 +1,31 @@
-"""The jobs table, in SQLite."""
+"""Reads and writes the jobs table."""
 
 import json
-import sqlite3
+import re
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
+from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
 
-from recommender.errors import NotFoundError, ShardrecError, quoted
-from service.jobs.formats import JobOutcome, JobRequest, JobState
+import sqlalchemy as sa
 
-DATABASE = "jobs.sqlite"
-SCHEMA_VERSION = 2  # 1 has the same table, and no evaluation among its jobs
-_SCHEMA = """
-CREATE TABLE IF NOT EXISTS jobs (
-    number INTEGER PRIMARY KEY AUTOINCREMENT,
-    id TEXT NOT NULL UNIQUE,
-    state TEXT NOT NULL,
-    job_order TEXT NOT NULL,
-    outcome TEXT,
-    attempt INTEGER NOT NULL DEFAULT 1,
-    ray_address TEXT,
-    idempotency_key TEXT UNIQUE,
-    created REAL NOT NULL,
-    changed REAL NOT NULL
-);
-CREATE INDEX IF NOT EXISTS jobs_by_state ON jobs (state);
-"""
+from recommender.errors import NotFoundError, quoted
+from service.database.connections import Database
+from service.database.opening import open_jobs
+from service.database.tables import jobs
+from service.home import Home
+from service.jobs.formats import JobOutcome, JobRequest, JobState
+from training.progress import Progress
+
+RESUMABLE_SECONDS = 7 * 86400
+LEASE_SECONDS = 30
+"""A job in a bucket whose heartbeat is older than this is taken for dead."""
+# Heartbeats go by the database's clock, because those of the machines may differ.
+_DATABASE_TIME = sa.extract("epoch", sa.func.clock_timestamp())
 
 
 @dataclass(frozen=True)
@@ -40,121 +36,161 @@ class JobRow:
     state: JobState
     request: JobRequest
     outcome: JobOutcome | None
+    """A running job has one when its supervisor has reported it."""
     attempt: int
     ray_address: str | None
-    """Of the cluster that it was last sent to. None is an embedded Ray."""
+    """Of the cluster that it was last sent to. None is a server's or a command's own machine."""
     created: float
     changed: float
+    # The others are for a home in a bucket.
+    machine: str | None
+    """The `Home.machine` that it runs on, unless it is in a cluster."""
+    heartbeat: float | None
+    """None until a supervisor has claimed this attempt."""
+    progress: Progress | None
+    takeovers: int
+    """How often it has been queued again by itself since it was submitted or resumed."""
+
+    @property
+    def running_since(self) -> str | None:
+        return iso_time(self.changed) if self.state == "running" else None
+
+    @property
+    def has_expired(self) -> bool:
+        """Whether it has been stopped for so long that its checkpoints go."""
+        return time.time() - self.changed > RESUMABLE_SECONDS
 
 
-def _job_row(row: sqlite3.Row) -> JobRow:
-    return JobRow(
-        id=row["id"],
-        state=row["state"],
-        request=JobRequest.model_validate_json(row["job_order"]),
-        outcome=JobOutcome.model_validate_json(row["outcome"]) if row["outcome"] else None,
-        attempt=row["attempt"],
-        ray_address=row["ray_address"],
-        created=row["created"],
-        changed=row["changed"],
-    )
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _job_row(row: sa.Row) -> JobRow:
+    values = {name: getattr(row, name) for name in JobRow.__dataclass_fields__}
+    for name, kind in (("request", JobRequest), ("outcome", JobOutcome), ("progress", Progress)):
+        values[name] = values[name] and kind.model_validate_json(values[name])
+    return JobRow(**values)
 
 
 class JobStore:
-    """Reads and writes jobs. Each call opens a connection, so any thread or process may call."""
+    """Any thread or process may call. The database is opened at the first call that reaches it."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with self._connection() as db:
-            (version,) = db.execute("PRAGMA user_version").fetchone()
-            if version > SCHEMA_VERSION:
-                raise ShardrecError(
-                    f"{path} has schema version {version}, but this shardrec reads up to "
-                    f"{SCHEMA_VERSION}. Upgrade shardrec."
-                )
-            if version < SCHEMA_VERSION:
-                upgrade = f"{_SCHEMA} PRAGMA user_version = {SCHEMA_VERSION};"
-                db.executescript(f"BEGIN IMMEDIATE; {upgrade} COMMIT;")
+    def __init__(self, home: Home) -> None:
+        self._home = home
 
-    @contextmanager
-    def _connection(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with closing(sqlite3.connect(self._path, timeout=30)) as db, db:
-                db.row_factory = sqlite3.Row
-                yield db
-        except sqlite3.DatabaseError as error:
-            raise ShardrecError(f"The job database cannot be used: {error}.") from error
+    @cached_property
+    def database(self) -> Database:
+        return open_jobs(self._home)
 
-    def _select(self, clause: str, *values: object) -> list[JobRow]:
-        with self._connection() as db:
-            rows = db.execute(f"SELECT * FROM jobs {clause}", values).fetchall()
-        return [_job_row(row) for row in rows]
+    def lock(self) -> AbstractContextManager[bool]:
+        """Hold this to change a job's state on the grounds of what was read."""
+        return self.database.lock("jobs")
+
+    def _select(self, query: sa.Select) -> list[JobRow]:
+        with self.database.reading() as connection:
+            return [_job_row(row) for row in connection.execute(query)]
 
     def get(self, id: str) -> JobRow:
-        # SQLite refuses half a surrogate pair, which an id from the user may hold.
-        jobs = self._select("WHERE id = ?", id.encode(errors="replace").decode())
-        if not jobs:
+        # An id from a user may hold characters that a database refuses.
+        is_storable = re.fullmatch(r"[\w-]+", id, re.ASCII)
+        found = self._select(sa.select(jobs).filter_by(id=id)) if is_storable else []
+        if not found:
             raise NotFoundError(f"There is no job {quoted(id)}.")
-        return jobs[0]
+        return found[0]
 
     def with_key(self, key: str) -> JobRow | None:
-        jobs = self._select("WHERE idempotency_key = ?", key)
-        return jobs[0] if jobs else None
+        return next(iter(self._select(sa.select(jobs).filter_by(idempotency_key=key))), None)
+
+    def last_ended(self, key_prefix: str) -> JobRow | None:
+        """Return the newest job that has succeeded or failed, among those with such a key."""
+        query = sa.select(jobs).where(
+            jobs.c.idempotency_key.startswith(key_prefix, autoescape=True),
+            jobs.c.state.in_(["succeeded", "failed"]),
+        )
+        return next(iter(self._select(query.order_by(jobs.c.number.desc()).limit(1))), None)
 
     def newest(self, limit: int, offset: int = 0, state: JobState | None = None) -> list[JobRow]:
-        page = "ORDER BY number DESC LIMIT ? OFFSET ?"
-        if state is None:
-            return self._select(page, limit, offset)
-        return self._select(f"WHERE state = ? {page}", state, limit, offset)
+        query = sa.select(jobs).order_by(jobs.c.number.desc()).limit(limit).offset(offset)
+        return self._select(query.filter_by(state=state) if state else query)
 
     def in_state(self, state: JobState) -> list[JobRow]:
-        return self._select("WHERE state = ? ORDER BY changed, number", state)
+        query = sa.select(jobs).filter_by(state=state)
+        return self._select(query.order_by(jobs.c.changed, jobs.c.number))
+
+    def stopped(self) -> list[JobRow]:
+        return [*self.in_state("failed"), *self.in_state("cancelled")]
 
     def counts(self) -> dict[str, int]:
-        with self._connection() as db:
-            return dict(db.execute("SELECT state, count(*) FROM jobs GROUP BY state").fetchall())
+        query = sa.select(jobs.c.state, sa.func.count()).group_by(jobs.c.state)
+        with self.database.reading() as connection:
+            return dict(connection.execute(query).all())
 
     def add(self, request: JobRequest, key: str | None) -> str:
         """Queues a job under an optional idempotency key, and returns its id."""
         id = uuid.uuid4().hex[:12]
         moment = time.time()
-        with self._connection() as db:
-            db.execute(
-                "INSERT INTO jobs (id, state, job_order, idempotency_key, created, changed) "
-                "VALUES (?, 'queued', ?, ?, ?, ?)",
-                (id, request.model_dump_json(), key, moment, moment),
-            )
+        row = {"id": id, "state": "queued", "request": request.model_dump_json(), "attempt": 1}
+        times = {"created": moment, "changed": moment}
+        with self.database.writing() as connection:
+            connection.execute(sa.insert(jobs).values(idempotency_key=key, **row, **times))
         return id
 
-    def start(self, id: str, ray_address: str | None) -> None:
-        self._update(id, "state = 'running', ray_address = ?", ray_address)
+    def start(self, id: str, ray_address: str | None, machine: str | None = None) -> None:
+        self._change(id, state="running", ray_address=ray_address, machine=machine, heartbeat=None)
 
     def finish(self, id: str, outcome: JobOutcome) -> None:
-        self._update(id, "state = ?, outcome = ?", outcome.state, outcome.model_dump_json())
+        self._change(id, state=outcome.state, outcome=outcome.model_dump_json())
 
-    def queue_again(self, id: str, request: JobRequest) -> None:
-        changes = "state = 'queued', outcome = NULL, attempt = attempt + 1, job_order = ?"
-        self._update(id, changes, request.model_dump_json())
+    def queue_again(self, id: str, request: JobRequest, takeovers: int = 0) -> None:
+        attempt = {"attempt": jobs.c.attempt + 1, "request": request.model_dump_json()}
+        self._change(id, state="queued", outcome=None, takeovers=takeovers, **attempt)
+
+    def set_progress(self, id: str, progress: Progress) -> None:
+        self._update(jobs.c.id == id, progress=progress.model_dump_json())
+
+    # What a supervisor calls. Each returns False once the attempt is no longer its own.
+
+    def claim(self, id: str, attempt: int) -> bool:
+        """Only one process can claim an attempt."""
+        is_unclaimed = _is_running(id, attempt) & jobs.c.heartbeat.is_(None)
+        return self._update(is_unclaimed, heartbeat=_DATABASE_TIME)
+
+    def beat(self, id: str, attempt: int) -> bool:
+        return self._update(_is_running(id, attempt), heartbeat=_DATABASE_TIME)
+
+    def report(self, id: str, attempt: int, outcome: JobOutcome) -> bool:
+        return self._update(_is_running(id, attempt), outcome=outcome.model_dump_json())
+
+    def has_lapsed(self, id: str) -> bool:
+        """Return whether a claimed job's heartbeat has stopped."""
+        query = sa.select(jobs.c.heartbeat + LEASE_SECONDS < _DATABASE_TIME).where(jobs.c.id == id)
+        with self.database.reading() as connection:
+            return bool(connection.scalar(query))
 
     def edit_outcomes(self, text: str, model: str | None, edit: Callable[[Any], Any]) -> list[str]:
         """Edit the JSON of the outcomes that hold a text or list bad rows, and return their ids."""
-        query = (
-            "SELECT id, outcome FROM jobs WHERE (instr(outcome, ?) OR instr(outcome, 'Bad row')) "
-            "AND coalesce(json_extract(job_order, '$.name') = ?, TRUE)"
-        )
-        with self._connection() as db:
-            outcomes = {id: json.loads(stored) for id, stored in db.execute(query, (text, model))}
-            edited = [
-                (json.dumps(new), id) for id, old in outcomes.items() if (new := edit(old)) != old
-            ]
-            db.executemany("UPDATE jobs SET outcome = ? WHERE id = ?", edited)
-            db.commit()
-            if edited:  # or the old text would stay in the file's free pages
-                db.execute("VACUUM")
+        may_name_user = sa.or_(*(jobs.c.outcome.contains(each) for each in (text, "Bad row")))
+        with self.database.reading() as connection:
+            rows = connection.execute(sa.select(jobs).where(may_name_user)).all()
+        outcomes = {
+            row.id: json.loads(row.outcome)
+            for row in rows
+            if model in (None, json.loads(row.request)["name"])
+        }
+        edited = {id: new for id, old in outcomes.items() if (new := edit(old)) != old}
+        for id, outcome in edited.items():
+            self._update(jobs.c.id == id, outcome=json.dumps(outcome))
+        if edited:
+            self.database.compact()
         return list(outcomes)
 
-    def _update(self, id: str, changes: str, *values: object) -> None:
-        with self._connection() as db:
-            db.execute(
-                f"UPDATE jobs SET {changes}, changed = ? WHERE id = ?", (*values, time.time(), id)
-            )
+    def _change(self, id: str, **values: object) -> None:
+        self._update(jobs.c.id == id, changed=time.time(), **values)
+
+    def _update(self, condition: sa.ColumnElement, **values: object) -> bool:
+        with self.database.writing() as connection:
+            return connection.execute(sa.update(jobs).where(condition).values(values)).rowcount > 0
+
+
+def _is_running(id: str, attempt: int) -> sa.ColumnElement:
+    return sa.and_(jobs.c.id == id, jobs.c.attempt == attempt, jobs.c.state == "running")

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from recommender.config.job import Export, JobSpec
 from recommender.config.loader import parse_job
 from recommender.config.messages import parse
@@ -15,14 +13,14 @@ from recommender.errors import InputError
 from recommender.store.evaluation import LaterEvaluation
 from recommender.store.forgotten import ForgottenUsers
 from recommender.store.manifest import DamagedError, Manifest
-from recommender.store.record import TrainingRecord
 from recommender.store.result import Result
 from recommender.store.version import StoredVersion
-from service.jobs.erasure import without_users
+from service.jobs.erasure import erase_from_staged
 from service.jobs.formats import JobRequest
+from service.jobs.live_data import LiveExchange
+from service.jobs.places import home_of, server_root
 from service.registry.versions import Registry
 from training import pipeline
-from training.erasure import erase_from_version
 from training.executors.executor import Executor
 from training.job_folder import JobFolder
 from training.parent import ParentVersion
@@ -33,24 +31,27 @@ _SPLIT_NOTE = "Not promoted, because that would end the traffic split. Promote i
 
 
 class JobWork:
-    """One attempt at a job. It writes only files, so it outlives the server that started it."""
+    """One attempt at a job. It needs no server, and so outlives the one that started it."""
 
     def __init__(self, folder: JobFolder, executor_for: Callable[[JobSpec], Executor]) -> None:
         self._folder = folder
         self._executor_for = executor_for
-        self._request = JobRequest.model_validate_json(folder.request_file.read_bytes())
-        self._home = folder.path.parents[1]
+        self._request = request = JobRequest.model_validate_json(folder.request_json() or b"")
+        self._home = home_of(folder.path)
         self._registry = Registry(self._home)
-        request = self._request
-        self._root = DataRoot(
-            Path(request.root), request.confined, self._home, request.allowed_urls
-        )
+        self._root = DataRoot(Path(request.root))
+        if request.confined:
+            self._root = server_root(self._home, Path(request.root), request.allowed_urls)
         self._staging = self._registry.staging(folder.id)
         self.past_stopping = threading.Event()
         """Set once the work must no longer be interrupted: it is publishing, or has ended."""
 
     def run(self) -> Result | LaterEvaluation:
         try:
+            self._registry.refresh()
+            if self._home.bucket:  # otherwise the queue has done this
+                self._folder.workspace.restore()
+                LiveExchange(self._home).give(self._request, self._folder)
             if self._request.kind == "evaluate":
                 return self._evaluate()
             # An attempt that was killed just after it published must not publish again.
@@ -92,7 +93,7 @@ class JobWork:
         self._decide(manifest)
         self._erase_users(manifest)
         self.past_stopping.set()
-        return self._registry.publish(self._folder.id, manifest)
+        return self._registry.publish(self._folder.id, manifest, self._staging)
 
     def _train(self) -> Manifest:
         job = self.training_job()
@@ -112,14 +113,14 @@ class JobWork:
             self._folder.set_parent_version(0)
             return None
         try:
-            parent = self._registry.folder(self._request.name, version)
+            parent = self._registry.files(self._request.name, version)
         except InputError as error:
             raise InputError(str(error), "train.warm_start") from None
         self._folder.set_parent_version(int(parent.name))
         return parent
 
     def _export(self) -> Manifest:
-        version = self._registry.folder(self._request.name, self._request.version)
+        version = self._registry.files(self._request.name, self._request.version)
         settings = parse(Export, self._request.spec)
         return pipeline.export_again(version, settings, self._folder, self._staging)
 
@@ -128,7 +129,7 @@ class JobWork:
         from training.evaluate.later.run import evaluate_later  # needs torch
 
         spec = self._request.spec
-        folders = [self._registry.folder(self._request.name, each) for each in spec["versions"]]
+        folders = [self._registry.files(self._request.name, each) for each in spec["versions"]]
         scratch = self._folder.new_scratch()
         with Staging(self._root, scratch) as staging:
             return evaluate_later(folders, staging, spec["path"])
@@ -142,6 +143,7 @@ class JobWork:
         """Record in the result whether the new version is to go live, and why not."""
         name, promote = self._request.name, self._request.promote
         result = manifest.result
+        self._registry.refresh()
         if promote != "never" and self._is_split():
             _hold_for_split(result)
         elif promote in ("auto", "if_better"):
@@ -154,7 +156,7 @@ class JobWork:
                 from training.evaluate.promotion.gate import decide  # SciPy, which starting spares
 
                 self._folder.enter_stage("comparing")
-                folder = self._registry.folder(name, live)
+                folder = self._registry.files(name, live)
                 scratch = self._folder.new_scratch()
                 new = StoredVersion(self._staging, manifest)
                 decision = decide(new, folder, promote == "if_better", scratch)
@@ -173,15 +175,7 @@ class JobWork:
                 .since(manifest.live.read_until)
                 .keys.tolist()
             )
-        if keys:
-            erased = np.unique(keys)
-            forgotten = ForgottenUsers(erased, np.zeros_like(erased))
-            erase_from_version(self._staging, manifest.data.load(), forgotten)
-            manifest.result = without_users(manifest.result, set(keys))
-            record = TrainingRecord.read(self._staging)
-            record.checks = manifest.result.checks
-            record.notes = [note for note in record.notes if note in manifest.result.notes]
-            record.write(self._staging)
+        erase_from_staged(self._staging, manifest, keys)
 
 
 def _hold_for_split(result: Result) -> None:

@@ -10,9 +10,10 @@ from weakref import WeakKeyDictionary
 from recommender.errors import ShardrecError
 from recommender.inference.live.overlay import Overlay, OverlaySize, without_erased
 from recommender.inference.live.reading import PageReader
+from service.home import DatabaseAwayError
 from service.live.log import LiveLog
 from service.live.log_copy import LogReader
-from service.live.settings import DatabaseAwayError, max_overlay_events
+from service.live.settings import max_overlay_events
 from service.registry.loaded import LoadedModel
 
 _RETRY_SECONDS = 5.0  # after an overlay has failed through a fault of its own

@@ -14,10 +14,11 @@ from recommender.errors import ConflictError, NotFoundError, ShardrecError
 from recommender.inference.items import ItemFinder
 from recommender.store.live_log import Subject
 from recommender.store.manifest import DamagedError, Manifest
+from service.home import DatabaseAwayError
 from service.live import intake, users
 from service.live.follower import Follower
 from service.live.log import LiveLog
-from service.live.settings import EVERY_MODEL, DatabaseAwayError
+from service.live.settings import EVERY_MODEL
 from service.registry.host import ModelHost
 from service.registry.loaded import LoadedModel
 
@@ -96,7 +97,7 @@ class LiveGateway:
             # First, so that a later job reads it. An earlier job is among those listed next.
             await self._run(EVERY_MODEL, partial(self._log.forget, EVERY_MODEL, user))
             names = await self._all_names() | await asyncio.to_thread(self._jobs.unfinished_models)
-        elif self._planned_job(name) is None:
+        elif await asyncio.to_thread(self._planned_job, name) is None:
             self._host.registry.require(name)
         for each in sorted(names):
             await self._run(each, partial(self._log.forget, each, user))
@@ -125,6 +126,7 @@ class LiveGateway:
         return found
 
     async def _all_names(self) -> set[str]:
+        await self._run(EVERY_MODEL, self._host.registry.refresh)
         with_live_data = await self._run(EVERY_MODEL, self._log.heads)
         return {*self._host.registry.names(), *with_live_data} - {EVERY_MODEL}
 
@@ -156,7 +158,7 @@ class LiveGateway:
         try:
             model = await self._host.get(name)
         except NotFoundError:
-            if self._planned_job(name) is None:
+            if await self._run(EVERY_MODEL, partial(self._planned_job, name)) is None:
                 raise
             return None
         except ShardrecError:

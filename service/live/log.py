@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import sqlalchemy as sa
 
@@ -10,8 +11,8 @@ from recommender.data.event_names import SHOWN, kind_of
 from recommender.errors import ConflictError
 from recommender.log.live_events import SERIALS_A_SECOND
 from recommender.store.live_log import EventPage, Fields, LiveRecord, Subject
+from service.database.connections import Database
 from service.live import people, tables
-from service.live.database import LiveDatabase
 from service.live.list_ids import read_list_id
 from service.live.records import NewEvent, RecordChange, StoredRecord
 from service.live.settings import EVERY_MODEL
@@ -19,6 +20,7 @@ from service.live.tables import credits, erased_events, events, heads, lists, re
 
 MAX_RECORD_BYTES = 1 << 30
 _PAGE_EVENTS = 50_000
+_DROPPED_AT_ONCE = 5000
 _USER_ID = people.column_of("id", events.c.model, events.c.user_key)
 _PAGE_COLUMNS = (
     events.c.serial,
@@ -43,7 +45,7 @@ _RECORDS = sa.select(
 class LiveLog:
     """The logs of all models. Any thread of any process may call, and each write is atomic."""
 
-    def __init__(self, database: LiveDatabase) -> None:
+    def __init__(self, database: Database) -> None:
         self.database = database
         now = sa.bindparam("now", type_=sa.BigInteger)
         count = sa.bindparam("count", type_=sa.BigInteger)
@@ -112,9 +114,55 @@ class LiveLog:
             )
             for table in (events, lists, credits):
                 connection.execute(sa.delete(table).where(_of_user(table, model, key)))
-            people.erase(connection, model, key)
+            people.erase(connection, model, [key])
             tombstone = StoredRecord("user", key, forgotten=serial)
             self._store(connection, model, [tombstone], serial, record_bytes)
+
+    def drop_events(self, model: str, before: float) -> None:
+        """Drop the events that arrived before a time, and the ids of users who have nothing else.
+
+        Fields, hidden items and erasures stay. Writers get their turn between the batches.
+        """
+        old = sa.select(events.c.serial, events.c.user_key).filter_by(model=model)
+        old = old.where(events.c.serial < int(before * SERIALS_A_SECOND)).order_by(events.c.serial)
+        while rows := self._rows(old.limit(_DROPPED_AT_ONCE)):
+            keys = list({row.user_key for row in rows})
+            person = tables.people.c
+            has_events = sa.exists().where(events.c.model == model, events.c.user_key == person.key)
+            has_fields = sa.exists().where(
+                records.c.model == model,
+                records.c.subject == "user",
+                records.c.key == person.key,
+                records.c.serial != records.c.forgotten,  # which is an erasure and nothing else
+            )
+            unused = sa.select(person.key).where(
+                person.model == model, person.key.in_(keys), ~has_events, ~has_fields
+            )
+            with self.database.writing() as connection:
+                self._take_serials(connection, model, 0)  # for the model's lock
+                dropped = (events.c.model == model, events.c.serial <= rows[-1].serial)
+                connection.execute(sa.delete(events).where(*dropped))
+                people.erase(connection, model, connection.scalars(unused).all())
+
+    def inherit_erasures(self, model: str) -> None:
+        """Give a model the erasures from the whole home that were made before it existed.
+
+        A job reads those for itself. This is for a version that comes from another home.
+        """
+        if EVERY_MODEL not in self.heads():
+            return
+        erased = {each.key: each.forgotten for each in self.records_after(EVERY_MODEL, 0)}
+        with self.database.writing() as connection:
+            serial, record_bytes = self._take_serials(connection, model, 1)
+            stored = _stored_records(connection, model, "user", list(erased))
+            known = [stored.get(key) or StoredRecord("user", key) for key in erased]
+            changed = [
+                replace(each, forgotten=erased[each.key])
+                for each in known
+                if each.forgotten < erased[each.key]
+            ]
+            if changed:
+                self._store(connection, model, changed, serial, record_bytes)
 
     def _take_serials(self, connection: sa.Connection, model: str, count: int) -> tuple[int, int]:
         """The last of `count` new serials, and the size of the model's records."""

@@ -1,17 +1,17 @@
 """Opens the live log. Only then is SQLAlchemy imported, which takes a while."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from service.live.settings import database_url
+from service.home import Home
 
 if TYPE_CHECKING:
     from service.live.log import LiveLog
 
 
-def open_log(home: Path, writable: bool) -> "LiveLog":
+def open_log(home: Home, writable: bool) -> "LiveLog":
     """It connects only when it is used, and SQLite's file is made by the first write."""
-    from service.live.database import LiveDatabase
+    from service.database.connections import Database
     from service.live.log import LiveLog
+    from service.live.schema import LIVE
 
-    return LiveLog(LiveDatabase(home, database_url(), "rwc" if writable else "ro"))
+    return LiveLog(Database(home, LIVE, "rwc" if writable else "ro"))

@@ -54,9 +54,10 @@ def store(
         connection.execute(sa.insert(people), appended)
 
 
-def erase(connection: sa.Connection, model: str, key: int) -> None:
-    for row in _rows(connection, model, [key]).values():
-        connection.execute(_OVERWRITE, _blanked(row))
+def erase(connection: sa.Connection, model: str, keys: Sequence[int]) -> None:
+    blanked = [_blanked(row) for row in _rows(connection, model, keys).values()]
+    if blanked:
+        connection.execute(_OVERWRITE, blanked)
 
 
 def _rows(connection: sa.Connection, model: str, keys: Sequence[int]) -> dict[int, sa.Row]:

@@ -1,4 +1,4 @@
-"""The tables of the live log. They are a stored format: to change one, raise `SCHEMA_VERSION`."""
+"""The tables of the live log, a stored format. To change one, raise the version of `LIVE`."""
 
 import time
 
@@ -15,7 +15,6 @@ from sqlalchemy import (
     text,
 )
 
-SCHEMA_VERSION = 3  # `upgrade.py` converts format 6's, which was 2
 metadata = MetaData()
 
 schema_version = Table("shardrec_schema", metadata, Column("version", Integer, nullable=False))

@@ -2,15 +2,14 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Self
 
 import sqlalchemy as sa
 
 from recommender.log.live_events import SERIALS_A_SECOND
-from service.live.database import LiveDatabase
+from service.database.connections import Database
+from service.home import Home
 from service.live.list_ids import ANONYMOUS, Audience
-from service.live.settings import database_url
+from service.live.schema import LIVE
 from service.live.tables import credits, lists, records, today
 
 KEPT_DAYS = 90
@@ -32,14 +31,11 @@ class VersionCounts:
 class ListStore:
     """A row holds one user's lists from one version in one split, however many they were."""
 
-    def __init__(self, database: LiveDatabase, may_create: bool) -> None:
-        self._database = database
-        self._may_create = may_create
-
-    @classmethod
-    def open(cls, home: Path, may_create: bool) -> Self:
+    def __init__(self, home: Home, may_create: bool) -> None:
         """A replica writes these counts and nothing else, once the server has made the tables."""
-        return cls(LiveDatabase(home, database_url(), "rwc" if may_create else "rw"), may_create)
+        self._database = Database(home, LIVE, "rwc" if may_create else "rw")
+        self._is_remote = bool(home.database_url)
+        self._may_create = may_create
 
     def create_tables(self) -> None:
         if self._may_create:
@@ -47,7 +43,7 @@ class ListStore:
 
     def takes_counts(self) -> bool:
         """Lists alone make no SQLite file: a home without live data may be on a network's disk."""
-        if database_url() or self._database.exists():
+        if self._is_remote or self._database.exists():
             self.create_tables()
         return self._database.is_current()
 

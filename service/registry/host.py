@@ -141,6 +141,7 @@ class ModelHost:
 
     def refresh(self) -> None:
         """Load whatever has become live and wait for it. Let go of whatever has been removed."""
+        self.registry.catch_up()
         for name in self._loader.submit(self._forget_removed).result():
             with suppress(NotFoundError):  # removed just now
                 models = self._splits[name].models.values() if name in self._splits else ()
@@ -259,7 +260,8 @@ class ModelHost:
             return loaded
         self._others.pop((name, version), None)
         try:
-            loaded = LoadedModel(folder, self._device).warmed()
+            hold = self.registry.fetch(folder)
+            loaded = LoadedModel(folder, self._device, hold=hold).warmed()
             self.prepare(loaded)
         except ShardrecError:
             raise

@@ -16,6 +16,7 @@ from recommender.inference.predict import Predictor
 from recommender.inference.query import ItemQuery, UserQuery
 from recommender.inference.served import ServedModel
 from recommender.inference.word_index import WordIndex
+from recommender.storage.cache import Hold
 from recommender.store import layout
 from recommender.store.manifest import DamagedError
 from recommender.store.version import StoredVersion
@@ -41,8 +42,15 @@ class _MappedFile:
 class LoadedModel:
     """A version in memory, and what tells whether its files are still those that were checked."""
 
-    def __init__(self, folder: Path, device: str = "cpu", schema: Schema | None = None) -> None:
-        """`schema` is the version's own unless given."""
+    def __init__(
+        self,
+        folder: Path,
+        device: str = "cpu",
+        schema: Schema | None = None,
+        hold: Hold | None = None,
+    ) -> None:
+        """`schema` is the version's own unless given. `hold` keeps its files in a cache."""
+        self._hold = hold
         self.folder = folder
         version = StoredVersion(folder)
         self.manifest = version.manifest

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from recommender.files import write_atomically
 from recommender.store.manifest import DamagedError
 from service.home import now
 from service.registry.traffic import Split
@@ -37,10 +36,10 @@ class Pointer:
             message = f"The live pointer of {path.parent.name} is damaged. Promote a version."
             raise DamagedError(message) from None
 
-    def write(self, path: Path) -> None:
+    def text(self) -> str:
         stored = {"version": self.history[-1], "before": self.history[-_MAX_HISTORY:-1]}
         splits = [split.model_dump(mode="json") for split in self.splits[-_MAX_SPLITS:]]
-        write_atomically(path, json.dumps(stored | ({"splits": splits} if splits else {})))
+        return json.dumps(stored | ({"splits": splits} if splits else {}))
 
     @property
     def live(self) -> int | None:

@@ -1,24 +1,37 @@
-"""The models folder: immutable versions, and a pointer to each model's live one."""
+"""The registry: immutable versions, and a pointer to each model's live one."""
 
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import BaseModel
 from xxhash import xxh3_64_hexdigest
 
 from recommender.config.section import NAME_PATTERN
-from recommender.errors import ConflictError, InputError, NotFoundError, quoted, suggest
-from recommender.files import sync, write_atomically
-from recommender.store.manifest import DamagedError, Manifest, seal
+from recommender.errors import (
+    ConflictError,
+    InputError,
+    NotFoundError,
+    UnavailableError,
+    quoted,
+    suggest,
+)
+from recommender.storage.cache import Hold
+from recommender.store.layout import MANIFEST, is_for_serving
+from recommender.store.manifest import DamagedError, Manifest, damaged, seal, with_edited_result
 from recommender.store.result import Result
-from service.home import locked, now
+from service.home import Home, now
+from service.registry.in_folder import LAST, POINTER, FolderVersions
 from service.registry.pointer import Pointer
 from service.registry.traffic import Split, checked_shares
+
+if TYPE_CHECKING:
+    from service.registry.in_bucket import BucketVersions
 
 
 class ModelInfo(BaseModel):
@@ -52,12 +65,43 @@ class ModelSummary(BaseModel):
 class Registry:
     """Publishes, promotes, rolls back and deletes the versions of models.
 
-    A model's folder holds a folder for each version, the pointer `live`, and in `last` the highest
-    version number so far. Writers take the model's lock; readers need none.
+    Everything is read from a models folder, without a lock. For a home in a bucket that folder is
+    a mirror: `refresh` updates it, and a version has only its manifest until it is fetched.
     """
 
-    def __init__(self, home: Path) -> None:
-        self.root = home / "models"
+    def __init__(self, home: Home) -> None:
+        self.root = home.local / "models"
+        self._store: FolderVersions | BucketVersions = FolderVersions(home)
+        self._holds: list[Hold | None] = []
+        if home.bucket:
+            from service.registry import in_bucket  # SQLAlchemy, which takes a while
+
+            self._store = in_bucket.BucketVersions(home)
+
+    def refresh(self) -> Self:
+        self._store.refresh()
+        return self
+
+    def catch_up(self) -> None:
+        """Refresh if that can be done, so that a call sees what another server has just changed."""
+        with suppress(UnavailableError):
+            self.refresh()
+
+    def fetch(self, folder: Path, source: bool = False) -> Hold | None:
+        """Make a version's files for serving readable, and with `source` the others too.
+
+        They stay for as long as the result is referred to.
+        """
+        return self._store.fetch(folder, source)
+
+    def files(self, name: str, version: int | None = None, source: bool = True) -> Path:
+        """Return `folder`, fetched for as long as this registry lives: for a job or a command."""
+        folder = self.folder(name, version)
+        self._holds.append(self.fetch(folder, source))
+        return folder
+
+    def tidy(self) -> None:
+        self._store.tidy()
 
     def names(self) -> list[str]:
         folders = sorted(self.root.glob("[!.]*/"))
@@ -82,7 +126,7 @@ class Registry:
         return Pointer.read(self.pointer(name))
 
     def pointer(self, name: str) -> Path:
-        return self.root / name / "live"
+        return self.root / name / POINTER
 
     def model(self, name: str) -> ModelInfo:
         self.require(name)
@@ -142,6 +186,12 @@ class Registry:
                     return True
         return False
 
+    def is_held(self, name: str, version: int) -> bool:
+        """Return whether a version that was held is still stored, and newer than the live one."""
+        with suppress(DamagedError):
+            return version in self.version_numbers(name) and version > (self.live(name) or 0)
+        return False
+
     def in_use(self, name: str) -> set[int]:
         """The live version, those of a split, and the one that a rollback would go back to."""
         versions = set(self.read_pointer(name).served_versions)
@@ -150,8 +200,8 @@ class Registry:
         return versions
 
     def staging(self, job: str) -> Path:
-        """Beside the versions, so that publishing is a rename."""
-        return self.root / ".staging" / job
+        """Return the folder in which a job puts its version together."""
+        return self._store.staging(job)
 
     def made_by(self, name: str, job: str) -> Result | None:
         """The result of the version that this job published, if it published one."""
@@ -162,23 +212,55 @@ class Registry:
                 return result
         return None
 
-    def publish(self, job: str, manifest: Manifest) -> Result:
-        """Turns the job's staging folder into the model's next version."""
-        staged = self.staging(job)
+    def publish(self, job: str, manifest: Manifest, staged: Path) -> Result:
+        """Turn a `staging` folder into the model's next version. A job makes only one."""
         result = manifest.result
+        name = result.name
         manifest.files = seal(staged)
-        model = self.root / result.name
-        model.mkdir(exist_ok=True)
-        with locked(model / ".lock"):
-            result.version = max([self._last_number(model), *self._version_numbers(model)]) + 1
+        location = self._store.upload(name, staged)
+        with self._store.lock(name):
+            earlier = self.made_by(name, job)  # an attempt that was taken for dead may have lived
+            if earlier:
+                return earlier
+            result.version = self.last_number(name) + 1
             result.job = job
             result.created = now()
-            manifest.write(staged)
-            # The count goes up first: a crash may skip a number, but never repeats one.
-            write_atomically(model / "last", str(result.version))
-            staged.rename(model / str(result.version))
-            sync(model)
+            self._store.add(name, result.version, result.version, location, manifest.text())
         return result
+
+    def adopt(self, version: Path, last: int) -> None:
+        """Copy a version of another home with its number. That home's highest number is `last`."""
+        name, number = version.parent.name, int(version.name)
+        staged = self.staging(f"copy-{uuid.uuid4().hex}")
+        try:
+            files = Manifest.read(version).files
+            manifest = (version / MANIFEST).read_text()
+            shutil.copytree(version, staged, ignore=shutil.ignore_patterns(MANIFEST, ".*"))
+            checksums = seal(staged)
+            for file, expected in files.items():
+                # Users may have removed the `source` folders, which serving does without.
+                if checksums.get(file, None if is_for_serving(file) else expected) != expected:
+                    raise damaged(version, f"{file} is missing or fails its checksum")
+            location = self._store.upload(name, staged)
+            with self._store.lock(name):
+                self._store.add(name, number, last, location, manifest)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def adopt_pointer(self, name: str, pointer: Pointer) -> None:
+        with self._store.lock(name):
+            self._store.set_pointer(name, pointer.text())
+
+    def edit_results(self, name: str, text: str, edit: Callable[[Any], Any]) -> None:
+        """Change the JSON of the results that hold a text. A version's other files never change."""
+        if not self.refresh().version_numbers(name):
+            return
+        with self._store.lock(name):
+            for folder in self.live_then_newest(name):
+                with suppress(OSError, ValueError, KeyError):  # it is damaged
+                    old = (folder / MANIFEST).read_text()
+                    if text in old and (new := with_edited_result(old, edit)) != old:
+                        self._store.set_manifest(name, int(folder.name), new)
 
     def check_revision(self, name: str, revision: str | None) -> None:
         """Raises if the model's traffic has changed since it had this revision."""
@@ -191,7 +273,8 @@ class Registry:
 
     @contextmanager
     def _changing(self, name: str, revision: str | None) -> Iterator[None]:
-        with locked(self.require(name) / ".lock"):
+        self.refresh().require(name)
+        with self._store.lock(name):
             self.check_revision(name, revision)
             yield
 
@@ -199,6 +282,7 @@ class Registry:
         self, name: str, version: int, unless_split: bool = False, revision: str | None = None
     ) -> bool:
         """This and a rollback end any split. Returns whether the version is now live."""
+        _hold = self.fetch(self.refresh().folder(name, version))  # outside the lock: it may be slow
         with self._changing(name, revision):
             try:
                 pointer = self.read_pointer(name)
@@ -226,6 +310,8 @@ class Registry:
         return earlier
 
     def rollback(self, name: str, revision: str | None = None) -> None:
+        self.refresh().check_revision(name, revision)
+        _hold = self.fetch(self.folder(name, self.previous(name)[-1]))
         with self._changing(name, revision):
             self._make_live(name, self.read_pointer(name).with_history(self.previous(name)))
 
@@ -251,34 +337,30 @@ class Registry:
     ) -> None:
         with self._changing(name, revision):
             checked = self.check_split(name, shares)
-            self.read_pointer(name).with_split(checked).write(self.pointer(name))
+            self._store.set_pointer(name, self.read_pointer(name).with_split(checked).text())
 
     def end_split(self, name: str, revision: str | None = None) -> None:
         with self._changing(name, revision):
             pointer = self.read_pointer(name)
             if pointer.split:
-                pointer.without_split().write(self.pointer(name))
+                self._store.set_pointer(name, pointer.without_split().text())
 
     def delete(self, name: str, version: int) -> None:
-        with locked(self.require(name) / ".lock"):
-            folder = self.folder(name, version)
+        with self._changing(name, None):
+            self.folder(name, version)
             pointer = self.read_pointer(name)
             if version == pointer.live:
                 raise ConflictError(f"Version {version} of {name} is live. Promote another first.")
             if pointer.split and version in pointer.split.shares:
                 raise ConflictError(f"Version {version} of {name} is in a split. End that first.")
-            # A rename first, so that no reader sees half a version.
-            trash = self.root / ".trash"
-            trash.mkdir(exist_ok=True)
-            folder.rename(trash / uuid.uuid4().hex)
-        for leftover in trash.iterdir():
-            shutil.rmtree(leftover, ignore_errors=True)
+            self._store.remove(name, version)
+        self.tidy()
 
     def _make_live(self, name: str, pointer: Pointer) -> None:
         """Once the files of its live version are verified."""
         folder = self.folder(name, pointer.live)
         Manifest.read(folder).verify(folder)
-        pointer.write(self.pointer(name))
+        self._store.set_pointer(name, pointer.text())
 
     def require(self, name: str) -> Path:
         """The model's folder. Raises unless it has a version."""
@@ -286,13 +368,12 @@ class Registry:
             raise NotFoundError(f"There is no model {quoted(name)}. {suggest(name, self.names())}")
         return self.root / name
 
-    @staticmethod
-    def _last_number(model: Path) -> int:
-        """The highest that was ever given. If its file is damaged, the folders must do."""
-        try:
-            return int((model / "last").read_text())
-        except (FileNotFoundError, ValueError):
-            return 0
+    def last_number(self, name: str) -> int:
+        """Return the highest that was ever given. If its file is damaged, the folders must do."""
+        numbers = [0, *self.version_numbers(name)]
+        with suppress(FileNotFoundError, ValueError):
+            numbers.append(int((self.root / name / LAST).read_text()))
+        return max(numbers)
 
     @staticmethod
     def _version_numbers(model: Path) -> list[int]:

@@ -59,22 +59,16 @@ def test_csv_output_holds_no_formula_and_keeps_plain_ids(site):
 
 
 INTERRUPTED = """
-import os, signal, sys
+import os, signal, sys, time
 from service.cli.main import main
-from training.read import objects
+from recommender.storage import s3
 
-
-class InterruptedAtItsSecondUse:
-    uses = 0
-
-    def __index__(self):
-        self.uses += 1
-        if self.uses == 2:
-            os.kill(os.getpid(), signal.SIGINT)
-        return 1000
-
-
-objects._UPLOAD_BYTES = InterruptedAtItsSecondUse()
+# It comes when the last part has been sent, and the object has not yet been put together.
+s3._PART_BYTES = 1000
+s3._client().meta.events.register(
+    "after-call.s3.UploadPart",
+    lambda **_: (os.kill(os.getpid(), signal.SIGINT), time.sleep(2)) and None,
+)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 main()
 """

@@ -75,7 +75,7 @@ def make_live(site, *versions):
 
 def add_job(site, state, error=None, field=None, **changes):
     spec = parse_job(shop.CLICKS | changes)
-    store = JobQueue(site.path).store
+    store = JobQueue(site.state).store
     request = JobRequest(kind="train", name=spec.name, spec=spec.stored(), promote="always")
     id = store.add(request, None)
     if state != "queued":

@@ -1,6 +1,5 @@
 """Live data through real servers, on both stores."""
 
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -8,6 +7,7 @@ from contextlib import ExitStack
 import httpx
 
 from tests.support import shop
+from tests.support.jobs import make_due
 from tests.support.live import LATER
 from tests.support.processes import command, serving, wait_for
 
@@ -199,12 +199,7 @@ def test_a_schedule_retrains_once_and_no_switch_of_version_changes_stock_or_hist
         assert server.ask("later", "events", events=[{"user": 1, "item": 2, "type": 1}])["accepted"]
         server.call("DELETE", "models/later/schedule", status=204)
 
-        file = shop_home.path / "schedules/next.json"  # as if it had been down for years
-        overdue = file.with_suffix(".new")
-        overdue.write_text(
-            json.dumps(json.loads(file.read_text()) | {"next": "2020-01-01T02:00:00Z"})
-        )
-        overdue.replace(file)
+        make_due(shop_home, "next")  # as if it had been down for years
         id = wait_for(lambda: server.call("GET", "models/next/schedule")["last_job"])
         result = server.job_when(id, "succeeded", "failed")["result"]
         assert (result["version"], result["parent"]) == (2, 1)

@@ -1,6 +1,7 @@
 """A real Ray, on loopback, that is slow to start or too small for the job."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -35,6 +36,14 @@ with RayExecutor(JobFolder(Path(sys.argv[1])), embedded=True) as executor:
     children = [child for child in psutil.Process().children() if child.status() != "zombie"]
     print("Heads:", sum(child.name() == "gcs_server" for child in children))
 """
+BROKEN_AGENT = """
+import os, pathlib, sys
+mark = pathlib.Path(__file__).with_name("failed")
+if any(word.endswith("dashboard/agent.py") for word in sys.orig_argv) and not mark.exists():
+    mark.touch()
+    print("The agent has a reason.", file=sys.stderr, flush=True)
+    os._exit(1)
+"""
 TOO_SMALL = """
 import sys
 import time
@@ -62,9 +71,9 @@ with RayExecutor(folder, embedded=True) as executor, ThreadPoolExecutor(1) as po
     nodes.WAIT_SECONDS = 6
     for train, resource in (({"workers": 999}, "CPU"), ({"workers": 3, "device": "cuda"}, "GPU")):
         waiting = pool.submit(hardware, **train)
-        while not (demands() or waiting.done()):
+        while not ((asked := demands()) or waiting.done()):
             time.sleep(0.05)
-        assert demands() == [[{resource: 1}] * train["workers"]], waiting.result()
+        assert asked == [[{resource: 1}] * train["workers"]], waiting.result()
         print(waiting.exception())
         assert demands() == []
 
@@ -91,6 +100,17 @@ def test_a_start_that_fails_is_made_again_and_slow_agents_are_waited_for(tmp_pat
     printed = run(FAILS_ONCE, tmp_path, PYTHONPATH=str(tmp_path))
     assert "Ray did not start (1 of 3)" in printed and "(2 of 3)" not in printed
     assert "The task ran." in printed and "Heads: 1" in printed
+
+
+def test_a_start_that_fails_shows_its_agent_s_log(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BROKEN_AGENT)
+    printed = run(
+        FAILS_ONCE.replace("failed = []", "failed = [True]"),
+        tmp_path,
+        PYTHONPATH=str(tmp_path),
+        RAY_raylet_start_wait_time_s="15",
+    )
+    assert re.search(r"agent.*: The agent has a reason", printed) and "The task ran." in printed
 
 
 def test_a_job_asks_for_the_nodes_that_it_lacks_and_does_not_wait_for_ever(tmp_path):

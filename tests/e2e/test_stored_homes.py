@@ -120,8 +120,15 @@ def test_a_warm_start_begins_with_its_weights_and_optimizer_state(stored):
         assert moved.main_value("fp32", "test") == pytest.approx(parent[moved.main_metric], rel=0.1)
 
 
-def test_its_cancelled_job_goes_on_from_its_checkpoint(stored):
+@pytest.mark.parametrize("way", ["in place", "through a bucket and a backup"])
+def test_its_cancelled_job_goes_on_from_its_checkpoint(stored, way, request, tmp_path):
     home, expected = stored
+    if way != "in place":
+        bucket = request.getfixturevalue("bucket")
+        command(home, "migrate", f"--data-root={home.data}", **bucket)
+        command(home, "backup", tmp_path / "backup", **bucket)
+        home = Home(tmp_path / "restored", home.data)
+        command(home, "restore", tmp_path / "backup", f"--data-root={home.data}")
     done = command(home, "jobs", "resume", expected["stopped"], "--workers=1", "--json")
     result, before = json.loads(done.stdout)["result"], expected["reads"]["jobs"]["jobs"][0]
     curve = before["progress"]["curve"]

@@ -59,7 +59,7 @@ def in_mid_epoch(home):
 
 def second_ranks(home, id):
     """The process of rank 1 in each start of the workers."""
-    log = JobQueue(home.path).logs(id)
+    log = JobQueue(home.state).logs(id)
     return [int(pid) for pid in re.findall(r"Rank 1 of 2 is process (\d+)", log)]
 
 
@@ -148,7 +148,7 @@ def test_ctrl_c_then_a_lost_server_and_a_lost_head_and_the_job_still_ends_right(
         wait_for(
             lambda: (
                 server.call("GET", f"jobs/{id}")["progress"]["stage"] == "training"
-                and JobQueue(home.path).get(id).state == "running"
+                and JobQueue(home.state).get(id).state == "running"
             )
         )
         # Ranks outlive their head by ten seconds, in which a quick machine would finish the job.
@@ -187,7 +187,7 @@ def test_a_large_log_is_prepared_by_ray_tasks_and_a_nan_loss_fails_once(home, tm
         train={"workers": 2, "lr": 1e30, "dense_lr": 1e30},
     )
     failed = json.loads(command(home, "train", home.job_file(job), "--json", status=1).stdout)
-    folder, logs = home.path / "jobs" / failed["id"], JobQueue(home.path).logs(failed["id"])
+    folder, logs = home.path / "jobs" / failed["id"], JobQueue(home.state).logs(failed["id"])
     assert failed["error"].startswith("The loss became") and home.registry.names() == []
     assert "Tasks of ingest: 7 on" in logs
     assert len((folder / "starts.jsonl").read_text().splitlines()) == 1

@@ -10,13 +10,17 @@ import sqlalchemy as sa
 from hypothesis import given
 from hypothesis import strategies as st
 
+from recommender.config.loader import parse_job
 from recommender.errors import ConflictError, InputError, ShardrecError
+from service.database.moving import move_from_sqlite
+from service.home import Home
 from service.live import intake, tables
 from service.live import log as live_log
-from service.live.moving import move_from_sqlite
 from service.live.opening import open_log
 from service.live.records import NewEvent, RecordChange
+from service.live.retention import trim_events
 from service.live.settings import has_log
+from tests.support import shop
 from tests.support.live import Live
 from tests.support.processes import REPOSITORY
 
@@ -25,7 +29,7 @@ ODD = "'; DROP TABLE shardrec_events; -- %s :name ? 茶"
 
 @pytest.fixture
 def log(tmp_path, store):
-    log = open_log(tmp_path, writable=True)
+    log = open_log(Home.at(tmp_path), writable=True)
     with closing(log.database):
         yield log
 
@@ -53,7 +57,7 @@ def test_an_id_is_taken_once_for_each_model_and_text_stays_text(log, monkeypatch
 
 def test_a_follower_misses_nothing_while_many_write(log, tmp_path):
     def write(writer):
-        own = open_log(tmp_path, writable=True)
+        own = open_log(Home.at(tmp_path), writable=True)
         for number in range(25):
             batch = [NewEvent("u", f"{writer} {number} {n}", 1) for n in range(1 + 9 * writer)]
             own.add_events("m", [*batch, NewEvent("u", f"all {number}", 1, event_id=str(number))])
@@ -107,7 +111,7 @@ def test_a_newer_schema_is_refused_by_name(log, tmp_path):
     with log.database.writing() as connection:
         connection.execute(sa.update(tables.schema_version), {"version": 99})
     with pytest.raises(ShardrecError, match="schema version 99"):
-        open_log(tmp_path, writable=True).heads()
+        open_log(Home.at(tmp_path), writable=True).heads()
 
 
 def test_a_home_s_data_moves_into_postgresql_once(shop_home, postgres, monkeypatch):
@@ -122,16 +126,16 @@ def test_a_home_s_data_moves_into_postgresql_once(shop_home, postgres, monkeypat
     monkeypatch.setenv("SHARDREC_DATABASE_URL", postgres.new_database())
     for _ in range(2):  # as after a crash before the file was removed
         file.write_bytes(kept)
-        move_from_sqlite(shop_home.path, open_log(shop_home.path, True).database)
+        move_from_sqlite(shop_home.state, open_log(shop_home.state, True).database)
         moved = Live(shop_home, "next")
         assert not file.exists() and [moved.recommend(user) for user in ("new", "u1")] == expected
     with monkeypatch.context() as patch, pytest.raises(InputError, match="is in PostgreSQL"):
         patch.delenv("SHARDREC_DATABASE_URL")
-        has_log(shop_home.path)
+        has_log(shop_home.state)
     moved.had("new", "i6")
     file.write_bytes(kept)
     with pytest.raises(ShardrecError, match="have live data for next"):
-        move_from_sqlite(shop_home.path, moved.log.database)
+        move_from_sqlite(shop_home.state, moved.log.database)
 
 
 def test_a_restored_database_is_read_from_its_start(shop_home, tmp_path):
@@ -224,8 +228,50 @@ def test_a_postgresql_database_of_format_6_is_upgraded_by_its_server(
                 target.execute(sa.insert(table), dict(row))
     monkeypatch.setenv("SHARDREC_DATABASE_URL", url)
     with pytest.raises(ShardrecError, match="Start its server first"):
-        open_log(tmp_path, writable=False).heads()
-    log = open_log(tmp_path, writable=True)
+        open_log(Home.at(tmp_path), writable=False).heads()
+    log = open_log(Home.at(tmp_path), writable=True)
     assert items(log, "fresh") == ["i5", "i5"]
     assert log.fields_of("fresh", "recorded") == {"city": "c1"}
     assert log.add_events("fresh", [NewEvent("recorded", "i5", 1, event_id="recorded")]) == (0, 0)
+
+
+def test_old_events_go_but_fields_hidden_items_and_erasures_stay(log, monkeypatch):
+    monkeypatch.setattr(live_log, "_DROPPED_AT_ONCE", 2)
+    users = ["gone", "back", "described", "erased"]
+    log.add_events("m", [NewEvent(user, "old", 1, event_id=user) for user in users])
+    log.add_events("other", [NewEvent("gone", "kept", 1)])
+    log.change("m", "user", [RecordChange("described", {"city": "Lyon"})])
+    log.change("m", "item", [RecordChange("old", hidden=True)])
+    log.forget("m", "erased")
+    records, cut = log.records_after("m", 0), live_log.time.time()
+    live_log.time.sleep(0.01)
+    log.add_events("m", [NewEvent("back", "new", 1)])  # it is the arrival that counts
+
+    log.drop_events("m", before=cut)
+    assert (items(log), items(log, "other")) == (["new"], ["kept"])
+    assert log.records_after("m", 0) == records
+    with log.database.reading() as connection:
+        ids = connection.scalars(sa.select(tables.people.c.id).filter_by(model="m"))
+        assert sorted(filter(str.strip, ids)) == ["back", "described"]
+    resent = [
+        NewEvent("erased", "old", 1, event_id="erased"),
+        NewEvent("erased", "old", 1, earliest_time=1),
+    ]
+    assert log.add_events("m", resent) == (0, 2)
+
+
+def test_only_the_live_version_s_keep_events_drops_any(copied, monkeypatch):
+    job = shop.but(shop.BUYS, train={"epochs": 1}, keep_events="30d", promote="never")
+    with pytest.raises(InputError, match="keep_events: should be at least a day"):
+        parse_job(job | {"keep_events": "6m"})
+    copied.train(job)
+    log, now = open_log(copied.state, writable=True), live_log.time.time()
+    for days in (31, 29):
+        with monkeypatch.context() as patch:
+            patch.setattr(live_log.time, "time", lambda days=days: now - days * 86400)
+            log.add_events("buys", [NewEvent("u", f"{days} days", 1)])
+    trim_events(log, copied.registry)
+    assert items(log, "buys") == ["31 days", "29 days"]
+    copied.registry.promote("buys", 2)
+    trim_events(log, copied.registry)
+    assert items(log, "buys") == ["29 days"]

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from embeddings.keys import id_key
 from recommender.errors import ConflictError, InputError, NotFoundError
+from service.home import Home
 from service.jobs.retention import delete_old_versions
 from service.live import tables
 from service.live.list_ids import NO_SPLIT, Audience, new_list_id, read_list_id
@@ -122,9 +123,9 @@ class Shop:
     """Serves lists and records events, with no model behind them."""
 
     def __init__(self, home):
-        self.store = ListStore.open(home, may_create=True)
+        self.store = ListStore(Home.at(home), may_create=True)
         self.counter = ListCounter(self.store)
-        self.log = open_log(home, writable=True)
+        self.log = open_log(Home.at(home), writable=True)
 
     def list(self, version, user, split=NO_SPLIT):
         return self.counter.count({"m": Audience(version, split, id_key(user))})
@@ -184,7 +185,7 @@ def test_each_split_has_results_of_its_own(tmp_path):
 
 
 def test_counts_wait_for_the_database_within_a_limit(tmp_path, monkeypatch):
-    replica = ListCounter(ListStore.open(tmp_path, may_create=False))
+    replica = ListCounter(ListStore(Home.at(tmp_path), may_create=False))
     monkeypatch.setattr(counting, "MAX_WAITING", 3)
     for user in (1, 2, 3, 4, 1):
         replica.count({"m": Audience(1, NO_SPLIT, user)})

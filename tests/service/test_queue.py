@@ -28,7 +28,7 @@ def ended(jobs, id):
 
 
 def test_an_idempotency_key_gives_the_same_job_once(home):
-    jobs, root = JobQueue(home.path), DataRoot(home.data)
+    jobs, root = JobQueue(home.state), DataRoot(home.data)
     first, again = (jobs.submit(parse_job(shop.CLICKS), root, "key") for _ in range(2))
     assert first.id == again.id and len(jobs.newest()) == 1
     with pytest.raises(InputError, match="another job file"):
@@ -37,7 +37,7 @@ def test_an_idempotency_key_gives_the_same_job_once(home):
 
 def test_the_queue_has_a_depth_and_waiting_jobs_can_be_cancelled(copied, monkeypatch):
     monkeypatch.setattr(queue, "MAX_QUEUED", 1)
-    id = (jobs := JobQueue(copied.path)).export("clicks", Export(), None, "never").id
+    id = (jobs := JobQueue(copied.state)).export("clicks", Export(), None, "never").id
     with pytest.raises(QueueFullError):
         jobs.export("clicks", Export(), None, "never")
     with pytest.raises(ConflictError):
@@ -46,7 +46,7 @@ def test_the_queue_has_a_depth_and_waiting_jobs_can_be_cancelled(copied, monkeyp
 
 
 def test_jobs_go_in_turn_and_are_neither_lost_nor_run_twice(copied, monkeypatch):
-    jobs = JobQueue(copied.path)
+    jobs = JobQueue(copied.state)
     first, second = (
         jobs.export(name, Export(bits=2, keep=0), None, "if_better").id
         for name in ("clicks", "stars")
@@ -54,7 +54,7 @@ def test_jobs_go_in_turn_and_are_neither_lost_nor_run_twice(copied, monkeypatch)
     with monkeypatch.context() as patch:  # as if the server died between its note and the launch
         patch.setattr(launchers.LocalLauncher, "launch", lambda *_: None)
         jobs.advance()
-    jobs = JobQueue(copied.path)
+    jobs = JobQueue(copied.state)
     jobs.advance()
     assert [jobs.get(id).state for id in (first, second)] == ["running", "queued"]
     jobs.cancel(second)
@@ -74,7 +74,7 @@ def test_jobs_go_in_turn_and_are_neither_lost_nor_run_twice(copied, monkeypatch)
 
 
 def test_checkpoints_that_nobody_resumes_are_dropped(home, monkeypatch):
-    jobs = JobQueue(home.path)
+    jobs = JobQueue(home.state)
     id = jobs.cancel(jobs.submit(parse_job(shop.CLICKS), DataRoot(home.data)).id).id
     (checkpoints := home.path / "jobs" / id / "checkpoints").mkdir(parents=True)
     jobs.tidy()
@@ -93,7 +93,8 @@ def test_a_full_disk_fails_the_job_and_harms_no_version(trained, tmp_path):
         pytest.skip("mounting a small disk needs root")
     try:
         shutil.copytree(trained.path / "models/clicks", tmp_path / "models/clicks")
-        home, jobs = Home(tmp_path, trained.data), JobQueue(tmp_path)
+        home = Home(tmp_path, trained.data)
+        jobs = JobQueue(home.state)
         id = jobs.export("clicks", Export(), None, "always").id
         (tmp_path / "filler").write_bytes(bytes(shutil.disk_usage(tmp_path).free - 64_000))
         assert ended(jobs, id).error == "The disk is full. Make room, then resume the job."
@@ -109,7 +110,7 @@ def test_a_full_disk_fails_the_job_and_harms_no_version(trained, tmp_path):
 
 
 def test_a_resume_that_finds_no_checkpoint_says_so(home, monkeypatch):
-    jobs = JobQueue(home.path)
+    jobs = JobQueue(home.state)
     id = jobs.cancel(jobs.submit(parse_job(shop.CLICKS), DataRoot(home.data)).id).id
     assert jobs.resume(id).note is None  # it had not begun
     on_ranks(1, fit, run := home.prepare(shop.but(shop.CLICKS, train={"epochs": 1})))
@@ -137,7 +138,7 @@ def test_a_job_that_fails_on_its_job_file_names_the_field(here):
         "label": "click",
         "features": {"user": "id", "unit price": "number"},
     }
-    jobs = JobQueue(here.path)
+    jobs = JobQueue(here.state)
     id = jobs.submit(parse_job(job), DataRoot(here.data)).id
     log.write_text("user,price,click\nu1,3,1\n")
     failed = ended(jobs, id)
@@ -151,6 +152,6 @@ def test_a_damaged_outcome_fails_its_own_job_and_holds_up_no_other(copied, monke
         folder.outcome_file.write_text("{")
 
     monkeypatch.setattr(launchers.LocalLauncher, "launch", leave_junk)
-    jobs = JobQueue(copied.path)
+    jobs = JobQueue(copied.state)
     ids = [jobs.export(name, Export(), None, "never").id for name in ("clicks", "stars")]
     assert [ended(jobs, id).state for id in ids] == ["failed", "failed"]

@@ -65,7 +65,7 @@ def head(monkeypatch):
 
 @pytest.fixture
 def jobs(home, head):
-    return JobQueue(home.path, f"http://127.0.0.1:{head.server_port}")
+    return JobQueue(home.state, f"http://127.0.0.1:{head.server_port}")
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 
@@ -12,16 +11,17 @@ from recommender.errors import ConflictError, NotFoundError, ShardrecError
 from recommender.store import layout
 from recommender.store.layout import MANIFEST
 from recommender.store.manifest import DamagedError, Manifest
-from service.jobs.store import DATABASE, JobStore
+from service.jobs.store import JobStore
 
 # Dies, as by SIGKILL, at its Nth call that opens, renames or makes a file.
 PUBLISHER = """
 import os, shutil, signal, sys
 from pathlib import Path
 from recommender.store.manifest import Manifest
+from service.home import Home
 from service.registry.versions import Registry
 
-registry = Registry(Path(sys.argv[1]))
+registry = Registry(Home(Path(sys.argv[1])))
 manifest = Manifest.read(source := registry.folder("clicks", 1))
 for allowed in range(1000):
     job = f"job{allowed}"
@@ -30,7 +30,7 @@ for allowed in range(1000):
         calls = iter(range(allowed))
         sys.addaudithook(lambda event, _: event in ("open", "os.rename", "os.mkdir")
             and next(calls, None) is None and os.kill(os.getpid(), signal.SIGKILL))
-        registry.promote("clicks", registry.publish(job, manifest).version)
+        registry.promote("clicks", registry.publish(job, manifest, registry.staging(job)).version)
         os._exit(0)
     status = os.waitstatus_to_exitcode(os.wait()[1])
     Manifest.read(live := registry.folder("clicks")).verify(live, source=True)
@@ -131,9 +131,10 @@ def test_newer_formats_are_refused_by_name(copied):
     path.write_text(json.dumps({"format_version": 99}))
     with pytest.raises(DamagedError, match="format_version 99"):
         copied.load("clicks")
-    sqlite3.connect(copied.path / DATABASE).execute("PRAGMA user_version = 99").connection.close()
+    with JobStore(copied.state).database.writing() as connection:
+        connection.exec_driver_sql("UPDATE shardrec_job_schema SET version = 99")
     with pytest.raises(ShardrecError, match="schema version 99"):
-        JobStore(copied.path / DATABASE)
+        JobStore(copied.state).counts()
 
 
 def test_nothing_is_stored_as_a_pickle(trained):

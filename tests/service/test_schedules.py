@@ -1,5 +1,6 @@
 """Jobs that run by themselves, and the versions that they leave."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
@@ -8,11 +9,13 @@ import pytest
 from recommender.config.job import Export
 from recommender.config.loader import parse_job
 from recommender.errors import InputError, NotFoundError, ShardrecError
+from service.api import metrics
+from service.home import DatabaseAwayError
 from service.jobs import launchers, schedules
 from service.jobs.formats import JobOutcome
 from service.jobs.queue import JobQueue
 from service.jobs.schedules import Scheduler
-from service.live.settings import DatabaseAwayError
+from service.registry.host import ModelHost
 from tests.support import shop
 from tests.support.live import Live
 from training.job_folder import JobFolder
@@ -22,7 +25,7 @@ NIGHTLY = "30 3 * * *"
 
 
 def scheduler(home):
-    return Scheduler(home.path, JobQueue(home.path), DataRoot(home.data))
+    return Scheduler(JobQueue(home.state), DataRoot(home.data))
 
 
 def nightly(home, job=shop.CLICKS):
@@ -33,16 +36,16 @@ def test_many_processes_queue_a_due_job_once(home):
     due = nightly(home).next
     assert (due.hour, due.minute) == (18, 30)
     scheduler(home).queue_due(due - timedelta(seconds=1))
-    assert not JobQueue(home.path).newest()
+    assert not JobQueue(home.state).newest()
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(lambda _: scheduler(home).queue_due(due), range(6)))
-    (job,) = JobQueue(home.path).newest()
+    (job,) = JobQueue(home.state).newest()
     schedule = scheduler(home).get("clicks")
     assert (schedule.last_job, schedule.next) == (job.id, due + timedelta(days=1))
 
 
 def test_after_downtime_it_runs_once_and_never_piles_up(home):
-    queue = JobQueue(home.path)
+    queue = JobQueue(home.state)
     back = nightly(home).next + timedelta(days=9, hours=1)
     for _ in range(3):
         scheduler(home).queue_due(back)
@@ -60,24 +63,24 @@ def test_after_downtime_it_runs_once_and_never_piles_up(home):
 
 def test_a_crash_before_the_schedule_is_saved_queues_no_second_job(home):
     due = nightly(home).next
-    file = home.path / "schedules/clicks.json"
-    before = file.read_bytes()
+    before = scheduler(home).get("clicks")
     scheduler(home).queue_due(due)
-    file.write_bytes(before)
+    scheduler(home)._save("clicks", before)
     scheduler(home).queue_due(due)
-    assert len(JobQueue(home.path).newest()) == 1
+    assert len(JobQueue(home.state).newest()) == 1
 
 
 def test_a_refused_or_damaged_schedule_says_why_and_holds_up_no_other(here):
     shop.write(here.data)
     due = nightly(here).next
     nightly(here, shop.NEXT)
+    (here.path / "schedules").mkdir()  # where format 6 kept them
     (here.path / "schedules/broken.json").write_text("{")
     (here.data / "log.csv").unlink()
     with pytest.raises(ShardrecError, match="schedule of broken is damaged"):
         scheduler(here).queue_due(due)
     assert "log.csv" in scheduler(here).get("clicks").error
-    assert [job.name for job in JobQueue(here.path).newest()] == ["next"]
+    assert [job.name for job in JobQueue(here.state).newest()] == ["next"]
 
 
 @pytest.mark.parametrize(
@@ -122,7 +125,7 @@ def test_keep_versions_spares_what_serves_and_what_jobs_need(copied, no_processe
         copied.export("clicks", promote=False, bits=8, keep=1)
     for version in (2, 3):
         copied.registry.promote("clicks", version)
-    queue = JobQueue(copied.path)
+    queue = JobQueue(copied.state)
     root = DataRoot(copied.data)
     stopped = queue.submit(parse_job(shop.but(shop.CLICKS, train={"warm_start": 4})), root)
     queue.cancel(stopped.id)
@@ -141,15 +144,43 @@ def test_a_job_waits_for_the_database_and_then_gets_its_live_data(
 ):
     monkeypatch.setenv("SHARDREC_DATABASE_URL", postgres.new_database())
     Live(copied, "clicks").forget("u1")
-    queue = JobQueue(copied.path)
+    queue = JobQueue(copied.state)
     id = queue.submit(parse_job(shop.CLICKS), DataRoot(copied.data)).id
     postgres.crash()
     try:
         with pytest.raises(DatabaseAwayError):
             queue.advance()
-        assert queue.get(id).state == "queued"
     finally:
         postgres.start()
+    assert queue.get(id).state == "queued"
     queue.advance()
     (record,) = JobFolder(copied.path / "jobs" / id).live.records
     assert queue.get(id).state == "running" and record.forgotten
+
+
+def test_the_metrics_say_why_a_schedule_has_put_no_version_live(copied, no_processes, tmp_path):
+    copied.data = shop.write(tmp_path)
+    host = ModelHost(copied.registry)
+    host.refresh()
+    runs = scheduler(copied)
+    held = copied.registry.version("clicks", 2).model_copy(update={"held": ["It is worse."]})
+
+    def alarms():
+        text = metrics.exposition(host, runs).decode()
+        assert float(re.search(r'age_seconds{model="clicks"} (.+)', text)[1]) > 0
+        return re.findall(r'shardrec_schedule_(\w+){model="clicks"} 1', text)
+
+    def run(outcome=None):
+        runs.queue_due(runs.get("clicks").next)
+        if outcome:
+            runs.queue.store.finish(runs.get("clicks").last_job, outcome)
+        return alarms()
+
+    nightly(copied)
+    assert alarms() == []
+    assert run(JobOutcome(state="failed")) == ["failed"] == run()  # also while the next one waits
+    assert run(JobOutcome(state="succeeded", result=held)) == ["held"]
+    copied.registry.promote("clicks", 2)
+    assert alarms() == []
+    (tmp_path / "log.csv").unlink()
+    assert run() == ["refused"]

@@ -4,12 +4,14 @@ import json
 import shutil
 import uuid
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
 
+import service.home
 from embeddings.tables import Hardware
 from embeddings.tensorfile import TensorFile
 from recommender.config.loader import parse_job
@@ -18,6 +20,7 @@ from recommender.store.manifest import Manifest
 from service.jobs.formats import JobRequest
 from service.jobs.live_data import LiveExchange
 from service.jobs.queue import JobQueue
+from service.jobs.schedules import Scheduler
 from service.jobs.work import JobWork
 from service.registry.loaded import LoadedModel
 from service.registry.versions import Registry
@@ -78,18 +81,22 @@ class Home:
     data: Path
 
     @property
+    def state(self):
+        return service.home.Home.at(self.path)
+
+    @property
     def registry(self):
-        return Registry(self.path)
+        return Registry(self.state).refresh()
 
     def new_folder(self):
         return JobFolder(self.path / "jobs" / uuid.uuid4().hex[:12])
 
     def train(self, job, workers=1):
-        return self._run(self._training_folder(job), Hardware(workers, "cpu", 8 << 30))
+        return self._run(self.training_folder(job), Hardware(workers, "cpu", 8 << 30))
 
     def prepare(self, job, workers=1, memory=8 << 30):
         """A job's stages up to the start of its workers. `finish` resumes it."""
-        folder = self._training_folder(job)
+        folder = self.training_folder(job)
         executor = RanksExecutor(folder, Hardware(workers, "cpu", memory))
         training_job = JobWork(folder, lambda _: executor).training_job()
         pipeline.prepare_once(training_job, executor)
@@ -111,11 +118,11 @@ class Home:
         return self._run(self._folder_for(request), None)
 
     def evaluate(self, name, path, versions=None):
-        queue = JobQueue(self.path)
+        queue = JobQueue(self.state)
         id = queue.evaluate(name, path, versions, DataRoot(self.data)).id
         return JobWork(self._folder_for(queue.store.get(id).request), None).run()
 
-    def _training_folder(self, job):
+    def training_folder(self, job):
         spec = parse_job(job)
         request = JobRequest(
             kind="train",
@@ -126,7 +133,7 @@ class Home:
             confined=False,
         )
         folder = self._folder_for(request)
-        LiveExchange(self.path).take_snapshot(spec.name, folder.live, spec.data.events)
+        LiveExchange(self.state).take_snapshot(spec.name, folder.live, spec.data.events)
         return folder
 
     def _folder_for(self, request):
@@ -174,3 +181,9 @@ def in_many_partitions(monkeypatch):
     monkeypatch.setattr("training.ingest.run._SMALL_PARTITION_BYTES", 1000)
     monkeypatch.setattr("training.ingest.partitions._BUFFER_BYTES", 50_000)
     monkeypatch.setattr("training.read.text._LEAST_PIECE_BYTES", 1000)
+
+
+def make_due(home, name):
+    scheduler = Scheduler(JobQueue(home.state), DataRoot(home.data))
+    long_ago = datetime(2020, 1, 1, tzinfo=UTC)
+    scheduler._save(name, scheduler.get(name).model_copy(update={"next": long_ago}))

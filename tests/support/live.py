@@ -15,7 +15,7 @@ class Live:
 
     def __init__(self, home, name, version=None):
         self.name = name
-        self.log = open_log(home.path, writable=True)
+        self.log = open_log(home.state, writable=True)
         self.model = home.load(name, version)
         self.cursor = LogCursor()
         self.follow()

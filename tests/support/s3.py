@@ -21,23 +21,27 @@ _PORT_FLAGS = [
 ]
 
 
+def server_command(folder, secret, address):
+    keys = [{"accessKey": "shardrec", "secretKey": secret}]
+    identity = {"name": "shardrec", "credentials": keys, "actions": ["Admin"]}
+    (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
+    command = ["weed", "server", f"-dir={folder}", f"-ip={address}", "-master.telemetry=false"]
+    command += ["-master.peers=none", "-volume.max=1000", "-volume.minFreeSpace=0"]
+    command += ["-s3", f"-s3.config={folder}/keys.json", "-s3.port.iceberg=0"]
+    return command + [f"-{part}.localSocket={folder / part}.sock" for part in ("filer", "s3")]
+
+
 class S3Server:
     def __enter__(self):
         self._folder = Path(tempfile.mkdtemp(prefix="s3-"))
         self.secret = uuid.uuid4().hex
-        keys = [{"accessKey": "shardrec", "secretKey": self.secret}]
-        identity = {"name": "shardrec", "credentials": keys, "actions": ["Admin"]}
-        (self._folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
         with ExitStack() as stack:
             ports = {
                 flag: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
                 for flag in _PORT_FLAGS
             }
         self.port = ports["-s3.port"]
-        command = ["weed", "server", "-dir=.", "-ip=127.0.0.1", "-master.telemetry=false"]
-        command += ["-master.peers=none", "-volume.max=1000", "-volume.minFreeSpace=0"]
-        command += ["-s3", "-s3.config=keys.json", "-s3.port.iceberg=0"]
-        command += [f"-{part}.localSocket={self._folder / part}.sock" for part in ("filer", "s3")]
+        command = server_command(self._folder, self.secret, "127.0.0.1")
         command += [f"{flag}={port}" for flag, port in ports.items()]
         self._process = subprocess.Popen(command, cwd=self._folder, stderr=subprocess.DEVNULL)
         self.client = fs.S3FileSystem(

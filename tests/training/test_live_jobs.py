@@ -60,7 +60,7 @@ def test_no_event_counts_twice_or_is_lost_in_any_version(mine, store):
 def test_a_model_can_be_trained_on_events_alone(here, ordering):
     here.path.mkdir()
     rows = shop.walks()[["user", "item", "at"]].itertuples(index=False)
-    open_log(here.path, writable=True).add_events("next", [NewEvent(*row) for row in rows])
+    open_log(here.state, writable=True).add_events("next", [NewEvent(*row) for row in rows])
     job = {key: PLAIN[key] for key in ("name", "task", "user", "item")} | ordering
     result = here.train(job | {"data": {"events": True}, "model": {"type": "linear"}})
     assert result.rows.train + result.rows.valid == len(shop.walks())
@@ -96,7 +96,7 @@ def test_with_a_label_an_event_s_type_is_its_value(here):
     log = shop.log()
     kinds = np.where(log.click, "click", "view")
     events = list(map(NewEvent, log.user, log.item, log["at"].astype(float), kinds.tolist()))
-    open_log(here.path, writable=True).add_events("clicks", events)
+    open_log(here.state, writable=True).add_events("clicks", events)
     job = {"name": "clicks", "task": "binary", "user": "user", "item": "item"}
     job |= {"data": {"events": True}, "label": {"column": "kind", "in": ["click"]}}
     assert here.train(job).main_value("served", "valid") > 0.85
@@ -117,7 +117,7 @@ def test_a_job_that_events_cannot_feed_is_refused(here, changes, message):
 def test_a_feature_that_no_recorded_event_has_in_its_context_is_refused(here):
     events = [NewEvent("u1", "i1", 1_700_000_000, context='{"town": "York"}')]
     here.path.mkdir()
-    open_log(here.path, writable=True).add_events(PLAIN["name"], events)
+    open_log(here.state, writable=True).add_events(PLAIN["name"], events)
     with pytest.raises(InputError, match=r"features\.city: recorded events have no"):
         here.train(PLAIN | {"data": {"events": True}, "features": {"town": "id", "city": "id"}})
 

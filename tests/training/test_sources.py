@@ -189,7 +189,7 @@ def test_an_output_appears_whole_or_not_at_all(tmp_path, s3, url):
 
 def test_a_wrong_key_is_named_and_not_shown(tmp_path, s3, url, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
-    with pytest.raises(InputError, match="ACCESS_DENIED. Check AWS_ACCESS_KEY_ID") as caught:
+    with pytest.raises(InputError, match="403 Forbidden. Check AWS_ACCESS_KEY_ID") as caught:
         read_rows(tmp_path, url)
     assert "hunter2" not in str(caught.value)
 

@@ -1,16 +1,12 @@
-"""Puts together the files of a version that do not depend on how it is compressed.
+"""Puts together the files of a version that do not depend on how it is compressed."""
 
-They are hard links where the file system allows: those cost no room, and outlive the original.
-"""
-
-import os
 import shutil
 from pathlib import Path
 
 from embeddings.tables import STATES, Hardware
 from recommender.config.job import JobSpec
 from recommender.errors import InputError
-from recommender.files import replacing
+from recommender.files import link_or_copy, replacing
 from recommender.models.neural.family import NeuralFamily
 from recommender.models.registry import stored_family
 from recommender.store import layout
@@ -52,18 +48,18 @@ def assemble(spec: JobSpec, first: JobFolder, split: JobFolder, version: Path) -
     )
     (version / layout.SOURCE).mkdir(exist_ok=True)
     if (prepared.kept / layout.CATALOGUE).exists():
-        _link(prepared.kept / layout.CATALOGUE, version / layout.CATALOGUE)
+        link_or_copy(prepared.kept / layout.CATALOGUE, version / layout.CATALOGUE)
     if not isinstance(prepared.family, NeuralFamily):
         return prepared.summary.data
 
     component = version / prepared.summary.components[0].folder
     best = best_checkpoint(split)
     (component / layout.SOURCE).mkdir(parents=True, exist_ok=True)
-    _link(prepared.vocabulary_file, component / layout.VOCABULARY)
-    _link(best / NETWORK, component / layout.NETWORK)
-    _link(best / DENSE_STATE, component / layout.DENSE_STATE)
+    link_or_copy(prepared.vocabulary_file, component / layout.VOCABULARY)
+    link_or_copy(best / NETWORK, component / layout.NETWORK)
+    link_or_copy(best / DENSE_STATE, component / layout.DENSE_STATE)
     if prepared.family.has_fixed_weights:
-        _link(prepared.fixed_weights_file, component / layout.FIXED_WEIGHTS)
+        link_or_copy(prepared.fixed_weights_file, component / layout.FIXED_WEIGHTS)
     with replacing(component / layout.WEIGHTS, first.path) as unfinished:
         open_checkpoint(best, prepared.table_shapes).gather(
             unfinished, STATES[spec.train.optimizer]
@@ -132,12 +128,4 @@ def link_version(version: Path, copy: Path) -> None:
 
 def _link_tree(source: Path, target: Path, left_out: list[str]) -> None:
     ignore = shutil.ignore_patterns(*left_out)
-    shutil.copytree(source, target, ignore=ignore, copy_function=_link, dirs_exist_ok=True)
-
-
-def _link(source: Path | str, target: Path | str) -> None:
-    Path(target).unlink(missing_ok=True)  # a task may be run again
-    try:
-        os.link(source, target)
-    except OSError:  # another file system, or one without links
-        shutil.copyfile(source, target)
+    shutil.copytree(source, target, ignore=ignore, copy_function=link_or_copy, dirs_exist_ok=True)

@@ -1,9 +1,6 @@
 """Saves and loads a run. Each worker writes its own shards, and any sharding can read them."""
 
 import uuid
-from pathlib import Path
-
-import torch.distributed as dist
 
 from embeddings.tensorfile import TensorFile
 from embeddings.train.fill import initialize, restore, set_last_columns
@@ -37,15 +34,13 @@ def save(
     folder = worker.run.folder
     # A new name each time. An NFS client remembers which folder a name stood for, and would
     # write into the checkpoint before this one.
-    token = uuid.uuid4().hex
-    if worker.is_leader:
-        folder.partial_checkpoint(token).mkdir(parents=True)
-    partial = folder.partial_checkpoint(worker.from_leader(token))
+    partial = folder.partial_checkpoint(worker.from_leader(uuid.uuid4().hex))
+    partial.mkdir(parents=True, exist_ok=True)
 
     tables.flush()
     shards = [shard for shard in tables.shards if worker.is_leader or not shard.replica]
     save_shards(tables_file(partial, worker.rank), shards)
-    dist.barrier()
+    parts = worker.all_gather(folder.workspace.hand_over(tables_file(partial, worker.rank)))
     if not worker.is_leader:
         return
 
@@ -53,17 +48,12 @@ def save(
     (partial / STATE).write_text(state.model_dump_json())
     for name in (NETWORK, DENSE_STATE, STATE):
         sync(partial / name)
-    _require_every_part(partial, worker.workers)
+    for rank, part in enumerate(parts):
+        folder.workspace.take_over(tables_file(partial, rank), part)
     checkpoint = partial.rename(folder.checkpoint(state.total_steps, state.epoch))
     sync(folder.checkpoints)
     folder.drop_checkpoints(but={checkpoint.name, state.best or checkpoint.name})
-
-
-def _require_every_part(partial: Path, workers: int) -> None:
-    """Before the last good checkpoint is given up for this one."""
-    for rank in range(workers):
-        if not tables_file(partial, rank).is_file():
-            raise OSError(f"Worker {rank} wrote its checkpoint where worker 0 cannot see it.")
+    folder.workspace.save()
 
 
 def load(worker: Worker, tables: ShardedTables, dense: DenseOptimizer) -> CheckpointState:

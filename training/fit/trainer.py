@@ -91,6 +91,7 @@ class Trainer:
         """Until the epochs or the gains run out, or the job is asked to stop."""
         while not self.state.finished and self.fit_epoch():
             pass
+        self._folder.storage.flush()
 
     def fit_epoch(self, before_saving: Callable[[Answers], None] | None = None) -> bool:
         """The rest of an epoch, its validation and its checkpoint. False if it was stopped."""
@@ -201,7 +202,7 @@ class Trainer:
         stop = False
         if now - self._last_report > _REPORT_SECONDS or not self.state.step:
             self._report()
-            stop = self._folder.is_asked_to_stop()
+            stop = self._folder.has_heard_stop()
         return Interruptions(now - self._last_save > self._train.checkpoint_seconds, stop)
 
     def _validate(self) -> Answers:

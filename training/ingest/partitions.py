@@ -22,6 +22,7 @@ from embeddings.bags import Bags, offsets_of
 from recommender.data.rows import EncodedRows, RowsType, no_numbers
 from recommender.files import replacing
 from training.read.arrow_text import one_array
+from training.workspace import PARTITION_SUFFIX, workspace_of
 
 MAX_PARTITIONS = 400  # a task holds two files open for each, and may be allowed only 1,024
 _BUFFER_BYTES = 64 << 20
@@ -49,11 +50,13 @@ class Partitions:
         return np.arange(start, stop)
 
     def file(self, number: int, task: int = 0) -> Path:
-        return self.folder / str(number) / f"{task:06}.parquet"
+        return self.folder / str(number) / f"{task:06}{PARTITION_SUFFIX}"
 
     def files(self, number: int | None = None) -> list[Path]:
         """Return those of one partition or of all, in the order of their writers."""
-        return sorted(self.folder.glob(f"{'*' if number is None else number}/*.parquet"))
+        folder = self.folder if number is None else self.folder / str(number)
+        workspace_of(folder).fetch(folder)
+        return sorted(folder.rglob(f"*{PARTITION_SUFFIX}"))
 
     def read(self, number: int, without: str | None = None) -> pa.Table:
         """Return a partition, less the columns whose names start with `without`."""

@@ -4,9 +4,12 @@ import heapq
 import os
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import islice
 from pathlib import PurePosixPath
 
 from recommender.errors import InputError, NotFoundError, quoted
+from recommender.storage import s3
+from training.read.data_names import is_data_name
 from training.read.paths import DataRoot
 from training.read.patterns import is_clutter
 
@@ -20,6 +23,7 @@ class FolderEntry:
     path: str
     bytes: int | None
     modified: str
+    """Empty for a folder in a bucket, which has no time."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ def list_folder(root: DataRoot, folder: str) -> FolderListing:
     """It has only what a job may read."""
     if not folder.isprintable() or folder.startswith("/"):
         raise InputError(f"{quoted(folder)} must be a relative path.", "folder")
+    if root.bucket:
+        return _list_objects(root, folder)
     real = root.inside(root.folder / folder, folder, "folder")
     try:
         names = [name for name in os.listdir(real) if name.isprintable() and not is_clutter(name)]
@@ -42,6 +48,23 @@ def list_folder(root: DataRoot, folder: str) -> FolderListing:
     first_names = heapq.nsmallest(MAX_ENTRIES, names, key=str.casefold)
     entries = [_entry(root, str(PurePosixPath(folder, name))) for name in first_names]
     return FolderListing([entry for entry in entries if entry], len(names) > MAX_ENTRIES)
+
+
+def _list_objects(root: DataRoot, folder: str) -> FolderListing:
+    listed = list(islice(s3.listing(root.object_at(folder, "folder"), False), MAX_ENTRIES + 1))
+    if not listed and PurePosixPath(folder).parts:
+        raise NotFoundError(f"cannot list {quoted(folder)}: there is no such folder.", "folder")
+    entries = []
+    for entry in sorted(listed, key=lambda each: each["Path"].casefold())[:MAX_ENTRIES]:
+        path = PurePosixPath(entry["Path"].removeprefix(root.bucket))
+        if is_clutter(path.name):
+            continue
+        if "Size" not in entry:
+            entries.append(FolderEntry(str(path), None, ""))
+        elif is_data_name(path):
+            modified = entry["LastModified"].astimezone(UTC).isoformat(timespec="seconds")
+            entries.append(FolderEntry(str(path), entry["Size"], modified))
+    return FolderListing(entries, len(listed) > MAX_ENTRIES)
 
 
 def _entry(root: DataRoot, path: str) -> FolderEntry | None:

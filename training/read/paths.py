@@ -5,17 +5,19 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath, PurePosixPath
 
 from recommender.errors import InputError, quoted, suggest
+from recommender.storage.s3 import SCHEME, object_path
 from training.read.data_names import is_data_name
 from training.read.datafile import DataFile
 from training.read.lakehouse import current_files
 from training.read.local import LocalFile
-from training.read.objects import SCHEME, list_objects, object_path
+from training.read.objects import list_objects
 from training.read.patterns import NoMatchError, is_clutter, selects
 
 MAX_PATH_PARTS = 64
+_MAX_KEY_BYTES = 768  # S3 allows 1,024, with the prefix
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class DataRoot:
     """The state folder. Where the root holds it, it is no part of the root."""
     allowed_urls: tuple[str, ...] = ()
     """The prefixes in object storage that a confined root reaches."""
+    bucket: str = ""
+    """`bucket/folder/`, for a server whose files are there and not in `folder`."""
 
     def inside(self, path: Path, given: str, key: str) -> Path:
         """The path with its links followed, if it may be used. Errors name it as `given`."""
@@ -47,13 +51,21 @@ class DataRoot:
     def data_file(self, path: Path, given: str, key: str) -> Path:
         """Return `inside`, for a file. A confined root reaches only those named like data."""
         real = self.inside(path, given, key)
-        if self.confined and not is_data_name(real):
-            raise InputError(
-                f"{quoted(path.name)} is not named like a data file, and a server touches no "
-                "other. If it is one, give it a name such as orders.csv.",
-                key,
-            )
+        if self.confined:
+            require_data_name(real, path.name, key)
         return real
+
+    def object_at(self, name: str, key: str) -> str:
+        """Return the path in the bucket for a relative name, under the rules of a folder."""
+        parts = PurePosixPath(name.replace("\\", "/")).parts
+        if len(parts) > MAX_PATH_PARTS or len(name.encode(errors="replace")) > _MAX_KEY_BYTES:
+            raise InputError(f"{quoted(name)} is too long a path.", key)
+        if name.startswith(("/", "\\")) or ".." in parts or not name.isprintable():
+            raise InputError(f"{quoted(name)} is outside the data root.", key)
+        if any(map(_is_hidden, parts)):
+            message = f"{quoted(name)} leads to a hidden file, which a server does not touch."
+            raise InputError(message, key)
+        return "/".join([self.bucket.removesuffix("/"), *parts])
 
     def _is_in_state_folder(self, real: Path, root: Path) -> bool:
         if self.private is None:
@@ -66,11 +78,18 @@ class DataRoot:
         """`key` is where the job file gives this pattern."""
         if pattern.startswith(SCHEME):
             self._require_allowed(pattern, key)
-            files = list_objects(pattern, key)
+            files = list_objects(object_path(pattern, key), key)
             if not files:
                 raise NoMatchError(f"no object matches {quoted(pattern)}.", key)
             return files
         refuse_other_urls(pattern, key)
+        if self.bucket:
+            files = list_objects(self.object_at(pattern, key), key, self.bucket)
+            for file in files:
+                require_data_name(PurePosixPath(file.name), PurePosixPath(file.name).name, key)
+            if not files:
+                raise NoMatchError(f"no file matches {quoted(pattern)}.", key)
+            return files
         try:
             files = list(self._expand(pattern, key))
         except OSError as error:
@@ -151,6 +170,15 @@ class DataRoot:
         hint = suggest(path.name, visible)
         # Offer a near miss, but never a listing of the folder.
         return f" {hint}" if hint.endswith("?") else ""
+
+
+def require_data_name(path: PurePath, given: str, key: str) -> None:
+    if not is_data_name(path):
+        raise InputError(
+            f"{quoted(given)} is not named like a data file, and a server touches no "
+            "other. If it is one, give it a name such as orders.csv.",
+            key,
+        )
 
 
 def _is_hidden(name: str) -> bool:

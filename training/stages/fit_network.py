@@ -43,5 +43,6 @@ def fit_network(run: TrainingRun, executor: Executor) -> None:
     if not latest_state(run.folder).finished:
         run.folder.enter_stage("launching")
         executor.fit(run)
+        run.folder.workspace.restore()  # rank 0 has only stand-ins for the tables that it saved
     if not latest_state(run.folder).finished:
         raise StoppedError

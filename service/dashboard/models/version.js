@@ -77,7 +77,9 @@ function Overview({ model, result }) {
     <${Card} title="Version ${version}" actions=${actions}>
       <${Facts} facts=${[
         ["What it does", TASKS[result.task]],
-        ["Made", html`<a href=${href(["jobs", result.job])}>${moment(result.created)}</a>`],
+        result.job.startsWith("copy-")
+          ? ["Copied", moment(result.created)]
+          : ["Made", html`<a href=${href(["jobs", result.job])}>${moment(result.created)}</a>`],
         [
           "From",
           parent &&

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from recommender.errors import ShardrecError
-from training.executors.on_ray.start import patient_start
+from training.executors.on_ray.start import agent_logs, patient_start
 from training.failures import main_line
 from training.job_folder import RAY_SCRATCH_PREFIX, JobFolder
 from training.machine import Machine
@@ -82,6 +82,7 @@ class EmbeddedRay:
                 return _init(scratch)
             except Exception as error:  # a time-out is a plain Exception
                 print(f"Ray did not start ({attempt} of {_STARTS}): {main_line(str(error))}")
+                print(agent_logs(scratch), end="")
                 _shut_down()
                 # Ray does not know the processes of a node that never came up.
                 for process in set(psutil.Process().children(recursive=True)) - others:

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from embeddings.tables import Hardware
 from recommender.config.job import JobSpec
@@ -13,6 +15,7 @@ from training.executors.on_ray.embedded import EmbeddedRay
 from training.fit.run import TrainingRun
 from training.job_folder import JobFolder
 from training.machine import Machine, hardware_for, threads_a_worker
+from training.workspace import CopiedWorkspace, Workspace
 
 _MOST_THREADS = 8
 
@@ -61,6 +64,7 @@ class RayExecutor:
 
         self._exits.callback(ray.shutdown)
         ray.init(address="auto", logging_level=logging.WARNING)
+        self._exits.callback(_drop_blobs_on_nodes, self._folder.workspace)
 
     def hardware(self, spec: JobSpec) -> Hardware:
         if self._embedded:
@@ -82,7 +86,7 @@ class RayExecutor:
         self.connect()
         from training.executors.on_ray.tasks import RayTasks
 
-        yield RayTasks()
+        yield RayTasks(self._folder.workspace)
 
     def fit(self, run: TrainingRun) -> None:
         self.connect()
@@ -94,8 +98,16 @@ class RayExecutor:
         launch(run, threads_a_worker(cores), self._embedded, self._nodes_with_unusable_gpus)
 
 
+def _drop_blobs_on_nodes(workspace: Workspace) -> None:
+    """They hold users' rows. A node that misses this drops them when it next trims its cache."""
+    if isinstance(workspace, CopiedWorkspace):
+        from training.executors.on_ray.nodes import on_each_node
+
+        on_each_node(partial(shutil.rmtree, workspace.cached, ignore_errors=True))
+
+
 @contextmanager
-def cluster_tasks() -> Iterator[Tasks]:
+def cluster_tasks(workspace: Workspace) -> Iterator[Tasks]:
     """Connect a command to the cluster that this machine has joined. No Ray is started."""
     os.environ.update(RAY_SETTINGS)
     import ray
@@ -108,6 +120,7 @@ def cluster_tasks() -> Iterator[Tasks]:
     except ConnectionError:
         raise InputError("this machine is no node of a running Ray cluster.", "--cluster") from None
     try:
-        yield RayTasks()
+        yield RayTasks(workspace)
     finally:
+        _drop_blobs_on_nodes(workspace)
         ray.shutdown()

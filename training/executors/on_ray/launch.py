@@ -49,8 +49,9 @@ def launch(
     run: TrainingRun, threads: int, embedded: bool, nodes_with_unusable_gpus: Sequence[str]
 ) -> None:
     """Returns when training has finished, or has stopped as it was asked to."""
-    failure_file = run.folder.worker_failure_file
-    failure_file.unlink(missing_ok=True)
+    run.folder.set_worker_failure(None)
+    workspace = run.folder.workspace
+    config = {"run": workspace.dumps(run), "visit": workspace.for_ranks(), "threads": threads}
     cuda = run.hardware.device == "cuda"
     selector = None
     if cuda and nodes_with_unusable_gpus:
@@ -58,7 +59,7 @@ def launch(
     trainer_type = _EmbeddedTrainer if embedded else DataParallelTrainer
     trainer = trainer_type(
         work,
-        train_loop_config={"run": run, "threads": threads},
+        train_loop_config=config,
         backend_config=_Config(),
         scaling_config=ScalingConfig(
             num_workers=run.hardware.workers,
@@ -78,10 +79,10 @@ def launch(
         trainer.fit()
     except (WorkerGroupError, ControllerError) as error:
         raise ShardrecError(describe_failure(error)) from error
-    if failure_file.exists():
-        reason = failure_file.read_text()
-        if reason:
-            raise ShardrecError(reason)
+    reason = run.folder.worker_failure()
+    if reason:
+        raise ShardrecError(reason)
+    if reason is not None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 

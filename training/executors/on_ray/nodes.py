@@ -1,6 +1,7 @@
 """What the nodes of a Ray cluster have for a job, and asking an autoscaler for more of them."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import ray
@@ -74,6 +75,18 @@ class ClusterNodes:
                 print(f"Node {id} could not be examined: {type(error).__name__}.", flush=True)
                 ray.cancel(reply, force=True)
                 self._probed[id] = None
+
+
+def on_each_node(work: Callable[[], object]) -> None:
+    """Run it on the nodes that have CPUs, and wait for a short while. Failures are ignored."""
+    task = ray.remote(num_cpus=0, max_retries=0)(lambda: work())
+    placed = [
+        task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False))
+        for node in ray.nodes()
+        if node["Alive"] and node["Resources"].get("CPU")
+    ]
+    if placed:
+        ray.wait([each.remote() for each in placed], num_returns=len(placed), timeout=20)
 
 
 def _is_launching_nodes() -> bool:

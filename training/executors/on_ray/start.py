@@ -4,12 +4,15 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 _LISTEN_PORT = "dashboard_agent_listen_port"
 _AGENT_PORTS = (_LISTEN_PORT, "metrics_agent_port", "metrics_export_port", "runtime_env_agent_port")
 # Ray's autoscaler and dashboard ask for these by number, to serve their metrics.
 _FIXED_PORTS = (44217, 44227)
+_START_LOGS = ("logs/*agent.*", "logs/raylet.err", "logs/gcs_server.err")
+_LOG_LINES = 30
 _TIME_LIMITS = {
     "RAY_gcs_server_port_wait_time_s": "120",
     "RAY_py_gcs_connect_timeout_s": "120",
@@ -50,6 +53,19 @@ def patient_start() -> Iterator[None]:
     finally:
         parameter.RayParams = make_parameters
         services.start_ray_process = start_process
+
+
+def agent_logs(scratch: Path) -> str:
+    """Return the ends of the logs in which a node that did not start has left its reasons.
+
+    Ray's own error only points at them, and they go with its temporary folder or its container.
+    """
+    sessions = sorted(scratch.glob("session_2*"))  # named by the time of their start
+    paths = [path for name in _START_LOGS for each in sessions[-1:] for path in each.glob(name)]
+    tails = {
+        path.name: path.read_text(errors="replace").splitlines()[-_LOG_LINES:] for path in paths
+    }
+    return "".join(f"{name}: {line}\n" for name, lines in tails.items() for line in lines)
 
 
 def reserve_ports(count: int) -> list[int]:

@@ -14,12 +14,14 @@ import ray.data
 
 from recommender.tasks import Item, Tasks, Value
 from training.executors.on_ray.embedded import begin_work
+from training.workspace import Workspace
 
 
 class RayTasks(Tasks):
     """The `Tasks` of a process that is connected to Ray."""
 
-    def __init__(self) -> None:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
         self.slots = max(1, int(ray.cluster_resources().get("CPU", 1)))
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order = True
@@ -32,31 +34,36 @@ class RayTasks(Tasks):
     ) -> Iterator[Value]:
         if not items:
             return
+        workspace = self._workspace
         calls = ray.data.from_items(
-            [{"item": pickle.dumps(item)} for item in items], override_num_blocks=len(items)
+            [{"item": workspace.dumps(item)} for item in items], override_num_blocks=len(items)
         )
         hosts: Counter[str] = Counter()
         # Pickled here, so that only a task pays for opening the files that the function names.
-        rows = calls.map(partial(_call, pickle.dumps(function))).iter_rows()
+        pickled = workspace.dumps(function)
+        rows = calls.map(partial(_call, pickled, pickle.dumps(workspace.for_tasks()))).iter_rows()
         try:
             for row in rows:
                 hosts[row["host"]] += 1
-                result, error = pickle.loads(row["outcome"])
+                changes, result, error = pickle.loads(row["outcome"])
                 if error:
                     raise error
-                yield result
+                workspace.add(changes)
+                yield workspace.loads(result)
         finally:
             places = ", ".join(f"{count} on {host}" for host, count in sorted(hosts.items()))
             print(f"Tasks of {stage}: {places}.", file=sys.stderr, flush=True)
 
 
-def _call(function: bytes, row: dict[str, Any]) -> dict[str, Any]:
+def _call(function: bytes, visit: bytes, row: dict[str, Any]) -> dict[str, Any]:
     """An error is returned. Raised, Ray would wrap it, and its message would become a traceback."""
     begin_work()
-    outcome: tuple[object, Exception | None]
+    outcome: tuple[object, bytes, Exception | None]
     try:
-        outcome = (pickle.loads(function)(pickle.loads(row["item"])), None)
+        with pickle.loads(visit)() as workspace:
+            result = workspace.dumps(workspace.loads(function)(workspace.loads(row["item"])))
+            outcome = (workspace.changes(), result, None)
     except Exception as error:
         error.add_note(traceback.format_exc())
-        outcome = (None, error)
+        outcome = (None, b"", error)
     return {"outcome": pickle.dumps(outcome), "host": ray.util.get_node_ip_address()}

@@ -8,8 +8,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from recommender.errors import ShardrecError
-from recommender.files import is_disk_full, write_atomically
+from recommender.errors import ShardrecError, UnavailableError
+from recommender.files import is_disk_full
 from training.executors.on_ray.embedded import begin_work
 from training.fit.run import TrainingRun
 
@@ -17,11 +17,14 @@ _PATIENCE = timedelta(minutes=30)  # a peer may be that long writing a checkpoin
 
 
 def work(config: dict[str, Any]) -> None:
-    run: TrainingRun = config["run"]
-    failure_file = run.folder.worker_failure_file
-    if failure_file.exists():
-        return
     begin_work()
+    with config["visit"]() as workspace:
+        run: TrainingRun = workspace.loads(config["run"])
+        if run.folder.worker_failure() is None:
+            _train(run, config["threads"])
+
+
+def _train(run: TrainingRun, threads: int) -> None:
     logging.disable(logging.INFO)  # FBGEMM lists every library and argument
     # Imported here, so that Ray's controller, which holds this function, is spared the seconds.
     import ray.train
@@ -30,7 +33,7 @@ def work(config: dict[str, Any]) -> None:
 
     from training.fit.trainer import Trainer
 
-    torch.set_num_threads(config["threads"])
+    torch.set_num_threads(threads)
     address = ray.util.get_node_ip_address()
     device = torch.device("cpu")
     if run.hardware.device == "cuda":
@@ -53,11 +56,13 @@ def work(config: dict[str, Any]) -> None:
     _calm_gloo()
     try:
         Trainer(run, device, address).fit()
+    except UnavailableError:
+        raise  # a restart may help
     except ShardrecError as error:
-        write_atomically(failure_file, str(error), durable=False)
+        run.folder.set_worker_failure(str(error))
     except OSError as error:
         if is_disk_full(error):
-            failure_file.touch()  # there may be no room for a reason
+            run.folder.set_worker_failure("")  # there may be no room for a reason
         raise
     dist.destroy_process_group()
 

@@ -1,18 +1,23 @@
-"""Converts the live database of format 6, which had users' ids in its events and records."""
+"""The schema of the live log, and its upgrade from format 6."""
 
 import sqlalchemy as sa
 
 from embeddings.keys import id_key
+from recommender.errors import ShardrecError
+from service.database.connections import Schema
 from service.live import people, tables
 from service.live.records import NewEvent
+from service.live.settings import SQLITE_FILE
 
 _OLD_EVENTS = "shardrec_events"
 _OLD_COLUMNS = ("user_id", "item_id", "time", "type", "basket", "event_id", "list_id")
 _ROWS_AT_ONCE = 10_000
 
 
-def upgrade(connection: sa.Connection) -> None:
-    """Today's tables must exist. It all happens in the caller's transaction."""
+def _upgrade(connection: sa.Connection, stored: int) -> None:
+    """Format 6, with schema version 2, had users' ids in its events and records."""
+    if not stored:
+        return
     old = sa.Table(_OLD_EVENTS, sa.MetaData(), autoload_with=connection)
     for name in ("available_from", "available_until"):
         connection.execute(
@@ -42,3 +47,38 @@ def _convert_users(connection: sa.Connection, model: str) -> None:
     ids = {row.key: row.id for row in rows}
     people.store(connection, model, ids, {row.key: row.fields for row in rows})
     connection.execute(sa.update(records).where(*is_user).values(id=None, fields="{}"))
+
+
+def _tables_to_copy(source: sa.Connection, target: sa.Connection) -> list[sa.Table]:
+    ours, theirs = (
+        {row.model: row.serial for row in connection.execute(sa.select(tables.heads))}
+        for connection in (source, target)
+    )
+    counts = [tables.lists, tables.credits]  # a model that has only been asked has no head
+    if ours.items() <= theirs.items():  # an earlier attempt was cut short just after its copy
+        return counts
+    in_both = ours.keys() & theirs.keys()
+    if in_both:
+        raise ShardrecError(
+            f"Both {SQLITE_FILE} and the database have live data for {min(in_both)}. To go on "
+            "with the database's, move that file away."
+        )
+    return [
+        tables.heads,
+        tables.events,
+        tables.erased_events,
+        tables.people,
+        tables.records,
+        *counts,
+    ]
+
+
+LIVE = Schema(
+    title="live database",
+    file=SQLITE_FILE,
+    version=3,
+    version_table=tables.schema_version,
+    upgrade=_upgrade,
+    tables_to_copy=_tables_to_copy,
+    has_write_ahead_log=True,
+)

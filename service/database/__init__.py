@@ -1,0 +1,1 @@
+"""The one layer over SQLite and PostgreSQL, and the tables of jobs, schedules and versions."""

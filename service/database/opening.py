@@ -1,0 +1,61 @@
+"""Opens a home's job database, and brings in what an earlier set-up has left in its folder."""
+
+from contextlib import closing
+
+import sqlalchemy as sa
+
+from recommender.errors import InputError
+from service.database.connections import Database
+from service.database.moving import move_from_sqlite
+from service.database.tables import JOBS, buckets, jobs, schedules
+from service.home import STORAGE_VARIABLE, Home
+
+_BUCKET_MARK = "shardrec-home"
+
+
+def open_jobs(home: Home) -> Database:
+    """Return the database, ready for use. Refuse settings that would split the home in two."""
+    home.require_url_if_marked()
+    database = Database(home, JOBS, "rwc")
+    database.make_current()
+    with database.reading() as connection:
+        bucket = connection.scalar(sa.select(buckets))
+        has_jobs = connection.scalar(sa.select(jobs.c.id).limit(1)) is not None
+    if home.bucket and bucket is None:
+        if (
+            has_jobs
+            or any(home.path.glob("models/[!.]*/[0-9]*"))
+            or any(home.path.glob("*.sqlite"))
+        ):
+            message = "is set, but this home is still in its folder. Run `shardrec migrate`."
+            raise InputError(message, STORAGE_VARIABLE)
+        mark_as_in_bucket(home)
+    elif home.bucket and bucket != home.bucket and home.storage.read(_BUCKET_MARK) is None:
+        message = f"holds no home. This database's files were put in s3://{bucket}."
+        raise InputError(message, STORAGE_VARIABLE)
+    elif bucket and not home.bucket:
+        raise InputError(
+            f"is not set, but this home's files are in s3://{bucket}.", STORAGE_VARIABLE
+        )
+    if not home.bucket:
+        with database.lock("opening"):
+            if home.database_url:
+                move_from_sqlite(home, database)
+            _import_schedules(home, database)
+    return database
+
+
+def mark_as_in_bucket(home: Home) -> None:
+    """The mark moves with the files, so that a copy of the bucket is accepted as the home."""
+    home.storage.write(_BUCKET_MARK, b"")
+    with closing(Database(home, JOBS, "rwc")) as database, database.writing() as connection:
+        database.insert_new(connection, buckets, [{"bucket": home.bucket}])
+
+
+def _import_schedules(home: Home, database: Database) -> None:
+    """Up to format 6, each schedule was a file."""
+    for file in home.path.glob("schedules/*.json"):
+        row = {"model": file.stem, "schedule": file.read_text(errors="replace")}
+        with database.writing() as connection:
+            database.insert_new(connection, schedules, [row])
+        file.unlink()

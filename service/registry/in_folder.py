@@ -1,0 +1,74 @@
+"""Keeps versions in the models folder, which is then all that a replica needs of the home."""
+
+import shutil
+import uuid
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from recommender.files import locked, sync, write_atomically
+from recommender.storage.cache import Hold
+from recommender.store.layout import MANIFEST
+from recommender.store.manifest import make_read_only
+from service.home import Home
+
+POINTER = "live"
+LAST = "last"
+
+
+class FolderVersions:
+    """Makes the changes that `Registry` has decided on. `BucketVersions` has the same methods.
+
+    A model's folder holds a folder for each version, the live pointer, and the highest version
+    number so far. Every change is made under the model's lock.
+    """
+
+    def __init__(self, home: Home) -> None:
+        self._root = home.path / "models"
+
+    def refresh(self) -> None:
+        """The folder is always current."""
+
+    def fetch(self, version: Path, source: bool) -> Hold | None:
+        """It has all files already."""
+        return None
+
+    def tidy(self) -> None:
+        for leftover in self._root.glob(".trash/*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def staging(self, job: str) -> Path:
+        """Return a place beside the versions, so that publishing is a rename."""
+        return self._root / ".staging" / job
+
+    def upload(self, name: str, staged: Path) -> str:
+        """Return where the files are, for `add`."""
+        return str(staged)
+
+    def lock(self, name: str) -> AbstractContextManager[object]:
+        (self._root / name).mkdir(parents=True, exist_ok=True)
+        return locked(self._root / name / ".lock")
+
+    def add(self, name: str, number: int, last: int, location: str, manifest: str) -> None:
+        staged = Path(location)
+        _write_manifest(staged, manifest)
+        # The count goes up first: a crash may skip a number, but never repeats one.
+        write_atomically(self._root / name / LAST, str(last))
+        staged.rename(self._root / name / str(number))
+        sync(self._root / name)
+
+    def set_pointer(self, name: str, pointer: str) -> None:
+        write_atomically(self._root / name / POINTER, pointer)
+
+    def set_manifest(self, name: str, number: int, manifest: str) -> None:
+        _write_manifest(self._root / name / str(number), manifest)
+
+    def remove(self, name: str, number: int) -> None:
+        """A rename, so that no reader sees half a version. `tidy` then frees its room."""
+        (self._root / ".trash").mkdir(exist_ok=True)
+        (self._root / name / str(number)).rename(self._root / ".trash" / uuid.uuid4().hex)
+
+
+def _write_manifest(folder: Path, text: str) -> None:
+    write_atomically(folder / MANIFEST, text)
+    make_read_only(folder / MANIFEST)
+    sync(folder)

@@ -1,0 +1,1 @@
+"""Copies a home or one version: backups, restores, the move to a bucket, and `models copy`."""

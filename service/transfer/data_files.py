@@ -1,0 +1,89 @@
+"""Copies the files of a data root, and knows which of them an upload may replace."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from xxhash import xxh3_128_hexdigest
+
+from recommender.errors import InputError
+from recommender.files import replacing, sync, write_atomically
+from recommender.storage import s3
+from recommender.storage.bucket import BucketStorage
+from training.read.objects import MODIFIED, ObjectFile
+from training.read.paths import DataRoot
+
+UPLOADED = "shardrec-uploaded"
+"""The metadata of an object that an upload has made."""
+
+
+def receipt_of(root: DataRoot, file: Path) -> Path:
+    """Return where the size and the time of an uploaded file are noted."""
+    assert root.private is not None
+    return root.private / "uploads" / xxh3_128_hexdigest(os.fsencode(file))
+
+
+def is_as_uploaded(root: DataRoot, file: Path) -> bool:
+    receipt = receipt_of(root, file)
+    return receipt.exists() and receipt.read_text() == _stamp(file)
+
+
+def write_receipt(root: DataRoot, file: Path) -> None:
+    receipt_of(root, file).parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(receipt_of(root, file), _stamp(file))
+
+
+def _stamp(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def copy_data(source: DataRoot, target: DataRoot) -> int:
+    """Copy the files that jobs may read, and return how many. One that the target has stays.
+
+    Each keeps its time, which decides between a side table and a live field. It counts as an
+    upload, so that a nightly upload goes on replacing it.
+    """
+    count = 0
+    for name, file, modified in _files(source, skipped=target.private):
+        if target.bucket:
+            path = target.object_at(name, "--data-root")
+            if s3.head(path) is None:
+                with file.open("rb") as content:
+                    s3.upload(content, path, {UPLOADED: "yes", MODIFIED: repr(modified)})
+                count += 1
+        elif not (copy := target.folder.resolve() / name).exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(copy) as unfinished:
+                shutil.copyfile(file, unfinished)
+                os.utime(unfinished, (modified, modified))
+                sync(unfinished)
+            write_receipt(target, copy)
+            count += 1
+    return count
+
+
+def _files(root: DataRoot, skipped: Path | None) -> Iterator[tuple[str, Path, float]]:
+    """Yield each file's name, a local path that lasts until the next, and its time."""
+    if root.bucket:
+        storage = BucketStorage(root.bucket.removesuffix("/"))
+        for entry in s3.listing(storage.path):
+            name = entry["Path"].removeprefix(root.bucket)
+            with suppress(InputError), tempfile.NamedTemporaryFile() as copy:  # a hidden one
+                modified = ObjectFile.at(root.object_at(name, "")).modified
+                storage.download(name, Path(copy.name))
+                yield name, Path(copy.name), modified
+        return
+    for parent, folders, names in os.walk(root.folder):
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if not name.startswith(".") and Path(parent, name) != skipped
+        ]
+        for path in (Path(parent, name) for name in sorted(names)):
+            with suppress(InputError):  # no job may read it
+                if (real := root.data_file(path, path.name, "")).is_file():
+                    yield path.relative_to(root.folder).as_posix(), real, real.stat().st_mtime

@@ -1,0 +1,269 @@
+"""Backs up, restores and migrates a home. All three copy one home to another.
+
+A backup is a home in a folder, with SQLite, whatever it was taken of.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from recommender.errors import ConflictError, InputError, NotFoundError
+from recommender.files import sync, write_atomically
+from recommender.storage import s3
+from recommender.storage.cache import Cache
+from recommender.store.manifest import DamagedError
+from service.database.connections import Database
+from service.database.moving import copy_tables, move_from_sqlite
+from service.database.opening import mark_as_in_bucket
+from service.database.tables import JOBS, schedules
+from service.home import MIGRATED_MARK, STORAGE_VARIABLE, Home, now
+from service.jobs.places import job_folder, server_root
+from service.jobs.store import JobRow, JobStore
+from service.live.opening import open_log
+from service.live.schema import LIVE
+from service.live.settings import has_log
+from service.registry.pointer import Pointer
+from service.registry.versions import Registry
+from service.transfer.data_files import copy_data
+from training.job_folder import RECORDS, JobFolder
+from training.workspace import CopiedWorkspace
+
+_FINISHED = "backup-taken"
+"""A backup's last file. It holds the time."""
+_RESTORING = "restoring"
+"""Marks a home while a backup is being restored to it, so that the command can be repeated."""
+
+
+@dataclass
+class Copied:
+    """What a copy has brought along, and why any part was left out."""
+
+    versions: int = 0
+    jobs: int = 0
+    data_files: int = 0
+    damaged: list[str] = field(default_factory=list)
+
+
+def backup(home: Home, folder: Path, data_root: Path | None) -> Copied:
+    """Copy a home, while its servers run, to a folder that is new or empty."""
+    if not (home.database_url or home.path.is_dir()):
+        raise NotFoundError(f"There is no home at {home.path}. Set SHARDREC_HOME.")
+    if folder.exists() and any(folder.iterdir()):
+        raise ConflictError(f"{folder} is not empty. Name a new folder.")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds users' data
+    target = Home(folder)
+    copied = Copied()
+    store = JobStore(home)
+    # The jobs go first, so that the version of each job that has succeeded is there to be copied.
+    target_store = JobStore(target)
+    with store.database.snapshot() as rows, target_store.database.writing() as connection:
+        copy_tables(rows, connection, target_store.database)
+    _copy_job_files(home, target, store, target_store, copied)
+    if home.bucket or data_root:
+        roots = server_root(home, data_root or home.path), server_root(target, folder / "data")
+        copied.data_files = copy_data(*roots)
+
+    # Versions take long, and may change meanwhile. They are copied until they have stood still
+    # while the snapshot of the live log began, so the backup is of that moment.
+    registry, copy = Registry(home), Registry(target)
+    with closing(open_log(home, writable=False).database) as log:
+        while True:
+            pointers = _pointers(registry.refresh())
+            copied.damaged = _copy_versions(registry, copy)
+            with _snapshot_if_any(home, log) as rows:
+                if pointers == _pointers(registry.refresh()):
+                    # Without a write-ahead log, the file can be read on a read-only disk.
+                    _write_log(
+                        rows, Database(target, replace(LIVE, has_write_ahead_log=False), "rwc")
+                    )
+                    break
+    _copy_pointers(pointers, copy, copied)
+    for path in folder.rglob("*"):
+        sync(path)
+    write_atomically(folder / _FINISHED, now())
+    sync(folder)
+    return copied
+
+
+def restore(folder: Path, home: Home, data_root: Path | None) -> Copied:
+    """Copy a backup to an empty home. If that is cut short, it can be repeated."""
+    if not (folder / _FINISHED).is_file():
+        raise InputError(f"{folder} is no backup, or one that was not finished.")
+    source = Home(folder)
+    has_data = any(folder.glob("data/*"))
+    if has_data and not (home.bucket or data_root):
+        raise InputError("is needed, because the backup has data files.", "--data-root")
+    if home.bucket:
+        s3.require_bucket(home.bucket, STORAGE_VARIABLE)
+    store = JobStore(home)
+    taken = (folder / _FINISHED).read_bytes()
+    if home.storage.read(_RESTORING) != taken:
+        _require_empty(home, store)
+        home.storage.write(_RESTORING, taken)
+
+    copied = Copied()
+    if has_data:
+        roots = server_root(source, folder / "data"), server_root(home, data_root or home.path)
+        copied.data_files = copy_data(*roots)
+    registry, copy = Registry(source), Registry(home).refresh()
+    copied.damaged = _copy_versions(registry, copy)
+    # The live log goes before the pointers, so that no version is served without its erasures.
+    with closing(Database(source, LIVE, "ro")) as log, _snapshot_if_any(source, log) as rows:
+        _write_log(rows, Database(home, LIVE, "rwc"))
+    _copy_pointers(_pointers(registry), copy, copied)
+    stored = JobStore(source)
+    stored.database = Database(source, JOBS, "ro")
+    with stored.database.snapshot() as rows, store.database.writing() as connection:
+        copy_tables(rows, connection, store.database)
+    _copy_job_files(source, home, stored, store, copied)
+    home.storage.remove(_RESTORING)
+    return copied
+
+
+def migrate(home: Home, data_root: Path) -> Copied:
+    """Move the home in a folder to its database and its bucket. No server may be running."""
+    if not home.bucket:
+        raise InputError("is not set. It says where the home is to go.", STORAGE_VARIABLE)
+    if not any(home.path.glob("models/[!.]*/")) and not any(home.path.glob("jobs/*/")):
+        raise NotFoundError(f"There is no home at {home.path}. Set SHARDREC_HOME.")
+    s3.require_bucket(home.bucket, STORAGE_VARIABLE)
+    source = replace(home, bucket="")
+    store = JobStore(source)
+    try:
+        running = store.in_state("running")
+    except InputError:
+        raise ConflictError("This database's home is in a bucket already.") from None
+    if running:
+        raise ConflictError(f"Job {running[0].id} is running. Let it end, or cancel it, first.")
+    with closing(Database(source, LIVE, "rwc")) as log:
+        move_from_sqlite(source, log)
+        log.make_current()
+
+    copied = Copied(
+        data_files=copy_data(*(server_root(each, data_root) for each in (source, home)))
+    )
+    registry, copy = Registry(source), Registry(home).refresh()
+    copied.damaged = _copy_versions(registry, copy)
+    _copy_pointers(_pointers(registry), copy, copied)
+    _copy_job_files(source, home, store, store, copied)
+    mark_as_in_bucket(home)  # last: until now, the folder is the home
+    (home.path / MIGRATED_MARK).touch()
+    return copied
+
+
+def _require_empty(home: Home, store: JobStore) -> None:
+    with store.database.reading() as connection:
+        has_schedules = connection.scalar(sa.select(schedules.c.model).limit(1))
+    with closing((log := open_log(home, writable=True)).database):
+        if has_schedules or store.counts() or log.heads() or Registry(home).refresh().names():
+            raise ConflictError("This home is not empty, and a restore overwrites nothing.")
+
+
+@contextmanager
+def _snapshot_if_any(home: Home, log: Database) -> Iterator[sa.Connection | None]:
+    with ExitStack() as stack:
+        yield stack.enter_context(log.snapshot()) if has_log(home) and log.exists() else None
+
+
+def _write_log(rows: sa.Connection | None, target: Database) -> None:
+    with closing(target):
+        if rows is not None:
+            with target.writing() as connection:
+                copy_tables(rows, connection, target)
+
+
+def _pointers(registry: Registry) -> dict[str, tuple[list[int], Pointer | None]]:
+    """Return each model's versions, and its pointer unless that is damaged."""
+    pointers: dict[str, tuple[list[int], Pointer | None]] = {}
+    for name in registry.names():
+        pointer = None
+        with suppress(DamagedError):
+            pointer = registry.read_pointer(name)
+        pointers[name] = (registry.version_numbers(name), pointer)
+    return pointers
+
+
+def _copy_versions(source: Registry, target: Registry) -> list[str]:
+    """Copy those that the target lacks, and return what is wrong with any that are left out."""
+    damaged = []
+    for name in source.names():
+        for number in sorted(set(source.version_numbers(name)) - set(target.version_numbers(name))):
+            try:
+                folder = source.folder(name, number)
+                _hold = source.fetch(folder, source=True)
+                target.adopt(folder, source.last_number(name))
+            except (DamagedError, NotFoundError, FileNotFoundError, shutil.Error) as error:
+                if number in source.refresh().version_numbers(name):  # or it was deleted just now
+                    if not isinstance(error, DamagedError):
+                        raise
+                    damaged.append(str(error))
+    return damaged
+
+
+def _copy_pointers(
+    pointers: dict[str, tuple[list[int], Pointer | None]], target: Registry, copied: Copied
+) -> None:
+    for name in target.names():
+        numbers, pointer = pointers.get(name, ([], Pointer()))
+        for number in set(target.version_numbers(name)) - set(numbers):  # deleted meanwhile
+            target.delete(name, number)
+        copied.versions += len(target.version_numbers(name))
+        if pointer is None:
+            copied.damaged.append(f"The live pointer of {name} is damaged.")
+        elif pointer.history:
+            target.adopt_pointer(name, pointer)
+
+
+def _copy_job_files(
+    source: Home, target: Home, store: JobStore, target_store: JobStore, copied: Copied
+) -> None:
+    """`target_store` has the jobs already. One that was running is queued, to start afresh."""
+    for entry in target_store.newest(2**31):
+        old, new = job_folder(source, entry.id), job_folder(target, entry.id)
+        for name in RECORDS:
+            content = old.storage.read(name)
+            if content is not None:
+                new.storage.write(name, content)
+        if entry.state == "running":
+            new.forget_training()
+            target_store.queue_again(entry.id, entry.request)
+        elif entry.state != "succeeded" and old.is_resumable():
+            _copy_resumable(old, new, source, target, store, entry)
+        if target.bucket:
+            target_store.set_progress(entry.id, new.progress())
+        copied.jobs += 1
+
+
+def _copy_resumable(
+    old: JobFolder, new: JobFolder, source: Home, target: Home, store: JobStore, entry: JobRow
+) -> None:
+    """Copy the prepared data and the checkpoints, unless the job goes on and changes them."""
+    try:
+        target.local.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.local) as scratch:
+            cache = Cache(Path(scratch))
+            if source.bucket:
+                with CopiedWorkspace(new.path, old.storage, cache) as workspace:
+                    workspace.restore()
+            elif target.bucket:
+                with CopiedWorkspace(old.path, new.storage, cache) as workspace:
+                    workspace.save()
+            else:
+                for folder in old.path.glob("*/"):
+                    if not folder.is_symlink():
+                        shutil.copytree(folder, new.path / folder.name, dirs_exist_ok=True)
+    except Exception:
+        if _is_unchanged(store, entry):
+            raise
+    if not _is_unchanged(store, entry):
+        new.drop_resumable()
+
+
+def _is_unchanged(store: JobStore, entry: JobRow) -> bool:
+    now = store.get(entry.id)
+    return (now.state, now.attempt) == (entry.state, entry.attempt)
