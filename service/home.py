@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from recommender.errors import InputError, UnavailableError
+from recommender.errors import ConflictError, InputError, UnavailableError
 from recommender.storage.base import FolderStorage, Storage
 from recommender.storage.bucket import BucketStorage
-from recommender.storage.cache import Cache, limit_bytes
+from recommender.storage.cache import Cache, is_held, limit_bytes
 from recommender.storage.s3 import object_path, require_prefix
 
 DATABASE_VARIABLE = "SHARDREC_DATABASE_URL"
@@ -66,6 +66,13 @@ class Home:
     def machine(self) -> str:
         """Tells this folder from those of the other servers of a home in a bucket."""
         return f"{socket.gethostname()}:{self.path}"
+
+    def require_no_server(self) -> None:
+        """Refuse to move data from under a server. Each has a `Hold` on the folder."""
+        if is_held(self.path):
+            raise ConflictError(
+                f"A server is using {self.path}, whose data would move. Stop it first."
+            )
 
     def require_url_if_marked(self) -> None:
         """Without the URL, hidden items would be listed and erased users learnt, in silence."""

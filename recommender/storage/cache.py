@@ -108,6 +108,11 @@ class Cache:
                 excess -= size * _evict(path)
 
 
+def is_held(folder: Path) -> bool:
+    with _unless_held(folder) as is_free:
+        return not is_free
+
+
 def _evict(path: Path) -> bool:
     """Remove a blob, or all of a version but its manifest. Return whether that was possible."""
     if not path.is_dir():

@@ -10,6 +10,7 @@ import uvicorn
 from embeddings.gpus import usable_gpus
 from recommender.errors import InputError, ShardrecError, UnavailableError
 from recommender.storage import s3
+from recommender.storage.cache import Hold
 from service.api import logs
 from service.api.config import CONFIG_VARIABLE, ServerConfig, has_keys, is_loopback
 from service.api.processes import allow_many_files
@@ -38,6 +39,7 @@ def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
             "must be the cluster's Jobs API, such as http://ray-head:8265.", "--ray-address"
         )
     _check_home(config)
+    _hold = Hold(config.home) if config.role == "all" else None  # see `Home.require_no_server`
     allow_many_files()
     os.environ[CONFIG_VARIABLE] = config.model_dump_json()
     with ExitStack() as stack:
@@ -82,7 +84,7 @@ def _check_home(config: ServerConfig) -> None:
     try:
         open_jobs(home).close()
     except UnavailableError:
-        if not home.database_url:
+        if not home.database_url or any(home.path.glob("*.sqlite")):
             raise
     if home.database_url and not home.bucket:
         with closing(open_log(home, writable=True).database) as database:

@@ -231,9 +231,10 @@ class Database:
         query = sa.select(*(column for column in table.c if column is not counter)).order_by(
             counter
         )
-        rows = source.execute(query, execution_options={"yield_per": _ROWS_AT_ONCE}).mappings()
+        rows = source.execute(query, execution_options={"yield_per": _ROWS_AT_ONCE})
+        names = list(map(str, rows.keys()))
         for some in rows.partitions():
-            self.insert_new(target, table, [dict(row) for row in some])
+            self.insert_new(target, table, [dict(zip(names, row, strict=True)) for row in some])
 
     def compact(self) -> None:
         """Rewrite SQLite's file, whose unused space may hold text that has been erased."""

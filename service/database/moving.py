@@ -16,6 +16,7 @@ def move_from_sqlite(home: Home, target: Database) -> None:
     schema = target.schema
     file = home.path / schema.file
     if file.exists():
+        home.require_no_server()
         with closing(Database(Home(home.path), schema, "rwc")) as source:
             source.make_current()
             with source.snapshot() as old, target.writing() as new:

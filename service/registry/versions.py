@@ -72,6 +72,7 @@ class Registry:
     def __init__(self, home: Home) -> None:
         self.root = home.local / "models"
         self._store: FolderVersions | BucketVersions = FolderVersions(home)
+        self._is_blind = bool(home.bucket)  # until its mirror has been refreshed
         self._holds: list[Hold | None] = []
         if home.bucket:
             from service.registry import in_bucket  # SQLAlchemy, which takes a while
@@ -80,6 +81,7 @@ class Registry:
 
     def refresh(self) -> Self:
         self._store.refresh()
+        self._is_blind = False
         return self
 
     def catch_up(self) -> None:
@@ -219,9 +221,10 @@ class Registry:
         manifest.files = seal(staged)
         location = self._store.upload(name, staged)
         with self._store.lock(name):
-            earlier = self.made_by(name, job)  # an attempt that was taken for dead may have lived
-            if earlier:
-                return earlier
+            with suppress(DamagedError, IndexError):  # another attempt may have got here first
+                newest = self.version(name, self.version_numbers(name)[-1])
+                if newest.job == job:
+                    return newest
             result.version = self.last_number(name) + 1
             result.job = job
             result.created = now()
@@ -365,6 +368,8 @@ class Registry:
     def require(self, name: str) -> Path:
         """The model's folder. Raises unless it has a version."""
         if not (re.fullmatch(NAME_PATTERN, name) and self._version_numbers(self.root / name)):
+            if self._is_blind:
+                raise UnavailableError("The models have not been read from the database yet.")
             raise NotFoundError(f"There is no model {quoted(name)}. {suggest(name, self.names())}")
         return self.root / name
 

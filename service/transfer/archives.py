@@ -60,6 +60,8 @@ def add_version(registry: Registry, log: LiveLog, name: str, archive: IO[bytes])
         if result.name != name or not re.fullmatch(NAME_PATTERN, name):
             raise InputError(f"The archive holds a version of {quoted(result.name)}.")
         job = "copy-" + xxh3_64_hexdigest(json.dumps(manifest.files).encode())
+        if earlier := registry.refresh().made_by(name, job):
+            return earlier
 
         # All that refers to the other home's versions and to its live log means nothing here.
         result.notes = [note for note in result.notes if note not in result.held]

@@ -23,6 +23,7 @@ from service.database.opening import mark_as_in_bucket
 from service.database.tables import JOBS, schedules
 from service.home import MIGRATED_MARK, STORAGE_VARIABLE, Home, now
 from service.jobs.places import job_folder, server_root
+from service.jobs.queue import JobQueue
 from service.jobs.store import JobRow, JobStore
 from service.live.opening import open_log
 from service.live.schema import LIVE
@@ -132,14 +133,19 @@ def migrate(home: Home, data_root: Path) -> Copied:
     if not any(home.path.glob("models/[!.]*/")) and not any(home.path.glob("jobs/*/")):
         raise NotFoundError(f"There is no home at {home.path}. Set SHARDREC_HOME.")
     s3.require_bucket(home.bucket, STORAGE_VARIABLE)
+    home.require_no_server()
     source = replace(home, bucket="")
-    store = JobStore(source)
+    # The jobs are looked at where they are, so that a refusal has moved nothing.
+    queue = JobQueue(Home(home.path) if (home.path / JOBS.file).exists() else source)
     try:
-        running = store.in_state("running")
+        queue.settle()
     except InputError:
         raise ConflictError("This database's home is in a bucket already.") from None
+    running = queue.store.in_state("running")
     if running:
         raise ConflictError(f"Job {running[0].id} is running. Let it end, or cancel it, first.")
+    store = JobStore(source)
+    store.counts()  # opening it moves the jobs and the schedules
     with closing(Database(source, LIVE, "rwc")) as log:
         move_from_sqlite(source, log)
         log.make_current()

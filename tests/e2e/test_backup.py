@@ -126,7 +126,9 @@ def test_a_version_goes_from_staging_to_production_and_meets_its_erasures(traine
     )
     with serving(staging) as source, serving(production, SHARDREC_ADMIN_KEY="key") as target:
         source.ask("buys", "events", events=[{"user": "u1", "item": "i1"}])
-        staging.train(shop.but(shop.BUYS, data={"events": True}, train={"epochs": 1}))
+        staging.train(
+            shop.but(shop.BUYS, data={"events": True}, train={"epochs": 1}, promote="always")
+        )
         target.call("DELETE", "users/u123", status=204)
         copy = ["models", "copy", "buys", 2, "--to", target.url]
         assert "SHARDREC_TARGET_KEY" in command(staging, *copy, status=2).stderr

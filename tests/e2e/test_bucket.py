@@ -124,6 +124,7 @@ def test_a_home_moves_with_one_command_and_its_wrong_halves_are_refused(trained,
         ]
         before = [server.call("GET", route) for route in routes]
         listed = server.ask("clicks", "recommend", user="u1")["items"]
+        assert "Stop it" in command(home, "migrate", "--data-root=.", status=2, **bucket).stderr
     assert "shardrec migrate" in command(home, "serve", status=2, **bucket).stderr
     wrong = bucket | {"SHARDREC_STORAGE_URL": "s3://shpo/home"}
     assert "no bucket 'shpo'" in command(home, "migrate", "--data-root=.", status=2, **wrong).stderr
@@ -183,7 +184,9 @@ def test_a_cut_upload_publishes_nothing_and_a_cache_mends_itself(
     ]
     s3.put(catalogue, b"junk")
     with serving(machines[2], "--role=inference", ready="/healthz") as replica:
-        assert "in the store fails its checksum" in replica.ask("buys", "popular", 503)["detail"]
+        wait_for(
+            lambda: "store fails its checksum" in replica.ask("buys", "popular", 503)["detail"]
+        )
         assert replica.http.get("/readyz").status_code == 503
         s3.put(catalogue, (source / layout.CATALOGUE).read_bytes())
         wait_for(lambda: replica.http.get("/readyz").is_success)

@@ -158,7 +158,7 @@ def test_a_data_file_is_not_parsed_as_a_job_file(tmp_path):
         read_job(path)
 
 
-@pytest.mark.parametrize(("section", "last"), [("train", "refit"), (None, "keep_versions")])
+@pytest.mark.parametrize(("section", "last"), [("train", "refit"), (None, "keep_events")])
 def test_every_valid_key_is_listed(section, last):
     job = but(CLICKS, **{section: {"zzz": 1}}) if section else CLICKS | {"zzz": 1}
     with pytest.raises(InputError, match=rf"Choose from .*, '{last}'\.$"):

@@ -129,7 +129,7 @@ def test_a_home_s_data_moves_into_postgresql_once(shop_home, postgres, monkeypat
         move_from_sqlite(shop_home.state, open_log(shop_home.state, True).database)
         moved = Live(shop_home, "next")
         assert not file.exists() and [moved.recommend(user) for user in ("new", "u1")] == expected
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="is in PostgreSQL"):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="are in PostgreSQL"):
         patch.delenv("SHARDREC_DATABASE_URL")
         has_log(shop_home.state)
     moved.had("new", "i6")

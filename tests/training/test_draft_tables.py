@@ -145,3 +145,10 @@ def test_when_it_cannot_tell_it_shows_what_unnamed_columns_hold(here):
     (here.data / "f").write_text("".join(f"u{n % 9},1,2,3,4,i{n % 7}\n" for n in range(50)))
     with pytest.raises(InputError, match=r"'column_6' \('i0'\)"):
         draft_of(here, "f")
+
+
+def test_text_files_in_partition_folders_are_drafted(tmp_path):
+    (tmp_path / "day=1").mkdir()
+    log = pd.DataFrame({"user": np.arange(500) % 50, "item": np.arange(500) % 31})
+    log.to_csv(tmp_path / "day=1/log.csv", index=False)
+    assert draft_job(DataRoot(tmp_path), DraftRequest(["day=*/*.csv"])).job["user"] == "user"

@@ -198,7 +198,7 @@ def _names_if_headless(file: DataFile, named: Sequence[str]) -> list[str] | None
     names = [f"column_{place}" for place in range(1, len(first) + 1)]
     source = FileSource(file, ReadOptions(Format(skip_lines=reader.dialect.skipped), names))
     rows = pa.concat_tables([chunk.table for chunk in islice(source.chunks(), 2)])
-    rows_below = rows.slice(1, 5000)
+    rows_below = rows.select(names).slice(1, 5000)  # without the columns that its folders give
     like_data = [
         _looks_like_data(cell, column)
         for cell, column in zip(first, rows_below.columns, strict=True)
