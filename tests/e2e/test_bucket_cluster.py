@@ -148,6 +148,12 @@ def shop_at_work(cluster):
 
 
 def test_a_sharded_job_outlives_its_server_a_node_and_the_store(cluster):
+    first = cluster.api("GET", "models/clicks/versions/1")
+    (users,) = [table for table in first["tables"] if table["name"] == "user"]
+    workers = {cluster.addresses[f"ray-worker-{n}"] for n in (1, 2)}
+    assert users["sharding"] == "row_wise"
+    assert {shard["host"] for shard in users["shards"]} == workers
+
     def progress():
         return cluster.api("GET", f"jobs/{id}")["progress"]
 
@@ -177,9 +183,6 @@ def test_a_sharded_job_outlives_its_server_a_node_and_the_store(cluster):
 
         result = cluster.ended(id)
         assert result["version"] == 2 and result["training"]["restarts"] >= 1
-        (users,) = [table for table in result["tables"] if table["name"] == "user"]
-        workers = {cluster.addresses[f"ray-worker-{n}"] for n in (1, 2)}
-        assert {shard["host"] for shard in users["shards"]} == workers
         wait_for(lambda: cluster.listed("inference-1")[0] == 2)
     assert [job["id"] for job in cluster.api("GET", "jobs")["jobs"]].count(id) == 1
 
