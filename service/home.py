@@ -64,8 +64,8 @@ class Home:
 
     @property
     def machine(self) -> str:
-        """Tells this folder from those of the other servers of a home in a bucket."""
-        return f"{socket.gethostname()}:{self.path}"
+        """Tells this folder from others whose processes have the same database."""
+        return f"{socket.gethostname()}:{self.path}" if self.bucket else str(self.path)
 
     def require_no_server(self) -> None:
         """Refuse to move data from under a server. Each has a `Hold` on the folder."""

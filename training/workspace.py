@@ -311,6 +311,8 @@ class CopiedWorkspace(Workspace):
             in_parallel(link, files)
         except BadCopyError as error:
             raise ShardrecError(f"A file of the job is damaged: the blob {error}.") from None
+        except FileNotFoundError:
+            raise ShardrecError("A file of the job is missing from the store.") from None
         self._placeholders -= set(files.values())
 
     def _stand_in(self, path: Path, blob: Blob) -> None:

@@ -34,7 +34,7 @@ _ABANDONED_SECONDS = 3600
 
 
 class BadCopyError(ShardrecError):
-    """A file is missing from the storage, or is not what was put there."""
+    """A file in the storage is not what was put there."""
 
 
 def in_parallel(transfer: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
@@ -46,10 +46,7 @@ def in_parallel(transfer: Callable[[Item], Value], items: Iterable[Item]) -> lis
 def download_checked(storage: Storage, name: str, path: Path, expected: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as unfinished:
-        try:
-            storage.download(name, unfinished)
-        except FileNotFoundError:
-            raise BadCopyError(f"{name} is missing from the store") from None
+        storage.download(name, unfinished)
         if checksum(unfinished) != expected:
             raise BadCopyError(f"{name} in the store fails its checksum")
 

@@ -1,5 +1,6 @@
 """The client for S3 and for any store that speaks its protocol, and its errors in our words."""
 
+import logging
 import os
 import re
 import threading
@@ -170,6 +171,7 @@ def _client_for(settings: frozenset[tuple[str, str]]) -> Any:
     from botocore import UNSIGNED
     from botocore.config import Config
 
+    logging.getLogger("botocore").setLevel(logging.WARNING)  # Ray would put its notes in the log
     session = boto3.Session(region_name=dict(settings).get("AWS_REGION"))
     config = Config(
         connect_timeout=5,

@@ -14,8 +14,10 @@ from recommender.storage.cache import Hold
 from service.api import logs
 from service.api.config import CONFIG_VARIABLE, ServerConfig, has_keys, is_loopback
 from service.api.processes import allow_many_files
+from service.database.connections import Database
 from service.database.moving import move_from_sqlite
-from service.database.opening import open_jobs
+from service.database.opening import open_jobs, require_folder_home
+from service.database.tables import JOBS
 from service.home import STORAGE_VARIABLE, Home
 from service.live.opening import open_log
 from service.live.settings import max_overlay_events
@@ -76,6 +78,9 @@ def _check_home(config: ServerConfig) -> None:
         database.is_current()
         if home.bucket:
             s3.require_bucket(home.bucket, STORAGE_VARIABLE)
+        elif home.database_url:
+            with closing(Database(home, JOBS, "ro")) as jobs:
+                require_folder_home(jobs)
     if config.role == "inference":
         return
     home.path.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,6 @@
 
 import pickle
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
@@ -12,7 +11,7 @@ from recommender.features.schema import Schema
 from recommender.storage.cache import Hold
 from recommender.tasks import HERE, Tasks
 from service.home import Home
-from service.jobs.places import job_folder
+from service.jobs.places import batch_folder
 from service.live.log_copy import LogCopy, LogReader
 from service.live.opening import open_log
 from service.live.settings import has_log
@@ -80,7 +79,7 @@ def tasks_on(cluster: bool) -> Iterator[Tasks]:
     with ExitStack() as stack:
         workspace = SHARED
         if home.bucket:  # the nodes are sent the version and any local file through the bucket
-            folder = job_folder(home, f"batch-{uuid.uuid4().hex}")
+            folder = batch_folder(home)
             copy = CopiedWorkspace(folder.path, folder.storage, home.cache, attaches=True)
             workspace = stack.enter_context(copy)
             stack.callback(folder.storage.clear)

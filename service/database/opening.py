@@ -33,16 +33,23 @@ def open_jobs(home: Home) -> Database:
     elif home.bucket and bucket != home.bucket and home.storage.read(_BUCKET_MARK) is None:
         message = f"holds no home. This database's files were put in s3://{bucket}."
         raise InputError(message, STORAGE_VARIABLE)
-    elif bucket and not home.bucket:
-        raise InputError(
-            f"is not set, but this home's files are in s3://{bucket}.", STORAGE_VARIABLE
-        )
     if not home.bucket:
+        require_folder_home(database)
         with database.lock("opening"):
             if home.database_url:
                 move_from_sqlite(home, database)
             _import_schedules(home, database)
     return database
+
+
+def require_folder_home(database: Database) -> None:
+    """A process without the storage URL would go on with the old models, in silence."""
+    if database.is_current():
+        with database.reading() as connection:
+            bucket = connection.scalar(sa.select(buckets))
+        if bucket:
+            message = f"is not set, but this home's files are in s3://{bucket}."
+            raise InputError(message, STORAGE_VARIABLE)
 
 
 def mark_as_in_bucket(home: Home) -> None:

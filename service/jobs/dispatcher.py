@@ -38,7 +38,8 @@ class JobDispatcher:
         self._store = store
         self._registry = registry
         self._address = ray_address
-        self._machine = home.machine if home.bucket and ray_address is None else None
+        is_tied_to_folder = home.database_url and not (home.bucket and ray_address)
+        self._machine = home.machine if is_tied_to_folder else None
         self._live = LiveExchange(home)
         self._launchers: dict[str | None, Launcher] = {None: LocalLauncher(home)}
 
@@ -65,7 +66,11 @@ class JobDispatcher:
             if any(other.request.name == entry.request.name for other in running):
                 continue
             try:
-                beside = [other.request for other in running if other.machine == self._machine]
+                beside = [
+                    other.request
+                    for other in running
+                    if other.machine == self._machine or not self._home.bucket
+                ]
                 if not launcher.has_room(beside, entry.request):
                     return
                 if not self._home.bucket:  # its process is not given the database
@@ -102,7 +107,10 @@ class JobDispatcher:
         if entry.heartbeat is not None:
             return _LOST if self._store.has_lapsed(entry.id) else None
         if entry.machine not in (None, self._home.machine):
-            return _LOST if time.time() - entry.changed > LEASE_SECONDS else None
+            if self._home.bucket:
+                return _LOST if time.time() - entry.changed > LEASE_SECONDS else None
+            # This process has the job's database, but not its home. It cannot tell how the job is.
+            return JobOutcome(state="cancelled") if self._folder(entry).is_asked_to_stop() else None
 
         folder = self._folder(entry)
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -119,7 +127,8 @@ class JobDispatcher:
             return None
         with suppress(FileNotFoundError, ValueError):
             return JobOutcome.model_validate_json(folder.outcome_file.read_bytes())
-        return JobOutcome(state="failed", error=launcher.why_lost(folder))
+        # In a bucket, this is a supervisor that could not claim its job.
+        return JobOutcome(state="failed", error=launcher.why_lost(folder), may_pass=True)
 
     def _settle(self, entry: JobRow, outcome: JobOutcome) -> None:
         folder = self._folder(entry)

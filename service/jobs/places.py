@@ -1,14 +1,34 @@
 """Where a home keeps a job's files, and where its jobs find their data."""
 
+import time
+import uuid
 from pathlib import Path
 
+from recommender.storage import s3
+from recommender.storage.bucket import BucketStorage
 from service.home import Home
 from training.job_folder import JobFolder
 from training.read.paths import DataRoot
 
+_BATCH_SECONDS = 2 * 86400
+
 
 def job_folder(home: Home, id: str) -> JobFolder:
     return JobFolder(home.local / "jobs" / id, home.storage.under(f"jobs/{id}"))
+
+
+def batch_folder(home: Home) -> JobFolder:
+    """Return a new folder for a command that runs tasks on a cluster. Its name has its time."""
+    name = f"{int(time.time())}-{uuid.uuid4().hex}"
+    return JobFolder(home.local / "jobs" / name, home.storage.under(f"batches/{name}"))
+
+
+def remove_old_batches(home: Home) -> None:
+    """Remove what such commands have left in the bucket when they were killed."""
+    for entry in s3.listing(f"{home.bucket}/batches", recursive=False):
+        began = entry["Path"].rpartition("/")[2].partition("-")[0]
+        if began.isdecimal() and time.time() - int(began) > _BATCH_SECONDS:
+            BucketStorage(entry["Path"]).clear()
 
 
 def home_of(job_path: Path) -> Home:

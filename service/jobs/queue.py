@@ -15,7 +15,7 @@ from service.home import Home
 from service.jobs.dispatcher import JobDispatcher
 from service.jobs.erasure import erase_from_folder, telltale, without_id
 from service.jobs.formats import MAX_EVALUATED, JobOutcome, JobRequest, JobState
-from service.jobs.places import job_folder
+from service.jobs.places import job_folder, remove_old_batches
 from service.jobs.store import RESUMABLE_SECONDS, JobRow, JobStore, iso_time
 from service.registry.versions import Registry
 from training.evaluate.later.rows import LaterFiles
@@ -195,6 +195,7 @@ class JobQueue:
         self.registry.tidy()
         if self._home.bucket:
             self._home.cache.trim()
+            remove_old_batches(self._home)
 
     def unfinished_models(self) -> set[str]:
         """Return the names of the models that have a job which may yet publish a version."""
@@ -204,8 +205,12 @@ class JobQueue:
         """Take a user's id out of the records and results of one model, or with None of all."""
         with self.store.lock():
             for entry in self._unfinished():
-                if model in (None, entry.request.name) and self._folder(entry).request_json():
-                    self._folder(entry).note_erased(id_key(user))
+                folder = self._folder(entry)
+                # A job that has no files yet will find the erasure in its snapshot of the log.
+                if model in (None, entry.request.name) and (
+                    folder.path.exists() or folder.request_json()
+                ):
+                    folder.note_erased(id_key(user))
             for id in self.store.edit_outcomes(
                 telltale(user), model, partial(without_id, user=user)
             ):

@@ -42,9 +42,9 @@ class JobRow:
     """Of the cluster that it was last sent to. None is a server's or a command's own machine."""
     created: float
     changed: float
-    # The others are for a home in a bucket.
     machine: str | None
-    """The `Home.machine` that it runs on, unless it is in a cluster."""
+    """With PostgreSQL, the `Home.machine` from which alone its process can be seen."""
+    # The others are for a home in a bucket.
     heartbeat: float | None
     """None until a supervisor has claimed this attempt."""
     progress: Progress | None

@@ -45,7 +45,7 @@ class Supervisor:
     def run(self, lock: int | None) -> None:
         """`lock` is the job's, if a launcher on this machine has handed it down."""
         folder = self._folder
-        if not self._store.claim(*self._attempt):
+        if not self._claim():
             return
         threading.Thread(target=self._keep_lease, daemon=True).start()
         folder.forget_process()
@@ -65,6 +65,17 @@ class Supervisor:
                 self._store.report(*self._attempt, outcome)
                 return
             time.sleep(_BEAT_SECONDS)
+
+    def _claim(self) -> bool:
+        """Wait out a short outage of the database."""
+        while self._has_lease():
+            with suppress(UnavailableError):
+                began = time.monotonic()
+                is_ours = self._store.claim(*self._attempt)
+                self._lease_ends = began + _SAFE_SECONDS
+                return is_ours
+            time.sleep(_BEAT_SECONDS)
+        return False
 
     def _outcome_of_process(self, lock: int | None) -> JobOutcome | None:
         """Return None if the lease was lost."""

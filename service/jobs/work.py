@@ -4,6 +4,7 @@ import shutil
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from recommender.config.job import Export, JobSpec
@@ -43,6 +44,7 @@ class JobWork:
         if request.confined:
             self._root = server_root(self._home, Path(request.root), request.allowed_urls)
         self._staging = self._registry.staging(folder.id)
+        self._erased: set[int] = set()
         self.past_stopping = threading.Event()
         """Set once the work must no longer be interrupted: it is publishing, or has ended."""
 
@@ -93,7 +95,9 @@ class JobWork:
         self._decide(manifest)
         self._erase_users(manifest)
         self.past_stopping.set()
-        return self._registry.publish(self._folder.id, manifest, self._staging)
+        return self._registry.publish(
+            self._folder.id, manifest, self._staging, partial(self._erase_users, manifest)
+        )
 
     def _train(self) -> Manifest:
         job = self.training_job()
@@ -156,7 +160,9 @@ class JobWork:
                 from training.evaluate.promotion.gate import decide  # SciPy, which starting spares
 
                 self._folder.enter_stage("comparing")
-                folder = self._registry.files(name, live)
+                folder = self._registry.folder(name, live)
+                with suppress(DamagedError):  # `decide` finds that out too
+                    self._registry.files(name, live)
                 scratch = self._folder.new_scratch()
                 new = StoredVersion(self._staging, manifest)
                 decision = decide(new, folder, promote == "if_better", scratch)
@@ -166,8 +172,8 @@ class JobWork:
                 result.against_live_replayed = decision.against_live_replayed
         result.promoted = promote != "never" and not result.held
 
-    def _erase_users(self, manifest: Manifest) -> None:
-        """Take out those who were erased after the version's data was read."""
+    def _erase_users(self, manifest: Manifest) -> bool:
+        """Take out those who were erased after the data was read. Return whether any were new."""
         keys = self._folder.erased_keys()
         if self._request.kind == "export":
             keys += (
@@ -175,7 +181,10 @@ class JobWork:
                 .since(manifest.live.read_until)
                 .keys.tolist()
             )
-        erase_from_staged(self._staging, manifest, keys)
+        new = set(keys) - self._erased
+        erase_from_staged(self._staging, manifest, new)
+        self._erased |= new
+        return bool(new)
 
 
 def _hold_for_split(result: Result) -> None:

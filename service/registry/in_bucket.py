@@ -8,7 +8,7 @@ So requests wait for neither the database nor the bucket, and outlast an outage 
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -96,8 +96,15 @@ class BucketVersions:
                 raise damaged(version, "it has been deleted")
 
             def download(name: str) -> None:
-                download_checked(self._storage.under(location), name, version / name, files[name])
-                make_read_only(version / name)
+                try:
+                    download_checked(
+                        self._storage.under(location), name, version / name, files[name]
+                    )
+                    make_read_only(version / name)
+                except FileNotFoundError:
+                    # As in a folder, the absence of a `source` file stops only what needs it.
+                    if layout.is_for_serving(name):
+                        raise damaged(version, f"{name} is missing from the store") from None
 
             try:
                 in_parallel(download, lacking)
@@ -125,15 +132,16 @@ class BucketVersions:
         """Return a place in the job's folder, where its tasks can reach it."""
         return self._home.local / "jobs" / job / "version"
 
-    def upload(self, name: str, staged: Path) -> str:
+    def new_location(self, name: str, staged: Path) -> str:
         location = f"{name}/{uuid.uuid4().hex}"
         with self._database.writing() as connection:
             row = {"location": location, "model": name, "began": time.time()}
             connection.execute(sa.insert(versions), row)
-        storage = self._storage.under(location)
-        files = [path for path in staged.rglob("*") if path.is_file()]
-        in_parallel(lambda path: storage.upload(path.relative_to(staged).as_posix(), path), files)
         return location
+
+    def upload(self, location: str, staged: Path, files: Iterable[str]) -> None:
+        storage = self._storage.under(location)
+        in_parallel(lambda file: storage.upload(file, staged / file), files)
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:

@@ -1,8 +1,10 @@
 """Keeps versions in the models folder, which is then all that a replica needs of the home."""
 
 import shutil
+import time
 import uuid
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from recommender.files import locked, sync, write_atomically
@@ -13,6 +15,7 @@ from service.home import Home
 
 POINTER = "live"
 LAST = "last"
+_COPY_SECONDS = 86400
 
 
 class FolderVersions:
@@ -35,14 +38,21 @@ class FolderVersions:
     def tidy(self) -> None:
         for leftover in self._root.glob(".trash/*"):
             shutil.rmtree(leftover, ignore_errors=True)
+        for copy in self._root.glob(".staging/copy-*"):  # a crash may have left one
+            with suppress(FileNotFoundError):
+                if time.time() - copy.stat().st_ctime > _COPY_SECONDS:
+                    shutil.rmtree(copy, ignore_errors=True)
 
     def staging(self, job: str) -> Path:
         """Return a place beside the versions, so that publishing is a rename."""
         return self._root / ".staging" / job
 
-    def upload(self, name: str, staged: Path) -> str:
-        """Return where the files are, for `add`."""
+    def new_location(self, name: str, staged: Path) -> str:
+        """Return where the files of a new version go, for `upload` and `add`."""
         return str(staged)
+
+    def upload(self, location: str, staged: Path, files: Iterable[str]) -> None:
+        """They are there already."""
 
     def lock(self, name: str) -> AbstractContextManager[object]:
         (self._root / name).mkdir(parents=True, exist_ok=True)

@@ -33,6 +33,8 @@ from service.registry.traffic import Split, checked_shares
 if TYPE_CHECKING:
     from service.registry.in_bucket import BucketVersions
 
+_UPLOADS = 5  # of one version, so that a stream of amendments cannot keep it from being published
+
 
 class ModelInfo(BaseModel):
     """A model: which version is live, and the result of each version."""
@@ -214,12 +216,23 @@ class Registry:
                 return result
         return None
 
-    def publish(self, job: str, manifest: Manifest, staged: Path) -> Result:
-        """Turn a `staging` folder into the model's next version. A job makes only one."""
+    def publish(
+        self, job: str, manifest: Manifest, staged: Path, amend: Callable[[], bool] = bool
+    ) -> Result:
+        """Turn a `staging` folder into the model's next version. A job makes only one.
+
+        Uploading takes a while. After it, `amend` may change the files, and returns whether it has.
+        """
         result = manifest.result
         name = result.name
-        manifest.files = seal(staged)
-        location = self._store.upload(name, staged)
+        location = self._store.new_location(name, staged)
+        sent: dict[str, str] = {}
+        for uploads_left in reversed(range(_UPLOADS)):
+            manifest.files = seal(staged)
+            self._store.upload(location, staged, dict(manifest.files.items() - sent.items()))
+            sent = manifest.files
+            if not (uploads_left and amend()):
+                break
         with self._store.lock(name):
             with suppress(DamagedError, IndexError):  # another attempt may have got here first
                 newest = self.version(name, self.version_numbers(name)[-1])
@@ -244,7 +257,8 @@ class Registry:
                 # Users may have removed the `source` folders, which serving does without.
                 if checksums.get(file, None if is_for_serving(file) else expected) != expected:
                     raise damaged(version, f"{file} is missing or fails its checksum")
-            location = self._store.upload(name, staged)
+            location = self._store.new_location(name, staged)
+            self._store.upload(location, staged, checksums)
             with self._store.lock(name):
                 self._store.add(name, number, last, location, manifest)
         finally:

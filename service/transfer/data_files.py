@@ -4,7 +4,6 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
@@ -72,18 +71,28 @@ def _files(root: DataRoot, skipped: Path | None) -> Iterator[tuple[str, Path, fl
         storage = BucketStorage(root.bucket.removesuffix("/"))
         for entry in s3.listing(storage.path):
             name = entry["Path"].removeprefix(root.bucket)
-            with suppress(InputError), tempfile.NamedTemporaryFile() as copy:  # a hidden one
-                modified = ObjectFile.at(root.object_at(name, "")).modified
+            try:
+                path = root.object_at(name, "")
+            except InputError:  # no job may read it
+                continue
+            with tempfile.NamedTemporaryFile() as copy:
                 storage.download(name, Path(copy.name))
-                yield name, Path(copy.name), modified
+                yield name, Path(copy.name), ObjectFile.at(path).modified
         return
-    for parent, folders, names in os.walk(root.folder):
-        folders[:] = [
-            name
-            for name in sorted(folders)
-            if not name.startswith(".") and Path(parent, name) != skipped
-        ]
-        for path in (Path(parent, name) for name in sorted(names)):
-            with suppress(InputError):  # no job may read it
-                if (real := root.data_file(path, path.name, "")).is_file():
-                    yield path.relative_to(root.folder).as_posix(), real, real.stat().st_mtime
+
+    def walk(name: Path, above: frozenset[Path]) -> Iterator[tuple[str, Path, float]]:
+        """Links are followed, as a job follows them. The folders `above` end any cycle."""
+        try:
+            real = root.inside(root.folder / name, "", "")
+            if real.is_file():
+                root.data_file(real, "", "")
+        except InputError:  # no job may read it
+            return
+        if real.is_file():
+            yield name.as_posix(), real, real.stat().st_mtime
+        elif real.is_dir() and real not in above and real != skipped:
+            for entry in sorted(os.listdir(real)):
+                if not entry.startswith("."):
+                    yield from walk(name / entry, above | {real})
+
+    yield from walk(Path(), frozenset())

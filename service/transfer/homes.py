@@ -20,8 +20,8 @@ from recommender.store.manifest import DamagedError
 from service.database.connections import Database
 from service.database.moving import copy_tables, move_from_sqlite
 from service.database.opening import mark_as_in_bucket
-from service.database.tables import JOBS, schedules
-from service.home import MIGRATED_MARK, STORAGE_VARIABLE, Home, now
+from service.database.tables import JOBS, buckets, jobs, models, schedules
+from service.home import MIGRATED_MARK, POSTGRESQL_MARK, STORAGE_VARIABLE, Home, now
 from service.jobs.places import job_folder, server_root
 from service.jobs.queue import JobQueue
 from service.jobs.store import JobRow, JobStore
@@ -52,11 +52,14 @@ class Copied:
 
 def backup(home: Home, folder: Path, data_root: Path | None) -> Copied:
     """Copy a home, while its servers run, to a folder that is new or empty."""
-    if not (home.database_url or home.path.is_dir()):
-        raise NotFoundError(f"There is no home at {home.path}. Set SHARDREC_HOME.")
+    if not home.bucket:
+        _require_folder(home)
+    if data_root and not data_root.is_dir():
+        raise InputError(f"there is no folder {data_root}.", "--data-root")
     if folder.exists() and any(folder.iterdir()):
         raise ConflictError(f"{folder} is not empty. Name a new folder.")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds users' data
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o700)  # it holds users' data
     target = Home(folder)
     copied = Copied()
     store = JobStore(home)
@@ -130,17 +133,14 @@ def migrate(home: Home, data_root: Path) -> Copied:
     """Move the home in a folder to its database and its bucket. No server may be running."""
     if not home.bucket:
         raise InputError("is not set. It says where the home is to go.", STORAGE_VARIABLE)
-    if not any(home.path.glob("models/[!.]*/")) and not any(home.path.glob("jobs/*/")):
-        raise NotFoundError(f"There is no home at {home.path}. Set SHARDREC_HOME.")
+    _require_folder(home)
     s3.require_bucket(home.bucket, STORAGE_VARIABLE)
     home.require_no_server()
     source = replace(home, bucket="")
+    _require_unused_bucket(home)
     # The jobs are looked at where they are, so that a refusal has moved nothing.
-    queue = JobQueue(Home(home.path) if (home.path / JOBS.file).exists() else source)
-    try:
-        queue.settle()
-    except InputError:
-        raise ConflictError("This database's home is in a bucket already.") from None
+    queue = JobQueue(source if (home.path / POSTGRESQL_MARK).exists() else Home(home.path))
+    queue.settle()
     running = queue.store.in_state("running")
     if running:
         raise ConflictError(f"Job {running[0].id} is running. Let it end, or cancel it, first.")
@@ -160,6 +160,22 @@ def migrate(home: Home, data_root: Path) -> Copied:
     mark_as_in_bucket(home)  # last: until now, the folder is the home
     (home.path / MIGRATED_MARK).touch()
     return copied
+
+
+def _require_folder(home: Home) -> None:
+    if not any((home.path / name).exists() for name in ("models", JOBS.file, POSTGRESQL_MARK)):
+        raise NotFoundError(f"There is no home at {home.path}. Set SHARDREC_HOME.")
+
+
+def _require_unused_bucket(home: Home) -> None:
+    """Servers that were started too early have marked the database, but have stored nothing."""
+    with closing(Database(home, JOBS, "rwc")) as database, database.writing() as connection:
+        if connection.scalar(sa.select(buckets)):
+            if any(
+                connection.scalar(sa.select(sa.exists(each.select()))) for each in (jobs, models)
+            ):
+                raise ConflictError("This database has a home in a bucket already.")
+            connection.execute(sa.delete(buckets))
 
 
 def _require_empty(home: Home, store: JobStore) -> None:

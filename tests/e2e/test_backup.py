@@ -100,6 +100,8 @@ def test_a_backup_names_damage_and_a_restore_overwrites_nothing(copied, tmp_path
     tables.unlink()
     tables.write_bytes(b"junk")
     backup = tmp_path / "backup"
+    backup.mkdir()
+    assert "no folder" in command(copied, "backup", backup, "--data-root=dtaa", status=2).stderr
     assert "Version 2 of clicks is damaged" in command(copied, "backup", backup, status=1).stderr
     assert backup.stat().st_mode & 0o077 == 0
     assert "is not empty" in command(copied, "backup", backup, status=2).stderr

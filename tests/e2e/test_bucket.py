@@ -111,6 +111,11 @@ def test_the_data_root_has_a_folder_s_rules(machines, s3):
 
 def test_a_home_moves_with_one_command_and_its_wrong_halves_are_refused(trained, tmp_path, bucket):
     home = copy_of(tmp_path, trained)
+    (home.data / "2024").mkdir()
+    (home.data / "2024/day.csv").write_text("a\n1\n")
+    for link, target in {"latest": "2024", "2024/again": "."}.items():
+        (home.data / link).symlink_to(target)
+    shutil.rmtree(home.registry.folder("stars") / layout.SOURCE)  # serving does without
     os.utime(home.data / "items.csv", (1e9, 1e9))
     with serving(home) as server:
         server.ask("clicks", "events", events=[{"user": "u1", "item": "i5"}])
@@ -128,6 +133,7 @@ def test_a_home_moves_with_one_command_and_its_wrong_halves_are_refused(trained,
     assert "shardrec migrate" in command(home, "serve", status=2, **bucket).stderr
     wrong = bucket | {"SHARDREC_STORAGE_URL": "s3://shpo/home"}
     assert "no bucket 'shpo'" in command(home, "migrate", "--data-root=.", status=2, **wrong).stderr
+    command(Home(tmp_path / "too early", tmp_path), "jobs", "list", **bucket)
     assert "4 versions" in command(home, "migrate", "--data-root=.", **bucket).stdout
 
     elsewhere = Home(tmp_path / "elsewhere", tmp_path)
@@ -147,6 +153,7 @@ def test_a_home_moves_with_one_command_and_its_wrong_halves_are_refused(trained,
         server.call("PUT", "data/log.csv", status=201, content=(home.data / "log.csv").read_bytes())
     command(elsewhere, "backup", tmp_path / "backup", **bucket)
     assert (tmp_path / "backup/data/items.csv").stat().st_mtime == 1e9
+    assert (tmp_path / "backup/data/latest/day.csv").exists()
     assert pd.read_csv(tmp_path / "backup/data/items.csv").equals(
         pd.read_csv(home.data / "items.csv")
     )

@@ -116,7 +116,7 @@ def cluster(tmp_path_factory, image, data):
         cluster.up(but=["store", "inference-2"])
         for name in ("log.csv", "items.csv", "users.csv"):
             cluster.api("PUT", f"data/{name}", "api-1", content=(data / name).read_bytes())
-        quick = shop.but(SHARDED, train={"epochs": 1, "batch_size": 512})
+        quick = shop.but(SHARDED, train={"epochs": 1, "batch_size": 512, "refit": True})
         cluster.ended(cluster.api("POST", "jobs", json=quick)["id"])
         wait_for(lambda: cluster.api("GET", "model-summaries", "inference-1")["models"])
         yield cluster

@@ -8,15 +8,20 @@ import time
 
 import pytest
 
+from embeddings.keys import id_key
 from recommender.config.job import Export
 from recommender.config.loader import parse_job
 from recommender.errors import ConflictError, InputError, QueueFullError
 from service.jobs import launchers, queue
 from service.jobs.queue import JobQueue
+from service.registry.in_folder import FolderVersions
 from tests.support import shop
 from tests.support.jobs import Home, fit
+from tests.support.live import Live
 from tests.support.processes import wait_for
 from tests.support.ranks import on_ranks
+from tests.support.site import files_that_hold
+from training.ingest.live_snapshot import LiveSnapshot
 from training.job_folder import JobFolder
 from training.read.paths import DataRoot
 
@@ -155,3 +160,38 @@ def test_a_damaged_outcome_fails_its_own_job_and_holds_up_no_other(copied, monke
     jobs = JobQueue(copied.state)
     ids = [jobs.export(name, Export(), None, "never").id for name in ("clicks", "stars")]
     assert [ended(jobs, id).state for id in ids] == ["failed", "failed"]
+
+
+def test_an_erasure_reaches_a_job_that_is_being_given_its_live_data(copied, monkeypatch):
+    jobs = JobQueue(copied.state)
+    Live(copied, "clicks").had("u2", "i1")
+    id = jobs.export("clicks", Export(), None, "never").id
+    write = LiveSnapshot.write
+    monkeypatch.setattr(
+        LiveSnapshot, "write", lambda *given: write(*given) or jobs.erase_user("u1", None)
+    )
+    monkeypatch.setattr(launchers.LocalLauncher, "launch", lambda *_: None)
+    jobs.advance()
+    assert JobFolder(copied.path / "jobs" / id).erased_keys() == [id_key("u1")]
+
+
+def test_a_user_who_is_erased_during_the_upload_is_not_published(copied, monkeypatch):
+    def erase(*_):
+        (path,) = copied.path.glob("jobs/*")
+        JobFolder(path).note_erased(id_key("u123"))
+
+    monkeypatch.setattr(FolderVersions, "upload", erase)
+    folder = copied.registry.folder("buys", copied.export("buys").version)
+    assert files_that_hold("u123", folder) == [] and copied.load("buys").version == 2
+
+
+def test_a_command_with_the_database_and_another_folder_leaves_a_job_alone(
+    copied, here, postgres, monkeypatch
+):
+    monkeypatch.setenv("SHARDREC_DATABASE_URL", postgres.new_database())
+    jobs = JobQueue(copied.state)
+    id = jobs.export("clicks", Export(bits=8, keep=1), None, "never").id
+    jobs.advance()
+    for _ in range(3):
+        JobQueue(here.state).settle()
+    assert not (here.path / "jobs").exists() and ended(jobs, id).result.version == 3

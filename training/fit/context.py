@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -124,10 +124,13 @@ class Worker:
         return values
 
     def from_leader(self, value: Value) -> Value:
-        values = [value]
-        if self.workers > 1:
-            dist.broadcast_object_list(values)
-        return values[0]
+        """Return the leader's value. A path in it becomes that of this rank's own copy."""
+        if self.workers == 1:
+            return value
+        workspace = self.run.folder.workspace
+        pickled = [workspace.dumps(value)]
+        dist.broadcast_object_list(pickled)
+        return cast(Value, workspace.loads(pickled[0]))
 
     def at_leader(self, value: Value) -> list[Value]:
         """Return each rank's value to the leader, and nothing to the others."""

@@ -60,6 +60,7 @@ def _train(run: TrainingRun, threads: int) -> None:
         raise  # a restart may help
     except ShardrecError as error:
         run.folder.set_worker_failure(str(error))
+        raise  # or a rank that fails alone would leave the others waiting
     except OSError as error:
         if is_disk_full(error):
             run.folder.set_worker_failure("")  # there may be no room for a reason
