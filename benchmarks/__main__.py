@@ -23,6 +23,7 @@ from benchmarks import (
     sources,
     speed,
     stages,
+    storage,
     unattended,
 )
 from benchmarks.bench import Bench
@@ -47,6 +48,7 @@ ALL = {
         *(live_speed.live_delay, live_speed.live_intake, live_speed.live_overlay),
         baskets.baskets,
         *(unattended.thirty_nights, unattended.hourly_looks, unattended.busy_machine),
+        *(storage.bucket_cost, storage.backup_cost),
         *(shop_pages.rules_cost, shop_pages.rules_cost_million),
         *(scale.large_tables, scale.many_users, scale.warm_start),
         *(stages.job_share, stages.plan_cost, stages.many_clicks, stages.many_events),

@@ -34,12 +34,10 @@ cd "$RAY_TMPDIR"
 shift 2
 exec "$@"
 """
-# The same in an image, of which each container gets a layer of its own to write to.
+# The same in an image.
 _ENTER_IMAGE = """set -e
 hostname "$2"
 own="$RAY_TMPDIR/$2"
-mkdir -p "$own/upper" "$own/work" "$own/root"
-mount -t overlay overlay -o "lowerdir=$IMAGE,upperdir=$own/upper,workdir=$own/work" "$own/root"
 for each in dev proc sys; do mount --rbind /$each "$own/root/$each"; done
 mount -t tmpfs tmpfs "$own/root/dev/shm"
 touch "$own/root/etc/hosts"
@@ -96,6 +94,8 @@ class Compose:
             with suppress(subprocess.CalledProcessError):
                 self.kill(name)
                 ip("netns", "delete", self._prefix + name)
+        for root in Path(self._temporary).glob("*/root"):
+            subprocess.run(["umount", root], check=True)
         for folder in filter(None, [self._temporary, self._database]):
             shutil.rmtree(folder)
 
@@ -120,7 +120,7 @@ class Compose:
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         if self.image and service.get("image") == "shardrec:cpu":
             script = _ENTER_IMAGE
-            variables = self.image.environment | variables | self._mounts(service)
+            variables = self.image.environment | variables | self._mounts(name, service)
             variables |= {"HOME": self.image.folder, "AS_USER": self.image.user}
         else:
             script = _ENTER
@@ -133,8 +133,16 @@ class Compose:
         enter += ["sh", "-c", script, "-", self.folder / "hosts", name]
         return subprocess.Popen([*enter, *arguments], env=variables, cwd=self.folder, **options)
 
-    def _mounts(self, service):
-        """A new volume belongs to the owner of its place in the image, as in Docker."""
+    def _mounts(self, name, service):
+        """A container writes to a layer of its own. A volume has the owner of its place there."""
+        own = Path(self._temporary, name)
+        if not own.exists():
+            for part in ("upper", "work", "root"):
+                (own / part).mkdir(parents=True)
+            layers = f"lowerdir={self.image.root},upperdir={own}/upper,workdir={own}/work"
+            subprocess.run(
+                ["mount", "-t", "overlay", "-o", layers, "layers", own / "root"], check=True
+            )
         volumes = []
         for source, target, mode in (
             [*each.split(":"), "rw"][:3] for each in service.get("volumes", ())
@@ -142,7 +150,7 @@ class Compose:
             (self.folder / source).mkdir(exist_ok=True)
             os.chown(self.folder / source, Path(f"{self.image.root}{target}").stat().st_uid, -1)
             volumes.append(f"{self.folder / source}:{target}:{mode}")
-        return {"IMAGE": str(self.image.root), "VOLUMES": " ".join(volumes)}
+        return {"VOLUMES": " ".join(volumes)}
 
     def _command(self, name):
         """The database has none of its own. This does what its image would with its settings."""
