@@ -76,7 +76,7 @@ def backup_cost(bench: Bench) -> Json:
     figures = {}
     with Postgres() as postgres:
         for store, new_database in (("sqlite", str), ("postgresql", postgres.new_database)):
-            for events in (200_000, 2_000_000):
+            for events in (100_000, 1_000_000):
                 folder = bench.work / "backups"
                 shutil.rmtree(folder, ignore_errors=True)
                 home, restored = (Home(folder / name, new_database()) for name in ("old", "new"))

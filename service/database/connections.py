@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import orjson
 import sqlalchemy as sa
@@ -16,7 +16,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from xxhash import xxh32_intdigest
 
 from recommender.errors import InputError, ShardrecError
-from recommender.files import locked
+from recommender.files import locked, replacing
 from service.home import DATABASE_VARIABLE, PASSWORD_FILE_VARIABLE, DatabaseAwayError, Home
 
 Mode = Literal["ro", "rw", "rwc"]  # as SQLite names them: read, also write, also create
@@ -235,6 +235,22 @@ class Database:
         names = list(map(str, rows.keys()))
         for some in rows.partitions():
             self.insert_new(target, table, [dict(zip(names, row, strict=True)) for row in some])
+
+    def clone(self, source: sa.Connection) -> bool:
+        """Make a new SQLite file of another's pages, which is many times faster than by rows.
+
+        Return False, having done nothing, unless both are SQLite and this file does not exist.
+        """
+        if self._file is None or self._file.exists() or source.dialect.name != "sqlite":
+            return False
+        mode = "WAL" if self.schema.has_write_ahead_log else "DELETE"
+        with replacing(self._file) as unfinished, closing(sqlite3.connect(unfinished)) as copy:
+            try:
+                cast(sqlite3.Connection, source.connection.driver_connection).backup(copy)
+                copy.execute(f"PRAGMA journal_mode = {mode}")
+            except sqlite3.Error as error:
+                raise ShardrecError(f"The {self.schema.title} cannot be copied: {error}.") from None
+        return True
 
     def compact(self) -> None:
         """Rewrite SQLite's file, whose unused space may hold text that has been erased."""

@@ -27,6 +27,13 @@ def move_from_sqlite(home: Home, target: Database) -> None:
         path.unlink(missing_ok=True)
 
 
+def copy_database(source: sa.Connection, target: Database) -> None:
+    """Copy a snapshot to a database that is empty, or that has a part of an earlier copy."""
+    if not target.clone(source):
+        with target.writing() as connection:
+            copy_tables(source, connection, target)
+
+
 def copy_tables(source: sa.Connection, connection: sa.Connection, target: Database) -> None:
     for table in target.schema.tables_to_copy(source, connection):
         target.copy_rows(source, connection, table)

@@ -128,7 +128,8 @@ class LiveLog:
         while rows := self._rows(old.limit(_DROPPED_AT_ONCE)):
             keys = list({row.user_key for row in rows})
             person = tables.people.c
-            has_events = sa.exists().where(events.c.model == model, events.c.user_key == person.key)
+            # With any other column, SQLite would read all of the model's events for each user.
+            theirs = sa.select(events.c.serial).filter_by(model=model, user_key=person.key)
             has_fields = sa.exists().where(
                 records.c.model == model,
                 records.c.subject == "user",
@@ -136,7 +137,7 @@ class LiveLog:
                 records.c.serial != records.c.forgotten,  # which is an erasure and nothing else
             )
             unused = sa.select(person.key).where(
-                person.model == model, person.key.in_(keys), ~has_events, ~has_fields
+                person.model == model, person.key.in_(keys), ~theirs.exists(), ~has_fields
             )
             with self.database.writing() as connection:
                 self._take_serials(connection, model, 0)  # for the model's lock

@@ -18,7 +18,7 @@ from recommender.storage import s3
 from recommender.storage.cache import Cache
 from recommender.store.manifest import DamagedError
 from service.database.connections import Database
-from service.database.moving import copy_tables, move_from_sqlite
+from service.database.moving import copy_database, move_from_sqlite
 from service.database.opening import mark_as_in_bucket
 from service.database.tables import JOBS, buckets, jobs, models, schedules
 from service.home import MIGRATED_MARK, POSTGRESQL_MARK, STORAGE_VARIABLE, Home, now
@@ -65,8 +65,8 @@ def backup(home: Home, folder: Path, data_root: Path | None) -> Copied:
     store = JobStore(home)
     # The jobs go first, so that the version of each job that has succeeded is there to be copied.
     target_store = JobStore(target)
-    with store.database.snapshot() as rows, target_store.database.writing() as connection:
-        copy_tables(rows, connection, target_store.database)
+    with store.database.snapshot() as rows:
+        copy_database(rows, target_store.database)
     _copy_job_files(home, target, store, target_store, copied)
     if home.bucket or data_root:
         roots = server_root(home, data_root or home.path), server_root(target, folder / "data")
@@ -122,8 +122,8 @@ def restore(folder: Path, home: Home, data_root: Path | None) -> Copied:
     _copy_pointers(_pointers(registry), copy, copied)
     stored = JobStore(source)
     stored.database = Database(source, JOBS, "ro")
-    with stored.database.snapshot() as rows, store.database.writing() as connection:
-        copy_tables(rows, connection, store.database)
+    with stored.database.snapshot() as rows:
+        copy_database(rows, store.database)
     _copy_job_files(source, home, stored, store, copied)
     home.storage.remove(_RESTORING)
     return copied
@@ -195,8 +195,7 @@ def _snapshot_if_any(home: Home, log: Database) -> Iterator[sa.Connection | None
 def _write_log(rows: sa.Connection | None, target: Database) -> None:
     with closing(target):
         if rows is not None:
-            with target.writing() as connection:
-                copy_tables(rows, connection, target)
+            copy_database(rows, target)
 
 
 def _pointers(registry: Registry) -> dict[str, tuple[list[int], Pointer | None]]:

@@ -9,11 +9,13 @@ import pandas as pd
 import psycopg
 import pytest
 
+from recommender.config.loader import parse_job
 from recommender.errors import UnavailableError
 from recommender.storage import s3 as client
 from recommender.store import layout
 from recommender.store.manifest import Manifest
 from service.home import Home as State
+from service.jobs.queue import JobQueue
 from service.jobs.store import JobStore
 from service.registry.versions import Registry
 from tests.support import shop
@@ -21,6 +23,7 @@ from tests.support.jobs import Home, copy_of, make_due
 from tests.support.processes import command, processes_of, serving, wait_for
 from tests.support.s3 import CuttingRelay
 from tests.support.site import site_of
+from training.read.paths import DataRoot
 
 
 @pytest.fixture
@@ -197,3 +200,23 @@ def test_a_cut_upload_publishes_nothing_and_a_cache_mends_itself(
         assert replica.http.get("/readyz").status_code == 503
         s3.put(catalogue, (source / layout.CATALOGUE).read_bytes())
         wait_for(lambda: replica.http.get("/readyz").is_success)
+
+
+@pytest.mark.alone
+def test_a_job_that_is_cut_off_from_the_database_ends_itself_before_it_is_taken_over(
+    machines, data, postgres
+):
+    home = machines[0]
+    job = shop.but(shop.CLICKS, train={"epochs": 50, "batch_size": 2})
+    queue = JobQueue(home.state)
+    id = queue.submit(parse_job(job), DataRoot(data)).id
+    wait_for(lambda: queue.advance(only=id) or queue.get(id).progress.stage == "training")
+    postgres.crash()
+    try:
+        wait_for(lambda: not processes_of(home))
+    finally:
+        postgres.start()
+    assert not (home.state.local / "jobs" / id).exists()
+    queue = JobQueue(machines[1].state)
+    wait_for(lambda: queue.settle() or queue.get(id).state == "queued")
+    assert queue.store.get(id).takeovers == 1

@@ -1,7 +1,6 @@
 """A real Ray, on loopback, that is slow to start or too small for the job."""
 
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -110,7 +109,7 @@ def test_a_start_that_fails_shows_its_agent_s_log(tmp_path):
         PYTHONPATH=str(tmp_path),
         RAY_raylet_start_wait_time_s="15",
     )
-    assert re.search(r"agent.*: The agent has a reason", printed) and "The task ran." in printed
+    assert "raylet.err: The agent has a reason" in printed and "The task ran." in printed
 
 
 def test_a_job_asks_for_the_nodes_that_it_lacks_and_does_not_wait_for_ever(tmp_path):
