@@ -111,7 +111,6 @@ def create(config: ServerConfig) -> FastAPI:
         lifespan=partial(_running, chores),
         redirect_slashes=False,
         docs_url=None,
-        servers=[{"url": "."}],  # relative, so that it holds behind a proxy that adds a prefix
     )
     # A new file of routes is listed here, or in `_add_jobs` if a replica is not to have it.
     queue = scheduler = None

@@ -31,12 +31,17 @@ def install(app: FastAPI) -> None:
 
     app.openapi = openapi  # type: ignore[method-assign]
 
+    @app.get("/docs.json", include_in_schema=False)
+    def document_for_docs() -> Json:
+        """Not every other reader of OpenAPI understands a relative address of the server."""
+        return openapi() | {"servers": [{"url": "."}]}
+
     @app.get("/docs", include_in_schema=False)
     def docs() -> HTMLResponse:
         """Its addresses are relative, so that it works behind a proxy that adds a path prefix."""
         return get_swagger_ui_html(
             title=app.title,
-            openapi_url="openapi.json",
+            openapi_url="docs.json",
             swagger_js_url="static-offline-docs/swagger-ui-bundle.js",
             swagger_css_url="static-offline-docs/swagger-ui.css",
             swagger_favicon_url="static-offline-docs/favicon.png",
