@@ -44,6 +44,7 @@ class GuardedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._head_bytes = 0
+        self._is_in_head = False
         self._unread_bytes = 0
         self._reply_progress_at = time.monotonic()
         self._expect(_Due.HEAD)
@@ -62,7 +63,12 @@ class GuardedProtocol(HttpToolsProtocol):
         if self._head_bytes > MAX_HEAD_BYTES:
             self._refuse_head()
 
+    def on_message_begin(self) -> None:
+        self._is_in_head = True
+        super().on_message_begin()
+
     def on_headers_complete(self) -> None:
+        self._is_in_head = False
         if self._head_bytes > MAX_HEAD_BYTES:  # though some of those may belong to the body
             size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
             if size > MAX_HEAD_BYTES:
@@ -88,7 +94,7 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         if self._due is _Due.NOTHING and not self.pipeline:
-            self._expect(_Due.HEAD if self._head_bytes else _Due.ANOTHER_REQUEST)
+            self._expect(_Due.HEAD if self._is_in_head else _Due.ANOTHER_REQUEST)
         super().on_response_complete()
 
     def _expect(self, due: _Due) -> None:
