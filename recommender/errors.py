@@ -34,6 +34,10 @@ class ConflictError(InputError):
     """The request is well formed, but not possible in the present state."""
 
 
+class ForbiddenError(InputError):
+    """The caller's key or token does not allow this."""
+
+
 class UnavailableError(ShardrecError):
     """The database or the object store cannot be used just now. A later try may succeed."""
 

@@ -8,6 +8,7 @@ from uuid import UUID
 Id = str | int | float | UUID
 Row = Mapping[str, Any]
 JobFile = Mapping[str, Any]
+Scope = Literal["lists", "predict", "events", "catalogue", "jobs", "admin"]
 Promote = Literal["auto", "always", "if_better", "never"]
 
 
@@ -29,15 +30,22 @@ Condition = TypedDict(
         "not_in": NotRequired[Sequence[object]],
         "at_least": NotRequired[float | str | datetime],
         "at_most": NotRequired[float | str | datetime],
+        "missing": NotRequired[bool],
         "separator": NotRequired[str],
     },
 )
 
 
+class AnyOf(TypedDict):
+    """Passes when one of its conditions does."""
+
+    any: Sequence[Condition]
+
+
 class Boost(TypedDict):
     """Divides the ranks of the items that pass a filter by `factor`."""
 
-    filter: Sequence[Condition]
+    filter: Sequence[Condition | AnyOf]
     factor: float
 
 
@@ -55,14 +63,12 @@ class FrequencyCap(TypedDict):
     per: str
 
 
-class Selection(TypedDict, total=False):
-    """What every list takes: which items may be returned, their order, and what to say of each."""
-
+class _Rules(TypedDict, total=False):
     k: int
     offset: int
     exclude: Sequence[Id]
     candidates: Sequence[Id]
-    filter: Sequence[Condition]
+    filter: Sequence[Condition | AnyOf]
     fields: Sequence[str]
     max_per: Mapping[str, int]
     diversity: float
@@ -71,18 +77,58 @@ class Selection(TypedDict, total=False):
     explore: float
     frequency_cap: FrequencyCap
     because: bool
-    user: Id | None
-    preview: bool
+    maximize: str
 
 
-class Recommend(Selection, total=False):
-    """What `recommend` takes."""
-
+class _Personal(TypedDict, total=False):
     history: Sequence[Id]
     context: Row
     exclude_seen: bool
+
+
+class Viewer(TypedDict, total=False):
+    """Whom lists are for."""
+
+    user: Id | None
+    visitor: Id | None
+    preview: bool
+
+
+class Selection(_Rules, Viewer, total=False):
+    """What every list takes: which items may be returned, their order, and what to say of each."""
+
+    scenario: str
+    cursor: str | None
+
+
+class PersonalSelection(Selection, _Personal, total=False):
+    """What `search` takes beside its query."""
+
+
+class Recommend(PersonalSelection, total=False):
+    """What `recommend` takes."""
+
     rerank: str
     objective: Mapping[str, float]
+
+
+class Scenario(_Rules, _Personal, total=False):
+    """A stored request."""
+
+    verb: Literal["recommend", "similar", "together", "popular", "search"]
+    rerank: str
+    objective: Mapping[str, float]
+    item: Id
+    items: Sequence[Id]
+    window: str
+    query: str
+
+
+class Widget(Scenario, total=False):
+    """One list of a page."""
+
+    scenario: str
+    cursor: str | None
 
 
 class ExportSettings(TypedDict, total=False):
@@ -99,7 +145,8 @@ class ExportSettings(TypedDict, total=False):
 class Event(TypedDict):
     """A user has had an item. One whose `id` the server has already is left out."""
 
-    user: Id
+    user: NotRequired[Id | None]
+    visitor: NotRequired[Id | None]
     item: Id
     time: NotRequired[datetime | str | float | None]
     type: NotRequired[Id | None]

@@ -36,7 +36,66 @@ class Recommended(TypedDict):
     unknown: list[str]
     unmatched: dict[str, list[str]]
     rerank_version: NotRequired[int]
+    next: str | None
     list: str
+
+
+class Widgets(TypedDict):
+    """A list for each widget of a page."""
+
+    widgets: list[Recommended]
+
+
+class Scenarios(TypedDict):
+    """A model's stored requests, by name."""
+
+    scenarios: dict[str, dict[str, Any]]
+
+
+class AudienceMember(TypedDict):
+    """A user who may want some items."""
+
+    id: str
+    score: float
+
+
+class FoundAudience(TypedDict):
+    """Users, the likeliest first."""
+
+    version: int
+    users: list[AudienceMember]
+    unknown: list[str]
+
+
+class StoredKey(TypedDict):
+    """What a key allows. None stands for no limit."""
+
+    id: str
+    created: str
+    name: str
+    scopes: list[str]
+    models: list[str] | None
+    fields: list[str] | None
+    origins: list[str] | None
+
+
+class CreatedKey(StoredKey):
+    """With the key itself, which is shown only once."""
+
+    key: str
+
+
+class Keys(TypedDict):
+    """The stored keys."""
+
+    keys: list[StoredKey]
+
+
+class Token(TypedDict):
+    """For one person's browser, until `expires`, in seconds since 1970."""
+
+    token: str
+    expires: int
 
 
 class Predicted(TypedDict):
@@ -75,6 +134,12 @@ class EventsAccepted(TypedDict):
     unknown_items: list[str]
     unknown_types: list[str]
     unknown_lists: list[str]
+
+
+class SegmentAccepted(EventsAccepted):
+    """With the number of calls that name neither a product nor a sign-in."""
+
+    ignored: int
 
 
 class ChangesAccepted(TypedDict):
@@ -343,6 +408,8 @@ class OnlineResults(TypedDict):
     split: Split | None
     versions: list[Report]
     comparisons: list[Report]
+    value_comparisons: list[Report]
+    scenarios: list[Report]
     summary: list[str]
 
 

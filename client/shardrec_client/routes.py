@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -60,6 +61,39 @@ class InferenceRoutes:
         return _inference(model, "popular", version, {"window": window, **rest})
 
     @route
+    def search(
+        self,
+        model: str,
+        query: str,
+        *,
+        version: int | None = None,
+        **rest: Unpack[inputs.PersonalSelection],
+    ) -> Call[replies.Recommended]:
+        """The items that match a text, ordered for the user."""
+        return _inference(model, "search", version, {"query": query, **rest})
+
+    @route
+    def page(
+        self,
+        model: str,
+        widgets: Sequence[inputs.Widget],
+        *,
+        version: int | None = None,
+        **viewer: Unpack[inputs.Viewer],
+    ) -> Call[replies.Widgets]:
+        """Several lists, with no item twice."""
+        return _inference(model, "page", version, {"widgets": widgets, **viewer})
+
+    @route
+    def audience(
+        self, model: str, items: Sequence[Id], *, k: int | None = None, version: int | None = None
+    ) -> Call[replies.FoundAudience]:
+        """The users who are likeliest to want these items."""
+        return replace(
+            _inference(model, "audience", version, {"items": items, "k": k}), is_slow=True
+        )
+
+    @route
     def predict(
         self,
         model: str,
@@ -113,6 +147,19 @@ class LiveDataRoutes:
         return Call("POST", path, {"events": listed}, is_repeatable=have_ids)
 
     @route
+    def add_segment_calls(
+        self, model: str, payload: Mapping[str, Any]
+    ) -> Call[replies.SegmentAccepted]:
+        """Records one of Segment's `track`, `identify` and `batch` payloads."""
+        return Call("POST", path_of("models", model, "segment"), payload)
+
+    @route
+    def sign_in(self, model: str, user: Id, visitor: Id) -> Call[None]:
+        """Gives a user the anonymous events of the visitor who has signed in as them."""
+        path = path_of("models", model, "users", user, "merge")
+        return Call("POST", path, {"visitor": visitor}, is_repeatable=True)
+
+    @route
     def change_items(
         self, model: str, items: Iterable[inputs.ItemChange]
     ) -> Call[replies.ChangesAccepted]:
@@ -136,14 +183,15 @@ class LiveDataRoutes:
         *,
         limit: int | None = None,
         ids: Iterable[Id] | None = None,
+        hidden: bool | None = None,
         version: int | None = None,
     ) -> Call[replies.FoundItems]:
-        """The items whose id and text fields hold every word of `q`, or those of `ids`."""
+        """The items that match every word of `q`, or those of `ids`."""
         if isinstance(ids, str):
             ids = [ids]
         # No `id` at all would ask for every item, and no item has a blank one.
         listed = None if ids is None else [*map(str, ids)] or [""]
-        query = {"q": q, "limit": limit, "id": listed, "version": version}
+        query = {"q": q, "limit": limit, "id": listed, "hidden": hidden, "version": version}
         return Call("GET", path_of("models", model, "items"), query=query)
 
     @route
@@ -183,6 +231,69 @@ class LiveDataRoutes:
     def forget_user_everywhere(self, id: Id) -> Call[None]:
         """Erases a user from every model, also from those that are made later."""
         return Call("DELETE", path_of("users", id), is_repeatable=True)
+
+
+class SiteRoutes:
+    """Scenarios, keys and tokens."""
+
+    @route
+    def scenarios(self, model: str) -> Call[replies.Scenarios]:
+        """A model's stored requests, by name."""
+        return Call("GET", path_of("models", model, "scenarios"))
+
+    @route
+    def scenario(self, model: str, name: str) -> Call[dict[str, Any]]:
+        """One of them."""
+        return Call("GET", path_of("models", model, "scenarios", name))
+
+    @route
+    def set_scenario(
+        self, model: str, name: str, **request: Unpack[inputs.Scenario]
+    ) -> Call[dict[str, Any]]:
+        """Stores a request. The one called `default` applies to every list."""
+        return Call("PUT", path_of("models", model, "scenarios", name), request, is_repeatable=True)
+
+    @route
+    def remove_scenario(self, model: str, name: str) -> Call[None]:
+        """A list that names it is then refused."""
+        return Call("DELETE", path_of("models", model, "scenarios", name))
+
+    @route
+    def create_key(
+        self,
+        name: str,
+        scopes: Sequence[inputs.Scope],
+        *,
+        models: Sequence[str] | None = None,
+        fields: Sequence[str] | None = None,
+        origins: Sequence[str] | None = None,
+    ) -> Call[replies.CreatedKey]:
+        """The reply has the key itself, which is never shown again."""
+        limits = without_none(models=models, fields=fields, origins=origins)
+        return Call("POST", path_of("keys"), {"name": name, "scopes": scopes, **limits})
+
+    @route
+    def keys(self) -> Call[replies.Keys]:
+        """What each stored key allows."""
+        return Call("GET", path_of("keys"))
+
+    @route
+    def revoke_key(self, id: str) -> Call[None]:
+        """Its tokens stop working too."""
+        return Call("DELETE", path_of("keys", id))
+
+    @route
+    def create_token(
+        self,
+        model: str,
+        *,
+        user: Id | None = None,
+        visitor: Id | None = None,
+        seconds: int | None = None,
+    ) -> Call[replies.Token]:
+        """A token for one person's browser."""
+        body = without_none(model=model, user=user, visitor=visitor, seconds=seconds)
+        return Call("POST", path_of("tokens"), body, is_repeatable=True)
 
 
 class DataRoutes:
@@ -433,5 +544,13 @@ class OperationsRoutes:
         return Call("GET", "/metrics")
 
 
-class Routes(InferenceRoutes, LiveDataRoutes, DataRoutes, JobRoutes, ModelRoutes, OperationsRoutes):
+class Routes(
+    InferenceRoutes,
+    LiveDataRoutes,
+    SiteRoutes,
+    DataRoutes,
+    JobRoutes,
+    ModelRoutes,
+    OperationsRoutes,
+):
     """All of them."""

@@ -7,7 +7,6 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     StringConstraints,
@@ -15,9 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-from embeddings.keys import canonical_id
 from embeddings.tables import Optimizer, Placement, Precision, Sharding
 from recommender.config.events import EventColumn, ItemTimeColumn, TimeColumn
+from recommender.config.filters import Condition, Filter
 from recommender.config.section import (
     NAME_PATTERN,
     Dim,
@@ -27,8 +26,9 @@ from recommender.config.section import (
     Section,
     Text,
     TypedSection,
+    as_list,
 )
-from recommender.data.values import parse_bound, parse_duration
+from recommender.data.values import parse_duration
 from recommender.errors import InputError, quoted, suggest
 
 MAX_COLUMNS = 10_000
@@ -39,10 +39,6 @@ Task = Literal[LabelTask, "retrieval"]
 SplitBy = Literal["random", "time", "last"]
 Promote = Literal["auto", "always", "if_better", "never"]
 Finding = Literal["leak", "rounded_ids", "unique_items", "constant_label", "placeholder_users"]
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
 
 
 def _digits_as_int(value: Any) -> Any:
@@ -88,62 +84,14 @@ class Query(Section):
         return name
 
 
-Scalar = str | int | float | bool | None
 Source = Annotated[Text | Query, BeforeValidator(_source)]
 Paths = Annotated[
-    Many[Source], BeforeValidator(_as_list, list[Text | Query] | Text | Query), Field(min_length=1)
+    Many[Source], BeforeValidator(as_list, list[Text | Query] | Text | Query), Field(min_length=1)
 ]
-Values = Annotated[Many[Scalar], BeforeValidator(_as_list)]
 ColumnNames = Annotated[Many[Text], Field(max_length=MAX_COLUMNS)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Version = Annotated[int, Field(ge=1, lt=2**31)]
 Workers = Annotated[int, Field(ge=1, le=4096)]
-
-
-class Condition(Section):
-    """A test of one column. A missing value passes only `not_in`."""
-
-    column: Text
-    among: Values | None = Field(None, alias="in")
-    not_in: Values | None = None
-    at_least: float | str | None = None
-    """A number, or an ISO time."""
-    at_most: float | str | None = None
-    separator: Text | None = None
-    """Makes the column a list, which is `in` the values when one of its members is."""
-
-    @field_validator("among", "not_in")
-    @classmethod
-    def _canonical(cls, values: list[Scalar]) -> list[Scalar]:
-        return [canonical_id(value) for value in values]
-
-    @field_validator("at_least", "at_most")
-    @classmethod
-    def _bound(cls, value: float | str) -> float | str:
-        bound, is_time = parse_bound(value)
-        return value if is_time else bound
-
-    @property
-    def has_bounds(self) -> bool:
-        return self.at_least is not None or self.at_most is not None
-
-    @property
-    def is_test(self) -> bool:
-        """False for a label that is only a column's name."""
-        return self.has_bounds or self.among is not None or self.not_in is not None
-
-
-def _is_test(condition: Condition) -> Condition:
-    if not condition.is_test:
-        raise ValueError("needs one of in, not_in, at_least and at_most")
-    return condition
-
-
-Filter = Annotated[
-    Many[Annotated[Condition, AfterValidator(_is_test)]],
-    BeforeValidator(_as_list),
-    Field(max_length=100),
-]
 
 
 class Label(Condition):
@@ -167,10 +115,10 @@ class Format(Section):
     decimal: Literal[".", ","] | None = None
     skip_lines: Annotated[int, Field(ge=0, le=1000)] | None = None
     """Lines above the header, or above the first row when there is no header."""
-    missing: Annotated[Many[str], BeforeValidator(_as_list)] = []
+    missing: Annotated[Many[str], BeforeValidator(as_list)] = []
     """Texts that stand for a missing value, beside a blank."""
     sheet: Annotated[
-        Many[Text], BeforeValidator(_as_list, list[Text] | Text), Field(max_length=1000)
+        Many[Text], BeforeValidator(as_list, list[Text] | Text), Field(max_length=1000)
     ] = []
     """Of a workbook. Unless given, the one that has the job's columns."""
 
@@ -263,9 +211,9 @@ class Data(Section):
     window: Text | None = None
     """A length such as `90d`. Rows that are so much older than the newest are left out."""
     filter: Filter = []
-    joins: Annotated[Many[Join], BeforeValidator(_as_list)] = []
+    joins: Annotated[Many[Join], BeforeValidator(as_list)] = []
     max_bad_rows: int = Field(0, ge=0)
-    allow: Annotated[Many[Finding], BeforeValidator(_as_list), Field(max_length=100)] = []
+    allow: Annotated[Many[Finding], BeforeValidator(as_list), Field(max_length=100)] = []
     """Findings that usually mean a broken export, and that are right for this data."""
 
     @field_validator("window")
@@ -393,7 +341,11 @@ class JobSpec(Section):
     """In place of `task` and `label`: several targets, by name. The first is the main one."""
     weight: Annotated[Weight, _shorthand("column")] | None = None
     user: Text | None = None
+    visitor: Text | None = None
+    """A browser's id. It stands in for a blank user, and joins the account that signs in."""
     item: Text | None = None
+    variant_of: Text | None = None
+    """A column about the item. Items that share its value are variants of one product."""
     time: Annotated[TimeColumn, _shorthand("column")] | None = None
     order: Text | None = None
     """In place of `time`, a column of numbers that puts each user's rows in order."""
@@ -513,8 +465,11 @@ class JobSpec(Section):
         features = self.all_features()
         if not features:
             raise InputError("name at least one feature, or `user` and `item`.", "features")
-        if self.user and self.user == self.item:
-            raise InputError("must be another column than `user`.", "item")
+        roles: dict[str, str] = {}
+        for key in ("user", "item", "visitor", "variant_of"):
+            column = getattr(self, key)
+            if column and roles.setdefault(column, key) != key:
+                raise InputError(f"must be another column than `{roles[column]}`.", key)
         for column in self.label_columns:
             if column in features:
                 message = "this is the label's column, so it would give the answer away."
@@ -572,6 +527,8 @@ class JobSpec(Section):
             "basket": self.basket,
             "repeats": self.repeats,
             "item_time": self.item_time,
+            "visitor": self.visitor,
+            "variant_of": self.variant_of,
             "data.events": self.data.events,
             "data.split": self.split_by == "last",
         }

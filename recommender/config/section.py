@@ -19,7 +19,7 @@ from recommender.errors import quoted, suggest
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 MAX_DIM = 1024
-_TAKE_TRUTH_VALUES = ("among", "not_in", "promote", "refit")
+_TAKE_TRUTH_VALUES = ("among", "not_in", "promote")
 
 
 def _check_dim(dim: int) -> int:
@@ -36,6 +36,11 @@ Many = Annotated[list[Member], Field(fail_fast=True)]
 Dim = Annotated[int, AfterValidator(_check_dim)]
 Layers = Annotated[Many[Annotated[int, Field(ge=1, le=8192)]], Field(max_length=16)]
 Dropout = Annotated[float, Field(ge=0, le=0.95)]
+
+
+def as_list(value: Any) -> Any:
+    """Let one value stand for a list of it."""
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def unknown_key(key: object, known: Iterable[str]) -> str:
@@ -81,7 +86,8 @@ class Section(BaseModel):
     def _no_truth_values(cls, value: Any, info: ValidationInfo) -> Any:
         """pydantic would read false as the number 0."""
         name = str(info.field_name)
-        takes_one = name in _TAKE_TRUTH_VALUES or cls.model_fields[name].annotation is bool
+        annotation = cls.model_fields[name].annotation
+        takes_one = name in _TAKE_TRUTH_VALUES or annotation in (bool, bool | None)
         if isinstance(value, bool) and not takes_one:
             raise ValueError(f"cannot be {str(value).lower()}")
         return value

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import time
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
@@ -49,6 +50,7 @@ _COMPACT_DATES = {
 }
 _SPREADSHEET_DAYS = re.compile(r"[3-5]\d{4}(\.\d*)?")  # 1982 to 2064, or a morning in 1970
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([smhdw])")
+_RELATIVE_TIME = re.compile(rf"now(?: ?([+-]) ?{_DURATION.pattern})?")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _QUOTE = re.compile("['\"]")
 _UP_TO_QUOTE = {quote: re.compile(rf"(?:[^{quote}\\]|\\.)*+") for quote in "'\""}
@@ -195,15 +197,25 @@ def _loose_list(text: str) -> list[object]:
     return members
 
 
+def is_relative_time(value: object) -> bool:
+    """Return whether a filter's limit is `now`, or a time such as `now-48h` or `now+7d`."""
+    return isinstance(value, str) and _RELATIVE_TIME.fullmatch(value) is not None
+
+
 def parse_bound(value: float | str) -> tuple[float, bool]:
-    """A filter's limit, and whether it is a time."""
+    """Return a filter's limit, and whether it is a time."""
+    if relative := isinstance(value, str) and _RELATIVE_TIME.fullmatch(value):
+        sign, length, unit = relative.groups()
+        return time.time() + (float(sign + length) * _UNIT_SECONDS[unit] if sign else 0), True
     try:
         return parse_finite(value), False
     except ValueError:
         try:
             return _seconds(datetime.fromisoformat(str(value)), UTC), True
         except ValueError:
-            raise ValueError("should be a number or an ISO time") from None
+            raise ValueError(
+                'should be a number, an ISO time, or a time such as "now-48h"'
+            ) from None
 
 
 def parse_duration(text: str) -> float:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from embeddings.keys import canonical_id
-from recommender.config.job import Condition
+from recommender.config.filters import Condition
 from recommender.data.frame import Frame, is_blank
 from recommender.data.values import (
+    is_relative_time,
     parse_binary,
     parse_bound,
     parse_finite,
@@ -34,10 +35,16 @@ def compares_times(condition: Condition) -> bool:
     return False
 
 
+def is_missing(value: object) -> bool:
+    return is_blank(value) or value == "[]"
+
+
 def passes(schema: Schema, condition: Condition, frame: Frame) -> np.ndarray:
     """bool [rows]"""
     name = condition.column
     passing = np.ones(frame.size, bool)
+    if condition.missing is not None:
+        passing &= frame.numbers(name, is_missing) == condition.missing
     if condition.among is not None:
         passing &= frame.numbers(name, _membership(schema, condition, condition.among)) == 1
     if condition.not_in is not None:
@@ -69,7 +76,7 @@ def is_within(
 def _limit(bound: float | str, read: Callable[[Any], float]) -> float:
     """Read as its column is, so that a time without an offset is in the column's zone."""
     with suppress(ValueError):
-        limit = read(bound)
+        limit = math.nan if is_relative_time(bound) else read(bound)
         if not math.isnan(limit):  # as 0 is, among times
             return limit
     limit, _ = parse_bound(bound)
@@ -120,7 +127,7 @@ def _labels_of(schema: Schema, target: Target, frame: Frame) -> np.ndarray:
         read = _any_value
     elif compares_times(label):
         read = _present
-    if target.name:
+    if target.name and label.missing is None:
         read = partial(_unless_blank, read)
     # For a test too: a value that cannot be read would merely fail it, and is a bad row.
     values = frame.numbers(label.column, read)

@@ -50,6 +50,8 @@ def schema_of(spec: JobSpec, default_dim: int) -> Schema:
         time_formats=given_time_formats(spec),
         events=_event_settings(spec),
         item_time=spec.item_time.column if spec.item_time else None,
+        visitor=spec.visitor,
+        variant_of=spec.variant_of,
         placeholders=[] if "placeholder_users" in spec.data.allow else NO_PERSON,
     )
 

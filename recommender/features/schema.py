@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from embeddings.keys import canonical_id, is_among, keys_of
-from recommender.config.job import Condition, LabelTask, Task
+from recommender.config.filters import Condition
+from recommender.config.job import LabelTask, Task
 from recommender.data.event_names import DEFAULT_WEIGHTS, SHOWN, VIEW, kind_of
 from recommender.data.frame import fold
 from recommender.data.values import TimeReader, time_zone
@@ -201,6 +202,9 @@ class Schema:
 
     item_time: str | None = None
     """The column that says when an item appeared."""
+    visitor: str | None = None
+    variant_of: str | None = None
+    """These two are the job's columns of those names."""
 
     def is_placeholder(self, user: object) -> bool:
         return (canonical_id(user) or "").casefold() in self.placeholders
@@ -259,6 +263,12 @@ class Schema:
         return [feature for feature in self.features if not feature.of_item]
 
     @cached_property
+    def occasion_columns(self) -> list[str]:
+        """The context features that the log itself has, and that an event may therefore bring."""
+        names = [each.name for each in self.context_features if each.name in self.columns]
+        return [name for name in names if name not in (self.user, self.events.order_column)]
+
+    @cached_property
     def item_sides(self) -> list[int]:
         """The side tables that are reached from the item, directly or through one another."""
         reached = {self.item}
@@ -277,7 +287,7 @@ class Schema:
     def item_columns(self) -> list[str]:
         """The log's columns that describe the item. The catalogue keeps their values."""
         names = [column for feature in self.item_features for column in feature.columns]
-        names = list(dict.fromkeys([*names, *filter(None, [self.item_time])]))
+        names = list(dict.fromkeys([*names, *filter(None, [self.item_time, self.variant_of])]))
         return [name for name in names if name in self.columns and name != self.item]
 
     @cached_property

@@ -6,6 +6,8 @@ wide network. The server decides by these estimates which requests may run besid
 
 from copy import copy
 
+from recommender.config.filters import conditions_in
+from recommender.inference.lists.text_index import MAX_MATCHES
 from recommender.inference.query import READ_ITEMS, ItemQuery
 from recommender.inference.served import ServedModel
 from recommender.models.protocols import FIRST_BLOCK
@@ -23,6 +25,8 @@ _RANKED_ITEM = 2e-5
 _BASKET_ITEM = 3e-4
 _INDEXED_ENTRY = 3e-7
 _SCANNED_ENTRY = 1e-8
+_INDEXED_ITEM = 5e-5
+_QUERY_CHARACTER = 5e-4
 
 
 class CostModel:
@@ -64,12 +68,12 @@ class CostModel:
         if self._scores_every_item:
             scored = self._items if query.candidates is None else len(query.candidates)
             seconds += scored * self._network
-        depth = query.offset + query.k
+        depth = len(query.shown) + query.offset + query.k
         searches = 1 + query.has_rules + query.because + depth // FIRST_BLOCK
         if self._scores_every_item:  # it costs the same for a block of any size
             searches = min(searches, 4)
-        columns = len(query.filter) + len(query.max_per)
-        columns += sum(len(boost.filter) for boost in query.boost)
+        columns = len(conditions_in(query.filter)) + len(query.max_per) + bool(query.maximize)
+        columns += sum(len(conditions_in(boost.filter)) for boost in query.boost)
         values = columns * self._items + len(query.fields) * query.k * (1 + query.because)
         rules = depth * (_DIVERSE_CHOICE if query.diversity else _RANKED_ITEM)
         if query.explore:
@@ -80,6 +84,11 @@ class CostModel:
         """What `together` adds to a list."""
         seconds = min(items, READ_ITEMS) * _BASKET_ITEM
         return seconds if is_indexed else seconds + self._entries * _INDEXED_ENTRY
+
+    def of_text(self, text: str, is_indexed: bool) -> float:
+        """Return what `search` adds to a list."""
+        seconds = len(text) * _QUERY_CHARACTER + min(self._items, MAX_MATCHES) * _ITEM_VALUE
+        return seconds if is_indexed else seconds + self._items * _INDEXED_ITEM
 
     def of_window(self) -> float:
         """What a `window` or `explore` adds: each may need a pass over the events."""

@@ -1,22 +1,22 @@
 """Shows items as they are served now, and finds them by id or text."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
-from embeddings.keys import is_among, keys_of, to_nfc
+from embeddings.keys import is_among, keys_of
+from recommender.data.frame import fold
 from recommender.errors import NotFoundError, quoted
-from recommender.inference.lists.columns import ColumnMemory, ItemColumns, require_modest_size
-from recommender.inference.word_index import WordIndex
-from recommender.models.sources import PopularityOrder
+from recommender.inference.lists.columns import ItemColumns, require_modest_size
+from recommender.inference.lists.text_index import TextIndex
 from recommender.store.live_log import Fields
 from recommender.store.version_data import VersionData
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
-_RANKED_MATCHES = 1000  # found by the index, and then ordered by what is popular now
+_RELEVANCE_STEPS = 4  # within one step, the more popular item comes first
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,20 @@ class ItemDetails:
 class ItemFinder:
     """Hidden and unlisted items are shown and found too."""
 
-    def __init__(self, data: VersionData, words: WordIndex) -> None:
-        self._words = words
+    def __init__(
+        self,
+        data: VersionData,
+        columns: ItemColumns,
+        index: TextIndex,
+        readable: Collection[str] | None,
+    ) -> None:
+        """`readable` has the folded names of the fields to show and search, or is None for all."""
+        self._index = index
         self._data = data
         assert data.catalogue is not None
         self._catalogue = data.catalogue
-        self._fields = ItemColumns(data, ColumnMemory()).fields
-        self._id_column, *self._columns = data.stored_item_columns
+        self._columns = columns
+        self._readable = readable
 
     def get(self, id: str) -> ItemDetails:
         found = self.get_known([id])
@@ -53,38 +60,32 @@ class ItemFinder:
         positions = self._catalogue.find(keys_of(ids))
         return self._details(positions[positions >= 0])
 
-    def search(self, text: str, limit: int) -> list[ItemDetails]:
-        """Items that have every word somewhere, in any case. That id is first, then the popular."""
-        words = to_nfc(text).lower().replace("\x00", " ").split()
-        popularity = self._catalogue.popularity
-        if words:
-            matches = self._words.find(self._data, self._texts, words, _RANKED_MATCHES)
-        else:
-            matches = PopularityOrder(popularity).best(limit, np.empty(0, np.int64), None)
-        exact = self._catalogue.find(keys_of([text]))
-        matches = matches[matches != exact]
-        matches = matches[np.lexsort((matches, -popularity[matches]))]
-        return self._details(np.append(exact[exact >= 0], matches)[:limit])
+    def search(self, text: str, limit: int, hidden: bool | None = None) -> list[ItemDetails]:
+        """Return the items that have every word, or with no text all, the best matches first.
 
-    def _texts(self, positions: np.ndarray) -> list[str]:
-        """Return what is searched of each item, in lower case."""
-        kinds = {name: self._data.schema.value_kind(name) for name in self._data.item_column_names}
-        searched = [
-            name for name, kind in kinds.items() if kind not in ("number", "time", "vector")
-        ]
-        texts = [
-            " ".join(filter(None, each.values())) for each in self._fields(positions, searched)
-        ]
-        return [to_nfc(text).lower() for text in texts]
+        With `hidden`, only those that are, or are not, hidden.
+        """
+        positions, steps = np.arange(len(self._catalogue)), np.zeros(len(self._catalogue))
+        if text.strip():
+            found = self._index.find(self._data, self._columns, text, self._readable, as_typed=True)
+            positions, steps = found.positions, np.ceil(_RELEVANCE_STEPS * found.relevance)
+        if hidden is not None:
+            is_wanted = is_among(positions, self._data.item_changes.hidden) == hidden
+            positions, steps = positions[is_wanted], steps[is_wanted]
+        order = np.lexsort((-self._catalogue.popularity[positions], -steps))
+        return self._details(positions[order[:limit]])
 
     def _details(self, positions: np.ndarray) -> list[ItemDetails]:
         changes = self._data.item_changes
         hidden = is_among(positions, changes.hidden)
         unlisted = is_among(positions, changes.unlisted)
         ids = map(str, self._catalogue.ids(positions))
-        fields = self._fields(positions, self._columns) if len(positions) else []
+        _, *names = self._data.stored_item_columns
+        fields = self._columns.fields(positions, names) if len(positions) else []
         live_fields = self._data.live_item_fields(self._catalogue.keys[positions])
         fields = [stored | (live or {}) for stored, live in zip(fields, live_fields, strict=True)]
+        if (readable := self._readable) is not None:
+            fields = [{name: row[name] for name in row if fold(name) in readable} for row in fields]
         require_modest_size(fields, "limit")
         times = self._data.item_times
         period = [

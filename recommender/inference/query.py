@@ -1,16 +1,18 @@
 """What a request asks of a list, and what it gets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
-from recommender.config.job import Condition
+from recommender.config.filters import Clause
 from recommender.inference.requests import Row
 from recommender.store.live_log import Fields
 
+Verb = Literal["recommend", "similar", "together", "popular", "search"]
 READ_ITEMS = 100  # of a basket, the last that `together` reads
 
 
@@ -18,7 +20,7 @@ READ_ITEMS = 100  # of a basket, the last that `together` reads
 class Boost:
     """The ranks of the items that pass the filter are divided by the factor."""
 
-    filter: Sequence[Condition]
+    filter: Sequence[Clause]
     factor: float
 
 
@@ -45,7 +47,7 @@ class ItemQuery:
     k: int = 10
     exclude: Sequence[object] = ()
     candidates: Sequence[object] | None = None
-    filter: Sequence[Condition] = ()
+    filter: Sequence[Clause] = ()
     fields: Sequence[str] = ()
     offset: int = 0
     max_per: Mapping[str, int] = field(default_factory=dict)
@@ -55,17 +57,24 @@ class ItemQuery:
     because: bool = False
     explore: float = 0.0
     """The share of the places that go to items about which little is known."""
-    frequency_cap: FrequencyCap | None = None
+    frequency_caps: Sequence[FrequencyCap] = ()
+    maximize: str | None = None
+    """An item column. Items then go by their chance times its value."""
+    shown: Sequence[int] = ()
+    """From a cursor: the keys of the items on this list's earlier pages, in order."""
+    elsewhere: Sequence[object] = ()
+    """The ids that other lists on the same page have taken."""
     viewer: object = None
     """Who will see a list that is no `recommend`, whose user takes this place."""
 
     @property
     def reads_impressions(self) -> bool:
-        return bool(self.explore or self.frequency_cap)
+        return bool(self.explore or self.frequency_caps)
 
     @property
     def has_rules(self) -> bool:
-        return bool(self.max_per or self.diversity or self.boost or self.pin or self.explore)
+        reorders = self.diversity or self.boost or self.maximize
+        return bool(reorders or self.max_per or self.pin or self.explore or self.shown)
 
 
 @dataclass(frozen=True)
@@ -80,6 +89,21 @@ class UserQuery:
     """True unless the job has `repeats`."""
     objective: Mapping[str, float] | None = None
     """By the names of a ranking model's `labels`: what each one's score counts for."""
+
+
+@dataclass(frozen=True)
+class ListCall:
+    """One request for a list, of any verb."""
+
+    verb: Verb
+    query: ItemQuery
+    user: UserQuery = UserQuery()
+    items: Sequence[object] = ()
+    """The item of `similar`, or the basket of `together`."""
+    window: str | None = None
+    text: str = ""
+    searched: Collection[str] | None = None
+    """The folded names of the columns in which `search` may look, or None for all."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +131,8 @@ class Recommendation:
     """Ids in the request that the model does not know."""
     unmatched: Mapping[str, list[str]] = field(default_factory=dict)
     """By column, the values in the request's conditions that no item has."""
+    next: str | None = None
+    """The cursor of the next page, unless the list has ended."""
 
 
 @dataclass(frozen=True)

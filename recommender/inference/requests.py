@@ -10,6 +10,7 @@ from recommender.data.frame import Column, Frame, fold, is_blank
 from recommender.data.values import parse_list, with_decimal_point
 from recommender.errors import InputError, quoted, suggest
 from recommender.features.schema import Schema
+from recommender.log.visitors import fill_in_visitors
 from recommender.models.protocols import GivenVector
 
 Row = Mapping[str, Any]
@@ -42,6 +43,7 @@ class RequestReader:
         for name in sorted(row_names.union(context) & self._used):
             values = [row.get(name) for row in rows] if name in row_names else None
             frame.columns[name] = self._column(name, values, context.get(name), len(rows), given)
+        fill_in_visitors(self._schema, frame)
         return frame, given
 
     def check(self, frame: Frame, rows: Sequence[Row], context: Row | None) -> None:

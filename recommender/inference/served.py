@@ -17,8 +17,10 @@ from recommender.errors import InputError
 from recommender.log.exposure import Exposure
 from recommender.log.half_lives import HalfLives
 from recommender.log.histories import SplitPart
+from recommender.log.visitors import fill_in_visitors
 from recommender.models.family import AnyFamily
 from recommender.models.protocols import (
+    GivesLogits,
     GivesReasons,
     LiveUpdate,
     PlacesItems,
@@ -139,9 +141,8 @@ class ServedModel:
     @cached_property
     def input_columns(self) -> set[str]:
         """All that scoring a row reads."""
-        if not self.history_length:
-            return self.data.join.wanted
-        return self.data.join.wanted | self._join_times.wanted
+        columns = self.data.join.wanted | {*filter(None, [self.schema.visitor])}
+        return columns | self._join_times.wanted if self.history_length else columns
 
     def with_history(
         self,
@@ -170,6 +171,7 @@ class ServedModel:
         self, frame: Frame, last: SplitPart = SplitPart.TEST, as_live: bool = False
     ) -> EncodedRows:
         """For `scorer`. Histories end with the part `last`. See `with_events_before`."""
+        fill_in_visitors(self.schema, frame)
         return self.with_history(self.scorer.encode(frame), frame, last, as_live=as_live)
 
     @cached_property
@@ -223,6 +225,13 @@ class ServedModel:
     @cached_property
     def _searches_again(self) -> SearchesAgain | None:
         return self.retriever if isinstance(self.retriever, SearchesAgain) else None
+
+    def gives_logits(self, user: UserBatch) -> bool:
+        return self._gives_logits is not None and self._gives_logits.gives_logits(user)
+
+    @cached_property
+    def _gives_logits(self) -> GivesLogits | None:
+        return self.retriever if isinstance(self.retriever, GivesLogits) else None
 
     def reasons(self, user: UserBatch, positions: np.ndarray) -> list[Reason]:
         """Why the retriever gives one user each of these items."""

@@ -6,7 +6,7 @@ four times the size of the next. Adding a batch costs O(log n) an event, and rea
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 
@@ -78,6 +78,11 @@ class EventArrays:
             times,
             no_votes,
         )
+
+    def with_users(self, users: np.ndarray) -> EventArrays:
+        """Return the same events as those of other users, as if they had just arrived."""
+        keys = EventKeys(users, self.items, self.times, self.types)
+        return EventArrays.of(self.serials, keys, self.strengths, self.baskets, self.contexts)
 
     def __len__(self) -> int:
         return len(self.serials)
@@ -153,7 +158,6 @@ class LiveEvents:
         return events.take(np.sort(firsts))
 
     def with_events(self, events: EventArrays) -> LiveEvents:
-        """Their serials must follow all that are held."""
         if not len(events):
             return self
         runs = list(self.runs)
@@ -162,19 +166,20 @@ class LiveEvents:
             merged.insert(0, runs.pop().kept)
         return LiveEvents((*runs, _Run(EventArrays.concat(merged))))
 
-    def erase(self, keys: np.ndarray, before: np.ndarray) -> EventArrays:
-        """Drop each user's events from before a serial, and return them. `keys` must be sorted."""
-        erased = []
-        for run in self.runs:
+    def remove(
+        self, keys: np.ndarray, is_removed: Callable[[EventArrays], np.ndarray]
+    ) -> EventArrays:
+        """Drop some events of these users, whose keys must be distinct, and return them."""
+        removed = []
+        for run in self.runs if len(keys) else ():
             events = run.events
             starts = events.users.searchsorted(keys)
-            theirs = Bags.ranges(starts, events.users.searchsorted(keys, "right") - starts)
-            is_older = events.serials[theirs.ids] < before[theirs.owners]
-            dropped = theirs.ids[is_older & run.is_kept[theirs.ids]]
-            run.is_kept[dropped] = False
-            run.size -= len(dropped)
-            erased.append(events.take(dropped))
-        return EventArrays.concat(erased)
+            rows = Bags.ranges(starts, events.users.searchsorted(keys, "right") - starts).ids
+            rows = rows[run.is_kept[rows] & is_removed(events.take(rows))]
+            run.is_kept[rows] = False
+            run.size -= len(rows)
+            removed.append(events.take(rows))
+        return EventArrays.concat(removed)
 
     def last(self, count: int) -> LiveEvents:
         """The `count` events with the highest serials."""

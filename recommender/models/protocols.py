@@ -153,6 +153,13 @@ class SearchesAgain(Protocol):
 
 
 @runtime_checkable
+class GivesLogits(Protocol):
+    """A `Retriever` whose scores may be logits. Any other's are in proportion to chances."""
+
+    def gives_logits(self, user: UserBatch) -> bool: ...
+
+
+@runtime_checkable
 class PlacesItems(Protocol):
     """A `Retriever` that can tell how alike two items are. `diversity` needs one."""
 

@@ -83,6 +83,8 @@ class StoredSchema(BaseModel):
     listed_at: float | None
     has_positives: bool
     item_time: str | None
+    visitor: str | None = None
+    variant_of: str | None = None
 
     @staticmethod
     def of(schema: Schema) -> StoredSchema:

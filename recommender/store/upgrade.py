@@ -152,7 +152,7 @@ def _add_list_settings(document: Document, is_format_1: bool) -> Document:
     if hashing is None:
         hashing = _hashing_of_all_columns(document["data"], document.get("job", {}))
     added: Document = {"events": events, "targets": targets, "placeholders": [], "listed_at": None}
-    added["item_time"] = None
+    added |= dict.fromkeys(["item_time", "visitor", "variant_of"])
     added["row_hashing"] = hashing | {"revision": 1}
     # Format 1 stored a binary model's histories without the labels.
     added["has_positives"] = not (is_format_1 and document["data"]["task"] == "binary")

@@ -24,7 +24,21 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from threadpoolctl import threadpool_limits
 
 from recommender.errors import UnavailableError
-from service.api import bodies, inference, lists, live, metrics, models, openapi, problems, traffic
+from service.api import (
+    bodies,
+    events,
+    inference,
+    keys,
+    lists,
+    live,
+    metrics,
+    models,
+    openapi,
+    problems,
+    scenarios,
+    traffic,
+)
+from service.api.access import AccessPolicy
 from service.api.config import CONFIG_VARIABLE, ServerConfig
 from service.api.dispatch import Dispatcher
 from service.api.middleware import RequestMiddleware
@@ -120,11 +134,15 @@ def create(config: ServerConfig) -> FastAPI:
         log, host, follower, scheduler.job if scheduler else lambda name: None, queue
     )
     _add_routes(app, inference.routes(host, gateway, dispatcher))
-    _add_routes(app, lists.routes(host, gateway, dispatcher, counter))
+    maker = lists.ListMaker(host, gateway, dispatcher, counter)
+    _add_routes(app, lists.routes(maker))
+    _add_routes(app, scenarios.routes(follower.site, gateway, maker, is_writable))
     _add_routes(app, traffic.routes(host, list_store, counter, is_writable))
     _add_routes(app, live.routes(gateway, is_writable))
     _add_routes(app, models.routes(host, is_writable))
     if queue and scheduler:
+        _add_routes(app, events.routes(gateway))
+        _add_routes(app, keys.routes(follower.site))
         _add_jobs(app, config, log, queue, scheduler, chores)
         _add_dashboard(app)
         chores.append(_Chore(log.database.overwrite_remnants, _OVERWRITE_SECONDS))
@@ -135,7 +153,7 @@ def create(config: ServerConfig) -> FastAPI:
     problems.install(app)
     inference_routes = [route for route in app.routes if isinstance(route, InferenceRoute)]
     app.add_middleware(Shortcut, inference_routes)
-    app.add_middleware(RequestMiddleware)
+    app.add_middleware(RequestMiddleware, AccessPolicy(follower))
     openapi.install(app)
     return app
 

@@ -71,18 +71,22 @@ async def _for_rows(
     """In a traffic split, the body loses the columns that only other versions know."""
     model = await host.get(name, version)
     if not version and host.is_split(name):
-        routed = await host.route(name, None, _user_of(body, model.schema.user))
+        routed = await host.route(name, None, *_person_of(body, model))
         model = routed.model
         if routed.foreign_columns:
             own_values = routed.own_values
             body.context = body.context and dict(own_values(body.context))
             body.rows = await asyncio.to_thread(lambda: [dict(own_values(r)) for r in body.rows])
     if model.served.history_length:
-        await live.await_own_events(name, _user_of(body, model.schema.user))
+        await live.await_own_events(name, model.user_or_visitor(*_person_of(body, model)))
     return model
 
 
-def _user_of(body: bodies.Predict, column: str | None) -> object:
+def _person_of(body: bodies.Predict, model: LoadedModel) -> tuple[object, object]:
+    return _id_in(body, model.schema.user), _id_in(body, model.schema.visitor)
+
+
+def _id_in(body: bodies.Predict, column: str | None) -> object:
     """The one in `context`, or else in the first row."""
     for values in (body.context or {}, *body.rows[:1]) if column else ():
         for name, value in islice(values.items(), MAX_COLUMNS):

@@ -2,12 +2,14 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query
+from fastapi import APIRouter, Depends, Header, Query
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
 from recommender.config.job import JobSpec
+from recommender.errors import ForbiddenError
 from service.api import bodies
+from service.api.grants import Granted
 from service.api.problems import documented
 from service.api.routes import JsonRoute
 from service.jobs.formats import JobState
@@ -27,39 +29,52 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
         prefix="/v1", route_class=JsonRoute, tags=["jobs"], responses=documented(409, 429, 507)
     )
 
+    def require_own_job(id: str, grant: Granted) -> None:
+        if grant.models is not None and not grant.has_model(queue.get(id).name):
+            raise ForbiddenError("This job is of a model that the key is not for.")
+
+    own = [Depends(require_own_job)]
+
     @router.post("/jobs", status_code=202)
-    def submit(spec: JobSpec, idempotency_key: Annotated[str, Header(max_length=255)] = "") -> Job:
+    def submit(
+        spec: JobSpec, grant: Granted, idempotency_key: Annotated[str, Header(max_length=255)] = ""
+    ) -> Job:
         """Queue a job file. Its paths are relative to the data root."""
+        grant.require_model(spec.name, "name")
         return queue.submit(spec.check(), root, idempotency_key or None)
 
     @router.get("/jobs")
     def list_jobs(
+        grant: Granted,
         limit: Annotated[int, Query(ge=1, le=100_000)] = 1000,
         offset: Annotated[int, Query(ge=0, lt=2**31)] = 0,
         state: JobState | None = None,
     ) -> Jobs:
         """The newest first."""
+        if grant.models is not None:
+            ids = queue.of_models(grant.models, state)
+            return Jobs(jobs=list(map(queue.get, ids[offset : offset + limit])), total=len(ids))
         return Jobs(jobs=queue.newest(limit, offset, state), total=queue.count(state))
 
-    @router.get("/jobs/{id}")
+    @router.get("/jobs/{id}", dependencies=own)
     def show_job(id: str) -> Job:
         return queue.get(id)
 
-    @router.get("/jobs/{id}/logs", response_class=PlainTextResponse)
+    @router.get("/jobs/{id}/logs", dependencies=own, response_class=PlainTextResponse)
     def show_logs(id: str) -> str:
         return queue.logs(id)
 
-    @router.get("/jobs/{id}/job-file")
+    @router.get("/jobs/{id}/job-file", dependencies=own)
     def show_job_file(id: str) -> dict[str, Any]:
         """What a training job was given."""
         return queue.job_file(id)
 
-    @router.post("/jobs/{id}/cancel")
+    @router.post("/jobs/{id}/cancel", dependencies=own)
     def cancel(id: str) -> Job:
         """A running job saves a checkpoint first, and is `cancelled` soon after."""
         return queue.cancel(id)
 
-    @router.post("/jobs/{id}/resume")
+    @router.post("/jobs/{id}/resume", dependencies=own)
     def resume(id: str, body: bodies.Resume | None = None) -> Job:
         """Continue a failed or cancelled job from its last checkpoint."""
         return queue.resume(id, body.workers if body else None)

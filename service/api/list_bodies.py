@@ -12,10 +12,14 @@ from pydantic import (
     StrictStr,
 )
 
-from recommender.config.job import MAX_LABELS, Filter, at_most
-from recommender.config.section import Many
+from recommender.config.filters import MAX_CONDITIONS, Filter
+from recommender.config.job import MAX_LABELS, at_most
+from recommender.config.section import NAME_PATTERN, Many, as_list
 from recommender.data.values import parse_duration
-from recommender.inference import query
+from recommender.inference import query as calls
+from recommender.inference.lists.cursor import MAX_CURSOR_LENGTH, read_cursor
+from recommender.inference.lists.text_index import MAX_QUERY_LENGTH
+from recommender.inference.query import Verb
 from recommender.inference.requests import MAX_BAG
 from recommender.store.report import Report
 from service.api.bodies import Body, Id, Row, Weight
@@ -23,40 +27,39 @@ from service.api.bodies import Body, Id, Row, Weight
 MAX_K = 1000
 MAX_OFFSET = 10_000
 MAX_IDS = 200_000
-MAX_CONDITIONS = 100
 MAX_CAPS = 10
 MAX_PINS = 100
 MAX_VIEWS = 1000
+MAX_WIDGETS = 20
 
 Ids = Annotated[Many[Id], Field(max_length=MAX_IDS)]
 Count = Annotated[StrictInt, Field(ge=1, le=MAX_OFFSET + MAX_K)]
 
 
+def _conditions(given: Any) -> list[Any]:
+    """Return those of a filter that has not been validated yet, the members of `any` included."""
+    conditions: list[Any] = []
+    for each in as_list(given):
+        conditions += as_list(each["any"]) if isinstance(each, dict) and "any" in each else [each]
+        if len(conditions) > MAX_CONDITIONS:
+            raise ValueError(f"should have at most {MAX_CONDITIONS} conditions in all")
+    return conditions
+
+
 def _limit_filter(given: Any) -> Any:
     """A job's filter may list any number of values. A request's is held to the limit on ids."""
-    conditions = given if isinstance(given, list) else [given]
-    count = 0
-    for condition in conditions:
-        if not isinstance(condition, dict):
-            continue
-        for key in ("in", "not_in"):
-            values = condition.get(key)
-            if isinstance(values, list):
-                count += len(values)
-    if count > MAX_IDS:
+    conditions = [each for each in _conditions(given) if isinstance(each, dict)]
+    listed = [each.get(key) for each in conditions for key in ("in", "not_in")]
+    if sum(len(values) for values in listed if isinstance(values, list)) > MAX_IDS:
         raise ValueError(f"should list at most {MAX_IDS:,} values in all")
     return given
 
 
 def _limit_boosts(given: Any) -> Any:
     """Together, their filters have the limits of one."""
-    conditions: list[Any] = []
-    for boost in given if isinstance(given, list) else ():
-        of_boost = boost.get("filter") if isinstance(boost, dict) else None
-        conditions += of_boost if isinstance(of_boost, list) else [of_boost]
-        if len(conditions) > MAX_CONDITIONS:
-            raise ValueError(f"should have at most {MAX_CONDITIONS} conditions in all")
-    _limit_filter(conditions)
+    boosts = given[: MAX_CONDITIONS + 1] if isinstance(given, list) else []
+    filters = [each.get("filter") if isinstance(each, dict) else None for each in boosts]
+    _limit_filter([condition for each in filters for condition in _conditions(each)])
     return given
 
 
@@ -88,8 +91,16 @@ class FrequencyCap(Body):
     per: Annotated[StrictStr, Field(max_length=40), AfterValidator(_check_duration)]
     """How far back impressions count, such as 24h or 7d."""
 
+    def parsed(self) -> calls.FrequencyCap:
+        return calls.FrequencyCap(self.views, parse_duration(self.per))
 
-class Selection(Body):
+
+def _check_cursor(text: str) -> str:
+    read_cursor(text)
+    return text
+
+
+class _Rules(Body):
     """Which items may be returned, the rules on their order, and what to say of each."""
 
     k: Annotated[StrictInt, Field(ge=1, le=MAX_K)] = 10
@@ -112,68 +123,124 @@ class Selection(Body):
     frequency_cap: FrequencyCap | None = None
     because: StrictBool | None = None
     """Whether each item is to say why it is listed."""
+    maximize: Annotated[StrictStr, Field(min_length=1)] | None = None
+    """An item column, such as the margin. Items go by their chance times its value."""
+
+
+class _Named(Body):
+    scenario: Annotated[StrictStr, Field(pattern=NAME_PATTERN)] | None = None
+    """The name of a stored request, which this one may narrow."""
+    cursor: (
+        Annotated[StrictStr, Field(max_length=MAX_CURSOR_LENGTH), AfterValidator(_check_cursor)]
+        | None
+    ) = None
+    """The `next` of the page before."""
+
+
+class Viewer(Body):
+    """Whom lists are for."""
+
     user: Id = None
     """Who the list is for. A traffic split goes by this, and so do online results."""
+    visitor: Id = None
+    """The browser's id, beside or in place of `user`. A traffic split then goes by this."""
     preview: StrictBool | None = None
     """Whether no user will see the list. It then has no id, and no online result counts it."""
 
-    def item_query(self) -> query.ItemQuery:
-        cap = self.frequency_cap
-        return query.ItemQuery(
-            k=self.k,
-            exclude=self.exclude or (),
-            candidates=self.candidates,
-            filter=self.filter or (),
-            fields=self.fields or (),
-            offset=self.offset,
-            max_per=self.max_per or {},
-            diversity=self.diversity or 0.0,
-            boost=[query.Boost(each.filter, each.factor) for each in self.boost or ()],
-            pin=[query.Pin(each.id, each.position) for each in self.pin or ()],
-            because=bool(self.because),
-            explore=self.explore or 0.0,
-            frequency_cap=query.FrequencyCap(cap.views, parse_duration(cap.per)) if cap else None,
-            viewer=self.user,
-        )
 
-
-class Recommend(Selection):
-    """Asks for the top `k` items for a user, or for a history of items."""
-
+class _Personal(Body):
     history: Annotated[Many[Id], Field(max_length=MAX_BAG)] | None = None
     """Items, oldest first. They follow those stored for the user."""
     context: Row | None = None
     exclude_seen: StrictBool | None = None
-    """True unless the model's job has `repeats`."""
+    """In `recommend`, true unless the model's job has `repeats`. In `search`, false."""
+
+
+class _Reranked(Body):
     rerank: StrictStr | None = None
     """A binary or regression model, which orders the best candidates."""
     objective: Annotated[dict[str, Weight], at_most(MAX_LABELS)] | None = None
     """Weights by name, for the `labels` of `rerank` or else of this model. Items go by the sum."""
 
-    def user_query(self) -> query.UserQuery:
-        return query.UserQuery(
-            self.user, self.history or (), self.context, self.exclude_seen, self.objective
+
+class _OfItem(Body):
+    item: Id = None
+    """Required for `similar`, unless the scenario has it."""
+
+
+class _OfBasket(Body):
+    items: Annotated[Many[Id], Field(max_length=MAX_BAG)] | None = None
+    """Required for `together`, unless the scenario has it. The first to be added comes first."""
+
+
+class _InWindow(Body):
+    window: Annotated[StrictStr, Field(max_length=40)] | None = None
+    """Such as 24h or 7d, up to the newest event; or `all`. Unless given, older events fade."""
+
+
+class _OfText(Body):
+    query: Annotated[StrictStr, Field(max_length=MAX_QUERY_LENGTH)] | None = None
+    """Required for `search`, unless the scenario has it."""
+
+
+class Selection(_Named, Viewer, _Rules):
+    """What every list takes."""
+
+
+class Recommend(_Reranked, _Personal, Selection):
+    """Asks for the top `k` items for a user, or for a history of items."""
+
+
+class Similar(_OfItem, Selection):
+    """Asks for the `k` items most like an item."""
+
+
+class Together(_OfBasket, Selection):
+    """Asks for the `k` items that best complete a basket."""
+
+
+class Popular(_InWindow, Selection):
+    """Asks for the `k` most popular items."""
+
+
+class Search(_OfText, _Personal, Selection):
+    """Asks for the `k` items that best match a text, for this user."""
+
+
+class Scenario(_OfText, _InWindow, _OfBasket, _OfItem, _Reranked, _Personal, _Rules):
+    """A stored request. Without a `verb`, any may use it, and takes the keys that it has."""
+
+    verb: Verb | None = None
+
+
+class Widget(_Named, Scenario):
+    """One list of a page. Its `verb` is its own, or its scenario's, or `recommend`."""
+
+    def item_query(self) -> calls.ItemQuery:
+        cap = self.frequency_cap
+        return calls.ItemQuery(
+            k=self.k,
+            exclude=self.exclude or (),
+            candidates=self.candidates,
+            filter=self.filter or (),
+            fields=self.fields or (),
+            offset=0 if self.cursor else self.offset,
+            max_per=self.max_per or {},
+            diversity=self.diversity or 0.0,
+            boost=[calls.Boost(each.filter, each.factor) for each in self.boost or ()],
+            pin=[calls.Pin(each.id, each.position) for each in self.pin or ()],
+            because=bool(self.because),
+            explore=self.explore or 0.0,
+            frequency_caps=[cap.parsed()] if cap else (),
+            maximize=self.maximize,
+            shown=read_cursor(self.cursor) if self.cursor else (),
         )
 
 
-class Similar(Selection):
-    """Asks for the `k` items most like an item."""
+class Page(Viewer):
+    """Asks for several lists, with no item twice. An earlier list has the first pick."""
 
-    item: Id
-
-
-class Together(Selection):
-    """Asks for the `k` items that best complete a basket."""
-
-    items: Annotated[Many[Id], Field(max_length=MAX_BAG)]
-    """In the order in which they were added."""
-
-
-class Popular(Selection):
-    """Asks for the `k` most popular items."""
-
-    window: Annotated[StrictStr, Field(max_length=40)] | None = None
-    """Such as 24h or 7d, up to the newest event; or `all`. Unless given, older events fade."""
+    widgets: Annotated[Many[Widget], Field(min_length=1, max_length=MAX_WIDGETS)]
 
 
 class Because(Report):
@@ -207,10 +274,18 @@ class Recommended(Report):
     """By column, up to 1,000 values of `in` and `not_in` that no item has."""
     list: str
     """Send it with the events that this list leads to. A preview's is empty."""
+    next: str | None
+    """The `cursor` of the next page. It is null once a page is short."""
     rerank_version: int | None = None
 
 
-def as_json(listed: query.Recommendation) -> dict[str, Any]:
+class Widgets(Report):
+    """A list for each widget, in order."""
+
+    widgets: list[Recommended]
+
+
+def as_json(listed: calls.Recommendation) -> dict[str, Any]:
     """What `Recommended` has of it."""
     items: list[dict[str, object]] = [
         {"id": id, "score": score} for id, score in zip(listed.ids, listed.scores, strict=True)
@@ -225,4 +300,5 @@ def as_json(listed: query.Recommendation) -> dict[str, Any]:
         "fallback": listed.fallback,
         "unknown": listed.unknown,
         "unmatched": listed.unmatched,
+        "next": listed.next,
     }

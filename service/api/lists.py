@@ -1,135 +1,183 @@
-"""The routes that answer with a list of items."""
+"""The routes that answer with a list of items, or with a page of several."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from embeddings.keys import id_key
-from recommender.errors import InputError
+from recommender.errors import ForbiddenError, InputError
 from recommender.inference.lists.rerank import reranked_count
-from recommender.inference.query import Recommendation
+from recommender.inference.query import ListCall, Recommendation, Verb
 from recommender.inference.requests import Row
+from recommender.log.visitors import as_user
 from service.api import list_bodies as bodies
 from service.api import metrics
 from service.api.dispatch import LARGE_SECONDS, Dispatcher
+from service.api.grants import Grant, grant_of
+from service.api.list_requests import Layer, ListRequest, given_in, resolve, trials
 from service.api.problems import documented
 from service.api.routes import InferenceRoute, Version, reply
 from service.live.gateway import LiveGateway
-from service.live.list_ids import ANONYMOUS, NO_SPLIT, Audience
+from service.live.list_ids import NO_SPLIT, Audience
 from service.online.counter import ListCounter
 from service.registry.host import ModelHost, Routed
 
 
-def routes(
-    host: ModelHost, live: LiveGateway, dispatcher: Dispatcher, counter: ListCounter
-) -> APIRouter:
-    router = APIRouter(route_class=InferenceRoute, tags=["inference"], responses=documented(409))
+@dataclass(frozen=True)
+class _Planned:
+    """One list, with the versions that will make it."""
 
-    def route(verb: str) -> Callable:
-        return router.post(f"/v1/models/{{name}}/{verb}", response_model=bodies.Recommended)
+    request: ListRequest
+    call: ListCall
+    routed: Routed
+    ranker: Routed | None
+    place: str
+    """What comes before the field of an error, such as `widgets[2].`"""
 
-    def on_a_thread(
-        work: Callable[[], Recommendation], seconds: float
-    ) -> Awaitable[Recommendation]:
-        return dispatcher.run(work, large=seconds > LARGE_SECONDS)
 
-    async def route_for(name: str, version: int, body: bodies.Selection) -> Routed:
-        if body.frequency_cap or body.explore:  # these read the user's own impressions
-            await live.await_own_events(name, body.user)
-        return await host.route(name, version, body.user)
+class ListMaker:
+    """Takes the lists of one request from its body to its reply."""
 
-    async def answer(
-        listing: Awaitable[Recommendation],
-        body: bodies.Selection,
-        routed: Routed,
-        ranker: Routed | None = None,
-    ) -> Response:
-        model = routed.model
-        try:
-            listed = await listing
-        except InputError as error:
-            if routed.split is None:
-                raise
-            # Other users' versions may take the same request.
-            raise InputError(f"{error.message} (Version {model.version})", error.field) from None
-        if listed.fallback and not body.preview:
-            metrics.count_fallback(model.name)
-        user_key = ANONYMOUS if model.schema.is_placeholder(body.user) else id_key(body.user)
-        audiences = {
-            each.model.name: Audience(each.model.version, each.split or NO_SPLIT, user_key)
-            for each in (ranker, routed)
-            if each
+    def __init__(
+        self, host: ModelHost, live: LiveGateway, dispatcher: Dispatcher, counter: ListCounter
+    ) -> None:
+        self._host = host
+        self._live = live
+        self._dispatcher = dispatcher
+        self._counter = counter
+
+    async def make(
+        self,
+        name: str,
+        version: int | None,
+        viewer: bodies.Viewer,
+        widgets: Sequence[Layer],
+        grant: Grant,
+        verb: Verb | None,
+        body_bytes: int = 0,
+    ) -> list[dict[str, Any]]:
+        """Return a reply for each widget. `verb` is the route's, or None for a page."""
+        if grant.person and (version or viewer.preview):
+            raise ForbiddenError("a token may not send this.", "version" if version else "preview")
+        user, visitor = grant.person_in(vars(viewer)).values()
+        await self._live.await_own_events(name, user, as_user(visitor))
+        routed = await self._host.route(name, version, user, visitor)
+        scenarios = await self._live.scenarios(name, [each.get("scenario") for each in widgets])
+
+        plans = []
+        for number, given in enumerate(widgets):
+            place = "" if verb else f"widgets[{number}]."
+            with _located(place):
+                request = resolve(given, scenarios, grant, verb)
+            with _located(place, grant):
+                plans.append(await self._plan(request, routed, user, visitor, place))
+
+        lists = await self._run(plans, body_bytes)
+        return [self._reply(*each, bool(viewer.preview)) for each in zip(plans, lists, strict=True)]
+
+    async def try_scenario(self, name: str, version: int, given: Layer, grant: Grant) -> None:
+        """Raise if a version cannot follow a scenario, which would then fail every caller."""
+        routed = await self._host.route(name, version, None)
+        for trial in trials(given):
+            request = resolve(trial, {}, grant)
+            await self._run([await self._plan(request, routed, None, None, "")], 0)
+
+    async def _plan(
+        self, request: ListRequest, routed: Routed, user: object, visitor: object, place: str
+    ) -> _Planned:
+        ranker = None
+        if request.rerank is not None:
+            await self._live.await_own_events(request.rerank, user, as_user(visitor))
+            try:
+                ranker = await self._host.route(request.rerank, None, user, visitor)
+            except InputError as error:
+                raise InputError(str(error), "rerank") from None
+        call = request.for_user(routed.model.user_or_visitor(user, visitor))
+        if call.user.context:
+            context = _own_context(call.user.context, routed, ranker)
+            call = replace(call, user=replace(call.user, context=context))
+        return _Planned(request, call, routed, ranker, place)
+
+    async def _run(self, plans: list[_Planned], body_bytes: int) -> list[Recommendation]:
+        first = plans[0]
+        seconds = sum(_seconds(plan, body_bytes if plan is first else 0) for plan in plans)
+        recommender = first.routed.model.recommender  # one state of the live data for all
+        if len(plans) == 1 and first.call.verb == "recommend" and not first.ranker:
+            with _located(first.place, first.request.grant, first.routed):
+                call = first.call
+                return [
+                    await self._dispatcher.recommend(recommender, call.user, call.query, seconds)
+                ]
+
+        def work() -> list[Recommendation]:
+            page, lists = recommender.new_page(), []
+            for plan in plans:
+                with _located(plan.place, plan.request.grant, plan.routed):
+                    lists.append(
+                        page(plan.call, plan.ranker.model.predictor if plan.ranker else None)
+                    )
+            return lists
+
+        return await self._dispatcher.run(work, large=seconds > LARGE_SECONDS)
+
+    def _reply(self, plan: _Planned, listed: Recommendation, is_preview: bool) -> dict[str, Any]:
+        model, list_id = plan.routed.model, ""
+        if not is_preview:
+            if listed.fallback:
+                metrics.count_fallback(model.name)
+            audiences = {
+                each.model.name: Audience(
+                    each.model.version,
+                    each.split or NO_SPLIT,
+                    each.unit,
+                    plan.request.scenario or "",
+                )
+                for each in (plan.ranker, plan.routed)
+                if each
+            }
+            list_id = self._counter.count(audiences)
+        more = {"rerank_version": plan.ranker.model.version} if plan.ranker else {}
+        return {
+            "version": model.version,
+            **bodies.as_json(plan.request.shown(listed)),
+            "list": list_id,
+            **more,
         }
-        more = {"rerank_version": ranker.model.version} if ranker else {}
-        list_id = "" if body.preview else counter.count(audiences)
-        return reply(version=model.version, **bodies.as_json(listed), list=list_id, **more)
 
-    @route("recommend")
-    async def recommend(
-        request: Request, name: str, body: bodies.Recommend, version: Version = 0
-    ) -> Response:
-        """The best items for a user, or for a visitor with only a history."""
-        await live.await_own_events(name, body.user)
-        routed = await host.route(name, version, body.user)
-        ranker = await _reranker(host, body)
-        if ranker:
-            await live.await_own_events(ranker.model.name, body.user)
-        reranker = ranker.model.predictor if ranker else None
-        query = body.item_query()
-        user = body.user_query()
-        if user.context:
-            user = replace(user, context=_own_context(user.context, routed, ranker))
-        recommender = routed.model.recommender
-        seconds = routed.model.predictor.cost.of_list(query, len(await request.body()))
-        if reranker is None:
-            listing = dispatcher.recommend(recommender, user, query, seconds)
-            return await answer(listing, body, routed)
-        seconds += reranker.cost.of_rows(reranked_count(body.k) + 2 * body.offset, 0)
-        work = partial(recommender.recommend, user, query, reranker)
-        return await answer(on_a_thread(work, seconds), body, routed, ranker)
 
-    @route("similar")
-    async def similar(
-        request: Request, name: str, body: bodies.Similar, version: Version = 0
-    ) -> Response:
-        """The items most like one."""
-        routed = await route_for(name, version, body)
-        query = body.item_query()
-        work = partial(routed.model.recommender.similar, body.item, query)
-        seconds = routed.model.predictor.cost.of_list(query, len(await request.body()))
-        return await answer(on_a_thread(work, seconds), body, routed)
+@contextmanager
+def _located(
+    place: str, grant: Grant | None = None, routed: Routed | None = None
+) -> Iterator[None]:
+    """Say which widget and which version an error is about, as far as the caller may know."""
+    try:
+        yield
+    except InputError as error:
+        message, field = error.message, error.field
+        if grant and grant.fields is not None:  # a model's message may quote any column or value
+            message = "The model cannot make this list. A key that reads all fields is told why."
+            field = None
+        elif routed and routed.split is not None:  # other users' versions may take the same request
+            message += f" (Version {routed.model.version})"
+        raise type(error)(message, (place + (field or "")).rstrip(".") or None) from None
 
-    @route("together")
-    async def together(
-        request: Request, name: str, body: bodies.Together, version: Version = 0
-    ) -> Response:
-        """What goes in a basket with these items."""
-        routed = await route_for(name, version, body)
-        recommender = routed.model.recommender
-        cost = routed.model.predictor.cost
-        query = body.item_query()
-        seconds = cost.of_list(query, len(await request.body()))
-        seconds += cost.of_basket(len(body.items), recommender.memory.has_baskets)
-        work = partial(recommender.together, body.items, query)
-        return await answer(on_a_thread(work, seconds), body, routed)
 
-    @route("popular")
-    async def popular(
-        request: Request, name: str, body: bodies.Popular, version: Version = 0
-    ) -> Response:
-        """The items that people have had most, lately or in a window of time."""
-        routed = await route_for(name, version, body)
-        cost = routed.model.predictor.cost
-        query = body.item_query()
-        work = partial(routed.model.recommender.popular, body.window, query)
-        seconds = cost.of_list(query, len(await request.body()))
-        if body.window:
-            seconds += cost.of_window()
-        return await answer(on_a_thread(work, seconds), body, routed)
-
-    return router
+def _seconds(plan: _Planned, body_bytes: int) -> float:
+    call, model = plan.call, plan.routed.model
+    cost, memory = model.predictor.cost, model.recommender.memory
+    seconds = cost.of_list(call.query, body_bytes)
+    if plan.ranker:
+        depth = call.query.offset + len(call.query.shown)
+        seconds += plan.ranker.model.predictor.cost.of_rows(
+            reranked_count(call.query.k) + 2 * depth, 0
+        )
+    if call.verb == "together":
+        seconds += cost.of_basket(len(call.items), memory.has_baskets)
+    if call.verb == "search":
+        seconds += cost.of_text(call.text, memory.texts.is_built)
+    return seconds + cost.of_window() if call.window else seconds
 
 
 def _own_context(context: Row, routed: Routed, ranker: Routed | None) -> Row:
@@ -141,8 +189,63 @@ def _own_context(context: Row, routed: Routed, ranker: Routed | None) -> Row:
     return replace(routed, foreign_columns=foreign).own_values(context)
 
 
-async def _reranker(host: ModelHost, body: bodies.Recommend) -> Routed | None:
-    try:
-        return None if body.rerank is None else await host.route(body.rerank, None, body.user)
-    except InputError as error:
-        raise InputError(str(error), "rerank") from None
+def routes(maker: ListMaker) -> APIRouter:
+    router = APIRouter(
+        route_class=InferenceRoute, tags=["inference"], responses=documented(409, 429)
+    )
+
+    def route(verb: str, response: type = bodies.Recommended) -> Callable:
+        return router.post(f"/v1/models/{{name}}/{verb}", response_model=response)
+
+    async def one(
+        request: Request, name: str, version: int, body: bodies.Selection, verb: Verb
+    ) -> Response:
+        grant, size = await grant_of(request), len(await request.body())
+        (listed,) = await maker.make(name, version, body, [given_in(body)], grant, verb, size)
+        return reply(**listed)
+
+    @route("recommend")
+    async def recommend(
+        request: Request, name: str, body: bodies.Recommend, version: Version = 0
+    ) -> Response:
+        """The best items for a user, or for a visitor with only a history."""
+        return await one(request, name, version, body, "recommend")
+
+    @route("similar")
+    async def similar(
+        request: Request, name: str, body: bodies.Similar, version: Version = 0
+    ) -> Response:
+        """The items most like one."""
+        return await one(request, name, version, body, "similar")
+
+    @route("together")
+    async def together(
+        request: Request, name: str, body: bodies.Together, version: Version = 0
+    ) -> Response:
+        """What goes in a basket with these items."""
+        return await one(request, name, version, body, "together")
+
+    @route("popular")
+    async def popular(
+        request: Request, name: str, body: bodies.Popular, version: Version = 0
+    ) -> Response:
+        """The items that people have had most, lately or in a window of time."""
+        return await one(request, name, version, body, "popular")
+
+    @route("search")
+    async def search(
+        request: Request, name: str, body: bodies.Search, version: Version = 0
+    ) -> Response:
+        """The items that match a text, ordered for the user."""
+        return await one(request, name, version, body, "search")
+
+    @route("page", bodies.Widgets)
+    async def page(
+        request: Request, name: str, body: bodies.Page, version: Version = 0
+    ) -> Response:
+        """Several lists from one version, with no item twice."""
+        grant, size = await grant_of(request), len(await request.body())
+        widgets = list(map(given_in, body.widgets))
+        return reply(widgets=await maker.make(name, version, body, widgets, grant, None, size))
+
+    return router

@@ -1,15 +1,14 @@
-"""The routes of live data: events, items and users."""
+"""The routes that show and change items and users."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from starlette.convertors import PathConvertor, register_url_convertor
 
 from embeddings.keys import canonical_id
 from recommender.errors import InputError
 from recommender.inference.items import ItemDetails, ItemFinder
 from service.api import live_bodies as bodies
-from service.api import metrics
+from service.api.grants import Granted
 from service.api.problems import documented
 from service.api.routes import JsonRoute, reply
 from service.live.gateway import LiveGateway
@@ -20,15 +19,6 @@ Limit = Annotated[int, Query(ge=1, le=1000)]
 Version = Annotated[int | None, Query(ge=1, lt=2**31, description="The live one unless given.")]
 
 
-class _AnyText(PathConvertor):
-    """Starlette's `path`, but with line feeds too, which an id may hold."""
-
-    regex = "(?s:.*)"
-
-
-register_url_convertor("text", _AnyText())
-
-
 def routes(live: LiveGateway, writable: bool) -> APIRouter:
     router = APIRouter(
         prefix="/v1", route_class=JsonRoute, tags=["live"], responses=documented(409)
@@ -37,25 +27,29 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
     @router.get("/models/{name}/items", response_model=bodies.FoundItems)
     async def search_items(
         name: str,
+        grant: Granted,
         q: SearchText = "",
         limit: Limit = 20,
         id: Annotated[list[str] | None, Query(max_length=MAX_ITEM_IDS)] = None,
+        hidden: Annotated[
+            bool | None, Query(description="Only those that are, or are not.")
+        ] = None,
         version: Version = None,
     ) -> Response:
-        """The items whose id and text fields hold every word of `q`, or those of each `id`."""
-        if id and q:
-            raise InputError("give `q` or `id`, not both.", "id")
+        """The items that match every word of `q`, or those of each `id`."""
+        if id and (q or hidden is not None):
+            raise InputError(f"give `{'q' if q else 'hidden'}` or `id`, not both.", "id")
 
         def find(finder: ItemFinder) -> list[ItemDetails]:
-            return finder.get_known(id) if id else finder.search(q, limit)
+            return finder.get_known(id) if id else finder.search(q, limit, hidden)
 
-        version, items = await live.items(name, version, find)
+        version, items = await live.items(name, version, grant.fields, find)
         return reply(version=version, items=items)
 
     @router.get("/models/{name}/items/{id:text}", response_model=bodies.ShownItem)
-    async def show_item(name: str, id: str, version: Version = None) -> Response:
+    async def show_item(name: str, id: str, grant: Granted, version: Version = None) -> Response:
         """An item as it is served now."""
-        version, item = await live.items(name, version, lambda finder: finder.get(id))
+        version, item = await live.items(name, version, grant.fields, lambda finder: finder.get(id))
         return reply(version=version, **vars(item))
 
     @router.get("/models/{name}/users", response_model=bodies.FoundUsers)
@@ -81,15 +75,14 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
         }
         return reply(id=canonical_id(id), models=models)
 
+    @router.post("/models/{name}/audience", response_model=bodies.FoundAudience)
+    async def audience(name: str, body: bodies.WantedAudience, version: Version = None) -> Response:
+        """The users who are likeliest to want these items."""
+        version, found = await live.audience(name, version, body.items, body.k)
+        return reply(version=version, **vars(found))
+
     if not writable:
         return router
-
-    @router.post("/models/{name}/events", response_model=bodies.EventsAccepted)
-    async def add_events(name: str, body: bodies.Events) -> Response:
-        """Record what users have done."""
-        taken = await live.add_events(name, body.events)
-        metrics.count_events(name, taken.accepted, taken.duplicates)
-        return reply(**vars(taken))
 
     @router.patch("/models/{name}/items", response_model=bodies.ChangesAccepted)
     async def change_items(name: str, body: bodies.ItemChanges) -> Response:

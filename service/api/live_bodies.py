@@ -19,6 +19,8 @@ from service.api.bodies import Body
 from service.live.records import MAX_FIELDS
 
 MAX_BATCH = 10_000
+MAX_AUDIENCE = 100_000
+MAX_AUDIENCE_ITEMS = 1000
 
 Name = StrictStr | StrictInt | StrictFloat
 GivenFields = Annotated[dict[str, Any], Field(max_length=MAX_FIELDS)]
@@ -30,7 +32,9 @@ _strict_keys = with_config(ConfigDict(extra="forbid", use_attribute_docstrings=T
 class Event(TypedDict):
     """A user has had an item."""
 
-    user: Name
+    user: NotRequired[Name | None]
+    visitor: NotRequired[Name | None]
+    """The browser's id. One of the two is required, and both together are a sign-in."""
     item: Name
     time: NotRequired[Name | None]
     """ISO 8601, or epoch seconds or milliseconds. Now, unless given and earlier."""
@@ -87,6 +91,36 @@ class UserChanges(Body):
     users: Annotated[Many[UserChange], Field(max_length=MAX_BATCH)]
 
 
+class Merge(Body):
+    """The visitor who has signed in."""
+
+    visitor: Name
+
+
+class SegmentMessage(TypedDict, total=False):
+    """One of Segment's calls. Its other keys are not read."""
+
+    userId: Name | None
+    anonymousId: Name | None
+    messageId: Name | None
+    timestamp: Name | None
+    event: StrictStr | None
+    properties: dict[str, Any] | None
+
+
+class SegmentPayload(SegmentMessage, total=False):
+    """A call, or a `batch` of them."""
+
+    batch: Annotated[Many[SegmentMessage], Field(max_length=MAX_BATCH)]
+
+
+class WantedAudience(Body):
+    """Asks for the `k` users who are likeliest to want any of these items."""
+
+    items: Annotated[Many[Name], Field(min_length=1, max_length=MAX_AUDIENCE_ITEMS)]
+    k: Annotated[StrictInt, Field(ge=1, le=MAX_AUDIENCE)] = 100
+
+
 class Reply(BaseModel):
     """Its fields' docstrings go into the OpenAPI document."""
 
@@ -106,6 +140,29 @@ class EventsAccepted(Reply):
     """Up to 100 that the live version has no weight for. Their events count once one does."""
     unknown_lists: list[str]
     """Up to 100 that are no `list` of this model's replies. No version is credited for them."""
+
+
+class SegmentAccepted(EventsAccepted):
+    """The same, for Segment's calls."""
+
+    ignored: int
+    """The calls that name neither a product nor a sign-in."""
+
+
+class AudienceMember(Reply):
+    """A user, and how much they are expected to want the items. Only the order has a meaning."""
+
+    id: str
+    score: float
+
+
+class FoundAudience(Reply):
+    """Users, the likeliest first."""
+
+    version: int
+    users: list[AudienceMember]
+    unknown: list[str]
+    """The items that the model does not know."""
 
 
 class ChangesAccepted(Reply):
@@ -137,7 +194,7 @@ class ShownItem(ItemDetails):
 
 
 class FoundItems(Reply):
-    """The item with that id, and then the others that match, the most popular first."""
+    """The item with that id, and then the others that match, the best first."""
 
     version: int
     items: list[ItemDetails]

@@ -12,12 +12,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from recommender.errors import ShardrecError
 from service.api import logs, metrics
 from service.api.access import AccessPolicy
-from service.api.config import MAX_BODY_BYTES, MAX_UPLOAD_BYTES, api_keys, events_key, is_upload
+from service.api.config import MAX_BODY_BYTES, MAX_UPLOAD_BYTES, is_upload
 from service.api.dispatch import BusyError
+from service.api.grants import IN_SCOPE
 from service.api.problems import as_problem, problem, require_size
 
 MAX_IN_FLIGHT = 2048
 MAX_BUFFERED_BYTES = 256 << 20
+MAX_TOKEN_BODY_BYTES = 128 << 10
 _SMALL_BODY_BYTES = 1 << 16  # always taken: the number of connections bounds their sum
 _PROBES = ("/healthz", "/readyz")
 _REQUEST_ID = re.compile(rb"[\w.-]{1,64}")
@@ -27,9 +29,9 @@ log = logging.getLogger("shardrec")
 class RequestMiddleware:
     """ASGI middleware that checks access, sheds load, and logs and times each request."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, access: AccessPolicy) -> None:
         self._app = app
-        self._access = AccessPolicy(*api_keys(), events_key())
+        self._access = access
         self._in_flight = 0
         self._buffered_bytes = 0
 
@@ -48,19 +50,23 @@ class RequestMiddleware:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 added = [(b"x-request-id", request_id), (b"x-content-type-options", b"nosniff")]
+                added += self._access.cors_headers(scope["method"], headers)
                 message["headers"] = [*message["headers"], *added]
             await send(message)
 
         try:
-            refusal = self._access.refusal(scope["path"], headers)
-            if refusal:
-                await refusal(scope, receive, send_with_headers)
-            elif is_upload(scope):
+            if preflight := self._access.preflight(scope["method"], headers):
+                return await preflight(scope, receive, send_with_headers)
+            grant = scope[IN_SCOPE] = await self._access.grant(
+                scope["method"], scope["path"], headers
+            )
+            if is_upload(scope):
                 require_size(int(headers.get(b"content-length", 0)), MAX_UPLOAD_BYTES)
                 await self._admit(scope, _limited(receive, MAX_UPLOAD_BYTES), send_with_headers)
             else:
                 # Other paths need no key, and must not use up the room for those that do.
                 limit = MAX_BODY_BYTES if scope["path"].startswith("/v1/") else _SMALL_BODY_BYTES
+                limit = MAX_TOKEN_BODY_BYTES if grant.person else limit
                 require_size(int(headers.get(b"content-length", 0)), limit)
                 await self._admit_when_read(scope, receive, send_with_headers, limit)
         except ClientDisconnect:

@@ -8,6 +8,7 @@ from recommender.errors import ConflictError
 from recommender.store.manifest import DamagedError, Manifest
 from recommender.store.result import Result
 from service.api import bodies
+from service.api.grants import Granted
 from service.api.problems import documented
 from service.api.routes import JsonRoute
 from service.registry.host import ModelHost
@@ -27,14 +28,17 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
     registry = host.registry
 
     @router.get("/models")
-    def list_models() -> bodies.Models:
+    def list_models(grant: Granted) -> bodies.Models:
         """Every model, with the whole result of each version."""
-        return bodies.Models(models=registry.models())
+        return bodies.Models(
+            models=[each for each in registry.models() if grant.has_model(each.name)]
+        )
 
     @router.get("/model-summaries")
-    def list_model_summaries() -> bodies.ModelSummaries:
+    def list_model_summaries(grant: Granted) -> bodies.ModelSummaries:
         """Every model, with only the numbers of its versions. Light enough to poll."""
-        return bodies.ModelSummaries(models=registry.summaries())
+        own = [each for each in registry.summaries() if grant.has_model(each.name)]
+        return bodies.ModelSummaries(models=own)
 
     @router.get("/models/{name}")
     def show_model(name: str) -> ModelInfo:

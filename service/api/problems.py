@@ -12,6 +12,7 @@ from starlette.routing import Route
 from recommender.config.messages import as_input_error
 from recommender.errors import (
     ConflictError,
+    ForbiddenError,
     InputError,
     NotFoundError,
     QueueFullError,
@@ -38,13 +39,27 @@ class TooLargeError(InputError):
     """The body is past a limit."""
 
 
+class UnauthorizedError(InputError):
+    """The request has no valid key or token."""
+
+
+class TooOftenError(InputError):
+    """A token has passed its rate limit."""
+
+
 def require_size(size: int, limit: int) -> None:
     if size > limit:
         text = f"{limit >> 20:,} MiB" if limit >= 1 << 20 else f"{limit >> 10} KiB"
         raise TooLargeError(f"The body is larger than the limit of {text}.")
 
 
-_INPUT_STATUSES = {NotFoundError: 404, ConflictError: 409, TooLargeError: 413}
+_INPUT_STATUSES = {
+    UnauthorizedError: 401,
+    ForbiddenError: 403,
+    NotFoundError: 404,
+    ConflictError: 409,
+    TooLargeError: 413,
+}
 _RETRY_AFTER_SECONDS = {429: "30", 503: "1"}
 
 
@@ -54,7 +69,7 @@ def problem(status: int, detail: str, field: str | None = None, **headers: str) 
         field = _encodable(field)
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, field=field)
     if status in _RETRY_AFTER_SECONDS:
-        headers["Retry-After"] = _RETRY_AFTER_SECONDS[status]
+        headers.setdefault("Retry-After", _RETRY_AFTER_SECONDS[status])
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return Response(body.model_dump_json(exclude_none=True), status, headers, MEDIA_TYPE)
@@ -69,6 +84,8 @@ def as_problem(error: Exception) -> Response | None:
     """None for an error that is a fault of ours."""
     if isinstance(error, RequestValidationError):
         error = _from_validation(error)
+    if isinstance(error, TooOftenError):
+        return problem(429, str(error), None, **{"Retry-After": "1"})
     if isinstance(error, InputError):
         return problem(_INPUT_STATUSES.get(type(error), 422), str(error), error.field)
     if isinstance(error, ShardrecError):

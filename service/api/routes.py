@@ -9,6 +9,7 @@ from typing import Annotated, Any, get_type_hints
 import orjson
 from fastapi import Query, Request, Response
 from fastapi.routing import APIRoute
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from recommender.config.messages import parse
@@ -22,6 +23,15 @@ Version = Annotated[
 ]
 _LARGE_BYTES = 1 << 16
 _HUGE_BYTES = 1 << 20
+
+
+class _AnyText(PathConvertor):
+    """Starlette's `path`, but with line feeds too, which an id may hold."""
+
+    regex = "(?s:.*)"
+
+
+register_url_convertor("text", _AnyText())
 
 
 def reply(**fields: object) -> Response:

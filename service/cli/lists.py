@@ -22,11 +22,13 @@ from recommender.inference.predict import Predictor
 from recommender.inference.query import ItemQuery, Recommendation, UserLists
 from recommender.tasks import HERE, Tasks, in_shares
 from service.api.list_bodies import Recommend, as_json
+from service.api.list_requests import given_in, resolve
 from service.api.strict_json import decode
 from service.cli.batch_model import BatchModel
 from service.cli.output import write_rows
 from service.home import Home
 from service.live.opening import open_log
+from service.live.settings import has_log
 from service.registry.loaded import LoadedModel
 
 _USERS_AT_ONCE = 4096
@@ -39,16 +41,17 @@ _NAMED_UNKNOWN = 5
 def read_request(path: Path | None, k: int | None) -> Recommend:
     """The body of a `recommend` call. The command line's `k` takes the place of its own."""
     if path is None:
-        return Recommend(k=k or 10)
+        return Recommend(k=k) if k else Recommend()
     text = read_text(path, "request")
     try:
         request = parse(Recommend, decode(text.encode()))
     except InputError as error:
         field = "" if error.field in (None, "body") else f", {error.field}"
         raise InputError(f"{path}{field}: {error.message}") from None
-    if request.user is not None:
-        raise InputError(f"{path} names a `user`. Leave that to --user or --all-users.")
-    return request.model_copy(update={"k": k or request.k})
+    for key in ("user", "visitor"):
+        if getattr(request, key) is not None:
+            raise InputError(f"{path} names a `{key}`. Leave that to --user or --all-users.")
+    return request.model_copy(update={"k": k} if k else {})
 
 
 class Lists:
@@ -56,10 +59,12 @@ class Lists:
 
     def __init__(self, model: BatchModel, request: Recommend) -> None:
         self._batch_model = model
-        self._query = request.item_query()
-        self._each = request.user_query()
+        resolved = resolve(given_in(request), _scenarios(model.loaded.name), verb="recommend")
+        self._query, self._each = resolved.call.query, resolved.call.user
         try:
-            self._ranker = None if request.rerank is None else BatchModel.find(request.rerank, None)
+            self._ranker = (
+                None if resolved.rerank is None else BatchModel.find(resolved.rerank, None)
+            )
         except InputError as error:
             raise InputError(str(error), "rerank") from None
 
@@ -133,6 +138,17 @@ class Lists:
         return _table(users, lists, self._query)
 
 
+def _scenarios(model: str) -> dict[str, str]:
+    home = Home.at()
+    if not has_log(home):
+        return {}
+    from service.live.site import SiteSettings  # SQLAlchemy
+
+    site = SiteSettings(open_log(home, writable=False))
+    site.follow()
+    return site.scenarios.get(model, {})
+
+
 def _name_unknown(ids: list[str]) -> None:
     if ids:
         some = ", ".join(map(quoted, ids[:_NAMED_UNKNOWN]))
@@ -142,7 +158,7 @@ def _name_unknown(ids: list[str]) -> None:
 
 
 def _table(users: Sequence[str | None], lists: UserLists, query: ItemQuery) -> pa.Table:
-    ranks = Bags.ranges(np.full(len(users), query.offset + 1), lists.lengths)
+    ranks = Bags.ranges(np.full(len(users), query.offset + len(query.shown) + 1), lists.lengths)
     columns = {
         "user": pa.array(users, pa.string()).take(ranks.owners),
         "rank": pa.array(ranks.ids, pa.int32()),

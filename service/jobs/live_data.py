@@ -35,7 +35,7 @@ class LiveExchange:
             head = heads.get(name, 0)
             pages = self._log.event_pages(name, 0, head) if with_events else ()
             records, erased = (self._log.records_after(each, 0) for each in (name, EVERY_MODEL))
-            snapshot.write(head, records, erased, pages)
+            snapshot.write(head, records, erased, pages, self._log.sign_ins_between(name, 0, head))
 
     @cached_property
     def _log(self) -> "LiveLog":

@@ -1,5 +1,6 @@
 """Accepts, shows, cancels and resumes jobs. `dispatcher.py` starts them."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -130,6 +131,11 @@ class JobQueue:
     def newest(self, limit: int = 100, offset: int = 0, state: JobState | None = None) -> list[Job]:
         return [self._job(entry) for entry in self.store.newest(limit, offset, state)]
 
+    def of_models(self, models: Collection[str], state: JobState | None) -> list[str]:
+        """Return the ids of these models' jobs, the newest first."""
+        entries = self.store.newest(2**31 - 1, 0, state)
+        return [entry.id for entry in entries if entry.request.name in models]
+
     def count(self, state: JobState | None) -> int:
         counts = self.store.counts()
         return counts.get(state, 0) if state else sum(counts.values())
@@ -201,7 +207,7 @@ class JobQueue:
         """Return the names of the models that have a job which may yet publish a version."""
         return {entry.request.name for entry in self._unfinished()}
 
-    def erase_user(self, user: str, model: str | None) -> None:
+    def erase_user(self, user: str, model: str | None, visitors: Collection[int] = ()) -> None:
         """Take a user's id out of the records and results of one model, or with None of all."""
         with self.store.lock():
             for entry in self._unfinished():
@@ -210,7 +216,8 @@ class JobQueue:
                 if model in (None, entry.request.name) and (
                     folder.path.exists() or folder.request_json()
                 ):
-                    folder.note_erased(id_key(user))
+                    for key in (id_key(user), *visitors):
+                        folder.note_erased(key)
             for id in self.store.edit_outcomes(
                 telltale(user), model, partial(without_id, user=user)
             ):

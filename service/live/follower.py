@@ -14,6 +14,7 @@ from service.home import DatabaseAwayError
 from service.live.log import LiveLog
 from service.live.log_copy import LogReader
 from service.live.settings import max_overlay_events
+from service.live.site import SiteSettings
 from service.registry.loaded import LoadedModel
 
 _RETRY_SECONDS = 5.0  # after an overlay has failed through a fault of its own
@@ -51,11 +52,13 @@ class LogCursor:
             records_after = 0
             # One more than fit, so that the overlay knows itself to be full.
             events_after = log.before_last_events(model.name, trained_until, head, limit + 1)
+        sign_ins = log.sign_ins_between(model.name, records_after, head)
         records = log.records_after(model.name, records_after)
         read = PageReader(model.spec, model.stored.data)
         pages = log.event_pages(model.name, events_after, head)
         try:
-            model.show(overlay.apply((read(page, trained_until) for page in pages), records))
+            arrivals = (read(page, trained_until) for page in pages)
+            model.show(overlay.apply(arrivals, records, sign_ins))
         except DatabaseAwayError:
             raise
         except Exception:
@@ -72,6 +75,7 @@ class Follower:
     def __init__(self, log: LiveLog, loaded: Callable[[], Iterable[LoadedModel]]) -> None:
         self._log = log
         self._loaded = loaded
+        self.site = SiteSettings(log)
         self._cursors: WeakKeyDictionary[LoadedModel, LogCursor] = WeakKeyDictionary()
         self._thread = ThreadPoolExecutor(1, "follower")
         self._lock = threading.Lock()
@@ -97,7 +101,9 @@ class Follower:
             return
         for _ in range(2):  # the second time for what was written during the first
             started = time.monotonic()
-            self._advance(model, self._log.heads(), started)
+            heads = self._log.heads()
+            self.site.follow(heads)
+            self._advance(model, heads, started)
 
     def note_events(self, name: str, users: Iterable[str]) -> None:
         with self._lock:
@@ -123,6 +129,7 @@ class Follower:
         try:
             started = time.monotonic()
             heads = self._log.heads()
+            self.site.follow(heads)
             for model in self._loaded():
                 self._advance_or_report(model, heads, started)
         except ShardrecError as error:

@@ -2,16 +2,19 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Protocol, TypeVar
 
-from embeddings.keys import canonical_id
+from embeddings.keys import canonical_id, id_key
 from recommender.config.job import JobSpec
+from recommender.data.dominance import NO_PERSON
 from recommender.errors import ConflictError, NotFoundError, ShardrecError
 from recommender.inference.items import ItemFinder
+from recommender.log.visitors import as_user
 from recommender.store.live_log import Subject
 from recommender.store.manifest import DamagedError, Manifest
 from service.home import DatabaseAwayError
@@ -19,6 +22,7 @@ from service.live import intake, users
 from service.live.follower import Follower
 from service.live.log import LiveLog
 from service.live.settings import EVERY_MODEL
+from service.live.sign_ins import NewSignIn
 from service.registry.host import ModelHost
 from service.registry.loaded import LoadedModel
 
@@ -37,7 +41,7 @@ class JobRecords(Protocol):
 
     def unfinished_models(self) -> set[str]: ...
 
-    def erase_user(self, user: str, model: str | None) -> None: ...
+    def erase_user(self, user: str, model: str | None, visitors: Collection[int]) -> None: ...
 
 
 class LiveGateway:
@@ -57,32 +61,62 @@ class LiveGateway:
         self._follower = follower
         self._planned_job = planned_job
         self._threads = ThreadPoolExecutor(_THREADS, "live")
+        self._audiences = ThreadPoolExecutor(1, "audience")  # each is a pass over all events
         self._jobs = jobs
         self._waiting: Counter[str] = Counter()
         self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
             partial(asyncio.Semaphore, _THREADS_A_MODEL)
         )
 
-    async def add_events(self, name: str, given: Sequence[intake.Given]) -> intake.EventsTaken:
-        model = await self._version_to_check_by(name)
+    async def add_events(
+        self, name: str, given: Sequence[intake.Given], is_from_browser: bool = False
+    ) -> intake.EventsTaken:
+        model = await self.version_to_check_by(name)
+        if is_from_browser:  # its events cannot be taken unchecked
+            model = model or await self._host.get(name)
 
         def add() -> intake.EventsTaken:
-            events = intake.read_events(given, model.spec if model else self._job_of(name))
+            job = model.spec if model else self._job_of(name)
+            events = intake.read_events(given, job, placeholders_of(model))
+            unknown: list[str] = []
+            if is_from_browser and model:
+                events, unknown = intake.from_browser(events, name, model)
             taken = intake.record_events(self._log, name, events, model)
             self._follower.note_events(name, {event.user_id for event in events})
-            return taken
+            return replace(taken, unknown_items=unknown) if unknown else taken
 
         return await self._run(name, add)
 
-    async def await_own_events(self, name: str, user: object) -> None:
+    async def sign_in(self, name: str, new: Sequence[NewSignIn]) -> None:
+        """Give each account its visitor's anonymous events so far."""
+        await self._run(name, partial(self._log.sign_in, name, new))
+        self._follower.note_events(
+            name, {id for each in new for id in (each.user_id, each.visitor_id)}
+        )
+
+    async def await_own_events(self, name: str, *users: object) -> None:
         """So that a user's next call to this process reflects what it has just taken for them."""
-        if user is not None and self._follower.lacks_events(name, canonical_id(user) or ""):
+        for user in users:
+            if user is not None and self._follower.lacks_events(name, canonical_id(user) or ""):
+                await self._caught_up(_OWN_EVENTS_SECONDS)
+
+    async def scenarios(self, name: str, wanted: Sequence[str | None]) -> Mapping[str, str]:
+        """Return the model's, as JSON by name. Another process may just have stored one."""
+        site = self._follower.site
+        if any(each and each not in site.scenarios.get(name, ()) for each in wanted):
             await self._caught_up(_OWN_EVENTS_SECONDS)
+        return site.scenarios.get(name, {})
+
+    async def versions_with_traffic(self, name: str) -> list[int]:
+        """There are none before a scheduled model's first version."""
+        return (
+            self._host.versions_with_traffic(name) if await self.version_to_check_by(name) else []
+        )
 
     async def change(
         self, name: str, subject: Subject, given: Sequence[intake.Given]
     ) -> intake.ChangesTaken:
-        model = await self._version_to_check_by(name)
+        model = await self.version_to_check_by(name)
         work = partial(intake.record_changes, self._log, name, subject, given, model)
         taken = await self._run(name, work)
         await self._caught_up(_APPLY_SECONDS)
@@ -95,19 +129,28 @@ class LiveGateway:
         names = {name} if name else set()
         if name is None:
             # First, so that a later job reads it. An earlier job is among those listed next.
-            await self._run(EVERY_MODEL, partial(self._log.forget, EVERY_MODEL, user))
+            visitors = await self._visitors(await self._all_names(), user)
+            await self._run(EVERY_MODEL, partial(self._log.forget, EVERY_MODEL, user, visitors))
             names = await self._all_names() | await asyncio.to_thread(self._jobs.unfinished_models)
         elif await asyncio.to_thread(self._planned_job, name) is None:
             self._host.registry.require(name)
+        visitors = await self._visitors(names, user)
         for each in sorted(names):
-            await self._run(each, partial(self._log.forget, each, user))
-        await asyncio.to_thread(self._jobs.erase_user, user, name)
+            await self._run(each, partial(self._log.forget, each, user, visitors))
+        await asyncio.to_thread(self._jobs.erase_user, user, name, visitors)
         await self._caught_up(_APPLY_SECONDS)
         if not await asyncio.to_thread(self._log.database.overwrite_deleted, _CHECKPOINT_SECONDS):
             raise DatabaseAwayError(
                 "The user is no longer served, but another program is reading live.sqlite, so "
                 "their rows cannot be overwritten yet. That happens when it ends. Call again then."
             )
+
+    async def _visitors(self, names: Collection[str], user: str) -> set[int]:
+        """Return the keys of the visitors that a user has signed in from, or that have this id."""
+        keys = {id_key(as_user(user))} if as_user(user) else set()
+        for name in names:
+            keys |= await self._run(name, partial(self._log.visitors_of, name, user))
+        return keys
 
     async def profiles(self, user: str) -> dict[str, tuple[int | None, users.UserProfile]]:
         """Return what each model has of a user, by its live version or else its newest."""
@@ -147,13 +190,26 @@ class LiveGateway:
             name, partial(users.search, self._log, model, part, limit)
         )
 
+    async def audience(
+        self, name: str, version: int | None, items: Sequence[object], count: int
+    ) -> tuple[int, users.FoundAudience]:
+        model = _with_catalogue(await self._host.get(name, version))
+        work = partial(users.audience, self._log, model, items, count)
+        return model.version, await asyncio.get_running_loop().run_in_executor(
+            self._audiences, work
+        )
+
     async def items(
-        self, name: str, version: int | None, ask: Callable[[ItemFinder], Reply]
+        self,
+        name: str,
+        version: int | None,
+        readable: Collection[str] | None,
+        ask: Callable[[ItemFinder], Reply],
     ) -> tuple[int, Reply]:
         model = _with_catalogue(await self._host.get(name, version))
-        return model.version, await asyncio.to_thread(ask, model.item_finder())
+        return model.version, await asyncio.to_thread(ask, model.item_finder(readable))
 
-    async def _version_to_check_by(self, name: str) -> LoadedModel | None:
+    async def version_to_check_by(self, name: str) -> LoadedModel | None:
         """None where no version is being served. What is written outlives versions."""
         try:
             model = await self._host.get(name)
@@ -186,6 +242,10 @@ class LiveGateway:
 
     async def _caught_up(self, seconds: float) -> None:
         await asyncio.wait([asyncio.wrap_future(self._follower.catch_up())], timeout=seconds)
+
+
+def placeholders_of(model: LoadedModel | None) -> Collection[str]:
+    return model.schema.placeholders if model else NO_PERSON
 
 
 def _with_catalogue(model: LoadedModel) -> LoadedModel:

@@ -2,30 +2,33 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, timedelta, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from embeddings.keys import canonical_id, is_among, keys_of
+from embeddings.keys import canonical_id, id_key, is_among, keys_of
 from recommender.config.job import JobSpec
+from recommender.data.dominance import NO_PERSON
 from recommender.data.event_names import SHOWN, kind_of
 from recommender.data.frame import Column, Frame, fold
 from recommender.data.values import parse_time, time_zone
-from recommender.errors import InputError, quoted, suggest
+from recommender.errors import ForbiddenError, InputError, quoted, suggest
 from recommender.features.encoding import unreadable_values
 from recommender.features.from_job import clock_timezone, earliest_timezone
 from recommender.features.schema import Schema
 from recommender.inference.live.reading import main_labels
+from recommender.log.visitors import as_user, is_visitor
 from recommender.store.item_times import read_item_time
 from recommender.store.live_log import Fields, Subject, type_in_job
 from service.live.list_ids import read_list_id
 from service.live.log import LiveLog
 from service.live.records import NewEvent, RecordChange
+from service.live.sign_ins import NewSignIn
 from service.registry.loaded import LoadedModel
 
 MAX_ID_LENGTH = 512
@@ -58,8 +61,10 @@ class ChangesTaken:
     new_items: list[str]
 
 
-def read_events(given: Sequence[Given], job: JobSpec | None) -> list[NewEvent]:
-    """`job` is the model's, if it can be told."""
+def read_events(
+    given: Sequence[Given], job: JobSpec | None, placeholders: Collection[str] = NO_PERSON
+) -> list[NewEvent]:
+    """`job` is the model's, if it can be told, and `placeholders` the ids that are no user."""
     now = round(time.time(), 3)
     zone = time_zone((job and clock_timezone(job)) or "UTC")
     earliest_zone = time_zone(earliest_timezone(job))
@@ -68,18 +73,20 @@ def read_events(given: Sequence[Given], job: JobSpec | None) -> list[NewEvent]:
     for number, event in enumerate(given):
         try:
             moment = event.get("time")
+            user, visitor = _person(event, placeholders)
             read = NewEvent(
-                required_id(event["user"], "user"),
+                user,
                 required_id(event["item"], "item"),
                 now if moment is None else min(_time(moment, zone), now),
-                _id(event.get("type"), "type"),
-                _id(event.get("basket"), "basket"),
-                _id(event.get("id"), "id"),
-                _id(event.get("list"), "list"),
+                optional_id(event.get("type"), "type"),
+                optional_id(event.get("basket"), "basket"),
+                optional_id(event.get("id"), "id"),
+                optional_id(event.get("list"), "list"),
                 event.get("value"),
                 event.get("position"),
                 _context(event.get("context")),
                 None if moment is None else _earliest(moment, earliest_zone),
+                visitor,
             )
             if types and read.type is None:
                 raise InputError(f"is required by this model. {suggest('', types)}", "type")
@@ -87,6 +94,57 @@ def read_events(given: Sequence[Given], job: JobSpec | None) -> list[NewEvent]:
             raise InputError(error.message, f"events[{number}].{error.field}") from None
         events.append(read)
     return events
+
+
+def _person(given: Given, placeholders: Collection[str]) -> tuple[str, str | None]:
+    """Return whose event this is, and the visitor if it is a sign-in too."""
+    user = optional_id(given.get("user"), "user")
+    visitor = as_user(optional_id(given.get("visitor"), "visitor"))
+    if user and not (user.casefold() in placeholders or is_visitor(user)):
+        return user, visitor
+    if id := visitor or user:
+        return id, None
+    is_given = "user" in given or "visitor" in given
+    raise InputError("is blank." if is_given else "is required, unless `visitor` is given.", "user")
+
+
+def read_sign_in(given: Given, placeholders: Collection[str]) -> NewSignIn | None:
+    """Return None unless there is both an account and a visitor."""
+    user, visitor = _person(given, placeholders)
+    now, moment = time.time(), given.get("time")
+    return (
+        NewSignIn(visitor, now if moment is None else min(_time(moment, UTC), now), user)
+        if visitor
+        else None
+    )
+
+
+def from_browser(
+    events: Sequence[NewEvent], name: str, model: LoadedModel
+) -> tuple[list[NewEvent], list[str]]:
+    """Return the events that a token may send, and the ids of the unknown items, which it may not.
+
+    Anyone can get a token. So its events add no item to other people's lists, fill no column but
+    those of the occasion, and credit no list but its own.
+    """
+    schema, catalogue = model.schema, model.served.data.catalogue
+    assert catalogue is not None
+    of_occasion = set(map(fold, schema.occasion_columns))
+    is_known = catalogue.find(keys_of([event.item_id for event in events])) >= 0
+    kept = []
+    for number, event in enumerate(events):
+        if not of_occasion.issuperset(map(fold, json.loads(event.context or "{}"))):
+            message = "a token may send only the job's context features."
+            raise ForbiddenError(message, f"events[{number}].context")
+        read = read_list_id(name, event.list_id or "")
+        own = {
+            model.split_unit(each, None)[0] for each in (event.user_id, event.visitor_id) if each
+        }
+        if read and read[0].user_key not in (*own, id_key(event.user_id)):
+            event = event._replace(list_id=None)
+        kept.append(event)
+    unknown = dict.fromkeys(event.item_id for event in compress(events, ~is_known))
+    return list(compress(kept, is_known)), list(unknown)
 
 
 def record_events(
@@ -215,13 +273,13 @@ def _check_against(model: LoadedModel, subject: Subject, changes: list[RecordCha
 
 
 def required_id(value: object, field: str) -> str:
-    text = _id(value, field)
+    text = optional_id(value, field)
     if text is None:
         raise InputError("is blank.", field)
     return text
 
 
-def _id(value: object, field: str) -> str | None:
+def optional_id(value: object, field: str) -> str | None:
     text = None if value is None else canonical_id(value)
     return text and _storable(text, MAX_ID_LENGTH, field)
 

@@ -1,6 +1,7 @@
 """The id of a list says who got it from which version, so that an event needs no look-up."""
 
 import random
+import re
 import struct
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from typing import NamedTuple
@@ -8,10 +9,12 @@ from typing import NamedTuple
 from xxhash import xxh32_intdigest
 
 from embeddings.keys import MISSING_KEY
+from recommender.config.section import NAME_PATTERN
 
 NO_SPLIT = 0
 ANONYMOUS = MISSING_KEY
 _FIELDS = struct.Struct(">IIqq")  # events that hold these ids are stored: never change it
+_SCENARIO = re.compile(f"{NAME_PATTERN}|")  # its name follows the fields
 _CHECK_BYTES = 4
 _SEPARATOR = "."
 
@@ -24,6 +27,7 @@ class Audience(NamedTuple):
     """The id of the traffic split that chose the version, or `NO_SPLIT`."""
     user_key: int
     """`ANONYMOUS` for a request that names no user."""
+    scenario: str = ""
 
 
 def new_list_id(audiences: dict[str, Audience]) -> str:
@@ -31,7 +35,7 @@ def new_list_id(audiences: dict[str, Audience]) -> str:
     serial = random.getrandbits(63)
     parts = []
     for model, audience in audiences.items():
-        fields = _FIELDS.pack(*audience, serial)
+        fields = _FIELDS.pack(*audience[:3], serial) + audience.scenario.encode()
         parts.append(urlsafe_b64encode(fields + _check(model, fields)).decode().rstrip("="))
     return _SEPARATOR.join(parts)
 
@@ -43,10 +47,12 @@ def read_list_id(model: str, list_id: str) -> tuple[Audience, int] | None:
             raw = urlsafe_b64decode(part + "==")
         except ValueError:
             continue
-        fields = raw[: _FIELDS.size]
-        if raw[_FIELDS.size :] == _check(model, fields):
-            *audience, serial = _FIELDS.unpack(fields)
-            return Audience(*audience), serial
+        fields, check = raw[:-_CHECK_BYTES], raw[-_CHECK_BYTES:]
+        scenario = fields[_FIELDS.size :].decode("latin-1")
+        is_whole = len(fields) >= _FIELDS.size and _SCENARIO.fullmatch(scenario)
+        if is_whole and check == _check(model, fields):
+            version, split, user_key, serial = _FIELDS.unpack_from(fields)
+            return Audience(version, split, user_key, scenario), serial
     return None
 
 

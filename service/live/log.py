@@ -1,22 +1,22 @@
 """Reads and writes the live log. `recommender/store/live_log.py` says what a serial is."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
 
 from embeddings.keys import id_key, keys_of
-from recommender.data.event_names import SHOWN, kind_of
 from recommender.errors import ConflictError
 from recommender.log.live_events import SERIALS_A_SECOND
+from recommender.log.visitors import SignIn, is_visitor
 from recommender.store.live_log import EventPage, Fields, LiveRecord, Subject
 from service.database.connections import Database
-from service.live import people, tables
-from service.live.list_ids import read_list_id
+from service.live import people, sign_ins, tables
+from service.live.credits import credit_lists
 from service.live.records import NewEvent, RecordChange, StoredRecord
 from service.live.settings import EVERY_MODEL
-from service.live.tables import credits, erased_events, events, heads, lists, records, today
+from service.live.tables import credits, erased_events, events, heads, lists, of_user, records
 
 MAX_RECORD_BYTES = 1 << 30
 _PAGE_EVENTS = 50_000
@@ -65,22 +65,42 @@ class LiveLog:
         The others are retries of events that the log has already.
         """
         with self.database.writing() as connection:
-            last, _ = self._take_serials(connection, model, len(new))
+            count = len(new) + sum(event.visitor_id is not None for event in new)
+            before = self.take_serials(connection, model, count)[0] - count
             kept = _after_erasures(connection, model, new)
             if not kept:
                 return 0, len(new)
-            rows = [event.as_row(model, last - len(kept) + n) for n, event in enumerate(kept, 1)]
+            rows = [event.as_row(model, before + n) for n, event in enumerate(kept, 1)]
             ids = {row["user_key"]: event.user_id for row, event in zip(rows, kept, strict=True)}
             people.store(connection, model, ids, {})
-            credited = _credits(model, kept)
-            if credited:
-                self.database.insert_new(connection, credits, credited)
-            return self.database.insert_new(connection, events, rows), len(new) - len(kept)
+            anonymous = [row for row in rows if is_visitor(ids[row["user_key"]])]
+            sign_ins.assign_late(connection, model, anonymous)
+            credit_lists(self.database, connection, model, kept)
+            added = self.database.insert_new(connection, events, rows)
+            signed = [
+                sign_ins.NewSignIn(event.visitor_id, event.time, event.user_id)
+                for event in kept
+                if event.visitor_id
+            ]
+            sign_ins.record(connection, model, signed, before + len(kept))
+            return added, len(new) - len(kept)
+
+    def sign_in(self, model: str, new: Sequence[sign_ins.NewSignIn]) -> None:
+        """One that is dated before its user's erasure is a retry, and is left out."""
+        with self.database.writing() as connection:
+            before = self.take_serials(connection, model, len(new))[0] - len(new)
+            erased_at = _erasures(connection, model, [id_key(each.user_id) for each in new])
+            kept = [
+                each
+                for each in new
+                if each.time * SERIALS_A_SECOND > erased_at.get(id_key(each.user_id), 0)
+            ]
+            sign_ins.record(connection, model, kept, before)
 
     def change(self, model: str, subject: Subject, changes: Sequence[RecordChange]) -> None:
         keys = keys_of([change.id for change in changes]).tolist()
         with self.database.writing() as connection:
-            serial, old_bytes = self._take_serials(connection, model, 1)
+            serial, old_bytes = self.take_serials(connection, model, 1)
             stored = _stored_records(connection, model, subject, keys)
             new_bytes = old_bytes - sum(record.bytes for record in stored.values())
             for key, change in zip(keys, changes, strict=True):
@@ -95,33 +115,34 @@ class LiveLog:
                 )
             self._store(connection, model, list(stored.values()), serial, new_bytes)
 
-    def forget(self, model: str, user: str) -> None:
-        """Erase the user's events, fields and lists. Only hashes stay, and when this was.
+    def forget(self, model: str, user: str, visitors: Collection[int] = ()) -> None:
+        """Erase the events, fields, lists and sign-ins of a user and of their `visitors`' keys.
 
-        `database.overwrite_deleted` then removes the copies in SQLite's write-ahead log.
+        Only hashes stay, and when this was. `database.overwrite_deleted` then removes the copies
+        in SQLite's write-ahead log.
         """
-        key = id_key(user)
         with self.database.writing() as connection:
-            serial, record_bytes = self._take_serials(connection, model, 1)
-            for old in _stored_records(connection, model, "user", [key]).values():
-                record_bytes -= old.bytes
-            identities = sa.select(events.c.model, events.c.event_id)
-            identities = identities.where(
-                _of_user(events, model, key), events.c.event_id.is_not(None)
-            )
-            connection.execute(
-                sa.insert(erased_events).from_select(["model", "event_id"], identities)
-            )
-            for table in (events, lists, credits):
-                connection.execute(sa.delete(table).where(_of_user(table, model, key)))
-            people.erase(connection, model, [key])
-            tombstone = StoredRecord("user", key, forgotten=serial)
-            self._store(connection, model, [tombstone], serial, record_bytes)
+            serial, record_bytes = self.take_serials(connection, model, 1)
+            for keys in people.in_batches(list({id_key(user), *visitors})):
+                for old in _stored_records(connection, model, "user", keys).values():
+                    record_bytes -= old.bytes
+                identities = sa.select(events.c.model, events.c.event_id)
+                identities = identities.where(
+                    of_user(events, model, keys), events.c.event_id.is_not(None)
+                )
+                erased = self.database.insert(erased_events)
+                erased = erased.from_select(["model", "event_id"], identities)
+                connection.execute(erased.on_conflict_do_nothing())
+                for table in (events, lists, credits, tables.values, tables.sign_ins):
+                    connection.execute(sa.delete(table).where(of_user(table, model, keys)))
+                people.erase(connection, model, keys)
+                tombstones = [StoredRecord("user", key, forgotten=serial) for key in keys]
+                self._store(connection, model, tombstones, serial, record_bytes)
 
     def drop_events(self, model: str, before: float) -> None:
         """Drop the events that arrived before a time, and the ids of users who have nothing else.
 
-        Fields, hidden items and erasures stay. Writers get their turn between the batches.
+        Fields, hidden items, sign-ins and erasures stay. Writers get a turn between the batches.
         """
         old = sa.select(events.c.serial, events.c.user_key).filter_by(model=model)
         old = old.where(events.c.serial < int(before * SERIALS_A_SECOND)).order_by(events.c.serial)
@@ -140,7 +161,7 @@ class LiveLog:
                 person.model == model, person.key.in_(keys), ~theirs.exists(), ~has_fields
             )
             with self.database.writing() as connection:
-                self._take_serials(connection, model, 0)  # for the model's lock
+                self.take_serials(connection, model, 0)  # for the model's lock
                 dropped = (events.c.model == model, events.c.serial <= rows[-1].serial)
                 connection.execute(sa.delete(events).where(*dropped))
                 people.erase(connection, model, connection.scalars(unused).all())
@@ -154,7 +175,7 @@ class LiveLog:
             return
         erased = {each.key: each.forgotten for each in self.records_after(EVERY_MODEL, 0)}
         with self.database.writing() as connection:
-            serial, record_bytes = self._take_serials(connection, model, 1)
+            serial, record_bytes = self.take_serials(connection, model, 1)
             stored = _stored_records(connection, model, "user", list(erased))
             known = [stored.get(key) or StoredRecord("user", key) for key in erased]
             changed = [
@@ -165,8 +186,8 @@ class LiveLog:
             if changed:
                 self._store(connection, model, changed, serial, record_bytes)
 
-    def _take_serials(self, connection: sa.Connection, model: str, count: int) -> tuple[int, int]:
-        """The last of `count` new serials, and the size of the model's records."""
+    def take_serials(self, connection: sa.Connection, model: str, count: int) -> tuple[int, int]:
+        """Lock the model. Return the last of `count` new serials, and the size of its records."""
         values = {"name": model, "now": int(time.time() * SERIALS_A_SECOND), "count": count}
         last, record_bytes = connection.execute(self._advance_head, values).one()
         return last, record_bytes
@@ -215,6 +236,21 @@ class LiveLog:
         rows = self._rows(_RECORDS.where(records.c.model == model, records.c.serial > after))
         return [StoredRecord.of_row(row._mapping).as_live() for row in rows]
 
+    def sign_ins_between(self, model: str, after: int, until: int) -> list[SignIn]:
+        table = tables.sign_ins.c
+        id = people.column_of("id", table.model, table.user_key)
+        query = sa.select(*table["serial", "visitor_key", "user_key", "time"], id)
+        query = query.where(table.model == model, table.serial > after, table.serial <= until)
+        return [SignIn(*row) for row in self._rows(query.order_by(table.serial))]
+
+    def visitors_of(self, model: str, user: str) -> set[int]:
+        """Return the keys of the visitors that a user has signed in from."""
+        if not self.database.exists():
+            return set()
+        table = tables.sign_ins
+        query = sa.select(table.c.visitor_key).where(of_user(table, model, [id_key(user)]))
+        return {row.visitor_key for row in self._rows(query)}
+
     def events_of(self, model: str, user: str, after: int, count: int) -> list[NewEvent]:
         """The last `count` to have been recorded, in that order."""
         if not self.database.exists():
@@ -231,6 +267,13 @@ class LiveLog:
         with self.database.reading() as connection:
             stored = _stored_records(connection, model, "user", [id_key(user)])
         return next((record.as_live().fields for record in stored.values()), {})
+
+    def ids_of(self, model: str, keys: Sequence[int]) -> dict[int, str]:
+        """Return by key the ids of those users who have live data."""
+        if not (keys and self.database.exists()):
+            return {}
+        with self.database.reading() as connection:
+            return {key: row.id for key, row in people.rows_of(connection, model, keys).items()}
 
     def users_after(self, model: str, after: int) -> list[str]:
         """Those who have later events."""
@@ -252,28 +295,8 @@ class LiveLog:
             return connection.execute(query).all()
 
 
-def _credits(model: str, new: Sequence[NewEvent]) -> list[dict[str, object]]:
-    """Return rows of `tables.credits`. An impression is no outcome of a list, and has none."""
-    pairs = {
-        (event.list_id, event.type or "")
-        for event in new
-        if event.list_id and kind_of(event.type) != SHOWN
-    }
-    rows: list[dict[str, object]] = []
-    for list_id, kind in pairs:
-        read = read_list_id(model, list_id)
-        if read:
-            audience, serial = read
-            row = {"model": model, "type": kind, "list_serial": serial, "day": today()}
-            rows.append(audience._asdict() | row)
-    return rows
-
-
-def _after_erasures(
-    connection: sa.Connection, model: str, new: Sequence[NewEvent]
-) -> list[NewEvent]:
-    """Return the events but for those that an erasure has removed, or would have."""
-    keys = keys_of([event.user_id for event in new]).tolist()
+def _erasures(connection: sa.Connection, model: str, keys: list[int]) -> dict[int, int]:
+    """Return by key the serial of each erased user's last erasure."""
     erased_at: dict[int, int] = {}
     is_erased = (
         records.c.model.in_([model, EVERY_MODEL]),
@@ -286,6 +309,15 @@ def _after_erasures(
         )
         for key, serial in connection.execute(query):
             erased_at[key] = max(serial, erased_at.get(key, 0))
+    return erased_at
+
+
+def _after_erasures(
+    connection: sa.Connection, model: str, new: Sequence[NewEvent]
+) -> list[NewEvent]:
+    """Return the events but for those that an erasure has removed, or would have."""
+    keys = keys_of([event.user_id for event in new]).tolist()
+    erased_at = _erasures(connection, model, keys)
     if not erased_at:
         return list(new)
 
@@ -305,13 +337,6 @@ def _after_erasures(
     ]
 
 
-def _of_user(table: sa.Table, model: str, key: int) -> sa.ColumnElement:
-    """Select a user's rows by way of the index. Asked directly, SQLite reads all of the model's."""
-    own = table.alias()
-    found = sa.select(*(own.c[each.name] for each in table.primary_key))
-    return sa.tuple_(*table.primary_key).in_(found.filter_by(model=model, user_key=key))
-
-
 def _users_after(model: str, after: int) -> sa.Select:
     users = tables.people.c
     is_later = (events.c.model == model, events.c.user_key == users.key, events.c.serial > after)
@@ -326,7 +351,7 @@ def _events_between(model: str, after: int, until: int) -> sa.Select:
 
 
 def _stored_records(
-    connection: sa.Connection, model: str, subject: Subject, keys: list[int]
+    connection: sa.Connection, model: str, subject: Subject, keys: Sequence[int]
 ) -> dict[int, StoredRecord]:
     stored = {}
     query = _RECORDS.where(records.c.model == model, records.c.subject == subject)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+from recommender.log.visitors import SignIn
 from recommender.store.live_log import EventPage, LiveRecord
 from service.live.settings import max_overlay_events
 
@@ -19,6 +20,8 @@ class LogReader(Protocol):
 
     def records_after(self, model: str, after: int) -> list[LiveRecord]: ...
 
+    def sign_ins_between(self, model: str, after: int, until: int) -> list[SignIn]: ...
+
 
 @dataclass(frozen=True)
 class LogCopy:
@@ -28,15 +31,16 @@ class LogCopy:
     head: int
     pages: list[EventPage]
     records: list[LiveRecord]
+    sign_ins: list[SignIn]
 
     @staticmethod
     def of(log: LogReader, model: str, after: int, head: int) -> "LogCopy":
         if not head:
-            return LogCopy(model, 0, [], [])
+            return LogCopy(model, 0, [], [], [])
         after = log.before_last_events(model, after, head, max_overlay_events() + 1)
-        return LogCopy(
-            model, head, list(log.event_pages(model, after, head)), log.records_after(model, 0)
-        )
+        pages = list(log.event_pages(model, after, head))
+        records, sign_ins = log.records_after(model, 0), log.sign_ins_between(model, 0, head)
+        return LogCopy(model, head, pages, records, sign_ins)
 
     def heads(self) -> dict[str, int]:
         return {self.model: self.head}
@@ -49,3 +53,6 @@ class LogCopy:
 
     def records_after(self, model: str, after: int) -> list[LiveRecord]:
         return self.records
+
+    def sign_ins_between(self, model: str, after: int, until: int) -> list[SignIn]:
+        return self.sign_ins

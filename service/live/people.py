@@ -31,7 +31,7 @@ def store(
     connection: sa.Connection, model: str, ids: Mapping[int, str], fields: Mapping[int, str]
 ) -> None:
     """Add the users who have no row yet, and set the `fields`, which are JSON. Both are by key."""
-    rows = _rows(connection, model, list(ids))
+    rows = rows_of(connection, model, list(ids))
     overwritten = []
     appended = []
     for key, id in ids.items():
@@ -55,12 +55,12 @@ def store(
 
 
 def erase(connection: sa.Connection, model: str, keys: Sequence[int]) -> None:
-    blanked = [_blanked(row) for row in _rows(connection, model, keys).values()]
+    blanked = [_blanked(row) for row in rows_of(connection, model, keys).values()]
     if blanked:
         connection.execute(_OVERWRITE, blanked)
 
 
-def _rows(connection: sa.Connection, model: str, keys: Sequence[int]) -> dict[int, sa.Row]:
+def rows_of(connection: sa.Connection, model: str, keys: Sequence[int]) -> dict[int, sa.Row]:
     query = sa.select(people).filter_by(model=model).where(IS_CURRENT)
     batches = (connection.execute(query.where(people.c.key.in_(some))) for some in in_batches(keys))
     return {row.key: row for rows in batches for row in rows}

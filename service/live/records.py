@@ -34,6 +34,8 @@ class NewEvent(NamedTuple):
     context: str | None = None
     earliest_time: float | None = None
     """The earliest that the given time can mean, or None for an event that happens now."""
+    visitor_id: str | None = None
+    """As a user's id. An event that has this beside an account is a sign-in too."""
 
     @property
     def identity(self) -> str | None:

@@ -27,6 +27,19 @@ def _upgrade(connection: sa.Connection, stored: int) -> None:
         _convert_events(connection, old, model)
         _convert_users(connection, model)
     old.drop(connection)
+    for table in (tables.lists, tables.credits):
+        _add_scenario(connection, table)
+
+
+def _add_scenario(connection: sa.Connection, table: sa.Table) -> None:
+    """The column joins the primary key, which SQLite cannot alter."""
+    connection.execute(sa.text(f"CREATE TABLE shardrec_copy AS SELECT * FROM {table.name}"))
+    copy = sa.Table("shardrec_copy", sa.MetaData(), autoload_with=connection)
+    table.drop(connection)
+    table.create(connection)
+    rows = sa.select(copy, sa.literal(""))
+    connection.execute(sa.insert(table).from_select([*copy.c.keys(), "scenario"], rows))
+    copy.drop(connection)
 
 
 def _convert_events(connection: sa.Connection, old: sa.Table, model: str) -> None:
@@ -54,7 +67,8 @@ def _tables_to_copy(source: sa.Connection, target: sa.Connection) -> list[sa.Tab
         {row.model: row.serial for row in connection.execute(sa.select(tables.heads))}
         for connection in (source, target)
     )
-    counts = [tables.lists, tables.credits]  # a model that has only been asked has no head
+    # A model that has only been asked has no head.
+    counts = [tables.lists, tables.credits, tables.values]
     if ours.items() <= theirs.items():  # an earlier attempt was cut short just after its copy
         return counts
     in_both = ours.keys() & theirs.keys()
@@ -69,6 +83,10 @@ def _tables_to_copy(source: sa.Connection, target: sa.Connection) -> list[sa.Tab
         tables.erased_events,
         tables.people,
         tables.records,
+        tables.sign_ins,
+        tables.scenarios,
+        tables.keys,
+        tables.token_secrets,
         *counts,
     ]
 

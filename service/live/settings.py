@@ -6,7 +6,8 @@ from recommender.errors import InputError
 from service.home import Home
 
 OVERLAY_VARIABLE = "SHARDREC_OVERLAY_EVENTS"
-EVERY_MODEL = "*"  # in the log, its records are the users who were erased from the whole home
+# In the log, its records are the users who were erased from the whole home. See also `site.py`.
+EVERY_MODEL = "*"
 SQLITE_FILE = "live.sqlite"
 _OVERLAY_EVENTS = 5_000_000
 

@@ -1,18 +1,22 @@
 """The tables of the live log, a stored format. To change one, raise the version of `LIVE`."""
 
 import time
+from collections.abc import Sequence
 
 from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
     Double,
     Index,
     Integer,
     MetaData,
     Table,
     Text,
+    select,
     text,
+    tuple_,
 )
 
 metadata = MetaData()
@@ -103,6 +107,7 @@ def _audience() -> list[Column]:
         Column("version", BigInteger, primary_key=True),
         Column("user_key", BigInteger, primary_key=True),
         Column("split", BigInteger, primary_key=True),
+        Column("scenario", Text, primary_key=True),
     ]
 
 
@@ -128,6 +133,63 @@ credits = Table(
     Index("shardrec_credits_by_user", "model", "user_key"),
     sqlite_with_rowid=False,
 )
+
+# One row for each event that has a `value` and names its list. `event` is equal for a retry.
+values = Table(
+    "shardrec_values",
+    metadata,
+    *_audience(),
+    Column("type", Text, primary_key=True),
+    Column("list_serial", BigInteger, primary_key=True),
+    Column("event", BigInteger, primary_key=True),
+    Column("value", Double, nullable=False),
+    Column("day", Integer, nullable=False),
+    Index("shardrec_values_by_user", "model", "user_key"),
+    sqlite_with_rowid=False,
+)
+
+# See `SignIn`. A row is added only where it claims events, or the visitor's account changes.
+sign_ins = Table(
+    "shardrec_sign_ins",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("serial", BigInteger, primary_key=True),
+    Column("visitor_key", BigInteger, nullable=False),
+    Column("user_key", BigInteger, nullable=False),
+    Column("time", Double, nullable=False),
+    Index("shardrec_sign_ins_by_visitor", "model", "visitor_key"),
+    Index("shardrec_sign_ins_by_user", "model", "user_key"),
+    sqlite_with_rowid=False,
+)
+
+# The next three are small, and each process holds them whole: see `site.py`.
+scenarios = Table(
+    "shardrec_scenarios",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("request", Text, nullable=False),  # JSON
+)
+
+keys = Table(
+    "shardrec_keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("hash", Text, nullable=False),  # SHA-256 of the key
+    Column("settings", Text, nullable=False),  # JSON: see `StoredKey`
+)
+
+token_secrets = Table("shardrec_token_secrets", metadata, Column("secret", Text, primary_key=True))
+
+
+def of_user(
+    table: Table, model: str, keys: Sequence[object], by: str = "user_key"
+) -> ColumnElement:
+    """Select some users' rows by way of the index. Asked directly, SQLite reads all rows."""
+    own = table.alias()
+    found = select(*(own.c[each.name] for each in table.primary_key))
+    found = found.where(own.c.model == model, own.c[by].in_(keys))
+    return tuple_(*table.primary_key).in_(found)
 
 
 def today() -> int:

@@ -1,6 +1,6 @@
 """What a model knows of its users: those of its version, and those of its live log."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,10 +13,14 @@ from embeddings.keys import id_key, keys_of
 from recommender.data.event_names import DEFAULT_WEIGHTS, default_type
 from recommender.data.frame import Column, Frame
 from recommender.errors import NotFoundError
+from recommender.inference.audience import likeliest_users
+from recommender.inference.lists.selection import IdFinder
 from recommender.inference.live.data import LiveData
 from recommender.log.live_events import LONGEST_HISTORY
+from recommender.log.visitors import as_user, is_visitor
 from recommender.store import layout
 from recommender.store.live_log import Fields
+from recommender.store.side_tables import KEY_COLUMN
 from service.live.log import LiveLog
 from service.registry.loaded import LoadedModel
 
@@ -38,6 +42,56 @@ class FoundUser:
 
     id: str
     fields: Fields
+
+
+@dataclass(frozen=True)
+class FoundAudience:
+    """The fields of the route's reply."""
+
+    users: list[dict[str, object]]
+    unknown: list[str]
+
+
+def audience(
+    log: LiveLog, model: LoadedModel, items: Sequence[object], count: int
+) -> FoundAudience:
+    """Return the accounts that are likeliest to want any of the items. A visitor has no address."""
+    recommender = model.recommender
+    served = recommender.served
+    served.data.require_positives("items")
+    finder = IdFinder(served.data)
+    positions = finder.rising(items)
+    if not len(positions):
+        raise NotFoundError(f"{model.name} knows none of these items.", "items")
+    keys, scores = likeliest_users(served, recommender.whole_products(positions))
+    found: list[dict[str, object]] = []
+    start, size = 0, 2 * count
+    while len(found) < count and start < len(keys):
+        some = keys[start : start + size]
+        ids = _stored_ids(model, some)
+        ids |= log.ids_of(model.name, [key for key in some.tolist() if key not in ids])
+        ranked = zip(
+            map(ids.get, some.tolist()), scores[start : start + size].tolist(), strict=True
+        )
+        found += [{"id": id, "score": score} for id, score in ranked if id and not is_visitor(id)]
+        start, size = start + size, 8 * size
+    return FoundAudience(found[:count], finder.unknown)
+
+
+def _stored_ids(model: LoadedModel, keys: np.ndarray) -> dict[int, str]:
+    ids: dict[int, str] = {}
+    for batch in pq.ParquetFile(model.folder / layout.USERS).iter_batches():
+        has_keys = KEY_COLUMN in batch.column_names  # format 7 added them
+        theirs = np.asarray(batch[KEY_COLUMN]) if has_keys else keys_of(batch.column(0).to_pylist())
+        is_wanted = np.isin(theirs, keys)
+        ids.update(
+            zip(
+                theirs[is_wanted].tolist(),
+                batch.column(0).filter(is_wanted).to_pylist(),
+                strict=True,
+            )
+        )
+    return ids
 
 
 def search(log: LiveLog, model: LoadedModel, text: str, limit: int) -> list[FoundUser]:
@@ -65,6 +119,14 @@ def _stored_users_containing(model: LoadedModel, text: str, limit: int) -> list[
 
 
 def profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:
+    """Return the user of this id, or if there is none the visitor."""
+    try:
+        return _profile(log, model, user)
+    except NotFoundError:
+        return _profile(log, model, as_user(user) or user)
+
+
+def _profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:
     """The history also has recorded events that the version has no use for yet."""
     recorded = log.events_of(model.name, user, model.manifest.live.events_until, LONGEST_HISTORY)
     recorded.sort(key=lambda event: event.time)
@@ -108,10 +170,11 @@ def recorded_profile(log: LiveLog, name: str, user: str) -> UserProfile:
 def _stored_entries(model: LoadedModel, user: str) -> list[_Entry]:
     data = model.served.data
     histories = data.histories
-    key = keys_of([user])
-    if histories is None or data.catalogue is None or data.is_forgotten(key)[0]:
+    if histories is None or data.catalogue is None:
         return []
-    entries = histories.entries(histories.find(key)).ids[-LONGEST_HISTORY:]
+    keys = [] if data.is_forgotten(keys_of([user]))[0] else [id_key(user)]
+    keys += data.accounts.adopted(id_key(user)) if isinstance(data, LiveData) else []
+    entries = histories.entries(histories.find(np.array(keys, np.int64))).ids[-LONGEST_HISTORY:]
     items = data.catalogue.ids(histories.items[entries])
     times: list[float | None] = [None] * len(entries)
     if model.schema.events.has_clock and histories.times is not None:

@@ -22,7 +22,7 @@ import numpy as np
 _MIXTURE_LISTS = 60
 
 
-def _tail_at_any_look(alpha: float, lists: float) -> float:
+def tail_at_any_look(alpha: float, lists: float) -> float:
     """Return the normal tail beyond Robbins's mixture boundary, after so many effective lists."""
     growth = 1 + lists / _MIXTURE_LISTS
     quantile = math.sqrt(growth / (growth - 1) * math.log(growth / alpha**2))
@@ -65,7 +65,7 @@ class Rate:
 
     def interval(self, alpha: float) -> tuple[float, float]:
         """Return an interval that misses the true rate, at any look, with a chance of `alpha`."""
-        return self._wilson(_tail_at_any_look(alpha, self.effective_lists))
+        return self._wilson(tail_at_any_look(alpha, self.effective_lists))
 
     def _wilson(self, tail: float) -> tuple[float, float]:
         from scipy.special import stdtrit  # slow to import, and no other route needs it
@@ -79,7 +79,7 @@ class Rate:
 
     def interval_over(self, other: "Rate", alpha: float) -> tuple[float, float]:
         """Return the same for this rate less another, by Newcombe's method."""
-        tail = _tail_at_any_look(alpha, 2 / (1 / self.effective_lists + 1 / other.effective_lists))
+        tail = tail_at_any_look(alpha, 2 / (1 / self.effective_lists + 1 / other.effective_lists))
         low, high = self._wilson(tail)
         other_low, other_high = other._wilson(tail)
         difference = self.value - other.value

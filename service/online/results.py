@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import chain
 from typing import Literal
 
 from recommender.errors import NotFoundError, counted, quoted
 from recommender.store.report import Report
 from service.online.rates import Rate
-from service.online.store import ListStore, VersionCounts
+from service.online.store import ALL_LISTS, ListStore, VersionCounts
+from service.online.values import MeanValue, common_cap
 from service.registry.pointer import Pointer
 from service.registry.traffic import MAX_SPLIT_VERSIONS, Split
 
@@ -27,6 +29,20 @@ class EventRate(Report):
     high: float
 
 
+class EventValue(Report):
+    """The `value` of the events of one type that the lists led to."""
+
+    type: str | None
+    total: float
+    per_user: float
+    """Over all users who had a list."""
+    cap: float
+    capped: float
+    """The same, with no user's sum beyond `cap`. `low` and `high` are its 95% interval."""
+    low: float
+    high: float
+
+
 class VersionResult(Report):
     """What one version has served, and what came of it."""
 
@@ -38,10 +54,11 @@ class VersionResult(Report):
     uncounted_lists: int
     """Others that led to an event, but that no process has counted. They are left out."""
     events: list[EventRate]
+    values: list[EventValue]
 
 
 class Comparison(Report):
-    """One version's rate less that of another."""
+    """One version's rate, or its capped value per user, less that of another."""
 
     type: str | None
     version: int
@@ -53,15 +70,26 @@ class Comparison(Report):
     verdict: Literal["higher", "lower", "undecided"]
 
 
-class OnlineResults(Report):
+class _Results(Report):
+    versions: list[VersionResult]
+    comparisons: list[Comparison]
+    value_comparisons: list[Comparison]
+    summary: list[str]
+    """The same in sentences."""
+
+
+class ScenarioResults(_Results):
+    """Of the lists that named one scenario."""
+
+    scenario: str
+
+
+class OnlineResults(_Results):
     """Of one traffic split, or of all lists."""
 
     name: str
     split: Split | None
-    versions: list[VersionResult]
-    comparisons: list[Comparison]
-    summary: list[str]
-    """The same in sentences."""
+    scenarios: list[ScenarioResults] = []
 
 
 def online_results(
@@ -76,33 +104,74 @@ def online_results(
                 f"{name} has had no such split. `GET /traffic` lists them.", "split"
             )
     if split:
-        return results_of(name, split, store.counts(name, split.shares, split.id), pointer.live)
+        counts = store.counts(name, split.shares, split.id)
+    else:
+        versions = {*store.versions(name, MAX_SPLIT_VERSIONS), *pointer.history[-1:]}
+        counts = store.counts(name, versions, None)
 
-    versions = {*store.versions(name, MAX_SPLIT_VERSIONS), *pointer.history[-1:]}
-    results = results_of(name, None, store.counts(name, versions, None), pointer.live)
-    if pointer.splits:
+    results = results_of(name, split, counts.pop(ALL_LISTS), pointer.live)
+    for scenario, of_scenario in counts.items():
+        # The scenarios share one chance of a false alarm.
+        apart = results_of(name, split, of_scenario, pointer.live, _FALSE_ALARMS / len(counts))
+        figures = {key: getattr(apart, key) for key in _Results.model_fields}
+        results.scenarios.append(ScenarioResults(scenario=scenario, **figures))
+    if pointer.splits and not split:
         results.summary.append(f"The last split has its results at ?split={pointer.splits[-1].id}.")
     return results
 
 
 def results_of(
-    name: str, split: Split | None, counts: Mapping[int, VersionCounts], live: int | None
+    name: str,
+    split: Split | None,
+    counts: Mapping[int, VersionCounts],
+    live: int | None,
+    false_alarms: float = _FALSE_ALARMS,
 ) -> OnlineResults:
     types = _commonest_types(counts)
+    served = {version: each for version, each in counts.items() if each.users_by_lists}
+    users = {version: sum(each.users_by_lists.values()) for version, each in served.items()}
     rates = {
         version: {kind: Rate.of(each.users_by_lists, each.credited.get(kind, {})) for kind in types}
-        for version, each in counts.items()
-        if each.users_by_lists
+        for version, each in served.items()
     }
+    values: dict[int, dict[str, MeanValue]] = {version: {} for version in counts}
+    for kind in types:
+        sums = {version: each.values.get(kind, []) for version, each in served.items()}
+        if pooled := list(chain(*sums.values())):
+            for version, theirs in sums.items():
+                values[version][kind] = MeanValue.of(theirs, users[version], common_cap(pooled))
     versions = [
-        _version_result(version, each, rates.get(version, {})) for version, each in counts.items()
+        _version_result(version, each, rates.get(version, {}), values[version])
+        for version, each in counts.items()
     ]
+
     # A split's baseline is its oldest version, so that its results read the same once it has ended.
     baseline = live if split is None and live in rates else min(rates, default=0)
-    comparisons = _compare(rates, counts, baseline)
+    others = [version for version in served if version != baseline]
+    # Bonferroni's correction, or one of many types of event would differ by chance.
+    alpha = false_alarms / max(1, sum(len(rates[each]) + len(values[each]) for each in others))
+    comparisons, of_values = [], []
+    for version in others:
+        is_ample = min(users[version], users[baseline]) >= LEAST_USERS
+        for kind, rate in rates[version].items():
+            base_rate = rates[baseline][kind]
+            figures = (rate.value - base_rate.value, *rate.interval_over(base_rate, alpha))
+            comparisons.append(_comparison(kind, version, baseline, figures, is_ample))
+        for kind, value in values[version].items():
+            base = values[baseline][kind]
+            figures = (value.capped - base.capped, *value.interval_over(base, alpha))
+            has_spenders = is_ample and value.spenders + base.spenders >= LEAST_USERS
+            of_values.append(_comparison(kind, version, baseline, figures, has_spenders))
+
     summary = _summary(split, versions, comparisons, rates)
+    summary[len(comparisons) : len(comparisons)] = [_of_value(each, values) for each in of_values]
     return OnlineResults(
-        name=name, split=split, versions=versions, comparisons=comparisons, summary=summary
+        name=name,
+        split=split,
+        versions=versions,
+        comparisons=comparisons,
+        value_comparisons=of_values,
+        summary=summary,
     )
 
 
@@ -114,7 +183,16 @@ def _commonest_types(counts: Mapping[int, VersionCounts]) -> list[str]:
     return [kind for kind, _ in totals.most_common(MAX_TYPES)]
 
 
-def _version_result(version: int, counts: VersionCounts, rates: dict[str, Rate]) -> VersionResult:
+def _version_result(
+    version: int, counts: VersionCounts, rates: dict[str, Rate], values: dict[str, MeanValue]
+) -> VersionResult:
+    amounts = []
+    for kind, each in values.items():
+        low, high = each.interval(_FALSE_ALARMS)
+        figures = {"total": each.total, "per_user": each.total / each.users, "cap": each.cap}
+        amounts.append(
+            EventValue(type=kind or None, **figures, capped=each.capped, low=low, high=high)
+        )
     events = []
     for kind, rate in rates.items():
         low, high = rate.interval(_FALSE_ALARMS)
@@ -128,35 +206,24 @@ def _version_result(version: int, counts: VersionCounts, rates: dict[str, Rate])
         anonymous_lists=counts.anonymous,
         uncounted_lists=counts.uncounted,
         events=events,
+        values=amounts,
     )
 
 
-def _compare(
-    rates: dict[int, dict[str, Rate]], counts: Mapping[int, VersionCounts], baseline: int
-) -> list[Comparison]:
-    pairs = [(version, kind) for version in rates if version != baseline for kind in rates[version]]
-    comparisons = []
-    for version, kind in pairs:
-        ours = rates[version][kind]
-        theirs = rates[baseline][kind]
-        # Bonferroni's correction, or one of many types of event would differ by chance.
-        low, high = ours.interval_over(theirs, _FALSE_ALARMS / len(pairs))
-        comparison = Comparison(
-            type=kind or None,
-            version=version,
-            against=baseline,
-            difference=ours.value - theirs.value,
-            low=low,
-            high=high,
-            verdict="undecided",
-        )
-        fewest_users = min(
-            sum(counts[each].users_by_lists.values()) for each in (version, baseline)
-        )
-        if fewest_users >= LEAST_USERS and not low <= 0 <= high:
-            comparison.verdict = "higher" if low > 0 else "lower"
-        comparisons.append(comparison)
-    return comparisons
+def _comparison(
+    kind: str, version: int, baseline: int, figures: tuple[float, float, float], is_ample: bool
+) -> Comparison:
+    difference, low, high = figures
+    is_decided = is_ample and not low <= 0 <= high
+    return Comparison(
+        type=kind or None,
+        version=version,
+        against=baseline,
+        difference=difference,
+        low=low,
+        high=high,
+        verdict=("higher" if low > 0 else "lower") if is_decided else "undecided",
+    )
 
 
 def _summary(
@@ -197,3 +264,17 @@ def _sentence(comparison: Comparison, rates: dict[int, dict[str, Rate]]) -> str:
     if comparison.verdict == "undecided":
         return f"Versions {ours} and {theirs} cannot be told apart yet by {event}: {figures}."
     return f"Version {ours} leads to {event} more often than version {theirs}: {figures}."
+
+
+def _of_value(comparison: Comparison, values: dict[int, dict[str, MeanValue]]) -> str:
+    kind = comparison.type or ""
+    events = quoted(kind) if kind else "events"
+    ours, theirs = comparison.version, comparison.against
+    if comparison.difference < 0:
+        ours, theirs = theirs, ours
+    more, less = values[ours][kind], values[theirs][kind]
+    figures = f"{more.capped:,.2f} a user against {less.capped:,.2f}, capped at {more.cap:,.2f}"
+    if comparison.verdict == "undecided":
+        both = f"Versions {ours} and {theirs}"
+        return f"{both} cannot be told apart yet by the value of {events}: {figures}."
+    return f"Version {ours} brings more value in {events} than version {theirs}: {figures}."

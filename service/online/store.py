@@ -1,7 +1,9 @@
 """Writes the counts of lists, and reads them beside the lists that led to events."""
 
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 
 import sqlalchemy as sa
 
@@ -10,9 +12,10 @@ from service.database.connections import Database
 from service.home import Home
 from service.live.list_ids import ANONYMOUS, Audience
 from service.live.schema import LIVE
-from service.live.tables import credits, lists, records, today
+from service.live.tables import credits, lists, records, today, values
 
 KEPT_DAYS = 90
+ALL_LISTS = ""  # in place of a scenario's name
 
 
 @dataclass
@@ -26,10 +29,12 @@ class VersionCounts:
     anonymous: int = 0
     uncounted: int = 0
     """Lists that led to an event, and that no process has counted."""
+    values: dict[str, list[float]] = field(default_factory=dict)
+    """By type of event: the sum of `value` for each user who has any."""
 
 
 class ListStore:
-    """A row holds one user's lists from one version in one split, however many they were."""
+    """A row holds one user's lists from one version, in one split and one scenario."""
 
     def __init__(self, home: Home, may_create: bool) -> None:
         """A replica writes these counts and nothing else, once the server has made the tables."""
@@ -79,9 +84,10 @@ class ListStore:
         oldest = today() - KEPT_DAYS
         with self._database.writing() as connection:
             connection.execute(sa.delete(lists).where(lists.c.day < oldest))
-            same_audience = [column == credits.c[column.name] for column in lists.primary_key]
-            last_day = sa.select(lists.c.day).where(*same_audience).scalar_subquery()
-            connection.execute(sa.delete(credits).where(credits.c.day < oldest, last_day.is_(None)))
+            for table in (credits, values):
+                same_audience = [column == table.c[column.name] for column in lists.primary_key]
+                last_day = sa.select(lists.c.day).where(*same_audience).scalar_subquery()
+                connection.execute(sa.delete(table).where(table.c.day < oldest, last_day.is_(None)))
 
     def versions(self, model: str, most: int) -> list[int]:
         """The newest that have served lists. Each is one step through the index."""
@@ -97,50 +103,79 @@ class ListStore:
 
     def counts(
         self, model: str, versions: Collection[int], split: int | None
-    ) -> dict[int, VersionCounts]:
-        """Of one split, or with None of all lists."""
-        counts = {version: VersionCounts() for version in sorted(versions)}
+    ) -> dict[str, dict[int, VersionCounts]]:
+        """Return the counts of one split, or with None of all lists, by scenario and version.
+
+        Those of `ALL_LISTS` come first, and are always there.
+        """
+
+        def no_counts() -> dict[int, VersionCounts]:
+            return {version: VersionCounts() for version in sorted(versions)}
+
+        by_scenario = defaultdict(no_counts, {ALL_LISTS: no_counts()})
         if self._database.is_current():
             with self._database.reading() as connection:
-                for version, of_version in counts.items():
-                    _read(connection, {"model": model, "version": version}, split, of_version)
-        return counts
+                for version, apart in product(versions, (False, True)):
+                    where: dict[str, object] = {"model": model, "version": version}
+                    where |= {} if split is None else {"split": split}
+                    for scenario, counts in _read(connection, where, apart).items():
+                        if counts.users_by_lists or not apart:  # a list's id may be made up
+                            by_scenario[scenario][version] = counts
+        return dict(sorted(by_scenario.items()))
 
 
 def _read(
-    connection: sa.Connection, where: dict[str, object], split: int | None, counts: VersionCounts
-) -> None:
-    """The credits are read first. Lists are only added, so none then lacks its user."""
-    if split is not None:
-        where = where | {"split": split}
-    total = sa.cast(sa.func.sum(lists.c.lists), sa.BigInteger)
-    by_user = sa.select(total.label("lists"), lists.c.user_key).filter_by(**where)
-    served = by_user.group_by(lists.c.user_key).subquery()
-    by_type = sa.select(credits.c.type, credits.c.user_key, sa.func.count().label("lists"))
-    led = by_type.filter_by(**where).group_by(credits.c.type, credits.c.user_key).subquery()
+    connection: sa.Connection, where: dict[str, object], apart: bool
+) -> dict[str, VersionCounts]:
+    """Return one version's counts: of each scenario `apart`, or else of all lists together.
 
-    # A look-up for each, not a join: PostgreSQL has no statistics on a new split, takes it for a
-    # few rows, and would loop over all pairs of them.
-    of_user = sa.select(total).filter_by(**where).where(lists.c.user_key == led.c.user_key)
-    keys = (led.c.type, led.c.user_key == ANONYMOUS, of_user.scalar_subquery(), led.c.lists)
-    uncounted: dict[str, int] = {}
-    for kind, is_anonymous, had, credited, users in _histogram(connection, led, keys):
-        counted = min(credited, had or 0)
-        uncounted[kind] = uncounted.get(kind, 0) + (credited - counted) * users
+    The credits are read first. Lists are only added, so none then lacks its user.
+    """
+    by_scenario: dict[str, VersionCounts] = defaultdict(VersionCounts)
+
+    def by_user(table: sa.Table, total: sa.ColumnElement, *more: sa.ColumnElement) -> sa.Subquery:
+        keys = [table.c.user_key, *more, *([table.c.scenario] if apart else [])]
+        scenario = [] if apart else [sa.literal(ALL_LISTS, sa.Text).label("scenario")]
+        query = sa.select(*keys, *scenario, total.label("total")).filter_by(**where)
+        return (query.where(table.c.scenario != "") if apart else query).group_by(*keys).subquery()
+
+    total = sa.cast(sa.func.sum(lists.c.lists), sa.BigInteger)
+
+    def lists_of(rows: sa.Subquery) -> sa.ScalarSelect:
+        """A look-up for each, not a join: PostgreSQL has no statistics on a new split, takes it
+        for a few rows, and would loop over all pairs of them."""
+        query = sa.select(total).filter_by(**where).where(lists.c.user_key == rows.c.user_key)
+        return (
+            query.where(lists.c.scenario == rows.c.scenario) if apart else query
+        ).scalar_subquery()
+
+    own_list = sa.case((values.c.user_key == ANONYMOUS, values.c.list_serial)).label("own_list")
+    spent = by_user(values, sa.func.sum(values.c.value), values.c.type, own_list)
+    of_counted = sa.select(spent.c.scenario, spent.c.type, spent.c.total).where(lists_of(spent) > 0)
+    for scenario, kind, value in connection.execute(of_counted):
+        by_scenario[scenario].values.setdefault(kind, []).append(value)
+
+    led = by_user(credits, sa.func.count(), credits.c.type)
+    keys = (led.c.scenario, led.c.type, led.c.user_key == ANONYMOUS, lists_of(led), led.c.total)
+    uncounted: Counter[tuple[str, str]] = Counter()
+    for scenario, kind, is_anonymous, had, credited, users in _histogram(connection, led, keys):
+        counts, counted = by_scenario[scenario], min(credited, had or 0)
+        uncounted[scenario, kind] += (credited - counted) * users
+        counts.uncounted = max(counts.uncounted, uncounted[scenario, kind])
         if counted:
             histogram = counts.credited.setdefault(kind, {})
             cell = (1, 1) if is_anonymous else (had, counted)
             histogram[cell] = histogram.get(cell, 0) + (counted if is_anonymous else users)
-    counts.uncounted = max(uncounted.values(), default=0)
 
-    by_lists = counts.users_by_lists
-    by_count = (served.c.user_key == ANONYMOUS, served.c.lists)
-    for is_anonymous, had, users in _histogram(connection, served, by_count):
+    served = by_user(lists, total)
+    by_count = (served.c.scenario, served.c.user_key == ANONYMOUS, served.c.total)
+    for scenario, is_anonymous, had, users in _histogram(connection, served, by_count):
+        counts = by_scenario[scenario]
         if is_anonymous:
             counts.anonymous = had
-            by_lists[1] = by_lists.get(1, 0) + had
-        else:
-            by_lists[had] = by_lists.get(had, 0) + users
+            had, users = 1, had
+        counts.users_by_lists[had] = counts.users_by_lists.get(had, 0) + users
+    return by_scenario
 
 
 def _histogram(

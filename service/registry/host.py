@@ -11,7 +11,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from embeddings.keys import canonical_id
+from embeddings.keys import MISSING_KEY
 from recommender.data.frame import fold
 from recommender.errors import NotFoundError, ShardrecError, quoted
 from recommender.inference.requests import Row
@@ -50,6 +50,8 @@ class Routed:
     """The id of the split, where one has chosen it."""
     foreign_columns: frozenset[str] = frozenset()
     """Folded: those that only other versions of a running split know."""
+    unit: int = MISSING_KEY
+    """The key of the visitor or the user by whom a split goes, and lists are counted."""
 
     def own_values(self, row: Row) -> Row:
         """A caller cannot tell which version will answer, and so sends what any of them reads."""
@@ -102,18 +104,24 @@ class ModelHost:
     def is_split(self, name: str) -> bool:
         return name in self._splits
 
-    async def route(self, name: str, version: int | None, user: object) -> Routed:
-        """The version that is named, or else the user's in a split, or else the live one."""
+    async def route(
+        self, name: str, version: int | None, user: object, visitor: object = None
+    ) -> Routed:
+        """The version that is named, or else the person's in a split, or else the live one."""
         model = await self.get(name, version)
+        unit, text = model.split_unit(user, visitor)
         running = self._splits.get(name)
         if running is None or version is not None:
-            return Routed(model)
-        user_id = None if model.schema.is_placeholder(user) else canonical_id(user)
-        theirs = running.models.get(running.split.version_for(name, user_id)) if user_id else None
+            return Routed(model, unit=unit)
+        theirs = running.models.get(running.split.version_for(name, text)) if text else None
         if theirs and theirs.is_intact():
             foreign = running.columns.difference(theirs.schema.spellings)
-            return Routed(theirs, running.split.id, foreign)
-        return Routed(model, None, running.columns.difference(model.schema.spellings))
+            return Routed(theirs, running.split.id, foreign, unit)
+        return Routed(model, None, running.columns.difference(model.schema.spellings), unit)
+
+    def versions_with_traffic(self, name: str) -> list[int]:
+        running = self._splits.get(name)
+        return list({self.live[name].version, *(running.models if running else ())})
 
     async def get(self, name: str, version: int | None = None) -> LoadedModel:
         """Traffic stays with the old version until the new one is loaded and warm."""

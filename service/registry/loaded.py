@@ -2,20 +2,22 @@
 
 import os
 import weakref
+from collections.abc import Collection
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
+from embeddings.keys import canonical_id, id_key
 from recommender.config.job import JobSpec
 from recommender.features.schema import Schema
 from recommender.inference.items import ItemFinder
-from recommender.inference.lists.columns import ColumnMemory
 from recommender.inference.lists.recommend import Recommender
+from recommender.inference.live.data import LiveData
 from recommender.inference.predict import Predictor
 from recommender.inference.query import ItemQuery, UserQuery
 from recommender.inference.served import ServedModel
-from recommender.inference.word_index import WordIndex
+from recommender.log.visitors import PREFIX, as_user, is_visitor
 from recommender.storage.cache import Hold
 from recommender.store import layout
 from recommender.store.manifest import DamagedError
@@ -81,11 +83,30 @@ class LoadedModel:
 
     def forget_filters(self) -> None:
         """For live data that is read from its start again, and may number its items otherwise."""
-        self.recommender.memory.columns = ColumnMemory()
-        self.recommender.memory.words = WordIndex()
+        self.recommender.memory.forget_items()
 
-    def item_finder(self) -> ItemFinder:
-        return ItemFinder(self.served.data, self.recommender.memory.words)
+    def item_finder(self, readable: Collection[str] | None = None) -> ItemFinder:
+        recommender = self.recommender
+        return ItemFinder(recommender.data, recommender.columns, recommender.memory.texts, readable)
+
+    def user_or_visitor(self, user: object, visitor: object) -> object:
+        """Return the id whose history a request is to read. A visitor stands in for no user."""
+        is_nobody = canonical_id(user) is None or self.schema.is_placeholder(user)
+        return (as_user(visitor) or user) if is_nobody else user
+
+    def split_unit(self, user: object, visitor: object) -> tuple[int, str | None]:
+        """Return the key and the text by which a traffic split places a person.
+
+        That is the visitor, or else the first that the account signed in from, or else the user.
+        So a sign-in changes nobody's version.
+        """
+        id = as_user(visitor) or (None if self.schema.is_placeholder(user) else canonical_id(user))
+        key, data = id_key(id), self.served.data
+        first = data.accounts.first_visitor(key) if isinstance(data, LiveData) else None
+        if first is None and not (id and is_visitor(id)):
+            return key, id
+        key = key if first is None else first
+        return key, f"{PREFIX}{key}"  # only a visitor's key is stored with a sign-in
 
     @property
     def spec(self) -> JobSpec:

@@ -17,6 +17,8 @@ STAND_INS = {"source": b"", "events": [], "items": [], "users": [], "ids": []}
 # The client sends one of these or the other.
 ALTERNATIVES = {"convert_job": {"job"}}
 
+PARTS_OF_BODIES = {"Viewer", "Selection", "PersonalSelection", "ExportSettings"}
+
 
 @pytest.fixture(scope="module")
 def document(tmp_path_factory):
@@ -80,7 +82,7 @@ def test_each_type_has_the_servers_keys(document):
     kinds = [*vars(replies).values(), *vars(inputs).values()]
     kinds = [kind for kind in kinds if typing.is_typeddict(kind)]
     for kind in kinds:
-        if kind.__name__ not in ("_ModelState", "Selection", "ExportSettings"):
+        if kind.__name__[0] != "_" and kind.__name__ not in PARTS_OF_BODIES:
             named = [each for each in schemas.values() if each.get("title") == kind.__name__]
             assert set(kind.__annotations__) in [set(each["properties"]) for each in named], kind
 

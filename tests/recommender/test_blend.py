@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from embeddings.bags import Bags
-from recommender.config.job import Condition
+from recommender.config.filters import Condition
 from recommender.inference.explain import explain
 from recommender.inference.query import ItemQuery, UserQuery
 from recommender.log.histories import Events

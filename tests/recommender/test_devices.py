@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 from embeddings.train.sharded import ShardedTables
-from recommender.config.job import Condition
+from recommender.config.filters import Condition
 from recommender.inference.explain import explain
 from recommender.inference.lookup import look_up
 from recommender.inference.query import ItemQuery, UserQuery

@@ -124,22 +124,22 @@ def test_a_frequency_cap_rests_an_ignored_item_in_every_list_of_that_user(live):
     show(live, "u1", "i20", 5, seconds_ago=60)
     live.events([{"user": "u1", "item": "i20"}])
     items = {"i8", "i12", "i16", "i20"}
-    for ids in all_lists(live, frequency_cap=DAY, pin=[Pin("i8", 1)]):
+    for ids in all_lists(live, frequency_caps=[DAY], pin=[Pin("i8", 1)]):
         assert items - ids == {"i8"}
     assert all(
-        items <= ids for ids in [*all_lists(live), *all_lists(live, "u2", frequency_cap=DAY)]
+        items <= ids for ids in [*all_lists(live), *all_lists(live, "u2", frequency_caps=[DAY])]
     )
     ours, theirs = live.model.recommender.for_users(
-        ["u1", "u2"], ItemQuery(500, frequency_cap=DAY)
+        ["u1", "u2"], ItemQuery(500, frequency_caps=[DAY])
     ).ids_by_user
     assert "i8" not in ours and ("i8" in theirs or "i8" in live.served_history("u2"))
 
 
 def test_a_cap_goes_by_the_log_s_time_only_while_an_old_log_is_sent(live):
     live.had("u1", "i8", "i8", "i8", type="impression")
-    assert "i8" not in live.recommend("u1", exclude_seen=False, k=500, frequency_cap=DAY).ids
+    assert "i8" not in live.recommend("u1", exclude_seen=False, k=500, frequency_caps=[DAY]).ids
     show(live, "u1", "i8", 3, seconds_ago=2 * 86400)
-    assert "i8" in live.recommend("u1", exclude_seen=False, k=500, frequency_cap=DAY).ids
+    assert "i8" in live.recommend("u1", exclude_seen=False, k=500, frequency_caps=[DAY]).ids
 
 
 def test_the_ranker_learns_that_an_ignored_article_is_less_likely_to_be_read(newsroom, tmp_path):
@@ -234,7 +234,7 @@ def test_context_is_remembered_and_a_cold_start_user_gets_what_is_popular_in_the
 
     def region_of(user, **context):
         asked = UserQuery(user, context=context)
-        users = UserReader(live.model.predictor).read([user], asked, np.empty(0, np.int64))
+        users = UserReader(live.model.predictor, None).read([user], asked, np.empty(0, np.int64))
         return users.batch.context.bags["region"].ids.tolist()
 
     assert region_of("u1") == keys_of(["r1"]).tolist()

@@ -8,7 +8,7 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import roc_auc_score
 
-from recommender.config.job import Condition
+from recommender.config.filters import Condition
 from recommender.features.schema import Calibration, Target
 from recommender.inference.explain import explain
 from recommender.models.neural.objective import ValidationScores

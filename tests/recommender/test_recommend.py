@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from recommender.config.job import Condition
+from recommender.config.filters import Condition
 from recommender.errors import InputError
 from recommender.inference.query import ItemQuery, UserQuery
 from tests.support import shop

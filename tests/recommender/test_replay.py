@@ -130,7 +130,7 @@ def test_training_has_the_signals_of_a_server_that_has_had_the_same_events(
 
     row = log[(log.time >= time) & (keys_of(log.user.tolist()) == user_key)].iloc[0]
     asked = UserQuery(int(row.user), context={"device": row.device})
-    users = UserReader(live.model.predictor).read([asked.user], asked, np.empty(0, np.int64))
+    users = UserReader(live.model.predictor, None).read([asked.user], asked, np.empty(0, np.int64))
     served = live.model.served
     *earlier, blend = served.components
     counts = served.components[blend].stored.counts.with_live_events(served.live)

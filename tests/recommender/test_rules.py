@@ -14,7 +14,7 @@ from embeddings.serve import topk
 from recommender.config.messages import parse
 from recommender.errors import InputError
 from recommender.inference.query import ItemQuery, UserLists, UserQuery
-from service.api.list_bodies import Recommend
+from service.api.list_bodies import Widget
 from tests.support import shop
 from tests.support.jobs import Home
 from tests.support.live import Live
@@ -65,7 +65,7 @@ def model(request, home):
 
 
 def query(**body):
-    return parse(Recommend, body).item_query()
+    return parse(Widget, body).item_query()
 
 
 def passes(id, conditions):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from recommender.config.job import Condition
+from recommender.config.filters import Condition
 from recommender.errors import InputError
 from recommender.inference.query import ItemQuery, Pin, UserQuery
 from service.api import dispatch

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from embeddings.tensorfile import TensorFile
-from recommender.config.job import Condition
+from recommender.config.filters import Condition
 from recommender.errors import NotFoundError, ShardrecError
 from recommender.inference.lookup import look_up
 from recommender.inference.query import ItemQuery, UserQuery

@@ -108,7 +108,11 @@ def test_the_users_of_a_damaged_version_get_the_live_one_outside_the_split(copie
 
 
 AUDIENCES = st.builds(
-    Audience, st.integers(1, 2**31), st.integers(0, 2**32 - 1), st.integers(-(2**63), 2**63 - 1)
+    Audience,
+    st.integers(1, 2**31),
+    st.integers(0, 2**32 - 1),
+    st.integers(-(2**63), 2**63 - 1),
+    st.sampled_from(["", "home", "a" * 64]),
 )
 
 

@@ -55,7 +55,11 @@ def test_a_dependency_or_parameter_that_would_not_run_is_refused(endpoint, on_ro
 def test_in_a_split_the_users_own_version_says_whether_to_wait_for_events():
     def version(history_length):
         served = SimpleNamespace(history_length=history_length)
-        return SimpleNamespace(served=served, schema=SimpleNamespace(user="user"))
+        return SimpleNamespace(
+            served=served,
+            schema=SimpleNamespace(user="user", visitor=None),
+            user_or_visitor=lambda user, _: user,
+        )
 
     host = AsyncMock(is_split=lambda name: True)
     host.get.return_value = version(0)

@@ -1,7 +1,7 @@
 """Live data without a server: the routes' own checks, the log, and a version behind it."""
 
 from embeddings.keys import keys_of
-from recommender.config.job import Condition
+from recommender.config.filters import Condition
 from recommender.inference.query import ItemQuery, UserQuery
 from service.live import intake, users
 from service.live.follower import LogCursor

@@ -5,7 +5,7 @@ import shutil
 import pandas as pd
 import pytest
 
-from recommender.config.job import Condition
+from recommender.config.filters import Condition
 from recommender.config.loader import parse_job
 from recommender.errors import InputError
 from recommender.inference.query import ItemQuery, UserQuery

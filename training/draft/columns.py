@@ -96,6 +96,14 @@ class ColumnProfile:
         values = [None if value in blanks else value for value in self.values]
         return ColumnProfile.of(self.name, Column([*values, None], self.codes))
 
+    def or_else(self, other: "ColumnProfile") -> "ColumnProfile":
+        """Return this column with its blanks filled from another, whose values stay distinct."""
+        values = [*self.values, *(f"{other.name} {value}" for value in other.values)]
+        fills = np.where(other.codes < 0, -1, other.codes + len(self.values))
+        codes = np.where(self.codes < 0, fills, self.codes)
+        used, codes = np.unique(np.append(-1, codes), return_inverse=True)
+        return ColumnProfile(self.name, [values[code] for code in used[1:]], codes[1:] - 1)
+
     def where(self, is_kept: np.ndarray) -> "ColumnProfile":
         """Of those rows alone."""
         if is_kept.all():

@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 _KEY_ORDER = (
-    *("name", "task", "data", "label", "user", "item", "time", "order", "basket", "event"),
-    *("weight", "item_time", "repeats", "catalogue", "features"),
+    *("name", "task", "data", "label", "user", "visitor", "item", "time", "order", "basket"),
+    *("event", "weight", "variant_of", "item_time", "repeats", "catalogue", "features"),
 )
 _NOT_TEXT_IN_YAML = {"null", "true", "false", "yes", "no", "on", "off"}
 

@@ -63,6 +63,14 @@ def draft_item_time(column: ColumnProfile, roles: Roles, draft: Draft) -> bool:
     return True
 
 
+def draft_variants(columns: Collection[ColumnProfile], roles: Roles, draft: Draft) -> None:
+    """Draft `variant_of`, if a column of the item table is named so and groups its items."""
+    for column in names.named_like(columns, names.PRODUCTS)[:1]:
+        if "variant_of" not in roles and len(column.values) > 1 and not column.is_unique:
+            roles["variant_of"] = column.name
+            draft.set("variant_of", column.name, "a list has one of the items that share it")
+
+
 def draft_side_features(columns: Collection[ColumnProfile], draft: Draft) -> None:
     for column in columns:
         reason = _why_useless(column)

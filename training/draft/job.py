@@ -121,6 +121,10 @@ def _draft_roles(
     for role in ("user", "item"):
         if role in roles:
             draft.set(role, roles[role])
+    if "visitor" in roles:
+        draft.set("visitor", roles["visitor"], "stands in for a blank user, until they sign in")
+        user = columns[roles["user"]]
+        columns = columns | {user.name: user.or_else(columns[roles["visitor"]])}
     everywhere = set.intersection(*(set(source.columns) for source in sample.table.sources))
     everywhere |= sample.joined
     usable_names = everywhere | set(roles.values())

@@ -9,7 +9,7 @@ from recommender.data.frame import fold
 from recommender.errors import percent
 from training.draft.columns import ColumnProfile
 from training.draft.document import Draft
-from training.draft.features import draft_item_time, draft_side_features
+from training.draft.features import draft_item_time, draft_side_features, draft_variants
 from training.draft.groups import filled_down
 from training.draft.keys import find_key
 from training.draft.missing import markers
@@ -71,6 +71,7 @@ class JoinDrafter:
         new = [column for column in columns if column is not key.side]
         new = [column for column in new if fold(column.name) not in self._logged]
         if key.log is self._item:
+            draft_variants(new, self._roles, self._draft)
             new = [
                 column for column in new if not draft_item_time(column, self._roles, self._draft)
             ]

@@ -14,6 +14,8 @@ PEOPLE = _names(
     "player subscriber student household profile person uid cust usr userpseudo fullvisitor "
     "anonymous distinct cookie kunde kunden cliente usuario utilisateur email"
 )
+BROWSERS = _names("anonymous anon visitor fullvisitor userpseudo cookie browser device")
+PRODUCTS = _names("variantof parent parentsku parentproduct parentasin itemgroup")
 SESSIONS = _names("session visit usersession sid")
 ORDERS = _names("order invoice basket cart transaction receipt bill checkout playlist bestell")
 ITEMS = _names(

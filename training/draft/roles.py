@@ -59,7 +59,19 @@ def guess_roles(columns: Columns, given: Roles, is_headless: bool, draft: Draft)
         _assign_first(roles, "label", _label_candidates(columns, roles, is_headless))
     if "user" not in roles:
         _assign_user(columns, roles, draft)
+    if "user" in roles and "item" in roles and "visitor" not in roles:
+        _assign_visitor(columns, roles, columns[roles["user"]])
     return roles
+
+
+def _assign_visitor(columns: Columns, roles: Roles, user: ColumnProfile) -> None:
+    """A browser's id is needed where it tells whose some rows without a user are."""
+    is_blank = user.codes < 0
+    for column in names.named_like(without_role(columns, roles), names.BROWSERS, loosely=True):
+        is_id = names.names_an_id(column.name) or names.named_like([column], names.PEOPLE)
+        if is_id and len(column.values) > 1 and (column.codes[is_blank] >= 0).any():
+            roles["visitor"] = column.name
+            return
 
 
 def _ids(columns: Iterable[ColumnProfile], usual: list[str]) -> list[ColumnProfile]:
@@ -86,6 +98,12 @@ def _assign_user(columns: Columns, roles: Roles, draft: Draft) -> None:
     if "label" not in roles:
         stand_ins += _ids(free, names.ORDERS)
     candidates = [*people, *stand_ins]
+    # However few have signed in, an account is the user if a browser's id fills its blanks.
+    for account in people[:1] if "item" in roles else ():
+        trial = roles | {"user": account.name}
+        _assign_visitor(columns, trial, account)
+        if "visitor" in trial and not account.is_unique:
+            return roles.update(trial)
     usable = [column for column in candidates if column.blank_share <= 0.5 and not column.is_unique]
     _assign_first(roles, "user", [*usable, *candidates])
     if people and roles["user"] != people[0].name:

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embeddings.keys import MISSING_KEY, canonical_id, mix
+from embeddings.keys import MISSING_KEY, canonical_id, keys_of, mix
+from recommender.config.filters import alternatives
 from recommender.config.job import JobSpec
 from recommender.data.event_names import DEFAULT_WEIGHTS, SHOWN
 from recommender.data.frame import Frame
@@ -21,12 +22,14 @@ from recommender.features.encoding import encode
 from recommender.features.from_job import earliest_timezone
 from recommender.features.schema import Schema
 from recommender.log.histories import SEEN_ONLY
+from recommender.log.visitors import as_user, fill_in_visitors
 from recommender.store.forgotten import ForgottenUsers
 from recommender.store.item_times import read_item_time
 from recommender.store.side_tables import SideJoiner, SideTable
 from training.ingest.inputs import named_columns
 from training.ingest.log import LogRows, Origin
 from training.ingest.recorded_events import DEFAULT_TYPE, EVENT_ID, STAMPED, has_event_types
+from training.ingest.sign_ins import NO_ACCOUNTS, PAIRS, VisitorAccounts
 from training.read.arrow_column import ArrowColumn, frame_of
 from training.read.chunk import BadRow, Chunk
 
@@ -55,8 +58,14 @@ class ChunkEncoder:
     """A row is kept, or filtered out, or bad: wanted, but with a value that cannot be read."""
 
     def __init__(
-        self, spec: JobSpec, schema: Schema, sides: list[SideTable], forgotten: ForgottenUsers
+        self,
+        spec: JobSpec,
+        schema: Schema,
+        sides: list[SideTable],
+        forgotten: ForgottenUsers,
+        accounts: VisitorAccounts = NO_ACCOUNTS,
     ) -> None:
+        self._accounts = accounts
         self._forgotten = forgotten
         self._spec = spec
         self._schema = schema
@@ -74,11 +83,11 @@ class ChunkEncoder:
         """`is_train` is for a chunk of the training files, whatever the split makes of its rows."""
         spec, schema = self._spec, self._schema
         logged = frame_of(chunk.table)
-        frame = Frame(logged.size, dict(logged.columns))
-        placeholders = self._blank_placeholders(frame)
-        frame = self._join(frame)
-        if schema.user in schema.joined_columns:
-            placeholders |= self._blank_placeholders(frame)
+        frame, placeholders = self._joined(logged)
+        fill_in_visitors(schema, frame)
+        is_forgotten = self._is_forgotten(frame)  # as a visitor, and then as an account
+        if self._join_accounts(frame):
+            is_forgotten |= self._is_forgotten(self._join(frame))
 
         is_wanted = np.ones(frame.size, bool)
         dropped = Counter({"it is a row of totals": chunk.totals_rows})
@@ -88,17 +97,17 @@ class ChunkEncoder:
             is_wanted[is_unwanted] = False
 
         origins = np.full(frame.size, Origin.FILE, np.uint8)
-        for number, condition in enumerate(spec.data.filter):
+        for number, clause in enumerate(spec.data.filter):
+            conditions = alternatives(clause)
+            columns = list(dict.fromkeys(each.column for each in conditions))
             # A recorded event is not tested on what it lacks, or on its made-up weight.
-            is_made_up = (
-                chunk.is_recorded and spec.weight and condition.column == spec.weight.column
-            )
-            if condition.column in frame.columns and not is_made_up:
-                fails = ~passes(schema, condition, frame)
+            is_made_up = chunk.is_recorded and spec.weight and spec.weight.column in columns
+            if frame.columns.keys() >= set(columns) and not is_made_up:
+                fails = ~reduce(or_, (passes(schema, each, frame) for each in conditions))
                 fails[list(frame.problems)] = False  # what cannot be read is bad, not filtered
-                if condition.column != spec.order_column:  # which chooses a period of the log
+                if columns != [spec.order_column]:  # which chooses a period of the log
                     origins[is_wanted & fails] = Origin.FILTERED
-                drop(fails, f"{quoted(condition.column)} fails data.filter[{number}]")
+                drop(fails, f"{' or '.join(map(quoted, columns))} fails data.filter[{number}]")
         if chunk.is_recorded:
             is_stamped = np.asarray(chunk.table[STAMPED])
             origins = np.where(is_stamped, Origin.STAMPED, Origin.RECORDED).astype(np.uint8)
@@ -118,7 +127,8 @@ class ChunkEncoder:
             encode(schema, self._logged_item_features, frame)
             features = encode(schema, schema.context_features, frame)
             for id, is_theirs in placeholders.items():
-                drop(is_theirs, f"{quoted(schema.user)} is the placeholder {quoted(id)}")
+                reason = f"{quoted(schema.user)} is the placeholder {quoted(id)}"
+                drop(is_theirs & (users == MISSING_KEY), reason)
             drop(users == MISSING_KEY, f"{quoted(schema.user)} is missing")
             drop(items == MISSING_KEY, f"{quoted(schema.item)} is missing")
 
@@ -144,7 +154,7 @@ class ChunkEncoder:
             is_unreadable = np.isin(np.arange(frame.size), list(frame.problems))
             drop(is_unreadable, "a recorded event lacks a usable value")
         else:  # the log has erased its own
-            drop(self._is_forgotten(frame), "the user has been forgotten")
+            drop(is_forgotten, "the user has been forgotten")
             if times is not None and spec.order is None:
                 drop(times > time.time() + CLOCK_SLACK, IN_THE_FUTURE)
 
@@ -170,6 +180,52 @@ class ChunkEncoder:
         )
         bad = chunk.bad_rows(problems)
         return EncodedChunk(logged, frame, rows, is_wanted, dropped, set(placeholders), bad)
+
+    def sign_ins(self, chunk: Chunk) -> pa.Table:
+        """Return the rows that have both a visitor and an account, as `PAIRS`."""
+        frame, _ = self._joined(frame_of(chunk.table))
+        visitors = ArrowColumn.in_frame(frame, str(self._schema.visitor))
+        keys = visitors.spread(keys_of(list(map(as_user, visitors.values))))
+        users = ArrowColumn.in_frame(frame, str(self._schema.user))
+        times = self._clock_times(frame)
+        first = np.full(frame.size, -np.inf) if times is None else np.nan_to_num(times, nan=np.inf)
+        columns = [
+            keys,
+            users.ids.take(users.index),
+            self._is_forgotten(frame),
+            first,
+            np.full(frame.size, np.inf),
+        ]
+        is_signed = (keys != MISSING_KEY) & (frame.role_keys(self._schema.user) != MISSING_KEY)
+        return pa.table(columns, PAIRS).filter(is_signed)
+
+    def _joined(self, logged: Frame) -> tuple[Frame, dict[str, np.ndarray]]:
+        """Return the rows with their side tables, and the placeholders that were their users."""
+        frame = Frame(logged.size, dict(logged.columns))
+        placeholders = self._blank_placeholders(frame)
+        frame = self._join(frame)
+        if self._schema.user in self._schema.joined_columns:
+            placeholders |= self._blank_placeholders(frame)
+        return frame, placeholders
+
+    def _join_accounts(self, frame: Frame) -> bool:
+        """Put accounts in the place of their visitors, and return whether there were any."""
+        if not len(self._accounts.keys):
+            return False
+        name = str(self._schema.user)
+        numbers = self._accounts.find(frame.role_keys(name), self._clock_times(frame))
+        accounts = self._accounts.ids.take(pa.array(numbers, mask=numbers < 0))
+        users = ArrowColumn.in_frame(frame, name)
+        frame.set(name, ArrowColumn(pc.coalesce(accounts, users.ids.take(users.index))))
+        return bool((numbers >= 0).any())
+
+    def _clock_times(self, frame: Frame) -> np.ndarray | None:
+        """A time that cannot be read is NaN here. `_times` makes a bad row of it."""
+        events = self._schema.events
+        if not (events.has_clock and events.order_column):
+            return None
+        read = self._schema.time_reader(events.order_column)
+        return Frame(frame.size, frame.columns).numbers(events.order_column, read)
 
     def _blank_placeholders(self, frame: Frame) -> dict[str, np.ndarray]:
         """Blank the user ids that stand for no one person, and return bool [rows] for each."""

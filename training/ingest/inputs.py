@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from recommender.config.filters import alternatives, conditions_in
 from recommender.config.job import JobSpec, Query
 from recommender.data.frame import fold
 from recommender.errors import InputError, quoted, suggest
@@ -19,7 +20,8 @@ from training.read.source import FileSource, ReadOptions
 from training.read.staging import Staging, headers_only
 from training.table_options import table_options
 
-_SENT_WITH_EVENTS = ("features", "label", "labels", "weight", "value", "position", "item_time")
+_SENT_WITH_EVENTS = {"features", "label", "labels", "weight", "value", "position"}
+_SENT_WITH_EVENTS |= {"item_time", "variant_of"}
 PARTS = ("train", "valid", "test")
 
 
@@ -45,13 +47,16 @@ class JobInputs:
 def named_columns(spec: JobSpec, schema: Schema) -> dict[str, str]:
     """Each column that the job needs, with the first key that names it."""
     mentions = [(spec.user, "user"), (spec.item, "item")]
+    mentions += [(spec.visitor, "visitor"), (spec.variant_of, "variant_of")]
     mentions += [(label.column, key) for key, label in spec.label_conditions.items()]
     if spec.weight:
         mentions.append((spec.weight.column, "weight"))
     for name in spec.features:
         mentions += schema.by_name[name].columns.items()
-    for number, condition in enumerate(spec.data.filter):
-        mentions.append((condition.column, f"data.filter[{number}].column"))
+    for number, clause in enumerate(spec.data.filter):
+        mentions += [
+            (each.column, f"data.filter[{number}].column") for each in alternatives(clause)
+        ]
     for number, join in enumerate(spec.data.joins):
         log_key, _ = join.keys
         mentions.append((log_key, f"data.joins[{number}].key"))
@@ -86,7 +91,7 @@ def event_columns(spec: JobSpec) -> list[tuple[str | None, str]]:
 
 def time_columns(spec: JobSpec, schema: Schema) -> set[str]:
     columns = {feature.name for feature in schema.features if feature.value_kind == "time"}
-    for condition in [*spec.data.filter, *spec.label_conditions.values()]:
+    for condition in [*conditions_in(spec.data.filter), *spec.label_conditions.values()]:
         if compares_times(condition):
             columns.add(condition.column)
     if spec.order_column and not spec.order:
@@ -96,7 +101,7 @@ def time_columns(spec: JobSpec, schema: Schema) -> set[str]:
 
 def numeric_columns(spec: JobSpec, schema: Schema) -> set[str]:
     """Those in which a comma may be a decimal mark."""
-    columns = {condition.column for condition in spec.data.filter if condition.has_bounds}
+    columns = {each.column for each in conditions_in(spec.data.filter) if each.has_bounds}
     columns.update(spec.label_columns)
     if spec.weight:
         columns.add(spec.weight.column)
@@ -197,7 +202,7 @@ def _open_logs(
 def _require_of_events(events: RecordedEvents, names: dict[str, str]) -> None:
     sent = set(events.columns) - events.never_sent()
     for name, key in names.items():
-        if name not in sent and key != "event_id":
+        if name not in sent and key not in ("event_id", "visitor"):
             message = f"recorded events have no {quoted(name)}, and no file or side table gives it."
             raise InputError(message, key)
 

@@ -1,11 +1,11 @@
 """A model's live log as it stood when a job started. A stopped job keeps it: a stored format.
 
-snapshot.json     the log's head, and its records; written last
+snapshot.json     the log's head, its records and its sign-ins; written last
 events.parquet    for a job with `data.events`
 """
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 
 from recommender.files import sync, write_atomically
+from recommender.log.visitors import SignIn
 from recommender.store.live_log import EventPage, LiveRecord
 
 _EVENT_SCHEMA = pa.schema(
@@ -39,6 +40,7 @@ class _Summary(BaseModel):
     records: list[LiveRecord] = []
     erased: list[LiveRecord] = []
     """The users who were erased from every model, perhaps before this one was made."""
+    sign_ins: list[SignIn] = []
 
 
 class LiveSnapshot:
@@ -55,6 +57,7 @@ class LiveSnapshot:
         records: list[LiveRecord],
         erased: list[LiveRecord],
         pages: Iterable[EventPage],
+        sign_ins: Sequence[SignIn] = (),
     ) -> None:
         self._path.mkdir(parents=True)
         with pq.ParquetWriter(self.events_file, _EVENT_SCHEMA) as writer:
@@ -62,7 +65,7 @@ class LiveSnapshot:
                 columns = {name: getattr(page, name) for name in _EVENT_SCHEMA.names}
                 writer.write_table(pa.table(columns, _EVENT_SCHEMA))
         sync(self.events_file)
-        summary = _Summary(serial=serial, records=records, erased=erased)
+        summary = _Summary(serial=serial, records=records, erased=erased, sign_ins=list(sign_ins))
         write_atomically(self.summary_file, summary.model_dump_json())
 
     def remove(self) -> None:
@@ -79,6 +82,10 @@ class LiveSnapshot:
     @property
     def erased(self) -> list[LiveRecord]:
         return self._summary.erased
+
+    @property
+    def sign_ins(self) -> list[SignIn]:
+        return self._summary.sign_ins
 
     @cached_property
     def _summary(self) -> _Summary:

@@ -17,8 +17,9 @@ from recommender.features.encoder import number_count, slots_of
 from recommender.features.schema import Schema
 from recommender.log.histories import HELD_OUT, SplitPart
 from recommender.log.identity import EventKeys
+from recommender.log.visitors import SignIn
 from recommender.store.forgotten import ForgottenUsers
-from recommender.store.side_tables import load_sides
+from recommender.store.side_tables import SideTable, load_sides
 from recommender.tasks import Tasks
 from training.ingest.checks import CheckTotals
 from training.ingest.chunk_encoder import ChunkEncoder, EncodedChunk
@@ -36,6 +37,13 @@ from training.ingest.log import (
 )
 from training.ingest.partitions import MAX_PARTITIONS, Partitions, PartitionWriter, as_table
 from training.ingest.recorded_events import LogSource
+from training.ingest.sign_ins import (
+    NO_ACCOUNTS,
+    VisitorAccounts,
+    distinct_pairs,
+    live_pairs,
+    with_their_visitors,
+)
 from training.read.arrow_column import ArrowColumn
 from training.read.arrow_text import as_text
 from training.read.chunk import BadRow, Chunk
@@ -96,7 +104,7 @@ def share_out(inputs: JobInputs, cuts_files: bool = True) -> list[list[Piece]]:
 
 def write_partitions(
     tasks: Tasks, inputs: JobInputs, reader: "PieceReader"
-) -> tuple[IngestedLog, CheckTotals]:
+) -> tuple[IngestedLog, CheckTotals, VisitorAccounts]:
     """Return the log, and what was seen of its rows. It stops once too many of them are bad."""
     try:
         return _write_partitions(tasks, share_out(inputs), reader, partition_count(inputs))
@@ -112,7 +120,7 @@ class _CutInQuotesError(Exception):
 
 def _write_partitions(
     tasks: Tasks, shares: list[list[Piece]], reader: "PieceReader", count: int
-) -> tuple[IngestedLog, CheckTotals]:
+) -> tuple[IngestedLog, CheckTotals, VisitorAccounts]:
     # A new folder each time, since tasks of an abandoned attempt may still be writing.
     folder = Path(tempfile.mkdtemp(prefix="log-", dir=reader.scratch))
     schema = reader.schema
@@ -123,6 +131,7 @@ def _write_partitions(
         [slot.name for slot in slots],
     )
     pieces = [piece for share in shares for piece in share]
+    reader = reader.with_accounts(tasks, shares)
     results = tasks.stream("ingest", partial(reader.read, log), shares)
     totals = CheckTotals(bad=list(reader.bad))
     lines_before = 0
@@ -136,7 +145,7 @@ def _write_partitions(
         totals.absorb(seen)
         if len(totals.bad) > reader.spec.data.max_bad_rows:
             raise too_many_bad_rows(totals.bad, reader.spec.data.max_bad_rows)
-    return log, totals
+    return log, totals, reader.accounts
 
 
 @dataclass(frozen=True)
@@ -153,11 +162,35 @@ class PieceReader:
     keeps_filtered: bool
     """Whether a filtered row may have a copy elsewhere: see `Origin.FILTERED`."""
     keeps_originals: bool
+    sign_ins: Sequence[SignIn] = ()
+    """Those of the live log."""
+    accounts: VisitorAccounts = NO_ACCOUNTS
+
+    def with_accounts(self, tasks: Tasks, shares: list[list[Piece]]) -> "PieceReader":
+        """Find the visitors' accounts. For a job with `visitor`, that is a pass over its files."""
+        live, reader = (
+            live_pairs(self.sign_ins, self.schema.events.has_clock),
+            replace(self, sign_ins=()),
+        )
+        filed = tasks.map("sign-ins", reader._pairs, shares) if self.spec.visitor else []
+        pairs = distinct_pairs([live, *filed])
+        forgotten = with_their_visitors(self.forgotten, pairs)
+        return replace(reader, accounts=VisitorAccounts.of(pairs), forgotten=forgotten)
+
+    def _pairs(self, pieces: list[Piece]) -> pa.Table:
+        encode = self._encoder(load_sides(self.sides_folder, self.schema))
+        chunks = (chunk for piece in pieces for chunk in piece.source.chunks(typed=True))
+        return distinct_pairs(
+            distinct_pairs([encode.sign_ins(each)]) for each in chunks if len(each.table)
+        )
+
+    def _encoder(self, sides: list[SideTable]) -> ChunkEncoder:
+        return ChunkEncoder(self.spec, self.schema, sides, self.forgotten, self.accounts)
 
     def read(self, log: IngestedLog, pieces: list[Piece]) -> list[tuple[CheckTotals, int]]:
         """Return, for each piece, what was seen of it and how many lines of text it has."""
         sides = load_sides(self.sides_folder, self.schema)
-        encode = ChunkEncoder(self.spec, self.schema, sides, self.forgotten)
+        encode = self._encoder(sides)
         results: list[tuple[CheckTotals, int]] = []
         with (
             PartitionWriter(log.partitions, pieces[0].number) as writer,

@@ -19,6 +19,7 @@ from training.ingest.live_fields import LiveFieldMerger
 from training.ingest.log import IngestedLog
 from training.ingest.partitions import Partitions
 from training.ingest.run import PieceReader, write_partitions
+from training.ingest.sign_ins import VisitorAccounts
 from training.parent import ParentVersion
 from training.prepared import PreparedData
 from training.stages.findings import no_rows_error, require_present_times
@@ -35,6 +36,7 @@ class Ingested:
     totals: CheckTotals
     sides: list[SideTable]
     live: LiveFieldMerger
+    accounts: VisitorAccounts
     split_note: str | None
     past: Partitions | None = None
     """The entries that a warm start inherits. This and the next are set by `reconcile`."""
@@ -79,8 +81,9 @@ def ingest(
             inferred.bad,
             keeps_filtered,
             keeps_originals,
+            inputs.live.sign_ins if inputs.live else (),
         )
-        log, totals = write_partitions(tasks, inputs, reader)
+        log, totals, accounts = write_partitions(tasks, inputs, reader)
         users = totals.ids[str(spec.user)]
         # With the parent's rows, or one large order would be a crowd in a day's rows.
         found = placeholder_users(users.counts, users.rows + past_rows)
@@ -93,4 +96,4 @@ def ingest(
     if not totals.kept:
         raise no_rows_error(spec, totals, held_out=0)
     family = inputs.family.with_schema(schema)
-    return Ingested(spec, parent, family, log, totals, inferred.sides, live, basis.note)
+    return Ingested(spec, parent, family, log, totals, inferred.sides, live, accounts, basis.note)

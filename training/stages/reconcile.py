@@ -31,6 +31,7 @@ from training.ingest.chunk_encoder import CLOCK_SLACK
 from training.ingest.log import IngestedLog, LogRows, Origin
 from training.ingest.partitions import Partitions, as_rows, as_table, write_table
 from training.ingest.recorded_events import has_event_types
+from training.ingest.sign_ins import VisitorAccounts
 from training.parent import ParentVersion
 from training.stages.histories import PAST_HELD_OUT
 from training.stages.ingest import Ingested
@@ -96,7 +97,9 @@ def reconcile(tasks: Tasks, data: Ingested, work: Path) -> Ingested:
     past = Partitions(work / "past", count)
     start = totals.newest - parse_duration(spec.data.window) if spec.data.window else -np.inf
     placeholders = keys_of(sorted(totals.placeholders))
-    job = _Reconciler(spec, schema, data.log, log, past, parent, placeholders, start, work)
+    job = _Reconciler(
+        spec, schema, data.log, log, past, parent, placeholders, data.accounts, start, work
+    )
     coverage = None
     if job.has_parents_times and schema.events.has_clock:
         coverage = tasks.run("coverage", job.coverage)
@@ -120,6 +123,7 @@ class _Reconciler:
     parent: ParentVersion | None
     placeholders: np.ndarray
     """The keys of ids that the parent may have taken for one person."""
+    accounts: VisitorAccounts
     window_start: float
     scratch: Path
 
@@ -211,11 +215,20 @@ class _Reconciler:
         parent = self.parent
         assert parent is not None
         histories = parent.histories
-        users = self.past.span_of(histories.users, number)
+        # A visitor who has signed in since brings their entries to the account's partition.
+        joining = self._visitors_of_partition(number)
+        users = np.union1d(self.past.span_of(histories.users, number), joining)
         keys = histories.users[users]
         is_gone = parent.forgotten.had_rows(keys, None) | np.isin(keys, self.placeholders)
         bags = histories.entries(np.where(is_gone, -1, users))
-        entries = bags.ids
+        entries, owners = bags.ids, keys[bags.owners]
+        if len(self.accounts.keys):
+            has_times = self.schema.events.has_clock and self.has_parents_times
+            times = histories.times[entries] if has_times and histories.times is not None else None
+            accounts = self.accounts.find(owners, times)
+            owners = np.where(accounts >= 0, self.accounts.keys[accounts], owners)
+            is_here = self.past.numbers_of(owners) == number
+            entries, owners = entries[is_here], owners[is_here]
 
         def of(values: np.ndarray | None) -> np.ndarray | None:
             return None if values is None else values[entries]
@@ -231,7 +244,7 @@ class _Reconciler:
             len(entries),
             contexts,
             no_numbers(len(entries)),
-            user=keys[bags.owners],
+            user=owners,
             item=parent.catalogue.keys[histories.items[entries]],
             place=np.arange(-len(entries), 0),
             origin=np.zeros(len(entries), np.uint8),
@@ -243,6 +256,13 @@ class _Reconciler:
             event_id=of(histories.event_ids),
             position=of(histories.positions),
         )
+
+    def _visitors_of_partition(self, number: int) -> np.ndarray:
+        """Return the parent's numbers for the visitors whose accounts lie in this partition."""
+        assert self.parent is not None
+        visitors = self.accounts.visitors[self.past.numbers_of(self.accounts.keys) == number]
+        users = self.parent.histories.find(visitors)
+        return np.asarray(users[users >= 0])
 
     def _surviving(self, past: LogRows, rows: LogRows, coverage: Coverage | None) -> LogRows:
         """Return the parent's entries that still hold. One that is a row too takes its details."""

@@ -1,9 +1,11 @@
 """The columns about the items, over a whole catalogue: as tests, as groups and as text."""
 
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from itertools import chain, compress
+from operator import or_
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,13 +13,19 @@ import pyarrow as pa
 from xxhash import xxh3_128_intdigest
 
 from embeddings.bags import Bags, offsets_of
-from embeddings.keys import MISSING_KEY, is_among, keys_of
-from recommender.config.job import Condition
+from embeddings.keys import MISSING_KEY, id_key, is_among, keys_of
+from recommender.config.filters import AnyOf, Clause, Condition, alternatives
 from recommender.data.frame import Column, Frame, fold
 from recommender.data.time_forms import proven_format
 from recommender.data.values import parse_list, parse_number
 from recommender.errors import InputError, quoted, suggest
-from recommender.features.conditions import compares_times, is_within, plain_id, plain_value
+from recommender.features.conditions import (
+    compares_times,
+    is_missing,
+    is_within,
+    plain_id,
+    plain_value,
+)
 from recommender.inference.lists.recent import RecentValues
 from recommender.log.histories import last_of_each
 from recommender.store.live_log import Fields
@@ -42,9 +50,11 @@ class ColumnMemory(RecentValues[tuple[Any, int]]):
         super().__init__(_REMEMBERED)
 
 
-def digest(condition: Condition) -> int:
-    """Stands for a condition, which may hold megabytes."""
-    return xxh3_128_intdigest(condition.model_dump_json().encode())
+def digest(clause: Clause) -> int:
+    """Return a key for a clause, which may hold megabytes. With `now`, it changes each second."""
+    is_relative = any(each.is_relative for each in alternatives(clause))
+    second = int(time.time()) if is_relative else 0
+    return xxh3_128_intdigest(clause.model_dump_json().encode(), second)
 
 
 def require_modest_size(rows: Iterable[Fields | None], field: str) -> None:
@@ -82,20 +92,28 @@ class ItemColumns:
                 row[name] = value
         return rows
 
-    def passing(self, conditions: Sequence[Condition], field: str) -> np.ndarray:
-        """Return bool [items]: whether each passes all of the conditions."""
+    def passing(self, clauses: Sequence[Clause], field: str) -> np.ndarray:
+        """Return bool [items]: whether each passes all of the clauses."""
         is_passing = np.ones(len(self._catalogue), bool)
-        for condition in self._respelt(conditions, field):
-            form = self._time_form(condition)
-            test = partial(self._test, condition, form, field)
-            mask = self._remembered((digest(condition), form), test, _with_values)
-            is_passing &= mask[: len(is_passing)]
+        for conditions in self._respelt(clauses, field):
+            is_passing &= reduce(or_, (self._passing(each, field) for each in conditions))
         return is_passing
 
-    def unmatched(self, conditions: Sequence[Condition], field: str) -> Iterator[tuple[str, str]]:
+    def _passing(self, condition: Condition, field: str) -> np.ndarray:
+        form, item_count = self._time_form(condition), len(self._catalogue)
+        test = partial(self._test, condition, form, field)
+        if condition.is_relative:  # a mask for each second would push the parsed columns out
+            return test(np.arange(item_count))
+        return self._remembered((digest(condition), form), test, _with_values)[:item_count]
+
+    def amounts(self, name: str, field: str) -> Bags:
+        """Return a bag for each item: the numbers in a column, of which a blank has none."""
+        return self._numbers(self._spelling(name, field), None, "numbers", parse_number, field)
+
+    def unmatched(self, clauses: Sequence[Clause], field: str) -> Iterator[tuple[str, str]]:
         """Yield the column and the value for each value of `in` or `not_in` that no item has."""
         revision = self._data.item_changes.revision
-        for condition in self._respelt(conditions, field):
+        for condition in chain.from_iterable(self._respelt(clauses, field)):
             if condition.among or condition.not_in:
                 key = ("unmatched", digest(condition))
                 values, computed_at = self._memory.get(key) or (None, None)
@@ -104,14 +122,25 @@ class ItemColumns:
                 self._memory.put(key, (values, revision))
                 yield from ((condition.column, value) for value in values)
 
+    def product_keys(self) -> np.ndarray:
+        """Return [items]: the key of each one's `variant_of`, or else its own."""
+        name = str(self._data.schema.variant_of)
+        keys = self._parsed((name, "key"), name, lambda value, _: [id_key(value)], np.int64).ids
+        return np.where(keys == MISSING_KEY, self._catalogue.keys, keys)
+
     def groups(self, name: str, field: str) -> Bags:
         """Return a bag for each item: the key of its value, those of a list's members, or none."""
         return self._keys(self._spelling(name, field), None, with_whole=False)
 
-    def _respelt(self, conditions: Sequence[Condition], field: str) -> Iterator[Condition]:
-        for number, condition in enumerate(conditions):
-            column = self._spelling(condition.column, f"{field}[{number}].column")
-            yield condition.model_copy(update={"column": column})
+    def _respelt(self, clauses: Sequence[Clause], field: str) -> Iterator[list[Condition]]:
+        """Yield each clause's alternatives, with the version's spelling of their columns."""
+        for number, clause in enumerate(clauses):
+            conditions = []
+            for place, each in enumerate(alternatives(clause)):
+                inner = f".any[{place}]" if isinstance(clause, AnyOf) else ""
+                column = self._spelling(each.column, f"{field}[{number}]{inner}.column")
+                conditions.append(each.model_copy(update={"column": column}))
+            yield conditions
 
     def _test(
         self, condition: Condition, form: str | None, field: str, positions: np.ndarray
@@ -119,6 +148,9 @@ class ItemColumns:
         """A column is parsed once for all conditions on it, which are then array operations."""
         name = condition.column
         passing = np.ones(len(positions), bool)
+        if condition.missing is not None:
+            blanks = self._parsed((name, "missing"), name, lambda text, _: [is_missing(text)], bool)
+            passing &= blanks.ids[positions] == condition.missing
         for values, must_have in ((condition.among, True), (condition.not_in, False)):
             if values is not None:
                 keys = self._keys(name, condition.separator).take(positions)

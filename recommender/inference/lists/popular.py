@@ -10,6 +10,7 @@ from embeddings.tensorfile import chunks
 from recommender.data.values import parse_duration
 from recommender.errors import InputError, quoted
 from recommender.inference.lists.recent import RecentValues
+from recommender.inference.lists.variants import Products
 from recommender.inference.served import ServedModel
 from recommender.log.histories import Histories
 from recommender.models.protocols import TopItems, top_items
@@ -94,7 +95,11 @@ class PopularList:
 class Popularity:
     """For one version, in one state of its live data."""
 
-    def __init__(self, served: ServedModel, stored: StoredWindows) -> None:
+    def __init__(
+        self, served: ServedModel, stored: StoredWindows, products: Products | None
+    ) -> None:
+        """With `products`, the counts are those of whole products."""
+        self._totals = products.totals if products else np.asarray
         assert served.data.catalogue is not None
         self._served = served
         self._catalogue = served.data.catalogue
@@ -105,7 +110,7 @@ class Popularity:
     def lately(self) -> PopularList:
         """What a stranger gets. Without a clock, it is of all time."""
         trend = self._served.trend
-        return self._all_time if trend is None else PopularList(trend)
+        return self._all_time if trend is None else PopularList(self._totals(trend))
 
     def within(self, window: str | None) -> PopularList:
         """Items that nobody has had in the window follow, as they are popular `lately`."""
@@ -122,7 +127,7 @@ class Popularity:
 
     @cached_property
     def _all_time(self) -> PopularList:
-        return PopularList(self._catalogue.popularity)
+        return PopularList(self._totals(self._catalogue.popularity))
 
     def _counted(self, seconds: float) -> PopularList:
         data = self._served.data
@@ -130,4 +135,4 @@ class Popularity:
         counts = data.log.live_votes_after(start)
         stored = self._stored.counts(start, seconds)
         counts[: len(stored)] += stored
-        return PopularList(counts.clip(0), tie_breaks=self.lately.order.counts)
+        return PopularList(self._totals(counts.clip(0)), tie_breaks=self.lately.order.counts)

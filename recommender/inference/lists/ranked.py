@@ -7,6 +7,7 @@ is the best of what the ones before it have left.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -15,6 +16,15 @@ from embeddings.keys import is_among
 from recommender.models.protocols import FIRST_BLOCK, Reason, Search, TopItems
 
 Block = tuple[np.ndarray, np.ndarray]  # positions and scores, each [items], best first
+# How scores relate to the chance that an item is chosen: as its logarithm, or in proportion to it.
+# A likeness is treated as a chance, but those of several items do not add up.
+Scale = Literal["logit", "chance", "likeness"]
+
+
+def chances_of(scores: np.ndarray, scale: Scale) -> np.ndarray:
+    """Return the chances of one block's items, up to a common factor."""
+    is_logit = scale == "logit" and len(scores)
+    return np.asarray(np.exp(scores - scores.max()) if is_logit else scores.clip(0))
 
 
 @dataclass(frozen=True)
@@ -24,11 +34,14 @@ class Ranking:
     search: Search
     reasons: Callable[[np.ndarray], list[Reason]]
     is_fallback: bool = False
+    scale: Scale = "chance"
     first_size: int = FIRST_BLOCK
     first: TopItems | None = None
     """The first block, where it has been searched for already."""
     rescore: Callable[[np.ndarray], np.ndarray] | None = None
     """A second model's scores, by which each block is then ordered."""
+    worth: Callable[[np.ndarray], np.ndarray] | None = None
+    """For `maximize`, the items' values. Each block is ordered by chance times value."""
 
 
 class RankedItems:
@@ -90,11 +103,16 @@ class RankedItems:
         self._blocks.append(positions)
         self.taken += len(positions)
         self.left = self.left - len(positions) if len(positions) else 0
-        if self.ranking.rescore and len(positions):
-            scores = self.ranking.rescore(positions)
+        ranking, scale = self.ranking, self.ranking.scale
+        if ranking.rescore and len(positions):
+            scores, scale = ranking.rescore(positions), "chance"
             order = np.argsort(-scores, kind="stable")
-            return positions[order], scores[order]
-        # An item that an earlier block missed must not seem to be out of order.
-        scores = np.minimum(scores, self._floor)
-        self._floor = scores.min(initial=self._floor)
+            positions, scores = positions[order], scores[order]
+        elif not ranking.worth:
+            # An item that an earlier block missed must not seem to be out of order.
+            scores = np.minimum(scores, self._floor)
+            self._floor = scores.min(initial=self._floor)
+        if ranking.worth:
+            order = np.argsort(-chances_of(scores, scale) * ranking.worth(positions), kind="stable")
+            positions, scores = positions[order], scores[order]
         return positions, scores

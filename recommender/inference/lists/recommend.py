@@ -1,39 +1,43 @@
-"""The calls that answer with a list: `recommend`, `similar`, `together` and `popular`.
+"""The calls that answer with a list: `recommend`, `similar`, `together`, `popular`, `search`.
 
 Each goes one way: the user, the eligible items, a `Ranking` of those, the rules, and the reply.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
 import numpy as np
 
 from embeddings.bags import Bags
-from embeddings.keys import canonical_id
-from recommender.inference.lists.columns import ColumnMemory, digest
+from embeddings.keys import canonical_id, is_among
+from recommender.inference.lists.columns import ColumnMemory, ItemColumns, digest
 from recommender.inference.lists.popular import Popularity, PopularList, StoredWindows
-from recommender.inference.lists.ranked import Block, RankedItems, Ranking
+from recommender.inference.lists.ranked import RankedItems, Ranking, Scale
 from recommender.inference.lists.replies import ReplyWriter
 from recommender.inference.lists.rerank import Reranker, reranked_count
 from recommender.inference.lists.rules import Page, page_of
+from recommender.inference.lists.search import with_relevance
 from recommender.inference.lists.selection import IdFinder, ItemSelector, Selection
+from recommender.inference.lists.text_index import TextIndex
 from recommender.inference.lists.together import BasketIndex, BasketScores
 from recommender.inference.lists.users import UserReader, Users
+from recommender.inference.lists.variants import Products
 from recommender.inference.predict import Predictor
 from recommender.inference.query import (
     ItemQuery,
+    ListCall,
     Recommendation,
     UserLists,
     UserQuery,
 )
-from recommender.inference.word_index import WordIndex
 from recommender.models.protocols import FIRST_BLOCK, POPULAR, Reason, Search, TopItems
 from recommender.store.version_data import VersionData
 
 _NOBODY = UserQuery()
+_MAXIMIZED = 200  # of the best items, among which `maximize` chooses first
 _NO_ITEMS = np.empty(0, np.int64)
 
 
@@ -44,9 +48,21 @@ class ListMemory:
         assert stored.histories is not None and stored.catalogue is not None
         self._stored = (stored.histories, len(stored.catalogue))
         self._has_clock = stored.schema.events.has_clock
-        self.columns = ColumnMemory()
         self.windows = StoredWindows(*self._stored)
-        self.words = WordIndex()
+        self.forget_items()
+
+    def forget_items(self) -> None:
+        """Drop all that depends on the live items and their fields."""
+        self.columns = ColumnMemory()
+        self.texts = TextIndex()
+        self._products: Products | None = None
+
+    def products(self, keys: np.ndarray, train_counts: np.ndarray) -> Products:
+        """Group the items anew only when one has changed its product."""
+        products = self._products
+        if products is None or not np.array_equal(products.keys, keys):
+            products = self._products = Products(keys, train_counts)
+        return products
 
     @cached_property
     def baskets(self) -> BasketIndex:
@@ -61,7 +77,7 @@ def batch_key(user: UserQuery, query: ItemQuery) -> Hashable | None:
     """Equal for the calls that `recommend_batch` can search together. None for a lone one."""
     if user.user is None or user.history or user.context or user.objective is not None:
         return None
-    if query.candidates is not None or query.reads_impressions:
+    if query.candidates is not None or query.reads_impressions or query.maximize:
         return None
     return (user.exclude_seen, *map(digest, query.filter))
 
@@ -70,16 +86,47 @@ class Recommender:
     """Turns ids into catalogue positions, has them ranked and arranged, and turns them back."""
 
     def __init__(self, predictor: Predictor, memory: ListMemory | None = None) -> None:
-        self._served = predictor.served
+        self.served = predictor.served
         self._retriever = predictor.served.retriever
-        self._data = predictor.served.data
-        assert self._data.catalogue is not None
-        self._catalogue = self._data.catalogue
-        self.memory = memory or ListMemory(self._data)
-        self._selector = ItemSelector(self._served, self.memory.columns)
-        self._popularity = Popularity(self._served, self.memory.windows)
-        self._users = UserReader(predictor)
-        self._replies = ReplyWriter(self._catalogue, self._selector.columns)
+        self.data = predictor.served.data
+        assert self.data.catalogue is not None
+        self._catalogue = self.data.catalogue
+        self.memory = memory or ListMemory(self.data)
+        self.columns = ItemColumns(self.data, self.memory.columns)
+        self._products = None
+        if self.data.schema.variant_of:
+            keys = self.columns.product_keys()
+            self._products = self.memory.products(keys, self._catalogue.train_counts)
+        self._selector = ItemSelector(self.served, self.columns, self._products)
+        self.whole_products = self._selector.whole_products
+        self._popularity = Popularity(self.served, self.memory.windows, self._products)
+        self._users = UserReader(predictor, self._products)
+        self._replies = ReplyWriter(self._catalogue, self.columns)
+
+    def new_page(self) -> Callable[[ListCall, Predictor | None], Recommendation]:
+        """Return what answers the calls of one page in turn, each without the items before it."""
+        taken: list[object] = []
+
+        def answer(call: ListCall, reranker: Predictor | None) -> Recommendation:
+            query = replace(call.query, elsewhere=taken.copy())
+            listed = self.answer(replace(call, query=query), reranker)
+            taken.extend(listed.ids)
+            return listed
+
+        return answer
+
+    def answer(self, call: ListCall, reranker: Predictor | None = None) -> Recommendation:
+        match call.verb:
+            case "recommend":
+                return self.recommend(call.user, call.query, reranker)
+            case "similar":
+                return self.similar(call.items[0], call.query)
+            case "together":
+                return self.together(call.items, call.query)
+            case "popular":
+                return self.popular(call.window, call.query)
+            case "search":
+                return self.search(call.text, call.user, call.query, call.searched)
 
     def recommend(
         self, user: UserQuery, query: ItemQuery, reranker: Predictor | None = None
@@ -89,8 +136,8 @@ class Recommender:
         Plain calls that wait together go to `recommend_batch`, which shares the model's first run.
         """
         # The user: their stored and live events, and those that the request brings.
-        rescore = Reranker(self._data, reranker, user) if reranker else None
-        ids = IdFinder(self._data)
+        rescore = Reranker(self.data, reranker, user) if reranker else None
+        ids = IdFinder(self.data)
         asked = rescore.for_retriever if rescore else user
         users = self._users.read([user.user], asked, ids.in_order(user.history))
 
@@ -100,34 +147,31 @@ class Recommender:
         eligible = self._selector.select(query, ids).without(users.excluded.ids)
 
         # Who orders them: the model, or popularity for a user whom it cannot answer.
-        ranking = self._ranking_for(users)
+        ranking = self._by_product(self._ranking_for(users), users.had.ids)
         if rescore and (rescore.has_objective or not ranking.is_fallback):
             ranking = replace(ranking, first_size=reranked_count(query.k), rescore=rescore)
 
-        # Candidates and scores. The model runs here: for the default one, the sources propose
-        # candidates and the blend's ranker scores them, in `BlendRetriever.search_for`.
-        ranked = RankedItems(ranking, eligible.excluded, eligible.allowed, len(self._catalogue))
-        best = ranked.first_block()
-
-        # The rules: boosts, caps, diversity, exploration and pins. They may ask for more items.
-        page, reasons = self._arranged(best, ranked, eligible, query)
-
         unknown = _unknown_ids(user, users.is_known[0], ids)
-        return self._replies.reply(page, reasons, ranking.is_fallback, eligible, query, unknown)
-
-    def _arranged(
-        self, best: Block, ranked: RankedItems, selection: Selection, query: ItemQuery
-    ) -> tuple[Page, list[Reason]]:
-        vectors = self._served.item_vectors
-        page = page_of(best, ranked, selection.rules, query.offset, query.k, vectors)
-        has_reasons = query.because and len(page.positions)
-        return page, ranked.ranking.reasons(page.positions) if has_reasons else []
+        return self._list(ranking, eligible, query, unknown)
 
     def _page(
         self, ranking: Ranking, selection: Selection, query: ItemQuery
     ) -> tuple[Page, list[Reason]]:
+        if query.maximize:
+            first_size = max(ranking.first_size, _MAXIMIZED)
+            worth = self._selector.worth(query.maximize)
+            ranking = replace(ranking, first_size=first_size, first=None, worth=worth)
+
+        # Candidates and scores. The model runs here: for the default one, the sources propose
+        # candidates and the blend's ranker scores them, in `BlendRetriever.search_for`.
         ranked = RankedItems(ranking, selection.excluded, selection.allowed, len(self._catalogue))
-        return self._arranged(ranked.first_block(), ranked, selection, query)
+        best = ranked.first_block()
+
+        # The rules: boosts, caps, diversity, exploration and pins. They may ask for more items.
+        vectors = self.served.item_vectors
+        page = page_of(best, ranked, selection.rules, query.offset, query.k, vectors)
+        has_reasons = query.because and len(page.positions)
+        return page, ranking.reasons(page.positions) if has_reasons else []
 
     def _list(
         self, ranking: Ranking, selection: Selection, query: ItemQuery, unknown: list[str]
@@ -140,9 +184,9 @@ class Recommender:
 
         A server uses this for plain calls that wait at the same time. They have one `batch_key`.
         """
-        if len(calls) == 1:
-            return [self.recommend(*calls[0])]
-        finders = [IdFinder(self._data) for _ in calls]
+        if len(calls) == 1 or self._products:
+            return [self.recommend(*call) for call in calls]
+        finders = [IdFinder(self.data) for _ in calls]
         selections = [
             self._selector.select(query, ids)
             for (_, query), ids in zip(calls, finders, strict=True)
@@ -174,11 +218,12 @@ class Recommender:
         reranker: Predictor | None = None,
     ) -> UserLists:
         """What `recommend` gives each of these users. `each` names none of them."""
-        if reranker or each.history or each.context or each.objective or query.reads_impressions:
+        is_lone = batch_key(replace(each, user=""), replace(query, candidates=None)) is None
+        if is_lone or reranker or self._products:
             return UserLists.of(
                 [self.recommend(replace(each, user=user), query, reranker) for user in users]
             )
-        selection = self._selector.select(query, IdFinder(self._data))
+        selection = self._selector.select(query, IdFinder(self.data))
         count = FIRST_BLOCK if query.has_rules or query.offset else min(query.k, FIRST_BLOCK)
         excluded = Bags.empty(len(users)).each_with(selection.excluded)
         read = self._users.read(users, each, _NO_ITEMS)
@@ -209,29 +254,55 @@ class Recommender:
         )
 
     def similar(self, item: object, query: ItemQuery) -> Recommendation:
-        ids = IdFinder(self._data)
+        ids = IdFinder(self.data)
         anchor = ids.in_order([item])
-        selection = self._selector.select(query, ids).without(anchor)
-        ranking = self._like(int(anchor[0]), selection) if len(anchor) else self._fallback
-        return self._list(ranking, selection, query, ids.unknown)
+        selection = self._selector.select(query, ids)
+        selection = selection.without(self.whole_products(anchor))
+        ranking = self._like(anchor, selection) if len(anchor) else self._fallback
+        return self._list(self._by_product(ranking), selection, query, ids.unknown)
 
     def together(self, items: Sequence[object], query: ItemQuery) -> Recommendation:
         """`items` are in the order in which they were added to the basket."""
-        self._data.require_positives("items")
-        ids = IdFinder(self._data)
+        self.data.require_positives("items")
+        ids = IdFinder(self.data)
         basket = ids.in_order(items)
-        selection = self._selector.select(query, ids).without(basket)
+        selection = self._selector.select(query, ids)
+        selection = selection.without(self.whole_products(basket))
         ranking = self._completing(basket) if len(basket) else self._fallback
-        return self._list(ranking, selection, query, ids.unknown)
+        return self._list(self._by_product(ranking), selection, query, ids.unknown)
 
     def popular(self, window: str | None, query: ItemQuery) -> Recommendation:
-        ids = IdFinder(self._data)
+        ids = IdFinder(self.data)
         selection = self._selector.select(query, ids)
-        return self._list(
-            _by_counts(self._popularity.within(window)), selection, query, ids.unknown
-        )
+        ranking = _by_counts(self._popularity.within(window))
+        return self._list(self._by_product(ranking), selection, query, ids.unknown)
+
+    def search(
+        self, text: str, user: UserQuery, query: ItemQuery, searched: Collection[str] | None = None
+    ) -> Recommendation:
+        """Return the items that match a text. One that the user has had is found too."""
+        ids = IdFinder(self.data)
+        users = self._users.read([user.user], user, ids.in_order(user.history))
+        selection = self._selector.select(query, ids)
+        if user.exclude_seen:
+            selection = selection.without(users.excluded.ids)
+        matches = self.memory.texts.find(self.data, self.columns, text, searched)
+        allowed = matches.positions
+        if selection.allowed is not None:
+            allowed = allowed[is_among(allowed, selection.allowed)]
+        ranking = self._ranking_for(users) if len(allowed) else self._fallback
+        ranking = with_relevance(self._by_product(ranking, users.had.ids), matches)
+        ranking = replace(ranking, is_fallback=False, reasons=_all_for("search"))
+        unknown = _unknown_ids(user, users.is_known[0], ids)
+        return self._list(ranking, replace(selection, allowed=allowed), query, unknown)
 
     # Rankings.
+
+    def _by_product(self, ranking: Ranking, had: np.ndarray = _NO_ITEMS) -> Ranking:
+        return self._products.pooled(ranking, had) if self._products else ranking
+
+    def _stand_ins(self, positions: np.ndarray) -> np.ndarray:
+        return self._products.stand_ins[positions] if self._products else positions
 
     @property
     def _fallback(self) -> Ranking:
@@ -241,8 +312,9 @@ class Recommender:
         user, is_fallback = one.batch, not one.is_answered[0]
         if is_fallback and user.objective is None:  # popularity has no score for each label
             return self._fallback
-        search = self._served.search_for(user)
-        return Ranking(search, partial(self._served.reasons, user), is_fallback)
+        search = self.served.search_for(user)
+        scale: Scale = "logit" if self.served.gives_logits(user) else "chance"
+        return Ranking(search, partial(self.served.reasons, user), is_fallback, scale)
 
     def _search(
         self, users: Users, count: int, excluded: Bags, allowed: np.ndarray | None
@@ -268,19 +340,19 @@ class Recommender:
         @cache
         def own_search() -> Search:
             """Later blocks build on the first search, which is repeated if a rule needs one."""
-            search = self._served.search_for(users.batch.one(row))
+            search = self.served.search_for(users.batch.one(row))
             search(FIRST_BLOCK, Bags.one(selection.excluded), selection.allowed)
             return search
 
         ranking = Ranking(
             lambda *arguments: own_search()(*arguments),
-            lambda positions: self._served.reasons(users.batch.one(row), positions),
+            lambda positions: self.served.reasons(users.batch.one(row), positions),
             first=(first[0][row : row + 1], first[1][row : row + 1]),
         )
         return ranking, selection
 
-    def _like(self, anchor: int, selection: Selection) -> Ranking:
-        similar = partial(self._retriever.similar, anchor)
+    def _like(self, anchor: np.ndarray, selection: Selection) -> Ranking:
+        similar = partial(self._retriever.similar, int(self._stand_ins(anchor)[0]))
         first = similar(FIRST_BLOCK, Bags.one(selection.excluded), selection.allowed)
         if first is None:
             return self._fallback
@@ -290,12 +362,11 @@ class Recommender:
             assert top is not None
             return top
 
-        return Ranking(search, lambda items: [Reason("similar", anchor)] * len(items), first=first)
+        return Ranking(search, _all_for("similar", int(anchor[0])), scale="likeness", first=first)
 
     def _completing(self, basket: np.ndarray) -> Ranking:
-        scores = BasketScores(
-            self.memory.baskets, basket, self._popularity.lately.order, self._served.live
-        )
+        popular, live = self._popularity.lately.order, self.served.live
+        scores = BasketScores(self.memory.baskets, self._stand_ins(basket), popular, live)
         if scores.has_links:
             return Ranking(scores, scores.reasons)
         # None has been in a basket yet, but the model may place them by their features.
@@ -313,4 +384,9 @@ def _is_plain(query: ItemQuery) -> bool:
 
 
 def _by_counts(popular: PopularList) -> Ranking:
-    return Ranking(popular, lambda items: [Reason(POPULAR)] * len(items))
+    return Ranking(popular, _all_for(POPULAR))
+
+
+def _all_for(source: str, item: int = -1) -> Callable[[np.ndarray], list[Reason]]:
+    """Return what gives every listed item the same reason."""
+    return lambda positions: [Reason(source, item)] * len(positions)

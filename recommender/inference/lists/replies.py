@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from recommender.inference.lists.columns import ItemColumns, require_modest_size
+from recommender.inference.lists.cursor import MAX_SHOWN, write_cursor
 from recommender.inference.lists.rules import Page
 from recommender.inference.lists.selection import Selection
 from recommender.inference.query import Because, ItemQuery, Recommendation
@@ -37,10 +38,20 @@ class ReplyWriter:
             because=self.because(reasons, page, query.fields) if query.because else None,
             unknown=unknown,
             unmatched=selection.unmatched,
+            next=self._cursor(page, query),
         )
         of_reasons = [each.fields for each in listed.because or ()]
         require_modest_size([*(listed.fields or ()), *of_reasons], "fields")
         return listed
+
+    def _cursor(self, page: Page, query: ItemQuery) -> str | None:
+        keys = self._catalogue.keys[np.append(page.skipped, page.positions)]
+        keys = np.append(np.array(query.shown, np.int64), keys)
+        return (
+            write_cursor(keys)
+            if query.k == len(page.positions) and len(keys) <= MAX_SHOWN
+            else None
+        )
 
     def fields(self, positions: np.ndarray, query: ItemQuery) -> list[Fields] | None:
         return self._columns.fields(positions, query.fields) if query.fields else None

@@ -2,7 +2,8 @@
 
     the model's order -> boost -> max_per and diversity -> explore -> pin -> offset and k
 
-No stage knows the page, so pages join up. Each pulls only as many items as it must.
+No stage knows the page, so pages join up. Each pulls only as many items as it must. After a cursor,
+the stream goes on as if it had itself listed the items that were shown.
 """
 
 from collections import Counter, deque
@@ -56,6 +57,8 @@ class Rules:
     pins: Mapping[int, int] = field(default_factory=dict)
     """Catalogue positions, by their place in the list from 0."""
     exploration: Exploration | None = None
+    shown: Sequence[int] = ()
+    """The positions on a cursor's earlier pages. One that this catalogue lacks is -1."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class Page:
     scores: np.ndarray
     placed_by: Mapping[int, str] = field(default_factory=dict)
     """By place on the page, the rule that chose an item instead of the model."""
+    skipped: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    """The positions that `offset` has passed over."""
 
 
 class _Candidate(NamedTuple):
@@ -91,8 +96,9 @@ def page_of(
 ) -> Page:
     positions, scores = first_block
     has_rules = rules.factors or rules.caps or rules.diversity or rules.pins or rules.exploration
-    if not has_rules and (offset + k <= len(positions) or not ranked.left):
-        return Page(positions[offset : offset + k], scores[offset : offset + k])
+    if not (has_rules or rules.shown) and (offset + k <= len(positions) or not ranked.left):
+        page = slice(offset, offset + k)
+        return Page(positions[page], scores[page], skipped=positions[:offset])
 
     score_of = dict(zip(positions.tolist(), scores.tolist(), strict=True))
 
@@ -100,32 +106,39 @@ def page_of(
         """An item that is not in the first block has that block's last score."""
         return _Listed(position, score_of.get(position, float(scores[-1])), rule)
 
+    shown, first_place = set(rules.shown) - {-1}, len(rules.shown)
     is_eligible = ranked.is_eligible(np.array(list(rules.pins.values()), np.int64)).tolist()
     pins = {
-        place: placed(position, "pin")
+        place - first_place: placed(position, "pin")
         for place, position in compress(rules.pins.items(), is_eligible)
+        if place >= first_place and position not in shown
     }
-    quota = _Quota(rules.caps, pinned={each.position for each in pins.values()})
+    quota = _Quota(rules.caps, shown | {each.position for each in pins.values()})
     chooser = _Chooser(
         _boosted(ranked, first_block, rules.factors, quota), quota, rules.diversity, vectors
     )
+    for position in filter(shown.__contains__, rules.shown[-DIVERSITY_MEMORY:]):
+        chooser.note_listed(position)
     chosen: Iterator[_Listed] = iter(chooser.choose, None)
     if rules.exploration:
         boosts = rules.factors.by_item if rules.factors else None
         explored = filter(
             quota.admits, rules.exploration.items(ranked.excluded, ranked.allowed, boosts)
         )
+        unpinned = first_place - len(shown.intersection(rules.pins.values()))
         chosen = _with_explored(
             chosen,
             (placed(each, "explore") for each in explored),
-            rules.exploration.places(),
+            islice(rules.exploration.places(), unpinned, None),
             quota,
         )
-    items = list(islice(_with_pins(chosen, pins, chooser.note_listed), offset, offset + k))
+    items = list(islice(_with_pins(chosen, pins, chooser.note_listed), offset + k))
+    skipped, items = items[:offset], items[offset:]
     return Page(
         np.array([each.position for each in items], np.int64),
         np.array([each.score for each in items]),
         {place: each.rule for place, each in enumerate(items) if each.rule},
+        np.array([each.position for each in skipped], np.int64),
     )
 
 
@@ -155,14 +168,14 @@ def _with_pins(
 
 
 class _Quota:
-    """Counts the listed items by their values. Pinned ones count from the start."""
+    """Counts the listed items by their values. Pinned and shown ones count from the start."""
 
-    def __init__(self, caps: Sequence[Cap], pinned: set[int]) -> None:
+    def __init__(self, caps: Sequence[Cap], placed: set[int]) -> None:
         self._caps = caps
         self._listed: set[int] = set()
         self._counts: list[Counter[int]] = [Counter() for _ in caps]
         self._full: list[set[int]] = [set() for _ in caps]
-        for position in pinned:
+        for position in placed:
             self.count(position)
 
     def count(self, position: int) -> None:

@@ -1,19 +1,22 @@
 """Turns a request's ids, filters and rules into positions and arrays over the catalogue."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
 import numpy as np
 
+from embeddings.bags import Bags
 from embeddings.keys import canonical_id, id_key, is_among, keys_of
+from recommender.config.filters import conditions_in
 from recommender.errors import InputError
-from recommender.inference.lists.columns import MAX_UNMATCHED, ColumnMemory, ItemColumns, digest
+from recommender.inference.lists.columns import MAX_UNMATCHED, ItemColumns, digest
 from recommender.inference.lists.explore import Exploration, ItemEvidence
 from recommender.inference.lists.recent import RecentValues
 from recommender.inference.lists.rules import Cap, Factors, Rules
+from recommender.inference.lists.variants import Products
 from recommender.inference.query import ItemQuery
 from recommender.inference.served import ServedModel
 from recommender.store.version_data import ItemChanges, VersionData
@@ -78,11 +81,15 @@ class Selection:
 class ItemSelector:
     """For one version, in one state of its live data."""
 
-    def __init__(self, served: ServedModel, memory: ColumnMemory) -> None:
+    def __init__(
+        self, served: ServedModel, columns: ItemColumns, products: Products | None
+    ) -> None:
         self._served = served
         data = served.data
         assert data.catalogue is not None
-        self.columns = ItemColumns(data, memory)
+        self._columns = columns
+        self._products = products
+        self._catalogue = data.catalogue
         self._item_count = len(data.catalogue)
         self._changes_by_period: RecentValues[ItemChanges] = RecentValues(1)
         # A page's filter and boosts are the same for every user, and each is a pass over all items.
@@ -93,6 +100,8 @@ class ItemSelector:
         period, changes = self._availability()
         allowed = self._allowed(query, ids, period, changes.withheld)
         excluded = ids.rising(query.exclude)
+        if query.elsewhere:
+            excluded = np.union1d(excluded, self.whole_products(ids.rising(query.elsewhere)))
         if allowed is None and len(changes.withheld):
             if len(changes.withheld) > _FEW_HIDDEN:
                 allowed = changes.shown
@@ -100,6 +109,20 @@ class ItemSelector:
                 excluded = np.union1d(excluded, changes.withheld)
         selection = Selection(excluded, allowed, self._rules(query, ids), self._unmatched(query))
         return self._for_viewer(selection, query) if query.reads_impressions else selection
+
+    def whole_products(self, positions: np.ndarray) -> np.ndarray:
+        """Return these items, with their other variants if they have any."""
+        return self._products.with_siblings(positions) if self._products else positions
+
+    def worth(self, column: str) -> Callable[[np.ndarray], np.ndarray]:
+        """Return what gives any items' values for `maximize`. A blank counts as 0."""
+        amounts = self._columns.amounts(column, "maximize")
+
+        def of_items(positions: np.ndarray) -> np.ndarray:
+            some = amounts.take(positions)
+            return np.bincount(some.owners, np.nan_to_num(some.ids), len(positions))
+
+        return of_items
 
     def _availability(self) -> tuple[int, ItemChanges]:
         """Return the changes with the items that are not available now among the hidden ones.
@@ -124,11 +147,11 @@ class ItemSelector:
         """Add `frequency_cap` and `explore`. An item that was ignored is not explored again."""
         log, viewer = self._served.data.log, id_key(query.viewer)
         ignored, times = log.histories(np.array([viewer])).ignored()
-        if cap := query.frequency_cap:
+        for cap in query.frequency_caps:
             positions, views = np.unique(
                 ignored.ids[times > log.wall_time - cap.seconds], return_counts=True
             )
-            selection = selection.without(positions[views >= cap.views])
+            selection = selection.without(self.whole_products(positions[views >= cap.views]))
         if not query.explore:
             return selection
         exploration = Exploration(self._evidence, query.explore, viewer, ignored.ids)
@@ -141,8 +164,8 @@ class ItemSelector:
     def _unmatched(self, query: ItemQuery) -> dict[str, list[str]]:
         conditions = [*query.filter, *(each for boost in query.boost for each in boost.filter)]
         by_column: dict[str, list[str]] = {}
-        if any(each.among or each.not_in for each in conditions):
-            pairs = dict.fromkeys(self.columns.unmatched(conditions, "filter"))
+        if any(each.among or each.not_in for each in conditions_in(conditions)):
+            pairs = dict.fromkeys(self._columns.unmatched(conditions, "filter"))
             for column, value in islice(pairs, MAX_UNMATCHED):
                 by_column.setdefault(column, []).append(value)
         return by_column
@@ -157,7 +180,7 @@ class ItemSelector:
         if query.filter:
             passing = self._filtered.get_or_make(
                 (period, *map(digest, query.filter)),
-                lambda: shown(np.flatnonzero(self.columns.passing(query.filter, "filter"))),
+                lambda: shown(np.flatnonzero(self._columns.passing(query.filter, "filter"))),
             )
         if query.candidates is None:
             return passing
@@ -172,15 +195,18 @@ class ItemSelector:
             key = tuple((each.factor, *map(digest, each.filter)) for each in query.boost)
             factors = self._factors.get_or_make(key, lambda: self._multiplied(query))
         caps = [
-            Cap(self.columns.groups(name, f"max_per.{name}"), most)
+            Cap(self._columns.groups(name, f"max_per.{name}"), most)
             for name, most in query.max_per.items()
         ]
-        return Rules(factors, caps, query.diversity, _pins(query, ids))
+        if self._products:
+            caps.append(Cap(Bags(self._products.keys), 1))
+        shown = self._catalogue.find(np.array(query.shown)).tolist() if query.shown else ()
+        return Rules(factors, caps, query.diversity, _pins(query, ids), shown=shown)
 
     def _multiplied(self, query: ItemQuery) -> Factors:
         factors = np.ones(self._item_count)
         for number, boost in enumerate(query.boost):
-            factors[self.columns.passing(boost.filter, f"boost[{number}].filter")] *= boost.factor
+            factors[self._columns.passing(boost.filter, f"boost[{number}].filter")] *= boost.factor
         factors = factors.clip(*_FACTOR_RANGE)
         return Factors(factors, float(factors.max()))
 

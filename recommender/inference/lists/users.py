@@ -9,6 +9,7 @@ from embeddings.bags import Bags
 from recommender.errors import InputError
 from recommender.inference.lists.objective import objective_weights
 from recommender.inference.lists.rerank import with_user
+from recommender.inference.lists.variants import Products
 from recommender.inference.predict import Predictor
 from recommender.inference.query import UserQuery
 from recommender.models.protocols import UserBatch
@@ -25,12 +26,15 @@ class Users:
     """Whether the model has anything to go on. The others get popular items."""
     excluded: Bags
     """The positions that a user's list leaves out."""
+    had: Bags
+    """The positions of their positive events, where `batch` may have other variants."""
 
 
 class UserReader:
     """For one version, in one state of its live data."""
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Predictor, products: Products | None) -> None:
+        self._products = products
         self._served = predictor.served
         self._retriever = predictor.served.retriever
         self._reader = predictor.reader
@@ -62,6 +66,9 @@ class UserReader:
         keys = frame.role_keys(self._user_column)
         histories = log.histories(keys)
         history = log.followed_by(histories.events, Bags.empty(len(ids)).each_with(added))
+        had = history.items
+        if self._products:
+            history = history.with_positions(self._products.stand_ins)
         objective = objective_weights(self._schema, each.objective)
         context = with_last_context(self._schema, context, histories)
         batch = UserBatch(
@@ -79,6 +86,11 @@ class UserReader:
         excluded = histories.excluded(events, excludes_seen)
         if excludes_seen:
             excluded = excluded.each_with(added)
+            if self._products:
+                each_user = map(excluded.ids_of, range(len(ids)))
+                excluded = Bags.concat(
+                    [Bags.one(self._products.with_siblings(n)) for n in each_user]
+                )
         elif len(added):  # these have just been chosen, so a return no longer holds them back
             excluded = excluded.where(~np.isin(excluded.ids, added))
-        return Users(batch, is_known, is_answered, excluded)
+        return Users(batch, is_known, is_answered, excluded, had)

@@ -9,6 +9,7 @@ import numpy as np
 from embeddings.keys import is_among
 from recommender.data.frame import Column, Frame
 from recommender.inference.live.fields import LiveFields, LiveJoiner
+from recommender.inference.live.sign_ins import Accounts
 from recommender.log.clock import LogClock
 from recommender.log.event_log import EventLog
 from recommender.log.live_events import LiveEvents
@@ -30,6 +31,7 @@ class LiveData(VersionData):
     clock: LogClock | None
     forgotten: np.ndarray
     """The rising keys of the users whom this version has, or may have, and must not serve."""
+    accounts: Accounts
 
     @cached_property
     def log(self) -> EventLog:

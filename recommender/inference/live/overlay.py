@@ -10,6 +10,7 @@ from recommender.inference.live.catalogue import LiveCatalogue
 from recommender.inference.live.data import LiveData
 from recommender.inference.live.fields import LiveFields, newer_than_tables
 from recommender.inference.live.reading import Arrivals
+from recommender.inference.live.sign_ins import Accounts, adopted_events, adopting, take_claimed
 from recommender.inference.live.sums import LiveSums
 from recommender.inference.served import ServedModel
 from recommender.log.clock import LiveCounts
@@ -18,6 +19,7 @@ from recommender.log.exposure import Exposure
 from recommender.log.half_lives import HalfLives
 from recommender.log.links import Links
 from recommender.log.live_events import SERIALS_A_SECOND, EventArrays, LiveEvents
+from recommender.log.visitors import SignIn
 from recommender.log.votes import with_withdrawals
 from recommender.models.protocols import LiveUpdate
 from recommender.store.forgotten import ForgottenUsers
@@ -80,6 +82,7 @@ class Overlay:
             events=LiveEvents(),
             clock=None,
             forgotten=_NO_KEYS,
+            accounts=Accounts(),
             last_part=data.last_part,
         )
 
@@ -95,13 +98,19 @@ class Overlay:
             full=self._is_full,
         )
 
-    def apply(self, pages: Iterable[Arrivals], records: Sequence[LiveRecord] = ()) -> ServedModel:
-        """The pages follow those of the last call. A record may be given any number of times."""
+    def apply(
+        self,
+        pages: Iterable[Arrivals],
+        records: Sequence[LiveRecord] = (),
+        sign_ins: Sequence[SignIn] = (),
+    ) -> ServedModel:
+        """Pages and sign-ins follow those of the last call. A record may be given many times."""
         arrivals = list(pages)
         users = [record for record in records if record.subject == "user"]
         forgotten = ForgottenUsers.of(users)
         # These users' old sums go now, while their events and their fields can still be read.
-        rewritten = np.unique(np.array([record.key for record in users], np.int64))
+        signing = [key for each in sign_ins for key in (each.visitor, each.user)]
+        rewritten = np.unique(np.array([*(record.key for record in users), *signing], np.int64))
         self._sums.change(rewritten, before=self._served.data, after=None)
 
         item_count = len(self._catalogue)
@@ -109,7 +118,7 @@ class Overlay:
         self._add_items({key: id for each in arrivals for key, id in each.new_items.items()})
         self._change_users(users, forgotten.since(self._mark.read_until).keys)
         arrived = EventArrays.concat([each.events for each in arrivals])
-        self._add_events(arrived, forgotten, self._catalogue.keys[item_count:], rewritten)
+        self._add_events(arrived, forgotten, sign_ins, self._catalogue.keys[item_count:], rewritten)
         return self._next_state(np.union1d(changed, np.arange(item_count, len(self._catalogue))))
 
     def _add_items(self, ids: dict[int, str]) -> None:
@@ -204,6 +213,7 @@ class Overlay:
         self,
         arrived: EventArrays,
         forgotten: ForgottenUsers,
+        sign_ins: Sequence[SignIn],
         new_items: np.ndarray,
         rewritten: np.ndarray,
     ) -> None:
@@ -216,12 +226,20 @@ class Overlay:
 
         waiting = held.of_items(new_items) if len(new_items) else EventArrays.concat([])
         count(waiting)
-        erased = held.erase(forgotten.keys, forgotten.serials)
+
+        def is_erased(events: EventArrays) -> np.ndarray:
+            return forgotten.had_rows(events.users, events.serials / SERIALS_A_SECOND)
+
+        erased = held.remove(forgotten.keys, is_erased)
+        claimed, accounts = take_claimed(held, sign_ins)
+        if len(claimed):
+            counts.advance(claimed, -1)
+            count(claimed, -1)
+        adopted = self._sign_in(sign_ins, forgotten)
+        arrived = EventArrays.concat([claimed.with_users(accounts), arrived])
         # Some events may have been read just before their user was erased.
-        arrived = arrived.take(
-            ~forgotten.had_rows(arrived.users, arrived.serials / SERIALS_A_SECOND)
-        )
-        arrived = with_withdrawals(held.unseen(arrived), self._data.log)
+        arrived = with_withdrawals(held.unseen(arrived.take(~is_erased(arrived))), self._data.log)
+        arrived = EventArrays.concat([adopted.take(~is_erased(adopted)), arrived])
         changed_users, before = np.append(arrived.users, waiting.users), self._served.data
         events = held.with_events(arrived)
 
@@ -245,6 +263,16 @@ class Overlay:
         self._sums.advance(counts.newest)
         self._sums.change(np.setdiff1d(changed_users, rewritten), before, self._data)
         self._sums.change(rewritten, before=None, after=self._data)
+
+    def _sign_in(self, sign_ins: Sequence[SignIn], forgotten: ForgottenUsers) -> EventArrays:
+        """Hide the stored histories of the visitors who have signed in, and return them."""
+        firsts = adopting(self._data.log, sign_ins, self._mark.read_until) if sign_ins else []
+        self._data.accounts.add(sign_ins, firsts)
+        self._data.accounts.forget(forgotten)
+        if firsts:
+            hidden = np.union1d(self._data.forgotten, [each.visitor for each in firsts])
+            self._data = replace(self._data, forgotten=hidden)
+        return adopted_events(self._stored.data.log, firsts)
 
     def _next_state(self, described: np.ndarray) -> ServedModel:
         counts, sums = self._counts.counts, self._sums

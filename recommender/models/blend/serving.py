@@ -129,6 +129,12 @@ class BlendRetriever:
 
         return search
 
+    def gives_logits(self, user: UserBatch) -> bool:
+        """The ranker and the network do. The lists by content and by segment do not."""
+        if self._has_linked_item(user)[0]:
+            return True
+        return not any(applies[0] for _, _, applies in self._other_ways(user)[:-1])
+
     def reasons(self, user: UserBatch, positions: np.ndarray) -> list[Reason]:
         if self._has_linked_item(user)[0]:
             return blend_reasons(self._sources, self._ranker, user, positions)

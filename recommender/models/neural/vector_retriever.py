@@ -50,6 +50,9 @@ class VectorRetriever:
         """By inner product."""
         return self._item_vectors.search(self.user_vectors(users), k, excluded, allowed)
 
+    def gives_logits(self, user: UserBatch) -> bool:
+        return True
+
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems | None:

@@ -11,6 +11,7 @@ const SPLITS = {
 };
 
 function conditionText(condition) {
+  if (condition.any) return condition.any.map(conditionText).join(" or ");
   const listed = (values) =>
     [values]
       .flat()
@@ -24,6 +25,9 @@ function conditionText(condition) {
   };
   const given = Object.keys(tests).filter((key) => condition[key] != null);
   const clauses = given.map((key) => `${tests[key]} ${listed(condition[key])}`);
+  if (condition.missing != null) {
+    clauses.push(String(condition.missing) === "true" ? "is blank" : "is not blank");
+  }
   return `${condition.column} ${clauses.join(" and ")}`;
 }
 

@@ -1,0 +1,89 @@
+"""Who is likeliest to want some items, from every user's stored and live events.
+
+    score    log(1 + own) + 0.25 log(1 + related)
+    own      the user's events on those items
+    related  their other events, each weighted by its item's squared cosine with those items
+
+Events fade with four times the longer half-life of habits. A model's own scores cannot serve here:
+they order one user's items, and say nothing of how much each user buys.
+"""
+
+import numpy as np
+
+from embeddings.bags import Bags
+from embeddings.keys import is_among
+from recommender.inference.served import ServedModel
+from recommender.log.histories import Events
+
+_HALF_LIFE_FACTOR = 4
+_RELATED_WEIGHT = 0.25
+_PRIOR_SHARE = 0.25  # of the mean item's users, which shrinks the cosine of a rare one
+_ACTIVITY_SHARE = 1e-3  # so that among users without a related event the most active come first
+_FEW_ROWS = 10
+_SIMILAR_ITEMS = 10
+
+
+def likeliest_users(served: ServedModel, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the users' keys and scores, the likeliest first. `positions` must be sorted.
+
+    A user is left out if their own list could hold none of the items, as when they have them all.
+    """
+    log, settings = served.data.log, served.schema.events
+    weights = _related_weights(served, positions)
+    all_scores = []
+    blocks = log.user_blocks()
+    for keys in blocks:
+        histories = log.histories(keys)
+        items, strengths = histories.events.items, _faded(served, histories.events)
+        own = np.bincount(items.owners, strengths * is_among(items.ids, positions), len(keys))
+        related = np.bincount(items.owners, strengths * weights[items.ids], len(keys))
+        scores = np.log1p(own) + _RELATED_WEIGHT * np.log1p(related)
+        excluded = histories.excluded(settings, not settings.repeats)
+        owners, _ = _distinct(excluded.where(is_among(excluded.ids, positions)))
+        all_scores.append(scores * (np.bincount(owners, minlength=len(keys)) < len(positions)))
+    keys, scores = np.concatenate(blocks), np.concatenate(all_scores)
+    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)]
+    return keys[order], scores[order]
+
+
+def _related_weights(served: ServedModel, positions: np.ndarray) -> np.ndarray:
+    """Return [items], scaled so that an event weighs 1 on average."""
+    log, seeds = served.data.log, _with_similar(served, positions)
+    users, shared, volume = np.zeros((3, len(log.items.keys)))
+    for events in log.all_events():
+        owners, items = _distinct(events.items)
+        # A user of many items says less about any two of them.
+        votes = np.bincount(owners)[owners] ** -0.5
+        has_seed = np.bincount(owners, is_among(items, seeds))[owners] > 0
+        users += np.bincount(items, votes, len(users))
+        shared += np.bincount(items, votes * has_seed, len(users))
+        volume += np.bincount(events.items.ids, _faded(served, events), len(users))
+    weights = shared**2 / (users + _PRIOR_SHARE * users.mean()).clip(1e-12)
+    weights[positions] = 0
+    return np.asarray(weights * volume.sum() / max(weights @ volume, 1e-12) + _ACTIVITY_SHARE)
+
+
+def _with_similar(served: ServedModel, positions: np.ndarray) -> np.ndarray:
+    """Items that few have had borrow the users of those that the model finds most like them."""
+    assert served.data.catalogue is not None
+    if served.data.catalogue.popularity[positions].sum() >= _FEW_ROWS:
+        return positions
+    sold = np.flatnonzero(served.data.catalogue.popularity)
+    tops = [
+        served.retriever.similar(item, _SIMILAR_ITEMS, Bags.one(positions), sold)
+        for item in positions[:_SIMILAR_ITEMS].tolist()
+    ]
+    return np.union1d(positions, [item for top in tops if top for item in top[0][top[0] >= 0]])
+
+
+def _faded(served: ServedModel, events: Events) -> np.ndarray:
+    strengths, habits = events.items.weights_or_ones, served.half_lives.habits
+    if events.ages is None or not habits:
+        return strengths
+    return np.asarray(strengths * np.exp2(-events.ages / (_HALF_LIFE_FACTOR * habits[0])))
+
+
+def _distinct(items: Bags) -> tuple[np.ndarray, np.ndarray]:
+    """Return the owner and the item of each distinct pair."""
+    pairs = np.unique(items.owners << 32 | items.ids)
+    return pairs >> 32, pairs & 0xFFFFFFFF

@@ -1,0 +1,91 @@
+"""What sign-ins change in a version that is being served.
+
+The database has moved a visitor's events to the account already. A process must do the same with
+those that it holds, and with the history that its version stores for the visitor.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from embeddings.keys import MISSING_KEY
+from recommender.log.event_log import EventLog
+from recommender.log.histories import SEEN_ONLY
+from recommender.log.identity import EventKeys
+from recommender.log.live_events import EventArrays, LiveEvents
+from recommender.log.visitors import SignIn
+from recommender.store.forgotten import ForgottenUsers
+
+
+class Accounts:
+    """By the key of each account, what it has from its visitors. Requests read it unlocked."""
+
+    def __init__(self) -> None:
+        self._firsts: dict[int, tuple[int, int]] = {}
+        self._adopted: dict[int, list[int]] = {}
+
+    def first_visitor(self, user: int) -> int | None:
+        """Return the visitor that the account first signed in from. A traffic split goes by it."""
+        return self._firsts.get(user, (None, 0))[0]
+
+    def adopted(self, user: int) -> list[int]:
+        """Return the visitors whose stored histories are now this account's."""
+        return self._adopted.get(user, [])
+
+    def add(self, sign_ins: Sequence[SignIn], adopting: Sequence[SignIn]) -> None:
+        for each in sign_ins:
+            self._firsts.setdefault(each.user, (each.visitor, each.serial))
+        for each in adopting:
+            self._adopted.setdefault(each.user, []).append(each.visitor)
+
+    def forget(self, forgotten: ForgottenUsers) -> None:
+        for user, serial in zip(forgotten.keys.tolist(), forgotten.serials.tolist(), strict=True):
+            if user in self._firsts and self._firsts[user][1] < serial:
+                del self._firsts[user]
+                self._adopted.pop(user, None)
+
+
+def take_claimed(held: LiveEvents, sign_ins: Sequence[SignIn]) -> tuple[EventArrays, np.ndarray]:
+    """Remove the held events that these sign-ins claim. Return them, and each one's account."""
+    by_visitor: dict[int, list[SignIn]] = {}
+    for each in sign_ins:
+        by_visitor.setdefault(each.visitor, []).append(each)
+
+    def account(visitor: int, serial: int, time: float) -> int:
+        later = (each for each in by_visitor[visitor] if serial < each.serial and time <= each.time)
+        return next((each.user for each in later), MISSING_KEY)
+
+    def accounts(events: EventArrays) -> np.ndarray:
+        columns = (events.users.tolist(), events.serials.tolist(), events.times.tolist())
+        return np.fromiter(map(account, *columns), np.int64, len(events))
+
+    visitors = np.array(list(by_visitor), np.int64)
+    claimed = held.remove(visitors, lambda events: accounts(events) != MISSING_KEY)
+    return claimed, accounts(claimed)
+
+
+def adopting(log: EventLog, sign_ins: Sequence[SignIn], after: int) -> list[SignIn]:
+    """Return the first sign-in after a serial of each visitor who has a stored history."""
+    firsts = {each.visitor: each for each in reversed(sign_ins) if each.serial > after}
+    is_stored = log.stored_users(np.array(list(firsts), np.int64)) >= 0
+    return [each for each, stored in zip(firsts.values(), is_stored, strict=True) if stored]
+
+
+def adopted_events(stored: EventLog, sign_ins: Sequence[SignIn]) -> EventArrays:
+    """Return the visitors' stored histories as live events of their accounts."""
+    if not sign_ins:
+        return EventArrays.concat([])
+    serials, visitors, users = np.array([each[:3] for each in sign_ins], np.int64).T
+    histories = stored.histories(visitors)
+    owners = histories.entries.owners
+    strengths = np.full(len(owners), SEEN_ONLY)
+    strengths[histories.is_positive] = histories.events.items.weights_or_ones
+    # Without a clock, these keep their order and come before any live event.
+    times = histories.times if stored.settings.has_clock else np.arange(len(owners), dtype=float)
+    keys = EventKeys(
+        users[owners], stored.items.keys[histories.entries.ids], times, histories.types
+    )
+    events = EventArrays.of(serials[owners], keys, strengths, histories.baskets, histories.contexts)
+    # The version has counted these votes already, so each withdraws itself.
+    return replace(events, withdrawn_strengths=events.strengths.clip(0))

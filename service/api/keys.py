@@ -1,0 +1,115 @@
+"""The routes of keys and tokens. These names are public: none may be renamed or removed."""
+
+import math
+import re
+import time
+from typing import Annotated
+
+from fastapi import APIRouter
+from pydantic import AfterValidator, BaseModel, Field, StrictInt, StrictStr
+
+from recommender.config.section import NAME_PATTERN, Many
+from recommender.errors import InputError
+from service.api.bodies import Body
+from service.api.grants import Granted, Person, Scope
+from service.api.live_bodies import Name
+from service.api.problems import documented
+from service.api.routes import JsonRoute
+from service.api.tokens import new_token
+from service.live.intake import optional_id
+from service.live.site import SiteSettings, StoredKey
+
+MAX_TOKEN_SECONDS = 86400
+_ORIGIN = re.compile(r"https?://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?")
+
+
+def _origin(text: str) -> str:
+    """Return it as a browser sends it."""
+    origin = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.lower().removesuffix("/"))
+    if not _ORIGIN.fullmatch(origin):
+        raise ValueError('should be a scheme and a host, such as "https://shop.example"')
+    return origin
+
+
+Short = Annotated[StrictStr, Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$")]
+ModelName = Annotated[StrictStr, Field(pattern=NAME_PATTERN)]
+
+
+class NewKey(Body):
+    """What a key is to allow."""
+
+    name: Short
+    scopes: Annotated[Many[Scope], Field(min_length=1, max_length=6)]
+    models: Annotated[Many[ModelName], Field(min_length=1, max_length=100)] | None = None
+    """All, unless given."""
+    fields: Annotated[Many[Short], Field(max_length=100)] | None = None
+    """The item fields that it may read. Unless given it reads all, and its tokens none."""
+    origins: (
+        Annotated[Many[Annotated[Short, AfterValidator(_origin)]], Field(max_length=100)] | None
+    ) = None
+    """The sites whose pages may use its tokens."""
+
+
+class CreatedKey(StoredKey):
+    """With the key itself, which is shown only now."""
+
+    key: str
+
+
+class Keys(BaseModel):
+    """The stored keys, the oldest first. Those of the environment are not among them."""
+
+    keys: list[StoredKey]
+
+
+class NewToken(Body):
+    """Whom a token is for: a user, a visitor, or both."""
+
+    model: ModelName
+    user: Name | None = None
+    visitor: Name | None = None
+    seconds: Annotated[StrictInt, Field(ge=1, le=MAX_TOKEN_SECONDS)] = 900
+
+
+class Token(BaseModel):
+    """For one person's browser, until `expires`, in seconds since 1970."""
+
+    token: str
+    expires: int
+
+
+def routes(site: SiteSettings) -> APIRouter:
+    router = APIRouter(
+        prefix="/v1", route_class=JsonRoute, tags=["keys"], responses=documented(409)
+    )
+
+    @router.post("/keys", status_code=201)
+    def create_key(body: NewKey) -> CreatedKey:
+        """Only a hash of the key is stored."""
+        if body.fields is not None and {"jobs", "admin"} & set(body.scopes):
+            raise InputError("cannot limit `jobs` or `admin`, which read the data files.", "fields")
+        stored, key = site.add_key(body.model_dump())
+        return CreatedKey(**stored.model_dump(), key=key)
+
+    @router.get("/keys")
+    def list_keys() -> Keys:
+        site.follow()
+        return Keys(keys=sorted(site.keys.values(), key=lambda key: key.created))
+
+    @router.delete("/keys/{id}", status_code=204)
+    def revoke_key(id: str) -> None:
+        """The key and its tokens stop working in every process within a second."""
+        site.remove_key(id)
+
+    @router.post("/tokens")
+    def create_token(body: NewToken, grant: Granted) -> Token:
+        """It may send this person's events and ask for their lists, if this key may."""
+        grant.require_model(body.model, "model")
+        person = Person(optional_id(body.user, "user"), optional_id(body.visitor, "visitor"))
+        if not (person.user or person.visitor):
+            raise InputError("is required, unless `visitor` is given.", "user")
+        expires = math.ceil(time.time()) + body.seconds
+        token = new_token(site.make_token_secret(), grant, body.model, person, expires)
+        return Token(token=token, expires=expires)
+
+    return router

@@ -1,0 +1,188 @@
+"""Makes one call of a caller's request and the stored scenarios, within what its key allows.
+
+There are up to three layers: the scenario `default`, the one that is named, and the request. Their
+limits all hold, so no layer can loosen another. For any other key the later layer stands.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from embeddings.keys import canonical_id
+from recommender.config.filters import conditions_in
+from recommender.errors import ForbiddenError, InputError, NotFoundError, quoted, suggest
+from recommender.inference.query import ListCall, Recommendation, UserQuery, Verb
+from service.api import list_bodies as bodies
+from service.api.bodies import Body
+from service.api.grants import ADMIN, Grant
+
+DEFAULT = "default"
+MAX_TOKEN_K = 100
+Layer = Mapping[str, Any]
+
+_BODIES: dict[Verb, type[Body]] = {
+    "recommend": bodies.Recommend,
+    "similar": bodies.Similar,
+    "together": bodies.Together,
+    "popular": bodies.Popular,
+    "search": bodies.Search,
+}
+_KEYS = {verb: {"verb", *body.model_fields} for verb, body in _BODIES.items()}
+_OF_VIEWER = frozenset(bodies.Viewer.model_fields)
+_REQUIRED = {"similar": "item", "together": "items", "search": "query"}
+_OF_TOKENS = {"scenario", "verb", "k", "cursor", "exclude", "candidates", "filter", "fields"}
+_OF_TOKENS |= {"history", *_REQUIRED.values()}
+
+
+def _common(earlier: list[Any], later: list[Any]) -> list[Any]:
+    allowed = set(map(canonical_id, earlier))
+    return [id for id in later if canonical_id(id) in allowed]
+
+
+def _with_free_pins(earlier: list[bodies.Pin], later: list[bodies.Pin]) -> list[bodies.Pin]:
+    places, ids = {pin.position for pin in earlier}, {canonical_id(pin.id) for pin in earlier}
+    free = [pin for pin in later if pin.position not in places and canonical_id(pin.id) not in ids]
+    return free + earlier
+
+
+# The later layer's members come first, so that an error counts them as the caller did.
+_COMBINED: dict[str, Callable[[Any, Any], Any]] = {
+    "filter": lambda earlier, later: later + earlier,
+    "exclude": lambda earlier, later: later + earlier,
+    "boost": lambda earlier, later: later + earlier,
+    "candidates": _common,
+    "pin": _with_free_pins,
+    "max_per": lambda earlier, later: (
+        earlier | {name: min(most, earlier.get(name, most)) for name, most in later.items()}
+    ),
+}
+
+
+@dataclass(frozen=True)
+class ListRequest:
+    """A list that is ready to be made, for any user."""
+
+    call: ListCall
+    scenario: str | None
+    rerank: str | None
+    grant: Grant
+
+    def for_user(self, user: object) -> ListCall:
+        call = self.call
+        return replace(
+            call, user=replace(call.user, user=user), query=replace(call.query, viewer=user)
+        )
+
+    def shown(self, listed: Recommendation) -> Recommendation:
+        """Return the list without what would tell of fields or sales that are not the caller's."""
+        grant, maximized = self.grant, self.call.query.maximize
+        if grant.fields is None:
+            return listed
+        unmatched = {name: each for name, each in listed.unmatched.items() if grant.can_read(name)}
+        hides_scores = grant.person or (maximized and not grant.can_read(maximized))
+        scores = [0.0] * len(listed.ids) if hides_scores else listed.scores
+        return replace(listed, scores=scores, unmatched=unmatched)
+
+
+def given_in(body: Body) -> dict[str, Any]:
+    """Return the keys that a body has set. A null sets none, but is an `item` that nobody knows."""
+    values = vars(body)
+    return {
+        key: values[key]
+        for key in body.model_fields_set - _OF_VIEWER
+        if values[key] is not None or key == "item"
+    }
+
+
+@lru_cache(maxsize=4096)
+def _stored(text: str) -> Layer:
+    return given_in(bodies.Scenario.model_validate_json(text))
+
+
+def resolve(
+    given: Layer, scenarios: Mapping[str, str], grant: Grant = ADMIN, verb: Verb | None = None
+) -> ListRequest:
+    """`scenarios` are the model's, as JSON by name. `verb` is the route's, if it has one."""
+    _require_allowed(given, grant)
+    name = given.get("scenario")
+    if name is not None and name not in scenarios:
+        hint = "" if grant.person else f" {suggest(name, scenarios)}"
+        raise NotFoundError(f"there is none called {quoted(name)}.{hint}", "scenario")
+    names = dict.fromkeys([DEFAULT, name or DEFAULT])
+    stored = [_stored(scenarios[each]) for each in names if each in scenarios]
+
+    stored_verb = stored[-1].get("verb") if stored else None
+    verb = verb or given.get("verb") or stored_verb or "recommend"
+    if stored_verb not in (None, verb):
+        raise InputError(f"{quoted(name)} is for `{stored_verb}`, not for `{verb}`.", "scenario")
+    require_keys_of(verb, given)
+    if given.get("cursor") and given.get("offset"):
+        raise InputError("give `cursor` or `offset`, not both.", "offset")
+
+    values = _merged([*stored, given], _KEYS[verb])
+    if verb in _REQUIRED and _REQUIRED[verb] not in values:
+        raise InputError("is required.", _REQUIRED[verb])
+    merged = bodies.Widget.model_construct(**values)
+    caps = [each["frequency_cap"].parsed() for each in (*stored, given) if "frequency_cap" in each]
+    query = merged.item_query()
+    if caps or grant.fields is not None:
+        query = replace(
+            query, frequency_caps=caps, fields=list(filter(grant.can_read, query.fields))
+        )
+    user = UserQuery(
+        None, merged.history or (), merged.context, merged.exclude_seen, merged.objective
+    )
+    items = [merged.item] if verb == "similar" else merged.items or ()
+    call = ListCall(verb, query, user, items, merged.window, merged.query or "", grant.fields)
+    return ListRequest(call, name, merged.rerank, grant)
+
+
+def trials(scenario: Layer) -> Iterator[Layer]:
+    """Yield requests that between them use every key of a scenario."""
+    verbs: list[Verb] = ["recommend", "popular"] if "window" in scenario else ["recommend"]
+    for verb in [scenario["verb"]] if "verb" in scenario else verbs:
+        values = {"verb": verb, "item": None, "items": [], "query": "", **scenario}
+        yield {key: values[key] for key in values.keys() & _KEYS[verb]}
+
+
+def require_keys_of(verb: Verb, given: Layer) -> None:
+    if foreign := given.keys() - _KEYS[verb]:
+        raise InputError(f"does not apply to `{verb}`.", min(foreign))
+
+
+def _merged(layers: Sequence[Layer], keys: set[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for layer in layers:
+        if layer is layers[-1] and values.get("exclude_seen"):  # a caller cannot undo it
+            layer = {key: value for key, value in layer.items() if key != "exclude_seen"}
+        for key in layer.keys() & keys:
+            is_combined = key in values and key in _COMBINED
+            values[key] = _COMBINED[key](values[key], layer[key]) if is_combined else layer[key]
+    return values
+
+
+def _require_allowed(given: Layer, grant: Grant) -> None:
+    if grant.person:
+        if "scenario" not in given:
+            raise ForbiddenError("is required with a token.", "scenario")
+        if foreign := given.keys() - _OF_TOKENS:
+            raise ForbiddenError("a token may not send this. Put it in the scenario.", min(foreign))
+        if given.get("k", 0) > MAX_TOKEN_K:
+            raise ForbiddenError(f"a token may ask for {MAX_TOKEN_K} items at a time.", "k")
+    if "rerank" in given:
+        grant.require_model(given["rerank"], "rerank")
+    if grant.fields is not None:
+        for key, column in _named_columns(given):
+            grant.require_readable(column, key)
+
+
+def _named_columns(given: Layer) -> Iterator[tuple[str, str]]:
+    """Yield each item column that a request would tell something about, after its key."""
+    for key in ("fields", "max_per"):
+        yield from ((key, column) for column in given.get(key, ()))
+    if "maximize" in given:
+        yield "maximize", given["maximize"]
+    yield from (("filter", each.column) for each in conditions_in(given.get("filter", ())))
+    for boost in given.get("boost", ()):
+        yield from (("boost", each.column) for each in conditions_in(boost.filter))
