@@ -95,7 +95,7 @@ def search(bench: Bench, earlier: bool = False, users: int | None = None) -> Jso
         .add_integer_field("row", fast=True)
         .build()
     )
-    with index.writer() as writer:
+    with index.writer(num_threads=1) as writer:
         for row, title in enumerate(items.title):
             writer.add_document(tantivy.Document(title=title, row=row))
     index.reload()
@@ -193,17 +193,22 @@ def variants(bench: Bench, earlier: bool = False) -> Json:
     version = bench.folder(bench.train_once(job))
     pooled = LoadedModel(version)
     apart = LoadedModel(version, schema=replace(pooled.schema, variant_of=None))
-    ways = {
-        "variant_of": (pooled, ItemQuery()),
-        "max_per": (apart, ItemQuery(max_per={"parent": 1})),
-    }
-    gains: dict[str, list[float]] = defaultdict(list)
-    for user, bought in future.groupby("user").item.agg(set).items():
-        wanted = {product_of.get(id, id) for id in bought}
-        for name, (model, query) in ways.items():
-            ids = model.recommender.recommend(UserQuery(user), query).ids
-            gains[name].append(list_ndcg([product_of.get(id, id) for id in ids], wanted))
-    return _beside("variant_of", gains)
+    by_sales = past.item.value_counts().index.to_series().map(product_of).dropna()
+    best_sellers = list(by_sales[by_sales.duplicated(keep=False)].drop_duplicates().index)
+    figures = {}
+    for case, sold_out in (("all in stock", []), ("best variants sold out", best_sellers)):
+        ways = {
+            "variant_of": (pooled, ItemQuery(exclude=sold_out)),
+            "max_per": (apart, ItemQuery(exclude=sold_out, max_per={"parent": 1})),
+        }
+        gains: dict[str, list[float]] = defaultdict(list)
+        for user, bought in future.groupby("user").item.agg(set).items():
+            wanted = {product_of.get(id, id) for id in bought}
+            for name, (model, query) in ways.items():
+                ids = model.recommender.recommend(UserQuery(user), query).ids
+                gains[name].append(list_ndcg([product_of.get(id, id) for id in ids], wanted))
+        figures[case] = _beside("variant_of", gains)
+    return figures
 
 
 def page_cost(bench: Bench) -> Json:

@@ -92,10 +92,9 @@ class Keys(TypedDict):
 
 
 class Token(TypedDict):
-    """For one person's browser, until `expires`, in seconds since 1970."""
+    """For one person's browser."""
 
     token: str
-    expires: int
 
 
 class Predicted(TypedDict):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
 import numpy as np
 
@@ -22,6 +22,7 @@ TopItems = tuple[np.ndarray, np.ndarray]
 Search = Callable[[int, Bags, np.ndarray | None], TopItems]
 FIRST_BLOCK = 100  # items that every list asks for, so they should cost little more than ten
 POPULAR = "popular"
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,9 +80,19 @@ class UserBatch:
 
     ignored: Events | None = None
     """The impressions that each user has had of an item since they last chose it."""
+    memo: dict[object, Any] | None = None
+    """Set for a request's one user, who may be searched for several times, as on a page."""
 
     def __len__(self) -> int:
         return len(self.history.items)
+
+    def once(self, source: object, compute: Callable[[], Result]) -> Result:
+        """Return what a source works out from this user alone, whatever items may be listed."""
+        if self.memo is None:
+            return compute()
+        if source not in self.memo:
+            self.memo[source] = compute()
+        return cast(Result, self.memo[source])
 
     def take(self, users: np.ndarray) -> "UserBatch":
         """These users, who must be rising."""

@@ -84,8 +84,10 @@ class FollowingItems:
         counts = [count] if self._last_only else [count // 2] * 2 + [count // 4] * 2
         for user in range(len(users)):
             newest_first = users.history.items.ids_of(user)[::-1][: 1 if self._last_only else None]
-            sources, targets, terms = self._terms(newest_first)
-            scores = SparseScores(self._item_count, targets, terms)
+            sources, targets, terms = users.once(self, partial(self._terms, newest_first))
+            scores = users.once(
+                (self, "sums"), partial(SparseScores, self._item_count, targets, terms)
+            )
             candidates = scores.best(counts, excluded.ids_of(user), allowed, _LEAST_SHARE)
             behind = partial(
                 strongest_links, sources=sources, targets=targets, weights=terms[1] + terms[3]

@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from fastapi import APIRouter, Response
 
@@ -66,24 +67,39 @@ def routes(live: LiveGateway) -> APIRouter:
         )
         if len(found.events) > bodies.MAX_BATCH:
             raise InputError(f"The calls name more than {bodies.MAX_BATCH:,} products.")
-        sign_ins: list[NewSignIn | None] = []
-        try:
+
+        def sign_ins() -> list[NewSignIn]:
+            read = []
             for each in found.sign_ins:
-                number = each["message"]
-                person = each | grant.person_in(each)
-                sign_ins.append(intake.read_sign_in(person, placeholders_of(model)))
+                with _in_segments_terms(body, each["message"]):
+                    read.append(
+                        intake.read_sign_in(each | grant.person_in(each), placeholders_of(model))
+                    )
+            return list(filter(None, read))
+
+        sign_ins()  # a bad one refuses the whole batch
+        with _in_segments_terms(body, events=found.events):
             taken = await take(name, found.events, grant)
-        except InputError as error:
-            if error.field in (None, "events"):
-                raise
-            if event := re.match(r"events\[(\d+)\]\.", error.field or ""):
-                number = found.events[int(event[1])]["message"]
-            key = segment.KEYS.get(str(error.field).rpartition("].")[2], "properties")
-            raise type(error)(
-                error.message, f"batch[{number}].{key}" if "batch" in body else key
-            ) from None
-        if any(sign_ins):
-            await live.sign_in(name, list(filter(None, sign_ins)))
-        return reply(**vars(taken), ignored=found.ignored + sign_ins.count(None))
+        if signed := sign_ins():  # read again, so that one without a time follows those events
+            await live.sign_in(name, signed)
+        return reply(**vars(taken), ignored=found.ignored + len(found.sign_ins) - len(signed))
 
     return router
+
+
+@contextmanager
+def _in_segments_terms(
+    body: bodies.SegmentPayload, number: int = 0, events: Sequence[intake.Given] = ()
+) -> Iterator[None]:
+    """Have an error name the key of a Segment call, which is `number` unless it names an event."""
+    try:
+        yield
+    except InputError as error:
+        if error.field in (None, "events"):
+            raise
+        if event := re.match(r"events\[(\d+)]", str(error.field)):
+            number = events[int(event[1])]["message"]
+        key = segment.KEYS.get(str(error.field).rpartition("].")[2], "properties")
+        raise type(error)(
+            error.message, f"batch[{number}].{key}" if "batch" in body else key
+        ) from None

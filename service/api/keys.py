@@ -1,8 +1,6 @@
 """The routes of keys and tokens. These names are public: none may be renamed or removed."""
 
-import math
 import re
-import time
 from typing import Annotated
 
 from fastapi import APIRouter
@@ -72,10 +70,9 @@ class NewToken(Body):
 
 
 class Token(BaseModel):
-    """For one person's browser, until `expires`, in seconds since 1970."""
+    """For one person's browser."""
 
     token: str
-    expires: int
 
 
 def routes(site: SiteSettings) -> APIRouter:
@@ -108,8 +105,8 @@ def routes(site: SiteSettings) -> APIRouter:
         person = Person(optional_id(body.user, "user"), optional_id(body.visitor, "visitor"))
         if not (person.user or person.visitor):
             raise InputError("is required, unless `visitor` is given.", "user")
-        expires = math.ceil(time.time()) + body.seconds
-        token = new_token(site.make_token_secret(), grant, body.model, person, expires)
-        return Token(token=token, expires=expires)
+        return Token(
+            token=new_token(site.make_token_secret(), grant, body.model, person, body.seconds)
+        )
 
     return router

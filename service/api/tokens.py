@@ -1,5 +1,6 @@
 """Tokens for one person's browser: signed JWTs, which no process has to store."""
 
+import math
 import time
 from collections import OrderedDict
 
@@ -17,10 +18,12 @@ _ALGORITHM = "HS256"
 _LIMITED_PEOPLE = 100_000  # the one who has been quiet longest starts afresh
 
 
-def new_token(secret: str, issuer: Grant, model: str, person: Person, expires: int) -> str:
+def new_token(secret: str, issuer: Grant, model: str, person: Person, seconds: int) -> str:
+    """`client/js` reads the claim `seconds`, to renew a token in time."""
     scopes = [each for each in _SCOPES if each in issuer.scopes or "admin" in issuer.scopes]
-    claims = {"model": model, "scopes": scopes, "key": issuer.key and issuer.key.id, "exp": expires}
-    return TOKEN_PREFIX + jwt.encode(claims | vars(person), secret, _ALGORITHM)
+    claims = {"model": model, "scopes": scopes, "key": issuer.key and issuer.key.id}
+    life = {"seconds": seconds, "exp": math.ceil(time.time()) + seconds}
+    return TOKEN_PREFIX + jwt.encode(claims | life | vars(person), secret, _ALGORITHM)
 
 
 def read_token(site: SiteSettings, token: str) -> Grant | None:

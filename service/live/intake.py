@@ -111,7 +111,7 @@ def _person(given: Given, placeholders: Collection[str]) -> tuple[str, str | Non
 def read_sign_in(given: Given, placeholders: Collection[str]) -> NewSignIn | None:
     """Return None unless there is both an account and a visitor."""
     user, visitor = _person(given, placeholders)
-    now, moment = time.time(), given.get("time")
+    now, moment = round(time.time(), 3), given.get("time")
     return (
         NewSignIn(visitor, now if moment is None else min(_time(moment, UTC), now), user)
         if visitor

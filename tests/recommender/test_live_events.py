@@ -190,7 +190,7 @@ def test_the_runs_find_what_a_plain_list_would(batches, erased):
         events = events.with_events(arrived)
         plain += batch
     half = len(plain) // 2
-    events.erase(np.array([erased]), np.array([half]))
+    events.remove(np.array([erased]), lambda some: some.serials < half)
     owners, found = events.of_users(np.arange(6))
     for user in range(6):
         expected = [n for n, each in enumerate(plain) if each == user]

@@ -160,7 +160,7 @@ def test_items_are_found_by_id_and_by_words_as_they_are_now(shop_home):
 
     assert found("i16")[0] == "i16" and set(found("i16")[1:]) == {f"i16{n}" for n in range(8)}
     assert found("blue") == ["i15", "fresh"] and found("mug BLUE") == ["fresh"]
-    assert found("THÉIÈRE") == found("%") == found("(") == ["i15"] and found(".*") == []
+    assert found("THÉIÈRE") == found("theiere") == ["i15"] and found(".*") == found("%") == []
     assert "i15" not in found("item 15") and len(found("", 7)) == 7
     assert finder.get("i15").hidden and finder.get("i15").fields["price"] == "16.5"
     with pytest.raises(NotFoundError):

@@ -1,12 +1,13 @@
 """Any combination of rules, against a plain reference that sorts the whole catalogue."""
 
+import json
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from embeddings.keys import keys_of
@@ -15,8 +16,9 @@ from recommender.config.messages import parse
 from recommender.errors import InputError
 from recommender.inference.query import ItemQuery, UserLists, UserQuery
 from service.api.list_bodies import Widget
+from service.api.list_requests import given_in, resolve
 from tests.support import shop
-from tests.support.jobs import Home
+from tests.support.jobs import Home, with_models_of
 from tests.support.live import Live
 from training.export import compressor
 
@@ -210,6 +212,97 @@ def test_pages_of_any_sizes_join_up(model, body, route, sizes):
     ]
     assert [id for page in pages for id in page.ids] == whole.ids
     assert [score for page in pages for score in page.scores] == whole.scores
+
+
+@EXAMPLES
+@given(
+    BODIES, ROUTES, st.lists(st.integers(1, 30), min_size=2, max_size=3), st.sampled_from([0, 0.2])
+)
+def test_a_cursor_goes_on_as_an_offset_would_while_nothing_changes(
+    model, body, route, sizes, explore
+):
+    ask, body = caller(model, route), body | {"explore": explore}
+    whole = ask(query(**body | {"k": sum(sizes)})).ids
+    ids, cursor = [], None
+    for k in sizes:
+        page = ask(query(**body | {"k": k, "cursor": cursor}))
+        ids, cursor = ids + page.ids, page.next
+        if cursor is None:
+            break
+    if body["boost"] or body["max_per"]:  # past the first block, these search among fewer items
+        first_block = set(whole_order(ask, body)[:100])
+        assert len(ids) == len(set(ids))
+        is_repeatable = model.name == "exact" and route != "similar"
+        assume(is_repeatable or first_block.issuperset(whole + ids))
+    assert ids == whole
+
+
+@settings(EXAMPLES, max_examples=15)
+@given(
+    BODIES, st.lists(st.tuples(st.sampled_from(list(TABLE.index[::9])), st.booleans()), max_size=6)
+)
+def test_a_cursor_repeats_and_skips_nothing_while_events_arrive(
+    home, tmp_path_factory, body, changes
+):
+    live = Live(with_models_of(tmp_path_factory.mktemp("paged"), home), "blend")
+    body = body | {"k": 25, "offset": 0, "max_per": {}, "candidates": list(TABLE.index[::9])}
+    ids, cursor = [], None
+    while True:
+        page = live.model.recommender.recommend(UserQuery("u1"), query(**body, cursor=cursor))
+        ids, cursor = ids + page.ids, page.next
+        if cursor is None:
+            break
+        live.had("u1", *page.ids[:2])
+        if changes:
+            id, is_hidden = changes.pop()
+            live.item(id, hidden=is_hidden, price=1)
+    assert len(ids) == len(set(ids))
+    assert set(whole_order(caller(live.model, "recommend"), body)) <= set(ids)
+
+
+def widget_of(body, route):
+    verbs = {"similar": {"item": "i5"}, "together": {"items": ["i5", "i9"]}, "popular": {}}
+    return body | ({"verb": route} | verbs[route] if route in verbs else {})
+
+
+def call_of(widget, scenarios):
+    stored = {name: json.dumps(body) for name, body in scenarios.items()}
+    return resolve(given_in(parse(Widget, widget)), stored).for_user("u1")
+
+
+@EXAMPLES
+@given(BODIES, BODIES, BODIES, ROUTES)
+def test_no_layer_of_a_request_loosens_another(model, default, named, body, route):
+    call = call_of(
+        widget_of(body, route) | {"scenario": "named"}, {"default": default, "named": named}
+    )
+    ids = model.recommender.answer(call).ids
+    pinned = {pin["id"] for layer in (default, named, body) for pin in layer["pin"]}
+    for layer in (default, named, body):
+        assert set(ids) <= set(
+            whole_order(caller(model, route.replace("stranger", "recommend")), layer)
+        )
+        for column, most in layer["max_per"].items():
+            counts = Counter(
+                value for id in ids if id not in pinned for value in values(id, column)
+            )
+            assert max(counts.values(), default=0) <= most
+    alone = call_of(widget_of({}, route) | {"scenario": "named"}, {"named": named})
+    assert model.recommender.answer(alone) == model.recommender.answer(
+        call_of(widget_of(named, route), {})
+    )
+
+
+@EXAMPLES
+@given(st.lists(st.builds(widget_of, BODIES, ROUTES), min_size=2, max_size=4))
+def test_a_page_is_its_lists_each_without_the_items_before_it(model, widgets):
+    answer, taken = model.recommender.new_page(), []
+    for widget in widgets:
+        alone = call_of(widget | {"exclude": widget["exclude"] + taken}, {})
+        listed = answer(call_of(widget, {}), None)
+        assert listed == model.recommender.answer(alone)
+        taken += listed.ids
+    assert len(taken) == len(set(taken))
 
 
 def test_the_plain_order_has_each_eligible_item_once_by_falling_score(model):

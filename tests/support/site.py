@@ -4,7 +4,8 @@ import json
 import os
 import time
 from contextlib import contextmanager
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 
 import pandas as pd
 from fastapi.testclient import TestClient
@@ -52,6 +53,23 @@ class Site(Server):
         self.call("PATCH", f"models/{model}/items", {"items": []})  # it waits for the log to apply
         return reply
 
+    def store(self, scenario, status=200, **body):
+        return self.call("PUT", f"models/shop/scenarios/{scenario}", body, status)
+
+    def key(self, *scopes, **limits):
+        return self.call("POST", "keys", {"name": "test", "scopes": scopes, **limits}, 201)
+
+    def using(self, key, **headers):
+        """Return the same site for the holder of a key or a token."""
+        http = copy(self.http)
+        http.headers = {"Authorization": f"Bearer {key}", **headers}
+        return replace(self, http=http)
+
+    def history(self, user, model="shop"):
+        return [
+            each["item"] for each in self.call("GET", f"models/{model}/users/{user}")["history"]
+        ]
+
     def read(self, name):
         return pd.read_csv(self.home.data / name, dtype=str)
 
@@ -64,9 +82,9 @@ class Site(Server):
 
 
 @contextmanager
-def site_of(home):
+def site_of(home, role="all"):
     home.path.mkdir(parents=True, exist_ok=True)
-    app = create(ServerConfig(home=home.path, data_root=home.data))
+    app = create(ServerConfig(home=home.path, data_root=home.data, role=role))
     with TestClient(app, base_url="http://localhost") as http:
         yield Site(None, "http://localhost", http, None, home)
 

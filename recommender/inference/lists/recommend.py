@@ -6,6 +6,7 @@ Each goes one way: the user, the eligible items, a `Ranking` of those, the rules
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
@@ -106,10 +107,12 @@ class Recommender:
     def new_page(self) -> Callable[[ListCall, Predictor | None], Recommendation]:
         """Return what answers the calls of one page in turn, each without the items before it."""
         taken: list[object] = []
+        page = copy(self)
+        page._users = self._users.remembering()
 
         def answer(call: ListCall, reranker: Predictor | None) -> Recommendation:
             query = replace(call.query, elsewhere=taken.copy())
-            listed = self.answer(replace(call, query=query), reranker)
+            listed = page.answer(replace(call, query=query), reranker)
             taken.extend(listed.ids)
             return listed
 

@@ -1,6 +1,7 @@
 """Who a list is for: ids, contexts and histories, as a retriever takes them."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,12 +45,27 @@ class UserReader:
         self._catalogue = self._data.catalogue
         self._user_column = str(self._schema.user)
         self._item_features = {feature.name for feature in self._schema.item_features}
+        self._last: list[tuple[object, Users]] | None = None
+
+    def remembering(self) -> "UserReader":
+        """Return a reader for one page, whose lists share what has been worked out for its user."""
+        reader = copy(self)
+        reader._last = []
+        return reader
 
     def read(self, ids: Sequence[object], each: UserQuery, added: np.ndarray) -> Users:
         """Return all that is known of these users: stored, live, and in the request.
 
         `each` holds for all of them, and `added` has the positions of its history.
         """
+        if self._last is None:
+            return self._read(ids, each, added)
+        asked = (ids, each, added.tolist())
+        if not self._last or self._last[0][0] != asked:
+            self._last[:] = [(asked, self._read(ids, each, added))]
+        return self._last[0][1]
+
+    def _read(self, ids: Sequence[object], each: UserQuery, added: np.ndarray) -> Users:
         log, events = self._data.log, self._schema.events
         rows = [{self._user_column: id} for id in ids]
         sent = each.context and with_user(each.context, self._user_column, each.user)
@@ -72,7 +88,12 @@ class UserReader:
         objective = objective_weights(self._schema, each.objective)
         context = with_last_context(self._schema, context, histories)
         batch = UserBatch(
-            context, history, given, objective=objective, ignored=log.ignored(histories)
+            context,
+            history,
+            given,
+            objective=objective,
+            ignored=log.ignored(histories),
+            memo={} if len(ids) == 1 else None,
         )
         is_known = histories.entries.lengths > 0
         for row in np.flatnonzero(~is_known).tolist():

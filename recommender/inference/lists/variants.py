@@ -3,7 +3,7 @@
 Models know only items. A list shares their evidence within a product in two places:
 
     before the model   a variant with few training rows is read as its product's best-known one
-    after it           a product's score is the sum of its variants' chances, sold out or not
+    after it           a product's chance is sqrt(best x sum) of its variants', sold out or not
 """
 
 from dataclasses import replace
@@ -67,6 +67,7 @@ class Products:
             products, firsts, product_of = np.unique(self._numbers[found], True, True)
             chances = chances_of(scores, ranking.scale)
             gains = np.bincount(product_of, chances).clip(1e-300) / chances[firsts].clip(1e-300)
+            gains **= 0.5  # variants are often bought together, so a plain sum overstates it
             pooled = {
                 "logit": scores[firsts] + np.log(gains),
                 "chance": scores[firsts] * gains,

@@ -109,7 +109,10 @@ class LinearSource:
     ) -> Iterator[Proposal]:
         for user in range(len(users)):
             events = users.history.of_user(user)
-            scores = [self._scores(name, events) for name in self._queries]
+            scores = [
+                users.once((self, name), partial(self._scores, name, events))
+                for name in self._queries
+            ]
             candidates = []
             wanted = count  # of the model's own query, and half as many of each other one
             for of_matrix, rows in zip(self._queries.values(), scores, strict=True):

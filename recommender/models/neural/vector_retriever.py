@@ -90,6 +90,9 @@ class VectorRetriever:
 
     def user_vectors(self, users: UserBatch) -> np.ndarray:
         """[users, dim]"""
+        return users.once(self, partial(self._embed, users))
+
+    def _embed(self, users: UserBatch) -> np.ndarray:
         history = users.history.items
         rows = self.scorer.with_histories(users.context, users.history)
         inputs = self.scorer.user_input(rows, users.given)
