@@ -63,10 +63,10 @@ class Session {
   #token;
   /** @type {Promise<string> | undefined} */
   #renewal;
-  isOver = false;
 
-  /** @param {Options} options @param {string | undefined} visitor */
-  constructor(options, visitor) {
+  /** @param {Options} options @param {string | undefined} visitor @param {() => boolean} isOver */
+  constructor(options, visitor, isOver) {
+    this.isOver = isOver;
     this.options = options;
     this.visitor = visitor;
     this.modelPath = `models/${encodeURIComponent(options.model)}`;
@@ -80,8 +80,8 @@ class Session {
   #credential() {
     const { token, key } = this.options;
     if (!token) return key;
-    if (this.#token && (this.isOver || Date.now() < this.#token.until)) return this.#token.value;
-    if (this.isOver) throw new ShardrecError(401, { detail: "The person has signed out." });
+    if (this.#token && (this.isOver() || Date.now() < this.#token.until)) return this.#token.value;
+    if (this.isOver()) throw new ShardrecError(401, { detail: "The person has signed out." });
     const renewal = (this.#renewal ??= token(String(this.visitor))
       .then((value) => {
         const life = lifetimeMs(value);
@@ -128,6 +128,11 @@ class Session {
     Promise.resolve(this.#credential()).catch(() => {});
   }
 
+  /** After a failure the timer alone sends, or a busy page would use up the attempts at once. */
+  async flushUnlessFailing() {
+    if (!this.#failures) await this.flush().catch(() => {});
+  }
+
   #sendLater() {
     const pause = Math.min(SEND_AFTER_MS * 2 ** this.#failures, LONGEST_PAUSE_MS);
     this.#timer ??= setTimeout(() => this.flush().catch(() => {}), pause);
@@ -156,6 +161,7 @@ class Session {
         this.#report(error, events.splice(Number(named[1]), 1));
         if (events.length) await this.#send(events);
       } else if (!mayRetry(error) || this.#failures >= MOST_ATTEMPTS) {
+        this.#failures = 0;
         this.#report(error, events);
       } else {
         this.#failures += this.#timer ? 0 : 1;
@@ -260,9 +266,7 @@ export class Client {
   }
 
   async signOut() {
-    const last = this.#session;
-    const sent = last.flush().catch(() => {});
-    last.isOver = true;
+    const sent = this.flush().catch(() => {});
     this.#session = this.#newSession(null);
     this.#write("clicks", "[]");
     await sent;
@@ -276,26 +280,23 @@ export class Client {
   /** Queued events go first, so that they count. @param {string} verb @param {object} request */
   async #ask(verb, request) {
     const session = this.#current();
-    if (this.#options.token) await session.flush().catch(() => {});
+    if (this.#options.token) await session.flushUnlessFailing();
     return session.post(`${session.modelPath}/${verb}`, request);
   }
 
   /** Another tab may have signed out. Its new visitor is then this tab's too. */
   #current() {
     const visitor = this.#read("visitor");
-    if (visitor && visitor !== this.#session.visitor) {
-      this.#session.isOver = true;
-      this.#session = this.#newSession(visitor);
-    }
+    if (this.#session.isOver()) this.#session = this.#newSession(visitor);
     return this.#session;
   }
 
   /** @param {string | null} known */
   #newSession(known) {
-    if (!this.#options.token) return new Session(this.#options, undefined);
+    if (!this.#options.token) return new Session(this.#options, undefined, () => false);
     const visitor = known ?? randomId();
     this.#write("visitor", visitor);
-    return new Session(this.#options, visitor);
+    return new Session(this.#options, visitor, () => this.#read("visitor") !== visitor);
   }
 
   /** @returns {{item: string, list: string, at: number}[]} */

@@ -23,10 +23,13 @@ _FEW_ROWS = 10
 _SIMILAR_ITEMS = 10
 
 
-def likeliest_users(served: ServedModel, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def likeliest_users(
+    served: ServedModel, positions: np.ndarray, products: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the users' keys and scores, the likeliest first. `positions` must be sorted.
 
-    A user is left out if their own list could hold none of the items, as when they have them all.
+    `products` numbers each one's product, from 0. A user is left out if their own list could hold
+    none of those products, as when they have them all.
     """
     log, settings = served.data.log, served.schema.events
     weights = _related_weights(served, positions)
@@ -39,8 +42,9 @@ def likeliest_users(served: ServedModel, positions: np.ndarray) -> tuple[np.ndar
         related = np.bincount(items.owners, strengths * weights[items.ids], len(keys))
         scores = np.log1p(own) + _RELATED_WEIGHT * np.log1p(related)
         excluded = histories.excluded(settings, not settings.repeats)
-        owners, _ = _distinct(excluded.where(is_among(excluded.ids, positions)))
-        all_scores.append(scores * (np.bincount(owners, minlength=len(keys)) < len(positions)))
+        excluded = excluded.where(is_among(excluded.ids, positions))
+        owners, _ = _distinct(excluded.with_ids(products[positions.searchsorted(excluded.ids)]))
+        all_scores.append(scores * (np.bincount(owners, minlength=len(keys)) <= products.max()))
     keys, scores = np.concatenate(blocks), np.concatenate(all_scores)
     order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)]
     return keys[order], scores[order]

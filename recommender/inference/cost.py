@@ -26,7 +26,7 @@ _BASKET_ITEM = 3e-4
 _INDEXED_ENTRY = 3e-7
 _SCANNED_ENTRY = 1e-8
 _INDEXED_ITEM = 5e-5
-_QUERY_CHARACTER = 5e-4
+_QUERY_CHARACTER = 2e-4
 
 
 class CostModel:
@@ -87,7 +87,8 @@ class CostModel:
 
     def of_text(self, text: str, is_indexed: bool) -> float:
         """Return what `search` adds to a list."""
-        seconds = len(text) * _QUERY_CHARACTER + min(self._items, MAX_MATCHES) * _ITEM_VALUE
+        seconds = len(text) * (_QUERY_CHARACTER + self._items * _SCANNED_ENTRY)
+        seconds += min(self._items, MAX_MATCHES) * _ITEM_VALUE
         return seconds if is_indexed else seconds + self._items * _INDEXED_ITEM
 
     def of_window(self) -> float:

@@ -20,7 +20,8 @@ class SignIn(NamedTuple):
     serial: int
     visitor: int
     user: int
-    """These two are keys."""
+    """These two are keys. An erasure leaves a sign-in by `MISSING_KEY`, so that no later account
+    takes the anonymous rows that files and versions have from before it."""
     time: float
     user_id: str | None
 

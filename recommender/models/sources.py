@@ -228,7 +228,11 @@ class PopularityOrder:
                 positions = positions[is_among(positions, allowed)]
                 if len(positions) >= count:
                     return np.asarray(positions)
-        return np.asarray(allowed[np.argsort(-self.counts[allowed], kind="stable")[:count]])
+        counts = self.counts[allowed]
+        if count < len(allowed):
+            is_high = counts >= np.partition(counts, -count)[-count]
+            allowed, counts = allowed[is_high], counts[is_high]
+        return np.asarray(allowed[np.argsort(-counts, kind="stable")[:count]])
 
     def padded(
         self,

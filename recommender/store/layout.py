@@ -9,6 +9,7 @@ SOURCE = "source"
 # In the version's own folder, for all of its components.
 CATALOGUE = "catalogue.parquet"
 USERS = "users.parquet"
+VISITORS = "visitors.parquet"  # the keys of each visitor and account, if any have signed in
 HISTORIES = "histories.safetensors"
 SIDES = "side-*.parquet"
 RECORD = "source/record.json"

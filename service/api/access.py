@@ -37,7 +37,10 @@ _ROUTES = {
 _OPENED = {scope: re.compile(routes, re.DOTALL) for scope, routes in _ROUTES.items()}
 _FOR_TOKENS = re.compile(f"{_LISTS}|{_EVENTS}", re.DOTALL)
 _NAMED_MODEL = re.compile("/v1/models/([^/]+)|/v1/data/([^/]*)")
-_WHOLE_HOME = re.compile(r"/v1/(keys|users)\b|/metrics|/v1/data/.*\.\.", re.DOTALL)
+# An uploaded version could claim to have been trained on any source: see `own_data.py`.
+_WHOLE_HOME = re.compile(
+    rf"/v1/(keys|users)\b|/metrics|/v1/data/.*\.\.|{_MODEL}/versions$", re.DOTALL
+)
 _PROXY_HEADERS = {b"forwarded", b"via", b"x-real-ip", b"cf-connecting-ip", b"true-client-ip"}
 _PREFLIGHT = {
     "Access-Control-Allow-Methods": "POST",
@@ -56,7 +59,7 @@ class AccessPolicy:
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
         self._site = follower.site
-        self._rate_limit = RateLimit()
+        self.rate_limit = RateLimit()
         admin, inference = api_keys()
         grants = [
             (admin, ADMIN),
@@ -76,7 +79,7 @@ class AccessPolicy:
 
         route = f"{method} {path}"
         if grant.person:
-            self._rate_limit.take(grant)
+            self.rate_limit.take(grant)
             _require_origin(grant, headers)
             if not _FOR_TOKENS.fullmatch(route):
                 raise ForbiddenError("A token may only ask for lists and send events.")

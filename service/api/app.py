@@ -134,7 +134,8 @@ def create(config: ServerConfig) -> FastAPI:
         log, host, follower, scheduler.job if scheduler else lambda name: None, queue
     )
     _add_routes(app, inference.routes(host, gateway, dispatcher))
-    maker = lists.ListMaker(host, gateway, dispatcher, counter)
+    access = AccessPolicy(follower)
+    maker = lists.ListMaker(host, gateway, dispatcher, counter, access.rate_limit)
     _add_routes(app, lists.routes(maker))
     _add_routes(app, scenarios.routes(follower.site, gateway, maker, is_writable))
     _add_routes(app, traffic.routes(host, list_store, counter, is_writable))
@@ -153,7 +154,7 @@ def create(config: ServerConfig) -> FastAPI:
     problems.install(app)
     inference_routes = [route for route in app.routes if isinstance(route, InferenceRoute)]
     app.add_middleware(Shortcut, inference_routes)
-    app.add_middleware(RequestMiddleware, AccessPolicy(follower))
+    app.add_middleware(RequestMiddleware, access)
     openapi.install(app)
     return app
 
@@ -186,10 +187,10 @@ def _add_jobs(
     from service.api import archives, data, jobs, schedules
     from service.api.uploads import remove_abandoned
 
-    _add_routes(app, data.routes(scheduler.root))
+    _add_routes(app, data.routes(scheduler.root, queue.registry))
     _add_routes(app, jobs.routes(queue, scheduler.root))
     _add_routes(app, archives.routes(queue.registry, log, config.home))
-    _add_routes(app, schedules.routes(scheduler))
+    _add_routes(app, schedules.routes(scheduler, queue.registry))
     chores.append(_Chore(scheduler.queue_due, _SCHEDULE_SECONDS))
     chores.append(_Chore(queue.advance, _POLL_SECONDS))
     chores.append(_Chore(queue.tidy, _TIDY_SECONDS))

@@ -10,9 +10,12 @@ from recommender.config.job import Paths
 from recommender.config.loader import job_as_yaml, parse_job, parse_job_text
 from recommender.config.section import Text
 from service.api.bodies import Body
+from service.api.grants import Granted
+from service.api.own_data import require_own_data
 from service.api.problems import documented, require_size
 from service.api.routes import JsonRoute
 from service.api.uploads import store_upload
+from service.registry.versions import Registry
 from training.draft.document import Decision
 from training.draft.job import DraftRequest, draft_job
 from training.draft.preview import TablePreview, preview_tables
@@ -89,15 +92,18 @@ class ConvertedJob(BaseModel):
     job: dict[str, Any]
 
 
-def routes(root: DataRoot) -> APIRouter:
+def routes(root: DataRoot, registry: Registry) -> APIRouter:
     router = APIRouter(
         prefix="/v1", route_class=JsonRoute, tags=["jobs"], responses=documented(409, 507)
     )
     reading = asyncio.Lock()  # one sample at a time is in memory
 
     @router.get("/data")
-    def list_files(folder: Annotated[str, Query(max_length=4096)] = "") -> FolderListing:
+    def list_files(
+        grant: Granted, folder: Annotated[str, Query(max_length=4096)] = ""
+    ) -> FolderListing:
         """The files and folders in the data root, or in one of its folders."""
+        require_own_data(grant, registry, [folder], "folder")
         return list_folder(root, folder)
 
     @router.put("/data/{path:path}", status_code=201, openapi_extra=BINARY_BODY)
@@ -112,14 +118,16 @@ def routes(root: DataRoot) -> APIRouter:
         return Uploaded(path=path, bytes=await store_upload(root, path, request.stream(), replace))
 
     @router.post("/samples")
-    async def sample(body: SampleData) -> Sampled:
+    async def sample(body: SampleData, grant: Granted) -> Sampled:
         """The columns and the first rows of each table."""
+        await asyncio.to_thread(require_own_data, grant, registry, body.path, "path")
         async with reading:
             return Sampled(tables=await asyncio.to_thread(preview_tables, root, body.path))
 
     @router.post("/drafts")
-    async def draft(body: DraftJob) -> Drafted:
+    async def draft(body: DraftJob, grant: Granted) -> Drafted:
         """Draft a job from a sample of the data, as `shardrec init` does. Nothing is stored."""
+        await asyncio.to_thread(require_own_data, grant, registry, body.path, "path")
         request = DraftRequest(body.path, body.user, body.item, body.label, is_command=False)
         async with reading:
             drafted = await asyncio.to_thread(draft_job, root, request)

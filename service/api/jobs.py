@@ -10,6 +10,7 @@ from recommender.config.job import JobSpec
 from recommender.errors import ForbiddenError
 from service.api import bodies
 from service.api.grants import Granted
+from service.api.own_data import require_own_data, sources_of
 from service.api.problems import documented
 from service.api.routes import JsonRoute
 from service.jobs.formats import JobState
@@ -41,6 +42,7 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
     ) -> Job:
         """Queue a job file. Its paths are relative to the data root."""
         grant.require_model(spec.name, "name")
+        require_own_data(grant, queue.registry, sources_of(spec), "data")
         return queue.submit(spec.check(), root, idempotency_key or None)
 
     @router.get("/jobs")
@@ -89,8 +91,9 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
         return queue.export(name, body, body.version, promote)
 
     @router.post("/models/{name}/evaluate", status_code=202)
-    def evaluate(name: str, body: bodies.Evaluate) -> Job:
+    def evaluate(name: str, body: bodies.Evaluate, grant: Granted) -> Job:
         """Measure versions and the baselines on later rows. See the job's `evaluation`."""
+        require_own_data(grant, queue.registry, [body.path], "path")
         return queue.evaluate(name, body.path, body.versions, root)
 
     return router

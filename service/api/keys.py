@@ -83,8 +83,10 @@ def routes(site: SiteSettings) -> APIRouter:
     @router.post("/keys", status_code=201)
     def create_key(body: NewKey) -> CreatedKey:
         """Only a hash of the key is stored."""
-        if body.fields is not None and {"jobs", "admin"} & set(body.scopes):
-            raise InputError("cannot limit `jobs` or `admin`, which read the data files.", "fields")
+        if body.fields is not None and {"predict", "jobs", "admin"} & set(body.scopes):
+            raise InputError(
+                "cannot limit `predict`, `jobs` or `admin`, which reveal any column.", "fields"
+            )
         stored, key = site.add_key(body.model_dump())
         return CreatedKey(**stored.model_dump(), key=key)
 

@@ -1,9 +1,10 @@
 """Makes one call of a caller's request and the stored scenarios, within what its key allows.
 
 There are up to three layers: the scenario `default`, the one that is named, and the request. Their
-limits all hold, so no layer can loosen another. For any other key the later layer stands.
+filters, exclusions and caps all hold. For any other key the later layer stands.
 """
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -19,6 +20,7 @@ from service.api.grants import ADMIN, Grant
 
 DEFAULT = "default"
 MAX_TOKEN_K = 100
+MAX_TOKEN_CONDITIONS = 10
 Layer = Mapping[str, Any]
 
 _BODIES: dict[Verb, type[Body]] = {
@@ -74,14 +76,23 @@ class ListRequest:
             call, user=replace(call.user, user=user), query=replace(call.query, viewer=user)
         )
 
-    def shown(self, listed: Recommendation) -> Recommendation:
-        """Return the list without what would tell of fields or sales that are not the caller's."""
+    def shown(self, listed: Recommendation, is_withheld: Callable[[str], bool]) -> Recommendation:
+        """Return the list without what would tell of fields, sales or items that are private."""
         grant, maximized = self.grant, self.call.query.maximize
         if grant.fields is None:
             return listed
         unmatched = {name: each for name, each in listed.unmatched.items() if grant.can_read(name)}
         hides_scores = grant.person or (maximized and not grant.can_read(maximized))
         scores = [0.0] * len(listed.ids) if hides_scores else listed.scores
+        if grant.person:
+            sent = set(map(canonical_id, [*self.call.items, *self.call.user.history]))
+            because = listed.because and [
+                replace(each, fields=None) if each.item and is_withheld(each.item) else each
+                for each in listed.because
+            ]
+            listed = replace(
+                listed, unknown=[id for id in listed.unknown if id in sent], because=because
+            )
         return replace(listed, scores=scores, unmatched=unmatched)
 
 
@@ -97,7 +108,7 @@ def given_in(body: Body) -> dict[str, Any]:
 
 @lru_cache(maxsize=4096)
 def _stored(text: str) -> Layer:
-    return given_in(bodies.Scenario.model_validate_json(text))
+    return given_in(bodies.Scenario.model_validate(json.loads(text)))
 
 
 def resolve(
@@ -164,12 +175,17 @@ def _merged(layers: Sequence[Layer], keys: set[str]) -> dict[str, Any]:
 
 def _require_allowed(given: Layer, grant: Grant) -> None:
     if grant.person:
-        if "scenario" not in given:
-            raise ForbiddenError("is required with a token.", "scenario")
+        if given.get("scenario", DEFAULT) == DEFAULT:
+            raise ForbiddenError("a token must name one, other than `default`.", "scenario")
         if foreign := given.keys() - _OF_TOKENS:
             raise ForbiddenError("a token may not send this. Put it in the scenario.", min(foreign))
         if given.get("k", 0) > MAX_TOKEN_K:
             raise ForbiddenError(f"a token may ask for {MAX_TOKEN_K} items at a time.", "k")
+        conditions = conditions_in(given.get("filter", ()))
+        # Each new separator has a whole column parsed again.
+        if len(conditions) > MAX_TOKEN_CONDITIONS or any(each.separator for each in conditions):
+            message = f"a token may send {MAX_TOKEN_CONDITIONS} conditions, with no `separator`."
+            raise ForbiddenError(message, "filter")
     if "rerank" in given:
         grant.require_model(given["rerank"], "rerank")
     if grant.fields is not None:

@@ -19,6 +19,7 @@ from service.api.grants import Grant, grant_of
 from service.api.list_requests import Layer, ListRequest, given_in, resolve, trials
 from service.api.problems import documented
 from service.api.routes import InferenceRoute, Version, reply
+from service.api.tokens import RateLimit
 from service.live.gateway import LiveGateway
 from service.live.list_ids import NO_SPLIT, Audience
 from service.online.counter import ListCounter
@@ -41,12 +42,18 @@ class ListMaker:
     """Takes the lists of one request from its body to its reply."""
 
     def __init__(
-        self, host: ModelHost, live: LiveGateway, dispatcher: Dispatcher, counter: ListCounter
+        self,
+        host: ModelHost,
+        live: LiveGateway,
+        dispatcher: Dispatcher,
+        counter: ListCounter,
+        rate_limit: RateLimit,
     ) -> None:
         self._host = host
         self._live = live
         self._dispatcher = dispatcher
         self._counter = counter
+        self._rate_limit = rate_limit
 
     async def make(
         self,
@@ -61,6 +68,8 @@ class ListMaker:
         """Return a reply for each widget. `verb` is the route's, or None for a page."""
         if grant.person and (version or viewer.preview):
             raise ForbiddenError("a token may not send this.", "version" if version else "preview")
+        if grant.person and len(widgets) > 1:
+            self._rate_limit.take(grant, len(widgets) - 1)  # the call itself has paid for one
         user, visitor = grant.person_in(vars(viewer)).values()
         await self._live.await_own_events(name, user, as_user(visitor))
         routed = await self._host.route(name, version, user, visitor)
@@ -141,7 +150,7 @@ class ListMaker:
         more = {"rerank_version": plan.ranker.model.version} if plan.ranker else {}
         return {
             "version": model.version,
-            **bodies.as_json(plan.request.shown(listed)),
+            **bodies.as_json(plan.request.shown(listed, model.recommender.is_withheld)),
             "list": list_id,
             **more,
         }

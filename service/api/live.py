@@ -4,7 +4,6 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from embeddings.keys import canonical_id
 from recommender.errors import InputError
 from recommender.inference.items import ItemDetails, ItemFinder
 from service.api import live_bodies as bodies
@@ -69,11 +68,12 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
     @router.get("/users/{id:text}", response_model=bodies.UserEverywhere)
     async def show_user_everywhere(id: str) -> Response:
         """All that any model holds of a user."""
+        profiles = await live.profiles(id)
         models = {
             name: {"version": version, "history": user.history, "fields": user.fields}
-            for name, (version, user) in (await live.profiles(id)).items()
+            for name, (version, user) in profiles.items()
         }
-        return reply(id=canonical_id(id), models=models)
+        return reply(id=next(iter(profiles.values()))[1].id, models=models)
 
     @router.post("/models/{name}/audience", response_model=bodies.FoundAudience)
     async def audience(name: str, body: bodies.WantedAudience, version: Version = None) -> Response:

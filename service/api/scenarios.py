@@ -1,9 +1,9 @@
 """The routes of scenarios: requests for lists that are stored under a name."""
 
 import asyncio
+import json
 from typing import Annotated, Any
 
-import orjson
 from fastapi import APIRouter, Path, Request
 from pydantic import BaseModel
 
@@ -41,12 +41,12 @@ def routes(site: SiteSettings, live: LiveGateway, maker: ListMaker, writable: bo
         await live.versions_with_traffic(name)  # refuses an unknown model
         await asyncio.to_thread(site.follow)
         stored = sorted(site.scenarios.get(name, {}).items())
-        return Scenarios(scenarios={each: orjson.loads(text) for each, text in stored})
+        return Scenarios(scenarios={each: json.loads(text) for each, text in stored})
 
     @router.get("/{scenario}")
     def show_scenario(name: str, scenario: Name) -> dict[str, Any]:
         site.follow()
-        return dict(orjson.loads(site.scenario(name, scenario)))
+        return dict(json.loads(site.scenario(name, scenario)))
 
     if not writable:
         return router
@@ -65,7 +65,7 @@ def routes(site: SiteSettings, live: LiveGateway, maker: ListMaker, writable: bo
         for version in await live.versions_with_traffic(name):
             await maker.try_scenario(name, version, given, grant)
         stored: dict[str, Any] = await request.json()
-        await asyncio.to_thread(site.set_scenario, name, scenario, orjson.dumps(stored).decode())
+        await asyncio.to_thread(site.set_scenario, name, scenario, json.dumps(stored))
         return stored
 
     @router.delete("/{scenario}", status_code=204)

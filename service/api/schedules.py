@@ -8,9 +8,12 @@ from pydantic import AfterValidator, Field, StrictStr
 from recommender.config.events import known_timezone
 from recommender.config.job import JobSpec
 from service.api.bodies import Body
+from service.api.grants import Granted
+from service.api.own_data import require_own_data, sources_of
 from service.api.problems import documented
 from service.api.routes import JsonRoute
 from service.jobs.schedules import Schedule, Scheduler
+from service.registry.versions import Registry
 
 
 class NewSchedule(Body):
@@ -22,7 +25,7 @@ class NewSchedule(Body):
     job: JobSpec
 
 
-def routes(scheduler: Scheduler) -> APIRouter:
+def routes(scheduler: Scheduler, registry: Registry) -> APIRouter:
     router = APIRouter(
         prefix="/v1/models/{name}", route_class=JsonRoute, tags=["jobs"], responses=documented(507)
     )
@@ -32,8 +35,9 @@ def routes(scheduler: Scheduler) -> APIRouter:
         return scheduler.get(name)
 
     @router.put("/schedule")
-    def set_schedule(name: str, body: NewSchedule) -> Schedule:
+    def set_schedule(name: str, body: NewSchedule, grant: Granted) -> Schedule:
         """The model need not have a version yet, and can then take live data without one."""
+        require_own_data(grant, registry, sources_of(body.job), "job.data")
         return scheduler.set(name, body.cron, body.timezone, body.job)
 
     @router.delete("/schedule", status_code=204)

@@ -51,10 +51,10 @@ class RateLimit:
     def __init__(self) -> None:
         self._full_at: OrderedDict[object, float] = OrderedDict()
 
-    def take(self, grant: Grant) -> None:
+    def take(self, grant: Grant, calls: int = 1) -> None:
         assert grant.person is not None
         who, now = grant.person.user or (grant.person.visitor,), time.monotonic()
-        full_at = max(now, self._full_at.get(who, now)) + 1 / CALLS_A_SECOND
+        full_at = max(now, self._full_at.get(who, now)) + calls / CALLS_A_SECOND
         if full_at > now + MOST_CALLS_AT_ONCE / CALLS_A_SECOND:
             raise TooOftenError(f"A token may make {CALLS_A_SECOND} calls a second.")
         self._full_at[who] = full_at

@@ -35,7 +35,20 @@ class LiveExchange:
             head = heads.get(name, 0)
             pages = self._log.event_pages(name, 0, head) if with_events else ()
             records, erased = (self._log.records_after(each, 0) for each in (name, EVERY_MODEL))
-            snapshot.write(head, records, erased, pages, self._log.sign_ins_between(name, 0, head))
+            sign_ins = [
+                sign_in
+                for each in (name, EVERY_MODEL)
+                for sign_in in self._log.sign_ins_between(each, 0, heads.get(each, 0))
+            ]
+            snapshot.write(head, records, erased, pages, sign_ins, self._scenario_columns(name))
+
+    def _scenario_columns(self, name: str) -> dict[str, str]:
+        from service.live.site import SiteSettings, columns_in  # SQLAlchemy
+
+        site = SiteSettings(self._log)
+        site.follow()
+        stored = site.scenarios.get(name, {}).items()
+        return {column: scenario for scenario, text in stored for column in columns_in(text)}
 
     @cached_property
     def _log(self) -> "LiveLog":

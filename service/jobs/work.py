@@ -157,6 +157,7 @@ class JobWork:
                 live = None
                 result.notes.append("Promoted without a comparison: the pointer was damaged.")
             if live is not None:
+                from training.evaluate.promotion.data_losses import missing_columns
                 from training.evaluate.promotion.gate import decide  # SciPy, which starting spares
 
                 self._folder.enter_stage("comparing")
@@ -166,7 +167,8 @@ class JobWork:
                 scratch = self._folder.new_scratch()
                 new = StoredVersion(self._staging, manifest)
                 decision = decide(new, folder, promote == "if_better", scratch)
-                result.held = decision.held
+                missing = missing_columns(new, self._folder.live.scenario_columns)
+                result.held = [*decision.held, *missing]
                 result.notes += decision.notes
                 result.against_live = decision.against_live
                 result.against_live_replayed = decision.against_live_replayed

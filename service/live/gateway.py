@@ -146,15 +146,30 @@ class LiveGateway:
             )
 
     async def _visitors(self, names: Collection[str], user: str) -> set[int]:
-        """Return the keys of the visitors that a user has signed in from, or that have this id."""
-        keys = {id_key(as_user(user))} if as_user(user) else set()
-        for name in names:
-            keys |= await self._run(name, partial(self._log.visitors_of, name, user))
-        return keys
+        """Return the keys of the visitors that a user has signed in from.
+
+        If no model has such a user, the id is taken for a visitor's own, as `profile` takes it.
+        """
+        links = [
+            await self._run(
+                name, partial(users.visitors_of, self._log, self._host.registry, name, user)
+            )
+            for name in names
+        ]
+        if all(each is None for each in links):
+            return {id_key(visitor)} if (visitor := as_user(user)) else set()
+        return {key for each in links for key in each or ()}
 
     async def profiles(self, user: str) -> dict[str, tuple[int | None, users.UserProfile]]:
-        """Return what each model has of a user, by its live version or else its newest."""
+        """Return what each model has of a user, or if none has any, of the visitor of that id."""
         user = intake.required_id(user, "id")
+        found = await self._profiles(user) or await self._profiles(as_user(user) or user)
+        if not found:
+            raise NotFoundError("No model knows anything of this user.")
+        return found
+
+    async def _profiles(self, user: str) -> dict[str, tuple[int | None, users.UserProfile]]:
+        """Each is by the model's live version, or else by its newest."""
         found: dict[str, tuple[int | None, users.UserProfile]] = {}
         for name in sorted(await self._all_names()):
             folders = self._host.registry.live_then_newest(name)
@@ -164,8 +179,6 @@ class LiveGateway:
                 work = partial(users.profile, self._log, await self._host.get(name, version), user)
             with suppress(NotFoundError):
                 found[name] = (version, await self._run(name, work))
-        if not found:
-            raise NotFoundError("No model knows anything of this user.")
         return found
 
     async def _all_names(self) -> set[str]:
@@ -178,8 +191,10 @@ class LiveGateway:
     ) -> tuple[int, users.UserProfile]:
         """With the number of the version, which is the live one unless given. So the next two."""
         model = _with_catalogue(await self._host.get(name, version))
-        work = partial(users.profile, self._log, model, intake.required_id(user, "id"))
-        return model.version, await self._run(name, work)
+        user, read = intake.required_id(user, "id"), partial(users.profile, self._log, model)
+        with suppress(NotFoundError):
+            return model.version, await self._run(name, partial(read, user))
+        return model.version, await self._run(name, partial(read, as_user(user) or user))
 
     async def search_users(
         self, name: str, version: int | None, text: str, limit: int

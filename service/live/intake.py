@@ -143,6 +143,7 @@ def from_browser(
         if read and read[0].user_key not in (*own, id_key(event.user_id)):
             event = event._replace(list_id=None)
         kept.append(event)
+    _check_contexts(schema, kept)  # now, while each event still has its number
     unknown = dict.fromkeys(event.item_id for event in compress(events, ~is_known))
     return list(compress(kept, is_known)), list(unknown)
 

@@ -122,7 +122,9 @@ class LiveLog:
         in SQLite's write-ahead log.
         """
         with self.database.writing() as connection:
-            serial, record_bytes = self.take_serials(connection, model, 1)
+            visitors = {*visitors, *([id_key(user)] if is_visitor(user) else ())}
+            serial, record_bytes = self.take_serials(connection, model, 1 + len(visitors))
+            sign_ins.erase(connection, model, id_key(user), visitors, serial)
             for keys in people.in_batches(list({id_key(user), *visitors})):
                 for old in _stored_records(connection, model, "user", keys).values():
                     record_bytes -= old.bytes
@@ -133,7 +135,7 @@ class LiveLog:
                 erased = self.database.insert(erased_events)
                 erased = erased.from_select(["model", "event_id"], identities)
                 connection.execute(erased.on_conflict_do_nothing())
-                for table in (events, lists, credits, tables.values, tables.sign_ins):
+                for table in (events, lists, credits, tables.values):
                     connection.execute(sa.delete(table).where(of_user(table, model, keys)))
                 people.erase(connection, model, keys)
                 tombstones = [StoredRecord("user", key, forgotten=serial) for key in keys]
@@ -157,8 +159,15 @@ class LiveLog:
                 records.c.key == person.key,
                 records.c.serial != records.c.forgotten,  # which is an erasure and nothing else
             )
+            signed_in = sa.select(tables.sign_ins.c.serial).filter_by(
+                model=model, user_key=person.key
+            )
             unused = sa.select(person.key).where(
-                person.model == model, person.key.in_(keys), ~theirs.exists(), ~has_fields
+                person.model == model,
+                person.key.in_(keys),
+                ~theirs.exists(),
+                ~has_fields,
+                ~signed_in.exists(),
             )
             with self.database.writing() as connection:
                 self.take_serials(connection, model, 0)  # for the model's lock

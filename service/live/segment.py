@@ -56,13 +56,15 @@ def translate(
             "basket": _scalar(properties.get("order_id")),
             "context": {name: properties[name] for name in properties if fold(name) in wanted},
         }
-        events = [
-            person | shared | line
-            for product in products
-            if kind
-            and isinstance(product, dict)
-            and (line := _line(product, properties, kind, is_item))
-        ]
+        lines: dict[object, dict[str, Any]] = {}
+        for product in products if kind else ():
+            if isinstance(product, dict) and (
+                line := _line(product, properties, str(kind), is_item)
+            ):
+                first = lines.setdefault(line["item"], line)
+                if first is not line and line["value"]:  # two sizes of a product are one event
+                    first["value"] = (first["value"] or 0) + line["value"]
+        events = [person | shared | line for line in lines.values()]
         translated.events += events
         if not events and None not in (person["user"], person["visitor"]):
             translated.sign_ins.append(person)

@@ -4,13 +4,14 @@ A sign-in takes the visitor's anonymous events up to its time. Later ones wait f
 sign-in, whoever makes it. So two accounts on one device never share an event.
 """
 
+import time
 from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from embeddings.keys import id_key
+from embeddings.keys import MISSING_KEY, id_key
 from service.live import people
 from service.live.tables import events, of_user, sign_ins
 
@@ -28,7 +29,9 @@ def assign_late(connection: sa.Connection, model: str, rows: Sequence[dict[str, 
     known = _by_visitor(connection, model, {row["user_key"] for row in rows})
     for row in rows:
         later = (each for each in known.get(row["user_key"], ()) if row["time"] < each.time)
-        row["user_key"] = next((each.user_key for each in later), row["user_key"])
+        account = next((each.user_key for each in later), MISSING_KEY)
+        if account != MISSING_KEY:
+            row["user_key"] = account
 
 
 def record(connection: sa.Connection, model: str, new: Sequence[NewSignIn], serial: int) -> None:
@@ -42,8 +45,8 @@ def record(connection: sa.Connection, model: str, new: Sequence[NewSignIn], seri
     oldest: dict[int, float] = {}
     for some in people.in_batches(list(visitors)):
         theirs = sa.select(events.c.user_key, events.c.time).where(of_user(events, model, some))
-        for key, time in connection.execute(theirs):
-            oldest[key] = min(time, oldest.get(key, time))
+        for key, moment in connection.execute(theirs):
+            oldest[key] = min(moment, oldest.get(key, moment))
 
     rows: list[dict[str, Any]] = []
     for each in lasts:
@@ -65,6 +68,21 @@ def record(connection: sa.Connection, model: str, new: Sequence[NewSignIn], seri
         is_claimed = of_user(events, model, [sa.bindparam("visitor")])
         claim = sa.update(events).where(is_claimed, events.c.time <= sa.bindparam("until"))
         connection.execute(claim.values(user_key=sa.bindparam("account")), claims)
+
+
+def erase(
+    connection: sa.Connection, model: str, user: int, visitors: Collection[int], serial: int
+) -> None:
+    """Make a user's sign-ins nobody's, and add one for each visitor, just below `serial`."""
+    connection.execute(
+        sa.update(sign_ins).where(of_user(sign_ins, model, [user])).values(user_key=MISSING_KEY)
+    )
+    nobody = {"model": model, "user_key": MISSING_KEY, "time": time.time()}
+    rows = [
+        nobody | {"serial": serial - n, "visitor_key": key} for n, key in enumerate(visitors, 1)
+    ]
+    if rows:
+        connection.execute(sa.insert(sign_ins), rows)
 
 
 def _by_visitor(

@@ -16,13 +16,16 @@ from recommender.errors import NotFoundError
 from recommender.inference.audience import likeliest_users
 from recommender.inference.lists.selection import IdFinder
 from recommender.inference.live.data import LiveData
+from recommender.log.histories import Histories
 from recommender.log.live_events import LONGEST_HISTORY
-from recommender.log.visitors import as_user, is_visitor
+from recommender.log.visitors import is_visitor
 from recommender.store import layout
 from recommender.store.live_log import Fields
+from recommender.store.manifest import DamagedError
 from recommender.store.side_tables import KEY_COLUMN
 from service.live.log import LiveLog
 from service.registry.loaded import LoadedModel
+from service.registry.versions import Registry
 
 _Entry = tuple[str | None, float | None, str | None]  # item, time and type
 
@@ -63,7 +66,10 @@ def audience(
     positions = finder.rising(items)
     if not len(positions):
         raise NotFoundError(f"{model.name} knows none of these items.", "items")
-    keys, scores = likeliest_users(served, recommender.whole_products(positions))
+    positions = products = recommender.whole_products(positions)
+    if served.schema.variant_of:
+        products = recommender.columns.product_keys()[positions]
+    keys, scores = likeliest_users(served, positions, np.unique(products, return_inverse=True)[1])
     found: list[dict[str, object]] = []
     start, size = 0, 2 * count
     while len(found) < count and start < len(keys):
@@ -119,14 +125,6 @@ def _stored_users_containing(model: LoadedModel, text: str, limit: int) -> list[
 
 
 def profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:
-    """Return the user of this id, or if there is none the visitor."""
-    try:
-        return _profile(log, model, user)
-    except NotFoundError:
-        return _profile(log, model, as_user(user) or user)
-
-
-def _profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:
     """The history also has recorded events that the version has no use for yet."""
     recorded = log.events_of(model.name, user, model.manifest.live.events_until, LONGEST_HISTORY)
     recorded.sort(key=lambda event: event.time)
@@ -153,6 +151,22 @@ def _profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:
         for item, time, kind in entries[-LONGEST_HISTORY:]
     ]
     return UserProfile(user, history, fields)
+
+
+def visitors_of(log: LiveLog, registry: Registry, name: str, user: str) -> set[int] | None:
+    """Return the keys of a user's visitors, live and in the files, or None for an unknown user."""
+    key, visitors = id_key(user), log.visitors_of(name, user)
+    is_known = bool(log.ids_of(name, [key]))
+    for folder in registry.live_then_newest(name)[:2]:
+        with suppress(
+            DamagedError, OSError, ValueError
+        ):  # a damaged version must not stop an erasure
+            _hold = registry.fetch(folder)
+            if (folder / layout.VISITORS).exists():
+                pairs = pq.read_table(folder / layout.VISITORS, filters=[("user", "=", key)])
+                visitors.update(pairs["visitor"].to_pylist())
+            is_known |= Histories(folder / layout.HISTORIES).find(np.array([key]))[0] >= 0
+    return visitors if visitors or is_known else None
 
 
 def recorded_profile(log: LiveLog, name: str, user: str) -> UserProfile:

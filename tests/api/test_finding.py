@@ -32,7 +32,18 @@ def titled(tmp_path_factory, first_day):
 @pytest.mark.parametrize(
     ("id", "queries"),
     [
-        ("bag", ["lunch bags", "LUNCH-BAG!", "lunhc bag", "retrospt", "lunch bag for", "retro"]),
+        (
+            "bag",
+            [
+                "lunch bags",
+                "LUNCH-BAG!",
+                "lunhc bag",
+                "retrospt",
+                "a bag for the lunch",
+                "lunch bag kids",
+                "retro",
+            ],
+        ),
         ("film", ["leon", "Le\u0301on", "professionals"]),
         ("shirt", ["mens tshirt", "t shirt", "men's t-shirts"]),
         ("cream", ["loreal", "l'oreal", "oreal", "hangnig"]),
@@ -131,6 +142,8 @@ def test_a_list_has_one_variant_of_each_product_and_they_share_their_evidence(si
         "widgets"
     ]
     assert first["items"] and not any(item["id"].startswith("22697") for item in second["items"])
+    site.train(orders.JOB | {"variant_of": "parent_sku", "repeats": False, "promote": "always"})
+    assert "fan" not in str(site.ask("shop", "audience", items=["22697"], k=1000))
     site.change("22698", parent_sku="P22697")
     assert len({"22697", "22698"} & set(site.listed())) == 1
 

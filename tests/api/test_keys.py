@@ -100,6 +100,19 @@ def test_a_key_is_shown_once_stored_hashed_and_revoked_with_its_tokens(store, si
         site.call("POST", "keys", {"name": "bad", "scopes": ["lists"]} | bad, 422)
 
 
+def test_a_key_for_one_model_reads_only_that_model_s_data(site):
+    team = site.using(site.key("jobs", models=["shop"])["key"])
+    team.call("POST", "samples", {"path": "orders.csv"})
+    assert team.run(orders.JOB)["state"] == "succeeded"
+    for path in ("later-orders.csv", "*.csv", "shop/../later-orders.csv"):
+        job = orders.JOB | {"data": {"train": path}}
+        for route in ("samples", "drafts", "models/shop/evaluate"):
+            team.call("POST", route, {"path": path}, 403)
+        team.call("POST", "jobs", job, 403)
+        team.call("PUT", "models/shop/schedule", {"cron": "0 3 * * *", "job": job}, 403)
+    team.call("GET", "data", status=403)
+
+
 def test_a_key_for_one_model_sees_no_other(site):
     theirs = site.run(orders.JOB | {"name": "other"})
     team = site.using(site.key("admin", models=["shop"])["key"])
@@ -185,10 +198,16 @@ def test_a_token_gets_only_its_own_lists_through_scenarios(site):
         "preview": {"preview": True},
         "exclude_seen": {"exclude_seen": False},
         "k": {"k": 101},
+        "filter": {"filter": {"column": "title", "in": ["a"], "separator": "x"}},
     }.items():
         assert (
             browser.ask("shop", "recommend", 403, **{"scenario": "home"} | body)["field"] == field
         )
+    site.store("default", because=True, exclude=["unreleased"])
+    browser.ask("shop", "recommend", 403, scenario="default")
+    site.call("PATCH", "models/shop/items", {"items": [{"id": "22423", "hidden": True}]})
+    alike = browser.ask("shop", "similar", scenario="home", item="22423")
+    assert alike["unknown"] == [] and "fields" not in alike["items"][0]["because"]
     browser.call("POST", "models/shop/recommend?version=1", {"scenario": "home"}, 403)
     browser.ask("shop", "page", 403, widgets=[{"scenario": "home"}, {"verb": "popular"}])
     assert "home" not in browser.ask("shop", "recommend", 404, scenario="hom")["detail"].replace(
@@ -256,3 +275,4 @@ def test_a_person_s_calls_are_limited_whatever_their_token(site, monkeypatch):
     for status in (200, 200, 200, 429):
         token_for(site, visitor="v").ask("shop", "popular", status, scenario="home")
     token_for(site, visitor="w").ask("shop", "popular", scenario="home")
+    token_for(site, visitor="x").ask("shop", "page", 429, widgets=[{"scenario": "home"}] * 4)

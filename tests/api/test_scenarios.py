@@ -202,3 +202,16 @@ def test_a_job_s_filter_takes_them_too(site):
     either = {"any": [{"column": "note", "missing": True}, {"column": "note", "in": ["gift"]}]}
     data = {"train": "noted.csv", "filter": [either, {"column": "ordered_at", "at_most": "now"}]}
     assert site.home.train(orders.JOB | {"data": data}).rows.filtered == len(rows) // 3
+
+
+def test_a_version_without_a_column_that_a_scenario_reads_is_held(site):
+    products = site.read("products.csv")
+    site.write("products.csv", products.assign(offer=products.sku.where(products.index < 3)))
+    site.train(orders.JOB)
+    site.change("22423", badge="new")
+    either = {"any": [{"column": "Offer", "missing": False}]}
+    site.store("home", boost=[{"filter": either, "factor": 2}], fields=["badge"], exclude=[2**70])
+    site.write("products.csv", products)
+    assert site.train(orders.JOB)["held"] == [
+        "It has no column 'offer', which the scenario 'home' reads."
+    ]

@@ -123,6 +123,37 @@ def test_erasure_covers_the_account_and_its_visitors(store, site):
         )
 
 
+def test_erasure_finds_a_visitor_whom_only_the_files_link_to_the_account(site):
+    with_browsers(site, ("filed-one", "first", A))
+    site.send({"visitor": "filed-one", "item": B})
+    site.train(WITH_VISITORS)
+    site.call("DELETE", "models/shop/users/first", status=204)
+    assert files_that_hold("filed-one", *site.home.path.glob("live.sqlite*")) == []
+
+
+def test_erasing_one_person_of_a_shared_device_spares_the_other(site):
+    with_browsers(site, ("v", None, A), ("w", None, B), ("x", None, C), ("17850", None, D))
+    site.train(WITH_VISITORS)
+    for visitor, users in (("v", ["first", "erased"]), ("w", ["erased", "second"])):
+        for user in users:
+            site.ask("shop", f"users/{user}/merge", 204, visitor=visitor)
+    for erased in ("erased", "x", "17850"):
+        site.call("DELETE", f"users/{erased}", status=204)
+    site.ask("shop", "users/third/merge", 204, visitor="x")
+    for _ in range(2):
+        assert histories(site, "first", "second", "third", "visitor:17850") == [[A], [], [], [D]]
+        site.train(WITH_VISITORS | {"promote": "always"})
+    assert site.call("GET", "users/17850")["id"] == "visitor:17850"
+
+
+def test_a_sign_in_outlives_the_events_that_are_dropped_for_their_age(site):
+    with_browsers(site, ("v", None, A))
+    site.send({"visitor": "v", "user": "first", "item": B})
+    Live(site.home, "shop").log.drop_events("shop", time.time() + 1)
+    site.train(WITH_VISITORS)
+    assert Live(site.home, "shop").served_history("first") == [A]
+
+
 def test_in_files_a_shared_device_gives_only_its_first_rows_to_an_account(site):
     with_browsers(
         site,
@@ -173,6 +204,7 @@ def test_segment_s_payloads_are_events_and_sign_ins(site):
     listed = site.ask("shop", "popular", visitor="v")["list"]
     viewed = {"product_id": "507f", "sku": A, "price": 3, "position": "top"}
     bought = [{"product_id": B, "price": "2.5", "quantity": 2, "list": listed}, {"sku": C}]
+    bought.append({"product_id": B, "sku": "large", "price": 4})
     batch = [
         {"type": "page", "anonymousId": "v", "properties": {"url": "/"}},
         {"type": "track", "anonymousId": "v", "event": "Product Viewed", "properties": viewed},
@@ -193,6 +225,6 @@ def test_segment_s_payloads_are_events_and_sign_ins(site):
     }
     assert [site.ask("shop", "segment", **order)["duplicates"] for _ in range(2)] == [0, 2]
     assert histories(site, "first") == [[A, B, C]]
-    assert site.call("GET", "models/shop/online")["versions"][0]["values"][0]["total"] == 5
+    assert site.call("GET", "models/shop/online")["versions"][0]["values"][0]["total"] == 9
     late = site.ask("shop", "segment", 422, batch=[batch[0], order | {"timestamp": "soon"}])
     assert late["field"] == "batch[1].timestamp"

@@ -121,6 +121,23 @@ const early = tokens;
 await new Promise((resolve) => setTimeout(resolve, 3000));
 const error = await app.together(["22423"]).catch((error) => error);
 const refusal = [error instanceof ShardrecError, error.status, error.field];
+
+// Two tabs share their storage. One has no token yet when the other signs out.
+const stored = new Map();
+const storage = { getItem: (name) => stored.get(name), setItem: (...pair) => stored.set(...pair) };
+let session = "first-person";
+const shared = { url, model: "shop", storage, onError };
+shared.token = async (visitor) => {
+  if (!session) throw new Error("The shop's server is away.");
+  return direct.createToken({ user: session, visitor });
+};
+const [tab, other] = [new Client(shared), new Client(shared)];
+session = null;
+tab.track({ item: "22698" });
+await tab.flush().catch(() => {});
+await other.signOut();
+session = "next-person";
+await tab.flush();
 console.log(JSON.stringify({ failures, refused, early, tokens, refusal }));
 """
 
@@ -134,9 +151,10 @@ def test_in_node_events_are_retried_once_each_and_a_token_is_renewed(server):
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == {
         "failures": ["ShardrecError", "TypeError"],
-        "refused": [["events[1].item", [" "]]],
+        "refused": [["events[1].item", [" "]], [None, ["22698"]]],
         "early": 1,
         "tokens": 2,
         "refusal": [True, 403, "scenario"],
     }
     assert events_of(server, "from-node") == [(None, "22423"), (None, "22697")]
+    assert events_of(server, "next-person") == []

@@ -71,7 +71,7 @@ def assemble(spec: JobSpec, first: JobFolder, split: JobFolder, version: Path) -
 
 def link_validated_model(validated: Path, schema: StoredSchema, version: Path) -> None:
     """Keep what serving would read of the model from before the refit, but for shared files."""
-    shared = [layout.SOURCE, layout.HISTORIES, layout.USERS, layout.SIDES]
+    shared = [layout.SOURCE, layout.HISTORIES, layout.USERS, layout.VISITORS, layout.SIDES]
     _link_tree(validated, version / layout.VALIDATED, left_out=shared)
     write_validated_schema(version, schema)
 

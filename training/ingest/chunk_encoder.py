@@ -22,7 +22,7 @@ from recommender.features.encoding import encode
 from recommender.features.from_job import earliest_timezone
 from recommender.features.schema import Schema
 from recommender.log.histories import SEEN_ONLY
-from recommender.log.visitors import as_user, fill_in_visitors
+from recommender.log.visitors import PREFIX, as_user, fill_in_visitors
 from recommender.store.forgotten import ForgottenUsers
 from recommender.store.item_times import read_item_time
 from recommender.store.side_tables import SideJoiner, SideTable
@@ -85,9 +85,8 @@ class ChunkEncoder:
         logged = frame_of(chunk.table)
         frame, placeholders = self._joined(logged)
         fill_in_visitors(schema, frame)
-        is_forgotten = self._is_forgotten(frame)  # as a visitor, and then as an account
         if self._join_accounts(frame):
-            is_forgotten |= self._is_forgotten(self._join(frame))
+            frame = self._join(frame)
 
         is_wanted = np.ones(frame.size, bool)
         dropped = Counter({"it is a row of totals": chunk.totals_rows})
@@ -153,8 +152,12 @@ class ChunkEncoder:
         if chunk.is_recorded:  # nobody can mend the log, so what cannot be read is no bad row
             is_unreadable = np.isin(np.arange(frame.size), list(frame.problems))
             drop(is_unreadable, "a recorded event lacks a usable value")
-        else:  # the log has erased its own
-            drop(is_forgotten, "the user has been forgotten")
+            if spec.visitor:  # the log erases its own, unless only today's files link the visitor
+                ids = ArrowColumn.in_frame(frame, str(schema.user)).array
+                is_visitor = np.asarray(pc.starts_with(ids, PREFIX).fill_null(False))
+                drop(is_visitor & self._is_forgotten(frame), "the user has been forgotten")
+        else:
+            drop(self._is_forgotten(frame), "the user has been forgotten")
             if times is not None and spec.order is None:
                 drop(times > time.time() + CLOCK_SLACK, IN_THE_FUTURE)
 

@@ -5,7 +5,7 @@ events.parquet    for a job with `data.events`
 """
 
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
+from recommender.data.frame import fold
 from recommender.files import sync, write_atomically
 from recommender.log.visitors import SignIn
 from recommender.store.live_log import EventPage, LiveRecord
@@ -41,6 +42,8 @@ class _Summary(BaseModel):
     erased: list[LiveRecord] = []
     """The users who were erased from every model, perhaps before this one was made."""
     sign_ins: list[SignIn] = []
+    scenario_columns: dict[str, str] = {}
+    """By its folded name, a scenario that reads each item column."""
 
 
 class LiveSnapshot:
@@ -57,7 +60,8 @@ class LiveSnapshot:
         records: list[LiveRecord],
         erased: list[LiveRecord],
         pages: Iterable[EventPage],
-        sign_ins: Sequence[SignIn] = (),
+        sign_ins: list[SignIn],
+        scenario_columns: dict[str, str],
     ) -> None:
         self._path.mkdir(parents=True)
         with pq.ParquetWriter(self.events_file, _EVENT_SCHEMA) as writer:
@@ -65,7 +69,13 @@ class LiveSnapshot:
                 columns = {name: getattr(page, name) for name in _EVENT_SCHEMA.names}
                 writer.write_table(pa.table(columns, _EVENT_SCHEMA))
         sync(self.events_file)
-        summary = _Summary(serial=serial, records=records, erased=erased, sign_ins=list(sign_ins))
+        summary = _Summary(
+            serial=serial,
+            records=records,
+            erased=erased,
+            sign_ins=sign_ins,
+            scenario_columns=scenario_columns,
+        )
         write_atomically(self.summary_file, summary.model_dump_json())
 
     def remove(self) -> None:
@@ -86,6 +96,15 @@ class LiveSnapshot:
     @property
     def sign_ins(self) -> list[SignIn]:
         return self._summary.sign_ins
+
+    @property
+    def scenario_columns(self) -> dict[str, str]:
+        """Those that no live field gives, and that a version must therefore have."""
+        live = {name for each in self.records if each.subject == "item" for name in each.fields}
+        given = set(map(fold, live))
+        return {
+            name: each for name, each in self._summary.scenario_columns.items() if name not in given
+        }
 
     @cached_property
     def _summary(self) -> _Summary:

@@ -104,8 +104,8 @@ def share_out(inputs: JobInputs, cuts_files: bool = True) -> list[list[Piece]]:
 
 def write_partitions(
     tasks: Tasks, inputs: JobInputs, reader: "PieceReader"
-) -> tuple[IngestedLog, CheckTotals, VisitorAccounts]:
-    """Return the log, and what was seen of its rows. It stops once too many of them are bad."""
+) -> tuple[IngestedLog, CheckTotals, pa.Table]:
+    """Return the log, what was seen of it, and its sign-ins. It stops at too many bad rows."""
     try:
         return _write_partitions(tasks, share_out(inputs), reader, partition_count(inputs))
     except _CutInQuotesError:
@@ -120,7 +120,7 @@ class _CutInQuotesError(Exception):
 
 def _write_partitions(
     tasks: Tasks, shares: list[list[Piece]], reader: "PieceReader", count: int
-) -> tuple[IngestedLog, CheckTotals, VisitorAccounts]:
+) -> tuple[IngestedLog, CheckTotals, pa.Table]:
     # A new folder each time, since tasks of an abandoned attempt may still be writing.
     folder = Path(tempfile.mkdtemp(prefix="log-", dir=reader.scratch))
     schema = reader.schema
@@ -131,7 +131,7 @@ def _write_partitions(
         [slot.name for slot in slots],
     )
     pieces = [piece for share in shares for piece in share]
-    reader = reader.with_accounts(tasks, shares)
+    reader, pairs = reader.with_accounts(tasks, shares)
     results = tasks.stream("ingest", partial(reader.read, log), shares)
     totals = CheckTotals(bad=list(reader.bad))
     lines_before = 0
@@ -145,7 +145,7 @@ def _write_partitions(
         totals.absorb(seen)
         if len(totals.bad) > reader.spec.data.max_bad_rows:
             raise too_many_bad_rows(totals.bad, reader.spec.data.max_bad_rows)
-    return log, totals, reader.accounts
+    return log, totals, pairs
 
 
 @dataclass(frozen=True)
@@ -166,8 +166,13 @@ class PieceReader:
     """Those of the live log."""
     accounts: VisitorAccounts = NO_ACCOUNTS
 
-    def with_accounts(self, tasks: Tasks, shares: list[list[Piece]]) -> "PieceReader":
-        """Find the visitors' accounts. For a job with `visitor`, that is a pass over its files."""
+    def with_accounts(
+        self, tasks: Tasks, shares: list[list[Piece]]
+    ) -> tuple["PieceReader", pa.Table]:
+        """Return a reader that knows the visitors' accounts, and their `PAIRS`.
+
+        For a job with `visitor`, that takes a pass over its files.
+        """
         live, reader = (
             live_pairs(self.sign_ins, self.schema.events.has_clock),
             replace(self, sign_ins=()),
@@ -175,7 +180,7 @@ class PieceReader:
         filed = tasks.map("sign-ins", reader._pairs, shares) if self.spec.visitor else []
         pairs = distinct_pairs([live, *filed])
         forgotten = with_their_visitors(self.forgotten, pairs)
-        return replace(reader, accounts=VisitorAccounts.of(pairs), forgotten=forgotten)
+        return replace(reader, accounts=VisitorAccounts.of(pairs), forgotten=forgotten), pairs
 
     def _pairs(self, pieces: list[Piece]) -> pa.Table:
         encode = self._encoder(load_sides(self.sides_folder, self.schema))

@@ -9,16 +9,21 @@ Any other row stays the visitor's own, so a shared device never joins two accoun
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from embeddings.keys import keys_of
 from recommender.log.histories import starts_run
 from recommender.log.visitors import SignIn
+from recommender.store import layout
 from recommender.store.forgotten import ForgottenUsers
+from training.parent import ParentVersion
 
-# A row for each visitor and account. `erased` is true for rows from before the account's erasure.
+# A row for each visitor and account. `erased` is true for sign-ins from before the account's
+# erasure, which in the live log have lost their `user`.
 PAIRS = pa.schema(
     {
         "visitor": pa.int64(),
@@ -39,9 +44,14 @@ def distinct_pairs(tables: Iterable[pa.Table]) -> pa.Table:
 
 def live_pairs(sign_ins: Sequence[SignIn], has_clock: bool) -> pa.Table:
     rows = [
-        (each.visitor, each.user_id, False, each.time, each.time if has_clock else np.inf)
+        (
+            each.visitor,
+            each.user_id,
+            not each.user_id,
+            each.time,
+            each.time if has_clock else np.inf,
+        )
         for each in sign_ins
-        if each.user_id
     ]
     return pa.Table.from_pylist([dict(zip(PAIRS.names, row, strict=True)) for row in rows], PAIRS)
 
@@ -60,11 +70,12 @@ class VisitorAccounts:
 
     @staticmethod
     def of(pairs: pa.Table) -> "VisitorAccounts":
-        pairs = pairs.filter(~np.asarray(pairs["erased"]))
         pairs = pairs.sort_by([(name, "ascending") for name in ("visitor", "first", "user")])
         visitors = np.asarray(pairs["visitor"])
         firsts = np.flatnonzero(starts_run(visitors))
         is_shared = np.diff(firsts, append=len(visitors)) > 1
+        is_kept = ~np.asarray(pairs["erased"], bool)[firsts]
+        firsts, is_shared = firsts[is_kept], is_shared[is_kept]
         pairs = pairs.take(firsts)
         ids = pairs["user"].combine_chunks()
         until = np.where(is_shared, pairs["first"], pairs["last"])
@@ -80,12 +91,28 @@ class VisitorAccounts:
         return np.where((self.visitors[numbers] == users) & is_in_time, numbers, -1)
 
 
+def save_links(pairs: pa.Table, parent: ParentVersion | None, path: Path) -> None:
+    """Store the keys of the pairs, and a parent's, by which an erasure finds a user's visitors."""
+    pairs = pairs.filter(~np.asarray(pairs["erased"], bool))
+    links = pa.table({"visitor": pairs["visitor"], "user": keys_of(pairs["user"].to_pylist())})
+    if parent and (parent.folder / layout.VISITORS).exists():
+        old = pq.read_table(parent.folder / layout.VISITORS)
+        old = old.filter(~parent.forgotten.had_rows(np.asarray(old["user"]), None))
+        links = (
+            pa.concat_tables([links, old])
+            .group_by(links.column_names, use_threads=False)
+            .aggregate([])
+        )
+    if len(links):
+        pq.write_table(links, path)
+
+
 NO_ACCOUNTS = VisitorAccounts.of(PAIRS.empty_table())
 
 
 def with_their_visitors(forgotten: ForgottenUsers, pairs: pa.Table) -> ForgottenUsers:
     """Return the erased users, and with them the visitors that they had signed in from."""
-    erased = pairs.filter(pairs["erased"])
+    erased = pairs.filter(pairs["erased"]).drop_null()
     serials = forgotten.serials[forgotten.keys.searchsorted(keys_of(erased["user"].to_pylist()))]
     keys, serials = (
         np.append(forgotten.keys, erased["visitor"]),

@@ -19,7 +19,7 @@ from training.ingest.live_fields import LiveFieldMerger
 from training.ingest.log import IngestedLog
 from training.ingest.partitions import Partitions
 from training.ingest.run import PieceReader, write_partitions
-from training.ingest.sign_ins import VisitorAccounts
+from training.ingest.sign_ins import VisitorAccounts, save_links
 from training.parent import ParentVersion
 from training.prepared import PreparedData
 from training.stages.findings import no_rows_error, require_present_times
@@ -83,7 +83,7 @@ def ingest(
             keeps_originals,
             inputs.live.sign_ins if inputs.live else (),
         )
-        log, totals, accounts = write_partitions(tasks, inputs, reader)
+        log, totals, pairs = write_partitions(tasks, inputs, reader)
         users = totals.ids[str(spec.user)]
         # With the parent's rows, or one large order would be a crowd in a day's rows.
         found = placeholder_users(users.counts, users.rows + past_rows)
@@ -95,5 +95,7 @@ def ingest(
     require_present_times(totals)
     if not totals.kept:
         raise no_rows_error(spec, totals, held_out=0)
+    save_links(pairs, parent, out.kept / layout.VISITORS)
+    accounts = VisitorAccounts.of(pairs)
     family = inputs.family.with_schema(schema)
     return Ingested(spec, parent, family, log, totals, inferred.sides, live, accounts, basis.note)

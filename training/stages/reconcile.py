@@ -219,16 +219,16 @@ class _Reconciler:
         joining = self._visitors_of_partition(number)
         users = np.union1d(self.past.span_of(histories.users, number), joining)
         keys = histories.users[users]
-        is_gone = parent.forgotten.had_rows(keys, None) | np.isin(keys, self.placeholders)
-        bags = histories.entries(np.where(is_gone, -1, users))
+        bags = histories.entries(users)
         entries, owners = bags.ids, keys[bags.owners]
         if len(self.accounts.keys):
             has_times = self.schema.events.has_clock and self.has_parents_times
             times = histories.times[entries] if has_times and histories.times is not None else None
             accounts = self.accounts.find(owners, times)
             owners = np.where(accounts >= 0, self.accounts.keys[accounts], owners)
-            is_here = self.past.numbers_of(owners) == number
-            entries, owners = entries[is_here], owners[is_here]
+        is_gone = parent.forgotten.had_rows(owners, None) | np.isin(owners, self.placeholders)
+        is_kept = ~is_gone & (self.past.numbers_of(owners) == number)
+        entries, owners = entries[is_kept], owners[is_kept]
 
         def of(values: np.ndarray | None) -> np.ndarray | None:
             return None if values is None else values[entries]

@@ -100,6 +100,7 @@ class Recommender:
             self._products = self.memory.products(keys, self._catalogue.train_counts)
         self._selector = ItemSelector(self.served, self.columns, self._products)
         self.whole_products = self._selector.whole_products
+        self.is_withheld = self._selector.is_withheld
         self._popularity = Popularity(self.served, self.memory.windows, self._products)
         self._users = UserReader(predictor, self._products)
         self._replies = ReplyWriter(self._catalogue, self.columns)

@@ -114,6 +114,11 @@ class ItemSelector:
         """Return these items, with their other variants if they have any."""
         return self._products.with_siblings(positions) if self._products else positions
 
+    def is_withheld(self, id: str) -> bool:
+        """Return whether an item is hidden, unlisted or unavailable now."""
+        _, changes = self._availability()
+        return bool(is_among(self._catalogue.find(keys_of([id])), changes.withheld)[0])
+
     def worth(self, column: str) -> Callable[[np.ndarray], np.ndarray]:
         """Return what gives any items' values for `maximize`. A blank counts as 0."""
         amounts = self._columns.amounts(column, "maximize")

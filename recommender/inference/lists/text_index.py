@@ -23,12 +23,13 @@ from recommender.store.version_data import VersionData
 MAX_QUERY_LENGTH = 200
 MAX_MATCHES = 20_000
 _MAX_COLUMNS = 32
-_MAX_WORDS = 12
+_QUERY_TOKENS = 24  # later ones are not read
 _READ_CHARACTERS = 4000  # of each value
 _ITEMS_AT_ONCE = 1 << 14
 _WRITER_BYTES = 32_000_000
 _REMEMBERED = 64
 _SHORTEST_TYPO = 4  # letters. One edit turns a shorter word into too many others.
+_SHORTEST_START = 3
 _TITLE_WEIGHT = 3.0
 _PREFIX_WEIGHT = 0.01
 _TITLE = re.compile("title|name|headline")
@@ -70,6 +71,7 @@ class TextIndex:
         """[items]: of each one's texts, so that a new stock level does not index it again."""
         self._found: RecentValues[Matches] = RecentValues(_REMEMBERED)
         self._written, self._stems = _analyzer(), _analyzer(tantivy.Filter.stemmer("english"))
+        self._content = _analyzer(tantivy.Filter.stopword("english"))
 
     @property
     def is_built(self) -> bool:
@@ -113,10 +115,14 @@ class TextIndex:
     def _search(self, text: str, numbers: Sequence[int], as_typed: bool) -> Matches:
         assert self._index is not None
         searcher = self._index.searcher()
-        clauses = []
-        for word in list(dict.fromkeys(to_nfc(text).split()))[:_MAX_WORDS]:
+        clauses: list[tuple[Occur, Query]] = []
+        stop_words: list[tuple[Occur, Query]] = []  # such as "for". They only add to the score.
+        room = _QUERY_TOKENS
+        for word in dict.fromkeys(to_nfc(text).split()):
             # `t-shirt` is `tshirt`, or `t` and `shirt`. `men's` is only `mens`.
-            forms = {_APOSTROPHE.sub("", word), _INNER_MARK.sub("", word)}
+            spellings = sorted({_APOSTROPHE.sub("", word), _INNER_MARK.sub("", word)})
+            forms = [self._written.analyze(each)[: max(room, 0)] for each in spellings]
+            room -= max(map(len, forms))
             queries = [
                 Query.boolean_query(
                     [
@@ -124,15 +130,20 @@ class TextIndex:
                         for each in tokens
                     ]
                 )
-                for tokens in map(self._written.analyze, sorted(forms))
+                for tokens in forms
                 if tokens
             ]
             if queries:
-                clauses.append((Occur.Should, Query.disjunction_max_query(queries)))
+                kind = clauses if as_typed or self._content.analyze(word) else stop_words
+                kind.append((Occur.Should, Query.disjunction_max_query(queries)))
+        if not clauses:
+            clauses, stop_words = stop_words, []
         hits: list = []
         fewest = len(clauses) if as_typed else len(clauses) // 2 + 1
         for required in range(len(clauses), max(fewest, 1) - 1, -1):
-            query = Query.boolean_query(clauses, required)
+            query = Query.boolean_query(
+                [(Occur.Must, Query.boolean_query(clauses, required)), *stop_words]
+            )
             if hits := searcher.search(query, MAX_MATCHES, count=False).hits:
                 break
         scores = np.array([score for score, _ in hits])
@@ -154,7 +165,7 @@ class TextIndex:
         for number in numbers:
             stems, written = f"stems{number}", f"written{number}"
             ways = [Query.term_query(schema, stems, stem, "freq")]
-            if as_typed or not is_known:
+            if as_typed or (not is_known and len(token) >= _SHORTEST_START):
                 start = Query.fuzzy_term_query(schema, written, token, 0, prefix=True)
                 ways.append(Query.boost_query(start, _PREFIX_WEIGHT if is_known else 2.0))
             if may_be_typo:

@@ -266,7 +266,9 @@ class Overlay:
 
     def _sign_in(self, sign_ins: Sequence[SignIn], forgotten: ForgottenUsers) -> EventArrays:
         """Hide the stored histories of the visitors who have signed in, and return them."""
-        firsts = adopting(self._data.log, sign_ins, self._mark.read_until) if sign_ins else []
+        firsts = (
+            adopting(self._served.data.log, sign_ins, self._mark.read_until) if sign_ins else []
+        )
         self._data.accounts.add(sign_ins, firsts)
         self._data.accounts.forget(forgotten)
         if firsts:

@@ -6,6 +6,7 @@ those that it holds, and with the history that its version stores for the visito
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -35,7 +36,8 @@ class Accounts:
 
     def add(self, sign_ins: Sequence[SignIn], adopting: Sequence[SignIn]) -> None:
         for each in sign_ins:
-            self._firsts.setdefault(each.user, (each.visitor, each.serial))
+            if each.user != MISSING_KEY:
+                self._firsts.setdefault(each.user, (each.visitor, each.serial))
         for each in adopting:
             self._adopted.setdefault(each.user, []).append(each.visitor)
 
@@ -66,10 +68,11 @@ def take_claimed(held: LiveEvents, sign_ins: Sequence[SignIn]) -> tuple[EventArr
 
 
 def adopting(log: EventLog, sign_ins: Sequence[SignIn], after: int) -> list[SignIn]:
-    """Return the first sign-in after a serial of each visitor who has a stored history."""
+    """Return each visitor's first sign-in after a serial, if it takes a stored history."""
     firsts = {each.visitor: each for each in reversed(sign_ins) if each.serial > after}
+    firsts = {visitor: each for visitor, each in firsts.items() if each.user != MISSING_KEY}
     is_stored = log.stored_users(np.array(list(firsts), np.int64)) >= 0
-    return [each for each, stored in zip(firsts.values(), is_stored, strict=True) if stored]
+    return list(compress(firsts.values(), is_stored))
 
 
 def adopted_events(stored: EventLog, sign_ins: Sequence[SignIn]) -> EventArrays:

@@ -1,0 +1,40 @@
+"""Which data a key for some models may read. A home's models share one data root."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from recommender.config.job import JobSpec, Query
+from recommender.errors import ForbiddenError
+from recommender.store.manifest import DamagedError, Manifest
+from service.api.grants import Grant
+from service.registry.versions import Registry
+
+
+def sources_of(job: JobSpec) -> list[str | Query]:
+    data = job.data
+    groups = [data.train, data.valid, data.test, *(join.path for join in data.joins)]
+    return [source for group in groups for source in group or ()]
+
+
+def require_own_data(
+    grant: Grant, registry: Registry, sources: Iterable[str | Query], field: str
+) -> None:
+    """Allow the folders that have the models' names, and what their versions were trained on."""
+    if grant.models is None:
+        return
+    others = [each for each in sources if not _is_in_own_folder(grant, each)]
+    for name in grant.models if others else ():
+        for folder in registry.refresh().live_then_newest(name):
+            with suppress(DamagedError):
+                granted = sources_of(Manifest.read(folder).spec)
+                others = [each for each in others if each not in granted]
+    if others:
+        message = (
+            "this key may read only the folders that have its models' names, and the sources that "
+            "those models were trained on."
+        )
+        raise ForbiddenError(message, field)
+
+
+def _is_in_own_folder(grant: Grant, source: str | Query) -> bool:
+    return isinstance(source, str) and ".." not in source and grant.has_model(source.split("/")[0])
