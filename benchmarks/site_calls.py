@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
 from pathlib import Path
+from string import ascii_lowercase
 
 import numpy as np
 import pandas as pd
@@ -254,3 +255,53 @@ def page_cost(bench: Bench) -> Json:
         name: {"ms": 1000 * each, "lists": each / medians["one list"]}
         for name, each in medians.items()
     }
+
+
+def site_growth(bench: Bench) -> Json:
+    """Milliseconds for a catalogue and a log, and for ones ten times as large."""
+    random = np.random.default_rng(0)
+    words = np.array(["".join(random.choice(list(ascii_lowercase), 7)) for _ in range(20_000)])
+    figures = {}
+    for size in (30_000, 300_000):
+        titles = list(map(" ".join, words[(random.zipf(1.3, (size, 8)) - 1) % len(words)]))
+        items = pd.DataFrame(
+            {"item": range(size), "title": titles, "parent": size + np.arange(size) // 4}
+        )
+        log = pd.DataFrame(
+            {"user": random.integers(size, size=5 * size), "time": 1.7e9 + np.arange(5 * size)}
+        )
+        log["item"] = random.integers(3000, size=len(log)) * (size // 3000)
+        paths = [bench.work / f"growth-{name}.parquet" for name in ("items", "log")]
+        items.to_parquet(paths[0])
+        log.to_parquet(paths[1])
+        job = {
+            "name": f"growth-{size}",
+            "task": "retrieval",
+            "user": "user",
+            "item": "item",
+            "time": "time",
+        }
+        job |= {"data": {"train": paths[1], "joins": [{"path": paths[0], "key": "item"}]}}
+        job |= {"variant_of": "parent", "model": {"type": "linear"}}
+        with bench.with_copy_of(bench.train_once(job), "growth").server(SHARDREC, "serve") as (
+            url,
+            _,
+        ):
+            server = ModelConnection(url, job["name"])
+            anonymous = [{"visitor": n, "item": 0} for n in range(1, 1 + size // 30)]
+            calls = {
+                "the first search": ("search", {"query": words[50]}),
+                "a rare word": ("search", {"query": words[99], "user": 1}),
+                "the commonest word": ("search", {"query": words[0], "user": 1}),
+                "audience": ("audience", {"items": [0], "k": 1000}),
+                "anonymous events": ("events", {"events": anonymous}),
+                "sign-ins": (
+                    "events",
+                    {"events": [each | {"user": each["visitor"]} for each in anonymous]},
+                ),
+            }
+            for name, (route, body) in calls.items():
+                started = time.perf_counter()
+                server.call("POST", route, **body)
+                figures[f"{name}, {size} items"] = 1000 * (time.perf_counter() - started)
+    return figures

@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 
 import httpx
+import numpy as np
 import pandas as pd
 
 from benchmarks import next_protocols
@@ -42,6 +43,14 @@ def hourly_looks(bench: Bench) -> Json:
         f"0.1 and {rate}, {users} users": looks.first_verdicts([0.1, rate], users, runs)
         for rate, users, runs in cases
     }
+
+
+def value_looks(bench: Bench) -> Json:
+    """Verdicts on the value per user, in simulated tests that have a few huge orders."""
+    random = np.random.default_rng(1)
+    equal = [set(looks.value_verdicts(random, 1.0)) != {"undecided"} for _ in range(500)]
+    better = [list(looks.value_verdicts(random, 1.5))[-1] == "higher" for _ in range(100)]
+    return {"of 500 equal, called different": sum(equal), "of 100 better, found": sum(better)}
 
 
 def busy_machine(bench: Bench) -> Json:

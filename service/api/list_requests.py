@@ -31,6 +31,7 @@ _BODIES: dict[Verb, type[Body]] = {
     "search": bodies.Search,
 }
 _KEYS = {verb: {"verb", *body.model_fields} for verb, body in _BODIES.items()}
+_DEFAULTS = bodies.Widget()
 _OF_VIEWER = frozenset(bodies.Viewer.model_fields)
 _REQUIRED = {"similar": "item", "together": "items", "search": "query"}
 _OF_TOKENS = {"scenario", "verb", "k", "cursor", "exclude", "candidates", "filter", "fields"}
@@ -134,7 +135,7 @@ def resolve(
     values = _merged([*stored, given], _KEYS[verb])
     if verb in _REQUIRED and _REQUIRED[verb] not in values:
         raise InputError("is required.", _REQUIRED[verb])
-    merged = bodies.Widget.model_construct(**values)
+    merged = _DEFAULTS.model_copy(update=values)
     caps = [each["frequency_cap"].parsed() for each in (*stored, given) if "frequency_cap" in each]
     query = merged.item_query()
     if caps or grant.fields is not None:

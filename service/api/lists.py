@@ -121,7 +121,7 @@ class ListMaker:
                 ]
 
         def work() -> list[Recommendation]:
-            page, lists = recommender.new_page(), []
+            page, lists = recommender.new_page() if plans[1:] else recommender.answer, []
             for plan in plans:
                 with _located(plan.place, plan.request.grant, plan.routed):
                     lists.append(

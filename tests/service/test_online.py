@@ -28,7 +28,7 @@ from service.registry.host import ModelHost
 from service.registry.pointer import Pointer
 from service.registry.traffic import Split
 from tests.support import shop
-from tests.support.looks import first_verdicts
+from tests.support.looks import first_verdicts, value_verdicts
 from tests.support.processes import REPOSITORY
 
 USERS = [f"u{n}" for n in range(4000)]
@@ -235,30 +235,11 @@ def test_the_database_of_format_6_is_upgraded_and_keeps_its_events(tmp_path):
     assert shop.log.events_of("fresh", "recorded", 0, 10) == before
 
 
-def spending(random, users, lift=1.0):
-    """One user in ten buys. One buyer in two hundred spends a thousand times the usual."""
-    sums = random.lognormal(3, 1, users) * np.where(random.random(users) < 0.005, 1000, 1)
-    return np.where(random.random(users) < 0.1, lift * sums, 0)
-
-
-def value_verdicts(random, lift, looks):
-    """Yield the verdict at each look of one test, as its users add up."""
-    arms = [spending(random, looks[-1]), spending(random, looks[-1], lift)]
-    for users in looks:
-        counts = {}
-        for version, sums in enumerate(arms):
-            spent = sums[:users][sums[:users] > 0].tolist()
-            credited = {"buy": {(1, 1): len(spent)}} if spent else {}
-            counts[version] = VersionCounts({1: users}, credited, values={"buy": spent})
-        results = results_of("m", split_of({0: 0.5, 1: 0.5}), counts, 0)
-        yield from (each.verdict for each in results.value_comparisons)
-
-
 def test_value_per_user_seldom_raises_a_false_alarm_and_finds_a_gain_despite_huge_orders():
-    random, looks = np.random.default_rng(0), np.geomspace(100, 20_000, 25).astype(int).tolist()
-    equal = [set(value_verdicts(random, 1.0, looks)) != {"undecided"} for _ in range(100)]
+    random = np.random.default_rng(0)
+    equal = [set(value_verdicts(random, 1.0)) != {"undecided"} for _ in range(100)]
     assert np.mean(equal) <= 0.05
-    better = [list(value_verdicts(random, 1.5, looks))[-1] for _ in range(20)]
+    better = [list(value_verdicts(random, 1.5))[-1] for _ in range(20)]
     assert better.count("higher") >= 18
 
 

@@ -45,3 +45,23 @@ def first_verdicts(rates, users, runs):
     return Counter(
         next((each for each in verdicts if each != "undecided"), "undecided") for verdicts in looks
     )
+
+
+def spending(random, users, lift=1.0):
+    """One user in ten buys. One buyer in two hundred spends a thousand times the usual."""
+    sums = random.lognormal(3, 1, users) * np.where(random.random(users) < 0.005, 1000, 1)
+    return np.where(random.random(users) < 0.1, lift * sums, 0)
+
+
+def value_verdicts(random, lift):
+    """Yield the verdict at each look of one test, as its users add up."""
+    looks = np.geomspace(100, 20_000, 25).astype(int).tolist()
+    arms = [spending(random, looks[-1]), spending(random, looks[-1], lift)]
+    for users in looks:
+        counts = {}
+        for version, sums in enumerate(arms):
+            spent = sums[:users][sums[:users] > 0].tolist()
+            credited = {"buy": {(1, 1): len(spent)}} if spent else {}
+            counts[version] = VersionCounts({1: users}, credited, values={"buy": spent})
+        results = results_of("m", Split(id=1, shares={0: 0.5, 1: 0.5}, since=""), counts, 0)
+        yield from (each.verdict for each in results.value_comparisons)
