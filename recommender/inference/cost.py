@@ -7,8 +7,7 @@ wide network. The server decides by these estimates which requests may run besid
 from copy import copy
 
 from recommender.config.filters import conditions_in
-from recommender.inference.lists.text_index import MAX_MATCHES
-from recommender.inference.query import READ_ITEMS, ItemQuery
+from recommender.inference.query import MAX_MATCHES, READ_ITEMS, ItemQuery
 from recommender.inference.served import ServedModel
 from recommender.models.protocols import FIRST_BLOCK
 from recommender.store.version_data import VersionData

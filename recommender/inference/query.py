@@ -13,6 +13,7 @@ from recommender.inference.requests import Row
 from recommender.store.live_log import Fields
 
 Verb = Literal["recommend", "similar", "together", "popular", "search"]
+MAX_MATCHES = 20_000  # of a search
 READ_ITEMS = 100  # of a basket, the last that `together` reads
 
 

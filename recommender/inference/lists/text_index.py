@@ -18,10 +18,10 @@ from embeddings.keys import keys_of, to_nfc
 from recommender.data.frame import fold
 from recommender.inference.lists.columns import ItemColumns
 from recommender.inference.lists.recent import RecentValues
+from recommender.inference.query import MAX_MATCHES
 from recommender.store.version_data import VersionData
 
 MAX_QUERY_LENGTH = 200
-MAX_MATCHES = 20_000
 _MAX_COLUMNS = 32
 _QUERY_TOKENS = 24  # later ones are not read
 _READ_CHARACTERS = 4000  # of each value
