@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
 from recommender.errors import InputError
 from recommender.inference.items import ItemDetails, ItemFinder
@@ -16,6 +16,15 @@ MAX_ITEM_IDS = 200
 SearchText = Annotated[str, Query(max_length=200)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Version = Annotated[int | None, Query(ge=1, lt=2**31, description="The live one unless given.")]
+
+
+async def _leave_to_merge(request: Request) -> None:
+    """An id may hold slashes, but one that ends in `/merge` must have that slash escaped."""
+    if request.scope["raw_path"].endswith(b"/merge") and "/" in request.path_params["id"]:
+        raise HTTPException(405)
+
+
+_NO_MERGE = [Depends(_leave_to_merge)]
 
 
 def routes(live: LiveGateway, writable: bool) -> APIRouter:
@@ -59,7 +68,9 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
         version, users = await live.search_users(name, version, q, limit)
         return reply(version=version, users=users)
 
-    @router.get("/models/{name}/users/{id:text}", response_model=bodies.ShownUser)
+    @router.get(
+        "/models/{name}/users/{id:text}", response_model=bodies.ShownUser, dependencies=_NO_MERGE
+    )
     async def show_user(name: str, id: str, version: Version = None) -> Response:
         """A user's history and fields."""
         version, user = await live.profile(name, version, id)
@@ -94,7 +105,7 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
         """Set users' fields."""
         return reply(**vars(await live.change(name, "user", body.users)))
 
-    @router.delete("/models/{name}/users/{id:text}", status_code=204)
+    @router.delete("/models/{name}/users/{id:text}", status_code=204, dependencies=_NO_MERGE)
     async def forget_user(name: str, id: str) -> None:
         """Erase a user's events and fields. No version serves them, and no job learns them."""
         await live.forget(name, id)

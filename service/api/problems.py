@@ -106,11 +106,14 @@ def _from_validation(error: RequestValidationError) -> InputError:
 
 
 def _allowed_methods(app: FastAPI, path: str) -> list[str]:
-    methods: set[str] = set()
-    for route in app.routes:
-        if isinstance(route, Route) and route.path_regex.match(path):
-            methods.update(route.methods or ())
-    return sorted(methods)
+    """Return those of the longest pattern that fits. A user's id could also end in `/merge`."""
+    routes = [
+        each for each in app.routes if isinstance(each, Route) and each.path_regex.match(path)
+    ]
+    longest = max((route.path for route in routes), key=len, default="")
+    return sorted(
+        {method for each in routes if each.path == longest for method in each.methods or ()}
+    )
 
 
 def install(app: FastAPI) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import filterfalse
 
 import numpy as np
 import pyarrow.compute as pc
@@ -217,15 +218,17 @@ def _iso(time: float | None) -> str | None:
 
 
 def all_users(log: LiveLog, model: LoadedModel, at_once: int) -> Iterator[list[str]]:
-    """The version's, less the forgotten, and then the others who have recorded events."""
+    """Yield the version's accounts, less the forgotten, and then the others who have events."""
     data = model.served.data
     assert data.histories is not None
     for batch in pq.ParquetFile(model.folder / layout.USERS).iter_batches(at_once):
         users = np.array(batch.column(0).to_pylist(), object)
         remembered = users[~data.is_forgotten(keys_of(users.tolist()))].tolist()
+        remembered = list(filterfalse(is_visitor, remembered))
         if remembered:
             yield remembered
     recorded = log.users_after(model.name, model.manifest.live.events_until)
+    recorded = list(filterfalse(is_visitor, recorded))
     keys = keys_of(recorded)
     is_new = (data.histories.find(keys) < 0) | data.is_forgotten(keys)
     newcomers = sorted(np.array(recorded, object)[is_new].tolist())

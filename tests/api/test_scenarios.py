@@ -8,7 +8,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import yaml
 
+from service.transfer.homes import backup, restore
 from tests.support import orders
+from tests.support.jobs import Home
 from tests.support.processes import command, wait_for
 from tests.support.site import CASES, IN_STOCK, site_of
 
@@ -30,6 +32,7 @@ def test_default_applies_to_every_list_and_to_batch_output(store, site):
         listed = site.ask("shop", verb, k=1000, **body)["items"]
         assert listed and {item["fields"]["stock"] for item in listed} == {"5"}
     site.store("tea", filter=TEA, k=3)
+    site.send({"visitor": "v", "item": "22423"})
     (site.home.data / "request.json").write_text(json.dumps({"scenario": "tea"}))
     command(
         site.home,
@@ -41,7 +44,7 @@ def test_default_applies_to_every_list_and_to_batch_output(store, site):
     )
     lists = site.read("lists.csv")
     assert set(lists.stock) == {"5"} and set(lists.item.map(orders.category)) == {"tea"}
-    assert set(lists.groupby("user").size()) == {3}
+    assert set(lists.groupby("user").size()) == {3} and set(lists.user) <= set(orders.CUSTOMERS)
 
 
 def test_a_caller_narrows_a_scenario_and_cannot_loosen_it(site):
@@ -115,6 +118,22 @@ def test_a_replica_follows_scenarios_and_keys(store, site):
         site.call("DELETE", f"keys/{key['id']}", status=204)
         route = "/v1/models/shop/popular"
         wait_for(lambda: replica.using(key["key"]).http.post(route, json={}).status_code == 401)
+
+
+def test_a_backup_has_scenarios_keys_tokens_and_sign_ins(store, site, tmp_path, monkeypatch):
+    site.store("tea", filter=TEA, k=3)
+    key = site.key("lists")["key"]
+    token = site.using(key).call("POST", "tokens", {"model": "shop", "user": "first"})["token"]
+    site.send({"visitor": "v", "user": "first", "item": "22423"})
+    backup(site.home.state, tmp_path / "backup", None)
+    monkeypatch.delenv("SHARDREC_DATABASE_URL", raising=False)
+    home = Home(tmp_path / "restored", site.home.data)
+    restore(tmp_path / "backup", home.state, None)
+    with site_of(home) as restored:
+        assert len(restored.using(token).ask("shop", "recommend", scenario="tea")["items"]) == 3
+        restored.send({"visitor": "v", "item": "22697"})
+        restored.call("DELETE", "users/first", status=204)
+        restored.call("GET", "users/v", status=404)
 
 
 def test_a_page_has_no_item_twice_and_its_lists_are_counted_by_scenario(store, site):

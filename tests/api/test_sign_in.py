@@ -10,6 +10,7 @@ from tests.support import orders, shop
 from tests.support.drafts import draft_of
 from tests.support.live import Live
 from tests.support.site import CASES, files_that_hold
+from training.ingest import run as ingest
 
 A, B, C, D = orders.SKUS[:4]
 WITH_VISITORS = orders.JOB | {"visitor": "browser"}
@@ -65,6 +66,8 @@ def test_one_batch_is_read_in_the_order_of_its_times(site):
     assert histories(site, "first", "second", "visitor:v") == [[A, B], [C, D], ["23000"]]
     assert site.ask("shop", "events", 422, events=[{"item": A}])["field"] == "events[0].user"
     site.ask("shop", "users/guest/merge", 422, visitor="v")
+    site.call("DELETE", "models/shop/users/first/merge", status=405)
+    site.call("DELETE", "models/shop/users/first%2Fmerge", status=204)
 
 
 @pytest.mark.parametrize("changes", [{}, {"time": None, "basket": None}])
@@ -81,7 +84,8 @@ def test_a_history_that_a_version_stores_for_a_visitor_joins_too(site, changes):
     assert histories(site, "first", "second", "visitor:v") == [[], [], []]
 
 
-def test_a_warm_start_moves_what_it_inherits_of_a_visitor(site):
+def test_a_warm_start_moves_what_it_inherits_of_a_visitor(site, monkeypatch):
+    monkeypatch.setattr(ingest, "partition_count", lambda inputs: 7)
     with_browsers(site, ("v", None, A))
     job = WITH_VISITORS | {
         "model": {"type": "two_tower", "dim": 8},

@@ -47,7 +47,7 @@ def test_each_inference_route_has_the_promised_shape(server):
         filter=[{"column": "price", "at_least": 99}],
         rerank="stars",
     )
-    assert " ".join(reply) == "version items fallback unknown unmatched list rerank_version"
+    assert " ".join(reply) == "version items fallback unknown unmatched next list rerank_version"
     assert len(reply["items"]) == 3
     assert all(float(item["fields"]["price"]) >= 99 for item in reply["items"])
     assert list(server.ask("buys", "similar", item="i1", k=1)["items"][0]) == ["id", "score"]

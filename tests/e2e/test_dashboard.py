@@ -337,7 +337,7 @@ def test_a_users_list_with_rules_and_its_request(page, server):
     field(page, "Filter 1: test").select_option("at_most")
     field(page, "Filter 1: value").fill("cheap")
     page.keyboard.press("Enter")
-    expect(card(page, "Rules").get_by_role("alert")).to_contain_text("a number or")
+    expect(card(page, "Rules").get_by_role("alert")).to_contain_text("a number, an ISO time")
     field(page, "Filter 1: value").fill("60")
     page.keyboard.press("Enter")
     page.reload()

@@ -43,6 +43,23 @@ if any(word.endswith("dashboard/agent.py") for word in sys.orig_argv) and not ma
     print("The agent has a reason.", file=sys.stderr, flush=True)
     os._exit(1)
 """
+# Ray aborts a driver that reaches a raylet just as it dies, so this one first sees it dead.
+OUTLIVES_THE_RAYLET = """
+import subprocess
+
+failed = [True]
+start = subprocess.Popen.__init__
+
+
+def start_and_outlive(self, command, *arguments, **options):
+    start(self, command, *arguments, **options)
+    if str(command[0]).endswith("/raylet"):
+        subprocess.Popen.__init__ = start
+        self.wait(120)
+
+
+subprocess.Popen.__init__ = start_and_outlive
+"""
 TOO_SMALL = """
 import sys
 import time
@@ -104,7 +121,7 @@ def test_a_start_that_fails_is_made_again_and_slow_agents_are_waited_for(tmp_pat
 def test_a_start_that_fails_shows_its_agent_s_log(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BROKEN_AGENT)
     printed = run(
-        FAILS_ONCE.replace("failed = []", "failed = [True]"),
+        FAILS_ONCE.replace("failed = []", OUTLIVES_THE_RAYLET),
         tmp_path,
         PYTHONPATH=str(tmp_path),
         RAY_raylet_start_wait_time_s="15",
