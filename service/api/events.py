@@ -59,9 +59,14 @@ def routes(live: LiveGateway) -> APIRouter:
         """Record Segment's `track` and `identify` calls, one at a time or in a `batch`."""
         model = await live.version_to_check_by(name)
         catalogue = model.served.data.catalogue if model else None
+        messages = body.get("batch", [body])
+        for number, message in enumerate(messages if grant.person is None else ()):
+            if message.get("userId") is None and message.get("anonymousId") is None:
+                with _in_segments_terms(body, number):
+                    raise InputError("is required, unless `anonymousId` is given.", "user")
         found = await asyncio.to_thread(
             segment.translate,
-            body.get("batch", [body]),
+            messages,
             lambda id: catalogue is not None and catalogue.find(keys_of([id]))[0] >= 0,
             model.schema.occasion_columns if model else (),
         )

@@ -232,3 +232,6 @@ def test_segment_s_payloads_are_events_and_sign_ins(site):
     assert site.call("GET", "models/shop/online")["versions"][0]["values"][0]["total"] == 9
     late = site.ask("shop", "segment", 422, batch=[batch[0], order | {"timestamp": "soon"}])
     assert late["field"] == "batch[1].timestamp"
+    assert (
+        site.ask("shop", "segment", 422, events=[{"user": "first", "item": A}])["field"] == "userId"
+    )
