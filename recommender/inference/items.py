@@ -12,6 +12,7 @@ from recommender.data.frame import fold
 from recommender.errors import NotFoundError, quoted
 from recommender.inference.lists.columns import ItemColumns, require_modest_size
 from recommender.inference.lists.text_index import TextIndex
+from recommender.models.sources import PopularityOrder
 from recommender.store.live_log import Fields
 from recommender.store.version_data import VersionData
 
@@ -65,14 +66,17 @@ class ItemFinder:
 
         With `hidden`, only those that are, or are not, hidden.
         """
-        positions, steps = np.arange(len(self._catalogue)), np.zeros(len(self._catalogue))
-        if text.strip():
-            found = self._index.find(self._data, self._columns, text, self._readable, as_typed=True)
-            positions, steps = found.positions, np.ceil(_RELEVANCE_STEPS * found.relevance)
+        popularity, hidden_items = self._catalogue.popularity, self._data.item_changes.hidden
+        if not text.strip():
+            excluded = hidden_items if hidden is False else np.empty(0, np.int64)
+            allowed = hidden_items if hidden else None
+            return self._details(PopularityOrder(popularity).best(limit, excluded, allowed))
+        found = self._index.find(self._data, self._columns, text, self._readable, as_typed=True)
+        positions, steps = found.positions, np.ceil(_RELEVANCE_STEPS * found.relevance)
         if hidden is not None:
-            is_wanted = is_among(positions, self._data.item_changes.hidden) == hidden
+            is_wanted = is_among(positions, hidden_items) == hidden
             positions, steps = positions[is_wanted], steps[is_wanted]
-        order = np.lexsort((-self._catalogue.popularity[positions], -steps))
+        order = np.lexsort((-popularity[positions], -steps))
         return self._details(positions[order[:limit]])
 
     def _details(self, positions: np.ndarray) -> list[ItemDetails]:

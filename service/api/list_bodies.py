@@ -1,5 +1,6 @@
 """Requests for lists, and their reply. These names are public: none may be renamed or removed."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import (
@@ -216,8 +217,8 @@ class Scenario(_OfText, _InWindow, _OfBasket, _OfItem, _Reranked, _Personal, _Ru
 class Widget(_Named, Scenario):
     """One list of a page. Its `verb` is its own, or its scenario's, or `recommend`."""
 
-    def item_query(self) -> calls.ItemQuery:
-        cap = self.frequency_cap
+    def item_query(self, caps: Sequence[FrequencyCap] = ()) -> calls.ItemQuery:
+        """`caps` are those of the request and of its scenarios, which all hold."""
         return calls.ItemQuery(
             k=self.k,
             exclude=self.exclude or (),
@@ -231,7 +232,7 @@ class Widget(_Named, Scenario):
             pin=[calls.Pin(each.id, each.position) for each in self.pin or ()],
             because=bool(self.because),
             explore=self.explore or 0.0,
-            frequency_caps=[cap.parsed()] if cap else (),
+            frequency_caps=[cap.parsed() for cap in caps],
             maximize=self.maximize,
             shown=read_cursor(self.cursor) if self.cursor else (),
         )

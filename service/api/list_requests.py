@@ -136,12 +136,10 @@ def resolve(
     if verb in _REQUIRED and _REQUIRED[verb] not in values:
         raise InputError("is required.", _REQUIRED[verb])
     merged = _DEFAULTS.model_copy(update=values)
-    caps = [each["frequency_cap"].parsed() for each in (*stored, given) if "frequency_cap" in each]
-    query = merged.item_query()
-    if caps or grant.fields is not None:
-        query = replace(
-            query, frequency_caps=caps, fields=list(filter(grant.can_read, query.fields))
-        )
+    caps = [each["frequency_cap"] for each in (*stored, given) if "frequency_cap" in each]
+    query = merged.item_query(caps)
+    if grant.fields is not None:
+        query = replace(query, fields=list(filter(grant.can_read, query.fields)))
     user = UserQuery(
         None, merged.history or (), merged.context, merged.exclude_seen, merged.objective
     )

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
 from recommender.errors import InputError
 from recommender.inference.items import ItemDetails, ItemFinder
+from recommender.inference.lists.text_index import MAX_QUERY_LENGTH
 from service.api import live_bodies as bodies
 from service.api.grants import Granted
 from service.api.problems import documented
@@ -13,7 +14,7 @@ from service.api.routes import JsonRoute, reply
 from service.live.gateway import LiveGateway
 
 MAX_ITEM_IDS = 200
-SearchText = Annotated[str, Query(max_length=200)]
+SearchText = Annotated[str, Query(max_length=MAX_QUERY_LENGTH)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Version = Annotated[int | None, Query(ge=1, lt=2**31, description="The live one unless given.")]
 

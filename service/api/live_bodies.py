@@ -16,7 +16,7 @@ from typing_extensions import TypedDict
 
 from recommender.config.section import Many
 from service.api.bodies import Body
-from service.live.records import MAX_FIELDS
+from service.live.records import MAX_EVENT_VALUE, MAX_FIELDS, MAX_POSITION
 
 MAX_BATCH = 10_000
 MAX_AUDIENCE = 100_000
@@ -45,9 +45,11 @@ class Event(TypedDict):
     """An event with the id, user, item and type of an earlier one is left out as a duplicate."""
     list: NotRequired[Name | None]
     """The `list` of the reply that led to it."""
-    value: NotRequired[Annotated[StrictFloat, Field(ge=-1e15, le=1e15)] | None]
+    value: NotRequired[
+        Annotated[StrictFloat, Field(ge=-MAX_EVENT_VALUE, le=MAX_EVENT_VALUE)] | None
+    ]
     """What it is worth, such as the total of an order's line."""
-    position: NotRequired[Annotated[StrictInt, Field(ge=0, le=1_000_000)] | None]
+    position: NotRequired[Annotated[StrictInt, Field(ge=0, le=MAX_POSITION)] | None]
     """The item's place in the list that was shown."""
     context: NotRequired[GivenFields | None]
     """The job's context features, such as the device."""

@@ -23,8 +23,11 @@ def require_own_data(
     if grant.models is None:
         return
     others = [each for each in sources if not _is_in_own_folder(grant, each)]
-    for name in grant.models if others else ():
-        for folder in registry.refresh().live_then_newest(name):
+    if not others:
+        return
+    registry = registry.refresh()
+    for name in grant.models:
+        for folder in registry.live_then_newest(name):
             with suppress(DamagedError):
                 granted = sources_of(Manifest.read(folder).spec)
                 others = [each for each in others if each not in granted]

@@ -142,11 +142,9 @@ def _scenarios(model: str) -> dict[str, str]:
     home = Home.at()
     if not has_log(home):
         return {}
-    from service.live.site import SiteSettings  # SQLAlchemy
+    from service.live.site import read_scenarios  # SQLAlchemy
 
-    site = SiteSettings(open_log(home, writable=False))
-    site.follow()
-    return site.scenarios.get(model, {})
+    return read_scenarios(open_log(home, writable=False), model)
 
 
 def _name_unknown(ids: list[str]) -> None:

@@ -43,11 +43,9 @@ class LiveExchange:
             snapshot.write(head, records, erased, pages, sign_ins, self._scenario_columns(name))
 
     def _scenario_columns(self, name: str) -> dict[str, str]:
-        from service.live.site import SiteSettings, columns_in  # SQLAlchemy
+        from service.live.site import columns_in, read_scenarios  # SQLAlchemy
 
-        site = SiteSettings(self._log)
-        site.follow()
-        stored = site.scenarios.get(name, {}).items()
+        stored = read_scenarios(self._log, name).items()
         return {column: scenario for scenario, text in stored for column in columns_in(text)}
 
     @cached_property

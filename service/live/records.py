@@ -12,6 +12,8 @@ from recommender.data.frame import fold
 from recommender.errors import InputError, quoted
 from recommender.store.live_log import Fields, LiveRecord, Subject
 
+MAX_EVENT_VALUE = 1e15
+MAX_POSITION = 1_000_000  # in a list
 MAX_FIELDS = 100  # that have a value
 MAX_BLANKS = 1000  # past it, the oldest no longer hide a version's value
 # Roughly what each takes of a serving process's memory, beside its text.

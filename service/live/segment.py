@@ -11,6 +11,7 @@ from typing import Any
 
 from recommender.data.event_names import SHOWN, UNDO, kind_of
 from recommender.data.frame import fold
+from service.live.records import MAX_EVENT_VALUE, MAX_POSITION
 
 Json = Mapping[str, Any]
 # By an event's key, the call's. All others come from its properties.
@@ -21,8 +22,6 @@ KEYS = {
     "type": "event",
     "id": "messageId",
 }
-_LARGEST_VALUE = 1e15
-_LARGEST_POSITION = 1_000_000
 # These list products that the user has not chosen, or not chosen again, and their names hide that.
 _OTHER_TYPES = {"product list filtered": SHOWN, "order updated": None}
 
@@ -87,10 +86,10 @@ def _line(
         "item": next(filter(is_item, ids), ids[0]) if len(ids) > 1 else ids[0],
         "list": _scalar(product.get("list") or properties.get("list")),
         "value": value
-        if kind_of(kind) in ("purchase", UNDO) and abs(value) <= _LARGEST_VALUE
+        if kind_of(kind) in ("purchase", UNDO) and abs(value) <= MAX_EVENT_VALUE
         else None,
         "position": int(position)
-        if position is not None and 0 <= position <= _LARGEST_POSITION
+        if position is not None and 0 <= position <= MAX_POSITION
         else None,
     }
 

@@ -159,9 +159,8 @@ def visitors_of(log: LiveLog, registry: Registry, name: str, user: str) -> set[i
     key, visitors = id_key(user), log.visitors_of(name, user)
     is_known = bool(log.ids_of(name, [key]))
     for folder in registry.live_then_newest(name)[:2]:
-        with suppress(
-            DamagedError, OSError, ValueError
-        ):  # a damaged version must not stop an erasure
+        # A damaged version must not stop an erasure.
+        with suppress(DamagedError, OSError, ValueError):
             _hold = registry.fetch(folder)
             if (folder / layout.VISITORS).exists():
                 pairs = pq.read_table(folder / layout.VISITORS, filters=[("user", "=", key)])

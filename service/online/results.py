@@ -138,8 +138,9 @@ def results_of(
     for kind in types:
         sums = {version: each.values.get(kind, []) for version, each in served.items()}
         if pooled := list(chain(*sums.values())):
+            cap = common_cap(pooled)
             for version, theirs in sums.items():
-                values[version][kind] = MeanValue.of(theirs, users[version], common_cap(pooled))
+                values[version][kind] = MeanValue.of(theirs, users[version], cap)
     versions = [
         _version_result(version, each, rates.get(version, {}), values[version])
         for version, each in counts.items()
@@ -254,12 +255,16 @@ def _summary(
     return sentences
 
 
+def _leader_first(comparison: Comparison) -> tuple[int, int]:
+    if comparison.difference < 0:
+        return comparison.against, comparison.version
+    return comparison.version, comparison.against
+
+
 def _sentence(comparison: Comparison, rates: dict[int, dict[str, Rate]]) -> str:
     kind = comparison.type or ""
     event = quoted(kind) if kind else "an event"
-    ours, theirs = comparison.version, comparison.against
-    if comparison.difference < 0:
-        ours, theirs = theirs, ours
+    ours, theirs = _leader_first(comparison)
     figures = f"{rates[ours][kind].value:.2%} of lists against {rates[theirs][kind].value:.2%}"
     if comparison.verdict == "undecided":
         return f"Versions {ours} and {theirs} cannot be told apart yet by {event}: {figures}."
@@ -269,9 +274,7 @@ def _sentence(comparison: Comparison, rates: dict[int, dict[str, Rate]]) -> str:
 def _of_value(comparison: Comparison, values: dict[int, dict[str, MeanValue]]) -> str:
     kind = comparison.type or ""
     events = quoted(kind) if kind else "events"
-    ours, theirs = comparison.version, comparison.against
-    if comparison.difference < 0:
-        ours, theirs = theirs, ours
+    ours, theirs = _leader_first(comparison)
     more, less = values[ours][kind], values[theirs][kind]
     figures = f"{more.capped:,.2f} a user against {less.capped:,.2f}, capped at {more.cap:,.2f}"
     if comparison.verdict == "undecided":

@@ -100,16 +100,18 @@ class ColumnProfile:
         """Return this column with its blanks filled from another, whose values stay distinct."""
         values = [*self.values, *(f"{other.name} {value}" for value in other.values)]
         fills = np.where(other.codes < 0, -1, other.codes + len(self.values))
-        codes = np.where(self.codes < 0, fills, self.codes)
-        used, codes = np.unique(np.append(-1, codes), return_inverse=True)
-        return ColumnProfile(self.name, [values[code] for code in used[1:]], codes[1:] - 1)
+        return self._renumbered(values, np.where(self.codes < 0, fills, self.codes))
 
     def where(self, is_kept: np.ndarray) -> "ColumnProfile":
         """Of those rows alone."""
         if is_kept.all():
             return self
-        used, codes = np.unique(np.append(-1, self.codes[is_kept]), return_inverse=True)
-        return ColumnProfile(self.name, [self.values[code] for code in used[1:]], codes[1:] - 1)
+        return self._renumbered(self.values, self.codes[is_kept])
+
+    def _renumbered(self, values: list[str], codes: np.ndarray) -> "ColumnProfile":
+        """Return a column of this name, without the values that no row has."""
+        used, codes = np.unique(np.append(-1, codes), return_inverse=True)
+        return ColumnProfile(self.name, [values[code] for code in used[1:]], codes[1:] - 1)
 
     def per_row(self, per_value: Collection[float] | np.ndarray) -> np.ndarray:
         """float64 [rows]. The code of a blank is -1, which picks the NaN at the end."""

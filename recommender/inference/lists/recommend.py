@@ -76,11 +76,16 @@ class ListMemory:
 
 def batch_key(user: UserQuery, query: ItemQuery) -> Hashable | None:
     """Equal for the calls that `recommend_batch` can search together. None for a lone one."""
-    if user.user is None or user.history or user.context or user.objective is not None:
-        return None
-    if query.candidates is not None or query.reads_impressions or query.maximize:
+    if user.user is None or query.candidates is not None or _is_lone(user, query):
         return None
     return (user.exclude_seen, *map(digest, query.filter))
+
+
+def _is_lone(user: UserQuery, query: ItemQuery) -> bool:
+    """Whether the call asks for something that a search for many users cannot give."""
+    if user.history or user.context or user.objective is not None:
+        return True
+    return bool(query.reads_impressions or query.maximize)
 
 
 class Recommender:
@@ -222,8 +227,7 @@ class Recommender:
         reranker: Predictor | None = None,
     ) -> UserLists:
         """What `recommend` gives each of these users. `each` names none of them."""
-        is_lone = batch_key(replace(each, user=""), replace(query, candidates=None)) is None
-        if is_lone or reranker or self._products:
+        if _is_lone(each, query) or reranker or self._products:
             return UserLists.of(
                 [self.recommend(replace(each, user=user), query, reranker) for user in users]
             )

@@ -90,7 +90,6 @@ class ItemSelector:
         self._columns = columns
         self._products = products
         self._catalogue = data.catalogue
-        self._item_count = len(data.catalogue)
         self._changes_by_period: RecentValues[ItemChanges] = RecentValues(1)
         # A page's filter and boosts are the same for every user, and each is a pass over all items.
         self._filtered: RecentValues[np.ndarray] = RecentValues(_REMEMBERED)
@@ -209,7 +208,7 @@ class ItemSelector:
         return Rules(factors, caps, query.diversity, _pins(query, ids), shown=shown)
 
     def _multiplied(self, query: ItemQuery) -> Factors:
-        factors = np.ones(self._item_count)
+        factors = np.ones(len(self._catalogue))
         for number, boost in enumerate(query.boost):
             factors[self._columns.passing(boost.filter, f"boost[{number}].filter")] *= boost.factor
         factors = factors.clip(*_FACTOR_RANGE)

@@ -45,12 +45,13 @@ class UserReader:
         self._catalogue = self._data.catalogue
         self._user_column = str(self._schema.user)
         self._item_features = {feature.name for feature in self._schema.item_features}
-        self._last: list[tuple[object, Users]] | None = None
+        self._remembers = False
+        self._last: tuple[object, Users] | None = None
 
     def remembering(self) -> "UserReader":
         """Return a reader for one page, whose lists share what has been worked out for its user."""
         reader = copy(self)
-        reader._last = []
+        reader._remembers, reader._last = True, None
         return reader
 
     def read(self, ids: Sequence[object], each: UserQuery, added: np.ndarray) -> Users:
@@ -58,12 +59,12 @@ class UserReader:
 
         `each` holds for all of them, and `added` has the positions of its history.
         """
-        if self._last is None:
+        if not self._remembers:
             return self._read(ids, each, added)
         asked = (ids, each, added.tolist())
-        if not self._last or self._last[0][0] != asked:
-            self._last[:] = [(asked, self._read(ids, each, added))]
-        return self._last[0][1]
+        if self._last is None or self._last[0] != asked:
+            self._last = (asked, self._read(ids, each, added))
+        return self._last[1]
 
     def _read(self, ids: Sequence[object], each: UserQuery, added: np.ndarray) -> Users:
         log, events = self._data.log, self._schema.events
