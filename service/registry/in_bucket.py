@@ -56,11 +56,15 @@ class BucketVersions:
             model = connection.execute(sa.select(models).filter_by(model=name)).one_or_none()
             stored = sa.select(versions).filter_by(model=name).where(versions.c.number > 0)
             manifests = {str(row.number): row.manifest for row in connection.execute(stored)}
-        folder = self._root / name
+        folder = visible = self._root / name
         if model is None:
             shutil.rmtree(folder, ignore_errors=True)
             return
-        folder.mkdir(exist_ok=True)
+        if not visible.exists():
+            # A new model appears whole. Otherwise a request could find versions and no pointer.
+            folder = self._root / ".new"
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
         # In this order, the pointer never names a version that a reader cannot find.
         for number, manifest in manifests.items():
             if not (folder / number).exists():
@@ -75,6 +79,8 @@ class BucketVersions:
                 shutil.rmtree(folder / ".old", ignore_errors=True)
                 shutil.rmtree(version.rename(folder / ".old"), ignore_errors=True)
         _set_text(folder / _REVISION, model.revision)
+        if folder != visible:
+            folder.rename(visible)
 
     def fetch(self, version: Path, source: bool) -> Hold:
         """Download the files that the cache lacks or that fail their checksums, and hold them."""

@@ -11,6 +11,7 @@ import pytest
 
 from recommender.config.loader import parse_job
 from recommender.errors import UnavailableError
+from recommender.files import write_atomically
 from recommender.storage import s3 as client
 from recommender.store import layout
 from recommender.store.manifest import Manifest
@@ -160,6 +161,22 @@ def test_a_home_moves_with_one_command_and_its_wrong_halves_are_refused(trained,
     assert pd.read_csv(tmp_path / "backup/data/items.csv").equals(
         pd.read_csv(home.data / "items.csv")
     )
+
+
+def test_a_model_appears_on_a_new_machine_together_with_its_live_pointer(
+    machines, trained, monkeypatch
+):
+    writer, reader = (Registry(home.state) for home in machines[:2])
+    writer.adopt(Registry(State(trained.path)).folder("buys"), last=1)
+    writer.promote("buys", 1)
+    seen = set()
+
+    def look_and_write(path, text):
+        seen.update(reader.live(name) for name in reader.names())
+        write_atomically(path, text)
+
+    monkeypatch.setattr("service.registry.in_bucket.write_atomically", look_and_write)
+    assert reader.refresh().live("buys") == 1 and None not in seen
 
 
 def test_a_cut_upload_publishes_nothing_and_a_cache_mends_itself(
