@@ -53,10 +53,8 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
         state: JobState | None = None,
     ) -> Jobs:
         """The newest first."""
-        if grant.models is not None:
-            ids = queue.of_models(grant.models, state)
-            return Jobs(jobs=list(map(queue.get, ids[offset : offset + limit])), total=len(ids))
-        return Jobs(jobs=queue.newest(limit, offset, state), total=queue.count(state))
+        jobs = queue.newest(limit, offset, state, grant.models)
+        return Jobs(jobs=jobs, total=queue.count(state, grant.models))
 
     @router.get("/jobs/{id}", dependencies=own)
     def show_job(id: str) -> Job:

@@ -82,6 +82,13 @@ class Database:
         """An INSERT that replaces the row whose key is there already."""
         return _replacing(self.insert(table), table)
 
+    def json_text(self, column: sa.ColumnElement, key: str) -> sa.ColumnElement:
+        """Select a string from a text column that holds a JSON object."""
+        if self._file:
+            return sa.type_coerce(column, sa.JSON)[key].as_string()
+        # PostgreSQL refuses a document that has an escaped NUL under any key.
+        return sa.cast(sa.func.replace(column, r"\u0000", r"\u0001"), sa.JSON)[key].as_string()
+
     def insert_new(
         self, connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]
     ) -> int:

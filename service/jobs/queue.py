@@ -128,16 +128,17 @@ class JobQueue:
             self.registry.catch_up()
         return job
 
-    def newest(self, limit: int = 100, offset: int = 0, state: JobState | None = None) -> list[Job]:
-        return [self._job(entry) for entry in self.store.newest(limit, offset, state)]
+    def newest(
+        self,
+        limit: int = 100,
+        offset: int = 0,
+        state: JobState | None = None,
+        models: Collection[str] | None = None,
+    ) -> list[Job]:
+        return [self._job(entry) for entry in self.store.newest(limit, offset, state, models)]
 
-    def of_models(self, models: Collection[str], state: JobState | None) -> list[str]:
-        """Return the ids of these models' jobs, the newest first."""
-        entries = self.store.newest(2**31 - 1, 0, state)
-        return [entry.id for entry in entries if entry.request.name in models]
-
-    def count(self, state: JobState | None) -> int:
-        counts = self.store.counts()
+    def count(self, state: JobState | None, models: Collection[str] | None = None) -> int:
+        counts = self.store.counts(models)
         return counts.get(state, 0) if state else sum(counts.values())
 
     def job_file(self, id: str) -> dict[str, Any]:

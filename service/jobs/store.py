@@ -4,7 +4,7 @@ import json
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -109,9 +109,21 @@ class JobStore:
         )
         return next(iter(self._select(query.order_by(jobs.c.number.desc()).limit(1))), None)
 
-    def newest(self, limit: int, offset: int = 0, state: JobState | None = None) -> list[JobRow]:
-        query = sa.select(jobs).order_by(jobs.c.number.desc()).limit(limit).offset(offset)
-        return self._select(query.filter_by(state=state) if state else query)
+    def newest(
+        self,
+        limit: int,
+        offset: int = 0,
+        state: JobState | None = None,
+        models: Collection[str] | None = None,
+    ) -> list[JobRow]:
+        query = sa.select(jobs).where(self._of_models(models)).order_by(jobs.c.number.desc())
+        query = query.filter_by(state=state) if state else query
+        return self._select(query.limit(limit).offset(offset))
+
+    def _of_models(self, models: Collection[str] | None) -> sa.ColumnElement:
+        if models is None:
+            return sa.true()
+        return self.database.json_text(jobs.c.request, "name").in_(list(models))
 
     def in_state(self, state: JobState) -> list[JobRow]:
         query = sa.select(jobs).filter_by(state=state)
@@ -120,10 +132,10 @@ class JobStore:
     def stopped(self) -> list[JobRow]:
         return [*self.in_state("failed"), *self.in_state("cancelled")]
 
-    def counts(self) -> dict[str, int]:
-        query = sa.select(jobs.c.state, sa.func.count()).group_by(jobs.c.state)
+    def counts(self, models: Collection[str] | None = None) -> dict[str, int]:
+        query = sa.select(jobs.c.state, sa.func.count()).where(self._of_models(models))
         with self.database.reading() as connection:
-            return dict(connection.execute(query).all())
+            return dict(connection.execute(query.group_by(jobs.c.state)).all())
 
     def add(self, request: JobRequest, key: str | None) -> str:
         """Queues a job under an optional idempotency key, and returns its id."""

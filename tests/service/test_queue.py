@@ -32,6 +32,17 @@ def ended(jobs, id):
     )
 
 
+def test_jobs_are_listed_and_counted_by_model(store, home):
+    jobs, root = JobQueue(home.state), DataRoot(home.data)
+    with_nul = shop.but(shop.STARS, data={"filter": {"column": "unused", "not_in": ["\0"]}})
+    ids = [jobs.submit(parse_job(job), root).id for job in (shop.CLICKS, with_nul, shop.CLICKS)]
+    jobs.cancel(ids[0])
+    assert [job.id for job in jobs.newest(models=["clicks"])] == [ids[2], ids[0]]
+    assert [job.id for job in jobs.newest(1, 1, "queued", ["clicks", "stars"])] == [ids[1]]
+    assert (jobs.count(None, ["clicks"]), jobs.count("queued", ["clicks"])) == (2, 1)
+    assert jobs.newest(models=["click"]) == []
+
+
 def test_an_idempotency_key_gives_the_same_job_once(home):
     jobs, root = JobQueue(home.state), DataRoot(home.data)
     first, again = (jobs.submit(parse_job(shop.CLICKS), root, "key") for _ in range(2))
