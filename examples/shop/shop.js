@@ -10,6 +10,7 @@ const shop = new Client({
 });
 const main = document.querySelector("main");
 const say = (text) => (document.querySelector("[role=status]").textContent = text);
+const typed = (id) => /** @type {HTMLInputElement} */ (document.getElementById(id)).value;
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -58,23 +59,23 @@ async function showProduct({ id, fields }) {
   );
 }
 
-document.querySelector("#search").onsubmit = async (event) => {
+document.getElementById("search").onsubmit = async (event) => {
   event.preventDefault();
-  const query = event.target.query.value;
+  const query = typed("query");
   const search = (cursor) => shop.search(query, { scenario: "search", cursor });
   main.replaceChildren(shelf("Results", await search(), search));
 };
 
-document.querySelector("#sign-in").onsubmit = async (event) => {
+document.getElementById("sign-in").onsubmit = async (event) => {
   event.preventDefault();
-  const user = event.target.user.value;
+  const user = typed("user");
   await fetch("/session", { method: "POST", body: user });
   await shop.signIn(user);
   await showHome();
   say(`Signed in as ${user}.`);
 };
 
-document.querySelector("#sign-out").onclick = async () => {
+document.getElementById("sign-out").onclick = async () => {
   await shop.signOut();
   await fetch("/session", { method: "POST", body: "" });
   await showHome();

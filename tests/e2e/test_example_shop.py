@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from contextlib import contextmanager
 
@@ -158,3 +159,15 @@ def test_in_node_events_are_retried_once_each_and_a_token_is_renewed(server):
     }
     assert events_of(server, "from-node") == [(None, "22423"), (None, "22697")]
     assert events_of(server, "next-person") == []
+
+
+def test_the_example_shop_fits_the_client_s_types(tmp_path):
+    shutil.copy(REPOSITORY / "client/js/index.d.ts", tmp_path)
+    shop = (REPOSITORY / "examples/shop/shop.js").read_text().replace("/shardrec.js", "./index")
+    (tmp_path / "shop.js").write_text(f'{shop}\nshop.recommend({{ k: "ten" }});')
+    options = ["--noEmit", "--allowJs", "--checkJs", "--target", "es2022", "--module", "es2022"]
+    done = subprocess.run(
+        [need("tsc"), *options, "shop.js"], cwd=tmp_path, capture_output=True, text=True
+    )
+    (error,) = done.stdout.splitlines()
+    assert error.endswith("Type 'string' is not assignable to type 'number'.")

@@ -179,17 +179,19 @@ def test_ctrl_c_then_a_lost_server_and_a_lost_head_and_the_job_still_ends_right(
 
 def test_a_large_log_is_prepared_by_ray_tasks_and_a_nan_loss_fails_once(home, tmp_path):
     log = shop.log(8000).assign(unused="x" * 4500)
+    log = log.assign(browser="of-" + log.user, user=log.user.where(log.index % 5 > 0))
     for number in range(8):
         log[number::8].to_csv(tmp_path / f"day{number}.csv", index=False)
     job = shop.but(
         shop.CLICKS,
+        visitor="browser",
         data={"train": str(tmp_path / "day*.csv")},
         train={"workers": 2, "lr": 1e30, "dense_lr": 1e30},
     )
     failed = json.loads(command(home, "train", home.job_file(job), "--json", status=1).stdout)
     folder, logs = home.path / "jobs" / failed["id"], JobQueue(home.state).logs(failed["id"])
     assert failed["error"].startswith("The loss became") and home.registry.names() == []
-    assert "Tasks of ingest: 7 on" in logs
+    assert "Tasks of sign-ins: 6 on" in logs and "Tasks of ingest: 6 on" in logs
     assert len((folder / "starts.jsonl").read_text().splitlines()) == 1
     shard = "prepared/train/000000.safetensors"
     assert (folder / shard).read_bytes() == (home.prepare(job).folder.path / shard).read_bytes()
