@@ -11,6 +11,7 @@ from service.api import bodies
 from service.api.grants import Granted
 from service.api.problems import documented
 from service.api.routes import JsonRoute
+from service.live.scenario_columns import require_scenario_columns
 from service.registry.host import ModelHost
 from service.registry.versions import ModelInfo
 
@@ -60,6 +61,7 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
         """The version is loaded first, so that one that cannot be served never goes live."""
         try:
             host.load(name, version).result()
+            require_scenario_columns(registry, name, version)
             if is_rollback:
                 registry.rollback(name, revision)
             else:

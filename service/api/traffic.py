@@ -13,6 +13,7 @@ from recommender.store.manifest import DamagedError
 from service.api.bodies import Body, Revision
 from service.api.problems import documented
 from service.api.routes import JsonRoute
+from service.live.scenario_columns import require_scenario_columns
 from service.online.counter import ListCounter
 from service.online.results import OnlineResults, online_results
 from service.online.store import ListStore
@@ -97,6 +98,8 @@ def routes(host: ModelHost, store: ListStore, counter: ListCounter, writable: bo
         try:
             registry.check_split(name, shares)
             loaded = [host.load(name, version).result() for version in shares]
+            for version in shares:
+                require_scenario_columns(registry, name, version)
             if loaded[0].schema.has_catalogue:
                 store.create_tables()
             registry.split_traffic(name, shares, revision)

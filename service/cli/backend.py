@@ -14,6 +14,7 @@ from recommender.errors import InputError, NotFoundError, ShardrecError
 from recommender.store.result import Result
 from service.home import Home
 from service.jobs.queue import Job, JobQueue
+from service.live.scenario_columns import require_scenario_columns
 from service.registry.versions import ModelInfo, ModelSummary, Registry
 from training.read.paths import DataRoot
 
@@ -93,10 +94,12 @@ class LocalBackend:
             file.writelines(packed(self._registry, name, version))
 
     def promote(self, name: str, version: int) -> ModelInfo:
+        require_scenario_columns(self._registry, name, version)
         self._registry.promote(name, version)
         return self.model(name)
 
     def rollback(self, name: str) -> ModelInfo:
+        require_scenario_columns(self._registry, name, self._registry.previous(name)[-1])
         self._registry.rollback(name)
         return self.model(name)
 

@@ -7,6 +7,7 @@ from recommender.config.loader import parse_job
 from service.home import Home
 from service.jobs.formats import JobRequest
 from service.live.opening import open_log
+from service.live.scenario_columns import columns_read
 from service.live.settings import EVERY_MODEL, has_log
 from training.ingest.live_snapshot import LiveSnapshot
 from training.job_folder import JobFolder
@@ -43,10 +44,9 @@ class LiveExchange:
             snapshot.write(head, records, erased, pages, sign_ins, self._scenario_columns(name))
 
     def _scenario_columns(self, name: str) -> dict[str, str]:
-        from service.live.site import columns_in, read_scenarios  # SQLAlchemy
+        from service.live.site import read_scenarios  # SQLAlchemy
 
-        stored = read_scenarios(self._log, name).items()
-        return {column: scenario for scenario, text in stored for column in columns_in(text)}
+        return columns_read(read_scenarios(self._log, name))
 
     @cached_property
     def _log(self) -> "LiveLog":

@@ -20,6 +20,7 @@ from service.jobs.erasure import erase_from_staged
 from service.jobs.formats import JobRequest
 from service.jobs.live_data import LiveExchange
 from service.jobs.places import home_of, server_root
+from service.live.scenario_columns import missing_columns
 from service.registry.versions import Registry
 from training import pipeline
 from training.executors.executor import Executor
@@ -146,7 +147,7 @@ class JobWork:
     def _decide(self, manifest: Manifest) -> None:
         """Record in the result whether the new version is to go live, and why not."""
         name, promote = self._request.name, self._request.promote
-        result = manifest.result
+        result, new = manifest.result, StoredVersion(self._staging, manifest)
         self._registry.refresh()
         if promote != "never" and self._is_split():
             _hold_for_split(result)
@@ -157,7 +158,6 @@ class JobWork:
                 live = None
                 result.notes.append("Promoted without a comparison: the pointer was damaged.")
             if live is not None:
-                from training.evaluate.promotion.data_losses import missing_columns
                 from training.evaluate.promotion.gate import decide  # SciPy, which starting spares
 
                 self._folder.enter_stage("comparing")
@@ -165,13 +165,16 @@ class JobWork:
                 with suppress(DamagedError):  # `decide` finds that out too
                     self._registry.files(name, live)
                 scratch = self._folder.new_scratch()
-                new = StoredVersion(self._staging, manifest)
                 decision = decide(new, folder, promote == "if_better", scratch)
-                missing = missing_columns(new, self._folder.live.scenario_columns)
-                result.held = [*decision.held, *missing]
+                result.held = decision.held
                 result.notes += decision.notes
                 result.against_live = decision.against_live
                 result.against_live_replayed = decision.against_live_replayed
+        if (
+            promote != "never"
+        ):  # `always` overrules doubts about a version, but its lists would fail
+            snapshot = self._folder.live
+            result.held += missing_columns(new, snapshot.scenario_columns, snapshot.records)
         result.promoted = promote != "never" and not result.held
 
     def _erase_users(self, manifest: Manifest) -> bool:

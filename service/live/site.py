@@ -4,17 +4,14 @@ A change moves the head of `EVERY_MODEL`, at which every process reads them all 
 """
 
 import hashlib
-import json
 import secrets
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from recommender.data.frame import fold
 from recommender.errors import ConflictError, NotFoundError, quoted, suggest
 from service.home import now
 from service.live import tables
@@ -41,23 +38,6 @@ class StoredKey(BaseModel):
 def key_hash(key: bytes) -> str:
     """A key has 256 random bits, so it needs neither a salt nor a slow hash."""
     return hashlib.sha256(key).hexdigest()
-
-
-def columns_in(scenario: str) -> set[str]:
-    """Return the folded names of the item columns that a scenario, as JSON, reads."""
-    names: list[object] = []
-
-    def note(mapping: dict[str, Any]) -> dict[str, Any]:
-        names.append(mapping.get("column"))
-        return mapping
-
-    request = json.loads(scenario, object_hook=note)
-    names += [
-        request.get("maximize"),
-        *(request.get("fields") or ()),
-        *(request.get("max_per") or ()),
-    ]
-    return {fold(str(name)) for name in names if name}
 
 
 class SiteSettings:

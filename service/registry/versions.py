@@ -72,6 +72,7 @@ class Registry:
     """
 
     def __init__(self, home: Home) -> None:
+        self.home = home
         self.root = home.local / "models"
         self._store: FolderVersions | BucketVersions = FolderVersions(home)
         self._is_blind = bool(home.bucket)  # until its mirror has been refreshed

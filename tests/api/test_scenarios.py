@@ -223,7 +223,7 @@ def test_a_job_s_filter_takes_them_too(site):
     assert site.home.train(orders.JOB | {"data": data}).rows.filtered == len(rows) // 3
 
 
-def test_a_version_without_a_column_that_a_scenario_reads_is_held(site):
+def test_a_version_without_a_column_that_a_scenario_reads_gets_no_traffic(site):
     products = site.read("products.csv")
     site.write("products.csv", products.assign(offer=products.sku.where(products.index < 3)))
     site.train(orders.JOB)
@@ -231,6 +231,19 @@ def test_a_version_without_a_column_that_a_scenario_reads_is_held(site):
     either = {"any": [{"column": "Offer", "missing": False}]}
     site.store("home", boost=[{"filter": either, "factor": 2}], fields=["badge"], exclude=[2**70])
     site.write("products.csv", products)
-    assert site.train(orders.JOB)["held"] == [
-        "It has no column 'offer', which the scenario 'home' reads."
+    reason = "It has no column 'offer', which the scenario 'home' reads."
+    assert site.train(orders.JOB | {"promote": "always"})["held"] == [reason]
+
+    refusals = [
+        site.call("PUT", "models/shop/live", {"version": 3}, 409)["detail"],
+        site.call("PUT", "models/shop/traffic", {"shares": {2: 0.5, 3: 0.5}}, 409)["detail"],
+        site.call("POST", "models/shop/rollback", status=409)["detail"],
+        command(site.home, "models", "promote", "shop", 3, status=2).stderr,
+        command(site.home, "models", "rollback", "shop", status=2).stderr,
     ]
+    assert all(reason in each for each in refusals), refusals
+    assert site.ask("shop", "popular", scenario="home")["version"] == 2
+
+    site.change("22423", offer="yes")
+    site.call("PUT", "models/shop/live", {"version": 3})
+    assert site.ask("shop", "popular", scenario="home")["version"] == 3

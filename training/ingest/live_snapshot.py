@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from recommender.data.frame import fold
 from recommender.files import sync, write_atomically
 from recommender.log.visitors import SignIn
 from recommender.store.live_log import EventPage, LiveRecord
@@ -99,12 +98,7 @@ class LiveSnapshot:
 
     @property
     def scenario_columns(self) -> dict[str, str]:
-        """Those that no live field gives, and that a version must therefore have."""
-        live = {name for each in self.records if each.subject == "item" for name in each.fields}
-        given = set(map(fold, live))
-        return {
-            name: each for name, each in self._summary.scenario_columns.items() if name not in given
-        }
+        return self._summary.scenario_columns
 
     @cached_property
     def _summary(self) -> _Summary:

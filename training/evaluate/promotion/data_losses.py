@@ -1,6 +1,6 @@
 """Finds the signs that a new version's export was cut short, stale or partly blank."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import numpy as np
@@ -49,14 +49,6 @@ def data_losses(new: StoredVersion, live: StoredVersion, title: str) -> Iterator
 
     yield from _weaker_joins(new, live, title, is_incremental)
     yield from _emptied_columns(new, live, title)
-
-
-def missing_columns(new: StoredVersion, scenario_columns: Mapping[str, str]) -> Iterator[str]:
-    """Yield a sentence for each column without which a scenario's lists would be refused."""
-    columns = set(map(fold, new.data.item_column_names)) if new.schema.has_catalogue else set()
-    for column, scenario in scenario_columns.items():
-        if column not in columns:
-            yield f"It has no column {quoted(column)}, which the scenario {quoted(scenario)} reads."
 
 
 def _sizes(version: StoredVersion) -> dict[str, int]:
