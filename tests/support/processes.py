@@ -14,6 +14,8 @@ import httpx
 import psutil
 import pytest
 
+from training.executors.on_ray.start import reserve_ports
+
 REPOSITORY = Path(__file__).parents[2]
 SHARDREC = str(Path(sys.executable).with_name("shardrec"))
 # As a sitecustomize.py, it delays Ray's agents. The raylet would give them 15 seconds.
@@ -57,7 +59,7 @@ def command(home, *arguments, status=0, **more):
         timeout=300,
     )
     assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
     return done
 
 
@@ -102,7 +104,7 @@ class Server:
 
 @contextmanager
 def serving(home, *flags, program=SHARDREC, ready="/readyz", **more):
-    port = free_port()
+    (port,) = reserve_ports(1)  # a server takes seconds to bind it, while other tests draw ports
     home.path.mkdir(exist_ok=True)
     log, url = home.path.parent / f"server-{port}.log", f"http://127.0.0.1:{port}"
     with log.open("w") as file:
