@@ -24,8 +24,14 @@ class ForgottenUsers:
 
     @staticmethod
     def of(records: Iterable[LiveRecord]) -> ForgottenUsers:
-        erasures = sorted((record.key, record.forgotten) for record in records if record.forgotten)
-        pairs = list(dict(erasures).items())  # the latest of each user
+        return ForgottenUsers.latest(
+            (record.key, record.forgotten) for record in records if record.forgotten
+        )
+
+    @staticmethod
+    def latest(erasures: Iterable[tuple[int, int]]) -> ForgottenUsers:
+        """Keep the latest of each user's erasures, which are pairs of a key and a serial."""
+        pairs = list(dict(sorted(erasures)).items())
         return ForgottenUsers(*np.array(pairs, np.int64).reshape(-1, 2).T)
 
     def since(self, serial: int) -> ForgottenUsers:

@@ -60,8 +60,8 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
     def switch(name: str, version: int, is_rollback: bool, revision: str | None) -> ModelInfo:
         """The version is loaded first, so that one that cannot be served never goes live."""
         try:
-            host.load(name, version).result()
-            require_scenario_columns(registry, name, version)
+            loaded = host.load(name, version).result()
+            require_scenario_columns(registry, name, version, loaded.stored.data)
             if is_rollback:
                 registry.rollback(name, revision)
             else:

@@ -98,8 +98,8 @@ def routes(host: ModelHost, store: ListStore, counter: ListCounter, writable: bo
         try:
             registry.check_split(name, shares)
             loaded = [host.load(name, version).result() for version in shares]
-            for version in shares:
-                require_scenario_columns(registry, name, version)
+            for each in loaded:
+                require_scenario_columns(registry, name, each.version, each.stored.data)
             if loaded[0].schema.has_catalogue:
                 store.create_tables()
             registry.split_traffic(name, shares, revision)

@@ -140,11 +140,7 @@ class Lists:
 
 def _scenarios(model: str) -> dict[str, str]:
     home = Home.at()
-    if not has_log(home):
-        return {}
-    from service.live.site import read_scenarios  # SQLAlchemy
-
-    return read_scenarios(open_log(home, writable=False), model)
+    return open_log(home, writable=False).scenarios_of(model) if has_log(home) else {}
 
 
 def _name_unknown(ids: list[str]) -> None:

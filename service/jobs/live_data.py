@@ -41,12 +41,8 @@ class LiveExchange:
                 for each in (name, EVERY_MODEL)
                 for sign_in in self._log.sign_ins_between(each, 0, heads.get(each, 0))
             ]
-            snapshot.write(head, records, erased, pages, sign_ins, self._scenario_columns(name))
-
-    def _scenario_columns(self, name: str) -> dict[str, str]:
-        from service.live.site import read_scenarios  # SQLAlchemy
-
-        return columns_read(read_scenarios(self._log, name))
+            columns = columns_read(self._log.scenarios_of(name))
+            snapshot.write(head, records, erased, pages, sign_ins, columns)
 
     @cached_property
     def _log(self) -> "LiveLog":

@@ -170,11 +170,10 @@ class JobWork:
                 result.notes += decision.notes
                 result.against_live = decision.against_live
                 result.against_live_replayed = decision.against_live_replayed
-        if (
-            promote != "never"
-        ):  # `always` overrules doubts about a version, but its lists would fail
-            snapshot = self._folder.live
-            result.held += missing_columns(new, snapshot.scenario_columns, snapshot.records)
+        # `always` overrules doubts about a version, but without these columns its lists would fail.
+        snapshot = self._folder.live
+        if promote != "never" and snapshot.scenario_columns:
+            result.held += missing_columns(new.data, snapshot.scenario_columns, snapshot.records)
         result.promoted = promote != "never" and not result.held
 
     def _erase_users(self, manifest: Manifest) -> bool:

@@ -252,6 +252,13 @@ class LiveLog:
         query = query.where(table.model == model, table.serial > after, table.serial <= until)
         return [SignIn(*row) for row in self._rows(query.order_by(table.serial))]
 
+    def scenarios_of(self, model: str) -> dict[str, str]:
+        """Return a model's scenarios as JSON by name. A server has them in `SiteSettings`."""
+        if not self.database.exists():
+            return {}
+        query = sa.select(tables.scenarios).filter_by(model=model)
+        return {row.name: row.request for row in self._rows(query)}
+
     def visitors_of(self, model: str, user: str) -> set[int]:
         """Return the keys of the visitors that a user has signed in from."""
         if not self.database.exists():

@@ -12,6 +12,7 @@ from recommender.data.frame import fold
 from recommender.errors import ConflictError, quoted
 from recommender.store.live_log import LiveRecord
 from recommender.store.version import StoredVersion
+from recommender.store.version_data import VersionData
 from service.home import DatabaseAwayError
 from service.live.opening import open_log
 from service.live.settings import has_log
@@ -24,12 +25,12 @@ def columns_read(scenarios: Mapping[str, str]) -> dict[str, str]:
 
 
 def missing_columns(
-    version: StoredVersion, read: Mapping[str, str], records: Iterable[LiveRecord] = ()
+    data: VersionData, read: Mapping[str, str], records: Iterable[LiveRecord] = ()
 ) -> list[str]:
     """Return a sentence for each column in `read` that neither a version nor a live field has."""
     names = {name for each in records if each.subject == "item" for name in each.fields}
-    if read and version.schema.has_catalogue:
-        names.update(version.data.item_column_names)
+    if data.schema.has_catalogue:
+        names.update(data.item_column_names)
     known = set(map(fold, names))
     return [
         f"It has no column {quoted(column)}, which the scenario {quoted(scenario)} reads."
@@ -38,25 +39,27 @@ def missing_columns(
     ]
 
 
-def require_scenario_columns(registry: Registry, name: str, number: int) -> None:
-    """Raise unless a version can serve its model's scenarios."""
-    from service.live.site import read_scenarios  # SQLAlchemy, which a job does without
-
+def require_scenario_columns(
+    registry: Registry, name: str, number: int, data: VersionData | None = None
+) -> None:
+    """Raise unless a version can serve its model's scenarios. Pass its `data` if that is open."""
     if not has_log(registry.home):
         return
     folder = registry.folder(name, number)
     log = open_log(registry.home, writable=True)
     # An outage of the live database must not stand in the way of a rollback.
     with suppress(DatabaseAwayError), closing(log.database):
-        read = columns_read(read_scenarios(log, name))
+        read = columns_read(log.scenarios_of(name))
         if not read:
             return
-        _hold = registry.fetch(folder)
-        version = StoredVersion(folder)
-        version.manifest.verify(folder)
+        if data is None:
+            _hold = registry.fetch(folder)
+            version = StoredVersion(folder)
+            version.manifest.verify(folder)
+            data = version.data
         # The live fields of a whole catalogue take a while to read, and are seldom needed.
-        records = log.records_after(name, 0) if missing_columns(version, read) else ()
-        if reasons := missing_columns(version, read, records):
+        records = log.records_after(name, 0) if missing_columns(data, read) else ()
+        if reasons := missing_columns(data, read, records):
             raise ConflictError(
                 f"Version {number} of {name} cannot take traffic. {reasons[0]} "
                 "Change or delete that scenario first."

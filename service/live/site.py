@@ -135,10 +135,3 @@ class SiteSettings:
             self._log.take_serials(connection, EVERY_MODEL, 1)
             yield connection
         self.follow()
-
-
-def read_scenarios(log: LiveLog, model: str) -> dict[str, str]:
-    """Return a model's scenarios as JSON by name, for a process that does not follow the log."""
-    site = SiteSettings(log)
-    site.follow()
-    return site.scenarios.get(model, {})

@@ -275,3 +275,7 @@ def test_only_the_live_version_s_keep_events_drops_any(copied, monkeypatch):
     copied.registry.promote("buys", 2)
     trim_events(log, copied.registry)
     assert items(log, "buys") == ["29 days"]
+
+
+def test_a_log_that_was_never_written_has_no_scenarios(store, home):
+    assert open_log(home.state, writable=False).scenarios_of("shop") == {}

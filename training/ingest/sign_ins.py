@@ -114,10 +114,6 @@ def with_their_visitors(forgotten: ForgottenUsers, pairs: pa.Table) -> Forgotten
     """Return the erased users, and with them the visitors that they had signed in from."""
     erased = pairs.filter(pairs["erased"]).drop_null()
     serials = forgotten.serials[forgotten.keys.searchsorted(keys_of(erased["user"].to_pylist()))]
-    keys, serials = (
-        np.append(forgotten.keys, erased["visitor"]),
-        np.append(forgotten.serials, serials),
-    )
-    order = np.lexsort((-serials, keys))
-    latest = order[starts_run(keys[order])]
-    return ForgottenUsers(keys[latest], serials[latest])
+    keys = np.append(forgotten.keys, erased["visitor"]).tolist()
+    serials = np.append(forgotten.serials, serials).tolist()
+    return ForgottenUsers.latest(zip(keys, serials, strict=True))
