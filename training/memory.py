@@ -1,7 +1,7 @@
 """What a worker needs beside its tables: the network, and the activations of one step.
 
-Plain arithmetic, so that a job is refused before torch is imported or a worker starts. The factors
-count the copies that are alive at the peak of backward; tests hold them to measured peaks.
+The network is measured on tensors that have no data, so a job is refused before any memory is taken
+or a worker starts. Tests hold the estimate to real peaks.
 """
 
 import math
@@ -16,7 +16,7 @@ from training.prepared import PreparedData
 
 _FLOAT_BYTES = 4
 _ID_BYTES = 40  # an id in a batch: its row, count, noise and offsets
-_WEIGHT_COPIES = 5  # weights, gradients, two moments, and a layer's gradient before it is added in
+_WEIGHT_COPIES = 5  # weights, gradients, two moments, and the copy that they are first made in
 # The hardware's figures already leave this much aside, which is all that a usual job needs.
 _SET_ASIDE_BYTES = 200 << 20
 _LEAST_BATCH = 256  # advice goes no lower: narrower layers then serve better

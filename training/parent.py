@@ -124,6 +124,7 @@ def _fixed_settings(spec: JobSpec, family: AnyFamily) -> dict[str, object]:
         "task": schema.task,
         "user": schema.user,
         "item": schema.item,
+        "position": schema.position is not None,
         "model.type": family.type_name,
     }
     if isinstance(family, NeuralFamily):

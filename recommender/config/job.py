@@ -33,6 +33,9 @@ from recommender.errors import InputError, quoted, suggest
 
 MAX_COLUMNS = 10_000
 MAX_LABELS = 16
+MAX_COUNTS = 100
+MAX_DERIVED_FROM = 8  # columns of a `count` or a `cross`
+_DERIVED_FROM = {"count": "by", "cross": "columns"}
 
 LabelTask = Literal["binary", "regression"]
 Task = Literal[LabelTask, "retrieval"]
@@ -193,6 +196,18 @@ class Split(Section):
         return self
 
 
+class Unnest(Section):
+    """For a log in which one row holds a whole shown list."""
+
+    columns: Annotated[
+        Many[Text], BeforeValidator(as_list, list[Text] | Text), Field(min_length=1, max_length=100)
+    ]
+    """The list of items, and then any lists that have a value for each of those items."""
+    chosen: Text | None = None
+    """The column that names the chosen item. The other items of its row become impressions."""
+    separator: Text = "|"
+
+
 class Data(Section):
     """The files, and which of their rows count."""
 
@@ -208,6 +223,7 @@ class Data(Section):
     format: Format = Format()
     fill_down: Text | None = None
     """Blanks take the first value among the rows that share this column, such as an order's."""
+    unnest: Unnest | None = None
     window: Text | None = None
     """A length such as `90d`. Rows that are so much older than the newest are left out."""
     filter: Filter = []
@@ -274,6 +290,12 @@ class FeatureOptions(TableOptions, TypedSection):
     """Features that name the same table, or one another, share its rows."""
 
 
+class BlendSource(TypedSection):
+    """A candidate source that an installed package provides. It may have keys of its own."""
+
+    type: Text
+
+
 class Model(TypedSection):
     """The model. These keys are for the types that have a network, and a type may have more."""
 
@@ -285,6 +307,12 @@ class Model(TypedSection):
     """Widths of the hidden layers."""
     dropout: Dropout | None = None
     """On the pooled vectors."""
+    sources: Annotated[
+        Many[Annotated[BlendSource, _shorthand("type")]],
+        BeforeValidator(as_list),
+        Field(max_length=16),
+    ] = []
+    """For `auto`: more sources of candidates, beside its own."""
 
 
 class Train(Section):
@@ -360,6 +388,8 @@ class JobSpec(Section):
     """The column of what a row is worth. A recorded event's `value` fills it."""
     position: Text | None = None
     """The column of an item's place in the list that was shown, likewise."""
+    list_column: Text | None = Field(None, alias="list")
+    """Rows that have one value here were shown together."""
     repeats: bool = False
     """Whether people come back for the same items."""
     features: Annotated[
@@ -414,8 +444,18 @@ class JobSpec(Section):
         return [condition.column for condition in self.label_conditions.values()]
 
     def all_features(self) -> dict[str, FeatureOptions]:
+        """Return the listed ones, and as ids the user, the item and what a count or cross reads."""
         ids = {name: FeatureOptions() for name in (self.user, self.item) if name}
-        return ids | self.features
+        features = ids | self.features
+        for options in self.features.values():
+            for name in as_list(options.other_keys.get(_DERIVED_FROM.get(options.type, ""), [])):
+                if isinstance(name, str) and name and name not in features:
+                    features[name] = FeatureOptions()
+        return features
+
+    @property
+    def has_counts(self) -> bool:
+        return any(options.type == "count" for options in self.features.values())
 
     @property
     def has_time_or_order(self) -> bool:
@@ -462,6 +502,7 @@ class JobSpec(Section):
             raise InputError("is required.", "data.train")
         self._check_task()
         self._check_events()
+        self._check_lists()
         features = self.all_features()
         if not features:
             raise InputError("name at least one feature, or `user` and `item`.", "features")
@@ -477,6 +518,23 @@ class JobSpec(Section):
         if self.promote == "if_better" and not (self.data.valid or self.data.split.valid):
             raise InputError("`if_better` needs validation rows.", "promote")
         return self
+
+    def _check_lists(self) -> None:
+        if self.main_task == "retrieval":
+            for key, value in (("list", self.list_column), ("data.unnest", self.data.unnest)):
+                if value:
+                    raise InputError("applies only to a job with a label.", key)
+            return
+        for key, column in (("list", self.list_column), ("position", self.position)):
+            if column in self.label_columns:
+                raise InputError("must be another column than the label's.", key)
+        if self.list_column and self.list_column == self.position:
+            raise InputError("must be another column than `list`.", "position")
+        if self.position in self.all_features():
+            message = (
+                "is the job's `position`, which serving holds neutral. Leave out one of the two."
+            )
+            raise InputError(message, f"features.{self.position}")
 
     def _check_labels(self) -> None:
         for key in ("task", "label"):

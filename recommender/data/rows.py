@@ -152,6 +152,8 @@ class LabelledRows(EncodedRows):
     item: np.ndarray | None = None
     time: np.ndarray | None = None
     """These three are [size], for a model that reads histories. The first two are keys."""
+    position: np.ndarray | None = None
+    """float32 [size, POSITION_RAMPS], centred. Only a job with `position` has it."""
 
 
 def no_numbers(size: int) -> np.ndarray:

@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from embeddings.keys import canonical_id
+from embeddings.keys import canonical_id, keys_of
 from recommender.config.filters import Condition
-from recommender.data.frame import Frame, is_blank
+from recommender.data.event_names import FAILED, SHOWN, UNDO, kind_of
+from recommender.data.frame import Column, Frame, is_blank
 from recommender.data.values import (
     is_relative_time,
     parse_binary,
@@ -116,6 +117,41 @@ def labels(schema: Schema, frame: Frame) -> np.ndarray:
     """float32 [rows, targets]. NaN is a blank, which only one of several `labels` may be."""
     columns = [_labels_of(schema, target, frame) for target in schema.targets]
     return np.stack(columns, axis=1, dtype=np.float32)
+
+
+def are_positive_types(schema: Schema, types: Sequence[str | None]) -> np.ndarray:
+    """Return whether events' types are positive values of a binary main label.
+
+    A type that is no value of the label counts as positive, unless its name says otherwise.
+    """
+    given = main_labels(schema, types)
+    by_name = [kind_of(name) not in (UNDO, SHOWN, FAILED) for name in types]
+    return np.where(np.isnan(given), by_name, given > 0)
+
+
+def main_labels(schema: Schema, types: Sequence[str | None]) -> np.ndarray:
+    """Return events' types as values of the main label. NaN is a type that is none."""
+    frame = Frame(len(types), {schema.label_columns[0]: Column(list(types))})
+    values = _labels_of(schema, schema.targets[0], frame)
+    return np.where(np.array([name is None for name in types], bool), np.nan, values)
+
+
+def label_type_keys(schema: Schema, types: Sequence[str | None]) -> np.ndarray:
+    """Return the keys by which counts tell apart the values of a binary main label's column.
+
+    A row's value, a live event's `type` and a count's `event` all come through here. For a label
+    of 0 and 1, `1`, `true` and `click` are therefore one type, and `0` and `impression` another.
+    """
+    label = schema.targets[0].label
+
+    def name_of(name: str | None, is_positive: bool) -> str | None:
+        if not is_positive and kind_of(name) in (UNDO, SHOWN):
+            return kind_of(name)
+        if not label.is_test:
+            return "1" if is_positive else SHOWN
+        return plain_value(label.among[0] if name is None and label.among else name)
+
+    return keys_of(list(map(name_of, types, are_positive_types(schema, types).tolist())))
 
 
 def _labels_of(schema: Schema, target: Target, frame: Frame) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The interface of a feature type.
 
 To add a type, subclass `FeatureEncoder` in a file of this folder, and list it in `registry.py`.
+Another package subclasses the simpler `Feature` of `plugin.py`.
 """
 
 from abc import ABC
@@ -56,7 +57,7 @@ class FeatureEncoder(ABC, Generic[SettingsType]):
 
     type_name: ClassVar[str]
     """Its `type` in a job file."""
-    value_kind: ClassVar[Literal["id", "list", "number", "time", "text", "vector"]]
+    value_kind: ClassVar[Literal["id", "list", "number", "time", "text", "vector", "derived"]]
     """How readers and filters treat the values of its column. A list also needs a `separator`."""
     Options: ClassVar[type[Section]] = Section
     """The job-file keys that only this type has."""

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from recommender.config.job import FeatureOptions, JobSpec
+from recommender.config.job import MAX_COUNTS, FeatureOptions, JobSpec
 from recommender.config.messages import not_one_of, parse
 from recommender.config.section import Section, unknown_key
 from recommender.data.dominance import NO_PERSON
 from recommender.errors import InputError, quoted
+from recommender.features.derived import CountEncoder, DerivedEncoder
 from recommender.features.encoder import Feature
-from recommender.features.registry import FEATURE_TYPES
+from recommender.features.registry import FEATURE_TYPES, feature_type, feature_type_names
 from recommender.features.schema import EventSettings, Schema, Target
 
 
@@ -33,6 +34,7 @@ def schema_of(spec: JobSpec, default_dim: int) -> Schema:
                 "does not apply, as this feature has no table.", f"features.{name}.{min(unused)}"
             )
     _check_derived_names(features)
+    _check_counts_and_crosses(spec, features)
     for role, column in (("user", spec.user), ("item", spec.item)):
         if column and all_options[column].type != "id":
             raise InputError(f"the {role} must have type id.", f"features.{column}")
@@ -52,6 +54,8 @@ def schema_of(spec: JobSpec, default_dim: int) -> Schema:
         item_time=spec.item_time.column if spec.item_time else None,
         visitor=spec.visitor,
         variant_of=spec.variant_of,
+        list_column=spec.list_column,
+        position=spec.position if spec.label_conditions else None,
         placeholders=[] if "placeholder_users" in spec.data.allow else NO_PERSON,
     )
 
@@ -121,15 +125,15 @@ def given_time_formats(spec: JobSpec) -> dict[str, str]:
 
 
 def _encoder_type(name: str, options: FeatureOptions) -> type[Feature]:
-    if options.type not in FEATURE_TYPES:
-        raise InputError(not_one_of(options.type, FEATURE_TYPES), f"features.{name}.type")
-    return FEATURE_TYPES[options.type]
+    if options.type not in FEATURE_TYPES and options.type not in feature_type_names():
+        raise InputError(not_one_of(options.type, feature_type_names()), f"features.{name}.type")
+    return feature_type(options.type)
 
 
 def _type_options(name: str, encoder: type[Feature], options: FeatureOptions) -> Section:
     field = f"features.{name}"
     applicable = {"type", "of", *encoder.table_keys, *encoder.Options.model_fields}
-    known = list(FeatureOptions.model_fields)
+    known = [*FeatureOptions.model_fields, *encoder.Options.model_fields]
     known += [key for other in FEATURE_TYPES.values() for key in other.Options.model_fields]
     for key in options.other_keys:
         if key not in known:
@@ -156,6 +160,29 @@ def _table_names(features: dict[str, FeatureOptions]) -> dict[str, str]:
         # Features that name one another in a ring take the name at which the ring closed.
         tables |= dict.fromkeys(chain, tables.get(link, link))
     return tables
+
+
+def _check_counts_and_crosses(spec: JobSpec, features: list[Feature]) -> None:
+    types = {feature.name: feature.type_name for feature in features}
+    if sum(isinstance(feature, CountEncoder) for feature in features) > MAX_COUNTS:
+        raise InputError(f"may have at most {MAX_COUNTS} of type count.", "features")
+    for feature in features:
+        if not isinstance(feature, DerivedEncoder):
+            continue
+        field = f"features.{feature.name}"
+        if spec.main_task == "retrieval":
+            raise InputError(f"a {feature.type_name} applies only to a job with a label.", field)
+        if spec.features[feature.name].of:
+            raise InputError(f"does not apply to a {feature.type_name}.", f"{field}.of")
+        for name in feature.sources:
+            if types[name] != "id":
+                message = f"reads only ids, and {quoted(name)} is of type {types[name]}."
+                raise InputError(message, field)
+        if isinstance(feature, CountEncoder):
+            if not (spec.user and spec.item and spec.time):
+                raise InputError("a count needs the job's `user`, `item` and `time`.", field)
+            if feature.settings.event and spec.main_task != "binary":
+                raise InputError("needs a binary label, whose values it names.", f"{field}.event")
 
 
 def _check_derived_names(features: list[Feature]) -> None:

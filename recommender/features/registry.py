@@ -1,5 +1,11 @@
-"""The feature types, by their names in a job file."""
+"""The feature types, by their names in a job file: ours, and then those of other packages."""
 
+from functools import cache
+from typing import Any
+
+from recommender import plugins
+from recommender.features import plugin
+from recommender.features.derived import CountEncoder, CrossEncoder
 from recommender.features.encoder import Feature
 from recommender.features.id import IdEncoder
 from recommender.features.ids import IdListEncoder
@@ -8,16 +14,31 @@ from recommender.features.text import TextEncoder
 from recommender.features.time import TimeEncoder
 from recommender.features.vector import VectorEncoder
 
-FEATURE_TYPES: dict[str, type[Feature]] = {}
+_OURS: list[type[Feature]] = [IdEncoder, IdListEncoder, NumberEncoder, TimeEncoder, TextEncoder]
+_OURS += [VectorEncoder, CountEncoder, CrossEncoder]
+FEATURE_TYPES = {encoder.type_name: encoder for encoder in _OURS}
 
 
-def register_feature_type(encoder: type[Feature]) -> None:
-    FEATURE_TYPES[encoder.type_name] = encoder
+def feature_type_names() -> list[str]:
+    return list(dict.fromkeys([*FEATURE_TYPES, *plugins.installed_names(plugins.FEATURES)]))
 
 
-register_feature_type(IdEncoder)
-register_feature_type(IdListEncoder)
-register_feature_type(NumberEncoder)
-register_feature_type(TimeEncoder)
-register_feature_type(TextEncoder)
-register_feature_type(VectorEncoder)
+def feature_type(name: str) -> type[Feature]:
+    return FEATURE_TYPES.get(name) or encoder_for(
+        name, plugins.load_class(plugins.FEATURES, name, plugin.Feature)
+    )
+
+
+def load_feature(name: str, type_name: str, settings: dict[str, Any], of_item: bool) -> Feature:
+    encoder = feature_type(type_name)
+    return encoder(name, encoder.Settings.model_validate(settings), of_item)
+
+
+@cache
+def encoder_for(name: str, feature: type[plugin.Feature]) -> type[Feature]:
+    def reduce(self: Feature) -> tuple[object, ...]:
+        """A class that is made here cannot be imported, so a task makes it again."""
+        return load_feature, (self.name, name, self.settings.model_dump(), self.of_item)
+
+    members = {"type_name": name, "plugin": feature, "Options": feature.Options}
+    return type(feature.__name__, (plugin.PluginEncoder,), members | {"__reduce__": reduce})

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, tzinfo
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from recommender.config.job import LabelTask, Task
 from recommender.data.event_names import DEFAULT_WEIGHTS, SHOWN, VIEW, kind_of
 from recommender.data.frame import fold
 from recommender.data.values import TimeReader, time_zone
+from recommender.features.derived import CountEncoder, DerivedEncoder
 from recommender.features.encoder import Feature
 
 
@@ -85,7 +87,10 @@ class EventSettings:
     """For a log without a clock: whether the network is told stored events from live ones."""
 
     context_columns: list[str] = field(default_factory=list)
-    """The `id` features of the log that describe the occasion. Histories keep their values."""
+    """The `id` features of the log that describe the occasion. Histories keep their values.
+
+    A model with a label has only those that its counts go by.
+    """
 
     def are_impressions(self, types: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
         """Return bool [events]: those in which an item was shown, and not chosen."""
@@ -205,6 +210,9 @@ class Schema:
     visitor: str | None = None
     variant_of: str | None = None
     """These two are the job's columns of those names."""
+    list_column: str | None = None
+    position: str | None = None
+    """So are these two, for a model with a label."""
 
     def is_placeholder(self, user: object) -> bool:
         return (canonical_id(user) or "").casefold() in self.placeholders
@@ -260,7 +268,26 @@ class Schema:
     @cached_property
     def context_features(self) -> list[Feature]:
         """Those that describe the user or the occasion."""
-        return [feature for feature in self.features if not feature.of_item]
+        features = [each for each in self.features if not isinstance(each, DerivedEncoder)]
+        return [feature for feature in features if not feature.of_item]
+
+    @cached_property
+    def derived_features(self) -> list[DerivedEncoder[Any]]:
+        """The counts and crosses, which are neither item features nor context features."""
+        return [feature for feature in self.features if isinstance(feature, DerivedEncoder)]
+
+    @cached_property
+    def counts(self) -> list[CountEncoder]:
+        return [feature for feature in self.features if isinstance(feature, CountEncoder)]
+
+    @cached_property
+    def number_columns(self) -> dict[str, slice]:
+        """By feature, its columns among the numbers of a row that has all features."""
+        ends = accumulate(len(feature.statistics) for feature in self.features)
+        return {
+            feature.name: slice(end - len(feature.statistics), end)
+            for feature, end in zip(self.features, ends, strict=True)
+        }
 
     @cached_property
     def occasion_columns(self) -> list[str]:

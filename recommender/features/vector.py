@@ -47,7 +47,7 @@ class DenseEncoder(FeatureEncoder[SettingsType]):
         self, frame: Frame, vectors: Sequence[np.ndarray | None]
     ) -> list[np.ndarray]:
         """From a vector, or None, for each distinct value of the feature's column."""
-        by_value = np.full((len(vectors), len(self.settings.means)), np.nan, np.float32)
+        by_value = np.full((len(vectors), len(self.statistics)), np.nan, np.float32)
         for place, vector in enumerate(vectors):
             if vector is not None:
                 by_value[place] = vector

@@ -73,7 +73,8 @@ class Predictor:
     ) -> tuple[EncodedRows, list[GivenVector]]:
         """`just_had` has the keys of the items in a request's `history`."""
         frame, given = self.reader.frame(rows, context)
-        encoded = self.served.with_history(scorer.encode(frame, given), frame, just_had=just_had)
+        encoded = self.served.with_counts(scorer.encode(frame, given), frame)
+        encoded = self.served.with_history(encoded, frame, just_had=just_had)
         self.reader.check(frame, rows, context)
         return encoded, given
 

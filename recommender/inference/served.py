@@ -142,7 +142,27 @@ class ServedModel:
     def input_columns(self) -> set[str]:
         """All that scoring a row reads."""
         columns = self.data.join.wanted | {*filter(None, [self.schema.visitor])}
-        return columns | self._join_times.wanted if self.history_length else columns
+        return columns | self._join_times.wanted if self.reads_events else columns
+
+    @property
+    def reads_events(self) -> bool:
+        """Whether a row's score depends on the events before it, through a history or counts."""
+        return bool(self.history_length or self.schema.counts)
+
+    def row_times(self, frame: Frame) -> np.ndarray:
+        """Return each row's `time` or `order`, or NaN for a row that has none."""
+        schema = self.schema
+        column = str(schema.events.order_column)
+        read = schema.time_reader(column) if schema.events.has_clock else parse_number
+        return self._join_times(frame).numbers(column, read)
+
+    def with_counts(
+        self, rows: EncodedRows, frame: Frame, last: SplitPart = SplitPart.TEST
+    ) -> EncodedRows:
+        """Fill the `count` features of rows that the scorer has encoded from this frame."""
+        if not self.schema.counts:
+            return rows
+        return self.data.window_counts.fill(rows, self.row_times(frame), last)
 
     def with_history(
         self,
@@ -158,21 +178,22 @@ class ServedModel:
         """
         if not self.history_length:
             return rows
-        schema = self.schema
-        column = str(schema.events.order_column)
-        read = schema.time_reader(column) if schema.events.has_clock else parse_number
-        times = self._join_times(frame).numbers(column, read)
-        users = frame.role_keys(schema.user)
+        users, times = frame.role_keys(self.schema.user), self.row_times(frame)
         return self.data.log.up_to(last).with_events_before(
             rows, users, times, self.history_length, just_had, as_live
         )
 
     def encode(
-        self, frame: Frame, last: SplitPart = SplitPart.TEST, as_live: bool = False
+        self,
+        frame: Frame,
+        last: SplitPart = SplitPart.TEST,
+        as_live: bool = False,
+        last_counted: SplitPart = SplitPart.TEST,
     ) -> EncodedRows:
-        """For `scorer`. Histories end with the part `last`. See `with_events_before`."""
+        """Return rows for `scorer`. Histories end with the part `last`: see `with_history`."""
         fill_in_visitors(self.schema, frame)
-        return self.with_history(self.scorer.encode(frame), frame, last, as_live=as_live)
+        rows = self.with_counts(self.scorer.encode(frame), frame, last_counted)
+        return self.with_history(rows, frame, last, as_live=as_live)
 
     @cached_property
     def _join_times(self) -> SideJoiner:

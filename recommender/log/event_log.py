@@ -325,11 +325,12 @@ class EventLog:
         owners, live = self.live.of_users(users)
         if not len(live):
             return stored
-        # As in training, a view and its click at the same moment are one positive event.
+        # As in training, a view and its click at one moment are one event, unless types are kept.
         moments = EventKeys(live.users, live.items, live.times).hashes()
         is_positive = live.strengths != SEEN_ONLY
         order = np.lexsort((live.times, owners))
         is_read = is_positive | ~np.isin(moments, moments[is_positive])
+        is_read |= self.stored.types is not None
         if self.stored.weights is None:  # a regression has never been shown an impression
             is_read &= ~self.settings.are_impressions(live.types, is_positive)
         order = order[is_read[order]]

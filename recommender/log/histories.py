@@ -167,16 +167,18 @@ class Histories:
     times       float64 [entries]   seconds since 1970, or the values of `order`
     weights     float32 [entries]   `weight` times that of the `event`, or `SEEN_ONLY`;
                                     for the binary task, its positive rows, or `SEEN_ONLY`
-    types       int64 [entries]     the key of the `event`, or of a recorded event's `default_type`
+    types       int64 [entries]     the key of the `event`, or of a recorded event's `default_type`;
+                                    for a binary model with counts, its `label_type_keys`
     baskets     int64 [entries]     the key of the `basket`
     event_ids   int64 [entries]     the key of the `event_id`
     positions   float32 [entries]   the `position`, or NaN
     context_keys  int64 [entries, columns]    the values of `EventSettings.context_columns`
+    points/*    see `window_counts.py`
     """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        file = TensorFile(path)
+        file = self.file = TensorFile(path)
         self.users = file["users"]
         self.offsets = file["offsets"]
         self.items = file["items"]

@@ -50,6 +50,8 @@ class ModelFamily(ABC, Generic[OptionsType]):
     """Whether `follow` copes with a catalogue that has grown. If not, new items wait for a job."""
     inherited_options: ClassVar[tuple[str, ...]] = ()
     """Those that a warm start takes from its parent, unless its job gives them."""
+    plugin: ClassVar[Any] = None
+    """The class of another package that it runs. The registry makes a subclass for each."""
 
     @classmethod
     def default_options(cls, spec: JobSpec) -> dict[str, Any]:

@@ -80,6 +80,8 @@ class UserBatch:
 
     ignored: Events | None = None
     """The impressions that each user has had of an item since they last chose it."""
+    time: float = np.nan
+    """Up to when a ranking model's counts go, if the request says so."""
     memo: dict[object, Any] | None = None
     """Set for a request's one user, who may be searched for several times, as on a page."""
 
@@ -102,7 +104,9 @@ class UserBatch:
         keys = None if self.validation_keys is None else self.validation_keys[users]
         context = self.context.filled_out().take(users)
         ignored = self.ignored and self.ignored.take(users)
-        return UserBatch(context, self.history.take(users), (), keys, self.objective, ignored)
+        return UserBatch(
+            context, self.history.take(users), (), keys, self.objective, ignored, self.time
+        )
 
     def one(self, user: int) -> "UserBatch":
         return self.take(np.array([user]))

@@ -1,26 +1,36 @@
-"""The model families, by the values of `model.type` that choose them.
+"""The model families, by the values of `model.type` that choose them: ours, and then plug-ins.
 
 Name a new family's package in the import contracts of `pyproject.toml` too, which then keep it
 apart from the others.
 """
 
+import re
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
+from pydantic import create_model
+
+from recommender import plugins
 from recommender.config.job import JobSpec, Task
 from recommender.config.messages import not_one_of, parse
-from recommender.config.section import Section, unknown_key
-from recommender.errors import InputError, ShardrecError, quoted
+from recommender.config.section import NAME_PATTERN, Section, unknown_key
+from recommender.errors import InputError, quoted, suggest
 from recommender.features.from_job import schema_of
+from recommender.features.registry import FEATURE_TYPES
 from recommender.features.schema import Schema
+from recommender.models.blend.candidates import SOURCE_NAMES
 from recommender.models.blend.family import BlendFamily
+from recommender.models.blend.plugin import CandidateSource, SourceFamily
 from recommender.models.family import AnyFamily
 from recommender.models.linear.family import LinearFamily, LinearOptions
-from recommender.models.ranking.family import RankingFamily
-from recommender.models.sequence.family import SequenceFamily
+from recommender.models.ranking.family import RankingFamily, RankingOptions
+from recommender.models.sequence.family import SequenceFamily, SequenceOptions
 from recommender.models.two_tower.family import TwoTowerFamily
 from recommender.store.formats import StoredComponent
 
 _AUTO = "auto"
+_SOURCE = "source:"  # starts the stored type of a candidate source
 _DENSE_EVENTS = 500_000
 _DENSE_EVENTS_AN_ID = 50
 _LARGER_NETWORK = {"dim": 128, "heads": 4}
@@ -43,9 +53,9 @@ register_family(LinearFamily)
 def family_of(spec: JobSpec) -> AnyFamily:
     """The model that a job asks for, or for `auto` its network. Refuses options that it lacks."""
     type_name = _type_name(spec)
-    if type_name not in MODEL_TYPES:
-        raise InputError(not_one_of(type_name, MODEL_TYPES), "model.type")
-    family_type = MODEL_TYPES[type_name]
+    if type_name not in MODEL_TYPES and type_name not in model_type_names():
+        raise InputError(not_one_of(type_name, model_type_names()), "model.type")
+    family_type = model_type(type_name)
     if spec.main_task not in family_type.tasks:
         *others, last = [
             name for name, other in MODEL_TYPES.items() if spec.main_task in other.tasks
@@ -56,15 +66,89 @@ def family_of(spec: JobSpec) -> AnyFamily:
         family_type = _network_of_auto(spec)
         (type_name,) = family_type.type_names
 
-    given = spec.model.model_dump(exclude_unset=True, exclude={"type"})
-    known = ["type", *family_type.Options.model_fields]
+    given = spec.model.model_dump(exclude_unset=True, exclude={"type", "sources"})
+    known = ["type", "sources", *family_type.Options.model_fields]
     for key in given:
         if key not in known:
             raise InputError(unknown_key(key, known), "model")
     options = parse(family_type.Options, family_type.default_options(spec) | given, "model")
     family = family_type(type_name, options, schema_of(spec, family_type.default_dim(options)))
     family.check(spec)
+    _sources_of(spec, family.schema)
     return family
+
+
+def model_type_names() -> list[str]:
+    return list(dict.fromkeys([*MODEL_TYPES, *plugins.installed_names(plugins.MODELS)]))
+
+
+def model_type(name: str) -> type[AnyFamily]:
+    """Return the family for a component's type. A plug-in cannot take one of our names."""
+    if name in MODEL_TYPES:
+        return MODEL_TYPES[name]
+    if name.startswith(_SOURCE):
+        source = plugins.load_class(plugins.SOURCES, name.removeprefix(_SOURCE), CandidateSource)
+        return family_for(name, source)
+    from recommender.models.ranking.networks import RankingNetwork  # torch
+    from recommender.models.sequence.network import SequenceNetwork
+
+    network = plugins.load_class(plugins.MODELS, name, RankingNetwork, SequenceNetwork)
+    return family_for(name, network)
+
+
+@cache
+def family_for(type_name: str, plugin: Any) -> type[AnyFamily]:
+    """Make the family that runs a plug-in class. Its `Options` add to those of its kind."""
+
+    def reduce(self: AnyFamily) -> tuple[object, ...]:
+        """A class that is made here cannot be imported, so a task makes it again."""
+        return stored_family, (self.component(), self.schema)
+
+    members = {"type_names": (type_name,), "plugin": plugin, "__reduce__": reduce}
+    if issubclass(plugin, CandidateSource):
+        members |= {"name": type_name.removeprefix(_SOURCE), "Options": plugin.Options}
+        return type(plugin.__name__, (SourceFamily,), members)
+    from recommender.models.ranking.networks import RankingNetwork
+
+    kinds = {True: (RankingFamily, RankingOptions), False: (SequenceFamily, SequenceOptions)}
+    family, shared = kinds[issubclass(plugin, RankingNetwork)]
+    members["Options"] = create_model("Options", __base__=(plugin.Options, shared))
+    return type(plugin.__name__, (family,), members)
+
+
+def _sources_of(spec: JobSpec, schema: Schema) -> list[AnyFamily]:
+    """Return a family for each of `model.sources`."""
+    if spec.model.sources and _type_name(spec) != _AUTO:
+        raise InputError("join the blend, so `model.type` must be auto.", "model.sources")
+    families: dict[str, AnyFamily] = {}
+    for number, source in enumerate(spec.model.sources):
+        name, field = source.type, f"model.sources[{number}]"
+        installed = plugins.installed_names(plugins.SOURCES)
+        if name not in installed:
+            hint = suggest(name, installed)
+            raise InputError(f"no installed package provides {quoted(name)}. {hint}", field)
+        if name in (*SOURCE_NAMES, *MODEL_TYPES, BlendFamily.name, *families):
+            raise InputError(f"the blend has a source called {quoted(name)} already.", field)
+        if not re.fullmatch(NAME_PATTERN, name):  # it names a folder
+            raise InputError("a source's name may have only letters, digits and _.-", field)
+        family = model_type(_SOURCE + name)
+        options = parse(family.Options, source.other_keys, field)
+        families[name] = family(_SOURCE + name, options, schema)
+    return list(families.values())
+
+
+def plugins_of(components: list[StoredComponent], schema: Schema) -> list[plugins.Plugin]:
+    """Return those that a version needs."""
+    needed = [
+        (plugins.SOURCES, each.name)
+        if each.type.startswith(_SOURCE)
+        else (plugins.MODELS, each.type)
+        for each in components
+        if each.type not in MODEL_TYPES
+    ]
+    types = dict.fromkeys(feature.type_name for feature in schema.features)
+    needed += [(plugins.FEATURES, name) for name in types if name not in FEATURE_TYPES]
+    return [plugins.describe(*each) for each in needed]
 
 
 def sized_for(spec: JobSpec, family: AnyFamily, events: int, ids: int) -> AnyFamily:
@@ -99,6 +183,7 @@ def components_of(spec: JobSpec, family: AnyFamily) -> list[StoredComponent]:
     families = [family]
     if _type_name(spec) == _AUTO:
         families.append(LinearFamily("linear", LinearOptions(), family.schema))
+        families += _sources_of(spec, family.schema)
         families.append(BlendFamily(_AUTO, Section(), family.schema))
     return [each.component() for each in families]
 
@@ -115,10 +200,6 @@ def _network_of_auto(spec: JobSpec) -> type[AnyFamily]:
 
 def stored_family(component: StoredComponent, schema: Schema) -> AnyFamily:
     """The model that a version's component holds."""
-    if component.type not in MODEL_TYPES:
-        raise ShardrecError(
-            f"This shardrec has no model type {quoted(component.type)}. Upgrade it."
-        )
-    family_type = MODEL_TYPES[component.type]
+    family_type = model_type(component.type)
     options = family_type.Options.model_validate(component.options)
     return family_type(component.type, options, schema)

@@ -12,9 +12,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from recommender.config.job import Task
-from recommender.errors import ShardrecError, quoted
 from recommender.features.encoder import Feature
-from recommender.features.registry import FEATURE_TYPES
+from recommender.features.registry import load_feature
 from recommender.features.schema import (
     EventSettings,
     RowHashing,
@@ -56,12 +55,7 @@ class StoredFeature(BaseModel):
         )
 
     def load(self) -> Feature:
-        if self.type not in FEATURE_TYPES:
-            raise ShardrecError(
-                f"This shardrec has no feature type {quoted(self.type)}. Upgrade it."
-            )
-        encoder = FEATURE_TYPES[self.type]
-        return encoder(self.name, encoder.Settings.model_validate(self.settings), self.of_item)
+        return load_feature(self.name, self.type, self.settings, self.of_item)
 
 
 class StoredSchema(BaseModel):
@@ -85,6 +79,8 @@ class StoredSchema(BaseModel):
     item_time: str | None
     visitor: str | None = None
     variant_of: str | None = None
+    list_column: str | None = None
+    position: str | None = None
 
     @staticmethod
     def of(schema: Schema) -> StoredSchema:

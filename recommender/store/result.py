@@ -1,6 +1,7 @@
 """What a version reports about itself. These names are public: none may be renamed or removed."""
 
 from recommender.log.half_lives import HalfLives
+from recommender.plugins import Plugin
 from recommender.store.checks import DataChecks
 from recommender.store.comparison import PairedTest
 from recommender.store.report import Report
@@ -59,6 +60,18 @@ class ReplayReport(Report):
     """Of `served`, and of the simple rules that saw the same events."""
     standard_errors: dict[str, float]
     against_baseline: PairedTest
+
+
+class ListsReport(Report):
+    """The order of the rows within each shown list, by the main label."""
+
+    lists: int
+    """How many have labels that differ. The others cannot be judged."""
+    metrics: dict[str, Metrics]
+    """`mrr`, `ndcg` and `auc`, for `served` and for `shown`, the order that the log has."""
+    standard_errors: dict[str, float]
+    against_shown: PairedTest
+    """These two are of the MRR."""
 
 
 class ReliabilityBin(Report):
@@ -245,6 +258,8 @@ class Result(Report):
     """By name (short_history, strangers, new_items), then by part."""
     replay: dict[str, ReplayReport] = {}
     """By part, for a retrieval job that is split by time. `metrics` are without live events."""
+    lists: dict[str, ListsReport] = {}
+    """By part, for a job with `list`."""
     half_lives: HalfLives | None = None
     """For a retrieval job that has `time`."""
     calibration: CalibrationReport | None = None
@@ -260,6 +275,8 @@ class Result(Report):
     tables: list[TableReport]
     compression: Compression
     search: Search | None = None
+    plugins: list[Plugin] = []
+    """What other packages must provide for the version to be served."""
     notes: list[str] = []
 
     @property

@@ -53,7 +53,7 @@ def with_last_context(
 ) -> EncodedRows:
     """Return some users' rows, in which a value that is missing is that of their last event."""
     names, lengths = schema.events.context_columns, histories.entries.lengths
-    if not (names and lengths.any()):
+    if schema.has_label or not (names and lengths.any()):
         return context
     context = context.filled_out()
     last_values = histories.filled_contexts()[lengths.cumsum() - 1]

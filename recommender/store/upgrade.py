@@ -5,7 +5,7 @@ classes change. A version is read-only, and is upgraded as it is read. The files
 are rewritten by `training/upgrade.py`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,14 @@ def upgrade_catalogue(table: pa.Table) -> pa.Table:
         "\x00confidence": np.ones(len(table), np.float32),
     }
     return _with_defaults(table, defaults)
+
+
+def upgrade_weights(
+    tensors: Mapping[str, np.ndarray], names: Iterable[str]
+) -> dict[str, np.ndarray]:
+    """Return a model's weights under today's `names`. Format 6 had no prefix for its network's."""
+    stored = {name: name if name in tensors else name.removeprefix("network.") for name in names}
+    return {name: tensors[stored[name]] for name in stored}
 
 
 def upgrade_blend(
@@ -152,7 +160,7 @@ def _add_list_settings(document: Document, is_format_1: bool) -> Document:
     if hashing is None:
         hashing = _hashing_of_all_columns(document["data"], document.get("job", {}))
     added: Document = {"events": events, "targets": targets, "placeholders": [], "listed_at": None}
-    added |= dict.fromkeys(["item_time", "visitor", "variant_of"])
+    added |= dict.fromkeys(["item_time", "visitor", "variant_of", "list_column", "position"])
     added["row_hashing"] = hashing | {"revision": 1}
     # Format 1 stored a binary model's histories without the labels.
     added["has_positives"] = not (is_format_1 and document["data"]["task"] == "binary")

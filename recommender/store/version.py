@@ -7,6 +7,7 @@ from pathlib import Path
 
 from recommender.config.job import JobSpec
 from recommender.log.histories import SplitPart
+from recommender.plugins import require_installed
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
 from recommender.store.checks import FileRows
@@ -27,6 +28,9 @@ class StoredVersion:
         self.folder = folder
         self.manifest = manifest or Manifest.read(folder)
         self.result = self.manifest.result
+        require_installed(
+            self.result.plugins, f"Version {self.result.version} of {self.result.name}"
+        )
         self.schema = self.manifest.data.load()
 
     @property

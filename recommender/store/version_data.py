@@ -17,6 +17,7 @@ from recommender.features.encoding import encode
 from recommender.features.schema import Schema
 from recommender.log.event_log import EventLog
 from recommender.log.histories import Histories, SplitPart
+from recommender.log.window_counts import WindowCounts
 from recommender.store import layout
 from recommender.store.catalogue import Catalogue
 from recommender.store.item_times import ItemTimes, read_item_time
@@ -104,6 +105,16 @@ class VersionData:
             last=self.last_part,
             tasks=self.tasks,
         )
+
+    @cached_property
+    def window_counts(self) -> WindowCounts:
+        return WindowCounts(self.schema, self.log, self.item_values)
+
+    def item_values(self, name: str, item_keys: np.ndarray) -> np.ndarray:
+        """Return the key of each item's value of an `id` feature."""
+        assert self.catalogue is not None
+        positions, index = np.unique(self.catalogue.find(item_keys), return_inverse=True)
+        return self.joiner([name])(self.catalogue.frame(positions)).role_keys(name)[index]
 
     @cached_property
     def join(self) -> SideJoiner:

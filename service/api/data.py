@@ -19,6 +19,7 @@ from service.registry.versions import Registry
 from training.draft.document import Decision
 from training.draft.job import DraftRequest, draft_job
 from training.draft.preview import TablePreview, preview_tables
+from training.ingest.inputs import check_job
 from training.read.browse import FolderListing, list_folder
 from training.read.paths import DataRoot
 
@@ -153,4 +154,6 @@ def _in_both_forms(given: ConvertJob) -> ConvertedJob:
     if text is None:
         parse_job(given.job)  # so that a mistake is named by its key, and not by a line
         text = job_as_yaml(given.job)
-    return ConvertedJob(text=text, job=parse_job_text(text, "The job file").stored())
+    spec = parse_job_text(text, "The job file")
+    check_job(spec)
+    return ConvertedJob(text=text, job=spec.stored())

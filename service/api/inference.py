@@ -77,7 +77,7 @@ async def _for_rows(
             own_values = routed.own_values
             body.context = body.context and dict(own_values(body.context))
             body.rows = await asyncio.to_thread(lambda: [dict(own_values(r)) for r in body.rows])
-    if model.served.history_length:
+    if model.served.reads_events:
         await live.await_own_events(name, model.user_or_visitor(*_person_of(body, model)))
     return model
 

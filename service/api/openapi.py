@@ -8,8 +8,8 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import HTMLResponse
 
 from recommender.config.section import Section
-from recommender.features.registry import FEATURE_TYPES
-from recommender.models.registry import MODEL_TYPES
+from recommender.features.registry import FEATURE_TYPES, feature_type_names
+from recommender.models.registry import MODEL_TYPES, model_type_names
 from service.api.config import has_keys
 
 Json = dict[str, Any]
@@ -25,8 +25,8 @@ def install(app: FastAPI) -> None:
         if "JobSpec" in schemas:  # a replica takes no jobs
             feature_options = {name: encoder.Options for name, encoder in FEATURE_TYPES.items()}
             model_options = {name: family.Options for name, family in MODEL_TYPES.items()}
-            _add_types(schemas["FeatureOptions"], feature_options)
-            _add_types(schemas["Model"], model_options)
+            _add_types(schemas["FeatureOptions"], feature_options, feature_type_names())
+            _add_types(schemas["Model"], model_options, model_type_names())
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
@@ -60,14 +60,19 @@ def _add_keys(document: Json) -> None:
                     parameter["schema"].pop("default", None)
 
 
-def _add_types(section: Json, options_by_type: Mapping[str, type[Section]]) -> None:
-    """The values of a `TypedSection`'s `type`, and the keys that those types add to it."""
+def _add_types(
+    section: Json, options_by_type: Mapping[str, type[Section]], names: list[str]
+) -> None:
+    """Add the values of a `TypedSection`'s `type`, and the keys of our own types.
+
+    A plug-in is not imported for this, so with one installed any other key is allowed.
+    """
     properties = section["properties"]
     properties["type"]["anyOf"] = [
-        {"type": "string", "enum": list(options_by_type)},
+        {"type": "string", "enum": names},
         {"type": "null"},
     ]
     for options in options_by_type.values():
         for key, value in options.model_json_schema()["properties"].items():
             properties.setdefault(key, value)
-    section["additionalProperties"] = False
+    section["additionalProperties"] = len(names) > len(options_by_type)

@@ -114,7 +114,7 @@ def _open(staging: Staging, pattern: str, model: LoadedModel) -> list[FileSource
 def _for_these_files(batch_model: BatchModel, sources: list[FileSource]) -> BatchModel:
     model = batch_model.loaded
     columns = {name for name in model.schema.columns if model.schema.value_kind(name) == "time"}
-    if model.served.history_length and model.schema.events.has_clock:
+    if model.served.reads_events and model.schema.events.has_clock:
         columns.add(str(model.schema.events.order_column))
     return batch_model.with_schema(with_time_formats(model.spec, model.schema, sources, columns))
 

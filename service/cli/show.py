@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from recommender.store.result import (
         CurvePoint,
         LabelReport,
+        ListsReport,
         ReplayReport,
         Result,
         RowCounts,
@@ -152,6 +153,7 @@ def version(result: Result, as_json: bool) -> None:
     if not result.labels:
         _print_metrics(result, result.segments)
         _print_importance(result)
+    _print_lists(result.lists)
     for part, replay in result.replay.items():
         _print_replay(part, replay)
     if result.half_lives:
@@ -213,6 +215,19 @@ def _print_metrics(result: Result | LabelReport, by_segment: dict[str, dict[str,
         print(f"The served model is {1 - share:.0%} network and {share:.0%} linear.")
         if result.calibration.live:
             print(f"With live events it is {result.calibration.live.linear_share:.0%} linear.")
+
+
+def _print_lists(by_part: dict[str, ListsReport]) -> None:
+    rows: list[Sequence[object]] = []
+    for part, report in by_part.items():
+        rows = rows or [("", "", *report.metrics["served"])]
+        for name, metrics in report.metrics.items():
+            main, *others = map(_number, metrics.values())
+            title = f"{name} ({counted(report.lists, 'list')})"
+            rows.append((part, title, _with_error(main, report.standard_errors[name]), *others))
+    if rows:
+        print("\nWithin each list, beside the order in which it was shown:")
+        table(rows)
 
 
 def _print_replay(part: str, replay: ReplayReport) -> None:

@@ -18,10 +18,10 @@ from recommender.data.event_names import SHOWN, kind_of
 from recommender.data.frame import Column, Frame, fold
 from recommender.data.values import parse_time, time_zone
 from recommender.errors import ForbiddenError, InputError, quoted, suggest
+from recommender.features.conditions import main_labels
 from recommender.features.encoding import unreadable_values
 from recommender.features.from_job import clock_timezone, earliest_timezone
 from recommender.features.schema import Schema
-from recommender.inference.live.reading import main_labels
 from recommender.log.visitors import as_user, is_visitor
 from recommender.store.item_times import read_item_time
 from recommender.store.live_log import Fields, Subject, type_in_job

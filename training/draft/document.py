@@ -9,7 +9,8 @@ import yaml
 
 _KEY_ORDER = (
     *("name", "task", "data", "label", "user", "visitor", "item", "time", "order", "basket"),
-    *("event", "weight", "variant_of", "item_time", "repeats", "catalogue", "features"),
+    *("list", "position", "event", "weight", "variant_of", "item_time", "repeats", "catalogue"),
+    "features",
 )
 _NOT_TEXT_IN_YAML = {"null", "true", "false", "yes", "no", "on", "off"}
 

@@ -43,15 +43,17 @@ class EventDrafter:
         self._moments: np.ndarray | None = None
         """float64 [rows]: the time or the position."""
 
-    def for_labelled_rows(self) -> None:
+    def for_labelled_rows(self, foreign_types: list[str]) -> None:
         label = self._columns[self._roles["label"]]
+        if foreign_types:
+            self._exclude(label, foreign_types, "these events are not about an item")
         if label.blank_share:
             self._exclude(label, [None], "some rows have no label")
         if zero_means_unrated(label):
             self._exclude(label, [0], "0 seems to stand for no rating")
         self._time()
         self._sample_weight(label)
-        if self._newest_users_are_new():
+        if "list" not in self._roles and self._newest_users_are_new():
             why = "the newest rows are mostly of new users, who would say little about the others"
             self._draft.set("split", {"by": "random"}, why, "data")
 

@@ -123,6 +123,8 @@ def _why_unfair(
     column: ColumnProfile, label: DraftedLabel, item: ColumnProfile | None
 ) -> str | None:
     """What comes with the outcome, or after it, is not known when a score is asked for."""
+    if column.type == "id" and _names_an_occasion(column):
+        return "it names one request or visit, whose id will not come again"
     if column.gives_away(label.values):
         return "it gives the label away"
     if column.is_binary and names.named_like([column], names.OUTCOMES):
@@ -133,6 +135,11 @@ def _why_unfair(
         if is_review and (is_rating or column.explains(label.values) > _TELLS_THE_RATING):
             return "it is written with the rating, and tells it"
     return None
+
+
+def _names_an_occasion(column: ColumnProfile) -> bool:
+    is_named = names.named_like([column], [*names.REQUESTS, *names.SESSIONS], loosely=True)
+    return bool(is_named) and names.names_an_id(column.name)
 
 
 def _is_of_item(column: ColumnProfile, item: ColumnProfile) -> bool:

@@ -22,6 +22,13 @@ from training.draft.roles import (
     possible_ids,
 )
 from training.draft.sample import MAX_ROWS, DataSample, take_sample
+from training.draft.shown_lists import (
+    NestedLists,
+    draft_counts,
+    draft_lists,
+    types_of_no_item,
+    unnested,
+)
 from training.draft.tables import open_tables
 from training.read.paths import DataRoot
 from training.read.staging import Staging
@@ -49,6 +56,8 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
         log, *sides = open_tables(staging, request.paths, path_key, named, draft)
         staging.end_snapshots()
         sample, group = filled_down(take_sample(log))
+        roles = {role: name for role, name in given.items() if name}
+        sample, nested = unnested(sample, roles)
         sample, orders = with_orders(sample, sides, named)
         extent = "all" if sample.is_whole else "a sample of"
         draft.remark(
@@ -56,7 +65,7 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
         )
         draft.set("name", log.short_name(root.folder))
 
-        roles = given_roles(sample.columns, given, flag)
+        roles = given_roles(sample.columns, given, flag) | (nested.roles if nested else {})
         missing = markers(sample.columns.values(), possible_ids(sample.columns, roles))
         columns = {name: column.without(missing) for name, column in sample.columns.items()}
         roles = guess_roles(columns, roles, log.made_up_names is not None, draft)
@@ -64,7 +73,9 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
         _draft_reading(sample, missing, draft)
         if group:
             draft.set("fill_down", group, "some columns are given only in its first row", "data")
-        columns = _draft_roles(sample, columns, roles, flag, draft)
+        if nested:
+            nested.draft(draft)
+        columns = _draft_roles(sample, columns, roles, nested, flag, draft)
 
         joiner = JoinDrafter(columns, roles, draft)
         bad_rows = [row.message for row in sample.bad_rows]
@@ -115,7 +126,12 @@ def _draft_reading(sample: DataSample, missing: list[str], draft: Draft) -> None
 
 
 def _draft_roles(
-    sample: DataSample, columns: Columns, roles: Roles, flag: str, draft: Draft
+    sample: DataSample,
+    columns: Columns,
+    roles: Roles,
+    nested: NestedLists | None,
+    flag: str,
+    draft: Draft,
 ) -> Columns:
     """Also the log's features. Returns its columns in the rows that the drafted filters keep."""
     for role in ("user", "item"):
@@ -132,10 +148,16 @@ def _draft_roles(
     events = EventDrafter(sample, usable, roles, draft)
     label = None
     if "label" in roles:
-        label = draft_label(columns[roles["label"]], flag, draft)
-        events.for_labelled_rows()
+        foreign_types = []
+        if nested and nested.clicks:
+            label = nested.draft_label(columns[roles["label"]], draft)
+            foreign_types = types_of_no_item(columns, roles)
+        else:
+            label = draft_label(columns[roles["label"]], flag, draft)
+        draft_lists(usable, roles, draft)
+        events.for_labelled_rows(foreign_types)
         label = DraftedLabel(label.name, label.values[events.is_kept])
-        if "user" in roles and "item" in roles:
+        if "user" in roles and "item" in roles and not nested:
             draft.remark(
                 f"To recommend what comes next instead, give {flag}user and {flag}item alone."
             )
@@ -146,4 +168,5 @@ def _draft_roles(
         raise InputError("No row has both a user and an item.")
     kept = {name: column.where(events.is_kept) for name, column in columns.items()}
     draft_log_features(kept, roles, label, set(columns) - everywhere, draft)
+    draft_counts(kept, roles, draft)
     return kept

@@ -18,6 +18,13 @@ BROWSERS = _names("anonymous anon visitor fullvisitor userpseudo cookie browser 
 PRODUCTS = _names("variantof parent parentsku parentproduct parentasin itemgroup")
 SESSIONS = _names("session visit usersession sid")
 ORDERS = _names("order invoice basket cart transaction receipt bill checkout playlist bestell")
+REQUESTS = _names(
+    "request req impression search srch query qid slate list pageview display serp "
+    "auction recommendation"
+)
+SHOWN_LISTS = _names("impressions slate candidates shown shownitems results displayed inview")
+LIST_OUTCOMES = _names("labels clicks clicked label click")
+PLACES = _names("position pos slot rank listposition displayposition itemposition place")
 ITEMS = _names(
     "item product movie film sku stock article book isbn track song video asin iid aid artist "
     "album game app anime show episode news post content recipe course business listing variant "
@@ -64,7 +71,9 @@ CATEGORY_WORDS = set(
 MEASURE_WORDS = set(
     _names(
         "price amount cost total value count num size income salary revenue sales age days "
-        "duration seconds length weight views clicks qty quantity balance population"
+        "duration seconds length weight views clicks qty quantity balance population "
+        "prices counts cnt n stock inventory units available impressions purchases orders likes "
+        "visits sold reviews"
     )
 )
 TEXT_WORDS = set(_names("title name description desc text summary abstract headline plot body"))

@@ -16,6 +16,7 @@ import numpy as np
 
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
+from recommender.data.values import parse_number
 from recommender.features.conditions import labels
 from recommender.inference.predict import ROWS_AT_ONCE
 from recommender.inference.served import ServedModel
@@ -53,21 +54,22 @@ class ScorerEvaluator:
         scratch: Path,
         tasks: Tasks = HERE,
         with_events: bool = True,
+        with_counts: bool = True,
     ) -> None:
-        """`with_events`, a row's history has the part's earlier rows, as if they were sent live."""
+        """The last two say whether histories and counts have the part's earlier rows."""
         self._opened_with = (held_out, data, part, model, scratch, tasks)
         self._tasks = tasks
         self._targets = data.schema.targets
-        last = part if with_events else SplitPart(part - 1)
-        encode = partial(_encode, data, model, last, with_events, scratch)
+        last, last_counted = (SplitPart(part - (not each)) for each in (with_events, with_counts))
+        encode = partial(_encode, data, model, last, with_events, last_counted, scratch)
         blocks = chain.from_iterable(tasks.map("encode", encode, sorted(held_out.iterdir())))
-        self._files, label_blocks, user_blocks = zip(*blocks, strict=True)
-        self.labels = np.concatenate(label_blocks)
-        """[rows, targets]"""
-        self.users = np.concatenate(user_blocks)
+        self._files, *columns = zip(*blocks, strict=True)
+        # Labels are [rows, targets]. Users and lists are keys.
+        self.labels, self.users, self.lists, self.positions = map(np.concatenate, columns)
 
-    def without_events(self) -> "ScorerEvaluator":
-        return ScorerEvaluator(*self._opened_with, with_events=False)
+    def without_events(self, counted_too: bool = False) -> "ScorerEvaluator":
+        """A user may have no live events where others do, so counts stay unless `counted_too`."""
+        return ScorerEvaluator(*self._opened_with, with_events=False, with_counts=not counted_too)
 
     def __call__(self, model: ServedModel) -> Evaluation:
         return self.evaluate(self.scores(model))
@@ -123,19 +125,25 @@ def _encode(
     model: ServedModel,
     last: SplitPart,
     with_events: bool,
+    last_counted: SplitPart,
     scratch: Path,
     file: Path,
-) -> list[tuple[_SavedRows, np.ndarray, np.ndarray]]:
-    """Save one file of held-out rows as the model encodes them. Return their labels and users."""
+) -> list[tuple[_SavedRows, np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+    """Save held-out rows, encoded. Return their labels, users, lists and positions too."""
     schema = data.schema
-    join = SideJoiner(schema, data.sides, [*schema.label_columns, str(schema.user)])
+    roles = filter(None, [schema.user, schema.list_column, schema.position])
+    join = SideJoiner(schema, data.sides, [*schema.label_columns, *roles])
     blocks = []
     for table in file_tables(file):
         frame = join(Frame.of(table, list(join.wanted)))
-        rows = model.encode(model_frame(table, model.schema), last, with_events).filled_out()
+        rows = model.encode(
+            model_frame(table, model.schema), last, with_events, last_counted
+        ).filled_out()
         path = scratch / f"rows-{uuid.uuid4().hex}"
         rows.save(path)
-        blocks.append(((type(rows), path), labels(schema, frame), frame.role_keys(schema.user)))
+        users, lists = frame.role_keys(schema.user), frame.role_keys(schema.list_column)
+        positions = frame.numbers(schema.position or "", parse_number)
+        blocks.append(((type(rows), path), labels(schema, frame), users, lists, positions))
     return blocks
 
 

@@ -41,10 +41,8 @@ def _shuffled(
     schema: Schema, rows: EncodedRows, others: EncodedRows
 ) -> Iterator[tuple[str, EncodedRows]]:
     """For each input, the rows with that one taken from `others`."""
-    first_column = 0
     for feature in schema.features:
-        columns = slice(first_column, first_column + len(feature.statistics))
-        first_column = columns.stop
+        columns = schema.number_columns[feature.name]
         numbers = rows.numbers.copy()
         numbers[:, columns] = others.numbers[:, columns]
         bags = rows.bags | {slot.name: others.bags[slot.name] for slot in feature.slots}

@@ -14,6 +14,7 @@ from training.evaluate.importance import MOST_FEATURES, shuffled_evaluations
 from training.evaluate.metrics import Evaluation
 from training.evaluate.reliability import miscalibration, reliability_curve
 from training.evaluate.report import Measurements
+from training.evaluate.shown_lists import report_lists
 
 _BASELINES = ("linear", "mean")
 
@@ -29,8 +30,8 @@ def measure_labelled(
     targets = model.schema.targets
     scores = evaluator.scores(model)
     evaluations = {"served": evaluator.evaluate(scores)}
-    if model.history_length:
-        evaluations["without_events"] = evaluator.without_events()(model)
+    if model.reads_events:
+        evaluations["without_events"] = evaluator.without_events(counted_too=True)(model)
     evaluations |= {name: evaluator(each) for name, each in parts_alone.items()}
     means = np.broadcast_to([target.mean for target in targets], scores.shape)
     evaluations["mean"] = evaluator.evaluate(means)
@@ -52,6 +53,18 @@ def measure_labelled(
             _add_reliability(
                 measurements, part, target, scores[:, number], evaluator.labels[:, number]
             )
+    if model.schema.list_column:
+        report = report_lists(
+            evaluator.lists,
+            evaluator.positions,
+            evaluator.labels[:, 0],
+            evaluator.users,
+            scores[:, 0],
+        )
+        if report:
+            measurements.lists[part] = report
+        else:
+            measurements.notes.append(f"No list of the {part} rows has labels that differ.")
     if part == "valid":
         _add_importance(measurements, evaluator, model)
 

@@ -86,16 +86,22 @@ def evaluate_targets(
     targets: Sequence[Target], scores: np.ndarray, labels: np.ndarray, users: np.ndarray
 ) -> Evaluation:
     """Scores and labels are [rows, targets]. A row whose user is `MISSING_KEY` stands alone."""
-    is_alone = users == MISSING_KEY
-    clusters = np.empty(len(users), np.int64)
-    clusters[is_alone] = np.arange(is_alone.sum())
-    clusters[~is_alone] = is_alone.sum() + np.unique(users[~is_alone], return_inverse=True)[1]
+    clusters = clusters_of(users)
     evaluations = []
     for number, target in enumerate(targets):
         by_row = evaluate_scores(target.task, scores[:, number], labels[:, number])
         evaluations.append(replace(by_row, influence=np.bincount(clusters, by_row.influence)))
     pairs = zip(targets, evaluations, strict=True)
     return replace(evaluations[0], by_label={each.name: own for each, own in pairs if each.name})
+
+
+def clusters_of(users: np.ndarray) -> np.ndarray:
+    """Number the users from 0. Each `MISSING_KEY` gets a number of its own."""
+    is_alone = users == MISSING_KEY
+    clusters = np.empty(len(users), np.int64)
+    clusters[is_alone] = np.arange(is_alone.sum())
+    clusters[~is_alone] = is_alone.sum() + np.unique(users[~is_alone], return_inverse=True)[1]
+    return clusters
 
 
 def overall(targets: Sequence[Target], evaluation: Evaluation) -> Evaluation:

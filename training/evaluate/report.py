@@ -10,6 +10,7 @@ from recommender.store.result import (
     SHORT_HISTORY,
     FeatureImportance,
     LabelReport,
+    ListsReport,
     Metrics,
     ReliabilityBin,
     ReplayReport,
@@ -29,6 +30,7 @@ class Measurements:
     against_baseline: dict[str, PairedTest] = field(default_factory=dict)
     segments: dict[str, dict[str, Segment]] = field(default_factory=lambda: defaultdict(dict))
     replay: dict[str, ReplayReport] = field(default_factory=dict)
+    lists: dict[str, ListsReport] = field(default_factory=dict)
     reliability: dict[str, list[ReliabilityBin]] = field(default_factory=dict)
     importance: list[FeatureImportance] = field(default_factory=list)
     by_label: dict[str, "Measurements"] = field(default_factory=lambda: defaultdict(Measurements))
@@ -92,6 +94,8 @@ class Measurements:
             pairs.append((self.segments, result.segments))
             if "valid" in result.replay:
                 self.replay["valid"] = result.replay["valid"]
+            if "valid" in result.lists:
+                self.lists["valid"] = result.lists["valid"]
             for name, report in result.labels.items():
                 self.by_label[name].take_validation_from(report)
         for ours, theirs in pairs:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from embeddings.tensorfile import TensorFile, save_tensors
+from recommender.store.upgrade import upgrade_weights
 
 SIGNALS = 3
 
@@ -62,7 +63,7 @@ class DenseOptimizer:
 
     def load(self, weights_path: Path, state_path: Path) -> None:
         for path, tensors in self._stored_tensors(weights_path, state_path).items():
-            stored = TensorFile(path)
+            stored = upgrade_weights(TensorFile(path), tensors)
             for name, tensor in tensors.items():
                 tensor.copy_(torch.from_numpy(stored[name]))
 

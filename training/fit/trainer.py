@@ -209,7 +209,10 @@ class Trainer:
         """Return all workers' answers to the leader, which judges the epoch for the others."""
         if not self.worker.prepared.summary.shards["valid"]:
             return []
-        return self.worker.at_leader(self.objective.validate(self.tables.read))
+        self.network.eval()
+        answers = self.objective.validate(self.tables.read)
+        self.network.train()
+        return self.worker.at_leader(answers)
 
     def _close_epoch(self, answers: Answers) -> None:
         """The network is judged alone. Mixed with a linear part, its early gains would not show."""

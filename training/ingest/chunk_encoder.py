@@ -13,22 +13,29 @@ import pyarrow.compute as pc
 from embeddings.keys import MISSING_KEY, canonical_id, keys_of, mix
 from recommender.config.filters import alternatives
 from recommender.config.job import JobSpec
-from recommender.data.event_names import DEFAULT_WEIGHTS, SHOWN
+from recommender.data.event_names import DEFAULT_WEIGHTS, SHOWN, kind_of
 from recommender.data.frame import Frame
 from recommender.data.values import TimeReader, parse_finite, parse_number, parse_weight, time_zone
 from recommender.errors import quoted, suggest
-from recommender.features.conditions import labels, passes
+from recommender.features.conditions import label_type_keys, labels, passes
 from recommender.features.encoding import encode
 from recommender.features.from_job import earliest_timezone
 from recommender.features.schema import Schema
 from recommender.log.histories import SEEN_ONLY
+from recommender.log.identity import EventKeys
 from recommender.log.visitors import PREFIX, as_user, fill_in_visitors
 from recommender.store.forgotten import ForgottenUsers
 from recommender.store.item_times import read_item_time
 from recommender.store.side_tables import SideJoiner, SideTable
 from training.ingest.inputs import named_columns
 from training.ingest.log import LogRows, Origin
-from training.ingest.recorded_events import DEFAULT_TYPE, EVENT_ID, STAMPED, has_event_types
+from training.ingest.recorded_events import (
+    DEFAULT_TYPE,
+    EVENT_ID,
+    STAMPED,
+    has_event_types,
+    has_label_types,
+)
 from training.ingest.sign_ins import NO_ACCOUNTS, PAIRS, VisitorAccounts
 from training.read.arrow_column import ArrowColumn, frame_of
 from training.read.chunk import BadRow, Chunk
@@ -144,9 +151,19 @@ class ChunkEncoder:
             event_ids = frame.role_keys(spec.event_id)
         times = self._times(frame, is_train)
         positions = None
-        if spec.keeps_positions:  # files need the column only if the job names it
+        if (
+            spec.keeps_positions or schema.position
+        ):  # files need the column only if the job names it
             source = frame if spec.position else Frame(frame.size, frame.columns)
             positions = source.numbers(spec.position_column, parse_number).astype(np.float32)
+        lists = None
+        if schema.list_column in frame.columns:
+            lists = frame.role_keys(schema.list_column)
+            if chunk.is_recorded:  # an event need not name its list
+                is_unnamed = (lists == MISSING_KEY) & self._were_shown(row_labels, frame, positions)
+                lists = np.where(
+                    is_unnamed, EventKeys(users, users, times).hashes().view(np.int64), lists
+                )
         if schema.item_time in schema.item_columns:
             read_item_time(schema, frame)  # so that an unreadable one makes a bad row
         if chunk.is_recorded:  # nobody can mend the log, so what cannot be read is no bad row
@@ -180,9 +197,22 @@ class ChunkEncoder:
             basket=baskets,
             event_id=event_ids,
             position=positions,
+            list=lists,
         )
         bad = chunk.bad_rows(problems)
         return EncodedChunk(logged, frame, rows, is_wanted, dropped, set(placeholders), bad)
+
+    def _were_shown(
+        self, labels: np.ndarray | None, frame: Frame, positions: np.ndarray | None
+    ) -> np.ndarray:
+        """Return which recorded events are examples: all but other types than the label's own."""
+        assert labels is not None
+        label = self._schema.targets[0].label
+        if label.among is None:
+            return np.full(frame.size, True)
+        is_impression = frame.numbers(label.column, lambda name: kind_of(name) == SHOWN) == 1
+        has_position = positions is not None and ~np.isnan(positions)
+        return np.asarray((labels > 0).any(axis=1) | is_impression | has_position)
 
     def sign_ins(self, chunk: Chunk) -> pa.Table:
         """Return the rows that have both a visitor and an account, as `PAIRS`."""
@@ -270,7 +300,11 @@ class ChunkEncoder:
         if spec.weight and (is_train or (spec.refits and spec.weight.column in frame.columns)):
             weights = frame.numbers(spec.weight.column, self._weight)
         if not has_event_types(spec):
-            return weights.astype(np.float32) if spec.weight else None, None
+            types = None
+            if has_label_types(spec):
+                values = frame.column(spec.label_columns[0])
+                types = label_type_keys(self._schema, values.values)[values.positions(frame.size)]
+            return weights.astype(np.float32) if spec.weight else None, types
         column = spec.event.column if spec.event else DEFAULT_TYPE
         by_type = frame.numbers(column, self._type_weight)
         weights = np.where(by_type > 0, weights * by_type, SEEN_ONLY)

@@ -62,7 +62,9 @@ def _with_logged_item_features(
     One that an item's side table has too is about the item, unless its rows plainly do not agree.
     """
     logged = set(schema.columns) - {schema.user, schema.item, *declared}
-    undecided = [feature for feature in schema.features if feature.name in logged]
+    undecided = [
+        feature for feature in schema.features if feature.name in logged & {*feature.columns}
+    ]
     if not (schema.has_catalogue and undecided and schema.item in schema.columns):
         return schema
     names = [str(schema.item), str(schema.user), *(feature.name for feature in undecided)]

@@ -91,10 +91,10 @@ def infer_schema(
 
 
 def _with_context_columns(schema: Schema) -> Schema:
-    if schema.has_label:
-        return schema
+    counted = [name for count in schema.counts for name in count.sources]
+    kept = counted if schema.has_label else schema.columns
     names = [each.name for each in schema.context_features if each.value_kind == "id"]
-    names = [name for name in names if name in schema.columns and name != schema.user]
+    names = [name for name in names if name in kept and name != schema.user]
     return replace(schema, events=replace(schema.events, context_columns=names))
 
 
@@ -149,7 +149,7 @@ def too_many_bad_rows(bad: list[BadRow], limit: int) -> InputError:
 
 def _features_within(schema: Schema, columns: Iterable[str]) -> list[Feature]:
     present = set(columns)
-    return [feature for feature in schema.features if set(feature.columns) <= present]
+    return [feature for feature in schema.features if set() < set(feature.columns) <= present]
 
 
 def _rows_with_bad_values(schema: Schema, chunk: Chunk) -> list[BadRow]:

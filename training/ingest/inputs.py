@@ -18,10 +18,11 @@ from training.read.chunk import Chunk
 from training.read.paths import DataRoot
 from training.read.source import FileSource, ReadOptions
 from training.read.staging import Staging, headers_only
+from training.read.unnest import Unnester
 from training.table_options import table_options
 
 _SENT_WITH_EVENTS = {"features", "label", "labels", "weight", "value", "position"}
-_SENT_WITH_EVENTS |= {"item_time", "variant_of"}
+_SENT_WITH_EVENTS |= {"item_time", "variant_of", "list"}
 PARTS = ("train", "valid", "test")
 
 
@@ -53,6 +54,11 @@ def named_columns(spec: JobSpec, schema: Schema) -> dict[str, str]:
         mentions.append((spec.weight.column, "weight"))
     for name in spec.features:
         mentions += schema.by_name[name].columns.items()
+    for feature in schema.derived_features:
+        mentions += [(name, f"features.{feature.name}") for name in feature.sources]
+    if spec.data.unnest:
+        mentions += [(name, "data.unnest.columns") for name in spec.data.unnest.columns]
+        mentions.append((spec.data.unnest.chosen, "data.unnest.chosen"))
     for number, clause in enumerate(spec.data.filter):
         mentions += [
             (each.column, f"data.filter[{number}].column") for each in alternatives(clause)
@@ -84,6 +90,7 @@ def event_columns(spec: JobSpec) -> list[tuple[str | None, str]]:
         (spec.item_time.column if spec.item_time else None, "item_time"),
         (spec.value, "value"),
         (spec.position, "position"),
+        (spec.list_column, "list"),
         (spec.data.fill_down, "data.fill_down"),
         (spec.event.column if spec.event else None, "event.column"),
     ]
@@ -112,6 +119,14 @@ def numeric_columns(spec: JobSpec, schema: Schema) -> set[str]:
     return columns - time_columns(spec, schema)
 
 
+def check_job(spec: JobSpec) -> AnyFamily:
+    """Refuse every mistake that a job file shows without its data, and return its model."""
+    family = family_of(spec.check())
+    table_options(spec, family)
+    named_columns(spec, family.schema)
+    return family
+
+
 def check_inputs(spec: JobSpec, root: DataRoot) -> None:
     """Reads no more than headers. A job that passes this has no mistake that its text shows."""
     with headers_only(root) as staging:
@@ -120,8 +135,7 @@ def check_inputs(spec: JobSpec, root: DataRoot) -> None:
 
 def open_inputs(spec: JobSpec, staging: Staging, live: LiveSnapshot | None = None) -> JobInputs:
     """The sources can be read for as long as `staging` lasts."""
-    family = family_of(spec)
-    table_options(spec, family)  # refuses features that disagree about a table
+    family = check_job(spec)
     named = named_columns(spec, family.schema)
     options = ReadOptions(spellings=list(named), numeric=numeric_columns(spec, family.schema))
     side_sources, side_infos = _open_sides(spec, staging, options)
@@ -175,7 +189,13 @@ def _open_logs(
         name: key for name, key in named.items() if name not in joined or name in keys_from_log
     }
 
-    options = replace(options, format=spec.data.format, columns=spec.data.columns, expected=needed)
+    options = replace(
+        options,
+        format=spec.data.format,
+        columns=spec.data.columns,
+        expected=needed,
+        unnester=Unnester.of(spec),
+    )
     logs: dict[str, list[FileSource]] = {"train": []}
     for part in PARTS:
         paths = getattr(spec.data, part)
@@ -202,7 +222,7 @@ def _open_logs(
 def _require_of_events(events: RecordedEvents, names: dict[str, str]) -> None:
     sent = set(events.columns) - events.never_sent()
     for name, key in names.items():
-        if name not in sent and key not in ("event_id", "visitor"):
+        if name not in sent and key not in ("event_id", "visitor", "list"):
             message = f"recorded events have no {quoted(name)}, and no file or side table gives it."
             raise InputError(message, key)
 

@@ -27,7 +27,7 @@ def read_from_log_alone(schema: Schema, names: Collection[str]) -> Schema:
 
 def _with_item_features(schema: Schema) -> Schema:
     about_item = {name for number in schema.item_sides for name in schema.sides[number].joined}
-    about_item.discard(str(schema.user))
+    about_item -= {str(schema.user), *(feature.name for feature in schema.derived_features)}
     features = [
         replace(feature, of_item=feature.name in about_item or feature.name == schema.item)
         for feature in schema.features

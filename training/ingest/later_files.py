@@ -17,6 +17,7 @@ from training.read.source import FileSource, ReadOptions
 from training.read.staging import Staging
 from training.read.text import encoding_of
 from training.read.times import time_formats
+from training.read.unnest import Unnester
 
 
 def open_for_version(
@@ -43,6 +44,7 @@ def _open(file: DataFile, spec: JobSpec, schema: Schema, needed: Sequence[str]) 
         expected=needed,
         spellings=schema.all_columns,
         numeric=numeric_columns(spec, schema),
+        unnester=Unnester.of(spec),
     )
     as_in_training = replace(with_header, format=training_format, columns=spec.data.columns)
 

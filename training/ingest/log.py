@@ -1,12 +1,13 @@
 """The ingested log: every usable row of a job's sources, typed, and partitioned by user."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
 import pyarrow as pa
 
-from embeddings.keys import mix
+from embeddings.keys import MISSING_KEY, mix
 from recommender.data.rows import EncodedRows, no_numbers
 from recommender.features.schema import Schema
 from recommender.log.histories import SplitPart
@@ -51,9 +52,21 @@ class LogRows(EncodedRows):
     basket: np.ndarray | None = None
     event_id: np.ndarray | None = None
     position: np.ndarray | None = None
+    list: np.ndarray | None = None
+    """A row with `MISSING_KEY` here was shown in no list. It is an event, and not an example."""
 
-    def without_features(self) -> "LogRows":
-        return replace(self, bags={}, numbers=no_numbers(self.size))
+    @property
+    def is_example(self) -> np.ndarray:
+        return np.full(self.size, True) if self.list is None else self.list != MISSING_KEY
+
+    def examples(self, part: SplitPart) -> np.ndarray:
+        """Return the numbers of a part's rows that a model with a label learns or is judged on."""
+        return np.flatnonzero((self.part == part) & self.is_example)
+
+    def without_features(self, but: Sequence[str]) -> "LogRows":
+        return replace(
+            self, bags={name: self.bags[name] for name in but}, numbers=no_numbers(self.size)
+        )
 
     @property
     def event_keys(self) -> EventKeys:

@@ -36,6 +36,11 @@ def has_event_types(spec: JobSpec) -> bool:
     return bool(spec.event) or has_default_types(spec)
 
 
+def has_label_types(spec: JobSpec) -> bool:
+    """Return whether the job keeps each row's value of its main label, for its counts."""
+    return spec.has_counts and spec.main_task == "binary"
+
+
 class RecordedEvents:
     """Its columns have the job's names for the user, the item, the time, the basket and so on.
 

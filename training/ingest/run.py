@@ -229,6 +229,8 @@ class PieceReader:
                 schema, hashing_of(spec, schema), piece.source, chunk, encoded.logged
             )
             rows = replace(rows, hash=hashes)
+            if rows.list is not None:  # so that a list falls on one side
+                hashes = np.where(rows.is_example, mix(rows.list), hashes)
         else:  # by the pair, so that its repeats fall on one side
             hashes = EventKeys(rows.user, rows.item).hashes()
         may_be_held_out = np.full(rows.size, piece.part != "train" or any(spec.data.shares))
@@ -242,7 +244,7 @@ class PieceReader:
 
         # Rows without a user are spread evenly, but equal rows and copies of an event must meet.
         keys = shuffle_keys(hashes, spec.train.seed)
-        for ids in (rows.event_id, rows.user):
+        for ids in (rows.list, rows.event_id, rows.user):
             keys = keys if ids is None else np.where(ids == MISSING_KEY, keys, ids)
 
         table = as_table(rows)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import compress
 from typing import Self
 
@@ -29,6 +30,7 @@ from training.read.json_document import JsonDocumentReader, is_json, is_json_lin
 from training.read.jsonlines import JsonLinesReader, are_within
 from training.read.nested import NestedColumns, find_paths
 from training.read.text import HEADER_BYTES, encoding_of, text_blocks
+from training.read.unnest import Unnester
 from training.read.workbooks import SheetReader
 
 Reader = ColumnarReader | DelimitedReader | JsonLinesReader
@@ -50,6 +52,7 @@ class ReadOptions:
     A dotted path among these, or among the `expected`, becomes a column."""
     numeric: Collection[str] = ()
     """Columns whose decimal commas become points."""
+    unnester: Unnester | None = None
 
 
 def open_reader(file: DataFile, reading: ReadOptions) -> Reader:
@@ -92,10 +95,19 @@ class FileSource:
         """The columns as the file spells them. In `columns` they are as the job does."""
         self.columns = [spellings.get(fold(name), name) for name in self.file_columns]
         _require_distinct(file, self.columns)
+        self._columns_read = self.columns
+        self._unnester = None
+        if reading.unnester and reading.unnester.settings.columns[0] in self.columns:
+            self._unnester = reading.unnester
+            made = reading.unnester.made_columns(self.columns)
+            self.columns, self.file_columns = self.columns + made, self.file_columns + made
         self._reading = reading
         self._usual_decimal = usual_decimal
         self.fill: Callable[[pa.Table], pa.Table] | None = None
         """What the job's `fill_down` does to the cleaned rows."""
+
+    def unnested(self, unnester: Unnester) -> "FileSource":
+        return FileSource(self.file, replace(self._reading, unnester=unnester), self._usual_decimal)
 
     def _nested_columns(self, folded_names: Collection[str]) -> NestedColumns | None:
         columns = self.reader.columns
@@ -112,7 +124,14 @@ class FileSource:
     def estimated_rows(self) -> int:
         """Exact for Parquet. Text is taken to have short values, and to compress to a quarter."""
         text_bytes = self.size * (4 if is_compressed(self.file) else 1)
-        return self.reader.rows or text_bytes // (_BYTES_A_VALUE * len(self.columns))
+        if self.reader.rows:
+            return round(self.reader.rows * self._rows_a_line)
+        return text_bytes // (_BYTES_A_VALUE * (1 if self._unnester else len(self.columns)))
+
+    @cached_property
+    def _rows_a_line(self) -> float:
+        first = next(self._read(self.reader, False), None) if self._unnester else None
+        return len(first.lines) / len(set(first.lines)) if first and len(first.lines) else 1
 
     def pieces(self, count: int) -> list[Self]:
         """Cut the file into up to `count` sources that can be read at the same time."""
@@ -159,13 +178,16 @@ class FileSource:
 
     def _read(self, reader: Reader, typed: bool) -> Iterator[Chunk]:
         chunks = reader.chunks()
-        if self._nested or not typed:
+        if self._nested or self._unnester or not typed:
             chunks = map(_as_text, chunks)
         for chunk in self._nested.chunks(chunks) if self._nested else chunks:
             for name, value in self._partitions.items():
                 constant = pa.repeat(pa.scalar(value, pa.string()), len(chunk.table))
                 chunk.table = chunk.table.append_column(name, constant)
-            yield chunk
+            if self._unnester:
+                yield from self._unnester.chunks(chunk, self._columns_read)
+            else:
+                yield chunk
 
 
 def _as_text(chunk: Chunk) -> Chunk:

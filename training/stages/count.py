@@ -14,6 +14,7 @@ from embeddings.keys import MISSING_KEY, KeyIndex, is_among
 from recommender.config.job import JobSpec
 from recommender.data.rows import EncodedRows
 from recommender.features.encoder import slots_of
+from recommender.features.positions import position_ramps
 from recommender.files import replacing
 from recommender.log.histories import HELD_OUT, SEEN_ONLY, HistoryBlock, SplitPart
 from recommender.log.identity import EventKeys
@@ -56,6 +57,10 @@ class Counts:
     entries: list[int]
     """How many the histories of each partition have."""
     merged_rows: int
+    unlisted_rows: int
+    """Those that were shown in no list, and are therefore no examples."""
+    positions: Moments
+    """Of their `position_ramps`."""
     numbers: Moments
     labels: Moments
     weights: Moments
@@ -85,13 +90,16 @@ def _count(log: SplitLog, tables: list[str], held_out: Path | None, number: int)
 
     merged_rows = 0
     leak_sample = None
+    positions = np.empty(0)
     if rows.label is not None:  # labelled rows are trained on as they are
-        parts = rows.part
-        training = np.flatnonzero(parts == SplitPart.TRAIN)
+        parts = rows.part[rows.is_example]
+        training = rows.examples(SplitPart.TRAIN)
         examples = EncodedRows(rows.size, rows.bags, rows.numbers).take(training)
         labels = rows.label[training]
         weights = training_weights(log.spec, rows)
         weights = np.empty(0) if weights is None else weights[training]
+        if rows.position is not None:
+            positions = rows.position[training]
         leak_sample = LeakSample.of(schema.features, rows, training)
     else:
         assert block is not None
@@ -122,6 +130,8 @@ def _count(log: SplitLog, tables: list[str], held_out: Path | None, number: int)
         rows=np.bincount(parts, minlength=len(SplitPart)),
         entries=[0 if block is None else block.size],
         merged_rows=merged_rows,
+        unlisted_rows=int((~rows.is_example).sum()),
+        positions=Moments.of(position_ramps(positions)),
         numbers=Moments.of(examples.numbers),
         labels=Moments.of(labels),
         weights=Moments.of(weights[:, None]),
@@ -143,7 +153,7 @@ def _hold_out(log: SplitLog, rows: LogRows, folder: Path, number: int) -> None:
     texts = log.log.originals.read(number)
     # Places rise in both. A row that was reconciled away has an original too, and gets no part.
     found = KeyIndex.of_rising(rows.place, np.arange(rows.size)).find(np.asarray(texts["place"]))
-    parts = np.append(rows.part, SplitPart.TRAIN)[found]
+    parts = np.append(np.where(rows.is_example, rows.part, SplitPart.TRAIN), SplitPart.TRAIN)[found]
     texts = texts.drop_columns("place").rename_columns(held_out_columns(log.schema))
     for name, part in HELD_OUT.items():
         if (parts == part).any():
@@ -159,7 +169,7 @@ def _write_entries(log: SplitLog, table: pa.Table, rows: LogRows, number: int) -
     schema = log.schema
     has_item = rows.item != MISSING_KEY
     is_pair = has_item & (rows.user != MISSING_KEY)
-    narrow = rows.without_features() if schema.has_label else rows
+    narrow = rows.without_features(but=schema.events.context_columns) if schema.has_label else rows
     past = (
         narrow.slice(0, 0)
         if log.past is None

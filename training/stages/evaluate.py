@@ -5,6 +5,7 @@ from dataclasses import asdict
 from recommender.features.schema import Target
 from recommender.inference.served import ServedModel
 from recommender.log.histories import SplitPart
+from recommender.models.registry import plugins_of
 from recommender.store.formats import StoredSchema
 from recommender.store.manifest import Manifest
 from recommender.store.record import TrainingRecord
@@ -108,6 +109,7 @@ def _result(
         against_baseline=measurements.against_baseline,
         segments=dict(measurements.segments),
         replay=measurements.replay,
+        lists=measurements.lists,
         calibration=_calibration(schema.targets[0]) if schema.targets else None,
         reliability=measurements.reliability,
         importance=measurements.importance,
@@ -122,6 +124,7 @@ def _result(
         tables=report.tables,
         compression=report.compression,
         search=report.search,
+        plugins=plugins_of(version.components, schema),
         notes=list(dict.fromkeys(notes)),
     )
 

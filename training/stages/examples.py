@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from recommender.data.rows import EncodedRows, LabelledRows
 from recommender.features.encoder import number_count, slots_of
+from recommender.features.positions import position_ramps
 from recommender.files import replacing
 from recommender.log.histories import HistoryBlock, SplitPart
 from recommender.models.neural.batches import ItemRows, ValidationUsers
@@ -23,9 +24,11 @@ from training.ingest.partitions import (
     as_table,
 )
 from training.prepared import PreparedData, PreparedSummary
-from training.stages.count import training_weights
+from training.stages.count import Counts, training_weights
+from training.stages.moments import Moments
 from training.stages.split import SplitLog
 from training.stages.vocabulary import RowFinder
+from training.stages.window_counts import with_counts
 
 _SHARD_BYTES = 16 << 20
 _SHARDS_A_PARTITION = 8
@@ -38,7 +41,7 @@ def write_shards(
     log: SplitLog,
     family: NeuralFamily,
     summary: PreparedSummary,
-    entries: list[int],
+    counts: Counts,
     out: PreparedData,
 ) -> PreparedSummary:
     """Return the summary with the sizes of the shards.
@@ -55,8 +58,10 @@ def write_shards(
         )
         for part, size in rows.items()
     }
-    starts = list(enumerate(accumulate([0, *entries[:-1]])))
-    written = tasks.map("examples", partial(_shuffle, log, family, shuffled), starts)
+    starts = list(enumerate(accumulate([0, *counts.entries[:-1]])))
+    written = tasks.map(
+        "examples", partial(_shuffle, log, family, counts.positions, out, shuffled), starts
+    )
     sizes = {part: np.sum([each[part] for each in written], axis=0) for part in shuffled}
 
     batch_size = family.hyperparameters(log.spec, summary.rows_ever, summary.table_rows).batch_size
@@ -79,16 +84,20 @@ def write_shards(
 
 
 def _shuffle(
-    log: SplitLog, family: NeuralFamily, shuffled: dict[str, Partitions], start: tuple[int, int]
+    log: SplitLog,
+    family: NeuralFamily,
+    positions: Moments,
+    out: PreparedData,
+    shuffled: dict[str, Partitions],
+    start: tuple[int, int],
 ) -> dict[str, np.ndarray]:
     """Return, by part, how many examples each shuffled partition has been given."""
     number, first_entry = start
     find_rows = RowFinder(log, family)
     examples: dict[str, tuple[EncodedRows, np.ndarray]] = {}
     if family.schema.has_label:
-        examples |= _labelled(
-            log, family, find_rows(log.rows(log.log.partitions.read(number, without=TEXT)))
-        )
+        logged = with_counts(log, out, log.rows(log.log.partitions.read(number, without=TEXT)))
+        examples |= _labelled(log, family, find_rows(logged), positions)
     elif ((block := HistoryBlock.load(log.block_file(number))).parts != SplitPart.PAST).any():
         made = family.retrieval_examples(block, first_entry, log.spec.train.seed)
         users = ValidationUsers.of(block)
@@ -107,15 +116,17 @@ def _shuffle(
 
 
 def _labelled(
-    log: SplitLog, family: NeuralFamily, rows: LogRows
+    log: SplitLog, family: NeuralFamily, rows: LogRows, positions: Moments
 ) -> dict[str, tuple[EncodedRows, np.ndarray]]:
     assert rows.label is not None and rows.hash is not None
     examples = LabelledRows(rows.size, rows.bags, rows.numbers, rows.label)
     if family.history_length:
         examples = replace(examples, user=rows.user, item=rows.item, time=rows.time)
+    if rows.position is not None:
+        means = np.array([column.mean for column in positions.statistics()], np.float32)
+        examples = replace(examples, position=np.nan_to_num(position_ramps(rows.position) - means))
     keys = _spread_keys(rows.hash, log.spec.train.seed)
-    training = np.flatnonzero(rows.part == SplitPart.TRAIN)
-    validation = np.flatnonzero(rows.part == SplitPart.VALID)
+    training, validation = rows.examples(SplitPart.TRAIN), rows.examples(SplitPart.VALID)
     weighted = replace(examples, weight=training_weights(log.spec, rows))
     return {
         "train": (weighted.take(training), keys[training]),

@@ -16,10 +16,11 @@ from recommender.data.rows import EncodedRows, no_numbers
 from recommender.features.schema import Schema
 from recommender.files import replacing
 from recommender.log.histories import SEEN_ONLY, HistoryBlock, SplitPart, starts_run
+from recommender.log.window_counts import POINT_PARTS, points_name, series_of
 from recommender.store import layout
-from training.database import database
+from training.database import Connection, add_files, database
 from training.ingest.log import LogRows
-from training.ingest.recorded_events import has_default_types, has_event_types
+from training.ingest.recorded_events import has_default_types, has_event_types, has_label_types
 from training.parent import ParentVersion
 from training.prepared import PreparedData
 from training.stages.split import SplitLog
@@ -35,6 +36,7 @@ _ENTRIES = """
     QUALIFY row_number() OVER (PARTITION BY user, item, moment, kind ORDER BY part, turn, row) = 1
     ORDER BY user, stored_part, context, item, moment, kind
 """
+_POINTS_AT_ONCE = 1 << 20
 _CHRONOLOGY = "SELECT entry FROM entries ORDER BY user, time, place"
 
 
@@ -56,7 +58,6 @@ def entries_of(
     weights = both("weight", 1.0)
     labels = rows.label
     if labels is not None:  # the weights then tell what is popular, and what goes together
-        rows = rows.without_features()
         is_positive = (labels[:, 0] > 0) | (schema.task != "binary")
         weights[: rows.size] = np.where(is_positive, 1, SEEN_ONLY)
     users, items, parts, types = (
@@ -64,7 +65,9 @@ def entries_of(
     )
     times = np.nan_to_num(both("time", np.nan), nan=oldest if events.is_ordered else 0)
     stored_parts = np.where(parts == PAST_HELD_OUT, SplitPart.PAST, parts).astype(np.uint8)
-    contexts = np.append(_context_hashes(rows), np.zeros(past.size, np.uint64))
+    contexts = np.zeros(len(users), np.uint64)
+    if labels is None:
+        contexts[: rows.size] = _context_hashes(rows)
     zeros = np.zeros(len(users), np.uint8)
     table = {
         "row": np.arange(len(users)),
@@ -144,7 +147,7 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
     spec, schema = log.spec, log.schema
     blocks = list(map(log.block_file, log.log.numbers))
     catalogue = out.catalogue()
-    has_types = has_event_types(spec)
+    has_types = has_event_types(spec) or has_label_types(spec)
     has_weights = spec.weight or has_types or (parent and parent.histories.weights is not None)
     if parent and not parent.schema.events.weights:
         has_types = has_types or parent.histories.types is not None
@@ -177,8 +180,22 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
     widths = {"context_keys": (len(schema.events.context_columns),)}
     shapes = {name: (dtype, (entries, *widths.get(name, ()))) for name, dtype in dtypes.items()}
     shapes |= {"users": (np.int64, (users,)), "offsets": (np.int64, (users + 1,))}
-    with replacing(out.kept / layout.HISTORIES, log.work) as unfinished:
+    with (
+        database(log.work) as db,
+        replacing(out.kept / layout.HISTORIES, log.work) as unfinished,
+    ):
+        queries = _point_queries(db, log)
+        for name, query in queries.items():
+            ((size,),) = db.execute(f"SELECT count(*) FROM ({query})").fetchall()
+            shapes[name] = (np.float64, (size, 2))
         TensorFile.create(unfinished, shapes, notes)
+        for name, query in queries.items():
+            done = 0
+            for batch in db.sql(f"{query} ORDER BY key, time").to_arrow_reader(_POINTS_AT_ONCE):
+                points = TensorFile(unfinished, writable=True)[name]
+                points[done:][: len(batch)] = np.stack(batch.columns, axis=1)
+                done += len(batch)
+
         user = entry = 0
         for block in map(HistoryBlock.load, blocks):
             file = TensorFile(
@@ -194,3 +211,15 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
                 file[name][entry:][: block.size] = arrays[name]
             user += len(keys)
             entry += block.size
+
+
+def _point_queries(db: Connection, log: SplitLog) -> dict[str, str]:
+    """Return the query for each tensor of points that the counts read."""
+    queries = {}
+    for series in set(series_of(log.schema).values()):
+        files = list(log.counts_folder(f"points-{series}").glob("*.parquet"))
+        add_files(db, f"points{series}", files)
+        for part in POINT_PARTS:
+            query = f"SELECT key, time FROM points{series} WHERE part = {part}"
+            queries[points_name(series, part)] = query
+    return queries

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from recommender.config.job import JobSpec
-from recommender.errors import counted
+from recommender.errors import counted, quoted
 from recommender.features.encoder import Feature
 from recommender.features.schema import Schema
 from recommender.files import replacing
@@ -39,6 +39,7 @@ from training.stages.notes import job_notes
 from training.stages.reconcile import reconcile
 from training.stages.split import Split, SplitLog, choose_split
 from training.stages.vocabulary import with_table_sizes, write_vocabulary
+from training.stages.window_counts import measure_counts, require_counted_events, write_points
 from training.table_options import table_options
 
 
@@ -73,6 +74,9 @@ def prepare(
         tasks.run("users", partial(write_users, log, parent, out))
 
     checks = _checked(data, counts, items)
+    if schema.counts and not parent:  # a warm start keeps its parent's statistics
+        require_counted_events(schema, out)
+        counts = replace(counts, numbers=measure_counts(tasks, log, out))
     family = data.family.with_schema(_with_statistics(schema, counts, items, parent))
     if schema.has_catalogue:
         family = sized_for(
@@ -84,6 +88,11 @@ def prepare(
         *job_notes(spec, family, summary, data.totals.bad, counts.merged_rows, items.unlisted),
         *_source_notes(inputs, data, split),
     ]
+    if counts.unlisted_rows:
+        summary.notes.append(
+            f"{counted(counts.unlisted_rows, 'row')} had no {quoted(spec.list_column)}. Counts and "
+            "histories read such rows, but the model is neither trained nor judged on them."
+        )
     if isinstance(family, NeuralFamily):
         summary = _write_vocabulary(tasks, log, family, summary, parent, None, out)
         if not (summary_only and schema.has_label):  # a history gives several examples
@@ -122,6 +131,8 @@ def _write_catalogue_and_histories(
     if not log.schema.has_catalogue:
         return ItemCounts(0 if parent else data.totals.kept, 0)
     items = tasks.run("catalogue", partial(write_catalogue, log, tables, parent, data.live, out))
+    if log.schema.counts:
+        tasks.map("points", partial(write_points, log, out), log.log.numbers)
     tasks.run("histories", partial(write_histories, log, parent, out))
     return items
 
@@ -152,7 +163,7 @@ def _write_examples(
     earlier: PreparedData | None,
     out: PreparedData,
 ) -> PreparedSummary:
-    summary = write_shards(tasks, log, family, summary, counts.entries, out)
+    summary = write_shards(tasks, log, family, summary, counts, out)
     if family.has_fixed_weights:
         tasks.run("linear part", partial(_fit_linear_part, family, summary, parent, earlier, out))
     return summary

@@ -110,13 +110,14 @@ def _quantiles(log: IngestedLog, shares: tuple[float, float], scratch: Path) -> 
 def _ages(rows: LogRows, cut: np.ndarray, parts: int, scratch: Path) -> tuple[np.ndarray, ...]:
     """Return the rows of each user's last steps, and 0 for the last step, 1 for the one before."""
     assert rows.time is not None
-    cut = cut[rows.user[cut] != MISSING_KEY]
+    cut = cut[((rows.user != MISSING_KEY) & rows.is_example)[cut]]
     cut = cut[np.argsort(rows.time[cut], kind="stable")]
+    steps = next(each for each in (rows.list, rows.basket, rows.place) if each is not None)
     ordered = {
         "row": cut,
         "turn": np.arange(len(cut)),
         "user": rows.user[cut],
-        "step": (rows.place if rows.basket is None else rows.basket)[cut],
+        "step": steps[cut],
         "is_positive": np.full(len(cut), True)
         if rows.weight is None
         else rows.weight[cut] != SEEN_ONLY,

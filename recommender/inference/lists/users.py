@@ -78,6 +78,7 @@ class UserReader:
         context = self._data.encode_context(frame)
         just_had = self._catalogue.keys[added]
         context = self._served.with_history(context, frame, just_had=just_had)
+        time = float(self._served.row_times(frame)[0]) if self._schema.counts else np.nan
         self._reader.check(frame, rows, sent)
 
         keys = frame.role_keys(self._user_column)
@@ -94,6 +95,7 @@ class UserReader:
             given,
             objective=objective,
             ignored=log.ignored(histories),
+            time=time,
             memo={} if len(ids) == 1 else None,
         )
         is_known = histories.entries.lengths > 0

@@ -13,6 +13,7 @@ from recommender.inference.live.sign_ins import Accounts
 from recommender.log.clock import LogClock
 from recommender.log.event_log import EventLog
 from recommender.log.live_events import LiveEvents
+from recommender.log.window_counts import WindowCounts
 from recommender.store.item_times import ItemTimes
 from recommender.store.live_log import Fields
 from recommender.store.side_tables import SideJoiner
@@ -32,6 +33,12 @@ class LiveData(VersionData):
     forgotten: np.ndarray
     """The rising keys of the users whom this version has, or may have, and must not serve."""
     accounts: Accounts
+    withdrawn: LiveEvents
+    """For a model with counts: the stored events of the `forgotten` users."""
+
+    @cached_property
+    def window_counts(self) -> WindowCounts:
+        return WindowCounts(self.schema, self.log, self.item_values, self.withdrawn)
 
     @cached_property
     def log(self) -> EventLog:

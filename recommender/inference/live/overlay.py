@@ -10,7 +10,13 @@ from recommender.inference.live.catalogue import LiveCatalogue
 from recommender.inference.live.data import LiveData
 from recommender.inference.live.fields import LiveFields, newer_than_tables
 from recommender.inference.live.reading import Arrivals
-from recommender.inference.live.sign_ins import Accounts, adopted_events, adopting, take_claimed
+from recommender.inference.live.sign_ins import (
+    Accounts,
+    adopted_events,
+    adopting,
+    stored_as_live,
+    take_claimed,
+)
 from recommender.inference.live.sums import LiveSums
 from recommender.inference.served import ServedModel
 from recommender.log.clock import LiveCounts
@@ -83,6 +89,7 @@ class Overlay:
             clock=None,
             forgotten=_NO_KEYS,
             accounts=Accounts(),
+            withdrawn=LiveEvents(),
             last_part=data.last_part,
         )
 
@@ -206,8 +213,18 @@ class Overlay:
                 for each in newer_than_tables(records, self._data, fields.id_column)
             ]
         )
-        keys = np.union1d(self._data.forgotten, forgotten_keys)
-        self._data = replace(self._data, forgotten=keys)
+        self._hide_stored(forgotten_keys)
+
+    def _hide_stored(self, user_keys: np.ndarray) -> None:
+        """Stop reading these users' stored events, and take them out of the counts."""
+        data = self._data
+        withdrawn = data.withdrawn
+        if data.schema.counts:
+            new = np.setdiff1d(user_keys, data.forgotten)
+            events = stored_as_live(self._stored.data.log, new, new, np.zeros_like(new))
+            withdrawn = withdrawn.with_events(events)
+        forgotten = np.union1d(data.forgotten, user_keys)
+        self._data = replace(data, forgotten=forgotten, withdrawn=withdrawn)
 
     def _add_events(
         self,
@@ -272,13 +289,13 @@ class Overlay:
         self._data.accounts.add(sign_ins, firsts)
         self._data.accounts.forget(forgotten)
         if firsts:
-            hidden = np.union1d(self._data.forgotten, [each.visitor for each in firsts])
-            self._data = replace(self._data, forgotten=hidden)
+            self._hide_stored(np.array([each.visitor for each in firsts], np.int64))
         return adopted_events(self._stored.data.log, firsts)
 
     def _next_state(self, described: np.ndarray) -> ServedModel:
         counts, sums = self._counts.counts, self._sums
         data = replace(self._data, catalogue=self._catalogue.with_live_counts(counts.rows[0]))
+        data.window_counts.prepare()
         elapsed = data.clock.elapsed if data.clock else 0.0
         exposure = sums.exposure + Exposure.none(len(self._catalogue))
         update = LiveUpdate(data, described, data.forgotten, counts, sums.links, exposure, elapsed)

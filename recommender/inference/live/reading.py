@@ -1,7 +1,5 @@
 """What an event of the live log means to one version."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from itertools import compress
 from typing import NamedTuple
 
@@ -12,8 +10,7 @@ from embeddings.keys import MISSING_KEY, keys_of
 from recommender.config.job import JobSpec
 from recommender.data.event_names import DEFAULT_WEIGHTS, FAILED, SHOWN, UNDO, default_type, kind_of
 from recommender.data.frame import Column, Frame
-from recommender.features.conditions import labels
-from recommender.features.schema import Schema
+from recommender.features.conditions import are_positive_types, label_type_keys
 from recommender.log.histories import SEEN_ONLY
 from recommender.log.identity import LONGEST_DELAY, EventKeys
 from recommender.log.live_events import EventArrays
@@ -78,11 +75,13 @@ class PageReader:
             return np.array([by_type.get(name or "", np.nan) for name in names]), keys_of(names)
         kinds = list(map(default_type, names))
         weights = np.array([DEFAULT_WEIGHTS.get(kind or "", 1.0) for kind in kinds])
-        is_failure = np.array([kind_of(name) == FAILED for name in names], bool)
-        if self._data.schema.task != "binary":
+        schema = self._data.schema
+        if schema.task != "binary":
+            is_failure = np.array([kind_of(name) == FAILED for name in names], bool)
             return np.where(is_failure, np.nan, weights), keys_of(kinds)
-        given = main_labels(self._data.schema, names)
-        weights = np.where(np.isnan(given), (weights > 0) & ~is_failure, given)
+        weights = are_positive_types(schema, names).astype(np.float64)
+        if schema.counts:
+            return weights, label_type_keys(schema, names)
         is_typed = np.array([kind in (UNDO, SHOWN) for kind in kinds], bool) & (weights == 0)
         return weights, np.where(is_typed, keys_of(kinds), MISSING_KEY)
 
@@ -104,25 +103,26 @@ class PageReader:
         return np.where(baskets == MISSING_KEY, events.hashes().view(np.int64), baskets)
 
     def _contexts(self, page: EventPage) -> np.ndarray:
-        names = self._data.schema.events.context_columns
+        schema = self._data.schema
+        names = schema.events.context_columns
         keys = np.empty((len(page.serials), len(names)), np.int64)
         for place, (name, values) in enumerate(context_columns(page.contexts, names).items()):
-            keys[:, place] = Frame.of(pa.table({name: values})).keys(name)
+            frame = Frame.of(pa.table({name: values}))
+            if (
+                schema.has_label and name in schema.joined_columns
+            ):  # as a count's column of the user's table is
+                frame.set(str(schema.user), Column(page.users))
+                frame = self._data.joiner([name])(frame)
+            keys[:, place] = frame.keys(name)
         return keys
 
     def _is_stored(self, events: EventArrays, page: EventPage) -> np.ndarray:
         """Return bool [events]. A shop's nightly export holds the very orders that it has sent."""
         is_stored = np.zeros(len(events), bool)
         if self._data.schema.events.has_clock:
-            keys = EventKeys(events.users, events.items, events.times, events.types, page.ids)
+            types = None if self._data.schema.has_label else events.types
+            keys = EventKeys(events.users, events.items, events.times, types, page.ids)
             may_be_stored = events.times < self._data.log.now + LONGEST_DELAY
             old = np.flatnonzero(may_be_stored | (self._histories.event_ids is not None))
             is_stored[old] = self._data.log.contains(keys.take(old), page.is_stamped[old])
         return is_stored
-
-
-def main_labels(schema: Schema, types: Sequence[str | None]) -> np.ndarray:
-    """Events' types as values of the main label's column. NaN where there is none to be read."""
-    frame = Frame(len(types), {schema.label_columns[0]: Column.of(pa.array(types, pa.string()))})
-    values = labels(replace(schema, targets=schema.targets[:1]), frame)[:, 0]
-    return np.where(np.array([name is None for name in types], bool), np.nan, values)

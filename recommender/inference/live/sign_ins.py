@@ -80,15 +80,22 @@ def adopted_events(stored: EventLog, sign_ins: Sequence[SignIn]) -> EventArrays:
     if not sign_ins:
         return EventArrays.concat([])
     serials, visitors, users = np.array([each[:3] for each in sign_ins], np.int64).T
-    histories = stored.histories(visitors)
+    events = stored_as_live(stored, visitors, users, serials)
+    # The version has counted these votes already, so each withdraws itself.
+    return replace(events, withdrawn_strengths=events.strengths.clip(0))
+
+
+def stored_as_live(
+    stored: EventLog, keys: np.ndarray, users: np.ndarray, serials: np.ndarray
+) -> EventArrays:
+    """Return the stored history of each of `keys` as live events of the user at the same place."""
+    histories = stored.histories(keys)
     owners = histories.entries.owners
     strengths = np.full(len(owners), SEEN_ONLY)
     strengths[histories.is_positive] = histories.events.items.weights_or_ones
     # Without a clock, these keep their order and come before any live event.
     times = histories.times if stored.settings.has_clock else np.arange(len(owners), dtype=float)
-    keys = EventKeys(
+    events = EventKeys(
         users[owners], stored.items.keys[histories.entries.ids], times, histories.types
     )
-    events = EventArrays.of(serials[owners], keys, strengths, histories.baskets, histories.contexts)
-    # The version has counted these votes already, so each withdraws itself.
-    return replace(events, withdrawn_strengths=events.strengths.clip(0))
+    return EventArrays.of(serials[owners], events, strengths, histories.baskets, histories.contexts)

@@ -39,6 +39,7 @@ OWN = "own"
 DUE = "due"
 FRESH = "fresh"
 IMPRESSIONS = "impressions"
+SOURCE_NAMES = (CONTENT, FOLLOWS, SEGMENT, TASTE, OWN, DUE, FRESH, IMPRESSIONS, POPULAR)
 CANDIDATES = 40  # that each source offers at least, so that any shorter list has the same order
 _CONTENT_EVENTS = 200
 _CONTENT_HALF_LIVES = (5.0, 0.7)  # in events

@@ -33,9 +33,6 @@ if TYPE_CHECKING:
     from recommender.models.neural.objective import Objective, WorkerContext
     from recommender.models.neural.serving import ServedWeights
 
-# Of a pooled value at the peak of backward: lookup, dropout, cross layers, and their gradients.
-INPUT_COPIES = 12
-
 
 def history_name(item: str | None) -> str:
     """Under which `explain` shows the user's history."""
@@ -121,9 +118,10 @@ class NeuralFamily(ModelFamily[NetworkOptions]):
     def default_hyperparameters(self, rows: int, table_rows: Mapping[str, int]) -> Hyperparameters:
         """For a cold start under Adagrad, on this many training rows."""
 
-    @abstractmethod
     def parameter_count(self) -> int:
-        """Of the network's matrices, by arithmetic alone. Biases are too few to matter."""
+        from recommender.models.neural.peak_memory import parameter_count
+
+        return parameter_count(self.new_network)
 
     @abstractmethod
     def activation_count(self, step: StepSize) -> int:
@@ -132,10 +130,6 @@ class NeuralFamily(ModelFamily[NetworkOptions]):
     def with_layers(self, layers: list[int]) -> Self:
         options = self.options.model_copy(update={"layers": layers})
         return type(self)(self.type_name, options, self.schema)
-
-    def _activations_a_row(self, input_width: int, input_copies: int = INPUT_COPIES) -> int:
-        layers = self.options.layers
-        return input_copies * input_width + sum(layers) + 3 * max([input_width, *layers])
 
     @abstractmethod
     def new_network(self) -> nn.Module:

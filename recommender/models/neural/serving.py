@@ -22,6 +22,7 @@ from recommender.models.neural.onednn import padded
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
 from recommender.models.protocols import GivenVector, RowScores
 from recommender.store import layout
+from recommender.store.upgrade import upgrade_weights
 from recommender.store.version_data import VersionData
 
 
@@ -54,9 +55,9 @@ class ServedWeights:
 
 
 def load_network(folder: Path, network: nn.Module) -> nn.Module:
-    stored = TensorFile(folder / layout.NETWORK)
+    stored = upgrade_weights(TensorFile(folder / layout.NETWORK), network.state_dict())
     network.load_state_dict({name: torch.from_numpy(stored[name]) for name in stored})
-    return network.requires_grad_(False)
+    return network.eval().requires_grad_(False)
 
 
 def finite(outputs: Tensor) -> np.ndarray:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,6 +21,8 @@ if TYPE_CHECKING:
     from recommender.models.neural.serving import ServedWeights
     from recommender.models.neural.vector_scorer import VectorScorer
 
+_INPUT_COPIES = 12  # of a pooled value: lookup, dropout, projections, and their gradients
+
 
 class VectorFamily(NeuralFamily):
     """Export stores a vector for each item, and serving searches those."""
@@ -35,13 +36,10 @@ class VectorFamily(NeuralFamily):
             message = "is the name of the user's history. Rename the column."
             raise InputError(message, f"features.{name}")
 
-    def parameter_count(self) -> int:
-        """Of the two towers. They split the input, and each has all of the later layers."""
-        layers = self.options.layers
-        if not layers:
-            return 0
-        later = sum(before * after for before, after in pairwise([*layers, self.options.dim]))
-        return self._input_width() * layers[0] + 2 * later
+    def _tower_activations(self) -> int:
+        """Return the floats of one row in the towers, at the peak of backward."""
+        width, layers = self._input_width(), self.options.layers
+        return _INPUT_COPIES * width + sum(layers) + 3 * max([width, *layers])
 
     def _input_width(self) -> int:
         """Of both towers together."""

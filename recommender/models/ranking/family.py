@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,6 @@ from recommender.data.rows import EncodedRows, LabelledRows
 from recommender.errors import InputError, quoted
 from recommender.features.encoder import number_count, slots_of
 from recommender.models.neural.family import (
-    INPUT_COPIES,
     NetworkOptions,
     NeuralFamily,
     StepSize,
@@ -28,13 +26,7 @@ from recommender.models.neural.fixed_weights import FixedInputs
 from recommender.models.neural.hyperparameters import Hyperparameters
 from recommender.models.protocols import LiveUpdate, ServedComponent, ServingWork
 from recommender.models.ranking.linear_layout import linear_columns, ramped_columns
-from recommender.models.ranking.shape import (
-    CROSS_LAYERS,
-    FULL_RANK_WIDTH,
-    HISTORY_HEADS,
-    VALIDATION_BATCH,
-    NetworkShape,
-)
+from recommender.models.ranking.shape import HISTORY_HEADS, VALIDATION_BATCH, NetworkShape
 from recommender.store.version_data import VersionData
 
 if TYPE_CHECKING:
@@ -50,14 +42,14 @@ _AMPLE_ROWS = 6e5
 _FEW_ROWS = 30_000
 _MANY_FEATURES = 20
 _QUICK_DECAY = 0.4
-_DLRM_INPUT_COPIES = 3  # its input is mostly products, which have no dropout and no cross layers
+_LOOKUP_COPIES = 4  # of a pooled value before the network: lookup, dropout, and their gradients
 _HISTORY_COPIES = 8  # of an earlier item's vector: lookup, attention, and their gradients
 _DEFAULT_HISTORY = 24
 _LABELS_IN_DEFAULT_DIM = 4
 
 
 class RankingOptions(NetworkOptions):
-    """The `model` keys of dcn, dlrm and deepfm."""
+    """The `model` keys of every ranking network."""
 
     dim: Dim = 16
     layers: Layers = [128, 64]
@@ -69,7 +61,7 @@ class RankingOptions(NetworkOptions):
 
 @dataclass(frozen=True)
 class RankingFamily(NeuralFamily):
-    """DCNv2, DLRM and DeepFM, which differ only in their networks."""
+    """DCNv2, DLRM, DeepFM and plug-ins, which differ only in their networks."""
 
     options: RankingOptions
 
@@ -132,15 +124,13 @@ class RankingFamily(NeuralFamily):
             start = sum(slot.dim for slot in slots[:place])
             item_columns = slice(start, start + self.history_slot.dim)
         return NetworkShape(
-            slot_dims=[slot.dim for slot in slots],
-            numbers=number_count(features),
-            ramped=ramped_columns(features) if self.options.linear else [],
-            dim=self.options.dim,
-            layers=self.options.layers,
+            self.options,
             targets=len(self.schema.targets),
-            has_linear_part=self.options.linear,
-            history_length=self.options.history,
+            slot_dims=[slot.dim for slot in slots],
+            number_columns=number_count(features),
+            ramped=ramped_columns(features) if self.options.linear else [],
             item_columns=item_columns,
+            has_positions=self.schema.position is not None,
         )
 
     @property
@@ -167,42 +157,31 @@ class RankingFamily(NeuralFamily):
             initial_scale=0.09 / max(3, len(self.schema.features)),
         )
 
-    def parameter_count(self) -> int:
-        width = self._input_width()
-        count = sum(before * after for before, after in pairwise([width, *self.options.layers]))
-        if self.type_name == "dcn":
-            count += CROSS_LAYERS * width * min(width, FULL_RANK_WIDTH)
-        return count
-
     def activation_count(self, step: StepSize) -> int:
-        width = self._input_width()
-        copies = _DLRM_INPUT_COPIES if self.type_name == "dlrm" else INPUT_COPIES
-        history = self.options.history * (self.shape.item_dim + HISTORY_HEADS)
-        in_training = step.examples * (
-            self._activations_a_row(width, copies) + _HISTORY_COPIES * history
-        )
-        validated_rows = min(VALIDATION_BATCH, step.validation_rows) // step.workers
-        in_validation = 3 * validated_rows * (max([width, *self.options.layers]) + history)
-        return max(in_training, in_validation)
+        from recommender.models.neural.peak_memory import peak_floats
 
-    def _input_width(self) -> int:
-        """Of the first hidden layer."""
-        shape = self.shape
-        if self.type_name == "dlrm":  # which also has the product of each pair of fields
-            fields = len(shape.dims) + min(shape.numbers, 1)
-            return fields * (fields - 1) // 2 + fields * shape.dim
-        return shape.width
+        shape, rows = self.shape, step.examples
+        pooled = sum(shape.dims)
+        history = self.options.history * (shape.item_dim + HISTORY_HEADS)
+        in_training = peak_floats(
+            self.new_network, [(rows, pooled), (rows, 2 * shape.number_columns)]
+        )
+        in_training += rows * (_LOOKUP_COPIES * pooled + _HISTORY_COPIES * history)
+        validated_rows = min(VALIDATION_BATCH, step.validation_rows) // step.workers
+        widest = max([shape.width, *self.options.layers])
+        return max(in_training, 3 * validated_rows * (widest + history))
 
     def new_network(self) -> nn.Module:
+        from recommender.models.ranking.model import RankingModel
         from recommender.models.ranking.networks import NETWORKS
 
-        return NETWORKS[self.type_name](self.shape)
+        return RankingModel(self.plugin or NETWORKS[self.type_name], self.shape)
 
     def objective(self, worker: WorkerContext, network: nn.Module) -> Objective:
-        from recommender.models.ranking.networks import RankingNetwork
+        from recommender.models.ranking.model import RankingModel
         from recommender.models.ranking.objective import RankingObjective
 
-        assert isinstance(network, RankingNetwork)
+        assert isinstance(network, RankingModel)
         return RankingObjective(self.schema, self.history_slots, worker, network)
 
     def add_curvature(

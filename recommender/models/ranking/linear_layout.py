@@ -23,9 +23,9 @@ def linear_columns(dim: int, targets: int) -> int:
 
 
 def ramped_columns(features: Sequence[Feature]) -> list[int]:
-    """Among the number columns, those of `number` features. A vector's have no ramps."""
+    """Among the number columns, those of numbers and counts. A vector's have no ramps."""
     kinds = [feature.value_kind for feature in features for _ in feature.statistics]
-    return [column for column, kind in enumerate(kinds) if kind == "number"]
+    return [column for column, kind in enumerate(kinds) if kind in ("number", "derived")]
 
 
 def quantile_ramps(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 Beside what `FixedWeights` reads, the file has what a refit or a warm start goes on from:
 
     own/TABLE, curvature/TABLE   [table rows, targets]   without the fallback row's share
-    own, curvature               [2 * numbers + ramps + 1, targets]   the last is the bias
+    own, curvature               [2 * numbers + ramps + position ramps + 1, targets]
     penalties                    [groups, targets]
     is_afresh                    [targets]   whether it owes nothing to a parent
 """
@@ -18,6 +18,7 @@ from scipy import sparse
 from recommender.data.rows import LabelledRows
 from recommender.features.encoder import slots_of
 from recommender.features.encoding import NumberScaler
+from recommender.features.positions import POSITION_RAMPS
 from recommender.features.schema import Schema
 from recommender.models.neural.fixed_weights import FixedInputs, FixedWeights
 from recommender.models.ranking.linear_fit import Prior, Regression, best_solution, choose_penalties
@@ -105,7 +106,7 @@ class _TableColumns:
 
 
 class _Design:
-    """The columns: each table's rows, the scaled numbers, the ramps, and the bias.
+    """The columns: each table's rows, the scaled numbers, the ramps, any position, and the bias.
 
     A group of columns shares a penalty: a table, a vector, all `number` features, or all ramps.
     One number has too few weights to tell its own.
@@ -142,8 +143,12 @@ class _Design:
         of_numbers = np.repeat(np.arange(2, 2 + len(sizes)), sizes)
         of_numbers[self._ramped] = 0
         of_ramps = np.ones(self._starts.size)
-        bias = 2 + len(sizes)
-        dense = len(self._tables) + np.concatenate([of_numbers, of_numbers, of_ramps, [bias]])
+        self._position_width = POSITION_RAMPS if schema.position else 0
+        of_position = np.full(self._position_width, 2 + len(sizes))
+        bias = 2 + len(sizes) + bool(schema.position)
+        dense = len(self._tables) + np.concatenate(
+            [of_numbers, of_numbers, of_ramps, of_position, [bias]]
+        )
         self.groups = np.concatenate([*groups, dense]).astype(np.int64)
         self._centres = self._dense(rows).mean(axis=0, dtype=np.float64).astype(np.float32)
         """Centred columns are nearly orthogonal to the bias, which speeds up the search."""
@@ -164,7 +169,8 @@ class _Design:
         """The scaled numbers, and then their ramps as `NumberRamps` makes them, not yet centred."""
         numbers = self._scaler(rows.numbers)
         ramps = ((numbers[:, self._ramped, None] - self._starts) / self._widths).clip(0, 1)
-        return np.concatenate([numbers, ramps.reshape(rows.size, -1)], axis=1)
+        position = [] if rows.position is None else [rows.position]
+        return np.concatenate([numbers, ramps.reshape(rows.size, -1), *position], axis=1)
 
     def regressions(self, rows: LabelledRows) -> list[Regression]:
         ones = np.ones((rows.size, 1), np.float32)
@@ -248,12 +254,14 @@ class _Design:
 
     def buffers(self, stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """By their names in the network."""
-        weights = stored["own"][:-1]
+        weights, of_position = np.split(
+            stored["own"][:-1], [len(self._centres) - self._position_width]
+        )
         numbers = len(weights) - self._starts.size
-        return {
+        return ({"position_weights": of_position} if self._position_width else {}) | {
             _STARTS: self._starts,
             _WIDTHS: self._widths,
-            "ramps.centres": self._centres[numbers:].reshape(self._starts.shape),
+            "ramps.centres": self._centres[numbers : len(weights)].reshape(self._starts.shape),
             "linear.number_weights": weights,
             "linear.bias": stored["own"][-1] - self._centres[:numbers] @ weights[:numbers],
         }

@@ -18,7 +18,7 @@ from recommender.features.schema import Schema
 from recommender.log.histories import SplitPart
 from recommender.log.recent_events import recent_entries, stored_events
 from recommender.models.neural.objective import Batch, TableReader, ValidationScores, WorkerContext
-from recommender.models.ranking.networks import RankingNetwork
+from recommender.models.ranking.model import RankingModel
 from recommender.models.ranking.shape import VALIDATION_BATCH
 
 _LONGEST_LAG = 0.2  # of the time that the log covers
@@ -108,7 +108,7 @@ class RankingObjective:
         schema: Schema,
         history_slots: list[Slot],
         worker: WorkerContext,
-        network: RankingNetwork,
+        network: RankingModel,
     ) -> None:
         self._targets = schema.targets
         self._user = schema.user
@@ -164,6 +164,8 @@ class RankingObjective:
         pooled = worker.dropout(self._with_history(pooled, batch.histories), batch.places, epoch)
         outputs = self._network(pooled, worker.tensor(rows.numbers))
 
+        if rows.position is not None:
+            outputs = outputs + self._network.position_bias(worker.tensor(rows.position))
         losses = []
         for number, target in enumerate(self._targets):
             labels = target.standardised(rows.label[:, number])

@@ -1,6 +1,7 @@
 """A ranking model's lists. It recommends by scoring every candidate."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor
 from embeddings.bags import Bags
 from embeddings.serve.selection import stacked
 from embeddings.serve.topk import l2_normalize
+from recommender.data.rows import EncodedRows
 from recommender.errors import InputError
+from recommender.features.derived import combined_keys
 from recommender.features.encoder import Feature
 from recommender.log.recent_events import HistoryRows
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
@@ -21,7 +24,7 @@ _ITEMS_AT_ONCE = 8192
 
 
 class _InputSide:
-    """The user's features, or the item's: looked up apart, and then put into the whole input."""
+    """Some features, such as the item's: looked up apart, and then put into the whole input."""
 
     def __init__(self, scorer: RankingScorer, features: Sequence[Feature]) -> None:
         self.pooler = FeaturePooler(scorer.weights.tables, features)
@@ -47,6 +50,7 @@ class RankingRetriever:
         self._catalogue = scorer.data.catalogue
         self._user_side = _InputSide(scorer, scorer.data.schema.context_features)
         self._item_side = _InputSide(scorer, scorer.data.schema.item_features)
+        self._derived = _InputSide(scorer, scorer.data.schema.derived_features)
         self._all_items: NetworkInput | None = None
 
     def with_scorer(self, scorer: RankingScorer, described: np.ndarray) -> "RankingRetriever":
@@ -83,8 +87,7 @@ class RankingRetriever:
         tops = []
         for user in range(len(pooled)):
             candidates = self._candidates(excluded.slice(user, user + 1).ids, allowed)
-            history = self._history(users, user)
-            by_target = self._score_items(pooled[user], numbers[user], history, candidates)
+            by_target = self._score_items(pooled[user], numbers[user], users, user, candidates)
             scores = by_target[:, 0] if users.objective is None else by_target @ users.objective
             tops.append(top_items(candidates, scores, k))
         return stacked(tops)
@@ -127,10 +130,12 @@ class RankingRetriever:
         self,
         user_pooled: Tensor,
         user_numbers: Tensor,
-        history: LookedUpHistories | None,
+        users: UserBatch,
+        user: int,
         positions: np.ndarray,
     ) -> np.ndarray:
         """[positions, targets]. The user's vectors are one whole input row, but for the item's."""
+        history = self._history(users, user)
         scores = [np.empty((0, len(self._scorer.data.schema.targets)))]
         for start in range(0, len(positions), _ITEMS_AT_ONCE):
             block = positions[start : start + _ITEMS_AT_ONCE]
@@ -138,10 +143,38 @@ class RankingRetriever:
             pooled = user_pooled.repeat(len(items.pooled), 1)
             numbers = user_numbers.repeat(len(items.pooled), 1)
             self._item_side.copy_into(pooled, numbers, items)
+            if self._scorer.data.schema.derived_features:
+                self._derived.copy_into(pooled, numbers, self._derive(users, user, block))
             if history:
                 pooled = self._scorer.with_history(pooled, self._catalogue.keys[block], history)
             scores.append(self._scorer.target_scores(pooled, numbers))
         return np.concatenate(scores)
+
+    def _derive(self, users: UserBatch, user: int, positions: np.ndarray) -> NetworkInput:
+        """Look up the counts and crosses of one user with each of these items."""
+        data, items = self._scorer.data, self._catalogue.keys[positions]
+        schema = data.schema
+
+        @cache
+        def ids(name: str) -> np.ndarray:
+            if schema.by_name[name].of_item:
+                return items if name == schema.item else data.item_values(name, items)
+            return np.full(
+                len(items), np.broadcast_to(users.context.bags[name].ids, len(users))[user]
+            )
+
+        times = np.full(len(items), users.time)
+        bags = {
+            each.name: Bags(combined_keys(list(map(ids, each.sources))))
+            for each in schema.derived_features
+            if each.slots
+        }
+        counts = np.empty((len(items), len(schema.counts)), np.float32)
+        for column, count in enumerate(schema.counts):
+            counts[:, column] = data.window_counts.count(
+                count, list(map(ids, count.sources)), times
+            )
+        return self._derived.pooler(EncodedRows(len(items), bags, np.log1p(counts)))
 
     def _items(self, positions: np.ndarray) -> NetworkInput:
         if len(self._catalogue) > MAX_RANKED:

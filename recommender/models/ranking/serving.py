@@ -17,7 +17,8 @@ from recommender.models.neural.onednn import padded
 from recommender.models.neural.pooling import FeaturePooler, NetworkInput
 from recommender.models.neural.serving import NetworkScorer, ServedWeights, finite
 from recommender.models.protocols import GivenVector, RowScores
-from recommender.models.ranking.networks import Dcn, RankingNetwork
+from recommender.models.ranking.model import RankingModel
+from recommender.models.ranking.networks import Dcn
 from recommender.models.ranking.shared_columns import SharedColumnsDcn
 from recommender.store.version_data import VersionData
 
@@ -42,11 +43,12 @@ class RankingScorer(NetworkScorer):
         history_length: int,
     ) -> None:
         super().__init__(weights, data, FeaturePooler(weights.tables, data.schema.features))
-        assert isinstance(weights.network, RankingNetwork)
+        assert isinstance(weights.network, RankingModel)
         self._network = weights.network
         self._shared_columns = None
         is_on_cpu = weights.tables.device.type == "cpu"
-        if isinstance(self._network, Dcn) and self._network.deep.layers and is_on_cpu:
+        inner = self._network.network
+        if type(inner) is Dcn and inner.deep.layers and is_on_cpu:
             self._shared_columns = SharedColumnsDcn(self._network)
         self._history_slot = history_slot
         self.history_length = history_length

@@ -1,30 +1,32 @@
 """The sizes of a ranking network. Importing this needs no torch."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from recommender.models.ranking.linear_layout import RAMPS
 
 VALIDATION_BATCH = 8192
-CROSS_LAYERS = 2
-FULL_RANK_WIDTH = 512  # of a cross layer; a wider one is of low rank
 HISTORY_HEADS = 4
 
 
 @dataclass(frozen=True)
 class NetworkShape:
-    """The sizes that a ranking network is built from."""
+    """What a ranking network is built from.
 
+    Most networks need only `features`, `dim`, `numbers`, `targets` and `options`.
+    """
+
+    options: Any
+    """The job's `model` section: `dim`, `layers`, and the keys of the network's own `Options`."""
+    targets: int
     slot_dims: list[int]
-    numbers: int
+    number_columns: int
+    """The first so many of the numbers are z-scores. Missing flags and ramps follow them."""
     ramped: list[int]
     """The number columns that have ramps too."""
-    dim: int
-    layers: list[int]
-    targets: int
-    has_linear_part: bool
-    history_length: int
     item_columns: slice
     """The item's own, among the pooled columns. Empty without a history."""
+    has_positions: bool = False
 
     @property
     def item_dim(self) -> int:
@@ -32,13 +34,25 @@ class NetworkShape:
 
     @property
     def dims(self) -> list[int]:
-        """Of the fields: each slot, and the two halves of a history's summary."""
-        return self.slot_dims + [self.item_dim] * (2 if self.history_length else 0)
+        """The width of each embedding: one for each slot, and two for a history's summary."""
+        return self.slot_dims + [self.item_dim] * (2 if self.item_dim else 0)
 
     @property
-    def number_width(self) -> int:
-        return 2 * self.numbers + RAMPS * len(self.ramped)
+    def features(self) -> int:
+        """How many embeddings a row has."""
+        return len(self.dims)
+
+    @property
+    def dim(self) -> int:
+        """The width of the widest embedding. The others are padded to it with zeros."""
+        return max(self.dims, default=int(self.options.dim))
+
+    @property
+    def numbers(self) -> int:
+        """How many numbers a row has."""
+        return 2 * self.number_columns + RAMPS * len(self.ramped)
 
     @property
     def width(self) -> int:
-        return sum(self.dims) + self.number_width
+        """The size of a row's embeddings without padding, and of its numbers."""
+        return sum(self.dims) + self.numbers

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from recommender.models.ranking.model import RankingModel
 from recommender.models.ranking.networks import Dcn
 
 _LEAST_ROWS = 64
@@ -58,8 +59,10 @@ class _OwnWeights:
 class SharedColumnsDcn:
     """On the CPU, and without gradients. It needs two cross layers and a hidden layer."""
 
-    def __init__(self, network: Dcn) -> None:
-        self._network = network
+    def __init__(self, model: RankingModel) -> None:
+        self._model = model
+        network = model.network
+        assert isinstance(network, Dcn)
         first_cross, last_cross = (
             [_Affine.of(factor) for factor in layer.modules() if isinstance(factor, nn.Linear)]
             for layer in network.cross
@@ -75,7 +78,7 @@ class SharedColumnsDcn:
         """[rows, targets], or None where that would be no quicker than the network itself."""
         if len(pooled) < _LEAST_ROWS:
             return None
-        first = self._network.input_of(*self._network.parts_of(pooled, numbers)).numpy()
+        first = Dcn.input_of(*self._model.network_input(pooled, numbers)).numpy()
         if np.count_nonzero(first[0] == first[-1]) < _LEAST_SHARE * first.shape[1]:
             return None
         is_own = (first != first[0]).any(axis=0)

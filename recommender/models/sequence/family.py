@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,21 +43,15 @@ _WIDE_DIM = 128
 _WIDE_ROWS = 400_000
 _WIDE_DROPOUT = 0.1  # more, for such a network on such a log
 _WIDE_EPOCHS = 12
-_BLOCK_WEIGHTS = 8  # in units of dim squared: four projections, and a layer twice as wide
-_TOKEN_COPIES = 24  # of a token's vector in each block, with its gradient
-_ATTENTION_COPIES = 4  # of the [windows, heads, length, length] matrix
+_TOKEN_COPIES = 12  # of a token's vector outside the network: norms, dropout, and their gradients
 _LOOKUP_COPIES = 4  # of the padded lookup and its gradient
 
 
 class SequenceOptions(NetworkOptions):
-    """The `model` keys of sequence."""
+    """The `model` keys of every sequence network."""
 
     dim: Dim = 64
     layers: Layers = []
-    blocks: int = Field(2, ge=1, le=16)
-    """Of the transformer."""
-    heads: int = Field(2, ge=1, le=32)
-    """Of its attention. They must divide `dim`."""
     max_length: int = Field(50, ge=1, le=1024)
     """How many of a user's latest events it reads."""
     gaps: bool = False
@@ -66,15 +60,24 @@ class SequenceOptions(NetworkOptions):
     """Whether it reads each event's type. On with `event` or `data.events`."""
 
 
+class TransformerOptions(SequenceOptions):
+    """The `model` keys of sequence."""
+
+    blocks: int = Field(2, ge=1, le=16)
+    """Of the transformer."""
+    heads: int = Field(2, ge=1, le=32)
+    """Of its attention. They must divide `dim`."""
+
+
 @dataclass(frozen=True)
 class SequenceFamily(VectorFamily):
-    """A causal transformer, trained with a sampled softmax on every next item."""
+    """A causal transformer or a plug-in, trained with a sampled softmax on every next item."""
 
     options: SequenceOptions
 
     name = "sequence"
     type_names = ("sequence",)
-    Options = SequenceOptions
+    Options = TransformerOptions
     inherited_options = ("dim", "heads", "gaps", "types")
     example_type = SequenceExamples
     curvature_examples = 4096
@@ -86,8 +89,8 @@ class SequenceFamily(VectorFamily):
     def check(self, spec: JobSpec) -> None:
         super().check(spec)
         if not self.schema.events.is_ordered:
-            raise InputError("sequence needs the job's `time` or `order`.", "model.type")
-        if self.options.dim % self.options.heads:
+            raise InputError(f"{self.type_name} needs the job's `time` or `order`.", "model.type")
+        if isinstance(self.options, TransformerOptions) and self.options.dim % self.options.heads:
             raise InputError(f"must divide `model.dim`, {self.options.dim}.", "model.heads")
         if spec.train.hard_negatives:
             raise InputError("applies only to two_tower.", "train.hard_negatives")
@@ -116,11 +119,10 @@ class SequenceFamily(VectorFamily):
         (slot,) = self.schema.by_name[str(self.schema.item)].slots
         return slot.table
 
-    def parameter_count(self) -> int:
-        options = self.options
-        return super().parameter_count() + options.blocks * _BLOCK_WEIGHTS * options.dim**2
-
     def activation_count(self, step: StepSize) -> int:
+        from recommender.models.neural.peak_memory import peak_floats
+        from recommender.models.sequence.network import new_sequence_network
+
         options = self.options
         width = self._input_width()
         length = options.max_length + 1
@@ -128,15 +130,17 @@ class SequenceFamily(VectorFamily):
         # A window may read far more events than it predicts, so all are taken to be full.
         tokens = step.examples * length
         looked_up = step.examples + min(items, NEGATIVES + tokens)
-        a_token = _TOKEN_COPIES * options.dim + _ATTENTION_COPIES * options.heads * length
-        return tokens * (options.blocks * a_token + min(items, NEGATIVES)) + looked_up * (
-            self._activations_a_row(width) + _LOOKUP_COPIES * width
+        network = partial(new_sequence_network, self.plugin, options)
+        return (
+            peak_floats(network, [(step.examples, length, options.dim)])
+            + tokens * (_TOKEN_COPIES * options.dim + min(items, NEGATIVES))
+            + looked_up * (self._tower_activations() + _LOOKUP_COPIES * width)
         )
 
     def new_network(self) -> nn.Module:
-        from recommender.models.sequence.network import SequenceNetwork
+        from recommender.models.sequence.network import SequenceModel
 
-        return SequenceNetwork(self.schema, **self.options.model_dump())
+        return SequenceModel(self.schema, self.plugin, self.options)
 
     def objective(self, worker: WorkerContext, network: nn.Module) -> Objective:
         from recommender.models.sequence.objective import SequenceObjective

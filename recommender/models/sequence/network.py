@@ -11,13 +11,16 @@ The names of the modules' attributes are the names of the stored weights.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from embeddings.bags import Bags
+from recommender.config.section import Section
 from recommender.features.encoder import number_count, slots_of
 from recommender.features.schema import Schema
 from recommender.models.neural.layers import Tower
@@ -124,34 +127,92 @@ class TransformerBlock(nn.Module):
         return (logits.softmax(-1) @ values).transpose(1, 2).reshape(-1, dim)
 
 
+@dataclass(frozen=True)
+class SequenceShape:
+    """What a sequence network is built from."""
+
+    dim: int
+    max_length: int
+    """The most tokens of one sequence: a start token, and then the user's latest events."""
+    options: Any
+    """The job's `model` section, with the keys of the network's own `Options`."""
+
+
 class SequenceNetwork(nn.Module):
-    """The transformer, a tower for the item's features, and one for the user and the context."""
+    """Turns a user's events into states. A subclass builds its layers from `shape`."""
+
+    class Options(Section):
+        """Its own keys under `model`. A subclass may declare an `Options` of its own."""
+
+    def __init__(self, shape: SequenceShape) -> None:
+        super().__init__()
+        self.shape = shape
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Return a state for each token. Both are [batch, length, dim], oldest first.
+
+        State t predicts the item after token t, so it must not depend on later tokens. Padding
+        comes last, and therefore needs no mask.
+        """
+        raise NotImplementedError
+
+    def packed(self, tokens: Tensor, layout: TokenLayout, dropout: Dropout) -> Tensor:
+        """Do the same for [T, dim] tokens without padding. Override it only to save work."""
+        groups = zip(layout.padded(tokens), layout.shapes, strict=True)
+        return layout.packed(
+            [self(each.view(*size, self.shape.dim)).flatten(0, 1) for each, size in groups]
+        )
+
+
+class Transformer(SequenceNetwork):
+    """SASRec's encoder."""
+
+    def __init__(self, shape: SequenceShape) -> None:
+        super().__init__(shape)
+        self.blocks = nn.ModuleList(
+            TransformerBlock(shape.dim, shape.options.heads, shape.max_length - 1)
+            for _ in range(shape.options.blocks)
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        layout = TokenLayout(np.full(len(tokens), tokens.shape[1]), tokens.device)
+        return self.packed(tokens.flatten(0, 1), layout, lambda values: values).view_as(tokens)
+
+    def packed(self, tokens: Tensor, layout: TokenLayout, dropout: Dropout) -> Tensor:
+        for block in self.blocks:
+            tokens = block(tokens, layout, dropout)
+        return tokens
+
+
+def new_sequence_network(
+    network_type: type[SequenceNetwork] | None, options: Any
+) -> SequenceNetwork:
+    return (network_type or Transformer)(
+        SequenceShape(options.dim, options.max_length + 1, options)
+    )
+
+
+class SequenceModel(nn.Module):
+    """A sequence network, a tower for the item's features, and one for the user and the context."""
 
     def __init__(
-        self,
-        schema: Schema,
-        dim: int,
-        layers: Sequence[int],
-        blocks: int,
-        heads: int,
-        max_length: int,
-        gaps: bool,
-        types: bool,
+        self, schema: Schema, network_type: type[SequenceNetwork] | None, options: Any
     ) -> None:
         super().__init__()
+        dim, layers = options.dim, options.layers
         context_dims = [slot.dim for slot in slots_of(schema.context_features)]
         item_dims = [slot.dim for slot in slots_of(schema.item_features)]
         self.dim = dim
-        self.max_length = max_length
+        self.max_length: int = options.max_length
         self.context_width = sum(context_dims)
         self._user_id_dim = context_dims[0]
         self.context = Tower(context_dims, number_count(schema.context_features), dim, layers)
         self.item = Tower(item_dims, number_count(schema.item_features), dim, layers)
         self.start = nn.Parameter(torch.randn(1, dim) * 0.1)
-        self.gaps = nn.Parameter(torch.zeros(GAP_ROWS, dim)) if gaps else None
-        self.types = nn.Parameter(torch.zeros(TYPE_ROWS, dim)) if types else None
+        self.gaps = nn.Parameter(torch.zeros(GAP_ROWS, dim)) if options.gaps else None
+        self.types = nn.Parameter(torch.zeros(TYPE_ROWS, dim)) if options.types else None
         self.input_norm = nn.LayerNorm(dim, eps=1e-3)
-        self.blocks = nn.ModuleList(TransformerBlock(dim, heads, max_length) for _ in range(blocks))
+        self.network = new_sequence_network(network_type, options)
         self.output_norm = nn.LayerNorm(dim)
 
     def states(
@@ -173,9 +234,7 @@ class SequenceNetwork(nn.Module):
             if table is not None:
                 tokens = tokens + table.index_select(0, torch.from_numpy(of_token).to(device))
         tokens = dropout(tokens)
-        layout = TokenLayout(histories.lengths + 1, device)
-        for block in self.blocks:
-            tokens = block(tokens, layout, dropout)
+        tokens = self.network.packed(tokens, TokenLayout(histories.lengths + 1, device), dropout)
         states: Tensor = self.output_norm(tokens) * _STATE_SCALE
         return states
 

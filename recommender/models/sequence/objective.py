@@ -28,7 +28,7 @@ from recommender.models.neural.objective import (
 from recommender.models.neural.vector_objective import VectorObjective
 from recommender.models.sequence.examples import NEGATIVES, SequenceExamples, Windows, draw_windows
 from recommender.models.sequence.marks import marks_of_entries, marks_of_events
-from recommender.models.sequence.network import SequenceNetwork
+from recommender.models.sequence.network import SequenceModel
 
 _MASKED = -1e9
 _UNMARKED_WINDOWS = 8  # one in so many has no gaps or types, as a request's `history` has none
@@ -105,7 +105,7 @@ class SequenceObjective(VectorObjective):
 
     def __init__(self, schema: Schema, worker: WorkerContext, network: nn.Module) -> None:
         super().__init__(schema, worker)
-        assert isinstance(network, SequenceNetwork)
+        assert isinstance(network, SequenceModel)
         self._network = network
 
     def _batch(self, share: WorkerRows[SequenceExamples], epoch: int, step: int) -> SequenceBatch:

@@ -15,7 +15,7 @@ from recommender.models.neural.serving import ServedWeights
 from recommender.models.neural.vector_scorer import VectorScorer
 from recommender.models.protocols import GivenVector
 from recommender.models.sequence.marks import marks_of_events
-from recommender.models.sequence.network import SequenceNetwork
+from recommender.models.sequence.network import SequenceModel
 from recommender.store.version_data import VersionData
 
 _HISTORIES_AT_ONCE = 256
@@ -25,7 +25,7 @@ class SequenceScorer(VectorScorer):
     """Runs the transformer once for each distinct history of a request."""
 
     def __init__(self, weights: ServedWeights, data: VersionData) -> None:
-        assert isinstance(weights.network, SequenceNetwork)
+        assert isinstance(weights.network, SequenceModel)
         self.network = weights.network
         self._history_name = history_name(data.schema.item)
         pooler = FeaturePooler(weights.tables, data.schema.context_features)

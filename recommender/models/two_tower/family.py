@@ -80,7 +80,7 @@ class TwoTowerFamily(VectorFamily):
         padded_rows = step.examples + min(items, NEGATIVES + step.examples * MAX_TARGETS)
         return (
             _LOGIT_COPIES * step.examples * candidates
-            + (step.examples + candidates) * self._activations_a_row(width)
+            + (step.examples + candidates) * self._tower_activations()
             + _LOOKUP_COPIES * padded_rows * width
         )
 

@@ -95,7 +95,7 @@ def _new_rows(files: LaterFiles, versions: Sequence[StoredVersion]) -> tuple[Log
     data = versions[0].data
     rows = LogRows.concat(
         [
-            encoded.rows.without_features().take(np.flatnonzero(encoded.is_kept))
+            encoded.rows.without_features(but=()).take(np.flatnonzero(encoded.is_kept))
             for _, encoded in files.chunks(data)
         ]
     )

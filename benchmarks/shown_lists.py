@@ -1,0 +1,81 @@
+"""Ranking within shown lists: trivago's impressions, and a simulated position bias."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import yaml
+from scipy.stats import spearmanr
+
+from benchmarks.bench import SHARDREC, Bench, Json, spread
+from embeddings.keys import keys_of
+from tests.support.impressions import JOB, biased_log
+from training.evaluate.shown_lists import evaluate_lists
+
+
+def _predicted(bench: Bench, name: str, rows: Path) -> pd.DataFrame:
+    output = bench.work / "scores.parquet"
+    command = [SHARDREC, "predict", name, str(rows), f"--output={output}"]
+    subprocess.run(command, env=bench.environment, check=True, capture_output=True)
+    return pd.read_parquet(output)
+
+
+def trivago(bench: Bench) -> Json:
+    """The job that `init` drafts from the training rows, on a split of 70/15/15 by time."""
+    folder = bench.work / "trivago"
+    folder.mkdir(exist_ok=True)
+    log = pd.read_parquet(bench.data / "trivago" / "sessions.parquet")
+    parts = np.digitize(
+        log.timestamp, log.dropna(subset="impressions").timestamp.quantile([0.7, 0.85])
+    )
+    files = {part: str(folder / f"{part}.parquet") for part in ("train", "valid", "test")}
+    for number, path in enumerate(files.values()):
+        log[parts == number].to_parquet(path, index=False)
+    drafted = subprocess.run([SHARDREC, "init", files["train"]], check=True, capture_output=True)
+    job = yaml.safe_load(drafted.stdout) | {"name": "trivago"}
+    job["data"] |= files
+    (folder / "job.json").write_text(json.dumps(job))
+
+    trained = bench.train(job)
+    peer = bench.peer("lambdarank.py", folder)
+    rows = _predicted(bench, "trivago", Path(files["test"])).dropna(subset=job["list"])
+    lists, users = (keys_of(list(rows[name])) for name in (job["list"], job["user"]))
+    labels = (rows.action_type == "clickout item").to_numpy(float)
+    scores = {
+        "shardrec": rows.score.to_numpy(),
+        "shown": -rows[job["position"]].to_numpy(float),
+        "lambdarank.py": pd.read_parquet(folder / "lambdarank.parquet").score.to_numpy(),
+    }
+    judged = {name: evaluate_lists(lists, labels, users, each) for name, each in scores.items()}
+    ours = judged.pop("shardrec")
+    assert ours is not None
+    return {
+        "shardrec": ours.metrics,
+        **{
+            name: each.metrics | {"lead": ours.against(each).model_dump()}
+            for name, each in judged.items()
+            if each
+        },
+        "report": trained.result["lists"],
+        "without events": trained.result["metrics"]["without_events"]["test"],
+        "peer's choices": peer,
+        "seconds": trained.stages["end"],
+    }
+
+
+def position_bias(bench: Bench) -> Json:
+    """The rank correlation of served scores with true relevance, over all items. Three seeds."""
+    runs = []
+    for seed in range(3):
+        log, truth = biased_log(seed)
+        log.to_csv(bench.work / "log.csv", index=False)
+        truth.to_csv(bench.work / "truth.csv", index=False)
+        run = {}
+        for name, position in (("with", "slot"), ("without", None)):
+            bench.train(JOB | {"name": name, "position": position, "promote": "always"})
+            scores = _predicted(bench, name, bench.work / "truth.csv").score
+            run[name] = float(spearmanr(scores, truth.relevance).statistic)
+        runs.append(run)
+    return {name: spread([run[name] for run in runs]) for name in runs[0]}

@@ -1,0 +1,119 @@
+"""The base class of a feature type from another package, and the encoder that runs one."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import ConfigDict
+
+from embeddings.bags import Bags
+from embeddings.keys import MISSING_KEY, canonical_id, id_key
+from embeddings.tables import Slot
+from recommender.config.job import TABLE_KEYS, VOCABULARY_KEYS
+from recommender.config.section import Section
+from recommender.data.frame import Frame
+from recommender.data.rows import SharedBags
+from recommender.features.encoder import ColumnStatistics
+from recommender.features.vector import DenseEncoder, VectorSettings, parse_vector
+
+
+class Feature:
+    """A feature type: it turns one value of its column into ids, numbers, or both.
+
+    Implement `ids`, or `numbers` with `width`. Both get the value as text, whether a file or a
+    request gave it, and are not called for a blank. A `ValueError` marks the value as bad, and its
+    message follows the value, as in "'x' is no postcode".
+    """
+
+    class Options(Section):
+        """Its own keys in the job file. A subclass may declare an `Options` of its own."""
+
+    width: ClassVar[int] = 0
+    """How many numbers `numbers` returns."""
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    def ids(self, value: str) -> Sequence[str | int]:
+        """Return ids. They read rows of the feature's table, and the model gets the mean row."""
+        raise NotImplementedError
+
+    def numbers(self, value: str) -> Sequence[float]:
+        """Return `width` numbers. Each is standardised by its mean and deviation in training."""
+        raise NotImplementedError
+
+    @classmethod
+    def has_ids(cls) -> bool:
+        return cls.ids is not Feature.ids
+
+
+class PluginSettings(VectorSettings):
+    """The other fields are the values of the plug-in's `Options`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    table: str
+    dim: int
+
+
+class PluginEncoder(DenseEncoder[PluginSettings]):
+    """The registry makes a subclass of this for each `Feature`."""
+
+    value_kind = "text"
+    table_keys = TABLE_KEYS | VOCABULARY_KEYS
+    Settings = PluginSettings
+    plugin: ClassVar[type[Feature]]
+
+    @cached_property
+    def _feature(self) -> Feature:
+        return self.plugin(self.Options.model_validate(self.settings.model_extra))
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        return *super().layout, self._feature.options
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        slot = Slot(self.name, self.settings.table, self.settings.dim, "mean")
+        return [slot] if self.plugin.has_ids() else []
+
+    @property
+    def statistics(self) -> list[ColumnStatistics]:
+        return super().statistics or [ColumnStatistics(0.0, 1.0)] * self.plugin.width
+
+    def encode_bags(self, frame: Frame, time_formats: Mapping[str, str]) -> list[SharedBags]:
+        if not self.slots:
+            return []
+        keys = Bags.of(frame.parse(self.name, self._keys, []))
+        return [SharedBags.of_column(keys.or_else(MISSING_KEY), frame.column(self.name))]
+
+    def encode_numbers(self, frame: Frame) -> list[np.ndarray]:
+        if not self.plugin.width:
+            return []
+        return self._number_columns(frame, frame.parse(self.name, self._numbers, None))
+
+    def _keys(self, value: object) -> list[int]:
+        text = _as_text(value)
+        return [] if text is None else list(map(id_key, self._feature.ids(text)))
+
+    def _numbers(self, value: object) -> np.ndarray | None:
+        text = _as_text(value)
+        if text is None:
+            return None
+        numbers = list(self._feature.numbers(text))
+        if len(numbers) != self.plugin.width:
+            raise ValueError(f"gives {len(numbers)} numbers, and `width` is {self.plugin.width}")
+        return parse_vector(numbers)
+
+
+def _as_text(value: object) -> str | None:
+    """Return one text for `7`, `7.0` and `"7"`, so that a request's value is read as a file's."""
+    if isinstance(value, list) or (isinstance(value, str) and value[:1] == "["):
+        try:
+            members = value if isinstance(value, list) else json.loads(value)
+            return json.dumps(members, ensure_ascii=False)
+        except (ValueError, RecursionError):
+            return canonical_id(str(value))
+    return canonical_id(value)

@@ -1,0 +1,154 @@
+"""`count` features: how many events of a group lie in the window before a row's time.
+
+Each counted event is a point, a complex number with its group's key as the real part and its time
+as the imaginary part. NumPy sorts those by key and then by time, so a count is two binary searches.
+Training, evaluation and serving all count through `WindowCounts`.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from embeddings.keys import MISSING_KEY
+from recommender.data.rows import RowsType
+from recommender.features.conditions import label_type_keys
+from recommender.features.derived import CountEncoder, combined_keys
+from recommender.features.schema import Schema
+from recommender.log.event_log import EventLog
+from recommender.log.histories import SEEN_ONLY, SplitPart
+from recommender.log.live_events import EventArrays, LiveEvents
+
+POINT_PARTS = (SplitPart.PAST, SplitPart.VALID, SplitPart.TEST)  # the first has the training rows
+
+ItemValues = Callable[[str, np.ndarray], np.ndarray]
+"""From an item feature's name and some items' keys to the keys of their values."""
+
+
+class CountedEvents(NamedTuple):
+    """Every array has a row for each event. All but `times` and `strengths` hold keys."""
+
+    users: np.ndarray
+    items: np.ndarray
+    times: np.ndarray
+    strengths: np.ndarray
+    types: np.ndarray
+    contexts: np.ndarray | None
+
+
+def series_of(schema: Schema) -> dict[str, int]:
+    """Return a number for each count. Those that differ only in their windows share points."""
+    numbers: dict[object, int] = {}
+    return {
+        each.name: numbers.setdefault((*each.sources, None, *each.settings.event), len(numbers))
+        for each in schema.counts
+    }
+
+
+def points_name(series: int, part: int) -> str:
+    """Return the name of a tensor of the stored histories: float64 [points, 2], sorted."""
+    return f"points/{series}/{part}"
+
+
+def group_keys(columns: list[np.ndarray]) -> np.ndarray:
+    """Return 53 bits of each row's key, which a float64 holds exactly. A missing id gives -1."""
+    return (combined_keys(columns) >> 11).astype(np.float64)
+
+
+def event_groups(
+    schema: Schema, count: CountEncoder, events: CountedEvents, item_values: ItemValues
+) -> np.ndarray:
+    """Return the `group_keys` of some events, with -1 for those that this count leaves out."""
+
+    def column(name: str) -> np.ndarray:
+        if name in (schema.user, schema.item):
+            return events.users if name == schema.user else events.items
+        if schema.by_name[name].of_item:
+            return item_values(name, events.items)
+        assert events.contexts is not None
+        return events.contexts[:, schema.events.context_columns.index(name)]
+
+    is_counted = np.full(len(events.users), True)
+    if count.settings.event:
+        is_counted = np.isin(events.types, label_type_keys(schema, count.settings.event))
+    elif schema.task == "regression":  # its log holds no impressions, so live ones must not count
+        is_counted = events.strengths != SEEN_ONLY
+    return np.where(is_counted, group_keys(list(map(column, count.sources))), MISSING_KEY)
+
+
+def _points(keys: np.ndarray, times: np.ndarray) -> np.ndarray:
+    points = keys.astype(np.complex128)
+    points.imag = times
+    return points
+
+
+@dataclass(frozen=True)
+class WindowCounts:
+    """The counts of one state of a version's log."""
+
+    schema: Schema
+    log: EventLog
+    item_values: ItemValues
+    withdrawn: LiveEvents = field(default_factory=LiveEvents)
+    """The stored events of users who have since been erased, or have signed in to an account."""
+
+    def fill(self, rows: RowsType, times: np.ndarray, last: int = SplitPart.TEST) -> RowsType:
+        """Give log(1 + count) to rows that have all of the schema's features, with keys as ids."""
+        numbers = rows.numbers.copy()
+        for count in self.schema.counts:
+            ids = [np.broadcast_to(rows.bags[name].ids, rows.size) for name in count.sources]
+            column = self.schema.number_columns[count.name].start
+            numbers[:, column] = np.log1p(self.count(count, ids, times, last))
+        return replace(rows, numbers=numbers)
+
+    def count(
+        self,
+        count: CountEncoder,
+        ids: list[np.ndarray],
+        times: np.ndarray,
+        last: int = SplitPart.TEST,
+    ) -> np.ndarray:
+        """Count from `time - window` up to, but not at, each time. A time of NaN is now.
+
+        `ids` has the rows' keys in each of `count.sources`. Stored parts after `last` are left out.
+        """
+        keys = group_keys(ids)
+        times = np.where(np.isnan(times), self._now, times)
+        bounds = _points(np.tile(keys, 2), np.append(times - count.seconds, times))
+        order = np.argsort(bounds)  # searches in sorted order are far quicker in a large file
+        bounds = bounds[order]
+        before = np.zeros(len(bounds), np.int64)
+        for sign, points in self._sorted_points(count, last):
+            before[order] += sign * points.searchsorted(bounds)
+        return np.asarray(before[len(keys) :] - before[: len(keys)]).clip(0)
+
+    def prepare(self) -> None:
+        """Sort the newest live events now, so that no request has to."""
+        for count in self.schema.counts:
+            list(self._sorted_points(count, SplitPart.TEST))
+
+    @property
+    def _now(self) -> float:
+        """Until a live event arrives, the counts stay as they were at the end of the stored log."""
+        newest = float(np.nextafter(self.log.now, np.inf))
+        return max(newest, self.log.wall_time) if self.log.live.runs else newest
+
+    def _sorted_points(self, count: CountEncoder, last: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield arrays of points, each with 1 if it adds to a count or -1 if it takes away."""
+        series = series_of(self.schema)[count.name]
+        for part in POINT_PARTS:
+            stored = self.log.stored.file[points_name(series, part)]
+            if part <= max(last, SplitPart.PAST) and len(stored):
+                yield 1, stored.view(np.complex128)[:, 0]
+        for sign, events in ((1, self.log.live), (-1, self.withdrawn)):
+            for added, removed in events.derived(series, partial(self._live_points, count)):
+                yield sign, added
+                if removed is not None:
+                    yield -sign, removed
+
+    def _live_points(self, count: CountEncoder, live: EventArrays) -> np.ndarray:
+        events = CountedEvents._make(getattr(live, name) for name in CountedEvents._fields)
+        keys = event_groups(self.schema, count, events, self.item_values)
+        return np.sort(_points(keys, live.times)[keys != MISSING_KEY])

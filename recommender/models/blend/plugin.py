@@ -1,0 +1,143 @@
+"""The base class of a candidate source from another package, and the component that runs one."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from embeddings.bags import Bags
+from embeddings.tensorfile import TensorFile, save_tensors
+from recommender.config.section import Section
+from recommender.files import replacing
+from recommender.models.closed_form import ClosedFormFamily, FitInputs
+from recommender.models.protocols import LiveUpdate, Proposal, ServedComponent, UserBatch
+from recommender.models.sources import PopularityOrder, SourceRetriever, SparseScores
+from recommender.store.version_data import VersionData
+
+Arrays = Mapping[str, np.ndarray]
+
+_FILE = "arrays.safetensors"
+
+
+class TrainingData:
+    """What a source learns from. An item is its position in `item_ids`."""
+
+    def __init__(self, inputs: FitInputs) -> None:
+        assert inputs.data.catalogue is not None
+        self._inputs = inputs
+        self._catalogue = inputs.data.catalogue
+
+    @cached_property
+    def item_ids(self) -> list[str | None]:
+        return self._catalogue.ids(np.arange(len(self._catalogue)))
+
+    def item_column(self, name: str) -> list[str | None]:
+        """Return each item's value in a column of the item table."""
+        join = self._inputs.data.joiner([name], describes_items=True)
+        return join(self._catalogue.frame(np.arange(len(self._catalogue)))).texts(name)
+
+    def histories(self) -> Iterator[np.ndarray]:
+        """Yield each user's items, oldest first. Held-out events are left out."""
+        for events in self._inputs.log.all_events():
+            yield from filter(len, map(events.items.ids_of, range(len(events.items))))
+
+
+class CandidateSource:
+    """Offers items for a user. The blend's ranker learns how far to trust its scores."""
+
+    class Options(Section):
+        """Its own keys in the job file. A subclass may declare an `Options` of its own."""
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    def fit(self, data: TrainingData) -> Arrays:
+        """Return the arrays that `score` needs. They are all that a version stores of a source."""
+        raise NotImplementedError
+
+    def score(self, arrays: Arrays, history: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return some items and a score for each, given a user's items, oldest first.
+
+        The scores of an item that is named twice add up. Only items above 0 are offered.
+        """
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class _Proposer:
+    """Gives a plug-in's scores to a blend. Items that came after the job are hidden from it."""
+
+    source: CandidateSource
+    arrays: Arrays
+    fitted_items: int
+    item_count: int
+
+    priors = {"score": 0.0, "relative": 0.5}
+
+    def propose(
+        self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> Iterator[Proposal]:
+        for user in range(len(users)):
+            history = users.history.items.ids_of(user)
+            scores = self._scores(history[history < self.fitted_items])
+            best = scores.best([count], excluded.ids_of(user), allowed)
+            yield Proposal(best, partial(_signals, scores))
+
+    def _scores(self, history: np.ndarray) -> SparseScores:
+        items, scores = np.empty(0, np.int64), np.empty(0)
+        if len(history):
+            items, scores = checked_scores(self.source, self.arrays, history, self.fitted_items)
+        return SparseScores(self.item_count, items, [scores])
+
+
+def checked_scores(
+    source: CandidateSource, arrays: Arrays, history: np.ndarray, item_count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    given_items, given_scores = source.score(arrays, history)
+    items, scores = np.asarray(given_items, np.int64), np.asarray(given_scores, np.float64)
+    is_valid = items.ndim == 1 and items.shape == scores.shape and np.isfinite(scores).all()
+    if not (is_valid and ((items >= 0) & (items < item_count)).all()):
+        name = type(source).__name__
+        raise ValueError(f"{name}.score must return item positions, and a finite score for each")
+    return items, scores
+
+
+def _signals(scores: SparseScores, positions: np.ndarray) -> list[np.ndarray]:
+    (values,) = scores.at(positions)
+    relative = (values / scores.highest[0]).clip(-1, 1)
+    return [np.copysign(np.log1p(abs(values)), values), relative]
+
+
+class SourceFamily(ClosedFormFamily[Section]):
+    """The registry makes a subclass of this for each `CandidateSource`."""
+
+    takes_new_items = True
+    plugin: ClassVar[type[CandidateSource]]
+
+    def fit(self, inputs: FitInputs, folder: Path) -> None:
+        inputs.tasks.run(f"fit {self.name}", partial(self._fit, inputs, folder / _FILE))
+
+    def _fit(self, inputs: FitInputs, path: Path) -> None:
+        arrays = self.plugin(self.options).fit(TrainingData(inputs))
+        with replacing(path, inputs.scratch) as unfinished:
+            save_tensors(unfinished, dict(arrays), {"items": len(inputs.log.items.keys)})
+
+    def load(
+        self, folder: Path, data: VersionData, device: str, earlier: Mapping[str, ServedComponent]
+    ) -> ServedComponent:
+        assert data.catalogue is not None
+        file = TensorFile(folder / _FILE)
+        proposer = _Proposer(
+            self.plugin(self.options), dict(file), file.notes["items"], len(data.catalogue)
+        )
+        alone = SourceRetriever(proposer, PopularityOrder(data.catalogue.train_counts))
+        return ServedComponent(retriever=alone, source=proposer)
+
+    def follow(
+        self, served: ServedComponent, update: LiveUpdate, earlier: Mapping[str, ServedComponent]
+    ) -> ServedComponent:
+        assert isinstance(served.source, _Proposer) and update.data.catalogue is not None
+        return ServedComponent(source=replace(served.source, item_count=len(update.data.catalogue)))

@@ -1,0 +1,172 @@
+"""`data.unnest`: a row that holds a whole shown list becomes a row for each item in it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embeddings.bags import Bags
+from embeddings.keys import MISSING_KEY, canonical_id, mix
+from recommender.config.job import JobSpec, Unnest
+from recommender.data.values import parse_list
+from recommender.errors import quoted
+from training.read.arrow_column import frame_of
+from training.read.arrow_text import one_array
+from training.read.chunk import Chunk, rows_a_chunk
+
+MAX_LIST_LENGTH = 1000
+NOT_CHOSEN = "impression"
+
+_ROWS_AT_ONCE = 1 << 17
+
+
+@dataclass(frozen=True)
+class Unnester:
+    """The columns `list`, `position` and `label` are made where a file lacks them."""
+
+    settings: Unnest
+    list_column: str | None = None
+    position: str | None = None
+    label: str | None = None
+    not_chosen: str = "0"
+    """The label of an item that was shown and is not the `chosen` one."""
+    identity: Sequence[str] = ()
+    """With the list itself, the columns that tell one list from another. All do unless given."""
+
+    @staticmethod
+    def of(spec: JobSpec) -> "Unnester | None":
+        if spec.data.unnest is None:
+            return None
+        label = next(iter(spec.label_conditions.values()))
+        return Unnester(
+            spec.data.unnest,
+            spec.list_column,
+            spec.position,
+            label.column,
+            NOT_CHOSEN if label.is_test and not label.has_bounds else "0",
+            (spec.user, spec.time.column) if spec.user and spec.time and not spec.visitor else (),
+        )
+
+    def made_columns(self, columns: Sequence[str]) -> list[str]:
+        label = self.label if self.settings.chosen in columns else None
+        return [
+            name
+            for name in (self.list_column, self.position, label)
+            if name and name not in columns
+        ]
+
+    def chunks(self, chunk: Chunk, columns: Sequence[str]) -> Iterator[Chunk]:
+        """`columns` are the job's names for the chunk's. A result has `made_columns` after them."""
+        table = chunk.table.rename_columns(columns)
+        lists = {
+            name: self._members(table[name]) for name in self.settings.columns if name in columns
+        }
+        lengths = _lengths(lists[self.settings.columns[0]])
+        problems = self._problems(lists, lengths)
+        unreadable = [
+            *chunk.unreadable,
+            *((int(chunk.lines[row]), why) for row, why in problems.items()),
+        ]
+        sizes = np.maximum(lengths, 1)
+        sizes[list(problems)] = 0
+
+        at_once = min(_ROWS_AT_ONCE, rows_a_chunk(len(columns)))
+        cuts = sizes.cumsum().searchsorted(np.arange(at_once, sizes.sum(), at_once))
+        for number, (start, stop) in enumerate(pairwise([0, *cuts, len(sizes)])):
+            members = Bags.ranges(np.zeros(stop - start, np.int64), sizes[start:stop])
+            rows, places = start + members.owners, members.ids
+            unnested = self._unnested(table, lists, rows, places)
+            names = [*chunk.table.column_names, *self.made_columns(columns)]
+            yield replace(
+                chunk,
+                table=unnested.rename_columns(names),
+                lines=chunk.lines[rows],
+                row_numbers=chunk.positions[rows] * MAX_LIST_LENGTH + places,
+                unreadable=[] if number else unreadable,
+                totals_rows=0 if number else chunk.totals_rows,
+            )
+
+    def _members(self, column: pa.ChunkedArray) -> pa.Array:
+        """Return a list of texts for each row. A blank member keeps its place."""
+        texts = pc.utf8_trim_whitespace(one_array(column))
+        separator = self.settings.separator
+        if not pc.any(pc.starts_with(texts, "[")).as_py():
+            return pc.split_pattern(pc.if_else(pc.equal(texts, ""), None, texts), separator)
+
+        def members(text: str | None) -> list[str | None]:
+            with suppress(ValueError):
+                if text and text[0] == "[":
+                    return list(map(canonical_id, parse_list(text, separator)))
+            return list(text.split(separator)) if text else []
+
+        return pa.array(map(members, texts.to_pylist()), pa.list_(pa.string()))
+
+    def _problems(self, lists: dict[str, pa.Array], lengths: np.ndarray) -> dict[int, str]:
+        first = quoted(self.settings.columns[0])
+        problems = {}
+        for name, members in lists.items():
+            own = _lengths(members)
+            for row in np.flatnonzero((own != lengths) & (own > 0) & (lengths > 0)).tolist():
+                problems[row] = f"{quoted(name)} has {own[row]} values, and {first} {lengths[row]}"
+        too_long = np.flatnonzero(lengths > MAX_LIST_LENGTH).tolist()
+        return problems | dict.fromkeys(too_long, f"{first} has over {MAX_LIST_LENGTH:,} items")
+
+    def _unnested(
+        self, table: pa.Table, lists: dict[str, pa.Array], rows: np.ndarray, places: np.ndarray
+    ) -> pa.Table:
+        """`rows` and `places` say which member of which row each new row is."""
+        item, chosen = self.settings.columns[0], self.settings.chosen
+        is_listed = _lengths(lists[item])[rows] > 0
+        columns = {}
+        for name in table.column_names:
+            if name in lists:
+                starts = np.asarray(lists[name].offsets)[rows]
+                is_absent = places >= _lengths(lists[name])[rows]
+                members = lists[name].values.take(pa.array(starts + places, mask=is_absent))
+                columns[name] = pc.if_else(pc.equal(members, ""), None, members)
+            else:
+                columns[name] = one_array(table[name]).take(rows)
+
+        if self.list_column and self.list_column not in columns:
+            first = rows[0] if len(rows) else 0
+            ids = self._list_ids(table.slice(first, rows.max(initial=0) + 1 - first))
+            columns[self.list_column] = ids.take(pa.array(rows - first, mask=~is_listed))
+        if self.position and self.position not in columns:
+            columns[self.position] = pa.array(places + 1, mask=~is_listed).cast(pa.string())
+        if chosen in table.column_names and self.label:
+            # A row without a list is an event of its own, such as a look at the item's page.
+            columns[item] = pc.if_else(is_listed, columns[item], columns[chosen])
+            is_chosen = ~is_listed | self._is_chosen(columns[item], table[chosen], rows)
+            label = columns.get(self.label, "1")
+            columns[self.label] = pc.if_else(is_chosen, label, self.not_chosen)
+        return pa.table(columns)
+
+    def _is_chosen(self, items: pa.Array, chosen: pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:
+        members = self._members(chosen)
+        keys = _keys(pc.list_flatten(members))
+        owners = np.asarray(pc.list_parent_indices(members)).astype(np.uint64)
+        wanted = (mix(keys) + owners)[keys != MISSING_KEY]
+        return np.isin(mix(_keys(items)) + rows.astype(np.uint64), wanted)
+
+    def _list_ids(self, table: pa.Table) -> pa.Array:
+        """Hash each row's values, so that no id depends on the order of the files."""
+        names = table.column_names
+        if self.identity and set(self.identity) <= set(names):
+            names = [*self.identity, self.settings.columns[0]]
+        frame = frame_of(table)
+        hashes = np.zeros(len(table), np.uint64)
+        for name in sorted(names):
+            hashes = mix(hashes + frame.role_keys(name).view(np.uint64))
+        return pa.array(hashes >> np.uint64(11)).cast(pa.string())
+
+
+def _lengths(lists: pa.Array) -> np.ndarray:
+    return np.asarray(pc.list_value_length(lists).fill_null(0)).astype(np.int64)
+
+
+def _keys(texts: pa.Array) -> np.ndarray:
+    return frame_of(pa.table({"id": texts})).role_keys("id")
