@@ -30,6 +30,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot load the live version of {{ $labels.model }}."
+      - alert: ShardrecScoresDrifting
+        expr: min by (model) (shardrec_score_drift) > 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The scores of {{ $labels.model }} have drifted. shardrec_feature_drift may show why."
       - alert: ShardrecLiveDataBehind
         expr: shardrec_live_lag_seconds > 60
         for: 5m

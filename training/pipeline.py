@@ -26,6 +26,7 @@ from training.prepared import PreparedData
 from training.read.paths import DataRoot
 from training.read.staging import Staging
 from training.stages.compress import compress, recentre
+from training.stages.drift_reference import write_drift_reference
 from training.stages.evaluate import evaluate
 from training.stages.fit_closed_form import fit_closed_form, parents_choices
 from training.stages.fit_network import fit_network, plan_run
@@ -82,15 +83,17 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
                 first, fitted, compression, ("valid",) if refits else ("valid", "test")
             )
 
+            served = first
             if refits:
                 validated = ValidatedVersion(manifest.result, first.folder)
                 record.training = fitted.training
-                second = gather(tasks, spec, folder, fit=folder.refit, path=out)
+                served = second = gather(tasks, spec, folder, fit=folder.refit, path=out)
                 link_validated_model(first.folder, manifest.data, out)
                 recentre(second)  # only a ranking model has a calibration
                 compression = compress(second, record, like=validated.result)
                 fitted = fit_closed_form(second, record, choices_from=first.folder)
                 manifest = evaluate(second, fitted, compression, ("test",), validated)
+            write_drift_reference(served)
 
     manifest.result.parent = int(job.parent.name) if job.parent else None
     manifest.live = _log_mark(job)

@@ -288,6 +288,7 @@ class Result(TypedDict):
     against_baseline: dict[str, Report]
     segments: dict[str, dict[str, Report]]
     replay: dict[str, Report]
+    lists: dict[str, Report]
     half_lives: Report | None
     calibration: Report | None
     reliability: dict[str, list[Report]]
@@ -299,6 +300,7 @@ class Result(TypedDict):
     tables: list[Report]
     compression: Report
     search: Report | None
+    plugins: list[Report]
     notes: list[str]
 
 

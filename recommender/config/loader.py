@@ -86,11 +86,20 @@ def read_text(path: Path, kind: str) -> str:
 
 
 def read_job(path: Path) -> JobSpec:
-    return parse_job_text(read_text(path, "job file"), str(path))
+    return parse_job(read_job_file(path))
+
+
+def read_job_file(path: Path) -> dict[str, Any]:
+    """Return its keys, which have not been checked yet."""
+    return _keys_in(read_text(path, "job file"), str(path))
 
 
 def parse_job_text(text: str, name: str) -> JobSpec:
     """`name` is what messages call the text."""
+    return parse_job(_keys_in(text, name))
+
+
+def _keys_in(text: str, name: str) -> dict[str, Any]:
     if text.lstrip().startswith("{") and _is_json(text):
         text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not
     try:
@@ -101,7 +110,7 @@ def parse_job_text(text: str, name: str) -> JobSpec:
         raise InputError(f"{name} is neither YAML nor JSON.") from None
     if not isinstance(given, dict):
         raise InputError(f"{name} must hold keys such as `name`, `task` and `data`.")
-    return parse_job(given)
+    return given
 
 
 def job_as_yaml(job: object) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 from recommender.data.rows import EncodedRows
 from recommender.inference.cost import CostModel
+from recommender.inference.drift import DriftMonitor
 from recommender.inference.requests import RequestReader, Row
 from recommender.inference.served import ServedModel
 from recommender.models.protocols import GivenVector, RowScores, Scorer
@@ -29,6 +30,13 @@ class Prediction:
         outputs = {name: scores[rows] for name, scores in self.outputs.items()}
         return Prediction(self.scores[rows], self.unknown[rows], self.pruned[rows], outputs)
 
+    def extend(self, later: "Prediction") -> None:
+        self.scores.extend(later.scores)
+        self.unknown.extend(later.unknown)
+        self.pruned.extend(later.pruned)
+        for name, scores in later.outputs.items():
+            self.outputs[name].extend(scores)
+
     def as_json(self) -> dict[str, object]:
         """The fields of the route's reply."""
         fields: dict[str, object] = {
@@ -46,11 +54,14 @@ class Predictor:
         self.served = served
         self.schema = served.schema
         self.reader = RequestReader(served.schema, served.input_columns)
+        self.monitor: DriftMonitor | None = None
+        """Is shown what `predict` scores. A server sets it."""
 
     def for_live(self, served: ServedModel) -> "Predictor":
         """Return one for the same version with live data, whose items count towards costs."""
         predictor = Predictor(served)
         predictor.cost = self.cost.with_items(len(served.data.catalogue or ()))
+        predictor.monitor = self.monitor
         return predictor
 
     @cached_property
@@ -62,7 +73,10 @@ class Predictor:
         encoded, given = self.encode(scorer, rows or [{}], context)
         if not rows:  # the context has been checked all the same
             return Prediction([], [], [], {name: [] for name in self.schema.label_names})
-        return self.prediction(scorer.score(encoded, given))
+        scored = scorer.score(encoded, given)
+        if self.monitor:
+            self.monitor.observe(encoded, scored.scores)
+        return self.prediction(scored)
 
     def encode(
         self,

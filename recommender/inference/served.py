@@ -18,6 +18,7 @@ from recommender.log.exposure import Exposure
 from recommender.log.half_lives import HalfLives
 from recommender.log.histories import SplitPart
 from recommender.log.visitors import fill_in_visitors
+from recommender.log.window_counts import WindowCounts
 from recommender.models.family import AnyFamily
 from recommender.models.protocols import (
     GivesLogits,
@@ -162,7 +163,12 @@ class ServedModel:
         """Fill the `count` features of rows that the scorer has encoded from this frame."""
         if not self.schema.counts:
             return rows
-        return self.data.window_counts.fill(rows, self.row_times(frame), last)
+        return self.window_counts.fill(rows, self.row_times(frame), last)
+
+    @cached_property
+    def window_counts(self) -> WindowCounts:
+        """An evaluation on later rows sets this, so that those rows are counted too."""
+        return self.data.window_counts
 
     def with_history(
         self,

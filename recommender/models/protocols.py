@@ -182,6 +182,15 @@ class PlacesItems(Protocol):
         """[positions, dim], of unit length."""
 
 
+@runtime_checkable
+class GivesVectors(Protocol):
+    """A `Retriever` whose vectors can be written out, for another system to use."""
+
+    def raw_item_vectors(self, positions: np.ndarray) -> np.ndarray: ...
+
+    def user_vectors(self, users: UserBatch) -> np.ndarray: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Proposal:
     """What a `CandidateSource` makes of one user."""

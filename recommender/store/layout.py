@@ -11,6 +11,7 @@ CATALOGUE = "catalogue.parquet"
 USERS = "users.parquet"
 VISITORS = "visitors.parquet"  # the keys of each visitor and account, if any have signed in
 HISTORIES = "histories.safetensors"
+DRIFT = "drift.safetensors"  # of a model with a label
 SIDES = "side-*.parquet"
 RECORD = "source/record.json"
 VALIDATED = "source/validated"  # the model from before its refit: see `StoredVersion`
@@ -44,5 +45,9 @@ def is_for_serving(name: str) -> bool:
 
 
 def stays_mapped(name: str) -> bool:
-    """Whether a server may hold this file mapped. A network is copied as it is loaded."""
-    return is_for_serving(name) and name.endswith(".safetensors") and not name.endswith(NETWORK)
+    """Whether a server may hold this file mapped. A network and the histograms are copied."""
+    return (
+        is_for_serving(name)
+        and name.endswith(".safetensors")
+        and not name.endswith((NETWORK, DRIFT))
+    )

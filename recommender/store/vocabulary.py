@@ -1,11 +1,13 @@
 """The ids that have table rows. Row 0 is the fallback, and the others go by falling count."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from embeddings.bags import Bags
 from embeddings.keys import MISSING_KEY, KeyIndex, is_among
+from embeddings.tables import Slot
 from embeddings.tensorfile import TensorFile
 
 _ALL = slice(None)
@@ -40,3 +42,10 @@ class Vocabulary:
         rows = KeyIndex(other.keys(table)).find(self.keys(table))
         rows[0] = 0  # the row of a forgotten user has the fallback's key too
         return rows
+
+    def with_keys(self, bags: Mapping[str, Bags], slots: Sequence[Slot]) -> dict[str, Bags]:
+        """Return bags of table rows, by slot name, as bags of keys."""
+        tables = {slot.name: slot.table for slot in slots}
+        return {
+            name: each.with_ids(self.keys(tables[name])[each.ids]) for name, each in bags.items()
+        }

@@ -17,6 +17,7 @@ from recommender.errors import ShardrecError
 from service.jobs.formats import JobState, Trouble
 from service.live.follower import Follower
 from service.registry.host import ModelHost
+from service.registry.loaded import LoadedModel
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _REQUESTS = Counter("shardrec_requests", "Requests answered.", ["route", "status"])
@@ -34,6 +35,11 @@ _OVERLAY_GAUGES = {
     "users": "Users who have live fields, or are forgotten.",
     "bytes": "Of those events and fields.",
     "full": "1 once older events have had to make room.",
+}
+_SCORE_GAUGES = {
+    "score_drift": ("score", "Population stability index of the scores."),
+    "score_mean": ("mean_score", "The mean of the latest scores."),
+    "score_mean_expected": ("expected_mean_score", "The mean score in the version's job."),
 }
 
 
@@ -122,8 +128,25 @@ class _Gauges:
             for name, at in created.items()
         }
         yield _gauge("model_age_seconds", "Since the live version was made.", "model", ages)
+        yield from _drift_gauges(live)
         if self._jobs is not None:
             yield from _job_gauges(self._jobs)
+
+
+def _drift_gauges(live: Mapping[str, LoadedModel]) -> Iterator[GaugeMetricFamily]:
+    """Each process has its own sample, of the calls that it has answered."""
+    monitors = {name: model.predictor.monitor for name, model in live.items()}
+    drifts = {name: monitor.drift() for name, monitor in monitors.items() if monitor}
+    text = "Population stability index of a feature, against the training rows."
+    by_feature = GaugeMetricFamily("shardrec_feature_drift", text, labels=["model", "feature"])
+    for name, drift in drifts.items():
+        for feature, index in drift.features.items():
+            by_feature.add_metric([name, feature], index)
+    yield by_feature
+    for gauge, (field, text) in _SCORE_GAUGES.items():
+        values = {name: getattr(drift, field) for name, drift in drifts.items()}
+        known = {name: value for name, value in values.items() if value is not None}
+        yield _gauge(gauge, text, "model", known)
 
 
 def _job_gauges(jobs: JobFigures) -> Iterator[GaugeMetricFamily]:

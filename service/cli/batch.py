@@ -90,12 +90,7 @@ class _UnknownShares:
 def _print_reply(model: LoadedModel, blocks: Iterator[_Block]) -> None:
     whole = model.predictor.predict([])
     for _, scored in blocks:
-        prediction = model.predictor.prediction(scored)
-        whole.scores.extend(prediction.scores)
-        whole.unknown.extend(prediction.unknown)
-        whole.pruned.extend(prediction.pruned)
-        for name, scores in prediction.outputs.items():
-            whole.outputs[name].extend(scores)
+        whole.extend(model.predictor.prediction(scored))
     print(json.dumps({"version": model.version, **whole.as_json()}))
 
 

@@ -2,8 +2,9 @@
 
 import signal
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -21,18 +22,18 @@ _UNFINISHED = ("queued", "running")
 
 def follow(backend: Backend, job: Job, as_json: bool) -> None:
     """Shows the job's progress and then its result. Raises if it did not succeed."""
+    job = show_progress(backend, job)
+    if as_json or job.result or job.evaluation:
+        show.job(job, as_json)
+    require_success(backend, job)
+
+
+def show_progress(backend: Backend, job: Job) -> Job:
+    """Draw a bar on a terminal, or else print a line for each stage. Return the ended job."""
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     console.print(f"Job {job.id} for {job.name}")
     if job.note:
         console.print(job.note)
-    job = _show_progress(backend, job.id, console)
-    if as_json or job.result or job.evaluation:
-        show.job(job, as_json)
-    _require_success(backend, job)
-
-
-def _show_progress(backend: Backend, id: str, console: Console) -> Job:
-    """Returns the job once it has ended. Ctrl-C cancels it."""
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -42,24 +43,35 @@ def _show_progress(backend: Backend, id: str, console: Console) -> Job:
         auto_refresh=False,
         disable=not console.is_terminal,
     )
+    task = bar.add_task("")
     printed: set[str] = set()
+
+    def redraw(job: Job) -> None:
+        for line in _milestones(job, has_bar=console.is_terminal):
+            if line not in printed:
+                console.print(line)
+                printed.add(line)
+        progress = job.progress
+        share = progress.step / max(progress.steps, 1) if progress.stage == "training" else 0
+        text = show.progress_text(progress)
+        bar.update(task, description=text, completed=100 * share, refresh=True)
+
+    with bar:
+        return wait(backend, job.id, redraw)
+
+
+def wait(backend: Backend, id: str, report: Callable[[Job], None]) -> Job:
+    """Report each state of a job, and return its last. Ctrl-C cancels it."""
     is_stopping = False
-    with bar, _interrupts() as interrupts:
-        task = bar.add_task("")
+    with _interrupts() as interrupts:
         for job in _states(backend, id):
             if interrupts and not is_stopping and job.state in _UNFINISHED:
-                console.print("Stopping after a checkpoint. Press Ctrl-C again not to wait.")
+                print(
+                    "Stopping after a checkpoint. Press Ctrl-C again not to wait.", file=sys.stderr
+                )
                 backend.cancel(job.id)
                 is_stopping = True
-            for line in _milestones(job, has_bar=console.is_terminal):
-                if line not in printed:
-                    console.print(line)
-                    printed.add(line)
-            progress = job.progress
-            share = progress.step / max(progress.steps, 1) if progress.stage == "training" else 0
-            bar.update(
-                task, description=show.progress_text(progress), completed=100 * share, refresh=True
-            )
+            report(job)
     return job
 
 
@@ -72,7 +84,7 @@ def _milestones(job: Job, has_bar: bool) -> list[str]:
     return [progress.stage, *epochs]
 
 
-def _require_success(backend: Backend, job: Job) -> None:
+def require_success(backend: Backend, job: Job) -> None:
     resume = f"Resume it with: shardrec jobs resume {job.id}{backend.flag}"
     if job.state == "cancelled":
         raise ShardrecError(f"The job was cancelled. {resume}")
@@ -117,7 +129,9 @@ def _interrupts() -> Iterator[list[int]]:
             sys.exit(1)
         noted.append(number)
 
-    earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    is_main = threading.current_thread() is threading.main_thread()  # no other may set a handler
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    earlier = {number: signal.signal(number, note) for number in numbers}
     try:
         yield noted
     finally:

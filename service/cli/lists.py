@@ -59,7 +59,7 @@ class Lists:
 
     def __init__(self, model: BatchModel, request: Recommend) -> None:
         self._batch_model = model
-        resolved = resolve(given_in(request), _scenarios(model.loaded.name), verb="recommend")
+        resolved = resolve(given_in(request), stored_scenarios(model.loaded.name), verb="recommend")
         self._query, self._each = resolved.call.query, resolved.call.user
         try:
             self._ranker = (
@@ -138,7 +138,7 @@ class Lists:
         return _table(users, lists, self._query)
 
 
-def _scenarios(model: str) -> dict[str, str]:
+def stored_scenarios(model: str) -> dict[str, str]:
     home = Home.at()
     return open_log(home, writable=False).scenarios_of(model) if has_log(home) else {}
 

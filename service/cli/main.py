@@ -253,6 +253,26 @@ def recommend(
 
 
 @app.command()
+def vectors(
+    model: Model,
+    of: Annotated[Literal["items", "users"], typer.Option(help="Whose vectors to write.")],
+    output: Annotated[
+        str, typer.Option(metavar="FILE", help="A .parquet file, here or at an s3:// address.")
+    ],
+    version: Version = None,
+) -> None:
+    """Write the id and the vector of each listed item, or of each user, with the live data."""
+    if not output.lower().endswith(".parquet"):
+        raise InputError("must end in .parquet.", "--output")
+    from service.cli.batch_model import BatchModel
+    from service.cli.output import write_rows
+    from service.cli.vectors import vector_tables
+
+    tables = vector_tables(BatchModel.find(model, version).loaded, of)
+    write_rows(tables, output, spreadsheet=False)
+
+
+@app.command()
 def evaluate(
     model: Model,
     file: str,

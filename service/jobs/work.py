@@ -20,6 +20,7 @@ from service.jobs.erasure import erase_from_staged
 from service.jobs.formats import JobRequest
 from service.jobs.live_data import LiveExchange
 from service.jobs.places import home_of, server_root
+from service.jobs.tracking import log_to_mlflow
 from service.live.scenario_columns import missing_columns
 from service.registry.versions import Registry
 from training import pipeline
@@ -66,6 +67,7 @@ class JobWork:
             print(f"Published version {result.version} of {result.name}.")
             for reason in result.held:
                 print(f"It is held. {reason}")
+            log_to_mlflow(self._request.spec, result)
             return result
         finally:
             self.past_stopping.set()

@@ -11,6 +11,7 @@ import numpy as np
 from embeddings.keys import canonical_id, id_key
 from recommender.config.job import JobSpec
 from recommender.features.schema import Schema
+from recommender.inference.drift import DriftMonitor
 from recommender.inference.items import ItemFinder
 from recommender.inference.lists.recommend import Recommender
 from recommender.inference.live.data import LiveData
@@ -20,6 +21,7 @@ from recommender.inference.served import ServedModel
 from recommender.log.visitors import PREFIX, as_user, is_visitor
 from recommender.storage.cache import Hold
 from recommender.store import layout
+from recommender.store.drift import DriftReference
 from recommender.store.manifest import DamagedError
 from recommender.store.version import StoredVersion
 from service.home import file_stamp
@@ -126,7 +128,7 @@ class LoadedModel:
         return self._recommender or Recommender(self.predictor)
 
     def warmed(self) -> Self:
-        """Pay now for what the first requests would build."""
+        """Pay now for what the first requests would build, and begin to watch for drift."""
         self.predictor.cost.of_rows(1, 0)
         if self.served.can_score:
             self.predictor.predict([{}])
@@ -139,4 +141,7 @@ class LoadedModel:
             first_item = catalogue.ids(np.zeros(1, np.int64))
             for user in (UserQuery(), UserQuery(history=first_item)):
                 self.recommender.recommend(user, ItemQuery())
+        if layout.DRIFT in self.manifest.files:
+            reference = DriftReference.load(self.folder / layout.DRIFT)
+            self.predictor.monitor = DriftMonitor(self.schema, reference)
         return self

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import site
 import subprocess
@@ -73,19 +74,68 @@ def start(home, *arguments):
     return subprocess.Popen([SHARDREC, *arguments], **options)
 
 
-def test_a_wheel_trains_and_serves_from_a_users_folder_and_stays_on_loopback(home, tmp_path):
-    strace, venv = need("strace"), tmp_path / "venv"
-    subprocess.run(
-        [sys.executable, "-m", "build", "-nw", "-o", tmp_path, REPOSITORY],
-        check=True,
-        capture_output=True,
-    )
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    """An environment with the wheels of shardrec and of the example's plug-in."""
+    folder = tmp_path_factory.mktemp("wheels")
+    venv = folder / "venv"
+    for project in (REPOSITORY, REPOSITORY / "examples/plugin"):
+        build = [sys.executable, "-m", "build", "-nw", "-o", folder, project]
+        subprocess.run(build, check=True, capture_output=True)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     # The libraries are borrowed. The checkout is not: a .pth file inside a .pth folder is not read.
     (next(venv.glob("lib/*/site-packages")) / "libraries.pth").write_text(site.getsitepackages()[0])
     install = ["-m", "uv", "pip", "install", "--offline", "--no-deps", "--python", venv]
-    install += tmp_path.glob("*.whl")
-    subprocess.run([sys.executable, *install], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, *install, *folder.glob("*.whl")], check=True, capture_output=True
+    )
+    return venv
+
+
+def test_a_plugin_beside_the_wheel_is_sharded_resumed_compressed_and_served(home, venv, tmp_path):
+    example = REPOSITORY / "examples/plugin"
+    assert len((example / "shardrec_autoint.py").read_text().splitlines()) < 40
+    shutil.copy(example / "test_autoint.py", tmp_path)
+    subprocess.run([venv / "bin/python", "-m", "pytest", "-q"], cwd=tmp_path, check=True)
+
+    program = venv / "bin/shardrec"
+    counts = {"seen": {"type": "count", "by": ["user", "city"], "window": "7d"}}
+    job = shop.but(
+        LONG, model={"type": "autoint"}, time="at", features=counts, train={"refit": False}
+    )
+    job |= {"tables": {"sharding": "row_wise"}, "export": {"bits": 4, "keep": 1}}
+    with serving(home, program=program) as server:
+        id = server.call("POST", "jobs", job, 202)["id"]
+        in_mid_epoch(home)
+        server.call("POST", f"jobs/{id}/cancel")
+        assert server.job_when(id, "cancelled", "succeeded", "failed")["state"] == "cancelled"
+        server.call("POST", f"jobs/{id}/resume")
+        ended = server.job_when(id, "succeeded", "failed")
+        assert (ended["error"], ended["note"]) == (None, None)
+
+        result = ended["result"]
+        assert [result["training"][key] for key in ("executor", "workers", "restarts")] == [
+            "ray",
+            2,
+            1,
+        ]
+        tables = {
+            (each["sharding"], len(each["shards"]), each["bits"]) for each in result["tables"]
+        }
+        assert tables == {("row_wise", 2, 4)}
+        assert [each["package"] for each in result["plugins"]] == ["shardrec-autoint"]
+        assert result["metrics"]["network"]["test"]["auc"] > 0.8
+        rows = [{"user": "u1", "item": "i1"}, {"user": "u1", "item": "i2"}]
+        liked, other = server.ask("clicks", "predict", rows=rows)["scores"]
+        assert liked > 0.5 > other
+
+    # The checkout's own environment lacks the plug-in.
+    refusal = command(home, "recommend", "clicks", "--user=u1", status=1).stderr
+    assert "'autoint'" in refusal and "Install the package shardrec-autoint 0.1.0" in refusal
+
+
+def test_a_wheel_trains_and_serves_from_a_users_folder_and_stays_on_loopback(home, venv, tmp_path):
+    strace = need("strace")
     job = home.job_file(shop.but(shop.CLICKS, train={"workers": 2}))
     for name in ("training", "service"):
         (tmp_path / name).mkdir()

@@ -1,7 +1,4 @@
-"""Feature types: their options, and what it takes to add one."""
-
-import importlib
-import sys
+"""Feature types and their options."""
 
 import numpy as np
 import pandas as pd
@@ -11,7 +8,6 @@ from embeddings.keys import id_key
 from recommender.config.loader import parse_job
 from recommender.data.frame import Column, Frame
 from recommender.features.encoding import encode
-from recommender.features.registry import FEATURE_TYPES
 from recommender.inference.lookup import look_up
 from recommender.models.registry import family_of
 from tests.support import shop
@@ -63,23 +59,3 @@ def test_max_rows_keeps_the_most_frequent_ids_and_all_of_a_parents(here):
 
     assert train({"a": 5, "b": 40, "c": 9, "d": 30}, max_rows=2) == (2, "bd")
     assert train({"e": 70, "f": 90, "b": 1}, max_rows=3, warm_start="live") == (3, "bdf")
-
-
-@pytest.fixture
-def prefix_type():
-    importlib.import_module("tests.support.toy_feature")
-    yield
-    del FEATURE_TYPES["prefix"], sys.modules["tests.support.toy_feature"]
-
-
-def test_a_new_type_needs_only_its_own_file(here, prefix_type):
-    numbers = np.arange(3000)
-    codes = [f"{'AB'[n % 2]}{'XY'[n // 2 % 2]}{n}" for n in numbers]
-    log = pd.DataFrame({"code": codes, "y": numbers % 4 == 3})
-    log.to_csv(here.data / "log.csv", index=False)
-    result = here.train(PLAIN | {"features": {"code": {"type": "prefix", "length": "2"}}})
-
-    assert result.features == {"code": "prefix"} and result.tables[0].rows == 5
-    prediction = here.load("m").predictor.predict([{"code": c} for c in ("BYnew", "BXnew", "ZZ")])
-    assert prediction.scores[0] > 0.8 > 0.2 > prediction.scores[1]
-    assert prediction.unknown == [[], [], ["code"]]

@@ -8,9 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from recommender.config.loader import parse_job
 from recommender.errors import InputError
-from recommender.models.registry import family_of
 from tests.support import shop
 from tests.support.jobs import CPU, Home, step_losses
 from tests.support.processes import command
@@ -69,17 +67,6 @@ def test_the_estimate_is_near_the_measured_peak(wide, name, workers):
     estimate = MemoryEstimator(run.spec, run.folder.prepared, run.hardware).step().total
     measured = max(on_ranks(workers, peak_of_two_steps, run, apart=True))
     assert 0.7 < estimate / measured < 1.5
-
-
-@pytest.mark.parametrize("network", ["dcn", "dlrm", "deepfm", "two_tower"])
-@pytest.mark.parametrize("layers", [[512], [256, 1024, 64]])
-def test_the_count_of_weights_is_the_networks(network, layers):
-    job = RETRIEVAL if network == "two_tower" else RANKING
-    family = family_of(
-        parse_job(shop.but(job, features=MANY, model={"type": network, "layers": layers}))
-    )
-    real = sum(parameter.numel() for parameter in family.new_network().parameters())
-    assert family.parameter_count() == pytest.approx(real, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -124,14 +124,10 @@ class FullModel:
         family = self.family
         # The shards are shuffled, so the first examples are a fair sample.
         sample = family.example_type.load(shard).slice(0, family.curvature_examples)
-        table_of_slot = {slot.name: slot.table for slot in family.slots}
         sums = CurvatureSums()
         for start in range(0, sample.size, _EXAMPLES_AT_ONCE):
             examples = sample.slice(start, start + _EXAMPLES_AT_ONCE)
-            keys = {
-                name: bags.with_ids(self._vocabulary.keys(table_of_slot[name])[bags.ids])
-                for name, bags in examples.bags.items()
-            }
+            keys = self._vocabulary.with_keys(examples.bags, family.slots)
             family.add_curvature(sums, self.weights, self.data, replace(examples, bags=keys))
 
         tensors = {

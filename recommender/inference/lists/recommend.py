@@ -34,7 +34,7 @@ from recommender.inference.query import (
     UserLists,
     UserQuery,
 )
-from recommender.models.protocols import FIRST_BLOCK, POPULAR, Reason, Search, TopItems
+from recommender.models.protocols import FIRST_BLOCK, POPULAR, Reason, Search, TopItems, UserBatch
 from recommender.store.version_data import VersionData
 
 _NOBODY = UserQuery()
@@ -260,6 +260,10 @@ class Recommender:
             fields=self._replies.fields(positions[is_listed], query) or [],
             because=because,
         )
+
+    def user_batch(self, ids: Sequence[object]) -> UserBatch:
+        """Return some users as the model sees them, with no context and no added history."""
+        return self._users.read(ids, _NOBODY, _NO_ITEMS).batch
 
     def similar(self, item: object, query: ItemQuery) -> Recommendation:
         ids = IdFinder(self.data)

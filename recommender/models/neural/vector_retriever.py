@@ -80,6 +80,10 @@ class VectorRetriever:
         mean, _ = self._item_moments
         return l2_normalize(self._item_vectors.at(positions) - mean)
 
+    def raw_item_vectors(self, positions: np.ndarray) -> np.ndarray:
+        """Return them as they are searched: a score is the inner product with a user's vector."""
+        return self._item_vectors.at(positions)
+
     def _nearest(self, history: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """For each position, the most like it among the user's latest items."""
         if not len(history):

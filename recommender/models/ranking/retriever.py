@@ -105,7 +105,15 @@ class RankingRetriever:
         return top_items(candidates, cosines, k)
 
     def item_vectors(self, positions: np.ndarray) -> np.ndarray:
-        return l2_normalize(self._items(positions).pooled.cpu().numpy())
+        return l2_normalize(self.raw_item_vectors(positions))
+
+    def raw_item_vectors(self, positions: np.ndarray) -> np.ndarray:
+        """Return the embeddings of each item's features, side by side."""
+        return self._items(positions).pooled.cpu().numpy()
+
+    def user_vectors(self, users: UserBatch) -> np.ndarray:
+        """Return the embeddings of each user's features, side by side."""
+        return self._user_side.pooler(users.context).pooled.cpu().numpy()
 
     def _candidates(self, excluded: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         positions = np.arange(len(self._catalogue)) if allowed is None else allowed

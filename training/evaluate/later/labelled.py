@@ -7,12 +7,15 @@ import numpy as np
 
 from embeddings.keys import MISSING_KEY, KeyIndex
 from recommender.data.frame import Frame
-from recommender.errors import InputError
+from recommender.errors import InputError, quoted
 from recommender.features.conditions import labels
 from recommender.features.schema import Schema
 from recommender.inference.predict import ROWS_AT_ONCE
 from recommender.inference.served import ServedModel
 from recommender.log.histories import HELD_OUT
+from recommender.log.identity import EventKeys
+from recommender.log.live_events import EventArrays, LiveEvents
+from recommender.log.window_counts import WindowCounts
 from recommender.store import layout
 from recommender.store.result import MAIN_METRIC
 from recommender.store.version import StoredVersion
@@ -21,6 +24,7 @@ from training.evaluate.held_out import held_out_tables, model_frame, row_hashes
 from training.evaluate.later.outcome import Outcome
 from training.evaluate.later.rows import LaterFiles
 from training.evaluate.metrics import Evaluation, evaluate_targets
+from training.evaluate.shown_lists import evaluate_lists
 from training.read.chunk import Chunk
 
 _PRIOR_ROWS = 10  # at the overall mean, behind each item's own
@@ -29,10 +33,13 @@ _PRIOR_ROWS = 10  # at the overall mean, behind each item's own
 def evaluate_labelled(files: LaterFiles, versions: Sequence[StoredVersion]) -> Outcome:
     """The baselines are the first version's mean label, and each item's mean."""
     models = list(map(ServedModel.of, versions))
+    for model, version in zip(models, versions, strict=True):
+        if model.schema.counts:
+            model.window_counts = _counting_later_rows(files, version)
     data = versions[0].data
     schema = data.schema
     scores: list[list[np.ndarray]] = [[] for _ in models]
-    label_blocks, user_blocks, item_blocks, time_blocks = [], [], [], []
+    label_blocks, user_blocks, item_blocks, time_blocks, list_blocks = [], [], [], [], []
     columns = sorted(
         set.intersection(*({*each.columns} for each in files.sources)) & {*schema.columns}
     )
@@ -40,7 +47,10 @@ def evaluate_labelled(files: LaterFiles, versions: Sequence[StoredVersion]) -> O
     for chunk, encoded in files.chunks(data):
         row_blocks.append(row_hashes(chunk.table, columns))
         assert encoded.rows.label is not None
-        kept = np.flatnonzero(encoded.is_kept)
+        kept = np.flatnonzero(encoded.is_kept & encoded.rows.is_example)
+        files.counts.used -= int(encoded.is_kept.sum()) - len(kept)
+        files.counts.filtered += int(encoded.is_kept.sum()) - len(kept)
+        list_blocks.append(encoded.joined.role_keys(schema.list_column)[kept])
         for model, blocks in zip(models, scores, strict=True):
             blocks += _scores(model, chunk, kept)
         label_blocks.append(encoded.rows.label[kept])
@@ -48,6 +58,8 @@ def evaluate_labelled(files: LaterFiles, versions: Sequence[StoredVersion]) -> O
         item_blocks.append(encoded.joined.role_keys(schema.item)[kept])
         if encoded.rows.time is not None:
             time_blocks.append(encoded.rows.time[kept])
+    if not files.counts.used:
+        raise InputError(f"{quoted(files.path)} has no row that was shown in a list.", "path")
     row_labels, users, items = map(np.concatenate, (label_blocks, user_blocks, item_blocks))
 
     contenders = {
@@ -64,6 +76,13 @@ def evaluate_labelled(files: LaterFiles, versions: Sequence[StoredVersion]) -> O
         evaluation = evaluate_targets(
             schema.targets[: predicted.shape[1]], predicted, row_labels, users
         )
+        within = evaluate_lists(
+            np.concatenate(list_blocks), row_labels[:, 0], users, predicted[:, 0]
+        )
+        if within:
+            evaluation.metrics.update(
+                {f"list.{key}": value for key, value in within.metrics.items()}
+            )
         outcome.evaluations[name] = _with_other_labels(schema, evaluation)
     times = np.concatenate(time_blocks) if time_blocks else None
     for version in versions:
@@ -72,6 +91,27 @@ def evaluate_labelled(files: LaterFiles, versions: Sequence[StoredVersion]) -> O
         if not version.schema.events.has_clock or times is None:
             outcome.note_known_pairs(version, users, items)
     return outcome
+
+
+def _counting_later_rows(files: LaterFiles, version: StoredVersion) -> WindowCounts:
+    """Return the version's counts as they would be if the later rows had been sent as events."""
+    counts, schema = version.data.window_counts, version.schema
+    columns, live = schema.events.context_columns, LiveEvents()
+    for _, encoded in files.chunks(version.data, version.spec):
+        rows = encoded.rows.without_features(but=columns)
+        if rows.time is None:
+            break
+        is_pair = (rows.user != MISSING_KEY) & (rows.item != MISSING_KEY)
+        is_new = ~counts.log.contains(EventKeys(rows.user, rows.item, rows.time))
+        rows = rows.take(np.flatnonzero(encoded.is_kept & is_pair & is_new))
+        blanks = np.full(rows.size, MISSING_KEY)
+        keys = EventKeys(
+            rows.user, rows.item, rows.time, blanks if rows.type is None else rows.type
+        )
+        contexts = np.stack([blanks, *(rows.bags[name].ids for name in columns)], axis=1)[:, 1:]
+        events = EventArrays.of(rows.place, keys, np.ones(rows.size), blanks, contexts)
+        live = live.with_events(live.unseen(events))
+    return replace(counts, log=replace(counts.log, live=live))
 
 
 def _scores(model: ServedModel, chunk: Chunk, kept: np.ndarray) -> list[np.ndarray]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from recommender.config.job import JobSpec
 from recommender.data.frame import fold
 from recommender.errors import InputError, counted, quoted, suggest
 from recommender.features.schema import Schema
@@ -63,9 +64,11 @@ class LaterFiles:
         columns = time_columns(version.spec, version.schema)
         return with_time_formats(version.spec, version.schema, self.sources, columns)
 
-    def chunks(self, data: VersionData) -> Iterator[tuple[Chunk, EncodedChunk]]:
-        """`data` is the first version's. Each pass counts the rows anew."""
-        spec = self._spec
+    def chunks(
+        self, data: VersionData, spec: JobSpec | None = None
+    ) -> Iterator[tuple[Chunk, EncodedChunk]]:
+        """`data` is the first version's, unless its `spec` is given. Each pass counts anew."""
+        spec = spec or self._spec
         changes: dict[str, object] = {"weight": None}  # as in a job, metrics do not weigh rows
         if spec.order_column in self._absent:
             changes |= {"time": None, "order": None}

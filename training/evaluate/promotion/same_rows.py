@@ -1,5 +1,6 @@
 """Scores two versions on those of the new one's validation rows that neither has learnt."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from embeddings.keys import MISSING_KEY
 from recommender.data.frame import Frame
+from recommender.features.schema import Schema
 from recommender.inference.served import ServedModel
 from recommender.log.histories import HELD_OUT, SplitPart
 from recommender.log.identity import EventKeys
@@ -104,6 +106,9 @@ def _on_rows(
     """`is_used` is bool [validation rows], or for retrieval [validation entries]."""
     evaluations = []
     for model in map(ServedModel.of, (new, live)):
+        if model.schema.counts and _counts(model.schema) == _counts(new.schema):
+            # The live version has not seen the newest events, and its counts would be too low.
+            model.window_counts = replace(new.data.window_counts, schema=model.schema)
         if new.schema.has_label:
             scorer = ScorerEvaluator(held_out, new.data, SplitPart.VALID, model, scratch)
             rows = slice(None) if is_used is None else is_used
@@ -126,6 +131,10 @@ def _on_rows(
             return None
         evaluations.append(evaluation)
     return evaluations[0], evaluations[1]
+
+
+def _counts(schema: Schema) -> list[object]:
+    return [count.layout for count in schema.counts]
 
 
 def _unlearnt(new: StoredVersion, live: StoredVersion, last_learnt: SplitPart) -> np.ndarray:

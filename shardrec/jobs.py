@@ -1,0 +1,117 @@
+"""`shardrec.train`: the job of `shardrec train`, with data frames in place of files."""
+
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from html import escape
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from embeddings.install import fbgemm_problem
+from recommender.config.loader import parse_job, read_job_file
+from recommender.errors import InputError, ShardrecError
+from recommender.store.result import Result
+from service.cli import show
+from service.cli.backend import LocalBackend
+from service.cli.follow import require_success, show_progress, wait
+from service.jobs.queue import Job
+
+
+def train(job: Mapping[str, Any] | str | PathLike[str], data: Any = None) -> Result:
+    """Run a job on this machine, show its progress, and return the new version's result.
+
+    `job` is a job file or its path. `data` takes the place of its `data.train`. A data frame of
+    pandas, Polars or Arrow may stand wherever a job has a path, as in a join.
+    """
+    if problem := fbgemm_problem():
+        raise ShardrecError(problem)
+    folder = Path.cwd()
+    if not isinstance(job, Mapping):
+        folder, job = Path(job).resolve().parent, read_job_file(Path(job))
+    if data is not None:
+        section = job.get("data") or {}
+        if not isinstance(section, Mapping):
+            raise InputError("should be a mapping of keys to values.", "data")
+        is_path = isinstance(data, str | PathLike) and "://" not in fspath(data)
+        job = {**job, "data": {**section, "train": Path(data).absolute() if is_path else data}}
+
+    backend = LocalBackend()
+    # Only its first stage reads these, so a job that is stopped later can still be resumed.
+    with tempfile.TemporaryDirectory(prefix="shardrec-frames-") as frames:
+        submitted = backend.submit(parse_job(_with_files(job, Path(frames), "")), folder)
+        display = _notebook_display()
+        ended = (
+            wait(backend, submitted.id, display) if display else show_progress(backend, submitted)
+        )
+    require_success(backend, ended)
+    assert ended.result is not None
+    for reason in ended.result.held:
+        print(f"Version {ended.result.version} is held. {reason}", file=sys.stderr)
+    return ended.result
+
+
+def _with_files(value: Any, folder: Path, field: str) -> Any:
+    """Return a part of a job in which each data frame has become the path of a Parquet file."""
+    if isinstance(value, Mapping):
+        return {
+            key: _with_files(each, folder, f"{field}.{key}".lstrip("."))
+            for key, each in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_with_files(each, folder, f"{field}[{n}]") for n, each in enumerate(value)]
+    if not hasattr(value, "__arrow_c_stream__"):
+        return fspath(value) if isinstance(value, PathLike) else value
+    # The name is what a message about one of its rows will call it.
+    name = "".join(each if each.isalnum() else "-" for each in field).replace("--", "-")
+    path = Path(tempfile.mkdtemp(dir=folder)) / f"{name}.parquet"
+    pq.write_table(_as_table(value, field), path)
+    return str(path)
+
+
+def _as_table(frame: Any, field: str) -> pa.Table:
+    if type(frame).__module__.startswith("pandas") and hasattr(frame, "columns"):
+        # A named index is a column. A column of objects may mix types, as 7 and "A7".
+        frame = frame.reset_index(drop=not any(frame.index.names))
+        mixed = frame.select_dtypes(include="object", exclude="string")
+        frame = frame.astype(
+            {name: "string" for name in mixed if _mixes_text_and_others(mixed[name])}
+        )
+    try:
+        return pa.table(frame)
+    except (pa.ArrowException, ValueError, TypeError) as error:
+        raise InputError(f"this data frame cannot be read: {error}.", field) from None
+
+
+def _mixes_text_and_others(column: Any) -> bool:
+    kinds = set(map(type, column.dropna()))
+    return str in kinds and len(kinds) > 1
+
+
+def _notebook_display() -> Callable[[Job], None] | None:
+    """In a notebook, return what redraws one progress bar under the cell."""
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    if not hasattr(shell, "kernel"):
+        return None
+    from IPython.display import display
+
+    handle = display({"text/plain": "queued"}, raw=True, display_id=True)
+    shown = ""
+
+    def redraw(job: Job) -> None:
+        nonlocal shown
+        progress = job.progress
+        epochs = [show.epoch_line(point) for point in progress.curve if point.epoch % 1 == 0]
+        text = "\n".join([f"Job {job.id} for {job.name}: {show.progress_text(progress)}", *epochs])
+        if text != shown:
+            bar = ""
+            if progress.stage == "training":
+                bar = f'<progress value="{progress.step}" max="{progress.steps}"></progress>'
+            html = f"<pre>{escape(text)}</pre>{bar}"
+            handle.update({"text/plain": text, "text/html": html}, raw=True)
+            shown = text
+
+    return redraw
