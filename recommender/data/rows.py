@@ -154,6 +154,8 @@ class LabelledRows(EncodedRows):
     """These three are [size], for a model that reads histories. The first two are keys."""
     position: np.ndarray | None = None
     """float32 [size, POSITION_RAMPS], centred. Only a job with `position` has it."""
+    lists: np.ndarray | None = None
+    """[size]: the key of each row's `list`. Only validation rows have it."""
 
 
 def no_numbers(size: int) -> np.ndarray:

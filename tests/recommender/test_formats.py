@@ -34,7 +34,7 @@ def unpacked(version, folder):
 @pytest.mark.parametrize(
     ("rows_type", "arrays"),
     [
-        (LabelledRows, "label weight user item time position"),
+        (LabelledRows, "label weight user item time position lists"),
         (ItemRows, "count part"),
         (ValidationUsers, "user"),
         (TwoTowerExamples, "history_start history_size group_start group_size targets"),

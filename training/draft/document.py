@@ -10,7 +10,7 @@ import yaml
 _KEY_ORDER = (
     *("name", "task", "data", "label", "user", "visitor", "item", "time", "order", "basket"),
     *("list", "position", "event", "weight", "variant_of", "item_time", "repeats", "catalogue"),
-    "features",
+    *("features", "model"),
 )
 _NOT_TEXT_IN_YAML = {"null", "true", "false", "yes", "no", "on", "off"}
 

@@ -187,4 +187,6 @@ def draft_counts(columns: Columns, roles: Roles, draft: Draft) -> None:
     add("own_events", own, [], [long])
     add("clicks", everybodys, clicks, [long])
     add("events", everybodys, [], [long])
+    why = "the counts tell what the user has done, and impressions would crowd a history"
+    draft.set("model", {"history": 0}, why)
     draft.remark("Counts read the live log, so send the model each event, impressions included.")

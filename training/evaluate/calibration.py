@@ -30,7 +30,10 @@ def calibrations(
         calibration = Calibration()
         if scores.linear_outputs is not None and len(rows):
             linear = scores.linear_outputs[rows, number]
-            calibration = Calibration(_linear_share(target, outputs, linear, labels))
+            bias = 0 if scores.position_bias is None else scores.position_bias[rows, number]
+            lists = None if scores.lists is None else scores.lists[rows]
+            share = _linear_share(target, outputs + bias, linear + bias, labels, lists)
+            calibration = Calibration(share)
             outputs = outputs + calibration.linear_share * (linear - outputs)
         if target.task == "binary" and can_calibrate(labels) and not is_weighted:
             slope, shift = _platt_scaling(outputs, labels)
@@ -69,13 +72,21 @@ def _labelled_sample(labels: np.ndarray) -> np.ndarray:
 
 
 def _linear_share(
-    target: Target, network: np.ndarray, linear: np.ndarray, labels: np.ndarray
+    target: Target,
+    network: np.ndarray,
+    linear: np.ndarray,
+    labels: np.ndarray,
+    lists: np.ndarray | None,
 ) -> float:
     """Stacking. The share's posterior mean is steadier on few rows than its best value."""
     likelihoods = []
+    owners = None if lists is None else np.unique(lists, return_inverse=True)[1]
     for share in _SHARES:
         outputs = network + share * (linear - network)
-        if target.task == "binary":  # each at its best rate, which Platt scaling will give it
+        if target.task == "binary" and owners is not None:  # only the order within a list counts
+            totals = np.bincount(owners, np.exp(outputs.clip(-50, 50)))
+            likelihoods.append(float(labels @ (outputs.clip(-50, 50) - np.log(totals)[owners])))
+        elif target.task == "binary":  # each at its best rate, which Platt scaling will give it
             likelihoods.append(-_log_loss(outputs + _best_shift(outputs, labels, 2), labels))
         else:
             squares = max(1e-12, float(np.mean((outputs - labels) ** 2)))

@@ -130,7 +130,7 @@ def _labelled(
     weighted = replace(examples, weight=training_weights(log.spec, rows))
     return {
         "train": (weighted.take(training), keys[training]),
-        "valid": (examples.take(validation), keys[validation]),
+        "valid": (replace(examples, lists=rows.list).take(validation), keys[validation]),
     }
 
 

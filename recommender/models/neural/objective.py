@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 import numpy as np
@@ -65,19 +65,22 @@ class ValidationScores:
     """[rows]: equal for the rows of one user, and `MISSING_KEY` for a row without one."""
     live_outputs: np.ndarray | None = None
     """For a model with a history: `outputs`, if each row's earlier rows had been sent live."""
+    lists: np.ndarray | None = None
+    """[rows]: the key of each one's `list`."""
+    position_bias: np.ndarray | None = None
+    """What each row's place in its list has added to the label. `outputs` are without it."""
 
     @staticmethod
     def concat(answers: Answers) -> ValidationScores:
         shares = [each for each in answers if isinstance(each, ValidationScores)]
-        linear = [each.linear_outputs for each in shares if each.linear_outputs is not None]
-        live = [each.live_outputs for each in shares if each.live_outputs is not None]
-        return ValidationScores(
-            np.concatenate([each.outputs for each in shares], dtype=np.float64),
-            np.concatenate(linear, dtype=np.float64) if linear else None,
-            np.concatenate([each.labels for each in shares]),
-            np.concatenate([each.users for each in shares]),
-            np.concatenate(live, dtype=np.float64) if live else None,
-        )
+
+        def joined(name: str) -> Any:
+            arrays = [getattr(each, name) for each in shares]
+            if arrays[0] is None:
+                return None
+            return np.concatenate(arrays, dtype=np.float64 if "outputs" in name else None)
+
+        return ValidationScores(*(joined(each.name) for each in fields(ValidationScores)))
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ _AMPLE_ROWS = 6e5
 _FEW_ROWS = 30_000
 _MANY_FEATURES = 20
 _QUICK_DECAY = 0.4
+_LISTS_L2 = 6  # times as much: the many rows of a shown list hold about one choice between them
 _LOOKUP_COPIES = 4  # of a pooled value before the network: lookup, dropout, and their gradients
 _HISTORY_COPIES = 8  # of an earlier item's vector: lookup, attention, and their gradients
 _DEFAULT_HISTORY = 24
@@ -151,6 +152,7 @@ class RankingFamily(NeuralFamily):
             scaled = replace(scaled, lr_decay=_QUICK_DECAY)
         return replace(
             scaled,
+            l2=scaled.l2 * (_LISTS_L2 if self.schema.list_column else 1),
             # Smaller batches are noisier, and Adam would follow the noise.
             dense_lr=scaled.dense_lr * (scaled.batch_size / _DEFAULTS.batch_size) ** 0.5,
             # The noise that rows start with adds up over the features.

@@ -17,7 +17,13 @@ from recommender.features.encoding import NumberScaler
 from recommender.features.schema import Schema
 from recommender.log.histories import SplitPart
 from recommender.log.recent_events import recent_entries, stored_events
-from recommender.models.neural.objective import Batch, TableReader, ValidationScores, WorkerContext
+from recommender.models.neural.objective import (
+    Batch,
+    TableReader,
+    ValidationScores,
+    WorkerContext,
+    WorkerRows,
+)
 from recommender.models.ranking.model import RankingModel
 from recommender.models.ranking.shape import VALIDATION_BATCH
 
@@ -180,35 +186,38 @@ class RankingObjective:
     @torch.no_grad()
     def validate(self, read: TableReader) -> ValidationScores:
         """The best epoch is chosen as if no live event came, so that it needs none."""
-        live_outputs = []
-        users = []
-        outputs = []
-        linear_outputs = []
-        labels = []
-        for share in self._worker.validation_rows(LabelledRows, VALIDATION_BATCH):
-            rows = self._scaled(share.rows)
-            bags, histories = self._lookups(rows, SplitPart.PAST)
-            pooled = self._with_history(read(bags, share.padded_size)[: rows.size], histories)
-            numbers = self._worker.tensor(rows.numbers)
-            outputs.append(self._network(pooled, numbers).cpu().numpy())
-            linear = self._network.linear_outputs(pooled, numbers)
-            if linear is not None:
-                linear_outputs.append(linear.cpu().numpy())
-            if histories:
-                bags, histories = self._lookups(rows, SplitPart.VALID)
-                pooled = self._with_history(read(bags, share.padded_size)[: rows.size], histories)
-                live_outputs.append(self._network(pooled, numbers).cpu().numpy())
-            labels.append(rows.label)
-            # The user's table row. Those who read the fallback row count as a user to each row.
-            table_rows = rows.bags[self._user].ids if self._user else np.zeros(rows.size, np.int64)
-            users.append(np.where(table_rows > 0, table_rows, MISSING_KEY))
+        shares = self._worker.validation_rows(LabelledRows, VALIDATION_BATCH)
+        return ValidationScores.concat([self._validate(read, share) for share in shares])
+
+    def _validate(self, read: TableReader, share: WorkerRows[LabelledRows]) -> ValidationScores:
+        rows, network = self._scaled(share.rows), self._network
+        numbers = self._worker.tensor(rows.numbers)
+
+        def pooled_up_to(last: SplitPart) -> Tensor:
+            bags, histories = self._lookups(rows, last)
+            return self._with_history(read(bags, share.padded_size)[: rows.size], histories)
+
+        pooled = pooled_up_to(SplitPart.PAST)
+        linear = network.linear_outputs(pooled, numbers)
+        live = network(pooled_up_to(SplitPart.VALID), numbers) if self._history_slots else None
+        bias = None
+        if rows.position is not None:
+            bias = network.position_bias(self._worker.tensor(rows.position))
+        # The user's table row. Those who read the fallback row count as a user to each row.
+        table_rows = rows.bags[self._user].ids if self._user else np.zeros(rows.size, np.int64)
         return ValidationScores(
-            np.concatenate(outputs),
-            np.concatenate(linear_outputs) if linear_outputs else None,
-            np.concatenate(labels),
-            np.concatenate(users),
-            np.concatenate(live_outputs) if live_outputs else None,
+            network(pooled, numbers).cpu().numpy(),
+            _as_array(linear),
+            rows.label,
+            np.where(table_rows > 0, table_rows, MISSING_KEY),
+            _as_array(live),
+            rows.lists,
+            _as_array(bias),
         )
+
+
+def _as_array(values: Tensor | None) -> np.ndarray | None:
+    return None if values is None else values.cpu().numpy()
 
 
 def _row_losses(task: str, outputs: Tensor, wanted: Tensor) -> Tensor:
