@@ -20,4 +20,3 @@ def test_it_goes_from_a_data_frame_to_titles_and_shows_progress(tmp_path):
     assert "served" in training[-1].data["text/plain"]
     assert recommended[0].data["text/html"].count("<tr") == 6
     assert "Return of the Jedi" in similar[0].data["text/plain"]
-    print(recommended[0].data["text/plain"], similar[0].data["text/plain"], sep="\n")
