@@ -36,7 +36,7 @@ ALL = {
         click.click,
         *(ranking.ranking_defaults, ranking.several_labels, ranking.ranking_history),
         *(ranking.more_criteo, ranking.linear_cost, ranking.tuning),
-        *(shown_lists.trivago, shown_lists.position_bias),
+        *(shown_lists.trivago, shown_lists.position_bias, shown_lists.counts_cost),
         *(speed.wide, speed.wide_workers, speed.workers, speed.start),
         *(serving.serving, serving.lookup),
         *(list_speed.linear_start, list_speed.many_callers, list_speed.all_users),

@@ -2,6 +2,8 @@
 
 import json
 import subprocess
+import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from scipy.stats import spearmanr
 
 from benchmarks.bench import SHARDREC, Bench, Json, spread
 from embeddings.keys import keys_of
+from service.registry.loaded import LoadedModel
 from tests.support.impressions import JOB, biased_log
 from training.evaluate.shown_lists import evaluate_lists
 
@@ -79,3 +82,38 @@ def position_bias(bench: Bench) -> Json:
             run[name] = float(spearmanr(scores, truth.relevance).statistic)
         runs.append(run)
     return {name: spread([run[name] for run in runs]) for name in runs[0]}
+
+
+def counts_cost(bench: Bench) -> Json:
+    """A job on unnested lists with four counts and without, at two sizes, and its `predict`."""
+    groups = {"item": ["item"], "own": ["user", "item"]}
+    counts = {
+        f"{name}_{window}": {"type": "count", "by": by, "window": window}
+        for name, by in groups.items()
+        for window in ("1h", "1d")
+    }
+    figures: Json = {}
+    for lists in (25_000, 250_000):
+        log, truth = biased_log(lists=lists)
+        columns = {
+            name: log[name].astype(str).to_numpy().reshape(lists, -1) for name in ("item", "click")
+        }
+        nested = log[::8].assign(
+            **{name: list(map("|".join, rows)) for name, rows in columns.items()}
+        )
+        nested[["user", "at", "item", "click"]].to_csv(bench.work / "log.csv", index=False)
+        job = JOB | {"time": "at", "model": {"history": 0}, "train": {"epochs": 1}}
+        job["data"] = {"train": "log.csv", "unnest": {"columns": ["item", "click"]}}
+        for name, features in (("plain", {}), ("counted", counts)):
+            stages = bench.train(
+                job | {"name": name, "features": features, "promote": "always"}
+            ).stages
+            models = bench.work / "home" / "models" / name
+            predictor = LoadedModel(max(models.glob("[0-9]*"))).warmed().predictor
+            run = {"preparing": stages["launching"] - stages["preparing"]}
+            for size in (1, 150):
+                rows = [{"item": item} for item in truth.item[:size]]
+                call = partial(predictor.predict, rows, {"user": "u1"})
+                run[f"ms for {size}"] = min(timeit.repeat(call, number=100, repeat=30)) * 10
+            figures[f"{8 * lists:,} rows, {name}"] = run
+    return figures

@@ -6,11 +6,13 @@ A class is found only through an entry point. A job names it, and so cannot run 
 from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from traceback import walk_tb
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from recommender.errors import InputError, ShardrecError, quoted
+from recommender.errors import InputError, ShardrecError, quoted, shortened
 
 Group = Literal["shardrec.models", "shardrec.sources", "shardrec.features"]
 MODELS: Group = "shardrec.models"
@@ -61,6 +63,18 @@ def load_class(group: Group, name: str, *bases: type) -> Any:
         names = " or ".join(f"shardrec.{base.__name__}" for base in bases)
         raise InputError(f"{subject} must be a subclass of {names}.")
     return loaded
+
+
+def failure_of(plugin: type, error: Exception) -> str:
+    """Describe an error for the plug-in's author, with the line of theirs that led to it."""
+    lines = [
+        f" ({Path(frame.f_code.co_filename).name}, line {line})"
+        for frame, line in walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") == plugin.__module__
+    ]
+    is_broken_rule = isinstance(error, AssertionError) and not lines
+    text = str(error) if is_broken_rule else f"{type(error).__name__}: {error}"
+    return shortened(text.partition("\n")[0].rstrip("."), 300) + "".join(lines[-1:])
 
 
 def _entry_point(group: Group, name: str) -> EntryPoint:

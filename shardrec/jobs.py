@@ -8,7 +8,6 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embeddings.install import fbgemm_problem
@@ -19,6 +18,8 @@ from service.cli import show
 from service.cli.backend import LocalBackend
 from service.cli.follow import require_success, show_progress, wait
 from service.jobs.queue import Job
+from shardrec.frames import as_table, is_frame
+from shardrec_client.encoding import as_plain
 
 
 def train(job: Mapping[str, Any] | str | PathLike[str], data: Any = None) -> Result:
@@ -30,6 +31,8 @@ def train(job: Mapping[str, Any] | str | PathLike[str], data: Any = None) -> Res
     if problem := fbgemm_problem():
         raise ShardrecError(problem)
     folder = Path.cwd()
+    if not isinstance(job, Mapping | str | PathLike):
+        raise InputError("should be a dict or a path. A data frame goes in `data`.", "job")
     if not isinstance(job, Mapping):
         folder, job = Path(job).resolve().parent, read_job_file(Path(job))
     if data is not None:
@@ -42,12 +45,17 @@ def train(job: Mapping[str, Any] | str | PathLike[str], data: Any = None) -> Res
     backend = LocalBackend()
     # Only its first stage reads these, so a job that is stopped later can still be resumed.
     with tempfile.TemporaryDirectory(prefix="shardrec-frames-") as frames:
-        submitted = backend.submit(parse_job(_with_files(job, Path(frames), "")), folder)
-        display = _notebook_display()
-        ended = (
-            wait(backend, submitted.id, display) if display else show_progress(backend, submitted)
-        )
-    require_success(backend, ended)
+        try:
+            submitted = backend.submit(parse_job(_with_files(job, Path(frames), "")), folder)
+            display = _notebook_display()
+            ended = (
+                wait(backend, submitted.id, display)
+                if display
+                else show_progress(backend, submitted)
+            )
+            require_success(backend, ended)
+        except InputError as error:
+            raise InputError(error.message.replace(f"{frames}/", ""), error.field) from None
     assert ended.result is not None
     for reason in ended.result.held:
         print(f"Version {ended.result.version} is held. {reason}", file=sys.stderr)
@@ -63,32 +71,13 @@ def _with_files(value: Any, folder: Path, field: str) -> Any:
         }
     if isinstance(value, list | tuple):
         return [_with_files(each, folder, f"{field}[{n}]") for n, each in enumerate(value)]
-    if not hasattr(value, "__arrow_c_stream__"):
-        return fspath(value) if isinstance(value, PathLike) else value
+    if not is_frame(value):
+        return fspath(value) if isinstance(value, PathLike) else as_plain(value)
     # The name is what a message about one of its rows will call it.
     name = "".join(each if each.isalnum() else "-" for each in field).replace("--", "-")
-    path = Path(tempfile.mkdtemp(dir=folder)) / f"{name}.parquet"
-    pq.write_table(_as_table(value, field), path)
+    path = folder / f"{name}.parquet"
+    pq.write_table(as_table(value, field), path)
     return str(path)
-
-
-def _as_table(frame: Any, field: str) -> pa.Table:
-    if type(frame).__module__.startswith("pandas") and hasattr(frame, "columns"):
-        # A named index is a column. A column of objects may mix types, as 7 and "A7".
-        frame = frame.reset_index(drop=not any(frame.index.names))
-        mixed = frame.select_dtypes(include="object", exclude="string")
-        frame = frame.astype(
-            {name: "string" for name in mixed if _mixes_text_and_others(mixed[name])}
-        )
-    try:
-        return pa.table(frame)
-    except (pa.ArrowException, ValueError, TypeError) as error:
-        raise InputError(f"this data frame cannot be read: {error}.", field) from None
-
-
-def _mixes_text_and_others(column: Any) -> bool:
-    kinds = set(map(type, column.dropna()))
-    return str in kinds and len(kinds) > 1
 
 
 def _notebook_display() -> Callable[[Job], None] | None:

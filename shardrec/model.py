@@ -22,6 +22,7 @@ from service.cli.vectors import vector_tables
 from service.home import Home
 from service.live.opening import open_log
 from service.live.users import audience
+from shardrec.frames import as_table, is_frame
 from shardrec_client import inputs, replies
 from shardrec_client.encoding import as_plain
 
@@ -156,7 +157,7 @@ def _body(kind: type[Body], **keys: Any) -> Body:
 
 
 def _plain_rows(rows: Any) -> Any:
-    rows = as_plain(rows.to_pylist() if isinstance(rows, pa.Table) else rows)
+    rows = as_plain(as_table(rows, "rows").to_pylist() if is_frame(rows) else rows)
     if not isinstance(rows, list):
         raise InputError("should be a list of rows, or a data frame.", "rows")
     return rows

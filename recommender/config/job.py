@@ -454,6 +454,14 @@ class JobSpec(Section):
         return features
 
     @property
+    def reads_types_as_labels(self) -> bool:
+        """Whether, for a label of 0 and 1, a recorded `click` is a 1 and an `impression` a 0."""
+        is_plain = (
+            self.main_task == "binary" and not next(iter(self.label_conditions.values())).is_test
+        )
+        return is_plain and bool(self.has_counts or self.list_column)
+
+    @property
     def has_counts(self) -> bool:
         return any(options.type == "count" for options in self.features.values())
 
@@ -528,6 +536,14 @@ class JobSpec(Section):
         for key, column in (("list", self.list_column), ("position", self.position)):
             if column in self.label_columns:
                 raise InputError("must be another column than the label's.", key)
+        if self.data.unnest and not self.list_column:
+            raise InputError("is required with `data.unnest`, which makes this column.", "list")
+        for key, label in self.label_conditions.items():
+            is_made = self.data.unnest and label.column not in self.data.unnest.columns
+            is_low = isinstance(label.at_least, int | float) and label.at_least > 0
+            if is_made and label.is_test and not (label.among or is_low):
+                message = "with `data.unnest`, needs `in`, or an `at_least` above 0."
+                raise InputError(message, key)
         if self.list_column and self.list_column == self.position:
             raise InputError("must be another column than `list`.", "position")
         if self.position in self.all_features():

@@ -1,11 +1,14 @@
 """The schema that a job file describes, before any data has been read."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from recommender.config.job import MAX_COUNTS, FeatureOptions, JobSpec
 from recommender.config.messages import not_one_of, parse
 from recommender.config.section import Section, unknown_key
 from recommender.data.dominance import NO_PERSON
+from recommender.data.event_names import is_known
+from recommender.data.values import parse_binary
 from recommender.errors import InputError, quoted
 from recommender.features.derived import CountEncoder, DerivedEncoder
 from recommender.features.encoder import Feature
@@ -183,6 +186,21 @@ def _check_counts_and_crosses(spec: JobSpec, features: list[Feature]) -> None:
                 raise InputError("a count needs the job's `user`, `item` and `time`.", field)
             if feature.settings.event and spec.main_task != "binary":
                 raise InputError("needs a binary label, whose values it names.", f"{field}.event")
+            if spec.reads_types_as_labels:
+                _check_event_names(feature.settings.event, spec.label_columns[0], f"{field}.event")
+
+
+def _check_event_names(names: list[str], label: str, field: str) -> None:
+    """For a label of 0 and 1, any unknown word would stand for the positive rows."""
+    for name in names:
+        with suppress(ValueError):
+            parse_binary(name)
+            continue
+        if name != label and not is_known(name):
+            message = (
+                f"{quoted(name)} is no value of a label of 0 and 1. Use 1, 0, click or impression."
+            )
+            raise InputError(message, field)
 
 
 def _check_derived_names(features: list[Feature]) -> None:

@@ -1,9 +1,11 @@
 """The base class of a feature type from another package, and the encoder that runs one."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import ConfigDict
@@ -15,8 +17,10 @@ from recommender.config.job import TABLE_KEYS, VOCABULARY_KEYS
 from recommender.config.section import Section
 from recommender.data.frame import Frame
 from recommender.data.rows import SharedBags
+from recommender.errors import InputError, quoted
 from recommender.features.encoder import ColumnStatistics
 from recommender.features.vector import DenseEncoder, VectorSettings, parse_vector
+from recommender.plugins import failure_of
 
 
 class Feature:
@@ -48,6 +52,16 @@ class Feature:
     def has_ids(cls) -> bool:
         return cls.ids is not Feature.ids
 
+    @classmethod
+    def problem(cls) -> str | None:
+        """Return why this class cannot be used, as far as that shows without a value."""
+        has_numbers = cls.numbers is not Feature.numbers
+        if has_numbers != (cls.width > 0) or not (has_numbers or cls.has_ids()):
+            return "it must implement `ids`, or `numbers` together with `width`"
+        if "hash" in (*cls.ids.__code__.co_names, *cls.numbers.__code__.co_names):
+            return "it calls `hash`, which gives another result in each process"
+        return None
+
 
 class PluginSettings(VectorSettings):
     """The other fields are the values of the plug-in's `Options`."""
@@ -65,6 +79,12 @@ class PluginEncoder(DenseEncoder[PluginSettings]):
     table_keys = TABLE_KEYS | VOCABULARY_KEYS
     Settings = PluginSettings
     plugin: ClassVar[type[Feature]]
+
+    def settled(self, values: Iterable[str], find_folder: Callable[[str], Path | None]) -> Self:
+        if problem := self.plugin.problem():
+            message = f"the type {quoted(self.type_name)} cannot be used: {problem}."
+            raise InputError(message, f"features.{self.name}")
+        return self
 
     @cached_property
     def _feature(self) -> Feature:
@@ -96,16 +116,33 @@ class PluginEncoder(DenseEncoder[PluginSettings]):
 
     def _keys(self, value: object) -> list[int]:
         text = _as_text(value)
-        return [] if text is None else list(map(id_key, self._feature.ids(text)))
+        if text is None:
+            return []
+        with self._as_a_bad_value():
+            ids = self._feature.ids(text)
+            return list(map(id_key, [ids] if isinstance(ids, str | int) else ids))
 
     def _numbers(self, value: object) -> np.ndarray | None:
         text = _as_text(value)
         if text is None:
             return None
-        numbers = list(self._feature.numbers(text))
-        if len(numbers) != self.plugin.width:
-            raise ValueError(f"gives {len(numbers)} numbers, and `width` is {self.plugin.width}")
+        with self._as_a_bad_value():
+            numbers, width = list(self._feature.numbers(text)), self.plugin.width
+            assert len(numbers) == width, f"it gives {len(numbers)} numbers, and `width` is {width}"
         return parse_vector(numbers)
+
+    @contextmanager
+    def _as_a_bad_value(self) -> Iterator[None]:
+        """A plug-in's own fault is then reported with the value and the row that have shown it."""
+        try:
+            yield
+        except ValueError:
+            raise
+        except Exception as error:
+            reason = failure_of(self.plugin, error)
+            raise ValueError(
+                f"makes the plug-in {quoted(self.type_name)} fail: {reason}"
+            ) from error
 
 
 def _as_text(value: object) -> str | None:

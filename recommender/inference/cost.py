@@ -17,6 +17,7 @@ _TEXT_BYTE = 2e-7  # to parse and hash
 _ROW = 2e-6
 _WEIGHT = 5e-11  # one multiplication in the network
 _TABLE_VALUE = 5e-10  # one column of a row that is pooled
+_DERIVED_VALUE = 1e-6  # one count or cross of one row
 _REPLY_VALUE = 5e-8
 _ITEM_VALUE = 5e-7  # one item's value, tested by a filter or returned as a field
 _DIVERSE_CHOICE = 1e-4
@@ -38,6 +39,7 @@ class CostModel:
         self._entries = len(served.data.histories.items) if served.data.histories else 0
         self._widest_table = max(work.widest_table for work in works)
         self._network = _ROW + sum(work.network_weights for work in works) * _WEIGHT
+        self._network += len(served.schema.derived_features) * _DERIVED_VALUE
         history_values = sum(work.longest_pooled_history * work.widest_table for work in works)
         self._lookups = _longest_lists(served.data) * _TEXT_BYTE + history_values * _TABLE_VALUE
         self._retrieval = 0.0  # of the components that `predict` does not run

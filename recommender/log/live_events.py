@@ -108,32 +108,39 @@ class _Run:
         # The one thing that changes in place, so that an erasure costs only its user's events.
         self.is_kept = np.ones(len(events), bool)
         self.size = len(events)
-        self._derived: dict[object, np.ndarray] = {}
-        self._of_removed: dict[object, tuple[int, np.ndarray]] = {}
+        self._derived: dict[object, tuple[int, np.ndarray]] = {}
+        self._of_removed: dict[object, tuple[tuple[int, int], np.ndarray]] = {}
 
     @property
     def bytes(self) -> int:
         """Of the events that have not been erased."""
-        arrays = [*vars(self.events).values(), self.identities, *self._derived.values()]
+        arrays = [
+            *vars(self.events).values(),
+            self.identities,
+            *(each for _, each in self._derived.values()),
+        ]
         return self.size * sum(array[:1].nbytes for array in arrays)
 
     @property
     def kept(self) -> EventArrays:
         return self.events if self.size == len(self.events) else self.events.take(self.is_kept)
 
-    def derived(self, name: object, derive: Derive) -> tuple[np.ndarray, np.ndarray | None]:
+    def derived(
+        self, name: object, revision: int, derive: Derive
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         """Return `derive` of all its events, and of the removed ones if there are any.
 
-        They are apart so that a removal does not make the work on the whole run start again.
+        They are apart so that a removal does not make the work on the whole run start again. Only
+        a higher `revision` does.
         """
-        if name not in self._derived:
-            self._derived[name] = derive(self.events)
-        size = self.size
-        if size == len(self.events):
-            return self._derived[name], None
-        if name not in self._of_removed or self._of_removed[name][0] != size:
-            self._of_removed[name] = size, derive(self.events.take(~self.is_kept))
-        return self._derived[name], self._of_removed[name][1]
+        if name not in self._derived or self._derived[name][0] < revision:
+            self._derived[name] = revision, derive(self.events)
+        state = (revision, len(self.events) - self.size)
+        if self.size == len(self.events):
+            return self._derived[name][1], None
+        if name not in self._of_removed or self._of_removed[name][0] < state:
+            self._of_removed[name] = state, derive(self.events.take(~self.is_kept))
+        return self._derived[name][1], self._of_removed[name][1]
 
     def sums_after(self, time: float) -> tuple[np.ndarray, np.ndarray]:
         """The distinct item keys, and what the events add to each one's votes after a time."""
@@ -164,9 +171,11 @@ class LiveEvents:
     def bytes(self) -> int:
         return sum(run.bytes for run in self.runs)
 
-    def derived(self, name: object, derive: Derive) -> list[tuple[np.ndarray, np.ndarray | None]]:
+    def derived(
+        self, name: object, revision: int, derive: Derive
+    ) -> list[tuple[np.ndarray, np.ndarray | None]]:
         """Return `_Run.derived` of each run. The results are remembered under `name`."""
-        return [run.derived(name, derive) for run in self.runs]
+        return [run.derived(name, revision, derive) for run in self.runs]
 
     @property
     def parts(self) -> list[EventArrays]:

@@ -6,7 +6,7 @@ Training, evaluation and serving all count through `WindowCounts`.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from recommender.features.derived import CountEncoder, combined_keys
 from recommender.features.schema import Schema
 from recommender.log.event_log import EventLog
 from recommender.log.histories import SEEN_ONLY, SplitPart
-from recommender.log.live_events import EventArrays, LiveEvents
+from recommender.log.live_events import EventArrays
 
 POINT_PARTS = (SplitPart.PAST, SplitPart.VALID, SplitPart.TEST)  # the first has the training rows
 
@@ -91,8 +91,10 @@ class WindowCounts:
     schema: Schema
     log: EventLog
     item_values: ItemValues
-    withdrawn: LiveEvents = field(default_factory=LiveEvents)
-    """The stored events of users who have since been erased, or have signed in to an account."""
+    revision: int = 0
+    """It rises when an item that has live events gets another value in a column of `by`."""
+    withdrawn: "WindowCounts | None" = None
+    """Its live events are the stored ones of users who have been erased, or have signed in."""
 
     def fill(self, rows: RowsType, times: np.ndarray, last: int = SplitPart.TEST) -> RowsType:
         """Give log(1 + count) to rows that have all of the schema's features, with keys as ids."""
@@ -142,11 +144,13 @@ class WindowCounts:
             stored = self.log.stored.file[points_name(series, part)]
             if part <= max(last, SplitPart.PAST) and len(stored):
                 yield 1, stored.view(np.complex128)[:, 0]
-        for sign, events in ((1, self.log.live), (-1, self.withdrawn)):
-            for added, removed in events.derived(series, partial(self._live_points, count)):
-                yield sign, added
-                if removed is not None:
-                    yield -sign, removed
+        for sign, counts in ((1, self), (-1, self.withdrawn)):
+            if counts:
+                derive = partial(counts._live_points, count)
+                for added, removed in counts.log.live.derived(series, counts.revision, derive):
+                    yield sign, added
+                    if removed is not None:
+                        yield -sign, removed
 
     def _live_points(self, count: CountEncoder, live: EventArrays) -> np.ndarray:
         events = CountedEvents._make(getattr(live, name) for name in CountedEvents._fields)

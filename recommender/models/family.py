@@ -72,6 +72,10 @@ class ModelFamily(ABC, Generic[OptionsType]):
     def check(self, spec: JobSpec) -> None:
         """Raise InputError for a setting of the job that this model cannot honour."""
 
+    def check_plugin(self) -> None:
+        """Raise InputError if its plug-in cannot work with the job's data, which has been read."""
+        return None
+
     @abstractmethod
     def load(
         self, folder: Path, data: VersionData, device: str, earlier: Mapping[str, ServedComponent]

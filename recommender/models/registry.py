@@ -119,7 +119,9 @@ def family_for(type_name: str, plugin: Any) -> type[AnyFamily]:
 def _sources_of(spec: JobSpec, schema: Schema) -> list[AnyFamily]:
     """Return a family for each of `model.sources`."""
     if spec.model.sources and _type_name(spec) != _AUTO:
-        raise InputError("join the blend, so `model.type` must be auto.", "model.sources")
+        raise InputError(
+            "join the blend, so the task must be retrieval, and `model.type` auto.", "model.sources"
+        )
     families: dict[str, AnyFamily] = {}
     for number, source in enumerate(spec.model.sources):
         name, field = source.type, f"model.sources[{number}]"

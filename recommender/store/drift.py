@@ -1,6 +1,6 @@
 """The histograms of a ranking version's training rows, against which served rows are compared."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,10 +25,10 @@ class Histogram:
     edges: np.ndarray
     """Sorted: floats that end the bins, or the keys that have a bin each."""
     counts: np.ndarray
-    """[edges + 2]"""
+    """[edges + 2], or [edges + 1] where missing ids lie among the other rare ones."""
 
     @staticmethod
-    def of(values: np.ndarray) -> "Histogram":
+    def of(values: np.ndarray, hides_rare_ids: bool = False) -> "Histogram":
         if values.dtype.kind == "f":
             known = values[~np.isnan(values)].astype(np.float64)
             # Each quantile has a thin bin of its own, for a value that many rows share, as 0.
@@ -39,7 +39,8 @@ class Histogram:
             keys, counts = np.unique(values[values != MISSING_KEY], return_counts=True)
             common = np.argsort(-counts)[:_MOST_IDS]
             edges = np.sort(keys[common[counts[common] >= _LEAST_SHARE * len(values)]])
-        return Histogram(edges, Histogram(edges, np.empty(0)).count(values))
+        empty = Histogram(edges, np.zeros(len(edges) + 2 - hides_rare_ids))
+        return Histogram(edges, empty.count(values))
 
     def count(self, values: np.ndarray) -> np.ndarray:
         """Return how many of these values fall in each bin."""
@@ -48,8 +49,8 @@ class Histogram:
             bins[np.isnan(values)] = other + 1
         else:
             bins[self._keys[bins] != values] = other
-            bins[values == MISSING_KEY] = other + 1
-        return np.bincount(bins, minlength=other + 2).astype(np.float64)
+            bins[values == MISSING_KEY] = len(self.counts) - 1
+        return np.bincount(bins, minlength=len(self.counts)).astype(np.float64)
 
     @cached_property
     def _keys(self) -> np.ndarray:
@@ -65,8 +66,14 @@ class DriftReference:
     mean_score: float
 
     @staticmethod
-    def of(schema: Schema, rows: EncodedRows, scores: np.ndarray) -> "DriftReference":
-        features = {name: Histogram.of(values) for name, values in watched_values(schema, rows)}
+    def of(
+        schema: Schema, rows: EncodedRows, scores: np.ndarray, thinned: Container[str]
+    ) -> "DriftReference":
+        """In the rows of the `thinned` features, an id without a table row looks missing."""
+        features = {
+            name: Histogram.of(values, name in thinned and values.dtype.kind != "f")
+            for name, values in watched_values(schema, rows)
+        }
         return DriftReference(features, Histogram.of(scores), float(scores.mean()))
 
     def save(self, path: Path) -> None:

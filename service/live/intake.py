@@ -14,7 +14,7 @@ import numpy as np
 from embeddings.keys import canonical_id, id_key, is_among, keys_of
 from recommender.config.job import JobSpec
 from recommender.data.dominance import NO_PERSON
-from recommender.data.event_names import SHOWN, kind_of
+from recommender.data.event_names import FAILED, SHOWN, UNDO, kind_of
 from recommender.data.frame import Column, Frame, fold
 from recommender.data.values import parse_time, time_zone
 from recommender.errors import ForbiddenError, InputError, quoted, suggest
@@ -167,6 +167,8 @@ def record_events(
         types = [name for name in given if name not in (SHOWN, *model.spec.event.weights)]
     elif model and model.schema.task == "binary":
         given = sorted({each.type for each in events if each.type and kind_of(each.type) != SHOWN})
+        if model.spec.reads_types_as_labels:
+            given = [name for name in given if kind_of(name) in (UNDO, FAILED)]
         types = [
             given[place] for place in np.flatnonzero(np.isnan(main_labels(model.schema, given)))
         ]

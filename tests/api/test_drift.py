@@ -14,7 +14,13 @@ JOB = {
     "task": "binary",
     "data": {"train": "log.csv"},
     "label": "click",
-    "features": {"views": "number", "rare": "number", "device": "id", "tags": "ids", "user": "id"},
+    "features": {
+        "views": "number",
+        "rare": "number",
+        "device": "id",
+        "tags": "ids",
+        "user": {"min_count": 2},
+    },
     "train": {"epochs": 2},
 }
 

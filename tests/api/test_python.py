@@ -54,13 +54,22 @@ def test_each_kind_of_frame_becomes_the_same_file(tmp_path):
         pd.DataFrame(columns, index=[9, 5, 7]),
         pd.DataFrame(columns).set_index("user"),
         pd.DataFrame(columns | {"user": [7, "A7", None]}),
+        pd.DataFrame(columns).astype({"user": "category"}),
         pl.DataFrame(columns),
+        pl.DataFrame(columns).cast({"user": pl.Categorical}).lazy(),
         pa.table(columns),
     ]
     for path in _with_files({"data": {"train": frames}}, tmp_path, "")["data"]["train"]:
         assert pl.read_parquet(path).to_dict(as_series=False) == columns
-    with pytest.raises(shardrec.InputError, match="data.train: this data frame cannot be read"):
-        _with_files({"data": {"train": pd.DataFrame({"a": [1, {}]})}}, tmp_path, "")
+    binned = pd.DataFrame({7: pd.cut([1.5], [0, 2])})
+    assert pl.read_parquet(_with_files(binned, tmp_path, "a")).to_dicts() == [{"7": "(0, 2]"}]
+    for frame, message in (
+        (pd.DataFrame({"a": [1, {}]}), "cannot be read"),
+        (pd.DataFrame([[1, 2]], columns=["a", "a"]), "has two columns named 'a'"),
+        (pd.DataFrame(), "has no columns"),
+    ):
+        with pytest.raises(shardrec.InputError, match=f"data.train: this data frame {message}"):
+            _with_files({"data": {"train": frame}}, tmp_path, "")
 
 
 def test_a_frame_is_trained_on_logged_to_mlflow_and_not_left_behind(here, monkeypatch, capfd):
@@ -138,7 +147,9 @@ def test_each_verb_gives_the_servers_reply(shop_home, monkeypatch):
 
     model = shardrec.load("clicks")
     rows = shop.log()[["user", "item", "wait"]].astype({"wait": object})
-    assert model.predict(rows)["scores"][-1] == pytest.approx(model.predict(rows[-1:])["scores"][0])
+    assert model.predict(rows)["scores"][-1] == pytest.approx(
+        model.predict(rows[-1:].set_index("item"))["scores"][0]
+    )
     rows.loc[11_000, "wait"] = "long"
     with pytest.raises(shardrec.InputError, match=r"rows\[11000\].wait"):
         model.predict(rows)

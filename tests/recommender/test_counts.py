@@ -234,6 +234,7 @@ COUNT = {"type": "count", "by": ["item"], "window": "1h"}
         ({"time": None}, COUNT, "needs the job's `user`, `item` and `time`"),
         ({"task": "retrieval", "label": None}, COUNT, "only to a job with a label"),
         ({"task": "regression", "label": "y"}, COUNT | {"event": "5"}, "needs a binary label"),
+        ({"label": "y"}, COUNT | {"event": "clikc"}, "'clikc' is no value of a label of 0 and 1"),
         ({}, COUNT | {"window": "soon"}, "features.x.window"),
         ({}, COUNT | {"by": []}, "features.x.by"),
         ({}, COUNT | {"by": [["item"]]}, "features.x.by"),
@@ -248,3 +249,18 @@ COUNT = {"type": "count", "by": ["item"], "window": "1h"}
 def test_a_mistake_is_named(changes, feature, message):
     with pytest.raises(InputError, match=message):
         family_of(parse_job(JOB | changes | {"features": {"row": "number", "x": feature}}))
+
+
+def test_live_counts_follow_an_items_fields_and_the_jobs_filter(here):
+    write(here.data)
+    here.train(shop.but(JOB, data={"filter": {"column": "device", "not_in": ["desk"]}}))
+    live, at = Live(here, "shop"), START + 25_100
+    live.item("new", hidden=False)
+    for number, device in enumerate(("phone", "desk")):
+        live.had("u99", "new", time=at + number, type="zoom", context={"device": device})
+    live.item("new", brand="b1")
+    live.item("i1", brand="b2")
+    live.forget("u3")
+    rows = [{"user": user, "item": "i5", "at": at + 9} for user in ("u99", "u3")]
+    for model in (live.model, Live(here, "shop").model):
+        assert served_counts(model, rows)[:, 3].tolist() == [1, 0]

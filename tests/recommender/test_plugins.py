@@ -112,6 +112,56 @@ def test_a_contract_names_what_a_class_does_wrong(plugin, message):
             check()
 
 
+class Lazy(Pairs):
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.head = nn.LazyLinear(1)
+
+
+class Raises(Pairs):
+    def forward(self, embeddings, numbers):
+        return {}["oops"]
+
+
+class Listed(Followers):
+    def fit(self, data):
+        return {"counts": [1]}
+
+
+class Hashes(shardrec.Feature):
+    def ids(self, value):
+        return [hash(value) % 100]
+
+
+class Short(shardrec.Feature):
+    def ids(self, value):
+        return value[5]
+
+
+@pytest.mark.parametrize(
+    ("plugin", "message"),
+    [
+        (Unstored, "model.type: the network 'pairs' cannot be used: some state is neither"),
+        (Lazy, "a lazy layer"),
+        (Raises, r"KeyError: 'oops' \(test_plugins.py, line \d+\)"),
+        (LooksAhead, "'gru' cannot be used: a state depends on later tokens"),
+        (Listed, "model.sources: 'followers' has failed: `fit` must return dense NumPy arrays"),
+        (Hashes, "features.unused: the type 'postcode' cannot be used: it calls `hash`"),
+        (Short, "line 2, column 'unused': 'x' makes the plug-in 'postcode' fail: IndexError"),
+    ],
+)
+def test_a_job_refuses_a_faulty_plugin_by_name(home, toys, monkeypatch, plugin, message):
+    jobs = {
+        Pairs: PAIRS,
+        Gru: shop.but(shop.NEXT, model={"type": "gru"}),
+        Followers: shop.but(shop.NEXT, model={"sources": "followers"}, train={"epochs": 1}),
+        shardrec.Feature: shop.but(shop.CLICKS, features={"unused": "postcode"}),
+    }
+    monkeypatch.setattr("recommender.plugins.load_class", lambda *_: plugin)
+    with pytest.raises(InputError, match=message):
+        home.train(jobs[plugin.__base__])
+
+
 def test_a_network_that_reads_its_values_is_measured_too():
     class Reads(nn.Linear):
         def forward(self, input):
@@ -203,7 +253,7 @@ def test_a_task_can_be_sent_a_plugins_family_and_feature(toys):
         (shop.CLICKS, {"type": "no_network"}, "must be a subclass of shardrec.RankingNetwork or"),
         (shop.CLICKS, {"type": "gru"}, "the binary task needs"),
         (shop.CLICKS, {"type": "dcn", "hidden": 8}, "unknown key 'hidden'"),  # ours stands
-        (shop.BUYS, {"sources": "followers"}, "`model.type` must be auto"),
+        (shop.BUYS, {"sources": "followers"}, "and `model.type` auto"),
         (shop.NEXT, {"sources": "folowers"}, r"sources\[0\].*Did you mean 'followers'"),
         (shop.NEXT, {"sources": "popular"}, "has a source called 'popular' already"),
         (shop.NEXT, {"sources": [{"type": "followers", "step": 2}]}, "Did you mean 'steps'"),

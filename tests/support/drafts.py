@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from recommender.config.loader import parse_job, read_job
+from recommender.models.registry import family_of
 from training.draft.job import DraftRequest, draft_job
 from training.read.paths import DataRoot
 
@@ -13,7 +14,10 @@ def draft_of(home, *paths, **roles):
     draft = draft_job(DataRoot(home.data), DraftRequest(paths, **roles))
     home.path.mkdir(exist_ok=True)
     (home.path / "job.yaml").write_text(draft.text)
-    assert read_job(home.path / "job.yaml") == parse_job(draft.job)
+    # A model's own keys stay text until its family reads them.
+    read, given = read_job(home.path / "job.yaml"), parse_job(draft.job)
+    assert read.model_copy(update={"model": given.model}) == given
+    assert family_of(read).options == family_of(given).options
     draft.prepared = home.prepared(draft.job)
     return draft
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import shardrec
-from recommender import plugins
+from recommender.plugins import load_class
 
 ENTRY_POINTS = """
 [shardrec.models]
@@ -102,4 +102,4 @@ def installed(folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.syspath_prepend(write_package(folder))
         yield
-    plugins.load_class.cache_clear()
+    load_class.cache_clear()

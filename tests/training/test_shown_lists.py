@@ -117,7 +117,7 @@ def test_the_metrics_are_the_textbooks(seed, grades):
 
 def test_equal_scores_get_no_credit_for_the_shown_order():
     lists, places = np.divmod(np.arange(4000), 4)
-    report = report_lists(lists, places, (places == 0) * 1.0, lists, np.zeros(4000))
+    report = report_lists(lists, places, (places == 0) * 1.0, places * lists, np.zeros(4000))
     assert report.metrics["shown"]["mrr"] == 1
     assert report.metrics["served"]["auc"] == pytest.approx(0.5, abs=0.05)
 
@@ -135,7 +135,9 @@ def test_unnesting_keeps_each_value_with_its_item(rows):
     names = ["shown", "prices", "chosen"]
     columns = [[written([pair[n] for pair in row[0]], row[2]) for row in rows] for n in (0, 1)]
     table = text_table(names, [*columns, [row[1] for row in rows]])
-    unnester = Unnester(Unnest(columns=names[:2], chosen="chosen"), "list", "position", "label")
+    unnester = Unnester(
+        Unnest(columns=names[:2], chosen="chosen"), "list", "position", {"label": "0"}
+    )
     (chunk,) = unnester.chunks(Chunk(table, "file", np.arange(len(rows)) + 1), names)
     expected = []
     for members, chosen, _ in rows:
@@ -244,3 +246,67 @@ def test_recorded_impressions_and_clicks_are_examples_and_other_events_are_not(h
 def test_a_mistake_is_named(changes, message):
     with pytest.raises(InputError, match=message):
         parse_job(JOB | changes)
+
+
+SEEN = {"seen": {"type": "count", "by": ["user"], "window": "30s"}}
+TIMED = shop.but(JOB, time="at", features=SEEN, train={"epochs": 1})
+
+
+@pytest.mark.parametrize("form", ["its own time", "its own row"])
+def test_a_click_that_is_logged_later_does_not_see_its_own_list(here, form):
+    log = biased_log(lists=1000)[0]
+    log.to_csv(here.data / "log.csv", index=False)
+    expected = here.train(TIMED)
+    later = log.assign(at=log["at"] + 5 * log.click)
+    if form == "its own row":
+        later = pd.concat([log.assign(click=0), later[log.click == 1]])
+    later.to_csv(here.data / "log.csv", index=False)
+    result = here.train(TIMED | {"name": "later"})
+    assert result.rows.train + result.rows.valid == len(log)
+    assert result.main_value("served", "valid") == pytest.approx(
+        expected.main_value("served", "valid"), abs=0.06
+    )
+    assert {each.feature: each.drop for each in result.importance}["seen"] == 0
+
+
+@pytest.mark.parametrize("changes", [{}, {"list": None, "position": None}])
+def test_a_recorded_click_becomes_the_label_of_its_impression(here, changes):
+    log, job = biased_log(lists=1000)[0], TIMED | changes
+    log[:4000].to_csv(here.data / "log.csv", index=False)
+    here.train(job)
+    sent = log[4000:].rename(columns={"at": "time", "slot": "position"})
+    clicks = sent[sent.click == 1].assign(type="click", time=sent.time + 5)
+    events = pd.concat([sent.assign(type="impression"), clicks])[
+        ["user", "item", "time", "type", "position"]
+    ]
+    assert not Live(here, "shown").events(events.to_dict("records")).unknown_types
+
+    result = here.train(shop.but(job, data={"events": True}, promote="always"))
+    assert result.rows.train + result.rows.valid == len(log)
+    rows = pq.read_table(here.registry.folder("shown", None) / layout.held_out("valid")).to_pandas()
+    assert (rows.click == "1").sum() == log.click.tail(len(rows)).sum()
+    assert result.main_value("served", "valid") < 0.85
+    assert bool(result.lists) == (not changes)
+
+
+def test_a_count_that_gives_the_label_away_stops_the_job(here):
+    log = biased_log(lists=1000)[0]
+    log.assign(at=log["at"] + 5 * log.click).to_csv(here.data / "log.csv", index=False)
+    with pytest.raises(InputError, match="seen"):
+        here.prepare(TIMED | {"list": None})
+
+
+def test_only_the_chosen_item_keeps_any_of_a_rows_labels(here):
+    log = nested_log(200).assign(
+        booked=1, stars=lambda log: log.index % 5, list=lambda log: log.user
+    )
+    log.to_csv(here.data / "nested.csv", index=False)
+    labels = {
+        "click": {"task": "binary"} | NESTED["label"],
+        "book": {"task": "binary", "column": "booked"},
+        "stars": {"task": "regression", "column": "stars"},
+    }
+    prepared = here.prepared(NESTED | {"task": None, "label": None, "labels": labels})
+    assert (prepared.rows.train, prepared.rows.valid) == (1080, 120)
+    click, book, stars = (target.mean for target in prepared.data.targets)
+    assert click == book == pytest.approx(1 / 6) and stars > 1.5

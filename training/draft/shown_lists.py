@@ -26,6 +26,7 @@ class NestedLists:
     """How the rows of a log that holds a whole list in each are unnested."""
 
     unnester: Unnester
+    label: str
     clicks: list[str]
     """The event types of the rows that have a list. Without them the label is 0 or 1."""
 
@@ -33,7 +34,7 @@ class NestedLists:
     def roles(self) -> Roles:
         each = self.unnester
         roles = {"item": each.settings.columns[0], "chosen": each.settings.chosen}
-        roles |= {"label": each.label, "list": each.list_column, "position": each.position}
+        roles |= {"label": self.label, "list": each.list_column, "position": each.position}
         return {role: name for role, name in roles.items() if name}
 
     def draft(self, draft: Draft) -> None:
@@ -72,10 +73,14 @@ def unnested(sample: DataSample, given: Roles) -> tuple[DataSample, NestedLists 
             separator=separator,
         )
         made = _free_name("list", columns), _free_name("position", columns)
-        unnester = Unnester(settings, *made, label, NOT_CHOSEN if types else "0")
+        unnester = Unnester(
+            settings, *made, {} if labels else {label: NOT_CHOSEN if types else "0"}
+        )
         sources = [source.unnested(unnester) for source in sample.table.sources]
         clicks = sorted(types.where(shown.codes >= 0).values) if types else []
-        return take_sample(replace(sample.table, sources=sources)), NestedLists(unnester, clicks)
+        return take_sample(replace(sample.table, sources=sources)), NestedLists(
+            unnester, label, clicks
+        )
     return sample, None
 
 

@@ -69,5 +69,7 @@ def evaluate_lists(
         "auc": float(np.mean(1 - misordered / (relevant * (sizes[is_judged] - relevant)))),
     }
     effects = (reciprocal_ranks - mrr) / len(reciprocal_ranks)
-    influence = np.bincount(clusters_of(users[rows[starts[is_judged]]]), effects)
+    # A list with several users goes with that of its first row, whatever the scores are.
+    owners_of_lists = users[np.minimum.reduceat(rows, starts)[is_judged]]
+    influence = np.bincount(clusters_of(owners_of_lists), effects)
     return Evaluation(metrics, mrr, influence, len(reciprocal_ranks))

@@ -55,9 +55,31 @@ class LogRows(EncodedRows):
     list: np.ndarray | None = None
     """A row with `MISSING_KEY` here was shown in no list. It is an event, and not an example."""
 
+    # `attribution.py` sets the rest, each time that a partition is read.
+    outcome: np.ndarray | None = None
+    """The `label`, or for an impression that of the click on it."""
+    is_credited: np.ndarray | None = None
+    """Whether a row is such a click. It is then an event, and not an example."""
+    shown_at: np.ndarray | None = None
+    """The earliest `time` of the row's list."""
+    label_place: np.ndarray | None = None
+    time_place: np.ndarray | None = None
+    """These two are the `place` of the rows that `outcome` and `shown_at` come from."""
+
+    @property
+    def is_listed(self) -> np.ndarray:
+        return np.full(self.size, True) if self.list is None else self.list != MISSING_KEY
+
     @property
     def is_example(self) -> np.ndarray:
-        return np.full(self.size, True) if self.list is None else self.list != MISSING_KEY
+        return self.is_listed if self.is_credited is None else self.is_listed & ~self.is_credited
+
+    def as_examples(self) -> "LogRows":
+        """Return the rows with the labels and the times that they have as examples."""
+        label = self.label if self.outcome is None else self.outcome
+        return replace(
+            self, label=label, time=self.time if self.shown_at is None else self.shown_at
+        )
 
     def examples(self, part: SplitPart) -> np.ndarray:
         """Return the numbers of a part's rows that a model with a label learns or is judged on."""

@@ -1,6 +1,7 @@
 """The events of the live log, as one more training file."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -10,8 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from recommender.config.job import JobSpec
-from recommender.data.event_names import FAILED, default_type, kind_of
+from recommender.data.event_names import FAILED, SHOWN, UNDO, default_type, kind_of
 from recommender.data.frame import Column
+from recommender.data.values import parse_binary
 from recommender.errors import counted
 from recommender.store.live_log import context_columns, type_in_job
 from training.read.chunk import Chunk
@@ -39,6 +41,14 @@ def has_event_types(spec: JobSpec) -> bool:
 def has_label_types(spec: JobSpec) -> bool:
     """Return whether the job keeps each row's value of its main label, for its counts."""
     return spec.has_counts and spec.main_task == "binary"
+
+
+def _as_label(name: str | None) -> str | None:
+    """Return the value of a label of 0 and 1 that a server has read an event's type as."""
+    with suppress(ValueError):
+        return str(int(parse_binary(name)))
+    kind = kind_of(name)
+    return "0" if kind == SHOWN else name if kind in (UNDO, FAILED) else "1"
 
 
 class RecordedEvents:
@@ -149,6 +159,9 @@ class RecordedEvents:
             return pa.array(
                 [type_in_job(self._spec, name) for name in types.values], pa.string()
             ).take(types.index)
+        if role == "types" and self._spec.reads_types_as_labels:
+            types = Column.of(events["types"])
+            return pa.array(map(_as_label, types.values), pa.string()).take(types.index)
         if role != "times":
             return events[role]
         milliseconds = np.rint(events["times"].to_numpy() * 1000).astype(np.int64)

@@ -247,6 +247,7 @@ class PieceReader:
         for ids in (rows.list, rows.event_id, rows.user):
             keys = keys if ids is None else np.where(ids == MISSING_KEY, keys, ids)
 
+        may_be_held_out |= chunk.is_recorded and schema.has_label  # see `attribution.py`
         table = as_table(rows)
         if schema.has_catalogue:
             for role, name in (("_user", schema.user), ("_item", schema.item)):

@@ -1,8 +1,8 @@
 """`data.unnest`: a row that holds a whole shown list becomes a row for each item in it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -26,14 +26,13 @@ _ROWS_AT_ONCE = 1 << 17
 
 @dataclass(frozen=True)
 class Unnester:
-    """The columns `list`, `position` and `label` are made where a file lacks them."""
+    """The columns of `list`, `position` and the main label are made where a file lacks them."""
 
     settings: Unnest
     list_column: str | None = None
     position: str | None = None
-    label: str | None = None
-    not_chosen: str = "0"
-    """The label of an item that was shown and is not the `chosen` one."""
+    not_chosen: Mapping[str, str | None] = field(default_factory=dict)
+    """By label column, the main one first: its value for an item that was not `chosen`."""
     identity: Sequence[str] = ()
     """With the list itself, the columns that tell one list from another. All do unless given."""
 
@@ -41,18 +40,23 @@ class Unnester:
     def of(spec: JobSpec) -> "Unnester | None":
         if spec.data.unnest is None:
             return None
-        label = next(iter(spec.label_conditions.values()))
+        not_chosen: dict[str, str | None] = {}
+        for label in spec.label_conditions.values():
+            if label.column not in spec.data.unnest.columns:
+                not_chosen.setdefault(label.column, NOT_CHOSEN if label.among else "0")
+        for each in list(spec.labels.values())[1:]:  # an item that nobody opened has no rating
+            if each.task == "regression" and each.column in not_chosen:
+                not_chosen[each.column] = None
         return Unnester(
             spec.data.unnest,
             spec.list_column,
             spec.position,
-            label.column,
-            NOT_CHOSEN if label.is_test and not label.has_bounds else "0",
+            not_chosen,
             (spec.user, spec.time.column) if spec.user and spec.time and not spec.visitor else (),
         )
 
     def made_columns(self, columns: Sequence[str]) -> list[str]:
-        label = self.label if self.settings.chosen in columns else None
+        label = next(iter(self.not_chosen), None) if self.settings.chosen in columns else None
         return [
             name
             for name in (self.list_column, self.position, label)
@@ -135,14 +139,17 @@ class Unnester:
             first = rows[0] if len(rows) else 0
             ids = self._list_ids(table.slice(first, rows.max(initial=0) + 1 - first))
             columns[self.list_column] = ids.take(pa.array(rows - first, mask=~is_listed))
+        elif self.list_column:
+            columns[self.list_column] = pc.if_else(is_listed, columns[self.list_column], None)
         if self.position and self.position not in columns:
             columns[self.position] = pa.array(places + 1, mask=~is_listed).cast(pa.string())
-        if chosen in table.column_names and self.label:
+        if chosen in table.column_names:
             # A row without a list is an event of its own, such as a look at the item's page.
             columns[item] = pc.if_else(is_listed, columns[item], columns[chosen])
             is_chosen = ~is_listed | self._is_chosen(columns[item], table[chosen], rows)
-            label = columns.get(self.label, "1")
-            columns[self.label] = pc.if_else(is_chosen, label, self.not_chosen)
+            for number, (name, other) in enumerate(self.not_chosen.items()):
+                if name in columns or not number:
+                    columns[name] = pc.if_else(is_chosen, columns.get(name, "1"), other)
         return pa.table(columns)
 
     def _is_chosen(self, items: pa.Array, chosen: pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:

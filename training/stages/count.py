@@ -15,6 +15,7 @@ from recommender.config.job import JobSpec
 from recommender.data.rows import EncodedRows
 from recommender.features.encoder import slots_of
 from recommender.features.positions import position_ramps
+from recommender.features.schema import Schema
 from recommender.files import replacing
 from recommender.log.histories import HELD_OUT, SEEN_ONLY, HistoryBlock, SplitPart
 from recommender.log.identity import EventKeys
@@ -59,8 +60,10 @@ class Counts:
     merged_rows: int
     unlisted_rows: int
     """Those that were shown in no list, and are therefore no examples."""
+    credited_rows: int
+    """The clicks that have become the labels of their impressions."""
     positions: Moments
-    """Of their `position_ramps`."""
+    """Of the `position_ramps`."""
     numbers: Moments
     labels: Moments
     weights: Moments
@@ -88,6 +91,7 @@ def _count(log: SplitLog, tables: list[str], held_out: Path | None, number: int)
         _hold_out(log, rows, held_out, number)
     block = _write_entries(log, table, rows, number) if schema.has_catalogue else None
 
+    rows = rows.as_examples()
     merged_rows = 0
     leak_sample = None
     positions = np.empty(0)
@@ -130,7 +134,8 @@ def _count(log: SplitLog, tables: list[str], held_out: Path | None, number: int)
         rows=np.bincount(parts, minlength=len(SplitPart)),
         entries=[0 if block is None else block.size],
         merged_rows=merged_rows,
-        unlisted_rows=int((~rows.is_example).sum()),
+        unlisted_rows=int((~rows.is_listed).sum()),
+        credited_rows=int((rows.is_listed & ~rows.is_example).sum()),
         positions=Moments.of(position_ramps(positions)),
         numbers=Moments.of(examples.numbers),
         labels=Moments.of(labels),
@@ -154,7 +159,7 @@ def _hold_out(log: SplitLog, rows: LogRows, folder: Path, number: int) -> None:
     # Places rise in both. A row that was reconciled away has an original too, and gets no part.
     found = KeyIndex.of_rising(rows.place, np.arange(rows.size)).find(np.asarray(texts["place"]))
     parts = np.append(np.where(rows.is_example, rows.part, SplitPart.TRAIN), SplitPart.TRAIN)[found]
-    texts = texts.drop_columns("place").rename_columns(held_out_columns(log.schema))
+    texts = _as_examples(log.schema, rows, found, texts)
     for name, part in HELD_OUT.items():
         if (parts == part).any():
             path = folder / layout.held_out(name) / f"{number:03}.parquet"
@@ -162,6 +167,25 @@ def _hold_out(log: SplitLog, rows: LogRows, folder: Path, number: int) -> None:
             # A half-written file must not be left among those of the version.
             with replacing(path, folder.parent) as unfinished:
                 pq.write_table(texts.filter(parts == part), unfinished)
+
+
+def _as_examples(schema: Schema, rows: LogRows, found: np.ndarray, originals: pa.Table) -> pa.Table:
+    """Return the texts with what attribution has changed. `found` has each one's row, or -1."""
+    by_place = KeyIndex.of_rising(np.asarray(originals["place"]), np.arange(len(originals)))
+    texts = dict(
+        zip(held_out_columns(schema), originals.drop_columns("place").columns, strict=True)
+    )
+    sources = dict.fromkeys(schema.label_columns, rows.label_place)
+    for name, places in (sources | {str(schema.events.order_column): rows.time_place}).items():
+        if places is not None and name in texts:
+            source = by_place.find(np.append(places, -1)[found])
+            texts[name] = pc.coalesce(
+                texts[name].take(pa.array(source, mask=source < 0)), texts[name]
+            )
+    if rows.list is not None and schema.list_column in texts:  # a recorded event may have no id
+        keys = pa.array(np.append(rows.list, MISSING_KEY)[found]).cast(pa.string())
+        texts[schema.list_column] = pc.coalesce(texts[schema.list_column], keys)
+    return pa.table(texts)
 
 
 def _write_entries(log: SplitLog, table: pa.Table, rows: LogRows, number: int) -> HistoryBlock:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from recommender.config.job import JobSpec
 from recommender.data.rows import EncodedRows, LabelledRows
 from recommender.files import replacing
 from recommender.inference.served import ServedModel
@@ -14,6 +15,7 @@ from recommender.store.vocabulary import Vocabulary
 from training.evaluate.evaluators import ScorerEvaluator, target_scores
 from training.prepared import PreparedData
 from training.stages.version import UnfinishedVersion
+from training.table_options import table_options
 
 _ROWS = 20_000
 
@@ -24,12 +26,18 @@ def write_drift_reference(version: UnfinishedVersion) -> None:
         # A model is too sure of the rows that it has learnt, so scores are those of held-out rows.
         held_out = validation.sample(_ROWS)[0] if isinstance(validation, ScorerEvaluator) else None
         path = version.folder / layout.DRIFT
-        write = partial(_write, version.served(), version.job.prepared, held_out, path)
+        write = partial(
+            _write, version.spec, version.served(), version.job.prepared, held_out, path
+        )
         version.tasks.run("drift", write)
 
 
 def _write(
-    model: ServedModel, prepared: PreparedData, held_out: EncodedRows | None, path: Path
+    spec: JobSpec,
+    model: ServedModel,
+    prepared: PreparedData,
+    held_out: EncodedRows | None,
+    path: Path,
 ) -> None:
     # The shards are shuffled, so the first examples are a fair sample.
     rows = LabelledRows.load(prepared.shard_file("train", 0)).slice(0, _ROWS)
@@ -40,5 +48,15 @@ def _write(
         assert rows.user is not None and rows.time is not None
         log = model.data.log.up_to(SplitPart.PAST)
         scored = log.with_events_before(rows, rows.user, rows.time, model.history_length)
+    tables = table_options(spec, prepared.family)
+    thinned = [
+        feature.name
+        for feature in model.schema.features
+        if any(
+            tables[slot.table].min_count > 1 or tables[slot.table].max_rows
+            for slot in feature.slots
+        )
+    ]
+    scores = target_scores(model, scored)[:, 0]
     with replacing(path) as unfinished:
-        DriftReference.of(model.schema, rows, target_scores(model, scored)[:, 0]).save(unfinished)
+        DriftReference.of(model.schema, rows, scores, thinned).save(unfinished)

@@ -15,7 +15,7 @@ from recommender.log.histories import HistoryBlock, SplitPart
 from recommender.models.neural.batches import ItemRows, ValidationUsers
 from recommender.models.neural.family import NeuralFamily
 from recommender.tasks import Tasks
-from training.ingest.log import TEXT, LogRows, shuffle_keys
+from training.ingest.log import LogRows, shuffle_keys
 from training.ingest.partitions import (
     MAX_PARTITIONS,
     Partitions,
@@ -96,7 +96,7 @@ def _shuffle(
     find_rows = RowFinder(log, family)
     examples: dict[str, tuple[EncodedRows, np.ndarray]] = {}
     if family.schema.has_label:
-        logged = with_counts(log, out, log.rows(log.log.partitions.read(number, without=TEXT)))
+        logged = with_counts(log, out, log.examples(number))
         examples |= _labelled(log, family, find_rows(logged), positions)
     elif ((block := HistoryBlock.load(log.block_file(number))).parts != SplitPart.PAST).any():
         made = family.retrieval_examples(block, first_entry, log.spec.train.seed)

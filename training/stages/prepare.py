@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from recommender.config.job import JobSpec
-from recommender.errors import counted, quoted
+from recommender.errors import InputError, counted, quoted
 from recommender.features.encoder import Feature
 from recommender.features.schema import Schema
 from recommender.files import replacing
+from recommender.log.histories import SplitPart
 from recommender.models.family import AnyFamily
 from recommender.models.neural.family import NeuralFamily
 from recommender.models.neural.fixed_weights import FixedInputs, FixedWeights
@@ -73,26 +74,25 @@ def prepare(
     if schema.has_catalogue:
         tasks.run("users", partial(write_users, log, parent, out))
 
+    if schema.counts:
+        counts = measure_counts(tasks, log, out, counts)
     checks = _checked(data, counts, items)
-    if schema.counts and not parent:  # a warm start keeps its parent's statistics
+    if schema.counts and not parent:
         require_counted_events(schema, out)
-        counts = replace(counts, numbers=measure_counts(tasks, log, out))
     family = data.family.with_schema(_with_statistics(schema, counts, items, parent))
     if schema.has_catalogue:
         family = sized_for(
             spec, family, sum(counts.entries), len(out.histories().users) + len(out.catalogue())
         )
+    if family.plugin:
+        family.check_plugin()
     summary = _summary(data, family, split, counts)
     summary.checks = checks
     summary.notes = [
         *job_notes(spec, family, summary, data.totals.bad, counts.merged_rows, items.unlisted),
         *_source_notes(inputs, data, split),
+        *_example_notes(spec, counts),
     ]
-    if counts.unlisted_rows:
-        summary.notes.append(
-            f"{counted(counts.unlisted_rows, 'row')} had no {quoted(spec.list_column)}. Counts and "
-            "histories read such rows, but the model is neither trained nor judged on them."
-        )
     if isinstance(family, NeuralFamily):
         summary = _write_vocabulary(tasks, log, family, summary, parent, None, out)
         if not (summary_only and schema.has_label):  # a history gives several examples
@@ -192,6 +192,9 @@ def _fit_linear_part(
 def _checked(data: Ingested, counts: Counts, items: ItemCounts) -> DataChecks:
     """Return the report's checks, unless they stop the job."""
     spec, schema = data.spec, data.family.schema
+    if spec.list_column and counts.rows[SplitPart.TRAIN] == 0:
+        message = "leaves no rows to train on: its column is blank, or has too few values."
+        raise InputError(message, "list")
     checks = data.totals.report(spec, data.sides)
     if counts.leak_sample:
         checks.leaks = counts.leak_sample.leaks(schema.features, schema.targets)
@@ -231,6 +234,19 @@ def _summary(data: Ingested, family: AnyFamily, cut: Split, counts: Counts) -> P
         partitions=data.log.partitions.count,
         learnt_until=cut.learnt_until if np.isfinite(cut.learnt_until) else None,
     )
+
+
+def _example_notes(spec: JobSpec, counts: Counts) -> Iterator[str]:
+    if counts.unlisted_rows:
+        yield (
+            f"{counted(counts.unlisted_rows, 'row')} had no {quoted(spec.list_column)}. Counts and "
+            "histories read such rows, but the model is neither trained nor judged on them."
+        )
+    if counts.credited_rows:
+        yield (
+            f"{counted(counts.credited_rows, 'positive row')} followed an impression of the same "
+            "item, and became that impression's label."
+        )
 
 
 def _source_notes(inputs: JobInputs, data: Ingested, split: Split) -> Iterator[str]:

@@ -13,7 +13,8 @@ from recommender.features.schema import Schema
 from recommender.log.histories import SEEN_ONLY, SplitPart
 from recommender.tasks import Tasks
 from training.database import database
-from training.ingest.log import IngestedLog, LogRows, cut_into_parts
+from training.ingest.attribution import attributed
+from training.ingest.log import TEXT, IngestedLog, LogRows, cut_into_parts
 from training.ingest.partitions import Partitions
 from training.parent import ParentVersion
 
@@ -76,7 +77,7 @@ def choose_split(
     if spec.split_by == "last":
         split = Split(last_steps=(SplitPart.TEST,) * bool(test) + (SplitPart.VALID,) * bool(valid))
     elif spec.split_by == "time" and (valid or test):
-        split = Split(*tasks.run("split", partial(_quantiles, log, (valid + test, test), scratch)))
+        split = Split(*tasks.run("split", partial(_quantiles, spec, log, scratch)))
     # Only for labelled rows. What a parent has learnt of interactions is in its histories.
     if parent and spec.label_conditions and spec.time and spec.split_by == "time":
         before = parent.record
@@ -86,17 +87,19 @@ def choose_split(
     return split
 
 
-def _quantiles(log: IngestedLog, shares: tuple[float, float], scratch: Path) -> tuple[float, float]:
-    """Return the times from which these shares of the rows lie. One moment's rows stay together."""
+def _quantiles(spec: JobSpec, log: IngestedLog, scratch: Path) -> tuple[float, float]:
+    """Return the times at which validation and the test begin. One moment's rows stay together."""
+    valid, test = spec.data.shares
+    is_cut = f"part = {SplitPart.TRAIN}" + (" AND list <> -1" if spec.list_column else "")
     with database(scratch, log=log.partitions.files()) as db:
-        db.execute(f"CREATE VIEW cut AS SELECT time FROM log WHERE part = {SplitPart.TRAIN}")
+        db.execute(f"CREATE VIEW cut AS SELECT time FROM log WHERE {is_cut}")
         db.execute(
             "CREATE TABLE hours AS SELECT floor(time / 3600) AS hour, count(*) AS size, "
             "min(time) AS first FROM cut GROUP BY hour"
         )
         ((count, first),) = db.execute("SELECT sum(size), min(first) FROM hours").fetchall()
         thresholds = []
-        for share in shares:
+        for share in (valid + test, test):
             rank = max(1, round((count or 0) * (1 - share)))
             time = np.inf
             if rank < (count or 0):
@@ -140,8 +143,12 @@ class SplitLog:
     work: Path
 
     def rows(self, table: pa.Table) -> LogRows:
-        rows = self.log.rows(table)
-        return replace(rows, part=self.split.parts(rows, self.work))
+        rows = attributed(self.schema, self.log.rows(table))
+        return replace(rows, part=self.split.parts(rows.as_examples(), self.work))
+
+    def examples(self, number: int) -> LogRows:
+        """Return a partition's labelled rows as a model is to learn them."""
+        return self.rows(self.log.partitions.read(number, without=TEXT)).as_examples()
 
     def block_file(self, number: int) -> Path:
         return self.work / f"entries-{number}.safetensors"

@@ -1,6 +1,5 @@
 """Prepares `count` features: each partition's points, and then the statistics of the counts."""
 
-import operator
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -21,9 +20,11 @@ from recommender.log.window_counts import (
 from recommender.store.side_tables import load_sides
 from recommender.store.version_data import VersionData
 from recommender.tasks import Tasks
-from training.ingest.log import TEXT, LogRows
+from training.ingest.log import LogRows
 from training.ingest.partitions import write_table
 from training.prepared import PreparedData
+from training.stages.count import Counts
+from training.stages.leaks import LeakSample
 from training.stages.moments import Moments
 from training.stages.split import SplitLog
 
@@ -59,15 +60,17 @@ def with_counts(log: SplitLog, out: PreparedData, rows: LogRows) -> LogRows:
     return replace(rows, numbers=numbers)
 
 
-def measure_counts(tasks: Tasks, log: SplitLog, out: PreparedData) -> Moments:
-    """Return the moments of all number columns over the training rows, with the counts filled."""
-    moments = tasks.stream("measure counts", partial(_measure, log, out), log.log.numbers)
-    return reduce(operator.add, moments)
+def measure_counts(tasks: Tasks, log: SplitLog, out: PreparedData, counts: Counts) -> Counts:
+    """Take the training rows' moments and leak sample again, with their counts filled."""
+    measured = tasks.stream("measure counts", partial(_measure, log, out), log.log.numbers)
+    numbers, sample = reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), measured)
+    return replace(counts, numbers=numbers, leak_sample=sample)
 
 
-def _measure(log: SplitLog, out: PreparedData, number: int) -> Moments:
-    rows = log.rows(log.log.partitions.read(number, without=TEXT))
-    return Moments.of(with_counts(log, out, rows.take(rows.examples(SplitPart.TRAIN))).numbers)
+def _measure(log: SplitLog, out: PreparedData, number: int) -> tuple[Moments, LeakSample]:
+    rows = log.examples(number)
+    rows = with_counts(log, out, rows.take(rows.examples(SplitPart.TRAIN)))
+    return Moments.of(rows.numbers), LeakSample.of(log.schema.features, rows, np.arange(rows.size))
 
 
 def require_counted_events(schema: Schema, out: PreparedData) -> None:

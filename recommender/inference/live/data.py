@@ -33,12 +33,15 @@ class LiveData(VersionData):
     forgotten: np.ndarray
     """The rising keys of the users whom this version has, or may have, and must not serve."""
     accounts: Accounts
-    withdrawn: LiveEvents
-    """For a model with counts: the stored events of the `forgotten` users."""
+    withdrawn: WindowCounts
+    count_revision: int
+    """See `WindowCounts` for these two."""
 
     @cached_property
     def window_counts(self) -> WindowCounts:
-        return WindowCounts(self.schema, self.log, self.item_values, self.withdrawn)
+        return WindowCounts(
+            self.schema, self.log, self.item_values, self.count_revision, self.withdrawn
+        )
 
     @cached_property
     def log(self) -> EventLog:

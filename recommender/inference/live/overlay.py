@@ -89,7 +89,8 @@ class Overlay:
             clock=None,
             forgotten=_NO_KEYS,
             accounts=Accounts(),
-            withdrawn=LiveEvents(),
+            withdrawn=data.window_counts,
+            count_revision=0,
             last_part=data.last_part,
         )
 
@@ -121,12 +122,30 @@ class Overlay:
         self._sums.change(rewritten, before=self._served.data, after=None)
 
         item_count = len(self._catalogue)
-        changed = self._change_items([record for record in records if record.subject == "item"])
+        items = [record for record in records if record.subject == "item"]
+        groups = self._count_groups(items)
+        changed = self._change_items(items)
+        self._note_regrouped(items, groups)
         self._add_items({key: id for each in arrivals for key, id in each.new_items.items()})
         self._change_users(users, forgotten.since(self._mark.read_until).keys)
         arrived = EventArrays.concat([each.events for each in arrivals])
         self._add_events(arrived, forgotten, sign_ins, self._catalogue.keys[item_count:], rewritten)
         return self._next_state(np.union1d(changed, np.arange(item_count, len(self._catalogue))))
+
+    def _count_groups(self, items: list[LiveRecord]) -> np.ndarray:
+        """Return [columns, items]: the keys of the items' values that counts go by."""
+        data, keys = self._data, np.array([record.key for record in items], np.int64)
+        names = {name for count in data.schema.counts for name in count.sources}
+        names = {name for name in names if data.schema.by_name[name].of_item} - {data.schema.item}
+        groups = [data.item_values(name, keys) for name in sorted(names) if items]
+        return np.array(groups, np.int64).reshape(len(groups), len(keys))
+
+    def _note_regrouped(self, items: list[LiveRecord], before: np.ndarray) -> None:
+        """An item's live events count under its present values, as they would after a restart."""
+        moved = np.flatnonzero((self._count_groups(items) != before).any(axis=0)).tolist()
+        keys = np.array([items[number].key for number in moved], np.int64)
+        if moved and len(self._data.events.of_items(keys)):
+            self._data = replace(self._data, count_revision=self._data.count_revision + 1)
 
     def _add_items(self, ids: dict[int, str]) -> None:
         """Add those that the catalogue lacks, of the items that events have named."""
@@ -222,7 +241,8 @@ class Overlay:
         if data.schema.counts:
             new = np.setdiff1d(user_keys, data.forgotten)
             events = stored_as_live(self._stored.data.log, new, new, np.zeros_like(new))
-            withdrawn = withdrawn.with_events(events)
+            log = replace(withdrawn.log, live=withdrawn.log.live.with_events(events))
+            withdrawn = replace(withdrawn, log=log)
         forgotten = np.union1d(data.forgotten, user_keys)
         self._data = replace(data, forgotten=forgotten, withdrawn=withdrawn)
 

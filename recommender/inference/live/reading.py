@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from embeddings.keys import MISSING_KEY, keys_of
+from recommender.config.filters import alternatives, conditions_in
 from recommender.config.job import JobSpec
 from recommender.data.event_names import DEFAULT_WEIGHTS, FAILED, SHOWN, UNDO, default_type, kind_of
 from recommender.data.frame import Column, Frame
-from recommender.features.conditions import are_positive_types, label_type_keys
+from recommender.features.conditions import are_positive_types, label_type_keys, passes
 from recommender.log.histories import SEEN_ONLY
 from recommender.log.identity import LONGEST_DELAY, EventKeys
 from recommender.log.live_events import EventArrays
@@ -58,6 +59,8 @@ class PageReader:
         is_read = (
             (serials > after) & ~is_nobody & ~np.isnan(weights) & ~self._is_stored(events, page)
         )
+        if self._data.schema.counts:
+            is_read &= self._passes_filter(page)
         new_items = {}
         if self._adds_items:  # a refund of an item that the model never had does not list it
             is_new = (self._data.log.items.find(items) < 0) & is_read
@@ -66,6 +69,21 @@ class PageReader:
             )
             new_items = dict(zip(items[is_new].tolist(), compress(page.items, is_new), strict=True))
         return Arrivals(events.take(is_read), new_items)
+
+    def _passes_filter(self, page: EventPage) -> np.ndarray:
+        """Test the type and the context as `data.filter` has tested the rows that were counted."""
+        schema, label = self._data.schema, self._data.schema.targets[0].label
+        conditions = conditions_in(self._spec.data.filter)
+        names = [each.column for each in conditions if each.column in schema.occasion_columns]
+        columns = context_columns(page.contexts, names)
+        if label.is_test:
+            columns[label.column] = pa.array(page.types, pa.string())
+        frame = Frame(len(page.serials), {name: Column.of(each) for name, each in columns.items()})
+        passing = np.ones(frame.size, bool)
+        for clause in map(alternatives, self._spec.data.filter):
+            if all(each.column in columns for each in clause):
+                passing &= np.any([passes(schema, each, frame) for each in clause], axis=0)
+        return passing
 
     def _meanings(self, names: list[str | None]) -> tuple[np.ndarray, np.ndarray]:
         """Return each type's weight, or NaN if it does not count, and its key in the histories."""

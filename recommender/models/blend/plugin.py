@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,10 +12,12 @@ import numpy as np
 from embeddings.bags import Bags
 from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.config.section import Section
+from recommender.errors import InputError, quoted, suggest
 from recommender.files import replacing
 from recommender.models.closed_form import ClosedFormFamily, FitInputs
 from recommender.models.protocols import LiveUpdate, Proposal, ServedComponent, UserBatch
 from recommender.models.sources import PopularityOrder, SourceRetriever, SparseScores
+from recommender.plugins import failure_of
 from recommender.store.version_data import VersionData
 
 Arrays = Mapping[str, np.ndarray]
@@ -36,6 +39,9 @@ class TrainingData:
 
     def item_column(self, name: str) -> list[str | None]:
         """Return each item's value in a column of the item table."""
+        known = self._inputs.data.item_column_names
+        if name not in known:
+            raise InputError(f"there is no item column {quoted(name)}. {suggest(name, known)}")
         join = self._inputs.data.joiner([name], describes_items=True)
         return join(self._catalogue.frame(np.arange(len(self._catalogue)))).texts(name)
 
@@ -93,6 +99,14 @@ class _Proposer:
         return SparseScores(self.item_count, items, [scores])
 
 
+def checked_arrays(source: CandidateSource, data: TrainingData) -> dict[str, np.ndarray]:
+    arrays = dict(source.fit(data))
+    for name, array in arrays.items():
+        is_numeric = isinstance(array, np.ndarray) and array.dtype.kind in "biuf"
+        assert is_numeric, f"`fit` must return dense NumPy arrays of numbers, and {name!r} is none"
+    return arrays
+
+
 def checked_scores(
     source: CandidateSource, arrays: Arrays, history: np.ndarray, item_count: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -121,9 +135,18 @@ class SourceFamily(ClosedFormFamily[Section]):
         inputs.tasks.run(f"fit {self.name}", partial(self._fit, inputs, folder / _FILE))
 
     def _fit(self, inputs: FitInputs, path: Path) -> None:
-        arrays = self.plugin(self.options).fit(TrainingData(inputs))
+        data = TrainingData(inputs)
+        try:
+            arrays = checked_arrays(self.plugin(self.options), data)
+            for history in islice(data.histories(), 1):
+                checked_scores(self.plugin(self.options), arrays, history, len(data.item_ids))
+        except (MemoryError, OSError):
+            raise
+        except Exception as error:
+            message = f"{quoted(self.name)} has failed: {failure_of(self.plugin, error)}."
+            raise InputError(message, "model.sources") from error
         with replacing(path, inputs.scratch) as unfinished:
-            save_tensors(unfinished, dict(arrays), {"items": len(inputs.log.items.keys)})
+            save_tensors(unfinished, arrays, {"items": len(inputs.log.items.keys)})
 
     def load(
         self, folder: Path, data: VersionData, device: str, earlier: Mapping[str, ServedComponent]

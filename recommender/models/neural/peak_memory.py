@@ -38,7 +38,7 @@ def _storages(values: Any) -> list[torch.UntypedStorage]:
 
 
 def parameter_count(new_network: Callable[[], nn.Module]) -> int:
-    return _without_allocating(lambda: sum(each.numel() for each in new_network().parameters()))
+    return without_allocating(lambda: sum(each.numel() for each in new_network().parameters()))
 
 
 def peak_floats(new_network: Callable[[], nn.Module], input_shapes: Shapes) -> int:
@@ -53,10 +53,10 @@ def peak_floats(new_network: Callable[[], nn.Module], input_shapes: Shapes) -> i
             network(*inputs).sum().backward()
         return allocations.peak_bytes // 4
 
-    return _without_allocating(measure)
+    return without_allocating(measure)
 
 
-def _without_allocating(measure: Callable[[], int]) -> int:
+def without_allocating(measure: Callable[[], int]) -> int:
     """Tensors on the meta device have shapes and no data, so a network of any size fits there."""
     try:
         with torch.device("meta"):

@@ -92,6 +92,12 @@ class RankingFamily(NeuralFamily):
         if self.options.history and problem:
             raise InputError(problem, "model.history")
 
+    def check_plugin(self) -> None:
+        from recommender.models.neural.contract import NetworkCase, require_contract
+
+        case = NetworkCase.of_ranking(self.plugin, self.shape)
+        require_contract(self.type_name, self.plugin, case)
+
     @cached_property
     def slots(self) -> list[Slot]:
         return [*slots_of(self.schema.features), *self.history_slots]

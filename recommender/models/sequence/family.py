@@ -95,6 +95,13 @@ class SequenceFamily(VectorFamily):
         if spec.train.hard_negatives:
             raise InputError("applies only to two_tower.", "train.hard_negatives")
 
+    def check_plugin(self) -> None:
+        from recommender.models.neural.contract import NetworkCase, require_contract
+        from recommender.models.sequence.network import SequenceShape
+
+        case = NetworkCase.of_sequence(self.plugin, SequenceShape.of(self.options))
+        require_contract(self.type_name, self.plugin, case)
+
     @cached_property
     def slots(self) -> list[Slot]:
         return slots_of([*self.schema.context_features, *self.schema.item_features])

@@ -137,6 +137,10 @@ class SequenceShape:
     options: Any
     """The job's `model` section, with the keys of the network's own `Options`."""
 
+    @staticmethod
+    def of(options: Any) -> "SequenceShape":
+        return SequenceShape(options.dim, options.max_length + 1, options)
+
 
 class SequenceNetwork(nn.Module):
     """Turns a user's events into states. A subclass builds its layers from `shape`."""
@@ -187,9 +191,7 @@ class Transformer(SequenceNetwork):
 def new_sequence_network(
     network_type: type[SequenceNetwork] | None, options: Any
 ) -> SequenceNetwork:
-    return (network_type or Transformer)(
-        SequenceShape(options.dim, options.max_length + 1, options)
-    )
+    return (network_type or Transformer)(SequenceShape.of(options))
 
 
 class SequenceModel(nn.Module):
