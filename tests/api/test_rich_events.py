@@ -65,10 +65,9 @@ def test_a_ranking_job_trains_on_the_value_position_and_context_of_recorded_even
         "user": "user",
         "item": "item",
         "data": {"events": True},
-        "position": "slot",
         "value": "spent",
     }
-    job |= {"features": {"device": "id", "slot": "id"}, "train": {"epochs": 2}}
+    job |= {"features": {"device": "id", "position": "id"}, "train": {"epochs": 2}}
     job["labels"] = {
         "click": {"task": "binary", "column": "type", "in": ["click"]},
         "spent": {"task": "regression", "column": "spent"},
@@ -99,9 +98,9 @@ def test_a_ranking_job_trains_on_the_value_position_and_context_of_recorded_even
     empty_site.send(*events)
     empty_site.train(job)
     rows = [
-        {"device": "desk", "slot": 1},
-        {"device": "phone", "slot": 1},
-        {"device": "phone", "slot": 0},
+        {"device": "desk", "position": 1},
+        {"device": "phone", "position": 1},
+        {"device": "phone", "position": 0},
     ]
     outputs = empty_site.ask("shop", "predict", rows=rows, context={"user": 1, "item": 1})[
         "outputs"

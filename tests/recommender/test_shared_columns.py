@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from recommender.models.ranking import networks
+from recommender.models.ranking.family import RankingOptions
+from recommender.models.ranking.model import RankingModel
 from recommender.models.ranking.shape import NetworkShape
 from recommender.models.ranking.shared_columns import SharedColumnsDcn
 
@@ -12,10 +14,11 @@ from recommender.models.ranking.shared_columns import SharedColumnsDcn
 @pytest.mark.parametrize("full_rank_width", [512, 8])
 @pytest.mark.parametrize(("targets", "layers"), [(1, [16, 8]), (3, [8])])
 def test_it_gives_the_networks_outputs(monkeypatch, full_rank_width, targets, layers):
-    monkeypatch.setattr(networks, "FULL_RANK_WIDTH", full_rank_width)
+    monkeypatch.setattr(networks, "_FULL_RANK_WIDTH", full_rank_width)
     torch.manual_seed(0)
-    shape = NetworkShape([8, 8, 16], 2, [0], 8, layers, targets, True, 0, slice(0, 0))
-    network = networks.Dcn(shape).requires_grad_(False)
+    options = RankingOptions(dim=8, layers=layers)
+    shape = NetworkShape(options, targets, [8, 8, 16], 2, [0], slice(0, 0))
+    network = RankingModel(networks.Dcn, shape).requires_grad_(False)
     shared = SharedColumnsDcn(network)
     pooled, numbers = torch.randn(100, 32), torch.randn(100, 4)
     assert shared(pooled, numbers) is None

@@ -53,8 +53,8 @@ def test_a_dependency_or_parameter_that_would_not_run_is_refused(endpoint, on_ro
 
 
 def test_in_a_split_the_users_own_version_says_whether_to_wait_for_events():
-    def version(history_length):
-        served = SimpleNamespace(history_length=history_length)
+    def version(reads_events):
+        served = SimpleNamespace(reads_events=reads_events)
         return SimpleNamespace(
             served=served,
             schema=SimpleNamespace(user="user", visitor=None),
@@ -62,8 +62,8 @@ def test_in_a_split_the_users_own_version_says_whether_to_wait_for_events():
         )
 
     host = AsyncMock(is_split=lambda name: True)
-    host.get.return_value = version(0)
-    host.route.return_value = Routed(version(24))
+    host.get.return_value = version(False)
+    host.route.return_value = Routed(version(True))
     live = AsyncMock()
     asyncio.run(inference._for_rows(host, live, "clicks", None, Predict(rows=[{"user": "u1"}])))
     live.await_own_events.assert_awaited_once_with("clicks", "u1")

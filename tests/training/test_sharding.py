@@ -139,7 +139,9 @@ def one_batch(run, sizes):
     decay = np.ones((rows.size, len(rows.bags)), np.float32)
     batch = RankingBatch(rows.bags, max(sizes), decay, rows, np.arange(start, stop), None)
     trainer.step(batch, trainer.tables.stage(batch.bags, batch.size))
-    return trainer.tables.read(whole.bags, 8).numpy(), trainer.network.head.weight.detach().numpy()
+    return trainer.tables.read(
+        whole.bags, 8
+    ).numpy(), trainer.network.network.head.weight.detach().numpy()
 
 
 def test_one_batch_however_it_is_cut(home):
