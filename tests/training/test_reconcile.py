@@ -66,6 +66,15 @@ def test_an_export_whose_times_have_moved_doubles_no_history(home, log, hours):
     assert stored_times(home) == times_of(moved)
 
 
+def test_a_repeat_some_hours_later_is_not_taken_for_a_moved_time(home):
+    hours = pd.date_range("2024-03-01 00:30", periods=96, freq="h")
+    rows = [(f"u{n}", f"p{n % 7}", at) for n in range(60) for at in hours[n % 9 :: 9]]
+    log = pd.DataFrame(rows, columns=["customer", "sku", "ordered_at"]).assign(status="paid")
+    train(home, log[log.ordered_at < hours[72]])
+    assert train(home, log[log.ordered_at >= hours[66]]).parent == 1
+    assert stored_times(home) == times_of(log)
+
+
 def test_the_files_are_the_truth_for_their_period(home, log):
     train(home, log)
     log.loc[[700, 900], "status"] = "cancelled"

@@ -42,6 +42,7 @@ _COVERED_SHARE = 0.5
 # When an export changes its time zone, its times move by whole half hours, up to this far.
 _SHIFT_STEP = 1800
 _LONGEST_SHIFT = 14 * 3600
+_NEIGHBOURS = 25  # entries on each side in time. A zone may differ from another only in summer.
 
 _HOURS = """
     WITH files AS (SELECT time, {type} AS type FROM log WHERE origin = 0),
@@ -279,11 +280,10 @@ class _Reconciler:
         rows = rows.take(np.lexsort((rows.part, rows.time, is_filtered)))
         match = find_events(past.event_keys, rows.event_keys, events.timezone)
         if coverage is not None:
+            is_covered = coverage.has(past)
             if len(coverage.bounds):
-                match = _with_shifted(match, past, rows)
-            is_gone |= np.where(
-                match < 0, coverage.has(past), rows.origin[match] == Origin.FILTERED
-            )
+                match = _with_shifted(match, past, rows, is_covered)
+            is_gone |= np.where(match < 0, is_covered, rows.origin[match] == Origin.FILTERED)
 
         def adopted(own: np.ndarray | None, todays: np.ndarray, absent: float) -> np.ndarray:
             return np.where(match >= 0, todays[match], absent if own is None else own)
@@ -295,8 +295,14 @@ class _Reconciler:
         return past.take(np.flatnonzero(~is_gone))
 
 
-def _with_shifted(match: np.ndarray, past: LogRows, rows: LogRows) -> np.ndarray:
-    """Also match the entries and rows that are left over, and differ by a change of time zone."""
+def _with_shifted(
+    match: np.ndarray, past: LogRows, rows: LogRows, is_covered: np.ndarray
+) -> np.ndarray:
+    """Also match the entries and rows that are left over, and differ by a change of time zone.
+
+    Unless most covered entries near one are left over too, such a row is a repeat and no match.
+    """
+    assert past.time is not None and rows.time is not None
 
     def with_phase(some: LogRows, index: np.ndarray) -> EventKeys:
         assert some.time is not None
@@ -306,10 +312,15 @@ def _with_shifted(match: np.ndarray, past: LogRows, rows: LogRows) -> np.ndarray
         )
         return EventKeys(some.user[index], some.item[index], some.time[index], phases + types)
 
+    covered = np.flatnonzero(is_covered)
+    covered = covered[np.argsort(past.time[covered], kind="stable")]
+    votes = np.append(0, np.cumsum(np.where(match[covered] < 0, 1, -1)))
     entries = np.flatnonzero(match < 0)
+    places = past.time[covered].searchsorted(past.time[entries])
+    first, last = np.clip([places - _NEIGHBOURS, places + _NEIGHBOURS], 0, len(covered))
+    entries = entries[votes[last] > votes[first]]
     free = np.setdiff1d(np.flatnonzero(rows.origin < Origin.RECORDED), match)
     if len(entries) and len(free):
-        assert past.time is not None and rows.time is not None
         times = past.time[entries]
         latest = latest_until(
             with_phase(past, entries), with_phase(rows, free), times + _LONGEST_SHIFT
