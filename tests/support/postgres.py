@@ -68,7 +68,8 @@ class Postgres:
         shutil.rmtree(self._folder)
 
     def start(self):
-        command = server_command(self._folder, "127.0.0.1", self._port)
+        # All of a process's tests share this server, and their homes' pools may outlive them.
+        command = [*server_command(self._folder, "127.0.0.1", self._port), "-N400"]
         self._process = subprocess.Popen(command, cwd=self._folder, stderr=subprocess.DEVNULL)
         for _ in range(1200):
             assert self._process.poll() is None, "PostgreSQL did not start"
