@@ -25,6 +25,7 @@ from recommender.config.section import (
     Many,
     Section,
     Text,
+    Texts,
     TypedSection,
     as_list,
 )
@@ -120,9 +121,7 @@ class Format(Section):
     """Lines above the header, or above the first row when there is no header."""
     missing: Annotated[Many[str], BeforeValidator(as_list)] = []
     """Texts that stand for a missing value, beside a blank."""
-    sheet: Annotated[
-        Many[Text], BeforeValidator(as_list, list[Text] | Text), Field(max_length=1000)
-    ] = []
+    sheet: Annotated[Texts, Field(max_length=1000)] = []
     """Of a workbook. Unless given, the one that has the job's columns."""
 
     @field_validator("separator")
@@ -199,9 +198,7 @@ class Split(Section):
 class Unnest(Section):
     """For a log in which one row holds a whole shown list."""
 
-    columns: Annotated[
-        Many[Text], BeforeValidator(as_list, list[Text] | Text), Field(min_length=1, max_length=100)
-    ]
+    columns: Annotated[Texts, Field(min_length=1, max_length=100)]
     """The list of items, and then any lists that have a value for each of those items."""
     chosen: Text | None = None
     """The column that names the chosen item. The other items of its row become impressions."""

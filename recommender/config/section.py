@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -41,6 +42,9 @@ Dropout = Annotated[float, Field(ge=0, le=0.95)]
 def as_list(value: Any) -> Any:
     """Let one value stand for a list of it."""
     return value if isinstance(value, list | tuple) else [value]
+
+
+Texts = Annotated[Many[Text], BeforeValidator(as_list, list[Text] | Text)]
 
 
 def unknown_key(key: object, known: Iterable[str]) -> str:

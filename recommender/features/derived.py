@@ -5,13 +5,13 @@ from functools import cached_property
 from typing import Annotated, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field, field_validator
 
 from embeddings.bags import Bags
 from embeddings.keys import MISSING_KEY, mix
 from embeddings.tables import Slot
 from recommender.config.job import MAX_DERIVED_FROM, TABLE_KEYS, VOCABULARY_KEYS
-from recommender.config.section import Many, Section, Text, as_list
+from recommender.config.section import Many, Section, Text, Texts
 from recommender.data.frame import Frame
 from recommender.data.rows import SharedBags
 from recommender.data.values import parse_duration
@@ -21,8 +21,6 @@ from recommender.features.encoder import (
     FeatureSettings,
     SettingsType,
 )
-
-Names = Annotated[Many[Text], BeforeValidator(as_list, list[Text] | Text)]
 
 
 def combined_keys(columns: Sequence[np.ndarray]) -> np.ndarray:
@@ -90,11 +88,11 @@ class CrossEncoder(DerivedEncoder[CrossSettings]):
 class CountOptions(Section):
     """The job-file keys of a `count` feature."""
 
-    by: Annotated[Names, Field(min_length=1, max_length=MAX_DERIVED_FROM)]
+    by: Annotated[Texts, Field(min_length=1, max_length=MAX_DERIVED_FROM)]
     """An event counts if it has the row's values in these columns."""
     window: Text
     """A length such as `1h`. It ends just before the row's time."""
-    event: Annotated[Names, Field(max_length=100)] = []
+    event: Annotated[Texts, Field(max_length=100)] = []
     """The types of event that count. All do unless given."""
 
     @field_validator("window")

@@ -281,6 +281,15 @@ class Schema:
         return [feature for feature in self.features if isinstance(feature, CountEncoder)]
 
     @cached_property
+    def count_series(self) -> dict[str, int]:
+        """A number for each count. Those that differ only in their windows share their points."""
+        numbers: dict[object, int] = {}
+        return {
+            each.name: numbers.setdefault((*each.sources, None, *each.settings.event), len(numbers))
+            for each in self.counts
+        }
+
+    @cached_property
     def number_columns(self) -> dict[str, slice]:
         """By feature, its columns among the numbers of a row that has all features."""
         ends = accumulate(len(feature.statistics) for feature in self.features)

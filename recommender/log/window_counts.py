@@ -38,15 +38,6 @@ class CountedEvents(NamedTuple):
     contexts: np.ndarray | None
 
 
-def series_of(schema: Schema) -> dict[str, int]:
-    """Return a number for each count. Those that differ only in their windows share points."""
-    numbers: dict[object, int] = {}
-    return {
-        each.name: numbers.setdefault((*each.sources, None, *each.settings.event), len(numbers))
-        for each in schema.counts
-    }
-
-
 def points_name(series: int, part: int) -> str:
     """Return the name of a tensor of the stored histories: float64 [points, 2], sorted."""
     return f"points/{series}/{part}"
@@ -139,7 +130,7 @@ class WindowCounts:
 
     def _sorted_points(self, count: CountEncoder, last: int) -> Iterator[tuple[int, np.ndarray]]:
         """Yield arrays of points, each with 1 if it adds to a count or -1 if it takes away."""
-        series = series_of(self.schema)[count.name]
+        series = self.schema.count_series[count.name]
         for part in POINT_PARTS:
             stored = self.log.stored.file[points_name(series, part)]
             if part <= max(last, SplitPart.PAST) and len(stored):

@@ -20,6 +20,8 @@ _MOST_EVENT_TYPES = 50
 _DAY = 86400
 _WINDOWS = {"30d": 30 * _DAY, "7d": 7 * _DAY, "1d": _DAY}
 
+Members = list[list[str | None]]
+
 
 @dataclass(frozen=True)
 class NestedLists:
@@ -57,9 +59,13 @@ def unnested(sample: DataSample, given: Roles) -> tuple[DataSample, NestedLists 
             continue
         rows = np.flatnonzero(shown.codes >= 0)[:_ROWS_CHECKED]
         members = _members(shown, rows, separator)
-        others = [each for each in without_role(columns, {"item": shown.name}) if each.values]
-        beside = [each for each in others if _is_parallel(each, rows, members, separator)]
-        chosen = next((each for each in others if _is_choice(each, rows, members, separator)), None)
+        others = [
+            (each, _members(each, rows, separator))
+            for each in without_role(columns, {"item": shown.name})
+            if each.values and not each.holds_objects
+        ]
+        beside = [each for each, own in others if _is_parallel(own, members)]
+        chosen = next((each for each, own in others if _is_choice(own, members)), None)
         labels = [each.name for each in names.named_like(beside, names.LIST_OUTCOMES)]
         if not (chosen or labels):
             continue
@@ -84,30 +90,24 @@ def unnested(sample: DataSample, given: Roles) -> tuple[DataSample, NestedLists 
     return sample, None
 
 
-def _members(column: ColumnProfile, rows: np.ndarray, separator: str) -> list[list[str | None]]:
+def _members(column: ColumnProfile, rows: np.ndarray, separator: str) -> Members:
     texts = [column.values[code] if code >= 0 else "" for code in column.codes[rows].tolist()]
     return [list(map(canonical_id, parse_list(text, separator))) for text in texts]
 
 
-def _is_parallel(
-    column: ColumnProfile, rows: np.ndarray, members: list[list[str | None]], separator: str
-) -> bool:
+def _is_parallel(column: Members, lists: Members) -> bool:
     """Return whether the column has a value for each item of the shown lists."""
-    if column.holds_objects:
-        return False
-    pairs = zip(_members(column, rows, separator), members, strict=True)
-    agreements = [len(own) == len(shown) for own, shown in pairs if len(shown) > 1]
-    return bool(agreements and np.mean(agreements) > 0.9)
+    pairs = zip(column, lists, strict=True)
+    return _nearly_all([len(own) == len(shown) for own, shown in pairs if len(shown) > 1])
 
 
-def _is_choice(
-    column: ColumnProfile, rows: np.ndarray, members: list[list[str | None]], separator: str
-) -> bool:
+def _is_choice(column: Members, lists: Members) -> bool:
     """Return whether the column names some of the items of the shown lists."""
-    if column.holds_objects:
-        return False
-    pairs = zip(_members(column, rows, separator), members, strict=True)
-    agreements = [set(own) < set(shown) for own, shown in pairs if own and len(shown) > 1]
+    pairs = zip(column, lists, strict=True)
+    return _nearly_all([set(own) < set(shown) for own, shown in pairs if own and len(shown) > 1])
+
+
+def _nearly_all(agreements: list[bool]) -> bool:
     return bool(agreements and np.mean(agreements) > 0.9)
 
 

@@ -151,9 +151,8 @@ class ChunkEncoder:
             event_ids = frame.role_keys(spec.event_id)
         times = self._times(frame, is_train)
         positions = None
-        if (
-            spec.keeps_positions or schema.position
-        ):  # files need the column only if the job names it
+        if spec.keeps_positions or schema.position:
+            # Files need the column only if the job names it.
             source = frame if spec.position else Frame(frame.size, frame.columns)
             positions = source.numbers(spec.position_column, parse_number).astype(np.float32)
         lists = None

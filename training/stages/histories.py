@@ -16,7 +16,7 @@ from recommender.data.rows import EncodedRows, no_numbers
 from recommender.features.schema import Schema
 from recommender.files import replacing
 from recommender.log.histories import SEEN_ONLY, HistoryBlock, SplitPart, starts_run
-from recommender.log.window_counts import POINT_PARTS, points_name, series_of
+from recommender.log.window_counts import POINT_PARTS, points_name
 from recommender.store import layout
 from training.database import Connection, add_files, database
 from training.ingest.log import LogRows
@@ -216,7 +216,7 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
 def _point_queries(db: Connection, log: SplitLog) -> dict[str, str]:
     """Return the query for each tensor of points that the counts read."""
     queries = {}
-    for series in set(series_of(log.schema).values()):
+    for series in set(log.schema.count_series.values()):
         files = list(log.counts_folder(f"points-{series}").glob("*.parquet"))
         add_files(db, f"points{series}", files)
         for part in POINT_PARTS:

@@ -10,13 +10,7 @@ from embeddings.keys import MISSING_KEY
 from recommender.errors import InputError
 from recommender.features.schema import Schema
 from recommender.log.histories import HistoryBlock, SplitPart
-from recommender.log.window_counts import (
-    POINT_PARTS,
-    CountedEvents,
-    event_groups,
-    points_name,
-    series_of,
-)
+from recommender.log.window_counts import POINT_PARTS, CountedEvents, event_groups, points_name
 from recommender.store.side_tables import load_sides
 from recommender.store.version_data import VersionData
 from recommender.tasks import Tasks
@@ -38,8 +32,7 @@ def write_points(log: SplitLog, out: PreparedData, number: int) -> None:
         block.users, block.items, block.times, block.weights, block.types, block.context_keys
     )
     parts = np.maximum(block.parts, SplitPart.PAST)
-    numbers = series_of(schema)
-    for series, count in {numbers[each.name]: each for each in schema.counts}.items():
+    for series, count in {schema.count_series[each.name]: each for each in schema.counts}.items():
         keys = event_groups(schema, count, events, data.item_values)
         points = pa.table({"key": keys, "time": block.times, "part": parts})
         path = log.counts_folder(f"points-{series}") / f"{number}.parquet"
@@ -76,7 +69,7 @@ def _measure(log: SplitLog, out: PreparedData, number: int) -> tuple[Moments, Le
 def require_counted_events(schema: Schema, out: PreparedData) -> None:
     """A misspelt `event` would give a feature that is always 0."""
     file = out.histories().file
-    for name, series in series_of(schema).items():
+    for name, series in schema.count_series.items():
         if not any(len(file[points_name(series, part)]) for part in POINT_PARTS):
             message = (
                 "no row is counted. An `event` is a value of the label's column, and a counted row "

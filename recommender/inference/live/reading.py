@@ -126,9 +126,8 @@ class PageReader:
         keys = np.empty((len(page.serials), len(names)), np.int64)
         for place, (name, values) in enumerate(context_columns(page.contexts, names).items()):
             frame = Frame.of(pa.table({name: values}))
-            if (
-                schema.has_label and name in schema.joined_columns
-            ):  # as a count's column of the user's table is
+            # A count may go by a column of the user's table.
+            if schema.has_label and name in schema.joined_columns:
                 frame.set(str(schema.user), Column(page.users))
                 frame = self._data.joiner([name])(frame)
             keys[:, place] = frame.keys(name)

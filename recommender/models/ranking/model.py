@@ -80,6 +80,7 @@ class RankingModel(nn.Module):
     def __init__(self, network_type: type[RankingNetwork], shape: NetworkShape) -> None:
         super().__init__()
         self._shape = shape
+        self._dims, self._dim = shape.dims, shape.dim  # which `shape` works out at each reading
         self.ramps = NumberRamps(shape.ramped) if shape.options.linear else nn.Identity()
         self.linear = None
         if shape.options.linear:
@@ -95,12 +96,12 @@ class RankingModel(nn.Module):
     def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         """Return the outputs of the network alone."""
         pooled, numbers = self.network_input(pooled, numbers)
-        shape, rows = self._shape, len(pooled)
-        if len(set(shape.dims)) > 1:
-            parts = pooled.split(shape.dims, 1)
-            pooled = torch.cat([pad(each, (0, shape.dim - each.shape[1])) for each in parts], 1)
-        outputs: Tensor = self.network(pooled.reshape(rows, shape.features, shape.dim), numbers)
-        return outputs.reshape(rows, shape.targets)
+        dims, dim, rows = self._dims, self._dim, len(pooled)
+        if len(set(dims)) > 1:
+            parts = pooled.split(dims, 1)
+            pooled = torch.cat([pad(each, (0, dim - each.shape[1])) for each in parts], 1)
+        outputs: Tensor = self.network(pooled.reshape(rows, len(dims), dim), numbers)
+        return outputs.reshape(rows, self._shape.targets)
 
     def network_input(self, pooled: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
         """Hide the linear weights: they were fitted to the labels, so a network would overfit."""

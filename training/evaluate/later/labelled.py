@@ -61,6 +61,7 @@ def evaluate_labelled(files: LaterFiles, versions: Sequence[StoredVersion]) -> O
     if not files.counts.used:
         raise InputError(f"{quoted(files.path)} has no row that was shown in a list.", "path")
     row_labels, users, items = map(np.concatenate, (label_blocks, user_blocks, item_blocks))
+    lists = np.concatenate(list_blocks)
 
     contenders = {
         f"version {version.number}": np.concatenate(blocks)
@@ -76,9 +77,7 @@ def evaluate_labelled(files: LaterFiles, versions: Sequence[StoredVersion]) -> O
         evaluation = evaluate_targets(
             schema.targets[: predicted.shape[1]], predicted, row_labels, users
         )
-        within = evaluate_lists(
-            np.concatenate(list_blocks), row_labels[:, 0], users, predicted[:, 0]
-        )
+        within = evaluate_lists(lists, row_labels[:, 0], users, predicted[:, 0])
         if within:
             evaluation.metrics.update(
                 {f"list.{key}": value for key, value in within.metrics.items()}
