@@ -123,12 +123,12 @@ def test_equal_scores_get_no_credit_for_the_shown_order():
 
 
 MEMBERS = st.lists(
-    st.tuples(st.sampled_from("abcde"), st.sampled_from(["", "7", "8.5"])), max_size=5
+    st.tuples(st.sampled_from([*"abcde", "", " "]), st.sampled_from(["", "7", "8.5"])), max_size=5
 )
 
 
 @given(st.lists(st.tuples(MEMBERS, st.sampled_from("abcx"), st.booleans()), min_size=1, max_size=6))
-def test_unnesting_keeps_each_value_with_its_item(rows):
+def test_unnesting_keeps_each_value_with_its_item_and_skips_blank_items(rows):
     def written(values, as_json):
         return json.dumps([each or None for each in values]) if as_json else "|".join(values)
 
@@ -141,10 +141,12 @@ def test_unnesting_keeps_each_value_with_its_item(rows):
     (chunk,) = unnester.chunks(Chunk(table, "file", np.arange(len(rows)) + 1), names)
     expected = []
     for members, chosen, _ in rows:
+        own_price = members[0][1] if members else None
         expected += [
             (item, price or None, str(place), str(int(item == chosen)))
             for place, (item, price) in enumerate(members, 1)
-        ] or [(chosen, None, None, "1")]
+            if item.strip()
+        ] or [(chosen, own_price or None, None, "1")]
     made = chunk.table.select(["shown", "prices", "position", "label"]).to_pylist()
     assert [tuple(row.values()) for row in made] == expected
     assert (np.diff(chunk.positions) > 0).all()
@@ -199,6 +201,20 @@ def test_the_draft_of_a_nested_log_beats_the_shown_order(here):
 
     (contender, *_) = here.evaluate("nested", "nested.csv").contenders
     assert contender.metrics["auc"] > 0.7 and contender.metrics["list.mrr"] > 0.6
+
+
+def test_empty_and_padded_lists_are_drafted_and_read_as_blank_ones_are(here):
+    log, lists = nested_log(300), ("shown", "prices")
+    log.to_csv(here.data / "clean.csv", index=False)
+    padded = log.assign(**{name: log[name].fillna("|" * 5) + "||" for name in lists})
+    padded.to_csv(here.data / "padded.csv", index=False)
+    arrays = log.assign(**{name: log[name].fillna("").str.findall(r"\d+") for name in lists})
+    arrays.to_parquet(here.data / "arrays.parquet")
+    clean = draft_of(here, "clean.csv")
+    for path in ("arrays.parquet", "padded.csv"):
+        other = draft_of(here, path)
+        assert shop.but(other.job, name="clean", data={"train": "clean.csv"}) == clean.job
+        assert other.prepared.rows == clean.prepared.rows
 
 
 def test_a_list_of_labels_needs_no_chosen_column(here):

@@ -57,7 +57,8 @@ def unnested(sample: DataSample, given: Roles) -> tuple[DataSample, NestedLists 
         separator = shown.separator
         if not separator or given.get("item", shown.name) != shown.name:
             continue
-        rows = np.flatnonzero(shown.codes >= 0)[:_ROWS_CHECKED]
+        has_list = shown.per_row([bool(text.strip(f"[] {separator}")) for text in shown.values]) > 0
+        rows = np.flatnonzero(has_list)[:_ROWS_CHECKED]
         members = _members(shown, rows, separator)
         others = [
             (each, _members(each, rows, separator))
@@ -69,7 +70,7 @@ def unnested(sample: DataSample, given: Roles) -> tuple[DataSample, NestedLists 
         labels = [each.name for each in names.named_like(beside, names.LIST_OUTCOMES)]
         if not (chosen or labels):
             continue
-        types = None if labels else _event_types(columns, shown)
+        types = None if labels else _event_types(columns, has_list)
         label = labels[0] if labels else types.name if types else _free_name("clicked", columns)
         if given.get("label", label) != label:
             continue
@@ -83,7 +84,7 @@ def unnested(sample: DataSample, given: Roles) -> tuple[DataSample, NestedLists 
             settings, *made, {} if labels else {label: NOT_CHOSEN if types else "0"}
         )
         sources = [source.unnested(unnester) for source in sample.table.sources]
-        clicks = sorted(types.where(shown.codes >= 0).values) if types else []
+        clicks = sorted(types.where(has_list).values) if types else []
         return take_sample(replace(sample.table, sources=sources)), NestedLists(
             unnester, label, clicks
         )
@@ -111,11 +112,10 @@ def _nearly_all(agreements: list[bool]) -> bool:
     return bool(agreements and np.mean(agreements) > 0.9)
 
 
-def _event_types(columns: Columns, shown: ColumnProfile) -> ColumnProfile | None:
+def _event_types(columns: Columns, has_list: np.ndarray) -> ColumnProfile | None:
     """Return the column that tells the rows with a list from the log's other events."""
     for column in names.named_like(columns.values(), names.EVENTS):
-        with_list = column.where(shown.codes >= 0)
-        if 1 < len(column.values) <= _MOST_EVENT_TYPES and len(with_list.values) == 1:
+        if 1 < len(column.values) <= _MOST_EVENT_TYPES and len(column.where(has_list).values) == 1:
             return column
     return None
 

@@ -69,7 +69,9 @@ class Unnester:
         lists = {
             name: self._members(table[name]) for name in self.settings.columns if name in columns
         }
-        lengths = _lengths(lists[self.settings.columns[0]])
+        item = self.settings.columns[0]
+        lists[item] = _without_blank_lists(lists[item])
+        lengths = _lengths(lists[item])
         problems = self._problems(lists, lengths)
         unreadable = [
             *chunk.unreadable,
@@ -83,6 +85,9 @@ class Unnester:
         for number, (start, stop) in enumerate(pairwise([0, *cuts, len(sizes)])):
             members = Bags.ranges(np.zeros(stop - start, np.int64), sizes[start:stop])
             rows, places = start + members.owners, members.ids
+            # Padding and a separator at the end leave blank items, which nobody was shown.
+            is_kept = (lengths[rows] == 0) | _has_text(_members_at(lists[item], rows, places))
+            rows, places = rows[is_kept], places[is_kept]
             unnested = self._unnested(table, lists, rows, places)
             names = [*chunk.table.column_names, *self.made_columns(columns)]
             yield replace(
@@ -128,10 +133,8 @@ class Unnester:
         columns = {}
         for name in table.column_names:
             if name in lists:
-                starts = np.asarray(lists[name].offsets)[rows]
-                is_absent = places >= _lengths(lists[name])[rows]
-                members = lists[name].values.take(pa.array(starts + places, mask=is_absent))
-                columns[name] = pc.if_else(pc.equal(members, ""), None, members)
+                members = _members_at(lists[name], rows, places)
+                columns[name] = pc.if_else(_has_text(members), members, None)
             else:
                 columns[name] = one_array(table[name]).take(rows)
 
@@ -173,6 +176,22 @@ class Unnester:
 
 def _lengths(lists: pa.Array) -> np.ndarray:
     return np.asarray(pc.list_value_length(lists).fill_null(0)).astype(np.int64)
+
+
+def _members_at(lists: pa.Array, rows: np.ndarray, places: np.ndarray) -> pa.Array:
+    """Return the member at each row and place, or null where that row's list is shorter."""
+    is_absent = places >= _lengths(lists)[rows]
+    return lists.values.take(pa.array(np.asarray(lists.offsets)[rows] + places, mask=is_absent))
+
+
+def _has_text(texts: pa.Array) -> np.ndarray:
+    return np.asarray(pc.not_equal(pc.utf8_trim_whitespace(texts), "").fill_null(False))
+
+
+def _without_blank_lists(lists: pa.Array) -> pa.Array:
+    """Replace by null each list that has only blank members."""
+    owners = np.asarray(pc.list_parent_indices(lists))[_has_text(pc.list_flatten(lists))]
+    return pc.if_else(np.bincount(owners, minlength=len(lists)) > 0, lists, None)
 
 
 def _keys(texts: pa.Array) -> np.ndarray:
