@@ -74,6 +74,18 @@ class Bags:
         """The index of the bag that each id is in, [ids]."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
+    @property
+    def steps_back(self) -> np.ndarray:
+        """For each id, how many come after it in its bag."""
+        lengths = self.lengths
+        return np.repeat(lengths.cumsum() - 1, lengths) - np.arange(len(self.ids))
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Return [bags], given a value for each id."""
+        lengths = self.lengths
+        starts = lengths.cumsum() - lengths
+        return np.add.reduceat(np.append(values, values.dtype.type(0)), starts) * (lengths > 0)
+
     def owners_of(self, entries: np.ndarray) -> np.ndarray:
         """`owners[entries]`, without a pass over all ids."""
         return entries if self.offsets is None else self.offsets.searchsorted(entries, "right") - 1
@@ -81,17 +93,18 @@ class Bags:
     def with_ids(self, ids: np.ndarray) -> Bags:
         return Bags(ids, self.offsets, self.weights)
 
+    def places(self, index: np.ndarray) -> Bags:
+        """Return where in `ids` the bags at `index` lie."""
+        if self.offsets is None:
+            return Bags(index)
+        starts = self.offsets[index]
+        return Bags.ranges(starts, self.offsets[index + 1] - starts)
+
     def take(self, index: np.ndarray) -> Bags:
         """The bags at `index`, in that order."""
-        offsets = None
-        id_positions = index
-        if self.offsets is not None:
-            starts = self.offsets[index]
-            ranges = Bags.ranges(starts, self.offsets[index + 1] - starts)
-            id_positions = ranges.ids
-            offsets = ranges.offsets
-        weights = None if self.weights is None else self.weights[id_positions]
-        return Bags(self.ids.take(id_positions), offsets, weights)
+        places = self.places(index)
+        weights = None if self.weights is None else self.weights[places.ids]
+        return Bags(self.ids.take(places.ids), places.offsets, weights)
 
     def with_bags(self, index: np.ndarray, new: Bags) -> Bags:
         """Return these with `new` at `index`, which may go on past the end, but leaves no gap."""
@@ -117,7 +130,7 @@ class Bags:
         """The same bags with only their last `count` ids."""
         if self.offsets is None or len(self.ids) <= count:
             return self
-        return self.where(self.offsets[1:][self.owners] - np.arange(len(self.ids)) <= count)
+        return self.where(self.steps_back < count)
 
     def ids_of(self, bag: int) -> np.ndarray:
         if self.offsets is None:
@@ -136,10 +149,13 @@ class Bags:
         return self.joined(Bags(np.tile(ids, len(self)), np.arange(len(self) + 1) * len(ids)))
 
     def joined(self, other: Bags) -> Bags:
-        """Each bag with the ids of the other's bag after its own, and without weights."""
+        """Return each bag with the other's bag after it. Weights stay if both have them."""
         ends = np.repeat(self.lengths.cumsum(), other.lengths)
         all_ids = np.insert(self.ids, ends, other.ids) if len(self.ids) else other.ids
-        return Bags(all_ids, offsets_of(self.lengths + other.lengths))
+        weights = None
+        if self.weights is not None and other.weights is not None:
+            weights = np.insert(self.weights, ends, other.weights)
+        return Bags(all_ids, offsets_of(self.lengths + other.lengths), weights)
 
     def or_else(self, filler: int) -> Bags:
         """The same bags, with `filler` in each empty one."""

@@ -56,7 +56,7 @@ class Events:
         )
 
     def take(self, users: np.ndarray) -> "Events":
-        index = self.items.with_ids(np.arange(len(self.items.ids))).take(users).ids
+        index = self.items.places(users).ids
         return self._with(self.items.take(users), index)
 
     def where(self, is_kept: np.ndarray) -> "Events":
@@ -69,15 +69,9 @@ class Events:
 
     def last(self, count: int) -> "Events":
         """Return each user's latest `count` events."""
-        items = self.items
-        if len(items.ids) <= count:
+        if self.items.lengths.max(initial=0) <= count:
             return self
-        return self.where(items.lengths.cumsum()[items.owners] - np.arange(len(items.ids)) <= count)
-
-    def of_user(self, user: int) -> "Events":
-        assert self.items.offsets is not None
-        span = slice(self.items.offsets[user], self.items.offsets[user + 1])
-        return self._with(self.items.slice(user, user + 1), span)
+        return self.where(self.items.steps_back < count)
 
 
 @dataclass(frozen=True, slots=True)

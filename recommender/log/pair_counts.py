@@ -12,7 +12,7 @@ from functools import reduce
 
 import numpy as np
 
-from embeddings.bags import Bags
+from embeddings.bags import Bags, offsets_of
 from embeddings.keys import is_among
 from recommender.log.histories import starts_run
 
@@ -105,15 +105,22 @@ class PairCounts:
             [np.zeros(len(keys), bool), *(is_among(keys, run.keys) for run in self.runs)], 0
         )
 
-    def rows(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the terms of these keys' counts: each one's place in `keys`, item and weight."""
-        parts = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))]
+    def rows(self, keys: np.ndarray) -> Bags:
+        """Return a bag of items for each key, with the terms of their counts as weights."""
+        items, weights, lengths = [np.empty(0, np.int32)], [np.empty(0, np.float32)], []
         for run in self.runs:
             starts = run.offsets[run.keys.searchsorted(keys)]
-            cells = Bags.ranges(starts, run.offsets[run.keys.searchsorted(keys, "right")] - starts)
-            parts.append((cells.owners, run.items[cells.ids], run.weights[cells.ids] * run.scale))
-        places, items, weights = map(np.concatenate, zip(*parts, strict=True))
-        return places, items, weights
+            lengths.append(run.offsets[run.keys.searchsorted(keys, "right")] - starts)
+            cells = Bags.ranges(starts, lengths[-1]).ids
+            items.append(run.items[cells])
+            weights.append(run.weights[cells] * np.float32(run.scale))
+        by_run = np.array(lengths, np.int64).reshape(len(self.runs), len(keys))
+        order: np.ndarray | slice = slice(None)
+        if len(self.runs) > 1:  # the terms lie run by run, and must lie key by key
+            starts = offsets_of(by_run.ravel())[:-1].reshape(by_run.shape)
+            order = Bags.ranges(starts.T.ravel(), by_run.T.ravel()).ids
+        offsets = offsets_of(by_run.sum(axis=0))
+        return Bags(np.concatenate(items)[order], offsets, np.concatenate(weights)[order])
 
     def tensors(self, name: str) -> dict[str, np.ndarray]:
         """For counts that have been `thinned`."""

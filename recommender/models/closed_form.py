@@ -31,6 +31,11 @@ class ValidationBatch:
     shown: Bags | None = None
     """The list from which each user chose, if it is known. Its weights are the places in it."""
 
+    def take(self, users: np.ndarray) -> "ValidationBatch":
+        seen, wanted = self.seen.take(users), self.wanted.take(users)
+        shown = self.shown and self.shown.take(users)
+        return ValidationBatch(self.users.take(users), seen, wanted, self.allowed, shown)
+
 
 class ReplayedBatch(NamedTuple):
     """Some users at one moment of a replay, and the state that a server would then be in."""

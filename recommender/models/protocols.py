@@ -22,6 +22,7 @@ TopItems = tuple[np.ndarray, np.ndarray]
 Search = Callable[[int, Bags, np.ndarray | None], TopItems]
 FIRST_BLOCK = 100  # items that every list asks for, so they should cost little more than ten
 POPULAR = "popular"
+_USERS_A_BLOCK = 128  # their scores and signals then stay in the processor's cache
 Result = TypeVar("Result")
 
 
@@ -111,6 +112,12 @@ class UserBatch:
     def one(self, user: int) -> "UserBatch":
         return self.take(np.array([user]))
 
+    def in_blocks(self) -> Iterator[tuple[np.ndarray, "UserBatch"]]:
+        """Yield the users in batches for `CandidateSource`, each after its users' numbers."""
+        for start in range(0, len(self), _USERS_A_BLOCK):
+            block = np.arange(start, min(start + _USERS_A_BLOCK, len(self)))
+            yield block, self.take(block)
+
 
 class Retriever(Protocol):
     """Answers `recommend` and `similar`, and is evaluated on held-out interactions.
@@ -193,14 +200,17 @@ class GivesVectors(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
-    """What a `CandidateSource` makes of one user."""
+    """What a `CandidateSource` makes of a batch of users."""
 
     candidates: np.ndarray
-    """Catalogue positions, in no order. One may be named twice."""
-    signals: Callable[[np.ndarray], list[np.ndarray]]
-    """For any positions, an array for each of the source's signals. The first is its own score."""
+    """[users, n]: catalogue positions in no order, with -1 for none. One may be named twice."""
+    signals: Callable[[Bags], Sequence[np.ndarray]]
+    """Given a bag of any positions for each user, an array [positions.ids] for each signal.
+
+    The first is the source's own score.
+    """
     behind: Callable[[np.ndarray], np.ndarray] | None = None
-    """For any positions, the user's item that speaks most for each, or -1."""
+    """In a batch of one: for any positions, the user's item that speaks most for each, or -1."""
 
 
 class CandidateSource(Protocol):
@@ -211,10 +221,11 @@ class CandidateSource(Protocol):
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> Iterator[Proposal]:
-        """For each user, at least its best `count` items if it has so many. See `Retriever`.
+    ) -> Proposal:
+        """Offer each user at least their best `count` items, if there are so many.
 
-        No signal may depend on `count`, `excluded` or `allowed`.
+        The arguments are as for a `Retriever`. No signal may depend on the last three, or on the
+        other users of the batch.
         """
 
 

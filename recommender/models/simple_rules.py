@@ -3,16 +3,17 @@
 Every retrieval model is reported beside these, and a blend has them among its sources.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from embeddings.bags import Bags
+from embeddings.bags import Bags, offsets_of
 from recommender.log.histories import Events
 from recommender.log.links import Links
 from recommender.models.protocols import Proposal, UserBatch
-from recommender.models.sources import PopularityOrder, SparseScores, strongest_links, tie_breaks
+from recommender.models.sources import PopularityOrder, strongest_links, tie_breaks
+from recommender.models.sparse_scores import SparseScores
 
 # How many of a user's latest events are read, and their half-life in events.
 _FOLLOWED_EVENTS = (5, 1.5)
@@ -31,10 +32,7 @@ def time_decays(events: Events, lives: Sequence[float]) -> list[np.ndarray]:
 
 def step_decays(events: Events, lives: Sequence[float]) -> list[np.ndarray]:
     """The same by half-lives that are counted in a user's own events."""
-    items = events.items
-    steps_back = np.arange(len(items.ids) - 1, -1, -1)
-    if len(items) > 1:
-        steps_back -= (len(items.ids) - items.lengths.cumsum())[items.owners]
+    steps_back = events.items.steps_back.astype(np.float32)
     return [np.exp2(-steps_back / life) for life in lives]
 
 
@@ -49,16 +47,14 @@ class PopularItems:
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> Iterator[Proposal]:
+    ) -> Proposal:
         first, *others = self._orders
-        for user in range(len(users)):
-            without = excluded.ids_of(user)
-            tops = [order.best(count // 2, without, allowed) for order in others]
-            tops.append(first.best(count, without, allowed))
-            yield Proposal(np.concatenate(tops), self._signals)
+        tops = [order.best_of_each(count // 2, excluded, allowed) for order in others]
+        tops.append(first.best_of_each(count, excluded, allowed))
+        return Proposal(np.hstack(tops), self._signals)
 
-    def _signals(self, positions: np.ndarray) -> list[np.ndarray]:
-        *decayed, all_time = self._counts.take(positions, axis=1)
+    def _signals(self, positions: Bags) -> list[np.ndarray]:
+        *decayed, all_time = self._counts.take(positions.ids, axis=1)
         # A new item is taken for a rare one: validation cannot tell whether it was on offer.
         return [*(np.log(row + 0.1) for row in decayed), np.log(np.maximum(all_time, 1))]
 
@@ -80,40 +76,46 @@ class FollowingItems:
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> Iterator[Proposal]:
+    ) -> Proposal:
         counts = [count] if self._last_only else [count // 2] * 2 + [count // 4] * 2
-        for user in range(len(users)):
-            newest_first = users.history.items.ids_of(user)[::-1][: 1 if self._last_only else None]
-            sources, targets, terms = users.once(self, partial(self._terms, newest_first))
-            scores = users.once(
-                (self, "sums"), partial(SparseScores, self._item_count, targets, terms)
-            )
-            candidates = scores.best(counts, excluded.ids_of(user), allowed, _LEAST_SHARE)
-            behind = partial(
-                strongest_links, sources=sources, targets=targets, weights=terms[1] + terms[3]
-            )
-            yield Proposal(candidates, partial(self._signals, scores), behind)
+        latest = users.history.items.last(1 if self._last_only else _JOINED_EVENTS[0])
+        entries, links, queries = users.once(self, partial(self._queries, latest))
+        scores = users.once(
+            (self, "sums"), partial(SparseScores.of_rows, self._item_count, entries, links, queries)
+        )
 
-    def _terms(self, newest_first: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return each link's two items, and [5, links]: its term in each query, and its votes."""
-        parts = []
+        def behind(positions: np.ndarray) -> np.ndarray:
+            rows = links.take(entries.ids)
+            weights = rows.weights_or_ones * (queries[1] + queries[3])[rows.owners]
+            sources = latest.ids[rows.owners // 2]
+            return strongest_links(positions, sources, rows.ids.astype(np.int64), weights)
+
+        candidates = scores.best(counts, excluded, allowed, _LEAST_SHARE)
+        return Proposal(candidates, partial(self._signals, scores), behind)
+
+    def _queries(self, latest: Bags) -> tuple[Bags, Bags, np.ndarray]:
+        """Return the arguments of `SparseScores.of_rows`. The fifth query counts plain votes.
+
+        Each event has two rows of links: what follows its item, and what is had with it.
+        """
+        steps_back = latest.steps_back
+        is_last = steps_back == 0
+        queries = np.zeros((5, len(steps_back), 2), np.float32)
+        rows = []
         kinds = ((self._links.follows, _FOLLOWED_EVENTS), (self._links.together, _JOINED_EVENTS))
         for kind, (counts, (read, half_life)) in enumerate(kinds):
-            steps_back, targets, votes = counts.rows(newest_first[:read])
-            shares = votes / (np.bincount(steps_back, votes).clip(0) + _PRIOR_VOTES)[steps_back]
-            terms = np.zeros((5, len(votes)))
-            terms[2 * kind] = shares * (steps_back == 0)
-            terms[2 * kind + 1] = shares * np.exp2(-steps_back / half_life)
-            if not kind:
-                terms[4] = votes * (steps_back == 0)
-            parts.append((newest_first[steps_back], targets, terms))
-        sources, targets, terms = (
-            np.concatenate(each, axis=-1) for each in zip(*parts, strict=True)
-        )
-        return sources, targets, terms
+            links = counts.rows(np.where(steps_back < read, latest.ids, -1))
+            shares = 1 / (links.sums(links.weights_or_ones).clip(0) + _PRIOR_VOTES)
+            queries[2 * kind, :, kind] = shares * is_last
+            queries[2 * kind + 1, :, kind] = shares * np.exp2(-steps_back / half_life)
+            rows.append(links)
+        queries[4, :, 0] = is_last
+        numbers = np.arange(2 * len(steps_back)).reshape(2, -1).T.ravel()
+        entries = Bags(numbers, offsets_of(2 * latest.lengths))
+        return entries, Bags.concat(rows), queries.reshape(5, -1)
 
     @staticmethod
-    def _signals(scores: SparseScores, positions: np.ndarray) -> list[np.ndarray]:
+    def _signals(scores: SparseScores, positions: Bags) -> list[np.ndarray]:
         *shares, votes = scores.at(positions).clip(0)
         return [shares[0], np.log1p(votes), *(np.log1p(_SHARE_SCALE * each) for each in shares)]
 
@@ -135,20 +137,18 @@ class OwnItems:
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> Iterator[Proposal]:
-        for user in range(len(users)):
-            events = users.history.of_user(user)
-            decays = [*time_decays(events, self._lives), *step_decays(events, self._event_lives), 1]
-            items = events.items.ids
-            strengths = events.items.weights_or_ones * self._tie_breaks[items]
-            terms = [strengths * decay for decay in decays]
-            scores = SparseScores(len(self._tie_breaks), items, terms)
-            counts = [2 * count] + [count // 2] * (len(terms) - 1)
-            candidates = scores.best(counts, excluded.ids_of(user), allowed)
-            yield Proposal(candidates, partial(self._signals, scores), partial(_if_among, items))
+    ) -> Proposal:
+        events = users.history
+        decays = [*time_decays(events, self._lives), *step_decays(events, self._event_lives), 1]
+        items = events.items
+        strengths = items.weights_or_ones * self._tie_breaks[items.ids]
+        terms = [strengths * decay for decay in decays]
+        scores = SparseScores.of_terms(len(self._tie_breaks), items, terms)
+        candidates = scores.best([2 * count] + [count // 2] * (len(terms) - 1), excluded, allowed)
+        return Proposal(candidates, partial(self._signals, scores), partial(_if_among, items.ids))
 
     @staticmethod
-    def _signals(scores: SparseScores, positions: np.ndarray) -> list[np.ndarray]:
+    def _signals(scores: SparseScores, positions: Bags) -> list[np.ndarray]:
         sums = scores.at(positions)
         return [*np.log1p(4 * sums), sums[-1] > 0]
 

@@ -1,21 +1,21 @@
-"""What candidate sources are built from: sparse scores, and item-to-item matrices."""
+"""What candidate sources are built from: item-to-item matrices, and orders of popularity."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from embeddings.bags import Bags
 from embeddings.keys import is_among
-from embeddings.serve.selection import stacked
-from recommender.models.protocols import (
-    CandidateSource,
-    Reason,
-    TopItems,
-    UserBatch,
-    top_items,
+from embeddings.serve.selection import best_of, stacked
+from recommender.models.protocols import CandidateSource, Reason, TopItems, UserBatch
+from recommender.models.sparse_scores import (
+    SparseScores,
+    distinct_in_rows,
+    first_of_each,
+    top_of_each,
 )
 
 _FIRST_SORTED = 4096
@@ -54,59 +54,10 @@ def source_reasons(
 ) -> list[Reason]:
     """For a list that one source has made."""
     if source and len(user.history.items.ids):
-        (proposal,) = source.propose(user, 2, Bags.of([[]]), None)
+        proposal = source.propose(user, 2, Bags.empty(1), None)
         if proposal.behind:
             return Reason.of_links(name, proposal.behind(positions))
     return [Reason(name)] * len(positions)
-
-
-class SparseScores:
-    """Some rows of scores over a catalogue, with few items that are not zero.
-
-    It is a sparse set (Briggs and Torczon), so that its cost follows those items alone: an array
-    over the catalogue holds each one's slot and is never cleared, and a slot is believed only if
-    it names the item in turn.
-    """
-
-    def __init__(self, item_count: int, items: np.ndarray, terms: Iterable[np.ndarray]) -> None:
-        """Row r gives an item the sum of `terms[r]` over the places at which `items` names it."""
-        self._slots = np.empty(item_count, np.intp)
-        places = np.arange(len(items))
-        self._slots[items] = places
-        self.items = items[self._slots[items] == places]
-        self._slots[self.items] = places[: len(self.items)]
-        slots = self._slots[items]
-        # One more column, of zeros, stands for all other items.
-        self._owners = np.append(self.items, -1)
-        self._scores = np.array([np.bincount(slots, row, len(self._owners)) for row in terms])
-        self.highest: np.ndarray = np.maximum(self._scores.max(axis=1, keepdims=True), 1e-12)
-        """[rows, 1]"""
-
-    def at(self, positions: np.ndarray) -> np.ndarray:
-        """[rows, positions]"""
-        return self._scores.take(self._find(positions), axis=1)
-
-    def best(
-        self,
-        counts: Sequence[int],
-        excluded: np.ndarray,
-        allowed: np.ndarray | None,
-        least: float = 0.0,
-    ) -> np.ndarray:
-        """Return the top positions of each of the first rows, among scores above `least`."""
-        scores = self._scores.copy()
-        scores[:, self._find(excluded)] = 0
-        if allowed is not None:
-            scores *= is_among(self._owners, allowed)
-        tops = []
-        for row, count in zip(scores, counts, strict=False):
-            top = largest(row, count)
-            tops.append(top[row[top] > least])
-        return np.asarray(self._owners[np.concatenate(tops)])
-
-    def _find(self, positions: np.ndarray) -> np.ndarray:
-        slots = self._slots[positions]
-        return np.where(self._owners.take(slots, mode="clip") == positions, slots, -1)
 
 
 @dataclass(frozen=True)
@@ -136,18 +87,10 @@ class ItemMatrix:
     def has_row(self, items: np.ndarray) -> np.ndarray:
         return np.asarray(self.offsets[items + 1] > self.offsets[items])
 
-    def product(self, items: np.ndarray, queries: Sequence[np.ndarray]) -> SparseScores:
-        """Return a row of scores for each query, which has a weight for each of `items`."""
-        return SparseScores(len(self.offsets) - 1, *self.terms(items, queries))
-
-    def terms(
-        self, items: np.ndarray, queries: Sequence[np.ndarray]
-    ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The target of each weight in these rows, and what each query makes of the weight."""
-        rows = self.rows(items)
-        assert rows.weights is not None
-        lengths = rows.lengths
-        return rows.ids, [rows.weights * np.repeat(query, lengths) for query in queries]
+    def product(self, items: Bags, queries: Sequence[np.ndarray]) -> SparseScores:
+        """Return each user's scores under each query, which has a weight for each of `items`."""
+        rows = Bags(self.targets, self.offsets, self.weights)
+        return SparseScores.of_rows(len(self.offsets) - 1, items, rows, queries)
 
     def rows(self, items: np.ndarray) -> Bags:
         """For each item, its targets with their weights."""
@@ -165,11 +108,9 @@ class ItemMatrix:
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Up to k of one item's targets and their weights, the highest first."""
-        row = self.product(np.array([item]), [np.ones(1)])
-        positions = row.best([k], excluded.ids, allowed)
-        (weights,) = row.at(positions)
-        order = np.lexsort((positions, -weights))
-        return positions[order], weights[order]
+        row = self.product(Bags(np.array([item])), [np.ones(1)])
+        (positions,), (weights,) = row.top(k, excluded, allowed)
+        return positions[positions >= 0], weights[positions >= 0]
 
 
 class PatchedMatrix(ItemMatrix):
@@ -182,17 +123,12 @@ class PatchedMatrix(ItemMatrix):
     def has_row(self, items: np.ndarray) -> np.ndarray:
         return np.asarray(super().has_row(items) | self._patch.has_row(items))
 
-    def terms(
-        self, items: np.ndarray, queries: Sequence[np.ndarray]
-    ) -> tuple[np.ndarray, list[np.ndarray]]:
-        targets, terms = super().terms(items, queries)
-        more_targets, more_terms = self._patch.terms(items, queries)
-        all_terms = [np.concatenate(pair) for pair in zip(terms, more_terms, strict=True)]
-        return np.concatenate([targets, more_targets]), all_terms
+    def product(self, items: Bags, queries: Sequence[np.ndarray]) -> SparseScores:
+        places = items.with_ids(np.arange(len(items.ids)))
+        return SparseScores.of_rows(len(self.offsets) - 1, places, self.rows(items.ids), queries)
 
-    def links(self, items: np.ndarray, query: np.ndarray) -> list[np.ndarray]:
-        both = zip(super().links(items, query), self._patch.links(items, query), strict=True)
-        return [np.concatenate(pair) for pair in both]
+    def rows(self, items: np.ndarray) -> Bags:
+        return super().rows(items).joined(self._patch.rows(items))
 
 
 class PopularityOrder:
@@ -220,6 +156,12 @@ class PopularityOrder:
         positions = self._first(enough) if allowed is None else self._first_among(allowed, enough)
         return np.asarray(positions[~is_among(positions, np.sort(excluded))][:count])
 
+    def best_of_each(self, count: int, excluded: Bags, allowed: np.ndarray | None) -> np.ndarray:
+        """Return [users, count]: `best` for each bag of `excluded`, and then -1."""
+        enough = count + int(excluded.lengths.max(initial=0))
+        positions = self._first(enough) if allowed is None else self._first_among(allowed, enough)
+        return first_of_each(len(self.counts), positions, count, excluded)
+
     def _first_among(self, allowed: np.ndarray, count: int) -> np.ndarray:
         """At least `count`, if there are so many. Only a narrow filter has its items sorted."""
         for depth in (2 * count, 8 * count):
@@ -234,20 +176,16 @@ class PopularityOrder:
             allowed, counts = allowed[is_high], counts[is_high]
         return np.asarray(allowed[np.argsort(-counts, kind="stable")[:count]])
 
-    def padded(
-        self,
-        positions: np.ndarray,
-        scores: np.ndarray,
-        k: int,
-        excluded: np.ndarray,
-        allowed: np.ndarray | None,
-    ) -> TopItems:
-        """The best k of these items. Popular ones with a score of 0 make up any shortfall."""
-        if len(positions) < k:
-            filling = self.best(k - len(positions), np.append(excluded, positions), allowed)
-            positions = np.append(positions, filling)
-            scores = np.append(scores, np.zeros(len(filling)))
-        return top_items(positions, scores, k)
+    def padded(self, top: TopItems, excluded: Bags, allowed: np.ndarray | None) -> TopItems:
+        """Return the lists with popular items, at a score of 0, in their empty places."""
+        positions, _ = top
+        k = positions.shape[1]
+        missing = (positions < 0).sum(axis=1, keepdims=True)
+        if not missing.any():
+            return top
+        filling = self.best_of_each(k, excluded.joined(distinct_in_rows(positions)), allowed)
+        filling[np.arange(k) >= missing] = -1
+        return best_of([top, (filling, np.where(filling < 0, -np.inf, 0))], k)
 
 
 class SourceRetriever:
@@ -266,11 +204,18 @@ class SourceRetriever:
         self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems:
         tops = []
-        for user, proposal in enumerate(self._source.propose(users, k, excluded, allowed)):
-            positions = np.unique(proposal.candidates)
-            scores = proposal.signals(positions)[0]
-            tops.append(self._popular.padded(positions, scores, k, excluded.ids_of(user), allowed))
+        for block, some in users.in_blocks():
+            without = excluded.take(block)
+            top = self._top(some, k, without, allowed)
+            tops.append(self._popular.padded(top, without, allowed))
         return stacked(tops)
+
+    def _top(
+        self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
+    ) -> TopItems:
+        proposal = self._source.propose(users, k, excluded, allowed)
+        positions = distinct_in_rows(proposal.candidates)
+        return top_of_each(len(self._popular.counts), positions, proposal.signals(positions)[0], k)
 
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from embeddings.bags import Bags
 from embeddings.tensorfile import save_tensors
+from recommender.data.rows import EncodedRows, no_numbers
 from recommender.features.schema import EventSettings
 from recommender.inference.query import ItemQuery, UserQuery
 from recommender.log.event_log import EventLog
@@ -25,8 +26,9 @@ from recommender.models.linear.serving import (
     Query,
 )
 from recommender.models.protocols import UserBatch
-from recommender.models.sources import PopularityOrder, SparseScores
+from recommender.models.sources import PopularityOrder
 from recommender.models.sparse_rows import as_item_matrix
+from recommender.models.sparse_scores import SparseScores
 from recommender.tasks import HERE
 from tests.support import shop
 
@@ -132,32 +134,37 @@ POSITIONS = st.lists(st.integers(0, 19), max_size=30).map(lambda ids: np.array(i
     ],
 )
 @pytest.mark.parametrize("allowed", [None, np.arange(0, ITEMS, 3), np.arange(0)])
-def test_many_users_at_once_get_what_each_gets_alone(
-    users, equations_of, monkeypatch, query, allowed
-):
+def test_many_users_at_once_get_what_each_gets_alone(users, equations_of, query, allowed):
     counts = np.bincount(np.concatenate(users))
     matrix = as_item_matrix(solver.solve(equations_of(users, SETS, 5), 10, 5))
     weights = LinearWeights(LinearChoices(l2={}, queries=[query]), {query.matrix: matrix})
     retriever = LinearRetriever(weights, PopularityOrder(counts))
     had = Bags.of([[], *([*items, items[0]] for items in users)])
     strengths, ages = np.random.default_rng(0).uniform(1, 99, (2, len(had.ids)))
-    batch = UserBatch(None, Events(Bags(had.ids, had.offsets, strengths), ages))
+    batch = UserBatch(
+        EncodedRows(len(had), {}, no_numbers(len(had))),
+        Events(Bags(had.ids, had.offsets, strengths), ages),
+    )
 
-    alone, scores = retriever.retrieve(batch, 10, had, allowed)
-    monkeypatch.setattr("recommender.models.linear.serving._MANY_USERS", 2)
-    at_once, their_scores = retriever.retrieve(batch, 10, had, allowed)
-    assert at_once.tolist() == alone.tolist()
-    np.testing.assert_allclose(their_scores, scores, atol=1e-4)
+    at_once, scores = retriever.retrieve(batch, 10, had, allowed)
+    for user in range(len(had)):
+        alone = retriever.retrieve(batch.one(user), 10, had.slice(user, user + 1), allowed)
+        assert alone[0].tolist() == [at_once[user].tolist()]
+        assert alone[1].tolist() == [scores[user].tolist()]
 
 
 @given(POSITIONS, POSITIONS, st.none() | POSITIONS.map(np.unique), st.integers(1, 25))
 def test_sparse_scores_and_popularity_choose_as_a_dense_sort_does(items, excluded, allowed, count):
     terms = np.random.default_rng(0).normal(size=len(items))
     dense = np.bincount(items, terms, 20)
-    scores = SparseScores(20, items, [terms])
-    np.testing.assert_allclose(scores.at(np.arange(20))[0], dense)
+    scores = SparseScores.of_terms(20, Bags.one(items), [terms])
+    np.testing.assert_allclose(scores.at(Bags.one(np.arange(20)))[0], dense, atol=1e-6)
 
     open_items = np.setdiff1d(np.arange(20) if allowed is None else allowed, excluded)
     best = open_items[np.argsort(-dense[open_items], kind="stable")][:count]
     assert PopularityOrder(dense).best(count, excluded, allowed).tolist() == best.tolist()
-    assert set(scores.best([count], excluded, allowed)) == set(best[dense[best] > 0])
+    (each,) = PopularityOrder(dense).best_of_each(count, Bags.one(excluded), allowed)
+    assert each[each >= 0].tolist() == best.tolist()
+    (top,), (top_scores,) = scores.top(count, Bags.one(excluded), allowed)
+    assert top[top >= 0].tolist() == best[dense[best] > 0].tolist()
+    np.testing.assert_allclose(top_scores[top >= 0], dense[top[top >= 0]], atol=1e-6)

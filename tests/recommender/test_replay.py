@@ -73,8 +73,8 @@ def trained_on(log, folder):
 
 def signals_by_item(sources, users, catalogue):
     """Return one user's candidates and their signals."""
-    (found,) = gather_candidates(sources, users, 100, Bags.empty(1), None)
-    return dict(zip(catalogue.ids(found.positions), found.signals, strict=True))
+    found = gather_candidates(sources, users, 100, Bags.empty(1), None)
+    return dict(zip(catalogue.ids(found.positions.ids), found.signals, strict=True))
 
 
 def training_signals(home, names=None):

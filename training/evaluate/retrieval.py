@@ -197,9 +197,11 @@ class RetrieverEvaluator:
                 top[known], _ = retriever.retrieve(
                     users.take(known), METRIC_CUTOFF, excluded.take(known), self.allowed
                 )
-            for user in np.flatnonzero(~is_known).tolist():
-                best = popular.best(METRIC_CUTOFF, excluded.ids_of(user), self.allowed)
-                top[user, : len(best)] = best
+            others = np.flatnonzero(~is_known)
+            if len(others):
+                top[others] = popular.best_of_each(
+                    METRIC_CUTOFF, excluded.take(others), self.allowed
+                )
             tops.append(top)
         return np.concatenate(tops)
 

@@ -28,7 +28,8 @@ from recommender.inference.lists.recent import RecentValues
 from recommender.inference.query import READ_ITEMS
 from recommender.log.histories import Histories, SplitPart
 from recommender.models.protocols import LiveUpdate, Reason, TopItems
-from recommender.models.sources import PopularityOrder, SparseScores, largest, strongest_links
+from recommender.models.sources import PopularityOrder, largest, strongest_links
+from recommender.models.sparse_scores import SparseScores, distinct_in_rows
 
 MAX_INDEXED_ENTRIES = 5_000_000
 _ENTRIES_AT_ONCE = 1 << 20
@@ -91,17 +92,16 @@ class BasketIndex:
     def with_live_links(self, item: int, live: LiveUpdate) -> tuple[np.ndarray, np.ndarray]:
         """Return `links` as the mean over the stored baskets and the live ones."""
         targets, weights = self.links(item)
-        _, linked, votes = live.links.together.rows(np.array([item]))
-        if not len(linked):
+        links = live.links.together.rows(np.array([item]))
+        if not len(links.ids):
             return targets, weights
-        sums = SparseScores(live.counts.item_count, linked, [votes])
-        linked = sums.best([_LINKS_AN_ITEM], np.array([item]), None, _LEAST_VOTES)
+        sums = SparseScores.of_terms(live.counts.item_count, links, [links.weights_or_ones])
+        (linked,), (votes,) = sums.top(_LINKS_AN_ITEM, Bags(np.array([item])), None, _LEAST_VOTES)
+        linked, votes = linked[linked >= 0], votes[linked >= 0]
         stored = len(self._lines_by_item.ids_of(item)) if item < len(self._lines_by_item) else 0
         stored = min(stored, _BASKETS_AN_ITEM) + _PRIOR_BASKETS
         baskets = stored + max(live.counts.rows[0, item], 0)
-        return np.append(targets, linked), np.hstack(
-            [weights * stored, sums.at(linked).repeat(2, 0)]
-        ) / baskets
+        return np.append(targets, linked), np.hstack([weights * stored, [votes, votes]]) / baskets
 
     def _link(self, item: int) -> tuple[np.ndarray, np.ndarray]:
         if item >= len(self._lines_by_item):
@@ -120,11 +120,10 @@ class BasketIndex:
         follows = belongs = terms * self._popularity[targets] ** -_POPULARITY_POWER
         if self._is_ordered:
             follows = terms * np.where(others < lines[:, None], _BACKWARD_WEIGHT, 1)[is_in_basket]
-        sums = SparseScores(len(self._popularity), targets, [follows, belongs])
-        strongest = np.unique(
-            sums.best([_LINKS_AN_ITEM, _LINKS_AN_ITEM // 2], np.array([item]), None)
-        )
-        return strongest.astype(np.int32), sums.at(strongest).astype(np.float32)
+        sums = SparseScores.of_terms(len(self._popularity), Bags.one(targets), [follows, belongs])
+        counts = [_LINKS_AN_ITEM, _LINKS_AN_ITEM // 2]
+        strongest = distinct_in_rows(sums.best(counts, Bags(np.array([item])), None))
+        return strongest.ids.astype(np.int32), sums.at(strongest)
 
 
 def _lines(histories: Histories, has_clock: bool) -> Iterator[_Lines]:
@@ -193,7 +192,9 @@ class BasketScores:
         self._terms = (
             follows * recency + _BELONGING_WEIGHT * len(lengths) ** -_LENGTH_POWER * belongs**2
         )
-        self._scores = SparseScores(len(popular.counts), self._targets, [self._terms])
+        self._scores = SparseScores.of_terms(
+            len(popular.counts), Bags.one(self._targets), [self._terms]
+        )
         self._popular = popular
 
     @property
@@ -201,9 +202,7 @@ class BasketScores:
         return len(self._targets) > 0
 
     def __call__(self, count: int, excluded: Bags, allowed: np.ndarray | None) -> TopItems:
-        positions = np.sort(self._scores.best([count], excluded.ids, allowed))
-        (scores,) = self._scores.at(positions)
-        return self._popular.padded(positions, scores, count, excluded.ids, allowed)
+        return self._popular.padded(self._scores.top(count, excluded, allowed), excluded, allowed)
 
     def reasons(self, positions: np.ndarray) -> list[Reason]:
         behind = strongest_links(positions, self._sources, self._targets, self._terms)

@@ -1,13 +1,13 @@
-"""The sources of a blend, and the table of candidates and signals that they make for a user."""
+"""The sources of a blend, and the table of candidates and signals that they make for users."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from embeddings.bags import Bags
-from recommender.log.histories import Events
+from recommender.log.histories import Events, starts_run
 from recommender.models.blend.counts import BlendCounts
 from recommender.models.blend.fresh import FreshItems
 from recommender.models.blend.impressions import IgnoredItems
@@ -27,7 +27,8 @@ from recommender.models.simple_rules import (
     PopularItems,
     step_decays,
 )
-from recommender.models.sources import ItemMatrix, PopularityOrder, SparseScores, strongest_links
+from recommender.models.sources import ItemMatrix, PopularityOrder, strongest_links
+from recommender.models.sparse_scores import SparseScores, distinct_in_rows
 from recommender.store.segments import segment_features
 from recommender.store.version_data import VersionData
 
@@ -57,27 +58,23 @@ class SimilarContent:
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> Iterator[Proposal]:
+    ) -> Proposal:
         counts = [count] + [count // 2] * (len(self._lives) - 1)
-        for user in range(len(users)):
-            events = users.history.of_user(user)
-            strengths = events.items.weights_or_ones
-            queries = [
-                (strengths * decay)[-_CONTENT_EVENTS:] for decay in step_decays(events, self._lives)
-            ]
-            items = events.items.ids[-_CONTENT_EVENTS:]
-            scores = self._neighbours.product(items, queries)
-            candidates = scores.best(counts, excluded.ids_of(user), allowed)
-            behind = partial(self._behind, items, queries[0])
-            yield Proposal(candidates, partial(self._signals, scores), behind)
+        events = users.history.last(_CONTENT_EVENTS)
+        queries = [events.items.weights_or_ones * each for each in step_decays(events, self._lives)]
+        scores = self._neighbours.product(events.items, queries)
+        behind = partial(self._behind, events.items.ids, queries[0])
+        return Proposal(
+            scores.best(counts, excluded, allowed), partial(self._signals, scores), behind
+        )
 
     def _behind(self, items: np.ndarray, query: np.ndarray, positions: np.ndarray) -> np.ndarray:
         return strongest_links(positions, *self._neighbours.links(items, query))
 
     @staticmethod
-    def _signals(scores: SparseScores, positions: np.ndarray) -> list[np.ndarray]:
-        sums = scores.at(positions)
-        return [*np.log1p(sums), *(sums / scores.highest)]
+    def _signals(scores: SparseScores, positions: Bags) -> list[np.ndarray]:
+        sums, relative = scores.relative_at(positions)
+        return [*np.log1p(sums), *relative]
 
 
 def all_sources(
@@ -111,13 +108,13 @@ def all_sources(
 
 
 @dataclass(frozen=True)
-class UserCandidates:
-    """The union of what the sources offer one user."""
+class Candidates:
+    """The union of what the sources offer each user of a batch."""
 
-    positions: np.ndarray
-    """[candidates], rising."""
+    positions: Bags
+    """Each user's are sorted."""
     signals: np.ndarray
-    """float32 [candidates, S]: each source's in turn, and then the user's own."""
+    """float32 [positions.ids, S]: each source's in turn, and then the user's own."""
     proposals: Sequence[Proposal]
 
 
@@ -130,44 +127,36 @@ def gather_candidates(
     count: int,
     excluded: Bags,
     allowed: np.ndarray | None,
-    added: Bags | None = None,
-) -> Iterator[UserCandidates]:
+    added: Sequence[np.ndarray] = (),
+) -> Candidates:
     """With an `OWN` source, the others offer only what is new to the user, so both kinds abound.
 
-    `added` has more candidates for each user.
+    `added` has more candidates, in the form of `Proposal.candidates`.
     """
-    not_new = excluded
-    if OWN in sources:
-        history = users.history.items
-        both = [np.append(excluded.ids_of(n), history.ids_of(n)) for n in range(len(users))]
-        not_new = Bags(np.concatenate(both), np.cumsum([0, *map(len, both)]))
-    streams = [
+    not_new = excluded.joined(users.history.items) if OWN in sources else excluded
+    proposals = [
         source.propose(users, count, excluded if name == OWN else not_new, allowed)
         for name, source in sources.items()
     ]
-    for user, proposals in enumerate(zip(*streams, strict=True)):
-        offers = [proposal.candidates for proposal in proposals]
-        offered = np.sort(np.concatenate([*offers, added.ids_of(user)] if added else offers))
-        positions = offered[np.diff(offered, prepend=-1) > 0]
-        signals = signals_of(positions, proposals, users.history.of_user(user))
-        yield UserCandidates(positions, signals, proposals)
+    positions = distinct_in_rows(np.hstack([*(each.candidates for each in proposals), *added]))
+    return Candidates(positions, signals_of(positions, proposals, users.history), proposals)
 
 
-def signals_of(positions: np.ndarray, proposals: Sequence[Proposal], events: Events) -> np.ndarray:
-    """As `UserCandidates.signals`, for any positions."""
+def signals_of(positions: Bags, proposals: Sequence[Proposal], events: Events) -> np.ndarray:
+    """Return `Candidates.signals` for any positions. Each signal is contiguous in memory."""
     rows = [row for proposal in proposals for row in proposal.signals(positions)]
-    signals = np.empty((len(positions), len(rows) + USER_SIGNALS), np.float32)
-    signals[:, :-USER_SIGNALS] = np.array(rows, np.float32).T
-    signals[:, -USER_SIGNALS:] = _user_signals(events)
-    return signals
+    return np.array([*rows, *_user_signals(events).repeat(positions.lengths, 1)], np.float32).T
 
 
-def _user_signals(events: Events) -> tuple[float, float, float]:
-    """A history's length, its share of repeats, and how long ago it ended.
+def _user_signals(events: Events) -> np.ndarray:
+    """Return [3, users]: a history's length, its share of repeats, and how long ago it ended.
 
     They say which source to trust.
     """
-    items = events.items.ids
-    repeats = len(items) - len(set(items.tolist()))
-    idle = events.ages[-1] if len(items) and events.ages is not None else 0.0
-    return np.log1p(len(items)), repeats / max(len(items), 1), np.log1p(idle / 3600)
+    items = events.items
+    repeats = items.sums(1 - starts_run(np.sort(items.owners << 32 | items.ids)))
+    idle = np.zeros(len(items))
+    if events.ages is not None:
+        idle = items.sums(events.ages * (items.steps_back == 0))
+    signals = [np.log1p(items.lengths), repeats / items.lengths.clip(1), np.log1p(idle / 3600)]
+    return np.array(signals, np.float32)

@@ -13,9 +13,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from embeddings.bags import Bags
-from embeddings.keys import is_among, mix
+from embeddings.keys import mix
 from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.models.blend.candidates import (
     CANDIDATES,
@@ -31,6 +32,7 @@ from recommender.models.blend.ranker_fit import CandidateTable, ShownLists
 from recommender.models.blend.surprise import surprises
 from recommender.models.closed_form import FitInputs, Replay, ValidationBatch
 from recommender.models.protocols import POPULAR, CandidateSource
+from recommender.models.sparse_scores import SparseScores, distinct_in_rows
 
 _MOST_USERS = 8000
 _RANDOM_NEGATIVES = 8
@@ -89,79 +91,82 @@ def replayed_sources(stored: BlendCounts, replay: Replay) -> Iterator[_Asked]:
 
 def _random_negatives(
     user_keys: np.ndarray, allowed: np.ndarray | None, item_count: int, wanted: Bags
-) -> Bags:
+) -> np.ndarray:
     """Return a few items for each user. They teach the ranker what no source would offer.
 
     It must still score such items when they are new, or when a filter leaves no others.
     """
     draws = mix(mix(user_keys)[:, None] + np.arange(_RANDOM_NEGATIVES, dtype=np.uint64))
-    items = (draws.ravel() % np.uint64(item_count if allowed is None else len(allowed))).astype(
-        np.int64
-    )
-    drawn = Bags(
-        items if allowed is None else allowed[items],
-        _RANDOM_NEGATIVES * np.arange(len(user_keys) + 1),
-    )
-    return drawn.where(~np.isin(drawn.owners << 32 | drawn.ids, wanted.owners << 32 | wanted.ids))
+    items = (draws % np.uint64(item_count if allowed is None else len(allowed))).astype(np.int64)
+    items = items if allowed is None else allowed[items]
+    drawn = Bags(items.ravel(), _RANDOM_NEGATIVES * np.arange(len(items) + 1))
+    return np.where(_are_in(drawn, wanted, item_count).reshape(items.shape), -1, items)
+
+
+def _are_in(positions: Bags, sets: Bags, item_count: int) -> np.ndarray:
+    """Return bool [positions.ids]. Both have a bag for each user."""
+    sets = sets.where(sets.ids >= 0)
+    counts = SparseScores.of_terms(item_count, sets, [np.ones(len(sets.ids))])
+    return np.asarray(counts.at(positions)[0] > 0)
 
 
 def _write(
     scratch: Path, names: list[str], offsets: np.ndarray, asked: Iterable[_Asked], is_live: bool
 ) -> tuple[Path, int]:
     """Save the examples in which any candidate was right, and return how many those are."""
-    item_count = len(offsets)
     columns: dict[str, list[np.ndarray]] = defaultdict(list)
-    missed_users = 0
+    users = 0
     for all_named, batch in asked:
         sources = {name: all_named[name] for name in names}
+        users += len(batch.users)
         # Skip cold-start users: the ranker never serves them.
-        warm = np.flatnonzero(batch.users.history.items.lengths)
-        users, seen_by, wanted_by = (
-            batch.users.take(warm),
-            batch.seen.take(warm),
-            batch.wanted.take(warm),
-        )
-        assert users.validation_keys is not None
-        folds = folds_of(users.validation_keys)
-        excluded = Bags.empty(len(users)) if OWN in sources else seen_by
-        examples = len(columns["users"])
-        negatives = _random_negatives(users.validation_keys, batch.allowed, item_count, wanted_by)
-        lists = gather_candidates(sources, users, CANDIDATES, excluded, batch.allowed, negatives)
-        for user, candidates in enumerate(lists if len(warm) else ()):
-            positions, wanted = candidates.positions, wanted_by.ids_of(user)
-            shown = batch.shown and batch.shown.take(warm[user : user + 1])
-            if shown and IMPRESSIONS in sources and len(shown.ids) > 1:
-                signals = signals_of(shown.ids, candidates.proposals, users.history.of_user(user))
-                details = [is_among(shown.ids, wanted), shown.weights_or_ones]
-                columns["shown signals"].append(signals)
-                columns["shown details"].append(np.stack(details, 1, dtype=np.float32))
-                columns["shown lists"].append(np.array([[len(shown.ids), folds[user]]]))
-            if not is_among(positions, wanted).any():
-                continue
-            seen = np.sort(seen_by.ids_of(user))
-            offers = {
-                name: each.candidates
-                for name, each in zip(names, candidates.proposals, strict=True)
-            }
-            offers[POPULAR] = np.append(
-                offers[POPULAR], negatives.ids_of(user)
-            )  # it is never dropped
-            sets = [wanted, seen, *map(np.sort, offers.values())]
-            columns["signals"].append(candidates.signals.astype(np.float16))
-            columns["offsets"].append(offsets[positions].astype(np.float16))
-            columns["flags"].append(
-                np.stack([is_among(positions, each) for each in sets], 1).view(np.uint8)
-            )
-            new = (~is_among(wanted, seen)).sum()
-            columns["users"].append(
-                np.array([[len(positions), folds[user], is_live, new, len(wanted)]], np.int64)
-            )
-        if not is_live:
-            missed_users += len(batch.users) - (len(columns["users"]) - examples)
+        warm = batch.take(np.flatnonzero(batch.users.history.items.lengths))
+        for block, _ in warm.users.in_blocks():
+            for name, values in _examples(sources, warm.take(block), offsets, is_live).items():
+                columns[name].append(values)
+    tensors = {name: np.concatenate(blocks) for name, blocks in columns.items()}
+    examples = len(tensors.get("users", ()))
     path = scratch / uuid.uuid4().hex
-    tensors = {name: np.concatenate(blocks) for name, blocks in columns.items() if blocks}
-    save_tensors(path, tensors, {"missed_users": missed_users})
-    return path, len(columns["users"])
+    save_tensors(path, tensors, {"missed_users": 0 if is_live else users - examples})
+    return path, examples
+
+
+def _examples(
+    sources: Mapping[str, CandidateSource],
+    batch: ValidationBatch,
+    offsets: np.ndarray,
+    is_live: bool,
+) -> dict[str, np.ndarray]:
+    """Return the tensors that `Examples.read` takes."""
+    users, wanted, item_count = batch.users, batch.wanted, len(offsets)
+    assert users.validation_keys is not None
+    folds = folds_of(users.validation_keys)
+    excluded = Bags.empty(len(users)) if OWN in sources else batch.seen
+    negatives = _random_negatives(users.validation_keys, batch.allowed, item_count, wanted)
+    found = gather_candidates(sources, users, CANDIDATES, excluded, batch.allowed, [negatives])
+    positions = found.positions
+
+    offers = {name: each.candidates for name, each in zip(sources, found.proposals, strict=True)}
+    offers[POPULAR] = np.hstack([offers[POPULAR], negatives])  # that source is never dropped
+    sets = [wanted, batch.seen, *map(distinct_in_rows, offers.values())]
+    flags = np.stack([_are_in(positions, each, item_count) for each in sets], axis=1)
+    has_answer = positions.any(flags[:, 0])
+    rows = has_answer.repeat(positions.lengths)
+    new = wanted.where(~_are_in(wanted, batch.seen, item_count)).lengths
+    details = [positions.lengths, folds, np.full(len(users), is_live), new, wanted.lengths]
+    tensors = {
+        "signals": torch.from_numpy(found.signals[rows]).half().numpy(),  # NumPy's cast is slow
+        "offsets": offsets[positions.ids[rows]].astype(np.float16),
+        "flags": flags[rows].view(np.uint8),
+        "users": np.stack(details, axis=1)[has_answer],
+    }
+    if batch.shown and IMPRESSIONS in sources and (is_list := batch.shown.lengths > 1).any():
+        shown = batch.shown.where(is_list[batch.shown.owners])
+        details = [_are_in(shown, wanted, item_count), shown.weights_or_ones]
+        tensors["shown signals"] = signals_of(shown, found.proposals, users.history)
+        tensors["shown details"] = np.stack(details, axis=1, dtype=np.float32)
+        tensors["shown lists"] = np.stack([shown.lengths, folds], axis=1)[is_list]
+    return tensors
 
 
 @dataclass(frozen=True)

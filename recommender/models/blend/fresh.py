@@ -1,6 +1,5 @@
 """The source of what is new for a log that has a clock."""
 
-from collections.abc import Iterator
 from functools import cached_property, partial
 
 import numpy as np
@@ -45,28 +44,35 @@ class FreshItems:
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> Iterator[Proposal]:
-        for user in range(len(users)):
-            newest = self.newest.best(count // 4, excluded.ids_of(user), allowed)
-            yield Proposal(newest, partial(self._signals, users.history.of_user(user)))
+    ) -> Proposal:
+        newest = self.newest.best_of_each(count // 4, excluded, allowed)
+        return Proposal(newest, partial(self._signals, users.history))
 
-    def _signals(self, events: Events, positions: np.ndarray) -> list[np.ndarray]:
-        assert events.ages is not None and self._data.catalogue is not None
-        last_item = events.items.ids[-1:]
-        ages = self._data.log.ages(self._appeared[np.append(positions, last_item)]).clip(0)
-        log_ages = np.log1p(ages / _MINUTE)
-        count = len(positions)
-        idle = events.ages[-1] if len(last_item) else np.inf
+    def _signals(self, events: Events, positions: Bags) -> list[np.ndarray]:
+        latest, lengths, liveness = events.last(1), positions.lengths, self._counts.liveness
+        assert latest.ages is not None and self._data.catalogue is not None
+        has_item = latest.items.lengths > 0
+        idle = np.full(len(lengths), 1e9)
+        idle[has_item] = latest.ages
+        of_moment = [
+            np.log1p(idle / _MINUTE, dtype=np.float32).repeat(lengths),
+            np.full(len(positions.ids), liveness, np.float32),
+        ]
+        if not liveness:
+            return [np.zeros_like(of_moment[0])] * (len(self.priors) - 2) + of_moment
+
+        ages = self._ages(positions.ids)
+        log_ages = np.log1p(ages / _MINUTE, dtype=np.float32)
+        of_last_item = np.zeros(len(lengths), np.float32)
+        of_last_item[has_item] = np.log1p(self._ages(latest.items.ids) / _MINUTE)
         of_items = [
-            log_ages[:count],
-            log_ages[:count] - log_ages[-1] if len(last_item) else np.zeros(count),
-            ages[:count] < idle,
-            self._data.catalogue.train_counts[positions] == 0,
-            *np.log(self._counts.recent_first.take(positions, axis=1) + 0.1),
+            log_ages,
+            (log_ages - of_last_item.repeat(lengths)) * has_item.repeat(lengths),
+            ages < np.where(has_item, idle, np.inf).repeat(lengths),
+            self._data.catalogue.train_counts[positions.ids] == 0,
+            *np.log(self._counts.recent_first.take(positions.ids, axis=1) + 0.1),
         ]
-        liveness = self._counts.liveness
-        of_moment = [np.log1p(min(idle, 1e9) / _MINUTE), liveness]
-        return [
-            *(liveness * each for each in of_items),
-            *(np.full(count, each) for each in of_moment),
-        ]
+        return [*(np.float32(liveness) * each for each in of_items), *of_moment]
+
+    def _ages(self, positions: np.ndarray) -> np.ndarray:
+        return np.asarray(self._data.log.ages(self._appeared[positions]).clip(0))

@@ -1,6 +1,5 @@
 """What impressions tell: which items this user keeps ignoring, and which everybody does."""
 
-from collections.abc import Iterator
 from functools import cached_property, partial
 
 import numpy as np
@@ -10,7 +9,7 @@ from recommender.log.histories import Events
 from recommender.models.blend.counts import BlendCounts
 from recommender.models.protocols import Proposal, UserBatch
 from recommender.models.simple_rules import time_decays
-from recommender.models.sources import SparseScores
+from recommender.models.sparse_scores import SparseScores
 
 _PRIOR_CLICKS = 3
 
@@ -30,15 +29,14 @@ class IgnoredItems:
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> Iterator[Proposal]:
-        for user in range(len(users)):
-            ignored = users.ignored.of_user(user) if users.ignored else Events(Bags.empty(1))
-            terms = [np.ones(len(ignored.items.ids)), *time_decays(ignored, [self._half_life])]
-            views = SparseScores(len(self._exposure.shown), ignored.items.ids, terms)
-            yield Proposal(np.empty(0, np.int64), partial(self._signals, views))
+    ) -> Proposal:
+        ignored = users.ignored or Events(Bags.empty(len(users)))
+        terms = [np.ones(len(ignored.items.ids)), *time_decays(ignored, [self._half_life])]
+        views = SparseScores.of_terms(len(self._exposure.shown), ignored.items, terms)
+        return Proposal(np.empty((len(users), 0), np.int64), partial(self._signals, views))
 
-    def _signals(self, views: SparseScores, positions: np.ndarray) -> list[np.ndarray]:
-        clicks = self._exposure.chosen[positions].clip(0)
-        expected = self._exposure.shown[positions].clip(0) * self._usual_rate
+    def _signals(self, views: SparseScores, positions: Bags) -> list[np.ndarray]:
+        clicks = self._exposure.chosen[positions.ids].clip(0)
+        expected = self._exposure.shown[positions.ids].clip(0) * self._usual_rate
         lift = (clicks + _PRIOR_CLICKS) / (expected + _PRIOR_CLICKS)
         return [*np.log1p(views.at(positions)), np.log(lift)]

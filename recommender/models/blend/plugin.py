@@ -16,13 +16,15 @@ from recommender.errors import InputError, quoted, suggest
 from recommender.files import replacing
 from recommender.models.closed_form import ClosedFormFamily, FitInputs
 from recommender.models.protocols import LiveUpdate, Proposal, ServedComponent, UserBatch
-from recommender.models.sources import PopularityOrder, SourceRetriever, SparseScores
+from recommender.models.sources import PopularityOrder, SourceRetriever
+from recommender.models.sparse_scores import SparseScores
 from recommender.plugins import failure_of
 from recommender.store.version_data import VersionData
 
 Arrays = Mapping[str, np.ndarray]
 
 _FILE = "arrays.safetensors"
+_LARGEST_SCORE = 1e30  # so that sums fit in float32
 
 
 class TrainingData:
@@ -85,18 +87,18 @@ class _Proposer:
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> Iterator[Proposal]:
-        for user in range(len(users)):
-            history = users.history.items.ids_of(user)
-            scores = self._scores(history[history < self.fitted_items])
-            best = scores.best([count], excluded.ids_of(user), allowed)
-            yield Proposal(best, partial(_signals, scores))
+    ) -> Proposal:
+        histories = users.history.items
+        histories = histories.where(histories.ids < self.fitted_items)
+        scored = Bags.concat([self._scored(histories.ids_of(user)) for user in range(len(users))])
+        scores = SparseScores.of_terms(self.item_count, scored, [scored.weights_or_ones])
+        return Proposal(scores.best([count], excluded, allowed), partial(_signals, scores))
 
-    def _scores(self, history: np.ndarray) -> SparseScores:
-        items, scores = np.empty(0, np.int64), np.empty(0)
-        if len(history):
-            items, scores = checked_scores(self.source, self.arrays, history, self.fitted_items)
-        return SparseScores(self.item_count, items, [scores])
+    def _scored(self, history: np.ndarray) -> Bags:
+        if not len(history):
+            return Bags.empty(1)
+        items, scores = checked_scores(self.source, self.arrays, history, self.fitted_items)
+        return Bags(items, np.array([0, len(items)]), scores.clip(-_LARGEST_SCORE, _LARGEST_SCORE))
 
 
 def checked_arrays(source: CandidateSource, data: TrainingData) -> dict[str, np.ndarray]:
@@ -119,10 +121,9 @@ def checked_scores(
     return items, scores
 
 
-def _signals(scores: SparseScores, positions: np.ndarray) -> list[np.ndarray]:
-    (values,) = scores.at(positions)
-    relative = (values / scores.highest[0]).clip(-1, 1)
-    return [np.copysign(np.log1p(abs(values)), values), relative]
+def _signals(scores: SparseScores, positions: Bags) -> list[np.ndarray]:
+    (values,), (relative,) = scores.relative_at(positions)
+    return [np.copysign(np.log1p(abs(values)), values), relative.clip(-1, 1)]
 
 
 class SourceFamily(ClosedFormFamily[Section]):

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import numpy as np
 
 from embeddings.keys import mix
 
 FOLDS = 3
+_ROWS_AT_ONCE = 1024  # so that the hidden layer stays in the cache
 
 
 def folds_of(user_keys: np.ndarray) -> np.ndarray:
@@ -57,18 +59,36 @@ class Ranker:
         )
 
     def tensors(self, name: str) -> dict[str, np.ndarray]:
-        return {f"{name}/{field}": array for field, array in vars(self).items()}
+        return {f"{name}/{field.name}": getattr(self, field.name) for field in fields(self)}
 
     @staticmethod
     def from_tensors(tensors: Mapping[str, np.ndarray], name: str) -> Ranker:
         return Ranker(*(np.array(tensors[f"{name}/{field.name}"]) for field in fields(Ranker)))
 
-    def scores(self, signals: np.ndarray, fold: int | None = None) -> np.ndarray:
-        """[candidates], from `signals` [candidates, S]."""
-        folds = slice(None) if fold is None else slice(fold, fold + 1)
-        signals = np.minimum(np.maximum(signals, self.least), self.most)
-        hidden = signals @ self.hidden[folds].reshape(-1, signals.shape[1]).T
-        hidden += self.hidden_bias[folds].ravel()
-        total = np.maximum(hidden, 0) @ self.output[folds].ravel()
-        linear = self.linear[folds]
-        return np.asarray((total + signals @ linear.sum(axis=0)) / len(linear))
+    def scores(self, signals: np.ndarray, folds: np.ndarray | int | None = None) -> np.ndarray:
+        """Return [candidates], from `signals` [candidates, S].
+
+        `folds` names the fit that scores each candidate. Without it, all fits are averaged.
+        """
+        first_layer, biases, floors, second_layer = self._layers
+        scores = np.empty((FOLDS, len(signals)), np.float32)
+        for start in range(0, len(signals), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            hidden = first_layer @ signals[rows].T.clip(self.least[:, None], self.most[:, None])
+            hidden += biases
+            scores[:, rows] = second_layer @ np.maximum(hidden, floors, out=hidden)
+        if folds is None:
+            return np.asarray(scores.mean(axis=0))
+        return np.asarray(scores[folds, np.arange(len(signals))])
+
+    @cached_property
+    def _layers(self) -> tuple[np.ndarray, ...]:
+        """All folds as two matrices. A fold's linear part is a hidden unit that has no ReLU."""
+        width = self.output.shape[1] + 1
+        first = np.concatenate([self.hidden, self.linear[:, None]], axis=1)
+        biases = np.pad(self.hidden_bias, [(0, 0), (0, 1)])
+        floors = np.tile(np.append(np.zeros(width - 1), -np.inf), FOLDS)
+        outputs = np.pad(self.output, [(0, 0), (0, 1)], constant_values=1)
+        second = np.eye(FOLDS)[:, :, None] * outputs
+        layers = (first.reshape(FOLDS * width, -1), biases.reshape(-1, 1), floors[:, None])
+        return tuple(each.astype(np.float32) for each in (*layers, second.reshape(FOLDS, -1)))

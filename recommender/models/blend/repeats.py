@@ -1,15 +1,14 @@
 """When a user is due to have an item again, by their own interval for it and by everybody's."""
 
-from collections.abc import Iterator
 from functools import cached_property, partial
 
 import numpy as np
 
-from embeddings.bags import Bags
-from embeddings.keys import is_among
+from embeddings.bags import Bags, offsets_of
 from recommender.log.event_log import EventLog
 from recommender.log.histories import Events, starts_run
 from recommender.models.protocols import Proposal, UserBatch
+from recommender.models.sparse_scores import SparseScores
 
 _PRIOR_USERS = 5
 _LATEST_EVENTS = 2000
@@ -29,22 +28,21 @@ def count_repeats(log: EventLog) -> np.ndarray:
 
 def _repeats(log: EventLog, user_keys: np.ndarray) -> np.ndarray:
     events = log.histories(user_keys).events
-    items, _, _, intervals = _habits(events)
+    entries, intervals = _habits(events)
+    items = events.items.ids[entries.ids[entries.lengths.cumsum() - 1]]
     rows = (None, intervals > 0, np.log1p(intervals))
     return np.array([np.bincount(items, row, len(log.items.keys)) for row in rows], float)
 
 
-def _habits(events: Events) -> tuple[np.ndarray, ...]:
-    """Return, for each distinct pair of a user and an item: the item, the indexes of its first and
-    its last event, and the mean seconds between two of them, or 0."""
+def _habits(events: Events) -> tuple[Bags, np.ndarray]:
+    """Return, for each distinct pair of a user and an item, the indexes of its events in order,
+    and the mean seconds between two of them, or 0."""
     assert events.ages is not None
     pairs = events.items.owners << 32 | events.items.ids
     order = np.argsort(pairs, kind="stable")
-    starts = np.flatnonzero(starts_run(pairs[order]))
-    counts = np.diff(starts, append=len(pairs))
-    firsts, lasts = order[starts], order[starts + counts - 1]
-    intervals = (events.ages[firsts] - events.ages[lasts]) / np.maximum(counts - 1, 1)
-    return events.items.ids[firsts], firsts, lasts, intervals
+    offsets = np.append(np.flatnonzero(starts_run(pairs[order])), len(pairs))
+    spans = events.ages[order[offsets[:-1]]] - events.ages[order[offsets[1:] - 1]]
+    return Bags(order, offsets), spans / np.maximum(np.diff(offsets) - 1, 1)
 
 
 class DueItems:
@@ -79,42 +77,45 @@ class DueItems:
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> Iterator[Proposal]:
-        for user in range(len(users)):
-            events = users.history.of_user(user).last(_LATEST_EVENTS)
-            yield Proposal(np.empty(0, np.int64), partial(self._signals, events))
+    ) -> Proposal:
+        own, of_users = users.once(self, partial(self._evidence, users.history))
+        return Proposal(np.empty((len(users), 0), np.int64), partial(self._signals, own, of_users))
 
-    def _signals(self, events: Events, positions: np.ndarray) -> list[np.ndarray]:
-        ages = events.ages
+    def _signals(
+        self, own: SparseScores, of_users: np.ndarray, positions: Bags
+    ) -> list[np.ndarray]:
+        users, returning = self._repeats[:2].take(positions.ids, axis=1)
+        share = (returning + _PRIOR_USERS * self._usual[0]) / (users + _PRIOR_USERS)
+        return [np.log(share), *own.at(positions), *of_users.repeat(positions.lengths, axis=1)]
+
+    def _evidence(self, history: Events) -> tuple[SparseScores, np.ndarray]:
+        """Return the six signals of each user's own items, and [2, users] of the users."""
+        events = history.last(_LATEST_EVENTS)
+        items, ages, owners = events.items, events.ages, events.items.owners
         assert ages is not None
-        usual_share, usual_interval = self._usual
-        users, returning, log_intervals = self._repeats[:, positions]
-        signals = np.zeros((len(self.priors), len(positions)))
-        signals[0] = np.log((returning + _PRIOR_USERS * usual_share) / (users + _PRIOR_USERS))
-        if not len(ages):
-            return list(signals)
+        starts_visit = starts_run(ages) | starts_run(owners)
+        visits = items.sums(starts_visit.astype(np.int64))
+        visits_ago = visits.cumsum()[owners] - starts_visit.cumsum()
+        decays = np.exp2(-visits_ago / _VISIT_HALF_LIFE)
+        idle = items.sums(ages * (items.steps_back == 0))
+        span = items.sums(ages * starts_run(owners)) - idle
+        idle_in_visits = idle * (visits - 1).clip(0) / np.where(span > 0, span, np.inf)
+        of_users = np.array([np.log(visits.clip(1)), np.log1p(idle_in_visits)], np.float32)
 
-        visits_ago = starts_run(ages[::-1]).cumsum()[::-1] - 1
-        visits = visits_ago[0] + 1
-        signals[-2] = np.log(visits)
-        if visits > 1:
-            signals[-1] = np.log1p(ages[-1] * (visits - 1) / (ages[0] - ages[-1]))
-
-        items, firsts, lasts, intervals = _habits(events)
-        own = np.flatnonzero(is_among(positions, items))
-        found = items.searchsorted(positions[own])
-        since, interval = ages[lasts[found]], intervals[found]
-        of_item = (log_intervals[own] + _PRIOR_USERS * usual_interval) / (
-            returning[own] + _PRIOR_USERS
-        )
-        decays = np.exp2(-np.arange(visits) / _VISIT_HALF_LIFE)
-        of_event = items.searchsorted(events.items.ids)
-        signals[1:-2, own] = [
+        entries, intervals = _habits(events)
+        assert entries.offsets is not None
+        firsts, lasts = entries.ids[entries.offsets[:-1]], entries.ids[entries.offsets[1:] - 1]
+        own, since = items.ids[lasts], ages[lasts]
+        returning, log_intervals = self._repeats[1:].take(own, axis=1)
+        usual = (log_intervals + _PRIOR_USERS * self._usual[1]) / (returning + _PRIOR_USERS)
+        all_visits = items.sums(decays * starts_visit)[owners[lasts]]
+        signals = [
             np.log1p(since / 3600),
-            np.log1p(since / np.where(interval > 0, interval, np.inf)),
-            np.log1p(since / np.exp(of_item)),
-            np.log1p(visits_ago[lasts[found]]),
-            np.bincount(of_event)[found] / (visits_ago[firsts[found]] + 2),
-            np.bincount(of_event, decays[visits_ago])[found] / (decays.sum() + 1),
+            np.log1p(since / np.where(intervals > 0, intervals, np.inf)),
+            np.log1p(since / np.exp(usual)),
+            np.log1p(visits_ago[lasts]),
+            entries.lengths / (visits_ago[firsts] + 2),
+            entries.sums(decays[entries.ids]) / (all_visits + 1),
         ]
-        return list(signals)
+        by_user = Bags(own, offsets_of(np.bincount(owners[lasts], minlength=len(items))))
+        return SparseScores.of_terms(self._repeats.shape[1], by_user, signals), of_users

@@ -1,6 +1,5 @@
 """What is popular among the users, or on the occasions, that share a value such as a country."""
 
-from collections.abc import Iterator
 from functools import cached_property, partial
 
 import numpy as np
@@ -9,7 +8,7 @@ from embeddings.bags import Bags
 from recommender.features.schema import Schema
 from recommender.models.blend.counts import BlendCounts
 from recommender.models.protocols import Proposal, UserBatch
-from recommender.models.sources import SparseScores
+from recommender.models.sparse_scores import SparseScores
 from recommender.store.segments import segments_of
 
 _MOST_SEGMENTS = 16  # of one request
@@ -46,25 +45,29 @@ class SegmentItems:
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> Iterator[Proposal]:
+    ) -> Proposal:
         segments = segments_of(self._schema, users.context)
-        item_count = self._counts.item_count
-        for user in range(len(users)):
-            keys = segments.ids_of(user)
-            keys = keys[self._votes.has(keys)][:_MOST_SEGMENTS]
-            places, items, weights = self._votes.rows(keys)
-            terms = [weights * (places == place) for place in range(max(len(keys), 1))]
-            votes = SparseScores(item_count, items, terms)
-            signals = partial(self._signals, votes, np.sum(terms, axis=1, keepdims=True).clip(0))
-            scores = SparseScores(item_count, votes.items, signals(votes.items)[:1])
-            yield Proposal(scores.best([count], excluded.ids_of(user), allowed), signals)
+        segments = segments.where(self._votes.has(segments.ids))
+        turns = segments.lengths[segments.owners] - 1 - segments.steps_back
+        segments, turns = segments.where(turns < _MOST_SEGMENTS), turns[turns < _MOST_SEGMENTS]
+
+        # Row r has the votes in each user's r-th segment.
+        item_count, rows = self._counts.item_count, self._votes.rows(segments.ids)
+        queries = np.arange(turns.max(initial=0) + 1)[:, None] == turns
+        entries = segments.with_ids(np.arange(len(turns)))
+        votes = SparseScores.of_rows(item_count, entries, rows, queries)
+        sizes = np.zeros((len(queries), len(users)), np.float32)
+        sizes[turns, segments.owners] = rows.sums(rows.weights_or_ones).clip(0)
+
+        signals = partial(self._signals, votes, sizes, np.maximum(segments.lengths, 1))
+        scores = SparseScores.of_terms(item_count, votes.positions, signals(votes.positions)[:1])
+        return Proposal(scores.best([count], excluded, allowed), signals)
 
     def _signals(
-        self, votes: SparseScores, sizes: np.ndarray, positions: np.ndarray
+        self, votes: SparseScores, sizes: np.ndarray, segment_counts: np.ndarray, positions: Bags
     ) -> list[np.ndarray]:
         long_run, now = self._shares
-        lifts = (votes.at(positions).clip(0) + _PRIOR_VOTES) / (
-            sizes * long_run[positions] + _PRIOR_VOTES
-        )
-        log_lift = np.log(lifts).sum(axis=0) / len(lifts) ** 0.5
-        return [np.log1p(_SHARE_SCALE * now[positions] * np.exp(log_lift)), log_lift]
+        expected = sizes.repeat(positions.lengths, axis=1) * long_run[positions.ids]
+        lifts = (votes.at(positions).clip(0) + _PRIOR_VOTES) / (expected + _PRIOR_VOTES)
+        log_lift = np.log(lifts).sum(axis=0) / (segment_counts**0.5).repeat(positions.lengths)
+        return [np.log1p(_SHARE_SCALE * now[positions.ids] * np.exp(log_lift)), log_lift]

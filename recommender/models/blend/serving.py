@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from embeddings.bags import Bags
+from embeddings.serve.selection import stacked
 from recommender.models.blend.candidates import (
     CANDIDATES,
     CONTENT,
@@ -31,12 +32,8 @@ from recommender.models.protocols import (
     UserBatch,
     top_items,
 )
-from recommender.models.sources import (
-    PopularityOrder,
-    SourceRetriever,
-    SparseScores,
-    source_reasons,
-)
+from recommender.models.sources import PopularityOrder, SourceRetriever, source_reasons
+from recommender.models.sparse_scores import SparseScores, top_of_each
 
 _ONE_USERS_VOTE = 1.0
 _LINKED_VOTES = 5.0  # from which a new item's links tell more than its description
@@ -118,14 +115,14 @@ class BlendRetriever:
 
         def search(k: int, excluded: Bags, allowed: np.ndarray | None) -> TopItems:
             if proposals and allowed is not None and len(allowed) <= k and not len(excluded.ids):
-                positions = allowed
-                signals = signals_of(allowed, proposals, user.history)
+                positions = Bags.one(allowed)
+                signals = signals_of(positions, proposals, user.history)
             else:
-                (found,) = gather_candidates(self._sources, user, _offers(k), excluded, allowed)
+                found = gather_candidates(self._sources, user, _offers(k), excluded, allowed)
                 positions = found.positions
                 signals = found.signals
                 proposals[:] = found.proposals
-            return top_items(positions, self._ranker.scores(signals), k)
+            return top_of_each(len(self._is_trained), positions, self._ranker.scores(signals), k)
 
         return search
 
@@ -160,14 +157,16 @@ class BlendRetriever:
     def _blended(
         self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems:
-        folds = None if users.validation_keys is None else folds_of(users.validation_keys)
-        positions = np.empty((len(users), k), np.int64)
-        scores = np.empty((len(users), k))
-        lists = gather_candidates(self._sources, users, _offers(k), excluded, allowed)
-        for user, candidates in enumerate(lists):
-            ranked = self._ranker.scores(candidates.signals, None if folds is None else folds[user])
-            positions[user], scores[user] = top_items(candidates.positions, ranked, k)
-        return positions, scores
+        tops = []
+        for block, some in users.in_blocks():
+            found = gather_candidates(
+                self._sources, some, _offers(k), excluded.take(block), allowed
+            )
+            keys = some.validation_keys
+            folds = None if keys is None else folds_of(keys).repeat(found.positions.lengths)
+            scores = self._ranker.scores(found.signals, folds)
+            tops.append(top_of_each(len(self._is_trained), found.positions, scores, k))
+        return stacked(tops)
 
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
@@ -184,11 +183,11 @@ class BlendRetriever:
                 (positions,), (scores,) = top
                 lists.append((positions[(positions >= 0) & (scores > 0)], 1.0))
         if not self._is_trained[item]:  # only live events can have linked it to other items
-            _, targets, weights = self._together.rows(np.array([item]))
-            linked = SparseScores(len(self._is_trained), targets, [weights])
-            positions = np.sort(linked.best([depth], excluded.ids, allowed, _ONE_USERS_VOTE))
-            if len(positions):
-                lists.append((positions[np.argsort(-linked.at(positions)[0], kind="stable")], 1.0))
+            links = self._together.rows(np.array([item]))
+            linked = SparseScores.of_terms(len(self._is_trained), links, [links.weights_or_ones])
+            (positions,), _ = linked.top(depth, excluded, allowed, _ONE_USERS_VOTE)
+            if positions[0] >= 0:
+                lists.append((positions[positions >= 0], 1.0))
         if not lists:
             return None
         votes = [weight * _rank_votes(len(top)) for top, weight in lists]
@@ -203,7 +202,7 @@ class BlendRetriever:
             np.concatenate([top for top, _ in lists]), return_inverse=True
         )
         scores = np.bincount(inverse, np.concatenate(votes)) / sum(weight for _, weight in lists)
-        return self._popular.padded(positions, scores, k, excluded.ids, allowed)
+        return self._popular.padded(top_items(positions, scores, k), excluded, allowed)
 
     def _content_votes(self, nearest: np.ndarray, weight: float) -> np.ndarray:
         """No model votes for an item that nobody has had, so the nearest few such get more here."""
@@ -231,9 +230,9 @@ def blend_reasons(
 
     An item that the user has had is put down to that.
     """
-    (usual,) = gather_candidates(sources, user, CANDIDATES, Bags.of([[]]), None)
+    usual = gather_candidates(sources, user, CANDIDATES, Bags.empty(1), None)
     median = np.median(usual.signals, axis=0)
-    signals = signals_of(positions, usual.proposals, user.history)
+    signals = signals_of(Bags.one(positions), usual.proposals, user.history)
 
     scores = np.empty((len(sources), len(positions)))
     behind = np.full(scores.shape, -1)

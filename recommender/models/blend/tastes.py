@@ -9,7 +9,7 @@ so places a new item for a user whose history is much older.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,7 +20,8 @@ from embeddings.keys import MISSING_KEY, is_among, mix
 from recommender.data.rows import EncodedRows
 from recommender.features.schema import Schema
 from recommender.models.protocols import Proposal, UserBatch
-from recommender.models.sources import PopularityOrder, SparseScores, largest
+from recommender.models.sources import PopularityOrder
+from recommender.models.sparse_scores import SparseScores
 from recommender.store.version_data import VersionData
 
 _MOST_FEATURES = 4
@@ -107,31 +108,32 @@ class TasteItems:
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> Iterator[Proposal]:
-        for user in range(len(users)):
-            history = users.history.of_user(user).last(_LATEST_EVENTS).items
-            had, strengths = self._values.of_items.take(history.ids), history.weights_or_ones
-            events = SparseScores(len(self._values.keys), had.ids, [strengths[had.owners]])
-            signals = partial(self._signals, events, float(strengths.sum()))
-            pools = [
-                order.best(_POOL * count, excluded.ids_of(user), allowed) for order in self._pools
-            ]
-            ranks = np.concatenate([np.arange(len(pool)) for pool in pools])
-            pool = np.concatenate(pools)
-            scores = np.sum(signals(pool), axis=0) - np.log(count / 4 + ranks)
-            yield Proposal(pool[largest(scores, count // 2)], signals)
+    ) -> Proposal:
+        history = users.history.last(_LATEST_EVENTS).items
+        strengths = history.weights_or_ones
+        had = self._values.of_items.take(history.ids)
+        by_user = Bags(had.ids, offsets_of(history.sums(had.lengths)))
+        events = SparseScores.of_terms(len(self._values.keys), by_user, [strengths[had.owners]])
+        signals = partial(self._signals, events, history.sums(strengths))
+
+        size = _POOL * count
+        pool = np.hstack([order.best_of_each(size, excluded, allowed) for order in self._pools])
+        is_item = pool >= 0
+        scores = np.full(pool.shape, -np.inf)
+        scores[is_item] = np.sum(signals(Bags(pool[is_item], offsets_of(is_item.sum(axis=1)))), 0)
+        scores -= np.log(count / 4 + np.arange(pool.shape[1]) % size)
+        best = np.argpartition(-scores, count // 2, axis=1)[:, : count // 2]
+        return Proposal(np.take_along_axis(pool, best, axis=1), signals)
 
     def _signals(
-        self, events: SparseScores, total: float, positions: np.ndarray
+        self, events: SparseScores, totals: np.ndarray, positions: Bags
     ) -> list[np.ndarray]:
         """Return for each feature the logarithm of the mean lift of an item's values, or 0."""
-        values = self._values.of_items.take(positions)
-        lifts = (events.at(values.ids)[0] / self._values.shares[values.ids] + _PRIOR_EVENTS) / (
-            total + _PRIOR_EVENTS
-        )
-        cells, size = (
-            self._values.features[values.ids] * len(positions) + values.owners,
-            len(self.priors) * len(positions),
-        )
+        values = self._values.of_items.take(positions.ids)
+        by_user = Bags(values.ids, offsets_of(positions.sums(values.lengths)))
+        ratios = events.at(by_user)[0] / self._values.shares[values.ids]
+        lifts = (ratios + _PRIOR_EVENTS) / (totals.repeat(by_user.lengths) + _PRIOR_EVENTS)
+        cells = self._values.features[values.ids] * len(values) + values.owners
+        size = len(self.priors) * len(values)
         sums, counts = (np.bincount(cells, weights, size) for weights in (lifts - 1, None))
         return list(np.log1p(sums / counts.clip(1)).reshape(len(self.priors), -1))

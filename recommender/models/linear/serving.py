@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,24 +13,21 @@ from embeddings.bags import Bags
 from embeddings.keys import mix
 from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.log.histories import Events
-from recommender.models.protocols import Proposal, TopItems, UserBatch
+from recommender.models.protocols import Proposal, TopItems, UserBatch, top_items
 from recommender.models.simple_rules import step_decays, time_decays
 from recommender.models.sources import (
     ItemMatrix,
     PopularityOrder,
     SourceRetriever,
-    SparseScores,
     strongest_links,
 )
+from recommender.models.sparse_scores import SparseScores
 
 SETS = "sets"
 SEQUENCES = "sequences"
 LONGEST_HISTORY = 1000
 _FILE = "weights.safetensors"
 _SKETCH_WIDTH = 512
-# For so many users and so few items, one dense product is quicker than a sparse one for each.
-_MANY_USERS = 512
-_FEW_ITEMS = 8192
 _HALF_LIVES_READ = 6  # an event that is further back has under 2% of its weight left
 
 
@@ -106,21 +102,19 @@ class LinearSource:
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> Iterator[Proposal]:
-        for user in range(len(users)):
-            events = users.history.of_user(user)
-            scores = [
-                users.once((self, name), partial(self._scores, name, events))
-                for name in self._queries
-            ]
-            candidates = []
-            wanted = count  # of the model's own query, and half as many of each other one
-            for of_matrix, rows in zip(self._queries.values(), scores, strict=True):
-                counts = [wanted] + [count // 2 + 1] * (len(of_matrix) - 1)
-                candidates.append(rows.best(counts, excluded.ids_of(user), allowed))
-                wanted = count // 2 + 1
-            signals = partial(self._signals, scores)
-            yield Proposal(np.concatenate(candidates), signals, partial(self._behind, events))
+    ) -> Proposal:
+        events = users.history
+        scores = [
+            users.once((self, name), partial(self.scores, name, events)) for name in self._queries
+        ]
+        candidates = []
+        wanted = count  # of the model's own query, and half as many of each other one
+        for of_matrix, rows in zip(self._queries.values(), scores, strict=True):
+            counts = [wanted] + [count // 2 + 1] * (len(of_matrix) - 1)
+            candidates.append(rows.best(counts, excluded, allowed))
+            wanted = count // 2 + 1
+        signals = partial(self._signals, scores)
+        return Proposal(np.hstack(candidates), signals, partial(self._behind, events))
 
     def _behind(self, events: Events, positions: np.ndarray) -> np.ndarray:
         """By the first query of each matrix. Its largest term counts as 1, to make them alike."""
@@ -132,22 +126,22 @@ class LinearSource:
             parts.append((sources, targets, terms / terms.max(initial=1e-12)))
         return strongest_links(positions, *map(np.concatenate, zip(*parts, strict=True)))
 
-    def _scores(self, name: str, events: Events) -> SparseScores:
-        queries = self._queries[name]
-        read = max(query.events_read for query in queries)
-        items = events.items.ids[-read:]
-        weights = [query.weights(events)[-read:] for query in queries]
+    def scores(self, name: str, events: Events) -> SparseScores:
+        """Return a row for each query of one matrix."""
+        queries, matrix = self._queries[name], self._matrices[name]
+        events = events.last(max(query.events_read for query in queries))
+        items, weights = events.items, [query.weights(events) for query in queries]
         if name == SETS:  # as in fitting, repeats count for less and less
-            items, inverse = np.unique(items, return_inverse=True)
-            weights = [np.log2(1 + np.bincount(inverse, row, len(items))) for row in weights]
-        return self._matrices[name].product(items, weights)
+            sums = SparseScores.of_terms(len(matrix.offsets) - 1, items, weights)
+            items = sums.positions
+            weights = list(np.log2(1 + sums.scores[:, : len(items.ids)]))
+        return matrix.product(items, weights)
 
     @staticmethod
-    def _signals(scores: list[SparseScores], positions: np.ndarray) -> list[np.ndarray]:
+    def _signals(scores: list[SparseScores], positions: Bags) -> list[np.ndarray]:
         signals = []
         for rows in scores:
-            values = rows.at(positions)
-            relative = values / rows.highest
+            values, relative = rows.relative_at(positions)
             signals += [*values, *relative, *np.arcsinh(20 * relative)]
         return signals
 
@@ -158,36 +152,18 @@ class LinearRetriever(SourceRetriever):
     def __init__(self, weights: LinearWeights, popular: PopularityOrder) -> None:
         self.weights = weights
         self._query = weights.choices.queries[0]
-        super().__init__(LinearSource(weights.matrices, [self._query]), popular)
+        self._linear = LinearSource(weights.matrices, [self._query])
+        super().__init__(self._linear, popular)
 
     def knows(self, users: UserBatch) -> np.ndarray:
         items = users.history.items
         return items.any(self.weights.matrices[self._query.matrix].has_row(items.ids))
 
-    def retrieve(
+    def _top(
         self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems:
-        matrix = self.weights.matrices[self._query.matrix]
-        if len(users) < _MANY_USERS or len(matrix.offsets) > _FEW_ITEMS:
-            return super().retrieve(users, k, excluded, allowed)
-        from recommender.models.linear.many_users import top_products  # SciPy
-
-        events = users.history
-        weighted = Bags(events.items.ids, events.items.offsets, self._query.weights(events))
-        read = weighted.last(self._query.events_read)
-        positions, scores = top_products(
-            read, self._query.matrix == SETS, matrix, k, excluded, allowed
-        )
-        for user in np.flatnonzero(scores[:, -1] <= 0).tolist():
-            is_linked = scores[user] > 0
-            (positions[user],), (scores[user],) = self._popular.padded(
-                positions[user, is_linked],
-                scores[user, is_linked],
-                k,
-                excluded.ids_of(user),
-                allowed,
-            )
-        return positions, scores.astype(np.float64)
+        scores = users.once(self, partial(self._linear.scores, self._query.matrix, users.history))
+        return scores.top(k, excluded, allowed)
 
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
@@ -196,8 +172,8 @@ class LinearRetriever(SourceRetriever):
         matrix = self.weights.matrices[SETS]
         if not matrix.has_row(np.array([item]))[0]:
             return None
-        positions, weights = matrix.neighbours(item, k, excluded, allowed)
-        return self._popular.padded(positions, weights, k, excluded.ids, allowed)
+        top = top_items(*matrix.neighbours(item, k, excluded, allowed), k)
+        return self._popular.padded(top, excluded, allowed)
 
     def item_vectors(self, positions: np.ndarray) -> np.ndarray:
         """A count sketch of each item's positive weights, with its largest also on itself."""

@@ -1,6 +1,5 @@
 """Retrieval by a search in stored item vectors."""
 
-from collections.abc import Iterator
 from functools import cached_property, partial
 
 import numpy as np
@@ -68,12 +67,11 @@ class VectorRetriever:
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
-    ) -> Iterator[Proposal]:
+    ) -> Proposal:
         queries = self.user_vectors(users)
         tops, _ = self._item_vectors.search(queries, count, excluded, allowed)
-        for user, (query, top) in enumerate(zip(queries, tops, strict=True)):
-            behind = partial(self._nearest, users.history.items.ids_of(user))
-            yield Proposal(top[top >= 0], partial(self._signals, query), behind)
+        behind = partial(self._nearest, users.history.items.ids)
+        return Proposal(tops, partial(self._signals, queries), behind)
 
     def item_vectors(self, positions: np.ndarray) -> np.ndarray:
         """Less their mean, which makes all items seem alike."""
@@ -102,11 +100,16 @@ class VectorRetriever:
         inputs = self.scorer.user_input(rows, users.given)
         return self.scorer.for_new_items(self.scorer.user_vectors(inputs).cpu().numpy(), history)
 
-    def _signals(self, query: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
-        """The score less this user's mean over the catalogue, and that in standard deviations."""
+    def _signals(self, queries: np.ndarray, positions: Bags) -> list[np.ndarray]:
+        """Return the score less the user's mean over the catalogue, and that in deviations."""
         mean, covariance = self._item_moments
-        logits = self._item_vectors.at(positions) @ query - mean @ query
-        return [logits, logits / (abs(query @ covariance @ query) ** 0.5 + 1e-6)]
+        scores = [
+            self._item_vectors.at(positions.ids_of(user)) @ query
+            for user, query in enumerate(queries)
+        ]
+        deviations = abs((queries @ covariance * queries).sum(axis=1)) ** 0.5 + 1e-6
+        logits = np.concatenate(scores) - (queries @ mean).repeat(positions.lengths)
+        return [logits, logits / deviations.repeat(positions.lengths)]
 
     @cached_property
     def _item_moments(self) -> tuple[np.ndarray, np.ndarray]:
