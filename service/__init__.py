@@ -2,7 +2,9 @@
 
 import os
 
-# Idle threads sleep, and do not spin. Beside other work, spinning makes a job ten times slower.
 # The libraries read these as they are loaded, and every process of ours starts in this package.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# An idle thread spins for about 0.1 ms, which bridges two operators, and then sleeps. The default
+# is milliseconds, which beside other work makes a job ten times slower.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # they spin for 2 to this power cycles

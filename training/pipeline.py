@@ -1,9 +1,11 @@
 """The stages of a job, in order. A resumed job keeps its prepared data and its checkpoints."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from embeddings.tables import Hardware
 from recommender.config.job import Export, JobSpec
 from recommender.models.neural.family import NeuralFamily
 from recommender.store.forgotten import ForgottenUsers
@@ -18,6 +20,8 @@ from training.export.source import (
     link_version,
     training_record,
 )
+from training.fit.checkpoint_files import latest_state
+from training.fit.trial import has_earned_more
 from training.ingest.inputs import open_inputs
 from training.ingest.run import partition_count
 from training.job_folder import JobFolder
@@ -57,46 +61,61 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
     A job that refits makes two versions. The first never learns from the validation rows, and makes
     every choice on them. The second, which is served, keeps those choices and learns from all rows.
     """
-    spec, folder = job.spec, job.folder
     with executor:
-        hardware = executor.hardware(spec)  # first, because it refuses without reading data
+        hardware = executor.hardware(job.spec)  # first, because it refuses without reading data
 
         # Ingest, reconcile, split, count, and write the catalogue, histories and examples.
-        prepared = prepare_once(job, executor)
-        refits = prepared.summary.split.refit
+        prepare_once(job, executor)
 
-        # A refit goes on from the first fit's best checkpoint, for one epoch.
-        fits = [folder, folder.refit] if refits else [folder]
-        if isinstance(prepared.family, NeuralFamily):
-            for fit in fits:
-                fit_network(plan_run(spec, fit, executor.name, hardware, job.parent), executor)
-
-        folder.enter_stage("exporting")
-        record = training_record(fits, hardware)
-        inherited = parents_choices(job.parent, prepared, record)
-        with executor.tasks(prepared.summary.partitions) as tasks:
-            path = folder.validated_version if refits else out
-            first = gather(tasks, spec, folder, fit=folder, path=path)
-            compression = compress(first, record, like=None)
-            fitted = fit_closed_form(first, record, choices_from=inherited)
-            manifest = evaluate(
-                first, fitted, compression, ("valid",) if refits else ("valid", "test")
-            )
-
-            served = first
-            if refits:
-                validated = ValidatedVersion(manifest.result, first.folder)
-                record.training = fitted.training
-                served = second = gather(tasks, spec, folder, fit=folder.refit, path=out)
-                link_validated_model(first.folder, manifest.data, out)
-                recentre(second)  # only a ranking model has a calibration
-                compression = compress(second, record, like=validated.result)
-                fitted = fit_closed_form(second, record, choices_from=first.folder)
-                manifest = evaluate(second, fitted, compression, ("test",), validated)
-            write_drift_reference(served)
+        manifest = _fit_and_export(job, executor, hardware, out, is_past_trial=False)
+        if manifest is None:
+            shutil.rmtree(job.folder.refit.checkpoints, ignore_errors=True)
+            manifest = _fit_and_export(job, executor, hardware, out, is_past_trial=True)
+        assert manifest is not None
 
     manifest.result.parent = int(job.parent.name) if job.parent else None
     manifest.live = _log_mark(job)
+    return manifest
+
+
+def _fit_and_export(
+    job: TrainingJob, executor: Executor, hardware: Hardware, out: Path, is_past_trial: bool
+) -> Manifest | None:
+    """Return None if a network that has had only its trial turns out to be worth more training."""
+    spec, folder, prepared = job.spec, job.folder, job.folder.prepared
+    refits = prepared.summary.split.refit
+
+    # A refit goes on from the first fit's best checkpoint, for one epoch.
+    fits = [folder, folder.refit] if refits else [folder]
+    if isinstance(prepared.family, NeuralFamily):
+        for fit in fits:
+            run = plan_run(spec, fit, executor.name, hardware, job.parent, is_past_trial)
+            fit_network(run, executor)
+
+    folder.enter_stage("exporting")
+    record = training_record(fits, hardware)
+    inherited = parents_choices(job.parent, prepared, record)
+    with executor.tasks(prepared.summary.partitions, in_threads=True) as tasks:
+        path = folder.validated_version if refits else out
+        first = gather(tasks, spec, folder, fit=folder, path=path)
+        compression = compress(first, record, like=None)
+        fitted = fit_closed_form(first, record, choices_from=inherited)
+        is_trial = latest_state(folder).ended_by == "trial"
+        if is_trial and has_earned_more(prepared.family.name, fitted.sources):
+            return None
+        manifest = evaluate(first, fitted, compression, ("valid",) if refits else ("valid", "test"))
+
+        served = first
+        if refits:
+            validated = ValidatedVersion(manifest.result, first.folder)
+            record.training = fitted.training
+            served = second = gather(tasks, spec, folder, fit=folder.refit, path=out)
+            link_validated_model(first.folder, manifest.data, out)
+            recentre(second)  # only a ranking model has a calibration
+            compression = compress(second, record, like=validated.result)
+            fitted = fit_closed_form(second, record, choices_from=first.folder)
+            manifest = evaluate(second, fitted, compression, ("test",), validated)
+        write_drift_reference(served)
     return manifest
 
 

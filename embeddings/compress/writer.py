@@ -12,6 +12,7 @@ from embeddings.compress.packing import TablePacking
 from embeddings.compress.perfect_hash import PerfectHash
 from embeddings.compress.prune import FullTable, RowPruner
 from embeddings.compress.quantize import quantize
+from embeddings.keys import is_among
 from embeddings.tensorfile import TensorFile, chunks, round_up
 
 _TABLE_ALIGNMENT = 16
@@ -72,7 +73,7 @@ def compress(
         for pruner, packing in zip(pruners, packings, strict=True)
         for part in _parts_of(pruner, packing, by_hessian)
     ]
-    only = only or {}
+    only = {name: np.sort(keys) for name, keys in (only or {}).items()}
     pruned = {}
     if only:
         parts = [_shrunk_to_keys(part, only.get(part.pruner.table.name)) for part in parts]
@@ -208,7 +209,7 @@ def _write_part(
     next_row = 1
     for chunk, is_kept in part.masks():
         if only_keys is not None:
-            is_kept &= np.isin(table.keys[chunk], only_keys)
+            is_kept &= is_among(table.keys[chunk], only_keys)
         count = int(is_kept.sum())
         if not count:
             continue

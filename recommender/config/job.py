@@ -319,6 +319,9 @@ class Train(Section):
     """Unless given: one for each GPU, and on CPU one, or in a cluster two."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     epochs: int = Field(20, ge=1, le=100_000)
+    """At most. Unless it is given, a long log gets fewer, and a blend's network has a trial."""
+    max_minutes: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """After so long, training stops at its best checkpoint, and the job goes on to its end."""
     batch_size: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
     """Over all workers. 2048 unless given, and less for small data."""
     seed: Seed = 0

@@ -11,7 +11,7 @@ they order one user's items, and say nothing of how much each user buys.
 import numpy as np
 
 from embeddings.bags import Bags
-from embeddings.keys import is_among
+from embeddings.keys import distinct, is_among
 from recommender.inference.served import ServedModel
 from recommender.log.histories import Events
 
@@ -89,5 +89,5 @@ def _faded(served: ServedModel, events: Events) -> np.ndarray:
 
 def _distinct(items: Bags) -> tuple[np.ndarray, np.ndarray]:
     """Return the owner and the item of each distinct pair."""
-    pairs = np.unique(items.owners << 32 | items.ids)
+    pairs = distinct(items.owners << 32 | items.ids)
     return pairs >> 32, pairs & 0xFFFFFFFF

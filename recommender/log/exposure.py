@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from embeddings.keys import distinct, is_among
 from recommender.log.histories import UserHistories
 
 _USUAL_RATE = 0.05
@@ -34,8 +35,10 @@ class Exposure:
         first_times = np.full(item_count, np.inf)
         np.minimum.at(first_times, entries.ids, histories.times)
         pairs = entries.owners << 32 | entries.ids
-        shown = np.unique(pairs[histories.is_impression])
-        chosen = shown[np.isin(shown, pairs[histories.is_positive])] if len(shown) else shown
+        shown = distinct(pairs[histories.is_impression])
+        chosen = (
+            shown[is_among(shown, np.sort(pairs[histories.is_positive]))] if len(shown) else shown
+        )
         sums = (
             sign * np.bincount(each & 0xFFFFFFFF, minlength=item_count) for each in (shown, chosen)
         )

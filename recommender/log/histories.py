@@ -138,8 +138,8 @@ def starts_run(values: np.ndarray) -> np.ndarray:
 
 def last_of_each(values: np.ndarray) -> np.ndarray:
     """Return the index at which each distinct value last occurs."""
-    _, from_end = np.unique(values[::-1], return_index=True)
-    return np.asarray(len(values) - 1 - from_end)
+    order = np.argsort(values)  # a stable sort would take five times as long
+    return np.asarray(np.maximum.reduceat(order, np.flatnonzero(starts_run(values[order]))))
 
 
 def last_votes(items: Bags, types: np.ndarray) -> np.ndarray:

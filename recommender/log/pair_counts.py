@@ -38,11 +38,16 @@ class _Run:
 
     @staticmethod
     def summed(keys: np.ndarray, items: np.ndarray, weights: np.ndarray) -> _Run:
-        distinct, rows = np.unique(keys, return_inverse=True)
-        cells, cell_of_pair = np.unique(rows << 32 | items, return_inverse=True)
-        sums = np.bincount(cell_of_pair, weights, len(cells))
-        cells, sums = cells[abs(sums) > _FADED], sums[abs(sums) > _FADED]
-        return _Run.of_sorted(distinct[cells >> 32], cells & 0xFFFFFFFF, sums)
+        distinct, rows = None, keys.astype(np.int64)
+        if (rows >> 31).any():  # they are hashes, and no positions
+            distinct, rows = np.unique(keys, return_inverse=True)
+        cells = rows << 32 | items
+        order = np.argsort(cells)
+        starts = np.flatnonzero(starts_run(cells[order]))
+        sums = np.add.reduceat(weights[order], starts, dtype=float)
+        cells, sums = cells[order[starts[abs(sums) > _FADED]]], sums[abs(sums) > _FADED]
+        keys = cells >> 32 if distinct is None else distinct[cells >> 32]
+        return _Run.of_sorted(keys, cells & 0xFFFFFFFF, sums)
 
     @staticmethod
     def merged(runs: Sequence[_Run]) -> _Run:
@@ -91,11 +96,12 @@ class PairCounts:
         """Return one run, in which each key keeps its `most` largest counts."""
         if not self.runs:
             return self
-        run = _Run.merged(self.runs)
+        run = _Run.merged(self.runs) if self.runs[1:] else self.runs[0]
         keys, items, weights = run.pairs
-        by_weight = np.lexsort((-weights, keys))
-        ranks = np.arange(len(keys)) - run.offsets[:-1].repeat(np.diff(run.offsets))
-        kept = np.sort(by_weight[ranks < most])
+        rows = Bags(items, run.offsets)
+        # The bits of positive floats sort as they do.
+        rising = np.argsort(rows.owners << 32 | weights.clip(0).view(np.int32))
+        kept = np.sort(rising[rows.steps_back < most])
         run = _Run.of_sorted(keys[kept], items[kept], weights[kept])
         return PairCounts(self.half_life)._with_run(run)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from embeddings.bags import Bags
+from embeddings.keys import distinct, is_among
 from recommender.features.schema import EventSettings
 from recommender.log.histories import Histories, SplitPart, starts_run
 from recommender.log.identity import EventKeys
@@ -57,7 +58,7 @@ class Questions:
         asked = asked.with_ids(asked.ids[np.lexsort((asked.ids, asked.owners))])
         pairs = EventKeys(asked.owners, asked.ids).hashes()
         is_first = starts_run(pairs)
-        is_new = ~np.isin(pairs, EventKeys(known.owners, known.ids).hashes())
+        is_new = ~is_among(pairs, np.sort(EventKeys(known.owners, known.ids).hashes()))
         return Questions(shown, asked.where(is_first), asked.where(is_first & is_new))
 
     def with_keys(self, keys: np.ndarray) -> "Questions":
@@ -83,7 +84,7 @@ class HeldOutPart:
         self._histories = histories
         self._part = part
         entries = np.flatnonzero(histories.parts == part)
-        self.users = np.unique(histories.offsets.searchsorted(entries, "right") - 1)
+        self.users = distinct(histories.offsets.searchsorted(entries, "right") - 1)
         """The numbers of those who have entries in the part."""
         is_new_user = histories.parts[histories.offsets[self.users]] == part
         self.are_sessions = histories.times is not None and is_session_log(is_new_user)

@@ -1,6 +1,7 @@
 """The kind of family that has no tables and no epochs, as an item-to-item model has none."""
 
 from abc import abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from embeddings.bags import Bags
-from recommender.config.job import TABLE_KEYS, VOCABULARY_KEYS, JobSpec
+from recommender.config.job import TABLE_KEYS, VOCABULARY_KEYS, Export, JobSpec
 from recommender.errors import InputError
 from recommender.log.event_log import EventLog
 from recommender.models.family import ModelFamily, OptionsType
@@ -17,6 +18,12 @@ from recommender.models.protocols import LiveUpdate, Retriever, ServedComponent,
 from recommender.store.result import SourceReport
 from recommender.store.version_data import VersionData
 from recommender.tasks import Tasks
+
+MAX_NDCG_DROP = 0.001
+LEAST_JUDGING_USERS = 1000  # with fewer, a drop cannot be told from noise
+_SHARES = (0.7, 0.5, 0.35, 0.25, 0.17, 0.11, 0.07)
+_FEW_WEIGHTS = 40_000  # no matrix is pruned to fewer
+_SETTINGS = {"refit", "bits", "keep", "max_drop"}
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,9 @@ class Validation(Protocol):
     def quality(self, retriever: Retriever, new_items_only: bool = False) -> float:
         """The main metric, on a sample that is small enough for many tries."""
 
+    def by_user(self, retriever: Retriever, new_items_only: bool = False) -> np.ndarray:
+        """Return the main metric of each user in a larger sample, for a paired comparison."""
+
     def batches(self) -> list[ValidationBatch]: ...
 
 
@@ -78,6 +88,31 @@ class FitInputs:
     has_same_catalogue: bool
     """Whether that version is of the same job, so that its items are described alike."""
     scratch: Path
+    export: Export
+
+    def share_to_keep(
+        self, size: int, retriever_at: Callable[[float], Retriever], new_items_only: bool
+    ) -> float:
+        """Return the least share of some weights that costs no more than `export.max_drop`.
+
+        As for tables, the paired drop on the validation rows must be a standard error within it.
+        """
+        if self.export.keep != "auto":
+            return self.export.keep
+        shares = [1.0, *(each for each in _SHARES if each * size >= _FEW_WEIGHTS)]
+        if self.validation is None or len(shares) == 1:
+            return 1.0
+        whole = self.validation.by_user(retriever_at(1), new_items_only)
+        if len(whole) < LEAST_JUDGING_USERS:
+            return 1.0
+        max_drop = MAX_NDCG_DROP if self.export.max_drop is None else self.export.max_drop
+
+        def fails(share: float) -> bool:
+            assert self.validation is not None
+            drops = whole - self.validation.by_user(retriever_at(share), new_items_only)
+            return bool(drops.mean() + drops.std() / len(drops) ** 0.5 > max_drop)
+
+        return shares[bisect_left(shares, True, lo=1, key=fails) - 1]
 
 
 class ClosedFormFamily(ModelFamily[OptionsType]):
@@ -96,11 +131,11 @@ class ClosedFormFamily(ModelFamily[OptionsType]):
         return []
 
     def check(self, spec: JobSpec) -> None:
-        """The settings of tables, of their training and of their compression do not apply."""
+        """The settings of tables and of their training do not apply, nor do most of `export`."""
         fields = [
             f"{section}.{key}"
             for section in ("train", "tables", "export")
-            for key in sorted(getattr(spec, section).model_fields_set - {"refit"})
+            for key in sorted(getattr(spec, section).model_fields_set - _SETTINGS)
         ]
         for name, options in spec.features.items():
             table_keys = options.model_fields_set & (TABLE_KEYS | VOCABULARY_KEYS)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from embeddings.bags import Bags
-from embeddings.keys import is_among
+from embeddings.keys import is_among, narrowed
 from embeddings.serve.selection import best_of, stacked
 from recommender.models.protocols import CandidateSource, Reason, TopItems, UserBatch
 from recommender.models.sparse_scores import (
@@ -67,37 +67,47 @@ class ItemMatrix:
     offsets: np.ndarray
     """int64 [items + 1]"""
     targets: np.ndarray
-    """int32 [weights]"""
+    """uint16 or int32 [weights]"""
     weights: np.ndarray
-    """float32 [weights]"""
+    """[weights]: float32, or int8 if there are `scales`."""
+    scales: np.ndarray | None = None
+    """float32 [items]: what the weights of each row are multiplied by."""
 
     def tensors(self, name: str) -> dict[str, np.ndarray]:
-        return {f"{name}/{field}": array for field, array in vars(self).items()}
+        arrays = vars(self) | ({} if self.scales is None else {"offsets": narrowed(self.offsets)})
+        return {f"{name}/{key}": array for key, array in arrays.items() if array is not None}
 
     @staticmethod
     def from_tensors(tensors: Mapping[str, np.ndarray], name: str) -> ItemMatrix:
-        arrays = [tensors[f"{name}/{field}"] for field in ("offsets", "targets", "weights")]
-        return ItemMatrix(*arrays)
+        offsets = tensors[f"{name}/offsets"].astype(np.int64, copy=False)
+        targets, weights = tensors[f"{name}/targets"], tensors[f"{name}/weights"]
+        return ItemMatrix(offsets, targets, weights, tensors.get(f"{name}/scales"))
 
     def with_rows(self, count: int) -> ItemMatrix:
         """For a catalogue that has grown to `count` items. The new ones have no weights."""
         added = count + 1 - len(self.offsets)
-        return replace(self, offsets=np.pad(self.offsets, (0, added), "edge")) if added else self
+        if not added:
+            return self
+        scales = None if self.scales is None else np.pad(self.scales, (0, added))
+        return replace(self, offsets=np.pad(self.offsets, (0, added), "edge"), scales=scales)
 
     def has_row(self, items: np.ndarray) -> np.ndarray:
         return np.asarray(self.offsets[items + 1] > self.offsets[items])
 
-    def product(self, items: Bags, queries: Sequence[np.ndarray]) -> SparseScores:
+    def product(self, items: Bags, queries: Sequence[np.ndarray] | np.ndarray) -> SparseScores:
         """Return each user's scores under each query, which has a weight for each of `items`."""
         rows = Bags(self.targets, self.offsets, self.weights)
+        if self.scales is not None:
+            queries = np.multiply(queries, self.scales[items.ids])
         return SparseScores.of_rows(len(self.offsets) - 1, items, rows, queries)
 
     def rows(self, items: np.ndarray) -> Bags:
         """For each item, its targets with their weights."""
-        starts = self.offsets[items]
-        cells = Bags.ranges(starts, self.offsets[items + 1] - starts)
-        targets = self.targets[cells.ids].astype(np.intp)
-        return Bags(targets, cells.offsets, self.weights[cells.ids])
+        rows = Bags(self.targets, self.offsets, self.weights).take(items)
+        weights = rows.weights_or_ones
+        if self.scales is not None:
+            weights = weights * self.scales[items].repeat(rows.lengths)
+        return Bags(rows.ids.astype(np.intp), rows.offsets, weights)
 
     def links(self, items: np.ndarray, query: np.ndarray) -> list[np.ndarray]:
         """The last three arguments of `strongest_links`, for one query."""
@@ -117,13 +127,13 @@ class PatchedMatrix(ItemMatrix):
     """The sum of a stored matrix and a small one of the same shape, without copying the first."""
 
     def __init__(self, stored: ItemMatrix, patch: ItemMatrix) -> None:
-        super().__init__(stored.offsets, stored.targets, stored.weights)
+        super().__init__(stored.offsets, stored.targets, stored.weights, stored.scales)
         self._patch = patch
 
     def has_row(self, items: np.ndarray) -> np.ndarray:
         return np.asarray(super().has_row(items) | self._patch.has_row(items))
 
-    def product(self, items: Bags, queries: Sequence[np.ndarray]) -> SparseScores:
+    def product(self, items: Bags, queries: Sequence[np.ndarray] | np.ndarray) -> SparseScores:
         places = items.with_ids(np.arange(len(items.ids)))
         return SparseScores.of_rows(len(self.offsets) - 1, places, self.rows(items.ids), queries)
 

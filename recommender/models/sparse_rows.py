@@ -14,15 +14,18 @@ _PRODUCT_TERMS = 1 << 24  # that one block of a sparse product adds up
 
 def thinned(matrix: sparse.csr_array, count: int) -> sparse.csr_array:
     """Each row keeps the `count` weights of the largest magnitude."""
-    magnitudes = np.abs(matrix.data)
-    is_kept = magnitudes > 0
-    for row in np.flatnonzero(np.diff(matrix.indptr) > count).tolist():
-        start = matrix.indptr[row]
-        order = np.argpartition(magnitudes[start : matrix.indptr[row + 1]], -count)
-        is_kept[start + order[:-count]] = False
+    magnitudes, bounds = np.abs(matrix.data), matrix.indptr
+    is_long = np.diff(bounds) > count
+    is_kept = np.repeat(~is_long, np.diff(bounds))
+    for start, stop in zip(
+        bounds[:-1][is_long].tolist(), bounds[1:][is_long].tolist(), strict=True
+    ):
+        is_kept[start:stop][magnitudes[start:stop].argpartition(-count)[-count:]] = True
+    kept = np.flatnonzero(is_kept)
+    kept = kept[magnitudes[kept] > 0]
     # Either array in int64 would make SciPy widen both.
-    offsets = np.append(0, is_kept.cumsum())[matrix.indptr].astype(np.int32)
-    arrays = (matrix.data[is_kept], matrix.indices[is_kept].astype(np.int32), offsets)
+    offsets = kept.searchsorted(bounds).astype(np.int32)
+    arrays = (matrix.data[kept], matrix.indices[kept].astype(np.int32), offsets)
     return sparse.csr_array(arrays, matrix.shape)
 
 

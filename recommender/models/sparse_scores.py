@@ -63,7 +63,7 @@ class SparseScores:
 
         assert rows.offsets is not None and rows.weights is not None
         bounds, numbers = _csr(entries)
-        starts, stops = (rows.offsets[numbers + end].astype(np.int64, copy=False) for end in (0, 1))
+        starts, stops = rows.offsets[numbers], rows.offsets[numbers + 1]
         targets, weights = rows.ids, rows.weights
         if weights.dtype != np.int8 or targets.dtype != np.uint16:
             targets = targets.view(np.uint32) if targets.itemsize == 4 else targets.astype("u4")

@@ -59,7 +59,7 @@ class FarExecutor(RanksExecutor):
         self._hidden = (home.path, home.data)
 
     @contextmanager
-    def tasks(self, partitions):
+    def tasks(self, partitions, in_threads=False):
         yield FarTasks(self._folder.workspace, *self._hidden)
 
 

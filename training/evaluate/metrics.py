@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from embeddings.bags import Bags
-from embeddings.keys import MISSING_KEY
+from embeddings.keys import MISSING_KEY, distinct, is_among
 from recommender.features.schema import Target
 from recommender.models.ndcg import ndcg
 from recommender.models.neural.objective import Answers, ValidationRankings, ValidationScores
@@ -179,16 +179,17 @@ def _regression(errors: np.ndarray) -> Evaluation:
 
 def evaluate_rankings(top: np.ndarray, wanted: Bags, item_count: int) -> Evaluation:
     """`top` is [users, 10] positions, padded with -1. A wanted item at -1 cannot be found."""
-    # Each (user, item) pair as one number, so that one `isin` finds all hits.
+    # Each (user, item) pair as one number, so that one search finds all hits.
     stride = int(max(top.max(), wanted.ids.max())) + 2
     top_pairs = np.arange(len(top))[:, None] * stride + top
-    hits = np.isin(top_pairs, wanted.owners * stride + wanted.ids) & (top >= 0)
+    hits = is_among(top_pairs.ravel(), np.sort(wanted.owners * stride + wanted.ids))
+    hits = hits.reshape(top.shape) & (top >= 0)
 
     ndcgs = ndcg(hits, wanted.lengths)
     mean = float(ndcgs.mean())
     metrics: Metrics = {
         "ndcg@10": mean,
         "recall@10": float((hits.sum(axis=1) / wanted.lengths).mean()),
-        "coverage": len(np.unique(top[top >= 0])) / item_count,
+        "coverage": len(distinct(top[top >= 0])) / item_count,
     }
     return Evaluation(metrics, mean, (ndcgs - mean) / len(top), len(top))

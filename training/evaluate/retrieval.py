@@ -27,6 +27,7 @@ from training.evaluate.metrics import Evaluation, evaluate_rankings
 
 _USERS_AT_ONCE = 2048
 _TUNING_USERS = 4000
+_PAIRED_USERS = 8000
 
 
 @dataclass(frozen=True)
@@ -208,6 +209,11 @@ class RetrieverEvaluator:
     def quality(self, retriever: Retriever, new_items_only: bool = False) -> float:
         evaluator = self.on_new_items() if new_items_only and len(self.wanted_new.ids) else self
         return evaluator(Rule(retriever), _TUNING_USERS).main or 0.0
+
+    def by_user(self, retriever: Retriever, new_items_only: bool = False) -> np.ndarray:
+        evaluator = self.on_new_items() if new_items_only and len(self.wanted_new.ids) else self
+        evaluation = evaluator(Rule(retriever), _PAIRED_USERS)
+        return np.asarray((evaluation.main or 0) + evaluation.influence * evaluation.support)
 
     def batches(self) -> list[ValidationBatch]:
         asked = np.flatnonzero(self.wanted.lengths)

@@ -18,8 +18,11 @@ class Executor(Protocol):
     def hardware(self, spec: JobSpec) -> Hardware:
         """What the job's workers will have. Refuses a job that asks for more than there is."""
 
-    def tasks(self, partitions: int) -> AbstractContextManager[Tasks]:
-        """Return where the stages of a log with so many partitions run, for a `with` block."""
+    def tasks(self, partitions: int, in_threads: bool = False) -> AbstractContextManager[Tasks]:
+        """Return where the stages of a log with so many partitions run, for a `with` block.
+
+        With `in_threads`, the tasks are small enough for several to share one process.
+        """
 
     def fit(self, run: TrainingRun) -> None:
         """Runs a `Trainer` on each worker, until it has finished or has stopped when asked to."""

@@ -12,6 +12,7 @@ from embeddings.tables import Hardware
 from recommender.config.job import JobSpec
 from recommender.tasks import HERE, Tasks
 from training.executors.on_ray.executor import RayExecutor
+from training.executors.threads import FreeCores, ThreadTasks
 from training.fit.run import TrainingRun
 from training.job_folder import JobFolder
 from training.machine import Machine, hardware_for
@@ -31,7 +32,7 @@ class InProcessExecutor:
 
     def __init__(self, folder: JobFolder, threads: int) -> None:
         self._folder = folder
-        self._threads = threads
+        self._cores = FreeCores(threads)
 
     def __enter__(self) -> "InProcessExecutor":
         return self
@@ -43,17 +44,17 @@ class InProcessExecutor:
         return hardware_for(spec, [Machine.here()])
 
     @contextmanager
-    def tasks(self, partitions: int) -> Iterator[Tasks]:
-        if self._threads == 1 or partitions < _PARTITIONS_WORTH_RAY:
-            yield HERE
+    def tasks(self, partitions: int, in_threads: bool = False) -> Iterator[Tasks]:
+        if self._cores.most == 1 or partitions < _PARTITIONS_WORTH_RAY:
+            yield ThreadTasks(self._cores) if in_threads else HERE
             return
         with RayExecutor(self._folder, embedded=True) as ray, ray.tasks(partitions) as tasks:
             yield tasks
 
     def fit(self, run: TrainingRun) -> None:
-        trainer = trainer_here(run, self._threads)
+        trainer = trainer_here(run, self._cores.most)
         print(f"Training in process {os.getpid()}, on {trainer.worker.device}.", flush=True)
-        trainer.fit()
+        trainer.fit(before_step=self._cores.use)
         del trainer
         if (
             sum(rows * dim for rows, dim in run.folder.prepared.table_shapes.values())

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 from recommender.config.job import JobSpec
 from recommender.features.schema import Schema
+from recommender.models.closed_form import LEAST_JUDGING_USERS, MAX_NDCG_DROP
 from recommender.store.result import Trial
 from training.evaluate.metrics import Evaluation
 from training.export.pareto import CompressionPlan
 
 MAX_TRIALS = 8
+TRIALS_IN_A_BLEND = 4  # where the tables are a small part of the version
 _LOGLOSS_RISE = 0.005
 # Below this much evidence (see `Evaluation.support`), a drop cannot be told from noise.
-_LEAST_SUPPORT = {"binary": 1000, "regression": 2000, "retrieval": 1000}
+_LEAST_SUPPORT = {"binary": 1000, "regression": 2000, "retrieval": LEAST_JUDGING_USERS}
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def budgets(spec: JobSpec, schema: Schema, at_fp32: Evaluation) -> list[Budget]:
     chosen = []
     for (name, task), max_drop in zip(_tasks(schema).items(), given, strict=True):
         rmse = at_fp32.of_label(name).main or 0
-        default = {"binary": 0.0005, "regression": 0.001 * rmse, "retrieval": 0.001}[task]
+        default = {"binary": 0.0005, "regression": 0.001 * rmse, "retrieval": MAX_NDCG_DROP}[task]
         chosen.append(Budget(name, default if max_drop is None else max_drop))
     return chosen
 
@@ -55,12 +57,13 @@ def search(
     evaluate: Callable[[CompressionPlan], Evaluation],
     at_fp32: Evaluation,
     allowed: list[Budget],
+    most_trials: int = MAX_TRIALS,
 ) -> tuple[CompressionPlan, list[Trial]]:
     """A bisection, so that luck has few chances. The first plan stands if none passes."""
     passing = 0
     failing = len(plans)
     trials: list[Trial] = []
-    while failing - passing > 1 and len(trials) < MAX_TRIALS:
+    while failing - passing > 1 and len(trials) < most_trials:
         middle = (passing + failing) // 2
         trial = _trial(plans[middle], evaluate(plans[middle]), at_fp32, allowed)
         trials.append(trial)

@@ -12,6 +12,7 @@ import numpy as np
 
 from embeddings.compress.packing import Narrowing
 from embeddings.compress.writer import compress, join_files
+from embeddings.keys import distinct
 from embeddings.serve.topk import EXACT_LIMIT, QuantizedVectors
 from embeddings.tensorfile import TensorFile
 from recommender.config.job import Export, JobSpec
@@ -44,7 +45,15 @@ _LEAST_SAVED_BYTES = 50_000
 class TableCompressor:
     """`auto` searches the Pareto front of size and predicted loss, on the validation rows."""
 
-    def __init__(self, full: FullModel, spec: JobSpec, scratch: Path, tasks: Tasks) -> None:
+    def __init__(
+        self,
+        full: FullModel,
+        spec: JobSpec,
+        scratch: Path,
+        tasks: Tasks,
+        most_trials: int = budget.MAX_TRIALS,
+    ) -> None:
+        self._most_trials = most_trials
         self._tasks = tasks
         self._full = full
         self._spec = spec
@@ -121,7 +130,9 @@ class TableCompressor:
         self._max_drop = allowed[0].max_drop
         self._max_drops = {each.label: each.max_drop for each in allowed if each.label}
         try_plan = partial(self._try, evaluator, self._keys_looked_up(evaluator))
-        plan, self._trials = budget.search(self._plans(settings), try_plan, at_fp32, allowed)
+        plan, self._trials = budget.search(
+            self._plans(settings), try_plan, at_fp32, allowed, self._most_trials
+        )
         if self._trials and not any(trial.accepted for trial in self._trials):
             self._notes.append(
                 "No setting that was tried kept within `max_drop`; this is the safest."
@@ -174,10 +185,10 @@ class TableCompressor:
         for rows in evaluator.encoded_rows():
             for slot in family.slots:
                 if slot.name in rows.bags:
-                    keys[slot.table].append(np.unique(rows.bags[slot.name].ids))
+                    keys[slot.table].append(distinct(rows.bags[slot.name].ids))
         if family.history_slot:
             keys[family.history_slot.table].append(evaluator.history_keys())
-        return {table: np.unique(np.concatenate(blocks)) for table, blocks in keys.items()}
+        return {table: distinct(np.concatenate(blocks)) for table, blocks in keys.items()}
 
     def _try(
         self, evaluator: Evaluator, keys: dict[str, np.ndarray], plan: CompressionPlan

@@ -24,6 +24,11 @@ from training.fit.checkpoint_files import (
 )
 from training.job_folder import JobFolder
 
+_ENDED_BY = {
+    "trial": "The network added little to the blend in a short trial, and was trained no further. "
+    "Give `train.epochs` to train it in full.",
+    "time": "Training reached `train.max_minutes`, and its best checkpoint until then was kept.",
+}
 _NO_EPOCHS = Training(
     workers=1,
     epochs=0,
@@ -92,12 +97,13 @@ def training_record(splits: list[JobFolder], hardware: Hardware) -> TrainingReco
     )
     if not isinstance(folder.prepared.family, NeuralFamily):
         return record
-    state = latest_state(splits[-1])
+    state, first_fit = latest_state(splits[-1]), latest_state(folder)
+    starts = len(splits) + first_fit.resumed_after_trial
     *earlier_starts, record.start = folder.worker_starts()
     record.training = Training(
         workers=len(record.start.hosts),
         epochs=state.epoch,
-        restarts=max(0, len(earlier_starts) + 1 - len(splits)),
+        restarts=max(0, len(earlier_starts) + 1 - starts),
         rows_per_second=state.rows / state.seconds,
         best_epoch=state.best_epoch,
         seconds=state.seconds,
@@ -105,6 +111,8 @@ def training_record(splits: list[JobFolder], hardware: Hardware) -> TrainingReco
         executor=record.start.executor,
         curve=state.curve,
     )
+    if first_fit.ended_by:
+        record.notes.append(_ENDED_BY[first_fit.ended_by])
     if hardware.note:
         record.notes.append(hardware.note)
     return record

@@ -6,6 +6,7 @@ the place in the schedule and in the data.
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -43,11 +44,20 @@ class CheckpointState(BaseModel):
     calibrations: list[Calibration] = []
     """For each target, what the validation rows chose in that epoch."""
     finished: bool = False
+    ended_by: Literal["trial", "time"] | None = None
+    """What has ended the run before its epochs or its gains ran out: see `trial.py`."""
+    halfway_quality: float | None = None
+    """The validation metric in the middle of the trial."""
+    resumed_after_trial: bool = False
+    refit_until: int | None = None
+    """The `total_steps` at which a refit ends, if that is before the end of its epoch."""
     refit_rate: float | None = None
     """Set during a refit: what both learning rates are multiplied by."""
     curve: list[CurvePoint] = []
     seconds: float = 0.0
     rows: float = 0.0
+    elapsed: float = 0.0
+    """The seconds that count towards `train.max_minutes`: steps, validation and checkpoints."""
 
 
 def latest_state(folder: JobFolder) -> CheckpointState:

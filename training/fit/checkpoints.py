@@ -66,7 +66,10 @@ def load(worker: Worker, tables: ShardedTables, dense: DenseOptimizer) -> Checkp
         for shard in tables.shards:
             restore(shard, stored)
         dense.load(latest / NETWORK, latest / DENSE_STATE)
-        return read_state(latest)
+        state = read_state(latest)
+        if run.is_past_trial and state.ended_by == "trial":
+            state.ended_by, state.finished, state.resumed_after_trial = None, False, True
+        return state
 
     initialize(tables.shards, run.spec.train.seed, worker.hyperparameters.initial_scale)
     state = CheckpointState()

@@ -1,8 +1,10 @@
 """One worker's view of a run: the `WorkerContext` that a family's objective is given."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from typing import TypeVar, cast
 
 import numpy as np
@@ -23,6 +25,7 @@ from training.fit.run import TrainingRun
 from training.fit.stream import ShardStream
 
 Value = TypeVar("Value")
+_VALIDATED_ROWS = 1_000_000  # after each epoch. The report is on all rows.
 
 
 class Worker:
@@ -70,7 +73,10 @@ class Worker:
     def _stream(self, part: str, batch_size: int) -> ShardStream:
         summary = self.prepared.summary
         paths = self.prepared.shard_files(part, summary)
-        return ShardStream(paths, summary.shards[part], batch_size, self.rank, self.workers)
+        sizes = summary.shards[part]
+        if part == "valid":  # the shards are shuffled, so the first ones are a fair sample
+            sizes = sizes[: bisect_left(list(accumulate(sizes)), _VALIDATED_ROWS) + 1]
+        return ShardStream(paths, sizes, batch_size, self.rank, self.workers)
 
     def drop_ids(
         self, rows: EncodedRows, slots: Sequence[Slot], names: np.ndarray, salt: int

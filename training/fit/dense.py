@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from embeddings.tensorfile import TensorFile, save_tensors
 from recommender.store.upgrade import upgrade_weights
 
-SIGNALS = 3
+SIGNALS = 4
 
 
 class DenseOptimizer:

@@ -70,5 +70,6 @@ class TokenDropout:
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         self._calls += 1
-        picks = (mix(self._names, self._calls) % np.uint64(_MASKS)).view(np.int64)
+        picks = np.zeros(len(values), np.int64)  # any rows past the tokens are padding
+        picks[: len(self._names)] = mix(self._names, self._calls) % np.uint64(_MASKS)
         return values * self._masks.index_select(0, torch.from_numpy(picks).to(values.device))

@@ -18,3 +18,5 @@ class TrainingRun:
     executor_name: str
     parent: Path | None = None
     """The version of a warm start."""
+    is_past_trial: bool = False
+    """Whether a run that its trial has ended is to go on."""

@@ -13,6 +13,22 @@ _CUT_FACTOR = 0.3
 _CUTS = 3
 _STEADY_SHARE = 0.6  # of `train.epochs`, at most
 _SETTLING_STEPS = 300  # on little data, the first epochs may show no gain yet
+_LEAST_RELATIVE_GAIN = 0.02  # for a network that is one of a blend's sources
+_LONG_LOG = 2_000_000  # rows
+_REFIT_SHARE = 0.2  # of `train.max_minutes`
+
+
+def with_default_epochs(train: Train, rows: int) -> Train:
+    """A longer log gets fewer epochs, so that its steps grow as the root of its rows."""
+    if "epochs" in train.model_fields_set or rows <= _LONG_LOG:
+        return train
+    epochs = math.ceil(train.epochs * (_LONG_LOG / rows) ** 0.5)
+    return train.model_copy(update={"epochs": epochs})
+
+
+def most_seconds(train: Train, is_before_refit: bool) -> float:
+    """Return the `CheckpointState.elapsed` at which a run ends."""
+    return 60 * (train.max_minutes or math.inf) * (1 - _REFIT_SHARE * is_before_refit)
 
 
 def rate_factor(state: CheckpointState, train: Train, lr_decay: float) -> float:
@@ -29,6 +45,7 @@ def judge_epoch(
     evaluation: Evaluation | None,
     metric_scale: float,
     steady_epochs: int,
+    has_trial: bool = False,
 ) -> bool:
     """Updates the cuts, the best quality and `finished`. Returns whether this epoch is the best.
 
@@ -45,12 +62,15 @@ def judge_epoch(
         has_settled = state.total_steps > _SETTLING_STEPS and state.epoch >= min(
             steady_epochs, train.epochs * _STEADY_SHARE
         )
-        if has_settled and quality < best + _LEAST_GAIN * metric_scale:
+        least_gain = _LEAST_GAIN * metric_scale
+        if has_trial and not steady_epochs:  # the blend passes on only a part of any gain
+            least_gain = max(least_gain, _LEAST_RELATIVE_GAIN * best)
+        if has_settled and quality < best + least_gain:
             state.cuts += 1
     if is_best:
         state.best_quality = quality
         state.best_epoch = state.epoch
-    state.finished = state.cuts >= _CUTS or state.epoch >= train.epochs
+    state.finished = state.cuts >= _CUTS or state.epoch >= train.epochs or bool(state.ended_by)
     return is_best
 
 
@@ -58,10 +78,13 @@ def refit_start(best: CheckpointState, last: CheckpointState, lr_decay: float) -
     """A refit is one more epoch from the best one, over the training and validation rows.
 
     It runs at the best epoch's rates, and cuts them if they never were: it ends the descent.
+    After a trial it is no longer than the trial was.
     """
     cuts = min(max(best.cuts, 1), _CUTS - 1)
     rate = lr_decay ** (best.epoch - 1) * _CUT_FACTOR**cuts
-    return last.model_copy(update={"refit_rate": rate, "best": None, "finished": False})
+    until = 2 * last.total_steps if last.ended_by == "trial" else None
+    changes = {"refit_rate": rate, "refit_until": until, "ended_by": None}
+    return last.model_copy(update=changes | {"best": None, "finished": False})
 
 
 def _quality(evaluation: Evaluation) -> float:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from recommender.store.record import StoredPlan, WorkerStart
 from recommender.store.result import CurvePoint
 from training.evaluate.calibration import calibrations
 from training.evaluate.metrics import evaluate_validation, overall
-from training.fit import checkpoints, schedule
+from training.fit import checkpoints, schedule, trial
 from training.fit.context import Worker
 from training.fit.dense import DenseOptimizer
 from training.fit.run import TrainingRun
@@ -41,6 +42,7 @@ class Interruptions:
 
     save: bool = False
     stop: bool = False
+    is_time_up: bool = False
 
 
 class Trainer:
@@ -49,7 +51,13 @@ class Trainer:
     def __init__(self, run: TrainingRun, device: torch.device, host: str = "127.0.0.1") -> None:
         self.worker = Worker(run, device)
         self._folder = run.folder
-        self._train = run.spec.train
+        summary = self.worker.prepared.summary
+        self._train = schedule.with_default_epochs(run.spec.train, summary.rows.train)
+        self._trial_steps = None
+        if not run.folder.is_refit:
+            self._trial_steps = trial.trial_steps(run.spec, summary, self.worker.steps_an_epoch)
+        is_before_refit = summary.split.refit and not run.folder.is_refit
+        self._most_seconds = schedule.most_seconds(self._train, is_before_refit)
         self._hyperparameters = self.worker.hyperparameters
         family = self.worker.family
 
@@ -63,9 +71,11 @@ class Trainer:
 
         self._slot_dims = [slot.dim for slot in family.slots]
         self._fixed_columns = torch.tensor(_fixed_columns(family), device=device).long()
+        self._before_step: Callable[[], None] | None = None
         self._recent_losses: list[float] = []
         self._last_save = time.monotonic()
         self._last_report = self._last_save
+        self._started = self._last_save - self.state.elapsed
 
     def _shard_tables(self, host: str) -> ShardedTables:
         worker = self.worker
@@ -87,17 +97,26 @@ class Trainer:
         slots = worker.family.slots
         return ShardedTables(plans, slots, optimizer, epsilon, worker.device, self._folder.path)
 
-    def fit(self) -> None:
+    def fit(self, before_step: Callable[[], None] | None = None) -> None:
         """Until the epochs or the gains run out, or the job is asked to stop."""
+        self._before_step = before_step
         while not self.state.finished and self.fit_epoch():
             pass
         self._folder.storage.flush()
 
     def fit_epoch(self, before_saving: Callable[[Answers], None] | None = None) -> bool:
         """The rest of an epoch, its validation and its checkpoint. False if it was stopped."""
-        if not self._run_epoch():
-            return False
-        answers = self._validate()
+        steps = self.worker.steps_an_epoch
+        while True:
+            until = trial.next_look(self.state, self._trial_steps) or self.state.refit_until
+            if not self._run_steps(until and until - self.state.total_steps):
+                return False
+            answers = self._validate()
+            if self._trial_steps:
+                trial.judge(self.state, self._trial_steps, answers)
+                self.state = self.worker.from_leader(self.state)
+            if self.state.step == steps or self.state.ended_by or self.state.refit_until:
+                break
         self._close_epoch(answers)
         self.state = self.worker.from_leader(self.state)
         if before_saving:
@@ -106,15 +125,17 @@ class Trainer:
         self._report()
         return True
 
-    def _run_epoch(self) -> bool:
-        """False if it was stopped."""
+    def _run_steps(self, most: int | None) -> bool:
+        """Run to the end of the epoch or of the time, or `most` steps. False if it was stopped."""
         state = self.state
         steps = self.worker.steps_an_epoch
         steps_a_point = math.ceil(steps / _POINTS_AN_EPOCH)
-        batches = self.objective.batches(state.epoch, skip=state.step)
+        batches = islice(self.objective.batches(state.epoch, skip=state.step), most)
         staged = ((batch, self.tables.stage(batch.bags, batch.size)) for batch in batches)
         clock = time.monotonic()
         for batch, lookup in _one_ahead(staged):
+            if self._before_step:
+                self._before_step()
             loss, interruptions = self.step(batch, lookup, self._interruptions())
             if not math.isfinite(loss):
                 raise ShardrecError(
@@ -130,6 +151,9 @@ class Trainer:
                 self._save()
             if interruptions.stop:
                 return False
+            if interruptions.is_time_up:
+                state.ended_by = "time"
+                break
             clock = time.monotonic()
         return True
 
@@ -162,13 +186,15 @@ class Trainer:
             looked_up.backward(gradient)
             self.tables.step_replicas()
 
-        self.dense.signals.copy_(torch.tensor([loss.item(), asked.save, asked.stop]))
+        self.dense.signals.copy_(
+            torch.tensor([loss.item(), asked.save, asked.stop, asked.is_time_up])
+        )
         self.dense.all_reduce()
         self.dense.step(hyperparameters.dense_lr * factor, clip)
         state.step += 1
         state.total_steps += 1
-        global_loss, saves, stops = self.dense.signals.tolist()
-        return global_loss, Interruptions(save=saves > 0, stop=stops > 0)
+        global_loss, *signals = self.dense.signals.tolist()
+        return global_loss, Interruptions(*(signal > 0 for signal in signals))
 
     def _add_l2(self, gradient: torch.Tensor, pooled: torch.Tensor, decay: np.ndarray) -> None:
         """Mini-batch-aware L2, in place: a single id's row is pulled to zero by l2 / its count.
@@ -203,7 +229,8 @@ class Trainer:
         if now - self._last_report > _REPORT_SECONDS or not self.state.step:
             self._report()
             stop = self._folder.has_heard_stop()
-        return Interruptions(now - self._last_save > self._train.checkpoint_seconds, stop)
+        saves = now - self._last_save > self._train.checkpoint_seconds
+        return Interruptions(saves, stop, is_time_up=now - self._started > self._most_seconds)
 
     def _validate(self) -> Answers:
         """Return all workers' answers to the leader, which judges the epoch for the others."""
@@ -224,8 +251,9 @@ class Trainer:
         self._add_curve_point(state.epoch, evaluation.main if evaluation else None)
         judged = overall(targets, evaluation) if evaluation else None
         metric_scale = targets[0].deviation if len(targets) == 1 else 1.0  # 1, but for RMSE
+        steady_epochs, has_trial = self._hyperparameters.steady_epochs, bool(self._trial_steps)
         if not schedule.judge_epoch(
-            state, self._train, judged, metric_scale, self._hyperparameters.steady_epochs
+            state, self._train, judged, metric_scale, steady_epochs, has_trial
         ):
             return
         state.best = self._folder.checkpoint(state.total_steps, state.epoch).name
@@ -245,6 +273,7 @@ class Trainer:
             del curve[-2::-2]  # every second point, and not the newest
 
     def _save(self) -> None:
+        self.state.elapsed = time.monotonic() - self._started
         checkpoints.save(self.worker, self.state, self.tables, self.dense)
         self._last_save = time.monotonic()
 

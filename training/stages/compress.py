@@ -6,6 +6,7 @@ from recommender.store.record import TrainingRecord
 from recommender.store.result import Result
 from training.evaluate.calibration import can_calibrate, recentred
 from training.evaluate.evaluators import ScorerEvaluator, WithAndWithoutEvents
+from training.export.budget import MAX_TRIALS, TRIALS_IN_A_BLEND
 from training.export.report import CompressionReport
 from training.stages.version import UnfinishedVersion
 
@@ -18,7 +19,8 @@ def compress(
         return None
     from training.export.compressor import TableCompressor  # torch
 
-    compressor = TableCompressor(version.full, version.spec, version.scratch, version.tasks)
+    trials = TRIALS_IN_A_BLEND if len(version.components) > 1 else MAX_TRIALS
+    compressor = TableCompressor(version.full, version.spec, version.scratch, version.tasks, trials)
     if like:
         return compressor.compress_like(like, record)
     validation = version.evaluator("valid")

@@ -47,6 +47,7 @@ def fit_closed_form(
             validated=choices_from and choices_from / component.folder,
             has_same_catalogue=choices_from == version.job.validated_version,
             scratch=Path(tempfile.mkdtemp(dir=version.scratch)),
+            export=version.spec.export,
         )
         folder = version.folder / component.folder
         folder.mkdir(parents=True)

@@ -23,6 +23,7 @@ def plan_run(
     executor_name: str,
     hardware: Hardware,
     parent: Path | None = None,
+    is_past_trial: bool = False,
 ) -> TrainingRun:
     """Refuses tables that do not fit, before any worker starts."""
     prepared = folder.prepared
@@ -31,7 +32,7 @@ def plan_run(
         place(prepared.tables(spec), spec.train.optimizer, room)
     except DoesNotFitError as error:
         raise InputError(str(error)) from None
-    return TrainingRun(spec, folder, hardware, executor_name, parent)
+    return TrainingRun(spec, folder, hardware, executor_name, parent, is_past_trial)
 
 
 def fit_network(run: TrainingRun, executor: Executor) -> None:
@@ -40,9 +41,14 @@ def fit_network(run: TrainingRun, executor: Executor) -> None:
     latest = run.folder.latest_checkpoint()
     if latest:
         open_checkpoint(latest, run.folder.prepared.table_shapes)  # refused before workers start
-    if not latest_state(run.folder).finished:
+    if not _has_finished(run):
         run.folder.enter_stage("launching")
         executor.fit(run)
         run.folder.workspace.restore()  # rank 0 has only stand-ins for the tables that it saved
-    if not latest_state(run.folder).finished:
+    if not _has_finished(run):
         raise StoppedError
+
+
+def _has_finished(run: TrainingRun) -> bool:
+    state = latest_state(run.folder)
+    return state.finished and not (run.is_past_trial and state.ended_by == "trial")

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from embeddings.keys import distinct
 from recommender.log.counts import DecayedCounts
 from recommender.log.event_log import EventLog
 from recommender.log.exposure import Exposure
@@ -110,5 +111,5 @@ def _audiences(log: EventLog, lives: list[float], user_keys: np.ndarray) -> np.n
     for decay in time_decays(events, lives):
         votes = _EVENTS_A_VOTE * decay / (1 + np.bincount(users, decay)[users])
         rows.append(np.bincount(items, votes, item_count))
-    rows.append(np.bincount(np.unique(users << 32 | items) & 0xFFFFFFFF, minlength=item_count))
+    rows.append(np.bincount(distinct(users << 32 | items) & 0xFFFFFFFF, minlength=item_count))
     return np.array(rows, float)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from embeddings.bags import Bags
 from recommender.models.blend.candidates import (
     DUE,
     FOLLOWS,
@@ -25,11 +26,14 @@ from recommender.models.closed_form import FitInputs
 from recommender.models.ndcg import ndcg
 from recommender.models.protocols import POPULAR
 from recommender.store.result import METRIC_CUTOFF, SourceReport
+from recommender.tasks import Tasks
 
 _LEAST_EXAMPLES = 30  # with a right answer among their candidates, to learn anything
 _LEAST_EXAMPLES_TO_DROP = 500
 _STEPS = 1600
 _TRIAL_STEPS = 150
+_FIRST_STEPS = 60
+_MANY_ROWS = 300_000
 # A source goes when its gain, with a standard error added, is below this share of the metric: for
 # all items and for new ones, with live events and without.
 _NEGLIGIBLE = 0.005
@@ -54,15 +58,19 @@ def fit_blend(inputs: FitInputs, counts: BlendCounts) -> BlendChoices:
     # Popular items fill every list, and own items are what `exclude_seen: false` is about. Where
     # time passes, links and ages are all that is known of an item that appears after the job.
     needed = {POPULAR, OWN, DUE, FRESH, IMPRESSIONS, *([FOLLOWS] if events.has_clock else ())}
-    return inputs.tasks.run(
-        "fit blend", partial(_fit, priors, needed, set(models), files, events.counts_repeats)
-    )
+    fit = partial(_fit, inputs.tasks, priors, needed, set(models), files, events.counts_repeats)
+    return inputs.tasks.run("fit blend", fit)
 
 
 def _fit(
-    sources: Priors, needed: set[str], models: set[str], files: list[Path], counts_repeats: bool
+    tasks: Tasks,
+    sources: Priors,
+    needed: set[str],
+    models: set[str],
+    files: list[Path],
+    counts_repeats: bool,
 ) -> BlendChoices:
-    evidence = _Evidence(sources, Examples.read(files), counts_repeats)
+    evidence = _Evidence(sources, Examples.read(files), counts_repeats).sampled()
     reports = {name: SourceReport(name=name, used=True) for name in sources}
     used = [name for name in sources if name != IMPRESSIONS]
     counting = [name for name in used if name not in models]
@@ -82,10 +90,9 @@ def _fit(
             )
             if not is_used:
                 used, with_it = others, without
-    choices = BlendChoices(list(reports.values()), evidence.ranker(used))
-    if evidence.examples.is_live.any() and models.intersection(used):
-        return replace(choices, counting_ranker=evidence.ranker(counting))
-    return choices
+    has_counting_ranker = evidence.examples.is_live.any() and models.intersection(used)
+    sets = [used, counting] if has_counting_ranker else [used]
+    return BlendChoices(list(reports.values()), *tasks.map("fit ranker", evidence.ranker, sets))
 
 
 def _in_a_row(sources: Priors) -> np.ndarray:
@@ -109,11 +116,22 @@ class _Evidence:
 
     def of(self, names: list[str]) -> tuple[CandidateTable, np.ndarray]:
         """Return the table as these sources alone would have made it, and its signals' priors."""
-        table, columns = self.examples.table, self._columns(names)
+        columns = self._columns(names)
         is_offered = self.examples.offered_by[:, [name in names for name in self.sources]]
-        rows = table.rows.where(np.asarray(is_offered.any(axis=1)))
-        table = replace(table, rows=rows, signals=table.signals.compress(columns, 1))
+        table = self.examples.table.take(columns, np.asarray(is_offered.any(axis=1)))
         return table, _in_a_row(self.sources)[columns]
+
+    def sampled(self) -> "_Evidence":
+        """Return it with fewer wrong candidates, if it has many. See `CandidateTable.sampled`."""
+        table = self.examples.table
+        if len(table.signals) < _MANY_ROWS:
+            return self
+        table = table.sampled(fit_ranker(table, _in_a_row(self.sources), _FIRST_STEPS))
+        is_kept = np.zeros(len(table.signals), bool)
+        is_kept[table.rows.ids] = True
+        table = table.take(self._columns(list(self.sources)), is_kept)
+        offered_by = self.examples.offered_by[is_kept]
+        return replace(self, examples=replace(self.examples, table=table, offered_by=offered_by))
 
     def ranker(self, names: list[str]) -> Ranker:
         """Return the ranker of these sources and, if the log has them, of impressions."""
@@ -140,15 +158,28 @@ class _Evidence:
         examples = self.examples
         table, priors = self.of(names)
         ranker = fit_ranker(table, priors, _TRIAL_STEPS)
-        hits = np.zeros((2, len(table.rows), METRIC_CUTOFF), bool)  # among all, and among the new
-        for user in range(len(table.rows)):
-            rows = table.rows.ids_of(user)
-            rows = rows[np.argsort(-ranker.scores(table.signals[rows], table.folds[user]))]
-            for kind, listed in enumerate((rows, rows[~table.is_seen[rows]])):
-                hits[kind, user, : len(listed)] = table.is_wanted[listed[:METRIC_CUTOFF]]
+        order = np.lexsort((-table.scores(ranker), table.rows.owners))
+        listed = table.rows.with_ids(order)
         wanted_new, wanted = examples.wanted_counts.T
-        ndcgs = np.stack([ndcg(hits[0], wanted), ndcg(hits[1], wanted_new)])
+        ndcgs = np.stack(
+            [
+                _ndcg(table, listed, wanted),
+                _ndcg(table, listed.where(~table.is_seen[order]), wanted_new),
+            ]
+        )
         ndcgs = ndcgs if self.counts_repeats else ndcgs[1:]
         frozen = ndcgs[:, ~examples.is_live]
         live = ndcgs[:, examples.is_live]
         return [*np.pad(frozen, [(0, 0), (0, examples.missed_users)]), *(live if live.size else ())]
+
+
+def _ndcg(table: CandidateTable, listed: Bags, wanted_counts: np.ndarray) -> np.ndarray:
+    """`listed` has each example's rows, the best first. A sampled row takes several places."""
+    places = np.ones(len(listed.ids)) if table.weights is None else table.weights[listed.ids]
+    sums = listed.sums(places.astype(float))
+    ranks = places.cumsum(dtype=float) - places - (sums.cumsum() - sums)[listed.owners]
+    ranks = ranks.round().astype(np.int64)
+    is_hit = table.is_wanted[listed.ids] & (ranks < METRIC_CUTOFF)
+    hits = np.zeros((len(listed), METRIC_CUTOFF))
+    np.add.at(hits, (listed.owners[is_hit], ranks[is_hit]), 1)
+    return ndcg(hits, wanted_counts)

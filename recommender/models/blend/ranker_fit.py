@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from embeddings.bags import Bags
+from embeddings.tensorfile import chunks
 from recommender.models.blend.ranker import FOLDS, Ranker
 
 _HIDDEN = 24
@@ -23,7 +24,9 @@ _LINEAR_L2 = 2.0
 _HIDDEN_L2 = 12.0
 _AMPLE_USERS = 250  # with fewer, the pulls are stronger still: there are dozens of signals
 _MASKED = -1e4
-_SAMPLED_ROWS = 100_000
+_SAMPLED_ROWS = 30_000
+_DRAWS = 20
+_LEAST_CHANCE = 0.04
 _SHOWN_L2 = 30.0
 _TRUST_L2 = 2.0
 _LEAST_SHOWN_DEVIATION = 0.3
@@ -44,6 +47,51 @@ class CandidateTable:
     """[users]"""
     offsets: np.ndarray | None = None
     """float16 [rows], which are added to the scores while fitting. See `surprise.py`."""
+    weights: np.ndarray | None = None
+    """float32 [rows]: how many candidates each stands for, if they have been sampled."""
+
+    def scores(self, ranker: Ranker) -> np.ndarray:
+        """Return [rows.ids], each under the fit that left its user out."""
+        folds, signals = self.folds[self.rows.owners], torch.from_numpy(self.signals)
+        scores = [
+            ranker.scores(signals[self.rows.ids[span]].float().numpy(), folds[span])
+            for span in chunks(len(folds), signals.shape[1])
+        ]
+        return np.concatenate(scores)
+
+    def sampled(self, ranker: Ranker) -> "CandidateTable":
+        """Return the table with its right answers, and about a fifth of its other candidates.
+
+        Most have next to no share of the softmax. Each is kept with a chance that follows its
+        share under a first `ranker`, and then counts for the inverse (importance sampling).
+        """
+        rows, scores = self.rows, self.scores(ranker)
+        odds = np.exp(
+            scores - np.maximum.reduceat(scores, rows.lengths.cumsum() - rows.lengths)[rows.owners]
+        )
+        chances = np.full(len(odds), _LEAST_CHANCE, np.float32)
+        for each in (odds, odds * ~self.is_seen[rows.ids]):
+            chances += _DRAWS * each / (rows.sums(each) + 1e-30)[rows.owners]
+        weights = np.ones(len(self.signals), np.float32)
+        weights[rows.ids] = 1 / np.where(self.is_wanted[rows.ids], 1, chances.clip(max=1))
+        is_kept = np.random.default_rng(0).random(len(odds)) * weights[rows.ids] < 1
+        return replace(self, rows=rows.where(is_kept), weights=weights)
+
+    def take(self, columns: np.ndarray, is_kept: np.ndarray) -> "CandidateTable":
+        """Return a copy with some signals, bool [S], and some rows, bool [rows]."""
+        rows = self.rows.where(is_kept[self.rows.ids])
+        offsets, weights = (
+            None if each is None else each[rows.ids] for each in (self.offsets, self.weights)
+        )
+        return CandidateTable(
+            rows.with_ids(np.arange(len(rows.ids))),
+            self.signals[rows.ids].compress(columns, 1),
+            self.is_wanted[rows.ids],
+            self.is_seen[rows.ids],
+            self.folds,
+            offsets,
+            weights,
+        )
 
 
 @dataclass(frozen=True)
@@ -57,12 +105,16 @@ class ShownLists:
 
 def fit_ranker(table: CandidateTable, priors: np.ndarray, most_steps: int) -> Ranker:
     """All folds are fitted side by side, on the same batches. It follows from the table alone."""
-    sample = table.signals[table.rows.ids[:: 1 + len(table.rows.ids) // _SAMPLED_ROWS]].astype(
-        np.float64
-    )
-    mean = sample.mean(axis=0).astype(np.float32)
-    deviation = np.maximum(sample.std(axis=0), 1e-2).astype(np.float32)
     all_signals = torch.from_numpy(table.signals)
+    weights = np.ones(len(all_signals), np.float32) if table.weights is None else table.weights
+    offsets = np.log(weights) + (0 if table.offsets is None else table.offsets)
+    some = table.rows.ids[:: 1 + len(table.rows.ids) // _SAMPLED_ROWS]
+    sample, shares = (
+        all_signals[some].double().numpy(),
+        weights[some] / weights[some].sum(dtype=float),
+    )
+    mean = (shares @ sample).astype(np.float32)
+    deviation = np.maximum((shares @ (sample - mean) ** 2) ** 0.5, 1e-2).astype(np.float32)
     centre, scale = torch.from_numpy(mean), torch.from_numpy(1 / deviation)
     prior = torch.from_numpy(priors * deviation)
 
@@ -72,7 +124,7 @@ def fit_ranker(table: CandidateTable, priors: np.ndarray, most_steps: int) -> Ra
     hidden_bias = torch.zeros(FOLDS * _HIDDEN)
     output = torch.zeros(FOLDS, _HIDDEN)
     parameters = [each.requires_grad_() for each in (linear, hidden, hidden_bias, output)]
-    optimizer = torch.optim.Adam(parameters, _RATE)
+    optimizer = torch.optim.Adam(parameters, _RATE, fused=True)
 
     users = len(table.rows)
     steps = min(most_steps, max(_LEAST_STEPS, _EPOCHS * users // _USERS_A_STEP))
@@ -86,8 +138,7 @@ def fit_ranker(table: CandidateTable, priors: np.ndarray, most_steps: int) -> Ra
         )
         activations = torch.addmm(hidden_bias, signals, hidden.T).relu_()
         scores = activations @ torch.block_diag(*output).T + signals @ linear.T  # [rows, folds]
-        if table.offsets is not None:
-            scores = scores + torch.from_numpy(table.offsets[rows.ids, None])
+        scores = scores + torch.from_numpy(offsets[rows.ids, None])
         losses = _losses(scores, rows, table.is_wanted[rows.ids], table.is_seen[rows.ids])
         learns = torch.from_numpy(table.folds[batch, None] != np.arange(FOLDS))
         penalty = _LINEAR_L2 * (linear - prior).square().sum()
@@ -98,11 +149,10 @@ def fit_ranker(table: CandidateTable, priors: np.ndarray, most_steps: int) -> Ra
         optimizer.step()
 
     # The standardisation is folded into the weights.
-    fitted = all_signals[torch.from_numpy(table.rows.ids)]
     layer = hidden.detach().numpy().reshape(FOLDS, _HIDDEN, -1) / deviation
     return Ranker(
-        least=fitted.amin(0).float().numpy(),
-        most=fitted.amax(0).float().numpy(),
+        least=all_signals.amin(0).float().numpy(),
+        most=all_signals.amax(0).float().numpy(),
         linear=linear.detach().numpy() / deviation,
         hidden=layer,
         hidden_bias=hidden_bias.detach().numpy().reshape(FOLDS, _HIDDEN) - layer @ mean,

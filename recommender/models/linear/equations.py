@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -49,6 +49,12 @@ class NormalEquations:
     """[items]: that of X'X."""
     cross: sparse.csr_array
     """[items, items]: the largest of each row of X'Y. It is empty if the head is all."""
+
+    def with_head(self, size: int) -> "NormalEquations":
+        """Return them for a quicker and rougher solve, which is exact among fewer items."""
+        head_cross = None if self.head_cross is None else self.head_cross[:size, :size]
+        gram = self.head_gram[:size, :size]
+        return replace(self, head=self.head[:size], head_gram=gram, head_cross=head_cross)
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,14 @@
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 
 from recommender.models.closed_form import FitInputs
-from recommender.models.linear import solver
+from recommender.models.linear import compress, solver
 from recommender.models.linear.equations import SavedEquations, sum_equations
 from recommender.models.linear.serving import (
     SEQUENCES,
@@ -29,14 +30,16 @@ _MOST_L2_STEPS = 4
 _ACTIVITY_POWER = 0.5
 _SEQUENCE_HALF_LIVES = (1.5, 0.4, 6.0)  # in events; the first serves until validation has chosen
 _SET_HALF_LIFE = 10.0
+_SEARCHED_HEAD = 1536  # a solve among so many takes a twentieth of the time
+_LEAST_NEIGHBOURS = {SETS: 10, SEQUENCES: 3}  # that pruning leaves an item. `similar` reads sets.
 
 
 @dataclass(frozen=True)
 class _Solution:
-    """One matrix, and how it did on the validation rows."""
+    """One matrix's settings, and how they did on the validation rows."""
 
-    matrix: ItemMatrix
     l2: float
+    power: float
     quality: float
 
 
@@ -57,10 +60,10 @@ class LinearFitter:
         if inputs.validated:
             choices = LinearWeights.open(inputs.validated).choices
             given = [
-                (name, l2, self._equations(name, choices.activity_power if name == SETS else 0))
-                for name, l2 in choices.l2.items()
+                (name, self._equations(name, choices.activity_power if name == SETS else 0))
+                for name in choices.l2
             ]
-            folders = inputs.tasks.map("fit linear", self._solve_given, given)
+            folders = inputs.tasks.map("fit linear", partial(self._solve_given, choices), given)
             return LinearWeights(choices, _matrices(map(LinearWeights.open, folders)))
 
         rivals = []
@@ -74,6 +77,7 @@ class LinearFitter:
         choices = LinearChoices(
             l2={name: l2 for part in parts for name, l2 in part.choices.l2.items()},
             activity_power=max(part.choices.activity_power for part in parts),
+            kept={name: share for part in parts for name, share in part.choices.kept.items()},
             queries=[queries[place] for place in order],
         )
         return LinearWeights(choices, _matrices(parts))
@@ -90,35 +94,54 @@ class LinearFitter:
     def _equations(self, name: str, activity_power: float) -> SavedEquations:
         return sum_equations(self._inputs, name, activity_power, self._neighbours)
 
-    def _solve_given(self, given: tuple[str, float, SavedEquations]) -> Path:
-        name, l2, equations = given
-        matrix = as_item_matrix(solver.solve(equations.load(), l2, self._neighbours))
-        return self._saved(LinearChoices(l2={name: l2}, queries=[]), matrix)
+    def _solve_given(self, choices: LinearChoices, given: tuple[str, SavedEquations]) -> Path:
+        name, equations = given
+        matrix = as_item_matrix(solver.solve(equations.load(), choices.l2[name], self._neighbours))
+        keep = self._inputs.export.keep
+        matrix = self._compressor(name, matrix)(
+            choices.kept.get(name, 1) if keep == "auto" else keep
+        )
+        return self._saved(LinearChoices(l2={name: choices.l2[name]}, queries=[]), matrix)
 
     def _search(self, rivals: tuple[str, dict[float, SavedEquations]]) -> tuple[Path, list[float]]:
-        """Choose one matrix's `l2` and activity power. Also return the quality of its queries."""
+        """Choose one matrix's `l2`, activity power and size. Also return its queries' quality."""
         name, by_power = rivals
-        first, *others = queries = [query for query in self._queries if query.matrix == name]
+        first, *_ = queries = [query for query in self._queries if query.matrix == name]
+        loaded = {power: saved.load() for power, saved in by_power.items()}
 
-        def attempt(l2: float) -> _Solution:
-            matrix = as_item_matrix(solver.solve(equations, l2, self._neighbours))
-            return _Solution(matrix, l2, self._quality(first, matrix))
+        def attempt(l2: float, power: float = 0.0) -> _Solution:
+            rough = solver.solve(loaded[power].with_head(_SEARCHED_HEAD), l2, self._neighbours)
+            return _Solution(l2, power, self._quality(first, as_item_matrix(rough)))
 
-        equations = by_power.pop(0.0).load()
-        first_guess = _FIRST_L2[name] * float(self._counts[equations.head].mean()) ** 0.5
-        if self._given_l2 or not self._inputs.validation:
-            best = attempt(self._given_l2 or first_guess)
-        else:
-            best = _climb(first_guess, attempt)
-        activity_power = 0.0
-        for power, saved in by_power.items():
-            equations = saved.load()
-            damped = attempt(best.l2)
-            if damped.quality > best.quality:
-                best, activity_power = damped, power
-        choices = LinearChoices(l2={name: best.l2}, activity_power=activity_power, queries=queries)
-        qualities = [best.quality, *(self._quality(query, best.matrix) for query in others)]
-        return self._saved(choices, best.matrix), qualities
+        first_guess = _FIRST_L2[name] * float(self._counts[loaded[0].head].mean()) ** 0.5
+        best = _Solution(self._given_l2 or first_guess, 0.0, 0.0)
+        if self._inputs.validation:
+            best = attempt(best.l2) if self._given_l2 else _climb(first_guess, attempt)
+            damped = [attempt(best.l2, power) for power in loaded if power]
+            best = max([best, *damped], key=attrgetter("quality"))
+
+        whole = as_item_matrix(solver.solve(loaded[best.power], best.l2, self._neighbours))
+        compressed = self._compressor(name, whole)
+        share = self._inputs.share_to_keep(
+            len(whole.weights),
+            lambda share: self._retriever(first, compressed(share)),
+            self._is_in_blend,
+        )
+        matrix = compressed(share)
+        choices = LinearChoices(
+            l2={name: best.l2}, activity_power=best.power, kept={name: share}, queries=queries
+        )
+        return self._saved(choices, matrix), [self._quality(query, matrix) for query in queries]
+
+    def _compressor(self, name: str, whole: ItemMatrix) -> Callable[[float], ItemMatrix]:
+        """Return what makes the matrix as it is served, given the share of weights to keep."""
+        saliency = compress.saliencies(whole, self._counts, _LEAST_NEIGHBOURS[name])
+
+        def compressed(share: float) -> ItemMatrix:
+            matrix = compress.pruned(whole, saliency, share)
+            return matrix if self._inputs.export.bits in (16, 32) else compress.quantized(matrix)
+
+        return compressed
 
     def _saved(self, choices: LinearChoices, matrix: ItemMatrix) -> Path:
         folder = Path(tempfile.mkdtemp(dir=self._inputs.scratch))
@@ -128,9 +151,11 @@ class LinearFitter:
     def _quality(self, query: Query, matrix: ItemMatrix) -> float:
         if self._inputs.validation is None:
             return 0.0
+        return self._inputs.validation.quality(self._retriever(query, matrix), self._is_in_blend)
+
+    def _retriever(self, query: Query, matrix: ItemMatrix) -> LinearRetriever:
         weights = LinearWeights(LinearChoices(l2={}, queries=[query]), {query.matrix: matrix})
-        retriever = LinearRetriever(weights, self._popular)
-        return self._inputs.validation.quality(retriever, self._is_in_blend)
+        return LinearRetriever(weights, self._popular)
 
 
 def _matrices(parts: Iterable[LinearWeights]) -> dict[str, ItemMatrix]:

@@ -59,6 +59,8 @@ class LinearChoices(BaseModel):
     l2: dict[str, float]
     """By matrix."""
     activity_power: float = 0.0
+    kept: dict[str, float] = {}
+    """By matrix, the share of its weights that pruning has left."""
     queries: list[Query]
     """The first is the model's own score. A blend reads them all."""
 

@@ -92,6 +92,8 @@ class ValidationRankings:
     wanted: Bags
     """Each user's validation items."""
     item_count: int
+    popular: np.ndarray
+    """What `top` would be by the items' training counts alone."""
 
 
 Answers = Sequence[ValidationScores | ValidationRankings]

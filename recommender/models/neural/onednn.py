@@ -37,6 +37,26 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool =
     return result
 
 
+def _pays(x: Tensor, columns: int) -> bool:
+    return ONEDNN and x.is_cpu and len(x) % _ROUND_ROWS == 0 and x.numel() * columns >= _LEAST_WORK
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return x @ weight.T + bias, outside autograd."""
+    if _pays(x, len(weight)):
+        return _product(x, weight, bias)
+    return nn.functional.linear(x, weight, bias)
+
+
+def weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
+    """Return gradient.T @ x. oneDNN copies its first operand, so that is the narrower one."""
+    if not _pays(x, gradient.shape[1]):
+        return gradient.T @ x
+    if gradient.shape[1] <= x.shape[1]:
+        return _product(gradient.T, x.T)
+    return _product(x.T, gradient.T).T
+
+
 class _Product(torch.autograd.Function):
     """`_product` with a backward pass, which oneDNN's operator lacks."""
 
@@ -55,7 +75,7 @@ class _Product(torch.autograd.Function):
             gradient = rectified.sign().mul_(gradient)  # torch's own kernel is five times slower
         return (
             _product(gradient, weight.T) if for_input else None,
-            gradient.T @ x if for_weight else None,  # oneDNN would first copy both, transposed
+            weight_gradient(gradient, x) if for_weight else None,
             gradient.sum(0) if for_bias else None,
             None,
         )
@@ -63,10 +83,9 @@ class _Product(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
     """`nn.functional.linear`, with the ReLU that follows it fused in on request."""
-    work = x.numel() * len(weight)
-    if ONEDNN and work >= _LEAST_WORK and len(x) % _ROUND_ROWS == 0 and x.is_cpu:
-        product = _Product.apply if x.requires_grad or weight.requires_grad else _product
-        return product(x.contiguous(), weight, bias, relu)
+    if _pays(x, len(weight)):
+        multiply = _Product.apply if x.requires_grad or weight.requires_grad else _product
+        return multiply(x.contiguous(), weight, bias, relu)
     result = nn.functional.linear(x, weight, bias)
     return result.relu_() if relu else result
 

@@ -27,9 +27,11 @@ from recommender.models.neural.objective import (
     WorkerContext,
     WorkerRows,
 )
+from recommender.models.sources import PopularityOrder
 from recommender.store.result import METRIC_CUTOFF
 
 _USERS_AT_ONCE = 1024
+_VALIDATED_USERS = 8192  # after each epoch. The report asks more.
 
 
 class VectorObjective(ABC):
@@ -74,7 +76,7 @@ class VectorObjective(ABC):
             self._schema.events, histories, self._worker.catalogue(), last=SplitPart.PAST
         )
         counts_repeats = self._schema.events.counts_repeats
-        most_users = evaluated_users(items.size)
+        most_users = min(_VALIDATED_USERS, evaluated_users(items.size))
         vectors, excluded, wanted = [], [], []
         shares = self._worker.validation_rows(ValidationUsers, _USERS_AT_ONCE)
         for share in islice(shares, math.ceil(most_users / _USERS_AT_ONCE)):
@@ -97,5 +99,7 @@ class VectorObjective(ABC):
             (block, self._encode_items(read, items.take(block)).cpu().numpy())
             for block in np.split(positions, range(BLOCK, len(positions), BLOCK))
         )
-        top, _ = exact_top_k(np.concatenate(vectors), blocks, METRIC_CUTOFF, Bags.concat(excluded))
-        return ValidationRankings(top, Bags.concat(wanted), len(positions))
+        seen = Bags.concat(excluded)
+        top, _ = exact_top_k(np.concatenate(vectors), blocks, METRIC_CUTOFF, seen)
+        popular = PopularityOrder(items.count).best_of_each(METRIC_CUTOFF, seen, None)
+        return ValidationRankings(top, Bags.concat(wanted), len(positions), popular)

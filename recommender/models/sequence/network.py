@@ -19,11 +19,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from embeddings.bags import Bags
+from embeddings.bags import Bags, offsets_of
 from recommender.config.section import Section
 from recommender.features.encoder import number_count, slots_of
 from recommender.features.schema import Schema
 from recommender.models.neural.layers import Tower
+from recommender.models.neural.onednn import Linear, padded
 from recommender.models.sequence.marks import GAP_ROWS, TYPE_ROWS
 
 Dropout = Callable[[Tensor], Tensor]
@@ -43,6 +44,7 @@ class TokenLayout:
     def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
         self.shapes: list[tuple[int, int]] = [(len(lengths), int(lengths.max(initial=1)))]
         """Of each group: its sequences, and the longest of them."""
+        self.lengths = lengths
         self._token_of_cell: Tensor | None = None
         self._cell_of_token: Tensor | None = None
         if len(lengths) < 2:
@@ -72,10 +74,24 @@ class TokenLayout:
         cells = values.index_select(0, self._token_of_cell)
         return cells.split([sequences * longest for sequences, longest in self.shapes])
 
-    def packed(self, groups: list[Tensor]) -> Tensor:
+    def packed(self, groups: list[Tensor], rows: int = 0) -> Tensor:
+        """Return [T, width], or `rows` of them, of which those past the tokens mean nothing."""
         if self._cell_of_token is None:
             return groups[0]
-        return torch.cat(groups).index_select(0, self._cell_of_token)
+        cells = nn.functional.pad(self._cell_of_token, (0, max(0, rows - len(self._cell_of_token))))
+        return torch.cat(groups).index_select(0, cells)
+
+    def rounded(self, tokens: Tensor) -> Tensor:
+        """Return the tokens with a few rows added, where that makes their products quicker."""
+        return tokens if self._token_of_cell is None else padded(tokens)
+
+    def ends(self, device: torch.device) -> Tensor:
+        """Return [sequences]: the row of each one's last token."""
+        return torch.from_numpy(self.lengths.cumsum() - 1).to(device)
+
+
+def _no_dropout(values: Tensor) -> Tensor:
+    return values
 
 
 @lru_cache(maxsize=256)
@@ -94,11 +110,11 @@ class TransformerBlock(nn.Module):
         super().__init__()
         self._heads = heads
         self.attention_norm = nn.LayerNorm(dim)
-        self.query_key_value = nn.Linear(dim, 3 * dim)
-        self.attention_output = nn.Linear(dim, dim)
+        self.query_key_value = Linear(dim, 3 * dim)
+        self.attention_output = Linear(dim, dim)
         self.feed_forward_norm = nn.LayerNorm(dim)
-        self.widen = nn.Linear(dim, FEED_FORWARD_FACTOR * dim)
-        self.narrow = nn.Linear(FEED_FORWARD_FACTOR * dim, dim)
+        self.widen = Linear(dim, FEED_FORWARD_FACTOR * dim)
+        self.narrow = Linear(FEED_FORWARD_FACTOR * dim, dim)
         # The heads start with attention that falls off by different powers of the distance.
         powers = torch.linspace(1.5, 0.3, heads)[:, None]
         self.distance_bias = nn.Parameter(-powers * torch.arange(max_length + 1.0).log1p())
@@ -106,13 +122,38 @@ class TransformerBlock(nn.Module):
     def forward(self, tokens: Tensor, layout: TokenLayout, dropout: Dropout) -> Tensor:
         """[T, dim] to [T, dim]"""
         tokens = tokens + dropout(self._attention(self.attention_norm(tokens), layout))
-        hidden = self.widen(self.feed_forward_norm(tokens)).relu_()
-        return tokens + dropout(self.narrow(hidden))
+        return tokens + dropout(self._feed_forward(tokens))
+
+    def at_ends(self, tokens: Tensor, layout: TokenLayout) -> Tensor:
+        """Return [sequences, dim]: what `forward` gives each last token, with less work."""
+        sequences = Bags(np.arange(layout.lengths.sum()), offsets_of(layout.lengths))
+        owners = torch.from_numpy(sequences.owners).to(tokens.device)
+        distances = torch.from_numpy(sequences.steps_back).to(tokens.device)
+        ends = layout.ends(tokens.device)
+        projected = self.query_key_value(self.attention_norm(tokens))[: len(owners)]
+        queries, keys, values = projected.view(len(owners), 3, self._heads, -1).unbind(1)
+        products = (queries.index_select(0, ends[owners]) * keys).sum(2)  # [T, heads]
+        logits = torch.add(self.distance_bias.T[distances], products, alpha=keys.shape[2] ** -0.5)
+
+        # A softmax over each sequence's tokens.
+        zeros = logits.new_zeros(len(ends), self._heads)
+        places = owners[:, None].expand_as(logits)
+        highest = zeros.scatter_reduce(0, places, logits, "amax", include_self=False)
+        odds = (logits - highest.index_select(0, owners)).exp_()
+        weights = odds / zeros.scatter_add(0, places, odds).index_select(0, owners)
+        weighted = (weights[:, :, None] * values).flatten(1)
+        mixed = weighted.new_zeros(len(ends), weighted.shape[1]).index_add_(0, owners, weighted)
+        last = tokens.index_select(0, ends) + self.attention_output(mixed)
+        return last + self._feed_forward(last)
+
+    def _feed_forward(self, tokens: Tensor) -> Tensor:
+        output: Tensor = self.narrow(self.widen(self.feed_forward_norm(tokens), relu=True))
+        return output
 
     def _attention(self, tokens: Tensor, layout: TokenLayout) -> Tensor:
         groups = zip(layout.padded(self.query_key_value(tokens)), layout.shapes, strict=True)
         mixed = [self._attend(projected, *shape) for projected, shape in groups]
-        output: Tensor = self.attention_output(layout.packed(mixed))
+        output: Tensor = self.attention_output(layout.packed(mixed, len(tokens)))
         return output
 
     def _attend(self, projected: Tensor, sequences: int, longest: int) -> Tensor:
@@ -167,6 +208,10 @@ class SequenceNetwork(nn.Module):
             [self(each.view(*size, self.shape.dim)).flatten(0, 1) for each, size in groups]
         )
 
+    def at_ends(self, tokens: Tensor, layout: TokenLayout) -> Tensor:
+        """Return `packed` for each sequence's last token alone, as serving needs it."""
+        return self.packed(tokens, layout, _no_dropout).index_select(0, layout.ends(tokens.device))
+
 
 class Transformer(SequenceNetwork):
     """SASRec's encoder."""
@@ -180,12 +225,21 @@ class Transformer(SequenceNetwork):
 
     def forward(self, tokens: Tensor) -> Tensor:
         layout = TokenLayout(np.full(len(tokens), tokens.shape[1]), tokens.device)
-        return self.packed(tokens.flatten(0, 1), layout, lambda values: values).view_as(tokens)
+        return self.packed(tokens.flatten(0, 1), layout, _no_dropout).view_as(tokens)
 
     def packed(self, tokens: Tensor, layout: TokenLayout, dropout: Dropout) -> Tensor:
+        states = layout.rounded(tokens)
         for block in self.blocks:
-            tokens = block(tokens, layout, dropout)
-        return tokens
+            states = block(states, layout, dropout)
+        return states[: len(tokens)]
+
+    def at_ends(self, tokens: Tensor, layout: TokenLayout) -> Tensor:
+        *earlier, last = self.blocks
+        states = layout.rounded(tokens)
+        for block in earlier:
+            states = block(states, layout, _no_dropout)
+        assert isinstance(last, TransformerBlock)
+        return last.at_ends(states, layout)
 
 
 def new_sequence_network(
@@ -225,27 +279,32 @@ class SequenceModel(nn.Module):
         `histories` holds rows of `item_vectors`, oldest first and at most `max_length` a user.
         `marks` has one for each of those.
         """
+        tokens = dropout(self._tokens(item_vectors, histories, marks))
+        layout = TokenLayout(histories.lengths + 1, tokens.device)
+        states: Tensor = self.output_norm(self.network.packed(tokens, layout, dropout))
+        return states * _STATE_SCALE
+
+    def last_states(self, item_vectors: Tensor, histories: Bags, marks: np.ndarray) -> Tensor:
+        """Return [U, dim]: each user's state after all of their items."""
+        if not len(histories):
+            return item_vectors.new_zeros(0, self.dim)
+        tokens = self._tokens(item_vectors, histories, marks)
+        layout = TokenLayout(histories.lengths + 1, tokens.device)
+        states: Tensor = self.output_norm(self.network.at_ends(tokens, layout))
+        return states * _STATE_SCALE
+
+    def _tokens(self, item_vectors: Tensor, histories: Bags, marks: np.ndarray) -> Tensor:
         assert histories.offsets is not None
         device = item_vectors.device
         rows = np.insert(histories.ids, histories.offsets[:-1], len(item_vectors))
         vectors = torch.cat([item_vectors, self.start])
-        tokens = vectors.index_select(0, torch.from_numpy(rows).to(device))
+        tokens: Tensor = vectors.index_select(0, torch.from_numpy(rows).to(device))
         tokens = self.input_norm(tokens)
         marks = np.insert(marks, histories.offsets[:-1], 0)
         for table, of_token in zip((self.gaps, self.types), divmod(marks, TYPE_ROWS), strict=True):
             if table is not None:
                 tokens = tokens + table.index_select(0, torch.from_numpy(of_token).to(device))
-        tokens = dropout(tokens)
-        tokens = self.network.packed(tokens, TokenLayout(histories.lengths + 1, device), dropout)
-        states: Tensor = self.output_norm(tokens) * _STATE_SCALE
-        return states
-
-    def last_states(self, item_vectors: Tensor, histories: Bags, marks: np.ndarray) -> Tensor:
-        """[U, dim]"""
-        ends = torch.from_numpy((histories.lengths + 1).cumsum() - 1).to(item_vectors.device)
-        return self.states(item_vectors, histories, marks, lambda values: values).index_select(
-            0, ends
-        )
+        return tokens
 
     def contexts(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         """[U, dim], from the context's slots."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from embeddings.bags import Bags
-from embeddings.keys import mix
+from embeddings.keys import distinct, is_among, mix
 from recommender.features.schema import Schema
 from recommender.log.histories import Events
 from recommender.models.neural.batches import ItemRows, ValidationUsers
@@ -25,6 +25,7 @@ from recommender.models.neural.objective import (
     WorkerContext,
     WorkerRows,
 )
+from recommender.models.neural.onednn import padded, product, weight_gradient
 from recommender.models.neural.vector_objective import VectorObjective
 from recommender.models.sequence.examples import NEGATIVES, SequenceExamples, Windows, draw_windows
 from recommender.models.sequence.marks import marks_of_entries, marks_of_events
@@ -46,7 +47,7 @@ class _LogSumExp(torch.autograd.Function):
         rows: Tensor,
         columns: Tensor,
     ) -> Tensor:
-        logits = torch.addmm(bias, queries, negatives.T)
+        logits = product(queries, negatives, bias)
         logits.index_put_((rows, columns), logits.new_tensor(_MASKED))
         highest = logits.amax(1, keepdim=True)
         # The floor keeps the exponentials from becoming denormal, which is very slow.
@@ -59,7 +60,8 @@ class _LogSumExp(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         queries, negatives, odds, totals = context.saved_tensors
         scale = gradients[0][:, None] / totals
-        return (odds @ negatives) * scale, odds.T @ (queries * scale), None, None, None
+        of_negatives = weight_gradient(odds, queries * scale)
+        return product(odds, negatives.T) * scale, of_negatives, None, None, None
 
 
 def log_sum_exp(
@@ -70,8 +72,11 @@ def log_sum_exp(
     q is a negative's chance of being drawn, so this is the logQ correction. `masked` are the
     (query, negative) index pairs that do not count.
     """
-    result: Tensor = _LogSumExp.apply(queries, negatives, -log_q, *masked)
-    return result
+    # A few more rows and columns give the products shapes that come again.
+    rows, columns = padded(queries), padded(negatives)
+    bias = nn.functional.pad(-log_q, (0, len(columns) - len(negatives)), value=_MASKED)
+    result: Tensor = _LogSumExp.apply(rows, columns, bias, *masked)
+    return result[: len(queries)]
 
 
 @dataclass(frozen=True)
@@ -119,7 +124,8 @@ class SequenceObjective(VectorObjective):
         step_in_window = np.arange(len(events.ids)) - events.offsets[example_of_token]
 
         negatives, chances = self._negatives.draw(epoch, step)
-        positions = np.append(negatives, np.setdiff1d(events.ids, negatives))
+        others = distinct(events.ids)
+        positions = np.append(negatives, others[~is_among(others, negatives)])
         by_position = np.argsort(positions)
         columns = by_position[positions.searchsorted(events.ids, sorter=by_position)]
         # Id dropout goes by an item's position, so that all workers drop the same items.

@@ -78,7 +78,7 @@ class RayExecutor:
         return hardware
 
     @contextmanager
-    def tasks(self, partitions: int) -> Iterator[Tasks]:
+    def tasks(self, partitions: int, in_threads: bool = False) -> Iterator[Tasks]:
         """A log of one partition is done with before a task has imported its libraries."""
         if partitions == 1:
             yield HERE
