@@ -36,7 +36,7 @@ MOST_EVENTS = 2_000_000  # of the held-out rows, and as many before them
 FITTED_STEPS = 12_000
 JUDGED_STEPS = 3000
 _PARTS = 4  # that tasks can take. No result depends on how many tasks there are.
-_LEAST_MOMENTS_A_PART = 50
+_STEPS_A_PART = 2500
 _LATER_SHARE = 0.9  # of the held-out rows, which must be newer than all that the model has learnt
 
 _USERS_AT_ONCE = 4096
@@ -126,7 +126,7 @@ class Replay:
 
     def parts(self) -> list[Replay]:
         """Return it in pieces for tasks. Each first sends all earlier events at once."""
-        count = min(_PARTS, 1 + len(self.moments) // _LEAST_MOMENTS_A_PART)
+        count = min(_PARTS, 1 + sum(len(each.users) for each in self.moments) // _STEPS_A_PART)
         return [replace(self, moments=moments) for moments in in_shares(self.moments, count)]
 
     def states(

@@ -78,11 +78,11 @@ def refit_start(best: CheckpointState, last: CheckpointState, lr_decay: float) -
     """A refit is one more epoch from the best one, over the training and validation rows.
 
     It runs at the best epoch's rates, and cuts them if they never were: it ends the descent.
-    After a trial it is no longer than the trial was.
+    After a trial it is half as long as the trial was.
     """
     cuts = min(max(best.cuts, 1), _CUTS - 1)
     rate = lr_decay ** (best.epoch - 1) * _CUT_FACTOR**cuts
-    until = 2 * last.total_steps if last.ended_by == "trial" else None
+    until = last.total_steps * 3 // 2 if last.ended_by == "trial" else None
     changes = {"refit_rate": rate, "refit_until": until, "ended_by": None}
     return last.model_copy(update=changes | {"best": None, "finished": False})
 

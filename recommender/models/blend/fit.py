@@ -30,7 +30,7 @@ from recommender.tasks import Tasks
 
 _LEAST_EXAMPLES = 30  # with a right answer among their candidates, to learn anything
 _LEAST_EXAMPLES_TO_DROP = 500
-_STEPS = 1600
+_STEPS = 800
 _TRIAL_STEPS = 150
 _FIRST_STEPS = 60
 _MANY_ROWS = 300_000

@@ -5,6 +5,7 @@ ranker therefore serves both values of `exclude_seen`.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from embeddings.bags import Bags
 from embeddings.tensorfile import chunks
 from recommender.models.blend.ranker import FOLDS, Ranker
+from recommender.models.neural import onednn
 
 _HIDDEN = 24
 _USERS_A_STEP = 96
@@ -133,12 +135,11 @@ def fit_ranker(table: CandidateTable, priors: np.ndarray, most_steps: int) -> Ra
     for step in range(steps):
         batch = random.choice(users, min(users, _USERS_A_STEP), replace=False)
         rows = table.rows.take(batch)
-        signals = (
-            all_signals.index_select(0, torch.from_numpy(rows.ids)).float().sub_(centre).mul_(scale)
-        )
-        activations = torch.addmm(hidden_bias, signals, hidden.T).relu_()
+        signals = onednn.padded(all_signals.index_select(0, torch.from_numpy(rows.ids)))
+        signals = signals.float().sub_(centre).mul_(scale)
+        activations = onednn.linear(signals, hidden, hidden_bias, relu=True)
         scores = activations @ torch.block_diag(*output).T + signals @ linear.T  # [rows, folds]
-        scores = scores + torch.from_numpy(offsets[rows.ids, None])
+        scores = scores[: len(rows.ids)] + torch.from_numpy(offsets[rows.ids, None])
         losses = _losses(scores, rows, table.is_wanted[rows.ids], table.is_seen[rows.ids])
         learns = torch.from_numpy(table.folds[batch, None] != np.arange(FOLDS))
         penalty = _LINEAR_L2 * (linear - prior).square().sum()
@@ -198,20 +199,43 @@ def fit_to_shown_lists(ranker: Ranker, shown: ShownLists, priors: np.ndarray) ->
 
 
 def _losses(scores: Tensor, rows: Bags, is_wanted: np.ndarray, is_seen: np.ndarray) -> Tensor:
-    """[users, folds]. The lists are padded to [users, longest]."""
-    lengths = rows.lengths
-    exists = np.arange(lengths.max()) < lengths[:, None]
-    row_of_cell = np.zeros(exists.shape, np.int64)
-    row_of_cell[exists] = np.arange(len(rows.ids))
-    padded = scores.index_select(0, torch.from_numpy(row_of_cell.ravel()))
-    padded = padded.view(*exists.shape, FOLDS).transpose(1, 2)
-
-    losses = scores.new_zeros(len(rows), FOLDS)
-    for counts in (exists, exists & ~is_seen[row_of_cell]):
-        targets = (is_wanted[row_of_cell] & counts).astype(np.float32)
-        # A hit adds less to NDCG the more a user wants, about as the root of their number.
-        targets /= np.sqrt(np.maximum(targets.sum(axis=1, keepdims=True), 1))
-        mask = torch.from_numpy(np.where(counts, 0, _MASKED).astype(np.float32))
-        log_chances = (padded + mask[:, None]).log_softmax(2)
-        losses = losses - (log_chances * torch.from_numpy(targets)[:, None]).sum(2)
+    """Return [users, folds]: the loss among all of a user's rows, plus that among the new ones."""
+    counts = np.stack([np.ones(len(is_seen), bool), ~is_seen], axis=1)
+    targets = (counts & is_wanted[:, None]).astype(np.float32)
+    # A hit adds less to NDCG the more a user wants, about as the root of their number.
+    wanted = np.stack([rows.sums(each) for each in targets.T], axis=1)
+    targets /= np.sqrt(np.maximum(wanted, 1)).repeat(rows.lengths, axis=0)
+    losses: Tensor = _ListLoss.apply(scores, rows, counts, targets)
     return losses
+
+
+class _ListLoss(torch.autograd.Function):
+    """The cross-entropy of each list's softmax, without padding the lists to one length."""
+
+    @staticmethod
+    def forward(
+        context: Any, scores: Tensor, rows: Bags, counts: np.ndarray, targets: np.ndarray
+    ) -> Tensor:
+        """`scores` is [rows, folds]. The last two are [rows, softmaxes]."""
+        lengths = rows.lengths
+        starts = (lengths.cumsum() - lengths)[lengths > 0]
+
+        def of_list(reduce: np.ufunc, values: np.ndarray) -> np.ndarray:
+            return np.asarray(
+                reduce.reduceat(values, starts, axis=-1).repeat(lengths[lengths > 0], -1)
+            )
+
+        by_fold = np.ascontiguousarray(scores.detach().numpy().T)
+        logits = np.where(counts.T[:, None], by_fold, _MASKED)  # [softmaxes, folds, rows]
+        logits -= of_list(np.maximum, logits)
+        odds = np.exp(logits.clip(-50))
+        totals, weights = of_list(np.add, odds), np.ascontiguousarray(targets.T[:, None])
+        context.gradient = (odds / totals * of_list(np.add, weights) - weights).sum(axis=0).T
+        context.lengths = lengths
+        terms = (weights * (np.log(totals) - logits)).sum(axis=0)
+        return torch.from_numpy(np.stack([rows.sums(each) for each in terms], axis=1))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        by_row = gradients[0].numpy().repeat(context.lengths, axis=0)
+        return torch.from_numpy(context.gradient * by_row), None, None, None

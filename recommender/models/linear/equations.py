@@ -27,6 +27,7 @@ from recommender.models.sparse_rows import product_blocks, rows_of, thinned
 from recommender.tasks import MOST_TASKS, in_shares
 
 DENSE_ITEMS = 4096
+_LONG_LOG = 2_000_000  # events
 _LONGEST_SET = 1000  # of a user's latest items; the work is the square of it
 _DENSE_USERS = 4096
 _DENSE_ADVANTAGE = 1000  # terms of a dense product that take as long as one of a sparse one
@@ -51,7 +52,9 @@ class NormalEquations:
     """[items, items]: the largest of each row of X'Y. It is empty if the head is all."""
 
     def with_head(self, size: int) -> "NormalEquations":
-        """Return them for a quicker and rougher solve, which is exact among fewer items."""
+        """Return them for the most frequent items alone, if they have no other part to match."""
+        if self.cross.nnz:
+            return self
         head_cross = None if self.head_cross is None else self.head_cross[:size, :size]
         gram = self.head_gram[:size, :size]
         return replace(self, head=self.head[:size], head_gram=gram, head_cross=head_cross)
@@ -92,7 +95,7 @@ def sum_equations(
 ) -> SavedEquations:
     """For sets, a user's row is weighed by their number of items to the -`activity_power`."""
     counts = inputs.log.counts.rows[0]
-    head = np.argsort(-counts, kind="stable")[: min(DENSE_ITEMS, np.count_nonzero(counts))]
+    head = np.argsort(-counts, kind="stable")[: _head_size(counts)]
     folder = Path(tempfile.mkdtemp(dir=inputs.scratch))
     blocks = folder / "blocks" if np.count_nonzero(counts) > len(head) else None
     if blocks:
@@ -109,6 +112,14 @@ def sum_equations(
         cross_rows = inputs.tasks.map("neighbours", largest_of, ranges)
         shutil.rmtree(blocks)
     return SavedEquations(head, sums, cross_rows)
+
+
+def _head_size(counts: np.ndarray) -> int:
+    """A solve costs the cube of it. In a short log, the items past half of it seldom overlap."""
+    items = np.count_nonzero(counts)
+    if items <= DENSE_ITEMS:
+        return items
+    return DENSE_ITEMS if counts.sum() >= _LONG_LOG else DENSE_ITEMS // 2
 
 
 def _add_up(

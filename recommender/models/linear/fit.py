@@ -30,7 +30,7 @@ _MOST_L2_STEPS = 4
 _ACTIVITY_POWER = 0.5
 _SEQUENCE_HALF_LIVES = (1.5, 0.4, 6.0)  # in events; the first serves until validation has chosen
 _SET_HALF_LIFE = 10.0
-_SEARCHED_HEAD = 1536  # a solve among so many takes a twentieth of the time
+_SEARCHED_HEAD = 1536  # the penalty that is best for so many items is best for all
 _LEAST_NEIGHBOURS = {SETS: 10, SEQUENCES: 3}  # that pruning leaves an item. `similar` reads sets.
 
 

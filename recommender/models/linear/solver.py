@@ -6,7 +6,7 @@ With examples in rows, inputs X and targets Y, the weights are B = (X'X + l2 I)^
     sequences   a row for each event. Y is its item, and X the items before it, the nearest
                 weighing most, as in SLIST (arXiv 2103.16104).
 
-The solve is blockwise. Among the head, the `DENSE_ITEMS` most frequent items, it is exact. There
+The solve is blockwise. Among the head, up to `DENSE_ITEMS` frequent items, it is exact. There
 the inputs overlap most, and must share the credit for a target. For every other pair X'X is taken
 to be diagonal, which is nearly so for rare items, and the result is scaled to match the head's.
 """
