@@ -1,15 +1,18 @@
 """What every benchmark uses: the real command, a peer's process, and a place for figures."""
 
+import compileall
+import io
 import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
+import tarfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,13 +25,20 @@ from benchmarks import protocols
 
 SHARDREC = str(Path(sys.executable).with_name("shardrec"))
 PEERS = Path(__file__).parent / "peers"
+RELEASE = "cb74713"
 Json = dict[str, Any]
+# Importing `service` sets these. Every program that is measured is left to its own settings.
+_OUR_SETTINGS = ("GOMP_SPINCOUNT", "OPENBLAS_THREAD_TIMEOUT")
 # RecTools makes and frees large tensors at each step. Without this it takes 1.7 times as long.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 * 10**9)}
 
 
 def spread(values: Sequence[float]) -> Json:
     return {"mean": float(np.mean(values)), "min": float(min(values)), "max": float(max(values))}
+
+
+def spreads(rounds: Sequence[dict[str, float]]) -> Json:
+    return {name: spread([each[name] for each in rounds]) for name in rounds[0]}
 
 
 @dataclass
@@ -81,6 +91,10 @@ def watch(pid: int) -> Watch:
     return watcher
 
 
+def _plain_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _OUR_SETTINGS}
+
+
 @dataclass
 class Trained:
     result: Json
@@ -107,7 +121,23 @@ class Bench:
 
     @property
     def environment(self) -> dict[str, str]:
-        return os.environ | {"SHARDREC_HOME": str(self.work / "home")} | self.variables
+        return _plain_environment() | {"SHARDREC_HOME": str(self.work / "home")} | self.variables
+
+    def of_release(self) -> "Bench":
+        """Return a home of its own, in which the commands are those of `RELEASE`, out of git."""
+        work = self.work / "home" / RELEASE
+        source = work / "source"
+        if not source.exists():
+            (work / "home").mkdir(parents=True)
+            command = ["git", "-C", str(PEERS.parents[1]), "archive", RELEASE]
+            archive = subprocess.run(command, capture_output=True, check=True).stdout
+            with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+                files.extractall(source, filter="data")
+            compileall.compile_dir(source, quiet=2)
+        return replace(self, work=work, variables={"PYTHONPATH": f"{source}:{source / 'client'}"})
+
+    def serving(self, *options: str) -> AbstractContextManager[tuple[str, int]]:
+        return self.server(SHARDREC, "serve", *options)
 
     def with_copy_of(self, result: Json, label: str, **variables: str) -> "Bench":
         """A home of its own, which has only this model and no live data."""
@@ -170,7 +200,7 @@ class Bench:
 
     def peer(self, script: str, *arguments: object, python: str | None = None) -> Json:
         command = [python or self.peers_python, str(PEERS / script), *map(str, arguments)]
-        environment = os.environ | (_KEEP_FREED_MEMORY if python else {})
+        environment = _plain_environment() | (_KEEP_FREED_MEMORY if python else {})
         done = subprocess.run(
             command, capture_output=True, text=True, cwd=self.work, env=environment
         )

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 
-from benchmarks.bench import SHARDREC, Bench, Json, spread
+from benchmarks.bench import SHARDREC, Bench, Json, spreads
 from benchmarks.jobs import protocol_job, zipf
 from benchmarks.protocols import PARTS
 from benchmarks.serving import send_load
@@ -30,7 +30,7 @@ def linear_start(bench: Bench) -> Json:
         trained = bench.train(job)
         ours = trained.stages["end"]
         rounds.append({"script seconds": script, "seconds": ours, "ratio": ours / script})
-    return _spreads(rounds) | {"validation NDCG@10": trained.metric(part="valid")}
+    return spreads(rounds) | {"validation NDCG@10": trained.metric(part="valid")}
 
 
 def many_callers(bench: Bench) -> Json:
@@ -51,7 +51,7 @@ def many_callers(bench: Bench) -> Json:
                 for route, sent in bodies.items()
             }
             rounds.append(rates | {"ratio": rates["recommend"] / rates["predict"]})
-    return _spreads(rounds)
+    return spreads(rounds)
 
 
 def all_users(bench: Bench) -> Json:
@@ -77,8 +77,4 @@ def all_users(bench: Bench) -> Json:
         ours = time.monotonic() - started
         peer = bench.peer("batch_lists.py", log, 64)["seconds"]
         rounds.append({"seconds": ours, "implicit seconds": peer, "ratio": peer / ours})
-    return _spreads(rounds) | {"rows written": pq.ParquetFile(output).metadata.num_rows}
-
-
-def _spreads(rounds: list[dict[str, float]]) -> Json:
-    return {name: spread([each[name] for each in rounds]) for name in rounds[0]}
+    return spreads(rounds) | {"rows written": pq.ParquetFile(output).metadata.num_rows}

@@ -198,21 +198,24 @@ def blend_latency(bench: Bench) -> Json:
     return {f"{name} ms": 1000 * float(np.median(times)) for name, times in seconds.items()}
 
 
+def topical_log(events: int, items: int) -> pd.DataFrame:
+    """Generate a log in which a user has 20 events, in three topics of 250 items. All occur."""
+    random = np.random.default_rng(0)
+    topics = items // 250
+    user = np.arange(events) // 20
+    favourites = zipf(random, topics, 3 * (events // 20), power=0.5).reshape(-1, 3)
+    topic = favourites[user, random.integers(3, size=events)]
+    item = zipf(random, 250, events, power=0.8) * topics + topic
+    item[random.choice(events, items, replace=False)] = np.arange(items)
+    moment = 1_700_000_000 + random.integers(180 * 86400, size=events)
+    return pd.DataFrame({"user": user, "item": item, "time": moment})
+
+
 def blend_scale(bench: Bench) -> Json:
-    """Generated logs: a user has 20 events, in three topics of 250 items. Every item occurs."""
     figures = {}
     for events in (500_000, 5_000_000):
-        random = np.random.default_rng(0)
-        items = events // 10
-        topics = items // 250
-        user = np.arange(events) // 20
-        favourites = zipf(random, topics, 3 * (events // 20), power=0.5).reshape(-1, 3)
-        topic = favourites[user, random.integers(3, size=events)]
-        item = zipf(random, 250, events, power=0.8) * topics + topic
-        item[random.choice(events, items, replace=False)] = np.arange(items)
-        moment = 1_700_000_000 + random.integers(180 * 86400, size=events)
         path = bench.work / f"events-{events}.parquet"
-        pd.DataFrame({"user": user, "item": item, "time": moment}).to_parquet(path)
+        topical_log(events, events // 10).to_parquet(path)
         job = {"name": path.stem, "task": "retrieval", "user": "user", "item": "item"}
         job |= {"time": "time", "data": {"train": path}, "train": {"epochs": 1}}
         trained = bench.train(job, watched=True)

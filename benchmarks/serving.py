@@ -6,6 +6,7 @@ import re
 import subprocess
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -32,21 +33,38 @@ end
 done = function(summary, latency)
   local e = summary.errors
   print("result", summary.requests / summary.duration * 1e6, latency:percentile(50) / 1000,
+        latency:percentile(99) / 1000,
         e.status + e.timeout + e.connect + e.read + e.write)
 end
 """
 
 
-def send_load(bench: Bench, url: str, bodies: list[Json], connections: int) -> float:
-    """Requests a second, or for one connection the median latency in milliseconds."""
+@dataclass(frozen=True)
+class Load:
+    """What wrk has measured."""
+
+    requests_a_second: float
+    median_ms: float
+    p99_ms: float
+
+
+def measure_load(
+    bench: Bench, url: str, bodies: list[Json], connections: int, seconds: int
+) -> Load:
     (path := bench.work / "bodies").write_text("".join(f"{json.dumps(b)}\n" for b in bodies))
     (script := bench.work / "load.lua").write_text(_SCRIPT % path)
-    command = ["wrk", "-t1", f"-c{connections}", "-d2s", "-s", str(script), url]
+    command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "-s", str(script), url]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    rate, median, errors = map(float, re.findall(r"result\s+(\S+)\s+(\S+)\s+(\S+)", output)[0])
+    *figures, errors = map(float, re.findall(r"^result\s+(.*)", output, re.M)[0].split())
     if errors:
         raise RuntimeError(f"{errors:.0f} requests to {url} failed.")
-    return median if connections == 1 else rate
+    return Load(*figures)
+
+
+def send_load(bench: Bench, url: str, bodies: list[Json], connections: int) -> float:
+    """Requests a second, or for one connection the median latency in milliseconds."""
+    load = measure_load(bench, url, bodies, connections, 2)
+    return load.median_ms if connections == 1 else load.requests_a_second
 
 
 def serving(bench: Bench) -> Json:

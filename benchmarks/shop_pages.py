@@ -32,7 +32,7 @@ def _ratio(server: ModelConnection, route: str, bodies: list[Json], rules: Json)
     return {"plain ms": 1000 * plain, "ratio": ruled / plain, "of means": of_means}
 
 
-def _retail_job(bench: Bench, model_type: str) -> Json:
+def retail_job(bench: Bench, model_type: str) -> Json:
     """A product's kind is the first word of its title."""
     folder = next_protocols.prepare("retail-month", bench.data, bench.work)
     by_product = retail_lines(bench.data).groupby("StockCode")
@@ -57,7 +57,7 @@ def rules_cost(bench: Bench) -> Json:
     }
     figures = {}
     for model_type in ("auto", "two_tower", "linear"):
-        job = _retail_job(bench, model_type)
+        job = retail_job(bench, model_type)
         past = pd.read_csv(job["data"]["train"], dtype=str)
         baskets = past.groupby("basket").item.agg(list).tolist()[-_CALLS:]
         routes = {"recommend": [{"user": user} for user in past.user.unique()[:_CALLS]]}

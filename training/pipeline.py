@@ -21,7 +21,6 @@ from training.export.source import (
     training_record,
 )
 from training.fit.checkpoint_files import latest_state
-from training.fit.trial import has_earned_more
 from training.ingest.inputs import open_inputs
 from training.ingest.run import partition_count
 from training.job_folder import JobFolder
@@ -99,9 +98,9 @@ def _fit_and_export(
         path = folder.validated_version if refits else out
         first = gather(tasks, spec, folder, fit=folder, path=path)
         compression = compress(first, record, like=None)
-        fitted = fit_closed_form(first, record, choices_from=inherited)
-        is_trial = latest_state(folder).ended_by == "trial"
-        if is_trial and has_earned_more(prepared.family.name, fitted.sources):
+        on_trial = prepared.family.name if latest_state(folder).ended_by == "trial" else None
+        fitted = fit_closed_form(first, record, inherited, on_trial)
+        if any(source.used for source in fitted.sources if source.name == on_trial):
             return None
         manifest = evaluate(first, fitted, compression, ("valid",) if refits else ("valid", "test"))
 

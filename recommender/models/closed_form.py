@@ -89,6 +89,8 @@ class FitInputs:
     """Whether that version is of the same job, so that its items are described alike."""
     scratch: Path
     export: Export
+    on_trial: str | None = None
+    """The name of an earlier component that has had only a short trial of its training."""
 
     def share_to_keep(
         self, size: int, retriever_at: Callable[[float], Retriever], new_items_only: bool

@@ -15,6 +15,7 @@ _ITEMS = array(np.uint32)
 _MARKS = array(np.uint32, writable=True)
 _MATRIX_TYPES = ((np.uint16, np.int8), (np.uint32, np.int8), (np.uint32, np.float32))
 _ONE = np.uint32(1)
+_DENSE = 2  # cells for each item of the catalogue
 LAST_POSITION = 0x7FFFFFFF
 
 
@@ -48,8 +49,18 @@ def sum_rows(
     for user in range(len(bounds) - 1):
         first = offsets[user]
         own_items = items[first:]
+        entries = range(bounds[user], bounds[user + 1])
         count = np.uint32(0)
-        for entry in range(bounds[user], bounds[user + 1]):
+        cells = 0
+        for entry in entries:
+            cells += stops[entry] - starts[entry]
+        if cells >= _DENSE * len(marks):  # it is quicker to take every item than to find which
+            count = np.uint32(len(marks))
+            for number in range(count):
+                own_items[number], marks[number] = number, number + 1
+        for entry in entries:
+            if count == len(marks):
+                break
             for target in targets[starts[entry] : stops[entry]]:
                 # No branch: whether an item is new cannot be predicted.
                 item = min(np.uint32(target), last_item)
@@ -59,15 +70,23 @@ def sum_rows(
                 marks[item] = mark if mark else count
         offsets[user + 1] = first + count
 
-        for query in range(len(queries)):
-            own_sums = sums[query, first : first + count]
-            own_sums[:] = 0
-            for entry in range(bounds[user], bounds[user + 1]):
-                factor = queries[query, entry]
-                if factor != 0:
-                    for cell in range(np.uint64(starts[entry]), np.uint64(stops[entry])):
-                        slot = marks[min(np.uint32(targets[cell]), last_item)] - _ONE
-                        own_sums[np.uint32(slot)] += factor * np.float32(weights[cell])
+        # Three queries share the loads of one pass. Past the last query, the factors are zero.
+        sums[:, first : first + count] = 0
+        last = len(queries) - 1
+        for a in range(0, len(queries), 3):
+            b, c = min(a + 1, last), min(a + 2, last)
+            sums_a, sums_b, sums_c = sums[a, first:], sums[b, first:], sums[c, first:]
+            for entry in entries:
+                of_a = queries[a, entry]
+                of_b = queries[b, entry] * np.float32(b > a)
+                of_c = queries[c, entry] * np.float32(c > b)
+                for cell in range(np.uint64(starts[entry]), np.uint64(stops[entry])):
+                    slot = np.uint32(marks[min(np.uint32(targets[cell]), last_item)] - _ONE)
+                    weight = np.float32(weights[cell])
+                    sums_a[slot] += of_a * weight
+                    if of_b != 0 or of_c != 0:
+                        sums_b[slot] += of_b * weight
+                        sums_c[slot] += of_c * weight
         for item in own_items[:count]:
             marks[item] = 0
 

@@ -26,7 +26,7 @@ _BATCHED_LISTS = 64
 # changes of thread. Past the second it waits its turn among the large ones.
 _INLINE_SECONDS = 0.015
 LARGE_SECONDS = 0.05
-_LIST_BATCH_SECONDS = 0.15  # of estimates for lone calls, which a batch beats several times over
+_LIST_BATCH_SECONDS = 0.4  # of estimates for lone calls, which a batch beats several times over
 
 
 class BusyError(ShardrecError):
@@ -72,7 +72,7 @@ class Dispatcher:
         self, recommender: Recommender, user: UserQuery, query: ItemQuery, seconds: float
     ) -> Recommendation:
         """Small calls that wait for their thread at the same time are searched together."""
-        key = None if seconds > _INLINE_SECONDS else batch_key(user, query)
+        key = None if seconds > LARGE_SECONDS else batch_key(user, query)
         if key is None:
             work = partial(recommender.recommend, user, query)
             return await self.run(work, large=seconds > LARGE_SECONDS)

@@ -25,8 +25,8 @@ from training.fit.checkpoint_files import (
 from training.job_folder import JobFolder
 
 _ENDED_BY = {
-    "trial": "The network added little to the blend in a short trial, and was trained no further. "
-    "Give `train.epochs` to train it in full.",
+    "trial": "The network added nothing clear to the blend in a short trial, so it was trained no "
+    "further. Give `train.epochs` to train it in full.",
     "time": "Training reached `train.max_minutes`, and its best checkpoint until then was kept.",
 }
 _NO_EPOCHS = Training(

@@ -2,7 +2,8 @@
 
 On many logs the other sources leave the network nothing to add. A network that still learns fast at
 the end of the trial goes on training. Any other stops there, and the blend is fitted with it. If
-even that network clearly improves the blend, its training is taken up again.
+even that network clearly improves the blend, its training is taken up again. If not, the blend
+leaves it out.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,6 @@ from dataclasses import replace
 
 from recommender.config.job import JobSpec
 from recommender.models.neural.objective import Answers, ValidationRankings
-from recommender.store.result import SourceReport
 from training.evaluate.metrics import evaluate_validation
 from training.fit.checkpoint_files import CheckpointState
 from training.prepared import PreparedSummary
@@ -21,7 +21,6 @@ _LEAST_HALF = 75
 _FAST_GROWTH = (
     1.25  # of the validation metric, over the second half of the trial, and over popularity
 )
-_CLEAR_ERRORS = 2
 
 
 def trial_steps(spec: JobSpec, summary: PreparedSummary, steps_an_epoch: int) -> int | None:
@@ -63,11 +62,3 @@ def judge(state: CheckpointState, steps: int, answers: Answers) -> None:
 def _quality(rankings: Sequence[ValidationRankings]) -> float:
     evaluation = evaluate_validation([], rankings) if rankings else None
     return (evaluation and evaluation.quality) or 0.0
-
-
-def has_earned_more(network: str, sources: Sequence[SourceReport]) -> bool:
-    """Return whether the blend clearly gains from the network, or could not measure that."""
-    (report,) = [each for each in sources if each.name == network]
-    if report.gain is None or report.standard_error is None:
-        return True
-    return report.gain > _CLEAR_ERRORS * report.standard_error

@@ -18,7 +18,10 @@ from training.stages.version import UnfinishedVersion
 
 
 def fit_closed_form(
-    version: UnfinishedVersion, record: TrainingRecord, choices_from: Path | None
+    version: UnfinishedVersion,
+    record: TrainingRecord,
+    choices_from: Path | None,
+    on_trial: str | None = None,
 ) -> TrainingRecord:
     """Return the record with their time and sources. They may keep another version's choices."""
     training = record.training
@@ -48,6 +51,7 @@ def fit_closed_form(
             has_same_catalogue=choices_from == version.job.validated_version,
             scratch=Path(tempfile.mkdtemp(dir=version.scratch)),
             export=version.spec.export,
+            on_trial=on_trial,
         )
         folder = version.folder / component.folder
         folder.mkdir(parents=True)

@@ -37,6 +37,7 @@ _MANY_ROWS = 300_000
 # A source goes when its gain, with a standard error added, is below this share of the metric: for
 # all items and for new ones, with live events and without.
 _NEGLIGIBLE = 0.005
+_CLEAR_ERRORS = 2  # the gain, in standard errors, that a network on trial must show to stay
 
 Priors = dict[str, list[float]]
 """By source, the costliest first: the prior weight of each of its signals."""
@@ -58,7 +59,16 @@ def fit_blend(inputs: FitInputs, counts: BlendCounts) -> BlendChoices:
     # Popular items fill every list, and own items are what `exclude_seen: false` is about. Where
     # time passes, links and ages are all that is known of an item that appears after the job.
     needed = {POPULAR, OWN, DUE, FRESH, IMPRESSIONS, *([FOLLOWS] if events.has_clock else ())}
-    fit = partial(_fit, inputs.tasks, priors, needed, set(models), files, events.counts_repeats)
+    fit = partial(
+        _fit,
+        inputs.tasks,
+        priors,
+        needed,
+        set(models),
+        files,
+        events.counts_repeats,
+        inputs.on_trial,
+    )
     return inputs.tasks.run("fit blend", fit)
 
 
@@ -69,6 +79,7 @@ def _fit(
     models: set[str],
     files: list[Path],
     counts_repeats: bool,
+    on_trial: str | None,
 ) -> BlendChoices:
     evidence = _Evidence(sources, Examples.read(files), counts_repeats).sampled()
     reports = {name: SourceReport(name=name, used=True) for name in sources}
@@ -85,6 +96,8 @@ def _fit(
             errors = np.array([(ours - theirs).std() / len(ours) ** 0.5 for ours, theirs in pairs])
             least = _NEGLIGIBLE * np.array([each.mean() for each in with_it])
             is_used = name in needed or any(gains + errors >= least)
+            if name == on_trial:
+                is_used = any(gains > _CLEAR_ERRORS * errors)
             reports[name] = SourceReport(
                 name=name, used=is_used, gain=gains[0], standard_error=errors[0]
             )

@@ -71,10 +71,11 @@ class Ranker:
         `folds` names the fit that scores each candidate. Without it, all fits are averaged.
         """
         first_layer, biases, floors, second_layer = self._layers
+        least, most = self.least[:, None], self.most[:, None]
         scores = np.empty((FOLDS, len(signals)), np.float32)
         for start in range(0, len(signals), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            hidden = first_layer @ signals[rows].T.clip(self.least[:, None], self.most[:, None])
+            hidden = first_layer @ np.minimum(np.maximum(signals[rows].T, least), most)
             hidden += biases
             scores[:, rows] = second_layer @ np.maximum(hidden, floors, out=hidden)
         if folds is None:

@@ -22,7 +22,7 @@ from recommender.store.version_data import VersionData
 # Unless the job says otherwise, an item has as many weights as keep a matrix near this size.
 _USUAL_WEIGHTS = 2_000_000
 _NEIGHBOURS = (50, 500)
-_WORK_A_WEIGHT = 400  # a scattered addition costs as much as this many dense multiplications
+_WORK_A_WEIGHT = 50  # a scattered addition costs as much as this many dense multiplications
 
 
 class LinearOptions(Section):
