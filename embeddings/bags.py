@@ -33,6 +33,10 @@ class Bags:
         return Bags(np.fromiter(chain.from_iterable(bags), np.int64, offsets[-1]), offsets)
 
     @staticmethod
+    def of_arrays(bags: Sequence[np.ndarray]) -> Bags:
+        return Bags(np.concatenate(bags), offsets_of(np.fromiter(map(len, bags), np.int64)))
+
+    @staticmethod
     def empty(count: int) -> Bags:
         return Bags(np.empty(0, np.int64), np.zeros(count + 1, np.int64))
 

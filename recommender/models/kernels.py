@@ -15,6 +15,7 @@ _ITEMS = array(np.uint32)
 _MARKS = array(np.uint32, writable=True)
 _MATRIX_TYPES = ((np.uint16, np.int8), (np.uint32, np.int8), (np.uint32, np.float32))
 _ONE = np.uint32(1)
+_EXCLUDED, _ALLOWED = 1, 2
 _DENSE = 2  # cells for each item of the catalogue
 LAST_POSITION = 0x7FFFFFFF
 
@@ -112,10 +113,10 @@ def find(
 
 
 @numba.njit(inline="always")
-def _mark(marks: np.ndarray, items: np.ndarray, value: int) -> None:
+def _mark(marks: np.ndarray, items: np.ndarray, bit: int, is_set: bool) -> None:
     for item in items:
         if 0 <= item < len(marks):
-            marks[item] = value
+            marks[item] = marks[item] | bit if is_set else marks[item] & ~bit
 
 
 @numba.njit(inline="always")
@@ -154,24 +155,34 @@ def select(
     A key is a float32 score in its high half and `LAST_POSITION` - the item in its low half, so
     the earlier item wins a tie. Row r has the heap from `columns[r]`, which starts as the floor.
     """
+    # A long list of allowed items is searched. A short one is marked, which is quicker to test.
+    is_marked = not allows_all and len(allowed) < 8 * len(items)
+    is_searched = not (allows_all or is_marked)
+    eligible = _ALLOWED if is_marked else 0
+    _mark(marks, allowed[: len(allowed) * is_marked], _ALLOWED, True)
     for user in range(len(bounds) - 1):
-        _mark(marks, excluded[bounds[user] : bounds[user + 1]], 1)
+        _mark(marks, excluded[bounds[user] : bounds[user + 1]], _EXCLUDED, True)
         for row in range(len(columns) - 1):
             heap = heaps[user, columns[row] : columns[row + 1]]
             bits = score_bits[row]
+            least = heap[0] >> 32 if heap[0] >= 0 else -(1 << 31)
             for place in range(np.uint64(offsets[user]), np.uint64(offsets[user + 1])):
                 rank = np.int64(bits[place])
+                if rank < least:
+                    continue
                 rank ^= (rank >> 31) & 0x7FFFFFFF  # negative floats then sort as integers too
                 item = np.int64(items[place])
                 key = rank << 32 | (LAST_POSITION - item)
-                if key <= heap[0] or marks[item]:
+                if key <= heap[0] or marks[item] != eligible:
                     continue
-                if not allows_all:
+                if is_searched:
                     at = np.searchsorted(allowed, item)
                     if at == len(allowed) or allowed[at] != item:
                         continue
                 _replace_least(heap, key)
-        _mark(marks, excluded[bounds[user] : bounds[user + 1]], 0)
+                least = heap[0] >> 32 if heap[0] >= 0 else least
+        _mark(marks, excluded[bounds[user] : bounds[user + 1]], _EXCLUDED, False)
+    _mark(marks, allowed[: len(allowed) * is_marked], _ALLOWED, False)
 
 
 @compiled((_INDEXES, _INDEXES, _INDEXES, _MARKS, array(np.int64, 2, True)))
@@ -180,7 +191,7 @@ def first_not_excluded(
 ) -> None:
     """Fill each user's row of `tops` with the first items of `order` that they may have."""
     for user in range(len(bounds) - 1):
-        _mark(marks, excluded[bounds[user] : bounds[user + 1]], 1)
+        _mark(marks, excluded[bounds[user] : bounds[user + 1]], _EXCLUDED, True)
         count = 0
         for item in order:
             if count == tops.shape[1]:
@@ -188,4 +199,4 @@ def first_not_excluded(
             if not marks[item]:
                 tops[user, count] = item
                 count += 1
-        _mark(marks, excluded[bounds[user] : bounds[user + 1]], 0)
+        _mark(marks, excluded[bounds[user] : bounds[user + 1]], _EXCLUDED, False)

@@ -22,6 +22,7 @@ _Waiting = tuple[Sequence[Row], asyncio.Future[Prediction]]
 MAX_WAITING = 256
 _BATCHED_ROWS = 32
 _BATCHED_LISTS = 64
+_QUIET_TURNS = 3
 # By a request's estimated work: up to the first it runs on the event loop, which spares it two
 # changes of thread. Past the second it waits its turn among the large ones.
 _INLINE_SECONDS = 0.015
@@ -86,6 +87,7 @@ class Dispatcher:
     async def _answer_lists(self) -> None:
         """One batch at a time, so that the next one fills up meanwhile."""
         while self._lists:
+            await self._let_calls_arrive()
             recommender, _ = key = next(iter(self._lists))
             calls = self._lists.pop(key)
             totals = list(accumulate(call.seconds for call in calls))
@@ -96,6 +98,18 @@ class Dispatcher:
             work = partial(_outcomes, recommender.recommend_batch, queries)
             outcomes = await asyncio.get_running_loop().run_in_executor(self._lanes[False], work)
             _settle([call.reply for call in calls[:count]], outcomes)
+
+    async def _let_calls_arrive(self) -> None:
+        """Yield to the event loop for as long as it has requests to read. There is no timer.
+
+        A batch costs as much as several lists, and one that began now would fight the loop for the
+        GIL. A request takes two turns of the loop to get here.
+        """
+        quiet_turns = 0
+        while quiet_turns < _QUIET_TURNS and sum(map(len, self._lists.values())) < _BATCHED_LISTS:
+            before = self._waiting[False]
+            await asyncio.sleep(0)
+            quiet_turns = quiet_turns + 1 if self._waiting[False] == before else 0
 
     async def predict(
         self, predictor: Predictor, rows: Sequence[Row], context: Row | None, size: int

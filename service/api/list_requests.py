@@ -33,6 +33,7 @@ _BODIES: dict[Verb, type[Body]] = {
 _KEYS = {verb: {"verb", *body.model_fields} for verb, body in _BODIES.items()}
 _DEFAULTS = bodies.Widget()
 _OF_VIEWER = frozenset(bodies.Viewer.model_fields)
+_PLAIN_KEYS = {"scenario", "verb", "k"}
 _REQUIRED = {"similar": "item", "together": "items", "search": "query"}
 _OF_TOKENS = {"scenario", "verb", "k", "cursor", "exclude", "candidates", "filter", "fields"}
 _OF_TOKENS |= {"history", *_REQUIRED.values()}
@@ -73,9 +74,8 @@ class ListRequest:
 
     def for_user(self, user: object) -> ListCall:
         call = self.call
-        return replace(
-            call, user=replace(call.user, user=user), query=replace(call.query, viewer=user)
-        )
+        query = replace(call.query, viewer=user) if call.query.reads_impressions else call.query
+        return replace(call, user=replace(call.user, user=user), query=query)
 
     def shown(self, listed: Recommendation, is_withheld: Callable[[str], bool]) -> Recommendation:
         """Return the list without what would tell of fields, sales or items that are private."""
@@ -122,8 +122,30 @@ def resolve(
         hint = "" if grant.person else f" {suggest(name, scenarios)}"
         raise NotFoundError(f"there is none called {quoted(name)}.{hint}", "scenario")
     names = dict.fromkeys([DEFAULT, name or DEFAULT])
-    stored = [_stored(scenarios[each]) for each in names if each in scenarios]
+    texts = tuple(scenarios[each] for each in names if each in scenarios)
+    if given.keys() <= _PLAIN_KEYS:
+        call, rerank = _plain_call(tuple(given.items()), texts, grant.fields, verb)
+    else:
+        call, rerank = _call(given, texts, grant.fields, verb)
+    return ListRequest(call, name, rerank, grant)
 
+
+@lru_cache(maxsize=1024)
+def _plain_call(
+    given: tuple[tuple[str, Any], ...],
+    texts: tuple[str, ...],
+    readable: frozenset[str] | None,
+    verb: Verb | None,
+) -> tuple[ListCall, str | None]:
+    """Most requests only name a scenario. They share one call, and so one selection in a batch."""
+    return _call(dict(given), texts, readable, verb)
+
+
+def _call(
+    given: Layer, texts: tuple[str, ...], readable: frozenset[str] | None, verb: Verb | None
+) -> tuple[ListCall, str | None]:
+    """Return the call and its `rerank`. `texts` are scenarios, and `readable` a key's fields."""
+    stored, name = list(map(_stored, texts)), given.get("scenario")
     stored_verb = stored[-1].get("verb") if stored else None
     verb = verb or given.get("verb") or stored_verb or "recommend"
     if stored_verb not in (None, verb):
@@ -138,14 +160,15 @@ def resolve(
     merged = _DEFAULTS.model_copy(update=values)
     caps = [each["frequency_cap"] for each in (*stored, given) if "frequency_cap" in each]
     query = merged.item_query(caps)
-    if grant.fields is not None:
-        query = replace(query, fields=list(filter(grant.can_read, query.fields)))
+    if readable is not None:
+        can_read = replace(ADMIN, fields=readable).can_read
+        query = replace(query, fields=list(filter(can_read, query.fields)))
     user = UserQuery(
         None, merged.history or (), merged.context, merged.exclude_seen, merged.objective
     )
     items = [merged.item] if verb == "similar" else merged.items or ()
-    call = ListCall(verb, query, user, items, merged.window, merged.query or "", grant.fields)
-    return ListRequest(call, name, merged.rerank, grant)
+    call = ListCall(verb, query, user, items, merged.window, merged.query or "", readable)
+    return call, merged.rerank
 
 
 def trials(scenario: Layer) -> Iterator[Layer]:

@@ -195,13 +195,17 @@ class Recommender:
         """
         if len(calls) == 1 or self._products:
             return [self.recommend(*call) for call in calls]
-        finders = [IdFinder(self.data) for _ in calls]
-        selections = [
-            self._selector.select(query, ids)
-            for (_, query), ids in zip(calls, finders, strict=True)
-        ]
+        # Calls that name one scenario share one query.
+        finders: list[IdFinder] = []
+        selections: list[Selection] = []
+        for row, (_, query) in enumerate(calls):
+            is_repeat = row and query is calls[row - 1][1]
+            finders.append(finders[-1] if is_repeat else IdFinder(self.data))
+            selections.append(
+                selections[-1] if is_repeat else self._selector.select(query, finders[-1])
+            )
         users = self._users.read([user.user for user, _ in calls], calls[0][0], _NO_ITEMS)
-        excluded = Bags.concat([Bags.one(selection.excluded) for selection in selections])
+        excluded = Bags.of_arrays([selection.excluded for selection in selections])
         positions, scores = first = self._search(
             users, FIRST_BLOCK, excluded, selections[0].allowed
         )

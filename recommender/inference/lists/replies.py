@@ -45,13 +45,12 @@ class ReplyWriter:
         return listed
 
     def _cursor(self, page: Page, query: ItemQuery) -> str | None:
-        keys = self._catalogue.keys[np.append(page.skipped, page.positions)]
-        keys = np.append(np.array(query.shown, np.int64), keys)
-        return (
-            write_cursor(keys)
-            if query.k == len(page.positions) and len(keys) <= MAX_SHOWN
-            else None
-        )
+        count = len(query.shown) + len(page.skipped) + len(page.positions)
+        if query.k != len(page.positions) or count > MAX_SHOWN:
+            return None
+        keys = self._catalogue.keys
+        shown = np.array(query.shown, np.int64)
+        return write_cursor(np.concatenate([shown, keys[page.skipped], keys[page.positions]]))
 
     def fields(self, positions: np.ndarray, query: ItemQuery) -> list[Fields] | None:
         return self._columns.fields(positions, query.fields) if query.fields else None

@@ -100,11 +100,10 @@ def page_of(
         page = slice(offset, offset + k)
         return Page(positions[page], scores[page], skipped=positions[:offset])
 
-    score_of = dict(zip(positions.tolist(), scores.tolist(), strict=True))
-
     def placed(position: int, rule: str) -> _Listed:
         """An item that is not in the first block has that block's last score."""
-        return _Listed(position, score_of.get(position, float(scores[-1])), rule)
+        (places,) = (positions == position).nonzero()
+        return _Listed(position, float(scores[places[0] if len(places) else -1]), rule)
 
     shown, first_place = set(rules.shown) - {-1}, len(rules.shown)
     is_eligible = ranked.is_eligible(np.array(list(rules.pins.values()), np.int64)).tolist()

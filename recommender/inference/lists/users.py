@@ -112,9 +112,7 @@ class UserReader:
             excluded = excluded.each_with(added)
             if self._products:
                 each_user = map(excluded.ids_of, range(len(ids)))
-                excluded = Bags.concat(
-                    [Bags.one(self._products.with_siblings(n)) for n in each_user]
-                )
+                excluded = Bags.of_arrays(list(map(self._products.with_siblings, each_user)))
         elif len(added):  # these have just been chosen, so a return no longer holds them back
             excluded = excluded.where(~np.isin(excluded.ids, added))
         return Users(batch, is_known, is_answered, excluded, had)
