@@ -126,8 +126,8 @@ def list_rate(bench: Bench) -> Json:
 
 
 def list_rate_million(bench: Bench) -> Json:
-    """Lists a second under live events, for two generated logs of 2 million events."""
-    bodies = [{"user": user} for user in range(5000)]
+    """Lists a second under live events, for two generated logs. One user in ten is new."""
+    bodies = [{"user": user if user % 10 else f"new-{user}"} for user in range(5000)]
     cases, sources = {}, {}
     with ExitStack() as stack:
         for items in (10_000, 1_000_000):
@@ -140,7 +140,7 @@ def list_rate_million(bench: Bench) -> Json:
                 "item": "item",
                 "time": "time",
             }
-            result = bench.train_once(job | {"data": {"train": path}, "train": {"epochs": 1}})
+            result = bench.train_once(job | {"data": {"train": path}})
             sources[name] = [each["name"] for each in result["sources"] if each["used"]]
             url, _ = stack.enter_context(bench.with_copy_of(result, name).serving())
             popular = log.item.value_counts().index.tolist()

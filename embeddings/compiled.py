@@ -24,6 +24,6 @@ def compiled(*signatures: tuple[Any, ...]) -> Callable[[Callable[..., None]], Ca
             dispatcher = numba.njit(list(signatures), nogil=True, cache=True)(function)
         except RuntimeError:  # there is no folder to cache it in, as in a read-only container
             dispatcher = numba.njit(list(signatures), nogil=True)(function)
-        return dispatcher  # type: ignore[no-any-return]
+        return dispatcher
 
     return decorate

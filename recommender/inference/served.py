@@ -209,7 +209,7 @@ class ServedModel:
     def recent_popularity(self) -> np.ndarray | None:
         """[items], if a component has it. It then takes the place of the catalogue's counts."""
         counts = [part.popularity for part in self.components.values()]
-        return next((each for each in counts if each is not None), None)
+        return next((each.whole for each in counts if each is not None), None)
 
     @property
     def _has_trend(self) -> bool:
@@ -237,10 +237,8 @@ class ServedModel:
     @cached_property
     def exposure(self) -> Exposure:
         """Of the stored and the live events."""
-        for part in self.components.values():
-            if part.exposure:
-                return part.exposure
-        stored = (self._stored or self).data.log.exposure
+        counted = (part.exposure for part in self.components.values() if part.exposure)
+        stored = next(counted, None) or (self._stored or self).data.log.exposure
         return stored + self.live.exposure if self.live else stored
 
     def search_for(self, user: UserBatch) -> Search:

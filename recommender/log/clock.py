@@ -1,11 +1,11 @@
 """What time it is for a version that has live events, and how much each item has had lately."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from recommender.log.counts import DecayedCounts
+from recommender.log.counts import RunningCounts
 from recommender.log.histories import Histories, SplitPart
 from recommender.log.live_events import SERIALS_A_SECOND, EventArrays
 
@@ -51,10 +51,12 @@ class LiveCounts:
         self._has_clock = has_clock
         self._stored_newest = histories.newest(last) if has_clock else 0.0
         self._usual_gap = _usual_gap(histories, last) if has_clock else 0.0
+        self.touched: list[np.ndarray] = []
+        """The positions that have been counted since its reader last emptied this."""
         self.reset()
 
     def reset(self) -> None:
-        self.counts = DecayedCounts.zeros(self._half_lives)
+        self.counts = RunningCounts.zeros(self._half_lives)
         """As of the newest event."""
         self.newest = self._stored_newest
         self._later_events = 0
@@ -88,8 +90,7 @@ class LiveCounts:
             sign * np.append(events.strengths, -events.withdrawn_strengths),
             item_count,
         )
-        if sign < 0:  # so that what is taken off leaves no trace
-            self.counts = replace(self.counts, rows=self.counts.rows.round(12))
+        self.touched.append(positions[is_counted])
 
     def is_newest_among(self, events: EventArrays) -> bool:
         return bool((events.times >= self.newest).any())

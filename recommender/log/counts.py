@@ -2,8 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
+
+from recommender.log.item_array import ItemArray
+
+_LEAST_SCALE = 1e-100
+_TRACE = 1e-12
+
+
+def decays(half_lives: Sequence[float], seconds: np.ndarray | float) -> np.ndarray:
+    """Return [1 + half-lives, seconds]: what is left of an event after so long."""
+    return np.asarray(np.exp2(-seconds / np.array([np.inf, *half_lives])[:, None]))
 
 
 @dataclass(frozen=True)
@@ -23,22 +34,16 @@ class DecayedCounts:
     def item_count(self) -> int:
         return int(self.rows.shape[1])
 
-    def decays(self, seconds: np.ndarray | float) -> np.ndarray:
-        """Return [1 + half-lives, seconds]: what is left of an event after so long."""
-        return np.asarray(np.exp2(-seconds / np.array([np.inf, *self.half_lives])[:, None]))
-
     def aged(self, seconds: float) -> "DecayedCounts":
-        return replace(self, rows=self.rows * self.decays(seconds))
+        return replace(self, rows=self.rows * decays(self.half_lives, seconds))
 
     def with_events(
-        self, items: np.ndarray, ages: np.ndarray, weights: np.ndarray, item_count: int = 0
+        self, items: np.ndarray, ages: np.ndarray, weights: np.ndarray
     ) -> "DecayedCounts":
         """`weights` is [events], or has a row for each row of counts."""
-        terms = weights * self.decays(ages)
-        size = max(item_count, self.item_count)
-        return self + replace(
-            self, rows=np.array([np.bincount(items, row, size) for row in terms], float)
-        )
+        terms = weights * decays(self.half_lives, ages)
+        rows = np.array([np.bincount(items, row, self.item_count) for row in terms], float)
+        return self + replace(self, rows=rows)
 
     def __add__(self, other: "DecayedCounts") -> "DecayedCounts":
         """Either may have more items, as a catalogue grows."""
@@ -46,3 +51,63 @@ class DecayedCounts:
         rows = more.astype(np.float64)
         rows[:, : fewer.shape[1]] += fewer
         return replace(self, rows=rows)
+
+
+@dataclass(frozen=True)
+class RunningCounts:
+    """`DecayedCounts` that take a batch of events in time that does not grow with the catalogue.
+
+    It is forward decay (Cormode and others, 2009): time passing only changes a scale for each row,
+    and an event is added divided by that scale. All states share `_sums`, which is changed in
+    place, so an earlier state may come to include later events.
+    """
+
+    half_lives: Sequence[float]
+    item_count: int
+    _sums: np.ndarray
+    """[1 + half-lives, at least item_count]"""
+    _totals: np.ndarray
+    _scales: np.ndarray
+    """[1 + half-lives] each."""
+
+    @staticmethod
+    def zeros(half_lives: Sequence[float]) -> "RunningCounts":
+        rows = 1 + len(half_lives)
+        return RunningCounts(half_lives, 0, np.zeros((rows, 0)), np.zeros(rows), np.ones(rows))
+
+    def row(self, number: int) -> ItemArray:
+        sums = ItemArray.of(self._sums[number, : self.item_count], self._totals[number])
+        return ItemArray.computed(partial(np.multiply, self._scales[number]), sums)
+
+    @property
+    def whole(self) -> DecayedCounts:
+        rows = self._sums[:, : self.item_count] * self._scales[:, None]
+        return DecayedCounts(self.half_lives, rows)
+
+    def aged(self, seconds: float) -> "RunningCounts":
+        scales = self._scales * decays(self.half_lives, seconds)[:, 0]
+        if scales.min() > _LEAST_SCALE:
+            return replace(self, _scales=scales)
+        sums, totals = self._sums * scales[:, None], self._totals * scales
+        return replace(self, _sums=sums, _totals=totals, _scales=np.ones(len(scales)))
+
+    def with_events(
+        self, items: np.ndarray, ages: np.ndarray, weights: np.ndarray, item_count: int
+    ) -> "RunningCounts":
+        """Negative weights take earlier events off, and leave no trace of rounding."""
+        sums, scales = with_room(self._sums, item_count), self._scales[:, None]
+        terms = weights * decays(self.half_lives, ages) / scales
+        touched, places = np.unique(items, return_inverse=True)
+        changed = sums[:, touched] + [np.bincount(places, row, len(touched)) for row in terms]
+        sums[:, touched] = np.where(abs(changed * scales) < _TRACE, 0, changed)
+        totals = self._totals + terms.sum(axis=1)
+        return replace(self, item_count=item_count, _sums=sums, _totals=totals)
+
+
+def with_room(values: np.ndarray, item_count: int, filler: float = 0.0) -> np.ndarray:
+    """Return an array whose last axis holds so many items: the same one, unless it must grow."""
+    missing = item_count - values.shape[-1]
+    if missing <= 0:
+        return values
+    widths = [(0, 0)] * (values.ndim - 1) + [(0, missing + item_count // 16)]
+    return np.pad(values, widths, constant_values=filler)

@@ -7,10 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from embeddings.keys import distinct, is_among
+from recommender.log.counts import with_room
 from recommender.log.histories import UserHistories
 
 _USUAL_RATE = 0.05
 _PRIOR_USERS = 100
+
+
+def click_rate(chosen: float, shown: float) -> float:
+    """Return the share of the users who choose an item that they are shown."""
+    return float((chosen + _USUAL_RATE * _PRIOR_USERS) / (shown + _PRIOR_USERS))
 
 
 @dataclass(frozen=True)
@@ -29,27 +35,34 @@ class Exposure:
         return Exposure(np.full(item_count, np.inf), np.zeros(item_count), np.zeros(item_count))
 
     @staticmethod
-    def of(histories: UserHistories, item_count: int, sign: int = 1) -> Exposure:
-        """A `sign` of -1 gives what takes these users off the counts."""
+    def of(histories: UserHistories, item_count: int) -> Exposure:
+        exposure = Exposure.none(item_count)
+        exposure.add(histories)
+        return exposure
+
+    def add(self, histories: UserHistories, sign: int = 1) -> None:
+        """Count these users in place, or with a `sign` of -1 take them off."""
         entries = histories.entries
-        first_times = np.full(item_count, np.inf)
-        np.minimum.at(first_times, entries.ids, histories.times)
-        pairs = entries.owners << 32 | entries.ids
-        shown = distinct(pairs[histories.is_impression])
-        chosen = (
-            shown[is_among(shown, np.sort(pairs[histories.is_positive]))] if len(shown) else shown
+        np.minimum.at(self.first_times, entries.ids, histories.times)
+        if histories.is_impression.any():
+            pairs = entries.owners << 32 | entries.ids
+            shown = distinct(pairs[histories.is_impression])
+            chosen = shown[is_among(shown, np.sort(pairs[histories.is_positive]))]
+            np.add.at(self.shown, shown & 0xFFFFFFFF, float(sign))
+            np.add.at(self.chosen, chosen & 0xFFFFFFFF, float(sign))
+
+    def with_room(self, item_count: int) -> Exposure:
+        first_times = with_room(self.first_times, item_count, np.inf)
+        return Exposure(
+            first_times, *(with_room(each, item_count) for each in (self.shown, self.chosen))
         )
-        sums = (
-            sign * np.bincount(each & 0xFFFFFFFF, minlength=item_count) for each in (shown, chosen)
-        )
-        return Exposure(first_times, *sums)
+
+    def of_first(self, item_count: int) -> Exposure:
+        return Exposure(*(each[:item_count] for each in vars(self).values()))
 
     @property
     def click_rate(self) -> float:
-        """The share of the users who choose an item that they are shown."""
-        return float(
-            (self.chosen.sum() + _USUAL_RATE * _PRIOR_USERS) / (self.shown.sum() + _PRIOR_USERS)
-        )
+        return click_rate(self.chosen.sum(), self.shown.sum())
 
     def __add__(self, other: Exposure) -> Exposure:
         """Either may have more items, as a catalogue grows."""

@@ -9,10 +9,11 @@ import numpy as np
 from embeddings.bags import Bags
 from recommender.data.frame import Frame
 from recommender.data.rows import EncodedRows
-from recommender.log.counts import DecayedCounts
+from recommender.log.counts import DecayedCounts, RunningCounts
 from recommender.log.exposure import Exposure
 from recommender.log.half_lives import HalfLives
 from recommender.log.histories import Events
+from recommender.log.item_array import ItemArray
 from recommender.log.links import Links
 from recommender.store.version_data import VersionData
 
@@ -251,14 +252,14 @@ class ServedComponent:
     retriever: Retriever | None = None
     work: ServingWork = field(default_factory=ServingWork)
     source: CandidateSource | None = None
-    popularity: np.ndarray | None = None
+    popularity: ItemArray | None = None
     """[items], where it knows better than the catalogue what is popular now."""
     parts: Mapping[str, Retriever] = field(default_factory=dict)
     """By name, what it is made of. The report shows how each does alone."""
     half_lives: HalfLives | None = None
     """Those under which it wants the live events counted."""
     exposure: Exposure | None = None
-    """If it has counted it, which spares a request the pass over the log."""
+    """That of the stored events if it has counted it, which spares a request a pass."""
     history_length: int = 0
     """If above 0, its scorer and its retriever must be given `HistoryRows` of this length."""
 
@@ -273,7 +274,9 @@ class LiveUpdate:
     """The rising positions of the items that are new since then, or whose features differ."""
     forgotten: np.ndarray
     """The rising keys of all users whose rows must not be read."""
-    counts: DecayedCounts
+    touched: np.ndarray
+    """The sorted positions of the items that have had events or writes since the last update."""
+    counts: RunningCounts
     links: Links
     exposure: Exposure
     """These three are what the live events add."""
@@ -282,7 +285,7 @@ class LiveUpdate:
 
     def counts_now(self, stored: DecayedCounts) -> DecayedCounts:
         """A live vote withdraws the same user's stored one, which a test row may not have cast."""
-        counts = stored.aged(self.elapsed) + self.counts
+        counts = stored.aged(self.elapsed) + self.counts.whole
         return replace(counts, rows=counts.rows.clip(0).astype(np.float32))
 
     def links_now(self, stored: Links) -> Links:

@@ -39,11 +39,10 @@ def step_decays(events: Events, lives: Sequence[float]) -> list[np.ndarray]:
 class PopularItems:
     """The `CandidateSource` of what is popular. It tells no user from another."""
 
-    def __init__(self, counts: np.ndarray) -> None:
-        """`counts` is [rows, items]. The first row is its own score, and the last all time."""
-        self._orders = [PopularityOrder(row) for row in counts]
-        self._counts = counts
-        self.priors = {f"count {row}": 0.2 / len(counts) for row in range(len(counts))}
+    def __init__(self, orders: Sequence[PopularityOrder]) -> None:
+        """The first order's counts are its own score, and the last are those of all time."""
+        self._orders = orders
+        self.priors = {f"count {row}": 0.2 / len(orders) for row in range(len(orders))}
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
@@ -54,7 +53,7 @@ class PopularItems:
         return Proposal(np.hstack(tops), self._signals)
 
     def _signals(self, positions: Bags) -> list[np.ndarray]:
-        *decayed, all_time = self._counts.take(positions.ids, axis=1)
+        *decayed, all_time = (order.counts[positions.ids] for order in self._orders)
         # A new item is taken for a rare one: validation cannot tell whether it was on offer.
         return [*(np.log(row + 0.1) for row in decayed), np.log(np.maximum(all_time, 1))]
 
@@ -123,12 +122,14 @@ class FollowingItems:
 class OwnItems:
     """The `CandidateSource` of what a user has had: how often, and how lately."""
 
-    def __init__(self, counts: np.ndarray, lives: Sequence[float], by_events: bool = True) -> None:
+    def __init__(
+        self, popular: PopularityOrder, lives: Sequence[float], by_events: bool = True
+    ) -> None:
         """Its own score decays by the first of `lives`, in seconds, or without any by events.
 
-        The items of one order would tie. `counts`, [items], settle that.
+        The items of one order would tie. `popular` settles that.
         """
-        self._tie_breaks = tie_breaks(counts)
+        self._popular = popular
         self._lives = lives
         self._event_lives = _EVENT_HALF_LIVES if by_events else ()
         decays = len(lives) + len(self._event_lives)
@@ -141,9 +142,10 @@ class OwnItems:
         events = users.history
         decays = [*time_decays(events, self._lives), *step_decays(events, self._event_lives), 1]
         items = events.items
-        strengths = items.weights_or_ones * self._tie_breaks[items.ids]
+        counts = self._popular.counts
+        strengths = items.weights_or_ones * tie_breaks(counts[items.ids], self._popular.highest)
         terms = [strengths * decay for decay in decays]
-        scores = SparseScores.of_terms(len(self._tie_breaks), items, terms)
+        scores = SparseScores.of_terms(len(counts), items, terms)
         candidates = scores.best([2 * count] + [count // 2] * (len(terms) - 1), excluded, allowed)
         return Proposal(candidates, partial(self._signals, scores), partial(_if_among, items.ids))
 

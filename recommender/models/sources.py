@@ -10,6 +10,7 @@ import numpy as np
 from embeddings.bags import Bags
 from embeddings.keys import is_among, narrowed
 from embeddings.serve.selection import best_of, stacked
+from recommender.log.item_array import ItemArray
 from recommender.models.protocols import CandidateSource, Reason, TopItems, UserBatch
 from recommender.models.sparse_scores import (
     SparseScores,
@@ -18,7 +19,7 @@ from recommender.models.sparse_scores import (
     top_of_each,
 )
 
-_FIRST_SORTED = 4096
+LEADING_ITEMS = 1024
 
 
 def largest(values: np.ndarray, count: int) -> np.ndarray:
@@ -28,9 +29,12 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
     return np.argpartition(values, -count)[-count:]
 
 
-def tie_breaks(counts: np.ndarray) -> np.ndarray:
-    """float32 [items]: factors just under 1, by which the more popular of two equal items wins."""
-    popularity = np.log1p(counts) / np.log(2 + counts.max())
+def tie_breaks(counts: np.ndarray, highest: float | None = None) -> np.ndarray:
+    """Return float32 factors just under 1, by which the more popular of two equal items wins.
+
+    `highest` is the catalogue's highest count, if `counts` are only some items'.
+    """
+    popularity = np.log1p(counts) / np.log(2 + (counts.max() if highest is None else highest))
     return np.asarray((1 + 1e-3 * popularity) / 1.001, np.float32)
 
 
@@ -144,39 +148,47 @@ class PatchedMatrix(ItemMatrix):
 class PopularityOrder:
     """The catalogue by falling counts. Among equals, the earlier position comes first."""
 
-    def __init__(self, counts: np.ndarray) -> None:
-        self.counts = counts
+    def __init__(self, counts: np.ndarray | ItemArray, leaders: np.ndarray | None = None) -> None:
+        """`leaders` are sorted positions, among which the first `LEADING_ITEMS` are known to be."""
+        self.counts = counts if isinstance(counts, ItemArray) else ItemArray.of(counts)
+        self._leaders = leaders
         self._order = np.empty(0, np.int64)
-        self._first(_FIRST_SORTED)
 
-    def _first(self, count: int) -> np.ndarray:
+    @property
+    def highest(self) -> float:
+        return float(self.counts[self.first(1)][0])
+
+    def first(self, count: int) -> np.ndarray:
         """Live events change the counts all the time, so only as many are sorted as are needed."""
         order = self._order
         if len(order) < min(count, len(self.counts)):
-            wanted = min(max(count, 2 * len(order)), len(self.counts))
-            least = np.partition(self.counts, -wanted)[-wanted]
-            above = np.flatnonzero(self.counts > least)
-            above = above[np.argsort(-self.counts[above], kind="stable")]
-            order = self._order = np.append(above, np.flatnonzero(self.counts == least))
+            wanted = min(max(count, 2 * len(order), LEADING_ITEMS), len(self.counts))
+            among = self._leaders if wanted <= LEADING_ITEMS else None
+            counts = self.counts.whole if among is None else self.counts[among]
+            least = np.partition(counts, -wanted)[-wanted]
+            above = np.flatnonzero(counts > least)
+            above = above[np.argsort(-counts[above], kind="stable")]
+            order = np.append(above, np.flatnonzero(counts == least))[:wanted]
+            order = self._order = order if among is None else among[order]
         return order[:count]
 
     def best(self, count: int, excluded: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         """Positions, the most popular first."""
         enough = count + len(excluded)
-        positions = self._first(enough) if allowed is None else self._first_among(allowed, enough)
+        positions = self.first(enough) if allowed is None else self._first_among(allowed, enough)
         return np.asarray(positions[~is_among(positions, np.sort(excluded))][:count])
 
     def best_of_each(self, count: int, excluded: Bags, allowed: np.ndarray | None) -> np.ndarray:
         """Return [users, count]: `best` for each bag of `excluded`, and then -1."""
         enough = count + int(excluded.lengths.max(initial=0))
-        positions = self._first(enough) if allowed is None else self._first_among(allowed, enough)
+        positions = self.first(enough) if allowed is None else self._first_among(allowed, enough)
         return first_of_each(len(self.counts), positions, count, excluded)
 
     def _first_among(self, allowed: np.ndarray, count: int) -> np.ndarray:
         """At least `count`, if there are so many. Only a narrow filter has its items sorted."""
         for depth in (2 * count, 8 * count):
             if depth < len(allowed):
-                positions = self._first(depth)
+                positions = self.first(depth)
                 positions = positions[is_among(positions, allowed)]
                 if len(positions) >= count:
                     return np.asarray(positions)

@@ -38,11 +38,6 @@ class ItemTimes:
     def _columns(self) -> tuple[np.ndarray, ...]:
         return self.appeared, self.available_from, self.available_until
 
-    def appeared_or(self, first_times: np.ndarray) -> np.ndarray:
-        """Return when each item appeared: as given, or else at its first event, or else in 1970."""
-        times = np.where(np.isnan(self.appeared), first_times, self.appeared)
-        return np.where(np.isfinite(times), times, 0.0)
-
     @cached_property
     def changes(self) -> np.ndarray:
         """The sorted times at which any item becomes available, or ceases to be."""
@@ -51,6 +46,12 @@ class ItemTimes:
 
     def is_unavailable(self, time: float) -> np.ndarray:
         return np.asarray((time < self.available_from) | (time >= self.available_until))
+
+
+def appeared_or(appeared: np.ndarray, first_times: np.ndarray) -> np.ndarray:
+    """Return when each item appeared: as given, or else at its first event, or else in 1970."""
+    times = np.where(np.isnan(appeared), first_times, appeared)
+    return np.where(np.isfinite(times), times, 0.0)
 
 
 def read_item_time(schema: Schema, frame: Frame) -> np.ndarray:

@@ -70,13 +70,7 @@ def upgrade_blend(
         "trend_without_events": trend,
         "habits": lives[:1:-1],
     }
-    zeros = np.zeros(tensors["counts"].shape[1])
-    added = {
-        "repeats": zeros[None][:0],
-        "exposure/first_times": zeros,
-        "exposure/shown": zeros,
-        "exposure/chosen": zeros,
-    }
+    added: dict[str, np.ndarray] = {"repeats": np.zeros((0, 0))}
     if "segments/keys" in tensors:  # each is taken to have had a thousand votes
         arrays = {"keys": "keys", "offsets": "offsets", "items": "targets"}
         added |= {

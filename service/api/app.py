@@ -24,6 +24,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from threadpoolctl import threadpool_limits
 
 from recommender.errors import UnavailableError
+from service.allocator import keep_freed_memory
 from service.api import (
     bodies,
     events,
@@ -84,6 +85,7 @@ class _Chore:
 def from_environment() -> FastAPI:
     faulthandler.enable()  # a crash in a kernel or a mapped file leaves its stack in the log
     end_with_parent()
+    keep_freed_memory()
     torch.set_num_threads(1)  # small requests gain nothing from more; `--workers` uses the cores
     threadpool_limits(1, "blas")  # NumPy's threads spin after a call, on other workers' cores
     sys.setswitchinterval(0.0005)  # how long a large request may keep the interpreter from others
@@ -172,7 +174,7 @@ def _open_jobs(home: Home, config: ServerConfig) -> tuple["JobQueue", "Scheduler
     from service.jobs.queue import JobQueue
     from service.jobs.schedules import Scheduler
 
-    queue = JobQueue(home, config.ray_address)
+    queue = JobQueue(home, config.ray_address, is_serving=True)
     return queue, Scheduler(queue, server_root(home, config.data_root, config.allowed_urls))
 
 

@@ -32,7 +32,12 @@ class JobDispatcher:
     """
 
     def __init__(
-        self, home: Home, store: JobStore, registry: Registry, ray_address: str | None
+        self,
+        home: Home,
+        store: JobStore,
+        registry: Registry,
+        ray_address: str | None,
+        is_serving: bool,
     ) -> None:
         self._home = home
         self._store = store
@@ -41,7 +46,7 @@ class JobDispatcher:
         is_tied_to_folder = home.database_url and not (home.bucket and ray_address)
         self._machine = home.machine if is_tied_to_folder else None
         self._live = LiveExchange(home)
-        self._launchers: dict[str | None, Launcher] = {None: LocalLauncher(home)}
+        self._launchers: dict[str | None, Launcher] = {None: LocalLauncher(home, is_serving)}
 
     def settle(self) -> None:
         with self._store.database.lock("dispatch", wait=False) as is_ours:

@@ -29,6 +29,7 @@ _SUPERVISOR = ["-P", "-m", "service.jobs.supervisor"]
 # A head answers 500 while its agent starts, so such a submission is sent a few times more.
 _SUBMISSIONS = 5
 _RESUBMIT_SECONDS = 2.0
+_NICENESS = 10  # a job then gets a tenth of a core that requests want
 _WITHHELD = (
     "SHARDREC_ADMIN_KEY",
     "SHARDREC_API_KEY",
@@ -68,8 +69,9 @@ def _arguments(home: Home, folder: JobFolder, attempt: int) -> list[str]:
 class LocalLauncher:
     """Runs one job at a time, as a process of this machine."""
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, is_serving: bool = False) -> None:
         self._home = home
+        self._is_serving = is_serving
 
     def why_lost(self, folder: JobFolder) -> str:
         killed = "The job's process was killed, perhaps for lack of memory. It can be resumed."
@@ -98,6 +100,8 @@ class LocalLauncher:
             except OSError as error:
                 message = f"The job's process could not start: {error.strerror}. It can be resumed."
                 raise ShardrecError(message) from error
+        if self._is_serving:
+            _lower_priority(process.pid)
         folder.mark_started()
         threading.Thread(target=process.wait, daemon=True).start()
 
@@ -114,6 +118,13 @@ class LocalLauncher:
         withheld = _WITHHELD if self._home.bucket else (*_WITHHELD, DATABASE_VARIABLE)
         given = {name: value for name, value in os.environ.items() if name not in withheld}
         return given | {"SHARDREC_HOME": str(self._home.path)}
+
+
+def _lower_priority(pid: int) -> None:
+    """Linux may share the cores between sessions first, so the job's session is lowered too."""
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, pid) + _NICENESS)
+        Path(f"/proc/{pid}/autogroup").write_text(str(_NICENESS))
 
 
 def _end_orphans(folder: JobFolder) -> None:

@@ -57,11 +57,14 @@ class Job(BaseModel):
 class JobQueue:
     """Any number of processes and servers may use one home: every change is made under one lock."""
 
-    def __init__(self, home: Home, ray_address: str | None = None) -> None:
+    def __init__(
+        self, home: Home, ray_address: str | None = None, is_serving: bool = False
+    ) -> None:
+        """With `is_serving`, this process answers requests, which go before the jobs it starts."""
         self._home = home
         self.store = JobStore(home)
         self.registry = Registry(home)
-        self._dispatcher = JobDispatcher(home, self.store, self.registry, ray_address)
+        self._dispatcher = JobDispatcher(home, self.store, self.registry, ray_address, is_serving)
 
     def submit(self, spec: JobSpec, root: DataRoot, key: str | None = None) -> Job:
         request = JobRequest(

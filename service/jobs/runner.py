@@ -19,6 +19,7 @@ from typing import IO
 from recommender.errors import InputError, ShardrecError, UnavailableError
 from recommender.files import is_disk_full, write_atomically
 from recommender.store.evaluation import LaterEvaluation
+from service.allocator import keep_freed_memory
 from service.jobs.formats import JobOutcome
 from service.jobs.places import home_of, job_folder
 from service.jobs.work import JobWork
@@ -45,6 +46,7 @@ def main(folder: JobFolder, inherited_lock: int | None) -> None:
         _log_to(folder.log_file)
         os.chdir(folder.path)  # Ray puts this folder on its workers' path
     folder.mark_started(os.getpid())
+    keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, errors="replace")
 

@@ -140,7 +140,7 @@ def test_content_goes_by_the_feature_that_a_users_items_share(here):
 
 
 def test_of_the_items_of_one_order_the_more_popular_comes_first():
-    own = OwnItems(np.array([1.0, 9.0, 5.0, 99.0]), [60.0], by_events=False)
+    own = OwnItems(PopularityOrder(np.array([1.0, 9.0, 5.0, 99.0])), [60.0], by_events=False)
     order = Events(Bags.of([[0, 1, 2]]), ages=np.zeros(3))
     retriever = SourceRetriever(own, PopularityOrder(np.zeros(4)))
     top, _ = retriever.retrieve(UserBatch(None, order), 3, Bags.of([[]]), None)

@@ -133,7 +133,7 @@ def test_training_has_the_signals_of_a_server_that_has_had_the_same_events(
     users = UserReader(live.model.predictor, None).read([asked.user], asked, np.empty(0, np.int64))
     served = live.model.served
     *earlier, blend = served.components
-    counts = served.components[blend].stored.counts.with_live_events(served.live)
+    counts = served.components[blend].counts
     sources = all_sources(served.data, counts, {name: served.components[name] for name in earlier})
     assert set(sources) == {
         "sequence",

@@ -56,15 +56,13 @@ def _variants(data: VersionData, last: int) -> dict[str, list[Retriever]]:
 def _of_counts(
     events: EventSettings, half_lives: HalfLives, counts: np.ndarray
 ) -> dict[str, list[Retriever]]:
-    popular = PopularityOrder(counts[0])
-    sources: dict[str, list[CandidateSource]] = {"popularity": [PopularItems(counts[:1])]}
+    popular, *decayed = orders = list(map(PopularityOrder, counts))
+    sources: dict[str, list[CandidateSource]] = {"popularity": [PopularItems([popular])]}
     if half_lives.counts:
-        sources["recent_popularity"] = [
-            PopularItems(np.stack([row, counts[0]])) for row in counts[1:]
-        ]
+        sources["recent_popularity"] = [PopularItems([order, popular]) for order in decayed]
     if events.counts_repeats:
         lives = [*half_lives.habits[::-1], *(life * _OWN_STRETCH for life in half_lives.habits[:1])]
-        lately = counts[half_lives.trend_row(liveness=0)]
+        lately = orders[half_lives.trend_row(liveness=0)]
         sources["own_items"] = [OwnItems(lately, [life], by_events=False) for life in lives]
         sources["own_items"].append(OwnItems(lately, []))
     return {

@@ -20,6 +20,7 @@ import numpy as np
 from embeddings.keys import mix
 from recommender.inference.served import ServedModel
 from recommender.models.sources import PopularityOrder
+from recommender.store.item_times import appeared_or
 
 _POOLS = (200, 20_000)  # the least known items, and those that follow if rules use the first up
 _MOST_AGE = 3.0
@@ -43,7 +44,7 @@ class ItemEvidence:
         self.round = 0
         lives = served.half_lives.counts
         if lives:
-            ages = data.log.ages(data.item_times.appeared_or(exposure.first_times))
+            ages = data.log.ages(appeared_or(data.item_times.appeared, exposure.first_times))
             self.expected += (ages / lives[2]).clip(0, _MOST_AGE)
             self.round = int(data.log.now // _ROUND_SECONDS)
         tie_breaks = 1e-3 * _uniform(self.keys, self.round)

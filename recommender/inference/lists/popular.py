@@ -135,4 +135,4 @@ class Popularity:
         counts = data.log.live_votes_after(start)
         stored = self._stored.counts(start, seconds)
         counts[: len(stored)] += stored
-        return PopularList(self._totals(counts.clip(0)), tie_breaks=self.lately.order.counts)
+        return PopularList(self._totals(counts.clip(0)), tie_breaks=self.lately.order.counts.whole)

@@ -21,7 +21,7 @@ from recommender.inference.lists.replies import ReplyWriter
 from recommender.inference.lists.rerank import Reranker, reranked_count
 from recommender.inference.lists.rules import Page, page_of
 from recommender.inference.lists.search import with_relevance
-from recommender.inference.lists.selection import IdFinder, ItemSelector, Selection
+from recommender.inference.lists.selection import IdFinder, ItemSelector, RuleMemory, Selection
 from recommender.inference.lists.text_index import TextIndex
 from recommender.inference.lists.together import BasketIndex, BasketScores
 from recommender.inference.lists.users import UserReader, Users
@@ -55,6 +55,7 @@ class ListMemory:
     def forget_items(self) -> None:
         """Drop all that depends on the live items and their fields."""
         self.columns = ColumnMemory()
+        self.rules = RuleMemory()
         self.texts = TextIndex()
         self._products: Products | None = None
 
@@ -103,7 +104,7 @@ class Recommender:
         if self.data.schema.variant_of:
             keys = self.columns.product_keys()
             self._products = self.memory.products(keys, self._catalogue.train_counts)
-        self._selector = ItemSelector(self.served, self.columns, self._products)
+        self._selector = ItemSelector(self.served, self.columns, self._products, self.memory.rules)
         self.whole_products = self._selector.whole_products
         self.is_withheld = self._selector.is_withheld
         self._popularity = Popularity(self.served, self.memory.windows, self._products)

@@ -78,11 +78,26 @@ class Selection:
         )
 
 
+class RuleMemory:
+    """A filter and boosts are the same for every user, and each is a pass over all items.
+
+    Events alone change neither, so these are kept by the revision of the items.
+    """
+
+    def __init__(self) -> None:
+        self.filtered: RecentValues[np.ndarray] = RecentValues(_REMEMBERED)
+        self.factors: RecentValues[Factors] = RecentValues(_REMEMBERED)
+
+
 class ItemSelector:
     """For one version, in one state of its live data."""
 
     def __init__(
-        self, served: ServedModel, columns: ItemColumns, products: Products | None
+        self,
+        served: ServedModel,
+        columns: ItemColumns,
+        products: Products | None,
+        memory: RuleMemory,
     ) -> None:
         self._served = served
         data = served.data
@@ -91,9 +106,8 @@ class ItemSelector:
         self._products = products
         self._catalogue = data.catalogue
         self._changes_by_period: RecentValues[ItemChanges] = RecentValues(1)
-        # A page's filter and boosts are the same for every user, and each is a pass over all items.
-        self._filtered: RecentValues[np.ndarray] = RecentValues(_REMEMBERED)
-        self._factors: RecentValues[Factors] = RecentValues(_REMEMBERED)
+        self._memory = memory
+        self._revision = data.item_changes.revision
 
     def select(self, query: ItemQuery, ids: IdFinder) -> Selection:
         period, changes = self._availability()
@@ -182,8 +196,8 @@ class ItemSelector:
 
         passing = None
         if query.filter:
-            passing = self._filtered.get_or_make(
-                (period, *map(digest, query.filter)),
+            passing = self._memory.filtered.get_or_make(
+                (self._revision, period, *map(digest, query.filter)),
                 lambda: shown(np.flatnonzero(self._columns.passing(query.filter, "filter"))),
             )
         if query.candidates is None:
@@ -197,7 +211,9 @@ class ItemSelector:
         factors = None
         if query.boost:
             key = tuple((each.factor, *map(digest, each.filter)) for each in query.boost)
-            factors = self._factors.get_or_make(key, lambda: self._multiplied(query))
+            factors = self._memory.factors.get_or_make(
+                (self._revision, key), lambda: self._multiplied(query)
+            )
         caps = [
             Cap(self._columns.groups(name, f"max_per.{name}"), most)
             for name, most in query.max_per.items()

@@ -100,7 +100,7 @@ class BasketIndex:
         linked, votes = linked[linked >= 0], votes[linked >= 0]
         stored = len(self._lines_by_item.ids_of(item)) if item < len(self._lines_by_item) else 0
         stored = min(stored, _BASKETS_AN_ITEM) + _PRIOR_BASKETS
-        baskets = stored + max(live.counts.rows[0, item], 0)
+        baskets = stored + max(live.counts.row(0)[np.array([item])][0], 0)
         return np.append(targets, linked), np.hstack([weights * stored, [votes, votes]]) / baskets
 
     def _link(self, item: int) -> tuple[np.ndarray, np.ndarray]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from embeddings.keys import KeyIndex
 from recommender.data.frame import Column
 from recommender.inference.live.fields import LiveFields
+from recommender.log.item_array import ItemArray
 from recommender.store.catalogue import Catalogue, confidence_of
 
 
@@ -27,7 +28,7 @@ class LiveCatalogue(Catalogue):
         self._added = KeyIndex(np.empty(0, np.int64))
         self._train_counts = stored.train_counts
         self.confidence = stored.confidence
-        self._live_counts = np.zeros(len(stored))
+        self._live_counts = ItemArray.of(np.zeros(len(stored)))
 
     def with_items(self, keys: np.ndarray, ids: Sequence[str]) -> LiveCatalogue:
         """They must be new to it."""
@@ -36,11 +37,11 @@ class LiveCatalogue(Catalogue):
         grown._added_ids = [*self._added_ids, *ids]
         grown._added = KeyIndex(grown.keys[len(self.stored) :])
         grown._train_counts = np.pad(self._train_counts, (0, len(keys)))
-        grown._live_counts = np.pad(self._live_counts, (0, len(keys)))
+        grown._live_counts = self._live_counts.padded(len(grown.keys))
         grown.confidence = np.append(self.confidence, confidence_of(np.zeros(len(keys))))
         return grown
 
-    def with_live_counts(self, counts: np.ndarray) -> LiveCatalogue:
+    def with_live_counts(self, counts: ItemArray) -> LiveCatalogue:
         counted = copy(self)
         counted._live_counts = counts
         return counted
@@ -48,7 +49,7 @@ class LiveCatalogue(Catalogue):
     @property
     def popularity(self) -> np.ndarray:
         stored = np.pad(self.stored.popularity, (0, len(self._added_ids)))
-        return np.asarray((stored + self._live_counts).clip(0))
+        return np.asarray((stored + self._live_counts.whole).clip(0))
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         positions = self.stored.find(keys)

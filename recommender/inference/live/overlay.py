@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from embeddings.keys import is_among
+from embeddings.keys import distinct, is_among
 from recommender.inference.live.catalogue import LiveCatalogue
 from recommender.inference.live.data import LiveData
 from recommender.inference.live.fields import LiveFields, newer_than_tables
@@ -20,7 +20,7 @@ from recommender.inference.live.sign_ins import (
 from recommender.inference.live.sums import LiveSums
 from recommender.inference.served import ServedModel
 from recommender.log.clock import LiveCounts
-from recommender.log.counts import DecayedCounts
+from recommender.log.counts import RunningCounts
 from recommender.log.exposure import Exposure
 from recommender.log.half_lives import HalfLives
 from recommender.log.links import Links
@@ -55,7 +55,7 @@ class OverlaySize:
 class Overlay:
     """One thread applies the changes, and each time gets a `ServedModel` that it then leaves alone.
 
-    So a request needs no lock, and sees one catalogue from start to end. Only the values of fields
+    So a request needs no lock, and sees one catalogue from start to end. Only fields and counts
     change under it. After `apply` has raised anything but an error of its pages, start anew.
     """
 
@@ -169,6 +169,7 @@ class Overlay:
         """`periods` is [positions, 2]: from when and until when each item is available."""
         data, item_count = replace(self._data, catalogue=self._catalogue), len(self._catalogue)
         times = ItemTimes(data.appearance_times(positions), *periods.T)
+        self._counts.touched.append(positions)
         self._data = replace(
             data,
             changes=data.changes.after(positions, is_hidden, is_unlisted, item_count),
@@ -314,11 +315,15 @@ class Overlay:
 
     def _next_state(self, described: np.ndarray) -> ServedModel:
         counts, sums = self._counts.counts, self._sums
-        data = replace(self._data, catalogue=self._catalogue.with_live_counts(counts.rows[0]))
+        data = replace(self._data, catalogue=self._catalogue.with_live_counts(counts.row(0)))
         data.window_counts.prepare()
         elapsed = data.clock.elapsed if data.clock else 0.0
-        exposure = sums.exposure + Exposure.none(len(self._catalogue))
-        update = LiveUpdate(data, described, data.forgotten, counts, sums.links, exposure, elapsed)
+        exposure = sums.exposure(len(self._catalogue))
+        touched = distinct(np.concatenate([described, *self._counts.touched]))
+        self._counts.touched.clear()
+        update = LiveUpdate(
+            data, described, data.forgotten, touched, counts, sums.links, exposure, elapsed
+        )
         self._served = self._served.following(update, self._stored)
         return self._served
 
@@ -334,5 +339,5 @@ def without_erased(
         for info, side in zip(schema.sides, stored.data.sides, strict=True)
     ]
     data = replace(stored.data, sides=sides)
-    no_events = (DecayedCounts.zeros([]), Links.none(HalfLives()), Exposure.none(), 0.0)
+    no_events = (_NO_KEYS, RunningCounts.zeros([]), Links.none(HalfLives()), Exposure.none(), 0.0)
     return stored.following(LiveUpdate(data, _NO_KEYS, forgotten.keys, *no_events), stored)

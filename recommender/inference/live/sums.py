@@ -18,8 +18,13 @@ class LiveSums:
 
     def __init__(self, half_lives: HalfLives, now: float) -> None:
         self._no_links = self.links = Links.none(half_lives)
-        self.exposure = Exposure.none()
+        self._exposure = Exposure.none()
         self._now = now
+
+    def exposure(self, item_count: int) -> Exposure:
+        """Return views of arrays that later changes go on writing to, so that none is a copy."""
+        self._exposure = self._exposure.with_room(item_count)
+        return self._exposure.of_first(item_count)
 
     def advance(self, now: float) -> None:
         """Let the links fade up to the time of the newest event."""
@@ -42,17 +47,15 @@ class LiveSums:
                     )
                     segments = segments_of_events(data, keys, histories)
                     difference = difference.with_histories(histories, ages, segments, sign)
-                    self.exposure += Exposure.of(histories, len(data.log.items.keys), sign)
+                    self.exposure(len(data.log.items.keys)).add(histories, sign)
             self.links = self.links.absorbing(difference)
 
     def note_added(self, item_count: int, positions: np.ndarray, times: np.ndarray) -> None:
         """An item that was added by hand exists from then on, though it has no event yet."""
-        added = Exposure.none(item_count)
-        added.first_times[positions] = times
-        self.exposure += added
+        np.minimum.at(self.exposure(item_count).first_times, positions, times)
 
     def forget_events(self) -> None:
         """Start again from no events. The items keep their ages."""
-        first_times = self.exposure.first_times
+        first_times = self._exposure.first_times
         self.links = self._no_links
-        self.exposure = replace(Exposure.none(len(first_times)), first_times=first_times)
+        self._exposure = replace(Exposure.none(len(first_times)), first_times=first_times)

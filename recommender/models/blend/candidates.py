@@ -27,7 +27,7 @@ from recommender.models.simple_rules import (
     PopularItems,
     step_decays,
 )
-from recommender.models.sources import ItemMatrix, PopularityOrder, strongest_links
+from recommender.models.sources import ItemMatrix, strongest_links
 from recommender.models.sparse_scores import SparseScores, distinct_in_rows
 from recommender.store.segments import segment_features
 from recommender.store.version_data import VersionData
@@ -87,7 +87,7 @@ def all_sources(
         sources[CONTENT] = SimilarContent(counts.content, events.is_ordered)
     fresh = FreshItems(data, counts) if events.has_clock else None
     if counts.values:
-        pools = [PopularityOrder(counts.trend), *([fresh.newest] if fresh else ())]
+        pools = [counts.trend, *([counts.newest] if fresh else ())]
         sources[TASTE] = TasteItems(data.schema, counts.values, pools)
     if events.is_ordered:
         sources[FOLLOWS] = FollowingItems(counts.links, counts.item_count)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recommender.models.blend.ranker import Ranker
-from recommender.models.sources import largest
+from recommender.models.sources import PopularityOrder
 from recommender.store.result import SourceReport
 
 # The trained models are out of date when they have never seen so many of the most popular items.
@@ -29,16 +29,16 @@ class BlendChoices:
         return [report.name for report in self.reports if report.used]
 
     def for_trend(
-        self, trend: np.ndarray, is_trained: np.ndarray, models: Container[str]
+        self, trend: PopularityOrder, is_trained: np.ndarray, models: Container[str]
     ) -> tuple[list[str], Ranker]:
-        """Return the sources and the ranker that serve now. Both arrays are [items].
+        """Return the sources and the ranker that serve now. `is_trained` is bool [items].
 
         A trained model goes on favouring the items that it knows after their day is over. The
         ranker cannot learn that, because the validation rows follow the training rows too closely.
         """
         if self.counting_ranker:
-            popular = largest(trend, _POPULAR_ITEMS)
-            if (~is_trained[popular] & (trend[popular] > 0)).sum() >= _UNTRAINED_ITEMS:
+            popular = trend.first(_POPULAR_ITEMS)
+            if (~is_trained[popular] & (trend.counts[popular] > 0)).sum() >= _UNTRAINED_ITEMS:
                 counting = [each.name for each in self.reports if each.name not in models]
                 return counting, self.counting_ranker
         return self.used, self.ranker

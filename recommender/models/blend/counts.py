@@ -2,93 +2,158 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from embeddings.keys import distinct
-from recommender.log.counts import DecayedCounts
+from recommender.log.counts import decays
 from recommender.log.event_log import EventLog
-from recommender.log.exposure import Exposure
 from recommender.log.half_lives import HalfLives
+from recommender.log.item_array import FEW_ITEMS, ItemArray
 from recommender.log.links import Links
 from recommender.models.blend.tastes import ItemValues
 from recommender.models.protocols import LiveUpdate
 from recommender.models.simple_rules import time_decays
-from recommender.models.sources import ItemMatrix
+from recommender.models.sources import LEADING_ITEMS, ItemMatrix, PopularityOrder, tie_breaks
+from recommender.store.item_times import appeared_or
 
 _EVENTS_A_VOTE = 10  # so that votes are of about the size of counts
 _AUDIENCE_ROWS = [1, 3]  # the rows of the counts whose half-lives the recent audiences have
+_EXPOSURE_SUMS = ((np.minimum, np.inf), (np.add, 0.0), (np.add, 0.0))
 
 
 @dataclass(frozen=True)
 class BlendCounts:
-    """One moment's counts. The last axis of every array is the catalogue."""
+    """One moment's counts. Each `ItemArray` is over the catalogue."""
 
     half_lives: HalfLives
-    decayed_counts: np.ndarray
-    """[1 + half-lives, items]: see `EventLog.counted`."""
-    audiences: np.ndarray
-    """[rows, items]: see `count_audiences`."""
-    repeats: np.ndarray
-    """[rows, items]: see `count_repeats`."""
+    decayed_counts: list[ItemArray]
+    """All time, and then each half-life: see `EventLog.counted`."""
+    audiences: list[ItemArray]
+    """See `count_audiences`."""
+    repeats: list[ItemArray]
+    """See `count_repeats`."""
+    exposure: list[ItemArray]
+    """The fields of `Exposure`."""
+    item_times: np.ndarray
+    """[items]: `ItemTimes.appeared`."""
     links: Links
-    exposure: Exposure
     content: ItemMatrix | None
     values: ItemValues | None
     usual_totals: list[float] | None
-    """The sum of each row of `recent_first` when the ranker was fitted."""
+    """The total of each of `recent_first` when the ranker was fitted."""
     liveness: float = 0.0
     """See `LogClock.liveness`."""
+    leaders: np.ndarray | None = None
+    """In a large catalogue with live events: the positions among which every order begins."""
 
     @property
     def item_count(self) -> int:
-        return int(self.decayed_counts.shape[1])
-
-    @property
-    def trend(self) -> np.ndarray:
-        """[items]: what is popular now."""
-        return np.asarray(self.decayed_counts[self.half_lives.trend_row(self.liveness)])
+        return len(self.decayed_counts[0])
 
     @cached_property
-    def recent_first(self) -> np.ndarray:
-        """All rows of counts, with a middling half-life first and all time last.
+    def trend(self) -> PopularityOrder:
+        """What is popular now."""
+        row = self.half_lives.trend_row(self.liveness)
+        return PopularityOrder(self.decayed_counts[row], self.leaders)
+
+    @cached_property
+    def recent_first(self) -> list[PopularityOrder]:
+        """All counts, with a middling half-life first and all time last.
 
         They are scaled to the `usual_totals`. The ranker then reads an item's share, which means
         the same at night, on a busy day, and once the log has grown.
         """
         all_time, *decayed = self.decayed_counts
-        rows = np.array([*decayed[2:], *self.audiences, *decayed[:2], all_time])
+        rows = [*decayed[2:], *self.audiences, *decayed[:2], all_time]
         if self.usual_totals:
-            rows *= (np.add(self.usual_totals, 1) / (rows.sum(axis=1) + 1))[:, None]
-        return rows
+            rows = [
+                ItemArray.computed(partial(np.multiply, (usual + 1) / (row.total + 1)), row)
+                for usual, row in zip(self.usual_totals, rows, strict=True)
+            ]
+        return [PopularityOrder(row, self.leaders) for row in rows]
 
-    def with_live_events(self, update: LiveUpdate) -> BlendCounts:
-        """Return the stored counts, decayed by the time that has passed, plus the live ones.
+    @cached_property
+    def appeared(self) -> ItemArray:
+        return ItemArray.computed(appeared_or, ItemArray.of(self.item_times), self.exposure[0])
 
-        Audiences would take a pass over every history. A live event adds what a stored one did on
-        average: to the two recent audiences over all items, and to the distinct users for its item.
+    @cached_property
+    def newest(self) -> PopularityOrder:
+        """Among equally new items, as those of one date are, the more popular comes first."""
+        untied = partial(_untied, self.trend.highest)
+        return PopularityOrder(
+            ItemArray.computed(untied, self.appeared, self.trend.counts), self.leaders
+        )
+
+    @cached_property
+    def _leading(self) -> np.ndarray:
+        orders = [*self.recent_first, *([self.newest] if self.half_lives.counts else ())]
+        return distinct(np.concatenate([order.first(LEADING_ITEMS) for order in orders]))
+
+    def with_live_events(self, update: LiveUpdate, before: BlendCounts) -> BlendCounts:
+        """Return these stored counts, decayed by the time that has passed, plus the live ones.
+
+        `before` is the result for the update before, or else these. All counts decay alike, so an
+        item can only have joined the leaders since then by an event of its own.
         """
-        stored = DecayedCounts(self.half_lives.counts, self.decayed_counts)
-        live = update.counts.rows
-        padding = [(0, 0), (0, live.shape[1] - self.item_count)]
-        audiences = np.pad(self.audiences, padding)
-        if len(audiences):
-            rows = [*_AUDIENCE_ROWS, 0]
-            counts = np.pad(stored.rows[rows], padding)
-            per_event = (audiences + 1) / (counts + 1)
-            per_event[:2] = (audiences[:2].sum(axis=1) / counts[:2].sum(axis=1))[:, None]
-            audiences = audiences * stored.decays(update.elapsed)[rows] + per_event * live[rows]
+        size = update.counts.item_count
+        factors = decays(self.half_lives.counts, update.elapsed)[:, 0].tolist()
+        stored = [each.padded(size) for each in self.decayed_counts]
+        live = list(map(update.counts.row, range(len(stored))))
+
+        def summed(old: ItemArray, row: int, per_event: float = 1.0) -> ItemArray:
+            add = partial(_summed, factors[row], per_event)
+            return ItemArray.computed(add, old.padded(size), live[row])
+
+        # Audiences would take a pass over every history. A live event adds what a stored one did
+        # on average: over all items to the recent audiences, and for its item to distinct users.
+        audiences = []
+        if self.audiences:
+            *recent, users = self.audiences
+            for each, row in zip(recent, _AUDIENCE_ROWS, strict=True):
+                audiences.append(summed(each, row, each.total / (stored[row].total or 1)))
+            audiences.append(ItemArray.computed(_users, users.padded(size), stored[0], live[0]))
+
+        exposure = [
+            ItemArray.computed(combine, old.padded(size, filler), ItemArray.of(new))
+            for old, new, (combine, filler) in zip(
+                self.exposure, vars(update.exposure).values(), _EXPOSURE_SUMS, strict=True
+            )
+        ]
+        leaders = None
+        if size > FEW_ITEMS:
+            leaders = distinct(np.concatenate([self._leading, before._leading, update.touched]))
         return replace(
             self,
-            decayed_counts=update.counts_now(stored).rows,
-            audiences=audiences.clip(0).astype(np.float32),
-            repeats=np.pad(self.repeats, padding),
+            decayed_counts=[summed(each, row) for row, each in enumerate(stored)],
+            audiences=audiences,
+            repeats=[each.padded(size) for each in self.repeats],
+            exposure=exposure,
+            item_times=update.data.item_times.appeared,
             links=update.links_now(self.links),
-            exposure=self.exposure + update.exposure,
             liveness=update.data.log.liveness,
+            leaders=leaders,
         )
+
+
+def _untied(highest: float, times: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return np.asarray(times + tie_breaks(counts, highest))
+
+
+def _summed(factor: float, per_event: float, stored: np.ndarray, live: np.ndarray) -> np.ndarray:
+    """A live vote withdraws the same user's stored one, which a test row may not have cast."""
+    return np.asarray(np.maximum(stored * factor + live * per_event, 0), np.float32)
+
+
+def _users(users: np.ndarray, events: np.ndarray, live: np.ndarray) -> np.ndarray:
+    return np.asarray(np.maximum(users + (users + 1) / (events + 1) * live, 0), np.float32)
+
+
+def item_arrays(rows: Iterable[np.ndarray]) -> list[ItemArray]:
+    return list(map(ItemArray.of, rows))
 
 
 def count_audiences(log: EventLog, half_lives: HalfLives) -> np.ndarray:

@@ -85,8 +85,10 @@ def _replayed(
 
 def replayed_sources(stored: BlendCounts, replay: Replay) -> Iterator[_Asked]:
     """Yield the sources as they are at each moment of a replay, and the users asked then."""
+    counts = stored
     for batch, update, earlier in replay():
-        yield all_sources(update.data, stored.with_live_events(update), earlier), batch
+        counts = stored.with_live_events(update, counts)
+        yield all_sources(update.data, counts, earlier), batch
 
 
 def _random_negatives(

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from recommender.log.half_lives import HalfLives
 from recommender.log.links import Links
 from recommender.models.blend.candidates import CONTENT, FOLLOWS, TASTE, all_sources
 from recommender.models.blend.choices import BlendChoices
-from recommender.models.blend.counts import BlendCounts, count_audiences
+from recommender.models.blend.counts import BlendCounts, count_audiences, item_arrays
 from recommender.models.blend.ranker import Ranker
 from recommender.models.blend.repeats import count_repeats
 from recommender.models.blend.serving import BlendRetriever
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 _FILE = "blend.safetensors"
 _INDEX = "descriptions.safetensors"
+_EXPOSURE = [f"exposure/{each.name}" for each in fields(Exposure)]  # zeros are not stored
 
 
 @dataclass(frozen=True)
@@ -47,24 +48,25 @@ class _StoredBlend:
     choices: BlendChoices
 
     @staticmethod
-    def open(folder: Path) -> _StoredBlend:
+    def open(folder: Path, data: VersionData) -> _StoredBlend:
         file = TensorFile(folder / _FILE)
         tensors, notes = upgrade_blend(file, file.notes)
         half_lives = HalfLives(**notes["half_lives"])
+        zeros = np.broadcast_to(0.0, tensors["counts"].shape[1])
         counts = BlendCounts(
             half_lives,
-            tensors["counts"],
-            tensors["audiences"],
-            tensors["repeats"],
+            item_arrays(tensors["counts"]),
+            item_arrays(tensors["audiences"]),
+            item_arrays(tensors["repeats"]),
+            item_arrays(tensors.get(name, zeros) for name in _EXPOSURE),
+            data.item_times.appeared,
             Links.none(half_lives).from_tensors(tensors),
-            Exposure(*(tensors[f"exposure/{each.name}"] for each in fields(Exposure))),
             ItemMatrix.from_tensors(tensors, CONTENT) if notes["has_content"] else None,
             ItemValues.from_tensors(tensors),
             notes["usual_totals"],
         )
-        reports = [SourceReport.model_validate(report) for report in notes["sources"]]
         rankers = [Ranker.from_tensors(tensors, name) for name in notes["rankers"]]
-        return _StoredBlend(counts, BlendChoices(reports, *rankers))
+        return _StoredBlend(counts, BlendChoices(_reports(notes), *rankers))
 
     def save(self, folder: Path) -> None:
         counts, links, choices = self.counts, self.counts.links, self.choices
@@ -73,12 +75,16 @@ class _StoredBlend:
         rankers = {"ranker": choices.ranker}
         if choices.counting_ranker:
             rankers["counting ranker"] = choices.counting_ranker
-        tensors = links.tensors() | {
+        tensors = links.tensors()
+        rows = {
             "counts": counts.decayed_counts,
             "audiences": counts.audiences,
             "repeats": counts.repeats,
         }
-        tensors |= {f"exposure/{name}": array for name, array in vars(counts.exposure).items()}
+        for name, arrays in rows.items():
+            tensors[name] = np.array([each.whole for each in arrays], np.float32)
+        exposure = zip(_EXPOSURE, counts.exposure, strict=True)
+        tensors |= {name: each.whole for name, each in exposure if each.whole.any()}
         for name, ranker in rankers.items():
             tensors |= ranker.tensors(name)
         if counts.content:
@@ -100,8 +106,8 @@ class _ServedBlend(ServedComponent):
     """With what `follow` starts from."""
 
     stored: _StoredBlend
+    counts: BlendCounts
     live_content: LiveContent | None
-    values: ItemValues | None
 
 
 class BlendFamily(ClosedFormFamily[Section]):
@@ -116,15 +122,16 @@ class BlendFamily(ClosedFormFamily[Section]):
         from recommender.models.blend.fit import fit_blend
 
         log = inputs.log
-        kept = _StoredBlend.open(inputs.validated) if inputs.validated else None
+        kept = _StoredBlend.open(inputs.validated, inputs.data) if inputs.validated else None
         half_lives = kept.counts.half_lives if kept else log.half_lives
         counts = BlendCounts(
             half_lives,
-            log.counted(half_lives).rows,
-            count_audiences(log, half_lives),
-            count_repeats(log),
+            item_arrays(log.counted(half_lives).rows),
+            item_arrays(count_audiences(log, half_lives)),
+            item_arrays(count_repeats(log)),
+            item_arrays(vars(log.exposure).values()),
+            inputs.data.item_times.appeared,
             count_links(inputs.data, log, half_lives),
-            log.exposure,
             inputs.tasks.run("content", partial(_index_content, inputs, folder)),
             inputs.tasks.run(
                 "values", partial(ItemValues.count, inputs.data, log.counted(half_lives).rows[0])
@@ -133,16 +140,16 @@ class BlendFamily(ClosedFormFamily[Section]):
         )
         if kept:
             return replace(kept, counts=counts).save(folder)
-        counts = replace(counts, usual_totals=counts.recent_first.sum(axis=1).tolist())
+        counts = replace(counts, usual_totals=[each.counts.total for each in counts.recent_first])
         _StoredBlend(counts, fit_blend(inputs, counts)).save(folder)
 
     def source_reports(self, folder: Path) -> list[SourceReport]:
-        return _StoredBlend.open(folder).choices.reports
+        return _reports(TensorFile(folder / _FILE).notes)
 
     def load(
         self, folder: Path, data: VersionData, device: str, earlier: Mapping[str, ServedComponent]
     ) -> ServedComponent:
-        stored = _StoredBlend.open(folder)
+        stored = _StoredBlend.open(folder, data)
         content = None
         if stored.counts.content:
             from recommender.models.blend.content import ContentIndex
@@ -164,9 +171,15 @@ class BlendFamily(ClosedFormFamily[Section]):
         else:
             unlinked = stored.counts.content
             neighbours = unlinked and unlinked.with_rows(update.counts.item_count)
-        values = served.values and served.values.with_items(update.data, update.described)
-        counts = replace(stored.counts.with_live_events(update), content=neighbours, values=values)
+        values = served.counts.values
+        values = values and values.with_items(update.data, update.described)
+        counts = stored.counts.with_live_events(update, served.counts)
+        counts = replace(counts, content=neighbours, values=values)
         return _serve(stored, counts, content, update.data, earlier)
+
+
+def _reports(notes: dict[str, Any]) -> list[SourceReport]:
+    return [SourceReport.model_validate(report) for report in notes["sources"]]
 
 
 def _index_content(inputs: FitInputs, folder: Path) -> ItemMatrix | None:
@@ -175,7 +188,7 @@ def _index_content(inputs: FitInputs, folder: Path) -> ItemMatrix | None:
 
     content = None
     if inputs.validated and inputs.has_same_catalogue:
-        content = _StoredBlend.open(inputs.validated).counts.content
+        content = _StoredBlend.open(inputs.validated, inputs.data).counts.content
         if content:
             shutil.copyfile(inputs.validated / _INDEX, folder / _INDEX)
     elif content_features(inputs.data):
@@ -196,21 +209,22 @@ def _serve(
     """All but `stored` may have live events and items."""
     sources = all_sources(data, counts, earlier)
     parts = {name: part.retriever for name, part in earlier.items() if part.retriever}
-    is_trained = stored.counts.decayed_counts[0] > 0
+    is_trained = stored.counts.decayed_counts[0].whole > 0
     is_trained = np.pad(is_trained, (0, counts.item_count - len(is_trained)))
     used, ranker = stored.choices.for_trend(counts.trend, is_trained, earlier)
     retriever = BlendRetriever(sources, used, ranker, counts, [*parts.values()], is_trained)
     if retriever.by_content:
         parts[CONTENT] = retriever.by_content
     # Without a clock, the catalogue's counts are the same and include the held-out rows.
-    recent = counts.trend if counts.half_lives.counts else None
+    recent = counts.trend.counts if counts.half_lives.counts else None
+    exposure = Exposure(*(each.whole for each in stored.counts.exposure))
     return _ServedBlend(
         retriever=retriever,
         popularity=recent,
         parts=parts,
         half_lives=counts.half_lives,
-        exposure=counts.exposure if counts.usual_totals else None,  # format 6 counted neither
+        exposure=exposure if counts.usual_totals else None,  # format 6 counted neither
         stored=stored,
+        counts=counts,
         live_content=content,
-        values=counts.values,
     )

@@ -47,9 +47,9 @@ def fit_blend(inputs: FitInputs, counts: BlendCounts) -> BlendChoices:
     models = inputs.earlier()
     sources = all_sources(inputs.data, counts, models)
     priors = {name: list(source.priors.values()) for name, source in sources.items()}
-    if not counts.exposure.shown.any():
+    if not counts.exposure[1].total:
         priors.pop(IMPRESSIONS, None)
-    if not (len(counts.repeats) and counts.repeats[1].any()):
+    if not (counts.repeats and counts.repeats[1].total):
         priors.pop(DUE, None)
     files, examples = write_examples(inputs, counts, list(priors))
     if examples < _LEAST_EXAMPLES:

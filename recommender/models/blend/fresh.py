@@ -1,6 +1,6 @@
 """The source of what is new for a log that has a clock."""
 
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -8,7 +8,6 @@ from embeddings.bags import Bags
 from recommender.log.histories import Events
 from recommender.models.blend.counts import BlendCounts
 from recommender.models.protocols import Proposal, UserBatch
-from recommender.models.sources import PopularityOrder, tie_breaks
 from recommender.store.version_data import VersionData
 
 _MINUTE = 60.0
@@ -33,19 +32,10 @@ class FreshItems:
         names += [f"live count {row}" for row in range(len(counts.recent_first))]
         self.priors = dict.fromkeys([*names, "idle", "liveness"], 0.0)
 
-    @cached_property
-    def _appeared(self) -> np.ndarray:
-        return self._data.item_times.appeared_or(self._counts.exposure.first_times)
-
-    @cached_property
-    def newest(self) -> PopularityOrder:
-        """Among equally new items, as those of one date are, the more popular comes first."""
-        return PopularityOrder(self._appeared + tie_breaks(self._counts.trend).astype(float))
-
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
     ) -> Proposal:
-        newest = self.newest.best_of_each(count // 4, excluded, allowed)
+        newest = self._counts.newest.best_of_each(count // 4, excluded, allowed)
         return Proposal(newest, partial(self._signals, users.history))
 
     def _signals(self, events: Events, positions: Bags) -> list[np.ndarray]:
@@ -70,9 +60,9 @@ class FreshItems:
             (log_ages - of_last_item.repeat(lengths)) * has_item.repeat(lengths),
             ages < np.where(has_item, idle, np.inf).repeat(lengths),
             self._data.catalogue.train_counts[positions.ids] == 0,
-            *np.log(self._counts.recent_first.take(positions.ids, axis=1) + 0.1),
+            *(np.log(each.counts[positions.ids] + 0.1) for each in self._counts.recent_first),
         ]
         return [*(np.float32(liveness) * each for each in of_items), *of_moment]
 
     def _ages(self, positions: np.ndarray) -> np.ndarray:
-        return np.asarray(self._data.log.ages(self._appeared[positions]).clip(0))
+        return np.asarray(self._data.log.ages(self._counts.appeared[positions]).clip(0))

@@ -1,5 +1,6 @@
 """When a user is due to have an item again, by their own interval for it and by everybody's."""
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from embeddings.bags import Bags, offsets_of
 from recommender.log.event_log import EventLog
 from recommender.log.histories import Events, starts_run
+from recommender.log.item_array import ItemArray
 from recommender.models.protocols import Proposal, UserBatch
 from recommender.models.sparse_scores import SparseScores
 
@@ -66,13 +68,13 @@ class DueItems:
         0.0,
     )
 
-    def __init__(self, repeats: np.ndarray) -> None:
+    def __init__(self, repeats: Sequence[ItemArray]) -> None:
         self._repeats = repeats
 
     @cached_property
     def _usual(self) -> tuple[float, float]:
         """The share of users who come back for an item, and the logarithm of their interval."""
-        users, returning, log_intervals = self._repeats.sum(axis=1)
+        users, returning, log_intervals = (each.total for each in self._repeats)
         return (returning + 1) / (users + 2), log_intervals / max(returning, 1)
 
     def propose(
@@ -84,7 +86,7 @@ class DueItems:
     def _signals(
         self, own: SparseScores, of_users: np.ndarray, positions: Bags
     ) -> list[np.ndarray]:
-        users, returning = self._repeats[:2].take(positions.ids, axis=1)
+        users, returning = (each[positions.ids] for each in self._repeats[:2])
         share = (returning + _PRIOR_USERS * self._usual[0]) / (users + _PRIOR_USERS)
         return [np.log(share), *own.at(positions), *of_users.repeat(positions.lengths, axis=1)]
 
@@ -106,7 +108,7 @@ class DueItems:
         assert entries.offsets is not None
         firsts, lasts = entries.ids[entries.offsets[:-1]], entries.ids[entries.offsets[1:] - 1]
         own, since = items.ids[lasts], ages[lasts]
-        returning, log_intervals = self._repeats[1:].take(own, axis=1)
+        returning, log_intervals = (each[own] for each in self._repeats[1:])
         usual = (log_intervals + _PRIOR_USERS * self._usual[1]) / (returning + _PRIOR_USERS)
         all_visits = items.sums(decays * starts_visit)[owners[lasts]]
         signals = [
@@ -118,4 +120,4 @@ class DueItems:
             entries.sums(decays[entries.ids]) / (all_visits + 1),
         ]
         by_user = Bags(own, offsets_of(np.bincount(owners[lasts], minlength=len(items))))
-        return SparseScores.of_terms(self._repeats.shape[1], by_user, signals), of_users
+        return SparseScores.of_terms(len(self._repeats[0]), by_user, signals), of_users

@@ -1,6 +1,6 @@
 """What is popular among the users, or on the occasions, that share a value such as a country."""
 
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -31,12 +31,10 @@ class SegmentItems:
         self._counts = counts
         self._votes = counts.links.segments
 
-    @cached_property
-    def _shares(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each item's share under the segments' half-life, and its share now."""
-        long_run, now = (
-            row / (row.sum() or 1) for row in (self._counts.decayed_counts[-1], self._counts.trend)
-        )
+    def _shares(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each item's share under the segments' half-life, and its share now."""
+        rows = (self._counts.decayed_counts[-1], self._counts.trend.counts)
+        long_run, now = (row[positions] / (row.total or 1) for row in rows)
         return long_run, now + _LONG_RUN_SHARE * long_run
 
     def knows(self, users: UserBatch) -> np.ndarray:
@@ -66,8 +64,8 @@ class SegmentItems:
     def _signals(
         self, votes: SparseScores, sizes: np.ndarray, segment_counts: np.ndarray, positions: Bags
     ) -> list[np.ndarray]:
-        long_run, now = self._shares
-        expected = sizes.repeat(positions.lengths, axis=1) * long_run[positions.ids]
+        long_run, now = self._shares(positions.ids)
+        expected = sizes.repeat(positions.lengths, axis=1) * long_run
         lifts = (votes.at(positions).clip(0) + _PRIOR_VOTES) / (expected + _PRIOR_VOTES)
         log_lift = np.log(lifts).sum(axis=0) / (segment_counts**0.5).repeat(positions.lengths)
-        return [np.log1p(_SHARE_SCALE * now[positions.ids] * np.exp(log_lift)), log_lift]
+        return [np.log1p(_SHARE_SCALE * now * np.exp(log_lift)), log_lift]

@@ -32,7 +32,7 @@ from recommender.models.protocols import (
     UserBatch,
     top_items,
 )
-from recommender.models.sources import PopularityOrder, SourceRetriever, source_reasons
+from recommender.models.sources import SourceRetriever, source_reasons
 from recommender.models.sparse_scores import SparseScores, top_of_each
 
 _ONE_USERS_VOTE = 1.0
@@ -70,12 +70,13 @@ class BlendRetriever:
         self._models = models
         segments = sources.get(SEGMENT)
         self._segments = segments if isinstance(segments, SegmentItems) else None
-        self._is_trained = self._is_linked = is_trained
+        self._is_trained = is_trained
+        self._votes = counts.decayed_counts[0]
+        self._linked_votes = np.inf
         if FOLLOWS in used:
-            least_votes = _LINKED_VOTES if counts.content else _ONE_USERS_VOTE
-            self._is_linked = is_trained | (counts.decayed_counts[0] > least_votes)
+            self._linked_votes = _LINKED_VOTES if counts.content else _ONE_USERS_VOTE
         self._together = counts.links.together
-        self._popular = PopularityOrder(counts.trend)
+        self._popular = counts.trend
         self.by_content: SourceRetriever | None = None
         if CONTENT in sources:
             self.by_content = SourceRetriever(sources[CONTENT], self._popular)
@@ -152,7 +153,9 @@ class BlendRetriever:
 
     def _has_linked_item(self, users: UserBatch) -> np.ndarray:
         items = users.history.items
-        return items.any(self._is_linked[items.ids])
+        return items.any(
+            self._is_trained[items.ids] | (self._votes[items.ids] > self._linked_votes)
+        )
 
     def _blended(
         self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None

@@ -116,7 +116,7 @@ def sum_equations(
 
 def _head_size(counts: np.ndarray) -> int:
     """A solve costs the cube of it. In a short log, the items past half of it seldom overlap."""
-    items = np.count_nonzero(counts)
+    items = int(np.count_nonzero(counts))
     if items <= DENSE_ITEMS:
         return items
     return DENSE_ITEMS if counts.sum() >= _LONG_LOG else DENSE_ITEMS // 2

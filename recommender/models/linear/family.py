@@ -5,9 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
 from recommender.config.section import Section
+from recommender.log.item_array import ItemArray
 from recommender.models.closed_form import ClosedFormFamily, FitInputs
 from recommender.models.linear.serving import (
     LONGEST_HISTORY,
@@ -72,7 +74,9 @@ class LinearFamily(ClosedFormFamily[LinearOptions]):
         assert catalogue is not None and isinstance(served.retriever, LinearRetriever)
         old = served.retriever.weights
         matrices = {name: each.with_rows(len(catalogue)) for name, each in old.matrices.items()}
-        popular = PopularityOrder(catalogue.train_counts + update.counts.rows[0])
+        popular = PopularityOrder(
+            ItemArray.computed(np.add, ItemArray.of(catalogue.train_counts), update.counts.row(0))
+        )
         retriever = LinearRetriever(LinearWeights(old.choices, matrices), popular)
         source = LinearSource(matrices, old.choices.queries)
         return replace(served, retriever=retriever, source=source)
