@@ -18,6 +18,7 @@ from training.export.source import (
     compressible_family,
     link_validated_model,
     link_version,
+    served_bytes,
     training_record,
 )
 from training.fit.checkpoint_files import latest_state
@@ -73,6 +74,7 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
         assert manifest is not None
 
     manifest.result.parent = int(job.parent.name) if job.parent else None
+    manifest.result.served_bytes = served_bytes(out, manifest.components)
     manifest.live = _log_mark(job)
     return manifest
 
@@ -170,5 +172,6 @@ def export_again(version: Path, settings: Export, folder: JobFolder, out: Path) 
         validated,
     )
     manifest.result.parent = old.result.version
+    manifest.result.served_bytes = served_bytes(out, manifest.components)
     manifest.live = old.live
     return manifest

@@ -299,6 +299,7 @@ class Result(TypedDict):
     training: Report
     tables: list[Report]
     compression: Report
+    served_bytes: dict[str, int]
     search: Report | None
     plugins: list[Report]
     notes: list[str]

@@ -16,6 +16,7 @@ from embeddings.keys import MISSING_KEY, is_among
 from recommender.data.rows import EncodedRows
 from recommender.features.schema import EventSettings
 from recommender.log.clock import LogClock
+from recommender.log.coded_array import Column
 from recommender.log.counts import DecayedCounts
 from recommender.log.exposure import Exposure
 from recommender.log.half_lives import HalfLives
@@ -141,7 +142,7 @@ class EventLog:
         found = stored.entries(self.stored_users(user_keys), last=self.last)
         entries = stored.items_of(found)
 
-        def column(values: np.ndarray | None, absent: float, *width: int) -> np.ndarray:
+        def column(values: Column | None, absent: float, *width: int) -> np.ndarray:
             return (
                 np.full((len(found.ids), *width), absent) if values is None else values[found.ids]
             )

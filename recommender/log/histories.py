@@ -14,6 +14,7 @@ from embeddings.keys import MISSING_KEY, is_among
 from embeddings.tensorfile import TensorFile
 from recommender.data.rows import EncodedRows
 from recommender.features.schema import EventSettings
+from recommender.log.coded_array import read_column
 from recommender.log.gaps import Gaps
 from recommender.log.identity import EventKeys
 
@@ -157,7 +158,6 @@ class Histories:
 
     These are None unless the job has the key that they follow from:
 
-    chronology  int64 [entries]     in each user's range, the numbers of their entries, oldest first
     times       float64 [entries]   seconds since 1970, or the values of `order`
     weights     float32 [entries]   `weight` times that of the `event`, or `SEEN_ONLY`;
                                     for the binary task, its positive rows, or `SEEN_ONLY`
@@ -168,6 +168,9 @@ class Histories:
     positions   float32 [entries]   the `position`, or NaN
     context_keys  int64 [entries, columns]    the values of `EventSettings.context_columns`
     points/*    see `window_counts.py`
+
+    Any of these, and `items`, may be a `CodedArray`. If the stored order is not that of time, the
+    file also has a `chronology`: see `in_time_order`.
     """
 
     def __init__(self, path: Path) -> None:
@@ -175,16 +178,18 @@ class Histories:
         file = self.file = TensorFile(path)
         self.users = file["users"]
         self.offsets = file["offsets"]
-        self.items = file["items"]
         self.parts = file["parts"]
-        self.chronology = file.get("chronology")
-        self.times = file.get("times")
-        self.weights = file.get("weights")
-        self.types = file.get("types")
-        self.baskets = file.get("baskets")
-        self.event_ids = file.get("event_ids")
-        self.positions = file.get("positions")
-        self.context_keys = file.get("context_keys")
+        items = read_column(file, "items")
+        assert items is not None
+        self.items = items
+        self.times = read_column(file, "times")
+        self.weights = read_column(file, "weights")
+        self.types = read_column(file, "types")
+        self.baskets = read_column(file, "baskets")
+        self.event_ids = read_column(file, "event_ids")
+        self.positions = read_column(file, "positions")
+        self.context_keys = read_column(file, "context_keys")
+        self._chronology = file.get("chronology")
         self._notes = file.notes
         self.has_recorded_events = bool(self._notes and self._notes.get("recorded"))
         """For a log with a clock: whether it, or its warm start's parent, has read the live log."""
@@ -288,14 +293,17 @@ class Histories:
         nearest = np.minimum(self.users.searchsorted(keys), len(self.users) - 1)
         return np.where(self.users[nearest] == keys, nearest, -1)
 
+    def in_time_order(self, places: np.ndarray) -> np.ndarray:
+        """Return the entries that would be at these places if each user's were sorted by time."""
+        return places if self._chronology is None else self._chronology[places].astype(np.int64)
+
     def entries(
         self, users: np.ndarray, first: int = SplitPart.TRAIN, last: int = SplitPart.TEST
     ) -> Bags:
         """Each user's entries in the parts `first` to `last`, oldest first. User -1 has none."""
         starts = self.offsets[np.maximum(users, 0)]
         entries = Bags.ranges(starts, self.offsets[users + 1] - starts)
-        if self.chronology is not None:
-            entries = entries.with_ids(self.chronology[entries.ids])
+        entries = entries.with_ids(self.in_time_order(entries.ids))
         if (first, last) == (SplitPart.TRAIN, SplitPart.TEST):
             return entries
         parts = self.parts[entries.ids]
@@ -312,8 +320,9 @@ class Histories:
 class HistoryBlock(EncodedRows):
     """The whole histories of a partition's users, with the context features of each entry.
 
-    The entries are in the stored order: by user, then by part, then by context. The arrays are as
-    in `Histories`, but users and items are keys, and `chronology` counts from this block's start.
+    The entries are in the stored order: by user, part, context and time. The arrays are as in
+    `Histories`, but users and items are keys. In each user's range, `chronology` has the numbers
+    of their entries, oldest first, counted from this block's start.
     """
 
     users: np.ndarray

@@ -61,6 +61,11 @@ class Links:
         most = {"segments": _ITEMS_A_SEGMENT}
         return self._each(lambda name, counts: counts.thinned(most.get(name, links_an_item)))
 
+    def strongest(self, count: int) -> Links:
+        """Return `thinned` links with so many of each kind between items."""
+        follows, together = self.follows.strongest(count), self.together.strongest(count)
+        return replace(self, follows=follows, together=together)
+
     def tensors(self) -> dict[str, np.ndarray]:
         parts = [counts.tensors(f"links/{name}") for name, counts in vars(self).items()]
         return {name: array for part in parts for name, array in part.items()}

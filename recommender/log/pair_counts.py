@@ -13,7 +13,7 @@ from functools import reduce
 import numpy as np
 
 from embeddings.bags import Bags, offsets_of
-from embeddings.keys import is_among
+from embeddings.keys import is_among, narrowed
 from recommender.log.histories import starts_run
 
 _SIZE_RATIO = 8
@@ -105,6 +105,16 @@ class PairCounts:
         run = _Run.of_sorted(keys[kept], items[kept], weights[kept])
         return PairCounts(self.half_life)._with_run(run)
 
+    def strongest(self, count: int) -> PairCounts:
+        """Return counts that have been `thinned` with only about the `count` largest."""
+        if not self.runs or len(self.runs[0].items) <= count:
+            return self
+        keys, items, weights = self.runs[0].pairs
+        # Without a clock many counts are equal. None of those that tie for the last place stays.
+        is_kept = weights > np.partition(weights, -count - 1)[-count - 1]
+        run = _Run.of_sorted(keys[is_kept], items[is_kept], weights[is_kept])
+        return PairCounts(self.half_life)._with_run(run)
+
     def has(self, keys: np.ndarray) -> np.ndarray:
         """Return bool [keys]: those that have any count."""
         return np.any(
@@ -130,12 +140,17 @@ class PairCounts:
 
     def tensors(self, name: str) -> dict[str, np.ndarray]:
         """For counts that have been `thinned`."""
-        arrays = ("keys", "offsets", "items", "weights")
-        return {f"{name}/{array}": getattr(run, array) for run in self.runs for array in arrays}
+        if not self.runs:
+            return {}
+        (run,) = self.runs
+        arrays = {"keys": run.keys, "offsets": run.offsets, "items": run.items}
+        arrays = {key: narrowed(array) for key, array in arrays.items()} | {"weights": run.weights}
+        return {f"{name}/{key}": array for key, array in arrays.items()}
 
     @staticmethod
     def from_tensors(tensors: Mapping[str, np.ndarray], name: str, half_life: float) -> PairCounts:
         if f"{name}/keys" not in tensors:
             return PairCounts(half_life)
-        arrays = (tensors[f"{name}/{each}"] for each in ("keys", "offsets", "items", "weights"))
-        return PairCounts(half_life, (_Run(*arrays),))  # type: ignore[arg-type]
+        keys, offsets = (tensors[f"{name}/{each}"].astype(np.int64) for each in ("keys", "offsets"))
+        run = _Run(keys, offsets, tensors[f"{name}/items"], tensors[f"{name}/weights"])
+        return PairCounts(half_life, (run,))

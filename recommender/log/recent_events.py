@@ -106,19 +106,20 @@ def recent_entries(
     so neither the row itself nor another of the same moment does. The newest `skipped` of those
     are passed over.
     """
-    chronology = histories.chronology
     times = histories.times
-    assert chronology is not None and times is not None
+    assert times is not None
     starts = histories.offsets[np.maximum(users, 0)]
     stops = np.where(users < 0, starts, histories.offsets[users + 1])
-    stops = bisect_each(starts, stops, lambda places: times[chronology[places]], before)
+    stops = bisect_each(
+        starts, stops, lambda places: times[histories.in_time_order(places)], before
+    )
     stops -= skipped
     entries = np.full((len(users), length), -1)
     found = np.zeros(len(users), np.int64)
     rows = np.flatnonzero(stops > starts)
     while len(rows):  # once, unless entries of later parts lie among a user's newest
         places = newest_places(starts[rows], stops[rows], length)
-        window = chronology[places]
+        window = histories.in_time_order(places)
         is_shown = (places >= 0) & (histories.parts[window] <= last)
         columns = found[rows, None] + is_shown.cumsum(axis=1) - 1
         is_shown &= columns < length

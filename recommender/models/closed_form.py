@@ -26,6 +26,10 @@ _FEW_WEIGHTS = 40_000  # no matrix is pruned to fewer
 _SETTINGS = {"refit", "bits", "keep", "max_drop"}
 
 
+def max_drop(export: Export) -> float:
+    return MAX_NDCG_DROP if export.max_drop is None else export.max_drop
+
+
 @dataclass(frozen=True)
 class ValidationBatch:
     """Some users as they were before the validation rows, and what they then had."""
@@ -107,12 +111,11 @@ class FitInputs:
         whole = self.validation.by_user(retriever_at(1), new_items_only)
         if len(whole) < LEAST_JUDGING_USERS:
             return 1.0
-        max_drop = MAX_NDCG_DROP if self.export.max_drop is None else self.export.max_drop
 
         def fails(share: float) -> bool:
             assert self.validation is not None
             drops = whole - self.validation.by_user(retriever_at(share), new_items_only)
-            return bool(drops.mean() + drops.std() / len(drops) ** 0.5 > max_drop)
+            return bool(drops.mean() + drops.std() / len(drops) ** 0.5 > max_drop(self.export))
 
         return shares[bisect_left(shares, True, lo=1, key=fails) - 1]
 

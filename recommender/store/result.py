@@ -274,6 +274,8 @@ class Result(Report):
     training: Training
     tables: list[TableReport]
     compression: Compression
+    served_bytes: dict[str, int] = {}
+    """All that serving reads: by component, and `histories` and `other`. Empty before format 7."""
     search: Search | None = None
     plugins: list[Plugin] = []
     """What other packages must provide for the version to be served."""
@@ -282,6 +284,11 @@ class Result(Report):
     @property
     def main_metric(self) -> str:
         return MAIN_METRIC[self.task]
+
+    @property
+    def size(self) -> int:
+        """The bytes that serving reads. Of an older version only the tables' are known."""
+        return sum(self.served_bytes.values()) or self.compression.bytes
 
     def main_value(self, model: str, part: str) -> float | None:
         return self.metrics[model].get(part, {}).get(self.main_metric)

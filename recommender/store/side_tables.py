@@ -23,6 +23,9 @@ _SHORT_BYTES = 100
 KEY_COLUMN = "\x00key"  # no column of a user's can have this name
 UPDATED = "\x00updated"  # epoch seconds. A live field that is older gives way to the row.
 
+# Keys and ids are distinct, so Parquet's dictionaries would only add to a file's size.
+COMPACT = {"compression": "zstd", "use_dictionary": False}
+
 
 class SideTable:
     """Text columns, and the distinct key of each row in `KEY_COLUMN`."""
@@ -49,7 +52,7 @@ class SideTable:
         return (type(self).load, (self._path,)) if self._path else super().__reduce_ex__(protocol)
 
     def save(self, path: Path) -> None:
-        pq.write_table(self.table, path)
+        pq.write_table(self.table, path, **COMPACT)
 
     def __len__(self) -> int:
         return len(self.keys)

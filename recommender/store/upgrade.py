@@ -78,7 +78,7 @@ def upgrade_blend(
         }
         added["links/segments/weights"] = 1000 * tensors["segments/weights"]
     added_notes = {"half_lives": half_lives, "usual_totals": None, "rankers": ["ranker"]}
-    return {**tensors, **added}, notes | added_notes
+    return {**tensors, **added}, notes | added_notes | {"all_links": True}
 
 
 def _with_defaults(table: pa.Table, defaults: dict[str, Any]) -> pa.Table:

@@ -117,7 +117,7 @@ def model(info: ModelInfo, as_json: bool) -> None:
         validation = "-"
         if "valid" in result.metrics["served"]:
             validation = f"{result.main_metric} {_number(result.main_value('served', 'valid'))}"
-        size = size_text(result.compression.bytes)
+        size = size_text(result.size)
         rows.append((result.version, live, result.created, validation, size))
     table(rows)
     _print_split(info)
@@ -162,6 +162,9 @@ def version(result: Result, as_json: bool) -> None:
         _print_sources(result)
     if result.tables:
         _print_tables(result)
+    if result.served_bytes:
+        parts = ", ".join(f"{name} {size_text(size)}" for name, size in result.served_bytes.items())
+        print(f"Serving reads {size_text(result.size)} in all: {parts}.")
     for note in result.notes:
         print(note)
 

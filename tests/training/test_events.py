@@ -48,8 +48,9 @@ def test_a_history_keeps_order_time_repeats_and_type(here):
 
     assert history(here, "a") == "yxwzy"  # equal times keep their order in the files
     stored = here.load("m").served.data.histories
-    assert stored.weights[stored.chronology].tolist() == [1, 1, SEEN_ONLY, 10, 5]
-    assert stored.types[stored.chronology[-1]] == id_key("buy")
+    entries = stored.in_time_order(np.arange(len(stored.items)))
+    assert stored.weights[entries].tolist() == [1, 1, SEEN_ONLY, 10, 5]
+    assert stored.types[entries[-1]] == id_key("buy")
     assert stored.times.min() == pd.Timestamp("2024-01-01", tz="Asia/Tokyo").timestamp()
     assert "1 row repeated a user, item and time, and was merged" in result.notes[0]
 

@@ -94,7 +94,8 @@ class Replay:
         times = np.sort(times[times > max(learnt_until)])[:MOST_EVENTS]
         if not len(times):
             return None
-        is_sent = (histories.times > min(learnt_until)) & (histories.times <= times[-1])
+        all_times = histories.times[:]
+        is_sent = (all_times > min(learnt_until)) & (all_times <= times[-1])
         entries = _by_time(histories, np.flatnonzero(is_sent))[-2 * MOST_EVENTS :]
         events = _as_live(data, entries)
         is_impression = settings.are_impressions(events.types, events.strengths > 0)

@@ -1,6 +1,8 @@
 """Puts together the files of a version that do not depend on how it is compressed."""
 
 import shutil
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from embeddings.tables import STATES, Hardware
@@ -10,7 +12,7 @@ from recommender.files import link_or_copy, replacing
 from recommender.models.neural.family import NeuralFamily
 from recommender.models.registry import stored_family
 from recommender.store import layout
-from recommender.store.formats import StoredSchema
+from recommender.store.formats import StoredComponent, StoredSchema
 from recommender.store.manifest import Manifest
 from recommender.store.record import TrainingRecord
 from recommender.store.result import Training
@@ -116,6 +118,17 @@ def training_record(splits: list[JobFolder], hardware: Hardware) -> TrainingReco
     if hardware.note:
         record.notes.append(hardware.note)
     return record
+
+
+def served_bytes(version: Path, components: Sequence[StoredComponent]) -> dict[str, int]:
+    """Return the sizes of the files that a server reads, as `Result.served_bytes` has them."""
+    names = {version / each.folder: each.name for each in components}
+    sizes: Counter[str] = Counter()
+    for path in version.rglob("*"):
+        if path.is_file() and layout.is_for_serving(path.relative_to(version).as_posix()):
+            part = "histories" if path.name == layout.HISTORIES else names.get(path.parent, "other")
+            sizes[part] += path.stat().st_size
+    return dict(sizes.most_common())
 
 
 def compressible_family(manifest: Manifest) -> NeuralFamily:

@@ -23,7 +23,7 @@ from recommender.store.catalogue import (
     Catalogue,
     confidence_of,
 )
-from recommender.store.side_tables import KEY_COLUMN, SideTable, load_sides
+from recommender.store.side_tables import COMPACT, KEY_COLUMN, SideTable, load_sides
 from recommender.store.version_data import VersionData
 from training.database import add_files, database
 from training.ingest.live_fields import LiveFieldMerger
@@ -188,7 +188,7 @@ def write_users(log: SplitLog, parent: ParentVersion | None, out: PreparedData) 
             remembered={"key": out.histories().users},
         ) as db,
         replacing(out.kept / layout.USERS, log.work) as unfinished,
-        pq.ParquetWriter(unfinished, stored) as writer,
+        pq.ParquetWriter(unfinished, stored, **COMPACT) as writer,
     ):
         for users in db.sql(_USERS).to_arrow_reader(_USERS_AT_ONCE):
             writer.write_batch(users.rename_columns(stored.names))

@@ -15,6 +15,7 @@ from recommender.config.job import JobSpec
 from recommender.data.rows import EncodedRows, no_numbers
 from recommender.features.schema import Schema
 from recommender.files import replacing
+from recommender.log.coded_array import Dictionary, values_name
 from recommender.log.histories import SEEN_ONLY, HistoryBlock, SplitPart, starts_run
 from recommender.log.window_counts import POINT_PARTS, points_name
 from recommender.store import layout
@@ -34,10 +35,10 @@ _ENTRIES = """
     SELECT row, sum(weight) OVER (PARTITION BY user, item, moment, kind, summed_part) AS weight
     FROM rows
     QUALIFY row_number() OVER (PARTITION BY user, item, moment, kind ORDER BY part, turn, row) = 1
-    ORDER BY user, stored_part, context, item, moment, kind
+    ORDER BY user, stored_part, context, time, place, item, moment, kind
 """
 _POINTS_AT_ONCE = 1 << 20
-_CHRONOLOGY = "SELECT entry FROM entries ORDER BY user, time, place"
+_CHRONOLOGY = "SELECT entry FROM entries ORDER BY user, time, place, entry"
 
 
 def entries_of(
@@ -69,6 +70,7 @@ def entries_of(
     if labels is None:
         contexts[: rows.size] = _context_hashes(rows)
     zeros = np.zeros(len(users), np.uint8)
+    places = both("place", 0)
     table = {
         "row": np.arange(len(users)),
         "user": users,
@@ -82,6 +84,8 @@ def entries_of(
         # Without an order the context breaks ties, so that the files' order has no say.
         "turn": times if events.is_ordered else contexts,
         "context": contexts,
+        "time": times if events.is_ordered else zeros,
+        "place": places if events.is_ordered else zeros,
         "weight": pa.array(weights, mask=weights == SEEN_ONLY),
     }
     with database(scratch, rows=table) as db:
@@ -89,7 +93,7 @@ def entries_of(
         first = np.asarray(merged["row"])
         chronology = None
         if events.is_ordered:
-            ordered = {"user": users[first], "time": times[first], "place": both("place", 0)[first]}
+            ordered = {"user": users[first], "time": times[first], "place": places[first]}
             db.register("entries", pa.table(ordered | {"entry": np.arange(len(first))}))
             chronology = db.execute(_CHRONOLOGY).fetchnumpy()["entry"]
 
@@ -152,7 +156,6 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
     if parent and not parent.schema.events.weights:
         has_types = has_types or parent.histories.types is not None
     optional: dict[str, tuple[type[np.generic], object]] = {
-        "chronology": (np.int64, schema.events.is_ordered),
         "times": (np.float64, schema.events.is_ordered),
         "weights": (np.float32, schema.task == "binary" if schema.has_label else has_weights),
         "types": (np.int64, has_types),
@@ -166,10 +169,27 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
 
     users = entries = 0
     newest = np.full(len(SplitPart), -np.inf)
+    dictionaries = {name: Dictionary(dtype) for name, dtype in dtypes.items()}
+    is_chronological = True
+
+    def columns(block: HistoryBlock) -> dict[str, np.ndarray]:
+        return block.arrays() | {"items": catalogue.find(block.items)}
+
     for block in map(HistoryBlock.load, blocks):
         users += int(starts_run(block.users).sum())
         entries += block.size
         np.maximum.at(newest, block.parts, block.times)
+        arrays = columns(block)
+        for name, dictionary in dictionaries.items():
+            dictionary.add(arrays[name])
+        if block.chronology is not None:
+            is_chronological &= bool((np.diff(block.chronology) == 1).all())
+    code_types = {name: each.code_type(entries) for name, each in dictionaries.items()}
+    values = {name: dictionaries[name].values for name, dtype in code_types.items() if dtype}
+    dtypes = {name: code_types[name] or dtype for name, dtype in dtypes.items()}
+    if not is_chronological:
+        dtypes["chronology"] = np.int32 if entries < 1 << 31 else np.int64
+
     notes = None
     if schema.events.has_clock:
         notes = {
@@ -180,6 +200,7 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
     widths = {"context_keys": (len(schema.events.context_columns),)}
     shapes = {name: (dtype, (entries, *widths.get(name, ()))) for name, dtype in dtypes.items()}
     shapes |= {"users": (np.int64, (users,)), "offsets": (np.int64, (users + 1,))}
+    shapes |= {values_name(name): (each.dtype.type, each.shape) for name, each in values.items()}
     with (
         database(log.work) as db,
         replacing(out.kept / layout.HISTORIES, log.work) as unfinished,
@@ -188,7 +209,9 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
         for name, query in queries.items():
             ((size,),) = db.execute(f"SELECT count(*) FROM ({query})").fetchall()
             shapes[name] = (np.float64, (size, 2))
-        TensorFile.create(unfinished, shapes, notes)
+        file = TensorFile.create(unfinished, shapes, notes)
+        for name, each in values.items():
+            file[values_name(name)][:] = each
         for name, query in queries.items():
             done = 0
             for batch in db.sql(f"{query} ORDER BY key, time").to_arrow_reader(_POINTS_AT_ONCE):
@@ -198,13 +221,13 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
 
         user = entry = 0
         for block in map(HistoryBlock.load, blocks):
-            file = TensorFile(
-                unfinished, writable=True
-            )  # mapped anew, so that its pages leave memory
+            # The file is mapped anew, so that the last block's pages leave memory.
+            file = TensorFile(unfinished, writable=True)
             keys, lengths = np.unique(block.users, return_counts=True)
             file["users"][user:][: len(keys)] = keys
             file["offsets"][user + 1 :][: len(keys)] = entry + lengths.cumsum()
-            arrays = block.arrays() | {"items": catalogue.find(block.items)}
+            arrays = columns(block)
+            arrays |= {name: each.searchsorted(arrays[name]) for name, each in values.items()}
             if block.chronology is not None:
                 arrays["chronology"] = entry + block.chronology
             for name in dtypes:

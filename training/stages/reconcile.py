@@ -23,6 +23,7 @@ from recommender.data.rows import no_numbers
 from recommender.data.values import parse_duration
 from recommender.errors import quoted
 from recommender.features.schema import Schema
+from recommender.log.coded_array import Column
 from recommender.log.histories import SplitPart, last_of_each
 from recommender.log.identity import EventKeys, find_events, latest_until
 from recommender.tasks import Tasks
@@ -187,17 +188,17 @@ class _Reconciler:
         return is_alike and self.parent.histories.times is not None
 
     @property
-    def _parents_types(self) -> np.ndarray | None:
+    def _parents_types(self) -> Column | None:
         assert self.parent is not None
         is_alike = bool(self.spec.event) == bool(self.parent.schema.events.weights)
         return self.parent.histories.types if is_alike else None
 
     def coverage(self) -> Coverage:
-        assert self.parent is not None
-        past = {"time": self.parent.histories.times}
-        has_types = self._parents_types is not None and has_event_types(self.spec)
-        if has_types:
-            past["type"] = self._parents_types
+        assert self.parent is not None and self.parent.histories.times is not None
+        past = {"time": self.parent.histories.times[:]}
+        if self._parents_types is not None and has_event_types(self.spec):
+            past["type"] = self._parents_types[:]
+        has_types = "type" in past
         with database(self.scratch, log=self.ingested.partitions.files(), past=past) as db:
             query = _HOURS.format(type="type" if has_types else "0")
             buckets = db.execute(
@@ -231,7 +232,7 @@ class _Reconciler:
         is_kept = ~is_gone & (self.past.numbers_of(owners) == number)
         entries, owners = entries[is_kept], owners[is_kept]
 
-        def of(values: np.ndarray | None) -> np.ndarray | None:
+        def of(values: Column | None) -> np.ndarray | None:
             return None if values is None else values[entries]
 
         was_learnt = histories.parts[entries] <= parent.last_learnt_part

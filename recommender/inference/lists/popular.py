@@ -12,6 +12,7 @@ from recommender.errors import InputError, quoted
 from recommender.inference.lists.recent import RecentValues
 from recommender.inference.lists.variants import Products
 from recommender.inference.served import ServedModel
+from recommender.log.coded_array import Column
 from recommender.log.histories import Histories
 from recommender.models.protocols import TopItems, top_items
 from recommender.models.sources import PopularityOrder
@@ -60,7 +61,7 @@ class StoredWindows:
         self._windows.put(seconds, window)
         return np.asarray(window.counts + self._count(window.margin[times[window.margin] > start]))
 
-    def _read(self, times: np.ndarray, earliest_start: float, latest_start: float) -> _StoredWindow:
+    def _read(self, times: Column, earliest_start: float, latest_start: float) -> _StoredWindow:
         counts = np.zeros(self._item_count)
         margins = []
         for span in chunks(len(times)):

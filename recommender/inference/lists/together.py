@@ -82,7 +82,7 @@ class BasketIndex:
         self._ages = ages.astype(np.float32)
         weighted = np.bincount(self._items, weights[self._basket_of_line], item_count)
         self._popularity = (weighted + _PRIOR_BASKETS) / (weighted.mean() + _PRIOR_BASKETS)
-        self._is_ordered = histories.chronology is not None
+        self._is_ordered = histories.times is not None
         self._links: RecentValues[tuple[np.ndarray, np.ndarray]] = RecentValues(_REMEMBERED_ITEMS)
 
     def links(self, item: int) -> tuple[np.ndarray, np.ndarray]:
@@ -153,7 +153,7 @@ def _as_baskets(histories: Histories, by_user: Bags, has_clock: bool) -> _Lines:
     if histories.baskets is not None:
         keys.append(histories.baskets[entries])
     # Without an order, lines are stored by item, and each would only ever meet the same few.
-    shuffle = [mix(entries)] if histories.chronology is None else []
+    shuffle = [mix(entries)] if histories.times is None else []
     order = np.lexsort([*shuffle, *reversed(keys)])
     entries = entries[order]
 

@@ -23,6 +23,8 @@ class BlendChoices:
     """For the `used` sources."""
     counting_ranker: Ranker | None = None
     """For all sources but the trained models. A job has it if it has a replay and uses a model."""
+    needs_all_links: bool = True
+    """Whether the ranker would lose more than `export.max_drop` without the stored links."""
 
     @property
     def used(self) -> list[str]:

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 _FILE = "blend.safetensors"
 _INDEX = "descriptions.safetensors"
+_FEW_LINKS = 25_000  # of each kind, where the ranker can do without them
 _EXPOSURE = [f"exposure/{each.name}" for each in fields(Exposure)]  # zeros are not stored
 
 
@@ -66,12 +67,15 @@ class _StoredBlend:
             notes["usual_totals"],
         )
         rankers = [Ranker.from_tensors(tensors, name) for name in notes["rankers"]]
-        return _StoredBlend(counts, BlendChoices(_reports(notes), *rankers))
+        choices = BlendChoices(_reports(notes), *rankers)
+        return _StoredBlend(counts, replace(choices, needs_all_links=notes["all_links"]))
 
     def save(self, folder: Path) -> None:
         counts, links, choices = self.counts, self.counts.links, self.choices
         if FOLLOWS not in choices.used:
             links = replace(Links.none(counts.half_lives), segments=links.segments)
+        elif not choices.needs_all_links:
+            links = links.strongest(_FEW_LINKS)
         rankers = {"ranker": choices.ranker}
         if choices.counting_ranker:
             rankers["counting ranker"] = choices.counting_ranker
@@ -97,6 +101,7 @@ class _StoredBlend:
             "has_content": counts.content is not None,
             "sources": [report.model_dump() for report in choices.reports],
             "rankers": list(rankers),
+            "all_links": choices.needs_all_links,
         }
         save_tensors(folder / _FILE, tensors, notes)
 

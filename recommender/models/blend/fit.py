@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from embeddings.bags import Bags
+from recommender.config.job import Export
 from recommender.models.blend.candidates import (
     DUE,
     FOLLOWS,
@@ -22,7 +23,7 @@ from recommender.models.blend.counts import BlendCounts
 from recommender.models.blend.examples import Examples, write_examples
 from recommender.models.blend.ranker import Ranker
 from recommender.models.blend.ranker_fit import CandidateTable, fit_ranker, fit_to_shown_lists
-from recommender.models.closed_form import FitInputs
+from recommender.models.closed_form import LEAST_JUDGING_USERS, FitInputs, max_drop
 from recommender.models.ndcg import ndcg
 from recommender.models.protocols import POPULAR
 from recommender.store.result import METRIC_CUTOFF, SourceReport
@@ -68,6 +69,7 @@ def fit_blend(inputs: FitInputs, counts: BlendCounts) -> BlendChoices:
         files,
         events.counts_repeats,
         inputs.on_trial,
+        inputs.export,
     )
     return inputs.tasks.run("fit blend", fit)
 
@@ -80,6 +82,7 @@ def _fit(
     files: list[Path],
     counts_repeats: bool,
     on_trial: str | None,
+    export: Export,
 ) -> BlendChoices:
     evidence = _Evidence(sources, Examples.read(files), counts_repeats).sampled()
     reports = {name: SourceReport(name=name, used=True) for name in sources}
@@ -105,7 +108,15 @@ def _fit(
                 used, with_it = others, without
     has_counting_ranker = evidence.examples.is_live.any() and models.intersection(used)
     sets = [used, counting] if has_counting_ranker else [used]
-    return BlendChoices(list(reports.values()), *tasks.map("fit ranker", evidence.ranker, sets))
+    choices = BlendChoices(list(reports.values()), *tasks.map("fit ranker", evidence.ranker, sets))
+    if FOLLOWS in used and export.keep == "auto":
+        # No standard error is added: it is a bound, as the strongest and the live links stay.
+        drops = evidence.drops_without(FOLLOWS, choices.used, choices.ranker)
+        can_spare = all(
+            len(each) >= LEAST_JUDGING_USERS and each.mean() <= max_drop(export) for each in drops
+        )
+        choices = replace(choices, needs_all_links=not can_spare)
+    return choices
 
 
 def _in_a_row(sources: Priors) -> np.ndarray:
@@ -163,14 +174,26 @@ class _Evidence:
         return fit_to_shown_lists(ranker, replace(shown, lists=lists), priors[columns])
 
     def trial(self, names: list[str]) -> list[np.ndarray]:
-        """Return examples' NDCGs out of fold, under a quickly fitted blend of these sources.
+        """Return the `_ndcgs` of a quickly fitted blend of these sources."""
+        table, priors = self.of(names)
+        return self._ndcgs(table, fit_ranker(table, priors, _TRIAL_STEPS))
+
+    def drops_without(self, name: str, names: list[str], ranker: Ranker) -> list[np.ndarray]:
+        """Return what the ranker of `names` loses if one source has no candidates and no scores."""
+        columns = self._columns(names)
+        others = [each in names and each != name for each in self.sources]
+        table = self.examples.table.take(columns, self.examples.offered_by[:, others].any(axis=1))
+        table.signals[:, (self._columns([name]) & ~self._columns([]))[columns]] = 0
+        pairs = zip(self._ndcgs(self.of(names)[0], ranker), self._ndcgs(table, ranker), strict=True)
+        return [with_it - without for with_it, without in pairs]
+
+    def _ndcgs(self, table: CandidateTable, ranker: Ranker) -> list[np.ndarray]:
+        """Return the examples' NDCGs, out of fold.
 
         The first array has the main metric of the frozen examples, and a later one that of the live
         examples. Where the metric counts repeats, the one for new items follows each.
         """
         examples = self.examples
-        table, priors = self.of(names)
-        ranker = fit_ranker(table, priors, _TRIAL_STEPS)
         order = np.lexsort((-table.scores(ranker), table.rows.owners))
         listed = table.rows.with_ids(order)
         wanted_new, wanted = examples.wanted_counts.T

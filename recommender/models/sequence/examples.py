@@ -83,7 +83,6 @@ def draw_windows(
     examples: SequenceExamples, histories: Histories, hashes: np.ndarray, max_length: int
 ) -> Windows:
     """`hashes`, uint64 [examples], stand in for a random generator."""
-    assert histories.chronology is not None
     # A window may be drawn up to half outside its run, and is then moved in. So both ends of a
     # history are trained on about as often as its middle.
     drawn = (hashes % examples.run_size.astype(np.uint64)).astype(np.int64) - max_length // 2
@@ -93,7 +92,7 @@ def draw_windows(
     starts = np.maximum(examples.history_start, stops - max_length - 1)
 
     places = Bags.ranges(starts, stops - starts)
-    entries = places.with_ids(histories.chronology[places.ids])
+    entries = places.with_ids(histories.in_time_order(places.ids))
     parts = histories.parts[entries.ids]
     is_target = (places.ids >= first_targets[places.owners]) & (parts == SplitPart.TRAIN)
     is_shown = (parts <= SplitPart.PAST) & histories.is_positive(entries.ids)

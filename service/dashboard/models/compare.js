@@ -8,7 +8,7 @@ import { html, useState } from "../core/view.js";
 import { measured } from "../parts/charts.js";
 import { Form, SelectField, TextField, useAction, versionOptions } from "../parts/form.js";
 import { Card, Empty, Table } from "../parts/layout.js";
-import { leadText, partsOf, standardError } from "./scores.js";
+import { leadText, partsOf, servedBytes, standardError } from "./scores.js";
 import { LiveOrPromote, trainedHow, useJobFile } from "./version.js";
 
 export function Comparison({ model, query }) {
@@ -74,7 +74,7 @@ function figureRows(model, pair) {
     row("Traffic", ({ version }) => html`<${LiveOrPromote} model=${model} version=${version} />`),
     ...metricRows,
     row("Against the best baseline", (result) => leadText(result)),
-    row("Size", (result) => size(result.compression.bytes)),
+    row("Size", (result) => size(servedBytes(result))),
     row("Training rows", (result) => count(result.rows.train)),
     row("Training", (result) => trainedHow(result.training)),
     row("Made", (result) => moment(result.created)),

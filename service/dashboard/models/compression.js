@@ -6,7 +6,7 @@ import { html } from "../core/view.js";
 import { Chart } from "../parts/charts.js";
 import { Card, Table } from "../parts/layout.js";
 import { bytesAxis } from "../parts/ticks.js";
-import { mainValue } from "./scores.js";
+import { mainValue, servedBytes } from "./scores.js";
 
 export function Compression({ result }) {
   const { trials, bytes, fp32_bytes: fullBytes, perfect_saves: saves } = result.compression;
@@ -33,6 +33,7 @@ export function Compression({ result }) {
     dots("Before compression", "plain", [[fullBytes, 0]]),
     dots("This version", "accent", [[bytes, served - full]]),
   ];
+  const parts = Object.entries(result.served_bytes).map(([name, part]) => `${name} ${size(part)}`);
   const cost = isMeasured ? `, for a change of ${signed(served - full)} in ${metric}` : "";
   return html`
     <${Card} title="Size against accuracy"
@@ -42,6 +43,8 @@ export function Compression({ result }) {
           series=${series} />`}
       ${result.sources.length > 0 && trials.length > 0 && html`
         <p class="hint">The trials measure the network alone, and this version the whole blend.</p>`}
+      ${parts.length > 0 && html`
+        <p class="hint">Serving reads ${size(servedBytes(result))} in all: ${parts.join(", ")}.</p>`}
       ${saves > 0 && html`
         <p class="hint"><code>export.remap: perfect</code> would save ${size(saves)} of that.</p>`}
       <details>

@@ -7,7 +7,7 @@ import { href } from "../core/router.js";
 import { TASKS } from "../core/terms.js";
 import { html } from "../core/view.js";
 import { Badge, Card, Empty, Facts, Loaded, Notice, PageHead } from "../parts/layout.js";
-import { leadText, scoreText } from "./scores.js";
+import { leadText, scoreText, servedBytes } from "./scores.js";
 
 export function ModelsPage() {
   const models = useSummaries();
@@ -63,7 +63,7 @@ function ModelCard({ model }) {
         <p class="faint">${TASKS[result.task]}. ${capitalized(leadText(result) ?? "not measured")}.</p>
         <${Facts} facts=${[
           ["Validation", scoreText(result)],
-          ["Size", size(result.compression.bytes)],
+          ["Size", size(servedBytes(result))],
           ["Versions", model.versions.length],
           ["Made", moment(result.created)],
         ]} />`}

@@ -10,7 +10,7 @@ import { deleteVersion, rollBack } from "./changes.js";
 import { Comparison } from "./compare.js";
 import { LiveBadges } from "./list.js";
 import { ScheduleTab } from "./schedule.js";
-import { leadText, scoreText } from "./scores.js";
+import { leadText, scoreText, servedBytes } from "./scores.js";
 import { TrafficTab } from "./traffic.js";
 import { LiveOrPromote, VersionReport } from "./version.js";
 
@@ -69,7 +69,7 @@ function versionRow(model, result) {
       </span>`,
     scoreText(result),
     leadText(result),
-    size(result.compression.bytes),
+    size(servedBytes(result)),
     html`<time>${moment(result.created)}</time>`,
   ];
   return { key: version, cells };

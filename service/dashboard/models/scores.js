@@ -15,6 +15,11 @@ export const mainValue = (report, scorer, part) =>
 
 export const standardError = (report, scorer, part) => report.standard_errors[scorer]?.[part];
 
+// The bytes that serving reads. Of an older version only the tables' are known.
+export const servedBytes = (result) =>
+  Object.values(result.served_bytes).reduce((sum, bytes) => sum + bytes, 0) ||
+  result.compression.bytes;
+
 export const partsOf = (report) =>
   Object.keys(PARTS).filter((part) => report.metrics.served?.[part]);
 

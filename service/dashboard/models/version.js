@@ -13,7 +13,7 @@ import { Badge, Card, Facts, Notes, Notice } from "../parts/layout.js";
 import { deleteVersion, promote } from "./changes.js";
 import { Compression } from "./compression.js";
 import { Baselines, Calibration, Importance, Replay, Sources } from "./quality.js";
-import { partsOf } from "./scores.js";
+import { partsOf, servedBytes } from "./scores.js";
 
 export function LiveOrPromote({ model, version }) {
   if (version === model.live) return html`<${Badge} kind="good">live<//>`;
@@ -87,7 +87,7 @@ function Overview({ model, result }) {
           <a href=${href(["models", name, "versions", parent])}>Version ${parent}</a>`,
         ],
         ["Training", trainedHow(result.training)],
-        ["Size", size(result.compression.bytes)],
+        ["Size", size(servedBytes(result))],
       ]} />
       <${Notes} notes=${result.notes} />
       ${file && html`<${JobFile} job=${file} />`}

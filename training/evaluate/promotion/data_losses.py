@@ -60,7 +60,7 @@ def _sizes(version: StoredVersion) -> dict[str, int]:
     return {
         "rows with a user and an item": len(histories.items),
         "users": len(histories.users),
-        "items in its log": int(np.count_nonzero(np.bincount(histories.items))),
+        "items in its log": int(np.count_nonzero(np.bincount(histories.items[:]))),
         "items to list": len(catalogue) - len(catalogue.unlisted),
     }
 
@@ -90,7 +90,7 @@ def _ends(new: StoredVersion, live: StoredVersion) -> tuple[float, float] | None
     histories = live.data.histories
     if live.files is None and histories is not None and live.schema.events.has_clock:
         assert histories.times is not None
-        theirs = float(np.unique(histories.times)[-LATE_ROWS:][0])
+        theirs = float(np.unique(histories.times[:])[-LATE_ROWS:][0])
         if histories.has_recorded_events:  # which cannot be told from the rows of its files
             ours = new.newest_time
     return None if ours is None or theirs is None else (ours, theirs)
