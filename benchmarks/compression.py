@@ -37,6 +37,7 @@ def _export(bench: Bench, result: Json, **settings: object) -> Json:
     return {
         "AUC lost": aucs[0] - aucs[1],
         "bytes": report.compression.bytes,
+        "bytes that serving reads": report.size,
         "times smaller, rows": report.compression.fp32_bytes / sum(t.bytes for t in report.tables),
         "times smaller, with the remap": report.compression.fp32_bytes / report.compression.bytes,
     }
@@ -100,6 +101,8 @@ def long_tail(bench: Bench) -> Json:
         figures[name] = {m: _over(bench, results, max_drop=0.001, method=m) for m in METHODS}
         figures[name]["perfect"] = _over(bench, results, max_drop=0.001, remap="perfect")
         figures[name]["smallest"] = _over(bench, results, **_SMALLEST)
+        approximate = _SMALLEST | {"remap": "approximate"}
+        figures[name]["approximate"] = _over(bench, results, **approximate)
         figures[name]["ids in training"] = sum(table["rows"] - 1 for table in results[0]["tables"])
         figures[name]["fp32 test AUC"] = spread(
             [r["metrics"]["fp32"]["test"]["auc"] for r in results]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 
 
 def array(dtype: type[np.generic], dimensions: int = 1, writable: bool = False) -> Any:
@@ -27,3 +28,19 @@ def compiled(*signatures: tuple[Any, ...]) -> Callable[[Callable[..., None]], Ca
         return dispatcher
 
     return decorate
+
+
+@numba.extending.intrinsic
+def prefetch(_: Any, values: Any, index: Any) -> Any:
+    """In compiled code, start to load `values[index]` into the cache. Any index is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(8).as_pointer())
+        # They say that it is for reading, is to be kept in the outer caches, and is data.
+        operands = [address, *map(ir.IntType(32), (0, 2, 1))]
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in operands])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, operands)
+
+    return numba.types.void(values, index), generate

@@ -13,6 +13,7 @@ class PackedTableNote(TypedDict):
     bits: int
     rows: int
     remap: NotRequired[RemapKind]  # in format 1 it is absent and a hashmap
+    shared_by: NotRequired[int | None]  # since format 7
 
 
 class WeightsPieceNote(TypedDict):

@@ -10,6 +10,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ _TYPES = {code: np.dtype(name) for name, code in _CODES.items()}
 _CHUNK_VALUES = 1 << 21
 _LENGTH_BYTES = 8  # a file starts with the length of its JSON header
 _DATA_ALIGNMENT = 64
+_LARGEST_IN_HUGE_PAGES = 1 << 30  # a file that may not fit in memory is better read page by page
 _MAP_NORESERVE = 0x4000  # without it, a private mapping larger than memory is refused
 
 Shapes = Mapping[str, tuple[type[np.generic], tuple[int, ...]]]  # by name: (dtype, shape)
@@ -105,6 +107,12 @@ class TensorFile(Mapping[str, np.ndarray]):
             flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
             mapping = mmap.mmap(file.fileno(), lead + tensor.nbytes, flags, offset=start - lead)
         return np.frombuffer(mapping, tensor.dtype, offset=lead).reshape(tensor.shape)
+
+    def use_huge_pages(self) -> None:
+        """Ask for 2 MB pages, with which reads at random miss the TLB far less often."""
+        if len(self._map) <= _LARGEST_IN_HUGE_PAGES:
+            with suppress(OSError):  # the kernel may have been built without them
+                self._map.madvise(mmap.MADV_HUGEPAGE)
 
     def flush(self) -> None:
         self._map.flush()

@@ -139,7 +139,7 @@ class ExportSettings(TypedDict, total=False):
     columns: Literal["all", "auto"]
     method: Literal["hessian", "plain"]
     max_drop: float | None
-    remap: Literal["hashmap", "perfect"]
+    remap: Literal["hashmap", "perfect", "approximate"]
 
 
 class Event(TypedDict):

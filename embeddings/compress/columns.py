@@ -3,15 +3,19 @@
 With H = LL', a row w [dim] is stored as y = (w - fallback) LU, [columns]. U holds the leading
 eigenvectors of the count-weighted second moment of (w - fallback) L. That gives the least sum of
 count * e'He that so few columns can. It is linear, so a bag's y can be pooled and then decoded.
+
+In those columns the Hessian distance is the Euclidean one, so k-means finds rows for ids to share.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from embeddings.compress.perfect_hash import SHARED_ROWS
 from embeddings.compress.prune import FullTable
 
 _SAMPLED_ROWS = 4096
+_LLOYD_ROUNDS = 20
 
 
 def sampled_rows(table: FullTable) -> tuple[np.ndarray, np.ndarray]:
@@ -62,3 +66,25 @@ class ColumnBasis:
     def hessian(self) -> np.ndarray:
         """That of the stored columns, up to a factor."""
         return np.eye(len(self.decoder))
+
+
+def shared_rows(stored: np.ndarray, reads: np.ndarray) -> np.ndarray:
+    """Return the centres of a k-means of encoded rows, weighted by how often each is read.
+
+    They start at quantiles of the first principal component.
+    """
+    count = SHARED_ROWS - 1
+    order = np.argsort(stored[:, 0])
+    centres = stored[order[np.linspace(0, len(order) - 1, count).astype(int)]]
+    for _ in range(_LLOYD_ROUNDS):
+        members = nearest(centres, stored)
+        totals = np.bincount(members, reads, count)
+        sums = np.stack([np.bincount(members, reads * column, count) for column in stored.T], 1)
+        centres[totals > 0] = sums[totals > 0] / totals[totals > 0, None]
+    return centres
+
+
+def nearest(centres: np.ndarray, stored: np.ndarray) -> np.ndarray:
+    from scipy.cluster.vq import vq
+
+    return np.asarray(vq(stored, centres.astype(stored.dtype))[0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from embeddings.compress import hashmap, perfect_hash
+from embeddings.compress.perfect_hash import SHARED_ROWS, MapShape
 from embeddings.compress.quantize import row_bytes
 from embeddings.formats import PackedTableNote, RemapKind
 
@@ -27,6 +28,8 @@ class Narrowing:
 
     whole_rows: int
     columns: int
+    shared: bool = False
+    """Whether the rare ids share 255 rows, through a perfect hash."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,14 @@ class TablePacking:
     remap: RemapKind = "hashmap"
     """The same for all tables of a file."""
     narrowing: Narrowing | None = None
+    shared_by: int | None = None
+    """In the second part of a table with shared rows: how many ids its map has."""
 
     @staticmethod
     def from_note(note: PackedTableNote) -> TablePacking:
         remap = note.get("remap", "hashmap")
-        return TablePacking(note["name"], note["dim"], note["bits"], note["rows"], remap)
+        shape = (note["name"], note["dim"], note["bits"], note["rows"])
+        return TablePacking(*shape, remap, shared_by=note.get("shared_by"))
 
     def note(self) -> PackedTableNote:
         """Of one of the `parts`."""
@@ -55,6 +61,7 @@ class TablePacking:
             "bits": self.bits,
             "rows": self.rows,
             "remap": self.remap,
+            "shared_by": self.shared_by,
         }
 
     @property
@@ -63,12 +70,12 @@ class TablePacking:
         if self.narrowing is None:
             return [self]
         whole_rows = self.narrowing.whole_rows
-        rare_rows = 1 + self.rows - whole_rows
-        columns = self.narrowing.columns
-        return [
-            TablePacking(self.name, self.dim, WHOLE_ROW_BITS, whole_rows, self.remap),
-            TablePacking(rare_table(self.name), columns, self.bits, rare_rows, self.remap),
-        ]
+        whole = TablePacking(self.name, self.dim, WHOLE_ROW_BITS, whole_rows, self.remap)
+        shape = (rare_table(self.name), self.narrowing.columns, self.bits)
+        if self.narrowing.shared:
+            # The map has the whole rows' ids too, at row 0, so that none is taken for a rare one.
+            return [whole, TablePacking(*shape, SHARED_ROWS, self.remap, shared_by=self.rows - 1)]
+        return [whole, TablePacking(*shape, 1 + self.rows - whole_rows, self.remap)]
 
     @property
     def bytes(self) -> int:
@@ -82,6 +89,12 @@ class TablePacking:
         return hashmap.capacity(self.rows - 1)
 
     @property
+    def map_shape(self) -> MapShape:
+        """That of one part's perfect hash."""
+        return MapShape(self.rows - 1) if self.shared_by is None else MapShape(self.shared_by, True)
+
+    @property
     def remap_bytes(self) -> int:
-        size = perfect_hash.size if self.remap == "perfect" else hashmap.size
-        return sum(size(part.rows - 1) for part in self.parts)
+        if self.remap == "perfect":
+            return sum(perfect_hash.size(part.map_shape) for part in self.parts)
+        return sum(hashmap.size(part.rows - 1) for part in self.parts)

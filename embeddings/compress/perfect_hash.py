@@ -10,11 +10,15 @@ It is PTHash (arXiv 2104.10402), with a fingerprint for each row:
 The pilots are chosen so that no two keys share a slot. Any other key also arrives at some row. It
 is taken for that row's key only if their low 32 bits agree, which has a chance of 1 in 4.3 billion.
 
+In a table whose keys share 255 rows, a slot has a 16-bit tag in place of the fingerprint: the key's
+low 8 bits, and then its row. That takes 2.5 bytes a key, and 1 in 256 other keys gets a row.
+
 The arithmetic is a stored format: change none of it.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,10 +28,18 @@ from embeddings.tensorfile import Shapes
 _KEYS_A_BUCKET = 4
 _KEYS_A_SPARE = 100  # without spare slots, the last buckets would find no pilot
 _LEAST_SPARES = 4
-_PILOT_MULTIPLIER = np.uint64(0x517CC1B727220A95)
-_SLOT_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-_HALF = np.uint64(32)
-_MANY_KEYS = 4096
+PILOT_MULTIPLIER = np.uint64(0x517CC1B727220A95)
+SLOT_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+HALF = np.uint64(32)
+ROW_BITS = 8
+SHARED_ROWS = 1 << ROW_BITS  # with row 0, which a miss reads
+
+
+class MapShape(NamedTuple):
+    """What decides the size of one table's map."""
+
+    keys: int
+    shares_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,10 +50,11 @@ class PerfectHash:
     pilots: np.ndarray  # uint16 [buckets]
     spares: np.ndarray  # uint32 [slots - n]
     fingerprints: np.ndarray  # uint32 [n + 1], by row
+    tags: np.ndarray  # uint16 [n + 1], if the keys share rows. One of these two is empty.
 
     @property
     def key_count(self) -> int:
-        return len(self.fingerprints) - 1
+        return len(self.fingerprints) + len(self.tags) - 1
 
     @property
     def slot_count(self) -> int:
@@ -57,26 +70,31 @@ class PerfectHash:
         return slots + 1
 
 
-def _arrays(keys: int) -> dict[str, tuple[type[np.generic], int]]:
-    """By field of `PerfectHash`: its type and length."""
+def _arrays(shape: MapShape) -> dict[str, tuple[type[np.generic], int]]:
+    """Return the type and the length of each field of `PerfectHash`."""
+    keys = shape.keys
     return {
         "multipliers": (np.uint64, 1),
         "pilots": (np.uint16, keys // _KEYS_A_BUCKET + 1),
         "spares": (np.uint32, keys // _KEYS_A_SPARE + _LEAST_SPARES),
-        "fingerprints": (np.uint32, keys + 1),
+        "fingerprints": (np.uint32, 0 if shape.shares_rows else keys + 1),
+        "tags": (np.uint16, keys + 1 if shape.shares_rows else 0),
     }
 
 
-def size(keys: int) -> int:
-    """In bytes."""
-    return sum(np.dtype(dtype).itemsize * length for dtype, length in _arrays(keys).values())
+_FIELDS = {field: dtype for field, (dtype, _) in _arrays(MapShape(0)).items()}
 
 
-def shapes(key_counts: Sequence[int]) -> Shapes:
-    """The tensors of a file whose tables have so many keys."""
+def size(shape: MapShape) -> int:
+    """Return the map's bytes."""
+    return sum(np.dtype(dtype).itemsize * length for dtype, length in _arrays(shape).values())
+
+
+def shapes(maps: Sequence[MapShape]) -> Shapes:
+    """Return the tensors of a file that has these maps."""
     return {
-        f"perfect/{field}": (dtype, (int(_starts(field, key_counts)[-1]),))
-        for field, (dtype, _) in _arrays(0).items()
+        f"perfect/{field}": (dtype, (int(starts_of(field, maps)[-1]),))
+        for field, dtype in _FIELDS.items()
     }
 
 
@@ -84,31 +102,37 @@ def is_in(file: Mapping[str, np.ndarray]) -> bool:
     return "perfect/pilots" in file
 
 
-def by_table(file: Mapping[str, np.ndarray], key_counts: Sequence[int]) -> list[PerfectHash]:
-    """Views of the file's tensors."""
+def tensors_of(file: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the tensor of each field of `PerfectHash`. Format 6 has no tags."""
+    return {name: file.get(f"perfect/{name}", np.empty(0, each)) for name, each in _FIELDS.items()}
+
+
+def by_table(file: Mapping[str, np.ndarray], maps: Sequence[MapShape]) -> list[PerfectHash]:
+    """Return views of the file's tensors."""
     fields = [
-        np.split(file[f"perfect/{field}"], _starts(field, key_counts)[1:])[:-1]
-        for field in _arrays(0)
+        np.split(tensor, starts_of(field, maps)[1:])[:-1]
+        for field, tensor in tensors_of(file).items()
     ]
     return [PerfectHash(*arrays) for arrays in zip(*fields, strict=True)]
 
 
-def _starts(field: str, key_counts: Sequence[int]) -> np.ndarray:
-    return offsets_of(np.array([_arrays(keys)[field][1] for keys in key_counts], np.int64))
+def starts_of(field: str, maps: Sequence[MapShape]) -> np.ndarray:
+    """Return [maps + 1]: where each map's part of a tensor begins."""
+    return offsets_of(np.array([_arrays(shape)[field][1] for shape in maps], np.int64))
 
 
 def scaled(hashes: np.ndarray, count: np.ndarray | np.uint64) -> np.ndarray:
     """From uint64 to int64 below `count`, keeping their order. A division would be slower."""
-    values: np.ndarray = hashes >> _HALF
+    values: np.ndarray = hashes >> HALF
     values *= count
-    values >>= _HALF
+    values >>= HALF
     return values.view(np.int64)
 
 
 def slots_of(hashes: np.ndarray, pilots: np.ndarray, count: np.ndarray | np.uint64) -> np.ndarray:
     """int64 below `count`, in the shape to which the arguments broadcast."""
-    mixed = hashes ^ (pilots * _PILOT_MULTIPLIER)
-    mixed *= _SLOT_MULTIPLIER
+    mixed = hashes ^ (pilots * PILOT_MULTIPLIER)
+    mixed *= SLOT_MULTIPLIER
     return scaled(mixed, count)
 
 
@@ -116,51 +140,5 @@ def fingerprints_of(keys: np.ndarray) -> np.ndarray:
     return keys.astype(np.uint32)
 
 
-class PerfectRemap:
-    """Looks keys up in the perfect hashes of several tables at once, with no branch for a key."""
-
-    def __init__(self, file: Mapping[str, np.ndarray], key_counts: Sequence[int]) -> None:
-        self._pilots = file["perfect/pilots"]
-        self._spares = file["perfect/spares"]
-        self._fingerprints = file["perfect/fingerprints"]
-        bucket_starts = _starts("pilots", key_counts)
-        spare_starts = _starts("spares", key_counts)
-        counts = np.array(key_counts, np.int64)
-        self._spare_shifts = spare_starts[:-1] - counts
-        self._constants = np.stack(  # [6, tables]
-            [
-                file["perfect/multipliers"].view(np.int64),
-                np.diff(bucket_starts),
-                counts + np.diff(spare_starts),
-                bucket_starts[:-1],
-                counts,
-                _starts("fingerprints", key_counts)[:-1],
-            ]
-        )
-
-    def rows(self, keys: np.ndarray, table_offsets: np.ndarray) -> np.ndarray:
-        """The row of each key, 0 when absent. `table_offsets` [tables + 1] splits `keys`."""
-        lengths = table_offsets[1:] - table_offsets[:-1]
-        if len(keys) >= _MANY_KEYS and (lengths == lengths[0]).all():
-            keys = keys.reshape(len(lengths), -1)
-            constants = self._constants[:, :, None]  # broadcast, which spares a copy for each key
-        else:
-            constants = self._constants.repeat(lengths, axis=1)
-        multipliers, bucket_counts, slot_counts = constants[:3].view(np.uint64)
-        bucket_starts, key_counts, row_starts = constants[3:]
-
-        hashes = keys.view(np.uint64) * multipliers
-        buckets = scaled(hashes, bucket_counts)
-        buckets += bucket_starts
-        slots = slots_of(hashes, self._pilots.take(buckets), slot_counts)
-        spare = np.flatnonzero(slots >= key_counts)
-        if len(spare):
-            shifts = self._spare_shifts[table_offsets.searchsorted(spare, "right") - 1]
-            slots.put(spare, self._spares[slots.take(spare) + shifts])
-
-        rows = slots + 1
-        # A table without keys has no row 1, and whatever is read in its place counts for nothing.
-        is_member = self._fingerprints.take(rows + row_starts, mode="clip") == fingerprints_of(keys)
-        is_member &= rows <= key_counts
-        rows *= is_member
-        return rows.ravel()
+def tags_of(keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return np.asarray(keys << ROW_BITS | rows).astype(np.uint16)

@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from embeddings.compress import hashmap, perfect_hash, pilot_search
-from embeddings.compress.columns import ColumnBasis
+from embeddings.compress.columns import ColumnBasis, nearest, shared_rows
 from embeddings.compress.packing import TablePacking
 from embeddings.compress.perfect_hash import PerfectHash
 from embeddings.compress.prune import FullTable, RowPruner
-from embeddings.compress.quantize import quantize
+from embeddings.compress.quantize import quantize, unpack
 from embeddings.keys import is_among
-from embeddings.tensorfile import TensorFile, chunks, round_up
+from embeddings.tensorfile import Shapes, TensorFile, chunks, round_up
 
 _TABLE_ALIGNMENT = 16
+_CLUSTERED_ROWS = 30_000
 _BY_TABLE = ("rows/", "decoder/", "pruned/")  # the id maps of all tables share their tensors
 
 
@@ -40,9 +41,10 @@ class _Part:
                 is_kept & (numbers >= self.among_kept.start) & (numbers < self.among_kept.stop),
             )
 
-    def keys(self) -> Iterator[np.ndarray]:
-        for chunk, is_in_part in self.masks():
-            yield self.pruner.table.keys[chunk][is_in_part]
+    def keys_in_map(self) -> Iterator[np.ndarray]:
+        masks = self.masks() if self.packing.shared_by is None else self.pruner.masks()
+        for chunk, is_in_map in masks:
+            yield self.pruner.table.keys[chunk][is_in_map]
 
     def packed(self, weights: np.ndarray, by_hessian: bool) -> np.ndarray:
         hessian = self.pruner.table.hessian
@@ -62,7 +64,8 @@ def compress(
     """Write the tables, chunk by chunk. `by_hessian` picks saliency pruning and GPTQ.
 
     `only` lists per table the keys that will be asked for. Those get the answers that the whole
-    file would give, at a cost that follows their number: it makes trying a setting cheap.
+    file would give, at a cost that follows their number: it makes trying a setting cheap. It is
+    not for tables with shared rows, where an answer depends on all keys of the map.
     """
     pruners = [
         RowPruner(table, packing.rows - 1, by_hessian, path.parent)
@@ -88,8 +91,11 @@ def compress(
         packing = part.packing
         rows = file[f"rows/{packing.name}"][: packing.bytes].reshape(packing.rows, -1)
         if isinstance(id_map, PerfectHash):
-            pilot_search.build(id_map, part.keys, path.parent)
-        _write_part(rows, id_map, part, by_hessian, only.get(part.pruner.table.name))
+            pilot_search.build(id_map, part.keys_in_map, path.parent)
+        if isinstance(id_map, PerfectHash) and packing.shared_by is not None:
+            _write_shared_part(rows, id_map, part)
+        else:
+            _write_part(rows, id_map, part, by_hessian, only.get(part.pruner.table.name))
         if part.basis:
             file[f"decoder/{part.pruner.table.name}"][:] = part.basis.decoder
     for pruner in pruners:
@@ -106,8 +112,7 @@ def join_files(path: Path, files: Sequence[Path]) -> None:
         name: source[name] for source in sources for name in source if name.startswith(_BY_TABLE)
     }
     shapes = {name: (tensor.dtype.type, tensor.shape) for name, tensor in by_table.items()}
-    notes = [packing.note() for packing in all_packings]
-    joined = TensorFile.create(path, shapes | _map_shapes(all_packings), notes)
+    joined = _create_in_huge_pages(path, shapes | _map_shapes(all_packings), all_packings)
     for name, tensor in by_table.items():
         joined[name][:] = tensor
     id_maps = [each for pair in zip(sources, packings, strict=True) for each in _id_maps(*pair)]
@@ -176,14 +181,23 @@ def _create_file(path: Path, parts: Sequence[_Part], pruned: Mapping[str, int]) 
         if part.basis:
             shapes[f"decoder/{part.pruner.table.name}"] = (np.float32, part.basis.decoder.shape)
     shapes |= {f"pruned/{name}": (np.int32, (count,)) for name, count in pruned.items() if count}
-    return TensorFile.create(path, shapes, notes=[packing.note() for packing in packings])
+    return _create_in_huge_pages(path, shapes, packings)
+
+
+def _create_in_huge_pages(
+    path: Path, shapes: Shapes, packings: Sequence[TablePacking]
+) -> TensorFile:
+    """A server on this machine will map the very pages that are written here."""
+    file = TensorFile.create(path, shapes, notes=[packing.note() for packing in packings])
+    file.use_huge_pages()
+    return file
 
 
 def _map_shapes(
     packings: Sequence[TablePacking],
 ) -> dict[str, tuple[type[np.generic], tuple[int, ...]]]:
     if any(packing.remap == "perfect" for packing in packings):
-        return dict(perfect_hash.shapes([packing.rows - 1 for packing in packings]))
+        return dict(perfect_hash.shapes([packing.map_shape for packing in packings]))
     return {"remap": (np.int64, (sum(packing.slots for packing in packings), 2))}
 
 
@@ -192,8 +206,28 @@ def _id_maps(
 ) -> Sequence[PerfectHash | np.ndarray]:
     """Return for each table its perfect hash, or its hashmap's slots."""
     if perfect_hash.is_in(file):
-        return perfect_hash.by_table(file, [packing.rows - 1 for packing in packings])
+        return perfect_hash.by_table(file, [packing.map_shape for packing in packings])
     return np.split(file["remap"], np.cumsum([packing.slots for packing in packings]))[:-1]
+
+
+def _write_shared_part(rows: np.ndarray, id_map: PerfectHash, part: _Part) -> None:
+    """Write the rows that the rare ids share, and tag each id with the nearest."""
+    table, basis, bits = part.pruner.table, part.basis, part.packing.bits
+    assert basis is not None
+    step = 1 + len(part.among_kept) // _CLUSTERED_ROWS
+    sample = np.concatenate(
+        [chunk.start + np.flatnonzero(is_rare)[::step] for chunk, is_rare in part.masks()]
+    )
+    if len(sample):
+        centres = shared_rows(basis.encode(table.weights[sample]), table.counts[sample])
+        rows[1:] = quantize(centres, bits).packed()
+    served = unpack(rows[1:], bits)
+    for (chunk, is_kept), (_, is_rare) in zip(part.pruner.masks(), part.masks(), strict=True):
+        shared = np.zeros(len(is_kept), np.int64)
+        if is_rare.any():
+            shared[is_rare] = 1 + nearest(served, basis.encode(table.weights[chunk][is_rare]))
+        keys = table.keys[chunk][is_kept]
+        id_map.tags[id_map.rows_of_members(keys)] = perfect_hash.tags_of(keys, shared[is_kept])
 
 
 def _write_part(

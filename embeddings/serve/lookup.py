@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from embeddings.bags import Bags, offsets_of
 from embeddings.compress import hashmap, perfect_hash
 from embeddings.compress.hashmap import HashmapRemap
 from embeddings.compress.packing import TablePacking, rare_table
-from embeddings.compress.perfect_hash import PerfectRemap
 from embeddings.compress.prune import FullTable
 from embeddings.compress.quantize import row_bytes
 from embeddings.compress.writer import key_fingerprints
@@ -24,6 +23,9 @@ from embeddings.keys import MISSING_KEY, is_among
 from embeddings.ops import fbgemm
 from embeddings.tables import Slot
 from embeddings.tensorfile import TensorFile, round_up
+
+if TYPE_CHECKING:
+    from embeddings.serve.perfect_remap import PerfectRemap
 
 # FBGEMM's SparseType codes, and the types' names in its arguments, by bit width.
 _TYPE_CODES = {32: 0, 16: 1, 8: 2, 4: 3, 2: 4}
@@ -111,6 +113,7 @@ class QuantizedTables:
     @classmethod
     def open(cls, path: Path, device: str = "cpu") -> QuantizedTables:
         file = TensorFile(path)
+        file.use_huge_pages()
         packings = [TablePacking.from_note(note) for note in file.notes]
         starts = [file.starts[f"rows/{packing.name}"] for packing in packings]
         pruned, decoders = (
@@ -271,7 +274,9 @@ class QuantizedTables:
 
 def _open_remap(file: TensorFile, packings: Sequence[TablePacking]) -> HashmapRemap | PerfectRemap:
     if perfect_hash.is_in(file):
-        return PerfectRemap(file, [packing.rows - 1 for packing in packings])
+        from embeddings.serve.perfect_remap import PerfectRemap  # Numba is slow to import
+
+        return PerfectRemap(file, [packing.map_shape for packing in packings])
     capacities = [packing.slots for packing in packings]
     hash_slots = file.private("remap")
     hashmap.pin_free_slots(hash_slots, capacities)

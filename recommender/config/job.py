@@ -353,8 +353,11 @@ class Export(Section):
     method: Literal["hessian", "plain"] = "hessian"
     max_drop: Annotated[float, Field(ge=0)] | None = None
     """What `auto` may cost, in the task's main metric."""
-    remap: Literal["hashmap", "perfect"] = "hashmap"
-    """What takes an id to its row: FBGEMM's pruned hashmap, or a minimal perfect hash."""
+    remap: Literal["hashmap", "perfect", "approximate"] = "hashmap"
+    """What takes an id to its row: FBGEMM's pruned hashmap, or a minimal perfect hash.
+
+    `approximate` is the latter, under which `columns: auto` may also let rare ids share rows.
+    """
 
 
 class JobSpec(Section):

@@ -158,6 +158,8 @@ class Narrowed(Report):
     whole_rows: int
     columns: int
     """Of the others."""
+    shared: bool = False
+    """Whether the others share 255 rows."""
 
 
 class TableReport(Report):

@@ -137,7 +137,7 @@ def export(
     max_drop: Annotated[
         float | None, typer.Option(help="What auto may cost in the main metric.")
     ] = None,
-    remap: Annotated[str | None, typer.Option(help="hashmap or perfect.")] = None,
+    remap: Annotated[str | None, typer.Option(help="hashmap, perfect or approximate.")] = None,
     promote: Annotated[bool, typer.Option("--promote", help="Make the new version live.")] = False,
     server: Server = None,
     as_json: AsJson = False,

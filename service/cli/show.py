@@ -311,7 +311,8 @@ def _print_tables(result: Result) -> None:
         kept = f"{report.kept:,}"
         if report.narrowed:
             narrow_rows = report.kept - report.narrowed.whole_rows
-            kept += f" ({narrow_rows:,} in {report.narrowed.columns} columns)"
+            form = "shared rows" if report.narrowed.shared else f"{report.narrowed.columns} columns"
+            kept += f" ({narrow_rows:,} in {form})"
         counts = (f"{report.rows:,}", kept, report.bits)
         size = size_text(report.bytes + report.remap_bytes)
         rows.append((report.name, *counts, size, report.sharding, report.kernel))

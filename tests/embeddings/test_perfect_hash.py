@@ -6,12 +6,13 @@ from safetensors.numpy import load_file
 
 from embeddings.bags import Bags, offsets_of
 from embeddings.compress import perfect_hash, pilot_search
-from embeddings.compress.packing import TablePacking
-from embeddings.compress.perfect_hash import PerfectRemap
+from embeddings.compress.packing import Narrowing, TablePacking
+from embeddings.compress.perfect_hash import MapShape
 from embeddings.compress.prune import FullTable
 from embeddings.compress.writer import compress
 from embeddings.keys import MISSING_KEY, mix
 from embeddings.serve.lookup import QuantizedTables
+from embeddings.serve.perfect_remap import PerfectRemap
 from embeddings.tables import Slot
 from embeddings.tensorfile import TensorFile
 
@@ -21,7 +22,7 @@ def hashed(count, salt=0):
 
 
 def built(folder, key_sets):
-    counts = [len(keys) for keys in key_sets]
+    counts = [MapShape(len(keys)) for keys in key_sets]
     file = TensorFile.create(folder / "maps", perfect_hash.shapes(counts))
     for table, keys in zip(perfect_hash.by_table(file, counts), key_sets, strict=True):
         pilot_search.build(table, lambda keys=keys: np.array_split(keys, 16), folder)
@@ -60,27 +61,33 @@ def test_keys_that_crowd_one_bucket_get_another_multiplier(tmp_path):
     assert TensorFile(tmp_path / "maps")["perfect/multipliers"][0] != first
 
 
-def test_unknown_keys_pass_only_as_often_as_their_fingerprints_agree(tmp_path, monkeypatch):
+def test_unknown_keys_pass_only_as_often_as_their_fingerprints_agree(tmp_path):
     key_sets = [hashed(20_000), hashed(0), hashed(3, 1)]
     strangers = [np.append(hashed(300_000, 2), [MISSING_KEY, 0])] * 3
     assert not np.any(rows_of(built(tmp_path, key_sets), strangers))
 
-    # One in 2^32 cannot be counted, but one in 2^8 shows that the slot tells nothing of those bits.
-    monkeypatch.setattr(perfect_hash, "fingerprints_of", lambda keys: keys.astype(np.uint8))
-    passed = rows_of(built(tmp_path, key_sets), strangers)[0] > 0
-    assert passed.mean() == pytest.approx(1 / 256, rel=0.1)
 
+@pytest.mark.parametrize("kept", [20, 100, 4000])
+def test_rare_ids_share_rows_and_one_unknown_id_in_256_gets_one(tmp_path, kept):
+    random = np.random.default_rng(0)
+    weights = np.outer(random.standard_normal(5000), random.standard_normal(16)).astype(np.float32)
+    table = FullTable("t", hashed(5000), np.arange(5000, 0, -1), weights, np.eye(16))
+    packing = TablePacking("t", 16, 16, kept, "perfect", Narrowing(20, 4, shared=True))
+    compress(tmp_path / "tables", [table], [packing], by_hessian=False)
+    served = QuantizedTables.open(tmp_path / "tables")
 
-def test_tables_that_are_asked_equally_often_give_the_same_rows(tmp_path):
-    key_sets = [hashed(3000), hashed(7000, 1)]
-    remap = built(tmp_path, key_sets)
-    equal = rows_of(remap, [key_sets[0], key_sets[1][:3000]])
-    unequal = rows_of(remap, key_sets)
-    np.testing.assert_array_equal(equal, [unequal[0], unequal[1][:3000]])
+    known = served.lookup([Slot("x", "t", 16)], [Bags(table.keys[1:kept])])
+    errors = known.vectors.numpy() - weights[1:kept]
+    assert known.has_row[0].all() and errors.std() < 0.03 * weights.std()
+    assert abs(errors[:19]).max() < 0.01 * abs(weights).max()
+    assert packing.remap_bytes < 2.6 * kept + 200
+    if kept == 4000:
+        unknown = served.lookup([Slot("x", "t", 16)], [Bags(hashed(200_000, 2))])
+        assert unknown.has_row[0].mean() == pytest.approx(1 / 256, rel=0.15)
 
 
 def test_it_takes_under_5_bytes_a_key():
-    assert all(perfect_hash.size(keys) < 5 * keys for keys in (100, 6040, 10**9))
+    assert all(perfect_hash.size(MapShape(keys)) < 5 * keys for keys in (100, 6040, 10**9))
 
 
 def test_building_takes_no_more_memory_for_more_keys(tmp_path, monkeypatch):

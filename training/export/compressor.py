@@ -193,7 +193,8 @@ class TableCompressor:
     def _try(
         self, evaluator: Evaluator, keys: dict[str, np.ndarray], plan: CompressionPlan
     ) -> Evaluation:
-        tables = self._packed(plan, keys)
+        shares_rows = any(each.narrowing and each.narrowing.shared for each in plan.packings)
+        tables = self._packed(plan, None if shares_rows else keys)
         items, bits = None, 0
         if plan.item_vectors:
             bits = plan.item_vectors.packing.bits

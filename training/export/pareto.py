@@ -10,16 +10,20 @@ from itertools import product
 
 import numpy as np
 
-from embeddings.compress.columns import ColumnBasis, sampled_rows
+from embeddings.compress.columns import ColumnBasis, nearest, sampled_rows, shared_rows
 from embeddings.compress.packing import WHOLE_ROW_BITS, Narrowing, TablePacking
 from embeddings.compress.prune import FullTable
 from embeddings.compress.quantize import BITS, distances, quantize
+from embeddings.formats import RemapKind
 from recommender.config.job import Export
 
 SMALL_ROWS = 100  # a table up to this size is never pruned
-_KEPT_SHARES = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, *(0.22 * 0.7**n for n in range(16)), 0)
+_KEPT_SHARES = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, *(0.25 * 0.84**n for n in range(32)), 0)
 _WHOLE_ROWS = (256, 2048, 16_384)
+_WHOLE_BESIDE_SHARED = (64, 512, 4096)
 _FALLBACK_ROUNDS = 3
+# Pruning moves a row too far for a second-order estimate, which falls short by about this factor.
+_PRUNING_FACTOR = 4
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,12 @@ class _TableSample:
             basis = ColumnBasis.fit(table, first_row, fallback, narrowing.columns, self._by_hessian)
             is_rare = self._rows >= first_row
             stored = basis.encode(self._weights[is_rare])
-            stored = quantize(stored, bits, basis.hessian if self._by_hessian else None).values()
+            if narrowing.shared:
+                centres = quantize(shared_rows(stored, self._reads[is_rare]), bits).values()
+                stored = centres[nearest(centres, stored)]
+            else:
+                hessian = basis.hessian if self._by_hessian else None
+                stored = quantize(stored, bits, hessian).values()
             served[is_rare] = basis.decode(stored)
         errors = served - self._weights
         costs: np.ndarray = self._reads * distances(errors, self._table.hessian)
@@ -112,31 +121,31 @@ def table_choices(
     if not has_id_map or table.rows - 1 <= SMALL_ROWS:
         shares = (1,)
     elif export.columns == "auto":
-        narrowings += _narrowings(table)
+        narrowings += _narrowings(table, may_share=export.remap == "approximate")
     sample = _TableSample(table, by_hessian=export.method == "hessian")
     rounding_costs = {form: sample.rounding_costs(*form) for form in product(widths, narrowings)}
 
+    remap: RemapKind = "hashmap" if export.remap == "hashmap" else "perfect"
     choices = []
     for kept in sorted({1 + round((table.rows - 1) * share) for share in shares}):
         stays, pruning_cost = sample.prune(kept)
         for (bits, narrowed), costs in rounding_costs.items():
             if narrowed and kept < narrowed.whole_rows:
                 continue
-            packing = TablePacking(table.name, table.dim, bits, kept, export.remap, narrowed)
-            loss = (pruning_cost + float(costs[stays].sum())) / 2
+            packing = TablePacking(table.name, table.dim, bits, kept, remap, narrowed)
+            loss = (_PRUNING_FACTOR * pruning_cost + float(costs[stays].sum())) / 2
             size = packing.bytes + (packing.remap_bytes if has_id_map else 0)
             choices.append(TableChoice(packing, loss, size))
     return choices
 
 
-def _narrowings(table: FullTable) -> list[Narrowing]:
+def _narrowings(table: FullTable, may_share: bool) -> list[Narrowing]:
     """Columns go in fours, so that FBGEMM's rows are whole bytes at any bit width."""
     column_counts = sorted({4, table.dim // 16 * 4, table.dim // 8 * 4} - {0, table.dim})
-    return [
-        Narrowing(whole_rows, columns)
-        for whole_rows, columns in product(_WHOLE_ROWS, column_counts)
-        if 4 * whole_rows < table.rows
-    ]
+    narrowings = [Narrowing(*each) for each in product(_WHOLE_ROWS, column_counts)]
+    if may_share and 4 * _WHOLE_ROWS[0] < table.rows:
+        narrowings += [Narrowing(whole_rows, 4, shared=True) for whole_rows in _WHOLE_BESIDE_SHARED]
+    return [each for each in narrowings if 4 * each.whole_rows < table.rows]
 
 
 def pareto_front(

@@ -1,7 +1,7 @@
 """What a blend takes from the validation rows: which sources it uses, and their rankers."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class BlendChoices:
     """For the `used` sources."""
     counting_ranker: Ranker | None = None
     """For all sources but the trained models. A job has it if it has a replay and uses a model."""
-    needs_all_links: bool = True
+    needs_all_links: bool = field(default=True, kw_only=True)
     """Whether the ranker would lose more than `export.max_drop` without the stored links."""
 
     @property

@@ -67,8 +67,8 @@ class _StoredBlend:
             notes["usual_totals"],
         )
         rankers = [Ranker.from_tensors(tensors, name) for name in notes["rankers"]]
-        choices = BlendChoices(_reports(notes), *rankers)
-        return _StoredBlend(counts, replace(choices, needs_all_links=notes["all_links"]))
+        choices = BlendChoices(_reports(notes), *rankers, needs_all_links=notes["all_links"])
+        return _StoredBlend(counts, choices)
 
     def save(self, folder: Path) -> None:
         counts, links, choices = self.counts, self.counts.links, self.choices

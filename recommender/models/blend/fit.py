@@ -182,7 +182,8 @@ class _Evidence:
         """Return what the ranker of `names` loses if one source has no candidates and no scores."""
         columns = self._columns(names)
         others = [each in names and each != name for each in self.sources]
-        table = self.examples.table.take(columns, self.examples.offered_by[:, others].any(axis=1))
+        is_offered = np.asarray(self.examples.offered_by[:, others].any(axis=1))
+        table = self.examples.table.take(columns, is_offered)
         table.signals[:, (self._columns([name]) & ~self._columns([]))[columns]] = 0
         pairs = zip(self._ndcgs(self.of(names)[0], ranker), self._ndcgs(table, ranker), strict=True)
         return [with_it - without for with_it, without in pairs]

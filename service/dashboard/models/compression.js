@@ -62,7 +62,8 @@ function tableRow({ name, rows, kept, bits, bytes, remap_bytes: remapBytes, ...t
   });
   const layout = `${table.sharding}, ${table.placement}`;
   const { narrowed } = table;
-  const narrow = narrowed && ` (${count(kept - narrowed.whole_rows)} in ${narrowed.columns} columns)`;
+  const form = narrowed?.shared ? "shared rows" : `${narrowed?.columns} columns`;
+  const narrow = narrowed && ` (${count(kept - narrowed.whole_rows)} in ${form})`;
   const keptText = `${count(kept)}${narrow ?? ""}`;
   const cells = [name, count(rows), keptText, bits, size(bytes + remapBytes), layout, shards];
   return { key: name, cells };
