@@ -59,17 +59,16 @@ def busy_machine(bench: Bench) -> Json:
     job = {"name": "busy", "task": "retrieval", "data": {"train": ratings}, "promote": "always"}
     job |= {"user": "userId", "item": "movieId", "time": "timestamp"}
     settings = {"default": {}, "one thread": {"OMP_NUM_THREADS": "1"}}
-    # What OpenMP and OpenBLAS do unless told.
-    spinning = {"GOMP_SPINCOUNT": "300000", "OPENBLAS_THREAD_TIMEOUT": "28"}
 
-    def seconds(variables: Json) -> float:
-        return bench.train(job, **variables).stages["end"]
+    def seconds() -> dict[str, float]:
+        return {name: bench.train(job, **each).stages["end"] for name, each in settings.items()}
 
-    alone = {name: seconds(each) for name, each in (settings | {"spinning": spinning}).items()}
+    alone = seconds()
     others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
     try:
-        return {"alone": alone, "busy": {name: seconds(each) for name, each in settings.items()}}
+        busy = seconds()
     finally:
         for process in others:
             process.kill()
             process.wait()
+    return {"alone": alone, "busy": busy, "ratio": busy["default"] / busy["one thread"]}

@@ -17,6 +17,7 @@ import httpx
 import psutil
 
 from recommender.errors import ShardrecError
+from service.allocator import JOB_TUNABLES
 from service.home import DATABASE_VARIABLE, Home
 from service.jobs.formats import JobRequest
 from training.failures import main_line
@@ -117,7 +118,7 @@ class LocalLauncher:
         """A job needs the database only to publish to a bucket."""
         withheld = _WITHHELD if self._home.bucket else (*_WITHHELD, DATABASE_VARIABLE)
         given = {name: value for name, value in os.environ.items() if name not in withheld}
-        return given | {"SHARDREC_HOME": str(self._home.path)}
+        return JOB_TUNABLES | given | {"SHARDREC_HOME": str(self._home.path)}
 
 
 def _lower_priority(pid: int) -> None:

@@ -6,7 +6,6 @@ from recommender.store.record import TrainingRecord
 from recommender.store.result import Result
 from training.evaluate.calibration import can_calibrate, recentred
 from training.evaluate.evaluators import ScorerEvaluator, WithAndWithoutEvents
-from training.export.budget import MAX_TRIALS, TRIALS_IN_A_BLEND
 from training.export.report import CompressionReport
 from training.stages.version import UnfinishedVersion
 
@@ -17,7 +16,9 @@ def compress(
     """Choose on the validation rows, unless it is to be `like` an earlier result."""
     if version.full is None:
         return None
-    from training.export.compressor import TableCompressor  # torch
+    # These import torch, which a job without a network never needs.
+    from training.export.budget import MAX_TRIALS, TRIALS_IN_A_BLEND
+    from training.export.compressor import TableCompressor
 
     trials = TRIALS_IN_A_BLEND if len(version.components) > 1 else MAX_TRIALS
     compressor = TableCompressor(version.full, version.spec, version.scratch, version.tasks, trials)

@@ -112,9 +112,8 @@ def _fit(
     if FOLLOWS in used and export.keep == "auto":
         # No standard error is added: it is a bound, as the strongest and the live links stay.
         drops = evidence.drops_without(FOLLOWS, choices.used, choices.ranker)
-        can_spare = all(
-            len(each) >= LEAST_JUDGING_USERS and each.mean() <= max_drop(export) for each in drops
-        )
+        is_judged = len(drops[0]) >= LEAST_JUDGING_USERS
+        can_spare = is_judged and np.mean([each.mean() for each in drops]) <= max_drop(export)
         choices = replace(choices, needs_all_links=not can_spare)
     return choices
 

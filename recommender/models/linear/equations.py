@@ -106,7 +106,8 @@ def sum_equations(
     cross_rows = []
     if blocks:
         terms = np.cumsum(sum(TensorFile(path)["terms"] for path in sums))
-        cuts = terms.searchsorted(np.arange(_TERMS_A_TASK, terms[-1], _TERMS_A_TASK))
+        step = min(_TERMS_A_TASK, 1 + terms[-1] // inputs.tasks.slots)
+        cuts = terms.searchsorted(np.arange(step, terms[-1], step))
         ranges = list(pairwise(np.unique([0, *cuts, len(counts)]).tolist()))
         largest_of = partial(_cross_rows, sorted(blocks.glob("[0-9]*")), matrix, neighbours, folder)
         cross_rows = inputs.tasks.map("neighbours", largest_of, ranges)
