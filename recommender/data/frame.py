@@ -81,6 +81,13 @@ class Column:
             return self
         return Column(self.values, rows if self.index is None else self.index[rows])
 
+    def is_all_text(self) -> bool:
+        """Whether every value is text that is not blank. It takes no Python call for each."""
+        try:
+            return all(map(str.strip, self.values))
+        except TypeError:
+            return False
+
     def or_else(self, other: Column, size: int) -> Column:
         """This column, with its blanks filled from `other`, as in SQL's COALESCE."""
         blank = self.spread(np.fromiter(map(is_blank, self.values), bool, len(self.values)))

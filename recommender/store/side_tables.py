@@ -126,8 +126,9 @@ class SideJoiner:
             self._steps.insert(0, (str(schema.item), catalogue, logged))
 
     def __call__(self, frame: Frame) -> Frame:
-        for key, table, names in self._steps:
-            if key not in frame.columns:
+        for key, table, offered in self._steps:
+            names = [name for name in offered if not frame.column(name).is_all_text()]
+            if key not in frame.columns or not names:
                 continue
             keys = frame.value_keys(key)
             rows = np.where(keys == MISSING_KEY, -1, table.find(keys))

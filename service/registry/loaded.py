@@ -133,6 +133,8 @@ class LoadedModel:
         if self.served.can_score:
             self.predictor.predict([{}])
         catalogue = self.served.data.catalogue
+        if catalogue is not None:
+            import recommender.models.kernels  # noqa: F401  (this compiles the loops of all lists)
         if (
             catalogue is not None
             and self.served.can_retrieve

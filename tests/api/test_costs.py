@@ -1,6 +1,7 @@
 """Small inputs that once cost much. Work is counted in steps and bytes, never in seconds."""
 
 import io
+import os
 import sqlite3
 import struct
 import tarfile
@@ -19,6 +20,7 @@ from tests.support import orders
 from tests.support.jobs import copy_of
 from tests.support.processes import wait_for
 from tests.support.site import site_of
+from training.job_folder import JobFolder
 
 
 def add_items(site, start, stop):
@@ -187,8 +189,14 @@ def test_an_orphaned_transaction_holds_up_only_its_own_model(
 
 
 @pytest.mark.slow
-def test_a_job_s_threads_do_not_spin(site, monkeypatch):
+def test_a_job_yields_the_cores_to_requests_and_its_threads_spin_only_briefly(site, monkeypatch):
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
     monkeypatch.setenv("OMP_DISPLAY_ENV", "verbose")
-    job = site.run(orders.JOB | {"model": {"type": "two_tower"}, "train": {"epochs": 1}})
-    assert "GOMP_SPINCOUNT = '0'" in site.http.get(f"/v1/jobs/{job['id']}/logs").text
+    spec = orders.JOB | {"model": {"type": "two_tower"}, "train": {"epochs": 1}}
+    job = site.call("POST", "jobs", spec, 202)
+    folder = JobFolder(site.home.path / "jobs" / job["id"])
+    site.job_when(job["id"], "running")
+    wait_for(lambda: folder.has_started() and folder.started_pid())
+    assert os.getpriority(os.PRIO_PROCESS, folder.started_pid()) == min(19, os.nice(0) + 10)
+    site.finished(job)
+    assert "GOMP_SPINCOUNT = '10000'" in site.http.get(f"/v1/jobs/{job['id']}/logs").text

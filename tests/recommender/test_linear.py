@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 
 from embeddings.bags import Bags
 from embeddings.tensorfile import save_tensors
@@ -16,7 +17,7 @@ from recommender.features.schema import EventSettings
 from recommender.inference.query import ItemQuery, UserQuery
 from recommender.log.event_log import EventLog
 from recommender.log.histories import Events, Histories
-from recommender.models.linear import equations, solver
+from recommender.models.linear import compress, equations, solver
 from recommender.models.linear.serving import (
     SEQUENCES,
     SETS,
@@ -168,3 +169,29 @@ def test_sparse_scores_and_popularity_choose_as_a_dense_sort_does(items, exclude
     (top,), (top_scores,) = scores.top(count, Bags.one(excluded), allowed)
     assert top[top >= 0].tolist() == best[dense[best] > 0].tolist()
     np.testing.assert_allclose(top_scores[top >= 0], dense[top[top >= 0]], atol=1e-6)
+
+
+def test_pruning_keeps_each_item_s_largest_weights_and_those_of_popular_items():
+    dense = np.random.default_rng(0).standard_normal((ITEMS, ITEMS), np.float32)
+    matrix, counts = as_item_matrix(sparse.csr_array(dense)), np.where(np.arange(ITEMS) < 5, 1e6, 1)
+    pruned = compress.pruned(matrix, compress.saliencies(matrix, counts, 3), 0.18)
+    lengths = np.diff(pruned.offsets)
+    assert lengths.sum() == pytest.approx(0.18 * ITEMS**2, abs=1)
+    assert lengths[:5].min() > 25 and (lengths[5:] == 3).all()
+    assert set(pruned.rows(np.array([9])).ids) == set(np.argsort(-abs(dense[9]))[:3])
+
+    rounded = compress.quantized(matrix).rows(np.arange(ITEMS)).weights.reshape(dense.shape)
+    assert (abs(rounded - dense) <= abs(dense).max(axis=1, keepdims=True) / 253).all()
+
+
+def test_export_settings_apply_to_its_weights(home, monkeypatch):
+    monkeypatch.setattr("recommender.models.closed_form._FEW_WEIGHTS", 100)
+    monkeypatch.setattr("recommender.models.closed_form.LEAST_JUDGING_USERS", 100)
+    whole, rounded, within, careless = (
+        home.train(LINEAR | {"export": export})
+        for export in ({"bits": 32, "keep": 1}, {"keep": 1}, {}, {"max_drop": 1})
+    )
+    sizes = [each.served_bytes["linear"] for each in (whole, rounded, within, careless)]
+    assert 0.5 * sizes[0] > sizes[1] >= sizes[2] >= sizes[3] and sizes[3] < 0.7 * sizes[1]
+    best = whole.main_value("served", "valid")
+    assert within.main_value("served", "valid") == pytest.approx(best, abs=0.005)

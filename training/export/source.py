@@ -100,7 +100,7 @@ def training_record(splits: list[JobFolder], hardware: Hardware) -> TrainingReco
     if not isinstance(folder.prepared.family, NeuralFamily):
         return record
     state, first_fit = latest_state(splits[-1]), latest_state(folder)
-    starts = len(splits) + first_fit.resumed_after_trial
+    starts = len(splits) * (1 + first_fit.resumed_after_trial)
     *earlier_starts, record.start = folder.worker_starts()
     record.training = Training(
         workers=len(record.start.hosts),
