@@ -266,14 +266,16 @@ class ServedModel:
         return source_reasons(name, self.components[name].source, user, positions)
 
     def item_vectors(self, positions: np.ndarray) -> np.ndarray:
-        """[positions, dim]. An inner product is the cosine in the first component that has one."""
+        """[positions, dim]. An inner product is the cosine in the last component that has one."""
         if self._placer is None:
             raise InputError("this model cannot tell how alike two items are.", "diversity")
         return self._placer.item_vectors(positions)
 
     @cached_property
     def _placer(self) -> PlacesItems | None:
-        return next((each for each in self._retrievers if isinstance(each, PlacesItems)), None)
+        return next(
+            (each for each in self._retrievers[::-1] if isinstance(each, PlacesItems)), None
+        )
 
     @property
     def network_scorer(self) -> NetworkScorer:

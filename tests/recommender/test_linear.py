@@ -178,7 +178,7 @@ def test_pruning_keeps_each_item_s_largest_weights_and_those_of_popular_items():
     lengths = np.diff(pruned.offsets)
     assert lengths.sum() == pytest.approx(0.18 * ITEMS**2, abs=1)
     assert lengths[:5].min() > 25 and (lengths[5:] == 3).all()
-    assert set(pruned.rows(np.array([9])).ids) == set(np.argsort(-abs(dense[9]))[:3])
+    assert set(pruned.rows(np.array([9])).ids) == set(np.argsort(-dense[9])[:3])
 
     rounded = compress.quantized(matrix).rows(np.arange(ITEMS)).weights.reshape(dense.shape)
     assert (abs(rounded - dense) <= abs(dense).max(axis=1, keepdims=True) / 253).all()

@@ -25,7 +25,7 @@ JOB |= {"data": {"train": "log.csv"}, "model": {"dim": 8, "max_length": 4, "bloc
 def on_trial(monkeypatch):
     """A small log gets a trial, which the network does not pass by its own growth."""
     monkeypatch.setattr("training.fit.trial._LEAST_ROWS", 0)
-    monkeypatch.setattr("training.fit.trial._FAST_GROWTH", 1000)
+    monkeypatch.setattr("training.fit.trial._GROWTHS_AND_LEADS", ())
 
 
 def test_a_network_that_adds_nothing_stops_after_its_trial_and_still_scores(here, on_trial):
@@ -38,6 +38,12 @@ def test_a_network_that_adds_nothing_stops_after_its_trial_and_still_scores(here
 
     model = here.load("m")
     assert model.recommender.recommend(UserQuery(history=["i1", "i5"]), ItemQuery(1)).ids == ["i9"]
+    assert {shop.group(id) for id in model.recommender.similar("i5", ItemQuery(4)).ids} == {1}
+    vectors, by_linear = (
+        each.item_vectors(np.arange(5))
+        for each in (model.served, model.served.components["linear"].retriever)
+    )
+    assert (vectors == by_linear).all()
     assert np.isfinite(model.predictor.predict([{"user": "u1", "item": "i5"}]).scores[0])
     assert len(look_up(model.served, "item", [["i5"]]).vectors[0]) == 8
 

@@ -1,9 +1,9 @@
 """A short trial, which decides how long the network of a blend trains.
 
-On many logs the other sources leave the network nothing to add. A network that still learns fast at
-the end of the trial goes on training. Any other stops there, and the blend is fitted with it. If
-even that network clearly improves the blend, its training is taken up again. If not, the blend
-leaves it out.
+On many logs the other sources leave the network nothing to add. A network goes on training if at the
+end of the trial it still learns fast, or is far ahead of popularity and still learns. Any other
+stops there, and the blend is fitted with it. If even that network clearly improves the blend, its
+training is taken up again. If not, the blend leaves it out.
 """
 
 from collections.abc import Sequence
@@ -18,9 +18,9 @@ from training.prepared import PreparedSummary
 _LEAST_ROWS = 100_000  # with fewer, all epochs together take only seconds
 _SHORT_EPOCH = 100  # steps
 _LEAST_HALF = 75
-_FAST_GROWTH = (
-    1.25  # of the validation metric, over the second half of the trial, and over popularity
-)
+# Growth is that of the validation metric over the second half of the trial, and lead is the metric
+# over that of popularity. A network goes on if it has reached either pair of these ratios.
+_GROWTHS_AND_LEADS = ((1.25, 1.25), (1.05, 3.0))
 
 
 def trial_steps(spec: JobSpec, summary: PreparedSummary, steps_an_epoch: int) -> int | None:
@@ -55,7 +55,10 @@ def judge(state: CheckpointState, steps: int, answers: Answers) -> None:
     elif state.total_steps == steps:
         # Near the level of popularity, the metric jumps with the places of a few best sellers.
         popularity = _quality([replace(each, top=each.popular) for each in rankings])
-        if quality < _FAST_GROWTH * max(state.halfway_quality or 0, popularity):
+        if not any(
+            quality >= max(growth * (state.halfway_quality or 0), lead * popularity)
+            for growth, lead in _GROWTHS_AND_LEADS
+        ):
             state.ended_by = state.ended_by or "trial"
 
 

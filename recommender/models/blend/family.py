@@ -217,7 +217,8 @@ def _serve(
     is_trained = stored.counts.decayed_counts[0].whole > 0
     is_trained = np.pad(is_trained, (0, counts.item_count - len(is_trained)))
     used, ranker = stored.choices.for_trend(counts.trend, is_trained, earlier)
-    retriever = BlendRetriever(sources, used, ranker, counts, [*parts.values()], is_trained)
+    models, trusts_network = [*parts.values()], stored.choices.reports[0].used
+    retriever = BlendRetriever(sources, used, ranker, counts, models, is_trained, trusts_network)
     if retriever.by_content:
         parts[CONTENT] = retriever.by_content
     # Without a clock, the catalogue's counts are the same and include the held-out rows.

@@ -24,6 +24,7 @@ from recommender.models.blend.segments import SegmentItems
 from recommender.models.protocols import (
     FIRST_BLOCK,
     CandidateSource,
+    PlacesItems,
     Proposal,
     Reason,
     Retriever,
@@ -40,6 +41,7 @@ _LINKED_VOTES = 5.0  # from which a new item's links tell more than its descript
 _FUSED = 100  # items of each list, for `similar`
 _FUSION_OFFSET = 10
 _CONTENT_WEIGHT = 0.3
+_UNTRUSTED_WEIGHT = 0.2  # so its own best item ranks with the 40th of another list
 _NEW_ITEM_VOTE = 1.2  # about what an item gets that two models each put seventh
 
 
@@ -61,13 +63,18 @@ class BlendRetriever:
         counts: BlendCounts,
         models: list[Retriever],
         is_trained: np.ndarray,
+        trusts_network: bool,
     ) -> None:
-        """`models` are the earlier components, the network first. `is_trained` is bool [items]."""
+        """`models` are the earlier components, the network first. `is_trained` is bool [items].
+
+        A network that the blend has left out may have had only its trial, and is not trusted.
+        """
         self._all_sources = sources
         self._sources = {name: sources[name] for name in used}
         self._ranker = ranker
         self._content = counts.content
         self._models = models
+        self._trusts_network = trusts_network
         segments = sources.get(SEGMENT)
         self._segments = segments if isinstance(segments, SegmentItems) else None
         self._is_trained = is_trained
@@ -180,11 +187,12 @@ class BlendRetriever:
         """
         depth = max(k, _FUSED)
         lists = []
-        for model in self._models:
+        for number, model in enumerate(self._models):
             top = model.similar(item, depth, excluded, allowed)
             if top is not None:
                 (positions,), (scores,) = top
-                lists.append((positions[(positions >= 0) & (scores > 0)], 1.0))
+                weight = 1.0 if number or self._trusts_network else _UNTRUSTED_WEIGHT
+                lists.append((positions[(positions >= 0) & (scores > 0)], weight))
         if not self._is_trained[item]:  # only live events can have linked it to other items
             links = self._together.rows(np.array([item]))
             linked = SparseScores.of_terms(len(self._is_trained), links, [links.weights_or_ones])
@@ -206,6 +214,11 @@ class BlendRetriever:
         )
         scores = np.bincount(inverse, np.concatenate(votes)) / sum(weight for _, weight in lists)
         return self._popular.padded(top_items(positions, scores, k), excluded, allowed)
+
+    def item_vectors(self, positions: np.ndarray) -> np.ndarray:
+        models = self._models if self._trusts_network else self._models[1:]
+        placer = next(model for model in models if isinstance(model, PlacesItems))
+        return placer.item_vectors(positions)
 
     def _content_votes(self, nearest: np.ndarray, weight: float) -> np.ndarray:
         """No model votes for an item that nobody has had, so the nearest few such get more here."""

@@ -12,14 +12,15 @@ _LARGEST_CODE = 127
 def saliencies(matrix: ItemMatrix, counts: np.ndarray, least_an_item: int) -> np.ndarray:
     """Return for each weight the squared error that its loss would add: w^2 x its item's events.
 
-    An item's few largest are infinite, so that a rare item still has neighbours.
+    An item's few highest positive ones are infinite, so that a rare item still has neighbours.
     """
     rows = Bags(matrix.targets, matrix.offsets)
     owners, squares = rows.owners, np.square(matrix.weights)
     # The bits of positive floats sort as they do.
-    rising = np.argsort(owners << 32 | squares.view(np.int32))
+    rising = np.argsort(owners << 32 | matrix.weights.clip(0).view(np.int32))
     values = squares * counts[owners].astype(np.float32)
-    values[rising[rows.steps_back < least_an_item]] = np.inf
+    highest = rising[rows.steps_back < least_an_item]
+    values[highest[matrix.weights[highest] > 0]] = np.inf
     return np.asarray(values)
 
 
