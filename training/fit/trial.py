@@ -1,7 +1,7 @@
 """A short trial, which decides how long the network of a blend trains.
 
-On many logs the other sources leave the network nothing to add. A network goes on training if at the
-end of the trial it still learns fast, or is far ahead of popularity and still learns. Any other
+On many logs the other sources leave the network nothing to add. A network goes on training if at
+the end of the trial it still learns fast, or is far ahead of popularity and still learns. Any other
 stops there, and the blend is fitted with it. If even that network clearly improves the blend, its
 training is taken up again. If not, the blend leaves it out.
 """
