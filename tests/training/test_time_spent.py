@@ -8,13 +8,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from embeddings.bags import Bags
 from recommender.config.job import Train
 from recommender.inference.lookup import look_up
 from recommender.inference.query import ItemQuery, UserQuery
+from recommender.models.neural.objective import ValidationRankings
 from tests.support import shop
 from tests.support.jobs import RanksExecutor, arrays
 from tests.support.processes import wait_for
 from training.executors.threads import FreeCores, ThreadTasks
+from training.fit import trial
+from training.fit.checkpoint_files import CheckpointState
 from training.fit.schedule import with_default_epochs
 
 JOB = {"name": "m", "task": "retrieval", "user": "user", "item": "item", "order": "at"}
@@ -72,6 +76,26 @@ def test_two_workers_end_a_trial_together(here):
     result = here.train(JOB, workers=2)
     assert (result.training.workers, result.training.restarts) == (2, 0)
     assert any("short trial" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    ("halfway", "popular", "now", "goes_on"),
+    [
+        (10, 10, 13, True),
+        (10, 12, 13, False),
+        (30, 10, 33, True),
+        (30, 20, 33, False),
+        (33, 1, 33, False),
+    ],
+)
+def test_a_network_passes_by_growing_fast_or_by_growing_far_ahead(halfway, popular, now, goes_on):
+    def lists(hits):
+        return np.where(np.arange(100)[:, None] < hits, np.arange(10), 1 + np.arange(10))
+
+    state, wanted = CheckpointState(), Bags.of([[0]] * 100)
+    for state.total_steps, hits in ((75, halfway), (150, now)):
+        trial.judge(state, 150, [ValidationRankings(lists(hits), wanted, 11, lists(popular))])
+    assert state.ended_by == (None if goes_on else "trial")
 
 
 def test_given_epochs_are_all_trained(here, on_trial):
