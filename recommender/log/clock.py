@@ -90,7 +90,7 @@ class LiveCounts:
             sign * np.append(events.strengths, -events.withdrawn_strengths),
             item_count,
         )
-        self.touched.append(positions[is_counted])
+        self.touched.append(positions[positions >= 0])  # an impression too can date an item
 
     def is_newest_among(self, events: EventArrays) -> bool:
         return bool((events.times >= self.newest).any())

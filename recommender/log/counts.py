@@ -8,7 +8,7 @@ import numpy as np
 
 from recommender.log.item_array import ItemArray
 
-_LEAST_SCALE = 1e-100
+_LEAST_SCALE = 0.5
 _TRACE = 1e-12
 
 
@@ -59,7 +59,8 @@ class RunningCounts:
 
     It is forward decay (Cormode and others, 2009): time passing only changes a scale for each row,
     and an event is added divided by that scale. All states share `_sums`, which is changed in
-    place, so an earlier state may come to include later events.
+    place, so an earlier state may come to include later events. They count at most twice there,
+    because the sums are copied and rescaled as soon as a scale has halved.
     """
 
     half_lives: Sequence[float]

@@ -104,6 +104,13 @@ def test_running_counts_equal_those_that_are_decayed_item_by_item():
         assert running.row(1).total == pytest.approx(plain.rows[1].sum())
 
 
+def test_a_state_in_use_is_not_thrown_off_by_the_first_event_after_a_quiet_night():
+    event = (np.array([0]), np.zeros(1), np.ones((2, 1)), 1)
+    served = RunningCounts.zeros([300.0]).with_events(*event)
+    served.aged(12 * 3600).with_events(*event)
+    assert served.whole.rows.tolist() == [[1], [1]]
+
+
 def test_a_large_catalogue_s_lazy_counts_give_the_lists_of_a_small_one_s(shop_home, monkeypatch):
     users = ("u1", "u2", "v3", "nobody")
     small = Live(shop_home, "next")

@@ -14,12 +14,13 @@ from recommender.inference.lookup import look_up
 from recommender.inference.query import ItemQuery, UserQuery
 from recommender.models.neural.objective import ValidationRankings
 from tests.support import shop
-from tests.support.jobs import RanksExecutor, arrays
+from tests.support.jobs import CPU, RanksExecutor, arrays
 from tests.support.processes import wait_for
 from training.executors.threads import FreeCores, ThreadTasks
 from training.fit import trial
-from training.fit.checkpoint_files import CheckpointState
+from training.fit.checkpoint_files import CheckpointState, latest_state
 from training.fit.schedule import with_default_epochs
+from training.fit.trainer import Interruptions, Trainer
 
 JOB = {"name": "m", "task": "retrieval", "user": "user", "item": "item", "order": "at"}
 JOB |= {"data": {"train": "log.csv"}, "model": {"dim": 8, "max_length": 4, "blocks": 1}}
@@ -96,6 +97,23 @@ def test_a_network_passes_by_growing_fast_or_by_growing_far_ahead(halfway, popul
     for state.total_steps, hits in ((75, halfway), (150, now)):
         trial.judge(state, 150, [ValidationRankings(lists(hits), wanted, 11, lists(popular))])
     assert state.ended_by == (None if goes_on else "trial")
+
+
+def test_a_job_that_is_stopped_on_the_last_step_of_its_trial_is_still_judged(
+    here, on_trial, monkeypatch
+):
+    shop.walks(8, users=800).to_csv(here.data / "log.csv", index=False)
+    trainer = Trainer(run := here.prepare(JOB), CPU)
+
+    def stop_at_the_end():
+        is_last = trainer.state.total_steps + 1 == 2 * trainer.worker.steps_an_epoch
+        return Interruptions(stop=is_last)
+
+    monkeypatch.setattr(trainer, "_interruptions", stop_at_the_end)
+    trainer.fit()
+    assert not latest_state(run.folder).finished
+    result = here.finish(run)
+    assert (result.training.epochs, result.training.restarts) == (3, 1)
 
 
 def test_given_epochs_are_all_trained(here, on_trial):

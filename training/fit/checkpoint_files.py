@@ -46,6 +46,8 @@ class CheckpointState(BaseModel):
     finished: bool = False
     ended_by: Literal["trial", "time"] | None = None
     """What has ended the run before its epochs or its gains ran out: see `trial.py`."""
+    last_look: int = 0
+    """The `total_steps` at which the trial last looked at the validation rows."""
     halfway_quality: float | None = None
     """The validation metric in the middle of the trial."""
     resumed_after_trial: bool = False

@@ -41,11 +41,14 @@ def trial_steps(spec: JobSpec, summary: PreparedSummary, steps_an_epoch: int) ->
 def next_look(state: CheckpointState, steps: int | None) -> int | None:
     """Return after how many steps in all the trial next looks at the validation rows."""
     looks = (steps // 2, steps) if steps else ()
-    return next((look for look in looks if look > state.total_steps), None)
+    # A run that was stopped on the very step of a look has yet to take it.
+    earliest = max(state.total_steps, state.last_look + 1)
+    return next((look for look in looks if look >= earliest), None)
 
 
 def judge(state: CheckpointState, steps: int, answers: Answers) -> None:
     """Take note of the validation metric, and end the run if the trial is over and has failed."""
+    state.last_look = state.total_steps
     rankings = [each for each in answers if isinstance(each, ValidationRankings)]
     quality = _quality(rankings)
     if not quality:  # a network that finds nothing yet has not had its chance

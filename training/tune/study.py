@@ -96,7 +96,8 @@ class Study:
         examples = round(batch_size * sum(summary.shards["train"]) / summary.rows.train)
         changes = {
             "data": StoredSchema.of(family.schema),
-            "components": components_of(spec, family),
+            # Without the blend, which is not tuned, the network is not cut short by its trial.
+            "components": components_of(spec, family)[:1],
             "examples_a_batch": max(1, examples),
         }
         own.complete(summary.model_copy(update=changes))

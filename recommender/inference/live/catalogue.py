@@ -28,16 +28,16 @@ class LiveCatalogue(Catalogue):
         self._added = KeyIndex(np.empty(0, np.int64))
         self._train_counts = stored.train_counts
         self.confidence = stored.confidence
-        self._live_counts = ItemArray.of(np.zeros(len(stored)))
+        self._live_counts = ItemArray.of(np.broadcast_to(0.0, len(stored)))
 
     def with_items(self, keys: np.ndarray, ids: Sequence[str]) -> LiveCatalogue:
-        """They must be new to it."""
+        """They must be new to it. The result has no live counts yet."""
         grown = copy(self)
         grown.keys = np.append(self.keys, keys)
         grown._added_ids = [*self._added_ids, *ids]
         grown._added = KeyIndex(grown.keys[len(self.stored) :])
         grown._train_counts = np.pad(self._train_counts, (0, len(keys)))
-        grown._live_counts = self._live_counts.padded(len(grown.keys))
+        grown._live_counts = ItemArray.of(np.broadcast_to(0.0, len(grown.keys)))
         grown.confidence = np.append(self.confidence, confidence_of(np.zeros(len(keys))))
         return grown
 

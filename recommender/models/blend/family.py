@@ -144,7 +144,9 @@ class BlendFamily(ClosedFormFamily[Section]):
             usual_totals=kept.counts.usual_totals if kept else None,
         )
         if kept:
-            return replace(kept, counts=counts).save(folder)
+            needs_all_links = kept.choices.needs_all_links or inputs.export.keep != "auto"
+            choices = replace(kept.choices, needs_all_links=needs_all_links)
+            return _StoredBlend(counts, choices).save(folder)
         counts = replace(counts, usual_totals=[each.counts.total for each in counts.recent_first])
         _StoredBlend(counts, fit_blend(inputs, counts)).save(folder)
 

@@ -128,8 +128,10 @@ class LinearFitter:
             self._is_in_blend,
         )
         matrix = compressed(share)
+        # A warm start inherits only a share that the validation rows have chosen.
+        kept = {name: share} if self._inputs.export.keep == "auto" else {}
         choices = LinearChoices(
-            l2={name: best.l2}, activity_power=best.power, kept={name: share}, queries=queries
+            l2={name: best.l2}, activity_power=best.power, kept=kept, queries=queries
         )
         return self._saved(choices, matrix), [self._quality(query, matrix) for query in queries]
 
