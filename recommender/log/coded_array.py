@@ -22,6 +22,9 @@ class CodedArray:
     def __getitem__(self, index: Any) -> np.ndarray:
         return self.values.take(self.codes[index])
 
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("Index a coded array before comparing it: `[:]` decodes all of it.")
+
 
 Column = np.ndarray | CodedArray
 

@@ -51,7 +51,7 @@ def test_a_history_keeps_order_time_repeats_and_type(here):
     entries = stored.in_time_order(np.arange(len(stored.items)))
     assert stored.weights[entries].tolist() == [1, 1, SEEN_ONLY, 10, 5]
     assert stored.types[entries[-1]] == id_key("buy")
-    assert stored.times.min() == pd.Timestamp("2024-01-01", tz="Asia/Tokyo").timestamp()
+    assert stored.times[:].min() == pd.Timestamp("2024-01-01", tz="Asia/Tokyo").timestamp()
     assert "1 row repeated a user, item and time, and was merged" in result.notes[0]
 
 
@@ -212,7 +212,7 @@ def test_a_dislike_follows_the_step_before_it_and_outlives_a_warm_start(here):
     assert history(here, "a", SplitPart.VALID) == "yz"
     write(here, [("b", "w", 1)])
     here.train(shop.but(job, train={"warm_start": 1}))
-    assert (here.load("m").served.data.histories.weights == SEEN_ONLY).sum() == 2
+    assert (here.load("m").served.data.histories.weights[:] == SEEN_ONLY).sum() == 2
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def train(home, log, job=JOB):
 
 
 def stored_times(home):
-    return sorted(home.load("m").served.data.histories.times.tolist())
+    return sorted(home.load("m").served.data.histories.times[:].tolist())
 
 
 def times_of(log):
