@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_MOST_COPIED = 1 << 22  # values. A larger copy would add much to a step's peak of memory.
 _LEAST_WORK = 1 << 20  # multiplications; below this, oneDNN's cost for each call outweighs its gain
 # It compiles for each new shape, at a millisecond and half a megabyte. Round sizes come again.
 _ROUND_ROWS = 256
@@ -50,7 +51,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
     """Return gradient.T @ x. oneDNN copies its first operand, so that is the narrower one."""
-    if not _pays(x, gradient.shape[1]):
+    if not _pays(x, gradient.shape[1]) or min(x.numel(), gradient.numel()) > _MOST_COPIED:
         return gradient.T @ x
     if gradient.shape[1] <= x.shape[1]:
         return _product(gradient.T, x.T)
