@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from embeddings.bags import Bags
 from recommender.config.job import Train
@@ -160,6 +161,14 @@ def test_a_task_s_error_reaches_the_job(monkeypatch):
     assert tasks.map("test", lambda n: 12 // n, [1, 2, 3, 4, 6]) == [12, 6, 4, 3, 2]
     with pytest.raises(ZeroDivisionError):
         tasks.map("test", lambda n: 12 // n, [1, 0, 3])
+
+
+def test_the_thread_count_is_set_again_after_something_else_has_changed_it():
+    cores = FreeCores(1)
+    cores.use()
+    torch.set_num_threads(2)
+    cores.use()
+    assert torch.get_num_threads() == 1
 
 
 def test_cores_that_other_processes_keep_busy_are_not_counted():

@@ -53,8 +53,8 @@ class FreeCores:
         if self._applied != (threads, bool(torch)):
             self._applied = (threads, bool(torch))
             ThreadpoolController().limit(limits=threads, user_api="blas")
-            if torch:
-                torch.set_num_threads(threads)
+        if torch and torch.get_num_threads() != threads:  # a new trainer sets it too
+            torch.set_num_threads(threads)
 
 
 class ThreadTasks(Tasks):
