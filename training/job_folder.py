@@ -27,6 +27,7 @@ from typing import IO
 from recommender.storage.base import FolderStorage, Storage
 from recommender.store.record import WorkerStart
 from training.ingest.live_snapshot import LiveSnapshot
+from training.job_log import log_line
 from training.prepared import PreparedData
 from training.progress import Progress
 from training.workspace import BLOBS, INDEX, Index, Workspace, workspace_of
@@ -77,7 +78,7 @@ class JobFolder:
         self.forget_process()
         self.storage.remove(_CANCEL)
         self.storage.write(_REQUEST, request_json.encode())
-        self.enter_stage("starting")
+        self._set_stage("starting")
 
     def request_json(self) -> bytes | None:
         """Return None for a job that has never been started."""
@@ -156,6 +157,10 @@ class JobFolder:
         self.storage.write_soon(_PROGRESS, progress.model_dump_json().encode())
 
     def enter_stage(self, stage: str) -> None:
+        log_line(f"Stage: {stage}.")
+        self._set_stage(stage)
+
+    def _set_stage(self, stage: str) -> None:
         self.storage.flush()
         self.write_progress(self.progress().model_copy(update={"stage": stage}))
         self.storage.flush()

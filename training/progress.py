@@ -16,6 +16,8 @@ class Progress(BaseModel):
     step: int = 0
     """Within the epoch."""
     steps: int = 0
+    refit: bool = False
+    """Whether this epoch is the extra one that also learns from the validation rows."""
     cache_hit_rate: float | None = None
     """Of the UVM cache, on CUDA."""
     curve: list[CurvePoint] = []

@@ -187,12 +187,27 @@ class FoundUsers(TypedDict):
     users: list[FoundUser]
 
 
+class ItemValue(TypedDict):
+    """A value of an item column, and how many items have it."""
+
+    value: str
+    items: int
+
+
+class ItemValues(TypedDict):
+    """The commonest values of an item column."""
+
+    version: int
+    values: list[ItemValue]
+
+
 class HistoryEntry(TypedDict):
     """One event of a user."""
 
     item: str
     time: str | None
     type: str | None
+    label: float | None
 
 
 class ShownUser(FoundUser):
@@ -239,7 +254,10 @@ class TablePreview(TypedDict):
     """A table's columns and first rows."""
 
     name: str
+    paths: list[str | dict[str, str]]
     files: int
+    has_header: bool
+    likeliest_log: bool
     columns: list[str]
     rows: list[list[str | None]]
 
@@ -311,6 +329,7 @@ class CurvePoint(TypedDict):
     epoch: float
     loss: float
     metric: float | None
+    refit: bool
 
 
 class Progress(TypedDict):
@@ -320,6 +339,7 @@ class Progress(TypedDict):
     epoch: int
     step: int
     steps: int
+    refit: bool
     cache_hit_rate: float | None
     curve: list[CurvePoint]
 
@@ -334,6 +354,7 @@ class Job(TypedDict):
     created: str
     started: str | None
     ended: str | None
+    seconds: float
     promote: str | None
     progress: Progress
     error: str | None
@@ -411,7 +432,9 @@ class OnlineResults(TypedDict):
     versions: list[Report]
     comparisons: list[Report]
     value_comparisons: list[Report]
+    leaders: list[Report]
     scenarios: list[Report]
+    last_split: int | None
     summary: list[str]
 
 
@@ -423,7 +446,20 @@ class Schedule(TypedDict):
     job: dict[str, Any]
     next: str
     last_job: str | None
+    last_ended: str | None
     error: str | None
+    troubles: list[str]
+
+
+class DriftReport(TypedDict):
+    """How far the rows that were scored lately differ from the training rows."""
+
+    version: int
+    features: dict[str, float]
+    drifted: list[str]
+    score: float | None
+    mean_score: float | None
+    expected_mean_score: float
 
 
 class Health(TypedDict):

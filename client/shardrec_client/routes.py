@@ -195,6 +195,14 @@ class LiveDataRoutes:
         return Call("GET", path_of("models", model, "items"), query=query)
 
     @route
+    def item_values(
+        self, model: str, column: str, *, limit: int | None = None, version: int | None = None
+    ) -> Call[replies.ItemValues]:
+        """List the commonest values of an item column, as a filter would name them."""
+        query = {"column": column, "limit": limit, "version": version}
+        return Call("GET", path_of("models", model, "item-values"), query=query)
+
+    @route
     def item(self, model: str, id: Id, *, version: int | None = None) -> Call[replies.ShownItem]:
         """An item as it is served now."""
         return Call("GET", path_of("models", model, "items", id), query={"version": version})
@@ -325,9 +333,16 @@ class DataRoutes:
         )
 
     @route
-    def sample(self, path: inputs.Paths) -> Call[replies.Sampled]:
+    def sample(
+        self,
+        path: inputs.Paths,
+        *,
+        has_header: Mapping[str, bool] | None = None,
+        columns: Mapping[str, Sequence[str]] | None = None,
+    ) -> Call[replies.Sampled]:
         """The columns and first rows of the log, and of any side tables after it."""
-        return Call("POST", path_of("samples"), {"path": path}, is_repeatable=True, is_slow=True)
+        body = without_none(path=path, has_header=has_header, columns=columns)
+        return Call("POST", path_of("samples"), body, is_repeatable=True, is_slow=True)
 
     @route
     def draft(
@@ -337,9 +352,12 @@ class DataRoutes:
         user: str | None = None,
         item: str | None = None,
         label: str | None = None,
+        has_header: Mapping[str, bool] | None = None,
+        columns: Mapping[str, Sequence[str]] | None = None,
     ) -> Call[replies.Drafted]:
         """Drafts a job for the log and any side tables. Roles that are not given are guessed."""
         body = without_none(path=path, user=user, item=item, label=label)
+        body |= without_none(has_header=has_header, columns=columns)
         return Call("POST", path_of("drafts"), body, is_repeatable=True, is_slow=True)
 
     @route
@@ -523,6 +541,11 @@ class ModelRoutes:
     ) -> Call[replies.OnlineResults]:
         """By version, the share of lists that led to each type of event."""
         return Call("GET", path_of("models", model, "online"), query={"split": split})
+
+    @route
+    def drift(self, model: str, *, version: int | None = None) -> Call[replies.DriftReport]:
+        """Compare the rows that a server process has lately scored with the training rows."""
+        return Call("GET", path_of("models", model, "drift"), query={"version": version})
 
 
 class OperationsRoutes:

@@ -14,6 +14,7 @@ _LEAST_ROWS = 200  # with fewer, chance alone gives an index above 0.05
 _MEMORY = 2000  # rows. Each older one counts for less, by a factor of e over so many
 _ROWS_A_CALL = 500
 _CALLS_A_SECOND = 20
+_LARGE_CHANGE = 0.25  # the customary threshold for a population stability index
 _BURST = 2000  # calls
 _LEAST_SHARE = 1e-3  # of a bin, so that an empty one has a finite logarithm
 
@@ -26,6 +27,11 @@ class Drift:
     score: float | None
     mean_score: float | None
     expected_mean_score: float
+
+    @property
+    def drifted(self) -> list[str]:
+        """The features whose distribution has changed a lot."""
+        return [name for name, index in self.features.items() if index > _LARGE_CHANGE]
 
 
 class _Recent:

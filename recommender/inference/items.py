@@ -9,7 +9,7 @@ import numpy as np
 
 from embeddings.keys import is_among, keys_of
 from recommender.data.frame import fold
-from recommender.errors import NotFoundError, quoted
+from recommender.errors import ForbiddenError, NotFoundError, quoted
 from recommender.inference.lists.columns import ItemColumns, require_modest_size
 from recommender.inference.lists.text_index import TextIndex
 from recommender.models.sources import PopularityOrder
@@ -17,6 +17,7 @@ from recommender.store.live_log import Fields
 from recommender.store.version_data import VersionData
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
+_LONGEST_VALUE = 200
 _RELEVANCE_STEPS = 4  # within one step, the more popular item comes first
 
 
@@ -78,6 +79,13 @@ class ItemFinder:
             positions, steps = positions[is_wanted], steps[is_wanted]
         order = np.lexsort((-popularity[positions], -steps))
         return self._details(positions[order[:limit]])
+
+    def commonest_values(self, column: str, limit: int) -> list[tuple[str, int]]:
+        """Return a column's values for a filter to name. Long texts are left out."""
+        if self._readable is not None and fold(column) not in self._readable:
+            raise ForbiddenError("this key may not read that field.", "column")
+        values = self._columns.commonest_values(column, limit)
+        return [(value, items) for value, items in values if len(value) <= _LONGEST_VALUE]
 
     def _details(self, positions: np.ndarray) -> list[ItemDetails]:
         changes = self._data.item_changes

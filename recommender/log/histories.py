@@ -166,6 +166,7 @@ class Histories:
     baskets     int64 [entries]     the key of the `basket`
     event_ids   int64 [entries]     the key of the `event_id`
     positions   float32 [entries]   the `position`, or NaN
+    labels      float32 [entries]   a regression's main label, or NaN. It is only shown to people
     context_keys  int64 [entries, columns]    the values of `EventSettings.context_columns`
     points/*    see `window_counts.py`
 
@@ -188,6 +189,7 @@ class Histories:
         self.baskets = read_column(file, "baskets")
         self.event_ids = read_column(file, "event_ids")
         self.positions = read_column(file, "positions")
+        self.labels = read_column(file, "labels")
         self.context_keys = read_column(file, "context_keys")
         self._chronology = file.get("chronology")
         self._notes = file.notes
@@ -337,6 +339,7 @@ class HistoryBlock(EncodedRows):
     baskets: np.ndarray | None = None
     event_ids: np.ndarray | None = None
     positions: np.ndarray | None = None
+    labels: np.ndarray | None = None
     context_keys: np.ndarray | None = None
 
     def context(self, entries: np.ndarray) -> EncodedRows:

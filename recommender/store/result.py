@@ -124,6 +124,14 @@ class CurvePoint(Report):
     """The mean training loss since the point before."""
     metric: float | None = None
     """The network's main metric on the validation rows, at the end of an epoch."""
+    refit: bool = False
+    """Whether it belongs to the pass that also learns from the validation rows."""
+
+    def describe(self) -> str:
+        """Return the line that the job's log and the command line show for a whole epoch."""
+        line = "Refit" if self.refit else f"Epoch {self.epoch:.0f}"
+        line += f": loss {self.loss:.4f}"
+        return line if self.metric is None else f"{line}, validation {self.metric:.4f}"
 
 
 class Training(Report):
@@ -131,6 +139,7 @@ class Training(Report):
 
     workers: int
     epochs: int
+    """A refit is not counted."""
     restarts: int
     rows_per_second: float
     best_epoch: int

@@ -25,11 +25,11 @@ _ROUTES = {
     "lists": rf"{_LISTS}|POST /v1/tokens",
     "predict": rf"\w+ {_MODEL}/(predict|explain|lookup)",
     "events": rf"{_EVENTS}|POST /v1/tokens",
-    "catalogue": rf"GET {_MODEL}/items(/.*)?|PATCH {_MODEL}/(items|users)",
+    "catalogue": rf"GET {_MODEL}/(items(/.*)?|item-values)|PATCH {_MODEL}/(items|users)",
     "jobs": (
         r"\w+ /v1/(jobs|data)(/.*)?|POST /v1/(drafts|samples|job-files)"
         r"|GET /v1/(models|model-summaries)"
-        rf"|\w+ {_MODEL}(/(schedule|export|evaluate|live|rollback|traffic|online))?"
+        rf"|\w+ {_MODEL}(/(schedule|export|evaluate|live|rollback|traffic|online|drift))?"
         rf"|\w+ {_MODEL}/versions/[^/]+(/job-file)?"
     ),
     "metrics": r"\w+ /metrics",  # only SHARDREC_API_KEY has this one

@@ -35,6 +35,9 @@ Revision = Annotated[
     str | None,
     Query(max_length=64, description="The change is refused unless the model still has this one."),
 ]
+VersionQuery = Annotated[
+    int | None, Query(ge=1, lt=2**31, description="The live one unless given.")
+]
 Weight = Annotated[StrictFloat, Field(ge=-1e6, le=1e6)]
 # pydantic holds the GIL while it validates. A call into Python after each bag lets other
 # threads in.
@@ -157,6 +160,21 @@ class ModelSummaries(BaseModel):
     """Every model, with the numbers of its versions."""
 
     models: list[ModelSummary]
+
+
+class DriftReport(BaseModel):
+    """Population stability indexes (PSI). A figure is missing until 200 rows have been scored."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    version: int
+    features: dict[str, float]
+    drifted: list[str]
+    """The features whose PSI is above 0.25."""
+    score: float | None
+    """The PSI of the scores, against those of the validation rows."""
+    mean_score: float | None
+    expected_mean_score: float
 
 
 class Health(BaseModel):

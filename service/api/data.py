@@ -4,9 +4,9 @@ import asyncio
 from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Query, Request
-from pydantic import BaseModel, Field, StrictStr, model_validator
+from pydantic import BaseModel, Field, StrictBool, StrictStr, model_validator
 
-from recommender.config.job import Paths
+from recommender.config.job import ColumnNames, Paths, at_most
 from recommender.config.loader import job_as_yaml, parse_job, parse_job_text
 from recommender.config.section import Text
 from service.api.bodies import Body
@@ -19,11 +19,13 @@ from service.registry.versions import Registry
 from training.draft.document import Decision
 from training.draft.job import DraftRequest, draft_job
 from training.draft.preview import TablePreview, preview_tables
+from training.draft.tables import HeaderChoices
 from training.ingest.inputs import check_job
 from training.read.browse import FolderListing, list_folder
 from training.read.paths import DataRoot
 
 MAX_CONVERTED_BYTES = 1 << 20  # YAML is read and written in Python, beside the requests
+MAX_PATHS = 1000
 BINARY_BODY = {
     "requestBody": {
         "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
@@ -41,8 +43,14 @@ class Uploaded(BaseModel):
 class SampleData(Body):
     """Data to look at."""
 
-    path: Annotated[Paths, Field(max_length=1000)]
+    path: Annotated[Paths, Field(max_length=MAX_PATHS)]
     """The log, or a list of it and then side tables. Each is a path or a query, as in a job."""
+    has_header: Annotated[dict[Text, StrictBool], at_most(MAX_PATHS)] = {}
+    """By path, whether the first row names the columns. It is detected unless given."""
+    columns: Annotated[
+        dict[Text, Annotated[ColumnNames, Field(min_length=1)]], at_most(MAX_PATHS)
+    ] = {}
+    """By path, names for the columns of a file that has no header."""
 
 
 class Sampled(BaseModel):
@@ -122,14 +130,23 @@ def routes(root: DataRoot, registry: Registry) -> APIRouter:
     async def sample(body: SampleData, grant: Granted) -> Sampled:
         """The columns and the first rows of each table."""
         await asyncio.to_thread(require_own_data, grant, registry, body.path, "path")
+        headers = HeaderChoices(body.has_header, body.columns)
         async with reading:
-            return Sampled(tables=await asyncio.to_thread(preview_tables, root, body.path))
+            return Sampled(tables=await asyncio.to_thread(preview_tables, root, body.path, headers))
 
     @router.post("/drafts")
     async def draft(body: DraftJob, grant: Granted) -> Drafted:
         """Draft a job from a sample of the data, as `shardrec init` does. Nothing is stored."""
         await asyncio.to_thread(require_own_data, grant, registry, body.path, "path")
-        request = DraftRequest(body.path, body.user, body.item, body.label, is_command=False)
+        request = DraftRequest(
+            body.path,
+            body.user,
+            body.item,
+            body.label,
+            body.has_header,
+            body.columns,
+            is_command=False,
+        )
         async with reading:
             drafted = await asyncio.to_thread(draft_job, root, request)
         return Drafted(

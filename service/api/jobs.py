@@ -10,6 +10,7 @@ from recommender.config.job import JobSpec
 from recommender.errors import ForbiddenError
 from service.api import bodies
 from service.api.grants import Granted
+from service.api.models import Number
 from service.api.own_data import require_own_data, sources_of
 from service.api.problems import documented
 from service.api.routes import JsonRoute
@@ -78,6 +79,11 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
     def resume(id: str, body: bodies.Resume | None = None) -> Job:
         """Continue a failed or cancelled job from its last checkpoint."""
         return queue.resume(id, body.workers if body else None)
+
+    @router.delete("/models/{name}/versions/{n}", status_code=204, tags=["models"])
+    def delete_version(name: str, n: Number) -> None:
+        """Delete a version. It is refused while the version has traffic, or a job needs it."""
+        queue.delete_version(name, n)
 
     @router.post("/models/{name}/export", status_code=202)
     def export(name: str, body: bodies.ExportAgain | None = None) -> Job:

@@ -8,6 +8,7 @@ from recommender.errors import InputError
 from recommender.inference.items import ItemDetails, ItemFinder
 from recommender.inference.lists.text_index import MAX_QUERY_LENGTH
 from service.api import live_bodies as bodies
+from service.api.bodies import VersionQuery as Version
 from service.api.grants import Granted
 from service.api.problems import documented
 from service.api.routes import JsonRoute, reply
@@ -16,7 +17,6 @@ from service.live.gateway import LiveGateway
 MAX_ITEM_IDS = 200
 SearchText = Annotated[str, Query(max_length=MAX_QUERY_LENGTH)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
-Version = Annotated[int | None, Query(ge=1, lt=2**31, description="The live one unless given.")]
 
 
 async def _leave_to_merge(request: Request) -> None:
@@ -61,11 +61,21 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
         version, item = await live.items(name, version, grant.fields, lambda finder: finder.get(id))
         return reply(version=version, **vars(item))
 
+    @router.get("/models/{name}/item-values", response_model=bodies.ItemValues)
+    async def list_item_values(
+        name: str, column: SearchText, grant: Granted, limit: Limit = 100, version: Version = None
+    ) -> Response:
+        """List the commonest values of an item column, as a filter would name them."""
+        version, values = await live.items(
+            name, version, grant.fields, lambda finder: finder.commonest_values(column, limit)
+        )
+        return reply(version=version, values=[{"value": v, "items": n} for v, n in values])
+
     @router.get("/models/{name}/users", response_model=bodies.FoundUsers)
     async def search_users(
         name: str, q: SearchText = "", limit: Limit = 20, version: Version = None
     ) -> Response:
-        """The users whose id holds `q`."""
+        """Find the users who have `q` in their id, or in a field such as a name."""
         version, users = await live.search_users(name, version, q, limit)
         return reply(version=version, users=users)
 

@@ -202,6 +202,20 @@ class FoundItems(Reply):
     items: list[ItemDetails]
 
 
+class ItemValue(Reply):
+    """A value that a filter can name, and how many items have it."""
+
+    value: str
+    items: int
+
+
+class ItemValues(Reply):
+    """The commonest values of an item column. For a column of lists, they are the members."""
+
+    version: int
+    values: list[ItemValue]
+
+
 class FoundUser(Reply):
     """A user, with the fields that have a value."""
 
@@ -222,6 +236,8 @@ class HistoryEntry(Reply):
     item: str
     time: str | None
     type: str | None
+    label: float | None
+    """The main label of a stored row: 0 or 1, or a regression's value. A live event has none."""
 
 
 class ShownUser(Reply):

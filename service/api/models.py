@@ -54,6 +54,19 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
         """The job file that trained it."""
         return Manifest.read(registry.folder(name, n)).job
 
+    @router.get("/models/{name}/drift")
+    async def show_drift(name: str, version: bodies.VersionQuery = None) -> bodies.DriftReport:
+        """Compare the rows that this process has lately scored with the training rows."""
+        model = await host.get(name, version)
+        monitor = model.predictor.monitor
+        if monitor is None:
+            raise ConflictError(
+                f"Version {model.version} of {name} does not track drift. Only a model with a "
+                "label does, and one from an earlier release must be trained again."
+            )
+        drift = monitor.drift()
+        return bodies.DriftReport(version=model.version, drifted=drift.drifted, **vars(drift))
+
     if not writable:
         return router
 
@@ -81,10 +94,5 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
         """Go back to the version that was live before, and end any split."""
         registry.check_revision(name, revision)
         return switch(name, registry.previous(name)[-1], is_rollback=True, revision=revision)
-
-    @router.delete("/models/{name}/versions/{n}", status_code=204)
-    def delete_version(name: str, n: Number) -> None:
-        """Any but the live one, and those of a traffic split."""
-        registry.delete(name, n)
 
     return router

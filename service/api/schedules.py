@@ -32,7 +32,7 @@ def routes(scheduler: Scheduler, registry: Registry) -> APIRouter:
 
     @router.get("/schedule")
     def show_schedule(name: str) -> Schedule:
-        return scheduler.get(name)
+        return scheduler.status(name)
 
     @router.put("/schedule")
     def set_schedule(name: str, body: NewSchedule, grant: Granted) -> Schedule:

@@ -104,7 +104,7 @@ class LocalBackend:
         return self.model(name)
 
     def delete(self, name: str, version: int) -> ModelInfo:
-        self._registry.delete(name, version)
+        self._queue.delete_version(name, version)
         if name in self._registry.names():
             return self.model(name)
         return ModelInfo(name=name, live=None, versions=[])

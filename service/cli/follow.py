@@ -78,7 +78,7 @@ def wait(backend: Backend, id: str, report: Callable[[Job], None]) -> Job:
 def _milestones(job: Job, has_bar: bool) -> list[str]:
     """A line for each whole epoch so far, after one for the stage if no bar shows it."""
     progress = job.progress
-    epochs = [show.epoch_line(point) for point in progress.curve if point.epoch % 1 == 0]
+    epochs = [point.describe() for point in progress.curve if point.epoch % 1 == 0]
     if has_bar or progress.stage == "done":
         return epochs
     return [progress.stage, *epochs]

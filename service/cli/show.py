@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from recommender.store.checks import DataChecks
     from recommender.store.evaluation import LaterEvaluation
     from recommender.store.result import (
-        CurvePoint,
         LabelReport,
         ListsReport,
         ReplayReport,
@@ -49,17 +48,11 @@ def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
 
 
-def epoch_line(point: CurvePoint) -> str:
-    line = f"epoch {point.epoch:.0f}: loss {point.loss:.4f}"
-    if point.metric is not None:
-        line += f", validation {point.metric:.4f}"
-    return line
-
-
 def progress_text(progress: Progress) -> str:
     if progress.stage != "training" or not progress.steps:
         return progress.stage
-    text = f"epoch {progress.epoch}, step {progress.step}/{progress.steps}"
+    epoch = "refit" if progress.refit else f"epoch {progress.epoch}"
+    text = f"{epoch}, step {progress.step}/{progress.steps}"
     if progress.cache_hit_rate is not None:
         text += f", cache hits {progress.cache_hit_rate:.0%}"
     return text

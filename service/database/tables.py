@@ -33,7 +33,7 @@ schedules = Table(
     "shardrec_schedules",
     metadata,
     Column("model", Text, primary_key=True),
-    Column("schedule", Text, nullable=False),  # JSON: see `Schedule`
+    Column("schedule", Text, nullable=False),  # JSON: see `StoredSchedule`
 )
 
 # The tables below are for a home in a bucket. A models folder says all this by itself.

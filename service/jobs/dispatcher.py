@@ -11,7 +11,7 @@ from service.jobs.formats import JobOutcome
 from service.jobs.launchers import Launcher, LocalLauncher, ProcessState, RayJobsLauncher
 from service.jobs.live_data import LiveExchange
 from service.jobs.places import job_folder
-from service.jobs.retention import delete_old_versions
+from service.jobs.retention import delete_old_versions, needed_versions
 from service.jobs.store import LEASE_SECONDS, JobRow, JobStore
 from service.registry.versions import Registry
 from training.job_folder import JobFolder
@@ -159,7 +159,7 @@ class JobDispatcher:
                 logging.getLogger("shardrec").warning(
                     "A job is queued again.", extra={"fields": fields}
                 )
-                self._store.queue_again(now.id, now.request, now.takeovers + 1)
+                self._store.queue_again(now, now.takeovers + 1)
             else:
                 self._store.finish(
                     now.id, outcome.model_copy(update={"started": now.running_since})
@@ -171,21 +171,10 @@ class JobDispatcher:
         if not keep:
             return
         with self._store.lock():
-            others = [each for each in self._store.stopped() if not each.has_expired]
-            others += self._store.in_state("queued")  # none runs beside another of its model
-            ours = [each for each in others if each.request.name == name]
-            needed = {version for each in ours for version in self._needed_versions(each)}
+            stopped = [each for each in self._store.stopped() if not each.has_expired]
+            waiting = self._store.in_state("queued")  # none runs beside another of its model
+            needed = needed_versions(self._home, self._store, name, [*stopped, *waiting])
             delete_old_versions(self._registry.refresh(), name, keep, needed)
-
-    def _needed_versions(self, entry: JobRow) -> list[int | None]:
-        """Return those that it exports, evaluates or starts from."""
-        request = entry.request
-        if request.kind == "export":
-            return [request.version]
-        if request.kind == "evaluate":
-            return list(request.spec["versions"])
-        named = request.spec.get("train", {}).get("warm_start")
-        return [named if isinstance(named, int) else self._folder(entry).parent_version()]
 
     def _folder(self, entry: JobRow) -> JobFolder:
         return job_folder(self._home, entry.id)

@@ -30,6 +30,8 @@ class JobRequest(BaseModel):
     """Given at a resume."""
     note: str | None = None
     """Set at a resume that finds no checkpoint."""
+    earlier_seconds: float = 0
+    """How long the attempts before this one ran."""
 
 
 class JobOutcome(BaseModel):

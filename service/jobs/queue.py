@@ -17,6 +17,7 @@ from service.jobs.dispatcher import JobDispatcher
 from service.jobs.erasure import erase_from_folder, telltale, without_id
 from service.jobs.formats import MAX_EVALUATED, JobOutcome, JobRequest, JobState
 from service.jobs.places import job_folder, remove_old_batches
+from service.jobs.retention import needed_versions
 from service.jobs.store import RESUMABLE_SECONDS, JobRow, JobStore, iso_time
 from service.registry.versions import Registry
 from training.evaluate.later.rows import LaterFiles
@@ -50,6 +51,8 @@ class Job(BaseModel):
     started: str | None = None
     """Of its last attempt. None if it has not run, or ended under an earlier release."""
     ended: str | None = None
+    seconds: float = 0
+    """How long it has run, over all of its attempts."""
     promote: Promote | None = None
     """Whether the version that it makes goes live."""
 
@@ -184,8 +187,21 @@ class JobQueue:
                     "No checkpoint was left, so training starts afresh. A stopped job's "
                     f"checkpoints are kept for {RESUMABLE_SECONDS // 86400} days."
                 )
-            self.store.queue_again(id, entry.request)
+            self.store.queue_again(entry)
         return self.get(id)
+
+    def delete_version(self, name: str, version: int) -> None:
+        """Delete a version, unless the schedule or a queued or running job needs it."""
+        self.registry.refresh().folder(name, version)
+        with self.store.lock():
+            active = [*self.store.in_state("queued"), *self.store.in_state("running")]
+            reader = needed_versions(self._home, self.store, name, active).get(version)
+            if reader:
+                raise ConflictError(
+                    f"Version {version} of {name} was not deleted. {reader} needs it, and would "
+                    "fail without it. Change or remove that first."
+                )
+            self.registry.delete(name, version)
 
     def settle(self) -> None:
         """Record the jobs that have ended."""
@@ -250,6 +266,7 @@ class JobQueue:
             kind=entry.request.kind,
             created=iso_time(entry.created),
             ended=None if entry.state in ("queued", "running") else iso_time(entry.changed),
+            seconds=round(entry.seconds, 1),
             promote=entry.request.promote,
             progress=progress,
             note=entry.request.note,

@@ -26,6 +26,7 @@ from service.jobs.work import JobWork
 from training.executors.choose import executor_for
 from training.failures import main_line
 from training.job_folder import JobFolder
+from training.job_log import log_line, start_job_log
 from training.stages.fit_network import StoppedError
 from training.workspace import CopiedWorkspace
 
@@ -49,6 +50,7 @@ def main(folder: JobFolder, inherited_lock: int | None) -> None:
     keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, errors="replace")
+    start_job_log()
 
     in_cluster = inherited_lock is None
     home = home_of(folder.path)
@@ -63,7 +65,7 @@ def main(folder: JobFolder, inherited_lock: int | None) -> None:
     except UnavailableError as error:
         outcome = JobOutcome(state="failed", error=str(error), may_pass=True)
     write_atomically(folder.outcome_file, outcome.model_dump_json())
-    print(f"The job {_LAST_WORDS[outcome.state]}. {outcome.error or ''}".strip())
+    log_line(f"The job {_LAST_WORDS[outcome.state]}. {outcome.error or ''}".strip())
     os._exit(0)  # unloading torch and Ray takes seconds, in which the job would look unfinished
 
 

@@ -18,13 +18,14 @@ from recommender.errors import InputError, NotFoundError, ShardrecError, quoted
 from service.database.tables import schedules
 from service.jobs.formats import Trouble
 from service.jobs.queue import JobQueue
+from service.jobs.retention import named_parent
 from training.ingest.inputs import check_inputs
 from training.read.paths import DataRoot
 
 log = logging.getLogger("shardrec")
 
 
-class Schedule(BaseModel):
+class StoredSchedule(BaseModel):
     """A job and its times. It is stored as JSON: rename no field."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
@@ -40,6 +41,15 @@ class Schedule(BaseModel):
     """Why it queued none when it was last due."""
 
 
+class Schedule(StoredSchedule):
+    """A schedule, and how its last run went."""
+
+    last_ended: str | None
+    """The id of its newest job that has succeeded or failed."""
+    troubles: list[Trouble]
+    """Why the last run put no version live. It is empty when all is well."""
+
+
 class Scheduler:
     """Any number of processes may use one home.
 
@@ -50,13 +60,14 @@ class Scheduler:
     def __init__(self, queue: JobQueue, root: DataRoot) -> None:
         self.queue = queue
         self.root = root
+        self._stored = queue.store.schedules
 
     def job(self, name: str) -> JobSpec | None:
         with suppress(NotFoundError):
             return parse_job(self.get(name).job)
         return None
 
-    def get(self, name: str) -> Schedule:
+    def get(self, name: str) -> StoredSchedule:
         stored = self._stored(name) if re.fullmatch(NAME_PATTERN, name) else {}
         if not stored:
             raise NotFoundError(f"{quoted(name)} has no schedule.")
@@ -65,24 +76,30 @@ class Scheduler:
     def job_counts(self) -> dict[str, int]:
         return self.queue.store.counts()
 
+    def status(self, name: str) -> Schedule:
+        return self._status(name, self.get(name))
+
+    def _status(self, name: str, schedule: StoredSchedule) -> Schedule:
+        last = self.queue.store.last_ended(_key_prefix(name))
+        result = last.outcome.result if last and last.outcome else None
+        troubles: list[Trouble] = ["refused"] if schedule.error else []
+        if last and last.state == "failed":
+            troubles.append("failed")
+        if result and result.held and self.queue.registry.is_held(name, result.version):
+            troubles.append("held")
+        last_ended = last.id if last else None
+        return Schedule(**dict(schedule), last_ended=last_ended, troubles=troubles)
+
     def troubles(self) -> dict[str, set[Trouble]]:
         """Return, for each model with a schedule, why its last run has not put a version live."""
         troubles: dict[str, set[Trouble]] = {}
         for name, text in self._stored().items():
-            found = troubles[name] = set()
             try:
                 schedule = _parsed(name, text)
             except ShardrecError:
-                found.add("refused")
-                continue
-            if schedule.error:
-                found.add("refused")
-            last = self.queue.store.last_ended(_key_prefix(name))
-            result = last.outcome.result if last and last.outcome else None
-            if last and last.state == "failed":
-                found.add("failed")
-            if result and result.held and self.queue.registry.is_held(name, result.version):
-                found.add("held")
+                troubles[name] = {"refused"}
+            else:
+                troubles[name] = set(self._status(name, schedule).troubles)
         return troubles
 
     def set(self, name: str, cron: str, timezone: str, job: JobSpec) -> Schedule:
@@ -92,12 +109,18 @@ class Scheduler:
         due = _next_time(cron, timezone, datetime.now(UTC))
         try:
             check_inputs(job.check(), self.root)
+            self._require_parent(job)
         except InputError as error:
             raise InputError(error.message, f"job.{error.field or ''}".rstrip(".")) from None
-        schedule = Schedule(cron=cron, timezone=timezone, job=job.stored(), next=due)
+        schedule = StoredSchedule(cron=cron, timezone=timezone, job=job.stored(), next=due)
         with self.queue.store.database.lock("schedules"):
             self._save(name, schedule)
-        return schedule
+        return self._status(name, schedule)
+
+    def _require_parent(self, job: JobSpec) -> None:
+        parent = named_parent(job.stored())
+        if parent and parent not in self.queue.registry.refresh().version_numbers(job.name):
+            raise InputError(f"{job.name} has no version {parent}.", "train.warm_start")
 
     def remove(self, name: str) -> None:
         database = self.queue.store.database
@@ -143,23 +166,16 @@ class Scheduler:
         """A job reads its data when it starts, so one that has not yet started covers this time."""
         return any(entry.id == job for entry in self.queue.store.in_state("queued"))
 
-    def _stored(self, name: str | None = None) -> dict[str, str]:
-        """Return the JSON of one model's schedule or of all, by name."""
-        query = sa.select(schedules).order_by(schedules.c.model)
-        with self.queue.store.database.reading() as connection:
-            rows = connection.execute(query.filter_by(model=name) if name else query)
-            return {row.model: row.schedule for row in rows}
-
-    def _save(self, name: str, schedule: Schedule) -> None:
+    def _save(self, name: str, schedule: StoredSchedule) -> None:
         database = self.queue.store.database
         with database.writing() as connection:
             row = {"model": name, "schedule": schedule.model_dump_json()}
             connection.execute(database.upsert(schedules), row)
 
 
-def _parsed(name: str, text: str) -> Schedule:
+def _parsed(name: str, text: str) -> StoredSchedule:
     try:
-        return Schedule.model_validate_json(text)
+        return StoredSchedule.model_validate_json(text)
     except ValueError:
         raise ShardrecError(f"The schedule of {name} is damaged. Set it again.") from None
 

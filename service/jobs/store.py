@@ -1,4 +1,4 @@
-"""Reads and writes the jobs table."""
+"""Reads and writes the jobs table, and reads the schedules."""
 
 import json
 import re
@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from recommender.errors import NotFoundError, quoted
 from service.database.connections import Database
 from service.database.opening import open_jobs
-from service.database.tables import jobs
+from service.database.tables import jobs, schedules
 from service.home import Home
 from service.jobs.formats import JobOutcome, JobRequest, JobState
 from training.progress import Progress
@@ -54,6 +54,16 @@ class JobRow:
     @property
     def running_since(self) -> str | None:
         return iso_time(self.changed) if self.state == "running" else None
+
+    @property
+    def seconds(self) -> float:
+        """How long it has run, over all of its attempts."""
+        last = 0.0
+        if self.state == "running":
+            last = time.time() - self.changed
+        elif self.outcome and self.outcome.started:
+            last = self.changed - datetime.fromisoformat(self.outcome.started).timestamp()
+        return self.request.earlier_seconds + last
 
     @property
     def has_expired(self) -> bool:
@@ -137,6 +147,13 @@ class JobStore:
         with self.database.reading() as connection:
             return dict(connection.execute(query.group_by(jobs.c.state)).all())
 
+    def schedules(self, name: str | None = None) -> dict[str, str]:
+        """Return the JSON of one model's schedule or of all, by name."""
+        query = sa.select(schedules).order_by(schedules.c.model)
+        with self.database.reading() as connection:
+            rows = connection.execute(query.filter_by(model=name) if name else query)
+            return {row.model: row.schedule for row in rows}
+
     def add(self, request: JobRequest, key: str | None) -> str:
         """Queues a job under an optional idempotency key, and returns its id."""
         id = uuid.uuid4().hex[:12]
@@ -153,9 +170,10 @@ class JobStore:
     def finish(self, id: str, outcome: JobOutcome) -> None:
         self._change(id, state=outcome.state, outcome=outcome.model_dump_json())
 
-    def queue_again(self, id: str, request: JobRequest, takeovers: int = 0) -> None:
+    def queue_again(self, entry: JobRow, takeovers: int = 0) -> None:
+        request = entry.request.model_copy(update={"earlier_seconds": entry.seconds})
         attempt = {"attempt": jobs.c.attempt + 1, "request": request.model_dump_json()}
-        self._change(id, state="queued", outcome=None, takeovers=takeovers, **attempt)
+        self._change(entry.id, state="queued", outcome=None, takeovers=takeovers, **attempt)
 
     def set_progress(self, id: str, progress: Progress) -> None:
         self._update(jobs.c.id == id, progress=progress.model_dump_json())

@@ -26,6 +26,7 @@ from service.registry.versions import Registry
 from training import pipeline
 from training.executors.executor import Executor
 from training.job_folder import JobFolder
+from training.job_log import log_line
 from training.parent import ParentVersion
 from training.read.paths import DataRoot
 from training.read.staging import Staging
@@ -64,9 +65,9 @@ class JobWork:
                 result.name, result.version, unless_split=True
             ):
                 _hold_for_split(result)  # one began while the version was being published
-            print(f"Published version {result.version} of {result.name}.")
+            log_line(f"Published version {result.version} of {result.name}.")
             for reason in result.held:
-                print(f"It is held. {reason}")
+                log_line(f"It is held. {reason}")
             log_to_mlflow(self._request.spec, result)
             return result
         finally:
@@ -89,7 +90,7 @@ class JobWork:
     def _publish(self) -> Result:
         note = self._request.note
         if note:
-            print(note)
+            log_line(note)
         shutil.rmtree(self._staging, ignore_errors=True)
         self._staging.mkdir(parents=True)
         manifest = self._train() if self._request.kind == "train" else self._export()

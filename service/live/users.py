@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import filterfalse
+from itertools import filterfalse, islice
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -28,7 +29,14 @@ from service.live.log import LiveLog
 from service.registry.loaded import LoadedModel
 from service.registry.versions import Registry
 
-_Entry = tuple[str | None, float | None, str | None]  # item, time and type
+_MATCHES_A_COLUMN = 2000  # twice the largest `limit`, as some may have no history
+
+
+class _Entry(NamedTuple):
+    item: str | None
+    time: float | None
+    type: str | None
+    label: float | None = None
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,7 @@ class UserProfile:
     """The fields of the route's reply."""
 
     id: str
-    history: list[dict[str, str | None]]
+    history: list[dict[str, object]]
     fields: Fields
 
 
@@ -102,7 +110,7 @@ def _stored_ids(model: LoadedModel, keys: np.ndarray) -> dict[int, str]:
 
 
 def search(log: LiveLog, model: LoadedModel, text: str, limit: int) -> list[FoundUser]:
-    """The user with that id, then the version's users whose id holds it, then newer ones."""
+    """Return the user with that id, then others with the text in their id, then in a field."""
     ids: list[str] = []
     if text:
         with suppress(NotFoundError):
@@ -110,7 +118,32 @@ def search(log: LiveLog, model: LoadedModel, text: str, limit: int) -> list[Foun
     ids += _stored_users_containing(model, text, limit)
     if len(ids) <= limit:
         ids += log.users_containing(model.name, model.manifest.live.events_until, text, limit)
+    if text and len(ids) <= limit:
+        ids += _users_described_by(log, model, text, limit)
     return [FoundUser(id, _fields(model, id)) for id in list(dict.fromkeys(ids))[:limit]]
+
+
+def _users_described_by(log: LiveLog, model: LoadedModel, text: str, limit: int) -> list[str]:
+    """Return the users who have the text in a side-table column or a live field, such as a name."""
+    data, wanted = model.served.data, text.lower()
+
+    def has_text(fields: Fields) -> bool:
+        return any(wanted in value.lower() for value in fields.values() if value)
+
+    keys: list[int] = []
+    for side, table in zip(model.schema.sides, data.sides, strict=True):
+        for name in table.columns if side.key == model.schema.user else ():
+            is_match = pc.match_substring(table.table[name], text, ignore_case=True)
+            keys += table.keys[np.asarray(is_match.fill_null(False))][:_MATCHES_A_COLUMN].tolist()
+    if isinstance(data, LiveData):
+        live = (key for key, fields in data.user_fields.by_key.items() if has_text(fields))
+        keys += islice(live, limit)
+    keys = list(dict.fromkeys(keys))
+    ids = _stored_ids(model, np.array(keys, np.int64))
+    ids |= log.ids_of(model.name, [key for key in keys if key not in ids])
+    # A live change or an erasure may have replaced the value that matched.
+    current = (ids[key] for key in keys if key in ids and has_text(_fields(model, ids[key])))
+    return list(islice(current, limit))
 
 
 def _stored_users_containing(model: LoadedModel, text: str, limit: int) -> list[str]:
@@ -131,7 +164,7 @@ def profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:
     recorded.sort(key=lambda event: event.time)
     entries = _stored_entries(model, user)
     # Without `event`, a version stores only the types that do not weigh as a row of its files.
-    stored = set(entries)
+    stored = {(entry.item, entry.time, entry.type) for entry in entries}
     seen = set()
     for event in recorded:
         is_binary = model.schema.task == "binary"
@@ -140,18 +173,18 @@ def profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:
         identity = (*as_stored, event.type if is_binary else None)
         if as_stored not in stored and identity not in seen:
             seen.add(identity)
-            entries.append((event.item_id, event.time, event.type))
+            entries.append(_Entry(event.item_id, event.time, event.type))
     if model.schema.events.has_clock:
-        entries.sort(key=lambda entry: entry[1] or 0.0)
+        entries.sort(key=lambda entry: entry.time or 0.0)
 
     fields = _fields(model, user)
     if not (entries or fields):
         raise NotFoundError(f"{model.name} knows nothing of this user.")
-    history = [
-        {"item": item, "time": _iso(time), "type": kind}
-        for item, time, kind in entries[-LONGEST_HISTORY:]
-    ]
-    return UserProfile(user, history, fields)
+    return UserProfile(user, _shown(entries[-LONGEST_HISTORY:]), fields)
+
+
+def _shown(entries: list[_Entry]) -> list[dict[str, object]]:
+    return [entry._asdict() | {"time": _iso(entry.time)} for entry in entries]
 
 
 def visitors_of(log: LiveLog, registry: Registry, name: str, user: str) -> set[int] | None:
@@ -172,9 +205,7 @@ def visitors_of(log: LiveLog, registry: Registry, name: str, user: str) -> set[i
 def recorded_profile(log: LiveLog, name: str, user: str) -> UserProfile:
     """Return what the live log has of a user, for a model that has no version yet."""
     events = sorted(log.events_of(name, user, 0, LONGEST_HISTORY), key=lambda event: event.time)
-    history = [
-        {"item": each.item_id, "time": _iso(each.time), "type": each.type} for each in events
-    ]
+    history = _shown([_Entry(each.item_id, each.time, each.type) for each in events])
     fields = {field: value for field, value in log.fields_of(name, user).items() if value}
     if not (history or fields):
         raise NotFoundError(f"{name} knows nothing of this user.")
@@ -197,7 +228,15 @@ def _stored_entries(model: LoadedModel, user: str) -> list[_Entry]:
     if histories.types is not None:
         names = {id_key(name): name for name in model.schema.events.weights or DEFAULT_WEIGHTS}
         types = [names.get(key) for key in histories.types[entries].tolist()]
-    return list(zip(items, times, types, strict=True))
+    labels: list[float | None] = [None] * len(entries)
+    if histories.labels is not None:
+        # By way of its text, so that the float32 for 3.7 is not shown as 3.700000047.
+        labels = [
+            None if np.isnan(each) else float(str(each)) for each in histories.labels[entries]
+        ]
+    elif model.schema.task == "binary" and histories.weights is not None:
+        labels = histories.is_positive(entries).astype(float).tolist()
+    return list(map(_Entry, items, times, types, labels))
 
 
 def _fields(model: LoadedModel, user: str) -> Fields:

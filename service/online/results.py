@@ -1,7 +1,7 @@
 """What `GET /online` says. These names are public: none may be renamed or removed."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Literal
 
@@ -70,10 +70,21 @@ class Comparison(Report):
     verdict: Literal["higher", "lower", "undecided"]
 
 
+class Leader(Report):
+    """In a traffic split, the version with the highest rate or capped value for one event type."""
+
+    type: str | None
+    by: Literal["rate", "value"]
+    version: int
+    not_beaten: list[int]
+    """The versions that it cannot be told apart from yet. It has won when this is empty."""
+
+
 class _Results(Report):
     versions: list[VersionResult]
     comparisons: list[Comparison]
     value_comparisons: list[Comparison]
+    leaders: list[Leader]
     summary: list[str]
     """The same in sentences."""
 
@@ -90,6 +101,8 @@ class OnlineResults(_Results):
     name: str
     split: Split | None
     scenarios: list[ScenarioResults] = []
+    last_split: int | None = None
+    """The id of the newest split. Give it as `split` for that test's own results."""
 
 
 def online_results(
@@ -115,8 +128,7 @@ def online_results(
         apart = results_of(name, split, of_scenario, pointer.live, _FALSE_ALARMS / len(counts))
         figures = {key: getattr(apart, key) for key in _Results.model_fields}
         results.scenarios.append(ScenarioResults(scenario=scenario, **figures))
-    if pointer.splits and not split:
-        results.summary.append(f"The last split has its results at ?split={pointer.splits[-1].id}.")
+    results.last_split = pointer.splits[-1].id if pointer.splits else None
     return results
 
 
@@ -146,34 +158,72 @@ def results_of(
         for version, each in counts.items()
     ]
 
+    # Bonferroni's correction: with many pairs and event types, one would differ by chance.
+    pairs = len(served) * (len(served) - 1) // 2 if split else len(served) - 1
+    measures = max((len(rates[each]) + len(values[each]) for each in served), default=0)
+    alpha = false_alarms / max(1, pairs * measures)
+
+    def by_rate(kind: str, version: int, other: int) -> Comparison:
+        rate, base = rates[version][kind], rates[other][kind]
+        figures = (rate.value - base.value, *rate.interval_over(base, alpha))
+        is_ample = min(users[version], users[other]) >= LEAST_USERS
+        return _comparison(kind, version, other, figures, is_ample)
+
+    def by_value(kind: str, version: int, other: int) -> Comparison:
+        value, base = values[version][kind], values[other][kind]
+        figures = (value.capped - base.capped, *value.interval_over(base, alpha))
+        fewest = min(users[version], users[other], value.spenders + base.spenders)
+        return _comparison(kind, version, other, figures, fewest >= LEAST_USERS)
+
     # A split's baseline is its oldest version, so that its results read the same once it has ended.
     baseline = live if split is None and live in rates else min(rates, default=0)
     others = [version for version in served if version != baseline]
-    # Bonferroni's correction, or one of many types of event would differ by chance.
-    alpha = false_alarms / max(1, sum(len(rates[each]) + len(values[each]) for each in others))
-    comparisons, of_values = [], []
-    for version in others:
-        is_ample = min(users[version], users[baseline]) >= LEAST_USERS
-        for kind, rate in rates[version].items():
-            base_rate = rates[baseline][kind]
-            figures = (rate.value - base_rate.value, *rate.interval_over(base_rate, alpha))
-            comparisons.append(_comparison(kind, version, baseline, figures, is_ample))
-        for kind, value in values[version].items():
-            base = values[baseline][kind]
-            figures = (value.capped - base.capped, *value.interval_over(base, alpha))
-            has_spenders = is_ample and value.spenders + base.spenders >= LEAST_USERS
-            of_values.append(_comparison(kind, version, baseline, figures, has_spenders))
+    comparisons = [by_rate(kind, each, baseline) for each in others for kind in rates[each]]
+    of_values = [by_value(kind, each, baseline) for each in others for kind in values[each]]
+
+    leaders = []
+    if split and others:
+        for kind in rates[baseline]:
+            scores = {each: rates[each][kind].value for each in served}
+            leaders.append(_leader(kind, "rate", scores, by_rate))
+        for kind in values[baseline]:
+            scores = {each: values[each][kind].capped for each in served}
+            leaders.append(_leader(kind, "value", scores, by_value))
 
     summary = _summary(split, versions, comparisons, rates)
     summary[len(comparisons) : len(comparisons)] = [_of_value(each, values) for each in of_values]
+    if len(served) > 2:  # with two versions, the one comparison says the same
+        summary[:0] = map(_of_leader, leaders)
     return OnlineResults(
         name=name,
         split=split,
         versions=versions,
         comparisons=comparisons,
         value_comparisons=of_values,
+        leaders=leaders,
         summary=summary,
     )
+
+
+def _leader(
+    kind: str,
+    by: Literal["rate", "value"],
+    scores: Mapping[int, float],
+    compare: Callable[[str, int, int], Comparison],
+) -> Leader:
+    best = max(scores, key=scores.__getitem__)
+    rivals = [each for each in scores if each != best]
+    not_beaten = [each for each in rivals if compare(kind, best, each).verdict != "higher"]
+    return Leader(type=kind or None, by=by, version=best, not_beaten=not_beaten)
+
+
+def _of_leader(leader: Leader) -> str:
+    events = quoted(leader.type) if leader.type else "events"
+    lead = f"Version {leader.version} has the highest {leader.by} of {events}"
+    if not leader.not_beaten:
+        return f"{lead}, and beats every other version."
+    rivals = " or ".join(map(str, leader.not_beaten))
+    return f"{lead} so far, but cannot be told apart from version {rivals} yet."
 
 
 def _commonest_types(counts: Mapping[int, VersionCounts]) -> list[str]:

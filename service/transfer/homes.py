@@ -252,7 +252,7 @@ def _copy_job_files(
                 new.storage.write(name, content)
         if entry.state == "running":
             new.forget_training()
-            target_store.queue_again(entry.id, entry.request)
+            target_store.queue_again(entry)
         elif entry.state != "succeeded" and old.is_resumable():
             _copy_resumable(old, new, source, target, store, entry)
         if target.bucket:

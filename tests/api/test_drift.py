@@ -90,3 +90,12 @@ def test_one_users_many_candidates_are_no_drift_of_the_context(ads):
         gauges(site, log(1000, 1))
         rows = log(3000, 2).drop(columns="device")
         assert not drifting(gauges(site, rows, at_once=500, context={"device": "tv"})) & {"device"}
+
+
+def test_the_route_has_the_figures_of_the_gauges_and_names_what_has_drifted(ads):
+    with site_of(ads) as site:
+        before = site.call("GET", "models/ads/drift")
+        values = gauges(site, log(1000, 1).assign(device="tv"), at_once=2)
+        after = site.call("GET", "models/ads/drift")
+    assert (before["features"], before["score"]) == ({}, None)
+    assert after["drifted"] == ["device"] and after["score"] == pytest.approx(values["score_drift"])

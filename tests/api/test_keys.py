@@ -30,6 +30,7 @@ JOBS = {
         for route in ("schedule", "traffic")
     ),
     *("get /versions/{n}", "delete /versions/{n}", "get /versions/{n}/job-file"),
+    "get /drift",
 }
 
 
@@ -65,7 +66,13 @@ def test_each_scope_opens_its_routes_and_no_other(site, monkeypatch):
         "lists": LISTS | TOKENS,
         "predict": PREDICT,
         "events": EVENTS | TOKENS,
-        "catalogue": {"get /items", "get /items/{id}", "patch /items", "patch /users"},
+        "catalogue": {
+            "get /items",
+            "get /item-values",
+            "get /items/{id}",
+            "patch /items",
+            "patch /users",
+        },
         "jobs": JOBS,
         "admin": opened(site, site),
     }

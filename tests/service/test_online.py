@@ -183,7 +183,7 @@ def test_each_split_has_results_of_its_own(tmp_path):
     assert ended.summary == [
         "Version 2 leads to 'click' more often than version 1: 40.00% of lists against 0.00%."
     ]
-    assert "?split=7" in shop.results(splits[:1]).summary[-1]
+    assert shop.results(splits[:1]).last_split == 7
     with pytest.raises(NotFoundError):
         shop.results(splits, split=9)
 
@@ -297,3 +297,21 @@ def test_one_busy_user_is_not_many():
     with_a_robot = VersionCounts({5: 100, 2000: 1}, {"click": {(5, 1): 20, (2000, 2000): 1}})
     results = results_of("m", split_of({1: 0.5, 2: 0.5}), {1: quiet, 2: with_a_robot}, 1)
     assert results.comparisons[0].difference > 0.7 and results.comparisons[0].verdict == "undecided"
+
+
+@pytest.mark.parametrize(
+    ("clicks", "not_beaten", "words"),
+    [
+        ((100, 400, 800), [], "Version 3 has the highest rate of 'click', and beats every other"),
+        ((100, 790, 800), [2], "cannot be told apart from version 2 yet"),
+    ],
+)
+def test_a_split_of_three_names_its_leader(clicks, not_beaten, words):
+    counts = {
+        version: VersionCounts({1: 2000}, {"click": {(1, 1): users}})
+        for version, users in enumerate(clicks, 1)
+    }
+    results = results_of("m", split_of(dict.fromkeys(counts, 1 / 3)), counts, 1)
+    (leader,) = results.leaders
+    assert (leader.version, leader.not_beaten) == (3, not_beaten) and words in results.summary[0]
+    assert not results_of("m", None, counts, 1).leaders

@@ -84,7 +84,7 @@ def test_jobs_go_in_turn_and_are_neither_lost_nor_run_twice(copied, monkeypatch)
     assert result.held[0].startswith("Its auc is")
 
     # As if it had been killed between publishing and saying so.
-    jobs.store.queue_again(first, jobs.store.get(first).request)
+    jobs.store.queue_again(jobs.store.get(first))
     assert ended(jobs, first).result.version == 3 == len(copied.registry.model("clicks").versions)
     assert not [path for path in folder.path.iterdir() if path.is_dir()]
 

@@ -4,7 +4,7 @@ import json
 import shutil
 import uuid
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from itertools import islice
 from pathlib import Path
 
@@ -183,7 +183,8 @@ def in_many_partitions(monkeypatch):
     monkeypatch.setattr("training.read.text._LEAST_PIECE_BYTES", 1000)
 
 
-def make_due(home, name):
+def make_due(home, name, days_ago=1000):
     scheduler = Scheduler(JobQueue(home.state), DataRoot(home.data))
-    long_ago = datetime(2020, 1, 1, tzinfo=UTC)
+    long_ago = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    long_ago -= timedelta(days=days_ago)
     scheduler._save(name, scheduler.get(name).model_copy(update={"next": long_ago}))

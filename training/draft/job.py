@@ -1,7 +1,7 @@
 """Drafts a commented job file, ready to train, from a sample of the data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from recommender.config.job import Query
 from recommender.errors import InputError, counted, quoted
@@ -10,6 +10,7 @@ from training.draft.events import EventDrafter
 from training.draft.features import draft_log_features
 from training.draft.groups import filled_down
 from training.draft.joins import JoinDrafter
+from training.draft.log_choice import likeliest_log, with_log_first
 from training.draft.missing import markers
 from training.draft.orders import with_orders
 from training.draft.roles import (
@@ -29,7 +30,7 @@ from training.draft.shown_lists import (
     types_of_no_item,
     unnested,
 )
-from training.draft.tables import open_tables
+from training.draft.tables import HeaderChoices, open_tables
 from training.read.paths import DataRoot
 from training.read.staging import Staging
 
@@ -43,6 +44,8 @@ class DraftRequest:
     user: str | None = None
     item: str | None = None
     label: str | None = None
+    has_header: Mapping[str, bool] = field(default_factory=dict)
+    columns: Mapping[str, list[str]] = field(default_factory=dict)
     is_command: bool = True
     """Whether messages name the command line's arguments, or a request's keys."""
 
@@ -53,8 +56,14 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
     draft = Draft()
     with Staging(root, query_rows=MAX_ROWS) as staging:
         named = [name for name in given.values() if name]
-        log, *sides = open_tables(staging, request.paths, path_key, named, draft)
+        headers = HeaderChoices(request.has_header, request.columns, named)
+        tables = open_tables(staging, request.paths, path_key, headers, draft)
         staging.end_snapshots()
+        log, *sides = tables = with_log_first(tables, len(request.paths))
+        order_hint = ""
+        if (likelier := likeliest_log(tables)) is not log:
+            order_hint = f"{likelier.name} looks more like the log. If it is, name it first."
+            draft.remark(order_hint)
         sample, group = filled_down(take_sample(log))
         roles = {role: name for role, name in given.items() if name}
         sample, nested = unnested(sample, roles)
@@ -63,13 +72,13 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
         draft.remark(
             f"Drafted from {extent} {counted(sample.rows, 'row')}. Read it before you train."
         )
-        draft.set("name", log.short_name(root.folder))
+        draft.set("name", log.short_name(root.folder.name if request.is_command else ""))
 
         roles = given_roles(sample.columns, given, flag) | (nested.roles if nested else {})
         missing = markers(sample.columns.values(), possible_ids(sample.columns, roles))
         columns = {name: column.without(missing) for name, column in sample.columns.items()}
-        roles = guess_roles(columns, roles, log.made_up_names is not None, draft)
-        _require_a_task(sample, roles, flag)
+        roles = guess_roles(columns, roles, log.has_numbered_columns, draft)
+        _require_a_task(sample, roles, flag, order_hint)
         _draft_reading(sample, missing, draft)
         if group:
             draft.set("fill_down", group, "some columns are given only in its first row", "data")
@@ -94,9 +103,9 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
     return draft
 
 
-def _require_a_task(sample: DataSample, roles: Roles, flag: str) -> None:
+def _require_a_task(sample: DataSample, roles: Roles, flag: str, hint: str) -> None:
     if "label" not in roles and not ("user" in roles and "item" in roles):
-        has_names = sample.table.made_up_names is None
+        has_names = not sample.table.has_numbered_columns
         listed = ", ".join(
             quoted(name)
             if not column.values or (has_names and not column.holds_objects)
@@ -105,7 +114,7 @@ def _require_a_task(sample: DataSample, roles: Roles, flag: str) -> None:
         )
         raise InputError(
             f"Cannot tell what to learn. Name a {flag}label to predict, or a {flag}user and an "
-            f"{flag}item to recommend. The columns are {listed}."
+            f"{flag}item to recommend. The columns are {listed}. {hint}".strip()
         )
 
 

@@ -43,6 +43,8 @@ class JoinDrafter:
         paths = table.written_paths
         join: dict[str, Any] = paths if isinstance(paths, dict) else {"path": paths}
         if table.made_up_names:
+            join["columns"] = table.made_up_names
+        if table.made_up_names and table.has_numbered_columns:
             stem = table.short_name().replace("-", "_")
             join["columns"] = [f"{stem}_{name}" for name in table.made_up_names]
             columns = [ColumnProfile(f"{stem}_{c.name}", c.values, c.codes) for c in columns]

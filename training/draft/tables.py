@@ -2,17 +2,17 @@
 
 import re
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby, islice
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from recommender.config.job import Format, Query
-from recommender.errors import InputError, quoted
+from recommender.errors import InputError, counted, quoted
 from training.draft.document import Draft
 from training.draft.paths import leaf_paths
 from training.read.compression import raw_blocks
@@ -25,6 +25,29 @@ from training.read.staging import Staging, is_path_into_file
 
 MAX_SIDE_TABLES = 16
 _MOST_LISTED_FILES = 10
+
+
+@dataclass(frozen=True)
+class HeaderChoices:
+    """What the user has said of the first rows of tables, by a table's path."""
+
+    has_header: Mapping[str, bool] = field(default_factory=dict)
+    columns: Mapping[str, list[str]] = field(default_factory=dict)
+    """Names for the columns of a table that has no header."""
+    named: Sequence[str] = ()
+    """Columns that were given a role. A first row that holds one of them is a header."""
+
+    def names_for(self, path: str | Query, file: DataFile) -> list[str] | None:
+        """Return names for the columns of a file without a header, or None if it has one."""
+        name = path if isinstance(path, str) else ""
+        if name in self.columns:
+            given, found = self.columns[name], _names_if_headless(file, (), is_certain=True)
+            if found and len(found) != len(given):
+                message = f"{file.name} has {counted(len(found), 'column')}. Give a name for each."
+                raise InputError(message, "columns")
+            return given
+        has_header = self.has_header.get(name)
+        return None if has_header else _names_if_headless(file, self.named, has_header is False)
 
 
 @dataclass(frozen=True)
@@ -58,17 +81,28 @@ class Table:
         paths = [path if isinstance(path, str) else path.model_dump() for path in self.paths]
         return paths if len(paths) > 1 else paths[0]
 
-    def short_name(self, folder: Path = Path()) -> str:
-        """That of the file, or of the folder of several. It suits a model."""
+    @property
+    def has_numbered_columns(self) -> bool:
+        return self.made_up_names is not None and self.made_up_names[0] == "column_1"
+
+    def short_name(self, folder: str = "") -> str:
+        """Return a name for a model: that of the file, or of the folder that holds the files.
+
+        Files that lie directly in the data root are named by what their names share, or else by
+        `folder`.
+        """
         path = self.paths[0]
         if isinstance(path, Query):
             stem = path.connection
         elif self.is_named_by_sheet:
             stem = PurePosixPath(path).parent.stem
         else:
-            named = (folder / path).parent if len(self.paths) > 1 else folder / path
+            named = PurePosixPath(path).parent if len(self.paths) > 1 else PurePosixPath(path)
             fixed = [part for part in named.parts if not has_wildcard(part)]
-            stem = fixed[-1].split(".")[0] if fixed else ""
+            files = [PurePosixPath(each.file.name).name.split(".")[0] for each in self.sources]
+            stems = {re.sub(r"[-_ ]*\d.*", "", file) for file in files}
+            shared = stems.pop() if len(stems) == 1 else ""
+            stem = fixed[-1].split(".")[0] if fixed else shared or folder or files[0]
         return re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:64] or "model"
 
     def format(self, missing: list[str]) -> dict[str, Any]:
@@ -81,13 +115,13 @@ class Table:
 
 
 def open_tables(
-    staging: Staging, paths: Sequence[str | Query], key: str, named: Sequence[str], draft: Draft
+    staging: Staging, paths: Sequence[str | Query], key: str, headers: HeaderChoices, draft: Draft
 ) -> list[Table]:
-    """The log, and then the side tables. `named` are columns that the user has asked for."""
+    """Return the tables in the order of their paths. Files with the same columns are one table."""
     tables: list[Table] = []
     for path in paths:
         files = staging.files([path], key)
-        for table in _tables_of(path, files, named, tables[-1] if tables else None, draft):
+        for table in _tables_of(path, files, headers, tables[-1] if tables else None, draft):
             earlier = next((each for each in tables if _are_one_table(each, table)), None)
             if earlier is None:
                 tables.append(table)
@@ -107,32 +141,61 @@ def open_tables(
 def _tables_of(
     path: str | Query,
     files: list[DataFile],
-    named: Sequence[str],
+    headers: HeaderChoices,
     earlier: Table | None,
     draft: Draft,
 ) -> list[Table]:
-    """One, but for a workbook with several sheets. Those like its longest sheet come first."""
+    """Return one table, or those of an archive or a workbook with the largest first."""
     sheets = [file for file in files if file.sheet is not None]
     books = [list(group) for _, group in groupby(sheets, lambda file: file.name.rpartition("/")[0])]
     if len(books) == len(sheets):
-        return [_open_table(path, files, named, earlier)]
+        whole = _open_table(path, files, headers, earlier)
+        is_one = all(_have_one_layout(whole.sources[0], each) for each in whole.sources)
+        return [whole] if is_one else _tables_in_archive(path, files, headers, draft) or [whole]
     longest = [max(book, key=_count_lines) for book in books]
     if len(books) > 1 or len(sheets) < len(files) or not is_path_into_file(sheets[0].name):
         draft.remark(f"Of each workbook in {path}, only the longest sheet is read.")
         files = [file for file in files if file.sheet is None or file in longest]
-        return [_open_table(path, files, named, earlier)]
+        return [_open_table(path, files, headers, earlier)]
 
-    main = _open_table(longest[0].name, longest, named, earlier)
+    main = _open_table(longest[0].name, longest, headers, earlier)
     tables = []
     for sheet in sheets:
         try:
-            table = _open_table(sheet.name, [sheet], named, main)
+            table = _open_table(sheet.name, [sheet], headers, main)
             if any(len(chunk.table) for source in table.sources for chunk in source.chunks()):
                 tables.append(table)
         except InputError as error:  # a sheet may as well be a report or a note
             draft.remark(f"A sheet is left out: {error}")
     tables.sort(key=lambda table: table.name != main.name and not _are_one_table(main, table))
     return tables or [main]
+
+
+def _tables_in_archive(
+    path: str | Query, files: list[DataFile], headers: HeaderChoices, draft: Draft
+) -> list[Table]:
+    """Return a table for each member of one archive, or nothing if the path names something else.
+
+    Members whose names differ only in their digits, as daily files do, are one table.
+    """
+    prefix = f"{path}/"
+    if not (is_path_into_file(prefix) and all(file.name.startswith(prefix) for file in files)):
+        return []
+    by_pattern: dict[str, list[DataFile]] = {}
+    for file in files:
+        pattern = re.sub(r"\d+", "[0-9]*", file.name.removeprefix(prefix))
+        by_pattern.setdefault(prefix + pattern, []).append(file)
+    if len(by_pattern) > 1 + MAX_SIDE_TABLES:
+        return []
+    tables = []
+    for pattern, members in by_pattern.items():
+        try:
+            name = pattern if len(members) > 1 else members[0].name
+            tables.append(_open_table(name, members, headers, None))
+        except InputError as error:  # an archive may also hold pictures and documents
+            draft.remark(f"A member is left out: {error}")
+    tables = [table for table in tables if table.sources]
+    return sorted(tables, key=lambda table: -sum(source.size for source in table.sources))
 
 
 def _count_lines(file: DataFile) -> int:
@@ -151,17 +214,17 @@ def _are_one_table(one: Table, other: Table) -> bool:
 
 
 def _open_table(
-    path: str | Query, files: list[DataFile], named: Sequence[str], earlier: Table | None
+    path: str | Query, files: list[DataFile], headers: HeaderChoices, earlier: Table | None
 ) -> Table:
     """Columns are spelt as in the first file, or else as in the `earlier` table."""
     files = [file for file in files if file.size]
-    names = _names_if_headless(files[0], named) if files else None
+    names = headers.names_for(path, files[0]) if files else None
     spellings = earlier.sources[0].columns if earlier and earlier.sources else []
     sources: list[FileSource] = []
     for file in files:
         source = FileSource(file, ReadOptions(columns=names, spellings=spellings))
         if source.columns and not sources:
-            paths = leaf_paths(source, named)
+            paths = leaf_paths(source, headers.named)
             spellings = [*source.columns, *paths, *spellings]
             if paths:
                 source = FileSource(file, ReadOptions(columns=names, spellings=spellings))
@@ -170,14 +233,18 @@ def _open_table(
     return Table([path], sources, names)
 
 
-def _require_one_table(table: Table, other: FileSource) -> None:
-    """A column may be added over time, and JSON leaves out any that has no value."""
-    first = table.sources[0]
+def _have_one_layout(first: FileSource, other: FileSource) -> bool:
+    """Allow for a column that was added over time, and for JSON leaving out empty ones."""
     ours, theirs = set(first.columns), set(other.columns)
-    if ours <= theirs or theirs <= ours:
+    is_json = isinstance(other.reader, JsonLinesReader)
+    return ours <= theirs or theirs <= ours or (is_json and 2 * len(ours & theirs) > len(ours))
+
+
+def _require_one_table(table: Table, other: FileSource) -> None:
+    first = table.sources[0]
+    if _have_one_layout(first, other):
         return
-    if isinstance(other.reader, JsonLinesReader) and 2 * len(ours & theirs) > len(ours):
-        return
+    ours, theirs = set(first.columns), set(other.columns)
     largest_first = sorted(table.sources, key=lambda source: -source.size)
     listed = shlex.join(source.file.name for source in largest_first[:_MOST_LISTED_FILES])
     raise InputError(
@@ -187,15 +254,17 @@ def _require_one_table(table: Table, other: FileSource) -> None:
     )
 
 
-def _names_if_headless(file: DataFile, named: Sequence[str]) -> list[str] | None:
+def _names_if_headless(file: DataFile, named: Sequence[str], is_certain: bool) -> list[str] | None:
     """A first row is data when it holds numbers, or values that come again below it."""
     reader = open_reader(file, ReadOptions())
     if not isinstance(reader, DelimitedReader):
         return None
     first = [cell.strip() for cell in reader.dialect.header]
+    names = [f"column_{place}" for place in range(1, len(first) + 1)]
+    if is_certain:
+        return names or None
     if not first or any(name in first for name in named):
         return None
-    names = [f"column_{place}" for place in range(1, len(first) + 1)]
     source = FileSource(file, ReadOptions(Format(skip_lines=reader.dialect.skipped), names))
     rows = pa.concat_tables([chunk.table for chunk in islice(source.chunks(), 2)])
     rows_below = rows.select(names).slice(1, 5000)  # without the columns that its folders give

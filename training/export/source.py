@@ -104,10 +104,10 @@ def training_record(splits: list[JobFolder], hardware: Hardware) -> TrainingReco
     *earlier_starts, record.start = folder.worker_starts()
     record.training = Training(
         workers=len(record.start.hosts),
-        epochs=state.epoch,
+        epochs=first_fit.epoch,
         restarts=max(0, len(earlier_starts) + 1 - starts),
         rows_per_second=state.rows / state.seconds,
-        best_epoch=state.best_epoch,
+        best_epoch=first_fit.best_epoch,
         seconds=state.seconds,
         device=record.start.device,
         executor=record.start.executor,

@@ -65,7 +65,7 @@ class DenseOptimizer:
         for path, tensors in self._stored_tensors(weights_path, state_path).items():
             stored = upgrade_weights(TensorFile(path), tensors)
             for name, tensor in tensors.items():
-                tensor.copy_(torch.from_numpy(stored[name]))
+                tensor.copy_(torch.tensor(stored[name]))  # `from_numpy` warns of a read-only map
 
     def set_buffers(self, buffers: Mapping[str, np.ndarray]) -> None:
         for name, values in buffers.items():

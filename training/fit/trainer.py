@@ -24,6 +24,7 @@ from training.fit import checkpoints, schedule, trial
 from training.fit.context import Worker
 from training.fit.dense import DenseOptimizer
 from training.fit.run import TrainingRun
+from training.job_log import log_line
 from training.memory import MemoryEstimator
 from training.progress import Progress
 
@@ -118,6 +119,8 @@ class Trainer:
             if self.state.step == steps or self.state.ended_by or self.state.refit_until:
                 break
         self._close_epoch(answers)
+        if self.worker.is_leader:
+            log_line(f"{self.state.curve[-1].describe()}.")
         self.state = self.worker.from_leader(self.state)
         if before_saving:
             before_saving(answers)
@@ -268,7 +271,7 @@ class Trainer:
         if self._recent_losses:
             loss = float(np.mean(self._recent_losses))
         self._recent_losses.clear()
-        curve.append(CurvePoint(epoch=epoch, loss=loss, metric=metric))
+        curve.append(CurvePoint(epoch=epoch, loss=loss, metric=metric, refit=self._folder.is_refit))
         if len(curve) > _MOST_POINTS:
             del curve[-2::-2]  # every second point, and not the newest
 
@@ -288,6 +291,7 @@ class Trainer:
             epoch=state.epoch if state.finished else state.epoch + 1,
             step=steps if state.finished else state.step,
             steps=steps,
+            refit=self._folder.is_refit,
             cache_hit_rate=self.tables.cache_hit_rate(),
             curve=state.curve,
         )

@@ -122,9 +122,25 @@ def numeric_columns(spec: JobSpec, schema: Schema) -> set[str]:
 def check_job(spec: JobSpec) -> AnyFamily:
     """Refuse every mistake that a job file shows without its data, and return its model."""
     family = family_of(spec.check())
+    _require_distinct_roles(spec)
     table_options(spec, family)
     named_columns(spec, family.schema)
     return family
+
+
+def _require_distinct_roles(spec: JobSpec) -> None:
+    """Refuse an id as the time or the weight. Numeric ids would be read without any error."""
+    ids = {spec.user: "user", spec.item: "item"}
+    labels = dict.fromkeys(spec.label_columns, "label")
+    roles = [
+        ("time", spec.time and spec.time.column, ids | labels),
+        ("order", spec.order, ids | labels),
+        ("event.column", spec.event and spec.event.column, ids),
+        ("weight", spec.weight and spec.weight.column, ids),
+    ]
+    for key, column, taken in roles:
+        if column and column in taken:
+            raise InputError(f"must be another column than `{taken[column]}`.", key)
 
 
 def check_inputs(spec: JobSpec, root: DataRoot) -> None:

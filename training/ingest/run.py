@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +14,7 @@ import pyarrow as pa
 
 from embeddings.keys import MISSING_KEY, mix
 from recommender.config.job import JobSpec
+from recommender.errors import InputError, quoted
 from recommender.features.encoder import number_count, slots_of
 from recommender.features.schema import Schema
 from recommender.log.histories import HELD_OUT, SplitPart
@@ -25,7 +27,7 @@ from training.ingest.checks import CheckTotals
 from training.ingest.chunk_encoder import ChunkEncoder, EncodedChunk
 from training.ingest.fingerprint import fingerprints
 from training.ingest.infer_schema import too_many_bad_rows
-from training.ingest.inputs import JobInputs
+from training.ingest.inputs import JobInputs, named_columns
 from training.ingest.lineage import hashing_of
 from training.ingest.log import (
     TEXT,
@@ -144,8 +146,23 @@ def _write_partitions(
         lines_before += lines
         totals.absorb(seen)
         if len(totals.bad) > reader.spec.data.max_bad_rows:
+            _require_readable_columns(reader, totals)
             raise too_many_bad_rows(totals.bad, reader.spec.data.max_bad_rows)
     return log, totals, pairs
+
+
+def _require_readable_columns(reader: "PieceReader", totals: CheckTotals) -> None:
+    """Blame the job's key when most of a column is bad. Allowing bad rows would not help then."""
+    rows = totals.bad[len(reader.bad) :]
+    named = named_columns(reader.spec, reader.schema)
+    for column, count in Counter(row.column for row in rows).most_common(1):
+        if column in named and count > max(totals.kept, 1):
+            first = next(row for row in rows if row.column == column)
+            message = (
+                f"most values of {quoted(column)} cannot be read, so check that it is the right "
+                f"column. The first is in {first.message}"
+            )
+            raise InputError(message, named[column])
 
 
 @dataclass(frozen=True)

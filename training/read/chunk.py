@@ -20,6 +20,8 @@ class BadRow:
     problem: str
     file: str
     unit: str
+    column: str = ""
+    """The one that holds a bad value. It is empty for a line that gave no row."""
 
     @property
     def message(self) -> str:
@@ -59,11 +61,11 @@ class Chunk:
 
     def bad_rows(self, problems: dict[int, tuple[str, str]]) -> list[BadRow]:
         """Lines that gave no row, and the rows in a frame's `problems`."""
-        found = [(line, f": {why}.") for line, why in self.unreadable]
+        found = [(line, f": {why}.", "") for line, why in self.unreadable]
         for row, (column, why) in problems.items():
             sentence = why if why.endswith((".", "?")) else f"{why}."
-            found.append((int(self.lines[row]), f", column {column!r}: {sentence}"))
-        return sorted(BadRow(line, problem, self.file, self.unit) for line, problem in found)
+            found.append((int(self.lines[row]), f", column {column!r}: {sentence}", column))
+        return sorted(BadRow(line, why, self.file, self.unit, name) for line, why, name in found)
 
 
 def text_table(names: Sequence[str], columns: Sequence[Sequence[str | None]]) -> pa.Table:

@@ -131,8 +131,17 @@ def entries_of(
         positions=both("position", np.nan)[first].astype(np.float32)
         if spec.keeps_positions
         else None,
+        labels=_main_labels(rows, past)[first] if schema.task == "regression" else None,
         context_keys=np.stack(context_keys, axis=1) if context_keys else None,
     )
+
+
+def _main_labels(*parts: LogRows) -> np.ndarray:
+    """Return float32 [rows of all parts]. A parent from an earlier release has stored none."""
+    columns = [
+        np.full(each.size, np.nan) if each.label is None else each.label[:, 0] for each in parts
+    ]
+    return np.concatenate(columns).astype(np.float32)
 
 
 def _context_hashes(rows: EncodedRows) -> np.ndarray:
@@ -162,6 +171,7 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
         "baskets": (np.int64, spec.basket),
         "event_ids": (np.int64, spec.event_id),
         "positions": (np.float32, spec.keeps_positions),
+        "labels": (np.float32, schema.task == "regression"),
         "context_keys": (np.int64, schema.events.context_columns),
     }
     dtypes: dict[str, type[np.generic]] = {"items": np.int32, "parts": np.uint8}

@@ -257,6 +257,7 @@ class _Reconciler:
             basket=of(histories.baskets),
             event_id=of(histories.event_ids),
             position=of(histories.positions),
+            label=None if histories.labels is None else histories.labels[entries][:, None],
         )
 
     def _visitors_of_partition(self, number: int) -> np.ndarray:

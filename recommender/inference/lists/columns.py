@@ -132,6 +132,21 @@ class ItemColumns:
         """Return a bag for each item: the key of its value, those of a list's members, or none."""
         return self._keys(self._spelling(name, field), None, with_whole=False)
 
+    def commonest_values(self, name: str, count: int) -> list[tuple[str, int]]:
+        """Return values that `in` would match, each with its number of items, commonest first."""
+        name = self._spelling(name, "column")
+        groups = self.groups(name, "column")
+        keys, firsts, counts = np.unique(groups.ids, return_index=True, return_counts=True)
+        best = np.lexsort((firsts, -counts))[:count]
+        texts = self._frame(groups.owners[firsts[best]], [name]).texts(name)
+        found = []
+        for key, items, text in zip(keys[best], counts[best].tolist(), texts, strict=True):
+            members = [*self._members(name, None, text), text]
+            members = [each for each in members if not isinstance(each, list | dict)]
+            place = int(np.argmax(self._keys_of(name, members) == key))
+            found.append((str(members[place]).strip(), items))
+        return found
+
     def _respelt(self, clauses: Sequence[Clause], field: str) -> Iterator[list[Condition]]:
         """Yield each clause's alternatives, with the version's spelling of their columns."""
         for number, clause in enumerate(clauses):

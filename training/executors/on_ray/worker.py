@@ -12,6 +12,7 @@ from recommender.errors import ShardrecError, UnavailableError
 from recommender.files import is_disk_full
 from training.executors.on_ray.embedded import begin_work
 from training.fit.run import TrainingRun
+from training.job_log import start_job_log
 
 _PATIENCE = timedelta(minutes=30)  # a peer may be that long writing a checkpoint
 
@@ -33,6 +34,7 @@ def _train(run: TrainingRun, threads: int) -> None:
 
     from training.fit.trainer import Trainer
 
+    start_job_log()
     torch.set_num_threads(threads)
     address = ray.util.get_node_ip_address()
     device = torch.device("cpu")
