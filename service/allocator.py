@@ -1,4 +1,4 @@
-"""Tunes glibc's allocator for a process that makes and frees large arrays all the time."""
+"""Tunes glibc's allocator for a process that constantly allocates and frees large arrays."""
 
 import ctypes
 import os
@@ -10,14 +10,19 @@ _SETTINGS = {
     -3: 32 << 20,  # M_MMAP_THRESHOLD
 }
 
-# glibc reads these as a process starts. Its threads reuse one another's memory, in huge pages.
+# glibc reads these only at process start. They give all threads one arena, so that they reuse each
+# other's freed memory, and turn on huge pages.
 JOB_TUNABLES = {"GLIBC_TUNABLES": "glibc.malloc.arena_max=1:glibc.malloc.hugetlb=1"}
 
 
 def keep_freed_memory() -> None:
-    """Memory that goes back to the kernel comes again a page fault at a time: a tenth of a list."""
+    """Make glibc keep freed memory instead of returning it to the kernel.
+
+    Returned memory must be faulted in again page by page, which costs about a tenth of the time of
+    a recommendation request.
+    """
     for parameter, value in _SETTINGS.items():
         ctypes.CDLL(None).mallopt(parameter, value)
     for name, setting in JOB_TUNABLES.items():
         if os.environ.get(name) == setting:
-            del os.environ[name]  # Ray's many small processes would only grow by it
+            del os.environ[name]  # if inherited, it would only inflate Ray's small processes

@@ -1,4 +1,4 @@
-"""Where state lives: a folder, and perhaps a database and a bucket."""
+"""The home: the folder, and the optional database and bucket, that hold a deployment's state."""
 
 import os
 import socket
@@ -20,27 +20,27 @@ MIGRATED_MARK = "migrated"
 
 
 class DatabaseAwayError(UnavailableError):
-    """The database cannot be read or written just now."""
+    """The database is unavailable for reading or writing."""
 
 
 @dataclass(frozen=True)
 class Home:
-    """By default everything is in the folder. With a bucket, the folder holds only a cache."""
+    """The location of all state: by default one folder. With a bucket, the folder is a cache."""
 
     path: Path
     database_url: str = field(default="", repr=False)
-    """Empty for SQLite in the folder."""
+    """The PostgreSQL URL, or empty to use SQLite files in the folder."""
     bucket: str = ""
-    """`bucket/prefix`, or empty."""
+    """The storage location as `bucket/prefix`, or empty to keep all files in the folder."""
 
     @staticmethod
     def at(path: Path | None = None) -> "Home":
-        """Return the home that the environment describes. `path` takes SHARDREC_HOME's place."""
+        """Return the home that the environment describes. `path` overrides SHARDREC_HOME."""
         path = path or Path(os.environ.get("SHARDREC_HOME") or ".shardrec").expanduser().resolve()
         database_url = os.environ.get(DATABASE_VARIABLE, "").strip()
         storage_url = os.environ.get(STORAGE_VARIABLE, "").strip()
         if not storage_url:
-            if os.path.exists(path / MIGRATED_MARK):  # its models are no longer the home's
+            if os.path.exists(path / MIGRATED_MARK):  # the models left in this folder are stale
                 raise InputError(f"is not set, but {path} has moved to a bucket.", STORAGE_VARIABLE)
             return Home(path, database_url)
         require_prefix(storage_url, STORAGE_VARIABLE)
@@ -55,7 +55,10 @@ class Home:
 
     @property
     def local(self) -> Path:
-        """The folder of `models` and `jobs`. A cache has its own, so it can overwrite no home."""
+        """The local folder that holds `models` and `jobs`.
+
+        With a bucket it is a subfolder, so that the cache cannot overwrite a home at `path`.
+        """
         return self.path / "cache" if self.bucket else self.path
 
     @property
@@ -64,18 +67,22 @@ class Home:
 
     @property
     def machine(self) -> str:
-        """Tells this folder from others whose processes have the same database."""
+        """A name that distinguishes this folder from others that use the same database."""
         return f"{socket.gethostname()}:{self.path}" if self.bucket else str(self.path)
 
     def require_no_server(self) -> None:
-        """Refuse to move data from under a server. Each has a `Hold` on the folder."""
+        """Raise ConflictError if a server is running on this folder. Each has a `Hold` on it."""
         if is_held(self.path):
             raise ConflictError(
                 f"A server is using {self.path}, whose data would move. Stop it first."
             )
 
     def require_url_if_marked(self) -> None:
-        """Without the URL, hidden items would be listed and erased users learnt, in silence."""
+        """Raise InputError if this home has moved to PostgreSQL but the database URL is unset.
+
+        Without its live data, hidden items would silently be recommended again and jobs would train
+        on erased users.
+        """
         if (self.path / POSTGRESQL_MARK).exists() and not self.database_url:
             raise InputError(
                 "is not set, but this home's live data and jobs are in PostgreSQL. To do without "
@@ -89,7 +96,7 @@ def now() -> str:
 
 
 def file_stamp(path: Path | str) -> tuple[int, int] | None:
-    """Changes when a small file is replaced or written to. None while there is no such file."""
+    """Return (inode, mtime), to detect a replaced or modified file, or None if it is missing."""
     try:
         status = os.stat(path)
     except OSError:

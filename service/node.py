@@ -1,4 +1,4 @@
-"""What each container of the compose cluster runs: `python -m service.node ROLE`."""
+"""The entry point of each container in the Compose cluster: `python -m service.node ROLE`."""
 
 import os
 import secrets
@@ -13,12 +13,13 @@ _KEYS = {"SHARDREC_ADMIN_KEY": "admin", "SHARDREC_API_KEY": "api", "SHARDREC_EVE
 
 
 def make_secrets(*paths: str) -> None:
-    """Writes a random token to each path. A file that exists is left alone."""
+    """Write a random token to each path that does not exist yet."""
     for path in map(Path, paths):
         if not path.exists():
             with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
                 file.write(secrets.token_urlsafe(32))
-            os.chmod(file.name, 0o644)  # the volume is the barrier; Prometheus is another user
+            # Readable by all: Prometheus runs as another user, and the volume limits access.
+            os.chmod(file.name, 0o644)
             os.replace(file.name, path)
 
 
@@ -28,7 +29,7 @@ def start_ray(*arguments: str) -> NoReturn:
 
     os.environ["SHARDREC_REAL_HOME"] = os.path.expanduser("~")
     os.environ.update(offline_environment(Path(tempfile.mkdtemp(prefix="ray-home-"))))
-    # Left to itself, Ray finds its address by opening a route towards a public one.
+    # Pass the address explicitly: by default Ray finds it by opening a socket to a public address.
     address = socket.gethostbyname(socket.gethostname())
     with patient_start():
         from ray.scripts.scripts import main
@@ -36,13 +37,13 @@ def start_ray(*arguments: str) -> NoReturn:
         sys.argv = ["ray", "start", "--block", f"--node-ip-address={address}", *arguments]
         try:
             sys.exit(main())
-        finally:  # with `--block` it ends only when the node has failed
+        finally:  # with `--block`, Ray exits only when the node has failed
             scratch = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray")
             print(agent_logs(scratch), end="", file=sys.stderr)
 
 
 def serve(folder: str, *arguments: str) -> NoReturn:
-    """Runs `shardrec serve` with the keys in `folder`, unless the environment sets them."""
+    """Run `shardrec serve` with the keys in `folder`, unless the environment sets them."""
     for variable, name in _KEYS.items():
         path = Path(folder) / name
         if not os.environ.get(variable) and path.exists():
@@ -51,7 +52,7 @@ def serve(folder: str, *arguments: str) -> NoReturn:
 
 
 def probe(target: str) -> None:
-    """A health check, of an address or of the process that a Ray node cannot do without."""
+    """Run a health check: fetch the URL `target`, or for "raylet" check that that process runs."""
     if target == "raylet":
         import psutil
 

@@ -1,1 +1,1 @@
-"""The one layer over SQLite and PostgreSQL, and the tables of jobs, schedules and versions."""
+"""The common layer over SQLite and PostgreSQL, and the tables of jobs, schedules and versions."""

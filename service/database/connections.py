@@ -1,4 +1,4 @@
-"""Connections to a home's database. All that SQLite and PostgreSQL differ in is here."""
+"""Connections to a home's database. This module hides how SQLite and PostgreSQL differ."""
 
 import os
 import sqlite3
@@ -19,19 +19,20 @@ from recommender.errors import InputError, ShardrecError
 from recommender.files import locked, replacing
 from service.home import DATABASE_VARIABLE, PASSWORD_FILE_VARIABLE, DatabaseAwayError, Home
 
-Mode = Literal["ro", "rw", "rwc"]  # as SQLite names them: read, also write, also create
+Mode = Literal["ro", "rw", "rwc"]  # SQLite's modes: read-only, read-write, read-write-create
 _BUSY_SECONDS = 8
-_CHECKPOINT_MILLISECONDS = 50  # for which one attempt may hold up writers
-# For each write. A client that vanishes in mid-transaction would keep its model's lock for good.
+_CHECKPOINT_MILLISECONDS = 50  # the longest that one checkpoint attempt may block writers
+# Set for each write. Otherwise a client that disappears in mid-transaction would hold its model's
+# lock forever.
 _POSTGRESQL_TIMEOUTS = (
     "SET LOCAL lock_timeout = '4s'; SET LOCAL idle_in_transaction_session_timeout = '15s'"
 )
-# For a lock, which is held for longer than a write. A frozen holder loses it.
+# Set for `Database.lock`, which is held longer than a write. A frozen holder loses the lock.
 _LOCK_TIMEOUTS = (
     "SET LOCAL lock_timeout = '30s'; SET LOCAL idle_in_transaction_session_timeout = '120s'"
 )
 _ROWS_AT_ONCE = 10_000
-# Unless the URL has its own. Without them, a host that vanishes is waited for a quarter of an hour.
+# Defaults that the URL can override. Without them, a call to a dead host hangs for 15 minutes.
 _LIBPQ_TIMEOUTS = {
     "connect_timeout": "3",
     "tcp_user_timeout": "5000",
@@ -42,9 +43,10 @@ _LIBPQ_TIMEOUTS = {
 
 @dataclass(frozen=True)
 class Schema:
-    """Tables that are created and upgraded together.
+    """A group of tables that are created and upgraded together.
 
-    In SQLite each schema has a file, so that their writers do not wait for one another.
+    In SQLite each schema has its own file, so that writers of different schemas do not block each
+    other.
     """
 
     title: str
@@ -52,15 +54,18 @@ class Schema:
     version: int
     version_table: sa.Table
     upgrade: Callable[[sa.Connection, int], None]
-    """Is given today's tables and the version that was stored, or 0, within one transaction."""
+    """Converts old data, given the stored schema version (0 for a new database).
+
+    It runs in the transaction that has just created the current tables.
+    """
     tables_to_copy: Callable[[sa.Connection, sa.Connection], list[sa.Table]]
-    """Is given a source and a target. It raises if their rows cannot be put together."""
+    """Returns the tables to copy from a source to a target. Raises if they cannot be merged."""
     has_write_ahead_log: bool
-    """SQLite's lets readers go on beside a writer, but does not work on a network's disk."""
+    """Whether SQLite uses WAL mode, which allows reads during a write but needs a local disk."""
 
 
 class Database:
-    """Any failure of the database is a `DatabaseAwayError`, and the next call connects anew."""
+    """One schema's database. Any failure raises `DatabaseAwayError`; the next call reconnects."""
 
     def __init__(self, home: Home, schema: Schema, mode: Mode) -> None:
         url = home.database_url
@@ -70,32 +75,33 @@ class Database:
         self._engine = _postgresql(url) if url else _sqlite(home.path / schema.file, mode)
         self._mode = mode
         self._schema_version = 0
-        self._has_remnants = True  # a process may have ended just after an erasure
-        # SQLite takes one writer at a time, and those that it turns away sleep before they retry.
+        self._has_remnants = True  # an earlier process may have exited just after an erasure
+        # SQLite allows one writer at a time, and a blocked writer sleeps before it retries. Waiting
+        # on a lock avoids that sleep.
         self._turn: AbstractContextManager[object] = nullcontext() if url else threading.Lock()
 
     def insert(self, table: sa.Table) -> Any:
-        """An INSERT that has `on_conflict_do_update`."""
+        """Return an INSERT in this database's dialect, which supports `on_conflict_do_update`."""
         return sqlite.insert(table) if self._file else postgresql.insert(table)
 
     def upsert(self, table: sa.Table) -> Any:
-        """An INSERT that replaces the row whose key is there already."""
+        """Return an INSERT that replaces any existing row with the same primary key."""
         return _replacing(self.insert(table), table)
 
     def json_text(self, column: sa.ColumnElement, key: str) -> sa.ColumnElement:
-        """Select a string from a text column that holds a JSON object."""
+        """Return an expression for the string at `key` in a text column of JSON objects."""
         if self._file:
             return sa.type_coerce(column, sa.JSON)[key].as_string()
-        # PostgreSQL refuses a document that has an escaped NUL under any key.
+        # PostgreSQL rejects a document that contains an escaped NUL under any key.
         return sa.cast(sa.func.replace(column, r"\u0000", r"\u0001"), sa.JSON)[key].as_string()
 
     def insert_new(
         self, connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]
     ) -> int:
-        """Inserts the rows that no unique index refuses, in order, and returns how many."""
+        """Insert rows in order, skipping duplicates of a unique key. Return the number added."""
         if self._file:
             return connection.execute(sqlite.insert(table).on_conflict_do_nothing(), rows).rowcount
-        # One statement for all of them takes a fraction of the time of one for each.
+        # One statement for all rows is several times faster than one per row.
         given = f"json_populate_recordset(NULL::{table.name}, %s)"
         names = ", ".join(f'"{name}"' for name in rows[0])
         statement = (
@@ -106,7 +112,7 @@ class Database:
     def insert_or_add(
         self, connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]], summed: str
     ) -> None:
-        """Where a row's key is there already, one column is added and the others are replaced."""
+        """Insert rows. For an existing key, add to the column `summed` and replace the rest."""
         insert = self.insert(table)
         given: list[dict[str, Any]] | None = rows
         if not self._file:  # in one statement, as above
@@ -125,24 +131,25 @@ class Database:
             return bool(self._schema_version)
         if self._mode == "rwc":
             self.make_current()
-        elif self._file:  # all of its processes are on this machine, and are upgraded together
+        elif self._file:  # safe: SQLite's clients share one machine and upgrade together
             with closing(Database(self._home, self.schema, "rwc")) as writable:
                 writable.make_current()
         else:
             raise DatabaseAwayError(
-                f"The {self.schema.title} is an earlier release's. Start its server first."
+                f"The {self.schema.title} has the schema of an earlier release. "
+                "Start its server first, which upgrades it."
             )
         return True
 
     def is_current(self) -> bool:
-        """Whether it has all of today's tables."""
+        """Return whether the database has the current schema version."""
         if self._schema_version < self.schema.version and not self._is_absent():
             with self.reading() as connection:
                 self._schema_version = self._stored_version(connection)
         return self._schema_version == self.schema.version
 
     def make_current(self) -> None:
-        """Create the tables that it lacks, and convert those of an earlier release."""
+        """Create any missing tables, and upgrade those of an earlier release."""
         if self.is_current():
             return
         schema = self.schema
@@ -158,7 +165,7 @@ class Database:
             self.compact()
 
     def _upgrade(self) -> int:
-        """Return the version that it had."""
+        """Create or upgrade the tables, and return the previous schema version."""
         schema = self.schema
         with self._engine.begin() as connection:
             if not self._file:  # servers on several machines may start at the same time
@@ -177,7 +184,7 @@ class Database:
         return self._file is not None and not self._file.exists()
 
     def _stored_version(self, connection: sa.Connection) -> int:
-        """Return 0 while it has no tables."""
+        """Return the stored schema version, or 0 if there are no tables yet."""
         schema = self.schema
         if not sa.inspect(connection).has_table(schema.version_table.name):
             return 0
@@ -191,13 +198,13 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
-        """Each statement sees what has been committed before it."""
+        """Yield an autocommit connection: each statement sees all earlier commits."""
         with self._failures_as_ours(), self._engine.connect() as connection:
             yield connection.execution_options(isolation_level="AUTOCOMMIT")
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        """One transaction, which is on disk when the block has ended."""
+        """Yield a connection in one transaction, which is durable once the block ends."""
         self.make_current()
         with self._failures_as_ours(), self._turn, self._engine.begin() as connection:
             if not self._file:
@@ -206,21 +213,23 @@ class Database:
 
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
-        """Every statement sees the database as it was when the block began. Writers go on."""
+        """Yield a connection that sees the database as of now. Writers are not blocked."""
         with self._failures_as_ours(), self._engine.connect() as connection:
             if self._file:
                 connection.exec_driver_sql("BEGIN")
             else:
                 connection.execution_options(isolation_level="REPEATABLE READ")
-            connection.execute(sa.select(self.schema.version_table)).all()  # its first read
+            # This starts the snapshot.
+            connection.execute(sa.select(self.schema.version_table)).all()
             yield connection
 
     @contextmanager
     def lock(self, name: str, wait: bool = True) -> Iterator[bool]:
-        """Lock out all other processes of the home, and yield whether the lock was taken.
+        """Take a named lock across all processes of the home, and yield whether it was taken.
 
-        Those that share the folder meet at a file. Between machines it is PostgreSQL's lock of a
-        transaction, since behind PgBouncer a session is not one client's.
+        Processes that share the folder use a file lock. Across machines, a PostgreSQL advisory lock
+        is taken too. It is scoped to a transaction, because PgBouncer shares sessions between
+        clients.
         """
         self._home.local.mkdir(parents=True, exist_ok=True)
         with locked(self._home.local / f".{name}-lock", wait) as is_ours:
@@ -233,8 +242,8 @@ class Database:
                 yield connection.scalar(sa.select(take(_number(name)))) is not False
 
     def copy_rows(self, source: sa.Connection, target: sa.Connection, table: sa.Table) -> None:
-        """Add another database's rows to this one's table, but for those whose key is here."""
-        counter = table.autoincrement_column  # this database numbers the rows, in their order
+        """Copy a table's rows from `source` to `target`, skipping keys that already exist."""
+        counter = table.autoincrement_column  # the target renumbers the rows, in the same order
         query = sa.select(*(column for column in table.c if column is not counter)).order_by(
             counter
         )
@@ -244,9 +253,9 @@ class Database:
             self.insert_new(target, table, [dict(zip(names, row, strict=True)) for row in some])
 
     def clone(self, source: sa.Connection) -> bool:
-        """Make a new SQLite file of another's pages, which is many times faster than by rows.
+        """Create this SQLite file as a page-level copy of `source`, much faster than by rows.
 
-        Return False, having done nothing, unless both are SQLite and this file does not exist.
+        Do nothing and return False unless both databases are SQLite and this file does not exist.
         """
         if self._file is None or self._file.exists() or source.dialect.name != "sqlite":
             return False
@@ -260,15 +269,16 @@ class Database:
         return True
 
     def compact(self) -> None:
-        """Rewrite SQLite's file, whose unused space may hold text that has been erased."""
+        """Rewrite the SQLite file, whose unused space may still contain erased text."""
         if self._file:
             with self.reading() as connection:
                 connection.exec_driver_sql("VACUUM")
 
     def overwrite_deleted(self, seconds: float) -> bool:
-        """Empty SQLite's write-ahead log, which holds old pages. PostgreSQL vacuums by itself.
+        """Truncate SQLite's write-ahead log, whose old pages may contain deleted data.
 
-        Return False if a reader still uses those pages after so many seconds.
+        Return False if a reader still uses those pages after `seconds`. PostgreSQL needs nothing,
+        because it vacuums by itself.
         """
         if self._file is None or not self._file.exists():
             return True
@@ -287,7 +297,7 @@ class Database:
         return True
 
     def overwrite_remnants(self) -> None:
-        """Try again, if a reader was in the way the last time."""
+        """Retry `overwrite_deleted` without waiting, unless its last run succeeded."""
         if self._has_remnants:
             self.overwrite_deleted(0)
 
@@ -299,7 +309,7 @@ class Database:
         try:
             yield
         except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
-            # Only the driver's first line: the rest may quote a user's values.
+            # Keep only the first line of the driver's message: the rest may quote user data.
             reason = str(getattr(error, "orig", error)).partition("\n")[0].rstrip(".")
             raise DatabaseAwayError(f"The {self.schema.title} cannot be used: {reason}.") from None
 
@@ -340,7 +350,7 @@ def _postgresql(text: str) -> sa.Engine:
         except OSError as error:
             raise InputError(f"cannot be read: {error.strerror}.", PASSWORD_FILE_VARIABLE) from None
     url = url.set(drivername="postgresql+psycopg", query=_LIBPQ_TIMEOUTS | dict(url.query))
-    # A prepared statement belongs to a session, which PgBouncer hands from client to client.
+    # Disable prepared statements: they belong to a session, which PgBouncer shares between clients.
     options = {"prepare_threshold": None, "client_encoding": "utf8"}
     engine = sa.create_engine(url, pool_timeout=_BUSY_SECONDS, connect_args=options)
     sa.event.listen(engine, "connect", _require_unicode, insert=True)

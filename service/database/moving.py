@@ -1,4 +1,4 @@
-"""Takes a home's SQLite files along when it is first given PostgreSQL."""
+"""Moves a home's SQLite data to PostgreSQL when the home is first given a database URL."""
 
 from contextlib import closing
 
@@ -9,9 +9,10 @@ from service.home import POSTGRESQL_MARK, Home
 
 
 def move_from_sqlite(home: Home, target: Database) -> None:
-    """Copy all in one transaction, and then remove the file, so that no erased user lingers.
+    """Copy the SQLite file's rows to `target` in one transaction, and then delete the file.
 
-    A move that was cut short is made again. Rows that the target has already stay as they are.
+    A leftover file would keep the data of users who are erased later. An interrupted move is
+    repeated on the next call. Rows that the target already has are not changed.
     """
     schema = target.schema
     file = home.path / schema.file
@@ -28,7 +29,7 @@ def move_from_sqlite(home: Home, target: Database) -> None:
 
 
 def copy_database(source: sa.Connection, target: Database) -> None:
-    """Copy a snapshot to a database that is empty, or that has a part of an earlier copy."""
+    """Copy a snapshot to a database that is empty or holds part of an earlier copy."""
     if not target.clone(source):
         with target.writing() as connection:
             copy_tables(source, connection, target)

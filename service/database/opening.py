@@ -1,4 +1,4 @@
-"""Opens a home's job database, and brings in what an earlier set-up has left in its folder."""
+"""Opens a home's job database, and imports data that an earlier setup left in its folder."""
 
 from contextlib import closing
 
@@ -14,7 +14,10 @@ _BUCKET_MARK = "shardrec-home"
 
 
 def open_jobs(home: Home) -> Database:
-    """Return the database, ready for use. Refuse settings that would split the home in two."""
+    """Return the job database, ready for use.
+
+    Raise InputError if the settings do not match where the home's files are stored.
+    """
     home.require_url_if_marked()
     database = Database(home, JOBS, "rwc")
     database.make_current()
@@ -43,7 +46,10 @@ def open_jobs(home: Home) -> Database:
 
 
 def require_folder_home(database: Database) -> None:
-    """A process without the storage URL would go on with the old models, in silence."""
+    """Raise InputError if the database says that this home's files are in a bucket.
+
+    Otherwise a process without the storage URL would silently keep using the folder's old models.
+    """
     if database.is_current():
         with database.reading() as connection:
             bucket = connection.scalar(sa.select(buckets))
@@ -53,14 +59,18 @@ def require_folder_home(database: Database) -> None:
 
 
 def mark_as_in_bucket(home: Home) -> None:
-    """The mark moves with the files, so that a copy of the bucket is accepted as the home."""
+    """Record in both the bucket and the database that the home is in this bucket.
+
+    The marker object is copied with the files, so a copy of the bucket is also accepted as the
+    home.
+    """
     home.storage.write(_BUCKET_MARK, b"")
     with closing(Database(home, JOBS, "rwc")) as database, database.writing() as connection:
         database.insert_new(connection, buckets, [{"bucket": home.bucket}])
 
 
 def _import_schedules(home: Home, database: Database) -> None:
-    """Up to format 6, each schedule was a file."""
+    """Move schedules into the database from the JSON files of format 6 and earlier."""
     for file in home.path.glob("schedules/*.json"):
         row = {"model": file.stem, "schedule": file.read_text(errors="replace")}
         with database.writing() as connection:

@@ -36,9 +36,9 @@ schedules = Table(
     Column("schedule", Text, nullable=False),  # JSON: see `StoredSchedule`
 )
 
-# The tables below are for a home in a bucket. A models folder says all this by itself.
+# The tables below are only for a home in a bucket. Otherwise the models folder holds this state.
 
-# It has a row once the home is in a bucket.
+# This table has one row once the home is in a bucket.
 buckets = Table("shardrec_buckets", metadata, Column("bucket", Text, primary_key=True))
 
 models = Table(
@@ -47,10 +47,10 @@ models = Table(
     Column("model", Text, primary_key=True),
     Column("last", Integer, nullable=False),  # the highest version number so far
     Column("pointer", Text),  # JSON: see `Pointer`
-    Column("revision", Text, nullable=False),  # new at each change of the model or its versions
+    Column("revision", Text, nullable=False),  # changes with the model or any of its versions
 )
 
-# A row without a number is of files that are being uploaded, or are to be removed.
+# A row without a `number` stands for files that are being uploaded or are waiting to be removed.
 versions = Table(
     "shardrec_versions",
     metadata,
@@ -64,7 +64,10 @@ versions = Table(
 
 
 def _upgrade(connection: sa.Connection, stored: int) -> None:
-    """Up to format 6 the jobs were always in SQLite, and the schema's version in its header."""
+    """Convert the jobs of format 6 and earlier, which were always in SQLite.
+
+    Those releases kept the schema version in SQLite's `user_version`.
+    """
     if connection.dialect.name != "sqlite":
         return
     if sa.inspect(connection).has_table("jobs"):
@@ -73,7 +76,7 @@ def _upgrade(connection: sa.Connection, stored: int) -> None:
             f"INSERT INTO {jobs.name} ({kept}, request) SELECT {kept}, job_order FROM jobs"
         )
         connection.exec_driver_sql("DROP TABLE jobs")
-    connection.exec_driver_sql("PRAGMA user_version = 3")  # so that those releases refuse the file
+    connection.exec_driver_sql("PRAGMA user_version = 3")  # makes old releases reject the file
 
 
 JOBS = Schema(

@@ -1,1 +1,1 @@
-"""The live log: its database, what is written to it, and how a process follows it."""
+"""The live log of events and item and user changes: its storage, its writers and its readers."""

@@ -16,7 +16,10 @@ from service.live.tables import credits, today, values
 def credit_lists(
     database: Database, connection: sa.Connection, model: str, new: Sequence[NewEvent]
 ) -> None:
-    """An impression is no outcome of a list. A retry adds nothing."""
+    """Record which lists led to these events, and the events' values.
+
+    Impressions do not count as outcomes of a list, and a retry adds nothing.
+    """
     outcomes = [event for event in new if event.list_id and kind_of(event.type) != SHOWN]
     lists = {id: read_list_id(model, str(id)) for id in {event.list_id for event in outcomes}}
     credited: dict[object, dict[str, Any]] = {}

@@ -1,4 +1,4 @@
-"""Keeps the versions that a process has loaded up with the live log."""
+"""Applies new changes in the live log to the versions that a process has loaded."""
 
 import logging
 import threading
@@ -17,26 +17,30 @@ from service.live.settings import max_overlay_events
 from service.live.site import SiteSettings
 from service.registry.loaded import LoadedModel
 
-_RETRY_SECONDS = 5.0  # after an overlay has failed through a fault of its own
+_RETRY_SECONDS = 5.0  # after applying live data failed for a reason other than the database
 logger = logging.getLogger("shardrec")
 
 
 class LogCursor:
-    """How far one loaded version has followed its model's log."""
+    """One loaded version's position in its model's live log."""
 
     def __init__(self) -> None:
         self.serial = 0
         self.size = OverlaySize()
         self.current_at: float | None = None
-        """The monotonic time at which it last had all that the log had. None if it never did."""
+        """The monotonic time at which it was last up to date, or None if it never was."""
         self.retry_at = 0.0
         self._overlay: Overlay | None = None
 
     def advance(self, log: LogReader, model: LoadedModel, head: int) -> None:
-        """A head that has gone back is a database that was restored, and is read from its start."""
+        """Apply the log's changes up to the serial `head` to a loaded version.
+
+        A head below the cursor means that the database was restored, so the log is read again from
+        its start.
+        """
         if head == self.serial or not model.schema.user:
             return
-        if not model.schema.has_catalogue:  # its only live data are erasures
+        if not model.schema.has_catalogue:  # without a catalogue, only erasures apply
             model.show(
                 without_erased(model.stored, model.manifest, log.records_after(model.name, 0))
             )
@@ -50,7 +54,7 @@ class LogCursor:
             overlay = Overlay(model.stored, model.manifest.live, limit)
             model.forget_filters()
             records_after = 0
-            # One more than fit, so that the overlay knows itself to be full.
+            # Read one event more than the limit, so that the overlay detects that it is full.
             events_after = log.before_last_events(model.name, trained_until, head, limit + 1)
         sign_ins = log.sign_ins_between(model.name, records_after, head)
         records = log.records_after(model.name, records_after)
@@ -70,7 +74,7 @@ class LogCursor:
 
 
 class Follower:
-    """Polls the log's heads on a thread of its own. While the database is away, nothing moves."""
+    """Polls the log on its own thread. In a database outage, versions keep their live data."""
 
     def __init__(self, log: LiveLog, loaded: Callable[[], Iterable[LoadedModel]]) -> None:
         self._log = log
@@ -80,26 +84,28 @@ class Follower:
         self._thread = ThreadPoolExecutor(1, "follower")
         self._lock = threading.Lock()
         self._next_round: Future[None] | None = None
-        # The models and users for whom this process has taken events: since the running round
-        # began, and before that.
+        # The (model, user) pairs for which this process has accepted events that may not be applied
+        # yet. `_written` has those since the current polling round began, and `_being_read` those
+        # that the round is reading.
         self._written: set[tuple[str, str]] = set()
         self._being_read: set[tuple[str, str]] = set()
         self.problem: str | None = None
-        """Why the database cannot be read."""
+        """The reason why the database cannot be read, or None."""
 
     def cursor(self, model: LoadedModel) -> LogCursor:
         with self._lock:
             return self._cursors.setdefault(model, LogCursor())
 
     def prepare(self, model: LoadedModel) -> None:
-        """Catch a version up before it takes traffic, so it shows no erased user or hidden item.
+        """Apply the log to a version before it takes traffic.
 
-        While the database is away this raises, for a model that can have live data.
+        This keeps it from serving an erased user or a hidden item. If the model can have live data
+        and the database is unavailable, raise DatabaseAwayError.
         """
         if not model.schema.user:
             self.cursor(model).current_at = time.monotonic()
             return
-        for _ in range(2):  # the second time for what was written during the first
+        for _ in range(2):  # the second pass applies what was written during the first
             started = time.monotonic()
             heads = self._log.heads()
             self.site.follow(heads)
@@ -110,12 +116,12 @@ class Follower:
             self._written.update((name, user) for user in users)
 
     def lacks_events(self, name: str, user: str) -> bool:
-        """Whether this process has taken some for the user that its versions do not have yet."""
+        """Return whether this process has accepted events for a user but not applied them yet."""
         with self._lock:
             return (name, user) in self._written or (name, user) in self._being_read
 
     def catch_up(self) -> Future[None]:
-        """Done once all that is in the log now has been applied, or has failed to be."""
+        """Return a future that completes once the log's current contents are applied or fail."""
         with self._lock:
             if self._next_round is None:
                 self._next_round = self._thread.submit(self._round)
@@ -134,17 +140,17 @@ class Follower:
                 self._advance_or_report(model, heads, started)
         except ShardrecError as error:
             if self.problem is None:
-                logger.error("Live data has stopped.", extra={"fields": {"reason": str(error)}})
+                logger.error("Live data cannot be read.", extra={"fields": {"reason": str(error)}})
             self.problem = str(error)
         else:
             if self.problem:
-                logger.info("Live data is followed again.")
+                logger.info("Live data can be read again.")
             self.problem = None
         finally:
             self._being_read = set()
 
     def _advance_or_report(self, model: LoadedModel, heads: dict[str, int], started: float) -> None:
-        """One model's fault holds up no other."""
+        """Advance one version. Log a failure and retry later, so other versions still advance."""
         if started < self.cursor(model).retry_at:
             return
         try:

@@ -1,4 +1,7 @@
-"""What the routes about live data call. No thread that answers inference waits for the database."""
+"""The operations behind the live-data routes.
+
+Database calls run on their own threads, so they never block a thread that serves inference.
+"""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -27,17 +30,17 @@ from service.registry.host import ModelHost
 from service.registry.loaded import LoadedModel
 
 Reply = TypeVar("Reply")
-MAX_WAITING = 256  # for each model
+MAX_WAITING = 256  # pending database calls per model
 _THREADS = 8
-_THREADS_A_MODEL = 2  # so that calls which wait for one model's lock leave threads for the others
+_THREADS_A_MODEL = 2  # so that calls blocked on one model's lock leave threads for other models
 _CHECKPOINT_SECONDS = 2.0
 _DATABASE_SECONDS = 20.0
-_APPLY_SECONDS = 1.0  # that a change's reply waits for it to show in this process
+_APPLY_SECONDS = 1.0  # how long a reply waits for its change to show in this process
 _OWN_EVENTS_SECONDS = 0.25
 
 
 class JobRecords(Protocol):
-    """What an erasure needs of the job queue, which a replica does not have."""
+    """The part of the job queue that an erasure needs. A replica has no queue."""
 
     def unfinished_models(self) -> set[str]: ...
 
@@ -45,7 +48,7 @@ class JobRecords(Protocol):
 
 
 class LiveGateway:
-    """Each method takes the model's name."""
+    """Reads and writes live data for the API. In its methods, `name` is a model's name."""
 
     def __init__(
         self,
@@ -55,13 +58,13 @@ class LiveGateway:
         planned_job: Callable[[str], JobSpec | None],
         jobs: JobRecords | None = None,
     ) -> None:
-        """A model that has a `planned_job` takes live data before its first version."""
+        """Create the gateway. A model with a `planned_job` accepts data before it has a version."""
         self._log = log
         self._host = host
         self._follower = follower
         self._planned_job = planned_job
         self._threads = ThreadPoolExecutor(_THREADS, "live")
-        self._audiences = ThreadPoolExecutor(1, "audience")  # each is a pass over all events
+        self._audiences = ThreadPoolExecutor(1, "audience")  # each call scans all events
         self._jobs = jobs
         self._waiting: Counter[str] = Counter()
         self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
@@ -72,7 +75,7 @@ class LiveGateway:
         self, name: str, given: Sequence[intake.Given], is_from_browser: bool = False
     ) -> intake.EventsTaken:
         model = await self.version_to_check_by(name)
-        if is_from_browser:  # its events cannot be taken unchecked
+        if is_from_browser:  # browser events must be validated against a version
             model = model or await self._host.get(name)
 
         def add() -> intake.EventsTaken:
@@ -88,27 +91,30 @@ class LiveGateway:
         return await self._run(name, add)
 
     async def sign_in(self, name: str, new: Sequence[NewSignIn]) -> None:
-        """Give each account its visitor's anonymous events so far."""
+        """Assign each visitor's anonymous events so far to the account that signed in."""
         await self._run(name, partial(self._log.sign_in, name, new))
         self._follower.note_events(
             name, {id for each in new for id in (each.user_id, each.visitor_id)}
         )
 
     async def await_own_events(self, name: str, *users: object) -> None:
-        """So that a user's next call to this process reflects what it has just taken for them."""
+        """Wait up to 0.25 s for this process to apply the events it accepted for these users."""
         for user in users:
             if user is not None and self._follower.lacks_events(name, canonical_id(user) or ""):
                 await self._caught_up(_OWN_EVENTS_SECONDS)
 
     async def scenarios(self, name: str, wanted: Sequence[str | None]) -> Mapping[str, str]:
-        """Return the model's, as JSON by name. Another process may just have stored one."""
+        """Return the model's scenarios as JSON by name.
+
+        If one of `wanted` is unknown, poll the log first: another process may have just stored it.
+        """
         site = self._follower.site
         if any(each and each not in site.scenarios.get(name, ()) for each in wanted):
             await self._caught_up(_OWN_EVENTS_SECONDS)
         return site.scenarios.get(name, {})
 
     async def versions_with_traffic(self, name: str) -> list[int]:
-        """There are none before a scheduled model's first version."""
+        """Return the versions being served: none for a scheduled model without a version yet."""
         return (
             self._host.versions_with_traffic(name) if await self.version_to_check_by(name) else []
         )
@@ -123,12 +129,13 @@ class LiveGateway:
         return taken
 
     async def forget(self, name: str | None, user: str) -> None:
-        """Erase a user from one model, or with None from all, present and future."""
+        """Erase a user from one model or, if `name` is None, from all present and future ones."""
         assert self._jobs is not None
         user = intake.required_id(user, "id")
         names = {name} if name else set()
         if name is None:
-            # First, so that a later job reads it. An earlier job is among those listed next.
+            # Write the home-wide erasure first. A job that starts later reads it, and the model of
+            # a job that started earlier is among those listed next.
             visitors = await self._visitors(await self._all_names(), user)
             await self._run(EVERY_MODEL, partial(self._log.forget, EVERY_MODEL, user, visitors))
             names = await self._all_names() | await asyncio.to_thread(self._jobs.unfinished_models)
@@ -148,7 +155,7 @@ class LiveGateway:
     async def _visitors(self, names: Collection[str], user: str) -> set[int]:
         """Return the keys of the visitors that a user has signed in from.
 
-        If no model has such a user, the id is taken for a visitor's own, as `profile` takes it.
+        If no model knows the user, treat the id as a visitor id, as `profile` does.
         """
         links = [
             await self._run(
@@ -161,7 +168,10 @@ class LiveGateway:
         return {key for each in links for key in each or ()}
 
     async def profiles(self, user: str) -> dict[str, tuple[int | None, users.UserProfile]]:
-        """Return what each model has of a user, or if none has any, of the visitor of that id."""
+        """Return each model's version number and profile for a user, by model name.
+
+        If no model knows the user, treat the id as a visitor id.
+        """
         user = intake.required_id(user, "id")
         found = await self._profiles(user) or await self._profiles(as_user(user) or user)
         if not found:
@@ -169,7 +179,7 @@ class LiveGateway:
         return found
 
     async def _profiles(self, user: str) -> dict[str, tuple[int | None, users.UserProfile]]:
-        """Each is by the model's live version, or else by its newest."""
+        """Return the user's profile from each model's live version, or else from its newest."""
         found: dict[str, tuple[int | None, users.UserProfile]] = {}
         for name in sorted(await self._all_names()):
             folders = self._host.registry.live_then_newest(name)
@@ -189,7 +199,10 @@ class LiveGateway:
     async def profile(
         self, name: str, version: int | None, user: str
     ) -> tuple[int, users.UserProfile]:
-        """With the number of the version, which is the live one unless given. So the next two."""
+        """Return the number of the version used, by default the live one, and a user's profile.
+
+        If the model does not know the user, treat the id as a visitor id.
+        """
         model = _with_catalogue(await self._host.get(name, version))
         user, read = intake.required_id(user, "id"), partial(users.profile, self._log, model)
         with suppress(NotFoundError):
@@ -225,7 +238,11 @@ class LiveGateway:
         return model.version, await asyncio.to_thread(ask, model.item_finder(readable))
 
     async def version_to_check_by(self, name: str) -> LoadedModel | None:
-        """None where no version is being served. What is written outlives versions."""
+        """Return the live version to validate writes against, or None if none is being served.
+
+        Writes are accepted without one, because live data belongs to the model and not to a
+        version.
+        """
         try:
             model = await self._host.get(name)
         except NotFoundError:
@@ -237,7 +254,7 @@ class LiveGateway:
         return _with_catalogue(model)
 
     def _job_of(self, name: str) -> JobSpec | None:
-        """Of a model that is not being served."""
+        """Return an unserved model's job: that of a stored version, or else the planned one."""
         for folder in self._host.registry.live_then_newest(name):
             with suppress(DamagedError):
                 return Manifest.read(folder).spec

@@ -1,4 +1,4 @@
-"""Checks what a caller sends, and turns it into the log's form. A bad value refuses its batch."""
+"""Validates incoming live data and converts it for the log. One bad value rejects its batch."""
 
 import json
 import time
@@ -36,13 +36,13 @@ MAX_NAME_LENGTH = 200
 MAX_VALUE_LENGTH = 100_000
 MAX_CONTEXT_LENGTH = 4000  # as JSON
 _LAST_TIME = 2.5e11  # in the year 9892, so that "9999-12-31" stays a date in every zone
-_REPORTED = 100  # names of each kind, in a reply
+_REPORTED = 100  # the most names in each list of a reply
 Given = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class EventsTaken:
-    """The fields of the route's reply."""
+    """The reply to a batch of events."""
 
     accepted: int
     duplicates: int
@@ -54,7 +54,7 @@ class EventsTaken:
 
 @dataclass(frozen=True)
 class ChangesTaken:
-    """The fields of the routes' reply."""
+    """The reply to a batch of item or user changes."""
 
     accepted: int
     new_fields: list[str]
@@ -64,7 +64,10 @@ class ChangesTaken:
 def read_events(
     given: Sequence[Given], job: JobSpec | None, placeholders: Collection[str] = NO_PERSON
 ) -> list[NewEvent]:
-    """`job` is the model's, if it can be told, and `placeholders` the ids that are no user."""
+    """Validate and convert the events of a request.
+
+    `job` is the model's job, if known. `placeholders` are the ids that stand for no user.
+    """
     now = round(time.time(), 3)
     zone = time_zone((job and clock_timezone(job)) or "UTC")
     earliest_zone = time_zone(earliest_timezone(job))
@@ -97,7 +100,7 @@ def read_events(
 
 
 def _person(given: Given, placeholders: Collection[str]) -> tuple[str, str | None]:
-    """Return whose event this is, and the visitor if it is a sign-in too."""
+    """Return the user id of an event, and its visitor id if the event is also a sign-in."""
     user = optional_id(given.get("user"), "user")
     visitor = as_user(optional_id(given.get("visitor"), "visitor"))
     if user and not (user.casefold() in placeholders or is_visitor(user)):
@@ -109,7 +112,7 @@ def _person(given: Given, placeholders: Collection[str]) -> tuple[str, str | Non
 
 
 def read_sign_in(given: Given, placeholders: Collection[str]) -> NewSignIn | None:
-    """Return None unless there is both an account and a visitor."""
+    """Return the sign-in in a message, or None unless it has both an account and a visitor."""
     user, visitor = _person(given, placeholders)
     now, moment = round(time.time(), 3), given.get("time")
     return (
@@ -122,10 +125,11 @@ def read_sign_in(given: Given, placeholders: Collection[str]) -> NewSignIn | Non
 def from_browser(
     events: Sequence[NewEvent], name: str, model: LoadedModel
 ) -> tuple[list[NewEvent], list[str]]:
-    """Return the events that a token may send, and the ids of the unknown items, which it may not.
+    """Return the events that a browser token may send, and the ids of the unknown items.
 
-    Anyone can get a token. So its events add no item to other people's lists, fill no column but
-    those of the occasion, and credit no list but its own.
+    Anyone can get a token, so its events are restricted. Events for unknown items are dropped,
+    because they would add items to other people's lists. `context` may name only the job's context
+    features. A list id is ignored unless that list was served to the same person.
     """
     schema, catalogue = model.schema, model.served.data.catalogue
     assert catalogue is not None
@@ -143,7 +147,7 @@ def from_browser(
         if read and read[0].user_key not in (*own, id_key(event.user_id)):
             event = event._replace(list_id=None)
         kept.append(event)
-    _check_contexts(schema, kept)  # now, while each event still has its number
+    _check_contexts(schema, kept)  # before filtering, so that errors give the right index
     unknown = dict.fromkeys(event.item_id for event in compress(events, ~is_known))
     return list(compress(kept, is_known)), list(unknown)
 
@@ -151,7 +155,7 @@ def from_browser(
 def record_events(
     log: LiveLog, name: str, events: Sequence[NewEvent], model: LoadedModel | None
 ) -> EventsTaken:
-    """The reply names the items and the types that the live version does not know."""
+    """Append events to the log. Return the counts, and any unknown items, types and list ids."""
     if model:
         _check_contexts(model.schema, events)
     accepted, erased = log.add_events(name, events) if events else (0, 0)
@@ -186,7 +190,7 @@ def _context(given: Given | None) -> str | None:
 
 
 def _check_contexts(schema: Schema, events: Sequence[NewEvent]) -> None:
-    """Refuse a value that its feature cannot read. Any other name is kept, for later jobs."""
+    """Raise InputError if a feature cannot parse its value. Other names stay for later jobs."""
     numbers = {
         event.context: number
         for number, event in reversed(list(enumerate(events)))
@@ -222,7 +226,7 @@ def record_changes(
 
 
 def _period(item: Given, zone: tzinfo) -> dict[str, float | None]:
-    """Return the times of availability that are given. A date as the end includes that day."""
+    """Return the availability times that an item sets. An end date includes that whole day."""
     period: dict[str, float | None] = {}
     for name in ("available_from", "available_until"):
         moment = item.get(name)
@@ -237,7 +241,7 @@ def _period(item: Given, zone: tzinfo) -> dict[str, float | None]:
 
 
 def _new_items(model: LoadedModel, ids: list[str]) -> list[str]:
-    """Return those that the live version lacks or does not list, and that a write will add."""
+    """Return the ids that the live version lacks or does not list, which a write will add."""
     data = model.served.data
     assert data.catalogue is not None
     positions = data.catalogue.find(keys_of(ids))
@@ -290,7 +294,7 @@ def optional_id(value: object, field: str) -> str | None:
 def _storable(text: str, limit: int, field: str) -> str:
     if len(text) > limit:
         raise InputError(f"has more than {limit:,} characters.", field)
-    if "\x00" in text:  # PostgreSQL has no such character
+    if "\x00" in text:  # PostgreSQL cannot store it in text
         raise InputError("holds a zero byte.", field)
     return text
 
@@ -300,13 +304,16 @@ def _is_iso(value: object) -> bool:
 
 
 def _time(value: str | float, zone: tzinfo, field: str = "time") -> float:
-    """Only the forms that have one reading. Whole milliseconds survive the way into a job."""
+    """Parse an ISO 8601 or epoch time into epoch seconds. Reject ambiguous forms.
+
+    The result is rounded to milliseconds, a precision that is preserved when a job reads the event.
+    """
     seconds = -1.0
     with suppress(ValueError, OverflowError):
         if _is_iso(value):
             moment = datetime.fromisoformat(str(value))
             seconds = (moment if moment.tzinfo else moment.replace(tzinfo=zone)).timestamp()
-        elif float(value) >= 1e8:  # less is 20240131, or a spreadsheet's count of days
+        elif float(value) >= 1e8:  # smaller may be 20240131 or a spreadsheet's day count
             seconds = parse_time(value, "epoch")
     if not seconds >= 0:
         reason = "should be an ISO 8601 time from 1970 on, or epoch seconds or milliseconds"
@@ -315,7 +322,7 @@ def _time(value: str | float, zone: tzinfo, field: str = "time") -> float:
 
 
 def _earliest(value: str | float, zone: tzinfo) -> float:
-    with suppress(InputError):  # in that zone, the first hours of 1970 come before it
+    with suppress(InputError):  # in that zone, early 1 January 1970 is before the epoch
         return _time(value, zone)
     return 0.0
 
@@ -334,7 +341,7 @@ def _fields(given: Given, key: str) -> Fields:
 
 
 def _as_text(value: object, field: str) -> str | None:
-    """As a side table would hold it."""
+    """Return a field's value as the text that a side table would hold, or None if it is blank."""
     if isinstance(value, str):
         return value if value.strip() else None
     members = value if isinstance(value, list) else [value]

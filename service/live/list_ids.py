@@ -1,4 +1,4 @@
-"""The id of a list says who got it from which version, so that an event needs no look-up."""
+"""List ids, which encode who got a list from which version, so crediting it needs no lookup."""
 
 import random
 import re
@@ -13,25 +13,25 @@ from recommender.config.section import NAME_PATTERN
 
 NO_SPLIT = 0
 ANONYMOUS = MISSING_KEY
-_FIELDS = struct.Struct(">IIqq")  # events that hold these ids are stored: never change it
-_SCENARIO = re.compile(f"{NAME_PATTERN}|")  # its name follows the fields
+_FIELDS = struct.Struct(">IIqq")  # stored events contain these ids: never change it
+_SCENARIO = re.compile(f"{NAME_PATTERN}|")  # the scenario's name, if any, follows the fields
 _CHECK_BYTES = 4
 _SEPARATOR = "."
 
 
 class Audience(NamedTuple):
-    """What lists are counted by."""
+    """The key by which served lists are counted."""
 
     version: int
     split: int
     """The id of the traffic split that chose the version, or `NO_SPLIT`."""
     user_key: int
-    """`ANONYMOUS` for a request that names no user."""
+    """The user's key, or `ANONYMOUS` for a request that names no user."""
     scenario: str = ""
 
 
 def new_list_id(audiences: dict[str, Audience]) -> str:
-    """It has a part for each model that made the list: one, or with `rerank` two."""
+    """Return a new id with one part for each model that made the list: two with `rerank`."""
     serial = random.getrandbits(63)
     parts = []
     for model, audience in audiences.items():
@@ -41,7 +41,7 @@ def new_list_id(audiences: dict[str, Audience]) -> str:
 
 
 def read_list_id(model: str, list_id: str) -> tuple[Audience, int] | None:
-    """With the number that tells it from the user's other lists. None unless it is this model's."""
+    """Return a list's audience and its random serial, or None if the id is not this model's."""
     for part in list_id.split(_SEPARATOR, 2):
         try:
             raw = urlsafe_b64decode(part + "==")
@@ -57,5 +57,5 @@ def read_list_id(model: str, list_id: str) -> tuple[Audience, int] | None:
 
 
 def _check(model: str, fields: bytes) -> bytes:
-    """Against mistakes. Whoever holds the events key could invent events anyway."""
+    """Return a checksum. It catches only mistakes: the events key can invent events anyway."""
     return xxh32_intdigest(model.encode() + fields).to_bytes(_CHECK_BYTES)

@@ -43,7 +43,7 @@ _RECORDS = sa.select(
 
 
 class LiveLog:
-    """The logs of all models. Any thread of any process may call, and each write is atomic."""
+    """The live logs of all models. It is safe across threads and processes; writes are atomic."""
 
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -60,9 +60,9 @@ class LiveLog:
     # Writing.
 
     def add_events(self, model: str, new: Sequence[NewEvent]) -> tuple[int, int]:
-        """Return how many were added, and how many are from before an erasure.
+        """Append events. Return the number added and the number dropped as predating an erasure.
 
-        The others are retries of events that the log has already.
+        Any remaining events were retries of events already in the log.
         """
         with self.database.writing() as connection:
             count = len(new) + sum(event.visitor_id is not None for event in new)
@@ -86,7 +86,7 @@ class LiveLog:
             return added, len(new) - len(kept)
 
     def sign_in(self, model: str, new: Sequence[sign_ins.NewSignIn]) -> None:
-        """One that is dated before its user's erasure is a retry, and is left out."""
+        """Record sign-ins. One dated before its user's erasure is a retry, and is dropped."""
         with self.database.writing() as connection:
             before = self.take_serials(connection, model, len(new))[0] - len(new)
             erased_at = _erasures(connection, model, [id_key(each.user_id) for each in new])
@@ -116,10 +116,10 @@ class LiveLog:
             self._store(connection, model, list(stored.values()), serial, new_bytes)
 
     def forget(self, model: str, user: str, visitors: Collection[int] = ()) -> None:
-        """Erase the events, fields, lists and sign-ins of a user and of their `visitors`' keys.
+        """Erase the events, fields, lists and sign-ins of a user and of the given visitor keys.
 
-        Only hashes stay, and when this was. `database.overwrite_deleted` then removes the copies
-        in SQLite's write-ahead log.
+        Only hashes and the time of the erasure remain. Call `database.overwrite_deleted` afterwards
+        to remove the copies in SQLite's write-ahead log.
         """
         with self.database.writing() as connection:
             visitors = {*visitors, *([id_key(user)] if is_visitor(user) else ())}
@@ -142,22 +142,23 @@ class LiveLog:
                 self._store(connection, model, tombstones, serial, record_bytes)
 
     def drop_events(self, model: str, before: float) -> None:
-        """Drop the events that arrived before a time, and the ids of users who have nothing else.
+        """Drop events that arrived before a time, and the ids of users with no other data.
 
-        Fields, hidden items, sign-ins and erasures stay. Writers get a turn between the batches.
+        Fields, hidden items, sign-ins and erasures stay. Events are deleted in batches, so that
+        other writers can run in between.
         """
         old = sa.select(events.c.serial, events.c.user_key).filter_by(model=model)
         old = old.where(events.c.serial < int(before * SERIALS_A_SECOND)).order_by(events.c.serial)
         while rows := self._rows(old.limit(_DROPPED_AT_ONCE)):
             keys = list({row.user_key for row in rows})
             person = tables.people.c
-            # With any other column, SQLite would read all of the model's events for each user.
+            # Select only `serial`: otherwise SQLite scans all of the model's events for each user.
             theirs = sa.select(events.c.serial).filter_by(model=model, user_key=person.key)
             has_fields = sa.exists().where(
                 records.c.model == model,
                 records.c.subject == "user",
                 records.c.key == person.key,
-                records.c.serial != records.c.forgotten,  # which is an erasure and nothing else
+                records.c.serial != records.c.forgotten,  # equal for a bare erasure marker
             )
             signed_in = sa.select(tables.sign_ins.c.serial).filter_by(
                 model=model, user_key=person.key
@@ -170,15 +171,15 @@ class LiveLog:
                 ~signed_in.exists(),
             )
             with self.database.writing() as connection:
-                self.take_serials(connection, model, 0)  # for the model's lock
+                self.take_serials(connection, model, 0)  # only to lock the model
                 dropped = (events.c.model == model, events.c.serial <= rows[-1].serial)
                 connection.execute(sa.delete(events).where(*dropped))
                 people.erase(connection, model, connection.scalars(unused).all())
 
     def inherit_erasures(self, model: str) -> None:
-        """Give a model the erasures from the whole home that were made before it existed.
+        """Copy to a model's log the home-wide erasures made before the model existed.
 
-        A job reads those for itself. This is for a version that comes from another home.
+        This is for a version copied from another home. A job reads those erasures itself.
         """
         if EVERY_MODEL not in self.heads():
             return
@@ -196,7 +197,7 @@ class LiveLog:
                 self._store(connection, model, changed, serial, record_bytes)
 
     def take_serials(self, connection: sa.Connection, model: str, count: int) -> tuple[int, int]:
-        """Lock the model. Return the last of `count` new serials, and the size of its records."""
+        """Lock the model and reserve `count` serials. Return the last, and its records' bytes."""
         values = {"name": model, "now": int(time.time() * SERIALS_A_SECOND), "count": count}
         last, record_bytes = connection.execute(self._advance_head, values).one()
         return last, record_bytes
@@ -218,10 +219,10 @@ class LiveLog:
         connection.execute(self.database.upsert(records), rows)
         connection.execute(sa.update(heads).filter_by(model=model), {"record_bytes": record_bytes})
 
-    # Reading. Take a head first: every change up to it is then there to be read.
+    # Reading. Call `heads` first: every change up to a head is committed and can be read.
 
     def heads(self) -> dict[str, int]:
-        """By model, the serial of its last change."""
+        """Return the serial of each model's latest change, by model name."""
         if not self.database.exists():
             return {}
         return {row.model: row.serial for row in self._rows(sa.select(heads))}
@@ -235,13 +236,17 @@ class LiveLog:
             after = rows[-1].serial if len(rows) == _PAGE_EVENTS else until
 
     def before_last_events(self, model: str, after: int, until: int, count: int) -> int:
-        """The serial to read on from, to get only the last `count` of these events."""
+        """Return the serial after which only the last `count` events in (after, until] lie."""
         query = _events_between(model, after, until).with_only_columns(events.c.serial)
         rows = self._rows(query.order_by(events.c.serial.desc()).offset(count).limit(1))
         return int(rows[0].serial) if rows else after
 
     def records_after(self, model: str, after: int) -> list[LiveRecord]:
-        """It has no upper bound, or a record that is changed again meanwhile would be missed."""
+        """Return the item and user records changed after a serial.
+
+        There is no upper bound, because it would miss a record that has changed again since the
+        caller read the head.
+        """
         rows = self._rows(_RECORDS.where(records.c.model == model, records.c.serial > after))
         return [StoredRecord.of_row(row._mapping).as_live() for row in rows]
 
@@ -253,7 +258,7 @@ class LiveLog:
         return [SignIn(*row) for row in self._rows(query.order_by(table.serial))]
 
     def scenarios_of(self, model: str) -> dict[str, str]:
-        """Return a model's scenarios as JSON by name. A server has them in `SiteSettings`."""
+        """Return a model's scenarios as JSON by name. A server uses `SiteSettings` instead."""
         if not self.database.exists():
             return {}
         query = sa.select(tables.scenarios).filter_by(model=model)
@@ -268,7 +273,7 @@ class LiveLog:
         return {row.visitor_key for row in self._rows(query)}
 
     def events_of(self, model: str, user: str, after: int, count: int) -> list[NewEvent]:
-        """The last `count` to have been recorded, in that order."""
+        """Return a user's last `count` events after a serial, in the order of their arrival."""
         if not self.database.exists():
             return []
         later = sa.select(events.c.serial).filter_by(model=model, user_key=id_key(user))
@@ -285,20 +290,20 @@ class LiveLog:
         return next((record.as_live().fields for record in stored.values()), {})
 
     def ids_of(self, model: str, keys: Sequence[int]) -> dict[int, str]:
-        """Return by key the ids of those users who have live data."""
+        """Return {key: id} for those of the given users that have live data."""
         if not (keys and self.database.exists()):
             return {}
         with self.database.reading() as connection:
             return {key: row.id for key, row in people.rows_of(connection, model, keys).items()}
 
     def users_after(self, model: str, after: int) -> list[str]:
-        """Those who have later events."""
+        """Return the ids of the users that have events after a serial."""
         if not self.database.exists():
             return []
         return [row.id for row in self._rows(_users_after(model, after))]
 
     def users_containing(self, model: str, after: int, text: str, limit: int) -> list[str]:
-        """Some of those who have later events, and this text in their id, in any case."""
+        """Return up to `limit` of `users_after` whose id contains `text`, ignoring case."""
         if not self.database.exists():
             return []
         query = _users_after(model, after).where(
@@ -312,7 +317,7 @@ class LiveLog:
 
 
 def _erasures(connection: sa.Connection, model: str, keys: list[int]) -> dict[int, int]:
-    """Return by key the serial of each erased user's last erasure."""
+    """Return {key: serial of the latest erasure} for those of the users that were erased."""
     erased_at: dict[int, int] = {}
     is_erased = (
         records.c.model.in_([model, EVERY_MODEL]),
@@ -331,7 +336,7 @@ def _erasures(connection: sa.Connection, model: str, keys: list[int]) -> dict[in
 def _after_erasures(
     connection: sa.Connection, model: str, new: Sequence[NewEvent]
 ) -> list[NewEvent]:
-    """Return the events but for those that an erasure has removed, or would have."""
+    """Drop the events that predate their user's erasure or are retries of erased events."""
     keys = keys_of([event.user_id for event in new]).tolist()
     erased_at = _erasures(connection, model, keys)
     if not erased_at:

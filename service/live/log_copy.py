@@ -10,7 +10,7 @@ from service.live.settings import max_overlay_events
 
 
 class LogReader(Protocol):
-    """What `LogCursor` reads of a `LiveLog`."""
+    """The methods of `LiveLog` that `LogCursor` uses."""
 
     def heads(self) -> dict[str, int]: ...
 
@@ -25,7 +25,7 @@ class LogReader(Protocol):
 
 @dataclass(frozen=True)
 class LogCopy:
-    """A `LogReader` that gives what a version which starts to follow the log would ask for."""
+    """A `LogReader` that holds just what a new `LogCursor` reads. It ignores query ranges."""
 
     model: str
     head: int

@@ -1,4 +1,4 @@
-"""Opens the live log. Only then is SQLAlchemy imported, which takes a while."""
+"""Opens the live log, and defers the slow import of SQLAlchemy until then."""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def open_log(home: Home, writable: bool) -> "LiveLog":
-    """It connects only when it is used, and SQLite's file is made by the first write."""
+    """Return the home's live log. It connects lazily; the first write creates the SQLite file."""
     from service.database.connections import Database
     from service.live.log import LiveLog
     from service.live.schema import LIVE

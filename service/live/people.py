@@ -1,8 +1,8 @@
-"""Keeps users' ids and fields where an erasure leaves no copy of them in SQLite's file.
+"""Stores users' ids and fields so that an erasure leaves no copy of them in the SQLite file.
 
-SQLite moves rows between pages as a table grows and shrinks, and does not clear the places that
-they leave. Only a VACUUM does, at the cost of the whole log. So this table is only appended to,
-and a row is only ever overwritten in place, by one of the same size. Spaces fill the rest.
+SQLite moves rows between pages as a table grows and shrinks, and does not clear the space that they
+leave. Only a VACUUM does, and it rewrites the whole log. So rows of this table are never deleted or
+resized: they are appended, or overwritten in place with a row padded with spaces to the same size.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,24 +13,25 @@ from service.live.tables import people
 
 _KEYS_AT_ONCE = 10_000
 _OVERWRITE = sa.update(people).where(people.c.slot == sa.bindparam("place"))
-IS_CURRENT = sa.func.substr(people.c.id, 1, 1) != " "  # an id is trimmed, so this one is blanked
+# Ids are trimmed, so only a blanked row starts with a space.
+IS_CURRENT = sa.func.substr(people.c.id, 1, 1) != " "
 
 
 def column_of(name: str, model: sa.ColumnElement, key: sa.ColumnElement) -> sa.ScalarSelect:
-    """Return a user's `id` or `fields`, for a query of another table."""
+    """Return a subquery for a user's `id` or `fields`, to use in a query of another table."""
     is_theirs = (people.c.model == model, people.c.key == key, IS_CURRENT)
     return sa.select(people.c[name]).where(*is_theirs).scalar_subquery()
 
 
 def in_batches(keys: Sequence[int]) -> Iterator[Sequence[int]]:
-    """Cut a list of keys to the number of parameters that a statement may have."""
+    """Split keys into batches that fit within a statement's limit on parameters."""
     return (keys[start : start + _KEYS_AT_ONCE] for start in range(0, len(keys), _KEYS_AT_ONCE))
 
 
 def store(
     connection: sa.Connection, model: str, ids: Mapping[int, str], fields: Mapping[int, str]
 ) -> None:
-    """Add the users who have no row yet, and set the `fields`, which are JSON. Both are by key."""
+    """Add the users that have no row yet, and set `fields` (JSON). Both map from user keys."""
     rows = rows_of(connection, model, list(ids))
     overwritten = []
     appended = []
@@ -44,7 +45,7 @@ def store(
                 {"place": row.slot, "id": id, "fields": _padded(text, _size(row.fields))}
             )
             continue
-        if row:  # the room doubles, so that blanked rows never outweigh the current one
+        if row:  # double the size, so that all blanked rows total less than the current one
             overwritten.append(_blanked(row))
             text = _padded(text, 2 * _size(row.fields))
         appended.append({"model": model, "key": key, "id": id, "fields": text})

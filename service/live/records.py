@@ -13,16 +13,16 @@ from recommender.errors import InputError, quoted
 from recommender.store.live_log import Fields, LiveRecord, Subject
 
 MAX_EVENT_VALUE = 1e15
-MAX_POSITION = 1_000_000  # in a list
-MAX_FIELDS = 100  # that have a value
-MAX_BLANKS = 1000  # past it, the oldest no longer hide a version's value
-# Roughly what each takes of a serving process's memory, beside its text.
+MAX_POSITION = 1_000_000  # of an item in a shown list
+MAX_FIELDS = 100  # non-blank fields per record
+MAX_BLANKS = 1000  # older blanked fields are dropped, so the version's value shows again
+# The approximate memory of a record and of a field in a serving process, excluding their text.
 _RECORD_BYTES = 400
 _FIELD_BYTES = 80
 
 
 class NewEvent(NamedTuple):
-    """An event as a caller gives it."""
+    """An event as sent by a caller, before it is stored."""
 
     user_id: str
     item_id: str
@@ -35,15 +35,16 @@ class NewEvent(NamedTuple):
     position: int | None = None
     context: str | None = None
     earliest_time: float | None = None
-    """The earliest that the given time can mean, or None for an event that happens now."""
+    """The earliest reading of the given time if its zone is uncertain. None if none was given."""
     visitor_id: str | None = None
-    """As a user's id. An event that has this beside an account is a sign-in too."""
+    """The visitor in user-id form (see `as_user`). If set, the event is also a sign-in."""
 
     @property
     def identity(self) -> str | None:
-        """A hash, equal for a retry. An id that is used again for another event gives another.
+        """A hash of the event's id, user, item and type, which identifies retries.
 
-        It starts with the key of the id alone, by which a job finds the event in its files.
+        The first 16 hex digits are the key of the id alone, which a job uses to match the event
+        with a row of its files. It is None for an event without an id.
         """
         if self.event_id is None:
             return None
@@ -70,13 +71,13 @@ class NewEvent(NamedTuple):
 
 @dataclass(frozen=True)
 class RecordChange:
-    """What is to be set for one item or user. Whatever it leaves out stays as it is."""
+    """The values to set for one item or user. Anything omitted stays unchanged."""
 
     id: str
     fields: Fields = field(default_factory=dict)
     hidden: bool | None = None
     period: dict[str, float | None] = field(default_factory=dict)
-    """Any of `available_from` and `available_until`."""
+    """New values for `available_from`, `available_until` or both. None clears a limit."""
 
 
 @dataclass
@@ -87,7 +88,7 @@ class StoredRecord:
     key: int
     id: str | None = None
     fields: dict[str, tuple[str | None, int]] = field(default_factory=dict)
-    """By name: the value, and the serial at which it was set."""
+    """The value of each field and the serial at which it was set, by field name."""
     hidden: bool = False
     forgotten: int = 0
     serial: int = 0
@@ -137,7 +138,7 @@ class StoredRecord:
         return _RECORD_BYTES + _FIELD_BYTES * len(self.fields) + texts
 
     def apply(self, change: RecordChange, serial: int) -> None:
-        """A field keeps the spelling that it was first given."""
+        """Apply a change in place. A field keeps the spelling that it was first given."""
         spellings = {fold(name): name for name in self.fields}
         for given, value in change.fields.items():
             self.fields[spellings.get(fold(given), given)] = (value, serial)

@@ -11,9 +11,12 @@ from service.registry.versions import Registry
 
 
 def trim_events(log: LiveLog, registry: Registry) -> None:
-    """Only the live version decides, so that a trial or a held version deletes nothing."""
+    """Drop each model's events that are older than its live version's `keep_events`.
+
+    Only the live version's setting counts, so a version that was never promoted deletes nothing.
+    """
     for name in sorted(log.heads().keys() & set(registry.refresh().names())):
-        with suppress(DamagedError, InputError):  # it has no live version that can be read
+        with suppress(DamagedError, InputError):  # the model has no readable live version
             keep = Manifest.read(registry.folder(name)).spec.keep_events
             if keep:
                 log.drop_events(name, before=time.time() - parse_duration(keep))

@@ -1,6 +1,7 @@
-"""Keeps traffic from a version that lacks a column which a scenario reads.
+"""Stops a version from taking traffic if it lacks an item column that a scenario reads.
 
-Such a version would refuse every list of that scenario, and for `default`, every list.
+Such a version would reject every request for that scenario, or every list request at all if the
+scenario is `default`.
 """
 
 import json
@@ -20,14 +21,14 @@ from service.registry.versions import Registry
 
 
 def columns_read(scenarios: Mapping[str, str]) -> dict[str, str]:
-    """Map the folded name of each item column to a scenario that reads it. Scenarios are JSON."""
+    """Map each item column that the JSON scenarios read, normalized by `fold`, to one of them."""
     return {column: name for name, text in scenarios.items() for column in _columns_in(text)}
 
 
 def missing_columns(
     data: VersionData, read: Mapping[str, str], records: Iterable[LiveRecord] = ()
 ) -> list[str]:
-    """Return a sentence for each column in `read` that neither a version nor a live field has."""
+    """Return a message for each column in `read` that is not in the version or a live field."""
     names = {name for each in records if each.subject == "item" for name in each.fields}
     if data.schema.has_catalogue:
         names.update(data.item_column_names)
@@ -42,12 +43,15 @@ def missing_columns(
 def require_scenario_columns(
     registry: Registry, name: str, number: int, data: VersionData | None = None
 ) -> None:
-    """Raise unless a version can serve its model's scenarios. Pass its `data` if that is open."""
+    """Raise ConflictError if a version lacks a column that one of its model's scenarios reads.
+
+    Pass the version's `data` if it is already open.
+    """
     if not has_log(registry.home):
         return
     folder = registry.folder(name, number)
     log = open_log(registry.home, writable=True)
-    # An outage of the live database must not stand in the way of a rollback.
+    # An outage of the live database must not block a rollback.
     with suppress(DatabaseAwayError), closing(log.database):
         read = columns_read(log.scenarios_of(name))
         if not read:
@@ -57,7 +61,7 @@ def require_scenario_columns(
             version = StoredVersion(folder)
             version.manifest.verify(folder)
             data = version.data
-        # The live fields of a whole catalogue take a while to read, and are seldom needed.
+        # Reading all live fields is slow, so do it only if the version itself lacks a column.
         records = log.records_after(name, 0) if missing_columns(data, read) else ()
         if reasons := missing_columns(data, read, records):
             raise ConflictError(

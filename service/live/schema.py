@@ -15,7 +15,7 @@ _ROWS_AT_ONCE = 10_000
 
 
 def _upgrade(connection: sa.Connection, stored: int) -> None:
-    """Format 6, with schema version 2, had users' ids in its events and records."""
+    """Upgrade from schema version 2 (format 6), which kept user ids in events and records."""
     if not stored:
         return
     old = sa.Table(_OLD_EVENTS, sa.MetaData(), autoload_with=connection)
@@ -32,7 +32,7 @@ def _upgrade(connection: sa.Connection, stored: int) -> None:
 
 
 def _add_scenario(connection: sa.Connection, table: sa.Table) -> None:
-    """The column joins the primary key, which SQLite cannot alter."""
+    """Rebuild a table with `scenario` in its primary key, which SQLite cannot alter in place."""
     connection.execute(sa.text(f"CREATE TABLE shardrec_copy AS SELECT * FROM {table.name}"))
     copy = sa.Table("shardrec_copy", sa.MetaData(), autoload_with=connection)
     table.drop(connection)
@@ -67,15 +67,15 @@ def _tables_to_copy(source: sa.Connection, target: sa.Connection) -> list[sa.Tab
         {row.model: row.serial for row in connection.execute(sa.select(tables.heads))}
         for connection in (source, target)
     )
-    # A model that has only been asked has no head.
+    # Always copy the list counts: a model that has only served lists has counts but no head.
     counts = [tables.lists, tables.credits, tables.values]
-    if ours.items() <= theirs.items():  # an earlier attempt was cut short just after its copy
+    if ours.items() <= theirs.items():  # an earlier move was interrupted just after its copy
         return counts
     in_both = ours.keys() & theirs.keys()
     if in_both:
         raise ShardrecError(
-            f"Both {SQLITE_FILE} and the database have live data for {min(in_both)}. To go on "
-            "with the database's, move that file away."
+            f"Both {SQLITE_FILE} and the database have live data for {min(in_both)}. To keep "
+            "the database's data, move that file out of the home."
         )
     return [
         tables.heads,

@@ -14,7 +14,7 @@ from recommender.data.frame import fold
 from service.live.records import MAX_EVENT_VALUE, MAX_POSITION
 
 Json = Mapping[str, Any]
-# By an event's key, the call's. All others come from its properties.
+# Maps an event's keys to those of a Segment call. All other values come from its `properties`.
 KEYS = {
     "user": "userId",
     "visitor": "anonymousId",
@@ -22,24 +22,25 @@ KEYS = {
     "type": "event",
     "id": "messageId",
 }
-# These list products that the user has not chosen, or not chosen again, and their names hide that.
+# Despite their names, these Segment events list products that the user has not just chosen. The
+# first counts as an impression, and the second is ignored.
 _OTHER_TYPES = {"product list filtered": SHOWN, "order updated": None}
 
 
 @dataclass
 class Translated:
-    """Each event and sign-in has the number of its message under `message`."""
+    """The events and sign-ins of a payload. Each has its message's index under `message`."""
 
     events: list[dict[str, Any]] = field(default_factory=list)
     sign_ins: list[dict[str, Any]] = field(default_factory=list)
     ignored: int = 0
-    """The messages that name neither a product nor a sign-in."""
+    """The number of messages that contain neither a product nor a sign-in."""
 
 
 def translate(
     messages: Sequence[Json], is_item: Callable[[object], bool], context: Collection[str]
 ) -> Translated:
-    """`context` has the names of the properties that describe the occasion."""
+    """Convert Segment messages. `context` names the properties to keep as context features."""
     translated, wanted = Translated(), set(map(fold, context))
     for number, message in enumerate(messages):
         person = {"user": message.get("userId"), "visitor": message.get("anonymousId")}
@@ -75,7 +76,11 @@ def translate(
 def _line(
     product: Json, properties: Json, kind: str, is_item: Callable[[object], bool]
 ) -> dict[str, Any] | None:
-    """Of `product_id` and `sku`, the item is the one that the model knows."""
+    """Return the event fields for one product, or None if it has no id.
+
+    If it has both `product_id` and `sku`, the item is the first of them that the model knows, or
+    else `product_id`.
+    """
     ids = [id for key in ("product_id", "sku") if (id := _scalar(product.get(key))) is not None]
     if not ids:
         return None
@@ -99,7 +104,7 @@ def _scalar(value: object) -> object:
 
 
 def _number(value: Any) -> float | None:
-    """Properties are free in form, so a `position` may be "top"."""
+    """Return a float, or None: properties are free-form, so a `position` may be "top"."""
     with suppress(TypeError, ValueError, OverflowError):
         return float(value)
     return None

@@ -1,4 +1,4 @@
-"""How live data is set up. This imports no database library, so any command may ask."""
+"""Settings for live data. This module imports no database library, so it is cheap to import."""
 
 import os
 
@@ -6,7 +6,8 @@ from recommender.errors import InputError
 from service.home import Home
 
 OVERLAY_VARIABLE = "SHARDREC_OVERLAY_EVENTS"
-# In the log, its records are the users who were erased from the whole home. See also `site.py`.
+# A pseudo-model in the log, whose records are the users erased from the whole home. Its head also
+# tracks changes to the settings in `site.py`.
 EVERY_MODEL = "*"
 SQLITE_FILE = "live.sqlite"
 _OVERLAY_EVENTS = 5_000_000
@@ -20,6 +21,6 @@ def max_overlay_events() -> int:
 
 
 def has_log(home: Home) -> bool:
-    """False for a home that has never had live data."""
+    """Return whether the home may have live data: it uses PostgreSQL or has the SQLite file."""
     home.require_url_if_marked()
     return bool(home.database_url) or (home.path / SQLITE_FILE).exists()

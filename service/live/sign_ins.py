@@ -1,7 +1,7 @@
-"""Joins visitors' events to accounts, within a transaction of the live log.
+"""Assigns visitors' events to accounts, within a transaction of the live log.
 
-A sign-in takes the visitor's anonymous events up to its time. Later ones wait for the next
-sign-in, whoever makes it. So two accounts on one device never share an event.
+A sign-in claims the visitor's anonymous events up to its time. Later events go to the next account
+that signs in as that visitor. So two accounts on one device never share an event.
 """
 
 import time
@@ -17,7 +17,7 @@ from service.live.tables import events, of_user, sign_ins
 
 
 class NewSignIn(NamedTuple):
-    """Both ids are those of users: see `visitors.as_user`."""
+    """A sign-in to record. `visitor_id` is in user-id form: see `visitors.as_user`."""
 
     visitor_id: str
     time: float
@@ -25,7 +25,7 @@ class NewSignIn(NamedTuple):
 
 
 def assign_late(connection: sa.Connection, model: str, rows: Sequence[dict[str, Any]]) -> None:
-    """Give anonymous events that arrive after their sign-in to its account. `rows` are changed."""
+    """Assign late anonymous events to the account that has since signed in. Modifies `rows`."""
     known = _by_visitor(connection, model, {row["user_key"] for row in rows})
     for row in rows:
         later = (each for each in known.get(row["user_key"], ()) if row["time"] < each.time)
@@ -35,8 +35,12 @@ def assign_late(connection: sa.Connection, model: str, rows: Sequence[dict[str, 
 
 
 def record(connection: sa.Connection, model: str, new: Sequence[NewSignIn], serial: int) -> None:
-    """The `len(new)` serials after `serial` are free. Most sign-ins change nothing."""
-    # Of a run of events in one account, the last claims all that the others would.
+    """Store sign-ins, and move the events that they claim to their accounts.
+
+    The caller must have reserved the `len(new)` serials after `serial`. Most sign-ins neither claim
+    an event nor change the visitor's account, and are not stored.
+    """
+    # Of a visitor's consecutive sign-ins to one account, the last claims all that the others would.
     runs = groupby(sorted(new, key=lambda each: each[:2]), lambda each: each[::2])
     lasts = [list(run)[-1] for _, run in runs]
     visitors = {id_key(each.visitor_id) for each in lasts}
@@ -73,7 +77,11 @@ def record(connection: sa.Connection, model: str, new: Sequence[NewSignIn], seri
 def erase(
     connection: sa.Connection, model: str, user: int, visitors: Collection[int], serial: int
 ) -> None:
-    """Make a user's sign-ins nobody's, and add one for each visitor, just below `serial`."""
+    """Detach a user's sign-ins from their account, and add an ownerless one for each visitor.
+
+    The new sign-ins take the serials just below `serial`. They stop a later account from claiming
+    the visitors' earlier events.
+    """
     connection.execute(
         sa.update(sign_ins).where(of_user(sign_ins, model, [user])).values(user_key=MISSING_KEY)
     )

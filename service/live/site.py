@@ -1,6 +1,6 @@
-"""Scenarios, keys and the secret of tokens: small settings that each process holds whole.
+"""Scenarios, API keys and the token secret: small settings that each process keeps in memory.
 
-A change moves the head of `EVERY_MODEL`, at which every process reads them all again.
+Any change advances the head of `EVERY_MODEL`, which makes every process read them all again.
 """
 
 import hashlib
@@ -20,11 +20,11 @@ from service.live.settings import EVERY_MODEL
 
 KEY_PREFIX = "srk_"
 MAX_KEYS = 1000
-MAX_SCENARIOS = 200  # of a model
+MAX_SCENARIOS = 200  # per model
 
 
 class StoredKey(BaseModel):
-    """A key without its secret. It is stored, and shown by the REST API: rename no field."""
+    """An API key without its secret. Its fields are stored and public: do not rename them."""
 
     id: str
     created: str
@@ -36,24 +36,27 @@ class StoredKey(BaseModel):
 
 
 def key_hash(key: bytes) -> str:
-    """A key has 256 random bits, so it needs neither a salt nor a slow hash."""
+    """Return a key's SHA-256. With 256 random bits, a key needs neither salt nor a slow hash."""
     return hashlib.sha256(key).hexdigest()
 
 
 class SiteSettings:
-    """Requests read the attributes unlocked. Each is replaced whole."""
+    """One process's copy of the settings.
+
+    Requests read the attributes without a lock, so each is replaced and never modified in place.
+    """
 
     def __init__(self, log: LiveLog) -> None:
         self._log = log
         self._lock = threading.Lock()
         self._serial: int | None = None
         self.scenarios: dict[str, dict[str, str]] = {}
-        """By model and name, each as JSON."""
+        """Each scenario's JSON, by model and scenario name."""
         self.keys: dict[str, StoredKey] = {}
-        """By hash."""
+        """The API keys, by the hash of their secret."""
         self.keys_by_id: dict[str, StoredKey] = {}
         self.origins: frozenset[str] = frozenset()
-        """Those of all keys."""
+        """The allowed origins of all keys together."""
         self.token_secret: str | None = None
 
     def follow(self, heads: Mapping[str, int] | None = None) -> None:
@@ -99,7 +102,7 @@ class SiteSettings:
             connection.execute(sa.delete(tables.scenarios).filter_by(model=model, name=name))
 
     def add_key(self, settings: Mapping[str, object]) -> tuple[StoredKey, str]:
-        """Return the key's record and its secret, of which only a hash is kept."""
+        """Create an API key, and return its record and its secret. Only a hash is stored."""
         key = StoredKey.model_validate({"id": secrets.token_hex(6), "created": now(), **settings})
         secret = KEY_PREFIX + secrets.token_urlsafe(32)
         row = {"id": key.id, "hash": key_hash(secret.encode()), "settings": key.model_dump_json()}
@@ -118,7 +121,7 @@ class SiteSettings:
             connection.execute(sa.delete(tables.keys).filter_by(id=id))
 
     def make_token_secret(self) -> str:
-        """Return the home's one secret, which the first token makes."""
+        """Return the home's secret for signing tokens, creating it on first use."""
         if self.token_secret is None:
             with self._changing() as connection:
                 if connection.scalar(sa.select(tables.token_secrets)) is None:
@@ -130,7 +133,7 @@ class SiteSettings:
 
     @contextmanager
     def _changing(self) -> Iterator[sa.Connection]:
-        """One writer at a time. This process has the change when the block ends."""
+        """Yield an exclusive transaction on the settings, and reload them after it commits."""
         with self._log.database.writing() as connection:
             self._log.take_serials(connection, EVERY_MODEL, 1)
             yield connection

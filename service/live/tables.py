@@ -23,8 +23,9 @@ metadata = MetaData()
 
 schema_version = Table("shardrec_schema", metadata, Column("version", Integer, nullable=False))
 
-# A writer holds its model's row until it commits. So serials become visible in order, which those
-# of a database's own sequence do not, and a follower needs to remember only one number.
+# The latest serial of each model. A writer locks its model's row until it commits, so serials
+# become visible in order, which a database sequence does not guarantee. A follower therefore needs
+# to remember only one number.
 heads = Table(
     "shardrec_heads",
     metadata,
@@ -81,8 +82,8 @@ people = Table(
     Index("shardrec_people_by_key", "model", "key"),
 )
 
-# One row for each item or user, with the serial of its last change: see `LiveRecord`.
-# `fields` is JSON, {name: [value, the serial at which it was set]}. A user's are in `people`.
+# One row for each item or user, with the serial of its last change: see `LiveRecord`. `fields` is
+# JSON, {name: [value, the serial at which it was set]}. Users' fields are stored in `people`.
 records = Table(
     "shardrec_records",
     metadata,
@@ -101,7 +102,7 @@ records = Table(
 
 
 def _audience() -> list[Column]:
-    """See `list_ids.Audience`."""
+    """Return the key columns: the model, and the fields of `list_ids.Audience`."""
     return [
         Column("model", Text, primary_key=True),
         Column("version", BigInteger, primary_key=True),
@@ -111,7 +112,7 @@ def _audience() -> list[Column]:
     ]
 
 
-# How many lists each user has had, and the day of the last.
+# The number of lists served to each user, and the day of the latest one.
 lists = Table(
     "shardrec_lists",
     metadata,
@@ -122,7 +123,7 @@ lists = Table(
     sqlite_with_rowid=False,
 )
 
-# One row for each list and type of event that it led to. An event without a type has "".
+# One row for each list and each event type that it led to. The type is "" for an untyped event.
 credits = Table(
     "shardrec_credits",
     metadata,
@@ -134,7 +135,8 @@ credits = Table(
     sqlite_with_rowid=False,
 )
 
-# One row for each event that has a `value` and names its list. `event` is equal for a retry.
+# One row for each event that has a `value` and names its list. `event` is a hash that is the same
+# for a retry, so that retries are not counted twice.
 values = Table(
     "shardrec_values",
     metadata,
@@ -148,7 +150,7 @@ values = Table(
     sqlite_with_rowid=False,
 )
 
-# See `SignIn`. A row is added only where it claims events, or the visitor's account changes.
+# See `SignIn`. A row is added only if it claims events or changes the visitor's account.
 sign_ins = Table(
     "shardrec_sign_ins",
     metadata,
@@ -162,7 +164,7 @@ sign_ins = Table(
     sqlite_with_rowid=False,
 )
 
-# The next three are small, and each process holds them whole: see `site.py`.
+# The next three tables are small, and each process keeps them in memory: see `site.py`.
 scenarios = Table(
     "shardrec_scenarios",
     metadata,
@@ -185,7 +187,10 @@ token_secrets = Table("shardrec_token_secrets", metadata, Column("secret", Text,
 def of_user(
     table: Table, model: str, keys: Sequence[object], by: str = "user_key"
 ) -> ColumnElement:
-    """Select some users' rows by way of the index. Asked directly, SQLite reads all rows."""
+    """Return a condition that selects the rows of the given user keys through the index.
+
+    The subquery is needed because SQLite scans all rows for the direct condition.
+    """
     own = table.alias()
     found = select(*(own.c[each.name] for each in table.primary_key))
     found = found.where(own.c.model == model, own.c[by].in_(keys))
@@ -193,5 +198,5 @@ def of_user(
 
 
 def today() -> int:
-    """As a `day` column has it."""
+    """Return the number of days since 1970 (UTC), as the `day` columns store it."""
     return int(time.time() // 86400)

@@ -1,4 +1,4 @@
-"""What a model knows of its users: those of its version, and those of its live log."""
+"""Looks up a model's users, in both its version and its live log."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -29,7 +29,7 @@ from service.live.log import LiveLog
 from service.registry.loaded import LoadedModel
 from service.registry.versions import Registry
 
-_MATCHES_A_COLUMN = 2000  # twice the largest `limit`, as some may have no history
+_MATCHES_A_COLUMN = 2000  # twice the largest `limit`, as some matches may have no history
 
 
 class _Entry(NamedTuple):
@@ -41,7 +41,7 @@ class _Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class UserProfile:
-    """The fields of the route's reply."""
+    """A user's history and fields, as the API returns them."""
 
     id: str
     history: list[dict[str, object]]
@@ -50,7 +50,7 @@ class UserProfile:
 
 @dataclass(frozen=True)
 class FoundUser:
-    """The fields of the route's reply."""
+    """One result of a user search, as the API returns it."""
 
     id: str
     fields: Fields
@@ -58,7 +58,7 @@ class FoundUser:
 
 @dataclass(frozen=True)
 class FoundAudience:
-    """The fields of the route's reply."""
+    """The users likeliest to want some items, and the item ids that the model does not know."""
 
     users: list[dict[str, object]]
     unknown: list[str]
@@ -67,7 +67,10 @@ class FoundAudience:
 def audience(
     log: LiveLog, model: LoadedModel, items: Sequence[object], count: int
 ) -> FoundAudience:
-    """Return the accounts that are likeliest to want any of the items. A visitor has no address."""
+    """Return the accounts that are likeliest to want any of the items.
+
+    Anonymous visitors are left out, because they cannot be contacted.
+    """
     recommender = model.recommender
     served = recommender.served
     served.data.require_positives("items")
@@ -110,7 +113,7 @@ def _stored_ids(model: LoadedModel, keys: np.ndarray) -> dict[int, str]:
 
 
 def search(log: LiveLog, model: LoadedModel, text: str, limit: int) -> list[FoundUser]:
-    """Return the user with that id, then others with the text in their id, then in a field."""
+    """Return matching users: the exact id first, then ids and then fields that contain `text`."""
     ids: list[str] = []
     if text:
         with suppress(NotFoundError):
@@ -159,11 +162,15 @@ def _stored_users_containing(model: LoadedModel, text: str, limit: int) -> list[
 
 
 def profile(log: LiveLog, model: LoadedModel, user: str) -> UserProfile:
-    """The history also has recorded events that the version has no use for yet."""
+    """Return a user's stored and live history, and their fields.
+
+    The history includes recorded events that this version does not use.
+    """
     recorded = log.events_of(model.name, user, model.manifest.live.events_until, LONGEST_HISTORY)
     recorded.sort(key=lambda event: event.time)
     entries = _stored_entries(model, user)
-    # Without `event`, a version stores only the types that do not weigh as a row of its files.
+    # Without `event`, a version stores an event's type only if its weight differs from that of a
+    # row in the training files.
     stored = {(entry.item, entry.time, entry.type) for entry in entries}
     seen = set()
     for event in recorded:
@@ -188,7 +195,7 @@ def _shown(entries: list[_Entry]) -> list[dict[str, object]]:
 
 
 def visitors_of(log: LiveLog, registry: Registry, name: str, user: str) -> set[int] | None:
-    """Return the keys of a user's visitors, live and in the files, or None for an unknown user."""
+    """Return the keys of a user's visitors, live and stored, or None for an unknown user."""
     key, visitors = id_key(user), log.visitors_of(name, user)
     is_known = bool(log.ids_of(name, [key]))
     for folder in registry.live_then_newest(name)[:2]:
@@ -203,7 +210,7 @@ def visitors_of(log: LiveLog, registry: Registry, name: str, user: str) -> set[i
 
 
 def recorded_profile(log: LiveLog, name: str, user: str) -> UserProfile:
-    """Return what the live log has of a user, for a model that has no version yet."""
+    """Return a user's profile from the live log alone, for a model that has no version yet."""
     events = sorted(log.events_of(name, user, 0, LONGEST_HISTORY), key=lambda event: event.time)
     history = _shown([_Entry(each.item_id, each.time, each.type) for each in events])
     fields = {field: value for field, value in log.fields_of(name, user).items() if value}
@@ -230,7 +237,7 @@ def _stored_entries(model: LoadedModel, user: str) -> list[_Entry]:
         types = [names.get(key) for key in histories.types[entries].tolist()]
     labels: list[float | None] = [None] * len(entries)
     if histories.labels is not None:
-        # By way of its text, so that the float32 for 3.7 is not shown as 3.700000047.
+        # Convert through text, so that the float32 3.7 is not shown as 3.700000047.
         labels = [
             None if np.isnan(each) else float(str(each)) for each in histories.labels[entries]
         ]
@@ -256,7 +263,7 @@ def _iso(time: float | None) -> str | None:
 
 
 def all_users(log: LiveLog, model: LoadedModel, at_once: int) -> Iterator[list[str]]:
-    """Yield the version's accounts, less the forgotten, and then the others who have events."""
+    """Yield account ids in batches: the version's, except erased ones, and then new live users."""
     data = model.served.data
     assert data.histories is not None
     for batch in pq.ParquetFile(model.folder / layout.USERS).iter_batches(at_once):

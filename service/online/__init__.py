@@ -1,1 +1,1 @@
-"""Online results: which lists were served, and what came of them. Start at `results.py`."""
+"""Online results: the lists served, and the events that they led to. Start at `results.py`."""

@@ -1,4 +1,4 @@
-"""Counts the lists that a process serves, in memory, and adds them to the database now and then."""
+"""Counts the lists that a process serves in memory, and flushes the counts to the database."""
 
 import logging
 import threading
@@ -9,13 +9,13 @@ from recommender.errors import ShardrecError
 from service.live.list_ids import Audience, new_list_id
 from service.online.store import ListStore
 
-MAX_WAITING = 200_000  # pairs of a user and a version
+MAX_WAITING = 200_000  # distinct (model, audience) pairs between flushes
 _TRIM_SECONDS = 86400
 logger = logging.getLogger("shardrec")
 
 
 class ListCounter:
-    """While the database is away the counts wait. A crash loses those that are waiting."""
+    """Buffers list counts, also while the database is unavailable. A crash loses the buffer."""
 
     def __init__(self, store: ListStore) -> None:
         self._store = store
@@ -27,7 +27,7 @@ class ListCounter:
         self._trimmed_at = -float("inf")
 
     def count(self, audiences: dict[str, Audience]) -> str:
-        """Counts one list for each of these models, and returns its id."""
+        """Count one list for each of these models, and return the list's id."""
         with self._lock:
             for key in audiences.items():
                 if len(self._counts) < MAX_WAITING or key in self._counts:

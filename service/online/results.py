@@ -1,4 +1,4 @@
-"""What `GET /online` says. These names are public: none may be renamed or removed."""
+"""The reply of `GET /online`. Its field names are public: do not rename or remove any."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from service.registry.pointer import Pointer
 from service.registry.traffic import MAX_SPLIT_VERSIONS, Split
 
 MAX_TYPES = 20
-LEAST_USERS = 30  # of each version, for a verdict
+LEAST_USERS = 30  # the minimum per version for a verdict
 _FALSE_ALARMS = 0.05
 
 
@@ -24,7 +24,7 @@ class EventRate(Report):
     type: str | None
     lists: int
     rate: float
-    """Their share of the version's lists. `low` and `high` are its 95% interval."""
+    """The share of the version's lists that led to it. `low` and `high` are its 95% interval."""
     low: float
     high: float
 
@@ -35,30 +35,30 @@ class EventValue(Report):
     type: str | None
     total: float
     per_user: float
-    """Over all users who had a list."""
+    """`total` divided by the number of users who were served a list."""
     cap: float
     capped: float
-    """The same, with no user's sum beyond `cap`. `low` and `high` are its 95% interval."""
+    """The mean with each user's sum clipped to `cap`. `low` and `high` are its 95% interval."""
     low: float
     high: float
 
 
 class VersionResult(Report):
-    """What one version has served, and what came of it."""
+    """The lists that one version has served, and the events that they led to."""
 
     version: int
     lists: int
     users: int
     anonymous_lists: int
-    """Those of `lists` whose request named no user."""
+    """How many of `lists` were requested without a user."""
     uncounted_lists: int
-    """Others that led to an event, but that no process has counted. They are left out."""
+    """Lists that led to an event but that no process counted as served. They are left out."""
     events: list[EventRate]
     values: list[EventValue]
 
 
 class Comparison(Report):
-    """One version's rate, or its capped value per user, less that of another."""
+    """One version's rate, or its capped value per user, minus that of another version."""
 
     type: str | None
     version: int
@@ -66,7 +66,7 @@ class Comparison(Report):
     difference: float
     low: float
     high: float
-    """With a chance of 95%, all of these intervals hold together, at every look."""
+    """The upper bound. All intervals hold jointly at 95%, however often you check them."""
     verdict: Literal["higher", "lower", "undecided"]
 
 
@@ -77,7 +77,7 @@ class Leader(Report):
     by: Literal["rate", "value"]
     version: int
     not_beaten: list[int]
-    """The versions that it cannot be told apart from yet. It has won when this is empty."""
+    """The versions that it is not yet significantly better than. It has won if this is empty."""
 
 
 class _Results(Report):
@@ -86,17 +86,17 @@ class _Results(Report):
     value_comparisons: list[Comparison]
     leaders: list[Leader]
     summary: list[str]
-    """The same in sentences."""
+    """The results in plain sentences."""
 
 
 class ScenarioResults(_Results):
-    """Of the lists that named one scenario."""
+    """The online results of the lists that were requested with one scenario."""
 
     scenario: str
 
 
 class OnlineResults(_Results):
-    """Of one traffic split, or of all lists."""
+    """The online results of one traffic split, or of all lists."""
 
     name: str
     split: Split | None
@@ -108,7 +108,7 @@ class OnlineResults(_Results):
 def online_results(
     store: ListStore, name: str, pointer: Pointer, split_id: int | None
 ) -> OnlineResults:
-    """Of the split that is named, or else of the running one, or else of all lists."""
+    """Return the results of the named split, or else the running one, or else of all lists."""
     split = pointer.split
     if split_id is not None:
         split = next((each for each in pointer.splits if each.id == split_id), None)
@@ -124,7 +124,7 @@ def online_results(
 
     results = results_of(name, split, counts.pop(ALL_LISTS), pointer.live)
     for scenario, of_scenario in counts.items():
-        # The scenarios share one chance of a false alarm.
+        # Bonferroni correction: divide the false-positive rate among the scenarios.
         apart = results_of(name, split, of_scenario, pointer.live, _FALSE_ALARMS / len(counts))
         figures = {key: getattr(apart, key) for key in _Results.model_fields}
         results.scenarios.append(ScenarioResults(scenario=scenario, **figures))
@@ -293,8 +293,8 @@ def _summary(
         sentences.append(f"Only version {min(rates)} has served lists, so none can be compared.")
     if comparisons and split is None:
         sentences.append(
-            "These lists were not split at random, so a difference may be one between days or "
-            "users, and not between versions. A traffic split makes a fair test."
+            "These lists were not split at random, so a difference may come from the days or "
+            "the users, and not from the versions. A traffic split makes a fair test."
         )
     uncounted = sum(each.uncounted_lists for each in versions)
     if uncounted:
@@ -326,7 +326,7 @@ def _of_value(comparison: Comparison, values: dict[int, dict[str, MeanValue]]) -
     events = quoted(kind) if kind else "events"
     ours, theirs = _leader_first(comparison)
     more, less = values[ours][kind], values[theirs][kind]
-    figures = f"{more.capped:,.2f} a user against {less.capped:,.2f}, capped at {more.cap:,.2f}"
+    figures = f"{more.capped:,.2f} per user against {less.capped:,.2f}, capped at {more.cap:,.2f}"
     if comparison.verdict == "undecided":
         both = f"Versions {ours} and {theirs}"
         return f"{both} cannot be told apart yet by the value of {events}: {figures}."

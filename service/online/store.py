@@ -1,4 +1,4 @@
-"""Writes the counts of lists, and reads them beside the lists that led to events."""
+"""Stores the counts of served lists, and reads them with the events credited to those lists."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
@@ -20,24 +20,27 @@ ALL_LISTS = ""  # in place of a scenario's name
 
 @dataclass
 class VersionCounts:
-    """Histograms over one version's users. Each list without a user counts as a user's only one."""
+    """Histograms over one version's users. Each anonymous list counts as a separate user."""
 
     users_by_lists: dict[int, int] = field(default_factory=dict)
-    """How many users have had so many lists."""
+    """The number of users, by the number of lists that they were served."""
     credited: dict[str, dict[tuple[int, int], int]] = field(default_factory=dict)
-    """By type of event: how many users have had so many lists, of which so many led to it."""
+    """For each event type, the number of users by (lists served, lists that led to the event)."""
     anonymous: int = 0
     uncounted: int = 0
-    """Lists that led to an event, and that no process has counted."""
+    """The number of lists that led to an event, but that no process has counted as served."""
     values: dict[str, list[float]] = field(default_factory=dict)
-    """By type of event: the sum of `value` for each user who has any."""
+    """For each event type, the sum of `value` of each user that has any."""
 
 
 class ListStore:
-    """A row holds one user's lists from one version, in one split and one scenario."""
+    """The list counts. A row counts one user's lists for one version, split and scenario."""
 
     def __init__(self, home: Home, may_create: bool) -> None:
-        """A replica writes these counts and nothing else, once the server has made the tables."""
+        """Open the store. Without `may_create`, as on a replica, the server creates the tables.
+
+        These counts are the only data that a replica writes.
+        """
         self._database = Database(home, LIVE, "rwc" if may_create else "rw")
         self._is_remote = bool(home.database_url)
         self._may_create = may_create
@@ -47,7 +50,11 @@ class ListStore:
             self._database.make_current()
 
     def takes_counts(self) -> bool:
-        """Lists alone make no SQLite file: a home without live data may be on a network's disk."""
+        """Return whether counts can be written, creating or upgrading the tables if allowed.
+
+        Counts alone never create the SQLite file, because a home without live data may be on a
+        network file system.
+        """
         if self._is_remote or self._database.exists():
             self.create_tables()
         return self._database.is_current()
@@ -57,7 +64,10 @@ class ListStore:
         counts: Mapping[tuple[str, Audience], int],
         first_counted: Mapping[tuple[str, Audience], float],
     ) -> None:
-        """Counts that began before their user was erased are left out. The times are in seconds."""
+        """Add to the stored counts, skipping any that began before their user was erased.
+
+        `first_counted` gives the time at which each count began, in epoch seconds.
+        """
         day = today()
         since = int(min(first_counted.values()) * SERIALS_A_SECOND)
         erasures = sa.select(records.c.model, records.c.key, records.c.forgotten).where(
@@ -70,7 +80,7 @@ class ListStore:
                 (model, key): serial / SERIALS_A_SECOND
                 for model, key, serial in connection.execute(erasures)
             }
-            # In one order for all processes, or two of them could each wait for the other's row.
+            # Sort the rows, so that all processes lock them in the same order and cannot deadlock.
             rows = [
                 dict(audience._asdict(), model=model, lists=count, day=day)
                 for (model, audience), count in sorted(counts.items())
@@ -80,7 +90,7 @@ class ListStore:
                 self._database.insert_or_add(connection, lists, rows, summed="lists")
 
     def trim(self) -> None:
-        """Drops the users who have had no list from a version for `KEPT_DAYS`."""
+        """Drop a user's counts and credits for a version after `KEPT_DAYS` without a list."""
         oldest = today() - KEPT_DAYS
         with self._database.writing() as connection:
             connection.execute(sa.delete(lists).where(lists.c.day < oldest))
@@ -90,7 +100,7 @@ class ListStore:
                 connection.execute(sa.delete(table).where(table.c.day < oldest, last_day.is_(None)))
 
     def versions(self, model: str, most: int) -> list[int]:
-        """The newest that have served lists. Each is one step through the index."""
+        """Return up to `most` versions that served lists, newest first, by one index seek each."""
         versions: list[int] = []
         newest = sa.select(sa.func.max(lists.c.version)).filter_by(model=model)
         if self._database.is_current():
@@ -104,9 +114,9 @@ class ListStore:
     def counts(
         self, model: str, versions: Collection[int], split: int | None
     ) -> dict[str, dict[int, VersionCounts]]:
-        """Return the counts of one split, or with None of all lists, by scenario and version.
+        """Return the counts by scenario and version, for one split or, with None, all lists.
 
-        Those of `ALL_LISTS` come first, and are always there.
+        `ALL_LISTS` is always present, and comes first.
         """
 
         def no_counts() -> dict[int, VersionCounts]:
@@ -119,7 +129,7 @@ class ListStore:
                     where: dict[str, object] = {"model": model, "version": version}
                     where |= {} if split is None else {"split": split}
                     for scenario, counts in _read(connection, where, apart).items():
-                        if counts.users_by_lists or not apart:  # a list's id may be made up
+                        if counts.users_by_lists or not apart:  # list ids can be forged
                             by_scenario[scenario][version] = counts
         return dict(sorted(by_scenario.items()))
 
@@ -127,9 +137,10 @@ class ListStore:
 def _read(
     connection: sa.Connection, where: dict[str, object], apart: bool
 ) -> dict[str, VersionCounts]:
-    """Return one version's counts: of each scenario `apart`, or else of all lists together.
+    """Return one version's counts for each scenario if `apart`, or else under `ALL_LISTS`.
 
-    The credits are read first. Lists are only added, so none then lacks its user.
+    Credits are read before lists. List counts only grow, so every credited user is then also in the
+    list counts.
     """
     by_scenario: dict[str, VersionCounts] = defaultdict(VersionCounts)
 
@@ -142,8 +153,11 @@ def _read(
     total = sa.cast(sa.func.sum(lists.c.lists), sa.BigInteger)
 
     def lists_of(rows: sa.Subquery) -> sa.ScalarSelect:
-        """A look-up for each, not a join: PostgreSQL has no statistics on a new split, takes it
-        for a few rows, and would loop over all pairs of them."""
+        """Return a correlated subquery for the number of lists served to each row's user.
+
+        A join would be slow: PostgreSQL has no statistics on a new split, expects few rows, and
+        would loop over all pairs of them.
+        """
         query = sa.select(total).filter_by(**where).where(lists.c.user_key == rows.c.user_key)
         return (
             query.where(lists.c.scenario == rows.c.scenario) if apart else query
@@ -181,7 +195,7 @@ def _read(
 def _histogram(
     connection: sa.Connection, rows: sa.FromClause, keys: tuple[sa.ColumnElement, ...]
 ) -> list[sa.Row]:
-    """Each distinct combination of the keys, and after it how many rows have it."""
+    """Return each distinct combination of `keys`, followed by its number of rows."""
     labels = [key.label(f"key_{number}") for number, key in enumerate(keys)]
     named = sa.select(*labels).select_from(rows).subquery()
     return list(connection.execute(sa.select(named, sa.func.count()).group_by(*named.c)))

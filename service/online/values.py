@@ -1,9 +1,9 @@
-"""The value of events for each user, with an interval that holds at every look.
+"""The mean event value per user, with an interval that stays valid under repeated checks.
 
-Most users spend nothing, and a few spend a hundred times the usual. One such order would decide a
-test of means, or make its interval useless. So each user's sum is capped (winsorized) at a level
-that all versions share, which keeps equal versions equal. The interval is the asymptotic
-confidence sequence of `rates.py`, around the capped mean.
+Most users spend nothing, and a few spend a hundred times the usual amount. One such order would
+decide a test of means, or make its interval useless. So each user's sum is capped (winsorized). All
+versions share the cap, so that it adds no difference between equal versions. The interval is the
+asymptotic confidence sequence of `rates.py`, around the capped mean.
 """
 
 import math
@@ -19,7 +19,10 @@ _LEAST_CAPPED = 3
 
 
 def common_cap(sums: Sequence[float]) -> float:
-    """Return the size above which lie the largest 1% of these users' sums, and at least three."""
+    """Return the cap on users' absolute sums that clips the largest 1%, and at least three.
+
+    With few sums, it clips fewer than half of them.
+    """
     sizes = np.sort(np.abs(sums))
     capped = min(max(_LEAST_CAPPED, int(_CAPPED_SHARE * len(sizes))), (len(sizes) - 1) // 2)
     return float(sizes[-1 - capped])
@@ -27,7 +30,7 @@ def common_cap(sums: Sequence[float]) -> float:
 
 @dataclass(frozen=True)
 class MeanValue:
-    """Of one version and one type of event."""
+    """The value per user of one type of event, for one version."""
 
     total: float
     users: int
@@ -36,16 +39,16 @@ class MeanValue:
     capped: float
     """The mean of the capped sums over all users."""
     variance: float
-    """Of that mean."""
+    """The variance of the capped mean."""
 
     @staticmethod
     def of(sums: Sequence[float], users: int, cap: float) -> "MeanValue":
-        """`sums` has those of the users who have any."""
+        """Compute the mean over `users` users. `sums` covers only those that have any value."""
         users = max(users, len(sums))
         capped = np.clip(sums, -cap, cap)
         mean = float(capped.sum()) / users
         squares = float(np.square(capped - mean).sum()) + (users - len(sums)) * mean**2
-        # One more user at the cap, or a version without a spender would seem to be known exactly.
+        # Add one pseudo-user at the cap. Otherwise a version with no spenders has zero variance.
         return MeanValue(
             math.fsum(sums), users, len(sums), cap, mean, (squares + cap**2) / users**2
         )
@@ -54,7 +57,7 @@ class MeanValue:
         return _around(self.capped, self.variance, self.users, self.spenders, alpha)
 
     def interval_over(self, other: "MeanValue", alpha: float) -> tuple[float, float]:
-        """Return the same for this capped mean less another."""
+        """Return the interval for this capped mean minus another."""
         users = 2 / (1 / self.users + 1 / other.users)
         spenders = self.spenders + other.spenders
         variance = self.variance + other.variance
@@ -64,7 +67,10 @@ class MeanValue:
 def _around(
     mean: float, variance: float, users: float, spenders: int, alpha: float
 ) -> tuple[float, float]:
-    """The variance is estimated from the spenders alone, who set Student's degrees of freedom."""
+    """Return the confidence sequence's interval around a mean.
+
+    The variance estimate rests on the spenders, so they set Student's degrees of freedom.
+    """
     from scipy.special import stdtrit  # slow to import, and no other route needs it
 
     quantile = float(stdtrit(max(1, spenders - 1), 1 - tail_at_any_look(alpha, users)))

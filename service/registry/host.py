@@ -1,4 +1,4 @@
-"""The versions that a process has in memory. It follows each model's live pointer."""
+"""Keeps versions in memory for serving, and follows each model's live pointer."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ from service.registry.loaded import LoadedModel
 from service.registry.traffic import Split
 from service.registry.versions import Registry
 
-_OTHER_VERSIONS = 4  # in memory besides those with traffic; the first loaded is the first to go
+_OTHER_VERSIONS = 4  # kept in memory besides those with traffic; the oldest load is evicted first
 _WAIT_SECONDS = 0.25  # for a newly live version, before the old one answers instead
 _RETRY_SECONDS = 5.0  # between attempts at a version that failed to load
 log = logging.getLogger("shardrec")
@@ -32,13 +32,13 @@ class _LiveLoad:
 
     pointer: str
     stamp: tuple[int, int] | None
-    """Of the pointer's file. It changes when the pointer moves."""
+    """The `file_stamp` of the pointer's file, which changes when the pointer moves."""
     started_at: float
     loading: Future[None] = field(init=False)
     is_done: bool = False
-    """As `loading.done()`, without the lock that every request would take."""
+    """A copy of `loading.done()`, which spares every request the future's lock."""
     failure: ShardrecError | None = None
-    """Why that version is not being served. It has no traceback, which would hold a model."""
+    """The load's error, if any. It has no traceback, which would keep a model in memory."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,14 +47,17 @@ class Routed:
 
     model: LoadedModel
     split: int | None = None
-    """The id of the split, where one has chosen it."""
+    """The id of the traffic split that chose the version, if any."""
     foreign_columns: frozenset[str] = frozenset()
-    """Folded: those that only other versions of a running split know."""
+    """The columns that only other versions of a running split read, normalized by `fold`."""
     unit: int = MISSING_KEY
-    """The key of the visitor or the user by whom a split goes, and lists are counted."""
+    """The key of the visitor or user by which a split is assigned and lists are counted."""
 
     def own_values(self, row: Row) -> Row:
-        """A caller cannot tell which version will answer, and so sends what any of them reads."""
+        """Return the row without the columns that only other versions of the split read.
+
+        A caller cannot tell which version will answer, and so sends the columns of all of them.
+        """
         if not self.foreign_columns:
             return row
         return {
@@ -85,17 +88,17 @@ class ModelHost:
         self._device = device
         self.live: dict[str, LoadedModel] = {}
         self.refused: dict[str, str] = {}
-        """By model, why its live version is not the one being served."""
+        """The reason why a model's live or split version could not be loaded, by model name."""
         self._splits: dict[str, _LoadedSplit] = {}
         self._live_loads: dict[str, _LiveLoad] = {}
         self._others: dict[tuple[str, int], LoadedModel] = {}
         self._loader = ThreadPoolExecutor(1, "loader")
         self._lock = threading.Lock()
         self.prepare: Callable[[LoadedModel], None] = lambda model: None
-        """Is given each version before it takes traffic, and may refuse it by raising."""
+        """A hook called on each version before it takes traffic. It may raise to reject it."""
 
     def in_memory(self) -> list[LoadedModel]:
-        # Each copy is made at once, whatever the loader's thread is doing.
+        # `dict.copy` is atomic, so the loader's thread cannot interfere.
         models = [*self.live.copy().values(), *self._others.copy().values()]
         for split in self._splits.copy().values():
             models += split.models.values()
@@ -107,7 +110,7 @@ class ModelHost:
     async def route(
         self, name: str, version: int | None, user: object, visitor: object = None
     ) -> Routed:
-        """The version that is named, or else the person's in a split, or else the live one."""
+        """Choose the named version, else the person's version in a split, else the live one."""
         model = await self.get(name, version)
         unit, text = model.split_unit(user, visitor)
         running = self._splits.get(name)
@@ -124,7 +127,10 @@ class ModelHost:
         return list({self.live[name].version, *(running.models if running else ())})
 
     async def get(self, name: str, version: int | None = None) -> LoadedModel:
-        """Traffic stays with the old version until the new one is loaded and warm."""
+        """Return a loaded version, by default the live one.
+
+        After a promotion, the old version keeps answering until the new one is loaded and warm.
+        """
         if version is not None:
             loaded = self._in_memory(name, version)
             return loaded or await asyncio.wrap_future(self.load(name, version))
@@ -132,7 +138,7 @@ class ModelHost:
         attempt = self._follow(name, is_served=loaded is not None)
         if loaded and attempt.is_done and loaded is self.live.get(name):
             return loaded
-        # A small model loads at once, and whoever has just promoted it expects it.
+        # Wait briefly: a small model loads at once, and whoever just promoted it expects to get it.
         wait_seconds = attempt.started_at + _WAIT_SECONDS - time.monotonic()
         if loaded is None or wait_seconds > 0:
             done = asyncio.wrap_future(attempt.loading)
@@ -148,7 +154,7 @@ class ModelHost:
         return self._loader.submit(self._load, name, version)
 
     def refresh(self) -> None:
-        """Load whatever has become live and wait for it. Let go of whatever has been removed."""
+        """Load newly live versions and wait for them. Release versions that were removed."""
         self.registry.catch_up()
         for name in self._loader.submit(self._forget_removed).result():
             with suppress(NotFoundError):  # removed just now
@@ -157,7 +163,7 @@ class ModelHost:
                 self._follow(name, is_served).loading.result()
 
     def is_waiting_for(self, cause: type[ShardrecError]) -> bool:
-        """Return whether a model is not served yet, for that cause or because it is loading."""
+        """Return whether any model is unserved because it is loading or failed with `cause`."""
         return any(
             name not in self.live and (not attempt.is_done or isinstance(attempt.failure, cause))
             for name, attempt in self._live_loads.copy().items()
@@ -168,7 +174,10 @@ class ModelHost:
         return loaded if loaded and loaded.is_intact() else None
 
     def _follow(self, name: str, is_served: bool) -> _LiveLoad:
-        """Starts loading when the pointer has moved, or when what it names is not being served."""
+        """Return the latest load attempt for a model, starting a new one if needed.
+
+        One is needed if the pointer has moved, or if the version that it names is not being served.
+        """
         latest = self._live_loads.get(name)
         if latest and latest.stamp == file_stamp(latest.pointer):
             if not latest.is_done or (is_served and not latest.failure):
@@ -193,7 +202,7 @@ class ModelHost:
             attempt.is_done = True
 
     def _go_live(self, name: str) -> ShardrecError | None:
-        """Loads what the pointer names, and serves it. Returns the error if any of that failed."""
+        """Load and serve the versions that the pointer names. Return the error if any failed."""
         if self._intact_live(name) is None or not self.registry.pointer(name).exists():
             self.live.pop(name, None)
         try:
@@ -211,7 +220,10 @@ class ModelHost:
         return failure
 
     def _serve_split(self, name: str, split: Split | None) -> ShardrecError | None:
-        """The users of a version that cannot be loaded get the live one, outside the split."""
+        """Load a split's versions, and return the first error if any failed.
+
+        The users of a version that cannot be loaded get the live version, outside the split.
+        """
         if split is None:
             self._splits.pop(name, None)
             return None
@@ -230,7 +242,7 @@ class ModelHost:
         return failure
 
     def _note_refusal(self, name: str, error: ShardrecError) -> None:
-        """Logs each reason once, not at every retry. A model with no live version is no fault."""
+        """Log a load failure once, not at every retry. Having no live version is not a failure."""
         reason = str(error)
         if self.refused.get(name) == reason or not self.registry.pointer(name).exists():
             return
@@ -239,7 +251,7 @@ class ModelHost:
         self.refused[name] = reason
 
     def _forget_removed(self) -> list[str]:
-        """Returns the models that still have a live pointer."""
+        """Unload removed models and versions. Return the models that still have a live pointer."""
         names = [name for name in self.registry.names() if self.registry.pointer(name).exists()]
         with self._lock:
             for name in {*self.live, *self.refused, *self._live_loads} - set(names):

@@ -1,8 +1,8 @@
-"""Keeps versions' files in a bucket, and their manifests and live pointers in the database.
+"""Stores versions' files in a bucket, and their manifests and live pointers in the database.
 
-A version's files are uploaded to a location of their own, and one transaction then makes it exist.
-Each machine mirrors the database in a models folder, which `Registry` reads as it does any other.
-So requests wait for neither the database nor the bucket, and outlast an outage of both.
+A version's files are uploaded to a unique location, and one transaction then publishes it. Each
+machine mirrors the database in a local models folder, which `Registry` reads like any other. So
+requests wait for neither the database nor the bucket, and keep working when both are down.
 """
 
 import shutil
@@ -25,11 +25,11 @@ from service.home import Home
 from service.registry.in_folder import LAST, POINTER
 
 _REVISION = ".revision"
-_UPLOAD_SECONDS = 86400  # files that have not become a version by then never will
+_UPLOAD_SECONDS = 86400  # an upload that is unpublished after this long is abandoned
 
 
 class BucketVersions:
-    """It has the methods of `FolderVersions`."""
+    """The bucket backend of `Registry`. It has the same methods as `FolderVersions`."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -47,7 +47,7 @@ class BucketVersions:
         for name in {*revisions, *(path.name for path in self._root.glob("[!.]*"))}:
             if revisions.get(name) != _text(self._root / name / _REVISION):
                 self._root.mkdir(parents=True, exist_ok=True)
-                # The rows are read under the lock, so that a slow process writes no older ones.
+                # Read the rows under the lock, so that a slow process cannot write stale ones.
                 with locked(self._root / ".mirror-lock"):
                     self._mirror(name)
 
@@ -61,11 +61,12 @@ class BucketVersions:
             shutil.rmtree(folder, ignore_errors=True)
             return
         if not visible.exists():
-            # A new model appears whole. Otherwise a request could find versions and no pointer.
+            # Build a new model's folder aside, or a request could find versions but no pointer.
             folder = self._root / ".new"
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
-        # In this order, the pointer never names a version that a reader cannot find.
+        # Add versions, then move the pointer, then remove versions. That way the pointer never
+        # names a missing version.
         for number, manifest in manifests.items():
             if not (folder / number).exists():
                 (folder / ".new").mkdir(exist_ok=True)
@@ -108,7 +109,7 @@ class BucketVersions:
                     )
                     make_read_only(version / name)
                 except FileNotFoundError:
-                    # As in a folder, the absence of a `source` file stops only what needs it.
+                    # As in a folder, a missing `source` file fails only the work that needs it.
                     if layout.is_for_serving(name):
                         raise damaged(version, f"{name} is missing from the store") from None
 
@@ -122,20 +123,21 @@ class BucketVersions:
     def tidy(self) -> None:
         """Remove the files of deleted versions and of abandoned uploads.
 
-        Only what the database lists goes, so a server with the wrong database can lose nothing.
+        Only locations that the database lists are removed, so a server with the wrong database
+        cannot delete another home's files.
         """
         is_old = versions.c.began < time.time() - _UPLOAD_SECONDS
         unwanted = sa.select(versions.c.location).where(versions.c.number.is_(None), is_old)
         with self._database.writing() as connection:
             locations = connection.scalars(unwanted).all()
         for location in locations:
-            with suppress(UnavailableError):  # its row stays, for the next time
+            with suppress(UnavailableError):  # the row stays, so the next call retries
                 self._storage.under(location).clear()
                 with self._database.writing() as connection:
                     connection.execute(sa.delete(versions).filter_by(location=location))
 
     def staging(self, job: str) -> Path:
-        """Return a place in the job's folder, where its tasks can reach it."""
+        """Return a folder inside the job's folder, where the job's tasks can reach it."""
         return self._home.local / "jobs" / job / "version"
 
     def new_location(self, name: str, staged: Path) -> str:
@@ -182,7 +184,7 @@ class BucketVersions:
 
     @contextmanager
     def _changing(self, name: str, **changes: object) -> Iterator[sa.Connection]:
-        """Yield a transaction that also changes the model's row. The mirror then follows."""
+        """Yield a transaction that also updates the model's row, and then refresh the mirror."""
         changes["revision"] = uuid.uuid4().hex
         insert = self._database.insert(models).values({"model": name, "last": 0} | changes)
         with self._database.writing() as connection:
@@ -202,7 +204,7 @@ def _text(path: Path) -> str | None:
 
 
 def _set_text(path: Path, text: str | None) -> None:
-    """An equal file stays untouched, or servers would take it for a change."""
+    """Write a file, or delete it for None. Leave an equal file alone, or servers would reload."""
     if text is None:
         path.unlink(missing_ok=True)
     elif _text(path) != text:

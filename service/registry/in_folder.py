@@ -1,4 +1,4 @@
-"""Keeps versions in the models folder, which is then all that a replica needs of the home."""
+"""Stores versions in the models folder, which is the only part of the home that a replica needs."""
 
 import shutil
 import time
@@ -19,7 +19,7 @@ _COPY_SECONDS = 86400
 
 
 class FolderVersions:
-    """Makes the changes that `Registry` has decided on. `BucketVersions` has the same methods.
+    """The folder backend of `Registry`. `BucketVersions` has the same methods.
 
     A model's folder holds a folder for each version, the live pointer, and the highest version
     number so far. Every change is made under the model's lock.
@@ -29,10 +29,10 @@ class FolderVersions:
         self._root = home.path / "models"
 
     def refresh(self) -> None:
-        """The folder is always current."""
+        """Do nothing: the folder is always current."""
 
     def fetch(self, version: Path, source: bool) -> Hold | None:
-        """It has all files already."""
+        """Do nothing: all files are already local."""
         return None
 
     def tidy(self) -> None:
@@ -44,7 +44,7 @@ class FolderVersions:
                     shutil.rmtree(copy, ignore_errors=True)
 
     def staging(self, job: str) -> Path:
-        """Return a place beside the versions, so that publishing is a rename."""
+        """Return a folder beside the versions, so that publishing is a rename."""
         return self._root / ".staging" / job
 
     def new_location(self, name: str, staged: Path) -> str:
@@ -52,7 +52,7 @@ class FolderVersions:
         return str(staged)
 
     def upload(self, location: str, staged: Path, files: Iterable[str]) -> None:
-        """They are there already."""
+        """Do nothing: the staged files are already in place."""
 
     def lock(self, name: str) -> AbstractContextManager[object]:
         (self._root / name).mkdir(parents=True, exist_ok=True)
@@ -61,7 +61,7 @@ class FolderVersions:
     def add(self, name: str, number: int, last: int, location: str, manifest: str) -> None:
         staged = Path(location)
         _write_manifest(staged, manifest)
-        # The count goes up first: a crash may skip a number, but never repeats one.
+        # Record the number first, so that a crash may skip a number but never reuses one.
         write_atomically(self._root / name / LAST, str(last))
         staged.rename(self._root / name / str(number))
         sync(self._root / name)
@@ -73,7 +73,7 @@ class FolderVersions:
         _write_manifest(self._root / name / str(number), manifest)
 
     def remove(self, name: str, number: int) -> None:
-        """A rename, so that no reader sees half a version. `tidy` then frees its room."""
+        """Move a version to the trash, so no reader sees half of it. `tidy` frees the space."""
         (self._root / ".trash").mkdir(exist_ok=True)
         (self._root / name / str(number)).rename(self._root / ".trash" / uuid.uuid4().hex)
 

@@ -1,4 +1,4 @@
-"""One version, checked and ready to answer."""
+"""One version, verified and loaded for serving."""
 
 import os
 import weakref
@@ -28,7 +28,7 @@ from service.home import file_stamp
 
 
 class _MappedFile:
-    """Tells whether a file that is mapped into memory has been written to since."""
+    """Detects whether a memory-mapped file has been modified since it was opened."""
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
@@ -44,7 +44,7 @@ class _MappedFile:
 
 
 class LoadedModel:
-    """A version in memory, and what tells whether its files are still those that were checked."""
+    """A version in memory. It can detect whether its files have changed since verification."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class LoadedModel:
         schema: Schema | None = None,
         hold: Hold | None = None,
     ) -> None:
-        """`schema` is the version's own unless given. `hold` keeps its files in a cache."""
+        """Verify and load a version. `schema` overrides its own; `hold` keeps it in the cache."""
         self._hold = hold
         self.folder = folder
         version = StoredVersion(folder)
@@ -71,12 +71,12 @@ class LoadedModel:
             message = f"Version {self.version} of {self.name} cannot be read: {error.strerror}."
             raise DamagedError(message) from error
         self.served = self.stored
-        """With live data, once there is any. `show` replaces it and what answers from it."""
+        """The model with live data applied, if there is any. `show` replaces it."""
         self.predictor = Predictor(self.served)
         self._recommender = Recommender(self.predictor) if self.served.can_retrieve else None
 
     def show(self, served: ServedModel) -> None:
-        """Later requests get this state of the live data. Those under way keep theirs."""
+        """Serve later requests from `served`. Requests in progress keep their earlier state."""
         predictor = self.predictor.for_live(served)
         if self._recommender:
             self._recommender = Recommender(predictor, self._recommender.memory)
@@ -84,7 +84,7 @@ class LoadedModel:
         self.served = served
 
     def forget_filters(self) -> None:
-        """For live data that is read from its start again, and may number its items otherwise."""
+        """Clear what is cached by item position: rereading the log may renumber live items."""
         self.recommender.memory.forget_items()
 
     def item_finder(self, readable: Collection[str] | None = None) -> ItemFinder:
@@ -92,15 +92,15 @@ class LoadedModel:
         return ItemFinder(recommender.data, recommender.columns, recommender.memory.texts, readable)
 
     def user_or_visitor(self, user: object, visitor: object) -> object:
-        """Return the id whose history a request is to read. A visitor stands in for no user."""
+        """Return the id whose history to use: the visitor's if the request has no real user."""
         is_nobody = canonical_id(user) is None or self.schema.is_placeholder(user)
         return (as_user(visitor) or user) if is_nobody else user
 
     def split_unit(self, user: object, visitor: object) -> tuple[int, str | None]:
-        """Return the key and the text by which a traffic split places a person.
+        """Return the key and the text by which a traffic split assigns a person to a version.
 
-        That is the visitor, or else the first that the account signed in from, or else the user.
-        So a sign-in changes nobody's version.
+        They identify the request's visitor, or else the first visitor that the account signed in
+        from, or else the user. So signing in does not change a person's version.
         """
         id = as_user(visitor) or (None if self.schema.is_placeholder(user) else canonical_id(user))
         key, data = id_key(id), self.served.data
@@ -108,33 +108,36 @@ class LoadedModel:
         if first is None and not (id and is_visitor(id)):
             return key, id
         key = key if first is None else first
-        return key, f"{PREFIX}{key}"  # only a visitor's key is stored with a sign-in
+        return key, f"{PREFIX}{key}"  # a sign-in stores the visitor's key, not its id
 
     @property
     def spec(self) -> JobSpec:
         return self.manifest.spec
 
     def is_intact(self) -> bool:
-        """Ask before each use. Reading a mapped file that has been cut short kills the process."""
+        """Return whether all memory-mapped files are unchanged.
+
+        Call this before each use: reading a mapped file that has been truncated kills the process.
+        """
         return all(map(_MappedFile.is_untouched, self._mapped))
 
     def is_still_stored(self) -> bool:
-        """False once the version has been deleted, or another has been put in its folder."""
+        """Return False if the version has been deleted, or replaced by another in its folder."""
         return file_stamp(self.folder / layout.MANIFEST) == self._manifest_stamp
 
     @property
     def recommender(self) -> Recommender:
-        """Raises for a model that cannot recommend."""
+        """The version's recommender. Accessing it raises if the model cannot recommend."""
         return self._recommender or Recommender(self.predictor)
 
     def warmed(self) -> Self:
-        """Pay now for what the first requests would build, and begin to watch for drift."""
+        """Build what the first requests would otherwise wait for, and start drift monitoring."""
         self.predictor.cost.of_rows(1, 0)
         if self.served.can_score:
             self.predictor.predict([{}])
         catalogue = self.served.data.catalogue
         if catalogue is not None:
-            import recommender.models.kernels  # noqa: F401  (this compiles the loops of all lists)
+            import recommender.models.kernels  # noqa: F401  (compiles the Numba kernels for lists)
         if (
             catalogue is not None
             and self.served.can_retrieve

@@ -1,4 +1,4 @@
-"""A model's live pointer: one small file, so that traffic changes in one step for every reader."""
+"""A model's live pointer. It is one small file, so traffic changes atomically for all readers."""
 
 import json
 import time
@@ -17,12 +17,12 @@ _MAX_SPLITS = 50
 
 @dataclass(frozen=True)
 class Pointer:
-    """Each change returns a new one."""
+    """A model's history of live versions and traffic splits. Each change returns a new pointer."""
 
     history: list[int] = field(default_factory=list)
     """The versions that have been live, in order. The last one is live now."""
     splits: list[Split] = field(default_factory=list)
-    """In order. Only the last can still be running."""
+    """The traffic splits, oldest first. Only the last can still be running."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -47,17 +47,17 @@ class Pointer:
 
     @property
     def split(self) -> Split | None:
-        """The one that is running."""
+        """The running traffic split, if any."""
         return self.splits[-1] if self.splits and self.splits[-1].until is None else None
 
     @property
     def served_versions(self) -> list[int]:
-        """The live one, and then the others of a running split."""
+        """The live version, followed by the other versions of a running split."""
         in_split = self.split.shares if self.split else ()
         return list(dict.fromkeys([*self.history[-1:], *in_split]))
 
     def with_history(self, history: list[int]) -> Self:
-        """Whoever chooses a live version means it for all users."""
+        """Return a pointer with this history. Any split ends: the live version is for all users."""
         return replace(self.without_split(), history=history)
 
     def without_split(self) -> Self:
@@ -67,7 +67,11 @@ class Pointer:
         return replace(self, splits=[*self.splits[:-1], ended])
 
     def with_split(self, shares: Mapping[int, float]) -> Self:
-        """Other shares begin another split: pooled, the two would compare different days."""
+        """Return a pointer with a running split of these shares.
+
+        Changed shares start a new split. Pooling results across the change would confound the
+        versions with the days on which they had more traffic.
+        """
         if self.split and self.split.shares == shares:
             return self
         id = max([int(time.time()), *(split.id + 1 for split in self.splits)])

@@ -12,20 +12,21 @@ MAX_SPLIT_VERSIONS = 10
 
 
 class Split(BaseModel):
-    """It is stored in the live pointer, and shown by the REST API: rename no field."""
+    """A traffic split. Its fields are stored in the live pointer and public: do not rename them."""
 
     id: int
-    """The second since 1970 at which it began, or later. Lists are counted by it."""
+    """Its start in epoch seconds, increased if needed to be unique. Lists are counted by it."""
     shares: dict[int, float]
-    """By rising version."""
+    """Each version's share of the users, sorted by version."""
     since: str
     until: str | None = None
 
     def version_for(self, name: str, user: str) -> int:
-        """Each user has a fixed point in [0, 1), and the versions share that line out.
+        """Return the version for a user, by hashing them to a point in [0, 1).
 
-        The point stays while the versions do, so raising one's share of two takes none of its
-        users away. Other versions draw the points anew, so that no test inherits the last one's.
+        Each version covers an interval as long as its share. The hash includes the version numbers
+        but not the shares. So with two versions, raising one's share takes none of its users away,
+        and a split of other versions assigns the users independently of the last test.
         """
         text = f"{name} {list(self.shares)} {user}"
         point = xxh3_64_intdigest(text.encode()) / 2**64
@@ -33,7 +34,7 @@ class Split(BaseModel):
             point -= share
             if point < 0:
                 return version
-        return max(self.shares, key=self.shares.__getitem__)  # what rounding has left over
+        return max(self.shares, key=self.shares.__getitem__)  # the shares may sum to just under 1
 
 
 def checked_shares(shares: Mapping[int, float]) -> dict[int, float]:

@@ -33,7 +33,7 @@ from service.registry.traffic import Split, checked_shares
 if TYPE_CHECKING:
     from service.registry.in_bucket import BucketVersions
 
-_UPLOADS = 5  # of one version, so that a stream of amendments cannot keep it from being published
+_UPLOADS = 5  # upload rounds per version, so that endless amendments cannot block publishing
 
 
 class ModelInfo(BaseModel):
@@ -45,15 +45,15 @@ class ModelInfo(BaseModel):
     """The traffic split that is running."""
     versions: list[Result]
     damaged: dict[str, str] = {}
-    """What cannot be read, and why: by version number, or `live` for the pointer."""
+    """The error for each unreadable part, by version number or `live` for the live pointer."""
     previous: int | None = None
     """The version that a rollback would go back to."""
     revision: str | None = None
-    """Changes with `live`, `split` and `previous`. Send it with a change that rests on those."""
+    """Changes with `live`, `split` and `previous`. Send it with a change that assumes them."""
 
 
 class ModelSummary(BaseModel):
-    """What can be told of a model without reading its versions."""
+    """A model's version numbers and traffic, without the result of each version."""
 
     name: str
     live: int | None
@@ -67,8 +67,8 @@ class ModelSummary(BaseModel):
 class Registry:
     """Publishes, promotes, rolls back and deletes the versions of models.
 
-    Everything is read from a models folder, without a lock. For a home in a bucket that folder is
-    a mirror: `refresh` updates it, and a version has only its manifest until it is fetched.
+    All reads come from a models folder and take no lock. For a home in a bucket, that folder is a
+    local mirror: `refresh` updates it, and a version has only its manifest until it is fetched.
     """
 
     def __init__(self, home: Home) -> None:
@@ -88,19 +88,22 @@ class Registry:
         return self
 
     def catch_up(self) -> None:
-        """Refresh if that can be done, so that a call sees what another server has just changed."""
+        """Refresh to see other servers' latest changes, unless the database is unavailable."""
         with suppress(UnavailableError):
             self.refresh()
 
     def fetch(self, folder: Path, source: bool = False) -> Hold | None:
-        """Make a version's files for serving readable, and with `source` the others too.
+        """Make a version's serving files available locally, and with `source` all its files.
 
-        They stay for as long as the result is referred to.
+        The cache keeps the files for as long as the caller keeps a reference to the returned hold.
         """
         return self._store.fetch(folder, source)
 
     def files(self, name: str, version: int | None = None, source: bool = True) -> Path:
-        """Return `folder`, fetched for as long as this registry lives: for a job or a command."""
+        """Fetch a version and return its folder, for a job or a command.
+
+        The files stay cached for the lifetime of this registry.
+        """
         folder = self.folder(name, version)
         self._holds.append(self.fetch(folder, source))
         return folder
@@ -113,7 +116,7 @@ class Registry:
         return [folder.name for folder in folders if self._version_numbers(folder)]
 
     def folder(self, name: str, version: int | None = None) -> Path:
-        """Of a version, or else of the live one."""
+        """Return the folder of a version, by default the live one."""
         model = self.require(name)
         if version is None:
             version = self.live(name)
@@ -170,7 +173,7 @@ class Registry:
         return info
 
     def live_then_newest(self, name: str) -> list[Path]:
-        """The folders of a model's versions. It may have none yet."""
+        """Return a model's version folders, if any: the live one first, and then newest first."""
         summary = self._summary(name)
         numbers = sorted(summary.versions, key=lambda number: (number != summary.live, -number))
         return [self.root / name / str(number) for number in numbers]
@@ -179,11 +182,11 @@ class Registry:
         return Manifest.read(self.folder(name, version)).result
 
     def version_numbers(self, name: str) -> list[int]:
-        """Rising."""
+        """Return a model's version numbers in ascending order."""
         return self._version_numbers(self.root / name)
 
     def is_newest_held(self, name: str) -> bool:
-        """Return whether a version that is newer than the live one was held."""
+        """Return whether a version newer than the live one was held back from promotion."""
         with suppress(DamagedError):
             live = self.live(name) or 0
             for version in reversed(self.version_numbers(name)):
@@ -192,24 +195,24 @@ class Registry:
         return False
 
     def is_held(self, name: str, version: int) -> bool:
-        """Return whether a version that was held is still stored, and newer than the live one."""
+        """Return whether a held-back version is still stored and newer than the live one."""
         with suppress(DamagedError):
             return version in self.version_numbers(name) and version > (self.live(name) or 0)
         return False
 
     def in_use(self, name: str) -> set[int]:
-        """The live version, those of a split, and the one that a rollback would go back to."""
+        """Return the live version, those of a running split, and the target of a rollback."""
         versions = set(self.read_pointer(name).served_versions)
         with suppress(ConflictError):
             versions.add(self.previous(name)[-1])
         return versions
 
     def staging(self, job: str) -> Path:
-        """Return the folder in which a job puts its version together."""
+        """Return the folder in which a job assembles its version."""
         return self._store.staging(job)
 
     def made_by(self, name: str, job: str) -> Result | None:
-        """The result of the version that this job published, if it published one."""
+        """Return the result of the version that a job published, or None if it published none."""
         if not self._version_numbers(self.root / name):
             return None
         for result in self.model(name).versions:
@@ -220,9 +223,10 @@ class Registry:
     def publish(
         self, job: str, manifest: Manifest, staged: Path, amend: Callable[[], bool] = bool
     ) -> Result:
-        """Turn a `staging` folder into the model's next version. A job makes only one.
+        """Publish a `staging` folder as the model's next version, at most once per job.
 
-        Uploading takes a while. After it, `amend` may change the files, and returns whether it has.
+        Uploading takes a while, so `amend` is called afterwards. It may change the files, and
+        returns whether it did. Changed files are then uploaded again.
         """
         result = manifest.result
         name = result.name
@@ -246,7 +250,7 @@ class Registry:
         return result
 
     def adopt(self, version: Path, last: int) -> None:
-        """Copy a version of another home with its number. That home's highest number is `last`."""
+        """Copy another home's version, keeping its number. `last` is the highest number there."""
         name, number = version.parent.name, int(version.name)
         staged = self.staging(f"copy-{uuid.uuid4().hex}")
         try:
@@ -255,7 +259,7 @@ class Registry:
             shutil.copytree(version, staged, ignore=shutil.ignore_patterns(MANIFEST, ".*"))
             checksums = seal(staged)
             for file, expected in files.items():
-                # Users may have removed the `source` folders, which serving does without.
+                # Users may have removed the `source` folders, which serving does not need.
                 if checksums.get(file, None if is_for_serving(file) else expected) != expected:
                     raise damaged(version, f"{file} is missing or fails its checksum")
             location = self._store.new_location(name, staged)
@@ -270,7 +274,10 @@ class Registry:
             self._store.set_pointer(name, pointer.text())
 
     def edit_results(self, name: str, text: str, edit: Callable[[Any], Any]) -> None:
-        """Change the JSON of the results that hold a text. A version's other files never change."""
+        """Apply `edit` to the result in each manifest of a model that contains `text`.
+
+        A version's other files never change.
+        """
         if not self.refresh().version_numbers(name):
             return
         with self._store.lock(name):
@@ -281,7 +288,7 @@ class Registry:
                         self._store.set_manifest(name, int(folder.name), new)
 
     def check_revision(self, name: str, revision: str | None) -> None:
-        """Raises if the model's traffic has changed since it had this revision."""
+        """Raise ConflictError if the model's traffic has changed since it had this revision."""
         if revision is None:
             return
         self.require(name)
@@ -299,7 +306,10 @@ class Registry:
     def promote(
         self, name: str, version: int, unless_split: bool = False, revision: str | None = None
     ) -> bool:
-        """This and a rollback end any split. Returns whether the version is now live."""
+        """Make a version live, ending any split, and return True.
+
+        With `unless_split`, do nothing and return False if a split is running.
+        """
         _hold = self.fetch(self.refresh().folder(name, version))  # outside the lock: it may be slow
         with self._changing(name, revision):
             try:
@@ -313,7 +323,7 @@ class Registry:
         return True
 
     def previous(self, name: str) -> list[int]:
-        """The history of the live pointer as it would be after a rollback."""
+        """Return the live pointer's history as it would be after a rollback."""
         self.require(name)
         earlier = self._earlier(self.read_pointer(name).history, self.version_numbers(name))
         if not earlier:
@@ -334,7 +344,7 @@ class Registry:
             self._make_live(name, self.read_pointer(name).with_history(self.previous(name)))
 
     def check_split(self, name: str, shares: Mapping[int, float]) -> dict[int, float]:
-        """Returns the shares by rising version."""
+        """Validate the versions and shares of a split, and return the shares sorted by version."""
         live = Manifest.read(self.folder(name)).result
         for version in shares:
             try:
@@ -346,7 +356,7 @@ class Registry:
                 raise InputError(message, f"shares.{version}")
         if live.user is None:
             raise InputError(
-                f"a split goes by user, and the job of {name} has no `user`.", "shares"
+                f"a split assigns versions by user, and the job of {name} has no `user`.", "shares"
             )
         return checked_shares(shares)
 
@@ -375,13 +385,13 @@ class Registry:
         self.tidy()
 
     def _make_live(self, name: str, pointer: Pointer) -> None:
-        """Once the files of its live version are verified."""
+        """Verify the files of the pointer's live version, and then store the pointer."""
         folder = self.folder(name, pointer.live)
         Manifest.read(folder).verify(folder)
         self._store.set_pointer(name, pointer.text())
 
     def require(self, name: str) -> Path:
-        """The model's folder. Raises unless it has a version."""
+        """Return the model's folder. Raise NotFoundError if the model has no version."""
         if not (re.fullmatch(NAME_PATTERN, name) and self._version_numbers(self.root / name)):
             if self._is_blind:
                 raise UnavailableError("The models have not been read from the database yet.")
@@ -389,7 +399,10 @@ class Registry:
         return self.root / name
 
     def last_number(self, name: str) -> int:
-        """Return the highest that was ever given. If its file is damaged, the folders must do."""
+        """Return the highest version number ever assigned to a model.
+
+        If the file that records it is damaged, return the highest number that is still stored.
+        """
         numbers = [0, *self.version_numbers(name)]
         with suppress(FileNotFoundError, ValueError):
             numbers.append(int((self.root / name / LAST).read_text()))

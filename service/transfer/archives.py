@@ -1,4 +1,4 @@
-"""One version as a tar archive, in which it travels from one home to another."""
+"""Packs one version as a tar archive, and unpacks it in another home."""
 
 import json
 import re
@@ -29,7 +29,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 def packed(registry: Registry, name: str, number: int) -> Iterator[bytes]:
-    """Return the archive, block by block. A version that is damaged is refused before the first."""
+    """Return a version's archive in blocks. Raise before the first if the version is damaged."""
     folder = registry.folder(name, number)
     hold = registry.fetch(folder, source=True)
     manifest = Manifest.read(folder)
@@ -49,9 +49,9 @@ def packed(registry: Registry, name: str, number: int) -> Iterator[bytes]:
 
 
 def add_version(registry: Registry, log: LiveLog, name: str, archive: IO[bytes]) -> Result:
-    """Publish an archive as the model's next version, which is not made live.
+    """Publish an archive as the model's next version, without making it live.
 
-    The same archive gives the same version, however often it is sent.
+    Sending the same archive again returns the same version.
     """
     staged = registry.staging(f"copy-{uuid.uuid4().hex}")
     try:
@@ -63,7 +63,7 @@ def add_version(registry: Registry, log: LiveLog, name: str, archive: IO[bytes])
         if earlier := registry.refresh().made_by(name, job):
             return earlier
 
-        # All that refers to the other home's versions and to its live log means nothing here.
+        # Clear all references to the other home's versions and live log.
         result.notes = [note for note in result.notes if note not in result.held]
         result.notes.append(f"Copied from version {result.version} in another home.")
         result.promoted, result.held, result.parent = False, [], None
@@ -75,14 +75,14 @@ def add_version(registry: Registry, log: LiveLog, name: str, archive: IO[bytes])
             erased = ForgottenUsers.of(log.records_after(name, 0))
             erase_from_staged(staged, manifest, erased.keys.tolist())
         result = registry.publish(job, manifest, staged)
-        log.inherit_erasures(name)  # for one that was made while the model did not yet exist
+        log.inherit_erasures(name)  # catch erasures made while the model did not exist yet
         return result
     finally:
         shutil.rmtree(staged, ignore_errors=True)
 
 
 def _unpacked(archive: IO[bytes], folder: Path) -> Manifest:
-    """Return the manifest of the files that are now in `folder`, without the manifest's own."""
+    """Extract and verify an archive in `folder`. Return its manifest, and delete that file."""
     folder.mkdir(parents=True)
     names = set()
     try:

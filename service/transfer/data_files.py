@@ -1,4 +1,4 @@
-"""Copies the files of a data root, and knows which of them an upload may replace."""
+"""Copies the files of a data root, and tracks which of them an upload may replace."""
 
 import os
 import shutil
@@ -16,11 +16,11 @@ from training.read.objects import MODIFIED, ObjectFile
 from training.read.paths import DataRoot
 
 UPLOADED = "shardrec-uploaded"
-"""The metadata of an object that an upload has made."""
+"""The metadata key that marks an object as created by an upload."""
 
 
 def receipt_of(root: DataRoot, file: Path) -> Path:
-    """Return where the size and the time of an uploaded file are noted."""
+    """Return the path of the receipt that records an uploaded file's size and mtime."""
     assert root.private is not None
     return root.private / "uploads" / xxh3_128_hexdigest(os.fsencode(file))
 
@@ -41,10 +41,10 @@ def _stamp(path: Path) -> str:
 
 
 def copy_data(source: DataRoot, target: DataRoot) -> int:
-    """Copy the files that jobs may read, and return how many. One that the target has stays.
+    """Copy the files that jobs may read, except those that the target has. Return the count.
 
-    Each keeps its time, which decides between a side table and a live field. It counts as an
-    upload, so that a nightly upload goes on replacing it.
+    Each copy keeps its modification time, which decides whether a side table or a live field wins.
+    It is marked as uploaded, so that a nightly upload can still replace it.
     """
     count = 0
     for name, file, modified in _files(source, skipped=target.private):
@@ -66,7 +66,7 @@ def copy_data(source: DataRoot, target: DataRoot) -> int:
 
 
 def _files(root: DataRoot, skipped: Path | None) -> Iterator[tuple[str, Path, float]]:
-    """Yield each file's name, a local path that lasts until the next, and its time."""
+    """Yield each file's name, a local path that is valid until the next one, and its mtime."""
     if root.bucket:
         storage = BucketStorage(root.bucket.removesuffix("/"))
         for entry in s3.listing(storage.path):
@@ -81,7 +81,7 @@ def _files(root: DataRoot, skipped: Path | None) -> Iterator[tuple[str, Path, fl
         return
 
     def walk(name: Path, above: frozenset[Path]) -> Iterator[tuple[str, Path, float]]:
-        """Links are followed, as a job follows them. The folders `above` end any cycle."""
+        """Yield the files under `name`, following links as a job does. `above` breaks cycles."""
         try:
             real = root.inside(root.folder / name, "", "")
             if real.is_file():

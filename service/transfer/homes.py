@@ -1,6 +1,6 @@
 """Backs up, restores and migrates a home. All three copy one home to another.
 
-A backup is a home in a folder, with SQLite, whatever it was taken of.
+A backup is always a home in a folder with SQLite, even if the source uses PostgreSQL or a bucket.
 """
 
 import shutil
@@ -35,14 +35,14 @@ from training.job_folder import RECORDS, JobFolder
 from training.workspace import CopiedWorkspace
 
 _FINISHED = "backup-taken"
-"""A backup's last file. It holds the time."""
+"""The file that a backup writes last, to mark it as complete. It holds the time."""
 _RESTORING = "restoring"
-"""Marks a home while a backup is being restored to it, so that the command can be repeated."""
+"""The file that marks a restore in progress, so that an interrupted one can be repeated."""
 
 
 @dataclass
 class Copied:
-    """What a copy has brought along, and why any part was left out."""
+    """The counts of what was copied, and an error message for each damaged part left out."""
 
     versions: int = 0
     jobs: int = 0
@@ -51,7 +51,7 @@ class Copied:
 
 
 def backup(home: Home, folder: Path, data_root: Path | None) -> Copied:
-    """Copy a home, while its servers run, to a folder that is new or empty."""
+    """Copy a home to a new or empty folder. Its servers may keep running."""
     if not home.bucket:
         _require_folder(home)
     if data_root and not data_root.is_dir():
@@ -63,7 +63,7 @@ def backup(home: Home, folder: Path, data_root: Path | None) -> Copied:
     target = Home(folder)
     copied = Copied()
     store = JobStore(home)
-    # The jobs go first, so that the version of each job that has succeeded is there to be copied.
+    # Copy the jobs first, so that each job recorded as succeeded already has a version to copy.
     target_store = JobStore(target)
     with store.database.snapshot() as rows:
         copy_database(rows, target_store.database)
@@ -72,8 +72,9 @@ def backup(home: Home, folder: Path, data_root: Path | None) -> Copied:
         roots = server_root(home, data_root or home.path), server_root(target, folder / "data")
         copied.data_files = copy_data(*roots)
 
-    # Versions take long, and may change meanwhile. They are copied until they have stood still
-    # while the snapshot of the live log began, so the backup is of that moment.
+    # Copying versions is slow, and they may change meanwhile. Repeat until no version or pointer
+    # has changed between the start of a copy and the start of the live log's snapshot. The backup
+    # is then consistent as of that snapshot.
     registry, copy = Registry(home), Registry(target)
     with closing(open_log(home, writable=False).database) as log:
         while True:
@@ -95,7 +96,7 @@ def backup(home: Home, folder: Path, data_root: Path | None) -> Copied:
 
 
 def restore(folder: Path, home: Home, data_root: Path | None) -> Copied:
-    """Copy a backup to an empty home. If that is cut short, it can be repeated."""
+    """Copy a backup to an empty home. An interrupted restore can be repeated."""
     if not (folder / _FINISHED).is_file():
         raise InputError(f"{folder} is no backup, or one that was not finished.")
     source = Home(folder)
@@ -116,7 +117,7 @@ def restore(folder: Path, home: Home, data_root: Path | None) -> Copied:
         copied.data_files = copy_data(*roots)
     registry, copy = Registry(source), Registry(home).refresh()
     copied.damaged = _copy_versions(registry, copy)
-    # The live log goes before the pointers, so that no version is served without its erasures.
+    # Copy the live log before the pointers, so that no version is served without its erasures.
     with closing(Database(source, LIVE, "ro")) as log, _snapshot_if_any(source, log) as rows:
         _write_log(rows, Database(home, LIVE, "rwc"))
     _copy_pointers(_pointers(registry), copy, copied)
@@ -130,7 +131,7 @@ def restore(folder: Path, home: Home, data_root: Path | None) -> Copied:
 
 
 def migrate(home: Home, data_root: Path) -> Copied:
-    """Move the home in a folder to its database and its bucket. No server may be running."""
+    """Move a home from its folder to its database and bucket. No server may be running."""
     if not home.bucket:
         raise InputError("is not set. It says where the home is to go.", STORAGE_VARIABLE)
     _require_folder(home)
@@ -138,7 +139,7 @@ def migrate(home: Home, data_root: Path) -> Copied:
     home.require_no_server()
     source = replace(home, bucket="")
     _require_unused_bucket(home)
-    # The jobs are looked at where they are, so that a refusal has moved nothing.
+    # Check for running jobs before moving the job database, so that a refusal changes nothing.
     queue = JobQueue(source if (home.path / POSTGRESQL_MARK).exists() else Home(home.path))
     queue.settle()
     running = queue.store.in_state("running")
@@ -168,7 +169,10 @@ def _require_folder(home: Home) -> None:
 
 
 def _require_unused_bucket(home: Home) -> None:
-    """Servers that were started too early have marked the database, but have stored nothing."""
+    """Raise ConflictError if the database already has jobs or models of a home in a bucket.
+
+    A server started before the migration leaves only a bucket marker, which is removed here.
+    """
     with closing(Database(home, JOBS, "rwc")) as database, database.writing() as connection:
         if connection.scalar(sa.select(buckets)):
             if any(
@@ -199,7 +203,7 @@ def _write_log(rows: sa.Connection | None, target: Database) -> None:
 
 
 def _pointers(registry: Registry) -> dict[str, tuple[list[int], Pointer | None]]:
-    """Return each model's versions, and its pointer unless that is damaged."""
+    """Return each model's version numbers, and its pointer or None if that is damaged."""
     pointers: dict[str, tuple[list[int], Pointer | None]] = {}
     for name in registry.names():
         pointer = None
@@ -210,7 +214,7 @@ def _pointers(registry: Registry) -> dict[str, tuple[list[int], Pointer | None]]
 
 
 def _copy_versions(source: Registry, target: Registry) -> list[str]:
-    """Copy those that the target lacks, and return what is wrong with any that are left out."""
+    """Copy the versions that the target lacks, and return the error of each damaged one."""
     damaged = []
     for name in source.names():
         for number in sorted(set(source.version_numbers(name)) - set(target.version_numbers(name))):
@@ -243,7 +247,7 @@ def _copy_pointers(
 def _copy_job_files(
     source: Home, target: Home, store: JobStore, target_store: JobStore, copied: Copied
 ) -> None:
-    """`target_store` has the jobs already. One that was running is queued, to start afresh."""
+    """Copy the files of the jobs in `target_store`. Requeue running jobs to start from scratch."""
     for entry in target_store.newest(2**31):
         old, new = job_folder(source, entry.id), job_folder(target, entry.id)
         for name in RECORDS:
@@ -263,7 +267,7 @@ def _copy_job_files(
 def _copy_resumable(
     old: JobFolder, new: JobFolder, source: Home, target: Home, store: JobStore, entry: JobRow
 ) -> None:
-    """Copy the prepared data and the checkpoints, unless the job goes on and changes them."""
+    """Copy a job's prepared data and checkpoints. Drop the copy if the job resumes meanwhile."""
     try:
         target.local.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.local) as scratch:
