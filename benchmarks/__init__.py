@@ -1,1 +1,1 @@
-"""Measurements that the docs quote. Each module runs as `python -m benchmarks.NAME`."""
+"""The measurements that the docs quote. Run them with `python -m benchmarks DATA [NAME...]`."""

@@ -1,4 +1,4 @@
-"""The limit: FBGEMM's fused tables and a DCNv2 of the same size, on tensors that are in memory."""
+"""An upper bound on training speed: FBGEMM's fused tables and a DCNv2, on in-memory tensors."""
 
 import time
 from pathlib import Path
@@ -18,7 +18,7 @@ from recommender.models.ranking.shape import NetworkShape
 
 
 def rows_per_second(folder: Path, our_network: bool, epochs: int = 2) -> float:
-    """No shuffling, dropout, decay or validation, and the batches are made beforehand."""
+    """Time training on prebuilt batches, with no shuffling, dropout, decay or validation."""
     log = read(folder)
     train, batches = {k: torch.tensor(v) for k, v in log.parts["train"].items()}, []
     for rows in torch.arange(len(train["label"])).split(2048):

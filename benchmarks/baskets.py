@@ -1,4 +1,4 @@
-"""`together` on Online Retail's November baskets, each with one item held out."""
+"""Measures `together` on Online Retail's November baskets, each with one item held out."""
 
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -19,7 +19,10 @@ HELD_OUT = ("last", "random")
 
 
 def cases_after(past: pd.DataFrame, data: Path, held_out: str) -> list[Case]:
-    """The baskets of two items or more in the next 30 days, new customers' included."""
+    """Return a case for each basket of two or more items in the 30 days after `past`.
+
+    New customers' baskets are included.
+    """
     start = pd.Timestamp(past.time.max()).normalize() + pd.Timedelta(days=1)
     log = next_protocols.retail_log(data).drop_duplicates(["basket", "item"])
     month = log[(log.time >= start) & (log.time < start + pd.Timedelta(days=30))]
@@ -33,7 +36,7 @@ def cases_after(past: pd.DataFrame, data: Path, held_out: str) -> list[Case]:
 
 
 class CoOccurrence:
-    """Counts of the baskets that two items share, summed over the basket's items."""
+    """A baseline that scores an item by its co-occurrence with each item in the basket."""
 
     def __init__(self, past: pd.DataFrame) -> None:
         lines = past.drop_duplicates(["basket", "item"])
@@ -45,7 +48,7 @@ class CoOccurrence:
         self._days = (times.max() - times).dt.days.groupby(baskets).min().to_numpy()
 
     def weights(self, half_life: float, size_power: float, alpha: float) -> np.ndarray:
-        """An `alpha` of 0 gives the conditional probability, and 0.5 the cosine."""
+        """Return item-to-item weights: conditional probability at `alpha` 0, and cosine at 0.5."""
         sizes = np.diff(self._matrix.indptr).astype(float)
         by_basket = np.exp2(-self._days / half_life) * sizes**-size_power
         by_basket = (by_basket / np.average(by_basket, weights=sizes)).astype(np.float32)
@@ -54,7 +57,10 @@ class CoOccurrence:
         return np.asarray(counts / totals[:, None] ** (1 - alpha) / totals**alpha)
 
     def hits(self, weights: np.ndarray, cases: Sequence[Case], fading: float) -> np.ndarray:
-        """An item weighs its steps from the basket's end to the power of -`fading`."""
+        """Return whether each case's held-out item is in the top 10.
+
+        The n-th item from the end of the basket has the weight n ** -`fading`.
+        """
         queries = np.zeros((len(cases), len(self._items) + 1), np.float32)  # -1 is a new item
         is_in_basket = np.zeros(queries.shape, bool)
         for row, (items, _) in enumerate(cases):
@@ -69,7 +75,7 @@ class CoOccurrence:
 
 
 def _tuned(past: pd.DataFrame, data: Path) -> dict[tuple[str, bool], tuple[float, ...]]:
-    """The best settings on the month after `past`, by protocol and by whether items may fade."""
+    """Return the best settings on the month after `past`, by (held out, may use `fading`)."""
     counts = CoOccurrence(past)
     cases = {name: cases_after(past, data, name) for name in HELD_OUT}
     tried: dict[tuple[str, bool], list[tuple[float, tuple[float, ...]]]] = {}
@@ -91,7 +97,10 @@ def _mean(values: np.ndarray) -> Json:
 
 
 def baskets(bench: Bench) -> Json:
-    """Where only the last item is sent, the others are in `exclude`."""
+    """Compare the top-10 hit rate of `together` with other calls and tuned co-occurrence.
+
+    When only the last item is sent, the basket's other items are in `exclude`.
+    """
     folder, earlier = (
         next_protocols.prepare("retail-month", bench.data, bench.work, each)
         for each in (False, True)

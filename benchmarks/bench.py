@@ -1,4 +1,4 @@
-"""What every benchmark uses: the real command, a peer's process, and a place for figures."""
+"""Shared benchmark helpers that run shardrec commands, peer scripts and servers."""
 
 import compileall
 import io
@@ -27,9 +27,9 @@ SHARDREC = str(Path(sys.executable).with_name("shardrec"))
 PEERS = Path(__file__).parent / "peers"
 RELEASE = "cb74713"
 Json = dict[str, Any]
-# Importing `service` sets these. Every program that is measured is left to its own settings.
+# Importing `service` sets these. They are removed, so each measured program uses its own defaults.
 _OUR_SETTINGS = ("GOMP_SPINCOUNT", "OPENBLAS_THREAD_TIMEOUT")
-# RecTools makes and frees large tensors at each step. Without this it takes 1.7 times as long.
+# RecTools allocates and frees large tensors at each step. Without this it takes 1.7 times as long.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 * 10**9)}
 
 
@@ -43,22 +43,22 @@ def spreads(rounds: Sequence[dict[str, float]]) -> Json:
 
 @dataclass
 class Watch:
-    """Samples a process and its descendants."""
+    """Samples the memory and CPU use of a process and its descendants."""
 
     pid: int
     anonymous_bytes: int = 0
-    """The most that any one process had."""
+    """The peak anonymous memory of any one process."""
     total_bytes: int = 0
-    """The most anonymous memory that all had together."""
+    """The peak anonymous memory of all processes together."""
     workers: dict[int, int] = field(default_factory=dict)
-    """By process id, the most that each of Ray's training workers had."""
+    """The peak anonymous memory of each Ray training worker, by process id."""
     major_faults: dict[int, int] = field(default_factory=dict)
     resident_bytes: int = 0
-    """The most that any one process had, with the pages of the files that it had mapped."""
+    """The peak resident memory of any one process, including memory-mapped files."""
     cpu_seconds: dict[int, float] = field(default_factory=dict)
-    """By process id, as of the last sample."""
+    """The CPU time of each process as of its last sample, by process id."""
     job_pid: int | None = None
-    """The job's own process."""
+    """The id of the job's main process."""
 
     def run(self) -> None:
         with suppress(psutil.Error):
@@ -116,7 +116,7 @@ class Bench:
     work: Path
     peers_python: str
     rectools_python: str
-    """RecTools needs an older NumPy than the other peers."""
+    """A separate interpreter, because RecTools needs an older NumPy than the other peers."""
     variables: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -124,7 +124,7 @@ class Bench:
         return _plain_environment() | {"SHARDREC_HOME": str(self.work / "home")} | self.variables
 
     def of_release(self) -> "Bench":
-        """Return a home of its own, in which the commands are those of `RELEASE`, out of git."""
+        """Return a bench with its own home that runs the code of the git commit `RELEASE`."""
         work = self.work / "home" / RELEASE
         source = work / "source"
         if not source.exists():
@@ -140,7 +140,7 @@ class Bench:
         return self.server(SHARDREC, "serve", *options)
 
     def with_copy_of(self, result: Json, label: str, **variables: str) -> "Bench":
-        """A home of its own, which has only this model and no live data."""
+        """Return a bench with its own home, which has only this model and no live data."""
         work = self.work / label
         shutil.rmtree(work, ignore_errors=True)
         shutil.copytree(self.folder(result).parent, work / "home" / "models" / result["name"])
@@ -156,7 +156,7 @@ class Bench:
         return self._run(["train", self.job_file(job)], watched, environment)
 
     def train_once(self, job: Json) -> Json:
-        """The result of this job, trained now unless another benchmark of this run has."""
+        """Return a job's result, training it only if no job of that name has run in this home."""
         note = self.work / "home" / f"{job['name']}.json"
         if not note.exists():
             note.write_text(json.dumps(self.train(job).result))
@@ -171,7 +171,7 @@ class Bench:
         return str(path)
 
     def watched(self, command: list[str]) -> tuple[float, Watch]:
-        """Run a command, and return its seconds and its processes' use of the machine."""
+        """Run a command, and return its duration in seconds and its memory and CPU use."""
         started = time.monotonic()
         with subprocess.Popen(command, env=self.environment, stdout=subprocess.DEVNULL) as process:
             watcher = watch(process.pid)
@@ -210,7 +210,7 @@ class Bench:
 
     @contextmanager
     def server(self, *command: str, ready: str = "/readyz") -> Iterator[tuple[str, int]]:
-        """Yields its URL and process id. The port is added to the command."""
+        """Run a server on a free port, passed as `--port`, and yield its URL and process id."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             url = f"http://127.0.0.1:{(port := probe.getsockname()[1])}"
         with (self.work / "server.log").open("w") as log:

@@ -10,7 +10,7 @@ _LABEL_WIDTH, _BAR_WIDTH, _ROW_HEIGHT = 430, 300, 26
 
 
 def ratios(figures: Json) -> dict[str, float]:
-    """How many times as fast as each peer."""
+    """Return shardrec's speedup over each peer, by the bar's label."""
     click, wide, serving = figures["click"], figures["wide"], figures["serving"]
     speeds = {
         name: contender["rows a second"]["mean"]

@@ -1,4 +1,4 @@
-"""ML-1M click: accuracy and training speed, beside the peers."""
+"""Accuracy and training speed on the ML-1M click task, compared with other libraries."""
 
 from benchmarks import bare
 from benchmarks.bench import Bench, Json, spread
@@ -12,7 +12,7 @@ def _auc(result: Json, model: str) -> float:
 
 
 def click(bench: Bench) -> Json:
-    """The contenders take turns on each split, so that a slow minute falls on all of them."""
+    """Train shardrec and its peers, alternating on each split so that machine noise is shared."""
     results, fuxictr, loops = [], [], []
     for folder in (folders := bench.splits("ml1m-click")):
         fuxictr.append(bench.peer("rankers.py", "fuxictr", folder, 30))
@@ -37,7 +37,10 @@ def click(bench: Bench) -> Json:
 
 
 def _seconds_to_goal(bench: Bench, full: Json) -> float | None:
-    """Jobs of more and more epochs, from the first whose validation AUC came near."""
+    """Return the training time of the shortest job that reaches a test AUC of `GOAL`, or None.
+
+    Only epoch counts whose validation AUC in `full` exceeds `GOAL` - 0.002 are tried.
+    """
     epochs = [
         round(p["epoch"]) for p in full["training"]["curve"] if (p["metric"] or 0) > GOAL - 0.002
     ]

@@ -1,4 +1,4 @@
-"""What each method of compression costs, on test rows."""
+"""The test AUC that each compression method loses, and the size that it saves."""
 
 import tempfile
 from dataclasses import replace
@@ -24,7 +24,7 @@ _SMALLEST = {"max_drop": 0.001, "remap": "perfect", "columns": "auto"}
 
 
 def _export(bench: Bench, result: Json, **settings: object) -> Json:
-    """What `shardrec export` runs, without a process for each of the many settings."""
+    """Run the work of `shardrec export` in this process, and return its AUC loss and sizes."""
     with tempfile.TemporaryDirectory(dir=bench.work) as scratch:
         made = export_again(
             bench.folder(result),
@@ -49,7 +49,7 @@ def _over(bench: Bench, results: list[Json], **settings: object) -> Json:
 
 
 def _lost_by_torch(bench: Bench, result: Json) -> float:
-    """PyTorch's 2-bit quantizer with its greedy search over ranges."""
+    """Return the AUC lost by PyTorch's 2-bit quantizer with its greedy range search."""
     quantized = torch.ops.quantized
     with tempfile.TemporaryDirectory(dir=bench.work) as name:
         scratch = Path(name)

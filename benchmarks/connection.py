@@ -1,4 +1,4 @@
-"""A client for timing a server. The cost of httpx would hide the server's share."""
+"""A minimal HTTP client for timing a server. The overhead of httpx would hide the server's time."""
 
 import json
 from http.client import HTTPConnection
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class ModelConnection:
-    """One kept connection to one model's routes, and so to one server process."""
+    """A keep-alive connection to one model's routes, and so to one server process."""
 
     def __init__(self, url: str, name: str) -> None:
         self.http = HTTPConnection(url.removeprefix("http://"), timeout=120)

@@ -1,4 +1,4 @@
-"""The default model from end to end: its lists under load, its jobs, and its size."""
+"""End-to-end benchmarks of the default model: serving under load, job time, and size."""
 
 import json
 import shutil
@@ -41,7 +41,7 @@ _RULES = {
 def _sending_events(
     url: str, name: str, users: Sequence[object], items: Sequence[object], start: float
 ) -> Iterator[None]:
-    """Send 1,000 events a second, in visits of ten. They are dated from `start` on."""
+    """Send 1,000 events per second, ten per user, with timestamps from `start` on."""
     stop, random = threading.Event(), np.random.default_rng(time.time_ns())
     drawn = iter(zipf(random, len(items), 100_000).tolist())
     sent = []
@@ -75,7 +75,7 @@ def _rate(bench: Bench, url: str, name: str, bodies: list[Json]) -> float:
 
 
 def _in_turns(cases: dict[str, Callable[[], float]]) -> list[dict[str, float]]:
-    """The first round only warms the servers up."""
+    """Run the cases in turn for `_ROUNDS` rounds, after one discarded warm-up round."""
     return [{name: case() for name, case in cases.items()} for _ in range(1 + _ROUNDS)][1:]
 
 
@@ -88,7 +88,7 @@ def _retail(bench: Bench) -> tuple[Json, pd.DataFrame, list[Json]]:
 
 
 def list_rate(bench: Bench) -> Json:
-    """Lists a second on Online Retail: against the release, with events, and with rules."""
+    """Measure lists per second on Online Retail: against `RELEASE`, with events, and with rules."""
     job, past, bodies = _retail(bench)
     name, release = job["name"], bench.of_release()
     release.train_once(job)
@@ -100,7 +100,7 @@ def list_rate(bench: Bench) -> Json:
         )
         for url in (ours, busy):
             ModelConnection(url, name).call("PUT", "scenarios/shelf", **_RULES)
-        # Most events are of visitors, so that the customers' histories stay as long as they are.
+        # Most events come from extra users, so that the customers' histories barely grow.
         users = [*past.user.unique(), *(f"visitor-{n}" for n in range(50_000))]
         items, newest = past.item.value_counts().index.tolist(), pd.Timestamp(past.time.max())
 
@@ -126,7 +126,10 @@ def list_rate(bench: Bench) -> Json:
 
 
 def list_rate_million(bench: Bench) -> Json:
-    """Lists a second under live events, for two generated logs. One user in ten is new."""
+    """Measure lists per second under live events, with 10,000 and with a million items.
+
+    The logs are generated, and one request in ten is for a cold-start user.
+    """
     bodies = [{"user": user if user % 10 else f"new-{user}"} for user in range(5000)]
     cases, sources = {}, {}
     with ExitStack() as stack:
@@ -158,7 +161,7 @@ def list_rate_million(bench: Bench) -> Json:
 
 
 def lists_during_job(bench: Bench) -> Json:
-    """The latency of lists on four connections, while the same server runs a default job."""
+    """Measure list latency on four connections while the same server runs a default job."""
     job, _, bodies = _retail(bench)
     copy = bench.with_copy_of(bench.train_once(job), "training")
     other = next_job(next_protocols.prepare("beauty-next", bench.data, bench.work))
@@ -183,7 +186,7 @@ def _served_bytes(version: Path) -> int:
 
 
 def _gains(bench: Bench, job: Json, folder: Path, version: int) -> np.ndarray:
-    """Return each user's NDCG@10 over the protocol's future, through a server."""
+    """Return each user's NDCG@10 on the protocol's `future.csv`, with lists from a server."""
     wanted = pd.read_csv(folder / "future.csv", dtype=str).groupby("user").item.agg(set)
     with bench.serving() as (url, _):
         server = ModelConnection(url, job["name"])
@@ -195,7 +198,7 @@ def _gains(bench: Bench, job: Json, folder: Path, version: int) -> np.ndarray:
 
 
 def job_time(bench: Bench) -> Json:
-    """From the command to a version, in turns with the release, and what each version achieves."""
+    """Compare a default job's duration, served size and NDCG@10 with those of `RELEASE`."""
     figures: Json = {}
     for protocol in ("ta-feng-month", "beauty-next"):
         folder = next_protocols.prepare(protocol, bench.data, bench.work)
@@ -220,7 +223,7 @@ def job_time(bench: Bench) -> Json:
 
 
 def job_against_ease(bench: Bench) -> Json:
-    """A default job on each of ML-1M's random splits, against one fit of EASE."""
+    """Time a default job on each of ML-1M's random splits, against one fit of EASE."""
     rounds = []
     for folder in bench.splits("ml1m-top10"):
         job = protocol_job(folder, name=f"timed-ml1m-{folder.name}")

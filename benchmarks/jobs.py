@@ -1,4 +1,4 @@
-"""The job files of the protocols, and generated logs."""
+"""Job files for the benchmark protocols, and generated logs."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from benchmarks.bench import Json
 from benchmarks.protocols import CENSUS_NUMBERS, PARTS
 
-NETWORK_ALONE = {"linear": False}  # as the peers have it
+NETWORK_ALONE = {"linear": False}  # the peers have no linear part
 _FEATURES: dict[str, Json] = {
     "ml1m-click": {"genres": "ids"} | dict.fromkeys(("gender", "age", "occupation", "year"), "id"),
     "small-click": {"genres": "ids"},
@@ -21,7 +21,7 @@ _FEATURES: dict[str, Json] = {
 
 
 def protocol_job(folder: Path, **more: object) -> Json:
-    """Default settings, but for `more`."""
+    """Return the job for a protocol's split, with default settings except for `more`."""
     protocol = folder.parent.name
     job: Json = {
         "name": f"{protocol}-{folder.name}",
@@ -52,9 +52,10 @@ def generate(
     seed: int = 0,
     files: int = 1,
 ) -> Json:
-    """A generated click log: Zipf ids, and labels that follow from an effect for each id.
+    """Write a synthetic click log, and return a job for it.
 
-    With `every_id`, the first rows name each id once, so that the tables have their full size.
+    Ids follow a Zipf distribution, and a label's logit is the sum of a random effect for each id.
+    With `every_id`, the first rows contain each id once, so that the tables have their full size.
     """
     names = [f"c{number}" for number in range(tables)]
     if not (folder / "_done").exists():
@@ -68,7 +69,7 @@ def generate(
             logits = np.take_along_axis(effects, drawn, 1).sum(axis=0)
             label = random.random(len(logits)) < 1 / (1 + np.exp(-logits))
             columns = dict(zip(names, drawn, strict=True)) | {"label": label.astype(np.int8)}
-            # The row's number keeps rows with equal ids from all falling on one side of the split.
+            # This column keeps rows with equal ids from all landing on one side of the split.
             columns["row"] = np.arange(len(label)) % 1000
             pq.write_table(pa.table(columns), folder / f"{number}.parquet")
         (folder / "_done").touch()

@@ -1,4 +1,4 @@
-"""How soon lists come: from a log to a version, for many callers at once, and for every user."""
+"""Retrieval speed: from a log to a version, with concurrent callers, and in batch for all users."""
 
 import subprocess
 import time
@@ -17,7 +17,7 @@ _TWO_TOWER = {"model": {"type": "two_tower", "dim": 64}, "train": {"epochs": 1}}
 
 
 def linear_start(bench: Bench) -> Json:
-    """From the command to a version, beside a script that reads the same file and fits EASE."""
+    """Time a whole `linear` job against a script that reads the same file and fits EASE."""
     folder = bench.splits("ml1m-top10")[0]
     log = bench.work / "ml1m.csv"
     pd.concat(pd.read_csv(folder / f"{part}.csv") for part in PARTS).to_csv(log, index=False)
@@ -34,7 +34,7 @@ def linear_start(bench: Bench) -> Json:
 
 
 def many_callers(bench: Bench) -> Json:
-    """Requests a second on 64 connections, to one server process with a two-tower model."""
+    """Measure requests per second on 64 connections to one process with a two-tower model."""
     folder = bench.splits("ml1m-top10")[0]
     name = bench.train_once(protocol_job(folder, name="callers", **_TWO_TOWER))["name"]
     log = pd.read_csv(folder / "test.csv", dtype=str, usecols=["user", "item"])
@@ -55,9 +55,10 @@ def many_callers(bench: Bench) -> Json:
 
 
 def all_users(bench: Bench) -> Json:
-    """A million users with two events each, and 10,000 items.
+    """Time batch recommendation for a million users with two events each, and 10,000 items.
 
-    Ours is the whole command, which writes Parquet. The peer's is one call on arrays in memory.
+    shardrec's time covers the whole command, which writes Parquet. The peer's covers one call on
+    arrays in memory.
     """
     users = np.repeat(np.arange(1_000_000), 2)
     items = zipf(np.random.default_rng(0), 10_000, len(users), power=0.8)
@@ -65,7 +66,7 @@ def all_users(bench: Bench) -> Json:
     pd.DataFrame({"user": users, "item": items}).to_parquet(log)
     data = {"train": log, "split": {"valid": 0}}
     job = _ROLES | _TWO_TOWER | {"name": "everyone", "data": data, "export": {"bits": 8, "keep": 1}}
-    job["train"] = job["train"] | {"batch_size": 512}  # its softmax costs the square of this
+    job["train"] = job["train"] | {"batch_size": 512}  # the softmax's cost is quadratic in this
     name = bench.train_once(job)["name"]
 
     output = bench.work / "lists.parquet"

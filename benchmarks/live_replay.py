@@ -40,14 +40,17 @@ class _Shop:
         return [item["id"] for item in reply["items"]]
 
     def check_out(self, basket: pd.DataFrame) -> None:
-        """A product that is sold for the first time is added then, and no sooner."""
+        """Send a basket's events, and add any product that is sold for the first time."""
         events = basket.assign(id=basket.index, time=basket.time.astype(str)).to_dict("records")
         unknown = self.call("POST", "events", {"events": events})["unknown_items"]
         if unknown:
             self.call("PATCH", "items", {"items": [{"id": id} for id in unknown]})
 
     def run_by_schedule(self, job: Json) -> None:
-        """The log's week takes seconds here, so the schedule is set for the next minute."""
+        """Run a job through the schedule, and wait for its version.
+
+        A replayed week takes only seconds, so the schedule is set for the next minute.
+        """
         self.call("PUT", "schedule", {"cron": "* * * * *", "job": job})
         id = _wait_for(lambda: self.call("GET", "schedule")["last_job"])
         self.call("DELETE", "schedule")
@@ -73,7 +76,7 @@ def _wait_for(condition: Callable[[], Any]) -> Any:
 def _replayed(
     bench: Bench, name: str, baskets: list[pd.DataFrame], panel: Sequence[str], weekly: Json | None
 ) -> tuple[list[float], list[int]]:
-    """Each basket's NDCG@10, and the distinct items at the start of each week."""
+    """Return each basket's NDCG@10, and the distinct items recommended to `panel` each week."""
     gains = []
     distinct = []
     next_week = baskets[0].time.iloc[0].normalize()
@@ -91,13 +94,13 @@ def _replayed(
 
 
 def _mean(values: pd.Series, users: pd.Series) -> Json:
-    """The standard error takes customers, not baskets, as independent."""
+    """Return the mean and its standard error, clustered by customer."""
     residuals = (values - values.mean()).groupby(users).sum()
     return {"mean": float(values.mean()), "error": float(np.linalg.norm(residuals) / len(values))}
 
 
 def replay(bench: Bench, job: Json, past: Path, arms: Sequence[str]) -> Json:
-    """The month is the 30 days after `past`, with every customer, new ones included."""
+    """Replay the 30 days after `past` for each arm, with all customers, including new ones."""
     known = pd.read_csv(past, dtype=str)
     start = pd.Timestamp(known.time.max()).normalize() + pd.Timedelta(days=1)
     log = next_protocols.retail_log(bench.data).astype({"user": str})
@@ -140,7 +143,7 @@ def live_replay(bench: Bench) -> Json:
 
 
 def live_replay_two_tower(bench: Bench) -> Json:
-    """The first release's model, which has sets of items and no clock."""
+    """Replay with the first release's model: a two-tower model without order or timestamps."""
     past = next_protocols.prepare("retail-month", bench.data, bench.work) / "past.csv"
     job = {"name": "retail-sets", "task": "retrieval", "user": "user", "item": "item"}
     job |= {"data": {"train": past}, "model": {"type": "two_tower"}}

@@ -1,4 +1,4 @@
-"""How soon a write shows, how fast events are taken, and what a large overlay costs."""
+"""Live data speed: the delay until a write shows, event throughput, and a large overlay's cost."""
 
 import json
 import re
@@ -47,7 +47,7 @@ class _Traffic:
         self._now = pd.Timestamp(past.time.max()).timestamp()
 
     def events(self, count: int) -> list[Json]:
-        """They come in visits of ten, and each has an id."""
+        """Return `count` events with unique ids, in runs of ten per user."""
         users = self.random.integers(len(self.users), size=count // 10).repeat(10)
         items = zipf(self.random, len(self.items), count)
         self._now += count
@@ -73,7 +73,7 @@ def _on_both_stores(bench: Bench, measure: Callable[[Bench, _Traffic], Json]) ->
 
 @contextmanager
 def _repeating(*works: Callable[[], object]) -> Iterator[list[int]]:
-    """Each on a thread of its own, for five minutes at most. Yields how often each has run."""
+    """Run each function in a loop on its own thread, for up to 5 minutes. Yield the run counts."""
     stop = threading.Event()
     counts = [0] * len(works)
     deadline = time.monotonic() + 300
@@ -117,7 +117,7 @@ def _delays(bench: Bench, traffic: _Traffic) -> Json:
         probes = [*_one_to_each_worker(api, pid, 2), ModelConnection(replica, _NAME)]
 
         def delay(method: str, route: str, write: Json, ask: Json, shows: Callable) -> float:
-            """From before the write is sent, until all three processes have shown it."""
+            """Return the seconds from sending a write until all three processes show it."""
             started = time.perf_counter()
             probes[0].call(method, route, **write)
             for probe in probes:
@@ -161,7 +161,7 @@ def live_delay(bench: Bench) -> Json:
 
 
 def _intake(bench: Bench, traffic: _Traffic) -> Json:
-    """The bare inserts go through the driver into the same table, a transaction for each batch."""
+    """Compare the event route's throughput with plain inserts, one transaction per batch."""
     url = bench.variables.get("SHARDREC_DATABASE_URL")
     marks = ", ".join(["%s" if url else "?"] * 6)
     columns = "model, serial, user_id, item_id, time, event_id"
@@ -191,7 +191,7 @@ def _intake(bench: Bench, traffic: _Traffic) -> Json:
                 for body in bodies:
                     connection.send("POST", "events", body)
                 rates["route"].append(len(rows) / (time.perf_counter() - started))
-                time.sleep(0.5)  # the follower ends its work outside the bare inserts' time
+                time.sleep(0.5)  # let the follower finish before the next inserts are timed
     ratios = np.divide(rates["route"], rates["bare"]).tolist()
     return {name: spread(values) for name, values in (rates | {"ratio": ratios}).items()}
 
@@ -201,7 +201,7 @@ def live_intake(bench: Bench) -> Json:
 
 
 def _fill(url: str, traffic: _Traffic) -> None:
-    """10,000 items, titled with the halves of two real titles, and then a million events."""
+    """Add 10,000 items, each titled with parts of two real titles, and then a million events."""
     connection = ModelConnection(url, _NAME)
     words = [title.split() for title in traffic.titles]
     items = [

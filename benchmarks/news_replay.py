@@ -34,7 +34,10 @@ def asked_clicks(clicks: pd.DataFrame) -> list[int]:
 
 
 def send(site: ModelConnection, clicks: pd.DataFrame) -> None:
-    """Return once the server has applied them. A user's call waits for their own events."""
+    """Send clicks as events, and return once the server has applied them.
+
+    A `recommend` call for a batch's last user waits until that user's events are applied.
+    """
     for start in range(0, len(clicks), _BATCH):
         site.call("POST", "events", events=clicks[start : start + _BATCH].to_dict("records"))
         site.call(
@@ -54,7 +57,10 @@ def served_gains(site: ModelConnection, clicks: pd.DataFrame, asked: list[int]) 
 def rule_gains(
     past: pd.DataFrame, clicks: pd.DataFrame, asked: list[int]
 ) -> dict[str, list[float]]:
-    """The counts grow with time in place of fading, which gives the same order."""
+    """Return the NDCG@10 of a popularity and a next-item baseline at each asked click.
+
+    Both use forward decay: later clicks weigh more, which ranks items as decaying old counts would.
+    """
     both = pd.concat([past, clicks])
     items, ids = pd.factorize(both.item)
     lately = np.zeros(len(ids))
@@ -104,7 +110,7 @@ def _served(bench: Bench, result: Json) -> Iterator[ModelConnection]:
 
 
 def news_replay(bench: Bench) -> Json:
-    """The job has 2 to 4 October, and 5 October is replayed."""
+    """Train on 2 to 4 October, and replay 5 October against the baselines."""
     past, clicks = clicks_of(bench.data, 2, 4), clicks_of(bench.data, 5, 5)
     asked = asked_clicks(clicks)
     result = _cold_job(bench, 2, 4)
@@ -115,7 +121,10 @@ def news_replay(bench: Bench) -> Json:
 
 
 def news_nights(bench: Bench) -> Json:
-    """Replay 5 October after one cold job, and after a job on 1 October and three nightly ones."""
+    """Replay 5 October after one job from scratch, and after a chain of nightly warm starts.
+
+    The chain is a job on 1 October, followed by one for each of the next three days.
+    """
     clicks = clicks_of(bench.data, 5, 5)
     asked = asked_clicks(clicks)
     cold = _cold_job(bench, 2, 4)

@@ -1,4 +1,4 @@
-"""A closed loop: the clicks that each policy earns on the site of `tests/support/news.py`."""
+"""A closed-loop simulation: the clicks that each policy earns on `tests/support/news.py`'s site."""
 
 import copy
 import shutil
@@ -24,7 +24,7 @@ def _figures(site: news.NewsSite, days: list[list[int]], since: int) -> Json:
 
 
 def _served_days(bench: Bench, site: news.NewsSite, request: Json) -> Json:
-    """The model is retrained each night, from its live version and the recorded events."""
+    """Simulate `_DAYS` days, retraining each night from the live version and recorded events."""
     own = replace(bench, work=bench.work / "simulation")
     shutil.rmtree(own.work, ignore_errors=True)
     own.work.mkdir()
@@ -42,7 +42,10 @@ def _served_days(bench: Bench, site: news.NewsSite, request: Json) -> Json:
 
 
 def news_simulation(bench: Bench, seed: int = 1) -> Json:
-    """Two days of "newest first" make the first job's log. Seed 0 is for choosing defaults."""
+    """Compare simple rules with shardrec, after two days of "newest first" as the initial log.
+
+    Seed 0 is reserved for choosing defaults.
+    """
     start = news.NewsSite(days=2 + _DAYS, seed=seed)
     start.run(news.newest_first, 48)
     figures = {}

@@ -1,4 +1,4 @@
-"""What people do next: shardrec with its defaults, beside simple rules and RecTools' SASRec."""
+"""Next-item accuracy of shardrec's defaults, compared with simple rules and RecTools' SASRec."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -30,7 +30,7 @@ _EVENTS: dict[str, Json] = {
 
 
 def next_job(folder: Path, **more: object) -> Json:
-    """It says what the columns are, and nothing else but `more`."""
+    """Return a job that only names the columns, with default settings except for `more`."""
     protocol = folder.parent.name
     job = {"name": protocol, "task": "retrieval", "user": "user", "item": "item"}
     return job | {"data": {"train": folder / "past.csv"}} | _EVENTS[protocol] | more
@@ -49,7 +49,7 @@ def list_ndcg(ids: Sequence[str | None], wanted: Collection[str]) -> float:
 
 
 def ndcg(recommend: Callable[[str], Sequence[str | None]], wanted: pd.Series) -> Json:
-    """`wanted` is a set of items by user."""
+    """Return the mean NDCG@10 and its standard error. `wanted` maps each user to a set of items."""
     gains = [list_ndcg(recommend(user), items) for user, items in wanted.items()]
     return {"mean": float(np.mean(gains)), "error": float(np.std(gains) / len(gains) ** 0.5)}
 
@@ -63,7 +63,7 @@ def _wanted(folder: Path, new_only: bool) -> pd.Series:
 
 
 def served_ndcg(recommender: Recommender, folder: Path, new_only: bool = True) -> Json:
-    """Through the call that answers requests."""
+    """Return NDCG@10 on `future.csv`, through the same call that answers requests."""
 
     def recommend(user: str) -> list[str | None]:
         return recommender.recommend(UserQuery(user, exclude_seen=new_only), ItemQuery()).ids
@@ -72,7 +72,10 @@ def served_ndcg(recommender: Recommender, folder: Path, new_only: bool = True) -
 
 
 def alone(model: LoadedModel, component: str) -> Recommender:
-    """One component of an `auto` model is the model that its own type would train."""
+    """Return a recommender that uses only one component of an `auto` model.
+
+    It equals the model that a job of that component's type would train.
+    """
     served = ServedModel(model.served.data, {component: model.served.components[component]})
     return Recommender(Predictor(served))
 
@@ -131,7 +134,7 @@ def next_beauty(bench: Bench) -> Json:
 
 
 def next_rules(bench: Bench) -> Json:
-    """Each is tuned on the earlier files."""
+    """Evaluate the simple rules on each protocol, after tuning them on its `earlier` files."""
     return {
         name: bench.peer("rules.py", _folder(bench, name, earlier=True), _folder(bench, name))
         for name in next_protocols.PROTOCOLS
@@ -159,7 +162,7 @@ def sessions(bench: Bench) -> Json:
 
 
 def new_items(bench: Bench) -> Json:
-    """A tenth of Beauty's items is kept out of the log, and is known only by title."""
+    """Measure NDCG@10 on cold-start items: a tenth of Beauty's items, known only by title."""
     folder = _folder(bench, "beauty-next")
     future = pd.read_csv(folder / "future.csv", dtype=str)
     items = pd.read_csv(bench.data / "amazon-beauty" / "items.csv.gz", dtype=str).item
@@ -178,7 +181,7 @@ def new_items(bench: Bench) -> Json:
 
 
 def blend_latency(bench: Bench) -> Json:
-    """Against the two-tower model, which knows no order. They take turns for each user."""
+    """Compare the median latency of `auto` and two-tower models, alternating for each user."""
     folder = _folder(bench, "beauty-next")
     job = next_job(folder)
     two_tower = {key: value for key, value in job.items() if key != "order"}
@@ -199,7 +202,7 @@ def blend_latency(bench: Bench) -> Json:
 
 
 def topical_log(events: int, items: int) -> pd.DataFrame:
-    """Generate a log in which a user has 20 events, in three topics of 250 items. All occur."""
+    """Generate a log with 20 events per user, in three topics of 250 items. Every item occurs."""
     random = np.random.default_rng(0)
     topics = items // 250
     user = np.arange(events) // 20

@@ -1,8 +1,8 @@
-"""Write the files of the protocols that ask what people do next.
+"""Write the files of the next-item and next-month protocols.
 
-Each has `past.csv`, which is all that a job gets, and `future.csv`, on which it is judged. Their
-rows are in order. With `earlier`, the same protocol is cut one window or one event sooner, and
-never sees the real future: defaults are chosen on those files.
+Each has `past.csv`, which is all that a job gets, and `future.csv`, on which it is evaluated. Their
+rows are in event order. With `earlier`, the same protocol is cut one window or one event sooner, so
+it contains no test data. Defaults are chosen on those files.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _MONTH = pd.Timedelta(days=30)
 
 
 def _next_month(log: pd.DataFrame, day: str, earlier: bool) -> Cut:
-    """The future is 30 days, of the users who are known by then."""
+    """Split at `day`. The future is the next 30 days, for users that appear in the past."""
     start = pd.Timestamp(day) - int(earlier) * _MONTH
     past = log[log.time < start]
     future = log[(log.time >= start) & (log.time < start + _MONTH)]
@@ -26,13 +26,13 @@ def _next_month(log: pd.DataFrame, day: str, earlier: bool) -> Cut:
 
 
 def _next_item(log: pd.DataFrame, earlier: bool) -> Cut:
-    """The future is each user's last event."""
+    """Split off each user's last event as the future."""
     steps_back = log.groupby("user").cumcount(ascending=False)
     return log[steps_back > earlier], log[steps_back == earlier]
 
 
 def _ml1m(data: Path, shuffled: bool = False) -> pd.DataFrame:
-    """Ratings of one second are in the file's order, or `shuffled`."""
+    """Return ML-1M by time. Ratings in the same second keep the file's order unless `shuffled`."""
     ratings = ml1m_ratings(data)
     if shuffled:
         ratings = ratings.sample(frac=1, random_state=0)
@@ -76,7 +76,7 @@ def beauty_next(data: Path, earlier: bool) -> Cut:
 
 
 def diginetica(data: Path, earlier: bool) -> Cut:
-    """The future has a row for each test case, whose `history` is sent with no user."""
+    """Return the sessions and the test cases. Each case's `history` is sent without a user."""
     log = pd.read_csv(data / "diginetica" / "train.csv.gz").rename(columns={"session": "user"})
     if not earlier:
         cases = pd.read_csv(data / "diginetica" / "test.csv.gz")

@@ -22,7 +22,7 @@ def ml1m_ratings(data: Path) -> pd.DataFrame:
 
 
 def ml1m_click(data: Path) -> pd.DataFrame:
-    """RecBole's click task: ratings of 3 are dropped, and 4 or 5 is a click."""
+    """Return RecBole's click task: ratings of 3 are dropped, and 4 or 5 is a click."""
     ratings = ml1m_ratings(data).query("rating != 3")
     users = _dat(data / "ml-1m", "users", ["user", "gender", "age", "occupation", "zip"])
     movies = _dat(data / "ml-1m", "movies", ["item", "title", "genres"])
@@ -33,7 +33,7 @@ def ml1m_click(data: Path) -> pd.DataFrame:
 
 
 def small_click(data: Path) -> pd.DataFrame:
-    """The same task on ml-latest-small, whose movies have a long tail."""
+    """Return the task of `ml1m_click` on ml-latest-small, whose movies have a long tail."""
     folder = data / "ml-latest-small"
     log = pd.read_csv(folder / "ratings.csv").query("rating != 3")
     log = log.merge(pd.read_csv(folder / "movies.csv"), on="movieId")
@@ -49,7 +49,7 @@ def criteo_click(data: Path) -> pd.DataFrame:
 
 
 def census_income(data: Path) -> pd.DataFrame:
-    """Without the sampling weight. The names of numbers start with n, as criteo's do."""
+    """Return the census rows without sampling weights. Numeric columns' names start with n."""
     names = [f"n{i}" if i in CENSUS_NUMBERS else f"c{i}" for i in range(42)]
     names[7], names[24], names[41] = "marital", "weight", "income"
     path = data / "census-income" / "census-income.test.gz"
@@ -59,7 +59,7 @@ def census_income(data: Path) -> pd.DataFrame:
 
 
 def ml1m_top10(data: Path) -> pd.DataFrame:
-    """Ratings of 3 or more, between users and movies that each have at least 10."""
+    """Return the ratings of 3 or more, filtered until each user and movie has at least 10."""
     pairs = ml1m_ratings(data).query("rating >= 3")[["user", "item"]]
     while True:
         busy = pairs.groupby("user").item.transform("size") >= 10
@@ -70,13 +70,13 @@ def ml1m_top10(data: Path) -> pd.DataFrame:
 
 
 def small_top10(data: Path) -> pd.DataFrame:
-    """Every rating of ml-latest-small. A third of its movies have only one."""
+    """Return every rating of ml-latest-small. A third of its movies have only one."""
     ratings = pd.read_csv(data / "ml-latest-small" / "ratings.csv")
     return pd.DataFrame({"user": ratings.userId, "item": ratings.movieId})
 
 
 def retail_lines(data: Path) -> pd.DataFrame:
-    """The order lines that have a customer and a positive quantity."""
+    """Return Online Retail's order lines that have a customer and a positive quantity."""
     files = sorted((data / "online-retail").glob("*.csv*"))
     days = [pd.read_csv(path, dtype={"StockCode": str}) for path in files]
     lines = pd.concat(days, ignore_index=True)
@@ -96,7 +96,11 @@ def split_rows(log: pd.DataFrame, seed: int) -> list[pd.DataFrame]:
 
 
 def split_per_user(log: pd.DataFrame, seed: int) -> list[pd.DataFrame]:
-    """80/10/10 of each user's rows. As in RecBole, a short history still gives one to each."""
+    """Split each user's rows 80/10/10.
+
+    As in RecBole, a short history still gives one row to test and one to validation, provided that
+    a row remains for training.
+    """
     shuffled = log.iloc[np.random.default_rng(seed).permutation(len(log))]
     place = shuffled.groupby("user").cumcount()
     size = shuffled.groupby("user").item.transform("size")
@@ -118,7 +122,7 @@ PROTOCOLS: dict[str, Callable[[Path], pd.DataFrame]] = {
 
 
 def prepare(name: str, data: Path, work: Path, seeds: Sequence[int] = SEEDS) -> list[Path]:
-    """One folder per seed, each with train.csv, valid.csv and test.csv."""
+    """Return one folder per seed, with train.csv, valid.csv and test.csv. Write them if needed."""
     folders = [work / name / f"seed{seed}" for seed in seeds]
     if not (folders[-1] / "test.csv").exists():
         log = PROTOCOLS[name](data).reset_index(drop=True)

@@ -30,7 +30,7 @@ def _test(report: Json, model: str = "served", metric: str = "auc") -> float:
 
 
 def ranking_defaults(bench: Bench) -> Json:
-    """No setting is given, and the figures are of the compressed model that is served."""
+    """Measure the test AUC of default jobs, including the compressed model that is served."""
     figures = {}
     for protocol, peer in _PEERS.items():
         folders = bench.splits(protocol)
@@ -49,7 +49,10 @@ def ranking_defaults(bench: Bench) -> Json:
 
 
 def more_criteo(bench: Bench) -> Json:
-    """Twelve more splits. Three, of 1,000 test rows each, cannot tell a difference of 0.002."""
+    """Compare with logistic regression on twelve more Criteo splits.
+
+    Three splits of 1,000 test rows each cannot resolve an AUC difference of 0.002.
+    """
     ours, theirs = [], []
     for folder in prepare("criteo-click", bench.data, bench.work, range(3, 15)):
         ours.append(_test(bench.train(protocol_job(folder)).result))
@@ -65,7 +68,7 @@ def more_criteo(bench: Bench) -> Json:
 
 
 def linear_cost(bench: Bench) -> Json:
-    """Three epochs of ML-1M click, with the linear part and without."""
+    """Train three epochs of ML-1M click, with and without the linear part."""
     figures = {}
     for has_it in (False, True):
         settings = {
@@ -83,7 +86,7 @@ def linear_cost(bench: Bench) -> Json:
 
 
 def several_labels(bench: Bench) -> Json:
-    """Income, and never having married, from the census's other columns."""
+    """Compare one model of two census labels, income and never married, with one per label."""
     labels = {
         "income": {"task": "binary", "column": "label"},
         "single": {"task": "binary", "column": "marital", "in": ["Never married"]},
@@ -113,13 +116,16 @@ def several_labels(bench: Bench) -> Json:
 
 
 def _served_bytes(bench: Bench, result: Json) -> int:
-    """Of the tables and the network."""
+    """Return the file size of a version's tables and network."""
     files = bench.folder(result).glob("components/*/*.safetensors")
     return sum(file.stat().st_size for file in files)
 
 
 def ranking_history(bench: Bench) -> Json:
-    """ML-1M clicks, cut by time. The standard error is paired, and takes users as independent."""
+    """Measure the AUC with and without user history, on ML-1M clicks split by time.
+
+    The standard error of the difference is paired, and clustered by user.
+    """
     folder = bench.work / "ml1m-click" / "by-time"
     folder.mkdir(parents=True, exist_ok=True)
     log = ml1m_click(bench.data).sort_values("timestamp", kind="stable")
@@ -150,7 +156,7 @@ def ranking_history(bench: Bench) -> Json:
 
 
 def _without_newer_events(bench: Bench, name: str, folder: Path, model: Json) -> float:
-    """The same job without the test rows, as for a shop that sends no events."""
+    """Return the test AUC when histories lack the test rows, as if a shop sent no live events."""
     job = protocol_job(folder, name=f"{name}-stale", time="timestamp", model=model)
     test = job["data"].pop("test")
     bench.train(job)
@@ -160,7 +166,7 @@ def _without_newer_events(bench: Bench, name: str, folder: Path, model: Json) ->
 
 
 def tuning(bench: Bench) -> Json:
-    """Twelve trials from a poor job. Its result and the defaults are then trained as jobs."""
+    """Run twelve trials of `tune` from poor settings, and compare the result with the defaults."""
     runs = []
     for folder in bench.splits("small-click"):
         poor = protocol_job(folder, **_POOR_SETTINGS)

@@ -1,4 +1,4 @@
-"""Top-10 quality beside ALS and EASE, for strangers too, and search in a million items."""
+"""Top-10 accuracy against ALS and EASE, cold-start users, and search in a million items."""
 
 import tempfile
 import time
@@ -45,7 +45,7 @@ def top10_peers(bench: Bench) -> Json:
 
 
 def strangers(bench: Bench) -> Json:
-    """A tenth of the users is kept out of training, and then sent as `history` alone."""
+    """Measure NDCG@10 for cold-start users: a tenth is held out, and sent only as `history`."""
     figures: Json = {}
     for protocol in PROTOCOLS:
         runs = [_strangers(bench, folder) for folder in bench.splits(protocol)]
@@ -77,7 +77,7 @@ def _strangers(bench: Bench, folder: Path) -> dict[str, float]:
 
 
 def million_version(bench: Bench) -> Json:
-    """A generated log: each user keeps to three of 2,000 topics, and each item is in one."""
+    """Train on a million generated items in 2,000 topics. Each user keeps to three topics."""
     random, items, topics, users = np.random.default_rng(0), 1_000_000, 2000, _MILLION_USERS
     user = np.repeat(np.arange(users), 40)
     topic = random.integers(topics, size=(users, 3))[user, random.integers(3, size=len(user))]

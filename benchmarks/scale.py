@@ -1,4 +1,4 @@
-"""Tables and logs that are larger than a process may be, and warm starts."""
+"""Tables and logs that are too large for one process's memory, and warm starts."""
 
 import shutil
 from pathlib import Path
@@ -19,7 +19,7 @@ def _evicted_pages() -> int:
 
 
 def large_tables(bench: Bench) -> Json:
-    """4.1 GB of fp32 rows. The network is small, so that the tables' cost shows."""
+    """Train and serve 4.1 GB of fp32 tables. The network is small, so that the tables dominate."""
     job = generate(bench.work / "large", tables=4, ids=2_000_000, rows=5_000_000, every_id=True)
     job["data"]["split"] = {"valid": 0}
     job |= {
@@ -52,7 +52,7 @@ def large_tables(bench: Bench) -> Json:
 
 
 def many_users(bench: Bench) -> Json:
-    """9 million rows, each with a new user: one table of 4.1 GB at fp32, served whole at 8 bits."""
+    """Train on 9 million users with one row each: a 4.1 GB fp32 table, kept whole at 8 bits."""
     rows = 9_000_000
     random = np.random.default_rng(0)
     columns = {"user": np.arange(rows), "item": zipf(random, 1000, rows)}
@@ -85,7 +85,10 @@ def many_users(bench: Bench) -> Json:
 
 
 def warm_start(bench: Bench) -> Json:
-    """ML-1M by time: 80% old, 10% new, 5% validation, 5% test."""
+    """Compare a stale model, a warm start and training from scratch on only the new rows.
+
+    ML-1M is split by time: 80% old, 10% new, 5% validation and 5% test.
+    """
     log = ml1m_click(bench.data).sort_values("timestamp", kind="stable")
     (folder := bench.work / "ml1m-click" / "by-time").mkdir(parents=True, exist_ok=True)
     for name, start, stop in (

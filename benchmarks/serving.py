@@ -1,4 +1,4 @@
-"""Requests over loopback, sent by wrk, and the lookup kernel alone."""
+"""Serving speed: HTTP requests from wrk over loopback, and the embedding lookup kernel alone."""
 
 import json
 import random
@@ -41,7 +41,7 @@ end
 
 @dataclass(frozen=True)
 class Load:
-    """What wrk has measured."""
+    """The throughput and latency that wrk measured."""
 
     requests_a_second: float
     median_ms: float
@@ -62,7 +62,7 @@ def measure_load(
 
 
 def send_load(bench: Bench, url: str, bodies: list[Json], connections: int) -> float:
-    """Requests a second, or for one connection the median latency in milliseconds."""
+    """Return requests per second or, for one connection, the median latency in milliseconds."""
     load = measure_load(bench, url, bodies, connections, 2)
     return load.median_ms if connections == 1 else load.requests_a_second
 
@@ -113,7 +113,7 @@ def serving(bench: Bench) -> Json:
 
 
 def lookup(bench: Bench) -> Json:
-    """26 tables of 200,000 rows and dim 64, 2048 skewed ids from each."""
+    """Time lookups of 2,048 Zipf-distributed ids in each of 26 tables of 200,000 x 64."""
     generator = np.random.default_rng(0)
     rows = 200_000
     names = [f"t{n}" for n in range(26)]

@@ -1,4 +1,4 @@
-"""What business rules cost a call."""
+"""The latency that business rules add to a list request."""
 
 import time
 
@@ -16,9 +16,9 @@ _CALLS = 500
 
 
 def _ratio(server: ModelConnection, route: str, bodies: list[Json], rules: Json) -> Json:
-    """Each body is sent with and without the rules, in random order."""
+    """Time each request with and without the rules, in random order, and return the ratios."""
     server.call("POST", route, **bodies[0], **rules)
-    for body in bodies:  # so that neither pays for what the first call about an item works out
+    for body in bodies:  # warm the per-item caches, so that neither case pays to fill them
         server.call("POST", route, **body)
     random = np.random.default_rng(0)
     seconds = np.empty((2, len(bodies)))
@@ -33,7 +33,7 @@ def _ratio(server: ModelConnection, route: str, bodies: list[Json], rules: Json)
 
 
 def retail_job(bench: Bench, model_type: str) -> Json:
-    """A product's kind is the first word of its title."""
+    """Return an Online Retail job with a product table. `kind` is the title's first word."""
     folder = next_protocols.prepare("retail-month", bench.data, bench.work)
     by_product = retail_lines(bench.data).groupby("StockCode")
     products = by_product.agg(title=("Description", "last"), price=("UnitPrice", "median"))
@@ -77,7 +77,10 @@ def rules_cost(bench: Bench) -> Json:
 
 
 def rules_cost_million(bench: Bench) -> Json:
-    """A user's best items are in a few topics, so a cap on those must often search again."""
+    """Measure the cost of rules with a million items.
+
+    A user's best items are in a few topics, so `max_per` on the topic often forces another search.
+    """
     rules = {
         "filter": {"column": "topic", "at_most": 1600},
         "boost": [{"filter": {"column": "topic", "at_most": 400}, "factor": 2}],

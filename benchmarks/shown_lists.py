@@ -26,7 +26,7 @@ def _predicted(bench: Bench, name: str, rows: Path) -> pd.DataFrame:
 
 
 def trivago(bench: Bench) -> Json:
-    """The job that `init` drafts from the training rows, on a split of 70/15/15 by time."""
+    """Evaluate the job that `init` drafts from the training rows, on a 70/15/15 split by time."""
     folder = bench.work / "trivago"
     folder.mkdir(exist_ok=True)
     log = pd.read_parquet(bench.data / "trivago" / "sessions.parquet")
@@ -69,7 +69,7 @@ def trivago(bench: Bench) -> Json:
 
 
 def position_bias(bench: Bench) -> Json:
-    """The rank correlation of served scores with true relevance, over all items. Three seeds."""
+    """Correlate scores with true relevance (Spearman), with and without `position`, on 3 seeds."""
     runs = []
     for seed in range(3):
         log, truth = biased_log(seed)
@@ -85,7 +85,7 @@ def position_bias(bench: Bench) -> Json:
 
 
 def counts_cost(bench: Bench) -> Json:
-    """A job on unnested lists with four counts and without, at two sizes, and its `predict`."""
+    """Time preparation and `predict` with and without four `count` features, at two log sizes."""
     groups = {"item": ["item"], "own": ["user", "item"]}
     counts = {
         f"{name}_{window}": {"type": "count", "by": by, "window": window}

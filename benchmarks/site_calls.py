@@ -1,6 +1,6 @@
-"""Search, audiences, `maximize`, variants and pages, beside what a shop would do without them.
+"""Search, audiences, `maximize`, variants and pages, compared with simple alternatives.
 
-With `earlier`, each runs on the files that defaults are chosen on.
+With `earlier`, a benchmark runs on the earlier split, on which defaults are chosen.
 """
 
 import re
@@ -42,7 +42,7 @@ def _retail(bench: Bench, earlier: bool) -> tuple[Json, Path]:
 
 
 def _groceries(bench: Bench, earlier: bool) -> tuple[Json, Path]:
-    """A product's `margin` is its mean over the order lines that the job is given."""
+    """Return a Ta-Feng job and its folder. `margin` is a product's mean over training orders."""
     folder = next_protocols.prepare("ta-feng-month", bench.data, bench.work, earlier)
     lines = _grocery_lines(bench.data)
     past = lines[lines.time <= pd.read_csv(folder / "past.csv").time.max()]
@@ -65,7 +65,7 @@ def _mean(values: Sequence[float] | np.ndarray) -> Json:
 
 
 def _beside(ours: str, figures: dict[str, list[float]]) -> Json:
-    """Return each way's mean, and how far it is behind ours on the same cases."""
+    """Return each method's mean, and its paired difference from the method named `ours`."""
     return {
         name: _mean(each) | {"behind": _mean(np.subtract(figures[ours], each))}
         for name, each in figures.items()
@@ -79,9 +79,9 @@ def _log(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def search(bench: Bench, earlier: bool = False, users: int | None = None) -> Json:
-    """Each user asks for one or two random words of the title of their next item.
+    """Measure search NDCG@10, querying one or two random title words of each user's next item.
 
-    The baselines search the titles alone, which is where those words come from.
+    The baselines search only the titles, which is where those words come from.
     """
     job, folder = _beauty(bench, earlier)
     recommender = LoadedModel(bench.folder(bench.train_once(job))).recommender
@@ -124,7 +124,7 @@ def search(bench: Bench, earlier: bool = False, users: int | None = None) -> Jso
 
 
 def audience(bench: Bench, earlier: bool = False) -> Json:
-    """Buyers in the next month among 100 users, for each of the last month's 500 best sellers."""
+    """Count next month's buyers among 100 chosen users, for each of last month's top 500 items."""
     job, folder = _retail(bench, earlier)
     model = LoadedModel(bench.folder(bench.train_once(job)))
     log = open_log(Home(bench.work / "no-live-data"), writable=False)
@@ -158,7 +158,7 @@ def audience(bench: Bench, earlier: bool = False) -> Json:
 
 
 def maximize(bench: Bench, earlier: bool = False, users: int | None = None) -> Json:
-    """The margin that each user's next month really brought on the ten items of their list."""
+    """Measure the margin that each user's purchases next month earned on their list's ten items."""
     job, folder = _groceries(bench, earlier)
     recommender = LoadedModel(bench.folder(bench.train_once(job))).recommender
     _, future = _log(folder)
@@ -182,7 +182,10 @@ def maximize(bench: Bench, earlier: bool = False, users: int | None = None) -> J
 
 
 def variants(bench: Bench, earlier: bool = False) -> Json:
-    """Online Retail's codes such as 85099B are variants of 85099. Lists are judged by product."""
+    """Compare `variant_of` with `max_per`, scoring lists by parent product.
+
+    Online Retail's codes such as 85099B are variants of 85099.
+    """
     job, folder = _retail(bench, earlier)
     past, future = _log(folder)
     items = past.item.drop_duplicates()
@@ -213,7 +216,7 @@ def variants(bench: Bench, earlier: bool = False) -> Json:
 
 
 def page_cost(bench: Bench) -> Json:
-    """A page of four widgets against one `recommend` with a filter, over HTTP and in turns."""
+    """Time a page of four widgets against one filtered `recommend`, alternating over HTTP."""
     job, folder = _groceries(bench, earlier=False)
     past, _ = _log(folder)
     baskets = past.groupby("user").item.agg(list).sample(500, random_state=0)
@@ -258,7 +261,7 @@ def page_cost(bench: Bench) -> Json:
 
 
 def site_growth(bench: Bench) -> Json:
-    """Milliseconds for a catalogue and a log, and for ones ten times as large."""
+    """Time search, audience and sign-in calls at 30,000 and 300,000 items, in milliseconds."""
     random = np.random.default_rng(0)
     words = np.array(["".join(random.choice(list(ascii_lowercase), 7)) for _ in range(20_000)])
     figures = {}

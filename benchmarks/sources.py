@@ -1,4 +1,4 @@
-"""Data from where it lives, and the jobs that `init` drafts for it."""
+"""Training from files, S3 and PostgreSQL, and the quality of the jobs that `init` drafts."""
 
 import json
 import shutil
@@ -41,7 +41,7 @@ class _Stores:
     database: str
 
     def holding(self, csv: Path, name: str, types: str) -> dict[str, object]:
-        """Puts the file's rows into both. Returns each one's `data.train`."""
+        """Load a CSV file into both stores, and return the `data.train` value for each."""
         with (
             csv.open("rb") as file,
             self.s3.client.open_output_stream(f"shop/{name}.csv") as upload,
@@ -67,13 +67,13 @@ def _stores(bench: Bench) -> Iterator[_Stores]:
 
 
 def _retail_days(bench: Bench) -> list[Path]:
-    """The raw files to 31 October."""
+    """Return Online Retail's raw daily files up to 31 October."""
     days = sorted((bench.data / "online-retail").glob("*.csv*"))
     return [path for path in days if path.name < "2011-11"]
 
 
 def same_model(bench: Bench) -> Json:
-    """Online Retail from four sources. The models are compared by all that they recommend."""
+    """Train on Online Retail from four sources, and hash each model's lists to compare them."""
     days = [
         pd.read_csv(path, dtype={"InvoiceNo": str, "StockCode": str})
         for path in _retail_days(bench)
@@ -105,7 +105,7 @@ def same_model(bench: Bench) -> Json:
 
 
 def source_memory(bench: Bench) -> Json:
-    """A generated click log, as one object and as one table."""
+    """Measure a job's memory on a generated click log, read from S3 and from PostgreSQL."""
     figures: Json = {"s3": {}, "postgresql": {}}
     with _stores(bench) as stores:
         for millions in (2, 20):
@@ -135,7 +135,10 @@ def _init(bench: Bench, *arguments: object) -> str:
 
 
 def drafted_month(bench: Bench) -> Json:
-    """`init` on the raw files, against the hand-written job on cleaned ones. Only seeds differ."""
+    """Compare the job that `init` drafts from raw files with a written one on cleaned files.
+
+    Each is trained with three seeds, and is otherwise unchanged.
+    """
     folder = next_protocols.prepare("retail-month", bench.data, bench.work)
     jobs = {
         "drafted": yaml.safe_load(_init(bench, *_retail_days(bench))),
@@ -154,7 +157,7 @@ def drafted_month(bench: Bench) -> Json:
 
 
 def drafted_others(bench: Bench) -> Json:
-    """`init` and then `train`, with no flag and no edit."""
+    """Run `init` and then `train` on four data sets, with no flags and no edits."""
     files = {
         "amazon-beauty": ["interactions.csv.gz", "items.csv.gz"],
         "diginetica": ["train.csv.gz"],

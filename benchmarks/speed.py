@@ -1,4 +1,4 @@
-"""Training speed with many tables, with more workers, and from a cold start."""
+"""Training speed with many tables and with more workers, and a job's start-up time."""
 
 import shutil
 import subprocess
@@ -28,7 +28,7 @@ def wide(bench: Bench) -> Json:
 
 
 def wide_workers(bench: Bench) -> Json:
-    """The same tables at dim 64, with one thread a worker. A lone one needs no Ray."""
+    """Train `wide`'s tables at dim 64 on one single-thread worker (without Ray), and on two."""
     job = _wide_job(bench)
     job["model"] = job["model"] | {"dim": 64}
     figures: Json = {}
@@ -44,7 +44,7 @@ def wide_workers(bench: Bench) -> Json:
 
 
 def workers(bench: Bench) -> Json:
-    """The default, which is one process on all cores, beside one and two workers of one thread."""
+    """Compare the default, one process on all cores, with one and two single-thread workers."""
     job = click_job(bench.splits("ml1m-click")[0]) | {"name": "short"}
     ways = {
         "one process": ({}, {}),
@@ -60,7 +60,7 @@ def workers(bench: Bench) -> Json:
 
 
 def start(bench: Bench) -> Json:
-    """From the command to a published version, beside the one import that no job can avoid."""
+    """Time a tiny job up to its published version, against the unavoidable import of TorchRec."""
     job = generate(bench.work / "tiny", tables=2, ids=100, rows=5000)
     seconds: dict[str, list[float]] = {"import": [], "default": [], "2 Ray workers": []}
     for _ in range(5):

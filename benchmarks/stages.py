@@ -1,4 +1,4 @@
-"""What the stages of a job cost: their share in the job's own process, and their growth."""
+"""The cost of a job's stages: the share that runs in its main process, and growth with the data."""
 
 import resource
 import shutil
@@ -15,7 +15,7 @@ _PREPARE = [sys.executable, "-m", "benchmarks.prepare"]
 
 
 def job_share(bench: Bench) -> Json:
-    """The share of the CPU time that no number of machines could take over."""
+    """Measure the share of CPU time in the job's main process, which cannot be distributed."""
     job = {
         "name": "globo",
         "task": "retrieval",
@@ -37,7 +37,10 @@ def job_share(bench: Bench) -> Json:
 
 
 def plan_cost(bench: Bench) -> Json:
-    """5 million rows of 26 ids and 13 numbers, against a script that does the bare minimum."""
+    """Measure the CPU time of `plan` and of preparation, against a minimal DuckDB script.
+
+    The log has 5 million rows of 26 ids and 13 numbers.
+    """
     log, rows = bench.work / "wide.parquet", 5_000_000
     if not log.exists():
         random = np.random.default_rng(0)
@@ -64,7 +67,7 @@ def plan_cost(bench: Bench) -> Json:
 
 
 def many_clicks(bench: Bench) -> Json:
-    """Prepares 20 and 200 million rows of three ids and a label."""
+    """Prepare 20 and 200 million rows of three ids and a label."""
     figures = {}
     for millions in (20, 200):
         folder = bench.work / f"clicks{millions}"
@@ -74,7 +77,7 @@ def many_clicks(bench: Bench) -> Json:
 
 
 def many_events(bench: Bench) -> Json:
-    """Trains `linear` on 50 million events of 2 million users and a million items, and a tenth."""
+    """Train `linear` on 50 million events, 2 million users and a million items, and on a tenth."""
     figures = {}
     for millions in (5, 50):
         folder = bench.work / f"events{millions}"
@@ -84,7 +87,7 @@ def many_events(bench: Bench) -> Json:
         tastes = random.integers(items, size=users)
         for number in range(millions):
             user = zipf(random, users, rows, power=0.5)
-            # Half of a user's events are of popular items, and half of those near their taste.
+            # Half of a user's events are on popular items, and half on items near their taste.
             near = (tastes[user] + random.geometric(0.02, rows)) % items
             item = np.where(random.random(rows) < 0.5, zipf(random, items, rows), near)
             pq.write_table(pa.table({"user": user, "item": item}), folder / f"{number}.parquet")

@@ -1,4 +1,4 @@
-"""What a home in a bucket costs, and a backup."""
+"""The time cost of keeping a home in a bucket, and of backups."""
 
 import shutil
 import time
@@ -27,7 +27,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def bucket_cost(bench: Bench) -> Json:
-    """Online Retail's daily files are uploaded, drafted, trained on and served by a new replica."""
+    """Time upload, training and a new replica's first list, with a folder and with a bucket."""
     with S3Server() as s3, Postgres() as postgres:
         urls = {
             "SHARDREC_STORAGE_URL": "s3://shop/home",
@@ -72,7 +72,7 @@ def _first_day(bench: Bench) -> Json:
 
 
 def backup_cost(bench: Bench) -> Json:
-    """The seconds that a live log takes to be backed up, restored, and dropped by `keep_events`."""
+    """Time the backup and restore of a live log, and its deletion by `keep_events`."""
     figures = {}
     with Postgres() as postgres:
         for store, new_database in (("sqlite", str), ("postgresql", postgres.new_database)):
@@ -96,7 +96,7 @@ def backup_cost(bench: Bench) -> Json:
 
 
 def _event(number: int, events: int) -> NewEvent:
-    """Each user has 20."""
+    """Return event `number` of a log of `events` events, in which each user has 20."""
     return NewEvent(
         f"u{number % (events // 20)}", f"i{number % 5000}", number, event_id=str(number)
     )

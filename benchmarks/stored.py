@@ -1,4 +1,4 @@
-"""A stored version's fp32 weights, for the benchmarks that compare with them."""
+"""Loads a stored version's fp32 weights, for the benchmarks that compare with them."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What happens when nobody is watching: nightly jobs, hourly looks at a test, a busy machine."""
+"""Unattended operation: nightly jobs, A/B tests that are checked hourly, and a busy machine."""
 
 import shutil
 import subprocess
@@ -16,7 +16,7 @@ from tests.support import looks, nights
 
 
 def thirty_nights(bench: Bench) -> Json:
-    """On Online Retail, from 1 October 2011. Every product is in stock."""
+    """Simulate 30 nightly jobs on Online Retail from 1 October 2011, with all products in stock."""
     roles = {"basket": "order_no", "user": "customer", "item": "sku", "time": "ordered_at"}
     orders = next_protocols.retail_log(bench.data).rename(columns=roles).reset_index(drop=True)
     orders = orders.assign(customer=orders.customer.astype(str), quantity=1)
@@ -37,7 +37,7 @@ def thirty_nights(bench: Bench) -> Json:
 
 
 def hourly_looks(bench: Bench) -> Json:
-    """The first verdict of each simulated A/B test, by its two rates and its users a side."""
+    """Count the first verdicts of simulated A/B tests, by their two rates and users per arm."""
     cases = [(0.1, 300, 1000), (0.1, 4000, 1000), (0.15, 2000, 200), (0.15, 4000, 200)]
     return {
         f"0.1 and {rate}, {users} users": looks.first_verdicts([0.1, rate], users, runs)
@@ -46,7 +46,7 @@ def hourly_looks(bench: Bench) -> Json:
 
 
 def value_looks(bench: Bench) -> Json:
-    """Verdicts on the value per user, in simulated tests that have a few huge orders."""
+    """Count the verdicts on value per user, in simulated A/B tests with a few huge orders."""
     random = np.random.default_rng(1)
     equal = [set(looks.value_verdicts(random, 1.0)) != {"undecided"} for _ in range(500)]
     better = [list(looks.value_verdicts(random, 1.5))[-1] == "higher" for _ in range(100)]
@@ -54,7 +54,7 @@ def value_looks(bench: Bench) -> Json:
 
 
 def busy_machine(bench: Bench) -> Json:
-    """Seconds of a default job on ML latest-small, alone and beside two processes that spin."""
+    """Time a default job on ml-latest-small, alone and beside two busy-looping processes."""
     ratings = next((bench.data / "ml-latest-small").glob("ratings.csv*"))
     job = {"name": "busy", "task": "retrieval", "data": {"train": ratings}, "promote": "always"}
     job |= {"user": "userId", "item": "movieId", "time": "timestamp"}

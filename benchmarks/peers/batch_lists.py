@@ -1,4 +1,4 @@
-"""`implicit`'s top ten for every user of a log, without the items that they have had.
+"""Times `implicit`'s top ten for every user of a log, excluding the items they interacted with.
 
 batch_lists.py LOG DIM
 """
@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 
 log = pd.read_parquet(sys.argv[1])
 had = csr_matrix((np.ones(len(log), np.float32), (log.user, log.item)))
-with threadpool_limits(1, "blas"):  # as its makers advise; it has threads of its own
+with threadpool_limits(1, "blas"):  # as its authors advise: it runs its own threads
     model = AlternatingLeastSquares(int(sys.argv[2]), iterations=1, random_state=0)
     model.fit(had, show_progress=False)
 

@@ -1,4 +1,4 @@
-"""The script that one would write by hand: it reads a log, fits EASE and saves the weights.
+"""A minimal baseline script: it reads a log, fits EASE and saves the weights.
 
 ease.py LOG OUTPUT
 """

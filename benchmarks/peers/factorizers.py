@@ -54,7 +54,7 @@ def als(train: csr_matrix, penalty: float, alpha: float) -> Scorer:
 
 
 def ease(train: csr_matrix, penalty: float) -> Scorer:
-    """arXiv 1905.03375"""
+    """Fit EASE (arXiv 1905.03375), and return its scorer."""
     inverse = np.linalg.inv(
         (train.T @ train).toarray() + penalty * np.eye(train.shape[1], dtype=np.float32)
     )

@@ -1,7 +1,7 @@
 """LightGBM's LambdaRank on trivago's impressions, tuned on validation: lambdarank.py FOLDER
 
 FOLDER has the three parts of the log, and the job whose columns and counts are to be used. The
-counts are worked out here anew. The test rows' scores are written to FOLDER/lambdarank.parquet.
+counts are recomputed here. The test rows' scores are written to FOLDER/lambdarank.parquet.
 """
 
 import json

@@ -13,7 +13,7 @@ LIST_LENGTH = 6
 @dataclass
 class Log:
     sizes: dict[str, int]
-    """Of each feature's table. Row 0 is padding, and ids that training did not see."""
+    """The rows in each feature's table. Row 0 is for padding and for ids unseen in training."""
     parts: dict[str, Arrays]
 
     def is_list(self, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Import this first. Some peers call home as they load; here they cannot."""
+"""Blocks network access, which some peer libraries attempt on import. Import this module first."""
 
 import sys
 

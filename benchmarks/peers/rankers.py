@@ -29,7 +29,10 @@ def tensors(arrays: Arrays) -> dict[str, torch.Tensor]:
 
 
 def fuxictr(log: Log) -> Iterator[Scorer]:
-    """Its tuned recipe: Adam at 5e-3, L2 of 1e-4 on the tables, dropout, a cut on a plateau."""
+    """Train FuxiCTR with its tuned recipe.
+
+    That is Adam at 5e-3, L2 of 1e-4 on the tables, dropout, and a learning-rate cut on a plateau.
+    """
     from fuxictr.features import FeatureMap
     from fuxictr.pytorch.dataloaders.npz_dataloader import NpzDataLoader
     from fuxictr.pytorch.layers import CrossNetV2, FeatureEmbedding, MLP_Block
@@ -126,7 +129,7 @@ def deepctr(log: Log) -> Iterator[Scorer]:
 
 
 def plain(log: Log) -> Iterator[Scorer]:
-    """PyTorch alone: sparse Adagrad on the tables, and tensors that are already in memory."""
+    """Train in plain PyTorch, with sparse Adagrad on the tables and all tensors in memory."""
     from network import Dcn
 
     tables = torch.nn.ModuleDict(

@@ -15,14 +15,14 @@ import pandas as pd
 from scipy import linalg
 from scipy.sparse import csr_matrix, diags
 
-Scorer = Callable[[slice], np.ndarray]  # from some cases to their scores, [cases, items]
+Scorer = Callable[[slice], np.ndarray]  # maps a slice of cases to scores, [cases, items]
 Variants = Iterator[tuple[str, Scorer]]
 DENSE_LIMIT = 15_000
 CASES_AT_ONCE = 1024
 
 
 class Task:
-    """A past, and cases that each have a history and some wanted items."""
+    """A training log, and test cases that each have a history and some target items."""
 
     def __init__(self, folder: str, most_cases: int | None = None) -> None:
         self.past = pd.read_csv(f"{folder}/past.csv", dtype={"item": str})
@@ -47,7 +47,7 @@ class Task:
 
     @cached_property
     def had(self) -> csr_matrix:
-        """Users of the past by items, 0 or 1."""
+        """The binary user-item matrix of the training log."""
         return self.matrix(self.past, pd.Index(self.past.user.unique()), 1.0).sign()
 
     def days_back(self, rows: pd.DataFrame) -> np.ndarray:
@@ -95,7 +95,7 @@ def best_sellers(task: Task) -> Variants:
 
 
 def own_items(task: Task) -> Variants:
-    """The items of one order would tie. Recent best sellers settle that."""
+    """Rank a user's own past items with time decay. Recent popularity breaks ties."""
     counts = dict(best_sellers(task))["half-life 10 days"](slice(0))
     tie_breaks = 1e-3 * counts / counts.max()
     for life in (30, 90, 270):
@@ -112,7 +112,7 @@ def times(queries: csr_matrix, weights: np.ndarray | csr_matrix) -> Scorer:
 
 
 def ease(task: Task, only: str = "") -> Variants:
-    """arXiv 1905.03375"""
+    """Yield EASE (arXiv 1905.03375) scorers for each penalty and history weighting."""
     for penalty in (100, 1000):
         if only and not only.startswith(f"l2 {penalty},"):
             continue
@@ -126,7 +126,7 @@ def ease(task: Task, only: str = "") -> Variants:
 
 
 def item_to_item(task: Task) -> Variants:
-    """How many users have had both items, over a power of how many have had each."""
+    """Score by the users that two items share, normalized by powers of each item's user count."""
     together = task.had.T @ task.had
     counts = together.diagonal() + 1
     for power in (0.0, 0.25, 0.5):
@@ -136,7 +136,7 @@ def item_to_item(task: Task) -> Variants:
 
 
 def session_knn(task: Task) -> Variants:
-    """V-SkNN (arXiv 1803.09587): the nearest past sessions vote for their items."""
+    """Yield V-SkNN (arXiv 1803.09587) scorers: the nearest past sessions vote for their items."""
     unit = (diags(task.had.getnnz(axis=1) ** -0.5) @ task.had).T.tocsr()
 
     def scorer(queries: csr_matrix, neighbours: int) -> Scorer:

@@ -1,4 +1,4 @@
-"""RecTools' SASRec with a softmax loss, stopped early on each user's last event of the past.
+"""RecTools' SASRec with a softmax loss, stopped early on each user's last training event.
 
 sasrec.py FOLDER
 """
@@ -70,5 +70,5 @@ for epochs in range(1, MOST_EPOCHS + 1):
     best = max(checks, key=lambda check: check["valid"])
     if epochs - best["epochs"] >= PATIENCE:
         break
-# By its quickest epoch, so that a slow spell of the machine cannot count against it.
+# Use the fastest epoch's time, so that a slow spell of the machine cannot count against it.
 print(json.dumps(best | {"seconds": min(epoch_seconds) * best["epochs"]}))

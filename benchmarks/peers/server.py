@@ -1,6 +1,6 @@
-"""The server that one would write by hand: FastAPI, and fp32 PyTorch.
+"""A minimal baseline server, with FastAPI and fp32 PyTorch.
 
-Its weights are random, which changes nothing in the time that a request takes.
+Its weights are random, which does not affect the time that a request takes.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def predict(request: Request) -> dict[str, list[float]]:
 
 @app.post("/predict-on-loop")
 async def predict_on_loop(request: Request) -> dict[str, list[float]]:
-    """Faster, but any large request stalls all others."""
+    """Predict on the event loop. This is faster, but a large request stalls all others."""
     return predict(request)
 
 
