@@ -1,1 +1,1 @@
-"""Embedding tables, from id keys to int-nbit lookups. Internal to shardrec."""
+"""Embedding tables: id hashing, sharded training, compression and lookups. Internal to shardrec."""

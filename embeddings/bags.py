@@ -10,7 +10,7 @@ import numpy as np
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    """CSR offsets, int64 [n + 1], for n lengths."""
+    """Return the CSR offsets, int64 [n + 1], for n lengths."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
@@ -46,7 +46,7 @@ class Bags:
 
     @staticmethod
     def ranges(starts: np.ndarray, lengths: np.ndarray) -> Bags:
-        """Bag i holds `lengths[i]` consecutive integers, from `starts[i]`."""
+        """Return bags in which bag i holds `lengths[i]` consecutive integers from `starts[i]`."""
         offsets = offsets_of(lengths)
         return Bags(np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1]), offsets)
 
@@ -80,44 +80,47 @@ class Bags:
 
     @property
     def steps_back(self) -> np.ndarray:
-        """For each id, how many come after it in its bag."""
+        """The number of ids that follow each id in its bag, [ids]."""
         lengths = self.lengths
         return np.repeat(lengths.cumsum() - 1, lengths) - np.arange(len(self.ids))
 
     def sums(self, values: np.ndarray) -> np.ndarray:
-        """Return [bags], given a value for each id."""
+        """Return the sum of `values` [ids] within each bag, [bags]."""
         lengths = self.lengths
         starts = lengths.cumsum() - lengths
         return np.add.reduceat(np.append(values, values.dtype.type(0)), starts) * (lengths > 0)
 
     def owners_of(self, entries: np.ndarray) -> np.ndarray:
-        """`owners[entries]`, without a pass over all ids."""
+        """Return `owners[entries]` without a pass over all ids."""
         return entries if self.offsets is None else self.offsets.searchsorted(entries, "right") - 1
 
     def with_ids(self, ids: np.ndarray) -> Bags:
         return Bags(ids, self.offsets, self.weights)
 
     def places(self, index: np.ndarray) -> Bags:
-        """Return where in `ids` the bags at `index` lie."""
+        """Return bags that hold the positions in `ids` of the bags at `index`."""
         if self.offsets is None:
             return Bags(index)
         starts = self.offsets[index]
         return Bags.ranges(starts, self.offsets[index + 1] - starts)
 
     def take(self, index: np.ndarray) -> Bags:
-        """The bags at `index`, in that order."""
+        """Return the bags at `index`, in that order."""
         places = self.places(index)
         weights = None if self.weights is None else self.weights[places.ids]
         return Bags(self.ids.take(places.ids), places.offsets, weights)
 
     def with_bags(self, index: np.ndarray, new: Bags) -> Bags:
-        """Return these with `new` at `index`, which may go on past the end, but leaves no gap."""
+        """Return a copy in which the bags at `index` are replaced by those of `new`.
+
+        Indexes past the end append bags, and must leave no gap.
+        """
         taken = np.arange(len(self) + (index >= len(self)).sum())
         taken[index] = len(self) + np.arange(len(new))
         return Bags.concat([self, new]).take(taken)
 
     def slice(self, start: int, stop: int) -> Bags:
-        """The bags from `start` up to `stop`. Both may lie past the end."""
+        """Return the bags from `start` up to `stop`. Both may lie past the end."""
         stop = min(stop, len(self))
         start = min(start, stop)
         offsets = None
@@ -131,7 +134,7 @@ class Bags:
         return Bags(self.ids[id_start:id_stop], offsets, weights)
 
     def last(self, count: int) -> Bags:
-        """The same bags with only their last `count` ids."""
+        """Return the bags with only their last `count` ids."""
         if self.offsets is None or len(self.ids) <= count:
             return self
         return self.where(self.steps_back < count)
@@ -142,18 +145,18 @@ class Bags:
         return self.ids[self.offsets[bag] : self.offsets[bag + 1]]
 
     def where(self, keep: np.ndarray) -> Bags:
-        """The same bags with only the ids at which `keep` is true."""
+        """Return the bags with only the ids at which `keep` is true."""
         offsets = offsets_of(np.bincount(self.owners[keep], minlength=len(self)))
         return Bags(self.ids[keep], offsets, None if self.weights is None else self.weights[keep])
 
     def each_with(self, ids: np.ndarray) -> Bags:
-        """The same bags, each with these ids after its own, and without weights."""
+        """Return the bags with `ids` appended to each. Appending drops any weights."""
         if not len(ids):
             return self
         return self.joined(Bags(np.tile(ids, len(self)), np.arange(len(self) + 1) * len(ids)))
 
     def joined(self, other: Bags) -> Bags:
-        """Return each bag with the other's bag after it. Weights stay if both have them."""
+        """Append each bag of `other` to the matching bag. Weights are kept if both have them."""
         ends = np.repeat(self.lengths.cumsum(), other.lengths)
         all_ids = np.insert(self.ids, ends, other.ids) if len(self.ids) else other.ids
         weights = None
@@ -162,7 +165,7 @@ class Bags:
         return Bags(all_ids, offsets_of(self.lengths + other.lengths), weights)
 
     def or_else(self, filler: int) -> Bags:
-        """The same bags, with `filler` in each empty one."""
+        """Return the bags with the id `filler` added to each empty one."""
         lengths = self.lengths
         if self.offsets is None or lengths.all():
             return self
@@ -172,7 +175,7 @@ class Bags:
         return Bags(ids, offsets_of(np.maximum(lengths, 1)), weights)
 
     def any(self, flags: np.ndarray) -> np.ndarray:
-        """Whether each bag has an id at which `flags` is true."""
+        """Return whether each bag has an id at which `flags` is true."""
         if self.offsets is None:
             return flags
         return np.bincount(self.owners[flags], minlength=len(self)) > 0

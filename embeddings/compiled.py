@@ -9,7 +9,7 @@ from llvmlite import ir
 
 
 def array(dtype: type[np.generic], dimensions: int = 1, writable: bool = False) -> Any:
-    """Return the type of a C-contiguous argument. A read-only one takes mapped files too."""
+    """Return the Numba type of a C-contiguous array. A read-only type accepts mapped files too."""
     element = numba.from_dtype(np.dtype(dtype))
     return numba.types.Array(element, dimensions, "C", readonly=not writable)
 
@@ -17,7 +17,7 @@ def array(dtype: type[np.generic], dimensions: int = 1, writable: bool = False) 
 def compiled(*signatures: tuple[Any, ...]) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Compile a function for these argument types as its module is imported, and never later.
 
-    So no request waits for the compiler. The function runs without the GIL, and checks no index.
+    No request then waits for the compiler. The function runs without the GIL or bounds checks.
     """
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
@@ -32,12 +32,12 @@ def compiled(*signatures: tuple[Any, ...]) -> Callable[[Callable[..., None]], Ca
 
 @numba.extending.intrinsic
 def prefetch(_: Any, values: Any, index: Any) -> Any:
-    """In compiled code, start to load `values[index]` into the cache. Any index is safe."""
+    """Start loading `values[index]` into the CPU cache, in compiled code. Any index is safe."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
         address = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(8).as_pointer())
-        # They say that it is for reading, is to be kept in the outer caches, and is data.
+        # The operands of llvm.prefetch: 0 for a read, locality 2 (outer caches), 1 for data.
         operands = [address, *map(ir.IntType(32), (0, 2, 1))]
         kind = ir.FunctionType(ir.VoidType(), [each.type for each in operands])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)

@@ -12,7 +12,7 @@ class PackedTableNote(TypedDict):
     dim: int
     bits: int
     rows: int
-    remap: NotRequired[RemapKind]  # in format 1 it is absent and a hashmap
+    remap: NotRequired[RemapKind]  # absent in format 1, which always has a hashmap
     shared_by: NotRequired[int | None]  # since format 7
 
 

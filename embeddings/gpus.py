@@ -1,6 +1,6 @@
-"""Which of this machine's GPUs FBGEMM can use.
+"""Finds which of this machine's GPUs FBGEMM can use.
 
-The driver is asked directly. torch would take seconds to import, and raises on an old driver.
+It queries the driver directly, because torch takes seconds to import and raises on an old driver.
 """
 
 import ctypes
@@ -29,9 +29,10 @@ class Card:
 
     @property
     def has_kernels(self) -> bool:
-        """The wheel holds code for sm_80, sm_90a and sm_100a, and no PTX to compile for others.
+        """Whether FBGEMM's wheel has code for this card.
 
-        sm_80 code runs on every 8.x card. Code with an `a` runs on its own capability alone.
+        The wheel holds code for sm_80, sm_90a and sm_100a, and no PTX to compile for others. sm_80
+        code runs on every 8.x card. Code with the suffix `a` runs only on that exact capability.
         """
         major, _ = self.capability
         return major == 8 or self.capability in ((9, 0), (10, 0))
@@ -45,11 +46,11 @@ class UsableGpus:
     memory_bytes: int = 0
     """The memory of the smallest card."""
     problem: str | None = None
-    """Why cards that are there cannot be used."""
+    """The reason why the visible cards cannot be used."""
 
 
 class _DriverError(Exception):
-    """A call of the driver has failed, with this status."""
+    """A driver call returned the error code `status`."""
 
     def __init__(self, status: int) -> None:
         super().__init__(status)
@@ -76,7 +77,7 @@ def usable_gpus() -> UsableGpus:
 
 
 def _problem(cards: list[Card], cuda_version: int) -> str | None:
-    """Why FBGEMM cannot run on these cards, or None when it can."""
+    """Return why FBGEMM cannot run on these cards, or None if it can."""
     unsupported = [card for card in cards if not card.has_kernels]
     if unsupported:
         card = unsupported[0]
@@ -116,7 +117,7 @@ def _cards(driver: ctypes.CDLL) -> list[Card]:
 
 
 def _query_int(function: Callable[..., int], *arguments: int) -> int:
-    """Calls a function of the driver that writes its answer through its first argument."""
+    """Call a driver function that writes an int through its first argument, and return that int."""
     answer = ctypes.c_int()
     _check(function(ctypes.byref(answer), *arguments))
     return answer.value

@@ -1,4 +1,4 @@
-"""Tells whether the installed FBGEMM can run here, without the seconds that importing it takes."""
+"""Checks whether the installed FBGEMM can run here, without importing it, which takes seconds."""
 
 import ctypes
 import importlib.util
@@ -21,9 +21,9 @@ def nvidia_driver() -> ctypes.CDLL | None:
 
 
 def fbgemm_build() -> tuple[str, str] | None:
-    """The version and variant (cpu, cuda) whose files are on disk.
+    """Return the version and variant (cpu or cuda) of the FBGEMM files on disk, or None.
 
-    Both builds install the same files, so package metadata cannot say which one is on top.
+    Both builds install the same files, so package metadata cannot say which was installed last.
     """
     spec = importlib.util.find_spec("fbgemm_gpu")
     if spec is None or spec.origin is None:
@@ -36,7 +36,7 @@ def fbgemm_build() -> tuple[str, str] | None:
 
 @dataclass(frozen=True)
 class Repair:
-    """What is wrong with FBGEMM, and the build that would put it right."""
+    """A problem with the FBGEMM installation, and the package that fixes it."""
 
     reason: str
     package: str
@@ -64,9 +64,9 @@ def fbgemm_repair() -> Repair | None:
 
 
 def fbgemm_problem() -> str | None:
-    """One line that says what is wrong and ends in the command that repairs it."""
+    """Return one line that describes the problem and ends in the command that fixes it, or None."""
     repair = fbgemm_repair()
     if repair is None:
         return None
     command = shlex.join(repair.command)
-    return f"{repair.reason} (`shardrec doctor --fix` mends that). Repair it with: {command}"
+    return f"{repair.reason} (`shardrec doctor --fix` fixes that). Repair it with: {command}"

@@ -14,14 +14,14 @@ from xxhash import xxh3_64_intdigest
 MISSING_KEY = -1
 
 _ZERO_FRACTION = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
-_PLAIN = re.compile(r"[!-\-/-~]*")  # ASCII with no space or point is canonical as it is
+_PLAIN = re.compile(r"[!-\-/-~]*")  # ASCII with no space or "." is already canonical
 _SHORT_TEXT = 64
 _FEW_VALUES = 8  # up to here, checking for a fast path costs more than it saves
 _MANY_KEYS = 1000
 
 
 def to_nfc(text: str) -> str:
-    """Unicode's composed form, without the quadratic time of `unicodedata.normalize`.
+    """Return the NFC form of `text`, avoiding the quadratic time of `unicodedata.normalize`.
 
     That function orders each run of combining marks by insertion sort. A long text therefore has
     its marks ordered here first, which changes nothing in the result.
@@ -35,7 +35,7 @@ def to_nfc(text: str) -> str:
 
 
 def canonical_id(value: object) -> str | None:
-    """The text that identifies `value`, or None when it is missing. 7, 7.0 and "7.0" are "7"."""
+    """Return the canonical text of an id, or None if it is missing. 7, 7.0 and "7.0" give "7"."""
     if isinstance(value, str):
         text = value.strip()
         if not text.isascii():
@@ -59,7 +59,7 @@ def canonical_id(value: object) -> str | None:
 
 
 def id_key(value: object) -> int:
-    """XXH3-64 of the canonical id, as a signed integer."""
+    """Return the XXH3-64 hash of the canonical id as a signed integer, or `MISSING_KEY`."""
     text = canonical_id(value)
     if text is None:
         return MISSING_KEY
@@ -68,7 +68,7 @@ def id_key(value: object) -> int:
 
 
 def keys_of(values: Sequence[Any]) -> np.ndarray:
-    """`id_key` of each. Plain texts and integers, the usual ids, take no Python call apiece."""
+    """Return the `id_key` of each value. Plain strings and integers take a fast path."""
     if len(values) > _FEW_VALUES:
         types = set(map(type, values))
         if types == {int}:
@@ -103,14 +103,14 @@ class KeyIndex:
 
     @classmethod
     def of_rising(cls, keys: np.ndarray, positions: np.ndarray) -> Self:
-        """With the position that each key is to be found at. Neither array is copied."""
+        """Build an index from sorted `keys`, without copying. `find` maps them to `positions`."""
         index = cls(keys[:0])
         index._sorted = keys
         index._order = positions
         return index
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """The position of each key, or -1."""
+        """Return the position of each key, or -1 if it is absent."""
         if not len(self._sorted):
             return np.full(len(keys), -1, np.int64)
         if len(keys) > _MANY_KEYS:
@@ -140,7 +140,7 @@ def narrowed(indexes: np.ndarray) -> np.ndarray:
 
 
 def is_among(values: np.ndarray, rising: np.ndarray) -> np.ndarray:
-    """bool [values], by binary search."""
+    """Return whether each value is in the sorted array `rising`, by binary search."""
     if not len(rising):
         return np.zeros(len(values), bool)
     return np.asarray(rising.take(rising.searchsorted(values), mode="clip") == values)

@@ -23,7 +23,7 @@ Optimizer = Literal[
 ]
 
 CPU_OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad")
-# Each optimizer's state tensors: True for one value a row, False for one a weight.
+# Each optimizer's state tensors: True for one value per row, False for one value per weight.
 STATES: dict[str, tuple[bool, ...]] = {
     "sgd": (),
     "adagrad": (False,),
@@ -42,7 +42,7 @@ _CACHE_METADATA_BYTES_PER_LINE = 20
 
 
 def state_shape(rows: int, columns: int, per_row: bool) -> tuple[int, ...]:
-    """The shape of one of an optimizer's state tensors. See `STATES`."""
+    """Return the shape of one of an optimizer's state tensors. See `STATES`."""
     return (rows,) if per_row else (rows, columns)
 
 
@@ -57,7 +57,7 @@ class Slot:
     weighted: bool = False
 
     def scale(self, lengths: np.ndarray) -> np.ndarray:
-        """The factor that turns the sums of bags of these lengths into their pooled vectors."""
+        """Return the factors that turn the sums of bags of these lengths into pooled vectors."""
         divisors = np.maximum(lengths, 1) if self.pooling == "mean" else np.ones(len(lengths))
         return (1 / divisors).astype(np.float32)
 
@@ -76,7 +76,7 @@ class Table:
     ids_per_example: float = 1.0
 
     def shard_bytes(self, optimizer: str, rows: int, columns: int) -> int:
-        """The size of a shard's weights and optimizer state."""
+        """Return the size in bytes of a shard's weights and optimizer state."""
         state_values = sum(1 if per_row else columns for per_row in STATES[optimizer])
         return rows * (columns * self.value_bytes + state_values * _STATE_VALUE_BYTES)
 
@@ -85,10 +85,11 @@ class Table:
         return 4 if self.dtype == "fp32" else 2
 
     def card_bytes(self, optimizer: str, rows: int, columns: int) -> int:
-        """What a shard keeps on its GPU.
+        """Return the bytes that a shard keeps on its GPU.
 
-        With a UVM cache that is the cache lines with FBGEMM's bookkeeping, and for every row of
-        the shard a table index and any row-wise state. Other state stays on the host.
+        With a UVM cache, these are the cache lines with FBGEMM's bookkeeping, plus a cache index
+        entry and any row-wise optimizer state for every row of the shard. Other state stays on the
+        host.
         """
         if self.placement != "cached":
             return self.shard_bytes(optimizer, rows, columns)
@@ -101,7 +102,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Hardware:
-    """What each worker has for its tables."""
+    """The number of workers, and the device and memory that each has for its tables."""
 
     workers: int
     device: Literal["cpu", "cuda"]
@@ -109,7 +110,7 @@ class Hardware:
     gpu_bytes: int = 0
     workers_per_host: int | None = None
     note: str | None = None
-    """For the job's report: why GPUs that are there go unused."""
+    """A note for the job's report that says why the available GPUs are not used."""
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ Shapes = Mapping[str, tuple[type[np.generic], tuple[int, ...]]]  # by name: (dty
 
 
 def chunks(rows: int, width: int = 1) -> Iterator[slice]:
-    """Slices that cut `rows` rows of `width` values into pieces of a few megabytes."""
+    """Yield slices that split `rows` rows of `width` values into chunks of a few megabytes."""
     step = max(1, _CHUNK_VALUES // max(width, 1))
     for start in range(0, rows, step):
         yield slice(start, min(start + step, rows))
@@ -52,7 +52,7 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def scratch_array(folder: Path, dtype: type[np.generic], length: int) -> np.ndarray:
-    """Zeros in a nameless file, for work that must not take memory in proportion to a table."""
+    """Return zeros backed by an unnamed file, so that memory use does not grow with a table."""
     size = length * np.dtype(dtype).itemsize
     with tempfile.TemporaryFile(dir=folder) as file:
         os.posix_fallocate(file.fileno(), 0, size + 1)  # an empty file cannot be mapped
@@ -84,7 +84,7 @@ class TensorFile(Mapping[str, np.ndarray]):
 
     @classmethod
     def create(cls, path: Path, shapes: Shapes, notes: object = None) -> "TensorFile":
-        """A writable file of zeros."""
+        """Create a writable file in which every tensor is zero."""
         header, _, data_bytes = _layout(shapes, notes)
         with path.open("wb") as file:
             file.write(header)
@@ -93,10 +93,10 @@ class TensorFile(Mapping[str, np.ndarray]):
         return cls(path, writable=True)
 
     def private(self, name: str) -> np.ndarray:
-        """A tensor mapped copy-on-write.
+        """Return a tensor that is mapped copy-on-write.
 
-        A page is shared with other processes until this one writes to it. From then on it no
-        longer follows the file.
+        A page is shared with other processes until this one writes to it. After that, changes to
+        the file do not reach that page.
         """
         tensor = self[name]
         if not tensor.size:
@@ -109,7 +109,7 @@ class TensorFile(Mapping[str, np.ndarray]):
         return np.frombuffer(mapping, tensor.dtype, offset=lead).reshape(tensor.shape)
 
     def use_huge_pages(self) -> None:
-        """Ask for 2 MB pages, with which reads at random miss the TLB far less often."""
+        """Ask for 2 MB pages, with which random reads miss the TLB far less often."""
         if len(self._map) <= _LARGEST_IN_HUGE_PAGES:
             with suppress(OSError):  # the kernel may have been built without them
                 self._map.madvise(mmap.MADV_HUGEPAGE)

@@ -1,1 +1,1 @@
-"""Trained tables to a small file: pruning, quantizing and the id remap."""
+"""Compresses trained tables into a small file: pruning, quantization and the id remap."""

@@ -1,10 +1,11 @@
-"""Fewer columns for rare ids: a principal component analysis under the loss's curvature.
+"""Stores rare ids in fewer columns, by a PCA that is weighted by the Hessian of the loss.
 
-With H = LL', a row w [dim] is stored as y = (w - fallback) LU, [columns]. U holds the leading
-eigenvectors of the count-weighted second moment of (w - fallback) L. That gives the least sum of
-count * e'He that so few columns can. It is linear, so a bag's y can be pooled and then decoded.
+With the Hessian H = LL', a row w [dim] is stored as y = (w - fallback) LU, [columns]. U holds the
+leading eigenvectors of the count-weighted second moment of (w - fallback) L. For this number of
+columns, that minimises the sum of count * e'He, where e is a row's error. The map is linear, so the
+y of a bag can be pooled first and decoded afterwards.
 
-In those columns the Hessian distance is the Euclidean one, so k-means finds rows for ids to share.
+In the stored columns the Hessian distance is Euclidean, so k-means can find rows for ids to share.
 """
 
 from dataclasses import dataclass
@@ -19,7 +20,10 @@ _LLOYD_ROUNDS = 20
 
 
 def sampled_rows(table: FullTable) -> tuple[np.ndarray, np.ndarray]:
-    """A stratified sample, and how many rows each stands for. Frequent rows are sampled closer."""
+    """Return a stratified sample of row numbers, and how many rows each represents.
+
+    Frequent rows are sampled more densely.
+    """
     edges = np.arange(table.rows + 1)
     if table.rows > _SAMPLED_ROWS:
         edges = np.union1d(
@@ -31,7 +35,7 @@ def sampled_rows(table: FullTable) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclass(frozen=True)
 class ColumnBasis:
-    """In the stored columns, an error costs the same in every direction."""
+    """A projection of rows to fewer columns, in which errors cost the same in every direction."""
 
     fallback: np.ndarray  # fp32 [dim]
     encoder: np.ndarray  # fp32 [dim, columns]
@@ -41,7 +45,7 @@ class ColumnBasis:
     def fit(
         table: FullTable, first_row: int, fallback: np.ndarray, columns: int, by_hessian: bool
     ) -> "ColumnBasis":
-        """To the rows from `first_row` on."""
+        """Fit the projection to the table's rows from `first_row` on."""
         root = np.eye(table.dim)
         curvatures, directions = np.linalg.eigh(table.hessian.astype(np.float64))
         if by_hessian and curvatures[-1] > 0:
@@ -52,7 +56,7 @@ class ColumnBasis:
         spread = (table.weights[rows] - fallback) * np.sqrt(reads)[:, None]
         _, components = np.linalg.eigh(root.T @ (spread.T @ spread) @ root)
         encoder = root @ components[:, : -columns - 1 : -1]
-        # By least squares, and not from L's inverse: H may be singular.
+        # Solve by least squares instead of inverting L, because H may be singular.
         decoder, *_ = np.linalg.lstsq(spread @ encoder, spread, rcond=1e-3)
         return ColumnBasis(fallback, encoder.astype(np.float32), decoder.astype(np.float32))
 
@@ -64,14 +68,14 @@ class ColumnBasis:
 
     @property
     def hessian(self) -> np.ndarray:
-        """That of the stored columns, up to a factor."""
+        """The Hessian in the stored columns, up to a constant factor."""
         return np.eye(len(self.decoder))
 
 
 def shared_rows(stored: np.ndarray, reads: np.ndarray) -> np.ndarray:
-    """Return the centres of a k-means of encoded rows, weighted by how often each is read.
+    """Return the k-means centres of encoded rows, weighted by how often each row is read.
 
-    They start at quantiles of the first principal component.
+    The centres are initialised at quantiles of the first principal component.
     """
     count = SHARED_ROWS - 1
     order = np.argsort(stored[:, 0])

@@ -1,4 +1,4 @@
-"""FBGEMM's pruned hashmap, which takes id keys to the rows that were kept.
+"""FBGEMM's pruned hashmap, which maps id keys to the rows that were kept.
 
 It is an open-addressing hash table with linear probing: int64 [capacity, 2], a key and a row in
 each slot. (These slots have nothing to do with `Slot`, the sparse feature.)
@@ -18,20 +18,20 @@ from embeddings.ops import fbgemm
 _SLOT_BYTES = 16
 _LOAD_FACTOR = 0.8
 _SLOTS_PER_MEGABYTE = (1 << 20) // _SLOT_BYTES
-_SEARCHED_SLOTS = 4096  # at this load, no run of full slots comes near it
+_SEARCHED_SLOTS = 4096  # at this load factor, runs of occupied slots are far shorter
 
 
 def capacity(keys: int) -> int:
-    """How many slots a map of `keys` keys has.
+    """Return the number of slots in a map of `keys` keys.
 
-    One is always free: a miss in a full map never returns, and a map without slots hands keys
-    back as if they were rows.
+    At least one slot is always free. In a full map, the lookup of an absent key never returns. A
+    map without slots returns the keys themselves as row numbers.
     """
     return int(keys / _LOAD_FACTOR) + 1
 
 
 def size(keys: int) -> int:
-    """In bytes."""
+    """Return the size in bytes of a map of `keys` keys."""
     return capacity(keys) * _SLOT_BYTES
 
 
@@ -43,7 +43,7 @@ def insert(slots: np.ndarray, keys: np.ndarray, first_row: int) -> None:
     """Map `keys` to consecutive rows. `slots` is int64 [capacity, 2]; row 0 is the fallback."""
     fbgemm.pruned_hashmap_insert(
         torch.from_numpy(np.ascontiguousarray(keys)),
-        # Rows are stored less one, so that adding one turns a miss (-1) into the fallback row.
+        # Store row - 1, so that adding 1 after a lookup turns a miss (-1) into fallback row 0.
         torch.arange(first_row - 1, first_row - 1 + len(keys)),
         torch.tensor([0, len(keys)]),
         torch.from_numpy(slots),
@@ -52,11 +52,11 @@ def insert(slots: np.ndarray, keys: np.ndarray, first_row: int) -> None:
 
 
 def pin_free_slots(slots: np.ndarray, capacities: Sequence[int]) -> None:
-    """Make sure that every probe ends, whatever is written into the file behind `slots`.
+    """Make sure that every probe ends, even if the file behind `slots` is overwritten.
 
-    A probe runs on until it meets a free slot, and holds the GIL meanwhile. `slots` is
-    mapped copy-on-write, so writing to a free slot gives this process its own copy of that page.
-    One page a megabyte is enough, and the others stay shared.
+    A probe continues until it meets a free slot, and holds the GIL meanwhile. `slots` is mapped
+    copy-on-write, so writing to a free slot gives this process its own copy of that page. One page
+    per megabyte is enough, and the other pages stay shared.
     """
     for table_slots in np.split(slots, np.cumsum(capacities))[:-1]:
         for start in range(0, len(table_slots), _SLOTS_PER_MEGABYTE):
@@ -68,14 +68,14 @@ def pin_free_slots(slots: np.ndarray, capacities: Sequence[int]) -> None:
 
 
 class HashmapRemap:
-    """Looks keys up in the hash maps of several tables, which lie end to end in `slots`."""
+    """Looks keys up in the hash maps of several tables, which are concatenated in `slots`."""
 
     def __init__(self, slots: np.ndarray, capacities: Sequence[int]) -> None:
         self._slots = torch.from_numpy(slots)
         self._starts = torch.from_numpy(offsets_of(np.array(capacities, np.int64)))
 
     def rows(self, keys: np.ndarray, table_offsets: np.ndarray) -> np.ndarray:
-        """The row of each key, 0 when absent. `table_offsets` [tables + 1] splits `keys`."""
+        """Return each key's row, or 0 if absent. `table_offsets` [tables + 1] splits `keys`."""
         stored_rows: torch.Tensor = fbgemm.pruned_hashmap_lookup.default(
             torch.from_numpy(keys), torch.from_numpy(table_offsets), self._slots, self._starts
         )

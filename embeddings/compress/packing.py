@@ -1,4 +1,4 @@
-"""How a table is stored for serving, and the bytes that it then takes."""
+"""The layout of a table for serving, and its size in bytes."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ WHOLE_ROW_BITS = 8
 
 
 def rare_table(name: str) -> str:
-    """No table of a user's has a zero byte in its name."""
+    """Return the name of a table's rare-id part. No user's table name has a zero byte in it."""
     return f"{name}\x00rare"
 
 
 @dataclass(frozen=True)
 class Narrowing:
-    """Past its first `whole_rows`, a table's kept rows have only so many `columns`.
+    """A layout in which the kept rows after the first `whole_rows` have only `columns` columns.
 
-    A file then holds two tables for it. The first has the fallback row and the whole rows. The
-    second has what a rare id adds to the fallback row, and zeros for any other id. A lookup reads
-    both, and adds them. See `ColumnBasis`.
+    The file then holds two tables in place of one. The first has the fallback row and the
+    full-width rows. The second has each rare id's difference from the fallback row, and gives zeros
+    for any other id. A lookup reads both and adds them. See `ColumnBasis`.
     """
 
     whole_rows: int
@@ -34,18 +34,18 @@ class Narrowing:
 
 @dataclass(frozen=True)
 class TablePacking:
-    """A table's bit width, and its kept rows, which include the fallback row."""
+    """How a table is stored: its bit width and its row count, which includes the fallback row."""
 
     name: str
     dim: int
     bits: int
-    """With a `narrowing`, those of the narrow rows."""
+    """The bit width. With a `narrowing` it applies to the narrow rows, and the others have 8."""
     rows: int
     remap: RemapKind = "hashmap"
-    """The same for all tables of a file."""
+    """The kind of id map. It is the same for all tables of a file."""
     narrowing: Narrowing | None = None
     shared_by: int | None = None
-    """In the second part of a table with shared rows: how many ids its map has."""
+    """The number of ids in the map. Set only for the rare-id part of a table with shared rows."""
 
     @staticmethod
     def from_note(note: PackedTableNote) -> TablePacking:
@@ -54,7 +54,7 @@ class TablePacking:
         return TablePacking(*shape, remap, shared_by=note.get("shared_by"))
 
     def note(self) -> PackedTableNote:
-        """Of one of the `parts`."""
+        """Return the file header's note for this table, which must be one of `parts`."""
         return {
             "name": self.name,
             "dim": self.dim,
@@ -66,20 +66,21 @@ class TablePacking:
 
     @property
     def parts(self) -> list[TablePacking]:
-        """The one or two tables in the file."""
+        """The one or two tables that represent this table in the file."""
         if self.narrowing is None:
             return [self]
         whole_rows = self.narrowing.whole_rows
         whole = TablePacking(self.name, self.dim, WHOLE_ROW_BITS, whole_rows, self.remap)
         shape = (rare_table(self.name), self.narrowing.columns, self.bits)
         if self.narrowing.shared:
-            # The map has the whole rows' ids too, at row 0, so that none is taken for a rare one.
+            # The map also sends the ids of full-width rows to row 0, so that none of them is
+            # mistaken for a rare id.
             return [whole, TablePacking(*shape, SHARED_ROWS, self.remap, shared_by=self.rows - 1)]
         return [whole, TablePacking(*shape, 1 + self.rows - whole_rows, self.remap)]
 
     @property
     def bytes(self) -> int:
-        """Of the rows and any decoder, without the id maps."""
+        """The size of the rows and of any decoder, without the id maps."""
         decoder = 4 * self.narrowing.columns * self.dim if self.narrowing else 0
         return decoder + sum(part.rows * row_bytes(part.dim, part.bits) for part in self.parts)
 
@@ -90,7 +91,7 @@ class TablePacking:
 
     @property
     def map_shape(self) -> MapShape:
-        """That of one part's perfect hash."""
+        """The shape of one part's perfect hash."""
         return MapShape(self.rows - 1) if self.shared_by is None else MapShape(self.shared_by, True)
 
     @property

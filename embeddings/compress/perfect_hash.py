@@ -1,4 +1,4 @@
-"""A minimal perfect hash, which takes a table's n keys to its rows 1 to n in 4.5 bytes a key.
+"""A minimal perfect hash, which maps a table's n keys to its rows 1 to n in 4.5 bytes per key.
 
 It is PTHash (arXiv 2104.10402), with a fingerprint for each row:
 
@@ -7,11 +7,11 @@ It is PTHash (arXiv 2104.10402), with a fingerprint for each row:
     slot    = the hash mixed with its bucket's 16-bit pilot, scaled to 1.01 n slots
     row - 1 = the slot, or for the few slots from n on, `spares[slot - n]`
 
-The pilots are chosen so that no two keys share a slot. Any other key also arrives at some row. It
-is taken for that row's key only if their low 32 bits agree, which has a chance of 1 in 4.3 billion.
+The pilots are chosen so that no two keys share a slot. An unknown key also maps to some row. It is
+mistaken for that row's key only if their low 32 bits agree, which has a chance of 1 in 4.3 billion.
 
 In a table whose keys share 255 rows, a slot has a 16-bit tag in place of the fingerprint: the key's
-low 8 bits, and then its row. That takes 2.5 bytes a key, and 1 in 256 other keys gets a row.
+low 8 bits, and then its row. That takes 2.5 bytes per key, and 1 in 256 unknown keys gets a row.
 
 The arithmetic is a stored format: change none of it.
 """
@@ -32,11 +32,11 @@ PILOT_MULTIPLIER = np.uint64(0x517CC1B727220A95)
 SLOT_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 HALF = np.uint64(32)
 ROW_BITS = 8
-SHARED_ROWS = 1 << ROW_BITS  # with row 0, which a miss reads
+SHARED_ROWS = 1 << ROW_BITS  # includes row 0, which a miss reads
 
 
 class MapShape(NamedTuple):
-    """What decides the size of one table's map."""
+    """The parameters that determine the size of one table's map."""
 
     keys: int
     shares_rows: bool = False
@@ -44,7 +44,7 @@ class MapShape(NamedTuple):
 
 @dataclass(frozen=True)
 class PerfectHash:
-    """One table's arrays. In a file, those of all tables lie end to end."""
+    """The arrays of one table's perfect hash. A file concatenates those of all tables."""
 
     multipliers: np.ndarray  # uint64 [1], odd
     pilots: np.ndarray  # uint16 [buckets]
@@ -61,7 +61,7 @@ class PerfectHash:
         return self.key_count + len(self.spares)
 
     def rows_of_members(self, keys: np.ndarray) -> np.ndarray:
-        """int64 [keys], for keys that it was built from."""
+        """Return the rows, int64 [keys], of keys that the hash was built from."""
         hashes = keys.view(np.uint64) * self.multipliers
         pilots = self.pilots[scaled(hashes, np.uint64(len(self.pilots)))]
         slots = slots_of(hashes, pilots, np.uint64(self.slot_count))
@@ -86,12 +86,12 @@ _FIELDS = {field: dtype for field, (dtype, _) in _arrays(MapShape(0)).items()}
 
 
 def size(shape: MapShape) -> int:
-    """Return the map's bytes."""
+    """Return the map's size in bytes."""
     return sum(np.dtype(dtype).itemsize * length for dtype, length in _arrays(shape).values())
 
 
 def shapes(maps: Sequence[MapShape]) -> Shapes:
-    """Return the tensors of a file that has these maps."""
+    """Return the dtype and shape of each tensor that a file needs for these maps."""
     return {
         f"perfect/{field}": (dtype, (int(starts_of(field, maps)[-1]),))
         for field, dtype in _FIELDS.items()
@@ -108,7 +108,7 @@ def tensors_of(file: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def by_table(file: Mapping[str, np.ndarray], maps: Sequence[MapShape]) -> list[PerfectHash]:
-    """Return views of the file's tensors."""
+    """Return each table's `PerfectHash`, as views of the file's tensors."""
     fields = [
         np.split(tensor, starts_of(field, maps)[1:])[:-1]
         for field, tensor in tensors_of(file).items()
@@ -117,12 +117,12 @@ def by_table(file: Mapping[str, np.ndarray], maps: Sequence[MapShape]) -> list[P
 
 
 def starts_of(field: str, maps: Sequence[MapShape]) -> np.ndarray:
-    """Return [maps + 1]: where each map's part of a tensor begins."""
+    """Return the offset of each map in the tensor of `field`, [maps + 1]."""
     return offsets_of(np.array([_arrays(shape)[field][1] for shape in maps], np.int64))
 
 
 def scaled(hashes: np.ndarray, count: np.ndarray | np.uint64) -> np.ndarray:
-    """From uint64 to int64 below `count`, keeping their order. A division would be slower."""
+    """Scale uint64 hashes to int64 in [0, count), keeping their order. A division is slower."""
     values: np.ndarray = hashes >> HALF
     values *= count
     values >>= HALF
@@ -130,7 +130,7 @@ def scaled(hashes: np.ndarray, count: np.ndarray | np.uint64) -> np.ndarray:
 
 
 def slots_of(hashes: np.ndarray, pilots: np.ndarray, count: np.ndarray | np.uint64) -> np.ndarray:
-    """int64 below `count`, in the shape to which the arguments broadcast."""
+    """Return each hash's slot under its pilot, int64 in [0, count). The arguments broadcast."""
     mixed = hashes ^ (pilots * PILOT_MULTIPLIER)
     mixed *= SLOT_MULTIPLIER
     return scaled(mixed, count)

@@ -1,8 +1,8 @@
 """Builds a `PerfectHash`, in memory that does not grow with the number of keys.
 
-The hashes are sorted in a file, which puts each bucket's together. Buckets are placed from the
+The hashes are sorted in a scratch file, which groups them by bucket. Buckets are placed from the
 largest to the smallest, since a large one fits only while most slots are free. Many buckets of one
-size try pilots at once. Where two claim the same slot, one of them tries on.
+size try pilots at once. If two claim the same slot, the later one goes on to further pilots.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -15,13 +15,13 @@ from embeddings.keys import mix
 from embeddings.tensorfile import chunks, scratch_array
 
 _PILOTS = 1 << 16
-_MULTIPLIERS = 32  # the first nearly always serves
+_MULTIPLIERS = 32  # the first one nearly always succeeds
 _TRIES_AT_ONCE = 1 << 16  # pairs of a bucket and a pilot, so that they fit the CPU's cache
 _HASHES_AT_ONCE = 1 << 18
 
 
 def build(table: PerfectHash, keys: Callable[[], Iterable[np.ndarray]], scratch: Path) -> None:
-    """Fill all of `table` but its fingerprints. `keys` gives its distinct keys, in chunks."""
+    """Fill `table`, except for its fingerprints or tags. `keys` yields distinct keys in chunks."""
     hashes = scratch_array(scratch, np.uint64, table.key_count)
     for multiplier in mix(np.arange(_MULTIPLIERS)) | np.uint64(1):
         filled = 0
@@ -39,7 +39,7 @@ def build(table: PerfectHash, keys: Callable[[], Iterable[np.ndarray]], scratch:
 
 
 def _place_all(table: PerfectHash, hashes: np.ndarray, is_free: np.ndarray) -> bool:
-    """Whether every bucket has found a pilot."""
+    """Search a pilot for every bucket, and return whether all were found."""
     sizes: set[int] = set()
     for _, _, lengths in _buckets(hashes, len(table.pilots)):
         sizes.update(np.unique(lengths).tolist())
@@ -54,13 +54,13 @@ def _place_all(table: PerfectHash, hashes: np.ndarray, is_free: np.ndarray) -> b
 
 
 def _buckets(hashes: np.ndarray, count: int) -> Iterator[tuple[np.ndarray, ...]]:
-    """For some buckets at a time: their numbers, their starts in `hashes`, and their lengths."""
+    """Yield chunks of buckets as their numbers, their starts in `hashes`, and their lengths."""
     start = 0
     while start < len(hashes):
         buckets = scaled(hashes[start : start + _HASHES_AT_ONCE], np.uint64(count))
         firsts = np.flatnonzero(np.diff(buckets, prepend=-1))
         ends = np.append(firsts[1:], len(buckets))
-        if start + len(buckets) < len(hashes) and len(firsts) > 1:  # the last may go on
+        if start + len(buckets) < len(hashes) and len(firsts) > 1:  # the last may be partial
             firsts = firsts[:-1]
             ends = ends[:-1]
         yield buckets[firsts], start + firsts, ends - firsts
@@ -68,7 +68,10 @@ def _buckets(hashes: np.ndarray, count: int) -> Iterator[tuple[np.ndarray, ...]]
 
 
 def _place(members: np.ndarray, is_free: np.ndarray) -> np.ndarray | None:
-    """Pilots [buckets] for the hashes [buckets, size], whose slots are then taken. Or None."""
+    """Find pilots [buckets] for the hashes [buckets, size], and mark their slots as taken.
+
+    Return None if some bucket has no pilot that fits.
+    """
     slot_count = np.uint64(len(is_free))
     pilots = np.zeros(len(members), np.uint16)
     waiting = np.arange(len(members))
@@ -76,12 +79,12 @@ def _place(members: np.ndarray, is_free: np.ndarray) -> np.ndarray | None:
     while len(waiting):
         if first_pilot == _PILOTS:
             return None
-        # More as the search goes on: few buckets need many, and most need few.
+        # Try more pilots per round as the search goes on: most buckets need few, some need many.
         step = max(1, min(_TRIES_AT_ONCE // len(waiting), 16 + first_pilot, _PILOTS - first_pilot))
         tried = np.arange(first_pilot, first_pilot + step, dtype=np.uint16)
         first_pilot += step
 
-        # Each further key is looked at only under the pilots that suit the keys before it.
+        # Test each further key only with the pilots under which the earlier keys found free slots.
         suits = is_free.take(slots_of(members[waiting, :1], tried, slot_count))
         places, columns = np.divmod(np.flatnonzero(suits), step)
         buckets = waiting[places]
@@ -102,13 +105,13 @@ def _place(members: np.ndarray, is_free: np.ndarray) -> np.ndarray | None:
 
 
 def _are_first_claims(slots: np.ndarray) -> np.ndarray:
-    """bool [buckets], for [buckets, size]: whether no earlier bucket claims one of its slots."""
+    """Return whether each bucket is the first to claim all of its `slots` [buckets, size]."""
     _, firsts = np.unique(slots, return_index=True)
     return np.bincount(firsts // slots.shape[1], minlength=len(slots)) == slots.shape[1]
 
 
 def _assign_spares(table: PerfectHash, is_free: np.ndarray) -> None:
-    """Each spare slot that is taken stands for one of the first n that is not."""
+    """Redirect each occupied spare slot to a free slot among the first n."""
     taken = np.flatnonzero(~is_free[table.key_count :])
     assigned = 0
     for chunk in chunks(table.key_count):

@@ -1,4 +1,4 @@
-"""Which rows to keep, and the fallback row that stands for the others."""
+"""Chooses which rows to keep, and fits the fallback row that replaces the pruned ones."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class FullTable:
 class RowPruner:
     """Chooses `kept` ids of a table to keep, and fits the fallback row to the pruned ones.
 
-    It keeps the most frequent ids or, `by_hessian`, the most salient, as in Optimal Brain Damage.
+    It keeps the most frequent ids or, with `by_hessian`, the most salient (Optimal Brain Damage).
     A row's saliency is count * e'He, where e [dim] is its difference from the fallback row: it is
     proportional to the loss that pruning the row would add.
     """
@@ -58,7 +58,7 @@ class RowPruner:
                 self._refit_fallback()
 
     def masks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """Each chunk of the table, and which of its rows are kept. Row 0 is never among them."""
+        """Yield each chunk of the table with a mask of its kept rows. Row 0 is never marked."""
         ties_left = self._kept_ties
         for chunk in chunks(self.table.rows, self.table.dim):
             if self._saliency is None:
@@ -72,7 +72,10 @@ class RowPruner:
             yield chunk, is_kept
 
     def _refit_fallback(self) -> None:
-        """The count-weighted mean minimises the Hessian distance to the rows it replaces."""
+        """Set the fallback row to the count-weighted mean of itself and the pruned rows.
+
+        That mean minimises the Hessian distance to the rows that it replaces.
+        """
         weighted_sum = np.zeros(self.table.dim)
         total_count = 0.0
         for chunk, is_kept in self.masks():
@@ -88,14 +91,14 @@ class RowPruner:
         for chunk in chunks(table.rows, table.dim):
             distance = distances(table.weights[chunk] - self.fallback, table.hessian)
             values = np.abs(distance * table.counts[chunk]).astype(np.float32)
-            # The bits of floats that are not negative sort as the floats do.
+            # The bit patterns of non-negative floats sort in the same order as the floats.
             saliency[chunk] = values.view(np.int32)
         saliency[0] = -1  # below any threshold: the fallback row does not count as kept
         self._threshold, self._kept_ties = _kth_largest(saliency[1:], self.kept)
 
 
 def _kth_largest(values: np.ndarray, k: int) -> tuple[int, int]:
-    """The k-th largest of non-negative int32 [n], and how many equal to it are in the top k.
+    """Return the k-th largest of non-negative int32 [n], and how many of the top k equal it.
 
     Radix select, in constant memory: one histogram finds the high digit, and a second the low.
     """

@@ -1,4 +1,4 @@
-"""Rows to FBGEMM's int-nbit format, by min-max rounding or by GPTQ.
+"""Quantizes rows to FBGEMM's int-nbit format, by min-max rounding or by GPTQ.
 
 An integer row is an fp16 scale, an fp16 bias, then the codes, lowest bits first.
 """
@@ -29,7 +29,7 @@ class QuantizedRows:
     scale_bias: np.ndarray | None = None  # fp16 [rows, 2]
 
     def values(self) -> np.ndarray:
-        """The dequantized rows, fp32 [rows, dim]."""
+        """Return the dequantized rows, fp32 [rows, dim]."""
         if self.scale_bias is None:
             return self.codes.astype(np.float32)
         scale_bias = self.scale_bias.astype(np.float32)
@@ -38,7 +38,7 @@ class QuantizedRows:
         return self.codes * scale + bias
 
     def packed(self) -> np.ndarray:
-        """The rows as they are stored, uint8 [rows, row_bytes]."""
+        """Return the rows in their stored form, uint8 [rows, row_bytes]."""
         if self.scale_bias is None:
             return np.ascontiguousarray(self.codes).view(np.uint8)
         per_byte = 8 // self.bits
@@ -49,7 +49,7 @@ class QuantizedRows:
 
 
 def unpack(rows: np.ndarray, bits: int) -> np.ndarray:
-    """fp32 [rows, dim] from packed uint8 [rows, row_bytes]."""
+    """Dequantize packed rows, uint8 [rows, row_bytes], to fp32 [rows, dim]."""
     rows = np.ascontiguousarray(rows)
     if bits > 8:
         return rows.view(np.float32 if bits == 32 else np.float16).astype(np.float32)
@@ -62,9 +62,9 @@ def unpack(rows: np.ndarray, bits: int) -> np.ndarray:
 
 
 def damped(hessian: np.ndarray) -> np.ndarray:
-    """`hessian` scaled to a mean diagonal of 1, plus a small ridge to make it positive definite.
+    """Scale `hessian` to a mean diagonal of 1, and add a 0.01 ridge to make it positive definite.
 
-    One that is all zero or not finite gives the identity.
+    Return the identity if `hessian` is all zero or not finite.
     """
     mean_diagonal = np.trace(hessian) / len(hessian)
     if not (np.isfinite(hessian).all() and mean_diagonal > 0):
@@ -73,7 +73,7 @@ def damped(hessian: np.ndarray) -> np.ndarray:
 
 
 def distances(errors: np.ndarray, hessian: np.ndarray) -> np.ndarray:
-    """The Hessian distance e'He of each row e of `errors` [rows, dim], as [rows]."""
+    """Return the Hessian distance e'He of each row e of `errors` [rows, dim], as [rows]."""
     return np.maximum(np.einsum("ij,ij->i", errors @ hessian.astype(errors.dtype), errors), 0)
 
 
@@ -137,8 +137,8 @@ class _GptqRounder:
         self._hessian = hessian.astype(np.float32)
 
     def round(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For fp32 [rows, dim], each row's best codes [rows, dim] and scale and bias [rows, 2]."""
-        # Min-max rounding is a candidate too, so no row ends worse than it would there.
+        """Return the best codes [rows, dim] and scale and bias [rows, 2] for fp32 [rows, dim]."""
+        # Min-max rounding is also a candidate, so no row ends up worse than with min-max.
         min_max = _min_max(rows, self._bits)
         assert min_max.scale_bias is not None
         best_codes = min_max.codes
@@ -170,7 +170,7 @@ class _GptqRounder:
         return best_codes, best_scale_bias
 
     def _round_columns(self, columns: np.ndarray, scale_bias: np.ndarray) -> np.ndarray:
-        """Codes [rows, dim] for `columns` [dim, rows], which are in the order of rounding."""
+        """Return the codes [rows, dim] for `columns` [dim, rows], given in rounding order."""
         scale, bias = scale_bias.astype(np.float32).T
         levels = (columns - bias) * _reciprocal_or_zero(scale)
         codes = np.empty(columns.shape, np.uint8)
@@ -183,7 +183,7 @@ class _GptqRounder:
         return codes.T
 
     def _fit_scale_bias(self, rows: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        """The scale and bias [rows, 2] with the least Hessian distance, given the codes.
+        """Return the scale and bias [rows, 2] that minimise the Hessian distance, given the codes.
 
         Generalised least squares of each row on its codes: the means, the variance and the
         covariance are all weighted by the Hessian.
@@ -195,7 +195,7 @@ class _GptqRounder:
         centred_codes = codes - code_mean[:, None]
         weighted_codes = centred_codes @ self._hessian
         variance = np.einsum("ij,ij->i", weighted_codes, centred_codes)
-        variance[variance < 1e-6] = 0  # equal codes, but for floating-point error
+        variance[variance < 1e-6] = 0  # the codes are all equal, up to floating-point error
         covariance = np.einsum("ij,ij->i", weighted_codes, rows - row_mean[:, None])
         scale = covariance * _reciprocal_or_zero(variance)
         scale = np.clip(scale, 0, _HALF_MAX).astype(np.float16).astype(np.float32)

@@ -22,16 +22,16 @@ _BY_TABLE = ("rows/", "decoder/", "pruned/")  # the id maps of all tables share 
 
 @dataclass(frozen=True)
 class _Part:
-    """One table of the file, and where its rows come from."""
+    """One table in the output file, and the source of its rows."""
 
     packing: TablePacking
     pruner: RowPruner
     among_kept: range
-    """Which of the pruner's kept rows it has, by their order."""
+    """The pruner's kept rows that belong to this part, as ranks among all kept rows."""
     basis: ColumnBasis | None = None
 
     def masks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """Each chunk of the trained table, and which of its rows are in this part."""
+        """Yield each chunk of the trained table with a mask of the rows that are in this part."""
         earlier = 0
         for chunk, is_kept in self.pruner.masks():
             numbers = earlier + is_kept.cumsum() - 1
@@ -61,11 +61,12 @@ def compress(
     by_hessian: bool,
     only: Mapping[str, np.ndarray] | None = None,
 ) -> None:
-    """Write the tables, chunk by chunk. `by_hessian` picks saliency pruning and GPTQ.
+    """Write the compressed tables, chunk by chunk. `by_hessian` selects saliency pruning and GPTQ.
 
-    `only` lists per table the keys that will be asked for. Those get the answers that the whole
-    file would give, at a cost that follows their number: it makes trying a setting cheap. It is
-    not for tables with shared rows, where an answer depends on all keys of the map.
+    `only` lists, per table, the keys that will be looked up. Only those are written, and they get
+    the same vectors as from a complete file. The cost is proportional to their number, so trying a
+    setting is cheap. Do not use `only` with shared rows, where a result depends on all keys of the
+    map.
     """
     pruners = [
         RowPruner(table, packing.rows - 1, by_hessian, path.parent)
@@ -126,7 +127,7 @@ def _arrays_of(id_map: PerfectHash | np.ndarray) -> list[np.ndarray]:
 
 
 def write_full_maps(path: Path, tables: Sequence[FullTable]) -> None:
-    """Write only the hashmaps, for tables that are served uncompressed where they lie."""
+    """Write only the hashmaps, for tables that are served uncompressed from their weights file."""
     packings = [TablePacking(table.name, table.dim, 32, table.rows) for table in tables]
     file = TensorFile.create(path, _map_shapes(packings))
     hashmap.clear(file["remap"])
@@ -149,7 +150,10 @@ def _parts_of(pruner: RowPruner, packing: TablePacking, by_hessian: bool) -> lis
 
 
 def key_fingerprints(keys: np.ndarray) -> np.ndarray:
-    """int32. Among n pruned keys, a new one passes for pruned with a chance of n / 2^32."""
+    """Return the high 32 bits of each key, as int32.
+
+    Among n pruned keys, an unseen key is mistaken for a pruned one with a chance of n / 2^32.
+    """
     return (keys >> 32).astype(np.int32)
 
 
@@ -164,13 +168,16 @@ def _list_pruned_keys(fingerprints: np.ndarray, pruner: RowPruner) -> None:
 
 
 def _shrunk_to_keys(part: _Part, keys: np.ndarray | None) -> _Part:
-    """With a hashmap, which gives the same answers and takes no search."""
+    """Return the part sized for `keys` only, with a hashmap as its id map.
+
+    A hashmap gives the same results as a perfect hash, and needs no pilot search.
+    """
     rows = part.packing.rows if keys is None else min(part.packing.rows, len(keys) + 1)
     return replace(part, packing=replace(part.packing, rows=rows, remap="hashmap"))
 
 
 def _create_file(path: Path, parts: Sequence[_Part], pruned: Mapping[str, int]) -> TensorFile:
-    """A file with room for each table's rows, and for their id maps."""
+    """Create a file with room for each table's rows and id map."""
     packings = [part.packing for part in parts]
     shapes: dict[str, tuple[type[np.generic], tuple[int, ...]]] = {
         f"rows/{packing.name}": (np.uint8, (round_up(packing.bytes, _TABLE_ALIGNMENT),))
@@ -187,7 +194,7 @@ def _create_file(path: Path, parts: Sequence[_Part], pruned: Mapping[str, int]) 
 def _create_in_huge_pages(
     path: Path, shapes: Shapes, packings: Sequence[TablePacking]
 ) -> TensorFile:
-    """A server on this machine will map the very pages that are written here."""
+    """Create the file in huge pages: a server on this machine will map these same cached pages."""
     file = TensorFile.create(path, shapes, notes=[packing.note() for packing in packings])
     file.use_huge_pages()
     return file
@@ -211,7 +218,7 @@ def _id_maps(
 
 
 def _write_shared_part(rows: np.ndarray, id_map: PerfectHash, part: _Part) -> None:
-    """Write the rows that the rare ids share, and tag each id with the nearest."""
+    """Write the rows that the rare ids share, and tag each id with its nearest shared row."""
     table, basis, bits = part.pruner.table, part.basis, part.packing.bits
     assert basis is not None
     step = 1 + len(part.among_kept) // _CLUSTERED_ROWS

@@ -1,1 +1,1 @@
-"""Compressed tables in use: int-nbit lookups, top-k search and the FAISS index."""
+"""Serving from compressed tables: int-nbit lookups, top-k search and the FAISS index."""

@@ -13,7 +13,8 @@ from embeddings.formats import IndexNote
 
 _TARGET_RECALL = 0.98
 _SHORTLISTS = (100, 300, 1000, 3000)
-# Every list asks for a hundred items, and most show ten. So many are sought only this hard.
+# Every list fetches 100 items, but most show only 10. A search for up to _PAGED_K items therefore
+# goes no deeper than one for _PAGED_DEPTH.
 _PAGED_K = 100
 _PAGED_DEPTH = 20
 
@@ -44,7 +45,7 @@ def _faiss() -> Any:
 
 
 class FaissIndex:
-    """An inverted file with product quantization (IVF-PQ), and how deep to search it."""
+    """An inverted file with product quantization (IVF-PQ), together with its search depth."""
 
     def __init__(self, index: Any, depth: SearchDepth) -> None:
         self._index = index
@@ -56,7 +57,8 @@ class FaissIndex:
     ) -> FaissIndex:
         """Train on `sample` [n, dim], then add the `count` vectors of `blocks` in order.
 
-        The codes are 4-bit "fast scan" ones, so quick that vectors with no clusters do well too.
+        The codes are 4-bit "fast scan" codes. Scanning them is fast enough even for vectors without
+        a cluster structure, which need many probes.
         """
         faiss = _faiss()
         dim = sample.shape[1]
@@ -77,14 +79,15 @@ class FaissIndex:
         return stored
 
     def tune(self, measure_recall: Callable[[], float]) -> None:
-        """Find the shortest shortlist, then the fewest probes, that depth the target recall.
+        """Find the shortest shortlist, then the fewest probes, that reach the target recall.
 
-        `measure_recall` searches this index, and so sees each setting as it is tried.
+        `measure_recall` must search this index, so that it uses each setting as it is tried.
         """
         depth = self.depth
         list_count = self._index.nlist
 
-        # The shortlist may lose half of what the target allows. Fewer probes lose the rest.
+        # The shortlist may lose half of the recall that the target gives up (0.01 of 0.02).
+        # Scanning fewer lists may lose the rest.
         depth.probes = list_count
         for shortlist in _SHORTLISTS:
             depth.shortlist = shortlist
@@ -103,7 +106,7 @@ class FaissIndex:
     def candidates(
         self, query: np.ndarray, k: int, excluded_count: int, allowed_fraction: float
     ) -> np.ndarray:
-        """The positions of candidates for the top k of `query` [dim].
+        """Return the positions of candidates for the top k of `query` [dim].
 
         The depth was tuned for an unfiltered top 10. It grows with k, and with the candidates
         that the caller may drop: `excluded_count`, and all but `allowed_fraction` of the rest.

@@ -49,16 +49,17 @@ class PooledBags:
 class _KernelCall:
     """The parts of a lookup that depend only on which slots are asked for, and so are cached."""
 
-    slot_order: list[int]  # the slots' indices sorted by table, as the remap wants their keys
+    slot_order: list[int]  # the slots' indices sorted by table, the order that the remap needs
     table_offsets: np.ndarray  # [tables + 1]: how many of the sorted slots come before each table
     columns: torch.Tensor | None  # picks the caller's order and dims from the kernel's output
     arguments: dict[str, Any]
 
 
 def device_rows(rows: np.ndarray, packing: TablePacking) -> tuple[np.ndarray, int]:
-    """Rows as the CUDA kernel wants them, and their dim: whole words of codes, 16-byte rows.
+    """Pad rows for the CUDA kernel to whole 32-bit words of codes and a multiple of 16 bytes.
 
-    `rows` is flat bytes that start with the table's. The result is uint8 [rows, padded width].
+    `rows` is a flat byte array that starts with this table. Return uint8 [rows, padded width], and
+    the padded dim.
     """
     codes_per_word = 32 // packing.bits
     padded_dim = round_up(packing.dim, codes_per_word)
@@ -72,9 +73,9 @@ def device_rows(rows: np.ndarray, packing: TablePacking) -> tuple[np.ndarray, in
 class QuantizedTables:
     """Tables that share one buffer, so that any set of slots is one remap and one kernel call.
 
-    `starts` has each table's byte offset in `buffer`. `pruned` has, by table, the rising
-    fingerprints of the keys that lost their rows. `decoders` has a matrix [columns, dim] for each
-    table with a `Narrowing`.
+    `starts` has each table's byte offset in `buffer`. `pruned` has, by table, the sorted
+    fingerprints of the pruned keys. `decoders` has a matrix [columns, dim] for each table with a
+    `Narrowing`.
     """
 
     def __init__(
@@ -127,13 +128,13 @@ class QuantizedTables:
     def uncompressed(
         cls, tables: Sequence[FullTable], buffer: np.ndarray, starts: Mapping[str, int], maps: Path
     ) -> QuantizedTables:
-        """Serve fp32 weights where they lie in `buffer`. `write_full_maps` has written `maps`."""
+        """Serve fp32 weights in place from `buffer`. `maps` is a file from `write_full_maps`."""
         packings = [TablePacking(table.name, table.dim, 32, table.rows) for table in tables]
         remap = HashmapRemap(TensorFile(maps)["remap"], [packing.slots for packing in packings])
         return cls(packings, buffer, [starts[table.name] for table in tables], remap)
 
     def withholding(self, table: str, keys: np.ndarray) -> QuantizedTables:
-        """The same tables, in which these rising keys of one table read its fallback row."""
+        """Return a copy in which the sorted `keys` of `table` read its fallback row."""
         tables = copy(self)
         tables._withheld = {table: keys}
         return tables
@@ -145,7 +146,7 @@ class QuantizedTables:
         return bags.with_ids(np.where(is_withheld, MISSING_KEY, bags.ids))
 
     def lookup(self, slots: Sequence[Slot], bags: Sequence[Bags]) -> PooledBags:
-        """Pool bags of keys. Every slot has as many bags, and no bag is empty."""
+        """Pool bags of keys. All slots must have the same number of bags, and none may be empty."""
         if self._withheld:
             bags = list(map(self._without_withheld, slots, bags))
         if self._decoders:
@@ -153,7 +154,7 @@ class QuantizedTables:
         return self._pool(slots, bags)
 
     def _pool_with_rare_rows(self, slots: Sequence[Slot], bags: Sequence[Bags]) -> PooledBags:
-        """A narrowed table's second part is one more slot of the same kernel call."""
+        """Pool in one kernel call, with the rare-id part of a narrowed table as an extra slot."""
         narrowed = [number for number, slot in enumerate(slots) if slot.table in self._decoders]
         decoders = [self._decoders[slots[number].table] for number in narrowed]
         all_slots = list(slots) + [
@@ -205,7 +206,7 @@ class QuantizedTables:
         return PooledBags(vectors, has_row_by_slot)
 
     def was_pruned(self, table: str, keys: np.ndarray, has_no_row: np.ndarray) -> np.ndarray | None:
-        """bool [keys], or None where no key can have been."""
+        """Return whether each key was pruned, bool [keys], or None if none can have been."""
         pruned = self._pruned.get(table)
         if pruned is None or not has_no_row.any():
             return None
@@ -226,7 +227,7 @@ class QuantizedTables:
         return self._calls[table_names]
 
     def _prepare_call(self, slot_tables: list[int]) -> _KernelCall:
-        """`slot_tables` has the index of each slot's table, in the caller's order."""
+        """Build the kernel call. `slot_tables` has each slot's table index, in the given order."""
         slot_order = sorted(range(len(slot_tables)), key=lambda slot: slot_tables[slot])
         sorted_tables = [slot_tables[slot] for slot in slot_order]
         table_offsets = np.searchsorted(sorted_tables, np.arange(len(self.packings) + 1))
@@ -247,7 +248,7 @@ class QuantizedTables:
         )
 
     def _kernel_arguments(self, tables: list[int], dim_offsets: np.ndarray) -> dict[str, Any]:
-        """All but the ids and their weights. `tables` has one entry for each slot."""
+        """Return the kernel's arguments except ids and weights. `tables` has one entry per slot."""
         on_cpu = self.device.type == "cpu"
         location = _ON_HOST if on_cpu else _ON_DEVICE
         type_codes = [_TYPE_CODES[self.packings[table].bits] for table in tables]
@@ -291,7 +292,10 @@ def _cached_arange(stop: int) -> np.ndarray:
 def _per_sample_weights(
     slots: Sequence[Slot], bags: Sequence[Bags], slot_offsets: np.ndarray
 ) -> np.ndarray | None:
-    """Each id's weight, over its bag's length for mean pooling. None if no slot needs weights."""
+    """Return each id's weight, divided by its bag's length for mean pooling.
+
+    Return None if no slot needs weights.
+    """
     weights = None
     for i, (slot, slot_bags) in enumerate(zip(slots, bags, strict=True)):
         # The mean of a single id is its sum.

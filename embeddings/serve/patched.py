@@ -1,4 +1,4 @@
-"""Stored vectors of which some have been replaced, and to which some have been added."""
+"""Stored vectors with a patch that replaces some of them and appends others."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from embeddings.serve.topk import QuantizedVectors, exact_top_k, l2_normalize
 
 
 class PatchedVectors(QuantizedVectors):
-    """The patch is fp32, and is searched exactly. Its top k is merged with the stored vectors'."""
+    """Quantized vectors with an fp32 patch. The patch is searched exactly, and results merged."""
 
     def __init__(
         self, earlier: QuantizedVectors, positions: np.ndarray, vectors: np.ndarray
     ) -> None:
-        """`positions` are rising. Those past the end of `earlier` must leave no gap."""
+        """Patch `earlier` at the sorted `positions`. Those past its end must leave no gap."""
         super().__init__(earlier.rows, earlier.bits, earlier.indexes)
         if isinstance(earlier, PatchedVectors):
             is_kept = ~is_among(earlier._positions, positions)

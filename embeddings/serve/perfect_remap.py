@@ -19,7 +19,7 @@ _ONE = np.uint64(1)
 
 
 class PerfectRemap:
-    """Takes the keys of several tables to their rows in one call."""
+    """Maps the keys of several tables to their rows in one call."""
 
     def __init__(self, file: Mapping[str, np.ndarray], maps: Sequence[MapShape]) -> None:
         tensors = tensors_of(file)
@@ -51,7 +51,10 @@ def _find_rows(
     all_tags: np.ndarray,
     all_rows: np.ndarray,
 ) -> None:
-    """Each inner loop prefetches what the next one reads, so that the cache misses overlap."""
+    """Write each key's row, or 0 for an unknown key, to `all_rows`.
+
+    Each inner loop prefetches what the next one reads, so that the cache misses overlap.
+    """
     for table in range(len(multipliers)):
         keys = all_keys[table_offsets[table] : table_offsets[table + 1]]
         rows = all_rows[table_offsets[table] : table_offsets[table + 1]]
@@ -70,7 +73,7 @@ def _find_rows(
         for at in range(len(keys)):
             mixed = keys[at] * multipliers[table] ^ pilots[rows[at]] * PILOT_MULTIPLIER
             slot = (mixed * SLOT_MULTIPLIER >> HALF) * slots >> HALF
-            if slot >= count:  # one key in 100. A damaged file must not lead out of the table.
+            if slot >= count:  # 1 key in 100. The min keeps a damaged file's rows in bounds.
                 slot = min(np.uint64(spares[slot - count]), count - _ONE)
             rows[at] = slot + _ONE
             if len(tags):

@@ -1,6 +1,7 @@
-"""Picks the k highest of each row of scores. Among equals, the earlier position wins.
+"""Selects the k highest scores in each row. Ties go to the earlier position.
 
-That rule makes a list the same whether it was searched alone or in a batch, so its pages join up.
+That rule gives the same list whether a query is searched alone or in a batch, so consecutive pages
+neither repeat nor skip items.
 """
 
 import math
@@ -16,9 +17,10 @@ _LOWEST = np.finfo(np.float32).min
 
 
 def top_k(scores: np.ndarray, positions: np.ndarray, k: int, excluded: Bags) -> TopK:
-    """`scores` is float32 [queries, n], and is overwritten. `positions` [n] are rising.
+    """Return the top k positions and scores of each row of `scores`, float32 [queries, n].
 
-    `excluded` has a bag of positions for each query.
+    `scores` is overwritten. `positions` [n] must be ascending. `excluded` has a bag of positions
+    for each query.
     """
     if positions[-1] - positions[0] == len(positions) - 1:  # no gaps, so no search
         columns = excluded.ids - positions[0]
@@ -41,11 +43,11 @@ def top_k(scores: np.ndarray, positions: np.ndarray, k: int, excluded: Bags) -> 
 
 
 def _contenders(scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rising rows, and the columns, of a few more than the k highest in each row.
+    """Return the rows (ascending) and columns of a small superset of each row's top k.
 
-    A row is cut into groups. The k-th highest of their maxima is a floor under its k-th highest
-    score, and only the groups that reach it are read again. Taking maxima is many times quicker
-    than a partition.
+    Each row is split into groups. The k-th highest group maximum is a lower bound on the row's k-th
+    highest score, so only the groups that reach it are read again. Taking maxima is many times
+    faster than partitioning the whole row.
     """
     count, width = scores.shape
     size = max(1, math.isqrt(width // k)) if count > 1 else 1
@@ -69,12 +71,12 @@ def _contenders(scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def no_top_k(queries: int, k: int) -> TopK:
-    """All padding."""
+    """Return an empty result, in which every position is -1 and every score is -inf."""
     return np.full((queries, k), -1), np.full((queries, k), -np.inf, np.float32)
 
 
 def stacked(tops: Sequence[TopK]) -> TopK:
-    """Several queries' results as one."""
+    """Concatenate the results of several batches of queries."""
     if len(tops) == 1:
         return tops[0]
     positions, scores = zip(*tops, strict=True)
@@ -82,7 +84,7 @@ def stacked(tops: Sequence[TopK]) -> TopK:
 
 
 def best_of(tops: Sequence[TopK], k: int) -> TopK:
-    """Merges results for the same queries. Among equals, that of the earlier result wins."""
+    """Merge results for the same queries into one top k. Ties go to the earlier result."""
     positions, scores = (np.concatenate(each, axis=1) for each in zip(*tops, strict=True))
     best = (-scores).argsort(axis=1, kind="stable")[:, :k]
     rows = np.arange(len(best))[:, None]

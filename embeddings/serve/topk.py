@@ -1,4 +1,4 @@
-"""The best-scoring of many quantized vectors: exact, or through an index for large sets."""
+"""Top-k search over quantized vectors: exact, or through an index for large sets."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ _INDEX_SAMPLE_SIZE = 1 << 16
 
 
 def l2_normalize(vectors: np.ndarray) -> np.ndarray:
-    """L2-normalised along the last axis."""
+    """Return the vectors scaled to unit length along the last axis."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
 def exact_top_k(
     queries: np.ndarray, blocks: Iterable[tuple[np.ndarray, np.ndarray]], k: int, excluded: Bags
 ) -> TopK:
-    """Brute-force maximum inner product search for `queries` [queries, dim].
+    """Return the top k for `queries` [queries, dim], by brute-force inner product search.
 
     Each block is ascending positions [n] and their vectors [n, dim]. Its top k is merged into a
     running top k. `excluded` has one bag of positions for each query.
@@ -88,7 +88,7 @@ class QuantizedVectors:
         return len(self.rows)
 
     def at(self, positions: np.ndarray, cosine: bool = False) -> np.ndarray:
-        """The dequantized vectors, fp32 [positions, dim]. For `cosine` they have unit length."""
+        """Return the dequantized vectors, fp32 [positions, dim], at unit length if `cosine`."""
         if len(self) > EXACT_LIMIT:
             vectors = unpack(self.rows[positions], self.bits)
         else:
@@ -118,7 +118,7 @@ class QuantizedVectors:
         allowed: np.ndarray | None = None,
         cosine: bool = False,
     ) -> TopK:
-        """The top k for `queries` [queries, dim], among `allowed` (ascending) less `excluded`.
+        """Return the top k for `queries` [queries, dim], among `allowed` (sorted) minus `excluded`.
 
         An index shortlists candidates, which are then scored exactly. If too few pass the
         filters, the query falls back to exact search: it gets k positions whenever k qualify.
@@ -149,13 +149,13 @@ class QuantizedVectors:
 
     @cached_property
     def _dequantized(self) -> np.ndarray:
-        """Only a small set is kept so between calls."""
+        """The fp32 vectors. This cache is used only for sets of up to `EXACT_LIMIT` vectors."""
         return unpack(self.rows, self.bits)
 
     def _blocks(
         self, allowed: np.ndarray | None, cosine: bool
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The input of `exact_top_k`."""
+        """Yield blocks of positions and their vectors, as `exact_top_k` takes them."""
         positions = np.arange(len(self)) if allowed is None else allowed
         for start in range(0, len(positions), BLOCK):
             block = positions[start : start + BLOCK]

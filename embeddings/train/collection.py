@@ -1,4 +1,4 @@
-"""One sharded TorchRec collection, made from our plans."""
+"""A sharded TorchRec collection that is built from `TablePlan`s."""
 
 from __future__ import annotations
 
@@ -22,11 +22,14 @@ from embeddings.train.weights import TablePiece
 def module_plan(
     plans: Mapping[str, TablePlan], module: Any, devices: Sequence[torch.device]
 ) -> Any:
-    """TorchRec's form of our plans, by its name for each table. `devices` has each rank's."""
+    """Convert `plans`, keyed by TorchRec's table names, to a TorchRec sharding plan.
+
+    `devices` has each rank's device.
+    """
     workers = len(devices)
     generators = {}
     for name, plan in plans.items():
-        # Unless told, TorchRec picks the dense kernel, under which the rows never change.
+        # By default TorchRec picks the dense kernel, under which the rows are never updated.
         kernel = "fused" if plan.kernel == "fused_mapped" else plan.kernel
         ranks = [shard.rank for shard in plan.shards]
         if plan.sharding == "table_wise":
@@ -57,8 +60,8 @@ def module_plan(
 def _place_on_real_devices(sharding: Any, devices: Sequence[torch.device]) -> None:
     """Put each shard on the device that its rank really has.
 
-    TorchRec takes a rank's card to be its rank modulo the ranks of a host. That is wrong when
-    hosts are unevenly filled, or when another job holds a host's first card.
+    TorchRec assumes that a rank's GPU is its rank modulo the ranks per host. That is wrong when
+    hosts have different numbers of ranks, or when another job holds a host's first GPU.
     """
     sharding.sharding_spec.shards = [
         ShardMetadata(shard.shard_offsets, shard.shard_sizes, f"rank:{rank}/{devices[rank]}")
@@ -81,7 +84,7 @@ class ShardedCollection:
         devices: Sequence[torch.device],
         fused_parameters: dict[str, Any],
     ) -> None:
-        # TorchRec gets numbered names: a user's may hold dots, which modules cannot.
+        # TorchRec gets numbered names: a user's name may hold dots, and a module's name cannot.
         self.plans = {f"t{number}": plan for number, plan in enumerate(plans)}
         self.slots: list[Slot] = []
         for plan in plans:
@@ -110,7 +113,10 @@ class ShardedCollection:
         )
 
     def features(self, bags: Mapping[str, Bags], size: int) -> KeyedJaggedTensor:
-        """Empty bags pad the batch to `size`, so that every worker sends the same number."""
+        """Return the batch as TorchRec's input, padded with empty bags to `size` examples.
+
+        The padding makes every worker send the same number of examples.
+        """
         lengths = np.zeros((len(self.slots), size), np.int32)
         ids = []
         for number, slot in enumerate(self.slots):
@@ -137,14 +143,14 @@ class ShardedCollection:
         )
 
     def kernels(self) -> Iterator[Any]:
-        """TorchRec's wrappers of this worker's FBGEMM modules. It has no public API for them."""
+        """Yield TorchRec's wrappers of this worker's FBGEMM modules. TorchRec has no API for it."""
         for lookup in self.module._lookups:
             # DistributedDataParallel wraps the lookup of replicated tables.
             unwrapped = getattr(lookup, "module", lookup)
             yield from unwrapped._emb_modules
 
     def piece(self, config: Any) -> TablePiece:
-        """Which rows and columns of its table the local shard with TorchRec's `config` holds."""
+        """Return the rows and columns that the local shard with TorchRec's `config` holds."""
         plan = self.plans[config.name]
         first = 0
         stride = 1

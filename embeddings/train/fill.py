@@ -1,4 +1,4 @@
-"""Puts values into a worker's shards: fresh rows, or stored ones."""
+"""Fills a worker's shards with random initial rows or with stored ones."""
 
 from collections.abc import Sequence
 
@@ -15,11 +15,12 @@ _COLUMNS_PER_DRAW = 4
 
 
 def initialize(shards: Sequence[LocalShard], seed: int, scale: float) -> None:
-    """Uniform rows with standard deviation `scale`. Each depends on the seed, not the sharding.
+    """Fill the shards with uniform random values whose standard deviation is `scale`.
 
-    Every four columns of a table have a random stream, and row r takes draw r of it.
+    The values depend on the seed and not on the sharding: each group of four columns of a table has
+    its own random stream, and row r takes draw r of it.
     """
-    # A uniform distribution with a standard deviation of 1 reaches to the square root of 3.
+    # A uniform distribution with a standard deviation of 1 spans -sqrt(3) to sqrt(3).
     int16_to_value = np.float32(scale * 3**0.5 / 2**15)
     for shard in shards:
         piece = shard.piece
@@ -37,9 +38,9 @@ def initialize(shards: Sequence[LocalShard], seed: int, scale: float) -> None:
 def restore(shard: LocalShard, stored: StoredWeights, sources: np.ndarray | None = None) -> None:
     """Load weights and optimizer state.
 
-    `sources` gives each row's number in the stored table. At -1 the row is new: it starts from
-    the stored fallback row, which stood for it until now, plus what the shard already holds.
-    Its optimizer state starts at zero.
+    `sources` gives each row's number in the stored table, or -1 for a new row. A new row starts
+    from the stored fallback row, which its id read in the stored model, plus the shard's current
+    values. Its optimizer state starts at zero.
     """
     piece = shard.piece
     for chunk in chunks(piece.rows, piece.columns):
@@ -58,7 +59,7 @@ def restore(shard: LocalShard, stored: StoredWeights, sources: np.ndarray | None
 
 
 def set_last_columns(shard: LocalShard, values: np.ndarray, dim: int) -> None:
-    """`values` is [the table's rows, some columns], and `dim` is the whole table's."""
+    """Write `values` [table rows, n] to the last n of the table's `dim` columns, in this shard."""
     piece = shard.piece
     first = dim - values.shape[1]
     start = max(first, piece.column)

@@ -1,4 +1,4 @@
-"""A training buffer that lives in a file, except for its first, most used rows."""
+"""A training buffer that is backed by a file, except for its first and most used rows."""
 
 import ctypes
 import mmap
@@ -12,10 +12,10 @@ _MAP_FIXED = 0x10
 
 
 def mapped_buffer(folder: Path, count: int, dtype: torch.dtype, hot_bytes: int) -> torch.Tensor:
-    """`count` zeros in an unnamed file under `folder`, which is freed when the process ends.
+    """Return `count` zeros in an unnamed file under `folder`, freed when the process ends.
 
-    The first `hot_bytes` are anonymous memory. In the file, the kernel would keep writing those
-    pages back, and every update after that would fault.
+    The first `hot_bytes` are anonymous memory. If they were in the file, the kernel would keep
+    writing those pages back, and the next update after each write-back would cause a page fault.
     """
     size = count * dtype.itemsize
     with tempfile.TemporaryFile(dir=folder) as file:

@@ -18,11 +18,11 @@ _FUSED = {
     "partial_rowwise_adam": EmbOptimType.PARTIAL_ROWWISE_ADAM,
     "partial_rowwise_lamb": EmbOptimType.PARTIAL_ROWWISE_LAMB,
 }
-# These scale a row's step by its norm over the step's norm, which for a row without gradient is
-# 0 / 0. A slight weight decay, small beside each one's usual step, keeps the divisor above zero.
+# These optimizers scale a row's step by row norm / step norm, and the step norm is 0 for a row
+# without gradient. A weight decay that is small compared with the usual step keeps it above 0.
 _SLIGHT_DECAY = {"lamb": 1e-2, "partial_rowwise_lamb": 1e-2, "lars_sgd": 1e-6}
-# A row that decays for long would underflow, and so would that divisor. Adding this to every
-# gradient stops the decay short of zero. Its square is still a normal fp32 number.
+# A row that decays for a long time would underflow to 0, and so would its step norm. Adding this to
+# every gradient stops the decay before that. Its square is still a normal fp32 number.
 _GRADIENT_OFFSET = 1e-17
 
 
@@ -34,10 +34,10 @@ def keep_off_zero(gradient: torch.Tensor, optimizer: Optimizer) -> torch.Tensor:
 
 
 def fused_parameters(optimizer: Optimizer, uvm_cache: bool) -> dict[str, Any]:
-    """TorchRec's `fused_params`, which it passes on to FBGEMM's kernel."""
+    """Return TorchRec's `fused_params`, which it passes on to FBGEMM's kernel."""
     parameters = {
         "optimizer": _FUSED[optimizer],
-        # Its random numbers would differ by rank.
+        # Stochastic rounding would draw different random numbers on each rank.
         "stochastic_rounding": False,
         # By default an index out of range reads row 0 with only a warning.
         "bounds_check_mode": BoundsCheckMode.FATAL,
@@ -52,7 +52,7 @@ def fused_parameters(optimizer: Optimizer, uvm_cache: bool) -> dict[str, Any]:
 def replica_step(
     parts: list[torch.Tensor], gradient: torch.Tensor, rate: float, epsilon: float
 ) -> None:
-    """The step that the fused kernel would make. Replicated tables have only a dense kernel.
+    """Apply the step that the fused kernel would make. Replicated tables have only a dense kernel.
 
     `parts` is the weights [rows, dim], then the sum of squared gradients, if any: none for SGD,
     [rows, dim] for Adagrad, and [rows] for row-wise Adagrad.

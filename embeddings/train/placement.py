@@ -1,6 +1,6 @@
 """Decides which tables stay in memory, and refuses those that fit nowhere.
 
-Plain arithmetic, so that a job is refused before TorchRec is imported or a worker starts.
+It needs only arithmetic, so a job can be refused before TorchRec is imported or a worker starts.
 """
 
 import math
@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from embeddings.tables import Hardware, Shard, Sharding, Table
 
-# Above this a table is always spread by rows, so that no worker holds all of it.
+# With `sharding: auto`, a larger table is always sharded by rows, so no worker holds all of it.
 LARGE_BYTES = 64 << 20
 _CACHE_FRACTIONS = (0.5, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001)
 
 
 class DoesNotFitError(ValueError):
-    """The message names a setting that would make the tables fit."""
+    """The tables do not fit in memory. The message names a setting that would make them fit."""
 
 
 def largest_first(tables: Sequence[Table]) -> list[Table]:
@@ -23,14 +23,17 @@ def largest_first(tables: Sequence[Table]) -> list[Table]:
 
 
 def default_sharding(table: Table) -> Sharding:
-    """The sharding without TorchRec's planner. Row-wise loads the workers most evenly."""
+    """Return the sharding to use without TorchRec's planner. Row-wise balances the load best."""
     return "row_wise" if table.sharding == "auto" else table.sharding
 
 
 def shards_of(
     table: Table, sharding: Sharding, optimizer: str, workers: int, first_rank: int = 0
 ) -> tuple[Shard, ...]:
-    """A table's shards, all of one size. `first_rank` matters where some ranks may get none."""
+    """Return a table's shards, which are all the same size.
+
+    Table-wise and column-wise shards are placed starting from `first_rank`.
+    """
     rows = table.rows
     columns = table.dim
     ranks = list(range(workers))
@@ -48,7 +51,7 @@ def shards_of(
 
 
 def _max_worker_bytes(tables: Sequence[Table], optimizer: str, workers: int, on_card: bool) -> int:
-    """The bytes on the fullest worker, by greedy packing: largest table to emptiest worker."""
+    """Return the bytes on the fullest worker, packing largest table first onto the emptiest."""
     rank_bytes = [0] * workers
     for table in largest_first(tables):
         size_of = table.card_bytes if on_card else table.shard_bytes
@@ -59,7 +62,7 @@ def _max_worker_bytes(tables: Sequence[Table], optimizer: str, workers: int, on_
 
 
 def _needed_bytes(tables: Sequence[Table], optimizer: str, hardware: Hardware) -> int:
-    """What the fullest worker needs of its device's memory."""
+    """Return the bytes of device memory that the fullest worker needs."""
     if hardware.device == "cuda":
         return _max_worker_bytes(tables, optimizer, hardware.workers, on_card=True)
     # On CPU a cached table is a mapped file, which does not count.
@@ -102,7 +105,7 @@ def _resolve_auto(
 
 
 def _remedy(tables: Sequence[Table], optimizer: str, hardware: Hardware, budget_bytes: int) -> str:
-    """The sentence of advice in a refusal."""
+    """Return the advice for a `DoesNotFitError`: a setting that would make the tables fit."""
     resident = [table for table in tables if table.placement == "memory"]
     largest = max(resident or tables, key=lambda table: table.rows * table.dim)
     nothing_left_to_cache = not resident or largest.rows < 1000
@@ -121,7 +124,7 @@ def _remedy(tables: Sequence[Table], optimizer: str, hardware: Hardware, budget_
 
 
 def size_text(size: float) -> str:
-    """A number of bytes for a message, such as "9.68 GB"."""
+    """Format a number of bytes for a message, such as "9.68 GB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.5:
             return f"{size:.3g} {unit}"

@@ -32,14 +32,14 @@ class _ShardingChoice:
 
 
 class TableSharder(EmbeddingBagCollectionSharder):
-    """TorchRec's sharder, plus row-wise sharding on CPU, which works but is not offered."""
+    """TorchRec's sharder, plus row-wise sharding on CPU, which works but TorchRec does not list."""
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
         return ["table_wise", "row_wise", "column_wise", "data_parallel"]
 
 
 def table_config(name: str, table: Table, rows: int, features: list[str]) -> EmbeddingBagConfig:
-    """`table` under TorchRec's `name` for it. `rows` may include padding."""
+    """Return TorchRec's config for `table`, under `name`. `rows` may include padding."""
     return EmbeddingBagConfig(
         name=name,
         num_embeddings=rows,
@@ -53,14 +53,14 @@ def table_config(name: str, table: Table, rows: int, features: list[str]) -> Emb
 def meta_collection(
     configs: list[EmbeddingBagConfig], weighted: bool = False
 ) -> EmbeddingBagCollection:
-    """A collection on the meta device: nothing is allocated until it is sharded."""
+    """Return a collection on the meta device: nothing is allocated until it is sharded."""
     return EmbeddingBagCollection(configs, is_weighted=weighted, device=torch.device("meta"))
 
 
 def plan(
     tables: Sequence[Table], optimizer: str, hardware: Hardware, batch_size: int
 ) -> list[TablePlan]:
-    """A plan for each table, in order.
+    """Return a plan for each table, in the order of `tables`.
 
     Tables that TorchRec's planner does not decide go, largest first, to the least loaded rank.
     """
@@ -89,7 +89,10 @@ def _kernel(table: Table, hardware: Hardware) -> Kernel:
 
 
 def _allowed_shardings(table: Table, optimizer: str, workers: int) -> list[str]:
-    """`auto` never cuts by columns, which would change what a row-wise optimizer does."""
+    """Return the shardings that the planner may choose from.
+
+    `auto` never shards by columns, because that would change the updates of a row-wise optimizer.
+    """
     if table.sharding != "auto":
         return [table.sharding]
     size = table.shard_bytes(optimizer, table.rows, table.dim)
@@ -103,7 +106,7 @@ def _allowed_shardings(table: Table, optimizer: str, workers: int) -> list[str]:
 def _ask_planner(
     tables: Sequence[Table], optimizer: str, hardware: Hardware, batch_size: int
 ) -> dict[str, _ShardingChoice]:
-    """By table name, for the tables that leave the planner a choice."""
+    """Return the planner's choice by table name. Tables that it does not decide are left out."""
     if hardware.workers == 1:
         whole = _ShardingChoice("table_wise", first_rank=0)
         return {table.name: whole for table in tables if table.sharding == "auto"}
@@ -126,7 +129,7 @@ def _ask_planner(
         for name, table in planned.items()
     }
     planner = EmbeddingShardingPlanner(
-        # Left alone, the topology assumes 32 GB a card and 128 GB a host.
+        # By default the topology assumes 32 GB per GPU and 128 GB per host.
         Topology(
             world_size=hardware.workers,
             compute_device=hardware.device,

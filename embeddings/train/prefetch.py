@@ -1,4 +1,4 @@
-"""Overlaps filling the UVM cache for one batch with the compute of the batch before."""
+"""Overlaps filling the UVM cache for one batch with the compute of the previous batch."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import torch
 
 
 class PrefetchStream:
-    """A second CUDA stream, on which each batch's fill ends with an event of its own.
+    """A second CUDA stream for cache fills. Each batch's fill records its own CUDA event.
 
     Batch i + 1 is queued here before batch i is looked up. A lookup that waited for the whole
     stream would wait for that fill too, and nothing would overlap.
@@ -19,7 +19,7 @@ class PrefetchStream:
     def start(
         self, fill: Callable[[torch.cuda.Stream, torch.cuda.Stream], None]
     ) -> torch.cuda.Event:
-        """Queues `fill(this stream, compute stream)` behind the compute that is queued so far."""
+        """Queue `fill(this stream, compute stream)` behind the compute that is queued so far."""
         compute = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(compute)
         with torch.cuda.stream(self._stream):

@@ -23,7 +23,7 @@ from embeddings.train.prefetch import PrefetchStream
 from embeddings.train.single_rank import SingleRankLookup
 from embeddings.train.weights import LocalShard
 
-# How much of a mapped table stays in memory: a share of each, and a cap for all on a worker.
+# A worker keeps this fraction of each mapped table in memory, up to _HOT_BYTES for all of them.
 _HOT_SHARE = 0.2
 _HOT_BYTES = 400 << 20
 
@@ -47,10 +47,11 @@ class StagedLookup:
 
 
 class ShardedTables:
-    """This worker's side of all the tables in training: lookups, and the optimizer's steps.
+    """This worker's part of all tables in training: their lookups and their optimizer steps.
 
-    Every worker calls each method at the same point. Ids are row numbers, 0 the fallback.
-    `shards` is the rows that this worker holds, and `fused` its FBGEMM modules that update them.
+    Every worker must call each method at the same point. Ids are row numbers, and row 0 is the
+    fallback. `shards` has the rows that this worker holds, and `fused` has the FBGEMM modules that
+    update them.
     """
 
     def __init__(
@@ -149,7 +150,7 @@ class ShardedTables:
         return PrefetchStream(self._device)
 
     def lookup(self, staged: StagedLookup) -> torch.Tensor:
-        """Pooled vectors, [size, sum of the slots' dims]. Backward updates the fused tables."""
+        """Return pooled vectors, [size, sum of the slots' dims]. Backward updates fused tables."""
         for filled in staged.cache_fills:
             self._prefetch.wait_for(filled)
         sums = self._sum_bags(staged)
@@ -157,7 +158,7 @@ class ShardedTables:
         for slot in self.slots:
             column = sums[slot.name]
             if slot.pooling != "sum":
-                # Divided here, because a shard sees only its own part of a bag.
+                # Take the mean here, because a shard sees only its own part of a bag.
                 scale = np.ones((staged.size, 1), np.float32)
                 bags = staged.bags[slot.name]
                 scale[: len(bags), 0] = slot.scale(bags.lengths)
@@ -168,7 +169,7 @@ class ShardedTables:
         return torch.cat(columns, 1)
 
     def _sum_bags(self, staged: StagedLookup) -> dict[str, torch.Tensor]:
-        """Each slot's sums, [size, dim]. All exchanges are started before any is awaited."""
+        """Return each slot's sums, [size, dim]. All exchanges start before any is awaited."""
         sums: dict[str, torch.Tensor] = {}
         pending_outputs = {}
         for group, request in zip(self._groups, staged.requests, strict=True):
@@ -184,7 +185,7 @@ class ShardedTables:
         return sums
 
     def read(self, bags: Mapping[str, Bags], size: int) -> torch.Tensor:
-        """A lookup that changes nothing."""
+        """Look up pooled vectors without changing the tables or the optimizer's step count."""
         step = int(self.fused[0].iter_cpu) if self.fused else 0
         with torch.no_grad():
             pooled = self.lookup(self.stage(bags, size))
@@ -203,13 +204,13 @@ class ShardedTables:
                 module.set_learning_rate(rate)
 
     def set_step(self, step: int) -> None:
-        """Adam and LAMB correct their bias by the step count."""
+        """Set the optimizer's step count, which Adam and LAMB use for bias correction."""
         for module in self.fused:
             module.set_optimizer_step(step)
             module.iter_cpu.fill_(step)
 
     def step_replicas(self) -> None:
-        """After backward: update the tables that no fused kernel has updated."""
+        """Update the replicated tables, which have no fused kernel. Call it after backward."""
         for module, shards in self._replicas:
             # DistributedDataParallel has averaged what should be a sum.
             gradients = module.weights.grad * dist.get_world_size()
@@ -225,7 +226,7 @@ class ShardedTables:
             module.flush()
 
     def cache_hit_rate(self) -> float | None:
-        """Of the UVM caches, over the distinct ids of each batch. None if no cache was read."""
+        """Return the UVM caches' hit rate over each batch's distinct ids, or None if unused."""
         if not self._caches:
             return None
         stats_by_cache = [module.get_uvm_cache_stats() for module in self._caches]
@@ -251,8 +252,9 @@ def _split_into_collections(
 ) -> list[list[TablePlan]]:
     """Split the tables into collections, leaving out those that no slot reads.
 
-    A collection is weighted or not as a whole, has one placement, and has one set of kernel
-    parameters. A mapped buffer is such a parameter and serves one table, which is then alone.
+    The tables of a collection are all weighted or all unweighted, and share one placement and one
+    set of kernel parameters. A mapped buffer is such a parameter and serves one table, so each
+    mapped table gets a collection of its own.
     """
     groups: dict[object, list[TablePlan]] = {}
     for plan in plans:
@@ -271,7 +273,7 @@ def _kernel_parameters(
     optimizer: Optimizer,
     scratch: Path,
 ) -> dict[str, Any]:
-    """One collection's fused parameters. For a mapped table, this also creates its buffers."""
+    """Return one collection's fused parameters. For a mapped table, also create its buffers."""
     plan = group_plans[0]
     rank = dist.get_rank()
     parameters = fused_parameters(optimizer, uvm_cache=plan.kernel == "fused_uvm_caching")
@@ -293,7 +295,7 @@ def _kernel_parameters(
 
 
 def _hot_share(plans: Sequence[TablePlan], rank: int) -> float:
-    """The fraction of each mapped table that `rank` keeps in memory."""
+    """Return the fraction of each mapped table that `rank` keeps in memory."""
     mapped_bytes = 0
     for plan in plans:
         if plan.kernel == "fused_mapped":

@@ -1,7 +1,8 @@
-"""Lookups for a job with one rank on CPU, straight in FBGEMM's fused kernels.
+"""Lookups for a job with one rank on CPU, which call FBGEMM's fused kernels directly.
 
-TorchRec still places the tables and builds the kernels. With nobody to exchange ids and vectors
-with, its input and output distribution would only cost more Python than a small network does.
+TorchRec still places the tables and builds the kernels. Its input and output distribution is
+skipped: one rank has nothing to exchange, and that Python code would take longer than a small
+network does.
 """
 
 from collections.abc import Mapping
@@ -39,7 +40,7 @@ class SingleRankLookup:
         ]
 
     def inputs(self, bags: Mapping[str, Bags], size: int) -> list[KernelInput]:
-        """One for each kernel. Empty bags pad every slot to `size`."""
+        """Return the input of each kernel. Empty bags pad every slot to `size`."""
         return [self._input(slots, bags, size) for slots in self._slots_of_kernel]
 
     def _input(self, slots: list[Slot], bags: Mapping[str, Bags], size: int) -> KernelInput:
@@ -57,7 +58,7 @@ class SingleRankLookup:
         return KernelInput(torch.from_numpy(ids), torch.from_numpy(offsets), weights)
 
     def look_up(self, inputs: list[KernelInput]) -> dict[str, Tensor]:
-        """Each slot's sums, [size, dim]."""
+        """Return each slot's sums, [size, dim]."""
         sums = {}
         for kernel, slots, batch in zip(self._kernels, self._slots_of_kernel, inputs, strict=True):
             pooled = kernel(batch.ids, batch.offsets, batch.weights)

@@ -27,7 +27,10 @@ WEIGHTS_PART = 0
 
 @dataclass(frozen=True)
 class TablePiece:
-    """Of a table, `rows` rows `stride` apart from `first`, and `columns` columns from `column`."""
+    """A part of a table: rows `first + i * stride` for i < `rows`, in a range of columns.
+
+    The range starts at `column` and is `columns` wide.
+    """
 
     table: str
     first: int
@@ -58,21 +61,21 @@ class TablePiece:
         }
 
     def tensor_name(self, part: int) -> str:
-        """Part 0 is the weights; the optimizer's state tensors follow."""
+        """Return a part's name in the file. Part 0 is the weights; optimizer states follow."""
         return f"{part}/{self.first}/{self.column}/{self.table}"
 
     def row_numbers(self, chunk: slice) -> np.ndarray:
-        """The numbers in the whole table of these rows of the piece."""
+        """Return the table's row numbers for a slice of this piece's rows."""
         return self.first + self.stride * np.arange(chunk.start, chunk.stop)
 
 
 @dataclass(frozen=True)
 class LocalShard:
-    """A piece as it lies in this worker's kernel. Writing to `parts` changes the table."""
+    """A piece of a table in this worker's kernel. Writing to `parts` changes the table."""
 
     piece: TablePiece
     parts: list[torch.Tensor]  # [rows, columns], or [rows] for state kept per row
-    replica: bool = False  # of a data-parallel table, which every worker holds
+    replica: bool = False  # True for a data-parallel table, which every worker holds
 
     @property
     def weights(self) -> torch.Tensor:
@@ -102,7 +105,7 @@ class StoredWeights:
     """Tables as pieces in files, known to cover each table exactly once."""
 
     def __init__(self, paths: Iterable[Path], shapes: Mapping[str, tuple[int, int]]) -> None:
-        """`shapes` gives the rows and columns that each table must have."""
+        """Open the files, and check that they cover `shapes`: each table's rows and columns."""
         self._shapes = shapes
         self._pieces: dict[str, list[tuple[TablePiece, TensorFile]]] = {
             table: [] for table in shapes
@@ -119,7 +122,7 @@ class StoredWeights:
                 raise IncompleteWeightsError(f"a part of the table {table!r} is missing")
 
     def read(self, wanted: TablePiece, part: int, rows: np.ndarray) -> np.ndarray:
-        """These rows of a part of the table, over the columns of `wanted`.
+        """Read these rows of the weights or of an optimizer state, over the columns of `wanted`.
 
         The result is fp32 [rows, wanted.columns], or [rows] for state that is kept per row.
         """
@@ -169,7 +172,7 @@ class StoredWeights:
 
 
 def _tiles_table(pieces: Sequence[TablePiece], rows: int, columns: int) -> bool:
-    """Whether the pieces' sizes add up to the table's, and no two start at the same place."""
+    """Return whether the pieces' sizes add up to the table's, and no two have the same start."""
     corners = {(piece.first, piece.column) for piece in pieces}
     values = sum(piece.rows * piece.columns for piece in pieces)
     return len(corners) == len(pieces) and values == rows * columns
