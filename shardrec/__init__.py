@@ -66,7 +66,10 @@ def __dir__() -> list[str]:
 
 
 def _require_own_packages() -> None:
-    """Our packages have common names, and Python looks in a script's own folder first."""
+    """Raise ImportError if another module shadows one of shardrec's packages.
+
+    The packages have common names, and Python looks in a script's own folder first.
+    """
     root = Path(__file__).resolve().parent.parent
     for name in ("embeddings", "recommender", "service", "training"):
         found = find_spec(name)

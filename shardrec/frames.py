@@ -1,4 +1,4 @@
-"""Reads a data frame of pandas, Polars or Arrow, for training and for scoring alike."""
+"""Converts a pandas, Polars or Arrow data frame to an Arrow table, for training and scoring."""
 
 from collections import Counter
 from typing import Any
@@ -13,12 +13,12 @@ def is_frame(value: object) -> bool:
 
 
 def as_table(frame: Any, field: str) -> pa.Table:
-    """`field` is what an error calls the frame."""
+    """Convert a data frame to an Arrow table. `field` names the frame in error messages."""
     library = type(frame).__module__.partition(".")[0]
     try:
         if library == "pandas":
             table = _from_pandas(frame, field)
-        elif library == "polars":  # its stream has categories of a kind that Parquet cannot take
+        elif library == "polars":  # its Arrow stream has categorical types that Parquet rejects
             table = frame.lazy().collect().to_arrow()
         else:
             table = pa.table(frame)
@@ -30,7 +30,10 @@ def as_table(frame: Any, field: str) -> pa.Table:
 
 
 def _from_pandas(frame: Any, field: str) -> pa.Table:
-    """A named index is a column. Bins become text, and so does a mix such as 7 and "A7"."""
+    """Convert a pandas frame, in which a named index becomes a column.
+
+    Intervals and periods become text, and so does a column of mixed values such as 7 and "A7".
+    """
     is_column = [name is not None and name not in frame.columns for name in frame.index.names]
     frame = frame.reset_index(drop=not all(is_column)).rename(columns=str)
     for name, count in Counter(frame.columns).items():

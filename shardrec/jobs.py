@@ -25,8 +25,8 @@ from shardrec_client.encoding import as_plain
 def train(job: Mapping[str, Any] | str | PathLike[str], data: Any = None) -> Result:
     """Run a job on this machine, show its progress, and return the new version's result.
 
-    `job` is a job file or its path. `data` takes the place of its `data.train`. A data frame of
-    pandas, Polars or Arrow may stand wherever a job has a path, as in a join.
+    `job` is a dict or the path of a job file. `data` replaces its `data.train`. A pandas, Polars or
+    Arrow data frame may be given wherever a job has a path, such as in a join.
     """
     if problem := fbgemm_problem():
         raise ShardrecError(problem)
@@ -43,7 +43,7 @@ def train(job: Mapping[str, Any] | str | PathLike[str], data: Any = None) -> Res
         job = {**job, "data": {**section, "train": Path(data).absolute() if is_path else data}}
 
     backend = LocalBackend()
-    # Only its first stage reads these, so a job that is stopped later can still be resumed.
+    # Only the job's first stage reads these files, so a job stopped after it can still be resumed.
     with tempfile.TemporaryDirectory(prefix="shardrec-frames-") as frames:
         try:
             submitted = backend.submit(parse_job(_with_files(job, Path(frames), "")), folder)
@@ -73,7 +73,7 @@ def _with_files(value: Any, folder: Path, field: str) -> Any:
         return [_with_files(each, folder, f"{field}[{n}]") for n, each in enumerate(value)]
     if not is_frame(value):
         return fspath(value) if isinstance(value, PathLike) else as_plain(value)
-    # The name is what a message about one of its rows will call it.
+    # Name the file after the job's key, because messages about its rows show the file name.
     name = "".join(each if each.isalnum() else "-" for each in field).replace("--", "-")
     path = folder / f"{name}.parquet"
     pq.write_table(as_table(value, field), path)
@@ -81,7 +81,7 @@ def _with_files(value: Any, folder: Path, field: str) -> Any:
 
 
 def _notebook_display() -> Callable[[Job], None] | None:
-    """In a notebook, return what redraws one progress bar under the cell."""
+    """Return a callback that redraws a progress bar under the cell, or None outside a notebook."""
     shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
     if not hasattr(shell, "kernel"):
         return None

@@ -1,4 +1,4 @@
-"""`shardrec.load`: a version in this process, with the verbs of the REST API."""
+"""`shardrec.load`: serves a version in this process, with a method for each inference route."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -31,15 +31,15 @@ Answer = Callable[[ListCall, Predictor | None], Recommendation]
 
 
 def load(name: str, version: int | None = None) -> "Model":
-    """Open a model's live version, or another, from the home that the command line uses."""
+    """Load a model's live version, or `version`, from the home that the command line uses."""
     return Model(name, version)
 
 
 class Model:
     """A version with its live data and its scenarios, as they were when it was loaded.
 
-    Each method takes the keys of the route of its name, and returns that route's reply. No list
-    is counted in the online results, so none has a `list` id.
+    Each method takes the request keys of the REST route of the same name, and returns that route's
+    reply. Lists are not counted in the online results, so their `list` id is empty.
     """
 
     def __init__(self, name: str, version: int | None = None) -> None:
@@ -66,7 +66,7 @@ class Model:
         return self._reply(whole.as_json())
 
     def explain(self, rows: Any, *, context: inputs.Row | None = None) -> replies.Explained:
-        """Return each feature's share of each row's score."""
+        """Return each feature's contribution to each row's score."""
         body = _body(bodies.Explain, rows=_plain_rows(rows), context=context)
         return self._reply(vars(explain(self._loaded.predictor, body.rows, body.context)))
 
@@ -78,7 +78,7 @@ class Model:
         weights: Sequence[Sequence[float]] | None = None,
         pooling: Literal["sum", "mean"] | None = None,
     ) -> replies.LookedUp:
-        """Pool a feature's table rows, one vector a bag."""
+        """Pool a feature's embeddings into one vector per bag."""
         body = _body(bodies.Lookup, feature=feature, bags=bags, weights=weights, pooling=pooling)
         found = look_up(self._loaded.served, body.feature, body.bags, body.weights, body.pooling)
         return self._reply(as_plain({"vectors": found.vectors, "found": found.found}))
@@ -88,31 +88,31 @@ class Model:
         return self._list("recommend", _body(list_bodies.Recommend, **request))
 
     def similar(self, item: inputs.Id, **request: Unpack[inputs.Selection]) -> replies.Recommended:
-        """Return the items most like one."""
+        """Return the items that are most similar to `item`."""
         return self._list("similar", _body(list_bodies.Similar, item=item, **request))
 
     def together(
         self, items: Sequence[inputs.Id], **request: Unpack[inputs.Selection]
     ) -> replies.Recommended:
-        """Return what goes in a basket with these items."""
+        """Return the items that go in a basket with `items`."""
         return self._list("together", _body(list_bodies.Together, items=items, **request))
 
     def popular(
         self, *, window: str | None = None, **request: Unpack[inputs.Selection]
     ) -> replies.Recommended:
-        """Return the most popular items, lately or in a window of time."""
+        """Return the most popular items, recently or in a `window` such as "7d"."""
         return self._list("popular", _body(list_bodies.Popular, window=window, **request))
 
     def search(
         self, query: str, **request: Unpack[inputs.PersonalSelection]
     ) -> replies.Recommended:
-        """Return the items that match a text, ordered for the user."""
+        """Return the items that match `query`, ranked for the user."""
         return self._list("search", _body(list_bodies.Search, query=query, **request))
 
     def page(
         self, widgets: Sequence[inputs.Widget], **viewer: Unpack[inputs.Viewer]
     ) -> replies.Widgets:
-        """Return several lists, with no item twice."""
+        """Return a list for each widget, with no item in more than one."""
         body = _body(list_bodies.Page, widgets=widgets, **viewer)
         answer = self._loaded.recommender.new_page()
         return {"widgets": [self._answer(answer, body, given_in(each)) for each in body.widgets]}
@@ -164,7 +164,7 @@ def _plain_rows(rows: Any) -> Any:
 
 
 def _renumbered(error: InputError, first_row: int) -> InputError:
-    """Make an error about a block of the rows count them from the first of all."""
+    """Return the error with `first_row` added to its row number, to count from the whole input."""
     field = re.sub(
         r"^rows\[(\d+)", lambda row: f"rows[{first_row + int(row[1])}", error.field or ""
     )

@@ -36,7 +36,7 @@ _ITEMS = 30
 
 @dataclass(frozen=True)
 class Check:
-    """One rule of a contract. Calling it raises if the class breaks the rule."""
+    """One rule of a contract. Calling it raises if the plug-in breaks the rule."""
 
     name: str
     run: Callable[[], None]
@@ -51,9 +51,9 @@ class Check:
 
 
 def contract(plugin: type, *, values: Sequence[str] = (), **options: Any) -> list[Check]:
-    """Return the checks for a class. `options` are its keys in a job file.
+    """Return the checks for a plug-in class. `options` are its keys in a job file.
 
-    A `Feature` also needs `values`: some that its column may hold.
+    A `Feature` also needs `values`, which are example values of its column.
     """
     if issubclass(plugin, Feature):
         if not values:
@@ -89,7 +89,7 @@ def _checks(rules: Sequence[Callable[..., None]], title: str, *arguments: Any) -
 
 
 class _MadeUpData:
-    """Stands in for `TrainingData`. Nobody has interacted with the last item."""
+    """A synthetic `TrainingData`. No user has interacted with the last item."""
 
     item_ids = [f"item {number}" for number in range(_ITEMS)]
 

@@ -15,7 +15,7 @@ export interface Condition {
 }
 export type Filter = (Condition | { any: Condition[] })[];
 
-/** Whom a call is for. A token has its own person, so only a key needs these. */
+/** The person that a call is for. A token already names its person, so only a key needs these. */
 export interface Person {
   user?: Id;
   visitor?: Id;
@@ -33,7 +33,7 @@ export interface ListKeys {
   items?: Id[];
   query?: string;
   history?: Id[];
-  // A token may send none of the rest. They belong in its scenario.
+  // A token may not send the keys below. Put them in its scenario.
   offset?: number;
   max_per?: Record<string, number>;
   diversity?: number;
@@ -86,17 +86,17 @@ export interface Event extends Person {
 export interface Options {
   url: string;
   model: string;
-  /** In a browser: asks your own server for a token for this visitor, and any signed-in user. */
+  /** In a browser: fetches a token from your own server for this visitor and any signed-in user. */
   token?: (visitor: string) => Promise<string>;
   /** On a server, in place of `token`. Never put a key in a page. */
   key?: string;
-  /** Keeps the visitor's id and the last clicks. `localStorage` unless given; null for memory. */
+  /** Stores the visitor's id and recent clicks. The default is `localStorage`; null for memory. */
   storage?: Pick<Storage, "getItem" | "setItem"> | null;
-  /** Is told of events that could not be sent. `console.error` unless given. */
+  /** Called with events that could not be sent. The default is `console.error`. */
   onError?: (error: unknown, events: Event[]) => void;
 }
 
-/** A refusal by the server, with the `field` at fault. */
+/** An error response from the server. `field` names the input at fault. */
 export class ShardrecError extends Error {
   status: number;
   field?: string;
@@ -112,22 +112,22 @@ export class Client {
   together(items: Id[], request?: ListRequest): Promise<List>;
   popular(request?: ListRequest): Promise<List>;
   search(query: string, request?: ListRequest): Promise<List>;
-  /** A list for each widget, with no item twice. */
+  /** Returns a list for each widget, with no item in more than one. */
   page(widgets: Widget[], person?: Person): Promise<List[]>;
 
-  /** Queues an event. It credits the list in which its item was clicked within the last day. */
+  /** Queues an event. It is attributed to any list where its item was clicked in the last day. */
   track(event: Event): void;
-  /** Queues an impression for each of a list's items. `from` items were on earlier pages. */
+  /** Queues an impression for each item of a list. `from` counts the items on earlier pages. */
   shown(list: List, more?: Person & { from?: number }): void;
   /** Queues a click on one of a list's items. */
   clicked(list: List, item: Id, more?: Person & { from?: number }): void;
-  /** Sends the queue now. It rejects if any event still waits. */
+  /** Sends the queued events now. It rejects if any remain queued for a retry. */
   flush(): Promise<void>;
 
-  /** Joins a visitor's history to an account. In a browser, `token` must know of it by now. */
+  /** Merges a visitor's history into an account. In a browser, `token` must already name `user`. */
   signIn(user: Id, visitor?: Id): Promise<void>;
-  /** Becomes a new visitor, so that the next person on this device starts afresh. */
+  /** Starts a new visitor, so that the next person on this device has no history. */
   signOut(): Promise<void>;
-  /** With a key: makes a token for one person's browser. */
+  /** Creates a token for one person's browser. It needs a client with a key. */
   createToken(person: Person & { seconds?: number }): Promise<string>;
 }

@@ -24,13 +24,16 @@ export class ShardrecError extends Error {
   }
 }
 
-/** `crypto.randomUUID` exists only on HTTPS pages. */
+/** Returns 32 random hex digits. `crypto.randomUUID` exists only on HTTPS pages. */
 function randomId() {
   const bytes = crypto.getRandomValues(new Uint8Array(16));
   return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }
 
-/** Unlike its expiry, this needs no clock in common with the server. @param {string} token */
+/**
+ * Returns a token's lifetime. Unlike its expiry time, that does not depend on the browser's clock.
+ * @param {string} token
+ */
 function lifetimeMs(token) {
   const claims = JSON.parse(atob(token.split(".")[1].replaceAll("-", "+").replaceAll("_", "/")));
   return 1000 * claims.seconds;
@@ -50,7 +53,7 @@ function storageOf(options) {
   }
 }
 
-/** One person's calls and queued events. A sign-out starts another, so the two never mix. */
+/** One person's calls and queued events. A sign-out starts a new session, so people never mix. */
 class Session {
   /** @type {Event[]} */
   #queue = [];
@@ -76,7 +79,7 @@ class Session {
     this.#token = this.#renewal = undefined;
   }
 
-  /** A token that is at hand is returned at once, because a closing page cannot wait. */
+  /** Returns the key or a token. A cached token is not a promise: a closing page cannot wait. */
   #credential() {
     const { token, key } = this.options;
     if (!token) return key;
@@ -128,7 +131,7 @@ class Session {
     Promise.resolve(this.#credential()).catch(() => {});
   }
 
-  /** After a failure the timer alone sends, or a busy page would use up the attempts at once. */
+  /** Flushes, but leaves retries to the timer. A busy page would use up the attempts at once. */
   async flushUnlessFailing() {
     if (!this.#failures) await this.flush().catch(() => {});
   }
@@ -149,7 +152,10 @@ class Session {
     await Promise.all(this.#sending);
   }
 
-  /** Each event has an id, so a retry cannot count it twice. @param {Event[]} events */
+  /**
+   * Sends one batch. Each event has an id, so a retry cannot count it twice.
+   * @param {Event[]} events
+   */
   async #send(events) {
     try {
       await this.post(`${this.modelPath}/events`, { events });
@@ -157,7 +163,7 @@ class Session {
     } catch (error) {
       const named = error instanceof ShardrecError && error.field?.match(/^events\[(\d+)]/);
       if (named) {
-        // The server refuses a whole batch for one bad event. The others go again.
+        // The server refuses a whole batch for one bad event. Report that one and resend the rest.
         this.#report(error, events.splice(Number(named[1]), 1));
         if (events.length) await this.#send(events);
       } else if (!mayRetry(error) || this.#failures >= MOST_ATTEMPTS) {
@@ -247,7 +253,7 @@ export class Client {
   clicked({ items, list }, item, { from = 0, ...person } = {}) {
     const position = from + 1 + items.findIndex(({ id }) => id === String(item));
     this.track({ ...person, type: "click", item, list, position });
-    if (!this.#options.token) return; // a server's client has many people's clicks
+    if (!this.#options.token) return; // a server-side client mixes many people's clicks
     const clicks = [{ item: String(item), list, at: Date.now() }, ...this.#clicks()];
     this.#write("clicks", JSON.stringify(clicks.slice(0, REMEMBERED_CLICKS)));
   }
@@ -277,14 +283,17 @@ export class Client {
     return (await this.#session.post("tokens", { model: this.#options.model, ...person })).token;
   }
 
-  /** Queued events go first, so that they count. @param {string} verb @param {object} request */
+  /**
+   * Requests a list. In a browser, queued events are sent first, so that the list reflects them.
+   * @param {string} verb @param {object} request
+   */
   async #ask(verb, request) {
     const session = this.#current();
     if (this.#options.token) await session.flushUnlessFailing();
     return session.post(`${session.modelPath}/${verb}`, request);
   }
 
-  /** Another tab may have signed out. Its new visitor is then this tab's too. */
+  /** Returns the session, switching to the new visitor if another tab has signed out. */
   #current() {
     const visitor = this.#read("visitor");
     if (this.#session.isOver()) this.#session = this.#newSession(visitor);
@@ -316,7 +325,7 @@ export class Client {
     try {
       this.#storage?.setItem(`shardrec.${name}`, value);
     } catch {
-      this.#storage = null; // it is full
+      this.#storage = null; // the storage is full, so use memory only
     }
   }
 }

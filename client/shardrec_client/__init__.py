@@ -1,6 +1,6 @@
 """A client for a shardrec server. These names are public: none may be renamed or removed.
 
-So are the methods of the clients, and the types in `inputs` and `replies`.
+The methods of the clients, and the types in `inputs` and `replies`, are public too.
 """
 
 from shardrec_client import inputs, replies

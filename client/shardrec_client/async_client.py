@@ -21,7 +21,7 @@ from shardrec_client.waiting import POLL_SECONDS, JobWait
 
 
 class AsyncClient(Routes):
-    """`Client`, with methods to be awaited. `http_options` go to `httpx.AsyncClient`."""
+    """The asyncio version of `Client`. `http_options` are passed to `httpx.AsyncClient`."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class AsyncClient(Routes):
         await self.close()
 
     async def close(self) -> None:
-        """Also closes its batchers, and so may raise `UnsentEventsError`."""
+        """Close the client and its batchers. Closing a batcher may raise `UnsentEventsError`."""
         async with AsyncExitStack() as closing:
             closing.push_async_callback(self._http.aclose)
             for batcher in self._batchers:
@@ -57,7 +57,11 @@ class AsyncClient(Routes):
         timeout: float | None = None,
         on_progress: Callable[[Job], object] | None = None,
     ) -> Job:
-        """The job, once it has succeeded. Raises `JobFailedError`, or at `timeout` TimeoutError."""
+        """Wait until the job succeeds, and return it.
+
+        Raise `JobFailedError` if it fails or is cancelled, and TimeoutError after `timeout`
+        seconds.
+        """
         waiting = JobWait(job, timeout)
         while True:
             try:
@@ -80,7 +84,7 @@ class AsyncClient(Routes):
         seconds: float = 0.5,
         on_refused: OnRefused = log_refused,
     ) -> "AsyncEventBatcher":
-        """It sends events in the background: every `seconds`, or once a batch is full."""
+        """Return a batcher that sends events in the background, every `seconds` or full batch."""
         batcher = AsyncEventBatcher(self, model, EventQueue(batch_size, seconds, on_refused))
         self._batchers.add(batcher)
         return batcher
@@ -128,7 +132,7 @@ async def _blocks(file: IO[bytes]) -> AsyncIterator[bytes]:
 
 
 class AsyncEventBatcher:
-    """Sends one model's events from a task. While the server is away, they wait in memory."""
+    """Sends one model's events from a task. While the server is unavailable, they stay queued."""
 
     def __init__(self, client: AsyncClient, model: str, queue: EventQueue) -> None:
         self._client = client
@@ -145,7 +149,7 @@ class AsyncEventBatcher:
         await self.close()
 
     async def add(self, **event: Unpack[Event]) -> None:
-        """Returns at once. But with 100,000 waiting it flushes first, and so may raise."""
+        """Queue an event without blocking. If 100,000 are waiting, flush first, which may raise."""
         if self._queue.is_full:
             await self.flush()
         self._queue.add(event)
@@ -155,7 +159,7 @@ class AsyncEventBatcher:
             self._wake.set()
 
     async def flush(self) -> None:
-        """Sends what has been added so far. If that raises, the events are still kept."""
+        """Send the events added so far. If that raises, the unsent events stay queued."""
         async with self._sending:
             left = len(self._queue)
             while left > 0:
@@ -168,7 +172,7 @@ class AsyncEventBatcher:
                     left -= self._queue.confirm(batch)
 
     async def close(self) -> None:
-        """Sends the rest, or raises `UnsentEventsError` with it."""
+        """Send the remaining events, or raise `UnsentEventsError`, which holds them."""
         self._queue.is_closed = True
         self._wake.set()
         if self._task:

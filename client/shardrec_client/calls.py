@@ -1,4 +1,4 @@
-"""A call as data, and `route`, which makes one description serve both clients."""
+"""`Call` describes a request, and `route` makes it a method of the sync and async clients."""
 
 from __future__ import annotations
 
@@ -23,20 +23,20 @@ class Call(Generic[Reply]):
     path: str
     body: object = None
     query: Mapping[str, Any] = field(default_factory=dict)
-    """A value of None is left out."""
+    """The query parameters. Those that are None are left out."""
     headers: Mapping[str, str] = field(default_factory=dict)
     open_file: Callable[[], IO[bytes]] | None = None
-    """In place of `body`. Each attempt opens it anew."""
+    """Opens a file to send in place of `body`. Each attempt opens it again."""
     save_to: Path | None = None
     """The file for a reply that may be too large for memory."""
     is_repeatable: bool = False
-    """Whether carrying it out twice does no more than once. Every GET is."""
+    """Whether the request is idempotent, and so safe to retry. Every GET counts as such."""
     is_slow: bool = False
     """Whether the server reads data or loads a model before it answers."""
 
     @cached_property
     def encoded_body(self) -> bytes:
-        """Kept for a retry, by when an iterator in the body would be used up."""
+        """The body as JSON. It is cached because an iterator in the body cannot be read twice."""
         return as_json(self.body)
 
 
@@ -83,7 +83,11 @@ class route(Generic[Arguments, Reply]):
 
 
 def path_of(*parts: object) -> str:
-    """Under /v1. Each part stays one part, whatever it holds: httpx would resolve a bare `..`."""
+    """Join the parts into a path under /v1.
+
+    Each part is escaped so that it stays one segment. That includes dots, since httpx would resolve
+    a bare `..`.
+    """
     escaped = [quote(str(part), safe="").replace(".", "%2E") for part in parts]
     if not all(escaped):
         raise ValueError("A name or an id is empty.")

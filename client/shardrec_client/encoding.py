@@ -1,4 +1,4 @@
-"""Turns what an application's database or data frame hands it into JSON."""
+"""Converts values from an application's database or data frames to JSON."""
 
 import json
 import math
@@ -8,17 +8,17 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-_MISSING_TYPES = ("NAType", "NaTType")  # pandas', which is not imported
+_MISSING_TYPES = ("NAType", "NaTType")  # pandas' types, by name so as not to import it
 
 
 def as_json(body: object) -> bytes:
-    """Raises a ValueError for infinity, and for text that UTF-8 cannot hold."""
+    """Encode `body` as JSON. Raise ValueError for infinity and for text that UTF-8 cannot hold."""
     text = json.dumps(as_plain(body), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     return text.encode()
 
 
 def as_plain(value: Any) -> Any:
-    """Made of JSON's own types. A missing value is None, and a data frame is a list of rows."""
+    """Convert to JSON types. A missing value becomes None, and a data frame a list of rows."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
@@ -36,9 +36,9 @@ def as_plain(value: Any) -> Any:
 
 def _from_collection(value: Any) -> Any:
     kind = type(value)
-    if hasattr(kind, "to_dicts"):  # a frame of Polars
+    if hasattr(kind, "to_dicts"):  # a Polars frame
         return as_plain(value.to_dicts())
-    if hasattr(kind, "columns") and hasattr(kind, "to_dict"):  # a frame of pandas
+    if hasattr(kind, "columns") and hasattr(kind, "to_dict"):  # a pandas frame
         return as_plain(value.to_dict("records"))
     if hasattr(kind, "tolist"):  # NumPy's arrays and numbers
         return as_plain(value.tolist())

@@ -1,4 +1,4 @@
-"""What a call raises. Each keeps its arguments in `args`, so that a task queue can pickle it."""
+"""The client's errors. Each keeps its arguments in `args`, so that a task queue can pickle it."""
 
 from shardrec_client.inputs import Event
 from shardrec_client.replies import Job
@@ -12,14 +12,14 @@ class ShardrecError(Exception):
 
 
 class UnreachableError(ShardrecError):
-    """No reply came in time, or one came from something else, such as a proxy.
+    """No reply came in time, or the reply was not from shardrec but, for example, from a proxy.
 
     The server may or may not have done what was asked.
     """
 
 
 class ProblemError(ShardrecError):
-    """The server's RFC 9457 problem. `field` names the input at fault, if one is."""
+    """An RFC 9457 error response from the server. `field` names the input at fault, if any."""
 
     def __init__(self, detail: str, status: int, field: str | None, request_id: str | None) -> None:
         super().__init__(detail, status, field, request_id)
@@ -34,7 +34,7 @@ class InvalidRequestError(ProblemError):
 
 
 class AccessError(ProblemError):
-    """401 or 403: the key is missing or wrong, or does not open this route."""
+    """401 or 403: the key is missing or wrong, or does not allow this route."""
 
 
 class NotFoundError(ProblemError):
@@ -56,7 +56,7 @@ class JobFailedError(ShardrecError):
 class UnsentEventsError(ShardrecError):
     """A batcher has closed with `events` that the server has not confirmed.
 
-    They have ids, so sending them again counts none twice.
+    Each event has an id, so they can be sent again without being counted twice.
     """
 
     def __init__(self, message: str, events: list[Event]) -> None:

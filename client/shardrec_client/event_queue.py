@@ -28,12 +28,15 @@ def log_refused(event: Event, error: InvalidRequestError) -> None:
 
 
 def has_id(event: Mapping[str, object]) -> bool:
-    """The server takes a blank one for none."""
+    """Return whether the event has an id. The server treats a blank id as none."""
     return event.get("id") is not None and bool(str(event["id"]).strip())
 
 
 class EventQueue:
-    """Any thread may `add`. One at a time takes batches, which stay here until they are settled."""
+    """A queue of unconfirmed events. Any thread may `add`, but only one at a time may send.
+
+    A batch stays in the queue until the server has accepted or refused its events.
+    """
 
     def __init__(self, batch_size: int, seconds: float, on_refused: OnRefused) -> None:
         if not 1 <= batch_size <= MAX_BATCH:
@@ -44,7 +47,7 @@ class EventQueue:
         self._batch_size = batch_size
         self._on_refused = on_refused
         self._waiting: deque[bytes] = deque()
-        """As JSON, so that a value which cannot be sent fails in the caller's `add`."""
+        """The events as JSON, so that a value which cannot be sent fails in the caller's `add`."""
         self._has_failed = False
         self.is_closed = False
 
@@ -57,11 +60,15 @@ class EventQueue:
 
     @property
     def is_due(self) -> bool:
-        """Whether a batch should go before its time. After a failure none does."""
+        """Whether a full batch should be sent ahead of the timer. After a failure it is not."""
         return len(self) >= self._batch_size and not self._has_failed
 
     def add(self, event: Event) -> None:
-        """An id makes it safe to send twice, and a time keeps a delay from moving it."""
+        """Queue an event, with a default id and time.
+
+        The id makes it safe to send twice. The time keeps a delay in sending from changing when the
+        event is recorded to have happened.
+        """
         if self.is_closed:
             raise RuntimeError("The batcher is closed.")
         given = without_none(**as_plain(event))
@@ -86,14 +93,18 @@ class EventQueue:
         return batch
 
     def confirm(self, batch: list[Event]) -> int:
-        """Returns how many have left the queue, as does the next one."""
+        """Remove a batch that the server has accepted. Return the number of events removed."""
         self._has_failed = False
         for _ in batch:
             self._waiting.popleft()
         return len(batch)
 
     def leave_out(self, batch: list[Event], error: InvalidRequestError) -> int:
-        """The server takes all or none, so the event that it names goes and the others stay."""
+        """Remove the event that `error` names, pass it to `on_refused`, and return 1.
+
+        The server accepts all of a batch or none, so the other events stay queued. If `error` names
+        no event, raise it.
+        """
         named = re.match(r"events\[(\d+)\]", error.field or "")
         if named is None:
             raise error

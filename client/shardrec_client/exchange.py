@@ -32,7 +32,11 @@ Outcome = httpx.Response | httpx.RequestError
 
 
 def http_settings(url: str, key: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    """The server compares a key as UTF-8, and httpx would take only ASCII."""
+    """Return the arguments for an httpx client.
+
+    The key is sent as UTF-8 bytes: the server compares it so, and httpx accepts only ASCII in a
+    str.
+    """
     key = (key or "").strip()
     if not key.isprintable():  # httpx's own error would quote the key
         raise ValueError("The key has a line break or another control character.")
@@ -53,7 +57,7 @@ def build_request(
     file: IO[bytes] | None = None,
     blocks: Iterator[bytes] | AsyncIterator[bytes] | None = None,
 ) -> httpx.Request:
-    """An upload gives its `file`, and the `blocks` that read it."""
+    """Build the httpx request. For an upload, pass the `file` and the `blocks` that read it."""
     headers = dict(call.headers)
     content: Any = blocks
     if file is not None:
@@ -78,9 +82,10 @@ def is_archive(response: httpx.Response) -> bool:
 
 
 def pause_before_retry(call: Call[Any], outcome: Outcome, attempt: int) -> float | None:
-    """In seconds: exponential backoff with jitter. None if the call must not be sent again.
+    """Return the seconds to wait before a retry, or None if the call must not be sent again.
 
-    A call that has timed out is not: its caller has waited enough, and the server is busy.
+    The pause is exponential backoff with jitter. A call that has timed out is not retried: its
+    caller has waited long enough, and the server is busy.
     """
     is_repeatable = call.is_repeatable or call.method == "GET"
     pause = _FIRST_PAUSE_SECONDS * 2**attempt * random.uniform(0.5, 1)
@@ -97,7 +102,7 @@ def pause_before_retry(call: Call[Any], outcome: Outcome, attempt: int) -> float
 
 
 def reply_of(outcome: Outcome, url: httpx.URL) -> Any:
-    """JSON as it is parsed, text as text, and None for no content. Raises for anything else."""
+    """Return the parsed JSON, the text, or None for no content. Raise for any other outcome."""
     if isinstance(outcome, httpx.RequestError):
         is_late = isinstance(outcome, httpx.TimeoutException)
         cause = "it did not answer in time" if is_late else str(outcome).rstrip(".")
@@ -119,10 +124,10 @@ def reply_of(outcome: Outcome, url: httpx.URL) -> Any:
             request_id = outcome.headers.get("x-request-id")
             raise error(problem["detail"], status, problem.get("field"), request_id)
     except (ValueError, KeyError, TypeError):
-        pass  # a gateway's own kind of JSON
+        pass  # JSON in another format, as from a gateway
     raise errors.UnreachableError(f"{_shown(url)} answered {status}, and not as shardrec does.")
 
 
 def _shown(url: httpx.URL) -> str:
-    """Without any password."""
+    """Return the URL for a message, without any user name or password."""
     return str(url.copy_with(userinfo=b"")).rstrip("/")

@@ -1,4 +1,4 @@
-"""The types of what is sent. They are plain dicts, with the keys of the REST API."""
+"""The types of requests. They are plain dicts, with the keys of the REST API."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -50,14 +50,14 @@ class Boost(TypedDict):
 
 
 class Pin(TypedDict):
-    """Puts an item in a fixed place, counted from 1."""
+    """Puts an item at a fixed position, counted from 1."""
 
     id: Id
     position: int
 
 
 class FrequencyCap(TypedDict):
-    """Rests an item that the user has ignored `views` times within `per`, such as "24h"."""
+    """Leaves out an item that the user has ignored `views` times within `per`, such as "24h"."""
 
     views: int
     per: str
@@ -87,7 +87,7 @@ class _Personal(TypedDict, total=False):
 
 
 class Viewer(TypedDict, total=False):
-    """Whom lists are for."""
+    """The person that a list is for."""
 
     user: Id | None
     visitor: Id | None
@@ -95,18 +95,18 @@ class Viewer(TypedDict, total=False):
 
 
 class Selection(_Rules, Viewer, total=False):
-    """What every list takes: which items may be returned, their order, and what to say of each."""
+    """The options of every list: which items may be returned, their order, and their fields."""
 
     scenario: str
     cursor: str | None
 
 
 class PersonalSelection(Selection, _Personal, total=False):
-    """What `search` takes beside its query."""
+    """The options of `search`, apart from its query."""
 
 
 class Recommend(PersonalSelection, total=False):
-    """What `recommend` takes."""
+    """The options of `recommend`."""
 
     rerank: str
     objective: Mapping[str, float]
@@ -143,7 +143,7 @@ class ExportSettings(TypedDict, total=False):
 
 
 class Event(TypedDict):
-    """A user has had an item. One whose `id` the server has already is left out."""
+    """A user's interaction with an item. The server ignores one whose `id` it already has."""
 
     user: NotRequired[Id | None]
     visitor: NotRequired[Id | None]
@@ -159,7 +159,7 @@ class Event(TypedDict):
 
 
 class ItemChange(TypedDict):
-    """Adds an item, or changes what is named of it."""
+    """Adds an item, or changes the given attributes of an existing one."""
 
     id: Id
     hidden: NotRequired[bool]

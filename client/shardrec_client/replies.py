@@ -1,4 +1,4 @@
-"""The types of what comes back. They are plain dicts, named as in the server's OpenAPI document.
+"""The types of replies. They are plain dicts, named as in the server's OpenAPI document.
 
 That document describes each key, and the parts of a report that are typed here as `Report`.
 """
@@ -28,7 +28,7 @@ class Item(TypedDict):
 
 
 class Recommended(TypedDict):
-    """Items, best first. With `fallback`, popular items stand in for an unknown user or item."""
+    """Items, best first. `fallback` marks popular items, given for an unknown user or item."""
 
     version: int
     items: list[Item]
@@ -60,7 +60,7 @@ class AudienceMember(TypedDict):
 
 
 class FoundAudience(TypedDict):
-    """Users, the likeliest first."""
+    """The users who are most likely to want some items, best first."""
 
     version: int
     users: list[AudienceMember]
@@ -68,7 +68,7 @@ class FoundAudience(TypedDict):
 
 
 class StoredKey(TypedDict):
-    """What a key allows. None stands for no limit."""
+    """The permissions of a key. None means no limit."""
 
     id: str
     created: str
@@ -80,7 +80,7 @@ class StoredKey(TypedDict):
 
 
 class CreatedKey(StoredKey):
-    """With the key itself, which is shown only once."""
+    """A new key's permissions and its secret `key`, which is shown only once."""
 
     key: str
 
@@ -92,7 +92,7 @@ class Keys(TypedDict):
 
 
 class Token(TypedDict):
-    """For one person's browser."""
+    """A token for one person's browser."""
 
     token: str
 
@@ -136,13 +136,13 @@ class EventsAccepted(TypedDict):
 
 
 class SegmentAccepted(EventsAccepted):
-    """With the number of calls that name neither a product nor a sign-in."""
+    """The reply to a Segment payload. `ignored` counts the calls with no product and no sign-in."""
 
     ignored: int
 
 
 class ChangesAccepted(TypedDict):
-    """How many changes were stored, and the names in them that are no column yet."""
+    """The number of changes stored, and the field names and items in them that are new."""
 
     accepted: int
     new_fields: list[str]
@@ -161,7 +161,7 @@ class ItemDetails(TypedDict):
 
 
 class ShownItem(ItemDetails):
-    """The same, with the version that serves it."""
+    """An item, with the version that serves it."""
 
     version: int
 
@@ -229,7 +229,7 @@ class UserEverywhere(TypedDict):
 
 
 class FolderEntry(TypedDict):
-    """A file, or a folder, which has no `bytes`."""
+    """A file or a folder. A folder's `bytes` is None."""
 
     path: str
     bytes: int | None
@@ -263,13 +263,13 @@ class TablePreview(TypedDict):
 
 
 class Sampled(TypedDict):
-    """The log, and then each side table."""
+    """Previews of the log and then of each side table."""
 
     tables: list[TablePreview]
 
 
 class ConvertedJob(TypedDict):
-    """A job file, as YAML and as what `submit` takes."""
+    """A job file, as YAML text and as the dict that `submit` takes."""
 
     text: str
     job: dict[str, Any]
@@ -373,7 +373,7 @@ class Jobs(TypedDict):
 
 
 class Split(TypedDict):
-    """A split of a model's users. The keys of `shares` are versions, as text."""
+    """A traffic split of a model's users. The keys of `shares` are version numbers, as text."""
 
     id: int
     shares: dict[str, float]
@@ -409,13 +409,13 @@ class Models(TypedDict):
 
 
 class ModelSummaries(TypedDict):
-    """Every model, in short."""
+    """A summary of every model."""
 
     models: list[ModelSummary]
 
 
 class Traffic(TypedDict):
-    """Which versions answer. With no split, the live one has a share of 1."""
+    """The versions that serve requests. With no split, the live one has a share of 1."""
 
     live: int | None
     shares: dict[str, float]
@@ -425,7 +425,7 @@ class Traffic(TypedDict):
 
 
 class OnlineResults(TypedDict):
-    """What each version has served, and what came of it."""
+    """The lists that each version has served, and the events that followed them."""
 
     name: str
     split: Split | None
@@ -439,7 +439,7 @@ class OnlineResults(TypedDict):
 
 
 class Schedule(TypedDict):
-    """A job and its times."""
+    """A job that runs on a cron schedule."""
 
     cron: str
     timezone: str
@@ -452,7 +452,7 @@ class Schedule(TypedDict):
 
 
 class DriftReport(TypedDict):
-    """How far the rows that were scored lately differ from the training rows."""
+    """How far the recently scored rows differ from the training rows."""
 
     version: int
     features: dict[str, float]

@@ -20,20 +20,23 @@ def _inference(model: str, verb: str, version: int | None, body: Mapping[str, An
 
 
 class InferenceRoutes:
-    """Lists and scores. Without `version`, the live one answers, or the user's in a split."""
+    """Routes for lists and scores.
+
+    Without `version`, the live version answers, or in a traffic split the user's version.
+    """
 
     @route
     def recommend(
         self, model: str, *, version: int | None = None, **request: Unpack[inputs.Recommend]
     ) -> Call[replies.Recommended]:
-        """The best items for a `user`, or for a visitor with only a `history`."""
+        """Return the best items for a `user`, or for a visitor with only a `history`."""
         return _inference(model, "recommend", version, request)
 
     @route
     def similar(
         self, model: str, item: Id, *, version: int | None = None, **rest: Unpack[inputs.Selection]
     ) -> Call[replies.Recommended]:
-        """The items most like one."""
+        """Return the items that are most similar to `item`."""
         return _inference(model, "similar", version, {"item": item, **rest})
 
     @route
@@ -45,7 +48,7 @@ class InferenceRoutes:
         version: int | None = None,
         **rest: Unpack[inputs.Selection],
     ) -> Call[replies.Recommended]:
-        """What goes in a basket with these items."""
+        """Return the items that go in a basket with `items`."""
         return _inference(model, "together", version, {"items": items, **rest})
 
     @route
@@ -57,7 +60,7 @@ class InferenceRoutes:
         version: int | None = None,
         **rest: Unpack[inputs.Selection],
     ) -> Call[replies.Recommended]:
-        """The items that people have had most, lately or in a `window` such as 7d."""
+        """Return the most popular items, recently or in a `window` such as "7d"."""
         return _inference(model, "popular", version, {"window": window, **rest})
 
     @route
@@ -69,7 +72,7 @@ class InferenceRoutes:
         version: int | None = None,
         **rest: Unpack[inputs.PersonalSelection],
     ) -> Call[replies.Recommended]:
-        """The items that match a text, ordered for the user."""
+        """Return the items that match `query`, ranked for the user."""
         return _inference(model, "search", version, {"query": query, **rest})
 
     @route
@@ -81,14 +84,14 @@ class InferenceRoutes:
         version: int | None = None,
         **viewer: Unpack[inputs.Viewer],
     ) -> Call[replies.Widgets]:
-        """Several lists, with no item twice."""
+        """Return a list for each widget, with no item in more than one."""
         return _inference(model, "page", version, {"widgets": widgets, **viewer})
 
     @route
     def audience(
         self, model: str, items: Sequence[Id], *, k: int | None = None, version: int | None = None
     ) -> Call[replies.FoundAudience]:
-        """The users who are likeliest to want these items."""
+        """Return the users who are most likely to want these items."""
         return replace(
             _inference(model, "audience", version, {"items": items, "k": k}), is_slow=True
         )
@@ -102,7 +105,7 @@ class InferenceRoutes:
         context: Row | None = None,
         version: int | None = None,
     ) -> Call[replies.Predicted]:
-        """Scores rows. `context` has values for every row that has none of its own."""
+        """Score rows. `context` gives values for the columns that a row does not have."""
         return _inference(model, "predict", version, {"rows": rows, "context": context})
 
     @route
@@ -114,7 +117,7 @@ class InferenceRoutes:
         context: Row | None = None,
         version: int | None = None,
     ) -> Call[replies.Explained]:
-        """Each feature's share of each row's score."""
+        """Return each feature's contribution to each row's score."""
         return _inference(model, "explain", version, {"rows": rows, "context": context})
 
     @route
@@ -128,7 +131,7 @@ class InferenceRoutes:
         pooling: Literal["sum", "mean"] | None = None,
         version: int | None = None,
     ) -> Call[replies.LookedUp]:
-        """Pools a feature's embeddings, one vector a bag."""
+        """Pool a feature's embeddings into one vector per bag."""
         body = {"feature": feature, "bags": bags, "weights": weights, "pooling": pooling}
         return _inference(model, "lookup", version, body)
 
@@ -140,7 +143,7 @@ class LiveDataRoutes:
     def add_events(
         self, model: str, events: Iterable[inputs.Event]
     ) -> Call[replies.EventsAccepted]:
-        """Records all of up to 10,000 events, or none. It is retried only if each has an `id`."""
+        """Record up to 10,000 events, all or none. The call is retried only if each has an `id`."""
         listed = as_plain(events)
         have_ids = all(map(has_id, listed))
         path = path_of("models", model, "events")
@@ -150,12 +153,12 @@ class LiveDataRoutes:
     def add_segment_calls(
         self, model: str, payload: Mapping[str, Any]
     ) -> Call[replies.SegmentAccepted]:
-        """Records one of Segment's `track`, `identify` and `batch` payloads."""
+        """Record a Segment `track`, `identify` or `batch` payload."""
         return Call("POST", path_of("models", model, "segment"), payload)
 
     @route
     def sign_in(self, model: str, user: Id, visitor: Id) -> Call[None]:
-        """Gives a user the anonymous events of the visitor who has signed in as them."""
+        """Merge a visitor's anonymous events into the user that they have signed in as."""
         path = path_of("models", model, "users", user, "merge")
         return Call("POST", path, {"visitor": visitor}, is_repeatable=True)
 
@@ -163,7 +166,7 @@ class LiveDataRoutes:
     def change_items(
         self, model: str, items: Iterable[inputs.ItemChange]
     ) -> Call[replies.ChangesAccepted]:
-        """Adds items, changes their fields, or hides them."""
+        """Add items, change their fields, or hide them."""
         path = path_of("models", model, "items")
         return Call("PATCH", path, {"items": items}, is_repeatable=True)
 
@@ -171,7 +174,7 @@ class LiveDataRoutes:
     def change_users(
         self, model: str, users: Iterable[inputs.UserChange]
     ) -> Call[replies.ChangesAccepted]:
-        """Sets users' fields."""
+        """Set users' fields."""
         path = path_of("models", model, "users")
         return Call("PATCH", path, {"users": users}, is_repeatable=True)
 
@@ -186,10 +189,11 @@ class LiveDataRoutes:
         hidden: bool | None = None,
         version: int | None = None,
     ) -> Call[replies.FoundItems]:
-        """The items that match every word of `q`, or those of `ids`."""
+        """Return the items that match every word of `q`, or the items with these `ids`."""
         if isinstance(ids, str):
             ids = [ids]
-        # No `id` at all would ask for every item, and no item has a blank one.
+        # Sending no `id` would return every item. For empty `ids`, send a blank, which matches
+        # none.
         listed = None if ids is None else [*map(str, ids)] or [""]
         query = {"q": q, "limit": limit, "id": listed, "hidden": hidden, "version": version}
         return Call("GET", path_of("models", model, "items"), query=query)
@@ -204,7 +208,7 @@ class LiveDataRoutes:
 
     @route
     def item(self, model: str, id: Id, *, version: int | None = None) -> Call[replies.ShownItem]:
-        """An item as it is served now."""
+        """Return an item as it is currently served."""
         return Call("GET", path_of("models", model, "items", id), query={"version": version})
 
     @route
@@ -216,28 +220,28 @@ class LiveDataRoutes:
         limit: int | None = None,
         version: int | None = None,
     ) -> Call[replies.FoundUsers]:
-        """The users whose id holds `q`."""
+        """Return the users whose id contains `q`."""
         query = {"q": q, "limit": limit, "version": version}
         return Call("GET", path_of("models", model, "users"), query=query)
 
     @route
     def user(self, model: str, id: Id, *, version: int | None = None) -> Call[replies.ShownUser]:
-        """A user's history and fields."""
+        """Return a user's history and fields."""
         return Call("GET", path_of("models", model, "users", id), query={"version": version})
 
     @route
     def forget_user(self, model: str, id: Id) -> Call[None]:
-        """Erases a user's events and fields."""
+        """Erase a user's events and fields."""
         return Call("DELETE", path_of("models", model, "users", id), is_repeatable=True)
 
     @route
     def user_everywhere(self, id: Id) -> Call[replies.UserEverywhere]:
-        """All that any model holds of a user."""
+        """Return everything that any model stores about a user."""
         return Call("GET", path_of("users", id))
 
     @route
     def forget_user_everywhere(self, id: Id) -> Call[None]:
-        """Erases a user from every model, also from those that are made later."""
+        """Erase a user from every model, including models that are created later."""
         return Call("DELETE", path_of("users", id), is_repeatable=True)
 
 
@@ -246,24 +250,24 @@ class SiteRoutes:
 
     @route
     def scenarios(self, model: str) -> Call[replies.Scenarios]:
-        """A model's stored requests, by name."""
+        """Return a model's scenarios (stored requests), by name."""
         return Call("GET", path_of("models", model, "scenarios"))
 
     @route
     def scenario(self, model: str, name: str) -> Call[dict[str, Any]]:
-        """One of them."""
+        """Return one scenario (stored request)."""
         return Call("GET", path_of("models", model, "scenarios", name))
 
     @route
     def set_scenario(
         self, model: str, name: str, **request: Unpack[inputs.Scenario]
     ) -> Call[dict[str, Any]]:
-        """Stores a request. The one called `default` applies to every list."""
+        """Store a request as a scenario. The one called `default` applies to every list."""
         return Call("PUT", path_of("models", model, "scenarios", name), request, is_repeatable=True)
 
     @route
     def remove_scenario(self, model: str, name: str) -> Call[None]:
-        """A list that names it is then refused."""
+        """Delete a scenario. Requests that name it are then refused."""
         return Call("DELETE", path_of("models", model, "scenarios", name))
 
     @route
@@ -276,18 +280,18 @@ class SiteRoutes:
         fields: Sequence[str] | None = None,
         origins: Sequence[str] | None = None,
     ) -> Call[replies.CreatedKey]:
-        """The reply has the key itself, which is never shown again."""
+        """Create an API key. The reply has the key itself, which is never shown again."""
         limits = without_none(models=models, fields=fields, origins=origins)
         return Call("POST", path_of("keys"), {"name": name, "scopes": scopes, **limits})
 
     @route
     def keys(self) -> Call[replies.Keys]:
-        """What each stored key allows."""
+        """Return the permissions of each stored key."""
         return Call("GET", path_of("keys"))
 
     @route
     def revoke_key(self, id: str) -> Call[None]:
-        """Its tokens stop working too."""
+        """Revoke an API key and the tokens that it has created."""
         return Call("DELETE", path_of("keys", id))
 
     @route
@@ -299,27 +303,27 @@ class SiteRoutes:
         visitor: Id | None = None,
         seconds: int | None = None,
     ) -> Call[replies.Token]:
-        """A token for one person's browser."""
+        """Create a token for one person's browser."""
         body = without_none(model=model, user=user, visitor=visitor, seconds=seconds)
         return Call("POST", path_of("tokens"), body, is_repeatable=True)
 
 
 class DataRoutes:
-    """From files to a job file. Paths are relative to the server's data root."""
+    """Routes that upload data and draft jobs. Paths are relative to the server's data root."""
 
     @route
     def files(self, folder: str | None = None) -> Call[replies.FolderListing]:
-        """The files and folders in the data root, or in one of its folders."""
+        """List the files and folders in the data root, or in one of its folders."""
         return Call("GET", path_of("data"), query={"folder": folder})
 
     @route
     def upload(
         self, source: Uploadable, path: str | None = None, *, replace: bool | None = None
     ) -> Call[replies.Uploaded]:
-        """Stores a local file, bytes or a data frame, over an earlier upload of that `path`.
+        """Upload a local file, bytes or a data frame, replacing any earlier upload at `path`.
 
-        A file keeps its name unless given a path. A frame's path ends in .csv or .parquet. With
-        `replace`, it also takes the place of a file that no upload made.
+        For a file, `path` defaults to its name. A frame's `path` must end in .csv or .parquet. Pass
+        `replace=True` to also overwrite a file that was not created by an upload.
         """
         path, open_file = prepare_upload(source, path)
         address = path_of("data", path)
@@ -340,7 +344,7 @@ class DataRoutes:
         has_header: Mapping[str, bool] | None = None,
         columns: Mapping[str, Sequence[str]] | None = None,
     ) -> Call[replies.Sampled]:
-        """The columns and first rows of the log, and of any side tables after it."""
+        """Return the columns and first rows of the log, and of any side tables after it."""
         body = without_none(path=path, has_header=has_header, columns=columns)
         return Call("POST", path_of("samples"), body, is_repeatable=True, is_slow=True)
 
@@ -355,14 +359,14 @@ class DataRoutes:
         has_header: Mapping[str, bool] | None = None,
         columns: Mapping[str, Sequence[str]] | None = None,
     ) -> Call[replies.Drafted]:
-        """Drafts a job for the log and any side tables. Roles that are not given are guessed."""
+        """Draft a job for the log and any side tables. Roles that are not given are guessed."""
         body = without_none(path=path, user=user, item=item, label=label)
         body |= without_none(has_header=has_header, columns=columns)
         return Call("POST", path_of("drafts"), body, is_repeatable=True, is_slow=True)
 
     @route
     def convert_job(self, job: str | inputs.JobFile) -> Call[replies.ConvertedJob]:
-        """A job file as YAML and as a dict, given either."""
+        """Return a job file both as YAML and as a dict, given either."""
         body = {"text" if isinstance(job, str) else "job": job}
         return Call("POST", path_of("job-files"), body, is_repeatable=True)
 
@@ -374,7 +378,10 @@ class JobRoutes:
     def submit(
         self, job: inputs.JobFile, *, idempotency_key: str | None = None
     ) -> Call[replies.Job]:
-        """Queues a job file. One key queues one job, and a key is made up unless given."""
+        """Queue a job. Calls with the same `idempotency_key` queue it only once.
+
+        By default each call gets a new random key.
+        """
         headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
         return Call("POST", path_of("jobs"), job, headers=headers, is_repeatable=True, is_slow=True)
 
@@ -387,7 +394,7 @@ class JobRoutes:
         promote: inputs.Promote | None = None,
         **settings: Unpack[inputs.ExportSettings],
     ) -> Call[replies.Job]:
-        """Queues a job that compresses a version anew."""
+        """Queue a job that compresses a version again."""
         body = {**settings, **without_none(version=version, promote=promote)}
         return Call("POST", path_of("models", model, "export"), body)
 
@@ -395,7 +402,7 @@ class JobRoutes:
     def evaluate(
         self, model: str, path: str, *, versions: Sequence[int] | None = None
     ) -> Call[replies.Job]:
-        """Queues a job that measures versions and the baselines on later rows."""
+        """Queue a job that measures versions and the baselines on the later rows in `path`."""
         body = without_none(path=path, versions=versions)
         return Call("POST", path_of("models", model, "evaluate"), body, is_slow=True)
 
@@ -407,131 +414,134 @@ class JobRoutes:
         offset: int | None = None,
         state: replies.JobState | None = None,
     ) -> Call[replies.Jobs]:
-        """The newest first."""
+        """List jobs, the newest first."""
         query = {"limit": limit, "offset": offset, "state": state}
         return Call("GET", path_of("jobs"), query=query)
 
     @route
     def job(self, id: str) -> Call[replies.Job]:
-        """A job's state, and what it has made."""
+        """Return a job's state, progress and result."""
         return Call("GET", path_of("jobs", id))
 
     @route
     def logs(self, id: str) -> Call[str]:
-        """A job's log."""
+        """Return a job's log."""
         return Call("GET", path_of("jobs", id, "logs"))
 
     @route
     def job_file(self, id: str) -> Call[dict[str, Any]]:
-        """What a training job was given."""
+        """Return the job file that a training job was submitted with."""
         return Call("GET", path_of("jobs", id, "job-file"))
 
     @route
     def cancel(self, id: str) -> Call[replies.Job]:
-        """A running job saves a checkpoint first, and is `cancelled` soon after."""
+        """Cancel a job. A running job saves a checkpoint first, and is `cancelled` soon after."""
         return Call("POST", path_of("jobs", id, "cancel"), is_repeatable=True)
 
     @route
     def resume(self, id: str, *, workers: int | None = None) -> Call[replies.Job]:
-        """Continues a failed or cancelled job from its last checkpoint."""
+        """Continue a failed or cancelled job from its last checkpoint."""
         return Call("POST", path_of("jobs", id, "resume"), without_none(workers=workers))
 
     @route
     def schedule(self, model: str) -> Call[replies.Schedule]:
-        """A model's job, and when it runs."""
+        """Return a model's scheduled job, and when it runs."""
         return Call("GET", path_of("models", model, "schedule"))
 
     @route
     def set_schedule(
         self, model: str, cron: str, job: inputs.JobFile, *, timezone: str | None = None
     ) -> Call[replies.Schedule]:
-        """Runs the job at the times of a cron expression."""
+        """Schedule the job to run at the times of a cron expression."""
         body = without_none(cron=cron, job=job, timezone=timezone)
         path = path_of("models", model, "schedule")
         return Call("PUT", path, body, is_repeatable=True, is_slow=True)
 
     @route
     def remove_schedule(self, model: str) -> Call[None]:
-        """Jobs that it has queued go on."""
+        """Delete a model's schedule. Jobs that it has already queued still run."""
         return Call("DELETE", path_of("models", model, "schedule"))
 
 
 class ModelRoutes:
-    """Versions and traffic. A change with a `revision` is refused unless the model still has it."""
+    """Routes for versions and traffic.
+
+    A change that passes `revision` is refused unless that is still the model's current revision.
+    """
 
     @route
     def models(self) -> Call[replies.Models]:
-        """Every model, with the whole result of each version."""
+        """Return every model, with the full result of each version."""
         return Call("GET", path_of("models"))
 
     @route
     def model_summaries(self) -> Call[replies.ModelSummaries]:
-        """Every model, with only the numbers of its versions. Light enough to poll."""
+        """Return every model with only its version numbers. This is cheap enough to poll."""
         return Call("GET", path_of("model-summaries"))
 
     @route
     def model(self, model: str) -> Call[replies.ModelInfo]:
-        """Which version is live, and the result of each."""
+        """Return a model's live version and the result of each version."""
         return Call("GET", path_of("models", model))
 
     @route
     def version(self, model: str, version: int) -> Call[replies.Result]:
-        """A version's data, metrics and size."""
+        """Return a version's result: its data, metrics and size."""
         return Call("GET", path_of("models", model, "versions", version))
 
     @route
     def version_job_file(self, model: str, version: int) -> Call[dict[str, Any]]:
-        """The job file that trained a version."""
+        """Return the job file that trained a version."""
         return Call("GET", path_of("models", model, "versions", version, "job-file"))
 
     @route
     def download_version(self, model: str, version: int, path: str | Path) -> Call[None]:
-        """Saves all of its files in one local archive, which `upload_version` takes."""
+        """Save all of a version's files in one local archive, which `upload_version` takes."""
         address = path_of("models", model, "versions", version, "archive")
         return Call("GET", address, save_to=Path(path), is_slow=True)
 
     @route
     def upload_version(self, model: str, path: str | Path) -> Call[replies.Result]:
-        """Adds another server's archive as the next version. It is not made live."""
+        """Add an archive from `download_version` as the next version. It is not made live."""
         _, open_file = prepare_upload(path, None)
         address = path_of("models", model, "versions")
         return Call("POST", address, open_file=open_file, is_repeatable=True, is_slow=True)
 
     @route
     def delete_version(self, model: str, version: int) -> Call[None]:
-        """Any but the live one, and those of a traffic split."""
+        """Delete a version. The live version and those in a traffic split cannot be deleted."""
         return Call("DELETE", path_of("models", model, "versions", version), is_slow=True)
 
     @route
     def promote(
         self, model: str, version: int, *, revision: str | None = None
     ) -> Call[replies.ModelInfo]:
-        """Makes a version live, and ends any split."""
+        """Make a version live, and end any traffic split."""
         path = path_of("models", model, "live")
         return Call("PUT", path, {"version": version}, {"revision": revision}, is_slow=True)
 
     @route
     def rollback(self, model: str, *, revision: str | None = None) -> Call[replies.ModelInfo]:
-        """Goes back to the version that was live before, and ends any split."""
+        """Make the previous live version live again, and end any traffic split."""
         path = path_of("models", model, "rollback")
         return Call("POST", path, query={"revision": revision}, is_slow=True)
 
     @route
     def traffic(self, model: str) -> Call[replies.Traffic]:
-        """Which versions answer, and earlier splits."""
+        """Return the versions that serve requests, and the earlier traffic splits."""
         return Call("GET", path_of("models", model, "traffic"))
 
     @route
     def split_traffic(
         self, model: str, shares: Mapping[int, float], *, revision: str | None = None
     ) -> Call[replies.Traffic]:
-        """Splits the users among versions. The shares add up to 1."""
+        """Split the users among versions. The shares must add up to 1."""
         path = path_of("models", model, "traffic")
         return Call("PUT", path, {"shares": shares}, {"revision": revision}, is_slow=True)
 
     @route
     def end_split(self, model: str, *, revision: str | None = None) -> Call[None]:
-        """All users go back to the live version."""
+        """End the traffic split, so that the live version serves all users."""
         path = path_of("models", model, "traffic")
         return Call("DELETE", path, query={"revision": revision}, is_slow=True)
 
@@ -539,12 +549,12 @@ class ModelRoutes:
     def online_results(
         self, model: str, *, split: int | None = None
     ) -> Call[replies.OnlineResults]:
-        """By version, the share of lists that led to each type of event."""
+        """Return, by version, the share of lists that led to each type of event."""
         return Call("GET", path_of("models", model, "online"), query={"split": split})
 
     @route
     def drift(self, model: str, *, version: int | None = None) -> Call[replies.DriftReport]:
-        """Compare the rows that a server process has lately scored with the training rows."""
+        """Compare the rows that one server process has recently scored with the training rows."""
         return Call("GET", path_of("models", model, "drift"), query={"version": version})
 
 
@@ -553,17 +563,17 @@ class OperationsRoutes:
 
     @route
     def health(self) -> Call[replies.Health]:
-        """Raises unless the process answers."""
+        """Check that the server process answers, and raise if it does not."""
         return Call("GET", "/healthz")
 
     @route
     def ready(self) -> Call[replies.Health]:
-        """Raises unless the live models are loaded."""
+        """Check that the live models are loaded, and raise if they are not."""
         return Call("GET", "/readyz")
 
     @route
     def metrics(self) -> Call[str]:
-        """In Prometheus' text format."""
+        """Return the server's metrics in Prometheus' text format."""
         return Call("GET", "/metrics")
 
 
@@ -576,4 +586,4 @@ class Routes(
     ModelRoutes,
     OperationsRoutes,
 ):
-    """All of them."""
+    """All routes of the REST API."""

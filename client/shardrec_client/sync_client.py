@@ -1,4 +1,4 @@
-"""The client for code that blocks. `async_client` mirrors it."""
+"""The blocking client. `async_client` mirrors it."""
 
 import atexit
 import os
@@ -35,10 +35,11 @@ if hasattr(os, "register_at_fork"):
 
 
 class Client(Routes):
-    """Calls a shardrec server. Keep one: threads may share it, and a forked process may use it.
+    """A client for a shardrec server. Reuse one: it is safe across threads and after a fork.
 
-    `timeout` is in seconds. A call that reads data or loads a model gets at least 300.
-    `retries` are made only where they are safe. `http_options` go to `httpx.Client`.
+    `timeout` is in seconds. A call that reads data or loads a model gets at least 300. A call is
+    retried up to `retries` times, and only where that is safe. `http_options` are passed to
+    `httpx.Client`.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class Client(Routes):
         self.close()
 
     def close(self) -> None:
-        """Also closes its batchers, and so may raise `UnsentEventsError`."""
+        """Close the client and its batchers. Closing a batcher may raise `UnsentEventsError`."""
         with ExitStack() as closing:
             closing.callback(lambda: self._own_http().close())
             for batcher in self._batchers:
@@ -78,7 +79,11 @@ class Client(Routes):
         timeout: float | None = None,
         on_progress: Callable[[Job], object] | None = None,
     ) -> Job:
-        """The job, once it has succeeded. Raises `JobFailedError`, or at `timeout` TimeoutError."""
+        """Wait until the job succeeds, and return it.
+
+        Raise `JobFailedError` if it fails or is cancelled, and TimeoutError after `timeout`
+        seconds.
+        """
         waiting = JobWait(job, timeout)
         while True:
             try:
@@ -101,7 +106,7 @@ class Client(Routes):
         seconds: float = 0.5,
         on_refused: OnRefused = log_refused,
     ) -> "EventBatcher":
-        """It sends events in the background: every `seconds`, or once a batch is full."""
+        """Return a batcher that sends events in the background, every `seconds` or full batch."""
         batcher = EventBatcher(self, model, EventQueue(batch_size, seconds, on_refused))
         self._batchers.add(batcher)
         return batcher
@@ -112,7 +117,10 @@ class Client(Routes):
             batcher._start_afresh()
 
     def _own_http(self) -> httpx.Client:
-        """On a connection shared with its parent, a child would read the other's replies."""
+        """Return this process's httpx client, creating a new one after a fork.
+
+        On a connection shared with its parent, a child would read the parent's replies.
+        """
         if self._is_inherited:
             self._http = httpx.Client(**self._settings)
             self._is_inherited = False
@@ -154,7 +162,7 @@ def _saved(response: httpx.Response, path: Path) -> httpx.Response:
 
 
 class EventBatcher:
-    """Sends one model's events from a thread. While the server is away, they wait in memory."""
+    """Sends one model's events from a thread. While the server is unavailable, they stay queued."""
 
     def __init__(self, client: Client, model: str, queue: EventQueue) -> None:
         self._client = client
@@ -164,7 +172,7 @@ class EventBatcher:
         atexit.register(self.close)
 
     def _start_afresh(self) -> None:
-        """Also after a fork, which leaves the thread, its locks and its events to the parent."""
+        """Reset the state. After a fork, the thread, locks and events belong to the parent."""
         self._queue.clear()
         self._sending = threading.RLock()
         self._adding = threading.Lock()
@@ -178,7 +186,7 @@ class EventBatcher:
         self.close()
 
     def add(self, **event: Unpack[Event]) -> None:
-        """Returns at once. But with 100,000 waiting it flushes first, and so may raise."""
+        """Queue an event without blocking. If 100,000 are waiting, flush first, which may raise."""
         if self._queue.is_full:
             self.flush()
         with self._adding:
@@ -190,7 +198,7 @@ class EventBatcher:
             self._wake.set()
 
     def flush(self) -> None:
-        """Sends what has been added so far. If that raises, the events are still kept."""
+        """Send the events added so far. If that raises, the unsent events stay queued."""
         with self._sending:
             left = len(self._queue)
             while left > 0 and self._queue:
@@ -203,11 +211,11 @@ class EventBatcher:
                     left -= self._queue.confirm(batch)
 
     def close(self) -> None:
-        """Sends the rest, or raises `UnsentEventsError` with it."""
+        """Send the remaining events, or raise `UnsentEventsError`, which holds them."""
         atexit.unregister(self.close)
         try:
             try:
-                self.flush()  # while `on_refused` may still add an event that it has mended
+                self.flush()  # before closing, so that `on_refused` can add a fixed event
             finally:
                 with self._adding:
                     self._queue.is_closed = True

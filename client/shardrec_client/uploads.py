@@ -1,4 +1,4 @@
-"""Opens what is to be uploaded as a binary file. It imports no library of data frames."""
+"""Opens the source of an upload as a binary file, without importing a data frame library."""
 
 import io
 import os
@@ -10,7 +10,7 @@ from typing import IO, Any, Protocol
 
 
 class DataFrame(Protocol):
-    """Of pandas or Polars."""
+    """A pandas or Polars data frame."""
 
     @property
     def columns(self) -> Any: ...
@@ -20,7 +20,7 @@ Uploadable = str | os.PathLike[str] | bytes | DataFrame
 
 
 def prepare_upload(source: Uploadable, path: str | None) -> tuple[str, Callable[[], IO[bytes]]]:
-    """The path in the data root, and what opens the content."""
+    """Return the path in the data root, and a function that opens the content."""
     if isinstance(source, str | os.PathLike):
         file = Path(source)
         return path or file.name, lambda: file.open("rb")
@@ -39,13 +39,13 @@ def _frame_writer(frame: Any, suffix: str) -> Callable[[IO[bytes]], object]:
     if not hasattr(type(frame), "to_csv"):
         raise TypeError("Upload a file's path, bytes, or a data frame of pandas or Polars.")
     named_levels = [name for name in frame.index.names if name and name not in frame.columns]
-    if named_levels:  # such as an index of ids, and unlike one that only counts the rows
+    if named_levels:  # keep an index of ids, but not an unnamed row counter
         frame = frame.reset_index(named_levels)
     return partial(frame.to_csv if suffix == ".csv" else frame.to_parquet, index=False)
 
 
 def _written(write: Callable[[IO[bytes]], object]) -> IO[bytes]:
-    """On disk, so that a large frame is not in memory twice."""
+    """Write to a temporary file and return it, so that a large frame is not in memory twice."""
     file = tempfile.TemporaryFile()  # noqa: SIM115
     try:
         write(file)

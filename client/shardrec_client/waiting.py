@@ -1,4 +1,4 @@
-"""When the wait for a job is over. Both clients poll by these rules."""
+"""The rules that end the wait for a job. Both clients poll by them."""
 
 import math
 import time
@@ -11,7 +11,7 @@ OUTAGE_SECONDS = 60.0
 
 
 class JobWait:
-    """One wait for one job."""
+    """The state of one wait for a job: its deadline, and when the server last answered."""
 
     def __init__(self, job: Job | str, timeout: float | None) -> None:
         self.id = job if isinstance(job, str) else job["id"]
@@ -19,7 +19,7 @@ class JobWait:
         self._deadline = math.inf if timeout is None else self._last_heard + timeout
 
     def has_succeeded(self, job: Job) -> bool:
-        """Raises if it has ended otherwise, or the time is up."""
+        """Return whether the job has succeeded. Raise if it failed, was cancelled or time is up."""
         self._last_heard = time.monotonic()
         if job["state"] == "succeeded":
             return True
@@ -32,7 +32,10 @@ class JobWait:
         return False
 
     def outlasts(self, error: ShardrecError) -> bool:
-        """A job outlives its server, so a restart is waited out."""
+        """Return whether to keep waiting after `error`.
+
+        A job survives a restart of its server, so an outage of up to `OUTAGE_SECONDS` is tolerated.
+        """
         if isinstance(error, ProblemError) and error.status != 503:
             return False
         return time.monotonic() < min(self._last_heard + OUTAGE_SECONDS, self._deadline)
