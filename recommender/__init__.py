@@ -1,1 +1,1 @@
-"""What a model is, shared by training and serving. Internal to shardrec."""
+"""The model code that training and serving share. Internal to shardrec."""

@@ -3,16 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
-_MAX_LISTED = 40  # more than any section of a job file or a request has keys
+_MAX_LISTED = 40  # more than the number of keys in any section of a job file or a request
 _MAX_FIELD_LENGTH = 200
 
 
 class ShardrecError(Exception):
-    """Something failed through no fault of the input."""
+    """The base of shardrec's errors. Raised directly, it is a failure not caused by the input."""
 
 
 class InputError(ShardrecError):
-    """The job file, the data or a request is wrong. `field` says where, when there is a place."""
+    """The job file, the data or a request is wrong. `field` names the key at fault, if any."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
         if field:
@@ -22,7 +22,7 @@ class InputError(ShardrecError):
         self.field = field
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Keeps the message and the field apart when the error is pickled."""
+        """Keep the message and the field separate when the error is pickled."""
         return type(self), (self.message, self.field)
 
 
@@ -39,7 +39,7 @@ class ForbiddenError(InputError):
 
 
 class UnavailableError(ShardrecError):
-    """The database or the object store cannot be used just now. A later try may succeed."""
+    """The database or the object store is temporarily unavailable. A retry may succeed."""
 
 
 class QueueFullError(ShardrecError):
@@ -55,7 +55,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def percent(share: float) -> str:
-    """Only none and all are 0% and 100%."""
+    """Format a share as a percentage. Only exactly 0 and 1 are shown as 0% and 100%."""
     if share in (0, 1):
         return f"{share:.0%}"
     if share < 0.001:
@@ -64,12 +64,12 @@ def percent(share: float) -> str:
 
 
 def quoted(value: object) -> str:
-    """A value as it goes into a message: short, and with no control characters."""
+    """Return a value's repr for a message: at most 60 characters, with no control characters."""
     return shortened(repr(value), 60)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, or else lists them."""
+    """Return a sentence that suggests the closest valid name, or else lists the valid names."""
     by_casefold = {option.casefold(): option for option in known}
     close = difflib.get_close_matches(name.casefold()[:200], by_casefold, n=1)
     if close:

@@ -1,4 +1,4 @@
-"""Writing files so that a crash, a full disk or a concurrent reader sees none half written."""
+"""Writes files so that a crash, a full disk or a concurrent reader never sees a partial file."""
 
 import errno
 import fcntl
@@ -16,7 +16,7 @@ from xxhash import xxh3_128
 def replacing(path: Path, folder: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path, which becomes `path` in one rename if the block succeeds.
 
-    It lies beside `path`, or in another `folder` of the same file system.
+    The temporary path is beside `path`, or in `folder`, which must be on the same file system.
     """
     partial = (folder or path.parent) / f".{path.name}.{uuid.uuid4().hex}"
     try:
@@ -27,7 +27,10 @@ def replacing(path: Path, folder: Path | None = None) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: str | bytes, durable: bool = True) -> None:
-    """A reader sees the old content or the new, also after a crash or on a full disk."""
+    """Write a file so that a reader sees either the old content or all of the new.
+
+    This also holds on a full disk and, if `durable`, after a crash of the machine.
+    """
     with replacing(path) as partial, partial.open("wb") as file:
         file.write(content.encode() if isinstance(content, str) else content)
         if durable:
@@ -36,7 +39,7 @@ def write_atomically(path: Path, content: str | bytes, durable: bool = True) -> 
 
 
 def sync(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, is on disk."""
+    """Wait until a file, or a folder's list of names, is on disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -53,7 +56,10 @@ def checksum(path: Path) -> str:
 
 
 def link_or_copy(source: Path | str, target: Path | str) -> None:
-    """Make a hard link, which costs no room and outlives the original, in place of any `target`."""
+    """Replace `target` with a hard link to `source`, or with a copy if linking fails.
+
+    A hard link takes no extra space, and stays valid after `source` is deleted.
+    """
     Path(target).unlink(missing_ok=True)
     try:
         os.link(source, target)
@@ -65,7 +71,7 @@ def link_or_copy(source: Path | str, target: Path | str) -> None:
 def locked(path: Path, wait: bool = True) -> Iterator[bool]:
     """Lock out other processes and threads, and yield whether the lock was taken.
 
-    The kernel frees it when its holder dies.
+    The kernel releases the lock when its holder dies.
     """
     with path.open("a") as file:
         try:

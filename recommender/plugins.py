@@ -1,6 +1,7 @@
 """Finds the networks, candidate sources and feature types that other packages provide.
 
-A class is found only through an entry point. A job names it, and so cannot run code of its own.
+A class is found only through an entry point. A job gives only that name, so it cannot run arbitrary
+code.
 """
 
 from collections.abc import Iterable
@@ -66,7 +67,7 @@ def load_class(group: Group, name: str, *bases: type) -> Any:
 
 
 def failure_of(plugin: type, error: Exception) -> str:
-    """Describe an error for the plug-in's author, with the line of theirs that led to it."""
+    """Describe an error for the plug-in's author, with the plug-in's line that led to it."""
     lines = [
         f" ({Path(frame.f_code.co_filename).name}, line {line})"
         for frame, line in walk_tb(error.__traceback__)

@@ -8,13 +8,13 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 MOST_TASKS = 32
-"""Of a stage whose results are each as large as a catalogue, and are then added up."""
+"""The task limit for a stage that sums its tasks' results, each as large as the catalogue."""
 
 
 class Tasks:
-    """Runs them in this process, one after another.
+    """Runs tasks in this process, one after another.
 
-    A task must be picklable and safe to run twice. It leaves anything large in the job's folder,
+    A task must be picklable and safe to run twice. It writes anything large to the job's folder,
     and returns a small result. `stage` names the work in the job's log.
     """
 
@@ -24,7 +24,7 @@ class Tasks:
     def stream(
         self, stage: str, function: Callable[[Item], Value], items: Sequence[Item]
     ) -> Iterator[Value]:
-        """Yield the results in order. Tasks that have not begun are dropped when the loop ends."""
+        """Yield the results in order. If the caller stops early, unstarted tasks are dropped."""
         return map(function, items)
 
     def map(
@@ -33,11 +33,11 @@ class Tasks:
         return list(self.stream(stage, function, items))
 
     def run(self, stage: str, function: Callable[[], Value]) -> Value:
-        """Run work that cannot be divided as one task."""
+        """Run indivisible work as a single task."""
         return self.map(stage, call, [function])[0]
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A task that is handed this object runs its own subtasks in place."""
+        """Pickle as a plain `Tasks`, so that a task runs its subtasks in its own process."""
         return Tasks, ()
 
 
@@ -45,7 +45,7 @@ HERE = Tasks()
 
 
 def in_shares(items: Sequence[Item], most: int) -> list[Sequence[Item]]:
-    """Cut the items into at most so many runs of about equal length, one for each task."""
+    """Split `items` into at most `most` consecutive runs of about equal length, one per task."""
     count = min(len(items), most)
     return [
         items[len(items) * share // count : len(items) * (share + 1) // count]

@@ -24,7 +24,7 @@ def known_timezone(name: str) -> str:
 
 
 class _TimeFormat(Section):
-    """The form in which a column's times are written."""
+    """The format of a column's timestamps."""
 
     format: Text | None = None
 
@@ -40,13 +40,13 @@ class _TimeFormat(Section):
 
 
 class ItemTimeColumn(_TimeFormat):
-    """The column that says when each item appeared. It is in the zone of the job's `time`."""
+    """The column that says when each item appeared. It uses the time zone of the job's `time`."""
 
     column: Text
 
 
 class TimeOptions(_TimeFormat):
-    """How a column of times is written."""
+    """The format and the time zone of a column's timestamps."""
 
     timezone: Text = "UTC"
 
@@ -70,7 +70,11 @@ class EventColumn(Section):
         dict[Text, Annotated[float, Field(ge=-_MAX_EVENT_WEIGHT, le=_MAX_EVENT_WEIGHT)]],
         Field(min_length=1, max_length=MAX_EVENT_TYPES),
     ]
-    """By type. One of 0 or less is no positive. Unless an impression, it marks its item seen."""
+    """The weight of each event type.
+
+    An event whose weight is 0 or less is not a positive. It still marks its item as seen, unless it
+    is an impression.
+    """
 
     @field_validator("weights")
     @classmethod

@@ -33,9 +33,9 @@ class Condition(Section):
     """A number, an ISO time, or a time such as `now` or `now-48h`."""
     at_most: float | str | None = None
     missing: bool | None = Field(None, exclude_if=lambda given: given is None)
-    """True passes only a blank or an empty list, and false everything else."""
+    """If true, only a blank or an empty list passes. If false, everything else passes."""
     separator: Text | None = None
-    """Makes the column a list, which is `in` the values when one of its members is."""
+    """Splits each value into a list, which is `in` the given values if any of its members is."""
 
     @field_validator("among", "not_in")
     @classmethod
@@ -51,7 +51,10 @@ class Condition(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.missing and (self.has_bounds or self.among is not None):
-            raise ValueError("no missing value passes the other tests. Put each in `any`")
+            raise ValueError(
+                "`missing: true` and the other tests cannot pass together. "
+                "Give them as separate conditions in `any`"
+            )
         return self
 
     @property
@@ -60,12 +63,12 @@ class Condition(Section):
 
     @property
     def is_relative(self) -> bool:
-        """Whether its result changes with the clock."""
+        """Whether a bound is relative to the current time, such as `now-48h`."""
         return is_relative_time(self.at_least) or is_relative_time(self.at_most)
 
     @property
     def is_test(self) -> bool:
-        """False for a label that is only a column's name."""
+        """Whether it tests the value. It does not for a label that is only a column's name."""
         others = (self.among, self.not_in, self.missing)
         return self.has_bounds or any(each is not None for each in others)
 
@@ -89,7 +92,7 @@ Clause = Condition | AnyOf
 
 
 def alternatives(clause: Clause) -> list[Condition]:
-    """Return the conditions of which one must pass."""
+    """Return the clause's conditions, of which at least one must pass."""
     return clause.any if isinstance(clause, AnyOf) else [clause]
 
 

@@ -46,17 +46,21 @@ Finding = Literal["leak", "rounded_ids", "unique_items", "constant_label", "plac
 
 
 def _digits_as_int(value: Any) -> Any:
-    """The YAML loader leaves scalars as text, which a literal number would not match."""
+    """Convert digits to an int. The YAML loader leaves scalars as text, which `Literal` rejects."""
     return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
 def _shorthand(key: str) -> BeforeValidator:
-    """Lets a bare value stand for a section that has only this key."""
+    """Return a validator that expands a bare value to the section `{key: value}`."""
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str | int) else value)
 
 
 def at_most(entries: int) -> BeforeValidator:
-    """For a mapping. It comes ahead of validation, which there goes on past the first error."""
+    """Return a validator that limits a mapping to `entries` entries.
+
+    It runs before the entries are validated, because pydantic does not stop at a mapping's first
+    bad entry.
+    """
 
     def check(given: Any) -> Any:
         if isinstance(given, dict) and len(given) > entries:
@@ -67,7 +71,7 @@ def at_most(entries: int) -> BeforeValidator:
 
 
 def _source(value: Any) -> Any:
-    """A mapping is checked as a query alone, or its error would be hidden behind that of a path."""
+    """Validate a mapping as a query only, or the error for a path would hide the query's error."""
     return Query.model_validate(value) if isinstance(value, dict) else value
 
 
@@ -76,7 +80,7 @@ class Query(Section):
 
     sql: Annotated[str, StringConstraints(min_length=1, max_length=100_000, pattern=r"^[^\x00]*$")]
     connection: str
-    """A name. The connection `shop` is the URL in the variable SHARDREC_CONNECTION_SHOP."""
+    """The connection's name. The name `shop` refers to the URL in SHARDREC_CONNECTION_SHOP."""
 
     @field_validator("connection")
     @classmethod
@@ -99,11 +103,11 @@ Workers = Annotated[int, Field(ge=1, le=4096)]
 
 
 class Label(Condition):
-    """One of several targets: a column, or for `binary` a test of one."""
+    """One of several targets: a column or, for `binary`, a condition on a column."""
 
     task: LabelTask
     max_drop: Annotated[float, Field(ge=0)] | None = None
-    """What compression may cost, in this label's main metric."""
+    """The largest loss in this label's main metric that compression may cause."""
 
     @property
     def condition(self) -> Condition:
@@ -112,17 +116,17 @@ class Label(Condition):
 
 
 class Format(Section):
-    """How a file is written. What is left out is detected."""
+    """The format of a file. Settings that are left out are detected."""
 
     separator: Annotated[str, StringConstraints(min_length=1, max_length=4)] | None = None
     encoding: Text | None = None
     decimal: Literal[".", ","] | None = None
     skip_lines: Annotated[int, Field(ge=0, le=1000)] | None = None
-    """Lines above the header, or above the first row when there is no header."""
+    """The number of lines to skip above the header, or above the first row if there is none."""
     missing: Annotated[Many[str], BeforeValidator(as_list)] = []
-    """Texts that stand for a missing value, beside a blank."""
+    """Strings that mean a missing value, in addition to a blank."""
     sheet: Annotated[Texts, Field(max_length=1000)] = []
-    """Of a workbook. Unless given, the one that has the job's columns."""
+    """The sheets to read from a workbook. The default is the one that has the job's columns."""
 
     @field_validator("separator")
     @classmethod
@@ -143,25 +147,28 @@ class Format(Section):
 
 
 class Join(Section):
-    """A side table: columns about an id that the log's rows name."""
+    """A side table, which adds columns to the log's rows by an id that they contain."""
 
     path: Paths
     key: Text | Annotated[dict[Text, Text], Field(min_length=1, max_length=1), at_most(MAX_COLUMNS)]
-    """The column that both share, or {log column: side column}."""
+    """The key column's name in both tables, or {log column: side column}."""
     columns: ColumnNames | None = None
     format: Format = Format()
     fill_down: Text | None = None
-    """Blanks take the first value among the rows that share this column."""
+    """A column to group rows by. A blank takes the first value that is given in its group."""
     duplicates: Literal["error", "first", "last"] = "error"
     min_match: Annotated[float, Field(ge=0, le=1)] | None = None
-    """The job stops if a smaller share of the rows find their key. Unless given: next to none."""
+    """The job stops if a smaller share of the rows find their key in this table.
+
+    By default it stops if under 2% of the rows find a key and under 2% of the keys find a row.
+    """
     updated: Annotated[TimeColumn, _shorthand("column")] | None = None
-    """When each row was last changed. Unless given, every row is as old as its file."""
+    """The column that says when each row last changed. The default is the time of its file."""
 
     @model_validator(mode="before")
     @classmethod
     def _query_as_path(cls, given: Any) -> Any:
-        """`sql` and `connection` may stand in place of `path`."""
+        """Accept `sql` and `connection` in place of `path`."""
         if not isinstance(given, dict) or "path" in given or "sql" not in given:
             return given
         query = {key: value for key, value in given.items() if key in Query.model_fields}
@@ -177,10 +184,10 @@ class Join(Section):
 
 
 class Split(Section):
-    """How validation and test rows are cut from the training files."""
+    """How validation and test rows are split off from the training files."""
 
     by: SplitBy | None = None
-    """Unless given: time with `time`, last with `order`, and random otherwise."""
+    """The default is `time` if the job has `time`, `last` if it has `order`, and else `random`."""
     valid: float = Field(0.1, ge=0, lt=1)
     test: float = Field(0.0, ge=0, lt=1)
     seed: Seed = 0
@@ -199,35 +206,35 @@ class Unnest(Section):
     """For a log in which one row holds a whole shown list."""
 
     columns: Annotated[Texts, Field(min_length=1, max_length=100)]
-    """The list of items, and then any lists that have a value for each of those items."""
+    """The column that lists the items, then any columns that list a value for each item."""
     chosen: Text | None = None
     """The column that names the chosen item. The other items of its row become impressions."""
     separator: Text = "|"
 
 
 class Data(Section):
-    """The files, and which of their rows count."""
+    """The data sources, and which of their rows are used."""
 
     train: Paths | None = None
     """Required unless `events` is true."""
     events: bool = False
-    """Whether the events that have been recorded for this model are training rows too."""
+    """Whether the live events recorded for this model are added to the training rows."""
     valid: Paths | None = None
     test: Paths | None = None
     split: Split = Split()
     columns: ColumnNames | None = None
-    """Names for files without a header."""
+    """Column names for files without a header."""
     format: Format = Format()
     fill_down: Text | None = None
-    """Blanks take the first value among the rows that share this column, such as an order's."""
+    """A column to group rows by, such as an order id. A blank takes its group's first value."""
     unnest: Unnest | None = None
     window: Text | None = None
-    """A length such as `90d`. Rows that are so much older than the newest are left out."""
+    """A duration such as `90d`. Rows older than the newest row minus this are left out."""
     filter: Filter = []
     joins: Annotated[Many[Join], BeforeValidator(as_list)] = []
     max_bad_rows: int = Field(0, ge=0)
     allow: Annotated[Many[Finding], BeforeValidator(as_list), Field(max_length=100)] = []
-    """Findings that usually mean a broken export, and that are right for this data."""
+    """Data checks whose findings are expected in this data, and so do not stop the job."""
 
     @field_validator("window")
     @classmethod
@@ -245,7 +252,7 @@ class Data(Section):
 
     @property
     def shares(self) -> tuple[float, float]:
-        """How much of `train` is cut off for validation and for test."""
+        """The shares of `train` that are split off for validation and for test."""
         valid = 0.0 if self.valid else self.split.valid
         test = 0.0 if self.test else self.split.test
         return valid, test
@@ -264,7 +271,7 @@ class TableOptions(Section):
     sharding: Sharding = "auto"
     placement: Placement = "auto"
     cache_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The share of a cached table that is kept on the GPU: 0.2 unless given. CUDA only."""
+    """The share of a cached table that is kept on the GPU. The default is 0.2. CUDA only."""
     dtype: Precision = "fp32"
 
 
@@ -273,18 +280,18 @@ VOCABULARY_KEYS = frozenset({"min_count", "max_rows", "table"})
 
 
 class FeatureOptions(TableOptions, TypedSection):
-    """A feature. Its type says which of these keys apply, and may have more."""
+    """A feature. Its type determines which of these keys apply, and may add others."""
 
     type: Text = "id"
     of: Literal["user", "item", "context"] | None = None
-    """What it describes. Inferred unless given."""
+    """What the feature describes. By default it is inferred from the data."""
     dim: Dim | None = None
     min_count: int = Field(1, ge=1)
-    """Ids seen less often in training read the fallback row."""
+    """Ids that occur fewer times than this in training use the fallback row."""
     max_rows: Annotated[int, Field(ge=1)] | None = None
-    """Only this many of the most frequent ids get rows."""
+    """The largest number of ids that get their own row. The most frequent ids are kept."""
     table: Text | None = None
-    """Features that name the same table, or one another, share its rows."""
+    """The name of a table, or of another feature, whose embedding rows this feature shares."""
 
 
 class BlendSource(TypedSection):
@@ -294,52 +301,62 @@ class BlendSource(TypedSection):
 
 
 class Model(TypedSection):
-    """The model. These keys are for the types that have a network, and a type may have more."""
+    """The model. These keys apply to the types that have a network. A type may add others."""
 
     type: Text | None = None
-    """dcn unless given; auto for retrieval."""
+    """The default is `auto` for retrieval and `dcn` for the other tasks."""
     dim: Dim | None = None
-    """16 unless given; 64 for retrieval."""
+    """The embedding dimension. The default is 64 for retrieval and 16 for the other tasks."""
     layers: Layers | None = None
     """Widths of the hidden layers."""
     dropout: Dropout | None = None
-    """On the pooled vectors."""
+    """The dropout rate on the pooled embedding vectors."""
     sources: Annotated[
         Many[Annotated[BlendSource, _shorthand("type")]],
         BeforeValidator(as_list),
         Field(max_length=16),
     ] = []
-    """For `auto`: more sources of candidates, beside its own."""
+    """For `auto`: candidate sources from plug-ins, in addition to the built-in ones."""
 
 
 class Train(Section):
-    """The hardware and the optimizer. Rates that are left out follow the model and the data."""
+    """The hardware and the optimizer. The default rates depend on the model and the data."""
 
     workers: Workers | None = None
-    """Unless given: one for each GPU, and on CPU one, or in a cluster two."""
+    """The default is one per GPU. On CPU it is 1, or 2 in a cluster."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     epochs: int = Field(20, ge=1, le=100_000)
-    """At most. Unless it is given, a long log gets fewer, and a blend's network has a trial."""
+    """The maximum number of epochs.
+
+    If it is left out, a log of over 2 million rows gets 20 * sqrt(2 million / rows), and the
+    network of `auto` must pass a short trial before it is trained in full.
+    """
     max_minutes: Annotated[float, Field(gt=0, le=1e6)] | None = None
-    """After so long, training stops at its best checkpoint, and the job goes on to its end."""
+    """A time limit for training. The job then continues from the best checkpoint to the export."""
     batch_size: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
-    """Over all workers. 2048 unless given, and less for small data."""
+    """The batch size, summed over all workers.
+
+    The default is 2048, or 4096 for `two_tower`, and is smaller for small data.
+    """
     seed: Seed = 0
     optimizer: Optimizer = "rowwise_adagrad"
     lr: Annotated[float, Field(ge=0, le=1e30)] | None = None
     dense_lr: Annotated[float, Field(ge=0, le=1e30)] | None = None
     warmup_steps: int = Field(0, ge=0)
     lr_decay: Annotated[float, Field(ge=0, le=1)] | None = None
-    """Both rates are multiplied by this after each epoch."""
+    """The factor by which `lr` and `dense_lr` are multiplied after each epoch."""
     clip_value: Annotated[float, Field(gt=0, le=1e30)] | None = None
     l2: Annotated[float, Field(ge=0, le=1e30)] | None = None
-    """How hard rows are pulled to zero, against the loss summed over an epoch."""
+    """The L2 penalty on embedding rows, relative to the loss summed over one epoch."""
     hard_negatives: Annotated[int, Field(ge=1)] | None = None
     checkpoint_seconds: float = Field(300, gt=0)
     warm_start: Literal["live", "auto"] | Version | None = None
-    """`auto` is `live` when there is a live version, and a cold start otherwise."""
+    """The version to start from. `auto` is `live` if there is one, and else trains from scratch."""
     refit: bool | None = None
-    """Whether the served model learns from the validation rows too. On with `time` or `order`."""
+    """Whether the served model also trains on the validation rows.
+
+    The default is true if the job has `time` or `order`.
+    """
 
 
 class Export(Section):
@@ -349,14 +366,14 @@ class Export(Section):
     keep: Literal["auto"] | Annotated[float, Field(ge=0, le=1)] = "auto"
     """The share of each large table's ids that keep a row."""
     columns: Literal["all", "auto"] = "all"
-    """With `auto`, a large table's rare ids may be stored in fewer columns than the others."""
+    """With `auto`, a large table's rare ids may be stored in fewer columns than frequent ids."""
     method: Literal["hessian", "plain"] = "hessian"
     max_drop: Annotated[float, Field(ge=0)] | None = None
-    """What `auto` may cost, in the task's main metric."""
+    """The largest loss in the task's main metric that the `auto` settings may cause."""
     remap: Literal["hashmap", "perfect", "approximate"] = "hashmap"
-    """What takes an id to its row: FBGEMM's pruned hashmap, or a minimal perfect hash.
+    """The map from ids to rows: FBGEMM's pruned hashmap, or a minimal perfect hash.
 
-    `approximate` is the latter, under which `columns: auto` may also let rare ids share rows.
+    `approximate` is a perfect hash under which `columns: auto` may also let rare ids share rows.
     """
 
 
@@ -373,28 +390,28 @@ class JobSpec(Section):
     weight: Annotated[Weight, _shorthand("column")] | None = None
     user: Text | None = None
     visitor: Text | None = None
-    """A browser's id. It stands in for a blank user, and joins the account that signs in."""
+    """The column of browser ids. A visitor replaces a blank user, and is merged at sign-in."""
     item: Text | None = None
     variant_of: Text | None = None
-    """A column about the item. Items that share its value are variants of one product."""
+    """An item column. Items that share its value are variants of one product."""
     time: Annotated[TimeColumn, _shorthand("column")] | None = None
     order: Text | None = None
     """In place of `time`, a column of numbers that puts each user's rows in order."""
     basket: Text | None = None
-    """Rows of a user that have one value here belong together, as an order's lines do."""
+    """A column such as an order id. A user's rows with the same value form one basket."""
     event: EventColumn | None = None
     event_id: Text | None = None
-    """Rows that have one id here, and one user, item and type, are one event."""
+    """The column of event ids. Rows with the same id, user, item and type count as one event."""
     item_time: Annotated[ItemTimeColumn, _shorthand("column")] | None = None
-    """When an item appeared. Unless given, at its first event."""
+    """The column that says when an item appeared. The default is the time of its first event."""
     value: Text | None = None
-    """The column of what a row is worth. A recorded event's `value` fills it."""
+    """The column of a row's value, such as revenue. A recorded event's `value` fills it."""
     position: Text | None = None
-    """The column of an item's place in the list that was shown, likewise."""
+    """The column of an item's position in the shown list. An event's `position` fills it."""
     list_column: Text | None = Field(None, alias="list")
-    """Rows that have one value here were shown together."""
+    """The column of list ids. Rows with the same value were shown together."""
     repeats: bool = False
-    """Whether people come back for the same items."""
+    """Whether users come back for the same items."""
     features: Annotated[
         dict[Text, Annotated[FeatureOptions, _shorthand("type")]], at_most(MAX_COLUMNS)
     ] = {}
@@ -403,13 +420,16 @@ class JobSpec(Section):
     tables: TableOptions = TableOptions()
     export: Export = Export()
     catalogue: Literal["table", "all"] | None = None
-    """Which items may be listed. Unless given: `table` if an item table is joined, else `all`."""
+    """Which items may be listed. The default is `table` if an item table is joined, else `all`."""
     promote: Promote = "auto"
-    """With `auto`, the new version goes live unless a check holds it."""
+    """With `auto`, the new version goes live unless a promotion check fails."""
     keep_versions: Version | None = None
-    """Once the job has succeeded, older versions are deleted unless they are needed."""
+    """How many of the newest versions to keep.
+
+    Once the job has succeeded, older versions are deleted unless they are still needed.
+    """
     keep_events: Text | None = None
-    """A length such as `400d`. While this job's version is live, older events leave the log."""
+    """A duration such as `400d`. While this job's version is live, older events are deleted."""
 
     @field_validator("keep_events")
     @classmethod
@@ -419,11 +439,11 @@ class JobSpec(Section):
         return text
 
     def stored(self) -> dict[str, Any]:
-        """As JSON, with only what was given: some checks ask whether a key was."""
+        """Return the job as JSON with only the given keys: some checks ask if a key was given."""
         return self.model_dump(mode="json", exclude_unset=True)
 
     def started_cold(self) -> JobSpec:
-        """Without its `warm_start`, which lowers the default rates."""
+        """Return the job without `warm_start`, which would lower the default learning rates."""
         if self.train.warm_start is None:
             return self
         stored = self.stored()
@@ -432,12 +452,12 @@ class JobSpec(Section):
 
     @property
     def main_task(self) -> Task:
-        """Of a job that has passed `check`."""
+        """The task, or the main label's task. The job must have passed `check`."""
         return self.task or next(iter(self.labels.values())).task
 
     @property
     def label_conditions(self) -> dict[str, Condition]:
-        """By the key that gives each, the main one first. Retrieval has none."""
+        """The labels by their job-file keys, the main one first. Retrieval has none."""
         if self.label:
             return {"label": self.label}
         return {f"labels.{name}": label.condition for name, label in self.labels.items()}
@@ -447,7 +467,10 @@ class JobSpec(Section):
         return [condition.column for condition in self.label_conditions.values()]
 
     def all_features(self) -> dict[str, FeatureOptions]:
-        """Return the listed ones, and as ids the user, the item and what a count or cross reads."""
+        """Return the listed features, plus implicit `id` features.
+
+        Those are the user, the item, and the columns that a count or a cross reads.
+        """
         ids = {name: FeatureOptions() for name in (self.user, self.item) if name}
         features = ids | self.features
         for options in self.features.values():
@@ -458,7 +481,7 @@ class JobSpec(Section):
 
     @property
     def reads_types_as_labels(self) -> bool:
-        """Whether, for a label of 0 and 1, a recorded `click` is a 1 and an `impression` a 0."""
+        """Whether recorded event types map to a 0/1 label: `click` to 1 and `impression` to 0."""
         is_plain = (
             self.main_task == "binary" and not next(iter(self.label_conditions.values())).is_test
         )
@@ -489,7 +512,7 @@ class JobSpec(Section):
 
     @property
     def keeps_positions(self) -> bool:
-        """Whether the histories have each event's position, from which a blend learns."""
+        """Whether the histories store each event's list position, from which a blend learns."""
         return self.task == "retrieval" and bool(self.time and (self.position or self.data.events))
 
     @property
@@ -505,7 +528,7 @@ class JobSpec(Section):
         return self.has_time_or_order if self.train.refit is None else self.train.refit
 
     def check(self) -> Self:
-        """Refuse settings that are valid apart but not together.
+        """Raise InputError for settings that are each valid but conflict with one another.
 
         The keys that depend on a `type` are checked later, by `models.registry.family_of`.
         """
@@ -551,7 +574,8 @@ class JobSpec(Section):
             raise InputError("must be another column than `list`.", "position")
         if self.position in self.all_features():
             message = (
-                "is the job's `position`, which serving holds neutral. Leave out one of the two."
+                "is the job's `position`, which is ignored in serving, so it cannot be a feature. "
+                "Remove the feature or `position`."
             )
             raise InputError(message, f"features.{self.position}")
 
@@ -579,7 +603,7 @@ class JobSpec(Section):
             if getattr(self, key) is None:
                 raise InputError(f"is required for the {self.task} task.", key)
         if self.label and "label" not in required:
-            raise InputError("retrieval takes none; choose rows with `data.filter`.", "label")
+            raise InputError("retrieval takes no label; choose rows with `data.filter`.", "label")
         if self.task == "regression" and self.label and self.label.is_test:
             raise InputError("a regression label is only a column's name.", "label")
 

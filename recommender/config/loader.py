@@ -14,7 +14,7 @@ from recommender.errors import InputError, quoted
 
 MAX_JOB_FILE_BYTES = 16 << 20
 MAX_ALIASED_BYTES = 1 << 20
-_NODE_BYTES = 4  # a value's punctuation, so that empty ones count too
+_NODE_BYTES = 4  # added for each node's punctuation, so that empty values count too
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -39,7 +39,10 @@ class _TextLoader(yaml.SafeLoader):
 
 
 def _refuse_alias_bomb(root: yaml.Node) -> None:
-    """Nested aliases multiply. Each node is sized once, so nothing is expanded to find that out."""
+    """Refuse YAML whose aliases expand to more than `MAX_ALIASED_BYTES`.
+
+    Nested aliases multiply. Each node's size is computed once, so the check expands nothing.
+    """
     sizes: dict[yaml.Node, float] = {}
     repeated = 0.0
 
@@ -51,7 +54,7 @@ def _refuse_alias_bomb(root: yaml.Node) -> None:
                 problem = f"aliases repeat more than {MAX_ALIASED_BYTES >> 20} MiB of the file"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
             return sizes[node]
-        sizes[node] = math.inf  # what an alias of a node inside that node expands to
+        sizes[node] = math.inf  # an alias of a node inside that node expands without end
         if isinstance(node, yaml.ScalarNode):
             content = float(len(node.value))
         elif isinstance(node, yaml.MappingNode):
@@ -71,7 +74,7 @@ _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"),
 
 
 def read_text(path: Path, kind: str) -> str:
-    """Of a job file, or of another small file that a user has written."""
+    """Read a job file or another small user-written file. `kind` names it in error messages."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_JOB_FILE_BYTES + 1)
@@ -90,12 +93,12 @@ def read_job(path: Path) -> JobSpec:
 
 
 def read_job_file(path: Path) -> dict[str, Any]:
-    """Return its keys, which have not been checked yet."""
+    """Return the job file's keys and values, without validating them."""
     return _keys_in(read_text(path, "job file"), str(path))
 
 
 def parse_job_text(text: str, name: str) -> JobSpec:
-    """`name` is what messages call the text."""
+    """Parse and validate a job in YAML or JSON. `name` identifies the text in error messages."""
     return parse_job(_keys_in(text, name))
 
 

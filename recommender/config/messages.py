@@ -14,7 +14,10 @@ _ERRORS_READ = 20
 
 
 def parse(model: type[Parsed], given: object, place: str = "") -> Parsed:
-    """`place` is the path of `given`, where that is only a part of what the user wrote."""
+    """Validate `given` as `model`, or raise InputError.
+
+    `place` is the key path of `given`, if that is only a part of what the user wrote.
+    """
     try:
         return model.model_validate(given)
     except ValidationError as failure:
@@ -27,7 +30,10 @@ def parse(model: type[Parsed], given: object, place: str = "") -> Parsed:
 
 
 def as_input_error(errors: Any, given: object, place: str = "") -> InputError:
-    """The first of pydantic's errors. A union reports one for each of its members."""
+    """Convert pydantic's first error to an InputError.
+
+    A union reports one error for each of its members, so errors at the same key are joined by "or".
+    """
     path = _path(errors[0], given)
     at_path = [error for error in errors[:_ERRORS_READ] if _path(error, given) == path]
     reasons = dict.fromkeys(map(_reason, at_path))
@@ -36,7 +42,7 @@ def as_input_error(errors: Any, given: object, place: str = "") -> InputError:
 
 
 def not_one_of(given: object, choices: Collection[str]) -> str:
-    """The message for a value that is none of the names in a registry."""
+    """Return the message for a value that is not one of `choices`."""
     *others, last = map(repr, choices)
     return _sentence(_with_nearest(f"should be {', '.join(others)} or {last}", given, choices))
 
@@ -47,13 +53,13 @@ def _sentence(text: str) -> str:
 
 def _with_nearest(message: str, given: object, choices: Collection[str]) -> str:
     hint = suggest(str(given), choices)
-    is_near = hint.endswith("?")  # any other hint lists the choices, as the message has
+    is_near = hint.endswith("?")  # any other hint lists the choices, which the message does
     message = f"{message}, not {quoted(given)}."
     return f"{message} {hint}" if is_near else message
 
 
 def _path(error: Any, given: Any) -> str:
-    """The keys that lead to the error, without the names that pydantic gives union members."""
+    """Return the key path of the error, without the names that pydantic gives union members."""
     path = ""
     for depth, step in enumerate(error["loc"], 1):
         if isinstance(given, list) and isinstance(step, int) and step < len(given):

@@ -40,7 +40,7 @@ Dropout = Annotated[float, Field(ge=0, le=0.95)]
 
 
 def as_list(value: Any) -> Any:
-    """Let one value stand for a list of it."""
+    """Wrap a single value in a list. Return a list or a tuple unchanged."""
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -52,7 +52,7 @@ def unknown_key(key: object, known: Iterable[str]) -> str:
 
 
 def _allow_null(schema: dict[str, Any]) -> None:
-    """Says in the JSON schema that an optional key may be null, as `_known_keys` lets it be."""
+    """Mark optional keys as nullable in the JSON schema, because `_known_keys` accepts null."""
     null = {"type": "null"}
     for key, value in schema["properties"].items():
         if key not in schema.get("required", ()) and null not in value.get("anyOf", ()):
@@ -61,7 +61,7 @@ def _allow_null(schema: dict[str, Any]) -> None:
 
 
 class Section(BaseModel):
-    """A mapping in a job file. An unknown key is refused, with the nearest valid one."""
+    """A mapping in a job file. An unknown key is refused, and the closest valid one suggested."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -88,7 +88,7 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _no_truth_values(cls, value: Any, info: ValidationInfo) -> Any:
-        """pydantic would read false as the number 0."""
+        """Refuse true and false for keys that are not booleans. pydantic would read false as 0."""
         name = str(info.field_name)
         annotation = cls.model_fields[name].annotation
         takes_one = name in _TAKE_TRUTH_VALUES or annotation in (bool, bool | None)

@@ -1,11 +1,11 @@
-"""Tells an id that stands for many people or things, such as `NA` or `guest`, from a busy one."""
+"""Detects ids that stand for many users or items, such as `NA` or `guest`."""
 
 import re
 from collections.abc import Mapping
 
 from recommender.data.values import BLANK_WORDS
 
-# No person has one of these ids, however few rows it has. They are compared in lower case.
+# These ids are never a real user, however few rows they have. They are compared in lower case.
 NO_PERSON = [
     "(not set)",
     "00000000-0000-0000-0000-000000000000",
@@ -24,10 +24,12 @@ _CROWD_RATIO = 10
 
 
 def dominant_ids(counts: Mapping[str, int], rows: int) -> list[str]:
-    """`counts` has at least the commonest ids of a column that has values in so many `rows`.
+    """Return the ids that are implausibly frequent in a column with `rows` non-blank values.
 
-    Among real users and items the first is seldom several times as common as the next. Less is
-    asked of an id that is spelt like a placeholder. A word for a blank need only be common.
+    `counts` must include the most frequent ids. The top real user or item is seldom several times
+    as frequent as the next. So an id is dominant if it has at least 20 rows, 10% of all rows, and 5
+    times the rows of any other ordinary id. The last two limits are 2% and 3 times for a
+    placeholder such as `guest`, and 1% and 1 time for a word that means a blank, such as `NA`.
     """
     if len(counts) < _LEAST_IDS:
         return []
@@ -49,7 +51,8 @@ def dominant_ids(counts: Mapping[str, int], rows: int) -> list[str]:
 def placeholder_users(counts: Mapping[str, int], rows: int) -> list[str]:
     """Return the dominant user ids that cannot be one person.
 
-    Those are spelt like a placeholder, or have a quarter of the rows and ten times the next id's.
+    Such an id is spelt like a placeholder, or has a quarter of the rows and ten times as many as
+    the most frequent id that is not dominant.
     """
     dominant = dominant_ids(counts, rows)
     rival = max((count for id, count in counts.items() if id not in dominant), default=0)

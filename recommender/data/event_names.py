@@ -1,4 +1,4 @@
-"""What the values of a log say about its events: their types, and the states of orders."""
+"""Interprets the names of event types and of order statuses in a log."""
 
 import re
 from collections.abc import Collection
@@ -21,7 +21,7 @@ _PATTERNS = {
     "play": "play|watch|listen|read",
 }
 _DRAFTED_WEIGHTS = {UNDO: 0, SHOWN: 0, FAILED: None, "checkout": 5, "cart": 3, "purchase": 10}
-# For a job without `event`, by kind. A row of its files weighs 1, and so does any other kind.
+# Weights by kind for a job without `event`. Rows from files, and all other kinds, weigh 1.
 DEFAULT_WEIGHTS = {UNDO: 0.0, SHOWN: 0.0, VIEW: 0.1, "cart": 0.3, "checkout": 0.5}
 _UNDONE = re.compile(r"(wc-|order.)?(cancel|refunded|returned|failed|void|declined|fraud)", re.I)
 _MOST_UNNAMED_TYPES = 12
@@ -39,18 +39,22 @@ def is_known(event_type: str) -> bool:
 
 
 def weight_of(event_type: str) -> float | None:
-    """Return the weight that `init` drafts, or None for a type that is no act of the user's."""
+    """Return the weight that `init` drafts, or None for a type that says nothing about taste."""
     return _DRAFTED_WEIGHTS.get(kind_of(event_type) or "", 1)
 
 
 def default_type(event_type: str | None) -> str | None:
-    """Return the type that a job without `event` keeps: a key of `DEFAULT_WEIGHTS`, or None."""
+    """Return the type that a job without `event` stores: a key of `DEFAULT_WEIGHTS`, or None."""
     kind = kind_of(event_type)
     return kind if kind in DEFAULT_WEIGHTS else None
 
 
 def are_event_types(values: Collection[str]) -> bool:
-    """For a column whose name does not say so: a few values, nearly all known, and not alike."""
+    """Return whether a column's values look like event types, whatever the column is called.
+
+    There must be at most 12 values. At least 75% must be known types, with at least two different
+    weights.
+    """
     if len(values) > _MOST_UNNAMED_TYPES:
         return False
     known = list(filter(is_known, values))
@@ -58,5 +62,8 @@ def are_event_types(values: Collection[str]) -> bool:
 
 
 def is_undone(status: str) -> bool:
-    """Of an order that was no purchase in the end. One that was partly refunded still was."""
+    """Return whether an order's status means that it was not a purchase in the end.
+
+    A partly refunded order still counts as a purchase.
+    """
     return _UNDONE.match(status) is not None

@@ -1,4 +1,4 @@
-"""Raw values by column: what files and requests both become before they are encoded."""
+"""Raw values by column. Files and requests are both converted to this form before encoding."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Value = TypeVar("Value")
 
 
 def fold(name: str) -> str:
-    """Column names that differ only in case or spaces are one name."""
+    """Normalise a column name, so that names that differ only in case or spacing are equal."""
     return re.sub(r"\s+", "_", to_nfc(name).strip().casefold())
 
 
@@ -28,9 +28,9 @@ def is_blank(value: object) -> bool:
 
 
 def distinct_pairs(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The distinct pairs of two index arrays, each [rows].
+    """Find the distinct pairs in two index arrays, each [rows].
 
-    Returns their left index [pairs], their right index [pairs], and the pair of each row [rows].
+    Return their left index [pairs], their right index [pairs], and the pair of each row [rows].
     """
     width = int(right.max(initial=0)) + 1
     pairs, pair_of_row = np.unique(left.astype(np.int64) * width + right, return_inverse=True)
@@ -38,9 +38,9 @@ def distinct_pairs(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, ...
 
 
 class Column:
-    """Dictionary-encoded: row i holds `values[index[i]]`, so work is done once per value.
+    """A dictionary-encoded column: row i is `values[index[i]]`, so work is done once per value.
 
-    Without an index the values are the rows. A column of one row stands for every row.
+    Without an index, the values are the rows. A column of one row applies to every row.
     """
 
     def __init__(self, values: Sequence[Any], index: np.ndarray | None = None) -> None:
@@ -63,33 +63,33 @@ class Column:
         return keys_of(self.values)
 
     def read_at_once(self, read: Callable[[Any], float]) -> np.ndarray | None:
-        """Return `read` of every row, if that needs no Python call for each value."""
+        """Return `read` of every row if a vectorised path exists, and otherwise None."""
         return None
 
     def positions(self, size: int) -> np.ndarray:
-        """[size]: the index into `values` of each row."""
+        """Return the index into `values` of each row, [size]."""
         index = np.arange(len(self.values)) if self.index is None else self.index
         return index if len(index) == size else np.repeat(index, size)
 
     def spread(self, per_value: np.ndarray) -> np.ndarray:
-        """From [values, ...] to [rows, ...]. A column of one row is not broadcast."""
+        """Expand an array from [values, ...] to [rows, ...]. A one-row column is not broadcast."""
         return per_value if self.index is None else per_value.take(self.index, 0)
 
     def take(self, rows: np.ndarray | None) -> Column:
-        """These rows, or with None all of them."""
+        """Return a column of these rows, or of all rows if `rows` is None."""
         if rows is None:
             return self
         return Column(self.values, rows if self.index is None else self.index[rows])
 
     def is_all_text(self) -> bool:
-        """Whether every value is text that is not blank. It takes no Python call for each."""
+        """Return whether every value is non-blank text, without a Python call per value."""
         try:
             return all(map(str.strip, self.values))
         except TypeError:
             return False
 
     def or_else(self, other: Column, size: int) -> Column:
-        """This column, with its blanks filled from `other`, as in SQL's COALESCE."""
+        """Return this column with its blanks filled from `other`, like SQL's COALESCE."""
         blank = self.spread(np.fromiter(map(is_blank, self.values), bool, len(self.values)))
         if not blank.any():
             return self
@@ -104,7 +104,7 @@ _ABSENT = Column([None])
 
 @dataclass(slots=True)
 class Frame:
-    """`size` rows. Values that cannot be read are noted in `problems` and count as missing."""
+    """A table of `size` rows. Unreadable values are noted in `problems` and count as missing."""
 
     size: int
     columns: dict[str, Column]
@@ -120,7 +120,7 @@ class Frame:
         return self.columns.get(name, _ABSENT)
 
     def texts(self, name: str) -> list[Any]:
-        """A column's value in each row."""
+        """Return a column's value in each row."""
         column = self.column(name)
         return [column.values[place] for place in column.positions(self.size).tolist()]
 
@@ -129,7 +129,10 @@ class Frame:
         self._keys.pop(name, None)
 
     def parse(self, name: str, read: Callable[[Any], Value], otherwise: Any) -> list[Value]:
-        """`read` of each distinct value. Where it raises, `otherwise`, and a noted problem."""
+        """Apply `read` to each distinct value of a column.
+
+        Where it raises ValueError, the result is `otherwise` and the rows are noted in `problems`.
+        """
         column = self.column(name)
         try:
             return list(map(read, column.values))
@@ -150,7 +153,7 @@ class Frame:
         return results
 
     def numbers(self, name: str, read: Callable[[Any], float]) -> np.ndarray:
-        """float64 [size]"""
+        """Return `read` of each row as float64 [size], with NaN for unreadable values."""
         column = self.column(name)
         values = column.read_at_once(read)
         if values is None:
@@ -158,7 +161,7 @@ class Frame:
         return values if len(values) == self.size else np.repeat(values, self.size)
 
     def value_keys(self, name: str) -> np.ndarray:
-        """The id key of each distinct value. Joins and features both ask for these."""
+        """Return the id key of each distinct value. They are cached for joins and features."""
         if name not in self._keys:
             try:
                 self._keys[name] = self.column(name).keys()
@@ -167,7 +170,7 @@ class Frame:
         return self._keys[name]
 
     def id_counts(self, name: str, is_counted: np.ndarray) -> np.ndarray:
-        """int64 [distinct values]: how many of those rows have each, and 0 for a missing id."""
+        """Count the `is_counted` rows for each distinct value, as int64. A missing id gets 0."""
         keys = self.value_keys(name)
         positions = self.column(name).positions(self.size)
         counts = np.bincount(positions[is_counted], minlength=len(keys))
@@ -175,9 +178,9 @@ class Frame:
         return counts
 
     def keys(self, name: str) -> np.ndarray:
-        """int64 [rows]: the id key of each row of the column."""
+        """Return the id key of each row of the column, int64 [rows]."""
         return self.column(name).spread(self.value_keys(name))
 
     def role_keys(self, name: str | None) -> np.ndarray:
-        """int64 [size], for a role such as `user`. They are `MISSING_KEY` if the job has none."""
+        """Return the keys, int64 [size], for a role such as `user`. None gives `MISSING_KEY`."""
         return np.broadcast_to(self.keys(name) if name else np.int64(MISSING_KEY), self.size)

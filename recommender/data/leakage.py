@@ -1,4 +1,4 @@
-"""How much of a label one column explains by itself."""
+"""Detects label leakage by measuring how much of a label one column explains by itself."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ _ONE_SIDED_ROWS = 20
 
 
 def leaked_variance(values: np.ndarray, labels: np.ndarray, is_ordered: bool) -> float | None:
-    """The `explained_variance` of a column that gives the label away. None for any other."""
+    """Return the column's `explained_variance` if it leaks the label, and otherwise None."""
     explained = explained_variance(values, labels, is_ordered)
     if explained > LEAK_R_SQUARED:
         return explained
@@ -21,7 +21,12 @@ def leaked_variance(values: np.ndarray, labels: np.ndarray, is_ordered: bool) ->
 
 
 def _comes_with_one_label(values: np.ndarray, labels: np.ndarray) -> bool:
-    """As revenue does: blank or 0 as a rule, and of many values after most of the purchases."""
+    """Return whether the column is filled for only one outcome, as revenue is for purchases.
+
+    "Filled" means different from the most frequent value, which is usually blank or 0. The column
+    must have more than two values, and 99% of its filled rows must share one label, which differs
+    from the median label of the other rows.
+    """
     values = values[np.isfinite(labels)]
     labels = labels[np.isfinite(labels)]
     _, ranks, counts = np.unique(values, return_inverse=True, return_counts=True)
@@ -34,11 +39,11 @@ def _comes_with_one_label(values: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def explained_variance(values: np.ndarray, labels: np.ndarray, is_ordered: bool) -> float:
-    """The R squared of the best of a few one-column models, on rows that it was not fitted to.
+    """Return the best leave-one-out R squared among a few models that use only this column.
 
     `values` and `labels` are float64 [rows], and NaN is a missing value. The models are target
-    encodings: by value, by whether it is missing or the commonest, and for numbers by quantile
-    and by one threshold.
+    encodings: by value, by whether the value is missing, by whether it is the most frequent one,
+    and for numbers by quantile and by one threshold.
     """
     values = values[np.isfinite(labels)]
     labels = labels[np.isfinite(labels)]
@@ -56,7 +61,7 @@ def explained_variance(values: np.ndarray, labels: np.ndarray, is_ordered: bool)
 
 
 def _best_threshold(ranks: np.ndarray, labels: np.ndarray) -> int:
-    """That of a regression stump."""
+    """Return the rank at which a regression stump would split."""
     counts_below = np.bincount(ranks).cumsum()
     sums_below = np.bincount(ranks, labels - labels.mean()).cumsum()
     sizes = np.maximum(counts_below * (len(labels) - counts_below), 1)
@@ -64,7 +69,10 @@ def _best_threshold(ranks: np.ndarray, labels: np.ndarray) -> int:
 
 
 def _leave_one_out_r_squared(groups: np.ndarray, labels: np.ndarray) -> float:
-    """Each row is predicted by the mean of the others in its group, or if it is alone, of all."""
+    """Return the R squared of predicting each row by the mean label of the others in its group.
+
+    A row that is alone in its group is predicted by the overall mean.
+    """
     others = np.bincount(groups)[groups] - 1
     sums_of_others = np.bincount(groups, labels)[groups] - labels
     predictions = np.where(others, sums_of_others / np.maximum(others, 1), labels.mean())

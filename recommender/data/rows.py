@@ -23,17 +23,20 @@ class SharedBags:
 
     bags: Bags
     bag_of_row: np.ndarray | None = None
-    """[rows]. Without it there is a bag for each row, or one bag that stands for all rows."""
+    """Each row's bag, [rows]. If None, there is one bag per row, or one bag for all rows."""
 
     @staticmethod
     def of_column(by_value: Bags, column: Column) -> SharedBags:
-        """From a bag for each distinct value of a column."""
+        """Build from one bag for each distinct value of `column`."""
         if column.index is not None and len(column) == 1:  # one row, or one value for every row
             return SharedBags(by_value.take(column.index))
         return SharedBags(by_value, column.index)
 
     def unshared_if_small(self) -> SharedBags:
-        """Shared bags take a kernel call of their own, which costs more than copying a few ids."""
+        """Return one bag per row, unless that would add more than `_FEW_IDS` ids.
+
+        Shared bags need a kernel call of their own, which costs more than copying a few ids.
+        """
         if self.bag_of_row is None:
             return self
         copied_ids = int(self.bags.lengths[self.bag_of_row].sum())
@@ -46,20 +49,21 @@ class SharedBags:
 class EncodedRows:
     """The features of `size` rows: a bag of ids for each slot, and a matrix of numbers.
 
-    A subclass adds arrays that have one entry a row, and those are cut, joined and saved with the
-    rest. In a file an array has its field's name, so a saved subclass is a stored format.
+    A subclass adds arrays with one entry per row, which are sliced, concatenated and saved with the
+    rest. In a file, an array is named after its field, so the field names of a saved subclass are a
+    stored format.
 
-    Fresh from the encoder, rows may share bags. Call `filled_out` before they are cut, joined or
-    saved.
+    Rows that come straight from the encoder may share bags. Call `filled_out` before slicing,
+    concatenating or saving them.
     """
 
     size: int
     bags: dict[str, Bags]
-    """By slot name. Ids are keys, except in a job's shards, where they are table rows."""
+    """The bags by slot name. Ids are hashed keys, except in a job's shards: there, row numbers."""
     numbers: np.ndarray
     """float32 [size, number columns], NaN where a value is missing."""
     bag_of_row: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)
-    """For the slots that hold each distinct bag once: which of them each row has, [size]."""
+    """For each slot that stores its distinct bags once, the index of each row's bag, [size]."""
 
     def with_slot(self, name: str, shared: SharedBags) -> Self:
         shared = shared.unshared_if_small()
@@ -69,7 +73,7 @@ class EncodedRows:
         return replace(self, bags=self.bags | {name: shared.bags}, bag_of_row=bag_of_row)
 
     def filled_out(self) -> Self:
-        """With a separate bag for every row."""
+        """Return the rows with a separate bag for every row."""
         filled = {}
         for name, bags in self.bags.items():
             if name in self.bag_of_row:
@@ -105,7 +109,7 @@ class EncodedRows:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """Maps the file. Arrays for which this class has no field are left out."""
+        """Memory-map a saved file. Arrays for which this class has no field are left out."""
         file = TensorFile(path)
         bags = {}
         for name in file.notes["bags"]:
@@ -122,7 +126,7 @@ class EncodedRows:
         return [name for name in names if name not in ("size", "bags", "bag_of_row")]
 
     def arrays(self) -> dict[str, Any]:
-        """By field. An optional array that is absent is left out."""
+        """Return the per-row arrays by field name, without the optional ones that are None."""
         arrays = {name: getattr(self, name) for name in self.array_fields()}
         return {name: array for name, array in arrays.items() if array is not None}
 
@@ -151,7 +155,7 @@ class LabelledRows(EncodedRows):
     user: np.ndarray | None = None
     item: np.ndarray | None = None
     time: np.ndarray | None = None
-    """These three are [size], for a model that reads histories. The first two are keys."""
+    """`user`, `item` (both id keys) and `time` are [size], for a model that reads histories."""
     position: np.ndarray | None = None
     """float32 [size, POSITION_RAMPS], centred. Only a job with `position` has it."""
     lists: np.ndarray | None = None
@@ -159,5 +163,5 @@ class LabelledRows(EncodedRows):
 
 
 def no_numbers(size: int) -> np.ndarray:
-    """The `numbers` of rows without a number feature."""
+    """Return the `numbers` matrix, [size, 0], of rows without a number feature."""
     return np.empty((size, 0), np.float32)

@@ -1,4 +1,4 @@
-"""Decides how a column of times is written, from all of its values."""
+"""Infers the format of a column of timestamps from its values."""
 
 import re
 from statistics import median
@@ -8,11 +8,15 @@ from recommender.data.values import EPOCH_MOMENTS, compact_forms, is_zero, time_
 _VALUES_POLLED = 500
 _NUMBER = re.compile(r"-?\d+(\.\d*)?")
 _YEAR_MONTH_DAY = "%Y%m%d"
-_LEAST_MOMENT = 1e8  # 1973. Smaller numbers count from some start of their own, which may be 0.
+_LEAST_MOMENT = 1e8  # 1973. Smaller numbers are offsets from an arbitrary start, so 0 is valid.
 
 
 def proven_format(values: list[str]) -> str | None:
-    """Most of the values decide between dates and numbers, so that a stray one does not."""
+    """Return the time format that the values prove, or None if they prove none.
+
+    A majority of the first 500 values decides between dates and numbers, so that a stray value
+    cannot.
+    """
     values = [value.strip() for value in values if not is_zero(value.strip())]
     first = values[:_VALUES_POLLED]
     compact = [forms for forms in map(compact_forms, first) if forms]

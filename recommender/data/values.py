@@ -1,4 +1,4 @@
-"""Raw values to numbers, labels, lists and times. Each raises ValueError with a reason."""
+"""Parses raw values as numbers, labels, lists and times. Bad values raise ValueError."""
 
 import json
 import math
@@ -18,7 +18,8 @@ TIME_FORMATS = (
     "month_first",
     "spreadsheet_days",
 )
-# Two more are only ever inferred. Among real moments, programs write 0 or -1 for "none".
+# These two formats are only inferred, never given in a job. They mark a column of real timestamps,
+# in which 0 and -1 mean "missing".
 EPOCH_MOMENTS = "epoch_moments"
 ISO_MOMENTS = "iso_moments"
 _ZERO_IS_A_TIME = (None, "epoch", "epoch_seconds", "epoch_milliseconds", "spreadsheet_days")
@@ -54,17 +55,17 @@ _RELATIVE_TIME = re.compile(rf"now(?: ?([+-]) ?{_DURATION.pattern})?")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _QUOTE = re.compile("['\"]")
 _UP_TO_QUOTE = {quote: re.compile(rf"(?:[^{quote}\\]|\\.)*+") for quote in "'\""}
-MAX_TIME_LENGTH = 200  # the patterns of dates and clocks are quadratic in runs of spaces
+MAX_TIME_LENGTH = 200  # the date and time patterns take quadratic time on runs of spaces
 _LAST_SECOND = 253402000000.0  # datetime ends with the year 9999
 
 
 def without_currency(text: str) -> str:
-    """A spreadsheet saves a price as it shows it: `$14.99`, or `14,99 €`."""
+    """Strip a currency symbol. A spreadsheet saves a price as shown: `$14.99` or `14,99 €`."""
     return _CURRENCY.sub(r"\1", text)
 
 
 def decimal_mark(text: str) -> str | None:
-    """The decimal mark that this number proves its file to use, if it proves one."""
+    """Return the decimal mark that this number must be using, or None if it does not show one."""
     if _AMBIGUOUS_MARK.fullmatch(text) or not ("." in text or "," in text):
         return None
     if _WITH_COMMA.fullmatch(text):
@@ -75,7 +76,10 @@ def decimal_mark(text: str) -> str | None:
 
 
 def with_decimal_point(text: str, decimal: str | None) -> str:
-    """A number as Python writes it. Without a known mark, `1,234` is left as it is."""
+    """Rewrite a number with a decimal point and no thousands separators.
+
+    If `decimal` is None, an ambiguous number such as `1,234` is left unchanged.
+    """
     if not _AMBIGUOUS_MARK.fullmatch(text):
         mark = decimal_mark(text) or "."
     elif decimal is None:
@@ -90,7 +94,7 @@ def with_decimal_point(text: str, decimal: str | None) -> str:
 
 
 def parse_number(value: object) -> float:
-    """NaN when the value is missing."""
+    """Parse a number. Return NaN if the value is missing."""
     if value is None:
         return math.nan
     if not isinstance(value, str | int | float):
@@ -151,14 +155,15 @@ def parse_binary(value: object) -> float:
 
 
 def parse_list(value: object, separator: str) -> list[object]:
-    """The members of a list, of a JSON array, or of text cut at `separator`."""
+    """Return the members of a list, of a JSON array, or of text split at `separator`."""
     if isinstance(value, list):
         return value
     if not isinstance(value, str):
         return [] if value is None else [value]
     text = value.strip()
     if text[:1] == "[" and text[-1:] == "]":
-        # As text, `1e3` and `1.50` stay the ids that they are. Single quotes are pandas' lists.
+        # Numbers are parsed as text, so that the ids `1e3` and `1.50` keep their spelling. pandas
+        # writes lists with single quotes.
         for array in (text, text.replace("'", '"')):
             try:
                 return list(json.loads(array, parse_float=str, parse_int=str, strict=False))
@@ -170,10 +175,10 @@ def parse_list(value: object, separator: str) -> list[object]:
 
 
 def _loose_list(text: str) -> list[object]:
-    """The quoted members of a list that is not JSON, such as Python's or NumPy's.
+    """Return the quoted members of a list that is not JSON, such as Python's or NumPy's.
 
-    A quote that is never closed is passed over. Those of its kind that the attempt ran past were
-    escaped, and would fail at the same place. Trying each of them would take quadratic time.
+    A quote that is never closed is skipped, together with the escaped quotes of the same kind that
+    follow it. They would fail at the same place, and trying each would take quadratic time.
     """
     if text[1:2] not in "'\"":
         return [text]
@@ -227,7 +232,7 @@ def parse_duration(text: str) -> float:
 
 
 class AmbiguousTimeError(ValueError):
-    """The value has two readings. Other values of its column may rule one out."""
+    """The value can be read in two ways. Other values of its column may rule one out."""
 
 
 def time_zone(name: str) -> tzinfo:
@@ -235,7 +240,7 @@ def time_zone(name: str) -> tzinfo:
 
 
 def parse_time(value: object, form: str | None = None, zone: tzinfo = UTC) -> float:
-    """Seconds since 1970, or NaN when missing. A time without an offset is in `zone`."""
+    """Return seconds since 1970, or NaN if missing. A time without a UTC offset is in `zone`."""
     if value is None:
         return math.nan
     if isinstance(value, bool) or not isinstance(value, str | int | float):
@@ -268,7 +273,7 @@ def parse_time(value: object, form: str | None = None, zone: tzinfo = UTC) -> fl
 
 @dataclass(frozen=True)
 class TimeReader:
-    """`parse_time` for one column."""
+    """`parse_time` with the format and the time zone of one column."""
 
     form: str | None = None
     zone: tzinfo = UTC
@@ -278,13 +283,13 @@ class TimeReader:
 
 
 def is_zero(text: str) -> bool:
-    """Return whether this is 0 or -1, which among times stand for none."""
+    """Return whether the text is 0 or -1, which in a time column usually mean "missing"."""
     digits = text.removesuffix(".0")
     return digits == "-1" or (bool(text) and not digits.strip("0"))
 
 
 def time_form(text: str) -> str | None:
-    """The format that this value proves its column to have, if it proves one."""
+    """Return the time format that this value must have, or None if it does not prove one."""
     if len(text) > MAX_TIME_LENGTH:
         return None
     date = _DATE.fullmatch(text)
@@ -301,7 +306,7 @@ def time_form(text: str) -> str | None:
 
 
 def compact_forms(text: str) -> list[str]:
-    """The patterns under which these digits are a plausible date, such as 20240131."""
+    """Return the strptime patterns that make these digits a plausible date, such as 20240131."""
     digits = text.removesuffix(".0")
     forms = []
     for form in _COMPACT_DATES.get(len(digits), ()):
@@ -385,7 +390,7 @@ def _numeric_date(date: re.Match[str], form: str | None) -> datetime:
 
 
 def _iso_time(text: str) -> str:
-    """A time of day such as `1:05 PM GMT`, in ISO 8601."""
+    """Convert a time of day such as `1:05 PM GMT` to ISO 8601."""
     clock = _CLOCK.fullmatch(text)
     if clock is None:
         raise ValueError
@@ -403,9 +408,10 @@ def _iso_time(text: str) -> str:
 
 
 def _worded_date(text: str) -> datetime:
-    """A date with a month's name.
+    """Parse a date that has a month's name.
 
-    dateutil fills absent parts from a default, so two defaults that disagree expose a partial date.
+    dateutil fills absent parts from a default. Parsing with two different defaults therefore
+    detects an incomplete date.
     """
     if len(text) > 64 or not re.search("[A-Za-z]{3}", text):
         raise ValueError

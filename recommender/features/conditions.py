@@ -1,4 +1,4 @@
-"""Filters and labels: tests of a column's values."""
+"""Evaluates filters and labels, which are both conditions on a column's values."""
 
 import math
 import re
@@ -41,7 +41,7 @@ def is_missing(value: object) -> bool:
 
 
 def passes(schema: Schema, condition: Condition, frame: Frame) -> np.ndarray:
-    """bool [rows]"""
+    """Return whether each row passes the condition, bool [rows]."""
     name = condition.column
     passing = np.ones(frame.size, bool)
     if condition.missing is not None:
@@ -62,7 +62,7 @@ def passes(schema: Schema, condition: Condition, frame: Frame) -> np.ndarray:
 def is_within(
     numbers: np.ndarray, condition: Condition, read: Callable[[Any], float]
 ) -> np.ndarray:
-    """Return whether each number meets the bounds. `read` is what has read the numbers."""
+    """Return whether each number is within the bounds. `read` is the column's parser."""
     passing = np.ones(len(numbers), bool)
     if condition.at_least is not None:
         passing &= numbers >= _limit(condition.at_least, read)
@@ -75,10 +75,10 @@ def is_within(
 
 
 def _limit(bound: float | str, read: Callable[[Any], float]) -> float:
-    """Read as its column is, so that a time without an offset is in the column's zone."""
+    """Parse a bound as its column is, so that a time without an offset is in the column's zone."""
     with suppress(ValueError):
         limit = math.nan if is_relative_time(bound) else read(bound)
-        if not math.isnan(limit):  # as 0 is, among times
+        if not math.isnan(limit):  # a time column may read 0 as missing
             return limit
     limit, _ = parse_bound(bound)
     return limit
@@ -97,13 +97,13 @@ def _membership(schema: Schema, condition: Condition, values: list[Any]) -> Call
 
 
 def plain_id(value: object) -> str | None:
-    """Return the id that a condition compares, in which `TRUE`, `true` and JSON's true are one."""
+    """Return the id that a condition compares. `TRUE`, `true` and JSON's true are all equal."""
     text = canonical_id(value)
     return text.casefold() if text and text.casefold() in ("true", "false") else text
 
 
 def plain_value(value: object) -> str | None:
-    """Return `plain_id`, but with `2.50` and `2,5` as `2.5`. It is for all but id features."""
+    """Return `plain_id`, but with `2.50` and `2,5` as `2.5`. Use it for all but id features."""
     text = plain_id(value)
     if text and ("." in text or "," in text):
         try:
@@ -114,15 +114,16 @@ def plain_value(value: object) -> str | None:
 
 
 def labels(schema: Schema, frame: Frame) -> np.ndarray:
-    """float32 [rows, targets]. NaN is a blank, which only one of several `labels` may be."""
+    """Return the labels, float32 [rows, targets]. A blank is NaN, and only `labels` allows it."""
     columns = [_labels_of(schema, target, frame) for target in schema.targets]
     return np.stack(columns, axis=1, dtype=np.float32)
 
 
 def are_positive_types(schema: Schema, types: Sequence[str | None]) -> np.ndarray:
-    """Return whether events' types are positive values of a binary main label.
+    """Return whether each event type is a positive value of the binary main label.
 
-    A type that is no value of the label counts as positive, unless its name says otherwise.
+    A type that is not a value of the label counts as positive, unless its name means an impression,
+    a failure or an undo such as a refund.
     """
     given = main_labels(schema, types)
     by_name = [kind_of(name) not in (UNDO, SHOWN, FAILED) for name in types]
@@ -130,17 +131,17 @@ def are_positive_types(schema: Schema, types: Sequence[str | None]) -> np.ndarra
 
 
 def main_labels(schema: Schema, types: Sequence[str | None]) -> np.ndarray:
-    """Return events' types as values of the main label. NaN is a type that is none."""
+    """Return each event type as a value of the main label, or NaN if it is not such a value."""
     frame = Frame(len(types), {schema.label_columns[0]: Column(list(types))})
     values = _labels_of(schema, schema.targets[0], frame)
     return np.where(np.array([name is None for name in types], bool), np.nan, values)
 
 
 def label_type_keys(schema: Schema, types: Sequence[str | None]) -> np.ndarray:
-    """Return the keys by which counts tell apart the values of a binary main label's column.
+    """Return the keys by which count features distinguish the values of a binary main label.
 
-    A row's value, a live event's `type` and a count's `event` all come through here. For a label
-    of 0 and 1, `1`, `true` and `click` are therefore one type, and `0` and `impression` another.
+    A row's label value, a live event's `type` and a count's `event` are all converted here. For a
+    0/1 label, `1`, `true` and `click` get one key, and `0` and `impression` another.
     """
     label = schema.targets[0].label
 
@@ -165,7 +166,8 @@ def _labels_of(schema: Schema, target: Target, frame: Frame) -> np.ndarray:
         read = _present
     if target.name and label.missing is None:
         read = partial(_unless_blank, read)
-    # For a test too: a value that cannot be read would merely fail it, and is a bad row.
+    # Parse the values even for a condition. An unreadable value must be reported as a bad row, and
+    # not just fail the condition.
     values = frame.numbers(label.column, read)
     if not label.is_test:
         return values

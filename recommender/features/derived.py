@@ -1,4 +1,4 @@
-"""The `count` and `cross` types. They have no column, and follow from a row's `id` features."""
+"""The `count` and `cross` types. They have no column, and derive from a row's `id` features."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -33,7 +33,7 @@ def combined_keys(columns: Sequence[np.ndarray]) -> np.ndarray:
 
 
 class DerivedEncoder(FeatureEncoder[SettingsType]):
-    """It may depend on both the user and the item, so it is worked out for each row."""
+    """A feature derived from others. It is computed per row, as it may depend on user and item."""
 
     value_kind = "derived"
 
@@ -43,7 +43,7 @@ class DerivedEncoder(FeatureEncoder[SettingsType]):
 
     @property
     def sources(self) -> list[str]:
-        """The names of the `id` features that it follows from."""
+        """The names of the `id` features that it is derived from."""
         raise NotImplementedError
 
 
@@ -62,7 +62,7 @@ class CrossSettings(FeatureSettings):
 
 
 class CrossEncoder(DerivedEncoder[CrossSettings]):
-    """Each combination of the columns' ids is one id."""
+    """Encodes each combination of the columns' ids as one id."""
 
     type_name = "cross"
     Options = CrossOptions
@@ -89,11 +89,11 @@ class CountOptions(Section):
     """The job-file keys of a `count` feature."""
 
     by: Annotated[Texts, Field(min_length=1, max_length=MAX_DERIVED_FROM)]
-    """An event counts if it has the row's values in these columns."""
+    """An event is counted if it has the same values as the row in these columns."""
     window: Text
-    """A length such as `1h`. It ends just before the row's time."""
+    """A duration such as `1h`. The window ends just before the row's time."""
     event: Annotated[Texts, Field(max_length=100)] = []
-    """The types of event that count. All do unless given."""
+    """The event types to count. The default is all types."""
 
     @field_validator("window")
     @classmethod
@@ -103,7 +103,7 @@ class CountOptions(Section):
 
 
 class CountSettings(FeatureSettings):
-    """The mean and the deviation are of log(1 + count), over the training rows."""
+    """A `count` feature's options, and the training rows' mean and deviation of log(1 + count)."""
 
     by: list[str]
     window: str
@@ -113,7 +113,7 @@ class CountSettings(FeatureSettings):
 
 
 class CountEncoder(DerivedEncoder[CountSettings]):
-    """Its column is left missing here. `WindowCounts` fills it from the event log."""
+    """Encodes a count as a column of NaN, which `WindowCounts` then fills from the event log."""
 
     type_name = "count"
     Options = CountOptions

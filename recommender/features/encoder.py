@@ -24,15 +24,15 @@ from recommender.data.rows import SharedBags
 class FeatureSettings(BaseModel):
     """What a version stores about one feature. The fields of a subclass are a stored format.
 
-    A job fills them by name: from the type's `Options`, and from the feature's `table` and `dim`.
-    No option may have one of those two names.
+    A job fills the fields by name, from the type's `Options` and from the feature's `table` and
+    `dim`. No option may therefore be called `table` or `dim`.
     """
 
     model_config = ConfigDict(frozen=True)
 
 
 class ColumnStatistics(NamedTuple):
-    """Of one number column, over the training rows."""
+    """The mean and standard deviation of one number column, over the training rows."""
 
     mean: float
     deviation: float
@@ -50,10 +50,10 @@ class FeatureEncoder(ABC, Generic[SettingsType]):
     """
 
     name: str
-    """Also the name of its column."""
+    """The feature's name, which is also the name of its column."""
     settings: SettingsType
     of_item: bool = False
-    """Whether it describes the item, not the user or the occasion."""
+    """Whether it describes the item, and not the user or the context."""
 
     type_name: ClassVar[str]
     """Its `type` in a job file."""
@@ -62,7 +62,7 @@ class FeatureEncoder(ABC, Generic[SettingsType]):
     Options: ClassVar[type[Section]] = Section
     """The job-file keys that only this type has."""
     table_keys: ClassVar[frozenset[str]] = frozenset()
-    """Those keys of `FeatureOptions` that apply to this type."""
+    """The keys of `FeatureOptions` that apply to this type."""
     Settings: ClassVar[type[FeatureSettings]]
 
     @property
@@ -71,9 +71,9 @@ class FeatureEncoder(ABC, Generic[SettingsType]):
         return {self.name: f"features.{self.name}"}
 
     def settled(self, values: Iterable[str], find_folder: Callable[[str], Path | None]) -> Self:
-        """The feature with the settings that only the data or the job's files can tell.
+        """Return the feature with the settings that depend on the data or on the job's files.
 
-        `values` are its column's, none blank, and are read only as far as they are asked for.
+        `values` lazily yields the non-blank values of its column.
         """
         return self
 
@@ -83,44 +83,44 @@ class FeatureEncoder(ABC, Generic[SettingsType]):
 
     @property
     def layout(self) -> tuple[object, ...]:
-        """What a warm start must find unchanged. It is known before any data is read."""
+        """The settings that must be unchanged for a warm start. They do not depend on the data."""
         return self.type_name, [(slot.table, slot.dim) for slot in self.slots]
 
     @property
     def seconds_a_value(self) -> float:
-        """Roughly, where encoding takes far longer than reading the value's bytes."""
+        """The rough seconds to encode one value, or 0 if that is no slower than reading it."""
         return 0.0
 
     @cached_property
     def slots(self) -> list[Slot]:
-        """Its pooled lookups."""
+        """The feature's pooled embedding lookups."""
         return []
 
     def encode_bags(self, frame: Frame, time_formats: Mapping[str, str]) -> list[SharedBags]:
-        """One for each of `slots`. No bag is empty: a missing value is `MISSING_KEY`."""
+        """Return the bags for each of `slots`. None is empty: a missing value is `MISSING_KEY`."""
         return []
 
     @property
     def statistics(self) -> list[ColumnStatistics]:
-        """One for each of its number columns."""
+        """The statistics of each of its number columns."""
         return []
 
     def with_statistics(self, statistics: Sequence[ColumnStatistics]) -> Self:
-        """The feature as it is once preparation has measured its number columns."""
+        """Return the feature with the statistics that data preparation measured for its columns."""
         return self
 
     def encode_numbers(self, frame: Frame) -> list[np.ndarray]:
-        """Its number columns, each [rows], not yet standardised. NaN is a missing value."""
+        """Return its number columns, each [rows], not yet standardised. NaN is a missing value."""
         return []
 
     @property
     def separator(self) -> str | None:
-        """Between the members of a list that is written as text."""
+        """The separator between the members of a list that is written as text."""
         return None
 
     @property
     def timezone(self) -> tzinfo:
-        """Of times in its column that have no offset."""
+        """The time zone of the timestamps in its column that have no UTC offset."""
         return UTC
 
 

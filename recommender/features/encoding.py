@@ -1,4 +1,4 @@
-"""A frame to encoded rows. Training, evaluation, batch scoring and HTTP all come through here."""
+"""Encodes a frame as model input. Training, evaluation, batch scoring and HTTP all use this."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,7 +13,7 @@ _MAX_DEVIATIONS = 8.0
 
 
 def encode(schema: Schema, features: Sequence[Feature], frame: Frame) -> EncodedRows:
-    """Rows that have one value share its bag, however long that is: see `EncodedRows`."""
+    """Encode the frame's rows. Rows with the same value may share a bag: see `EncodedRows`."""
     bags = {}
     bag_of_row = {}
     columns = []
@@ -32,7 +32,7 @@ def encode(schema: Schema, features: Sequence[Feature], frame: Frame) -> Encoded
 def unreadable_values(
     schema: Schema, rows: Sequence[Mapping[str, object]]
 ) -> Iterator[tuple[int, str, str]]:
-    """The row's number, the column and the reason, for each value that its feature refuses."""
+    """Yield the row number, the column and the reason for each value that its feature refuses."""
     present = set().union(*rows)
     for feature in schema.features:
         if feature.name in present and feature.value_kind != "id":  # any text is an id
@@ -44,7 +44,7 @@ def unreadable_values(
 
 
 class NumberScaler:
-    """[rows, columns] of encoded numbers to [rows, 2 * columns]: z-scores, then missing flags."""
+    """Scales numbers [rows, columns] to [rows, 2 * columns]: z-scores, then missing flags."""
 
     def __init__(self, features: Sequence[Feature]) -> None:
         columns = [column for feature in features for column in feature.statistics]

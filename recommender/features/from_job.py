@@ -17,7 +17,7 @@ from recommender.features.schema import EventSettings, Schema, Target
 
 
 def schema_of(spec: JobSpec, default_dim: int) -> Schema:
-    """Refuses features whose options, or names, do not go together."""
+    """Build a job's schema. Raise InputError if features' options or names conflict."""
     all_options = spec.all_features()
     tables = _table_names(all_options)
     dims = {tables[name]: options.dim for name, options in all_options.items() if options.dim}
@@ -71,7 +71,8 @@ def _targets(spec: JobSpec) -> list[Target]:
 
 def _event_settings(spec: JobSpec) -> EventSettings:
     label = next(iter(spec.label_conditions.values()), None)
-    # Below a threshold such as `at_least: 4` lies a low rating, of an item that the user has had.
+    # With a threshold such as `at_least: 4`, a negative is not an impression: the user interacted
+    # with the item and gave it a low rating.
     is_rating = label is not None and label.has_bounds and label.at_least != 1
     settings = EventSettings(
         repeats=spec.repeats,
@@ -80,7 +81,7 @@ def _event_settings(spec: JobSpec) -> EventSettings:
         marks_stored_events=spec.order is not None,
     )
     if not spec.has_time_or_order and (spec.data.valid or spec.data.test):
-        return settings  # `split.column` is read only in the training files, so it orders no other
+        return settings  # `split.column` is read only in the training files, not in the others
     return replace(
         settings,
         order_column=spec.order_column,
@@ -90,14 +91,14 @@ def _event_settings(spec: JobSpec) -> EventSettings:
 
 
 def clock_timezone(spec: JobSpec) -> str | None:
-    """None for a job whose rows have no clock."""
+    """Return the time zone of the job's timestamps, or None if its rows have no timestamps."""
     if spec.order or not spec.order_column:
         return None
     return _time_setting(spec, spec.order_column, "timezone") or "UTC"
 
 
 def earliest_timezone(spec: JobSpec | None) -> str:
-    """Return the zone that gives a time without an offset its earliest possible meaning.
+    """Return the time zone in which a timestamp without an offset is the earliest instant.
 
     Unless the job states a zone, its times may be local ones, up to 14 hours ahead of UTC.
     """
@@ -106,7 +107,10 @@ def earliest_timezone(spec: JobSpec | None) -> str:
 
 
 def _time_setting(spec: JobSpec, column: str, key: str) -> str | None:
-    """A column may be the job's `time` and a `time` feature. What either says holds for both."""
+    """Return a column's time `format` or `timezone`, from the job's `time` or from its feature.
+
+    A column may be both the job's `time` and a `time` feature. A setting in either applies to both.
+    """
     given = set()
     if spec.time and spec.time.column == column and key in spec.time.model_fields_set:
         given.add(getattr(spec.time, key))
@@ -119,7 +123,7 @@ def _time_setting(spec: JobSpec, column: str, key: str) -> str | None:
 
 
 def given_time_formats(spec: JobSpec) -> dict[str, str]:
-    """By column, the formats that the job file states. The others are inferred from the data."""
+    """Return the time formats that the job file gives, by column. The others are inferred."""
     columns = [*spec.features, *([spec.time.column] if spec.time else [])]
     formats = {name: _time_setting(spec, name, "format") for name in columns}
     if spec.item_time and spec.item_time.format:
@@ -151,7 +155,7 @@ def _type_options(name: str, encoder: type[Feature], options: FeatureOptions) ->
 
 
 def _table_names(features: dict[str, FeatureOptions]) -> dict[str, str]:
-    """Each feature's table. Naming a feature means that feature's table, through any chain."""
+    """Return each feature's table name. A `table` that names a feature is followed to its table."""
     named = {name: options.table or name for name, options in features.items()}
     tables: dict[str, str] = {}
     for name in features:
@@ -160,7 +164,7 @@ def _table_names(features: dict[str, FeatureOptions]) -> dict[str, str]:
         while link in named and link not in chain and link not in tables:
             chain[link] = None
             link = named[link]
-        # Features that name one another in a ring take the name at which the ring closed.
+        # Features that name one another in a cycle take the name at which the cycle closed.
         tables |= dict.fromkeys(chain, tables.get(link, link))
     return tables
 
@@ -191,7 +195,7 @@ def _check_counts_and_crosses(spec: JobSpec, features: list[Feature]) -> None:
 
 
 def _check_event_names(names: list[str], label: str, field: str) -> None:
-    """For a label of 0 and 1, any unknown word would stand for the positive rows."""
+    """Refuse unknown event names for a 0/1 label, where they would count the positive rows."""
     for name in names:
         with suppress(ValueError):
             parse_binary(name)
@@ -204,7 +208,7 @@ def _check_event_names(names: list[str], label: str, field: str) -> None:
 
 
 def _check_derived_names(features: list[Feature]) -> None:
-    """Refuse a feature that would take the place of another's slot, such as `at.hour`."""
+    """Refuse a feature whose name clashes with another feature's slot, such as `at.hour`."""
     derived = {}
     plain = []
     for feature in features:

@@ -19,7 +19,7 @@ class IdSettings(FeatureSettings):
 
 
 class IdEncoder(FeatureEncoder[IdSettings]):
-    """A value becomes the 64-bit key of its canonical text."""
+    """Encodes a value as the 64-bit key of its canonical text."""
 
     type_name = "id"
     value_kind = "id"

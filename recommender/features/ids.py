@@ -27,7 +27,7 @@ class IdListOptions(Section):
     separator: Text = "|"
     pooling: Pooling = "mean"
     weights: Text | None = None
-    """A column of lists, with a weight for each id."""
+    """A column of lists that give a weight for each id."""
 
 
 class IdListSettings(FeatureSettings):
@@ -41,7 +41,7 @@ class IdListSettings(FeatureSettings):
 
 
 class IdListEncoder(FeatureEncoder[IdListSettings]):
-    """Each distinct list becomes one bag of keys, which the rows that have that list share."""
+    """Encodes each distinct list as one bag of keys, shared by the rows that have that list."""
 
     type_name = "ids"
     value_kind = "list"
@@ -69,7 +69,7 @@ class IdListEncoder(FeatureEncoder[IdListSettings]):
     def encode_bags(self, frame: Frame, time_formats: Mapping[str, str]) -> list[SharedBags]:
         values = frame.column(self.name).values
         read: Callable[[Any], bytes] = partial(_list_keys, self.separator)
-        # Short lists, such as genres, come again and again. These take no Python call apiece.
+        # Short lists, such as genres, repeat often. A cache hit needs no Python call.
         if set(map(type, values)) == {str} and max(map(len, values)) < _SHORT_LIST_LENGTH:
             read = _remembering_reader(self.separator)
         packed = frame.parse(self.name, read, b"")
@@ -80,9 +80,9 @@ class IdListEncoder(FeatureEncoder[IdListSettings]):
         return [SharedBags.of_column(lists.or_else(MISSING_KEY), frame.column(self.name))]
 
     def _weighted_bags(self, frame: Frame, lists: Bags, weights_column: str) -> SharedBags:
-        """A bag for each distinct pair of a list and its weights. Ids without weights weigh 1."""
+        """Return a bag for each distinct pair of a list and its weights, which default to 1."""
         weight_lists = frame.parse(weights_column, partial(_list_weights, self.separator), [])
-        no_weights = len(weight_lists)  # for the rows whose weights do not fit their ids
+        no_weights = len(weight_lists)  # an empty list, for rows with the wrong number of weights
         weight_lists.append([])
         weights = Bags(
             np.array([weight for members in weight_lists for weight in members], np.float32),
@@ -109,7 +109,7 @@ class IdListEncoder(FeatureEncoder[IdListSettings]):
 
 
 def _list_keys(separator: str, value: object) -> bytes:
-    """int64, as bytes: those are joined far sooner than lists or arrays."""
+    """Return a list's keys as packed int64 bytes, which join much faster than lists or arrays."""
     if isinstance(value, str) and len(value) < _SHORT_LIST_LENGTH:
         return _remembering_reader(separator)(value)
     return _packed_keys(separator, value)

@@ -11,14 +11,14 @@ from recommender.features.encoder import ColumnStatistics, FeatureEncoder, Featu
 
 
 class NumberSettings(FeatureSettings):
-    """Of the number's signed logarithm, over the training rows."""
+    """The mean and deviation of the number's signed logarithm, over the training rows."""
 
     mean: float = 0.0
     deviation: float = 1.0
 
 
 class NumberEncoder(FeatureEncoder[NumberSettings]):
-    """x becomes sign(x) * log(1 + |x|), because counts and prices span orders of magnitude."""
+    """Encodes x as sign(x) * log(1 + |x|), because counts and prices span orders of magnitude."""
 
     type_name = "number"
     value_kind = "number"

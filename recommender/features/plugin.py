@@ -26,13 +26,13 @@ from recommender.plugins import failure_of
 class Feature:
     """A feature type: it turns one value of its column into ids, numbers, or both.
 
-    Implement `ids`, or `numbers` with `width`. Both get the value as text, whether a file or a
-    request gave it, and are not called for a blank. A `ValueError` marks the value as bad, and its
-    message follows the value, as in "'x' is no postcode".
+    Implement `ids`, or `numbers` together with `width`. Both get the value as text, whether it came
+    from a file or a request, and are not called for a blank. Raise `ValueError` to mark a value as
+    bad. Its message is shown after the value, as in "'x' is not a postcode".
     """
 
     class Options(Section):
-        """Its own keys in the job file. A subclass may declare an `Options` of its own."""
+        """The feature type's keys in the job file. A subclass may declare its own `Options`."""
 
     width: ClassVar[int] = 0
     """How many numbers `numbers` returns."""
@@ -41,7 +41,7 @@ class Feature:
         self.options = options
 
     def ids(self, value: str) -> Sequence[str | int]:
-        """Return ids. They read rows of the feature's table, and the model gets the mean row."""
+        """Return the value's ids. The model gets the mean of their rows in the feature's table."""
         raise NotImplementedError
 
     def numbers(self, value: str) -> Sequence[float]:
@@ -54,7 +54,7 @@ class Feature:
 
     @classmethod
     def problem(cls) -> str | None:
-        """Return why this class cannot be used, as far as that shows without a value."""
+        """Return why this class cannot be used, or None. The class is inspected but not run."""
         has_numbers = cls.numbers is not Feature.numbers
         if has_numbers != (cls.width > 0) or not (has_numbers or cls.has_ids()):
             return "it must implement `ids`, or `numbers` together with `width`"
@@ -64,7 +64,7 @@ class Feature:
 
 
 class PluginSettings(VectorSettings):
-    """The other fields are the values of the plug-in's `Options`."""
+    """A plug-in feature's stored settings. The extra fields are the values of its `Options`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -73,7 +73,7 @@ class PluginSettings(VectorSettings):
 
 
 class PluginEncoder(DenseEncoder[PluginSettings]):
-    """The registry makes a subclass of this for each `Feature`."""
+    """Runs a plug-in `Feature` as an encoder. The registry makes a subclass for each plug-in."""
 
     value_kind = "text"
     table_keys = TABLE_KEYS | VOCABULARY_KEYS
@@ -133,7 +133,7 @@ class PluginEncoder(DenseEncoder[PluginSettings]):
 
     @contextmanager
     def _as_a_bad_value(self) -> Iterator[None]:
-        """A plug-in's own fault is then reported with the value and the row that have shown it."""
+        """Convert a plug-in's exception to ValueError, so it is reported with its value and row."""
         try:
             yield
         except ValueError:
@@ -146,7 +146,7 @@ class PluginEncoder(DenseEncoder[PluginSettings]):
 
 
 def _as_text(value: object) -> str | None:
-    """Return one text for `7`, `7.0` and `"7"`, so that a request's value is read as a file's."""
+    """Return a value's canonical text, so requests and files agree: 7, 7.0 and "7" are equal."""
     if isinstance(value, list) or (isinstance(value, str) and value[:1] == "["):
         try:
             members = value if isinstance(value, list) else json.loads(value)

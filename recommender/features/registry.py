@@ -1,4 +1,4 @@
-"""The feature types, by their names in a job file: ours, and then those of other packages."""
+"""The feature types by their names in a job file: the built-in ones, then plug-ins."""
 
 from functools import cache
 from typing import Any
@@ -37,7 +37,7 @@ def load_feature(name: str, type_name: str, settings: dict[str, Any], of_item: b
 @cache
 def encoder_for(name: str, feature: type[plugin.Feature]) -> type[Feature]:
     def reduce(self: Feature) -> tuple[object, ...]:
-        """A class that is made here cannot be imported, so a task makes it again."""
+        """Pickle by type name: a class made at run time cannot be imported, and is rebuilt."""
         return load_feature, (self.name, name, self.settings.model_dump(), self.of_item)
 
     members = {"type_name": name, "plugin": feature, "Options": feature.Options}

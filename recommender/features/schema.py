@@ -29,13 +29,15 @@ class SideInfo:
     """The columns of one side table, and how it is joined."""
 
     key: str
-    """The log's column that leads to this table."""
+    """The log's column that joins to this table."""
     own_key: str
     """That column's name in the side table."""
     columns: list[str]
     shadowed: list[str] = field(default_factory=list)
-    """Columns that only share their name with one of the log's, such as the job's user. They can
-    be filtered on and shown, but never stand in for the log's value."""
+    """Columns that have the name of a log column, such as the job's user, but another meaning.
+
+    They can be filtered on and shown, but never fill in for the log's value.
+    """
 
     @cached_property
     def joined(self) -> list[str]:
@@ -54,13 +56,13 @@ class HashedColumn:
 
 @dataclass(frozen=True)
 class RowHashing:
-    """How a row is read for the random split. A model's later jobs take this over."""
+    """How rows are hashed for the random split. A model's later jobs reuse these settings."""
 
     columns: list[HashedColumn]
     missing: list[str]
     decimal: str | None
     revision: int = 2
-    """Of `fingerprint.py`. A model that began with revision 1 keeps it."""
+    """The revision of the hashing in `fingerprint.py`. A model that began with 1 keeps it."""
 
     @property
     def numeric(self) -> set[str]:
@@ -69,31 +71,34 @@ class RowHashing:
 
 @dataclass(frozen=True)
 class EventSettings:
-    """What the log says of a row beside its features: when it was, and whether it may recur."""
+    """How the log's rows are read as events: their order, types and weights, and their repeats."""
 
     order_column: str | None = None
     """Histories are kept in the order of this column."""
     timezone: str | None = None
-    """Set where that column is a clock, and None where it holds mere numbers."""
+    """The time zone of `order_column` if it holds timestamps, or None if it holds plain numbers."""
     keeps_repeats: bool = False
-    """Whether a history has an entry for each event, and not one for each distinct item."""
+    """Whether a history keeps every event. If not, it keeps each distinct item once."""
     repeats: bool = False
     """The job's `repeats`."""
     weights: dict[str, float] = field(default_factory=dict)
-    """The job's `event.weights`. Without them, events weigh by `DEFAULT_WEIGHTS`."""
+    """The job's `event.weights`. If it is empty, `DEFAULT_WEIGHTS` applies."""
     negatives_are_impressions: bool = False
-    """Whether a negative label means shown and not chosen, so that the item may be listed again."""
+    """Whether a negative label means "shown but not chosen", so the item may be listed again."""
     marks_stored_events: bool = False
-    """For a log without a clock: whether the network is told stored events from live ones."""
+    """For a log without timestamps: whether the network's input marks stored events as old.
+
+    It can then tell them from live events.
+    """
 
     context_columns: list[str] = field(default_factory=list)
-    """The `id` features of the log that describe the occasion. Histories keep their values.
+    """The log's `id` features that describe the context. Histories keep their values.
 
-    A model with a label has only those that its counts go by.
+    A model with a label keeps only those that its count features group by.
     """
 
     def are_impressions(self, types: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
-        """Return bool [events]: those in which an item was shown, and not chosen."""
+        """Return whether each event is an impression (shown but not chosen), bool [events]."""
         if self.negatives_are_impressions:
             return ~is_positive & ~is_among(types, self.undoing_types)
         return ~is_positive & is_among(types, self._impression_types)
@@ -104,17 +109,17 @@ class EventSettings:
 
     @cached_property
     def undoing_types(self) -> np.ndarray:
-        """The sorted keys of the types after which a user does not want the item, as a refund."""
+        """The sorted keys of the event types that reject an item, such as a refund."""
         weights = self.weights or DEFAULT_WEIGHTS
         names = [name for name in weights if weights[name] <= 0]
         return np.sort(keys_of([name for name in names if kind_of(name) not in (SHOWN, VIEW)]))
 
     @cached_property
     def viewing_types(self) -> np.ndarray:
-        """The sorted keys of the positive types that fall short of choosing the item."""
+        """The sorted keys of the positive event types that are only views, and not choices."""
         names = [name for name, weight in self.weights.items() if weight > 0] or [VIEW, "purchase"]
         views = [name for name in names if kind_of(name) == VIEW]
-        # Where viewing is all that users do, a view is a choice.
+        # If views are the only positive events, they count as choices.
         return np.sort(keys_of(views if len(views) < len(names) else []))
 
     @property
@@ -127,21 +132,21 @@ class EventSettings:
 
     @property
     def counts_repeats(self) -> bool:
-        """Whether metrics count an item that its user has had before."""
+        """Whether metrics count an item that the user has already interacted with."""
         return self.repeats and self.keeps_repeats
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """What the validation rows chose for a target. The default leaves the network as it is."""
+    """A target's calibration, fitted on the validation rows. The default changes nothing."""
 
     linear_share: float = 0.0
-    """Of the output. The network has the rest."""
+    """The linear model's share of the output. The network has the rest."""
     slope: float = 1.0
     shift: float = 0.0
     """Platt scaling, for a binary label: the served logit is `slope` * output + `shift`."""
     live: Calibration | None = None
-    """For rows whose history is up to date. The network deserves more trust on those."""
+    """The calibration for rows with an up-to-date history, where the network is more reliable."""
 
 
 @dataclass(frozen=True)
@@ -149,27 +154,27 @@ class Target:
     """A label, and how a network's output for it becomes a score."""
 
     name: str | None
-    """Its key in the job's `labels`, where a row may lack it. None for the job's `label`."""
+    """Its key in the job's `labels`, which a row may leave blank. None for the job's `label`."""
     task: LabelTask
     label: Condition
     mean: float = 0.0
     deviation: float = 1.0
-    """These two are of the training rows. A binary label's deviation is taken to be 1."""
+    """`mean` and `deviation` are over the training rows. A binary label's deviation is set to 1."""
     range: tuple[float, float] | None = None
-    """The least and the most that a regression's scores may be, if they are bounded."""
+    """The lower and upper bounds of a regression's scores, if they are bounded."""
     calibration: Calibration = Calibration()
 
     @property
     def scale(self) -> float:
-        """From a network's output to a logit, or to the label's units."""
+        """The factor from a network's output to a logit, or to the label's units."""
         return self.calibration.slope if self.task == "binary" else self.deviation
 
     def standardised(self, labels: np.ndarray) -> np.ndarray:
-        """What a network is trained to give: a binary label as it is, and a number's z-score."""
+        """Return the training targets: a binary label as it is, or a regression's z-score."""
         return labels if self.task == "binary" else (labels - self.mean) / self.deviation
 
     def scores(self, outputs: np.ndarray) -> np.ndarray:
-        """Probabilities, or values in the label's units."""
+        """Convert a network's outputs to probabilities, or to values in the label's units."""
         if self.task == "binary":
             logits = outputs * self.scale + self.calibration.shift
             return np.exp(-np.logaddexp(0, -logits))  # the sigmoid, without overflow
@@ -182,19 +187,19 @@ class Schema:
     """A job's description of its data, with what preparation has learnt from the files."""
 
     task: Task
-    """With several targets, the main one's."""
+    """The task. With several targets, it is the main target's."""
     features: list[Feature]
     user: str | None
     item: str | None
     targets: list[Target]
-    """The main one first. With none, a row is an interaction: its user has had its item."""
+    """The targets, the main one first. With none, each row is an interaction of user and item."""
     columns: list[str] = field(default_factory=list)
-    """Of the training files, side tables aside."""
+    """The columns of the training files, without those of side tables."""
     sides: list[SideInfo] = field(default_factory=list)
     time_formats: dict[str, str] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     decimal: str | None = None
-    """These two are the log's `format`, which holds for values in requests too."""
+    """`missing` and `decimal` come from the log's `format`, and apply to requests too."""
     row_hashing: RowHashing | None = None
     """None until the job's files have been opened."""
     events: EventSettings = field(default_factory=EventSettings)
@@ -203,16 +208,16 @@ class Schema:
     listed_at: float | None = None
     """With `catalogue: table`, the time of the item table's newest row, in seconds since 1970."""
     has_positives: bool = True
-    """Whether the histories tell which of their entries were positive."""
+    """Whether the histories record which of their events were positive."""
 
     item_time: str | None = None
     """The column that says when an item appeared."""
     visitor: str | None = None
     variant_of: str | None = None
-    """These two are the job's columns of those names."""
+    """`visitor` and `variant_of` are the columns that the job names under those keys."""
     list_column: str | None = None
     position: str | None = None
-    """So are these two, for a model with a label."""
+    """`list_column` and `position` are the job's `list` and `position`, if it has a label."""
 
     def is_placeholder(self, user: object) -> bool:
         return (canonical_id(user) or "").casefold() in self.placeholders
@@ -244,17 +249,20 @@ class Schema:
         return {feature.name: feature for feature in self.features}
 
     def value_kind(self, column: str) -> str | None:
-        """None for a column that is no feature."""
+        """Return the `value_kind` of the column's feature, or None if it is not a feature."""
         feature = self.by_name.get(column)
         return feature.value_kind if feature else None
 
     def separator(self, column: str) -> str | None:
-        """None unless the column is a feature that holds lists."""
+        """Return the column's list separator, or None unless it is a feature that holds lists."""
         feature = self.by_name.get(column)
         return feature.separator if feature else None
 
     def time_reader(self, column: str, form: str | None = None) -> Callable[[Any], float]:
-        """Return what reads a value as seconds since 1970. `form` holds unless the job has one."""
+        """Return a parser from the column's values to seconds since 1970.
+
+        `form` is the time format to use if the schema has none for the column.
+        """
         feature = self.by_name.get(column)
         zone: tzinfo = feature.timezone if feature else UTC
         if column == self.events.order_column and self.events.timezone:
@@ -267,7 +275,7 @@ class Schema:
 
     @cached_property
     def context_features(self) -> list[Feature]:
-        """Those that describe the user or the occasion."""
+        """The features that describe the user or the context."""
         features = [each for each in self.features if not isinstance(each, DerivedEncoder)]
         return [feature for feature in features if not feature.of_item]
 
@@ -282,7 +290,7 @@ class Schema:
 
     @cached_property
     def count_series(self) -> dict[str, int]:
-        """A number for each count. Those that differ only in their windows share their points."""
+        """The number of each count's event series. Counts that differ only in window share one."""
         numbers: dict[object, int] = {}
         return {
             each.name: numbers.setdefault((*each.sources, None, *each.settings.event), len(numbers))
@@ -291,7 +299,7 @@ class Schema:
 
     @cached_property
     def number_columns(self) -> dict[str, slice]:
-        """By feature, its columns among the numbers of a row that has all features."""
+        """The columns of each feature in the `numbers` matrix, when all features are encoded."""
         ends = accumulate(len(feature.statistics) for feature in self.features)
         return {
             feature.name: slice(end - len(feature.statistics), end)
@@ -300,13 +308,13 @@ class Schema:
 
     @cached_property
     def occasion_columns(self) -> list[str]:
-        """The context features that the log itself has, and that an event may therefore bring."""
+        """The context features that are columns of the log, and that a live event may carry."""
         names = [each.name for each in self.context_features if each.name in self.columns]
         return [name for name in names if name not in (self.user, self.events.order_column)]
 
     @cached_property
     def item_sides(self) -> list[int]:
-        """The side tables that are reached from the item, directly or through one another."""
+        """The indexes of the side tables that join to the item, directly or through one another."""
         reached = {self.item}
         numbers = []
         for number, side in enumerate(self.sides):
@@ -340,7 +348,7 @@ class Schema:
 
     @cached_property
     def joined_columns(self) -> frozenset[str]:
-        """Those that a side table gives."""
+        """The columns that side tables add to the log's rows."""
         return frozenset(name for side in self.sides for name in side.joined)
 
     @cached_property
@@ -350,5 +358,5 @@ class Schema:
 
     @cached_property
     def spellings(self) -> Mapping[str, str]:
-        """`all_columns`, by their folded names."""
+        """The names in `all_columns`, keyed by their normalised form (see `fold`)."""
         return {fold(name): name for name in self.all_columns}

@@ -14,7 +14,7 @@ _LEAST_VERSION = 6  # version 5 runs the code in a local folder, whatever `trust
 
 
 class SentenceModel:
-    """Remembers what it has encoded: a title comes again with each of its item's rows."""
+    """A sentence encoder with a cache, because a title repeats in every row of its item."""
 
     def __init__(self, name: str, revision: str | None, field: str) -> None:
         _require_package(field)
@@ -35,7 +35,7 @@ class SentenceModel:
             raise _unloadable(name, error, field) from None
         self._vectors: dict[str, np.ndarray] = {}
         self._bytes = 0
-        self._lock = threading.Lock()  # its tokenizer is not safe for threads
+        self._lock = threading.Lock()  # its tokenizer is not thread-safe
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         with self._lock:
@@ -54,17 +54,17 @@ class SentenceModel:
 
 @cache
 def sentence_model(name: str, revision: str | None, field: str) -> SentenceModel:
-    """`field` is the job-file key that errors name."""
+    """Return the model, loading it once. `field` is the job-file key that errors name."""
     return SentenceModel(name, revision, field)
 
 
 def hub_revision(name: str, field: str) -> str:
-    """Return the commit that a hub's model is at. Without a network, that is the cached one."""
+    """Return the current commit of a Hugging Face hub model, or the cached one when offline."""
     _require_package(field)
     from huggingface_hub import hf_hub_download
 
     try:
-        # The cache keeps each commit's files in a folder of its name.
+        # The cache keeps each commit's files in a folder that is named after the commit.
         return Path(hf_hub_download(name, "config.json")).parent.name
     except (OSError, ValueError) as error:
         raise _unloadable(name, error, field) from None

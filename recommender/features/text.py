@@ -39,7 +39,7 @@ class TextOptions(Section):
 
 
 class TextSettings(VectorSettings):
-    """Words read the table. An encoder has the statistics instead."""
+    """A `text` feature's settings. Words use `table`, and an `encoder` uses the statistics."""
 
     table: str
     dim: int
@@ -47,11 +47,11 @@ class TextSettings(VectorSettings):
     folder: str | None = None
     """Where the job found `encoder`, if it is a folder."""
     revision: str | None = None
-    """The hub's commit that the job used. A later one may give other vectors."""
+    """The hub commit that the job used. A later one may give different vectors."""
 
 
 class TextEncoder(DenseEncoder[TextSettings]):
-    """Only the first `READ_CHARACTERS` of a text count."""
+    """Encodes the first `READ_CHARACTERS` of a text as hashed words or as a sentence embedding."""
 
     type_name = "text"
     value_kind = "text"
@@ -110,7 +110,7 @@ class TextEncoder(DenseEncoder[TextSettings]):
 
     def _embeddings(self, texts: list[str]) -> list[np.ndarray]:
         if not texts:
-            return []  # and the model need not be loaded
+            return []  # without loading the model
         name = self.settings.folder or str(self.settings.encoder)
         return sentence_model(name, self.settings.revision, self._encoder_field).encode(texts)
 
@@ -129,7 +129,7 @@ def _as_text(value: object) -> str:
 
 
 def words(text: str) -> list[str]:
-    """The distinct ones, whatever their case or width. Stored tables depend on this."""
+    """Return the distinct words, with case and width normalised. Stored tables depend on this."""
     found = []
     for match in _WORD.finditer(unicodedata.normalize("NFKC", text).casefold()):
         unspaced = match[1]
@@ -141,7 +141,7 @@ def words(text: str) -> list[str]:
 
 
 def word_keys(text: str) -> tuple[int, ...]:
-    # Short texts, such as titles, come again and again from side tables.
+    # Cache only short texts, such as titles, which repeat often through side tables.
     keys = _word_keys if len(text) <= _REMEMBERED_LENGTH else _word_keys.__wrapped__
     return keys(text)
 

@@ -22,14 +22,14 @@ _THURSDAY = 3  # the first day of 1970, when Monday is 0
 
 
 class TimeSettings(FeatureSettings):
-    """The format is not here but in the schema, because filters and splits read times too."""
+    """A `time` feature's settings. Its format is in the schema: filters and splits use it too."""
 
     dim: int
     timezone: str
 
 
 class TimeEncoder(FeatureEncoder[TimeSettings]):
-    """A time becomes two ids: its hour and its weekday, by the clocks of the feature's zone."""
+    """Encodes a timestamp as two ids: its hour and its weekday in the feature's time zone."""
 
     type_name = "time"
     value_kind = "time"
@@ -51,7 +51,7 @@ class TimeEncoder(FeatureEncoder[TimeSettings]):
         seconds = frame.numbers(self.name, TimeReader(time_formats.get(self.name), zone))
         is_missing = np.isnan(seconds)
         seconds = np.where(is_missing, 0, seconds)
-        if zone is not UTC:  # clocks change only at whole minutes
+        if zone is not UTC:  # UTC offsets change only at whole minutes
             minutes, minute_of_row = np.unique(seconds // 60, return_inverse=True)
             offsets = [_utc_offset_seconds(60 * minute, zone) for minute in minutes.tolist()]
             seconds += np.array(offsets)[minute_of_row]

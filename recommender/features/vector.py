@@ -1,4 +1,4 @@
-"""The `vector` type: the user's own embedding, a list of numbers of one length."""
+"""The `vector` type: a precomputed embedding, given as a list of numbers of a fixed length."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -17,7 +17,7 @@ _SEPARATORS = "|;,"
 
 
 class VectorSettings(FeatureSettings):
-    """Of each component, over the training rows. Their number is the vector's length."""
+    """The mean and deviation of each component of the vector, over the training rows."""
 
     means: list[float] = []
     deviations: list[float] = []
@@ -27,7 +27,7 @@ SettingsType = TypeVar("SettingsType", bound=VectorSettings)
 
 
 class DenseEncoder(FeatureEncoder[SettingsType]):
-    """A feature that is many number columns, which are missing together."""
+    """A feature that consists of many number columns, which are all present or all missing."""
 
     @property
     def statistics(self) -> list[ColumnStatistics]:
@@ -46,7 +46,7 @@ class DenseEncoder(FeatureEncoder[SettingsType]):
     def _number_columns(
         self, frame: Frame, vectors: Sequence[np.ndarray | None]
     ) -> list[np.ndarray]:
-        """From a vector, or None, for each distinct value of the feature's column."""
+        """Return the number columns, given a vector or None for each of the distinct values."""
         by_value = np.full((len(vectors), len(self.statistics)), np.nan, np.float32)
         for place, vector in enumerate(vectors):
             if vector is not None:
@@ -55,7 +55,7 @@ class DenseEncoder(FeatureEncoder[SettingsType]):
 
 
 class VectorEncoder(DenseEncoder[VectorSettings]):
-    """The first value that can be read sets the length."""
+    """Encodes a vector as number columns. The first readable value sets the vector's length."""
 
     type_name = "vector"
     value_kind = "vector"
@@ -85,7 +85,7 @@ class VectorEncoder(DenseEncoder[VectorSettings]):
 
 
 def parse_vector(value: object) -> np.ndarray | None:
-    """From a list, or from text as JSON, Python, NumPy and SQL write one. None when missing."""
+    """Parse a list, or its text as JSON, Python, NumPy or SQL writes it. Return None if missing."""
     members = _members(value) if isinstance(value, str) else value
     if members is None or members == []:
         return None

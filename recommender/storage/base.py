@@ -1,4 +1,4 @@
-"""The interface to a home's files, and its default: a folder."""
+"""The interface to the files of a shardrec home, and its default implementation: a folder."""
 
 import shutil
 from contextlib import suppress
@@ -10,7 +10,7 @@ from recommender.files import replacing, write_atomically
 
 
 class Storage(Protocol):
-    """Files by their relative names. Each appears whole, or not at all."""
+    """A store of files under relative names. Each file appears whole or not at all."""
 
     def under(self, name: str) -> "Storage":
         """Return the storage of one of its folders."""
@@ -23,17 +23,17 @@ class Storage(Protocol):
     def upload(self, name: str, path: Path) -> None: ...
 
     def download(self, name: str, path: Path) -> None:
-        """Raises FileNotFoundError if there is no such file."""
+        """Copy a file to the local `path`. Raise FileNotFoundError if it does not exist."""
 
     def remove(self, *names: str) -> None:
-        """Remove those of these files that exist."""
+        """Remove these files, ignoring any that do not exist."""
 
     def is_empty(self) -> bool: ...
 
     def clear(self) -> None:
         """Remove all files."""
 
-    # A training loop must not wait for a network, and uses these.
+    # The training loop uses the methods below, because it must not wait for the network.
 
     def write_soon(self, name: str, content: bytes) -> None:
         """Write without waiting, and ignore a failure. `flush` waits for it."""
@@ -41,7 +41,7 @@ class Storage(Protocol):
     def flush(self) -> None: ...
 
     def existed_lately(self, name: str) -> bool:
-        """Return, without waiting, an answer that may be a second old."""
+        """Return whether the file exists, without waiting. The answer may be a second old."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class FolderStorage:
             write_atomically(self.path / name, content, durable=False)
 
     def flush(self) -> None:
-        """Every write has been made at once."""
+        """Do nothing, because `write_soon` writes synchronously to a folder."""
 
     def existed_lately(self, name: str) -> bool:
         return (self.path / name).exists()

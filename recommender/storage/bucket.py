@@ -1,4 +1,4 @@
-"""A home's files under a prefix in an object store."""
+"""The files of a shardrec home, kept under a prefix in an object store."""
 
 import io
 import time
@@ -15,10 +15,10 @@ _removals = ThreadPoolExecutor(8, "bucket-removals")
 
 
 class BucketStorage:
-    """The `Storage` of a prefix. It holds no key, so it may be sent to a Ray task."""
+    """The `Storage` of a prefix. It holds no credentials, so it may be sent to a Ray task."""
 
     def __init__(self, path: str) -> None:
-        """`path` is `bucket/prefix`."""
+        """Use the objects under `path`, which has the form `bucket/prefix`."""
         self.path = path
         self._unsent: dict[str, bytes] = {}
         self._seen: set[str] = set()
@@ -53,7 +53,7 @@ class BucketStorage:
             client.download_fileobj(**s3.address(source), Fileobj=file)
 
     def remove(self, *names: str) -> None:
-        """One request for each: not every store can delete several objects at once."""
+        """Remove the objects with one request each, as not every store supports bulk deletes."""
         list(_removals.map(_remove, (f"{self.path}/{name}" for name in names)))
 
     def is_empty(self) -> bool:
@@ -66,7 +66,7 @@ class BucketStorage:
         list(_removals.map(_remove, paths))
 
     def write_soon(self, name: str, content: bytes) -> None:
-        """While the store is slow, only the newest content is sent."""
+        """Write in the background. If writes queue up, only the newest content is sent."""
 
         def send() -> None:
             newest = self._unsent.pop(name, None)
@@ -101,7 +101,10 @@ def _remove(path: str) -> None:
 
 @contextmanager
 def _refusal_as_outage() -> Iterator[None]:
-    """A key that has expired is the operator's to mend, and no fault of a request or of a job."""
+    """Report a refused request as an outage.
+
+    Expired credentials are for the operator to fix, and are not the fault of a request or a job.
+    """
     try:
         yield
     except s3.RefusedError as error:

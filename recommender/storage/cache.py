@@ -1,10 +1,10 @@
-"""A machine's copies of what is in a bucket. Each is checked as it arrives.
+"""A machine's local cache of the files in a bucket. Each download is checked by its checksum.
 
     models/NAME/N/    every version's manifest, and the files of those that were used here
     blobs/JOB/        the files of a job that have passed through this machine
     jobs/, tasks/     working folders, whose files are hard links to those blobs
 
-Nothing here is the only copy. What is in use stays, even past the size limit.
+Nothing here is the only copy. Files that are in use are kept, even above the size limit.
 """
 
 import fcntl
@@ -34,11 +34,11 @@ _ABANDONED_SECONDS = 3600
 
 
 class BadCopyError(ShardrecError):
-    """A file in the storage is not what was put there."""
+    """A downloaded file does not match the checksum that it was stored with."""
 
 
 def in_parallel(transfer: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
-    """After a failure, the transfers that have not begun are dropped."""
+    """Run up to 8 transfers at a time. After a failure, those not yet started are dropped."""
     with ThreadPoolExecutor(_TRANSFERS, "transfer") as pool:
         return list(pool.map(transfer, items))
 
@@ -60,19 +60,19 @@ def limit_bytes() -> float:
 
 
 class Hold:
-    """Keeps the cache from emptying a folder, until this is released or no longer referred to."""
+    """A lock that protects a folder from eviction, until it is released or garbage-collected."""
 
     def __init__(self, folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
         self.release = weakref.finalize(self, os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_SH)
         with suppress(OSError):  # it may be read-only
-            os.utime(folder)  # its time says when it was last used
+            os.utime(folder)  # eviction takes the mtime as the time of last use
 
 
 @dataclass(frozen=True)
 class Cache:
-    """The folder. Any number of processes may use and trim it."""
+    """The cache folder. Any number of processes may use and trim it at once."""
 
     path: Path
 
@@ -80,7 +80,7 @@ class Cache:
         return self.path / "blobs" / job
 
     def trim(self) -> None:
-        """Drop what dead processes have left. Then, down to the limit, the longest unused files."""
+        """Remove abandoned working folders, then evict least recently used files to the limit."""
         for kind in ("jobs", "tasks", "blobs"):
             for folder in self.path.glob(f"{kind}/*/"):
                 with suppress(FileNotFoundError), _unless_held(folder) as is_free:
@@ -111,7 +111,7 @@ def is_held(folder: Path) -> bool:
 
 
 def _evict(path: Path) -> bool:
-    """Remove a blob, or all of a version but its manifest. Return whether that was possible."""
+    """Remove a blob, or all of a version's files but its manifest. Return False if it is held."""
     if not path.is_dir():
         path.unlink()
         return True

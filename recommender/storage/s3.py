@@ -1,4 +1,4 @@
-"""The client for S3 and for any store that speaks its protocol, and its errors in our words."""
+"""The client for S3 and S3-compatible stores. It converts their errors to shardrec's."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from recommender.errors import InputError, UnavailableError, quoted
 SCHEME = "s3://"
 ATTEMPTS = 5
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
-_PART_BYTES = 16 << 20  # an object has at most 10,000 parts, and an upload up to 100 GiB
+_PART_BYTES = 16 << 20  # an object has at most 10,000 parts, and an upload may be 100 GiB
 _KEYS_ADVICE = (
     "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or to use this machine's role set "
     "AWS_EC2_METADATA_DISABLED=false."
@@ -32,7 +32,10 @@ class RefusedError(InputError):
 
 
 def object_path(url: str, key: str) -> str:
-    """Return `bucket/folder/name`. A store may resolve `..`, and so leave an allowed prefix."""
+    """Return `bucket/folder/name` for an s3:// URL. `key` is the setting that errors name.
+
+    `..` is refused, because a store may resolve it and so leave an allowed prefix.
+    """
     bucket, *parts = url.removeprefix(SCHEME).rstrip("/").split("/")
     if not _BUCKET.fullmatch(bucket):  # not quoted, since it may hold a password
         raise InputError(
@@ -51,7 +54,7 @@ def require_prefix(url: str, key: str) -> None:
 
 
 def address(path: str) -> dict[str, str]:
-    """Return the client's arguments for an object."""
+    """Return the `Bucket` and `Key` arguments of the client for an object's path."""
     bucket, _, key = path.partition("/")
     return {"Bucket": bucket, "Key": key}
 
@@ -60,8 +63,9 @@ def address(path: str) -> dict[str, str]:
 def requesting(action: str) -> Iterator[Any]:
     """Yield the client, which retries by itself. `action` completes the sentence "Cannot ...".
 
-    What does not exist, or no longer has the ETag that was asked for, is a FileNotFoundError.
-    The store's own words are left out of errors: they can hold a key's id and a signature.
+    An object that does not exist, or does not have the requested ETag, raises FileNotFoundError.
+    The store's own error text is left out of errors, because it can hold an access key id and a
+    signature.
     """
     from boto3.exceptions import RetriesExceededError
     from botocore import exceptions
@@ -90,7 +94,7 @@ def requesting(action: str) -> Iterator[Any]:
 
 
 def head(path: str) -> dict[str, Any] | None:
-    """Return what the store says of an object, or None if there is none."""
+    """Return an object's metadata, or None if it does not exist."""
     try:
         with requesting(f"read {SCHEME}{path}") as client:
             return dict(client.head_object(**address(path)))
@@ -114,7 +118,7 @@ def read(path: str, **conditions: str) -> bytes:
 
 
 def upload(source: IO[bytes], path: str, metadata: dict[str, str] | None = None) -> None:
-    """The object appears whole, or not at all. `source` need not be seekable."""
+    """Upload an object, which appears whole or not at all. `source` need not be seekable."""
     from boto3.s3.transfer import TransferConfig
 
     config = TransferConfig(_PART_BYTES, max_concurrency=4, multipart_chunksize=_PART_BYTES)
@@ -135,7 +139,7 @@ def listing(folder: str, recursive: bool = True) -> Iterator[dict[str, Any]]:
                 for entry in page.get("CommonPrefixes", ()):
                     yield {"Path": f"{bucket}/{entry['Prefix'].removesuffix('/')}"}
                 for entry in page.get("Contents", ()):
-                    if not entry["Key"].endswith("/"):  # some tools mark folders so
+                    if not entry["Key"].endswith("/"):  # some tools mark folders this way
                         yield entry | {"Path": f"{bucket}/{entry['Key']}"}
     except FileNotFoundError:
         return
@@ -150,14 +154,14 @@ def require_bucket(path: str, key: str) -> None:
     except FileNotFoundError:
         raise InputError(f"there is no bucket {quoted(bucket)}.", key) from None
     except RefusedError:
-        return  # a key may be allowed to write, and not to list
+        return  # the credentials may allow writing but not listing
 
 
 def _client() -> Any:
-    # Or the SDK would look for keys and a region at a cloud metadata address.
+    # Without this, the SDK would look for credentials and a region at a cloud metadata address.
     if not os.environ.get("AWS_EC2_METADATA_DISABLED"):
         os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    # An embedded Ray has a HOME of its own, and its tasks inherit these.
+    # An embedded Ray has its own HOME, so set these paths for its tasks to inherit.
     os.environ.setdefault("AWS_SHARED_CREDENTIALS_FILE", os.path.expanduser("~/.aws/credentials"))
     os.environ.setdefault("AWS_CONFIG_FILE", os.path.expanduser("~/.aws/config"))
     with _creating:
@@ -166,12 +170,12 @@ def _client() -> Any:
 
 @lru_cache(maxsize=1)
 def _client_for(settings: frozenset[tuple[str, str]]) -> Any:
-    """The SDK reads the environment itself. `settings` tell when that has changed."""
+    """Create the client. The SDK reads the environment itself; `settings` is the cache key."""
     import boto3
     from botocore import UNSIGNED
     from botocore.config import Config
 
-    logging.getLogger("botocore").setLevel(logging.WARNING)  # Ray would put its notes in the log
+    logging.getLogger("botocore").setLevel(logging.WARNING)  # keeps them out of Ray's job log
     session = boto3.Session(region_name=dict(settings).get("AWS_REGION"))
     config = Config(
         connect_timeout=5,
