@@ -1,1 +1,1 @@
-"""What all families with embedding tables and a network share."""
+"""Code shared by all families that have embedding tables and a network."""

@@ -13,21 +13,21 @@ class ItemRows(EncodedRows):
     """The item features of the whole catalogue: row i is the item at position i."""
 
     count: np.ndarray
-    """[items]: how often each has been trained on, or 0 for one that is to be no negative."""
+    """[items]: each item's training count, or 0 if it must not be drawn as a negative."""
     part: np.ndarray
-    """[items]: the earliest `SplitPart` that names each."""
+    """[items]: the earliest `SplitPart` in which each item occurs."""
 
 
 @dataclass(frozen=True)
 class ValidationUsers(EncodedRows):
-    """The context features of the users who have validation items, a row each."""
+    """The context features of the users who have validation items, one row per user."""
 
     user: np.ndarray
     """[users]: keys."""
 
     @staticmethod
     def of(block: HistoryBlock) -> "ValidationUsers":
-        """A user is validated in the context of their first validation entry."""
+        """Return the block's validation users, in the context of their first validation event."""
         starts_part = starts_run(block.users) | starts_run(block.parts)
         is_first = starts_part & (block.parts == SplitPart.VALID)
         rows = block.context(np.flatnonzero(is_first))

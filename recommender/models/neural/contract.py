@@ -1,4 +1,4 @@
-"""The rules that every network must keep. A job checks a plug-in's, and so can its author."""
+"""Checks that every network must pass. A job runs them on a plug-in, and so can its author."""
 
 import tempfile
 from collections.abc import Callable, Sequence
@@ -17,7 +17,8 @@ from recommender.models.neural.peak_memory import parameter_count, peak_floats, 
 from recommender.plugins import failure_of
 
 ROWS = 32
-_MOST_PARAMETERS = 50_000_000  # a larger network may not fit, which the planner is yet to judge
+# A larger network is not run: it may not fit in memory, and the planner checks that only later.
+_MOST_PARAMETERS = 50_000_000
 
 
 def stored_and_read(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -28,7 +29,7 @@ def stored_and_read(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 @dataclass(frozen=True)
 class NetworkCase:
-    """A network of one shape."""
+    """A network to check: its constructor, and the shapes of its inputs and output."""
 
     new_network: Callable[[], nn.Module]
     input_shapes: Sequence[tuple[int, ...]]
@@ -78,7 +79,7 @@ def scores_each_row_by_itself(case: NetworkCase) -> None:
     network, inputs = case.new_network().eval(), case.inputs()
     together = case.outputs(network, inputs)[:3]
     apart = case.outputs(network, [each[:3] for each in inputs])
-    message = "in eval mode, a row's result depends on the other rows, or on chance"
+    message = "in eval mode, a row's result depends on the other rows, or is random"
     assert torch.allclose(together, apart, atol=1e-4), message
 
 
@@ -100,7 +101,7 @@ def learns(case: NetworkCase) -> None:
 
 def is_the_same_once_stored(case: NetworkCase) -> None:
     trained, loaded, inputs = case.new_network(), case.new_network(), case.inputs()
-    trained(*inputs)  # which moves any running statistics
+    trained(*inputs)  # this updates any running statistics
     state = stored_and_read({name: each.numpy() for name, each in trained.state_dict().items()})
     loaded.load_state_dict({name: torch.tensor(each) for name, each in state.items()})
     message = "some state is neither a parameter nor a buffer, so a version would lose it"
@@ -119,7 +120,7 @@ def does_not_look_ahead(case: NetworkCase) -> None:
 
 
 def require_contract(name: str, plugin: type, case: NetworkCase) -> None:
-    """Refuse a network that would fail in training, or be served as another than was trained."""
+    """Raise InputError if a network would fail in training, or behave differently when served."""
     rules = [
         gives_finite_outputs_of_the_right_shape,
         scores_each_row_by_itself,

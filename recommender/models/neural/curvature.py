@@ -19,14 +19,18 @@ class CurvatureSums:
         self.by_table: dict[str, np.ndarray] = {}
         """Each [dim, dim]."""
         self.queries: list[np.ndarray] = []
-        """Blocks of user vectors. They are the gradients with respect to stored item vectors."""
+        """Blocks of user vectors: the gradients of a score with respect to a stored item vector."""
 
     def add(self, slots: Sequence[Slot], bags: Mapping[str, Bags], gradients: Tensor) -> None:
-        """`gradients` is [rows, sum of the slots' dims], with respect to the pooled vectors."""
+        """Add the terms of one batch.
+
+        `gradients` is [rows, sum of the slots' dims], with respect to the pooled vectors.
+        """
         by_slot = gradients.split([slot.dim for slot in slots], 1)
         for slot, gradient in zip(slots, by_slot, strict=True):
             slot_bags = bags[slot.name]
-            # An id's row moves the pooled vector by its weight, over the bag's size for a mean.
+            # An id's row enters the pooled vector times its weight, divided by the bag's size for
+            # mean pooling.
             squares = np.bincount(slot_bags.owners, slot_bags.weights_or_ones**2, len(gradient))
             scale = squares**0.5 * slot.scale(slot_bags.lengths)
             scaled = gradient.double().numpy() * scale[:, None]

@@ -1,7 +1,7 @@
-"""The kind of family that has embedding tables and a network.
+"""The base of families that have embedding tables and a network.
 
-Such a family says what its examples, network and loss are. Sharding, fused optimizers,
-checkpoints, warm starts, pruning and quantizing are then done for it.
+Such a family defines its examples, network and loss. Shared code does the sharding, fused
+optimizers, checkpoints, warm starts, pruning and quantizing.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 def history_name(item: str | None) -> str:
-    """Under which `explain` shows the user's history."""
+    """Return the name under which `explain` shows the user's history."""
     return f"{item}.history"
 
 
@@ -54,16 +54,16 @@ class StepSize:
 
     examples: int
     log_rows: int
-    """More than `examples` where an example has several of the log's rows as its targets."""
+    """The log rows in the step. It exceeds `examples` if an example has several targets."""
     workers: int
     validation_rows: int
-    """Of the whole job."""
+    """The number of validation rows in the whole job."""
     table_rows: dict[str, int]
 
 
 @dataclass(frozen=True)
 class RetrievalExamples:
-    """What a block of histories gives a family to train on."""
+    """The training examples made from one block of histories."""
 
     rows: EncodedRows
     shuffle_keys: np.ndarray
@@ -71,12 +71,12 @@ class RetrievalExamples:
 
 
 class NeuralFamily(ModelFamily[NetworkOptions]):
-    """The methods are in the order of a job: prepare, plan, fit, export, serve."""
+    """A family with a network. Methods are in job order: prepare, plan, fit, export, serve."""
 
     example_type: ClassVar[type[EncodedRows]]
     """The typed batch that its training shards hold."""
     curvature_examples: ClassVar[int]
-    """How many training examples export measures the curvature of the loss on."""
+    """The number of training examples on which export measures the curvature of the loss."""
 
     @classmethod
     def default_dim(cls, options: NetworkOptions) -> int:
@@ -93,7 +93,7 @@ class NeuralFamily(ModelFamily[NetworkOptions]):
         return False
 
     def fixed_columns(self, slot: Slot) -> int:
-        """How many of the last columns of the slot's table are fixed."""
+        """Return how many trailing columns of the slot's table hold fixed weights."""
         return 0
 
     def solve_fixed_weights(self, inputs: FixedInputs, path: Path) -> None:
@@ -111,12 +111,16 @@ class NeuralFamily(ModelFamily[NetworkOptions]):
     def hyperparameters(
         self, spec: JobSpec, rows: int, table_rows: Mapping[str, int]
     ) -> Hyperparameters:
-        """`rows` counts a warm start's ancestors too: its optimizer state fits their batch size."""
+        """Return the family's defaults, overridden by the job's settings.
+
+        `rows` includes the rows of a warm start's ancestors, because the inherited optimizer state
+        suits their batch size.
+        """
         return self.default_hyperparameters(rows, table_rows).with_settings_of(spec)
 
     @abstractmethod
     def default_hyperparameters(self, rows: int, table_rows: Mapping[str, int]) -> Hyperparameters:
-        """For a cold start under Adagrad, on this many training rows."""
+        """Return the defaults for training from scratch with Adagrad on `rows` training rows."""
 
     def parameter_count(self) -> int:
         from recommender.models.neural.peak_memory import parameter_count
@@ -125,7 +129,7 @@ class NeuralFamily(ModelFamily[NetworkOptions]):
 
     @abstractmethod
     def activation_count(self, step: StepSize) -> int:
-        """The floats that are alive at the peak of a step. Tests hold it to measured peaks."""
+        """Return the number of floats in memory at a step's peak. Tests check it by measurement."""
 
     def with_layers(self, layers: list[int]) -> Self:
         options = self.options.model_copy(update={"layers": layers})
@@ -133,11 +137,11 @@ class NeuralFamily(ModelFamily[NetworkOptions]):
 
     @abstractmethod
     def new_network(self) -> nn.Module:
-        """It takes pooled vectors and numbers, and knows nothing of tables or sharding."""
+        """Build the network. It takes pooled vectors and numbers, and sees no tables or shards."""
 
     @abstractmethod
     def objective(self, worker: WorkerContext, network: nn.Module) -> Objective:
-        """Its batches, loss and validation, on one worker."""
+        """Return the object that provides the batches, loss and validation on one worker."""
 
     @abstractmethod
     def add_curvature(
@@ -145,23 +149,26 @@ class NeuralFamily(ModelFamily[NetworkOptions]):
     ) -> None:
         """Add the Gauss-Newton terms of some `example_type` rows, whose bags hold keys.
 
-        Every table must get some, and a family with item vectors must add to `sums.queries`.
+        Every table must get terms, and a family with item vectors must add to `sums.queries`.
         """
 
     @property
     def item_vector_dim(self) -> int | None:
-        """Not None if it retrieves by inner product. Export then stores a vector for each item."""
+        """The width of the item vectors that export stores for inner-product search, or None."""
         return None
 
     def item_vectors(
         self, weights: ServedWeights, data: VersionData, positions: np.ndarray
     ) -> np.ndarray:
-        """float32 [positions, item_vector_dim]"""
+        """Return the items' vectors, float32 [positions, item_vector_dim]."""
         raise NotImplementedError
 
     @abstractmethod
     def serve(self, weights: ServedWeights, data: VersionData) -> ServedComponent:
-        """Export calls this too, with the fp32 weights and with each compression that it tries."""
+        """Build the served component from `weights`.
+
+        Export calls this too, with the fp32 weights and with each compression that it tries.
+        """
 
     def load(
         self, folder: Path, data: VersionData, device: str, earlier: Mapping[str, ServedComponent]

@@ -14,14 +14,14 @@ _BUFFERS = "buffers/"
 
 
 class FixedWeights:
-    """Their file. It may also hold tensors that only the family reads."""
+    """The file of fixed weights. It may also hold tensors that only the family reads."""
 
     def __init__(self, path: Path) -> None:
         self.file = TensorFile(path)
         self.table_columns = self._under(_COLUMNS)
-        """By table, its last columns: [rows, `NeuralFamily.fixed_columns`]."""
+        """The trailing columns of each table: [rows, `NeuralFamily.fixed_columns`]."""
         self.buffers = self._under(_BUFFERS)
-        """By their names in the network."""
+        """The network's fixed buffers, by their names in the network."""
 
     @staticmethod
     def save(
@@ -41,7 +41,7 @@ class FixedWeights:
 
 @dataclass(frozen=True)
 class FixedInputs:
-    """What a family solves for them from."""
+    """The inputs from which a family solves for its fixed weights."""
 
     training_shards: list[Path]
     validation_shards: list[Path]
@@ -49,11 +49,11 @@ class FixedInputs:
     weight_mean: float
     parent: FixedWeights | None
     parent_vocabulary: Vocabulary | None
-    """These two are a warm start's."""
+    """`parent` and `parent_vocabulary` are set only in a warm start."""
     validated: FixedWeights | None
-    """In a refit, those of the first fit, whose choices are kept."""
+    """In a refit, the fixed weights of the first fit, whose tuned settings are reused."""
 
     def parent_rows(self, table: str) -> np.ndarray:
-        """Each row's place in the parent's table, or -1."""
+        """Return each table row's index in the parent's table, or -1."""
         assert self.parent_vocabulary is not None
         return self.vocabulary.rows_in(self.parent_vocabulary, table)

@@ -13,7 +13,7 @@ _LEAST_BATCH_BITS = 5
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """Each family's defaults were chosen on the validation rows of the benchmarks' data."""
+    """Training settings. Each family's defaults were tuned on the benchmarks' validation rows."""
 
     batch_size: int
     lr: float
@@ -22,16 +22,20 @@ class Hyperparameters:
     dropout: float
     l2: float
     epsilon: float
-    """Adagrad's. It keeps a rare id's first update from being as large as a common id's."""
+    """Adagrad's epsilon. It keeps a rare id's first update smaller than a common id's."""
     initial_scale: float = 0.01
     """The standard deviation of a new row."""
     rare_id_dropout: float = 0.9
-    """Over an id's count, the chance that it reads the fallback row in training."""
+    """In training, an id reads the fallback row with a probability of this / the id's count."""
     steady_epochs: int = 0
-    """So many come before a plateau can cut the rates."""
+    """The number of epochs before a plateau can cut the learning rates."""
 
     def for_rows(self, rows: int, ample_rows: float) -> Hyperparameters:
-        """Less data than `ample_rows` gets smaller batches, a slower decay and a weaker L2."""
+        """Return the settings scaled to the number of training rows.
+
+        Batches shrink to give about 100 steps per epoch. Below `ample_rows`, `l2` and the exponent
+        of `lr_decay` are multiplied by sqrt(rows / ample_rows).
+        """
         batch_bits = int(math.log2(max(1, rows / _STEPS_AN_EPOCH)) + 0.5)
         share = min(1, rows / ample_rows) ** 0.5
         return replace(
@@ -42,7 +46,7 @@ class Hyperparameters:
         )
 
     def with_settings_of(self, spec: JobSpec) -> Hyperparameters:
-        """These defaults, fitted to the job's optimizer and start, under what the job states."""
+        """Adapt these defaults to the job's optimizer and warm start, then apply its settings."""
         train = spec.train
         chosen = self
         if spec.model.dropout is not None:
@@ -52,7 +56,8 @@ class Hyperparameters:
             lr = 2.0 if "sgd" in train.optimizer else 5e-3
             chosen = replace(chosen, lr=lr, epsilon=1e-5)
         if train.warm_start:
-            # About where the parent's rates ended. At full rates, the new rows undo the old.
+            # Start near the parent's final rates. At full rates, the new data would undo what the
+            # parent has learnt.
             chosen = replace(
                 chosen, lr=chosen.lr / 10, dense_lr=chosen.dense_lr / 10, steady_epochs=0
             )

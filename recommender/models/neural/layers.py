@@ -25,7 +25,7 @@ class Mlp(nn.Module):
 
 
 class FieldProjection(nn.Module):
-    """[rows, sum of the slots' dims] to [rows, slots, dim]. A slot of another dim is projected."""
+    """Maps [rows, sum of the slots' dims] to [rows, slots, dim], projecting slots of other dims."""
 
     def __init__(self, slot_dims: Sequence[int], dim: int) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class Tower(nn.Module):
             self.deep = nn.Sequential(hidden, _zeroed(nn.Linear(hidden.width, dim)))
 
     def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        """[rows, dim]"""
+        """Return the tower's vectors, [rows, dim]."""
         vectors: Tensor = self.fields(pooled).sum(1)
         if self.numbers is not None:
             vectors = vectors + self.numbers(numbers)

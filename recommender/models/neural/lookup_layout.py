@@ -5,7 +5,7 @@ With U users' examples and C items in a step:
                      the context's slots     the item's slots
     rows 0 to U      the examples            empty bags
     rows U to U + C  empty bags              the items
-    the rest         empty bags, to the size that every worker has
+    the rest         empty bags, as padding to the same size on every worker
 """
 
 import numpy as np
@@ -35,7 +35,10 @@ class LookupLayout:
 
     @staticmethod
     def decay(of_users: np.ndarray, of_items: np.ndarray) -> np.ndarray:
-        """float32 [U + C, slots], from [U, the context's slots] and [C, the item's slots]."""
+        """Return the L2 coefficients of the whole lookup, float32 [U + C, slots].
+
+        `of_users` is [U, the context's slots], and `of_items` is [C, the item's slots].
+        """
         users, context_slots = of_users.shape
         decay = np.zeros((users + len(of_items), context_slots + of_items.shape[1]), np.float32)
         decay[:users, :context_slots] = of_users

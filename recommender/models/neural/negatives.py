@@ -1,4 +1,4 @@
-"""The negatives that all examples of a step share. They follow from the seed and the step alone."""
+"""The negatives that all examples of a step share. They depend only on the seed and the step."""
 
 import numpy as np
 
@@ -18,7 +18,10 @@ class NegativeSampler:
         self._inclusion = -np.expm1(-draws * odds / odds.sum())
 
     def draw(self, epoch: int, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """Rising catalogue positions, and the chance that each had. A small catalogue is whole."""
+        """Return a step's negatives as sorted positions, and each one's inclusion probability.
+
+        If there are at most `draws` trained items, return them all.
+        """
         if len(self.trained_items) <= self._draws:
             return self.trained_items, np.ones(len(self.trained_items))
         uniforms = np.random.default_rng([self._seed, epoch, step]).random(self._draws)

@@ -21,7 +21,8 @@ from recommender.store.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Pools bags by slot name, padded to a size, and changes no table: [size, sum of the slots' dims].
+# Looks up and pools bags, keyed by slot name and padded to a size, without updating any table. It
+# returns [size, sum of the slots' dims].
 TableReader = Callable[[Mapping[str, Bags], int], "Tensor"]
 
 
@@ -31,9 +32,9 @@ class WorkerRows(Generic[RowsType]):
 
     rows: RowsType
     places: np.ndarray
-    """[rows]: each one's number in the epoch's order. Noise follows from it, never from a rank."""
+    """[rows]: each row's index in the epoch. Random draws depend on it, never on the worker."""
     rarity: np.ndarray
-    """[rows, slots]: one over the count of a slot's id, or 0 for a slot of lists."""
+    """[rows, slots]: 1 / the count of a slot's id, or 0 for a slot that holds lists."""
     padded_size: int
     """The size of the largest share, to which every worker pads its lookup."""
 
@@ -48,7 +49,7 @@ class Batch:
 
     bags: dict[str, Bags]
     size: int
-    """The same on every worker."""
+    """The padded size of the lookup, which is the same on every worker."""
     decay: np.ndarray
     """[rows, slots]: the L2 coefficient of each looked-up vector."""
 
@@ -58,7 +59,7 @@ class ValidationScores:
     """Validation rows, scored. Each array is [rows, targets]."""
 
     outputs: np.ndarray
-    """The network's: logits, or standardised labels."""
+    """The network's outputs: logits, or standardised labels."""
     linear_outputs: np.ndarray | None
     labels: np.ndarray
     users: np.ndarray
@@ -66,9 +67,9 @@ class ValidationScores:
     live_outputs: np.ndarray | None = None
     """For a model with a history: `outputs`, if each row's earlier rows had been sent live."""
     lists: np.ndarray | None = None
-    """[rows]: the key of each one's `list`."""
+    """[rows]: the key of each row's `list`."""
     position_bias: np.ndarray | None = None
-    """What each row's place in its list has added to the label. `outputs` are without it."""
+    """The estimated effect of each row's position in its list. `outputs` exclude it."""
 
     @staticmethod
     def concat(answers: Answers) -> ValidationScores:
@@ -97,24 +98,24 @@ class ValidationRankings:
 
 
 Answers = Sequence[ValidationScores | ValidationRankings]
-"""Each worker's, for its share of the validation rows."""
+"""Each worker's results for its share of the validation rows."""
 
 
 class Objective(Protocol):
     """A family's training on one worker. All workers call each method at the same point."""
 
     def batches(self, epoch: int, skip: int) -> Iterator[Batch]:
-        """Those of an epoch, without the first `skip`."""
+        """Yield the batches of an epoch, without the first `skip`."""
 
     def loss(self, batch: Any, pooled: Tensor, epoch: int) -> Tensor:
-        """This worker's part of the summed loss. `pooled` is the lookup of the batch's bags."""
+        """Return this worker's part of the summed loss. `pooled` is the lookup of `batch.bags`."""
 
     def validate(self, read: TableReader) -> ValidationScores | ValidationRankings:
-        """The model's answers for this worker's share of the validation rows."""
+        """Return the model's scores or rankings for this worker's share of the validation rows."""
 
 
 class WorkerContext(Protocol):
-    """What a worker offers an objective: the prepared data, and noise that no rank affects."""
+    """What an objective gets from its worker: prepared data, and worker-independent randomness."""
 
     spec: JobSpec
     hyperparameters: Hyperparameters
@@ -132,7 +133,10 @@ class WorkerContext(Protocol):
         skip: int,
         prepare: Callable[[RowsType], RowsType] | None = None,
     ) -> Iterator[WorkerRows[RowsType]]:
-        """A shuffled epoch, with id dropout in `slots`. `prepare` gets a shard's worth at once."""
+        """Yield this worker's share of each batch of a shuffled epoch, with id dropout in `slots`.
+
+        `prepare` transforms the rows first, about a shard at a time.
+        """
 
     def validation_rows(
         self, rows_type: type[RowsType], batch_size: int
@@ -141,13 +145,14 @@ class WorkerContext(Protocol):
     def drop_ids(
         self, rows: EncodedRows, slots: Sequence[Slot], names: np.ndarray, salt: int
     ) -> tuple[dict[str, Bags], np.ndarray]:
-        """The bags with some ids replaced by the fallback row, and their `WorkerRows.rarity`.
+        """Return the bags with some ids replaced by the fallback row, and `WorkerRows.rarity`.
 
-        The choice follows from `salt` and from `names`, int64 [rows], which tell the rows apart.
+        Which ids are dropped depends only on the seed, `salt` and `names`, int64 [rows], which
+        identify the rows.
         """
 
     def dropout(self, values: Tensor, places: np.ndarray, epoch: int) -> Tensor:
-        """Of [rows, width] values, for rows with these consecutive `WorkerRows.places`.
+        """Apply dropout to [rows, width] values, whose `WorkerRows.places` are consecutive.
 
         Two calls with the same width, places and epoch get the same mask.
         """
@@ -155,19 +160,19 @@ class WorkerContext(Protocol):
     def token_dropout(
         self, names: np.ndarray, width: int, epoch: int, step: int
     ) -> Callable[[Tensor], Tensor]:
-        """Dropout for [tokens, width] values, with a new mask at each call.
+        """Return a dropout function for [tokens, width] values, with a new mask at each call.
 
-        `names`, int64 [tokens], tell the tokens of a step apart.
+        `names`, int64 [tokens], identify the tokens within a step.
         """
 
     def tensor(self, values: np.ndarray) -> Tensor:
-        """On the worker's device."""
+        """Return the values as a tensor on the worker's device."""
 
     def histories(self) -> Histories:
-        """For a job with a user and an item, as is the next one."""
+        """Return the users' histories. The job must have a user and an item."""
 
     def catalogue(self) -> Catalogue:
-        """Its positions name the items."""
+        """Return the item catalogue. The job must have a user and an item."""
 
     def items(self) -> ItemRows:
-        """For the retrieval task."""
+        """Return the features of all items. The task must be retrieval."""

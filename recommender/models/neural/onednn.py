@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_MOST_COPIED = 1 << 22  # values. A larger copy would add much to a step's peak of memory.
+_MOST_COPIED = 1 << 22  # values. A larger copy would add much to a step's peak memory.
 _LEAST_WORK = 1 << 20  # multiplications; below this, oneDNN's cost for each call outweighs its gain
-# It compiles for each new shape, at a millisecond and half a megabyte. Round sizes come again.
+# oneDNN compiles a kernel for each new shape, which costs about 1 ms and 0.5 MB. Padding the rows
+# to a multiple of this makes shapes recur.
 _ROUND_ROWS = 256
 
 
@@ -24,7 +25,7 @@ ONEDNN = _prefers_onednn()
 
 
 def padded(x: Tensor) -> Tensor:
-    """With rows of zeros added, where a round number of rows would be quicker."""
+    """Return `x` with zero rows added up to a multiple of 256, where oneDNN gains from that."""
     missing = -len(x) % _ROUND_ROWS
     if not (ONEDNN and x.is_cpu and 0 < missing < len(x) // 2):
         return x
@@ -32,7 +33,7 @@ def padded(x: Tensor) -> Tensor:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
-    """x @ weight.T + bias"""
+    """Return x @ weight.T + bias, computed by oneDNN."""
     linear = torch.ops.mkldnn._linear_pointwise.default
     result: Tensor = linear(x, weight, bias, "relu" if relu else "none", [], "")
     return result
@@ -50,7 +51,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
-    """Return gradient.T @ x. oneDNN copies its first operand, so that is the narrower one."""
+    """Return gradient.T @ x. oneDNN copies its first operand, so the narrower one goes first."""
     if not _pays(x, gradient.shape[1]) or min(x.numel(), gradient.numel()) > _MOST_COPIED:
         return gradient.T @ x
     if gradient.shape[1] <= x.shape[1]:
@@ -83,7 +84,7 @@ class _Product(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
-    """`nn.functional.linear`, with the ReLU that follows it fused in on request."""
+    """Compute `nn.functional.linear`, followed by a fused ReLU if `relu` is set."""
     if _pays(x, len(weight)):
         multiply = _Product.apply if x.requires_grad or weight.requires_grad else _product
         return multiply(x.contiguous(), weight, bias, relu)
@@ -92,7 +93,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -
 
 
 class Linear(nn.Linear):
-    """`nn.Linear` by way of `linear`."""
+    """An `nn.Linear` that uses this module's `linear`."""
 
     def forward(self, input: Tensor, relu: bool = False) -> Tensor:
         return linear(input, self.weight, self.bias, relu)

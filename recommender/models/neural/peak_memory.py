@@ -42,7 +42,7 @@ def parameter_count(new_network: Callable[[], nn.Module]) -> int:
 
 
 def peak_floats(new_network: Callable[[], nn.Module], input_shapes: Shapes) -> int:
-    """Return the floats that are alive at the peak of forward and backward, weights aside."""
+    """Return the peak number of floats in a forward and backward pass, excluding weights."""
 
     def measure() -> int:
         network = new_network()
@@ -57,7 +57,10 @@ def peak_floats(new_network: Callable[[], nn.Module], input_shapes: Shapes) -> i
 
 
 def without_allocating(measure: Callable[[], int]) -> int:
-    """Tensors on the meta device have shapes and no data, so a network of any size fits there."""
+    """Return `measure()`, run on the meta device if possible.
+
+    Tensors there have shapes and no data, so a network of any size fits.
+    """
     try:
         with torch.device("meta"):
             return measure()

@@ -1,4 +1,4 @@
-"""Encoded rows to a network's input, by way of the served tables."""
+"""Turns encoded rows into a network's input, by lookups in the served tables."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _Flags = dict[str, np.ndarray]
 
 @dataclass(slots=True)
 class NetworkInput:
-    """What a network takes for some rows."""
+    """A network's input for a batch of rows."""
 
     pooled: Tensor
     """[rows, sum of the slots' dims]"""
@@ -27,7 +27,7 @@ class NetworkInput:
     """[rows, 2 * number columns]: z-scores, then missing flags."""
     unknown: dict[str, np.ndarray]
     pruned: dict[str, np.ndarray] = field(default_factory=dict)
-    """See `RowScores` for these two."""
+    """See `RowScores` for `unknown` and `pruned`."""
 
 
 class FeaturePooler:
@@ -36,7 +36,7 @@ class FeaturePooler:
     def __init__(
         self, tables: QuantizedTables, features: Sequence[Feature], extra: Sequence[Slot] = ()
     ) -> None:
-        """`extra` are slots that belong to no feature, such as a history. They come last."""
+        """Put the `extra` slots last. Those are slots without a feature, such as a history."""
         self._tables = tables
         self._scaler = NumberScaler(features)
         self._feature_of_slot = {
@@ -63,12 +63,12 @@ class FeaturePooler:
         self.number_width = 2 * self._number_count
 
     def pooled_columns(self, name: str) -> list[int]:
-        """Where a feature or an extra slot is in `NetworkInput.pooled`."""
+        """Return the columns of a feature or an extra slot in `NetworkInput.pooled`."""
         span = self.spans.get(name, slice(0, 0))
         return list(range(span.start, span.stop))
 
     def number_columns(self, names: Sequence[str]) -> list[int]:
-        """Where these features are in `NetworkInput.numbers`: their z-scores, then their flags."""
+        """Return these features' columns in `NetworkInput.numbers`: z-scores, then flags."""
         spans = [self._number_spans[name] for name in names if name in self._number_spans]
         scores = [column for span in spans for column in range(span.start, span.stop)]
         return scores + [self._number_count + column for column in scores]
@@ -91,7 +91,7 @@ class FeaturePooler:
         return NetworkInput(pooled, numbers, unknown, pruned)
 
     def _pool(self, rows: EncodedRows, unknown: _Flags, pruned: _Flags) -> Tensor:
-        """Slots that have equally many bags go through the kernel together."""
+        """Return the pooled vectors. Slots with the same number of bags share one kernel call."""
         if not self.slots or not rows.size:
             return torch.zeros(rows.size, self.width, device=self._tables.device)
         bag_a_row: list[Slot] = []
@@ -118,7 +118,7 @@ class FeaturePooler:
     def _look_up(
         self, slots: list[Slot], rows: EncodedRows, unknown: _Flags, pruned: _Flags
     ) -> Tensor:
-        """One kernel call. Notes the rows in which an id has no table row, by the reason."""
+        """Pool the slots in one kernel call, and flag the rows that have unknown or pruned ids."""
         bags = [rows.bags[slot.name] for slot in slots]
         pooled = self._tables.lookup(slots, bags)
         bag_of_row = rows.bag_of_row.get(slots[0].name)

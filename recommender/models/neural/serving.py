@@ -1,4 +1,4 @@
-"""What the scorers of all neural families share."""
+"""Serving code shared by all neural families: the loaded weights and the base scorer."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class ServedWeights:
         return ServedWeights(tables, load_network(folder, network).to(device), item_vectors)
 
     def without_users(self, schema: Schema, keys: np.ndarray) -> ServedWeights:
-        """These users, whose keys are rising, read the fallback row."""
+        """Return weights in which these users read the fallback row. `keys` must be sorted."""
         if not len(keys):
             return self
         (slot,) = schema.by_name[str(schema.user)].slots
@@ -61,7 +61,7 @@ def load_network(folder: Path, network: nn.Module) -> nn.Module:
 
 
 def finite(outputs: Tensor) -> np.ndarray:
-    """A network's outputs as float64."""
+    """Return a network's outputs as float64. Raise InputError if any is NaN or infinite."""
     values = outputs.detach().cpu().numpy().astype(np.float64)
     if not np.isfinite(values).all():
         raise InputError("these vectors or weights are too large to give a score.", "rows")
@@ -81,11 +81,14 @@ class NetworkScorer(ABC):
 
     @abstractmethod
     def network_input(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> NetworkInput:
-        """`rows` come from `encode`."""
+        """Return the network's input for rows that `encode` has returned."""
 
     @abstractmethod
     def input_columns(self) -> dict[str, list[int]]:
-        """By name, the columns that `explain` adds up, of `pooled` and `numbers` side by side."""
+        """Return by name the input columns whose attributions `explain` sums.
+
+        The columns index `pooled` and `numbers`, concatenated.
+        """
 
     def score(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> RowScores:
         inputs = self.network_input(rows, given)
@@ -93,11 +96,11 @@ class NetworkScorer(ABC):
         return RowScores(scores, inputs.unknown, inputs.pruned)
 
     def run_network(self, pooled: Tensor, numbers: Tensor) -> np.ndarray:
-        """float64 [rows]: the scores."""
+        """Return the scores, float64 [rows]."""
         return finite(self.outputs(padded(pooled), padded(numbers))[: len(pooled)])
 
     def outputs(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        """[rows]: what `explain` shares out. With a label, they are not yet in its units."""
+        """Return the raw outputs, [rows], that `explain` attributes: not in a label's units."""
         outputs: Tensor = self.weights.network(pooled, numbers)
         return outputs
 

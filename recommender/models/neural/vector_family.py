@@ -1,4 +1,4 @@
-"""The kind of neural family that retrieves by an inner product of user and item vectors."""
+"""The base of neural families that retrieve by the inner product of user and item vectors."""
 
 from __future__ import annotations
 
@@ -37,12 +37,12 @@ class VectorFamily(NeuralFamily):
             raise InputError(message, f"features.{name}")
 
     def _tower_activations(self) -> int:
-        """Return the floats of one row in the towers, at the peak of backward."""
+        """Return the towers' floats per row at the peak of the backward pass."""
         width, layers = self._input_width(), self.options.layers
         return _INPUT_COPIES * width + sum(layers) + 3 * max([width, *layers])
 
     def _input_width(self) -> int:
-        """Of both towers together."""
+        """Return the total input width of both towers."""
         return sum(slot.dim for slot in self.slots) + 2 * number_count(self.schema.features)
 
     @abstractmethod
@@ -70,7 +70,7 @@ class VectorFamily(NeuralFamily):
     def follow(
         self, served: ServedComponent, update: LiveUpdate, earlier: Mapping[str, ServedComponent]
     ) -> ServedComponent:
-        """The item tower places the items that are new, or whose features have changed."""
+        """Return the component with new vectors for the items that were added or changed."""
         from embeddings.serve.patched import PatchedVectors
         from recommender.models.neural.vector_retriever import VectorRetriever
 

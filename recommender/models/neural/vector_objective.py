@@ -1,4 +1,4 @@
-"""What training has in common for the families that retrieve by inner product."""
+"""Training code shared by the families that retrieve by inner product."""
 
 import math
 from abc import ABC, abstractmethod
@@ -31,7 +31,7 @@ from recommender.models.sources import PopularityOrder
 from recommender.store.result import METRIC_CUTOFF
 
 _USERS_AT_ONCE = 1024
-_VALIDATED_USERS = 8192  # after each epoch. The report asks more.
+_VALIDATED_USERS = 8192  # after each epoch. The final report evaluates more users.
 
 
 class VectorObjective(ABC):
@@ -56,7 +56,7 @@ class VectorObjective(ABC):
     def _encode_users(
         self, read: TableReader, rows: ValidationUsers, history: Events, size: int
     ) -> Tensor:
-        """Return [users, dim]. `size` is the largest rank's share."""
+        """Return the user vectors, [users, dim]. `size` is the largest share of any worker."""
 
     @abstractmethod
     def _encode_items(self, read: TableReader, items: ItemRows) -> Tensor: ...

@@ -13,7 +13,7 @@ from recommender.models.protocols import Proposal, TopItems, UserBatch, top_item
 
 _SAMPLED_ITEMS = 4096
 _LATEST = 200
-_NEAREST = 500  # items, among which `similar` weighs the evidence
+_NEAREST = 500  # extra neighbours that `similar` fetches before it reranks by confidence
 
 
 class VectorRetriever:
@@ -29,13 +29,13 @@ class VectorRetriever:
         self._catalogue = scorer.catalogue
 
     def with_scorer(self, scorer: VectorScorer) -> "VectorRetriever":
-        """For the same model with live data. The moments of its trained items carry over."""
+        """Return a retriever for the same model with live data. It reuses `_item_moments`."""
         retriever = VectorRetriever(scorer)
         retriever._item_moments = self._item_moments
         return retriever
 
     def knows(self, users: UserBatch) -> np.ndarray:
-        """By an item that it can place, or by a context feature whose value it has learnt."""
+        """Return bool [users]: whether each has a trained or described item, or known context."""
         items = users.history.items
         is_known = items.any(self._catalogue.train_counts[items.ids] > 0)
         if not is_known.all():
@@ -46,7 +46,7 @@ class VectorRetriever:
     def retrieve(
         self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems:
-        """By inner product."""
+        """Return each user's top k items by inner product."""
         return self._item_vectors.search(self.user_vectors(users), k, excluded, allowed)
 
     def gives_logits(self, user: UserBatch) -> bool:
@@ -55,7 +55,10 @@ class VectorRetriever:
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems | None:
-        """By cosine, shrunk where an item has few rows: its vector is then mostly noise."""
+        """Return the nearest items by cosine times confidence, or None for an unknown item.
+
+        Confidence is low for an item with few training rows, whose vector is mostly noise.
+        """
         position = np.array([item])
         if not self._is_placed(position)[0]:
             return None
@@ -74,16 +77,16 @@ class VectorRetriever:
         return Proposal(tops, partial(self._signals, queries), behind)
 
     def item_vectors(self, positions: np.ndarray) -> np.ndarray:
-        """Less their mean, which makes all items seem alike."""
+        """Return mean-centred unit vectors. Without centring, all cosines are high."""
         mean, _ = self._item_moments
         return l2_normalize(self._item_vectors.at(positions) - mean)
 
     def raw_item_vectors(self, positions: np.ndarray) -> np.ndarray:
-        """Return them as they are searched: a score is the inner product with a user's vector."""
+        """Return the stored item vectors. A score is their inner product with a user's vector."""
         return self._item_vectors.at(positions)
 
     def _nearest(self, history: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """For each position, the most like it among the user's latest items."""
+        """Return for each position the most similar of the user's latest items, or -1."""
         if not len(history):
             return np.full(len(positions), -1)
         latest = history[-_LATEST:]
@@ -91,7 +94,7 @@ class VectorRetriever:
         return np.asarray(latest[cosines.argmax(axis=1)])
 
     def user_vectors(self, users: UserBatch) -> np.ndarray:
-        """[users, dim]"""
+        """Return the users' vectors, [users, dim]."""
         return users.once(self, partial(self._embed, users))
 
     def _embed(self, users: UserBatch) -> np.ndarray:
@@ -101,7 +104,7 @@ class VectorRetriever:
         return self.scorer.for_new_items(self.scorer.user_vectors(inputs).cpu().numpy(), history)
 
     def _signals(self, queries: np.ndarray, positions: Bags) -> list[np.ndarray]:
-        """Return the score less the user's mean over the catalogue, and that in deviations."""
+        """Return each score minus the user's mean score over trained items, and its z-score."""
         mean, covariance = self._item_moments
         scores = [
             self._item_vectors.at(positions.ids_of(user)) @ query
@@ -119,7 +122,7 @@ class VectorRetriever:
         return mean, (vectors - mean).T @ (vectors - mean) / len(vectors)
 
     def _is_placed(self, positions: np.ndarray) -> np.ndarray:
-        """bool [positions]: whether an item was trained on, or has a feature beside its id."""
+        """Return bool [positions]: whether each was trained on, or has a feature besides its id."""
         is_placed: np.ndarray = self._catalogue.train_counts[positions] > 0
         data = self.scorer.data
         if is_placed.all() or len(data.schema.item_features) == 1:
@@ -134,7 +137,10 @@ class VectorRetriever:
         return is_placed
 
     def _has_known_context(self, users: UserBatch) -> np.ndarray:
-        """The hour of the day alone does not count: it says nothing of who is asking."""
+        """Return bool [users]: whether each has a given vector or a known context value.
+
+        The user id is not checked. Time features do not count, as they say nothing about the user.
+        """
         schema = self.scorer.data.schema
         is_known = np.full(len(users), bool(users.given))
         names = [

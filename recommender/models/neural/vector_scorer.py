@@ -30,15 +30,15 @@ class UserItemRows(EncodedRows):
 
 
 class VectorScorer(NetworkScorer):
-    """Scores a user against an item's stored vector, unless the row describes its item anew.
+    """Scores a user against an item's stored vector, unless the row overrides item features.
 
-    A family says how a history and a context become the user's vector.
+    A subclass defines how a history and a context become the user's vector.
     """
 
     def __init__(
         self, weights: ServedWeights, data: VersionData, pooler: FeaturePooler, item_tower: Tower
     ) -> None:
-        """`pooler` is for the user's side."""
+        """Take the `pooler` of the user tower. The item tower's is built here."""
         super().__init__(weights, data, pooler)
         assert data.catalogue is not None and data.histories is not None
         self.item_pooler = FeaturePooler(weights.tables, data.schema.item_features)
@@ -51,22 +51,25 @@ class VectorScorer(NetworkScorer):
     def with_histories(
         self, context: EncodedRows, events: Events, user_of_row: np.ndarray | None = None
     ) -> EncodedRows:
-        """Return the user's side of some rows. `user_of_row` is as `SharedBags.bag_of_row`."""
+        """Return the user tower's rows: the context with each user's history added.
+
+        `user_of_row` has the meaning of `SharedBags.bag_of_row`.
+        """
 
     @abstractmethod
     def user_input(self, rows: EncodedRows, given: Sequence[GivenVector]) -> NetworkInput:
-        """`rows` come from `with_histories`."""
+        """Return the user tower's input for rows that `with_histories` has returned."""
 
     @abstractmethod
     def user_vectors(self, inputs: NetworkInput) -> Tensor:
-        """[rows, dim], from `user_input`."""
+        """Return the user vectors, [rows, dim], from the result of `user_input`."""
 
     def for_new_items(self, users: np.ndarray, histories: Bags) -> np.ndarray:
-        """The users' vectors, mended for those who have had only items that were not trained on."""
+        """Return the user vectors, corrected for users whose history has only untrained items."""
         return users
 
     def user_columns(self) -> dict[str, list[int]]:
-        """By name, all columns of what `user_input` pools."""
+        """Return by name all the columns of the `pooled` that `user_input` returns."""
         return {name: self.pooler.pooled_columns(name) for name in self.pooler.spans}
 
     def encode(self, frame: Frame, given: Sequence[GivenVector] = ()) -> UserItemRows:
@@ -83,7 +86,7 @@ class VectorScorer(NetworkScorer):
         )
 
     def network_input(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> NetworkInput:
-        """`pooled` is the user tower's input, with the item's finished vector after it."""
+        """Return an input whose `pooled` is the user tower's input, then the item's vector."""
         assert isinstance(rows, UserItemRows) and self.weights.item_vectors is not None
         item_rows = EncodedRows(rows.size, rows.bags, rows.item_numbers, bag_of_row=rows.bag_of_row)
         items = self.item_pooler(item_rows, given)
@@ -101,7 +104,7 @@ class VectorScorer(NetworkScorer):
         return NetworkInput(pooled, users.numbers, unknown, pruned)
 
     def input_columns(self) -> dict[str, list[int]]:
-        """The item's features are credited to the item, because they are stored as one vector."""
+        """Return the columns by name. Item features share one vector, credited to the item."""
         columns = self.user_columns()
         user_width = sum(map(len, columns.values()))
         width = user_width + self.dim
@@ -109,21 +112,21 @@ class VectorScorer(NetworkScorer):
         return self._with_number_columns(columns, width)
 
     def run_item_tower(self, positions: np.ndarray) -> np.ndarray:
-        """[positions, dim]"""
+        """Compute the items' vectors, [positions, dim], from their features."""
         inputs = self.item_pooler(self.data.encode_items(self.catalogue.frame(positions)))
         vectors: np.ndarray = self.item_tower(inputs.pooled, inputs.numbers).cpu().numpy()
         return vectors
 
     def items_by_popularity(self, count: int) -> EncodedRows:
-        """The features of items that are drawn as often as they were trained on."""
+        """Return the features of `count` items, drawn in proportion to their training counts."""
         counts = self.catalogue.train_counts
         drawn = np.random.default_rng(0).choice(len(counts), count, p=counts / counts.sum())
         return self.data.encode_items(self.catalogue.frame(drawn)).filled_out()
 
     def _encode_users(self, frame: Frame) -> EncodedRows:
-        """Each distinct user's history is read once."""
+        """Return the user tower's rows, reading each distinct user's history once."""
         users = frame.keys(str(self.data.schema.user))
-        user_of_row = None  # one user stands for all rows
+        user_of_row = None  # all rows have the same user
         if len(users) > 1:
             users, user_of_row = np.unique(users, return_inverse=True)
         histories = self.data.log.histories(users)
@@ -133,7 +136,7 @@ class VectorScorer(NetworkScorer):
         return self.with_histories(context, histories.events, user_of_row)
 
     def _fill_in_items(self, frame: Frame, given: Sequence[GivenVector]) -> np.ndarray:
-        """Fills the frame's blanks from the catalogue, and returns `UserItemRows.stored_item`."""
+        """Fill the frame's blanks from the catalogue, and return `UserItemRows.stored_item`."""
         schema = self.data.schema
         item = str(schema.item)
         positions = np.broadcast_to(self.catalogue.find(frame.keys(item)), frame.size)
@@ -150,7 +153,10 @@ class VectorScorer(NetworkScorer):
 
 
 def _is_blank_or_equal(given: Column, stored: Column, size: int) -> np.ndarray:
-    """bool [size]. Each given value is made text once, however many rows have it."""
+    """Return bool [size]: whether each row's given value is blank or equals the stored one.
+
+    Each distinct given value is converted to text only once.
+    """
     texts = [None if is_blank(value) else str(value) for value in given.values]
     pairs = zip(given.positions(size).tolist(), stored.positions(size).tolist(), strict=True)
     return np.array([texts[a] is None or texts[a] == stored.values[b] for a, b in pairs], bool)

@@ -9,9 +9,10 @@ from recommender.models.ranking.serving import RankingScorer
 
 
 def add_curvature(sums: CurvatureSums, scorer: RankingScorer, examples: LabelledRows) -> None:
-    """For each target, the gradient of its output times the root of its loss's second derivative.
+    """Add each target's output gradient, times the square root of its loss's second derivative.
 
-    What a row does as part of a history is left out. The trials on validation rows include it.
+    A table row's effect as part of a history is left out. Export's trials on the validation rows do
+    include it.
     """
     rows: EncodedRows = examples
     if scorer.history_length:

@@ -38,11 +38,11 @@ if TYPE_CHECKING:
 
 _DEFAULTS = Hyperparameters(2048, lr=1, dense_lr=8e-3, lr_decay=0.6, dropout=0.05, l2=25, epsilon=5)
 _AMPLE_ROWS = 6e5
-# So few rows of so many features are learnt by heart within two epochs at the full rates.
+# With this few rows and this many features, the full learning rates overfit within two epochs.
 _FEW_ROWS = 30_000
 _MANY_FEATURES = 20
 _QUICK_DECAY = 0.4
-_LISTS_L2 = 6  # times as much: the many rows of a shown list hold about one choice between them
+_LISTS_L2 = 6  # multiplies `l2` with a `list`: its many rows carry only about one choice
 _LOOKUP_COPIES = 4  # of a pooled value before the network: lookup, dropout, and their gradients
 _HISTORY_COPIES = 8  # of an earlier item's vector: lookup, attention, and their gradients
 _DEFAULT_HISTORY = 24
@@ -78,7 +78,7 @@ class RankingFamily(NeuralFamily):
     @classmethod
     def default_options(cls, spec: JobSpec) -> dict[str, Any]:
         defaults = {}
-        if len(spec.labels) > _LABELS_IN_DEFAULT_DIM:  # each takes a column for its linear weights
+        if len(spec.labels) > _LABELS_IN_DEFAULT_DIM:  # each label's linear weight takes a column
             defaults["dim"] = RankingOptions().dim + len(spec.labels) // 4 * 4
         # Only a binary label tells which of the earlier items were liked.
         if spec.main_task == "binary" and _history_problem(spec) is None:
@@ -115,7 +115,7 @@ class RankingFamily(NeuralFamily):
 
     @cached_property
     def history_slots(self) -> list[Slot]:
-        """One for each place in the history, newest first."""
+        """The history's slots, one for each place in it, newest first."""
         slot = self.history_slot
         if slot is None:
             return []
@@ -161,7 +161,7 @@ class RankingFamily(NeuralFamily):
             l2=scaled.l2 * (_LISTS_L2 if self.schema.list_column else 1),
             # Smaller batches are noisier, and Adam would follow the noise.
             dense_lr=scaled.dense_lr * (scaled.batch_size / _DEFAULTS.batch_size) ** 0.5,
-            # The noise that rows start with adds up over the features.
+            # The noise of the random initial rows adds up over the features.
             initial_scale=0.09 / max(3, len(self.schema.features)),
         )
 
@@ -235,10 +235,10 @@ class RankingFamily(NeuralFamily):
 
 
 def _history_problem(spec: JobSpec) -> str | None:
-    """Why the job's model cannot read histories."""
+    """Return the reason why the job's model cannot read histories, or None if it can."""
     if not (spec.user and spec.item and spec.has_time_or_order):
         return "needs `user`, `item`, and `time` or `order`."
     for name in spec.all_features():
         if name.startswith(history_name(spec.item)):
-            return f"needs the name of the feature {quoted(name)} for itself. Rename the column."
+            return f"reserves the name of the feature {quoted(name)}. Rename the column."
     return None

@@ -1,18 +1,19 @@
 """Fits the linear part: logistic or ridge regression, with a penalty for each feature.
 
-A row's inputs are its ids, its scaled numbers and their ramps. Each target is fitted by L-BFGS:
+A row's inputs are its ids, its scaled numbers and their ramps (see `quantile_ramps`). Each target
+is fitted by L-BFGS:
 
     1. one L2 penalty for all features is chosen on the validation rows;
     2. each feature's own penalty then follows from its weights, by MacKay's evidence updates. A
-       feature that tells little is so held near zero, however many ids it has.
+       feature with little signal is thus held near zero, however many ids it has.
 
-An id's weight is its own, plus the fallback row's over its count. So the fallback row learns from
-the rare ids, which are most like those that it will stand for.
+A rare id's weight is its own weight + the fallback row's weight / the id's count. So the fallback
+row learns from the rare ids, which are most like the unknown ids that it will stand for.
 
-A warm start goes on from its parent's weights, and trusts each as far as the curvature of the loss
-bore it out (a diagonal Laplace approximation). Rows that the parent has learnt would so count
-twice, and night after night undo the penalty. So it is also fitted afresh, and validation picks one
-of the two. A warm start keeps the penalties, and so does a refit.
+A warm start uses its parent's weights as a prior, with the curvature of the parent's loss as their
+precision (a diagonal Laplace approximation). Rows that the parent has already learnt then count
+twice, which over repeated warm starts cancels the penalty. So the model is also fitted from
+scratch, and validation picks one of the two. A warm start and a refit both keep the penalties.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _FIRST_PENALTY = 10.0
 _PENALTY_STEP = 3.0
 _PENALTY_RANGE = (0.1, 3000.0)
 _EVIDENCE_ROUNDS = 2
-_PRIOR_WEIGHTS = 2  # made-up weights, by which a feature's penalty leans towards the common one
+_PRIOR_WEIGHTS = 2  # a pseudo-count that shrinks each feature's penalty towards the common one
 _BIAS_PENALTY = 1e-3
 _MOST_ITERATIONS = 100
 
@@ -49,7 +50,7 @@ class Regression:
         return np.asarray(self.inputs @ coefficients.astype(np.float32), np.float64)
 
     def loss(self, outputs: np.ndarray) -> tuple[float, np.ndarray]:
-        """The weighted sum, and its gradient with respect to the outputs."""
+        """Return the weighted sum of the losses, and its gradient with respect to the outputs."""
         if not self.is_binary:
             errors = self.weights * (outputs - self.labels)
             return float(errors @ (outputs - self.labels)) / 2, errors
@@ -58,7 +59,7 @@ class Regression:
         return float(loss), self.weights * (expit(outputs) - self.labels)
 
     def curvature(self, coefficients: np.ndarray) -> np.ndarray:
-        """[columns]: the diagonal of the loss's Hessian."""
+        """Return the diagonal of the loss's Hessian, [columns]."""
         by_row = self.weights
         if self.is_binary:
             probabilities = expit(self.outputs(coefficients))
@@ -66,7 +67,7 @@ class Regression:
         return np.asarray(by_row.astype(np.float32) @ self.inputs.power(2), np.float64)
 
     def solve(self, prior: Prior, start: np.ndarray) -> np.ndarray:
-        """The coefficients of least loss plus penalty. The curvature preconditions the search."""
+        """Return the coefficients that minimise loss plus penalty, preconditioned by curvature."""
         scale = (self.curvature(start) + prior.precisions + 1) ** -0.5
 
         def objective(scaled: np.ndarray) -> tuple[float, np.ndarray]:
@@ -90,7 +91,10 @@ class Prior:
 
     @staticmethod
     def around_zero(penalties: np.ndarray, groups: np.ndarray) -> Prior:
-        """`groups` is [columns], and indexes `penalties`. The last column, the bias, is free."""
+        """Return a zero-mean prior. `groups`, [columns], indexes `penalties`.
+
+        The last column is the bias, which has almost no penalty.
+        """
         precisions = penalties[groups]
         precisions[-1] = _BIAS_PENALTY
         return Prior(np.zeros(len(groups)), precisions)
@@ -99,7 +103,11 @@ class Prior:
 def best_solution(
     training: Regression, validation: Regression | None, priors: list[Prior], start: np.ndarray
 ) -> tuple[Prior, np.ndarray]:
-    """Without validation rows, the first prior stands. `start` is added to a prior's means."""
+    """Return the prior whose solution has the lowest validation loss, and that solution.
+
+    Without validation rows, use the first prior. Each solve starts at the prior's means plus
+    `start`.
+    """
     if validation is None:
         return priors[0], training.solve(priors[0], priors[0].means + start)
     solutions = [training.solve(prior, prior.means + start) for prior in priors]
@@ -110,7 +118,7 @@ def best_solution(
 def choose_penalties(
     training: Regression, validation: Regression | None, groups: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A penalty for each group of columns, and coefficients that are near their solution."""
+    """Return a penalty for each group of columns, and coefficients near the resulting solution."""
     group_count = int(groups[-1]) + 1
     common, coefficients = _common_penalty(training, validation, groups, group_count)
     penalties = np.full(group_count, common)
@@ -132,7 +140,11 @@ def choose_penalties(
 def _common_penalty(
     training: Regression, validation: Regression | None, groups: np.ndarray, group_count: int
 ) -> tuple[float, np.ndarray]:
-    """Steps down from the first penalty while the validation loss falls, or else up."""
+    """Return the best single penalty for all groups, and its coefficients.
+
+    The search lowers the penalty while the validation loss falls. If that gains nothing, it raises
+    it.
+    """
 
     def solved(penalty: float, start: np.ndarray) -> np.ndarray:
         return training.solve(Prior.around_zero(np.full(group_count, penalty), groups), start)

@@ -1,4 +1,4 @@
-"""Where a ranking model keeps its linear part, and the ramps by which it reads numbers.
+"""Where a ranking model stores its linear weights, and its piecewise-linear encoding of numbers.
 
 An id's linear weights are the last columns of its table row, one for each target. So they are
 looked up, pruned and quantized with the row, and need no id map of their own.
@@ -18,21 +18,22 @@ _NO_RAMP = 1e9  # a start that no z-score reaches
 
 
 def linear_columns(dim: int, targets: int) -> int:
-    """Of a table. One that is too narrow to spare them has none."""
+    """Return how many columns of a table hold linear weights: 0 if the table is too narrow."""
     return targets if dim >= 2 * targets else 0
 
 
 def ramped_columns(features: Sequence[Feature]) -> list[int]:
-    """Among the number columns, those of numbers and counts. A vector's have no ramps."""
+    """Return the number columns that get ramps: those of numbers and counts, not of vectors."""
     kinds = [feature.value_kind for feature in features for _ in feature.statistics]
     return [column for column, kind in enumerate(kinds) if kind in ("number", "derived")]
 
 
 def quantile_ramps(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and the widths, each [RAMPS], of a piecewise-linear encoding (arXiv 2203.05556).
+    """Return the starts and widths, each [RAMPS], of a piecewise-linear encoding.
 
-    A ramp rises from 0 to 1 between two quantiles. A distinct value counts by the root of its rows,
-    so that a column which is nearly always 0 still has ramps for its other values.
+    A ramp rises from 0 to 1 between two quantiles (arXiv 2203.05556). Each distinct value is
+    weighted by the square root of its count, so that a column which is nearly always 0 still has
+    ramps for its other values.
     """
     starts = np.full(RAMPS, _NO_RAMP, np.float32)
     widths = np.ones(RAMPS, np.float32)

@@ -10,7 +10,7 @@ from recommender.models.ranking.linear_layout import RAMPS, WEIGHT_SCALE, linear
 
 
 class NumberRamps(nn.Module):
-    """[rows, 2 * numbers] to the same with each ramp, centred, after them. See `quantile_ramps`."""
+    """Appends the centred ramps to a [rows, 2 * numbers] input. See `quantile_ramps`."""
 
     columns: Tensor
     starts: Tensor

@@ -1,11 +1,11 @@
-"""Turns a job's rows into the regressions of `linear_fit.py`, and stores what they give.
+"""Turns a job's rows into the regressions of `linear_fit.py`, and stores their solutions.
 
-Beside what `FixedWeights` reads, the file has what a refit or a warm start goes on from:
+Besides what `FixedWeights` reads, the file has the state that a refit or a warm start needs:
 
     own/TABLE, curvature/TABLE   [table rows, targets]   without the fallback row's share
     own, curvature               [2 * numbers + ramps + position ramps + 1, targets]
     penalties                    [groups, targets]
-    is_afresh                    [targets]   whether it owes nothing to a parent
+    is_afresh                    [targets]   whether it was fitted without a parent's prior
 """
 
 from collections.abc import Iterable, Sequence
@@ -75,7 +75,10 @@ def fit_linear_part(schema: Schema, inputs: FixedInputs, path: Path) -> None:
 
 
 def _sample(schema: Schema, shards: Iterable[Path], most_values: int) -> LabelledRows | None:
-    """The first rows. Shards are shuffled, so they are a fair sample."""
+    """Return the first rows, up to about `most_values` ids and numbers.
+
+    Shards are shuffled, so these are a random sample.
+    """
     ramps = RAMPS * len(ramped_columns(schema.features))
     parts = []
     for path in shards:
@@ -90,7 +93,7 @@ def _sample(schema: Schema, shards: Iterable[Path], most_values: int) -> Labelle
 
 
 def _fallback_shares(counts: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """For table rows with these counts."""
+    """Return each table row's share of the fallback weight: 1 / count if it is rare, else 0."""
     is_rare = (counts <= _RARE) & (rows > 0)
     return np.where(is_rare, 1 / np.maximum(counts, 1), 0).astype(np.float32)
 
@@ -101,15 +104,15 @@ class _TableColumns:
 
     name: str
     rows: np.ndarray
-    """Rising, from the fallback row."""
+    """The sorted table rows. The first is the fallback row."""
     span: slice
 
 
 class _Design:
-    """The columns: each table's rows, the scaled numbers, the ramps, any position, and the bias.
+    """The design matrix. Its columns are table rows, scaled numbers, ramps, position and bias.
 
-    A group of columns shares a penalty: a table, a vector, all `number` features, or all ramps.
-    One number has too few weights to tell its own.
+    A group of columns shares a penalty: a table, a vector, all `number` features, or all ramps. A
+    single number has too few weights to estimate a penalty of its own.
     """
 
     def __init__(
@@ -166,7 +169,10 @@ class _Design:
         return starts, widths
 
     def _dense(self, rows: LabelledRows) -> np.ndarray:
-        """The scaled numbers, and then their ramps as `NumberRamps` makes them, not yet centred."""
+        """Return the uncentred dense columns: scaled numbers, their ramps, and any position.
+
+        The ramps must match those of `NumberRamps`.
+        """
         numbers = self._scaler(rows.numbers)
         ramps = ((numbers[:, self._ramped, None] - self._starts) / self._widths).clip(0, 1)
         position = [] if rows.position is None else [rows.position]
@@ -205,7 +211,7 @@ class _Design:
         return block
 
     def inherited(self) -> dict[str, np.ndarray]:
-        """The tensors to be stored, as the parent left them. Without one they are zeros."""
+        """Return the tensors to store, initialised from the parent, or to zeros without one."""
         parent = self._inputs.parent
         targets = self._target_count
         stored = {
@@ -215,7 +221,7 @@ class _Design:
         for kind in _KINDS:
             stored[kind] = np.zeros((len(self._centres) + 1, targets), np.float32)
             if parent:
-                stored[kind][:-1] = parent.file[kind][:-1]  # the bias follows today's rows
+                stored[kind][:-1] = parent.file[kind][:-1]  # the bias is not inherited
             for name in self._tables:
                 key = f"{kind}/{name}"
                 stored[key] = np.zeros(
@@ -227,13 +233,16 @@ class _Design:
         return stored
 
     def forget(self, stored: dict[str, np.ndarray], target: int) -> None:
-        """What the parent knew of the ids that today's sample lacks."""
+        """Zero a target's inherited id weights and curvatures, for a fit from scratch.
+
+        Otherwise the ids that the current sample lacks would keep the parent's values.
+        """
         for kind in _KINDS:
             for name in self._tables:
                 stored[f"{kind}/{name}"][:, target] = 0
 
     def gathered(self, stored: dict[str, np.ndarray], kind: str, target: int) -> np.ndarray:
-        """[columns]"""
+        """Return a target's stored weights or curvatures, in the design's order, [columns]."""
         parts = [stored[f"{kind}/{name}"][each.rows, target] for name, each in self._tables.items()]
         return np.concatenate([*parts, stored[kind][:, target]], dtype=np.float64)
 
@@ -253,7 +262,7 @@ class _Design:
         return columns
 
     def buffers(self, stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """By their names in the network."""
+        """Return the network's fixed buffers, by their names in the network."""
         weights, of_position = np.split(
             stored["own"][:-1], [len(self._centres) - self._position_width]
         )

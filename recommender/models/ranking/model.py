@@ -1,4 +1,4 @@
-"""A ranking network with all that surrounds it: the linear part, the history and position bias.
+"""A ranking network together with its linear part, history attention and position bias.
 
 `pooled` is [rows, sum of the slots' dims], with any summary of the history after those, and
 `numbers` is [rows, 2 * number columns]. The result is [rows, targets]: logits, or standardised
@@ -15,21 +15,21 @@ from recommender.models.ranking.networks import RankingNetwork
 from recommender.models.ranking.shape import HISTORY_HEADS, NetworkShape
 
 _NEVER = -1e4  # the attention logit of padding
-_SCALARS = 4  # of an event: its sign, its age, whether it is the candidate, and that with its sign
+_SCALARS = 4  # per event: its sign, its age, whether it is the candidate, and that times its sign
 
 
 class HistoryAttention(nn.Module):
     """Target attention, as in DIN (arXiv 1706.06978), with several heads.
 
-    A head weighs each event by its item's likeness to the candidate, by whether it is that item,
-    and by its place and its age. One more logit, of 0, stands for no event: a short or unrelated
-    history so gives a small summary, and an empty one gives none.
+    A head weighs each event by its item's similarity to the candidate, by whether it is the
+    candidate, and by its place and its age. An extra logit of 0 stands for "no event". So a short
+    or unrelated history gives a small summary, and an empty one gives zeros.
     """
 
     def __init__(self, dim: int, length: int) -> None:
         super().__init__()
         self.queries = nn.Linear(dim, HISTORY_HEADS * dim)
-        # From a head that starts by reading all events alike to one that reads the last few.
+        # At the start, the heads range from uniform attention to attention on the last few events.
         decays = torch.linspace(0, 1, HISTORY_HEADS).square() / 2
         self.by_place = nn.Parameter(-decays[:, None] * torch.arange(length))
         self.by_age = nn.Parameter(torch.zeros(HISTORY_HEADS, 1))
@@ -39,7 +39,10 @@ class HistoryAttention(nn.Module):
     def forward(
         self, candidates: Tensor, items: Tensor, signals: Tensor, is_same: Tensor
     ) -> Tensor:
-        """[rows, 2 * dim]: the liked items less the others, and then a mix of all that was read.
+        """Return the history's summary, [rows, 2 * dim].
+
+        The first half is the attention-weighted sum of the liked items minus that of the others.
+        The second half is a learned projection of the outputs of all heads.
 
         candidates   [rows, dim]
         items        [rows or 1, length, dim]
@@ -65,14 +68,14 @@ class HistoryAttention(nn.Module):
 
 
 def _product(by_row: Tensor, matrices: Tensor) -> Tensor:
-    """A matrix that all rows share makes it one large product, and not many small ones."""
+    """Return by_row @ matrices, as one large product if all rows share one matrix."""
     return by_row @ (matrices[0] if len(matrices) == 1 else matrices)
 
 
 class RankingModel(nn.Module):
-    """The network and the linear part are trained apart, and mixed afterwards.
+    """A network and a linear part, which are trained separately and mixed afterwards.
 
-    Their errors then differ, which on little data is worth more than training them as one.
+    Their errors then differ, which on little data is worth more than training them jointly.
     """
 
     position_weights: Tensor
@@ -80,7 +83,8 @@ class RankingModel(nn.Module):
     def __init__(self, network_type: type[RankingNetwork], shape: NetworkShape) -> None:
         super().__init__()
         self._shape = shape
-        self._dims, self._dim = shape.dims, shape.dim  # which `shape` works out at each reading
+        # Cached: `shape` recomputes them on each access.
+        self._dims, self._dim = shape.dims, shape.dim
         self.ramps = NumberRamps(shape.ramped) if shape.options.linear else nn.Identity()
         self.linear = None
         if shape.options.linear:
@@ -104,17 +108,20 @@ class RankingModel(nn.Module):
         return outputs.reshape(rows, self._shape.targets)
 
     def network_input(self, pooled: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        """Hide the linear weights: they were fitted to the labels, so a network would overfit."""
+        """Return the network's input, with ramps added and the linear weights zeroed.
+
+        The linear weights were fitted to the labels, so a network that read them would overfit.
+        """
         if self.linear is not None:
             pooled = pooled * self.linear.is_free
         return pooled, self.ramps(numbers)
 
     def linear_outputs(self, pooled: Tensor, numbers: Tensor) -> Tensor | None:
-        """Return those of the linear part alone, if there is one."""
+        """Return the outputs of the linear part alone, or None if there is none."""
         return None if self.linear is None else self.linear(pooled, self.ramps(numbers))
 
     def position_bias(self, ramps: Tensor) -> Tensor:
-        """Return [rows, targets], from `LabelledRows.position`."""
+        """Return the position bias, [rows, targets], from `LabelledRows.position`."""
         return ramps @ (self.position_weights + self.position_changes)
 
     def with_history(self, pooled: Tensor, items: Tensor, signals: Tensor, same: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The interface of a ranking network, and ours. They know nothing of tables or sharding.
+"""The interface of a ranking network, and the built-in ones. They see no tables or shards.
 
 The names of the modules' attributes are the names of the stored weights.
 """
@@ -12,14 +12,14 @@ from recommender.models.neural.onednn import Linear
 from recommender.models.ranking.shape import NetworkShape
 
 _CROSS_LAYERS = 2
-_FULL_RANK_WIDTH = 512  # of a cross layer; a wider one is of low rank
+_FULL_RANK_WIDTH = 512  # a wider cross layer is factorised to a low rank
 
 
 class RankingNetwork(nn.Module):
     """Scores rows from their embeddings and numbers. A subclass builds its layers from `shape`."""
 
     class Options(Section):
-        """Its own keys under `model`. A subclass may declare an `Options` of its own."""
+        """The network's keys under `model`. A subclass may declare its own `Options`."""
 
     def __init__(self, shape: NetworkShape) -> None:
         super().__init__()
@@ -62,10 +62,10 @@ class Dcn(RankingNetwork):
             self._start_as_factorization_machine(shape.dims)
 
     def _start_as_factorization_machine(self, dims: list[int]) -> None:
-        """Makes the first cross layer multiply each slot's column j by the others' column j.
+        """Make the first cross layer multiply each slot's column j by the other slots' column j.
 
-        From random weights, an effect that lies only in a pair of ids takes many epochs to show.
-        Several targets take the columns in turn, or they would start out as one.
+        From random weights, a pure interaction of two ids takes many epochs to learn. With several
+        targets, the columns are assigned to them in turn, so that they do not start out identical.
         """
         first = self.cross[0]
         assert isinstance(first, nn.Linear)
@@ -93,8 +93,11 @@ class Dcn(RankingNetwork):
 
 
 class Dlrm(RankingNetwork):
-    """DLRM (arXiv 1906.00091), with two short cuts. The top layers also see the vectors, so one
-    feature is enough, and the products also go straight to the main score, to learn at once."""
+    """DLRM (arXiv 1906.00091), with two skip connections.
+
+    The top layers also see the vectors, so the model works with a single feature. The pairwise
+    products are also added directly to the main score, so they are learnt from the first step.
+    """
 
     def __init__(self, shape: NetworkShape) -> None:
         super().__init__(shape)
@@ -140,7 +143,7 @@ class DeepFm(RankingNetwork):
 
 
 def _added_to_main(outputs: Tensor, term: Tensor) -> Tensor:
-    """A term with no weights for each target would tie them all together."""
+    """Add `term` to the main target only. Adding it to all targets would couple them."""
     return outputs + nn.functional.pad(term[:, None], (0, outputs.shape[1] - 1))
 
 

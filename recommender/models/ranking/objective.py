@@ -27,7 +27,7 @@ from recommender.models.neural.objective import (
 from recommender.models.ranking.model import RankingModel
 from recommender.models.ranking.shape import VALIDATION_BATCH
 
-_LONGEST_LAG = 0.2  # of the time that the log covers
+_LONGEST_LAG = 0.2  # as a share of the time that the log covers
 _SAMPLED_TIMES = 1 << 16
 
 
@@ -51,10 +51,10 @@ class RankingBatch(Batch):
 
 
 class HistoryReader:
-    """Finds what each row's user had before it, in the job's histories.
+    """Finds the events of each row's user before that row, in the job's histories.
 
-    One version must serve a site that sends every event at once, and one that sends none. So half
-    of the training rows see all earlier events, and the others a snapshot from some time before.
+    One version must serve both a site that sends every event immediately and one that sends none.
+    So half of the training rows see all earlier events, and the others see an older snapshot.
     """
 
     def __init__(self, schema: Schema, history_slots: list[Slot], worker: WorkerContext) -> None:
@@ -73,9 +73,10 @@ class HistoryReader:
     def __call__(
         self, rows: LabelledRows, last: SplitPart, noise: np.ndarray | None = None
     ) -> StepHistories:
-        """Show no entry of a part after `last`. Validation entries stand in for live events.
+        """Return each row's earlier events, from the split parts up to `last`.
 
-        In training, `noise`, uint64 [rows], draws each row's staleness.
+        Validation events stand in for live events. In training, `noise`, uint64 [rows], decides how
+        stale each row's history is.
         """
         assert rows.user is not None and rows.item is not None and rows.time is not None
         histories = self._histories
@@ -185,7 +186,11 @@ class RankingObjective:
 
     @torch.no_grad()
     def validate(self, read: TableReader) -> ValidationScores:
-        """The best epoch is chosen as if no live event came, so that it needs none."""
+        """Score this worker's share of the validation rows.
+
+        The best epoch is chosen by the scores without live events, so that the model does not
+        depend on them.
+        """
         shares = self._worker.validation_rows(LabelledRows, VALIDATION_BATCH)
         return ValidationScores.concat([self._validate(read, share) for share in shares])
 
@@ -203,7 +208,8 @@ class RankingObjective:
         bias = None
         if rows.position is not None:
             bias = network.position_bias(self._worker.tensor(rows.position))
-        # The user's table row. Those who read the fallback row count as a user to each row.
+        # Identify a user by their table row. Each row that reads the fallback row counts as a
+        # separate user.
         table_rows = rows.bags[self._user].ids if self._user else np.zeros(rows.size, np.int64)
         return ValidationScores(
             network(pooled, numbers).cpu().numpy(),
@@ -223,5 +229,6 @@ def _as_array(values: Tensor | None) -> np.ndarray | None:
 def _row_losses(task: str, outputs: Tensor, wanted: Tensor) -> Tensor:
     if task == "binary":
         return binary_cross_entropy_with_logits(outputs, wanted, reduction="none")
-    # At about the curvature of log loss, one set of rates and penalties fits both.
+    # Dividing by 4 gives about the curvature of log loss, so the same rates and penalties suit
+    # both.
     return (outputs - wanted) ** 2 / 4

@@ -1,4 +1,4 @@
-"""A ranking model's lists. It recommends by scoring every candidate."""
+"""Recommends with a ranking model, by scoring every candidate."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -24,7 +24,7 @@ _ITEMS_AT_ONCE = 8192
 
 
 class _InputSide:
-    """Some features, such as the item's: looked up apart, and then put into the whole input."""
+    """A subset of the features, such as the item's, that is looked up alone and then copied in."""
 
     def __init__(self, scorer: RankingScorer, features: Sequence[Feature]) -> None:
         self.pooler = FeaturePooler(scorer.weights.tables, features)
@@ -41,7 +41,7 @@ class _InputSide:
 
 
 class RankingRetriever:
-    """The `Retriever` of a ranking model. A user is looked up once, and each item once for good."""
+    """The `Retriever` of a ranking model. It looks up a user once, and caches item lookups."""
 
     def __init__(self, scorer: RankingScorer) -> None:
         assert scorer.data.catalogue is not None
@@ -54,7 +54,10 @@ class RankingRetriever:
         self._all_items: NetworkInput | None = None
 
     def with_scorer(self, scorer: RankingScorer, described: np.ndarray) -> "RankingRetriever":
-        """For the same model with live data. Only the `described` items are looked up again."""
+        """Return a retriever for the same model with live data.
+
+        Only the `described` items are looked up again.
+        """
         retriever = RankingRetriever(scorer)
         items = self._all_items
         if items is not None and len(described):
@@ -67,7 +70,7 @@ class RankingRetriever:
         return retriever
 
     def knows(self, users: UserBatch) -> np.ndarray:
-        """By a history, or a context feature whose value it has learnt, the time of day aside."""
+        """Return bool [users]: whether each has a history or a known context value besides time."""
         unknown = self._user_side.pooler(users.context, users.given).unknown
         features = self._scorer.data.schema.context_features
         names = [feature.name for feature in features if feature.value_kind != "time"]
@@ -95,10 +98,14 @@ class RankingRetriever:
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems | None:
-        """By the cosine of the items' pooled features, shrunk where an item has few rows."""
+        """Return the nearest items by the cosine of their pooled features, times confidence.
+
+        Confidence is low for an item with few training rows. Return None if all of the item's
+        features are unknown or pruned.
+        """
         query = self._look_up_items(np.array([item]))
         if all(flags[0] or name in query.pruned for name, flags in query.unknown.items()):
-            return None  # pruned, it is just like every other item that reads the fallback rows
+            return None  # it reads only fallback rows, so nothing tells it from other such items
         candidates = self._candidates(excluded.ids, allowed)
         cosines = self.item_vectors(candidates) @ l2_normalize(query.pooled.cpu().numpy())[0]
         cosines *= self._catalogue.confidence[candidates]
@@ -142,7 +149,11 @@ class RankingRetriever:
         user: int,
         positions: np.ndarray,
     ) -> np.ndarray:
-        """[positions, targets]. The user's vectors are one whole input row, but for the item's."""
+        """Return one user's scores, [positions, targets].
+
+        `user_pooled` and `user_numbers` are a full input row, in which the item's columns and the
+        derived ones are still to be filled.
+        """
         history = self._history(users, user)
         scores = [np.empty((0, len(self._scorer.data.schema.targets)))]
         for start in range(0, len(positions), _ITEMS_AT_ONCE):
@@ -200,6 +211,6 @@ class RankingRetriever:
 
 
 def _with_rows(matrix: Tensor, row_count: int, rows: np.ndarray, values: Tensor) -> Tensor:
-    """A copy that has grown to `row_count` rows, and has these values in these rows."""
+    """Return a copy of `matrix` grown to `row_count` rows, with `rows` set to `values`."""
     grown = torch.cat([matrix, matrix.new_zeros(row_count - len(matrix), matrix.shape[1])])
     return grown.index_copy_(0, torch.from_numpy(rows).to(matrix.device), values)

@@ -1,4 +1,4 @@
-"""A ranking model's scores."""
+"""Scores rows with a ranking model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from recommender.store.version_data import VersionData
 
 @dataclass(frozen=True)
 class LookedUpHistories:
-    """Of each row, or of one that stands for all. See `HistoryAttention` for the shapes."""
+    """Embedded histories: one per row, or one for all rows. `HistoryAttention` has the shapes."""
 
     keys: np.ndarray
     items: Tensor
@@ -53,7 +53,8 @@ class RankingScorer(NetworkScorer):
         self._history_slot = history_slot
         self.history_length = history_length
         stale = [target.calibration for target in data.schema.targets]
-        # If so, `pooled` has a last column that is 1 where a row's history is up to date.
+        # With a live calibration, `pooled` has a last column that is 1 where a row's history is up
+        # to date.
         self._has_live_calibration = any(each.live for each in stale)
         shares = [each.linear_share for one in stale for each in (one, one.live or one)]
         self._uses_linear_part = max(shares) > 0
@@ -79,7 +80,7 @@ class RankingScorer(NetworkScorer):
         return inputs
 
     def look_up_histories(self, keys: np.ndarray, signals: np.ndarray) -> LookedUpHistories:
-        """From the arrays of `HistoryRows`."""
+        """Look up the item embeddings of histories, given the arrays of `HistoryRows`."""
         assert self._history_slot is not None
         if (keys == keys[:1]).all() and (signals == signals[:1]).all():  # as in most requests
             keys = keys[:1]
@@ -91,7 +92,7 @@ class RankingScorer(NetworkScorer):
     def with_history(
         self, pooled: Tensor, candidates: np.ndarray, histories: LookedUpHistories
     ) -> Tensor:
-        """`candidates` are the rows' item keys."""
+        """Append the history's summary to `pooled`. `candidates` are the rows' item keys."""
         is_same = torch.from_numpy(histories.keys == candidates[:, None]).float().to(pooled.device)
         pooled = self._network.with_history(pooled, histories.items, histories.signals, is_same)
         if not self._has_live_calibration:
@@ -115,7 +116,7 @@ class RankingScorer(NetworkScorer):
         return self.target_scores(pooled, numbers)[:, 0]
 
     def target_scores(self, pooled: Tensor, numbers: Tensor) -> np.ndarray:
-        """float64 [rows, targets]"""
+        """Return the scores of all targets, float64 [rows, targets]."""
         outputs = self._mixed(self._network_outputs, pooled, numbers)
         columns = zip(self.data.schema.targets, finite(outputs).T, strict=True)
         return np.stack([target.scores(column) for target, column in columns], axis=1)
@@ -124,11 +125,11 @@ class RankingScorer(NetworkScorer):
         return self.mixed_outputs(pooled, numbers)[:, 0]
 
     def mixed_outputs(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        """[rows, targets], with gradients if the inputs ask for them."""
+        """Return the mix of the network and the linear part, [rows, targets], differentiably."""
         return self._mixed(self._network, pooled, numbers)
 
     def _network_outputs(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        """The quickest way, which has no gradients."""
+        """Return the network's outputs by the fastest path, which may not support gradients."""
         outputs = self._shared_columns(pooled, numbers) if self._shared_columns else None
         if outputs is None:
             outputs = self._network(padded(pooled), padded(numbers))[: len(pooled)]
@@ -137,7 +138,7 @@ class RankingScorer(NetworkScorer):
     def _mixed(
         self, network: Callable[[Tensor, Tensor], Tensor], pooled: Tensor, numbers: Tensor
     ) -> Tensor:
-        """A part that has no share is not run."""
+        """Mix the network's and the linear part's outputs. A part with a share of 0 is not run."""
         share, slope, shift = self._stale_terms
         if self._has_live_calibration:
             terms = self._stale_terms[:, None].lerp(self._live_terms[:, None], pooled[None, :, -1:])
@@ -153,6 +154,9 @@ class RankingScorer(NetworkScorer):
 
 
 def _mixing_terms(calibration: Calibration, usual: Calibration) -> list[float]:
-    """Return the linear share, and the slope and shift that undo `usual`'s and apply its own."""
+    """Return the linear share, and a slope and shift to apply before the `usual` calibration.
+
+    Applying those and then `usual` equals applying `calibration`.
+    """
     shift = (calibration.shift - usual.shift) / usual.slope
     return [calibration.linear_share, calibration.slope / usual.slope, shift]

@@ -11,7 +11,7 @@ HISTORY_HEADS = 4
 
 @dataclass(frozen=True)
 class NetworkShape:
-    """What a ranking network is built from.
+    """The sizes and options from which a ranking network is built.
 
     Most networks need only `features`, `dim`, `numbers`, `targets` and `options`.
     """
@@ -21,11 +21,11 @@ class NetworkShape:
     targets: int
     slot_dims: list[int]
     number_columns: int
-    """The first so many of the numbers are z-scores. Missing flags and ramps follow them."""
+    """How many z-scores a row's numbers start with. Missing flags and ramps follow them."""
     ramped: list[int]
-    """The number columns that have ramps too."""
+    """The number columns that also have ramps: a piecewise-linear encoding."""
     item_columns: slice
-    """The item's own, among the pooled columns. Empty without a history."""
+    """The item id's columns in the pooled vector. Empty if the model reads no history."""
     has_positions: bool = False
 
     @property

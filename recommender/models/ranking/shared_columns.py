@@ -1,6 +1,6 @@
 """DCNv2 for rows that agree in many columns, as one user's candidates do.
 
-Split a row x0 into its shared columns s and its own columns v. Then:
+Split a row x0 into the columns s that all rows share, and its own columns v, which vary. Then:
 
     a first layer       W x0 + b = W_v v + (W_s s + b)
     the last cross      h . (x0 * (W x + b)) = h_v . (v * (W_v x + b_v)) + (h_s * s) . (W_s x + b_s)
@@ -22,7 +22,7 @@ from recommender.models.ranking.model import RankingModel
 from recommender.models.ranking.networks import Dcn
 
 _LEAST_ROWS = 64
-_LEAST_SHARE = 0.3  # of the columns
+_LEAST_SHARE = 0.3  # the share of the columns that must be equal in all rows
 _REMEMBERED_SPLITS = 4
 
 
@@ -48,7 +48,7 @@ class _Affine:
 
 @dataclass(frozen=True)
 class _OwnWeights:
-    """The rows or columns of a network's weights that belong to the own columns."""
+    """The slices of a network's weights that belong to the columns which vary between rows."""
 
     columns: np.ndarray
     entry: np.ndarray
@@ -57,7 +57,10 @@ class _OwnWeights:
 
 
 class SharedColumnsDcn:
-    """On the CPU, and without gradients. It needs two cross layers and a hidden layer."""
+    """A faster DCNv2 forward pass, on the CPU and without gradients.
+
+    The network must have two cross layers and at least one hidden layer.
+    """
 
     def __init__(self, model: RankingModel) -> None:
         self._model = model
@@ -75,7 +78,7 @@ class SharedColumnsDcn:
         self._own_weights = lru_cache(_REMEMBERED_SPLITS)(self._slice_weights)
 
     def __call__(self, pooled: Tensor, numbers: Tensor) -> Tensor | None:
-        """[rows, targets], or None where that would be no quicker than the network itself."""
+        """Return the outputs, [rows, targets], or None if the plain network would be as fast."""
         if len(pooled) < _LEAST_ROWS:
             return None
         first = Dcn.input_of(*self._model.network_input(pooled, numbers)).numpy()
@@ -96,7 +99,10 @@ class SharedColumnsDcn:
         )
 
     def _outputs(self, first: np.ndarray, shared: np.ndarray, own: _OwnWeights) -> np.ndarray:
-        """`first` is [rows, width]. `shared` is [width], with zeros in the own columns."""
+        """Return the outputs, [rows, targets], for the input `first`, [rows, width].
+
+        `shared` is [width], with zeros in the columns that vary.
+        """
         values = first.take(own.columns, axis=1)
         crossed_head = self._head.weights[: len(shared)]
 

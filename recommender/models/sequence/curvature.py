@@ -15,16 +15,17 @@ from recommender.store.version_data import VersionData
 def add_curvature(
     sums: CurvatureSums, weights: ServedWeights, data: VersionData, examples: SequenceExamples
 ) -> None:
-    """Each window's last state meets one item that is drawn by popularity.
+    """Add the Gauss-Newton terms of the examples to `sums`.
 
-    That estimates the covariance of the item vectors under the softmax, which is its curvature.
+    A softmax's curvature is the covariance of the item vectors under its probabilities. To estimate
+    it, each window's last state is paired with one item that is drawn by popularity.
     """
     scorer = SequenceScorer(weights, data)
     network = scorer.network
     windows = draw_windows(examples, scorer.histories, mix(examples.run_start), network.max_length)
     entries = windows.entries.last(network.max_length)
     history = scorer.histories.items_of(entries)
-    positions, rows = np.unique(np.append(history.ids, 0), return_inverse=True)  # never none
+    positions, rows = np.unique(np.append(history.ids, 0), return_inverse=True)  # never empty
     vectors = torch.from_numpy(scorer.run_item_tower(positions))
     states = network.last_states(
         vectors, history.with_ids(rows[:-1]), marks_of_entries(scorer.histories, entries)

@@ -20,7 +20,7 @@ from recommender.data.rows import EncodedRows
 from recommender.log.histories import Histories, HistoryBlock, SplitPart, starts_run
 from recommender.models.neural.family import RetrievalExamples
 
-NEGATIVES = 1024  # that a step draws
+NEGATIVES = 1024  # drawn per step
 
 
 @dataclass(frozen=True)
@@ -63,16 +63,19 @@ def examples_of(
 
 @dataclass(frozen=True)
 class Windows:
-    """For each example, some events that follow one another."""
+    """A window of consecutive events for each example."""
 
     entries: Bags
-    """Of the stored histories, oldest first: positive ones that a model may learn from."""
+    """Indexes into the stored histories, oldest first. Only positive, non-held-out events."""
     is_target: np.ndarray
-    """bool [entries.ids]. The others are only read."""
+    """bool [entries.ids]: whether each event is predicted. The others are only inputs."""
 
     @property
     def inputs(self) -> np.ndarray:
-        """bool [entries.ids]: all but each window's last. With the start token, one an entry."""
+        """The input events, bool [entries.ids]: all but each window's last.
+
+        With the start token, a window has as many input tokens as events.
+        """
         assert self.entries.offsets is not None
         is_input = np.ones(len(self.entries.ids), bool)
         is_input[self.entries.offsets[1:][self.entries.lengths > 0] - 1] = False
@@ -82,7 +85,7 @@ class Windows:
 def draw_windows(
     examples: SequenceExamples, histories: Histories, hashes: np.ndarray, max_length: int
 ) -> Windows:
-    """`hashes`, uint64 [examples], stand in for a random generator."""
+    """Draw a window for each example. `hashes`, uint64 [examples], supply the randomness."""
     # A window may be drawn up to half outside its run, and is then moved in. So both ends of a
     # history are trained on about as often as its middle.
     drawn = (hashes % examples.run_size.astype(np.uint64)).astype(np.int64) - max_length // 2

@@ -1,4 +1,4 @@
-"""The sequence family: what a user has next, from the order of what they have had."""
+"""The sequence family: predicts a user's next item from their ordered history."""
 
 from __future__ import annotations
 
@@ -38,10 +38,10 @@ _DEFAULTS = Hyperparameters(
 )
 _AMPLE_ROWS = 2e5
 _EVENTS_AN_ITEM = (10, 300)
-_DROPOUTS = (0.4, 0.1)  # at those two
+_DROPOUTS = (0.4, 0.1)  # the dropout rates at those two numbers of events per item
 _WIDE_DIM = 128
 _WIDE_ROWS = 400_000
-_WIDE_DROPOUT = 0.1  # more, for such a network on such a log
+_WIDE_DROPOUT = 0.1  # extra dropout from `_WIDE_DIM` and `_WIDE_ROWS` upwards
 _WIDE_EPOCHS = 12
 _TOKEN_COPIES = 12  # of a token's vector outside the network: norms, dropout, and their gradients
 _LOOKUP_COPIES = 4  # of the padded lookup and its gradient
@@ -55,18 +55,18 @@ class SequenceOptions(NetworkOptions):
     max_length: int = Field(50, ge=1, le=1024)
     """How many of a user's latest events it reads."""
     gaps: bool = False
-    """Whether it reads the time between two events. On with `time`."""
+    """Whether it reads the time between two events. On by default with `time`."""
     types: bool = False
-    """Whether it reads each event's type. On with `event` or `data.events`."""
+    """Whether it reads each event's type. On by default with `event` or `data.events`."""
 
 
 class TransformerOptions(SequenceOptions):
     """The `model` keys of sequence."""
 
     blocks: int = Field(2, ge=1, le=16)
-    """Of the transformer."""
+    """The number of transformer blocks."""
     heads: int = Field(2, ge=1, le=32)
-    """Of its attention. They must divide `dim`."""
+    """The number of attention heads. It must divide `dim`."""
 
 
 @dataclass(frozen=True)
@@ -112,13 +112,13 @@ class SequenceFamily(VectorFamily):
         return examples_of(block, first_entry, seed, self.options.max_length)
 
     def default_hyperparameters(self, rows: int, table_rows: Mapping[str, int]) -> Hyperparameters:
-        """The fewer events an item has, the sooner the network learns them by heart."""
+        """Return the defaults. Fewer events per item overfit sooner, so they get more dropout."""
         events_an_item = math.log(max(1, rows / table_rows[self._item_table]))
         dropout = float(np.interp(events_an_item, np.log(_EVENTS_AN_ITEM), _DROPOUTS))
         defaults = replace(_DEFAULTS.for_rows(rows, _AMPLE_ROWS), dropout=dropout)
         if self.options.dim < _WIDE_DIM or rows < _WIDE_ROWS:
             return defaults
-        # It still gains when one epoch's progress has long been smaller than validation's noise.
+        # A wide network keeps improving long after its gain per epoch is below validation noise.
         return replace(defaults, dropout=dropout + _WIDE_DROPOUT, steady_epochs=_WIDE_EPOCHS)
 
     @property
@@ -134,7 +134,7 @@ class SequenceFamily(VectorFamily):
         width = self._input_width()
         length = options.max_length + 1
         items = step.table_rows[self._item_table]
-        # A window may read far more events than it predicts, so all are taken to be full.
+        # A window may read far more events than it predicts, so assume that all windows are full.
         tokens = step.examples * length
         looked_up = step.examples + min(items, NEGATIVES + tokens)
         network = partial(new_sequence_network, self.plugin, options)

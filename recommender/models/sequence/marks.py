@@ -1,7 +1,7 @@
-"""What the sequence network reads of an event beside its item: the gap before it, and its type.
+"""Encodes an event's time gap and type as one integer, its mark, for the sequence network.
 
-Each is a row of a small table that is added to the event's token. Row 0 is for a value that is not
-known, as for the items of a request's `history`.
+The gap since the previous event and the type each select a row of a small table, which is added to
+the event's token. Row 0 is for an unknown value, as for the items of a request's `history`.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ TYPE_ROWS = 128
 
 
 def marks_of(items: Bags, times: np.ndarray | None, types: np.ndarray | None) -> np.ndarray:
-    """Return int64 [events]: each one's gap row times `TYPE_ROWS`, plus its type row."""
+    """Return the marks, int64 [events]: gap row * `TYPE_ROWS` + type row."""
     marks = np.zeros(len(items.ids), np.int64)
     if times is not None and len(times):
         gaps = np.diff(times, prepend=np.nan)

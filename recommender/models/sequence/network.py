@@ -31,19 +31,20 @@ Dropout = Callable[[Tensor], Tensor]
 FEED_FORWARD_FACTOR = 2
 _GROUP_LENGTHS = (8, 20, 64, 256)
 _STATE_SCALE = 0.5  # one over the softmax's temperature
-# At full strength a user's own row just remembers their items, and the history learns nothing.
+# Unscaled, the user id's embedding memorises the user's items, and the history is not learnt.
 _USER_ID_SCALE = 0.02
 
 
 class TokenLayout:
-    """Where the T tokens of some sequences lie. Only attention pads them, to [sequences, longest].
+    """The layout of the T packed tokens of a batch of sequences.
 
-    Most histories are far shorter than the longest, so those of like length are padded together.
+    Only attention pads them, to [sequences, longest]. Most histories are far shorter than the
+    longest, so sequences are padded in groups of similar length.
     """
 
     def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
         self.shapes: list[tuple[int, int]] = [(len(lengths), int(lengths.max(initial=1)))]
-        """Of each group: its sequences, and the longest of them."""
+        """For each group, the number of sequences and the length of the longest."""
         self.lengths = lengths
         self._token_of_cell: Tensor | None = None
         self._cell_of_token: Tensor | None = None
@@ -68,14 +69,14 @@ class TokenLayout:
         self._cell_of_token = torch.from_numpy(Bags.ranges(first_cells, lengths).ids).to(device)
 
     def padded(self, values: Tensor) -> Sequence[Tensor]:
-        """[T, width] to each group's [sequences * longest, width]."""
+        """Pad [T, width] values into one [sequences * longest, width] tensor per group."""
         if self._token_of_cell is None:
             return [values]
         cells = values.index_select(0, self._token_of_cell)
         return cells.split([sequences * longest for sequences, longest in self.shapes])
 
     def packed(self, groups: list[Tensor], rows: int = 0) -> Tensor:
-        """Return [T, width], or `rows` of them, of which those past the tokens mean nothing."""
+        """Undo `padded`: return [T, width], with arbitrary rows appended to reach `rows`."""
         if self._cell_of_token is None:
             return groups[0]
         cells = nn.functional.pad(self._cell_of_token, (0, max(0, rows - len(self._cell_of_token))))
@@ -96,7 +97,7 @@ def _no_dropout(values: Tensor) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _distances(length: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """[length, length] each: how far back a key is from its query, and the causal mask."""
+    """Return each key's distance back from its query, and the causal mask: [length, length]."""
     steps = np.arange(length)
     distances = steps[:, None] - steps
     mask = np.where(distances < 0, -np.inf, 0).astype(np.float32)
@@ -120,12 +121,12 @@ class TransformerBlock(nn.Module):
         self.distance_bias = nn.Parameter(-powers * torch.arange(max_length + 1.0).log1p())
 
     def forward(self, tokens: Tensor, layout: TokenLayout, dropout: Dropout) -> Tensor:
-        """[T, dim] to [T, dim]"""
+        """Apply the block to packed tokens. The input and the output are [T, dim]."""
         tokens = tokens + dropout(self._attention(self.attention_norm(tokens), layout))
         return tokens + dropout(self._feed_forward(tokens))
 
     def at_ends(self, tokens: Tensor, layout: TokenLayout) -> Tensor:
-        """Return [sequences, dim]: what `forward` gives each last token, with less work."""
+        """Return `forward`'s output for only the last token of each sequence, [sequences, dim]."""
         sequences = Bags(np.arange(layout.lengths.sum()), offsets_of(layout.lengths))
         owners = torch.from_numpy(sequences.owners).to(tokens.device)
         distances = torch.from_numpy(sequences.steps_back).to(tokens.device)
@@ -157,7 +158,7 @@ class TransformerBlock(nn.Module):
         return output
 
     def _attend(self, projected: Tensor, sequences: int, longest: int) -> Tensor:
-        """[sequences * longest, 3 * dim] to [sequences * longest, dim]"""
+        """Map projections, [sequences * longest, 3 * dim], to attention outputs of width dim."""
         dim = projected.shape[1] // 3
         head_dim = dim // self._heads
         by_head = projected.view(sequences, longest, 3, self._heads, head_dim)
@@ -170,7 +171,7 @@ class TransformerBlock(nn.Module):
 
 @dataclass(frozen=True)
 class SequenceShape:
-    """What a sequence network is built from."""
+    """The sizes and options from which a sequence network is built."""
 
     dim: int
     max_length: int
@@ -187,7 +188,7 @@ class SequenceNetwork(nn.Module):
     """Turns a user's events into states. A subclass builds its layers from `shape`."""
 
     class Options(Section):
-        """Its own keys under `model`. A subclass may declare an `Options` of its own."""
+        """The network's keys under `model`. A subclass may declare its own `Options`."""
 
     def __init__(self, shape: SequenceShape) -> None:
         super().__init__()
@@ -202,7 +203,7 @@ class SequenceNetwork(nn.Module):
         raise NotImplementedError
 
     def packed(self, tokens: Tensor, layout: TokenLayout, dropout: Dropout) -> Tensor:
-        """Do the same for [T, dim] tokens without padding. Override it only to save work."""
+        """Compute `forward` for packed [T, dim] tokens. Override it only to save work."""
         groups = zip(layout.padded(tokens), layout.shapes, strict=True)
         return layout.packed(
             [self(each.view(*size, self.shape.dim)).flatten(0, 1) for each, size in groups]
@@ -274,10 +275,10 @@ class SequenceModel(nn.Module):
     def states(
         self, item_vectors: Tensor, histories: Bags, marks: np.ndarray, dropout: Dropout
     ) -> Tensor:
-        """[U + items of all histories, dim]: a user's state before each item, and after all.
+        """Return each user's state before each item and after the last, [U + all items, dim].
 
-        `histories` holds rows of `item_vectors`, oldest first and at most `max_length` a user.
-        `marks` has one for each of those.
+        `histories` holds row indexes of `item_vectors`, oldest first and at most `max_length` per
+        user. `marks` has one value per item of `histories`.
         """
         tokens = dropout(self._tokens(item_vectors, histories, marks))
         layout = TokenLayout(histories.lengths + 1, tokens.device)
@@ -307,7 +308,7 @@ class SequenceModel(nn.Module):
         return tokens
 
     def contexts(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        """[U, dim], from the context's slots."""
+        """Return the context vectors, [U, dim], from the context's slots."""
         user_id = pooled[:, : self._user_id_dim] * _USER_ID_SCALE
         vectors: Tensor = self.context(
             torch.cat([user_id, pooled[:, self._user_id_dim :]], 1), numbers
@@ -315,10 +316,10 @@ class SequenceModel(nn.Module):
         return vectors
 
     def users(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        """[U, dim], from the context's slots with the last state after them."""
+        """Return the user vectors, [U, dim]. `pooled` has the context, then the last state."""
         width = self.context_width
         return self.contexts(pooled[:, :width], numbers) + pooled[:, width:]
 
     def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        """[rows] scores, from what `users` takes with the item's finished vector after it."""
+        """Return the scores, [rows]. `pooled` has the input of `users`, then the item's vector."""
         return (self.users(pooled[:, : -self.dim], numbers) * pooled[:, -self.dim :]).sum(1)

@@ -32,11 +32,15 @@ from recommender.models.sequence.marks import marks_of_entries, marks_of_events
 from recommender.models.sequence.network import SequenceModel
 
 _MASKED = -1e9
-_UNMARKED_WINDOWS = 8  # one in so many has no gaps or types, as a request's `history` has none
+# One window in 8 has its gaps and types hidden, to train for a request's `history`, which has none.
+_UNMARKED_WINDOWS = 8
 
 
 class _LogSumExp(torch.autograd.Function):
-    """The [queries, negatives] matrix is most of a step's work. This makes one, and reuses it."""
+    """A log-sum-exp that allocates the [queries, negatives] matrix once, and works in place.
+
+    That matrix is most of a step's work.
+    """
 
     @staticmethod
     def forward(
@@ -67,12 +71,12 @@ class _LogSumExp(torch.autograd.Function):
 def log_sum_exp(
     queries: Tensor, negatives: Tensor, log_q: Tensor, masked: tuple[Tensor, Tensor]
 ) -> Tensor:
-    """[queries]: the log of the sum over the negatives of exp(query . negative) / q.
+    """Return [queries]: the log of the sum over the negatives of exp(query . negative) / q.
 
-    q is a negative's chance of being drawn, so this is the logQ correction. `masked` are the
-    (query, negative) index pairs that do not count.
+    q is a negative's probability of being drawn, so this is the logQ correction. `masked` has the
+    (query, negative) index pairs to leave out.
     """
-    # A few more rows and columns give the products shapes that come again.
+    # Padding makes the products' shapes recur, so that oneDNN can reuse its kernels.
     rows, columns = padded(queries), padded(negatives)
     bias = nn.functional.pad(-log_q, (0, len(columns) - len(negatives)), value=_MASKED)
     result: Tensor = _LogSumExp.apply(rows, columns, bias, *masked)
@@ -88,18 +92,18 @@ class SequenceBatch(Batch):
     item_numbers: np.ndarray
     """[U, ...] and [C, ...], scaled for the towers."""
     log_q: np.ndarray
-    """[N]: the log of each negative's chance of being drawn."""
+    """[N]: the log of each negative's probability of being drawn."""
     inputs: Bags
-    """Columns: each window that has any event, less its last."""
+    """The item columns of each non-empty window, without its last event."""
     marks: np.ndarray
     """[inputs.ids]"""
     example_of_token: np.ndarray
     target_columns: np.ndarray
     target_weights: np.ndarray
     token_names: np.ndarray
-    """These four are [T]. A name tells a token from all others of the epoch."""
+    """The four arrays above are [T]. A token's name is an id that is unique within the epoch."""
     masked: tuple[np.ndarray, np.ndarray]
-    """The (token, column) pairs that are no negatives."""
+    """The (token, column) pairs that must not be used as negatives."""
 
 
 class SequenceObjective(VectorObjective):
@@ -128,7 +132,7 @@ class SequenceObjective(VectorObjective):
         positions = np.append(negatives, others[~is_among(others, negatives)])
         by_position = np.argsort(positions)
         columns = by_position[positions.searchsorted(events.ids, sorter=by_position)]
-        # Id dropout goes by an item's position, so that all workers drop the same items.
+        # Id dropout is seeded by an item's position, so that all workers drop the same items.
         items = self._items.take(positions)
         item_bags, item_rarity = worker.drop_ids(
             items, self._layout.item_slots, positions, epoch << 32 | step
@@ -138,7 +142,7 @@ class SequenceObjective(VectorObjective):
         marks = marks_of_entries(self._histories, windows.entries)
         marks[(mix(hashes, 1) % np.uint64(_UNMARKED_WINDOWS) == 0)[example_of_token]] = 0
         most_items = min(self._items.size, NEGATIVES + share.padded_size * (max_length + 1))
-        if worker.workers == 1:  # with nobody to agree on a size with
+        if worker.workers == 1:  # a single worker needs no padding to a common size
             most_items = len(positions)
         targets_by_example = np.bincount(example_of_token, windows.is_target, share.rows.size)
         targets_by_column = np.bincount(columns, windows.is_target, len(positions))
@@ -172,7 +176,11 @@ class SequenceObjective(VectorObjective):
     def _masked(
         self, columns: np.ndarray, step_in_window: np.ndarray, events: Bags, negatives: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """An item is no negative where it is the target. Without `repeats`, nor is it later on."""
+        """Return the (token, column) pairs that must not be used as negatives.
+
+        An item is masked at the token whose target it is. Without `repeats`, it is also masked at
+        all later tokens of the window.
+        """
         tokens = np.flatnonzero(columns < negatives)
         if self._schema.events.repeats:
             return tokens, columns[tokens]

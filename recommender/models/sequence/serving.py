@@ -1,4 +1,4 @@
-"""A sequence model in use. Its tokens are the stored, quantized item vectors."""
+"""Serves a sequence model. Its tokens are the stored, quantized item vectors."""
 
 from collections.abc import Sequence
 
@@ -34,13 +34,16 @@ class SequenceScorer(VectorScorer):
     def with_histories(
         self, context: EncodedRows, events: Events, user_of_row: np.ndarray | None = None
     ) -> EncodedRows:
-        """An id in the history's slot is an event's mark, shifted, and its item's position."""
+        """Return the context with a history slot, whose ids are mark << 32 | item position.
+
+        A mark encodes an event's time gap and type. See `marks.py`.
+        """
         recent = events.last(self.network.max_length)
         tokens = Bags(marks_of_events(recent) << 32 | recent.items.ids, recent.items.offsets)
         return context.with_slot(self._history_name, SharedBags(tokens, user_of_row))
 
     def user_input(self, rows: EncodedRows, given: Sequence[GivenVector]) -> NetworkInput:
-        """`pooled` is the context's slots, and then the transformer's last state."""
+        """Return an input whose `pooled` has the context's slots, then the network's last state."""
         inputs = self.pooler(rows, given)
         histories = rows.bags[self._history_name]
         starts = range(0, max(1, len(histories)), _HISTORIES_AT_ONCE)

@@ -16,9 +16,10 @@ from recommender.store.version_data import VersionData
 def add_curvature(
     sums: CurvatureSums, weights: ServedWeights, data: VersionData, examples: TwoTowerExamples
 ) -> None:
-    """A softmax's curvature is the covariance of the item vectors under its probabilities.
+    """Add the Gauss-Newton terms of the examples to `sums`.
 
-    Each example is paired with one item that is drawn by popularity, which estimates that.
+    A softmax's curvature is the covariance of the item vectors under its probabilities. To estimate
+    it, each example is paired with one item that is drawn by popularity.
     """
     scorer = TwoTowerScorer(weights, data)
     towers = scorer.towers

@@ -1,4 +1,4 @@
-"""The two-tower family: a user's vector, pooled from their history, against a vector an item."""
+"""The two-tower family: scores a user vector, pooled from the history, against item vectors."""
 
 from __future__ import annotations
 

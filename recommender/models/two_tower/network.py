@@ -15,7 +15,7 @@ from recommender.models.neural.layers import Tower
 from recommender.models.two_tower.slots import user_slots
 
 _USER_SCALE = 4.5  # one over the softmax's temperature
-# At full strength a user's own row just remembers their items, and the history learns nothing.
+# Unscaled, the user id's embedding memorises the user's items, and the history is not learnt.
 _USER_ID_SCALE = 0.02
 
 
@@ -34,18 +34,18 @@ class TwoTower(nn.Module):
         self.item = Tower(item_dims, number_count(schema.item_features), dim, layers)
 
     def with_unit_history(self, pooled: Tensor) -> Tensor:
-        """L2-normalises the history's sum, so that its length does not set the logits' scale."""
+        """L2-normalise the history's sum, so that its length does not set the logits' scale."""
         others, history = pooled.split([self.user_width - self._history_dim, self._history_dim], 1)
         return torch.cat([others, normalize(history, eps=1e-6)], 1)
 
     def users(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        """[rows, dim], from the user's slots after `with_unit_history`."""
+        """Return the user vectors, [rows, dim], from the result of `with_unit_history`."""
         user_id = pooled[:, : self._user_id_dim] * _USER_ID_SCALE
         pooled = torch.cat([user_id, pooled[:, self._user_id_dim :]], 1)
         vectors: Tensor = self.user(pooled, numbers) * _USER_SCALE
         return vectors
 
     def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        """[rows] scores, from the user's slots with the item's finished vector after them."""
+        """Return the scores, [rows]. `pooled` has the user's slots, then the item's vector."""
         users = self.users(pooled[:, : self.user_width], numbers)
         return (users * pooled[:, self.user_width :]).sum(1)

@@ -6,8 +6,8 @@ the context.
 
     users [U, dim] @ items [C, dim].T  ->  logits [U, C]  ->  a loss for each of T targets
 
-An item has three numbers here: its position in the catalogue, its row in the item table, and its
-column among the step's candidates. An entry is a place in the stored histories.
+An item has three indexes here: its position in the catalogue, its row in the item table, and its
+column among the step's candidates. An entry is an event's index in the stored histories.
 """
 
 from dataclasses import dataclass
@@ -35,10 +35,11 @@ from recommender.models.two_tower.retrieval_examples import MAX_TARGETS, TwoTowe
 from recommender.models.two_tower.sampling import NEGATIVES, mask_histories
 from recommender.models.two_tower.slots import history_slot
 
-# A user's rows count for less the more there are, as metrics weigh all users alike.
+# A target's weight is (history size / mean history size)^-0.25, because the metrics weigh all users
+# equally.
 _ACTIVITY_POWER = 0.25
-# Where there are context features, so many examples go without their history. The features alone
-# must then find the items, as they will for a stranger.
+# If there are context features, this share of the examples has its history hidden. The features
+# alone must then predict the items, as they must for a cold-start user.
 _HISTORY_DROPOUT = 0.15
 _MASKED = -1e9
 
@@ -48,14 +49,14 @@ class TwoTowerBatch(Batch):
     """One step. An index pair is an array of examples and an array of candidate columns."""
 
     places: np.ndarray
-    """[U]: each example's number in the epoch."""
+    """[U]: each example's index in the epoch."""
     user_numbers: np.ndarray
     item_numbers: np.ndarray
     """[U, ...] and [C, ...], scaled for the towers."""
     log_q: np.ndarray
-    """[C]: the log of a negative's chance of being drawn, and infinity for a mere target."""
+    """[C]: the log of each negative's sampling probability. Infinity for an undrawn target."""
     known: tuple[np.ndarray, np.ndarray]
-    """The candidates that a user has had, which are no negatives for that user."""
+    """The candidates that each user has interacted with. They are not that user's negatives."""
     targets: tuple[np.ndarray, np.ndarray]
     target_weights: np.ndarray
     """[T]"""
@@ -97,7 +98,7 @@ class TwoTowerObjective(VectorObjective):
         log_q = np.full(len(candidates), np.inf, np.float32)
         log_q[column_of_item[negatives]] = np.log(chances)
 
-        # Id dropout goes by an item's key, so that all workers drop the same items.
+        # Id dropout is seeded by an item's key, so that all workers drop the same items.
         items = self._items.take(candidates)
         table_keys = self._worker.vocabulary.keys(self._history_slot.table)
         item_keys = table_keys[self._table_row_of_item[candidates]]
@@ -108,7 +109,7 @@ class TwoTowerObjective(VectorObjective):
         target_users = targets.owners
         target_columns = column_of_item[targets.ids]
         history_columns = column_of_item[history.ids]
-        # An item that was only seen stays a negative.
+        # An item that was seen without a positive event stays a negative.
         is_candidate = (history_columns >= 0) & self._histories.is_positive(masked.history.ids)
         known_users = np.append(history.owners[is_candidate], target_users)
         known_columns = np.append(history_columns[is_candidate], target_columns)
@@ -130,7 +131,7 @@ class TwoTowerObjective(VectorObjective):
     def _lookup_bags(
         self, users: EncodedRows, history: Bags, items: dict[str, Bags]
     ) -> dict[str, Bags]:
-        """`history` holds catalogue positions."""
+        """Return the bags of one lookup, by slot. `history` holds catalogue positions."""
         history = history.with_ids(self._table_row_of_item[history.ids])
         return self._layout.bags(users, items) | {self._history_slot.name: history.or_else(0)}
 
@@ -141,13 +142,14 @@ class TwoTowerObjective(VectorObjective):
         item_counts: np.ndarray,
         log_q: np.ndarray,
     ) -> np.ndarray:
-        """[U + C, slots]. Over an epoch, each id's coefficients add up to about `l2`."""
+        """Return the L2 coefficients, [U + C, slots]. They total about `l2` per id and epoch."""
         worker = self._worker
         l2 = worker.hyperparameters.l2
         # An example stands for as many rows of the log as it has targets.
         of_users = share.rarity * share.rows.targets[:, None].astype(np.float32) * l2
         of_history = np.zeros((share.rows.size, 1), np.float32)
-        # An item's rows are spread over the steps that draw it, and the workers that all do.
+        # Spread an item's count over the steps that draw it, and over all workers, since they draw
+        # the same negatives.
         share_of_draws = np.exp(-log_q) / (worker.steps_an_epoch * worker.workers)
         item_rows = (item_counts * share_of_draws)[:, None]
         return self._layout.decay(np.hstack([of_users, of_history]), item_rarity * item_rows * l2)
@@ -180,7 +182,7 @@ class TwoTowerObjective(VectorObjective):
         return losses @ tensor(batch.target_weights)
 
     def _user_vectors(self, pooled: Tensor, numbers: np.ndarray) -> Tensor:
-        """[U, dim], from the first U rows of a lookup."""
+        """Return the user vectors, [U, dim], from the first U rows of a lookup."""
         user_rows = pooled[: len(numbers), : self._towers.user_width]
         user_rows = self._towers.with_unit_history(user_rows)
         return self._towers.users(user_rows, self._worker.tensor(numbers))
@@ -206,14 +208,14 @@ def sampled_softmax(
     targets: tuple[Tensor, Tensor],
     hardest: int | None = None,
 ) -> Tensor:
-    """The cross-entropy of each target against its user's negatives, [targets].
+    """Return the cross-entropy of each target against its user's negatives, [targets].
 
-    `logits` is [users, candidates]. `log_q` [candidates] is the log of each one's chance of being
-    drawn as a negative, or infinity where it was not drawn. Subtracting it is the logQ correction,
-    without which popular items would be pushed down for being drawn often.
+    `logits` is [users, candidates]. `log_q`, [candidates], is the log of each one's probability of
+    being drawn as a negative, or infinity if it was not drawn. Subtracting it is the logQ
+    correction, without which popular items would be pushed down for being drawn often.
 
-    `known` and `targets` are (user, candidate) index pairs. What a user is known to have had is no
-    negative of theirs. With `hardest`, only that many negatives a user count, and get gradient.
+    `known` and `targets` are (user, candidate) index pairs. The `known` pairs are not used as
+    negatives. With `hardest`, only that many top-scoring negatives per user enter the loss.
     """
     negatives = logits - log_q.clamp(max=-_MASKED)
     negatives.index_put_(known, logits.new_tensor(_MASKED))

@@ -4,8 +4,8 @@ An example says: for this user in this context, hide a few of their items and pr
 the others. Pooling a history costs more than scoring against it, so one example has several
 targets.
 
-Examples hold no items, only ranges of entries in the stored histories. Each epoch draws new
-targets from those ranges (see `sampling.py`). One user, with the same context in all rows:
+Examples hold no items, only ranges of entries (event indexes) in the stored histories. Each epoch
+draws new targets from those ranges (see `sampling.py`). For one user with one context:
 
     entry      100 101 102 103 104 105 106 107 | 108
     part       training                        | validation
@@ -28,7 +28,7 @@ from recommender.log.histories import HistoryBlock, SplitPart, starts_run
 from recommender.models.neural.family import RetrievalExamples
 
 MAX_TARGETS = 16
-_TARGET_SHARE = 0.25  # of a history, at most, so that most of it is left to predict from
+_TARGET_SHARE = 0.25  # the largest share of a history to hide, so that most is left as input
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ class TwoTowerExamples(EncodedRows):
     group_size: np.ndarray
     """The entries from which the targets are drawn."""
     targets: np.ndarray
-    """How many are drawn."""
+    """The number of targets to draw."""
 
 
 def examples_of(block: HistoryBlock, first_entry: int, seed: int) -> RetrievalExamples:
-    """A run-length encoding of the block's entries by user, part and context gives the groups."""
+    """Return a block's examples. Each run of equal user, part and context is one group."""
     starts_user = starts_run(block.users)
     starts_part = starts_user | starts_run(block.parts)
     starts_group = starts_part | starts_run(block.contexts)

@@ -1,6 +1,7 @@
-"""What a two-tower step draws: each example's targets, and the part of its history that it sees.
+"""Draws each two-tower example's targets, and the part of its history that the model sees.
 
-Every draw follows from the seed and the place in the epoch, so no worker count changes it.
+Every draw depends only on the seed, the epoch and the example's index in it, so the number of
+workers does not change it.
 """
 
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ class MaskedHistories:
 
 
 def mask_histories(examples: TwoTowerExamples, places: np.ndarray, salt: int) -> MaskedHistories:
-    """Draws targets from each group, with replacement. A long history is cut to a random window."""
+    """Draw targets from each group, with replacement. Cut a long history to a random window."""
     hashes = mix(places, salt).view(np.int64)  # [examples]: stands in for a random generator
 
     draws = Bags.ranges(np.zeros(examples.size, np.int64), examples.targets)  # 0, 1, ... in each

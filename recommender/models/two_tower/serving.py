@@ -1,4 +1,4 @@
-"""A two-tower model in use."""
+"""Serves a two-tower model."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ from recommender.store.version_data import VersionData
 
 
 class TwoTowerScorer(VectorScorer):
-    """A history is one more bag, pooled from the item table."""
+    """The two-tower scorer. A history is one more bag, pooled from the item table."""
 
     def __init__(self, weights: ServedWeights, data: VersionData) -> None:
         assert isinstance(weights.network, TwoTower)
@@ -45,7 +45,11 @@ class TwoTowerScorer(VectorScorer):
         return self.towers.users(inputs.pooled, inputs.numbers)
 
     def for_new_items(self, users: np.ndarray, histories: Bags) -> np.ndarray:
-        """A history reads only ids, and those are all the fallback row. Their vectors say more."""
+        """Point a user who has only untrained items at the mean of those items' vectors.
+
+        The history slot reads only ids, and untrained ids all read the fallback row. The item
+        vectors also reflect the items' features.
+        """
         is_trained = self.catalogue.train_counts[histories.ids] > 0
         if is_trained.all() or len(self.data.schema.item_features) == 1:
             return users

@@ -7,12 +7,12 @@ from recommender.models.neural.family import history_name
 
 
 def history_slot(schema: Schema) -> Slot:
-    """The sum of the user's items' rows, from the table that the item tower reads too."""
+    """Return the slot that sums the user's items. It shares the item id's table."""
     assert schema.item is not None
     (item,) = schema.by_name[schema.item].slots
     return Slot(history_name(schema.item), item.table, item.dim)
 
 
 def user_slots(schema: Schema) -> list[Slot]:
-    """The user's own id is the first, and the history the last."""
+    """Return the user tower's slots. The user id is the first, and the history the last."""
     return [*slots_of(schema.context_features), history_slot(schema)]
