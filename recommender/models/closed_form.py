@@ -1,4 +1,4 @@
-"""The kind of family that has no tables and no epochs, as an item-to-item model has none."""
+"""The base of families without embedding tables or epochs, such as item-to-item models."""
 
 from abc import abstractmethod
 from bisect import bisect_left
@@ -32,15 +32,18 @@ def max_drop(export: Export) -> float:
 
 @dataclass(frozen=True)
 class ValidationBatch:
-    """Some users as they were before the validation rows, and what they then had."""
+    """A batch of users with their histories before validation, and their validation items."""
 
     users: UserBatch
     seen: Bags
     wanted: Bags
-    """Distinct positions. They include repeats if the log keeps them, whatever `repeats` is."""
+    """Each user's distinct validation items, as positions.
+
+    They include repeated items if the log keeps repeats, whatever the job's `repeats` is.
+    """
     allowed: np.ndarray | None
     shown: Bags | None = None
-    """The list from which each user chose, if it is known. Its weights are the places in it."""
+    """The list from which each user chose, if known. Its weights are the ranks in that list."""
 
     def take(self, users: np.ndarray) -> "ValidationBatch":
         seen, wanted = self.seen.take(users), self.wanted.take(users)
@@ -60,10 +63,10 @@ Replay = Callable[[], Iterator[ReplayedBatch]]
 
 
 class Validation(Protocol):
-    """The validation rows, for a model to make its choices on."""
+    """The validation rows, on which a model tunes its settings."""
 
     def quality(self, retriever: Retriever, new_items_only: bool = False) -> float:
-        """The main metric, on a sample that is small enough for many tries."""
+        """Return the main metric on a sample that is small enough to evaluate many times."""
 
     def by_user(self, retriever: Retriever, new_items_only: bool = False) -> np.ndarray:
         """Return the main metric of each user in a larger sample, for a paired comparison."""
@@ -73,7 +76,7 @@ class Validation(Protocol):
 
 @dataclass(frozen=True)
 class FitInputs:
-    """What a closed-form family is given. It can be sent to a task."""
+    """The inputs of `ClosedFormFamily.fit`. They can be pickled and sent to a task."""
 
     tasks: Tasks
     log: EventLog
@@ -83,14 +86,14 @@ class FitInputs:
     """Returns the components of the version that have been made so far."""
     validation: Validation | None
     replays: Callable[[], Sequence[Replay]]
-    """Returns a replay of the validation rows through `earlier`, in parts that tasks can take."""
+    """Returns a replay of the validation rows through `earlier`, split into one part per task."""
     validated: Path | None
-    """This component's folder in a version whose choices are to be kept.
+    """This component's folder in an earlier version whose tuned settings are to be reused.
 
-    That is the one from before a refit, or the parent of a warm start with few validation rows.
+    That is the version from before a refit, or the parent of a warm start with few validation rows.
     """
     has_same_catalogue: bool
-    """Whether that version is of the same job, so that its items are described alike."""
+    """Whether the `validated` version is from the same job, and so has the same item features."""
     scratch: Path
     export: Export
     on_trial: str | None = None
@@ -99,9 +102,10 @@ class FitInputs:
     def share_to_keep(
         self, size: int, retriever_at: Callable[[float], Retriever], new_items_only: bool
     ) -> float:
-        """Return the least share of some weights that costs no more than `export.max_drop`.
+        """Return the smallest share of `size` weights that pruning can keep within the drop limit.
 
-        As for tables, the paired drop on the validation rows must be a standard error within it.
+        As for tables, the mean paired drop on the validation rows plus one standard error must not
+        exceed `export.max_drop`. If the job sets `export.keep`, return that.
         """
         if self.export.keep != "auto":
             return self.export.keep
@@ -125,18 +129,18 @@ class ClosedFormFamily(ModelFamily[OptionsType]):
 
     tasks = ("retrieval",)
     uses_features: ClassVar[bool] = False
-    """Whether it reads features beside the user and the item. If not, a job may name none."""
+    """Whether it reads features other than the user and item ids. If not, a job may name none."""
 
     @abstractmethod
     def fit(self, inputs: FitInputs, folder: Path) -> None:
         """Write the model's files into the component's folder. `load` reads them back."""
 
     def source_reports(self, folder: Path) -> list[SourceReport]:
-        """For a model that is made of others: what each of them gave it."""
+        """Return what each source contributes, for a model that combines several."""
         return []
 
     def check(self, spec: JobSpec) -> None:
-        """The settings of tables and of their training do not apply, nor do most of `export`."""
+        """Raise InputError for settings that apply only to networks, or for unused features."""
         fields = [
             f"{section}.{key}"
             for section in ("train", "tables", "export")

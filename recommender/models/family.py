@@ -40,32 +40,32 @@ class ModelFamily(ABC, Generic[OptionsType]):
     schema: Schema
 
     name: ClassVar[str]
-    """Of its component in a version."""
+    """The name of the family's component in a version."""
     type_names: ClassVar[tuple[str, ...]]
     """The values of `model.type` that choose it."""
     tasks: ClassVar[tuple[Task, ...]]
     Options: ClassVar[type[Section]] = Section
     """Its keys in the job's `model` section. A version stores them, so they are a stored format."""
     takes_new_items: ClassVar[bool] = False
-    """Whether `follow` copes with a catalogue that has grown. If not, new items wait for a job."""
+    """Whether `follow` supports a catalogue that has grown. If not, new items need retraining."""
     inherited_options: ClassVar[tuple[str, ...]] = ()
-    """Those that a warm start takes from its parent, unless its job gives them."""
+    """The options that a warm start inherits from its parent, unless its job sets them."""
     plugin: ClassVar[Any] = None
-    """The class of another package that it runs. The registry makes a subclass for each."""
+    """The plug-in class that the family runs, if any. The registry makes a subclass per plug-in."""
 
     @classmethod
     def default_options(cls, spec: JobSpec) -> dict[str, Any]:
-        """Those whose defaults follow from the rest of the job."""
+        """Return the option defaults that depend on the rest of the job."""
         return {}
 
     @property
     def history_length(self) -> int:
-        """How many of its user's earlier events go with a labelled row."""
+        """How many of the user's earlier events the model reads with each labelled row."""
         return 0
 
     @classmethod
     def default_dim(cls, options: OptionsType) -> int:
-        """Of a feature's table, where the job gives that feature no `dim`."""
+        """Return the embedding width of a feature for which the job sets no `dim`."""
         return 16
 
     @abstractmethod
@@ -73,7 +73,7 @@ class ModelFamily(ABC, Generic[OptionsType]):
         """Raise InputError for a setting of the job that this model cannot honour."""
 
     def check_plugin(self) -> None:
-        """Raise InputError if its plug-in cannot work with the job's data, which has been read."""
+        """Raise InputError if the plug-in cannot work with the job's data, once that is read."""
         return None
 
     @abstractmethod
@@ -88,15 +88,15 @@ class ModelFamily(ABC, Generic[OptionsType]):
     def follow(
         self, served: ServedComponent, update: LiveUpdate, earlier: Mapping[str, ServedComponent]
     ) -> ServedComponent:
-        """The component after more of the live log. Requests may still be using `served`.
+        """Return the component updated from the live log. Requests may still be using `served`.
 
-        Live histories, fields and hidden items reach a retriever without this.
+        Live histories, fields and hidden items reach a retriever without this method.
         """
         return served
 
     @cached_property
     def slots(self) -> list[Slot]:
-        """Its lookups in embedding tables, in the order of the network's input."""
+        """The model's embedding lookups, in the order of the network's input."""
         return []
 
     @cached_property
@@ -107,7 +107,7 @@ class ModelFamily(ABC, Generic[OptionsType]):
         return replace(self, schema=schema)
 
     def component(self) -> StoredComponent:
-        """Its entry in the manifest of a new version."""
+        """Return the model's entry for the manifest of a new version."""
         return StoredComponent(
             name=self.name,
             type=self.type_name,

@@ -16,7 +16,7 @@ _MARKS = array(np.uint32, writable=True)
 _MATRIX_TYPES = ((np.uint16, np.int8), (np.uint32, np.int8), (np.uint32, np.float32))
 _ONE = np.uint32(1)
 _EXCLUDED, _ALLOWED = 1, 2
-_DENSE = 2  # cells for each item of the catalogue
+_DENSE = 2  # from this many weights per catalogue item, a user's result is treated as dense
 LAST_POSITION = 0x7FFFFFFF
 
 
@@ -41,10 +41,11 @@ def sum_rows(
     items: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """Fill the last three with sparse queries times a sparse matrix (Gustavson's algorithm).
+    """Multiply sparse queries by a sparse matrix, into `offsets`, `items` and `sums`.
 
-    A user has the entries from `bounds[user]` on. An entry names the cells of `targets` and
-    `weights` from its start to its stop, and has a factor in each row of `queries`.
+    This is Gustavson's algorithm. A user has the entries from `bounds[user]` to `bounds[user + 1]`.
+    An entry selects `starts[entry]:stops[entry]` of `targets` and `weights`, and has one factor in
+    each row of `queries`.
     """
     last_item = np.uint32(len(marks) - 1)  # a damaged file must not write outside the arrays
     for user in range(len(bounds) - 1):
@@ -55,7 +56,7 @@ def sum_rows(
         cells = 0
         for entry in entries:
             cells += stops[entry] - starts[entry]
-        if cells >= _DENSE * len(marks):  # it is quicker to take every item than to find which
+        if cells >= _DENSE * len(marks):  # listing all items beats finding the touched ones
             count = np.uint32(len(marks))
             for number in range(count):
                 own_items[number], marks[number] = number, number + 1
@@ -71,7 +72,7 @@ def sum_rows(
                 marks[item] = mark if mark else count
         offsets[user + 1] = first + count
 
-        # Three queries share the loads of one pass. Past the last query, the factors are zero.
+        # Handle three queries per pass, to share memory loads. Missing ones get factors of 0.
         sums[:, first : first + count] = 0
         last = len(queries) - 1
         for a in range(0, len(queries), 3):
@@ -101,7 +102,7 @@ def find(
     marks: np.ndarray,
     places: np.ndarray,
 ) -> None:
-    """Fill `places` with the index in `items` of each user's `wanted` items, where it has them."""
+    """Fill `places` with the index in `items` of each `wanted` item that its user has there."""
     for user in range(len(bounds) - 1):
         for place in range(offsets[user], offsets[user + 1]):
             marks[items[np.uint64(place)]] = place + 1
@@ -152,8 +153,9 @@ def select(
 ) -> None:
     """Keep the largest keys of each user and row of scores in a min-heap.
 
-    A key is a float32 score in its high half and `LAST_POSITION` - the item in its low half, so
-    the earlier item wins a tie. Row r has the heap from `columns[r]`, which starts as the floor.
+    A key has a float32 score in its high 32 bits and `LAST_POSITION` minus the item in its low 32
+    bits, so the earlier item wins a tie. Row r's heap starts at `columns[r]` of `heaps`, which the
+    caller fills with a key that all results must exceed.
     """
     # A long list of allowed items is searched. A short one is marked, which is quicker to test.
     is_marked = not allows_all and len(allowed) < 8 * len(items)
@@ -189,7 +191,7 @@ def select(
 def first_not_excluded(
     order: np.ndarray, bounds: np.ndarray, excluded: np.ndarray, marks: np.ndarray, tops: np.ndarray
 ) -> None:
-    """Fill each user's row of `tops` with the first items of `order` that they may have."""
+    """Fill each user's row of `tops` with the first items of `order` that are not excluded."""
     for user in range(len(bounds) - 1):
         _mark(marks, excluded[bounds[user] : bounds[user + 1]], _EXCLUDED, True)
         count = 0

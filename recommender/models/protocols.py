@@ -1,4 +1,7 @@
-"""All that serving and evaluation know of a model: it scores rows, or retrieves items, or both."""
+"""The interfaces through which serving and evaluation use a model.
+
+A model scores rows (`Scorer`), retrieves items (`Retriever`), or does both.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,11 +22,13 @@ from recommender.store.version_data import VersionData
 
 # Catalogue positions and their scores, each [queries, k], best first. -1 pads the positions.
 TopItems = tuple[np.ndarray, np.ndarray]
-# One query's `Retriever.retrieve`: from k, a bag of excluded positions and the allowed ones.
+# `Retriever.retrieve` for one query. It takes k, the excluded positions and the allowed ones.
 Search = Callable[[int, Bags, np.ndarray | None], TopItems]
-FIRST_BLOCK = 100  # items that every list asks for, so they should cost little more than ten
+# Every list retrieves this many items first, so retrieving them should cost little more than
+# retrieving ten.
+FIRST_BLOCK = 100
 POPULAR = "popular"
-_USERS_A_BLOCK = 128  # their scores and signals then stay in the processor's cache
+_USERS_A_BLOCK = 128  # so that a block's scores and signals stay in the CPU cache
 Result = TypeVar("Result")
 
 
@@ -38,14 +43,14 @@ class GivenVector:
 
 @dataclass(frozen=True, slots=True)
 class RowScores:
-    """What a scorer makes of some rows."""
+    """A scorer's output for a batch of rows."""
 
     scores: np.ndarray
     """float64 [rows], in the task's units."""
     unknown: dict[str, np.ndarray]
-    """By feature, bool [rows]: whether its value was missing, or new to the model."""
+    """For each feature, bool [rows]: whether its value was missing or unknown to the model."""
     pruned: dict[str, np.ndarray] = field(default_factory=dict)
-    """Likewise: whether it has an id that was trained on, and lost its row to compression."""
+    """For each feature, bool [rows]: whether it has a trained id whose table row was pruned."""
     by_target: np.ndarray | None = None
     """[rows, targets], for a model with labels. `scores` is its first column."""
 
@@ -58,10 +63,10 @@ class Scorer(Protocol):
     """
 
     def encode(self, frame: Frame, given: Sequence[GivenVector] = ()) -> EncodedRows:
-        """Values that cannot be read are left in the frame's `problems`."""
+        """Encode the rows. Values that cannot be parsed are recorded in the frame's `problems`."""
 
     def score(self, rows: EncodedRows, given: Sequence[GivenVector] = ()) -> RowScores:
-        """`rows` come from `encode`."""
+        """Score rows that `encode` has returned."""
 
 
 @dataclass(frozen=True)
@@ -69,29 +74,32 @@ class UserBatch:
     """The users that a retriever is asked about."""
 
     context: EncodedRows
-    """The features that describe the user or the occasion, a row for each user."""
+    """The user and context features, one row per user."""
     history: Events
     given: Sequence[GivenVector] = ()
     validation_keys: np.ndarray | None = None
-    """The users' keys, when they are asked about their validation items.
+    """The users' keys, set only when they are evaluated on their validation items.
 
-    A model that was fitted to those items must answer each user without what it learnt from them.
+    A model fitted to those items must score each user without what it learnt from that user.
     """
     objective: np.ndarray | None = None
-    """[targets]: what each one's score counts for. Without it, items go by the main one."""
+    """[targets]: the weight of each target's score. If None, the main target ranks the items."""
 
     ignored: Events | None = None
-    """The impressions that each user has had of an item since they last chose it."""
+    """Each user's impressions of items since they last interacted with those items."""
     time: float = np.nan
-    """Up to when a ranking model's counts go, if the request says so."""
+    """The time at which a ranking model's window counts end, or NaN if the request gives none."""
     memo: dict[object, Any] | None = None
-    """Set for a request's one user, who may be searched for several times, as on a page."""
+    """The cache of `once`. Set for a request's single user, as a page may run several searches."""
 
     def __len__(self) -> int:
         return len(self.history.items)
 
     def once(self, source: object, compute: Callable[[], Result]) -> Result:
-        """Return what a source works out from this user alone, whatever items may be listed."""
+        """Return `compute()`, cached under the key `source` if the batch has a `memo`.
+
+        The result must depend only on the user, and not on which items are excluded or allowed.
+        """
         if self.memo is None:
             return compute()
         if source not in self.memo:
@@ -99,7 +107,7 @@ class UserBatch:
         return cast(Result, self.memo[source])
 
     def take(self, users: np.ndarray) -> "UserBatch":
-        """These users, who must be rising."""
+        """Return the batch restricted to `users`, which are ascending indexes."""
         if len(users) == len(self):
             return self
         assert not self.given, "only a request gives vectors, and it is about one user"
@@ -114,7 +122,7 @@ class UserBatch:
         return self.take(np.array([user]))
 
     def in_blocks(self) -> Iterator[tuple[np.ndarray, "UserBatch"]]:
-        """Yield the users in batches for `CandidateSource`, each after its users' numbers."""
+        """Yield (indexes, batch) for blocks of users of the size that suits a `CandidateSource`."""
         for start in range(0, len(self), _USERS_A_BLOCK):
             block = np.arange(start, min(start + _USERS_A_BLOCK, len(self)))
             yield block, self.take(block)
@@ -123,71 +131,75 @@ class UserBatch:
 class Retriever(Protocol):
     """Answers `recommend` and `similar`, and is evaluated on held-out interactions.
 
-    Items are catalogue positions. `excluded` has a bag of them for each query, and `allowed` lists
-    those that may be returned, rising, or is None for all.
+    Items are catalogue positions. `excluded` has a bag of positions for each query. `allowed` has
+    the sorted positions that may be returned, or is None to allow all.
     """
 
     uses_history: bool
-    """Whether a history alone, with no known user, is enough to retrieve by."""
+    """Whether it can retrieve from a history alone, without a known user id."""
 
     def knows(self, users: UserBatch) -> np.ndarray:
-        """bool [users]: whether it has anything to go on. The others get popular items."""
+        """Return bool [users]: whether it can personalise for each. Others get popular items."""
 
     def retrieve(
         self, users: UserBatch, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems:
-        """Each user's k best items. One who is known only from a side table has no history.
+        """Return each user's top k items. A user known only from a side table has no history.
 
-        Past k = 40 it may give fewer than there are, and is then asked again for the rest.
+        For k above 40 it may return fewer items than exist. The caller then asks again for the
+        rest.
         """
 
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems | None:
-        """The k items most like one. None if the model cannot tell that item from others."""
+        """Return the k items most similar to `item`, or None if the model knows nothing of it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reason:
-    """Why an item is listed."""
+    """The reason why an item was recommended."""
 
     source: str
     item: int = -1
-    """The position of the user's item that led to it, or -1."""
+    """The position of the item in the user's history that led to it, or -1."""
 
     @staticmethod
     def of_links(source: str, items: np.ndarray) -> list["Reason"]:
-        """For a source that fills its lists with popular items, to which no item leads."""
+        """Return a reason for each of `items`, the history items that led to the listed ones.
+
+        -1 means that the source padded its list with a popular item, so the reason is `POPULAR`.
+        """
         return [Reason(source if item >= 0 else POPULAR, item) for item in items.tolist()]
 
 
 @runtime_checkable
 class GivesReasons(Protocol):
-    """A `Retriever` that is made of several sources, and can tell which put an item forward."""
+    """A `Retriever` that combines several sources, and can tell which one proposed an item."""
 
     def reasons(self, user: UserBatch, positions: np.ndarray) -> list[Reason]: ...
 
 
 @runtime_checkable
 class SearchesAgain(Protocol):
-    """A `Retriever` that saves work when one request searches more than once, as rules may."""
+    """A `Retriever` that reuses work when one request searches repeatedly, as list rules may."""
 
     def search_for(self, user: UserBatch) -> Search: ...
 
 
 @runtime_checkable
 class GivesLogits(Protocol):
-    """A `Retriever` whose scores may be logits. Any other's are in proportion to chances."""
+    """A `Retriever` whose scores may be logits. Other scores are proportional to probabilities."""
 
     def gives_logits(self, user: UserBatch) -> bool: ...
 
 
 @runtime_checkable
 class PlacesItems(Protocol):
-    """A `Retriever` that can tell how alike two items are. `diversity` needs one."""
+    """A `Retriever` with item vectors that measure similarity. `diversity` needs one."""
 
     def item_vectors(self, positions: np.ndarray) -> np.ndarray:
-        """[positions, dim], of unit length."""
+        """Return unit-length item vectors, [positions, dim]."""
 
 
 @runtime_checkable
@@ -201,32 +213,35 @@ class GivesVectors(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
-    """What a `CandidateSource` makes of a batch of users."""
+    """A `CandidateSource`'s candidates for a batch of users, and functions that score any item."""
 
     candidates: np.ndarray
-    """[users, n]: catalogue positions in no order, with -1 for none. One may be named twice."""
+    """[users, n]: unordered catalogue positions, padded with -1. A row may have duplicates."""
     signals: Callable[[Bags], Sequence[np.ndarray]]
-    """Given a bag of any positions for each user, an array [positions.ids] for each signal.
+    """Maps a bag of positions per user to one array [positions.ids] per signal.
 
-    The first is the source's own score.
+    A signal is an input feature of the blend's ranker. The first is the source's own score.
     """
     behind: Callable[[np.ndarray], np.ndarray] | None = None
-    """In a batch of one: for any positions, the user's item that speaks most for each, or -1."""
+    """Maps positions to the history item that contributes most to each, or -1.
+
+    It is valid only for a batch of one user.
+    """
 
 
 class CandidateSource(Protocol):
-    """Offers items to a blend, and its evidence on the items that other sources offer."""
+    """Proposes candidates to a blend, and computes signals for the candidates of all sources."""
 
     priors: dict[str, float]
-    """By signal, in order: its weight in a blend that has had no validation rows to learn from."""
+    """Each signal's prior weight, in order. A blend without validation rows uses these as is."""
 
     def propose(
         self, users: UserBatch, count: int, excluded: Bags, allowed: np.ndarray | None
     ) -> Proposal:
-        """Offer each user at least their best `count` items, if there are so many.
+        """Propose at least each user's best `count` items, if that many exist.
 
-        The arguments are as for a `Retriever`. No signal may depend on the last three, or on the
-        other users of the batch.
+        The arguments are as for a `Retriever`. No signal may depend on `count`, `excluded`,
+        `allowed` or the other users of the batch.
         """
 
 
@@ -239,52 +254,56 @@ class ServingWork:
     widest_table: int = 0
     longest_pooled_history: int = 0
     multiplications_a_user: int = 0
-    """Beside those, to read one history."""
+    """Additional multiplications per user, to encode the history."""
     scores_every_item: bool = False
     """Whether retrieval runs the network once for each candidate."""
 
 
 @dataclass(frozen=True)
 class ServedComponent:
-    """A component in memory. A route whose protocol no component has is refused."""
+    """A loaded component. A route is refused if no component has the protocol that it needs."""
 
     scorer: Scorer | None = None
     retriever: Retriever | None = None
     work: ServingWork = field(default_factory=ServingWork)
     source: CandidateSource | None = None
     popularity: ItemArray | None = None
-    """[items], where it knows better than the catalogue what is popular now."""
+    """[items]: current popularity, if the component estimates it better than the catalogue."""
     parts: Mapping[str, Retriever] = field(default_factory=dict)
-    """By name, what it is made of. The report shows how each does alone."""
+    """The retrievers that it combines, by name. The report evaluates each one alone."""
     half_lives: HalfLives | None = None
-    """Those under which it wants the live events counted."""
+    """The half-lives with which live events must be counted for this component."""
     exposure: Exposure | None = None
-    """That of the stored events if it has counted it, which spares a request a pass."""
+    """The stored events' exposure, if precomputed. It saves a request a pass over the log."""
     history_length: int = 0
     """If above 0, its scorer and its retriever must be given `HistoryRows` of this length."""
 
 
 @dataclass(frozen=True)
 class LiveUpdate:
-    """The live log as it stands now, for a component to catch up with."""
+    """The current state of the live log, from which a component updates itself."""
 
     data: VersionData
     """Its catalogue may have grown since the last update."""
     described: np.ndarray
-    """The rising positions of the items that are new since then, or whose features differ."""
+    """The sorted positions of the items added, or whose features changed, since the last update."""
     forgotten: np.ndarray
-    """The rising keys of all users whose rows must not be read."""
+    """The sorted keys of all forgotten users, whose embedding rows must not be read."""
     touched: np.ndarray
     """The sorted positions of the items that have had events or writes since the last update."""
     counts: RunningCounts
     links: Links
     exposure: Exposure
-    """These three are what the live events add."""
+    """`counts`, `links` and `exposure` hold only what the live events add to the stored ones."""
     elapsed: float
     """The seconds by which the version's own events have aged."""
 
     def counts_now(self, stored: DecayedCounts) -> DecayedCounts:
-        """A live vote withdraws the same user's stored one, which a test row may not have cast."""
+        """Return the decayed stored counts plus the live ones, clipped at 0.
+
+        A live vote subtracts the same user's stored vote. If that was a test row, it was never
+        counted, so the sum can be negative.
+        """
         counts = stored.aged(self.elapsed) + self.counts.whole
         return replace(counts, rows=counts.rows.clip(0).astype(np.float32))
 
@@ -293,7 +312,7 @@ class LiveUpdate:
 
 
 def top_items(positions: np.ndarray, scores: np.ndarray, k: int) -> TopItems:
-    """The best k of one query's candidates, as [1, k]. Among equals the earlier one wins."""
+    """Return one query's top k candidates as [1, k] arrays. The earlier candidate wins a tie."""
     best = np.argsort(-scores, kind="stable")[:k]
     top_positions = np.full((1, k), -1)
     top_scores = np.full((1, k), -np.inf)

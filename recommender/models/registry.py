@@ -1,7 +1,7 @@
-"""The model families, by the values of `model.type` that choose them: ours, and then plug-ins.
+"""Maps each value of `model.type` to its model family. Built-in families precede plug-ins.
 
-Name a new family's package in the import contracts of `pyproject.toml` too, which then keep it
-apart from the others.
+Add a new family's package to the import contracts in `pyproject.toml` too. They stop families from
+importing each other.
 """
 
 import re
@@ -30,7 +30,7 @@ from recommender.models.two_tower.family import TwoTowerFamily
 from recommender.store.formats import StoredComponent
 
 _AUTO = "auto"
-_SOURCE = "source:"  # starts the stored type of a candidate source
+_SOURCE = "source:"  # the prefix of a candidate source's stored type
 _DENSE_EVENTS = 500_000
 _DENSE_EVENTS_AN_ID = 50
 _LARGER_NETWORK = {"dim": 128, "heads": 4}
@@ -51,7 +51,10 @@ register_family(LinearFamily)
 
 
 def family_of(spec: JobSpec) -> AnyFamily:
-    """The model that a job asks for, or for `auto` its network. Refuses options that it lacks."""
+    """Return the model that a job asks for, or for `auto` the blend's network.
+
+    Raise InputError for an unknown type, or for an option that the model does not have.
+    """
     type_name = _type_name(spec)
     if type_name not in MODEL_TYPES and type_name not in model_type_names():
         raise InputError(not_one_of(type_name, model_type_names()), "model.type")
@@ -98,10 +101,10 @@ def model_type(name: str) -> type[AnyFamily]:
 
 @cache
 def family_for(type_name: str, plugin: Any) -> type[AnyFamily]:
-    """Make the family that runs a plug-in class. Its `Options` add to those of its kind."""
+    """Create the family that runs a plug-in class. Its `Options` extend the base family's."""
 
     def reduce(self: AnyFamily) -> tuple[object, ...]:
-        """A class that is made here cannot be imported, so a task makes it again."""
+        """Pickle as a call that rebuilds the family: a dynamic class cannot be imported."""
         return stored_family, (self.component(), self.schema)
 
     members = {"type_names": (type_name,), "plugin": plugin, "__reduce__": reduce}
@@ -120,7 +123,8 @@ def _sources_of(spec: JobSpec, schema: Schema) -> list[AnyFamily]:
     """Return a family for each of `model.sources`."""
     if spec.model.sources and _type_name(spec) != _AUTO:
         raise InputError(
-            "join the blend, so the task must be retrieval, and `model.type` auto.", "model.sources"
+            "are added to the blend, so they need `task: retrieval` and `model.type: auto`.",
+            "model.sources",
         )
     families: dict[str, AnyFamily] = {}
     for number, source in enumerate(spec.model.sources):
@@ -140,7 +144,7 @@ def _sources_of(spec: JobSpec, schema: Schema) -> list[AnyFamily]:
 
 
 def plugins_of(components: list[StoredComponent], schema: Schema) -> list[plugins.Plugin]:
-    """Return those that a version needs."""
+    """Return the plug-ins that a version needs."""
     needed = [
         (plugins.SOURCES, each.name)
         if each.type.startswith(_SOURCE)
@@ -154,9 +158,11 @@ def plugins_of(components: list[StoredComponent], schema: Schema) -> list[plugin
 
 
 def sized_for(spec: JobSpec, family: AnyFamily, events: int, ids: int) -> AnyFamily:
-    """Give `auto` a larger network if its log has many events for its users and items.
+    """Return the family, enlarged to `dim` 128 and 4 `heads` for `auto` on a dense log.
 
-    A job that states any of those settings keeps them, as a warm start does with its parent's.
+    A log is dense if it has at least 500,000 events and 50 events per id (`ids` counts users and
+    items). A job that sets either option is left unchanged, as is a warm start, which inherits
+    them.
     """
     is_dense = events >= max(_DENSE_EVENTS, _DENSE_EVENTS_AN_ID * ids)
     given = spec.model.model_dump(exclude_unset=True)
@@ -171,7 +177,7 @@ def sized_for(spec: JobSpec, family: AnyFamily, events: int, ids: int) -> AnyFam
 
 
 def reshaped(spec: JobSpec, prepared: Schema) -> AnyFamily:
-    """Return the job's model for data that was prepared with other dims."""
+    """Return the job's model on the `prepared` schema, with the job's own embedding dims."""
     family = family_of(spec)
     features = []
     for each in prepared.features:
@@ -181,7 +187,10 @@ def reshaped(spec: JobSpec, prepared: Schema) -> AnyFamily:
 
 
 def components_of(spec: JobSpec, family: AnyFamily) -> list[StoredComponent]:
-    """Those of the job's version, given its `family_of`. Each may read the ones before it."""
+    """Return the components of the job's version. Each may read the ones before it.
+
+    `family` is the result of `family_of(spec)`.
+    """
     families = [family]
     if _type_name(spec) == _AUTO:
         families.append(LinearFamily("linear", LinearOptions(), family.schema))
@@ -201,7 +210,7 @@ def _network_of_auto(spec: JobSpec) -> type[AnyFamily]:
 
 
 def stored_family(component: StoredComponent, schema: Schema) -> AnyFamily:
-    """The model that a version's component holds."""
+    """Return the model that a version's component holds."""
     family_type = model_type(component.type)
     options = family_type.Options.model_validate(component.options)
     return family_type(component.type, options, schema)

@@ -1,6 +1,6 @@
-"""What a shop would do without a model: best sellers, what follows, and the customer's own items.
+"""Baselines that need no model: popular items, next-item counts, and the user's own items.
 
-Every retrieval model is reported beside these, and a blend has them among its sources.
+Every retrieval model is compared with these in its report, and a blend uses them as sources.
 """
 
 from collections.abc import Sequence
@@ -19,28 +19,31 @@ from recommender.models.sparse_scores import SparseScores
 _FOLLOWED_EVENTS = (5, 1.5)
 _JOINED_EVENTS = (20, 5.0)
 _PRIOR_VOTES = 3.0
-_LEAST_SHARE = 1e-4  # less is what rounding leaves of a link that was taken back
+_LEAST_SHARE = 1e-4  # a smaller share is rounding error from a link that was subtracted
 _SHARE_SCALE = 300
 _EVENT_HALF_LIVES = (3.0, 30.0, 0.5)  # counted in a user's events
 
 
 def time_decays(events: Events, lives: Sequence[float]) -> list[np.ndarray]:
-    """For each half-life in seconds, what is left of each event."""
+    """Return each event's weight 2^(-age / half-life), as one array per half-life in seconds."""
     ages = np.zeros(len(events.items.ids)) if events.ages is None else events.ages
     return [np.exp2(-ages / life) for life in lives]
 
 
 def step_decays(events: Events, lives: Sequence[float]) -> list[np.ndarray]:
-    """The same by half-lives that are counted in a user's own events."""
+    """Return each event's weight 2^(-n / half-life), as one array per half-life in events.
+
+    n is the number of later events of the same user.
+    """
     steps_back = events.items.steps_back.astype(np.float32)
     return [np.exp2(-steps_back / life) for life in lives]
 
 
 class PopularItems:
-    """The `CandidateSource` of what is popular. It tells no user from another."""
+    """The `CandidateSource` of popular items. It is not personalised."""
 
     def __init__(self, orders: Sequence[PopularityOrder]) -> None:
-        """The first order's counts are its own score, and the last are those of all time."""
+        """Take the order that gives the source's own score first, and the all-time order last."""
         self._orders = orders
         self.priors = {f"count {row}": 0.2 / len(orders) for row in range(len(orders))}
 
@@ -54,21 +57,22 @@ class PopularItems:
 
     def _signals(self, positions: Bags) -> list[np.ndarray]:
         *decayed, all_time = (order.counts[positions.ids] for order in self._orders)
-        # A new item is taken for a rare one: validation cannot tell whether it was on offer.
+        # Treat a new item as a rare one: validation cannot tell whether it was available.
         return [*(np.log(row + 0.1) for row in decayed), np.log(np.maximum(all_time, 1))]
 
 
 class FollowingItems:
-    """The `CandidateSource` of what others had right after the user's last items, and with them.
+    """The `CandidateSource` of items that followed, or co-occurred with, the user's last items.
 
-    It has four queries: what follows the last item, and the last few; and what is had together with
-    the last item, and with the last twenty. A link counts as its share of its item's links.
+    It has four queries: items that follow the last item, items that follow the last 5, items that
+    co-occur with the last item, and items that co-occur with the last 20. A link's weight is its
+    votes / (the votes of all links from the same item + 3).
     """
 
     priors = {"follows": 0.0, "votes": 0.0} | {f"share {query}": 0.1 for query in range(4)}
 
     def __init__(self, links: Links, item_count: int, last_only: bool = False) -> None:
-        """With `last_only` it is the simple rule, which offers only by the first query."""
+        """Set `last_only` for the baseline, which proposes candidates by the first query alone."""
         self._links = links
         self._last_only = last_only
         self._item_count = item_count
@@ -93,9 +97,10 @@ class FollowingItems:
         return Proposal(candidates, partial(self._signals, scores), behind)
 
     def _queries(self, latest: Bags) -> tuple[Bags, Bags, np.ndarray]:
-        """Return the arguments of `SparseScores.of_rows`. The fifth query counts plain votes.
+        """Return the arguments of `SparseScores.of_rows`. A fifth query counts raw votes.
 
-        Each event has two rows of links: what follows its item, and what is had with it.
+        Each event has two rows of links: the items that follow its item, and those that co-occur
+        with it.
         """
         steps_back = latest.steps_back
         is_last = steps_back == 0
@@ -120,14 +125,15 @@ class FollowingItems:
 
 
 class OwnItems:
-    """The `CandidateSource` of what a user has had: how often, and how lately."""
+    """The `CandidateSource` of the items a user has interacted with, by frequency and recency."""
 
     def __init__(
         self, popular: PopularityOrder, lives: Sequence[float], by_events: bool = True
     ) -> None:
-        """Its own score decays by the first of `lives`, in seconds, or without any by events.
+        """Take half-lives in seconds. The first decays the source's own score.
 
-        The items of one order would tie. `popular` settles that.
+        If `lives` is empty, that score decays by the number of later events. `popular` breaks ties,
+        such as those between the items of one basket.
         """
         self._popular = popular
         self._lives = lives

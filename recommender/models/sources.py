@@ -1,4 +1,4 @@
-"""What candidate sources are built from: item-to-item matrices, and orders of popularity."""
+"""Building blocks of candidate sources: item-to-item matrices and popularity rankings."""
 
 from __future__ import annotations
 
@@ -23,16 +23,16 @@ LEADING_ITEMS = 1024
 
 
 def largest(values: np.ndarray, count: int) -> np.ndarray:
-    """Where the `count` largest values are, in no order."""
+    """Return the indexes of the `count` largest values, in no order."""
     if len(values) <= count:
         return np.arange(len(values))
     return np.argpartition(values, -count)[-count:]
 
 
 def tie_breaks(counts: np.ndarray, highest: float | None = None) -> np.ndarray:
-    """Return float32 factors just under 1, by which the more popular of two equal items wins.
+    """Return float32 score factors from 0.999 to 1 that break ties in favour of popular items.
 
-    `highest` is the catalogue's highest count, if `counts` are only some items'.
+    Pass the catalogue's highest count as `highest` if `counts` covers only some items.
     """
     popularity = np.log1p(counts) / np.log(2 + (counts.max() if highest is None else highest))
     return np.asarray((1 + 1e-3 * popularity) / 1.001, np.float32)
@@ -41,9 +41,9 @@ def tie_breaks(counts: np.ndarray, highest: float | None = None) -> np.ndarray:
 def strongest_links(
     positions: np.ndarray, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
-    """For each position, the source of the heaviest link to it above 0, or -1.
+    """Return for each position the source item of its heaviest positive link, or -1.
 
-    The last three are [links]. The weights of a pair that is named twice add up.
+    `sources`, `targets` and `weights` are [links]. The weights of a repeated pair are summed.
     """
     links = np.flatnonzero(is_among(targets, np.sort(positions)))
     pairs, pair_of_link = np.unique(targets[links] << 32 | sources[links], return_inverse=True)
@@ -56,7 +56,7 @@ def strongest_links(
 def source_reasons(
     name: str, source: CandidateSource | None, user: UserBatch, positions: np.ndarray
 ) -> list[Reason]:
-    """For a list that one source has made."""
+    """Return the reason for each item of a list that a single source has made."""
     if source and len(user.history.items.ids):
         proposal = source.propose(user, 2, Bags.empty(1), None)
         if proposal.behind:
@@ -88,7 +88,7 @@ class ItemMatrix:
         return ItemMatrix(offsets, targets, weights, tensors.get(f"{name}/scales"))
 
     def with_rows(self, count: int) -> ItemMatrix:
-        """For a catalogue that has grown to `count` items. The new ones have no weights."""
+        """Return the matrix grown to `count` items. The new rows are empty."""
         added = count + 1 - len(self.offsets)
         if not added:
             return self
@@ -99,14 +99,17 @@ class ItemMatrix:
         return np.asarray(self.offsets[items + 1] > self.offsets[items])
 
     def product(self, items: Bags, queries: Sequence[np.ndarray] | np.ndarray) -> SparseScores:
-        """Return each user's scores under each query, which has a weight for each of `items`."""
+        """Return each user's weighted sum of the rows of their `items`, once per query.
+
+        A query is an array with one weight for each of `items.ids`.
+        """
         rows = Bags(self.targets, self.offsets, self.weights)
         if self.scales is not None:
             queries = np.multiply(queries, self.scales[items.ids])
         return SparseScores.of_rows(len(self.offsets) - 1, items, rows, queries)
 
     def rows(self, items: np.ndarray) -> Bags:
-        """For each item, its targets with their weights."""
+        """Return a bag of targets and dequantized weights for each item."""
         rows = Bags(self.targets, self.offsets, self.weights).take(items)
         weights = rows.weights_or_ones
         if self.scales is not None:
@@ -114,14 +117,14 @@ class ItemMatrix:
         return Bags(rows.ids.astype(np.intp), rows.offsets, weights)
 
     def links(self, items: np.ndarray, query: np.ndarray) -> list[np.ndarray]:
-        """The last three arguments of `strongest_links`, for one query."""
+        """Return the `sources`, `targets` and `weights` of `strongest_links` for one query."""
         rows = self.rows(items)
         return [items[rows.owners], rows.ids, rows.weights_or_ones * query[rows.owners]]
 
     def neighbours(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Up to k of one item's targets and their weights, the highest first."""
+        """Return up to k of one item's targets and their weights, the highest first."""
         row = self.product(Bags(np.array([item])), [np.ones(1)])
         (positions,), (weights,) = row.top(k, excluded, allowed)
         return positions[positions >= 0], weights[positions >= 0]
@@ -146,10 +149,10 @@ class PatchedMatrix(ItemMatrix):
 
 
 class PopularityOrder:
-    """The catalogue by falling counts. Among equals, the earlier position comes first."""
+    """The catalogue sorted by descending count. The earlier position wins a tie."""
 
     def __init__(self, counts: np.ndarray | ItemArray, leaders: np.ndarray | None = None) -> None:
-        """`leaders` are sorted positions, among which the first `LEADING_ITEMS` are known to be."""
+        """Take as `leaders` any sorted positions known to include the top `LEADING_ITEMS`."""
         self.counts = counts if isinstance(counts, ItemArray) else ItemArray.of(counts)
         self._leaders = leaders
         self._order = np.empty(0, np.int64)
@@ -159,7 +162,10 @@ class PopularityOrder:
         return float(self.counts[self.first(1)][0])
 
     def first(self, count: int) -> np.ndarray:
-        """Live events change the counts all the time, so only as many are sorted as are needed."""
+        """Return the positions of the `count` most popular items.
+
+        Only as many items as needed are sorted, because live events keep changing the counts.
+        """
         order = self._order
         if len(order) < min(count, len(self.counts)):
             wanted = min(max(count, 2 * len(order), LEADING_ITEMS), len(self.counts))
@@ -173,19 +179,23 @@ class PopularityOrder:
         return order[:count]
 
     def best(self, count: int, excluded: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        """Positions, the most popular first."""
+        """Return up to `count` positions that are allowed and not excluded, most popular first."""
         enough = count + len(excluded)
         positions = self.first(enough) if allowed is None else self._first_among(allowed, enough)
         return np.asarray(positions[~is_among(positions, np.sort(excluded))][:count])
 
     def best_of_each(self, count: int, excluded: Bags, allowed: np.ndarray | None) -> np.ndarray:
-        """Return [users, count]: `best` for each bag of `excluded`, and then -1."""
+        """Return [users, count]: `best` for each bag of `excluded`, padded with -1."""
         enough = count + int(excluded.lengths.max(initial=0))
         positions = self.first(enough) if allowed is None else self._first_among(allowed, enough)
         return first_of_each(len(self.counts), positions, count, excluded)
 
     def _first_among(self, allowed: np.ndarray, count: int) -> np.ndarray:
-        """At least `count`, if there are so many. Only a narrow filter has its items sorted."""
+        """Return the most popular `allowed` items: at least `count`, if that many exist.
+
+        It filters the top of the global order first, and sorts `allowed` only if that finds too
+        few.
+        """
         for depth in (2 * count, 8 * count):
             if depth < len(allowed):
                 positions = self.first(depth)
@@ -199,7 +209,7 @@ class PopularityOrder:
         return np.asarray(allowed[np.argsort(-counts, kind="stable")[:count]])
 
     def padded(self, top: TopItems, excluded: Bags, allowed: np.ndarray | None) -> TopItems:
-        """Return the lists with popular items, at a score of 0, in their empty places."""
+        """Return the lists with their empty places filled by popular items, at a score of 0."""
         positions, _ = top
         k = positions.shape[1]
         missing = (positions < 0).sum(axis=1, keepdims=True)
@@ -211,7 +221,7 @@ class PopularityOrder:
 
 
 class SourceRetriever:
-    """A `Retriever` that goes by one source's own score. It has no notion of similar items."""
+    """A `Retriever` that ranks by one source's own score. It does not support `similar`."""
 
     uses_history = True
 

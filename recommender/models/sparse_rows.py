@@ -1,4 +1,4 @@
-"""Thins item-to-item weights down to an `ItemMatrix`. Serving needs SciPy only for new items."""
+"""Prunes item-to-item weights into an `ItemMatrix`. Serving needs SciPy only for new items."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,11 +9,11 @@ from scipy import sparse
 from embeddings.tensorfile import chunks
 from recommender.models.sources import ItemMatrix
 
-_PRODUCT_TERMS = 1 << 24  # that one block of a sparse product adds up
+_PRODUCT_TERMS = 1 << 24  # multiply-adds per block of a sparse product
 
 
 def thinned(matrix: sparse.csr_array, count: int) -> sparse.csr_array:
-    """Each row keeps the `count` weights of the largest magnitude."""
+    """Return the matrix with only the `count` weights of largest magnitude in each row."""
     magnitudes, bounds = np.abs(matrix.data), matrix.indptr
     is_long = np.diff(bounds) > count
     is_kept = np.repeat(~is_long, np.diff(bounds))
@@ -42,7 +42,7 @@ def thinned_dense(matrix: np.ndarray, count: int) -> sparse.csr_array:
 def product_blocks(
     left: sparse.csr_array, right: sparse.csr_array
 ) -> Iterator[tuple[int, sparse.csr_array]]:
-    """left @ right, some rows at a time, each block with the number of its first row."""
+    """Yield left @ right in blocks of rows, as (index of the first row, block)."""
     terms = np.append(0, np.diff(right.indptr)[left.indices].cumsum(dtype=np.int64))[left.indptr]
     cuts = terms.searchsorted(np.arange(0, terms[-1], _PRODUCT_TERMS))
     bounds = np.unique([0, *cuts, left.shape[0]])
@@ -51,7 +51,7 @@ def product_blocks(
 
 
 def rows_of(matrix: sparse.csr_array) -> np.ndarray:
-    """The row of each stored weight."""
+    """Return the row index of each stored weight."""
     return np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(matrix.indptr))
 
 

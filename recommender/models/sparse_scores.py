@@ -1,4 +1,4 @@
-"""Scores over a catalogue for a batch of users, of which few are not zero.
+"""Sparse item scores for a batch of users.
 
 The loops are in `kernels.py`. It is imported at first use, so that a command which only checks a
 job does not load the compiler.
@@ -35,13 +35,16 @@ def _csr(bags: Bags) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _ranks(bits: np.ndarray) -> np.ndarray:
-    """Turn the bits of float32 numbers into int32 that sort as they do, or turn those back."""
+    """Map float32 bit patterns to int32 that sort like the floats. The map is its own inverse."""
     return np.asarray(bits ^ ((bits >> 31) & 0x7FFFFFFF))
 
 
 @dataclass(frozen=True)
 class SparseScores:
-    """Some rows of scores for each user. The cost of every method follows the items they have."""
+    """One or more rows of sparse item scores per user.
+
+    Every method's cost depends on the number of scored items, not on the size of the catalogue.
+    """
 
     item_count: int
     offsets: np.ndarray
@@ -57,7 +60,8 @@ class SparseScores:
     ) -> SparseScores:
         """Return each user's weighted sums of some `rows`, which hold items and their weights.
 
-        `entries` has the numbers of each user's rows, and each query a factor for every entry.
+        `entries` has a bag of row indexes per user. Each query has one factor per entry, and gives
+        one row of scores.
         """
         from recommender.models import kernels
 
@@ -88,7 +92,7 @@ class SparseScores:
     def of_terms(
         item_count: int, items: Bags, terms: Sequence[np.ndarray] | np.ndarray
     ) -> SparseScores:
-        """Row r gives an item the sum of `terms[r]` over the places at which a bag names it."""
+        """Return scores in which row r sums `terms[r]` over each item's occurrences in a bag."""
         places = np.arange(len(items.ids) + 1)
         rows = Bags(items.ids.astype(np.uint32), places, np.ones(len(items.ids), np.float32))
         return SparseScores.of_rows(item_count, items.with_ids(places[:-1]), rows, terms)
@@ -99,13 +103,13 @@ class SparseScores:
 
     @cached_property
     def highest(self) -> np.ndarray:
-        """[rows, users], and above zero."""
+        """The highest score of each row and user, [rows, users]. It is at least 1e-12."""
         scores = self.scores[:, : len(self.items) + 1]
         highest = np.maximum.reduceat(scores, self.offsets[:-1], axis=1)
         return np.asarray(np.maximum(highest * (self.offsets[1:] > self.offsets[:-1]), 1e-12))
 
     def at(self, positions: Bags) -> np.ndarray:
-        """Return [rows, positions.ids], given a bag for each user."""
+        """Return the scores, [rows, positions.ids], of a bag of positions per user."""
         from recommender.models import kernels
 
         assert len(positions) == len(self.offsets) - 1
@@ -114,23 +118,23 @@ class SparseScores:
         return self.scores.take(places, axis=1)
 
     def relative_at(self, positions: Bags) -> tuple[np.ndarray, np.ndarray]:
-        """Return `at`, and the same over each user's highest score in that row."""
+        """Return the scores of `at`, and those divided by the user's highest score in each row."""
         scores = self.at(positions)
         return scores, scores / self.highest.repeat(positions.lengths, axis=1)
 
     def best(
         self, counts: Sequence[int], excluded: Bags, allowed: np.ndarray | None, least: float = 0.0
     ) -> np.ndarray:
-        """Return [users, sum of counts]: the top positions of each of the first rows, in no order.
+        """Return [users, sum of counts]: the top `counts[r]` positions of each row r, unordered.
 
-        Only scores above `least` count, and -1 fills the places that are left.
+        Only scores above `least` qualify. Unfilled places hold -1.
         """
         return self._best_keys(counts, excluded, allowed, least)[0]
 
     def top(
         self, k: int, excluded: Bags, allowed: np.ndarray | None, least: float = 0.0
     ) -> TopItems:
-        """Return `best` of the first row in order, with scores. The earlier item wins a tie."""
+        """Return the first row's top k positions and scores, sorted. Earlier items win ties."""
         positions, keys = self._best_keys([k], excluded, allowed, least, in_order=True)
         scores = _ranks((keys >> 32).astype(np.int32)).view(np.float32)
         return positions, np.where(positions < 0, -np.inf, scores.astype(np.float64))
@@ -166,7 +170,7 @@ class SparseScores:
 
 
 def top_of_each(item_count: int, candidates: Bags, scores: np.ndarray, k: int) -> TopItems:
-    """Return the best k of each user's distinct candidates, which have these scores."""
+    """Return the top k of each user's distinct candidates. `scores` is [candidates.ids]."""
     offsets, items = _csr(candidates)
     row = np.append(scores, 0).astype(np.float32)[None]
     sparse = SparseScores(item_count, offsets, items.astype(np.uint32), row)
@@ -174,7 +178,7 @@ def top_of_each(item_count: int, candidates: Bags, scores: np.ndarray, k: int) -
 
 
 def first_of_each(item_count: int, order: np.ndarray, count: int, excluded: Bags) -> np.ndarray:
-    """Return [users, count]: the first positions of `order` that each may have, and then -1."""
+    """Return [users, count]: the first positions of `order` not `excluded`, padded with -1."""
     from recommender.models import kernels
 
     tops = np.full((len(excluded), count), -1)

@@ -41,13 +41,13 @@ DUE = "due"
 FRESH = "fresh"
 IMPRESSIONS = "impressions"
 SOURCE_NAMES = (CONTENT, FOLLOWS, SEGMENT, TASTE, OWN, DUE, FRESH, IMPRESSIONS, POPULAR)
-CANDIDATES = 40  # that each source offers at least, so that any shorter list has the same order
+CANDIDATES = 40  # the fewest candidates per source, so that all short lists have the same order
 _CONTENT_EVENTS = 200
 _CONTENT_HALF_LIVES = (5.0, 0.7)  # in events
 
 
 class SimilarContent:
-    """The `CandidateSource` of items that are described like the user's. See `content.py`."""
+    """The `CandidateSource` of items whose content is like the user's items. See `content.py`."""
 
     def __init__(self, neighbours: ItemMatrix, is_ordered: bool) -> None:
         self._neighbours = neighbours
@@ -80,7 +80,7 @@ class SimilarContent:
 def all_sources(
     data: VersionData, counts: BlendCounts, earlier: Mapping[str, ServedComponent]
 ) -> dict[str, CandidateSource]:
-    """Return by name all that apply to the job, the costliest first."""
+    """Return by name all the sources that apply to the job, the costliest first."""
     events = data.schema.events
     sources = {name: part.source for name, part in earlier.items() if part.source}
     if counts.content:
@@ -93,7 +93,7 @@ def all_sources(
         sources[FOLLOWS] = FollowingItems(counts.links, counts.item_count)
     if segment_features(data.schema):
         sources[SEGMENT] = SegmentItems(data.schema, counts)
-    if events.keeps_repeats:  # or else validation could not tell whether people come back
+    if events.keeps_repeats:  # otherwise validation cannot tell whether users repeat items
         own = OwnItems(counts.recent_first[0], counts.half_lives.habits)
         if not events.repeats:
             own.priors = dict.fromkeys(own.priors, 0.0)
@@ -112,9 +112,9 @@ class Candidates:
     """The union of what the sources offer each user of a batch."""
 
     positions: Bags
-    """Each user's are sorted."""
+    """Each user's candidates, sorted."""
     signals: np.ndarray
-    """float32 [positions.ids, S]: each source's in turn, and then the user's own."""
+    """float32 [positions.ids, signals]: each source's signals in turn, then the user signals."""
     proposals: Sequence[Proposal]
 
 
@@ -129,9 +129,11 @@ def gather_candidates(
     allowed: np.ndarray | None,
     added: Sequence[np.ndarray] = (),
 ) -> Candidates:
-    """With an `OWN` source, the others offer only what is new to the user, so both kinds abound.
+    """Return the union of the sources' candidates for each user, with their signals.
 
-    `added` has more candidates, in the form of `Proposal.candidates`.
+    If there is an `OWN` source, the others propose only items that are new to the user, so that
+    there are enough of both kinds. `added` has extra candidates, in the form of
+    `Proposal.candidates`.
     """
     not_new = excluded.joined(users.history.items) if OWN in sources else excluded
     proposals = [
@@ -151,7 +153,7 @@ def signals_of(positions: Bags, proposals: Sequence[Proposal], events: Events) -
 def _user_signals(events: Events) -> np.ndarray:
     """Return [3, users]: a history's length, its share of repeats, and how long ago it ended.
 
-    They say which source to trust.
+    The ranker uses them to decide which source to trust.
     """
     items = events.items
     repeats = items.sums(1 - starts_run(np.sort(items.owners << 32 | items.ids)))

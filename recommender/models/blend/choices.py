@@ -1,4 +1,4 @@
-"""What a blend takes from the validation rows: which sources it uses, and their rankers."""
+"""What a blend learns from the validation rows: which sources it uses, and their rankers."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -9,20 +9,24 @@ from recommender.models.blend.ranker import Ranker
 from recommender.models.sources import PopularityOrder
 from recommender.store.result import SourceReport
 
-# The trained models are out of date when they have never seen so many of the most popular items.
+# The trained models count as stale when at least 3 of the 20 most popular items were not in their
+# training data.
 _POPULAR_ITEMS = 20
 _UNTRAINED_ITEMS = 3
 
 
 @dataclass(frozen=True)
 class BlendChoices:
-    """A ranker's columns are its sources' signals, in the order of `reports`."""
+    """A blend's sources and rankers. A ranker's columns follow the order of `reports`."""
 
     reports: list[SourceReport]
     ranker: Ranker
-    """For the `used` sources."""
+    """The ranker of the `used` sources."""
     counting_ranker: Ranker | None = None
-    """For all sources but the trained models. A job has it if it has a replay and uses a model."""
+    """The ranker of all sources but the trained models, which serves when those are stale.
+
+    It exists only if the job has a replay and the blend uses a trained model.
+    """
     needs_all_links: bool = field(default=True, kw_only=True)
     """Whether the ranker would lose more than `export.max_drop` without the stored links."""
 
@@ -33,10 +37,11 @@ class BlendChoices:
     def for_trend(
         self, trend: PopularityOrder, is_trained: np.ndarray, models: Container[str]
     ) -> tuple[list[str], Ranker]:
-        """Return the sources and the ranker that serve now. `is_trained` is bool [items].
+        """Return the sources and the ranker to serve with now. `is_trained` is bool [items].
 
-        A trained model goes on favouring the items that it knows after their day is over. The
-        ranker cannot learn that, because the validation rows follow the training rows too closely.
+        A trained model keeps favouring the items that it knows after their popularity has passed.
+        The ranker cannot learn that, because the validation rows follow the training rows too
+        closely.
         """
         if self.counting_ranker:
             popular = trend.first(_POPULAR_ITEMS)

@@ -1,6 +1,6 @@
-"""Finds each item's nearest others by what describes them, whether or not anyone has had them.
+"""Finds each item's nearest neighbours by its features, so it needs no interactions.
 
-`descriptions.py` says how alike two items are.
+`descriptions.py` defines the similarity of two items.
 """
 
 from dataclasses import dataclass
@@ -20,15 +20,16 @@ from recommender.models.sparse_rows import as_item_matrix, product_blocks, rows_
 from recommender.store.version_data import VersionData
 
 _NEIGHBOURS = 64
-# A common word links all of its items to one another. It leads only to as many of them, the most
-# popular, as keep the product within these many terms.
+# A common word would link all of its items to one another. Its postings are cut to the most popular
+# items, so that the sparse product takes about max(_LEAST_TERMS, _TERMS_AN_ITEM * items)
+# multiply-adds at most.
 _LEAST_TERMS = 4e8
 _TERMS_AN_ITEM = 2000
 _TUNING_QUERIES = 128
 
 
 def content_features(data: VersionData) -> list[Feature]:
-    """A lone number, such as a price, says too little of what an item is."""
+    """Return the item features that describe content. A single number, like a price, does not."""
     return [
         feature
         for feature in data.schema.item_features
@@ -38,7 +39,7 @@ def content_features(data: VersionData) -> list[Feature]:
 
 @dataclass(frozen=True)
 class ContentIndex:
-    """The catalogue's descriptions. A version stores them, to place the items that come later."""
+    """The catalogue's content vectors. A version stores them to find neighbours for new items."""
 
     describe: Describer
     postings: sparse.csr_array
@@ -65,7 +66,10 @@ class ContentIndex:
 def content_neighbours(
     data: VersionData, counts: np.ndarray, histories: Bags
 ) -> tuple[ItemMatrix, ContentIndex]:
-    """`counts` is each item's events, and `histories` has the items of some users."""
+    """Return each item's nearest items by content, and the index that found them.
+
+    `counts` has each item's number of events. `histories` has the items of a sample of users.
+    """
     items = data.encode_catalogue()
     describe = Describer.fit(data.schema, items, histories)
     terms, vectors = describe(items)
@@ -79,7 +83,7 @@ def content_neighbours(
 
 
 def _capped_postings(terms: sparse.csr_array, counts: np.ndarray) -> sparse.csr_array:
-    """[terms, items]: an inverted index in which a common term leads only to popular items."""
+    """Return an inverted index, [terms, items], in which a common term lists only popular items."""
     postings = terms.T.tocsr()
     lengths = np.diff(postings.indptr).astype(np.int64)
     budget = max(_LEAST_TERMS, _TERMS_AN_ITEM * len(counts))
@@ -87,25 +91,32 @@ def _capped_postings(terms: sparse.csr_array, counts: np.ndarray) -> sparse.csr_
     while longest > _NEIGHBOURS and lengths @ np.minimum(lengths, longest) > budget:
         longest //= 2
     by_popularity = postings.copy()
-    by_popularity.data = tie_breaks(counts)[postings.indices]  # as within one category
+    # Ties are common, as within a category.
+    by_popularity.data = tie_breaks(counts)[postings.indices]
     return postings * thinned(by_popularity, longest)
 
 
 def nearest_by_terms(
     terms: sparse.csr_array, postings: sparse.csr_array, count: int
 ) -> sparse.csr_array:
-    """[rows of `terms`, items]: the largest products. One more than `count`: the item itself."""
+    """Return the `count` + 1 largest products in each row of `terms` @ `postings`.
+
+    The result is [rows of `terms`, items]. The extra product allows for the item itself.
+    """
     blocks = [thinned(block, count + 1) for _, block in product_blocks(terms, postings)]
     return sparse.vstack(blocks, "csr")
 
 
 def _dense_neighbours(unit: np.ndarray) -> sparse.csr_array:
-    """The rows of `unit` have one length, or are zero."""
+    """Return each row's largest positive inner products with the rows of `unit`, [items, items].
+
+    All rows of `unit` have the same norm, or are zero.
+    """
     described = np.flatnonzero(unit.any(axis=1))
     shape = (len(unit), len(unit))
     if not len(described):
         return sparse.csr_array(shape, dtype=np.float32)
-    unit = np.pad(unit[described], [(0, 0), (0, unit.shape[1] % 2)])  # the index codes pairs
+    unit = np.pad(unit[described], [(0, 0), (0, unit.shape[1] % 2)])  # the index needs an even dim
     vectors = QuantizedVectors(np.ascontiguousarray(unit).view(np.uint8), 32)
     if len(unit) > EXACT_LIMIT:
         vectors.add_index(unit[:: len(unit) // _TUNING_QUERIES], cosine=False)

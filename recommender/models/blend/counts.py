@@ -1,4 +1,4 @@
-"""What a blend's own sources know of the log: as it is stored, and with the live events."""
+"""The statistics of the log that a blend's built-in sources read, with or without live events."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ from recommender.models.sources import LEADING_ITEMS, ItemMatrix, PopularityOrde
 from recommender.store.item_times import appeared_or
 
 _EVENTS_A_VOTE = 10  # so that votes are of about the size of counts
-_AUDIENCE_ROWS = [1, 3]  # the rows of the counts whose half-lives the recent audiences have
+_AUDIENCE_ROWS = [1, 3]  # the rows of `decayed_counts` whose half-lives `count_audiences` uses
 _EXPOSURE_SUMS = ((np.minimum, np.inf), (np.add, 0.0), (np.add, 0.0))
 
 
 @dataclass(frozen=True)
 class BlendCounts:
-    """One moment's counts. Each `ItemArray` is over the catalogue."""
+    """The counts at one moment. Each `ItemArray` has a value per catalogue item."""
 
     half_lives: HalfLives
     decayed_counts: list[ItemArray]
-    """All time, and then each half-life: see `EventLog.counted`."""
+    """The all-time counts, and then those under each half-life. See `EventLog.counted`."""
     audiences: list[ItemArray]
     """See `count_audiences`."""
     repeats: list[ItemArray]
@@ -48,7 +48,7 @@ class BlendCounts:
     liveness: float = 0.0
     """See `LogClock.liveness`."""
     leaders: np.ndarray | None = None
-    """In a large catalogue with live events: the positions among which every order begins."""
+    """Positions that include the top items of every order. Set for a large, live catalogue."""
 
     @property
     def item_count(self) -> int:
@@ -56,16 +56,16 @@ class BlendCounts:
 
     @cached_property
     def trend(self) -> PopularityOrder:
-        """What is popular now."""
+        """The items in order of current popularity."""
         row = self.half_lives.trend_row(self.liveness)
         return PopularityOrder(self.decayed_counts[row], self.leaders)
 
     @cached_property
     def recent_first(self) -> list[PopularityOrder]:
-        """All counts, with a middling half-life first and all time last.
+        """The popularity order of every count, with a medium half-life first and all time last.
 
-        They are scaled to the `usual_totals`. The ranker then reads an item's share, which means
-        the same at night, on a busy day, and once the log has grown.
+        The counts are scaled to sum to `usual_totals`. The ranker then reads an item's share, which
+        means the same at night, on a busy day, and after the log has grown.
         """
         all_time, *decayed = self.decayed_counts
         rows = [*decayed[2:], *self.audiences, *decayed[:2], all_time]
@@ -82,7 +82,7 @@ class BlendCounts:
 
     @cached_property
     def newest(self) -> PopularityOrder:
-        """Among equally new items, as those of one date are, the more popular comes first."""
+        """The items, newest first. Popularity breaks ties, such as between items of one date."""
         untied = partial(_untied, self.trend.highest)
         return PopularityOrder(
             ItemArray.computed(untied, self.appeared, self.trend.counts), self.leaders
@@ -96,8 +96,9 @@ class BlendCounts:
     def with_live_events(self, update: LiveUpdate, before: BlendCounts) -> BlendCounts:
         """Return these stored counts, decayed by the time that has passed, plus the live ones.
 
-        `before` is the result for the update before, or else these. All counts decay alike, so an
-        item can only have joined the leaders since then by an event of its own.
+        `before` is the result for the previous update, or `self` for the first. All items' counts
+        decay at the same rate, so only an item with a new event can have joined the leaders since
+        then.
         """
         size = update.counts.item_count
         factors = decays(self.half_lives.counts, update.elapsed)[:, 0].tolist()
@@ -108,8 +109,9 @@ class BlendCounts:
             add = partial(_summed, factors[row], per_event)
             return ItemArray.computed(add, old.padded(size), live[row])
 
-        # Audiences would take a pass over every history. A live event adds what a stored one did
-        # on average: over all items to the recent audiences, and for its item to distinct users.
+        # Exact audiences would need a pass over every history. Instead, a live event adds what a
+        # stored event added on average. That average is over all items for the decayed audiences,
+        # and per item for the distinct users.
         audiences = []
         if self.audiences:
             *recent, users = self.audiences
@@ -144,7 +146,11 @@ def _untied(highest: float, times: np.ndarray, counts: np.ndarray) -> np.ndarray
 
 
 def _summed(factor: float, per_event: float, stored: np.ndarray, live: np.ndarray) -> np.ndarray:
-    """A live vote withdraws the same user's stored one, which a test row may not have cast."""
+    """Return the decayed stored counts plus the live ones, clipped at 0.
+
+    A live vote subtracts the same user's stored vote. If that was a test row, it was never counted,
+    so the sum can be negative.
+    """
     return np.asarray(np.maximum(stored * factor + live * per_event, 0), np.float32)
 
 
@@ -157,11 +163,12 @@ def item_arrays(rows: Iterable[np.ndarray]) -> list[ItemArray]:
 
 
 def count_audiences(log: EventLog, half_lives: HalfLives) -> np.ndarray:
-    """Return float32 [3, items]: popularity by people, not by events. Without a clock, no rows.
+    """Return float32 [3, items]: popularity counted in users. Without timestamps it has no rows.
 
-    In the first two rows, under a short and a long half-life, each user has about one vote to share
-    among their recent items. A newcomer who enters hundreds at once then sets no trend. The last
-    has each item's distinct users, which beside its events tells how often it is had again.
+    The first two rows have a short and a long half-life. In them, each user shares about the same
+    total weight among their recent items, so a new user who enters hundreds at once sets no trend.
+    The last row has each item's distinct users. Compared with its events, that tells how often the
+    item is repeated.
     """
     if not half_lives.counts:
         return np.zeros((0, len(log.items.keys)), np.float32)

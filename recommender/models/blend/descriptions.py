@@ -1,10 +1,11 @@
-"""Items as vectors of what describes them, whose products say how alike they are.
+"""Turns item features into vectors whose inner products measure content similarity.
 
-Words and ids make one TF-IDF vector for each feature, and embeddings are taken as they are, less
-their mean. The similarity of two items is a weighted mean over the features of their cosines.
+Words and ids make one TF-IDF vector per feature, and embeddings are mean-centred. The similarity of
+two items is the weighted mean of their features' cosines.
 
-The weights are Fisher's linear discriminant, with a diagonal covariance, between two items of one
-user and two at random. With equal weights, a broad category would drown out a title.
+The weights are Fisher's linear discriminant, with a diagonal covariance, between pairs of
+consecutive items of one user and random pairs. With equal weights, a broad category would outweigh
+a title.
 """
 
 from __future__ import annotations
@@ -28,25 +29,25 @@ _SAMPLED_PAIRS = 20_000
 _LEAST_PAIRS = 100
 _LEAST_VARIANCE = 1e-3  # a value that few items share may match in no random pair
 _LEAST_WEIGHT = 0.1  # any feature may be all that is known of a new item
-_SPARE_COLUMNS = 1 << 16  # into which the terms that only later items have are hashed
+_SPARE_COLUMNS = 1 << 16  # terms that only later items have are hashed into these columns
 
 
 @dataclass(frozen=True)
 class Describer:
-    """Turns items into vectors, each feature's scaled by the root of its weight.
+    """Turns items into vectors. Each feature's vector is scaled by the square root of its weight.
 
-    So a similarity is the sum of the products of two items' terms and of each of their embeddings,
-    over `total_weight`.
+    So the similarity of two items is the sum of the inner products of their term vectors and of
+    each of their embeddings, divided by `total_weight`.
     """
 
     sparse: list[_TfIdf]
     dense: list[_Centred]
     weights: list[float]
-    """Of those two, in turn."""
+    """The weight of each feature in `sparse`, and then of each in `dense`."""
 
     @staticmethod
     def fit(schema: Schema, catalogue: EncodedRows, histories: Bags) -> Describer:
-        """`histories` has the items of some users."""
+        """Fit the vectors to the catalogue, and the feature weights to a sample of histories."""
         sparse = [_TfIdf.fit(feature, catalogue) for feature in _with_terms(schema)]
         dense = [_Centred.fit(columns, catalogue) for columns in _embedding_columns(schema)]
         pairs = _ItemPairs(histories)
@@ -77,9 +78,9 @@ class Describer:
         return sum(self.weights)
 
     def __call__(self, items: EncodedRows) -> tuple[csr_array, list[np.ndarray]]:
-        """The terms, [items, terms], and for each embedding its vectors, [items, dim]."""
+        """Return the term vectors, [items, terms], and each embedding's vectors, [items, dim]."""
         scales = (weight**0.5 for weight in self.weights)
-        terms = [csr_array((items.size, 1), dtype=np.float32)]  # there may be no others
+        terms = [csr_array((items.size, 1), dtype=np.float32)]  # `hstack` needs at least one block
         terms += [tf_idf(items) * next(scales) for tf_idf in self.sparse]
         return hstack(terms, "csr"), [centred(items) * next(scales) for centred in self.dense]
 
@@ -89,7 +90,7 @@ def _with_terms(schema: Schema) -> list[Feature]:
 
 
 def _embedding_columns(schema: Schema) -> list[slice]:
-    """Among the items' numbers."""
+    """Return the columns of each embedding feature within the items' `numbers`."""
     ends = accumulate((len(feature.statistics) for feature in schema.item_features), initial=0)
     return [slice(start, stop) for start, stop in pairwise(ends) if stop - start > 1]
 
@@ -100,7 +101,7 @@ class _TfIdf:
 
     feature: Feature
     keys: np.ndarray
-    """The catalogue's terms, rising."""
+    """The sorted keys of the catalogue's terms."""
     idf: np.ndarray
     """float32 [keys + 1]. The last is for any other term."""
 
@@ -112,7 +113,7 @@ class _TfIdf:
         return _TfIdf(feature, keys, np.log((catalogue.size + 1) / item_counts).astype(np.float32))
 
     def __call__(self, items: EncodedRows) -> csr_array:
-        """[items, terms], with rows of unit length."""
+        """Return TF-IDF vectors of unit length, [items, terms]."""
         owners, keys = _terms(self.feature, items)
         known = len(self.keys)
         spare = known + keys % _SPARE_COLUMNS
@@ -126,7 +127,7 @@ class _TfIdf:
 
 
 def _terms(feature: Feature, items: EncodedRows) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of an item and a key."""
+    """Return the item index and the key of each term occurrence, as two arrays."""
     bags = [items.bags[slot.name] for slot in feature.slots]
     owners = np.concatenate([slot_bags.owners for slot_bags in bags])
     keys = np.concatenate([slot_bags.ids for slot_bags in bags])
@@ -136,7 +137,7 @@ def _terms(feature: Feature, items: EncodedRows) -> tuple[np.ndarray, np.ndarray
 
 @dataclass(frozen=True)
 class _Centred:
-    """One feature's numbers, less the catalogue's mean."""
+    """One embedding feature, minus its mean over the catalogue."""
 
     columns: slice
     mean: np.ndarray
@@ -148,12 +149,12 @@ class _Centred:
         return _Centred(columns, described.sum(axis=0) / max(1, len(described)))
 
     def __call__(self, items: EncodedRows) -> np.ndarray:
-        """[items, dim], of unit length. An item that has no numbers gets zeros."""
+        """Return unit vectors, [items, dim]. An item without the embedding gets zeros."""
         return l2_normalize(np.nan_to_num(items.numbers[:, self.columns] - self.mean))
 
 
 class _ItemPairs:
-    """Two different items that follow one another in a history, and the same ones shuffled."""
+    """Pairs of different items that are consecutive in a history, and shuffled control pairs."""
 
     def __init__(self, histories: Bags) -> None:
         items = histories.ids
@@ -164,7 +165,11 @@ class _ItemPairs:
         self._unrelated = np.roll(self._seconds, 1)
 
     def weight_of(self, vectors: csr_array | np.ndarray) -> float:
-        """For the cosine between rows of `vectors`, which is [items, any] with unit rows."""
+        """Return a feature's weight, given its unit `vectors`, [items, any].
+
+        It is (mean cosine of related pairs - mean cosine of random pairs) / variance of the random
+        pairs' cosines, and at least 0.1. With too few pairs it is 1.
+        """
         differs = self._firsts != self._unrelated
         if differs.sum() < _LEAST_PAIRS:
             return 1.0

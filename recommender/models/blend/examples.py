@@ -1,8 +1,8 @@
-"""The ranker's training examples: users' candidates with their signals, and what they then had.
+"""The ranker's training examples: each user's candidates, their signals and their labels.
 
-They come at mixed staleness, so that one ranker serves a site that sends events and one that never
-does. A live example has the signals of the moment before one event. A frozen one has those from
-before all validation rows, and wants all that the user had in them.
+There are two kinds, so that one ranker serves both a site that sends live events and one that never
+does. A live example has the signals from just before one event. A frozen example has the signals
+from before all validation rows, and its relevant items are all of the user's validation items.
 """
 
 import uuid
@@ -44,7 +44,7 @@ _Asked = tuple[Mapping[str, CandidateSource], ValidationBatch]
 def write_examples(
     inputs: FitInputs, counts: BlendCounts, names: list[str]
 ) -> tuple[list[Path], int]:
-    """Return files that `Examples.read` takes, and how many examples they hold."""
+    """Write the examples. Return the files for `Examples.read`, and the number of examples."""
     batches = inputs.validation.batches() if inputs.validation else []
     replays = inputs.replays() if inputs.validation else []
     inputs = replace(inputs, validation=None, replays=tuple)
@@ -79,12 +79,13 @@ def _frozen(
 def _replayed(
     scratch: Path, stored: BlendCounts, names: list[str], replay: Replay
 ) -> tuple[Path, int]:
-    offsets = np.zeros(stored.item_count)  # live counts leave little to surprise
+    # No `surprises`: live counts already show current popularity.
+    offsets = np.zeros(stored.item_count)
     return _write(scratch, names, offsets, replayed_sources(stored, replay), is_live=True)
 
 
 def replayed_sources(stored: BlendCounts, replay: Replay) -> Iterator[_Asked]:
-    """Yield the sources as they are at each moment of a replay, and the users asked then."""
+    """Yield the sources at each moment of a replay, with the users evaluated at that moment."""
     counts = stored
     for batch, update, earlier in replay():
         counts = stored.with_live_events(update, counts)
@@ -94,9 +95,10 @@ def replayed_sources(stored: BlendCounts, replay: Replay) -> Iterator[_Asked]:
 def _random_negatives(
     user_keys: np.ndarray, allowed: np.ndarray | None, item_count: int, wanted: Bags
 ) -> np.ndarray:
-    """Return a few items for each user. They teach the ranker what no source would offer.
+    """Return random items, [users, 8], with -1 in place of any relevant item.
 
-    It must still score such items when they are new, or when a filter leaves no others.
+    They teach the ranker about items that no source would propose. It must still score such items
+    when they are new, or when a filter leaves no others.
     """
     draws = mix(mix(user_keys)[:, None] + np.arange(_RANDOM_NEGATIVES, dtype=np.uint64))
     items = (draws % np.uint64(item_count if allowed is None else len(allowed))).astype(np.int64)
@@ -106,7 +108,7 @@ def _random_negatives(
 
 
 def _are_in(positions: Bags, sets: Bags, item_count: int) -> np.ndarray:
-    """Return bool [positions.ids]. Both have a bag for each user."""
+    """Return bool [positions.ids]: whether each position is in its user's bag of `sets`."""
     sets = sets.where(sets.ids >= 0)
     counts = SparseScores.of_terms(item_count, sets, [np.ones(len(sets.ids))])
     return np.asarray(counts.at(positions)[0] > 0)
@@ -115,7 +117,7 @@ def _are_in(positions: Bags, sets: Bags, item_count: int) -> np.ndarray:
 def _write(
     scratch: Path, names: list[str], offsets: np.ndarray, asked: Iterable[_Asked], is_live: bool
 ) -> tuple[Path, int]:
-    """Save the examples in which any candidate was right, and return how many those are."""
+    """Save the examples that have a relevant candidate. Return the file and their number."""
     columns: dict[str, list[np.ndarray]] = defaultdict(list)
     users = 0
     for all_named, batch in asked:
@@ -173,16 +175,17 @@ def _examples(
 
 @dataclass(frozen=True)
 class Examples:
-    """All sources' candidates, from which those of any subset of the sources can be had."""
+    """The candidates of all sources, from which those of any subset of sources can be selected."""
 
     table: CandidateTable
     offered_by: np.ndarray
     """bool [rows, sources]"""
     is_live: np.ndarray
+    """bool [examples]"""
     wanted_counts: np.ndarray
-    """[examples] and [examples, 2]: how many items each wants that are new to it, and in all."""
+    """[examples, 2]: how many relevant items are new to the user, and how many there are in all."""
     missed_users: int
-    """The frozen examples that are not in the table, because no candidate was right."""
+    """The number of frozen examples left out of the table for having no relevant candidate."""
     shown: ShownLists | None
 
     @staticmethod

@@ -37,13 +37,13 @@ if TYPE_CHECKING:
 
 _FILE = "blend.safetensors"
 _INDEX = "descriptions.safetensors"
-_FEW_LINKS = 25_000  # of each kind, where the ranker can do without them
+_FEW_LINKS = 25_000  # links kept of each kind, if the ranker does not need them all
 _EXPOSURE = [f"exposure/{each.name}" for each in fields(Exposure)]  # zeros are not stored
 
 
 @dataclass(frozen=True)
 class _StoredBlend:
-    """The content of the component's file. To change a signal is to change the format."""
+    """The content of the component's file. Changing a signal changes the stored format."""
 
     counts: BlendCounts
     choices: BlendChoices
@@ -108,7 +108,7 @@ class _StoredBlend:
 
 @dataclass(frozen=True, kw_only=True)
 class _ServedBlend(ServedComponent):
-    """With what `follow` starts from."""
+    """A served blend, with the state that `follow` needs to update it."""
 
     stored: _StoredBlend
     counts: BlendCounts
@@ -123,7 +123,11 @@ class BlendFamily(ClosedFormFamily[Section]):
     takes_new_items = True
 
     def fit(self, inputs: FitInputs, folder: Path) -> None:
-        """Where choices are kept, it counts again, under the half-lives that the ranker knows."""
+        """Count the log, fit the ranker, and save both.
+
+        With `inputs.validated`, reuse that version's ranker. The counts then use its half-lives,
+        because the ranker was fitted with those.
+        """
         from recommender.models.blend.fit import fit_blend
 
         log = inputs.log
@@ -190,7 +194,7 @@ def _reports(notes: dict[str, Any]) -> list[SourceReport]:
 
 
 def _index_content(inputs: FitInputs, folder: Path) -> ItemMatrix | None:
-    """Return each item's neighbours by content, and save the index that places new items."""
+    """Return each item's content neighbours, and save the index that finds them for new items."""
     from recommender.models.blend.content import content_features, content_neighbours
 
     content = None
@@ -213,7 +217,7 @@ def _serve(
     data: VersionData,
     earlier: Mapping[str, ServedComponent],
 ) -> _ServedBlend:
-    """All but `stored` may have live events and items."""
+    """Build the served blend. Every argument but `stored` may include live events and items."""
     sources = all_sources(data, counts, earlier)
     parts = {name: part.retriever for name, part in earlier.items() if part.retriever}
     is_trained = stored.counts.decayed_counts[0].whole > 0
@@ -223,7 +227,7 @@ def _serve(
     retriever = BlendRetriever(sources, used, ranker, counts, models, is_trained, trusts_network)
     if retriever.by_content:
         parts[CONTENT] = retriever.by_content
-    # Without a clock, the catalogue's counts are the same and include the held-out rows.
+    # Without timestamps, the catalogue has the same counts, and also counts the held-out rows.
     recent = counts.trend.counts if counts.half_lives.counts else None
     exposure = Exposure(*(each.whole for each in stored.counts.exposure))
     return _ServedBlend(
@@ -231,7 +235,7 @@ def _serve(
         popularity=recent,
         parts=parts,
         half_lives=counts.half_lives,
-        exposure=exposure if counts.usual_totals else None,  # format 6 counted neither
+        exposure=exposure if counts.usual_totals else None,  # format 6 has neither of the two
         stored=stored,
         counts=counts,
         live_content=content,

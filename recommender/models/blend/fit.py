@@ -1,4 +1,4 @@
-"""Fits a blend to the validation rows, and finds out which of its sources earn their cost."""
+"""Fits a blend to the validation rows, and drops the sources that add too little."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,19 +29,19 @@ from recommender.models.protocols import POPULAR
 from recommender.store.result import METRIC_CUTOFF, SourceReport
 from recommender.tasks import Tasks
 
-_LEAST_EXAMPLES = 30  # with a right answer among their candidates, to learn anything
+_LEAST_EXAMPLES = 30  # the fewest examples with a relevant candidate that a ranker is fitted on
 _LEAST_EXAMPLES_TO_DROP = 500
 _STEPS = 800
 _TRIAL_STEPS = 150
 _FIRST_STEPS = 60
 _MANY_ROWS = 300_000
-# A source goes when its gain, with a standard error added, is below this share of the metric: for
-# all items and for new ones, with live events and without.
+# A source is dropped if its gain plus one standard error is below this share of the metric in every
+# setting: on all items and on new ones, with live events and without.
 _NEGLIGIBLE = 0.005
 _CLEAR_ERRORS = 2  # the gain, in standard errors, that a network on trial must show to stay
 
 Priors = dict[str, list[float]]
-"""By source, the costliest first: the prior weight of each of its signals."""
+"""The prior weights of each source's signals. The costliest source comes first."""
 
 
 def fit_blend(inputs: FitInputs, counts: BlendCounts) -> BlendChoices:
@@ -57,8 +57,9 @@ def fit_blend(inputs: FitInputs, counts: BlendCounts) -> BlendChoices:
         reports = [SourceReport(name=name, used=True) for name in priors]
         return BlendChoices(reports, Ranker.of_priors(_in_a_row(priors)))
     events = inputs.data.schema.events
-    # Popular items fill every list, and own items are what `exclude_seen: false` is about. Where
-    # time passes, links and ages are all that is known of an item that appears after the job.
+    # These are never dropped. Popular items pad every list, and `exclude_seen: false` needs the
+    # user's own items. With timestamps, links and ages are all that is known of an item that
+    # appears after the job.
     needed = {POPULAR, OWN, DUE, FRESH, IMPRESSIONS, *([FOLLOWS] if events.has_clock else ())}
     fit = partial(
         _fit,
@@ -110,7 +111,8 @@ def _fit(
     sets = [used, counting] if has_counting_ranker else [used]
     choices = BlendChoices(list(reports.values()), *tasks.map("fit ranker", evidence.ranker, sets))
     if FOLLOWS in used and export.keep == "auto":
-        # No standard error is added: it is a bound, as the strongest and the live links stay.
+        # No standard error is added: the drop is an upper bound, because the strongest links and
+        # the live links are kept.
         drops = evidence.drops_without(FOLLOWS, choices.used, choices.ranker)
         is_judged = len(drops[0]) >= LEAST_JUDGING_USERS
         can_spare = is_judged and np.mean([each.mean() for each in drops]) <= max_drop(export)
@@ -125,14 +127,14 @@ def _in_a_row(sources: Priors) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Evidence:
-    """The examples, with the sources whose signals they have."""
+    """The ranker's examples, and the sources whose signals they contain."""
 
     sources: Priors
     examples: Examples
     counts_repeats: bool
 
     def _columns(self, names: list[str]) -> np.ndarray:
-        """Return bool [signals]: those of these sources, and the user's own."""
+        """Return bool [signals]: true for the named sources' signals and for the user signals."""
         is_used = [name in names for name in self.sources]
         widths = [len(priors) for priors in self.sources.values()]
         return np.append(np.repeat(is_used, widths), [True] * USER_SIGNALS)
@@ -145,7 +147,7 @@ class _Evidence:
         return table, _in_a_row(self.sources)[columns]
 
     def sampled(self) -> "_Evidence":
-        """Return it with fewer wrong candidates, if it has many. See `CandidateTable.sampled`."""
+        """Return a copy with sampled negatives if the table is large: `CandidateTable.sampled`."""
         table = self.examples.table
         if len(table.signals) < _MANY_ROWS:
             return self
@@ -157,7 +159,7 @@ class _Evidence:
         return replace(self, examples=replace(self.examples, table=table, offered_by=offered_by))
 
     def ranker(self, names: list[str]) -> Ranker:
-        """Return the ranker of these sources and, if the log has them, of impressions."""
+        """Fit the ranker of these sources, and add the impression signals if the log has them."""
         ranker = fit_ranker(*self.of(names), _STEPS)
         if IMPRESSIONS not in self.sources:
             return ranker
@@ -178,7 +180,10 @@ class _Evidence:
         return self._ndcgs(table, fit_ranker(table, priors, _TRIAL_STEPS))
 
     def drops_without(self, name: str, names: list[str], ranker: Ranker) -> list[np.ndarray]:
-        """Return what the ranker of `names` loses if one source has no candidates and no scores."""
+        """Return the drop in `_ndcgs` when source `name` gives no candidates and zero signals.
+
+        `ranker` is the ranker of the sources `names`. It is not refitted.
+        """
         columns = self._columns(names)
         others = [each in names and each != name for each in self.sources]
         is_offered = np.asarray(self.examples.offered_by[:, others].any(axis=1))
@@ -188,10 +193,11 @@ class _Evidence:
         return [with_it - without for with_it, without in pairs]
 
     def _ndcgs(self, table: CandidateTable, ranker: Ranker) -> list[np.ndarray]:
-        """Return the examples' NDCGs, out of fold.
+        """Return arrays of out-of-fold NDCGs, with one value per example.
 
-        The first array has the main metric of the frozen examples, and a later one that of the live
-        examples. Where the metric counts repeats, the one for new items follows each.
+        The frozen examples come first, and then the live ones if there are any. Each kind has one
+        array for the main metric. If that metric counts repeats, an array for new items alone
+        follows it.
         """
         examples = self.examples
         order = np.lexsort((-table.scores(ranker), table.rows.owners))
@@ -210,7 +216,10 @@ class _Evidence:
 
 
 def _ndcg(table: CandidateTable, listed: Bags, wanted_counts: np.ndarray) -> np.ndarray:
-    """`listed` has each example's rows, the best first. A sampled row takes several places."""
+    """Return each example's NDCG. `listed` has its rows, the best first.
+
+    A sampled row occupies as many ranks as its weight.
+    """
     places = np.ones(len(listed.ids)) if table.weights is None else table.weights[listed.ids]
     sums = listed.sums(places.astype(float))
     ranks = places.cumsum(dtype=float) - places - (sums.cumsum() - sums)[listed.owners]

@@ -1,4 +1,4 @@
-"""The source of what is new for a log that has a clock."""
+"""The candidate source of the newest items, for a log with timestamps."""
 
 from functools import partial
 
@@ -16,8 +16,9 @@ _MINUTE = 60.0
 class FreshItems:
     """The `CandidateSource` of the newest items.
 
-    Its signals about items are multiplied by `liveness`. So the ranker has weights for an item's
-    age and its latest counts that apply only while live events keep those up to date.
+    Its item signals are multiplied by `liveness`, which is 0 without live events and nears 1 with
+    many. So the ranker's weights for an item's age and latest counts apply only while live events
+    keep those up to date.
     """
 
     def __init__(self, data: VersionData, counts: BlendCounts) -> None:

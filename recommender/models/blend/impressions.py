@@ -1,4 +1,4 @@
-"""What impressions tell: which items this user keeps ignoring, and which everybody does."""
+"""Signals from impressions: how often a user has ignored an item, and the item's click rate."""
 
 from functools import cached_property, partial
 
@@ -16,7 +16,7 @@ _PRIOR_CLICKS = 3
 
 
 class IgnoredItems:
-    """A `CandidateSource` that offers nothing. Its weights are fitted to the shown lists."""
+    """A `CandidateSource` that proposes no items. Its weights are fitted to the shown lists."""
 
     priors = {"ignored": -0.4, "ignored lately": -0.2, "click rate": 0.5}
 

@@ -1,4 +1,4 @@
-"""Links items that are described after export to those that are described alike, both ways."""
+"""Links items that get their features after export to similar items, in both directions."""
 
 from __future__ import annotations
 
@@ -16,13 +16,16 @@ from recommender.models.sources import ItemMatrix, PatchedMatrix
 from recommender.models.sparse_rows import as_item_matrix, thinned
 from recommender.store.version_data import VersionData
 
-_LINKS_FROM = 32  # an added item
-_LINKS_BACK = 16  # from any one item to added ones, so that a request's work stays bounded
-_LIVE_POSTINGS = 256  # the added items that one word leads to
+_LINKS_FROM = 32  # the most links from an added item
+_LINKS_BACK = 16  # the most links from any item to added ones; it bounds a request's work
+_LIVE_POSTINGS = 256  # the most added items that one term lists
 
 
 class LiveContent:
-    """Each change returns a new object. An item with stored neighbours keeps them until a job."""
+    """The content neighbours of stored and added items. Each change returns a new object.
+
+    An item with stored neighbours keeps them until the next job.
+    """
 
     def __init__(self, index: ContentIndex, neighbours: ItemMatrix) -> None:
         self._index = index
@@ -30,12 +33,15 @@ class LiveContent:
         self._positions = np.empty(0, np.int64)
         self._terms = sparse.csr_array((0, index.postings.shape[0]), dtype=np.float32)
         self._vectors = [vectors[:0] for vectors in index.vectors]
-        """These three have a row for each item that has been linked here."""
+        """`_positions`, `_terms` and `_vectors` have a row for each item linked since export."""
         self._links = sparse.coo_array((0, 0), dtype=np.float32)
         self.neighbours = neighbours
 
     def with_items(self, data: VersionData, positions: np.ndarray) -> LiveContent:
-        """`positions` are rising, and include every item that `data` has gained."""
+        """Return the state with links for those `positions` that have no stored neighbours.
+
+        `positions` must be sorted, and include every item that `data` has gained.
+        """
         assert data.catalogue is not None
         if not len(positions):
             return self
@@ -73,7 +79,7 @@ class LiveContent:
         vectors: list[np.ndarray],
         item_count: int,
     ) -> sparse.csr_array:
-        """[positions, items]: the similarities to stored items and to those linked here."""
+        """Return [positions, items]: the highest similarities to stored and to added items."""
         live_postings = thinned(self._terms.T.tocsr(), _LIVE_POSTINGS)
         stored_positions = np.arange(self._index.postings.shape[1])
         found = [

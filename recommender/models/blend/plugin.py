@@ -28,7 +28,7 @@ _LARGEST_SCORE = 1e30  # so that sums fit in float32
 
 
 class TrainingData:
-    """What a source learns from. An item is its position in `item_ids`."""
+    """The data that a source is fitted on. An item is identified by its position in `item_ids`."""
 
     def __init__(self, inputs: FitInputs) -> None:
         assert inputs.data.catalogue is not None
@@ -57,7 +57,7 @@ class CandidateSource:
     """Offers items for a user. The blend's ranker learns how far to trust its scores."""
 
     class Options(Section):
-        """Its own keys in the job file. A subclass may declare an `Options` of its own."""
+        """The source's keys in the job file. A subclass may declare its own `Options`."""
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -67,16 +67,16 @@ class CandidateSource:
         raise NotImplementedError
 
     def score(self, arrays: Arrays, history: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return some items and a score for each, given a user's items, oldest first.
+        """Return candidate items and their scores, given a user's items, oldest first.
 
-        The scores of an item that is named twice add up. Only items above 0 are offered.
+        The scores of a repeated item are summed. Only items that score above 0 are offered.
         """
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class _Proposer:
-    """Gives a plug-in's scores to a blend. Items that came after the job are hidden from it."""
+    """Adapts a plug-in source to a blend, and hides from it the items added after training."""
 
     source: CandidateSource
     arrays: Arrays
@@ -105,7 +105,7 @@ def checked_arrays(source: CandidateSource, data: TrainingData) -> dict[str, np.
     arrays = dict(source.fit(data))
     for name, array in arrays.items():
         is_numeric = isinstance(array, np.ndarray) and array.dtype.kind in "biuf"
-        assert is_numeric, f"`fit` must return dense NumPy arrays of numbers, and {name!r} is none"
+        assert is_numeric, f"`fit` must return dense NumPy arrays of numbers, but {name!r} is not"
     return arrays
 
 
@@ -127,7 +127,7 @@ def _signals(scores: SparseScores, positions: Bags) -> list[np.ndarray]:
 
 
 class SourceFamily(ClosedFormFamily[Section]):
-    """The registry makes a subclass of this for each `CandidateSource`."""
+    """The family that runs a plug-in `CandidateSource`. The registry subclasses it per plug-in."""
 
     takes_new_items = True
     plugin: ClassVar[type[CandidateSource]]

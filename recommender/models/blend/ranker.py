@@ -2,7 +2,7 @@
 
 It is fitted to the validation rows once for each of `FOLDS` folds of the users, each time without
 that fold. A validation user is scored by the fit that never saw them, and a request by the mean of
-all. So the validation metric is honest, and the served model has learnt from every user.
+all. So the validation metric is out of fold, and the served model has learnt from every user.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Ranker:
 
     least: np.ndarray
     most: np.ndarray
-    """[S] each. A signal is held within the range that fitting saw."""
+    """[S] each: the range of each signal during fitting. Signals are clipped to it."""
     linear: np.ndarray
     """[folds, S]"""
     hidden: np.ndarray
@@ -40,14 +40,14 @@ class Ranker:
 
     @staticmethod
     def of_priors(priors: np.ndarray) -> Ranker:
-        """Fixed weights, for a job with too few validation rows to learn from."""
+        """Return a ranker with the prior weights, for a job with too few validation rows."""
         limit = np.full(len(priors), np.inf, np.float32)
         no_layer = np.zeros((FOLDS, 0), np.float32)
         hidden = np.zeros((FOLDS, 0, len(priors)), np.float32)
         return Ranker(-limit, limit, np.tile(priors, (FOLDS, 1)), hidden, no_layer, no_layer)
 
     def with_signals(self, is_added: np.ndarray) -> Ranker:
-        """Return the same scores from more signals. `is_added` marks the new ones among all."""
+        """Return a ranker with extra signals of weight 0, at the places that `is_added` marks."""
         places = (~is_added).cumsum()[is_added]
         limits = {"least": -np.inf, "most": np.inf, "linear": 0, "hidden": 0}
         return replace(
@@ -66,9 +66,9 @@ class Ranker:
         return Ranker(*(np.array(tensors[f"{name}/{field.name}"]) for field in fields(Ranker)))
 
     def scores(self, signals: np.ndarray, folds: np.ndarray | int | None = None) -> np.ndarray:
-        """Return [candidates], from `signals` [candidates, S].
+        """Return the scores, [candidates], of `signals`, [candidates, S].
 
-        `folds` names the fit that scores each candidate. Without it, all fits are averaged.
+        `folds` selects the fit that scores each candidate. By default all fits are averaged.
         """
         first_layer, biases, floors, second_layer = self._layers
         least, most = self.least[:, None], self.most[:, None]
@@ -84,7 +84,7 @@ class Ranker:
 
     @cached_property
     def _layers(self) -> tuple[np.ndarray, ...]:
-        """All folds as two matrices. A fold's linear part is a hidden unit that has no ReLU."""
+        """The weights of all folds as two layers. A linear part is a hidden unit with no ReLU."""
         width = self.output.shape[1] + 1
         first = np.concatenate([self.hidden, self.linear[:, None]], axis=1)
         biases = np.pad(self.hidden_bias, [(0, 0), (0, 1)])

@@ -21,10 +21,13 @@ _USERS_A_STEP = 96
 _EPOCHS = 24
 _LEAST_STEPS = 60
 _RATE = 0.02
-# Pulls to the priors, against the loss summed over the users. With few users they prevail.
+# L2 penalties towards the priors. The loss is summed over users, so with few users the penalties
+# dominate.
 _LINEAR_L2 = 2.0
 _HIDDEN_L2 = 12.0
-_AMPLE_USERS = 250  # with fewer, the pulls are stronger still: there are dozens of signals
+# With fewer users, the penalties grow by (250 / users)^2, because there are dozens of signals to
+# fit.
+_AMPLE_USERS = 250
 _MASKED = -1e4
 _SAMPLED_ROWS = 30_000
 _DRAWS = 20
@@ -36,10 +39,10 @@ _LEAST_SHOWN_DEVIATION = 0.3
 
 @dataclass(frozen=True)
 class CandidateTable:
-    """The candidates of those validation users for whom any of them was right, a row each."""
+    """One row per candidate, for the validation users who have a relevant candidate."""
 
     rows: Bags
-    """For each user, the numbers of their rows."""
+    """The indexes of each user's rows."""
     signals: np.ndarray
     """float16 [rows, S]"""
     is_wanted: np.ndarray
@@ -50,10 +53,10 @@ class CandidateTable:
     offsets: np.ndarray | None = None
     """float16 [rows], which are added to the scores while fitting. See `surprise.py`."""
     weights: np.ndarray | None = None
-    """float32 [rows]: how many candidates each stands for, if they have been sampled."""
+    """float32 [rows]: how many candidates each row stands for, if they have been sampled."""
 
     def scores(self, ranker: Ranker) -> np.ndarray:
-        """Return [rows.ids], each under the fit that left its user out."""
+        """Return out-of-fold scores, [rows.ids]: each from the fit that left its user out."""
         folds, signals = self.folds[self.rows.owners], torch.from_numpy(self.signals)
         scores = [
             ranker.scores(signals[self.rows.ids[span]].float().numpy(), folds[span])
@@ -62,10 +65,11 @@ class CandidateTable:
         return np.concatenate(scores)
 
     def sampled(self, ranker: Ranker) -> "CandidateTable":
-        """Return the table with its right answers, and about a fifth of its other candidates.
+        """Return the table with all relevant candidates and about a fifth of the others.
 
-        Most have next to no share of the softmax. Each is kept with a chance that follows its
-        share under a first `ranker`, and then counts for the inverse (importance sampling).
+        Most candidates have almost no share of the softmax. Each is kept with a probability that
+        grows with its share under a preliminary `ranker`, and is weighted by the inverse of that
+        probability (importance sampling).
         """
         rows, scores = self.rows, self.scores(ranker)
         odds = np.exp(
@@ -80,7 +84,7 @@ class CandidateTable:
         return replace(self, rows=rows.where(is_kept), weights=weights)
 
     def take(self, columns: np.ndarray, is_kept: np.ndarray) -> "CandidateTable":
-        """Return a copy with some signals, bool [S], and some rows, bool [rows]."""
+        """Return a copy with the signals `columns`, bool [S], and rows `is_kept`, bool [rows]."""
         rows = self.rows.where(is_kept[self.rows.ids])
         offsets, weights = (
             None if each is None else each[rows.ids] for each in (self.offsets, self.weights)
@@ -106,7 +110,7 @@ class ShownLists:
 
 
 def fit_ranker(table: CandidateTable, priors: np.ndarray, most_steps: int) -> Ranker:
-    """All folds are fitted side by side, on the same batches. It follows from the table alone."""
+    """Fit the ranker of every fold at once, on the same batches. The result is deterministic."""
     all_signals = torch.from_numpy(table.signals)
     weights = np.ones(len(all_signals), np.float32) if table.weights is None else table.weights
     offsets = np.log(weights) + (0 if table.offsets is None else table.offsets)
@@ -164,10 +168,10 @@ def fit_ranker(table: CandidateTable, priors: np.ndarray, most_steps: int) -> Ra
 def fit_to_shown_lists(ranker: Ranker, shown: ShownLists, priors: np.ndarray) -> Ranker:
     """Return the ranker, corrected by what users chose within the lists that they were shown.
 
-    Among all candidates, an item is chosen largely because the site has shown it, so a ranker
-    learns to copy the site, and takes an ignored item for a good one. Within one list that bias is
-    gone. The new score is trust x the old one + a linear term, which is pulled to `priors`. The
-    place in the list is fitted too, and is not served.
+    Among all candidates, an item is chosen largely because the site has shown it. So a ranker
+    learns to copy the site, and mistakes an ignored item for a good one. Within one list there is
+    no such exposure bias. The new score is trust x the old score + a linear term, which is
+    regularised towards `priors`. A position bias is fitted too, but is not used in serving.
     """
     lists = shown.lists
     rows = lists.signals.astype(np.float32)
@@ -202,7 +206,7 @@ def _losses(scores: Tensor, rows: Bags, is_wanted: np.ndarray, is_seen: np.ndarr
     """Return [users, folds]: the loss among all of a user's rows, plus that among the new ones."""
     counts = np.stack([np.ones(len(is_seen), bool), ~is_seen], axis=1)
     targets = (counts & is_wanted[:, None]).astype(np.float32)
-    # A hit adds less to NDCG the more a user wants, about as the root of their number.
+    # A hit's share of NDCG falls roughly as 1 / sqrt(the user's number of relevant items).
     wanted = np.stack([rows.sums(each) for each in targets.T], axis=1)
     targets /= np.sqrt(np.maximum(wanted, 1)).repeat(rows.lengths, axis=0)
     losses: Tensor = _ListLoss.apply(scores, rows, counts, targets)
@@ -216,7 +220,11 @@ class _ListLoss(torch.autograd.Function):
     def forward(
         context: Any, scores: Tensor, rows: Bags, counts: np.ndarray, targets: np.ndarray
     ) -> Tensor:
-        """`scores` is [rows, folds]. The last two are [rows, softmaxes]."""
+        """Return the loss, [lists, folds], summed over the softmaxes.
+
+        `scores` is [rows, folds]. `counts` marks the rows that take part in each softmax, and
+        `targets` has their weights. Both are [rows, softmaxes].
+        """
         lengths = rows.lengths
         starts = (lengths.cumsum() - lengths)[lengths > 0]
 

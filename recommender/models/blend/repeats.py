@@ -1,4 +1,4 @@
-"""When a user is due to have an item again, by their own interval for it and by everybody's."""
+"""Signals of when a user is due to repeat an item, from their own interval and all users'."""
 
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -18,10 +18,10 @@ _VISIT_HALF_LIFE = 4
 
 
 def count_repeats(log: EventLog) -> np.ndarray:
-    """Return float32 [3, items], or no rows unless the log has a clock and keeps repeats.
+    """Return float32 [3, items], or no rows unless the log has timestamps and keeps repeats.
 
-    The rows are an item's users, those who came back for it, and the sum of the logarithms of their
-    mean intervals.
+    The rows are an item's number of users, the number who repeated it, and the sum over users of
+    log(1 + their mean interval in seconds).
     """
     if not (log.settings.has_clock and log.settings.keeps_repeats):
         return np.zeros((0, len(log.items.keys)), np.float32)
@@ -37,8 +37,10 @@ def _repeats(log: EventLog, user_keys: np.ndarray) -> np.ndarray:
 
 
 def _habits(events: Events) -> tuple[Bags, np.ndarray]:
-    """Return, for each distinct pair of a user and an item, the indexes of its events in order,
-    and the mean seconds between two of them, or 0."""
+    """Return each distinct (user, item) pair's event indexes, in order, and its mean interval.
+
+    The interval is in seconds, and is 0 for a pair with one event.
+    """
     assert events.ages is not None
     pairs = events.items.owners << 32 | events.items.ids
     order = np.argsort(pairs, kind="stable")
@@ -48,9 +50,9 @@ def _habits(events: Events) -> tuple[Bags, np.ndarray]:
 
 
 class DueItems:
-    """A `CandidateSource` that offers nothing, and gives evidence on the user's own items.
+    """A `CandidateSource` that proposes no items, and gives signals for the user's own items.
 
-    A visit is all of a user's events at one time.
+    A visit is all of a user's events with the same timestamp.
     """
 
     priors = dict.fromkeys(
@@ -73,7 +75,7 @@ class DueItems:
 
     @cached_property
     def _usual(self) -> tuple[float, float]:
-        """The share of users who come back for an item, and the logarithm of their interval."""
+        """The share of (user, item) pairs that repeat, and their mean log interval."""
         users, returning, log_intervals = (each.total for each in self._repeats)
         return (returning + 1) / (users + 2), log_intervals / max(returning, 1)
 
@@ -91,7 +93,7 @@ class DueItems:
         return [np.log(share), *own.at(positions), *of_users.repeat(positions.lengths, axis=1)]
 
     def _evidence(self, history: Events) -> tuple[SparseScores, np.ndarray]:
-        """Return the six signals of each user's own items, and [2, users] of the users."""
+        """Return the six signals of each user's own items, and two user signals, [2, users]."""
         events = history.last(_LATEST_EVENTS)
         items, ages, owners = events.items, events.ages, events.items.owners
         assert ages is not None

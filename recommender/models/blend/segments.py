@@ -1,4 +1,4 @@
-"""What is popular among the users, or on the occasions, that share a value such as a country."""
+"""Popularity within a segment: the users or contexts that share a value, such as a country."""
 
 from functools import partial
 
@@ -11,17 +11,17 @@ from recommender.models.protocols import Proposal, UserBatch
 from recommender.models.sparse_scores import SparseScores
 from recommender.store.segments import segments_of
 
-_MOST_SEGMENTS = 16  # of one request
-_SHARE_SCALE = 1e5  # so that log(1 + share) is above 0, and yet a logarithm
+_MOST_SEGMENTS = 16  # per request
+_SHARE_SCALE = 1e5  # so that log1p(scale * share) is positive, yet close to a logarithm
 _PRIOR_VOTES = 2.0
-_LONG_RUN_SHARE = 0.1  # beside the trend, so that an item that sold nothing lately has a share too
+_LONG_RUN_SHARE = 0.1  # added to the trend, so that an item with no recent events has a share too
 
 
 class SegmentItems:
-    """The `CandidateSource` of an item's share of all votes now, times its lift in the segments.
+    """A `CandidateSource` that scores an item's current share of votes times its segment lift.
 
     A lift is (votes in the segment + 2) / (votes expected from the segment's size + 2). Segments
-    overlap, as a region and a country do, so n of them count as the root of n.
+    overlap, as a region and a country do, so the sum of n log lifts is divided by sqrt(n).
     """
 
     priors = {"log share": 0.0, "log lift": 0.5}

@@ -1,4 +1,4 @@
-"""A blend in use."""
+"""Serves a blend: gathers candidates, ranks them, and falls back for cold-start users."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -37,20 +37,20 @@ from recommender.models.sources import SourceRetriever, source_reasons
 from recommender.models.sparse_scores import SparseScores, top_of_each
 
 _ONE_USERS_VOTE = 1.0
-_LINKED_VOTES = 5.0  # from which a new item's links tell more than its description
-_FUSED = 100  # items of each list, for `similar`
+_LINKED_VOTES = 5.0  # above this, a new item's links are more informative than its content
+_FUSED = 100  # items that `similar` takes from each list
 _FUSION_OFFSET = 10
 _CONTENT_WEIGHT = 0.3
-_UNTRUSTED_WEIGHT = 0.2  # so its own best item ranks with the 40th of another list
-_NEW_ITEM_VOTE = 1.2  # about what an item gets that two models each put seventh
+_UNTRUSTED_WEIGHT = 0.2  # an untrusted network's top item then ties with rank 41 of another list
+_NEW_ITEM_VOTE = 1.2  # about the vote of an item that two models each rank seventh
 
 
 class BlendRetriever:
     """The `Retriever` of a blend.
 
-    The ranker has learnt only from users who have had items that others have had too. A history of
-    items that nobody else has had is therefore answered by their content, and a user with no
-    history by what is popular in their segments or, failing that, by the network.
+    The ranker was trained only on users who share items with other users. So a history of items
+    that nobody else has interacted with gets items with similar content. A user with no history
+    gets the popular items of their segments or, failing that, the network's list.
     """
 
     uses_history = True
@@ -65,9 +65,10 @@ class BlendRetriever:
         is_trained: np.ndarray,
         trusts_network: bool,
     ) -> None:
-        """`models` are the earlier components, the network first. `is_trained` is bool [items].
+        """Take the earlier components as `models`, network first. `is_trained` is bool [items].
 
-        A network that the blend has left out may have had only its trial, and is not trusted.
+        `trusts_network` is false if the blend has dropped the network, which may then have had only
+        a short trial of training.
         """
         self._all_sources = sources
         self._sources = {name: sources[name] for name in used}
@@ -116,7 +117,10 @@ class BlendRetriever:
         return positions, scores
 
     def search_for(self, user: UserBatch) -> Search:
-        """A later search among a few items only scores them, by what the first has worked out."""
+        """Return a search function that reuses its proposals across calls.
+
+        A later search with at most k allowed items and no exclusions only scores those items.
+        """
         if not self._has_linked_item(user)[0]:
             return partial(self.retrieve, user)
         proposals: list[Proposal] = []
@@ -135,7 +139,7 @@ class BlendRetriever:
         return search
 
     def gives_logits(self, user: UserBatch) -> bool:
-        """The ranker and the network do. The lists by content and by segment do not."""
+        """Return True if the ranker or the network serves the user, not content or segments."""
         if self._has_linked_item(user)[0]:
             return True
         return not any(applies[0] for _, _, applies in self._other_ways(user)[:-1])
@@ -147,7 +151,10 @@ class BlendRetriever:
         return source_reasons(name, self._all_sources.get(name), user, positions)
 
     def _other_ways(self, users: UserBatch) -> list[tuple[str, Retriever, np.ndarray]]:
-        """Each with its name, and bool [users]. A user gets the first that applies to them."""
+        """Return the fallbacks as (name, retriever, bool [users]: whom it applies to).
+
+        A user gets the first one that applies.
+        """
         items = users.history.items
         ways: list[tuple[str, Retriever, np.ndarray]] = []
         if self._content and self.by_content:
@@ -181,7 +188,7 @@ class BlendRetriever:
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems | None:
-        """Reciprocal rank fusion of each model's nearest items and the nearest by content.
+        """Merge each model's nearest items and the nearest by content, by reciprocal rank fusion.
 
         An item that is first in every list scores 1.
         """
@@ -204,7 +211,7 @@ class BlendRetriever:
         votes = [weight * _rank_votes(len(top)) for top, weight in lists]
         if self._content:
             by_content, _ = self._content.neighbours(item, depth, excluded, allowed)
-            # For an item that nobody has had, its description is all there is.
+            # Content weighs more for an untrained item, because little else is known of it.
             weight = _CONTENT_WEIGHT if self._is_trained[item] else 3.0
             lists.append((by_content, weight))
             votes.append(self._content_votes(by_content, weight))
@@ -221,7 +228,10 @@ class BlendRetriever:
         return placer.item_vectors(positions)
 
     def _content_votes(self, nearest: np.ndarray, weight: float) -> np.ndarray:
-        """No model votes for an item that nobody has had, so the nearest few such get more here."""
+        """Return the fusion votes of the nearest items by content.
+
+        The first few untrained items get larger votes, because no model votes for them.
+        """
         votes = np.full(len(nearest), weight)
         new = np.flatnonzero(~self._is_trained[nearest])
         votes[new] = np.maximum(weight, _NEW_ITEM_VOTE / np.arange(1, len(new) + 1))
@@ -229,8 +239,11 @@ class BlendRetriever:
 
 
 def _offers(k: int) -> int:
-    """From each source. A first block has as many as the ranker has learnt from: with more, items
-    of a kind that it has never seen could reach the top."""
+    """Return how many candidates each source proposes for a list of k items.
+
+    Up to k = `FIRST_BLOCK`, it is the number that the ranker was trained with. With more, items
+    unlike any it has seen could reach the top.
+    """
     return max(CANDIDATES, k * CANDIDATES // FIRST_BLOCK)
 
 
@@ -241,10 +254,12 @@ def _rank_votes(count: int) -> np.ndarray:
 def blend_reasons(
     sources: Mapping[str, CandidateSource], ranker: Ranker, user: UserBatch, positions: np.ndarray
 ) -> list[Reason]:
-    """By occlusion: the source whose signals, if they were those of this user's median candidate,
-    would cost the item most. A source that goes by the user's items must have one that leads there.
+    """Return the source that best explains each position, found by occlusion.
 
-    An item that the user has had is put down to that.
+    Each source's signals are replaced in turn by their medians over the user's candidates, and the
+    source whose replacement lowers the score most is chosen. A history-based source qualifies only
+    if one of the user's items leads to the position. An item that the user has interacted with is
+    always attributed to the `OWN` source, if the blend uses it.
     """
     usual = gather_candidates(sources, user, CANDIDATES, Bags.empty(1), None)
     median = np.median(usual.signals, axis=0)

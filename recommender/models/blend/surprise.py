@@ -1,8 +1,9 @@
-"""How much more popular each item was in the validation rows than could have been foreseen.
+"""Measures how much more popular each item was in the validation rows than a forecast predicts.
 
-Those rows are one window, with its own holidays and promotions. A ranker would take the window's
-luck for a law, such as "whatever rose last week goes on rising". So the luck is given to it as an
-offset while it is fitted, and it learns the forecast that has held over several windows.
+Those rows are one time window, with its own holidays and promotions. A ranker would mistake such
+chance effects for a rule, such as "whatever rose last week goes on rising". So the forecast error
+is added to its scores as an offset during fitting, and it learns only the pattern that has held
+over several windows.
 """
 
 from dataclasses import dataclass
@@ -13,15 +14,15 @@ import torch
 from recommender.log.half_lives import HalfLives
 from recommender.log.histories import Histories, SplitPart, last_of_each
 
-_WINDOWS = 6  # each as large as the validation rows, which are the last of them
+_WINDOWS = 6  # each has as many events as the validation rows, which are the last window
 _HORIZON = 3  # in windows
 _LEAST_PAST_SHARE = 0.2
-_PRIOR_VOTES = 30.0  # so that only a popular item can surprise
+_PRIOR_VOTES = 30.0  # smoothing, so that only a popular item can get a large offset
 _L2 = 1e-3
 
 
 def surprises(histories: Histories, half_lives: HalfLives, item_count: int) -> np.ndarray:
-    """Return float32 [items]: the logarithm of the validation rows' votes over their forecast.
+    """Return float32 [items]: log((validation votes + 30) / (forecast votes + 30)).
 
     The forecast is log-linear in the decayed counts. The rows must be split by time.
     """
@@ -50,13 +51,13 @@ def surprises(histories: Histories, half_lives: HalfLives, item_count: int) -> n
 
 @dataclass(frozen=True)
 class _Window:
-    """The items that were known at one moment."""
+    """The items that were known at one cut-off time, with their counts before and after it."""
 
     items: np.ndarray
     log_counts: torch.Tensor
-    """[items, 1 + half-lives], from before it."""
+    """[items, 1 + half-lives]: the logarithms of the decayed counts before the cut-off."""
     votes: torch.Tensor
-    """[items], from after it."""
+    """[items]: the votes after the cut-off."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class _Sample:
 
 
 def _fit_forecast(windows: list[_Window]) -> torch.Tensor:
-    """Return the weights of the counts, by the likelihood of the votes. All windows weigh alike."""
+    """Return the maximum-likelihood weights of the log counts. All windows weigh the same."""
     width = windows[0].log_counts.shape[1]
     weights = torch.full((width,), 1 / width, dtype=torch.float64, requires_grad=True)
     optimizer = torch.optim.LBFGS([weights], max_iter=60, line_search_fn="strong_wolfe")

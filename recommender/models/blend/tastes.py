@@ -3,8 +3,8 @@
     lift = (the user's events with the value + 3 x its share of all events)
            / (the user's events + 3) / its share of all events
 
-`content` links an item to a few dozen others. This reaches every item with the value at once, and
-so places a new item for a user whose history is much older.
+The `content` source links an item to only a few dozen others. This source scores every item with
+the value, so it can match a new item to a user whose history is much older.
 """
 
 from __future__ import annotations
@@ -25,10 +25,10 @@ from recommender.models.sparse_scores import SparseScores
 from recommender.store.version_data import VersionData
 
 _MOST_FEATURES = 4
-_MOST_VALUES = 16  # of one feature of one item
+_MOST_VALUES = 16  # per feature and item
 _PRIOR_EVENTS = 3.0
 _LATEST_EVENTS = 200
-_POOL = 5  # times the items that a source offers
+_POOL = 5  # each pool has this many times the requested number of candidates
 
 
 def taste_features(schema: Schema) -> list[str]:
@@ -38,18 +38,21 @@ def taste_features(schema: Schema) -> list[str]:
 
 @dataclass(frozen=True)
 class ItemValues:
-    """Each item's values of the `taste_features`. One that no stored item has is left out."""
+    """Each item's values of the `taste_features`. A value that no stored item has is left out."""
 
     keys: np.ndarray
     features: np.ndarray
     shares: np.ndarray
-    """These three are [values], by key: its feature's number, and its share of all events."""
+    """Three [values] arrays: the sorted keys, each one's feature index, and its share of events."""
     of_items: Bags
-    """For each item, indexes into those."""
+    """Each item's values, as indexes into `keys`."""
 
     @staticmethod
     def count(data: VersionData, events: np.ndarray) -> ItemValues | None:
-        """`events` is [items]."""
+        """Collect the catalogue's values, or return None if there are no taste features.
+
+        `events` is [items]: each item's number of events.
+        """
         if not taste_features(data.schema):
             return None
         bags, features = _keys_of(data.schema, data.encode_catalogue())
@@ -58,7 +61,10 @@ class ItemValues:
         return ItemValues(keys, features[firsts], shares, bags.with_ids(values.astype(np.int32)))
 
     def with_items(self, data: VersionData, positions: np.ndarray) -> ItemValues:
-        """`positions` have changed, and include every item that `data` has gained."""
+        """Return a copy with the values of the changed items at `positions` read again.
+
+        `positions` must include every item that `data` has gained.
+        """
         assert data.catalogue is not None
         if not len(positions):
             return self
@@ -88,7 +94,7 @@ class ItemValues:
 
 
 def _keys_of(schema: Schema, items: EncodedRows) -> tuple[Bags, np.ndarray]:
-    """Return a bag of keys for each item, and the number of each key's feature."""
+    """Return a bag of keys for each item, and the index of each key's feature."""
     keys = features = Bags.empty(items.size)
     for number, name in enumerate(taste_features(schema)):
         values = items.bags[name].where(items.bags[name].ids != MISSING_KEY).last(_MOST_VALUES)
@@ -98,7 +104,7 @@ def _keys_of(schema: Schema, items: EncodedRows) -> tuple[Bags, np.ndarray]:
 
 
 class TasteItems:
-    """The `CandidateSource` of what suits a user best among the newest and the trending items."""
+    """The `CandidateSource` of the newest and trending items that best match a user's tastes."""
 
     def __init__(self, schema: Schema, values: ItemValues, pools: list[PopularityOrder]) -> None:
         self._values = values

@@ -1,1 +1,1 @@
-"""Item-to-item weights in closed form: EASE, and a ridge from recent items to the next."""
+"""Closed-form item-to-item models: EASE, and ridge regression from recent items to the next."""

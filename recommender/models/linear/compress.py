@@ -1,4 +1,4 @@
-"""Prunes and quantizes a matrix of item-to-item weights: from 8 bytes a weight to 3 or 5."""
+"""Prunes and quantizes an item-to-item matrix. Quantizing cuts 8 bytes per weight to 3 or 5."""
 
 import numpy as np
 
@@ -10,9 +10,10 @@ _LARGEST_CODE = 127
 
 
 def saliencies(matrix: ItemMatrix, counts: np.ndarray, least_an_item: int) -> np.ndarray:
-    """Return for each weight the squared error that its loss would add: w^2 x its item's events.
+    """Return the squared error that dropping each weight w would add: w^2 x its item's events.
 
-    An item's few highest positive ones are infinite, so that a rare item still has neighbours.
+    Each item's `least_an_item` highest positive weights get infinity, so that a rare item still has
+    neighbours.
     """
     rows = Bags(matrix.targets, matrix.offsets)
     owners, squares = rows.owners, np.square(matrix.weights)
@@ -25,7 +26,7 @@ def saliencies(matrix: ItemMatrix, counts: np.ndarray, least_an_item: int) -> np
 
 
 def pruned(matrix: ItemMatrix, saliency: np.ndarray, share: float) -> ItemMatrix:
-    """Keep that share of the weights, and any others of infinite saliency."""
+    """Keep the most salient `share` of the weights, and all those of infinite saliency."""
     dropped = min(int((1 - share) * len(saliency)), len(saliency) - 1)
     if dropped <= 0:
         return matrix

@@ -1,8 +1,9 @@
-"""The sums X'X and X'Y that `solver.py` needs, reduced from blocks of users.
+"""Computes the sums X'X and X'Y that `solver.py` needs, from blocks of users.
 
-A first stage takes the users, and sums the dense products among the head. If there are more items
-than that, it also saves X' and Y by block. A second stage takes ranges of items, and finds the
-largest entries in their rows of X'Y from those files. No task holds more than a part of the log.
+The head is the most frequent items. The first stage splits the users among tasks, and sums the
+dense products among the head. If there are items outside the head, it also saves X' and Y for each
+block. The second stage splits the items into ranges, and finds from those files the largest entries
+in their rows of X'Y. No task holds more than a part of the log.
 """
 
 import shutil
@@ -28,9 +29,9 @@ from recommender.tasks import MOST_TASKS, in_shares
 
 DENSE_ITEMS = 4096
 _LONG_LOG = 2_000_000  # events
-_LONGEST_SET = 1000  # of a user's latest items; the work is the square of it
+_LONGEST_SET = 1000  # latest items read per user; the work is quadratic in this
 _DENSE_USERS = 4096
-_DENSE_ADVANTAGE = 1000  # terms of a dense product that take as long as one of a sparse one
+_DENSE_ADVANTAGE = 1000  # a term of a sparse product takes as long as this many dense ones
 _LAGS = 16
 _LAG_POWER = 0.8
 _TERMS_A_TASK = 1 << 25
@@ -41,18 +42,22 @@ class NormalEquations:
     """The sums that a solve needs. They do not depend on `l2`."""
 
     head: np.ndarray
-    """[H]: positions, by falling count."""
+    """[H]: the positions of the most frequent items, by descending count."""
     head_gram: np.ndarray
     """[H, H]: X'X."""
     head_cross: np.ndarray | None
-    """[H, H]: X'Y. None for sets, where it is the same."""
+    """[H, H]: X'Y. None for sets, where it equals X'X."""
     diagonal: np.ndarray
-    """[items]: that of X'X."""
+    """[items]: the diagonal of X'X."""
     cross: sparse.csr_array
-    """[items, items]: the largest of each row of X'Y. It is empty if the head is all."""
+    """[items, items]: the largest entries in each row of X'Y. Empty if the head has all items."""
 
     def with_head(self, size: int) -> "NormalEquations":
-        """Return them for the most frequent items alone, if they have no other part to match."""
+        """Return the equations of the `size` most frequent items, for a quicker solve.
+
+        If there are items outside the head, return the equations unchanged: `cross` must match the
+        head.
+        """
         if self.cross.nnz:
             return self
         head_cross = None if self.head_cross is None else self.head_cross[:size, :size]
@@ -93,7 +98,10 @@ class SavedEquations:
 def sum_equations(
     inputs: FitInputs, matrix: str, activity_power: float, neighbours: int
 ) -> SavedEquations:
-    """For sets, a user's row is weighed by their number of items to the -`activity_power`."""
+    """Sum the normal equations of one matrix in tasks, and return the files that hold them.
+
+    For sets, a user's row has the weight (number of items)^-`activity_power`.
+    """
     counts = inputs.log.counts.rows[0]
     head = np.argsort(-counts, kind="stable")[: _head_size(counts)]
     folder = Path(tempfile.mkdtemp(dir=inputs.scratch))
@@ -116,7 +124,11 @@ def sum_equations(
 
 
 def _head_size(counts: np.ndarray) -> int:
-    """A solve costs the cube of it. In a short log, the items past half of it seldom overlap."""
+    """Return how many of the most frequent items are solved exactly.
+
+    The cost is cubic in this size. A log of under 2 million events with over `DENSE_ITEMS` items
+    gets half as many, because its rarer items seldom co-occur.
+    """
     items = int(np.count_nonzero(counts))
     if items <= DENSE_ITEMS:
         return items
@@ -137,7 +149,7 @@ def _add_up(
         "gram": np.zeros((len(head), len(head)), np.float32),
         "diagonal": np.zeros(item_count),
         "terms": np.zeros(item_count),  # the additions that each item's row of X'Y takes
-        "entries": np.zeros(2),  # how many X has, and the sum of the weights of their rows
+        "entries": np.zeros(2),  # the nonzeros of X: their count, and their sum of row weights
     }
     if matrix == SEQUENCES:
         sums["cross"] = np.zeros_like(sums["gram"])

@@ -21,7 +21,7 @@ from recommender.models.protocols import LiveUpdate, ServedComponent, ServingWor
 from recommender.models.sources import PopularityOrder
 from recommender.store.version_data import VersionData
 
-# Unless the job says otherwise, an item has as many weights as keep a matrix near this size.
+# By default, the number of weights per item is chosen to keep a matrix near this size.
 _USUAL_WEIGHTS = 2_000_000
 _NEIGHBOURS = (50, 500)
 _WORK_A_WEIGHT = 50  # a scattered addition costs as much as this many dense multiplications
@@ -31,9 +31,9 @@ class LinearOptions(Section):
     """The `model` keys of linear."""
 
     l2: Annotated[float, Field(ge=1e-3, le=1e9)] | None = None
-    """The ridge penalty. Chosen on the validation rows unless given."""
+    """The ridge penalty. By default it is chosen on the validation rows."""
     neighbours: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """How many weights an item keeps: 500 in a small catalogue, down to 50 in a large one."""
+    """The most weights per item. The default is 2,000,000 / items, but from 50 to 500."""
 
 
 class LinearFamily(ClosedFormFamily[LinearOptions]):
@@ -69,7 +69,10 @@ class LinearFamily(ClosedFormFamily[LinearOptions]):
     def follow(
         self, served: ServedComponent, update: LiveUpdate, earlier: Mapping[str, ServedComponent]
     ) -> ServedComponent:
-        """A new item has no weights. It can only be among the popular ones that fill a list."""
+        """Extend the model to new items. They have no weights, so they appear only as padding.
+
+        A list that is too short is padded with popular items, by counts that include live events.
+        """
         catalogue = update.data.catalogue
         assert catalogue is not None and isinstance(served.retriever, LinearRetriever)
         old = served.retriever.weights

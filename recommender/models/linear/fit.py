@@ -1,4 +1,4 @@
-"""Fits the linear model, and makes its choices on the validation rows."""
+"""Fits the linear model, and tunes its settings on the validation rows."""
 
 import tempfile
 from collections.abc import Callable, Iterable
@@ -23,15 +23,17 @@ from recommender.models.linear.serving import (
 from recommender.models.sources import ItemMatrix, PopularityOrder
 from recommender.models.sparse_rows import as_item_matrix
 
-# The search starts at these times the root of the head's mean count, and goes by this factor.
+# The search for `l2` starts at this value times sqrt(mean count of the head items), and each step
+# multiplies or divides it by `_L2_FACTOR`.
 _FIRST_L2 = {SETS: 25.0, SEQUENCES: 12.0}
 _L2_FACTOR = 2.5
 _MOST_L2_STEPS = 4
 _ACTIVITY_POWER = 0.5
-_SEQUENCE_HALF_LIVES = (1.5, 0.4, 6.0)  # in events; the first serves until validation has chosen
+_SEQUENCE_HALF_LIVES = (1.5, 0.4, 6.0)  # in events; the first is used while tuning
 _SET_HALF_LIFE = 10.0
-_SEARCHED_HEAD = 1536  # the penalty that is best for so many items is best for all
-_LEAST_NEIGHBOURS = {SETS: 10, SEQUENCES: 3}  # that pruning leaves an item. `similar` reads sets.
+_SEARCHED_HEAD = 1536  # head items in the search for `l2`; its result holds for a larger head too
+# The fewest weights that pruning leaves per item. Sets keep more because `similar` reads them.
+_LEAST_NEIGHBOURS = {SETS: 10, SEQUENCES: 3}
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,11 @@ class _Solution:
 
 
 class LinearFitter:
-    """Without validation rows, the first guesses stand. Each matrix is solved by a task."""
+    """Solves each matrix in a task of its own. Without validation rows, it uses the defaults."""
 
     def __init__(self, inputs: FitInputs, l2: float | None, neighbours: int) -> None:
-        # In a blend, repeats have a source of their own. Tuned on them, this one would memorise.
+        # In a blend, another source handles repeats, so this one is tuned on new items only. Tuning
+        # on repeats would reward memorising.
         self._is_in_blend = bool(inputs.earlier())
         self._inputs = replace(inputs, earlier=dict, replays=tuple)
         self._given_l2 = l2
@@ -104,7 +107,10 @@ class LinearFitter:
         return self._saved(LinearChoices(l2={name: choices.l2[name]}, queries=[]), matrix)
 
     def _search(self, rivals: tuple[str, dict[float, SavedEquations]]) -> tuple[Path, list[float]]:
-        """Choose one matrix's `l2`, activity power and size. Also return its queries' quality."""
+        """Tune one matrix's `l2`, activity power and pruning, and save the matrix.
+
+        Return its folder, and the validation metric of each of its queries.
+        """
         name, by_power = rivals
         first, *_ = queries = [query for query in self._queries if query.matrix == name]
         loaded = {power: saved.load() for power, saved in by_power.items()}
@@ -136,7 +142,7 @@ class LinearFitter:
         return self._saved(choices, matrix), [self._quality(query, matrix) for query in queries]
 
     def _compressor(self, name: str, whole: ItemMatrix) -> Callable[[float], ItemMatrix]:
-        """Return what makes the matrix as it is served, given the share of weights to keep."""
+        """Return a function from the share of weights to keep to the matrix as it is served."""
         saliency = compress.saliencies(whole, self._counts, _LEAST_NEIGHBOURS[name])
 
         def compressed(share: float) -> ItemMatrix:
@@ -165,7 +171,7 @@ def _matrices(parts: Iterable[LinearWeights]) -> dict[str, ItemMatrix]:
 
 
 def _climb(first_l2: float, attempt: Callable[[float], _Solution]) -> _Solution:
-    """Hill climbing on the logarithm of `l2`: upwards, or if that gains nothing, downwards."""
+    """Search for `l2` by hill climbing on a log scale: upwards, or else downwards."""
     best = attempt(first_l2)
     for factor in (_L2_FACTOR, 1 / _L2_FACTOR):
         for _ in range(_MOST_L2_STEPS):

@@ -1,4 +1,4 @@
-"""A linear model in use: a user's items, weighted, times a matrix of item-to-item weights."""
+"""Serves a linear model: scores are a user's weighted items times an item-to-item matrix."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _HALF_LIVES_READ = 6  # an event that is further back has under 2% of its weight
 
 
 class Query(BaseModel):
-    """One way to weigh a user's items against one matrix. With no half-life, all count alike."""
+    """A matrix, and the decay of the user's items. Without a half-life, nothing decays."""
 
     matrix: str
     half_life_events: float | None = None
@@ -54,15 +54,15 @@ class Query(BaseModel):
 
 
 class LinearChoices(BaseModel):
-    """What validation has chosen. It is stored with the weights."""
+    """The settings that were tuned on the validation rows. They are stored with the weights."""
 
     l2: dict[str, float]
-    """By matrix."""
+    """The ridge penalty of each matrix."""
     activity_power: float = 0.0
     kept: dict[str, float] = {}
-    """By matrix, the share of its weights that pruning has left."""
+    """The share of each matrix's weights that pruning has kept."""
     queries: list[Query]
-    """The first is the model's own score. A blend reads them all."""
+    """The queries, best first. The first gives the model's own score. A blend uses them all."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,11 @@ class LinearWeights:
 
 
 class LinearSource:
-    """The `CandidateSource`. A query gives its score, that over the highest, and its logarithm."""
+    """The linear model's `CandidateSource`.
+
+    Each query gives three signals: its score, relative = score / the user's highest score, and
+    arcsinh(20 * relative).
+    """
 
     def __init__(self, matrices: dict[str, ItemMatrix], queries: list[Query]) -> None:
         self._matrices = matrices
@@ -110,7 +114,7 @@ class LinearSource:
             users.once((self, name), partial(self.scores, name, events)) for name in self._queries
         ]
         candidates = []
-        wanted = count  # of the model's own query, and half as many of each other one
+        wanted = count  # for the model's own query; every other query gets half as many
         for of_matrix, rows in zip(self._queries.values(), scores, strict=True):
             counts = [wanted] + [count // 2 + 1] * (len(of_matrix) - 1)
             candidates.append(rows.best(counts, excluded, allowed))
@@ -119,7 +123,11 @@ class LinearSource:
         return Proposal(np.hstack(candidates), signals, partial(self._behind, events))
 
     def _behind(self, events: Events, positions: np.ndarray) -> np.ndarray:
-        """By the first query of each matrix. Its largest term counts as 1, to make them alike."""
+        """Return for each position the history item that contributes most to it, or -1.
+
+        It uses the first query of each matrix. Each matrix's terms are divided by their maximum, to
+        make the matrices comparable.
+        """
         parts = []
         for name, (query, *_) in self._queries.items():
             items = events.items.ids[-query.events_read :]
@@ -129,11 +137,11 @@ class LinearSource:
         return strongest_links(positions, *map(np.concatenate, zip(*parts, strict=True)))
 
     def scores(self, name: str, events: Events) -> SparseScores:
-        """Return a row for each query of one matrix."""
+        """Return one row of scores for each query of the named matrix."""
         queries, matrix = self._queries[name], self._matrices[name]
         events = events.last(max(query.events_read for query in queries))
         items, weights = events.items, [query.weights(events) for query in queries]
-        if name == SETS:  # as in fitting, repeats count for less and less
+        if name == SETS:  # as in fitting, an item's total weight w becomes log2(1 + w)
             sums = SparseScores.of_terms(len(matrix.offsets) - 1, items, weights)
             items = sums.positions
             weights = list(np.log2(1 + sums.scores[:, : len(items.ids)]))
@@ -149,7 +157,7 @@ class LinearSource:
 
 
 class LinearRetriever(SourceRetriever):
-    """The `Retriever`. Where the weights reach too few items, popular ones follow them."""
+    """The linear model's `Retriever`. A list that is too short is padded with popular items."""
 
     def __init__(self, weights: LinearWeights, popular: PopularityOrder) -> None:
         self.weights = weights
@@ -170,7 +178,7 @@ class LinearRetriever(SourceRetriever):
     def similar(
         self, item: int, k: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems | None:
-        """By the weights of sets, which have no direction in time."""
+        """Return the item's neighbours in the sets matrix, which ignores the order of events."""
         matrix = self.weights.matrices[SETS]
         if not matrix.has_row(np.array([item]))[0]:
             return None
@@ -178,7 +186,10 @@ class LinearRetriever(SourceRetriever):
         return self._popular.padded(top, excluded, allowed)
 
     def item_vectors(self, positions: np.ndarray) -> np.ndarray:
-        """A count sketch of each item's positive weights, with its largest also on itself."""
+        """Return a unit-length count sketch of each item's positive weights, [positions, 512].
+
+        Each item also gets a weight to itself, equal to its largest weight.
+        """
         rows = self.weights.matrices[SETS].rows(positions)
         weights = rows.weights_or_ones.clip(0)
         own_weights = np.full(len(positions), 1e-9)

@@ -7,8 +7,8 @@ With examples in rows, inputs X and targets Y, the weights are B = (X'X + l2 I)^
                 weighing most, as in SLIST (arXiv 2103.16104).
 
 The solve is blockwise. Among the head, up to `DENSE_ITEMS` frequent items, it is exact. There
-the inputs overlap most, and must share the credit for a target. For every other pair X'X is taken
-to be diagonal, which is nearly so for rare items, and the result is scaled to match the head's.
+the inputs are most correlated. For every other pair X'X is treated as diagonal, which is nearly
+true for rare items, and the result is scaled to match the head's exact weights.
 """
 
 import numpy as np
@@ -19,7 +19,7 @@ from embeddings.tensorfile import chunks
 from recommender.models.linear.equations import NormalEquations
 from recommender.models.sparse_rows import rows_of, thinned, thinned_dense
 
-_LEAST_WEIGHT = 0.005  # of a row's largest
+_LEAST_WEIGHT = 0.005  # weights below this share of their row's largest are dropped
 
 
 def solve(equations: NormalEquations, l2: float, neighbours: int) -> sparse.csr_array:
@@ -53,7 +53,7 @@ def solve(equations: NormalEquations, l2: float, neighbours: int) -> sparse.csr_
 def _over_all_items(
     among_head: sparse.csr_array, head: np.ndarray, place_in_head: np.ndarray
 ) -> sparse.csr_array:
-    """From [H, H] to [items, items]."""
+    """Expand a matrix over the head, [H, H], to [items, items]."""
     in_head = place_in_head >= 0
     rows = among_head[place_in_head[in_head]]
     lengths = np.zeros(len(in_head), np.int64)
@@ -65,7 +65,7 @@ def _over_all_items(
 
 def _solve_head(equations: NormalEquations, l2: float) -> np.ndarray:
     gram = equations.head_gram.copy()
-    # A ridge this small beside the counts would be lost to rounding in float32.
+    # A penalty below 0.1% of the diagonal would be lost to rounding in float32.
     gram[np.diag_indices_from(gram)] += np.maximum(l2, 1e-3 * gram.diagonal())
     inverse: np.ndarray = linalg.inv(gram, overwrite_a=True, check_finite=False, assume_a="pos")
     if equations.head_cross is not None:
@@ -78,9 +78,10 @@ def _solve_head(equations: NormalEquations, l2: float) -> np.ndarray:
 def _scales(
     head_rows: np.ndarray, approximate: np.ndarray, exact: np.ndarray, head_size: int
 ) -> np.ndarray:
-    """float32 [H + 1]: by least squares, what takes each row's approximate weights to the exact.
+    """Return float32 [H + 1]: each row's least-squares factor from approximate to exact weights.
 
-    The last is for the rows outside the head. They are most like its rarest quarter.
+    The last factor is for all rows outside the head. It is fitted on the rarest quarter of the
+    head, which they resemble most.
     """
     products = np.bincount(head_rows, approximate * exact, head_size)
     squares = np.bincount(head_rows, approximate**2, head_size)
