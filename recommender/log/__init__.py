@@ -1,1 +1,1 @@
-"""The event log: stored, live and request events, read as of a time."""
+"""The event log: stored events, live events and those in a request, as of a given time."""

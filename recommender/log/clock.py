@@ -1,4 +1,4 @@
-"""What time it is for a version that has live events, and how much each item has had lately."""
+"""The current time of a version that has live events, and the live events' decayed counts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ _SLOWEST_PACE = 4  # times the usual gap between two events
 
 @dataclass(frozen=True)
 class LogClock:
-    """The newest event stands for now, but a gap in the record does not age the stored ones.
+    """Gives the ages of events, measured from the newest event and ignoring gaps in the record.
 
-    A model may be trained on last year's export, and get one event today. Taken at its word, that
-    event would be all that is popular, and every customer would have been away for a year. So the
-    stored events age no faster than the live ones bear out.
+    A model may be trained on last year's export, and get one event today. With true ages, that
+    event alone would decide what is popular, and every customer would seem inactive for a year. So
+    each newer live event ages the stored ones by at most 4 times the usual gap between events.
     """
 
     stored: Histories
@@ -28,11 +28,14 @@ class LogClock:
     """The last `SplitPart` of the stored events that is read."""
     newest: float
     elapsed: float
-    """The age of the newest stored event. Both are in seconds."""
+    """The age of the newest stored event. This and the timestamp `newest` are in seconds."""
     liveness: float
-    """From 0 to 1, how surely the site sends its events: n / (n + 30) after n newer votes."""
+    """The confidence, from 0 to 1, that the site is sending its events.
+
+    It is n / (n + 30), where n counts the live votes that are newer than all stored events.
+    """
     delay: float
-    """The seconds from the newest live event's time to its arrival."""
+    """The seconds from the newest live event's timestamp to its arrival."""
 
     def ages(self, times: np.ndarray) -> np.ndarray:
         without_gap = self.elapsed + self.stored.ages(times, self.last)
@@ -40,7 +43,7 @@ class LogClock:
 
 
 class LiveCounts:
-    """What live events add to each item's votes, and the clock that they drive."""
+    """The decayed votes that live events add to each item, and the `LogClock` that they advance."""
 
     def __init__(
         self, histories: Histories, last: int, has_clock: bool, half_lives: Sequence[float]
@@ -52,25 +55,25 @@ class LiveCounts:
         self._stored_newest = histories.newest(last) if has_clock else 0.0
         self._usual_gap = _usual_gap(histories, last) if has_clock else 0.0
         self.touched: list[np.ndarray] = []
-        """The positions that have been counted since its reader last emptied this."""
+        """The positions of the items with new events since the caller last cleared this list."""
         self.reset()
 
     def reset(self) -> None:
         self.counts = RunningCounts.zeros(self._half_lives)
-        """As of the newest event."""
+        """The counts, decayed to the time of the newest event."""
         self.newest = self._stored_newest
         self._later_events = 0
         self._later_votes = 0
         self._delay = 0.0
 
     def advance(self, events: EventArrays, sign: int = 1) -> None:
-        """Move the clock on for these events, or with a `sign` of -1 take them off it."""
+        """Advance the clock for these events. With `sign` -1, remove them from its event totals."""
         newest = float(events.times.max(initial=self.newest))
         self.counts = self.counts.aged(newest - self.newest)
         self.newest = newest
         if self.is_newest_among(events):
             self._delay = events.serials.max() / SERIALS_A_SECOND - newest
-        # One visitor's repeated hits do not show that time has passed for the shop.
+        # Skip repeats: one visitor's repeated hits are no evidence that time has passed.
         is_repeat = (events.withdrawn_strengths > 0) & (
             events.withdrawn_times > self._stored_newest
         )
@@ -81,7 +84,10 @@ class LiveCounts:
     def add(
         self, item_count: int, positions: np.ndarray, events: EventArrays, sign: int = 1
     ) -> None:
-        """Count events that `advance` has had. Position -1 and items only seen add nothing."""
+        """Add events to the counts, or with `sign` -1 subtract them. Call `advance` first.
+
+        Unknown items (position -1) and events that are not positive add nothing.
+        """
         is_counted = (positions >= 0) & (events.strengths > 0)
         events = events.take(is_counted)
         self.counts = self.counts.with_events(
@@ -90,7 +96,8 @@ class LiveCounts:
             sign * np.append(events.strengths, -events.withdrawn_strengths),
             item_count,
         )
-        self.touched.append(positions[positions >= 0])  # an impression too can date an item
+        # An impression can also set an item's first-seen time.
+        self.touched.append(positions[positions >= 0])
 
     def is_newest_among(self, events: EventArrays) -> bool:
         return bool((events.times >= self.newest).any())
@@ -106,7 +113,7 @@ class LiveCounts:
 
 
 def _usual_gap(histories: Histories, last: int) -> float:
-    """Seconds between two of the stored entries, lately."""
+    """Return the mean seconds between consecutive entries in the newest quarter of the log."""
     assert histories.times is not None
     ages = histories.ages(histories.times[histories.sample_of_entries(last)], last)
     if not ages.any():

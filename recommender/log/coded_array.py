@@ -11,7 +11,7 @@ _MOST_VALUES = 1 << 16
 
 @dataclass(frozen=True, slots=True)
 class CodedArray:
-    """Reads like the array `values[codes]`, but decodes only what is indexed."""
+    """An array that is indexed like `values[codes]`, but decodes only the indexed elements."""
 
     codes: np.ndarray
     values: np.ndarray
@@ -40,7 +40,7 @@ def read_column(tensors: Mapping[str, np.ndarray], name: str) -> Column | None:
 
 
 class Dictionary:
-    """Collects the distinct values of a column, a block at a time, until they are too many."""
+    """Collects a column's distinct values, a block at a time. It stops once it has over 65,536."""
 
     def __init__(self, dtype: type[np.generic]) -> None:
         self.values = np.empty(0, dtype)
@@ -50,7 +50,10 @@ class Dictionary:
             self.values = np.union1d(self.values, block.astype(self.values.dtype))
 
     def code_type(self, entries: int) -> type[np.generic] | None:
-        """Return the type of the codes, or None if coding so many entries saves no space."""
+        """Return the dtype of the codes, or None if a column of this length should not be coded.
+
+        That is the case if it has too many distinct values, or if coding would save no space.
+        """
         dtype = np.uint8 if len(self.values) <= 1 << 8 else np.uint16
         saved = entries * (self.values.itemsize - np.dtype(dtype).itemsize)
         return dtype if len(self.values) <= _MOST_VALUES and saved > self.values.nbytes else None

@@ -1,4 +1,4 @@
-"""How much each item has been had: of all time, and lately."""
+"""Each item's interaction counts: over all time, and with exponential decay."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,13 +13,13 @@ _TRACE = 1e-12
 
 
 def decays(half_lives: Sequence[float], seconds: np.ndarray | float) -> np.ndarray:
-    """Return [1 + half-lives, seconds]: what is left of an event after so long."""
+    """Return [1 + half-lives, seconds]: the factors 2^(-seconds / half-life), after a row of 1."""
     return np.asarray(np.exp2(-seconds / np.array([np.inf, *half_lives])[:, None]))
 
 
 @dataclass(frozen=True)
 class DecayedCounts:
-    """Exponentially decayed counts as of one moment. Those of stored and live events add up."""
+    """Exponentially decayed counts at one time. Counts of stored and live events can be added."""
 
     half_lives: Sequence[float]
     """In seconds."""
@@ -40,13 +40,16 @@ class DecayedCounts:
     def with_events(
         self, items: np.ndarray, ages: np.ndarray, weights: np.ndarray
     ) -> "DecayedCounts":
-        """`weights` is [events], or has a row for each row of counts."""
+        """Return the counts plus these events.
+
+        `weights` is [events], or [1 + half-lives, events] to weight each row of counts differently.
+        """
         terms = weights * decays(self.half_lives, ages)
         rows = np.array([np.bincount(items, row, self.item_count) for row in terms], float)
         return self + replace(self, rows=rows)
 
     def __add__(self, other: "DecayedCounts") -> "DecayedCounts":
-        """Either may have more items, as a catalogue grows."""
+        """Return the sum. The two may have different item counts, because a catalogue grows."""
         fewer, more = sorted((self.rows, other.rows), key=lambda rows: rows.shape[1])
         rows = more.astype(np.float64)
         rows[:, : fewer.shape[1]] += fewer
@@ -55,12 +58,13 @@ class DecayedCounts:
 
 @dataclass(frozen=True)
 class RunningCounts:
-    """`DecayedCounts` that take a batch of events in time that does not grow with the catalogue.
+    """Decayed counts for which adding a batch of events costs the same at any catalogue size.
 
-    It is forward decay (Cormode and others, 2009): time passing only changes a scale for each row,
-    and an event is added divided by that scale. All states share `_sums`, which is changed in
-    place, so an earlier state may come to include later events. They count at most twice there,
-    because the sums are copied and rescaled as soon as a scale has halved.
+    They use forward decay (Cormode and others, 2009): the passing of time only changes one scale
+    per row, and an event's weight is divided by that scale when it is added. All states share
+    `_sums`, which is changed in place, so an earlier state may come to include later events. Those
+    have at most twice their weight there, because the sums are copied and rescaled as soon as a
+    scale has halved.
     """
 
     half_lives: Sequence[float]
@@ -69,7 +73,7 @@ class RunningCounts:
     """[1 + half-lives, at least item_count]"""
     _totals: np.ndarray
     _scales: np.ndarray
-    """[1 + half-lives] each."""
+    """`_totals` and `_scales` are both [1 + half-lives]."""
 
     @staticmethod
     def zeros(half_lives: Sequence[float]) -> "RunningCounts":
@@ -95,7 +99,10 @@ class RunningCounts:
     def with_events(
         self, items: np.ndarray, ages: np.ndarray, weights: np.ndarray, item_count: int
     ) -> "RunningCounts":
-        """Negative weights take earlier events off, and leave no trace of rounding."""
+        """Return the counts plus these events. A negative weight cancels an earlier event.
+
+        A count that ends up within 1e-12 of zero is set to zero, to remove rounding error.
+        """
         sums, scales = with_room(self._sums, item_count), self._scales[:, None]
         terms = weights * decays(self.half_lives, ages) / scales
         touched, places = np.unique(items, return_inverse=True)
@@ -106,7 +113,7 @@ class RunningCounts:
 
 
 def with_room(values: np.ndarray, item_count: int, filler: float = 0.0) -> np.ndarray:
-    """Return an array whose last axis holds so many items: the same one, unless it must grow."""
+    """Return `values`, padded with spare capacity if its last axis is shorter than `item_count`."""
     missing = item_count - values.shape[-1]
     if missing <= 0:
         return values

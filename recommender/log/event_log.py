@@ -1,4 +1,4 @@
-"""A version's events, stored and live, and all that models and reports read of them."""
+"""A version's stored and live events, and the histories and counts that are derived from them."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ Total = TypeVar("Total")
 
 
 class Items(Protocol):
-    """The catalogue, whose positions name the items."""
+    """The part of the catalogue that the log needs: each item's key, and its position by key."""
 
     keys: np.ndarray
 
@@ -68,10 +68,10 @@ class _Entries(NamedTuple):
 
 @dataclass(frozen=True)
 class EventLog:
-    """The log as of its newest event. It never changes: more live events make a new one.
+    """An immutable view of the log as of its newest event. New live events make a new view.
 
     Training, evaluation and serving all read it through the same methods, so that what is measured
-    is what is served. Without a clock, every live event comes after the stored ones.
+    is what is served. In a log without timestamps, every live event comes after the stored ones.
     """
 
     settings: EventSettings
@@ -79,16 +79,19 @@ class EventLog:
     items: Items
     live: LiveEvents = field(default_factory=LiveEvents)
     clock: LogClock | None = None
-    """Set where there may be live events, if the log has a clock."""
+    """Set only if the log has timestamps and may receive live events."""
     forgotten: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     """The sorted keys of the users whose stored events must not be read."""
     last: int = SplitPart.TEST
-    """Stored events of later parts are left out."""
+    """The last `SplitPart` to read. Stored events of later parts are left out."""
     tasks: Tasks = HERE
-    """Where a pass over all events runs."""
+    """Runs the tasks of a pass over all events."""
 
     def up_to(self, last: int) -> EventLog:
-        """Return the log without the stored parts after `last`. Its counts are made only once."""
+        """Return the log without the stored parts after `last`.
+
+        The view is cached, so that its counts are computed only once.
+        """
         if last == self.last:
             return self
         return self._views.setdefault(last, replace(self, last=last))
@@ -97,16 +100,19 @@ class EventLog:
     def _views(self) -> dict[int, EventLog]:
         return {}
 
-    # Time. These need a clock.
+    # Time. These methods need a log with timestamps.
 
     @property
     def now(self) -> float:
-        """The newest event stands for now."""
+        """The timestamp of the newest event, which is treated as the current time."""
         return self.clock.newest if self.clock else self.stored.newest(self.last)
 
     @property
     def wall_time(self) -> float:
-        """The server's time or, while an old log is being sent as live events, that log's."""
+        """The server's time, minus the arrival delay if live events arrive over 30 days late.
+
+        Such a delay means that an old log is being replayed as live events.
+        """
         delay = self.clock.delay if self.clock else 0.0
         return time.time() - (delay if delay > _REPLAYED_DELAY else 0)
 
@@ -120,7 +126,7 @@ class EventLog:
 
     @cached_property
     def half_lives(self) -> HalfLives:
-        """Those that suit the stored events. A blend keeps the ones that it was fitted with."""
+        """The half-lives that suit the stored events. A blend keeps those it was fitted with."""
         stored = self.stored
         if not self.settings.has_clock or stored.times is None:
             return HalfLives()
@@ -133,7 +139,7 @@ class EventLog:
     # Histories.
 
     def stored_users(self, keys: np.ndarray) -> np.ndarray:
-        """Return each user's number in `stored`, or -1."""
+        """Return each user's index in `stored`, or -1 if the user is unknown or forgotten."""
         users = self.stored.find(keys)
         return np.where(is_among(keys, self.forgotten), -1, users) if len(self.forgotten) else users
 
@@ -186,7 +192,7 @@ class EventLog:
         )
 
     def _merged(self, stored: _Entries, live_owners: np.ndarray, live: EventArrays) -> _Entries:
-        """Return the entries of both, by owner and time. Ties keep the log's order."""
+        """Merge stored and live entries, sorted by user and time. Ties keep the log's order."""
         added = _Entries(
             live_owners,
             self.items.find(live.items),
@@ -200,7 +206,8 @@ class EventLog:
         order = np.lexsort((both.times, both.owners))
         order = order[both.items[order] >= 0]
         if not self.settings.keeps_repeats:
-            # An item keeps its strongest event, a refund after that, and its impressions.
+            # For each user and item, keep the strongest event, the last event if it is negative
+            # (such as a refund), and all impressions.
             strengths = both.strengths[order]
             is_kept = self.settings.are_impressions(both.types[order], strengths != SEEN_ONLY)
             others = np.flatnonzero(~is_kept)
@@ -220,7 +227,7 @@ class EventLog:
         return Events(items, self.ages(times) if self.settings.has_clock else None)
 
     def followed_by(self, events: Events, just_had: Bags) -> Events:
-        """Return some users' events, and after them the positions that a request brings now."""
+        """Return `events` with the items of a request's history, `just_had`, appended at age 0."""
         if len(just_had.ids) and not self.settings.keeps_repeats:
             pairs = just_had.owners << 32 | just_had.ids
             is_first = np.isin(np.arange(len(pairs)), np.unique(pairs, return_index=True)[1])
@@ -241,7 +248,7 @@ class EventLog:
         return Events(Bags(items.ids, items.offsets, weights), ages, types)
 
     def user_blocks(self) -> list[np.ndarray]:
-        """Return the keys of all users, in blocks that have a bounded number of stored events."""
+        """Return the keys of all users, in blocks with a bounded number of stored events."""
         blocks = [
             self.stored.users[users[0] : users[-1] + 1] for users in self.stored.user_blocks()
         ]
@@ -250,7 +257,7 @@ class EventLog:
         return [*blocks, newcomers] if len(newcomers) else blocks
 
     def all_events(self) -> Iterator[Events]:
-        """Yield the positive events of each of `user_blocks`."""
+        """Yield the positive events of all users, one block of `user_blocks` at a time."""
         return (self.histories(keys).events for keys in self.user_blocks())
 
     def contains(self, events: EventKeys, is_stamped: np.ndarray | bool = False) -> np.ndarray:
@@ -273,7 +280,7 @@ class EventLog:
             is_stored[rows] = found >= 0
         return is_stored
 
-    # A ranking model's view of a history.
+    # Histories as input to a ranking model.
 
     def with_events_before(
         self,
@@ -284,10 +291,11 @@ class EventLog:
         just_had: np.ndarray | None = None,
         as_live: bool = False,
     ) -> HistoryRows:
-        """Give each row its user's events before its time. NaN is now, after all that is known.
+        """Return the rows, each with its user's last `length` events before the row's time.
 
-        `just_had` has item keys, oldest first, which every row's user has had since. With
-        `as_live`, stored entries stand in for live events, as an evaluation needs.
+        A time of NaN means now, after all known events. `just_had` holds the item keys of a
+        request's history, oldest first, which are added as the newest events of every row. With
+        `as_live`, stored entries are treated as live events, which evaluation needs.
         """
         if (user_keys == user_keys[0]).all() and len(np.unique(times)) == 1:
             user_keys = user_keys[:1]
@@ -326,13 +334,14 @@ class EventLog:
         owners, live = self.live.of_users(users)
         if not len(live):
             return stored
-        # As in training, a view and its click at one moment are one event, unless types are kept.
+        # As in training, an impression and its click with the same timestamp are one event, unless
+        # the histories store event types.
         moments = EventKeys(live.users, live.items, live.times).hashes()
         is_positive = live.strengths != SEEN_ONLY
         order = np.lexsort((live.times, owners))
         is_read = is_positive | ~np.isin(moments, moments[is_positive])
         is_read |= self.stored.types is not None
-        if self.stored.weights is None:  # a regression has never been shown an impression
+        if self.stored.weights is None:  # a regression model was trained without impressions
             is_read &= ~self.settings.are_impressions(live.types, is_positive)
         order = order[is_read[order]]
         live = live.take(order)
@@ -356,19 +365,23 @@ class EventLog:
         of_users: Callable[[np.ndarray], Total],
         add: Callable[[Total, Total], Total] = operator.add,
     ) -> Total:
-        """Reduce a function of users' keys over all users, in tasks. It must be picklable."""
+        """Apply `of_users` to each block of user keys, and combine the results with `add`.
+
+        The work runs in tasks, so both functions must be picklable.
+        """
         shares = in_shares(self.user_blocks() or [np.empty(0, np.int64)], MOST_TASKS)
         return reduce(add, self.tasks.stream(stage, partial(_reduced, of_users, add), shares))
 
     @property
     def counts(self) -> DecayedCounts:
-        """`counted` under the log's own `half_lives`."""
+        """The result of `counted` for the log's own `half_lives`."""
         return self.counted(self.half_lives)
 
     def counted(self, half_lives: HalfLives) -> DecayedCounts:
-        """Count all events, and under each half-life the votes: see `Histories.votes`.
+        """Return each item's undecayed event count, and its decayed votes for each half-life.
 
-        It takes a pass over the log. A server adds each batch of live events to that result.
+        `Histories.votes` defines a vote. The first call makes a pass over the log. A server then
+        adds each batch of live events to that result.
         """
         lives = tuple(half_lives.counts)
         if lives not in self._counted:
@@ -393,14 +406,14 @@ class EventLog:
 
     @cached_property
     def exposure(self) -> Exposure:
-        """It takes a pass over the log."""
+        """The exposure of each item. The first access makes a pass over the log."""
         return self.total("exposure", self._exposure)
 
     def _exposure(self, user_keys: np.ndarray) -> Exposure:
         return Exposure.of(self.histories(user_keys), len(self.items.keys))
 
     def live_votes_after(self, start: float) -> np.ndarray:
-        """Return [items]: what live events add to the votes after a time."""
+        """Return [items]: the net votes that live events after time `start` add to each item."""
         counts = np.zeros(len(self.items.keys))
         for run in self.live.runs:
             keys, sums = run.sums_after(start)

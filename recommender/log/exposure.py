@@ -1,4 +1,4 @@
-"""How much chance each item has had: since when it exists, and to how many it was shown."""
+"""Each item's exposure: when it first appeared, and how many users were shown it and chose it."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ _PRIOR_USERS = 100
 
 
 def click_rate(chosen: float, shown: float) -> float:
-    """Return the share of the users who choose an item that they are shown."""
+    """Return the click rate, smoothed by a prior of 100 users at a rate of 5%."""
     return float((chosen + _USUAL_RATE * _PRIOR_USERS) / (shown + _PRIOR_USERS))
 
 
 @dataclass(frozen=True)
 class Exposure:
-    """Every array is [items]. Like `Links`, it is a sum over the users' histories."""
+    """Exposure statistics, each [items]. Like `Links`, they are summed over users' histories."""
 
     first_times: np.ndarray
-    """The time of its first event, or infinity."""
+    """The time of the item's first event, or infinity."""
     shown: np.ndarray
-    """The users who have had an impression of it."""
+    """The number of users with an impression of the item."""
     chosen: np.ndarray
-    """Those among them who have a positive event of it too."""
+    """The number of users with both an impression of the item and a positive event on it."""
 
     @staticmethod
     def none(item_count: int = 0) -> Exposure:
@@ -41,7 +41,7 @@ class Exposure:
         return exposure
 
     def add(self, histories: UserHistories, sign: int = 1) -> None:
-        """Count these users in place, or with a `sign` of -1 take them off."""
+        """Add these users' histories in place, or with `sign` -1 subtract their counts."""
         entries = histories.entries
         np.minimum.at(self.first_times, entries.ids, histories.times)
         if histories.is_impression.any():
@@ -65,7 +65,7 @@ class Exposure:
         return click_rate(self.chosen.sum(), self.shown.sum())
 
     def __add__(self, other: Exposure) -> Exposure:
-        """Either may have more items, as a catalogue grows."""
+        """Return the sum. The two may have different item counts, because a catalogue grows."""
         fewer, more = sorted((self, other), key=lambda each: len(each.shown))
         first_times, shown, chosen = (each.astype(float) for each in vars(more).values())
         known = slice(len(fewer.shown))

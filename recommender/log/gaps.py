@@ -1,19 +1,27 @@
-"""Gaps in a log: times at which nothing was recorded, as opposed to times at which nothing sold.
+"""Gaps in a log: periods in which recording was off, as opposed to periods without activity.
 
-One lies between an old export and the first live event. If it counted, everything in the export
-would be equally old, and recent best sellers could not be told from last year's.
+A typical gap lies between an old export and the first live event. If it counted towards ages,
+everything in the export would be about equally old, and recent best sellers could not be told from
+last year's.
 """
 
 import numpy as np
 
-_USUAL_PART = (0.5, 0.9)  # of the events by age. It has the nights and weekends that are no gaps.
+# The quantiles of event time between which pauses count as normal, such as nights and weekends.
+_USUAL_PART = (0.5, 0.9)
 
 
 class Gaps:
-    """The pauses among the newest tenth of the events that are twice as long as any just before."""
+    """The gaps among the newest 10% of the events.
+
+    A gap is a pause over twice as long as the longest one among the 40% of events before those.
+    """
 
     def __init__(self, times: np.ndarray) -> None:
-        """`times` are in seconds, in any order. A sample will do if it has the newest."""
+        """Find the gaps in `times`, in seconds and in any order.
+
+        A sample is enough if it includes the newest time.
+        """
         times = np.sort(times)
         start, stop = (int(share * (len(times) - 1)) for share in _USUAL_PART)
         pauses = np.diff(times)
@@ -25,7 +33,7 @@ class Gaps:
         self._gone = np.stack([ends - pauses[gaps], ends], axis=1).ravel()
 
     def closed(self, times: np.ndarray) -> np.ndarray:
-        """These times, on a clock that stands still during the gaps."""
+        """Return each time minus the total length of the gaps before it."""
         if not len(self._times):
             return times
         return np.asarray(times - np.interp(times, self._times, self._gone))

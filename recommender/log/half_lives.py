@@ -1,7 +1,7 @@
-"""Chooses how fast counts fade, by how well each half-life predicts the log's own next events.
+"""Chooses the half-lives of decayed counts, by how well each predicts the log's own next events.
 
-The choice depends on how fast the items change, and not on the length of the log. So it is minutes
-on a news site, however many nights it has been retrained, and weeks in a furniture shop.
+The choice depends on how fast the popular items change, and not on the length of the log. So it is
+minutes on a news site, however many nights it has been retrained, and weeks in a furniture shop.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-_LADDER = 300.0 * 4.0 ** np.arange(9)  # from 5 minutes to 228 days
+_LADDER = 300.0 * 4.0 ** np.arange(9)  # the candidates, or rungs: from 5 minutes to 228 days
 _KEPT_RUNGS = 5  # the best, one shorter and three longer
 _CUTS = 48
-_CUT_SHARE = 0.25  # of the events: the newest, among which the cuts lie
+_CUT_SHARE = 0.25  # the evaluation cuts lie in this newest share of the events
 _NEXT_EVENTS = 100
 _STALE_SHARE = 0.1
 _HABIT_SHARES = (0.25, 0.06)
@@ -21,15 +21,21 @@ _HABIT_SHARES = (0.25, 0.06)
 
 @dataclass(frozen=True)
 class HalfLives:
-    """All are in seconds. A log without a clock has none. These names are public and stored."""
+    """The half-lives with which events decay, in seconds. A log without timestamps has none.
+
+    These field names are public and stored.
+    """
 
     counts: list[float] = field(default_factory=list)
-    """Each item's votes are counted under each of these, which are sorted."""
+    """The half-lives with which each item's votes are counted, in ascending order."""
     trend: float | None = None
     trend_without_events: float | None = None
-    """The two among `counts` that best tell what is popular, with and without live events."""
+    """The half-life in `counts` that best predicts popularity when no live events arrive.
+
+    `trend` is the one that predicts it best when they do.
+    """
     habits: list[float] = field(default_factory=list)
-    """How fast a user's own events fade, the longest first."""
+    """The half-lives of a user's own events, longest first."""
 
     @property
     def of_follows(self) -> float:
@@ -40,20 +46,24 @@ class HalfLives:
         return self.counts[-1] if self.counts else np.inf
 
     def trend_row(self, liveness: float) -> int:
-        """Return the row of `DecayedCounts` by which popular items are listed."""
+        """Return the row of `DecayedCounts` that ranks popular items at this `liveness`."""
         life = self.trend if liveness >= 0.5 else self.trend_without_events
         return 0 if life is None else 1 + self.counts.index(life)
 
     @staticmethod
     def choose(items: np.ndarray, ages: np.ndarray) -> HalfLives:
-        """Both arrays are [votes]. An even sample of the log's votes will do."""
+        """Choose the half-lives from the item and the age of each vote, both [votes].
+
+        An evenly spaced sample of the log's votes is enough.
+        """
         order = np.argsort(-ages, kind="stable")
         items, times = np.unique(items[order], return_inverse=True)[1], -ages[order]
         cuts = np.linspace(1 - _CUT_SHARE, 1, _CUTS, endpoint=False)
-        # A habit fades in the time that the newest quarter, or sixteenth, of the log took.
+        # The habit half-lives are the time spans of the newest 25% and 6% of the votes.
         least = ages[ages > 0].min() if ages.any() else 1.0
         habits = np.quantile(ages, _HABIT_SHARES).clip(least) if len(ages) else np.ones(2)
-        # A log in which nothing has changed is no evidence that nothing will, for longer.
+        # Cap the best half-life at the span of that newest 25%. Stable popularity in a short log is
+        # no evidence that it stays stable for longer.
         rungs = max(1, int(_LADDER.searchsorted(habits[0], "right")))
         shortest = _shortest_rung(times)
         best = max(shortest, _best(_scores(items, times, cuts, _NEXT_EVENTS)[:rungs]))
@@ -70,7 +80,11 @@ class HalfLives:
 
 
 def _shortest_rung(times: np.ndarray) -> int:
-    """In a log of dates, all rungs far below a day count the last day alone. One is enough."""
+    """Return the index of the shortest half-life that the timestamps' resolution makes useful.
+
+    If timestamps are whole dates, all half-lives far below a day count only the last day, so one of
+    them is enough.
+    """
     moments, sizes = np.unique(times, return_counts=True)
     if len(moments) < 2:
         return 0
@@ -79,15 +93,16 @@ def _shortest_rung(times: np.ndarray) -> int:
 
 
 def _best(scores: np.ndarray) -> int:
-    """Return the best rung. Where rungs tie, the last."""
+    """Return the index of the best score. Of those within 0.1% of the best, take the last."""
     return int(np.flatnonzero(scores >= scores.max() - 1e-3 * abs(scores.max()))[-1])
 
 
 def _scores(items: np.ndarray, times: np.ndarray, cuts: np.ndarray, horizon: int) -> np.ndarray:
-    """Return [rungs]: how well the shares of votes before each cut predict the next `horizon`.
+    """Return [half-lives]: how well decayed vote shares at each cut predict the next votes.
 
-    It is the quadratic (Brier) score, 2 p(item) - sum(p^2). Unlike the likelihood it is decided by
-    the most popular items, as a top ten is. `times` are sorted, and `cuts` are shares of them.
+    It is the quadratic (Brier) score, 2 p(item) - sum(p^2), over the next `horizon` votes. Unlike
+    the likelihood it is decided by the most popular items, as a top ten is. `times` are sorted, and
+    `cuts` are fractions of their length.
     """
     scores = np.zeros(len(_LADDER))
     if not len(items):
@@ -104,7 +119,7 @@ def _scores(items: np.ndarray, times: np.ndarray, cuts: np.ndarray, horizon: int
             np.add.at(row, items[start:cut], np.exp2((times[start:cut] - now) / life))
         is_known[items[start:cut]] = True
         start = cut
-        # Events that share a time are in no order, so the last moment is taken whole.
+        # Events with equal timestamps are unordered, so include all those at the last one.
         later = items[cut : times.searchsorted(times[cut : cut + horizon][-1], "right")]
         later = later[is_known[later]]
         if len(later):

@@ -1,4 +1,4 @@
-"""Who has had which items: a sparse users-by-items matrix in CSR form, mapped from disk."""
+"""User histories: a sparse users-by-items matrix in CSR form, memory-mapped from disk."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,13 +20,13 @@ from recommender.log.identity import EventKeys
 
 
 class SplitPart(IntEnum):
-    """Where a row belongs. A part is scored against the histories of those before it.
+    """The part of the split that a row is in. A part is scored using the earlier ones as history.
 
-    So `last=SplitPart.PAST` means all that a model may learn from.
+    So `last=SplitPart.PAST` selects everything that a model may learn from.
     """
 
     TRAIN = 0
-    PAST = 1  # known from the version that a warm start began with
+    PAST = 1  # inherited from the parent version of a warm start
     VALID = 2
     TEST = 3
 
@@ -34,7 +34,7 @@ class SplitPart(IntEnum):
 HELD_OUT = {"valid": SplitPart.VALID, "test": SplitPart.TEST}
 _SAMPLED_ENTRIES = 1 << 20
 _ENTRIES_AT_ONCE = 1 << 19
-SEEN_ONLY = -1.0  # the weight of an entry that marks its item as seen, and is no positive
+SEEN_ONLY = -1.0  # the weight of an entry that is not positive, such as an impression
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,14 +42,14 @@ class Events:
     """The positive events of some users, as models read them."""
 
     items: Bags
-    """Catalogue positions, oldest first. In a log without order, each item once.
+    """Catalogue positions, oldest first. In a log without order, each item occurs once per user.
 
-    If there are weights, they are damped by a logarithm, and a usual event has 1.
+    If there are weights, each is log2(1 + weight / median weight), so a typical event has 1.
     """
     ages: np.ndarray | None = None
-    """[items.ids]: how many seconds ago each was. None unless the log has a clock."""
+    """[items.ids]: each event's age in seconds. None if the log has no timestamps."""
     types: np.ndarray | None = None
-    """[items.ids]: the key of each one's type, or `MISSING_KEY`."""
+    """[items.ids]: the key of each event's type, or `MISSING_KEY`."""
 
     def _with(self, items: Bags, index: np.ndarray | slice) -> "Events":
         return Events(
@@ -64,7 +64,7 @@ class Events:
         return self._with(self.items.where(is_kept), is_kept)
 
     def with_positions(self, position_of: np.ndarray) -> "Events":
-        """Return them in another catalogue, without the items whose position there is -1."""
+        """Return the events with items mapped by `position_of`, dropping those mapped to -1."""
         items = self.items.with_ids(position_of[self.items.ids])
         return Events(items, self.ages, self.types).where(items.ids >= 0)
 
@@ -77,29 +77,30 @@ class Events:
 
 @dataclass(frozen=True, slots=True)
 class UserHistories:
-    """What is known of some users when they are served. Every array is [entries.ids]."""
+    """The full histories of some users at serving time. Every array is [entries.ids]."""
 
     entries: Bags
-    """Catalogue positions, oldest first: those of `events`, and those that are no positives."""
+    """Catalogue positions, oldest first, of both the positive `events` and all other entries."""
     events: Events
     is_positive: np.ndarray
     is_impression: np.ndarray
     times: np.ndarray
-    """Without a clock, stored entries have minus infinity."""
+    """In a log without timestamps, the time of a stored entry is minus infinity."""
     types: np.ndarray
     baskets: np.ndarray
     contexts: np.ndarray
-    """These three hold keys, or `MISSING_KEY`. The last has a column for each `context_columns`."""
+    """[entries.ids, context columns]. This, `types` and `baskets` hold keys, or `MISSING_KEY`."""
 
     @property
     def seen(self) -> Bags:
-        """The items that each user has had. An impression does not count."""
+        """The items that each user has interacted with. An impression does not count."""
         return self.entries.where(~self.is_impression) if self.is_impression.any() else self.entries
 
     def excluded(self, settings: EventSettings, excludes_seen: bool) -> Bags:
-        """Return the items that each user's list leaves out.
+        """Return the items to exclude from each user's list.
 
-        An item that a user has returned or disliked rests until they choose it again.
+        Even without `excludes_seen`, an item that the user has returned or disliked is excluded
+        until they choose it again.
         """
         entries = self.entries
         if excludes_seen:
@@ -125,7 +126,7 @@ class UserHistories:
         return entries.where(is_ignored), self.times[is_ignored]
 
     def filled_contexts(self) -> np.ndarray:
-        """Return `contexts`, where a missing value is the user's last one before it."""
+        """Return `contexts`, with missing values forward-filled within each user's history."""
         rows = np.arange(len(self.contexts))[:, None]
         is_first = starts_run(self.entries.owners)[:, None]
         latest = np.maximum.accumulate(rows * (is_first | (self.contexts != MISSING_KEY)))
@@ -133,7 +134,7 @@ class UserHistories:
 
 
 def starts_run(values: np.ndarray) -> np.ndarray:
-    """Return bool [values]: true for the first, and where one differs from the one before it."""
+    """Return bool [values]: whether each value starts a run of equal values."""
     return np.append(True, values[1:] != values[:-1])[: len(values)]
 
 
@@ -144,34 +145,34 @@ def last_of_each(values: np.ndarray) -> np.ndarray:
 
 
 def last_votes(items: Bags, types: np.ndarray) -> np.ndarray:
-    """Return the index of each user's last event of each item and type."""
+    """Return the index of the last event for each combination of user, item and event type."""
     return last_of_each(EventKeys(items.owners, items.ids, types=types).hashes())
 
 
 class Histories:
-    """What each user has had. An entry is one event, or in a log without order one distinct item.
+    """Stored user histories. An entry is one event, or in a log without order one distinct item.
 
-    users       int64 [users]       keys, rising
+    users       int64 [users]       keys, sorted
     offsets     int64 [users + 1]   user u has the entries from offsets[u] up to offsets[u + 1]
     items       int32 [entries]     catalogue positions
-    parts       uint8 [entries]     each entry's `SplitPart`, rising within a user
+    parts       uint8 [entries]     each entry's `SplitPart`, ascending within a user
 
-    These are None unless the job has the key that they follow from:
+    Each of these is None unless the job file sets the option that it comes from:
 
     times       float64 [entries]   seconds since 1970, or the values of `order`
-    weights     float32 [entries]   `weight` times that of the `event`, or `SEEN_ONLY`;
-                                    for the binary task, its positive rows, or `SEEN_ONLY`
+    weights     float32 [entries]   `weight` times the event type's weight, or `SEEN_ONLY`;
+                                    for the binary task, the count of positive rows, or `SEEN_ONLY`
     types       int64 [entries]     the key of the `event`, or of a recorded event's `default_type`;
                                     for a binary model with counts, its `label_type_keys`
     baskets     int64 [entries]     the key of the `basket`
     event_ids   int64 [entries]     the key of the `event_id`
     positions   float32 [entries]   the `position`, or NaN
-    labels      float32 [entries]   a regression's main label, or NaN. It is only shown to people
+    labels      float32 [entries]   a regression's main label, or NaN; for display only
     context_keys  int64 [entries, columns]    the values of `EventSettings.context_columns`
     points/*    see `window_counts.py`
 
-    Any of these, and `items`, may be a `CodedArray`. If the stored order is not that of time, the
-    file also has a `chronology`: see `in_time_order`.
+    Any of these, and `items`, may be a `CodedArray`. If the entries are not stored in time order,
+    the file also has a `chronology`: see `in_time_order`.
     """
 
     def __init__(self, path: Path) -> None:
@@ -194,7 +195,10 @@ class Histories:
         self._chronology = file.get("chronology")
         self._notes = file.notes
         self.has_recorded_events = bool(self._notes and self._notes.get("recorded"))
-        """For a log with a clock: whether it, or its warm start's parent, has read the live log."""
+        """Whether the version, or its warm start's parent, was trained on live log events.
+
+        It applies only to a log with timestamps.
+        """
         self._gaps: dict[int, Gaps] = {}
         self._votes: dict[int, np.ndarray] = {}
 
@@ -203,15 +207,15 @@ class Histories:
         return int(np.diff(self.offsets).max(initial=0))
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A task maps the file for itself."""
+        """Pickle only the path, so that each task memory-maps the file itself."""
         return Histories, (self._path,)
 
     def newest(self, last: int = SplitPart.TEST) -> float:
-        """For a log with a clock: the latest time up to that part. It stands for now."""
+        """Return the newest timestamp in the parts up to `last`. The log must have timestamps."""
         return float(max(time for time in self._notes["newest"][: last + 1] if time is not None))
 
     def ages(self, times: np.ndarray, last: int = SplitPart.TEST) -> np.ndarray:
-        """The seconds from these times to `newest`, less any gaps before recorded events."""
+        """Return the seconds from these times to `newest`, minus any `Gaps` before live events."""
         newest = np.array([self.newest(last)])
         if self.has_recorded_events:
             if last not in self._gaps:
@@ -230,10 +234,10 @@ class Histories:
         return np.full(len(entries), MISSING_KEY) if self.types is None else self.types[entries]
 
     def votes(self, last: int = SplitPart.TEST) -> np.ndarray:
-        """Return bool [entries]: those up to that part which count towards what is popular.
+        """Return bool [entries]: whether each is a vote, and so counts towards popularity.
 
-        A user votes once for an item with each type of event, at their latest such event. One
-        visitor's thousand hits therefore count as one.
+        A vote is a user's latest positive event of one type on one item, in the parts up to `last`.
+        A thousand hits by one visitor therefore count as one.
         """
         if last not in self._votes:
             is_vote = np.zeros(len(self.items), bool)
@@ -245,7 +249,7 @@ class Histories:
         return self._votes[last]
 
     def user_blocks(self) -> Iterator[np.ndarray]:
-        """Yield the numbers of all users, in blocks that have a bounded number of entries."""
+        """Yield the indices of all users, in blocks with a bounded number of entries."""
         cuts = self.offsets.searchsorted(np.arange(0, len(self.items), _ENTRIES_AT_ONCE))
         for start, stop in pairwise(np.unique([*cuts, len(self.users)]).tolist()):
             yield np.arange(start, stop)
@@ -254,7 +258,7 @@ class Histories:
         return entries if self.weights is None else entries.where(self.is_positive(entries.ids))
 
     def had(self, entries: Bags, settings: EventSettings) -> Bags:
-        """Return the catalogue positions of the entries that mark their items as seen."""
+        """Return the catalogue positions of these entries' items, leaving out impressions."""
         if self.weights is not None:
             is_shown = settings.are_impressions(
                 self.types_of(entries.ids), self.is_positive(entries.ids)
@@ -263,18 +267,18 @@ class Histories:
         return self.items_of(entries)
 
     def strengths(self, weights: np.ndarray) -> np.ndarray:
-        """Positive weights as `Events` has them."""
+        """Return log2(1 + weight / median weight): positive weights on the scale of `Events`."""
         return np.asarray(np.log2(1 + weights / self._usual_weight))
 
     def entry_strengths(self, entries: np.ndarray) -> np.ndarray:
-        """The same for stored entries. Those that are `SEEN_ONLY` stay so."""
+        """Return the `strengths` of stored entries. A `SEEN_ONLY` weight is left unchanged."""
         if self.weights is None:
             return np.ones(len(entries), np.float32)
         weights = self.weights[entries]
         return np.where(weights == SEEN_ONLY, weights, self.strengths(np.maximum(weights, 0)))
 
     def sample_of_entries(self, last: int) -> np.ndarray:
-        """Positive ones up to that part, spread evenly over the users."""
+        """Return an evenly spaced sample of the positive entries in the parts up to `last`."""
         entries = np.arange(0, len(self.items), 1 + len(self.items) // _SAMPLED_ENTRIES)
         return entries[(self.parts[entries] <= last) & self.is_positive(entries)]
 
@@ -289,20 +293,20 @@ class Histories:
         return entries.with_ids(self.items[entries.ids].astype(np.int64))
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """The number of each user, or -1."""
+        """Return the index in `users` of each key, or -1."""
         if not len(self.users):
             return np.full(len(keys), -1)
         nearest = np.minimum(self.users.searchsorted(keys), len(self.users) - 1)
         return np.where(self.users[nearest] == keys, nearest, -1)
 
     def in_time_order(self, places: np.ndarray) -> np.ndarray:
-        """Return the entries that would be at these places if each user's were sorted by time."""
+        """Return the entries that would be at these indices if each history were in time order."""
         return places if self._chronology is None else self._chronology[places].astype(np.int64)
 
     def entries(
         self, users: np.ndarray, first: int = SplitPart.TRAIN, last: int = SplitPart.TEST
     ) -> Bags:
-        """Each user's entries in the parts `first` to `last`, oldest first. User -1 has none."""
+        """Return each user's entries in parts `first` to `last`, oldest first. User -1 has none."""
         starts = self.offsets[np.maximum(users, 0)]
         entries = Bags.ranges(starts, self.offsets[users + 1] - starts)
         entries = entries.with_ids(self.in_time_order(entries.ids))
@@ -314,7 +318,7 @@ class Histories:
     def of(
         self, users: np.ndarray, first: int = SplitPart.TRAIN, last: int = SplitPart.TEST
     ) -> Bags:
-        """Like `entries`, but the bags hold catalogue positions."""
+        """Return the same bags as `entries`, but with the catalogue positions of the items."""
         return self.items_of(self.entries(users, first, last))
 
 
@@ -323,8 +327,8 @@ class HistoryBlock(EncodedRows):
     """The whole histories of a partition's users, with the context features of each entry.
 
     The entries are in the stored order: by user, part, context and time. The arrays are as in
-    `Histories`, but users and items are keys. In each user's range, `chronology` has the numbers
-    of their entries, oldest first, counted from this block's start.
+    `Histories`, but users and items are keys. Within each user's range, `chronology` holds the
+    indices of that user's entries, oldest first, counted from the start of this block.
     """
 
     users: np.ndarray

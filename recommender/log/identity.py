@@ -1,8 +1,8 @@
-"""When two records are one event: in files, in the live log, and in a version's histories.
+"""Decides when two records, from files, the live log or stored histories, are the same event.
 
-They have one user, item and type, and then either one id or one time. Two times are one if the
-known record's is the other as an export writes it: cut or rounded to a second, or cut to a minute
-or a day.
+They must have the same user, item and type, and also either the same id or the same time. Two times
+are the same if the known record's time is the other as an export might write it: truncated or
+rounded to a second, or truncated to a minute or a day.
 """
 
 from datetime import datetime, time
@@ -15,13 +15,13 @@ from recommender.data.values import time_zone
 
 _MILLISECOND = 0.001
 _DAY = 86400
-_STAMP_DELAY = 60  # seconds by which an event that was sent without a time may follow its row
+_STAMP_DELAY = 60  # an event sent without a time may arrive this many seconds after its row
 LONGEST_DELAY = _DAY
-"""An event that is so many seconds newer than all known ones repeats none of them by its time."""
+"""An event this many seconds newer than all known ones cannot match any of them by time."""
 
 
 class EventKeys(NamedTuple):
-    """Every array is [events]. `times` are in seconds, and the others are keys."""
+    """The columns that identify events, each [events]. `times` are seconds, and the rest keys."""
 
     users: np.ndarray
     items: np.ndarray
@@ -33,9 +33,9 @@ class EventKeys(NamedTuple):
         return EventKeys._make(None if column is None else column[index] for column in self)
 
     def hashes(self) -> np.ndarray:
-        """Return uint64 [events], equal where all that is given agrees, to the millisecond."""
+        """Return uint64 [events]: a hash of all given columns, with times to the millisecond."""
         hashes = mix(mix(self.users) + self.items.view(np.uint64))
-        # Adding 0.0 turns -0.0 into 0.0. They stay floats, because an `order` may be huge.
+        # Adding 0.0 turns -0.0 into 0.0. Times stay floats, because an `order` value may be huge.
         moments = None if self.times is None else np.rint(self.times / _MILLISECOND) + 0.0
         for column in (moments, self.types, self.ids):
             if column is not None:
@@ -46,10 +46,10 @@ class EventKeys(NamedTuple):
 def find_events(
     events: EventKeys, known: EventKeys, timezone: str | None, is_stamped: np.ndarray | bool = False
 ) -> np.ndarray:
-    """Return for each event the first known record that is the same event, or -1.
+    """Return, for each event, the index of the first known record of the same event, or -1.
 
-    What either side lacks is not compared. `is_stamped` marks the events whose time is that of
-    their arrival. Without a `timezone` there is no clock: times are positions, and must be equal.
+    A column that either side lacks is not compared. `is_stamped` marks the events whose time is
+    their arrival time. Without a `timezone`, times are `order` values and must be exactly equal.
     """
     shared = [
         (None, None) if a is None or b is None else (a, b)
@@ -79,7 +79,10 @@ def find_events(
 
 
 def latest_until(events: EventKeys, known: EventKeys, limits: np.ndarray) -> np.ndarray:
-    """Return the latest known record of each event's user, item and type up to a time, or -1."""
+    """Return the index of each event's latest known record at or before its limit, or -1.
+
+    The record must have the same user, item and type as the event.
+    """
     assert known.times is not None
     ours, theirs = (each._replace(times=None, ids=None).hashes() for each in (events, known))
     candidates = np.flatnonzero(np.isin(theirs, ours))

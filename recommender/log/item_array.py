@@ -1,6 +1,6 @@
-"""A number for each item of a catalogue, worked out only where it is read if there are many.
+"""An array with one number per catalogue item, which is computed lazily in a large catalogue.
 
-Live events change every decayed count ten times a second, and a list reads a few hundred of them.
+Live events change every decayed count ten times a second, but a list reads only a few hundred.
 """
 
 from __future__ import annotations
@@ -10,13 +10,13 @@ from functools import cached_property, partial
 
 import numpy as np
 
-FEW_ITEMS = 30_000  # so many are quicker to work out at once
+FEW_ITEMS = 30_000  # up to this size, computing the whole array at once is faster
 
 Index = np.ndarray | slice
 
 
 class ItemArray:
-    """It is read as a one-dimensional array is, by positions."""
+    """A one-dimensional array, indexed by catalogue position, that may compute values lazily."""
 
     def __init__(
         self, size: int, at: Callable[[Index], np.ndarray], total: Callable[[], float]
@@ -27,15 +27,16 @@ class ItemArray:
 
     @staticmethod
     def of(values: np.ndarray, total: float | None = None) -> ItemArray:
-        """`total` spares a pass over the values."""
+        """Wrap an existing array. Pass its sum as `total`, if known, to save a pass over it."""
         of_values = values.sum if total is None else partial(float, total)
         return ItemArray(len(values), values.__getitem__, of_values)
 
     @staticmethod
     def computed(function: Callable[..., np.ndarray], *inputs: ItemArray) -> ItemArray:
-        """Return an elementwise function of some arrays of one size.
+        """Return `function` applied elementwise to arrays of equal size.
 
-        In a large catalogue its `total` is the function of theirs, which is right if it is linear.
+        Above `FEW_ITEMS` items, the result's `total` is `function` of the inputs' totals, which is
+        correct only if the function is linear.
         """
         if len(inputs[0]) <= FEW_ITEMS:
             return ItemArray.of(function(*(each.whole for each in inputs)))
@@ -46,7 +47,7 @@ class ItemArray:
         )
 
     def padded(self, size: int, filler: float = 0.0) -> ItemArray:
-        """Return it for a catalogue that has grown."""
+        """Return the array padded with `filler` to `size` items, for a catalogue that has grown."""
         if size == self._size:
             return self
 

@@ -1,8 +1,9 @@
-"""What follows what, what is had together, and what each segment of the users has.
+"""Co-occurrence counts: item transitions, items in the same basket, and items per user segment.
 
 Each is a sum over users of a function of one user's history. A job adds it up for the stored
 histories. A server adds the difference between a user's history after a batch of events and before
-it. So late events and erasures need no code of their own, and both get the same counts.
+it. So late events and erasures need no code of their own, and a job and a server get the same
+counts.
 """
 
 from __future__ import annotations
@@ -18,22 +19,25 @@ from recommender.log.half_lives import HalfLives
 from recommender.log.histories import UserHistories, last_of_each
 from recommender.log.pair_counts import PairCounts
 
-LINKED_EVENTS = 200  # of a user's latest
-_NEARBY = 3  # lines of a basket, on either side
+LINKED_EVENTS = 200  # only this many of a user's latest events form item pairs
+_NEARBY = 3  # the largest distance, in basket lines, between two linked items
 DISTANCE_POWER = 0.6
 _ITEMS_A_SEGMENT = 2000
 
 
 @dataclass(frozen=True)
 class Links:
-    """A user counts once for a pair, at its latest time, so that nobody makes a link alone."""
+    """Three kinds of decayed pair counts.
+
+    A user counts once per pair, at its latest time, so that one user cannot create a strong link.
+    """
 
     follows: PairCounts
-    """By item: those that came next."""
+    """For each item, the items that users interacted with next."""
     together: PairCounts
-    """By item: those up to three lines from it in a basket, weighted by distance^-0.6."""
+    """For each item, the items up to three lines from it in a basket, weighted by distance^-0.6."""
     segments: PairCounts
-    """By segment, which is one value of a context feature: the items that were had in it."""
+    """For each segment (one value of a context feature), the items interacted with in it."""
 
     @staticmethod
     def none(half_lives: HalfLives) -> Links:
@@ -54,7 +58,7 @@ class Links:
         return self._each(lambda name, counts: counts + getattr(other, name))
 
     def absorbing(self, other: Links) -> Links:
-        """Return the same sum as `+`, in runs that stay few however often this is called."""
+        """Return the same sum as `+`, but merge runs so that repeated calls keep them few."""
         return self._each(lambda name, counts: counts.absorbing(getattr(other, name)))
 
     def thinned(self, links_an_item: int) -> Links:
@@ -62,7 +66,7 @@ class Links:
         return self._each(lambda name, counts: counts.thinned(most.get(name, links_an_item)))
 
     def strongest(self, count: int) -> Links:
-        """Return `thinned` links with so many of each kind between items."""
+        """Keep at most the `count` strongest of each kind of item link. Call `thinned` first."""
         follows, together = self.follows.strongest(count), self.together.strongest(count)
         return replace(self, follows=follows, together=together)
 
@@ -71,7 +75,7 @@ class Links:
         return {name: array for part in parts for name, array in part.items()}
 
     def from_tensors(self, tensors: Mapping[str, np.ndarray]) -> Links:
-        """Return stored links that have the half-lives of these."""
+        """Load links from stored tensors, with the same half-lives as this object."""
         return self._each(
             lambda name, counts: PairCounts.from_tensors(tensors, f"links/{name}", counts.half_life)
         )
@@ -79,9 +83,9 @@ class Links:
     def with_histories(
         self, histories: UserHistories, ages: np.ndarray, segments: Bags, sign: int = 1
     ) -> Links:
-        """Add these users' pairs, or with a `sign` of -1 take them off.
+        """Return the links with these users' pairs added, or with `sign` -1 subtracted.
 
-        `ages` and `segments` have an entry for each of the histories' positive events.
+        `ages` and `segments` have one entry per positive event of the histories.
         """
         events = histories.events.items
         items, users, strengths = events.ids, events.owners, events.weights_or_ones.clip(max=1)
@@ -93,13 +97,13 @@ class Links:
             at: np.ndarray,
             weights: np.ndarray,
         ) -> PairCounts:
-            """`at` is the event that completes each pair. A user's last equal pair counts."""
+            """Add each user's last occurrence of each pair. `at` is the event that completes it."""
             last = last_of_each(mix(mix(keys) + (users[at] << 32 | targets).view(np.uint64)))
             at = at[last]
             weights = weights[last] * sign * np.exp2(-ages[at] / counts.half_life)
             return counts.with_pairs(keys[last], targets[last], weights)
 
-        # [events, nearby]: each of the latest events, and those just before it, the nearest last.
+        # Pair each of a user's latest events with the `_NEARBY` events before it, nearest last.
         latest = events.with_ids(np.arange(len(items))).last(LINKED_EVENTS)
         distances = np.arange(_NEARBY, 0, -1)
         steps = (

@@ -1,7 +1,7 @@
-"""The live events that a process holds, found by user.
+"""The live events that a process holds in memory, indexed by user.
 
-It is a log-structured merge tree in memory: immutable runs that are sorted by user, each at least
-four times the size of the next. Adding a batch costs O(log n) an event, and readers need no lock.
+They form a log-structured merge tree: immutable runs that are sorted by user, each at least four
+times the size of the next. Adding a batch costs O(log n) per event, and readers need no lock.
 """
 
 from __future__ import annotations
@@ -17,30 +17,30 @@ from embeddings.keys import is_among
 from recommender.log.identity import EventKeys
 
 SERIALS_A_SECOND = 1_000_000
-LONGEST_HISTORY = 10_000  # of a user's live events, only so many of the last recorded are read
+LONGEST_HISTORY = 10_000  # only this many of a user's last recorded live events are read
 _SIZE_RATIO = 4
 
 
 @dataclass(frozen=True)
 class EventArrays:
-    """Every array is [events]."""
+    """A batch of live events, stored by column. Every array has one row per event."""
 
     serials: np.ndarray
     users: np.ndarray
     items: np.ndarray
-    """These two are keys. An item may get its catalogue position only later."""
+    """`users` and `items` hold keys, since an item may get its catalogue position only later."""
     times: np.ndarray
     strengths: np.ndarray
-    """float32: as the weights of `Events`, or `SEEN_ONLY`."""
+    """float32: weights on the scale of `Events`, or `SEEN_ONLY`."""
     identities: np.ndarray
     types: np.ndarray
-    """Keys, as the version's histories have them."""
+    """The keys of the event types, as the version's histories store them."""
     baskets: np.ndarray
     contexts: np.ndarray
-    """Keys too. The second is [events, `EventSettings.context_columns`]."""
+    """[events, `EventSettings.context_columns`]. This and `baskets` hold keys."""
     withdrawn_times: np.ndarray
     withdrawn_strengths: np.ndarray
-    """The user's vote for the item that this event takes the place of: see `votes.py`."""
+    """The time and strength of the earlier vote that each event replaces: see `votes.py`."""
 
     @staticmethod
     def concat(parts: Sequence[EventArrays]) -> EventArrays:
@@ -58,10 +58,10 @@ class EventArrays:
         baskets: np.ndarray,
         contexts: np.ndarray,
     ) -> EventArrays:
-        """Return events that have just arrived, and have withdrawn no votes yet."""
+        """Return newly arrived events, which do not replace any earlier votes yet."""
         users, items, times, types, _ = keys
         assert times is not None and types is not None
-        # An impression and its click may come together.
+        # An impression and its click may share a timestamp and a type, but must stay distinct.
         identities = EventKeys(users, items, times, np.where(strengths > 0, types, ~types)).hashes()
         strengths = strengths.astype(np.float32)
         no_votes = np.zeros_like(strengths)
@@ -80,7 +80,7 @@ class EventArrays:
         )
 
     def with_users(self, users: np.ndarray) -> EventArrays:
-        """Return the same events as those of other users, as if they had just arrived."""
+        """Return these events reassigned to other users, as if they had just arrived."""
         keys = EventKeys(users, self.items, self.times, self.types)
         return EventArrays.of(self.serials, keys, self.strengths, self.baskets, self.contexts)
 
@@ -100,12 +100,12 @@ _NO_EVENTS = EventArrays.of(
 
 
 class _Run:
-    """Events by user, and for each user by serial."""
+    """One run of the merge tree: events sorted by user, and then by serial."""
 
     def __init__(self, events: EventArrays) -> None:
         self.events = events.take(np.argsort(events.users, kind="stable"))
         self.identities = np.sort(events.identities)
-        # The one thing that changes in place, so that an erasure costs only its user's events.
+        # Removal only clears this mask in place, so an erasure touches only its user's events.
         self.is_kept = np.ones(len(events), bool)
         self.size = len(events)
         self._derived: dict[object, tuple[int, np.ndarray]] = {}
@@ -113,7 +113,7 @@ class _Run:
 
     @property
     def bytes(self) -> int:
-        """Of the events that have not been erased."""
+        """The memory used by the events that have not been removed."""
         arrays = [
             *vars(self.events).values(),
             self.identities,
@@ -128,10 +128,10 @@ class _Run:
     def derived(
         self, name: object, revision: int, derive: Derive
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return `derive` of all its events, and of the removed ones if there are any.
+        """Return `derive` applied to all events, and to the removed ones (None if there are none).
 
-        They are apart so that a removal does not make the work on the whole run start again. Only
-        a higher `revision` does.
+        The two are cached separately, so that a removal does not force the whole run to be
+        recomputed. Only a higher `revision` does that.
         """
         if name not in self._derived or self._derived[name][0] < revision:
             self._derived[name] = revision, derive(self.events)
@@ -143,7 +143,7 @@ class _Run:
         return self._derived[name][1], self._of_removed[name][1]
 
     def sums_after(self, time: float) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct item keys, and what the events add to each one's votes after a time."""
+        """Return the distinct item keys, and the net votes that events after `time` add to each."""
         keys, key_of_event = self._items
         events = self.events
         later = np.flatnonzero((events.times > time) & self.is_kept)
@@ -159,10 +159,10 @@ class _Run:
 
 @dataclass(frozen=True)
 class LiveEvents:
-    """Adding events returns a new object, which shares the runs that it leaves as they are."""
+    """The merge tree of live events. Adding returns a new tree that shares the unchanged runs."""
 
     runs: tuple[_Run, ...] = ()
-    """The oldest first."""
+    """The runs, oldest first."""
 
     def __len__(self) -> int:
         return sum(run.size for run in self.runs)
@@ -174,7 +174,7 @@ class LiveEvents:
     def derived(
         self, name: object, revision: int, derive: Derive
     ) -> list[tuple[np.ndarray, np.ndarray | None]]:
-        """Return `_Run.derived` of each run. The results are remembered under `name`."""
+        """Return `_Run.derived` for each run. The results are cached under `name`."""
         return [run.derived(name, revision, derive) for run in self.runs]
 
     @property
@@ -182,7 +182,7 @@ class LiveEvents:
         return [run.kept for run in self.runs]
 
     def unseen(self, events: EventArrays) -> EventArrays:
-        """The first of each identity, unless it is held already."""
+        """Return the events without duplicates, and without those that the tree already holds."""
         _, firsts = np.unique(events.identities, return_index=True)
         for run in self.runs:
             firsts = firsts[~is_among(events.identities[firsts], run.identities)]
@@ -200,7 +200,7 @@ class LiveEvents:
     def remove(
         self, keys: np.ndarray, is_removed: Callable[[EventArrays], np.ndarray]
     ) -> EventArrays:
-        """Drop some events of these users, whose keys must be distinct, and return them."""
+        """Remove and return the events that `is_removed` marks, of the distinct users `keys`."""
         removed = []
         for run in self.runs if len(keys) else ():
             events = run.events
@@ -213,7 +213,7 @@ class LiveEvents:
         return EventArrays.concat(removed)
 
     def last(self, count: int) -> LiveEvents:
-        """The `count` events with the highest serials."""
+        """Return a tree with only the `count` events that have the highest serials."""
         events = EventArrays.concat(self.parts)
         least = np.partition(events.serials, -count)[-count]
         return LiveEvents((_Run(events.take(events.serials >= least)),))
@@ -223,7 +223,10 @@ class LiveEvents:
         return EventArrays.concat([part.take(is_among(part.items, rising)) for part in self.parts])
 
     def of_users(self, keys: np.ndarray) -> tuple[np.ndarray, EventArrays]:
-        """Their events, and for each its user's place in `keys`. A user's rise by serial."""
+        """Return (owners, events) for these users, where `owners` holds indices into `keys`.
+
+        Each user's events are in ascending order of serial.
+        """
         if not self.runs:
             return _IDS, _NO_EVENTS
         owners = [_IDS]

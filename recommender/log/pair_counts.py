@@ -1,7 +1,7 @@
-"""Decayed counts of pairs of a key and an item, such as an item and the one that followed it.
+"""Decayed counts of (key, item) pairs, such as an item and the item that followed it.
 
-Like the live events, they are a log-structured merge tree of immutable runs. A count is the sum
-over the runs, so a negative weight takes an earlier one back.
+Like the live events, they form a log-structured merge tree of immutable runs. A count is the sum
+over the runs, so a negative weight cancels an earlier positive one.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _FADED = 1e-5  # a count below this is dropped when runs are merged
 
 @dataclass(frozen=True)
 class _Run:
-    """A CSR matrix with a row for each of the sorted `keys`. Its weights count `scale` times."""
+    """A CSR matrix with a row for each of the sorted `keys`. Its values are `weights * scale`."""
 
     keys: np.ndarray
     offsets: np.ndarray
@@ -39,7 +39,7 @@ class _Run:
     @staticmethod
     def summed(keys: np.ndarray, items: np.ndarray, weights: np.ndarray) -> _Run:
         distinct, rows = None, keys.astype(np.int64)
-        if (rows >> 31).any():  # they are hashes, and no positions
+        if (rows >> 31).any():  # the keys are hashes, too large to pack with an item
             distinct, rows = np.unique(keys, return_inverse=True)
         cells = rows << 32 | items
         order = np.argsort(cells)
@@ -60,18 +60,18 @@ class _Run:
 
 @dataclass(frozen=True)
 class PairCounts:
-    """The counts as of one moment. Items are catalogue positions, and keys are any int64."""
+    """Pair counts as of one point in time. Items are catalogue positions, and keys any int64."""
 
     half_life: float
     runs: tuple[_Run, ...] = ()
-    """None is empty, and the largest is first."""
+    """The runs, largest first. No run is empty."""
 
     @property
     def bytes(self) -> int:
         return sum(16 * len(run.keys) + 8 * len(run.items) for run in self.runs)
 
     def with_pairs(self, keys: np.ndarray, items: np.ndarray, weights: np.ndarray) -> PairCounts:
-        """The weights must have been decayed to now."""
+        """Return the counts with these pairs added. The weights must already be decayed to now."""
         return self._with_run(_Run.summed(keys, items, weights)) if len(keys) else self
 
     def _with_run(self, run: _Run) -> PairCounts:
@@ -93,36 +93,39 @@ class PairCounts:
         return reduce(PairCounts._with_run, other.runs, self)
 
     def thinned(self, most: int) -> PairCounts:
-        """Return one run, in which each key keeps its `most` largest counts."""
+        """Return the counts merged into one run, in which each key keeps its `most` largest."""
         if not self.runs:
             return self
         run = _Run.merged(self.runs) if self.runs[1:] else self.runs[0]
         keys, items, weights = run.pairs
         rows = Bags(items, run.offsets)
-        # The bits of positive floats sort as they do.
+        # Positive floats sort in the same order as their bit patterns read as integers.
         rising = np.argsort(rows.owners << 32 | weights.clip(0).view(np.int32))
         kept = np.sort(rising[rows.steps_back < most])
         run = _Run.of_sorted(keys[kept], items[kept], weights[kept])
         return PairCounts(self.half_life)._with_run(run)
 
     def strongest(self, count: int) -> PairCounts:
-        """Return counts that have been `thinned` with only about the `count` largest."""
+        """Return at most the `count` largest counts. Call `thinned` first."""
         if not self.runs or len(self.runs[0].items) <= count:
             return self
         keys, items, weights = self.runs[0].pairs
-        # Without a clock many counts are equal. None of those that tie for the last place stays.
+        # Without timestamps many counts are equal. Drop all those that tie at the cutoff.
         is_kept = weights > np.partition(weights, -count - 1)[-count - 1]
         run = _Run.of_sorted(keys[is_kept], items[is_kept], weights[is_kept])
         return PairCounts(self.half_life)._with_run(run)
 
     def has(self, keys: np.ndarray) -> np.ndarray:
-        """Return bool [keys]: those that have any count."""
+        """Return bool [keys]: whether each key has any count."""
         return np.any(
             [np.zeros(len(keys), bool), *(is_among(keys, run.keys) for run in self.runs)], 0
         )
 
     def rows(self, keys: np.ndarray) -> Bags:
-        """Return a bag of items for each key, with the terms of their counts as weights."""
+        """Return a weighted bag of items for each key.
+
+        An item may occur once per run. Its count is the sum of those weights.
+        """
         items, weights, lengths = [np.empty(0, np.int32)], [np.empty(0, np.float32)], []
         for run in self.runs:
             starts = run.offsets[run.keys.searchsorted(keys)]
@@ -132,14 +135,14 @@ class PairCounts:
             weights.append(run.weights[cells] * np.float32(run.scale))
         by_run = np.array(lengths, np.int64).reshape(len(self.runs), len(keys))
         order: np.ndarray | slice = slice(None)
-        if len(self.runs) > 1:  # the terms lie run by run, and must lie key by key
+        if len(self.runs) > 1:  # reorder the terms from grouped by run to grouped by key
             starts = offsets_of(by_run.ravel())[:-1].reshape(by_run.shape)
             order = Bags.ranges(starts.T.ravel(), by_run.T.ravel()).ids
         offsets = offsets_of(by_run.sum(axis=0))
         return Bags(np.concatenate(items)[order], offsets, np.concatenate(weights)[order])
 
     def tensors(self, name: str) -> dict[str, np.ndarray]:
-        """For counts that have been `thinned`."""
+        """Return the tensors to store, with `name` as their prefix. Call `thinned` first."""
         if not self.runs:
             return {}
         (run,) = self.runs

@@ -1,6 +1,6 @@
-"""What retrieval is judged by: given what a user had before, which items came next?
+"""The evaluation task for retrieval: given a user's earlier events, which items came next?
 
-Validation during training, the fitting of a blend, the report and `evaluate` all ask these.
+Validation during training, the fitting of a blend, the report and `evaluate` all use it.
 """
 
 from dataclasses import dataclass
@@ -18,24 +18,30 @@ _EVALUATED_PAIRS = 2 * 10**9
 
 
 def evaluated_users(item_count: int) -> int:
-    """Return how many users are asked at most. They are the first by key, a fair sample."""
+    """Return the most users to evaluate. The first by key are taken, which is a random sample."""
     return min(20_000, max(4_000, _EVALUATED_PAIRS // item_count))
 
 
 def is_session_log(is_new_user: np.ndarray) -> bool:
-    """In a log of sessions that is cut by time, nearly every user of the later rows is new."""
+    """Return whether over 70% of the held-out users are new, which indicates session ids.
+
+    When a log of sessions is split by time, nearly every user of the later rows is new.
+    """
     return bool(is_new_user.sum() > _NEW_USERS_IN_SESSIONS * len(is_new_user))
 
 
 @dataclass(frozen=True)
 class Questions:
-    """Each field has a bag of items for each user. A user with an empty `wanted` is not judged."""
+    """The inputs and targets for evaluating some users. Each field has one bag of items per user.
+
+    A user whose `wanted` is empty is not evaluated.
+    """
 
     shown: Bags
-    """What a new session did before its last step. A model gets it as a request's `history`."""
+    """A new session's items before its last step. A model gets them as a request's `history`."""
     wanted: Bags
     wanted_new: Bags
-    """These two are distinct and sorted. The second lacks what the user has had or is shown."""
+    """`wanted` without the user's earlier items and `shown`. Both bags are distinct and sorted."""
 
     @staticmethod
     def of(
@@ -45,9 +51,9 @@ class Questions:
         are_sessions: bool,
         may_ask: np.ndarray | bool = True,
     ) -> "Questions":
-        """Ask for the items of the `later` positive events, which are in order for each user.
+        """Build questions whose targets are the `later` positive events, in time order per user.
 
-        `baskets` and `may_ask` have a value for each of those events.
+        `baskets` and `may_ask` have one value per event. `may_ask` marks the allowed targets.
         """
         is_shown = np.zeros(len(later.ids), bool)
         if are_sessions:
@@ -67,7 +73,11 @@ class Questions:
 
 
 def _is_in_last_step(events: Bags, baskets: np.ndarray | None) -> np.ndarray:
-    """Return bool [events]. A step is one event, or a basket unless that is all a user has."""
+    """Return bool [events]: whether each event is in its user's last step.
+
+    The last step is the last basket. Without baskets, or if the user has only one, it is the last
+    event.
+    """
     last = (events.lengths.cumsum() - 1)[events.owners]
     is_last = np.arange(len(last)) == last
     if baskets is None:
@@ -77,7 +87,7 @@ def _is_in_last_step(events: Bags, baskets: np.ndarray | None) -> np.ndarray:
 
 
 class HeldOutPart:
-    """The entries of one part of stored histories. A user is known by the parts before it."""
+    """One held-out part of the stored histories. The earlier parts serve as each user's history."""
 
     def __init__(self, histories: Histories, part: SplitPart, settings: EventSettings) -> None:
         self._settings = settings
@@ -85,12 +95,12 @@ class HeldOutPart:
         self._part = part
         entries = np.flatnonzero(histories.parts == part)
         self.users = distinct(histories.offsets.searchsorted(entries, "right") - 1)
-        """The numbers of those who have entries in the part."""
+        """The indices of the users who have entries in this part."""
         is_new_user = histories.parts[histories.offsets[self.users]] == part
         self.are_sessions = histories.times is not None and is_session_log(is_new_user)
 
     def questions(self, users: np.ndarray, may_ask: np.ndarray | None = None) -> Questions:
-        """Return them in catalogue positions. `may_ask` is bool [all entries]."""
+        """Return the users' questions in catalogue positions. `may_ask` is bool [all entries]."""
         histories = self._histories
         later = histories.positives(histories.entries(users, self._part, self._part))
         return Questions.of(

@@ -1,4 +1,4 @@
-"""What a user had just before a moment, as a ranking model is shown it in training and serving."""
+"""A user's latest events before a given time, which a ranking model takes as input."""
 
 from __future__ import annotations
 
@@ -12,27 +12,30 @@ from recommender.data.rows import EncodedRows
 from recommender.log.histories import Histories
 
 _OLDEST_SECONDS = 3e7  # about a year: any older event counts as this old
-_STORED_SECONDS = 86400.0  # the age of a stored event in a log without a clock. A live one has 0.
-_AGE_UNIT = 10  # of the logarithm of seconds, so that ages are of the size of other inputs
+_STORED_SECONDS = 86400.0  # without timestamps, a stored event has this age, and a live one 0
+_AGE_UNIT = 10  # divides log(1 + seconds), to bring ages to the scale of other inputs
 
 
 @dataclass(frozen=True)
 class RecentEvents:
-    """Each array is [rows, length], newest first. A short history is padded at its end."""
+    """Each row's latest events. Arrays are [rows, length], newest first, padded at the end."""
 
     items: np.ndarray
     """int64 keys."""
     signs: np.ndarray
-    """int8: 1 for a positive event, -1 for one that only marks its item as seen, 0 for padding."""
+    """int8: 1 for a positive event, -1 for any other (`SEEN_ONLY`), and 0 for padding."""
     times: np.ndarray
     is_stored: np.ndarray
-    """Whether an event is from the version's histories, and not from the live log or a request."""
+    """Whether an event is from the version's histories, rather than the live log or a request."""
 
     @staticmethod
     def gathered(
         is_event: np.ndarray, items: np.ndarray, is_positive: np.ndarray, times: np.ndarray
     ) -> RecentEvents:
-        """`is_event` is bool [rows, length]. The others have a value for each of its true cells."""
+        """Build the padded arrays from flat ones.
+
+        `is_event` is bool [rows, length]. The other arguments have one value per true cell of it.
+        """
         events = RecentEvents(
             np.full(is_event.shape, MISSING_KEY),
             np.zeros(is_event.shape, np.int8),
@@ -45,7 +48,10 @@ class RecentEvents:
         return events
 
     def after(self, earlier: RecentEvents, by_time: bool) -> RecentEvents:
-        """The newest of both. These come first where times are equal, or are not gone by."""
+        """Merge these events with `earlier`, and keep as many of the newest as `earlier` holds.
+
+        These events come first if timestamps are equal, or if `by_time` is false.
+        """
         pairs = zip(vars(self).values(), vars(earlier).values(), strict=True)
         both = RecentEvents(*(np.concatenate(pair, axis=1) for pair in pairs))
         order = np.argsort(-both.times if by_time else both.signs == 0, axis=1, kind="stable")
@@ -54,13 +60,13 @@ class RecentEvents:
 
     @property
     def nominal_ages(self) -> np.ndarray:
-        """Ages for a log without a clock, in which only a live event is known to be recent."""
+        """The ages to use without timestamps: one day for a stored event, and 0 for a live one."""
         return self.is_stored * _STORED_SECONDS
 
     def signals(self, ages: np.ndarray | None) -> np.ndarray:
-        """float32 [rows, length, 2]: each sign, and the logarithm of each age.
+        """Return float32 [rows, length, 2]: each event's sign, and log(1 + age) / 10.
 
-        `ages` are in seconds. A log without a clock has none, and they are then all 0.
+        `ages` are in seconds. If they are None, as without timestamps, the second value is 0.
         """
         signals = np.zeros((*self.signs.shape, 2), np.float32)
         signals[:, :, 0] = self.signs
@@ -75,13 +81,13 @@ class HistoryRows(EncodedRows):
     """Rows with their users' `RecentEvents`."""
 
     history_items: np.ndarray
-    """int64 [size, length]: keys."""
+    """int64 [size, length]: item keys."""
     history_signals: np.ndarray
     """float32 [size, length, 3]: `RecentEvents.signals`, and 1 if the history is up to date."""
 
     @staticmethod
     def of(rows: EncodedRows, items: np.ndarray, signals: np.ndarray) -> HistoryRows:
-        """A history of one row stands for all rows."""
+        """Attach histories to the rows. A single history is broadcast to all rows."""
         return HistoryRows(
             rows.size,
             rows.bags,
@@ -100,11 +106,11 @@ def recent_entries(
     last: int,
     skipped: np.ndarray | int = 0,
 ) -> np.ndarray:
-    """int64 [rows, length]: the entries up to the part `last`, newest first, padded with -1.
+    """Return int64 [rows, length]: each row's latest entries, newest first, padded with -1.
 
-    `users` are numbers in `histories`, or -1. Only entries strictly `before` a row's time count,
-    so neither the row itself nor another of the same moment does. The newest `skipped` of those
-    are passed over.
+    `users` are indices into `histories.users`, or -1. Parts after `last` are left out. Only entries
+    strictly `before` a row's time count, which excludes the row itself and any other with the same
+    timestamp. The newest `skipped` of those are skipped.
     """
     times = histories.times
     assert times is not None
@@ -117,7 +123,7 @@ def recent_entries(
     entries = np.full((len(users), length), -1)
     found = np.zeros(len(users), np.int64)
     rows = np.flatnonzero(stops > starts)
-    while len(rows):  # once, unless entries of later parts lie among a user's newest
+    while len(rows):  # runs once, unless a user's newest entries include later parts
         places = newest_places(starts[rows], stops[rows], length)
         window = histories.in_time_order(places)
         is_shown = (places >= 0) & (histories.parts[window] <= last)
@@ -137,7 +143,7 @@ def stored_events(
     entries: np.ndarray,
     as_live: bool = False,
 ) -> RecentEvents:
-    """Gather the result of `recent_entries`. `item_keys` are the catalogue's."""
+    """Return the events for the result of `recent_entries`. `item_keys` are the catalogue's."""
     assert histories.times is not None
     is_event = entries >= 0
     entries = entries[is_event]
@@ -155,9 +161,10 @@ def bisect_each(
     time_at: Callable[[np.ndarray], np.ndarray],
     limits: np.ndarray,
 ) -> np.ndarray:
-    """A binary search in many ranges at once: the first place in each that is not before its limit.
+    """Return, for each range, the first index whose time is at or after the range's limit.
 
-    All arrays are [ranges], and times rise within a range.
+    This is a binary search in all ranges at once. All arrays are [ranges], and times must be sorted
+    within a range.
     """
     low = np.where(limits == np.inf, stops, starts)
     high = stops.copy()
@@ -172,6 +179,6 @@ def bisect_each(
 
 
 def newest_places(starts: np.ndarray, stops: np.ndarray, length: int) -> np.ndarray:
-    """[ranges, length]: the last places of each range, from its end, and then -1."""
+    """Return [ranges, length]: the last indices of each range, descending, padded with -1."""
     places = stops[:, None] - 1 - np.arange(length)
     return np.where(places >= starts[:, None], places, -1)

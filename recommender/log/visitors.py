@@ -15,13 +15,19 @@ PREFIX = "visitor:"
 
 
 class SignIn(NamedTuple):
-    """An account takes the visitor's anonymous events up to `time`, of those recorded so far."""
+    """A visitor's sign-in to an account.
+
+    The account takes over the visitor's events that are recorded so far and dated up to `time`.
+    """
 
     serial: int
     visitor: int
     user: int
-    """These two are keys. An erasure leaves a sign-in by `MISSING_KEY`, so that no later account
-    takes the anonymous rows that files and versions have from before it."""
+    """`visitor` and `user` are keys.
+
+    An erasure leaves a sign-in whose user is `MISSING_KEY`. That stops a later account from taking
+    over the visitor's earlier anonymous rows, which files and versions may still hold.
+    """
     time: float
     user_id: str | None
 
@@ -37,7 +43,7 @@ def is_visitor(user: str) -> bool:
 
 
 def fill_in_visitors(schema: Schema, frame: Frame) -> None:
-    """Let each row's visitor stand in for a user who is blank, or a placeholder."""
+    """Replace each blank or placeholder user in the frame with that row's visitor."""
     if schema.visitor not in frame.columns:
         return
     name, visitor = str(schema.user), str(schema.visitor)

@@ -1,7 +1,7 @@
-"""Keeps each user to one vote for an item as live events arrive. See `Histories.votes`.
+"""Keeps one vote per user, item and event type as live events arrive. See `Histories.votes`.
 
-An event withdraws its user's last vote for that item and type, and casts a new one. So counts stay
-sums over events, and a thousand hits by one visitor add up to one.
+An event withdraws its user's last vote for that item and type, and casts a new one. Counts thus
+remain sums over events, and a thousand hits by one visitor add up to one.
 """
 
 from dataclasses import replace
@@ -17,7 +17,7 @@ _USERS_AT_ONCE = 4096
 
 
 def with_withdrawals(arrived: EventArrays, log: EventLog) -> EventArrays:
-    """Return the events with the vote that each withdraws. `log` does not have them yet."""
+    """Return the events with the vote that each withdraws. `log` must not contain them yet."""
     withdrawn_times = arrived.times.copy()
     withdrawn_strengths = np.zeros(len(arrived), np.float32)
     positive = np.flatnonzero(arrived.strengths > 0)
@@ -38,7 +38,8 @@ def _withdrawn(new: EventArrays, log: EventLog) -> tuple[np.ndarray, np.ndarray]
     ballots, times, strengths = map(
         np.concatenate, zip(earlier, (ballots, new.times, new.strengths), strict=True)
     )
-    # In order of arrival within a ballot, a vote stands once it is the latest so far.
+    # A ballot is a (user, item, type) hash. For each event, find the standing vote: the one with
+    # the latest timestamp among the same ballot's events that arrived before it.
     order = np.argsort(ballots, kind="stable")
     ranks = np.empty(len(order), np.int64)
     by_rank = np.lexsort((times, ballots))
@@ -48,9 +49,10 @@ def _withdrawn(new: EventArrays, log: EventLog) -> tuple[np.ndarray, np.ndarray]
     own = np.arange(len(order))
     standing[order[0]] = order[0]
     is_first = (standing == own) | (ballots[standing] != ballots)
-    # A late event does not move the vote, which is as if it withdrew itself.
+    # An event that is older than the standing vote must change nothing, so it withdraws itself.
     withdrawn = np.where(is_first | (ranks[standing] > ranks), own, standing)
-    # A live event has no `weight` column, and buying again must not lower a heavier vote.
+    # Withdraw at most the new strength. A live event has no `weight` column, and buying again must
+    # not lower a heavier stored vote.
     votes = np.where(is_first, 0, np.minimum(strengths[withdrawn], strengths))
     return times[withdrawn][-len(new) :], votes[-len(new) :]
 
@@ -60,7 +62,7 @@ def _standing_votes(users: np.ndarray, ballots: np.ndarray, log: EventLog) -> li
     histories = log.stored
     entries = histories.entries(log.stored_users(users), last=log.last)
     items = log.items.keys[histories.items[entries.ids]]
-    times = np.zeros(len(items))  # without a clock, they come before any live event
+    times = np.zeros(len(items))  # without timestamps, stored events precede all live ones
     if log.settings.has_clock and histories.times is not None:
         times = histories.times[entries.ids]
     stored = (

@@ -21,14 +21,14 @@ from recommender.log.event_log import EventLog
 from recommender.log.histories import SEEN_ONLY, SplitPart
 from recommender.log.live_events import EventArrays
 
-POINT_PARTS = (SplitPart.PAST, SplitPart.VALID, SplitPart.TEST)  # the first has the training rows
+POINT_PARTS = (SplitPart.PAST, SplitPart.VALID, SplitPart.TEST)  # PAST includes the training rows
 
 ItemValues = Callable[[str, np.ndarray], np.ndarray]
-"""From an item feature's name and some items' keys to the keys of their values."""
+"""A function from an item feature's name and some item keys to the keys of those items' values."""
 
 
 class CountedEvents(NamedTuple):
-    """Every array has a row for each event. All but `times` and `strengths` hold keys."""
+    """The events to count, one per row of each array. All but `times` and `strengths` hold keys."""
 
     users: np.ndarray
     items: np.ndarray
@@ -39,7 +39,7 @@ class CountedEvents(NamedTuple):
 
 
 def points_name(series: int, part: int) -> str:
-    """Return the name of a tensor of the stored histories: float64 [points, 2], sorted."""
+    """Return the name of a tensor of points in the histories file: float64 [points, 2], sorted."""
     return f"points/{series}/{part}"
 
 
@@ -64,7 +64,7 @@ def event_groups(
     is_counted = np.full(len(events.users), True)
     if count.settings.event:
         is_counted = np.isin(events.types, label_type_keys(schema, count.settings.event))
-    elif schema.task == "regression":  # its log holds no impressions, so live ones must not count
+    elif schema.task == "regression":  # it was trained without impressions, so skip live ones
         is_counted = events.strengths != SEEN_ONLY
     return np.where(is_counted, group_keys(list(map(column, count.sources))), MISSING_KEY)
 
@@ -77,18 +77,24 @@ def _points(keys: np.ndarray, times: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class WindowCounts:
-    """The counts of one state of a version's log."""
+    """Computes `count` features from one state of a version's log."""
 
     schema: Schema
     log: EventLog
     item_values: ItemValues
     revision: int = 0
-    """It rises when an item that has live events gets another value in a column of `by`."""
+    """Incremented when an item that has live events changes its value in a count's `by` column."""
     withdrawn: "WindowCounts | None" = None
-    """Its live events are the stored ones of users who have been erased, or have signed in."""
+    """Counts to subtract: the stored events of erased users, and of visitors who have signed in.
+
+    They are held as the live events of its log.
+    """
 
     def fill(self, rows: RowsType, times: np.ndarray, last: int = SplitPart.TEST) -> RowsType:
-        """Give log(1 + count) to rows that have all of the schema's features, with keys as ids."""
+        """Return the rows with each `count` feature set to log(1 + count).
+
+        The rows must have all of the schema's features, with keys as their ids.
+        """
         numbers = rows.numbers.copy()
         for count in self.schema.counts:
             ids = [np.broadcast_to(rows.bags[name].ids, rows.size) for name in count.sources]
@@ -103,9 +109,10 @@ class WindowCounts:
         times: np.ndarray,
         last: int = SplitPart.TEST,
     ) -> np.ndarray:
-        """Count from `time - window` up to, but not at, each time. A time of NaN is now.
+        """Return the number of events in each row's group in the interval [time - window, time).
 
-        `ids` has the rows' keys in each of `count.sources`. Stored parts after `last` are left out.
+        A time of NaN means now. `ids` holds the rows' keys for each of `count.sources`. Stored
+        parts after `last` are left out.
         """
         keys = group_keys(ids)
         times = np.where(np.isnan(times), self._now, times)
@@ -124,12 +131,15 @@ class WindowCounts:
 
     @property
     def _now(self) -> float:
-        """Until a live event arrives, the counts stay as they were at the end of the stored log."""
+        """The end of a window for a row without a time.
+
+        Until a live event arrives, it stays at the end of the stored log, so the counts do too.
+        """
         newest = float(np.nextafter(self.log.now, np.inf))
         return max(newest, self.log.wall_time) if self.log.live.runs else newest
 
     def _sorted_points(self, count: CountEncoder, last: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield arrays of points, each with 1 if it adds to a count or -1 if it takes away."""
+        """Yield (sign, sorted points), where the sign is 1 to add to a count and -1 to subtract."""
         series = self.schema.count_series[count.name]
         for part in POINT_PARTS:
             stored = self.log.stored.file[points_name(series, part)]

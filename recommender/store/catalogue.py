@@ -12,7 +12,7 @@ from recommender.log.histories import SplitPart
 from recommender.store.side_tables import SideTable
 from recommender.store.upgrade import upgrade_catalogue
 
-# Stored columns beside the user's. No column of a user's can start with a zero byte.
+# Internal columns. No input column's name can start with a zero byte.
 TRAIN_COUNT = "\x00train"
 POPULARITY = "\x00popularity"
 PEOPLE = "\x00people"
@@ -23,37 +23,40 @@ _PRIOR_ROWS = 10
 
 
 def confidence_of(train_counts: np.ndarray) -> np.ndarray:
-    """Shrinkage, n / (n + prior). It is above 0 for an item that is known only by its features."""
+    """Return the shrinkage factor (n + 1) / (n + 11) for items with n training rows.
+
+    It is above 0 even for an item that is known only by its features.
+    """
     evidence = train_counts + 1.0
     return (evidence / (evidence + _PRIOR_ROWS)).astype(np.float32)
 
 
 class Catalogue(SideTable):
-    """Each item's id, the columns of the log that describe it, and its counts, by rising key.
+    """Each item's id, the columns of the log that describe it, and its counts, sorted by key.
 
-    Inside a version, an item is named by its position here.
+    Inside a version, an item is identified by its position in this table.
     """
 
     _upgrade = staticmethod(upgrade_catalogue)
 
     @cached_property
     def _train_counts(self) -> np.ndarray:
-        """Every request reads them, and Arrow is slow to hand them over."""
+        """The training counts, cached because every request reads them and Arrow access is slow."""
         return self._array(TRAIN_COUNT)
 
     @property
     def train_counts(self) -> np.ndarray:
-        """[items]: how often each was trained on, a warm start's ancestors included."""
+        """The number of training rows per item, [items], including a warm start's ancestors."""
         return self._train_counts
 
     @property
     def positive_rows(self) -> np.ndarray:
-        """[items]: each one's positive rows, held-out ones included."""
+        """The number of positive rows per item, [items], including held-out ones."""
         return self._array(POPULARITY)
 
     @property
     def popularity(self) -> np.ndarray:
-        """[items]: the users behind those rows. For serving only."""
+        """The number of users behind `positive_rows`, [items]. For serving only."""
         return self._array(PEOPLE)
 
     @cached_property
@@ -63,16 +66,16 @@ class Catalogue(SideTable):
 
     @property
     def first_parts(self) -> np.ndarray:
-        """[items]: the earliest `SplitPart` that names each."""
+        """The earliest `SplitPart` in which each item occurs, [items]."""
         return self._array(FIRST_PART)
 
     @cached_property
     def confidence(self) -> np.ndarray:
-        """[items]: from 0 to 1, how far each one's rows bear out its place among the others."""
+        """How far to trust each item's similarities, [items], from 0 to 1: see `confidence_of`."""
         return self._array(CONFIDENCE)
 
     def known_at(self, part: SplitPart) -> np.ndarray | None:
-        """The positions that a ranking for `part` may hold, or None for all."""
+        """Return the positions of the items that occur in `part` or earlier, or None if all do."""
         is_known = self.first_parts <= part
         return None if is_known.all() else np.flatnonzero(is_known)
 
@@ -80,7 +83,7 @@ class Catalogue(SideTable):
         return self.values(self.columns[0], positions)
 
     def id_array(self, positions: np.ndarray) -> pa.Array:
-        """`ids`, for so many that a Python object for each would cost too much."""
+        """Return `ids` as an Arrow array, for when a Python object per id would cost too much."""
         return self.table[self.columns[0]].take(positions).combine_chunks()
 
     def frame(self, positions: np.ndarray) -> Frame:

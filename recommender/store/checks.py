@@ -1,4 +1,4 @@
-"""What a job saw in its data. These names are public: none may be renamed or removed."""
+"""The results of a job's data checks. These names are public: none may be renamed or removed."""
 
 from recommender.store.report import Report
 
@@ -11,17 +11,17 @@ class DroppedRows(Report):
 
 
 class JoinMatch(Report):
-    """How the log's keys fared in one side table."""
+    """How many of the log's rows found their key in one side table."""
 
     key: str
     rows: int
-    """The rows in use that have a value for the key."""
+    """The number of used rows that have a value for the key."""
     matched: int
     match_rate: float | None
     unmatched_key: str | None
-    """One that the log has and the table lacks."""
+    """An example of a key that the log has and the table lacks."""
     unused_key: str | None
-    """If so, one that the table has and the log lacks."""
+    """An example of a key that the table has and the log lacks. Set only with `unmatched_key`."""
 
 
 class DominantId(Report):
@@ -33,43 +33,49 @@ class DominantId(Report):
 
 
 class RoundedId(Report):
-    """One of a column's ids that are in scientific notation, and have lost their last digits."""
+    """An example of a column's ids that are in scientific notation, and so have lost digits."""
 
     column: str
     id: str
 
 
 class LabelLeak(Report):
-    """A feature that alone all but predicts the label."""
+    """A feature that predicts the label almost perfectly by itself."""
 
     feature: str
     explained: float
-    """The share of the label's variance, on rows that were left out in turn."""
+    """The share of the label's variance that the feature explains, measured leave-one-out."""
     label: str | None = None
-    """Which of the job's `labels`."""
+    """The name of the label, for a job with `labels`."""
 
 
 class FileRows(Report):
-    """The rows that a job kept of its files, recorded events aside."""
+    """The rows that a job kept from its files, not counting recorded events."""
 
     rows: int
     first_time: float | None = None
     last_time: float | None = None
     late_time: float | None = None
-    """That of the tenth newest order, which a stray date does not move. All are epoch seconds."""
+    """The time of the tenth newest order, which a stray date cannot move.
+
+    An order is the rows with one user and one time. All times here are in epoch seconds.
+    """
 
 
 class DataChecks(Report):
-    """What is suspicious here is also put into words in the result's `notes`."""
+    """A job's data checks. Anything suspicious is also described in the result's `notes`."""
 
     files: FileRows | None = None
     dropped: list[DroppedRows] = []
     joins: list[JoinMatch] = []
-    """In the order of `data.joins`."""
+    """One entry per join, in the order of `data.joins`."""
     dominant_ids: list[DominantId] = []
     placeholders: list[str] = []
-    """The user ids in the files that were taken for no user."""
+    """The user ids in the files that were treated as meaning no user."""
     rounded_ids: list[RoundedId] = []
     leaks: list[LabelLeak] = []
     strangers: float | None = None
-    """The share of the validation users who have no earlier row. None without such users."""
+    """The share of validation users who are cold-start. None without validation users.
+
+    A cold-start user is one who has no earlier row.
+    """

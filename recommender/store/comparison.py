@@ -1,4 +1,4 @@
-"""The one test of whether a model is better than another. Its names are public and stored."""
+"""The paired test that all model comparisons use. Its field names are public and stored."""
 
 from typing import Literal
 
@@ -6,24 +6,25 @@ import numpy as np
 
 from recommender.store.report import Report
 
-NOISE = 2  # standard errors
-LEAST_USERS = 30  # or rows, where they have no users. With fewer, a standard error means little.
+NOISE = 2  # a gain must exceed this many standard errors to be significant
+# With fewer users (or rows, if there are no users), a standard error is unreliable.
+LEAST_USERS = 30
 
 
 class PairedTest(Report):
-    """A model against another, on the same rows. Users count as independent, and rows do not."""
+    """A comparison of two models on the same rows. The standard error is clustered by user."""
 
     against: str
     gain: float
-    """In the main metric, with its sign set so that more is better."""
+    """The difference in the main metric, signed so that positive means better."""
     standard_error: float
     verdict: Literal["better", "worse", "undecided"]
 
     @staticmethod
     def of(against: str, gain: float, influences: np.ndarray, support: int) -> "PairedTest":
-        """`influences` has each user's first-order effect on `gain`.
+        """Run the test. `influences` holds each user's first-order effect on `gain`.
 
-        `support` is how many cases carry the evidence: for AUC, the rows of the rarer class.
+        `support` is the effective number of cases: for AUC, the rows of the rarer class.
         """
         error = float(np.linalg.norm(influences))
         test = PairedTest(against=against, gain=gain, standard_error=error, verdict="undecided")

@@ -15,23 +15,23 @@ from recommender.features.schema import Schema
 
 _QUANTILES = [*np.linspace(0, 1, 11), 0.99]
 _MOST_IDS = 10
-_LEAST_SHARE = 0.02  # of the rows, for an id to have a bin of its own
+_LEAST_SHARE = 0.02  # the share of the rows that an id needs to get its own bin
 
 
 @dataclass(frozen=True)
 class Histogram:
-    """Numbers go by their quantiles, and ids by the commonest. Missing values have the last bin."""
+    """A histogram of numbers by quantile, or of the commonest ids. The last bin is for missing."""
 
     edges: np.ndarray
-    """Sorted: floats that end the bins, or the keys that have a bin each."""
+    """Sorted: each bin's upper edge for numbers, or the keys that have their own bin for ids."""
     counts: np.ndarray
-    """[edges + 2], or [edges + 1] where missing ids lie among the other rare ones."""
+    """[edges + 2], or [edges + 1] if missing ids share the bin of the rare ids."""
 
     @staticmethod
     def of(values: np.ndarray, hides_rare_ids: bool = False) -> "Histogram":
         if values.dtype.kind == "f":
             known = values[~np.isnan(values)].astype(np.float64)
-            # Each quantile has a thin bin of its own, for a value that many rows share, as 0.
+            # Give each quantile its own narrow bin, to isolate a very common value such as 0.
             cuts = np.quantile(known, _QUANTILES, method="nearest") if len(known) else known
             margins = 1e-5 * abs(cuts) + 1e-9
             edges = np.unique([cuts - margins, cuts + margins])
@@ -69,7 +69,11 @@ class DriftReference:
     def of(
         schema: Schema, rows: EncodedRows, scores: np.ndarray, thinned: Container[str]
     ) -> "DriftReference":
-        """In the rows of the `thinned` features, an id without a table row looks missing."""
+        """Build the histograms from training rows and their scores.
+
+        For the features in `thinned`, `rows` cannot tell an id without a table row from a missing
+        one, so rare and missing ids share a bin.
+        """
         features = {
             name: Histogram.of(values, name in thinned and values.dtype.kind != "f")
             for name, values in watched_values(schema, rows)
@@ -96,7 +100,7 @@ class DriftReference:
 
 
 def watched_values(schema: Schema, rows: EncodedRows) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield a value for each row: a feature's first number, or else the key of its first id."""
+    """Yield each monitored feature's name, and per row its first number or its first id's key."""
     for feature in filter(_is_watched, schema.features):
         if feature.statistics:
             yield feature.name, rows.numbers[:, schema.number_columns[feature.name].start]
@@ -109,5 +113,5 @@ def watched_values(schema: Schema, rows: EncodedRows) -> Iterator[tuple[str, np.
 
 
 def _is_watched(feature: Feature) -> bool:
-    """The newest requests all have about one hour and weekday, which is no drift."""
+    """Exclude time features: recent requests share an hour and weekday, which is not drift."""
     return feature.value_kind != "time"

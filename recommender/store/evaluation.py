@@ -1,4 +1,4 @@
-"""What an evaluation on later rows reports. These names are public and stored: rename none."""
+"""The report of an evaluation on later rows. These names are public and stored: rename none."""
 
 from typing import Literal
 
@@ -7,41 +7,41 @@ from recommender.store.result import Metrics, Segment
 
 
 class EvaluatedRows(Report):
-    """The files' rows, by what became of them."""
+    """The number of rows in the files, by how they were handled."""
 
     used: int = 0
     filtered: int = 0
     learnt: int = 0
-    """Left out, because a version has them in its histories."""
+    """Rows that were left out because a version already has them in its histories."""
     bad: int = 0
 
 
 class Contender(Report):
-    """A version or a baseline, on those rows."""
+    """The results of one version or baseline on the evaluated rows."""
 
     name: str
     version: int | None
     """None for a baseline."""
     metrics: Metrics
     standard_error: float | None
-    """Of the main metric. Where rows have users, it takes those as independent."""
+    """The standard error of the main metric. If rows have users, it is clustered by user."""
     difference: float | None = None
-    """Its main metric less the first contender's."""
+    """This contender's main metric minus the first contender's."""
     difference_error: float | None = None
-    """The standard error of that, from the same rows in pairs."""
+    """The standard error of `difference`, from a paired comparison on the same rows."""
     verdict: Literal["better", "worse", "undecided"] | None = None
-    """Against the first contender."""
+    """How this contender compares with the first one."""
     segments: dict[str, Segment] = {}
     """For retrieval, the main metric for `known_users`, and with `repeats` on `new_items`."""
 
 
 class LaterEvaluation(Report):
-    """Versions of one model and the baselines, on rows that none has learnt."""
+    """A comparison of a model's versions and the baselines, on rows that none was trained on."""
 
     name: str
     task: str
     metric: str
-    """The main one."""
+    """The name of the main metric."""
     path: str
     rows: EvaluatedRows
     users: int | None

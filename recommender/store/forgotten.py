@@ -1,4 +1,4 @@
-"""The users whom serving and jobs must leave out."""
+"""The forgotten (erased) users, whom serving and jobs must leave out."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from recommender.store.side_tables import KEY_COLUMN
 
 @dataclass(frozen=True)
 class ForgottenUsers:
-    """Both arrays are int64 [users]. It travels to Ray tasks."""
+    """Erased users' keys and erasure serials, both int64 [users]. It is pickled for Ray tasks."""
 
     keys: np.ndarray
-    """Rising."""
+    """Sorted."""
     serials: np.ndarray
 
     @staticmethod
@@ -30,17 +30,17 @@ class ForgottenUsers:
 
     @staticmethod
     def latest(erasures: Iterable[tuple[int, int]]) -> ForgottenUsers:
-        """Keep the latest of each user's erasures, which are pairs of a key and a serial."""
+        """Build from (key, serial) pairs, keeping each user's latest erasure."""
         pairs = list(dict(sorted(erasures)).items())
         return ForgottenUsers(*np.array(pairs, np.int64).reshape(-1, 2).T)
 
     def since(self, serial: int) -> ForgottenUsers:
-        """Those whom a version that read the log up to there may still have."""
+        """Return the users erased after `serial`, whom a version that read up to it may hold."""
         is_later = self.serials > serial
         return ForgottenUsers(self.keys[is_later], self.serials[is_later])
 
     def had_rows(self, users: np.ndarray, times: np.ndarray | None) -> np.ndarray:
-        """bool [rows]: whether each is undated, or from before its user was forgotten."""
+        """Return bool [rows]: whether each is an erased user's, and not dated after the erasure."""
         is_theirs = is_among(users, self.keys)
         if times is not None and is_theirs.any():
             serials = self.serials.take(self.keys.searchsorted(users), mode="clip")
@@ -48,7 +48,7 @@ class ForgottenUsers:
         return is_theirs
 
     def removed_from(self, table: pa.Table) -> pa.Table:
-        """`table` has a row for each user."""
+        """Return a table that has one row per user, without the rows of the erased users."""
         return table.filter(~is_among(table[KEY_COLUMN].to_numpy(), self.keys))
 
 

@@ -32,7 +32,7 @@ class StoredComponent(BaseModel):
     type: str
     """A `model.type`. The family that has registered it reads the component's files."""
     folder: str
-    """Within the version. Empty where the files lie in the version's own folder."""
+    """The path within the version. Empty if the files are in the version's own folder."""
     options: dict[str, Any]
     """The family's `Options`, with every default filled in."""
 
@@ -59,7 +59,10 @@ class StoredFeature(BaseModel):
 
 
 class StoredSchema(BaseModel):
-    """A `Schema` whose features have not been looked up, so that any version can be listed."""
+    """The stored form of a `Schema`.
+
+    Its feature types are not resolved, so a version can be listed even if a plug-in is missing.
+    """
 
     task: Task
     features: list[StoredFeature]

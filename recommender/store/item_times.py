@@ -14,20 +14,20 @@ from recommender.features.schema import Schema
 
 @dataclass(frozen=True)
 class ItemTimes:
-    """Every array is [items], in seconds since 1970, and has NaN where an item has no such time."""
+    """The times of each item. Arrays are [items], in seconds since 1970, with NaN for no value."""
 
     appeared: np.ndarray
-    """From the job's `item_time`."""
+    """When the item appeared, from the job's `item_time` column."""
     available_from: np.ndarray
     available_until: np.ndarray
-    """These two come from the live log alone, as `hidden` does."""
+    """This and `available_from` are set only through the live log, as `hidden` is."""
 
     @staticmethod
     def always_available(appeared: np.ndarray) -> ItemTimes:
         return ItemTimes(appeared, *np.broadcast_to(np.nan, (2, len(appeared))))
 
     def with_items(self, item_count: int, positions: np.ndarray, changed: ItemTimes) -> ItemTimes:
-        """Return the times of a catalogue that has grown to `item_count`, with some changed."""
+        """Return the times padded to `item_count` items, with `changed` written at `positions`."""
         columns = []
         for old, new in zip(self._columns, changed._columns, strict=True):
             columns.append(np.append(old, np.full(item_count - len(old), np.nan)))
@@ -40,7 +40,7 @@ class ItemTimes:
 
     @cached_property
     def changes(self) -> np.ndarray:
-        """The sorted times at which any item becomes available, or ceases to be."""
+        """The sorted times at which any item becomes available or unavailable."""
         times = np.append(self.available_from, self.available_until)
         return np.unique(times[~np.isnan(times)])
 
@@ -49,13 +49,13 @@ class ItemTimes:
 
 
 def appeared_or(appeared: np.ndarray, first_times: np.ndarray) -> np.ndarray:
-    """Return when each item appeared: as given, or else at its first event, or else in 1970."""
+    """Return when each item appeared: its `item_time`, else its first event's time, else 0."""
     times = np.where(np.isnan(appeared), first_times, appeared)
     return np.where(np.isfinite(times), times, 0.0)
 
 
 def read_item_time(schema: Schema, frame: Frame) -> np.ndarray:
-    """Return the job's `item_time`. What cannot be read is NaN, and in the frame's `problems`."""
+    """Return each row's `item_time`. An unreadable one is NaN, and is noted in `frame.problems`."""
     name = schema.item_time
     if name is None or name not in frame.columns:
         return np.broadcast_to(np.nan, frame.size)

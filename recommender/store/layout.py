@@ -1,6 +1,6 @@
 """The files of a version. Changing one of these, or what it holds, needs a new format_version.
 
-Files in a `source` folder serve only later exports and warm starts.
+Files in a `source` folder are used only by later exports and warm starts.
 """
 
 MANIFEST = "manifest.json"
@@ -11,7 +11,7 @@ CATALOGUE = "catalogue.parquet"
 USERS = "users.parquet"
 VISITORS = "visitors.parquet"  # the keys of each visitor and account, if any have signed in
 HISTORIES = "histories.safetensors"
-DRIFT = "drift.safetensors"  # of a model with a label
+DRIFT = "drift.safetensors"  # only for a model with a label
 SIDES = "side-*.parquet"
 RECORD = "source/record.json"
 VALIDATED = "source/validated"  # the model from before its refit: see `StoredVersion`
@@ -40,12 +40,15 @@ def held_out(part: str) -> str:
 
 
 def is_for_serving(name: str) -> bool:
-    """`name` is a path within the version."""
+    """Return whether serving reads this file. `name` is a path within the version."""
     return SOURCE not in name.split("/")[:-1]
 
 
 def stays_mapped(name: str) -> bool:
-    """Whether a server may hold this file mapped. A network and the histograms are copied."""
+    """Return whether a server may keep this file memory-mapped.
+
+    The network and the drift histograms are copied into memory instead.
+    """
     return (
         is_for_serving(name)
         and name.endswith(".safetensors")

@@ -1,8 +1,8 @@
-"""The changes in a model's live log, as serving and jobs are given them.
+"""The changes in a model's live log, in the form that serving and jobs receive them.
 
-Each change has a serial, and a model's changes become visible in the order of their serials. A
-serial is at least the microseconds since 1970 at which it was given. So what is written to a new
-or restored database still comes after all that any version has been trained on.
+Each change has a serial number, and a model's changes become visible in the order of their serials.
+A serial is never less than the time at which it was assigned, in microseconds since 1970. So a
+write to a new or restored database still comes after everything that any version was trained on.
 """
 
 import json
@@ -19,7 +19,7 @@ from recommender.data.event_names import SHOWN, kind_of
 from recommender.data.frame import Column, fold
 from recommender.log.live_events import SERIALS_A_SECOND
 
-_WRITE_SECONDS = 2  # from an event's arrival to its serial
+_WRITE_SECONDS = 2  # the longest expected delay from an event's arrival to its serial
 Subject = Literal["item", "user"]
 Fields = dict[str, str | None]
 
@@ -28,14 +28,14 @@ class LogMark(BaseModel):
     """How far into the live log a version has been trained. It is stored in the manifest."""
 
     events_until: int = 0
-    """The events up to this serial are in its histories."""
+    """The events up to this serial are in the version's histories."""
     read_until: int = 0
     """The users who were forgotten up to this serial have been left out."""
 
 
 @dataclass(frozen=True)
 class EventPage:
-    """Some events by column, rising by serial. Ids are canonical."""
+    """A page of events, stored by column and sorted by serial. Ids are canonical."""
 
     serials: Sequence[int]
     users: Sequence[str]
@@ -45,12 +45,12 @@ class EventPage:
     types: Sequence[str | None]
     baskets: Sequence[str | None]
     identities: Sequence[str | None]
-    """In hex, for an event that has an id. The first 16 digits are that id's key."""
+    """A hex digest for an event that has an id, else None. The first 16 digits are the id's key."""
 
     values: Sequence[float | None]
     positions: Sequence[int | None]
     contexts: Sequence[str | None]
-    """Each is a JSON object of `Fields`."""
+    """Each event's context, as a JSON object of `Fields`."""
 
     @property
     def ids(self) -> np.ndarray:
@@ -60,12 +60,12 @@ class EventPage:
 
     @property
     def is_stamped(self) -> np.ndarray:
-        """Whether each event's time is that of its arrival, as when it was sent without one."""
+        """Whether each event's time is its arrival time, as when it was sent without one."""
         return np.asarray(np.divide(self.serials, SERIALS_A_SECOND) - self.times < _WRITE_SECONDS)
 
 
 def context_columns(contexts: Sequence[str | None], names: Sequence[str]) -> dict[str, pa.Array]:
-    """Return the named columns of `EventPage.contexts`, sent in any case and spacing."""
+    """Return the named columns of `EventPage.contexts`, ignoring case and spacing in names."""
     if not names:
         return {}
     column = Column.of(pa.array(contexts, pa.string()))
@@ -81,32 +81,32 @@ def context_columns(contexts: Sequence[str | None], names: Sequence[str]) -> dic
 
 
 def type_in_job(spec: JobSpec, name: str | None) -> str | None:
-    """Return an event's type for a job with `event`, which need not list impressions."""
+    """Return an event's type for a job with `event`. An unlisted impression type gives `SHOWN`."""
     assert spec.event is not None
     return SHOWN if name not in spec.event.weights and kind_of(name) == SHOWN else name
 
 
 @dataclass(frozen=True, slots=True)
 class LiveRecord:
-    """All that has been set for one item or user, and not only the latest change."""
+    """The accumulated live state of one item or user, rather than only the latest change."""
 
     subject: Subject
     key: int
     id: str | None
     """None for a forgotten user, of whom only the key is kept."""
     fields: Fields = field(default_factory=dict)
-    """Text, as a side table would hold it. None blanks the version's value."""
+    """Values as text, as in a side table. None clears the version's stored value."""
     hidden: bool = False
     forgotten: int = 0
     """The serial at which the user was last forgotten, or 0."""
     serial: int = 0
-    """Of its last change."""
+    """The serial of the record's last change."""
     set_at: dict[str, int] = field(default_factory=dict)
-    """By field, the serial at which it was set."""
+    """The serial at which each field was set."""
     available_from: float | None = None
     available_until: float | None = None
 
     def is_newer(self, seconds: float, name: str | None = None) -> bool:
-        """Return whether a field, or else the record, was last written at that time or after."""
+        """Return whether the field `name`, or else the record, was written at or after a time."""
         serial = self.serial if name is None else self.set_at.get(name, 0)
         return serial >= seconds * SERIALS_A_SECOND

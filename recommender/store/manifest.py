@@ -1,4 +1,4 @@
-"""A version's manifest: its data, its components, how it did, and the checksum of each file."""
+"""A version's manifest: its schema, components and results, and the checksum of each file."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ class DamagedError(ShardrecError):
 
 
 class Manifest(BaseModel):
-    """The content of `manifest.json`, in today's format whichever format the file has."""
+    """The content of `manifest.json`, upgraded to the current format."""
 
     format_version: int = FORMAT_VERSION
     job: dict[str, Any]
-    """The job file that trained it."""
+    """The job file that trained the version."""
     data: StoredSchema
     components: list[StoredComponent]
     result: Result
@@ -63,12 +63,12 @@ class Manifest(BaseModel):
         return cls.model_validate(upgrade(stored))
 
     def text(self) -> str:
-        """Return the content of its file."""
+        """Return the text of `manifest.json`, including its checksum."""
         stored = self.model_dump(mode="json")
         return json.dumps(stored | {"checksum": _digest(stored)}, indent=1)
 
     def verify(self, folder: Path, source: bool = False) -> None:
-        """Check the files for serving, and with `source` the others too."""
+        """Raise DamagedError if a serving file is missing or corrupt. With `source`, check all."""
         for name, expected in self.files.items():
             if source or layout.is_for_serving(name):
                 if not (folder / name).is_file():
@@ -78,7 +78,10 @@ class Manifest(BaseModel):
 
 
 def with_edited_result(text: str, edit: Callable[[Any], Any]) -> str:
-    """Return a manifest's text with the JSON of its result changed. It keeps its format."""
+    """Return a manifest's text with `edit` applied to its result's JSON, in the same format.
+
+    A manifest that fails its checksum is returned unchanged.
+    """
     stored = json.loads(text)
     is_intact = stored.pop("checksum") == _digest(stored)
     edited = stored | {"result": edit(stored["result"])}
@@ -88,7 +91,7 @@ def with_edited_result(text: str, edit: Callable[[Any], Any]) -> str:
 
 
 def seal(folder: Path) -> dict[str, str]:
-    """Put every file on disk for good, make it read-only, and return the checksums."""
+    """Sync every file to disk, make it read-only, and return the checksums."""
     checksums = {}
     for path in [*sorted(folder.rglob("*")), folder]:
         sync(path)
@@ -99,8 +102,8 @@ def seal(folder: Path) -> dict[str, str]:
 
 
 def make_read_only(path: Path) -> None:
-    """Servers map these files, so a write would reach them under a request."""
-    with suppress(OSError):  # some shared file systems have no modes
+    """Remove write permission. Servers memory-map these files, so a write would affect requests."""
+    with suppress(OSError):  # some shared file systems do not support permissions
         path.chmod(path.stat().st_mode & ~0o222)
 
 

@@ -61,23 +61,26 @@ class WorkerStart(BaseModel):
 
 
 class TrainingRecord(BaseModel):
-    """What preparation and training found, which no later export changes."""
+    """The results of preparation and training, which no later export changes."""
 
     rows: RowCounts
     rows_ever: int
-    """Training rows, with those of the versions that a warm start descends from."""
+    """The number of training rows, including those of a warm start's ancestors."""
     training: Training
     start: WorkerStart | None
-    """The last one. None for a model that needs no workers."""
+    """The last start of the workers. None for a model that needs no workers."""
     notes: list[str]
     checks: DataChecks | None = None
     split: SplitReport = SplitReport()
     sources: list[SourceReport] = []
     inherited_choices: int | None = None
-    """If the closed-form components kept an ancestor's choices: its validation rows."""
+    """The number of validation rows on which inherited settings were chosen.
+
+    None unless the closed-form components kept the settings of an ancestor version.
+    """
 
     learnt_until: float | None = None
-    """The time up to which its ancestors have learnt the labelled rows."""
+    """The time up to which a warm start's ancestors were trained on the labelled rows."""
 
     @property
     def rows_behind_choices(self) -> int:
@@ -89,5 +92,5 @@ class TrainingRecord(BaseModel):
 
     def write(self, version: Path) -> None:
         path = version / layout.RECORD
-        path.unlink(missing_ok=True)  # it may be a link to a stored version's
+        path.unlink(missing_ok=True)  # it may be a link to a stored version's record
         path.write_text(self.model_dump_json())

@@ -1,4 +1,4 @@
-"""The base of what a job or an evaluation reports."""
+"""The base class of the reports of jobs and evaluations."""
 
 from pydantic import BaseModel, ConfigDict
 

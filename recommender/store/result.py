@@ -9,11 +9,11 @@ from recommender.store.report import Report
 Metrics = dict[str, float | None]
 MAIN_METRIC = {"binary": "auc", "regression": "rmse", "retrieval": "ndcg@10"}
 METRIC_CUTOFF = 10  # the k of the retrieval metrics
-SHORT_HISTORY = 5  # events, at most
+SHORT_HISTORY = 5  # the most events that a user in the `short_history` segment has
 
 
 class RowCounts(Report):
-    """The log's rows, by what became of them."""
+    """The number of rows in the log, by how they were used."""
 
     train: int = 0
     valid: int = 0
@@ -23,19 +23,25 @@ class RowCounts(Report):
 
 
 class SplitReport(Report):
-    """How the validation rows were chosen, and whether the served model has learnt from them."""
+    """How the validation rows were chosen, and whether the served model was trained on them."""
 
     by: str | None = None
     """random, time, last or files. None in a version of format 1."""
     refit: bool = False
-    """If so, the validation metrics are those of the model before it learnt from those rows."""
+    """Whether the served model was also trained on the validation rows.
+
+    If so, the validation metrics are those of the model before that refit.
+    """
     valid_from: float | None = None
     valid_until: float | None = None
-    """With `time`: those of the first and the last validation row, in seconds since 1970."""
+    """The time of the last validation row, in seconds since 1970. `valid_from` is the first's.
+
+    Both need a job with `time`.
+    """
 
 
 class Segment(Report):
-    """The served model's main metric for some of the users."""
+    """The served model's main metric for one group of users."""
 
     users: int
     metric: float
@@ -43,35 +49,35 @@ class Segment(Report):
 
 
 class SourceReport(Report):
-    """One source of a blend's candidates. `metrics` has how it does alone."""
+    """One source of a blend's candidates. The result's `metrics` show how it performs alone."""
 
     name: str
     used: bool
     gain: float | None = None
-    """What the blend loses in the main validation metric without it. None if not measured."""
+    """How much the main validation metric drops without this source. None if not measured."""
     standard_error: float | None = None
 
 
 class ReplayReport(Report):
-    """Lists asked for just before held-out events, with all earlier ones sent as live events."""
+    """A replay: lists requested just before held-out events, with earlier ones sent as live."""
 
     users: int
     metrics: dict[str, Metrics]
-    """Of `served`, and of the simple rules that saw the same events."""
+    """The metrics of `served`, and of the baselines given the same events."""
     standard_errors: dict[str, float]
     against_baseline: PairedTest
 
 
 class ListsReport(Report):
-    """The order of the rows within each shown list, by the main label."""
+    """How well the rows within each shown list are ranked, judged by the main label."""
 
     lists: int
-    """How many have labels that differ. The others cannot be judged."""
+    """The number of lists whose rows differ in their label. Other lists cannot be judged."""
     metrics: dict[str, Metrics]
     """`mrr`, `ndcg` and `auc`, for `served` and for `shown`, the order that the log has."""
     standard_errors: dict[str, float]
     against_shown: PairedTest
-    """These two are of the MRR."""
+    """`served` compared with `shown`. This and `standard_errors` refer to the MRR."""
 
 
 class ReliabilityBin(Report):
@@ -79,13 +85,13 @@ class ReliabilityBin(Report):
 
     rows: int
     predicted: float
-    """Their mean probability."""
+    """The mean predicted probability of these rows."""
     observed: float
-    """The share of them that are positive."""
+    """The share of these rows that are positive."""
 
 
 class FeatureImportance(Report):
-    """What the main metric loses when one input is shuffled among the validation rows."""
+    """How much the main metric worsens when one input is shuffled among the validation rows."""
 
     feature: str
     drop: float
@@ -93,19 +99,19 @@ class FeatureImportance(Report):
 
 
 class CalibrationReport(Report):
-    """What the validation rows chose."""
+    """The calibration that was fitted on the validation rows."""
 
     linear_share: float
-    """Of the output. The network has the rest."""
+    """The linear part's share of the output. The network has the rest."""
     slope: float
     shift: float
-    """For a binary label, the served logit is `slope` times that output, plus `shift`."""
+    """For a binary label, the served logit is `slope` * output + `shift`."""
     live: "CalibrationReport | None" = None
-    """What holds instead for a row whose history is up to date, as with live events."""
+    """The calibration used instead for a row whose history is up to date, as with live events."""
 
 
 class LabelReport(Report):
-    """One of a job's `labels`. Its fields mean what they do in `Result`."""
+    """The report for one of a job's `labels`. Its fields mean the same as in `Result`."""
 
     task: str
     metrics: dict[str, dict[str, Metrics]]
@@ -121,11 +127,11 @@ class CurvePoint(Report):
 
     epoch: float
     loss: float
-    """The mean training loss since the point before."""
+    """The mean training loss since the previous point."""
     metric: float | None = None
     """The network's main metric on the validation rows, at the end of an epoch."""
     refit: bool = False
-    """Whether it belongs to the pass that also learns from the validation rows."""
+    """Whether this point belongs to the refit, which also trains on the validation rows."""
 
     def describe(self) -> str:
         """Return the line that the job's log and the command line show for a whole epoch."""
@@ -139,12 +145,12 @@ class Training(Report):
 
     workers: int
     epochs: int
-    """A refit is not counted."""
+    """The number of epochs, not counting a refit."""
     restarts: int
     rows_per_second: float
     best_epoch: int
     seconds: float
-    """Spent on training steps: start-up, validation and checkpoints aside."""
+    """The time spent on training steps, without start-up, validation and checkpoints."""
     device: str
     executor: str = "ray"
     """`process` for the job's own process, or `ray` for Ray workers."""
@@ -162,13 +168,16 @@ class ShardReport(Report):
 
 
 class Narrowed(Report):
-    """A table's first rows are whole, at 8 bits. Its others have the table's `bits`."""
+    """How a table was narrowed.
+
+    Its first `whole_rows` rows keep all columns, at 8 bits. The rest have the table's `bits`.
+    """
 
     whole_rows: int
     columns: int
-    """Of the others."""
+    """The number of columns that the remaining rows keep."""
     shared: bool = False
-    """Whether the others share 255 rows."""
+    """Whether the remaining rows share 255 stored rows."""
 
 
 class TableReport(Report):
@@ -177,7 +186,7 @@ class TableReport(Report):
     name: str
     dim: int
     rows: int
-    """With the fallback row, as is `kept`."""
+    """The number of trained rows. This and `kept` include the fallback row."""
     kept: int
     bits: int
     narrowed: Narrowed | None = None
@@ -191,20 +200,20 @@ class TableReport(Report):
 
 
 class Trial(Report):
-    """A setting that `auto` ran on the validation rows."""
+    """A compression setting that `auto` evaluated on the validation rows."""
 
     bytes: int
     bits: dict[str, int]
     kept: dict[str, int]
     columns: dict[str, int] = {}
-    """Of the narrowed tables."""
+    """The number of columns kept in each narrowed table."""
     predicted_loss: float
     metric: float
     drop: float
     standard_error: float
     accepted: bool
     drops: dict[str, float] = {}
-    """For each of a job's `labels`."""
+    """The `drop` for each of a job's `labels`."""
 
 
 class Compression(Report):
@@ -213,13 +222,13 @@ class Compression(Report):
     method: str
     max_drop: float | None
     max_drops: dict[str, float] = {}
-    """For each of a job's `labels`."""
+    """The `max_drop` for each of a job's `labels`."""
     fp32_bytes: int
     bytes: int
-    """Rows, id maps and item vectors."""
+    """The compressed size of the table rows, id maps and item vectors."""
     remap: str = "hashmap"
     perfect_saves: int | None = None
-    """The bytes that `remap: perfect` would save, if that is a quarter of them and over 50 kB."""
+    """The bytes that `remap: perfect` would save, if over both a quarter of `bytes` and 50 kB."""
     trials: list[Trial]
 
 
@@ -232,7 +241,7 @@ class Search(Report):
     index: str
     """exact or faiss"""
     recall: float
-    """Of the top ten, against exact search."""
+    """The recall of the top ten items, compared with exact search."""
 
 
 class Result(Report):
@@ -249,9 +258,9 @@ class Result(Report):
     held: list[str] = []
     """Why its job did not make it live. Empty with `promote: never`."""
     against_live: PairedTest | None = None
-    """Against the version that was live, if there were enough rows that neither had learnt."""
+    """The comparison with the version that was live, if enough rows were new to both."""
     against_live_replayed: PairedTest | None = None
-    """The same, with those rows sent to both as live events."""
+    """Like `against_live`, but with those rows sent to both versions as live events."""
     task: str
     features: dict[str, str]
     user: str | None
@@ -260,36 +269,48 @@ class Result(Report):
     checks: DataChecks | None = None
     """None in a version that was trained before jobs checked their data."""
     metrics: dict[str, dict[str, Metrics]]
-    """By model, then by part. Beside served: fp32, the model's own parts, and the baselines."""
+    """Metrics by model, then by split part.
+
+    Besides `served`, the models are `fp32`, the model's own components, and the baselines.
+    """
     standard_errors: dict[str, dict[str, float]] = {}
-    """Of the main metric, with the keys of `metrics`."""
+    """The standard errors of the main metric, with the same keys as `metrics`."""
     against_baseline: dict[str, PairedTest] = {}
-    """By part, the served model against the best simple rule."""
+    """For each split part, the served model compared with the best baseline."""
     segments: dict[str, dict[str, Segment]] = {}
-    """By name (short_history, strangers, new_items), then by part."""
+    """The main metric by segment, then by split part.
+
+    The segments are `short_history`, `strangers` (cold-start users) and `new_items`.
+    """
     replay: dict[str, ReplayReport] = {}
-    """By part, for a retrieval job that is split by time. `metrics` are without live events."""
+    """The replay of each split part, for a retrieval job that is split by time.
+
+    The top-level `metrics` are measured without live events.
+    """
     lists: dict[str, ListsReport] = {}
-    """By part, for a job with `list`."""
+    """The ranking within shown lists for each split part, for a job with `list`."""
     half_lives: HalfLives | None = None
-    """For a retrieval job that has `time`."""
+    """The half-lives that were chosen, for a retrieval job that has `time`."""
     calibration: CalibrationReport | None = None
     reliability: dict[str, list[ReliabilityBin]] = {}
-    """By part, for a binary label: the served model's curve."""
+    """The served model's reliability curve for each split part, for a binary label."""
     importance: list[FeatureImportance] = []
-    """For a model with a label, the most important first."""
+    """Permutation importances, largest first, for a model with a label."""
     labels: dict[str, LabelReport] = {}
-    """For each of a job's `labels`. The fields above are then the first one's."""
+    """A report for each of a job's `labels`. The top-level fields describe the first label."""
     sources: list[SourceReport] = []
     split: SplitReport = SplitReport()
     training: Training
     tables: list[TableReport]
     compression: Compression
     served_bytes: dict[str, int] = {}
-    """All that serving reads: by component, and `histories` and `other`. Empty before format 7."""
+    """The bytes that serving reads, by component plus `histories` and `other`.
+
+    It is empty for a version stored before format 7.
+    """
     search: Search | None = None
     plugins: list[Plugin] = []
-    """What other packages must provide for the version to be served."""
+    """The plug-ins that must be installed to serve this version."""
     notes: list[str] = []
 
     @property
@@ -298,7 +319,7 @@ class Result(Report):
 
     @property
     def size(self) -> int:
-        """The bytes that serving reads. Of an older version only the tables' are known."""
+        """The bytes that serving reads. Before format 7, only the tables' size is known."""
         return sum(self.served_bytes.values()) or self.compression.bytes
 
     def main_value(self, model: str, part: str) -> float | None:

@@ -1,4 +1,4 @@
-"""Segments: the users or the occasions that share one value of a feature, such as a country."""
+"""Segments: the users or events that share one value of a context feature, such as a country."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from recommender.store.version_data import VersionData
 
 
 def segment_features(schema: Schema) -> dict[int, Feature]:
-    """Return the features whose values are segments, by the salt of their segments' keys."""
+    """Return the features whose values define segments, keyed by the salt for their hashes."""
     return {
         salt: feature
         for salt, feature in enumerate(schema.context_features)
@@ -33,7 +33,7 @@ def segments_of(schema: Schema, context: EncodedRows) -> Bags:
 
 
 def segments_of_events(data: VersionData, user_keys: np.ndarray, histories: UserHistories) -> Bags:
-    """Return them for each positive event: by its own context, and by its user's fields."""
+    """Return the segment keys of each positive event, from its context and its user's fields."""
     schema, owners = data.schema, histories.events.items.owners
     features = list(segment_features(schema).values())
     if not features or schema.has_label:
@@ -51,7 +51,7 @@ def with_last_context(
     histories: UserHistories,
     user_of_row: np.ndarray | None = None,
 ) -> EncodedRows:
-    """Return some users' rows, in which a value that is missing is that of their last event."""
+    """Return the context rows, with missing values filled from each user's last event."""
     names, lengths = schema.events.context_columns, histories.entries.lengths
     if schema.has_label or not (names and lengths.any()):
         return context

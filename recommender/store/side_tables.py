@@ -1,4 +1,4 @@
-"""Side tables: columns about an id, kept with the model so that requests send only the id."""
+"""Side tables: user or item attributes, stored with the model so that requests send only ids."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ from recommender.features.schema import Schema
 from recommender.store import layout
 from recommender.store.upgrade import upgrade_side_table
 
-# Up to here a column is also kept as Python objects, which are far quicker to pick from.
+# Up to this many rows, a column is also cached as Python objects, which are far faster to index.
 _SMALL_ROWS = 1 << 17
 _SHORT_BYTES = 100
-KEY_COLUMN = "\x00key"  # no column of a user's can have this name
-UPDATED = "\x00updated"  # epoch seconds. A live field that is older gives way to the row.
+KEY_COLUMN = "\x00key"  # no input column can have this name
+UPDATED = "\x00updated"  # epoch seconds; the row overrides any live field that is older
 
 # Keys and ids are distinct, so Parquet's dictionaries would only add to a file's size.
 COMPACT = {"compression": "zstd", "use_dictionary": False}
 
 
 class SideTable:
-    """Text columns, and the distinct key of each row in `KEY_COLUMN`."""
+    """A table of text columns, with each row's unique key in `KEY_COLUMN`."""
 
     _path: Path | None = None
     _upgrade = staticmethod(upgrade_side_table)
@@ -48,7 +48,7 @@ class SideTable:
         return table
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        """A task reads a stored table for itself."""
+        """Pickle a stored table as its path, so that each task reads the file itself."""
         return (type(self).load, (self._path,)) if self._path else super().__reduce_ex__(protocol)
 
     def save(self, path: Path) -> None:
@@ -58,7 +58,7 @@ class SideTable:
         return len(self.keys)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """The row of each key, or -1."""
+        """Return the row of each key, or -1."""
         return self._index.find(keys)
 
     def updated(self, keys: np.ndarray) -> np.ndarray:
@@ -70,7 +70,7 @@ class SideTable:
         return np.asarray(times.fill_null(0.0))
 
     def values(self, name: str, rows: np.ndarray) -> list[str | None]:
-        """None at row -1."""
+        """Return a column's values at these rows. Row -1 gives None."""
         if len(self) > _SMALL_ROWS:
             return list(self.table[name].take(pa.array(rows, mask=rows < 0)).to_pylist())
         if name not in self._objects:
@@ -78,14 +78,14 @@ class SideTable:
         return list(self._objects[name][rows].tolist())
 
     def column(self, name: str, rows: np.ndarray) -> Column:
-        """Like `values`. A long value that several of the rows have is held, and parsed, once."""
+        """Return `values` as a `Column`. A repeated row's long value is held and parsed once."""
         if len(rows) == 1 or self.longest(name) <= _SHORT_BYTES:
             return Column(self.values(name, rows))
         distinct, index = np.unique(rows, return_inverse=True)
         return Column(self.values(name, distinct), index)
 
     def longest(self, name: str) -> int:
-        """The bytes of a column's longest value."""
+        """Return the length in bytes of a column's longest value."""
         if name not in self._longest:
             self._longest[name] = pc.max(pc.binary_length(self.table[name])).as_py() or 0
         return self._longest[name]
@@ -106,12 +106,14 @@ class SideJoiner:
         describes_items: bool = False,
         catalogue: SideTable | None = None,
     ) -> None:
-        """With `describes_items` the frame is no event, so an item's shadowed columns count too.
+        """Plan the joins that fill the `wanted` columns.
 
-        A `catalogue` gives the item features that were learnt from the log.
+        Set `describes_items` if the frame's rows are items rather than events. The item tables'
+        `shadowed` columns are then filled too. `catalogue` supplies the item features that came
+        from the log.
         """
         self._steps: list[tuple[str, SideTable, list[str]]] = []
-        self.wanted = set(wanted)  # grows by the keys that lead to the wanted columns
+        self.wanted = set(wanted)  # the join keys that these columns need are added below
         for number in reversed(range(len(tables))):
             if describes_items and number not in schema.item_sides:
                 continue

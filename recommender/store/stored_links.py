@@ -10,12 +10,15 @@ from recommender.log.links import Links
 from recommender.store.segments import segments_of_events
 from recommender.store.version_data import VersionData
 
-_USUAL_LINKS = 1_000_000  # of each kind, in all
+_USUAL_LINKS = 1_000_000  # the target total for each kind of link
 _LINKS_AN_ITEM = (10, 100)
 
 
 def count_links(data: VersionData, log: EventLog, half_lives: HalfLives) -> Links:
-    """Pass over the log. An item keeps its strongest links, and more in a small catalogue."""
+    """Count the links in one pass over the log, and keep each item's strongest.
+
+    An item keeps 1,000,000 / (number of items) links of each kind, but from 10 to 100.
+    """
     most = int(np.clip(_USUAL_LINKS // len(log.items.keys), *_LINKS_AN_ITEM))
     links = log.total("links", partial(_links_of, data, log, half_lives), partial(_added, 2 * most))
     return links.thinned(most)
@@ -32,5 +35,5 @@ def _links_of(
 
 
 def _added(most: int, some: Links, more: Links) -> Links:
-    """Thinning on the way bounds the memory, at the cost of a few weak links."""
+    """Add two partial results and thin the sum, which bounds memory but loses a few weak links."""
     return (some + more).thinned(most)

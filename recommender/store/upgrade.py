@@ -1,8 +1,8 @@
-"""Brings what a release has stored up to today's format, so that all other code knows only that.
+"""Upgrades data stored by earlier releases, so that all other code sees only the current format.
 
-The released formats are 1 and 6. A step works on plain JSON or Arrow, so that it stays right when
-classes change. A version is read-only, and is upgraded as it is read. The files of a stopped job
-are rewritten by `training/upgrade.py`.
+The released formats are 1 and 6. Each step works on plain JSON or Arrow, so that it stays correct
+when classes change. A version is read-only, and is upgraded as it is read. The files of a stopped
+job are rewritten by `training/upgrade.py`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -34,12 +34,16 @@ def upgrade(document: Document) -> Document:
 
 
 def upgrade_side_table(table: pa.Table) -> pa.Table:
-    """Up to format 6 a row had no time, so that any live value was newer."""
+    """Add the update times that formats up to 6 lack. They are 0, so any live value is newer."""
     return _with_defaults(table, {"\x00updated": np.zeros(len(table))})
 
 
 def upgrade_catalogue(table: pa.Table) -> pa.Table:
-    """Format 6 listed every item, and counted rows for people. Format 1 trusted all alike."""
+    """Add the catalogue columns that older formats lack.
+
+    Format 6 lists every item, and has no user counts, so row counts replace them. Format 1 has no
+    confidence, so every item gets 1.
+    """
     defaults = {
         "\x00people": table["\x00popularity"],
         "\x00listed": np.ones(len(table), bool),
@@ -51,7 +55,7 @@ def upgrade_catalogue(table: pa.Table) -> pa.Table:
 def upgrade_weights(
     tensors: Mapping[str, np.ndarray], names: Iterable[str]
 ) -> dict[str, np.ndarray]:
-    """Return a model's weights under today's `names`. Format 6 had no prefix for its network's."""
+    """Return a model's weights under the current `names`. Format 6 lacks the `network.` prefix."""
     stored = {name: name if name in tensors else name.removeprefix("network.") for name in names}
     return {name: tensors[stored[name]] for name in stored}
 
@@ -59,7 +63,11 @@ def upgrade_weights(
 def upgrade_blend(
     tensors: Mapping[str, np.ndarray], notes: Document
 ) -> tuple[Mapping[str, np.ndarray], Document]:
-    """Format 6 had four half-lives for all purposes, and of the links only its segments' shares."""
+    """Return a blend's tensors and notes in the current format.
+
+    Format 6 has one list of four half-lives for all purposes. Its only links are each segment's
+    item shares.
+    """
     if "usual_totals" in notes:
         return tensors, notes
     lives = notes["half_lives"]
@@ -71,7 +79,7 @@ def upgrade_blend(
         "habits": lives[:1:-1],
     }
     added: dict[str, np.ndarray] = {"repeats": np.zeros((0, 0))}
-    if "segments/keys" in tensors:  # each is taken to have had a thousand votes
+    if "segments/keys" in tensors:  # turn shares into counts by assuming 1,000 votes per segment
         arrays = {"keys": "keys", "offsets": "offsets", "items": "targets"}
         added |= {
             f"links/segments/{new}": tensors[f"segments/{old}"] for new, old in arrays.items()
@@ -87,7 +95,7 @@ def _with_defaults(table: pa.Table, defaults: dict[str, Any]) -> pa.Table:
 
 
 def _split_model_into_data_and_component(document: Document) -> Document:
-    """Format 1 had one `model`, for the data and the network, and no folder for the network."""
+    """Split format 1's `model` into `data` and one component, which has no folder of its own."""
     document = dict(document)
     data = dict(document.pop("model"))
     network = data.pop("network")
@@ -110,7 +118,10 @@ def _split_model_into_data_and_component(document: Document) -> Document:
 
 
 def _list_targets(document: Document) -> Document:
-    """Format 1 had one label, and no calibration, linear part, history or order of events."""
+    """Turn format 1's single label into `targets`, and add defaults for what it lacks.
+
+    It has no calibration, linear part, history or order of events.
+    """
     data = dict(document["data"])
     target = {
         "name": None,
@@ -138,7 +149,10 @@ def _list_targets(document: Document) -> Document:
 
 
 def _add_list_settings(document: Document, is_format_1: bool) -> Document:
-    """Format 6 listed every item, and took every id for a user and every row for a seen item."""
+    """Add the schema fields that are new in format 7, with values that keep the old behaviour.
+
+    Format 6 lists every item, has no placeholder user ids, and treats every row's item as seen.
+    """
     event = document.get("job", {}).get("event") or {}
     events = document["data"]["events"] | {
         "weights": event.get("weights", {}),
@@ -162,7 +176,10 @@ def _add_list_settings(document: Document, is_format_1: bool) -> Document:
 
 
 def _hashing_of_all_columns(data: Document, job: Document) -> Document:
-    """Format 1 did not record how its split read a row: every column, as its job read them."""
+    """Rebuild the row hashing of format 1's split, which that format does not store.
+
+    It hashes every column, parsed as the job parsed it.
+    """
     features = {feature["name"]: feature for feature in data["features"]}
     numeric = {name for name, feature in features.items() if feature["type"] == "number"}
     numeric |= {target["label"]["column"] for target in data["targets"]}

@@ -21,10 +21,10 @@ _VALIDATED_SCHEMA = "schema.json"
 
 
 class StoredVersion:
-    """Each of its files is opened when it is first needed."""
+    """A version's folder. Each of its files is opened when it is first needed."""
 
     def __init__(self, folder: Path, manifest: Manifest | None = None) -> None:
-        """A version that is not yet published has no `manifest` in its folder."""
+        """Open a version. Pass `manifest` for an unpublished one, whose folder does not have it."""
         self.folder = folder
         self.manifest = manifest or Manifest.read(folder)
         self.result = self.manifest.result
@@ -55,22 +55,23 @@ class StoredVersion:
 
     @property
     def files(self) -> FileRows | None:
-        """What its job read of files, if it has recorded that."""
+        """The number and time range of the rows that the job read from files, if recorded."""
         return self.result.checks.files if self.result.checks else None
 
     @property
     def newest_time(self) -> float | None:
-        """The time of its newest row or recorded event. None without a clock."""
+        """The time of the version's newest row or recorded event. None without timestamps."""
         if self.data.histories is not None and self.schema.events.has_clock:
             return self.data.histories.newest()
         return self.files.last_time if self.files else self.result.split.valid_until
 
     @property
     def validated(self) -> "StoredVersion | None":
-        """The model that has not learnt this version's validation rows, if it has been kept.
+        """The model that was not trained on this version's validation rows, or None if not kept.
 
-        A refitted model has learnt the newest rows, on which the next job validates. So the model
-        from before the refit is kept for comparisons. It shares the side tables and the histories.
+        A refitted model has been trained on the newest rows, on which the next job validates. So
+        the model from before the refit is kept for comparisons. It shares the side tables and the
+        histories.
         """
         folder = self.folder / layout.VALIDATED
         if not folder.exists():

@@ -1,4 +1,4 @@
-"""The part of a version that belongs to no component."""
+"""The data of a version that all of its components share."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ class ItemChanges:
     """Which items the live log has touched, and which may be listed."""
 
     revision: int
-    """It rises with each batch of changes."""
+    """Incremented with each batch of changes."""
     revised_at: np.ndarray
-    """int32 [items]: the revision of each one's last change, or 0."""
+    """int32 [items]: the revision of each item's last change, or 0."""
     hidden: np.ndarray
     unlisted: np.ndarray
-    """These two are sorted positions. An unlisted item is one that the item table lacks."""
+    """This and `hidden` are sorted positions. An unlisted item is one that the item table lacks."""
 
     def after(
         self, positions: np.ndarray, is_hidden: np.ndarray, is_unlisted: np.ndarray, item_count: int
@@ -55,12 +55,12 @@ class ItemChanges:
 
     @cached_property
     def withheld(self) -> np.ndarray:
-        """The sorted positions that are in no list."""
+        """The sorted positions of the hidden and unlisted items, which no list may contain."""
         return np.union1d(self.hidden, self.unlisted) if len(self.unlisted) else self.hidden
 
     @cached_property
     def shown(self) -> np.ndarray:
-        """The sorted positions of all other items."""
+        """The sorted positions of the items that are not `withheld`."""
         return np.delete(np.arange(len(self.revised_at)), self.withheld)
 
 
@@ -75,10 +75,10 @@ class VersionData:
     sides: list[SideTable]
     catalogue: Catalogue | None
     histories: Histories | None
-    """These two exist when the job names a `user` and an `item`."""
+    """This and `catalogue` are None unless the job names a `user` and an `item`."""
     tasks: Tasks = field(default=HERE, kw_only=True)
     last_part: int = field(default=SplitPart.TEST, kw_only=True)
-    """The stored events of later parts are not read. A replay sends those as live events."""
+    """The last `SplitPart` to read. A replay sends the events of later parts as live events."""
 
     @staticmethod
     def open(folder: Path, schema: Schema) -> VersionData:
@@ -89,14 +89,14 @@ class VersionData:
         return VersionData(schema, sides, catalogue, Histories(folder / layout.HISTORIES))
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A task gets the fields alone, and none of what has been worked out from them."""
+        """Pickle only the fields, and none of the cached values that are derived from them."""
         return partial(type(self), last_part=self.last_part), tuple(
             getattr(self, each.name) for each in fields(self) if not each.kw_only
         )
 
     @cached_property
     def log(self) -> EventLog:
-        """For a model with a catalogue."""
+        """The event log. It needs a model with a catalogue."""
         assert self.histories is not None and self.catalogue is not None
         return EventLog(
             self.schema.events,
@@ -125,12 +125,12 @@ class VersionData:
 
     @property
     def item_column_names(self) -> list[str]:
-        """All that a request can filter on."""
+        """The item columns that a request can filter on."""
         return self.stored_item_columns
 
     @property
     def stored_item_columns(self) -> list[str]:
-        """Of the catalogue and the item's side tables, the item's id first."""
+        """The columns of the catalogue and of the item side tables, with the item id first."""
         assert self.catalogue is not None
         sides = [self.schema.sides[number] for number in self.schema.item_sides]
         names = [*self.catalogue.columns, *(name for side in sides for name in side.columns)]
@@ -164,7 +164,7 @@ class VersionData:
         return read_item_time(self.schema, join(self.catalogue.frame(positions)))
 
     def user_frame(self, user_keys: np.ndarray) -> Frame:
-        """Return the features' columns in the users' own side tables, where only keys are known."""
+        """Return the feature columns from the user side tables, for users known only by key."""
         frame = Frame(len(user_keys), {})
         for side, table in zip(self.schema.sides, self.sides, strict=True):
             if side.key == self.schema.user:
@@ -180,7 +180,7 @@ class VersionData:
         return np.zeros(len(user_keys), bool)
 
     def is_in_side_table(self, user_key: np.ndarray) -> bool:
-        """`user_key` is [1]."""
+        """Return whether a side table has a row for this user. `user_key` has shape [1]."""
         for side, table in zip(self.schema.sides, self.sides, strict=True):
             if side.key == self.schema.user and table.find(user_key)[0] >= 0:
                 return True
@@ -188,11 +188,11 @@ class VersionData:
 
     def require_positives(self, field: str) -> None:
         if not self.schema.has_positives:
-            message = "this version has not kept which rows were positive. Train the model again."
+            message = "this version did not store which rows were positive. Train the model again."
             raise InputError(message, field)
 
     def encode(self, frame: Frame) -> EncodedRows:
-        """All features. This and the next two first fill the frame from the side tables."""
+        """Encode all features. Every `encode` method first fills the frame from the side tables."""
         return encode(self.schema, self.schema.features, self.join(frame))
 
     def encode_context(self, frame: Frame) -> EncodedRows:
@@ -202,7 +202,7 @@ class VersionData:
         return encode(self.schema, self.schema.item_features, self.join(frame))
 
     def encode_catalogue(self) -> EncodedRows:
-        """The item features of every item: row i is the item at position i."""
+        """Encode the item features of every item. Row i is the item at position i."""
         assert self.catalogue is not None
         blocks = []
         for rows in chunks(len(self.catalogue), 64):
