@@ -1,11 +1,11 @@
-"""Who is likeliest to want some items, from every user's stored and live events.
+"""Finds the users who are most likely to want some items, from all stored and live events.
 
     score    log(1 + own) + 0.25 log(1 + related)
     own      the user's events on those items
     related  their other events, each weighted by its item's squared cosine with those items
 
-Events fade with four times the longer half-life of habits. A model's own scores cannot serve here:
-they order one user's items, and say nothing of how much each user buys.
+Events decay with a half-life of 4 * `HalfLives.habits[0]`. A model's own scores cannot be used
+here: they rank one user's items, and say nothing about how much each user buys.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ from recommender.log.histories import Events
 
 _HALF_LIFE_FACTOR = 4
 _RELATED_WEIGHT = 0.25
-_PRIOR_SHARE = 0.25  # of the mean item's users, which shrinks the cosine of a rare one
+_PRIOR_SHARE = 0.25  # times the mean number of users per item; shrinks a rare item's cosine
 _ACTIVITY_SHARE = 1e-3  # so that among users without a related event the most active come first
 _FEW_ROWS = 10
 _SIMILAR_ITEMS = 10
@@ -26,10 +26,10 @@ _SIMILAR_ITEMS = 10
 def likeliest_users(
     served: ServedModel, positions: np.ndarray, products: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the users' keys and scores, the likeliest first. `positions` must be sorted.
+    """Return the users' keys and scores, highest score first. `positions` must be sorted.
 
-    `products` numbers each one's product, from 0. A user is left out if their own list could hold
-    none of those products, as when they have them all.
+    `products` holds each item's product number, from 0. A user is left out if all of those products
+    are excluded from their own list, as when they have bought them all.
     """
     log, settings = served.data.log, served.schema.events
     weights = _related_weights(served, positions)
@@ -51,12 +51,12 @@ def likeliest_users(
 
 
 def _related_weights(served: ServedModel, positions: np.ndarray) -> np.ndarray:
-    """Return [items], scaled so that an event weighs 1 on average."""
+    """Return [items]: how related each is to `positions`, scaled so that events average 1."""
     log, seeds = served.data.log, _with_similar(served, positions)
     users, shared, volume = np.zeros((3, len(log.items.keys)))
     for events in log.all_events():
         owners, items = _distinct(events.items)
-        # A user of many items says less about any two of them.
+        # A user with many items is weaker evidence that any two of them are related.
         votes = np.bincount(owners)[owners] ** -0.5
         has_seed = np.bincount(owners, is_among(items, seeds))[owners] > 0
         users += np.bincount(items, votes, len(users))
@@ -68,7 +68,7 @@ def _related_weights(served: ServedModel, positions: np.ndarray) -> np.ndarray:
 
 
 def _with_similar(served: ServedModel, positions: np.ndarray) -> np.ndarray:
-    """Items that few have had borrow the users of those that the model finds most like them."""
+    """Return `positions`, plus the most similar items if they have under 10 users in total."""
     assert served.data.catalogue is not None
     if served.data.catalogue.popularity[positions].sum() >= _FEW_ROWS:
         return positions

@@ -1,7 +1,8 @@
 """Rough upper estimates of the CPU time that a request needs, known before it runs.
 
-A few bytes can ask for much: they may name a user with a long history, or a thousand rows of a
-wide network. The server decides by these estimates which requests may run beside small ones.
+A small body can ask for a lot of work: it may name a user with a long history, or a thousand rows
+for a wide network. The server uses these estimates to decide which requests may run beside small
+ones.
 """
 
 from copy import copy
@@ -42,7 +43,7 @@ class CostModel:
         self._network += len(served.schema.derived_features) * _DERIVED_VALUE
         history_values = sum(work.longest_pooled_history * work.widest_table for work in works)
         self._lookups = _longest_lists(served.data) * _TEXT_BYTE + history_values * _TABLE_VALUE
-        self._retrieval = 0.0  # of the components that `predict` does not run
+        self._retrieval = 0.0  # the cost of the components that `predict` does not run
         for component in served.components.values():
             seconds = component.work.multiplications_a_user * _WEIGHT
             if component.scorer:
@@ -52,13 +53,13 @@ class CostModel:
         self._lookups += sum(feature.seconds_a_value for feature in served.schema.features)
 
     def with_items(self, count: int) -> "CostModel":
-        """Return the estimates for a catalogue that has grown by live items."""
+        """Return the estimates for a catalogue that live items have grown to `count` items."""
         grown = copy(self)
         grown._items = count
         return grown
 
     def of_rows(self, rows: int, body_bytes: int, passes: int = 1) -> float:
-        """Each row is looked up once, and goes through the network `passes` times."""
+        """Return the cost of looking up each row once, and running the network `passes` times."""
         return body_bytes * _TEXT_BYTE + rows * (self._lookups + passes * self._network)
 
     def of_lookup(self, bags: int, body_bytes: int) -> float:
@@ -82,23 +83,23 @@ class CostModel:
         return body_bytes * _TEXT_BYTE + searches * seconds + values * _ITEM_VALUE + rules
 
     def of_basket(self, items: int, is_indexed: bool) -> float:
-        """What `together` adds to a list."""
+        """Return the cost that `together` adds to a list."""
         seconds = min(items, READ_ITEMS) * _BASKET_ITEM
         return seconds if is_indexed else seconds + self._entries * _INDEXED_ENTRY
 
     def of_text(self, text: str, is_indexed: bool) -> float:
-        """Return what `search` adds to a list."""
+        """Return the cost that `search` adds to a list."""
         seconds = len(text) * (_QUERY_CHARACTER + self._items * _SCANNED_ENTRY)
         seconds += min(self._items, MAX_MATCHES) * _ITEM_VALUE
         return seconds if is_indexed else seconds + self._items * _INDEXED_ITEM
 
     def of_window(self) -> float:
-        """What a `window` or `explore` adds: each may need a pass over the events."""
+        """Return the cost that `window` or `explore` adds. Each may need a pass over the events."""
         return self._entries * _SCANNED_ENTRY + self._items * _REPLY_VALUE
 
 
 def _longest_lists(data: VersionData) -> int:
-    """The most bytes of lists and texts that stored tables can add to one row."""
+    """Return the most bytes of list, text and vector values that stored tables can add to a row."""
     kinds = ("list", "text", "vector")
     lists = [feature.name for feature in data.schema.features if feature.value_kind in kinds]
     tables = list(data.sides)

@@ -10,18 +10,18 @@ from recommender.data.rows import EncodedRows
 from recommender.features.schema import Schema
 from recommender.store.drift import DriftReference, Histogram, watched_values
 
-_LEAST_ROWS = 200  # with fewer, chance alone gives an index above 0.05
-_MEMORY = 2000  # rows. Each older one counts for less, by a factor of e over so many
+_LEAST_ROWS = 200  # with fewer rows, chance alone gives a stability index above 0.05
+_MEMORY = 2000  # an observation's weight decays by a factor of e over this many later rows
 _ROWS_A_CALL = 500
 _CALLS_A_SECOND = 20
 _LARGE_CHANGE = 0.25  # the customary threshold for a population stability index
-_BURST = 2000  # calls
-_LEAST_SHARE = 1e-3  # of a bin, so that an empty one has a finite logarithm
+_BURST = 2000  # the most calls that are observed in a burst, before the rate limit applies
+_LEAST_SHARE = 1e-3  # a floor on each bin's share, so that an empty bin has a finite logarithm
 
 
 @dataclass(frozen=True)
 class Drift:
-    """Population stability indexes. What has too few rows yet is left out, or None."""
+    """Population stability indexes. With too few rows, a feature is omitted and a score is None."""
 
     features: dict[str, float]
     score: float | None
@@ -59,14 +59,14 @@ class _Recent:
 
 
 class DriftMonitor:
-    """Watches a sample of one version's calls: at most `_CALLS_A_SECOND` in the long run."""
+    """Monitors a sample of one version's calls: on average at most `_CALLS_A_SECOND` per second."""
 
     def __init__(self, schema: Schema, reference: DriftReference) -> None:
         self._schema = schema
         self._features = {name: _Recent(each) for name, each in reference.features.items()}
         self._scores = _Recent(reference.scores)
         self._expected_mean = reference.mean_score
-        self._score_sums = np.zeros(2)  # of the scores, and of their weights
+        self._score_sums = np.zeros(2)  # the decayed sum of the scores, and their decayed count
         self._busy_until = 0.0
         self._lock = threading.Lock()
 

@@ -1,4 +1,4 @@
-"""The `explain` call: features' shares of a score, by integrated gradients (arXiv 1703.01365)."""
+"""The `explain` call: feature attributions by integrated gradients (arXiv 1703.01365)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,9 +18,9 @@ _ROWS_AT_ONCE = 32
 
 @dataclass(frozen=True)
 class Explanation:
-    """A row's contributions add up to its score less the baseline: for `binary`, in logits.
+    """Each row's contributions sum to its score minus the baseline. For `binary`, all are logits.
 
-    Of several labels, it is about the main one.
+    For a model with several labels, it explains the main one.
     """
 
     scores: list[float]
@@ -29,7 +29,10 @@ class Explanation:
 
 
 def explain(predictor: Predictor, rows: Sequence[Row], context: Row | None = None) -> Explanation:
-    """The baseline is the score of a row with every value missing, which reads fallback rows."""
+    """Return each feature's contribution to each row's score.
+
+    The baseline is the score of a row with every value missing, which reads the fallback rows.
+    """
     scorer = predictor.served.network_scorer
     inputs = scorer.network_input(*predictor.encode(scorer, rows or [{}], context))
     blank = scorer.network_input(*predictor.encode(scorer, [{}], None))
@@ -48,7 +51,7 @@ def explain(predictor: Predictor, rows: Sequence[Row], context: Row | None = Non
         shares = _integrate(scorer, start, some_ends, inputs.pooled.shape[1])
         if target:
             shares *= target.scale
-        if target and target.range:  # a score may have been held within it
+        if target and target.range:  # the score may have been clipped to that range
             shares = _adding_up(shares, np.array(scores[first : first + _ROWS_AT_ONCE]) - baseline)
         for row in shares:
             by_name = {name: float(row[columns].sum()) for name, columns in columns_by_name.items()}
@@ -57,7 +60,7 @@ def explain(predictor: Predictor, rows: Sequence[Row], context: Row | None = Non
 
 
 def _integrate(scorer: NetworkScorer, start: Tensor, ends: Tensor, pooled_width: int) -> np.ndarray:
-    """Each input's share, [rows, inputs], by the midpoint rule along the straight path.
+    """Return attributions [rows, inputs], by the midpoint rule along the straight path.
 
     `start` is [1, inputs] and `ends` is [rows, inputs]: pooled vectors, then numbers.
     """
@@ -70,13 +73,13 @@ def _integrate(scorer: NetworkScorer, start: Tensor, ends: Tensor, pooled_width:
         points = (start + along[:, None, None] * (ends - start)).flatten(0, 1).requires_grad_()
         (slopes,) = torch.autograd.grad(outputs(points).sum(), points)
     shares = (slopes.view(_STEPS, *ends.shape).mean(0) * (ends - start)).double()
-    # The rule leaves a small error at each ReLU's kink.
+    # The midpoint rule leaves a small error at each ReLU's kink.
     totals = outputs(ends) - outputs(start)
     return np.nan_to_num(_adding_up(shares.cpu().numpy(), totals.cpu().numpy()))
 
 
 def _adding_up(shares: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    """What each row of `shares` lacks of its total is shared out by size."""
+    """Return `shares` adjusted to sum to `totals`, spreading each row's gap by absolute value."""
     sizes = np.abs(shares)
     gaps = totals - shares.sum(axis=1)
     sizes /= sizes.sum(axis=1, keepdims=True).clip(1e-30)

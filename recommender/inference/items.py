@@ -18,7 +18,7 @@ from recommender.store.version_data import VersionData
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _LONGEST_VALUE = 200
-_RELEVANCE_STEPS = 4  # within one step, the more popular item comes first
+_RELEVANCE_STEPS = 4  # relevance is rounded up to this many levels, and popularity breaks ties
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ItemDetails:
 
 
 class ItemFinder:
-    """Hidden and unlisted items are shown and found too."""
+    """Looks up and searches items, including hidden and unlisted ones."""
 
     def __init__(
         self,
@@ -43,7 +43,10 @@ class ItemFinder:
         index: TextIndex,
         readable: Collection[str] | None,
     ) -> None:
-        """`readable` has the folded names of the fields to show and search, or is None for all."""
+        """Create a finder that shows and searches only the `readable` fields, or all if None.
+
+        The names in `readable` are normalised by `fold`.
+        """
         self._index = index
         self._data = data
         assert data.catalogue is not None
@@ -58,14 +61,14 @@ class ItemFinder:
         return found[0]
 
     def get_known(self, ids: Sequence[str]) -> list[ItemDetails]:
-        """In the order of `ids`, without those that the model does not have."""
+        """Return the items in the order of `ids`, skipping those that the model does not have."""
         positions = self._catalogue.find(keys_of(ids))
         return self._details(positions[positions >= 0])
 
     def search(self, text: str, limit: int, hidden: bool | None = None) -> list[ItemDetails]:
-        """Return the items that have every word, or with no text all, the best matches first.
+        """Return the items that match every word, best first. A blank text matches all items.
 
-        With `hidden`, only those that are, or are not, hidden.
+        If `hidden` is true or false, return only the hidden or only the other items.
         """
         popularity, hidden_items = self._catalogue.popularity, self._data.item_changes.hidden
         if not text.strip():
@@ -81,7 +84,10 @@ class ItemFinder:
         return self._details(positions[order[:limit]])
 
     def commonest_values(self, column: str, limit: int) -> list[tuple[str, int]]:
-        """Return a column's values for a filter to name. Long texts are left out."""
+        """Return a column's commonest values and their item counts, for use in a filter.
+
+        Values of over 200 characters are left out.
+        """
         if self._readable is not None and fold(column) not in self._readable:
             raise ForbiddenError("this key may not read that field.", "column")
         values = self._columns.commonest_values(column, limit)

@@ -34,13 +34,18 @@ def look_up(
     weights: Sequence[Sequence[float]] | None = None,
     pooling: Pooling | None = None,
 ) -> LookupResult:
-    """Pools as the feature does unless told otherwise. An empty bag is the fallback row."""
+    """Return one pooled vector per bag, by default with the feature's own pooling.
+
+    An empty bag gets the fallback row.
+    """
     tables = served.network_scorer.weights.tables
     slot = _slot(served.schema, feature)
     if len(bags) * slot.dim > _MAX_VALUES:
-        raise InputError(f"at dim {slot.dim}, at most {_MAX_VALUES // slot.dim:,} fit.", "bags")
+        raise InputError(
+            f"at dim {slot.dim}, the limit is {_MAX_VALUES // slot.dim:,} bags.", "bags"
+        )
 
-    # A bag at a time: one call over millions of ids would keep the interpreter from other threads.
+    # Hash a bag at a time: one call over millions of ids would hold the GIL for too long.
     lengths = np.array([len(bag) for bag in bags], np.int64)
     keys = Bags(np.concatenate([np.empty(0, np.int64), *map(keys_of, bags)]), offsets_of(lengths))
     if weights is not None:
@@ -63,5 +68,5 @@ def _slot(schema: Schema, feature: str) -> Slot:
     matches = exact or [slot for slot in slots if fold(slot.name) == fold(feature)]
     if not matches:
         hint = suggest(feature, [slot.name for slot in slots])
-        raise InputError(f"{quoted(feature)} is no feature with a table. {hint}", "feature")
+        raise InputError(f"{quoted(feature)} is not a feature with a table. {hint}", "feature")
     return matches[0]

@@ -1,4 +1,4 @@
-"""The `predict` call: a request's rows through a model's scorer."""
+"""The `predict` call: scores a request's rows with a model's scorer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ ROWS_AT_ONCE = 8192
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """For each row, its score and the features that fell back: see `RowScores`."""
+    """Each row's score, and its features that used the fallback row: see `RowScores`."""
 
     scores: list[float]
     unknown: list[list[str]]
     pruned: list[list[str]]
     outputs: dict[str, list[float]]
-    """By name, the scores of each of the job's `labels`, if it has that."""
+    """The scores of each label by name, if the job has `labels`."""
 
     def of_rows(self, rows: slice) -> "Prediction":
         outputs = {name: scores[rows] for name, scores in self.outputs.items()}
@@ -38,7 +38,7 @@ class Prediction:
             self.outputs[name].extend(scores)
 
     def as_json(self) -> dict[str, object]:
-        """The fields of the route's reply."""
+        """Return the fields of the route's reply."""
         fields: dict[str, object] = {
             "scores": self.scores,
             "unknown": self.unknown,
@@ -48,17 +48,17 @@ class Prediction:
 
 
 class Predictor:
-    """Reads raw rows, refuses the first bad value by name, and scores the rest."""
+    """Scores raw rows. The first bad value raises an InputError that names its field."""
 
     def __init__(self, served: ServedModel) -> None:
         self.served = served
         self.schema = served.schema
         self.reader = RequestReader(served.schema, served.input_columns)
         self.monitor: DriftMonitor | None = None
-        """Is shown what `predict` scores. A server sets it."""
+        """Observes the rows that `predict` scores. A server sets it."""
 
     def for_live(self, served: ServedModel) -> "Predictor":
-        """Return one for the same version with live data, whose items count towards costs."""
+        """Return a predictor for this version with live data. Its costs include the added items."""
         predictor = Predictor(served)
         predictor.cost = self.cost.with_items(len(served.data.catalogue or ()))
         predictor.monitor = self.monitor
@@ -71,7 +71,7 @@ class Predictor:
     def predict(self, rows: Sequence[Row], context: Row | None = None) -> Prediction:
         scorer = self.served.scorer
         encoded, given = self.encode(scorer, rows or [{}], context)
-        if not rows:  # the context has been checked all the same
+        if not rows:  # an empty row was encoded above, to validate the context
             return Prediction([], [], [], {name: [] for name in self.schema.label_names})
         scored = scorer.score(encoded, given)
         if self.monitor:
@@ -85,7 +85,7 @@ class Predictor:
         context: Row | None,
         just_had: np.ndarray | None = None,
     ) -> tuple[EncodedRows, list[GivenVector]]:
-        """`just_had` has the keys of the items in a request's `history`."""
+        """Validate and encode the rows. `just_had` holds the item keys of a request's `history`."""
         frame, given = self.reader.frame(rows, context)
         encoded = self.served.with_counts(scorer.encode(frame, given), frame)
         encoded = self.served.with_history(encoded, frame, just_had=just_had)
@@ -100,13 +100,13 @@ class Predictor:
         return Prediction(scored.scores.tolist(), unknown, pruned, outputs)
 
     def outputs(self, scored: RowScores) -> dict[str, np.ndarray]:
-        """By the names in the job's `labels`."""
+        """Return the scores of each label, by its name in the job's `labels`."""
         if scored.by_target is None:
             return {}
         return dict(zip(self.schema.label_names, scored.by_target.T, strict=False))
 
     def _names_by_row(self, flags: dict[str, np.ndarray], size: int) -> list[list[str]]:
-        names: list[list[str]] = [[]] * size  # rows share lists, so none is changed in place
+        names: list[list[str]] = [[]] * size  # rows share one list, so never modify a list in place
         for feature in self.schema.features:
             if feature.name in flags:
                 for row in flags[feature.name].nonzero()[0].tolist():

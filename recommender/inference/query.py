@@ -1,4 +1,4 @@
-"""What a request asks of a list, and what it gets."""
+"""The parsed form of a list request, and its result."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +13,8 @@ from recommender.inference.requests import Row
 from recommender.store.live_log import Fields
 
 Verb = Literal["recommend", "similar", "together", "popular", "search"]
-MAX_MATCHES = 20_000  # of a search
-READ_ITEMS = 100  # of a basket, the last that `together` reads
+MAX_MATCHES = 20_000  # the most items that a text search matches
+READ_ITEMS = 100  # `together` reads only this many of a basket's last items
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Boost:
 
 @dataclass(frozen=True)
 class Pin:
-    """An item's place in the whole list, from 1."""
+    """An item pinned at a position in the whole list, counted from 1."""
 
     id: object
     position: int
@@ -35,7 +35,7 @@ class Pin:
 
 @dataclass(frozen=True)
 class FrequencyCap:
-    """An item rests while the user has ignored it `views` times within the last `seconds`."""
+    """Excludes an item that the user has ignored `views` times within the last `seconds`."""
 
     views: int
     seconds: float
@@ -43,7 +43,7 @@ class FrequencyCap:
 
 @dataclass(frozen=True)
 class ItemQuery:
-    """Which items a list may hold, the rules on their order, and what to say of each."""
+    """Which items a list may contain, the rules for their order, and what to return about each."""
 
     k: int = 10
     exclude: Sequence[object] = ()
@@ -57,16 +57,16 @@ class ItemQuery:
     pin: Sequence[Pin] = ()
     because: bool = False
     explore: float = 0.0
-    """The share of the places that go to items about which little is known."""
+    """The share of the list's places that go to items with little exposure."""
     frequency_caps: Sequence[FrequencyCap] = ()
     maximize: str | None = None
-    """An item column. Items then go by their chance times its value."""
+    """An item column. If set, items are ranked by their probability times this column's value."""
     shown: Sequence[int] = ()
-    """From a cursor: the keys of the items on this list's earlier pages, in order."""
+    """The keys of the items on this list's earlier pages, in order. They come from a cursor."""
     elsewhere: Sequence[object] = ()
-    """The ids that other lists on the same page have taken."""
+    """The ids that other lists on the same page already show."""
     viewer: object = None
-    """Who will see a list that is no `recommend`, whose user takes this place."""
+    """The user whose impressions the rules read. `recommend` replaces it with its own user."""
 
     @property
     def reads_impressions(self) -> bool:
@@ -80,16 +80,16 @@ class ItemQuery:
 
 @dataclass(frozen=True)
 class UserQuery:
-    """Whom a list is for."""
+    """The user that a list is for."""
 
     user: object = None
     history: Sequence[object] = ()
-    """Oldest first. It follows what is stored about the user."""
+    """Item ids, oldest first. They are appended to the user's stored history."""
     context: Row | None = None
     exclude_seen: bool | None = None
-    """True unless the job has `repeats`."""
+    """Whether to exclude seen items. None means true, unless the job has `repeats`."""
     objective: Mapping[str, float] | None = None
-    """By the names of a ranking model's `labels`: what each one's score counts for."""
+    """The weight of each label's score, by the names in a ranking model's `labels`."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class ListCall:
     window: str | None = None
     text: str = ""
     searched: Collection[str] | None = None
-    """The folded names of the columns in which `search` may look, or None for all."""
+    """The column names, normalised by `fold`, in which `search` may look. None means all."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Because:
     source: str
     item: str | None
     fields: Fields | None
-    """Of that item, where the request names any."""
+    """The fields of `item`, if the request asks for any fields."""
 
 
 @dataclass(frozen=True)
@@ -123,29 +123,29 @@ class Recommendation:
 
     ids: list[str | None]
     scores: list[float]
-    """The model's own. Rules move items, and leave their scores."""
+    """The model's scores. Rules reorder items, but do not change their scores."""
     fallback: bool
-    """Whether popular items stand in for an answer that the model does not have."""
+    """Whether popular items were returned because the model had no answer."""
     fields: list[Fields] | None = None
     because: list[Because] | None = None
     unknown: Sequence[str] = ()
     """Ids in the request that the model does not know."""
     unmatched: Mapping[str, list[str]] = field(default_factory=dict)
-    """By column, the values in the request's conditions that no item has."""
+    """For each column, the values in the request's conditions that no item has."""
     next: str | None = None
     """The cursor of the next page, unless the list has ended."""
 
 
 @dataclass(frozen=True)
 class UserLists:
-    """The pages of several users, end to end. All but `lengths` have an entry for each item."""
+    """The lists of several users, concatenated. All fields but `lengths` have an entry per item."""
 
     lengths: np.ndarray
     ids: pa.Array
     scores: np.ndarray
     fields: list[Fields]
     because: list[Because]
-    """These two are empty unless they were asked for."""
+    """This and `fields` are empty unless the request asked for them."""
 
     @property
     def ids_by_user(self) -> list[list[str]]:

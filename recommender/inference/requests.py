@@ -1,4 +1,4 @@
-"""The rows of a request as a frame, ready for the encoders."""
+"""Converts the rows of a request to a frame, ready for the encoders."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -20,10 +20,10 @@ _SCALARS = {str, int, float, bool, type(None)}
 
 
 class RequestReader:
-    """Checks a request's column names and limits, and sets its given vectors apart."""
+    """Checks a request's column names and size limits, and extracts the vectors it supplies."""
 
     def __init__(self, schema: Schema, input_columns: Collection[str] = ()) -> None:
-        """`input_columns` are any that the model reads beside its features."""
+        """Create a reader. `input_columns` are any that the model reads besides its features."""
         self._schema = schema
         self._known = frozenset(schema.all_columns)
         self._by_fold = schema.spellings
@@ -31,7 +31,7 @@ class RequestReader:
         self._separators = {name: schema.separator(name) for name in self._used}
 
     def frame(self, rows: Sequence[Row], context: Row | None) -> tuple[Frame, list[GivenVector]]:
-        """A value comes from its row, else from `context`."""
+        """Return the rows as a frame, with blanks filled from `context`, and supplied vectors."""
         row_names = set().union(*rows)
         if not row_names <= self._known:
             rows = [self._respelt(row, f"rows[{number}]") for number, row in enumerate(rows)]
@@ -47,7 +47,7 @@ class RequestReader:
         return frame, given
 
     def check(self, frame: Frame, rows: Sequence[Row], context: Row | None) -> None:
-        """Raise the first of the problems that encoding has noted."""
+        """Raise InputError for the first problem that encoding recorded in the frame, if any."""
         if not frame.problems:
             return
         number, (column, reason) = min(frame.problems.items())
@@ -61,7 +61,11 @@ class RequestReader:
     def _column(
         self, name: str, values: list[Any] | None, shared: Any, size: int, given: list[GivenVector]
     ) -> Column:
-        """`values` are the rows', if any has this column, and `shared` is the context's."""
+        """Build one column, and append any supplied vectors to `given`.
+
+        `values` come from the rows, or are None if no row has this column. `shared` is the
+        context's value.
+        """
         if self._schema.missing or self._schema.decimal:
             shared = self._as_in_the_log(name, shared)
             values = values and [self._as_in_the_log(name, value) for value in values]
@@ -82,13 +86,13 @@ class RequestReader:
         return Column(values).or_else(Column([shared]), size)
 
     def _respelt(self, row: Row, place: str) -> Row:
-        """With the model's spelling of each column."""
+        """Return the row with the model's spelling of each column name."""
         respelt = {}
         for name, value in row.items():
             spelling = name if name in self._known else self._by_fold.get(fold(name))
             if spelling is None:
                 hint = suggest(name, self._schema.all_columns)
-                message = f"{quoted(name)} was no column of the training files. {hint}"
+                message = f"{quoted(name)} is not a column of the training files. {hint}"
                 raise InputError(message, f"{place}.{name}")
             respelt[spelling] = value
         if len(respelt) < len(row):
@@ -99,13 +103,14 @@ class RequestReader:
         schema = self._schema
         if isinstance(value, str | int | float) and str(value).strip() in schema.missing:
             return None
-        # A point is left alone: whatever the log's habit, a program writes 1.234 for just that.
+        # Only convert values with a comma. A program that sends 1.234 means a decimal point,
+        # whatever the log's number format.
         if isinstance(value, str) and "," in value and schema.value_kind(name) == "number":
             return with_decimal_point(value.strip(), schema.decimal)
         return value
 
     def _are_simple(self, name: str, values: list[Any]) -> bool:
-        """Whether none can be a vector, or a list that is too long."""
+        """Return whether the values certainly include no vector and no list that is too long."""
         kinds = set(map(type, values))
         if self._separators[name] is not None:
             return kinds == {str} and max(map(len, values)) <= MAX_BAG
@@ -115,7 +120,7 @@ class RequestReader:
         length = len(value) if isinstance(value, list) else 0
         separator = self._separators[name]
         if isinstance(value, str) and len(value) > MAX_BAG and separator is not None:
-            with suppress(ValueError):  # the encoder says what is wrong with it
+            with suppress(ValueError):  # the encoder reports the error later
                 length = len(parse_list(value, separator))
         if length > MAX_BAG:
             raise InputError(f"holds more than {MAX_BAG:,} values.", field)

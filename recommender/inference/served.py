@@ -45,7 +45,11 @@ if TYPE_CHECKING:
 
 
 class ServedModel:
-    """For each protocol, the last component that has it answers: it may be built on the others."""
+    """A version's loaded components.
+
+    For each protocol, the last component that implements it answers, because a component may be
+    built on the earlier ones.
+    """
 
     def __init__(
         self,
@@ -54,9 +58,10 @@ class ServedModel:
         families: Mapping[str, AnyFamily] | None = None,
         reopen: Callable[[], ServedModel] | None = None,
     ) -> None:
-        """The components' `families` are needed to follow live data.
+        """Wrap loaded components. Their `families` are needed only to apply live data.
 
-        `reopen` opens the same model from its files, which is how it gets to a task.
+        `reopen` loads the same model from its files. It is pickled in place of the model, to send
+        the model to a task.
         """
         self._reopen = reopen
         self.families = families or {}
@@ -74,7 +79,7 @@ class ServedModel:
         return self._reopen, ()
 
     def following(self, update: LiveUpdate, stored: ServedModel) -> ServedModel:
-        """Return the next state of a `stored` version, of which this is the last."""
+        """Return this model with a live update applied. `stored` is the original version."""
         components: dict[str, ServedComponent] = {}
         for name, family in self.families.items():
             components[name] = family.follow(self.components[name], update, dict(components))
@@ -83,13 +88,13 @@ class ServedModel:
         return served
 
     def up_to(self, last: int) -> ServedModel:
-        """Return the same stored model, for which the events of later parts have not happened."""
+        """Return the same stored model, without the events of the split parts after `last`."""
         data = replace(self.data, last_part=last)
         return ServedModel(data, self.components, self.families, partial(self.up_to, last))
 
     @property
     def parts(self) -> dict[str, ServedModel]:
-        """By name, the retrievers that it is made of, each as a model of its own."""
+        """The retrievers that the model is made of, by name, each wrapped as a model of its own."""
         return {name: self._part(name) for each in self.components.values() for name in each.parts}
 
     def _part(self, name: str) -> ServedModel:
@@ -109,7 +114,7 @@ class ServedModel:
         device: str,
         first: ServedModel | None = None,
     ) -> ServedModel:
-        """The components of `first` take the place of the first ones, which are not read."""
+        """Load the components from `folder`. Those that `first` has are reused instead of read."""
         served = dict(first.components if first else {})
         families = {each.name: stored_family(each, data.schema) for each in components}
         for component in components[len(served) :]:
@@ -141,7 +146,7 @@ class ServedModel:
 
     @cached_property
     def input_columns(self) -> set[str]:
-        """All that scoring a row reads."""
+        """The columns that are read to score a row."""
         columns = self.data.join.wanted | {*filter(None, [self.schema.visitor])}
         return columns | self._join_times.wanted if self.reads_events else columns
 
@@ -160,14 +165,14 @@ class ServedModel:
     def with_counts(
         self, rows: EncodedRows, frame: Frame, last: SplitPart = SplitPart.TEST
     ) -> EncodedRows:
-        """Fill the `count` features of rows that the scorer has encoded from this frame."""
+        """Return the rows, which were encoded from `frame`, with their `count` features filled."""
         if not self.schema.counts:
             return rows
         return self.window_counts.fill(rows, self.row_times(frame), last)
 
     @cached_property
     def window_counts(self) -> WindowCounts:
-        """An evaluation on later rows sets this, so that those rows are counted too."""
+        """The source of `count` features. Evaluation replaces it, to count later rows too."""
         return self.data.window_counts
 
     def with_history(
@@ -178,9 +183,10 @@ class ServedModel:
         just_had: np.ndarray | None = None,
         as_live: bool = False,
     ) -> EncodedRows:
-        """Rows that were encoded from this frame, with their users' earlier events if it reads any.
+        """Return the rows with their users' earlier events, if the model reads a history.
 
-        A row that has a time sees only what came before it, so it cannot read its own label.
+        The rows must have been encoded from `frame`. A row that has a time sees only the events
+        before it, so its own label cannot leak.
         """
         if not self.history_length:
             return rows
@@ -207,7 +213,7 @@ class ServedModel:
 
     @property
     def recent_popularity(self) -> np.ndarray | None:
-        """[items], if a component has it. It then takes the place of the catalogue's counts."""
+        """A component's recent popularity [items], which overrides the catalogue's, or None."""
         counts = [part.popularity for part in self.components.values()]
         return next((each.whole for each in counts if each is not None), None)
 
@@ -218,7 +224,7 @@ class ServedModel:
 
     @cached_property
     def half_lives(self) -> HalfLives:
-        """A blend's own, and otherwise those of the stored events."""
+        """The half-lives that a blend was fitted with, or else those of the stored events."""
         if self._stored:
             return self._stored.half_lives
         chosen = [part.half_lives for part in self.components.values() if part.half_lives]
@@ -226,7 +232,7 @@ class ServedModel:
 
     @cached_property
     def trend(self) -> np.ndarray | None:
-        """[items]: what is popular now. None without a clock."""
+        """The current, decayed popularity of each item, [items]. None without timestamps."""
         if self.recent_popularity is not None or not self._has_trend:
             return self.recent_popularity
         counts = (self._stored or self).data.log.counts
@@ -236,13 +242,13 @@ class ServedModel:
 
     @cached_property
     def exposure(self) -> Exposure:
-        """Of the stored and the live events."""
+        """The exposure of each item, over both stored and live events."""
         counted = (part.exposure for part in self.components.values() if part.exposure)
         stored = next(counted, None) or (self._stored or self).data.log.exposure
         return stored + self.live.exposure if self.live else stored
 
     def search_for(self, user: UserBatch) -> Search:
-        """For one user and one request."""
+        """Return a function that retrieves items for one user, for use within one request."""
         if self._searches_again:
             return self._searches_again.search_for(user)
         return partial(self.retriever.retrieve, user)
@@ -259,14 +265,14 @@ class ServedModel:
         return self.retriever if isinstance(self.retriever, GivesLogits) else None
 
     def reasons(self, user: UserBatch, positions: np.ndarray) -> list[Reason]:
-        """Why the retriever gives one user each of these items."""
+        """Return the reason why the retriever recommends each of these items to one user."""
         if isinstance(self.retriever, GivesReasons):
             return self.retriever.reasons(user, positions)
         name = [name for name, part in self.components.items() if part.retriever][-1]
         return source_reasons(name, self.components[name].source, user, positions)
 
     def item_vectors(self, positions: np.ndarray) -> np.ndarray:
-        """[positions, dim]. An inner product is the cosine in the last component that has one."""
+        """Return unit vectors [positions, dim], from the last retriever that has item vectors."""
         if self._placer is None:
             raise InputError("this model cannot tell how alike two items are.", "diversity")
         return self._placer.item_vectors(positions)
@@ -279,7 +285,8 @@ class ServedModel:
 
     @property
     def network_scorer(self) -> NetworkScorer:
-        from recommender.models.neural.serving import NetworkScorer  # torch, which `linear` spares
+        # Imported here, so that serving a `linear` model does not load torch.
+        from recommender.models.neural.serving import NetworkScorer
 
         for scorer in self._scorers:
             if isinstance(scorer, NetworkScorer):

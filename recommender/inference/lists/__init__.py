@@ -1,1 +1,1 @@
-"""The routes that answer with a list of items. Start at `recommend.py`."""
+"""The calls that return a list of items. Start at `recommend.py`."""

@@ -1,4 +1,4 @@
-"""The columns about the items, over a whole catalogue: as tests, as groups and as text."""
+"""Reads item columns over a whole catalogue, for filters, groups and the fields of a reply."""
 
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -34,16 +34,16 @@ from recommender.store.version_data import VersionData
 _ITEMS_AT_ONCE = 1 << 16
 _REMEMBERED = 64
 _USUAL_SEPARATOR = "|"
-MAX_UNMATCHED = 1000  # values that a reply names
-MAX_FIELD_CHARACTERS = 32_000_000  # of one reply
+MAX_UNMATCHED = 1000  # the most unmatched values that a reply names
+MAX_FIELD_CHARACTERS = 32_000_000  # the limit for all fields of one reply
 
 PerItem = TypeVar("PerItem", np.ndarray, Bags)
 
 
 class ColumnMemory(RecentValues[tuple[Any, int]]):
-    """Something for each item, and the `ItemChanges.revision` that it was worked out at.
+    """A cache of per-item values, each with the `ItemChanges.revision` it was computed at.
 
-    It is kept from one state of the live data to the next, which redoes only the changed items.
+    It persists across live updates, after which only the changed items are recomputed.
     """
 
     def __init__(self) -> None:
@@ -51,14 +51,20 @@ class ColumnMemory(RecentValues[tuple[Any, int]]):
 
 
 def digest(clause: Clause) -> int:
-    """Return a key for a clause, which may hold megabytes. With `now`, it changes each second."""
+    """Return a cache key for a clause, which may hold megabytes.
+
+    The key of a clause that is relative to `now` changes every second.
+    """
     is_relative = any(each.is_relative for each in alternatives(clause))
     second = int(time.time()) if is_relative else 0
     return xxh3_128_intdigest(clause.model_dump_json().encode(), second)
 
 
 def require_modest_size(rows: Iterable[Fields | None], field: str) -> None:
-    """Refuse a reply before it is written. A live value may have 100,000 characters."""
+    """Raise InputError if the fields are too large for one reply.
+
+    A single live value may have 100,000 characters.
+    """
     if (
         sum(len(value or "") for row in rows for value in (row or {}).values())
         > MAX_FIELD_CHARACTERS
@@ -68,7 +74,10 @@ def require_modest_size(rows: Iterable[Fields | None], field: str) -> None:
 
 
 class ItemColumns:
-    """A method's `field` is where the request names the column."""
+    """Parses and caches the item columns of one state of a version's live data.
+
+    The `field` argument of a method is the place in the request to name in an error.
+    """
 
     def __init__(self, data: VersionData, memory: ColumnMemory) -> None:
         assert data.catalogue is not None
@@ -102,12 +111,12 @@ class ItemColumns:
     def _passing(self, condition: Condition, field: str) -> np.ndarray:
         form, item_count = self._time_form(condition), len(self._catalogue)
         test = partial(self._test, condition, form, field)
-        if condition.is_relative:  # a mask for each second would push the parsed columns out
+        if condition.is_relative:  # not cached: a new mask every second would evict parsed columns
             return test(np.arange(item_count))
         return self._remembered((digest(condition), form), test, _with_values)[:item_count]
 
     def amounts(self, name: str, field: str) -> Bags:
-        """Return a bag for each item: the numbers in a column, of which a blank has none."""
+        """Return a bag for each item with the numbers in a column. A blank gives an empty bag."""
         return self._numbers(self._spelling(name, field), None, "numbers", parse_number, field)
 
     def unmatched(self, clauses: Sequence[Clause], field: str) -> Iterator[tuple[str, str]]:
@@ -123,13 +132,13 @@ class ItemColumns:
                 yield from ((condition.column, value) for value in values)
 
     def product_keys(self) -> np.ndarray:
-        """Return [items]: the key of each one's `variant_of`, or else its own."""
+        """Return [items]: the key of each item's `variant_of` value, or else the item's own key."""
         name = str(self._data.schema.variant_of)
         keys = self._parsed((name, "key"), name, lambda value, _: [id_key(value)], np.int64).ids
         return np.where(keys == MISSING_KEY, self._catalogue.keys, keys)
 
     def groups(self, name: str, field: str) -> Bags:
-        """Return a bag for each item: the key of its value, those of a list's members, or none."""
+        """Return a bag for each item: its value's key, its list members' keys, or none if blank."""
         return self._keys(self._spelling(name, field), None, with_whole=False)
 
     def commonest_values(self, name: str, count: int) -> list[tuple[str, int]]:
@@ -160,7 +169,10 @@ class ItemColumns:
     def _test(
         self, condition: Condition, form: str | None, field: str, positions: np.ndarray
     ) -> np.ndarray:
-        """A column is parsed once for all conditions on it, which are then array operations."""
+        """Return bool [positions]: whether each item meets the condition.
+
+        A column is parsed once for all conditions on it, which are then array operations.
+        """
         name = condition.column
         passing = np.ones(len(positions), bool)
         if condition.missing is not None:
@@ -191,7 +203,11 @@ class ItemColumns:
         return keys_of(list(map(plain_id if is_id else plain_value, values)))
 
     def _members(self, name: str, separator: str | None, value: str | None) -> list[object]:
-        """Any column may hold lists, as `GB|DE` or as a JSON array, but for the item's id."""
+        """Split a value into its list members.
+
+        Any column may hold lists, as `GB|DE` or as a JSON array. The item id is split only if a
+        `separator` is given.
+        """
         schema = self._data.schema
         if name != schema.item or separator:
             with suppress(ValueError):  # a title may start and end with brackets
@@ -199,9 +215,9 @@ class ItemColumns:
         return [value]
 
     def _keys(self, name: str, separator: str | None, with_whole: bool = True) -> Bags:
-        """Return the keys of each item's members, and `with_whole` that of its whole value."""
+        """Return the keys of each item's list members, and if `with_whole` of its whole value."""
 
-        # For `max_per`, an `id` feature is one value, as a path such as `Home|Tea` is.
+        # For `max_per`, an `id` feature is a single value, even a path such as `Home|Tea`.
         is_single = not with_whole and self._data.schema.value_kind(name) == "id"
 
         def keys(value: str | None, _: int) -> list[int]:
@@ -222,7 +238,11 @@ class ItemColumns:
         read: Callable[[Any], float],
         field: str,
     ) -> Bags:
-        """A live value that cannot be compared fails the test: one must not stop every request."""
+        """Return a bag of parsed numbers for each item.
+
+        An unreadable stored value raises InputError. An unreadable live value gives an empty bag
+        and so fails the filter, because one bad write must not break every request.
+        """
 
         def numbers(value: str | None, position: int) -> list[float]:
             try:
@@ -237,7 +257,10 @@ class ItemColumns:
         return self._parsed((name, separator, reading), name, numbers, float)
 
     def _time_form(self, condition: Condition) -> str | None:
-        """All values of a column decide its form, as `31/10/2026` does for `05/01/2027`."""
+        """Return the date format that a column's values imply, or None if unknown or not needed.
+
+        All values decide together: `31/10/2026` shows that `05/01/2027` has the day first.
+        """
         name = condition.column
         if not self._compares_times(condition) or name in self._data.schema.time_formats:
             return None
@@ -258,7 +281,10 @@ class ItemColumns:
     def _parsed(
         self, key: Hashable, name: str, parse: Callable[[str | None, int], list], dtype: type
     ) -> Bags:
-        """Return a bag for each item. `parse` gets each distinct value, and an item that has it."""
+        """Return a cached bag of parsed values for each item.
+
+        `parse` is called with each distinct value, and the position of one item that has it.
+        """
 
         def compute(positions: np.ndarray) -> Bags:
             parts = [Bags(np.empty(0, dtype), np.zeros(1, np.int64))]
@@ -280,7 +306,10 @@ class ItemColumns:
         compute: Callable[[np.ndarray], PerItem],
         patch: Callable[[PerItem, np.ndarray, PerItem], PerItem],
     ) -> PerItem:
-        """A later request may have left it, and it then has more items than this catalogue."""
+        """Return cached per-item values, recomputing those of the items that have changed.
+
+        If a request on newer live data cached them, they may cover more items than this catalogue.
+        """
         changes = self._data.item_changes
         revision = changes.revision
         values, computed_at = self._memory.get(key) or (None, revision)
@@ -295,7 +324,7 @@ class ItemColumns:
     def _spelling(self, name: str, field: str) -> str:
         if fold(name) not in self._spellings:
             hint = suggest(name, self._spellings.values())
-            raise InputError(f"{quoted(name)} is no column about the item. {hint}", field)
+            raise InputError(f"{quoted(name)} is not an item column. {hint}", field)
         return self._spellings[fold(name)]
 
     def _frame(self, positions: np.ndarray, names: Sequence[str]) -> Frame:
@@ -309,7 +338,7 @@ def _pieces(positions: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _with_values(old: np.ndarray, changed: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """`changed` is rising, and has every item that has been added."""
+    """Return `old` with `new` at `changed`, which is sorted and includes every added item."""
     values = np.pad(old, (0, int((changed >= len(old)).sum())))
     values[changed] = new
     return values

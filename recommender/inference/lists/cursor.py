@@ -1,7 +1,7 @@
 """A cursor holds the keys of the items that a list has shown so far.
 
 An offset would skip or repeat items when the order changes between two pages. A cursor cannot, and
-needs no state: any process and any version can go on from it.
+needs no server state: any process and any version can continue from it.
 """
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -21,7 +21,7 @@ def write_cursor(keys: np.ndarray) -> str:
 
 
 def read_cursor(cursor: str) -> list[int]:
-    """Return the keys. The checksum refuses a cursor that was cut short or mistyped."""
+    """Return the cursor's item keys. Raise ValueError if it was truncated or mistyped."""
     with suppress(ValueError):
         decoded = urlsafe_b64decode(cursor + "==")
         check, raw = decoded[:_CHECK_BYTES], decoded[_CHECK_BYTES:]

@@ -1,14 +1,14 @@
-"""Chooses the items for a list's `explore` places, by Thompson sampling among the least known.
+"""Chooses the items for a list's `explore` places, by Thompson sampling among the least exposed.
 
-An item's lift is its clicks over those that a usual item would have had with the same exposure:
+An item's lift is its clicks divided by those that an average item would get from the same exposure:
 
     expected   impressions x the site's click rate + clicks that had no impression + age
     lift       drawn from Gamma(1 + clicks) / (1 + expected)
-    priority   lift / (1 + expected), so that an item yields as it becomes known
+    priority   lift / (1 + expected), so that an item is explored less as its exposure grows
 
-Age counts up to 3, in units of the middle half-life. It keeps an archive that nobody reads from
-crowding out what is new. Draws are hashes of the user, the item and the log's time in steps of ten
-minutes, so the pages of one list agree.
+Age is measured in units of the middle half-life, `HalfLives.counts[2]`, and capped at 3. It keeps
+old items that nobody reads from crowding out new ones. The random draws are hashes of the user, the
+item and the log's time in steps of ten minutes, so the pages of one list are consistent.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,8 @@ from recommender.inference.served import ServedModel
 from recommender.models.sources import PopularityOrder
 from recommender.store.item_times import appeared_or
 
-_POOLS = (200, 20_000)  # the least known items, and those that follow if rules use the first up
+# The sizes of the first pool of least exposed items, and of a second for when the rules use it up.
+_POOLS = (200, 20_000)
 _MOST_AGE = 3.0
 _ROUND_SECONDS = 600
 
@@ -33,7 +34,7 @@ def _uniform(keys: np.ndarray, seed: int) -> np.ndarray:
 
 
 class ItemEvidence:
-    """What is known of each item, in one state of a version's live data."""
+    """Each item's actual and expected clicks, in one state of a version's live data."""
 
     def __init__(self, served: ServedModel) -> None:
         data, exposure = served.data, served.exposure
@@ -62,7 +63,7 @@ class Exploration:
     """The positions that the user has been shown already."""
 
     def places(self) -> Iterator[bool]:
-        """Yield whether each place explores. They are evenly spaced, from a random start."""
+        """Yield whether each place is for exploration: evenly spaced, from a random start."""
         start = float(_uniform(np.array([self.user_key]), self.evidence.round)[0])
         return (
             int(start + (place + 1) * self.share) > int(start + place * self.share)

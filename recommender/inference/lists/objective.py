@@ -9,7 +9,7 @@ from recommender.features.schema import Schema
 
 
 def objective_weights(schema: Schema, objective: Mapping[str, float] | None) -> np.ndarray | None:
-    """[targets]. A label that is not named counts for nothing."""
+    """Return the weights [targets], or None without an objective. An unnamed label gets 0."""
     if objective is None:
         return None
     names = schema.label_names
@@ -19,7 +19,7 @@ def objective_weights(schema: Schema, objective: Mapping[str, float] | None) -> 
         )
     for name in objective:
         if name not in names:
-            message = f"{quoted(name)} is none of the model's labels. {suggest(name, names)}"
+            message = f"{quoted(name)} is not one of the model's labels. {suggest(name, names)}"
             raise InputError(message, "objective")
     if not any(objective.values()):
         raise InputError("needs a weight that is not 0.", "objective")

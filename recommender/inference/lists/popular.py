@@ -1,4 +1,4 @@
-"""What is popular: in a window of time, or lately."""
+"""Popular items: within a time window, over all time, or by decayed counts."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +19,7 @@ from recommender.models.sources import PopularityOrder
 
 ALL_TIME = "all"
 _REMEMBERED_WINDOWS = 8
-_MARGIN = 1 / 32  # of a window: how far its start may move before the log is read again
+_MARGIN = 1 / 32  # the share of a window by which its start may move before the log is reread
 
 
 def window_seconds(text: str) -> float:
@@ -31,18 +31,21 @@ def window_seconds(text: str) -> float:
 
 @dataclass(frozen=True)
 class _StoredWindow:
-    """The stored events after any start between two times. Live events keep moving that start."""
+    """Cached counts for a window whose start lies anywhere between two times.
+
+    A range is needed because every new live event moves the window's start.
+    """
 
     earliest_start: float
     latest_start: float
     counts: np.ndarray
-    """[stored items]: of the events after `latest_start`."""
+    """[stored items]: the votes after `latest_start`."""
     margin: np.ndarray
-    """The entries between the two."""
+    """The entries of the votes between `earliest_start` and `latest_start`."""
 
 
 class StoredWindows:
-    """Counts a version's stored votes. It is kept from one state of the live data to the next."""
+    """Counts a version's stored votes in time windows. Its cache persists across live updates."""
 
     def __init__(self, histories: Histories, item_count: int) -> None:
         self._histories = histories
@@ -50,7 +53,7 @@ class StoredWindows:
         self._windows: RecentValues[_StoredWindow] = RecentValues(_REMEMBERED_WINDOWS)
 
     def counts(self, start: float, seconds: float) -> np.ndarray:
-        """[stored items]: the events after `start`, for a window of that length."""
+        """Return [stored items]: the votes after `start`. `seconds` is the window's length."""
         times = self._histories.times
         assert times is not None
         if start >= self._histories.newest():
@@ -79,7 +82,7 @@ class StoredWindows:
 
 
 class PopularList:
-    """The `Search` of one count for each item. A score is the item's share of all counts."""
+    """A `Search` that ranks items by a count. A score is the item's share of the total count."""
 
     def __init__(self, counts: np.ndarray, tie_breaks: np.ndarray | None = None) -> None:
         self._shares = counts / (float(counts.sum()) or 1.0)
@@ -94,12 +97,12 @@ class PopularList:
 
 
 class Popularity:
-    """For one version, in one state of its live data."""
+    """The popular lists of one version, in one state of its live data."""
 
     def __init__(
         self, served: ServedModel, stored: StoredWindows, products: Products | None
     ) -> None:
-        """With `products`, the counts are those of whole products."""
+        """Create the lists lazily. With `products`, counts are summed over a product's variants."""
         self._totals = products.totals if products else np.asarray
         assert served.data.catalogue is not None
         self._served = served
@@ -109,12 +112,12 @@ class Popularity:
 
     @cached_property
     def lately(self) -> PopularList:
-        """What a stranger gets. Without a clock, it is of all time."""
+        """The list by decayed counts, for cold-start users. Without timestamps, all-time counts."""
         trend = self._served.trend
         return self._all_time if trend is None else PopularList(self._totals(trend))
 
     def within(self, window: str | None) -> PopularList:
-        """Items that nobody has had in the window follow, as they are popular `lately`."""
+        """Return the list for a window. Items without events in it follow in `lately` order."""
         if window is None:
             return self.lately
         if window == ALL_TIME:

@@ -1,8 +1,8 @@
-"""A model's order of all items, read only as far as a page needs it.
+"""A model's ranking of all items, read only as far as a page needs.
 
-An index or a blend gives another order when it is asked for more items. So that pages join up, what
-is asked for never depends on the page. The order is made of blocks of fixed sizes, and each block
-is the best of what the ones before it have left.
+An index or a blend gives a different order when it is asked for more items. To keep consecutive
+pages consistent, the number that is asked for never depends on the page. The ranking is read in
+blocks of fixed sizes, and each block holds the best items that the earlier blocks have left.
 """
 
 from collections.abc import Callable
@@ -16,13 +16,14 @@ from embeddings.keys import is_among
 from recommender.models.protocols import FIRST_BLOCK, Reason, Search, TopItems
 
 Block = tuple[np.ndarray, np.ndarray]  # positions and scores, each [items], best first
-# How scores relate to the chance that an item is chosen: as its logarithm, or in proportion to it.
-# A likeness is treated as a chance, but those of several items do not add up.
+# How scores relate to the probability that an item is chosen: "logit" is its logarithm, and
+# "chance" is proportional to it. A "likeness" (similarity) is treated like a probability, except
+# that those of several items do not add up.
 Scale = Literal["logit", "chance", "likeness"]
 
 
 def chances_of(scores: np.ndarray, scale: Scale) -> np.ndarray:
-    """Return the chances of one block's items, up to a common factor."""
+    """Return the probabilities of one block's items, up to a common factor."""
     is_logit = scale == "logit" and len(scores)
     return np.asarray(np.exp(scores - scores.max()) if is_logit else scores.clip(0))
 
@@ -37,20 +38,20 @@ class Ranking:
     scale: Scale = "chance"
     first_size: int = FIRST_BLOCK
     first: TopItems | None = None
-    """The first block, where it has been searched for already."""
+    """The first block, if it has already been retrieved."""
     rescore: Callable[[np.ndarray], np.ndarray] | None = None
-    """A second model's scores, by which each block is then ordered."""
+    """Gives a second model's scores, by which each block is then reordered."""
     worth: Callable[[np.ndarray], np.ndarray] | None = None
-    """For `maximize`, the items' values. Each block is ordered by chance times value."""
+    """Gives the items' values for `maximize`. Each block is ordered by probability times value."""
 
 
 class RankedItems:
-    """Hands out each eligible item once."""
+    """Reads a ranking block by block, and returns each eligible item once."""
 
     def __init__(
         self, ranking: Ranking, excluded: np.ndarray, allowed: np.ndarray | None, item_count: int
     ) -> None:
-        """`excluded` and `allowed` are distinct and rising."""
+        """Start at the top of the ranking. `excluded` and `allowed` are distinct and sorted."""
         self.ranking = ranking
         self.excluded = excluded
         self.allowed = allowed
@@ -76,12 +77,12 @@ class RankedItems:
         return self._take(top)
 
     def next_block(self, count: int) -> Block:
-        """At most `count`. It is empty only when nothing is left."""
+        """Return the next block of at most `count` items. It is empty only if no item is left."""
         excluded = np.sort(np.concatenate([self.excluded, *self._blocks]))
         return self._take(self.ranking.search(count, Bags.one(excluded), self.allowed))
 
     def remaining(self) -> np.ndarray:
-        """bool [items]"""
+        """Return bool [items]: whether each item is eligible and has not been returned yet."""
         is_left = np.full(self._item_count, self.allowed is None)
         if self.allowed is not None:
             is_left[self.allowed] = True
@@ -89,10 +90,10 @@ class RankedItems:
         return is_left
 
     def block_among(self, positions: np.ndarray, count: int) -> Block:
-        """`positions` are rising, and among the `remaining`."""
+        """Return the best `count` of `positions`, which must be sorted and all `remaining`."""
         floor = self._floor
         block = self._take(self.ranking.search(count, Bags.of([[]]), positions))
-        self._floor = floor  # a later block may have other items, and better ones
+        self._floor = floor  # a later block may hold better items from outside `positions`
         return block
 
     def _take(self, top: TopItems) -> Block:
@@ -109,7 +110,8 @@ class RankedItems:
             order = np.argsort(-scores, kind="stable")
             positions, scores = positions[order], scores[order]
         elif not ranking.worth:
-            # An item that an earlier block missed must not seem to be out of order.
+            # Cap the scores, so that an item that an earlier block missed does not look out of
+            # order.
             scores = np.minimum(scores, self._floor)
             self._floor = scores.min(initial=self._floor)
         if ranking.worth:

@@ -1,4 +1,4 @@
-"""A cache of the values that were used last."""
+"""A least-recently-used cache."""
 
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
@@ -7,9 +7,9 @@ Value = TypeVar("Value")
 
 
 class RecentValues(Generic[Value]):
-    """Threads may share it: at worst two of them make the same value.
+    """An LRU cache that threads may share. At worst, two of them compute the same value.
 
-    `functools.lru_cache` on a method would tie a version into a cycle, which keeps it in memory.
+    `functools.lru_cache` on a method would create a reference cycle that keeps a version in memory.
     """
 
     def __init__(self, size: int) -> None:

@@ -1,6 +1,7 @@
-"""The calls that answer with a list: `recommend`, `similar`, `together`, `popular`, `search`.
+"""The calls that return a list: `recommend`, `similar`, `together`, `popular` and `search`.
 
-Each goes one way: the user, the eligible items, a `Ranking` of those, the rules, and the reply.
+Each takes the same steps: read the user, select the eligible items, build a `Ranking` of them,
+apply the rules, and write the reply.
 """
 
 from __future__ import annotations
@@ -38,12 +39,12 @@ from recommender.models.protocols import FIRST_BLOCK, POPULAR, Reason, Search, T
 from recommender.store.version_data import VersionData
 
 _NOBODY = UserQuery()
-_MAXIMIZED = 200  # of the best items, among which `maximize` chooses first
+_MAXIMIZED = 200  # `maximize` reorders this many of the best items as its first block
 _NO_ITEMS = np.empty(0, np.int64)
 
 
 class ListMemory:
-    """What requests have had worked out for one version. It outlives a state of the live data."""
+    """Caches that one version's list requests share. They persist across live updates."""
 
     def __init__(self, stored: VersionData) -> None:
         assert stored.histories is not None and stored.catalogue is not None
@@ -53,14 +54,14 @@ class ListMemory:
         self.forget_items()
 
     def forget_items(self) -> None:
-        """Drop all that depends on the live items and their fields."""
+        """Clear the caches that depend on the live items and their fields."""
         self.columns = ColumnMemory()
         self.rules = RuleMemory()
         self.texts = TextIndex()
         self._products: Products | None = None
 
     def products(self, keys: np.ndarray, train_counts: np.ndarray) -> Products:
-        """Group the items anew only when one has changed its product."""
+        """Return the items grouped by product. Regroup only if the product keys have changed."""
         products = self._products
         if products is None or not np.array_equal(products.keys, keys):
             products = self._products = Products(keys, train_counts)
@@ -76,21 +77,24 @@ class ListMemory:
 
 
 def batch_key(user: UserQuery, query: ItemQuery) -> Hashable | None:
-    """Equal for the calls that `recommend_batch` can search together. None for a lone one."""
+    """Return a key that is equal for calls that `recommend_batch` can search together.
+
+    Return None for a call that cannot be batched.
+    """
     if user.user is None or query.candidates is not None or _is_lone(user, query):
         return None
     return (user.exclude_seen, *map(digest, query.filter))
 
 
 def _is_lone(user: UserQuery, query: ItemQuery) -> bool:
-    """Whether the call asks for something that a search for many users cannot give."""
+    """Return whether the call asks for something that a batched search cannot give."""
     if user.history or user.context or user.objective is not None:
         return True
     return bool(query.reads_impressions or query.maximize)
 
 
 class Recommender:
-    """Turns ids into catalogue positions, has them ranked and arranged, and turns them back."""
+    """Answers list calls: maps ids to catalogue positions, ranks them, and applies the rules."""
 
     def __init__(self, predictor: Predictor, memory: ListMemory | None = None) -> None:
         self.served = predictor.served
@@ -112,7 +116,10 @@ class Recommender:
         self._replies = ReplyWriter(self._catalogue, self.columns)
 
     def new_page(self) -> Callable[[ListCall, Predictor | None], Recommendation]:
-        """Return what answers the calls of one page in turn, each without the items before it."""
+        """Return a function that answers the list calls of one web page in turn.
+
+        Each list leaves out the items of the earlier ones.
+        """
         taken: list[object] = []
         page = copy(self)
         page._users = self._users.remembering()
@@ -141,9 +148,10 @@ class Recommender:
     def recommend(
         self, user: UserQuery, query: ItemQuery, reranker: Predictor | None = None
     ) -> Recommendation:
-        """Return one user's list. A `reranker` is a second model, which orders the first's best.
+        """Return one user's list. A `reranker` is a second model that reorders the top items.
 
-        Plain calls that wait together go to `recommend_batch`, which shares the model's first run.
+        Simple calls that are queued at the same time go to `recommend_batch` instead, which runs
+        the model's first search once for all.
         """
         # The user: their stored and live events, and those that the request brings.
         rescore = Reranker(self.data, reranker, user) if reranker else None
@@ -151,12 +159,12 @@ class Recommender:
         asked = rescore.for_retriever if rescore else user
         users = self._users.read([user.user], asked, ids.in_order(user.history))
 
-        # The items that may be listed: the request's filter, less what the user has seen.
+        # The items that may be listed: those that pass the filter, minus those the user has seen.
         if query.reads_impressions:
             query = replace(query, viewer=user.user)
         eligible = self._selector.select(query, ids).without(users.excluded.ids)
 
-        # Who orders them: the model, or popularity for a user whom it cannot answer.
+        # The ranking: the model's, or popularity for a cold-start user.
         ranking = self._by_product(self._ranking_for(users), users.had.ids)
         if rescore and (rescore.has_objective or not ranking.is_fallback):
             ranking = replace(ranking, first_size=reranked_count(query.k), rescore=rescore)
@@ -190,9 +198,10 @@ class Recommender:
         return self._replies.reply(page, reasons, ranking.is_fallback, selection, query, unknown)
 
     def recommend_batch(self, calls: Sequence[tuple[UserQuery, ItemQuery]]) -> list[Recommendation]:
-        """Return what `recommend` gives each, but run the model once for all.
+        """Return the result of `recommend` for each call, but run the model once for all.
 
-        A server uses this for plain calls that wait at the same time. They have one `batch_key`.
+        A server uses this for calls that are queued at the same time. They must share a
+        `batch_key`.
         """
         if len(calls) == 1 or self._products:
             return [self.recommend(*call) for call in calls]
@@ -231,7 +240,7 @@ class Recommender:
         each: UserQuery = _NOBODY,
         reranker: Predictor | None = None,
     ) -> UserLists:
-        """What `recommend` gives each of these users. `each` names none of them."""
+        """Return the result of `recommend` for each user. `each` holds the settings they share."""
         if _is_lone(each, query) or reranker or self._products:
             return UserLists.of(
                 [self.recommend(replace(each, user=user), query, reranker) for user in users]
@@ -242,7 +251,7 @@ class Recommender:
         read = self._users.read(users, each, _NO_ITEMS)
         first = self._search(read, count, excluded, selection.allowed)
 
-        # As a rule the search has given the whole page, and nothing is done user by user.
+        # Usually the batched search has filled the whole page, and no per-user work is needed.
         positions, scores = first[0].copy(), first[1].copy()
         is_whole = positions[:, -1] >= 0
         if not _is_plain(query):
@@ -279,7 +288,7 @@ class Recommender:
         return self._list(self._by_product(ranking), selection, query, ids.unknown)
 
     def together(self, items: Sequence[object], query: ItemQuery) -> Recommendation:
-        """`items` are in the order in which they were added to the basket."""
+        """Return the items that complete a basket. `items` are in the order they were added."""
         self.data.require_positives("items")
         ids = IdFinder(self.data)
         basket = ids.in_order(items)
@@ -297,7 +306,7 @@ class Recommender:
     def search(
         self, text: str, user: UserQuery, query: ItemQuery, searched: Collection[str] | None = None
     ) -> Recommendation:
-        """Return the items that match a text. One that the user has had is found too."""
+        """Return the items that match a text, including seen ones unless `exclude_seen` is set."""
         ids = IdFinder(self.data)
         users = self._users.read([user.user], user, ids.in_order(user.history))
         selection = self._selector.select(query, ids)
@@ -327,7 +336,8 @@ class Recommender:
 
     def _ranking_for(self, one: Users) -> Ranking:
         user, is_fallback = one.batch, not one.is_answered[0]
-        if is_fallback and user.objective is None:  # popularity has no score for each label
+        # With an `objective` the model must answer, because popularity has no per-label scores.
+        if is_fallback and user.objective is None:
             return self._fallback
         search = self.served.search_for(user)
         scale: Scale = "logit" if self.served.gives_logits(user) else "chance"
@@ -336,7 +346,7 @@ class Recommender:
     def _search(
         self, users: Users, count: int, excluded: Bags, allowed: np.ndarray | None
     ) -> TopItems:
-        """Run the model once for several users. One whom it cannot answer gets only -1."""
+        """Run the model once for several users. A user whom it cannot answer gets a row of -1."""
         positions = np.full((len(excluded), count), -1)
         scores = np.full(positions.shape, -np.inf)
         answered = np.flatnonzero(users.is_answered)
@@ -356,7 +366,10 @@ class Recommender:
 
         @cache
         def own_search() -> Search:
-            """Later blocks build on the first search, which is repeated if a rule needs one."""
+            """Return this user's search, primed with the first block, on which later ones build.
+
+            It is called only if a rule needs more items than the batched search gave.
+            """
             search = self.served.search_for(users.batch.one(row))
             search(FIRST_BLOCK, Bags.one(selection.excluded), selection.allowed)
             return search
@@ -386,7 +399,7 @@ class Recommender:
         scores = BasketScores(self.memory.baskets, self._stand_ins(basket), popular, live)
         if scores.has_links:
             return Ranking(scores, scores.reasons)
-        # None has been in a basket yet, but the model may place them by their features.
+        # No basket item has co-occurrence links yet, but the model may know them by their features.
         return self._ranking_for(self._users.read([None], _NOBODY, basket))
 
 
@@ -396,7 +409,7 @@ def _unknown_ids(user: UserQuery, is_known: bool, ids: IdFinder) -> list[str]:
 
 
 def _is_plain(query: ItemQuery) -> bool:
-    """Whether the page is just the first k of the first block, if that has so many."""
+    """Return whether the page is simply the first k items of the first block, if it has k."""
     return query.k <= FIRST_BLOCK and not (query.has_rules or query.offset or query.because)
 
 
@@ -405,5 +418,5 @@ def _by_counts(popular: PopularList) -> Ranking:
 
 
 def _all_for(source: str, item: int = -1) -> Callable[[np.ndarray], list[Reason]]:
-    """Return what gives every listed item the same reason."""
+    """Return a function that gives every listed item the same reason."""
     return lambda positions: [Reason(source, item)] * len(positions)

@@ -15,7 +15,7 @@ from recommender.store.live_log import Fields
 
 
 class ReplyWriter:
-    """For one version, in one state of its live data."""
+    """Builds list replies for one version, in one state of its live data."""
 
     def __init__(self, catalogue: Catalogue, columns: ItemColumns) -> None:
         self._catalogue = catalogue

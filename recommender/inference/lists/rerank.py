@@ -1,4 +1,4 @@
-"""Has a second model, of the binary or regression task, score a retriever's best items."""
+"""Reranks a retriever's best items with a second model, of the binary or regression task."""
 
 from dataclasses import replace
 
@@ -20,15 +20,15 @@ _RERANKED = 200
 
 
 def reranked_count(k: int) -> int:
-    """How many of the best candidates a second model orders."""
+    """Return how many of the best candidates the second model reranks."""
     return max(_RERANKED, 2 * k)
 
 
 class Reranker:
-    """For one request. Each model gets the context that it knows."""
+    """Scores candidates for one request. Each model gets the context columns that it knows."""
 
     def __init__(self, data: VersionData, ranker: Predictor, user: UserQuery) -> None:
-        """`data` is the retrieving model's."""
+        """Split the request's context between the models. `data` belongs to the retrieval model."""
         if not (ranker.schema.has_label and ranker.schema.has_catalogue):
             message = "must be a binary or regression model with `user` and `item`."
             raise InputError(message, "rerank")
@@ -51,7 +51,7 @@ class Reranker:
         assert ranker.served.data.catalogue is not None
         self._just_had = history[ranker.served.data.catalogue.find(history) >= 0]
         self.for_retriever = replace(user, context=our_context, objective=None)
-        """It keeps any key that neither model knows, for the retriever to refuse."""
+        """The retriever's query. Keys that neither model knows stay in it, to be rejected."""
 
     def __call__(self, positions: np.ndarray) -> np.ndarray:
         catalogue = self._data.catalogue
@@ -66,7 +66,10 @@ class Reranker:
 
 
 def _item_rows(ranker: Predictor, ids: list[str | None], live: list[Fields | None]) -> list[Row]:
-    """A row for each item: the retrieving model's `live` fields over the ranker's own catalogue."""
+    """Return a row per item from the ranker's catalogue, overridden by the `live` fields.
+
+    The live fields are those of the retrieval model.
+    """
     catalogue = ranker.served.data.catalogue
     assert catalogue is not None
     rows: list[dict[str, object]] = [{} for _ in ids]
@@ -81,7 +84,7 @@ def _item_rows(ranker: Predictor, ids: list[str | None], live: list[Fields | Non
 
 
 def _as_item_features(schema: Schema, live: list[Fields | None]) -> list[Fields]:
-    """Those of another model's fields that this one has a use for, and can read."""
+    """Return those of another model's live fields that this schema uses and can parse."""
     columns = {fold(name): name for feature in schema.item_features for name in feature.columns}
     spellings = {name: columns.get(fold(name)) for name in set().union(*filter(None, live))}
     rows: list[Fields] = [{} for _ in live]

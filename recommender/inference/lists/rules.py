@@ -2,8 +2,9 @@
 
     the model's order -> boost -> max_per and diversity -> explore -> pin -> offset and k
 
-No stage knows the page, so pages join up. Each pulls only as many items as it must. After a cursor,
-the stream goes on as if it had itself listed the items that were shown.
+No stage depends on the requested page, so consecutive pages neither repeat nor skip items. Each
+stage pulls only as many items as it needs. With a cursor, the stream continues as if it had already
+produced the items of the earlier pages.
 """
 
 from collections import Counter, deque
@@ -19,14 +20,15 @@ from recommender.inference.lists.explore import Exploration
 from recommender.inference.lists.ranked import Block, RankedItems
 from recommender.models.protocols import FIRST_BLOCK
 
-# All later items share the next rank, so a boost reaches any item and seldom needs another search.
+# All items past this rank share the next rank, so that a boost can reach any item and rarely needs
+# another search.
 COUNTED_RANKS = FIRST_BLOCK
 DIVERSITY_CHOICES = 50
 DIVERSITY_MEMORY = 20
-_PLAIN_DEPTH = 1000  # past it, items that `max_per` would drop are no longer searched
+_PLAIN_DEPTH = 1000  # past this depth, searches skip the items that `max_per` would drop
 _LARGEST_BLOCK = 16_000
 
-# From catalogue positions to vectors [positions, dim], whose inner products are at most 1.
+# Maps catalogue positions to vectors [positions, dim], whose inner products are at most 1.
 ItemVectors = Callable[[np.ndarray], np.ndarray]
 
 
@@ -49,32 +51,32 @@ class Cap:
 
 @dataclass(frozen=True)
 class Rules:
-    """A request's rules, over one catalogue."""
+    """A request's rules, resolved to the positions of one catalogue."""
 
     factors: Factors | None = None
     caps: Sequence[Cap] = ()
     diversity: float = 0.0
     pins: Mapping[int, int] = field(default_factory=dict)
-    """Catalogue positions, by their place in the list from 0."""
+    """Maps a place in the list, counted from 0, to the catalogue position that is pinned there."""
     exploration: Exploration | None = None
     shown: Sequence[int] = ()
-    """The positions on a cursor's earlier pages. One that this catalogue lacks is -1."""
+    """The positions of the items on a cursor's earlier pages, or -1 if not in this catalogue."""
 
 
 @dataclass(frozen=True)
 class Page:
-    """The arrays are [items on the page]."""
+    """One page of a list. `positions` and `scores` are [items on the page]."""
 
     positions: np.ndarray
     scores: np.ndarray
     placed_by: Mapping[int, str] = field(default_factory=dict)
-    """By place on the page, the rule that chose an item instead of the model."""
+    """Maps a place on the page to the rule that filled it, where the model did not."""
     skipped: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    """The positions that `offset` has passed over."""
+    """The positions that `offset` skipped."""
 
 
 class _Candidate(NamedTuple):
-    """These sort into the boosted order. In a tie, the larger factor wins."""
+    """A candidate. Sorting these tuples gives the boosted order. Ties go to the larger factor."""
 
     boosted_rank: float
     negated_factor: float
@@ -84,7 +86,7 @@ class _Candidate(NamedTuple):
 
 
 class _Listed(NamedTuple):
-    """An item that has its place."""
+    """An item that has been placed in the list."""
 
     position: int
     score: float
@@ -101,7 +103,7 @@ def page_of(
         return Page(positions[page], scores[page], skipped=positions[:offset])
 
     def placed(position: int, rule: str) -> _Listed:
-        """An item that is not in the first block has that block's last score."""
+        """Return a rule's item with its score in the first block, or else that block's last."""
         (places,) = (positions == position).nonzero()
         return _Listed(position, float(scores[places[0] if len(places) else -1]), rule)
 
@@ -167,7 +169,7 @@ def _with_pins(
 
 
 class _Quota:
-    """Counts the listed items by their values. Pinned and shown ones count from the start."""
+    """Enforces `max_per` by counting listed items per value. Pinned and shown items count first."""
 
     def __init__(self, caps: Sequence[Cap], placed: set[int]) -> None:
         self._caps = caps
@@ -192,11 +194,12 @@ class _Quota:
         return position not in self._listed
 
     def admitted(self, ranked: RankedItems) -> np.ndarray:
-        """The rising positions of the unread items that `max_per` still admits."""
+        """Return the sorted positions of the unread items that `max_per` still admits."""
         is_left = ranked.remaining()
         for cap, full in zip(self._caps, self._full, strict=True):
             if full:
-                # Keys are hashes, too far apart for the table that NumPy would first consider.
+                # Keys are hashes, whose range is too wide for the lookup table that NumPy tries
+                # first.
                 is_full = np.isin(cap.groups.ids, list(full), kind="sort")
                 is_left[cap.groups.owners_of(np.flatnonzero(is_full))] = False
         return np.flatnonzero(is_left)
@@ -208,11 +211,14 @@ def _boosted(
     factors: Factors | None,
     quota: _Quota,
 ) -> Iterator[_Candidate]:
-    """By rank over factor, with the threshold algorithm: an item is let go once no unread one can
-    come before it. Items that `quota` no longer admits may be left out."""
+    """Yield the candidates in ascending order of rank / boost factor.
+
+    This is the threshold algorithm: an item is yielded once no unread item can come before it.
+    Items that `quota` has stopped admitting may be left out.
+    """
 
     def candidates(block: Block) -> list[tuple]:
-        """As plain tuples, which are far quicker to make. Most are never let go."""
+        """Return `_Candidate` fields as plain tuples, which are faster. Most are never yielded."""
         positions, scores = block
         ranks = np.arange(ranked.taken - len(positions), ranked.taken) + 1
         lifts = factors.by_item[positions] if factors else np.ones(len(positions))
@@ -241,7 +247,7 @@ def _boosted(
             else:
                 lifts = factors.by_item[among]
                 largest_left = float(lifts.max())
-                if largest_left < largest_factor:  # that may let more of the waiting go
+                if largest_left < largest_factor:  # a tighter bound may release more waiting items
                     largest_factor = largest_left
                     continue
                 block = ranked.block_among(among[_is_most_lifted(lifts, block_size)], block_size)
@@ -251,9 +257,10 @@ def _boosted(
 
 
 def _is_most_lifted(factors: np.ndarray, most: int) -> np.ndarray:
-    """Past the counted ranks the factors decide, so those with the largest are searched first.
+    """Return a mask of the items with the largest factors.
 
-    Marks either fewer than `most` items, or items of one factor.
+    Past `COUNTED_RANKS` only the factor decides the order, so these items are searched first. The
+    mask marks either fewer than `most` items, or items that all have the same factor.
     """
     most = min(most, len(factors))
     is_largest = factors == factors.max()
@@ -264,11 +271,11 @@ def _is_most_lifted(factors: np.ndarray, most: int) -> np.ndarray:
 
 
 class _Chooser:
-    """Takes the next candidate that the quota admits, or with `diversity` one of the next few.
+    """Takes the next candidate that the quota admits, or with `diversity` one of the next 50.
 
-    That choice is by maximal marginal relevance (Carbonell and Goldstein). Relevance falls evenly
-    with a candidate's place among the few, so no score's scale matters. Against it stands the
-    likeness to the nearest of the last items that were listed.
+    That choice is by maximal marginal relevance (Carbonell and Goldstein). It maximises (1 -
+    diversity) * relevance - diversity * similarity. Relevance is 1 - place / 50, so the scale of
+    the scores does not matter. Similarity is the largest cosine with the last 20 listed items.
     """
 
     def __init__(

@@ -1,8 +1,9 @@
-"""Orders a query's matches by their text and by the user's taste together.
+"""Ranks a text query's matches by combining text relevance with the user's preferences.
 
     score = relevance^2 / (2 + rank among the matches, by the model)
 
-`relevance` is BM25 as a share of the best match's. A rank needs no common scale between models.
+`relevance` is the BM25 score divided by that of the best match. The model contributes a rank rather
+than a score, because different models' scores have different scales.
 """
 
 from dataclasses import replace
@@ -18,11 +19,11 @@ from recommender.models.sources import largest
 
 _RELEVANCE_POWER = 2.0
 _RANK_OFFSET = 2.0
-_EXACT_SCORE = 1.0  # above every other
+_EXACT_SCORE = 1.0  # the score of an exact id match; any other match has at most 0.5
 
 
 def with_relevance(ranking: Ranking, matches: Matches) -> Ranking:
-    """Return the ranking of a list that may hold only these matches."""
+    """Return the ranking combined with text relevance. The list must allow only these matches."""
 
     def relevance(positions: np.ndarray) -> np.ndarray:
         return np.asarray(matches.relevance[matches.positions.searchsorted(positions)])
@@ -32,7 +33,7 @@ def with_relevance(ranking: Ranking, matches: Matches) -> Ranking:
         (liked,), (scores,) = ranking.search(count, excluded, allowed)
         liked, scores = liked[liked >= 0], scores[liked >= 0]
         ranks = np.unique(-scores, return_inverse=True)[1]  # equal scores share a rank
-        # The best texts take part too, as if the model had ranked them next.
+        # Also include the best text matches that the model missed, all at the next rank.
         others = allowed[~is_among(allowed, np.union1d(excluded.ids, liked))]
         others = others[np.sort(largest(relevance(others), count))]
         positions = np.append(liked, others)

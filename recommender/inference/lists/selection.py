@@ -22,7 +22,7 @@ from recommender.inference.served import ServedModel
 from recommender.store.version_data import ItemChanges, VersionData
 
 MAX_UNKNOWN = 1000
-_FEW_HIDDEN = 2000  # up to here it is quicker to exclude them than to allow all others
+_FEW_HIDDEN = 2000  # up to this many, excluding hidden items is faster than allowing the rest
 _REMEMBERED = 8
 _FACTOR_RANGE = (1e-12, 1e12)
 
@@ -37,12 +37,12 @@ class IdFinder:
 
     @property
     def unknown(self) -> list[str]:
-        """Each once, in the order in which they were met."""
+        """The distinct ids that were not found, in order of first occurrence."""
         texts = filter(None, map(canonical_id, self._unknown))
         return list(dict.fromkeys(texts))[:MAX_UNKNOWN]
 
     def each(self, ids: Sequence[object]) -> np.ndarray:
-        """The position of each, or -1."""
+        """Return the position of each id, or -1."""
         if not ids:
             return np.empty(0, np.int64)
         positions = self._catalogue.find(keys_of(ids))
@@ -50,27 +50,27 @@ class IdFinder:
         return positions
 
     def in_order(self, ids: Sequence[object]) -> np.ndarray:
-        """The positions of the known ones, as they were given."""
+        """Return the positions of the known ids, in the given order."""
         positions = self.each(ids)
         return np.asarray(positions[positions >= 0])
 
     def rising(self, ids: Sequence[object]) -> np.ndarray:
-        """The same, once each."""
+        """Return the sorted, distinct positions of the known ids."""
         positions = np.sort(self.in_order(ids))
         return positions[np.diff(positions, prepend=-1) > 0] if len(positions) else positions
 
 
 @dataclass(frozen=True)
 class Selection:
-    """An `ItemQuery` in positions. It keeps out hidden, unlisted and unavailable items."""
+    """An `ItemQuery` resolved to positions. It excludes hidden, unlisted and unavailable items."""
 
     excluded: np.ndarray
-    """Rising."""
+    """Sorted positions."""
     allowed: np.ndarray | None
-    """Rising, or None for all."""
+    """Sorted positions, or None to allow all items."""
     rules: Rules
     unmatched: dict[str, list[str]]
-    """By column, the values in the request's conditions that no item has."""
+    """For each column, the values in the request's conditions that no item has."""
 
     def without(self, positions: np.ndarray) -> "Selection":
         return (
@@ -79,9 +79,10 @@ class Selection:
 
 
 class RuleMemory:
-    """A filter and boosts are the same for every user, and each is a pass over all items.
+    """Caches of filter results and boost factors, each of which costs a pass over all items.
 
-    Events alone change neither, so these are kept by the revision of the items.
+    They are the same for every user, and events alone do not change them, so they are cached by
+    `ItemChanges.revision`.
     """
 
     def __init__(self) -> None:
@@ -90,7 +91,7 @@ class RuleMemory:
 
 
 class ItemSelector:
-    """For one version, in one state of its live data."""
+    """Turns queries into selections, for one version in one state of its live data."""
 
     def __init__(
         self,
@@ -133,7 +134,7 @@ class ItemSelector:
         return bool(is_among(self._catalogue.find(keys_of([id])), changes.withheld)[0])
 
     def worth(self, column: str) -> Callable[[np.ndarray], np.ndarray]:
-        """Return what gives any items' values for `maximize`. A blank counts as 0."""
+        """Return a function from positions to the items' values for `maximize`. A blank is 0."""
         amounts = self._columns.amounts(column, "maximize")
 
         def of_items(positions: np.ndarray) -> np.ndarray:
@@ -143,9 +144,9 @@ class ItemSelector:
         return of_items
 
     def _availability(self) -> tuple[int, ItemChanges]:
-        """Return the changes with the items that are not available now among the hidden ones.
+        """Return a period number, and the item changes with currently unavailable items hidden.
 
-        The number that comes first rises whenever any item becomes available, or ceases to be.
+        The period number increases whenever any item becomes available or unavailable.
         """
         data, now = self._served.data, time.time()
         times, changes = data.item_times, data.item_changes
@@ -162,7 +163,7 @@ class ItemSelector:
         return period, self._changes_by_period.get_or_make(period, with_unavailable)
 
     def _for_viewer(self, selection: Selection, query: ItemQuery) -> Selection:
-        """Add `frequency_cap` and `explore`. An item that was ignored is not explored again."""
+        """Apply `frequency_cap` and `explore`. Items that the user ignored are not explored."""
         log, viewer = self._served.data.log, id_key(query.viewer)
         ignored, times = log.histories(np.array([viewer])).ignored()
         for cap in query.frequency_caps:

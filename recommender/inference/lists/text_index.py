@@ -1,7 +1,7 @@
 """Finds items by the words in their columns, with Tantivy's BM25.
 
-Each column is indexed twice: as English stems, which a word normally matches, and as it is written,
-for the starts of words and for typos. Case, accents and punctuation are ignored in both.
+Each column is indexed twice: as English stems for normal matches, and unstemmed for prefix and
+typo matches. Case, accents and punctuation are ignored in both.
 """
 
 import re
@@ -23,8 +23,8 @@ from recommender.store.version_data import VersionData
 
 MAX_QUERY_LENGTH = 200
 _MAX_COLUMNS = 32
-_QUERY_TOKENS = 24  # later ones are not read
-_READ_CHARACTERS = 4000  # of each value
+_QUERY_TOKENS = 24  # later tokens are ignored
+_READ_CHARACTERS = 4000  # only this many characters of each value are indexed
 _ITEMS_AT_ONCE = 1 << 14
 _WRITER_BYTES = 32_000_000
 _REMEMBERED = 64
@@ -51,12 +51,12 @@ def _analyzer(*more: tantivy.Filter) -> tantivy.TextAnalyzer:
 
 @dataclass(frozen=True)
 class Matches:
-    """Both arrays are [matches]."""
+    """The items that match a query. Both arrays are [matches]."""
 
     positions: np.ndarray
     """Sorted."""
     relevance: np.ndarray
-    """BM25 as a share of the best match's. The item whose id is the whole query has infinity."""
+    """The BM25 score divided by the best match's, or infinity if the query is the item's id."""
 
 
 class TextIndex:
@@ -68,7 +68,7 @@ class TextIndex:
         self._names: list[str] = []
         self._revision = -1
         self._hashes = np.empty(0, np.int64)
-        """[items]: of each one's texts, so that a new stock level does not index it again."""
+        """[items]: a hash of each item's texts, so that a new stock level causes no reindexing."""
         self._found: RecentValues[Matches] = RecentValues(_REMEMBERED)
         self._written, self._stems = _analyzer(), _analyzer(tantivy.Filter.stemmer("english"))
         self._content = _analyzer(tantivy.Filter.stopword("english"))
@@ -85,10 +85,10 @@ class TextIndex:
         searched: Collection[str] | None = None,
         as_typed: bool = False,
     ) -> Matches:
-        """Return the items that have all words of the text or, if none has, most of them.
+        """Return the items that have all words of the text or, if none does, more than half.
 
-        `searched` has the folded names of the columns to look in, beside the id. With `as_typed`,
-        every word must match, and may be only the start of a word.
+        `searched` holds the column names, normalised by `fold`, to search besides the id. With
+        `as_typed` (search as you type), every word must match, but may match as a prefix.
         """
         assert data.catalogue is not None
         with self._lock:
@@ -100,7 +100,7 @@ class TextIndex:
             )
             key = (text, numbers, as_typed)
             found = self._found.get_or_make(key, lambda: self._search(*key))
-        # A later request may have added items that this state of the live data lacks.
+        # A request on newer live data may have indexed items that this catalogue lacks.
         is_known = found.positions < len(data.catalogue)
         positions, relevance = found.positions[is_known], found.relevance[is_known]
         (exact,) = data.catalogue.find(keys_of([text]))
@@ -155,7 +155,7 @@ class TextIndex:
     def _token(
         self, searcher: tantivy.Searcher, token: str, numbers: Sequence[int], as_typed: bool
     ) -> Query:
-        """Match a token's stem. If no item has that, match it as a start, or with one typo."""
+        """Return a query for a token's stem. If no item has it, also match a prefix or one typo."""
         assert self._index is not None
         schema = self._index.schema
         (stem,) = self._stems.analyze(token) or [token]
@@ -212,7 +212,7 @@ class TextIndex:
         self._hashes, self._revision = hashes, changes.revision
 
     def _start(self, names: list[str]) -> None:
-        """Fields go by number, because a column's name is a user's text."""
+        """Create an empty index. Fields are numbered, because column names come from user input."""
         builder = tantivy.SchemaBuilder()
         builder.add_integer_field("position", indexed=True, fast=True)
         for number in range(len(names)):
@@ -228,7 +228,10 @@ class TextIndex:
 
 
 def _indexed(value: str | None, is_text: bool) -> str:
-    """Return a value's text, and after it each word that has a mark inside without that mark."""
+    """Return the text to index for a value.
+
+    A word with punctuation inside is also appended without it: `t-shirt` adds `tshirt`.
+    """
     if not value or (not is_text and _QUANTITY.fullmatch(value)):
         return ""
     text = to_nfc(value[:_READ_CHARACTERS])

@@ -1,15 +1,17 @@
-"""What completes a basket: item-to-item co-occurrence, weighted by nearness and by recency.
+"""Basket completion by item-to-item co-occurrence, weighted by line distance and by recency.
 
     link(i, j)  the weighted mean, over i's baskets, of distance(i, j)^-0.6, or 0 without j
-    weight      a basket's size to the power of -1/2, halved for each median age of the log
-    follows     the link, with a j that came before i counting less
-    belongs     the link, damped by j's popularity
+    weight      basket size^-0.5, decayed with the median basket age as half-life
+    follows     the link, where a j that came before i counts 0.4 times as much
+    belongs     the link, times j's relative popularity^-0.3
     score(j)    the sum over the request's items i, of  follows / steps_back(i)^1.3 + c * belongs^2
+    c           1.5 / (number of items in the request)^0.35
 
-Things that go together are put into a basket together, so the distance between two lines tells more
-than the bare count does. The first term of the score follows what the shopper has just added. The
-second lets a strong link from any item through, as to the last colour of a set. It is weighed down
-in a long basket, where it would fill the list.
+A line is one item in a basket, and steps_back is 1 for the item that was added last. Related items
+tend to be added one after another, so the distance between two lines says more than a plain count.
+The first term of the score favours what the shopper has just added. The second lets a strong link
+from any item through, such as to the missing colour of a set. It has less weight in a long basket,
+where it would otherwise fill the list.
 
 All of it is read from the version's histories, so no family needs a component for it. Live events
 add to the means, with one vote for each user and pair: see `Links.together`.
@@ -40,7 +42,7 @@ _DISTANCES = np.r_[-25:0, 1:26]
 _DISTANCE_POWER = 0.6
 _BACKWARD_WEIGHT = 0.4
 _PRIOR_BASKETS = 20
-_LEAST_VOTES = 1e-3  # less is what rounding leaves of a link that was taken back
+_LEAST_VOTES = 1e-3  # smaller values are rounding error from a link that was cancelled
 _POPULARITY_POWER = 0.3
 _RECENCY_POWER = 1.3
 _BELONGING_WEIGHT = 1.5
@@ -56,11 +58,11 @@ class _Lines:
     sizes: np.ndarray
     """[baskets]"""
     ages: np.ndarray
-    """[baskets], in seconds. They are 0 without a clock."""
+    """[baskets], in seconds. They are 0 in a log without timestamps."""
 
 
 class BasketIndex:
-    """An inverted index from each item to its lines. An item's links are made when first needed."""
+    """An inverted index from each item to its basket lines. Links are computed on first use."""
 
     def __init__(self, histories: Histories, item_count: int, has_clock: bool) -> None:
         blocks = list(_lines(histories, has_clock))
@@ -86,7 +88,10 @@ class BasketIndex:
         self._links: RecentValues[tuple[np.ndarray, np.ndarray]] = RecentValues(_REMEMBERED_ITEMS)
 
     def links(self, item: int) -> tuple[np.ndarray, np.ndarray]:
-        """Positions [links], and their `follows` and `belongs` [2, links]. A new item has none."""
+        """Return the linked positions [links], and their `follows` and `belongs` [2, links].
+
+        An item that was added after training has none.
+        """
         return self._links.get_or_make(item, lambda: self._link(item))
 
     def with_live_links(self, item: int, live: LiveUpdate) -> tuple[np.ndarray, np.ndarray]:
@@ -127,7 +132,11 @@ class BasketIndex:
 
 
 def _lines(histories: Histories, has_clock: bool) -> Iterator[_Lines]:
-    """Of a long log, the newest part. Without a clock, the first users by key: a fair sample."""
+    """Yield the baskets of the histories in blocks, up to about `MAX_INDEXED_ENTRIES` lines.
+
+    Of a longer log, take the newest events. Without timestamps, take the first users by key, which
+    is a random sample.
+    """
     entry_count = len(histories.items)
     since = None
     if entry_count > MAX_INDEXED_ENTRIES and has_clock and histories.times is not None:
@@ -147,12 +156,16 @@ def _lines(histories: Histories, has_clock: bool) -> Iterator[_Lines]:
 
 
 def _as_baskets(histories: Histories, by_user: Bags, has_clock: bool) -> _Lines:
-    """Without `basket`, all that a user has had is one basket. One of a single line is dropped."""
+    """Group entries into baskets, and drop those with a single line.
+
+    If the job has no `basket`, a user's whole history is one basket.
+    """
     entries = by_user.ids
     keys = [by_user.owners]
     if histories.baskets is not None:
         keys.append(histories.baskets[entries])
-    # Without an order, lines are stored by item, and each would only ever meet the same few.
+    # Without an order, lines are sorted by item. Shuffle them, or each item would always have the
+    # same few neighbours.
     shuffle = [mix(entries)] if histories.times is None else []
     order = np.lexsort([*shuffle, *reversed(keys)])
     entries = entries[order]
@@ -170,7 +183,7 @@ def _as_baskets(histories: Histories, by_user: Bags, has_clock: bool) -> _Lines:
 
 
 class BasketScores:
-    """The `Search` for one basket. Where the links reach too few items, popular ones follow."""
+    """The `Search` for one basket. If links reach too few items, popular items fill the rest."""
 
     def __init__(
         self,
@@ -179,7 +192,7 @@ class BasketScores:
         popular: PopularityOrder,
         live: LiveUpdate | None,
     ) -> None:
-        """`basket` holds positions, in the order in which they were added. It is not empty."""
+        """Score the items linked to `basket`, which holds one or more positions, oldest first."""
         _, from_end = np.unique(basket[::-1], return_index=True)
         newest_first = basket[::-1][np.sort(from_end)][:READ_ITEMS]
         links_of = partial(index.with_live_links, live=live) if live else index.links

@@ -1,4 +1,4 @@
-"""Who a list is for: ids, contexts and histories, as a retriever takes them."""
+"""Turns the user ids, context and history of a request into a retriever's input."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -19,20 +19,20 @@ from recommender.store.segments import with_last_context
 
 @dataclass(frozen=True)
 class Users:
-    """Some users as the retriever takes them. Each field has a row for each."""
+    """A batch of users, ready for the retriever. Each field has one row per user."""
 
     batch: UserBatch
     is_known: np.ndarray
     is_answered: np.ndarray
-    """Whether the model has anything to go on. The others get popular items."""
+    """Whether the model has any information about each user. The others get popular items."""
     excluded: Bags
-    """The positions that a user's list leaves out."""
+    """The positions to exclude from each user's list."""
     had: Bags
-    """The positions of their positive events, where `batch` may have other variants."""
+    """The positions of each user's positive events. `batch` may hold other variants of them."""
 
 
 class UserReader:
-    """For one version, in one state of its live data."""
+    """Reads users for one version, in one state of its live data."""
 
     def __init__(self, predictor: Predictor, products: Products | None) -> None:
         self._products = products
@@ -49,15 +49,15 @@ class UserReader:
         self._last: tuple[object, Users] | None = None
 
     def remembering(self) -> "UserReader":
-        """Return a reader for one page, whose lists share what has been worked out for its user."""
+        """Return a reader that caches its last result, for the lists of one web page to share."""
         reader = copy(self)
         reader._remembers, reader._last = True, None
         return reader
 
     def read(self, ids: Sequence[object], each: UserQuery, added: np.ndarray) -> Users:
-        """Return all that is known of these users: stored, live, and in the request.
+        """Return everything known about these users: stored, live, and in the request.
 
-        `each` holds for all of them, and `added` has the positions of its history.
+        `each` applies to all of them, and `added` holds the catalogue positions of `each.history`.
         """
         if not self._remembers:
             return self._read(ids, each, added)
@@ -74,7 +74,7 @@ class UserReader:
         about_item = frame.columns.keys() & self._item_features
         if about_item:
             field = f"context.{min(about_item)}"
-            raise InputError("describes the item, so the catalogue gives it.", field)
+            raise InputError("describes the item, so it comes from the catalogue. Omit it.", field)
         context = self._data.encode_context(frame)
         just_had = self._catalogue.keys[added]
         context = self._served.with_history(context, frame, just_had=just_had)
@@ -101,7 +101,7 @@ class UserReader:
         is_known = histories.entries.lengths > 0
         for row in np.flatnonzero(~is_known).tolist():
             is_known[row] = self._data.is_in_side_table(keys[row : row + 1])
-        # For a model that reads no history, a user's row may be pruned and yet the user is known.
+        # A model that reads no history still answers a known user whose table row was pruned.
         is_answered = bool(given) | (is_known & (not self._retriever.uses_history))
         if not is_answered.all():
             is_answered |= self._retriever.knows(batch)
@@ -113,6 +113,7 @@ class UserReader:
             if self._products:
                 each_user = map(excluded.ids_of, range(len(ids)))
                 excluded = Bags.of_arrays(list(map(self._products.with_siblings, each_user)))
-        elif len(added):  # these have just been chosen, so a return no longer holds them back
+        elif len(added):
+            # The user has just chosen these, so an earlier refund does not exclude them.
             excluded = excluded.where(~np.isin(excluded.ids, added))
         return Users(batch, is_known, is_answered, excluded, had)

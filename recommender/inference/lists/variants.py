@@ -1,9 +1,9 @@
 """Products that come in variants, such as sizes and colours. See the job's `variant_of`.
 
-Models know only items. A list shares their evidence within a product in two places:
+Models know only items. A list pools the evidence of a product's variants in two places:
 
-    before the model   a variant with few training rows is read as its product's best-known one
-    after it           a product's chance is sqrt(best x sum) of its variants', sold out or not
+    before the model   a variant with under 10 training rows is replaced by the most trained one
+    after the model    a product's probability is sqrt(best x sum) over its variants, even sold out
 """
 
 from dataclasses import replace
@@ -22,7 +22,7 @@ class Products:
     """A catalogue's items, grouped by product. An item without variants is a product of its own."""
 
     def __init__(self, keys: np.ndarray, train_counts: np.ndarray) -> None:
-        """Both are [items]: the key of each item's product, and the item's training rows."""
+        """Group the items. Both arrays are [items]: product keys, and numbers of training rows."""
         self.keys = keys
         self._numbers = np.unique(keys, return_inverse=True)[1]
         order = np.lexsort((-train_counts, self._numbers))
@@ -32,23 +32,23 @@ class Products:
         best = self._best_known[self._numbers]
         is_thin = (train_counts < _FEW_ROWS) & (train_counts < train_counts[best])
         self.stand_ins = np.where(is_thin, best, np.arange(len(keys)))
-        """[items]: the position that a model is given in place of each."""
+        """[items]: the position that a model is given in place of each item."""
 
     def with_siblings(self, positions: np.ndarray) -> np.ndarray:
         """Return the sorted positions of all variants of these items' products."""
         return np.sort(self._variants.take(np.unique(self._numbers[positions])).ids)
 
     def totals(self, counts: np.ndarray) -> np.ndarray:
-        """Return [items]: each product's sum at its best-known variant, and 0 at the others."""
+        """Return [items]: each product's sum at its most trained variant, and 0 at the others."""
         totals = np.zeros(len(counts))
         totals[self._best_known] = np.bincount(self._numbers, counts)
         return totals
 
     def pooled(self, ranking: Ranking, had: np.ndarray) -> Ranking:
-        """Return a ranking of products, in which each brings all of its eligible variants.
+        """Return a ranking of products, in which each product brings all of its eligible variants.
 
-        The variant that the user `had` comes first, and then they go by their own scores. A rule
-        later keeps only the first that it can list.
+        Within a product, the variants in `had` (the user's history) come first, and then they are
+        ordered by their own scores. A rule later keeps only the first that it can list.
         """
 
         def search(count: int, excluded: Bags, allowed: np.ndarray | None) -> TopItems:

@@ -1,1 +1,1 @@
-"""A version with the live log laid over it. Start at `overlay.py`."""
+"""A version with the live log's changes applied on top. Start at `overlay.py`."""

@@ -1,4 +1,4 @@
-"""A version's catalogue, with the items that have been added since."""
+"""A version's catalogue, extended with the items that have been added since training."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from recommender.store.catalogue import Catalogue, confidence_of
 
 
 class LiveCatalogue(Catalogue):
-    """Stored items keep their positions, and added ones follow them. `table` has only the first."""
+    """The stored items at their stored positions, then the added ones. `table` lacks the added."""
 
     def __init__(self, stored: Catalogue, fields: LiveFields) -> None:
         self.stored = stored
@@ -31,7 +31,7 @@ class LiveCatalogue(Catalogue):
         self._live_counts = ItemArray.of(np.broadcast_to(0.0, len(stored)))
 
     def with_items(self, keys: np.ndarray, ids: Sequence[str]) -> LiveCatalogue:
-        """They must be new to it. The result has no live counts yet."""
+        """Return the catalogue with these items, which must be new. Its live counts are zero."""
         grown = copy(self)
         grown.keys = np.append(self.keys, keys)
         grown._added_ids = [*self._added_ids, *ids]
@@ -76,7 +76,7 @@ class LiveCatalogue(Catalogue):
         return pa.array(self.ids(positions), pa.string())
 
     def column(self, name: str, rows: np.ndarray) -> Column:
-        """A live value may be long, whatever the stored ones are."""
+        """Return `values` as a `Column`. Always deduplicate rows, as a live value may be long."""
         if len(rows) == 1 or name == self.columns[0]:
             return Column(self.values(name, rows))
         distinct, index = np.unique(rows, return_inverse=True)

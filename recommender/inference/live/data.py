@@ -1,4 +1,4 @@
-"""A version's data as it stands after some of the live log."""
+"""A version's data with the live log applied up to some point."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -22,7 +22,10 @@ from recommender.store.version_data import ItemChanges, VersionData
 
 @dataclass(frozen=True)
 class LiveData(VersionData):
-    """`catalogue` has the added items too. `histories` and `sides` are as they are stored."""
+    """One state of the live data. `catalogue` includes added items.
+
+    `histories` and `sides` are unchanged from the stored version.
+    """
 
     item_fields: LiveFields
     user_fields: LiveFields
@@ -31,11 +34,11 @@ class LiveData(VersionData):
     events: LiveEvents
     clock: LogClock | None
     forgotten: np.ndarray
-    """The rising keys of the users whom this version has, or may have, and must not serve."""
+    """The sorted keys of the users whose stored data, if this version has any, must not be used."""
     accounts: Accounts
     withdrawn: WindowCounts
     count_revision: int
-    """See `WindowCounts` for these two."""
+    """The value of `WindowCounts.revision`. That class also describes `withdrawn`."""
 
     @cached_property
     def window_counts(self) -> WindowCounts:

@@ -1,4 +1,4 @@
-"""The live fields of items and of users, and how they take the place of a version's values."""
+"""The live fields of items and users, and how they override a version's stored values."""
 
 import sys
 from collections.abc import Collection, Sequence
@@ -13,30 +13,34 @@ from recommender.store.live_log import Fields, LiveRecord
 from recommender.store.side_tables import SideJoiner, SideTable
 from recommender.store.version_data import VersionData
 
-# Holds a cleared value's place while side tables fill the blanks. No live value has a zero byte.
+# Marks a cleared value, so that side tables do not fill it in. No live value has a zero byte.
 _CLEARED = "\x00"
-_ENTRY_BYTES = 100  # of a record's key, and its place in the mapping
+_ENTRY_BYTES = 100  # the estimated size of a record's key and its dict entry
 
 
 class LiveFields:
-    """The fields of one subject, under the version's spellings of its columns.
+    """The live fields of either items or users, under the version's spelling of each column.
 
-    Requests read it while the follower writes. A record is replaced whole, so none is half seen.
+    Requests read it while the thread that follows the live log writes it. A record is replaced
+    whole, so no request sees half an update.
     """
 
     def __init__(self, schema: Schema, id_column: str, columns: Collection[str]) -> None:
-        """`columns` are those that the version has about this subject."""
+        """Start with no records. `columns` are the version's item columns or user columns."""
         self._schema = schema
         self.id_column = id_column
         self.known = frozenset(columns) - {id_column}
         self._spellings = {fold(name): name for name in [*columns, id_column]}
         self.columns = list(columns)
-        """Those, and after them the names that only live fields have."""
+        """The version's columns, followed by the names that only live fields have."""
         self.by_key: dict[int, Fields] = {}
         self.bytes = 0
 
     def update(self, records: Sequence[LiveRecord]) -> None:
-        """A value that this version cannot read, as another version could, is missing."""
+        """Store the records. A value that this version cannot parse is stored as missing.
+
+        Such a value may have been valid for another version.
+        """
         names = dict.fromkeys(name for record in records for name in record.fields)
         spellings = {name: self._spellings.setdefault(fold(name), name) for name in names}
         rows = [
@@ -87,7 +91,7 @@ def newer_than_tables(
 
 
 class LiveJoiner(SideJoiner):
-    """A value is the frame's own, or else a live field, or else a side table's."""
+    """A joiner that prefers the frame's own value, then a live field, then a side table's value."""
 
     def __init__(
         self,
@@ -123,7 +127,7 @@ class LiveJoiner(SideJoiner):
 
 
 def _fill(frame: Frame, fields: LiveFields, names: set[str]) -> set[str]:
-    """Fills the frame's blanks, and returns the columns for which there was a live field."""
+    """Fill the frame's blanks from live fields, and return the columns that had any."""
     records = fields.of_keys(frame.value_keys(fields.id_column))
     present = names & set().union(*filter(None, records))
     for name in present:

@@ -1,4 +1,4 @@
-"""Follows a model's live log onto one of its versions."""
+"""Applies a model's live log to one of its versions."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -34,29 +34,30 @@ from recommender.store.live_log import LiveRecord, LogMark
 from recommender.store.manifest import Manifest
 from recommender.store.side_tables import SideTable
 
-MAX_ITEMS_FROM_EVENTS = 250_000  # more wait for the next job
-_KEPT_SHARE = 0.9  # of the most events, once there are too many, so that dropping is seldom
+MAX_ITEMS_FROM_EVENTS = 250_000  # further new items are added only by the next job
+_KEPT_SHARE = 0.9  # on overflow, keep this share of `max_events`, so that trimming is rare
 _NO_KEYS = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
 class OverlaySize:
-    """What an overlay holds."""
+    """The size of the data that an overlay holds."""
 
     events: int = 0
     items: int = 0
     users: int = 0
     bytes: int = 0
-    """Of the events, their links and the fields."""
+    """The memory used by the events, their links and the fields."""
     full: bool = False
-    """Whether older events have had to make room."""
+    """Whether old events have been dropped to stay within the limit."""
 
 
 class Overlay:
-    """One thread applies the changes, and each time gets a `ServedModel` that it then leaves alone.
+    """Applies live changes on one thread, and returns a new `ServedModel` after each batch.
 
-    So a request needs no lock, and sees one catalogue from start to end. Only fields and counts
-    change under it. After `apply` has raised anything but an error of its pages, start anew.
+    A returned model is not modified, so a request needs no lock, and sees one catalogue from start
+    to end. Only fields and counts can change during a request. If `apply` raises an error that does
+    not come from iterating over `pages`, discard the overlay and create a new one.
     """
 
     def __init__(self, stored: ServedModel, mark: LogMark, max_events: int) -> None:
@@ -112,11 +113,14 @@ class Overlay:
         records: Sequence[LiveRecord] = (),
         sign_ins: Sequence[SignIn] = (),
     ) -> ServedModel:
-        """Pages and sign-ins follow those of the last call. A record may be given many times."""
+        """Apply a batch of changes, and return the model's new state.
+
+        Pages and sign-ins must follow those of the previous call. A record may be given repeatedly.
+        """
         arrivals = list(pages)
         users = [record for record in records if record.subject == "user"]
         forgotten = ForgottenUsers.of(users)
-        # These users' old sums go now, while their events and their fields can still be read.
+        # Subtract these users' old sums first, while their old events and fields can still be read.
         signing = [key for each in sign_ins for key in (each.visitor, each.user)]
         rewritten = np.unique(np.array([*(record.key for record in users), *signing], np.int64))
         self._sums.change(rewritten, before=self._served.data, after=None)
@@ -133,7 +137,7 @@ class Overlay:
         return self._next_state(np.union1d(changed, np.arange(item_count, len(self._catalogue))))
 
     def _count_groups(self, items: list[LiveRecord]) -> np.ndarray:
-        """Return [columns, items]: the keys of the items' values that counts go by."""
+        """Return [columns, items]: the keys of the item values that `count` features group by."""
         data, keys = self._data, np.array([record.key for record in items], np.int64)
         names = {name for count in data.schema.counts for name in count.sources}
         names = {name for name in names if data.schema.by_name[name].of_item} - {data.schema.item}
@@ -141,14 +145,17 @@ class Overlay:
         return np.array(groups, np.int64).reshape(len(groups), len(keys))
 
     def _note_regrouped(self, items: list[LiveRecord], before: np.ndarray) -> None:
-        """An item's live events count under its present values, as they would after a restart."""
+        """Invalidate the window counts if an item that has live events has changed its group.
+
+        Its live events then count under its current values, as they would after a restart.
+        """
         moved = np.flatnonzero((self._count_groups(items) != before).any(axis=0)).tolist()
         keys = np.array([items[number].key for number in moved], np.int64)
         if moved and len(self._data.events.of_items(keys)):
             self._data = replace(self._data, count_revision=self._data.count_revision + 1)
 
     def _add_items(self, ids: dict[int, str]) -> None:
-        """Add those that the catalogue lacks, of the items that events have named."""
+        """Add the items that events have named and the catalogue lacks, up to the limit."""
         keys = np.array(list(ids), np.int64)
         keys = keys[self._catalogue.find(keys) < 0][: self._room_for_items]
         if len(keys):
@@ -166,7 +173,10 @@ class Overlay:
         is_unlisted: np.ndarray,
         periods: np.ndarray,
     ) -> None:
-        """`periods` is [positions, 2]: from when and until when each item is available."""
+        """Record a new revision of these items' flags and times.
+
+        `periods` is [positions, 2]: the start and the end of each item's availability.
+        """
         data, item_count = replace(self._data, catalogue=self._catalogue), len(self._catalogue)
         times = ItemTimes(data.appearance_times(positions), *periods.T)
         self._counts.touched.append(positions)
@@ -177,7 +187,7 @@ class Overlay:
         )
 
     def _change_items(self, records: list[LiveRecord]) -> np.ndarray:
-        """Return the positions of the items whose features now differ."""
+        """Apply item records, and return the positions of the items whose features changed."""
         if not records:
             return _NO_KEYS
         keys = np.array([record.key for record in records], np.int64)
@@ -206,7 +216,11 @@ class Overlay:
         return np.asarray(positions[np.array(differs, bool)])
 
     def _are_unlisted(self, records: list[LiveRecord], positions: np.ndarray) -> np.ndarray:
-        """An item that the item table lacks is listed only if its last live write is newer."""
+        """Return bool [records]: whether each item is unlisted.
+
+        An item that the item table lacks is listed only if its last live write is newer than the
+        table.
+        """
         listed_at = self._data.schema.listed_at
         if listed_at is None:
             return np.zeros(len(records), bool)
@@ -221,7 +235,7 @@ class Overlay:
         return list(zip(*columns, strict=True))
 
     def _change_users(self, records: list[LiveRecord], forgotten_keys: np.ndarray) -> None:
-        """A forgotten user's stored fields are blanked, unless they have been set again since."""
+        """Apply user records. Clear a forgotten user's stored fields, unless set again since."""
         if not records:
             return
         fields = self._data.user_fields
@@ -255,7 +269,10 @@ class Overlay:
         new_items: np.ndarray,
         rewritten: np.ndarray,
     ) -> None:
-        """The users in `rewritten` have been taken off the sums already."""
+        """Apply new events, erasures and sign-ins to the events, the counts and the sums.
+
+        The users in `rewritten` have already been subtracted from the sums.
+        """
         counts = self._counts
         held = self._data.events
 
@@ -303,7 +320,7 @@ class Overlay:
         self._sums.change(rewritten, before=None, after=self._data)
 
     def _sign_in(self, sign_ins: Sequence[SignIn], forgotten: ForgottenUsers) -> EventArrays:
-        """Hide the stored histories of the visitors who have signed in, and return them."""
+        """Hide the stored histories of visitors who signed in, and return them as live events."""
         firsts = (
             adopting(self._served.data.log, sign_ins, self._mark.read_until) if sign_ins else []
         )
@@ -331,7 +348,7 @@ class Overlay:
 def without_erased(
     stored: ServedModel, manifest: Manifest, records: Sequence[LiveRecord]
 ) -> ServedModel:
-    """Return a model that has a `user` and no `item`, less the users who have been erased."""
+    """Return the model without its erased users. It is for a model with `user` but no `item`."""
     schema = stored.schema
     forgotten = ForgottenUsers.of(records).since(manifest.live.read_until)
     sides = [

@@ -1,4 +1,4 @@
-"""What an event of the live log means to one version."""
+"""Converts events of the live log to the keys and weights of one version."""
 
 from itertools import compress
 from typing import NamedTuple
@@ -20,15 +20,15 @@ from recommender.store.version_data import VersionData
 
 
 class Arrivals(NamedTuple):
-    """Some events for an `Overlay`."""
+    """A batch of events for an `Overlay` to apply."""
 
     events: EventArrays
     new_items: dict[int, str]
-    """By key, the ids of the items that these events add, unless the catalogue has them."""
+    """The ids, by key, of the items that these events add if the catalogue still lacks them."""
 
 
 class PageReader:
-    """Weighs events as the version's job weighed its rows, and drops those that it cannot count."""
+    """Weights events as the version's job weighted its rows, and drops those that cannot count."""
 
     def __init__(self, spec: JobSpec, data: VersionData) -> None:
         assert data.histories is not None
@@ -40,7 +40,7 @@ class PageReader:
         )
 
     def __call__(self, page: EventPage, after: int) -> Arrivals:
-        """Return those after a serial that the job can count, and that its files did not hold."""
+        """Return the usable events after the serial `after` that the version does not yet store."""
         serials = np.array(page.serials, np.int64)
         users = keys_of(page.users)
         items = keys_of(page.items)
@@ -62,7 +62,7 @@ class PageReader:
         if self._data.schema.counts:
             is_read &= self._passes_filter(page)
         new_items = {}
-        if self._adds_items:  # a refund of an item that the model never had does not list it
+        if self._adds_items:  # a refund of an unknown item does not add it to the catalogue
             is_new = (self._data.log.items.find(items) < 0) & is_read
             is_new &= (strengths > 0) | self._data.schema.events.are_impressions(
                 types, strengths > 0
@@ -71,7 +71,10 @@ class PageReader:
         return Arrivals(events.take(is_read), new_items)
 
     def _passes_filter(self, page: EventPage) -> np.ndarray:
-        """Test the type and the context as `data.filter` has tested the rows that were counted."""
+        """Return bool [events]: whether each passes the job's `data.filter`, as training rows did.
+
+        Only the clauses on an event's type and context are tested.
+        """
         schema, label = self._data.schema, self._data.schema.targets[0].label
         conditions = conditions_in(self._spec.data.filter)
         names = [each.column for each in conditions if each.column in schema.occasion_columns]
@@ -104,7 +107,10 @@ class PageReader:
         return weights, np.where(is_typed, keys_of(kinds), MISSING_KEY)
 
     def _strengths(self, weights: np.ndarray, page: EventPage) -> np.ndarray:
-        """In the job's `weight` column a recorded event has 1, unless that is its `value`."""
+        """Return each event's strength, or `SEEN_ONLY`, given the weight of its type.
+
+        A live event has 1 in the job's `weight` column, unless that is the column of its `value`.
+        """
         positive = np.where(weights > 0, weights, 0)
         weight = None if self._data.schema.has_label else self._spec.weight
         if weight and weight.column == self._spec.value_column:
@@ -114,7 +120,10 @@ class PageReader:
         return np.where(weights > 0, self._histories.strengths(positive), SEEN_ONLY)
 
     def _baskets(self, page: EventPage, events: EventKeys) -> np.ndarray:
-        """As in a job, an event without a basket has one to itself, if the job has `basket`."""
+        """Return each event's basket key, or `MISSING_KEY` if the job has no `basket`.
+
+        As in training, an event without a basket gets one of its own.
+        """
         if not self._spec.basket:
             return np.full(len(events.users), MISSING_KEY)
         baskets = keys_of(page.baskets)
@@ -126,7 +135,7 @@ class PageReader:
         keys = np.empty((len(page.serials), len(names)), np.int64)
         for place, (name, values) in enumerate(context_columns(page.contexts, names).items()):
             frame = Frame.of(pa.table({name: values}))
-            # A count may go by a column of the user's table.
+            # A `count` feature may group by a column of the user's side table.
             if schema.has_label and name in schema.joined_columns:
                 frame.set(str(schema.user), Column(page.users))
                 frame = self._data.joiner([name])(frame)
@@ -134,7 +143,10 @@ class PageReader:
         return keys
 
     def _is_stored(self, events: EventArrays, page: EventPage) -> np.ndarray:
-        """Return bool [events]. A shop's nightly export holds the very orders that it has sent."""
+        """Return bool [events]: whether each is already in the stored histories.
+
+        A shop's nightly export contains the same orders that it has sent as live events.
+        """
         is_stored = np.zeros(len(events), bool)
         if self._data.schema.events.has_clock:
             types = None if self._data.schema.has_label else events.types

@@ -1,7 +1,7 @@
-"""What sign-ins change in a version that is being served.
+"""Applies sign-ins to a version that is being served.
 
-The database has moved a visitor's events to the account already. A process must do the same with
-those that it holds, and with the history that its version stores for the visitor.
+The database has already moved a visitor's events to the account. A process must do the same with
+the events that it holds in memory, and with the history that its version stores for the visitor.
 """
 
 from collections.abc import Sequence
@@ -20,18 +20,18 @@ from recommender.store.forgotten import ForgottenUsers
 
 
 class Accounts:
-    """By the key of each account, what it has from its visitors. Requests read it unlocked."""
+    """The visitors of each account, by the account's key. Requests read it without a lock."""
 
     def __init__(self) -> None:
         self._firsts: dict[int, tuple[int, int]] = {}
         self._adopted: dict[int, list[int]] = {}
 
     def first_visitor(self, user: int) -> int | None:
-        """Return the visitor that the account first signed in from. A traffic split goes by it."""
+        """Return the visitor that the account first signed in from. Traffic splits assign by it."""
         return self._firsts.get(user, (None, 0))[0]
 
     def adopted(self, user: int) -> list[int]:
-        """Return the visitors whose stored histories are now this account's."""
+        """Return the visitors whose stored histories this account has taken over."""
         return self._adopted.get(user, [])
 
     def add(self, sign_ins: Sequence[SignIn], adopting: Sequence[SignIn]) -> None:
@@ -49,7 +49,7 @@ class Accounts:
 
 
 def take_claimed(held: LiveEvents, sign_ins: Sequence[SignIn]) -> tuple[EventArrays, np.ndarray]:
-    """Remove the held events that these sign-ins claim. Return them, and each one's account."""
+    """Remove the events that these sign-ins take over. Return them, and each one's account."""
     by_visitor: dict[int, list[SignIn]] = {}
     for each in sign_ins:
         by_visitor.setdefault(each.visitor, []).append(each)
@@ -68,7 +68,7 @@ def take_claimed(held: LiveEvents, sign_ins: Sequence[SignIn]) -> tuple[EventArr
 
 
 def adopting(log: EventLog, sign_ins: Sequence[SignIn], after: int) -> list[SignIn]:
-    """Return each visitor's first sign-in after a serial, if it takes a stored history."""
+    """Return the first sign-in after the serial `after` of each visitor with a stored history."""
     firsts = {each.visitor: each for each in reversed(sign_ins) if each.serial > after}
     firsts = {visitor: each for visitor, each in firsts.items() if each.user != MISSING_KEY}
     is_stored = log.stored_users(np.array(list(firsts), np.int64)) >= 0
@@ -88,12 +88,12 @@ def adopted_events(stored: EventLog, sign_ins: Sequence[SignIn]) -> EventArrays:
 def stored_as_live(
     stored: EventLog, keys: np.ndarray, users: np.ndarray, serials: np.ndarray
 ) -> EventArrays:
-    """Return the stored history of each of `keys` as live events of the user at the same place."""
+    """Return the stored history of each `keys[i]` as live events of `users[i]`."""
     histories = stored.histories(keys)
     owners = histories.entries.owners
     strengths = np.full(len(owners), SEEN_ONLY)
     strengths[histories.is_positive] = histories.events.items.weights_or_ones
-    # Without a clock, these keep their order and come before any live event.
+    # Without timestamps, use indices as times: they keep the order and precede any live event.
     times = histories.times if stored.settings.has_clock else np.arange(len(owners), dtype=float)
     events = EventKeys(
         users[owners], stored.items.keys[histories.entries.ids], times, histories.types

@@ -14,7 +14,10 @@ _USERS_AT_ONCE = 4096
 
 
 class LiveSums:
-    """Both are sums over users, so a change adds each user's new history and takes off the old."""
+    """The links and exposure that live events add.
+
+    Both are sums over users, so a change adds each user's new history and subtracts the old one.
+    """
 
     def __init__(self, half_lives: HalfLives, now: float) -> None:
         self._no_links = self.links = Links.none(half_lives)
@@ -22,19 +25,19 @@ class LiveSums:
         self._now = now
 
     def exposure(self, item_count: int) -> Exposure:
-        """Return views of arrays that later changes go on writing to, so that none is a copy."""
+        """Return the exposure as views, to avoid a copy. Later changes show through them."""
         self._exposure = self._exposure.with_room(item_count)
         return self._exposure.of_first(item_count)
 
     def advance(self, now: float) -> None:
-        """Let the links fade up to the time of the newest event."""
+        """Decay the links to `now`, the time of the newest event."""
         self.links = self.links.aged(now - self._now)
         self._now = now
 
     def change(
         self, user_keys: np.ndarray, before: VersionData | None, after: VersionData | None
     ) -> None:
-        """Count these users as they are `after`, in place of how they were `before`."""
+        """Subtract these users' histories in `before`, and add their histories in `after`."""
         for start in range(0, len(user_keys), _USERS_AT_ONCE):
             keys = user_keys[start : start + _USERS_AT_ONCE]
             difference = self._no_links  # most pairs cancel here, and never reach the large runs
@@ -51,11 +54,11 @@ class LiveSums:
             self.links = self.links.absorbing(difference)
 
     def note_added(self, item_count: int, positions: np.ndarray, times: np.ndarray) -> None:
-        """An item that was added by hand exists from then on, though it has no event yet."""
+        """Record when items were added through the API. They age from then, even without events."""
         np.minimum.at(self.exposure(item_count).first_times, positions, times)
 
     def forget_events(self) -> None:
-        """Start again from no events. The items keep their ages."""
+        """Reset the links and the counts. The items keep their first-seen times."""
         first_times = self._exposure.first_times
         self.links = self._no_links
         self._exposure = replace(Exposure.none(len(first_times)), first_times=first_times)
