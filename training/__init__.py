@@ -1,1 +1,1 @@
-"""Files in, bundle out. Internal to shardrec."""
+"""Trains a model version from a job's data sources. Internal to shardrec."""

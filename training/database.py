@@ -1,6 +1,6 @@
-"""DuckDB, which does the joins, group-bys and sorts inside a task, and spills them to disk.
+"""Opens DuckDB, which runs the joins, group-bys and sorts inside a task and can spill to disk.
 
-No SQL text holds anything of a user's: columns have fixed names, and values are parameters.
+No SQL text contains user input: columns have fixed names, and values are passed as parameters.
 """
 
 import errno
@@ -17,11 +17,11 @@ import pyarrow as pa
 
 Connection: TypeAlias = duckdb.DuckDBPyConnection
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
-    # By default it would download extensions.
+    # By default, DuckDB would download extensions.
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
-    # A task has one CPU, and with one thread sums of floats repeat exactly.
+    # A task has one CPU, and a single thread makes floating-point sums reproducible.
     "threads": 1,
     "memory_limit": "1GB",
 }
@@ -31,7 +31,11 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
 def database(
     scratch: Path, **tables: pa.Table | Mapping[str, object] | Sequence[Path]
 ) -> Iterator[Connection]:
-    """Yield a connection with a view for each table: Arrow's, some arrays, or Parquet files."""
+    """Yield a connection with one view per keyword argument.
+
+    Each argument is an Arrow table, a mapping of column names to arrays, or a list of Parquet
+    files.
+    """
     with (
         tempfile.TemporaryDirectory(dir=scratch) as spill,
         duckdb.connect(config=_SETTINGS | {"temp_directory": spill}) as connection,
@@ -51,6 +55,9 @@ def database(
 
 
 def add_files(connection: Connection, name: str, files: Sequence[Path]) -> None:
-    """The home's path may have wildcards in it, or look like a Hive partition."""
+    """Create a view over Parquet files.
+
+    The paths are taken literally: they may contain wildcards, or look like Hive partitions.
+    """
     paths = [glob.escape(str(file)) for file in files]
     connection.read_parquet(paths, hive_partitioning=False).create_view(name)

@@ -1,4 +1,4 @@
-"""Takes erased users' ids out of the files that go into a new version."""
+"""Removes erased users' ids from the files that go into a new version."""
 
 from pathlib import Path
 
@@ -15,7 +15,11 @@ from recommender.store.forgotten import ForgottenUsers
 
 
 def erase_from_side_tables(folder: Path, schema: Schema, forgotten: ForgottenUsers) -> None:
-    """Drop their own rows and their orders. Where a table of items names them, blank the id."""
+    """Remove erased users from the side tables in `folder`.
+
+    Rows that belong to such a user, such as their profile or orders, are dropped. Where a table of
+    items only mentions the user, the row stays and the id is set to null.
+    """
     user = str(schema.user)
     for number, info in enumerate(schema.sides):
         path = folder / layout.side(number)
@@ -31,12 +35,16 @@ def erase_from_side_tables(folder: Path, schema: Schema, forgotten: ForgottenUse
             else:
                 kept = kept.filter(~is_theirs)
         if not kept.equals(table):
-            path.unlink()  # it may be a link to a stored version's file
+            path.unlink()  # it may be a hard link to a stored version's file
             pq.write_table(kept, path)
 
 
 def erase_from_version(folder: Path, schema: Schema, forgotten: ForgottenUsers) -> None:
-    """For users who were erased after the version's data was read. Serving hides their hashes."""
+    """Remove erased users from a version's side tables, user list and held-out rows.
+
+    This covers users who were erased after the job read its data. Their hashed ids stay in the
+    other files, and serving hides them.
+    """
     if not (schema.user and len(forgotten.keys)):
         return
     erase_from_side_tables(folder, schema, forgotten)

@@ -1,4 +1,4 @@
-"""Finds the sentence that says what went wrong, in an error's text or in a traceback."""
+"""Extracts the line that says what went wrong from an error message or a traceback."""
 
 import re
 
@@ -9,9 +9,9 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def main_line(text: str) -> str:
-    """The last line that names an exception, else the first line.
+    """Return the last line that names an exception, or else the first line.
 
-    Not simply the last line: CUDA and NCCL follow their errors with hints on debugging.
+    The very last line would not do: CUDA and NCCL follow their errors with debugging hints.
     """
     lines = _COLOUR.sub("", text).strip().splitlines() or [""]
     raised = [line for line in lines if _RAISED.match(line)]

@@ -1,22 +1,26 @@
-"""A job's folder. The queue, the job's process and its workers speak only through these files.
+"""A job's folder. The queue, the job's process and its workers communicate only through its files.
 
-    order.json      what to do                    the queue writes it
-    cancel          asks the job to stop          the queue
-    lock, started   the process lives; its id     the job's process
-    log, progress.json, outcome.json              the job's process, and rank 0 for progress
-    parent          the version of a warm start   the job's process
-    live/           the live log at the start     the queue: see `ingest/live_snapshot.py`
-    erased          keys of users erased since    the queue
-    prepared/       the data, ready to train on   see `prepared.py`
-    checkpoints/    see `fit/checkpoint_files.py` the workers
-    refit-checkpoints/, validated/                a refit's; the version as it was before it
-    starts.jsonl    a line for each worker start  rank 0
-    failure         why a restart would not help  any worker
-    scratch/, ray/, ray-scratch, ray-lost         copies of inputs, export, and Ray
+    File                 Content                                         Written by
+    order.json           the job's request                               the queue
+    cancel               asks the job to stop                            the queue
+    lock, started        held while the process lives; its process id    the job's process
+    log, outcome.json    the job's output; how it ended                  the job's process
+    progress.json        the stage, step and learning curve              the job's process, rank 0
+    parent               the version that a warm start begins from       the job's process
+    live/                a live log snapshot: `ingest/live_snapshot.py`  the queue
+    erased               keys of users erased since that snapshot        the queue
+    prepared/            the training data: `prepared.py`                the job's process
+    checkpoints/         see `fit/checkpoint_files.py`                   the workers
+    refit-checkpoints/   the refit's checkpoints                         the workers
+    validated/           the version as it was before the refit          the job's process
+    starts.jsonl         one line per start of the workers               rank 0
+    failure              an error that a restart would not fix           any worker
+    scratch/             copies of inputs, and export's temporary files  the job's process
+    ray/, ray-scratch, ray-lost   Ray's files                            the job's process
 
-In a home that is in a bucket, the files that other machines read or write are there, in `storage`,
-and `workspace.py` copies the subfolders. The names are a stored format: a job that one release has
-stopped is resumed by the next.
+If the home is in a bucket, the top-level files that other machines use are kept there, in
+`storage`, and `workspace.py` copies the subfolders. The names are a stored format: a job that was
+stopped under one release must be resumable under the next.
 """
 
 import fcntl
@@ -48,10 +52,10 @@ _LOG_BYTES = 4 << 20
 
 
 class JobFolder:
-    """Names every file of one job, and knows which of them may go when."""
+    """The paths of one job's files, and the rules for when each may be deleted."""
 
     def __init__(self, path: Path, storage: Storage | None = None, is_refit: bool = False) -> None:
-        """With `is_refit`, `prepared` and the checkpoints are those of the second fit."""
+        """Open the folder. With `is_refit`, the prepared data and checkpoints are the refit's."""
         self.path = path
         self.storage = storage or FolderStorage(path)
         self.is_refit = is_refit
@@ -74,14 +78,14 @@ class JobFolder:
         return workspace_of(self.path)
 
     def begin_attempt(self, request_json: str) -> None:
-        """Forgets how the last attempt went, and keeps all that can be resumed from."""
+        """Clear the last attempt's outcome and store the request. Keep what a resume needs."""
         self.forget_process()
         self.storage.remove(_CANCEL)
         self.storage.write(_REQUEST, request_json.encode())
         self._set_stage("starting")
 
     def request_json(self) -> bytes | None:
-        """Return None for a job that has never been started."""
+        """Return the stored request, or None if the job has never been started."""
         return self.storage.read(_REQUEST)
 
     # The job's process.
@@ -92,7 +96,10 @@ class JobFolder:
             file.unlink(missing_ok=True)
 
     def take_lock(self) -> IO[str] | None:
-        """A job's process holds this for as long as it lives. None when it is held."""
+        """Take the job's lock and return its open file, or None if it is already held.
+
+        A job's process holds the lock for as long as it lives.
+        """
         file = (self.path / "lock").open("a")
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -109,7 +116,10 @@ class JobFolder:
         return False
 
     def mark_started(self, pid: int | None = None) -> None:
-        """A launcher marks it at once. The process adds its own id when it is up."""
+        """Mark the job as started.
+
+        The launcher calls this at once, without `pid`. The process adds its id when it is up.
+        """
         if pid is None:
             self._started.touch()
         else:
@@ -141,7 +151,7 @@ class JobFolder:
             return file.read()
 
     def add_to_log(self, line: str) -> None:
-        """For the queue, while the job has no process."""
+        """Append a line to the log. Only the queue calls this, while the job has no process."""
         self._append(LOG, line)
 
     # Progress.
@@ -153,7 +163,10 @@ class JobFolder:
             return Progress()
 
     def write_progress(self, progress: Progress) -> None:
-        """A failure is no reason to fail a job. Before another process writes, flush `storage`."""
+        """Write the progress without waiting for a network. A failed write does not fail the job.
+
+        Flush `storage` before another process writes the progress.
+        """
         self.storage.write_soon(_PROGRESS, progress.model_dump_json().encode())
 
     def enter_stage(self, stage: str) -> None:
@@ -168,7 +181,10 @@ class JobFolder:
     # Training.
 
     def parent_version(self) -> int | None:
-        """0 once `warm_start: auto` has settled on a cold start."""
+        """Return the number of the version that a warm start begins from, if one is recorded.
+
+        It is 0 if `warm_start: auto` has chosen to train from scratch.
+        """
         stored = self.storage.read(_PARENT)
         return int(stored) if stored else None
 
@@ -192,7 +208,8 @@ class JobFolder:
         return prepared.refit if self.is_refit else prepared
 
     def checkpoint(self, total_steps: int, epoch: int) -> Path:
-        # The end of an epoch comes after its last step, and so sorts later.
+        # The end-of-epoch checkpoint has the step count of the epoch's last step, but a higher
+        # epoch number, so it sorts later.
         return self.checkpoints / f"step-{total_steps:012}-{epoch:06}"
 
     def partial_checkpoint(self, token: str) -> Path:
@@ -202,7 +219,7 @@ class JobFolder:
         return max(self.checkpoints.glob("step-*"), default=None)
 
     def has_checkpoint(self) -> bool:
-        """Return whether one is stored, also where this machine has no copy of it."""
+        """Return whether a checkpoint is stored, even if this machine has no copy of it."""
         saved = Index.saved_in(self.storage).folders
         return bool(self.latest_checkpoint()) or any("checkpoints/step-" in each for each in saved)
 
@@ -222,7 +239,7 @@ class JobFolder:
         return [WorkerStart.model_validate_json(line) for line in self._lines(_STARTS)]
 
     def worker_failure(self) -> str | None:
-        """Return why restarting the workers would not help. It is empty for a full disk."""
+        """Return the workers' error if a restart would not help, or None. "" means a full disk."""
         stored = self.storage.read(_FAILURE)
         return None if stored is None else stored.decode()
 
@@ -236,11 +253,11 @@ class JobFolder:
         return (self.storage.read(name) or b"").splitlines()
 
     def _append(self, name: str, line: str) -> None:
-        """Each such file has one writer at a time."""
+        """Append a line by rewriting the file. This is safe as it has one writer at a time."""
         self.storage.write(name, b"\n".join([*self._lines(name), line.encode(), b""]))
 
     def new_scratch(self) -> Path:
-        """An empty folder, in place of the last one."""
+        """Replace the scratch folder with an empty one, and return it."""
         scratch = self.path / "scratch"
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
@@ -249,7 +266,7 @@ class JobFolder:
     # Ray.
 
     def link_ray_scratch(self, scratch: Path) -> None:
-        """An embedded Ray's own folder lies elsewhere. The link lets it be found after a crash."""
+        """Link to the embedded Ray's temporary folder, so that it can be found after a crash."""
         self.drop_ray_scratch()
         self._ray_scratch.symlink_to(scratch)
 
@@ -261,22 +278,25 @@ class JobFolder:
             self._ray_scratch.unlink()
 
     def note_lost_ray(self, process_name: str) -> None:
-        """The first is the cause: a raylet follows its head within seconds."""
+        """Record which Ray process died.
+
+        Only the first is kept, because it is the cause: a raylet exits seconds after its head.
+        """
         if not self._ray_lost.exists():
             self._ray_lost.write_text(process_name)
 
     def why_ray_was_lost(self) -> str | None:
-        """A sentence, if a process of the job's embedded Ray has ended under it."""
+        """Return an error message if a process of the job's embedded Ray died, or else None."""
         try:
             name = self._ray_lost.read_text()
         except FileNotFoundError:
             return None
         return f"Ray's {name} process was killed, or crashed. The job can be resumed."
 
-    # Tidying. The request, outcome, progress and log always stay.
+    # Cleanup. The request, outcome, progress and log are always kept.
 
     def drop_scratch(self) -> None:
-        """All that a resumed job would not use."""
+        """Delete everything that a resumed job would not use."""
         self.drop_ray_scratch()
         unused = [self.path / "scratch", self.ray_storage, self.validated_version]
         unused += self.path.glob("*checkpoints/partial*")
@@ -290,7 +310,7 @@ class JobFolder:
         return any(self.path.glob("*/")) or not self.storage.under(BLOBS).is_empty()
 
     def drop_resumable(self) -> None:
-        """The prepared data, the live data and the checkpoints too."""
+        """Delete the prepared data, the live snapshot, the checkpoints and the scratch files."""
         self.prepared.mark_incomplete()
         self.storage.remove(INDEX)
         self.storage.under(BLOBS).clear()
@@ -299,7 +319,7 @@ class JobFolder:
         self.drop_scratch()
 
     def forget_training(self) -> bool:
-        """Drops the curve and the count of restarts. False if the job had not begun to train."""
+        """Clear the learning curve and the restart count. Return False if training never began."""
         if not self._lines(_STARTS):
             return False
         self.storage.remove(_STARTS)

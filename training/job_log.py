@@ -1,4 +1,4 @@
-"""The timed lines of a job's log: one for each stage and for each epoch."""
+"""The timestamped lines of a job's log: one per stage and one per epoch."""
 
 import logging
 import sys
@@ -11,7 +11,7 @@ _logger.propagate = False
 
 
 def start_job_log() -> None:
-    """Send the lines to standard output. `plan` and `tune` run the same code without them."""
+    """Send the log lines to standard output. `plan` and `tune` do not, and so print none."""
     formatter = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%SZ")
     formatter.converter = time.gmtime
     handler = logging.StreamHandler(sys.stdout)

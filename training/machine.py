@@ -1,4 +1,4 @@
-"""What machines have, and what that leaves each of a job's workers."""
+"""Measures the CPUs, GPUs and memory of machines, and divides them among a job's workers."""
 
 import contextlib
 import math
@@ -17,7 +17,8 @@ from recommender.config.job import JobSpec
 from recommender.errors import InputError
 from training.table_options import check_device
 
-# What a worker needs beside its tables and a large step: libraries, shards, a usual step.
+# Memory per worker for libraries, data shards and a typical training step. Embedding tables and
+# unusually large steps are counted separately.
 _RESERVED_BYTES = 700 << 20
 _USABLE = 0.8
 _CLUSTER_CPU_WORKERS = 2
@@ -26,20 +27,20 @@ _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 @dataclass(frozen=True)
 class Machine:
-    """One host, or one container, as far as a job can use it."""
+    """The resources of one host or container that a job can use."""
 
     cpus: int
     memory_bytes: int
     gpus: int = 0
     gpu_bytes: int = 0
     gpu_problem: str | None = None
-    """Why cards that it has are not among its `gpus`."""
+    """Why some of the machine's GPUs are unusable, and so not counted in `gpus`."""
     shared_host: str | None = None
-    """The host's boot id, when no limit sets this machine's memory apart from the host's."""
+    """The host's boot id, if no memory limit applies. Machines with the same id share memory."""
 
     @staticmethod
     def here() -> "Machine":
-        """Within a container's limits."""
+        """Return this machine's resources, capped by any container limits."""
         cpus = len(os.sched_getaffinity(0))
         host_memory = psutil.virtual_memory()
         with contextlib.suppress(OSError, ValueError):
@@ -59,7 +60,7 @@ class Machine:
 
 
 class NoRoomError(InputError):
-    """More nodes would help: the job needs `workers` of `resource`, which is CPU or GPU."""
+    """An error that more nodes would fix. The job needs `workers` of `resource`, CPU or GPU."""
 
     def __init__(self, message: str, field: str, workers: int = 1, resource: str = "CPU") -> None:
         super().__init__(message, field)
@@ -68,10 +69,13 @@ class NoRoomError(InputError):
 
 
 def default_workers(room: int, cuda: bool, in_cluster: bool) -> int:
-    """Every one of `room` GPUs. Of a machine's CPUs one process makes the best use, by threads."""
+    """Return the default number of workers, given `room` GPUs or CPUs.
+
+    Each GPU gets a worker. On one machine's CPUs, a single multithreaded process is fastest.
+    """
     if cuda:
         return max(1, room)
-    if in_cluster:  # where a worker has one CPU
+    if in_cluster:  # in a cluster, each worker has only one CPU
         return max(1, min(_CLUSTER_CPU_WORKERS, room))
     return 1
 
@@ -82,7 +86,10 @@ def threads_a_worker(cores: int) -> int:
 
 
 def hardware_for(spec: JobSpec, machines: Sequence[Machine], in_cluster: bool = False) -> Hardware:
-    """Refuses a job that asks for more than these machines have."""
+    """Return the worker count, device and memory per worker for a job on these machines.
+
+    Raise InputError if the job asks for more than the machines have.
+    """
     gpu_problems = [machine.gpu_problem for machine in machines if machine.gpu_problem]
     gpu_problem = gpu_problems[0] if gpu_problems else None
     cuda = _uses_cuda(spec, machines, gpu_problem)
@@ -130,7 +137,7 @@ def _uses_cuda(spec: JobSpec, machines: Sequence[Machine], gpu_problem: str | No
 
 
 def as_offered(resources: Mapping[str, Any], probed: Machine | None) -> Machine:
-    """What Ray offers of a node, less the cards that the node itself cannot use."""
+    """Return the resources that Ray reports for a node, minus GPUs that the node cannot use."""
     machine = Machine(int(resources["CPU"]), int(resources["memory"]))
     if probed:
         memory_bytes = machine.memory_bytes
@@ -149,7 +156,10 @@ def as_offered(resources: Mapping[str, Any], probed: Machine | None) -> Machine:
 
 
 def sharing_hosts(machines: list[Machine]) -> list[Machine]:
-    """Containers without a memory limit each claim all of their host's. They get a share each."""
+    """Return the machines with each host's memory divided evenly among those that share it.
+
+    A container without a memory limit reports all of its host's memory.
+    """
     neighbours = Counter(machine.shared_host for machine in machines)
     return [
         replace(machine, memory_bytes=machine.memory_bytes // neighbours[machine.shared_host])

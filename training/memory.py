@@ -1,7 +1,7 @@
-"""What a worker needs beside its tables: the network, and the activations of one step.
+"""Estimates a worker's memory apart from embedding tables: the network and one step's activations.
 
-The network is measured on tensors that have no data, so a job is refused before any memory is taken
-or a worker starts. Tests hold the estimate to real peaks.
+The network is measured on tensors without data, so a job that would not fit is refused before it
+allocates memory or starts a worker. Tests check the estimate against measured peaks.
 """
 
 import math
@@ -15,16 +15,16 @@ from recommender.models.neural.family import NeuralFamily, StepSize
 from training.prepared import PreparedData
 
 _FLOAT_BYTES = 4
-_ID_BYTES = 40  # an id in a batch: its row, count, noise and offsets
-_WEIGHT_COPIES = 5  # weights, gradients, two moments, and the copy that they are first made in
-# The hardware's figures already leave this much aside, which is all that a usual job needs.
+_ID_BYTES = 40  # per id in a batch: its row, count, noise and offsets
+_WEIGHT_COPIES = 5  # weights, gradients, Adam's two moments, and the initial weights
+# `Hardware` already reserves this much for a step, which is enough for a typical job.
 _SET_ASIDE_BYTES = 200 << 20
-_LEAST_BATCH = 256  # advice goes no lower: narrower layers then serve better
+_LEAST_BATCH = 256  # the smallest batch size to suggest: below it, narrower layers are better
 
 
 @dataclass(frozen=True)
 class StepMemory:
-    """Bytes on each worker."""
+    """The bytes that one training step needs on each worker."""
 
     network: int
     """Weights, their gradients and Adam's state."""
@@ -36,7 +36,7 @@ class StepMemory:
 
 
 class MemoryEstimator:
-    """For one job's prepared data, on one choice of hardware."""
+    """Estimates training memory for one job's prepared data on given hardware."""
 
     def __init__(self, spec: JobSpec, prepared: PreparedData, hardware: Hardware) -> None:
         self._family = prepared.neural_family
@@ -48,7 +48,7 @@ class MemoryEstimator:
         return self._step(self._family, self._batch_size)
 
     def room_for_tables(self) -> Hardware:
-        """The hardware less what a step needs. Refuses a job that would leave nothing."""
+        """Return the hardware minus the memory of a step. Raise InputError if none is left."""
         hardware = self._hardware
         is_cuda = hardware.device == "cuda"
         room = (hardware.gpu_bytes if is_cuda else hardware.memory_bytes) + _SET_ASIDE_BYTES
@@ -84,14 +84,18 @@ class MemoryEstimator:
             f"{size_text(needed.activations)} for activations, on a worker that has "
             f"{size_text(room)}."
         )
-        settings = self._settings_within(0.8 * room)  # so that the advice leaves the tables some
+        settings = self._settings_within(0.8 * room)  # leave 20% for the embedding tables
         if not settings:
             return InputError(f"{problem} Lower `model.dim`, or use fewer features.", "model.dim")
         advice = " and ".join(f"`{key}: {value}`" for key, value in settings.items())
         return InputError(f"{problem} Set {advice}.", next(iter(settings)))
 
     def _settings_within(self, room: float) -> dict[str, object]:
-        """The widest layers that can fit, and with them the largest batch. Each goes by halves."""
+        """Return the job settings that make a step fit in `room` bytes, or {} if none do.
+
+        It halves the layer widths as few times as possible, and then takes the largest batch size
+        that fits, also by halving.
+        """
         layers = self._family.options.layers
         for halvings in range(max(layers, default=1).bit_length()):
             narrower = [max(1, width >> halvings) for width in layers]

@@ -1,4 +1,4 @@
-"""The version that a warm start begins with."""
+"""The parent version: the stored version from which a warm start begins."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -20,21 +20,24 @@ from recommender.store.vocabulary import Vocabulary
 
 
 class ParentVersion(StoredVersion):
-    """What a warm start reads of a stored version, and what it must have in common with it."""
+    """Reads what a warm start inherits from its parent, and checks that the job is compatible."""
 
     def __init__(self, folder: Path, forgotten: ForgottenUsers = NOBODY) -> None:
         super().__init__(folder)
         self.forgotten = forgotten.since(self.manifest.live.read_until)
-        """The users of whom nothing is to be inherited."""
+        """The erased users, whose data must not be inherited."""
         self._component = self.manifest.components[0]
         self.component_folder = folder / self._component.folder
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A task opens the files for itself."""
+        """Pickle only the folder and the erased users, so that each task reopens the files."""
         return ParentVersion, (self.folder, self.forgotten)
 
     def with_its_type(self, spec: JobSpec) -> JobSpec:
-        """A job keeps its parent's `model.type` and parts, whatever the defaults are now."""
+        """Return the job with the parent's `model.type` and inherited options as its defaults.
+
+        This keeps a warm start compatible with its parent when shardrec's own defaults change.
+        """
         if spec.main_task != self.schema.task:
             return spec
         family = stored_family(self._component, self.schema)
@@ -46,7 +49,7 @@ class ParentVersion(StoredVersion):
         return JobSpec.model_validate(stored | {"model": model | stored.get("model", {})})
 
     def check(self, spec: JobSpec) -> None:
-        """Refuse a job whose weights or optimizer state would have another shape or meaning."""
+        """Raise InputError if the job's weights or optimizer state differ in shape or meaning."""
         old = _fixed_settings(self.spec, stored_family(self._component, self.schema))
         new = _fixed_settings(spec, family_of(spec))
         if (
@@ -68,13 +71,13 @@ class ParentVersion(StoredVersion):
                 )
         if not self.schema.has_label and self.schema.by_name[str(self.schema.user)].of_item:
             raise InputError(
-                f"version {self.number} took a side table's column for the user, "
-                "so its towers cannot be trained on. Train without `warm_start`.",
+                f"version {self.number} treated the user column as an item feature, "
+                "so its towers cannot be trained further. Train without `warm_start`.",
                 "train.warm_start",
             )
 
     def inherit(self, schema: Schema) -> Schema:
-        """Keep the order of the features and the statistics that the network has learnt with."""
+        """Return the schema with the parent's feature order and normalisation statistics."""
         features = []
         for old in self.schema.features:
             feature = schema.by_name[old.name]
@@ -93,7 +96,7 @@ class ParentVersion(StoredVersion):
         return replace(schema, features=features, targets=targets)
 
     def side(self, info: SideInfo) -> SideTable | None:
-        """The parent's table for the same join, if it has one."""
+        """Return the parent's side table for the same join, or None if it has none."""
         for number, old in enumerate(self.schema.sides):
             if old.key == info.key and set(old.columns) & set(info.columns):
                 return SideTable.load(self.folder / layout.side(number))
@@ -117,7 +120,7 @@ class ParentVersion(StoredVersion):
 
 
 def _fixed_settings(spec: JobSpec, family: AnyFamily) -> dict[str, object]:
-    """By job-file key, what a warm start cannot change."""
+    """Return the settings that a warm start cannot change, by job-file key."""
     schema = family.schema
     settings: dict[str, object] = {
         "labels": [(target.name, target.task) for target in schema.targets if target.name],

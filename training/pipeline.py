@@ -41,28 +41,30 @@ from training.upgrade import upgrade_job
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """What a training job starts from."""
+    """The inputs of a training job."""
 
     spec: JobSpec
     folder: JobFolder
     root: DataRoot
     parent: Path | None = None
-    """The version of a warm start."""
+    """The folder of the version that a warm start begins from."""
     earlier_versions: Sequence[Path] = ()
-    """The model's, first the one whose split should be kept."""
+    """The model's existing versions. The first is the one whose split should be kept."""
 
 
 def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
     """Run every stage, and write a version's files to `out`. `JobWork` then publishes them.
 
-    A model is the components that `components_of` lists. Retrieval's default has a network, a
-    linear model and a blend of both. The last two have closed forms, and read the served network.
+    A model consists of the components that `components_of` lists. For retrieval, the default is a
+    network, a linear model and a blend of both. The last two are fitted in closed form, after the
+    network has been compressed, so that they see it as it is served.
 
-    A job that refits makes two versions. The first never learns from the validation rows, and makes
-    every choice on them. The second, which is served, keeps those choices and learns from all rows.
+    A job that refits builds two versions. The first does not train on the validation rows, and uses
+    them to make every choice. The second, which is served, keeps those choices and trains on the
+    validation rows too.
     """
     with executor:
-        hardware = executor.hardware(job.spec)  # first, because it refuses without reading data
+        hardware = executor.hardware(job.spec)  # first, as it can fail without reading any data
 
         # Ingest, reconcile, split, count, and write the catalogue, histories and examples.
         prepare_once(job, executor)
@@ -82,11 +84,15 @@ def train(job: TrainingJob, executor: Executor, out: Path) -> Manifest:
 def _fit_and_export(
     job: TrainingJob, executor: Executor, hardware: Hardware, out: Path, is_past_trial: bool
 ) -> Manifest | None:
-    """Return None if a network that has had only its trial turns out to be worth more training."""
+    """Fit, compress and evaluate the model, and return its manifest.
+
+    Return None if the network stopped after its short trial (see `fit/trial.py`) but improves the
+    blend. The caller then trains it in full.
+    """
     spec, folder, prepared = job.spec, job.folder, job.folder.prepared
     refits = prepared.summary.split.refit
 
-    # A refit goes on from the first fit's best checkpoint, for one epoch.
+    # A refit continues from the first fit's best checkpoint, for one epoch.
     fits = [folder, folder.refit] if refits else [folder]
     if isinstance(prepared.family, NeuralFamily):
         for fit in fits:
@@ -121,7 +127,10 @@ def _fit_and_export(
 
 
 def _log_mark(job: TrainingJob) -> LogMark:
-    """A warm start has its parent's events in its histories, also if it has read none itself."""
+    """Return how far into the live log the new version has read.
+
+    A warm start inherits its parent's events in its histories, even if it reads none itself.
+    """
     serial = job.folder.live.serial
     events_until = serial if job.spec.data.events else 0
     if job.parent:
@@ -151,7 +160,7 @@ def prepare_once(job: TrainingJob, executor: Executor) -> PreparedData:
 
 
 def export_again(version: Path, settings: Export, folder: JobFolder, out: Path) -> Manifest:
-    """Compress a stored version anew. Its other components stay as they are."""
+    """Compress a stored version's tables again with new settings. Keep its other components."""
     folder.enter_stage("exporting")
     old = Manifest.read(version)
     old.verify(version, source=True)
@@ -161,7 +170,8 @@ def export_again(version: Path, settings: Export, folder: JobFolder, out: Path) 
     validated = ValidatedVersion(old.result, None) if old.result.split.refit else None
     again = UnfinishedVersion(HERE, spec, old.data, old.components, out, folder)
     record = TrainingRecord.read(out)
-    # An erasure takes a user's id out of the result, and leaves the record as it is.
+    # An erasure removes a user's id from the result but not from the record, so take the checks and
+    # notes from the result.
     record.checks = old.result.checks
     record.notes = [note for note in record.notes if note in old.result.notes]
     manifest = evaluate(

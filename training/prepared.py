@@ -1,4 +1,4 @@
-"""The folder that preparation leaves for fitting. A stopped job keeps it: a stored format."""
+"""The folder of prepared training data. A stopped job resumes from it, so it is a stored format."""
 
 import os
 from functools import cached_property
@@ -28,46 +28,46 @@ class PreparedSummary(BaseModel):
     format_version: int = FORMAT_VERSION
     data: StoredSchema
     components: list[StoredComponent]
-    """The first is the one that the shards are for, if it has tables."""
+    """The model's components. The shards are for the first, if it has embedding tables."""
     split: SplitReport = SplitReport()
     rows: RowCounts
     rows_ever: int
-    """Training rows, with those of the versions that a warm start descends from."""
+    """The number of training rows, plus those of all versions that a warm start descends from."""
     weight_mean: float
     notes: list[str]
     checks: DataChecks | None = None
     partitions: int = 1
-    """How many the log had, which tells whether the later stages are worth Ray tasks."""
+    """The number of log partitions. It decides whether later stages are worth running on Ray."""
     learnt_until: float | None = None
-    """The time up to which a warm start's ancestors have learnt the labelled rows."""
-    # Only for a family with tables.
+    """The timestamp up to which a warm start's ancestors have trained on labelled rows."""
+    # The remaining fields are set only for a model family with embedding tables.
     table_rows: dict[str, int] = {}
     ids_per_example: dict[str, float] = {}
     examples_a_batch: int = 0
-    """Fewer than the batch size where an example has several of the log's rows as its targets."""
+    """Examples per batch. It is below the batch size if one example predicts several log rows."""
     shards: dict[str, list[int]] = {}
-    """By part, the examples in each shard."""
+    """The number of examples in each shard, for "train" and for "valid"."""
 
 
 class PreparedData:
-    """Names the files of the folder, and reads its summary."""
+    """The paths of the prepared files, and access to their contents."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.kept = path / "kept"
-        """Files that go into the version as they are."""
+        """The folder of files that go into the version unchanged."""
         self.work = path / "work"
-        """The partitions, and what stages hand to one another. It goes once all have ended."""
+        """The folder of partitions and intermediate files. It is deleted after preparation."""
         self.vocabulary_file = self.kept / layout.VOCABULARY
         self.items_file = path / "items.safetensors"
         self.fixed_weights_file = path / "fixed-weights.safetensors"
         self.parent_rows_file = path / "sources.safetensors"
-        """By table, each row's place in the table that training starts from, or -1."""
+        """For each table, each row's index in the weights that training starts from, or -1."""
         self.summary_file = path / "prepared.json"
 
     @cached_property
     def refit(self) -> "PreparedData":
-        """The same log with its validation rows among the training rows, if the job refits."""
+        """The prepared data for a refit, in which the validation rows are training rows too."""
         return PreparedData(self.path / "refit")
 
     def shard_file(self, part: str, number: int) -> Path:
@@ -77,7 +77,7 @@ class PreparedData:
         return [self.shard_file(part, number) for number in range(len(summary.shards[part]))]
 
     def link_files_of(self, other: "PreparedData") -> None:
-        """All but its summary."""
+        """Symlink all of `other`'s files into this folder, except its summary."""
         self.path.mkdir(exist_ok=True)
         for path in other.path.iterdir():
             link = self.path / path.name
@@ -85,7 +85,7 @@ class PreparedData:
                 link.symlink_to(os.path.relpath(path, self.path))
 
     def complete(self, summary: PreparedSummary) -> None:
-        """The summary is written last, so that it vouches for the other files."""
+        """Write the summary. Call this last: the file marks all the others as complete."""
         write_atomically(self.summary_file, summary.model_dump_json())
 
     def is_complete(self) -> bool:
@@ -117,7 +117,7 @@ class PreparedData:
         return {table: (self.summary.table_rows[table], dim) for table, dim in dims.items()}
 
     def tables(self, spec: JobSpec) -> list[Table]:
-        """As the planner takes them."""
+        """Return the embedding tables' sizes and options, as the sharding planner takes them."""
         return [
             Table(
                 name,

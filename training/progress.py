@@ -14,10 +14,10 @@ class Progress(BaseModel):
     """queued, starting, preparing, launching, training, exporting, evaluating or done"""
     epoch: int = 0
     step: int = 0
-    """Within the epoch."""
+    """The number of steps completed in the current epoch."""
     steps: int = 0
     refit: bool = False
     """Whether this epoch is the extra one that also learns from the validation rows."""
     cache_hit_rate: float | None = None
-    """Of the UVM cache, on CUDA."""
+    """The hit rate of the GPU's cache of embedding rows (the UVM cache). Only on CUDA."""
     curve: list[CurvePoint] = []

@@ -1,4 +1,4 @@
-"""What preparation would make of data that the user does not have yet, from its size alone."""
+"""Estimates the prepared data's summary from row and id counts alone, without reading any data."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -18,18 +18,23 @@ from training.table_options import table_options
 
 MAX_IDS = 2**31 - 2  # a table's rows are numbered in int32
 _IDS_OF_A_TIME = {"hour": 24, "weekday": 7}
-_LONGEST_HISTORY = 10_000  # beyond which examples grow as the rows do
+# Beyond this length, the number of examples is proportional to that of rows.
+_LONGEST_HISTORY = 10_000
 
 
 def supposed_summary(spec: JobSpec, rows: int, ids: Mapping[str, int]) -> PreparedSummary:
-    """`ids` has each feature's distinct ids. A list or a text is taken to have one id a row."""
+    """Return the summary that preparation would give for `rows` training rows.
+
+    `ids` has the number of distinct ids of each feature. A list or text feature is assumed to have
+    one id per row.
+    """
     family = family_of(spec)
     schema = family.schema
     with_ids = [each.name for each in schema.features if each.slots and each.value_kind != "time"]
     for name in ids:
         if name not in with_ids:
             raise InputError(
-                f"{quoted(name)} is no feature with ids. {suggest(name, with_ids)}", "--ids"
+                f"{quoted(name)} is not a feature with ids. {suggest(name, with_ids)}", "--ids"
             )
     lacking = [name for name in with_ids if name not in ids]
     if lacking:
@@ -52,7 +57,7 @@ def supposed_summary(spec: JobSpec, rows: int, ids: Mapping[str, int]) -> Prepar
     if not isinstance(family, NeuralFamily):
         return summary
 
-    # Features that share a table are taken to share their ids.
+    # Features that share a table are assumed to have the same ids.
     options = table_options(spec, family)
     for feature in schema.features:
         for slot in feature.slots:

@@ -1,4 +1,4 @@
-"""The options of each embedding table, and what the device allows of them."""
+"""Resolves each embedding table's options, and checks that the device supports them."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _KEYS_OF_A_TABLE = (TABLE_KEYS | VOCABULARY_KEYS) - {"table"}
 
 
 def table_options(spec: JobSpec, family: AnyFamily) -> dict[str, FeatureOptions]:
-    """By table: the job's `tables` section, under what the table's features say."""
+    """Return each table's options: the job's `tables` section, overridden by its features' keys."""
     given: dict[str, dict[str, Any]] = {table: {} for table in family.table_dims}
     for name, options in spec.all_features().items():
         feature_keys = options.model_dump(include=set(_KEYS_OF_A_TABLE), exclude_unset=True)
@@ -26,7 +26,7 @@ def table_options(spec: JobSpec, family: AnyFamily) -> dict[str, FeatureOptions]
 
 
 def check_device(spec: JobSpec, device: str) -> None:
-    """Refuse what the device would accept and then ignore."""
+    """Raise InputError for a table or optimizer setting that the device would silently ignore."""
     optimizer = spec.train.optimizer
     if device == "cpu" and optimizer not in CPU_OPTIMIZERS:
         choices = ", ".join(CPU_OPTIMIZERS)
@@ -48,7 +48,7 @@ def check_device(spec: JobSpec, device: str) -> None:
 
 
 def _field(spec: JobSpec, table: str, key: str) -> str:
-    """Where the job file has set this key of a table."""
+    """Return the job-file path at which this option of a table was set."""
     if table in spec.features and key in spec.features[table].model_fields_set:
         return f"features.{table}.{key}"
     return f"tables.{key}"

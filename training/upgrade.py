@@ -1,6 +1,6 @@
-"""Rewrites the files of a job that an earlier release has stopped, before it is resumed.
+"""Upgrades the files of a job that was stopped under an earlier release, before it is resumed.
 
-Each step is atomic, and does nothing to a file that is in today's format.
+Each step is atomic, and leaves a file that is in the current format unchanged.
 """
 
 import json
@@ -25,7 +25,7 @@ _ALWAYS_NEWER = 1 << 62
 
 
 def upgrade_job(folder: JobFolder, job: Document) -> None:
-    """`job` is its job file."""
+    """Upgrade the job's live snapshot and prepared data. `job` is the content of its job file."""
     if folder.live.summary_file.exists():
         _upgrade_snapshot(folder.live)
     for prepared in (folder.prepared.refit, folder.prepared):
@@ -34,7 +34,11 @@ def upgrade_job(folder: JobFolder, job: Document) -> None:
 
 
 def _upgrade_snapshot(live: LiveSnapshot) -> None:
-    """In format 6, events had no ids or context, and a live field had no serial and always won."""
+    """Upgrade a live snapshot from format 6.
+
+    In that format, events have no ids or context. A live field has no serial number, and always
+    overrides the side tables.
+    """
     if "ids" in pq.read_schema(live.events_file).names:
         return
     summary = json.loads(live.summary_file.read_bytes())
@@ -58,10 +62,10 @@ def _upgrade_prepared(prepared: PreparedData, job: Document) -> None:
     if stored.get("format_version") == FORMAT_VERSION:
         return
     summary = PreparedSummary.model_validate(upgrade(stored | {"job": job}))
-    for component in summary.components:  # in format 1 it had no folder
+    for component in summary.components:  # format 1 has no component folders
         component.folder = layout.component(component.name)
 
-    # Format 1 had a vector of labels, and the weights of the histories in a file of their own.
+    # Format 1 stores labels as a vector, and the histories' weights in a separate file.
     for part in summary.shards if summary.data.targets else ():
         for path in prepared.shard_files(part, summary):
             rows = LabelledRows.load(path)

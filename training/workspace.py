@@ -1,10 +1,10 @@
-"""How the processes of a job get at one another's files.
+"""Shares a job's files among its processes, which may run on different machines.
 
 Stages read and write plain paths in the job's folder. Where all machines see that folder, nothing
 more is needed. Otherwise each process has a copy of its own, and files travel through the storage
 as blobs, which never change:
 
-- An `Index` names the blob of each path. One process at a time owns it: the job's own process, or
+- An `Index` maps each path to its blob. One process at a time owns it: the job's own process, or
   rank 0 while it trains. A saved index is what a stopped job resumes from.
 - A task gets a fresh copy, and hands back the files that it has made. So a task that is lost or
   run twice leaves no trace in the job.
@@ -35,7 +35,7 @@ from recommender.storage.cache import BadCopyError, Cache, Hold, download_checke
 from recommender.store.layout import MANIFEST
 
 PARTITION_SUFFIX = ".partition"
-"""Such a file is downloaded only by `Workspace.fetch`, so that no machine holds the whole log."""
+"""The suffix of files that only `Workspace.fetch` downloads, so no machine holds the whole log."""
 BLOBS = "blobs"
 INDEX = "index.json"
 _RAY_FOLDER = "ray"
@@ -43,7 +43,7 @@ _ATTACHED = "attached"
 
 
 class Blob(NamedTuple):
-    """A file's content in the storage, with the time that its copies are given."""
+    """A file's content in the storage, with the modification time to set on its local copies."""
 
     name: str
     size: int
@@ -53,7 +53,7 @@ class Blob(NamedTuple):
 
 @dataclass
 class Index:
-    """The files and the folders of a job, by relative path. It is stored: rename no field."""
+    """A job's files and folders, by relative path. This is a stored format: rename no field."""
 
     files: dict[str, Blob] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
@@ -64,11 +64,11 @@ class Index:
 
 
 Visit = Callable[[], AbstractContextManager["Workspace"]]
-"""Opens the job's files in another process. It can be pickled."""
+"""A picklable function that opens the job's workspace in another process."""
 
 
 class Workspace:
-    """The workspace of a folder that all of a job's machines see. It has nothing to do."""
+    """The workspace of a folder that all of a job's machines share, so nothing needs copying."""
 
     def dumps(self, value: object) -> bytes:
         """Pickle a value for another process of the job."""
@@ -78,37 +78,43 @@ class Workspace:
         return pickle.loads(pickled)
 
     def for_tasks(self) -> Visit:
-        """Return the visit of the files as they are now. Pickle the tasks' arguments first."""
+        """Return a `Visit` that opens the files as they are at this moment.
+
+        Pickle the tasks' arguments first, because pickling may add files to the workspace.
+        """
         return _visit_shared
 
     def for_ranks(self) -> Visit:
-        """Return the visit of whatever was saved last, and give the index up until `restore`."""
+        """Return a `Visit` that opens the last saved files.
+
+        Rank 0 then owns the index, until this process calls `restore`.
+        """
         return _visit_shared
 
     def changes(self) -> Index:
-        """Send what a task has made, and return it for the owner to `add`."""
+        """Upload a task's new files, and return their index for the owner to `add`."""
         return Index()
 
     def add(self, changes: Index) -> None:
-        """Take in the files of a task."""
+        """Add a task's new files to this workspace."""
 
     def fetch(self, folder: Path) -> None:
         """Make the partition files below a folder readable."""
 
     def hand_over(self, path: Path) -> Blob | None:
-        """Send a file, such as a rank's part of a checkpoint, for the owner to `take_over`."""
+        """Upload a file, such as a rank's part of a checkpoint, for the owner to `take_over`."""
         return None
 
     def take_over(self, path: Path, blob: Blob | None) -> None:
-        """Make that file a part of the job. The owner need not be able to read it."""
+        """Add a file from `hand_over` to the job. The owner may not be able to read it."""
         if not path.is_file():
             raise OSError(f"{path.name} was written where rank 0 cannot see it.")
 
     def save(self) -> None:
-        """Make the files as they are now those that the job resumes from."""
+        """Save the current files as those that the job resumes from."""
 
     def restore(self) -> None:
-        """Make the files those that were saved last."""
+        """Reset the files to those that were saved last."""
 
 
 SHARED = Workspace()
@@ -120,7 +126,7 @@ def _visit_shared() -> AbstractContextManager[Workspace]:
 
 
 def workspace_of(path: Path) -> Workspace:
-    """Return the workspace of this process that holds a path."""
+    """Return the open workspace that contains a path, or else the shared one."""
     return next((each for each in _open if path.is_relative_to(each.root)), SHARED)
 
 
@@ -128,7 +134,11 @@ class CopiedWorkspace(Workspace):
     """One process's copy of a job's folder. It is open within a `with` block."""
 
     def __init__(self, root: Path, storage: Storage, cache: Cache, attaches: bool = False) -> None:
-        """With `attaches`, other machines are also sent the versions and files outside `root`."""
+        """Create the workspace.
+
+        With `attaches`, a pickled path to a file or version outside `root` is copied into the
+        workspace, so that other machines can read it.
+        """
         self.root = root
         self._storage = storage
         self._blobs = storage.under(BLOBS)
@@ -137,9 +147,9 @@ class CopiedWorkspace(Workspace):
         self._attaches = attaches
         self._index = Index()
         self._by_stamp: dict[tuple[int, int, int], Blob] = {}
-        """What each local file holds. A file keeps its stamp when it is renamed or linked."""
+        """The blob of each local file, by (inode, size, mtime), which survive a rename or link."""
         self._placeholders: set[Blob] = set()
-        """The blobs for which an empty file stands, so that renames and removals reach them."""
+        """Blobs that are only an empty file here, so that renames and deletions apply to them."""
         self._saved: set[Blob] = set()
 
     def __enter__(self) -> "CopiedWorkspace":
@@ -179,7 +189,7 @@ class CopiedWorkspace(Workspace):
             return str(path.relative_to(self.root))
         if not (self._attaches and (path.is_file() or (path / MANIFEST).is_file())):
             return None
-        # A version's name and number are those of its folders.
+        # Keep the last two folder names: they are a version's model name and number.
         relative = Path(_ATTACHED, xxh3_64_hexdigest(os.fsencode(path)), *path.parts[1:][-2:])
         if not (self.root / relative).exists():
             (self.root / relative).parent.mkdir(parents=True, exist_ok=True)
@@ -211,7 +221,7 @@ class CopiedWorkspace(Workspace):
         for name, blob in changes.files.items():
             if name.endswith(PARTITION_SUFFIX):
                 self._stand_in(self.root / name, blob)
-        # A new index, because tasks that have yet to start are sent the old one.
+        # Create a new index, because tasks that have not started yet are still sent the old one.
         self._index = Index(self._index.files | changes.files, self._index.folders)
 
     def fetch(self, folder: Path) -> None:
@@ -274,7 +284,7 @@ class CopiedWorkspace(Workspace):
         return blob
 
     def _discard(self, blobs: set[Blob]) -> None:
-        """Remove from the storage those of these blobs that the index no longer has."""
+        """Delete the given blobs from the storage and the cache, unless the index lists them."""
         names = [blob.name for blob in blobs - set(self._index.files.values())]
         self._blobs.remove(*names)
         for name in names:
@@ -294,7 +304,8 @@ class CopiedWorkspace(Workspace):
             if is_here and blob not in self._placeholders:
                 return
             cached = self.cached / blob.name
-            # Tasks on one machine want the same blobs at the same time. One downloads each.
+            # Tasks on one machine need the same blobs at the same time. The lock lets only one of
+            # them download each blob.
             with locked(self.cached / f".lock-{blob.name[:2]}"):
                 with suppress(FileNotFoundError):
                     if _stamp(cached)[1:] == (blob.size, blob.modified_ns):

@@ -1,1 +1,1 @@
-"""Metrics on held-out rows, measured through the classes that serve."""
+"""Metrics on held-out rows, computed with the same classes that serve requests."""

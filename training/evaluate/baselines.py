@@ -1,4 +1,4 @@
-"""The simple rules that a retrieval model is reported beside."""
+"""The baselines ("simple rules") that a retrieval model is compared with in its report."""
 
 import numpy as np
 
@@ -12,15 +12,15 @@ from recommender.models.sources import PopularityOrder, SourceRetriever
 from recommender.store.version_data import VersionData
 from training.evaluate.retrieval import RetrieverEvaluator, Rule
 
-_OWN_STRETCH = 4  # people's own habits outlast the shop's trends
+_OWN_STRETCH = 4  # also try 4 times the half-life: personal habits outlast a shop's trends
 
 
 def simple_rules(
     data: VersionData, last: int, validation: RetrieverEvaluator | None
 ) -> dict[str, Rule]:
-    """By name, those that apply to this log. They count the entries up to the part `last`.
+    """Return the baselines that apply to this log, by name. They count events up to part `last`.
 
-    Each half-life is the best on the validation rows, so that no rule is a straw man.
+    Each uses the half-life that does best on the validation rows, so that the comparison is fair.
     """
     rules = _variants(data, last)
     if validation is None:
@@ -39,7 +39,7 @@ def live_rules(
     """Return each rule's variants at one moment of a replay."""
     variants = _of_counts(events, half_lives, counts)
     del variants["popularity"]
-    # What follows the user's last item is filled up with what is popular now.
+    # Recommend items that often follow the user's last item, padded with currently popular ones.
     trend = PopularityOrder(counts[half_lives.trend_row(liveness=1)])
     variants["follows"] = [
         SourceRetriever(FollowingItems(links, counts.shape[1], last_only=True), trend)
@@ -48,7 +48,10 @@ def live_rules(
 
 
 def _variants(data: VersionData, last: int) -> dict[str, list[Retriever]]:
-    """The half-lives are always those of the training rows, so that the variants match."""
+    """Return each baseline's variants, with counts up to part `last`.
+
+    The half-lives always come from the training rows, so the variants match for any `last`.
+    """
     log, half_lives = data.log.up_to(last), data.log.up_to(SplitPart.PAST).half_lives
     return _of_counts(data.schema.events, half_lives, log.counted(half_lives).rows)
 

@@ -1,4 +1,4 @@
-"""What validation rows choose for each target: the linear part's share, and Platt scaling."""
+"""Fits each target's calibration on validation rows: the linear part's share and Platt scaling."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,19 +9,24 @@ from scipy.special import expit, softmax
 from recommender.features.schema import Calibration, Target
 from recommender.models.neural.objective import ValidationScores
 
-LEAST_OF_A_CLASS = 100  # with fewer validation rows, a rate is not known to a tenth
+LEAST_OF_A_CLASS = 100  # with fewer rows of a class, its rate has a relative error above 10%
 _SHARES = np.linspace(0, 1, 21)
-# A Gaussian, around the share that does best on little data. Only few rows are swayed by it.
+# A Gaussian prior around the share that does best on little data. It matters only with few rows.
 _LOG_PRIOR = -(((_SHARES - 0.72) / 0.1) ** 2) / 2
 _MOST_ROWS = 100_000
-_SCALING_PRIOR = 1.0  # a precision. It keeps the slope finite where the classes do not overlap
+# The precision of a Gaussian prior. It keeps the slope finite if the classes are separable.
+_SCALING_PRIOR = 1.0
 _NEWTON_STEPS = 30
 
 
 def calibrations(
     targets: Sequence[Target], scores: ValidationScores, is_weighted: bool
 ) -> list[Calibration]:
-    """A model that `is_weighted` is meant to differ from the rows' own rate, and is not scaled."""
+    """Return each target's calibration, fitted to the validation scores.
+
+    With `is_weighted` there is no Platt scaling: a model trained with row weights is meant to
+    differ from the unweighted positive rate.
+    """
     chosen = []
     for number, target in enumerate(targets):
         rows = _labelled_sample(scores.labels[:, number])
@@ -53,10 +58,11 @@ def can_calibrate(labels: np.ndarray) -> bool:
 def recentred(
     calibration: Calibration, probabilities: np.ndarray, labels: np.ndarray
 ) -> Calibration:
-    """For a refitted model: with the shift at which it gives the validation rows' rate.
+    """Return the calibration, shifted so that the mean probability equals the mean label.
 
-    It has learnt from those rows, so they would mislead a new slope, and the old shift would
-    correct again what it has learnt of their rate.
+    This is for a refitted model, which has trained on the validation rows. A slope fitted on them
+    would be overconfident, and the old shift would correct a bias that the refit has already
+    removed.
     """
     rows = ~np.isnan(labels)
     clipped = probabilities[rows].clip(1e-12, 1 - 1e-12)
@@ -65,7 +71,10 @@ def recentred(
 
 
 def _labelled_sample(labels: np.ndarray) -> np.ndarray:
-    """The rows that have this label. Many are thinned, unless a class is rare."""
+    """Return the indices of the rows that have this label.
+
+    They are subsampled evenly if even the rarer class has at least 100,000 rows.
+    """
     rows = np.flatnonzero(~np.isnan(labels))
     rarer = min((labels[rows] == 0).sum(), (labels[rows] != 0).sum()) or len(rows)
     return rows[:: 1 + rarer // _MOST_ROWS]
@@ -78,7 +87,10 @@ def _linear_share(
     labels: np.ndarray,
     lists: np.ndarray | None,
 ) -> float:
-    """Stacking. The share's posterior mean is steadier on few rows than its best value."""
+    """Return the weight of the linear part in its mix with the network, from 0 to 1 (stacking).
+
+    It is the posterior mean, which is more stable on few rows than the maximum-likelihood value.
+    """
     likelihoods = []
     owners = None if lists is None else np.unique(lists, return_inverse=True)[1]
     for share in _SHARES:
@@ -86,7 +98,7 @@ def _linear_share(
         if target.task == "binary" and owners is not None:  # only the order within a list counts
             totals = np.bincount(owners, np.exp(outputs.clip(-50, 50)))
             likelihoods.append(float(labels @ (outputs.clip(-50, 50) - np.log(totals)[owners])))
-        elif target.task == "binary":  # each at its best rate, which Platt scaling will give it
+        elif target.task == "binary":  # at the best intercept, as Platt scaling will fit one
             likelihoods.append(-_log_loss(outputs + _best_shift(outputs, labels, 2), labels))
         else:
             squares = max(1e-12, float(np.mean((outputs - labels) ** 2)))
@@ -108,10 +120,10 @@ def _best_shift(logits: np.ndarray, labels: np.ndarray, steps: int = _NEWTON_STE
 
 
 def _platt_scaling(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
-    """The slope and the shift, by Newton's method.
+    """Return the slope and intercept of Platt scaling, fitted by Newton's method.
 
-    They are shrunk towards 1 and 0 by James and Stein's rule, so that a model whose probabilities
-    are right already does not take on the noise of the validation rows.
+    They are shrunk towards 1 and 0 by the James-Stein rule, so that a model that is already
+    calibrated does not pick up the noise of the validation rows.
     """
     inputs = np.stack([logits, np.ones(len(logits))], axis=1)
 

@@ -1,7 +1,7 @@
-"""Evaluates a model on a version's held-out rows, through the `Scorer` or `Retriever` that serves.
+"""Evaluates a model on a version's held-out rows, through its serving `Scorer` or `Retriever`.
 
-The rows may be another version's than the model, as when a new version is compared with the live
-one. They are stored as text for that reason, and each model encodes them in its own way.
+The rows may belong to a different version than the model, as when a new version is compared with
+the live one. So they are stored as text, and each model encodes them in its own way.
 """
 
 import uuid
@@ -32,12 +32,12 @@ _SavedRows = tuple[type[EncodedRows], Path]
 
 
 class Evaluator(Protocol):
-    """One part of the held-out rows, encoded once for all compressions of one model."""
+    """Evaluates on one held-out part, which is encoded once for all compressions of a model."""
 
     def __call__(self, model: ServedModel) -> Evaluation: ...
 
     def encoded_rows(self) -> Iterator[EncodedRows]:
-        """With `history_keys`, all that an evaluation looks up."""
+        """Yield the encoded rows. They and `history_keys` hold every id that is looked up."""
 
     def history_keys(self) -> np.ndarray: ...
 
@@ -56,7 +56,11 @@ class ScorerEvaluator:
         with_events: bool = True,
         with_counts: bool = True,
     ) -> None:
-        """The last two say whether histories and counts have the part's earlier rows."""
+        """Encode the held-out rows for `model`.
+
+        `with_events` and `with_counts` say whether histories and `count` features include the
+        earlier rows of the same held-out part, as they would with live events.
+        """
         self._opened_with = (held_out, data, part, model, scratch, tasks)
         self._tasks = tasks
         self._targets = data.schema.targets
@@ -68,7 +72,11 @@ class ScorerEvaluator:
         self.labels, self.users, self.lists, self.positions = map(np.concatenate, columns)
 
     def without_events(self, counted_too: bool = False) -> "ScorerEvaluator":
-        """A user may have no live events where others do, so counts stay unless `counted_too`."""
+        """Return an evaluator whose histories leave out this part's events.
+
+        `count` features still include them unless `counted_too` is set, because one user may have
+        no live events while others do.
+        """
         return ScorerEvaluator(*self._opened_with, with_events=False, with_counts=not counted_too)
 
     def __call__(self, model: ServedModel) -> Evaluation:
@@ -79,12 +87,15 @@ class ScorerEvaluator:
         return np.concatenate(self._tasks.map("evaluate", partial(_scores, model), shares))
 
     def evaluate(self, scores: np.ndarray, rows: np.ndarray | slice = slice(None)) -> Evaluation:
-        """Another version may have fewer targets. Only its main one is then of any meaning."""
+        """Evaluate `scores`, [rows, targets], on the selected `rows`.
+
+        Scores from another version may have fewer targets. Only the main one is then meaningful.
+        """
         targets = self._targets[: scores.shape[1]]
         return evaluate_targets(targets, scores[rows], self.labels[rows], self.users[rows])
 
     def sample(self, most: int) -> tuple[EncodedRows, np.ndarray]:
-        """Return some rows, and bool [rows] that says which they are."""
+        """Return up to `most` random rows, and a bool [rows] mask of those that were chosen."""
         count = len(self.labels)
         is_chosen = np.random.default_rng(0).permutation(count) < most
         parts = []
@@ -104,7 +115,7 @@ class ScorerEvaluator:
 
 
 class WithAndWithoutEvents:
-    """Evaluates a model that has a history both ways, as each relies on other weights."""
+    """Evaluates a model with and without live events, as each case relies on different weights."""
 
     def __init__(self, with_events: ScorerEvaluator) -> None:
         self._both = (with_events, with_events.without_events())
@@ -129,7 +140,10 @@ def _encode(
     scratch: Path,
     file: Path,
 ) -> list[tuple[_SavedRows, np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
-    """Save held-out rows, encoded. Return their labels, users, lists and positions too."""
+    """Encode and save one file's held-out rows.
+
+    Return (saved rows, labels, users, lists, positions) for each block of rows.
+    """
     schema = data.schema
     roles = filter(None, [schema.user, schema.list_column, schema.position])
     join = SideJoiner(schema, data.sides, [*schema.label_columns, *roles])
@@ -152,7 +166,7 @@ def _scores(model: ServedModel, files: Sequence[_SavedRows]) -> np.ndarray:
 
 
 def target_scores(model: ServedModel, rows: EncodedRows) -> np.ndarray:
-    """[rows, targets]"""
+    """Return the model's scores, [rows, targets]."""
     blocks = []
     for start in range(0, rows.size, ROWS_AT_ONCE):
         scored = model.scorer.score(rows.slice(start, start + ROWS_AT_ONCE))

@@ -26,7 +26,7 @@ def file_tables(path: Path) -> Iterator[pa.Table]:
 
 
 def model_frame(table: pa.Table, schema: Schema) -> Frame:
-    """Under the model's own spellings of the columns."""
+    """Return the table as a `Frame`, with its columns renamed to the model's spellings."""
     names = [schema.spellings.get(fold(name), name) for name in table.column_names]
     return Frame.of(table.rename_columns(names))
 
@@ -50,7 +50,11 @@ def held_out_hashes(version: Path, parts: Iterable[str], columns: Sequence[str])
 def rows_of_entries(
     held_out: Path, data: VersionData, entries: np.ndarray
 ) -> tuple[np.ndarray, pa.Table]:
-    """Return bool [entries], true where a held-out row has made one, and the first such rows."""
+    """Find the held-out row behind each of the given history entries.
+
+    Return bool [entries], true where there is such a row, and a table with the first such row of
+    each of those entries.
+    """
     schema, histories = data.schema, data.log.stored
     user, item, clock = str(schema.user), str(schema.item), str(schema.events.order_column)
     is_timed = schema.events.has_clock and schema.events.keeps_repeats and clock in schema.columns

@@ -22,7 +22,7 @@ _SAMPLE_ROWS = (1_000, 20_000)
 def shuffled_evaluations(
     evaluator: ScorerEvaluator, model: ServedModel
 ) -> tuple[Evaluation, dict[str, Evaluation]]:
-    """On one sample of the rows: as it is, and by name with that input shuffled."""
+    """Return the evaluation of a sample of rows, and its evaluations with each input shuffled."""
     schema = model.schema
     rows, is_chosen = evaluator.sample(
         int(np.clip(_LOOKUPS // len(schema.features) ** 2, *_SAMPLE_ROWS))
@@ -40,7 +40,7 @@ def shuffled_evaluations(
 def _shuffled(
     schema: Schema, rows: EncodedRows, others: EncodedRows
 ) -> Iterator[tuple[str, EncodedRows]]:
-    """For each input, the rows with that one taken from `others`."""
+    """Yield each input's name, and the rows with that input replaced by its values in `others`."""
     for feature in schema.features:
         columns = schema.number_columns[feature.name]
         numbers = rows.numbers.copy()

@@ -1,4 +1,4 @@
-"""Measures a model with labels as it is served, beside its two parts and the mean label."""
+"""Evaluates a served model with labels, against its network, its linear part and the mean label."""
 
 from collections.abc import Mapping
 
@@ -26,7 +26,7 @@ def measure_labelled(
     model: ServedModel,
     parts_alone: Mapping[str, ServedModel],
 ) -> None:
-    """Adds the figures of one part of the held-out rows."""
+    """Add the metrics for one held-out part."""
     targets = model.schema.targets
     scores = evaluator.scores(model)
     evaluations = {"served": evaluator.evaluate(scores)}

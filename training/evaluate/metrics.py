@@ -1,4 +1,4 @@
-"""Exact metrics over all rows, with what a paired comparison of two models needs."""
+"""Exact metrics over all rows, with the per-user terms that a paired test of two models needs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,17 +24,17 @@ class Evaluation:
     influence: np.ndarray
     """Each user's first-order effect on `quality`. For AUC this is DeLong's method.
 
-    One user's rows rise and fall together, so their effects are summed.
+    One user's rows are correlated, so their effects are summed.
     """
     support: int
-    """How many rows or users carry the evidence: for AUC, those of the rarer class."""
+    """The sample size, in rows or users. For AUC, it is the number of rows of the rarer class."""
     lower_is_better: bool = False
     reason: str | None = None
     """Why `main` is None."""
     by_label: Mapping[str, "Evaluation"] = field(default_factory=dict)
-    """For each of a job's `labels`. The fields above are then the first one's."""
+    """The evaluation for each of a job's `labels`. The fields above are the first label's."""
     without_events: "Evaluation | None" = None
-    """For a model with a history, where both ways of serving it are judged."""
+    """The evaluation without live events, if a model that reads histories is judged both ways."""
 
     def of_label(self, name: str | None) -> "Evaluation":
         return self if name is None else self.by_label[name]
@@ -51,21 +51,21 @@ class Evaluation:
         return float(np.linalg.norm(self.influence))
 
     def segment(self, is_member: np.ndarray) -> Segment:
-        """For a metric that is a mean over users: that of some of them."""
+        """Return the main metric over a subset of users. The metric must be a mean over users."""
         assert self.main is not None
         values = (self.main + self.influence * len(self.influence))[is_member]
         error = float(values.std() / len(values) ** 0.5)
         return Segment(users=len(values), metric=max(0.0, values.mean()), standard_error=error)
 
     def against(self, other: "Evaluation", name: str = "") -> PairedTest:
-        """Test this against `other`, which has this `name`, on the same rows."""
+        """Return a paired test against `other`, which is on the same rows and is called `name`."""
         assert self.quality is not None and other.quality is not None
         gain = self.quality - other.quality
         return PairedTest.of(name, gain, self.influence - other.influence, self.support)
 
 
 def evaluate_validation(targets: Sequence[Target], shares: Answers) -> Evaluation | None:
-    """Of all workers' shares of the validation rows together. None if no user has an answer."""
+    """Evaluate all workers' validation results together. Return None if they have no users."""
     rankings = [share for share in shares if isinstance(share, ValidationRankings)]
     if rankings:
         top = np.concatenate([share.top for share in rankings])
@@ -85,7 +85,10 @@ def evaluate_validation(targets: Sequence[Target], shares: Answers) -> Evaluatio
 def evaluate_targets(
     targets: Sequence[Target], scores: np.ndarray, labels: np.ndarray, users: np.ndarray
 ) -> Evaluation:
-    """Scores and labels are [rows, targets]. A row whose user is `MISSING_KEY` stands alone."""
+    """Evaluate scores against labels, both [rows, targets].
+
+    Standard errors are clustered by user. A row whose user is `MISSING_KEY` is its own cluster.
+    """
     clusters = clusters_of(users)
     evaluations = []
     for number, target in enumerate(targets):
@@ -105,9 +108,10 @@ def clusters_of(users: np.ndarray) -> np.ndarray:
 
 
 def overall(targets: Sequence[Target], evaluation: Evaluation) -> Evaluation:
-    """What training and tuning go by: for several labels, the mean of their qualities.
+    """Return the evaluation that training and tuning optimise.
 
-    An RMSE counts in deviations of its label, so that no label's units give it more of a say.
+    For several labels, it is the mean of their qualities. An RMSE is divided by its label's
+    standard deviation, so that a label's units do not affect its weight.
     """
     terms = []
     for target in targets:
@@ -123,7 +127,7 @@ def overall(targets: Sequence[Target], evaluation: Evaluation) -> Evaluation:
 
 
 def evaluate_scores(task: str, scores: np.ndarray, labels: np.ndarray) -> Evaluation:
-    """A row whose label is NaN counts for nothing."""
+    """Evaluate one target's scores. Rows whose label is NaN are ignored."""
     rows = ~np.isnan(labels)
     influence = np.zeros(len(labels), np.float32)
     if not rows.any():
@@ -138,7 +142,10 @@ def evaluate_scores(task: str, scores: np.ndarray, labels: np.ndarray) -> Evalua
 
 
 def _binary(scores: np.ndarray, is_positive: np.ndarray) -> Evaluation:
-    """AUC is the Mann-Whitney statistic: the mean share of negatives that a positive beats."""
+    """Return AUC, log loss and calibration.
+
+    AUC is the Mann-Whitney statistic: the mean share of negatives that score below a positive.
+    """
     positives = int(is_positive.sum())
     negatives = len(scores) - positives
     likelihoods = np.where(is_positive, scores, 1 - scores)
@@ -160,8 +167,8 @@ def _binary(scores: np.ndarray, is_positive: np.ndarray) -> Evaluation:
 
 
 def _share_beaten(scores: np.ndarray, rivals: np.ndarray) -> np.ndarray:
-    """For each score, the share of `rivals` below it. A tie counts as half."""
-    order = np.argsort(scores)  # searches in rising order are far quicker
+    """Return the share of `rivals` below each score. A tie counts as half."""
+    order = np.argsort(scores)  # searching for sorted values is much faster
     rising = scores[order]
     rivals = np.sort(rivals)
     beaten = np.empty(len(scores))
@@ -178,7 +185,11 @@ def _regression(errors: np.ndarray) -> Evaluation:
 
 
 def evaluate_rankings(top: np.ndarray, wanted: Bags, item_count: int) -> Evaluation:
-    """`top` is [users, 10] positions, padded with -1. A wanted item at -1 cannot be found."""
+    """Return NDCG@10, recall@10 and catalogue coverage.
+
+    `top` is [users, 10] catalogue positions, padded with -1. `wanted` has each user's relevant
+    items, where -1 is an item that the model lacks and that always counts as a miss.
+    """
     # Each (user, item) pair as one number, so that one search finds all hits.
     stride = int(max(top.max(), wanted.ids.max())) + 2
     top_pairs = np.arange(len(top))[:, None] * stride + top

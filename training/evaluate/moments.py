@@ -1,9 +1,9 @@
-"""Chooses the moments of a replay, and what is asked at each.
+"""Chooses when a replay queries the model, and for which users.
 
-A step is all that one user chooses at one time, or from one shown list. A moment is a run of steps
-that follow one another in the log and are of different users. They are all asked with the log as it
-was before the first of them, so each user's own history is exact, and the rest lags by at most
-15 steps. Runs are sampled evenly, and so each step is as likely to be asked as any other.
+A step is everything that one user chooses at one time, or from one shown list. A moment is a run of
+consecutive steps by different users. All of them are queried with the log as it was before the
+first. So each user's own history is exact, and other users' events lag by at most 15 steps. Runs
+are sampled uniformly, so every step is equally likely to be evaluated.
 """
 
 from collections import Counter
@@ -17,16 +17,16 @@ from recommender.log.identity import EventKeys, latest_until
 from recommender.log.live_events import EventArrays
 
 _STEPS_A_BLOCK = 16
-_STEPS_A_MOMENT = 8  # on average, at least. Where runs are shorter, fewer steps are asked.
-_USERS_SHARE = 0.005  # of the steps that are asked, the most that one user or robot may have
+_STEPS_A_MOMENT = 8  # caps the moments near `most_steps` / 8, so short runs mean fewer steps
+_USERS_SHARE = 0.005  # the largest share of the evaluated steps that one user or bot may have
 _LEAST_STEPS_A_USER = 10
-_PAGE_SECONDS = 5  # impressions that follow one another so closely are one list
-_CHOICE_SECONDS = 1800  # within which a choice is put down to the list that showed the item
+_PAGE_SECONDS = 5  # a user's impressions that are at most this far apart form one list
+_CHOICE_SECONDS = 1800  # a choice is attributed to a list that showed the item within this time
 
 
 @dataclass(frozen=True)
 class Steps:
-    """Each field has a row for each step. Bags hold the numbers of events."""
+    """A sequence of steps. Each field has one row per step, and the bags hold event indices."""
 
     times: np.ndarray
     """When the list was shown or, if that is not known, when the user chose."""
@@ -38,7 +38,7 @@ class Steps:
 
 
 def steps_of(events: EventArrays, is_impression: np.ndarray, may_ask: np.ndarray) -> Steps:
-    """Return the steps of the positive events in `may_ask`. Both are sorted by time."""
+    """Group the positive events that `may_ask` marks into steps. Both are sorted by time."""
     keys = EventKeys(events.users, events.items, events.times)
     chosen = np.flatnonzero(may_ask & (events.strengths > 0))
     impressions = np.flatnonzero(is_impression)
@@ -63,13 +63,16 @@ def steps_of(events: EventArrays, is_impression: np.ndarray, may_ask: np.ndarray
 
 
 def choose_moments(times: np.ndarray, users: np.ndarray, most_steps: int) -> Bags:
-    """Return a bag of steps for each moment, by time. The arguments are [steps], sorted by time."""
+    """Return a bag of step indices per moment, in time order.
+
+    `times` and `users` are [steps], sorted by time.
+    """
     runs: list[list[int]] = []
     asked: Counter[int] = Counter()
     most_a_user = max(_LEAST_STEPS_A_USER, _USERS_SHARE * most_steps)
     count = 0
     by_user = np.argsort(users, kind="stable")
-    times_before = np.empty(len(times))  # of the same user's step before each
+    times_before = np.empty(len(times))  # the time of the same user's previous step
     times_before[by_user] = np.where(
         starts_run(users[by_user]), -np.inf, np.roll(times[by_user], 1)
     )

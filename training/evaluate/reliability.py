@@ -1,4 +1,4 @@
-"""Whether probabilities come true as often as they say."""
+"""Checks calibration: whether predicted probabilities match the observed rates."""
 
 import numpy as np
 
@@ -6,13 +6,13 @@ from recommender.store.result import ReliabilityBin
 
 _BINS = 10
 _LEAST_ROWS_A_BIN = 20
-_TOLERANCE = 0.05  # of the observed rate for the mean, and of a probability for a bin
+_TOLERANCE = 0.05  # relative to the observed rate for the overall mean, and absolute for a bin
 _NOISE_OF_THE_MEAN = 2  # standard errors
-_NOISE_OF_A_BIN = 4  # more, as the worst of ten is judged
+_NOISE_OF_A_BIN = 4  # standard errors. It is higher because the worst of ten bins is tested.
 
 
 def reliability_curve(probabilities: np.ndarray, labels: np.ndarray) -> list[ReliabilityBin]:
-    """Bins of about equally many rows, by rising probability. Equal ones share a bin."""
+    """Return up to 10 bins of similar size, by ascending probability. Ties share a bin."""
     if not len(labels):
         return []
     count = int(np.clip(len(labels) // _LEAST_ROWS_A_BIN, 1, _BINS))
@@ -29,7 +29,7 @@ def reliability_curve(probabilities: np.ndarray, labels: np.ndarray) -> list[Rel
 
 
 def miscalibration(curve: list[ReliabilityBin]) -> str | None:
-    """How the probabilities are off, if by more than is tolerable and than chance explains."""
+    """Describe the miscalibration, or return None if it is within the tolerance or the noise."""
     predicted = sum(each.rows * each.predicted for each in curve)
     observed = sum(each.rows * each.observed for each in curve)
     noise = _NOISE_OF_THE_MEAN * sum(_variance(each) * each.rows**2 for each in curve) ** 0.5
@@ -51,5 +51,5 @@ def _gap(point: ReliabilityBin) -> float:
 
 
 def _variance(point: ReliabilityBin) -> float:
-    """Of the observed rate, were the probabilities right."""
+    """Return the variance of a bin's observed rate, assuming that its probabilities are right."""
     return point.predicted * (1 - point.predicted) / point.rows

@@ -1,7 +1,8 @@
-"""Replays held-out events through a model, as a site would send them, and asks before each.
+"""Replays held-out events as live events, and queries the model just before users' choices.
 
-The events go through the `Overlay` that a server has. So the signals on which a ranker is fitted,
-and the lists that the report and the gate judge, are those that would have been served.
+The events go through the same `Overlay` as in a server. So the signals on which a ranker is fitted,
+and the lists that the report and the promotion gate judge, are those that would have been served.
+`moments.py` defines the terms "step" and "moment".
 """
 
 from __future__ import annotations
@@ -32,36 +33,36 @@ from training.evaluate.held_out import rows_of_entries
 from training.evaluate.moments import choose_moments, steps_of
 from training.evaluate.retrieval import RetrieverEvaluator
 
-MOST_EVENTS = 2_000_000  # of the held-out rows, and as many before them
+MOST_EVENTS = 2_000_000  # the most held-out events to replay. Up to twice as many are sent in all.
 FITTED_STEPS = 12_000
 JUDGED_STEPS = 3000
-_PARTS = 4  # that tasks can take. No result depends on how many tasks there are.
+_PARTS = 4  # the most pieces that a replay is cut into. Results do not depend on the task count.
 _STEPS_A_PART = 2500
-_LATER_SHARE = 0.9  # of the held-out rows, which must be newer than all that the model has learnt
+_LATER_SHARE = 0.9  # this share of the held-out rows must be newer than all earlier parts
 
 _USERS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
 class Moment:
-    """The users who are asked with the log as it was just before `time`. Items are keys."""
+    """The users who are queried with the log as it was just before `time`. Items are keys."""
 
     time: float
     users: np.ndarray
     wanted: Bags
     shown: Bags
-    """Its weights are the places in the list."""
+    """The list that each user was shown. The weights are the items' positions in it."""
     context: pa.Table
 
     def shown_positions(self, model: ServedModel) -> Bags:
-        """Return `shown` in a model's catalogue, without the items that it lacks."""
+        """Return `shown` as positions in a model's catalogue, without items that it lacks."""
         shown = self.shown.with_ids(model.data.log.items.find(self.shown.ids))
         return shown.where(shown.ids >= 0)
 
 
 @dataclass(frozen=True)
 class Replay:
-    """Some of one version's events, by time, and the moments at which users are asked."""
+    """A time-ordered range of a version's events, and the moments at which users are queried."""
 
     events: EventArrays
     source: VersionData
@@ -76,7 +77,10 @@ class Replay:
         models: Sequence[ServedModel],
         most_steps: int,
     ) -> Replay | None:
-        """Return None unless the part comes after all that the models have learnt."""
+        """Return the replay of a held-out part, or None if it cannot be replayed.
+
+        It needs timestamped events that are newer than all of the models' training data.
+        """
         histories, held_out = data.log.stored, version / layout.held_out(part)
         settings = data.schema.events
         schemas = [data.schema, *(model.schema for model in models)]
@@ -126,14 +130,17 @@ class Replay:
         return Replay(events, data, moments, part == "valid") if moments else None
 
     def parts(self) -> list[Replay]:
-        """Return it in pieces for tasks. Each first sends all earlier events at once."""
+        """Split the moments into replays for parallel tasks.
+
+        Each of them first sends all earlier events in one batch.
+        """
         count = min(_PARTS, 1 + sum(len(each.users) for each in self.moments) // _STEPS_A_PART)
         return [replace(self, moments=moments) for moments in in_shares(self.moments, count)]
 
     def states(
         self, model: ServedModel
     ) -> Iterator[tuple[Moment, ServedModel, RetrieverEvaluator]]:
-        """Yield each moment, the model as a server would then have it, and the questions for it.
+        """Yield each moment, the model as a server would have it then, and an evaluator for it.
 
         The model's stored events must end where the replay begins: see `ServedModel.up_to`.
         """
@@ -153,7 +160,8 @@ class Replay:
             data = served.data
             assert served.live is not None and served.trend is not None
 
-            # The catalogue has the held-out rows' items too, which must not be listed too early.
+            # The catalogue includes held-out items, which must not be recommended before they
+            # exist.
             times = data.item_times
             exists = np.pad(is_known, (0, len(times.appeared) - len(is_known)))
             exists = np.where(np.isnan(times.appeared), exists, times.appeared <= moment.time)
@@ -166,14 +174,15 @@ class Replay:
             evaluator = RetrieverEvaluator.of(
                 questions, moment.users, moment.context, data.log, data, allowed, served.trend
             )
-            # An older version is held to one fold of its ranker too, or it would have the edge.
+            # An older version must also score each user with a single fold of its ranker. Otherwise
+            # it would have an unfair advantage.
             keys_for_folds = moment.users if self.is_validation else None
             users = replace(evaluator.users, validation_keys=keys_for_folds)
             counts_repeats = self.source.schema.events.counts_repeats
             yield moment, served, replace(evaluator, users=users, counts_repeats=counts_repeats)
 
     def _events_for(self, data: VersionData) -> EventArrays:
-        """Another version may have other context features."""
+        """Return the events with the context columns of `data`, which may be another version's."""
         ours, theirs = (each.schema.events.context_columns for each in (self.source, data))
         contexts = np.full((len(self.events), len(theirs)), MISSING_KEY)
         for place, name in enumerate(theirs):
@@ -182,7 +191,7 @@ class Replay:
         return replace(self.events, contexts=contexts)
 
     def batches(self, model: ServedModel) -> Iterator[ReplayedBatch]:
-        """Yield what a family learns from. The model is made of the components before its own."""
+        """Yield the batches that a component is fitted on. `model` has the components before it."""
         for moment, served, evaluator in self.states(model):
             assert served.live is not None
             shown = moment.shown_positions(served)
@@ -194,14 +203,14 @@ class Replay:
 
 
 def validation_replays(version: Path, model: ServedModel) -> list[partial[Iterator[ReplayedBatch]]]:
-    """Return `FitInputs.replays`, which are none unless the log is split by time."""
+    """Return the value of `FitInputs.replays`. It is empty unless the log is split by time."""
     data, model = model.data, model.up_to(SplitPart.PAST)
     replay = Replay.of_held_out(version, data, "valid", [model], FITTED_STEPS)
     return [partial(part.batches, model) for part in replay.parts()] if replay else []
 
 
 def _by_time(histories: Histories, entries: np.ndarray) -> np.ndarray:
-    """Sort entries by time. Those of one user and one time keep the order of the log."""
+    """Sort history entries by timestamp. One user's ties keep the order of the log."""
     assert histories.times is not None
     users = np.unique(histories.offsets.searchsorted(entries, "right") - 1)
     blocks = np.split(users, range(_USERS_AT_ONCE, len(users), _USERS_AT_ONCE))
@@ -232,7 +241,10 @@ def _as_live(data: VersionData, entries: np.ndarray) -> EventArrays:
 
 
 def _with_places(shown: Bags, items: np.ndarray, places: np.ndarray) -> Bags:
-    """Where an impression has no `position`, its turn among those of its list stands in."""
+    """Return the shown lists as item keys, with each item's position in its list as the weight.
+
+    An impression without a `position` gets its index within the list.
+    """
     turns = np.arange(len(shown.ids)) - (shown.lengths.cumsum() - shown.lengths)[shown.owners]
     given = places[shown.ids]
     return Bags(items[shown.ids], shown.offsets, np.where(np.isnan(given), turns, given).clip(0))

@@ -1,7 +1,7 @@
-"""Judges a model by a replay, beside the simple rules that see the same live events.
+"""Evaluates a model on a replay, against baselines that see the same live events.
 
-Where impressions tell which list a user chose from, only that list is ranked. Among all items, the
-winner would be whatever best copies the lists that the site happened to show.
+If impressions show which list a user chose from, only that list is ranked. Ranking all items would
+reward whichever method best imitates the lists that the site happened to show.
 """
 
 from collections import defaultdict
@@ -28,7 +28,7 @@ SERVED = "served"
 
 @dataclass(frozen=True)
 class _StoredCounts:
-    """What the rules know at the start of the replay."""
+    """The baselines' counts and item-to-item links at the start of the replay."""
 
     counts: DecayedCounts
     links: Links
@@ -37,9 +37,10 @@ class _StoredCounts:
 def judge_replay(
     replay: Replay, model: ServedModel, tasks: Tasks, with_rules: bool
 ) -> dict[str, Evaluation]:
-    """Return the evaluations of the model, as `served`, and of the rules. None if nothing is asked.
+    """Return the model's evaluation as `served`, and with `with_rules` each baseline's by name.
 
-    Each rule has its best half-life on these very rows, which is in its favour.
+    The result is empty if no user is queried. Each baseline uses the half-life that does best on
+    these same rows, which favours the baseline.
     """
     stored = None
     if with_rules:
@@ -65,7 +66,7 @@ def judge_replay(
 def _top_lists(
     model: ServedModel, stored: _StoredCounts | None, replay: Replay
 ) -> tuple[np.ndarray, Bags, dict[tuple[str, int], list[np.ndarray]]]:
-    """Return the users who were asked, what they wanted, and each contender's lists for them."""
+    """Return the queried users, their relevant items, and the top lists by (name, variant)."""
     users, wanted = [np.empty(0, np.int64)], [Bags.empty(0)]
     tops: dict[tuple[str, int], list[np.ndarray]] = defaultdict(list)
     for moment, served, evaluator in replay.states(model):

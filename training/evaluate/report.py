@@ -1,4 +1,4 @@
-"""Measures a version as it is served, beside its parts and what a user would do instead."""
+"""Evaluates a version as it is served, and compares it with its components and with baselines."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ from training.evaluate.retrieval import RetrieverEvaluator, Rule
 
 @dataclass
 class Measurements:
-    """The parts of a `Result` that tell how good a version is. Each is by name, then by part."""
+    """The quality metrics of a `Result`. Nested dicts are keyed by name, then by held-out part."""
 
     metrics: dict[str, dict[str, Metrics]] = field(default_factory=lambda: defaultdict(dict))
     standard_errors: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
@@ -34,7 +34,7 @@ class Measurements:
     reliability: dict[str, list[ReliabilityBin]] = field(default_factory=dict)
     importance: list[FeatureImportance] = field(default_factory=list)
     by_label: dict[str, "Measurements"] = field(default_factory=lambda: defaultdict(Measurements))
-    """For each of a job's `labels`. The fields above are then the first one's."""
+    """The measurements for each of a job's `labels`. The fields above are the first label's."""
     notes: list[str] = field(default_factory=list)
 
     def add(self, name: str, part: str, evaluation: Evaluation) -> None:
@@ -52,7 +52,7 @@ class Measurements:
         metric: str,
         target: str | None = None,
     ) -> None:
-        """Test the served model against the best simple rule, and add a note if that is ahead."""
+        """Test the served model against the best baseline, and add a note if the baseline wins."""
         name = max(rules, key=lambda name: rules[name].quality or 0)
         test = served.against(rules[name], name)
         for each in self.of_target(target):
@@ -78,14 +78,17 @@ class Measurements:
             )
 
     def of_target(self, name: str | None) -> list["Measurements"]:
-        """Where a target's figures go, once some have been added."""
+        """Return the `Measurements` that a target's metrics go into. Call `add` first."""
         if name is None:
             return [self]
         is_main = name == next(iter(self.by_label))
         return [self, self.by_label[name]] if is_main else [self.by_label[name]]
 
     def take_validation_from(self, result: Result | LabelReport) -> None:
-        """For a refitted model, which has learnt from those rows and cannot be scored on them."""
+        """Copy the validation metrics from an earlier result.
+
+        A refitted model has trained on the validation rows, and so cannot be scored on them.
+        """
         pairs: list[tuple[dict[str, dict], dict[str, dict]]] = [
             (self.metrics, result.metrics),
             (self.standard_errors, result.standard_errors),
@@ -116,7 +119,7 @@ def measure_retrieval(
     model: ServedModel,
     rules: dict[str, Rule],
 ) -> None:
-    """Adds one part's figures."""
+    """Add the metrics of the model, its components and the baselines on one held-out part."""
     served = evaluator(model)
     measurements.add("served", part, served)
 

@@ -1,4 +1,4 @@
-"""Evaluates a model that retrieves: for each user, it ranks the whole catalogue."""
+"""Evaluates a retrieval model by ranking the whole catalogue for each user."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ _PAIRED_USERS = 8000
 
 @dataclass(frozen=True)
 class Rule:
-    """A retriever that is no version's model, and is sent to tasks as it is."""
+    """A baseline retriever. It belongs to no stored version, so it is pickled whole for tasks."""
 
     retriever: Retriever
     recent_popularity: None = None
@@ -40,21 +40,21 @@ class Rule:
 
 @dataclass(frozen=True)
 class RetrieverEvaluator:
-    """Questions for some users, in the positions of one model's catalogue.
+    """Users to evaluate and their relevant (`wanted`) items, as positions in a model's catalogue.
 
-    They come from a version's held-out rows, or from later files. It is also the `Validation` on
-    which closed-form families make their choices.
+    They come from a version's held-out rows, or from newer files. This class also implements the
+    `Validation` on which closed-form families tune their settings.
     """
 
     users: UserBatch
     seen: Bags
     wanted: Bags
     wanted_new: Bags
-    """Those of `wanted` that are new to the user. In both, -1 is an item that the model lacks."""
+    """The `wanted` items that are new to the user. In both, -1 is an item that the model lacks."""
     item_keys: np.ndarray
     allowed: np.ndarray | None
     popular: PopularityOrder
-    """What a user gets whom the model does not know, unless it has counts of its own."""
+    """The fallback ranking for cold-start users, unless the model has its own recent popularity."""
     counts_repeats: bool
     notes: tuple[str, ...] = ()
     tasks: Tasks = HERE
@@ -69,10 +69,10 @@ class RetrieverEvaluator:
         allowed: np.ndarray | None,
         counts: np.ndarray,
     ) -> "RetrieverEvaluator":
-        """Put questions to the model that has this `data`, as `recommend` would.
+        """Return an evaluator that queries the model with this `data` as `recommend` would.
 
-        Users and items are keys. Each user has a row of `context`, and their history in `log`.
-        A cold-start user is offered items by `counts`.
+        Users and items are keys. Each user has a row in `context` and a history in `log`.
+        Cold-start users get items in descending order of `counts`.
         """
         catalogue = data.catalogue
         assert catalogue is not None
@@ -109,9 +109,10 @@ class RetrieverEvaluator:
         model_data: VersionData,
         may_ask: np.ndarray | None = None,
     ) -> "RetrieverEvaluator":
-        """`data` has held the rows out, and `model_data` may be another version's.
+        """Return an evaluator on a held-out part of the version with `data`.
 
-        With `may_ask`, bool [entries], only those entries of the part can be right answers.
+        `model_data` belongs to the model to evaluate, which may be another version. With `may_ask`,
+        bool [entries], only the marked history entries count as relevant.
         """
         assert data.catalogue is not None and model_data.catalogue is not None
         histories, keys, asked_part = data.log.stored, data.catalogue.keys, HELD_OUT[part]
@@ -121,7 +122,7 @@ class RetrieverEvaluator:
         firsts = in_part[in_part.searchsorted(histories.offsets[sampled])]
         has_row, context = rows_of_entries(held_out, data, firsts)
         users = sampled[has_row]
-        # Items that only test rows name play no part in validation.
+        # Items that occur only in test rows are not candidates in validation.
         allowed = data.catalogue.known_at(asked_part)
         if allowed is not None:
             allowed = np.flatnonzero(~np.isin(model_data.catalogue.keys, np.delete(keys, allowed)))
@@ -169,7 +170,7 @@ class RetrieverEvaluator:
         return self.wanted if self.counts_repeats else self.wanted_new
 
     def asked(self) -> np.ndarray:
-        """Return the users who have something to find."""
+        """Return the indices of the users who have at least one relevant item."""
         return np.flatnonzero(self.answers.lengths)
 
     def __call__(self, model: ServedModel | Rule, most_users: int | None = None) -> Evaluation:
@@ -234,7 +235,7 @@ class RetrieverEvaluator:
 def held_out_evaluator(
     version: Path, data: VersionData, part: str, tasks: Tasks
 ) -> RetrieverEvaluator | None:
-    """Return the evaluator of a version's own held-out rows, or None if they ask nothing."""
+    """Return the evaluator of a version's own held-out part, or None if it has no users."""
     held_out = version / layout.held_out(part)
     if not held_out.exists():
         return None

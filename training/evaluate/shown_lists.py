@@ -1,4 +1,4 @@
-"""How well scores order the rows of each shown list, beside the order in which it was shown."""
+"""Measures how well scores rank each shown list, compared with the order in which it was shown."""
 
 import numpy as np
 
@@ -14,7 +14,11 @@ def report_lists(
     users: np.ndarray,
     scores: np.ndarray,
 ) -> ListsReport | None:
-    """Every array is [rows]. Without positions, rows are in the order that was shown."""
+    """Compare the model's order within lists with the shown order. Every array is [rows].
+
+    Rows without positions are assumed to be in the shown order. Return None if no list has
+    differing labels.
+    """
     turns = np.lexsort((np.arange(len(lists)), positions)).argsort()
     served = evaluate_lists(lists, labels, users, scores)
     shown = evaluate_lists(lists, labels, users, -turns)
@@ -32,12 +36,12 @@ def report_lists(
 def evaluate_lists(
     lists: np.ndarray, labels: np.ndarray, users: np.ndarray, scores: np.ndarray
 ) -> Evaluation | None:
-    """Return the means over the lists whose labels differ, with MRR as the main metric.
+    """Return mean MRR, NDCG and AUC over the lists whose labels differ. MRR is the main metric.
 
-    A row's gain is its label less the lowest of its list. The rows with the list's highest label
-    are the relevant ones, for AUC and MRR.
+    A row's gain is its label minus the lowest label in its list. For AUC and MRR, the relevant rows
+    are those with the list's highest label.
     """
-    # Shuffled, or equal scores would keep the shown order and take the credit for it.
+    # Shuffle first. Otherwise tied scores would keep the shown order, and get credit for it.
     rows = np.flatnonzero((lists != MISSING_KEY) & ~np.isnan(labels))
     rows = np.random.default_rng(0).permutation(rows)
     rows = rows[np.lexsort((-scores[rows], lists[rows]))]
@@ -69,7 +73,7 @@ def evaluate_lists(
         "auc": float(np.mean(1 - misordered / (relevant * (sizes[is_judged] - relevant)))),
     }
     effects = (reciprocal_ranks - mrr) / len(reciprocal_ranks)
-    # A list with several users goes with that of its first row, whatever the scores are.
+    # A list with several users is assigned to the user of its first row, whatever the scores.
     owners_of_lists = users[np.minimum.reduceat(rows, starts)[is_judged]]
     influence = np.bincount(clusters_of(owners_of_lists), effects)
     return Evaluation(metrics, mrr, influence, len(reciprocal_ranks))

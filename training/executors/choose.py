@@ -9,7 +9,10 @@ from training.machine import Machine, hardware_for, threads_a_worker
 
 
 def executor_for(spec: JobSpec, folder: JobFolder, in_cluster: bool) -> Executor:
-    """Starting Ray takes longer than most jobs train, and one worker has no use for it."""
+    """Return the job's executor: Ray in a cluster or for several workers, else in-process.
+
+    Starting Ray takes longer than most jobs take to train, and a single worker does not need it.
+    """
     if in_cluster:
         return RayExecutor(folder, embedded=False)
     machine = Machine.here()

@@ -10,22 +10,25 @@ from training.fit.run import TrainingRun
 
 
 class Executor(Protocol):
-    """Used in a `with` block. It starts nothing until a stage needs it, so bad data fails fast."""
+    """Runs a job's tasks and training workers. Use it in a `with` block.
+
+    It starts nothing until a stage needs it, so a job with bad data fails fast.
+    """
 
     name: str
-    """As a version's result reports it."""
+    """The executor's name in a version's result."""
 
     def hardware(self, spec: JobSpec) -> Hardware:
-        """What the job's workers will have. Refuses a job that asks for more than there is."""
+        """Return the workers' hardware. Raise InputError if the job asks for more than there is."""
 
     def tasks(self, partitions: int, in_threads: bool = False) -> AbstractContextManager[Tasks]:
-        """Return where the stages of a log with so many partitions run, for a `with` block.
+        """Return a context manager with the `Tasks` for a log of this many partitions.
 
-        With `in_threads`, the tasks are small enough for several to share one process.
+        `in_threads` says that the tasks are small enough for several to share one process.
         """
 
     def fit(self, run: TrainingRun) -> None:
-        """Runs a `Trainer` on each worker, until it has finished or has stopped when asked to."""
+        """Run a `Trainer` on each worker, until training finishes or stops on request."""
 
     def __enter__(self) -> object: ...
 

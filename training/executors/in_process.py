@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # Only a log of this size takes much longer to prepare than Ray takes to start.
 _PARTITIONS_WORTH_RAY = 16
-_MANY_WEIGHTS = 10**7  # with fewer, a full collection takes longer than it is worth
+_MANY_WEIGHTS = 10**7  # with fewer, a full garbage collection is not worth its time
 
 
 class InProcessExecutor:
@@ -38,7 +38,7 @@ class InProcessExecutor:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Nothing outlives a stage."""
+        """Do nothing: each stage releases its own resources."""
 
     def hardware(self, spec: JobSpec) -> Hardware:
         return hardware_for(spec, [Machine.here()])
@@ -64,7 +64,7 @@ class InProcessExecutor:
 
 
 def trainer_here(run: TrainingRun, threads: int) -> "Trainer":
-    """For a run of one worker, which is this process."""
+    """Return a `Trainer` for a single-worker run in this process."""
     logging.disable(logging.INFO)  # FBGEMM lists every library and argument
     with collector_paused():
         import torch
@@ -82,7 +82,10 @@ def trainer_here(run: TrainingRun, threads: int) -> "Trainer":
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Looking for garbage among torch's objects, which are none, is a fifth of its import time."""
+    """Pause garbage collection while torch is imported.
+
+    Collections find nothing there, and take a fifth of the import time.
+    """
     if "torchrec" in sys.modules:
         yield
         return
@@ -95,12 +98,12 @@ def collector_paused() -> Iterator[None]:
 
 
 def join_group_of_one(device: str) -> None:
-    """TorchRec wants a process group even for one rank. It stays until the process ends."""
+    """Initialise the one-rank process group that TorchRec requires, once per process."""
     import torch.distributed as dist
 
     if dist.is_initialized():
         return
-    # Even alone, a rank listens on a socket.
+    # Even a single rank listens on a socket, so bind it to loopback.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     os.environ["LOCAL_WORLD_SIZE"] = "1"

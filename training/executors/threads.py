@@ -1,7 +1,7 @@
-"""A job's threads on its own machine. There are never more of them than cores that are free.
+"""Limits a job's threads to the number of free cores on its machine.
 
-Threads that wait for one another at every operator are slower than a single thread as soon as one
-of them has to share its core.
+Threads that synchronise at every operator are slower than a single thread as soon as one of them
+has to share its core.
 """
 
 import os
@@ -18,11 +18,11 @@ from threadpoolctl import ThreadpoolController
 from recommender.tasks import Item, Tasks, Value
 
 _SAMPLE_SECONDS = 0.3
-_MOST_TASKS = 4  # at once. More would wait for the GIL, and each holds its own data.
+_MOST_TASKS = 4  # concurrent tasks. More would wait for the GIL, and each holds its own data.
 
 
 class FreeCores:
-    """Counts the cores that other processes have lately left to this one."""
+    """Estimates how many cores other processes have recently left free."""
 
     def __init__(self, most: int) -> None:
         self.most = most
@@ -32,7 +32,7 @@ class FreeCores:
 
     @staticmethod
     def _now() -> tuple[float, float]:
-        """Return the time, and the CPU seconds that other processes have had on our cores."""
+        """Return the current time, and the CPU seconds that other processes used on our cores."""
         times = psutil.cpu_times(percpu=True)
         ours = [times[cpu] for cpu in os.sched_getaffinity(0) if cpu < len(times)]
         busy = sum(each.user + each.nice + each.system for each in ours)
@@ -47,7 +47,7 @@ class FreeCores:
         return self._count
 
     def use(self, threads: int | None = None) -> None:
-        """Give BLAS and torch so many threads in this one, or as many as there are free cores."""
+        """Set the thread count of BLAS and torch. The default is the number of free cores."""
         threads = threads or self.count()
         torch = sys.modules.get("torch")  # a job without a network never loads it
         if self._applied != (threads, bool(torch)):
@@ -78,7 +78,7 @@ class ThreadTasks(Tasks):
                 self._cores.use()
                 yield function(item)
             return
-        # A new thread takes over the counts that were set last.
+        # New threads inherit the BLAS and torch thread counts that were set last.
         self._cores.use(max(1, free // at_once))
         try:
             with ThreadPoolExecutor(at_once, stage) as pool:

@@ -1,1 +1,1 @@
-"""From fp32 weights to a compressed, evaluated version."""
+"""Compresses a trained network's fp32 weights, and assembles a version's files."""

@@ -1,4 +1,4 @@
-"""Spends `max_drop`: the fewest bytes that the validation rows show to be within it."""
+"""Finds the smallest compression plan whose drop in the validation metric is within `max_drop`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,21 +13,21 @@ from training.export.pareto import CompressionPlan
 MAX_TRIALS = 8
 TRIALS_IN_A_BLEND = 4  # where the tables are a small part of the version
 _LOGLOSS_RISE = 0.005
-# Below this much evidence (see `Evaluation.support`), a drop cannot be told from noise.
+# Below this sample size (see `Evaluation.support`), a drop cannot be told from noise.
 _LEAST_SUPPORT = {"binary": 1000, "regression": 2000, "retrieval": LEAST_JUDGING_USERS}
 
 
 @dataclass(frozen=True)
 class Budget:
-    """What compression may cost, in a target's main metric."""
+    """The largest drop in a target's main metric that compression may cause."""
 
     label: str | None
-    """Its name among the job's `labels`."""
+    """The target's name among the job's `labels`."""
     max_drop: float
 
 
 def unjudged(schema: Schema, at_fp32: Evaluation) -> list[str | None]:
-    """The targets whose validation rows are too few to tell a drop from noise."""
+    """Return the targets that have too few validation rows to tell a drop from noise."""
     return [
         name
         for name, task in _tasks(schema).items()
@@ -36,7 +36,7 @@ def unjudged(schema: Schema, at_fp32: Evaluation) -> list[str | None]:
 
 
 def budgets(spec: JobSpec, schema: Schema, at_fp32: Evaluation) -> list[Budget]:
-    """One for each target. `export.max_drop` is the main one's."""
+    """Return a budget for each target. `export.max_drop` applies to the main target."""
     given = [label.max_drop for label in spec.labels.values()] or [None]
     if spec.export.max_drop is not None:
         given[0] = spec.export.max_drop
@@ -59,7 +59,11 @@ def search(
     allowed: list[Budget],
     most_trials: int = MAX_TRIALS,
 ) -> tuple[CompressionPlan, list[Trial]]:
-    """A bisection, so that luck has few chances. The first plan stands if none passes."""
+    """Return the smallest plan that bisection finds to be within budget, and the trials made.
+
+    Bisection needs few trials, so a plan has few chances to pass by luck. If none passes, the first
+    plan, which is the safest, is returned.
+    """
     passing = 0
     failing = len(plans)
     trials: list[Trial] = []
@@ -81,7 +85,8 @@ def _is_within(budget: Budget, evaluation: Evaluation, at_fp32: Evaluation) -> b
     evaluation = evaluation.of_label(budget.label)
     at_fp32 = at_fp32.of_label(budget.label)
     drop = at_fp32.against(evaluation)
-    # AUC is blind to a shift of all scores, so the binary task is held to its log loss too.
+    # AUC ignores a shift of all scores, so a binary target's log loss may also rise by at most
+    # 0.5%.
     logloss = evaluation.metrics.get("logloss") or 0
     most_logloss = (at_fp32.metrics.get("logloss") or 0) * (1 + _LOGLOSS_RISE)
     return drop.gain + drop.standard_error <= budget.max_drop and logloss <= most_logloss

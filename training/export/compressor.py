@@ -43,7 +43,11 @@ _LEAST_SAVED_BYTES = 50_000
 
 
 class TableCompressor:
-    """`auto` searches the Pareto front of size and predicted loss, on the validation rows."""
+    """Compresses a network's tables.
+
+    For `auto` settings, it searches the Pareto front of size and predicted loss, and tests the
+    candidates on the validation rows.
+    """
 
     def __init__(
         self,
@@ -67,11 +71,11 @@ class TableCompressor:
         self._max_drops: dict[str, float] = {}
 
     def compress(self, evaluator: Evaluator | None, record: TrainingRecord) -> CompressionReport:
-        """`evaluator` is for the validation rows, if there are any."""
+        """Choose and write the compressed tables. `evaluator` has the validation rows, if any."""
         return self._write(self._choose(evaluator), record)
 
     def compress_like(self, earlier: Result, record: TrainingRecord) -> CompressionReport:
-        """Each table with the bits, the columns and the share of rows of an earlier result."""
+        """Compress each table with an earlier result's bits, columns and share of kept rows."""
         self._max_drop = earlier.compression.max_drop
         self._max_drops = earlier.compression.max_drops
         self._trials = earlier.compression.trials
@@ -140,7 +144,7 @@ class TableCompressor:
         return plan
 
     def _plans(self, settings: Export) -> list[CompressionPlan]:
-        """From the safest to the smallest. Settings without `auto` leave only one."""
+        """Return candidate plans, from the safest to the smallest. Without `auto` there is one."""
         shares = in_shares(range(len(self._full.tables)), self._tasks.slots)
         tables = list(
             chain.from_iterable(
@@ -156,7 +160,7 @@ class TableCompressor:
         return [table_choices(self._full.tables[number], settings) for number in tables]
 
     def _packed(self, plan: CompressionPlan, keys: dict[str, np.ndarray] | None) -> Path:
-        """Return a file of all tables. Each task prunes and quantizes some of them."""
+        """Write all compressed tables to one file, and return its path. Tasks share the tables."""
         shares = in_shares(range(len(plan.tables)), self._tasks.slots) or [range(0)]
         files = self._tasks.map("compress", partial(self._pack, plan, keys), shares)
         if len(files) == 1:
@@ -179,7 +183,10 @@ class TableCompressor:
         return path
 
     def _keys_looked_up(self, evaluator: Evaluator) -> dict[str, np.ndarray]:
-        """By table. A trial packs only these rows, so that it costs little on a large table."""
+        """Return the keys that an evaluation looks up, by table.
+
+        A trial packs only these rows, so that it is cheap even on a large table.
+        """
         family = self._full.family
         keys = {table: [np.empty(0, np.int64)] for table in family.table_dims}
         for rows in evaluator.encoded_rows():
@@ -264,7 +271,7 @@ class TableCompressor:
 
 
 def _saving_worth_telling(plan: CompressionPlan) -> int | None:
-    """The bytes that a perfect hash would save on the same rows."""
+    """Return the bytes that a perfect hash would save, or None if too few to report."""
     saved = sum(
         packing.remap_bytes - replace(packing, remap="perfect").remap_bytes
         for packing in plan.packings

@@ -24,7 +24,8 @@ from recommender.store.version_data import VersionData
 from recommender.store.vocabulary import Vocabulary
 from training.prepared import PreparedData
 
-# In the curvature file, beside a matrix for each table. No table's name starts with a zero byte.
+# Names of extra tensors in the curvature file, which also has one matrix per table. They cannot
+# collide, because no table's name starts with a zero byte.
 _ITEM_VECTORS = "\x00item vectors"
 _USER_SAMPLE = "\x00user sample"
 _SAMPLED_USERS = 256
@@ -32,7 +33,7 @@ _EXAMPLES_AT_ONCE = 2048
 
 
 class FullModel:
-    """Serves the fp32 weights where they lie on disk."""
+    """An uncompressed network that is served from its memory-mapped fp32 weights."""
 
     def __init__(
         self,
@@ -42,9 +43,10 @@ class FullModel:
         scratch: Path,
         prepared: PreparedData,
     ) -> None:
-        """A first export measures the curvature on `prepared`. Later ones find it in `folder`.
+        """Open the component in `folder`.
 
-        What else it works out stays in `scratch`, so that opening it again costs little.
+        The first export measures the curvature on `prepared`, and later ones read it from `folder`.
+        Other derived files are cached in `scratch`, so that reopening is cheap.
         """
         self._scratch = scratch
         self._prepared = prepared
@@ -74,13 +76,13 @@ class FullModel:
         return self._serve(self.weights, self.data, self.served)
 
     def compressed(self, tables: Path, item_vectors: Path | None, bits: int) -> ServedModel:
-        """Return it with the files of a trial. `bits` are those of the item vectors."""
+        """Return the component with a compression trial's files. `bits` is for the item vectors."""
         vectors = QuantizedVectors(TensorFile(item_vectors)["rows"], bits) if item_vectors else None
         weights = ServedWeights(QuantizedTables.open(tables), self.weights.network, vectors)
         return self._serve(weights, self.data, partial(self.compressed, tables, item_vectors, bits))
 
     def parts_alone(self) -> dict[str, ServedModel]:
-        """Return by name the two that are mixed in a model with a linear part."""
+        """Return the network alone and the linear part alone, by name, if the model mixes them."""
         shares = {"network": 0.0, "linear": 1.0} if self.family.has_fixed_weights else {}
         return {name: self._mixed(share) for name, share in shares.items()}
 
@@ -101,7 +103,7 @@ class FullModel:
 
     @property
     def sample_of_users(self) -> np.ndarray:
-        """[users, dim]: real queries, for tuning an index of the item vectors."""
+        """A sample of real user vectors, [users, dim], for tuning an index of the item vectors."""
         return self._curvature[_USER_SAMPLE]
 
     def _open_tables(self, scratch: Path) -> tuple[list[FullTable], QuantizedTables]:
@@ -120,7 +122,10 @@ class FullModel:
         return tables, QuantizedTables.uncompressed(tables, file.raw, starts, maps)
 
     def _measure_curvature(self, shard: Path) -> None:
-        """Scaled so that a change e to a row with count c adds c * e'He / 2 to the mean loss."""
+        """Measure and save a Hessian H of the loss for each table.
+
+        H is scaled so that a change e to a row with count c adds c * e'He / 2 to the mean loss.
+        """
         family = self.family
         # The shards are shuffled, so the first examples are a fair sample.
         sample = family.example_type.load(shard).slice(0, family.curvature_examples)
@@ -142,7 +147,7 @@ class FullModel:
             save_tensors(unfinished, tensors)
 
     def _compute_item_vectors(self, dim: int, scratch: Path) -> FullTable:
-        """From the fp32 tables, so that pruning takes nothing from an item."""
+        """Return the item vectors, computed from the fp32 tables so pruning cannot affect them."""
         catalogue = self.data.catalogue
         assert catalogue is not None
         shape = (len(catalogue), dim)

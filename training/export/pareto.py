@@ -56,7 +56,7 @@ class CompressionPlan:
 
 
 class _TableSample:
-    """What compression would do to a sample of a table's rows."""
+    """Estimates the loss from compressing a table, on a sample of its rows."""
 
     def __init__(self, table: FullTable, by_hessian: bool) -> None:
         self._table = table
@@ -66,7 +66,7 @@ class _TableSample:
         self._reads = table.counts[self._rows] * self._stands_for
 
     def rounding_costs(self, bits: int, narrowing: Narrowing | None) -> np.ndarray:
-        """c * e'He of each sampled row."""
+        """Return c * e'He for each sampled row, where e is its quantization and narrowing error."""
         table = self._table
         hessian = table.hessian if self._by_hessian else None
         served = quantize(self._weights, WHOLE_ROW_BITS if narrowing else bits, hessian).values()
@@ -88,7 +88,10 @@ class _TableSample:
         return costs
 
     def prune(self, kept: int) -> tuple[np.ndarray, float]:
-        """Which sampled rows stay, and the c * e'He of the others. It mirrors `RowPruner`."""
+        """Return a mask of the sampled rows that are kept, and the total c * e'He of the others.
+
+        This mirrors `RowPruner`.
+        """
         table = self._table
         stays = np.ones(len(self._rows), bool)
         if kept == table.rows:
@@ -111,9 +114,10 @@ class _TableSample:
 def table_choices(
     table: FullTable, export: Export, has_id_map: bool = True, narrowing: Narrowing | None = None
 ) -> list[TableChoice]:
-    """Every way to store a table that `export` allows, with this `narrowing` or those of `auto`.
+    """Return every way to store a table that `export` allows, with its size and predicted loss.
 
-    Without an id map, it keeps all its rows and columns.
+    The choices use the given `narrowing`, plus those that `columns: auto` tries. A table without an
+    id map keeps all its rows and columns.
     """
     widths = BITS if export.bits == "auto" else (export.bits,)
     shares: Sequence[float] = _KEPT_SHARES if export.keep == "auto" else (export.keep,)
@@ -140,7 +144,10 @@ def table_choices(
 
 
 def _narrowings(table: FullTable, may_share: bool) -> list[Narrowing]:
-    """Columns go in fours, so that FBGEMM's rows are whole bytes at any bit width."""
+    """Return the ways to store rare rows with fewer columns that `columns: auto` tries.
+
+    Column counts are multiples of 4, so that FBGEMM's rows are whole bytes at any bit width.
+    """
     column_counts = sorted({4, table.dim // 16 * 4, table.dim // 8 * 4} - {0, table.dim})
     narrowings = [Narrowing(*each) for each in product(_WHOLE_ROWS, column_counts)]
     if may_share and 4 * _WHOLE_ROWS[0] < table.rows:
@@ -151,9 +158,9 @@ def _narrowings(table: FullTable, may_share: bool) -> list[Narrowing]:
 def pareto_front(
     tables: Sequence[list[TableChoice]], item_vectors: list[TableChoice] | None, most: int
 ) -> list[CompressionPlan]:
-    """At most `most` plans, from the least loss to the fewest bytes, none beaten in both.
+    """Return at most `most` Pareto-optimal plans, from the lowest loss to the smallest size.
 
-    It is the dynamic program for a multiple-choice knapsack: add one table at a time to the
+    This is the dynamic program for a multiple-choice knapsack: add one table at a time to the
     combinations so far, and drop those that are dominated.
     """
     combinations: list[tuple[TableChoice, ...]] = [()]
@@ -177,7 +184,10 @@ def pareto_front(
 
 
 def _undominated(sizes: np.ndarray, losses: np.ndarray, most: int) -> np.ndarray:
-    """Their numbers by rising size, thinned out evenly on its logarithm."""
+    """Return the indices of the Pareto-optimal points, by ascending size.
+
+    If there are more than `most`, keep that many at most, evenly spaced in log size.
+    """
     order = np.lexsort((losses, sizes))
     least_loss_before = np.minimum.accumulate(np.append(np.inf, losses[order]))[:-1]
     order = order[losses[order] < least_loss_before]

@@ -1,4 +1,4 @@
-"""What compression tells of its work."""
+"""The report of the compression stage."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from recommender.store.result import Compression, Search, TableReport
 
 @dataclass(frozen=True)
 class CompressionReport:
-    """The parts of a version's result that tell how it is stored."""
+    """The fields of a version's result that describe how it is stored."""
 
     compression: Compression
     tables: list[TableReport]

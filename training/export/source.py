@@ -45,9 +45,10 @@ _NO_EPOCHS = Training(
 
 
 def assemble(spec: JobSpec, first: JobFolder, split: JobFolder, version: Path) -> StoredSchema:
-    """Link the data and gather the best weights of one split's fit, and return its schema.
+    """Link the data and the best weights of `split` into `version`, and return its schema.
 
-    The held-out rows, the histories and the calibration are always those of the `first` split.
+    `split` is either the `first` fit or its refit. The held-out rows, the histories and the
+    calibration always come from the `first`.
     """
     prepared = split.prepared
     _link_tree(
@@ -77,14 +78,17 @@ def assemble(spec: JobSpec, first: JobFolder, split: JobFolder, version: Path) -
 
 
 def link_validated_model(validated: Path, schema: StoredSchema, version: Path) -> None:
-    """Keep what serving would read of the model from before the refit, but for shared files."""
+    """Link the serving files of the model from before the refit into `version`.
+
+    Files that both models share, such as the histories, are left out.
+    """
     shared = [layout.SOURCE, layout.HISTORIES, layout.USERS, layout.VISITORS, layout.SIDES]
     _link_tree(validated, version / layout.VALIDATED, left_out=shared)
     write_validated_schema(version, schema)
 
 
 def training_record(splits: list[JobFolder], hardware: Hardware) -> TrainingRecord:
-    """Return the record as it stands before any closed-form component is fitted."""
+    """Return the training record as it is before any closed-form component is fitted."""
     folder = splits[0]
     summary = folder.prepared.summary
     record = TrainingRecord(
@@ -121,7 +125,7 @@ def training_record(splits: list[JobFolder], hardware: Hardware) -> TrainingReco
 
 
 def served_bytes(version: Path, components: Sequence[StoredComponent]) -> dict[str, int]:
-    """Return the sizes of the files that a server reads, as `Result.served_bytes` has them."""
+    """Return the bytes of the files that a server reads, grouped as in `Result.served_bytes`."""
     names = {version / each.folder: each.name for each in components}
     sizes: Counter[str] = Counter()
     for path in version.rglob("*"):
@@ -140,9 +144,9 @@ def compressible_family(manifest: Manifest) -> NeuralFamily:
 
 
 def link_version(version: Path, copy: Path) -> None:
-    """All of a stored version but what export writes."""
+    """Link a stored version's files into `copy`, except those that an export writes."""
     _link_tree(version, copy, left_out=[layout.MANIFEST, layout.TABLES, layout.VECTORS])
-    if (version / layout.VALIDATED).exists():  # that model keeps its compression
+    if (version / layout.VALIDATED).exists():  # the pre-refit model keeps its compression
         shutil.rmtree(copy / layout.VALIDATED)
         _link_tree(version / layout.VALIDATED, copy / layout.VALIDATED, left_out=[])
 

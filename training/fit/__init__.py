@@ -1,1 +1,1 @@
-"""Fitting a model: the loop that each worker runs, or one call for a closed-form family."""
+"""Trains a network: the loop that each worker runs, its schedule and its checkpoints."""

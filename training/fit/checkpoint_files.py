@@ -1,7 +1,7 @@
-"""The stored form of a checkpoint, and reading one. Importing this needs no torch.
+"""The checkpoint format, and functions that read it. This module does not import torch.
 
-A checkpoint is a folder: a file of table pieces from each worker, the network, Adam's state, and
-the place in the schedule and in the data.
+A checkpoint is a folder with one file of table shards per worker, the network's weights, Adam's
+state, and the position in the schedule and in the data.
 """
 
 from collections.abc import Mapping
@@ -31,30 +31,30 @@ class CheckpointState(BaseModel):
 
     format_version: int = 1
     epoch: int = 0
-    """Finished ones."""
+    """The number of finished epochs."""
     step: int = 0
-    """Finished in the current epoch."""
+    """The number of finished steps in the current epoch."""
     total_steps: int = 0
     cuts: int = 0
-    """How often the rates have been cut for lack of gain."""
+    """The number of times that the learning rates have been cut on a plateau."""
     best_quality: float | None = None
     best_epoch: int = 0
     best: str | None = None
-    """The name of that epoch's checkpoint."""
+    """The name of the best epoch's checkpoint."""
     calibrations: list[Calibration] = []
-    """For each target, what the validation rows chose in that epoch."""
+    """Each target's calibration, as fitted on the validation rows in the best epoch."""
     finished: bool = False
     ended_by: Literal["trial", "time"] | None = None
-    """What has ended the run before its epochs or its gains ran out: see `trial.py`."""
+    """What ended the run early, if anything: its trial (see `trial.py`) or `train.max_minutes`."""
     last_look: int = 0
-    """The `total_steps` at which the trial last looked at the validation rows."""
+    """The `total_steps` at which the trial last ran validation."""
     halfway_quality: float | None = None
     """The validation metric in the middle of the trial."""
     resumed_after_trial: bool = False
     refit_until: int | None = None
     """The `total_steps` at which a refit ends, if that is before the end of its epoch."""
     refit_rate: float | None = None
-    """Set during a refit: what both learning rates are multiplied by."""
+    """The factor by which both learning rates are multiplied. It is set only during a refit."""
     curve: list[CurvePoint] = []
     seconds: float = 0.0
     rows: float = 0.0
@@ -68,7 +68,7 @@ def latest_state(folder: JobFolder) -> CheckpointState:
 
 
 def best_checkpoint(folder: JobFolder) -> Path:
-    """Of a finished run."""
+    """Return the path of a finished run's best checkpoint."""
     return folder.checkpoints / str(latest_state(folder).best)
 
 
@@ -80,7 +80,10 @@ def read_state(checkpoint: Path) -> CheckpointState:
 
 
 def open_checkpoint(checkpoint: Path, shapes: Mapping[str, tuple[int, int]]) -> StoredWeights:
-    """Its tables, once it is known to be whole. Every worker comes to the same conclusion."""
+    """Check that a checkpoint is complete, and return its tables.
+
+    Raise ShardrecError if it is damaged. Every worker checks all files, so they all agree.
+    """
     for name in (NETWORK, DENSE_STATE):
         try:
             TensorFile(checkpoint / name)

@@ -1,4 +1,4 @@
-"""Saves and loads a run. Each worker writes its own shards, and any sharding can read them."""
+"""Saves and loads checkpoints. Each worker writes its shards, and any sharding can load them."""
 
 import uuid
 
@@ -30,10 +30,10 @@ from training.parent import ParentVersion
 def save(
     worker: Worker, state: CheckpointState, tables: ShardedTables, dense: DenseOptimizer
 ) -> None:
-    """A checkpoint appears by one rename, once every worker has written its part."""
+    """Save a checkpoint. One rename publishes it, after every worker has written its part."""
     folder = worker.run.folder
-    # A new name each time. An NFS client remembers which folder a name stood for, and would
-    # write into the checkpoint before this one.
+    # Use a new name each time. An NFS client caches which folder a name refers to, and would write
+    # into the previous checkpoint.
     partial = folder.partial_checkpoint(worker.from_leader(uuid.uuid4().hex))
     partial.mkdir(parents=True, exist_ok=True)
 
@@ -57,9 +57,13 @@ def save(
 
 
 def load(worker: Worker, tables: ShardedTables, dense: DenseOptimizer) -> CheckpointState:
-    """From the latest checkpoint, else from the first fit or the parent, else from the seed."""
+    """Load the starting weights, and return the training state.
+
+    They come from the latest checkpoint, else from the first fit (in a refit) or the parent (in a
+    warm start), else from random initialisation.
+    """
     run = worker.run
-    # Hosts may list a shared folder differently for a while, so one worker's choice holds for all.
+    # Hosts may briefly see different listings of a shared folder, so the leader chooses for all.
     latest = worker.from_leader(run.folder.latest_checkpoint())
     if latest:
         stored = open_checkpoint(latest, worker.prepared.table_shapes)
@@ -113,7 +117,7 @@ def _start_refit(worker: Worker, tables: ShardedTables, dense: DenseOptimizer) -
 
 
 def _restore_known_rows(worker: Worker, tables: ShardedTables, stored: StoredWeights) -> None:
-    """From weights that have another vocabulary."""
+    """Copy the rows of known ids from stored weights that have a different vocabulary."""
     stored_rows = TensorFile(worker.prepared.parent_rows_file)
     for shard in tables.shards:
         restore(shard, stored, stored_rows[shard.piece.table])

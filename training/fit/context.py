@@ -25,11 +25,11 @@ from training.fit.run import TrainingRun
 from training.fit.stream import ShardStream
 
 Value = TypeVar("Value")
-_VALIDATED_ROWS = 1_000_000  # after each epoch. The report is on all rows.
+_VALIDATED_ROWS = 1_000_000  # rows validated per epoch. The final report uses all rows.
 
 
 class Worker:
-    """One rank of a process group that is already up. See `WorkerContext` for its methods."""
+    """One rank of an initialised process group. `WorkerContext` documents its methods."""
 
     def __init__(self, run: TrainingRun, device: torch.device) -> None:
         self.run = run
@@ -123,14 +123,14 @@ class Worker:
         return ItemRows.load(self.prepared.items_file)
 
     def all_gather(self, value: Value) -> list[Value]:
-        """Each rank's value."""
+        """Return every rank's value, in rank order."""
         values = [value] * self.workers
         if self.workers > 1:
             dist.all_gather_object(values, value)
         return values
 
     def from_leader(self, value: Value) -> Value:
-        """Return the leader's value. A path in it becomes that of this rank's own copy."""
+        """Return the leader's value. Paths in it are rewritten to this rank's copy of the files."""
         if self.workers == 1:
             return value
         workspace = self.run.folder.workspace
@@ -139,7 +139,7 @@ class Worker:
         return cast(Value, workspace.loads(pickled[0]))
 
     def at_leader(self, value: Value) -> list[Value]:
-        """Return each rank's value to the leader, and nothing to the others."""
+        """Return every rank's value on the leader, and an empty list on the others."""
         values = [value] * self.workers if self.is_leader else []
         if self.workers > 1:
             dist.gather_object(value, values or None)

@@ -1,4 +1,4 @@
-"""The optimizer of the network's weights, which every worker holds a copy of."""
+"""The optimizer of the dense network weights, which are replicated on every worker."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +18,8 @@ class DenseOptimizer:
     """Adam, on gradients that are summed over the workers.
 
     The network's parameters become views of one flat tensor, so that a step is one all-reduce and
-    one update. `signals` are a few more numbers that the same all-reduce sums.
+    one update. `signals` holds 4 extra numbers, the loss and three flags, that the same all-reduce
+    sums.
     """
 
     def __init__(self, network: nn.Module, device: torch.device) -> None:
@@ -65,7 +66,7 @@ class DenseOptimizer:
         for path, tensors in self._stored_tensors(weights_path, state_path).items():
             stored = upgrade_weights(TensorFile(path), tensors)
             for name, tensor in tensors.items():
-                tensor.copy_(torch.tensor(stored[name]))  # `from_numpy` warns of a read-only map
+                tensor.copy_(torch.tensor(stored[name]))  # `from_numpy` warns if read-only
 
     def set_buffers(self, buffers: Mapping[str, np.ndarray]) -> None:
         for name, values in buffers.items():
@@ -74,7 +75,7 @@ class DenseOptimizer:
     def _stored_tensors(
         self, weights_path: Path, state_path: Path
     ) -> dict[Path, dict[str, Tensor]]:
-        """By file, the live tensors under their stored names."""
+        """Return the tensors to save or load in place, by file and then by stored name."""
         adam = self._adam.state[self._weights]
         state = {
             "mean": adam["exp_avg"],

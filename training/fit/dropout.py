@@ -1,4 +1,4 @@
-"""Dropout of ids and of values. It follows from the seed and a row's place, never from a rank."""
+"""Dropout of ids and activations. Masks depend on the seed and the row, never on the rank."""
 
 import numpy as np
 import torch
@@ -6,16 +6,20 @@ import torch
 from embeddings.bags import Bags
 from embeddings.keys import mix
 
-# An id is replaced by the fallback row with a chance of _ALWAYS + rare / its count. So the
-# fallback row learns from the ids that are most like those it will stand for.
+# An id is replaced by the fallback row with probability _ALWAYS + rare / count. So the fallback row
+# learns mostly from rare ids, which resemble the unknown ids that it will stand for.
 _ALWAYS = 0.005
 _MASKS = 1024
-_RING = 262_147  # a prime, so that rows of any width start at every place in it
+_RING = 262_147  # a prime, so that rows of any width can start at every offset
 _EPOCH_STRIDE = 100_003
 
 
 def drop_ids(bags: Bags, counts: np.ndarray, names: np.ndarray, salt: int, rare: float) -> Bags:
-    """`counts` has an entry for each id, and `names` one for each bag, to tell them apart."""
+    """Return the bags with random ids replaced by the fallback row, 0.
+
+    `counts` has each id's training count. `names` has a distinct number per bag, which seeds that
+    bag's random draws.
+    """
     if bags.offsets is not None:
         names = mix(names).view(np.int64)[bags.owners] + bags.ids
     chance = _ALWAYS + rare / np.maximum(counts, 1, dtype=np.float32)
@@ -23,12 +27,12 @@ def drop_ids(bags: Bags, counts: np.ndarray, names: np.ndarray, salt: int, rare:
 
 
 def _uniform(values: np.ndarray, salt: int) -> np.ndarray:
-    """A number in [0, 1) for each 64-bit value: the top 24 bits of its hash."""
+    """Return a number in [0, 1) for each 64-bit value, from the top 24 bits of its hash."""
     return (mix(values, salt) >> np.uint64(40)).astype(np.float32) * np.float32(2**-24)
 
 
 def _factors(seed: list[int], rows: int, width: int, rate: float) -> torch.Tensor:
-    """Inverted dropout, [rows, width]. Each value takes one byte of a random stream."""
+    """Return an inverted-dropout mask, [rows, width], using one random byte per value."""
     words_a_row = (width + 7) // 8
     least_kept_byte = max(1, round(rate * 256))
     words = np.random.PCG64(seed).random_raw(rows * words_a_row)
@@ -37,17 +41,18 @@ def _factors(seed: list[int], rows: int, width: int, rate: float) -> torch.Tenso
 
 
 class RowDropout:
-    """For rows that have a place in their epoch.
+    """Dropout for rows that are identified by their index in the epoch.
 
-    An epoch's values, row after row, go round one ring of random factors from a start of its own.
-    So a mask is a view, and takes no time to make. The rows are shuffled, so they meet no pattern.
+    The masks are consecutive slices of one circular buffer of random factors, and each epoch starts
+    at a different offset. So a mask is a view, and costs nothing to generate. The rows are
+    shuffled, so the repetition does not form a pattern.
     """
 
     def __init__(self, seed: int, rate: float, device: torch.device) -> None:
         self._ring = _factors([seed], 1, _RING, rate)[0].to(device)
 
     def __call__(self, values: torch.Tensor, first_place: int, epoch: int) -> torch.Tensor:
-        """`values` is [rows, width]."""
+        """Apply dropout to `values`, [rows, width], whose first row has index `first_place`."""
         start = (epoch * _EPOCH_STRIDE + first_place * values.shape[1]) % _RING
         stop = start + values.numel()
         if len(self._ring) < stop:
@@ -56,9 +61,9 @@ class RowDropout:
 
 
 class TokenDropout:
-    """For sequences, whose tokens have no place in a stream that every worker could count on.
+    """Dropout for sequence tokens, which have no index in the epoch that all workers agree on.
 
-    A step draws some masks, and at each call a token picks one by a hash of its name.
+    Each step draws 1,024 masks. At each call, a token picks one by hashing its entry in `names`.
     """
 
     def __init__(

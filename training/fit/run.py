@@ -1,4 +1,4 @@
-"""What the workers are told. Importing this needs no torch."""
+"""The description of a training run that workers receive. This module does not import torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,6 @@ class TrainingRun:
     hardware: Hardware
     executor_name: str
     parent: Path | None = None
-    """The version of a warm start."""
+    """The folder of the version that a warm start begins from."""
     is_past_trial: bool = False
-    """Whether a run that its trial has ended is to go on."""
+    """Whether to continue training a network that stopped after its trial."""

@@ -1,4 +1,4 @@
-"""The rates over a run, and when it ends: warm-up, decay, cuts on a plateau, early stopping."""
+"""The learning-rate schedule (warm-up, decay and cuts on a plateau) and early stopping."""
 
 import math
 
@@ -7,19 +7,24 @@ from recommender.errors import ShardrecError
 from training.evaluate.metrics import Evaluation
 from training.fit.checkpoint_files import CheckpointState
 
-# An epoch that gains less than this cuts the rates, and the last such cut ends the run.
+# If an epoch improves the validation metric by less than this, the learning rates are multiplied by
+# _CUT_FACTOR. The run ends after _CUTS such cuts.
 _LEAST_GAIN = 2e-4
 _CUT_FACTOR = 0.3
 _CUTS = 3
-_STEADY_SHARE = 0.6  # of `train.epochs`, at most
-_SETTLING_STEPS = 300  # on little data, the first epochs may show no gain yet
+# There are no cuts in a family's first `steady_epochs`, up to this share of `train.epochs`.
+_STEADY_SHARE = 0.6
+_SETTLING_STEPS = 300  # no cuts before this step: on little data, early epochs may show no gain
 _LEAST_RELATIVE_GAIN = 0.02  # for a network that is one of a blend's sources
 _LONG_LOG = 2_000_000  # rows
-_REFIT_SHARE = 0.2  # of `train.max_minutes`
+_REFIT_SHARE = 0.2  # the share of `train.max_minutes` that is reserved for the refit
 
 
 def with_default_epochs(train: Train, rows: int) -> Train:
-    """A longer log gets fewer epochs, so that its steps grow as the root of its rows."""
+    """Return `train` with fewer default epochs for a log of over 2 million rows.
+
+    The epochs are multiplied by sqrt(2,000,000 / rows), so total steps grow as sqrt(rows).
+    """
     if "epochs" in train.model_fields_set or rows <= _LONG_LOG:
         return train
     epochs = math.ceil(train.epochs * (_LONG_LOG / rows) ** 0.5)
@@ -32,7 +37,7 @@ def most_seconds(train: Train, is_before_refit: bool) -> float:
 
 
 def rate_factor(state: CheckpointState, train: Train, lr_decay: float) -> float:
-    """What both learning rates are multiplied by at the next step."""
+    """Return the factor by which both learning rates are multiplied at the next step."""
     if state.refit_rate is not None:
         return state.refit_rate
     warm_up = min(1, (state.total_steps + 1) / (train.warmup_steps or 1))
@@ -47,7 +52,7 @@ def judge_epoch(
     steady_epochs: int,
     has_trial: bool = False,
 ) -> bool:
-    """Updates the cuts, the best quality and `finished`. Returns whether this epoch is the best.
+    """Update the cuts, best quality and `finished` in `state`. Return whether this epoch is best.
 
     Without validation rows, the last epoch is the best.
     """
@@ -63,7 +68,7 @@ def judge_epoch(
             steady_epochs, train.epochs * _STEADY_SHARE
         )
         least_gain = _LEAST_GAIN * metric_scale
-        if has_trial and not steady_epochs:  # the blend passes on only a part of any gain
+        if has_trial and not steady_epochs:  # only part of a network's gain reaches the blend
             least_gain = max(least_gain, _LEAST_RELATIVE_GAIN * best)
         if has_settled and quality < best + least_gain:
             state.cuts += 1
@@ -75,10 +80,10 @@ def judge_epoch(
 
 
 def refit_start(best: CheckpointState, last: CheckpointState, lr_decay: float) -> CheckpointState:
-    """A refit is one more epoch from the best one, over the training and validation rows.
+    """Return the starting state of a refit: one more epoch, on the training and validation rows.
 
-    It runs at the best epoch's rates, and cuts them if they never were: it ends the descent.
-    After a trial it is half as long as the trial was.
+    It uses the best epoch's learning rates, but with at least one cut, because it is the last
+    epoch. If the first fit stopped after its trial, the refit runs half as many steps as that did.
     """
     cuts = min(max(best.cuts, 1), _CUTS - 1)
     rate = lr_decay ** (best.epoch - 1) * _CUT_FACTOR**cuts

@@ -1,4 +1,4 @@
-"""A worker's share of each global batch. The next shard is made ready while this one trains."""
+"""Streams a worker's share of each global batch, loading the next shard in the background."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,11 +14,11 @@ from recommender.models.neural.objective import WorkerRows
 
 @dataclass(frozen=True)
 class _ShardVisit:
-    """One shard's turn in an epoch."""
+    """The steps of an epoch that read one shard."""
 
     number: int
     first_step: int
-    """Of the epoch."""
+    """The step of the epoch at which this shard starts."""
     skipped_steps: int
     steps: int
 
@@ -26,8 +26,9 @@ class _ShardVisit:
 class ShardStream:
     """Shuffles the shards, and the rows within each. Every worker computes the same order.
 
-    Each place of a global batch has a lane of consecutive rows in the shard, and each epoch
-    shuffles every lane. A rank has consecutive places, so it reads only one run of the shard.
+    A shard is divided into lanes of consecutive rows, one lane per index in the global batch. Each
+    epoch shuffles the rows within every lane. A rank owns consecutive batch indices, so it reads
+    only one contiguous range of the shard.
     """
 
     def __init__(
@@ -48,7 +49,10 @@ class ShardStream:
         skip: int = 0,
         prepare: Callable[[WorkerRows[RowsType]], WorkerRows[RowsType]] | None = None,
     ) -> Iterator[WorkerRows[RowsType]]:
-        """Without the first `skip`. `prepare` gets a shard's worth at once, in another thread."""
+        """Yield this worker's share of each batch of an epoch, after the first `skip` batches.
+
+        `prepare` is called in a background thread, once per shard, with all of this worker's rows.
+        """
 
         def load(visit: _ShardVisit) -> Iterator[WorkerRows[RowsType]]:
             share, batch_sizes = self._load(rows_type, visit, shuffle_seed)
@@ -81,20 +85,20 @@ class ShardStream:
     def _load(
         self, rows_type: type[RowsType], visit: _ShardVisit, shuffle_seed: list[int] | None
     ) -> tuple[WorkerRows[RowsType], list[int]]:
-        """This worker's rows of one shard, and how many of them each step has."""
+        """Return this worker's rows of one shard, and the number of them in each step."""
         size = self._sizes[visit.number]
         steps = np.arange(visit.skipped_steps, visit.steps)
         places = steps[:, None] * self._batch_size + self._places_in_batch  # [steps, share]
         exists = places < size
         index = places = places[exists]
         random = np.random.default_rng([*(shuffle_seed or ()), visit.number])
-        if shuffle_seed and len(self._sizes) == 1:  # so few rows need more mixing than lanes give
+        if shuffle_seed and len(self._sizes) == 1:  # a single shard needs a full shuffle
             index = random.permutation(size)[places]
         elif shuffle_seed:
             lanes = self._places_in_batch
             whole_steps, longer_lanes = divmod(size, self._batch_size)
             noise = random.random((visit.steps, self._batch_size))
-            noise[whole_steps:, longer_lanes:] = np.inf  # the last batch lacks these places
+            noise[whole_steps:, longer_lanes:] = np.inf  # the last batch is partial
             starts = lanes * whole_steps + np.minimum(lanes, longer_lanes)
             index = (starts + noise[:, lanes].argsort(axis=0))[steps][exists]
         rows = rows_type.load(self._paths[visit.number]).take(index)

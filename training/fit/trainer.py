@@ -1,4 +1,4 @@
-"""The training loop. Every worker runs it, in a process group that is already up."""
+"""The training loop. Every worker runs it, after the process group has been initialised."""
 
 import math
 import time
@@ -33,13 +33,14 @@ Item = TypeVar("Item")
 _POINTS_AN_EPOCH = 5
 _MOST_POINTS = 400
 _REPORT_SECONDS = 0.2
-# At full strength from the start, the pull to zero would smother rows before they had a use.
+# L2 ramps up over this many epochs. At full strength from the start, it would shrink rows to zero
+# before they had learnt anything.
 _L2_RAMP_EPOCHS = 3
 
 
 @dataclass(frozen=True)
 class Interruptions:
-    """What is to happen after a step. The leader decides, and the step tells the others."""
+    """What to do after a step. The leader decides, and the step's all-reduce tells the others."""
 
     save: bool = False
     stop: bool = False
@@ -47,7 +48,7 @@ class Interruptions:
 
 
 class Trainer:
-    """Mini-batch descent: model-parallel fused tables under a data-parallel network."""
+    """Mini-batch training of model-parallel, fused embedding tables and a data-parallel network."""
 
     def __init__(self, run: TrainingRun, device: torch.device, host: str = "127.0.0.1") -> None:
         self.worker = Worker(run, device)
@@ -99,14 +100,14 @@ class Trainer:
         return ShardedTables(plans, slots, optimizer, epsilon, worker.device, self._folder.path)
 
     def fit(self, before_step: Callable[[], None] | None = None) -> None:
-        """Until the epochs or the gains run out, or the job is asked to stop."""
+        """Train until the run is finished, or the job is asked to stop."""
         self._before_step = before_step
         while not self.state.finished and self.fit_epoch():
             pass
         self._folder.storage.flush()
 
     def fit_epoch(self, before_saving: Callable[[Answers], None] | None = None) -> bool:
-        """The rest of an epoch, its validation and its checkpoint. False if it was stopped."""
+        """Finish the current epoch, validate and checkpoint. Return False if asked to stop."""
         steps = self.worker.steps_an_epoch
         while True:
             until = trial.next_look(self.state, self._trial_steps) or self.state.refit_until
@@ -129,7 +130,10 @@ class Trainer:
         return True
 
     def _run_steps(self, most: int | None) -> bool:
-        """Run to the end of the epoch or of the time, or `most` steps. False if it was stopped."""
+        """Train until the epoch ends, time is up or `most` steps have run.
+
+        Return False if the job was asked to stop.
+        """
         state = self.state
         steps = self.worker.steps_an_epoch
         steps_a_point = math.ceil(steps / _POINTS_AN_EPOCH)
@@ -163,7 +167,7 @@ class Trainer:
     def step(
         self, batch: Batch, lookup: StagedLookup, asked: Interruptions | None = None
     ) -> tuple[float, Interruptions]:
-        """One update. Returns the global loss, and what any worker has `asked` for."""
+        """Run one update. Return the global loss, and what any worker has `asked` for."""
         asked = asked or Interruptions()
         state = self.state
         hyperparameters = self._hyperparameters
@@ -172,8 +176,9 @@ class Trainer:
         self.tables.set_rate(hyperparameters.lr * factor)
         self.dense.clear()
 
-        # Backward is cut in two at the pooled vectors. The fused tables update themselves during
-        # the second half, so L2 and clipping must be in the gradient before it.
+        # The backward pass is split in two at the pooled embeddings. The fused tables update
+        # themselves during the second half, so L2 and clipping must be applied to the gradient
+        # before it.
         looked_up = self.tables.lookup(lookup)
         pooled = looked_up.detach().requires_grad_()
         loss = self.objective.loss(batch, pooled, state.epoch) / hyperparameters.batch_size
@@ -200,10 +205,10 @@ class Trainer:
         return global_loss, Interruptions(*(signal > 0 for signal in signals))
 
     def _add_l2(self, gradient: torch.Tensor, pooled: torch.Tensor, decay: np.ndarray) -> None:
-        """Mini-batch-aware L2, in place: a single id's row is pulled to zero by l2 / its count.
+        """Add mini-batch-aware L2 to `gradient` in place, with coefficient l2 / the id's count.
 
-        Over an epoch that adds up to weight decay on the whole table, yet it touches only a batch's
-        rows. FBGEMM's own weight decay does nothing on CPU.
+        It applies to slots with a single id. Over an epoch it adds up to weight decay on the whole
+        table, yet it touches only a batch's rows. FBGEMM's own weight decay does nothing on CPU.
         """
         if not self._hyperparameters.l2:
             return
@@ -224,7 +229,7 @@ class Trainer:
         gradient.addcmul_(pooled, coefficients, value=scale)
 
     def _interruptions(self) -> Interruptions:
-        """Only the leader watches the clock and the folder, so that all workers agree."""
+        """Return whether to save or stop. Only the leader checks, so that all workers agree."""
         if not self.worker.is_leader:
             return Interruptions()
         now = time.monotonic()
@@ -236,7 +241,7 @@ class Trainer:
         return Interruptions(saves, stop, is_time_up=now - self._started > self._most_seconds)
 
     def _validate(self) -> Answers:
-        """Return all workers' answers to the leader, which judges the epoch for the others."""
+        """Run validation. Return all workers' results on the leader, and nothing on the others."""
         if not self.worker.prepared.summary.shards["valid"]:
             return []
         self.network.eval()
@@ -245,7 +250,10 @@ class Trainer:
         return self.worker.at_leader(answers)
 
     def _close_epoch(self, answers: Answers) -> None:
-        """The network is judged alone. Mixed with a linear part, its early gains would not show."""
+        """Record the epoch's validation metric, update the schedule, and calibrate if it is best.
+
+        The metric is that of the network alone. Mixing in the linear part would hide early gains.
+        """
         state = self.state
         state.epoch += 1
         state.step = 0
@@ -253,7 +261,7 @@ class Trainer:
         evaluation = evaluate_validation(targets, answers) if answers else None
         self._add_curve_point(state.epoch, evaluation.main if evaluation else None)
         judged = overall(targets, evaluation) if evaluation else None
-        metric_scale = targets[0].deviation if len(targets) == 1 else 1.0  # 1, but for RMSE
+        metric_scale = targets[0].deviation if len(targets) == 1 else 1.0  # 1, except for RMSE
         steady_epochs, has_trial = self._hyperparameters.steady_epochs, bool(self._trial_steps)
         if not schedule.judge_epoch(
             state, self._train, judged, metric_scale, steady_epochs, has_trial
@@ -267,13 +275,13 @@ class Trainer:
 
     def _add_curve_point(self, epoch: float, metric: float | None) -> None:
         curve = self.state.curve
-        loss = curve[-1].loss if curve else 0.0  # after a resume, no step may lie in between
+        loss = curve[-1].loss if curve else 0.0  # a resumed run may have no new losses yet
         if self._recent_losses:
             loss = float(np.mean(self._recent_losses))
         self._recent_losses.clear()
         curve.append(CurvePoint(epoch=epoch, loss=loss, metric=metric, refit=self._folder.is_refit))
         if len(curve) > _MOST_POINTS:
-            del curve[-2::-2]  # every second point, and not the newest
+            del curve[-2::-2]  # drop every second point, and keep the newest
 
     def _save(self) -> None:
         self.state.elapsed = time.monotonic() - self._started
@@ -299,7 +307,7 @@ class Trainer:
 
 
 def _fixed_columns(family: NeuralFamily) -> list[int]:
-    """Among the pooled columns."""
+    """Return the indices of the pooled columns that hold fixed linear weights."""
     columns: list[int] = []
     end = 0
     for slot in family.slots:
@@ -309,7 +317,7 @@ def _fixed_columns(family: NeuralFamily) -> list[int]:
 
 
 def _one_ahead(items: Iterator[Item]) -> Iterator[Item]:
-    """Makes each item before the one ahead of it is used, so that staging overlaps with compute."""
+    """Yield the items, producing each one a step early so that staging overlaps with compute."""
     waiting: list[Item] = []
     for item in items:
         yield from waiting

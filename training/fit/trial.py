@@ -1,9 +1,9 @@
-"""A short trial, which decides how long the network of a blend trains.
+"""A short trial run, which decides whether the network in a blend is worth training in full.
 
-On many logs the other sources leave the network nothing to add. A network goes on training if at
-the end of the trial it still learns fast, or is far ahead of popularity and still learns. Any other
-stops there, and the blend is fitted with it. If even that network clearly improves the blend, its
-training is taken up again. If not, the blend leaves it out.
+On many logs, the network adds nothing to the blend's other sources. It keeps training if, at the
+end of the trial, it is still improving fast, or is far ahead of popularity and still improving.
+Otherwise it stops, and the blend is fitted with it as it is. If it clearly improves the blend even
+so, its training resumes. If not, the blend leaves it out.
 """
 
 from collections.abc import Sequence
@@ -18,15 +18,17 @@ from training.prepared import PreparedSummary
 _LEAST_ROWS = 100_000  # with fewer, all epochs together take only seconds
 _SHORT_EPOCH = 100  # steps
 _LEAST_HALF = 75
-# Growth is that of the validation metric over the second half of the trial, and lead is the metric
-# over that of popularity. A network goes on if it has reached either pair of these ratios.
+# Growth is the validation metric at the end of the trial divided by its value halfway. Lead is the
+# metric divided by that of popularity. Training continues if both ratios of either pair are
+# reached.
 _GROWTHS_AND_LEADS = ((1.25, 1.25), (1.05, 3.0))
 
 
 def trial_steps(spec: JobSpec, summary: PreparedSummary, steps_an_epoch: int) -> int | None:
-    """Return the length of the job's trial, or None if it has none.
+    """Return the number of steps in the job's trial, or None if it has no trial.
 
-    That is half an epoch, and at least 150 steps. Where an epoch is short, it is two epochs.
+    That is half an epoch, and at least 150 steps. If an epoch has at most 100 steps, it is two
+    epochs.
     """
     is_blended = len(summary.components) > 1
     is_left_to_us = "epochs" not in spec.train.model_fields_set and not spec.train.warm_start
@@ -39,24 +41,25 @@ def trial_steps(spec: JobSpec, summary: PreparedSummary, steps_an_epoch: int) ->
 
 
 def next_look(state: CheckpointState, steps: int | None) -> int | None:
-    """Return after how many steps in all the trial next looks at the validation rows."""
+    """Return the `total_steps` at which the trial next validates, or None if it is over."""
     looks = (steps // 2, steps) if steps else ()
-    # A run that was stopped on the very step of a look has yet to take it.
+    # A run that was stopped exactly at a validation step still has to run that validation.
     earliest = max(state.total_steps, state.last_look + 1)
     return next((look for look in looks if look >= earliest), None)
 
 
 def judge(state: CheckpointState, steps: int, answers: Answers) -> None:
-    """Take note of the validation metric, and end the run if the trial is over and has failed."""
+    """Record the validation metric, and end the run if the trial is over and has failed."""
     state.last_look = state.total_steps
     rankings = [each for each in answers if isinstance(each, ValidationRankings)]
     quality = _quality(rankings)
-    if not quality:  # a network that finds nothing yet has not had its chance
+    if not quality:  # a metric of 0 means that it is too early to judge
         return
     if state.total_steps == steps // 2:
         state.halfway_quality = quality
     elif state.total_steps == steps:
-        # Near the level of popularity, the metric jumps with the places of a few best sellers.
+        # Growth alone is not enough: near popularity's level, the metric jumps with the ranks of a
+        # few best sellers.
         popularity = _quality([replace(each, top=each.popular) for each in rankings])
         if not any(
             quality >= max(growth * (state.halfway_quality or 0), lead * popularity)

@@ -1,4 +1,4 @@
-"""Adds up what the partitions have counted, into the catalogue and the list of users."""
+"""Merges the partitions' counts into the item catalogue and the list of users."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +35,7 @@ from training.read.arrow_column import canonical_ids
 from training.stages.moments import Moments
 from training.stages.split import SplitLog
 
-_TELLING_ABSENCE = 3  # rows
+_TELLING_ABSENCE = 3  # expected rows from which an item's absence is evidence: the rule of three
 _USERS_AT_ONCE = 1 << 18
 
 # An item from a side table or from the parent is known from the start: its first part is training.
@@ -48,7 +48,7 @@ _ITEMS = """
     )
     GROUP BY key ORDER BY key
 """
-# Each item's most frequent value. Among equals the least stands, whatever the rows' order.
+# Each item's most frequent value. Ties go to the smallest value, so row order does not matter.
 _COMMONEST = """
     SELECT key, text FROM item_values GROUP BY key, text
     QUALIFY row_number() OVER (PARTITION BY key ORDER BY sum(rows) DESC, text) = 1
@@ -62,13 +62,13 @@ _USERS = """
 
 @dataclass(frozen=True)
 class ItemCounts:
-    """What a job's checks and statistics need of the catalogue."""
+    """The catalogue figures that a job's data checks and statistics need."""
 
     new: int
-    """The items of today's rows that the parent lacks."""
+    """The number of items in this job's rows that the parent does not have."""
     unlisted: int
     numbers: Moments | None = None
-    """For interactions, of the items' features."""
+    """The moments of the items' numeric features. Only for a log without labels."""
 
 
 def write_catalogue(
@@ -78,7 +78,7 @@ def write_catalogue(
     live: LiveFieldMerger,
     out: PreparedData,
 ) -> ItemCounts:
-    """List the items of the log, of the item's side tables and of the parent, with their counts."""
+    """Write the catalogue: the items of the log, the item tables and the parent, with counts."""
     schema, item = log.schema, str(log.schema.item)
     sides = load_sides(out.kept, schema)
     item_tables = [side for info, side in zip(schema.sides, sides, strict=True) if info.key == item]
@@ -106,7 +106,8 @@ def write_catalogue(
             add_files(db, "item_values", _files(log, f"values-{place}"))
             commonest = db.sql(_COMMONEST).to_arrow_table()
             columns[name] = commonest["text"].take(pc.index_in(keys, commonest["key"]))
-            # The parent describes the items that today's rows and side tables lack.
+            # Items that are in neither this job's rows nor its side tables keep the parent's
+            # values.
             if parent and name in parent.catalogue.columns:
                 old = parent.catalogue.table[name].take(
                     pc.index_in(keys, pa.array(parent.catalogue.keys))
@@ -124,7 +125,7 @@ def write_catalogue(
     todays_counts = np.asarray(totals["train"])
     train_counts, popularity = todays_counts.copy(), np.asarray(totals["popularity"]).copy()
     if parent:
-        # An interaction that both jobs have read counts once, and one that is gone not at all.
+        # An interaction that both jobs read counts once. One that has been removed does not count.
         positions = keys.searchsorted(parent.catalogue.keys)
         most = None if schema.has_label else np.asarray(totals["past"])[positions]
         train_counts[positions] += parent.catalogue.train_counts.clip(0, most)
@@ -161,11 +162,13 @@ def _files(log: SplitLog, name: str) -> list[Path]:
 def _encode_items(
     schema: Schema, sides: list[SideTable], catalogue: Catalogue, todays_counts: np.ndarray
 ) -> ItemRows:
-    """An item with a count is drawn as a negative.
+    """Return the items' encoded features, with the counts by which negatives are sampled.
 
-    A warm start on one week's rows would so push down every item that the week lacks, and its
-    lists would narrow week by week. By the rule of three, an absence is evidence only where three
-    rows were to be expected. The other absent items are left as the parent has them.
+    Only an item with a count above 0 is sampled as a negative. If all inherited counts were kept, a
+    warm start on one week's rows would push down every item that is absent that week, and its
+    recommendations would narrow week by week. So an absent item keeps its count only if at least 3
+    rows of it were expected (the rule of three). Other absent items get 0, and stay as the parent
+    trained them.
     """
     counts = catalogue.train_counts
     expected = counts * (todays_counts.sum() / max(1, counts.sum()))

@@ -1,4 +1,4 @@
-"""Compresses a version's tables. The budget is spent on the network alone, whatever reads it."""
+"""Compresses a version's tables. The quality budget applies to the network alone, not the blend."""
 
 from dataclasses import replace
 
@@ -13,7 +13,10 @@ from training.stages.version import UnfinishedVersion
 def compress(
     version: UnfinishedVersion, record: TrainingRecord, like: Result | None
 ) -> CompressionReport | None:
-    """Choose on the validation rows, unless it is to be `like` an earlier result."""
+    """Compress the tables and return the report, or None if the model has no network.
+
+    The settings are copied from the result `like`, or else chosen on the validation rows.
+    """
     if version.full is None:
         return None
     # These import torch, which a job without a network never needs.
@@ -31,7 +34,7 @@ def compress(
 
 
 def recentre(version: UnfinishedVersion) -> None:
-    """Shift the calibrated labels of a model that has gone on training, to the validation rate."""
+    """Shift a refitted model's calibration to match the validation rows' positive rate."""
     if version.full is None or not version.data.schema.has_label or version.spec.weight:
         return
     validation = version.evaluator("valid")

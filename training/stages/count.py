@@ -1,4 +1,4 @@
-"""Splits each partition, and counts what vocabularies, statistics and the catalogue are made of."""
+"""Splits each partition, and counts the inputs of the vocabularies, statistics and catalogue."""
 
 import operator
 from dataclasses import dataclass, fields
@@ -29,7 +29,7 @@ from training.stages.leaks import LeakSample
 from training.stages.moments import Moments
 from training.stages.split import SplitLog
 
-# What a partition knows of each item. `catalogue.py` adds these up.
+# One partition's counts per item. `catalogue.py` adds them up.
 _ITEMS = """
     SELECT item AS key, min(id) AS id, min(part) AS part FROM rows GROUP BY item
     UNION ALL BY NAME
@@ -42,7 +42,7 @@ _ITEMS = """
     UNION ALL BY NAME
     SELECT item AS key, count(DISTINCT user) AS people FROM liked GROUP BY item
 """
-# Test rows describe no item, or they would have a say in the model.
+# Item features are never taken from test rows, which must not influence the model.
 _ITEM_VALUES = """
     SELECT item AS key, text, count(*) AS rows FROM described
     WHERE part <> 3 AND text <> '' GROUP BY item, text
@@ -51,19 +51,22 @@ _ITEM_VALUES = """
 
 @dataclass(frozen=True)
 class Counts:
-    """What is known of one split of the log. Moments are of the training rows alone."""
+    """Counts and moments of the log under one split. Two partitions' counts can be added.
+
+    All moments except `validation_times` cover only the training rows.
+    """
 
     rows: np.ndarray
-    """By `SplitPart`. For interactions, these are entries."""
+    """The number of rows in each `SplitPart`. For interactions, it counts history entries."""
     entries: list[int]
-    """How many the histories of each partition have."""
+    """The number of history entries in each partition."""
     merged_rows: int
     unlisted_rows: int
-    """Those that were shown in no list, and are therefore no examples."""
+    """The number of rows that were shown in no list, and so are not examples."""
     credited_rows: int
-    """The clicks that have become the labels of their impressions."""
+    """The number of clicks that became the labels of their impressions."""
     positions: Moments
-    """Of the `position_ramps`."""
+    """The moments of the `position_ramps` of the rows' positions."""
     numbers: Moments
     labels: Moments
     weights: Moments
@@ -78,7 +81,11 @@ class Counts:
 
 
 def count(tasks: Tasks, log: SplitLog, tables: list[str], held_out: Path | None) -> Counts:
-    """`tables` are the embedding tables. Held-out rows are written below `held_out`."""
+    """Count all partitions and return the totals.
+
+    `tables` names the embedding tables. If `held_out` is given, the held-out rows are written below
+    that folder.
+    """
     counts = tasks.stream("count", partial(_count, log, tables, held_out), log.log.numbers)
     return reduce(operator.add, counts)
 
@@ -148,7 +155,7 @@ def _count(log: SplitLog, tables: list[str], held_out: Path | None, number: int)
 
 
 def training_weights(spec: JobSpec, rows: LogRows) -> np.ndarray | None:
-    """Return what labelled rows count for in the loss."""
+    """Return each labelled row's weight in the loss, or None if rows have no weights."""
     if rows.weight is not None and spec.weight and spec.weight.transform:
         return np.asarray(np.log1p(rows.weight))
     return rows.weight
@@ -156,7 +163,8 @@ def training_weights(spec: JobSpec, rows: LogRows) -> np.ndarray | None:
 
 def _hold_out(log: SplitLog, rows: LogRows, folder: Path, number: int) -> None:
     texts = log.log.originals.read(number)
-    # Places rise in both. A row that was reconciled away has an original too, and gets no part.
+    # `place` is ascending in both tables. A row that `reconcile` dropped still has an original,
+    # which is not held out.
     found = KeyIndex.of_rising(rows.place, np.arange(rows.size)).find(np.asarray(texts["place"]))
     parts = np.append(np.where(rows.is_example, rows.part, SplitPart.TRAIN), SplitPart.TRAIN)[found]
     texts = _as_examples(log.schema, rows, found, texts)
@@ -170,7 +178,10 @@ def _hold_out(log: SplitLog, rows: LogRows, folder: Path, number: int) -> None:
 
 
 def _as_examples(schema: Schema, rows: LogRows, found: np.ndarray, originals: pa.Table) -> pa.Table:
-    """Return the texts with what attribution has changed. `found` has each one's row, or -1."""
+    """Return the original rows with the labels and times that click attribution gave them.
+
+    `found` has each original's index in `rows`, or -1.
+    """
     by_place = KeyIndex.of_rising(np.asarray(originals["place"]), np.arange(len(originals)))
     texts = dict(
         zip(held_out_columns(schema), originals.drop_columns("place").columns, strict=True)
@@ -189,7 +200,7 @@ def _as_examples(schema: Schema, rows: LogRows, found: np.ndarray, originals: pa
 
 
 def _write_entries(log: SplitLog, table: pa.Table, rows: LogRows, number: int) -> HistoryBlock:
-    """Write the partition's histories, and what they say of its users and of the items."""
+    """Write the partition's histories, its user ids, and its item counts and item values."""
     schema = log.schema
     has_item = rows.item != MISSING_KEY
     is_pair = has_item & (rows.user != MISSING_KEY)
@@ -210,7 +221,7 @@ def _write_entries(log: SplitLog, table: pa.Table, rows: LogRows, number: int) -
     )
     columns = {"user": rows.user, "item": rows.item, "part": rows.part}
     named = pa.table(columns | {"id": table[f"{TEXT}_item"], "user_id": table[f"{TEXT}_user"]})
-    counted = liked  # the rows that make one entry count once, but each labelled row counts
+    counted = liked  # merged interactions count once, but every labelled row counts
     if rows.label is not None:
         is_positive = (rows.label[:, 0] > 0) | (schema.task != "binary")
         counted = pa.table(columns | {"is_positive": is_positive}).filter(has_item)

@@ -23,7 +23,7 @@ _ROWS = 20_000
 def write_drift_reference(version: UnfinishedVersion) -> None:
     if version.data.schema.has_label:
         validation = version.evaluator("valid")
-        # A model is too sure of the rows that it has learnt, so scores are those of held-out rows.
+        # A model is overconfident on its training rows, so take the scores from held-out rows.
         held_out = validation.sample(_ROWS)[0] if isinstance(validation, ScorerEvaluator) else None
         path = version.folder / layout.DRIFT
         write = partial(

@@ -1,4 +1,4 @@
-"""Measures a finished version on its held-out rows, and writes up its manifest."""
+"""Evaluates a finished version on its held-out rows, and builds its manifest."""
 
 from dataclasses import asdict
 
@@ -32,7 +32,11 @@ def evaluate(
     parts: tuple[str, ...],
     validated: ValidatedVersion | None = None,
 ) -> Manifest:
-    """A model that has learnt the validation rows takes their figures from `validated`."""
+    """Evaluate the version on the held-out `parts`, and return its manifest.
+
+    A refitted model has trained on the validation rows, so it takes its validation metrics from
+    `validated`.
+    """
     record.write(version.folder)
     served = version.served()
     measurements = Measurements()

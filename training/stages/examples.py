@@ -44,9 +44,10 @@ def write_shards(
     counts: Counts,
     out: PreparedData,
 ) -> PreparedSummary:
-    """Return the summary with the sizes of the shards.
+    """Write the shuffled training and validation shards, and return the summary with their sizes.
 
-    The order of training follows from the sizes of the shards, so no measured size goes into them.
+    Shard sizes determine the order of training, so they come from an estimate of an example's bytes
+    and never from a measured size.
     """
     example_bytes = 8 * (len(family.slots) + number_count(family.schema.features) + 2)
     examples_a_shard = max(1, _SHARD_BYTES // example_bytes)
@@ -91,7 +92,10 @@ def _shuffle(
     shuffled: dict[str, Partitions],
     start: tuple[int, int],
 ) -> dict[str, np.ndarray]:
-    """Return, by part, how many examples each shuffled partition has been given."""
+    """Build one log partition's examples, and distribute them among the shuffled partitions.
+
+    Return the number of examples written to each shuffled partition, for "train" and "valid".
+    """
     number, first_entry = start
     find_rows = RowFinder(log, family)
     examples: dict[str, tuple[EncodedRows, np.ndarray]] = {}
@@ -135,7 +139,11 @@ def _labelled(
 
 
 def _spread_keys(hashes: np.ndarray, seed: int) -> np.ndarray:
-    """Equal rows have equal hashes. They get a new key every so often, or would fill a batch."""
+    """Return a shuffle key for each row.
+
+    Identical rows have the same hash, and could fill a whole batch if they stayed together. So each
+    group of 16 gets a different key.
+    """
     order = np.argsort(hashes)
     rising = hashes[order]
     rank_among_equals = np.arange(len(hashes)) - rising.searchsorted(rising)
@@ -146,7 +154,7 @@ def _spread_keys(hashes: np.ndarray, seed: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Cut:
-    """One shuffled partition, which becomes shards of whole batches, and a smaller last one."""
+    """One shuffled partition to cut into shards. All but its last shard hold whole batches."""
 
     part: str
     partitions: Partitions

@@ -1,4 +1,4 @@
-"""Stops a job whose data shows a sure sign of a broken export, unless `data.allow` names it."""
+"""Stops a job whose data is clearly from a broken export, unless `data.allow` lists the finding."""
 
 from collections.abc import Iterator
 
@@ -12,16 +12,16 @@ from training.parent import ParentVersion
 from training.stages.count import Counts
 from training.stages.notes import leak_text, rounded_text
 
-_ROUNDED_SHARE = 0.01  # of the rows. Fewer get a note.
+_ROUNDED_SHARE = 0.01  # of the rows. A smaller share only gets a note.
 _UNIQUE_SHARE = 0.95
 _FEW_FUTURE_ROWS = 10
 _FUTURE_SHARE = 0.01
 _ROWS_TO_JUDGE_BY = 100
-_EXPECTED_ROWS = 10  # of the other label, from which their absence is no chance
+_EXPECTED_ROWS = 10  # a class's absence is not chance if this many of its rows were expected
 
 
 def require_present_times(totals: CheckTotals) -> None:
-    """A few rows with a time in the future are only left out."""
+    """Raise InputError if many rows have future timestamps. A few such rows are just dropped."""
     future = totals.dropped[IN_THE_FUTURE]
     if future > max(_FEW_FUTURE_ROWS, _FUTURE_SHARE * totals.kept) or (future and not totals.kept):
         raise InputError(
@@ -51,7 +51,10 @@ def require_sound_data(
     checks: DataChecks,
     parent: ParentVersion | None,
 ) -> None:
-    """`new_items` is how many items of today's rows the parent lacks."""
+    """Raise InputError if the data looks broken, or has nothing to train on.
+
+    `new_items` is the number of items in this job's rows that the parent does not have.
+    """
     for finding, field, cause in _findings(spec, totals, counts, new_items, checks, parent):
         if finding not in spec.data.allow:
             raise InputError(f"{cause} If the data is right, set `data.allow: [{finding}]`.", field)
@@ -74,7 +77,7 @@ def _findings(
     checks: DataChecks,
     parent: ParentVersion | None,
 ) -> Iterator[tuple[Finding, str, str]]:
-    """Yield each finding with the job-file key that it is about, and its cause in words."""
+    """Yield (finding, the job-file key that it concerns, an explanation) for each problem."""
     for number, key in enumerate(spec.label_conditions):
         least = counts.labels.least[number]
         if least == counts.labels.most[number] and not _is_quiet_day(counts, parent, number):
@@ -91,7 +94,8 @@ def _findings(
             key = "user" if rounded.column == spec.user else "item"
             yield "rounded_ids", key, rounded_text(rounded)
 
-    # A day's rows may each name another item of a large shop, but the parent knows those.
+    # In a large shop, each of a day's rows may have a different item. The parent knows those items,
+    # so only new ones count.
     items = totals.ids[str(spec.item)]
     is_unique = min(items.lone_rows, new_items) >= _UNIQUE_SHARE * items.rows
     if is_unique and items.rows >= _ROWS_TO_JUDGE_BY:

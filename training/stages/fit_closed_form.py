@@ -1,4 +1,4 @@
-"""Fits the components that have no epochs, in order: for `auto`, the linear model and the blend."""
+"""Fits the closed-form components in order: for `auto`, the linear model and the blend."""
 
 import tempfile
 import time
@@ -23,7 +23,11 @@ def fit_closed_form(
     choices_from: Path | None,
     on_trial: str | None = None,
 ) -> TrainingRecord:
-    """Return the record with their time and sources. They may keep another version's choices."""
+    """Fit each closed-form component, and return the record with their time and source reports.
+
+    With `choices_from`, they keep that version's settings instead of tuning on validation rows.
+    `on_trial` names a network that has stopped after its short trial.
+    """
     training = record.training
     sources = list(record.sources)
     log = None
@@ -67,11 +71,12 @@ def fit_closed_form(
 def parents_choices(
     parent: Path | None, prepared: PreparedData, record: TrainingRecord
 ) -> Path | None:
-    """Return the parent if its blend is to be kept, and note that in the record.
+    """Return the parent if its blend settings should be kept, and note that in the record.
 
-    Rows that the parent has learnt are never held out, so a nightly job validates on one day's. A
-    ranker that is fitted to so few is far worse than the one it would replace. Any allowance
-    would add up, night after night.
+    Rows that the parent trained on are never held out, so a nightly job validates on only one day's
+    rows. A ranker fitted to so few is far worse than the parent's. So a compatible parent's ranker
+    is kept if it was fitted on more validation rows than this job has. There is no tolerance,
+    because it would compound from night to night.
     """
     if parent is None:
         return None

@@ -25,7 +25,7 @@ def plan_run(
     parent: Path | None = None,
     is_past_trial: bool = False,
 ) -> TrainingRun:
-    """Refuses tables that do not fit, before any worker starts."""
+    """Return the training run. Raise InputError if it would not fit in the workers' memory."""
     prepared = folder.prepared
     room = MemoryEstimator(spec, prepared, hardware).room_for_tables()
     try:
@@ -40,11 +40,13 @@ def fit_network(run: TrainingRun, executor: Executor) -> None:
         print(run.hardware.note)
     latest = run.folder.latest_checkpoint()
     if latest:
-        open_checkpoint(latest, run.folder.prepared.table_shapes)  # refused before workers start
+        # Fail before the workers start if it is damaged.
+        open_checkpoint(latest, run.folder.prepared.table_shapes)
     if not _has_finished(run):
         run.folder.enter_stage("launching")
         executor.fit(run)
-        run.folder.workspace.restore()  # rank 0 has only stand-ins for the tables that it saved
+        # Fetch the saved tables, of which rank 0 has only placeholders.
+        run.folder.workspace.restore()
     if not _has_finished(run):
         raise StoppedError
 

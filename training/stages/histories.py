@@ -1,7 +1,8 @@
-"""Builds the users' histories: their entries for each partition, and then the file of all.
+"""Builds the users' histories: first for each partition, and then as one file.
 
-An entry is made of the rows of one user and item, and where repeats are kept, of one time and type
-too. It belongs to the earliest part that has it, so nothing that is trained on is also held out.
+A history entry merges the rows that have the same user and item. If repeats are kept, they must
+also have the same timestamp and event type. An entry belongs to the earliest part of the split in
+which it occurs, so nothing is both trained on and held out.
 """
 
 from pathlib import Path
@@ -26,11 +27,12 @@ from training.parent import ParentVersion
 from training.prepared import PreparedData
 from training.stages.split import SplitLog
 
-# An entry that the parent held out. It sorts after every part, so it becomes history only where
-# today's rows do not hold it out too.
+# Marks an entry that the parent held out. It sorts after every part, so the entry becomes past
+# history only if this job's own rows do not contain it.
 PAST_HELD_OUT = SplitPart.TEST + 1
 
-# Each entry's first row, in the stored order. Its weight is NULL if no row of it is positive.
+# Each entry's first row, in stored order. The weight is NULL if none of the entry's rows is
+# positive.
 _ENTRIES = """
     SELECT row, sum(weight) OVER (PARTITION BY user, item, moment, kind, summed_part) AS weight
     FROM rows
@@ -44,9 +46,9 @@ _CHRONOLOGY = "SELECT entry FROM entries ORDER BY user, time, place, entry"
 def entries_of(
     spec: JobSpec, schema: Schema, rows: LogRows, past: LogRows, oldest: float, scratch: Path
 ) -> HistoryBlock:
-    """Merge a partition's rows, which have a user and an item, with the parent's entries.
+    """Merge a partition's rows, which all have a user and an item, with the parent's entries.
 
-    `oldest` is today's earliest time, which the parent's entries get if they have none.
+    `oldest` is this job's earliest timestamp. The parent's entries get it if they have none.
     """
 
     def both(name: str, otherwise: float) -> np.ndarray:
@@ -58,7 +60,7 @@ def entries_of(
     events = schema.events
     weights = both("weight", 1.0)
     labels = rows.label
-    if labels is not None:  # the weights then tell what is popular, and what goes together
+    if labels is not None:  # here weights only mark positives, for popularity and co-occurrence
         is_positive = (labels[:, 0] > 0) | (schema.task != "binary")
         weights[: rows.size] = np.where(is_positive, 1, SEEN_ONLY)
     users, items, parts, types = (
@@ -79,9 +81,10 @@ def entries_of(
         "kind": types if events.keeps_repeats else zeros,
         "part": parts,
         "stored_part": stored_parts,
-        # No model reads such histories, and lists need every positive row.
+        # With labels and no repeats, no model reads the histories. The weights are then summed over
+        # all parts, because recommendation lists need every positive row.
         "summed_part": zeros if schema.has_label and not events.keeps_repeats else parts,
-        # Without an order the context breaks ties, so that the files' order has no say.
+        # In an unordered log, the context hash breaks ties, so that file order does not matter.
         "turn": times if events.is_ordered else contexts,
         "context": contexts,
         "time": times if events.is_ordered else zeros,
@@ -102,13 +105,14 @@ def entries_of(
         is_todays_positive = (first < rows.size) & (summed != SEEN_ONLY)
         summed[is_todays_positive] = np.log1p(summed[is_todays_positive])
     if has_default_types(spec) and not spec.weight:
-        summed = summed.clip(max=1)  # as without events, a repeated row adds no weight
+        summed = summed.clip(max=1)  # a repeated row adds no weight, as in a job without events
 
     context_keys = [
         np.append(rows.bags[name].ids, past.bags[name].ids)[first]
         for name in events.context_columns
     ]
-    # The parent's entries are no examples, so nothing reads the features that they get here.
+    # The parent's entries get arbitrary features here. They are not examples, so nothing reads
+    # them.
     context = EncodedRows(len(first), {}, no_numbers(len(first)))
     if rows.size:
         context = EncodedRows(rows.size, rows.bags, rows.numbers).take(
@@ -137,7 +141,7 @@ def entries_of(
 
 
 def _main_labels(*parts: LogRows) -> np.ndarray:
-    """Return float32 [rows of all parts]. A parent from an earlier release has stored none."""
+    """Return the main label, float32 [total rows]. It is NaN where a parent stored no labels."""
     columns = [
         np.full(each.size, np.nan) if each.label is None else each.label[:, 0] for each in parts
     ]
@@ -156,7 +160,7 @@ def _context_hashes(rows: EncodedRows) -> np.ndarray:
 
 
 def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedData) -> None:
-    """Join the partitions' entries into the file that `Histories` reads, one at a time."""
+    """Concatenate the partitions' entries, one at a time, into the file that `Histories` reads."""
     spec, schema = log.spec, log.schema
     blocks = list(map(log.block_file, log.log.numbers))
     catalogue = out.catalogue()
@@ -231,7 +235,7 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
 
         user = entry = 0
         for block in map(HistoryBlock.load, blocks):
-            # The file is mapped anew, so that the last block's pages leave memory.
+            # Map the file again, so that the previous block's pages are released.
             file = TensorFile(unfinished, writable=True)
             keys, lengths = np.unique(block.users, return_counts=True)
             file["users"][user:][: len(keys)] = keys
@@ -247,7 +251,7 @@ def write_histories(log: SplitLog, parent: ParentVersion | None, out: PreparedDa
 
 
 def _point_queries(db: Connection, log: SplitLog) -> dict[str, str]:
-    """Return the query for each tensor of points that the counts read."""
+    """Return a query for each tensor of (key, time) points that `count` features read."""
     queries = {}
     for series in set(log.schema.count_series.values()):
         files = list(log.counts_folder(f"points-{series}").glob("*.parquet"))

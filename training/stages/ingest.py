@@ -1,4 +1,4 @@
-"""The first stage of a job: decides how its sources are read, and reads them once."""
+"""The first stage of a job: infers how to read its sources, and reads them into partitions."""
 
 import shutil
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ from training.stages.findings import no_rows_error, require_present_times
 
 @dataclass(frozen=True)
 class Ingested:
-    """The log before it is split, and what reading it has found."""
+    """The log before it is split, and what was found while reading it."""
 
     spec: JobSpec
     parent: ParentVersion | None
@@ -39,7 +39,7 @@ class Ingested:
     accounts: VisitorAccounts
     split_note: str | None
     past: Partitions | None = None
-    """The entries that a warm start inherits. This and the next are set by `reconcile`."""
+    """The history entries that a warm start inherits. `reconcile` sets this and the next field."""
     repeated_events: int = 0
 
 
@@ -54,7 +54,7 @@ def ingest(
 ) -> Ingested:
     """Save the side tables, and write the log as typed partitions.
 
-    Only with `keeps_originals` can the held-out rows be written for a version.
+    `keeps_originals` also keeps the rows' original text, which a version's held-out rows need.
     """
     records = [*inputs.live.records, *inputs.live.erased] if inputs.live else []
     live = LiveFieldMerger(inputs.family.schema, records)
@@ -67,7 +67,8 @@ def ingest(
     past_rows = len(parent.histories.items) if parent and schema.has_catalogue else 0
     keeps_filtered = bool(spec.event_id or (spec.time and (past_rows or spec.data.events)))
 
-    # Only a reading shows that an id such as `0` stands for many users. The log is then read again.
+    # Only after reading the log can we tell that an id such as `0` is a placeholder for many users.
+    # The log is then read again.
     placeholders = parent.schema.placeholders if parent else []
     while True:
         if schema.placeholders:
@@ -85,7 +86,8 @@ def ingest(
         )
         log, totals, pairs = write_partitions(tasks, inputs, reader)
         users = totals.ids[str(spec.user)]
-        # With the parent's rows, or one large order would be a crowd in a day's rows.
+        # Count the parent's rows too. Otherwise, in a single day's rows, a user with one large
+        # order would look like a placeholder.
         found = placeholder_users(users.counts, users.rows + past_rows)
         placeholders = [id.casefold() for id in found]
         if not (placeholders and schema.placeholders):

@@ -1,4 +1,4 @@
-"""Finds the features that alone give the label away, on a sample of the training rows."""
+"""Detects label leakage: single features that predict the label on a sample of training rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _SAMPLE_CELLS = 2_000_000
 
 @dataclass(frozen=True)
 class LeakSample:
-    """A bottom-k sample: the rows with the least hashes. Two such samples merge into one."""
+    """A bottom-k sample: the rows with the smallest hashes. Two such samples merge into one."""
 
     hashes: np.ndarray
     values: np.ndarray
@@ -28,7 +28,7 @@ class LeakSample:
 
     @staticmethod
     def of(features: Sequence[Feature], rows: LogRows, among: np.ndarray) -> "LeakSample":
-        """Sample the rows whose numbers are in `among`."""
+        """Sample from the rows whose indices are in `among`."""
         assert rows.label is not None
         hashes = mix(rows.place[among])
         chosen = largest(~hashes, _sample_size(len(features) + rows.label.shape[1]))
@@ -58,7 +58,10 @@ def _sample_size(columns: int) -> int:
 
 
 def _summarised(features: Sequence[Feature], rows: LogRows) -> np.ndarray:
-    """A feature of many numbers is judged by its first, which also shows whether it is missing."""
+    """Return float64 [rows, labels + features], with one value per feature.
+
+    A feature with several numbers is represented by its first, which also shows if it is missing.
+    """
     assert rows.label is not None
     columns = list(rows.label.T.astype(np.float64))
     first_number = 0
@@ -72,5 +75,5 @@ def _summarised(features: Sequence[Feature], rows: LogRows) -> np.ndarray:
 
 
 def _bag_hashes(bags: Bags) -> np.ndarray:
-    """float64 [bags]: whole numbers of 32 bits for one id, whose sums are exact."""
+    """Return float64 [bags]: the sum of each bag's id hashes. 32-bit hashes keep the sums exact."""
     return np.bincount(bags.owners, mix(bags.ids) >> np.uint64(32), len(bags))

@@ -1,4 +1,4 @@
-"""Sums from which the mean, the deviation and the range of each column of numbers follow."""
+"""Running sums that give the mean, standard deviation and range of numeric columns."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from recommender.features.encoder import ColumnStatistics
 
 @dataclass(frozen=True)
 class Moments:
-    """Every array is [columns], and NaN values are left out. Those of partitions add up."""
+    """Per-column sums that skip NaN values. Every array is [columns]. Instances can be added."""
 
     count: np.ndarray
     total: np.ndarray
@@ -20,7 +20,7 @@ class Moments:
 
     @staticmethod
     def of(values: np.ndarray, weights: np.ndarray | None = None) -> "Moments":
-        """`values` is [rows, columns], and `weights` is [rows]."""
+        """Return the moments of `values`, [rows, columns], with optional `weights`, [rows]."""
         count, total, squares = np.zeros((3, values.shape[1]))
         for rows in chunks(*values.shape):  # a catalogue's vectors may be gigabytes
             is_known = ~np.isnan(values[rows])
@@ -42,7 +42,10 @@ class Moments:
         )
 
     def statistics(self) -> list[ColumnStatistics]:
-        """Return them rounded to float32, so that the order of the sums leaves no trace."""
+        """Return each column's mean and standard deviation.
+
+        They are rounded to float32, so that the order of summation does not affect them.
+        """
         means = self.total / np.maximum(self.count, 1)
         deviations = np.sqrt(np.maximum(self.squares / np.maximum(self.count, 1) - means**2, 0))
         deviations[deviations <= 1e-6 * np.abs(means)] = 1  # a constant column

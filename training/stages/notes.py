@@ -1,4 +1,4 @@
-"""What a job's report says about its data."""
+"""The notes about the data that go into a job's report."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ _MOSTLY = 0.5
 
 
 def _check_notes(spec: JobSpec, checks: DataChecks) -> Iterator[str]:
-    """What looks wrong, and may yet be right."""
+    """Yield a warning for each check that looks suspicious but may be legitimate."""
     yield from map(leak_text, checks.leaks)
     for id in checks.placeholders:
         yield (
@@ -41,8 +41,8 @@ def _check_notes(spec: JobSpec, checks: DataChecks) -> Iterator[str]:
             yield f"In `data.joins[{number}]`, {match_text(match)}"
     if checks.strangers is not None and checks.strangers > _MOSTLY:
         note = (
-            f"{percent(checks.strangers)} of the validation users are strangers, with no row in "
-            "training, so the metrics say little about users who come back."
+            f"{percent(checks.strangers)} of the validation users are strangers (cold-start users, "
+            "with no row in training), so the metrics say little about returning users."
         )
         if spec.has_time_or_order and spec.split_by == "time" and not spec.data.valid:
             note += " `split: {by: last}` would judge each user on their own last event."
@@ -61,7 +61,7 @@ def leak_text(leak: LabelLeak) -> str:
 def rounded_text(rounded: RoundedId) -> str:
     return (
         f"{quoted(rounded.column)} has ids such as {quoted(rounded.id)}. A spreadsheet has cut "
-        "their last digits, so different ids are now one. Export that column as text."
+        "their last digits, so different ids have merged. Export that column as text."
     )
 
 
@@ -83,7 +83,7 @@ def job_notes(
     if spec.repeats and not spec.has_time_or_order and not schema.has_label:
         notes.append("Without `time` or `order` no row is a repeat, so metrics count new items.")
     if schema.has_catalogue and schema.item_columns:
-        notes.append(f"Taken to describe the item: {', '.join(schema.item_columns)}.")
+        notes.append(f"Treated as item features: {', '.join(schema.item_columns)}.")
     for key, target in zip(spec.label_conditions, schema.targets, strict=True):
         if target.task == "binary" and target.mean in (0, 1):
             notes.append(f"Every training label is {target.mean:.0f}. Check `{key}`.")
@@ -93,7 +93,7 @@ def job_notes(
             "lacks. If the table is merely incomplete, set `catalogue: all`."
         )
     notes += join_notes(spec, schema)
-    # The merging of repeated interactions moves the shares by itself.
+    # Skip interactions: merging their duplicates changes the shares anyway.
     if schema.has_label and spec.split_by != "last":
         notes += _share_notes(spec, dict(summary.rows))
     if isinstance(family, NeuralFamily) and family.has_fixed_weights:
@@ -117,20 +117,23 @@ def _bad_row_notes(bad: list[BadRow]) -> list[str]:
 
 
 def _share_notes(spec: JobSpec, rows: dict[str, int]) -> Iterator[str]:
-    """Equal rows, or rows of one moment, stay together, which can upset the shares."""
+    """Yield a note for each held-out part whose size is far from the requested share.
+
+    This happens because identical rows, or rows with one timestamp, stay in the same part.
+    """
     valid_share, test_share = spec.data.shares
     shares = {"valid": valid_share, "test": test_share}
     shares = {part: share for part, share in shares.items() if share}
     total = rows["train"] + sum(rows[part] for part in shares)
-    cause = "share a time. Tell them apart"
+    cause = "share a time. Give them distinct times"
     if spec.split_by == "random":
         cause = (
-            "are equal in every column that it uses. Tell them apart and change "
-            "`split.seed`, which takes new columns in"
+            "are equal in every column that it uses. Add a column that tells them apart and "
+            "change `split.seed`, so that the split uses the new column"
         )
     for part, share in shares.items():
         wanted = share * total
-        tolerance = 0.1 * wanted + 4 * wanted**0.5  # a tenth, and four standard deviations
+        tolerance = 0.1 * wanted + 4 * wanted**0.5  # 10% plus four standard deviations
         if abs(rows[part] - wanted) > tolerance:
             yield (
                 f"`split.{part}` took {rows[part] / total:.1%} of the rows, not {share:.1%}, "

@@ -1,4 +1,4 @@
-"""The stages from a job's sources to what training reads. `prepare` calls them in order."""
+"""The stages that turn a job's sources into training data. `prepare` calls them in order."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -53,9 +53,11 @@ def prepare(
     earlier_versions: Sequence[Path] = (),
     summary_only: bool = False,
 ) -> None:
-    """`earlier_versions` are the model's, first the one whose split should be kept.
+    """Read the job's sources, and write the prepared data to `out`.
 
-    With `summary_only` it stops as soon as all sizes and checks are known, which a plan needs.
+    `earlier_versions` are the model's existing versions. The first is the one whose split should be
+    kept. With `summary_only`, stop as soon as all sizes and data checks are known, which is all
+    that `shardrec plan` needs.
     """
     shutil.rmtree(out.path, ignore_errors=True)
     out.kept.mkdir(parents=True)
@@ -95,7 +97,8 @@ def prepare(
     ]
     if isinstance(family, NeuralFamily):
         summary = _write_vocabulary(tasks, log, family, summary, parent, None, out)
-        if not (summary_only and schema.has_label):  # a history gives several examples
+        # Without labels, even a summary needs this step, because a history gives several examples.
+        if not (summary_only and schema.has_label):
             summary = _write_examples(tasks, log, family, summary, counts, parent, None, out)
 
     # A refit has the same stages, with the validation rows among the training rows.
@@ -107,7 +110,8 @@ def prepare(
         log = replace(log, split=replace(split, trains_on_validation=True), work=out.refit.work)
         counts = count(tasks, log, tables, held_out=None)
         _write_catalogue_and_histories(tasks, log, data, out.refit)
-        # Weights that go on training keep the statistics and the batch size that they began with.
+        # The refit continues from trained weights, so it keeps their normalisation statistics and
+        # batch size.
         family = family.with_schema(_with_label_ranges(family.schema, counts, parent))
         second = _summary(data, family, split, counts)
         second.rows_ever = summary.rows_ever
@@ -117,7 +121,7 @@ def prepare(
         out.refit.complete(second)
         shutil.rmtree(out.refit.work)
 
-    # Only now, because ingestion finds an erased user's order lines through their orders.
+    # This comes last, because ingestion needs an erased user's orders to find their order lines.
     erase_from_side_tables(out.kept, family.schema, data.live.forgotten)
     shutil.rmtree(out.work, ignore_errors=True)
     out.complete(summary)
@@ -126,7 +130,10 @@ def prepare(
 def _write_catalogue_and_histories(
     tasks: Tasks, log: SplitLog, data: Ingested, out: PreparedData
 ) -> ItemCounts:
-    """Reduce them from what `count` has left for each partition, if the model has any."""
+    """Merge the per-partition output of `count` into the catalogue and the histories.
+
+    A model without a catalogue has neither.
+    """
     parent, tables = data.parent, list(data.family.table_dims)
     if not log.schema.has_catalogue:
         return ItemCounts(0 if parent else data.totals.kept, 0)
@@ -146,7 +153,11 @@ def _write_vocabulary(
     earlier: PreparedData | None,
     out: PreparedData,
 ) -> PreparedSummary:
-    """Training goes on from the weights of the `earlier` split, or else from the parent's."""
+    """Write the vocabulary, and return the summary with the table sizes.
+
+    Rows are mapped to the weights that training starts from: those of the `earlier` split in a
+    refit, or else the parent's.
+    """
     inherited = parent.vocabulary if parent else None
     start = Vocabulary(earlier.vocabulary_file) if earlier else inherited
     write_vocabulary(tasks, log, table_options(log.spec, family), inherited, start, out)
@@ -190,7 +201,7 @@ def _fit_linear_part(
 
 
 def _checked(data: Ingested, counts: Counts, items: ItemCounts) -> DataChecks:
-    """Return the report's checks, unless they stop the job."""
+    """Return the data checks for the report. Raise InputError if one of them is fatal."""
     spec, schema = data.spec, data.family.schema
     if spec.list_column and counts.rows[SplitPart.TRAIN] == 0:
         message = "leaves no rows to train on: its column is blank, or has too few values."
@@ -266,15 +277,18 @@ def _source_notes(inputs: JobInputs, data: Ingested, split: Split) -> Iterator[s
         and split.learnt_until == -np.inf
     ):
         yield (
-            f"Version {parent.number} was refitted on its validation rows. Where "
-            "today's are the same rows, the validation metrics are too good."
+            f"Version {parent.number} was refitted on its validation rows. If this job "
+            "validates on the same rows, its validation metrics are too good."
         )
 
 
 def _with_statistics(
     schema: Schema, counts: Counts, items: ItemCounts, parent: ParentVersion | None
 ) -> Schema:
-    """Add the means and deviations that standardise numbers and labels. A warm start has them."""
+    """Return the schema with the means and standard deviations of numeric features and labels.
+
+    A warm start keeps its parent's, and only updates the label ranges.
+    """
     schema = _with_label_ranges(schema, counts, parent)
     if parent:
         return schema
@@ -293,7 +307,7 @@ def _with_statistics(
 
 
 def _measured(features: list[Feature], moments: Moments) -> dict[str, Feature]:
-    """`moments` has the number columns of these features, side by side."""
+    """Return the features by name, with their statistics. `moments` has their columns in order."""
     columns = iter(moments.statistics())
     return {
         each.name: each.with_statistics([next(columns) for _ in each.statistics])

@@ -1,7 +1,8 @@
-"""Makes one log of the files, the live log and a warm start's parent. No event counts twice.
+"""Merges the files, the live log and a warm start's inherited histories, counting each event once.
 
-The files are the truth. A recorded event that repeats one of their rows is dropped, also if a
-filter drops that row. The parent's histories lose what the files should have had and lack.
+The files are authoritative. A recorded live event that duplicates a row of the files is dropped,
+even if a filter drops that row. An inherited event is dropped if the files cover its period but do
+not contain it.
 """
 
 import shutil
@@ -38,12 +39,17 @@ from training.stages.histories import PAST_HELD_OUT
 from training.stages.ingest import Ingested
 
 _REPEATED_EVENT = "a recorded event repeats another"
-_BUCKET_ENTRIES = 50  # of the parent, so that one cancelled order does not end the covered period
+# Coverage is decided for buckets of about this many parent events, so that one cancelled order does
+# not end a covered period.
+_BUCKET_ENTRIES = 50
 _COVERED_SHARE = 0.5
-# When an export changes its time zone, its times move by whole half hours, up to this far.
+# When an export changes its time zone, its timestamps shift by a multiple of 30 minutes, and by at
+# most 14 hours.
 _SHIFT_STEP = 1800
 _LONGEST_SHIFT = 14 * 3600
-_NEIGHBOURS = 25  # entries on each side in time. A zone may differ from another only in summer.
+# A shift is detected among this many events on each side in time, because two zones may differ only
+# in summer.
+_NEIGHBOURS = 25
 
 _HOURS = """
     WITH files AS (SELECT time, {type} AS type FROM log WHERE origin = 0),
@@ -67,15 +73,15 @@ _HOURS = """
 
 @dataclass(frozen=True)
 class Coverage:
-    """The periods and the types of event for which the files are the truth.
+    """The periods and event types for which the files are authoritative.
 
-    A period must have at least half as many rows as the parent has entries, and begins at a time
-    that both have. So a late row in a day's export does not make it cover the time in between,
-    and nor does a missing day count.
+    In a covered period, the files have at least half as many rows as the parent has events. The
+    period begins at a timestamp that both have, if there is one. So one old row in a daily export
+    does not make the export cover all the time since then, and a missing day is not covered.
     """
 
     bounds: np.ndarray
-    """The first and the last time of each period, rising."""
+    """The first and last timestamp of each period, in one ascending array."""
     types: np.ndarray | None
 
     def has(self, past: LogRows) -> np.ndarray:
@@ -88,7 +94,7 @@ class Coverage:
 
 
 def reconcile(tasks: Tasks, data: Ingested, work: Path) -> Ingested:
-    """Return the log without repeated and old rows, and with what it inherits from the parent."""
+    """Return the log without duplicate and expired rows, and with the parent's surviving events."""
     spec, parent, schema, totals = data.spec, data.parent, data.family.schema, data.totals
     has_past = parent is not None and schema.has_catalogue
     if not (has_past or spec.data.events or spec.event_id or spec.data.window):
@@ -115,7 +121,7 @@ def reconcile(tasks: Tasks, data: Ingested, work: Path) -> Ingested:
 
 @dataclass(frozen=True)
 class _Reconciler:
-    """What a task needs to know. It writes one partition of `log` and of `past`."""
+    """The inputs of the reconcile tasks. Each task writes one partition of `log` and of `past`."""
 
     spec: JobSpec
     schema: Schema
@@ -124,7 +130,7 @@ class _Reconciler:
     past: Partitions
     parent: ParentVersion | None
     placeholders: np.ndarray
-    """The keys of ids that the parent may have taken for one person."""
+    """The keys of placeholder user ids, which the parent may have treated as real users."""
     accounts: VisitorAccounts
     window_start: float
     scratch: Path
@@ -167,7 +173,7 @@ class _Reconciler:
                     find_events(events, keys.take(filed), timezone, is_stamped) >= 0
                 )
             yield _REPEATED_EVENT, is_repeat
-        if rows.event_id is not None:  # the last row stands, as it does in a log of changes
+        if rows.event_id is not None:  # the last row with an id wins, as in a change log
             named = filed[rows.event_id[filed] != MISSING_KEY]
             is_repeat = np.zeros(rows.size, bool)
             is_repeat[named] = True
@@ -213,11 +219,11 @@ class _Reconciler:
         return Coverage(np.array([(run[0][1], run[-1][2]) for run in periods]).ravel(), types)
 
     def _inherited(self, number: int) -> LogRows:
-        """Return the entries of the parent's users in this partition, oldest first for each."""
+        """Return the parent's history entries for this partition's users, oldest first per user."""
         parent = self.parent
         assert parent is not None
         histories = parent.histories
-        # A visitor who has signed in since brings their entries to the account's partition.
+        # If a visitor has signed in since, their events move to the account's partition.
         joining = self._visitors_of_partition(number)
         users = np.union1d(self.past.span_of(histories.users, number), joining)
         keys = histories.users[users]
@@ -261,22 +267,25 @@ class _Reconciler:
         )
 
     def _visitors_of_partition(self, number: int) -> np.ndarray:
-        """Return the parent's numbers for the visitors whose accounts lie in this partition."""
+        """Return the parent's user indices of the visitors whose accounts are in this partition."""
         assert self.parent is not None
         visitors = self.accounts.visitors[self.past.numbers_of(self.accounts.keys) == number]
         users = self.parent.histories.find(visitors)
         return np.asarray(users[users >= 0])
 
     def _surviving(self, past: LogRows, rows: LogRows, coverage: Coverage | None) -> LogRows:
-        """Return the parent's entries that still hold. One that is a row too takes its details."""
+        """Return the parent's events that are still valid.
+
+        An event that matches one of `rows` takes that row's timestamp and type.
+        """
         events = self.schema.events
         is_gone = np.zeros(past.size, bool)
-        if past.time is not None and events.has_clock:  # a release let future rows through
+        if past.time is not None and events.has_clock:  # an older version may have future events
             is_gone = (past.time < self.window_start) | (past.time > time.time() + CLOCK_SLACK)
         if not (events.keeps_repeats and rows.size):
             return past.take(np.flatnonzero(~is_gone))
 
-        # Where several rows match an entry, the first that is kept stands.
+        # If several rows match an event, prefer the earliest that no filter has dropped.
         assert rows.time is not None
         is_filtered = rows.origin == Origin.FILTERED
         rows = rows.take(np.lexsort((rows.part, rows.time, is_filtered)))
@@ -300,9 +309,10 @@ class _Reconciler:
 def _with_shifted(
     match: np.ndarray, past: LogRows, rows: LogRows, is_covered: np.ndarray
 ) -> np.ndarray:
-    """Also match the entries and rows that are left over, and differ by a change of time zone.
+    """Return `match` with added matches between events and rows that differ by a time zone shift.
 
-    Unless most covered entries near one are left over too, such a row is a repeat and no match.
+    An unmatched parent event gets such a match only if most covered events near it in time are
+    unmatched too. Otherwise there was no shift, and the row is a separate, repeated interaction.
     """
     assert past.time is not None and rows.time is not None
 

@@ -1,4 +1,4 @@
-"""Decides which rows of the training files are held out. Ingestion has made a random split."""
+"""Decides which rows of the training files are held out. Random splits happen in ingestion."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,15 +18,15 @@ from training.ingest.log import TEXT, IngestedLog, LogRows, cut_into_parts
 from training.ingest.partitions import Partitions
 from training.parent import ParentVersion
 
-# The time of the row at a rank. Only the hour that holds the rank is sorted.
+# Find the timestamp of the row at a given rank. Only the hour that contains it is sorted.
 _HOUR_AT_RANK = """
     SELECT hour, $rank - (sum(size) OVER (ORDER BY hour) - size) AS within
     FROM hours QUALIFY within >= 0 ORDER BY hour DESC LIMIT 1
 """
 _TIME_IN_HOUR = "SELECT time FROM cut WHERE floor(time / 3600) = ? ORDER BY time LIMIT 1 OFFSET ?"
 
-# Leave-last-out. A step is a user's basket, or without `basket` one event. A user's first step is
-# always trained on, and an event that only marks its item as seen goes with the step before it.
+# Leave-last-out. A step is one shown list or basket of a user, or else a single event. A user's
+# first step is always trained on. A non-positive event belongs to the step before it.
 _LAST_STEPS = """
     WITH steps AS (
         SELECT user, step, max(turn) AS turn FROM ordered WHERE is_positive GROUP BY user, step
@@ -43,15 +43,15 @@ _LAST_STEPS = """
 
 @dataclass(frozen=True)
 class Split:
-    """Gives each row of a partition its `SplitPart`."""
+    """The rule that assigns each row of a partition to a `SplitPart`."""
 
     valid_from: float = np.inf
     test_from: float = np.inf
-    """These two are times."""
+    """`valid_from` and `test_from` are the timestamps at which those parts begin."""
     last_steps: tuple[SplitPart, ...] = ()
-    """The parts of each user's last step, and of the one before it."""
+    """For leave-last-out, the parts that get each user's last step and the step before it."""
     learnt_until: float = -np.inf
-    """Rows up to this time are not held out, because an ancestor has learnt them."""
+    """Rows up to this timestamp are not held out, as an ancestor version has trained on them."""
     trains_on_validation: bool = False
 
     def parts(self, rows: LogRows, scratch: Path) -> np.ndarray:
@@ -78,7 +78,7 @@ def choose_split(
         split = Split(last_steps=(SplitPart.TEST,) * bool(test) + (SplitPart.VALID,) * bool(valid))
     elif spec.split_by == "time" and (valid or test):
         split = Split(*tasks.run("split", partial(_quantiles, spec, log, scratch)))
-    # Only for labelled rows. What a parent has learnt of interactions is in its histories.
+    # Only labelled rows need this. The interactions that a parent trained on are in its histories.
     if parent and spec.label_conditions and spec.time and spec.split_by == "time":
         before = parent.record
         refitted = before.split.refit and before.split.by == "time"
@@ -88,7 +88,10 @@ def choose_split(
 
 
 def _quantiles(spec: JobSpec, log: IngestedLog, scratch: Path) -> tuple[float, float]:
-    """Return the times at which validation and the test begin. One moment's rows stay together."""
+    """Return the timestamps at which the validation and test parts begin.
+
+    Rows with equal timestamps stay in the same part.
+    """
     valid, test = spec.data.shares
     is_cut = f"part = {SplitPart.TRAIN}" + (" AND list <> -1" if spec.list_column else "")
     with database(scratch, log=log.partitions.files()) as db:
@@ -105,13 +108,16 @@ def _quantiles(spec: JobSpec, log: IngestedLog, scratch: Path) -> tuple[float, f
             if rank < (count or 0):
                 (place,) = db.execute(_HOUR_AT_RANK, {"rank": rank}).fetchall()
                 ((time,),) = db.execute(_TIME_IN_HOUR, place).fetchall()
-                time = max(time, float(np.nextafter(first, np.inf)))  # the first is trained on
+                time = max(time, float(np.nextafter(first, np.inf)))  # always train on the earliest
             thresholds.append(time)
     return thresholds[0], thresholds[1]
 
 
 def _ages(rows: LogRows, cut: np.ndarray, parts: int, scratch: Path) -> tuple[np.ndarray, ...]:
-    """Return the rows of each user's last steps, and 0 for the last step, 1 for the one before."""
+    """Return the row numbers in each user's last `parts` steps, and each row's age.
+
+    The age is 0 in the last step, and 1 in the step before it.
+    """
     assert rows.time is not None
     cut = cut[((rows.user != MISSING_KEY) & rows.is_example)[cut]]
     cut = cut[np.argsort(rows.time[cut], kind="stable")]
@@ -131,13 +137,13 @@ def _ages(rows: LogRows, cut: np.ndarray, parts: int, scratch: Path) -> tuple[np
 
 @dataclass(frozen=True)
 class SplitLog:
-    """The log under one split, and the folder for what the tasks make of it on the way."""
+    """The log with one split applied, and the folder for the tasks' intermediate files."""
 
     spec: JobSpec
     schema: Schema
     log: IngestedLog
     past: Partitions | None
-    """The entries that a warm start inherits."""
+    """The history entries that a warm start inherits."""
     split: Split
     oldest: float
     work: Path
@@ -147,7 +153,7 @@ class SplitLog:
         return replace(rows, part=self.split.parts(rows.as_examples(), self.work))
 
     def examples(self, number: int) -> LogRows:
-        """Return a partition's labelled rows as a model is to learn them."""
+        """Return a partition's labelled rows, with their labels and times as examples."""
         return self.rows(self.log.partitions.read(number, without=TEXT)).as_examples()
 
     def block_file(self, number: int) -> Path:
@@ -155,9 +161,9 @@ class SplitLog:
 
     @property
     def items_file(self) -> Path:
-        """The catalogue's features, with keys where the prepared file has table rows."""
+        """The file of item features. It holds keys, where `PreparedData.items_file` holds rows."""
         return self.work / "items.safetensors"
 
     def counts_folder(self, name: str) -> Path:
-        """Return the folder that has a Parquet file of these counts from each partition."""
+        """Return the folder for one kind of count. Each partition writes a Parquet file there."""
         return self.work / "counts" / name

@@ -1,6 +1,6 @@
-"""A version that has its data and any trained weights, and that the last stages work on.
+"""An unfinished version: its data and trained weights, before compression and evaluation.
 
-Only a family with tables imports torch here, which takes seconds.
+torch takes seconds to import, so it is imported only for a model with embedding tables.
 """
 
 from __future__ import annotations
@@ -32,26 +32,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ValidatedVersion:
-    """A model as it was before its refit. The refitted one keeps its choices and its figures."""
+    """A model as it was before its refit. The refit keeps its settings and validation metrics."""
 
     result: Result
     folder: Path | None
-    """None once its job has ended. Compression is then chosen anew."""
+    """Its folder. None when a stored version is exported again, with a new compression search."""
 
 
 def gather(
     tasks: Tasks, spec: JobSpec, job: JobFolder, fit: JobFolder, path: Path
 ) -> UnfinishedVersion:
-    """Begin a version at `path`, with the job's data and the best checkpoint of one fit."""
+    """Create a version at `path` from the job's data and the best checkpoint of `fit`."""
     shutil.rmtree(path, ignore_errors=True)
     schema = tasks.run("gather", partial(assemble, spec, job, fit, path))
     return UnfinishedVersion(tasks, spec, schema, job.prepared.summary.components, path, fit)
 
 
 class UnfinishedVersion:
-    """Opens what the stages share once: the data, the fp32 network, and the held-out rows.
+    """What the last stages share, opened once: the data, the fp32 network and the held-out rows.
 
-    The first opening of a network measures the curvature of its loss, which compression goes by.
+    The first time that a network is opened, the curvature of its loss is measured for compression.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class UnfinishedVersion:
         self._evaluators: dict[str, ScorerEvaluator | RetrieverEvaluator | None] = {}
 
     def evaluator(self, part: str) -> ScorerEvaluator | RetrieverEvaluator | None:
-        """Return None if no rows are held out in this part."""
+        """Return the evaluator of a held-out part, or None if the part has no rows."""
         if part not in self._evaluators:
             held_out = self.folder / layout.held_out(part)
             self._evaluators[part] = None
@@ -99,6 +99,6 @@ class UnfinishedVersion:
         return self._evaluators[part]
 
     def served(self, count: int | None = None, at_fp32: bool = False) -> ServedModel:
-        """Return the first `count` components, or all, as they are in their files."""
+        """Load the first `count` components, or all. `at_fp32` uses the uncompressed network."""
         first = self.full.served() if self.full and at_fp32 else None
         return ServedModel.load(self.folder, self.data, self.components[:count], "cpu", first)

@@ -31,7 +31,7 @@ _TOTALS = """
     )
     GROUP BY key
 """
-# A parent's ids all keep a row. New ones get one by falling count, while there is room.
+# All of a parent's ids keep a row. New ids get one in descending order of count, up to `max_rows`.
 _KEPT = """
     CREATE OR REPLACE TABLE kept AS
     SELECT key, count FROM (
@@ -44,8 +44,8 @@ _KEPT = """
     ORDER BY count DESC, key
 """
 _LIMIT = "ORDER BY count DESC, key LIMIT {room:d}"
-# The fallback row stands for the ids without a row. By Good-Turing, unseen ids will also come about
-# as often as the ids that were seen once did.
+# The fallback row's count is the total count of the ids without a row, plus the Good-Turing
+# estimate for unseen ids: the number of kept ids that were seen once.
 _SIZES = """
     SELECT count(*), (SELECT coalesce(sum(count), 0) FROM totals)
         - coalesce(sum(count) FILTER (count <> 1), 0)
@@ -82,7 +82,10 @@ def write_vocabulary(
     start: Vocabulary | None,
     out: PreparedData,
 ) -> None:
-    """`start` is the vocabulary of the weights that training starts from, if there are any."""
+    """Choose the ids of each table, and write the vocabulary file.
+
+    `start` is the vocabulary of the weights that training starts from, if there are any.
+    """
     tables = list(enumerate(options.items()))
     shares = in_shares(tables, tasks.slots)
     tasks.map("vocabulary", partial(_rank_tables, log, parent, start), shares)
@@ -122,7 +125,7 @@ def _rank_tables(
 
 
 def _save_table(db: Connection, name: str, start: Vocabulary | None, path: Path) -> None:
-    """Copy `kept` into a mapped file, with an index by key and each row's place in `start`."""
+    """Save the SQL table `kept` to a file, with an index by key and each id's row in `start`."""
     ((ids, fallback_count),) = db.execute(_SIZES).fetchall()
     shapes: dict[str, tuple[type[np.generic], tuple[int]]] = {
         **dict.fromkeys(["keys", "counts", "start_rows"], (np.int64, (1 + ids,))),
@@ -150,7 +153,7 @@ def _save_table(db: Connection, name: str, start: Vocabulary | None, path: Path)
 
 
 def _join(log: SplitLog, tables: list[str], has_start: bool, out: PreparedData) -> None:
-    # For each file, where its tensors come from. A table's file is mapped only while it is copied.
+    # The source of each tensor, per output file. A table's file is mapped only while it is copied.
     files = {
         out.vocabulary_file: {
             f"{kind}/{name}": (kind, place)
@@ -175,7 +178,7 @@ def _join(log: SplitLog, tables: list[str], has_start: bool, out: PreparedData) 
 def with_table_sizes(
     spec: JobSpec, family: NeuralFamily, summary: PreparedSummary, vocabulary: Vocabulary
 ) -> PreparedSummary:
-    """Return the summary with what the planner needs, if each row of the log is one example."""
+    """Return the summary with the table sizes for the planner, assuming one example per row."""
     rows = summary.rows.train
     table_rows = {table: len(vocabulary.keys(table)) for table in family.table_dims}
     reads = {table: float(vocabulary.counts(table).sum()) for table in table_rows}

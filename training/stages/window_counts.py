@@ -1,4 +1,4 @@
-"""Prepares `count` features: each partition's points, and then the statistics of the counts."""
+"""Prepares `count` features: writes the events that they count, and measures their statistics."""
 
 from dataclasses import replace
 from functools import partial, reduce
@@ -24,7 +24,7 @@ from training.stages.split import SplitLog
 
 
 def write_points(log: SplitLog, out: PreparedData, number: int) -> None:
-    """Write one partition's counted events. `write_histories` sorts those of all."""
+    """Write one partition's counted events. `write_histories` merges and sorts all partitions'."""
     schema = log.schema
     data = VersionData(schema, load_sides(out.kept, schema), out.catalogue(), None)
     block = HistoryBlock.load(log.block_file(number))
@@ -40,7 +40,10 @@ def write_points(log: SplitLog, out: PreparedData, number: int) -> None:
 
 
 def with_counts(log: SplitLog, out: PreparedData, rows: LogRows) -> LogRows:
-    """Fill the examples' counts. A row sees the events of its own part and the earlier ones."""
+    """Return the rows with their `count` features filled in.
+
+    A row's counts include events from its own part of the split and from earlier parts.
+    """
     if not log.schema.counts:
         return rows
     counts = VersionData.open(out.kept, log.schema).window_counts
@@ -54,7 +57,7 @@ def with_counts(log: SplitLog, out: PreparedData, rows: LogRows) -> LogRows:
 
 
 def measure_counts(tasks: Tasks, log: SplitLog, out: PreparedData, counts: Counts) -> Counts:
-    """Take the training rows' moments and leak sample again, with their counts filled."""
+    """Return `counts` with the moments and leak sample redone to include the `count` features."""
     measured = tasks.stream("measure counts", partial(_measure, log, out), log.log.numbers)
     numbers, sample = reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), measured)
     return replace(counts, numbers=numbers, leak_sample=sample)
@@ -67,7 +70,7 @@ def _measure(log: SplitLog, out: PreparedData, number: int) -> tuple[Moments, Le
 
 
 def require_counted_events(schema: Schema, out: PreparedData) -> None:
-    """A misspelt `event` would give a feature that is always 0."""
+    """Raise InputError if a `count` feature counts no event, as when its `event` is misspelt."""
     file = out.histories().file
     for name, series in schema.count_series.items():
         if not any(len(file[points_name(series, part)]) for part in POINT_PARTS):

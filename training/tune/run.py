@@ -18,30 +18,33 @@ from training.tune.space import with_settings
 from training.tune.study import Study, TrialRecord
 from training.tune.trial import TrialRunner
 
-_MOST_AT_ONCE = 4  # more, and few trials would have an earlier one's result to go by
+_MOST_AT_ONCE = 4  # with more at once, few trials could build on an earlier trial's result
 
 
 @dataclass(frozen=True)
 class Tuned:
-    """What a study found."""
+    """The result of a tuning run."""
 
     job: JobSpec
     best: TrialRecord
     over_job: Gain | None
     over_defaults: Gain | None
-    """Either is None if that trial failed."""
+    """The best trial's gains over the job's own settings and the defaults. None if those failed."""
     trials: list[TrialRecord]
 
 
 def check_tunable(spec: JobSpec) -> None:
     if not isinstance(family_of(spec), NeuralFamily):
-        raise InputError("has no network to tune. Its job makes its own choices.", "model.type")
+        raise InputError("has no network to tune. It tunes itself during training.", "model.type")
     if not (spec.data.valid or spec.data.split.valid):
         raise InputError("`tune` needs validation rows.", "data.split.valid")
 
 
 def tune(job: TrainingJob, trials: int, show: Callable[[TrialRecord], None]) -> Tuned:
-    """`job.folder` is the study's. What an earlier run has left there is not done again."""
+    """Run the trials, and return the best settings.
+
+    `job.folder` is the study's folder. Work that an interrupted run left there is reused.
+    """
     study = Study(job.folder.path)
     spec = prepare_study(job)
     at_once, hardware = _hardware(with_settings(spec, {}), study, trials)
@@ -70,7 +73,7 @@ def outcome(study: Study, spec: JobSpec) -> Tuned:
 
 
 def _for_trials(spec: JobSpec) -> JobSpec:
-    """A cold start on one worker, with no refit. Files of test rows are not even opened."""
+    """Return the job for trials: no warm start, one worker, no refit and no test files."""
     stored = spec.started_cold().stored()
     stored["data"].pop("test", None)
     stored["train"] = stored.get("train", {}) | {"workers": 1, "refit": False}
@@ -78,7 +81,7 @@ def _for_trials(spec: JobSpec) -> JobSpec:
 
 
 def prepare_study(job: TrainingJob) -> JobSpec:
-    """Returns the job that the trials vary."""
+    """Prepare the data, and return the job that the trials vary."""
     spec = _for_trials(job.spec)
     job = replace(job, spec=with_settings(spec, {}))
     executor = executor_for(job.spec, job.folder, in_cluster=False)
@@ -90,7 +93,7 @@ def prepare_study(job: TrainingJob) -> JobSpec:
 
 
 def _hardware(spec: JobSpec, study: Study, trials: int) -> tuple[int, Hardware]:
-    """How many trials run at once, each on a CPU or a GPU, and what each of them has."""
+    """Return how many trials can run at once, each on one CPU or GPU, and each one's hardware."""
     machine = Machine.here()
     alone = hardware_for(spec, [machine])
     room = machine.gpus if alone.device == "cuda" else machine.cpus
@@ -100,7 +103,7 @@ def _hardware(spec: JobSpec, study: Study, trials: int) -> tuple[int, Hardware]:
         hardware = replace(alone, memory_bytes=shared.memory_bytes)
         try:
             plan_run(spec, study.folder, "ray", hardware)
-        except InputError:  # the tables do not fit so many times
+        except InputError:  # this many copies of the tables do not fit
             continue
         return at_once, hardware
     return 1, alone

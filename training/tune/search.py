@@ -1,4 +1,4 @@
-"""Hands out the trials of a study, and picks the best."""
+"""Generates the trials of a study, and picks the best."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from training.tune.study import Study, TrialRecord
 
 @dataclass(frozen=True)
 class Gain:
-    """Of one trial over another, on the same validation rows."""
+    """The gain in quality of one trial over another, on the same validation rows."""
 
     value: float
     standard_error: float
@@ -22,7 +22,7 @@ class Gain:
 
 
 class Search:
-    """The defaults come first, then the job as it is, then variations of the best so far."""
+    """Generates trials: the defaults, the job as written, then variations of the best so far."""
 
     def __init__(self, study: Study, spec: JobSpec, show: Callable[[TrialRecord], None]) -> None:
         self._study = study
@@ -31,7 +31,7 @@ class Search:
         self._ended_before = {each.number for each in study.records() if each.state != "running"}
 
     def begin(self, number: int) -> bool:
-        """Settles the trial's settings. Returns whether it may be stopped early."""
+        """Choose the trial's settings if it has none. Return whether it may be stopped early."""
         records = self._study.records()
         record = next((each for each in records if each.number == number), None)
         if record is None:
@@ -67,9 +67,10 @@ class Search:
 
 
 def choose(study: Study) -> TrialRecord:
-    """The best trial, if it beats the defaults and the job beyond the noise. Else one of those.
+    """Return the best trial if it significantly beats both the defaults and the job as written.
 
-    The best of many trials is ahead by luck as a rule, and that would not hold on new rows.
+    Otherwise return the better of those two. The best of many trials is usually ahead by luck, and
+    that lead would not hold on new data.
     """
     records = study.records()
     finished = _finished(records)

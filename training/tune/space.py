@@ -1,4 +1,4 @@
-"""The settings that are tuned, and how the next trial's follow from the best so far.
+"""The settings that are tuned, and how each trial's are derived from the best trial so far.
 
 It is a (1+1) evolution strategy: each trial changes a few settings of the best one, so the
 search stays near the defaults until something beats them.
@@ -16,7 +16,7 @@ from recommender.models.neural.hyperparameters import Hyperparameters
 from recommender.models.registry import family_of
 
 Settings = dict[str, Any]
-"""By job-file key, such as `train.lr`."""
+"""Values by job-file key, such as `train.lr`."""
 
 _TRAIN_KEYS = (
     *("epochs", "batch_size", "optimizer", "lr", "dense_lr", "warmup_steps", "lr_decay"),
@@ -30,12 +30,18 @@ _WIDEST_LAYER = 1024
 
 
 def given_settings(spec: JobSpec) -> Settings:
-    """Those that a trial may do without. The others shape the data, or say what is known when."""
+    """Return the tunable settings that the job sets explicitly.
+
+    Other settings stay fixed, because they affect the prepared data or say what is known at
+    prediction time.
+    """
     stored = spec.stored()
     keys = [f"train.{key}" for key in _TRAIN_KEYS] + [f"model.{key}" for key in _MODEL_KEYS]
-    if spec.main_task != "retrieval":  # whose types all train on the same rows
+    if spec.main_task != "retrieval":  # all ranking model types train on the same rows
         keys.append("model.type")
-    elif spec.model.type == "two_tower" or not spec.has_time_or_order:  # else it picks the network
+    # For `auto` on an ordered log, `hard_negatives` selects the network type, so it must stay
+    # fixed.
+    elif spec.model.type == "two_tower" or not spec.has_time_or_order:
         keys.append("train.hard_negatives")
     given = {}
     for key in keys:
@@ -46,7 +52,7 @@ def given_settings(spec: JobSpec) -> Settings:
 
 
 def with_settings(spec: JobSpec, settings: Settings) -> JobSpec:
-    """The job with these in place of its `given_settings`."""
+    """Return the job with `settings` in place of its `given_settings`."""
     stored = spec.stored()
     for key in given_settings(spec):
         section, name = key.split(".")
@@ -60,13 +66,16 @@ def with_settings(spec: JobSpec, settings: Settings) -> JobSpec:
 def varied(
     spec: JobSpec, settings: Settings, now: Hyperparameters, random: np.random.Generator
 ) -> Settings:
-    """`now` are the hyperparameters that the job has under these settings."""
+    """Return `settings` with 2 or 3 values changed at random.
+
+    `now` has the hyperparameters that the job has under `settings`.
+    """
     family = family_of(with_settings(spec, settings))
     assert isinstance(family, NeuralFamily)
     options = family.options
 
     def scaled(value: float, most: float) -> float:
-        """Up or down, by a factor from 1.4 to `most`."""
+        """Multiply or divide `value` by a random factor between 1.4 and `most`."""
         factor = np.exp(random.choice([-1, 1]) * random.uniform(np.log(1.4), np.log(most)))
         return float(f"{value * factor:.2g}")
 
@@ -74,7 +83,7 @@ def varied(
         return int(np.clip(random.choice([value // 2, value * 2]), least, most))
 
     dim_step = 4 * getattr(options, "heads", 1)
-    least_dim = round_up(max(1, 2 * len(spec.labels)), dim_step)  # half is for linear weights
+    least_dim = round_up(max(1, 2 * len(spec.labels)), dim_step)  # linear weights take up to half
     changes: Settings = {
         "train.lr": scaled(now.lr, 4),
         "train.dense_lr": scaled(now.dense_lr, 4),

@@ -1,11 +1,11 @@
-"""The folder of one tuning run. All that is needed to go on after an interruption lies here.
+"""The folder of one tuning run. It holds everything needed to resume after an interruption.
 
     prepared/            the data, as in a job's folder
     trials/N/            a job's folder, whose `prepared` links to that data
-      trial.json         its settings, and how it has done
-      influence.safetensors   of each validation row or user, for paired standard errors
+      trial.json         its settings and results
+      influence.safetensors   each validation user's effect on the metric, for paired tests
 
-The folder goes once the run has ended. It is no stored format: a new one starts afresh.
+The folder is deleted when the run ends. It is not a stored format, so its layout may change.
 """
 
 from dataclasses import dataclass
@@ -26,24 +26,24 @@ from training.tune.space import Settings
 
 
 class TrialRecord(BaseModel):
-    """One trial."""
+    """The settings and results of one trial."""
 
     number: int
-    """From 1."""
+    """The trial's number, starting at 1."""
     origin: Literal["defaults", "job", "search"]
     settings: Settings
     state: Literal["running", "finished", "stopped", "failed"] = "running"
-    """`stopped` is for one that was ended early, being behind the others."""
+    """`stopped` means that the trial was ended early because it was behind the others."""
     qualities: list[float] = []
-    """After each epoch, that of the best epoch so far. More is better."""
+    """The best validation quality so far, after each epoch. Higher is better."""
     metric: float | None = None
-    """The main one, in the best epoch."""
+    """The main metric in the best epoch."""
     error: str | None = None
 
 
 @dataclass(frozen=True)
 class Study:
-    """It travels to the processes that run the trials."""
+    """The files of one tuning run. It is pickled and sent to the processes that run trials."""
 
     path: Path
 
@@ -83,7 +83,7 @@ class Study:
         return self.trial_folder(number).path / "influence.safetensors"
 
     def link_prepared(self, number: int, spec: JobSpec) -> None:
-        """The shared shards, under a summary that has this trial's model and batch size."""
+        """Link the shared prepared data into a trial's folder, with its model and batch size."""
         shared = self.folder.prepared
         own = self.trial_folder(number).prepared
         if own.is_complete():
@@ -96,7 +96,7 @@ class Study:
         examples = round(batch_size * sum(summary.shards["train"]) / summary.rows.train)
         changes = {
             "data": StoredSchema.of(family.schema),
-            # Without the blend, which is not tuned, the network is not cut short by its trial.
+            # The blend is not tuned. Leaving it out also disables the early stop in `fit/trial.py`.
             "components": components_of(spec, family)[:1],
             "examples_a_batch": max(1, examples),
         }

@@ -19,15 +19,15 @@ from training.tune.study import Study, TrialRecord
 
 @dataclass(frozen=True)
 class TrialRunner:
-    """It travels to the processes that run the trials."""
+    """Runs trials by number. It is pickled and sent to the worker processes."""
 
     study: Study
     spec: JobSpec
     hardware: Hardware
-    """Of one trial, which has one worker."""
+    """The hardware of one trial, which has one worker."""
 
     def __call__(self, number: int) -> Iterator[float]:
-        """Yields `TrialRecord.qualities`, those from before an interruption too."""
+        """Run a trial and yield its quality per epoch, including epochs before an interruption."""
         with _lock(self.study.trial_folder(number)):
             record = self.study.record(number)
             yield from list(record.qualities)
@@ -49,7 +49,7 @@ class TrialRunner:
         schema = trainer.worker.family.schema
 
         def note_epoch(answers: Answers) -> None:
-            """Before its checkpoint: an epoch that is cut off in between is run again."""
+            """Record an epoch before its checkpoint, so an interruption cannot lose the result."""
             state = trainer.state
             del record.qualities[state.epoch - 1 :]
             if state.best_epoch != state.epoch:
@@ -71,7 +71,7 @@ class TrialRunner:
 
 
 def _lock(folder: JobFolder) -> IO[str]:
-    """A trial of a run that was killed may live on for some seconds."""
+    """Wait for the trial's lock and return it. A killed run may hold it for some seconds."""
     while (lock := folder.take_lock()) is None:
         time.sleep(0.2)
     return lock

@@ -1,1 +1,1 @@
-"""`shardrec evaluate`: stored versions and the baselines, on later rows. Start at `run.py`."""
+"""`shardrec evaluate`: compares stored versions and baselines on newer data. Start at `run.py`."""

@@ -1,4 +1,4 @@
-"""The retrieval task on later rows: each user's items there must be ranked among all items."""
+"""Evaluates retrieval on newer data, by ranking the whole catalogue for each user in it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ from training.ingest.log import LogRows
 
 
 def evaluate_interactions(files: LaterFiles, versions: Sequence[StoredVersion]) -> Outcome:
-    """The baselines are the simple rules, on the first version's data."""
+    """Evaluate the versions, and baselines that are computed from the first version's data."""
     outcome = Outcome(users=None)
     first = versions[0].data
     rows, is_ordered = _new_rows(files, versions)
@@ -88,9 +88,9 @@ def evaluate_interactions(files: LaterFiles, versions: Sequence[StoredVersion]) 
 
 
 def _new_rows(files: LaterFiles, versions: Sequence[StoredVersion]) -> tuple[LogRows, bool]:
-    """Return the positive rows that no version has, by user, and whether they have an order.
+    """Return the positive rows that no version has, sorted by user, and whether they are ordered.
 
-    A row's `place` counts through the kept rows of all files.
+    A row's `place` is its index among the kept rows of all files.
     """
     data = versions[0].data
     rows = LogRows.concat(
@@ -119,7 +119,10 @@ def _new_rows(files: LaterFiles, versions: Sequence[StoredVersion]) -> tuple[Log
 
 
 def _rows_numbered(files: LaterFiles, first: VersionData, numbers: np.ndarray) -> pa.Table:
-    """A second pass, so that the first need not hold any text."""
+    """Return the original rows at these indices among the kept rows.
+
+    This reads the files again, so that the first pass does not have to hold any text in memory.
+    """
     counts = files.counts
     rising = np.sort(numbers)
     tables = []

@@ -1,4 +1,4 @@
-"""The binary and regression tasks on later rows."""
+"""Evaluates the binary and regression tasks on newer data."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,11 +27,11 @@ from training.evaluate.metrics import Evaluation, evaluate_targets
 from training.evaluate.shown_lists import evaluate_lists
 from training.read.chunk import Chunk
 
-_PRIOR_ROWS = 10  # at the overall mean, behind each item's own
+_PRIOR_ROWS = 10  # each item's mean label is smoothed with this many rows at the overall mean
 
 
 def evaluate_labelled(files: LaterFiles, versions: Sequence[StoredVersion]) -> Outcome:
-    """The baselines are the first version's mean label, and each item's mean."""
+    """Evaluate the versions, against the first version's overall and per-item mean label."""
     models = list(map(ServedModel.of, versions))
     for model, version in zip(models, versions, strict=True):
         if model.schema.counts:
@@ -127,7 +127,7 @@ def _scores(model: ServedModel, chunk: Chunk, kept: np.ndarray) -> list[np.ndarr
 
 
 def _with_other_labels(schema: Schema, evaluation: Evaluation) -> Evaluation:
-    """With the main metric of each further label among its metrics, as `stars.rmse`."""
+    """Return the evaluation with each secondary label's main metric added, as in `stars.rmse`."""
     metrics = dict(evaluation.metrics)
     for target in schema.targets[1:]:
         own = evaluation.by_label.get(str(target.name))
@@ -136,7 +136,11 @@ def _with_other_labels(schema: Schema, evaluation: Evaluation) -> Evaluation:
 
 
 def _item_means(version: StoredVersion, items: np.ndarray) -> np.ndarray | None:
-    """[rows]. A version keeps each item's positive rows, but of other labels only the held-out."""
+    """Return the smoothed mean label of each row's item, [rows], or None if there is no data.
+
+    For a binary label, the catalogue has each item's count of positive rows. Otherwise the means
+    come from the held-out rows, because a version does not store its training rows.
+    """
     data, schema = version.data, version.schema
     rows = version.result.rows
     if data.catalogue is not None and schema.task == "binary":
@@ -158,7 +162,7 @@ def _item_means(version: StoredVersion, items: np.ndarray) -> np.ndarray | None:
 
 
 def _held_out_labels(version: StoredVersion) -> tuple[np.ndarray, np.ndarray]:
-    schema = version.schema  # with the training files' own form of times
+    schema = version.schema  # it has the time formats of the training files
     join = version.data.joiner([*schema.label_columns, str(schema.item)])
     items = [np.empty(0, np.int64)]
     values = [np.empty(0)]

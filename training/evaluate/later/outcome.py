@@ -1,4 +1,4 @@
-"""What the evaluation of either kind of task finds, and whether the rows were truly new."""
+"""The result of an evaluation on newer data, with warnings if the rows were not really new."""
 
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ _SUSPICIOUS_SHARE = 0.5
 
 @dataclass
 class Outcome:
-    """By contender, the versions first."""
+    """Evaluations and segments by version or baseline name, with the versions first."""
 
     users: int | None
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
@@ -31,7 +31,11 @@ class Outcome:
         hashes: np.ndarray,
         sources: list[FileSource],
     ) -> None:
-        """A version keeps no training rows. Its validation rows, from the same files, stand in."""
+        """Add a warning if the files seem to contain the version's training rows.
+
+        A version does not store those rows, so this looks for its validation rows, which came from
+        the same files.
+        """
         paths = version.spec.data.train or []
         is_own = any(source.file.name in paths for source in sources)
         own = held_out_hashes(version.folder, ["valid"], columns)
@@ -39,8 +43,8 @@ class Outcome:
             is_own = np.isin(own, hashes).mean() > _SUSPICIOUS_SHARE
         if is_own:
             self.notes.append(
-                f"These files seem to hold the training rows of version {version.number}, which "
-                "flatters it. Give it only rows that came later."
+                f"These files seem to hold the training rows of version {version.number}, so its "
+                "metrics are too good. Give it only rows that came later."
             )
 
     def note_older_rows(self, version: StoredVersion, times: np.ndarray | None) -> None:
@@ -51,7 +55,7 @@ class Outcome:
         if older:
             self.notes.append(
                 f"Version {version.number} has data that is newer than {counted(older, 'row')} "
-                "here, which may flatter it."
+                "here, so its metrics may be too good."
             )
 
     def note_known_pairs(
@@ -61,6 +65,6 @@ class Outcome:
         share = 0 if data.histories is None else data.log.contains(EventKeys(users, items)).mean()
         if share > _SUSPICIOUS_SHARE:
             self.notes.append(
-                f"Version {version.number} has met the user with the item in {share:.0%} of these "
-                "rows. If they are its own training rows, that flatters it."
+                f"Version {version.number} has already seen the user and item pair of {share:.0%} "
+                "of these rows. If they are its own training rows, its metrics are too good."
             )

@@ -1,4 +1,4 @@
-"""Reads the later files as the first version's job read its own: joined, filtered and labelled."""
+"""Reads evaluation files with the joins, filters and labels of the first version's job."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ _MOSTLY = 0.5
 
 
 class LaterFiles:
-    """Opening them reads no more than headers, and refuses what those show to be wrong."""
+    """The evaluation files. The constructor reads only their headers, and checks the columns."""
 
     def __init__(self, versions: list[StoredVersion], staging: Staging, path: str) -> None:
         first = versions[0]
@@ -47,7 +47,7 @@ class LaterFiles:
         ]
         self.counts = EvaluatedRows()
         self._unknown: dict[str, tuple[int, object]] = {}
-        """By column: the rows whose id the first version lacks, and one such id."""
+        """Per column, the number of rows whose id the first version lacks, and one such id."""
         self.notes = []
         present = set.intersection(*({*map(fold, each.columns)} for each in self.sources))
         for version in versions:
@@ -57,7 +57,7 @@ class LaterFiles:
             if absent:
                 self.notes.append(
                     f"The files lack {', '.join(absent)}, which the job of version "
-                    f"{version.number} read. It is judged without."
+                    f"{version.number} read. It is evaluated without that data."
                 )
 
     def schema_for(self, version: StoredVersion) -> Schema:
@@ -67,9 +67,12 @@ class LaterFiles:
     def chunks(
         self, data: VersionData, spec: JobSpec | None = None
     ) -> Iterator[tuple[Chunk, EncodedChunk]]:
-        """`data` is the first version's, unless its `spec` is given. Each pass counts anew."""
+        """Yield each chunk with its encoded rows. Each pass resets `counts`.
+
+        `data` is the first version's, unless another version's `spec` is passed with it.
+        """
         spec = spec or self._spec
-        changes: dict[str, object] = {"weight": None}  # as in a job, metrics do not weigh rows
+        changes: dict[str, object] = {"weight": None}  # as in a job, metrics are unweighted
         if spec.order_column in self._absent:
             changes |= {"time": None, "order": None}
         if spec.basket in self._absent:
@@ -97,7 +100,10 @@ class LaterFiles:
             raise InputError(f"{quoted(self.path)} {message}", "path")
 
     def unknown_id_notes(self) -> list[str]:
-        """A spreadsheet may have rewritten the ids, and every figure is then near chance."""
+        """Return a warning for each id column in which most ids are unknown to the first version.
+
+        A spreadsheet may have rewritten the ids, and every metric is then close to chance.
+        """
         kept = self.counts.used + self.counts.learnt
         return [
             f"In {rows / kept:.0%} of the rows, {quoted(name)} is an id that the first version "
@@ -135,7 +141,7 @@ def _roles(schema: Schema) -> tuple[object, ...]:
 
 
 def _logged_columns(version: StoredVersion) -> list[str]:
-    """Those that the job names, and that no side table gives."""
+    """Return the columns that the job names and that do not come from a side table."""
     schema = version.schema
     joined = set(schema.joined_columns)
     if not schema.has_label:  # the catalogue describes the item

@@ -1,4 +1,4 @@
-"""Evaluates versions side by side, and says what the figures show."""
+"""Evaluates versions side by side, and summarises which differences are significant."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,10 @@ from training.read.staging import Staging
 
 
 def evaluate_later(folders: list[Path], staging: Staging, path: str) -> LaterEvaluation:
-    """Each version is as it is stored: its live data would hold the very rows that judge it."""
+    """Evaluate the versions in `folders` on the files at `path`.
+
+    Live data is not applied to the versions, because it would contain the rows being evaluated.
+    """
     versions = list(map(StoredVersion, folders))
     files = LaterFiles(versions, staging, path)
     for version in versions:
@@ -45,7 +48,7 @@ def evaluate_later(folders: list[Path], staging: Staging, path: str) -> LaterEva
     metric = MAIN_METRIC[task]
     verdicts = [f"The {metric.upper()} is null: {first.reason}."]
     if first.main is not None and min(first.support, outcome.users or first.support) < LEAST_USERS:
-        verdicts = [f"With under {LEAST_USERS} users or rows of a kind, no difference can be told."]
+        verdicts = [f"With under {LEAST_USERS} users or rows per class, no difference can be told."]
     elif first.main is not None:
         verdicts = _verdicts(outcome.evaluations, list(numbers), metric)
     return LaterEvaluation(
@@ -61,7 +64,7 @@ def evaluate_later(folders: list[Path], staging: Staging, path: str) -> LaterEva
 
 
 def _verdicts(evaluations: dict[str, Evaluation], versions: list[str], metric: str) -> list[str]:
-    """Each later version against the first, and the best of them against the best baseline."""
+    """Return verdicts on each version against the first, and the best against the best baseline."""
 
     def best(names: list[str]) -> str:
         return max(names, key=lambda name: evaluations[name].quality or 0.0)

@@ -1,4 +1,4 @@
-"""Finds the signs that a new version's export was cut short, stale or partly blank."""
+"""Detects signs that a new version's input data was truncated, stale or partly blank."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -25,7 +25,7 @@ _NOTHING = ("0", "0.0", "0.00", "false")
 
 
 def data_losses(new: StoredVersion, live: StoredVersion, title: str) -> Iterator[str]:
-    """Yield a sentence for each sign. `title` names the live version."""
+    """Yield a message for each sign of lost data. `title` names the live version."""
     ours, theirs = _sizes(new), _sizes(live)
     is_incremental = _has_new_rows_only(new, live)
     if is_incremental:
@@ -52,7 +52,7 @@ def data_losses(new: StoredVersion, live: StoredVersion, title: str) -> Iterator
 
 
 def _sizes(version: StoredVersion) -> dict[str, int]:
-    """Count what a version has, by name. Histories include what a warm start has inherited."""
+    """Return a version's data sizes, by name. Histories include what a warm start inherited."""
     histories, catalogue = version.data.histories, version.data.catalogue
     if histories is None or catalogue is None:
         rows = version.result.rows
@@ -66,12 +66,15 @@ def _sizes(version: StoredVersion) -> dict[str, int]:
 
 
 def _adds_to_its_files(new: StoredVersion) -> bool:
-    """A parent's rows or recorded events make up for what the files lack, and so would hide it."""
+    """Return whether the version also has inherited or recorded events.
+
+    Those can make up for rows that are missing from its files, and so hide a truncated export.
+    """
     return new.spec.data.events or new.result.parent is not None
 
 
 def _has_new_rows_only(new: StoredVersion, live: StoredVersion) -> bool:
-    """Return whether this is a warm start whose files may rightly leave out the older rows."""
+    """Return whether this is a warm start whose files are expected to have only recent rows."""
     if new.result.parent is None:
         return False
     ours, theirs = new.files, live.files
@@ -84,14 +87,17 @@ def _has_new_rows_only(new: StoredVersion, live: StoredVersion) -> bool:
 
 
 def _ends(new: StoredVersion, live: StoredVersion) -> tuple[float, float] | None:
-    """Return when the new log ends, and a time that the live one surely reached."""
+    """Return the new log's last timestamp and a late timestamp of the live one, if both are known.
+
+    The second is the tenth newest, so that a stray future date does not affect it.
+    """
     ours = new.files.last_time if new.files else new.newest_time
     theirs = live.files.late_time if live.files else None
     histories = live.data.histories
     if live.files is None and histories is not None and live.schema.events.has_clock:
         assert histories.times is not None
         theirs = float(np.unique(histories.times[:])[-LATE_ROWS:][0])
-        if histories.has_recorded_events:  # which cannot be told from the rows of its files
+        if histories.has_recorded_events:  # they cannot be told apart from the files' rows
             ours = new.newest_time
     return None if ours is None or theirs is None else (ours, theirs)
 
@@ -116,13 +122,16 @@ def _weaker_joins(
 
 
 def _emptied_columns(new: StoredVersion, live: StoredVersion, title: str) -> Iterator[str]:
-    """A filter on a column that has gone blank, such as the stock, would empty every list."""
+    """Yield a message for each item column that was over 80% filled and has lost half of that.
+
+    A filter on a column that has gone blank, such as the stock, would empty every list.
+    """
     ours, theirs = _filled_shares(new.data), _filled_shares(live.data)
-    if not ours:  # the job no longer joins an item table
+    if not ours:  # the new job joins no item table
         return
     for name, earlier in theirs.items():
         share = ours.get(name, 0.0)
-        # A column that few items have, such as an offer's price, comes and goes.
+        # Skip sparse columns, such as a sale price: their fill rate varies normally.
         if earlier > _MOSTLY_FILLED and share < earlier / 2:
             yield (
                 f"{percent(share)} of the item table's rows have a value for {quoted(name)}. "

@@ -1,4 +1,4 @@
-"""The checks of `promote: auto` and `if_better`, and their reasons for holding a version."""
+"""The checks of `promote: auto` and `if_better`, and their reasons for holding a version back."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,16 +11,16 @@ from recommender.store.version import StoredVersion
 from training.evaluate.promotion.data_losses import data_losses
 from training.evaluate.promotion.same_rows import is_retraining, score_both
 
-# Two runs of one job differ by chance too. The paired test does not see that, and on many rows it
-# would hold every other sound version.
-_TRAINING_NOISE = 0.01  # of the metric
+# Two runs of the same job differ by chance. The paired test ignores this training noise, and on
+# many rows it would reject half of all sound versions. So a drop must also exceed this share.
+_TRAINING_NOISE = 0.01  # of the metric, or of AUC - 0.5
 _ROWS = ("on the same validation rows", "with the same validation rows sent as live events")
 _HOW = ("It", "With live events, it")
 
 
 @dataclass
 class Decision:
-    """What goes into the new version's result. It is promoted if nothing has `held` it."""
+    """The promotion decision, for the new version's result. It is promoted if `held` is empty."""
 
     held: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -29,7 +29,10 @@ class Decision:
 
 
 def decide(new: StoredVersion, live_folder: Path, must_win: bool, scratch: Path) -> Decision:
-    """With `must_win`, as for `if_better`, any lower score holds the new version."""
+    """Compare the new version with the live one, and decide whether to promote it.
+
+    With `must_win`, as for `if_better`, even a score that is lower within the noise holds it back.
+    """
     try:
         live = StoredVersion(live_folder)
         live.manifest.verify(live_folder)
@@ -54,7 +57,7 @@ def decide(new: StoredVersion, live_folder: Path, must_win: bool, scratch: Path)
     scores = score_both(new, live, scratch)
     tests = [pair and pair[0].against(pair[1], title) for pair in scores]
     decision.against_live, decision.against_live_replayed = tests
-    # One version serves a site that sends events and one that does not, so both figures count.
+    # A version may be served with or without live events, so both comparisons count.
     total_gain = sum(test.gain for test in tests if test)
     for pair, test, rows in zip(scores, tests, _ROWS, strict=True):
         if pair and test:
@@ -87,7 +90,7 @@ def decide(new: StoredVersion, live_folder: Path, must_win: bool, scratch: Path)
 
 
 def _other_question(new: Schema, live: Schema) -> str | None:
-    """Return what differs, if the two versions do not answer the same question."""
+    """Return "task" or "main label" if the versions differ in it, or else None."""
     if new.task != live.task:
         return "task"
     if [each.label for each in new.targets[:1]] != [each.label for each in live.targets[:1]]:
@@ -96,10 +99,13 @@ def _other_question(new: Schema, live: Schema) -> str | None:
 
 
 def _lost_to(result: Result) -> list[PairedTest | None]:
-    """Return the tests that a simple rule has won beyond the noise: frozen, and in the replay."""
+    """Return the validation tests that a baseline won significantly: [without, with] live events.
+
+    An element is None if no baseline won that test.
+    """
     replay = result.replay.get("valid")
     tests = [result.against_baseline.get("valid"), replay.against_baseline if replay else None]
-    # A ranking model's `linear` baseline is one of its own parts, and no rule.
+    # A ranking model's `linear` baseline is part of the model itself, so it does not count.
     return [
         test if test and test.verdict == "worse" and test.against != "linear" else None
         for test in tests

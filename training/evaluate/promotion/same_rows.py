@@ -1,4 +1,4 @@
-"""Scores two versions on those of the new one's validation rows that neither has learnt."""
+"""Scores the new and the live version on the new validation rows that neither has trained on."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -28,11 +28,11 @@ _FAIR_SHARE = 0.5
 
 
 class Scores(NamedTuple):
-    """The new version's evaluation and the live one's. None if too few rows are left."""
+    """Pairs of evaluations: (new version, live version), or None if too few rows are left."""
 
     frozen: tuple[Evaluation, Evaluation] | None = None
     replayed: tuple[Evaluation, Evaluation] | None = None
-    """With the rows sent to both as live events."""
+    """The pair with the rows sent to both as live events. `frozen` is the pair without them."""
 
 
 def score_both(new: StoredVersion, live: StoredVersion, scratch: Path) -> Scores:
@@ -40,7 +40,8 @@ def score_both(new: StoredVersion, live: StoredVersion, scratch: Path) -> Scores
     if not held_out.exists():
         return Scores()
     if new.result.training == live.result.training:
-        # One model in two compressions. Both have learnt the same rows, so neither is favoured.
+        # This is one model in two compressions. Both trained on the same rows, so neither is
+        # favoured.
         return Scores(_on_rows(held_out, new, live, None, scratch))
     ours, theirs, last_learnt = new.validated, live, live.last_learnt_part
     if ours is None:
@@ -53,8 +54,8 @@ def score_both(new: StoredVersion, live: StoredVersion, scratch: Path) -> Scores
     ):
         theirs, last_learnt = validated, SplitPart.PAST
         is_unlearnt = _unlearnt(new, live, last_learnt)
-    # A live model that has learnt most of these rows is the fresher one on the rest. The refit
-    # makes up for that, so it is not held against the same job.
+    # If the live model trained on most of these rows, it has fresher data than the new model had
+    # before its refit. The refit closes that gap, so skip the comparison if the job is the same.
     if is_unlearnt.mean() < _FAIR_SHARE and is_retraining(new, live):
         return Scores()
     frozen = _on_rows(held_out, ours, theirs, is_unlearnt, scratch)
@@ -64,7 +65,10 @@ def score_both(new: StoredVersion, live: StoredVersion, scratch: Path) -> Scores
 def _replayed(
     new: StoredVersion, ours: StoredVersion, theirs: StoredVersion, last_learnt: SplitPart
 ) -> tuple[Evaluation, Evaluation] | None:
-    """Each is first sent the events that it lacks, so the older one is not held to be stale."""
+    """Return both versions' evaluations on a replay of the validation rows, or None.
+
+    Each is first sent the events that it lacks, so the older one is not penalised for its age.
+    """
     models = [ServedModel.of(ours).up_to(SplitPart.PAST), ServedModel.of(theirs).up_to(last_learnt)]
     replay = Replay.of_held_out(new.folder, new.data, "valid", models, JUDGED_STEPS)
     if replay is None:
@@ -78,10 +82,10 @@ def _replayed(
 
 
 def is_retraining(new: StoredVersion, live: StoredVersion) -> bool:
-    """Return whether the new version is the live one's job again, on data that is no older."""
+    """Return whether the new version comes from the same job as the live one, on data no older."""
 
     def settings(version: StoredVersion) -> dict[str, Any]:
-        # Without the file names, the hardware, and what a nightly job adds to a first one.
+        # Ignore file names, hardware, and the settings that a nightly job adds to a first run.
         ignored: Any = {
             "data": {"train": True, "events": True, "joins": {"__all__": {"path", "updated"}}},
             "train": {"warm_start", "workers", "device", "checkpoint_seconds"},
@@ -103,7 +107,10 @@ def _on_rows(
     is_used: np.ndarray | None,
     scratch: Path,
 ) -> tuple[Evaluation, Evaluation] | None:
-    """`is_used` is bool [validation rows], or for retrieval [validation entries]."""
+    """Return both versions' evaluations on the validation rows, or None if there are too few.
+
+    `is_used` selects the rows. It is bool [validation rows], or for retrieval [validation entries].
+    """
     evaluations = []
     for model in map(ServedModel.of, (new, live)):
         if model.schema.counts and _counts(model.schema) == _counts(new.schema):
@@ -138,7 +145,7 @@ def _counts(schema: Schema) -> list[object]:
 
 
 def _unlearnt(new: StoredVersion, live: StoredVersion, last_learnt: SplitPart) -> np.ndarray:
-    """Return whether each validation row or entry is surely beyond the live model's training."""
+    """Return a mask of the validation rows or entries that are surely new to the live model."""
     if new.schema.has_label:
         return _unlearnt_rows(new, live, last_learnt)
     histories, catalogue = new.data.histories, new.data.catalogue
@@ -157,7 +164,11 @@ def _unlearnt(new: StoredVersion, live: StoredVersion, last_learnt: SplitPart) -
 
 
 def _unlearnt_rows(new: StoredVersion, live: StoredVersion, last_learnt: SplitPart) -> np.ndarray:
-    """A version keeps no labelled training rows, so this goes by what else is known of them."""
+    """Return a mask of the labelled validation rows that the live model surely did not train on.
+
+    A version does not store its training rows. So a row qualifies if the live version held it out,
+    or if its split, timestamp or (user, item) pair shows that it is new to that version.
+    """
     schema = new.schema
     columns = [name for name in schema.columns if name in live.schema.columns]
     was_held_out, was_refitted = (

@@ -1,4 +1,4 @@
-"""The Ray that a job on one machine starts for itself. It keeps to loopback."""
+"""The private Ray instance that a single-machine job starts. It listens only on loopback."""
 
 import logging
 import os
@@ -22,14 +22,18 @@ _TOKEN = secrets.token_hex(32)  # a process keeps the first token that Ray has r
 
 
 def offline_environment(home: Path) -> dict[str, str]:
-    """Ray's head asks three cloud metadata addresses at start, unless HOME has this file."""
+    """Return environment variables that keep Ray from contacting outside addresses.
+
+    At start, Ray's head queries three cloud metadata addresses unless HOME contains
+    `ray_bootstrap_config.yaml`. So this also writes that file into `home`.
+    """
     home.mkdir(parents=True, exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
 
 
 def embedded_environment(home: Path) -> dict[str, str]:
-    """Ray reads some of these as it is imported."""
+    """Return the embedded Ray's environment variables. Ray reads some of them on import."""
     return offline_environment(home) | {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on 127.0.0.1
         "GLOO_SOCKET_IFNAME": "lo",
@@ -41,7 +45,7 @@ def embedded_environment(home: Path) -> dict[str, str]:
 
 
 class EmbeddedRay:
-    """Runs inside a `with` block. Enter it before Ray is imported."""
+    """A local Ray that runs for the length of a `with` block. Enter it before Ray is imported."""
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
@@ -75,7 +79,7 @@ class EmbeddedRay:
             self._folder.drop_ray_scratch()
 
     def _start(self, scratch: Path) -> None:
-        """A start that fails all the same is made again."""
+        """Start Ray, trying up to 3 times."""
         others = set(psutil.Process().children(recursive=True))
         for attempt in range(1, _STARTS + 1):
             try:
@@ -84,7 +88,7 @@ class EmbeddedRay:
                 print(f"Ray did not start ({attempt} of {_STARTS}): {main_line(str(error))}")
                 print(agent_logs(scratch), end="")
                 _shut_down()
-                # Ray does not know the processes of a node that never came up.
+                # `ray.shutdown` does not stop the processes of a node that never came up.
                 for process in set(psutil.Process().children(recursive=True)) - others:
                     with suppress(psutil.Error):
                         process.kill()
@@ -94,7 +98,10 @@ class EmbeddedRay:
         )
 
     def _watch(self, pid: int, name: str) -> None:
-        """Ray ends this process soon after, from C++. The note is all that tells why."""
+        """Wait for a Ray process to exit, and record it if that was unexpected.
+
+        Ray's C++ code kills the job's process soon afterwards, so this is the only record of why.
+        """
         with suppress(ChildProcessError):
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         if not self._is_stopping:
@@ -103,7 +110,7 @@ class EmbeddedRay:
 
 def _init(scratch: Path) -> None:
     machine = Machine.here()
-    # Not for a cluster's nodes: one that fails to join should exit soon, and be restarted.
+    # Cluster nodes do not get this long wait: one that fails to join should exit and be restarted.
     os.environ.setdefault("RAY_raylet_start_wait_time_s", "120")
     with patient_start():
         import ray
@@ -126,7 +133,7 @@ def _shut_down() -> None:
 
 
 def begin_work() -> None:
-    """Call this first in a Ray worker. It gives back the user's HOME, with their cached models."""
+    """Set up a Ray worker. Call it first: it restores the user's HOME, with its cached models."""
     if "SHARDREC_REAL_HOME" in os.environ:
         os.environ["HOME"] = os.environ["SHARDREC_REAL_HOME"]
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # mapped files

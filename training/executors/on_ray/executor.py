@@ -1,4 +1,4 @@
-"""Runs a job on Ray: an embedded one that keeps to this machine, or the cluster that it is in."""
+"""Runs a job on Ray: either an embedded instance on this machine, or an existing cluster."""
 
 import logging
 import os
@@ -79,7 +79,10 @@ class RayExecutor:
 
     @contextmanager
     def tasks(self, partitions: int, in_threads: bool = False) -> Iterator[Tasks]:
-        """A log of one partition is done with before a task has imported its libraries."""
+        """Yield Ray tasks, or run in this process if the log has only one partition.
+
+        One partition takes less time to process than a Ray task takes to import its libraries.
+        """
         if partitions == 1:
             yield HERE
             return
@@ -99,7 +102,10 @@ class RayExecutor:
 
 
 def _drop_blobs_on_nodes(workspace: Workspace) -> None:
-    """They hold users' rows. A node that misses this drops them when it next trims its cache."""
+    """Delete the job's cached blobs from every node, because they contain user data.
+
+    A node that misses this call deletes them when it next trims its cache.
+    """
     if isinstance(workspace, CopiedWorkspace):
         from training.executors.on_ray.nodes import on_each_node
 
@@ -108,17 +114,20 @@ def _drop_blobs_on_nodes(workspace: Workspace) -> None:
 
 @contextmanager
 def cluster_tasks(workspace: Workspace) -> Iterator[Tasks]:
-    """Connect a command to the cluster that this machine has joined. No Ray is started."""
+    """Connect to the Ray cluster that this machine has joined, and yield its `Tasks`.
+
+    This never starts Ray.
+    """
     os.environ.update(RAY_SETTINGS)
     import ray
 
     from training.executors.on_ray.tasks import RayTasks
 
     try:
-        # Standard output may be the command's result.
+        # Keep workers' logs off standard output, which may carry the command's result.
         ray.init(address="auto", logging_level=logging.WARNING, log_to_driver=False)
     except ConnectionError:
-        raise InputError("this machine is no node of a running Ray cluster.", "--cluster") from None
+        raise InputError("this machine is not in a running Ray cluster.", "--cluster") from None
     try:
         yield RayTasks(workspace)
     finally:

@@ -1,4 +1,4 @@
-"""Runs the workers under Ray Train, which starts them again when one is lost."""
+"""Runs the workers under Ray Train, which restarts them when one is lost."""
 
 import errno
 import os
@@ -23,7 +23,7 @@ _LOST_PEER = re.compile(r"by peer|remote process exit")
 
 
 class _Backend(Backend):
-    """Sets up no process group: `worker.py` does, to keep its store off other interfaces."""
+    """A backend with no process group. `worker.py` creates one that listens on one address only."""
 
     share_cuda_visible_devices = True  # NCCL needs to see a host's other cards
 
@@ -37,10 +37,13 @@ class _Config(BackendConfig):
 
 
 class _EmbeddedTrainer(DataParallelTrainer):
-    """For a Ray that has no dashboard."""
+    """The trainer for an embedded Ray, which has no dashboard."""
 
     def _create_default_callbacks(self) -> list[object]:
-        """Ray's cleaner of placement groups needs the dashboard, and this Ray ends with the job."""
+        """Return Ray's callbacks without the placement group cleaner, which needs the dashboard.
+
+        No cleaner is needed, because an embedded Ray ends with the job.
+        """
         callbacks = super()._create_default_callbacks()
         return [each for each in callbacks if "PlacementGroupCleaner" not in type(each).__name__]
 
@@ -48,7 +51,7 @@ class _EmbeddedTrainer(DataParallelTrainer):
 def launch(
     run: TrainingRun, threads: int, embedded: bool, nodes_with_unusable_gpus: Sequence[str]
 ) -> None:
-    """Returns when training has finished, or has stopped as it was asked to."""
+    """Run the workers until training finishes or stops on request."""
     run.folder.set_worker_failure(None)
     workspace = run.folder.workspace
     config = {"run": workspace.dumps(run), "visit": workspace.for_ranks(), "threads": threads}

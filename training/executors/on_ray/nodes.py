@@ -1,4 +1,4 @@
-"""What the nodes of a Ray cluster have for a job, and asking an autoscaler for more of them."""
+"""Finds the resources of a Ray cluster's nodes, and asks an autoscaler for more when needed."""
 
 import time
 from collections.abc import Callable
@@ -18,15 +18,19 @@ _WAIT_FOR_LAUNCH_SECONDS = 15 * 60
 
 
 class ClusterNodes:
-    """The nodes that have CPUs. Each is looked at once, by a task that runs on it."""
+    """The cluster's nodes that have CPUs. Each is probed once, by a task that runs on it."""
 
     def __init__(self) -> None:
         self._probed: dict[str, Machine | None] = {}
         self.with_unusable_gpus: list[str] = []
-        """Their ids. Ray counts their cards, and would put GPU workers there."""
+        """Ids of nodes with unusable GPUs. Ray counts those GPUs, and would put workers there."""
 
     def hardware(self, spec: JobSpec) -> Hardware:
-        """Waits a while for room. Ray itself would wait for ever."""
+        """Return the job's hardware, waiting for nodes to join if there are too few.
+
+        Raise NoRoomError after 30 seconds in which no node is launching, or after 15 minutes in
+        all. Ray itself would wait for ever.
+        """
         started = time.monotonic()
         last_launching = started
         demand = None
@@ -43,7 +47,7 @@ class ClusterNodes:
                         raise
                     if demand is None:
                         # An autoscaler acts on a pending placement group. Unlike
-                        # `request_resources`, that is this job's own, and ends with it.
+                        # `request_resources`, the group belongs to this job and ends with it.
                         print(f"Waiting for nodes: {error}", flush=True)
                         demand = ray.util.placement_group([{error.resource: 1}] * error.workers)
                         stack.callback(ray.util.remove_placement_group, demand)
@@ -78,7 +82,7 @@ class ClusterNodes:
 
 
 def on_each_node(work: Callable[[], object]) -> None:
-    """Run it on the nodes that have CPUs, and wait for a short while. Failures are ignored."""
+    """Run `work` on every node that has CPUs, and wait up to 20 seconds. Ignore failures."""
     task = ray.remote(num_cpus=0, max_retries=0)(lambda: work())
     placed = [
         task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False))

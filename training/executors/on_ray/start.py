@@ -1,4 +1,4 @@
-"""Lets a Ray node take its time to start, as it must on a busy machine."""
+"""Lifts Ray's start-up time limits, which a node on a busy machine would exceed."""
 
 import os
 import socket
@@ -23,11 +23,14 @@ _TIME_LIMITS = {
 
 @contextmanager
 def patient_start() -> Iterator[None]:
-    """For a block that starts a node. It imports Ray, so Ray's environment must be set first.
+    """Patch Ray so that a node started in this block does not time out.
 
-    The raylet gives its agents a fixed 15 seconds to pick their ports, and then aborts. It does
-    not wait for ports that it is told beforehand. `ray.init` has no arguments for them, so they are
-    put into the parameters that Ray makes, and one into the raylet's command, which lacks it.
+    This imports Ray, so set Ray's environment variables first.
+
+    The raylet gives its agents a fixed 15 seconds to pick their ports, and then aborts. It does not
+    wait for ports that it is given in advance. `ray.init` has no arguments for them, so they are
+    injected into Ray's `RayParams`. One is also added to the raylet's command line, where Ray omits
+    it.
     """
     for variable, limit in _TIME_LIMITS.items():
         os.environ.setdefault(variable, limit)
@@ -56,9 +59,10 @@ def patient_start() -> Iterator[None]:
 
 
 def agent_logs(scratch: Path) -> str:
-    """Return the ends of the logs in which a node that did not start has left its reasons.
+    """Return the last lines of the logs that say why a node did not start.
 
-    Ray's own error only points at them, and they go with its temporary folder or its container.
+    Ray's own error only names these files, and they are deleted with its temporary folder or its
+    container.
     """
     sessions = sorted(scratch.glob("session_2*"))  # named by the time of their start
     paths = [path for name in _START_LOGS for each in sessions[-1:] for path in each.glob(name)]
@@ -69,11 +73,11 @@ def agent_logs(scratch: Path) -> str:
 
 
 def reserve_ports(count: int) -> list[int]:
-    """Ports that the kernel hands to no one else for as long as this process lives.
+    """Return ports that the kernel will not assign to anyone else while this process lives.
 
     An agent binds its port seconds after the node has started, and takes the raylet down if the
-    port is gone. So each stays bound, without listening: Linux then passes it over when it picks
-    a port, but lets a server with SO_REUSEADDR, as the agents are, ask for it by number.
+    port is taken. So each port stays bound, without listening. Linux then skips it when it picks a
+    free port, but lets a server with SO_REUSEADDR, as the agents have, bind it by number.
     """
     ports: list[int] = []
     while len(ports) < count:

@@ -39,7 +39,8 @@ class RayTasks(Tasks):
             [{"item": workspace.dumps(item)} for item in items], override_num_blocks=len(items)
         )
         hosts: Counter[str] = Counter()
-        # Pickled here, so that only a task pays for opening the files that the function names.
+        # Pickle the function here, so that only a task unpickles it and opens the files that it
+        # names.
         pickled = workspace.dumps(function)
         rows = calls.map(partial(_call, pickled, pickle.dumps(workspace.for_tasks()))).iter_rows()
         try:
@@ -56,7 +57,11 @@ class RayTasks(Tasks):
 
 
 def _call(function: bytes, visit: bytes, row: dict[str, Any]) -> dict[str, Any]:
-    """An error is returned. Raised, Ray would wrap it, and its message would become a traceback."""
+    """Run one task, and return its pickled (new files, result, error) and its host.
+
+    An error is returned, not raised, because Ray would wrap it and turn its message into a
+    traceback.
+    """
     begin_work()
     outcome: tuple[object, bytes, Exception | None]
     try:

@@ -1,7 +1,8 @@
 """Runs trials under Ray Tune, whose ASHA scheduler stops those that fall behind.
 
-Tune's own record of a run is a pickle, and is not used. After an interruption every trial is handed
-out again: one that has ended only repeats its results, from which the scheduler is rebuilt.
+Tune's own saved state is a pickle, and is not used. After an interruption, every trial is submitted
+again. One that has already ended only reports its stored results, which rebuilds the scheduler's
+state.
 """
 
 import logging
@@ -27,10 +28,10 @@ _RESTARTS = 2
 
 
 class TrialSource(Protocol):
-    """Trials have numbers from 1. Its methods are called in this process."""
+    """Supplies trials, numbered from 1, and is told their progress. It runs in this process."""
 
     def begin(self, number: int) -> bool:
-        """Returns whether the trial may be stopped early."""
+        """Prepare a trial, and return whether it may be stopped early."""
 
     def note_epoch(self, number: int) -> None: ...
 
@@ -38,7 +39,7 @@ class TrialSource(Protocol):
 
 
 class _SourceSearcher(Searcher):
-    """Tune's view of a `TrialSource`."""
+    """Adapts a `TrialSource` to Tune's `Searcher` interface."""
 
     def __init__(self, source: TrialSource) -> None:
         super().__init__(metric="quality", mode="max")
@@ -56,11 +57,11 @@ class _SourceSearcher(Searcher):
         self._source.end(self._numbers[trial_id], error)
 
     def save(self, checkpoint_path: str) -> None:
-        """The source keeps its own record."""
+        """Do nothing: the source stores its own state."""
 
 
 class _Scheduler(ASHAScheduler):
-    """The trials that may not be stopped still set the bar for the others."""
+    """ASHA, with some trials exempt from early stopping. Their results still count for the rest."""
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         decision: str = super().on_trial_result(tune_controller, trial, result)
@@ -75,7 +76,10 @@ def run_trials(
     device: str,
     storage: Path,
 ) -> None:
-    """`run` is called in a worker with a trial's number, and yields its quality by epoch."""
+    """Run `count` trials, `at_once` at a time.
+
+    `run` is called in a worker with a trial's number, and yields its quality after each epoch.
+    """
 
     def trainable(config: dict[str, Any]) -> None:
         begin_work()

@@ -14,7 +14,7 @@ from training.executors.on_ray.embedded import begin_work
 from training.fit.run import TrainingRun
 from training.job_log import start_job_log
 
-_PATIENCE = timedelta(minutes=30)  # a peer may be that long writing a checkpoint
+_PATIENCE = timedelta(minutes=30)  # a peer may take this long to write a checkpoint
 
 
 def work(config: dict[str, Any]) -> None:
@@ -27,7 +27,7 @@ def work(config: dict[str, Any]) -> None:
 
 def _train(run: TrainingRun, threads: int) -> None:
     logging.disable(logging.INFO)  # FBGEMM lists every library and argument
-    # Imported here, so that Ray's controller, which holds this function, is spared the seconds.
+    # Import here: Ray's controller also loads this module, and the imports take seconds.
     import ray.train
     import torch
     import torch.distributed as dist
@@ -62,7 +62,7 @@ def _train(run: TrainingRun, threads: int) -> None:
         raise  # a restart may help
     except ShardrecError as error:
         run.folder.set_worker_failure(str(error))
-        raise  # or a rank that fails alone would leave the others waiting
+        raise  # otherwise the other ranks would keep waiting for this one
     except OSError as error:
         if is_disk_full(error):
             run.folder.set_worker_failure("")  # there may be no room for a reason
@@ -71,7 +71,10 @@ def _train(run: TrainingRun, threads: int) -> None:
 
 
 def _store(rank: int, workers: int, address: str) -> Any:
-    """torch's rendezvous store listens on every interface, unless it is handed a socket."""
+    """Return torch's rendezvous store, listening only on rank 0's `address`.
+
+    By default it listens on every interface, so it is handed a socket that is already bound.
+    """
     import torch.distributed as dist
     from ray.train.collective import broadcast_from_rank_zero
 
@@ -87,7 +90,10 @@ def _store(rank: int, workers: int, address: str) -> Any:
 
 
 def _calm_gloo() -> None:
-    """Its poller spins on a lock, and holds up a step when it has pushed the holder off a core."""
+    """Move gloo's threads to the SCHED_BATCH policy, so that they do not preempt other threads.
+
+    gloo's poller spins on a lock, and stalls a step if it has preempted the lock's holder.
+    """
     for task in Path("/proc/self/task").iterdir():
         with suppress(OSError):
             if "gloo" in (task / "comm").read_text():
@@ -95,7 +101,10 @@ def _calm_gloo() -> None:
 
 
 def _name_interface(address: str) -> None:
-    """gloo would take the address of the host's name, which in a container may be loopback."""
+    """Point gloo at the network interface that has `address`.
+
+    By default gloo resolves the host name, which in a container may give the loopback address.
+    """
     import psutil
 
     for name, addresses in psutil.net_if_addrs().items():
