@@ -1,4 +1,4 @@
-"""Who may call what."""
+"""Authentication and authorization: which routes a key or a token may call."""
 
 import asyncio
 import hmac
@@ -20,7 +20,7 @@ Headers = Mapping[bytes, bytes]
 _MODEL = "/v1/models/[^/]+"
 _LISTS = rf"\w+ {_MODEL}/(recommend|similar|together|popular|search|page)"
 _EVENTS = rf"POST {_MODEL}/(events|segment|users/.+/merge)"
-# By scope, the methods and paths that it opens. Every other route needs `admin`.
+# The methods and paths that each scope allows. Every other route needs `admin`.
 _ROUTES = {
     "lists": rf"{_LISTS}|POST /v1/tokens",
     "predict": rf"\w+ {_MODEL}/(predict|explain|lookup)",
@@ -37,7 +37,8 @@ _ROUTES = {
 _OPENED = {scope: re.compile(routes, re.DOTALL) for scope, routes in _ROUTES.items()}
 _FOR_TOKENS = re.compile(f"{_LISTS}|{_EVENTS}", re.DOTALL)
 _NAMED_MODEL = re.compile("/v1/models/([^/]+)|/v1/data/([^/]*)")
-# An uploaded version could claim to have been trained on any source: see `own_data.py`.
+# Routes that a model-restricted key may not use. Uploading a version is one, because the version
+# could claim to have been trained on any source and so unlock it: see `own_data.py`.
 _WHOLE_HOME = re.compile(
     rf"/v1/(keys|users)\b|/metrics|/v1/data/.*\.\.|{_MODEL}/versions$", re.DOTALL
 )
@@ -51,9 +52,10 @@ _CATCH_UP_SECONDS = 1.0
 
 
 class AccessPolicy:
-    """Finds what a request's key or token allows, and refuses a route that it does not open.
+    """Identifies a request's key or token, and refuses routes outside its scopes.
 
-    With no key in the environment, only requests to localhost pass, and need none.
+    If no key is set in the environment, only requests to localhost are accepted, and they need no
+    key.
     """
 
     def __init__(self, follower: Follower) -> None:
@@ -89,7 +91,7 @@ class AccessPolicy:
             raise ForbiddenError(_needed_for(route))
         if grant.models is not None:
             if _WHOLE_HOME.match(path):
-                raise ForbiddenError("This route needs a key that is for all models.")
+                raise ForbiddenError("This route needs a key with access to all models.")
             if named := _NAMED_MODEL.match(path):  # an upload goes into its model's folder
                 grant.require_model(named[1] or named[2])
         return grant
@@ -103,7 +105,7 @@ class AccessPolicy:
         if key.startswith((KEY_PREFIX.encode(), TOKEN_PREFIX.encode())):
             if grant := self._stored(key):
                 return grant
-            # Another process may have made it just now.
+            # Another process may have just created the key.
             round = asyncio.wrap_future(self._follower.catch_up())
             await asyncio.wait([round], timeout=_CATCH_UP_SECONDS)
             if grant := self._stored(key):
@@ -121,14 +123,20 @@ class AccessPolicy:
         return Grant.of_key(stored) if stored else None
 
     def preflight(self, method: str, headers: Headers) -> Response | None:
-        """Answer a browser's question whether it may call. That carries no token."""
+        """Return the reply to a CORS preflight from an allowed origin, or else None.
+
+        A preflight carries no token, so the origin may belong to any stored key.
+        """
         is_asking = method == "OPTIONS" and b"access-control-request-method" in headers
         if is_asking and headers.get(b"origin", b"").decode("latin-1") in self._site.origins:
             return Response(status_code=204, headers=_PREFLIGHT)
         return None
 
     def cors_headers(self, method: str, headers: Headers) -> list[tuple[bytes, bytes]]:
-        """Let a page on any key's origin read the replies to a token, refusals included."""
+        """Return the CORS headers for a token's request from any stored key's origin.
+
+        Error replies get them too, so that the page can read why it was refused.
+        """
         origin = headers.get(b"origin")
         if origin is None or origin.decode("latin-1") not in self._site.origins:
             return []
@@ -165,7 +173,10 @@ def _require_origin(grant: Grant, headers: Headers) -> None:
 
 
 def _require_local(headers: Headers, may_cross_origins: bool) -> None:
-    """Keep out proxies and web pages. Host stops DNS rebinding, and Origin other sites."""
+    """Raise ForbiddenError if the request came through a proxy or from another site's page.
+
+    The Host check stops DNS rebinding, and the Origin check stops cross-site requests.
+    """
     for name in headers:
         if name in _PROXY_HEADERS or name.startswith(b"x-forwarded-"):
             message = (

@@ -1,4 +1,4 @@
-"""Puts the server together."""
+"""Builds the FastAPI application: its routes, middleware and background tasks."""
 
 import asyncio
 import faulthandler
@@ -62,7 +62,7 @@ if TYPE_CHECKING:
 
 _DASHBOARD = Path(__file__).parents[1] / "dashboard"
 _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
-# A browser asks again for each file, or after an upgrade it would mix old modules with new ones.
+# Browsers must revalidate each file, or after an upgrade they would mix old and new modules.
 _PAGE_HEADERS = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"}
 _POLL_SECONDS = 0.25
 _FOLLOW_SECONDS = 0.1
@@ -88,9 +88,9 @@ def from_environment() -> FastAPI:
     keep_freed_memory()
     torch.set_num_threads(1)  # small requests gain nothing from more; `--workers` uses the cores
     threadpool_limits(1, "blas")  # NumPy's threads spin after a call, on other workers' cores
-    sys.setswitchinterval(0.0005)  # how long a large request may keep the interpreter from others
+    sys.setswitchinterval(0.0005)  # the longest that a large request may hold the GIL
     app = create(ServerConfig.model_validate_json(os.environ[CONFIG_VARIABLE]))
-    gc.freeze()  # or each full collection would stall requests to walk all of torch
+    gc.freeze()  # otherwise full collections would scan torch's objects and stall requests
     gc.set_threshold(20_000)
     return app
 
@@ -108,10 +108,10 @@ def create(config: ServerConfig) -> FastAPI:
     loaded = threading.Event()
 
     def follow_live_versions() -> None:
-        if not loaded.is_set():  # or an empty cache would pass for a home without models
+        if not loaded.is_set():  # otherwise an empty cache would look like a home without models
             host.registry.refresh()
         host.refresh()
-        # It stays set, or an outage of the database could take every process out of service.
+        # Never clear `loaded`: a database outage would then take every process out of service.
         if not host.is_waiting_for(UnavailableError):
             loaded.set()
 
@@ -128,7 +128,7 @@ def create(config: ServerConfig) -> FastAPI:
         redirect_slashes=False,
         docs_url=None,
     )
-    # A new file of routes is listed here, or in `_add_jobs` if a replica is not to have it.
+    # Add new route modules here, or in `_add_jobs` if inference replicas must not serve them.
     queue = scheduler = None
     if is_writable:
         queue, scheduler = _open_jobs(home, config)
@@ -162,14 +162,18 @@ def create(config: ServerConfig) -> FastAPI:
 
 
 def _add_routes(app: FastAPI, router: APIRouter) -> None:
-    """The routes stay the objects that they are, for `Shortcut` to find."""
+    """Add the router's route objects without copying them, so that `Shortcut` finds them."""
     if app.router.dependencies:
         raise TypeError("The application's dependencies reach no route. Use a middleware.")
     app.router.routes.extend(router.routes)
 
 
 def _open_jobs(home: Home, config: ServerConfig) -> tuple["JobQueue", "Scheduler"]:
-    """These imports, and the next function's, reach `training`, which a replica does without."""
+    """Return the job queue and the scheduler.
+
+    The imports here and in `_add_jobs` are local because they load `training`, which an inference
+    replica does not need.
+    """
     from service.jobs.places import server_root
     from service.jobs.queue import JobQueue
     from service.jobs.schedules import Scheduler
@@ -226,7 +230,8 @@ def _repeat(chore: _Chore, stop: threading.Event) -> None:
             if was_available:
                 fields = {"reason": str(error)}
                 logging.getLogger("shardrec").warning(
-                    "A background task waits.", extra={"fields": fields}
+                    "A background task is waiting for an unavailable service.",
+                    extra={"fields": fields},
                 )
             was_available = False
             pause = min(max(chore.pause_seconds, 1), 60)
@@ -250,12 +255,15 @@ def _probes(
 
     @router.get("/healthz")
     async def healthz() -> bodies.Health:
-        """The process answers."""
+        """Check that the process responds. Use this as a liveness probe."""
         return bodies.Health(status="ok")
 
     @router.get("/readyz", response_model=bodies.Health)
     def readyz() -> bodies.Health | Response:
-        """The live models are loaded with their live data, and SQLite's job database answers."""
+        """Check that the live models and their live data are loaded.
+
+        Use this as a readiness probe. With SQLite, the job database must respond too.
+        """
         if not loaded.is_set():
             return problems.problem(503, "The live models or their live data are still loading.")
         if host.refused and not host.live:

@@ -1,4 +1,4 @@
-"""The routes by which a version leaves one home and enters another."""
+"""The routes that download and upload versions, to copy them between servers."""
 
 import asyncio
 import tempfile
@@ -27,12 +27,12 @@ def routes(registry: Registry, log: LiveLog, scratch: Path) -> APIRouter:
         "/{n}/archive", response_class=StreamingResponse, responses={200: {"content": {_TAR: {}}}}
     )
     def download_version(name: str, n: Number) -> StreamingResponse:
-        """All of its files, users' histories among them."""
+        """Download all of a version's files as a tar archive. They include users' histories."""
         return StreamingResponse(packed(registry.refresh(), name, n), media_type=_TAR)
 
     @router.post("", status_code=201, openapi_extra=BINARY_BODY)
     async def upload_version(name: str, request: Request) -> Result:
-        """Add another home's archive as the next version. It is not made live."""
+        """Add an archive from another server as the model's next version. It is not made live."""
         with tempfile.TemporaryFile(dir=scratch) as file:
             async for block in request.stream():
                 await asyncio.to_thread(file.write, block)

@@ -1,4 +1,4 @@
-"""Requests and replies. These names are public: none may be renamed or removed."""
+"""Request and reply bodies. Their field names are public: never rename or remove one."""
 
 from itertools import islice
 from typing import Annotated, Any, Literal
@@ -33,21 +33,24 @@ Row = dict[str, Any]
 Number = Annotated[StrictInt, Field(ge=1, lt=2**31)]
 Revision = Annotated[
     str | None,
-    Query(max_length=64, description="The change is refused unless the model still has this one."),
+    Query(max_length=64, description="Refuse the change unless this is the model's `revision`."),
 ]
 VersionQuery = Annotated[
-    int | None, Query(ge=1, lt=2**31, description="The live one unless given.")
+    int | None, Query(ge=1, lt=2**31, description="Defaults to the live version.")
 ]
 Weight = Annotated[StrictFloat, Field(ge=-1e6, le=1e6)]
 # pydantic holds the GIL while it validates. A call into Python after each bag lets other
-# threads in.
+# threads run.
 _LET_OTHERS_RUN = AfterValidator(lambda bag: bag)
 Bag = Annotated[Many[Id], Field(max_length=MAX_BAG), _LET_OTHERS_RUN]
 BagWeights = Annotated[Many[Weight], Field(max_length=MAX_BAG), _LET_OTHERS_RUN]
 
 
 def _uncopied(rows: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    """Parsed JSON has only text for keys, so nothing inside a row needs checking, or copying."""
+    """Return a valid list of rows as it is, and leave anything else to pydantic.
+
+    Keys in parsed JSON are always strings, so nothing inside a row needs checking or copying.
+    """
     if isinstance(rows, list) and len(rows) <= MAX_ROWS and set(map(type, rows)) <= {dict}:
         return rows
     return validate(rows)
@@ -61,7 +64,10 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_excess_keys(cls, given: Any) -> Any:
-        """pydantic builds an error for every unknown key. The first keys are enough to fail."""
+        """Keep only the first `_MAX_KEYS` keys of an oversized body.
+
+        pydantic builds an error for every unknown key, and the first ones are enough to fail.
+        """
         if isinstance(given, dict) and len(given) > _MAX_KEYS:
             return dict(islice(given.items(), _MAX_KEYS))
         return given
@@ -71,9 +77,9 @@ class Predict(Body):
     """Rows to score."""
 
     rows: Annotated[Many[Row], Field(max_length=MAX_ROWS), WrapValidator(_uncopied)]
-    """Raw values by column. A feature's value may be {"vector": [...]}."""
+    """Each row maps column names to raw values. A feature's value may be {"vector": [...]}."""
     context: Row | None = None
-    """Values for every row that has none of its own."""
+    """Values that all rows share. A row's own value takes precedence."""
 
 
 class Explain(Predict):
@@ -89,7 +95,7 @@ class Lookup(Body):
     bags: Annotated[Many[Bag], Field(max_length=MAX_ROWS)]
     weights: Annotated[Many[BagWeights], Field(max_length=MAX_ROWS)] | None = None
     pooling: Literal["sum", "mean"] | None = None
-    """The feature's own unless given."""
+    """Defaults to the pooling that the feature is configured with."""
 
 
 class Live(Body):
@@ -99,7 +105,7 @@ class Live(Body):
 
 
 class Resume(Body):
-    """How to continue a job. The number of workers is as before unless given."""
+    """How to resume a job. By default it keeps its number of workers."""
 
     workers: Annotated[StrictInt, Field(ge=1, le=4096)] | None = None
 
@@ -108,17 +114,17 @@ class ExportAgain(Export):
     """How to compress a stored version into a new one."""
 
     version: Number | None = None
-    """The live one unless given."""
+    """The version to compress. Defaults to the live version."""
     promote: Promote | StrictBool = "never"
 
 
 class Evaluate(Body):
-    """Versions to measure on rows that they have not seen."""
+    """Versions to evaluate on data that they were not trained on."""
 
     path: Text
     """A file, folder or glob in the data root, or under an allowed s3:// prefix."""
     versions: Annotated[Many[Number], Field(min_length=1, max_length=MAX_EVALUATED)] | None = None
-    """The live one, any in the traffic split, and the newest, unless given."""
+    """Defaults to the live version, any versions in the traffic split, and the newest version."""
 
 
 class Predicted(BaseModel):
@@ -128,9 +134,9 @@ class Predicted(BaseModel):
     scores: list[float]
     unknown: list[list[str]]
     pruned: list[list[str]]
-    """Features with an id that was trained on, and whose row compression has dropped."""
+    """Per row, the features whose id was seen in training but whose embedding row was pruned."""
     outputs: dict[str, list[float]] = {}
-    """By name, the scores of each of the job's `labels`. `scores` are the first one's."""
+    """The scores for each of the job's `labels`, by name. `scores` holds those of the first."""
 
 
 class LookedUp(BaseModel):
@@ -157,13 +163,13 @@ class Models(BaseModel):
 
 
 class ModelSummaries(BaseModel):
-    """Every model, with the numbers of its versions."""
+    """Every model, with its version numbers."""
 
     models: list[ModelSummary]
 
 
 class DriftReport(BaseModel):
-    """Population stability indexes (PSI). A figure is missing until 200 rows have been scored."""
+    """Drift as population stability indexes (PSI). A value is missing until 200 rows are scored."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
 
@@ -172,7 +178,7 @@ class DriftReport(BaseModel):
     drifted: list[str]
     """The features whose PSI is above 0.25."""
     score: float | None
-    """The PSI of the scores, against those of the validation rows."""
+    """The PSI of recent scores, compared with the scores of the validation rows."""
     mean_score: float | None
     expected_mean_score: float
 

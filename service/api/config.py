@@ -1,4 +1,4 @@
-"""How a server is set up. It travels to worker processes as one environment variable."""
+"""The server's settings. Worker processes receive them in one environment variable."""
 
 import ipaddress
 import os
@@ -28,12 +28,12 @@ class ServerConfig(BaseModel):
 
 
 def is_upload(scope: Mapping[str, Any]) -> bool:
-    """Its body is streamed to disk. Every other body is read whole."""
+    """Return whether the request's body is streamed to storage instead of read into memory."""
     return bool(_UPLOAD.match(scope["method"] + scope["path"]))
 
 
 def api_keys() -> tuple[str, str]:
-    """The admin key and the inference key, each empty when it is not set."""
+    """Return the admin key and the inference key. A key that is not set is an empty string."""
     admin = os.environ.get("SHARDREC_ADMIN_KEY", "").strip()
     inference = os.environ.get("SHARDREC_API_KEY", "").strip()
     return admin, inference

@@ -1,7 +1,8 @@
-"""Limits on connections, which uvicorn lacks: deadlines, the size of headers, and their number.
+"""Connection limits that uvicorn lacks: timeouts, header size and the number of connections.
 
-A connection waits on its client while a request's head or body is due, or a reply lies unread.
-One timer a process looks at all of them each second, so that a request sets no timer of its own.
+A connection waits for its client while a request's head (request line and headers) or body is due,
+or while a reply is unread. One timer per process checks all connections every second, so that
+requests need no timers of their own.
 """
 
 from __future__ import annotations
@@ -22,8 +23,8 @@ from service.api.processes import connection_limit
 MAX_HEAD_BYTES = 64 << 10
 MAX_UNREAD_BYTES = 256 << 20
 MAX_PIPELINED = 64
-PAUSE_SECONDS = 30.0  # for a whole head, and between the blocks of a body or a reply
-BODY_SECONDS = 58.0  # for a whole body that is no upload; the sweep adds up to a second
+PAUSE_SECONDS = 30.0  # limit for a whole head, and between the blocks of a body or a reply
+BODY_SECONDS = 58.0  # limit for a whole body, except uploads; the sweep adds up to 1 s
 _SWEEP_SECONDS = 1.0
 
 
@@ -57,7 +58,7 @@ class GuardedProtocol(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._due is _Due.ANOTHER_REQUEST:
             self._expect(_Due.HEAD)
-        # The parser buffers a header until it ends. Its callbacks set this count back.
+        # The parser buffers a header until it ends. Its callbacks reset this count.
         self._head_bytes += len(data)
         super().data_received(data)
         if self._head_bytes > MAX_HEAD_BYTES:
@@ -69,7 +70,7 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._is_in_head = False
-        if self._head_bytes > MAX_HEAD_BYTES:  # though some of those may belong to the body
+        if self._head_bytes > MAX_HEAD_BYTES:  # this count may include body bytes
             size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
             if size > MAX_HEAD_BYTES:
                 self._refuse_head()
@@ -102,7 +103,7 @@ class GuardedProtocol(HttpToolsProtocol):
         self._due_since = self._last_heard = time.monotonic()
 
     def enforce_deadlines(self, now: float) -> None:
-        """Closes the connection if the client has stopped reading, or is late in sending."""
+        """Close the connection if the client has stopped reading or is too slow to send."""
         unread = self.transport.get_write_buffer_size()
         if not unread or unread != self._unread_bytes:
             self._reply_progress_at = now
@@ -122,7 +123,7 @@ class GuardedProtocol(HttpToolsProtocol):
         self._refuse(431, f"The headers are larger than the limit of {MAX_HEAD_BYTES >> 10} KiB.")
 
     def _refuse(self, status: int, detail: str) -> None:
-        """Close, with a reply unless the request has had one."""
+        """Close the connection, first sending an error reply unless a reply has already started."""
         if self.transport.is_closing():
             return
         if self._due is _Due.HEAD or (self._due is _Due.BODY and not self.cycle.response_started):
@@ -135,9 +136,10 @@ class GuardedProtocol(HttpToolsProtocol):
 
 
 def _make_room(connections: set[Any]) -> None:
-    """Closes the connections that have been silent longest, since a new one may be a probe.
+    """Close the longest-silent connections, because a new connection may be a health probe.
 
-    Several go at once, so that not every new connection costs a look at all of them.
+    About 1% of the waiting connections are closed at once, so that not every new connection needs a
+    scan of all of them.
     """
     still_open = [connection for connection in connections if not connection.transport.is_closing()]
     if len(still_open) <= connection_limit():
@@ -157,7 +159,10 @@ def _sweep(loop: asyncio.AbstractEventLoop, connections: set[Any]) -> None:
 
 
 def _limit_unread_replies(connections: set[Any]) -> None:
-    """Replies that nobody reads stay in memory. Past the limit, the longest stalled are dropped."""
+    """Abort the longest-stalled connections once unread replies exceed `MAX_UNREAD_BYTES`.
+
+    A reply stays in memory until the client reads it.
+    """
     unread = 0
     holding = [connection for connection in connections if connection._unread_bytes]
     for connection in sorted(holding, key=attrgetter("_reply_progress_at"), reverse=True):

@@ -1,4 +1,4 @@
-"""The routes that lead from files to a job file."""
+"""The routes that list, upload and preview data files, and draft and convert job files."""
 
 import asyncio
 from typing import Annotated, Any, Self
@@ -24,7 +24,7 @@ from training.ingest.inputs import check_job
 from training.read.browse import FolderListing, list_folder
 from training.read.paths import DataRoot
 
-MAX_CONVERTED_BYTES = 1 << 20  # YAML is read and written in Python, beside the requests
+MAX_CONVERTED_BYTES = 1 << 20  # YAML is handled in pure Python, which slows other requests
 MAX_PATHS = 1000
 BINARY_BODY = {
     "requestBody": {
@@ -34,33 +34,36 @@ BINARY_BODY = {
 
 
 class Uploaded(BaseModel):
-    """A stored file: its path in the data root, and its size."""
+    """A stored file: its path in the data root, and its size in bytes."""
 
     path: str
     bytes: int
 
 
 class SampleData(Body):
-    """Data to look at."""
+    """The data to preview."""
 
     path: Annotated[Paths, Field(max_length=MAX_PATHS)]
-    """The log, or a list of it and then side tables. Each is a path or a query, as in a job."""
+    """The interaction log, or a list of the log followed by side tables.
+
+    Each is a path or a SQL query, as in a job file.
+    """
     has_header: Annotated[dict[Text, StrictBool], at_most(MAX_PATHS)] = {}
-    """By path, whether the first row names the columns. It is detected unless given."""
+    """Whether a file's first row is a header, keyed by path. By default this is detected."""
     columns: Annotated[
         dict[Text, Annotated[ColumnNames, Field(min_length=1)]], at_most(MAX_PATHS)
     ] = {}
-    """By path, names for the columns of a file that has no header."""
+    """Column names for files that have no header, keyed by path."""
 
 
 class Sampled(BaseModel):
-    """The log, and then each side table."""
+    """A preview of the interaction log, followed by one of each side table."""
 
     tables: list[TablePreview]
 
 
 class DraftJob(SampleData):
-    """Data to draft a job for. Roles that are not given are guessed."""
+    """The data to draft a job for. `user`, `item` and `label` are columns, guessed by default."""
 
     user: Text | None = None
     item: Text | None = None
@@ -68,9 +71,10 @@ class DraftJob(SampleData):
 
 
 class Drafted(BaseModel):
-    """A body for `POST /v1/jobs`, with the reasons for what it has and what it leaves out.
+    """A drafted body for `POST /v1/jobs`, with the reasons for what it includes and leaves out.
 
-    `text` is that job as commented YAML. `notes` are `remarks`, and then each decision's reason.
+    `text` is the same job as commented YAML. `notes` holds the `remarks`, followed by the reason
+    for each decision.
     """
 
     job: dict[str, Any]
@@ -81,10 +85,10 @@ class Drafted(BaseModel):
 
 
 class ConvertJob(Body):
-    """A job file in one of its two forms."""
+    """A job file, either as YAML in `text` or as an object in `job`."""
 
     text: StrictStr | None = None
-    """YAML."""
+    """The job file as YAML."""
     job: dict[str, Any] | None = None
 
     @model_validator(mode="after")
@@ -95,7 +99,7 @@ class ConvertJob(Body):
 
 
 class ConvertedJob(BaseModel):
-    """A job file in both forms."""
+    """A job file, both as YAML and as an object."""
 
     text: str
     job: dict[str, Any]
@@ -111,7 +115,7 @@ def routes(root: DataRoot, registry: Registry) -> APIRouter:
     def list_files(
         grant: Granted, folder: Annotated[str, Query(max_length=4096)] = ""
     ) -> FolderListing:
-        """The files and folders in the data root, or in one of its folders."""
+        """List the files and folders in the data root, or in one of its folders."""
         require_own_data(grant, registry, [folder], "folder")
         return list_folder(root, folder)
 
@@ -120,15 +124,15 @@ def routes(root: DataRoot, registry: Registry) -> APIRouter:
         path: str,
         request: Request,
         replace: Annotated[
-            bool, Query(description="Also replace a file that no upload made.")
+            bool, Query(description="Replace an existing file even if it was not uploaded.")
         ] = False,
     ) -> Uploaded:
-        """Stream a file into the data root. It appears whole, or not at all."""
+        """Upload a file to the data root. It appears only once the upload is complete."""
         return Uploaded(path=path, bytes=await store_upload(root, path, request.stream(), replace))
 
     @router.post("/samples")
     async def sample(body: SampleData, grant: Granted) -> Sampled:
-        """The columns and the first rows of each table."""
+        """Return the columns and the first rows of each table."""
         await asyncio.to_thread(require_own_data, grant, registry, body.path, "path")
         headers = HeaderChoices(body.has_header, body.columns)
         async with reading:
@@ -159,7 +163,10 @@ def routes(root: DataRoot, registry: Registry) -> APIRouter:
 
     @router.post("/job-files")
     async def convert_job(body: ConvertJob, request: Request) -> ConvertedJob:
-        """From YAML to a body for `POST /v1/jobs`, or back. Its keys are checked, not its data."""
+        """Convert a job file from YAML to a body for `POST /v1/jobs`, or the reverse.
+
+        Its keys are validated, but its data is not read.
+        """
         require_size(len(await request.body()), MAX_CONVERTED_BYTES)
         return await asyncio.to_thread(_in_both_forms, body)
 
@@ -169,7 +176,7 @@ def routes(root: DataRoot, registry: Registry) -> APIRouter:
 def _in_both_forms(given: ConvertJob) -> ConvertedJob:
     text = given.text
     if text is None:
-        parse_job(given.job)  # so that a mistake is named by its key, and not by a line
+        parse_job(given.job)  # so that an error names a key, not a line of generated YAML
         text = job_as_yaml(given.job)
     spec = parse_job_text(text, "The job file")
     check_job(spec)

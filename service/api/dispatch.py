@@ -23,15 +23,16 @@ MAX_WAITING = 256
 _BATCHED_ROWS = 32
 _BATCHED_LISTS = 64
 _QUIET_TURNS = 3
-# By a request's estimated work: up to the first it runs on the event loop, which spares it two
-# changes of thread. Past the second it waits its turn among the large ones.
+# Thresholds on a request's estimated run time. Up to _INLINE_SECONDS it runs on the event loop,
+# which saves two thread switches. Above LARGE_SECONDS it queues for the large-request thread.
 _INLINE_SECONDS = 0.015
 LARGE_SECONDS = 0.05
-_LIST_BATCH_SECONDS = 0.4  # of estimates for lone calls, which a batch beats several times over
+# The limit on the sum of a batch's single-call estimates. The batch runs several times faster.
+_LIST_BATCH_SECONDS = 0.4
 
 
 class BusyError(ShardrecError):
-    """Try again shortly."""
+    """The server is overloaded. The caller should retry shortly."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,13 +46,13 @@ class _ListCall:
 
 
 class Dispatcher:
-    """Runs work on the event loop, on a thread for small work, or on one for large."""
+    """Runs inference on the event loop, on a thread for small requests, or on one for large."""
 
     def __init__(self) -> None:
         self._batches: dict[Predictor, list[_Waiting]] = {}
         self._lists: dict[tuple[Recommender, Hashable], list[_ListCall]] = {}
         self._listing: asyncio.Task[None] | None = None
-        # Two lanes, so that a slow call of one kind is no reason for the other kind to wait.
+        # One thread for small calls and one for large, so that neither kind delays the other.
         self._lanes = {large: ThreadPoolExecutor(1, "inference") for large in (False, True)}
         self._waiting = dict.fromkeys(self._lanes, 0)
 
@@ -72,7 +73,10 @@ class Dispatcher:
     async def recommend(
         self, recommender: Recommender, user: UserQuery, query: ItemQuery, seconds: float
     ) -> Recommendation:
-        """Small calls that wait for their thread at the same time are searched together."""
+        """Return recommendations, batching small calls that are waiting at the same time.
+
+        `seconds` is the call's estimated run time.
+        """
         key = None if seconds > LARGE_SECONDS else batch_key(user, query)
         if key is None:
             work = partial(recommender.recommend, user, query)
@@ -85,7 +89,7 @@ class Dispatcher:
             return await call.reply
 
     async def _answer_lists(self) -> None:
-        """One batch at a time, so that the next one fills up meanwhile."""
+        """Answer the waiting calls one batch at a time, so that the next batch fills meanwhile."""
         while self._lists:
             await self._let_calls_arrive()
             recommender, _ = key = next(iter(self._lists))
@@ -93,17 +97,17 @@ class Dispatcher:
             totals = list(accumulate(call.seconds for call in calls))
             count = min(bisect_right(totals, _LIST_BATCH_SECONDS), _BATCHED_LISTS)
             if calls[count:]:
-                self._lists[key] = calls[count:]  # behind those of other models and filters
+                self._lists[key] = calls[count:]  # requeue behind other models and filters
             queries = [(call.user, call.query) for call in calls[:count]]
             work = partial(_outcomes, recommender.recommend_batch, queries)
             outcomes = await asyncio.get_running_loop().run_in_executor(self._lanes[False], work)
             _settle([call.reply for call in calls[:count]], outcomes)
 
     async def _let_calls_arrive(self) -> None:
-        """Yield to the event loop for as long as it has requests to read. There is no timer.
+        """Yield to the event loop until calls stop arriving or a batch is full. There is no timer.
 
-        A batch costs as much as several lists, and one that began now would fight the loop for the
-        GIL. A request takes two turns of the loop to get here.
+        A batch costs as much as several single calls, and one that started now would compete with
+        the loop for the GIL. A request takes two iterations of the loop to get here.
         """
         quiet_turns = 0
         while quiet_turns < _QUIET_TURNS and sum(map(len, self._lists.values())) < _BATCHED_LISTS:
@@ -114,7 +118,10 @@ class Dispatcher:
     async def predict(
         self, predictor: Predictor, rows: Sequence[Row], context: Row | None, size: int
     ) -> Prediction:
-        """Small requests that arrive in one turn of the event loop are scored together."""
+        """Score rows, batching small requests that arrive in one iteration of the event loop.
+
+        `size` is the length of the request's body in bytes.
+        """
         seconds = predictor.cost.of_rows(len(rows), size)
         if seconds > _INLINE_SECONDS:
             work = partial(predictor.predict, rows, context)
@@ -145,7 +152,10 @@ def _predict_batch(predictor: Predictor, requests: Sequence[Sequence[Row]]) -> l
 def _outcomes(
     answer: Callable[[Sequence[Call]], Sequence[Reply]], calls: Sequence[Call]
 ) -> Sequence[Reply | Exception]:
-    """For each call. Halving finds the bad ones, and leaves the others their answers."""
+    """Return each call's result or exception.
+
+    After an InputError the batch is bisected, so that only the invalid calls fail.
+    """
     try:
         return answer(calls)
     except Exception as error:

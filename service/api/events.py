@@ -1,4 +1,4 @@
-"""The routes that take events and sign-ins, from a site's server or from a browser."""
+"""The routes that record events and sign-ins, sent by a site's server or by a browser."""
 
 import asyncio
 import re
@@ -42,16 +42,18 @@ def routes(live: LiveGateway) -> APIRouter:
 
     @router.post("/events", response_model=bodies.EventsAccepted)
     async def add_events(name: str, body: bodies.Events, grant: Granted) -> Response:
-        """Record what users have done."""
+        """Record users' interactions with items."""
         return reply(**vars(await take(name, body.events, grant)))
 
     @router.post("/users/{id:text}/merge", status_code=204)
     async def merge(name: str, id: str, body: bodies.Merge, grant: Granted) -> None:
-        """Give a user the anonymous events of the visitor who has signed in as them."""
+        """Record a sign-in: merge a visitor's anonymous events into this user's history."""
         person = grant.person_in({"user": intake.required_id(id, "id"), "visitor": body.visitor})
         sign_in = intake.read_sign_in(person, placeholders_of(await live.version_to_check_by(name)))
         if sign_in is None:
-            raise InputError("A sign-in needs an account and a visitor, and no placeholder.")
+            raise InputError(
+                "A sign-in needs an account and a visitor. Placeholder ids do not count."
+            )
         await live.sign_in(name, [sign_in])
 
     @router.post("/segment", response_model=bodies.SegmentAccepted)
@@ -82,10 +84,10 @@ def routes(live: LiveGateway) -> APIRouter:
                     )
             return list(filter(None, read))
 
-        sign_ins()  # a bad one refuses the whole batch
+        sign_ins()  # validate first: one bad sign-in rejects the whole batch
         with _in_segments_terms(body, events=found.events):
             taken = await take(name, found.events, grant)
-        if signed := sign_ins():  # read again, so that one without a time follows those events
+        if signed := sign_ins():  # read again, so sign-ins with no time come after the events
             await live.sign_in(name, signed)
         return reply(**vars(taken), ignored=found.ignored + len(found.sign_ins) - len(signed))
 
@@ -96,7 +98,11 @@ def routes(live: LiveGateway) -> APIRouter:
 def _in_segments_terms(
     body: bodies.SegmentPayload, number: int = 0, events: Sequence[intake.Given] = ()
 ) -> Iterator[None]:
-    """Have an error name the key of a Segment call, which is `number` unless it names an event."""
+    """Rewrite an InputError's field as the matching key of a Segment call.
+
+    If the error names one of `events`, the call is the one that this event came from. Otherwise it
+    is the call at index `number`.
+    """
     try:
         yield
     except InputError as error:

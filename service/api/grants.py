@@ -1,4 +1,4 @@
-"""What the key or the token of one request allows. `access.py` finds it, and routes ask it."""
+"""The permissions of a request's key or token. `access.py` builds them and routes check them."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ IN_SCOPE = "shardrec.grant"  # its key in a request's ASGI scope
 
 @dataclass(frozen=True)
 class Person:
-    """Whom a token is for. At least one of the ids is set."""
+    """The user and visitor that a token was issued for. At least one of the ids is set."""
 
     user: str | None
     visitor: str | None
@@ -25,16 +25,16 @@ class Person:
 
 @dataclass(frozen=True)
 class Grant:
-    """None stands for no limit."""
+    """The permissions of a key or a token. None in `models` or `fields` means no restriction."""
 
     scopes: Collection[str]
     models: Collection[str] | None = None
     fields: frozenset[str] | None = None
-    """The folded names of the item fields that it may read."""
+    """The names of the item fields that it may read, normalized with `fold`."""
     key: StoredKey | None = None
-    """Unless it is a key of the environment, or a token that such a key has made."""
+    """The stored key. None for a key from the environment, and for that key's tokens."""
     person: Person | None = None
-    """Set for a token."""
+    """The person that a token was issued for. None for a key."""
 
     @staticmethod
     def of_key(key: StoredKey) -> "Grant":
@@ -52,12 +52,16 @@ class Grant:
         return self.fields is None or fold(column) in self.fields
 
     def require_readable(self, column: str, field: str) -> None:
-        """The message is the same whether or not there is such a column."""
+        """Raise ForbiddenError if the column may not be read, without revealing if it exists."""
         if not self.can_read(column):
             raise ForbiddenError(f"this {self._noun} may not read {quoted(column)}.", field)
 
     def person_in(self, given: Mapping[str, Any], place: str = "") -> dict[str, Any]:
-        """Return the `user` and `visitor` of a request or an event. A token's are its own."""
+        """Return the `user` and `visitor` of a request or an event.
+
+        For a token, return the token's ids, and raise ForbiddenError if `given` names others.
+        `place` is a prefix for that error's field.
+        """
         ids = {key: given.get(key) for key in ("user", "visitor")}
         if self.person is None:
             return ids

@@ -43,7 +43,7 @@ def routes(host: ModelHost, live: LiveGateway, dispatcher: Dispatcher) -> APIRou
     async def lookup(
         request: Request, name: str, body: bodies.Lookup, version: Version = 0
     ) -> Response:
-        """Pool a feature's table rows, one vector a bag."""
+        """Look up a feature's embeddings, and return one pooled vector per bag of ids."""
         model = await host.get(name, version)
         work = partial(look_up, model.served, body.feature, body.bags, body.weights, body.pooling)
         seconds = model.predictor.cost.of_lookup(len(body.bags), len(await request.body()))
@@ -54,7 +54,7 @@ def routes(host: ModelHost, live: LiveGateway, dispatcher: Dispatcher) -> APIRou
     async def explain(
         request: Request, name: str, body: bodies.Explain, version: Version = 0
     ) -> Response:
-        """Each feature's share of each row's score."""
+        """Return each feature's contribution to each row's score."""
         model = await _for_rows(host, live, name, version, body)
         work = partial(explain_rows, model.predictor, body.rows, body.context)
         size = len(await request.body())
@@ -68,7 +68,10 @@ def routes(host: ModelHost, live: LiveGateway, dispatcher: Dispatcher) -> APIRou
 async def _for_rows(
     host: ModelHost, live: LiveGateway, name: str, version: int | None, body: bodies.Predict
 ) -> LoadedModel:
-    """In a traffic split, the body loses the columns that only other versions know."""
+    """Return the version that will score these rows.
+
+    In a traffic split, this also removes from `body` the columns that only other versions know.
+    """
     model = await host.get(name, version)
     if not version and host.is_split(name):
         routed = await host.route(name, None, *_person_of(body, model))
@@ -87,7 +90,7 @@ def _person_of(body: bodies.Predict, model: LoadedModel) -> tuple[object, object
 
 
 def _id_in(body: bodies.Predict, column: str | None) -> object:
-    """The one in `context`, or else in the first row."""
+    """Return the id in `column`, from `context` or else from the first row. None if absent."""
     for values in (body.context or {}, *body.rows[:1]) if column else ():
         for name, value in islice(values.items(), MAX_COLUMNS):
             is_id = isinstance(value, str | int | float) and canonical_id(value)

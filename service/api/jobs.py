@@ -20,7 +20,7 @@ from training.read.paths import DataRoot
 
 
 class Jobs(BaseModel):
-    """A page of jobs, the newest first, and how many there are on all pages."""
+    """A page of jobs, newest first, and the total number on all pages."""
 
     jobs: list[Job]
     total: int
@@ -33,7 +33,7 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
 
     def require_own_job(id: str, grant: Granted) -> None:
         if grant.models is not None and not grant.has_model(queue.get(id).name):
-            raise ForbiddenError("This job is of a model that the key is not for.")
+            raise ForbiddenError("This job belongs to a model that the key has no access to.")
 
     own = [Depends(require_own_job)]
 
@@ -53,7 +53,7 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
         offset: Annotated[int, Query(ge=0, lt=2**31)] = 0,
         state: JobState | None = None,
     ) -> Jobs:
-        """The newest first."""
+        """List jobs, newest first."""
         jobs = queue.newest(limit, offset, state, grant.models)
         return Jobs(jobs=jobs, total=queue.count(state, grant.models))
 
@@ -67,12 +67,12 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
 
     @router.get("/jobs/{id}/job-file", dependencies=own)
     def show_job_file(id: str) -> dict[str, Any]:
-        """What a training job was given."""
+        """Return the job file that a training job was submitted with."""
         return queue.job_file(id)
 
     @router.post("/jobs/{id}/cancel", dependencies=own)
     def cancel(id: str) -> Job:
-        """A running job saves a checkpoint first, and is `cancelled` soon after."""
+        """Cancel a job. A running job saves a checkpoint first, then becomes `cancelled`."""
         return queue.cancel(id)
 
     @router.post("/jobs/{id}/resume", dependencies=own)
@@ -82,12 +82,12 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
 
     @router.delete("/models/{name}/versions/{n}", status_code=204, tags=["models"])
     def delete_version(name: str, n: Number) -> None:
-        """Delete a version. It is refused while the version has traffic, or a job needs it."""
+        """Delete a version. This is refused while it serves traffic or a job needs it."""
         queue.delete_version(name, n)
 
     @router.post("/models/{name}/export", status_code=202)
     def export(name: str, body: bodies.ExportAgain | None = None) -> Job:
-        """Compress a stored version anew, without training."""
+        """Queue a job that compresses a stored version into a new one, without training."""
         body = body or bodies.ExportAgain()
         promote = body.promote
         if isinstance(promote, bool):
@@ -96,7 +96,10 @@ def routes(queue: JobQueue, root: DataRoot) -> APIRouter:
 
     @router.post("/models/{name}/evaluate", status_code=202)
     def evaluate(name: str, body: bodies.Evaluate, grant: Granted) -> Job:
-        """Measure versions and the baselines on later rows. See the job's `evaluation`."""
+        """Queue a job that evaluates versions and the baselines on newer data.
+
+        The metrics appear in the job's `evaluation`.
+        """
         require_own_data(grant, queue.registry, [body.path], "path")
         return queue.evaluate(name, body.path, body.versions, root)
 

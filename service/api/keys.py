@@ -1,4 +1,4 @@
-"""The routes of keys and tokens. These names are public: none may be renamed or removed."""
+"""The routes for keys and tokens. Their field names are public: never rename or remove one."""
 
 import re
 from typing import Annotated
@@ -22,7 +22,7 @@ _ORIGIN = re.compile(r"https?://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?")
 
 
 def _origin(text: str) -> str:
-    """Return it as a browser sends it."""
+    """Return the origin as a browser sends it: lower case, with no default port or final slash."""
     origin = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.lower().removesuffix("/"))
     if not _ORIGIN.fullmatch(origin):
         raise ValueError('should be a scheme and a host, such as "https://shop.example"')
@@ -34,34 +34,37 @@ ModelName = Annotated[StrictStr, Field(pattern=NAME_PATTERN)]
 
 
 class NewKey(Body):
-    """What a key is to allow."""
+    """The name and permissions of a new key."""
 
     name: Short
     scopes: Annotated[Many[Scope], Field(min_length=1, max_length=6)]
     models: Annotated[Many[ModelName], Field(min_length=1, max_length=100)] | None = None
-    """All, unless given."""
+    """The models that the key may use. Defaults to all models."""
     fields: Annotated[Many[Short], Field(max_length=100)] | None = None
-    """The item fields that it may read. Unless given it reads all, and its tokens none."""
+    """The item fields that the key and its tokens may read.
+
+    By default the key reads all fields, and its tokens read none.
+    """
     origins: (
         Annotated[Many[Annotated[Short, AfterValidator(_origin)]], Field(max_length=100)] | None
     ) = None
-    """The sites whose pages may use its tokens."""
+    """The origins, such as https://shop.example, whose pages may use the key's tokens."""
 
 
 class CreatedKey(StoredKey):
-    """With the key itself, which is shown only now."""
+    """A new key with its secret in `key`. The secret cannot be retrieved again."""
 
     key: str
 
 
 class Keys(BaseModel):
-    """The stored keys, the oldest first. Those of the environment are not among them."""
+    """The stored keys, oldest first. Keys set in environment variables are not listed."""
 
     keys: list[StoredKey]
 
 
 class NewToken(Body):
-    """Whom a token is for: a user, a visitor, or both."""
+    """The model and person that a token is for. Give `user`, `visitor` or both."""
 
     model: ModelName
     user: Name | None = None
@@ -70,7 +73,7 @@ class NewToken(Body):
 
 
 class Token(BaseModel):
-    """For one person's browser."""
+    """A token for one person's browser."""
 
     token: str
 
@@ -82,10 +85,11 @@ def routes(site: SiteSettings) -> APIRouter:
 
     @router.post("/keys", status_code=201)
     def create_key(body: NewKey) -> CreatedKey:
-        """Only a hash of the key is stored."""
+        """Create a key. Only its hash is stored, so save the `key` from this reply."""
         if body.fields is not None and {"predict", "jobs", "admin"} & set(body.scopes):
             raise InputError(
-                "cannot limit `predict`, `jobs` or `admin`, which reveal any column.", "fields"
+                "cannot be used with `predict`, `jobs` or `admin`, which can reveal any column.",
+                "fields",
             )
         stored, key = site.add_key(body.model_dump())
         return CreatedKey(**stored.model_dump(), key=key)
@@ -97,12 +101,16 @@ def routes(site: SiteSettings) -> APIRouter:
 
     @router.delete("/keys/{id}", status_code=204)
     def revoke_key(id: str) -> None:
-        """The key and its tokens stop working in every process within a second."""
+        """Revoke a key. It and its tokens stop working in every process within a second."""
         site.remove_key(id)
 
     @router.post("/tokens")
     def create_token(body: NewToken, grant: Granted) -> Token:
-        """It may send this person's events and ask for their lists, if this key may."""
+        """Create a token for one person's browser.
+
+        The token may request that person's lists if this key has the `lists` scope, and send their
+        events if this key has the `events` scope.
+        """
         grant.require_model(body.model, "model")
         person = Person(optional_id(body.user, "user"), optional_id(body.visitor, "visitor"))
         if not (person.user or person.visitor):

@@ -1,4 +1,4 @@
-"""Requests for lists, and their reply. These names are public: none may be renamed or removed."""
+"""Request and reply bodies for lists. Their field names are public: never rename or remove one."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -38,7 +38,7 @@ Count = Annotated[StrictInt, Field(ge=1, le=MAX_OFFSET + MAX_K)]
 
 
 def _conditions(given: Any) -> list[Any]:
-    """Return those of a filter that has not been validated yet, the members of `any` included."""
+    """Return the conditions of a filter that is not yet validated, including those inside `any`."""
     conditions: list[Any] = []
     for each in as_list(given):
         conditions += as_list(each["any"]) if isinstance(each, dict) and "any" in each else [each]
@@ -48,7 +48,7 @@ def _conditions(given: Any) -> list[Any]:
 
 
 def _limit_filter(given: Any) -> Any:
-    """A job's filter may list any number of values. A request's is held to the limit on ids."""
+    """Reject a filter that lists more than `MAX_IDS` values. A job's filter has no such limit."""
     conditions = [each for each in _conditions(given) if isinstance(each, dict)]
     listed = [each.get(key) for each in conditions for key in ("in", "not_in")]
     if sum(len(values) for values in listed if isinstance(values, list)) > MAX_IDS:
@@ -57,7 +57,7 @@ def _limit_filter(given: Any) -> Any:
 
 
 def _limit_boosts(given: Any) -> Any:
-    """Together, their filters have the limits of one."""
+    """Apply the size limits of a single filter to all of the boosts' filters combined."""
     boosts = given[: MAX_CONDITIONS + 1] if isinstance(given, list) else []
     filters = [each.get("filter") if isinstance(each, dict) else None for each in boosts]
     _limit_filter([condition for each in filters for condition in _conditions(each)])
@@ -65,19 +65,22 @@ def _limit_boosts(given: Any) -> Any:
 
 
 class Boost(Body):
-    """Lifts or lowers the items that pass a filter."""
+    """Moves the items that match a filter up or down the list."""
 
     filter: Annotated[Filter, Field(min_length=1)]
     factor: Annotated[StrictFloat, Field(ge=0, le=1e9)]
-    """Their ranks are divided by it: 2 makes the tenth item about fifth, and 0.5 twentieth."""
+    """Each matching item's rank is divided by this.
+
+    A factor of 2 moves an item from rank 10 to about 5, and 0.5 moves it to about 20.
+    """
 
 
 class Pin(Body):
-    """Puts an item in a fixed place, unless the list may not hold it."""
+    """Puts an item at a fixed position, unless it is hidden, filtered out or otherwise excluded."""
 
     id: Id
     position: Count
-    """From 1, and counted from the start of the first page."""
+    """The position, counted from 1 at the start of the first page."""
 
 
 def _check_duration(text: str) -> str:
@@ -86,11 +89,11 @@ def _check_duration(text: str) -> str:
 
 
 class FrequencyCap(Body):
-    """Rests an item that the user was shown so often, and did not choose."""
+    """Leaves out an item that was shown to the user `views` times since they last chose it."""
 
     views: Annotated[StrictInt, Field(ge=1, le=MAX_VIEWS)]
     per: Annotated[StrictStr, Field(max_length=40), AfterValidator(_check_duration)]
-    """How far back impressions count, such as 24h or 7d."""
+    """The period in which impressions are counted, such as 24h or 7d."""
 
     def parsed(self) -> calls.FrequencyCap:
         return calls.FrequencyCap(self.views, parse_duration(self.per))
@@ -102,7 +105,7 @@ def _check_cursor(text: str) -> str:
 
 
 class _Rules(Body):
-    """Which items may be returned, the rules on their order, and what to say of each."""
+    """Which items may be returned, the rules that reorder them, and what to return about each."""
 
     k: Annotated[StrictInt, Field(ge=1, le=MAX_K)] = 10
     offset: Annotated[StrictInt, Field(ge=0, le=MAX_OFFSET)] = 0
@@ -114,78 +117,88 @@ class _Rules(Body):
     max_per: Annotated[dict[str, Count], Field(max_length=MAX_CAPS), at_most(MAX_CAPS)] | None = (
         None
     )
-    """By column: the most items that the whole list may have of each of its values."""
+    """Maps an item column to the maximum number of items per value, counted across all pages."""
     diversity: Annotated[StrictFloat, Field(ge=0, le=1)] | None = None
-    """How much rank to give up for being unlike the items above."""
+    """How strongly to prefer items unlike those ranked above them (maximal marginal relevance)."""
     boost: Annotated[Many[Boost] | None, BeforeValidator(_limit_boosts)] = None
     pin: Annotated[Many[Pin], Field(max_length=MAX_PINS)] | None = None
     explore: Annotated[StrictFloat, Field(ge=0, le=1)] | None = None
-    """The share of the places that go to items about which little is known."""
+    """The fraction of unpinned positions that go to items with few impressions and clicks."""
     frequency_cap: FrequencyCap | None = None
     because: StrictBool | None = None
-    """Whether each item is to say why it is listed."""
+    """Whether to return the reason why each item is listed."""
     maximize: Annotated[StrictStr, Field(min_length=1)] | None = None
-    """An item column, such as the margin. Items go by their chance times its value."""
+    """An item column, such as the margin. Items are ranked by predicted probability x its value."""
 
 
 class _Named(Body):
     scenario: Annotated[StrictStr, Field(pattern=NAME_PATTERN)] | None = None
-    """The name of a stored request, which this one may narrow."""
+    """The name of a scenario (a stored request). Its filters and caps add to this request's."""
     cursor: (
         Annotated[StrictStr, Field(max_length=MAX_CURSOR_LENGTH), AfterValidator(_check_cursor)]
         | None
     ) = None
-    """The `next` of the page before."""
+    """The `next` value of the previous page."""
 
 
 class Viewer(Body):
-    """Whom lists are for."""
+    """The person that lists are made for."""
 
     user: Id = None
-    """Who the list is for. A traffic split goes by this, and so do online results."""
+    """The user that the list is for. It is also used for traffic splits and online results."""
     visitor: Id = None
-    """The browser's id, beside or in place of `user`. A traffic split then goes by this."""
+    """The browser's id, with or without `user`. If given, traffic splits assign by this id."""
     preview: StrictBool | None = None
-    """Whether no user will see the list. It then has no id, and no online result counts it."""
+    """Set this if no user will see the list. It then has no id, and online results ignore it."""
 
 
 class _Personal(Body):
     history: Annotated[Many[Id], Field(max_length=MAX_BAG)] | None = None
-    """Items, oldest first. They follow those stored for the user."""
+    """Item ids, oldest first. They are appended to the user's stored history for this request."""
     context: Row | None = None
     exclude_seen: StrictBool | None = None
-    """In `recommend`, true unless the model's job has `repeats`. In `search`, false."""
+    """Whether to leave out items that the user has interacted with.
+
+    In `recommend` the default is true, unless the model's job has `repeats`. In `search` it is
+    false.
+    """
 
 
 class _Reranked(Body):
     rerank: StrictStr | None = None
-    """A binary or regression model, which orders the best candidates."""
+    """The name of a binary or regression model that reranks the top candidates."""
     objective: Annotated[dict[str, Weight], at_most(MAX_LABELS)] | None = None
-    """Weights by name, for the `labels` of `rerank` or else of this model. Items go by the sum."""
+    """A weight for each label, by name. Items are ranked by the weighted sum of their scores.
+
+    The labels are the `labels` of the `rerank` model if there is one, or else of this model.
+    """
 
 
 class _OfItem(Body):
     item: Id = None
-    """Required for `similar`, unless the scenario has it."""
+    """The item to find similar items for. `similar` requires it, unless the scenario sets it."""
 
 
 class _OfBasket(Body):
     items: Annotated[Many[Id], Field(max_length=MAX_BAG)] | None = None
-    """Required for `together`, unless the scenario has it. The first to be added comes first."""
+    """The basket, in the order added. `together` requires it, unless the scenario sets it."""
 
 
 class _InWindow(Body):
     window: Annotated[StrictStr, Field(max_length=40)] | None = None
-    """Such as 24h or 7d, up to the newest event; or `all`. Unless given, older events fade."""
+    """The period to count, such as 24h or 7d, ending at the newest event; or `all`.
+
+    By default all events count, with weights that decay with age.
+    """
 
 
 class _OfText(Body):
     query: Annotated[StrictStr, Field(max_length=MAX_QUERY_LENGTH)] | None = None
-    """Required for `search`, unless the scenario has it."""
+    """The text to search for. `search` requires it, unless the scenario sets it."""
 
 
 class Selection(_Named, Viewer, _Rules):
-    """What every list takes."""
+    """The keys that every list request accepts."""
 
 
 class Recommend(_Reranked, _Personal, Selection):
@@ -209,16 +222,16 @@ class Search(_OfText, _Personal, Selection):
 
 
 class Scenario(_OfText, _InWindow, _OfBasket, _OfItem, _Reranked, _Personal, _Rules):
-    """A stored request. Without a `verb`, any may use it, and takes the keys that it has."""
+    """A stored request. Without a `verb`, every list route can use it and ignores keys it lacks."""
 
     verb: Verb | None = None
 
 
 class Widget(_Named, Scenario):
-    """One list of a page. Its `verb` is its own, or its scenario's, or `recommend`."""
+    """One list on a page. `verb` defaults to the scenario's verb, or else to `recommend`."""
 
     def item_query(self, caps: Sequence[FrequencyCap] = ()) -> calls.ItemQuery:
-        """`caps` are those of the request and of its scenarios, which all hold."""
+        """Return the ItemQuery. `caps` has the request's and scenarios' caps, which all apply."""
         return calls.ItemQuery(
             k=self.k,
             exclude=self.exclude or (),
@@ -239,7 +252,7 @@ class Widget(_Named, Scenario):
 
 
 class Page(Viewer):
-    """Asks for several lists, with no item twice. An earlier list has the first pick."""
+    """Asks for several lists with no item repeated. Earlier lists get their items first."""
 
     widgets: Annotated[Many[Widget], Field(min_length=1, max_length=MAX_WIDGETS)]
 
@@ -249,9 +262,9 @@ class Because(Report):
 
     source: str
     item: str | None
-    """The user's or the request's item that led to it."""
+    """The item in the user's history or in the request that led to this recommendation."""
     fields: dict[str, str | None] = {}
-    """Of that item."""
+    """The requested fields of `item`."""
 
 
 class Item(Report):
@@ -264,19 +277,22 @@ class Item(Report):
 
 
 class Recommended(Report):
-    """Items, best first. With `fallback`, popular items stand in for an unknown user or item."""
+    """A list of items, best first.
+
+    `fallback` is true if the user, item or basket is unknown and popular items are listed instead.
+    """
 
     version: int
     items: list[Item]
     fallback: bool
     unknown: list[str]
-    """Up to 1,000 ids of the request that the model does not know."""
+    """Up to 1,000 ids from the request that the model does not know."""
     unmatched: dict[str, list[str]]
-    """By column, up to 1,000 values of `in` and `not_in` that no item has."""
+    """For each filter column, up to 1,000 values of `in` and `not_in` that no item has."""
     list: str
-    """Send it with the events that this list leads to. A preview's is empty."""
+    """The list's id. Send it with the events that this list leads to. It is empty for a preview."""
     next: str | None
-    """The `cursor` of the next page. It is null once a page is short."""
+    """The `cursor` for the next page. It is null once a page has fewer than `k` items."""
     rerank_version: int | None = None
 
 
@@ -287,7 +303,7 @@ class Widgets(Report):
 
 
 def as_json(listed: calls.Recommendation) -> dict[str, Any]:
-    """What `Recommended` has of it."""
+    """Return the fields of `Recommended` as JSON, except the versions and the list's id."""
     items: list[dict[str, object]] = [
         {"id": id, "score": score} for id, score in zip(listed.ids, listed.scores, strict=True)
     ]

@@ -1,7 +1,8 @@
-"""Makes one call of a caller's request and the stored scenarios, within what its key allows.
+"""Merges a request with stored scenarios into one call, and checks it against the caller's key.
 
-There are up to three layers: the scenario `default`, the one that is named, and the request. Their
-filters, exclusions and caps all hold. For any other key the later layer stands.
+There are up to three layers: the scenario `default`, the named scenario, and the request. The keys
+in `_COMBINED` and the frequency caps apply from every layer, and a request cannot turn off a
+scenario's `exclude_seen`. For any other key, the later layer overrides the earlier ones.
 """
 
 import json
@@ -50,7 +51,7 @@ def _with_free_pins(earlier: list[bodies.Pin], later: list[bodies.Pin]) -> list[
     return free + earlier
 
 
-# The later layer's members come first, so that an error counts them as the caller did.
+# The later layer's members come first, so that indexes in errors match the caller's request.
 _COMBINED: dict[str, Callable[[Any, Any], Any]] = {
     "filter": lambda earlier, later: later + earlier,
     "exclude": lambda earlier, later: later + earlier,
@@ -65,7 +66,7 @@ _COMBINED: dict[str, Callable[[Any, Any], Any]] = {
 
 @dataclass(frozen=True)
 class ListRequest:
-    """A list that is ready to be made, for any user."""
+    """A list request that is merged with its scenarios, but not yet bound to a user."""
 
     call: ListCall
     scenario: str | None
@@ -78,7 +79,7 @@ class ListRequest:
         return replace(call, user=replace(call.user, user=user), query=query)
 
     def shown(self, listed: Recommendation, is_withheld: Callable[[str], bool]) -> Recommendation:
-        """Return the list without what would tell of fields, sales or items that are private."""
+        """Return the list without the parts that would reveal private fields, sales or items."""
         grant, maximized = self.grant, self.call.query.maximize
         if grant.fields is None:
             return listed
@@ -98,7 +99,10 @@ class ListRequest:
 
 
 def given_in(body: Body) -> dict[str, Any]:
-    """Return the keys that a body has set. A null sets none, but is an `item` that nobody knows."""
+    """Return the keys that a body sets, except those of `Viewer`.
+
+    A null counts as not set, but a null `item` counts as an unknown item.
+    """
     values = vars(body)
     return {
         key: values[key]
@@ -115,7 +119,11 @@ def _stored(text: str) -> Layer:
 def resolve(
     given: Layer, scenarios: Mapping[str, str], grant: Grant = ADMIN, verb: Verb | None = None
 ) -> ListRequest:
-    """`scenarios` are the model's, as JSON by name. `verb` is the route's, if it has one."""
+    """Merge a request with its scenarios, after checking that `grant` allows it.
+
+    `scenarios` maps the names of the model's scenarios to their JSON. `verb` is the route's verb,
+    or None if the route has none.
+    """
     _require_allowed(given, grant)
     name = given.get("scenario")
     if name is not None and name not in scenarios:
@@ -137,14 +145,21 @@ def _plain_call(
     readable: frozenset[str] | None,
     verb: Verb | None,
 ) -> tuple[ListCall, str | None]:
-    """Most requests only name a scenario. They share one call, and so one selection in a batch."""
+    """Return a cached `_call` for a request that sets only `scenario`, `verb` or `k`.
+
+    Most requests only name a scenario. They share one call object, so a batch of them selects its
+    eligible items only once.
+    """
     return _call(dict(given), texts, readable, verb)
 
 
 def _call(
     given: Layer, texts: tuple[str, ...], readable: frozenset[str] | None, verb: Verb | None
 ) -> tuple[ListCall, str | None]:
-    """Return the call and its `rerank`. `texts` are scenarios, and `readable` a key's fields."""
+    """Return the merged call and the name of its `rerank` model.
+
+    `texts` holds the scenarios' JSON, and `readable` the item fields that the key may read.
+    """
     stored, name = list(map(_stored, texts)), given.get("scenario")
     stored_verb = stored[-1].get("verb") if stored else None
     verb = verb or given.get("verb") or stored_verb or "recommend"
@@ -172,7 +187,7 @@ def _call(
 
 
 def trials(scenario: Layer) -> Iterator[Layer]:
-    """Yield requests that between them use every key of a scenario."""
+    """Yield test requests that together use every key of a scenario."""
     verbs: list[Verb] = ["recommend", "popular"] if "window" in scenario else ["recommend"]
     for verb in [scenario["verb"]] if "verb" in scenario else verbs:
         values = {"verb": verb, "item": None, "items": [], "query": "", **scenario}
@@ -198,13 +213,13 @@ def _merged(layers: Sequence[Layer], keys: set[str]) -> dict[str, Any]:
 def _require_allowed(given: Layer, grant: Grant) -> None:
     if grant.person:
         if given.get("scenario", DEFAULT) == DEFAULT:
-            raise ForbiddenError("a token must name one, other than `default`.", "scenario")
+            raise ForbiddenError("a token must name a scenario other than `default`.", "scenario")
         if foreign := given.keys() - _OF_TOKENS:
             raise ForbiddenError("a token may not send this. Put it in the scenario.", min(foreign))
         if given.get("k", 0) > MAX_TOKEN_K:
             raise ForbiddenError(f"a token may ask for {MAX_TOKEN_K} items at a time.", "k")
         conditions = conditions_in(given.get("filter", ()))
-        # Each new separator has a whole column parsed again.
+        # Each new separator would make the server parse a whole column again.
         if len(conditions) > MAX_TOKEN_CONDITIONS or any(each.separator for each in conditions):
             message = f"a token may send {MAX_TOKEN_CONDITIONS} conditions, with no `separator`."
             raise ForbiddenError(message, "filter")
@@ -216,7 +231,7 @@ def _require_allowed(given: Layer, grant: Grant) -> None:
 
 
 def _named_columns(given: Layer) -> Iterator[tuple[str, str]]:
-    """Yield each item column that a request would tell something about, after its key."""
+    """Yield (request key, column) for each item column whose values the reply could reveal."""
     for key in ("fields", "max_per"):
         yield from ((key, column) for column in given.get(key, ()))
     if "maximize" in given:

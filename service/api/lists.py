@@ -35,11 +35,11 @@ class _Planned:
     routed: Routed
     ranker: Routed | None
     place: str
-    """What comes before the field of an error, such as `widgets[2].`"""
+    """The prefix for an error's field, such as `widgets[2].`"""
 
 
 class ListMaker:
-    """Takes the lists of one request from its body to its reply."""
+    """Answers a list request: picks the versions, applies scenarios, and builds the reply."""
 
     def __init__(
         self,
@@ -65,11 +65,11 @@ class ListMaker:
         verb: Verb | None,
         body_bytes: int = 0,
     ) -> list[dict[str, Any]]:
-        """Return a reply for each widget. `verb` is the route's, or None for a page."""
+        """Return a reply for each widget. `verb` is the route's verb, or None for a page."""
         if grant.person and (version or viewer.preview):
             raise ForbiddenError("a token may not send this.", "version" if version else "preview")
         if grant.person and len(widgets) > 1:
-            self._rate_limit.take(grant, len(widgets) - 1)  # the call itself has paid for one
+            self._rate_limit.take(grant, len(widgets) - 1)  # the request already counted as one
         user, visitor = grant.person_in(vars(viewer)).values()
         await self._live.await_own_events(name, user, as_user(visitor))
         routed = await self._host.route(name, version, user, visitor)
@@ -87,7 +87,7 @@ class ListMaker:
         return [self._reply(*each, bool(viewer.preview)) for each in zip(plans, lists, strict=True)]
 
     async def try_scenario(self, name: str, version: int, given: Layer, grant: Grant) -> None:
-        """Raise if a version cannot follow a scenario, which would then fail every caller."""
+        """Raise if a version cannot serve a scenario, because every call using it would fail."""
         routed = await self._host.route(name, version, None)
         for trial in trials(given):
             request = resolve(trial, {}, grant)
@@ -112,7 +112,7 @@ class ListMaker:
     async def _run(self, plans: list[_Planned], body_bytes: int) -> list[Recommendation]:
         first = plans[0]
         seconds = sum(_seconds(plan, body_bytes if plan is first else 0) for plan in plans)
-        recommender = first.routed.model.recommender  # one state of the live data for all
+        recommender = first.routed.model.recommender  # all lists see the same live data
         if len(plans) == 1 and first.call.verb == "recommend" and not first.ranker:
             with _located(first.place, first.request.grant, first.routed):
                 call = first.call
@@ -160,15 +160,20 @@ class ListMaker:
 def _located(
     place: str, grant: Grant | None = None, routed: Routed | None = None
 ) -> Iterator[None]:
-    """Say which widget and which version an error is about, as far as the caller may know."""
+    """Add the widget and the version to an InputError.
+
+    A caller that may read only some fields gets a generic message instead.
+    """
     try:
         yield
     except InputError as error:
         message, field = error.message, error.field
         if grant and grant.fields is not None:  # a model's message may quote any column or value
-            message = "The model cannot make this list. A key that reads all fields is told why."
+            message = (
+                "The model cannot make this list. To see why, use a key that reads all fields."
+            )
             field = None
-        elif routed and routed.split is not None:  # other users' versions may take the same request
+        elif routed and routed.split is not None:  # other versions may accept this request
             message += f" (Version {routed.model.version})"
         raise type(error)(message, (place + (field or "")).rstrip(".") or None) from None
 
@@ -190,7 +195,10 @@ def _seconds(plan: _Planned, body_bytes: int) -> float:
 
 
 def _own_context(context: Row, routed: Routed, ranker: Routed | None) -> Row:
-    """Without the columns that only other versions of either model's split know."""
+    """Return `context` without the columns that only other versions in a traffic split know.
+
+    A column stays if either the serving version or its reranker knows it.
+    """
     if ranker is None:
         return routed.own_values(context)
     foreign = routed.foreign_columns | ranker.foreign_columns
@@ -217,42 +225,42 @@ def routes(maker: ListMaker) -> APIRouter:
     async def recommend(
         request: Request, name: str, body: bodies.Recommend, version: Version = 0
     ) -> Response:
-        """The best items for a user, or for a visitor with only a history."""
+        """Return the best items for a user, or for a visitor with only a history."""
         return await one(request, name, version, body, "recommend")
 
     @route("similar")
     async def similar(
         request: Request, name: str, body: bodies.Similar, version: Version = 0
     ) -> Response:
-        """The items most like one."""
+        """Return the items that are most similar to an item."""
         return await one(request, name, version, body, "similar")
 
     @route("together")
     async def together(
         request: Request, name: str, body: bodies.Together, version: Version = 0
     ) -> Response:
-        """What goes in a basket with these items."""
+        """Return the items that best complete a basket."""
         return await one(request, name, version, body, "together")
 
     @route("popular")
     async def popular(
         request: Request, name: str, body: bodies.Popular, version: Version = 0
     ) -> Response:
-        """The items that people have had most, lately or in a window of time."""
+        """Return the most popular items, either recently or within a time window."""
         return await one(request, name, version, body, "popular")
 
     @route("search")
     async def search(
         request: Request, name: str, body: bodies.Search, version: Version = 0
     ) -> Response:
-        """The items that match a text, ordered for the user."""
+        """Return the items that match a text query, ranked for the user."""
         return await one(request, name, version, body, "search")
 
     @route("page", bodies.Widgets)
     async def page(
         request: Request, name: str, body: bodies.Page, version: Version = 0
     ) -> Response:
-        """Several lists from one version, with no item twice."""
+        """Return several lists from one version, with no item repeated."""
         grant, size = await grant_of(request), len(await request.body())
         widgets = list(map(given_in, body.widgets))
         return reply(widgets=await maker.make(name, version, body, widgets, grant, None, size))

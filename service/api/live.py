@@ -20,7 +20,10 @@ Limit = Annotated[int, Query(ge=1, le=1000)]
 
 
 async def _leave_to_merge(request: Request) -> None:
-    """An id may hold slashes, but one that ends in `/merge` must have that slash escaped."""
+    """Answer 405 for a path that belongs to the POST-only `/merge` route.
+
+    A user id may contain slashes, but an id that ends in `/merge` must escape that slash.
+    """
     if request.scope["raw_path"].endswith(b"/merge") and "/" in request.path_params["id"]:
         raise HTTPException(405)
 
@@ -41,11 +44,11 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
         limit: Limit = 20,
         id: Annotated[list[str] | None, Query(max_length=MAX_ITEM_IDS)] = None,
         hidden: Annotated[
-            bool | None, Query(description="Only those that are, or are not.")
+            bool | None, Query(description="If true, only hidden items. If false, only the others.")
         ] = None,
         version: Version = None,
     ) -> Response:
-        """The items that match every word of `q`, or those of each `id`."""
+        """Return the items that match every word of `q`, or the items with the given `id`s."""
         if id and (q or hidden is not None):
             raise InputError(f"give `{'q' if q else 'hidden'}` or `id`, not both.", "id")
 
@@ -57,7 +60,7 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
 
     @router.get("/models/{name}/items/{id:text}", response_model=bodies.ShownItem)
     async def show_item(name: str, id: str, grant: Granted, version: Version = None) -> Response:
-        """An item as it is served now."""
+        """Return an item as it is currently served, with live changes applied."""
         version, item = await live.items(name, version, grant.fields, lambda finder: finder.get(id))
         return reply(version=version, **vars(item))
 
@@ -65,7 +68,7 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
     async def list_item_values(
         name: str, column: SearchText, grant: Granted, limit: Limit = 100, version: Version = None
     ) -> Response:
-        """List the commonest values of an item column, as a filter would name them."""
+        """List the most common values of an item column, in the form that filters use."""
         version, values = await live.items(
             name, version, grant.fields, lambda finder: finder.commonest_values(column, limit)
         )
@@ -75,7 +78,7 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
     async def search_users(
         name: str, q: SearchText = "", limit: Limit = 20, version: Version = None
     ) -> Response:
-        """Find the users who have `q` in their id, or in a field such as a name."""
+        """Find the users whose id, or a field such as a name, contains `q`."""
         version, users = await live.search_users(name, version, q, limit)
         return reply(version=version, users=users)
 
@@ -83,13 +86,13 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
         "/models/{name}/users/{id:text}", response_model=bodies.ShownUser, dependencies=_NO_MERGE
     )
     async def show_user(name: str, id: str, version: Version = None) -> Response:
-        """A user's history and fields."""
+        """Return a user's history and fields."""
         version, user = await live.profile(name, version, id)
         return reply(version=version, **vars(user))
 
     @router.get("/users/{id:text}", response_model=bodies.UserEverywhere)
     async def show_user_everywhere(id: str) -> Response:
-        """All that any model holds of a user."""
+        """Return the history and fields that each model has for a user."""
         profiles = await live.profiles(id)
         models = {
             name: {"version": version, "history": user.history, "fields": user.fields}
@@ -99,7 +102,7 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
 
     @router.post("/models/{name}/audience", response_model=bodies.FoundAudience)
     async def audience(name: str, body: bodies.WantedAudience, version: Version = None) -> Response:
-        """The users who are likeliest to want these items."""
+        """Return the users who are most likely to want these items."""
         version, found = await live.audience(name, version, body.items, body.k)
         return reply(version=version, **vars(found))
 
@@ -118,12 +121,12 @@ def routes(live: LiveGateway, writable: bool) -> APIRouter:
 
     @router.delete("/models/{name}/users/{id:text}", status_code=204, dependencies=_NO_MERGE)
     async def forget_user(name: str, id: str) -> None:
-        """Erase a user's events and fields. No version serves them, and no job learns them."""
+        """Erase a user's events and fields. No version serves them, and no job trains on them."""
         await live.forget(name, id)
 
     @router.delete("/users/{id:text}", status_code=204)
     async def forget_user_everywhere(id: str) -> None:
-        """Erase a user from every model, also from those that are made later."""
+        """Erase a user from every model, including models that are created later."""
         await live.forget(None, id)
 
     return router

@@ -1,4 +1,4 @@
-"""Requests and replies about live data. These names are public: none may be renamed or removed."""
+"""Request and reply bodies for live data. Field names are public: never rename or remove one."""
 
 from typing import Annotated, Any, NotRequired
 
@@ -24,46 +24,49 @@ MAX_AUDIENCE_ITEMS = 1000
 
 Name = StrictStr | StrictInt | StrictFloat
 GivenFields = Annotated[dict[str, Any], Field(max_length=MAX_FIELDS)]
-# A batch's members are plain mappings, because pydantic checks those without calling Python.
+# Batch members are TypedDicts, because pydantic validates those without calling into Python.
 _strict_keys = with_config(ConfigDict(extra="forbid", use_attribute_docstrings=True))
 
 
 @_strict_keys
 class Event(TypedDict):
-    """A user has had an item."""
+    """An interaction between a user and an item."""
 
     user: NotRequired[Name | None]
     visitor: NotRequired[Name | None]
-    """The browser's id. One of the two is required, and both together are a sign-in."""
+    """The browser's id. `user` or `visitor` is required. Giving both also records a sign-in."""
     item: Name
     time: NotRequired[Name | None]
-    """ISO 8601, or epoch seconds or milliseconds. Now, unless given and earlier."""
+    """ISO 8601, or epoch seconds or milliseconds. A missing or future time means now."""
     type: NotRequired[Name | None]
-    """Required where the model's job has `event`."""
+    """The event type, such as a view or a purchase. Required if the model's job has `event`."""
     basket: NotRequired[Name | None]
     id: NotRequired[Name | None]
-    """An event with the id, user, item and type of an earlier one is left out as a duplicate."""
+    """The event's id. An event that repeats an earlier id, user, item and type is a duplicate."""
     list: NotRequired[Name | None]
-    """The `list` of the reply that led to it."""
+    """The `list` id from the reply that led to this event."""
     value: NotRequired[
         Annotated[StrictFloat, Field(ge=-MAX_EVENT_VALUE, le=MAX_EVENT_VALUE)] | None
     ]
-    """What it is worth, such as the total of an order's line."""
+    """The event's value, such as the total of an order line."""
     position: NotRequired[Annotated[StrictInt, Field(ge=0, le=MAX_POSITION)] | None]
-    """The item's place in the list that was shown."""
+    """The item's position in the list that was shown."""
     context: NotRequired[GivenFields | None]
-    """The job's context features, such as the device."""
+    """Values for the job's context features, such as the device."""
 
 
 @_strict_keys
 class ItemChange(TypedDict):
-    """Adds an item, or changes what is named of it."""
+    """Adds an item, or updates it. Keys and fields that are left out keep their values."""
 
     id: Name
     hidden: NotRequired[StrictBool | None]
     available_from: NotRequired[Name | None]
     available_until: NotRequired[Name | None]
-    """The item is in no list outside these times, which are written as an event's `time` is."""
+    """The item is listed only from `available_from` until this time.
+
+    Both have the same format as an event's `time`.
+    """
     fields: NotRequired[GivenFields | None]
 
 
@@ -76,19 +79,19 @@ class UserChange(TypedDict):
 
 
 class Events(Body):
-    """Events to record. All are taken, or none."""
+    """Events to record. The batch is accepted or rejected as a whole."""
 
     events: Annotated[Many[Event], Field(max_length=MAX_BATCH)]
 
 
 class ItemChanges(Body):
-    """Changes to items. All are taken, or none."""
+    """Changes to items. The batch is accepted or rejected as a whole."""
 
     items: Annotated[Many[ItemChange], Field(max_length=MAX_BATCH)]
 
 
 class UserChanges(Body):
-    """Changes to users. All are taken, or none."""
+    """Changes to users. The batch is accepted or rejected as a whole."""
 
     users: Annotated[Many[UserChange], Field(max_length=MAX_BATCH)]
 
@@ -100,7 +103,7 @@ class Merge(Body):
 
 
 class SegmentMessage(TypedDict, total=False):
-    """One of Segment's calls. Its other keys are not read."""
+    """A Segment `track` or `identify` call. Other keys are ignored."""
 
     userId: Name | None
     anonymousId: Name | None
@@ -111,55 +114,58 @@ class SegmentMessage(TypedDict, total=False):
 
 
 class SegmentPayload(SegmentMessage, total=False):
-    """A call, or a `batch` of them."""
+    """A Segment call, or a `batch` of them."""
 
     batch: Annotated[Many[SegmentMessage], Field(max_length=MAX_BATCH)]
 
 
 class WantedAudience(Body):
-    """Asks for the `k` users who are likeliest to want any of these items."""
+    """Asks for the `k` users who are most likely to want any of these items."""
 
     items: Annotated[Many[Name], Field(min_length=1, max_length=MAX_AUDIENCE_ITEMS)]
     k: Annotated[StrictInt, Field(ge=1, le=MAX_AUDIENCE)] = 100
 
 
 class Reply(BaseModel):
-    """Its fields' docstrings go into the OpenAPI document."""
+    """The base class of replies. Field docstrings become descriptions in the OpenAPI document."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
 class EventsAccepted(Reply):
-    """The accepted events are on disk."""
+    """The result of recording events. The accepted events are already on disk."""
 
     accepted: int
     duplicates: int
     erased: int
-    """Left out, because they are from before their user was erased."""
+    """The number of events that were dropped because they predate their user's erasure."""
     unknown_items: list[str]
-    """Up to 100 that the model does not have. Without an item table, these events add them."""
+    """Up to 100 item ids that the model lacks. Without an item table, these events add them."""
     unknown_types: list[str]
-    """Up to 100 that the live version has no weight for. Their events count once one does."""
+    """Up to 100 event types that the live version has no weight for.
+
+    Their events are stored, and count once a version has a weight for them.
+    """
     unknown_lists: list[str]
-    """Up to 100 that are no `list` of this model's replies. No version is credited for them."""
+    """Up to 100 `list` ids that this model never issued. No version gets credit for them."""
 
 
 class SegmentAccepted(EventsAccepted):
-    """The same, for Segment's calls."""
+    """The result of recording Segment calls. The accepted events are already on disk."""
 
     ignored: int
-    """The calls that name neither a product nor a sign-in."""
+    """The number of calls that contained neither a product nor a sign-in."""
 
 
 class AudienceMember(Reply):
-    """A user, and how much they are expected to want the items. Only the order has a meaning."""
+    """A user and their predicted interest in the items. Scores are meaningful only as a ranking."""
 
     id: str
     score: float
 
 
 class FoundAudience(Reply):
-    """Users, the likeliest first."""
+    """The users who are most likely to want the items, best first."""
 
     version: int
     users: list[AudienceMember]
@@ -168,49 +174,49 @@ class FoundAudience(Reply):
 
 
 class ChangesAccepted(Reply):
-    """The accepted changes are on disk."""
+    """The result of changing items or users. The accepted changes are already on disk."""
 
     accepted: int
     new_fields: list[str]
-    """Up to 100 names that are no column of the live version. Check them for misspellings."""
+    """Up to 100 field names that are not columns of the live version. Check them for typos."""
     new_items: list[str]
-    """Up to 100 ids that this call has added to the catalogue. Check them for misspellings too."""
+    """Up to 100 item ids that this call added to the catalogue. Check them for typos."""
 
 
 class ItemDetails(Reply):
-    """An item as it is served now."""
+    """An item as it is currently served, with live changes applied."""
 
     id: str
     hidden: bool
     unlisted: bool
-    """Whether it is in no list because the job's item table lacks it."""
+    """Whether the item is left out of all lists because the job's item table lacks it."""
     available_from: str | None
     available_until: str | None
     fields: dict[str, str | None]
 
 
 class ShownItem(ItemDetails):
-    """The same, with the version that serves it."""
+    """An item as it is currently served, with the version that serves it."""
 
     version: int
 
 
 class FoundItems(Reply):
-    """The item with that id, and then the others that match, the best first."""
+    """The items found. In a search, an exact id match comes first, then the best other matches."""
 
     version: int
     items: list[ItemDetails]
 
 
 class ItemValue(Reply):
-    """A value that a filter can name, and how many items have it."""
+    """A column value that a filter can use, and the number of items that have it."""
 
     value: str
     items: int
 
 
 class ItemValues(Reply):
-    """The commonest values of an item column. For a column of lists, they are the members."""
+    """The most common values of an item column. In a column of lists, each member is a value."""
 
     version: int
     values: list[ItemValue]
@@ -224,20 +230,23 @@ class FoundUser(Reply):
 
 
 class FoundUsers(Reply):
-    """The user with that id, and then the others that match."""
+    """The users found. An exact id match comes first."""
 
     version: int
     users: list[FoundUser]
 
 
 class HistoryEntry(Reply):
-    """One event. A version without `time` has kept no times, and one without `event` no types."""
+    """One event in a user's history.
+
+    A version stores no times if its job lacks `time`, and no types if its job lacks `event`.
+    """
 
     item: str
     time: str | None
     type: str | None
     label: float | None
-    """The main label of a stored row: 0 or 1, or a regression's value. A live event has none."""
+    """The main label of a stored row: 0 or 1, or a regression target. Null for a live event."""
 
 
 class ShownUser(Reply):
@@ -250,7 +259,7 @@ class ShownUser(Reply):
 
 
 class UserInModel(Reply):
-    """What one model holds of a user. A model that has only live data has no `version`."""
+    """One model's data about a user. `version` is null if the model has only live data so far."""
 
     version: int | None
     history: list[HistoryEntry]
@@ -258,7 +267,7 @@ class UserInModel(Reply):
 
 
 class UserEverywhere(Reply):
-    """A user, by the name of each model that knows them."""
+    """A user's data in each model that knows them, keyed by model name."""
 
     id: str
     models: dict[str, UserInModel]

@@ -1,4 +1,4 @@
-"""The server's log: one JSON object a line, on standard error."""
+"""The server's log: one JSON object per line, on standard error."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ def _line(level: str, message: str, fields: dict[str, object]) -> bytes:
 
 
 def request(id: str, method: str, path: str, status: int, seconds: float) -> None:
-    """Written directly: `logging` would cost a tenth of a small request."""
+    """Write a request's log line directly, as `logging` would add 10% to a small request's time."""
     if "/users/" in path:  # the log must not keep the ids of erased users
         path = _USER_ROUTE.sub(r"\1{id}", path)
     fields = {"request_id": id, "method": method, "path": path[:500], "status": status}

@@ -24,17 +24,17 @@ _REQUESTS = Counter("shardrec_requests", "Requests answered.", ["route", "status
 _SECONDS = Histogram("shardrec_request_seconds", "Time to answer.", ["route"], buckets=_BUCKETS)
 _ROWS = Counter("shardrec_rows", "Rows scored by predict.", ["model"])
 _UNKNOWN = Counter(
-    "shardrec_unknown", "Scored rows in which a feature fell back.", ["model", "feature"]
+    "shardrec_unknown", "Scored rows with a missing or unknown feature value.", ["model", "feature"]
 )
-_FALLBACKS = Counter("shardrec_fallbacks", "Replies that held popular items.", ["model"])
-_EVENTS = Counter("shardrec_events", "Events taken.", ["model", "outcome"])
+_FALLBACKS = Counter("shardrec_fallbacks", "Replies that fell back to popular items.", ["model"])
+_EVENTS = Counter("shardrec_events", "Events received.", ["model", "outcome"])
 
 _OVERLAY_GAUGES = {
     "events": "Live events in memory.",
     "items": "Items that have been added, changed or hidden.",
-    "users": "Users who have live fields, or are forgotten.",
-    "bytes": "Of those events and fields.",
-    "full": "1 once older events have had to make room.",
+    "users": "Users who have live fields, or were erased.",
+    "bytes": "Bytes of live events and fields in memory.",
+    "full": "1 once older live events have been evicted from memory.",
 }
 _SCORE_GAUGES = {
     "score_drift": ("score", "Population stability index of the scores."),
@@ -44,7 +44,7 @@ _SCORE_GAUGES = {
 
 
 class JobFigures(Protocol):
-    """What the metrics need of the scheduler, which a replica does not have."""
+    """The scheduler methods that the metrics use. An inference replica has no scheduler."""
 
     def job_counts(self) -> dict[str, int]: ...
 
@@ -81,7 +81,7 @@ def count_events(model: str, accepted: int, duplicates: int) -> None:
 
 
 class _LiveGauges:
-    """Of the live versions in the process that answers the scrape."""
+    """Gauges of the live data in the process that answers the scrape, for each live version."""
 
     def __init__(self, host: ModelHost, follower: Follower) -> None:
         self._host = host
@@ -95,14 +95,14 @@ class _LiveGauges:
         }
         now = time.monotonic()
         lags = {name: now - (each.current_at or -math.inf) for name, each in cursors.items()}
-        yield _gauge("live_lag_seconds", "Since it last had all of the log.", "model", lags)
+        yield _gauge("live_lag_seconds", "Time since last in sync with the log.", "model", lags)
         for field, text in _OVERLAY_GAUGES.items():
             sizes = {name: getattr(cursor.size, field) for name, cursor in cursors.items()}
             yield _gauge(f"overlay_{field}", text, "model", sizes)
 
 
 class _Gauges:
-    """Read at each scrape, so that they are right with several processes too."""
+    """Gauges of models and jobs. Computing them per scrape keeps them right with many processes."""
 
     def __init__(self, host: ModelHost, jobs: JobFigures | None) -> None:
         self._host = host
@@ -114,7 +114,9 @@ class _Gauges:
         sizes = {name: model.manifest.result.compression.bytes for name, model in live.items()}
         refused = dict.fromkeys(live, 0) | dict.fromkeys(list(self._host.refused), 1)
         yield _gauge("model_version", "The version being served.", "model", versions)
-        yield _gauge("model_bytes", "Rows, id maps and item vectors being served.", "model", sizes)
+        yield _gauge(
+            "model_bytes", "Size of the served rows, id maps and item vectors.", "model", sizes
+        )
         yield _gauge(
             "model_refused", "1 while the live version cannot be loaded.", "model", refused
         )
@@ -127,14 +129,14 @@ class _Gauges:
             name: time.time() - datetime.fromisoformat(at).timestamp()
             for name, at in created.items()
         }
-        yield _gauge("model_age_seconds", "Since the live version was made.", "model", ages)
+        yield _gauge("model_age_seconds", "Age of the live version.", "model", ages)
         yield from _drift_gauges(live)
         if self._jobs is not None:
             yield from _job_gauges(self._jobs)
 
 
 def _drift_gauges(live: Mapping[str, LoadedModel]) -> Iterator[GaugeMetricFamily]:
-    """Each process has its own sample, of the calls that it has answered."""
+    """Yield the drift gauges, which cover only a sample of the calls that this process answered."""
     monitors = {name: model.predictor.monitor for name, model in live.items()}
     drifts = {name: monitor.drift() for name, monitor in monitors.items() if monitor}
     text = "Population stability index of a feature, against the training rows."
@@ -173,7 +175,7 @@ def _gauge(name: str, text: str, label: str, values: Mapping[str, float]) -> Gau
 
 
 class _OfExistingModels:
-    """Leaves out the series of removed models. With several processes they cannot be deleted."""
+    """Hides the series of removed models, which cannot be deleted in multiprocess mode."""
 
     def __init__(self, counters: Collector, models: Collection[str]) -> None:
         self._counters = counters

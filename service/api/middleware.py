@@ -1,4 +1,4 @@
-"""What happens around every request: access, size limits, its id, its log line and metrics."""
+"""Middleware for every request: access control, size limits, request ids, logging and metrics."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ from service.api.problems import as_problem, problem, require_size
 MAX_IN_FLIGHT = 2048
 MAX_BUFFERED_BYTES = 256 << 20
 MAX_TOKEN_BODY_BYTES = 128 << 10
-_SMALL_BODY_BYTES = 1 << 16  # always taken: the number of connections bounds their sum
+_SMALL_BODY_BYTES = 1 << 16  # always accepted: the connection limit bounds their total size
 _PROBES = ("/healthz", "/readyz")
 _REQUEST_ID = re.compile(rb"[\w.-]{1,64}")
 log = logging.getLogger("shardrec")
@@ -64,7 +64,7 @@ class RequestMiddleware:
                 require_size(int(headers.get(b"content-length", 0)), MAX_UPLOAD_BYTES)
                 await self._admit(scope, _limited(receive, MAX_UPLOAD_BYTES), send_with_headers)
             else:
-                # Other paths need no key, and must not use up the room for those that do.
+                # Paths outside /v1/ may need no key, so they must not use up the body buffer.
                 limit = MAX_BODY_BYTES if scope["path"].startswith("/v1/") else _SMALL_BODY_BYTES
                 limit = MAX_TOKEN_BODY_BYTES if grant.person else limit
                 require_size(int(headers.get(b"content-length", 0)), limit)
@@ -83,7 +83,7 @@ class RequestMiddleware:
     async def _admit_when_read(
         self, scope: Scope, receive: Receive, send: Send, limit: int
     ) -> None:
-        """Reads the whole body first, so that a slow sender does not count as in flight."""
+        """Read the whole body before admitting the request, so a slow sender is not in flight."""
         blocks: list[bytes] = []
         size = 0
         reserved = 0  # this request's part of `_buffered_bytes`
@@ -116,7 +116,7 @@ class RequestMiddleware:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._in_flight >= MAX_IN_FLIGHT and scope["path"] not in _PROBES:
-            raise BusyError("The server has too many requests in hand. Try again shortly.")
+            raise BusyError("The server has too many requests in progress. Try again shortly.")
         self._in_flight += 1
         try:
             await self._app(scope, receive, send)
@@ -125,7 +125,10 @@ class RequestMiddleware:
 
 
 def _error_response(error: Exception, request_id: str) -> Response:
-    """An unexpected error goes to the log, and the client gets only the id to look it up by."""
+    """Return the reply for an error.
+
+    An unexpected error is logged, and the client gets only the request id to look it up by.
+    """
     response = as_problem(error) if isinstance(error, ShardrecError) else None
     if response is not None:
         return response
@@ -134,7 +137,7 @@ def _error_response(error: Exception, request_id: str) -> Response:
 
 
 def _limited(receive: Receive, limit: int) -> Receive:
-    """`receive`, which now raises once the body has passed `limit` bytes."""
+    """Wrap `receive` so that it raises TooLargeError once the body exceeds `limit` bytes."""
     size = 0
 
     async def counted() -> Message:

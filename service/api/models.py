@@ -30,14 +30,14 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
 
     @router.get("/models")
     def list_models(grant: Granted) -> bodies.Models:
-        """Every model, with the whole result of each version."""
+        """List every model, with the full result of each version."""
         return bodies.Models(
             models=[each for each in registry.models() if grant.has_model(each.name)]
         )
 
     @router.get("/model-summaries")
     def list_model_summaries(grant: Granted) -> bodies.ModelSummaries:
-        """Every model, with only the numbers of its versions. Light enough to poll."""
+        """List every model with only its version numbers. This is cheap enough to poll."""
         own = [each for each in registry.summaries() if grant.has_model(each.name)]
         return bodies.ModelSummaries(models=own)
 
@@ -51,12 +51,12 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
 
     @router.get("/models/{name}/versions/{n}/job-file")
     def show_version_job_file(name: str, n: Number) -> dict[str, Any]:
-        """The job file that trained it."""
+        """Return the job file that trained a version."""
         return Manifest.read(registry.folder(name, n)).job
 
     @router.get("/models/{name}/drift")
     async def show_drift(name: str, version: bodies.VersionQuery = None) -> bodies.DriftReport:
-        """Compare the rows that this process has lately scored with the training rows."""
+        """Compare the rows that this process has recently scored with the training rows."""
         model = await host.get(name, version)
         monitor = model.predictor.monitor
         if monitor is None:
@@ -71,7 +71,7 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
         return router
 
     def switch(name: str, version: int, is_rollback: bool, revision: str | None) -> ModelInfo:
-        """The version is loaded first, so that one that cannot be served never goes live."""
+        """Make a version live. Load it first, so one that cannot be served never goes live."""
         try:
             loaded = host.load(name, version).result()
             require_scenario_columns(registry, name, version, loaded.stored.data)
@@ -86,12 +86,15 @@ def routes(host: ModelHost, writable: bool) -> APIRouter:
 
     @router.put("/models/{name}/live")
     def promote(name: str, body: bodies.Live, revision: bodies.Revision = None) -> ModelInfo:
-        """Make a version live, and end any split. It is checked, loaded and warmed first."""
+        """Make a version live, and end any traffic split.
+
+        The version is checked, loaded and warmed up first.
+        """
         return switch(name, body.version, is_rollback=False, revision=revision)
 
     @router.post("/models/{name}/rollback")
     def rollback(name: str, revision: bodies.Revision = None) -> ModelInfo:
-        """Go back to the version that was live before, and end any split."""
+        """Go back to the previous live version, and end any traffic split."""
         registry.check_revision(name, revision)
         return switch(name, registry.previous(name)[-1], is_rollback=True, revision=revision)
 

@@ -1,4 +1,4 @@
-"""What the OpenAPI document needs beyond what FastAPI can tell from the routes."""
+"""Adds to the OpenAPI document what FastAPI cannot infer from the routes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -33,12 +33,12 @@ def install(app: FastAPI) -> None:
 
     @app.get("/docs.json", include_in_schema=False)
     def document_for_docs() -> Json:
-        """Not every other reader of OpenAPI understands a relative address of the server."""
+        """Return the document with a relative server URL, which not all OpenAPI tools support."""
         return openapi() | {"servers": [{"url": "."}]}
 
     @app.get("/docs", include_in_schema=False)
     def docs() -> HTMLResponse:
-        """Its addresses are relative, so that it works behind a proxy that adds a path prefix."""
+        """Serve Swagger UI with relative URLs, so it works behind a proxy that adds a prefix."""
         return get_swagger_ui_html(
             title=app.title,
             openapi_url="docs.json",
@@ -56,16 +56,17 @@ def _add_keys(document: Json) -> None:
             if has_keys() and path.startswith(("/v1", "/metrics")):
                 operation["security"] = [{"key": []}]
             for parameter in operation.get("parameters", []):
-                if parameter["name"] == "version":  # its default is no number that may be sent
+                if parameter["name"] == "version":  # its default, 0, is not a valid version
                     parameter["schema"].pop("default", None)
 
 
 def _add_types(
     section: Json, options_by_type: Mapping[str, type[Section]], names: list[str]
 ) -> None:
-    """Add the values of a `TypedSection`'s `type`, and the keys of our own types.
+    """Add to a `TypedSection`'s schema its `type` values and the built-in types' options.
 
-    A plug-in is not imported for this, so with one installed any other key is allowed.
+    Plug-ins are not imported here, so their options are unknown. If one is installed, the schema
+    allows any other key.
     """
     properties = section["properties"]
     properties["type"]["anyOf"] = [

@@ -1,4 +1,4 @@
-"""Which data a key for some models may read. A home's models share one data root."""
+"""Limits the data that a model-restricted key may read, because all models share one data root."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,7 +19,11 @@ def sources_of(job: JobSpec) -> list[str | Query]:
 def require_own_data(
     grant: Grant, registry: Registry, sources: Iterable[str | Query], field: str
 ) -> None:
-    """Allow the folders that have the models' names, and what their versions were trained on."""
+    """Raise ForbiddenError unless the key may read all of `sources`.
+
+    A key that is restricted to some models may read the folders named after those models, and the
+    sources that their versions were trained on.
+    """
     if grant.models is None:
         return
     others = [each for each in sources if not _is_in_own_folder(grant, each)]
@@ -33,7 +37,7 @@ def require_own_data(
                 others = [each for each in others if each not in granted]
     if others:
         message = (
-            "this key may read only the folders that have its models' names, and the sources that "
+            "this key may read only the folders named after its models, and the sources that "
             "those models were trained on."
         )
         raise ForbiddenError(message, field)

@@ -36,7 +36,7 @@ class Problem(BaseModel):
 
 
 class TooLargeError(InputError):
-    """The body is past a limit."""
+    """The request's body exceeds a size limit."""
 
 
 class UnauthorizedError(InputError):
@@ -44,7 +44,7 @@ class UnauthorizedError(InputError):
 
 
 class TooOftenError(InputError):
-    """A token has passed its rate limit."""
+    """A token has exceeded its rate limit."""
 
 
 def require_size(size: int, limit: int) -> None:
@@ -76,12 +76,12 @@ def problem(status: int, detail: str, field: str | None = None, **headers: str) 
 
 
 def _encodable(text: str) -> str:
-    """A message may quote a request's half of a surrogate pair, which UTF-8 cannot hold."""
+    """Replace lone surrogates, which a message may quote from a request and UTF-8 cannot encode."""
     return text.encode(errors="replace").decode()
 
 
 def as_problem(error: Exception) -> Response | None:
-    """None for an error that is a fault of ours."""
+    """Return the problem details reply for an expected error, or None for an unexpected one."""
     if isinstance(error, RequestValidationError):
         error = _from_validation(error)
     if isinstance(error, TooOftenError):
@@ -98,7 +98,7 @@ def as_problem(error: Exception) -> Response | None:
 
 
 def _from_validation(error: RequestValidationError) -> InputError:
-    """FastAPI starts each location with `body`, `query`, `path` or `header`, which is dropped."""
+    """Convert a validation error, dropping the `body`, `query`, `path` or `header` prefix."""
     errors = error.errors()
     location = errors[0]["loc"]
     given = error.body if location[0] == "body" else {location[-1]: None}
@@ -106,7 +106,10 @@ def _from_validation(error: RequestValidationError) -> InputError:
 
 
 def _allowed_methods(app: FastAPI, path: str) -> list[str]:
-    """Return those of the longest pattern that fits. A user's id could also end in `/merge`."""
+    """Return the HTTP methods of the longest route pattern that matches the path.
+
+    Several patterns can match, because a user id could also end in `/merge`.
+    """
     routes = [
         each for each in app.routes if isinstance(each, Route) and each.path_regex.match(path)
     ]
@@ -117,7 +120,7 @@ def _allowed_methods(app: FastAPI, path: str) -> list[str]:
 
 
 def install(app: FastAPI) -> None:
-    """Makes the application answer expected errors with problem details."""
+    """Make the application answer expected errors with problem details."""
 
     async def handle(request: Request, error: Exception) -> Response:
         response = as_problem(error)
@@ -132,7 +135,7 @@ def install(app: FastAPI) -> None:
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    """OpenAPI's `responses`: the errors that any route may give, and these."""
+    """Return OpenAPI `responses` for the errors that any route can give, plus `statuses`."""
     content = {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}
     every = sorted({400, 401, 403, 404, 413, 422, 503, *statuses})
     return {

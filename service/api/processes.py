@@ -12,7 +12,7 @@ _OTHER_FILES = 256  # models, the job database, uploads
 
 
 def allow_many_files() -> None:
-    """Each connection is an open file, and a process often starts with room for only 1,024."""
+    """Raise the open-file limit, which is often only 1,024. Each connection needs one file."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = min(hard, 2 * MAX_CONNECTIONS)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
@@ -24,14 +24,14 @@ def connection_limit() -> int:
 
 
 def end_with_parent() -> None:
-    """One of several workers must not keep the port after its supervisor has been killed."""
+    """Stop this worker when its parent process dies, so that it does not keep the port."""
     parent = multiprocessing.parent_process()
     if parent is None:
         return
 
     def wait_and_stop() -> None:
         parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)  # so the requests in hand are still answered
+        os.kill(os.getpid(), signal.SIGTERM)  # so that requests in progress are still answered
         shutil.rmtree(os.environ["PROMETHEUS_MULTIPROC_DIR"], ignore_errors=True)
 
     threading.Thread(target=wait_and_stop, daemon=True).start()

@@ -1,6 +1,6 @@
-"""Tells the folders of programs from those of data, so that no upload becomes part of one.
+"""Recognizes folders that hold programs, so that an upload cannot add or replace code.
 
-The data root is the current folder unless given, and that is often a project with its environment.
+The data root defaults to the current folder, which is often a project with its Python environment.
 """
 
 import os
@@ -12,7 +12,11 @@ _ENVIRONMENT_PARTS = {"bin", "sbin", "lib", "lib64", "libexec", "include", "etc"
 
 
 def is_part_of_a_program(path: Path, root: Path) -> bool:
-    """Both paths have their links followed, and `path` lies in `root`. It need not exist."""
+    """Return whether `path` is in a PATH folder, a code package or a Python environment.
+
+    Both paths must have their symlinks resolved, and `path` must be under `root`. It need not
+    exist.
+    """
     search_path = {Path(os.path.realpath(folder)) for folder in os.get_exec_path()}
     for folder in path.parents:
         if root in folder.parents:

@@ -1,4 +1,4 @@
-"""How a route's JSON body is read: one parser, and one wording of what is wrong with it."""
+"""Route classes that read JSON bodies with one parser and report errors in one wording."""
 
 import asyncio
 import inspect
@@ -19,14 +19,19 @@ from service.api.strict_json import decode
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 Version = Annotated[
-    int, Query(ge=1, lt=2**31, description="Unless given, the live one or the user's in a split.")
+    int,
+    Query(
+        ge=1,
+        lt=2**31,
+        description="Defaults to the live version, or the user's version in a traffic split.",
+    ),
 ]
 _LARGE_BYTES = 1 << 16
 _HUGE_BYTES = 1 << 20
 
 
 class _AnyText(PathConvertor):
-    """Starlette's `path`, but with line feeds too, which an id may hold."""
+    """Starlette's `path` convertor, extended to match newlines, which an id may contain."""
 
     regex = "(?s:.*)"
 
@@ -41,7 +46,7 @@ def reply(**fields: object) -> Response:
 
 
 class JsonRoute(APIRoute):
-    """Takes a body as JSON whatever its content type, so that a bare `curl -d` works."""
+    """A route that parses its body as JSON whatever the content type, so a bare `curl -d` works."""
 
     def get_route_handler(self) -> Handler:
         usual = super().get_route_handler()
@@ -63,10 +68,10 @@ class JsonRoute(APIRoute):
 
 
 class InferenceRoute(APIRoute):
-    """For endpoints of (request, name, body, version), which it calls directly.
+    """A route that calls its endpoint directly, with (request, name, body, version).
 
-    FastAPI's dependency solver would cost more than the model does. It still reads the signature
-    to document the route.
+    FastAPI's dependency solver would take longer than the model does. FastAPI still reads the
+    signature to document the route.
     """
 
     def get_route_handler(self) -> Handler:
@@ -91,7 +96,8 @@ class InferenceRoute(APIRoute):
             raw = await request.body()
             if len(raw) < _LARGE_BYTES:
                 return await answer(request, read(raw))
-            # One large and one huge body at a time. The others wait unparsed, at a tenth the size.
+            # Handle one large and one huge body at a time. The others wait as raw bytes, which
+            # take a tenth of the memory of a parsed body.
             state = request.app.state
             async with state.huge_body_lock if len(raw) >= _HUGE_BYTES else state.large_body_lock:
                 return await answer(request, await asyncio.to_thread(read, raw))
@@ -100,9 +106,9 @@ class InferenceRoute(APIRoute):
 
 
 class Shortcut:
-    """Takes inference straight to its route, past FastAPI's router and layers of exit stacks.
+    """Middleware that calls inference routes directly, skipping FastAPI's router and exit stacks.
 
-    docs/benchmarks.md has what that gains.
+    docs/benchmarks.md gives the speed-up.
     """
 
     def __init__(self, app: ASGIApp, routes: list[InferenceRoute]) -> None:
@@ -122,7 +128,7 @@ class Shortcut:
 
 
 async def _answer_or_problem(handle: Handler, request: Request) -> Response:
-    """The application's exception handlers are among what the shortcut leaves out."""
+    """Call the handler and convert expected errors, as `Shortcut` skips the exception handlers."""
     try:
         return await handle(request)
     except Exception as error:
@@ -135,7 +141,7 @@ async def _answer_or_problem(handle: Handler, request: Request) -> Response:
 def _version(request: Request) -> int | None:
     for key in request.query_params:
         if key != "version":
-            raise InputError(f"is no query parameter. {suggest(key, ['version'])}", key)
+            raise InputError(f"is not a query parameter. {suggest(key, ['version'])}", key)
     given = request.query_params.getlist("version")
     if not given:
         return None

@@ -1,4 +1,4 @@
-"""The routes of scenarios: requests for lists that are stored under a name."""
+"""The routes for scenarios, which are list requests stored under a name."""
 
 import asyncio
 import json
@@ -55,7 +55,10 @@ def routes(site: SiteSettings, live: LiveGateway, maker: ListMaker, writable: bo
     async def set_scenario(
         name: str, scenario: Name, body: bodies.Scenario, request: Request, grant: Granted
     ) -> dict[str, Any]:
-        """It is tried first on each version that has traffic. `default` applies to every list."""
+        """Create or replace a scenario. The one named `default` applies to every list.
+
+        The scenario is first tested on each version that serves traffic.
+        """
         require_size(len(await request.body()), MAX_SCENARIO_BYTES)
         given = given_in(body)
         if body.verb and scenario == DEFAULT:

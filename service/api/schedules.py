@@ -1,4 +1,4 @@
-"""The routes of a model's schedule."""
+"""The routes for a model's retraining schedule."""
 
 from typing import Annotated
 
@@ -20,7 +20,7 @@ class NewSchedule(Body):
     """A job, and when to run it."""
 
     cron: Annotated[StrictStr, Field(max_length=500)]
-    """Minute, hour, day, month and weekday."""
+    """A cron expression with five fields: minute, hour, day, month and weekday."""
     timezone: Annotated[StrictStr, Field(max_length=100), AfterValidator(known_timezone)] = "UTC"
     job: JobSpec
 
@@ -36,13 +36,16 @@ def routes(scheduler: Scheduler, registry: Registry) -> APIRouter:
 
     @router.put("/schedule")
     def set_schedule(name: str, body: NewSchedule, grant: Granted) -> Schedule:
-        """The model need not have a version yet, and can then take live data without one."""
+        """Create or replace the model's schedule.
+
+        The model need not have a version yet. Once it has a schedule, it accepts live data.
+        """
         require_own_data(grant, registry, sources_of(body.job), "job.data")
         return scheduler.set(name, body.cron, body.timezone, body.job)
 
     @router.delete("/schedule", status_code=204)
     def remove_schedule(name: str) -> None:
-        """Jobs that it has queued go on."""
+        """Remove the model's schedule. Jobs that it has already queued are not cancelled."""
         scheduler.remove(name)
 
     return router

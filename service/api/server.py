@@ -29,7 +29,7 @@ KEEP_ALIVE_SECONDS = 620
 
 
 def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
-    """On SIGTERM or Ctrl-C it takes no new connections, and answers the requests that it has."""
+    """Run the server. On SIGTERM or Ctrl-C, stop accepting connections and finish open requests."""
     if not (has_keys() or is_loopback(host)):
         message = f"{host} is open to other machines, so set SHARDREC_ADMIN_KEY first."
         raise InputError(message, "--host")
@@ -68,9 +68,10 @@ def serve(config: ServerConfig, host: str, port: int, workers: int) -> None:
 
 
 def _check_home(config: ServerConfig) -> None:
-    """Open it before the workers start, so that a wrong setting is one plain message.
+    """Open the home before the workers start, so that a wrong setting gives one clear error.
 
-    PostgreSQL or a store that is away is no reason not to start, unless data must move into it.
+    The server still starts if PostgreSQL or the object store is unavailable, unless SQLite data
+    must first be moved to PostgreSQL.
     """
     max_overlay_events()
     home = Home.at(config.home)

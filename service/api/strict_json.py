@@ -1,4 +1,4 @@
-"""The one parser of a request's JSON."""
+"""The JSON parser for all request bodies."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ MAX_BRACKETS = 1_000_000
 
 
 def decode(body: bytes) -> Any:
-    """This parser keeps integers past 2^64 exact, and bounds nesting."""
-    # Parsed, an empty array takes twenty times its bytes, and the parser cannot be interrupted.
+    """Parse a JSON body. This parser keeps integers above 2^64 exact, and limits nesting depth."""
+    # A parsed empty array takes 20 times its size as text, and the parser cannot be interrupted.
     if len(body) > MAX_BRACKETS and body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
         raise InputError(f"has more than {MAX_BRACKETS:,} opening brackets.", "body")
     try:

@@ -15,11 +15,11 @@ CALLS_A_SECOND = 10
 MOST_CALLS_AT_ONCE = 60
 _SCOPES = ("lists", "events")
 _ALGORITHM = "HS256"
-_LIMITED_PEOPLE = 100_000  # the one who has been quiet longest starts afresh
+_LIMITED_PEOPLE = 100_000  # above this, the least recently active person's bucket is dropped
 
 
 def new_token(secret: str, issuer: Grant, model: str, person: Person, seconds: int) -> str:
-    """`client/js` reads the claim `seconds`, to renew a token in time."""
+    """Return a signed token. `client/js` reads its `seconds` claim to renew it in time."""
     scopes = [each for each in _SCOPES if each in issuer.scopes or "admin" in issuer.scopes]
     claims = {"model": model, "scopes": scopes, "key": issuer.key and issuer.key.id}
     life = {"seconds": seconds, "exp": math.ceil(time.time()) + seconds}
@@ -27,7 +27,11 @@ def new_token(secret: str, issuer: Grant, model: str, person: Person, seconds: i
 
 
 def read_token(site: SiteSettings, token: str) -> Grant | None:
-    """Return None if this process lacks its secret or its key, as it does a revoked key."""
+    """Return a token's grant, or raise UnauthorizedError if it is invalid or has expired.
+
+    Return None if this process lacks the signing secret or the issuing key. The key may have been
+    revoked, or not yet read from the database.
+    """
     if site.token_secret is None:
         return None
     try:
@@ -46,7 +50,7 @@ def read_token(site: SiteSettings, token: str) -> Grant | None:
 
 
 class RateLimit:
-    """A token bucket for each person, in one process. A new token does not refill it."""
+    """A token-bucket rate limiter per person and process. Getting a new JWT does not refill it."""
 
     def __init__(self) -> None:
         self._full_at: OrderedDict[object, float] = OrderedDict()

@@ -1,4 +1,4 @@
-"""The routes of A/B tests: the traffic split, and its online results."""
+"""The routes for A/B tests: the traffic split and its online results."""
 
 import re
 from typing import Annotated
@@ -40,11 +40,11 @@ class NewTraffic(Body):
         Field(min_length=1, max_length=MAX_SPLIT_VERSIONS),
         at_most(MAX_SPLIT_VERSIONS),
     ]
-    """By version. They add up to 1."""
+    """The fraction of users for each version number. The fractions must add up to 1."""
 
 
 class Traffic(BaseModel):
-    """Which versions answer. With no split, the live one has a share of 1."""
+    """The versions that serve traffic. Without a split, the live version has a share of 1."""
 
     live: int | None
     shares: dict[int, float]
@@ -79,10 +79,14 @@ def routes(host: ModelHost, store: ListStore, counter: ListCounter, writable: bo
     def show_online_results(
         name: str,
         split: Annotated[
-            int | None, Query(ge=1, lt=2**32, description="The running one unless given.")
+            int | None,
+            Query(ge=1, lt=2**32, description="A split's id. Defaults to the running split."),
         ] = None,
     ) -> OnlineResults:
-        """By version: lists, users, and the share of lists that led to each type of event."""
+        """Return each version's counts of lists and users, and its conversion rates.
+
+        A rate is the fraction of lists that led to one type of event.
+        """
         registry.require(name)
         store.create_tables()
         counter.flush()
@@ -93,7 +97,10 @@ def routes(host: ModelHost, store: ListStore, counter: ListCounter, writable: bo
 
     @router.put("/traffic")
     def split_traffic(name: str, body: NewTraffic, revision: Revision = None) -> Traffic:
-        """Each user then keeps to one of these versions. They are loaded and warmed first."""
+        """Split traffic between versions. Each user is always served by the same one.
+
+        The versions are loaded and warmed up first.
+        """
         shares = {int(version): share for version, share in body.shares.items()}
         try:
             registry.check_split(name, shares)
@@ -110,7 +117,7 @@ def routes(host: ModelHost, store: ListStore, counter: ListCounter, writable: bo
 
     @router.delete("/traffic", status_code=204)
     def end_split(name: str, revision: Revision = None) -> None:
-        """All users go back to the live version."""
+        """End the traffic split. All users go back to the live version."""
         registry.end_split(name, revision)
         host.refresh()
 
@@ -118,7 +125,10 @@ def routes(host: ModelHost, store: ListStore, counter: ListCounter, writable: bo
 
 
 def _missing_columns(models: list[LoadedModel]) -> list[str]:
-    """A filter that one version of a split takes and another refuses would fail for some users."""
+    """Return a note for each item column that only some versions in a split have.
+
+    A filter on such a column would fail for the users of the other versions.
+    """
     columns = {
         model.version: {fold(name): name for name in model.served.data.item_column_names}
         for model in models

@@ -40,7 +40,7 @@ def _target(root: DataRoot, name: str) -> Path:
 
 
 def remove_abandoned(folder: Path) -> None:
-    """The partial files of uploads whose server crashed. One that is being written is locked."""
+    """Delete the partial uploads that a crashed server left. Uploads in progress are locked."""
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         for name in filter(_PARTIAL.fullmatch, names):
@@ -51,7 +51,7 @@ def remove_abandoned(folder: Path) -> None:
 
 
 async def store_upload(root: DataRoot, name: str, body: AsyncIterator[bytes], replace: bool) -> int:
-    """Return the file's size. Without `replace`, only an earlier upload is written over."""
+    """Store an upload and return its size. Without `replace`, overwrite only an earlier upload."""
     _require_plain(name)
     if root.bucket:
         return await _store_object(root, name, body, replace)
@@ -70,7 +70,8 @@ async def store_upload(root: DataRoot, name: str, body: AsyncIterator[bytes], re
         check()
         async with _partial_file(target, body) as partial:
             size = partial.stat().st_size
-            # Again, for the time that the body took, and in turn with other processes' uploads.
+            # Check again, because the target may have changed while the body arrived. The lock
+            # keeps other processes' uploads out between the check and the rename.
             receipts = receipt_of(root, target).parent
             receipts.mkdir(exist_ok=True)
             with locked(receipts / ".lock"):
@@ -87,7 +88,7 @@ async def store_upload(root: DataRoot, name: str, body: AsyncIterator[bytes], re
 def _require_replaceable(name: str, was_uploaded: bool, would_be_emptied: bool) -> None:
     advice = "Send `?replace=true` to replace it."
     if not was_uploaded:
-        message = f"{quoted(name)} exists, and no upload made it as it is now. {advice}"
+        message = f"{quoted(name)} exists, and was not uploaded or has changed since. {advice}"
         raise ConflictError(message, "path")
     if would_be_emptied:
         raise ConflictError(f"the body is empty, and {quoted(name)} is not. {advice}", "path")
@@ -96,7 +97,7 @@ def _require_replaceable(name: str, was_uploaded: bool, would_be_emptied: bool) 
 async def _store_object(
     root: DataRoot, name: str, body: AsyncIterator[bytes], replace: bool
 ) -> int:
-    """The body goes straight on to the store, so a server needs no disk of its size."""
+    """Stream the body to the object store, using no local disk, and return its size."""
     path = root.object_at(name, "path")
     require_data_name(Path(name), Path(name).name, "path")
     loop = asyncio.get_running_loop()
@@ -144,11 +145,14 @@ class _BodyReader(io.RawIOBase):
 
 @asynccontextmanager
 async def _partial_file(target: Path, body: AsyncIterator[bytes]) -> AsyncIterator[Path]:
-    """Write the body beside its target. The file is removed unless the block renames it."""
+    """Write the body to a temporary file beside `target`, and yield that file's path.
+
+    The file is deleted afterwards, unless the caller has renamed it.
+    """
     partial = target.with_name(f".upload-{uuid.uuid4().hex}")
     try:
         with partial.open("xb") as file:
-            with suppress(OSError):  # a data root need not have locks
+            with suppress(OSError):  # the data root's file system may not support locks
                 fcntl.flock(file, fcntl.LOCK_EX)
             async for block in body:
                 await asyncio.to_thread(file.write, block)

@@ -1,4 +1,4 @@
-"""What the commands act on: this machine's home, or a server. Both give the REST objects."""
+"""The backends that commands act on: the local home or a server. Both return the REST objects."""
 
 import os
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class LocalBackend:
     """Acts on the job queue and the registry in this machine's home folder, with no server."""
 
     flag = ""
-    """What a suggested command must end in to reach this backend."""
+    """The suffix that a suggested command needs in order to reach this backend."""
 
     def __init__(self) -> None:
         self._home = Home.at()
@@ -56,7 +56,7 @@ class LocalBackend:
         return self._queue.evaluate(name, path, versions, DataRoot(Path.cwd()))
 
     def poll(self, id: str) -> Job:
-        """With no server to do it, whoever waits for a job also starts it."""
+        """Return the job, first starting it if it is queued and has room, as no server will."""
         self._queue.advance(only=id)
         return self._queue.get(id)
 
@@ -185,7 +185,7 @@ class RemoteBackend:
         return ModelInfo(name=name, live=None, versions=[])
 
     def _ask(self, call: Callable[[], Reply]) -> Reply:
-        """With the client's errors as those of a command."""
+        """Run a client call, and convert the client's errors to ShardrecError subclasses."""
         try:
             return call()
         except shardrec_client.ProblemError as error:
@@ -199,7 +199,7 @@ class RemoteBackend:
         return kind.model_validate(self._ask(call))
 
     def _as_error(self, status: int, detail: str) -> ShardrecError:
-        """The error for a server's refusal. Its class decides the command's exit status."""
+        """Return the error for a server's error reply. Its class decides the exit status."""
         if status == 404:
             return NotFoundError(detail)
         if status == 401:

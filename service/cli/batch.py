@@ -63,7 +63,7 @@ def predict(
 
 
 class _UnknownShares:
-    """Counts, by feature, the rows whose value the model does not know."""
+    """Counts, per feature, the rows whose value is missing or unknown to the model."""
 
     def __init__(self) -> None:
         self._rows = 0
@@ -115,13 +115,13 @@ def _for_these_files(batch_model: BatchModel, sources: list[FileSource]) -> Batc
 
 
 def _all_blocks(tasks: Tasks, model: BatchModel, sources: list[FileSource]) -> Iterator[_Block]:
-    """Yield the rows as their files have them, with their scores. The first bad row ends it."""
+    """Yield blocks of the original rows with their scores. Raise at the first bad row."""
     if tasks is HERE:
         for source in sources:
             yield from _scored_blocks(model, source)
         return
     cut = [source.pieces(1 + source.estimated_rows // _ROWS_A_TASK) for source in sources]
-    # A task returns its rows all at once, so a large file that cannot be cut is streamed here.
+    # A task returns its rows all at once, so a large file that cannot be split is scored locally.
     cut = [
         pieces if source.estimated_rows <= _MOST_ROWS_A_TASK * len(pieces) else []
         for source, pieces in zip(sources, cut, strict=True)
@@ -136,7 +136,8 @@ def _all_blocks(tasks: Tasks, model: BatchModel, sources: list[FileSource]) -> I
                 yield from blocks
                 done += sum(len(rows) for rows, _ in blocks)
         if not is_whole:
-            # Only a reading from the start knows a bad row's line, or that a quoted value was cut.
+            # Read from the start: a piece cannot tell a bad row's line number, or whether the
+            # file was split inside a quoted value.
             print(f"{source.file.name} is scored on this node alone.", file=sys.stderr)
             yield from _scored_blocks(model, source, skipped=done)
 
@@ -168,7 +169,10 @@ def _scored_blocks(
 
 
 def _output_header(sources: list[FileSource], added: list[str]) -> dict[str, str]:
-    """By folded name, each column as the first file spells it. It gives way to an `added` one."""
+    """Map each column's folded name to its spelling in the first file that has it.
+
+    A column whose name clashes with one in `added` gets the prefix `input_`.
+    """
     header: dict[str, str] = {}
     for source in sources:
         for name in source.file_columns:

@@ -1,4 +1,4 @@
-"""A version as `predict` and `recommend` load it, here or on the nodes of a Ray cluster."""
+"""Loads a version for `predict` and `recommend`, locally or on the nodes of a Ray cluster."""
 
 import pickle
 import shutil
@@ -22,9 +22,10 @@ from training.workspace import SHARED, CopiedWorkspace
 
 
 class BatchModel:
-    """A version with the live data as it is now.
+    """A loaded version with the current live data applied.
 
-    A task is sent that live data, because a Ray node need not reach the database.
+    Pickling it for a task includes that live data, because a Ray node may have no access to the
+    database.
     """
 
     def __init__(
@@ -37,7 +38,7 @@ class BatchModel:
         self.loaded = LoadedModel(folder, schema=schema, hold=hold)
         self._log = log
         if log:
-            from service.live.follower import LogCursor  # SQLAlchemy
+            from service.live.follower import LogCursor  # imported late: it loads SQLAlchemy
 
             self._head = log.heads().get(self.loaded.name, 0)
             LogCursor().advance(log, self.loaded, self._head)

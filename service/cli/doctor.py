@@ -21,7 +21,7 @@ assert fbgemm.asynchronous_complete_cumsum(torch.tensor([1, 2])).tolist() == [0,
 
 
 def run_checks() -> bool:
-    """Prints a line a check. True when all is well."""
+    """Print one line per check, and return whether all checks passed."""
     passed = [_check_package(name, wanted) for name, wanted in _PINNED.items()]
     passed.append(_check_fbgemm())
     if all(passed):
@@ -32,7 +32,7 @@ def run_checks() -> bool:
 
 
 def repair_fbgemm() -> None:
-    """Whether it has worked is for the checks to say."""
+    """Run the FBGEMM repair command, if one is needed. `run_checks` then tests the result."""
     repair = fbgemm_repair()
     if repair:
         print(f"{repair.reason}. Running: {shlex.join(repair.command)}", flush=True)
@@ -72,7 +72,7 @@ def _check_fbgemm() -> bool:
 
 
 def _check_kernels() -> bool:
-    """In a separate process, because a broken build may crash the one that loads it."""
+    """Run an FBGEMM kernel in a subprocess, because a broken build may crash its process."""
     trial = subprocess.run([sys.executable, "-P", "-c", _TRIAL], capture_output=True, text=True)
     if not trial.returncode:
         return _ok("the kernels run")

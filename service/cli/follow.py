@@ -21,7 +21,7 @@ _UNFINISHED = ("queued", "running")
 
 
 def follow(backend: Backend, job: Job, as_json: bool) -> None:
-    """Shows the job's progress and then its result. Raises if it did not succeed."""
+    """Show the job's progress and then its result. Raise if it did not succeed."""
     job = show_progress(backend, job)
     if as_json or job.result or job.evaluation:
         show.job(job, as_json)
@@ -29,7 +29,10 @@ def follow(backend: Backend, job: Job, as_json: bool) -> None:
 
 
 def show_progress(backend: Backend, job: Job) -> Job:
-    """Draw a bar on a terminal, or else print a line for each stage. Return the ended job."""
+    """Show progress until the job ends, and return the finished job.
+
+    A terminal gets a progress bar. Any other output gets one line per stage.
+    """
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     console.print(f"Job {job.id} for {job.name}")
     if job.note:
@@ -61,13 +64,14 @@ def show_progress(backend: Backend, job: Job) -> Job:
 
 
 def wait(backend: Backend, id: str, report: Callable[[Job], None]) -> Job:
-    """Report each state of a job, and return its last. Ctrl-C cancels it."""
+    """Call `report` after each poll, and return the finished job. Ctrl-C cancels the job."""
     is_stopping = False
     with _interrupts() as interrupts:
         for job in _states(backend, id):
             if interrupts and not is_stopping and job.state in _UNFINISHED:
                 print(
-                    "Stopping after a checkpoint. Press Ctrl-C again not to wait.", file=sys.stderr
+                    "Stopping after a checkpoint. Press Ctrl-C again to exit without waiting.",
+                    file=sys.stderr,
                 )
                 backend.cancel(job.id)
                 is_stopping = True
@@ -76,7 +80,7 @@ def wait(backend: Backend, id: str, report: Callable[[Job], None]) -> Job:
 
 
 def _milestones(job: Job, has_bar: bool) -> list[str]:
-    """A line for each whole epoch so far, after one for the stage if no bar shows it."""
+    """Return a line per completed epoch, preceded by the stage unless a progress bar shows it."""
     progress = job.progress
     epochs = [point.describe() for point in progress.curve if point.epoch % 1 == 0]
     if has_bar or progress.stage == "done":
@@ -103,7 +107,10 @@ def wait_for_stop(backend: Backend, id: str) -> Job:
 
 
 def _states(backend: Backend, id: str) -> Iterator[Job]:
-    """Until the job ends. A job outlives its server, so this waits out a restart."""
+    """Poll the job and yield it until it ends.
+
+    A job survives a restart of its server, so an outage of up to `_OUTAGE_SECONDS` is tolerated.
+    """
     last_heard = time.monotonic()
     while True:
         try:
@@ -121,7 +128,10 @@ def _states(backend: Backend, id: str) -> Iterator[Job]:
 
 @contextmanager
 def _interrupts() -> Iterator[list[int]]:
-    """Notes the first Ctrl-C, so that it cannot cut into the queue's work. The second exits."""
+    """Record the first Ctrl-C or SIGTERM in the yielded list, and exit on the second.
+
+    The first signal raises nothing, so that it cannot interrupt a change to the queue.
+    """
     noted: list[int] = []
 
     def note(number: int, _: object) -> None:
@@ -129,7 +139,7 @@ def _interrupts() -> Iterator[list[int]]:
             sys.exit(1)
         noted.append(number)
 
-    is_main = threading.current_thread() is threading.main_thread()  # no other may set a handler
+    is_main = threading.current_thread() is threading.main_thread()  # only it may set handlers
     numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
     earlier = {number: signal.signal(number, note) for number in numbers}
     try:

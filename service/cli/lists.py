@@ -39,7 +39,7 @@ _NAMED_UNKNOWN = 5
 
 
 def read_request(path: Path | None, k: int | None) -> Recommend:
-    """The body of a `recommend` call. The command line's `k` takes the place of its own."""
+    """Read a `recommend` request from a JSON file. `k`, if given, overrides the file's `k`."""
     if path is None:
         return Recommend(k=k) if k else Recommend()
     text = read_text(path, "request")
@@ -55,7 +55,7 @@ def read_request(path: Path | None, k: int | None) -> Recommend:
 
 
 class Lists:
-    """One request's lists, from one version with its live data."""
+    """Makes the lists for one request, from one version with its live data."""
 
     def __init__(self, model: BatchModel, request: Recommend) -> None:
         self._batch_model = model
@@ -77,7 +77,7 @@ class Lists:
         return self._ranker.loaded.predictor if self._ranker else None
 
     def print_reply(self, user: str) -> None:
-        """As the route's, but for `list`: no list is counted."""
+        """Print the reply of the REST route, without `list`: these lists are not counted."""
         reply = {"version": self._model.version} | as_json(self._for_user(user))
         print(
             json.dumps(
@@ -86,8 +86,8 @@ class Lists:
         )
 
     def write(self, tasks: Tasks, user: str | None, output: str | None, spreadsheet: bool) -> None:
-        """For one user, or with None for all."""
-        # A stranger's list shows any mistake in the request, before a line is written.
+        """Write the list of one user, or of every user if `user` is None."""
+        # With no user, this cold-start list exposes errors in the request before any output.
         listed = self._for_user(user)
         if user is not None and listed.fallback:
             print(
@@ -109,7 +109,7 @@ class Lists:
         return self._model.recommender.recommend(asked, self._query, self._reranker)
 
     def _for_all(self, tasks: Tasks) -> Iterator[pa.Table]:
-        from service.live.users import all_users  # SQLAlchemy, which one user's list may not need
+        from service.live.users import all_users  # imported late, because it loads SQLAlchemy
 
         log = open_log(Home.at(), writable=False)
         ids_a_user = self._query.k + len(self._query.exclude) // 16
@@ -119,7 +119,7 @@ class Lists:
             shares = in_shares(batches, max(tasks.slots, len(batches) // _BATCHES_A_TASK))
             yield from chain.from_iterable(tasks.stream("recommend", self._for_batches, shares))
             return
-        # Python's part of one batch so runs beside the products of another.
+        # Threads let one batch's Python code overlap with another batch's matrix products.
         threads = min(_MOST_THREADS, torch.get_num_threads())
         share = (torch.get_num_threads() // threads,)
         with ThreadPoolExecutor(threads, "lists", torch.set_num_threads, share) as pool:

@@ -1,4 +1,4 @@
-"""The `shardrec` command. Commands import what they need as they run, so that each starts fast."""
+"""The `shardrec` command. Each subcommand imports what it needs when it runs, to start fast."""
 
 import os
 import sys
@@ -28,10 +28,14 @@ BackupFolder = Annotated[Path, typer.Argument(metavar="DIR", file_okay=False)]
 DataFiles = Annotated[
     Path | None,
     typer.Option(
-        file_okay=False, help="The server's, to copy its data files too. A bucket's always are."
+        file_okay=False,
+        help="The server's data root, to copy its data files too. "
+        "Data files in a bucket are always copied.",
     ),
 ]
-Column = Annotated[str | None, typer.Option(metavar="COL", help="Guessed unless given.")]
+Column = Annotated[
+    str | None, typer.Option(metavar="COL", help="The column's name. Guessed by default.")
+]
 
 
 @app.callback()
@@ -47,20 +51,30 @@ def check_install(context: typer.Context) -> None:
 def init(
     files: Annotated[
         list[str] | None,
-        typer.Argument(metavar="FILE...", help="The log, and then any side tables."),
+        typer.Argument(metavar="FILE...", help="The interaction log, then any side tables."),
     ] = None,
     label: Column = None,
     user: Column = None,
     item: Column = None,
     sql: Annotated[
         list[str] | None,
-        typer.Option(metavar="QUERY", help="Comes before any FILE. Repeat it for side tables."),
+        typer.Option(
+            metavar="QUERY",
+            help="A query for the log. Repeat it for side tables. FILEs are then side tables too.",
+        ),
     ] = None,
     connection: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Its URL is in SHARDREC_CONNECTION_NAME.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The database for --sql. Put its URL in SHARDREC_CONNECTION_<NAME>.",
+        ),
     ] = None,
 ) -> None:
-    """Print a job file for this data. Its paths hold for a job file in the current folder."""
+    """Print a draft job file for this data.
+
+    Its paths are relative to the current folder, so save it there.
+    """
     from recommender.config.job import Query
     from recommender.config.messages import parse
     from training.draft.job import DraftRequest, draft_job
@@ -77,24 +91,36 @@ def init(
 def plan(
     job: JobFile,
     gpus: Annotated[
-        int | None, typer.Option(min=1, max=4096, help="Plan for these, present or not.")
+        int | None,
+        typer.Option(
+            min=1, max=4096, help="Plan for this many GPUs, even if they are not installed."
+        ),
     ] = None,
     gpu_memory: Annotated[
-        float | None, typer.Option(min=0.001, max=1e6, metavar="GB", help="Of each GPU.")
+        float | None,
+        typer.Option(
+            min=0.001, max=1e6, metavar="GB", help="Memory per GPU. Required with --gpus."
+        ),
     ] = None,
     rows: Annotated[
         int | None,
-        typer.Option(min=1, max=10**13, help="Plan for so many training rows, and read no data."),
+        typer.Option(
+            min=1, max=10**13, help="Plan for this many training rows, without reading data."
+        ),
     ] = None,
     ids: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="FEATURE=N", help="With --rows: its distinct ids. Repeat it for each."
+            metavar="FEATURE=N",
+            help="With --rows: a feature's number of distinct ids. Repeat it per feature.",
         ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check the data, and show each table's shards, kernel and memory. Trains nothing."""
+    """Check a job's data and plan its tables, without training.
+
+    Shows the shards, kernel and memory of each embedding table.
+    """
     from service.cli.plan import show_plan
 
     show_plan(job, gpus, gpu_memory, rows, ids or [], as_json)
@@ -102,7 +128,7 @@ def plan(
 
 @app.command()
 def train(job: JobFile, server: Server = None, as_json: AsJson = False) -> None:
-    """Run a job, with progress."""
+    """Run a training job and show its progress."""
     from recommender.config.loader import read_job
     from service.cli.backend import backend_for
     from service.cli.follow import follow
@@ -116,9 +142,14 @@ def train(job: JobFile, server: Server = None, as_json: AsJson = False) -> None:
 def tune(
     job: JobFile,
     trials: Annotated[int, typer.Option(min=2, max=1000, help="How many settings to try.")] = 12,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every trial too.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the best job and every trial as JSON.")
+    ] = False,
 ) -> None:
-    """Try other settings on the validation rows, and print the best job file. Stores no version."""
+    """Tune a job's hyperparameters and print the best job file.
+
+    Trials are compared on the validation rows. No version is stored.
+    """
     from service.cli.tune import tune_job
 
     tune_job(job, trials, as_json)
@@ -128,21 +159,30 @@ def tune(
 def export(
     model: Model,
     version: Version = None,
-    bits: Annotated[str | None, typer.Option(help="auto, 32, 16, 8, 4 or 2.")] = None,
-    keep: Annotated[str | None, typer.Option(help="auto, or the share of rows to keep.")] = None,
+    bits: Annotated[
+        str | None, typer.Option(help="Bits per weight: auto, 32, 16, 8, 4 or 2.")
+    ] = None,
+    keep: Annotated[
+        str | None, typer.Option(help="The fraction of embedding rows to keep, or auto.")
+    ] = None,
     columns: Annotated[
-        str | None, typer.Option(help="all, or auto for fewer for rare ids.")
+        str | None,
+        typer.Option(help="Embedding columns to keep: all, or auto to store fewer for rare ids."),
     ] = None,
-    method: Annotated[str | None, typer.Option(help="hessian or plain.")] = None,
+    method: Annotated[
+        str | None, typer.Option(help="How to round and prune: hessian or plain.")
+    ] = None,
     max_drop: Annotated[
-        float | None, typer.Option(help="What auto may cost in the main metric.")
+        float | None, typer.Option(help="The largest drop in the main metric that auto may cause.")
     ] = None,
-    remap: Annotated[str | None, typer.Option(help="hashmap, perfect or approximate.")] = None,
+    remap: Annotated[
+        str | None, typer.Option(help="The type of id map: hashmap, perfect or approximate.")
+    ] = None,
     promote: Annotated[bool, typer.Option("--promote", help="Make the new version live.")] = False,
     server: Server = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a new version by compressing a stored one anew."""
+    """Compress a stored version into a new one, without training."""
     from recommender.config.job import Export
     from recommender.config.messages import parse
     from service.cli.backend import backend_for
@@ -160,20 +200,28 @@ def serve(
     host: str = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
     workers: Annotated[
-        int, typer.Option(min=1, max=256, help="Processes. They share the models.")
+        int,
+        typer.Option(min=1, max=256, help="The number of server processes. They share the models."),
     ] = 1,
     data_root: Annotated[
-        Path, typer.Option(file_okay=False, help="Jobs read, and uploads go, only here.")
+        Path,
+        typer.Option(
+            file_okay=False, help="The only local folder that jobs read and uploads write."
+        ),
     ] = Path("."),
     allow_url: Annotated[
         list[str] | None,
-        typer.Option(metavar="PREFIX", help="Jobs may read under this s3:// address. Repeat it."),
+        typer.Option(
+            metavar="PREFIX", help="Let jobs read under this s3:// address. May be repeated."
+        ),
     ] = None,
     ray_address: Annotated[
-        str | None, typer.Option(help="A cluster's Jobs API, as http://HOST:8265.")
+        str | None,
+        typer.Option(help="Run jobs on a Ray cluster's Jobs API, such as http://HOST:8265."),
     ] = None,
     role: Annotated[
-        Literal["all", "inference"], typer.Option(help="inference runs no jobs.")
+        Literal["all", "inference"],
+        typer.Option(help="Use inference for a read-only replica that runs no jobs."),
     ] = "all",
     device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Where inference runs.")] = "cpu",
 ) -> None:
@@ -204,7 +252,10 @@ def predict(
     cluster: Cluster = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write the file's rows with a `score` column, and one for each of a job's `labels`."""
+    """Score the rows of a file.
+
+    Writes the rows with a `score` column, and a `score.NAME` column for each of the job's `labels`.
+    """
     if as_json and (output or spreadsheet):
         raise InputError("--json prints only the scores. For rows, use --output FILE.jsonl.")
     from service.cli import batch
@@ -220,7 +271,7 @@ def recommend(
     user: Annotated[str | None, typer.Option(metavar="ID")] = None,
     all_users: Annotated[bool, typer.Option("--all-users")] = False,
     k: Annotated[
-        int | None, typer.Option("-k", min=1, max=1000, help="Items a user: 10 unless given.")
+        int | None, typer.Option("-k", min=1, max=1000, help="Items per user. Defaults to 10.")
     ] = None,
     request: Annotated[
         Path | None,
@@ -232,7 +283,11 @@ def recommend(
     cluster: Cluster = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write user, rank, item and score, and any fields and reasons that a request asks for."""
+    """Write recommendations for one user or for all users.
+
+    The columns are user, rank, item and score, followed by any fields and reasons that --request
+    asks for.
+    """
     has_user = user is not None
     if (has_user and all_users) or not (has_user or all_users):
         raise InputError("Give either --user ID or --all-users.")
@@ -255,13 +310,17 @@ def recommend(
 @app.command()
 def vectors(
     model: Model,
-    of: Annotated[Literal["items", "users"], typer.Option(help="Whose vectors to write.")],
+    of: Annotated[Literal["items", "users"], typer.Option(help="Which vectors to write.")],
     output: Annotated[
-        str, typer.Option(metavar="FILE", help="A .parquet file, here or at an s3:// address.")
+        str, typer.Option(metavar="FILE", help="A .parquet file: a local path or an s3:// address.")
     ],
     version: Version = None,
 ) -> None:
-    """Write the id and the vector of each listed item, or of each user, with the live data."""
+    """Write item or user embedding vectors to a Parquet file.
+
+    There is one row, with `id` and `vector`, for each listed item or each user. Live data is
+    included.
+    """
     if not output.lower().endswith(".parquet"):
         raise InputError("must end in .parquet.", "--output")
     from service.cli.batch_model import BatchModel
@@ -281,13 +340,14 @@ def evaluate(
         typer.Option(
             min=1,
             max=2**31 - 1,
-            help="Repeat it for several. The live one, any in a split and the newest unless given.",
+            help="A version to evaluate. May be repeated. Defaults to the live version, "
+            "any in the traffic split, and the newest.",
         ),
     ] = None,
     server: Server = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure versions and the baselines on rows that they have not seen."""
+    """Evaluate versions and the baselines on unseen data."""
     from service.cli.backend import backend_for
     from service.cli.follow import follow
 
@@ -297,7 +357,10 @@ def evaluate(
 
 @app.command()
 def backup(folder: BackupFolder, data_root: DataFiles = None) -> None:
-    """Copy the home to a new folder. Its servers may be running."""
+    """Back up the home (models, jobs, live data) to a new folder.
+
+    Servers may keep running during the backup.
+    """
     from service.transfer import homes
 
     root = data_root and data_root.resolve()
@@ -306,7 +369,10 @@ def backup(folder: BackupFolder, data_root: DataFiles = None) -> None:
 
 @app.command()
 def restore(folder: BackupFolder, data_root: DataFiles = None) -> None:
-    """Copy a backup to an empty home, in a folder or in a bucket. Start its servers afterwards."""
+    """Restore a backup into an empty home.
+
+    The home may be in a folder or in a bucket. Start its servers only after the restore.
+    """
     from service.transfer import homes
 
     root = data_root and data_root.resolve()
@@ -316,10 +382,17 @@ def restore(folder: BackupFolder, data_root: DataFiles = None) -> None:
 @app.command()
 def migrate(
     data_root: Annotated[
-        Path, typer.Option(exists=True, file_okay=False, help="The server's, with its uploads.")
+        Path,
+        typer.Option(
+            exists=True, file_okay=False, help="The server's data root, which holds its uploads."
+        ),
     ],
 ) -> None:
-    """Move the home to SHARDREC_STORAGE_URL and SHARDREC_DATABASE_URL. Stop its servers first."""
+    """Move the home to a bucket and PostgreSQL.
+
+    SHARDREC_STORAGE_URL and SHARDREC_DATABASE_URL name the destination. Stop the home's servers
+    first.
+    """
     from service.transfer import homes
 
     home = Home.at()
@@ -346,7 +419,7 @@ def main() -> None:
         print(error, file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except BrokenPipeError:
-        # The reader has left, as `head` does. Python's flush at exit must not fail again.
+        # The reader (such as `head`) closed the pipe. Python's flush at exit must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         print(f"{error.filename or 'Error'}: {error.strerror or error}.", file=sys.stderr)

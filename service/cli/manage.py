@@ -31,25 +31,25 @@ def _backend(server: str | None) -> "Backend":
 
 @jobs.command("list")
 def list_jobs(server: Server = None, as_json: AsJson = False) -> None:
-    """The newest first."""
+    """List jobs, newest first."""
     show.jobs(_backend(server).jobs(), as_json)
 
 
 @jobs.command("show")
 def show_job(id: str, server: Server = None, as_json: AsJson = False) -> None:
-    """A job's state, and what it made."""
+    """Show a job's state and its result."""
     show.job(_backend(server).job(id), as_json)
 
 
 @jobs.command()
 def logs(id: str, server: Server = None) -> None:
-    """A job's log."""
+    """Print a job's log."""
     print(_backend(server).logs(id), end="")
 
 
 @jobs.command()
 def cancel(id: str, server: Server = None, as_json: AsJson = False) -> None:
-    """Stop a job, after a checkpoint."""
+    """Cancel a job. A running job saves a checkpoint first."""
     from service.cli.follow import wait_for_stop
 
     show.job(wait_for_stop(_backend(server), id), as_json)
@@ -59,7 +59,8 @@ def cancel(id: str, server: Server = None, as_json: AsJson = False) -> None:
 def resume(
     id: str,
     workers: Annotated[
-        int | None, typer.Option(min=1, max=4096, help="As before unless given.")
+        int | None,
+        typer.Option(min=1, max=4096, help="Defaults to the job's previous number of workers."),
     ] = None,
     server: Server = None,
     as_json: AsJson = False,
@@ -73,7 +74,7 @@ def resume(
 
 @models.command("list")
 def list_models(server: Server = None, as_json: AsJson = False) -> None:
-    """Each model and its live version."""
+    """List each model and its live version."""
     backend = _backend(server)
     if as_json:
         show.models_json(backend.models())
@@ -85,7 +86,7 @@ def list_models(server: Server = None, as_json: AsJson = False) -> None:
 def show_model(
     model: Model, version: Version = None, server: Server = None, as_json: AsJson = False
 ) -> None:
-    """A model's versions, or one of them in full."""
+    """List a model's versions, or show one in full with --version."""
     backend = _backend(server)
     if version:
         show.version(backend.version(model, version), as_json)
@@ -101,7 +102,7 @@ def promote(model: Model, version: Number, server: Server = None, as_json: AsJso
 
 @models.command()
 def rollback(model: Model, server: Server = None, as_json: AsJson = False) -> None:
-    """Go back to the version that was live before."""
+    """Go back to the previous live version."""
     show.model(_backend(server).rollback(model), as_json)
 
 
@@ -116,12 +117,16 @@ def copy(
     model: Model,
     version: Number,
     to: Annotated[
-        str, typer.Option(metavar="URL", help="A server. Its key is in SHARDREC_TARGET_KEY.")
+        str,
+        typer.Option(metavar="URL", help="The target server. Put its key in SHARDREC_TARGET_KEY."),
     ],
     server: Server = None,
     as_json: AsJson = False,
 ) -> None:
-    """Add a version to another server, as from staging to production. It is not made live."""
+    """Copy a version to another server.
+
+    Use this to go from staging to production, for example. The copy is not made live.
+    """
     from service.cli.backend import RemoteBackend
 
     target = RemoteBackend(to, key_variable="SHARDREC_TARGET_KEY")

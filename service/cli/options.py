@@ -5,24 +5,27 @@ from typing import Annotated
 import typer
 
 Model = Annotated[str, typer.Argument(metavar="MODEL")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the REST object.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Server = Annotated[
     str | None,
     typer.Option(metavar="URL", help="Use this server, with SHARDREC_ADMIN_KEY if it is set."),
 ]
 Version = Annotated[
-    int | None, typer.Option(min=1, max=2**31 - 1, help="The live one unless given.")
+    int | None, typer.Option(min=1, max=2**31 - 1, help="Defaults to the live version.")
 ]
 Output = Annotated[
     str | None,
     typer.Option(
         metavar="FILE",
-        help=".csv, .tsv, .jsonl or .parquet, here or at s3://. Unless given, CSV is printed.",
+        help="A .csv, .tsv, .jsonl or .parquet file, local or at an s3:// address. "
+        "By default CSV is printed.",
     ),
 ]
 Spreadsheet = Annotated[
     bool,
-    typer.Option("--spreadsheet", help="Keep text that looks like a formula or a number as text."),
+    typer.Option(
+        "--spreadsheet", help="Stop spreadsheets from reading text as formulas or numbers."
+    ),
 ]
 
 Cluster = Annotated[

@@ -1,4 +1,4 @@
-"""Writes rows as CSV, TSV, JSON Lines or Parquet. A file appears whole, or not at all."""
+"""Writes rows as CSV, TSV, JSON Lines or Parquet. Files are written atomically."""
 
 import sys
 import tempfile
@@ -18,19 +18,23 @@ from recommender.storage import s3
 from training.read.paths import refuse_other_urls
 
 _CODECS = {".gz": "gzip", ".zst": "zstd"}
-# What a spreadsheet would run, or turn into a number, a date or a truth value.
+# Text that a spreadsheet would evaluate, or convert to a number, a date or a boolean.
 _SPREADSHEET_WOULD_CONVERT = (
     r"(?i)^([\t\r']|\s*([=+\-@#]|[$€£(.]?\s*[0-9]|(true|false)\s*$)|[a-z]{3,9}[ \-/.]?[0-9]{1,4}$)"
 )
 
 
-# What it would run: all that starts with `=`, and after `+`, `-` or `@` all but an id or a number.
+# Text that a spreadsheet would evaluate as a formula: anything that starts with `=`, and anything
+# that starts with `+`, `-` or `@` unless it is a plain id or number (`_HARMLESS`).
 _MAY_BE_FORMULA = r"^[\s\x00]*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]"
 _HARMLESS = r"^[+\-@][\pL\pN_.,@ \-]*$|^[+\-][0-9.]+[eE][+\-][0-9]+$"
 
 
 def write_rows(tables: Iterable[pa.Table], output: str | None, spreadsheet: bool) -> None:
-    """`output` is a path or an s3:// address. There must be a table, even if it has no rows."""
+    """Write tables to a path or an s3:// address, or as CSV to standard output for None.
+
+    `tables` must hold at least one table, even if it has no rows.
+    """
     if output is None:
         return _delimited(tables, sys.stdout.buffer, ",", spreadsheet)
     path = Path(output)
@@ -50,7 +54,7 @@ def write_rows(tables: Iterable[pa.Table], output: str | None, spreadsheet: bool
 
 
 def _format_suffix(path: Path, is_compressed: bool, spreadsheet: bool) -> str:
-    """The suffix that names the format, as `.csv` does in `rows.csv.gz`, if it can be written."""
+    """Return the format's suffix, such as `.csv` for `rows.csv.gz`. Raise if it is unsupported."""
     uncompressed = Path(path.stem) if is_compressed else path
     suffix = uncompressed.suffix.lower()
     if spreadsheet and suffix in (".parquet", ".jsonl"):
@@ -63,7 +67,7 @@ def _format_suffix(path: Path, is_compressed: bool, spreadsheet: bool) -> str:
 
 @contextmanager
 def _uploading(url: str) -> Iterator[Path]:
-    """Yield a local path to write to. The address is checked first, ahead of all the work."""
+    """Check the address, yield a local path to write to, and then upload that file."""
     path = s3.object_path(url, "--output")
     if "/" not in path or url.endswith("/"):
         raise InputError(f"{quoted(url)} is a folder. Name a file in it.", "--output")
@@ -72,13 +76,13 @@ def _uploading(url: str) -> Iterator[Path]:
         partial = Path(folder) / "rows"
         yield partial
         rows = partial.open("rb")
-    with rows:  # it has no name by now, so an interrupted upload leaves nothing behind
+    with rows:  # the file is already unlinked, so an interrupted upload leaves nothing behind
         s3.upload(rows, path)
 
 
 @contextmanager
 def _replacing(output: str) -> Iterator[Path]:
-    """A path to write to, which takes the place of `output` if the block succeeds."""
+    """Yield a temporary path that replaces `output` if the `with` block succeeds."""
     refuse_other_urls(output, "--output")
     path = Path(output)
     if path.is_dir():

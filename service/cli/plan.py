@@ -36,7 +36,7 @@ from training.supposed import MAX_IDS, supposed_summary
 
 @dataclass(frozen=True)
 class _JobPlan:
-    """`hardware` is what the step leaves for the tables."""
+    """A job's memory plan. `hardware` has the memory left for tables after the training step's."""
 
     tables: list[TablePlan]
     step: StepMemory
@@ -96,7 +96,7 @@ def _id_counts(given: list[str]) -> dict[str, int]:
 
 
 def _hardware(spec: JobSpec, gpus: int | None, gpu_memory: float | None) -> Hardware:
-    """A plan may be for more workers than are here. Hosts are then taken to be like this one."""
+    """Return the hardware to plan for. Any extra hosts needed are assumed to match this one."""
     here = Machine.here()
     if (gpus is None) != (gpu_memory is None):
         raise InputError("Give --gpus and --gpu-memory together.")
@@ -131,7 +131,7 @@ def _prepare(
 
 
 def _plan(spec: JobSpec, prepared: PreparedData, hardware: Hardware) -> _JobPlan:
-    logging.disable(logging.WARNING)  # TorchRec's remarks on hardware that is not here
+    logging.disable(logging.WARNING)  # TorchRec warns about hardware that this machine lacks
     with collector_paused():
         from embeddings.train.planner import plan
     memory = MemoryEstimator(spec, prepared, hardware)
@@ -195,6 +195,6 @@ def _print_table(job_plan: _JobPlan, optimizer: str) -> None:
     if hardware.device == "cuda":
         print("\nSizes are on the GPU, with optimizer state. A cached table is also on the host.")
     else:
-        print("\nSizes include optimizer state. Of a cached table, only a part is in memory.")
+        print("\nSizes include optimizer state. Only part of a cached table is in memory.")
     if hardware.note:
         print(hardware.note)

@@ -1,4 +1,4 @@
-"""Jobs, models and versions as text for people, or as their REST objects."""
+"""Prints jobs, models and versions as readable text, or as the JSON of their REST objects."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _FEATURES_SHOWN = 12
 
 
 def table(rows: Sequence[Sequence[object]]) -> None:
-    """Control characters in a user's names are not passed on to the terminal."""
+    """Print rows in aligned columns, with control characters escaped to protect the terminal."""
     cells = [[text if text.isprintable() else repr(text) for text in map(str, row)] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -39,7 +39,7 @@ def table(rows: Sequence[Sequence[object]]) -> None:
 
 
 def size_text(size: float) -> str:
-    from embeddings.train.placement import size_text  # which imports NumPy
+    from embeddings.train.placement import size_text  # imported late, because it loads NumPy
 
     return size_text(size)
 
@@ -131,13 +131,13 @@ def version(result: Result, as_json: bool) -> None:
     title = f"{result.name}, version {result.version}"
     if result.held:
         print(f"{title}, held: it has not gone live.", *result.held, sep="\n  ")
-        print(f"To serve it all the same: shardrec models promote {result.name} {result.version}\n")
+        print(f"To serve it anyway: shardrec models promote {result.name} {result.version}\n")
     else:
         print(f"{title}, promoted" if result.promoted else title)
     data_summary(result.rows, result.checks)
     print("Training:", _training_text(result.training))
     if len(result.labels) > 1 and result.rows.valid:
-        print("The best epoch is by the mean over all labels.")
+        print("The best epoch was chosen by the mean over all labels.")
     for name, report in result.labels.items():
         if report.metrics:
             print(f"\nThe label {quoted(name)}:")
@@ -222,7 +222,7 @@ def _print_lists(by_part: dict[str, ListsReport]) -> None:
             title = f"{name} ({counted(report.lists, 'list')})"
             rows.append((part, title, _with_error(main, report.standard_errors[name]), *others))
     if rows:
-        print("\nWithin each list, beside the order in which it was shown:")
+        print("\nRanking within each list, compared with the order in which it was shown:")
         table(rows)
 
 
@@ -239,7 +239,7 @@ def _print_half_lives(lives: HalfLives) -> None:
     if lives.trend and lives.trend_without_events:
         print(f"\nCounts have half-lives of {', '.join(map(_duration, lives.counts))}.")
         live, stale = map(_duration, (lives.trend, lives.trend_without_events))
-        print(f"Popular items go by {live} with live events, and by {stale} without.")
+        print(f"Popularity uses a half-life of {live} with live events, and {stale} without.")
 
 
 def _duration(seconds: float) -> str:
@@ -327,11 +327,14 @@ def _print_tables(result: Result) -> None:
 
 
 def copied(copy: Copied, where: str) -> None:
-    """Raises if a damaged part was left out, so that a nightly backup is seen to have failed."""
+    """Print what was copied.
+
+    Raise if damaged parts were skipped, so that a nightly backup fails visibly.
+    """
     counts = {"version": copy.versions, "job": copy.jobs, "data file": copy.data_files}
     parts = ", ".join(counted(count, noun) for noun, count in counts.items())
     print(f"Copied {parts}, the schedules and the live data {where}.")
     if copy.damaged:
         raise ShardrecError(
-            f"All else was copied, but not what is damaged. {' '.join(copy.damaged)}"
+            f"Everything was copied except the damaged parts. {' '.join(copy.damaged)}"
         )

@@ -34,7 +34,7 @@ _ORIGINS = {"defaults": "the defaults", "job": "the job as it is"}
 
 
 def tune_job(path: Path, trials: int, as_json: bool) -> None:
-    """Progress goes to standard error, and the job file to standard output."""
+    """Tune a job. Print progress to standard error, and the best job file to standard output."""
     spec = read_job(path)
     check_tunable(spec)
     root = DataRoot(path.resolve().parent)
@@ -42,13 +42,13 @@ def tune_job(path: Path, trials: int, as_json: bool) -> None:
     lock = folder.take_lock()
     if lock is None:
         raise InputError("This job is being tuned by another process.")
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` has it ignored
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # `&` in a script ignores SIGINT
     with lock, redirect_stdout(sys.stderr):
         try:
             tuned = _tune(spec, root, folder, trials)
         except KeyboardInterrupt:
             raise ShardrecError(
-                "Tuning was interrupted. The same command goes on from here."
+                "Tuning was interrupted. The same command goes on from where it stopped."
             ) from None
         except InputError:
             shutil.rmtree(folder.path)
@@ -58,7 +58,10 @@ def tune_job(path: Path, trials: int, as_json: bool) -> None:
 
 
 def _study_folder(spec: JobSpec, root: DataRoot) -> JobFolder:
-    """The same job in the same place gets the same folder. Those left for a week are dropped."""
+    """Return the folder for this job's trials, and delete other folders unused for a week.
+
+    The same job with the same data root gets the same folder, so interrupted tuning can resume.
+    """
     studies = Home.at().path / "tuning"
     for path in studies.glob("*"):
         if time.time() - path.stat().st_mtime > _KEPT_SECONDS and not JobFolder(path).is_locked():
@@ -120,18 +123,18 @@ def _as_job_file(tuned: Tuned, given: JobSpec) -> str:
     )
     comments = [f"Trial {best.number} of {len(tuned.trials)}{figure}."]
     if best.origin != "search":
-        comments.append(f"It is {_ORIGINS[best.origin]}. No trial was a standard error ahead.")
+        comments.append(f"It is {_ORIGINS[best.origin]}. No trial was significantly better.")
     comments.append(_gain_text("the job as it was", tuned.over_job))
     if best.origin != "defaults" and any(trial.origin == "job" for trial in tuned.trials):
         comments.append(_gain_text("the defaults", tuned.over_defaults))
     if best.origin == "search":
-        comments.append("The same rows chose it, so expect less on new ones.")
+        comments.append("It was chosen on these same rows, so expect a smaller gain on new data.")
     if len(given.labels) > 1:
         comments.append(
-            "A gain is the mean over the labels, with each RMSE in its label's deviations."
+            "A gain is the mean over labels. RMSEs are in standard deviations of their label."
         )
     if len(components_of(given, family_of(given))) > 1:
-        comments.append("These figures are the network's alone, which is one source of the blend.")
+        comments.append("These figures cover only the network, which is one source in the blend.")
     if given.train.warm_start:
         comments.append("These settings are for a cold start, so `warm_start` is left out.")
 

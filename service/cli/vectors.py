@@ -33,7 +33,7 @@ def vector_tables(model: LoadedModel, of: str) -> Iterator[pa.Table]:
             yield _table(data.catalogue.ids(positions), source.raw_item_vectors(positions))
         return
     log = open_log(Home.at(), writable=False)
-    # A user without an id comes first. That gives the width, also to a table with no rows.
+    # Start with a null user, whose row is dropped, so the vector width is known even with no users.
     nobody: list[Sequence[str | None]] = [[None]]
     for ids in chain(nobody, all_users(log, model, _AT_ONCE)):
         table = _table(ids, source.user_vectors(model.recommender.user_batch(ids)))

@@ -25,10 +25,10 @@ _LOST = JobOutcome(
 
 
 class JobDispatcher:
-    """Every server has one, and one at a time acts.
+    """Starts and finishes jobs. Every server has a dispatcher, and only one acts at a time.
 
-    That may mean waiting on a Ray cluster. So it has a lock of its own, and a cluster that hangs
-    holds up no submit or cancel.
+    A dispatcher may wait for a Ray cluster. It therefore has its own lock, so that a cluster that
+    hangs does not block submitting or cancelling jobs.
     """
 
     def __init__(
@@ -62,12 +62,13 @@ class JobDispatcher:
     def _start_queued(self, only: str | None) -> None:
         launcher = self._launcher(self._address)
         for entry in self._store.in_state("queued"):
-            # A command's job reads that machine's files, which the servers of a bucket lack.
+            # A job from the command line reads its own machine's files. With a home in a bucket,
+            # servers may not have those files, so only that command starts it.
             is_elsewhere = self._home.bucket and not (only or entry.request.confined)
             if only not in (None, entry.id) or is_elsewhere:
                 continue
             running = self._store.in_state("running")
-            # Two jobs of one model go in turn: the second may start from the first.
+            # Jobs of one model run one at a time, as the second may warm-start from the first.
             if any(other.request.name == entry.request.name for other in running):
                 continue
             try:
@@ -78,17 +79,17 @@ class JobDispatcher:
                 ]
                 if not launcher.has_room(beside, entry.request):
                     return
-                if not self._home.bucket:  # its process is not given the database
+                if not self._home.bucket:  # the job's process cannot read the database
                     self._live.give(entry.request, self._folder(entry))
                 if self._mark_running(entry):
                     launcher.launch(self._folder(entry), entry.attempt)
             except UnavailableError:
-                raise  # the job stays queued: without the log it would learn erased users
+                raise  # the job stays queued: without the live log it would train on erased users
             except ShardrecError as error:
                 self._finish(entry, JobOutcome(state="failed", error=str(error)))
 
     def _mark_running(self, entry: JobRow) -> bool:
-        """False if the job was cancelled while the cluster was being asked for room."""
+        """Mark the job as running. Return False if it was cancelled since `entry` was read."""
         with self._store.lock():
             if self._store.get(entry.id) != entry:
                 return False
@@ -106,7 +107,10 @@ class JobDispatcher:
                 self._settle(entry, outcome)
 
     def _outcome(self, entry: JobRow) -> JobOutcome | None:
-        """Return how a running job has ended, or None. A launch that was cut short is repeated."""
+        """Return a running job's outcome, or None if it has not ended.
+
+        If the job's launch was interrupted, launch it again.
+        """
         if entry.outcome:
             return entry.outcome
         if entry.heartbeat is not None:
@@ -114,7 +118,7 @@ class JobDispatcher:
         if entry.machine not in (None, self._home.machine):
             if self._home.bucket:
                 return _LOST if time.time() - entry.changed > LEASE_SECONDS else None
-            # This process has the job's database, but not its home. It cannot tell how the job is.
+            # This process shares the job's database but not its folder, so it cannot see the job.
             return JobOutcome(state="cancelled") if self._folder(entry).is_asked_to_stop() else None
 
         folder = self._folder(entry)
@@ -132,7 +136,7 @@ class JobDispatcher:
             return None
         with suppress(FileNotFoundError, ValueError):
             return JobOutcome.model_validate_json(folder.outcome_file.read_bytes())
-        # In a bucket, this is a supervisor that could not claim its job.
+        # With a home in a bucket, this means that the supervisor could not claim the job.
         return JobOutcome(state="failed", error=launcher.why_lost(folder), may_pass=True)
 
     def _settle(self, entry: JobRow, outcome: JobOutcome) -> None:
@@ -146,7 +150,11 @@ class JobDispatcher:
         self._finish(entry, outcome)
 
     def _finish(self, entry: JobRow, outcome: JobOutcome) -> None:
-        """In a bucket, a job that has lost its machine or the store goes on from its checkpoint."""
+        """Record a job's outcome, or queue the job again after a transient failure.
+
+        Only a home in a bucket does the latter, at most `MAX_TAKEOVERS` times. The job then
+        continues from its checkpoint.
+        """
         with self._store.lock():
             now = self._store.get(entry.id)
             if now.attempt != entry.attempt or now.state not in ("queued", "running"):
@@ -172,7 +180,7 @@ class JobDispatcher:
             return
         with self._store.lock():
             stopped = [each for each in self._store.stopped() if not each.has_expired]
-            waiting = self._store.in_state("queued")  # none runs beside another of its model
+            waiting = self._store.in_state("queued")  # no other job of this model is running
             needed = needed_versions(self._home, self._store, name, [*stopped, *waiting])
             delete_old_versions(self._registry.refresh(), name, keep, needed)
 

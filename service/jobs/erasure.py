@@ -1,4 +1,4 @@
-"""Takes an erased user's id out of job records, results and versions that are not yet published."""
+"""Removes an erased user's id from job records, results and unpublished versions."""
 
 import json
 import re
@@ -20,11 +20,11 @@ from training.erasure import erase_from_version
 from training.job_folder import LOG, OUTCOME, JobFolder
 
 ERASED = "(erased)"
-_ID_KEYS = ("id", "unmatched_key", "unused_key")  # of the result's `checks`
+_ID_KEYS = ("id", "unmatched_key", "unused_key")  # keys in `checks` that hold raw ids
 
 
 def without_id(value: Any, user: str) -> Any:
-    """Return a copy of some JSON, or of a text, in which nothing names the user."""
+    """Return a copy of a JSON value or a string, with the user's id replaced by `ERASED`."""
     if isinstance(value, str):
         return value.replace(quoted(user), ERASED)
     if isinstance(value, list):
@@ -38,7 +38,10 @@ def without_id(value: Any, user: str) -> Any:
 
 
 def without_users(result: Result, keys: Collection[int]) -> Result:
-    """Return the result without the users of these keys. Its notes quote only ids of its checks."""
+    """Return the result with the ids of the users in `keys` (hashed ids) replaced by `ERASED`.
+
+    Only `checks` is searched for ids, because the notes quote no others.
+    """
     checks = result.checks or DataChecks()
     named: list[str | None] = [each.id for each in checks.dominant_ids]
     named += [id for join in checks.joins for id in (join.unmatched_key, join.unused_key)]
@@ -49,7 +52,7 @@ def without_users(result: Result, keys: Collection[int]) -> Result:
 
 
 def erase_from_staged(folder: Path, manifest: Manifest, keys: Collection[int]) -> None:
-    """Take the users of these keys out of a version that is about to be published."""
+    """Erase the users in `keys` (hashed ids) from a version that is about to be published."""
     if not keys:
         return
     erased = np.unique(list(keys))
@@ -62,12 +65,12 @@ def erase_from_staged(folder: Path, manifest: Manifest, keys: Collection[int]) -
 
 
 def telltale(user: str) -> str:
-    """Return a piece of the id that quoting and JSON leave as it is, to search for."""
+    """Return a part of the id that quoting and JSON escaping do not change, for text searches."""
     return max(re.findall("[A-Za-z0-9]*", user[:12]), key=len)
 
 
 def erase_from_folder(folder: JobFolder, user: str) -> None:
-    """For a job that has ended."""
+    """Remove the user's id from the outcome file and the log of a job that has ended."""
     with suppress(ValueError):
         outcome = json.loads(folder.storage.read(OUTCOME) or b"")
         erased = without_id(outcome, user)

@@ -1,4 +1,4 @@
-"""What the queue and a job's process tell each other. Both are stored: rename no field."""
+"""A job's request and outcome, exchanged with its process. Both are stored: rename no field."""
 
 from typing import Any, Literal
 
@@ -9,8 +9,8 @@ from recommender.store.evaluation import LaterEvaluation
 from recommender.store.result import Result
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-Trouble = Literal["refused", "failed", "held"]  # of a scheduled job
-MAX_EVALUATED = 12  # versions in one job
+Trouble = Literal["refused", "failed", "held"]  # why a scheduled run made no version live
+MAX_EVALUATED = 12  # versions per evaluation job
 
 
 class JobRequest(BaseModel):
@@ -19,7 +19,7 @@ class JobRequest(BaseModel):
     kind: Literal["train", "export", "evaluate"]
     name: str
     spec: dict[str, Any]
-    """A job file; for an export its `export` section; for an evaluation `path` and `versions`."""
+    """The job file, or an export's `export` section, or an evaluation's `path` and `versions`."""
     promote: Promote
     version: int | None = None
     """The version to export."""
@@ -27,9 +27,9 @@ class JobRequest(BaseModel):
     confined: bool = True
     allowed_urls: tuple[str, ...] = ()
     workers: int | None = None
-    """Given at a resume."""
+    """The number of workers given when the job was resumed. It overrides `train.workers`."""
     note: str | None = None
-    """Set at a resume that finds no checkpoint."""
+    """A note for the user, set when a resumed job has no checkpoint."""
     earlier_seconds: float = 0
     """How long the attempts before this one ran."""
 
@@ -44,6 +44,6 @@ class JobOutcome(BaseModel):
     result: Result | None = None
     evaluation: LaterEvaluation | None = None
     may_pass: bool = False
-    """Whether it failed for want of a machine, the database or the store, and not by itself."""
+    """Whether the failure is transient: a machine, the database or the object store was lost."""
     started: str | None = None
-    """When its last attempt did. The queue sets this."""
+    """When the last attempt started. The queue sets this."""

@@ -1,4 +1,4 @@
-"""Starts a job's process, on this machine or through Ray's Jobs API, and tells whether it lives."""
+"""Starts a job's process, locally or through Ray's Jobs API, and checks whether it is alive."""
 
 import logging
 import os
@@ -27,10 +27,10 @@ from training.machine import default_workers
 # -P keeps the current folder off the path: a user's own `training/` must not shadow ours.
 RUNNER = ["-P", "-m", "service.jobs.runner"]
 _SUPERVISOR = ["-P", "-m", "service.jobs.supervisor"]
-# A head answers 500 while its agent starts, so such a submission is sent a few times more.
+# A Ray head answers 500 while its agent is starting, so a submission is tried this many times.
 _SUBMISSIONS = 5
 _RESUBMIT_SECONDS = 2.0
-_NICENESS = 10  # a job then gets a tenth of a core that requests want
+_NICENESS = 10  # a job then gets about 10% of a core when it competes with requests
 _WITHHELD = (
     "SHARDREC_ADMIN_KEY",
     "SHARDREC_API_KEY",
@@ -41,7 +41,7 @@ _WITHHELD = (
 
 
 class ProcessState(Enum):
-    """Of the process of a job that the queue holds to be running."""
+    """The state of the process of a job that the queue lists as running."""
 
     NOT_STARTED = auto()  # the launch was cut short, and nothing of the job has run
     ALIVE = auto()
@@ -49,21 +49,21 @@ class ProcessState(Enum):
 
 
 class Launcher(Protocol):
-    """Where jobs run. `attempt` counts a job's resumes."""
+    """Starts and watches jobs' processes. `attempt` starts at 1 and grows with each resume."""
 
     def has_room(self, running: list[JobRequest], request: JobRequest) -> bool: ...
 
     def launch(self, folder: JobFolder, attempt: int) -> None:
-        """Raises ShardrecError when the job cannot be started, now or later."""
+        """Start the job's process. Raise ShardrecError if retrying the launch would not help."""
 
     def process_state(self, folder: JobFolder, attempt: int) -> ProcessState: ...
 
     def why_lost(self, folder: JobFolder) -> str:
-        """For a job whose process has gone without an outcome."""
+        """Return the error message for a job whose process ended without an outcome."""
 
 
 def _arguments(home: Home, folder: JobFolder, attempt: int) -> list[str]:
-    """Return Python's, for the process that a launcher starts."""
+    """Return the Python interpreter's arguments for the process that a launcher starts."""
     return [*_SUPERVISOR, folder.id, str(attempt)] if home.bucket else [*RUNNER, str(folder.path)]
 
 
@@ -115,31 +115,37 @@ class LocalLauncher:
         return ProcessState.GONE
 
     def _environment(self) -> dict[str, str]:
-        """A job needs the database only to publish to a bucket."""
+        """Return the job's environment. It has the database URL only if the home is in a bucket."""
         withheld = _WITHHELD if self._home.bucket else (*_WITHHELD, DATABASE_VARIABLE)
         given = {name: value for name, value in os.environ.items() if name not in withheld}
         return JOB_TUNABLES | given | {"SHARDREC_HOME": str(self._home.path)}
 
 
 def _lower_priority(pid: int) -> None:
-    """Linux may share the cores between sessions first, so the job's session is lowered too."""
+    """Lower the CPU priority of a job's process and of its session.
+
+    With autogrouping, Linux divides CPU time between sessions before it considers processes.
+    """
     with suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, pid) + _NICENESS)
         Path(f"/proc/{pid}/autogroup").write_text(str(_NICENESS))
 
 
 def _end_orphans(folder: JobFolder) -> None:
-    """Parts of a Ray whose head was killed outlive the job by a minute or more."""
+    """Kill the Ray processes that a job left. They outlive a killed head by a minute or more."""
     session = folder.started_pid()
     for process in psutil.process_iter():
         with suppress(OSError, psutil.Error):
-            # The folder tells them from a later session that was given the same number.
+            # Check the working directory too, because a later session may reuse the id.
             if os.getsid(process.pid) == session and folder.path.samefile(process.cwd()):
                 process.kill()
 
 
 class RayJobsLauncher:
-    """Speaks to the Jobs API directly: Ray's own client has no timeouts, and imports all of Ray."""
+    """Runs jobs on a cluster through Ray's Jobs API.
+
+    It uses plain HTTP, because Ray's own client has no timeouts and imports all of Ray.
+    """
 
     def __init__(self, home: Home, address: str) -> None:
         self._home = home
@@ -150,14 +156,14 @@ class RayJobsLauncher:
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._was_reached = True
         self._refused: dict[str, tuple[int, float]] = {}
-        """By submission: how often the cluster has refused it, and when last."""
+        """For each submission id, the number of refusals and the monotonic time of the last one."""
         self._http = httpx.Client(base_url=address, headers=headers, timeout=10, trust_env=False)
 
     def why_lost(self, folder: JobFolder) -> str:
         return "The Ray head was lost, or the job's process died: see its log. It can be resumed."
 
     def resources(self) -> Counter[str] | None:
-        """The cluster's CPUs and GPUs. None while it cannot be reached, or has not counted them."""
+        """Return the cluster's CPU and GPU counts, or None if it is unreachable or not ready."""
         try:
             reply = self._http.get("/api/v0/nodes", params={"limit": 10_000})
             if reply.status_code in (401, 403, 404):
@@ -184,7 +190,8 @@ class RayJobsLauncher:
         resources = self.resources()
         if resources is None:
             return False
-        # A job that does not fit is started once it is alone. It asks for nodes, or says why not.
+        # Start even an oversized job if nothing else runs. It requests more nodes, or fails with
+        # the reason.
         if not running:
             return True
         resource, count = _demand(request, resources)
@@ -192,7 +199,7 @@ class RayJobsLauncher:
         return count + sum(n for name, n in demands if name == resource) <= resources[resource]
 
     def launch(self, folder: JobFolder, attempt: int) -> None:
-        """Ray refuses a second job with one submission id, so this may be repeated."""
+        """Submit the job. Repeating this is safe, because Ray refuses a duplicate submission id."""
         id = _submission(folder, attempt)
         refusals, last_sent = self._refused.get(id, (0, -_RESUBMIT_SECONDS))
         if time.monotonic() - last_sent < _RESUBMIT_SECONDS:
@@ -200,10 +207,10 @@ class RayJobsLauncher:
         command = shlex.join(["exec", "python", *_arguments(self._home, folder, attempt)])
         try:
             reply = self._http.post("/api/jobs/", json={"entrypoint": command, "submission_id": id})
-            # A submission whose reply was lost is refused the second time, and runs all the same.
+            # If an earlier reply was lost, Ray refuses this duplicate although the job is running.
             is_accepted = reply.is_success or self._http.get(f"/api/jobs/{id}").is_success
         except httpx.HTTPError:
-            return  # it is seen not to have started, and tried again
+            return  # the dispatcher will see NOT_STARTED and try again
         self._refused.pop(id, None)
         if is_accepted:
             return
@@ -220,7 +227,7 @@ class RayJobsLauncher:
         if folder.is_locked():
             return ProcessState.ALIVE
         if folder.has_started():
-            # It may have taken the lock between the two looks.
+            # The process may have taken the lock between the two checks above.
             return ProcessState.ALIVE if folder.is_locked() else ProcessState.GONE
         try:
             reply = self._http.get(f"/api/jobs/{_submission(folder, attempt)}")
@@ -229,13 +236,13 @@ class RayJobsLauncher:
             return ProcessState.NOT_STARTED
         if job["status"] in ("PENDING", "RUNNING"):
             return ProcessState.ALIVE
-        # As when the head's Python lacks shardrec.
+        # The job ended before our code ran, for example because the head lacks shardrec.
         folder.add_to_log(f"Ray says: {job.get('message')}")
         return ProcessState.GONE
 
 
 def _demand(request: JobRequest, resources: Counter[str]) -> tuple[str, int]:
-    """The resource that a job's workers hold, and how much of it."""
+    """Return the resource ("CPU" or "GPU") that a job's workers use, and the amount."""
     if request.kind != "train":
         return "CPU", 1
     train = request.spec.get("train") or {}

@@ -17,16 +17,16 @@ if TYPE_CHECKING:
 
 
 class LiveExchange:
-    """It may raise `DatabaseAwayError`, and can then be called again."""
+    """Writes snapshots of the live log for jobs. Calls can be retried after `DatabaseAwayError`."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
 
     def give(self, request: JobRequest, folder: JobFolder) -> None:
-        """A resumed job that has prepared its data keeps what it was given then."""
+        """Write the job's snapshot. A resumed job that has prepared its data keeps its old one."""
         if request.kind == "train" and not folder.prepared.is_complete():
             self.take_snapshot(request.name, folder.live, parse_job(request.spec).data.events)
-        elif request.kind == "export":  # for the users who have been erased
+        elif request.kind == "export":  # an export needs only to know which users were erased
             self.take_snapshot(request.name, folder.live, with_events=False)
 
     def take_snapshot(self, name: str, snapshot: LiveSnapshot, with_events: bool) -> None:

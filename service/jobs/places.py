@@ -18,13 +18,13 @@ def job_folder(home: Home, id: str) -> JobFolder:
 
 
 def batch_folder(home: Home) -> JobFolder:
-    """Return a new folder for a command that runs tasks on a cluster. Its name has its time."""
+    """Return a new folder for a command's cluster tasks. Its name starts with the Unix time."""
     name = f"{int(time.time())}-{uuid.uuid4().hex}"
     return JobFolder(home.local / "jobs" / name, home.storage.under(f"batches/{name}"))
 
 
 def remove_old_batches(home: Home) -> None:
-    """Remove what such commands have left in the bucket when they were killed."""
+    """Delete the `batch_folder`s older than two days, which killed commands left in the bucket."""
     for entry in s3.listing(f"{home.bucket}/batches", recursive=False):
         began = entry["Path"].rpartition("/")[2].partition("-")[0]
         if began.isdecimal() and time.time() - int(began) > _BATCH_SECONDS:
@@ -32,10 +32,10 @@ def remove_old_batches(home: Home) -> None:
 
 
 def home_of(job_path: Path) -> Home:
-    """Undo `job_folder`, for a process that is given only that path."""
+    """Return the home that contains a job's folder, for a process that is given only that path."""
     return Home.at(job_path.parents[2 if Home.at().bucket else 1])
 
 
 def server_root(home: Home, folder: Path, allowed_urls: tuple[str, ...] = ()) -> DataRoot:
-    """Return a server's data root. In a home that is in a bucket, it is there too."""
+    """Return a server's data root. If the home is in a bucket, so is the data root."""
     return DataRoot(folder, True, home.path, allowed_urls, home.bucket and f"{home.bucket}/data/")

@@ -43,27 +43,27 @@ class Job(BaseModel):
     bad_input: bool
     """Whether the job failed because of its job file or its data."""
     field: str | None = None
-    """The key of the job file that is at fault, if the error is about one."""
+    """The job file key that caused the error, if there is one."""
     result: Result | None
     evaluation: LaterEvaluation | None = None
     note: str | None = None
-    """Says so when a resumed job has had to start afresh."""
+    """A note that is set when a resumed job had no checkpoint and started from the beginning."""
     started: str | None = None
-    """Of its last attempt. None if it has not run, or ended under an earlier release."""
+    """When the last attempt started. None if the job never ran, or ended in an older release."""
     ended: str | None = None
     seconds: float = 0
-    """How long it has run, over all of its attempts."""
+    """The total run time of all attempts, in seconds."""
     promote: Promote | None = None
-    """Whether the version that it makes goes live."""
+    """The rule that decides whether the job's new version goes live."""
 
 
 class JobQueue:
-    """Any number of processes and servers may use one home: every change is made under one lock."""
+    """A home's job queue. Many processes may share it, as every change is made under one lock."""
 
     def __init__(
         self, home: Home, ray_address: str | None = None, is_serving: bool = False
     ) -> None:
-        """With `is_serving`, this process answers requests, which go before the jobs it starts."""
+        """Open the queue. With `is_serving`, local jobs get a lower CPU priority than requests."""
         self._home = home
         self.store = JobStore(home)
         self.registry = Registry(home)
@@ -91,7 +91,7 @@ class JobQueue:
         )
 
     def evaluate(self, name: str, path: str, versions: list[int] | None, root: DataRoot) -> Job:
-        """The others are compared with the first of `versions`."""
+        """Queue an evaluation on the data at `path`, comparing each version with the first."""
         self.registry.refresh()
         if not versions:
             self.registry.require(name)
@@ -130,7 +130,7 @@ class JobQueue:
 
     def get(self, id: str) -> Job:
         job = self._job(self.store.get(id))
-        if job.result:  # whoever learns of a version expects this server to have it
+        if job.result:  # a caller that sees the result expects this server to have the version
             self.registry.catch_up()
         return job
 
@@ -159,7 +159,7 @@ class JobQueue:
         return (log or b"").decode(errors="replace")
 
     def cancel(self, id: str) -> Job:
-        """A running job first saves a checkpoint, and so stays `running` for a moment."""
+        """Cancel a job. A running job saves a checkpoint first, so it stays `running` briefly."""
         with self.store.lock():
             entry = self.store.get(id)
             if entry.state == "queued":
@@ -176,7 +176,7 @@ class JobQueue:
             if entry.state not in ("failed", "cancelled"):
                 raise ConflictError(f"Job {id} has nothing to resume: its state is {entry.state}.")
             if workers and entry.request.kind != "train":
-                raise InputError("only a training job has them.", "workers")
+                raise InputError("applies only to a training job.", "workers")
             self._require_room()
             entry.request.workers = workers or entry.request.workers
             if self._folder(entry).has_checkpoint():
@@ -204,15 +204,21 @@ class JobQueue:
             self.registry.delete(name, version)
 
     def settle(self) -> None:
-        """Record the jobs that have ended."""
+        """Record the outcomes of the jobs that have ended."""
         self._dispatcher.settle()
 
     def advance(self, only: str | None = None) -> None:
-        """Start what has room, in order. A command starts `only` the job that it waits for."""
+        """Record ended jobs, and start queued ones in order while there is room.
+
+        The command line passes `only`, to start just the job that it is waiting for.
+        """
         self._dispatcher.advance(only)
 
     def tidy(self) -> None:
-        """Drop the checkpoints of jobs that nobody has resumed. They would now start afresh."""
+        """Delete expired checkpoints, and clean up the registry and a bucket's cache and batches.
+
+        A job whose checkpoints have expired starts from the beginning if it is resumed.
+        """
         for entry in self.store.stopped():
             if entry.has_expired and self._folder(entry).is_resumable():
                 with self.store.lock():
@@ -228,7 +234,7 @@ class JobQueue:
         return {entry.request.name for entry in self._unfinished()}
 
     def erase_user(self, user: str, model: str | None, visitors: Collection[int] = ()) -> None:
-        """Take a user's id out of the records and results of one model, or with None of all."""
+        """Remove a user's id from the job records and results of `model`, or of all if None."""
         with self.store.lock():
             for entry in self._unfinished():
                 folder = self._folder(entry)

@@ -1,4 +1,4 @@
-"""Says which versions jobs and schedules depend on, and deletes old ones for `keep_versions`."""
+"""Finds the versions that jobs and schedules need, and deletes old ones for `keep_versions`."""
 
 import json
 from collections.abc import Collection, Iterable
@@ -16,7 +16,7 @@ from service.registry.versions import Registry
 def needed_versions(
     home: Home, store: JobStore, name: str, jobs: Iterable[JobRow]
 ) -> dict[int | None, str]:
-    """Return the versions that these jobs or the model's schedule read, each with its reader."""
+    """Map each version that these jobs or the schedule need to a label, such as "Job ID"."""
     needed: dict[int | None, str] = {}
     for job in jobs:
         request = job.request
@@ -42,8 +42,8 @@ def named_parent(job: dict[str, Any]) -> int | None:
 def delete_old_versions(
     registry: Registry, name: str, keep: int, needed: Collection[int | None]
 ) -> None:
-    """Keeps the newest `keep`, and beside them those that serve or that jobs have `needed`."""
-    # With a damaged pointer nobody can tell which is live.
+    """Delete all versions except the newest `keep`, those in use, and those in `needed`."""
+    # Delete nothing if the live pointer is damaged, because the live version is then unknown.
     with suppress(DamagedError, NotFoundError):
         for version in registry.version_numbers(name)[:-keep]:
             if version not in needed and version not in registry.in_use(name):

@@ -1,7 +1,7 @@
-"""A job's own process: `python -m service.jobs.runner FOLDER [LOCK]`.
+"""The entry point of a job's process: `python -m service.jobs.runner FOLDER [LOCK]`.
 
-A launcher on this machine hands down the job's lock as a file descriptor. Without one, the process
-was started by a Ray cluster.
+A local launcher passes the job's lock as the file descriptor LOCK. Without LOCK, the process was
+started by a Ray cluster.
 """
 
 import io
@@ -70,7 +70,7 @@ def main(folder: JobFolder, inherited_lock: int | None) -> None:
 
 
 def _wait_for_lock(folder: JobFolder) -> IO[str] | None:
-    """The queue takes the lock for an instant whenever it looks."""
+    """Take the job's lock, or return None. Retry, because the queue holds it briefly to test it."""
     for _ in range(_LOCK_TRIES):
         lock = folder.take_lock()
         if lock:
@@ -94,7 +94,8 @@ def _outcome_of(work: JobWork, folder: JobFolder) -> JobOutcome:
     except (StoppedError, KeyboardInterrupt):
         return JobOutcome(state="cancelled")
     except Exception as error:
-        # This raises while the store is away, which is then the cause of whatever has failed.
+        # If the object store is unavailable, this call raises UnavailableError. The outage is
+        # then reported as the cause of the failure.
         if folder.is_asked_to_stop():
             return JobOutcome(state="cancelled")
         if isinstance(error, UnavailableError):
@@ -118,7 +119,11 @@ def _describe(error: Exception) -> str:
 
 
 def _interrupt_when_asked(folder: JobFolder, past_stopping: threading.Event) -> None:
-    """A trainer stops by itself, after a checkpoint. Any other stage is interrupted."""
+    """Start a thread that interrupts the job when it is cancelled.
+
+    The training loop stops by itself after saving a checkpoint, so it first gets
+    `_CHECKPOINT_PATIENCE_SECONDS` to do that. Any other stage is interrupted at once.
+    """
 
     def interrupt(*_: object) -> None:
         if not past_stopping.is_set():
@@ -131,7 +136,7 @@ def _interrupt_when_asked(folder: JobFolder, past_stopping: threading.Event) -> 
         while _is_taking_steps(folder) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         if not past_stopping.is_set():
-            os.kill(os.getpid(), signal.SIGUSR1)  # Ray takes SIGINT and SIGTERM for itself
+            os.kill(os.getpid(), signal.SIGUSR1)  # Ray handles SIGINT and SIGTERM itself
             if not past_stopping.wait(_EXIT_PATIENCE_SECONDS):
                 os._exit(1)
 

@@ -26,7 +26,7 @@ log = logging.getLogger("shardrec")
 
 
 class StoredSchedule(BaseModel):
-    """A job and its times. It is stored as JSON: rename no field."""
+    """A job and its cron schedule. It is stored as JSON: rename no field."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
 
@@ -34,27 +34,27 @@ class StoredSchedule(BaseModel):
     timezone: str
     job: dict[str, Any]
     next: datetime
-    """When it is due."""
+    """When the job is next due."""
     last_job: str | None = None
-    """The id of the job that it last queued."""
+    """The id of the last job that the schedule queued."""
     error: str | None = None
-    """Why it queued none when it was last due."""
+    """Why no job was queued the last time that one was due."""
 
 
 class Schedule(StoredSchedule):
     """A schedule, and how its last run went."""
 
     last_ended: str | None
-    """The id of its newest job that has succeeded or failed."""
+    """The id of the newest scheduled job that has succeeded or failed."""
     troubles: list[Trouble]
-    """Why the last run put no version live. It is empty when all is well."""
+    """Why the last run did not make a version live. It is empty if there was no problem."""
 
 
 class Scheduler:
-    """Any number of processes may use one home.
+    """Stores schedules and queues their jobs. Many processes may share one home.
 
-    A job is queued under an idempotency key that names the time at which it was due. So neither a
-    second process nor a crash before the schedule is saved can queue it twice.
+    A job is queued under an idempotency key that contains its due time. So neither a second process
+    nor a crash before the schedule is saved can queue it twice.
     """
 
     def __init__(self, queue: JobQueue, root: DataRoot) -> None:
@@ -103,7 +103,7 @@ class Scheduler:
         return troubles
 
     def set(self, name: str, cron: str, timezone: str, job: JobSpec) -> Schedule:
-        """The job is checked as if it were submitted now."""
+        """Create or replace a schedule, after checking its job as if it were submitted now."""
         if job.name != name:
             raise InputError(f"should be {quoted(name)}, as in the path.", "job.name")
         due = _next_time(cron, timezone, datetime.now(UTC))
@@ -131,7 +131,7 @@ class Scheduler:
                 connection.execute(sa.delete(schedules).filter_by(model=name))
 
     def queue_due(self, now: datetime | None = None) -> None:
-        """However many times a schedule has been due since it last ran, it runs once."""
+        """Queue the job of each schedule that is due, once, however many due times were missed."""
         now = now or datetime.now(UTC)
         problems = []
         for name, text in self._stored().items():
@@ -141,7 +141,7 @@ class Scheduler:
                         self._queue_if_due(name, now)
             except NotFoundError:  # removed just now
                 continue
-            except ShardrecError as error:  # it stays due, and holds up no other
+            except ShardrecError as error:  # it stays due, and must not block the others
                 problems.append(error)
         if problems:
             raise problems[0]
@@ -163,7 +163,10 @@ class Scheduler:
         self._save(name, schedule)
 
     def _is_waiting(self, job: str | None) -> bool:
-        """A job reads its data when it starts, so one that has not yet started covers this time."""
+        """Return whether the job is still queued, in which case a second one is not needed.
+
+        A job reads its data when it starts, so the queued job will see the same new data.
+        """
         return any(entry.id == job for entry in self.queue.store.in_state("queued"))
 
     def _save(self, name: str, schedule: StoredSchedule) -> None:
@@ -189,7 +192,7 @@ def _next_time(cron: str, timezone: str, after: datetime) -> datetime:
         raise InputError("needs five fields: minute, hour, day, month and weekday.", "cron")
     try:
         times = CronSim(cron, after.astimezone(time_zone(timezone)))
-        # In the hour that is repeated when clocks go back, the first may already have passed.
+        # In the hour that repeats when daylight saving ends, the first match may be in the past.
         return next(time for time in times if time - after > timedelta(0)).astimezone(UTC)
     except CronSimError as error:
         raise InputError(f"{str(error).lower()} in {quoted(cron)}.", "cron") from None

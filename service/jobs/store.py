@@ -23,8 +23,8 @@ from training.progress import Progress
 
 RESUMABLE_SECONDS = 7 * 86400
 LEASE_SECONDS = 30
-"""A job in a bucket whose heartbeat is older than this is taken for dead."""
-# Heartbeats go by the database's clock, because those of the machines may differ.
+"""With a home in a bucket, a job whose last heartbeat is older than this is considered dead."""
+# Heartbeats use the database's clock, because the machines' clocks may differ.
 _DATABASE_TIME = sa.extract("epoch", sa.func.clock_timestamp())
 
 
@@ -36,20 +36,20 @@ class JobRow:
     state: JobState
     request: JobRequest
     outcome: JobOutcome | None
-    """A running job has one when its supervisor has reported it."""
+    """How the job ended. A job that is still `running` has this once its supervisor reports it."""
     attempt: int
     ray_address: str | None
-    """Of the cluster that it was last sent to. None is a server's or a command's own machine."""
+    """The address of the cluster that the job was last sent to. None if it was started locally."""
     created: float
     changed: float
     machine: str | None
-    """With PostgreSQL, the `Home.machine` from which alone its process can be seen."""
-    # The others are for a home in a bucket.
+    """With PostgreSQL, the only `Home.machine` that can see the job's process."""
+    # The remaining fields are used only when the home is in a bucket.
     heartbeat: float | None
     """None until a supervisor has claimed this attempt."""
     progress: Progress | None
     takeovers: int
-    """How often it has been queued again by itself since it was submitted or resumed."""
+    """The number of automatic restarts since the job was submitted or resumed."""
 
     @property
     def running_since(self) -> str | None:
@@ -57,7 +57,7 @@ class JobRow:
 
     @property
     def seconds(self) -> float:
-        """How long it has run, over all of its attempts."""
+        """The total run time of all attempts, in seconds."""
         last = 0.0
         if self.state == "running":
             last = time.time() - self.changed
@@ -67,7 +67,7 @@ class JobRow:
 
     @property
     def has_expired(self) -> bool:
-        """Whether it has been stopped for so long that its checkpoints go."""
+        """Whether the job stopped more than `RESUMABLE_SECONDS` ago, so its checkpoints may go."""
         return time.time() - self.changed > RESUMABLE_SECONDS
 
 
@@ -83,7 +83,7 @@ def _job_row(row: sa.Row) -> JobRow:
 
 
 class JobStore:
-    """Any thread or process may call. The database is opened at the first call that reaches it."""
+    """The jobs table. Any thread or process may use it. The database is opened on first use."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -93,7 +93,7 @@ class JobStore:
         return open_jobs(self._home)
 
     def lock(self) -> AbstractContextManager[bool]:
-        """Hold this to change a job's state on the grounds of what was read."""
+        """Return the lock to hold while reading a job and then changing its state."""
         return self.database.lock("jobs")
 
     def _select(self, query: sa.Select) -> list[JobRow]:
@@ -112,7 +112,7 @@ class JobStore:
         return next(iter(self._select(sa.select(jobs).filter_by(idempotency_key=key))), None)
 
     def last_ended(self, key_prefix: str) -> JobRow | None:
-        """Return the newest job that has succeeded or failed, among those with such a key."""
+        """Return the newest succeeded or failed job whose idempotency key has this prefix."""
         query = sa.select(jobs).where(
             jobs.c.idempotency_key.startswith(key_prefix, autoescape=True),
             jobs.c.state.in_(["succeeded", "failed"]),
@@ -155,7 +155,7 @@ class JobStore:
             return {row.model: row.schedule for row in rows}
 
     def add(self, request: JobRequest, key: str | None) -> str:
-        """Queues a job under an optional idempotency key, and returns its id."""
+        """Queue a job under an optional idempotency key, and return its id."""
         id = uuid.uuid4().hex[:12]
         moment = time.time()
         row = {"id": id, "state": "queued", "request": request.model_dump_json(), "attempt": 1}
@@ -178,10 +178,10 @@ class JobStore:
     def set_progress(self, id: str, progress: Progress) -> None:
         self._update(jobs.c.id == id, progress=progress.model_dump_json())
 
-    # What a supervisor calls. Each returns False once the attempt is no longer its own.
+    # A supervisor calls the next three methods. Each returns False if it does not own the attempt.
 
     def claim(self, id: str, attempt: int) -> bool:
-        """Only one process can claim an attempt."""
+        """Claim an attempt by writing its first heartbeat. Only one process can succeed."""
         is_unclaimed = _is_running(id, attempt) & jobs.c.heartbeat.is_(None)
         return self._update(is_unclaimed, heartbeat=_DATABASE_TIME)
 
@@ -198,7 +198,10 @@ class JobStore:
             return bool(connection.scalar(query))
 
     def edit_outcomes(self, text: str, model: str | None, edit: Callable[[Any], Any]) -> list[str]:
-        """Edit the JSON of the outcomes that hold a text or list bad rows, and return their ids."""
+        """Apply `edit` to the JSON of each outcome that contains `text` or reports a bad row.
+
+        Return the ids of all those jobs, including any whose outcome did not change.
+        """
         may_name_user = sa.or_(*(jobs.c.outcome.contains(each) for each in (text, "Bad row")))
         with self.database.reading() as connection:
             rows = connection.execute(sa.select(jobs).where(may_name_user)).all()

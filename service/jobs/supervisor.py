@@ -1,8 +1,10 @@
-"""Watches a job of a home in a bucket: `python -m service.jobs.supervisor ID ATTEMPT [LOCK]`.
+"""Supervises a job when the home is in a bucket.
 
-No server can see the job's process or its folder. So this one, beside it, keeps its lease in the
-database, and passes on its progress, its log and its outcome. It is a process of its own, because
-a stage may hold the interpreter for longer than the lease lasts.
+Usage: `python -m service.jobs.supervisor ID ATTEMPT [LOCK]`
+
+No server can see the job's process or folder. The supervisor runs on the same machine, renews the
+job's lease in the database, and relays its progress, log and outcome. It is a separate process
+because a stage may hold the GIL for longer than the lease lasts.
 """
 
 import ctypes
@@ -26,12 +28,12 @@ from training.job_folder import LOG
 
 _BEAT_SECONDS = 2.0
 _RELAY_SECONDS = 1.0
-_SAFE_SECONDS = LEASE_SECONDS - 5  # without a heartbeat, before another attempt may begin
-_SET_PARENT_DEATH_SIGNAL = 1  # prctl's
+_SAFE_SECONDS = LEASE_SECONDS - 5  # stop this long after a heartbeat, before the lease expires
+_SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG of prctl(2)
 
 
 class Supervisor:
-    """Runs one attempt at a job, and ends it before another may begin."""
+    """Runs one attempt at a job, and kills it before the lease lets another attempt begin."""
 
     def __init__(self, home: Home, id: str, attempt: int) -> None:
         self._home = home
@@ -43,7 +45,7 @@ class Supervisor:
         self._has_ended = threading.Event()
 
     def run(self, lock: int | None) -> None:
-        """`lock` is the job's, if a launcher on this machine has handed it down."""
+        """Run the attempt. `lock` is the job lock's file descriptor, from a local launcher."""
         folder = self._folder
         if not self._claim():
             return
@@ -55,7 +57,7 @@ class Supervisor:
         except UnavailableError as error:
             outcome = JobOutcome(state="failed", error=str(error), may_pass=True)
         finally:
-            # First, so that none of this can reach the next attempt's files.
+            # Clean up before reporting, so that this cannot delete the next attempt's files.
             folder.drop_ray_scratch()
             for path in (folder.path, self._home.cache.blobs(folder.id)):
                 shutil.rmtree(path, ignore_errors=True)
@@ -67,7 +69,7 @@ class Supervisor:
             time.sleep(_BEAT_SECONDS)
 
     def _claim(self) -> bool:
-        """Wait out a short outage of the database."""
+        """Return whether this process claimed the attempt. Retry during a database outage."""
         while self._has_lease():
             with suppress(UnavailableError):
                 began = time.monotonic()
@@ -78,7 +80,7 @@ class Supervisor:
         return False
 
     def _outcome_of_process(self, lock: int | None) -> JobOutcome | None:
-        """Return None if the lease was lost."""
+        """Run the job's process and return its outcome, or None if the lease was lost."""
         folder = self._folder
         folder.log_file.write_bytes(folder.storage.read(LOG) or b"")
         locks = [] if lock is None else [lock]
@@ -98,7 +100,7 @@ class Supervisor:
         while process.poll() is None and self._has_lease():
             time.sleep(0.1)
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # also what is left of an embedded Ray
+            os.killpg(process.pid, signal.SIGKILL)  # this includes leftover local Ray processes
         self._has_ended.set()
         if not self._has_lease():
             return None
@@ -119,7 +121,10 @@ class Supervisor:
             time.sleep(_BEAT_SECONDS)
 
     def _keep_relaying(self) -> None:
-        """Copy the progress to the database and the log to the store, once more after the end."""
+        """Keep copying the progress to the database and the log to the object store.
+
+        One last copy is made after the job has ended.
+        """
         is_last = False
         while not is_last:
             is_last = self._has_ended.wait(_RELAY_SECONDS)
@@ -135,7 +140,7 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 def _end_with_parent() -> None:
-    """A job without a supervisor would go on beside the attempt that takes its place."""
+    """Have Linux kill the job if its supervisor dies, so it cannot overlap the next attempt."""
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 

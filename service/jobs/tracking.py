@@ -11,7 +11,7 @@ from training.failures import main_line
 
 _LONGEST_KEY = 250
 _LONGEST_VALUE = 500  # older servers refuse more
-# By default MLflow reports its use to its makers, and retries a dead server for minutes.
+# By default MLflow sends telemetry, and retries a dead server for minutes.
 _SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
@@ -20,7 +20,7 @@ _SETTINGS = {
 
 
 def log_to_mlflow(job: Mapping[str, Any], result: Result) -> None:
-    """The version is published already, so a failure here only goes to the job's log."""
+    """Log the job and its result. Only print a failure: the version is already published."""
     if not os.environ.get("MLFLOW_TRACKING_URI"):
         return
     for name, value in _SETTINGS.items():

@@ -35,7 +35,7 @@ _SPLIT_NOTE = "Not promoted, because that would end the traffic split. Promote i
 
 
 class JobWork:
-    """One attempt at a job. It needs no server, and so outlives the one that started it."""
+    """One attempt at a job. It needs no server, so it continues if its server stops."""
 
     def __init__(self, folder: JobFolder, executor_for: Callable[[JobSpec], Executor]) -> None:
         self._folder = folder
@@ -54,7 +54,7 @@ class JobWork:
     def run(self) -> Result | LaterEvaluation:
         try:
             self._registry.refresh()
-            if self._home.bucket:  # otherwise the queue has done this
+            if self._home.bucket:  # without a bucket, the dispatcher has written the snapshot
                 self._folder.workspace.restore()
                 LiveExchange(self._home).give(self._request, self._folder)
             if self._request.kind == "evaluate":
@@ -64,7 +64,7 @@ class JobWork:
             if result.promoted and not self._registry.promote(
                 result.name, result.version, unless_split=True
             ):
-                _hold_for_split(result)  # one began while the version was being published
+                _hold_for_split(result)  # a split began while the version was being published
             log_line(f"Published version {result.version} of {result.name}.")
             for reason in result.held:
                 log_line(f"It is held. {reason}")
@@ -72,7 +72,7 @@ class JobWork:
             return result
         finally:
             self.past_stopping.set()
-            # Before the outcome is written, so that on a full disk there is room to say so.
+            # Free space first, so that the outcome can be written even if the disk was full.
             shutil.rmtree(self._staging, ignore_errors=True)
             self._folder.drop_scratch()
 
@@ -108,7 +108,10 @@ class JobWork:
         return pipeline.train(job, self._executor_for(job.spec), self._staging)
 
     def _parent(self, spec: JobSpec) -> Path | None:
-        """`live` and `auto` are settled once, so that a resumed job keeps its parent."""
+        """Return the folder of the version to warm-start from, or None for a cold start.
+
+        `live` and `auto` are resolved once and recorded, so that a resumed job keeps its parent.
+        """
         wanted = spec.train.warm_start
         if wanted is None:
             return None
@@ -148,7 +151,7 @@ class JobWork:
         return False
 
     def _decide(self, manifest: Manifest) -> None:
-        """Record in the result whether the new version is to go live, and why not."""
+        """Record in the result whether to promote the new version and, if not, why."""
         name, promote = self._request.name, self._request.promote
         result, new = manifest.result, StoredVersion(self._staging, manifest)
         self._registry.refresh()
@@ -161,11 +164,11 @@ class JobWork:
                 live = None
                 result.notes.append("Promoted without a comparison: the pointer was damaged.")
             if live is not None:
-                from training.evaluate.promotion.gate import decide  # SciPy, which starting spares
+                from training.evaluate.promotion.gate import decide  # SciPy is slow to import
 
                 self._folder.enter_stage("comparing")
                 folder = self._registry.folder(name, live)
-                with suppress(DamagedError):  # `decide` finds that out too
+                with suppress(DamagedError):  # `decide` detects the damage too
                     self._registry.files(name, live)
                 scratch = self._folder.new_scratch()
                 decision = decide(new, folder, promote == "if_better", scratch)
@@ -173,14 +176,18 @@ class JobWork:
                 result.notes += decision.notes
                 result.against_live = decision.against_live
                 result.against_live_replayed = decision.against_live_replayed
-        # `always` overrules doubts about a version, but without these columns its lists would fail.
+        # Even `promote: always` holds a version that lacks columns which scenarios use, because
+        # its lists would fail.
         snapshot = self._folder.live
         if promote != "never" and snapshot.scenario_columns:
             result.held += missing_columns(new.data, snapshot.scenario_columns, snapshot.records)
         result.promoted = promote != "never" and not result.held
 
     def _erase_users(self, manifest: Manifest) -> bool:
-        """Take out those who were erased after the data was read. Return whether any were new."""
+        """Remove from the staged version the users who were erased after its data was read.
+
+        Return whether there were any that an earlier call had not removed.
+        """
         keys = self._folder.erased_keys()
         if self._request.kind == "export":
             keys += (
