@@ -1,1 +1,1 @@
-"""Writes a job file from a look at the data."""
+"""Drafts a job file from a sample of the data."""

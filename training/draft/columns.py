@@ -1,4 +1,4 @@
-"""What a column holds, judged from a sample."""
+"""Profiles a column from a sample: its type, its format and how it relates to other columns."""
 
 import math
 import re
@@ -27,7 +27,7 @@ from recommender.errors import quoted
 from recommender.features.vector import parse_vector
 from training.draft import names
 
-_FEW_VALUES = 30  # up to so many distinct whole numbers are taken for categories
+_FEW_VALUES = 30  # a column with at most this many distinct integers is categorical
 _VALUES_CHECKED = 3000
 _WORDS_IN_A_NAME = 5
 _OTHER_TIME_PATTERNS = ("%m %d, %Y", "%d/%b/%Y:%H:%M:%S %z")  # Amazon's reviews; web servers' logs
@@ -37,7 +37,7 @@ _UNSPACED_SCRIPT = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{4}")
 
 
 def _share_that_parse(read: Callable[[str], object], values: list[str]) -> float:
-    """0 as soon as it is clearly low."""
+    """Return the share of values that `read` accepts, or 0 as soon as over about 20% fail."""
     failures = 0
     for tried, value in enumerate(values):
         try:
@@ -52,7 +52,7 @@ def _share_that_parse(read: Callable[[str], object], values: list[str]) -> float
 
 
 def _as_number(text: str) -> float:
-    """`1,234` is ambiguous, but it is a number under either reading."""
+    """Parse a number. The ambiguous `1,234` is accepted, as it is a number either way."""
     if "," in text and _AMBIGUOUS_COMMA.fullmatch(without_currency(text)):
         text = text.replace(",", ".")
     return parse_number(text)
@@ -67,7 +67,7 @@ def _are_lists_of_sentences(lists: list[str]) -> bool:
 
 
 def _are_recent_epoch_times(numbers: np.ndarray) -> bool:
-    """From 1989 to 2049, in seconds or milliseconds."""
+    """Return whether all are epoch times from 1989 to 2049, in seconds or milliseconds."""
     seconds = np.where(numbers > 1e11, numbers / 1000, numbers)
     return bool(((seconds > 6e8) & (seconds < 2.5e9)).all())
 
@@ -78,7 +78,7 @@ class ColumnProfile:
 
     name: str
     values: list[str]
-    """The distinct ones, blanks aside."""
+    """The distinct non-blank values."""
     codes: np.ndarray
     """int64 [rows]: the index of each row's value, or -1 for a blank."""
 
@@ -90,7 +90,7 @@ class ColumnProfile:
         return ColumnProfile(name, list(places), column.spread(np.array(codes, np.int64)))
 
     def without(self, blanks: Collection[str]) -> "ColumnProfile":
-        """With these texts taken for blanks."""
+        """Return the column with these texts treated as blanks."""
         if set(blanks).isdisjoint(self.values):
             return self
         values = [None if value in blanks else value for value in self.values]
@@ -103,7 +103,7 @@ class ColumnProfile:
         return self._renumbered(values, np.where(self.codes < 0, fills, self.codes))
 
     def where(self, is_kept: np.ndarray) -> "ColumnProfile":
-        """Of those rows alone."""
+        """Return the column restricted to the rows where `is_kept` is true."""
         if is_kept.all():
             return self
         return self._renumbered(self.values, self.codes[is_kept])
@@ -114,11 +114,11 @@ class ColumnProfile:
         return ColumnProfile(self.name, [values[code] for code in used[1:]], codes[1:] - 1)
 
     def per_row(self, per_value: Collection[float] | np.ndarray) -> np.ndarray:
-        """float64 [rows]. The code of a blank is -1, which picks the NaN at the end."""
+        """Expand one number per distinct value to float64 [rows], with NaN for blank rows."""
         return np.append(np.array(per_value, float), np.nan)[self.codes]
 
     def is_among(self, values: Collection[str]) -> np.ndarray:
-        """bool [rows]"""
+        """Return bool [rows]: whether each row's value is one of `values`."""
         return np.asarray(self.per_row([value in values for value in self.values]) == 1)
 
     @cached_property
@@ -132,7 +132,7 @@ class ColumnProfile:
 
     @cached_property
     def numbers(self) -> np.ndarray | None:
-        """float64 [values], if all of them are numbers."""
+        """float64 [values]: each value as a number, or None unless all of them are numbers."""
         try:
             return np.array([_as_number(value) for value in self.values])
         except ValueError:
@@ -162,7 +162,7 @@ class ColumnProfile:
         if self.numbers is not None:
             return self._numeric_type(np.nan_to_num(self.numbers))
         is_id = names.names_an_id(self.name)
-        # Any number is an epoch time, so postcodes of which a few have a dash would pass.
+        # Any number parses as an epoch time, so mostly numeric postcodes would pass as times.
         may_be_time = names.names_a_time(self.name) or _share_that_parse(float, self._checked) < 0.5
         if not is_id and may_be_time and _share_that_parse(self._read_time, self._checked) >= 0.95:
             return "time"
@@ -201,7 +201,7 @@ class ColumnProfile:
 
     @cached_property
     def time_pattern(self) -> str | None:
-        """The `format` that a job must be given, where it would not infer one."""
+        """The time `format` that the job must state, or None if it needs none or none fits."""
         values = [value for value in self._checked if not is_zero(value)]
         if not values or proven_format(values):
             return None
@@ -221,7 +221,7 @@ class ColumnProfile:
 
     @cached_property
     def seconds(self) -> np.ndarray:
-        """float64 [values], NaN for what is no time. Raises where the format is ambiguous."""
+        """float64 [values]: epoch seconds, or NaN if not a time. May raise AmbiguousTimeError."""
         read = partial(
             parse_time, form=self.time_pattern or proven_format(self.values) or ISO_MOMENTS
         )
@@ -237,7 +237,7 @@ class ColumnProfile:
 
     @property
     def _is_vector(self) -> bool:
-        """Lists of one length, of numbers that are not all whole."""
+        """Whether the values are equally long lists of numbers that are not all integers."""
         try:
             vectors = [
                 vector for vector in map(parse_vector, self._checked[:200]) if vector is not None
@@ -249,7 +249,11 @@ class ColumnProfile:
 
     @cached_property
     def separator(self) -> str | None:
-        """Of a list. Commas also come in sentences, so they must cut into members that recur."""
+        """The separator if the values are lists, or else None.
+
+        Commas and semicolons also occur in sentences, so they count only if the members recur
+        often.
+        """
         values = self._checked
         if all(value[:1] == "[" and value[-1:] == "]" for value in values):
             return None if _are_lists_of_sentences(values) else "|"
@@ -271,7 +275,7 @@ class ColumnProfile:
 
     @property
     def _is_text(self) -> bool:
-        """A category's name may have several words too, but there are few of those."""
+        """Whether the values are free text. Categories may have several words too, but are few."""
         values = self._checked
         words_a_value = float(np.mean([len(_WORD.findall(value)) for value in values]))
         if np.mean([_UNSPACED_SCRIPT.search(value) is not None for value in values]) > 0.5:
@@ -283,9 +287,10 @@ class ColumnProfile:
         return bool(words_a_value >= 2.5 and (len(self.values) > 200 or self.is_unique))
 
     def is_determined_by(self, other: "ColumnProfile") -> bool:
-        """An approximate functional dependency: rows that agree on `other` mostly agree here.
+        """Return whether rows that agree on `other` mostly agree on this column too.
 
-        Only the rows beyond the first of each value of `other` are evidence.
+        This is an approximate functional dependency. The first row of each value of `other` is no
+        evidence, so at least one value must repeat.
         """
         known = (self.codes >= 0) & (other.codes >= 0)
         pairs = len(np.unique(other.codes[known] * len(self.values) + self.codes[known]))
@@ -293,7 +298,7 @@ class ColumnProfile:
         return pairs - groups <= 0.1 * min(groups, known.sum() - groups) and known.sum() > groups
 
     def explains(self, labels: np.ndarray) -> float:
-        """The share of the variance of `labels`, float64 [rows], that it alone explains."""
+        """Return the share of the variance of `labels`, float64 [rows], that this explains."""
         return explained_variance(self._as_predictor(), labels, self.type == "number")
 
     def gives_away(self, labels: np.ndarray) -> bool:

@@ -24,9 +24,11 @@ def why_not_context(column: ColumnProfile, user: ColumnProfile, item: ColumnProf
 
 
 def _is_known_beforehand(column: ColumnProfile, user: ColumnProfile, item: ColumnProfile) -> bool:
-    """A device stays the same from one item to the next. A price or a quantity comes with the item.
+    """Return whether the column's value seems to be known before the user chooses an item.
 
-    The measure is Cohen's kappa between a user's consecutive rows that have different items.
+    A device stays the same from one item to the next, but a price or a quantity depends on the
+    item. Unless the name is a usual one for context, Cohen's kappa between a user's consecutive
+    rows with different items must exceed 0.5.
     """
     if names.CONTEXT_WORDS.intersection(names.words(column.name)):
         return True
@@ -38,7 +40,12 @@ def _is_known_beforehand(column: ColumnProfile, user: ColumnProfile, item: Colum
 
 
 def _predicts_items(column: ColumnProfile, user: ColumnProfile, item: ColumnProfile) -> bool:
-    """Test whether items' lifts in each segment, from half of the users, hold for the rest."""
+    """Return whether the column helps to predict the item.
+
+    Each item's lift for each value of the column is estimated on half of the users. It must improve
+    the log-likelihood of the other half by more than two standard errors, and by more than
+    `_LEAST_GAIN` per row.
+    """
     _, rows = np.unique(user.codes * len(item.values) + item.codes, return_index=True)
     users, items, values = user.codes[rows], item.codes[rows], column.codes[rows] + 1
     cells = np.unique(values * len(item.values) + items, return_inverse=True)[1]

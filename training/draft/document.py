@@ -1,4 +1,4 @@
-"""A job file in the making: as an object, as commented YAML, and as notes."""
+"""A job file being drafted, available as an object, as commented YAML and as notes."""
 
 import json
 import re
@@ -25,7 +25,7 @@ class _Entry:
     comment: str | None
     is_used: bool
     is_member: bool
-    """Whether the value is one of a list under this key."""
+    """Whether the value is one member of a list under this key."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Decision:
 
 
 class Draft:
-    """Each decision is added with its reason. One that was rejected is kept as a comment."""
+    """Collects drafted keys, each with its reason. A rejected key is kept as a YAML comment."""
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
@@ -72,12 +72,12 @@ class Draft:
 
     @property
     def remarks(self) -> list[str]:
-        """What is said of no one key."""
+        """The comments that are not about any one key."""
         return list(self._remarks)
 
     @property
     def decisions(self) -> list[Decision]:
-        """A list, such as the filters, has one for each of its members."""
+        """The decisions in file order. A list, such as the filters, has one per member."""
         return [
             Decision(entry.section, entry.key, entry.value, entry.is_used, entry.comment)
             for entry in self._in_order()
@@ -85,7 +85,7 @@ class Draft:
 
     @property
     def notes(self) -> list[str]:
-        """The comments, each after the key that it is about."""
+        """The remarks, followed by each key's comment in the form `key: comment`."""
         notes = self.remarks
         for entry in self._in_order():
             if entry.comment:
@@ -113,7 +113,7 @@ class Draft:
         return "\n".join(lines) + "\n"
 
     def _in_order(self) -> list[_Entry]:
-        """The members of a list stay together, where the first of them was added."""
+        """Return the entries in file order. A list's members stay together, at its first one."""
         firsts: dict[tuple[str | None, str], int] = {}
         for place, entry in enumerate(self._entries):
             firsts.setdefault((entry.section, entry.key), place)
@@ -127,12 +127,15 @@ class Draft:
 
 
 def _one_line(comment: str) -> str:
-    """A line break in a user's name would end the comment, and the rest would be a key."""
+    """Replace line breaks and other unprintable characters with spaces.
+
+    A line break in a name from the data would end the comment, and YAML would parse the rest.
+    """
     return "".join(character if character.isprintable() else " " for character in comment)
 
 
 def _flow(value: Any) -> str:
-    """In YAML's flow style, with quotes only where they are needed."""
+    """Format a value in YAML's flow style, with quotes only where they are needed."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_flow(k)}: {_flow(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list):

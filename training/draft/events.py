@@ -1,4 +1,4 @@
-"""Drafts what a row is: when it happened, in which basket, of what type, and whether it counts."""
+"""Drafts the keys that describe an event: its time, basket, type and weight, and the filters."""
 
 import re
 from typing import Any
@@ -32,7 +32,7 @@ _ACCOUNTANTS_NEGATIVE = re.compile(r"\([\d.,]+\)|[\d.,]+-")
 
 
 class EventDrafter:
-    """Adds to `roles` and the draft. `is_kept` follows the filters that it drafts."""
+    """Adds event keys to `roles` and the draft. `is_kept` marks rows that pass its filters."""
 
     def __init__(self, sample: DataSample, columns: Columns, roles: Roles, draft: Draft) -> None:
         self._sample = sample
@@ -41,7 +41,7 @@ class EventDrafter:
         self._draft = draft
         self.is_kept = np.ones(sample.rows, bool)
         self._moments: np.ndarray | None = None
-        """float64 [rows]: the time or the position."""
+        """float64 [rows]: each row's time or `order` value."""
 
     def for_labelled_rows(self, foreign_types: list[str]) -> None:
         label = self._columns[self._roles["label"]]
@@ -81,11 +81,11 @@ class EventDrafter:
         self._weight()
         self._repeats()
         if self._users_are_people() and self._newest_users_are_new():
-            why = "most late users are new, but any other split would let the model see the future"
+            why = "most of the latest users are new, but any other split would leak the future"
             self._draft.set("split", {"by": "time"}, why, "data")
 
     def _free(self) -> list[ColumnProfile]:
-        """The columns that have no role yet, in the rows that are kept so far."""
+        """Return the columns that have no role yet, restricted to the rows kept so far."""
         return [column.where(self.is_kept) for column in without_role(self._columns, self._roles)]
 
     def _named(self, usual: list[str], loosely: bool = False) -> list[ColumnProfile]:
@@ -96,10 +96,10 @@ class EventDrafter:
         return self._columns[self._roles[role]].where(self.is_kept)
 
     def _is_about_one_event(self, column: ColumnProfile) -> bool:
-        """Not a fact about the item, as its release date is, or about a person."""
+        """Return whether the column describes the event, rather than the item or the person."""
         if "item" in self._roles and describes(column, self._kept("item")):
             return False
-        # A session or an order has one date.
+        # If the user is a session or an order, it has one date, which is still the event's.
         return not (self._users_are_people() and describes(column, self._kept("user")))
 
     def _users_are_people(self) -> bool:
@@ -114,7 +114,7 @@ class EventDrafter:
             self.is_kept &= whole.codes >= 0
 
     def _sample_weight(self, label: ColumnProfile) -> None:
-        """A log whose negative rows were sampled says what each stands for."""
+        """Draft `weight` if a column holds sampling weights, as after negative downsampling."""
         for column in self._free():
             *qualifiers, last = names.words(column.name) or [""]
             is_positive = column.numbers is not None and (column.numbers > 0).all()
@@ -125,10 +125,13 @@ class EventDrafter:
             )
             if is_by_label or names.SAMPLING_WORDS.intersection(qualifiers):
                 self._roles["weight"] = column.name
-                return self._draft.set("weight", column.name, "how many rows each one stands for")
+                return self._draft.set("weight", column.name, "the sampling weight of each row")
 
     def _child_lines(self) -> None:
-        """Magento writes a product with options twice: `parent_item_id` marks the second line."""
+        """Draft a filter that drops child order lines.
+
+        Magento writes a product with options twice, and `parent_item_id` marks the second line.
+        """
         by_words = {tuple(names.words(name)): column for name, column in self._columns.items()}
         for words, column in by_words.items():
             line = by_words.get(words[1:])
@@ -157,10 +160,10 @@ class EventDrafter:
             return
         why = f"{percent(column.counts[column.numbers < 0].sum() / len(column.codes))} of the "
         why += "rows have a negative quantity, and look like returns"
-        if column.blank_share:  # which no bound lets pass
+        if column.blank_share:  # an `at_least` filter would also drop the blanks
             negative = np.array(column.values, object)[column.numbers < 0].tolist()
             return self._exclude(column, negative[:_MOST_LISTED_VALUES], why)
-        # Where many rows have none, as views do, 0 is no mistake.
+        # If many rows have a quantity of 0, as views do, those rows are valid.
         has_zeros = column.counts[column.numbers == 0].sum() > 0.05 * len(column.codes)
         least = 0 if has_zeros or (column.numbers % 1).any() else 1
         self._draft.append("filter", {"column": column.name, "at_least": least}, why, "data")
@@ -177,10 +180,10 @@ class EventDrafter:
         for column in statuses:
             undone = sorted(filter(event_names.is_undone, column.values))
             if 0 < len(undone) < len(column.values) <= _MOST_EVENT_TYPES:
-                self._exclude(column, undone, "these orders were no purchases in the end")
+                self._exclude(column, undone, "these orders did not end in a purchase")
 
     def _time(self) -> None:
-        """Of several columns of times, the first that has the finest steps."""
+        """Draft `time`: the first time column with at least half as many values as the finest."""
         times = [column for column in self._free() if column.type == "time"]
         times = [column for column in times if column.blank_share <= _MOST_BLANK_TIMES]
         times = [column for column in times if len(column.values) > 1]
@@ -225,7 +228,7 @@ class EventDrafter:
         for column in self._named(names.POSITIONS):
             if column.numbers is None or column.blank_share or len(column.values) < 2:
                 continue
-            # A place in the basket would interleave a user's baskets.
+            # A position within the basket would interleave a user's baskets.
             if "basket" in self._roles and not column.is_determined_by(self._kept("basket")):
                 continue
             if self._is_about_one_event(column):
@@ -258,14 +261,17 @@ class EventDrafter:
         return False
 
     def _keep_only(self, column: ColumnProfile, types: list[str]) -> None:
-        """A type that has no weight would stop the job."""
+        """Draft a filter for `types` if others may occur: a type without a weight fails the job."""
         if column.blank_share or not self._sample.is_whole:
-            why = "other types, or none, would need a weight"
+            why = "a row with another type, or none, has no weight and would stop the job"
             self._draft.append("filter", {"column": column.name, "in": types}, why, "data")
             self.is_kept &= self._columns[column.name].is_among(types)
 
     def _ratings(self) -> None:
-        """A filter would drop a low rating, and its item could then be recommended to that user."""
+        """Draft a rating column as `event`, with weight 0 for ratings below the scale's midpoint.
+
+        A filter would drop low ratings, and their items could then be recommended to those users.
+        """
         for column in ratings(self._free()):
             if not is_scale(column) or column.blank_share or not self._is_about_one_event(column):
                 continue
@@ -292,7 +298,10 @@ class EventDrafter:
                 return self._draft.set("weight", weight, "how much the user liked the item")
 
     def _repeats(self) -> None:
-        """A view and then a purchase is no repeat, nor is a second line of one order."""
+        """Draft `repeats` if at least 10% of events repeat a user's earlier event with the item.
+
+        A view followed by a purchase is not a repeat, nor is a second line of the same order.
+        """
         if self._moments is None or not self.is_kept.any():
             return
         what = [self._kept(role).codes for role in ("user", "item", "event") if role in self._roles]
@@ -315,13 +324,13 @@ class EventDrafter:
 
 
 def _count_distinct(columns: list[np.ndarray]) -> int:
-    """Of the rows that these arrays, each [rows], make."""
+    """Return the number of distinct rows in these columns, each of shape [rows]."""
     ordered = np.stack(columns)[:, np.lexsort(columns)]
     return 1 + int(np.diff(ordered).any(axis=0).sum())
 
 
 def time_problem(column: ColumnProfile) -> str | None:
-    """Why a job could not read this column's times as it is."""
+    """Return why a job could not read this column's times without a `format`, or else None."""
     try:
         _ = column.seconds
     except AmbiguousTimeError as error:

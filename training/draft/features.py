@@ -23,7 +23,7 @@ def draft_log_features(
     absent: Collection[str],
     draft: Draft,
 ) -> None:
-    """`absent` are the columns that some of the files lack."""
+    """Draft a feature for each log column without a role. Some files lack the `absent` columns."""
     item = columns[roles["item"]] if "item" in roles else None
     for column in columns.values():
         is_time_feature = label is not None and column.name == roles.get("time")
@@ -51,7 +51,7 @@ def draft_log_features(
 
 
 def draft_item_time(column: ColumnProfile, roles: Roles, draft: Draft) -> bool:
-    """Draft a column about the item as `item_time` if it looks like that, and say whether."""
+    """Draft an item column as `item_time` if it looks like a release time. Return True if so."""
     is_wanted = "time" in roles and not {"label", "item_time"} & roles.keys()
     is_named = names.APPEARANCE_WORDS.intersection(names.words(column.name))
     if not (is_wanted and is_named and column.type == "time") or _why_useless(column):
@@ -64,11 +64,11 @@ def draft_item_time(column: ColumnProfile, roles: Roles, draft: Draft) -> bool:
 
 
 def draft_variants(columns: Collection[ColumnProfile], roles: Roles, draft: Draft) -> None:
-    """Draft `variant_of`, if a column of the item table is named so and groups its items."""
+    """Draft `variant_of`, if an item table column is named like a parent id and groups items."""
     for column in names.named_like(columns, names.PRODUCTS)[:1]:
         if "variant_of" not in roles and len(column.values) > 1 and not column.is_unique:
             roles["variant_of"] = column.name
-            draft.set("variant_of", column.name, "a list has one of the items that share it")
+            draft.set("variant_of", column.name, "a list shows only one item with each value")
 
 
 def draft_side_features(columns: Collection[ColumnProfile], draft: Draft) -> None:
@@ -122,7 +122,10 @@ def _why_useless(column: ColumnProfile) -> str | None:
 def _why_unfair(
     column: ColumnProfile, label: DraftedLabel, item: ColumnProfile | None
 ) -> str | None:
-    """What comes with the outcome, or after it, is not known when a score is asked for."""
+    """Return why the column would leak the label or be useless at serving time, or else None.
+
+    A value that arrives with the outcome, or after it, is not known when a score is requested.
+    """
     if column.type == "id" and _names_an_occasion(column):
         return "it names one request or visit, whose id will not come again"
     if column.gives_away(label.values):
@@ -133,7 +136,7 @@ def _why_unfair(
         is_review = bool(names.REVIEW_WORDS & set(names.words(column.name)))
         is_rating = bool(set(names.RATINGS) & set(names.words(label.name)))
         if is_review and (is_rating or column.explains(label.values) > _TELLS_THE_RATING):
-            return "it is written with the rating, and tells it"
+            return "it is written together with the rating, and would leak it"
     return None
 
 
@@ -143,6 +146,6 @@ def _names_an_occasion(column: ColumnProfile) -> bool:
 
 
 def _is_of_item(column: ColumnProfile, item: ColumnProfile) -> bool:
-    if len(column.values) == 1:  # then it says something only by being blank
+    if len(column.values) == 1:  # its only information is whether it is blank
         column = ColumnProfile(column.name, ["", *column.values], column.codes + 1)
     return column.type != "time" and column.is_determined_by(item)

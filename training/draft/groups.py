@@ -8,12 +8,12 @@ from training.draft import names
 from training.draft.columns import ColumnProfile
 from training.draft.sample import DataSample
 
-_LEAST_ROWS = 5  # beyond the first of their group
+_LEAST_ROWS = 5  # not counting the first row of each group
 _MOSTLY = 0.9
 
 
 def filled_down(sample: DataSample) -> tuple[DataSample, str | None]:
-    """Return the sample as a job would fill it, and the column whose groups it is filled by."""
+    """Return the sample after `fill_down`, and the column to group by, or None if not needed."""
     columns = list(sample.columns.values())
     named = names.named_like(columns, [*names.ORDERS, *names.VAGUE_ORDERS, "handle"], loosely=True)
     for group in named:
@@ -24,7 +24,7 @@ def filled_down(sample: DataSample) -> tuple[DataSample, str | None]:
             (each.codes[is_later] < 0).all() and (each.codes[is_first] >= 0).mean() >= _MOSTLY
             for each in columns
         ):
-            # The item stays blank, as does the key of a table about items.
+            # The item column is not filled, and neither is the key of an item table.
             own = names.named_like(columns, names.ITEMS, loosely=True)[:1]
             filled = {each.name: each if each in own else _filled(each, group) for each in columns}
             return replace(sample, columns=filled), group.name

@@ -40,14 +40,14 @@ class DraftRequest:
     """The data to draft a job for. Roles that are not given are guessed."""
 
     paths: Sequence[str | Query]
-    """The log, and then any side tables."""
+    """The log's path or query, followed by those of any side tables."""
     user: str | None = None
     item: str | None = None
     label: str | None = None
     has_header: Mapping[str, bool] = field(default_factory=dict)
     columns: Mapping[str, list[str]] = field(default_factory=dict)
     is_command: bool = True
-    """Whether messages name the command line's arguments, or a request's keys."""
+    """Whether messages name command-line arguments (true) or the keys of an API request."""
 
 
 def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
@@ -88,7 +88,7 @@ def draft_job(root: DataRoot, request: DraftRequest) -> Draft:
 
         joiner = JoinDrafter(columns, roles, draft)
         bad_rows = [row.message for row in sample.bad_rows]
-        if orders:  # first, because the others may hang on its columns
+        if orders:  # first, because other tables may join on its columns
             bad_rows += joiner.add(orders)
             sides = [side for side in sides if side is not orders.table]
         for side in sides:
@@ -142,7 +142,7 @@ def _draft_roles(
     flag: str,
     draft: Draft,
 ) -> Columns:
-    """Also the log's features. Returns its columns in the rows that the drafted filters keep."""
+    """Draft the roles and the log's features, and return its columns after the drafted filters."""
     for role in ("user", "item"):
         if role in roles:
             draft.set(role, roles[role])

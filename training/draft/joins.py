@@ -21,7 +21,7 @@ _INCOMPLETE_SHARE = 0.02
 
 
 class JoinDrafter:
-    """A table may hang on the log, or on a table before it."""
+    """Drafts a join for each side table. A table may join the log or an earlier side table."""
 
     def __init__(self, log: Columns, roles: Roles, draft: Draft) -> None:
         self._draft = draft
@@ -35,7 +35,7 @@ class JoinDrafter:
         self._listed: list[str] = []
 
     def add(self, sample: DataSample) -> list[str]:
-        """Returns the messages of the bad rows that the job will meet in it."""
+        """Draft the table's join, and return the messages for the bad rows that it has."""
         table = sample.table
         sample, group = filled_down(sample)
         missing = markers(sample.columns.values(), [])
@@ -83,7 +83,11 @@ class JoinDrafter:
         return [*(row.message for row in sample.bad_rows), *keyless]
 
     def draft_catalogue(self, times: np.ndarray | None) -> None:
-        """A table that lacks items which still sell is incomplete. Others it has delisted."""
+        """Draft `catalogue: all` if the item table lacks the items of over 2% of recent rows.
+
+        Such a table is incomplete. Items that are missing only from older rows were probably
+        delisted.
+        """
         if self._item is None or not self._listed:
             return
         is_recent = self._item.codes >= 0
@@ -93,7 +97,7 @@ class JoinDrafter:
         if lacking > _INCOMPLETE_SHARE:
             rows = "rows" if times is None else "newest rows"
             why = f"the item table lacks the item of {percent(lacking)} of the {rows}"
-            self._draft.set("catalogue", "all", f"{why}, and `table` would not list those")
+            self._draft.set("catalogue", "all", f"{why}, and `table` would never recommend those")
 
     def draft_features(self) -> None:
         tables_with = Counter(fold(column.name) for column in self._features)

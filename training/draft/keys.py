@@ -8,20 +8,20 @@ from recommender.errors import percent, quoted
 from training.draft import names
 from training.draft.columns import ColumnProfile
 
-_LEAST_DISTINCT = 0.9  # of a key's rows
+_LEAST_DISTINCT = 0.9  # the least ratio of a key column's distinct values to its rows
 _LEAST_MATCHED_BY_NAME = 0.02
 _LEAST_MATCHED_BY_VALUE = 0.5
 
 
 @dataclass(frozen=True)
 class KeyCandidate:
-    """A column of the log, and one of the side table."""
+    """A possible join key: a column of the log and a column of the side table."""
 
     log: ColumnProfile
     side: ColumnProfile
     has_one_name: bool
     has_one_kind: bool
-    """Whether both are called users, or both items."""
+    """Whether both columns are named like users, or both like items."""
     match_rate: float
     """The share of the log's rows whose value the side table has."""
     overlap: float
@@ -34,7 +34,7 @@ class KeyCandidate:
     @property
     def problem(self) -> str | None:
         if len(self.side.values) < _LEAST_DISTINCT * self.side.counts.sum():
-            return f"it has many rows for each {quoted(self.side.name)}, and a join takes one"
+            return f"it has many rows for each {quoted(self.side.name)}, and a join needs one"
         least = _LEAST_MATCHED_BY_NAME if self.has_one_name else _LEAST_MATCHED_BY_VALUE
         if self.match_rate < least:
             return (
@@ -47,9 +47,10 @@ class KeyCandidate:
 def find_key(
     log_columns: Iterable[ColumnProfile], side_columns: Iterable[ColumnProfile], table_name: str
 ) -> KeyCandidate | None:
-    """Names count for most, because small whole numbers match in any two columns.
+    """Return the best pair of columns to join on, or None.
 
-    `table_name` is what the side table is called, such as `products.csv`.
+    Names weigh more than values, because small integers match in any two columns. `table_name` is
+    the side table's name, such as `products.csv`.
     """
     logged = [
         (column, set(column.values), _kinds(column))
@@ -87,9 +88,10 @@ def find_key(
 
 
 def _have_one_name(log: ColumnProfile, side: ColumnProfile, table_name: str) -> bool:
-    """`product_id` is also the `ProductID` of any table, and the `id` of `products.csv`.
+    """Return whether the two columns' names refer to the same id.
 
-    Two columns that are called just `id` number the rows of their own tables.
+    `product_id` matches the `ProductID` of any table, and the `id` of `products.csv`. Two columns
+    that are both called `id` do not match, as each numbers the rows of its own table.
     """
     subject = "".join(names.own_words(log.name)).removesuffix("id")
     side_subject = "".join(names.own_words(side.name)).removesuffix("id")
@@ -102,7 +104,7 @@ def _have_one_name(log: ColumnProfile, side: ColumnProfile, table_name: str) -> 
 
 
 def _kinds(column: ColumnProfile, table_name: str = "") -> set[str]:
-    """Whether its name, or else its table's, says that it holds users or items."""
+    """Return which of `user` and `item` the column's name suggests, or else its table's name."""
     usual = {"user": names.PEOPLE, "item": names.ITEMS}
     by_column = {kind for kind in usual if names.named_like([column], usual[kind], loosely=True)}
     return by_column or {kind for kind in usual if _singulars(table_name) & set(usual[kind])}

@@ -1,4 +1,4 @@
-"""Tells the event log from its side tables. Size does not: a catalogue may be the larger."""
+"""Tells the event log from its side tables. Size is no guide: a catalogue may be the larger."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from training.draft.keys import find_key
 from training.draft.tables import Table
 
 _JUDGED_ROWS = 20_000
-_JUDGED_COLUMNS = 50  # each is compared with each of the other table's
+_JUDGED_COLUMNS = 50  # limited, as every pair of columns from two tables is compared
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,6 @@ def likeliest_log(tables: Sequence[Table]) -> Table:
 
 
 def with_log_first(tables: Sequence[Table], path_count: int) -> list[Table]:
-    """Find the log among the tables of one file. Several paths keep the user's order."""
+    """Return the tables with the log first. It is guessed only if the user gave a single path."""
     log = likeliest_log(tables) if path_count == 1 else tables[0]
     return [log, *(table for table in tables if table is not log)]

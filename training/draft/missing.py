@@ -34,7 +34,11 @@ _AMONG_NUMBERS = BLANK_WORDS | {
 
 
 def markers(columns: Iterable[ColumnProfile], ids: Iterable[ColumnProfile]) -> list[str]:
-    """`NA` may be Namibia, so such a word counts only among numbers, times, or roles' `ids`."""
+    """Return the texts that stand for a missing value in these columns.
+
+    `NA` may be Namibia, so such a word counts only in a numeric, time or binary column, or in
+    `ids`, the possible user and item columns.
+    """
     found = set()
     for column in columns:
         for value in _NEVER_A_VALUE.intersection(column.values):
@@ -47,13 +51,13 @@ def markers(columns: Iterable[ColumnProfile], ids: Iterable[ColumnProfile]) -> l
                 found |= suspects
     for column in ids:
         found |= {value for value in column.values if value.casefold() in BLANK_WORDS}
-        # A number cannot be a marker, which holds for every column.
+        # A marker applies to every column, so a number such as 0 cannot be one.
         found |= {id for id in placeholder_ids(column) if not id.lstrip("-").isdigit()}
     return sorted(found)
 
 
 def placeholder_ids(column: ColumnProfile) -> list[str]:
-    """Those such as `guest` or `0`, where they have far more rows than any real id."""
+    """Return the ids such as `guest` or `0` that have far more rows than any real id."""
     commonest = (-column.counts).argsort()[:32]
     counts = {column.values[place]: int(column.counts[place]) for place in commonest}
     dominant = dominant_ids(counts, int(column.counts.sum()))

@@ -1,4 +1,4 @@
-"""What columns are usually called. Each list is in order of preference."""
+"""Common column names for each role. Each list is in order of preference."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -91,13 +91,13 @@ Column = TypeVar("Column", bound=Named)
 
 
 def words(name: str) -> list[str]:
-    """The lower-case words of a name in snake case or camel case, without RecBole's `:token`."""
+    """Return the lower-case words of a snake or camel case name, without RecBole's `:token`."""
     name = re.sub(r":(token|float)(_seq)?$", "", name)
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
 def own_words(name: str) -> list[str]:
-    """Of a dotted path, those of its last step. `items[].id` is read as `item id`."""
+    """Return the words of a name, or of a dotted path's last step. `items[].id` gives `item id`."""
     *parents, last = _MONGO_TYPE.sub("", name).split(".")
     own = words(last)
     if last.endswith("[]") and own:
@@ -110,9 +110,11 @@ def own_words(name: str) -> list[str]:
 def named_like(
     columns: Iterable[Column], usual: Sequence[str], loosely: bool = False
 ) -> list[Column]:
-    """`CustomerID` is named customer, and `is_click` click. Loosely, so is `web_customer_id`.
+    """Return the columns whose names match one of `usual`, best match first.
 
-    Of two columns with one such name, that which also says `id` comes first.
+    `CustomerID` matches `customer`, and `is_click` matches `click`. With `loosely`,
+    `web_customer_id` matches `customer` too. Between equal matches, a name that also says `id`
+    comes first.
     """
     ranked = []
     for place, column in enumerate(columns):

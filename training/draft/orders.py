@@ -1,4 +1,4 @@
-"""A shop's database keeps the customer and the time in a table of orders, apart from the lines."""
+"""Joins a shop's table of orders, which has the customer and the time, to its order lines."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,10 +16,11 @@ from training.draft.tables import Table
 def with_orders(
     log: DataSample, sides: Sequence[Table], named: Sequence[str]
 ) -> tuple[DataSample, DataSample | None]:
-    """If the log names no person, the first table of its orders or sessions that does is joined.
+    """Join the first order or session table that has a person column, if the log has none.
 
-    That table's columns can then take roles, as the log's own do. Its sample is returned too. If
-    the user has `named` a column that the log lacks, it is the table that has that column.
+    If the user has `named` a column that the log lacks, join the table with that column instead.
+    The joined columns can then take roles like the log's own. Return the log's sample and the
+    joined table's sample, which is None if nothing was joined.
     """
     wanted = set(map(fold, named)) - set(map(fold, log.columns))
     if not wanted and names.named_like(log.columns.values(), names.PEOPLE, loosely=True):
@@ -49,7 +50,7 @@ def _joined(log: DataSample, orders: DataSample, key: KeyCandidate) -> DataSampl
         for name, column in orders.columns.items()
         if fold(name) not in taken
     }
-    # A line whose order is only outside the sample would pass for one without a customer.
+    # Drop lines whose order may lie outside the sample: they would seem to have no customer.
     is_judged = (rows >= 0) | orders.is_whole
     return replace(
         log,
@@ -61,7 +62,7 @@ def _joined(log: DataSample, orders: DataSample, key: KeyCandidate) -> DataSampl
 
 
 def _side_rows(key: KeyCandidate) -> np.ndarray:
-    """int64 [the log's rows]: the side table's last row with that key, or -1."""
+    """Return int64 [log rows]: the side table's last row with each row's key, or -1."""
     last_rows = {
         key.side.values[code]: row for row, code in enumerate(key.side.codes.tolist()) if code >= 0
     }

@@ -1,4 +1,4 @@
-"""Chooses the dotted paths that stand in for a file's nested columns."""
+"""Chooses the dotted paths that replace a file's nested columns in a draft."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from training.draft import names
 from training.read.nested import Steps, find_paths, list_path
 from training.read.source import FileSource
 
-_MOST_PATHS = 100  # an object with more keys is a map from ids, and no record
+_MOST_PATHS = 100  # a column with more paths is a map keyed by ids, not a record
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,10 @@ class _Path:
 
 
 def leaf_paths(source: FileSource, named: Sequence[str]) -> list[str]:
-    """Those that end in a value. Of the lists only one is entered: that which holds the item."""
+    """Return the dotted paths that end in a plain value.
+
+    Only one list is entered: the one that holds a `named` path, or else the item.
+    """
     found = find_paths(source.file.name, source.reader.chunks(), source.reader.columns, None)
     if not found:
         return []

@@ -1,4 +1,4 @@
-"""Finds the columns of the user, the item and the label, and from the label the task."""
+"""Finds the user, item and label columns, and infers the task from the label."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _MOST_COLUMNS_BY_POSITION = 5
 
 Columns = dict[str, ColumnProfile]
 Roles = dict[str, str]
-"""From a key of the job file, such as `user` or `time`, to its column's name."""
+"""Maps a key of the job file, such as `user` or `time`, to its column's name."""
 
 
 def without_role(columns: Columns, roles: Roles) -> list[ColumnProfile]:
@@ -25,7 +25,7 @@ def without_role(columns: Columns, roles: Roles) -> list[ColumnProfile]:
 
 
 def given_roles(columns: Columns, given: dict[str, str | None], flag: str) -> Roles:
-    """`flag` comes before a role's name in a message."""
+    """Return the roles that the user named, checked. `flag` prefixes a role's name in errors."""
     by_folded_name = {fold(name): name for name in columns}
     roles = {}
     for role, name in given.items():
@@ -41,7 +41,7 @@ def given_roles(columns: Columns, given: dict[str, str | None], flag: str) -> Ro
 
 
 def possible_ids(columns: Columns, given: Roles) -> list[ColumnProfile]:
-    """The columns that could become the user or the item."""
+    """Return the columns that could become the user or the item."""
     usual = [*names.PEOPLE, *names.SESSIONS, *names.ORDERS, *names.ITEMS]
     asked = [columns[given[role]] for role in ("user", "item") if role in given]
     return [*asked, *names.named_like(columns.values(), usual, loosely=True)]
@@ -65,7 +65,7 @@ def guess_roles(columns: Columns, given: Roles, is_headless: bool, draft: Draft)
 
 
 def _assign_visitor(columns: Columns, roles: Roles, user: ColumnProfile) -> None:
-    """A browser's id is needed where it tells whose some rows without a user are."""
+    """Assign `visitor` to a browser id column that has values in some rows without a user."""
     is_blank = user.codes < 0
     for column in names.named_like(without_role(columns, roles), names.BROWSERS, loosely=True):
         is_id = names.names_an_id(column.name) or names.named_like([column], names.PEOPLE)
@@ -91,14 +91,17 @@ def _assign_first(roles: Roles, role: str, candidates: Iterable[ColumnProfile]) 
 
 
 def _assign_user(columns: Columns, roles: Roles, draft: Draft) -> None:
-    """A person where most rows have one. Or else a session, or for retrieval an order."""
+    """Assign `user` to a person's id if most rows have one, or else to a session id.
+
+    For retrieval, an order id is the last resort.
+    """
     free = without_role(columns, roles)
     people = _ids(free, names.PEOPLE)
     stand_ins = _ids(free, names.SESSIONS)
     if "label" not in roles:
         stand_ins += _ids(free, names.ORDERS)
     candidates = [*people, *stand_ins]
-    # However few have signed in, an account is the user if a browser's id fills its blanks.
+    # Even if few rows have an account id, it is the user when a browser id fills its blanks.
     for account in people[:1] if "item" in roles else ():
         trial = roles | {"user": account.name}
         _assign_visitor(columns, trial, account)
@@ -114,7 +117,7 @@ def _assign_user(columns: Columns, roles: Roles, draft: Draft) -> None:
 
 
 def _by_position(columns: Columns, roles: Roles, draft: Draft) -> None:
-    """A narrow log without a header is by custom: user, item, and perhaps rating and time."""
+    """Assign roles in a narrow log without a header by convention: user, item, rating, time."""
     if not 2 <= len(columns) <= _MOST_COLUMNS_BY_POSITION:
         return
     untimed = [column for column in columns.values() if column.type != "time"]
@@ -136,7 +139,7 @@ def is_scale(column: ColumnProfile) -> bool:
 
 
 def zero_means_unrated(column: ColumnProfile) -> bool:
-    """Where it does, it is far more common than the lowest rating."""
+    """Return whether 0 seems to mean "not rated": it is over 3x as common as the next rating."""
     if column.numbers is None or "0" not in column.values or not is_scale(column):
         return False
     if len(column.values) < 4 or column.numbers.min() < 0 or not ratings([column]):
@@ -161,19 +164,19 @@ def _label_candidates(columns: Columns, roles: Roles, is_headless: bool) -> list
     outcomes = names.named_like(free, names.OUTCOMES)
     outcomes = [column for column in outcomes if column.is_binary or column.numbers is not None]
     rated = ratings(free)
-    if "item" in roles:  # an item's mean rating is no label
+    if "item" in roles:  # an item's mean rating is not a label
         rated = [column for column in rated if not describes(column, columns[roles["item"]])]
     return [*outcomes, *rated]
 
 
 def describes(column: ColumnProfile, item: ColumnProfile) -> bool:
-    """With enough repeats of items to be sure of it."""
+    """Return whether `item` determines the column, given at least 2 rows per item on average."""
     return item.counts.mean() >= 2 and column.is_determined_by(item)
 
 
 @dataclass(frozen=True)
 class DraftedLabel:
-    """The label's column, and what a job makes of it."""
+    """The label's column name, and the label values that the job will train on."""
 
     name: str
     values: np.ndarray

@@ -26,11 +26,11 @@ class DataSample:
     columns: dict[str, ColumnProfile]
     bad_rows: list[BadRow]
     joined: frozenset[str] = frozenset()
-    """The columns that a table of orders has given."""
+    """The columns that were joined in from a table of orders."""
 
 
 def take_sample(table: Table) -> DataSample:
-    """All rows if they are few. Or else the first rows of files from all over the table."""
+    """Return all rows of a small table, or else the first rows of randomly chosen files."""
     most_rows = min(MAX_ROWS, _MAX_CELLS // len(table.sources[0].columns))
     numbers = list(range(len(table.sources)))
     random.Random(0).shuffle(numbers)

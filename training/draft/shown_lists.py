@@ -25,12 +25,12 @@ Members = list[list[str | None]]
 
 @dataclass(frozen=True)
 class NestedLists:
-    """How the rows of a log that holds a whole list in each are unnested."""
+    """How to unnest a log that holds a whole shown list in each row."""
 
     unnester: Unnester
     label: str
     clicks: list[str]
-    """The event types of the rows that have a list. Without them the label is 0 or 1."""
+    """The event types of the rows that have a list. If there are none, the label is 0 or 1."""
 
     @property
     def roles(self) -> Roles:
@@ -41,7 +41,9 @@ class NestedLists:
 
     def draft(self, draft: Draft) -> None:
         settings = self.unnester.settings.model_dump(exclude_defaults=True)
-        draft.set("unnest", settings, "a row holds a whole list, and each item gets one", "data")
+        draft.set(
+            "unnest", settings, "a row holds a whole list, and becomes one row per item", "data"
+        )
 
     def draft_label(self, column: ColumnProfile, draft: Draft) -> DraftedLabel:
         draft.set("task", "binary")
@@ -144,7 +146,9 @@ def draft_lists(columns: Columns, roles: Roles, draft: Draft) -> None:
     if "list" in roles:
         draft.set("list", roles["list"], "rows that were shown together")
     if "position" in roles:
-        draft.set("position", roles["position"], "learnt in training, and neutral in serving")
+        draft.set(
+            "position", roles["position"], "its bias is learnt in training, and left out in serving"
+        )
 
 
 def _is_place(column: ColumnProfile, lists: ColumnProfile | None) -> bool:
@@ -159,7 +163,7 @@ def _is_place(column: ColumnProfile, lists: ColumnProfile | None) -> bool:
 
 
 def types_of_no_item(columns: Columns, roles: Roles) -> list[str]:
-    """Return the event types whose rows name something else than an item, as a search does."""
+    """Return the event types, such as searches, whose item column mostly holds no shown item."""
     types, items = columns[roles["label"]], columns[roles["item"]]
     is_listed = columns[roles["list"]].codes >= 0
     is_item = np.isin(items.codes, items.codes[is_listed])
@@ -168,7 +172,7 @@ def types_of_no_item(columns: Columns, roles: Roles) -> list[str]:
 
 
 def draft_counts(columns: Columns, roles: Roles, draft: Draft) -> None:
-    """Draft counts of the user's events with the item, and of everybody's."""
+    """Draft count features: the user's own events with the item, and all users' events with it."""
     job = draft.job
     if not {"list", "user", "item", "time"} <= roles.keys() or job["task"] != "binary":
         return
@@ -192,6 +196,6 @@ def draft_counts(columns: Columns, roles: Roles, draft: Draft) -> None:
     add("own_events", own, [], [long])
     add("clicks", everybodys, clicks, [long])
     add("events", everybodys, [], [long])
-    why = "the counts tell what the user has done, and impressions would crowd a history"
+    why = "the counts capture what the user has done, and impressions would fill up a history"
     draft.set("model", {"history": 0}, why)
     draft.remark("Counts read the live log, so send the model each event, impressions included.")

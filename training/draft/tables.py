@@ -1,4 +1,4 @@
-"""Sorts what `init` is given into tables, with names for the columns of files that have none."""
+"""Groups the files given to `init` into tables, and names the columns of headerless files."""
 
 import re
 import shlex
@@ -29,7 +29,7 @@ _MOST_LISTED_FILES = 10
 
 @dataclass(frozen=True)
 class HeaderChoices:
-    """What the user has said of the first rows of tables, by a table's path."""
+    """What the user has specified about each table's header, keyed by the table's path."""
 
     has_header: Mapping[str, bool] = field(default_factory=dict)
     columns: Mapping[str, list[str]] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class Table:
     paths: list[str | Query]
     sources: list[FileSource]
     made_up_names: list[str] | None
-    """For the columns of data without a header."""
+    """The column names of a table without a header, or None if it has one."""
 
     @property
     def name(self) -> str:
@@ -69,7 +69,7 @@ class Table:
 
     @property
     def subject(self) -> str:
-        """It may say what the rows are: the file's name, or the table that a query reads."""
+        """A name that hints at what the rows are: the file's, or that of the queried table."""
         path = self.paths[0]
         if isinstance(path, Query):
             return " ".join(re.findall(r"\bfrom\s+(\S+)", path.sql, re.IGNORECASE)[:1])
@@ -77,7 +77,7 @@ class Table:
 
     @property
     def written_paths(self) -> Any:
-        """As a job file has them."""
+        """The paths in the form that a job file uses: a single value or a list."""
         paths = [path if isinstance(path, str) else path.model_dump() for path in self.paths]
         return paths if len(paths) > 1 else paths[0]
 
@@ -88,7 +88,7 @@ class Table:
     def short_name(self, folder: str = "") -> str:
         """Return a name for a model: that of the file, or of the folder that holds the files.
 
-        Files that lie directly in the data root are named by what their names share, or else by
+        Files that lie directly in the data root give the common stem of their names, or else
         `folder`.
         """
         path = self.paths[0]
@@ -106,7 +106,10 @@ class Table:
         return re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:64] or "model"
 
     def format(self, missing: list[str]) -> dict[str, Any]:
-        """The sheet is named, so that a job goes on reading it when the workbook gains another."""
+        """Return the table's `format` options.
+
+        The sheet is named, so that the job still reads the same one if the workbook gains a sheet.
+        """
         named = {path for path in self.paths if isinstance(path, str)}
         files = [source.file for source in self.sources]
         sheets = {file.sheet for file in files if file.sheet is None or file.name not in named}
@@ -165,7 +168,7 @@ def _tables_of(
             table = _open_table(sheet.name, [sheet], headers, main)
             if any(len(chunk.table) for source in table.sources for chunk in source.chunks()):
                 tables.append(table)
-        except InputError as error:  # a sheet may as well be a report or a note
+        except InputError as error:  # the sheet may be a report or a note, not a table
             draft.remark(f"A sheet is left out: {error}")
     tables.sort(key=lambda table: table.name != main.name and not _are_one_table(main, table))
     return tables or [main]
@@ -193,7 +196,7 @@ def _tables_in_archive(
             name = pattern if len(members) > 1 else members[0].name
             tables.append(_open_table(name, members, headers, None))
         except InputError as error:  # an archive may also hold pictures and documents
-            draft.remark(f"A member is left out: {error}")
+            draft.remark(f"A file in the archive is left out: {error}")
     tables = [table for table in tables if table.sources]
     return sorted(tables, key=lambda table: -sum(source.size for source in table.sources))
 
@@ -203,7 +206,7 @@ def _count_lines(file: DataFile) -> int:
 
 
 def _are_one_table(one: Table, other: Table) -> bool:
-    """As the paths are into which a shell has expanded a glob."""
+    """Return whether two paths belong to one table, as when a shell has expanded a glob."""
     shapes = {re.sub(r"\d+", "0", table.name) for table in (one, other)}
     are_sheets = one.is_named_by_sheet or other.is_named_by_sheet  # Sheet1, Sheet2
     if len(shapes) == 1 and isinstance(one.paths[0], str) and not are_sheets:
@@ -216,7 +219,7 @@ def _are_one_table(one: Table, other: Table) -> bool:
 def _open_table(
     path: str | Query, files: list[DataFile], headers: HeaderChoices, earlier: Table | None
 ) -> Table:
-    """Columns are spelt as in the first file, or else as in the `earlier` table."""
+    """Open the files as a table. Columns are spelt as in the `earlier` table or the first file."""
     files = [file for file in files if file.size]
     names = headers.names_for(path, files[0]) if files else None
     spellings = earlier.sources[0].columns if earlier and earlier.sources else []
@@ -234,7 +237,10 @@ def _open_table(
 
 
 def _have_one_layout(first: FileSource, other: FileSource) -> bool:
-    """Allow for a column that was added over time, and for JSON leaving out empty ones."""
+    """Return whether two files have compatible columns.
+
+    This allows for columns that were added over time, and for JSON omitting empty ones.
+    """
     ours, theirs = set(first.columns), set(other.columns)
     is_json = isinstance(other.reader, JsonLinesReader)
     return ours <= theirs or theirs <= ours or (is_json and 2 * len(ours & theirs) > len(ours))
@@ -255,7 +261,11 @@ def _require_one_table(table: Table, other: FileSource) -> None:
 
 
 def _names_if_headless(file: DataFile, named: Sequence[str], is_certain: bool) -> list[str] | None:
-    """A first row is data when it holds numbers, or values that come again below it."""
+    """Return `column_1`, `column_2`, ... for a delimited file without a header, or else None.
+
+    The first row is data if `is_certain`, or if at least half of its cells are numbers, times or
+    values that recur in the rows below.
+    """
     reader = open_reader(file, ReadOptions())
     if not isinstance(reader, DelimitedReader):
         return None
@@ -273,7 +283,7 @@ def _names_if_headless(file: DataFile, named: Sequence[str], is_certain: bool) -
         for cell, column in zip(first, rows_below.columns, strict=True)
         if cell
     ]
-    # A header that files were joined with comes again too, but all of it in one row.
+    # In concatenated files the header recurs too, but as a whole row.
     repeats = [row for row in rows_below.to_pylist() if [v.strip() for v in row.values()] == first]
     if repeats and not any(map(_is_number_or_time, first)):
         return None

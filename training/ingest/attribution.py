@@ -1,7 +1,7 @@
-"""Makes one example of an impression and the click on it, as of the moment when it was shown.
+"""Merges an impression and the click on it into one example, dated when the list was shown.
 
-A click that is logged as a row of its own, or with its own time, comes after its list. Its counts
-and its history would show that list's impressions, and so give the label away.
+A click that is logged as its own row, or with its own time, is later than its list. Counts and
+history taken at the click's time would include that list's impressions, and so leak the label.
 """
 
 from dataclasses import replace
@@ -13,11 +13,11 @@ from recommender.features.schema import Schema
 from recommender.log.identity import EventKeys, latest_until
 from training.ingest.log import LogRows, Origin
 
-LONGEST_DELAY = 1800  # seconds from an impression to a recorded click that names no list
+LONGEST_DELAY = 1800  # the most seconds from an impression to a recorded click with no list id
 
 
 def attributed(schema: Schema, rows: LogRows) -> LogRows:
-    """Set the `outcome` and the `shown_at` of one partition's rows, where they may differ."""
+    """Return one partition's rows with `outcome` and `shown_at` set, if the job needs them."""
     is_recorded = rows.origin >= Origin.RECORDED
     if rows.label is None or not (rows.list is not None or is_recorded.any()):
         return rows
@@ -55,7 +55,10 @@ def attributed(schema: Schema, rows: LogRows) -> LogRows:
 def _latest_before(
     rows: LogRows, groups: np.ndarray, is_asked: np.ndarray, is_candidate: np.ndarray
 ) -> np.ndarray:
-    """Return for each asked row the latest candidate of its group and item up to then, or -1."""
+    """Return the index of each asked row's latest candidate row, or -1 if it has none.
+
+    The candidate must have the same group and item, and must not be later than the asked row.
+    """
     times = np.zeros(rows.size) if rows.time is None else np.nan_to_num(rows.time)
     keys, candidates = EventKeys(groups, rows.item, times), np.flatnonzero(is_candidate)
     found = latest_until(keys.take(is_asked), keys.take(candidates), times[is_asked])

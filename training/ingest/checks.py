@@ -1,4 +1,4 @@
-"""The checks that every job makes of its data, from totals that ingestion keeps."""
+"""The data checks that every job runs, computed from totals collected during ingestion."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -27,13 +27,13 @@ LATE_ROWS = 10
 
 @dataclass
 class IdTotals:
-    """What is known of a column of users or items, without holding all of its ids."""
+    """Summary counts for a column of user or item ids, which avoid holding every id."""
 
     rows: int = 0
     counts: Counter[str] = field(default_factory=Counter)
-    """The sum of each chunk's commonest ids. An id that dominates the log is among them."""
+    """The summed counts of each chunk's 32 most common ids. A dominant id is among them."""
     lone_rows: int = 0
-    """Those whose id no other row of their chunk has."""
+    """The number of rows whose id occurs only once in their chunk."""
     rounded_rows: int = 0
     rounded_id: str | None = None
 
@@ -61,12 +61,12 @@ class IdTotals:
 
 @dataclass
 class FileTotals:
-    """How many rows were kept of the files, and what period they cover."""
+    """The number of rows kept from the files, and the period that they cover."""
 
     rows: int = 0
     first_time: float = np.inf
     last_times: np.ndarray = field(default_factory=lambda: np.empty(0))
-    """The newest few, sorted."""
+    """The `LATE_ROWS` latest timestamps, ascending."""
 
     def absorb(self, other: "FileTotals") -> None:
         self.rows += other.rows
@@ -82,20 +82,20 @@ class FileTotals:
 
 @dataclass
 class CheckTotals:
-    """Totals of one pass over the log. Those of passes over different files add up."""
+    """The totals of one pass over the log. `absorb` adds those of a pass over other files."""
 
     kept: int = 0
     recorded: int = 0
-    """Those of the kept rows that are events of the live log."""
+    """The number of kept rows that are events of the live log."""
     newest: float = -np.inf
     oldest: float = np.inf
     bad: list[BadRow] = field(default_factory=list)
     dropped: Counter[str] = field(default_factory=Counter)
-    """By reason."""
+    """The number of filtered rows, by reason."""
     joins: defaultdict[int, JoinCounter] = field(default_factory=lambda: defaultdict(JoinCounter))
-    """By number in `data.joins`."""
+    """The match counts of each join, by its index in `data.joins`."""
     ids: defaultdict[str, IdTotals] = field(default_factory=lambda: defaultdict(IdTotals))
-    """By column."""
+    """The totals of the user and item columns, by column name."""
     placeholders: set[str] = field(default_factory=set)
     files: FileTotals = field(default_factory=FileTotals)
 
@@ -124,7 +124,7 @@ class CheckTotals:
             log_key, _ = spec.data.joins[number].keys
             is_catalogue = log_key == schema.item and schema.listed_at is not None
             self.joins[number].add(frame, log_key, table, is_kept, is_catalogue)
-        if is_recorded and spec.data.train:  # many events must not hide a broken export
+        if is_recorded and spec.data.train:  # many live events must not mask a broken file
             return
         for name in filter(None, (spec.user, spec.item)):
             self.ids[name].add(frame, name, is_kept)
@@ -179,5 +179,5 @@ class CheckTotals:
 
 
 def _joined_tables(spec: JobSpec, sides: Sequence[SideTable]) -> Sequence[SideTable]:
-    """Those that were made from the log come first, and are no joins."""
+    """Return the tables of `data.joins`, skipping the leading ones that were built from the log."""
     return sides[len(sides) - len(spec.data.joins) :]

@@ -41,28 +41,31 @@ from training.read.arrow_column import ArrowColumn, frame_of
 from training.read.chunk import BadRow, Chunk
 
 IN_THE_FUTURE = "the time is in the future"
-CLOCK_SLACK = 600  # seconds by which a shop's clock may be ahead of ours
+CLOCK_SLACK = 600  # seconds by which a timestamp may be ahead of this machine's time
 _LINE_BITS = 40
 
 
 @dataclass(frozen=True)
 class EncodedChunk:
-    """All rows of a chunk, of which `is_kept` picks those that count."""
+    """All rows of a chunk, encoded. `is_kept` marks those that are neither filtered nor bad."""
 
     logged: Frame
     joined: Frame
-    """With the side tables' columns."""
+    """The `logged` columns plus those of the side tables."""
     rows: LogRows
     is_kept: np.ndarray
     dropped: Counter[str]
-    """The filtered rows. Each counts under the first reason for it."""
+    """The number of filtered rows, by reason. A row counts only under its first reason."""
     placeholders: set[str]
-    """The user ids that were taken for no user."""
+    """The placeholder user ids, such as `guest`, that were treated as missing."""
     bad: list[BadRow]
 
 
 class ChunkEncoder:
-    """A row is kept, or filtered out, or bad: wanted, but with a value that cannot be read."""
+    """Encodes chunks, and classifies each row as kept, filtered out or bad.
+
+    A bad row is one that passes the filters, but has a value that cannot be read.
+    """
 
     def __init__(
         self,
@@ -87,7 +90,7 @@ class ChunkEncoder:
         ]
 
     def __call__(self, chunk: Chunk, piece: int, is_train: bool) -> EncodedChunk:
-        """`is_train` is for a chunk of the training files, whatever the split makes of its rows."""
+        """Encode a chunk. `is_train` means that it is from `data.train`, before any split."""
         spec, schema = self._spec, self._schema
         logged = frame_of(chunk.table)
         frame, placeholders = self._joined(logged)
@@ -106,12 +109,12 @@ class ChunkEncoder:
         for number, clause in enumerate(spec.data.filter):
             conditions = alternatives(clause)
             columns = list(dict.fromkeys(each.column for each in conditions))
-            # A recorded event is not tested on what it lacks, or on its made-up weight.
+            # Recorded events skip filters on columns that they lack, and on their default weight.
             is_made_up = chunk.is_recorded and spec.weight and spec.weight.column in columns
             if frame.columns.keys() >= set(columns) and not is_made_up:
                 fails = ~reduce(or_, (passes(schema, each, frame) for each in conditions))
-                fails[list(frame.problems)] = False  # what cannot be read is bad, not filtered
-                if columns != [spec.order_column]:  # which chooses a period of the log
+                fails[list(frame.problems)] = False  # an unreadable row is bad, not filtered
+                if columns != [spec.order_column]:  # a filter on time only selects a period
                     origins[is_wanted & fails] = Origin.FILTERED
                 drop(fails, f"{' or '.join(map(quoted, columns))} fails data.filter[{number}]")
         if chunk.is_recorded:
@@ -129,7 +132,7 @@ class ChunkEncoder:
             drop(is_unlabelled, "every label is blank")
         else:
             # Training takes the item's features from the catalogue. Here they are only checked,
-            # unless their side table has been.
+            # except for those from a side table, which were checked when it was read.
             encode(schema, self._logged_item_features, frame)
             features = encode(schema, schema.context_features, frame)
             for id, is_theirs in placeholders.items():
@@ -141,7 +144,7 @@ class ChunkEncoder:
         places = piece << _LINE_BITS | chunk.positions
         weights, types = self._weights_and_types(frame, is_train)
         baskets = None
-        if spec.basket:  # a row without a basket has one to itself
+        if spec.basket:  # a row without a basket id is a basket of its own
             baskets = frame.role_keys(spec.basket)
             baskets = np.where(baskets == MISSING_KEY, mix(places).view(np.int64), baskets)
         event_ids = None
@@ -165,10 +168,10 @@ class ChunkEncoder:
                 )
         if schema.item_time in schema.item_columns:
             read_item_time(schema, frame)  # so that an unreadable one makes a bad row
-        if chunk.is_recorded:  # nobody can mend the log, so what cannot be read is no bad row
+        if chunk.is_recorded:  # users cannot fix the live log, so unreadable events are dropped
             is_unreadable = np.isin(np.arange(frame.size), list(frame.problems))
             drop(is_unreadable, "a recorded event lacks a usable value")
-            if spec.visitor:  # the log erases its own, unless only today's files link the visitor
+            if spec.visitor:  # the live log cannot erase a visitor that only these files link
                 ids = ArrowColumn.in_frame(frame, str(schema.user)).array
                 is_visitor = np.asarray(pc.starts_with(ids, PREFIX).fill_null(False))
                 drop(is_visitor & self._is_forgotten(frame), "the user has been forgotten")
@@ -204,7 +207,11 @@ class ChunkEncoder:
     def _were_shown(
         self, labels: np.ndarray | None, frame: Frame, positions: np.ndarray | None
     ) -> np.ndarray:
-        """Return which recorded events are examples: all but other types than the label's own."""
+        """Return bool [rows]: whether each recorded event was shown in a list.
+
+        If the label is a set of event types, these are the positives, the impressions and the
+        events with a position. Otherwise all events are.
+        """
         assert labels is not None
         label = self._schema.targets[0].label
         if label.among is None:
@@ -232,7 +239,7 @@ class ChunkEncoder:
         return pa.table(columns, PAIRS).filter(is_signed)
 
     def _joined(self, logged: Frame) -> tuple[Frame, dict[str, np.ndarray]]:
-        """Return the rows with their side tables, and the placeholders that were their users."""
+        """Return the rows joined to their side tables, and a row mask for each placeholder user."""
         frame = Frame(logged.size, dict(logged.columns))
         placeholders = self._blank_placeholders(frame)
         frame = self._join(frame)
@@ -241,7 +248,7 @@ class ChunkEncoder:
         return frame, placeholders
 
     def _join_accounts(self, frame: Frame) -> bool:
-        """Put accounts in the place of their visitors, and return whether there were any."""
+        """Replace visitor ids with their accounts' ids, and return whether any was replaced."""
         if not len(self._accounts.keys):
             return False
         name = str(self._schema.user)
@@ -252,7 +259,10 @@ class ChunkEncoder:
         return bool((numbers >= 0).any())
 
     def _clock_times(self, frame: Frame) -> np.ndarray | None:
-        """A time that cannot be read is NaN here. `_times` makes a bad row of it."""
+        """Return each row's timestamp, or None if the job has no timestamps.
+
+        An unreadable time is NaN here. `_times` is what reports it as a bad row.
+        """
         events = self._schema.events
         if not (events.has_clock and events.order_column):
             return None
@@ -260,7 +270,7 @@ class ChunkEncoder:
         return Frame(frame.size, frame.columns).numbers(events.order_column, read)
 
     def _blank_placeholders(self, frame: Frame) -> dict[str, np.ndarray]:
-        """Blank the user ids that stand for no one person, and return bool [rows] for each."""
+        """Blank placeholder user ids such as `guest`, and return a bool [rows] mask for each."""
         name = str(self._schema.user)
         if name not in frame.columns:
             return {}
@@ -278,7 +288,7 @@ class ChunkEncoder:
         return rows
 
     def _is_forgotten(self, frame: Frame) -> np.ndarray:
-        """Return bool [rows]: whether each may be from before its user was erased."""
+        """Return bool [rows]: whether the row's user was erased, and the row may predate that."""
         users = frame.role_keys(self._schema.user)
         is_theirs = self._forgotten.had_rows(users, None)
         column = self._schema.events.order_column
@@ -295,7 +305,7 @@ class ChunkEncoder:
     ) -> tuple[np.ndarray | None, np.ndarray | None]:
         spec = self._spec
         weights = np.ones(frame.size)
-        # Held-out files need not have the column, and only a refit has a use for it.
+        # Held-out files need not have the column, and only a refit uses their weights.
         if spec.weight and (is_train or (spec.refits and spec.weight.column in frame.columns)):
             weights = frame.numbers(spec.weight.column, self._weight)
         if not has_event_types(spec):
@@ -315,7 +325,7 @@ class ChunkEncoder:
         except ValueError as error:
             if self._schema.has_label:
                 raise
-            raise ValueError(f"{error}; weigh types of event with `event.weights`") from None
+            raise ValueError(f"{error}; give event types a weight with `event.weights`") from None
         return parse_weight(value)
 
     def _type_weight(self, value: object) -> float:
@@ -330,7 +340,10 @@ class ChunkEncoder:
         return event.weights.get(name, 0.0)
 
     def _times(self, frame: Frame, is_train: bool) -> np.ndarray | None:
-        """Held-out files need not have a column that only the split reads."""
+        """Return each row's time or `order` value, or None if the job has neither.
+
+        If only the split reads the column, held-out files need not have it, and get NaN.
+        """
         column = self._spec.order_column
         if column is None:
             return None

@@ -1,4 +1,4 @@
-"""Settles what each feature describes: by its `of`, by its table, or by its values in the log."""
+"""Decides whether each feature describes the item, from its `of`, its table or its values."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -25,7 +25,7 @@ _ENOUGH_PAIRS = 100
 def with_subjects(
     spec: JobSpec, schema: Schema, chunks: Iterable[Chunk], parent: ParentVersion | None
 ) -> Schema:
-    """Marks the features that describe the item. A warm start keeps its parent's marks."""
+    """Mark the features that describe the item. A warm start keeps its parent's marks."""
     declared = {name: options.of for name, options in spec.features.items() if options.of}
     logged = set(schema.columns) - {schema.user, schema.item}
     if parent:
@@ -57,9 +57,9 @@ def _marked(schema: Schema, of_item: Collection[str]) -> Schema:
 def _with_logged_item_features(
     schema: Schema, chunks: Iterable[Chunk], declared: Collection[str]
 ) -> Schema:
-    """A feature in the log describes the item when an item's rows agree on it, as on its genre.
+    """Mark a logged feature as describing the item if each item's rows agree on it, as on genre.
 
-    One that an item's side table has too is about the item, unless its rows plainly do not agree.
+    A feature that an item side table also has keeps its mark, unless the rows clearly disagree.
     """
     logged = set(schema.columns) - {schema.user, schema.item, *declared}
     undecided = [
@@ -72,7 +72,7 @@ def _with_logged_item_features(
     if frame is None:
         return schema
 
-    # Two rows make a pair when they are neighbours in this order, with one item and two users.
+    # A pair is two adjacent rows in this order that have the same item and different users.
     items = frame.keys(str(schema.item))
     users = np.broadcast_to(frame.keys(str(schema.user)), frame.size)
     order = np.lexsort((users, items))
@@ -88,7 +88,7 @@ def _with_logged_item_features(
         if agreement >= _AGREEMENT:
             about_item.add(feature.name)
         elif feature.of_item and is_judged.sum() >= _ENOUGH_PAIRS:
-            # A price may differ in each row, and yet follow its item.
+            # A price may differ in each row, and still be correlated within an item.
             for column in feature.encode_numbers(frame):
                 numbers = column.astype(np.float32)[order]
                 correlation = _correlation(numbers[1:][is_judged], numbers[:-1][is_judged])
@@ -113,9 +113,10 @@ def _sample(chunks: Iterable[Chunk], names: list[str]) -> Frame | None:
 def _kappa(
     column: Column, order: np.ndarray, is_pair: np.ndarray
 ) -> tuple[float | None, np.ndarray]:
-    """Cohen's kappa: 1 when the two rows of a pair always agree, and 0 when only by chance.
+    """Return Cohen's kappa over the pairs, and a mask of the pairs in which both rows have values.
 
-    Also returns which pairs had two values to judge by. The kappa is None if they tell nothing.
+    Kappa is 1 if the two rows of a pair always agree, and 0 if they agree only by chance. It is
+    None if no pair has values or the column is constant.
     """
     values = column.positions(len(order))[order]
     has_value = ~np.fromiter(map(is_blank, column.values), bool)[values]

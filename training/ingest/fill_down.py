@@ -1,4 +1,4 @@
-"""`fill_down`: an export may give an order's status or customer only on its first line."""
+"""Implements `fill_down`, for exports that give an order's details only on its first line."""
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
@@ -18,9 +18,9 @@ from training.read.source import FileSource
 def fill_down(
     tasks: Tasks, sources: Sequence[FileSource], group: str | None, own: Collection[str | None]
 ) -> None:
-    """Have the sources fill each blank with the first value among the rows of its `group`.
+    """Make the sources fill each blank with the first value among the rows of its `group`.
 
-    The `own` columns, such as the item, tell a group's rows apart, and are left as they are.
+    The `own` columns, such as the item, differ between a group's rows, and are not filled.
     """
     sources = [source for source in sources if group in source.columns]
     if group is None or not sources:

@@ -1,8 +1,9 @@
-"""A hash of a row's values that does not depend on how its file writes them.
+"""Hashes a row's values, independently of how its file formats them.
 
-The random split and the order of training follow from it. Changing it would move stored models'
-training rows into their successors' validation rows, so a model keeps the revision it began with.
-In revision 1, an id such as `512_1008` was a number or text depending on the rows around it.
+The hash decides the random split and the training order. Changing it would move a stored model's
+training rows into its successors' validation rows, so a model keeps the hash revision that it began
+with. Revision 1 treats an id such as `512_1008` as a number or as text, depending on the rows
+around it.
 """
 
 import math
@@ -32,9 +33,10 @@ _FRACTION_OF_A_SECOND = re.compile(r"^(?!\d{4}-\d\d-\d\d)(.*:\d\d:\d\d)[.,]\d+")
 def fingerprints(
     schema: Schema, todays: RowHashing, source: LogSource, chunk: Chunk, frame: Frame
 ) -> np.ndarray:
-    """Return uint64 [rows]. Blanks add nothing, so a column that some files lack changes nothing.
+    """Return uint64 [rows]: the hash of each row.
 
-    `frame` has the chunk as this job reads it, which `todays` describes.
+    Blanks contribute nothing, so a column that is missing from a file hashes like a blank one.
+    `frame` is the chunk as this job reads it, and `todays` describes those reading settings.
     """
     hashing = schema.row_hashing
     assert hashing is not None
@@ -57,7 +59,7 @@ def fingerprints(
 def _as_numbers(
     column: ArrowColumn, separator: str, form: str
 ) -> tuple[np.ndarray, np.ndarray | slice]:
-    """Return `_as_number` of some values, and the index that gives the rows from them."""
+    """Return `_as_number` of the column's values, and the index that expands them to rows."""
     index: np.ndarray | slice = slice(None)
     numbers = None
     if "%" not in form:
@@ -97,12 +99,12 @@ def _revision_1_numbers(
 
 
 def _without_fraction(text: str) -> str:
-    """That revision read only whole seconds of a date that is not in ISO form."""
+    """Strip fractional seconds from a non-ISO date, because revision 1 ignores them."""
     return _FRACTION_OF_A_SECOND.sub(r"\1", text) if _starts_like_a_date(text.strip()) else text
 
 
 def _as_number(value: str | None, separator: str, form: str) -> float:
-    """Numbers, truth values and times as themselves; other text as its hash."""
+    """Convert a number, truth value or time to a float, other text to its hash, blank to NaN."""
     text = (value or "").strip()
     try:
         if "%" in form:
@@ -134,14 +136,14 @@ def _starts_like_a_date(text: str) -> bool:
 
 
 def _hashed(text: str) -> float:
-    """A whole number that float64 holds exactly, and that is never -1, 0 or 1."""
+    """Hash text to a whole number that float64 holds exactly, and that is never -1, 0 or 1."""
     return -2.0 - id_key(text) % (1 << 52)
 
 
 def _canonical(numbers: np.ndarray) -> np.ndarray:
-    """Makes equal what may be one value in two forms. Needless collisions do a hash no harm."""
-    numbers = numbers + 0.0  # which turns -0.0, whose bits differ, into 0.0
-    numbers[numbers == -1] = 0  # False is written as either
+    """Map different forms of one value to the same number. Extra collisions do no harm here."""
+    numbers = numbers + 0.0  # turns -0.0 into 0.0, as their bits differ
+    numbers[numbers == -1] = 0  # files write false as -1 or as 0
     if np.fmax.reduce(numbers, initial=0) >= 1e8:
         numbers[(numbers >= 1e11) & (numbers < 1e13)] /= 1000  # milliseconds
         is_time = (numbers >= 1e8) & (numbers < 1e10)
@@ -150,9 +152,9 @@ def _canonical(numbers: np.ndarray) -> np.ndarray:
 
 
 def _ignoring_day_month_order(seconds: np.ndarray) -> np.ndarray:
-    """Maps epoch times to numbers that are equal for 3 April and 4 March.
+    """Map epoch times to numbers that are equal for 3 April and 4 March.
 
-    In a column that the job does not use, nothing says which of day and month is first.
+    For a column that the job does not use, it is unknown whether the day or the month comes first.
     """
     moments = seconds.astype("datetime64[s]")
     days = moments.astype("datetime64[D]")

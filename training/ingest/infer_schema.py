@@ -105,7 +105,7 @@ def _completed(
     parent: ParentVersion | None,
     live: LiveFieldMerger,
 ) -> SideTable:
-    """Today's table, with the parent's other rows and then the live fields."""
+    """Return this job's side table, plus the parent's other rows, with live fields merged in."""
     old_side = parent.side(info) if parent else None
     if old_side:
         side = SideTable(upsert(side.table, old_side.table))
@@ -114,7 +114,7 @@ def _completed(
 
 
 def _logged_user_features(spec: JobSpec, schema: Schema) -> list[Feature]:
-    """Those with `of: user` that no side table gives. Each gets one, made from the log."""
+    """Return the `of: user` features that no side table has. Each gets a table from the log."""
     given = {schema.user, *schema.joined_columns}
     names = [name for name, options in spec.features.items() if options.of == "user"]
     return [schema.by_name[name] for name in names if name not in given]
@@ -153,7 +153,10 @@ def _features_within(schema: Schema, columns: Iterable[str]) -> list[Feature]:
 
 
 def _rows_with_bad_values(schema: Schema, chunk: Chunk) -> list[BadRow]:
-    """Bad values are noted here, where their line is known, and not in the rows that join them."""
+    """Return the rows of a side table's chunk that have an unreadable value.
+
+    They are reported here, where their line is known, and not for each log row that joins them.
+    """
     frame = Frame.of(chunk.table, [*schema.feature_columns, *filter(None, [schema.item_time])])
     read_item_time(schema, frame)
     encode(schema, _features_within(schema, frame.columns), frame)
@@ -161,7 +164,7 @@ def _rows_with_bad_values(schema: Schema, chunk: Chunk) -> list[BadRow]:
 
 
 def _without_bad_values(schema: Schema, side: SideTable) -> SideTable:
-    """A bad value has been counted. From here on, in training and serving, it is missing."""
+    """Replace the table's unreadable values with null, for both training and serving."""
     table = side.table
     for feature in _features_within(schema, side.columns):
         frame = Frame.of(table, list(feature.columns))

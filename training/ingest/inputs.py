@@ -28,25 +28,25 @@ PARTS = ("train", "valid", "test")
 
 @dataclass(frozen=True)
 class JobInputs:
-    """A job's model and its open files. The schema has what their headers tell."""
+    """A job's model family and its open files. The schema holds only what the headers reveal."""
 
     family: AnyFamily
     logs: dict[str, list[LogSource]]
-    """By part. Recorded events come last among the training files."""
+    """The sources of each part: train, valid and test. Recorded events come last in train."""
     sides: list[list[FileSource]]
     root: DataRoot
     live: LiveSnapshot | None
-    """None where the job is only being checked."""
+    """The snapshot of the live log, or None if the job is only being checked."""
 
     def chunks(self, part: str | None = None) -> Iterator[Chunk]:
-        """Of one part's files, or of all."""
+        """Yield the chunks of one part's sources, or by default those of all parts."""
         for name in [part] if part else self.logs:
             for source in self.logs[name]:
                 yield from source.chunks()
 
 
 def named_columns(spec: JobSpec, schema: Schema) -> dict[str, str]:
-    """Each column that the job needs, with the first key that names it."""
+    """Return each column that the job needs, with the first job file key that names it."""
     mentions = [(spec.user, "user"), (spec.item, "item")]
     mentions += [(spec.visitor, "visitor"), (spec.variant_of, "variant_of")]
     mentions += [(label.column, key) for key, label in spec.label_conditions.items()]
@@ -80,7 +80,7 @@ def named_columns(spec: JobSpec, schema: Schema) -> dict[str, str]:
 
 
 def event_columns(spec: JobSpec) -> list[tuple[str | None, str]]:
-    """Those that say when a row happened and what it was, each with its key in the job file."""
+    """Return the columns that say when an event happened and what it was, with their job keys."""
     return [
         (spec.time.column if spec.time else None, "time"),
         (spec.order, "order"),
@@ -107,7 +107,7 @@ def time_columns(spec: JobSpec, schema: Schema) -> set[str]:
 
 
 def numeric_columns(spec: JobSpec, schema: Schema) -> set[str]:
-    """Those in which a comma may be a decimal mark."""
+    """Return the columns that are read as numbers, in which a comma may be a decimal mark."""
     columns = {each.column for each in conditions_in(spec.data.filter) if each.has_bounds}
     columns.update(spec.label_columns)
     if spec.weight:
@@ -120,7 +120,7 @@ def numeric_columns(spec: JobSpec, schema: Schema) -> set[str]:
 
 
 def check_job(spec: JobSpec) -> AnyFamily:
-    """Refuse every mistake that a job file shows without its data, and return its model."""
+    """Run every check of a job that needs no data, and return its model family."""
     family = family_of(spec.check())
     _require_distinct_roles(spec)
     table_options(spec, family)
@@ -144,13 +144,13 @@ def _require_distinct_roles(spec: JobSpec) -> None:
 
 
 def check_inputs(spec: JobSpec, root: DataRoot) -> None:
-    """Reads no more than headers. A job that passes this has no mistake that its text shows."""
+    """Check the job against its files' headers, and raise InputError for any mistake."""
     with headers_only(root) as staging:
         open_inputs(spec, staging)
 
 
 def open_inputs(spec: JobSpec, staging: Staging, live: LiveSnapshot | None = None) -> JobInputs:
-    """The sources can be read for as long as `staging` lasts."""
+    """Open and check the job's sources. They can be read until `staging` exits."""
     family = check_job(spec)
     named = named_columns(spec, family.schema)
     options = ReadOptions(spellings=list(named), numeric=numeric_columns(spec, family.schema))
@@ -194,7 +194,7 @@ def _open_logs(
     sides: list[SideInfo],
     live: LiveSnapshot | None,
 ) -> dict[str, list[LogSource]]:
-    # A join's key must be there before the join: in the log, or in an earlier side table.
+    # A join's key column must exist before the join: in the log, or in an earlier side table.
     joined: list[str] = []
     keys_from_log = set()
     for side in sides:
@@ -249,7 +249,7 @@ def _sources(
     sources = []
     for file in staging.files(paths, key, options.format.sheet, options.expected):
         source = FileSource(file, options)
-        if source.columns:  # an empty day is no error
+        if source.columns:  # an empty file, such as a day without events, is not an error
             sources.append(source)
             options = replace(options, spellings=list({*source.columns, *options.spellings}))
     if not sources:
@@ -262,7 +262,7 @@ def _union(sources: Sequence[LogSource]) -> list[str]:
 
 
 def _require(source: FileSource, names: dict[str, str], others: list[str]) -> None:
-    """`others` are more names to suggest."""
+    """Raise InputError if the file lacks one of `names`. `others` are extra names to suggest."""
     for name, key in names.items():
         if name not in source.columns:
             hint = suggest(name, [*source.columns, *source.other_paths, *others])

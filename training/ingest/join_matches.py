@@ -14,29 +14,29 @@ from recommender.store.side_tables import SideTable
 from training.ingest.side_tables import ID_COLUMN, is_in_file
 from training.read.arrow_column import ArrowColumn
 
-# A join is surely broken when next to none of the rows find a key and next to none of the keys
-# find a row. Either alone may be right: a short list of offers, or a day's log of a large shop.
+# A join is broken if under 2% of the log's rows match and under 2% of the table's keys are used.
+# Either alone may be valid: a short list of offers, or one day's log of a large shop.
 _NEXT_TO_NONE = 0.02
 _ROWS_TO_JUDGE_BY = 20
 
 
 @dataclass
 class JoinCounter:
-    """Of one join, over the rows that are kept."""
+    """The match counts of one join, over the log rows that are kept."""
 
     rows: int = 0
     matched: int = 0
     matched_in_file: int = 0
-    """Without the rows of the table that a warm start has inherited."""
+    """The matches in this job's own files, not counting inherited or live table rows."""
     unmatched_key: str | None = None
-    """The least that has been met, so that the files' order has no say."""
+    """An example of an unmatched key: the smallest, so that file order has no effect."""
     is_used: np.ndarray = field(default_factory=lambda: np.zeros(1, bool))
-    """bool [the table's rows], by broadcasting once rows have been counted."""
+    """bool [table rows]: whether a log row matched each. It starts as one broadcast False."""
 
     def add(
         self, frame: Frame, key: str, table: SideTable, is_kept: np.ndarray, is_catalogue: bool
     ) -> None:
-        """Of a table that `is_catalogue`, only the rows in today's files count as matches."""
+        """Count a chunk's matches. If `is_catalogue`, only rows from this job's files can match."""
         ids = ArrowColumn.in_frame(frame, key).ids
         counts = frame.id_counts(key, is_kept)
         table_rows = table.find(frame.value_keys(key))

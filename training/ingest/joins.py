@@ -1,4 +1,4 @@
-"""Settles which table gives a column when the log and side tables have columns of one name."""
+"""Decides which table supplies a column when the log and side tables share a column name."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -9,14 +9,17 @@ from recommender.features.schema import Schema
 
 
 def resolve_joins(spec: JobSpec, schema: Schema, used: Collection[str]) -> Schema:
-    """Mark the features that describe the item. `used` are the columns that the job names."""
+    """Resolve shared column names, and mark item features. `used` are the job's named columns."""
     schema = _with_shadowed_columns(spec, schema)
     _refuse_two_meanings(schema, used)
     return _with_item_features(schema)
 
 
 def read_from_log_alone(schema: Schema, names: Collection[str]) -> Schema:
-    """For features of the log that only share their name with a column about the item."""
+    """Return the schema with `names` read only from the log, and not from any item side table.
+
+    This is for logged features that merely share their name with an item column.
+    """
     sides = list(schema.sides)
     for number in schema.item_sides:
         side = sides[number]
@@ -46,10 +49,11 @@ def join_notes(spec: JobSpec, schema: Schema) -> Iterator[str]:
 
 
 def _with_shadowed_columns(spec: JobSpec, schema: Schema) -> Schema:
-    """Who, what, the label, the weight, the time and the like are facts about one event.
+    """Hide the side table columns that have the name of one of the log's role columns.
 
-    A column of that name in a table about users or items is something else: an item's uploader,
-    its mean rating, its weight in grams.
+    The user, item, label, weight, time and so on are facts about one event. A column of the same
+    name in a user or item table means something else: an item's uploader, its mean rating, or its
+    weight in grams.
     """
     roles = {spec.user, spec.item, spec.order_column, spec.basket, *spec.label_columns}
     roles |= {role.column for role in (spec.weight, spec.event) if role}
@@ -65,7 +69,10 @@ def _with_shadowed_columns(spec: JobSpec, schema: Schema) -> Schema:
 
 
 def _refuse_two_meanings(schema: Schema, used: Collection[str]) -> None:
-    """A user's `country` and an item's would be one feature in training, another in serving."""
+    """Raise InputError if a used column is in both an item side table and another side table.
+
+    A `country` of both users and items would mean one thing in training and another in serving.
+    """
     first_giver: dict[str, int] = {}
     for number, side in enumerate(schema.sides):
         for name in side.joined:

@@ -1,4 +1,4 @@
-"""Opens files for a stored version: to be scored by it, or to judge it."""
+"""Opens files that a stored version will score or be evaluated on."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ from training.read.unnest import Unnester
 def open_for_version(
     staging: Staging, path: str, key: str, spec: JobSpec, schema: Schema, needed: Sequence[str]
 ) -> list[FileSource]:
-    """The files of `path` that are not empty. `key` is what messages call that path."""
+    """Open the non-empty files that `path` matches. `key` is the path's name in error messages."""
     files = staging.files([path], key, expected=needed)
     opened = [_open(file, spec, schema, needed) for file in files]
     sources = [source for source in opened if source.columns]
@@ -34,9 +34,9 @@ def open_for_version(
 
 
 def _open(file: DataFile, spec: JobSpec, schema: Schema, needed: Sequence[str]) -> FileSource:
-    """With its own header if it has one, or else as the job read its training files.
+    """Open a file by its own header if it has one, or else with the training files' format.
 
-    It is empty, or has at least one of the `needed` columns.
+    Raise InputError unless the file is empty or has at least one of the `needed` columns.
     """
     training_format = spec.data.format
     with_header = ReadOptions(
@@ -53,7 +53,7 @@ def _open(file: DataFile, spec: JobSpec, schema: Schema, needed: Sequence[str]) 
             source = FileSource(file, options, usual_decimal=training_format.decimal)
         except InputError:
             if options is with_header and spec.data.columns:
-                continue  # its first row was no header
+                continue  # its first row is not a header
             raise
         if not source.columns or set(needed) & set(source.columns):
             return source
@@ -64,7 +64,7 @@ def _open(file: DataFile, spec: JobSpec, schema: Schema, needed: Sequence[str]) 
 def with_time_formats(
     spec: JobSpec, schema: Schema, sources: Sequence[FileSource], columns: set[str]
 ) -> Schema:
-    """These files may write the times in those columns in another form than the training files."""
+    """Return the schema with the time formats of these files, which may differ from training."""
     chunks = chain.from_iterable(source.chunks() for source in sources)
     undecided = columns - set(given_time_formats(spec))
     formats = schema.time_formats | time_formats(chunks, undecided, schema.time_formats)
@@ -72,7 +72,7 @@ def with_time_formats(
 
 
 def _encoding(file: DataFile, training_format: Format) -> str | None:
-    """That of the training files, but only where this file's own cannot be told."""
+    """Return the training files' encoding if this file's cannot be detected, or else None."""
     if training_format.encoding is not None and not is_columnar(file):
         try:
             encoding_of(file, None)

@@ -1,6 +1,6 @@
-"""Keeps a model's rows on their side of the random split from one job to the next.
+"""Keeps a model's rows on the same side of the random split from one job to the next.
 
-The split hashes a row's values. A later job hashes the columns that an earlier version did, read
+The split hashes a row's values. A later job hashes the same columns as an earlier version, read in
 the same way, so that a new column or feature moves no training row into the validation rows.
 """
 
@@ -18,15 +18,18 @@ from training.ingest.inputs import numeric_columns
 
 @dataclass(frozen=True)
 class SplitBasis:
-    """What decides a row's side."""
+    """The hashing that decides which side of the random split a row falls on."""
 
     hashing: RowHashing
     note: str | None = None
-    """Says so when rows could not be kept on their side."""
+    """A warning for the job's report, if some rows could not be kept on their side."""
 
 
 def split_basis(spec: JobSpec, schema: Schema, earlier_versions: Iterable[Path]) -> SplitBasis:
-    """Follows the first of `earlier_versions` that was split at random, as this job is."""
+    """Return the hashing of the first of `earlier_versions` that was also split at random.
+
+    If there is none, or it cannot be reused, return this job's own hashing.
+    """
     todays = hashing_of(spec, schema)
     earlier = _first_split_alike(spec, schema, earlier_versions)
     if earlier is None:
@@ -57,12 +60,15 @@ def split_basis(spec: JobSpec, schema: Schema, earlier_versions: Iterable[Path])
 
 
 def _as_written_now(old: str | None, new: str | None) -> str | None:
-    """Where both jobs say how values are written and differ, the file has been rewritten."""
+    """Return `new` if both jobs give a format: a change means that the file was rewritten.
+
+    Otherwise return `old`.
+    """
     return new if old and new else old
 
 
 def hashing_of(spec: JobSpec, schema: Schema) -> RowHashing:
-    """Every column of the log, as this job reads it."""
+    """Return the hashing that covers every column of the log, as this job reads it."""
     numeric = numeric_columns(spec, schema)
     columns = []
     for name in schema.columns:

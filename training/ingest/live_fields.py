@@ -1,4 +1,4 @@
-"""Gives a job the live fields of items and users, where they are newer than its side tables."""
+"""Merges the live fields of items and users into a job's side tables, where they are newer."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from training.ingest.side_tables import ID_COLUMN
 
 
 class LiveFieldMerger:
-    """Writes live values into a job's tables. Serving makes the same choice for later ones."""
+    """Writes newer live values into a job's tables. Serving applies the same rule to later ones."""
 
     def __init__(self, schema: Schema, records: Sequence[LiveRecord]) -> None:
         self.forgotten = ForgottenUsers.of(records)
@@ -31,10 +31,13 @@ class LiveFieldMerger:
             for record in records
         ]
         self.superseded = 0
-        """How many live fields have given way to another value in a newer file."""
+        """The number of live fields that were overridden by a different value in a newer file."""
 
     def merged(self, info: SideInfo, side: SideTable) -> SideTable:
-        """Return the table less forgotten users, with a row for each id that has a live value."""
+        """Return the table with live values merged in, minus the rows of forgotten users.
+
+        An id that has a live value but no row gets a new row.
+        """
         table = side.table
         if self._subjects.get(info.key) == "user":
             table = self.forgotten.removed_from(table)
@@ -51,7 +54,7 @@ class LiveFieldMerger:
         )
 
     def written_into(self, table: pa.Table, id_column: str, names: Sequence[str]) -> pa.Table:
-        """Return the table with the newer live values of these columns, in the rows that it has."""
+        """Return the table with newer live values written into these columns. No row is added."""
         side = SideTable(table)
         for name in names:
             folded = fold(name)
@@ -72,7 +75,7 @@ class LiveFieldMerger:
         return table
 
     def items_written_since(self, seconds: float) -> np.ndarray:
-        """Return their keys."""
+        """Return the keys of the items with a live write at or after this epoch time."""
         items = [record for record in self._records if record.subject == "item"]
         return _keys([record for record in items if record.is_newer(seconds)])
 

@@ -1,6 +1,8 @@
-"""A model's live log as it stood when a job started. A stopped job keeps it: a stored format.
+"""A copy of a model's live log as it stood when a job started.
 
-snapshot.json     the log's head, its records and its sign-ins; written last
+A stopped job keeps its snapshot, so these files are a stored format:
+
+snapshot.json     the log's serial number, its records and its sign-ins; written last
 events.parquet    for a job with `data.events`
 """
 
@@ -42,11 +44,11 @@ class _Summary(BaseModel):
     """The users who were erased from every model, perhaps before this one was made."""
     sign_ins: list[SignIn] = []
     scenario_columns: dict[str, str] = {}
-    """By its folded name, a scenario that reads each item column."""
+    """For each item column that scenarios read, by folded name: one scenario that reads it."""
 
 
 class LiveSnapshot:
-    """A folder that does not exist stands for a log with nothing in it."""
+    """The snapshot in one folder. A missing folder stands for an empty log."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

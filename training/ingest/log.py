@@ -15,56 +15,57 @@ from recommender.log.identity import EventKeys
 from training.ingest.partitions import Partitions, as_rows
 
 TEXT = "text"
-"""Starts the names of the columns that hold a row's values as its file wrote them."""
+"""The name prefix of the columns that hold a row's values as text, as its file wrote them."""
 
 
 class Origin(IntEnum):
     """Where a row comes from."""
 
     FILE = 0
-    FILTERED = 1  # of a file. It is kept only to cancel its copies in the live log and the parent.
+    FILTERED = 1  # a file's filtered row, kept only to cancel copies in the live log or the parent
     RECORDED = 2  # an event of the live log
-    STAMPED = 3  # the same, with the time of its arrival
+    STAMPED = 3  # an event of the live log whose timestamp is its arrival time
 
 
 @dataclass(frozen=True)
 class LogRows(EncodedRows):
-    """All features of labelled rows, or the context features of interactions. Ids are keys.
+    """Encoded log rows, with ids stored as int64 keys.
 
-    An array is None where the job lacks the key that it follows from.
+    Labelled rows have all features, and interactions have only the context features. An array is
+    None if the job does not set the key that it comes from.
     """
 
     user: np.ndarray
     item: np.ndarray
     place: np.ndarray
-    """It rises through the files, and orders the rows that have equal times."""
+    """The row's position, ascending through the files. It orders rows that have equal times."""
     origin: np.ndarray
     part: np.ndarray
-    """The `SplitPart` that its file or a random split gives it. Other splits cut `TRAIN` later."""
+    """The `SplitPart` from the row's file or a random split. Other splits divide `TRAIN` later."""
     hash: np.ndarray | None = None
-    """Of a labelled row's values. It decides the order of training."""
+    """The hash of a labelled row's values. It decides the training order."""
     label: np.ndarray | None = None
     """float32 [size, targets]"""
     time: np.ndarray | None = None
     weight: np.ndarray | None = None
-    """`weight` times that of the `event`, or `SEEN_ONLY`."""
+    """The row's `weight` times the weight of its `event` type, or `SEEN_ONLY`."""
     type: np.ndarray | None = None
     basket: np.ndarray | None = None
     event_id: np.ndarray | None = None
     position: np.ndarray | None = None
     list: np.ndarray | None = None
-    """A row with `MISSING_KEY` here was shown in no list. It is an event, and not an example."""
+    """The list's key. `MISSING_KEY` marks a row shown in no list: an event, but not an example."""
 
     # `attribution.py` sets the rest, each time that a partition is read.
     outcome: np.ndarray | None = None
-    """The `label`, or for an impression that of the click on it."""
+    """The row's `label` or, for an impression that was clicked, the click's label."""
     is_credited: np.ndarray | None = None
-    """Whether a row is such a click. It is then an event, and not an example."""
+    """Whether the row is a click credited to an impression. If so, it is not an example."""
     shown_at: np.ndarray | None = None
     """The earliest `time` of the row's list."""
     label_place: np.ndarray | None = None
     time_place: np.ndarray | None = None
-    """These two are the `place` of the rows that `outcome` and `shown_at` come from."""
+    """The `place` of the row that gave `shown_at`. `label_place` is the same for `outcome`."""
 
     @property
     def is_listed(self) -> np.ndarray:
@@ -75,14 +76,14 @@ class LogRows(EncodedRows):
         return self.is_listed if self.is_credited is None else self.is_listed & ~self.is_credited
 
     def as_examples(self) -> "LogRows":
-        """Return the rows with the labels and the times that they have as examples."""
+        """Return the rows with `outcome` as their label and `shown_at` as their time, where set."""
         label = self.label if self.outcome is None else self.outcome
         return replace(
             self, label=label, time=self.time if self.shown_at is None else self.shown_at
         )
 
     def examples(self, part: SplitPart) -> np.ndarray:
-        """Return the numbers of a part's rows that a model with a label learns or is judged on."""
+        """Return the indices of the rows in `part` that are examples for a model with a label."""
         return np.flatnonzero((self.part == part) & self.is_example)
 
     def without_features(self, but: Sequence[str]) -> "LogRows":
@@ -97,7 +98,7 @@ class LogRows(EncodedRows):
 
 @dataclass(frozen=True)
 class IngestedLog:
-    """The rows of a log, and the values of some of them as their files wrote them."""
+    """The partitioned rows of a log, and the original text of those that may be held out."""
 
     partitions: Partitions
     """The arrays of `LogRows`. For a model with a catalogue there are also the canonical ids,
@@ -127,5 +128,5 @@ def cut_into_parts(values: np.ndarray, valid_from: float, test_from: float) -> n
 
 
 def shuffle_keys(hashes: np.ndarray, seed: int, group: np.ndarray | int = 0) -> np.ndarray:
-    """Sorting by these shuffles labelled rows, in a way that the files' order has no part in."""
+    """Return sort keys that shuffle labelled rows, independently of the files' order."""
     return mix(mix(hashes, seed + 1) + np.uint64(group)).view(np.int64)

@@ -1,8 +1,8 @@
-"""Parquet files that are partitioned by a hash, which is how rows get from one stage to the next.
+"""Hash-partitioned Parquet files, which carry rows from one stage to the next.
 
-Each task writes a file into every partition, and a task of the next stage reads one partition.
-Partitions are ranges of the hash. Taken in order they are therefore sorted in one way, however
-many there are, and no result depends on their number.
+Each task writes a file into every partition, and a task of the next stage reads one partition. A
+partition is a range of hash values. Reading the partitions in order therefore visits the hash
+ranges in the same order however many there are, and no result depends on their number.
 """
 
 from bisect import bisect_left
@@ -24,7 +24,7 @@ from recommender.files import replacing
 from training.read.arrow_text import one_array
 from training.workspace import PARTITION_SUFFIX, workspace_of
 
-MAX_PARTITIONS = 400  # a task holds two files open for each, and may be allowed only 1,024
+MAX_PARTITIONS = 400  # a task opens two files per partition, and its limit may be 1,024
 _BUFFER_BYTES = 64 << 20
 # These files are read once or twice and then deleted. Hashes would not compress anyway.
 _QUICKLY = {"compression": "none", "use_dictionary": False, "write_statistics": False}
@@ -42,7 +42,7 @@ class Partitions:
         return (((keys >> 32) + (1 << 31)) * self.count >> 32).astype(np.uint16)
 
     def span_of(self, keys: np.ndarray, number: int) -> np.ndarray:
-        """Return the places of a partition's keys among sorted ones."""
+        """Return the indices of the sorted `keys` that belong to partition `number`."""
         start, stop = (
             bisect_left(keys, each, key=lambda key: int(self.numbers_of(key)))
             for each in (number, number + 1)
@@ -53,13 +53,13 @@ class Partitions:
         return self.folder / str(number) / f"{task:06}{PARTITION_SUFFIX}"
 
     def files(self, number: int | None = None) -> list[Path]:
-        """Return those of one partition or of all, in the order of their writers."""
+        """Return the files of one partition, or by default of all, in the order of their tasks."""
         folder = self.folder if number is None else self.folder / str(number)
         workspace_of(folder).fetch(folder)
         return sorted(folder.rglob(f"*{PARTITION_SUFFIX}"))
 
     def read(self, number: int, without: str | None = None) -> pa.Table:
-        """Return a partition, less the columns whose names start with `without`."""
+        """Return a partition's rows, minus the columns whose names start with `without`."""
         tables = []
         for path in self.files(number) or [self.folder / "empty.parquet"]:
             with pq.ParquetFile(path, pre_buffer=False) as file:
@@ -70,7 +70,7 @@ class Partitions:
 
 
 class PartitionWriter(ExitStack):
-    """One task's files. Rows keep their order, and the files appear when the block ends."""
+    """Writes one task's files. Rows keep their order, and the files appear when the block ends."""
 
     def __init__(self, partitions: Partitions, task: int) -> None:
         super().__init__()
@@ -80,7 +80,7 @@ class PartitionWriter(ExitStack):
         self._waiting: defaultdict[int, list[pa.Table]] = defaultdict(list)
         self._waiting_bytes = 0
         self.rows = np.zeros(partitions.count, np.int64)
-        """How many each partition has been given."""
+        """int64 [partitions]: the number of rows added to each partition."""
 
     def __exit__(self, *exception: Any) -> Any:
         if exception[0] is None:
@@ -124,14 +124,17 @@ class PartitionWriter(ExitStack):
 
 
 def write_table(table: pa.Table, path: Path) -> None:
-    """Write a task's result. A second attempt at the task may be doing the same."""
+    """Write a task's result atomically, as a retry of the task may be writing the same file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as unfinished:
         pq.write_table(table, unfinished, **_QUICKLY)
 
 
 def as_table(rows: EncodedRows) -> pa.Table:
-    """Slots go by their place, because their names are a user's. A matrix is one binary column."""
+    """Convert encoded rows to an Arrow table. A matrix becomes one binary column.
+
+    Slot columns are named by position, because slot names come from user input.
+    """
     columns = {}
     for place, bags in enumerate(rows.bags.values()):
         for name, values in (("ids", bags.ids), ("weights", bags.weights)):
@@ -147,7 +150,7 @@ def as_table(rows: EncodedRows) -> pa.Table:
             columns[name] = pa.Array.from_buffers(
                 pa.binary(4 * array.shape[1]), len(array), buffers
             )
-    # Parquet is much quicker without the levels that say which values are null.
+    # Parquet is much faster for non-nullable fields, which need no definition levels.
     fields = [pa.field(name, array.type, nullable=False) for name, array in columns.items()]
     return pa.table(columns, pa.schema(fields))
 

@@ -1,4 +1,4 @@
-"""The events of the live log, as one more training file."""
+"""Presents the events of the live log as one more training file."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -20,7 +20,7 @@ from training.read.chunk import Chunk
 from training.read.source import FileSource
 
 _ROWS_AT_ONCE = 1 << 17
-# With `order`, a recorded event's is this plus its time in milliseconds. That comes after any
+# A recorded event's `order` value is this plus its time in milliseconds. That exceeds any
 # file's positions or epoch microseconds, and float64 holds it exactly.
 _AFTER_THE_FILES = 4 * 10**15
 # Columns that only recorded events have. See `default_type` and `EventPage`.
@@ -44,7 +44,7 @@ def has_label_types(spec: JobSpec) -> bool:
 
 
 def _as_label(name: str | None) -> str | None:
-    """Return the value of a label of 0 and 1 that a server has read an event's type as."""
+    """Convert an event's type to a 0/1 label, as the server does. Undo and failure types stay."""
     with suppress(ValueError):
         return str(int(parse_binary(name)))
     kind = kind_of(name)
@@ -52,16 +52,17 @@ def _as_label(name: str | None) -> str | None:
 
 
 class RecordedEvents:
-    """Its columns have the job's names for the user, the item, the time, the basket and so on.
+    """A log source that reads recorded events under the job's column names.
 
-    The type is the value of the job's `event` column, or of its main label's. A `weight` is 1,
-    unless its column is the job's `value`. Any other column is read from an event's `context`.
+    An event's type becomes the value of the job's `event` column, or else of its main label column.
+    `weight` is 1, unless its column is also the job's `value`. Columns without a role are read from
+    the event's `context`.
     """
 
     name = "the recorded events"
 
     def __init__(self, spec: JobSpec, path: Path | None, needed: Collection[str]) -> None:
-        """`path` is a snapshot's file of events, if there is one. The log must give `needed`."""
+        """Read from `path`, a snapshot's events file if any. `needed` are the columns to supply."""
         self._spec = spec
         self.path = path if path and path.exists() else None
         self.size = self.path.stat().st_size if self.path else 0
@@ -110,7 +111,7 @@ class RecordedEvents:
             first_row += len(events)
             is_read = np.ones(len(events), bool)
             types = Column.of(events["types"])
-            if self._spec.label_conditions:  # a test such as `in` would take a blank for a no
+            if self._spec.label_conditions:  # `in` would treat a missing label as a negative
                 is_read &= (
                     self._texts(events, self._label_source)
                     .is_valid()

@@ -1,4 +1,4 @@
-"""Each ingest task reads some pieces of the sources, and writes partitions."""
+"""Runs the ingest stage: each task reads some pieces of the sources, and writes partitions."""
 
 import math
 import tempfile
@@ -51,25 +51,25 @@ from training.read.arrow_text import as_text
 from training.read.chunk import BadRow, Chunk
 from training.read.records import UNCLOSED_QUOTE
 
-# Up to 16 partitions are small, so that a modest log can use a few machines. Further ones are as
-# large as a task can comfortably hold.
+# Partitions are 32 MiB until there are 16, so that a modest log can use a few machines. They then
+# grow to 256 MiB, which a task can comfortably hold, before their number grows again.
 _SMALL_PARTITION_BYTES = 32 << 20
 _SMALL_PARTITIONS = 16
 _PARTITION_BYTES = 256 << 20
-_BYTES_A_ROW = 80  # beside its features and its text
+_BYTES_A_ROW = 80  # not counting the row's features and text
 _MAX_TASKS = 128
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A source or a part of one, and the key of `data` that names it: train, valid or test."""
+    """A source or a slice of one. `part` is its key under `data`: train, valid or test."""
 
     part: str
     source: LogSource
     number: int
-    """Its place among all pieces."""
+    """The piece's index among all pieces."""
     continues: bool
-    """Whether the piece before it is of the same file."""
+    """Whether the previous piece belongs to the same file."""
 
 
 def partition_count(inputs: JobInputs) -> int:
@@ -79,7 +79,7 @@ def partition_count(inputs: JobInputs) -> int:
 
 
 def _bytes(inputs: JobInputs, source: LogSource) -> int:
-    """Estimate what a source will take in the partitions."""
+    """Estimate how many bytes a source will take in the partitions."""
     schema = inputs.family.schema
     features = schema.features if schema.has_label else schema.context_features
     values = 8 * len(slots_of(features)) + 4 * number_count(features) + 8 * len(source.columns)
@@ -87,7 +87,7 @@ def _bytes(inputs: JobInputs, source: LogSource) -> int:
 
 
 def share_out(inputs: JobInputs, cuts_files: bool = True) -> list[list[Piece]]:
-    """Return the pieces for each task, in the order of the files and of about equal size."""
+    """Return each task's pieces, in file order. The tasks get about equal numbers of bytes."""
     sources = [(part, source) for part, sources in inputs.logs.items() for source in sources]
     sizes = [_bytes(inputs, source) for _, source in sources]
     bytes_a_task = (1 + sum(sizes)) / min(_MAX_TASKS, partition_count(inputs))
@@ -107,7 +107,10 @@ def share_out(inputs: JobInputs, cuts_files: bool = True) -> list[list[Piece]]:
 def write_partitions(
     tasks: Tasks, inputs: JobInputs, reader: "PieceReader"
 ) -> tuple[IngestedLog, CheckTotals, pa.Table]:
-    """Return the log, what was seen of it, and its sign-ins. It stops at too many bad rows."""
+    """Ingest the sources, and return the log, the totals for the data checks, and the sign-ins.
+
+    Raise InputError if there are more than `data.max_bad_rows` bad rows.
+    """
     try:
         return _write_partitions(tasks, share_out(inputs), reader, partition_count(inputs))
     except _CutInQuotesError:
@@ -117,7 +120,7 @@ def write_partitions(
 
 
 class _CutInQuotesError(Exception):
-    """A text file may have been cut inside a value that spans lines, and must be read whole."""
+    """Raised when a text file may have been split inside a multi-line value. It is reread whole."""
 
 
 def _write_partitions(
@@ -152,7 +155,10 @@ def _write_partitions(
 
 
 def _require_readable_columns(reader: "PieceReader", totals: CheckTotals) -> None:
-    """Blame the job's key when most of a column is bad. Allowing bad rows would not help then."""
+    """Raise InputError for the job key that names a column, if most of its values are bad.
+
+    The job then probably names the wrong column, and allowing bad rows would not help.
+    """
     rows = totals.bad[len(reader.bad) :]
     named = named_columns(reader.spec, reader.schema)
     for column, count in Counter(row.column for row in rows).most_common(1):
@@ -167,7 +173,7 @@ def _require_readable_columns(reader: "PieceReader", totals: CheckTotals) -> Non
 
 @dataclass(frozen=True)
 class PieceReader:
-    """What an ingest task needs to know."""
+    """Reads, encodes and writes pieces. It holds everything that an ingest task needs."""
 
     spec: JobSpec
     schema: Schema
@@ -175,20 +181,20 @@ class PieceReader:
     scratch: Path
     forgotten: ForgottenUsers
     bad: list[BadRow]
-    """Those of the side tables, which count towards `max_bad_rows`."""
+    """The side tables' bad rows, which count towards `max_bad_rows`."""
     keeps_filtered: bool
-    """Whether a filtered row may have a copy elsewhere: see `Origin.FILTERED`."""
+    """Whether to write filtered rows too, as they may have copies. See `Origin.FILTERED`."""
     keeps_originals: bool
     sign_ins: Sequence[SignIn] = ()
-    """Those of the live log."""
+    """The sign-ins from the live log."""
     accounts: VisitorAccounts = NO_ACCOUNTS
 
     def with_accounts(
         self, tasks: Tasks, shares: list[list[Piece]]
     ) -> tuple["PieceReader", pa.Table]:
-        """Return a reader that knows the visitors' accounts, and their `PAIRS`.
+        """Return a reader that knows the visitors' accounts, and the sign-ins as a `PAIRS` table.
 
-        For a job with `visitor`, that takes a pass over its files.
+        For a job with `visitor`, this takes an extra pass over its files.
         """
         live, reader = (
             live_pairs(self.sign_ins, self.schema.events.has_clock),
@@ -210,7 +216,7 @@ class PieceReader:
         return ChunkEncoder(self.spec, self.schema, sides, self.forgotten, self.accounts)
 
     def read(self, log: IngestedLog, pieces: list[Piece]) -> list[tuple[CheckTotals, int]]:
-        """Return, for each piece, what was seen of it and how many lines of text it has."""
+        """Write the pieces to `log`, and return each one's check totals and number of lines."""
         sides = load_sides(self.sides_folder, self.schema)
         encode = self._encoder(sides)
         results: list[tuple[CheckTotals, int]] = []
@@ -246,9 +252,9 @@ class PieceReader:
                 schema, hashing_of(spec, schema), piece.source, chunk, encoded.logged
             )
             rows = replace(rows, hash=hashes)
-            if rows.list is not None:  # so that a list falls on one side
+            if rows.list is not None:  # so that a whole list falls on one side of the split
                 hashes = np.where(rows.is_example, mix(rows.list), hashes)
-        else:  # by the pair, so that its repeats fall on one side
+        else:  # hash the user-item pair, so that its repeats fall on one side of the split
             hashes = EventKeys(rows.user, rows.item).hashes()
         may_be_held_out = np.full(rows.size, piece.part != "train" or any(spec.data.shares))
         if piece.part != "train":
@@ -259,7 +265,8 @@ class PieceReader:
             rows = replace(rows, part=cut_into_parts(uniform, 1 - valid - test, 1 - test))
             may_be_held_out = rows.part != SplitPart.TRAIN
 
-        # Rows without a user are spread evenly, but equal rows and copies of an event must meet.
+        # Partition by user, else by event id, list or row hash. Rows without a user are then
+        # spread evenly, while equal rows and copies of an event still share a partition.
         keys = shuffle_keys(hashes, spec.train.seed)
         for ids in (rows.list, rows.event_id, rows.user):
             keys = keys if ids is None else np.where(ids == MISSING_KEY, keys, ids)

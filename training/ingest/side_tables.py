@@ -1,4 +1,4 @@
-"""Reads the side tables whole."""
+"""Reads each side table fully into memory."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -25,7 +25,7 @@ from training.read.times import time_formats
 ID_COLUMN = "\x00id"
 """Each row's id as the file writes it. KEY_COLUMN holds its int64 key."""
 IN_FILE = "\x00in file"
-"""True for a row of this job's files, and null for one from its parent or from the live log."""
+"""A column that is true for rows from this job's files, and null for inherited or live rows."""
 
 
 def read_side(
@@ -33,7 +33,7 @@ def read_side(
 ) -> tuple[SideTable, list[Chunk], list[BadRow]]:
     """Return the table, the chunks that it came from, and the rows that could not be read.
 
-    `timezone` is the job's, which holds for `join.updated` unless that has its own.
+    `timezone` is the job's time zone. It applies to `join.updated` unless that sets its own.
     """
     _, side_key = join.keys
     dated = [(chunk, source.file.modified) for source in sources for chunk in source.chunks()]
@@ -72,12 +72,12 @@ def _time_reader(updated: TimeColumn, chunks: list[Chunk], timezone: str) -> Cal
 
 
 def is_in_file(side: SideTable) -> np.ndarray:
-    """Return bool [rows], for a joined table of the job that is being prepared."""
+    """Return bool [rows]: whether each row of a joined table is from this job's own files."""
     return np.asarray(side.table[IN_FILE].is_valid())
 
 
 def last_values(tasks: Tasks, log: Sequence[LogSource], info: SideInfo) -> SideTable:
-    """A table made from the log: for each key, its last row that has the first of the columns."""
+    """Build a side table from the log: each key's last row with a value in `info.columns[0]`."""
     return SideTable(_last_of_each_key(tasks.map("last values", partial(_last_in, info), log)))
 
 
@@ -91,7 +91,7 @@ def _last_in(info: SideInfo, source: LogSource) -> pa.Table:
         is_missing = np.fromiter(map(is_blank, column.values), bool)[column.positions(frame.size)]
         rows = pa.table(_columns_or_nulls(chunk.table, info.columns) | {KEY_COLUMN: keys})
         pieces.append(rows.filter(~is_missing & (keys != MISSING_KEY)))
-        if sum(map(len, pieces[1:])) > len(pieces[0]):  # so that memory follows the keys
+        if sum(map(len, pieces[1:])) > len(pieces[0]):  # memory then grows with keys, not rows
             pieces = [_last_of_each_key(pieces)]
     return _last_of_each_key(pieces)
 
@@ -108,7 +108,7 @@ def _columns_or_nulls(table: pa.Table, names: list[str]) -> dict[str, pa.Chunked
 
 
 def _deduplicated(table: pa.Table, join: Join, chunks: list[Chunk], field: str) -> pa.Table:
-    """One row for each key, in order of key. Rows without a key are dropped."""
+    """Return one row per key, sorted by key. Rows without a key are dropped."""
     keys = table[KEY_COLUMN].to_numpy()
     order = np.arange(len(keys))
     if join.duplicates == "last":
@@ -130,7 +130,7 @@ def _deduplicated(table: pa.Table, join: Join, chunks: list[Chunk], field: str) 
 
 
 def upsert(new: pa.Table, old: pa.Table) -> pa.Table:
-    """An upsert: `new`, and the rows of `old` whose keys it lacks."""
+    """Return the rows of `new`, plus the rows of `old` whose keys are not in `new`."""
     old = old.filter(~np.isin(old[KEY_COLUMN].to_numpy(), new[KEY_COLUMN].to_numpy()))
     old = old.select([name for name in old.column_names if name != IN_FILE])
     both = pa.concat_tables([new, old], promote_options="default")

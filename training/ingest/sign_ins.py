@@ -1,8 +1,9 @@
 """Decides which account a visitor's anonymous rows belong to.
 
-    one account in the files     all of the visitor's rows
-    one, only in the live log    the rows up to its last sign-in, as in serving
-    several accounts             the rows before the first sign-in go to that account
+    The visitor signed in to             The account gets
+    one account, in the files            all of the visitor's rows
+    one account, only in the live log    the rows up to the last sign-in, as in serving
+    several accounts                     the first account gets the rows up to its first sign-in
 
 Any other row stays the visitor's own, so a shared device never joins two accounts.
 """
@@ -22,8 +23,8 @@ from recommender.store import layout
 from recommender.store.forgotten import ForgottenUsers
 from training.parent import ParentVersion
 
-# A row for each visitor and account. `erased` is true for sign-ins from before the account's
-# erasure, which in the live log have lost their `user`.
+# One row per visitor and account. `erased` is true for sign-ins from before the account was
+# erased. In the live log, such sign-ins have no `user`.
 PAIRS = pa.schema(
     {
         "visitor": pa.int64(),
@@ -58,15 +59,15 @@ def live_pairs(sign_ins: Sequence[SignIn], has_clock: bool) -> pa.Table:
 
 @dataclass(frozen=True)
 class VisitorAccounts:
-    """The arrays are [visitors who have signed in]. It travels to tasks."""
+    """The account of each visitor who has signed in. All arrays are [visitors]. Sent to tasks."""
 
     visitors: np.ndarray
-    """Their sorted keys."""
+    """The visitors' keys, sorted."""
     ids: pa.Array
     keys: np.ndarray
-    """Of the accounts."""
+    """The accounts' keys."""
     until: np.ndarray
-    """The time of the last row that the account takes."""
+    """The latest time at which a visitor's row still belongs to the account."""
 
     @staticmethod
     def of(pairs: pa.Table) -> "VisitorAccounts":
@@ -82,9 +83,10 @@ class VisitorAccounts:
         return VisitorAccounts(visitors[firsts], ids, keys_of(ids.to_pylist()), until)
 
     def find(self, users: np.ndarray, times: np.ndarray | None) -> np.ndarray:
-        """Return for each row the number of the account that takes it, or -1. There must be one.
+        """Return the index of the account that each row belongs to, or -1.
 
-        Without `times`, only a visitor with one account is joined to it.
+        `visitors` must not be empty. Without `times`, only a visitor with a single account is
+        matched.
         """
         numbers = np.minimum(self.visitors.searchsorted(users), len(self.visitors) - 1)
         is_in_time = (np.inf if times is None else times) <= self.until[numbers]
@@ -92,7 +94,10 @@ class VisitorAccounts:
 
 
 def save_links(pairs: pa.Table, parent: ParentVersion | None, path: Path) -> None:
-    """Store the keys of the pairs, and a parent's, by which an erasure finds a user's visitors."""
+    """Store the visitor and user keys of `pairs` and of the parent version.
+
+    An erasure uses them to find a user's visitors.
+    """
     pairs = pairs.filter(~np.asarray(pairs["erased"], bool))
     links = pa.table({"visitor": pairs["visitor"], "user": keys_of(pairs["user"].to_pylist())})
     if parent and (parent.folder / layout.VISITORS).exists():

@@ -1,1 +1,1 @@
-"""Data files of any form, as chunks of text columns."""
+"""Reads data files of any supported format as chunks of text columns."""

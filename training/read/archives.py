@@ -1,4 +1,4 @@
-"""Unpacks zip and tar archives. Members get numbered files, so no name in one becomes a path."""
+"""Unpacks zip and tar archives. Members go to numbered files, so their names are never paths."""
 
 import bz2
 import copy
@@ -44,13 +44,13 @@ _LONG_HEADERS = (
     tarfile.XGLTYPE,
     tarfile.SOLARIS_XHDTYPE,
 )
-_ZIP_READ_BYTES = 4096  # `zipfile` expands as many compressed bytes of LZMA as it is asked for
+_ZIP_READ_BYTES = 4096  # small: `zipfile` fully expands this many compressed bytes of LZMA
 _PAPERS = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class _Member:
-    """An entry of an archive. One that is no plain file, such as a link, cannot be opened."""
+    """An entry of an archive. `open` is None if it is not a regular file, such as a link."""
 
     name: str
     size: int
@@ -66,7 +66,7 @@ def is_archive(file: DataFile) -> bool:
 
 
 def unpack(archive: DataFile, pattern: str, folder: Path) -> list[DataFile]:
-    """The members that `pattern` names, or with an empty one all that may hold data."""
+    """Extract the members that match `pattern`, or all that may hold data if it is empty."""
     members = _zip_members(archive) if is_zip(archive) else _tar_members(archive)
     names: list[str] = []
     files: list[DataFile] = []
@@ -124,13 +124,13 @@ def _zip_members(archive: DataFile) -> Generator[_Member, None, None]:
 
 
 def _open_zipped(zipped: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
-    """`zipfile` expands bzip2 without a limit, so it is asked for the compressed bytes."""
+    """Open a zip member. bzip2 is decompressed here, as `zipfile` would expand it without limit."""
     if info.compress_type != zipfile.ZIP_BZIP2:
         return zipped.open(info)
     raw = copy.copy(info)
     raw.compress_type = zipfile.ZIP_STORED
     raw.file_size = info.compress_size
-    del raw.CRC  # which is of the expanded bytes. bzip2 has a sum of its own
+    del raw.CRC  # it covers the expanded bytes, and bzip2 has its own checksum
     return bz2.open(zipped.open(raw))
 
 
@@ -142,11 +142,11 @@ def _tar_members(archive: DataFile) -> Generator[_Member, None, None]:
         for info in tar:
             opener = partial(tar.extractfile, info) if info.isfile() else None
             yield _Member(info.name, info.size, opener)
-        stream.read(BLOCK_BYTES)  # a decompressor checks its sum at the end
+        stream.read(BLOCK_BYTES)  # a decompressor verifies its checksum at the end
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """`tarfile` would take a header that is damaged or missing for the archive's end."""
+    """A tar header that raises if damaged or missing. `tarfile` would treat that as the end."""
 
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:

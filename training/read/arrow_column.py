@@ -1,4 +1,4 @@
-"""A column of a file, whose plain ids, numbers and times Arrow reads without Python objects."""
+"""A file's column, whose plain ids, numbers and times Arrow parses without Python objects."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,18 +28,18 @@ _EPOCH_FORMS = {
     "epoch_seconds": (1,),
     "epoch_milliseconds": (1000,),
 }
-_USUAL_SECONDS = (1e8, 1e11)  # since 1970. `parse_time` has no special case between these.
+_USUAL_SECONDS = (1e8, 1e11)  # epoch seconds; `parse_time` has no special case in this range
 
 
 class ArrowColumn(Column):
-    """It gives the same results as a `Column` of the text that a CSV export would hold."""
+    """A `Column` backed by Arrow. Results equal those for the text of the column's CSV export."""
 
     def __init__(self, array: pa.Array | pa.ChunkedArray) -> None:
         self.array = one_array(array)
 
     @staticmethod
     def in_frame(frame: Frame, name: str) -> "ArrowColumn":
-        """Return a frame's column, also if a side table has given it."""
+        """Return a frame's column as an ArrowColumn, converting it if a side table supplied it."""
         column = frame.column(name)
         if not isinstance(column, ArrowColumn):
             positions = column.positions(frame.size)
@@ -53,7 +53,7 @@ class ArrowColumn(Column):
 
     @cached_property
     def texts(self) -> pa.Array:
-        """The distinct values."""
+        """The distinct values, as text."""
         return as_text(self._encoded.dictionary)
 
     @cached_property
@@ -113,7 +113,7 @@ class ArrowColumn(Column):
         return None
 
     def _cast(self, kind: pa.DataType) -> np.ndarray | None:
-        """Return None unless every value is blank or of this type."""
+        """Return the column cast to `kind`, or None if a non-blank value cannot be cast."""
         array = self.array
         with suppress(pa.ArrowException):
             if pa.types.is_string(array.type):
@@ -130,7 +130,7 @@ def _seconds(moments: np.ndarray | None) -> np.ndarray | None:
 
 
 def canonical_ids(texts: pa.Array) -> pa.Array:
-    """Return `canonical_id` of each text. ASCII without a space or a point is canonical already."""
+    """Return `canonical_id` of each text. ASCII without a space or a dot is already canonical."""
     is_plain = pc.match_substring_regex(texts, r"^[!-\-/-~]+$").fill_null(True)
     others = texts.filter(pc.invert(is_plain)).to_pylist()
     if not others:

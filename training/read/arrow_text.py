@@ -1,4 +1,4 @@
-"""Typed Arrow columns as the text that a CSV of them would hold."""
+"""Converts typed Arrow columns to the text that their CSV export would hold."""
 
 import json
 import re
@@ -31,7 +31,7 @@ def table_as_text(table: pa.Table) -> pa.Table:
 
 
 def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """Arrow's `combine_chunks` would copy even a single chunk."""
+    """Return the column as one array. Arrow's `combine_chunks` would copy even a single chunk."""
     if not isinstance(column, pa.ChunkedArray):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -57,7 +57,7 @@ def as_text(array: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def _decimal_text(array: pa.Array) -> pa.Array:
-    """Arrow writes a small one with an exponent, and zero as `0E-18`."""
+    """Format decimals without an exponent. Arrow uses one for small values, and `0E-18` for 0."""
     text = array.cast(pa.string())
     has_exponent = pc.match_substring(text, "E").fill_null(False)
     plain = [
@@ -67,7 +67,7 @@ def _decimal_text(array: pa.Array) -> pa.Array:
 
 
 def _binary_text(array: pa.Array) -> pa.Array:
-    """Text where a value is text, and hex where it is not, whatever else its batch holds."""
+    """Format each value as text if it is printable UTF-8 and as hex if not, independently."""
     with suppress(pa.ArrowException):
         text = array.cast(pa.string())
         if not pc.any(pc.match_substring_regex(text, _CONTROL_CHARACTER)).as_py():
@@ -86,7 +86,7 @@ def _bytes_text(value: bytes | None) -> str | None:
 
 
 def _float_text(array: pa.Array) -> pa.Array:
-    """Arrow would write a large whole number, which may be an id, with an exponent."""
+    """Format floats. Whole numbers may be ids, so they get no exponent, unlike in Arrow."""
     values = array.cast(pa.float64()).to_numpy(zero_copy_only=False)
     whole = (np.abs(values) < 2**63) & (values == np.floor(values))
     integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
@@ -95,7 +95,7 @@ def _float_text(array: pa.Array) -> pa.Array:
 
 
 def _list_text(array: pa.Array) -> pa.Array:
-    """JSON arrays, so that a member may hold any separator."""
+    """Format lists as JSON arrays, so that a member may contain any separator."""
     members = as_text(array.flatten())
     for mark in ("\\", '"'):
         members = pc.replace_substring(members, mark, f"\\{mark}")

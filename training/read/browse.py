@@ -35,7 +35,7 @@ class FolderListing:
 
 
 def list_folder(root: DataRoot, folder: str) -> FolderListing:
-    """It has only what a job may read."""
+    """List the subfolders and files in `folder` that a job may read."""
     if not folder.isprintable() or folder.startswith("/"):
         raise InputError(f"{quoted(folder)} must be a relative path.", "folder")
     if root.bucket:
@@ -68,7 +68,7 @@ def _list_objects(root: DataRoot, folder: str) -> FolderListing:
 
 
 def _entry(root: DataRoot, path: str) -> FolderEntry | None:
-    """Return None for a broken link, and for what a job may not read."""
+    """Return the path's entry, or None for a broken link or a file that a job may not read."""
     try:
         real = root.inside(root.folder / path, path, "folder")
         status = real.stat()

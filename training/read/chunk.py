@@ -1,4 +1,4 @@
-"""What every reader yields."""
+"""The chunk of rows that every reader yields, and the record of a bad row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ class BadRow:
     file: str
     unit: str
     column: str = ""
-    """The one that holds a bad value. It is empty for a line that gave no row."""
+    """The column that holds the bad value. It is empty if the line could not be parsed at all."""
 
     @property
     def message(self) -> str:
@@ -30,37 +30,37 @@ class BadRow:
 
 @dataclass
 class Chunk:
-    """Some rows of one file. Columns are text unless typed ones were asked for. Null is missing."""
+    """Some rows of one file. Columns are text unless read with `typed`. Null means missing."""
 
     table: pa.Table
     file: str
     lines: np.ndarray
     """int64 [rows]: where each row is in the file, counted from 1."""
     unreadable: list[tuple[int, str]] = field(default_factory=list)
-    """The number of each line that gave no row, and the reason."""
+    """The line number and the reason, for each line that could not be parsed into a row."""
     unit: str = "line"
     """What messages call a position in the file. Parquet has rows, not lines."""
     original: pa.Table | None = None
-    """With every column, under the file's names and before any value was cleaned."""
+    """The table with every column, under the file's own names and before any cleaning."""
     is_recorded: bool = False
     """Whether its rows are events of the live log, and not from a file."""
     row_numbers: np.ndarray | None = None
-    """int64 [rows], where a line gives several rows: what tells them apart, in their order."""
+    """int64 [rows]: distinct, ascending row numbers. Set if one line can give several rows."""
     end: int = 0
     """How many lines of a text file have been read, this chunk's included."""
     totals_rows: int = 0
-    """Rows that were left out because they only sum up the others."""
+    """The number of rows that were dropped because they only sum up the others."""
 
     @property
     def positions(self) -> np.ndarray:
-        """int64 [rows], rising through the file."""
+        """int64 [rows]: a number for each row, ascending through the file."""
         return self.lines if self.row_numbers is None else self.row_numbers
 
     def place(self, line: int) -> str:
         return f"{self.file}, {self.unit} {line}"
 
     def bad_rows(self, problems: dict[int, tuple[str, str]]) -> list[BadRow]:
-        """Lines that gave no row, and the rows in a frame's `problems`."""
+        """Return the unreadable lines and the rows in a frame's `problems`, sorted by line."""
         found = [(line, f": {why}.", "") for line, why in self.unreadable]
         for row, (column, why) in problems.items():
             sentence = why if why.endswith((".", "?")) else f"{why}."
@@ -73,7 +73,7 @@ def text_table(names: Sequence[str], columns: Sequence[Sequence[str | None]]) ->
 
 
 def require_few_columns(file_name: str, count: int) -> None:
-    """Each column costs kilobytes, however few the rows."""
+    """Raise InputError above `MAX_COLUMNS`: each column costs kilobytes, even with few rows."""
     if count > MAX_COLUMNS:
         raise InputError(
             f"{file_name} has more than {MAX_COLUMNS:,} columns. Write a row for each event, "
@@ -82,5 +82,8 @@ def require_few_columns(file_name: str, count: int) -> None:
 
 
 def rows_a_chunk(columns: int) -> int:
-    """For formats in which a blank takes no room in the file, but does in memory."""
+    """Return the most rows that a chunk with this many columns may have.
+
+    The limit matters for formats in which blanks take no space in the file, but do in memory.
+    """
     return _MAX_CELLS // max(columns, 1)

@@ -26,13 +26,13 @@ def written_numbers(table: pa.Table, numeric: Collection[str]) -> dict[str, pa.C
 
 
 def has_ambiguous_number(columns: Iterable[pa.ChunkedArray]) -> bool:
-    """Return whether any value may be one such as `1.234`, which has two readings."""
+    """Return whether any value looks like `1.234`, where the mark may be decimal or thousands."""
     pattern = r"(^|[^\d.,])[1-9]\d{0,2}[.,]\d{3}($|[^\d.,])"
     return any(pc.any(pc.match_substring_regex(each, pattern)).as_py() for each in columns)
 
 
 def proven_mark(columns: Iterable[pa.ChunkedArray]) -> str | None:
-    """Return the decimal mark that these numbers prove, unless some prove the other one."""
+    """Return the decimal mark that these numbers reveal, or None if they reveal none or both."""
     marks = set()
     for column in columns:
         marked = column.filter(pc.match_substring_regex(column, "[.,]")).unique()

@@ -1,4 +1,4 @@
-"""Parquet, and Arrow's own files: Feather and the stream format."""
+"""Reads Parquet, Feather and Arrow stream files."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ class ColumnarReader:
         self._group_rows: list[int] = []
         """For Parquet, the size of each row group."""
         self._groups: range | None = None
-        """The row groups of a piece."""
+        """The row groups to read, if this reader is one piece of the file."""
         with self._opened() as (schema, _):
             names = schema.names
         self._places = [
@@ -43,12 +43,12 @@ class ColumnarReader:
 
     @property
     def rows(self) -> int | None:
-        """How many rows there are, if the file says so."""
+        """The number of rows, or None if the file does not store it."""
         groups = self._groups or range(len(self._group_rows))
         return sum(self._group_rows[group] for group in groups) or None
 
     def pieces(self, count: int) -> list[Self]:
-        """Return up to `count` readers, each of some consecutive row groups."""
+        """Return up to `count` readers, each for a range of consecutive row groups."""
         groups = len(self._group_rows)
         count = min(count, groups)
         pieces = [copy(self) for _ in range(count)]
@@ -91,7 +91,7 @@ class ColumnarReader:
         self._group_rows = [group.num_rows for group in groups]
         schema = parquet.schema_arrow
         batches = parquet.iter_batches(_batch_rows(schema), self._groups, use_threads=False)
-        # They are instants in UTC, though the file does not say so.
+        # INT96 times are in UTC, though the file does not say so.
         instants = {column.path for column in parquet.schema if column.physical_type == "INT96"}
         if instants:
             in_utc = pa.timestamp("us", "UTC")
@@ -119,6 +119,6 @@ def _arrow_batches(
 
 
 def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Arrow trusts these files' offsets, and a damaged one would crash the process."""
+    """Validate a batch. Arrow trusts an IPC file's offsets, and a bad one can crash the process."""
     batch.validate(full=True)
     return batch

@@ -1,4 +1,4 @@
-"""A file's bytes after decompression, and the limit on what a file may expand to."""
+"""Decompresses files, and limits how far a file may expand."""
 
 import io
 import lzma
@@ -33,7 +33,7 @@ def require_modest_expansion(file: DataFile, expanded_bytes: int) -> None:
 
 
 class _Limited(io.BytesIO):
-    """A decompressor's output, which refuses to go past `require_modest_expansion`."""
+    """A decompressor's output stream, which raises once it exceeds the expansion limit."""
 
     def __init__(self, file: DataFile, expanded: IO[bytes]) -> None:
         self._file = file
@@ -60,12 +60,12 @@ def is_compressed(file: DataFile) -> bool:
 
 @contextmanager
 def decompressed(file: DataFile, read_ahead: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
-    """Compression is told by content: a name may lie."""
+    """Open the file's decompressed bytes. The codec is detected by content, not by file name."""
     with file.open(max(read_ahead, 1 << 16)) as stream:
         codec = _codec(stream) if file.span is None else None
         if codec is None:
             yield stream
-        elif codec == "xz":  # which Arrow lacks
+        elif codec == "xz":  # Arrow has no xz codec
             with lzma.open(stream) as expanded:
                 yield _Limited(file, expanded)
         else:
@@ -83,7 +83,7 @@ def raw_blocks(file: DataFile, size: int = BLOCK_BYTES) -> Iterator[bytes]:
 
 
 def first_bytes(file: DataFile) -> bytes:
-    """Enough to tell its format by."""
+    """Return the first 512 decompressed bytes, which are enough to detect the format."""
     if file.start is None:
         file.start = next(raw_blocks(file, _START_BYTES), b"")
     return file.start

@@ -1,6 +1,6 @@
-"""Tells data files by their names, for a server, whose data root may be a whole project.
+"""Recognises data files by their names, because a server's data root may be a whole project.
 
-Content cannot tell them: a file of secrets or settings reads as a table too.
+Content is no guide: a file of secrets or settings can be parsed as a table too.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""A data file, wherever it lies, that must not change while a job reads it.
+"""A data file, local or remote, that must not change while a job reads it.
 
 A job opens each file several times: for its header, for its time formats and for its rows. If the
 file changed in between, the new rows would be read under the old column names.
@@ -16,40 +16,40 @@ from urllib.parse import unquote
 from recommender.errors import InputError
 
 ReadAt = Callable[[int, int], bytes]
-"""From an offset and a length to exactly those bytes."""
+"""A function that takes an offset and a length, and returns exactly those bytes."""
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(kw_only=True)
 class DataFile(ABC):
-    """One of the files that a path names. Readers get at its bytes only through `open`.
+    """One of the files that a path matches. Readers access its bytes only through `open`.
 
     It is pickled for Ray tasks, so it holds no client and no secret.
     """
 
     name: str
-    """As the user would write it."""
+    """The file's name as the user would write it."""
     size: int
     identity: Hashable
-    """Equal for two names of one file."""
+    """A value that is equal for any two names of the same file."""
     modified: float
     """When its rows were written, in seconds since 1970. A copy has its original's time."""
     partitions: dict[str, str | None] = field(default_factory=dict)
-    """Columns that its folders give, as in `day=2024-01-31`."""
+    """The column values given by its folders' names, as in `day=2024-01-31`."""
     sheet: str | None = None
-    """Set for the copy of a workbook's sheet."""
+    """The sheet's name, if this file is the CSV copy of a workbook's sheet."""
     start: bytes | None = None
     """Its first bytes after decompression, once they have been read."""
     span: range | None = None
-    """The bytes that are read, if this is one piece of a text file."""
+    """The byte range to read, if this is one piece of a text file."""
 
     @abstractmethod
     def _reader(self) -> AbstractContextManager[ReadAt]:
-        """The reader raises `changed` rather than give bytes of another version of the file."""
+        """Open a `ReadAt` function, which raises `changed()` if the file has since changed."""
 
     @contextmanager
     def open(self, read_ahead: int = 1 << 16) -> Iterator[BinaryIO]:
-        """A seekable stream of the bytes that the file had when it was listed."""
+        """Open a seekable stream of the bytes that the file had when it was listed."""
         with self._reader() as read_at:
             raw = _RangeStream(read_at, range(self.size) if self.span is None else self.span)
             try:
@@ -69,7 +69,7 @@ class DataFile(ABC):
 
 
 class _RangeStream(io.RawIOBase):
-    """A file object over reads by offset."""
+    """A file object that reads a byte range through a `ReadAt` function."""
 
     def __init__(self, read_at: ReadAt, span: range) -> None:
         self._read_at = read_at
@@ -105,7 +105,7 @@ class _RangeStream(io.RawIOBase):
 
 
 def hive_partitions(path: str) -> dict[str, str | None]:
-    """The columns that folders such as `day=2024-01-31` give to the files in them."""
+    """Return the column values given by the path's folders, such as `day=2024-01-31`."""
     partitions = {}
     for folder in PurePosixPath(path).parent.parts:
         if "=" in folder[1:]:

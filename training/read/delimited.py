@@ -1,4 +1,4 @@
-"""CSV, TSV and the like. Arrow reads the well-formed blocks, and `RecordSplitter` the others."""
+"""Reads CSV, TSV and the like. Arrow parses well-formed blocks, and `RecordSplitter` the rest."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -29,7 +29,11 @@ class DelimitedReader(TextReader):
     def __init__(
         self, file: DataFile, form: Format, columns: Sequence[str] | None, expected: Collection[str]
     ) -> None:
-        """`columns` name those of a file without a header; `expected` names help to find one."""
+        """Detect the file's dialect and read its header.
+
+        `columns` names the columns of a file without a header. Otherwise the `expected` column
+        names help to locate the header.
+        """
         super().__init__(file, form)
         sample = next(line_blocks(file, self._header_encoding, _SAMPLE_BYTES), "")
         if "\x00" in sample[:1000]:
@@ -80,9 +84,10 @@ class DelimitedReader(TextReader):
             yield last
 
     def _blocks_below(self, to_skip: int) -> Iterator[str]:
-        """The file's blocks without the skipped lines. The header is a block by itself.
+        """Yield the file's blocks after `to_skip` lines, with the header as a block of its own.
 
-        So only that line need take the strict path, which drops every line that is a header.
+        Header lines are dropped by the slow, strict parser, so this keeps the rows below the header
+        on the fast path.
         """
         blocks = line_blocks(self._file, self._encoding)
         if self.dialect.has_runs_of_spaces:
@@ -98,9 +103,10 @@ class DelimitedReader(TextReader):
         yield from blocks
 
     def _read_with_arrow(self, block: str) -> pa.Table | None:
-        """The fast path. None for a block that needs the strict one.
+        """Parse a block on the fast path, or return None if it needs the strict parser.
 
-        Arrow forgives stray quotes and cannot name a line, so it gets only well-formed rows.
+        Arrow tolerates stray quotes and cannot report line numbers, so it is used only for
+        well-formed rows.
         """
         separator = self.dialect.separator
         if len(separator.encode()) > 1:
@@ -124,7 +130,11 @@ class DelimitedReader(TextReader):
         return table
 
     def _has_blank_or_header_row(self, table: pa.Table) -> bool:
-        """Only the rows whose first cell could start such a row are looked at in full."""
+        """Return whether any row is blank or repeats the header.
+
+        For speed, a row is checked in full only if its first cell is blank or is the first column's
+        name.
+        """
         first_column = table.column(0)
         first_name = self._folded_header[0]
         name_pattern = "[_ ]+".join(re.escape(word) for word in first_name.split("_"))
@@ -137,7 +147,7 @@ class DelimitedReader(TextReader):
         return any(self._is_blank_or_header(list(row)) for row in rows)
 
     def _has_standard_quoting(self, block: str) -> bool:
-        """Whether every field is quoted as in RFC 4180 or has no quote, and none spans lines."""
+        """Return whether every field is unquoted or quoted as in RFC 4180, and is on one line."""
         if self.dialect.backslashes and "\\" in block:
             return False
         mark = f"\\x{ord(self.dialect.separator):02x}"
@@ -154,12 +164,15 @@ class DelimitedReader(TextReader):
         return [fold(field) for field in other_fields] == self._folded_header[1:]
 
     def _fits(self, fields: list[str]) -> bool:
-        """Whether there is a field for each column. Further fields may only be blank."""
+        """Return whether there is a field for each column, and any extra fields are blank."""
         width = len(self.columns)
         return len(fields) >= width and not "".join(fields[width:]).strip()
 
     def _read_strictly(self, block: str, blocks: Iterator[str], line: int) -> tuple[Chunk, int]:
-        """The chunk and its number of lines. A quoted value may run on into later `blocks`."""
+        """Parse a block with `RecordSplitter`, and return the chunk and the number of lines read.
+
+        A quoted value may continue into later `blocks`, which are then consumed too.
+        """
         splitter = RecordSplitter(
             block.split("\n")[:-1],
             self.dialect.separator,

@@ -13,7 +13,7 @@ from training.read.spaces import layout_without_columns, with_single_spaces
 
 _SEPARATORS = ("\t", "::", ";", ",", "|")  # ties go to the one least likely to be in a value
 _SAMPLE_LINES = 300
-_TITLE_LINES = 30  # how far down a header is looked for
+_TITLE_LINES = 30  # the header is searched for among this many records
 _EXCEL_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\1*')
 
 
@@ -25,11 +25,11 @@ class Dialect:
     backslashes: bool
     """Whether a backslash escapes a quote."""
     skipped: int
-    """Lines above the header, or above the first row."""
+    """The number of lines above the header, or above the first row if there is no header."""
     header: list[str]
     """The first record, whether or not it holds names."""
     has_runs_of_spaces: bool = False
-    """Whether any number of spaces is one separator."""
+    """Whether a run of spaces counts as one separator."""
 
 
 @dataclass(frozen=True, order=True)
@@ -37,10 +37,10 @@ class _SeparatorScore:
     """How well a separator explains the sample. Scores compare field by field, in this order."""
 
     agreement: float
-    """The expected names in the header or, given `columns`, the share of rows of that width."""
+    """The number of expected names in the header or, with `columns`, the share of rows that fit."""
     splits_rows: bool
     regularity: float
-    """The share of rows that have the commonest width, to one decimal."""
+    """The share of rows that have the most common width, rounded to one decimal."""
     splits_header: bool
     header_earliness: int
 
@@ -52,7 +52,11 @@ def sniff(
     columns: Sequence[str] | None,
     expected: Collection[str],
 ) -> Dialect:
-    """`columns` are given for a file without a header; else its header should hold `expected`."""
+    """Detect a file's dialect from a sample of its first lines.
+
+    `columns` is given for a file without a header. Otherwise the header should contain the
+    `expected` names.
+    """
     lines = sample.split("\n")[:-1]
     separator = form.separator
     skipped = form.skip_lines or 0
@@ -73,7 +77,7 @@ def sniff(
     if score.agreement >= (0.9 if columns else max(1, len(trial.names))):
         return dialect
 
-    # Values of all kinds hold spaces, so they are a separator only where no other will do.
+    # Many values contain spaces, so a space is the separator only if no other one works.
     space_score, spaced = trial(with_single_spaces(sample).split("\n")[:-1], " ")
     is_table = space_score.splits_rows and space_score.regularity >= 0.9
     has_header = not columns and space_score.agreement
@@ -89,13 +93,13 @@ def sniff(
 
 @dataclass(frozen=True)
 class _Trial:
-    """Reads the sample's lines with one separator, and scores the reading."""
+    """Parses the sample's lines with one separator, and scores the result."""
 
     skipped: int
     may_have_titles: bool
     columns: Sequence[str] | None
     names: set[str]
-    """The expected ones, folded."""
+    """The expected column names, normalised by `fold`."""
 
     def __call__(self, lines: list[str], separator: str) -> tuple[_SeparatorScore, Dialect]:
         backslashes = _uses_backslashes(lines, separator)
@@ -120,10 +124,10 @@ class _Trial:
 
 
 def _sample_records(lines: list[str], separator: str, backslashes: bool) -> list[DelimitedRecord]:
-    """The records of the first lines, without the blank ones."""
+    """Return the non-blank records in the first `_SAMPLE_LINES` lines."""
     records = []
     for record in RecordSplitter(lines[:_SAMPLE_LINES], separator, backslashes).records():
-        # One field past the limit is enough to refuse a file, and spares a look at a million.
+        # One field past the limit is enough to refuse the file, so the rest need no scanning.
         truncated = replace(record, fields=record.fields[: MAX_COLUMNS + 1])
         if truncated.filled or truncated.problem:
             records.append(truncated)
@@ -137,7 +141,10 @@ def _count_names(record: DelimitedRecord, names: Collection[str]) -> int:
 def _find_header(
     records: list[DelimitedRecord], names: Collection[str], width: int
 ) -> DelimitedRecord:
-    """The first record with the most `names`. Among equals, a wide one: a title has few cells."""
+    """Return the first record that contains the most `names`.
+
+    Ties go to a record of about the table's `width`, because a title line has few cells.
+    """
     if not records:
         return DelimitedRecord(0, [])
     fullest = max(record.filled for record in records)
@@ -150,7 +157,7 @@ def _find_header(
 
 
 def _uses_backslashes(lines: list[str], separator: str) -> bool:
-    """Whether quotes are escaped as `\\"`, which shows in `\\"` where no value can end."""
+    """Return whether quotes are escaped as `\\"`, judging by any `\\"` that cannot end a value."""
     marked = [line for line in lines if '\\"' in line][:50]
     inside = re.compile(rf'(?<!\\)\\"(?!"|$|{re.escape(separator)})')
     opens = re.compile(rf'(^|{re.escape(separator)})"')

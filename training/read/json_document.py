@@ -1,4 +1,4 @@
-"""JSON that is not an object a line: an array, indented objects, or one object that is a table."""
+"""Reads JSON other than JSON Lines: an array, indented objects, or one object that is a table."""
 
 import json
 import re
@@ -25,12 +25,15 @@ _RECORDS_AT_ONCE = 1 << 15
 
 
 def is_json(start: str) -> bool:
-    """`start` is the file's first text."""
+    """Return whether `start`, the beginning of a file's text, looks like JSON."""
     return "".join(start[:2000].split()).startswith(('{"', "{'", "{}", "[{", "[]"))
 
 
 def is_json_lines(start: str) -> bool:
-    """A lone line is left to `JsonDocumentReader`, because it may hold a whole table."""
+    """Return whether the JSON that begins with `start` has one object per line.
+
+    A single line is left to `JsonDocumentReader`, because it may hold a whole table.
+    """
     lines = [line.rstrip() for line in re.split("[\r\n]", start) if line.strip()][:20]
     if not lines[0].lstrip().startswith("{") or lines[0].strip() == "{":
         return False
@@ -40,7 +43,7 @@ def is_json_lines(start: str) -> bool:
 
 
 class JsonDocumentReader(JsonLinesReader):
-    """An array is streamed, a member at a time. An object is held whole."""
+    """Reads a JSON document. An array is streamed by member, and an object is loaded whole."""
 
     def __init__(self, file: DataFile, form: Format, expected: Collection[str]) -> None:
         self._expected = expected
@@ -72,7 +75,11 @@ class JsonDocumentReader(JsonLinesReader):
         return chain(first_two, values)
 
     def _rows_of_object(self, document: dict[str, Any]) -> list[Any]:
-        """The layouts of pandas' `to_json` and `to_dict`, and an API's reply around its rows."""
+        """Return the rows of a document that is one object.
+
+        This supports the layouts of pandas' `to_json` and `to_dict`, and an API reply that wraps a
+        list of rows.
+        """
         members = list(document.values())
         if isinstance(document.get("columns"), list) and _are_all(document.get("data"), list):
             return [
@@ -92,13 +99,13 @@ class JsonDocumentReader(JsonLinesReader):
             if tables or len(set(map(len, members))) > 1 or not _are_names(document):
                 raise InputError(
                     f"{self._file.name} is one JSON object with a list for each key, such as a "
-                    "user or a table. Write an object for each row, in an array or one a line."
+                    "user or a table. Write an object for each row, in an array or one per line."
                 )
             return [dict(zip(document, row, strict=True)) for row in zip(*members, strict=True)]
         return [document]
 
     def _keyed_rows(self, document: dict[str, dict[str, Any]]) -> list[Any]:
-        """The keys become the column that a join asks for, or else `id`."""
+        """Return a row for each key. The key goes into the column that a join expects, or `id`."""
         fields = {name for row in document.values() for name in row}
         names = [*(self._expected if len(self._expected) == 1 else ()), "id", "key"]
         column = next((name for name in names if not any(are_within([name], fields))), "key")
@@ -110,7 +117,7 @@ def _are_all(members: Any, kind: type) -> bool:
 
 
 def _are_names(keys: Collection[str]) -> bool:
-    """Columns are few and have words for names, where ids are many or have digits."""
+    """Return whether the keys look like column names. Ids are many, or all end in a digit."""
     return len(keys) <= 200 and sum(key[-1:].isdigit() for key in keys) < len(keys)
 
 
@@ -133,7 +140,7 @@ class _ValueScanner:
         self.has_met_array = False
 
     def values(self) -> Iterator[Any]:
-        """Those at the top, with each array there replaced by its members."""
+        """Yield the top-level values, with each top-level array replaced by its members."""
         is_in_array = False
         while self._skip_gap():
             if self._text[self._position] == ("]" if is_in_array else "["):
@@ -146,7 +153,7 @@ class _ValueScanner:
             raise self._file.damaged()
 
     def _skip_gap(self) -> bool:
-        """False at the end of the file."""
+        """Skip whitespace and commas, and return False at the end of the file."""
         while True:
             gap = _GAP.match(self._text, self._position)
             assert gap is not None
@@ -165,7 +172,7 @@ class _ValueScanner:
                 raise InputError(f"{self._file.name} is JSON that is nested too deeply.") from None
             except json.JSONDecodeError as error:
                 line = self._lines_before + error.lineno
-                # A value that the end of a block has cut fails at that end, or in its last string.
+                # A value cut off by the block's end fails near that end, or in its last string.
                 may_be_cut = len(self._text) - error.pos < 16 or "Unterminated" in error.msg
                 if not (may_be_cut and self._read_more()):
                     reason = error.msg.removesuffix(" at").removesuffix(" starting").lower()
@@ -173,14 +180,17 @@ class _ValueScanner:
                     raise InputError(message) from None
 
     def _read_more(self) -> bool:
-        """At least doubles the undecoded text, so that a long value takes linear time."""
+        """Read more text, and return whether there was any.
+
+        The undecoded text at least doubles, so that decoding a long value takes linear time.
+        """
         self._lines_before += self._text.count("\n", 0, self._position)
         pieces = [self._text[self._position :]]
         length = len(pieces[0])
         if length > MAX_VALUE_BYTES:
             raise InputError(
                 f"{self._file.name} has a JSON object of more than {MAX_VALUE_BYTES >> 20} MiB. "
-                "Write an object for each row, in an array or one a line."
+                "Write an object for each row, in an array or one per line."
             )
         wanted = min(2 * length, MAX_VALUE_BYTES)
         for block in self._blocks:

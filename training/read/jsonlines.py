@@ -1,4 +1,4 @@
-"""Records as JSON objects, one a line. Numbers are kept as the text that they were written in."""
+"""Reads JSON Lines: one object per line. Numbers are kept as the text that the file has."""
 
 import ast
 import json
@@ -18,11 +18,11 @@ from training.read.text import HEADER_BYTES, has_undecodable_bytes, line_blocks
 from training.read.text_reader import TextReader
 
 DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda name: None)
-_MAX_LITERAL = 1 << 20  # Python's parser takes a hundred times the text's size
+_MAX_LITERAL = 1 << 20  # Python's parser needs about 100 times the text's size in memory
 
 Record = dict[str, str | None]
 NumberedRecords = list[tuple[int, Record | None]]
-"""Each with its line. None stands for something that is no record."""
+"""Pairs of a line number and its record. The record is None if the line is not a valid one."""
 
 
 def cell_text(value: Any) -> str | None:
@@ -32,7 +32,10 @@ def cell_text(value: Any) -> str | None:
 
 
 def as_record(value: Any) -> Record | None:
-    """None unless it is an object in valid text. Arrow could not store half a surrogate pair."""
+    """Return a JSON object as a record of texts, or None for any other value.
+
+    An object that contains a lone surrogate also gives None, because Arrow cannot store it.
+    """
     if not isinstance(value, dict):
         return None
     record = {name: cell_text(member) for name, member in value.items()}
@@ -42,7 +45,10 @@ def as_record(value: Any) -> Record | None:
 
 
 def parse_line(line: str) -> Record | None:
-    """Some data sets that are called JSON hold what Python prints for a dict."""
+    """Return the line's record, or None if it is invalid.
+
+    The `repr` of a Python dict is accepted too, because some "JSON" data sets are written that way.
+    """
     try:
         if line.startswith("{'") and len(line) <= _MAX_LITERAL:
             line = json.dumps(ast.literal_eval(line))
@@ -52,13 +58,13 @@ def parse_line(line: str) -> Record | None:
 
 
 class JsonLinesReader(TextReader):
-    """The records' keys are the columns."""
+    """Reads a JSON Lines file. The records' keys are the columns."""
 
     def __init__(self, file: DataFile, form: Format, expected: Collection[str]) -> None:
         super().__init__(file, form)
         self._unit = "line"
         names: dict[str, None] = {}
-        # Writers leave out keys that have no value, so a column may first show far down.
+        # Writers leave out keys that have no value, so a column may first appear late in the file.
         for records, _ in self._blocks(self._header_encoding, HEADER_BYTES):
             for _, record in records:
                 names |= dict.fromkeys(record or ())
@@ -68,7 +74,7 @@ class JsonLinesReader(TextReader):
         self.columns = list(names)
 
     def _blocks(self, encoding: str, size: int) -> Iterator[tuple[NumberedRecords, int]]:
-        """Yield the records in about each `size` bytes, and the number of the last line."""
+        """Yield the records of each block of about `size` bytes, and its last line's number."""
         end = 0
         for block in line_blocks(self._file, encoding, size):
             texts = block.split("\n")[:-1]
@@ -92,7 +98,10 @@ class JsonLinesReader(TextReader):
 
 
 def columns_behind(path: str) -> set[str]:
-    """The folded names of the columns that it could be, or be a dotted path into."""
+    """Return the folded names of the columns that could hold `path`: itself and its prefixes.
+
+    For `a.b[].c`, they are `a`, `a.b`, `a.b[]` and `a.b[].c`.
+    """
     path = fold(path)
     return {path, *(path[: step.start()] for step in re.finditer(r"\.|\[]", path))}
 

@@ -1,4 +1,4 @@
-"""Table formats whose folder also holds files that are no longer part of the table."""
+"""Handles Delta, Hudi and Iceberg tables, whose folders also hold obsolete data files."""
 
 import json
 import re
@@ -27,9 +27,10 @@ def current_files(
     names_in: Callable[[str], list[str]],
     open_file: Callable[[str], DataFile],
 ) -> list[str]:
-    """Return the paths that `pattern` has matched, less the files that a Delta table has removed.
+    """Return `paths`, which `pattern` matched, minus the files that a Delta table has removed.
 
-    `names_in` lists a folder, and gives nothing for one that does not exist.
+    Raise InputError for a Hudi or Iceberg table. `names_in` lists a folder, and returns an empty
+    list if it does not exist.
     """
     files = [PurePosixPath(path) for path in paths if path.endswith((".parquet", ".orc", ".avro"))]
     for folder in sorted({folder for file in files for folder in file.parents}):
@@ -54,7 +55,7 @@ def current_files(
 def _delta_files(
     table: PurePosixPath, log: list[str], open_file: Callable[[str], DataFile]
 ) -> list[str]:
-    """Replay the transaction log."""
+    """Return the table's current data files, by replaying its transaction log."""
     files: dict[str, Any] = {}
     settings: dict[str, str] = {}
     for name in _newest_state(table, log):
@@ -88,7 +89,7 @@ def _delta_files(
 
 
 def _newest_state(table: PurePosixPath, log: list[str]) -> list[str]:
-    """Return the files of the newest whole checkpoint, and the commits after it."""
+    """Return the log files to replay: the newest complete checkpoint, then the later commits."""
     checkpoints: dict[tuple[int, int], list[str]] = {}
     for match in filter(None, map(_CHECKPOINT.fullmatch, sorted(log))):
         checkpoints.setdefault((int(match[1]), int(match[2] or 1)), []).append(match[0])

@@ -35,10 +35,10 @@ class FileState:
         return FileState(status.st_ino, status.st_size, status.st_mtime_ns, digest)
 
     def holds_for(self, descriptor: int) -> bool:
-        """Whether the open file still starts with this state's bytes.
+        """Return whether the open file still starts with the bytes that this state describes.
 
-        A log that is being appended to does. For an untouched file the inode is not compared,
-        because some network file systems number files differently on each host.
+        That is true of a log that is being appended to. For an untouched file the inode is not
+        compared, because some network file systems number files differently on each host.
         """
         status = os.fstat(descriptor)
         untouched = (status.st_size, status.st_mtime_ns) == (self.size, self.modified_ns)
@@ -56,7 +56,7 @@ def _ends_digest(descriptor: int, size: int) -> int:
 
 @dataclass(kw_only=True)
 class LocalFile(DataFile):
-    """Rows that are appended after it was listed are left out."""
+    """A local data file. Rows that are appended after it was listed are not read."""
 
     path: Path
     state: FileState

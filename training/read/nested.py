@@ -24,13 +24,13 @@ MAX_DEPTH = 16
 _ROWS_LISTED = 2000
 _CHUNK_BYTES = 32 << 20
 _EACH = None
-"""The step into each member of a list. Any other is a key."""
+"""The path step that enters each member of a list. Every other step is an object key."""
 
 Steps = tuple[str | None, ...]
 
 
 def _decoded(value: Any) -> Any:
-    """Text that holds an object or a list is opened, at any depth: exports often encode twice."""
+    """Decode text that holds a JSON object or list, as exports often encode nested values twice."""
     if isinstance(value, str) and value[:1] in ("{", "["):
         with suppress(ValueError, RecursionError):
             return DECODER.decode(value)
@@ -57,9 +57,10 @@ def _paths_in(value: Any, steps: Steps) -> Iterator[Steps]:
 def find_paths(
     file_name: str, chunks: Iterable[Chunk], columns: Sequence[str], wanted: Collection[str] | None
 ) -> dict[str, Steps]:
-    """By name, the paths that the rows have. It reads on until it has met all that are `wanted`.
+    """Return the steps of each dotted path found in the rows, keyed by the path's name.
 
-    With None it lists those of the first rows, in every column.
+    Reading continues until all `wanted` paths have been seen. If `wanted` is None, only the first
+    rows are searched, in every column.
     """
     missing = set(map(fold, wanted or ()))
     behind = {column for path in missing for column in columns_behind(path)}
@@ -79,7 +80,7 @@ def find_paths(
 
 
 class NestedColumns:
-    """Adds a column for each path. One that holds the unnested list is dropped."""
+    """Adds a column for each path, and drops the column that holds the unnested list."""
 
     def __init__(self, file_name: str, columns: Sequence[str], paths: dict[str, Steps]) -> None:
         self._paths = paths
@@ -98,7 +99,7 @@ class NestedColumns:
                 yield piece
 
     def _expanded(self, chunk: Chunk) -> Iterator[Chunk]:
-        """In pieces of bounded size, since a row's other values are repeated for each member."""
+        """Yield the expanded rows in bounded pieces, since each list member repeats its row."""
         roots = {str(steps[0]) for steps in self._paths.values()}
         cells = {root: chunk.table[root].to_pylist() for root in roots}
         kept = chunk.table.select(self.columns[: -len(self._paths)])
@@ -134,7 +135,7 @@ class NestedColumns:
 
 
 def list_path(steps: Steps) -> Steps:
-    """Up to its last list, and empty if it passes through none."""
+    """Return the steps up to and including the path's last list, or () if it enters no list."""
     while steps and steps[-1] is not _EACH:
         steps = steps[:-1]
     return steps
@@ -147,13 +148,16 @@ def _longest_list_path(file_name: str, paths: dict[str, Steps]) -> Steps:
         if own != longest[: len(own)]:
             raise InputError(
                 f"{file_name}: {quoted(name)} and {quoted(_name(longest))} are in different lists, "
-                "and rows can be made of only one."
+                "and only one list can be expanded into rows."
             )
     return longest
 
 
 def _unnest(value: Any, steps: Steps) -> Iterator[tuple[Any, ...]]:
-    """For each row, its member of each list along the path. An empty list gives one of nulls."""
+    """Yield, for each output row, its member of each list along the path.
+
+    An empty list gives one row of nulls.
+    """
     if not steps:
         yield ()
     elif steps[0] is _EACH:

@@ -18,19 +18,19 @@ from training.read.patterns import has_wildcard, selects
 
 MAX_OBJECTS = 100_000
 MODIFIED = "shardrec-modified"
-"""The metadata in which a copy of a file keeps the original's time, in seconds since 1970."""
+"""The metadata key under which a copy keeps its original's modification time, in epoch seconds."""
 
 
 @dataclass(kw_only=True)
 class ObjectFile(DataFile):
-    """Read by ranged requests, so that one which is cut costs only its own range."""
+    """An S3 object. It is read by range requests, so a broken request repeats only its range."""
 
     path: str
     etag: str
 
     @staticmethod
     def at(path: str, root: str = "") -> ObjectFile:
-        """An object within a data root, `bucket/folder/`, is named by its path in there."""
+        """Look up the object at `path`. With a `root` (`bucket/folder/`), its name is relative."""
         found = s3.head(path)
         name = path.removeprefix(root) if root else s3.SCHEME + path
         if found is None:
@@ -61,7 +61,7 @@ class ObjectFile(DataFile):
 
 
 def list_objects(path: str, key: str, root: str = "") -> list[DataFile]:
-    """Return those that a name, a folder or a glob gives, in the order of a local folder."""
+    """Return the objects that a name, folder or glob matches, sorted as local files would be."""
     open_object = partial(ObjectFile.at, root=root)
     if "/" in path and s3.head(path):
         return [open_object(path)]
@@ -80,7 +80,11 @@ def list_objects(path: str, key: str, root: str = "") -> list[DataFile]:
             names[parent][name] = None
 
     def names_in(name: str) -> list[str]:
-        """A table's log lies above a partition's folder, where the key may not list."""
+        """List a folder.
+
+        A table's log may lie above the listed partition folder, where the credentials may not allow
+        listing.
+        """
         if "/" in name and name.startswith(root) and not name.startswith(f"{folder}/"):
             with suppress(s3.RefusedError):
                 return [each["Path"].rpartition("/")[2] for each in s3.listing(name, False)]

@@ -17,25 +17,31 @@ from training.read.objects import list_objects
 from training.read.patterns import NoMatchError, is_clutter, selects
 
 MAX_PATH_PARTS = 64
-_MAX_KEY_BYTES = 768  # S3 allows 1,024, with the prefix
+_MAX_KEY_BYTES = 768  # S3 allows 1,024 bytes, including the root's prefix
 
 
 @dataclass(frozen=True)
 class DataRoot:
-    """What paths are relative to. A server's root is `confined`: no path may leave it, or
-    lead to a hidden file, which is where secrets such as `.env` are kept."""
+    """The folder or bucket that a job's paths are relative to.
+
+    A server's root is `confined`: no path may leave it or lead to a hidden file, because hidden
+    files such as `.env` hold secrets.
+    """
 
     folder: Path
     confined: bool = False
     private: Path | None = None
-    """The state folder. Where the root holds it, it is no part of the root."""
+    """The state folder. A confined root excludes it, even if it lies inside `folder`."""
     allowed_urls: tuple[str, ...] = ()
-    """The prefixes in object storage that a confined root reaches."""
+    """The object storage prefixes that a confined root may read."""
     bucket: str = ""
-    """`bucket/folder/`, for a server whose files are there and not in `folder`."""
+    """`bucket/folder/`, for a server that keeps its data files in S3 instead of in `folder`."""
 
     def inside(self, path: Path, given: str, key: str) -> Path:
-        """The path with its links followed, if it may be used. Errors name it as `given`."""
+        """Return the path with its links resolved, or raise InputError if it may not be used.
+
+        Error messages call the path `given`.
+        """
         if len(path.parts) - len(self.folder.parts) > MAX_PATH_PARTS:
             raise InputError(f"{quoted(given)} is more than {MAX_PATH_PARTS} folders deep.", key)
         real = Path(os.path.realpath(path))
@@ -49,14 +55,14 @@ class DataRoot:
         return real
 
     def data_file(self, path: Path, given: str, key: str) -> Path:
-        """Return `inside`, for a file. A confined root reaches only those named like data."""
+        """Resolve a file's path as `inside` does. A confined root also requires a data name."""
         real = self.inside(path, given, key)
         if self.confined:
             require_data_name(real, path.name, key)
         return real
 
     def object_at(self, name: str, key: str) -> str:
-        """Return the path in the bucket for a relative name, under the rules of a folder."""
+        """Return the bucket path of a relative name. Refuse hidden names and those outside it."""
         parts = PurePosixPath(name.replace("\\", "/")).parts
         if len(parts) > MAX_PATH_PARTS or len(name.encode(errors="replace")) > _MAX_KEY_BYTES:
             raise InputError(f"{quoted(name)} is too long a path.", key)
@@ -75,7 +81,7 @@ class DataRoot:
         return real.is_relative_to(self.private)
 
     def files(self, pattern: str, key: str) -> list[DataFile]:
-        """`key` is where the job file gives this pattern."""
+        """Return the files that `pattern` matches. `key` is the job file key that errors name."""
         if pattern.startswith(SCHEME):
             self._require_allowed(pattern, key)
             files = list_objects(object_path(pattern, key), key)
@@ -94,14 +100,17 @@ class DataRoot:
             files = list(self._expand(pattern, key))
         except OSError as error:
             raise InputError(f"cannot read {quoted(pattern)}: {error.strerror}.", key) from None
-        except RecursionError:  # `**` has met a tree of folders without end
+        except RecursionError:  # `**` has met an endless tree of folders
             raise InputError(f"{quoted(pattern)} reaches too many folders deep.", key) from None
         if not files:
             raise NoMatchError(f"no file matches {quoted(pattern)}.{self._hint(pattern)}", key)
         return files
 
     def _require_allowed(self, url: str, key: str) -> None:
-        """A prefix ends at a folder's edge, so `s3://shop` does not allow `s3://shop-secrets`."""
+        """Raise InputError if the root is confined and `url` is under none of `allowed_urls`.
+
+        Prefixes match whole folder names, so `s3://shop` does not allow `s3://shop-secrets`.
+        """
         path = object_path(url, key) + "/"
         prefixes = tuple(object_path(prefix, key) + "/" for prefix in self.allowed_urls)
         if self.confined and not path.startswith(prefixes):
@@ -136,7 +145,7 @@ class DataRoot:
         return map(open_file, paths)
 
     def _names_in(self, folder: str) -> list[str]:
-        """Return nothing for a folder that does not exist, or that is above a confined root."""
+        """List a folder. The list is empty if it is missing or lies outside a confined root."""
         path = self.folder / folder
         if not path.is_dir() or (
             self.confined and not path.resolve().is_relative_to(self.folder.resolve())
@@ -145,7 +154,7 @@ class DataRoot:
         return os.listdir(path)
 
     def _walk(self, name: Path, given: str, key: str, above: frozenset[Path]) -> Iterator[Path]:
-        """The files at or below `name`. The folders `above` it end any cycle of links."""
+        """Yield the files at or below `name`. `above` holds its ancestors, to stop link cycles."""
         real = self.inside(self.folder / name, given, key)
         if real.is_file():
             yield name
@@ -175,19 +184,26 @@ class DataRoot:
 def require_data_name(path: PurePath, given: str, key: str) -> None:
     if not is_data_name(path):
         raise InputError(
-            f"{quoted(given)} is not named like a data file, and a server touches no "
-            "other. If it is one, give it a name such as orders.csv.",
+            f"{quoted(given)} is not named like a data file, and a server uses only "
+            "data files. If it is one, give it a name such as orders.csv.",
             key,
         )
 
 
 def _is_hidden(name: str) -> bool:
-    """Kubernetes links each visible file of a volume into a folder that starts with `..`."""
+    """Return whether the name is hidden.
+
+    Names that start with `..` are exempt: Kubernetes links each visible file of a volume into such
+    a folder.
+    """
     return name.startswith(".") and not name.startswith("..")
 
 
 def refuse_other_urls(pattern: str, key: str) -> None:
-    """The URL is not quoted, since it may hold a password or a signature."""
+    """Raise InputError if `pattern` is a URL. The caller has already handled `s3://`.
+
+    The message omits the URL, since it may hold a password or a signature.
+    """
     scheme = re.match(r"[A-Za-z][A-Za-z0-9+.-]{1,30}://", pattern)
     if scheme is None:
         return

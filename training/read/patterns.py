@@ -1,4 +1,4 @@
-"""Folders and globs over a flat list of names, such as a bucket's keys or an archive's members."""
+"""Matches folders and globs against flat names, such as a bucket's keys or an archive's members."""
 
 from fnmatch import fnmatchcase
 
@@ -6,11 +6,11 @@ from recommender.errors import InputError
 
 
 class NoMatchError(InputError):
-    """A path names no file."""
+    """Raised when a path matches no file."""
 
 
 def is_clutter(name: str) -> bool:
-    """Markers, checksums and editors' leftovers, which lie beside data but hold none."""
+    """Return whether the name is that of a marker, checksum or editor file, which holds no data."""
     return name.startswith((".", "_", "~$")) or name.casefold() in ("thumbs.db", "desktop.ini")
 
 
@@ -19,9 +19,10 @@ def has_wildcard(part: str) -> bool:
 
 
 def selects(pattern: str, path: str) -> bool:
-    """Whether the pattern names this file or a folder above it. Only a full name gets clutter.
+    """Return whether the pattern matches this file or a folder above it.
 
-    It follows all readings of `**` at once, as an NFA does, so that many of them cost little.
+    Wildcards never match clutter, which must be named in full. All ways to match `**` are tracked
+    at once, as in an NFA, so a pattern with many of them stays cheap.
     """
     steps = [*filter(None, pattern.split("/")), "**"]
     positions = {0}
@@ -38,7 +39,7 @@ def selects(pattern: str, path: str) -> bool:
 
 
 def _past_empty_stars(steps: list[str], positions: set[int]) -> set[int]:
-    """`**` may stand for no folder at all."""
+    """Return `positions` plus the positions reached when a `**` matches zero folders."""
     positions = set(positions)
     for position, step in enumerate(steps[:-1]):
         if step == "**" and position in positions:

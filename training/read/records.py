@@ -1,4 +1,4 @@
-"""Cuts lines into fields, strictly: what could be read two ways is reported, not guessed."""
+"""Splits lines into fields strictly: an ambiguous line is reported instead of guessed at."""
 
 import csv
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from typing import Any
 
 from training.read.text import has_undecodable_bytes
 
-# Stands in for a separator of several characters, which neither csv nor Arrow can take.
+# Replaces a multi-character separator, which neither csv nor Arrow supports.
 STAND_IN = "\x1f"
 csv.field_size_limit(16 << 20)
 UNCLOSED_QUOTE = "a quote is not closed"
@@ -20,7 +20,7 @@ class DelimitedRecord:
     """The fields of one row, or else the `problem` that kept it from being split."""
 
     line: int
-    """Counted from 0, in the lines given."""
+    """The zero-based index of the record's first line among the splitter's lines."""
     fields: list[str]
     problem: str | None = None
 
@@ -47,16 +47,23 @@ class RecordSplitter:
         self._separator = separator
         self._more = more
         self._escapes = ("\\", None) if backslashes else (None, "\\")
-        """The escape characters to try, the likelier first."""
+        """The escape characters to try, the more likely one first."""
         self._next = 0
         self._unclosed_until: dict[str | None, int] = {}
-        """By escape, where the last long attempt at a record gave up. A later quote that is still
-        open at a line's end before there would run just as far, and in vain."""
+        """For each escape character, the line at which the last very long record failed to parse.
+
+        A quote that opens before that line and is still open at the end of its own line would fail
+        in the same place, so the lines in between are not scanned again.
+        """
 
     def records(
         self, fits: Callable[[list[str]], bool] = lambda fields: True
     ) -> Iterator[DelimitedRecord]:
-        """`fits` says whether fields make a row, to choose among the readings of a quoted line."""
+        """Yield each record.
+
+        `fits` says whether a list of fields is a valid row. It chooses among the possible parses of
+        a line with quotes.
+        """
         while self._next < len(self.lines):
             start = self._next
             line = self.lines[start]
@@ -70,8 +77,8 @@ class RecordSplitter:
             yield record
 
     def _quoted(self, start: int, fits: Callable[[list[str]], bool]) -> DelimitedRecord:
-        """The record that starts at a line with quotes: the first reading of it that fits."""
-        misfit: list[str] | None = None  # a reading that is one line long, but does not fit
+        """Return the first parse that `fits` of the record that starts at a line with quotes."""
+        misfit: list[str] | None = None  # a parse that spans one line, but does not fit
         escapes = self._escapes if "\\" in self.lines[start] else self._escapes[:1]
         for escape in escapes:
             try:
@@ -107,7 +114,7 @@ class RecordSplitter:
         return [field.replace(STAND_IN, self._separator) for field in fields]
 
     def _feed(self) -> Iterator[str]:
-        """Lines for `csv.reader`. `_next` shows afterwards how many it took."""
+        """Yield lines for `csv.reader`, and advance `_next` past each line that it consumes."""
         while True:
             if self._next == len(self.lines):
                 self.lines += self._more()

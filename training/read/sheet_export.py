@@ -1,9 +1,9 @@
-"""A program that writes a workbook's sheets as CSV, a line for each row.
+"""A program that writes a workbook's sheets as CSV, one line per row.
 
     python -m training.read.sheet_export WORKBOOK FOLDER [SHEET ...]
 
-calamine holds a whole sheet in memory, and a small file can describe a huge one. In a process of
-its own that has a limit, and keeps no server's other threads waiting.
+calamine holds a whole sheet in memory, and a small file can describe a huge sheet. Running it in a
+separate process lets us limit its memory, and keeps it from blocking a server's other threads.
 """
 
 import csv
@@ -16,7 +16,7 @@ import python_calamine as calamine
 
 MAX_MEMORY_BYTES = 4 << 30
 LINE_BREAK = "\u2028"
-"""Stands for one within a cell, so that lines and rows have the same numbers."""
+"""Replaces a line break inside a cell, so that CSV line numbers equal the sheet's row numbers."""
 HAS_PASSWORD = 3
 IS_DAMAGED = 4
 IS_TOO_LARGE = 5
@@ -33,8 +33,11 @@ def _text(value: object) -> str:
 
 
 def export(path: Path, folder: Path, wanted: list[str]) -> list[str]:
-    """Returns all sheets' names. A sheet that is `wanted`, or else visible, becomes `N.csv`."""
-    with path.open("rb") as file:  # given a path, calamine would go by its suffix
+    """Write each `wanted` sheet as `N.csv`, and return the names of all sheets.
+
+    N is the sheet's index. If `wanted` is empty, every visible sheet is written.
+    """
+    with path.open("rb") as file:  # given a path, calamine would trust its suffix
         workbook = calamine.CalamineWorkbook.from_filelike(file)
     wanted = [name.strip().casefold() for name in wanted]
     for number, about in enumerate(workbook.sheets_metadata):

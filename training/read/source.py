@@ -1,4 +1,4 @@
-"""One data file, under the job's names for its columns."""
+"""Reads one data file, with its columns renamed to the job's spelling."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -43,20 +43,21 @@ class ReadOptions:
 
     format: Format = field(default_factory=Format)
     columns: Sequence[str] | None = None
-    """For files without a header."""
+    """The column names of files without a header."""
     expected: Collection[str] = ()
-    """Names that a file should have. They find its header."""
+    """The column names that a file should have. They are used to locate its header."""
     spellings: Collection[str] = ()
-    """A column that differs from one of these only in case or spaces takes that name.
+    """Preferred names. A column that differs from one only in case or spaces is renamed to it.
 
-    A dotted path among these, or among the `expected`, becomes a column."""
+    A dotted path among these, or among `expected`, becomes a column.
+    """
     numeric: Collection[str] = ()
     """Columns whose decimal commas become points."""
     unnester: Unnester | None = None
 
 
 def open_reader(file: DataFile, reading: ReadOptions) -> Reader:
-    """The format is told by the first bytes, since a file's name may be wrong."""
+    """Return a reader for the file's format, detected by content since a name may be wrong."""
     if file.sheet is not None:
         return SheetReader(file, reading.format, reading.columns, reading.expected)
     if is_columnar(file):
@@ -70,12 +71,12 @@ def open_reader(file: DataFile, reading: ReadOptions) -> Reader:
 
 
 class FileSource:
-    """A file's rows with its paths and partitions added, its columns renamed and values cleaned."""
+    """A file's rows, with nested and partition columns added, names respelt and values cleaned."""
 
     def __init__(
         self, file: DataFile, reading: ReadOptions, usual_decimal: str | None = None
     ) -> None:
-        """`usual_decimal` applies where the file's numbers do not show its decimal mark."""
+        """Open the file. `usual_decimal` is the decimal mark if its numbers do not reveal one."""
         self.file = file
         self.size = file.size
         self.reader = open_reader(file, reading)
@@ -84,7 +85,7 @@ class FileSource:
         _require_distinct(file, self.reader.columns)
         spellings = {fold(name): name for name in [*reading.spellings, *reading.expected]}
         self.other_paths: list[str] = []
-        """Met in the search for the wanted ones. They are names to suggest."""
+        """The dotted paths seen while searching for the wanted ones. Errors suggest them."""
         self._nested = self._nested_columns(spellings)
         read_columns = (self._nested or self.reader).columns
         in_file = {fold(name) for name in read_columns}
@@ -92,7 +93,7 @@ class FileSource:
             name: value for name, value in file.partitions.items() if fold(name) not in in_file
         }
         self.file_columns = [*read_columns, *self._partitions] if in_file else []
-        """The columns as the file spells them. In `columns` they are as the job does."""
+        """The column names as the file spells them. `columns` has the job's spelling."""
         self.columns = [spellings.get(fold(name), name) for name in self.file_columns]
         _require_distinct(file, self.columns)
         self._columns_read = self.columns
@@ -104,7 +105,7 @@ class FileSource:
         self._reading = reading
         self._usual_decimal = usual_decimal
         self.fill: Callable[[pa.Table], pa.Table] | None = None
-        """What the job's `fill_down` does to the cleaned rows."""
+        """The function that applies the job's `fill_down` to the cleaned rows."""
 
     def unnested(self, unnester: Unnester) -> "FileSource":
         return FileSource(self.file, replace(self._reading, unnester=unnester), self._usual_decimal)
@@ -122,7 +123,10 @@ class FileSource:
 
     @property
     def estimated_rows(self) -> int:
-        """Exact for Parquet. Text is taken to have short values, and to compress to a quarter."""
+        """The row count: exact for Parquet, and otherwise estimated from the file's size.
+
+        The estimate assumes 6 bytes per value, and a compression ratio of 4.
+        """
         text_bytes = self.size * (4 if is_compressed(self.file) else 1)
         if self.reader.rows:
             return round(self.reader.rows * self._rows_a_line)
@@ -137,7 +141,7 @@ class FileSource:
         """Cut the file into up to `count` sources that can be read at the same time."""
         if count < 2:
             return [self]
-        next(self.chunks(typed=True), None)  # so that the pieces share what this decides
+        next(self.chunks(typed=True), None)  # caches the encoding and decimal mark for all pieces
         pieces = []
         for reader in self.reader.pieces(count):
             pieces.append(copy(self))
@@ -145,7 +149,7 @@ class FileSource:
         return pieces
 
     def chunks(self, typed: bool = False) -> Iterator[Chunk]:
-        """With `typed`, the numbers and timestamps of a typed file are not made into text."""
+        """Yield cleaned chunks. With `typed`, a typed file's numbers and times keep their types."""
         form = self._reading.format
         for chunk in self._read(self._piece, typed):
             table = self.cleaned(chunk.table, form.missing, self._reading.numeric, form.decimal)
@@ -167,7 +171,7 @@ class FileSource:
         return table
 
     def _decimal_mark(self, numeric: frozenset[str]) -> str | None:
-        """Return the first mark that the file's numbers prove, wherever in the file that is."""
+        """Return the decimal mark of the first chunk that reveals one, or else the usual mark."""
         if numeric not in self._marks:
             tables = (
                 each.table.rename_columns(self.columns) for each in self._read(self.reader, True)

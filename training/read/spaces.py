@@ -1,4 +1,4 @@
-"""Files whose values are parted by spaces."""
+"""Handles files whose values are separated by spaces."""
 
 import re
 from collections import Counter
@@ -9,14 +9,17 @@ _LEAST_REGULARITY = 0.8
 
 
 def with_single_spaces(text: str) -> str:
-    """Of whole lines. Columns are often aligned with runs of spaces, which part only two values."""
+    """Collapse runs of spaces outside quotes, and trim each line. `text` must be whole lines.
+
+    Columns are often aligned with several spaces, which count as one separator.
+    """
     if "  " in text:
         text = _QUOTED_OR_SPACES.sub(r"\1\2", text)
     return text.replace(" \n", "\n").replace("\n ", "\n").removeprefix(" ")
 
 
 def layout_without_columns(lines: list[str]) -> str | None:
-    """What is wrong, if these lines are in one of the known layouts that are no table."""
+    """Return an error message if the lines are in a known non-tabular layout, or else None."""
     lines = [line.strip() for line in lines if line.strip()]
     if len(lines) < 2:
         return None

@@ -1,7 +1,7 @@
 """Copies a query's rows from PostgreSQL or SQLite to an Arrow file, a batch at a time.
 
-A job reads its rows several times, and a database need not give them in one order twice. The copy
-also ends the transaction early, where a long one would hold up the database's vacuum.
+A job reads its rows several times, and a database may return them in a different order each time.
+Copying also keeps the transaction short: a long one would hold up the database's vacuum.
 """
 
 import os
@@ -27,13 +27,13 @@ _SQLITE = "sqlite:///"
 _SQLITE_BATCH_ROWS = 1 << 13
 _SAMPLE_SECONDS = 120
 _JOB_SECONDS = 6 * 3600
-# SQLite runs in this process. Its time follows the file's size, unless a query recurses for ever.
+# SQLite runs in this process, so endless queries must be stopped. The limit grows with file size.
 _SQLITE_SECONDS = 10
 _SQLITE_BYTES_A_SECOND = 1 << 20
-_SQLITE_STEPS = 10_000  # of its virtual machine, between two looks at the clock
+_SQLITE_STEPS = 10_000  # virtual machine steps between two checks of the deadline
 _TOKEN = re.compile(r"""(?P<comment>--[^\n]*|/\*.*?(\*/|$))|'[^']*'|"[^"]*"|\S""", re.DOTALL)
-# A failure to connect is told in these words alone. The driver's can quote parts of the URL, and
-# in a malformed one any part may be the password.
+# Connection failures are reported only with these texts. The driver's own message can quote parts
+# of the URL, and in a malformed URL any part may be the password.
 _CAUSES = {
     "password": "the user or the password is wrong",
     "pg_hba": "the server does not admit this user from here",
@@ -47,10 +47,10 @@ _CAUSES = {
 
 
 class Snapshot:
-    """One read-only transaction. All of its queries see the database as it was at the first."""
+    """One read-only transaction. All of its queries see the database as the first one did."""
 
     def __init__(self, name: str, key: str, row_limit: int | None) -> None:
-        """With a `row_limit`, someone is waiting for the answer."""
+        """Connect. A `row_limit` means that a user is waiting, so the timeout is shorter."""
         from adbc_driver_manager import Error
 
         self.taken_at = time.time()
@@ -80,10 +80,10 @@ class Snapshot:
         self._connection.close()
 
     def copy(self, query: Query, key: str, target: Path) -> None:
-        """Columns come as numbers or as text, in the form that a CSV export would have."""
+        """Write the query's rows to `target`, as floats or as the text of a CSV export."""
         from adbc_driver_manager import Error
 
-        # In brackets, on lines of its own, it can only be one query, whatever comment it ends in.
+        # The brackets allow only one query. The line breaks keep a final comment from hiding `)`.
         rows = f"(\n{_without_final_semicolon(query.sql)}\n)"
         try:
             if self._is_sqlite:
@@ -130,7 +130,7 @@ class Snapshot:
             yield batch
 
     def _as_text(self, rows: str, schema: pa.Schema) -> str:
-        """Columns go by number, so that no name of theirs has to be quoted."""
+        """Return SQL that selects the columns as text, by position to avoid quoting names."""
         names = [f"c{number}" for number in range(len(schema))]
         if self._is_sqlite:
             values = [_sqlite_value(name) for name in names]
@@ -162,7 +162,7 @@ def _connect_postgresql(url: str) -> Any:
         "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
         "SET DateStyle = ISO",
         "SET client_encoding = UTF8",
-        # Or a scan would start where another is under way, and the rows' order would vary.
+        # Otherwise a scan may join another one midway, and the row order would vary.
         "SET synchronize_seqscans = off",
     ):
         _run(connection, statement)
@@ -171,7 +171,7 @@ def _connect_postgresql(url: str) -> Any:
 
 def _connect_sqlite(url: str) -> Any:
     path = url.removeprefix(_SQLITE)
-    if not os.path.isabs(path):  # a job's process has another current folder than its command
+    if not os.path.isabs(path):  # a job runs in a different working folder than its command
         raise InputError(
             "A SQLite connection needs an absolute path, as in sqlite:////srv/shop.db."
         )
@@ -186,13 +186,16 @@ def _run(connection: Any, statement: str) -> None:
 
 
 def _without_final_semicolon(sql: str) -> str:
-    """Only comments may follow it. Any other is left for the database to refuse."""
+    """Strip a semicolon that only comments follow. The database will reject any other."""
     ends = [token.start() for token in _TOKEN.finditer(sql) if not token["comment"]]
     return sql[: ends[-1]] if ends and sql[ends[-1]] == ";" else sql
 
 
 def _postgresql_value(name: str, kind: pa.DataType) -> str:
-    """The driver would give a uuid in its binary form, and `money` as an integer of cents."""
+    """Return the SQL expression that selects a column as text. Floats stay as they are.
+
+    Without the cast, the driver would return a uuid as bytes and `money` as integer cents.
+    """
     if pa.types.is_floating(kind):
         return name
     if pa.types.is_list(kind):
@@ -201,7 +204,7 @@ def _postgresql_value(name: str, kind: pa.DataType) -> str:
 
 
 def _sqlite_value(name: str) -> str:
-    """A column may mix types, so every value is read as text."""
+    """Return the SQL expression that selects a column as text, since it may mix types."""
     return (
         f"CASE typeof({name}) WHEN 'null' THEN '' WHEN 'blob' THEN lower(hex({name})) "
         f"ELSE CAST({name} AS TEXT) END"

@@ -1,7 +1,7 @@
-"""Turns what a job names into files that can be read in place, as often as it needs.
+"""Turns a job's sources into files that can be read in place, any number of times.
 
-Plain files and objects already can. An archive's members, a workbook's sheets and a query's rows
-are first copied to a scratch folder.
+Plain files and S3 objects need no work. An archive's members, a workbook's sheets and a query's
+rows are first copied to a scratch folder.
 """
 
 import re
@@ -22,7 +22,7 @@ from training.read.patterns import NoMatchError
 from training.read.sql import Snapshot
 from training.read.workbooks import choose_sheets, copy_sheets, is_workbook
 
-# A path may go on into a file, as `export.zip/orders.csv` and `shop.xlsx/Orders` do.
+# A path may continue inside a file, as `export.zip/orders.csv` and `shop.xlsx/Orders` do.
 _CONTAINER_SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.\w+|xls[xmb]?|ods)/", re.IGNORECASE)
 _CHECKED_BYTES = 16 << 20
 
@@ -32,16 +32,19 @@ def is_path_into_file(path: str) -> bool:
 
 
 class _TooLargeToCheckError(Exception):
-    """Unpacking would keep the submitter waiting."""
+    """Raised when unpacking would take too long for the checks at job submission."""
 
 
 class Staging:
-    """A context manager. Its copies last until it ends."""
+    """A context manager that makes the scratch copies, and deletes them on exit."""
 
     def __init__(
         self, root: DataRoot, scratch: Path | None = None, query_rows: int | None = None
     ) -> None:
-        """Copies go under `scratch`, or the system's. Of each query, at most `query_rows`."""
+        """Keep copies under `scratch`, or by default in the system's temporary folder.
+
+        At most `query_rows` rows of each query are copied.
+        """
         self.root = root
         self._scratch = scratch
         self._query_rows = query_rows
@@ -57,7 +60,7 @@ class Staging:
         self._folders.close()
 
     def end_snapshots(self) -> None:
-        """Until then, all queries on one connection see one state of its database."""
+        """End the open transactions. Until then, queries on a connection share one snapshot."""
         while self._snapshots:
             _, snapshot = self._snapshots.popitem()
             snapshot.close()
@@ -69,7 +72,11 @@ class Staging:
         sheets: Sequence[str] = (),
         expected: Collection[str] = (),
     ) -> list[DataFile]:
-        """`key` is where the job gives them. Without `sheets`, the `expected` columns find one."""
+        """Return the distinct files of `sources`, staging those that need it.
+
+        `key` is the job file key that errors name. Without `sheets`, the `expected` columns choose
+        a workbook's sheet.
+        """
         by_identity: dict[Hashable, DataFile] = {}
         for source in sources:
             if isinstance(source, Query):
@@ -85,7 +92,7 @@ class Staging:
         return list(by_identity.values())
 
     def _listed(self, pattern: str, key: str) -> tuple[list[DataFile], str]:
-        """The files, and the rest of the pattern where that names something within them."""
+        """Return the matching files, and the part of the pattern that points inside them."""
         try:
             return self.root.files(pattern, key), ""
         except NoMatchError:
@@ -141,6 +148,10 @@ class Staging:
 
 @contextmanager
 def headers_only(root: DataRoot) -> Iterator[Staging]:
-    """For the checks at submission. At a large archive the block ends, and leaves it to the job."""
+    """Yield a Staging for the checks at job submission, which copies no rows of a query.
+
+    Once archives and workbooks total more than 16 MiB, the `with` block ends silently and the
+    remaining checks are left to the job.
+    """
     with Staging(root, query_rows=0) as staging, suppress(_TooLargeToCheckError):
         yield staging

@@ -1,4 +1,4 @@
-"""A file's bytes as blocks of whole lines, whatever its encoding and line ends."""
+"""Decodes a file into blocks of whole lines, whatever its encoding and line endings."""
 
 import codecs
 import re
@@ -11,18 +11,21 @@ from training.read.compression import BLOCK_BYTES, first_bytes, is_compressed, r
 from training.read.datafile import DataFile
 
 HEADER_BYTES = 1 << 20
-_SEARCHED_BYTES = 1 << 30  # for a block with more than ASCII, which shows the encoding
+_SEARCHED_BYTES = 1 << 30  # how far to search for non-ASCII bytes, which reveal the encoding
 _LEAST_PIECE_BYTES = 1 << 20  # so that the first piece has the titles and the header
 _SAMPLE_BYTES = 4096
 _ASCII, _NOT_ASCII = bytes(range(128)), bytes(range(128, 256))
 _MAX_LINE = 64 << 20
-# Unrestricted, the library takes Western text for other code pages.
+# Without this list, charset_normalizer mistakes Western text for other code pages.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def has_undecodable_bytes(text: str) -> bool:
-    """Such bytes come out of `line_blocks` as lone surrogates, and make their row a bad one."""
+    """Return whether the text has lone surrogates, which make its row a bad row.
+
+    `line_blocks` turns bytes that it cannot decode into such surrogates.
+    """
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -31,9 +34,9 @@ def has_undecodable_bytes(text: str) -> bool:
 
 
 def encoding_of(file: DataFile, stated: str | None, within: int = _SEARCHED_BYTES) -> str:
-    """Return the encoding of the file's first `within` bytes, as charset_normalizer sees it."""
-    # Plain utf-16 leaves the byte order open. And one `format` holds for a whole folder, in which
-    # Excel may have saved a file again.
+    """Return the `stated` encoding, or else detect one from the file's first `within` bytes."""
+    # Plain utf-16 does not give the byte order. A byte order mark overrides `stated`, because one
+    # `format` applies to a whole folder, and Excel may have re-saved one of its files.
     if stated not in (None, "utf-16") and not first_bytes(file).startswith(_BYTE_ORDER_MARKS):
         return str(stated)
     blocks = islice(raw_blocks(file, HEADER_BYTES), within // HEADER_BYTES)
@@ -47,10 +50,10 @@ def encoding_of(file: DataFile, stated: str | None, within: int = _SEARCHED_BYTE
         if len(sample) == _SAMPLE_BYTES or len(block) == HEADER_BYTES:
             sample = sample.rstrip(_NOT_ASCII)  # the last character may be cut
         if not has_undecodable_bytes(sample.decode(errors="surrogateescape")):
-            return "utf_8"  # the library would take `5€` for Windows-1252
+            return "utf_8"  # charset_normalizer would mistake `5€` for Windows-1252
     import charset_normalizer
 
-    # A log that mentions an encoding does not declare one.
+    # No preemptive behaviour: an encoding's name inside the data is not a declaration.
     match = charset_normalizer.from_bytes(
         sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
@@ -71,7 +74,7 @@ def text_blocks(file: DataFile, encoding: str, size: int) -> Iterator[str]:
 
 
 def line_blocks(file: DataFile, encoding: str, size: int = BLOCK_BYTES) -> Iterator[str]:
-    """Each block ends in a line feed, which is also what every other line end has become."""
+    """Yield blocks of whole lines, with every line ending converted to a line feed."""
     rest = ""
     is_at_start = True
     for text in text_blocks(file, encoding, size):
@@ -95,13 +98,16 @@ def _with_line_feeds(text: str) -> str:
     if "\r" not in text:
         return text
     if "\r\r\n" in text:
-        # Tried only at the start of a run, or a long run with no line feed would be quadratic.
+        # Match only at the start of a run. Otherwise a long run of CRs takes quadratic time.
         text = re.sub("(?<!\r)\r+\n", "\n", text)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def cut_at_lines(file: DataFile, encoding: str, count: int) -> list[DataFile]:
-    """Return up to `count` pieces. A compressed file or UTF-16 can be read only from its start."""
+    """Split the file at line ends into up to `count` pieces.
+
+    A compressed or UTF-16 file stays whole, because it can be read only from its start.
+    """
     if "\n".encode(encoding) != b"\n" or is_compressed(file):
         return [file]
     cuts = {0, file.size}

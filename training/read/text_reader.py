@@ -1,4 +1,4 @@
-"""What the readers of text formats share: one encoding for the file, and pieces of it."""
+"""The base class of the text format readers: it detects the encoding and splits the file."""
 
 from copy import copy
 from functools import cached_property
@@ -10,10 +10,10 @@ from training.read.text import HEADER_BYTES, cut_at_lines, encoding_of
 
 
 class TextReader:
-    """A piece numbers its lines from 1. `Chunk.end` tells how many it has."""
+    """A reader of a text file. Each piece numbers its lines from 1; `Chunk.end` counts them."""
 
     rows: int | None = None
-    """A text file does not say how many it has."""
+    """Always None, because a text file does not store its row count."""
 
     def __init__(self, file: DataFile, form: Format) -> None:
         self._file = file
@@ -22,7 +22,7 @@ class TextReader:
 
     @cached_property
     def _encoding(self) -> str:
-        """The first accent may come far down, which a check of the header need not wait for."""
+        """The encoding, detected lazily: the search for non-ASCII would slow a header check."""
         return encoding_of(self._file, self._stated_encoding)
 
     def pieces(self, count: int) -> list[Self]:

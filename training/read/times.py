@@ -1,4 +1,4 @@
-"""Finds how each time column is written. One late value, such as the 13th, may decide it."""
+"""Infers each time column's format. One late value, such as a day above 12, may decide it."""
 
 from collections.abc import Collection, Iterable
 
@@ -17,7 +17,11 @@ from training.read.chunk import Chunk
 def time_formats(
     chunks: Iterable[Chunk], columns: Collection[str], otherwise: dict[str, str] | None = None
 ) -> dict[str, str]:
-    """Reads only as far as it must. `otherwise` settles the columns that stay ambiguous."""
+    """Return the format of each column whose values show one, reading no further than needed.
+
+    `otherwise` gives formats for the columns that stay undecided. Raise InputError for an ambiguous
+    column that has none there.
+    """
     formats: dict[str, str] = {}
     ambiguities: dict[str, str] = {}  # by column, the message for its first ambiguous value
     undecided = set(columns)
@@ -35,7 +39,7 @@ def time_formats(
                 ambiguity = _first_ambiguity(chunk, name, values)
                 if ambiguity:
                     ambiguities[name] = ambiguity
-                # Only ISO dates end the search. 01/01/2024 is not ambiguous, but the next day is.
+                # Only ISO dates end the search: 01/01/2024 is unambiguous, but 02/01/2024 is not.
                 elif _has_iso_dates(values):
                     formats[name] = ISO_MOMENTS
                     undecided.remove(name)
@@ -60,5 +64,5 @@ def _first_ambiguity(chunk: Chunk, name: str, values: list[str]) -> str | None:
             line = chunk.lines[pc.index(chunk.table[name], value).as_py()]
             return f"{chunk.place(line)}, column {name!r}: {quoted(value)} {error}."
         except ValueError:
-            continue  # reported as a bad row when its turn comes
+            continue  # it is reported as a bad row when the rows are encoded
     return None

@@ -1,4 +1,4 @@
-"""`data.unnest`: a row that holds a whole shown list becomes a row for each item in it."""
+"""Implements `data.unnest`: a row that holds a whole shown list becomes one row per item."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -26,15 +26,15 @@ _ROWS_AT_ONCE = 1 << 17
 
 @dataclass(frozen=True)
 class Unnester:
-    """The columns of `list`, `position` and the main label are made where a file lacks them."""
+    """Expands list rows, and adds the `list`, `position` and main label columns if missing."""
 
     settings: Unnest
     list_column: str | None = None
     position: str | None = None
     not_chosen: Mapping[str, str | None] = field(default_factory=dict)
-    """By label column, the main one first: its value for an item that was not `chosen`."""
+    """Each label column's value for an item that was not `chosen`. The main label comes first."""
     identity: Sequence[str] = ()
-    """With the list itself, the columns that tell one list from another. All do unless given."""
+    """The columns that, with the list's items, identify a list. The default is all columns."""
 
     @staticmethod
     def of(spec: JobSpec) -> "Unnester | None":
@@ -64,7 +64,10 @@ class Unnester:
         ]
 
     def chunks(self, chunk: Chunk, columns: Sequence[str]) -> Iterator[Chunk]:
-        """`columns` are the job's names for the chunk's. A result has `made_columns` after them."""
+        """Yield the chunk's unnested rows, with `made_columns` appended, in chunks of bounded size.
+
+        `columns` are the job's names for the chunk's columns.
+        """
         table = chunk.table.rename_columns(columns)
         lists = {
             name: self._members(table[name]) for name in self.settings.columns if name in columns
@@ -85,7 +88,7 @@ class Unnester:
         for number, (start, stop) in enumerate(pairwise([0, *cuts, len(sizes)])):
             members = Bags.ranges(np.zeros(stop - start, np.int64), sizes[start:stop])
             rows, places = start + members.owners, members.ids
-            # Padding and a separator at the end leave blank items, which nobody was shown.
+            # Padding and a separator at the end leave blank items, which were never shown.
             is_kept = (lengths[rows] == 0) | _has_text(_members_at(lists[item], rows, places))
             rows, places = rows[is_kept], places[is_kept]
             unnested = self._unnested(table, lists, rows, places)
@@ -127,7 +130,7 @@ class Unnester:
     def _unnested(
         self, table: pa.Table, lists: dict[str, pa.Array], rows: np.ndarray, places: np.ndarray
     ) -> pa.Table:
-        """`rows` and `places` say which member of which row each new row is."""
+        """Return the unnested table, whose row i is member `places[i]` of source row `rows[i]`."""
         item, chosen = self.settings.columns[0], self.settings.chosen
         is_listed = _lengths(lists[item])[rows] > 0
         columns = {}
@@ -147,7 +150,7 @@ class Unnester:
         if self.position and self.position not in columns:
             columns[self.position] = pa.array(places + 1, mask=~is_listed).cast(pa.string())
         if chosen in table.column_names:
-            # A row without a list is an event of its own, such as a look at the item's page.
+            # A row without a list is an event of its own, such as a view of the item's page.
             columns[item] = pc.if_else(is_listed, columns[item], columns[chosen])
             is_chosen = ~is_listed | self._is_chosen(columns[item], table[chosen], rows)
             for number, (name, other) in enumerate(self.not_chosen.items()):
@@ -163,7 +166,7 @@ class Unnester:
         return np.isin(mix(_keys(items)) + rows.astype(np.uint64), wanted)
 
     def _list_ids(self, table: pa.Table) -> pa.Array:
-        """Hash each row's values, so that no id depends on the order of the files."""
+        """Return a list id for each row: a hash of its values, so that file order has no effect."""
         names = table.column_names
         if self.identity and set(self.identity) <= set(names):
             names = [*self.identity, self.settings.columns[0]]
@@ -189,7 +192,7 @@ def _has_text(texts: pa.Array) -> np.ndarray:
 
 
 def _without_blank_lists(lists: pa.Array) -> pa.Array:
-    """Replace by null each list that has only blank members."""
+    """Replace each list that has only blank members with null."""
     owners = np.asarray(pc.list_parent_indices(lists))[_has_text(pc.list_flatten(lists))]
     return pc.if_else(np.bincount(owners, minlength=len(lists)) > 0, lists, None)
 

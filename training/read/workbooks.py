@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks. A sheet is copied out as CSV, and then read like any other."""
+"""Reads Excel and OpenDocument workbooks. Each sheet is exported as CSV, and read as that."""
 
 import json
 import shutil
@@ -45,7 +45,7 @@ def is_workbook(file: DataFile) -> bool:
 
 
 def copy_sheets(workbook: DataFile, wanted: Sequence[str], folder: Path) -> list[DataFile]:
-    """The `wanted` sheets, or else all that are visible."""
+    """Export the `wanted` sheets, or by default all visible ones, as CSV files in `folder`."""
     path = folder / "workbook"
     with decompressed(workbook) as stream, path.open("wb") as copy:
         shutil.copyfileobj(stream, copy, BLOCK_BYTES)
@@ -75,13 +75,17 @@ def _failure(workbook: DataFile, status: int) -> InputError:
     if status == sheet_export.IS_TOO_LARGE or status < 0:
         return InputError(
             f"{workbook.name} has a sheet that spans more than 100 million cells, or needs more "
-            f"than {sheet_export.MAX_MEMORY_BYTES >> 30} GiB or than the disk has. Save it as CSV."
+            f"than {sheet_export.MAX_MEMORY_BYTES >> 30} GiB of memory, or more disk space than is "
+            "free. Save it as CSV."
         )
     return InputError(f"Cannot read {workbook.name}: it is damaged, or is not a workbook.")
 
 
 def choose_sheets(sheets: list[DataFile], expected: Collection[str]) -> list[DataFile]:
-    """The one that has the most of the `expected` columns. With none expected, all in use."""
+    """Return the sheet with the most `expected` columns, or raise InputError on a tie.
+
+    If no column is expected, return all non-empty sheets.
+    """
     filled = [sheet for sheet in sheets if sheet.size]
     if len(filled) <= 1 or not expected:
         return filled or sheets[:1]
@@ -101,7 +105,7 @@ def choose_sheets(sheets: list[DataFile], expected: Collection[str]) -> list[Dat
 
 
 class SheetReader(DelimitedReader):
-    """Reads a sheet's copy. Titles, empty rows and repeated headers are treated as in any CSV."""
+    """Reads a sheet's CSV copy. Titles, empty rows and repeated headers are handled as in CSV."""
 
     def __init__(
         self, file: DataFile, form: Format, columns: Sequence[str] | None, expected: Collection[str]
