@@ -21,6 +21,7 @@ from benchmarks.connection import ModelConnection
 from benchmarks.jobs import zipf
 from benchmarks.next_items import next_job
 from benchmarks.protocols import retail_lines
+from embeddings.keys import id_key
 from tests.support.postgres import Postgres
 
 _NAME = "retail-titles"
@@ -164,8 +165,8 @@ def _intake(bench: Bench, traffic: _Traffic) -> Json:
     """Compare the event route's throughput with plain inserts, one transaction per batch."""
     url = bench.variables.get("SHARDREC_DATABASE_URL")
     marks = ", ".join(["%s" if url else "?"] * 6)
-    columns = "model, serial, user_id, item_id, time, event_id"
-    insert = f"INSERT INTO shardrec_events ({columns}) VALUES ({marks})"
+    columns = "model, serial, user_key, item_id, time, event_id"
+    insert = f"INSERT INTO shardrec_recorded_events ({columns}) VALUES ({marks})"
     rates: dict[str, list[float]] = {"bare": [], "route": []}
     serial = 0
     with bench.server(SHARDREC, "serve") as (api, _):
@@ -178,7 +179,17 @@ def _intake(bench: Bench, traffic: _Traffic) -> Json:
                 batches = [traffic.events(_BATCH) for _ in range(300)]
                 bodies = [json.dumps({"events": batch}).encode() for batch in batches]
                 events = enumerate((each for batch in batches for each in batch), serial)
-                rows = [("bare", number, *event.values()) for number, event in events]
+                rows = [
+                    (
+                        "bare",
+                        number,
+                        id_key(event["user"]),
+                        event["item"],
+                        event["time"],
+                        event["id"],
+                    )
+                    for number, event in events
+                ]
                 serial += len(rows)
 
                 started = time.perf_counter()

@@ -34,8 +34,9 @@ def _from_pandas(frame: Any, field: str) -> pa.Table:
 
     Intervals and periods become text, and so does a column of mixed values such as 7 and "A7".
     """
-    is_column = [name is not None and name not in frame.columns for name in frame.index.names]
-    frame = frame.reset_index(drop=not all(is_column)).rename(columns=str)
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(levels) if levels else frame
+    frame = frame.reset_index(drop=True).rename(columns=str)
     for name, count in Counter(frame.columns).items():
         if count > 1:
             raise InputError(f"this data frame has two columns named {quoted(name)}.", field)

@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         store = getattr(item, "callspec", None) and item.callspec.params.get("store")
         needs_server = store == "postgresql" or {"postgres", "s3_server"} & {*item.fixturenames}
-        if needs_server or item.path.parent.name == "e2e":
+        if needs_server or "e2e" in item.nodeid.split("/"):
             item.add_marker("slow")
 
 

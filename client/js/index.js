@@ -251,7 +251,8 @@ export class Client {
 
   /** @param {List} list @param {Id} item @param {Person & {from?: number}} [more] */
   clicked({ items, list }, item, { from = 0, ...person } = {}) {
-    const position = from + 1 + items.findIndex(({ id }) => id === String(item));
+    const place = items.findIndex(({ id }) => id === String(item));
+    const position = place < 0 ? undefined : from + 1 + place;
     this.track({ ...person, type: "click", item, list, position });
     if (!this.#options.token) return; // a server-side client mixes many people's clicks
     const clicks = [{ item: String(item), list, at: Date.now() }, ...this.#clicks()];

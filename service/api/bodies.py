@@ -130,6 +130,8 @@ class Evaluate(Body):
 class Predicted(BaseModel):
     """For each row, its score and the features whose values the model does not know."""
 
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
     version: int
     scores: list[float]
     unknown: list[list[str]]

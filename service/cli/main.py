@@ -197,8 +197,10 @@ def export(
 
 @app.command()
 def serve(
-    host: str = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs a key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
     workers: Annotated[
         int,
         typer.Option(min=1, max=256, help="The number of server processes. They share the models."),
@@ -268,8 +270,10 @@ def predict(
 @app.command()
 def recommend(
     model: Model,
-    user: Annotated[str | None, typer.Option(metavar="ID")] = None,
-    all_users: Annotated[bool, typer.Option("--all-users")] = False,
+    user: Annotated[str | None, typer.Option(metavar="ID", help="Recommend for this user.")] = None,
+    all_users: Annotated[
+        bool, typer.Option("--all-users", help="Recommend for every user.")
+    ] = False,
     k: Annotated[
         int | None, typer.Option("-k", min=1, max=1000, help="Items per user. Defaults to 10.")
     ] = None,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from service.cli import show
-from service.cli.options import AsJson, Model, Server, Version
+from service.cli.options import AsJson, Model, Server
 
 if TYPE_CHECKING:
     from service.cli.backend import Backend
@@ -84,7 +84,12 @@ def list_models(server: Server = None, as_json: AsJson = False) -> None:
 
 @models.command("show")
 def show_model(
-    model: Model, version: Version = None, server: Server = None, as_json: AsJson = False
+    model: Model,
+    version: Annotated[
+        int | None, typer.Option(min=1, max=2**31 - 1, help="The version to show in full.")
+    ] = None,
+    server: Server = None,
+    as_json: AsJson = False,
 ) -> None:
     """List a model's versions, or show one in full with --version."""
     backend = _backend(server)

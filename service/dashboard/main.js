@@ -1,5 +1,7 @@
 // The shell: navigation, the server's health, signing in, and which page an address shows.
 
+import { KeysPage } from "./admin/keys.js";
+import { UsersPage } from "./admin/users.js";
 import { access, get, setKey } from "./core/api.js";
 import { Summaries, useRemote } from "./core/remote.js";
 import { href, route } from "./core/router.js";
@@ -14,7 +16,14 @@ import { Empty, Guarded, Prose } from "./parts/layout.js";
 import { SignIn } from "./sign_in.js";
 import { TrainPage } from "./train/page.js";
 
-const SECTIONS = { models: "Models", explore: "Explore", jobs: "Jobs", train: "Train" };
+const SECTIONS = {
+  models: "Models",
+  explore: "Explore",
+  jobs: "Jobs",
+  train: "Train",
+  users: "Users",
+  keys: "Keys",
+};
 const POLL_SECONDS = 2;
 const PATIENCE_SECONDS = 6;
 
@@ -25,6 +34,8 @@ function Page({ parts, query }) {
   if (section === "jobs") return html`<${name ? JobPage : JobsPage} id=${name} query=${query} />`;
   if (section === "explore") return html`<${ExplorePage} ...${given} />`;
   if (section === "train") return html`<${TrainPage} query=${query} />`;
+  if (section === "users") return html`<${UsersPage} query=${query} />`;
+  if (section === "keys") return html`<${KeysPage} />`;
   return html`<${Empty} title="There is no such page"><a href="#/">Go to the models</a><//>`;
 }
 

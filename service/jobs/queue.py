@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from embeddings.keys import id_key
 from recommender.config.job import Export, JobSpec, Promote
@@ -32,6 +32,8 @@ MAX_QUEUED = 100
 
 class Job(BaseModel):
     """A job that trains, exports or evaluates."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
 
     id: str
     name: str

@@ -28,7 +28,7 @@ def assign_late(connection: sa.Connection, model: str, rows: Sequence[dict[str, 
     """Assign late anonymous events to the account that has since signed in. Modifies `rows`."""
     known = _by_visitor(connection, model, {row["user_key"] for row in rows})
     for row in rows:
-        later = (each for each in known.get(row["user_key"], ()) if row["time"] < each.time)
+        later = (each for each in known.get(row["user_key"], ()) if row["time"] <= each.time)
         account = next((each.user_key for each in later), MISSING_KEY)
         if account != MISSING_KEY:
             row["user_key"] = account

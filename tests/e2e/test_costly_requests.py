@@ -57,7 +57,8 @@ def json_bodies(server):
                 schema = content["schema"].get("anyOf", [content["schema"]])[0]
                 if "$ref" in schema:
                     schema = document["components"]["schemas"][schema["$ref"].split("/")[-1]]
-                yield method, path.replace("{name}", "buys"), list(schema["properties"])
+                route = path.format(name="buys", scenario="home", id="u1")
+                yield method, route, list(schema["properties"])
 
 
 def test_every_key_of_every_route_refuses_a_mass_of_mistakes_in_brief(server):
@@ -81,6 +82,11 @@ def test_the_largest_live_batches_and_lists_take_little_memory(copied):
     items = [f"i{n % 160}" for n in range(10_000)]
     changes = [{"id": f"new{n}", "fields": {"note": "x" * 500}} for n in range(10_000)]
     rules = {"k": 1000, "offset": 10_000, "diversity": 1, "because": True, "fields": ["note"] * 100}
+    viewed = [
+        {"type": "track", "event": "Product Viewed", "userId": f"s{n}", "anonymousId": f"a{n}"}
+        | {"properties": {"product_id": item}}
+        for n, item in enumerate(items)
+    ]
     calls = [
         ("POST", "events", {"events": [{"user": "u1", "item": item} for item in items]}),
         ("PATCH", "items", {"items": changes}),
@@ -90,6 +96,16 @@ def test_the_largest_live_batches_and_lists_take_little_memory(copied):
         ("POST", "popular", {"window": "all", **rules}),
         ("GET", "items?limit=100&q=" + "x " * 90, None),
         ("GET", "users/u1", None),
+        ("GET", "users?limit=1000&q=xxx", None),
+        ("GET", "item-values?limit=1000&column=note", None),
+        ("GET", "items?hidden=false&limit=1000", None),
+        ("PUT", "scenarios/deep", {"exclude": items, **rules}),
+        ("POST", "search", {"user": "u1", "query": "x " * 90, "history": items, **rules}),
+        ("POST", "recommend", {"user": "u1", "explore": 1, "maximize": "price", **rules}),
+        ("POST", "page", {"user": "u1", "widgets": [{"k": 1000, "fields": ["note"]}] * 20}),
+        ("POST", "audience", {"items": items[:1000], "k": 100_000}),
+        ("POST", "segment", {"batch": viewed}),
+        ("GET", "online", None),
     ]
     with serving(copied) as server:
         server.ask("buys", "recommend", user="u1")

@@ -10,6 +10,13 @@ CONFIG = """
 [parameters]
 name = "buys"
 n = 1
+column = "tags"
+scenario = "home"
+
+# These routes would refuse `buys`, which has no label, before they did anything.
+[[operations]]
+include-path-regex = "/(drift|explain)$"
+parameters = { name = "clicks" }
 
 [checks]
 # A body may fit the schema and still name a file, column or version that is not there.

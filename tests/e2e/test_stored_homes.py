@@ -9,6 +9,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from recommender.store.formats import FORMAT_VERSION
 from recommender.store.upgrade import RELEASED_FORMATS
 from tests.support import shop
 from tests.support.jobs import Home
@@ -30,19 +31,23 @@ def assert_holds(actual, expected):
         assert actual == expected
 
 
-@pytest.fixture(params=RELEASED_FORMATS)
+@pytest.fixture(params=sorted({*RELEASED_FORMATS, FORMAT_VERSION}))
 def stored(request, tmp_path):
     with tarfile.open(REPOSITORY / f"tests/fixtures/format-{request.param}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     # As if it had just been stored: a stopped job's checkpoints are dropped after a week.
     with closing(sqlite3.connect(tmp_path / "home" / "jobs.sqlite")) as database, database:
         database.execute("UPDATE jobs SET changed = ?", (time.time(),))
+        if request.param >= 7:  # nor is its schedule due
+            later = "json_set(schedule, '$.next', '2400-02-29T02:00Z')"
+            database.execute(f"UPDATE shardrec_schedules SET schedule = {later}")
     for schedule in tmp_path.glob("home/schedules/*.json"):  # nor is it due
         later = {"next": "2400-02-29T02:00Z"}
         schedule.write_text(json.dumps(json.loads(schedule.read_text()) | later))
     expected = json.loads((tmp_path / "expected.json").read_text())
     for job in expected["reads"].get("jobs", {}).get("jobs", ()):
-        job.pop("ended", None)  # which is the time that was just set
+        for key in ("ended", "seconds"):  # they follow from the time that was just set
+            job.pop(key, None)
     return Home(tmp_path / "home", tmp_path / "data"), expected
 
 
@@ -57,6 +62,10 @@ def test_it_is_listed_and_served_as_it_was(stored):
             stored_schedule = server.call("GET", "models/fresh/schedule")
             assert stored_schedule["cron"] == expected["schedule"]["cron"]
             assert stored_schedule["job"]["data"]["events"]
+        if "key" in expected:
+            headers = {"Authorization": f"Bearer {expected['key']}"}
+            server.call("POST", "models/fresh/recommend", {"scenario": "home"}, headers=headers)
+            server.call("POST", "models/buys/popular", {}, 403, headers=headers)
 
 
 def test_its_versions_take_live_data(stored):

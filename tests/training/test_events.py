@@ -246,7 +246,7 @@ def test_settings_that_do_not_go_together_are_refused(changes, message):
     [
         (
             {"event": {"column": "kind", "weights": {"view": 1}}},
-            r"line 3.*'veiw'.*Did you mean 'view'\? Mend it",
+            r"line 3.*'veiw'.*Did you mean 'view'\? Fix it",
         ),
         ({"event": {"column": "gap", "weights": {"2024-01-01": 1}}}, "line 3.*is blank"),
         ({"weight": "kind"}, "line 2.*`event.weights`"),

@@ -141,7 +141,7 @@ def _with_settled_features(inputs: JobInputs, parent: ParentVersion | None) -> S
 
 def too_many_bad_rows(bad: list[BadRow], limit: int) -> InputError:
     if not limit:
-        return InputError(f"{bad[0].message} Mend it, or allow bad rows with `data.max_bad_rows`.")
+        return InputError(f"{bad[0].message} Fix it, or allow bad rows with `data.max_bad_rows`.")
     return InputError(
         f"more than {limit} rows are bad. The first is {bad[0].message}", "data.max_bad_rows"
     )

@@ -24,6 +24,13 @@ export class ApiError extends Error {
     const prefix = `${field}: `;
     this.reason = field && message.startsWith(prefix) ? message.slice(prefix.length) : message;
   }
+
+  // The same error, for a form that holds only this section of the request.
+  below(section) {
+    if (!this.field?.startsWith(`${section}.`)) return this;
+    const field = this.field.slice(section.length + 1);
+    return new ApiError(`${field}: ${this.reason}`, this.status, field);
+  }
 }
 
 // Relative, so that the page also works under a proxy's prefix.

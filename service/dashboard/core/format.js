@@ -7,6 +7,8 @@ export const counted = (number, noun) => `${count(number)} ${noun}${number === 1
 export const figure = (value) => (value == null ? NONE : value.toFixed(4));
 export const signed = (value, digits = 4) =>
   `${value < 0 ? "−" : "+"}${Math.abs(value).toFixed(digits)}`;
+export const amount = (value) =>
+  value.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
 export const percent = (share, digits = 1) => `${Number((100 * share).toFixed(digits))}%`;
 export const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
@@ -16,13 +18,14 @@ export function size(bytes) {
   return `${Number((bytes / 1000 ** power).toPrecision(3))} ${units[power]}`;
 }
 
-// In the browser's time zone.
+// A moment is the server's, and shows in the browser's zone. A day is from the user's data.
 export const moment = (time) =>
   new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
-export const day = (time) => new Date(time).toLocaleDateString(undefined, { dateStyle: "medium" });
+export const day = (time, timeZone) =>
+  new Date(time).toLocaleDateString(undefined, { dateStyle: "medium", timeZone });
 
-export function duration(from, until) {
-  const seconds = Math.max(0, Math.round((new Date(until ?? Date.now()) - new Date(from)) / 1000));
+export function duration(exactSeconds) {
+  const seconds = Math.round(exactSeconds);
   if (seconds < 60) return `${seconds} s`;
   if (seconds < 3600) return `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
   return `${Math.floor(seconds / 3600)} h ${Math.floor((seconds % 3600) / 60)} min`;

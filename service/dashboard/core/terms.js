@@ -15,6 +15,12 @@ export const PROMOTE = {
   never: "Stays off live traffic",
 };
 
+export const VERDICTS = {
+  better: "Better than",
+  worse: "Worse than",
+  undecided: "No clear difference from",
+};
+
 export const PARTS = { valid: "Validation", test: "Test" };
 
 export const MAIN_METRICS = { retrieval: "ndcg@10", binary: "auc", regression: "rmse" };
@@ -48,6 +54,7 @@ const SCORERS = {
   mean: "The mean label",
   network: "The network alone",
   linear: "Item-to-item weights",
+  item_mean: "Each item's mean label",
   sequence: "Sequence network",
   two_tower: "Two-tower network",
   content: "Item descriptions",

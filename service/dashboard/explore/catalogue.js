@@ -26,7 +26,7 @@ export async function loadCatalogue(name, version) {
   return { sample: items, columns, title: byName[0] ?? naming[0] };
 }
 
-export const valuesOf = (items, column) =>
+const valuesOf = (items, column) =>
   items.map(({ fields }) => fields[column]).filter(Boolean);
 
 // A Map from id to item. Ids that the model lacks are not in it.
@@ -48,6 +48,10 @@ export function useItems({ name, version }, ids) {
 
 export const titleOf = (item, { title }) => item.fields?.[title]?.trim() || `Item ${item.id}`;
 
+// A list is stored as `a|b` or as a JSON array.
+const readable = (value) =>
+  /^\[.*\]$/s.test(value) ? value.replaceAll(/[[\]"]/g, "").replaceAll(/,\s*/g, ", ") : value.replaceAll("|", ", ");
+
 // Short values of other columns, first those that the rules name.
 export function detailsOf(item, { title, ruled }) {
   const fields = Object.entries(item.fields ?? {});
@@ -56,6 +60,6 @@ export function detailsOf(item, { title, ruled }) {
   );
   others.sort(([one], [other]) => ruled.includes(other) - ruled.includes(one));
   const text = ([column, value]) =>
-    /\p{L}/u.test(value) ? value.replaceAll("|", ", ") : `${column} ${value}`;
+    /\p{L}/u.test(value) ? readable(value) : `${column} ${value}`;
   return others.slice(0, SHOWN_FIELDS).map(text);
 }

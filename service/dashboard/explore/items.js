@@ -41,7 +41,7 @@ export function toggleHidden({ name, catalogue }, item) {
   return ask({
     title: `Hide ${title}?`,
     text: `Item ${item.id} leaves every list of ${name} at once, for all users. ` +
-      "To show it again, find it under Similar.",
+      "You can show it again under Hidden.",
     button: "Hide it",
     isRisky: true,
     run,

@@ -13,7 +13,7 @@ import { Rules } from "./rules.js";
 
 // By source: the words before the item that led to it, and the words when there is none.
 const REASONS = {
-  own: [null, "Had before"],
+  own: [null, "In their history"],
   linear: ["Goes with", "Goes with the history"],
   content: ["Described like", "Described like the history"],
   sequence: ["Follows on from", "Follows on from the history"],
@@ -27,12 +27,13 @@ const REASONS = {
   fresh: [null, "New"],
   taste: [null, "Of a kind that this user likes"],
   pin: [null, "Pinned"],
-  explore: [null, "Being tried out"],
+  explore: [null, "Exploration: little is known about it"],
+  search: [null, "Matches the query"],
 };
 
 function useList(scene, verb, subject, version, fields) {
-  const { name, rules, catalogue, revision } = scene;
-  const body = { ...subject, ...asSelection(rules, verb, catalogue), fields, because: true };
+  const { name, rules, revision } = scene;
+  const body = { ...subject, ...asSelection(rules, verb), fields, because: true };
   const request = { method: verb, parts: ["models", name, verb], query: { version }, body };
   async function load() {
     // Nobody is shown these lists, so they must not count in the online results.
@@ -49,8 +50,9 @@ function useList(scene, verb, subject, version, fields) {
 }
 
 // `subject` is the keys that say what the list is for, or null while the page is `waiting`.
-// `unknown` words the cause of a fallback. The children are the cards that choose the subject.
-export function ListView({ scene, verb, subject, title, waiting, unknown, children }) {
+// `whyFallback` is given the ids that the model lacks, and returns the cause of a fallback.
+// The children are the cards that choose the subject.
+export function ListView({ scene, verb, subject, title, waiting, whyFallback, children }) {
   const { version, against, catalogue } = scene;
   const fields = catalogue.title && [catalogue.title];
   const main = useList(scene, verb, subject, version, fields);
@@ -67,7 +69,7 @@ export function ListView({ scene, verb, subject, title, waiting, unknown, childr
           subject
             ? lists.map(
                 (list, place) =>
-                  html`<${List} key=${place} ...${{ scene, verb, title, unknown }} ...${list} />`,
+                  html`<${List} key=${place} ...${{ scene, verb, title, whyFallback }} ...${list} />`,
               )
             : html`<${Card} title=${title}><p class="faint">${waiting}</p><//>`
         }
@@ -75,7 +77,7 @@ export function ListView({ scene, verb, subject, title, waiting, unknown, childr
     </div>`;
 }
 
-function List({ scene, verb, title, unknown, request, remote }) {
+function List({ scene, verb, title, whyFallback, request, remote }) {
   const reply = remote.error ? null : remote.data;
   const isLive = reply?.version === scene.live;
   const badge =
@@ -85,12 +87,16 @@ function List({ scene, verb, title, unknown, request, remote }) {
   return html`
     <${Card} title=${reply?.fallback ? "Popular items, as a fallback" : title} actions=${badge}>
       <div class="list">
-        <${Loaded} remote=${remote}>${({ items, fallback, unknown: ids, byId }) => html`
+        <${Loaded} remote=${remote}>${({ items, fallback, unknown: ids, unmatched, byId }) => html`
           ${fallback && html`
-            <${Notice} kind="warm">${unknown}, so these are only the most popular items.<//>`}
+            <${Notice} kind="warm">${whyFallback(ids)}, so these are only the most popular items.<//>`}
           ${!fallback && ids.length > 0 && html`
             <${Notice} kind="warm">Unknown to the model, and ignored: ${ids.join(", ")}<//>`}
-          ${items.length === 0 && html`<p class="faint">No item is left. Loosen the rules.</p>`}
+          ${Object.entries(unmatched).map(
+            ([column, values]) => html`
+            <${Notice} kind="warm">No item has this ${column}: ${values.join("; ")}<//>`,
+          )}
+          ${items.length === 0 && html`<p class="faint">No item ${verb === "search" ? "matches" : "passes the rules"}.</p>`}
           <ol class="items">
             ${items.map(
               (listed) => html`

@@ -1,6 +1,6 @@
 // Explore: what a model answers, as lists that a person can read.
 //
-// Views share a `scene`: {name, version, against, live, revision, query, rules, catalogue, job}.
+// Views share a `scene`: {name, version, against, live, revision, query, rules, catalogue, job, task}.
 // `version` is null for whichever answers live traffic, and `against` is one to show beside it.
 
 import { get } from "../core/api.js";
@@ -10,16 +10,21 @@ import { html, useEffect, useStored } from "../core/view.js";
 import { NoModels } from "../models/list.js";
 import { SelectField, versionOptions } from "../parts/form.js";
 import { Card, Guarded, Loaded, PageHead, Tabs } from "../parts/layout.js";
+import { AudienceView } from "./audience.js";
 import { loadCatalogue } from "./catalogue.js";
+import { HiddenView } from "./hidden.js";
 import { readRules, ruledColumns } from "./rule_values.js";
 import { ScoreView } from "./score.js";
-import { BasketView, SimilarView, TrendingView, UserView } from "./views.js";
+import { BasketView, SearchView, SimilarView, TrendingView, UserView } from "./views.js";
 
 const LIST_VIEWS = {
   user: ["For a user", UserView],
   similar: ["Similar", SimilarView],
   basket: ["Basket", BasketView],
   trending: ["Trending", TrendingView],
+  search: ["Search", SearchView],
+  audience: ["Audience", AudienceView],
+  hidden: ["Hidden", HiddenView],
 };
 const SCORE_VIEWS = { score: ["Score", ScoreView] };
 const LAST_MODEL = "shardrec-explored-model";
@@ -65,6 +70,7 @@ function Explore({ name, view, query, models }) {
     rules,
     catalogue,
     job: remote.data?.job,
+    task: remote.data?.result.task,
   };
   const options = versionOptions(versions);
   return html`

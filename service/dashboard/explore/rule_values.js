@@ -2,12 +2,11 @@
 
 import { change, objectIn } from "../core/router.js";
 import { typedValues } from "../parts/form.js";
-import { valuesOf } from "./catalogue.js";
 
 export const TESTS = { in: "is", not_in: "is not", at_least: "is at least", at_most: "is at most" };
 const LISTS = ["filter", "boost", "max_per", "pin", "exclude"];
 
-// `filter`, `boost` and `max_per` are rows of {column, test, value, factor}, filled in or not.
+// `filter`, `boost` and `max_per` are rows of {column, test, value, isOneValue, factor}.
 export function readRules(query) {
   const given = objectIn(query, "rules");
   const list = (key) => (Array.isArray(given[key]) ? given[key].filter(Boolean) : []);
@@ -21,40 +20,39 @@ export function changeRules(rules, changes) {
   change({ rules: kept.length ? JSON.stringify(Object.fromEntries(kept)) : null });
 }
 
-export const isFilledIn = ({ value }) => Boolean(value?.trim());
+// A row with an empty box is not sent. As a number, the empty text would be 0.
+export const isFilledIn = ({ value, factor }) => Boolean(value?.trim()) && factor !== "";
 
-export const ruledColumns = ({ filter, boost, max_per: caps }) =>
-  [...filter, ...boost, ...caps].map(({ column }) => column);
+export const ruledColumns = ({ filter, boost, max_per: caps, maximize }) =>
+  [...filter, ...boost, ...caps].map(({ column }) => column).concat(maximize ?? []);
 
-// What the sampled items have in a column. For a column of lists, their members.
-export function choicesFor({ sample }, column) {
-  const values = valuesOf(sample, column);
-  const isList = values.some((value) => value.includes("|"));
-  return { isList, values: [...new Set(values.flatMap((value) => value.split("|")))].sort() };
-}
-
-function asCondition({ column, test, value }, catalogue) {
+function asCondition({ column, test, value, isOneValue }) {
   if (test.startsWith("at_"))
     return { column, [test]: Number.isFinite(Number(value)) ? Number(value) : value };
-  const { isList, values: known } = choicesFor(catalogue, column);
-  const values = known.includes(value) ? [value] : typedValues(value);
-  return { column, [test]: values, ...(isList && { separator: "|" }) };
+  return { column, [test]: isOneValue ? [value] : typedValues(value) };
 }
 
-export function asSelection(rules, verb, catalogue) {
-  const condition = (row) => asCondition(row, catalogue);
-  const caps = rules.max_per.filter(isFilledIn).map(({ column, value }) => [column, Number(value)]);
+export function asSelection(rules, verb) {
+  // Of several caps on one column, the smallest comes last and so stands.
+  const caps = rules.max_per
+    .filter(isFilledIn)
+    .map(({ column, value }) => [column, Number(value)])
+    .sort(([, one], [, other]) => other - one);
+  const isPersonal = ["recommend", "search"].includes(verb);
   const selection = {
-    k: Number(rules.k ?? 10),
-    filter: rules.filter.filter(isFilledIn).map(condition),
+    scenario: rules.scenario,
+    k: Number(rules.k) || null,
+    filter: rules.filter.filter(isFilledIn).map(asCondition),
     boost: rules.boost
       .filter(isFilledIn)
-      .map((row) => ({ filter: [condition(row)], factor: Number(row.factor) })),
+      .map((row) => ({ filter: [asCondition(row)], factor: Number(row.factor) })),
     max_per: caps.length ? Object.fromEntries(caps) : null,
     diversity: Number(rules.diversity) || null,
+    explore: Number(rules.explore) || null,
+    maximize: rules.maximize,
     pin: rules.pin.map((id, place) => ({ id, position: place + 1 })),
     exclude: rules.exclude,
-    exclude_seen: verb === "recommend" && rules.seen ? rules.seen === "exclude" : null,
+    exclude_seen: isPersonal && rules.seen ? rules.seen === "exclude" : null,
     rerank: verb === "recommend" ? rules.rerank : null,
   };
   return Object.fromEntries(Object.entries(selection).filter(isSet));

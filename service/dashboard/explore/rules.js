@@ -2,23 +2,30 @@
 
 import { get } from "../core/api.js";
 import { useRemote, useSummaries } from "../core/remote.js";
-import { change } from "../core/router.js";
+import { change, href } from "../core/router.js";
 import { html } from "../core/view.js";
+import { useScenarios } from "../models/scenarios.js";
 import { FieldRow, Select, SelectField, SettledInput } from "../parts/form.js";
 import { Card } from "../parts/layout.js";
 import { titleOf, useItems } from "./catalogue.js";
-import { changeRules, choicesFor, isFilledIn, TESTS } from "./rule_values.js";
+import { asSelection, changeRules, isFilledIn, TESTS } from "./rule_values.js";
 
 const KINDS = {
   filter: ["Filter", { test: "in" }],
   boost: ["Boost", { test: "in", factor: "3" }],
   max_per: ["Cap", { value: "2" }],
 };
+const SUGGESTIONS = 500;
 const LENGTHS = ["5", "10", "20", "50"];
 const DIVERSITIES = [
   ["0.15", "A little"],
   ["0.3", "Some"],
   ["0.6", "A lot"],
+];
+const EXPLORED = [
+  ["0.1", "1 place in 10"],
+  ["0.2", "1 place in 5"],
+  ["0.5", "Half of the places"],
 ];
 const SEEN = [
   ["exclude", "Leave out"],
@@ -50,12 +57,21 @@ export function Rules({ scene, verb }) {
   const add = (key, row) =>
     changeRules(rules, { [key]: [...rules[key], { column: firstColumn, ...row }] });
   const others = useRerankers(name, verb);
+  const scenarios = useScenarios(name).data ?? {};
+  const named = Object.keys(scenarios).filter(
+    (each) => each !== "default" && (scenarios[each].verb ?? verb) === verb,
+  );
+  const request = JSON.stringify(asSelection(rules, verb), null, 2);
   const clear =
     query.has("rules") &&
     html`
     <button class="small quiet" onClick=${() => change({ rules: null })}>Clear</button>`;
   return html`
     <${Card} title="Rules" actions=${clear} about="They change only the lists on this page.">
+      ${scenarios.default && html`
+        <p class="hint">
+          The scenario <a href=${href(["models", name, "scenarios"])}>default</a> applies too.
+        </p>`}
       ${Object.keys(KINDS).map((kind) =>
         rules[kind].map(
           (row, place) => html`
@@ -72,18 +88,35 @@ export function Rules({ scene, verb }) {
         </div>`}
       <${ItemChips} scene=${scene} />
       <div class="fields">
-        <${SelectField} label="Items" at="k" options=${LENGTHS} ...${bound("k")}
-          value=${rules.k ?? 10} />
+        <${SelectField} label="Items" at="k" blank="As usual" options=${LENGTHS} ...${bound("k")} />
         <${SelectField} label="Diversity" at="diversity" blank="None" options=${DIVERSITIES}
           ...${bound("diversity")} />
-        ${verb === "recommend" && html`
-          <${SelectField} label="Items had before" blank="As trained" options=${SEEN}
+        <${SelectField} label="Exploration" at="explore" blank="None" options=${EXPLORED}
+          ...${bound("explore")} />
+        <${SelectField} label="Maximize" at="maximize" blank="Relevance" options=${columns}
+          ...${bound("maximize")} />
+        ${(named.length > 0 || rules.scenario) && html`
+          <${SelectField} label="Scenario" at="scenario" blank="None" options=${named}
+            ...${bound("scenario")} />`}
+        ${["recommend", "search"].includes(verb) && html`
+          <${SelectField} label="Items in the history" blank="As usual" options=${SEEN}
             ...${bound("seen")} />`}
         ${others.length > 0 && html`
           <${SelectField} label="Rerank with" at="rerank" blank="No model" options=${others}
             ...${bound("rerank")} />`}
       </div>
+      ${query.has("rules") && !rules.scenario && html`
+        <a class="button small" href=${href(["models", name, "scenarios"], { request })}>
+          Save as a scenario…
+        </a>`}
     <//>`;
+}
+
+// The server's suggestions are what a filter can match. For a column of lists, they are the members.
+function useSuggestions({ name, version }, column) {
+  const load = () => get(["models", name, "item-values"], { column, limit: SUGGESTIONS, version });
+  const values = useRemote(column && [name, version, column], load).data?.values ?? [];
+  return values.map(({ value }) => value);
 }
 
 function RuleRow({ scene, kind, place }) {
@@ -91,10 +124,16 @@ function RuleRow({ scene, kind, place }) {
   const rows = rules[kind];
   const row = rows[place];
   const name = `${KINDS[kind][0]} ${place + 1}`;
+  const suggestions = useSuggestions(scene, kind === "max_per" ? null : row.column);
+  function set(key, value) {
+    // A suggested value may hold the semicolon that otherwise separates several.
+    const more = key === "value" && value.includes(";") && { isOneValue: suggestions.includes(value) };
+    changeRules(rules, { [kind]: rows.with(place, { ...row, [key]: value, ...more }) });
+  }
   const bound = (key) => ({
     "aria-label": `${name}: ${key}`,
     value: row[key],
-    onValue: (value) => changeRules(rules, { [kind]: rows.with(place, { ...row, [key]: value }) }),
+    onValue: (value) => set(key, value),
   });
   const remove = () => changeRules(rules, { [kind]: rows.toSpliced(place, 1) });
   const column = html`<${Select} options=${catalogue.columns} ...${bound("column")} />`;
@@ -104,7 +143,7 @@ function RuleRow({ scene, kind, place }) {
     <${Select} options=${Object.entries(TESTS)} ...${bound("test")} />
     <${SettledInput} list=${choices} placeholder="a value; another" ...${bound("value")} />
     <datalist id=${choices}>
-      ${choicesFor(catalogue, row.column).values.map((value) => html`<option value=${value} />`)}
+      ${suggestions.map((value) => html`<option value=${value} />`)}
     </datalist>`;
   const number = (key) =>
     html`<${SettledInput} type="number" min="0" step="any" ...${bound(key)} />`;
@@ -118,7 +157,8 @@ function RuleRow({ scene, kind, place }) {
   const at = kind === "max_per" ? kind : `${kind}[${sent}]`;
   return html`
     <div class="rule">
-      <${FieldRow} at=${isFilledIn(row) ? at : null}>${controls[kind]()}<//>
+      <${FieldRow} at=${isFilledIn(row) ? at : null}
+        hint=${!isFilledIn(row) && "It does not apply until it is filled in."}>${controls[kind]()}<//>
       <button class="small quiet" aria-label="Remove ${name.toLowerCase()}"
         onClick=${remove}>×</button>
     </div>`;
@@ -141,5 +181,5 @@ function ItemChips({ scene }) {
   return html`
     ${chips("exclude", "Left out")} ${chips("pin", "Pinned")}
     ${rules.pin.length > 0 && html`
-      <p class="hint">A pin does not bring in an item that is hidden, filtered out or had before.</p>`}`;
+      <p class="hint">A pin does not bring in an item that is hidden, filtered out or already seen.</p>`}`;
 }

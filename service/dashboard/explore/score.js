@@ -3,20 +3,18 @@
 import { call } from "../core/api.js";
 import { percent, signed } from "../core/format.js";
 import { useRemote } from "../core/remote.js";
-import { change, objectIn } from "../core/router.js";
-import { html, useEffect, useState } from "../core/view.js";
+import { objectIn } from "../core/router.js";
+import { html, useEffect, useRef } from "../core/view.js";
 import { Bars } from "../parts/charts.js";
-import { Form, TextField } from "../parts/form.js";
 import { Badge, Card, Facts, Loaded, Notice } from "../parts/layout.js";
 import { RequestCode } from "../parts/request.js";
+import { RowForm } from "./score_row.js";
 
 const SHOWN_FEATURES = 15;
 
 export function ScoreView({ scene, result }) {
   const { name, version, revision, query } = scene;
   const row = objectIn(query, "row");
-  const [typed, setTyped] = useState(row);
-  useEffect(() => setTyped(row), [query.get("row")]);
   const body = { rows: [row] };
   const request = {
     method: "predict",
@@ -30,25 +28,18 @@ export function ScoreView({ scene, result }) {
     return { ...predicted, explained: await call("POST", ["models", name, "explain"], options) };
   }
   const remote = useRemote(query.has("row") ? request : null, load, { stamp: revision });
-  const submit = () => {
-    const given = Object.entries(typed).filter(([, value]) => value !== "");
-    change({ row: JSON.stringify(Object.fromEntries(given)) });
-  };
-  const field = ([feature, type]) => html`
-    <${TextField} key=${feature} label=${feature} at="rows[0].${feature}" placeholder=${type}
-      value=${typed[feature]} onValue=${(value) => setTyped({ ...typed, [feature]: value })} />`;
+  // Below a long form, or on a phone, the score would appear out of view.
+  const scored = useRef();
+  useEffect(() => {
+    if (remote.data) scored.current?.scrollIntoView({ block: "nearest" });
+  }, [remote.data]);
   const badge = remote.data && html`<${Badge}>version ${remote.data.version}<//>`;
   return html`
     <div class="grid">
-      <${Card} title="A row"
-        about="A value that you leave blank comes from a side table, or counts as missing.">
-        <${Form} onSubmit=${submit} error=${remote.error}
-          buttons=${html`<button class="primary">Score</button>`}>
-          <div class="fields narrow">${Object.entries(result.features).map(field)}</div>
-        <//>
-      <//>
+      <${RowForm} scene=${scene} result=${result} row=${row} error=${remote.error} />
       ${query.has("row") && !remote.error && html`
         <${Card} title="Its score" actions=${badge}>
+          <div class="score-anchor" ref=${scored} />
           <${Loaded} remote=${remote}>${(reply) => html`<${Score} ...${{ reply, result, row }} />`}<//>
           <${RequestCode} request=${request} />
         <//>`}
@@ -78,6 +69,6 @@ function Score({ reply, result, row }) {
     <p class="score">${text(scores[0], result.task)}</p>
     <${Facts} facts=${[...others, ["With every value missing", text(explained.baseline, result.task)]]} />
     ${strange.length > 0 && html`
-      <${Notice} kind="warm">The model has not met the value that you gave for ${strange.join(", ")}.<//>`}
+      <${Notice} kind="warm">The model was not trained on the value that you gave for ${strange.join(", ")}.<//>`}
     ${bars.length > 0 && html`<h3>What moves it${unit}</h3><${Bars} bars=${bars} />`}`;
 }

@@ -2,8 +2,10 @@
 
 import { get } from "../core/api.js";
 import { useRemote } from "../core/remote.js";
+import { change } from "../core/router.js";
 import { html, useEffect, useState } from "../core/view.js";
-import { detailsOf, titleOf } from "./catalogue.js";
+import { detailsOf, titleOf, useItems } from "./catalogue.js";
+import { ItemName } from "./items.js";
 
 const MATCHES = 8;
 const PAUSE_MILLISECONDS = 150;
@@ -24,20 +26,38 @@ export function ItemSearch({ scene, label, onPick }) {
       onPick=${onPick} />`;
 }
 
+// Several items, which the address keeps as the basket.
+export function ItemPicker({ scene, label }) {
+  const basket = scene.query.getAll("basket");
+  const items = useItems(scene, basket).data;
+  const without = (id) => basket.filter((each) => each !== id);
+  const entry = (id) => html`
+    <li key=${id}>
+      <${ItemName} scene=${scene} item=${items?.get(id) ?? { id }} />
+      <button class="small quiet" onClick=${() => change({ basket: without(id) })}>Remove</button>
+    </li>`;
+  return html`
+    <${ItemSearch} scene=${scene} label="Add an item"
+      onPick=${(id) => change({ basket: [...without(id), id] })} />
+    <ul class="history" aria-label=${label}>${basket.map(entry)}</ul>`;
+}
+
+// The same holds for users: a name that matches nobody is never sent as if it were an id.
 export function UserSearch({ scene, onPick }) {
   const { name, version } = scene;
   const find = async (q) => {
     const { users } = await get(["models", name, "users"], { q, limit: MATCHES, version });
-    if (q && !users.length)
-      return [{ id: q, text: q, detail: ["not known: see what a new user gets"] }];
+    const hasText = (value) => value.toLowerCase().includes(q.toLowerCase());
     return users.map(({ id, fields }) => ({
       id,
       text: id,
-      detail: Object.values(fields).slice(0, 3),
+      detail: Object.values(fields)
+        .sort((one, other) => hasText(other) - hasText(one))
+        .slice(0, 3),
     }));
   };
   return html`
-    <${Search} label="Find a user" placeholder="An id, or a part of one" source=${[name, version]}
+    <${Search} label="Find a user" placeholder="An id, a name or another field" source=${[name, version]}
       find=${find} onPick=${onPick} />`;
 }
 

@@ -1,69 +1,68 @@
-// The four views that lead to a list: what it is for on one side, and the list on the other.
+// The views that lead to a list: what it is for on one side, and the list on the other.
 
 import { get } from "../core/api.js";
-import { counted, day } from "../core/format.js";
 import { useRemote } from "../core/remote.js";
 import { change, changed, settle } from "../core/router.js";
-import { html, useEffect, useState } from "../core/view.js";
-import { Check, SelectField } from "../parts/form.js";
+import { html, useEffect } from "../core/view.js";
+import { Check, Field, SelectField, SettledInput } from "../parts/form.js";
 import { Card, Facts, Loaded } from "../parts/layout.js";
-import { RequestCode } from "../parts/request.js";
-import { loadItems, titleOf, useItems } from "./catalogue.js";
+import { loadItems, titleOf } from "./catalogue.js";
+import { History } from "./history.js";
 import { addToBasket, ItemName, toggleHidden } from "./items.js";
 import { ListView } from "./lists.js";
-import { ItemSearch, UserSearch } from "./search.js";
+import { ItemPicker, ItemSearch, UserSearch } from "./search.js";
 
-const FIRST_EVENTS = 8;
-const MORE_EVENTS = 50;
 const WINDOWS = { "24h": "24 hours", "7d": "7 days", "4w": "4 weeks", all: "All time" };
 
 export function UserView({ scene }) {
   const { name, version, query } = scene;
-  const user = query.get("user");
-  const someone = useRemote(user ? null : [name, version], () =>
+  const isNew = query.has("new");
+  const user = isNew ? null : query.get("user");
+  const someone = useRemote(user || isNew ? null : [name, version], () =>
     get(["models", name, "users"], { limit: 1, version }),
   ).data?.users[0];
   useEffect(() => {
     if (someone) settle(changed({ user: someone.id }));
   }, [someone]);
+  function whyFallback(unknown) {
+    if (isNew) return "A new user has no history";
+    return unknown.includes(user)
+      ? `No user has the id ${user}`
+      : `User ${user} has no event that the model can use`;
+  }
   return html`
-    <${ListView} scene=${scene} verb="recommend" subject=${user && { user }}
+    <${ListView} scene=${scene} verb="recommend" subject=${isNew ? {} : user && { user }}
       title=${user ? `Recommended for user ${user}` : "Recommended"} waiting="Choose a user."
-      unknown="The model knows nothing of the user ${user}">
+      whyFallback=${whyFallback}>
       <${Card} title="User">
-        <${UserSearch} scene=${scene} onPick=${(id) => change({ user: id })} />
+        <${UserSearch} scene=${scene} onPick=${(id) => change({ user: id, new: null })} />
+        <p>
+          <${Check} checked=${isNew} onValue=${(isOn) => change({ new: isOn ? 1 : null })}>
+            Show what a new user gets
+          <//>
+        </p>
         ${user && html`<${History} key=${user} scene=${scene} user=${user} />`}
       <//>
     <//>`;
 }
 
-function History({ scene, user }) {
-  const { name, version, revision } = scene;
-  const request = { method: "user", parts: ["models", name, "users", user], query: { version } };
-  const remote = useRemote(request, () => get(request.parts, request.query), { stamp: revision });
-  const [length, setLength] = useState(FIRST_EVENTS);
-  const history = remote.data?.history.slice(-length).reverse() ?? [];
-  const items = useItems(
-    scene,
-    history.map(({ item }) => item),
-  ).data;
-  if (remote.error?.status === 404) return html`<p class="faint">User ${user} has no history.</p>`;
-  const named = (type) =>
-    /^[\d.]+$/.test(type) ? `${scene.job.event?.column ?? "type"} ${type}` : type;
-  const entry = ({ item: id, time, type }) => html`
-    <li>
-      <${ItemName} scene=${scene} item=${items?.get(id) ?? { id }} />
-      <span class="faint when">${[named(type), time && day(time)].filter(Boolean).join(" · ")}</span>
-    </li>`;
+export function SearchView({ scene }) {
+  const text = scene.query.get("query");
+  const user = scene.query.get("user");
   return html`
-    <${Loaded} remote=${remote}>${({ history: all, fields }) => html`
-      <${Facts} facts=${Object.entries(fields)} />
-      <h3>History of user ${user} <span class="faint">${counted(all.length, "event")}</span></h3>
-      <ul class="history" aria-label="History">${history.map(entry)}</ul>
-      ${all.length > length && html`
-        <button class="small quiet"
-          onClick=${() => setLength(length + MORE_EVENTS)}>Show earlier</button>`}
-      <${RequestCode} request=${request} />`}
+    <${ListView} scene=${scene} verb="search" subject=${text && { query: text, ...(user && { user }) }}
+      title=${text ? `Results for “${text}”` : "Results"} waiting="Type a query, and press Enter.">
+      <${Card} title="Search">
+        <${Field} label="Query">${(attributes) => html`
+          <${SettledInput} ...${attributes} maxlength="200" value=${text}
+            onValue=${(query) => change({ query })} />`}
+        <//>
+        <${UserSearch} scene=${scene} onPick=${(id) => change({ user: id })} />
+        <p class="row faint">
+          Ordered for ${user ? `user ${user}` : "a new user"}.
+          ${user && html`<button class="small quiet" onClick=${() => change({ user: null })}>Clear</button>`}
+        </p>
+      <//>
     <//>`;
 }
 
@@ -85,7 +84,8 @@ export function SimilarView({ scene }) {
   return html`
     <${ListView} scene=${scene} verb="similar" subject=${{ item: id }}
       title=${item ? `Similar to ${titleOf(item, catalogue)}` : "Similar items"}
-      unknown="The model knows nothing of the item ${id}">
+      whyFallback=${(unknown) =>
+        unknown.includes(id) ? `No item has the id ${id}` : "The model has learnt nothing about this item"}>
       <${Card} title="Item">
         <${ItemSearch} scene=${scene} label="Find an item"
           onPick=${(picked) => change({ item: picked })} />
@@ -95,28 +95,26 @@ export function SimilarView({ scene }) {
 }
 
 export function BasketView({ scene }) {
-  const { query } = scene;
+  const { query, task } = scene;
   const basket = query.getAll("basket");
-  const items = useItems(scene, basket).data;
   const asHistory = query.has("visitor");
   const subject = asHistory ? { history: basket } : { items: basket };
-  const without = (id) => basket.filter((each) => each !== id);
-  const entry = (id) => html`
-    <li key=${id}>
-      <${ItemName} scene=${scene} item=${items?.get(id) ?? { id }} />
-      <button class="small quiet" onClick=${() => change({ basket: without(id) })}>Remove</button>
-    </li>`;
+  function whyFallback(unknown) {
+    if (basket.every((id) => unknown.includes(id))) return "The model knows none of these items";
+    if (!asHistory) return "No user has had these items together with others";
+    return task === "retrieval"
+      ? "The model has learnt nothing about these items"
+      : "This model scores a user by id and features, and reads no history";
+  }
   return html`
     <${ListView} scene=${scene} verb=${asHistory ? "recommend" : "together"}
       subject=${basket.length ? subject : null}
       title=${asHistory ? "Recommended for this visitor" : "Bought together with this basket"}
-      waiting="Add an item to the basket." unknown="The model knows none of these items">
+      waiting="Add an item to the basket." whyFallback=${whyFallback}>
       <${Card} title="Basket">
-        <${ItemSearch} scene=${scene} label="Add an item"
-          onPick=${(id) => change({ basket: [...without(id), id] })} />
-        <ul class="history" aria-label="In the basket">${basket.map(entry)}</ul>
+        <${ItemPicker} scene=${scene} label="In the basket" />
         <${Check} checked=${asHistory} onValue=${(isOn) => change({ visitor: isOn ? 1 : null })}>
-          Take these as what a new visitor has had
+          Use these as a new visitor's history
         <//>
       <//>
     <//>`;
@@ -132,7 +130,7 @@ export function TrendingView({ scene }) {
     <${ListView} scene=${scene} verb="popular" subject=${window ? { window } : {}}
       title=${window ? `Best sellers: ${period.toLowerCase()}` : "Trending"}>
       <${Card} title="Period">
-        <${SelectField} label="Count the events of" at="window" blank="All time, the newest most"
+        <${SelectField} label="Count the events of" at="window" blank="All time, with decay"
           options=${scene.job.time ? Object.entries(WINDOWS) : []} value=${window}
           onValue=${(value) => change({ window: value })}
           hint=${hint} />

@@ -7,7 +7,8 @@ import { href } from "../core/router.js";
 import { KINDS, PROMOTE } from "../core/terms.js";
 import { html, useEffect, useLayoutEffect, useRef, useState } from "../core/view.js";
 import { requireUnmoved } from "../models/changes.js";
-import { verdict } from "../models/scores.js";
+import { HeldNotice } from "../models/held.js";
+import { verdictSentence } from "../models/scores.js";
 import { ask } from "../parts/ask.js";
 import { Curves } from "../parts/curves.js";
 import { JobFile } from "../parts/job_file.js";
@@ -27,11 +28,12 @@ function Job({ job }) {
   const file = useRemote(isTraining ? job.id : null, () => get(["jobs", job.id, "job-file"])).data;
   const task = file?.task ?? Object.values(file?.labels ?? {})[0]?.task;
   const { curve, cache_hit_rate: cacheHitRate } = job.progress;
+  const isNote = (note) => note && !job.result?.held.includes(note);
   const facts = [
     ["Kind", KINDS[job.kind]],
     ["Submitted", moment(job.created)],
     ["Ended", job.ended && moment(job.ended)],
-    ["Ran for", job.started && duration(job.started, job.ended)],
+    ["Ran for", job.seconds > 0 && duration(job.seconds)],
     ["If it succeeds, its version", job.kind !== "evaluate" && !job.result && PROMOTE[job.promote]],
     ["Cache hits", cacheHitRate != null && percent(cacheHitRate)],
   ];
@@ -46,7 +48,7 @@ function Job({ job }) {
       ${job.error && html`<${Notice} kind="bad"><${Prose} text=${job.error} /><//>`}
       ${job.result && html`<${Made} result=${job.result} />`}
       <${Facts} facts=${facts} />
-      <${Notes} notes=${[job.note, ...(job.result?.notes ?? [])].filter(Boolean)} />
+      <${Notes} notes=${[job.note, ...(job.result?.notes ?? [])].filter(isNote)} />
       ${file && html`<${JobFile} job=${file} />`}
     <//>
     ${job.evaluation && html`<${Evaluation} key="evaluation" evaluation=${job.evaluation} />`}
@@ -111,9 +113,10 @@ function Made({ result }) {
   return html`
     <div class="made">
       <p>
-        <b>It made version ${version}${result.promoted ? ", which went live" : ""}.</b> ${verdict(result)}
-        ${result.held.length > 0 && ` It is held. ${result.held.join(" ")}`}
+        <b>It made version ${version}${result.promoted ? ", which went live" : ""}.</b>
+        ${` ${verdictSentence(result.against_baseline.valid, result.task)}`}
       </p>
+      ${result.held.length > 0 && html`<${HeldNotice} result=${result} />`}
       <div class="row">
         <a class="button primary" href=${href(["explore", name], { version })}>Try it</a>
         <a class="button" href=${href(["models", name, "versions", version])}>See its report</a>

@@ -7,7 +7,7 @@ import { change, changed, href } from "../core/router.js";
 import { KINDS } from "../core/terms.js";
 import { html } from "../core/view.js";
 import { Select } from "../parts/form.js";
-import { Card, Empty, Loaded, PageHead, Prose, Table } from "../parts/layout.js";
+import { Badge, Card, Empty, Loaded, PageHead, Prose, Table } from "../parts/layout.js";
 import { isUnfinished, progressText, StateBadge, STATES } from "./state.js";
 
 const PAGE_SIZE = 20;
@@ -45,7 +45,7 @@ function row(job) {
     html`<${StateBadge} job=${job} />`,
     KINDS[job.kind],
     html`<time>${moment(job.created)}</time>`,
-    job.started && html`<time>${duration(job.started, job.ended)}</time>`,
+    job.seconds > 0 && html`<time>${duration(job.seconds)}</time>`,
     outcome(job),
   ];
   return { key: job.id, cells };
@@ -56,7 +56,8 @@ function outcome(job) {
   if (isUnfinished(job)) return progressText(job);
   if (result) {
     const address = href(["models", job.name, "versions", result.version]);
-    return html`<a href=${address}>Version ${result.version}</a>`;
+    return html`<a href=${address}>Version ${result.version}</a>
+      ${result.held.length > 0 && html` <${Badge} kind="warm">held<//>`}`;
   }
   if (evaluation) return `Measured on ${evaluation.path}`;
   return error && html`<span class="clamped"><${Prose} text=${error} /></span>`;

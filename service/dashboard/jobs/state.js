@@ -19,5 +19,6 @@ export const StateBadge = ({ job }) => html`<${Badge} kind=${STATES[job.state]}>
 export function progressText({ state, progress }) {
   if (state === "queued") return "Waiting for its turn";
   if (progress.stage !== "training" || !progress.steps) return capitalized(progress.stage);
-  return `Training: epoch ${progress.epoch}, step ${progress.step} of ${progress.steps}`;
+  const pass = progress.refit ? "refit" : `epoch ${progress.epoch}`;
+  return `Training: ${pass}, step ${progress.step} of ${progress.steps}`;
 }

@@ -3,7 +3,9 @@
 
 import { ApiError, call, get, SLOW_SECONDS } from "../core/api.js";
 import { percent } from "../core/format.js";
+import { TASKS } from "../core/terms.js";
 import { ask } from "../parts/ask.js";
+import { isHeld } from "./held.js";
 
 function send(model, method, route, body) {
   const query = { revision: model.revision };
@@ -16,9 +18,22 @@ export async function requireUnmoved({ name, revision }) {
   throw new ApiError(`The traffic of ${name} has changed meanwhile, so nothing was done.`, 409);
 }
 
+// `model.versions` are whole results here.
+function warningsFor(model, number) {
+  const [result, live] = [number, model.live].map((n) => model.versions.find(({ version }) => version === n));
+  if (!result) return [];
+  const purpose = ({ task, user, item }) =>
+    TASKS[task].toLowerCase() + (user && item ? `, by ${user} and ${item}` : "");
+  const differs = live && purpose(live) !== purpose(result);
+  return [
+    ...(differs ? [`Version ${live.version} ${purpose(live)}. Version ${number} ${purpose(result)}.`] : []),
+    ...(isHeld(model, result) ? result.held.map((reason) => `Its job held it. ${reason}`) : []),
+  ];
+}
+
 function effect({ live, split }) {
   const replaced = live ? `, in place of version ${live}` : "";
-  return `It will answer all requests at once${replaced}.${split ? " The traffic split ends." : ""}`;
+  return `It will answer all requests at once${replaced}.${split ? " The traffic split ends, and its results are kept." : ""}`;
 }
 
 export const sharesText = (shares) =>
@@ -30,6 +45,7 @@ export const promote = (model, version) =>
   ask({
     title: `Make version ${version} of ${model.name} live?`,
     text: effect(model),
+    warnings: warningsFor(model, version),
     button: `Promote version ${version}`,
     run: send(model, "PUT", "live", { version }),
     done: `Version ${version} of ${model.name} is live.`,
@@ -39,6 +55,7 @@ export const rollBack = (model) =>
   ask({
     title: `Roll ${model.name} back to version ${model.previous}?`,
     text: effect(model),
+    warnings: warningsFor(model, model.previous),
     button: `Roll back to version ${model.previous}`,
     run: send(model, "POST", "rollback"),
     done: `Version ${model.previous} of ${model.name} is live.`,
@@ -53,12 +70,12 @@ export const splitTraffic = (model, shares, onSplit) =>
     done: "The split has begun.",
   });
 
-export const endSplit = (model, onEnded) =>
+export const endSplit = (model) =>
   ask({
     title: `End the split of ${model.name}?`,
     text: `All users go back to version ${model.live}. The results are kept.`,
     button: "End the split",
-    run: () => send(model, "DELETE", "traffic")().then(onEnded),
+    run: send(model, "DELETE", "traffic"),
     done: "The split has ended.",
   });
 

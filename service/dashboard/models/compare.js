@@ -1,33 +1,39 @@
 // Two versions side by side.
 
-import { call, SLOW_SECONDS } from "../core/api.js";
-import { count, figure, moment, signed, size } from "../core/format.js";
-import { change, go, href } from "../core/router.js";
+import { count, figure, moment, size } from "../core/format.js";
+import { change, href } from "../core/router.js";
 import { MAIN_METRICS, metricName, PARTS } from "../core/terms.js";
-import { html, useState } from "../core/view.js";
+import { html } from "../core/view.js";
 import { measured } from "../parts/charts.js";
-import { Form, SelectField, TextField, useAction, versionOptions } from "../parts/form.js";
-import { Card, Empty, Table } from "../parts/layout.js";
-import { leadText, partsOf, servedBytes, standardError } from "./scores.js";
+import { SelectField, versionOptions } from "../parts/form.js";
+import { Card, Empty, Notice, Table } from "../parts/layout.js";
+import { Evaluate } from "./evaluate.js";
+import { baselineVerdict, partsOf, servedBytes, standardError } from "./scores.js";
 import { LiveOrPromote, trainedHow, useJobFile } from "./version.js";
 
 export function Comparison({ model, query }) {
-  const { name, versions } = model;
-  if (versions.length < 2) {
-    const again = href(["train"], { model: name, version: versions[0]?.version });
+  const { name, versions, live } = model;
+  const numbers = versions.map(({ version }) => version);
+  // A version that the address names is never replaced by another, even if it is gone.
+  const [askedA, askedB] = ["a", "b"].map((key) => Number(query.get(key)) || null);
+  const others = numbers.filter((number) => number !== askedB);
+  const a = askedA ?? (others.includes(live) ? live : others[0]);
+  const b = askedB ?? numbers.findLast((number) => number !== a);
+  if (!a || !b) {
+    const again = href(["train"], { model: name, version: numbers[0] });
     return html`
       <${Card}>
         <${Empty} title="There is no second version to compare">
           <a class="button" href=${again}>Train another</a>
         <//>
-      <//>`;
+      <//>
+      <${Evaluate} name=${name} versions=${numbers} />`;
   }
-  const find = (number) => versions.find(({ version }) => String(version) === String(number));
-  const first = find(query.get("a")) ?? find(model.live) ?? versions.at(-2);
-  const second = find(query.get("b")) ?? versions.findLast((result) => result !== first);
-  const pair = [first, second];
-  const [a, b] = pair.map(({ version }) => version);
-  const options = versionOptions(versions.map(({ version }) => version));
+  const pair = [a, b].map((number) => versions.find(({ version }) => version === number));
+  const missing = [a, b].find((number) => !numbers.includes(number));
+  let problem = a === b && "Choose two different versions.";
+  if (missing) problem = model.damaged[missing] ?? `${name} has no version ${missing}. It may have been deleted.`;
+  const options = versionOptions(numbers);
   const lists = href(["explore", name], { version: a, against: b });
   return html`
     <div class="toolbar">
@@ -35,45 +41,52 @@ export function Comparison({ model, query }) {
         onValue=${(value) => change({ a: value, b })} />
       <${SelectField} label="With" options=${options} value=${b}
         onValue=${(value) => change({ a, b: value })} />
-      ${first.user && first.item && html`<a class="button" href=${lists}>Compare their lists</a>`}
+      ${!problem && pair.every(({ user, item }) => user && item) && html`
+        <a class="button" href=${lists}>Compare their lists</a>`}
     </div>
-    <${Card} title="Side by side"
-      about="Each was measured on its own job's rows, which alone can make a difference.">
-      <div class="side-by-side">
-        <${Table} head=${["", `Version ${a}`, `Version ${b}`]} rows=${figureRows(model, pair)} />
-      </div>
-    <//>
-    <div class="grid">
-      <${Differences} name=${name} a=${a} b=${b} />
-      <${Evaluate} name=${name} versions=${[a, b]} />
-    </div>`;
+    ${
+      problem
+        ? html`<${Notice} kind="warm">${problem}<//>`
+        : html`
+        <${Card} title="Side by side"
+          about="Each was measured on its own job's rows, so these figures cannot say which is better. An evaluation on later data can.">
+          <div class="side-by-side">
+            <${Table} head=${["", `Version ${a}`, `Version ${b}`]} rows=${figureRows(model, pair)} />
+          </div>
+        <//>
+        <${Differences} name=${name} a=${a} b=${b} />
+        <${Evaluate} name=${name} versions=${[a, b]} />`
+    }`;
+}
+
+// The rows of one label. `reports` has each version's, or null where a version lacks the label.
+function labelRows(label, reports) {
+  const row = (name, cell) => {
+    const title = label ? `${label}: ${name}` : name;
+    return { key: title, cells: [title, ...reports.map((report) => (report ? cell(report) : figure(null)))] };
+  };
+  const known = reports.filter(Boolean);
+  const metricRow = (part, metric) =>
+    row(`${PARTS[part]} ${metricName(metric)}`, (report) => {
+      const isMain = metric === MAIN_METRICS[report.task];
+      const error = isMain ? standardError(report, "served", part) : null;
+      return measured(report.metrics.served[part]?.[metric], error, figure).text;
+    });
+  const metricRows = [...new Set(known.flatMap(partsOf))].flatMap((part) => {
+    const metrics = known.flatMap((report) => Object.keys(report.metrics.served[part] ?? {}));
+    return [...new Set(metrics)].map((metric) => metricRow(part, metric));
+  });
+  return [...metricRows, row("Against the best baseline", baselineVerdict)];
 }
 
 function figureRows(model, pair) {
   const row = (name, cell) => ({ key: name, cells: [name, ...pair.map(cell)] });
-  const metricRow = (part, metric) =>
-    row(`${PARTS[part]} ${metricName(metric)}`, (result, place) => {
-      const [firstValue, value] = [pair[0], result].map(
-        (each) => each.metrics.served[part]?.[metric],
-      );
-      if (value == null) return figure(value);
-      const isMain = metric === MAIN_METRICS[result.task];
-      const { text } = measured(
-        value,
-        isMain ? standardError(result, "served", part) : null,
-        figure,
-      );
-      const hasDifference = place === 1 && firstValue != null;
-      return html`${text} ${hasDifference && html`<span class="chip">${signed(value - firstValue)}</span>`}`;
-    });
-  const metricRows = [...new Set(pair.flatMap(partsOf))].flatMap((part) => {
-    const metrics = pair.flatMap((result) => Object.keys(result.metrics.served[part] ?? {}));
-    return [...new Set(metrics)].map((metric) => metricRow(part, metric));
-  });
+  const labels = [...new Set(pair.flatMap((result) => Object.keys(result.labels)))];
+  const unlabelled = pair.map((result) => (Object.keys(result.labels).length ? null : result));
   return [
     row("Traffic", ({ version }) => html`<${LiveOrPromote} model=${model} version=${version} />`),
-    ...metricRows,
-    row("Against the best baseline", (result) => leadText(result)),
+    ...(unlabelled.some(Boolean) ? labelRows(null, unlabelled) : []),
+    ...labels.flatMap((label) => labelRows(label, pair.map((result) => result.labels[label]))),
     row("Size", (result) => size(servedBytes(result))),
     row("Training rows", (result) => count(result.rows.train)),
     row("Training", (result) => trainedHow(result.training)),
@@ -113,24 +126,5 @@ function Differences({ name, a, b }) {
           </div>`
           : html`<p class="faint">They are the same.</p>`
       }
-    <//>`;
-}
-
-function Evaluate({ name, versions }) {
-  const [path, setPath] = useState("");
-  const [evaluate, { isBusy, error }] = useAction(async () => {
-    const options = { body: { path, versions }, seconds: SLOW_SECONDS };
-    const job = await call("POST", ["models", name, "evaluate"], options);
-    go(href(["jobs", job.id]));
-  });
-  return html`
-    <${Card} title="Measure both on later data"
-      about="The fair test: the same rows for both, which neither has learnt from.">
-      <${Form} onSubmit=${evaluate} error=${error}
-        buttons=${html`<button disabled=${isBusy}>Evaluate</button>`}>
-        <${TextField} label="File with later rows" at="path" required value=${path}
-          onValue=${setPath}
-          hint="A file, folder or pattern on the server. You can upload one under Train." />
-      <//>
     <//>`;
 }

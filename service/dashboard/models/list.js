@@ -1,13 +1,15 @@
 // Every model. Each loads its own figures, so one that is damaged spoils no other.
 
 import { get } from "../core/api.js";
-import { capitalized, moment, size } from "../core/format.js";
+import { moment, size } from "../core/format.js";
 import { useRemote, useSummaries } from "../core/remote.js";
 import { href } from "../core/router.js";
 import { TASKS } from "../core/terms.js";
 import { html } from "../core/view.js";
 import { Badge, Card, Empty, Facts, Loaded, Notice, PageHead } from "../parts/layout.js";
-import { leadText, scoreText, servedBytes } from "./scores.js";
+import { isHeld } from "./held.js";
+import { TROUBLES, useSchedule } from "./schedule.js";
+import { baselineVerdict, scoreText, servedBytes } from "./scores.js";
 
 export function ModelsPage() {
   const models = useSummaries();
@@ -45,6 +47,24 @@ export function LiveBadges({ model }) {
     ${model.split && html`<${Badge} kind="accent">split<//>`}`;
 }
 
+// What needs a person: a newest version that is held, or a schedule that does not work.
+export function Troubles({ model }) {
+  const { name, versions } = model;
+  const number = versions.at(-1)?.version ?? versions.at(-1);
+  const load = () => get(["models", name, "versions", number]);
+  const newest = useRemote(number > model.live ? [name, number] : null, load).data;
+  const troubles = useSchedule(name, 30).data?.troubles.filter((each) => each !== "held") ?? [];
+  return html`
+    ${newest && isHeld(model, newest) && html`
+      <${Notice} kind="warm">
+        Version ${number} is held. <a href=${href(["models", name, "versions", number])}>See why</a>
+      <//>`}
+    ${troubles.length > 0 && html`
+      <${Notice} kind="bad">
+        ${TROUBLES[troubles[0]]} <a href=${href(["models", name, "schedule"])}>See the schedule</a>
+      <//>`}`;
+}
+
 function ModelCard({ model }) {
   const { name } = model;
   const shown = model.live ?? model.versions.at(-1);
@@ -59,8 +79,9 @@ function ModelCard({ model }) {
         <a class="button small" href=${href(["explore", name])}>Explore</a>
       </div>
       ${model.damaged.live && html`<${Notice} kind="bad">${model.damaged.live}<//>`}
+      <${Troubles} model=${model} />
       <${Loaded} remote=${remote}>${(result) => html`
-        <p class="faint">${TASKS[result.task]}. ${capitalized(leadText(result) ?? "not measured")}.</p>
+        <p class="faint">${TASKS[result.task]}. ${baselineVerdict(result)}.</p>
         <${Facts} facts=${[
           ["Validation", scoreText(result)],
           ["Size", size(servedBytes(result))],

@@ -8,24 +8,31 @@ import { html } from "../core/view.js";
 import { Badge, Card, Guarded, Loaded, Notice, PageHead, Table, Tabs } from "../parts/layout.js";
 import { deleteVersion, rollBack } from "./changes.js";
 import { Comparison } from "./compare.js";
-import { LiveBadges } from "./list.js";
+import { DriftTab } from "./drift.js";
+import { isHeld } from "./held.js";
+import { LiveBadges, Troubles } from "./list.js";
+import { ScenariosTab } from "./scenarios.js";
 import { ScheduleTab } from "./schedule.js";
-import { leadText, scoreText, servedBytes } from "./scores.js";
+import { baselineVerdict, scoreText, servedBytes } from "./scores.js";
 import { TrafficTab } from "./traffic.js";
 import { LiveOrPromote, VersionReport } from "./version.js";
 
+// Each has its name, its component, and perhaps a test of the versions that it applies to.
 const TABS = {
   versions: ["Versions", Versions],
   compare: ["Compare", Comparison],
   traffic: ["Traffic", TrafficTab],
+  scenarios: ["Scenarios", ScenariosTab, ({ user, item }) => user && item],
   schedule: ["Schedule", ScheduleTab],
+  drift: ["Drift", DriftTab, ({ task }) => task !== "retrieval"],
 };
 
 export function ModelPage({ name, rest, query }) {
   const remote = useRemote(name, () => get(["models", name]), { stamp: useSummary(name) });
   const tab = Object.hasOwn(TABS, rest[0]) ? rest[0] : "versions";
   const [, Tab] = TABS[tab];
-  const tabs = Object.entries(TABS).map(([each, [text]]) => ({
+  const applies = ([, [, , test]]) => !test || remote.data?.versions.some(test);
+  const tabs = Object.entries(TABS).filter(applies).map(([each, [text]]) => ({
     text,
     href: href(["models", name, each]),
     isCurrent: each === tab,
@@ -54,7 +61,9 @@ function Versions({ model, number, query }) {
     ...damaged.map(([version, reason]) => damagedRow(model, Number(version), reason)),
   ].sort((one, other) => other.key - one.key);
   const head = ["Version", "Traffic", "Validation", "Against the best baseline", "Size", "Made"];
-  return html`<${Card}><${Table} stacks head=${head} rows=${rows} /><//>`;
+  return html`
+    <${Troubles} model=${model} />
+    <${Card}><${Table} stacks head=${head} rows=${rows} /><//>`;
 }
 
 function versionRow(model, result) {
@@ -65,10 +74,11 @@ function versionRow(model, result) {
     html`
       <span class="row">
         ${share != null && html`<${Badge} kind="accent">${percent(share)}<//>`}
+        ${isHeld(model, result) && html`<${Badge} kind="warm">held<//>`}
         <${LiveOrPromote} model=${model} version=${version} />
       </span>`,
     scoreText(result),
-    leadText(result),
+    baselineVerdict(result),
     size(servedBytes(result)),
     html`<time>${moment(result.created)}</time>`,
   ];

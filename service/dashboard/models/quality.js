@@ -15,7 +15,7 @@ import { html } from "../core/view.js";
 import { Bars, Chart, measured } from "../parts/charts.js";
 import { Card, Table } from "../parts/layout.js";
 import { shareAxis } from "../parts/ticks.js";
-import { mainValue, partsOf, standardError, verdict } from "./scores.js";
+import { mainValue, partsOf, standardError, verdictSentence } from "./scores.js";
 
 const FIRST_FEATURES = 12;
 
@@ -41,7 +41,7 @@ export function Baselines({ report, part }) {
     <${Card} title="Against the baselines" actions=${choice}
       about="${metricName(metric)}: ${METRIC_MEANINGS[metric]}">
       <${Bars} bars=${bars} />
-      <p>${verdict(report, part)}</p>
+      <p>${verdictSentence(report.against_baseline[part], report.task)}</p>
       <details>
         <summary>Show all figures</summary>
         <${AllMetrics} report=${report} part=${part} />
@@ -50,7 +50,7 @@ export function Baselines({ report, part }) {
 }
 
 export function Replay({ result, part }) {
-  const { metrics, standard_errors: errors } = result.replay[part];
+  const { metrics, standard_errors: errors, against_baseline: test } = result.replay[part];
   const metric = MAIN_METRICS[result.task];
   const bars = Object.keys(metrics).map((scorer) => ({
     name: scorerName(scorer, result.task),
@@ -61,6 +61,7 @@ export function Replay({ result, part }) {
     <${Card} title="With live events"
       about="${metricName(metric)} of a list that is asked for just before each held-out event.">
       <${Bars} bars=${bars} />
+      <p>${verdictSentence(test, result.task)}</p>
     <//>`;
 }
 

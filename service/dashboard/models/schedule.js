@@ -6,11 +6,13 @@ import { useRemote } from "../core/remote.js";
 import { href } from "../core/router.js";
 import { PROMOTE } from "../core/terms.js";
 import { html, useState } from "../core/view.js";
+import { StateBadge } from "../jobs/state.js";
 import { ask } from "../parts/ask.js";
 import { Check, FieldRow, Form, SelectField, TextField } from "../parts/form.js";
 import { JobFile } from "../parts/job_file.js";
-import { Card, Facts, Loaded, Notice } from "../parts/layout.js";
+import { Card, Facts, Loaded, Notice, Prose } from "../parts/layout.js";
 import { cronOf, DAYS, RHYTHMS, timesOf, timesText } from "./cron.js";
+import { HeldNotice } from "./held.js";
 import { useJobFile } from "./version.js";
 
 // null where there is none.
@@ -23,12 +25,20 @@ async function loadSchedule(name) {
   }
 }
 
+export const useSchedule = (name, every) => useRemote(name, () => loadSchedule(name), { every });
+
+export const TROUBLES = {
+  refused: "The scheduled job was refused when it was last due.",
+  failed: "The last scheduled job has failed.",
+  held: "The last scheduled job made a version that is held.",
+};
+
 // What a person has set, and not what changes each time that it runs.
 const settingsOf = (schedule) =>
   JSON.stringify([schedule?.cron, schedule?.timezone, schedule?.job]);
 
 // `seen` is undefined for a schedule that cannot be read.
-async function changeSchedule(name, seen, method, body) {
+export async function changeSchedule(name, seen, method, body) {
   if (seen !== undefined && settingsOf(await loadSchedule(name)) !== settingsOf(seen)) {
     throw new ApiError(`The schedule of ${name} has changed meanwhile, so nothing was done.`, 409);
   }
@@ -36,7 +46,7 @@ async function changeSchedule(name, seen, method, body) {
 }
 
 export function ScheduleTab({ model }) {
-  const remote = useRemote(model.name, () => loadSchedule(model.name), { every: 5 });
+  const remote = useSchedule(model.name, 5);
   const schedule = remote.error?.status === 503 ? undefined : remote.data;
   const remove = () =>
     ask({
@@ -47,7 +57,7 @@ export function ScheduleTab({ model }) {
       run: () => changeSchedule(model.name, schedule, "DELETE"),
       done: "The schedule is removed.",
     });
-  // A damaged schedule is mended by setting it again, so the form comes after an error too.
+  // A damaged schedule is fixed by setting it again, so the form comes after an error too.
   const hasForm = schedule !== undefined || remote.error?.status === 503;
   return html`
     <div class="grid">
@@ -66,16 +76,25 @@ export function ScheduleTab({ model }) {
     </div>`;
 }
 
+const useJob = (id) => useRemote(id, () => get(["jobs", id]), { every: 5 }).data;
+
 function Present({ schedule }) {
-  const { cron, timezone, next, last_job: lastJob, error, job } = schedule;
+  const { cron, timezone, next, error, job, troubles } = schedule;
+  const ended = useJob(schedule.last_ended);
+  const last = useJob(schedule.last_job) ?? ended;
+  const problem = (trouble, reason) =>
+    troubles.includes(trouble) &&
+    html`<${Notice} kind="bad"><b>${TROUBLES[trouble]}</b> <${Prose} text=${reason ?? ""} /><//>`;
   return html`
-    ${error && html`<${Notice} kind="bad">When it was last due, its job was refused: ${error}<//>`}
+    ${problem("refused", error)} ${problem("failed", ended?.error)}
+    ${troubles.includes("held") && ended?.result && html`<${HeldNotice} result=${ended.result} />`}
     <${Facts} facts=${[
       ["When", `${timesText(cron)} (${timezone})`],
       ["Next, in your time", moment(next)],
       ["Each new version", PROMOTE[job.promote ?? "auto"]],
-      ["Last job", lastJob && html`<a class="id" href=${href(["jobs", lastJob])}>${lastJob}</a>`],
+      ["Last job", last && html`<a href=${href(["jobs", last.id])}>${moment(last.created)}</a> <${StateBadge} job=${last} />`],
     ]} />
+    <a class="button small" href=${href(["train"], { schedule: job.name })}>Change its data or settings</a>
     <${JobFile} job=${job} />`;
 }
 
@@ -135,7 +154,7 @@ function ScheduleForm({ model, schedule }) {
           options=${Object.entries(PROMOTE)} />
         <${SelectField} label="Job file" blank=${schedule && "The one that is scheduled"}
           options=${versions.reverse()} ...${bound("version")}
-          hint="Its files are read anew each time." />
+          hint="Its files are read again at each run." />
       </div>
       ${takesEvents && html`
         <${FieldRow} at="job.data.events">

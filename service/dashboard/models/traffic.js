@@ -1,14 +1,13 @@
-// The traffic split, and what each version's lists have led to.
+// The traffic split.
 
-import { ApiError, get } from "../core/api.js";
-import { count, moment, percent } from "../core/format.js";
-import { useRemote } from "../core/remote.js";
+import { ApiError } from "../core/api.js";
+import { moment, percent } from "../core/format.js";
 import { change } from "../core/router.js";
 import { html, useState } from "../core/view.js";
-import { Bars } from "../parts/charts.js";
-import { FieldRow, Form, Select, useAction } from "../parts/form.js";
-import { Badge, Card, Loaded, Notes, Prose, Table } from "../parts/layout.js";
+import { FieldRow, Form, useAction } from "../parts/form.js";
+import { Badge, Card, Notes } from "../parts/layout.js";
 import { endSplit, sharesText, splitTraffic } from "./changes.js";
+import { OnlineResults } from "./online.js";
 
 const NEWEST_OFFERED = 8;
 
@@ -19,7 +18,7 @@ export function TrafficTab({ model, query }) {
     change({ split: null });
   };
   const { split, live } = model;
-  const end = () => endSplit(model, () => change({ split: split.id }));
+  const end = () => endSplit(model);
   let about = "No version is live. Promote one first.";
   if (split) about = `Since ${moment(split.since)}: ${sharesText(split.shares)}.`;
   else if (live)
@@ -31,7 +30,7 @@ export function TrafficTab({ model, query }) {
         ${live && html`<${Shares} key=${model.revision} model=${model} onSplit=${onSplit} />`}
         ${split && html`<${Notes} notes=${notes} />`}
       <//>
-      <${OnlineResults} model=${model} splitId=${query.get("split")} />
+      <${OnlineResults} model=${model} query=${query} />
     </div>`;
 }
 
@@ -40,7 +39,8 @@ function Shares({ model, onSplit }) {
   const newest = model.versions.slice(-NEWEST_OFFERED).map(({ version }) => version);
   const offered = [...new Set([...Object.keys(now).map(Number), ...newest])].sort((a, b) => b - a);
   const [typed, setTyped] = useState({});
-  const percentOf = (version) => typed[version] ?? Number((100 * (now[version] ?? 0)).toFixed(4));
+  const percentNow = (version) => Number((100 * (now[version] ?? 0)).toFixed(4));
+  const percentOf = (version) => typed[version] ?? percentNow(version);
   const [submit, { error }] = useAction(() => {
     const given = offered.filter((version) => percentOf(version) > 0);
     const total = given.reduce((sum, version) => sum + Number(percentOf(version)), 0);
@@ -49,6 +49,9 @@ function Shares({ model, onSplit }) {
     }
     if (given.length < 2)
       throw new ApiError("Give a share to two versions or more.", 422, "shares");
+    if (offered.every((version) => Number(percentOf(version)) === percentNow(version))) {
+      throw new ApiError("The running split has these shares already, so it goes on.", 422, "shares");
+    }
     splitTraffic(model, Object.fromEntries(given.map((n) => [n, percentOf(n) / 100])), onSplit);
   });
   if (offered.length < 2) return html`<p>A split needs a second version.</p>`;
@@ -67,58 +70,4 @@ function Shares({ model, onSplit }) {
         )}
       <//>
     <//>`;
-}
-
-// One sentence gives the API's address of the last split, which the choice of period has here.
-const isForPeople = (sentence) => !sentence.includes("?split=");
-
-function OnlineResults({ model, splitId }) {
-  const parts = ["models", model.name];
-  const traffic = useRemote(parts, () => get([...parts, "traffic"]), { stamp: model.revision });
-  const remote = useRemote(
-    [parts, splitId ?? model.split?.id],
-    () => get([...parts, "online"], { split: splitId }),
-    { every: 5 },
-  );
-  const earlier = (traffic.data?.earlier_splits ?? []).map(({ id, since, shares }) => [
-    id,
-    `${moment(since)}, versions ${Object.keys(shares).join(" and ")}`,
-  ]);
-  const choice =
-    earlier.length > 0 &&
-    html`
-    <${Select} aria-label="Period" blank=${model.split ? "The running split" : "All lists"}
-      options=${earlier} value=${splitId} onValue=${(split) => change({ split })} />`;
-  return html`
-    <${Card} title="Online results" actions=${choice}>
-      <${Loaded} remote=${remote}>${({ summary, versions }) => html`
-        ${summary.filter(isForPeople).map((sentence) => html`<p><${Prose} text=${sentence} /></p>`)}
-        <${Rates} versions=${versions} />
-        <${Table} head=${["Version", "Lists", "Users"]} rows=${versions.map((each) => ({
-          key: each.version,
-          cells: [each.version, count(each.lists), count(each.users)],
-        }))} />`}
-      <//>
-    <//>`;
-}
-
-function Rates({ versions }) {
-  const types = new Set(versions.flatMap(({ events }) => events.map(({ type }) => type)));
-  const barsOf = (wanted) =>
-    versions.flatMap(({ version, events }) =>
-      events
-        .filter(({ type }) => type === wanted)
-        .map(({ rate, low, high }) => ({
-          name: `Version ${version}`,
-          value: rate,
-          low,
-          high,
-          text: html`${percent(rate)} <span class="faint">(${percent(low)} to ${percent(high)})</span>`,
-        })),
-    );
-  return [...types].map(
-    (type) => html`
-    <h3>Lists that led to ${type ? `“${type}”` : "an event"}, with 95% intervals</h3>
-    <${Bars} bars=${barsOf(type)} />`,
-  );
 }

@@ -12,8 +12,9 @@ import { JobFile } from "../parts/job_file.js";
 import { Badge, Card, Facts, Notes, Notice } from "../parts/layout.js";
 import { deleteVersion, promote } from "./changes.js";
 import { Compression } from "./compression.js";
+import { HeldNotice } from "./held.js";
 import { Baselines, Calibration, Importance, Replay, Sources } from "./quality.js";
-import { partsOf, servedBytes } from "./scores.js";
+import { partsOf, servedBytes, verdictSentence } from "./scores.js";
 
 export function LiveOrPromote({ model, version }) {
   if (version === model.live) return html`<${Badge} kind="good">live<//>`;
@@ -25,9 +26,11 @@ export function useJobFile(name, version) {
   return useRemote(version ? parts : null, () => get(parts));
 }
 
-export function trainedHow({ epochs, best_epoch: best, workers, executor }) {
+export function trainedHow(training) {
+  const { epochs, best_epoch: best, workers, executor, curve } = training;
   const where = executor === "process" ? "in one process" : `on ${counted(workers, "Ray worker")}`;
-  return epochs ? `${counted(epochs, "epoch")} (best: ${best}) ${where}` : `Fitted ${where}`;
+  const refit = curve.some((point) => point.refit) ? " and a refit," : "";
+  return epochs ? `${counted(epochs, "epoch")} (best: ${best})${refit} ${where}` : `Fitted ${where}`;
 }
 
 export function VersionReport({ model, number, query }) {
@@ -89,7 +92,10 @@ function Overview({ model, result }) {
         ["Training", trainedHow(result.training)],
         ["Size", size(servedBytes(result))],
       ]} />
-      <${Notes} notes=${result.notes} />
+      ${result.held.length > 0 && version !== model.live && html`<${HeldNotice} result=${result} />`}
+      ${result.against_live && html`
+        <p>Against the version that was live. ${verdictSentence(result.against_live, result.task)}</p>`}
+      <${Notes} notes=${result.notes.filter((note) => !result.held.includes(note))} />
       ${file && html`<${JobFile} job=${file} />`}
     <//>`;
 }

@@ -1,17 +1,17 @@
-// The question before a change, and the word after it. Both float above the page, in view.
+// The question before a change, and the confirmation after it. Both float above the page, in view.
 
 import { reloadAll } from "../core/remote.js";
 import { route } from "../core/router.js";
 import { html, shared, useEffect, useLayoutEffect, useRef } from "../core/view.js";
 import { useAction } from "./form.js";
-import { Problem } from "./layout.js";
+import { Notice, Problem, Prose } from "./layout.js";
 
 const TOAST_SECONDS = 6;
 const question = shared(null);
 const toast = shared(null);
 
 // `run` is fixed when the question is put, so no poll can change what the answer acts on.
-// {title, text, button, isRisky, run, done, onFieldError}: `done` is said once `run` has succeeded.
+// {title, text, warnings, button, isRisky, run, done, onFieldError}: `done` is said once `run` has succeeded.
 // A form gives `onFieldError`, to show an error that names a field there and not here.
 export const ask = (asked) => question.set(asked);
 
@@ -30,7 +30,7 @@ export function Overlays() {
     <div class="toast" role="status">${said?.text}</div>`;
 }
 
-function Dialog({ title, text, button, isRisky, run, done, onFieldError }) {
+function Dialog({ title, text, warnings = [], button, isRisky, run, done, onFieldError }) {
   const dialog = useRef();
   useLayoutEffect(() => dialog.current.showModal(), []);
   const close = () => dialog.current?.close();
@@ -53,6 +53,7 @@ function Dialog({ title, text, button, isRisky, run, done, onFieldError }) {
       onCancel=${(event) => isBusy && event.preventDefault()}>
       <h2>${title}</h2>
       <p>${text}</p>
+      ${warnings.map((each) => html`<${Notice} kind="warm"><${Prose} text=${each} /><//>`)}
       <${Problem} error=${error} />
       <div class="row buttons">
         <button key="back" autofocus disabled=${isBusy} onClick=${close}>

@@ -8,16 +8,19 @@ import { epochAxis } from "./ticks.js";
 
 export function Curves({ curve, task }) {
   const chart = (title, key, kind) => {
-    const points = curve
-      .filter((point) => point[key] != null)
-      .map((point) => ({
-        x: point.epoch,
-        y: point[key],
-        text: `Epoch ${Number(point.epoch.toFixed(2))}: ${figure(point[key])}`,
-      }));
-    const series = [{ kind, points, hasLine: true, hasDots: points.length <= 40 }];
+    const seriesOf = (name, isRefit) => {
+      const points = curve
+        .filter((point) => point[key] != null && Boolean(point.refit) === isRefit)
+        .map(({ epoch, [key]: y }) => ({
+          x: epoch,
+          y,
+          text: `${isRefit ? "Refit" : `Epoch ${Number(epoch.toFixed(2))}`}: ${figure(y)}`,
+        }));
+      return { name, kind: isRefit ? "plain" : kind, points, hasLine: true, hasDots: points.length <= 40 };
+    };
+    const series = [seriesOf("Epochs", false), seriesOf("Refit, with the validation rows", true)];
     return (
-      points.length > 0 &&
+      series.some(({ points }) => points.length) &&
       html`
       <${Chart} title=${title} xName="Epoch" xAxis=${epochAxis} series=${series} />`
     );

@@ -98,7 +98,7 @@ export function Table({ head, rows, stacks }) {
           ${rows.map(
             ({ key, cells }) => html`
             <tr key=${key}>
-              ${cells.map((cell, place) => html`<td data-name=${head[place]}>${cell}</td>`)}
+              ${cells.map((cell, place) => html`<td data-name=${stacks && head[place]}>${cell}</td>`)}
             </tr>`,
           )}
         </tbody>

@@ -48,10 +48,11 @@ function asPython({ method, parts, query, body }, keyVariable) {
 }
 
 // `request` is {method, parts, query, body}, where `method` is the client's. No key is shown.
-export function RequestCode({ request }) {
+export function RequestCode({ request, needsAdmin }) {
   const [language, setLanguage] = useState("curl");
   const code = useRef();
-  const leastKey = request.body ? "SHARDREC_API_KEY" : "SHARDREC_ADMIN_KEY";
+  const isInference = request.body && !needsAdmin;
+  const leastKey = isInference ? "SHARDREC_API_KEY" : "SHARDREC_ADMIN_KEY";
   const write = language === "curl" ? asCurl : asPython;
   const copy = () => {
     // The Clipboard API is missing on plain HTTP.
@@ -71,7 +72,7 @@ export function RequestCode({ request }) {
       </div>
       <pre ref=${code}>${write(request, access.get().key && leastKey)}</pre>
       <p class="hint">
-        ${access.get().key && `Set ${leastKey} to ${request.body ? "that key or " : ""}the admin key. `}
+        ${access.get().key && `Set ${leastKey} to ${isInference ? "that key or " : ""}the admin key. `}
         ${request.body?.because && "Unlike the lists on this page, its list counts in the online results."}
       </p>
     </details>`;

@@ -1,29 +1,25 @@
 // A job file, to be changed in a form or as YAML, and then trained.
 
-import { call, SLOW_SECONDS } from "../core/api.js";
 import { useSummaries } from "../core/remote.js";
-import { go, href } from "../core/router.js";
 import { html, useLayoutEffect, useRef, useState } from "../core/view.js";
-import { requireUnmoved } from "../models/changes.js";
-import { ask } from "../parts/ask.js";
 import { Form, useAction } from "../parts/form.js";
 import { convertJob } from "../parts/job_file.js";
-import { Prose } from "../parts/layout.js";
-import { useEdits } from "./edits.js";
+import { Notice, Prose } from "../parts/layout.js";
 import { JobForm } from "./job_form.js";
+import { saveScheduledJob, submitJob } from "./submit.js";
 
 const randomKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
-// `draft` is {job}, and from a drafter also {text, remarks, decisions}. `source` says what it was
-// made from. Edits outlive a reload.
-export function JobEditor({ source, draft, columns, failure }) {
+// `editing` comes from `useEdits`. `origin` is the stored job that the page began with, if any.
+export function JobEditor({ editing, origin, onReset, ...form }) {
   const models = useSummaries();
-  const { edits, isEdited, store, forget } = useEdits(source, draft);
+  const { edits, isEdited, store, forget } = editing;
+  const { failure, schedule } = origin ?? {};
   // With it, a second press after a lost reply queues no second job.
   const [key, setKey] = useState(randomKey);
   const edit = (changes) => {
     store(changes);
-    // A failed job's error stays, to be mended by.
+    // A failed job's error stays, so that the user can see what to fix.
     if (error && error.message !== failure?.message) setError(null);
     setKey(randomKey());
   };
@@ -36,47 +32,39 @@ export function JobEditor({ source, draft, columns, failure }) {
   };
   const showForm = async () => edit({ isYaml: false, job: await jobNow() });
 
-  async function train() {
+  async function send() {
     const job = await jobNow();
-    async function submit() {
-      const options = { body: job, headers: { "Idempotency-Key": key }, seconds: SLOW_SECONDS };
-      const { id } = await call("POST", ["jobs"], options);
-      forget();
-      go(href(["jobs", id]));
-    }
     const model = models.find(({ name }) => name === job.name);
-    if (!model?.live || job.promote === "never") return submit();
-    const condition = { always: "", if_better: " if it is better" }[job.promote] ?? " unless it is held";
-    return ask({
-      title: `Train a new version of ${job.name}?`,
-      text: `It will go live in place of version ${model.live}${condition}, unless users are split.`,
-      button: `Train ${job.name}`,
-      run: () => requireUnmoved(model).then(submit),
-      onFieldError: setError,
-    });
+    const sending = { job, model, key, schedule, onSent: forget, onFieldError: setError };
+    return schedule ? saveScheduledJob(sending) : submitJob(sending);
   }
 
   const mode = (name, isYaml, show) => html`
-    <button type="button" class="small" aria-pressed=${edits.isYaml === isYaml}
-      onClick=${() => edits.isYaml !== isYaml && run(show)}>${name}</button>`;
+    <button type="button" class="small" aria-pressed=${Boolean(edits.isYaml) === isYaml}
+      onClick=${() => Boolean(edits.isYaml) !== isYaml && run(show)}>${name}</button>`;
   const reset = () => {
-    forget();
+    onReset();
     setError(null);
   };
   const buttons = html`
-    <button class="primary" disabled=${isBusy}>${isBusy ? "Checking…" : "Train"}</button>`;
+    <button class="primary" disabled=${isBusy}>
+      ${isBusy ? "Checking…" : schedule ? "Save" : "Train"}
+    </button>`;
   return html`
     <div class="row">
       ${mode("Form", false, showForm)} ${mode("YAML", true, showYaml)}
       ${isEdited && html`<button class="small quiet end" onClick=${reset}>Undo my changes</button>`}
     </div>
-    <${Form} needsButton onSubmit=${() => run(train)} error=${error} buttons=${buttons}>
+    ${edits.isYaml && html`
+      <p class="hint">This text is the whole job. Go back to the form to pick files or columns.</p>`}
+    ${edits.lostModel && html`
+      <${Notice} kind="warm">The model and the features were reset, because the goal has changed.<//>`}
+    <${Form} needsButton onSubmit=${() => run(send)} error=${error} buttons=${buttons}>
       ${
         edits.isYaml
-          ? html`<${YamlField} text=${edits.text} error=${error} onText=${(text) => edit({ text })} />`
+          ? html`<${YamlField} text=${edits.text} error=${error} onText=${(text) => edit({ text, isTyped: true })} />`
           : html`
-          <${JobForm} job=${edits.job} draft=${draft} columns=${columns}
-            onJob=${(job) => edit({ job, text: null })} />`
+          <${JobForm} job=${edits.job} ...${form} onJob=${(job) => edit({ job, text: null })} />`
       }
     <//>`;
 }
@@ -120,5 +108,6 @@ function lineAtFault(lines, { field, message }) {
     const hasKey = (line) => line.split("#")[0].replaceAll(/["']/g, "").includes(`${key}:`);
     place += Math.max(0, lines.slice(place, end).findIndex(hasKey));
   }
-  return place;
+  // A role may be written as a section, with its column on the next line.
+  return /:\s*$/.test(lines[place]) && /^\s+column:/.test(lines[place + 1]) ? place + 1 : place;
 }

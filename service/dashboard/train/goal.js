@@ -1,58 +1,59 @@
-// What to learn, and the roles from which a draft follows. Changing one drafts the job again.
+// What to learn, and from which columns. Changing one of them drafts the job again.
 
 import { change } from "../core/router.js";
-import { html, useRef } from "../core/view.js";
+import { html } from "../core/view.js";
 import { Check, Form, SelectField } from "../parts/form.js";
-import { columnOf } from "./sections.js";
+import { labelOf } from "./sections.js";
 
 const GOALS = {
   recommend: ["Recommend", "what each user will want next"],
   predict: ["Predict", "one column, such as a click or a rating"],
 };
+const LABEL_KEYS = ["task", "label", "labels"];
 
-// Without a goal in the address, the server guesses it and the roles.
-export function readGoal(query) {
-  const kind = query.get("goal");
-  const named = ["user", "item", ...(kind === "predict" ? ["label"] : [])];
-  const roles = Object.fromEntries(
-    named.filter((role) => query.get(role)).map((role) => [role, query.get(role)]),
-  );
-  const needs = { recommend: roles.user && roles.item, predict: roles.label };
-  return { kind, roles, isComplete: !Object.hasOwn(needs, kind) || Boolean(needs[kind]) };
+export function goalOf(job) {
+  const label = labelOf(job);
+  return { goal: label ? "predict" : "recommend", user: job.user, item: job.item, label };
 }
 
-export function Goal({ goal, draft, columns }) {
-  // The last draft's guesses stay on show while the next is made.
-  const guessed = useRef({});
-  const job = draft.data?.job;
-  if (job) {
-    const { user, item, label } = job;
-    guessed.current = { kind: label ? "predict" : "recommend", user, item, label: columnOf(label) };
+// {goal, user, item, label}: from the address, or else from `job`. The server guesses the rest.
+export function readGoal(query, job) {
+  if (job && !query.has("goal")) return goalOf(job);
+  const [goal, user, item, label] = ["goal", "user", "item", "label"].map(
+    (name) => query.get(name) ?? undefined,
+  );
+  return { goal, user, item, label: goal === "predict" ? label : undefined };
+}
+
+export const isComplete = ({ goal, user, item, label }) =>
+  goal === "predict" ? Boolean(label) : goal !== "recommend" || Boolean(user && item);
+
+// It shows the roles of `job`, which is what will be trained. Until there is one, it shows `asked`.
+// `onChoose` gets the keys of the job that the next draft is to replace.
+export function Goal({ job, asked, error, columns, onChoose }) {
+  const shown = job ? goalOf(job) : asked;
+  const kind = Object.hasOwn(GOALS, shown.goal) ? shown.goal : null;
+  function choose(name, value) {
+    onChoose(["user", "item"].includes(name) ? [name] : LABEL_KEYS);
+    change({ ...shown, goal: kind ?? "recommend", [name]: value });
   }
-  const kind = goal.kind ?? guessed.current.kind;
-  const roleOf = (role) => goal.roles[role] ?? guessed.current[role];
-  const choose = (changes) => {
-    const roles = { user: roleOf("user"), item: roleOf("item"), label: roleOf("label") };
-    Object.assign(guessed.current, changes);
-    change({ goal: kind ?? "recommend", ...roles, ...changes });
-  };
   const role = (name, label, hint) => html`
     <${SelectField} key=${name} label=${label} at=${name} hint=${hint} options=${columns}
       blank=${kind === "predict" && name !== "label" ? "Guess" : "Choose a column"}
-      value=${roleOf(name)} onValue=${(value) => choose({ [name]: value })} />`;
+      value=${shown[name]} onValue=${(value) => choose(name, value)} />`;
   return html`
-    <${Form} error=${draft.error}>
+    <${Form} error=${error}>
       <div class="choices">
         ${Object.entries(GOALS).map(
           ([name, [verb, what]]) => html`
           <${Check} type="radio" name="goal" checked=${kind === name}
-            onValue=${() => choose({ goal: name })}><b>${verb}</b> ${what}<//>`,
+            onValue=${() => choose("goal", name)}><b>${verb}</b> ${what}<//>`,
         )}
       </div>
       <div class="fields">
         ${kind === "predict" && role("label", "Column to predict")}
-        ${role("user", "User", "Who it was: a customer or a session.")}
-        ${role("item", "Item", "What they had: a product or a film.")}
+        ${role("user", "User", "Who acted: a customer or a session.")}
+        ${role("item", "Item", "What they bought, viewed or rated.")}
       </div>
     <//>`;
 }

@@ -1,4 +1,4 @@
-// The keys of a job file that most jobs turn on, each with the drafter's reason. YAML has the rest.
+// The keys of a job file that most jobs need, each with the drafter's reason. YAML has the rest.
 
 import { PROMOTE } from "../core/terms.js";
 import { html, useRef } from "../core/view.js";
@@ -6,8 +6,10 @@ import { Check, FieldRow, SelectField, TextField } from "../parts/form.js";
 import { Prose } from "../parts/layout.js";
 import { EventWeights } from "./event_weights.js";
 import { Features } from "./features.js";
+import { columnsOfJob, JoinFields } from "./joins.js";
+import { isSame } from "./merge.js";
 import { RowFields } from "./rows.js";
-import { changedKeys, columnOf } from "./sections.js";
+import { changedKeys, columnOf, labelOf } from "./sections.js";
 
 const RETRIEVAL_MODELS = {
   auto: "A blend of all sources",
@@ -17,24 +19,25 @@ const RETRIEVAL_MODELS = {
 };
 const RANKING_MODELS = { dcn: "Deep and cross network", dlrm: "DLRM", deepfm: "DeepFM" };
 
-export function JobForm({ job, draft, columns, onJob }) {
-  const { remarks = [], decisions = [] } = draft;
-  const form = {
-    job,
-    draft,
-    columns,
-    decisions,
-    isDrafted: decisions.length > 0,
-    set: (changes) => onJob(changedKeys(job, changes)),
-    why: (key, section = null) =>
-      decisions.find((each) => each.key === key && each.section === section)?.why,
-  };
+// `draft` is undefined where there is none. Without `hasGoal`, the user and the item are asked here.
+export function JobForm({ job, draft, tables, hasGoal, onJob }) {
+  const { remarks = [], decisions = [] } = draft ?? {};
+  // The drafter's reason holds only for the value that it chose.
+  function why(key, section = null) {
+    const valueIn = (each) => columnOf((section ? each?.[section] : each)?.[key]);
+    if (!isSame(valueIn(job), valueIn(draft?.job))) return undefined;
+    return decisions.find((each) => each.key === key && each.section === section)?.why;
+  }
+  const columns = columnsOfJob(job, tables);
+  const set = (changes) => onJob(changedKeys(job, changes));
+  const form = { job, draft, tables, columns, decisions, hasGoal, set, why };
   return html`
     ${remarks.map((text) => html`<p class="faint"><${Prose} text=${text} /></p>`)}
     <${ModelFields} ...${form} />
-    <h3>What a row says</h3>
+    <h3>What the columns mean</h3>
     <${RoleFields} ...${form} />
     ${job.event && html`<${EventWeights} ...${form} />`}
+    <${JoinFields} ...${form} />
     <h3>Which rows count</h3>
     <${RowFields} ...${form} />
     <h3>Features</h3>
@@ -50,7 +53,7 @@ function ModelFields({ job, draft, set }) {
       setAside.current = job.features;
       changes.features = null;
     } else if (job.model?.type === "linear") {
-      changes.features = job.features ?? setAside.current ?? draft.job.features;
+      changes.features = job.features ?? setAside.current ?? draft?.job.features;
     }
     set(changes);
   }
@@ -65,16 +68,22 @@ function ModelFields({ job, draft, set }) {
     </div>`;
 }
 
-function RoleFields({ job, columns, decisions, isDrafted, set, why }) {
+function RoleFields({ job, columns, decisions, hasGoal, set, why }) {
   // A column that takes a role has no place among the features of a recommender.
   const asRole = (key, column, more) => {
     const isFreed = job.task === "retrieval" && column;
     const features = isFreed ? changedKeys(job.features, { [column]: null }) : job.features;
     set({ [key]: column, features, ...more });
   };
+  // An order may stand in for the user, and be the basket too. No other role can be shared.
+  const ids = { user: job.user, item: job.item, label: labelOf(job) };
+  const freeFor = (key) =>
+    key === "basket" || Object.hasOwn(ids, key)
+      ? columns
+      : columns.filter((column) => !Object.values(ids).includes(column));
   const role = (key, label, hint, more) => html`
     <${SelectField} key=${key} label=${label} at=${key} hint=${why(key) ?? hint} blank="None"
-      options=${columns} value=${columnOf(job[key])}
+      options=${freeFor(key)} value=${columnOf(job[key])}
       onValue=${(column) => asRole(key, column, more)} />`;
   const setEvent = (column) => {
     const drafted = decisions.find(({ key, value }) => key === "event" && value.column === column);
@@ -83,7 +92,7 @@ function RoleFields({ job, columns, decisions, isDrafted, set, why }) {
   const hasIds = job.user && job.item;
   return html`
     <div class="fields">
-      ${!isDrafted && [role("user", "User"), role("item", "Item")]}
+      ${!hasGoal && [role("user", "User"), role("item", "Item")]}
       ${job.label && html`<${LabelFields} job=${job} set=${set} why=${why} />`}
       ${job.labels && html`
         <${TextField} label="Predict" at="labels" readonly
@@ -93,8 +102,8 @@ function RoleFields({ job, columns, decisions, isDrafted, set, why }) {
       ${job.order && role("order", "Order", "Puts each user's rows in order.")}
       ${hasIds && role("basket", "Basket", "An order's number, or a session's.")}
       ${job.task === "retrieval" && html`
-        <${SelectField} label="Type of event" at="event.column" blank="None" options=${columns}
-          value=${job.event?.column} onValue=${setEvent}
+        <${SelectField} label="Type of event" at="event.column" blank="None"
+          options=${freeFor("event")} value=${job.event?.column} onValue=${setEvent}
           hint="Such as view or purchase, or a rating." />`}
       ${role("weight", "Weight", "How much each row counts.")}
     </div>

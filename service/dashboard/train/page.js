@@ -1,89 +1,139 @@
-// From files to a queued job. The address has the files and the roles, or the job to start from.
+// From data to a job. The address holds the sources, the roles, and any stored job to start from.
 
 import { ApiError, call, get, SLOW_SECONDS } from "../core/api.js";
 import { useRemote } from "../core/remote.js";
-import { change, href } from "../core/router.js";
-import { html } from "../core/view.js";
-import { Card, Loaded, PageHead } from "../parts/layout.js";
+import { change, changed, go, href, objectIn, settle } from "../core/router.js";
+import { html, useEffect } from "../core/view.js";
+import { uploadCount } from "../parts/files.js";
+import { convertJob } from "../parts/job_file.js";
+import { Card, Loaded, PageHead, Prose } from "../parts/layout.js";
 import { JobEditor } from "./editor.js";
-import { FilePicker } from "./files.js";
-import { Goal, readGoal } from "./goal.js";
-import { columnsOf, SampleRows, useSample } from "./sample.js";
+import { useEdits } from "./edits.js";
+import { Goal, goalOf, isComplete, readGoal } from "./goal.js";
+import { isSame } from "./merge.js";
+import { SampleRows, useSample } from "./sample.js";
+import { readSources, sourceKey, SourcePicker } from "./sources.js";
+
+const NO_ROLES = { goal: null, user: null, item: null, label: null };
+const NO_QUERY = new URLSearchParams();
 
 export function TrainPage({ query }) {
-  const job = query.get("job");
-  const model = query.get("model");
-  const version = query.get("version");
-  if (job) return html`<${FromJobFile} source=${["jobs", job]} name="job ${job}" />`;
-  if (model && version) {
-    const source = ["models", model, "versions", version];
-    return html`<${FromJobFile} source=${source} name="version ${version} of ${model}" />`;
-  }
-  return html`<${FromFiles} query=${query} />`;
-}
-
-function FromFiles({ query }) {
-  const path = query.getAll("path");
-  const sample = useSample(path);
-  const goal = readGoal(query);
-  const body = sample.data && goal.isComplete ? { path, ...goal.roles } : null;
-  const load = () => call("POST", ["drafts"], { body, seconds: SLOW_SECONDS });
-  const draft = useRemote(body, load, { once: true });
-  const columns = columnsOf(sample.data);
-  // Roles are columns of the log, so another log has them guessed anew.
-  const noRoles = { goal: null, user: null, item: null, label: null };
-  const choose = (paths) => change({ path: paths, ...(paths[0] !== path[0] && noRoles) });
-  return html`
-    <${PageHead} title="Train a model" />
-    <${Card} title="1. Choose the data"
-      about="First the log of purchases, views or ratings. Then any tables of items or users.">
-      <${FilePicker} chosen=${path} tables=${sample.data?.tables} onChoose=${choose} />
-      ${path.length > 0 && html`
-        <${Loaded} remote=${sample}
-          doing="Reading">${(data) => html`<${SampleRows} ...${data} />`}<//>`}
-    <//>
-    ${sample.data && html`
-      <${Card} key="goal" title="2. Say what to learn">
-        <${Goal} goal=${goal} draft=${draft} columns=${columns} />
-      <//>`}
-    ${body && !draft.error && html`
-      <${Card} key="job" title="3. Check the job">
-        <${Loaded} remote=${draft} doing="Drafting">${(drafted) => html`
-          <${JobEditor} key=${JSON.stringify(body)} source=${body} draft=${drafted}
-            columns=${columns} />`}
-        <//>
-      <//>`}`;
-}
-
-// An error about the data has no field, but may name in backticks the key that would mend it.
-function errorOf(job) {
-  if (!job?.error) return null;
-  return new ApiError(job.error, 422, job.field ?? job.error.match(/`([\w.]+)`/)?.[1]);
-}
-
-// `source` is the route of a job or of a version.
-function FromJobFile({ source, name }) {
-  const load = async () => ({
-    job: await get([...source, "job-file"]),
-    ended: source[0] === "jobs" ? await get(source) : null,
-  });
-  const remote = useRemote(source, load, { once: true });
-  const data = remote.data?.job.data;
-  // Files that the job gives column names to would not be read here as it reads them.
-  const tables = data ? [{ ...data, path: data.train }, ...(data.joins ?? [])] : [];
-  const sample = useSample(
-    tables.filter((table) => !table.columns).flatMap(({ path }) => path ?? []),
+  const named = Object.fromEntries(
+    ["job", "model", "version", "schedule"].map((name) => [name, query.get(name)]),
   );
-  const columns = [...tables.flatMap((table) => table.columns ?? []), ...columnsOf(sample.data)];
+  const isStored = named.job || named.schedule || (named.model && named.version);
+  const remote = useRemote(isStored ? named : null, () => loadOrigin(named), { once: true });
+  if (!isStored) return html`<${PageHead} title="Train a model" /><${Steps} query=${query} />`;
   return html`
-    <${PageHead} title="Train again" above="From the job file of ${name}">
+    <${PageHead} title=${named.schedule ? "Change the scheduled job" : "Train again"}
+      above=${remote.data && `From the job file of ${remote.data.name}`}>
       <a class="button" href=${href(["train"])}>Start from files</a>
     <//>
-    <${Card} title="Check the job">
-      <${Loaded} remote=${remote}>${({ job, ended }) => html`
-        <${JobEditor} key=${source.join("/")} source=${source} draft=${{ job }}
-          failure=${errorOf(ended)} columns=${columns} />`}
+    <${Loaded} remote=${remote}>${(origin) => html`
+      <${Steps} query=${query} origin=${{ ...origin, address: href(["train"], named) }} />`}
+    <//>`;
+}
+
+// {job, name}, and for a failed job its `failure`, or for a schedule the `schedule`.
+async function loadOrigin({ job: id, model, version, schedule: scheduled }) {
+  if (scheduled) {
+    const schedule = await get(["models", scheduled, "schedule"]);
+    return { job: schedule.job, name: `the schedule of ${scheduled}`, schedule };
+  }
+  if (!id) {
+    const job = await get(["models", model, "versions", version, "job-file"]);
+    return { job, name: `version ${version} of ${model}` };
+  }
+  const { error, field } = await get(["jobs", id]);
+  const failure = error && new ApiError(error, 422, field);
+  return { job: await get(["jobs", id, "job-file"]), name: `job ${id}`, failure };
+}
+
+const requestOf = (query, job) => ({ ...readSources(query, job), ...readGoal(query, job) });
+
+// The draft's job is put in the form that stored jobs and YAML have, so that they can be compared.
+async function loadDraft({ goal: _, ...body }) {
+  const draft = await call("POST", ["drafts"], { body, seconds: SLOW_SECONDS });
+  return { ...draft, job: (await convertJob({ job: draft.job })).job };
+}
+
+// Returns whether the address lists the sources table by table, with the log first. Until it does,
+// it is rewritten. That replaces an archive by its tables, so that each can be removed or moved.
+function useArrangedSources(query, sources, tables, isStored) {
+  const log = (!query.has("log") && tables?.find((table) => table.likeliest_log)) || tables?.[0];
+  const path = tables && [...new Set([log, ...tables])].flatMap(({ paths }) => paths.map(sourceKey));
+  const isArranged = !tables || isStored || isSame(path, sources.path.map(sourceKey));
+  useEffect(() => {
+    if (isArranged) return;
+    settle(changed({ path, log: query.get("log") ?? "found", ...(log !== tables[0] && NO_ROLES) }));
+  }, [tables]);
+  return isArranged;
+}
+
+function Steps({ query, origin }) {
+  const sources = readSources(query, origin?.job);
+  const request = requestOf(query, origin?.job);
+  const first = origin && { job: origin.job, request: requestOf(NO_QUERY, origin.job) };
+  const sample = useSample(sources);
+  const tables = sample.data?.tables;
+  const isArranged = useArrangedSources(query, sources, tables, Boolean(origin));
+  const canDraft = tables && isArranged && isComplete(request);
+  const draftKey = [request, uploadCount.use()];
+  const draft = useRemote(canDraft ? draftKey : null, () => loadDraft(request), { once: true });
+  const editing = useEdits(request, draft.data, first);
+  const { edits } = editing;
+
+  function choose(path, isLogChosen) {
+    const log = isLogChosen || query.get("log") === "chosen" ? "chosen" : null;
+    // The roles name the log's columns, so another log has them guessed again. A stored job keeps
+    // its roles, because its new log is usually a newer export.
+    const isNewLog = !origin && path[0] !== sourceKey(sources.path[0] ?? "");
+    change({ path, log, empty: origin && !path.length ? 1 : null, ...(isNewLog && NO_ROLES) });
+  }
+  function reset() {
+    editing.forget();
+    if (origin) go(origin.address);
+  }
+  function setHeader(table, value, renamed) {
+    const headers = objectIn(query, "headers");
+    table.paths.forEach((path) => (headers[path] = value));
+    // The roles follow a column that is renamed. When all names change, they are guessed again.
+    const shown = Object.entries(edits ? goalOf(edits.job) : readGoal(query, origin?.job));
+    const followed = shown.map(([key, name]) => [key, (key !== "goal" && renamed?.[name]) || name]);
+    const roles = renamed ? Object.fromEntries(followed) : { ...NO_ROLES, goal: "guess" };
+    const isLog = table === tables[0];
+    if (isLog) editing.redraft(["task", "label", "user", "item", "time"]);
+    change({ headers: JSON.stringify(headers), ...(isLog && roles) });
+  }
+  // A stored job can be edited even when its data cannot be drafted from.
+  const hasGoal = tables && !(edits && draft.error);
+  const columns = [...new Set(tables?.flatMap((table) => table.columns))];
+  return html`
+    ${!edits?.isYaml && html`
+      <${Card} key="data" title="1. Choose the data"
+        about="A log of purchases, views or ratings, and any tables of items or users.">
+        <${SourcePicker} sources=${sources.path} tables=${tables} onChoose=${choose} />
+        ${sources.path.length > 0 && html`
+          <${Loaded} remote=${sample} doing="Reading">${() =>
+            tables.map((table) => html`
+              <${SampleRows} table=${table} onHeader=${(...given) => setHeader(table, ...given)} />`)}
+          <//>`}
       <//>
-    <//>
-    ${sample.data && html`<${Card} title="The data"><${SampleRows} ...${sample.data} /><//>`}`;
+      ${hasGoal && html`
+        <${Card} key="goal" title="2. Say what to learn">
+          <${Goal} job=${edits?.job} asked=${request} error=${draft.error} columns=${columns}
+            onChoose=${editing.redraft} />
+        <//>`}`}
+    ${(edits || (canDraft && !draft.error)) && html`
+      <${Card} key="job" title="3. Check the job">
+        ${edits && draft.error && html`
+          <p class="faint">There are no suggestions for this data. <${Prose} text=${draft.error.message} /></p>`}
+        ${
+          edits
+            ? html`
+            <${JobEditor} key=${JSON.stringify(edits.request)} editing=${editing} origin=${origin}
+              draft=${draft.data} tables=${tables ?? []} hasGoal=${hasGoal} onReset=${reset} />`
+            : html`<${Loaded} remote=${draft} doing="Drafting" />`
+        }
+      <//>`}`;
 }

@@ -1,8 +1,9 @@
-// Which rows a job learns from: its filters, its joins and its split.
+// Which rows a job learns from: its log, its filters and its split.
 
 import { html, useRef } from "../core/view.js";
 import { Check, FieldRow, SelectField, TextField } from "../parts/form.js";
 import { changedKeys } from "./sections.js";
+import { sourceText } from "./sources.js";
 
 const SPLITS = {
   time: "The newest rows",
@@ -31,7 +32,7 @@ function conditionText(condition) {
   return `${condition.column} ${clauses.join(" and ")}`;
 }
 
-export function RowFields({ job, decisions, isDrafted, set, why }) {
+export function RowFields({ job, decisions, hasGoal, set, why }) {
   const { data } = job;
   const setData = (changes) => set({ data: changedKeys(data, changes) });
   const drafted = (key) => decisions.filter((each) => each.section === "data" && each.key === key);
@@ -53,31 +54,22 @@ export function RowFields({ job, decisions, isDrafted, set, why }) {
         <${Check} checked=${place >= 0} onValue=${toggle}>Only rows where ${text}<//>
       <//>`;
   };
-  const joinRow = ({ value, why: hint, used }, place) => html`
-    <${FieldRow} at="data.joins[${place}]" hint=${hint}>
-      <span>
-        ${used ? "Joined" : "Not joined"}: <b>${[value.path ?? value]
-          .flat()
-          .map((path) => path.sql ?? path)
-          .join(", ")}</b>
-        ${` on ${typeof value.key === "string" ? value.key : Object.entries(value.key)[0].join(" = ")}`}
-      </span>
-    <//>`;
-  const reasonFor = (join) =>
-    drafted("joins").find(({ value }) => String(value.path) === String(join.path))?.why;
-  const joins = [
-    ...(data.joins ?? []).map((value) => ({ value, why: reasonFor(value), used: true })),
-    ...drafted("joins").filter(({ used }) => !used),
-  ];
+  const log = data.train ?? [];
+  const isTyped = !hasGoal && log.length === 1 && !log[0].sql;
   return html`
+    ${!isTyped && log.length > 0 && html`
+      <${FieldRow} at="data.train">
+        <span>
+          It reads <b>${sourceText(log[0])}</b>${log.length > 1 && ` and ${log.length - 1} more`}${data.events && ", and the recorded events"}.
+        </span>
+      <//>`}
     ${[...offered].map(filterRow)}
-    ${joins.map(joinRow)}
     <div class="fields">
-      ${!isDrafted && data.train?.length === 1 && !data.train[0].sql && html`
+      ${isTyped && html`
         <${TextField} label="The log" at="data.train" value=${data.train[0]}
           onValue=${(path) => setData({ train: [path] })}
           hint="A file, folder or pattern on the server." />`}
-      <${SelectField} label="Held out to measure it" at="data.split" blank="As suits the data"
+      <${SelectField} label="Validation rows" at="data.split" blank="Chosen to suit the data"
         options=${Object.entries(SPLITS)} value=${data.split?.by} hint=${why("split", "data")}
         onValue=${(by) => setData({ split: changedKeys(data.split, { by }) })} />
       <${TextField} label="Unreadable rows to allow" at="data.max_bad_rows" type="number" min="0"

@@ -8,3 +8,6 @@ export function changedKeys(section, changes) {
 
 // A key that names a column may be that name alone, or a section with more beside it.
 export const columnOf = (value) => value?.column ?? value;
+
+// The column of the label, or of the first of several labels.
+export const labelOf = (job) => columnOf(job.label ?? Object.values(job.labels ?? {})[0]);

@@ -49,6 +49,7 @@ def test_from_two_files_to_a_list_by_way_of_a_cancelled_job(tmp_path, key):
         assert "stock" not in given["features"] and given["basket"] == "order_no"
 
         follow(page, "See its report")
+        expect(card(page, "Version 1")).to_contain_text(re.compile(r"2 epochs .* and a refit"))
         expect(card(page, "Against the baselines")).to_contain_text("Best sellers")
         follow(page, "Try it")
         pick(page, "Find a user", "17851")
@@ -85,7 +86,7 @@ def change_the_job(page):
     press(page, "Train")
     expect_error_at(page, "Job file", "Did you mean 'ordered_at'?")
     selected = editor.evaluate("area => area.value.slice(area.selectionStart, area.selectionEnd)")
-    assert selected == "time: orderd_at"
+    assert selected == "  column: orderd_at"
     editor.fill(text)
     press(page, "Form")
     expect(field(page, "Model")).to_have_value("two_tower")
@@ -114,6 +115,8 @@ def cancel_and_resume(page, server, home):
     expect(state).to_have_text("succeeded")
     expect(page.get_by_role("img", name="Training loss")).to_be_visible()
     expect(page.get_by_role("img", name="Validation NDCG@10 of the network")).to_be_visible()
+    expect(card(page, "Log")).to_contain_text(re.compile(r"\d\dZ Epoch 2: loss .*Z Refit", re.S))
+    expect(card(page, "Log")).not_to_contain_text("Warning")
     expect(card(page, "Log")).to_contain_text("Published version 1 of shop.")
     expect(page.get_by_role("list", name="Notes")).to_contain_text("validation rows")
     assert server.call("GET", f"jobs/{job['id']}")["started"]

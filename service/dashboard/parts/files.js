@@ -1,52 +1,36 @@
-// Uploads files, and picks them from the server's data root.
+// Uploads files, and lists those in the server's data root.
 
 import { get, upload } from "../core/api.js";
 import { size } from "../core/format.js";
 import { reloadAll, useRemote } from "../core/remote.js";
-import { route } from "../core/router.js";
-import { html, useState } from "../core/view.js";
-import { ask } from "../parts/ask.js";
-import { Check, useAction } from "../parts/form.js";
-import { Badge, Loaded, Problem } from "../parts/layout.js";
-import { uploadCount } from "./sample.js";
+import { html, shared, useEffect, useRef, useState } from "../core/view.js";
+import { ask } from "./ask.js";
+import { Check, useAction } from "./form.js";
+import { Loaded, Problem } from "./layout.js";
+
+// An upload may replace a file, so whatever was read from the files is loaded again after one.
+export const uploadCount = shared(0);
 
 const nameOf = (path) => path.split("/").at(-1);
 
-export function FilePicker({ chosen, tables, onChoose }) {
+// The children appear below the list of the server's files.
+export function FileChooser({ chosen, add, remove, children }) {
   const [folder, setFolder] = useState("");
-  const add = (paths) => onChoose([...new Set([...chosen, ...paths])]);
-  const remove = (path) => onChoose(chosen.filter((each) => each !== path));
-  // Files with the same columns are read as one table, which has the first one's name.
-  const isTable = (path) => !tables || tables.some(({ name }) => `${name}/`.startsWith(`${path}/`));
-  const roleOf = (path) => (isTable(path) ? "side table" : "more rows");
-  const putFirst = (path) => onChoose([...new Set([path, ...chosen])]);
   return html`
     <div class="grid">
       <${Uploader} folder=${folder} onUploaded=${add} />
-      <div>
-        <${Browser} ...${{ folder, setFolder, chosen, add, remove }} />
-        <${TypedPath} add=${add} />
-      </div>
-    </div>
-    <ul class="chosen" aria-label="Chosen data">
-      ${chosen.map(
-        (path, place) => html`
-        <li class="row" key=${path}>
-          <${Badge} kind=${place ? "" : "accent"}>${place ? roleOf(path) : "log"}<//>
-          <b>${path}</b>
-          ${place > 0 && isTable(path) && html`
-            <button class="small quiet" onClick=${() => putFirst(path)}>Make it the log</button>`}
-          <button class="small quiet" onClick=${() => remove(path)}>Remove</button>
-        </li>`,
-      )}
-    </ul>`;
+      <div><${Browser} ...${{ folder, setFolder, chosen, add, remove }} />${children}</div>
+    </div>`;
 }
 
 function Uploader({ folder, onUploaded }) {
   const [progress, setProgress] = useState(null);
+  // The user may change the chosen files during an upload, or leave the page.
+  const latest = useRef();
+  latest.current = onUploaded;
+  useEffect(() => () => (latest.current = null), []);
   const pathOf = (file) => (folder ? `${folder}/${file.name}` : file.name);
   const [send, sending] = useAction(async (files, confirmed = []) => {
-    const place = route.get().parts.join("/");
     const stored = [];
     try {
       for (const file of files) {
@@ -58,11 +42,11 @@ function Uploader({ folder, onUploaded }) {
       setProgress(null);
       uploadCount.set(uploadCount.get() + 1);
       reloadAll();
-      if (stored.length && route.get().parts.join("/") === place) onUploaded(stored);
+      if (stored.length) latest.current?.(stored);
     }
   });
   const [take, taking] = useAction(async (given) => {
-    const files = given.sort((one, other) => other.size - one.size); // the log is the largest
+    const files = given.sort((one, other) => other.size - one.size); // the log, if nothing else tells
     const { entries, more } = await get(["data"], { folder });
     const isUnlisted = (file) => more || /^[_~]/.test(file.name);
     const isThere = (file) => entries.some(({ path }) => path === pathOf(file));
@@ -124,19 +108,4 @@ function Browser({ folder, setFolder, chosen, add, remove }) {
         ${more && html`<p class="faint">There are more. Type a path below.</p>`}`}
       <//>
     </div>`;
-}
-
-function TypedPath({ add }) {
-  const [path, setPath] = useState("");
-  const submit = (event) => {
-    event.preventDefault();
-    add([path]);
-    setPath("");
-  };
-  return html`
-    <form class="row unwrapped" onSubmit=${submit}>
-      <input aria-label="Path" placeholder="Or type logs/*.csv, or s3://…" required
-        value=${path} onInput=${(event) => setPath(event.target.value)} />
-      <button>Add</button>
-    </form>`;
 }
