@@ -31,13 +31,19 @@ def assert_holds(actual, expected):
         assert actual == expected
 
 
+def jobs_table(database):
+    """Return its name, and that of its column of requests. Format 7 has renamed both."""
+    is_old = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'jobs'").fetchone()
+    return ("jobs", "job_order") if is_old else ("shardrec_jobs", "request")
+
+
 @pytest.fixture(params=sorted({*RELEASED_FORMATS, FORMAT_VERSION}))
 def stored(request, tmp_path):
     with tarfile.open(REPOSITORY / f"tests/fixtures/format-{request.param}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     # As if it had just been stored: a stopped job's checkpoints are dropped after a week.
     with closing(sqlite3.connect(tmp_path / "home" / "jobs.sqlite")) as database, database:
-        database.execute("UPDATE jobs SET changed = ?", (time.time(),))
+        database.execute(f"UPDATE {jobs_table(database)[0]} SET changed = ?", (time.time(),))
         if request.param >= 7:  # nor is its schedule due
             later = "json_set(schedule, '$.next', '2400-02-29T02:00Z')"
             database.execute(f"UPDATE shardrec_schedules SET schedule = {later}")
@@ -148,8 +154,9 @@ def test_its_cancelled_job_goes_on_from_its_checkpoint(stored, way, request, tmp
 def test_after_a_week_it_starts_afresh_and_says_so(stored):
     home, expected = stored
     with closing(sqlite3.connect(home.path / "jobs.sqlite")) as database, database:
-        database.execute("UPDATE jobs SET changed = changed - 8 * 86400")
-        moved = "UPDATE jobs SET job_order = json_set(job_order, '$.root', ?)"
+        table, request = jobs_table(database)
+        database.execute(f"UPDATE {table} SET changed = changed - 8 * 86400")
+        moved = f"UPDATE {table} SET {request} = json_set({request}, '$.root', ?)"
         database.execute(moved, (str(home.data),))  # the data is read again
     done = command(home, "jobs", "resume", expected["stopped"], "--workers=1", "--json")
     result = json.loads(done.stdout)["result"]
