@@ -78,18 +78,24 @@ function SignedIn({ canSignOut }) {
     <span class="status ${error ? "bad" : "good"}">${error ? "No answer" : "Connected"}</span>`;
   return html`
     <${Header} section=${parts[0] ?? "models"} status=${status} canSignOut=${canSignOut} />
-    ${error && html`
+    ${
+      error &&
+      html`
       <div class="outage" role="alert">
         <${Prose} text=${error.message} />
         ${time && ` What you see is from ${time.toLocaleTimeString()}.`} Trying again…
-      </div>`}
+      </div>`
+    }
     <main>
-      ${data && html`
+      ${
+        data &&
+        html`
         <${Summaries.Provider} value=${data.models}>
           <${Guarded} key=${parts.slice(0, 2).join("/")}>
             <${Page} parts=${parts} query=${query} />
           <//>
-        <//>`}
+        <//>`
+      }
     </main>
     <${Overlays} />`;
 }

@@ -90,7 +90,7 @@ def test_a_frame_is_trained_on_logged_to_mlflow_and_not_left_behind(here, monkey
     experiment = client.create_experiment("buys", str(here.data / "artifacts"))
 
     result = shardrec.train(job, data=shop.log().query("click == 1"))
-    assert (result.version, result.promoted) == (1, True) and "epoch 3" in capfd.readouterr().err
+    assert (result.version, result.promoted) == (1, True) and "Epoch 3" in capfd.readouterr().err
     reply = shardrec.load("buys").similar("i0", fields=["title"])
     assert [item["fields"] for item in reply["items"]] == [{"title": "Four"}]
     assert not list(here.data.glob("shardrec-frames-*"))

@@ -253,7 +253,7 @@ def test_a_task_can_be_sent_a_plugins_family_and_feature(toys):
         (shop.CLICKS, {"type": "no_network"}, "must be a subclass of shardrec.RankingNetwork or"),
         (shop.CLICKS, {"type": "gru"}, "the binary task needs"),
         (shop.CLICKS, {"type": "dcn", "hidden": 8}, "unknown key 'hidden'"),  # ours stands
-        (shop.BUYS, {"sources": "followers"}, "and `model.type` auto"),
+        (shop.BUYS, {"sources": "followers"}, "and `model.type: auto`"),
         (shop.NEXT, {"sources": "folowers"}, r"sources\[0\].*Did you mean 'followers'"),
         (shop.NEXT, {"sources": "popular"}, "has a source called 'popular' already"),
         (shop.NEXT, {"sources": [{"type": "followers", "step": 2}]}, "Did you mean 'steps'"),

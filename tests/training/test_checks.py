@@ -122,7 +122,7 @@ def test_plan_shows_the_checks_without_training(here):
     data = {"train": str(CASES / "session-time-split/clicks.csv")}
     job = PAIRS | {"data": data, "user": "session", "time": "time", "model": {"type": "linear"}}
     plan = json.loads(command(here, "plan", here.job_file(job), "--json").stdout)
-    assert plan["checks"]["strangers"] > 0.9 and "are strangers" in plan["notes"][0]
+    assert plan["checks"]["strangers"] > 0.9 and "are cold-start users" in plan["notes"][0]
     printed = command(here, "plan", here.job_file(views_job(min_match=0) | {"model": job["model"]}))
     assert "Join on 'item_id': 0% of 248 rows match" in printed.stdout
     assert here.registry.names() == []

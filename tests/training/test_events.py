@@ -168,7 +168,7 @@ def test_a_refit_learns_from_the_validation_rows_but_is_not_scored_on_them(here,
 def test_a_ranking_model_is_split_by_its_time_and_refitted(home):
     job = shop.but(shop.CLICKS, data={"split": {}}, train={"epochs": 2}, time="at")
     result = home.train(job)
-    assert (result.split.by, result.split.refit, result.training.epochs) == ("time", True, 3)
+    assert (result.split.by, result.split.refit, result.training.epochs) == ("time", True, 2)
     assert result.split.valid_from > shop.log()["at"].quantile(0.89)
     assert (
         home.prepared(

@@ -37,7 +37,7 @@ def on_trial(monkeypatch):
 def test_a_network_that_adds_nothing_stops_after_its_trial_and_still_scores(here, on_trial):
     shop.walks(8, users=800).to_csv(here.data / "log.csv", index=False)
     result = here.train(JOB)
-    assert (result.training.epochs, result.training.restarts) == (3, 0)  # the third is the refit
+    assert (result.training.epochs, result.training.restarts) == (2, 0)
     assert [source.used for source in result.sources if source.name == "sequence"] == [False]
     assert any("short trial" in note for note in result.notes)
     assert result.main_value("served", "valid") > 0.8
@@ -64,7 +64,7 @@ def test_a_network_that_improves_the_blend_is_trained_on_after_its_trial(here, o
     log = pd.DataFrame({"user": user, "item": item, "at": at, "hour": hour})
     log.to_csv(here.data / "log.csv", index=False)
     result = here.train(JOB | {"features": {"hour": "number"}})
-    assert result.training.epochs > 4 and result.training.restarts == 0
+    assert result.training.epochs > 3 and result.training.restarts == 0
     assert [source.used for source in result.sources if source.name == "sequence"] == [True]
     assert not any("short trial" in note for note in result.notes)
 
@@ -114,7 +114,7 @@ def test_a_job_that_is_stopped_on_the_last_step_of_its_trial_is_still_judged(
     trainer.fit()
     assert not latest_state(run.folder).finished
     result = here.finish(run)
-    assert (result.training.epochs, result.training.restarts) == (3, 1)
+    assert (result.training.epochs, result.training.restarts) == (2, 1)
 
 
 def test_given_epochs_are_all_trained(here, on_trial):
@@ -125,7 +125,7 @@ def test_given_epochs_are_all_trained(here, on_trial):
 @pytest.mark.parametrize("job", [shop.CLICKS, shop.NEXT], ids=["ranking", "blend"])
 def test_a_job_that_is_out_of_time_still_makes_a_version(home, job):
     result = home.train(shop.but(job, train={"epochs": 1000, "max_minutes": 1e-9}))
-    assert result.training.epochs <= 2 and result.promoted
+    assert result.training.epochs == 1 and result.promoted
     assert any("train.max_minutes" in note for note in result.notes)
     assert home.load(job["name"]).recommender.recommend(UserQuery("u1"), ItemQuery(3)).ids
 

@@ -20,11 +20,10 @@ class _FirstRows:
 
     @staticmethod
     def of(table: Table) -> "_FirstRows":
-        chunks = (chunk for source in table.sources for chunk in source.chunks())
-        rows = next((chunk.table for chunk in chunks if len(chunk.table)), None)
+        rows = table.first_rows(_JUDGED_ROWS)
         if rows is None:
             return _FirstRows(table, [])
-        frame = Frame.of(rows.slice(0, _JUDGED_ROWS), rows.column_names[:_JUDGED_COLUMNS])
+        frame = Frame.of(rows, rows.column_names[:_JUDGED_COLUMNS])
         return _FirstRows(table, [ColumnProfile.of(*each) for each in frame.columns.items()])
 
     def refers_to(self, other: "_FirstRows") -> bool:

@@ -42,20 +42,18 @@ def preview_tables(
 
 
 def _preview(table: Table, is_log: bool) -> TablePreview:
-    for source in table.sources:
-        for chunk in source.chunks():
-            if len(chunk.table):
-                rows = chunk.table.slice(0, PREVIEW_ROWS).to_pylist()
-                return TablePreview(
-                    name=table.name,
-                    paths=table.paths,
-                    files=len(table.sources),
-                    has_header=table.made_up_names is None,
-                    likeliest_log=is_log,
-                    columns=chunk.table.column_names,
-                    rows=[[_cell(value) for value in row.values()] for row in rows],
-                )
-    raise InputError(f"{table.name} has no rows.", "path")
+    rows = table.first_rows(PREVIEW_ROWS)
+    if rows is None:
+        raise InputError(f"{table.name} has no rows.", "path")
+    return TablePreview(
+        name=table.name,
+        paths=table.paths,
+        files=len(table.sources),
+        has_header=table.made_up_names is None,
+        likeliest_log=is_log,
+        columns=rows.column_names,
+        rows=[[_cell(value) for value in row.values()] for row in rows.to_pylist()],
+    )
 
 
 def _cell(value: str | None) -> str | None:

@@ -81,6 +81,19 @@ class Table:
         paths = [path if isinstance(path, str) else path.model_dump() for path in self.paths]
         return paths if len(paths) > 1 else paths[0]
 
+    def first_rows(self, count: int) -> pa.Table | None:
+        """Return up to `count` rows of the first file that has any."""
+        for source in self.sources:
+            parts, rows = [], 0
+            for chunk in source.chunks():
+                parts.append(chunk.table)
+                rows += len(chunk.table)
+                if rows >= count:
+                    break
+            if rows:
+                return pa.concat_tables(parts, promote_options="default").slice(0, count)
+        return None
+
     @property
     def has_numbered_columns(self) -> bool:
         return self.made_up_names is not None and self.made_up_names[0] == "column_1"

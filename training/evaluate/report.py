@@ -20,6 +20,8 @@ from recommender.store.result import (
 from training.evaluate.metrics import Evaluation
 from training.evaluate.retrieval import RetrieverEvaluator, Rule
 
+_PART_NAMES = {"valid": "validation", "test": "test"}
+
 
 @dataclass
 class Measurements:
@@ -57,12 +59,12 @@ class Measurements:
         test = served.against(rules[name], name)
         for each in self.of_target(target):
             each.against_baseline[part] = test
-        self._note_loss(f"On the {part} rows", test, metric)
+        self._note_loss(f"On the {_PART_NAMES[part]} rows", test, metric)
 
     def add_replay(self, part: str, report: ReplayReport) -> None:
         self.replay[part] = report
         self._note_loss(
-            f"With the {part} rows sent as live events",
+            f"With the {_PART_NAMES[part]} rows sent as live events",
             report.against_baseline,
             MAIN_METRIC["retrieval"],
         )
@@ -71,9 +73,9 @@ class Measurements:
         if round(test.gain, 4) < 0:
             verdict = "The rule is the better choice"
             if test.verdict == "undecided":
-                verdict = "That is within the noise"
+                verdict = "That is no clear difference"
             self.notes.append(
-                f"{where}, the simple rule `{test.against}` beats this model by "
+                f"{where}, the simple rule `{test.against}` is ahead of this model by "
                 f"{test.figures(metric)}. {verdict}."
             )
 

@@ -64,6 +64,7 @@ def fit_closed_form(
         speed = training.rows_per_second if training.epochs else record.rows.train / seconds
         training = training.model_copy(update={"seconds": seconds, "rows_per_second": speed})
         sources += family.source_reports(folder)
+    if log:
         version.job.enter_stage("exporting")
     return record.model_copy(update={"training": training, "sources": sources})
 

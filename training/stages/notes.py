@@ -41,8 +41,8 @@ def _check_notes(spec: JobSpec, checks: DataChecks) -> Iterator[str]:
             yield f"In `data.joins[{number}]`, {match_text(match)}"
     if checks.strangers is not None and checks.strangers > _MOSTLY:
         note = (
-            f"{percent(checks.strangers)} of the validation users are strangers (cold-start users, "
-            "with no row in training), so the metrics say little about returning users."
+            f"{percent(checks.strangers)} of the validation users are cold-start users, "
+            "with no row in training, so the metrics say little about returning users."
         )
         if spec.has_time_or_order and spec.split_by == "time" and not spec.data.valid:
             note += " `split: {by: last}` would judge each user on their own last event."

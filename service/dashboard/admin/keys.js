@@ -17,7 +17,8 @@ const SCOPES = {
   admin: "do everything",
 };
 const IS_OPEN =
-  "This server has no `SHARDREC_ADMIN_KEY`. It answers only this machine, and a call without a key may do everything.";
+  "This server has no `SHARDREC_ADMIN_KEY`. It answers only this machine, " +
+  "and a call without a key may do everything.";
 
 export function KeysPage() {
   const [created, setCreated] = useState(null);
@@ -36,11 +37,14 @@ export function KeysPage() {
     <//>
     <${Card} title="Make a key">
       <${KeyForm} key=${created?.id} onCreated=${setCreated} />
-      ${isCurrent && html`
+      ${
+        isCurrent &&
+        html`
         <${Notice} kind="good">
           Copy the key of ${created.name} now. It cannot be shown again.
           <pre class="secret" ref=${(box) => box?.scrollIntoView({ block: "nearest" })}>${created.key}</pre>
-        <//>`}
+        <//>`
+      }
     <//>`;
 }
 
@@ -103,13 +107,18 @@ function KeyForm({ onCreated }) {
       <p class="label">Scopes</p>
       <div class="scopes">
         <${FieldRow} at="scopes">
-          ${Object.entries(SCOPES).map(([scope, what]) => member("scopes", scope, html`<b>${scope}</b>: ${what}`))}
+          ${Object.entries(SCOPES).map(([scope, what]) =>
+            member("scopes", scope, html`<b>${scope}</b>: ${what}`),
+          )}
         <//>
       </div>
-      ${models.length > 0 && html`
+      ${
+        models.length > 0 &&
+        html`
         <p class="label">Models</p>
         <${FieldRow} at="models" hint="With none ticked, the key is for all models, later ones too.">
           ${models.map(({ name }) => member("models", name, name))}
-        <//>`}
+        <//>`
+      }
     <//>`;
 }

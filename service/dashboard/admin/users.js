@@ -32,10 +32,13 @@ export function UsersPage({ query }) {
           hint="The exact id. To find it from a name or an e-mail address, search in Explore." />
       <//>
     <//>
-    ${id && html`
+    ${
+      id &&
+      html`
       <${Card} title="User ${id}">
         <${Loaded} remote=${remote}>${(user) => html`<${Holdings} id=${id} user=${user} />`}<//>
-      <//>`}`;
+      <//>`
+    }`;
 }
 
 function Holdings({ id, user }) {

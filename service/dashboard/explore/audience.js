@@ -21,7 +21,10 @@ export function AudienceView({ scene }) {
   const remote = useRemote(items.length ? request : null, load, { stamp: revision });
   const row = ({ id, score }) => ({
     key: id,
-    cells: [html`<a href=${changed({ user: id }, ["explore", name, "user"])}>${id}</a>`, score.toFixed(3)],
+    cells: [
+      html`<a href=${changed({ user: id }, ["explore", name, "user"])}>${id}</a>`,
+      score.toFixed(3),
+    ],
   });
   return html`
     <div class="explore">
@@ -33,14 +36,19 @@ export function AudienceView({ scene }) {
         <//>
       </div>
       <div class="lists">
-        <${Card} title="Users who may want them" about="The best match first. Only the order of the scores has a meaning.">
+        <${Card} title="Users who may want them"
+          about="The best match first. Only the order of the scores has a meaning.">
           ${
             items.length
               ? html`
               <${Loaded} remote=${remote}>${({ users, unknown }) => html`
-                ${unknown.length > 0 && html`
-                  <${Notice} kind="warm">Unknown to the model, and ignored: ${unknown.join(", ")}<//>`}
-                ${users.length ? html`<${Table} head=${["User", "Score"]} rows=${users.map(row)} />` : html`<p>No user fits.</p>`}`}
+                ${
+                  unknown.length > 0 &&
+                  html`
+                  <${Notice} kind="warm">Unknown to the model, and ignored: ${unknown.join(", ")}<//>`
+                }
+                <${Table} head=${["User", "Score"]} rows=${users.map(row)} />
+                ${users.length === 0 && html`<p>No user fits.</p>`}`}
               <//>
               <${RequestCode} request=${request} needsAdmin />`
               : html`<p class="faint">Add an item.</p>`

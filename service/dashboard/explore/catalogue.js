@@ -26,8 +26,7 @@ export async function loadCatalogue(name, version) {
   return { sample: items, columns, title: byName[0] ?? naming[0] };
 }
 
-const valuesOf = (items, column) =>
-  items.map(({ fields }) => fields[column]).filter(Boolean);
+const valuesOf = (items, column) => items.map(({ fields }) => fields[column]).filter(Boolean);
 
 // A Map from id to item. Ids that the model lacks are not in it.
 export async function loadItems(name, version, ids) {
@@ -50,7 +49,9 @@ export const titleOf = (item, { title }) => item.fields?.[title]?.trim() || `Ite
 
 // A list is stored as `a|b` or as a JSON array.
 const readable = (value) =>
-  /^\[.*\]$/s.test(value) ? value.replaceAll(/[[\]"]/g, "").replaceAll(/,\s*/g, ", ") : value.replaceAll("|", ", ");
+  /^\[.*\]$/s.test(value)
+    ? value.replaceAll(/[[\]"]/g, "").replaceAll(/,\s*/g, ", ")
+    : value.replaceAll("|", ", ");
 
 // Short values of other columns, first those that the rules name.
 export function detailsOf(item, { title, ruled }) {
@@ -59,7 +60,6 @@ export function detailsOf(item, { title, ruled }) {
     ([column, value]) => column !== title && value && value.length <= LONGEST_SHOWN,
   );
   others.sort(([one], [other]) => ruled.includes(other) - ruled.includes(one));
-  const text = ([column, value]) =>
-    /\p{L}/u.test(value) ? readable(value) : `${column} ${value}`;
+  const text = ([column, value]) => (/\p{L}/u.test(value) ? readable(value) : `${column} ${value}`);
   return others.slice(0, SHOWN_FIELDS).map(text);
 }

@@ -15,7 +15,9 @@ export function HiddenView({ scene }) {
   const { name, version, query } = scene;
   const q = query.get("find");
   const asked = { hidden: true, q, limit: LIMIT, version };
-  const remote = useRemote([name, asked], () => get(["models", name, "items"], asked), { every: 10 });
+  const remote = useRemote([name, asked], () => get(["models", name, "items"], asked), {
+    every: 10,
+  });
   const entry = (item) => html`
     <li key=${item.id}>
       <span><${ItemName} scene=${scene} item=${item} /> <span class="faint">id ${item.id}</span></span>
@@ -28,9 +30,13 @@ export function HiddenView({ scene }) {
     <${Card} title="Hidden items" actions=${search} about="They are in no list, for any user or version.">
       <${Loaded} remote=${remote}>${({ items }) => html`
         <ul class="history" aria-label="Hidden">${items.map(entry)}</ul>
-        ${items.length === 0 && html`<p class="faint">${q ? "No hidden item matches." : "No item is hidden."}</p>`}
-        ${items.length === LIMIT && html`
-          <p class="faint">These are the ${count(LIMIT)} most popular. Search to find the others.</p>`}`}
+        ${items.length === 0 && html`
+          <p class="faint">${q ? "No hidden item matches." : "No item is hidden."}</p>`}
+        ${
+          items.length === LIMIT &&
+          html`
+          <p class="faint">These are the ${count(LIMIT)} most popular. Search to find the others.</p>`
+        }`}
       <//>
     <//>`;
 }

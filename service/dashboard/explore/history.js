@@ -51,9 +51,12 @@ export function History({ scene, user }) {
       <h3>History of user ${user} <span class="faint">${counted(all.length, "event")}</span></h3>
       <ul class="history" aria-label="History">${history.map(entry)}</ul>
       <div class="row">
-        ${all.length > length && html`
+        ${
+          all.length > length &&
+          html`
           <button class="small quiet"
-            onClick=${() => setLength(length + MORE_EVENTS)}>Show earlier</button>`}
+            onClick=${() => setLength(length + MORE_EVENTS)}>Show earlier</button>`
+        }
         <a class="button small quiet end" href=${href(["users"], { id: user })}>Erase this user…</a>
       </div>
       <${RequestCode} request=${request} />`}

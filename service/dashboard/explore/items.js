@@ -40,7 +40,8 @@ export function toggleHidden({ name, catalogue }, item) {
   }
   return ask({
     title: `Hide ${title}?`,
-    text: `Item ${item.id} leaves every list of ${name} at once, for all users. ` +
+    text:
+      `Item ${item.id} leaves every list of ${name} at once, for all users. ` +
       "You can show it again under Hidden.",
     button: "Hide it",
     isRisky: true,

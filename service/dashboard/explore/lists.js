@@ -88,15 +88,23 @@ function List({ scene, verb, title, whyFallback, request, remote }) {
     <${Card} title=${reply?.fallback ? "Popular items, as a fallback" : title} actions=${badge}>
       <div class="list">
         <${Loaded} remote=${remote}>${({ items, fallback, unknown: ids, unmatched, byId }) => html`
-          ${fallback && html`
-            <${Notice} kind="warm">${whyFallback(ids)}, so these are only the most popular items.<//>`}
-          ${!fallback && ids.length > 0 && html`
-            <${Notice} kind="warm">Unknown to the model, and ignored: ${ids.join(", ")}<//>`}
+          ${
+            fallback &&
+            html`
+            <${Notice} kind="warm">${whyFallback(ids)}, so these are only the most popular items.<//>`
+          }
+          ${
+            !fallback &&
+            ids.length > 0 &&
+            html`
+            <${Notice} kind="warm">Unknown to the model, and ignored: ${ids.join(", ")}<//>`
+          }
           ${Object.entries(unmatched).map(
             ([column, values]) => html`
             <${Notice} kind="warm">No item has this ${column}: ${values.join("; ")}<//>`,
           )}
-          ${items.length === 0 && html`<p class="faint">No item ${verb === "search" ? "matches" : "passes the rules"}.</p>`}
+          ${items.length === 0 && html`
+            <p class="faint">No item ${verb === "search" ? "matches" : "passes the rules"}.</p>`}
           <ol class="items">
             ${items.map(
               (listed) => html`

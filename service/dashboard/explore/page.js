@@ -27,6 +27,7 @@ const LIST_VIEWS = {
   hidden: ["Hidden", HiddenView],
 };
 const SCORE_VIEWS = { score: ["Score", ScoreView] };
+const UNPAIRED = ["audience", "hidden", "score"]; // these show one version only
 const LAST_MODEL = "shardrec-explored-model";
 
 export function ExplorePage({ name, rest, query }) {
@@ -80,14 +81,22 @@ function Explore({ name, view, query, models }) {
           onValue=${(other) => go(href(["explore", other]))} />
         <${SelectField} label="Version" blank=${live && "Live traffic"} options=${options}
           value=${version} onValue=${(value) => change({ version: value })} />
-        ${catalogue && versions.length > 1 && html`
+        ${
+          catalogue &&
+          versions.length > 1 &&
+          !UNPAIRED.includes(view) &&
+          html`
           <${SelectField} label="Compare with" blank="No other" options=${options}
             value=${scene.against}
-            onValue=${(against) => change({ against })} />`}
-        ${catalogue?.columns.length > 1 && html`
+            onValue=${(against) => change({ against })} />`
+        }
+        ${
+          catalogue?.columns.length > 1 &&
+          html`
           <${SelectField} label="Name items by" blank=${!title && "Their id"}
             options=${catalogue.columns}
-            value=${title} onValue=${chooseTitle} />`}
+            value=${title} onValue=${chooseTitle} />`
+        }
       </div>
     <//>
     <${Loaded} remote=${remote}>${({ result }) => html`

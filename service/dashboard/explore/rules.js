@@ -68,47 +68,66 @@ export function Rules({ scene, verb }) {
     <button class="small quiet" onClick=${() => change({ rules: null })}>Clear</button>`;
   return html`
     <${Card} title="Rules" actions=${clear} about="They change only the lists on this page.">
-      ${scenarios.default && html`
+      ${
+        scenarios.default &&
+        html`
         <p class="hint">
           The scenario <a href=${href(["models", name, "scenarios"])}>default</a> applies too.
-        </p>`}
+        </p>`
+      }
       ${Object.keys(KINDS).map((kind) =>
         rules[kind].map(
           (row, place) => html`
         <${RuleRow} key="${kind}-${place}" scene=${scene} kind=${kind} place=${place} />`,
         ),
       )}
-      ${columns.length > 0 && html`
+      ${
+        columns.length > 0 &&
+        html`
         <div class="row">
           ${Object.entries(KINDS).map(
             ([key, [text, row]]) => html`
             <button class="small"
               onClick=${() => add(key, row)}>Add a ${text.toLowerCase()}</button>`,
           )}
-        </div>`}
+        </div>`
+      }
       <${ItemChips} scene=${scene} />
       <div class="fields">
-        <${SelectField} label="Items" at="k" blank="As usual" options=${LENGTHS} ...${bound("k")} />
+        <${SelectField} label="Items" at="k" blank="Default" options=${LENGTHS} ...${bound("k")} />
         <${SelectField} label="Diversity" at="diversity" blank="None" options=${DIVERSITIES}
           ...${bound("diversity")} />
         <${SelectField} label="Exploration" at="explore" blank="None" options=${EXPLORED}
           ...${bound("explore")} />
         <${SelectField} label="Maximize" at="maximize" blank="Relevance" options=${columns}
           ...${bound("maximize")} />
-        ${(named.length > 0 || rules.scenario) && html`
+        ${
+          (named.length > 0 || rules.scenario) &&
+          html`
           <${SelectField} label="Scenario" at="scenario" blank="None" options=${named}
-            ...${bound("scenario")} />`}
-        ${["recommend", "search"].includes(verb) && html`
-          <${SelectField} label="Items in the history" blank="As usual" options=${SEEN}
-            ...${bound("seen")} />`}
-        ${others.length > 0 && html`
+            ...${bound("scenario")} />`
+        }
+        ${
+          ["recommend", "search"].includes(verb) &&
+          html`
+          <${SelectField} label="Items in the history" blank="Default" options=${SEEN}
+            ...${bound("seen")} />`
+        }
+        ${
+          others.length > 0 &&
+          html`
           <${SelectField} label="Rerank with" at="rerank" blank="No model" options=${others}
-            ...${bound("rerank")} />`}
+            ...${bound("rerank")} />`
+        }
       </div>
-      ${query.has("rules") && !rules.scenario && html`
+      ${
+        query.has("rules") &&
+        !rules.scenario &&
+        html`
         <a class="button small" href=${href(["models", name, "scenarios"], { request })}>
           Save as a scenario…
-        </a>`}
+        </a>`
+      }
     <//>`;
 }
 
@@ -127,7 +146,8 @@ function RuleRow({ scene, kind, place }) {
   const suggestions = useSuggestions(scene, kind === "max_per" ? null : row.column);
   function set(key, value) {
     // A suggested value may hold the semicolon that otherwise separates several.
-    const more = key === "value" && value.includes(";") && { isOneValue: suggestions.includes(value) };
+    const more = key === "value" &&
+      value.includes(";") && { isOneValue: suggestions.includes(value) };
     changeRules(rules, { [kind]: rows.with(place, { ...row, [key]: value, ...more }) });
   }
   const bound = (key) => ({
@@ -180,6 +200,9 @@ function ItemChips({ scene }) {
     });
   return html`
     ${chips("exclude", "Left out")} ${chips("pin", "Pinned")}
-    ${rules.pin.length > 0 && html`
-      <p class="hint">A pin does not bring in an item that is hidden, filtered out or already seen.</p>`}`;
+    ${
+      rules.pin.length > 0 &&
+      html`
+      <p class="hint">A pin does not bring in an item that is hidden, filtered out or already seen.</p>`
+    }`;
 }

@@ -37,12 +37,16 @@ export function ScoreView({ scene, result }) {
   return html`
     <div class="grid">
       <${RowForm} scene=${scene} result=${result} row=${row} error=${remote.error} />
-      ${query.has("row") && !remote.error && html`
+      ${
+        query.has("row") &&
+        !remote.error &&
+        html`
         <${Card} title="Its score" actions=${badge}>
           <div class="score-anchor" ref=${scored} />
           <${Loaded} remote=${remote}>${(reply) => html`<${Score} ...${{ reply, result, row }} />`}<//>
           <${RequestCode} request=${request} />
-        <//>`}
+        <//>`
+      }
     </div>`;
 }
 
@@ -68,7 +72,12 @@ function Score({ reply, result, row }) {
   return html`
     <p class="score">${text(scores[0], result.task)}</p>
     <${Facts} facts=${[...others, ["With every value missing", text(explained.baseline, result.task)]]} />
-    ${strange.length > 0 && html`
-      <${Notice} kind="warm">The model was not trained on the value that you gave for ${strange.join(", ")}.<//>`}
+    ${
+      strange.length > 0 &&
+      html`
+      <${Notice} kind="warm">
+        The model was not trained on the value that you gave for ${strange.join(", ")}.
+      <//>`
+    }
     ${bars.length > 0 && html`<h3>What moves it${unit}</h3><${Bars} bars=${bars} />`}`;
 }

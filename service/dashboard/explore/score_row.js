@@ -16,14 +16,25 @@ async function loadSamples({ name, version, job, catalogue }) {
   if (catalogue) {
     const { users } = await get(["models", name, "users"], { limit: SAMPLES, version });
     const { sample } = catalogue;
-    return users.map(({ id }, place) => ({ [job.user]: id, [job.item]: sample[place % sample.length].id }));
+    return users.map(({ id }, place) => ({
+      [job.user]: id,
+      [job.item]: sample[place % sample.length].id,
+    }));
   }
   const body = readSources(new URLSearchParams(), { data: { ...job.data, joins: [] } });
   try {
-    const [{ columns, rows }] = (await call("POST", ["samples"], { body, seconds: SLOW_SECONDS })).tables;
-    return rows.map((row) => Object.fromEntries(columns.map((column, place) => [column, row[place]])));
+    const [{ columns, rows }] = (await call("POST", ["samples"], { body, seconds: SLOW_SECONDS }))
+      .tables;
+    const missing = job.data.format?.missing ?? [];
+    const valueOf = (cell) => (missing.includes(cell?.trim()) ? null : cell?.trim());
+    return rows.map((row) =>
+      Object.fromEntries(columns.map((name, place) => [name, valueOf(row[place])])),
+    );
   } catch (error) {
-    throw new ApiError(`No sample can be read from the training files. ${error.reason}`, error.status);
+    throw new ApiError(
+      `No sample can be read from the training files. ${error.reason}`,
+      error.status,
+    );
   }
 }
 
@@ -32,7 +43,9 @@ export function RowForm({ scene, result, row, error }) {
   const [typed, setTyped] = useState(row);
   useEffect(() => setTyped(row), [query.get("row")]);
   // A count or a cross is worked out from other columns, so a request cannot give it.
-  const features = Object.entries(result.features).filter(([, type]) => !["count", "cross"].includes(type));
+  const features = Object.entries(result.features).filter(
+    ([, type]) => !["count", "cross"].includes(type),
+  );
   function score(values) {
     const given = features.map(([name]) => [name, values[name]]).filter(([, value]) => value);
     change({ row: JSON.stringify(Object.fromEntries(given)) });
@@ -56,11 +69,14 @@ export function RowForm({ scene, result, row, error }) {
   return html`
     <${Card} title="A row" actions=${sampleButton}
       about="A value that you leave blank comes from a side table, or counts as missing.">
-      ${catalogue && html`
+      ${
+        catalogue &&
+        html`
         <div class="searches">
           <${UserSearch} scene=${scene} onPick=${set(job.user)} />
           <${ItemSearch} scene=${scene} label="Find an item" onPick=${set(job.item)} />
-        </div>`}
+        </div>`
+      }
       <${Form} onSubmit=${() => score(typed)} error=${sampling.error ?? error}
         buttons=${html`<button class="primary">Score</button>`}>
         <div class="fields narrow">${features.map(field)}</div>

@@ -116,10 +116,13 @@ function Search({ label, placeholder, source, find, onPick }) {
         aria-activedescendant=${isOpen && matches?.length ? `match-${active}` : null}
         value=${typed} onInput=${type} onKeyDown=${press} onClick=${() => setOpen(true)}
         onFocus=${() => setOpen(true)} onBlur=${() => setOpen(false)} />
-      ${isOpen && html`
+      ${
+        isOpen &&
+        html`
         <div class="matches" onMouseDown=${(event) => event.preventDefault()}>
           <ul id="matches" role="listbox" aria-label="Matches">${matches?.map(option)}</ul>
           ${!matches?.length && html`<p class="faint" role="status">${status}</p>`}
-        </div>`}
+        </div>`
+      }
     </div>`;
 }

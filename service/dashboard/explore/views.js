@@ -85,7 +85,9 @@ export function SimilarView({ scene }) {
     <${ListView} scene=${scene} verb="similar" subject=${{ item: id }}
       title=${item ? `Similar to ${titleOf(item, catalogue)}` : "Similar items"}
       whyFallback=${(unknown) =>
-        unknown.includes(id) ? `No item has the id ${id}` : "The model has learnt nothing about this item"}>
+        unknown.includes(id)
+          ? `No item has the id ${id}`
+          : "The model has learnt nothing about this item"}>
       <${Card} title="Item">
         <${ItemSearch} scene=${scene} label="Find an item"
           onPick=${(picked) => change({ item: picked })} />

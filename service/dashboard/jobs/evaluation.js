@@ -39,8 +39,11 @@ function NextSteps({ name, contenders }) {
         </li>`,
       )}
     </ul>
-    ${b && html`
-      <p><a class="button" href=${href(["models", name, "compare"], { a, b })}>Compare ${a} and ${b}</a></p>`}`;
+    ${
+      b &&
+      html`
+      <p><a class="button" href=${href(["models", name, "compare"], { a, b })}>Compare ${a} and ${b}</a></p>`
+    }`;
 }
 
 export function Evaluation({ evaluation }) {

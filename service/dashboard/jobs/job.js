@@ -52,8 +52,11 @@ function Job({ job }) {
       ${file && html`<${JobFile} job=${file} />`}
     <//>
     ${job.evaluation && html`<${Evaluation} key="evaluation" evaluation=${job.evaluation} />`}
-    ${curve.length > 0 && html`
-      <${Card} key="curves" title="Curves"><${Curves} curve=${curve} task=${task} /><//>`}
+    ${
+      curve.length > 0 &&
+      html`
+      <${Card} key="curves" title="Curves"><${Curves} curve=${curve} task=${task} /><//>`
+    }
     <${Log} key="log" job=${job} />`;
 }
 
@@ -85,13 +88,19 @@ function Actions({ job }) {
     });
   if (isUnfinished(job)) return html`<button key="cancel" onClick=${cancel}>Cancel</button>`;
   return html`
-    ${job.kind === "train" && html`
+    ${
+      job.kind === "train" &&
+      html`
       <a class="button ${job.bad_input ? "primary" : ""}" href=${href(["train"], { job: job.id })}>
         Edit and train again
-      </a>`}
-    ${job.state !== "succeeded" && html`
+      </a>`
+    }
+    ${
+      job.state !== "succeeded" &&
+      html`
       <button key="resume" class=${job.bad_input ? "" : "primary"}
-        onClick=${resume}>Resume</button>`}`;
+        onClick=${resume}>Resume</button>`
+    }`;
 }
 
 function Progress({ job }) {

@@ -20,20 +20,25 @@ export async function requireUnmoved({ name, revision }) {
 
 // `model.versions` are whole results here.
 function warningsFor(model, number) {
-  const [result, live] = [number, model.live].map((n) => model.versions.find(({ version }) => version === n));
+  const [result, live] = [number, model.live].map((n) =>
+    model.versions.find(({ version }) => version === n),
+  );
   if (!result) return [];
   const purpose = ({ task, user, item }) =>
     TASKS[task].toLowerCase() + (user && item ? `, by ${user} and ${item}` : "");
   const differs = live && purpose(live) !== purpose(result);
   return [
-    ...(differs ? [`Version ${live.version} ${purpose(live)}. Version ${number} ${purpose(result)}.`] : []),
+    ...(differs
+      ? [`Version ${live.version} ${purpose(live)}. Version ${number} ${purpose(result)}.`]
+      : []),
     ...(isHeld(model, result) ? result.held.map((reason) => `Its job held it. ${reason}`) : []),
   ];
 }
 
 function effect({ live, split }) {
   const replaced = live ? `, in place of version ${live}` : "";
-  return `It will answer all requests at once${replaced}.${split ? " The traffic split ends, and its results are kept." : ""}`;
+  const ended = split ? " The traffic split ends, and its results are kept." : "";
+  return `It will answer all requests at once${replaced}.${ended}`;
 }
 
 export const sharesText = (shares) =>

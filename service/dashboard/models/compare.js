@@ -32,7 +32,9 @@ export function Comparison({ model, query }) {
   const pair = [a, b].map((number) => versions.find(({ version }) => version === number));
   const missing = [a, b].find((number) => !numbers.includes(number));
   let problem = a === b && "Choose two different versions.";
-  if (missing) problem = model.damaged[missing] ?? `${name} has no version ${missing}. It may have been deleted.`;
+  if (missing)
+    problem =
+      model.damaged[missing] ?? `${name} has no version ${missing}. It may have been deleted.`;
   const options = versionOptions(numbers);
   const lists = href(["explore", name], { version: a, against: b });
   return html`
@@ -41,15 +43,19 @@ export function Comparison({ model, query }) {
         onValue=${(value) => change({ a: value, b })} />
       <${SelectField} label="With" options=${options} value=${b}
         onValue=${(value) => change({ a, b: value })} />
-      ${!problem && pair.every(({ user, item }) => user && item) && html`
-        <a class="button" href=${lists}>Compare their lists</a>`}
+      ${
+        !problem &&
+        pair.every(({ user, item }) => user && item) &&
+        html`
+        <a class="button" href=${lists}>Compare their lists</a>`
+      }
     </div>
     ${
       problem
         ? html`<${Notice} kind="warm">${problem}<//>`
         : html`
         <${Card} title="Side by side"
-          about="Each was measured on its own job's rows, so these figures cannot say which is better. An evaluation on later data can.">
+          about="Each was measured on its own job's rows, so only later data can say which is better.">
           <div class="side-by-side">
             <${Table} head=${["", `Version ${a}`, `Version ${b}`]} rows=${figureRows(model, pair)} />
           </div>
@@ -63,7 +69,10 @@ export function Comparison({ model, query }) {
 function labelRows(label, reports) {
   const row = (name, cell) => {
     const title = label ? `${label}: ${name}` : name;
-    return { key: title, cells: [title, ...reports.map((report) => (report ? cell(report) : figure(null)))] };
+    return {
+      key: title,
+      cells: [title, ...reports.map((report) => (report ? cell(report) : figure(null)))],
+    };
   };
   const known = reports.filter(Boolean);
   const metricRow = (part, metric) =>
@@ -86,7 +95,12 @@ function figureRows(model, pair) {
   return [
     row("Traffic", ({ version }) => html`<${LiveOrPromote} model=${model} version=${version} />`),
     ...(unlabelled.some(Boolean) ? labelRows(null, unlabelled) : []),
-    ...labels.flatMap((label) => labelRows(label, pair.map((result) => result.labels[label]))),
+    ...labels.flatMap((label) =>
+      labelRows(
+        label,
+        pair.map((result) => result.labels[label]),
+      ),
+    ),
     row("Size", (result) => size(servedBytes(result))),
     row("Training rows", (result) => count(result.rows.train)),
     row("Training", (result) => trainedHow(result.training)),

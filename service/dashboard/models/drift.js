@@ -40,7 +40,7 @@ function Drift({ version, features, drifted, score, ...means }) {
       ["Mean score lately", figure(means.mean_score)],
       ["Mean score in validation", figure(means.expected_mean_score)],
     ]} />
-    <h3>Population stability index (PSI) of each feature</h3>
+    <h3>The features with the highest population stability index (PSI)</h3>
     <p class="hint">Under 0.1 is usual, and over 0.25 is a large change.</p>
-    <${Bars} bars=${bars} />`;
+    <${Bars} bars=${bars} reach=${0.25} />`;
 }

@@ -16,7 +16,7 @@ export function Evaluate({ name, versions }) {
   });
   return html`
     <${Card} title="Measure ${versions.length > 1 ? "both" : "it"} on later data"
-      about="This is the fair test: every version and baseline gets the same rows, and none was trained on them.">
+      about="This is the fair test: all get the same rows, and none was trained on them.">
       <${FileChooser} chosen=${[path]} add=${([first]) => setPath(first)} remove=${() => setPath("")} />
       <${Form} onSubmit=${evaluate} error=${error}
         buttons=${html`<button class="primary" disabled=${isBusy}>Evaluate</button>`}>

@@ -4,7 +4,8 @@ import { html } from "../core/view.js";
 import { Notice, Prose } from "../parts/layout.js";
 
 // A hold is over once that version or a newer one is live.
-export const isHeld = (model, result) => result.held.length > 0 && result.version > (model.live ?? 0);
+export const isHeld = (model, result) =>
+  result.held.length > 0 && result.version > (model.live ?? 0);
 
 export function HeldNotice({ result, children }) {
   return html`

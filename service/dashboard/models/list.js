@@ -55,14 +55,21 @@ export function Troubles({ model }) {
   const newest = useRemote(number > model.live ? [name, number] : null, load).data;
   const troubles = useSchedule(name, 30).data?.troubles.filter((each) => each !== "held") ?? [];
   return html`
-    ${newest && isHeld(model, newest) && html`
+    ${
+      newest &&
+      isHeld(model, newest) &&
+      html`
       <${Notice} kind="warm">
         Version ${number} is held. <a href=${href(["models", name, "versions", number])}>See why</a>
-      <//>`}
-    ${troubles.length > 0 && html`
+      <//>`
+    }
+    ${
+      troubles.length > 0 &&
+      html`
       <${Notice} kind="bad">
         ${TROUBLES[troubles[0]]} <a href=${href(["models", name, "schedule"])}>See the schedule</a>
-      <//>`}`;
+      <//>`
+    }`;
 }
 
 function ModelCard({ model }) {

@@ -1,7 +1,7 @@
 // One model: its heading, its tabs, and the list of its versions.
 
 import { get } from "../core/api.js";
-import { moment, percent, size } from "../core/format.js";
+import { moment, size } from "../core/format.js";
 import { useRemote, useSummary } from "../core/remote.js";
 import { href } from "../core/router.js";
 import { html } from "../core/view.js";
@@ -32,17 +32,22 @@ export function ModelPage({ name, rest, query }) {
   const tab = Object.hasOwn(TABS, rest[0]) ? rest[0] : "versions";
   const [, Tab] = TABS[tab];
   const applies = ([, [, , test]]) => !test || remote.data?.versions.some(test);
-  const tabs = Object.entries(TABS).filter(applies).map(([each, [text]]) => ({
-    text,
-    href: href(["models", name, each]),
-    isCurrent: each === tab,
-  }));
+  const tabs = Object.entries(TABS)
+    .filter(applies)
+    .map(([each, [text]]) => ({
+      text,
+      href: href(["models", name, each]),
+      isCurrent: each === tab,
+    }));
   return html`
     <${Loaded} remote=${remote}>${(model) => html`
       <${PageHead} title=${name} above=${html`<a href=${href(["models"])}>Models</a>`}
         badges=${html`<${LiveBadges} model=${model} />`}>
-        ${model.previous && html`
-          <button onClick=${() => rollBack(model)}>Roll back to ${model.previous}</button>`}
+        ${
+          model.previous &&
+          html`
+          <button onClick=${() => rollBack(model)}>Roll back to ${model.previous}</button>`
+        }
         <a class="button" href=${href(["explore", name])}>Explore</a>
       <//>
       ${model.damaged.live && html`<${Notice} kind="bad">${model.damaged.live}<//>`}
@@ -68,12 +73,10 @@ function Versions({ model, number, query }) {
 
 function versionRow(model, result) {
   const { version } = result;
-  const share = model.split?.shares[version];
   const cells = [
     html`<a href=${href(["models", model.name, "versions", version])}><b>Version ${version}</b></a>`,
     html`
       <span class="row">
-        ${share != null && html`<${Badge} kind="accent">${percent(share)}<//>`}
         ${isHeld(model, result) && html`<${Badge} kind="warm">held<//>`}
         <${LiveOrPromote} model=${model} version=${version} />
       </span>`,

@@ -39,13 +39,19 @@ function Period({ model, query, traffic }) {
   const chosen = scenarios.find(({ scenario }) => scenario === query.get("scenario"));
   return html`
     <div class="row">
-      ${periods.length > 1 && html`
+      ${
+        periods.length > 1 &&
+        html`
         <${Select} aria-label="Period" options=${periods} value=${period}
-          onValue=${(value) => change({ split: value })} />`}
-      ${scenarios.length > 0 && html`
+          onValue=${(value) => change({ split: value })} />`
+      }
+      ${
+        scenarios.length > 0 &&
+        html`
         <${Select} aria-label="Scenario" blank="All scenarios" value=${chosen?.scenario}
           options=${scenarios.map(({ scenario }) => scenario)}
-          onValue=${(scenario) => change({ scenario })} />`}
+          onValue=${(scenario) => change({ scenario })} />`
+      }
     </div>
     <${Loaded} remote=${remote}>${(results) => html`<${Results} ...${chosen ?? results} />`}<//>`;
 }
@@ -67,7 +73,9 @@ function Results({ summary, versions }) {
 
 // One chart for each type of event. `list` and `figure` are keys of a version's results.
 function Intervals({ versions, list, figure, asText, heading }) {
-  const all = versions.flatMap((each) => each[list].map((row) => ({ ...row, version: each.version })));
+  const all = versions.flatMap((each) =>
+    each[list].map((row) => ({ ...row, version: each.version })),
+  );
   const bar = ({ version, low, high, [figure]: value }) => ({
     name: `Version ${version}`,
     value,

@@ -109,11 +109,14 @@ export function Importance({ report }) {
     <${Card} title="Feature importance"
       about="How much worse the validation ${metric} gets when one feature is shuffled.">
       <${Bars} bars=${bars.slice(0, FIRST_FEATURES)} />
-      ${others.length > 0 && html`
+      ${
+        others.length > 0 &&
+        html`
         <details>
           <summary>Show the other ${count(others.length)}</summary>
           <${Table} head=${["Feature", `${metric} lost`]} rows=${rows} />
-        </details>`}
+        </details>`
+      }
     <//>`;
 }
 

@@ -21,11 +21,15 @@ const reach = (name) =>
 export function ScenariosTab({ model, query }) {
   const remote = useScenarios(model.name);
   const edited = query.get("edit");
+  const textOf = (scenarios) =>
+    Object.hasOwn(scenarios, edited)
+      ? JSON.stringify(scenarios[edited], null, 2)
+      : query.get("request");
   return html`
     <${Loaded} remote=${remote}>${(scenarios) => html`
       <div class="grid">
         <${Card} title="Scenarios"
-          about="Your application names one, and gets its rules. The scenario default applies to every list.">
+          about="Your application names one, and gets its rules. One named “default” applies to every list.">
           ${Object.keys(scenarios).length === 0 && html`<p class="faint">There are none yet.</p>`}
           ${Object.entries(scenarios).map(
             ([name, request]) => html`<${Scenario} key=${name} ...${{ model, name, request }} />`,
@@ -33,7 +37,7 @@ export function ScenariosTab({ model, query }) {
         <//>
         <${Card} title="Store a scenario">
           <${ScenarioForm} key=${String(query)} model=${model} scenarios=${scenarios} firstName=${edited}
-            firstText=${Object.hasOwn(scenarios, edited) ? JSON.stringify(scenarios[edited], null, 2) : query.get("request")} />
+            firstText=${textOf(scenarios)} />
         <//>
       </div>`}
     <//>`;
@@ -96,7 +100,9 @@ function ScenarioForm({ model, scenarios, firstName, firstText }) {
     <${Form} onSubmit=${submit} error=${error} buttons=${html`<button class="primary">Save</button>`}>
       <${TextField} label="Name" at="scenario" required value=${name} onValue=${setName} />
       <${Field} label="Request, as JSON" at="body"
-        hint="Any keys of a list request. You can also set rules in Explore, and save them from there.">${(attributes) => html`
+        hint="Any keys of a list request. You can also set rules in Explore, and save them from there.">${(
+          attributes,
+        ) => html`
         <textarea ...${attributes} rows="12" required spellcheck=${false} placeholder=${EXAMPLE}
           value=${text} onInput=${(event) => setText(event.target.value)} />`}
       <//>

@@ -69,10 +69,13 @@ export function ScheduleTab({ model }) {
             : html`<p class="faint">${model.name} has no schedule. It trains only when you ask.</p>`}
         <//>
       <//>
-      ${hasForm && html`
+      ${
+        hasForm &&
+        html`
         <${Card} title=${schedule ? "Change the schedule" : "Set a schedule"}>
           <${ScheduleForm} key=${settingsOf(schedule)} model=${model} schedule=${schedule} />
-        <//>`}
+        <//>`
+      }
     </div>`;
 }
 
@@ -92,7 +95,11 @@ function Present({ schedule }) {
       ["When", `${timesText(cron)} (${timezone})`],
       ["Next, in your time", moment(next)],
       ["Each new version", PROMOTE[job.promote ?? "auto"]],
-      ["Last job", last && html`<a href=${href(["jobs", last.id])}>${moment(last.created)}</a> <${StateBadge} job=${last} />`],
+      [
+        "Last job",
+        last &&
+          html`<a href=${href(["jobs", last.id])}>${moment(last.created)}</a> <${StateBadge} job=${last} />`,
+      ],
     ]} />
     <a class="button small" href=${href(["train"], { schedule: job.name })}>Change its data or settings</a>
     <${JobFile} job=${job} />`;
@@ -125,7 +132,8 @@ function ScheduleForm({ model, schedule }) {
     setError(null);
     ask({
       title: `Retrain ${model.name} on a schedule?`,
-      text: `${timesText(body.cron)} (${body.timezone}). ` +
+      text:
+        `${timesText(body.cron)} (${body.timezone}). ` +
         `Each new version ${PROMOTE[job.promote].toLowerCase()}.`,
       button: "Set the schedule",
       run: () => changeSchedule(model.name, schedule, "PUT", body),
@@ -141,13 +149,22 @@ function ScheduleForm({ model, schedule }) {
       <div class="fields">
         <${SelectField} label="How often" options=${Object.entries(RHYTHMS)}
           ...${bound("rhythm")} />
-        ${given.rhythm === "weekly" && html`
-          <${SelectField} label="Day" options=${[...DAYS.entries()]} ...${bound("day")} />`}
-        ${["daily", "weekly"].includes(given.rhythm) && html`
-          <${TextField} label="Time" at="cron" type="time" required ...${bound("time")} />`}
-        ${given.rhythm === "cron" && html`
+        ${
+          given.rhythm === "weekly" &&
+          html`
+          <${SelectField} label="Day" options=${[...DAYS.entries()]} ...${bound("day")} />`
+        }
+        ${
+          ["daily", "weekly"].includes(given.rhythm) &&
+          html`
+          <${TextField} label="Time" at="cron" type="time" required ...${bound("time")} />`
+        }
+        ${
+          given.rhythm === "cron" &&
+          html`
           <${TextField} label="Cron expression" at="cron" required ...${bound("cron")}
-            hint="Minute, hour, day, month and weekday." />`}
+            hint="Minute, hour, day, month and weekday." />`
+        }
         <${SelectField} label="Time zone" at="timezone" ...${bound("timezone")}
           options=${[...new Set(["UTC", ...Intl.supportedValuesOf("timeZone")])]} />
         <${SelectField} label="Each new version" at="job.promote" ...${bound("promote")}
@@ -156,9 +173,12 @@ function ScheduleForm({ model, schedule }) {
           options=${versions.reverse()} ...${bound("version")}
           hint="Its files are read again at each run." />
       </div>
-      ${takesEvents && html`
+      ${
+        takesEvents &&
+        html`
         <${FieldRow} at="job.data.events">
           <${Check} ...${bound("events")} checked=${events}>Learn from the recorded events too<//>
-        <//>`}
+        <//>`
+      }
     <//>`;
 }

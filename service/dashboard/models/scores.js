@@ -2,8 +2,15 @@
 //
 // Whether one model beats another is always the server's verdict. The page never computes one.
 
-import { figure, signed } from "../core/format.js";
-import { MAIN_METRICS, metricName, PARTS, scorerName, VERDICTS } from "../core/terms.js";
+import { figure } from "../core/format.js";
+import {
+  isLowerBetter,
+  MAIN_METRICS,
+  metricName,
+  PARTS,
+  scorerName,
+  VERDICTS,
+} from "../core/terms.js";
 
 export const mainValue = (report, scorer, part) =>
   report.metrics[scorer]?.[part]?.[MAIN_METRICS[report.task]];
@@ -34,8 +41,10 @@ export function verdictText(test, task) {
 export function verdictSentence(test, task) {
   const text = verdictText(test, task);
   if (!test) return `${text}.`;
-  const gain = `${signed(test.gain)} ± ${figure(test.standard_error)}`;
-  return `${text}: a gain of ${gain} in ${metricName(MAIN_METRICS[task])}.`;
+  const metric = MAIN_METRICS[task];
+  const direction = test.gain >= 0 === isLowerBetter(metric) ? "lower" : "higher";
+  const size = `${figure(Math.abs(test.gain))} ± ${figure(test.standard_error)}`;
+  return `${text}: ${metricName(metric)} is ${direction} by ${size}.`;
 }
 
 export const baselineVerdict = (report) => verdictText(report.against_baseline.valid, report.task);

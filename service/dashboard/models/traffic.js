@@ -50,7 +50,11 @@ function Shares({ model, onSplit }) {
     if (given.length < 2)
       throw new ApiError("Give a share to two versions or more.", 422, "shares");
     if (offered.every((version) => Number(percentOf(version)) === percentNow(version))) {
-      throw new ApiError("The running split has these shares already, so it goes on.", 422, "shares");
+      throw new ApiError(
+        "The running split has these shares already, so it goes on.",
+        422,
+        "shares",
+      );
     }
     splitTraffic(model, Object.fromEntries(given.map((n) => [n, percentOf(n) / 100])), onSplit);
   });

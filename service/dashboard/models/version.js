@@ -17,8 +17,14 @@ import { Baselines, Calibration, Importance, Replay, Sources } from "./quality.j
 import { partsOf, servedBytes, verdictSentence } from "./scores.js";
 
 export function LiveOrPromote({ model, version }) {
-  if (version === model.live) return html`<${Badge} kind="good">live<//>`;
-  return html`<button class="small" onClick=${() => promote(model, version)}>Promote</button>`;
+  const share = model.split?.shares[version];
+  return html`
+    ${share != null && html`<${Badge} kind="accent">${percent(share)}<//> `}
+    ${
+      version === model.live
+        ? html`<${Badge} kind="good">live<//>`
+        : html`<button class="small" onClick=${() => promote(model, version)}>Promote</button>`
+    }`;
 }
 
 export function useJobFile(name, version) {
@@ -30,7 +36,9 @@ export function trainedHow(training) {
   const { epochs, best_epoch: best, workers, executor, curve } = training;
   const where = executor === "process" ? "in one process" : `on ${counted(workers, "Ray worker")}`;
   const refit = curve.some((point) => point.refit) ? " and a refit," : "";
-  return epochs ? `${counted(epochs, "epoch")} (best: ${best})${refit} ${where}` : `Fitted ${where}`;
+  return epochs
+    ? `${counted(epochs, "epoch")} (best: ${best})${refit} ${where}`
+    : `Fitted ${where}`;
 }
 
 export function VersionReport({ model, number, query }) {
@@ -46,11 +54,14 @@ export function VersionReport({ model, number, query }) {
   const part = parts.find((name) => name === query.get("part")) ?? parts[0];
   return html`
     <${Overview} model=${model} result=${result} />
-    ${labels.length > 1 && html`
+    ${
+      labels.length > 1 &&
+      html`
       <div class="toolbar">
         <${SelectField} label="Label" options=${labels} value=${label}
           onValue=${(value) => change({ label: value })} />
-      </div>`}
+      </div>`
+    }
     <div class="grid">
       ${part && html`<${Baselines} report=${report} part=${part} />`}
       ${result.replay[part] && html`<${Replay} result=${result} part=${part} />`}
@@ -59,10 +70,13 @@ export function VersionReport({ model, number, query }) {
       ${report.reliability[part]?.length > 0 && html`<${Calibration} report=${report} part=${part} />`}
       ${result.tables.length > 0 && html`<${Compression} result=${result} />`}
       <${Data} result=${result} />
-      ${result.training.curve.length > 0 && html`
+      ${
+        result.training.curve.length > 0 &&
+        html`
         <${Card} wide title="Curves">
           <${Curves} curve=${result.training.curve} task=${result.task} />
-        <//>`}
+        <//>`
+      }
     </div>`;
 }
 
@@ -93,8 +107,11 @@ function Overview({ model, result }) {
         ["Size", size(servedBytes(result))],
       ]} />
       ${result.held.length > 0 && version !== model.live && html`<${HeldNotice} result=${result} />`}
-      ${result.against_live && html`
-        <p>Against the version that was live. ${verdictSentence(result.against_live, result.task)}</p>`}
+      ${
+        result.against_live &&
+        html`
+        <p>Against the version that was live. ${verdictSentence(result.against_live, result.task)}</p>`
+      }
       <${Notes} notes=${result.notes.filter((note) => !result.held.includes(note))} />
       ${file && html`<${JobFile} job=${file} />`}
     <//>`;

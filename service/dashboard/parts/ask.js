@@ -59,9 +59,12 @@ function Dialog({ title, text, warnings = [], button, isRisky, run, done, onFiel
         <button key="back" autofocus disabled=${isBusy} onClick=${close}>
           ${error ? "Close" : "Not now"}
         </button>
-        ${!error && html`
+        ${
+          !error &&
+          html`
           <button key="confirm" class=${isRisky ? "risky" : "primary"} disabled=${isBusy}
-            onClick=${click}>${isBusy ? "Working…" : button}</button>`}
+            onClick=${click}>${isBusy ? "Working…" : button}</button>`
+        }
       </div>
     </dialog>`;
 }

@@ -86,10 +86,11 @@ export const Legend = ({ entries }) => html`
   <ul class="legend">${entries.map(({ name, kind }) => html`<li class=${kind}>${name}</li>`)}</ul>`;
 
 // `bars` are {name, value, text, kind, low, high}. They start at 0, and may go below it.
-export function Bars({ bars }) {
+// The scale goes at least up to `reach`, so that small figures can look small.
+export function Bars({ bars, reach = 0 }) {
   const ends = bars.flatMap(({ value, low, high }) => [value, low ?? value, high ?? value]);
   const least = Math.min(0, ...ends);
-  const span = Math.max(0, ...ends) - least || 1;
+  const span = Math.max(reach, ...ends) - least || 1;
   const between = (from, to) => ({
     left: `${(100 * (Math.min(from, to) - least)) / span}%`,
     width: `${(100 * Math.abs(to - from)) / span}%`,

@@ -16,7 +16,13 @@ export function Curves({ curve, task }) {
           y,
           text: `${isRefit ? "Refit" : `Epoch ${Number(epoch.toFixed(2))}`}: ${figure(y)}`,
         }));
-      return { name, kind: isRefit ? "plain" : kind, points, hasLine: true, hasDots: points.length <= 40 };
+      return {
+        name,
+        kind: isRefit ? "plain" : kind,
+        points,
+        hasLine: true,
+        hasDots: points.length <= 40,
+      };
     };
     const series = [seriesOf("Epochs", false), seriesOf("Refit, with the validation rows", true)];
     return (

@@ -74,8 +74,11 @@ function Uploader({ folder, onUploaded }) {
         Upload files<input class="unseen" type="file" multiple disabled=${sending.isBusy} onChange=${pick} />
       </label>
       <p class="faint">Or drop them here. CSV, Excel, Parquet or JSON, compressed or not.</p>
-      ${progress && html`
-        <label>Uploading ${progress.name}<progress value=${progress.share} /></label>`}
+      ${
+        progress &&
+        html`
+        <label>Uploading ${progress.name}<progress value=${progress.share} /></label>`
+      }
       <${Problem} error=${taking.error ?? sending.error} />
     </div>`;
 }

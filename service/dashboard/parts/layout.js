@@ -26,8 +26,11 @@ export function Guarded({ children }) {
 export function Card({ title, about, actions, wide, children }) {
   return html`
     <section class="card ${wide ? "wide" : ""}" aria-label=${title}>
-      ${title && html`
-        <div class="card-head"><h2>${title}</h2><div class="row">${actions}</div></div>`}
+      ${
+        title &&
+        html`
+        <div class="card-head"><h2>${title}</h2><div class="row">${actions}</div></div>`
+      }
       ${about && html`<p class="faint about">${about}</p>`}
       <${Guarded}>${children}<//>
     </section>`;

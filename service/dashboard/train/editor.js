@@ -55,14 +55,21 @@ export function JobEditor({ editing, origin, onReset, ...form }) {
       ${mode("Form", false, showForm)} ${mode("YAML", true, showYaml)}
       ${isEdited && html`<button class="small quiet end" onClick=${reset}>Undo my changes</button>`}
     </div>
-    ${edits.isYaml && html`
-      <p class="hint">This text is the whole job. Go back to the form to pick files or columns.</p>`}
-    ${edits.lostModel && html`
-      <${Notice} kind="warm">The model and the features were reset, because the goal has changed.<//>`}
+    ${
+      edits.isYaml &&
+      html`
+      <p class="hint">This text is the whole job. Go back to the form to pick files or columns.</p>`
+    }
+    ${
+      edits.lostModel &&
+      html`
+      <${Notice} kind="warm">The model and the features were reset, because the goal has changed.<//>`
+    }
     <${Form} needsButton onSubmit=${() => run(send)} error=${error} buttons=${buttons}>
       ${
         edits.isYaml
-          ? html`<${YamlField} text=${edits.text} error=${error} onText=${(text) => edit({ text, isTyped: true })} />`
+          ? html`<${YamlField} text=${edits.text} error=${error}
+              onText=${(text) => edit({ text, isTyped: true })} />`
           : html`
           <${JobForm} job=${edits.job} ...${form} onJob=${(job) => edit({ job, text: null })} />`
       }
@@ -86,10 +93,13 @@ function YamlField({ text, error, onText }) {
         autocapitalize="off" wrap="off" rows=${Math.min(24, text.split("\n").length + 2)}
         value=${text}
         onInput=${(event) => onText(event.target.value)} />
-      ${error && html`
+      ${
+        error &&
+        html`
         <p class="field-error" role="alert">
           ${error.field && line != null && `Line ${line + 1}, `}<${Prose} text=${error.message} />
-        </p>`}
+        </p>`
+      }
     </div>`;
 }
 

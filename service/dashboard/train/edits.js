@@ -26,7 +26,9 @@ export function useEdits(request, draft, first) {
   useEffect(() => {
     if (first && edits?.base && !own?.base) store({});
   }, [edits?.base]);
-  const isEdited = Boolean(edits && (edits.isTyped || !isSame(edits.job, first?.job ?? edits.base)));
+  const isEdited = Boolean(
+    edits && (edits.isTyped || !isSame(edits.job, first?.job ?? edits.base)),
+  );
   return { edits, isEdited, store, redraft, forget: () => setStored(others) };
 }
 
@@ -40,5 +42,7 @@ function current(stored, request, draft, first) {
   const fresh = { job: draft.job, base: draft.job, request, text: draft.text };
   if (!earlier) return fresh;
   const merged = mergeJobs(earlier.base, earlier.job, draft.job, earlier.redrafted);
-  return isSame(merged.job, draft.job) ? { ...fresh, ...merged } : { ...fresh, ...merged, text: null };
+  return isSame(merged.job, draft.job)
+    ? { ...fresh, ...merged }
+    : { ...fresh, ...merged, text: null };
 }

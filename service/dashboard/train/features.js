@@ -52,9 +52,12 @@ export function Features({ job, columns, decisions, set }) {
   return html`
     ${names.length === 0 && html`<p class="faint">No column is used as a feature.</p>`}
     <div class="features">${names.map(row)}</div>
-    ${others.length > 0 && html`
+    ${
+      others.length > 0 &&
+      html`
       <details>
         <summary>Show the other columns</summary>
         <div class="features">${others.map(row)}</div>
-      </details>`}`;
+      </details>`
+    }`;
 }

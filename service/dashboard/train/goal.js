@@ -37,9 +37,10 @@ export function Goal({ job, asked, error, columns, onChoose }) {
     onChoose(["user", "item"].includes(name) ? [name] : LABEL_KEYS);
     change({ ...shown, goal: kind ?? "recommend", [name]: value });
   }
+  const noColumn = (name) => (job && !shown[name] ? "None" : "Guess");
   const role = (name, label, hint) => html`
     <${SelectField} key=${name} label=${label} at=${name} hint=${hint} options=${columns}
-      blank=${kind === "predict" && name !== "label" ? "Guess" : "Choose a column"}
+      blank=${kind === "predict" && name !== "label" ? noColumn(name) : "Choose a column"}
       value=${shown[name]} onValue=${(value) => choose(name, value)} />`;
   return html`
     <${Form} error=${error}>

@@ -94,25 +94,34 @@ function RoleFields({ job, columns, decisions, hasGoal, set, why }) {
     <div class="fields">
       ${!hasGoal && [role("user", "User"), role("item", "Item")]}
       ${job.label && html`<${LabelFields} job=${job} set=${set} why=${why} />`}
-      ${job.labels && html`
+      ${
+        job.labels &&
+        html`
         <${TextField} label="Predict" at="labels" readonly
           value=${Object.keys(job.labels).join(", ")}
-          hint="Several labels are changed in YAML." />`}
+          hint="Several labels are changed in YAML." />`
+      }
       ${role("time", "Time", "With it, the model learns what comes next.", { order: null })}
       ${job.order && role("order", "Order", "Puts each user's rows in order.")}
       ${hasIds && role("basket", "Basket", "An order's number, or a session's.")}
-      ${job.task === "retrieval" && html`
+      ${
+        job.task === "retrieval" &&
+        html`
         <${SelectField} label="Type of event" at="event.column" blank="None"
           options=${freeFor("event")} value=${job.event?.column} onValue=${setEvent}
-          hint="Such as view or purchase, or a rating." />`}
+          hint="Such as view or purchase, or a rating." />`
+      }
       ${role("weight", "Weight", "How much each row counts.")}
     </div>
-    ${hasIds && html`
+    ${
+      hasIds &&
+      html`
       <${FieldRow} at="repeats" hint=${why("repeats")}>
         <${Check} checked=${job.repeats} onValue=${(isOn) => set({ repeats: isOn || null })}>
           People come back for the same items
         <//>
-      <//>`}`;
+      <//>`
+    }`;
 }
 
 function LabelFields({ job, set, why }) {
@@ -135,7 +144,10 @@ function LabelFields({ job, set, why }) {
   return html`
     <${SelectField} label="Predict" at=${isBinary ? "task" : ["task", "label"]} options=${tasks}
       value=${job.task} onValue=${setTask} />
-    ${isBinary && html`
+    ${
+      isBinary &&
+      html`
       <${TextField} label="High is at least" at="label" required value=${job.label.at_least}
-        onValue=${(least) => set({ label: { ...job.label, at_least: least } })} />`}`;
+        onValue=${(least) => set({ label: { ...job.label, at_least: least } })} />`
+    }`;
 }

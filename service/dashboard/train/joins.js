@@ -10,7 +10,11 @@ const keysOf = ({ key }) => (typeof key === "string" ? [key, key] : Object.entri
 const asKey = (log, side) => (log === side ? log : { [log]: side });
 
 function columnsOf(join, tables) {
-  return join.columns ?? tables.find(({ paths }) => joinKey({ path: paths }) === joinKey(join))?.columns ?? [];
+  return (
+    join.columns ??
+    tables.find(({ paths }) => joinKey({ path: paths }) === joinKey(join))?.columns ??
+    []
+  );
 }
 
 // The columns that a job can name: those of its log, and of the tables that it joins.
@@ -28,8 +32,10 @@ export function JoinFields({ job, tables, columns, decisions, set }) {
     ...(!hasHeader && { columns: own }),
   }));
   // A draft writes a query's keys in place of `path`.
-  const asJoin = ({ sql, connection, path, ...rest }) =>
-    ({ ...rest, path: [path ?? { sql, connection }].flat() });
+  const asJoin = ({ sql, connection, path, ...rest }) => ({
+    ...rest,
+    path: [path ?? { sql, connection }].flat(),
+  });
   const offered = [...guessed, ...drafted.map(({ value }) => asJoin(value)), ...joins];
 
   function setJoins(changed) {
@@ -45,18 +51,22 @@ export function JoinFields({ job, tables, columns, decisions, set }) {
     const setKey = (log, side) => setJoins(joins.with(place, { ...join, key: asKey(log, side) }));
     const toggle = (isOn) => setJoins(isOn ? [...joins, join] : joins.toSpliced(place, 1));
     const reason = drafted.find(({ value }) => joinKey(asJoin(value)) === identity);
-    const hint = reason && String(keysOf(reason.value)) === String(keysOf(join)) ? reason.why : null;
+    const hint =
+      reason && String(keysOf(reason.value)) === String(keysOf(join)) ? reason.why : null;
     return html`
       <${FieldRow} key=${identity} at="data.joins[${place}]" hint=${hint}>
         <${Check} checked=${place >= 0} onValue=${toggle}>Join ${name}<//>
-        ${place >= 0 && html`
+        ${
+          place >= 0 &&
+          html`
           where its
           <${Select} aria-label="Key in ${name}" options=${columnsOf(join, tables)} value=${sideKey}
             onValue=${(side) => setKey(logKey, side)} />
           equals
           <${Select} aria-label="Log column for ${name}" value=${logKey}
             options=${columnsOfJob({ data: { ...job.data, joins: joins.slice(0, place) } }, tables)}
-            onValue=${(log) => setKey(log, sideKey)} />`}
+            onValue=${(log) => setKey(log, sideKey)} />`
+        }
       <//>`;
   }
   const rows = [...new Map(offered.map((join) => [joinKey(join), join]))];

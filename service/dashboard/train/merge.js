@@ -28,7 +28,8 @@ export function mergeJobs(base, ours, theirs, redrafted = []) {
   const merged = mergeValues(base ?? assumedBase(ours, theirs), ours, theirs, "");
   let job = changedKeys(merged, theirValues(redrafted));
   const hasOtherKind = (job.task === "retrieval") !== (ours.task === "retrieval");
-  if (hasOtherKind) job = changedKeys(job, { ...theirValues(OF_ONE_KIND), features: theirs.features });
+  if (hasOtherKind)
+    job = changedKeys(job, { ...theirValues(OF_ONE_KIND), features: theirs.features });
   const features = job.features && changedKeys(job.features, { [labelOf(job) ?? ""]: null });
   return {
     job: changedKeys(job, { features: job.model?.type === "linear" ? null : features }),

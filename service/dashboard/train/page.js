@@ -61,7 +61,8 @@ async function loadDraft({ goal: _, ...body }) {
 // it is rewritten. That replaces an archive by its tables, so that each can be removed or moved.
 function useArrangedSources(query, sources, tables, isStored) {
   const log = (!query.has("log") && tables?.find((table) => table.likeliest_log)) || tables?.[0];
-  const path = tables && [...new Set([log, ...tables])].flatMap(({ paths }) => paths.map(sourceKey));
+  const path =
+    tables && [...new Set([log, ...tables])].flatMap(({ paths }) => paths.map(sourceKey));
   const isArranged = !tables || isStored || isSame(path, sources.path.map(sourceKey));
   useEffect(() => {
     if (isArranged) return;
@@ -109,25 +110,44 @@ function Steps({ query, origin }) {
   const hasGoal = tables && !(edits && draft.error);
   const columns = [...new Set(tables?.flatMap((table) => table.columns))];
   return html`
-    ${!edits?.isYaml && html`
+    ${
+      !edits?.isYaml &&
+      html`
       <${Card} key="data" title="1. Choose the data"
         about="A log of purchases, views or ratings, and any tables of items or users.">
         <${SourcePicker} sources=${sources.path} tables=${tables} onChoose=${choose} />
-        ${sources.path.length > 0 && html`
+        ${
+          sources.path.length > 0 &&
+          html`
           <${Loaded} remote=${sample} doing="Reading">${() =>
-            tables.map((table) => html`
-              <${SampleRows} table=${table} onHeader=${(...given) => setHeader(table, ...given)} />`)}
-          <//>`}
+            tables.map(
+              (table) => html`
+              <${SampleRows} table=${table} onHeader=${(...given) => setHeader(table, ...given)} />`,
+            )}
+          <//>`
+        }
       <//>
-      ${hasGoal && html`
+      ${
+        hasGoal &&
+        html`
         <${Card} key="goal" title="2. Say what to learn">
           <${Goal} job=${edits?.job} asked=${request} error=${draft.error} columns=${columns}
             onChoose=${editing.redraft} />
-        <//>`}`}
-    ${(edits || (canDraft && !draft.error)) && html`
+        <//>`
+      }`
+    }
+    ${
+      (edits || (canDraft && !draft.error)) &&
+      html`
       <${Card} key="job" title="3. Check the job">
-        ${edits && draft.error && html`
-          <p class="faint">There are no suggestions for this data. <${Prose} text=${draft.error.message} /></p>`}
+        ${
+          edits &&
+          draft.error &&
+          html`
+          <p class="faint">
+            There are no suggestions for this data. <${Prose} text=${draft.error.message} />
+          </p>`
+        }
         ${
           edits
             ? html`
@@ -135,5 +155,6 @@ function Steps({ query, origin }) {
               draft=${draft.data} tables=${tables ?? []} hasGoal=${hasGoal} onReset=${reset} />`
             : html`<${Loaded} remote=${draft} doing="Drafting" />`
         }
-      <//>`}`;
+      <//>`
+    }`;
 }

@@ -55,20 +55,29 @@ export function RowFields({ job, decisions, hasGoal, set, why }) {
       <//>`;
   };
   const log = data.train ?? [];
+  const morePaths = log.length > 1 && ` and ${log.length - 1} more`;
+  const events = data.events && ", and the recorded events";
   const isTyped = !hasGoal && log.length === 1 && !log[0].sql;
   return html`
-    ${!isTyped && log.length > 0 && html`
+    ${
+      !isTyped &&
+      log.length > 0 &&
+      html`
       <${FieldRow} at="data.train">
         <span>
-          It reads <b>${sourceText(log[0])}</b>${log.length > 1 && ` and ${log.length - 1} more`}${data.events && ", and the recorded events"}.
+          It reads <b>${sourceText(log[0])}</b>${morePaths}${events}.
         </span>
-      <//>`}
+      <//>`
+    }
     ${[...offered].map(filterRow)}
     <div class="fields">
-      ${isTyped && html`
+      ${
+        isTyped &&
+        html`
         <${TextField} label="The log" at="data.train" value=${data.train[0]}
           onValue=${(path) => setData({ train: [path] })}
-          hint="A file, folder or pattern on the server." />`}
+          hint="A file, folder or pattern on the server." />`
+      }
       <${SelectField} label="Validation rows" at="data.split" blank="Chosen to suit the data"
         options=${Object.entries(SPLITS)} value=${data.split?.by} hint=${why("split", "data")}
         onValue=${(by) => setData({ split: changedKeys(data.split, { by }) })} />

@@ -39,8 +39,11 @@ export function SampleRows({ table, onHeader }) {
           ${files > 1 && `${counted(files, "file")}, `}${counted(columns.length, "column")}
         </span>
       </h3>
-      ${!paths[0].sql && html`
-        <${Check} checked=${hasHeader} onValue=${onHeader}>The first row names the columns<//>`}
+      ${
+        !paths[0].sql &&
+        html`
+        <${Check} checked=${hasHeader} onValue=${onHeader}>The first row names the columns<//>`
+      }
       <${Table} head=${columns.slice(0, SHOWN_COLUMNS).map(heading)}
         rows=${rows.slice(0, SHOWN_ROWS).map(cells)} />
     </section>`;

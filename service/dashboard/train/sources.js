@@ -23,7 +23,9 @@ function parseSource(key) {
 // The body of `POST /v1/samples`. What the address does not say comes from `job`, if there is one.
 // In the address, `headers` has for a path true, false, or the names of its columns.
 export function readSources(query, job) {
-  const tables = job ? [{ ...job.data, path: job.data.train ?? [] }, ...(job.data.joins ?? [])] : [];
+  const tables = job
+    ? [{ ...job.data, path: job.data.train ?? [] }, ...(job.data.joins ?? [])]
+    : [];
   const ofJob = tables.flatMap(({ path, columns }) => path.map((each) => [each, columns]));
   const path =
     query.has("path") || query.has("empty")
@@ -31,7 +33,9 @@ export function readSources(query, job) {
       : ofJob.map(([each]) => each);
   const given = { ...Object.fromEntries(ofJob), ...objectIn(query, "headers") };
   const where = (isWanted) =>
-    Object.fromEntries(Object.entries(given).filter(([each, value]) => path.includes(each) && isWanted(value)));
+    Object.fromEntries(
+      Object.entries(given).filter(([each, value]) => path.includes(each) && isWanted(value)),
+    );
   return {
     path,
     has_header: where((value) => typeof value === "boolean"),
@@ -52,11 +56,18 @@ export function SourcePicker({ sources, tables, onChoose }) {
     const putFirst = () => onChoose([...new Set([...table.paths.map(sourceKey), ...chosen])], true);
     return html`
       <li class="row" key=${key}>
-        ${(table || isLog) && html`
-          <${Badge} kind=${isLog ? "accent" : ""}>${isLog ? "log" : "side table"}<//>`}
+        ${
+          (table || isLog) &&
+          html`
+          <${Badge} kind=${isLog ? "accent" : ""}>${isLog ? "log" : "side table"}<//>`
+        }
         <b>${sourceText(source)}</b>
-        ${table && !isLog && html`
-          <button class="small quiet" onClick=${putFirst}>Make it the log</button>`}
+        ${
+          table &&
+          !isLog &&
+          html`
+          <button class="small quiet" onClick=${putFirst}>Make it the log</button>`
+        }
         <button class="small quiet" onClick=${() => remove(key)}>Remove</button>
       </li>`;
   };

@@ -26,7 +26,9 @@ async function warningsFor(job, { name, live }) {
     ];
   }
   const hasOtherLog = old && logOf(old) && logOf(job) && logOf(old) !== logOf(job);
-  return hasOtherLog ? [`Version ${live} was trained on ${logOf(old)}, and not on ${logOf(job)}.`] : [];
+  return hasOtherLog
+    ? [`Version ${live} was trained on ${logOf(old)}, and not on ${logOf(job)}.`]
+    : [];
 }
 
 // `model` is the summary of the model that has the job's name, if there is one.
@@ -38,7 +40,8 @@ export async function submitJob({ job, model, key, onSent, onFieldError }) {
     go(href(["jobs", id]));
   }
   if (!model?.live || job.promote === "never") return submit();
-  const condition = { always: "", if_better: " if it is better" }[job.promote] ?? " unless it is held";
+  const condition =
+    { always: "", if_better: " if it is better" }[job.promote] ?? " unless it is held";
   const warnings = await warningsFor(job, model);
   return ask({
     title: `Train a new version of ${job.name}?`,
@@ -54,7 +57,11 @@ export async function submitJob({ job, model, key, onSent, onFieldError }) {
 }
 
 export async function saveScheduledJob({ job, model, schedule, onSent, onFieldError }) {
-  const { cron, timezone, job: { name } } = schedule;
+  const {
+    cron,
+    timezone,
+    job: { name },
+  } = schedule;
   async function save() {
     await changeSchedule(name, schedule, "PUT", { cron, timezone, job });
     onSent();
