@@ -64,7 +64,8 @@ class LiveGateway:
         self._follower = follower
         self._planned_job = planned_job
         self._threads = ThreadPoolExecutor(_THREADS, "live")
-        self._audiences = ThreadPoolExecutor(1, "audience")  # each call scans all events
+        # Calls that read all events or all users wait here, and leave the other threads to writes.
+        self._scans = ThreadPoolExecutor(1, "scan")
         self._jobs = jobs
         self._waiting: Counter[str] = Counter()
         self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
@@ -214,18 +215,18 @@ class LiveGateway:
     ) -> tuple[int, list[users.FoundUser]]:
         model = _with_catalogue(await self._host.get(name, version))
         part = intake.required_id(text, "q") if text.strip() else ""
-        return model.version, await self._run(
-            name, partial(users.search, self._log, model, part, limit)
-        )
+        found = await self._run(name, partial(users.search, self._log, model, part, limit))
+        if part and len(found) < limit:
+            work = partial(users.search_fields, self._log, model, part, limit)
+            found += await asyncio.get_running_loop().run_in_executor(self._scans, work)
+        return model.version, list({user.id: user for user in found}.values())[:limit]
 
     async def audience(
         self, name: str, version: int | None, items: Sequence[object], count: int
     ) -> tuple[int, users.FoundAudience]:
         model = _with_catalogue(await self._host.get(name, version))
         work = partial(users.audience, self._log, model, items, count)
-        return model.version, await asyncio.get_running_loop().run_in_executor(
-            self._audiences, work
-        )
+        return model.version, await asyncio.get_running_loop().run_in_executor(self._scans, work)
 
     async def items(
         self,

@@ -113,7 +113,7 @@ def _stored_ids(model: LoadedModel, keys: np.ndarray) -> dict[int, str]:
 
 
 def search(log: LiveLog, model: LoadedModel, text: str, limit: int) -> list[FoundUser]:
-    """Return matching users: the exact id first, then ids and then fields that contain `text`."""
+    """Return the user with exactly this id, and then those whose id contains `text`."""
     ids: list[str] = []
     if text:
         with suppress(NotFoundError):
@@ -121,12 +121,10 @@ def search(log: LiveLog, model: LoadedModel, text: str, limit: int) -> list[Foun
     ids += _stored_users_containing(model, text, limit)
     if len(ids) <= limit:
         ids += log.users_containing(model.name, model.manifest.live.events_until, text, limit)
-    if text and len(ids) <= limit:
-        ids += _users_described_by(log, model, text, limit)
     return [FoundUser(id, _fields(model, id)) for id in list(dict.fromkeys(ids))[:limit]]
 
 
-def _users_described_by(log: LiveLog, model: LoadedModel, text: str, limit: int) -> list[str]:
+def search_fields(log: LiveLog, model: LoadedModel, text: str, limit: int) -> list[FoundUser]:
     """Return the users who have the text in a side-table column or a live field, such as a name."""
     data, wanted = model.served.data, text.lower()
 
@@ -139,14 +137,17 @@ def _users_described_by(log: LiveLog, model: LoadedModel, text: str, limit: int)
             is_match = pc.match_substring(table.table[name], text, ignore_case=True)
             keys += table.keys[np.asarray(is_match.fill_null(False))][:_MATCHES_A_COLUMN].tolist()
     if isinstance(data, LiveData):
-        live = (key for key, fields in data.user_fields.by_key.items() if has_text(fields))
+        by_key = data.user_fields.by_key.copy()  # the follower's thread may add to it
+        live = (key for key, fields in by_key.items() if has_text(fields))
         keys += islice(live, limit)
+    if not keys:
+        return []
     keys = list(dict.fromkeys(keys))
     ids = _stored_ids(model, np.array(keys, np.int64))
     ids |= log.ids_of(model.name, [key for key in keys if key not in ids])
     # A live change or an erasure may have replaced the value that matched.
-    current = (ids[key] for key in keys if key in ids and has_text(_fields(model, ids[key])))
-    return list(islice(current, limit))
+    current = (FoundUser(ids[key], _fields(model, ids[key])) for key in keys if key in ids)
+    return list(islice((user for user in current if has_text(user.fields)), limit))
 
 
 def _stored_users_containing(model: LoadedModel, text: str, limit: int) -> list[str]:

@@ -15,7 +15,7 @@ def test_every_command_does_what_the_page_says(here):
     log[:16_000].to_csv(here.data / "impressions.csv", index=False)
     log[16_000:].to_csv(here.data / "later.csv", index=False)
     summary = run(here, before)
-    assert all(word in summary.lower() for word in ("auc", "mrr", "linear", "shown", "importan"))
+    assert all(word in summary.lower() for word in ("auc", "mrr", "linear", "shown", "shuffled"))
     with serving(here) as server:
         output = run(here, after, server.url.removeprefix("http://"))
         model = server.call("GET", "models/clicks")

@@ -22,9 +22,9 @@ def chromium():
 
 
 @contextmanager
-def watched_page(browser, url):
+def watched_page(browser, url, **options):
     """It must throw nothing, break no rule of its policy, and ask nothing of another host."""
-    page = browser.new_page(base_url=url, viewport={"width": 1280, "height": 720})
+    page = browser.new_page(base_url=url, viewport={"width": 1280, "height": 720}, **options)
     page.set_default_timeout(90_000)
     faults = []
 

@@ -15,6 +15,7 @@ from training.draft.keys import find_key
 from training.draft.missing import markers
 from training.draft.roles import Columns, Roles
 from training.draft.sample import DataSample
+from training.draft.tables import is_numbered
 
 _RECENT_SHARE = 0.1
 _INCOMPLETE_SHARE = 0.02
@@ -43,11 +44,11 @@ class JoinDrafter:
         paths = table.written_paths
         join: dict[str, Any] = paths if isinstance(paths, dict) else {"path": paths}
         if table.made_up_names:
-            join["columns"] = table.made_up_names
-        if table.made_up_names and table.has_numbered_columns:
+            # The log may have numbered columns too, so these get the table's name before them.
             stem = table.short_name().replace("-", "_")
-            join["columns"] = [f"{stem}_{name}" for name in table.made_up_names]
-            columns = [ColumnProfile(f"{stem}_{c.name}", c.values, c.codes) for c in columns]
+            names = {n: f"{stem}_{n}" if is_numbered(n) else n for n in table.made_up_names}
+            join["columns"] = list(names.values())
+            columns = [ColumnProfile(names.get(c.name, c.name), c.values, c.codes) for c in columns]
         key = find_key(self._keys, columns, table.subject)
         if key is None:
             self._draft.remark(f"{table.name} is left out: no column of it matches one of the log.")

@@ -96,7 +96,7 @@ class Table:
 
     @property
     def has_numbered_columns(self) -> bool:
-        return self.made_up_names is not None and self.made_up_names[0] == "column_1"
+        return self.made_up_names is not None and all(map(is_numbered, self.made_up_names))
 
     def short_name(self, folder: str = "") -> str:
         """Return a name for a model: that of the file, or of the folder that holds the files.
@@ -128,6 +128,11 @@ class Table:
         sheets = {file.sheet for file in files if file.sheet is None or file.name not in named}
         form = {"sheet": sheets.pop() if len(sheets) == 1 else None, "missing": missing}
         return {key: value for key, value in form.items() if value}
+
+
+def is_numbered(column: str) -> bool:
+    """Return whether this is a name that a column gets when its file has no header."""
+    return re.fullmatch(r"column_\d+", column) is not None
 
 
 def open_tables(

@@ -3,6 +3,7 @@
 import { ApiError, call, get, SLOW_SECONDS } from "../core/api.js";
 import { change } from "../core/router.js";
 import { html, useEffect, useRef, useState } from "../core/view.js";
+import { say } from "../parts/ask.js";
 import { Form, TextField, useAction } from "../parts/form.js";
 import { Card } from "../parts/layout.js";
 import { readSources } from "../train/sources.js";
@@ -10,6 +11,7 @@ import { titleOf, useItems } from "./catalogue.js";
 import { ItemSearch, UserSearch } from "./search.js";
 
 const SAMPLES = 10;
+const LONGEST_CELL = 200; // of a sample
 
 // Rows to try: known users with popular items, or else the first rows of the training files.
 async function loadSamples({ name, version, job, catalogue }) {
@@ -26,7 +28,9 @@ async function loadSamples({ name, version, job, catalogue }) {
     const [{ columns, rows }] = (await call("POST", ["samples"], { body, seconds: SLOW_SECONDS }))
       .tables;
     const missing = job.data.format?.missing ?? [];
-    const valueOf = (cell) => (missing.includes(cell?.trim()) ? null : cell?.trim());
+    const isCut = (cell) => cell?.length >= LONGEST_CELL && cell.endsWith("...");
+    if (rows.flat().some(isCut)) say("Long values cannot be sampled, and are left blank.");
+    const valueOf = (cell) => (isCut(cell) || missing.includes(cell?.trim()) ? null : cell?.trim());
     return rows.map((row) =>
       Object.fromEntries(columns.map((name, place) => [name, valueOf(row[place])])),
     );

@@ -11,7 +11,7 @@ import { saveScheduledJob, submitJob } from "./submit.js";
 const randomKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 // `editing` comes from `useEdits`. `origin` is the stored job that the page began with, if any.
-export function JobEditor({ editing, origin, onReset, ...form }) {
+export function JobEditor({ editing, origin, onReset, onLeaveYaml, ...form }) {
   const models = useSummaries();
   const { edits, isEdited, store, forget } = editing;
   const { failure, schedule } = origin ?? {};
@@ -30,7 +30,7 @@ export function JobEditor({ editing, origin, onReset, ...form }) {
   const showYaml = async () => {
     edit({ isYaml: true, text: edits.text ?? (await convertJob({ job: edits.job })).text });
   };
-  const showForm = async () => edit({ isYaml: false, job: await jobNow() });
+  const showForm = async () => onLeaveYaml(await jobNow());
 
   async function send() {
     const job = await jobNow();
@@ -53,7 +53,7 @@ export function JobEditor({ editing, origin, onReset, ...form }) {
   return html`
     <div class="row">
       ${mode("Form", false, showForm)} ${mode("YAML", true, showYaml)}
-      ${isEdited && html`<button class="small quiet end" onClick=${reset}>Undo my changes</button>`}
+      ${Boolean(isEdited) && html`<button class="small quiet end" onClick=${reset}>Undo my changes</button>`}
     </div>
     ${
       edits.isYaml &&

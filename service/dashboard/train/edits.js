@@ -1,7 +1,7 @@
 // The job that is being edited. Edits survive a reload, Back, and a new draft of the same log.
 
 import { useEffect, useStored } from "../core/view.js";
-import { isSame, mergeJobs } from "./merge.js";
+import { isSame, mergeJobs, withoutRemoved } from "./merge.js";
 
 const STORED_AS = "shardrec-edits";
 const KEPT = 5;
@@ -9,40 +9,55 @@ const KEPT = 5;
 // `edits` is {job, base, request, text, isYaml}, or null while it waits for a draft. `job` was made
 // from the draft `base`, which answered `request`. `text` is null while it lags behind `job`. With
 // `isYaml`, it is `job` that lags. `first` is the {job, request} of a stored job to start from.
-export function useEdits(request, draft, first) {
+// `columns` are those of all tables of the request.
+export function useEdits({ request, draft, first, columns }) {
   const [stored, setStored] = useStored(sessionStorage, STORED_AS);
-  const key = JSON.stringify(first?.job ?? request.path[0] ?? null);
-  const others = (stored ?? []).filter((each) => each.key !== key);
-  const own = stored?.find((each) => each.key === key);
-  const edits = current(own, request, draft, first);
-  const save = (next) => setStored([{ ...next, key }, ...others].slice(0, KEPT));
-  const store = (changes) => save({ ...edits, lostModel: false, ...changes });
+  const keyOf = ({ path }) => JSON.stringify(first?.job ?? path[0] ?? null);
+  const own = stored?.find((each) => each.key === keyOf(request));
+  const edits = current(own ?? first, { request, draft, first, columns });
+  const without = (...keys) => (stored ?? []).filter((each) => !keys.includes(each.key));
+  function save(next) {
+    const key = keyOf(next.request);
+    setStored([{ ...next, key }, ...without(key, keyOf(request))].slice(0, KEPT));
+  }
+  const store = (changes) => save({ ...edits, columns, lostModel: false, ...changes });
   // The next draft is to replace these keys, even if they have been edited.
   function redraft(keys) {
-    const earlier = edits ?? own ?? first;
+    const earlier = edits ? { ...edits, columns } : (own ?? first);
     if (earlier) save({ ...earlier, redrafted: [...(earlier.redrafted ?? []), ...keys] });
   }
-  // A later merge needs the draft of a stored job's own files, even if nothing is edited.
+  // A job that was not drafted here takes the draft of its own files as the base of later merges.
   useEffect(() => {
-    if (first && edits?.base && !own?.base) store({});
+    if ((own || first) && edits?.base && !own?.base) store({});
   }, [edits?.base]);
-  const isEdited = Boolean(
-    edits && (edits.isTyped || !isSame(edits.job, first?.job ?? edits.base)),
-  );
-  return { edits, isEdited, store, redraft, forget: () => setStored(others) };
+  const isEdited = edits && (edits.isTyped || !isSame(edits.job, first?.job ?? edits.base));
+  return { edits, isEdited, store, redraft, forget: () => setStored(without(keyOf(request))) };
 }
 
-function current(stored, request, draft, first) {
-  const earlier = stored ?? first;
+function current(earlier, { request, draft, first, columns }) {
   if (earlier?.isYaml) return earlier;
-  if (earlier && !earlier.redrafted && isSame(earlier.request, request)) {
+  // An upload may replace a file, and the same request then has another draft.
+  const hasNewDraft = draft && earlier?.base && !isSame(earlier.base, draft.job);
+  if (earlier && !earlier.redrafted && !hasNewDraft && isSame(earlier.request, request)) {
     return { ...earlier, base: earlier.base ?? draft?.job };
   }
-  if (!draft) return null;
+  if (!draft) return isSame(first?.request, request) ? first : null;
   const fresh = { job: draft.job, base: draft.job, request, text: draft.text };
   if (!earlier) return fresh;
-  const merged = mergeJobs(earlier.base, earlier.job, draft.job, earlier.redrafted);
-  return isSame(merged.job, draft.job)
-    ? { ...fresh, ...merged }
-    : { ...fresh, ...merged, text: null };
+  const { job: merged, lostModel } = mergeJobs(
+    earlier.base,
+    earlier.job,
+    draft.job,
+    earlier.redrafted,
+  );
+  const lost = (before = [], now) =>
+    before.filter((one) => !now.some((other) => isSame(one, other)));
+  const job = withoutRemoved(
+    merged,
+    lost(earlier.request.path, request.path),
+    lost(earlier.columns, columns),
+  );
+  // A draft is named after its files. A stored job is still to train the same model.
+  if (first) job.name = earlier.job.name;
+  return { ...fresh, job, lostModel, text: isSame(job, draft.job) ? draft.text : null };
 }

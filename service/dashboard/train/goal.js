@@ -9,7 +9,7 @@ const GOALS = {
   recommend: ["Recommend", "what each user will want next"],
   predict: ["Predict", "one column, such as a click or a rating"],
 };
-const LABEL_KEYS = ["task", "label", "labels"];
+export const LABEL_KEYS = ["task", "label", "labels"];
 
 export function goalOf(job) {
   const label = labelOf(job);

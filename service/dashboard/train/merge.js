@@ -37,6 +37,17 @@ export function mergeJobs(base, ours, theirs, redrafted = []) {
   };
 }
 
+// Returns the job without the joins, filters and features that need these sources or columns.
+export function withoutRemoved(job, sources, columns) {
+  const isRemoved = (source) => sources.some((each) => isSame(each, source));
+  const data = changedKeys(job.data, {
+    joins: job.data.joins?.filter(({ path }) => !path.every(isRemoved)),
+    filter: job.data.filter?.filter(({ column }) => !columns.includes(column)),
+  });
+  const features = Object.entries(job.features ?? {}).filter(([name]) => !columns.includes(name));
+  return changedKeys(job, { data, features: job.features && Object.fromEntries(features) });
+}
+
 // A stored job has no draft if its files are gone. The merge then changes only its sources.
 function assumedBase(ours, theirs) {
   const drafted = (join) => theirs.data.joins?.find((each) => joinKey(each) === joinKey(join));
@@ -60,9 +71,12 @@ function mergeValues(base, ours, theirs, key) {
 
 function mergeLists(base = [], ours = [], theirs = [], identity) {
   const twin = (list, member) => list.find((each) => identity(each) === identity(member));
-  const kept = theirs.map((member) =>
-    isSame(twin(ours, member), twin(base, member)) ? member : twin(ours, member),
-  );
+  const kept = theirs.map((member) => {
+    const [edited, drafted] = [twin(ours, member), twin(base, member)];
+    // An edited join is out of date once its table's columns have other names.
+    const isRenamed = edited && !isSame(drafted?.columns, member.columns);
+    return isRenamed || isSame(edited, drafted) ? member : edited;
+  });
   const added = ours.filter((member) => !twin(base, member) && !twin(theirs, member));
   return [...kept.filter(Boolean), ...added];
 }

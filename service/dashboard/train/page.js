@@ -2,19 +2,21 @@
 
 import { ApiError, call, get, SLOW_SECONDS } from "../core/api.js";
 import { useRemote } from "../core/remote.js";
-import { change, changed, go, href, objectIn, settle } from "../core/router.js";
+import { change, changed, go, href, objectIn, route, settle } from "../core/router.js";
 import { html, useEffect } from "../core/view.js";
 import { uploadCount } from "../parts/files.js";
 import { convertJob } from "../parts/job_file.js";
 import { Card, Loaded, PageHead, Prose } from "../parts/layout.js";
 import { JobEditor } from "./editor.js";
 import { useEdits } from "./edits.js";
-import { Goal, goalOf, isComplete, readGoal } from "./goal.js";
+import { Goal, goalOf, isComplete, LABEL_KEYS, readGoal } from "./goal.js";
 import { isSame } from "./merge.js";
 import { SampleRows, useSample } from "./sample.js";
+import { columnOf, labelOf } from "./sections.js";
 import { readSources, sourceKey, SourcePicker } from "./sources.js";
 
 const NO_ROLES = { goal: null, user: null, item: null, label: null };
+const ROLE_KEYS = [...LABEL_KEYS, "user", "item", "time", "order", "basket", "event", "weight"];
 const NO_QUERY = new URLSearchParams();
 
 export function TrainPage({ query }) {
@@ -61,8 +63,8 @@ async function loadDraft({ goal: _, ...body }) {
 // it is rewritten. That replaces an archive by its tables, so that each can be removed or moved.
 function useArrangedSources(query, sources, tables, isStored) {
   const log = (!query.has("log") && tables?.find((table) => table.likeliest_log)) || tables?.[0];
-  const path =
-    tables && [...new Set([log, ...tables])].flatMap(({ paths }) => paths.map(sourceKey));
+  const keysOf = (table) => table.paths.map(sourceKey);
+  const path = tables && [...new Set([log, ...tables].flatMap(keysOf))];
   const isArranged = !tables || isStored || isSame(path, sources.path.map(sourceKey));
   useEffect(() => {
     if (isArranged) return;
@@ -71,17 +73,23 @@ function useArrangedSources(query, sources, tables, isStored) {
   return isArranged;
 }
 
+function keysNaming(job, renamed) {
+  const columnFor = (key) => (LABEL_KEYS.includes(key) ? labelOf(job) : columnOf(job[key]));
+  return ROLE_KEYS.filter((key) => Object.hasOwn(renamed, columnFor(key)));
+}
+
 function Steps({ query, origin }) {
   const sources = readSources(query, origin?.job);
   const request = requestOf(query, origin?.job);
   const first = origin && { job: origin.job, request: requestOf(NO_QUERY, origin.job) };
   const sample = useSample(sources);
   const tables = sample.data?.tables;
+  const columns = [...new Set(tables?.flatMap((table) => table.columns))];
   const isArranged = useArrangedSources(query, sources, tables, Boolean(origin));
   const canDraft = tables && isArranged && isComplete(request);
   const draftKey = [request, uploadCount.use()];
   const draft = useRemote(canDraft ? draftKey : null, () => loadDraft(request), { once: true });
-  const editing = useEdits(request, draft.data, first);
+  const editing = useEdits({ request, draft: draft.data, first, columns });
   const { edits } = editing;
 
   function choose(path, isLogChosen) {
@@ -90,6 +98,23 @@ function Steps({ query, origin }) {
     // its roles, because its new log is usually a newer export.
     const isNewLog = !origin && path[0] !== sourceKey(sources.path[0] ?? "");
     change({ path, log, empty: origin && !path.length ? 1 : null, ...(isNewLog && NO_ROLES) });
+  }
+  // If the YAML names other sources, the first two steps must show those.
+  function leaveYaml(job) {
+    const own = readSources(NO_QUERY, job);
+    if (isSame(own, readSources(NO_QUERY, edits.job))) return editing.store({ isYaml: false, job });
+    const path = own.path.map(sourceKey);
+    const headers = JSON.stringify(own.columns);
+    change({
+      path,
+      headers,
+      log: "chosen",
+      empty: path.length ? null : 1,
+      ...NO_ROLES,
+      ...goalOf(job),
+    });
+    const moved = requestOf(route.get().query, origin?.job);
+    return editing.store({ isYaml: false, job, request: moved, base: null, columns: [] });
   }
   function reset() {
     editing.forget();
@@ -103,12 +128,11 @@ function Steps({ query, origin }) {
     const followed = shown.map(([key, name]) => [key, (key !== "goal" && renamed?.[name]) || name]);
     const roles = renamed ? Object.fromEntries(followed) : { ...NO_ROLES, goal: "guess" };
     const isLog = table === tables[0];
-    if (isLog) editing.redraft(["task", "label", "user", "item", "time"]);
+    if (isLog) editing.redraft(renamed && edits ? keysNaming(edits.job, renamed) : ROLE_KEYS);
     change({ headers: JSON.stringify(headers), ...(isLog && roles) });
   }
   // A stored job can be edited even when its data cannot be drafted from.
   const hasGoal = tables && !(edits && draft.error);
-  const columns = [...new Set(tables?.flatMap((table) => table.columns))];
   return html`
     ${
       !edits?.isYaml &&
@@ -152,7 +176,8 @@ function Steps({ query, origin }) {
           edits
             ? html`
             <${JobEditor} key=${JSON.stringify(edits.request)} editing=${editing} origin=${origin}
-              draft=${draft.data} tables=${tables ?? []} hasGoal=${hasGoal} onReset=${reset} />`
+              draft=${draft.data} tables=${tables ?? []} hasGoal=${hasGoal} onReset=${reset}
+              onLeaveYaml=${leaveYaml} />`
             : html`<${Loaded} remote=${draft} doing="Drafting" />`
         }
       <//>`

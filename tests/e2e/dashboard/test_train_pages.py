@@ -1,6 +1,7 @@
 """The pages that draft, edit and follow jobs."""
 
 import re
+import shutil
 import zipfile
 
 from playwright.sync_api import expect
@@ -259,3 +260,53 @@ def test_a_resumed_job_has_run_for_all_of_its_attempts(page, site):
     job = add_job(site, "cancelled", earlier_seconds=200)
     page.goto(f"/#/jobs/{job.id}")
     expect(page.locator(".facts")).to_contain_text("Ran for3 min 20 s")
+
+
+def test_the_chosen_files_follow_yaml(page, server, site):
+    shop.walks().rename(columns={"wait": "pause"}).to_csv(site.data / "other.csv", index=False)
+    page.goto("/#/train?path=walks.csv")
+    field(page, "Name").fill("typed")
+    press(page, "YAML")
+    editor = field(page, "Job file")
+    editor.fill(editor.input_value().replace("walks.csv", "other.csv"))
+    press(page, "Form")
+    expect(chosen(page).locator("b")).to_have_text(["other.csv"])
+    expect(page.get_by_role("columnheader", name="pause")).to_be_visible()
+    field(page, "items.csv").check()
+    expect(field(page, "Join items.csv")).to_be_checked()
+    job = submitted(page, server)
+    assert (job["name"], job["data"]["train"]) == ("typed", ["other.csv"])
+
+
+def test_a_stored_job_keeps_its_name_on_a_new_export_and_loses_a_removed_join(page, server, site):
+    shutil.copy(site.data / "walks.csv", site.data / "march.csv")
+    joins = [{"path": "items.csv", "key": "item"}, {"path": "products.csv", "key": {"item": "sku"}}]
+    data = {"train": "walks.csv", "joins": joins}
+    features = {"category": "id", "tags": "ids"}
+    changes = {"task": "retrieval", "label": None, "data": data, "features": features}
+    stored = add_job(site, "cancelled", name="walks", **changes)
+    page.goto(f"/#/train?job={stored.id}")
+    expect(card(page, "3. Check the job")).to_contain_text("Drafted from")
+    press(chosen(page).filter(has_text="products.csv"), "Remove")
+    field(page, "march.csv").check()
+    press(chosen(page).filter(has_text="march.csv"), "Remove")
+    press(chosen(page).filter(has_text="walks.csv"), "Remove")
+    field(page, "march.csv").check()
+    press(chosen(page).filter(has_text="march.csv"), "Make it the log")
+    expect(card(page, "3. Check the job")).to_contain_text("It reads march.csv")
+    job = submitted(page, server)
+    assert job["name"] == "walks" and set(job["features"]) == {"tags"}
+    assert [join["path"] for join in job["data"]["joins"]] == [["items.csv"]]
+
+
+def test_a_replaced_upload_is_drafted_again_under_the_edits(page, server, site, tmp_path):
+    shop.log(3000).to_csv(site.data / "fixed.csv", index=False)
+    page.goto("/#/train?path=fixed.csv")
+    field(page, "Name").fill("mine")
+    shop.log(3000).drop(columns="wait").to_csv(tmp_path / "fixed.csv", index=False)
+    expect(field(page, "wait")).to_be_checked()
+    field(page, "Upload files").set_input_files(tmp_path / "fixed.csv")
+    confirm(page, "Replace fixed.csv?", "Replace")
+    expect(field(page, "wait")).to_have_count(0)
+    job = submitted(page, server)
+    assert job["name"] == "mine" and "wait" not in job["features"]
