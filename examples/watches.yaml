@@ -13,3 +13,4 @@ event: {column: rating, weights: {1: 0, 2: 0, 3: 1, 4: 1, 5: 1}}
 features:
   title: text
   genres: {type: ids, separator: " "}
+train: {epochs: 5}            # validation gains nothing after that

@@ -1,5 +1,7 @@
 """What the dashboard does to replicas on PostgreSQL, and its jobs on S3, SQL and Ray."""
 
+import re
+
 import psycopg
 from playwright.sync_api import expect
 
@@ -89,6 +91,7 @@ def test_a_job_on_ray_reads_an_object_and_a_query(browser, here, s3, postgres, m
         press(page, "Train")
         expect(page.locator(".page-head .badge")).to_have_text("succeeded", timeout=300_000)
         expect(card(page, "Log")).to_contain_text("Epoch 2: loss")
+        expect(card(page, "Log")).not_to_contain_text(re.compile("Warning|will fail|fx_tracing"))
         follow(page, "See its report")
         expect(card(page, "Version 1")).to_contain_text("on 2 Ray workers")
         follow(page, "Train again")

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import warnings
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -35,6 +36,7 @@ def _train(run: TrainingRun, threads: int) -> None:
     from training.fit.trainer import Trainer
 
     start_job_log()
+    _silence_torchrec()
     torch.set_num_threads(threads)
     address = ray.util.get_node_ip_address()
     device = torch.device("cpu")
@@ -68,6 +70,14 @@ def _train(run: TrainingRun, threads: int) -> None:
             run.folder.set_worker_failure("")  # there may be no room for a reason
         raise
     dist.destroy_process_group()
+
+
+def _silence_torchrec() -> None:
+    """Keep out of the job's log the warnings that are meant for TorchRec's own developers."""
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    # The first says that the job will fail unless a `TopologyFactory` is used, and it does not.
+    for name in ("torchrec.distributed.planner.types", "torch.fx._symbolic_trace"):
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 def _store(rank: int, workers: int, address: str) -> Any:
