@@ -26,3 +26,8 @@ def keep_freed_memory() -> None:
     for name, setting in JOB_TUNABLES.items():
         if os.environ.get(name) == setting:
             del os.environ[name]  # if inherited, it would only inflate Ray's small processes
+
+
+def release_freed_memory() -> None:
+    """Return the freed memory to the kernel, after work whose peak will not come again."""
+    ctypes.CDLL(None).malloc_trim(0)

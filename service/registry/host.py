@@ -15,6 +15,7 @@ from embeddings.keys import MISSING_KEY
 from recommender.data.frame import fold
 from recommender.errors import NotFoundError, ShardrecError, quoted
 from recommender.inference.requests import Row
+from service.allocator import release_freed_memory
 from service.home import file_stamp
 from service.registry.loaded import LoadedModel
 from service.registry.traffic import Split
@@ -289,6 +290,8 @@ class ModelHost:
             reason = "memory ran out" if isinstance(error, MemoryError) else quoted(error)
             message = f"Version {version} of {name} could not be loaded: {reason}."
             raise ShardrecError(message) from error
+        finally:
+            release_freed_memory()  # reading the live log takes far more than its result keeps
         self._others[name, version] = loaded
         while len(self._others) > _OTHER_VERSIONS:
             del self._others[next(iter(self._others))]
