@@ -16,7 +16,7 @@ def test_it_goes_from_a_data_frame_to_titles_and_shows_progress(tmp_path):
     _, training, recommended, similar = (
         cell.outputs for cell in notebook.cells if cell.cell_type == "code"
     )
-    assert "epoch 2: loss" in training[0].data["text/html"]
+    assert "Epoch 2: loss" in training[0].data["text/html"]
     assert "served" in training[-1].data["text/plain"]
     assert recommended[0].data["text/html"].count("<tr") == 6
     assert "Return of the Jedi" in similar[0].data["text/plain"]

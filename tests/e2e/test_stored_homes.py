@@ -146,7 +146,7 @@ def test_its_cancelled_job_goes_on_from_its_checkpoint(stored, way, request, tmp
         command(home, "restore", tmp_path / "backup", f"--data-root={home.data}")
     done = command(home, "jobs", "resume", expected["stopped"], "--workers=1", "--json")
     result, before = json.loads(done.stdout)["result"], expected["reads"]["jobs"]["jobs"][0]
-    curve = before["progress"]["curve"]
+    curve = [{"refit": False} | point for point in before["progress"]["curve"]]
     assert curve and result["training"]["curve"][: len(curve)] == curve
     assert result["metrics"]["fp32"]["test"]["auc"] > 0.9
 

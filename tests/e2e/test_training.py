@@ -153,7 +153,7 @@ def test_a_wheel_trains_and_serves_from_a_users_folder_and_stays_on_loopback(hom
     result = json.loads(done.stdout)["result"]
     assert (result["training"]["executor"], result["training"]["workers"]) == ("ray", 2)
     assert result["metrics"]["served"]["test"]["auc"] > 0.9
-    assert "epoch 3" in done.stderr and "Ray" not in done.stderr
+    assert "Epoch 3" in done.stderr and "Ray" not in done.stderr
     calls = re.findall(
         r'(connect|bind)\(.*?htons\((\d+)\).*?"([\d.:a-f]+)"', (tmp_path / "calls").read_text()
     )

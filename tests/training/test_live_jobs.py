@@ -88,7 +88,7 @@ def test_events_follow_the_files_whatever_those_need_to_be_read(here):
         "The live log gave 1 event. 1 more lacked a usable type, or were filtered." in result.notes
     )
     last = {"item": "fresh", "time": "2023-12-01T00:00:00.000+00:00", "type": "buy"}
-    assert Live(here, "next").profile("u1").history[-1] == last
+    assert Live(here, "next").profile("u1").history[-1] == last | {"label": None}
 
 
 def test_with_a_label_an_event_s_type_is_its_value(here):
