@@ -69,9 +69,10 @@ def test_every_key_of_every_route_refuses_a_mass_of_mistakes_in_brief(server):
 
     def send(method, route, keys):
         bodies = [many_keys, *(f'{{"{key}": {value}}}' for key in keys for value in values)]
+        refusals = {413, 422} if "/scenarios/" in route else {422}  # a scenario may be 128 KiB
         for body in bodies:
             reply = server.http.request(method, route, content=body)
-            assert reply.status_code == 422 and len(reply.text) < 1500, (route, body[:40])
+            assert reply.status_code in refusals and len(reply.text) < 1500, (route, body[:40])
 
     for operation in operations:
         growth, _ = peak_growth(server, partial(send, *operation))
