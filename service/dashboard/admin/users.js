@@ -1,6 +1,6 @@
 // What all models hold of one user, and their erasure.
 
-import { call, get, SLOW_SECONDS } from "../core/api.js";
+import { call, getOrNull, SLOW_SECONDS } from "../core/api.js";
 import { counted } from "../core/format.js";
 import { useRemote } from "../core/remote.js";
 import { change, href } from "../core/router.js";
@@ -10,14 +10,7 @@ import { Form, TextField } from "../parts/form.js";
 import { Card, Facts, Loaded, PageHead } from "../parts/layout.js";
 
 // null where no model knows the id.
-async function loadUser(id) {
-  try {
-    return await get(["users", id], {}, { seconds: SLOW_SECONDS });
-  } catch (error) {
-    if (error.status === 404) return null;
-    throw error;
-  }
-}
+const loadUser = (id) => getOrNull(["users", id], {}, { seconds: SLOW_SECONDS });
 
 export function UsersPage({ query }) {
   const id = query.get("id");

@@ -51,6 +51,16 @@ export function queryString(query) {
 
 export const get = (parts, query, options) => call("GET", parts, { query, ...options });
 
+/** Like `get`, but gives null for a resource that does not exist. */
+export async function getOrNull(parts, query, options) {
+  try {
+    return await get(parts, query, options);
+  } catch (error) {
+    if (error.status === 404) return null;
+    throw error;
+  }
+}
+
 export async function call(method, parts, { body, query, headers, seconds = SECONDS } = {}) {
   const { key } = access.get();
   let response;

@@ -1,6 +1,6 @@
 // When a model retrains itself.
 
-import { ApiError, call, get, SLOW_SECONDS } from "../core/api.js";
+import { ApiError, call, get, getOrNull, SLOW_SECONDS } from "../core/api.js";
 import { moment } from "../core/format.js";
 import { useRemote } from "../core/remote.js";
 import { href } from "../core/router.js";
@@ -16,14 +16,7 @@ import { HeldNotice } from "./held.js";
 import { useJobFile } from "./version.js";
 
 // null where there is none.
-async function loadSchedule(name) {
-  try {
-    return await get(["models", name, "schedule"]);
-  } catch (error) {
-    if (error.status === 404) return null;
-    throw error;
-  }
-}
+const loadSchedule = (name) => getOrNull(["models", name, "schedule"]);
 
 export const useSchedule = (name, every) => useRemote(name, () => loadSchedule(name), { every });
 
