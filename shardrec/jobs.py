@@ -93,7 +93,7 @@ def _notebook_display() -> Callable[[Job], None] | None:
     def redraw(job: Job) -> None:
         nonlocal shown
         progress = job.progress
-        epochs = [point.describe() for point in progress.curve if point.epoch % 1 == 0]
+        epochs = progress.epoch_lines()
         text = "\n".join([f"Job {job.id} for {job.name}: {show.progress_text(progress)}", *epochs])
         if text != shown:
             bar = ""

@@ -21,3 +21,7 @@ class Progress(BaseModel):
     cache_hit_rate: float | None = None
     """The hit rate of the GPU's cache of embedding rows (the UVM cache). Only on CUDA."""
     curve: list[CurvePoint] = []
+
+    def epoch_lines(self) -> list[str]:
+        """Return one line of text for each completed epoch."""
+        return [point.describe() for point in self.curve if point.epoch % 1 == 0]

@@ -82,7 +82,7 @@ def wait(backend: Backend, id: str, report: Callable[[Job], None]) -> Job:
 def _milestones(job: Job, has_bar: bool) -> list[str]:
     """Return a line per completed epoch, preceded by the stage unless a progress bar shows it."""
     progress = job.progress
-    epochs = [point.describe() for point in progress.curve if point.epoch % 1 == 0]
+    epochs = progress.epoch_lines()
     if has_bar or progress.stage == "done":
         return epochs
     return [progress.stage, *epochs]

@@ -60,7 +60,6 @@ class Scheduler:
     def __init__(self, queue: JobQueue, root: DataRoot) -> None:
         self.queue = queue
         self.root = root
-        self._stored = queue.store.schedules
 
     def job(self, name: str) -> JobSpec | None:
         with suppress(NotFoundError):
@@ -68,7 +67,7 @@ class Scheduler:
         return None
 
     def get(self, name: str) -> StoredSchedule:
-        stored = self._stored(name) if re.fullmatch(NAME_PATTERN, name) else {}
+        stored = self.queue.store.schedules(name) if re.fullmatch(NAME_PATTERN, name) else {}
         if not stored:
             raise NotFoundError(f"{quoted(name)} has no schedule.")
         return _parsed(name, stored[name])
@@ -93,7 +92,7 @@ class Scheduler:
     def troubles(self) -> dict[str, set[Trouble]]:
         """Return, for each model with a schedule, why its last run has not put a version live."""
         troubles: dict[str, set[Trouble]] = {}
-        for name, text in self._stored().items():
+        for name, text in self.queue.store.schedules().items():
             try:
                 schedule = _parsed(name, text)
             except ShardrecError:
@@ -125,7 +124,7 @@ class Scheduler:
     def remove(self, name: str) -> None:
         database = self.queue.store.database
         with database.lock("schedules"):
-            if not (re.fullmatch(NAME_PATTERN, name) and self._stored(name)):
+            if not (re.fullmatch(NAME_PATTERN, name) and self.queue.store.schedules(name)):
                 raise NotFoundError(f"{quoted(name)} has no schedule.")
             with database.writing() as connection:
                 connection.execute(sa.delete(schedules).filter_by(model=name))
@@ -134,7 +133,7 @@ class Scheduler:
         """Queue the job of each schedule that is due, once, however many due times were missed."""
         now = now or datetime.now(UTC)
         problems = []
-        for name, text in self._stored().items():
+        for name, text in self.queue.store.schedules().items():
             try:
                 if _parsed(name, text).next <= now:
                     with self.queue.store.database.lock("schedules"):

@@ -184,7 +184,7 @@ def _tables_of(
     for sheet in sheets:
         try:
             table = _open_table(sheet.name, [sheet], headers, main)
-            if any(len(chunk.table) for source in table.sources for chunk in source.chunks()):
+            if table.first_rows(1) is not None:
                 tables.append(table)
         except InputError as error:  # the sheet may be a report or a note, not a table
             draft.remark(f"A sheet is left out: {error}")
